@@ -1,0 +1,1 @@
+"""The decode role: pull KV into staging, merge it into the batch, generate."""

@@ -1,0 +1,1 @@
+"""Serve language models from separate prefill and decode pools."""

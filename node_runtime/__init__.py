@@ -1,0 +1,1 @@
+"""What every node has: scheduling, the model, the KV pool, transports and the gRPC host."""

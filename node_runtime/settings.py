@@ -1,0 +1,24 @@
+"""How one node's engine is configured. None leaves the choice to the device or the model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class EngineSettings:
+    device: str = "cpu"  # "cpu" or "cuda:N"
+    dtype: str = "auto"
+    load_format: str = "auto"
+    block_size: int = 16
+    kv_blocks: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float = 0.94
+    enforce_eager: bool = False
+    threads: int | None = None
+    # This node's share of a device that several use: all that it may hold there, weights included.
+    memory_budget_bytes: int | None = None
+    rank: int = 0
+    width: int = 1

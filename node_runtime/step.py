@@ -1,0 +1,98 @@
+"""The messages between the scheduler and the model runner: integers in, tokens out.
+
+The runner keeps a row of tokens and a row of blocks for each batch slot, so a plan names only what has
+changed. It writes each token that it draws into the slot's row. The next plan can therefore compute
+that token before the scheduler has learnt what it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# Drawn in place of a token when the scores hold NaN or allow no token, or the grammar has failed.
+NO_TOKEN = -1
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingSpec:
+    """How one request's tokens are drawn. Each default has no effect, and temperature 0 is greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    grammar: str = ""
+    return_logits: bool = False
+
+
+class SlotLoad(NamedTuple):
+    """Hands a slot to a sequence, replacing all that the slot held."""
+
+    slot: int
+    tokens: Sequence[int]  # the prompt, then whatever has been generated
+    prompt_length: int
+    sampling: SamplingSpec
+    choice: int
+
+
+class BlockWrite(NamedTuple):
+    """Sets entries of a slot's block table, from `index` on."""
+
+    slot: int
+    index: int
+    blocks: Sequence[int]
+
+
+@dataclass(slots=True)
+class StepPlan:
+    """One forward pass. The runner applies the fields in the order in which they stand."""
+
+    loads: list[SlotLoad] = field(default_factory=list)
+    block_writes: list[BlockWrite] = field(default_factory=list)
+    # (source, target): a shared block is copied, in every layer, before it is written.
+    copies: list[tuple[int, int]] = field(default_factory=list)
+
+    # One row a sequence: compute positions start to start + count of the slot's tokens.
+    # Rows with a count of 1 come first.
+    slots: list[int] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+
+    # One entry a draw: sample from the last position of a row, with a slot's settings, and store the
+    # token at the next position of that slot. Several answers draw their first token from one row.
+    draw_rows: list[int] = field(default_factory=list)
+    draw_slots: list[int] = field(default_factory=list)
+
+    # Rows in which each position also scores the prompt token that follows it.
+    scored_rows: list[int] = field(default_factory=list)
+
+
+class Logprob(NamedTuple):
+    """A token's log probability under the model's own scores, and the likeliest tokens, best first."""
+
+    token_id: int
+    logprob: float
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class StepResult:
+    """What a plan produced. By the time that it exists, the plan's KV is written in every layer."""
+
+    tokens: list[int]  # one a draw
+    logprobs: dict[int, Logprob] = field(default_factory=dict)  # by draw
+    logits: dict[int, bytes] = field(default_factory=dict)  # by draw, as little-endian float32
+    # By row: the prompt's tokens from position start + 1 on, as far as the row and the prompt reach.
+    prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""The prompt role: prefill, lend the KV, sample the first token."""

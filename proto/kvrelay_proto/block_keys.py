@@ -1,0 +1,34 @@
+"""Block keys: a chain of hashes under which equal prefixes find each other's KV."""
+
+from __future__ import annotations
+
+import hashlib
+from array import array
+
+from kvrelay_proto.layout import identity
+from kvrelay_proto.v1.node_pb2 import KvLayout
+
+TOKEN_TYPECODE = "I"
+
+
+def root_key(layout: KvLayout, cache_salt: str) -> bytes:
+    """The parent of a prompt's first block."""
+    return hashlib.sha256(identity(layout) + b"\0" + cache_salt.encode()).digest()
+
+
+def extend_keys(keys: list[bytes], root: bytes, tokens: array[int], block_size: int, blocks: int) -> None:
+    """Appends to `keys` until it has the keys of the first `blocks` full blocks of `tokens`."""
+    parent = keys[-1] if keys else root
+    for start in range(len(keys) * block_size, blocks * block_size, block_size):
+        parent = hashlib.sha256(parent + tokens[start : start + block_size].tobytes()).digest()
+        keys.append(parent)
+
+
+def prompt_digest(root: bytes, tokens: array[int]) -> bytes:
+    """Lets a lender and a reader check that they mean the same prompt."""
+    return hashlib.sha256(b"prompt" + root + tokens.tobytes()).digest()
+
+
+def short_key(key: bytes) -> int:
+    """Enough of a key to route by. A collision costs a cache miss, never wrong KV."""
+    return int.from_bytes(key[:8], "little")

@@ -1,0 +1,148 @@
+"""gRPC plumbing that every kvrelay server and caller shares."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import grpc
+from google.protobuf import descriptor, message_factory
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kvrelay_proto.errors import REASON_METADATA, Reason, RelayError, StartupError
+
+log = logging.getLogger(__name__)
+
+# Logits and prompt scores make replies far larger than gRPC's default of 4 MiB.
+UNLIMITED = -1
+# Status text travels in a header, and gRPC drops the status if that is over 8 KiB once escaped.
+_MAX_STATUS_BYTES = 2000
+
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", UNLIMITED),
+    ("grpc.enable_http_proxy", 0),
+    # A shared subchannel would hand a restarted peer the back-off of the dead one.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+
+
+@contextlib.contextmanager
+def relay_errors() -> Iterator[None]:
+    """Raises a failed call's status as a RelayError."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise RelayError.from_rpc(error) from None
+    except grpc.aio.UsageError as error:
+        raise RelayError(Reason.NOT_SERVING, f"the connection is closed: {error}") from None
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """A listening socket, or an error that names the flag to change."""
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        cause = re.sub(r" \(while attempting.*", "", getattr(error, "strerror", None) or str(error))
+        raise StartupError(
+            f"cannot listen on {join_address(host, port)}: {cause}. "
+            f"Stop what is using the port, or change {flag} or --host."
+        ) from None
+
+
+class RpcServer:
+    """A grpc.aio server with health and reflection, whose handlers are plain methods.
+
+    `RunPrompt` is served by `run_prompt(request)`. A handler that streams its replies is also given
+    `send`, and one that is sent a stream is given it in place of the request. Any may raise RelayError.
+    """
+
+    def __init__(self, host: str, port: int, flag: str, max_request_bytes: int = UNLIMITED) -> None:
+        if port:
+            listen(host, port, flag).close()  # gRPC's own failure does not give the cause
+        self._server = grpc.aio.server(
+            options=(
+                ("grpc.max_receive_message_length", max_request_bytes),
+                # gRPC's default lets a second server share the port silently.
+                ("grpc.so_reuseport", 0),
+            )
+        )
+        try:
+            self.port = self._server.add_insecure_port(join_address(host, port))
+        except RuntimeError:
+            raise StartupError(
+                f"cannot listen on {join_address(host, port)}. Change {flag} or --host."
+            ) from None
+        self._services: list[str] = []
+        self._health = health.aio.HealthServicer()
+
+    def add(self, service: descriptor.ServiceDescriptor, *implementers: object) -> None:
+        """Serves each of the service's calls from the one implementer that has a method for it."""
+        handlers = {}
+        for method in service.methods:
+            name = re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
+            (function,) = (getattr(each, name) for each in implementers if hasattr(each, name))
+            handlers[method.name] = _handler(method, function)
+        self._server.add_generic_rpc_handlers(
+            (grpc.method_handlers_generic_handler(service.full_name, handlers),)
+        )
+        self._services.append(service.full_name)
+
+    async def start(self, serving: bool = True) -> None:
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+        await self.set_serving(serving)
+        await self._server.start()
+
+    async def set_serving(self, serving: bool) -> None:
+        states = health_pb2.HealthCheckResponse
+        for name in ("", *self._services):
+            await self._health.set(name, states.SERVING if serving else states.NOT_SERVING)
+
+    async def stop(self, grace: float | None = None) -> None:
+        await self._server.stop(grace)
+
+
+def _handler(method: descriptor.MethodDescriptor, function: Callable[..., Awaitable[Any]]) -> Any:
+    streams_replies = method.server_streaming
+
+    async def serve(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
+        try:
+            return await (function(request, context.write) if streams_replies else function(request))
+        except RelayError as error:
+            failure = error
+        except Exception as error:
+            if context.done():
+                return None  # a write raced the caller's hang-up
+            log.exception("%s failed", method.full_name)
+            failure = RelayError(Reason.INTERNAL_ERROR, f"{method.name} failed: {type(error).__name__}")
+        details = failure.message.encode(errors="replace")[:_MAX_STATUS_BYTES].decode(errors="ignore")
+        await context.abort(failure.reason.grpc_code, details, ((REASON_METADATA, failure.reason.name),))
+
+    kinds: dict[tuple[bool, bool], Callable[..., Any]] = {
+        (False, False): grpc.unary_unary_rpc_method_handler,
+        (False, True): grpc.unary_stream_rpc_method_handler,
+        (True, True): grpc.stream_stream_rpc_method_handler,
+    }
+    return kinds[method.client_streaming, streams_replies](
+        serve,
+        request_deserializer=message_factory.GetMessageClass(method.input_type).FromString,
+        response_serializer=message_factory.GetMessageClass(method.output_type).SerializeToString,
+    )

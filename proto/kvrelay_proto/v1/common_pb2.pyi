@@ -1,0 +1,90 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable
+from typing import ClassVar as _ClassVar, Optional as _Optional
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    INTERNAL_ERROR: _ClassVar[Reason]
+    BAD_REQUEST: _ClassVar[Reason]
+    TOO_LONG: _ClassVar[Reason]
+    UNKNOWN_MODEL: _ClassVar[Reason]
+    UNKNOWN_PREFIX: _ClassVar[Reason]
+    PREFIX_EXISTS: _ClassVar[Reason]
+    DUPLICATE_REQUEST: _ClassVar[Reason]
+    OVERLOADED: _ClassVar[Reason]
+    TOO_LARGE: _ClassVar[Reason]
+    NOT_SERVING: _ClassVar[Reason]
+    REQUEST_CANCELLED: _ClassVar[Reason]
+    TIMED_OUT: _ClassVar[Reason]
+    INCOMPATIBLE: _ClassVar[Reason]
+    STALE_EPOCH: _ClassVar[Reason]
+    WRONG_ROLE: _ClassVar[Reason]
+    NOT_LINKED: _ClassVar[Reason]
+    LINK_FAILED: _ClassVar[Reason]
+    KV_NOT_FOUND: _ClassVar[Reason]
+    LEASE_ENDED: _ClassVar[Reason]
+    NO_FREE_BLOCKS: _ClassVar[Reason]
+    DUPLICATE_NODE: _ClassVar[Reason]
+
+class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ROLE_UNSPECIFIED: _ClassVar[Role]
+    ROLE_PROMPT: _ClassVar[Role]
+    ROLE_DECODE: _ClassVar[Role]
+INTERNAL_ERROR: Reason
+BAD_REQUEST: Reason
+TOO_LONG: Reason
+UNKNOWN_MODEL: Reason
+UNKNOWN_PREFIX: Reason
+PREFIX_EXISTS: Reason
+DUPLICATE_REQUEST: Reason
+OVERLOADED: Reason
+TOO_LARGE: Reason
+NOT_SERVING: Reason
+REQUEST_CANCELLED: Reason
+TIMED_OUT: Reason
+INCOMPATIBLE: Reason
+STALE_EPOCH: Reason
+WRONG_ROLE: Reason
+NOT_LINKED: Reason
+LINK_FAILED: Reason
+KV_NOT_FOUND: Reason
+LEASE_ENDED: Reason
+NO_FREE_BLOCKS: Reason
+DUPLICATE_NODE: Reason
+ROLE_UNSPECIFIED: Role
+ROLE_PROMPT: Role
+ROLE_DECODE: Role
+
+class TokenLogprob(_message.Message):
+    __slots__ = ("token_id", "logprob", "top_token_ids", "top_logprobs")
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    TOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    token_id: int
+    logprob: float
+    top_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    top_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, token_id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class BlockCounts(_message.Message):
+    __slots__ = ("size", "total", "free", "cached", "pinned", "in_use")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    FREE_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    IN_USE_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    total: int
+    free: int
+    cached: int
+    pinned: int
+    in_use: int
+    def __init__(self, size: _Optional[int] = ..., total: _Optional[int] = ..., free: _Optional[int] = ..., cached: _Optional[int] = ..., pinned: _Optional[int] = ..., in_use: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,504 @@
+from kvrelay_proto.v1 import common_pb2 as _common_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Finish(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FINISH_NONE: _ClassVar[Finish]
+    FINISH_STOP: _ClassVar[Finish]
+    FINISH_LENGTH: _ClassVar[Finish]
+FINISH_NONE: Finish
+FINISH_STOP: Finish
+FINISH_LENGTH: Finish
+
+class Ticket(_message.Message):
+    __slots__ = ("owner", "node_epoch", "request_id", "attempt")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    NODE_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    owner: int
+    node_epoch: int
+    request_id: int
+    attempt: int
+    def __init__(self, owner: _Optional[int] = ..., node_epoch: _Optional[int] = ..., request_id: _Optional[int] = ..., attempt: _Optional[int] = ...) -> None: ...
+
+class KvLayout(_message.Message):
+    __slots__ = ("version", "model_fingerprint", "layers", "kv_heads", "head_dim", "dtype", "block_size", "rank", "width", "first_head", "head_count")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    KV_HEADS_FIELD_NUMBER: _ClassVar[int]
+    HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]
+    HEAD_COUNT_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    model_fingerprint: str
+    layers: int
+    kv_heads: int
+    head_dim: int
+    dtype: str
+    block_size: int
+    rank: int
+    width: int
+    first_head: int
+    head_count: int
+    def __init__(self, version: _Optional[int] = ..., model_fingerprint: _Optional[str] = ..., layers: _Optional[int] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., dtype: _Optional[str] = ..., block_size: _Optional[int] = ..., rank: _Optional[int] = ..., width: _Optional[int] = ..., first_head: _Optional[int] = ..., head_count: _Optional[int] = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class NodeInfo(_message.Message):
+    __slots__ = ("id", "cluster_id", "epoch", "role", "host", "port", "pid", "protocol_version", "version", "layout", "tokenizer_fingerprint", "config_fingerprint", "device", "max_model_len", "max_num_seqs", "prefixes")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
+    PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    cluster_id: int
+    epoch: int
+    role: _common_pb2.Role
+    host: str
+    port: int
+    pid: int
+    protocol_version: int
+    version: str
+    layout: KvLayout
+    tokenizer_fingerprint: str
+    config_fingerprint: str
+    device: str
+    max_model_len: int
+    max_num_seqs: int
+    prefixes: _containers.RepeatedCompositeFieldContainer[Prefix]
+    def __init__(self, id: _Optional[str] = ..., cluster_id: _Optional[int] = ..., epoch: _Optional[int] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., tokenizer_fingerprint: _Optional[str] = ..., config_fingerprint: _Optional[str] = ..., device: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class AttachRequest(_message.Message):
+    __slots__ = ("owner", "node_epoch")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    NODE_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    owner: int
+    node_epoch: int
+    def __init__(self, owner: _Optional[int] = ..., node_epoch: _Optional[int] = ...) -> None: ...
+
+class NodeEvent(_message.Message):
+    __slots__ = ("tokens", "prefills", "prompt_scores", "failures", "load", "cached_keys", "evicted_keys")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREFILLS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    CACHED_KEYS_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_KEYS_FIELD_NUMBER: _ClassVar[int]
+    tokens: TokenBatch
+    prefills: _containers.RepeatedCompositeFieldContainer[PrefillReport]
+    prompt_scores: _containers.RepeatedCompositeFieldContainer[PromptScores]
+    failures: _containers.RepeatedCompositeFieldContainer[RequestFailure]
+    load: NodeLoad
+    cached_keys: _containers.RepeatedScalarFieldContainer[int]
+    evicted_keys: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Union[TokenBatch, _Mapping]] = ..., prefills: _Optional[_Iterable[_Union[PrefillReport, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[PromptScores, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RequestFailure, _Mapping]]] = ..., load: _Optional[_Union[NodeLoad, _Mapping]] = ..., cached_keys: _Optional[_Iterable[int]] = ..., evicted_keys: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class TokenBatch(_message.Message):
+    __slots__ = ("request_ids", "attempts", "choices", "indices", "token_ids", "finishes", "logprobs", "logits")
+    class LogprobsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: _common_pb2.TokenLogprob
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[_common_pb2.TokenLogprob, _Mapping]] = ...) -> None: ...
+    class LogitsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    FINISHES_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    request_ids: _containers.RepeatedScalarFieldContainer[int]
+    attempts: _containers.RepeatedScalarFieldContainer[int]
+    choices: _containers.RepeatedScalarFieldContainer[int]
+    indices: _containers.RepeatedScalarFieldContainer[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    finishes: _containers.RepeatedScalarFieldContainer[Finish]
+    logprobs: _containers.MessageMap[int, _common_pb2.TokenLogprob]
+    logits: _containers.ScalarMap[int, bytes]
+    def __init__(self, request_ids: _Optional[_Iterable[int]] = ..., attempts: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[int]] = ..., indices: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., finishes: _Optional[_Iterable[_Union[Finish, str]]] = ..., logprobs: _Optional[_Mapping[int, _common_pb2.TokenLogprob]] = ..., logits: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+
+class PrefillReport(_message.Message):
+    __slots__ = ("request_id", "attempt", "cached_tokens", "computed_tokens", "prefill_ms")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_MS_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    attempt: int
+    cached_tokens: int
+    computed_tokens: int
+    prefill_ms: float
+    def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., prefill_ms: _Optional[float] = ...) -> None: ...
+
+class PromptScores(_message.Message):
+    __slots__ = ("request_id", "attempt", "position", "logprobs")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    attempt: int
+    position: int
+    logprobs: _containers.RepeatedCompositeFieldContainer[_common_pb2.TokenLogprob]
+    def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., position: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[_common_pb2.TokenLogprob, _Mapping]]] = ...) -> None: ...
+
+class RequestFailure(_message.Message):
+    __slots__ = ("request_id", "attempt", "reason", "message")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    attempt: int
+    reason: _common_pb2.Reason
+    message: str
+    def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., reason: _Optional[_Union[_common_pb2.Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
+
+class NodeLoad(_message.Message):
+    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    KV_BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
+    KV_BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    blocks: _common_pb2.BlockCounts
+    running: int
+    waiting: int
+    steps: int
+    kv_bytes_sent: int
+    kv_bytes_received: int
+    prefill_tokens: int
+    generated_tokens: int
+    preemptions: int
+    memory: MemoryUse
+    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ...) -> None: ...
+
+class MemoryUse(_message.Message):
+    __slots__ = ("total", "weights", "kv_pool", "held")
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    KV_POOL_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    total: int
+    weights: int
+    kv_pool: int
+    held: int
+    def __init__(self, total: _Optional[int] = ..., weights: _Optional[int] = ..., kv_pool: _Optional[int] = ..., held: _Optional[int] = ...) -> None: ...
+
+class LinkRequest(_message.Message):
+    __slots__ = ("owner", "peer_address", "peer_epoch")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    PEER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PEER_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    owner: int
+    peer_address: str
+    peer_epoch: int
+    def __init__(self, owner: _Optional[int] = ..., peer_address: _Optional[str] = ..., peer_epoch: _Optional[int] = ...) -> None: ...
+
+class LinkReply(_message.Message):
+    __slots__ = ("transport", "already_linked")
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    ALREADY_LINKED_FIELD_NUMBER: _ClassVar[int]
+    transport: str
+    already_linked: bool
+    def __init__(self, transport: _Optional[str] = ..., already_linked: bool = ...) -> None: ...
+
+class UnlinkRequest(_message.Message):
+    __slots__ = ("owner", "peer_epoch")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    PEER_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    owner: int
+    peer_epoch: int
+    def __init__(self, owner: _Optional[int] = ..., peer_epoch: _Optional[int] = ...) -> None: ...
+
+class UnlinkReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Prompt(_message.Message):
+    __slots__ = ("token_ids", "cache_salt", "priority")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    cache_salt: str
+    priority: int
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
+
+class SamplingSpec(_message.Message):
+    __slots__ = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "stop_token_ids", "min_tokens", "logprobs", "prompt_logprobs", "grammar", "return_logits")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    RETURN_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: _containers.ScalarMap[int, float]
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    min_tokens: int
+    logprobs: int
+    prompt_logprobs: int
+    grammar: str
+    return_logits: bool
+    def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[str] = ..., return_logits: bool = ...) -> None: ...
+
+class RunPromptRequest(_message.Message):
+    __slots__ = ("ticket", "prompt", "sampling", "choices", "lend")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    LEND_FIELD_NUMBER: _ClassVar[int]
+    ticket: Ticket
+    prompt: Prompt
+    sampling: SamplingSpec
+    choices: int
+    lend: bool
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[SamplingSpec, _Mapping]] = ..., choices: _Optional[int] = ..., lend: bool = ...) -> None: ...
+
+class RunPromptReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReserveKvRequest(_message.Message):
+    __slots__ = ("ticket", "prompt", "choices")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    ticket: Ticket
+    prompt: Prompt
+    choices: int
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., choices: _Optional[int] = ...) -> None: ...
+
+class ReserveKvReply(_message.Message):
+    __slots__ = ("cached_tokens",)
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    cached_tokens: int
+    def __init__(self, cached_tokens: _Optional[int] = ...) -> None: ...
+
+class PullKvRequest(_message.Message):
+    __slots__ = ("ticket", "source")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    ticket: Ticket
+    source: Ticket
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., source: _Optional[_Union[Ticket, _Mapping]] = ...) -> None: ...
+
+class PullKvReply(_message.Message):
+    __slots__ = ("kv_bytes", "transport", "transfer_ms")
+    KV_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_MS_FIELD_NUMBER: _ClassVar[int]
+    kv_bytes: int
+    transport: str
+    transfer_ms: float
+    def __init__(self, kv_bytes: _Optional[int] = ..., transport: _Optional[str] = ..., transfer_ms: _Optional[float] = ...) -> None: ...
+
+class MergeKvRequest(_message.Message):
+    __slots__ = ("ticket",)
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ticket: Ticket
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ...) -> None: ...
+
+class MergeKvReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Continuation(_message.Message):
+    __slots__ = ("choice", "token_ids")
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    choice: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, choice: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class RunDecoderRequest(_message.Message):
+    __slots__ = ("ticket", "prompt", "sampling", "continuations")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    CONTINUATIONS_FIELD_NUMBER: _ClassVar[int]
+    ticket: Ticket
+    prompt: Prompt
+    sampling: SamplingSpec
+    continuations: _containers.RepeatedCompositeFieldContainer[Continuation]
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[SamplingSpec, _Mapping]] = ..., continuations: _Optional[_Iterable[_Union[Continuation, _Mapping]]] = ...) -> None: ...
+
+class RunDecoderReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CompleteRequestRequest(_message.Message):
+    __slots__ = ("ticket", "choice")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    ticket: Ticket
+    choice: int
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., choice: _Optional[int] = ...) -> None: ...
+
+class CompleteRequestReply(_message.Message):
+    __slots__ = ("found",)
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    found: bool
+    def __init__(self, found: bool = ...) -> None: ...
+
+class Prefix(_message.Message):
+    __slots__ = ("prefix_id", "token_ids", "cache_salt")
+    PREFIX_ID_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    prefix_id: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    cache_salt: str
+    def __init__(self, prefix_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+
+class PreloadPrefixReply(_message.Message):
+    __slots__ = ("pinned_blocks",)
+    PINNED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    pinned_blocks: int
+    def __init__(self, pinned_blocks: _Optional[int] = ...) -> None: ...
+
+class ReleasePrefixRequest(_message.Message):
+    __slots__ = ("prefix_id",)
+    PREFIX_ID_FIELD_NUMBER: _ClassVar[int]
+    prefix_id: int
+    def __init__(self, prefix_id: _Optional[int] = ...) -> None: ...
+
+class ReleasePrefixReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetBlockStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class OpenExportRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ExportedPool(_message.Message):
+    __slots__ = ("epoch", "layout", "array_blocks", "endpoints")
+    class EndpointsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    ARRAY_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    layout: KvLayout
+    array_blocks: int
+    endpoints: _containers.ScalarMap[str, bytes]
+    def __init__(self, epoch: _Optional[int] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., array_blocks: _Optional[int] = ..., endpoints: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+
+class ReaderMessage(_message.Message):
+    __slots__ = ("claim", "renew", "confirm")
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
+    RENEW_FIELD_NUMBER: _ClassVar[int]
+    CONFIRM_FIELD_NUMBER: _ClassVar[int]
+    claim: Claim
+    renew: int
+    confirm: int
+    def __init__(self, claim: _Optional[_Union[Claim, _Mapping]] = ..., renew: _Optional[int] = ..., confirm: _Optional[int] = ...) -> None: ...
+
+class Claim(_message.Message):
+    __slots__ = ("ticket", "first_block", "prompt_digest")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ticket: Ticket
+    first_block: int
+    prompt_digest: bytes
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., first_block: _Optional[int] = ..., prompt_digest: _Optional[bytes] = ...) -> None: ...
+
+class LenderMessage(_message.Message):
+    __slots__ = ("blocks", "complete", "confirmed", "lease_seconds")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    CONFIRMED_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    complete: bool
+    confirmed: bool
+    lease_seconds: float
+    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., complete: bool = ..., confirmed: bool = ..., lease_seconds: _Optional[float] = ...) -> None: ...

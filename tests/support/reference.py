@@ -1,0 +1,44 @@
+"""What transformers computes for a checkpoint: the answers that kvrelay must match."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+@functools.lru_cache(maxsize=4)
+def reference_model(folder: Path, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Any:
+    from transformers import AutoModelForCausalLM, GenerationConfig
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
+    # The checkpoint's own settings would end the text early or change its scores.
+    model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
+    return model
+
+
+def greedy_tokens(folder: Path, prompt_ids: Sequence[int], count: int) -> list[int]:
+    """The next `count` tokens in float32. An end-of-text token ends nothing."""
+    prompt = torch.tensor([list(prompt_ids)])
+    model = reference_model(folder)
+    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count)
+    return output[0, len(prompt_ids) :].tolist()
+
+
+def all_logits(
+    folder: Path, ids: Sequence[int], dtype: torch.dtype = torch.float32, device: str = "cpu"
+) -> torch.Tensor:
+    """The scores after each of `ids`, as float32 on the CPU."""
+    model = reference_model(folder, dtype, device)
+    with torch.inference_mode():
+        return model(torch.tensor([list(ids)], device=device)).logits[0].float().cpu()
+
+
+def next_logits(
+    folder: Path, ids: Sequence[int], dtype: torch.dtype = torch.float32, device: str = "cpu"
+) -> torch.Tensor:
+    """The scores of the token that follows `ids`, as float32 on the CPU."""
+    return all_logits(folder, ids, dtype, device)[-1]

@@ -1,5 +1,20 @@
 """Moves pages of registered memory between processes. Nothing here knows a model or a pool."""
 
+from node_runtime.transports.errors import TransportError, TransportTimeout
+from node_runtime.transports.reader import Reader
 from node_runtime.transports.region import Region, allocate_region
+from node_runtime.transports.selection import TRANSPORTS, Exporter, check_transport, connect
+from node_runtime.transports.spans import Spans
 
-__all__ = ["Region", "allocate_region"]
+__all__ = [
+    "TRANSPORTS",
+    "Exporter",
+    "Reader",
+    "Region",
+    "Spans",
+    "TransportError",
+    "TransportTimeout",
+    "allocate_region",
+    "check_transport",
+    "connect",
+]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from node_runtime.transports.shared_memory import allocate_shared
+from node_runtime.transports.spans import Extent
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +21,8 @@ class Region:
     def __init__(self, parts: Sequence[torch.Tensor]) -> None:
         self.parts = tuple(parts)
         self.device = parts[0].device
-        self.part_bytes = parts[0].numel()
-        self.nbytes = self.part_bytes * len(parts)
+        self.extent = Extent(len(parts), parts[0].numel())
+        self.nbytes = self.extent.nbytes
         self.part_addresses = np.array([part.data_ptr() for part in parts], dtype=np.int64)
 
     @classmethod
@@ -50,12 +51,12 @@ class Region:
         return self.parts[0]
 
     def addresses(self, offsets: np.ndarray) -> np.ndarray:
-        return locate(offsets, self.part_addresses, self.part_bytes)
+        return locate(offsets, self.part_addresses, self.extent.part_bytes)
 
     def views(self, offsets: np.ndarray, lengths: np.ndarray) -> list[memoryview]:
         """Writable windows on a CPU region."""
         memory = self._memory
-        parts, starts = np.divmod(offsets, self.part_bytes)
+        parts, starts = np.divmod(offsets, self.extent.part_bytes)
         bounds = zip(parts.tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
         return [memory[part][start:end] for part, start, end in bounds]
 

@@ -72,7 +72,7 @@ def find_shared(tensor: torch.Tensor) -> FilePlace | None:
         return None
     storage = tensor.untyped_storage()
     try:
-        descriptor = storage._get_shared_fd()
+        descriptor = storage._get_shared_fd()  # type: ignore[attr-defined]
     except RuntimeError:  # torch's other strategy shares by name and keeps no descriptor
         return None
     return FilePlace(descriptor, address - storage.data_ptr()) if descriptor >= 0 else None

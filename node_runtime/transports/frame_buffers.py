@@ -1,0 +1,95 @@
+"""Gives TCP the host memory to send a region from, or to receive it into, one data frame at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from node_runtime.transports.connection import Connection
+from node_runtime.transports.device_copy import PIECE_BYTES, DeviceCopier
+from node_runtime.transports.errors import TransportError
+from node_runtime.transports.frames import MAX_DATA_BYTES, MAX_DATA_SPANS
+from node_runtime.transports.region import Region
+from node_runtime.transports.spans import Spans, pack, starts_of
+
+
+def _frames(offsets: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    for frame in pack(lengths, MAX_DATA_BYTES, MAX_DATA_SPANS):
+        yield offsets[frame], lengths[frame]
+
+
+class InPlace:
+    """Host memory needs no buffer: the socket reads and writes the region itself."""
+
+    def send(self, connection: Connection, region: Region, offsets: np.ndarray, lengths: np.ndarray) -> None:
+        for frame in _frames(offsets, lengths):
+            connection.send_data(region.views(*frame))
+
+    def receive(
+        self, connection: Connection, region: Region, offsets: np.ndarray, lengths: np.ndarray
+    ) -> None:
+        for frame in _frames(offsets, lengths):
+            connection.receive_data(region.views(*frame))
+
+
+class _PinnedBuffer:
+    """Room for one frame, which the device reads and writes directly."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.copier = DeviceCopier(device, MAX_DATA_SPANS + MAX_DATA_BYTES // PIECE_BYTES)
+        try:
+            with torch.cuda.device(device):
+                self._memory = Region([torch.empty(MAX_DATA_BYTES, dtype=torch.uint8, pin_memory=True)])
+        except RuntimeError as error:
+            raise TransportError(f"cannot pin host memory: {error}") from None
+
+    def addresses(self, lengths: np.ndarray) -> np.ndarray:
+        return self._memory.addresses(starts_of(lengths))
+
+    def when_idle(self, lengths: np.ndarray) -> list[memoryview]:
+        self.copier.wait()
+        return self._memory.views(np.zeros(1, dtype=np.int64), lengths.sum(keepdims=True))
+
+
+class ThroughPinned:
+    """Two buffers take turns, so that the device copies one frame while the socket moves another."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._buffers = (_PinnedBuffer(device), _PinnedBuffer(device))
+
+    def send(self, connection: Connection, region: Region, offsets: np.ndarray, lengths: np.ndarray) -> None:
+        gathering: tuple[_PinnedBuffer, np.ndarray] | None = None
+        try:
+            for index, (starts, sizes) in enumerate(_frames(offsets, lengths)):
+                buffer = self._buffers[index % 2]
+                buffer.copier.start(Spans(region.addresses(starts), buffer.addresses(sizes), sizes))
+                if gathering:
+                    connection.send_data(gathering[0].when_idle(gathering[1]))
+                gathering = buffer, sizes
+            if gathering:
+                connection.send_data(gathering[0].when_idle(gathering[1]))
+        finally:
+            self._wait()
+
+    def receive(
+        self, connection: Connection, region: Region, offsets: np.ndarray, lengths: np.ndarray
+    ) -> None:
+        try:
+            for index, (starts, sizes) in enumerate(_frames(offsets, lengths)):
+                buffer = self._buffers[index % 2]
+                connection.receive_data(buffer.when_idle(sizes))
+                buffer.copier.start(Spans(buffer.addresses(sizes), region.addresses(starts), sizes))
+        finally:
+            self._wait()
+
+    def _wait(self) -> None:
+        try:
+            self._buffers[0].copier.wait()
+        finally:
+            self._buffers[1].copier.wait()
+
+
+def frame_buffers_for(device: torch.device) -> InPlace | ThroughPinned:
+    return InPlace() if device.type == "cpu" else ThroughPinned(device)

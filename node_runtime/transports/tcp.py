@@ -1,0 +1,123 @@
+"""TCP: works between any two hosts and devices. The reader names spans, and the exporter sends them."""
+
+import contextlib
+import queue
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from node_runtime.transports import frames
+from node_runtime.transports.connection import Connection, dial
+from node_runtime.transports.errors import TransportError
+from node_runtime.transports.frame_buffers import InPlace, ThroughPinned, frame_buffers_for
+from node_runtime.transports.listener import Listener
+from node_runtime.transports.reader import Reader
+from node_runtime.transports.region import Region
+from node_runtime.transports.spans import Extent, Spans
+
+_WIRE_INTEGER = np.dtype("<i8")
+
+
+@dataclass(frozen=True)
+class TcpEndpoint:
+    port: int
+    secret: bytes = field(repr=False)
+    parts: int
+    part_bytes: int
+
+
+def parse_request(request: frames.Request, source: Extent) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets and lengths that a reader asks for, once they are known to be safe to send."""
+    count, excess = divmod(len(request.offsets), _WIRE_INTEGER.itemsize)
+    if excess or len(request.lengths) != len(request.offsets) or not 0 < count <= frames.MAX_REQUEST_SPANS:
+        raise TransportError(f"a request must hold 1 to {frames.MAX_REQUEST_SPANS} whole spans")
+    offsets = np.frombuffer(request.offsets, _WIRE_INTEGER)
+    lengths = np.frombuffer(request.lengths, _WIRE_INTEGER)
+    source.check_spans("source", offsets, lengths)
+    if lengths.max() > frames.MAX_DATA_BYTES:
+        raise TransportError(f"a span may not be longer than {frames.MAX_DATA_BYTES} bytes")
+    return offsets, lengths
+
+
+class TcpExport:
+    def __init__(self, region: Region, host: str) -> None:
+        self._region = region
+        # Buffers pass from one connection to the next. Making the first here also compiles the kernel.
+        self._spare_buffers: queue.SimpleQueue[InPlace | ThroughPinned] = queue.SimpleQueue()
+        self._spare_buffers.put(frame_buffers_for(region.device))
+        try:
+            self._listener = Listener((host, 0), self._serve)
+        except (OSError, ValueError) as error:
+            raise TransportError(
+                f"cannot listen on {host!r}: {error}. Give an address of this machine"
+            ) from None
+        self.endpoint = TcpEndpoint(self._listener.address[1], self._listener.secret, *region.extent)
+
+    def close(self) -> None:
+        self._listener.close()
+
+    def _serve(self, connection: Connection) -> None:
+        try:
+            buffers = self._spare_buffers.get_nowait()
+        except queue.Empty:
+            buffers = frame_buffers_for(self._region.device)
+        try:
+            connection.send(frames.Welcome())
+            while connection.await_more():
+                request = connection.receive(frames.Request, frames.MAX_REQUEST_BYTES)
+                buffers.send(connection, self._region, *parse_request(request, self._region.extent))
+        finally:
+            self._spare_buffers.put(buffers)
+
+
+class TcpReader(Reader):
+    name = "tcp"
+
+    def __init__(self, encoded: bytes, host: str, local: Region, timeout: float) -> None:
+        endpoint = frames.decode(encoded, TcpEndpoint)
+        if not endpoint.parts or not endpoint.part_bytes:
+            raise TransportError("the endpoint describes no memory")
+        super().__init__(Extent(endpoint.parts, endpoint.part_bytes), local)
+        self._address = (host, endpoint.port)
+        self._secret = endpoint.secret
+        self._timeout = timeout
+        self._buffers = frame_buffers_for(local.device)
+        self._connection: Connection | None = None
+        self._connected()
+
+    def _connected(self) -> Connection:
+        if self._connection is None:
+            self._connection = dial(self._address, self._timeout)
+            try:
+                self._open_target()  # a close() during the dial found nothing to interrupt
+                self._connection.greet(self._secret)
+            except BaseException:
+                self._disconnect()
+                raise
+        return self._connection
+
+    def _copy(self, spans: Spans, target: Region) -> None:
+        spans = spans.joined(self.source, target.extent).split(frames.MAX_DATA_BYTES)
+        connection = self._connected()
+        try:
+            for batch in spans.batches(frames.MAX_REQUEST_SPANS):
+                columns = (each.astype(_WIRE_INTEGER).tobytes() for each in (batch.sources, batch.lengths))
+                connection.send(frames.Request(*columns))
+                self._buffers.receive(connection, target, batch.targets, batch.lengths)
+        except BaseException:
+            self._disconnect()  # the rest of this reply must not be taken for the next
+            raise
+
+    def _interrupt(self) -> None:
+        if connection := self._connection:
+            connection.interrupt()
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            with contextlib.suppress(OSError):
+                connection.close()
+
+    def _release(self) -> None:
+        self._disconnect()
+        del self._buffers

@@ -1,0 +1,1 @@
+"""The programming interfaces of other inference stacks, served by kvrelay."""

@@ -1,0 +1,135 @@
+"""A live request, as the front that reads it sees it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from coordinator import limits
+from coordinator.generation.answers import Delta, PromptAnswers
+from coordinator.generation.turnstile import Turnstile
+from coordinator.job import RunningJob
+from coordinator.text.reply_format import PLAIN
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1 import inference_pb2
+
+# Bounds the time that a front spends encoding before the loop gets a turn.
+_MAX_TOKENS_IN_READ = 512
+
+
+class Generation:
+    """Collects the deltas of all of a request's answers for one reader, who must close it."""
+
+    def __init__(self, request_id: str, on_close: Callable[[], object]) -> None:
+        self.request_id = request_id
+        self.reply_format = PLAIN
+        self.prompts: list[PromptAnswers] = []
+        self.error: RelayError | None = None
+        self._on_close: Callable[[], object] | None = on_close
+        self._jobs: list[RunningJob] = []
+        self._prompts_done = 0
+        self._unread: deque[Delta] = deque()
+        self._unread_tokens = 0
+        self._turnstile: Turnstile | None = None
+        self._reader: asyncio.Future[None] | None = None
+
+    @property
+    def finished(self) -> bool:
+        """Whether every answer has ended and been read."""
+        return not self._unread and self._prompts_done == len(self.prompts)
+
+    def usage(self) -> inference_pb2.Usage:
+        return inference_pb2.Usage(
+            prompt_tokens=sum(len(prompt.token_ids) for prompt in self.prompts),
+            completion_tokens=sum(prompt.completion_tokens for prompt in self.prompts),
+            cached_tokens=sum(prompt.cached_tokens for prompt in self.prompts),
+        )
+
+    async def read(self, turnstile: Turnstile | None = None) -> list[Delta]:
+        """Waits for deltas. A failure is raised after those that came before it."""
+        if self._unread:
+            await asyncio.sleep(0)  # a reader that is catching up must not keep the loop to itself
+        elif self.error is None:
+            self._turnstile = turnstile
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        if self.error is not None and not self._unread:
+            raise self.error
+        deltas, tokens = [], 0
+        while self._unread and tokens < _MAX_TOKENS_IN_READ:
+            delta = self._unread.popleft()
+            delta.is_open = False
+            deltas.append(delta)
+            tokens += len(delta.token_ids)
+            for logprob in delta.logprobs:
+                tokens += len(logprob.top_token_ids)
+        self._unread_tokens -= tokens
+        return deltas
+
+    async def read_whole(self) -> list[Delta]:
+        """Each answer as one delta, by index."""
+        answers: dict[int, Delta] = {}
+        texts: dict[int, list[str]] = {}
+        while not self.finished:
+            for delta in await self.read():
+                texts.setdefault(delta.index, []).append(delta.text)
+                answer = answers.setdefault(delta.index, delta)
+                if answer is not delta:
+                    answer.token_ids += delta.token_ids
+                    answer.logprobs += delta.logprobs
+                    answer.finish_reason, answer.stop_reason = delta.finish_reason, delta.stop_reason
+        for index, answer in answers.items():
+            answer.text = "".join(texts[index])
+        return [answers[index] for index in sorted(answers)]
+
+    def cancel(self) -> None:
+        self.fail(RelayError(Reason.REQUEST_CANCELLED, "the request was cancelled."))
+
+    def close(self) -> None:
+        """Stops whatever still runs, and frees the request's id."""
+        self._cancel_jobs()
+        # The prompts point back here, and would otherwise wait for the cycle collector.
+        self.prompts = []
+        self._unread.clear()
+        if self._on_close is not None:
+            self._on_close()
+            self._on_close = None
+
+    def add_job(self, job: RunningJob) -> None:
+        self._jobs.append(job)
+
+    def post(self, delta: Delta) -> None:
+        if self._turnstile is None or delta.is_first:
+            self._wake()
+        elif not self._unread and self._reader is not None and not self._reader.done():
+            self._turnstile.admit(self._reader)
+        self._unread.append(delta)
+
+    def count_unread(self, tokens: int) -> None:
+        self._unread_tokens += tokens
+        if self._unread_tokens > limits.MAX_UNREAD_TOKENS >= self._unread_tokens - tokens:
+            message = (
+                f"the client fell {limits.MAX_UNREAD_TOKENS} tokens behind. Read the stream as it comes."
+            )
+            # Not at once: the job is in the middle of delivering a token.
+            asyncio.get_running_loop().call_soon(self.fail, RelayError(Reason.OVERLOADED, message))
+
+    def prompt_done(self) -> None:
+        self._prompts_done += 1
+        self._wake()
+
+    def fail(self, error: RelayError) -> None:
+        if self.error is None:
+            self.error = error
+            self._cancel_jobs()
+            self._wake()
+
+    def _cancel_jobs(self) -> None:
+        jobs, self._jobs = self._jobs, []
+        for job in jobs:
+            job.cancel()
+
+    def _wake(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)

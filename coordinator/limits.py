@@ -1,0 +1,33 @@
+"""How much one request, and all of them together, may ask for. docs/api.md lists these for users."""
+
+MAX_BODY_BYTES = 8 * 2**20
+MAX_JSON_DEPTH = 64
+# Parsing holds the GIL for a time that grows with the number of values, so these bound its pause.
+MAX_JSON_VALUES = 2**20 + 2**16
+MAX_JSON_STRINGS_AND_CONTAINERS = 2**17
+
+MAX_PROMPTS = 1024
+MAX_CHOICES = 128
+# Prompts times n.
+MAX_ANSWERS = 4096
+MAX_MESSAGES = 8192
+MAX_TOOLS = 512
+# For tokenizing and detokenizing, which the context length does not bound.
+MAX_TOKENIZED_TOKENS = 2**20
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_STRING_CHARS = 1024
+MAX_STOP_TOKEN_IDS = 256
+MAX_BIASED_TOKENS = 1024
+MAX_LOGPROB_ALTERNATIVES = 20
+MAX_GRAMMAR_BYTES = 256 * 2**10
+# Each prompt of a request carries its own copy of the grammar.
+MAX_GRAMMAR_BYTES_OVER_PROMPTS = 16 * 2**20
+
+MAX_REQUEST_ID_CHARS = 256
+MAX_CACHE_SALT_CHARS = 1024
+
+MAX_QUEUED_REQUESTS = 4096
+RETRY_AFTER_SECONDS = 1
+# Tokens and their logprob alternatives that may wait for one reader before its request is ended.
+MAX_UNREAD_TOKENS = 2**18

@@ -1,0 +1,1 @@
+"""The served model's text: its tokenizer, its chat template and the formats of its replies."""

@@ -1,0 +1,47 @@
+"""How a model writes reasoning and tool calls, as its chat template shows."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+MARKERS = frozenset((THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE))
+
+
+class CallStyle(enum.Enum):
+    # Hermes and Qwen: <tool_call>{"name": ..., "arguments": {...}}</tool_call>, anywhere in the reply.
+    TAGGED = enum.auto()
+    # Llama 3: {"name": ..., "parameters": {...}} is the reply, with ";" between calls.
+    BARE = enum.auto()
+
+
+class Thinking(enum.Enum):
+    """Where the prompt leaves the model."""
+
+    OFF = enum.auto()
+    MAY_OPEN = enum.auto()
+    OPEN = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    parameters: dict[str, Any]
+    strict: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyFormat:
+    """What one request's replies may hold besides plain text."""
+
+    thinking: Thinking = Thinking.OFF
+    call_style: CallStyle = CallStyle.TAGGED
+    tools: tuple[Tool, ...] = ()
+    call_required: bool = False
+    parallel_calls: bool = True
+
+
+PLAIN = ReplyFormat()

@@ -1,0 +1,42 @@
+"""The device seam: all that differs between a CPU and an accelerator, behind `Device`."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+
+import torch
+
+from kvrelay_proto.errors import StartupError
+from node_runtime.devices.seam import Device
+from node_runtime.settings import EngineSettings
+
+
+def open_device(settings: EngineSettings) -> Device:
+    """Imports only the chosen device's code, so that a CPU node needs no Triton."""
+    if settings.device == "cpu":
+        from node_runtime.devices.cpu.device import CpuDevice
+
+        return CpuDevice(settings)
+    if match := re.fullmatch(r"cuda(?::(\d+))?", settings.device):
+        index = int(match[1] or 0)
+        _require_cuda(index)
+        from node_runtime.devices.cuda.device import CudaDevice
+
+        return CudaDevice(settings, index)
+    raise StartupError(f"--device {settings.device} is not supported. Use cpu, cuda or cuda:N.")
+
+
+def _require_cuda(index: int) -> None:
+    if torch.version.cuda is None:
+        raise StartupError(
+            f"torch {torch.__version__} was built without CUDA. Install a CUDA build, or use --device cpu."
+        )
+    if not torch.cuda.is_available():
+        raise StartupError(
+            "no CUDA device is visible. Check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
+        )
+    if index >= (count := torch.cuda.device_count()):
+        raise StartupError(f"there is no cuda:{index}. The last visible device is cuda:{count - 1}.")
+    if importlib.util.find_spec("triton") is None:
+        raise StartupError("--device cuda needs Triton. Run: pip install triton")

@@ -1,0 +1,1 @@
+"""The CPU device: plain torch operations, on any operating system."""

@@ -1,0 +1,143 @@
+"""The forward pass on the CPU, with paged attention as a gather and torch's fused attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from node_runtime.devices.batch import Batch, SlotTables
+from node_runtime.devices.cpu.kernels import rms_norm
+from node_runtime.models.decoder import Decoder, Layer
+
+# Decoding rows attend together, padded to the longest. A group's gathered KV should stay in the cache.
+_GROUP_BYTES = 8 << 20
+# Padding of this many positions costs about as much as a call for another group.
+_GROUP_PADDING = 512
+
+
+class CpuForwardPass:
+    def __init__(self, decoder: Decoder, pool: Tensor, tables: SlotTables) -> None:
+        self._decoder = decoder
+        self._pool = pool
+        self._tables = tables
+
+    def prepare(self, progress: Callable[[str], None]) -> None:
+        """Nothing is compiled or captured on the CPU."""
+
+    def run(self, batch: Batch) -> Tensor:
+        token_ids = self._tables.tokens.numpy()[batch.token_slots, batch.positions]
+        attention = _PagedAttention(self._decoder, self._pool, self._tables.host_blocks, batch)
+        return self._decoder.forward(torch.from_numpy(token_ids), attention)
+
+    def logits(self, hidden: Tensor, tokens: np.ndarray) -> Tensor:
+        return self._decoder.head(hidden[torch.from_numpy(tokens)])
+
+
+class _Group(NamedTuple):
+    """Rows that attend in one call: several that decode, or one that prefills."""
+
+    tokens: Tensor | slice
+    rows: int
+    decoding: bool
+    vectors: Tensor  # the places in a layer of [key or value, row, head, position], flattened
+    mask: Tensor | None  # None: all positions if decoding, otherwise causal
+
+
+class _PagedAttention:
+    def __init__(self, decoder: Decoder, pool: Tensor, blocks: np.ndarray, batch: Batch) -> None:
+        layers, _, _, self._kv_heads, self._block_size, self._head_dim = pool.shape
+        self._vectors = pool.view(layers, -1, self._head_dim)
+        self._query_heads = len(decoder.shard.query_heads)
+        self._epsilon = decoder.config.norm_epsilon
+        self._blocks = blocks
+        self._batch = batch
+
+        written = self._places(batch.token_slots[:, None], batch.positions[:, None])
+        self._written = torch.from_numpy(written.swapaxes(0, 1).ravel())
+        cosine, sine = decoder.rope_table[torch.from_numpy(batch.positions), None].to(pool.dtype).unbind(-2)
+        self._cosine, self._signed_sine = torch.cat((cosine, cosine), -1), torch.cat((-sine, sine), -1)
+        self._groups = {window: list(self._plan(window)) for window in set(decoder.config.windows)}
+
+    def __call__(self, layer: Layer, qkv: Tensor) -> Tensor:
+        heads = qkv.view(len(qkv), -1, self._head_dim)
+        rotated, queries = heads[:, : -self._kv_heads], heads[:, : self._query_heads]
+        if layer.qk_norm is not None:
+            for part, weight in zip((queries, rotated[:, self._query_heads :]), layer.qk_norm, strict=True):
+                part.copy_(rms_norm(part, weight, self._epsilon))
+        crossed = rotated.roll(self._head_dim // 2, -1).mul_(self._signed_sine)
+        rotated.mul_(self._cosine).add_(crossed)
+
+        vectors = self._vectors[layer.index]
+        vectors.index_copy_(0, self._written, heads[:, self._query_heads :].reshape(-1, self._head_dim))
+        groups = self._groups[layer.window]
+        if len(groups) == 1:
+            return self._attend(queries, vectors, groups[0])
+        output = qkv.new_empty(len(qkv), self._query_heads * self._head_dim)
+        for group in groups:
+            output[group.tokens] = self._attend(queries[group.tokens], vectors, group)
+        return output
+
+    def _attend(self, queries: Tensor, vectors: Tensor, group: _Group) -> Tensor:
+        shape = (group.rows, self._kv_heads, -1, self._head_dim)
+        keys, values = vectors.index_select(0, group.vectors).view(2, *shape)
+        if group.decoding:
+            # A KV head's query heads take the place of a run of tokens, so that its KV is read once.
+            output = scaled_dot_product_attention(queries.reshape(shape), keys, values, group.mask)
+            return output.reshape(group.rows, -1)
+        output = scaled_dot_product_attention(
+            queries.transpose(0, 1)[None],
+            keys,
+            values,
+            group.mask,
+            is_causal=group.mask is None,
+            enable_gqa=True,
+        )
+        return output[0].transpose(0, 1).reshape(len(queries), -1)
+
+    def _plan(self, window: int) -> Iterator[_Group]:
+        batch = self._batch
+        firsts = np.maximum(batch.starts + 1 - window, 0) if window else np.zeros_like(batch.starts)
+        lengths = batch.ends - firsts
+        for rows in self._similar_rows(lengths[: batch.decode_rows]):
+            positions = firsts[rows, None] + np.arange(lengths[rows].max())
+            last = batch.starts[rows, None]
+            # Padding repeats the last position, because what lies beyond it may be NaN.
+            places = self._places(batch.slots[rows, None], np.minimum(positions, last))
+            mask = self._mask((positions <= last)[:, None, None]) if np.ptp(lengths[rows]) else None
+            yield _Group(torch.from_numpy(rows), len(rows), True, torch.from_numpy(places.ravel()), mask)
+
+        for row in range(batch.decode_rows, len(batch.slots)):
+            tokens = slice(batch.first_tokens[row], batch.first_tokens[row] + batch.counts[row])
+            positions = np.arange(firsts[row], batch.ends[row])
+            mask = None
+            if batch.starts[row] or 0 < window < batch.counts[row]:
+                own = batch.positions[tokens, None]
+                mask = self._mask((positions <= own) & (positions > (own - window if window else -1)))
+            places = self._places(batch.slots[row], positions[None])
+            yield _Group(tokens, 1, False, torch.from_numpy(places.ravel()), mask)
+
+    def _similar_rows(self, lengths: np.ndarray) -> Iterator[np.ndarray]:
+        """Groups the decoding rows by length. Within a group they keep their order."""
+        most_positions = _GROUP_BYTES // (2 * self._kv_heads * self._head_dim * self._vectors.element_size())
+        remaining = np.argsort(-lengths)
+        while len(remaining):
+            longest = lengths[remaining[0]]
+            similar = int(((longest - lengths[remaining]).cumsum() <= _GROUP_PADDING).sum())
+            count = max(1, min(similar, most_positions // longest))
+            yield np.sort(remaining[:count])
+            remaining = remaining[count:]
+
+    def _places(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """For positions of [row, n], where a layer keeps the vectors of [key or value, row, head, n]."""
+        blocks = self._blocks[slots, positions // self._block_size].astype(np.int64)
+        heads = np.arange(2 * self._kv_heads).reshape(2, 1, -1, 1)
+        first = blocks * (2 * self._kv_heads * self._block_size) + positions % self._block_size
+        return first[:, None] + heads * self._block_size
+
+    def _mask(self, visible: np.ndarray) -> Tensor:
+        return torch.where(torch.from_numpy(visible), 0.0, -torch.inf).to(self._vectors.dtype)

@@ -1,0 +1,101 @@
+"""What a device must supply to the model runner."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from node_runtime.devices.batch import Batch, SlotTables
+from node_runtime.models.decoder import Decoder, LayerKernels
+from node_runtime.sampling.draws import Draws, SlotScores
+
+
+class Kernels(LayerKernels, Protocol):
+    def draw(
+        self, logits: torch.Tensor, draws: Draws, state: SlotScores, tokens: torch.Tensor
+    ) -> torch.Tensor:
+        """Draws an int32 token, or NO_TOKEN, from each of the first `len(draws)` rows of `logits`.
+
+        It leaves `logits` as they are. It counts each token in `state` and stores it in the slot's row
+        of `tokens`, where 0 stands in for NO_TOKEN so that a step launched ahead can still run.
+        """
+
+
+class ForwardPass(Protocol):
+    """The decoder, bound to a pool."""
+
+    def prepare(self, progress: Callable[[str], None]) -> None:
+        """Does whatever compiling, planning and capturing a step would otherwise wait for."""
+
+    def run(self, batch: Batch) -> torch.Tensor:
+        """The hidden state of each token, perhaps followed by padding. The next run may overwrite it."""
+
+    def logits(self, hidden: torch.Tensor, tokens: np.ndarray) -> torch.Tensor:
+        """The scores after the tokens at these places in the batch, perhaps followed by padding."""
+
+
+class Device(ABC):
+    torch_device: torch.device
+    kernels: Kernels
+    # Steps that may be unfinished at once.
+    pipeline_depth: int
+    default_max_num_seqs: int
+    default_max_num_batched_tokens: int
+    # The end of an error message about too little memory.
+    memory_advice: str
+
+    @abstractmethod
+    def default_dtype(self, saved_dtype: str | None) -> str: ...
+
+    @abstractmethod
+    def bind(self, decoder: Decoder, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+        """`pool` is [layer, block, key or value, head, token, dim]."""
+
+    # Queueing work. Nothing here waits for the device.
+
+    @abstractmethod
+    def step(self) -> AbstractContextManager[object]:
+        """Surrounds all work on the device. What is queued inside runs in order, after earlier steps."""
+
+    @abstractmethod
+    def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
+        """The caller must not change `array` during this step."""
+
+    @abstractmethod
+    def download(self, tensor: torch.Tensor) -> np.ndarray:
+        """The array is valid from the step's next fence until `pipeline_depth` more steps have begun."""
+
+    @abstractmethod
+    def fence(self) -> Callable[[], None]:
+        """A function, for any thread, that waits for all the work queued so far."""
+
+    # Memory, in bytes.
+
+    @abstractmethod
+    def room_for_weights(self) -> int: ...
+
+    @abstractmethod
+    def room_for_kv(
+        self, decoder: Decoder, weights: int, max_tokens: int, rehearse: Callable[[], None]
+    ) -> int:
+        """The largest pool that fits beside all else. `rehearse` runs the most demanding step."""
+
+    @abstractmethod
+    def default_pool_bytes(self, room: int, context_bytes: int, max_num_seqs: int) -> int:
+        """`context_bytes` hold one sequence of the greatest length."""
+
+    @abstractmethod
+    def finish_start(self, pool: torch.Tensor, rehearse: Callable[[], None]) -> None:
+        """Takes now whatever memory serving will need."""
+
+    @abstractmethod
+    def total_memory(self) -> int: ...
+
+    @abstractmethod
+    def held_memory(self) -> int:
+        """All that this process holds on the device. Any thread may ask."""

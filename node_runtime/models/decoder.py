@@ -1,0 +1,70 @@
+"""The forward pass, written against the operations that each device supplies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor, embedding
+
+from node_runtime.models.config import ModelConfig
+from node_runtime.models.shard import Shard
+
+Linear = Callable[[Tensor], Tensor]
+
+
+class LayerKernels(Protocol):
+    """Tensors are [token, feature]. A kernel may overwrite its arguments."""
+
+    def pack_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """Takes over a weight of [output, input], and keeps it in the form that is fastest here."""
+
+    def add_norm(self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """Adds `update` to `residual` in place, and returns the sum's RMS norm."""
+
+    def gated_silu(self, gate_and_up: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    index: int
+    window: int
+    attention_norm: Tensor
+    qkv: Linear
+    qk_norm: Tensor | None  # [query or key, head_dim]
+    attention_output: Linear
+    mlp_norm: Tensor
+    gate_and_up: Linear
+    down: Linear
+
+
+class Attention(Protocol):
+    """One step's attention, which knows the batch and the pool."""
+
+    def __call__(self, layer: Layer, qkv: Tensor) -> Tensor:
+        """Norms and rotates queries and keys, writes keys and values to the pool, and attends."""
+
+
+@dataclass(frozen=True, slots=True)
+class Decoder:
+    config: ModelConfig
+    shard: Shard
+    kernels: LayerKernels
+    embeddings: Tensor
+    rope_table: Tensor
+    layers: list[Layer]
+    final_norm: Tensor
+    head: Linear
+
+    def forward(self, token_ids: Tensor, attention: Attention) -> Tensor:
+        """Each token's final hidden state, from which `head` computes logits."""
+        kernels, epsilon = self.kernels, self.config.norm_epsilon
+        residual = embedding(self.embeddings, token_ids)
+        update = None
+        for layer in self.layers:
+            normed = kernels.add_norm(update, residual, layer.attention_norm, epsilon)
+            update = layer.attention_output(attention(layer, layer.qkv(normed)))
+            normed = kernels.add_norm(update, residual, layer.mlp_norm, epsilon)
+            update = layer.down(kernels.gated_silu(layer.gate_and_up(normed)))
+        return kernels.add_norm(update, residual, self.final_norm, epsilon)

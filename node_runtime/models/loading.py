@@ -1,0 +1,127 @@
+"""Builds a rank's decoder from a checkpoint, fusing projections as they are read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from node_runtime.models.checkpoint import Checkpoint
+from node_runtime.models.config import ModelConfig
+from node_runtime.models.decoder import Decoder, Layer, LayerKernels, Linear
+from node_runtime.models.shard import Shard
+
+_PROGRESS_PARTS = 4
+_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def weight_bytes(config: ModelConfig, shard: Shard, dtype: torch.dtype) -> int:
+    """The size of a rank's matrices. Norms and biases are too small to count."""
+    heads = 2 * (len(shard.query_heads) + len(shard.kv_heads))
+    layer_rows = heads * config.head_dim + 3 * len(shard.intermediate)
+    vocabulary_rows = config.vocab_size * (1 if config.tied_embeddings else 2)
+    return (config.layers * layer_rows + vocabulary_rows) * config.hidden_size * dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class _Projection:
+    """A matrix that ranks divide along one axis, which has `total` features."""
+
+    name: str
+    total: int
+    part: slice
+
+    @property
+    def size(self) -> int:
+        return self.part.stop - self.part.start
+
+
+@dataclass(frozen=True, slots=True)
+class DecoderLoader:
+    config: ModelConfig
+    shard: Shard
+    checkpoint: Checkpoint
+    kernels: LayerKernels
+    dtype: torch.dtype
+    device: torch.device
+
+    def load(self, positions: int, progress: Callable[[str], None]) -> Decoder:
+        config = self.config
+        layers = []
+        for part in range(_PROGRESS_PARTS):
+            progress(f"loading weights {part + 1}/{_PROGRESS_PARTS}")
+            first, last = (config.layers * edge // _PROGRESS_PARTS for edge in (part, part + 1))
+            layers += [self._layer(index) for index in range(first, last)]
+
+        # Of two tied tensors, a checkpoint may keep either.
+        head_only = config.tied_embeddings and _EMBEDDINGS not in self.checkpoint and _HEAD in self.checkpoint
+        embeddings = self._whole(_HEAD if head_only else _EMBEDDINGS, config.vocab_size, config.hidden_size)
+        head = embeddings if config.tied_embeddings else self._whole(_HEAD, *embeddings.shape)
+        return Decoder(
+            config=config,
+            shard=self.shard,
+            kernels=self.kernels,
+            embeddings=embeddings,
+            rope_table=config.rope.table(config.head_dim, positions).to(self.device),
+            layers=layers,
+            final_norm=self._whole("model.norm.weight", config.hidden_size),
+            head=self.kernels.pack_linear(head, None),
+        )
+
+    def _layer(self, index: int) -> Layer:
+        config, shard, prefix = self.config, self.shard, f"model.layers.{index}"
+
+        def by_heads(name: str, total: int, heads: range) -> _Projection:
+            part = slice(heads.start * config.head_dim, heads.stop * config.head_dim)
+            return _Projection(f"{prefix}.self_attn.{name}_proj", total * config.head_dim, part)
+
+        def by_features(name: str) -> _Projection:
+            part = slice(shard.intermediate.start, shard.intermediate.stop)
+            return _Projection(f"{prefix}.mlp.{name}_proj", config.intermediate_size, part)
+
+        query, output = (by_heads(name, config.query_heads, shard.query_heads) for name in "qo")
+        key, value = (by_heads(name, config.kv_heads, shard.kv_heads) for name in "kv")
+        qk_norm = None
+        if config.qk_norm:
+            names = (f"{prefix}.self_attn.{name}_norm.weight" for name in "qk")
+            qk_norm = torch.stack([self._whole(name, config.head_dim) for name in names])
+        return Layer(
+            index=index,
+            window=config.windows[index],
+            attention_norm=self._whole(f"{prefix}.input_layernorm.weight", config.hidden_size),
+            qkv=self._divided_outputs([query, key, value], config.qkv_bias),
+            qk_norm=qk_norm,
+            attention_output=self._divided_inputs(output, config.output_bias),
+            mlp_norm=self._whole(f"{prefix}.post_attention_layernorm.weight", config.hidden_size),
+            gate_and_up=self._divided_outputs([by_features("gate"), by_features("up")], config.mlp_bias),
+            down=self._divided_inputs(by_features("down"), config.mlp_bias),
+        )
+
+    def _divided_outputs(self, projections: list[_Projection], has_bias: bool) -> Linear:
+        def stacked(kind: str, *inputs: int) -> torch.Tensor:
+            sizes = [projection.size for projection in projections]
+            fused = self._empty(sum(sizes), *inputs)
+            for each, target in zip(projections, fused.split(sizes), strict=True):
+                self.checkpoint.read_into(target, f"{each.name}.{kind}", (each.total, *inputs), (each.part,))
+            return fused
+
+        weight = stacked("weight", self.config.hidden_size)
+        return self.kernels.pack_linear(weight, stacked("bias") if has_bias else None)
+
+    def _divided_inputs(self, projection: _Projection, has_bias: bool) -> Linear:
+        hidden = self.config.hidden_size
+        weight = self._empty(hidden, projection.size)
+        part = (slice(None), projection.part)
+        self.checkpoint.read_into(weight, f"{projection.name}.weight", (hidden, projection.total), part)
+        # The ranks' outputs are summed, so only one of them adds the bias.
+        bias = self._whole(f"{projection.name}.bias", hidden) if has_bias and self.shard.rank == 0 else None
+        return self.kernels.pack_linear(weight, bias)
+
+    def _whole(self, name: str, *shape: int) -> torch.Tensor:
+        tensor = self._empty(*shape)
+        self.checkpoint.read_into(tensor, name, shape, (slice(None),))
+        return tensor
+
+    def _empty(self, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)

@@ -1,0 +1,105 @@
+"""Rotary position embeddings and the ways in which models stretch them.
+
+The arithmetic is float32 throughout, as in transformers: a more exact angle would be another angle
+than the one that the model was trained with.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kvrelay_proto.errors import StartupError
+
+_KINDS = ("default", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True, slots=True)
+class Rope:
+    kind: str
+    theta: float
+    factor: float = 1.0
+    trained_positions: int = 0
+    # Frequencies that turn fewer times than `slow_turns` over the trained positions are stretched
+    # fully, and those that turn more than `fast_turns` not at all.
+    slow_turns: float = 0.0
+    fast_turns: float = 0.0
+    whole_dimensions: bool = True
+    amplitude: float = 1.0
+
+    @property
+    def stretched_positions(self) -> int:
+        """YaRN is switched on by editing a config, which keeps its old max_position_embeddings."""
+        return int(self.trained_positions * self.factor) if self.kind == "yarn" else 0
+
+    def table(self, head_dim: int, positions: int) -> torch.Tensor:
+        """[position, cosine or sine, head_dim / 2]."""
+        angles = torch.outer(torch.arange(positions, dtype=torch.float32), self._frequencies(head_dim))
+        return torch.stack((angles.cos(), angles.sin()), dim=1).mul_(self.amplitude)
+
+    def _frequencies(self, head_dim: int) -> torch.Tensor:
+        periods = self.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+        plain = 1.0 / periods
+        if self.kind == "llama3":
+            turns = self.trained_positions / (2 * math.pi / plain)
+            kept = ((turns - self.slow_turns) / (self.fast_turns - self.slow_turns)).clamp(0, 1)
+            return (1 - kept) * plain / self.factor + kept * plain
+        if self.kind == "yarn":
+            kept = 1 - self._yarn_ramp(head_dim)
+            return 1.0 / (self.factor * periods) * (1 - kept) + plain * kept
+        return plain / self.factor
+
+    def _yarn_ramp(self, head_dim: int) -> torch.Tensor:
+        first, last = (
+            head_dim * math.log(self.trained_positions / (turns * 2 * math.pi)) / (2 * math.log(self.theta))
+            for turns in (self.fast_turns, self.slow_turns)
+        )
+        if self.whole_dimensions:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, head_dim - 1)
+        return ((torch.arange(head_dim // 2, dtype=torch.float32) - first) / (last - first or 0.001)).clamp(
+            0, 1
+        )
+
+
+def read_rope(config: dict[str, Any]) -> Rope:
+    """transformers 4 writes rope_theta and rope_scaling, and 5 writes rope_parameters."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    kind = given.get("rope_type") or given.get("type") or "default"
+    if any(isinstance(value, dict) for value in given.values()):
+        raise StartupError("rope parameters that differ between layers are not supported.")
+    if kind not in _KINDS:
+        raise StartupError(f"{kind} rope scaling is not supported, only {', '.join(_KINDS[1:])}.")
+    if (given.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
+        raise StartupError("partial rope (partial_rotary_factor) is not supported.")
+
+    theta = float(given.get("rope_theta") or config.get("rope_theta") or 10000)
+    if kind == "default":
+        return Rope(kind, theta)
+    if kind == "linear":
+        return Rope(kind, theta, float(given["factor"]))
+
+    positions = config["max_position_embeddings"]
+    key = "original_max_position_embeddings"
+    trained = int(config.get(key) or given.get(key) or positions)
+    if kind == "llama3":
+        slow, fast = float(given["low_freq_factor"]), float(given["high_freq_factor"])
+        return Rope(kind, theta, float(given["factor"]), trained, slow, fast)
+    factor = float(given.get("factor") or positions / trained)
+    slow, fast = float(given.get("beta_slow") or 1), float(given.get("beta_fast") or 32)
+    whole_dimensions = bool(given.get("truncate", True))
+    return Rope(kind, theta, factor, trained, slow, fast, whole_dimensions, _yarn_amplitude(given, factor))
+
+
+def _yarn_amplitude(given: dict[str, Any], factor: float) -> float:
+    def magnitude(weight: float) -> float:
+        return 1.0 + 0.1 * weight * math.log(max(factor, 1.0))
+
+    if given.get("attention_factor") is not None:
+        return float(given["attention_factor"])
+    if given.get("mscale") and given.get("mscale_all_dim"):
+        return magnitude(given["mscale"]) / magnitude(given["mscale_all_dim"])
+    return magnitude(1.0)

@@ -1,0 +1,38 @@
+"""The part of each layer that one tensor-parallel rank holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kvrelay_proto.errors import StartupError
+from node_runtime.models.config import ModelConfig
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    rank: int
+    width: int
+    query_heads: range
+    kv_heads: range  # ranks repeat a head when there are fewer heads than ranks
+    intermediate: range
+
+    @classmethod
+    def of(cls, config: ModelConfig, rank: int = 0, width: int = 1) -> Shard:
+        widths = [each for each in range(1, config.query_heads + 1) if _divides(config, each)]
+        if width not in widths:
+            raise StartupError(f"{width} ranks cannot share this model. Use one of {widths}.")
+        if not 0 <= rank < width:
+            raise StartupError(f"rank {rank} is not one of {width} ranks, which count from 0.")
+
+        def share(total: int) -> range:
+            first = rank * total // width
+            return range(first, first + max(1, total // width))
+
+        return cls(
+            rank, width, share(config.query_heads), share(config.kv_heads), share(config.intermediate_size)
+        )
+
+
+def _divides(config: ModelConfig, width: int) -> bool:
+    kv_heads_fit = config.kv_heads % width == 0 or width % config.kv_heads == 0
+    return kv_heads_fit and config.query_heads % width == 0 and config.intermediate_size % width == 0

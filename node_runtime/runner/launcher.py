@@ -1,0 +1,71 @@
+"""Queues a plan's work on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from node_runtime.devices.batch import Batch
+from node_runtime.devices.seam import Device, ForwardPass
+from node_runtime.runner.pending import PendingStep, StepOutputs
+from node_runtime.runner.slots import Slots
+from node_runtime.sampling.logprobs import ROWS_AT_A_TIME, PendingLogprobs
+from node_runtime.step import StepPlan
+
+
+class StepLauncher:
+    def __init__(self, device: Device, forward: ForwardPass, pool: torch.Tensor, slots: Slots) -> None:
+        self._device = device
+        self._forward = forward
+        self._pool = pool
+        self._slots = slots
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        outputs = StepOutputs()
+        with self._device.step():
+            for load in plan.loads:
+                self._slots.load(load)
+            self._slots.write_blocks(plan.block_writes)
+            for source, target in plan.copies:
+                self._pool[:, target] = self._pool[:, source]
+            if plan.slots:
+                batch = Batch(plan.slots, plan.starts, plan.counts)
+                hidden = self._forward.run(batch)
+                for row in plan.scored_rows:
+                    outputs.prompt_logprobs[row] = list(self._score_prompt(hidden, batch, row))
+                if plan.draw_rows:
+                    self._draw(hidden, batch, plan, outputs)
+            return PendingStep(outputs, self._device.fence())
+
+    def _score_prompt(self, hidden: torch.Tensor, batch: Batch, row: int) -> Iterator[PendingLogprobs]:
+        slot, start = int(batch.slots[row]), int(batch.starts[row])
+        alternatives = self._slots.specs[slot].prompt_logprobs or 0
+        end = min(int(batch.ends[row]), self._slots.prompt_lengths[slot] - 1)
+        for first in range(start, end, ROWS_AT_A_TIME):
+            count = min(ROWS_AT_A_TIME, end - first)
+            tokens = batch.first_tokens[row] + first - start + np.arange(count)
+            logits = self._forward.logits(hidden, tokens)[:count]
+            following = self._slots.tables.tokens[slot, first + 1 : first + 1 + count].clone()
+            yield PendingLogprobs(self._device, logits, following, [alternatives] * count)
+
+    def _draw(self, hidden: torch.Tensor, batch: Batch, plan: StepPlan, outputs: StepOutputs) -> None:
+        device, slots = self._device, self._slots
+        rows, draw_slots = np.array((plan.draw_rows, plan.draw_slots), np.int64)
+        logits = self._forward.logits(hidden, batch.first_tokens[rows] + batch.counts[rows] - 1)
+        outputs.tokens = drawn = slots.sampler.draw(logits, draw_slots, batch.ends[rows])
+
+        for draws, index in self._in_slices(slots.wants_logprobs[draw_slots]):
+            alternatives = [slots.specs[plan.draw_slots[draw]].logprobs or 0 for draw in draws]
+            logprobs = PendingLogprobs(device, logits[index], drawn.on_device[index], alternatives)
+            outputs.logprobs.append((draws, logprobs))
+        for draws, index in self._in_slices(slots.wants_logits[draw_slots]):
+            outputs.logits.append((draws, device.download(logits[index].float())))
+
+    def _in_slices(self, chosen: np.ndarray) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """The indices of the chosen draws, on the host and on the device."""
+        draws = np.flatnonzero(chosen)
+        for first in range(0, len(draws), ROWS_AT_A_TIME):
+            some = draws[first : first + ROWS_AT_A_TIME]
+            yield some.tolist(), self._device.upload(some)

@@ -1,0 +1,158 @@
+"""Loads a model onto a device, gives it a KV pool, and runs the scheduler's plans."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from kvrelay_proto.errors import StartupError
+from kvrelay_proto.layout import LAYOUT_VERSION, block_bytes
+from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse
+from node_runtime.devices import Device, open_device
+from node_runtime.models.checkpoint import model_fingerprint, open_checkpoint
+from node_runtime.models.config import ModelConfig, read_config
+from node_runtime.models.loading import DecoderLoader, weight_bytes
+from node_runtime.models.shard import Shard
+from node_runtime.runner import limits
+from node_runtime.runner.launcher import StepLauncher
+from node_runtime.runner.pending import PendingStep
+from node_runtime.runner.rehearsal import rehearsal_plan
+from node_runtime.runner.slots import Slots
+from node_runtime.sampling.grammar import GrammarCompiler
+from node_runtime.settings import EngineSettings
+from node_runtime.step import StepPlan
+from node_runtime.transports import allocate_region
+
+
+class ModelRunner:
+    """The thread that builds it launches its plans, with at most `pipeline_depth` unfinished at once."""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: EngineSettings,
+        progress: Callable[[str], None] = lambda phrase: None,
+        *,
+        device: Device | None = None,
+    ) -> None:
+        limits.check_settings(settings)
+        config = read_config(folder)
+        self.max_model_len = limits.longest_sequence(settings, config)
+        self._settings = settings
+        self._device = device = device or open_device(settings)
+        self._grammars = GrammarCompiler(folder, config.end_token_ids)
+
+        self.vocab_size = config.vocab_size
+        self.device_name = str(device.torch_device)
+        self.pipeline_depth = device.pipeline_depth
+        self.max_num_seqs = settings.max_num_seqs or device.default_max_num_seqs
+        self.max_num_batched_tokens = settings.max_num_batched_tokens or device.default_max_num_batched_tokens
+        try:
+            self._load(folder, config, progress)
+            self._allocate_pool(progress)
+            self._warm_up(progress)
+        except torch.OutOfMemoryError as error:
+            cause = ". ".join(str(error).split(". ")[:2])
+            raise StartupError(f"too little memory: {cause}. {device.memory_advice}") from None
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        """Queues a plan. It waits for the device only when a grammar needs the previous token."""
+        return self._launcher.launch(plan)
+
+    def prepare_grammar(self, grammar: str) -> None:
+        """Compiles a grammar ahead of the plan that loads it, or raises RelayError. Any thread may."""
+        self._grammars.matcher(grammar)
+
+    def memory_use(self) -> MemoryUse:
+        return MemoryUse(
+            total=self._device.total_memory(),
+            weights=self._weight_bytes,
+            kv_pool=self.array_blocks * block_bytes(self.layout),
+            held=self._device.held_memory(),
+        )
+
+    def _load(self, folder: Path, config: ModelConfig, progress: Callable[[str], None]) -> None:
+        device, settings = self._device, self._settings
+        shard = Shard.of(config, settings.rank, settings.width)
+        dtype_name = device.default_dtype(config.saved_dtype) if settings.dtype == "auto" else settings.dtype
+        self._dtype: torch.dtype = getattr(torch, dtype_name)
+        self._weight_bytes = weight_bytes(config, shard, self._dtype)
+        limits.check_weights_fit(device, self._weight_bytes)
+
+        with device.step():
+            checkpoint = open_checkpoint(folder, settings.load_format, device.torch_device)
+            loader = DecoderLoader(
+                config, shard, checkpoint, device.kernels, self._dtype, device.torch_device
+            )
+            self._decoder = loader.load(self.max_model_len, progress)
+            self._slots = Slots(
+                device,
+                self.max_num_seqs,
+                self.max_model_len,
+                settings.block_size,
+                self.vocab_size,
+                self._grammars,
+            )
+        self.layout = KvLayout(
+            version=LAYOUT_VERSION,
+            model_fingerprint=model_fingerprint(config, checkpoint),
+            layers=config.layers,
+            kv_heads=config.kv_heads,
+            head_dim=config.head_dim,
+            dtype=dtype_name,
+            block_size=settings.block_size,
+            rank=shard.rank,
+            width=shard.width,
+            first_head=shard.kv_heads.start,
+            head_count=len(shard.kv_heads),
+        )
+
+    def _allocate_pool(self, progress: Callable[[str], None]) -> None:
+        device, one_block = self._device, block_bytes(self.layout)
+        progress("measuring memory")
+        room = device.room_for_kv(
+            self._decoder, self._weight_bytes, self.max_num_batched_tokens, self._rehearse_without_pool
+        )
+        self.num_blocks = limits.count_blocks(
+            self._settings, device, room, one_block, self.max_model_len, self.max_num_seqs
+        )
+        # Padding rows write nowhere, so no device needs spare blocks.
+        self.array_blocks = self.num_blocks
+        self.max_model_len = min(self.max_model_len, self.num_blocks * self.layout.block_size)
+        progress("allocating the KV pool")
+        self.region = allocate_region(self.array_blocks * one_block, device.torch_device)
+
+    def _warm_up(self, progress: Callable[[str], None]) -> None:
+        device = self._device
+        progress("warming up")
+        pool = self._as_pool(self.region.bytes)
+        with device.step():
+            forward = device.bind(self._decoder, pool, self._slots.tables, self.max_num_batched_tokens)
+            forward.prepare(progress)
+        self._launcher = StepLauncher(device, forward, pool, self._slots)
+        device.finish_start(pool, functools.partial(self._rehearse_largest, self._launcher))
+        self._rehearse(self._launcher, tokens=min(2, self.max_num_batched_tokens), draws=1)
+        self.launch(StepPlan(copies=[(0, self.num_blocks - 1)])).result()
+
+    def _rehearse_without_pool(self) -> None:
+        device = self._device
+        with device.step():
+            block = torch.zeros(block_bytes(self.layout), dtype=torch.uint8, device=device.torch_device)
+            pool = self._as_pool(block)
+            forward = device.bind(self._decoder, pool, self._slots.tables, self.max_num_batched_tokens)
+        self._rehearse_largest(StepLauncher(device, forward, pool, self._slots))
+
+    def _rehearse_largest(self, launcher: StepLauncher) -> None:
+        self._rehearse(launcher, self.max_num_batched_tokens, self.max_num_seqs)
+
+    def _rehearse(self, launcher: StepLauncher, tokens: int, draws: int) -> None:
+        launcher.launch(rehearsal_plan(tokens, draws, self.max_model_len, self.layout.block_size)).result()
+
+    def _as_pool(self, memory: torch.Tensor) -> torch.Tensor:
+        layout = self.layout
+        return memory.view(self._dtype).view(
+            layout.layers, -1, 2, layout.head_count, layout.block_size, layout.head_dim
+        )

@@ -1,0 +1,134 @@
+"""Keeps each slot's sampling state, and describes a step's draws to the device."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+import torch
+
+from node_runtime.devices.seam import Device
+from node_runtime.sampling.draws import COUNT_UNIT, DRAW_SETTINGS, IN_PROMPT, IS_STOP, Draws, SlotScores
+from node_runtime.sampling.grammar import GrammarCompiler, GrammarCursor
+from node_runtime.sampling.noise import answer_key, draw_keys
+from node_runtime.step import SamplingSpec, SlotLoad
+
+# Settings are held within this factor of 1, so that no product of them overflows float32.
+_EXTREME = 1e15
+
+
+class DrawnTokens:
+    """A step's tokens, which may still be on their way from the device."""
+
+    def __init__(self, on_device: torch.Tensor, device: Device) -> None:
+        self.on_device = on_device
+        self._on_host = device.download(on_device)
+        self._wait = device.fence()
+        self._tokens: list[int] | None = None
+
+    def all(self) -> list[int]:
+        if self._tokens is None:
+            self._wait()
+            self._tokens = self._on_host.tolist()
+        return list(self._tokens)
+
+    def one(self, draw: int) -> int:
+        return (self._tokens or self.all())[draw]
+
+
+class Sampler:
+    def __init__(
+        self, device: Device, tokens: torch.Tensor, vocab_size: int, grammars: GrammarCompiler
+    ) -> None:
+        slots = len(tokens)
+        self._device = device
+        self._tokens = tokens
+        self._vocab_size = vocab_size
+        self._grammars = grammars
+        self._state = SlotScores(
+            marks=torch.empty(slots, vocab_size, dtype=torch.int32, device=tokens.device),
+            bias=torch.empty(slots, vocab_size, dtype=torch.float32, device=tokens.device),
+        )
+        self._settings = np.zeros(slots, DRAW_SETTINGS)
+        self._answer_keys = np.zeros(slots, np.uint64)
+        self._first_stop_positions = np.zeros(slots, np.int64)
+        self._cursors: dict[int, GrammarCursor] = {}
+
+    def load(self, load: SlotLoad, tokens: np.ndarray) -> None:
+        """Rebuilds all that a slot's draws depend on from its tokens."""
+        slot, spec = load.slot, load.sampling
+        stop_token_ids = [token for token in spec.stop_token_ids if token < self._vocab_size]
+        self._answer_keys[slot] = answer_key(spec.seed, load.choice)
+        self._first_stop_positions[slot] = load.prompt_length + spec.min_tokens
+        self._cursors.pop(slot, None)
+        if spec.grammar:
+            generated = tokens[load.prompt_length :].tolist()
+            self._cursors[slot] = GrammarCursor(self._grammars, spec.grammar, generated, stop_token_ids)
+
+        settings = self._settings[slot]
+        self._copy_settings(spec, settings)
+        settings["slot"] = slot
+        # A grammar's mask holds the ban, since it may have to lift it.
+        bans_stops = (
+            bool(stop_token_ids) and not spec.grammar and len(tokens) < self._first_stop_positions[slot]
+        )
+        penalised = settings["repetition_penalty"] != 1 or spec.presence_penalty or spec.frequency_penalty
+        settings["bans_stops"] = bans_stops
+        settings["adjusted"] = bool(penalised or bans_stops or spec.logit_bias)
+        if settings["adjusted"]:
+            self._load_scores(load, tokens, stop_token_ids)
+
+    def draw(self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray) -> DrawnTokens:
+        """Waits for the device only if a grammar needs a token that an earlier step is drawing."""
+        settings = self._settings[slots]
+        may_stop = positions >= self._first_stop_positions[slots]
+        settings["position"] = positions
+        settings["bans_stops"] &= ~may_stop
+        if settings["temperature"].any():
+            settings["key"] = draw_keys(self._answer_keys[slots], positions)
+
+        constrained = [
+            (draw, self._cursors[slots[draw]]) for draw in np.flatnonzero(settings["mask_row"] >= 0)
+        ]
+        masks = np.zeros((len(constrained), math.ceil(self._vocab_size / 32)), np.int32)
+        for mask_row, (draw, cursor) in enumerate(constrained):
+            settings["mask_row"][draw] = mask_row
+            cursor.fill_mask(masks[mask_row].view(np.uint8), may_stop[draw])
+
+        on_device = self._device.kernels.draw(logits, Draws(settings, masks), self._state, self._tokens)
+        drawn = DrawnTokens(on_device, self._device)
+        for draw, cursor in constrained:
+            cursor.expect(functools.partial(drawn.one, int(draw)))
+        return drawn
+
+    def _copy_settings(self, spec: SamplingSpec, settings: np.void) -> None:
+        settings["temperature"] = _within_range(spec.temperature) if spec.temperature > 0 else 0
+        settings["top_k"] = spec.top_k if 0 < spec.top_k < self._vocab_size else 0
+        settings["top_p"] = _within_range(spec.top_p or 1)
+        settings["log_min_p"] = math.log(min(spec.min_p, 1)) if spec.min_p > 0 else -math.inf
+        settings["repetition_penalty"] = _within_range(spec.repetition_penalty or 1)
+        settings["presence_penalty"] = spec.presence_penalty
+        settings["frequency_penalty"] = spec.frequency_penalty
+        settings["mask_row"] = 0 if spec.grammar else -1
+
+    def _load_scores(self, load: SlotLoad, tokens: np.ndarray, stop_token_ids: list[int]) -> None:
+        marks = np.bincount(tokens[load.prompt_length :], minlength=self._vocab_size).astype(np.int32)
+        marks *= COUNT_UNIT
+        marks[tokens[: load.prompt_length]] |= IN_PROMPT
+        marks[stop_token_ids] |= IS_STOP
+        marked = np.flatnonzero(marks != 0)
+        self._fill_row(self._state.marks[load.slot], marked, marks[marked])
+
+        bias = dict(load.sampling.logit_bias)
+        values = np.minimum(np.array(list(bias.values()), np.float32), _EXTREME)
+        self._fill_row(self._state.bias[load.slot], np.array(list(bias), np.int64), values)
+
+    def _fill_row(self, row: torch.Tensor, token_ids: np.ndarray, values: np.ndarray) -> None:
+        row.zero_()
+        if len(token_ids):
+            row.index_copy_(0, self._device.upload(token_ids), self._device.upload(values))
+
+
+def _within_range(factor: float) -> float:
+    return min(max(factor, 1 / _EXTREME), _EXTREME)

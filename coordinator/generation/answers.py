@@ -53,7 +53,7 @@ class TextRules:
         self.include_stop = sampling.include_stop_str_in_output
         self.min_tokens = sampling.min_tokens
         self.prompt_only = sampling.HasField("max_tokens") and sampling.max_tokens == 0
-        self.unnamed_stops = frozenset(() if sampling.ignore_eos else text.eos_token_ids)
+        self.unnamed_stops = frozenset(text.eos_token_ids).difference(sampling.stop_token_ids)
 
 
 class _Answer:

@@ -154,7 +154,7 @@ class Generator:
         size = sum(source_size(source) + len(prefix.token_ids) + _SIZE_OF_ANY_PROMPT for source in sources)
         prepared = await offload(size, lambda: [prepare(source) for source in sources])
         generation.reply_format = prepared[0][0].reply_format
-        shared.grammar = await self._grammars.for_request(sampling, generation.reply_format)
+        shared.grammar = await self._grammars.for_request(sampling.constraint, generation.reply_format)
         check_count(
             "prompt",
             len(sources) * shared.ByteSize(),

@@ -49,18 +49,10 @@ class Grammars:
                     text.tokenizer_json(), eos_token=text.eos_token_ids[0], slices=[]
                 )
 
-    async def for_request(self, sampling: inference_pb2.Sampling, reply: ReplyFormat) -> str:
+    async def for_request(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> str:
         """The serialised grammar, or "" if the answer is free."""
-        constraint = sampling.constraint
         if not (_kind(constraint) or reply.call_required or any(tool.strict for tool in reply.tools)):
             return ""
-        for field in ("ignore_eos", "min_tokens"):
-            if getattr(sampling, field):
-                raise bad_request(
-                    f"{field} cannot be used with structured output or with required or strict tools, "
-                    "because the answer must end where its grammar does.",
-                    field,
-                )
         check_count("the schema or grammar", constraint.ByteSize(), limits.MAX_GRAMMAR_BYTES, "bytes")
         key = constraint.SerializeToString(), repr(reply)
         grammar = self._valid.get(key)

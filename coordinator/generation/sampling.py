@@ -99,6 +99,10 @@ def spec_for_prompt(
     spec = node_pb2.SamplingSpec()
     spec.CopyFrom(shared)
     spec.max_tokens = max(max_tokens, 1)  # a node always draws one, which a request for none is not shown
+    if spec.grammar and not spec.stop_token_ids:
+        # ignore_eos: go on for as long as the grammar allows, which then needs a token to end on.
+        spec.stop_token_ids.extend(text.eos_token_ids)
+        spec.min_tokens = spec.max_tokens
     spec.seed = sampling.seed if sampling.HasField("seed") else secrets.randbits(64)
     return spec
 

@@ -10,6 +10,7 @@ from coordinator.bad_input import quoted
 from coordinator.generation.generator import Generator
 from coordinator.openai_api.envelope import Envelope
 from coordinator.openai_api.errors import error_response, validation_error
+from coordinator.openai_api.routes import InferenceRoutes
 from kvrelay_proto.errors import Reason, RelayError
 
 
@@ -17,6 +18,7 @@ def create_app(generator: Generator) -> FastAPI:
     """Routes that are added later get request ids, the body limit and OpenAI's errors too."""
     # FastAPI's own documentation pages load their scripts from another site.
     app = FastAPI(title="kvrelay", openapi_url=None)
+    app.router.routes.extend(InferenceRoutes(generator).routes())
     app.add_middleware(Envelope)
 
     @app.exception_handler(RelayError)

@@ -34,6 +34,7 @@ class ChatTemplate:
         # Some models have one template for plain chat and another for tools.
         self._source: str = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         self._words = frozenset(re.findall(r"\w+", " ".join(_JINJA_CODE.findall(self._source))))
+        self.has_reasoning = THINK_OPEN in self._source or THINK_CLOSE in self._source
         self._call_style = self._find_call_style()
         # As variables these would reach transformers itself, and one of them replaces the template.
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
@@ -98,7 +99,7 @@ class ChatTemplate:
         return None
 
     def _thinking_after(self, prompt: str, reply_so_far: str) -> Thinking:
-        if THINK_CLOSE not in self._source and THINK_OPEN not in self._source:
+        if not self.has_reasoning:
             return Thinking.OFF
         if reply_so_far:
             is_open = THINK_OPEN in reply_so_far and THINK_CLOSE not in reply_so_far

@@ -1,0 +1,123 @@
+"""The inference routes."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from coordinator.bad_input import bad_request
+from coordinator.generation.generator import Generator
+from coordinator.generation.offload import offload
+from coordinator.generation.prompts import PromptSource
+from coordinator.generation.turnstile import Turnstile
+from coordinator.openai_api import translation
+from coordinator.openai_api.bodies import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    GenerationBody,
+    TokenizeBody,
+    read_body,
+)
+from coordinator.openai_api.chat_writer import ChatWriter
+from coordinator.openai_api.completion_writer import CompletionWriter
+from coordinator.openai_api.envelope import PLAIN_REQUEST_ID
+from coordinator.openai_api.generation_response import GenerationResponse
+from coordinator.openai_api.logprobs import TokenNames
+
+# Above 256 streams of 60 tokens a second, which is most of what one core can write.
+_WRITES_PER_SECOND = 16_000
+
+
+class InferenceRoutes:
+    """Plain Starlette routes, because FastAPI would parse a body of any size on the event loop."""
+
+    def __init__(self, generator: Generator) -> None:
+        self._generator = generator
+        self._template = generator.text.chat_template
+        self._turnstile = Turnstile(_WRITES_PER_SECOND)
+        self._started_at = int(time.time())
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/v1/chat/completions", self._chat, methods=["POST"]),
+            Route("/v1/completions", self._complete, methods=["POST"]),
+            Route("/v1/models", self._list_models),
+            Route("/v1/models/{name:path}", self._get_model),
+            Route("/tokenize", self._tokenize, methods=["POST"]),
+            Route("/detokenize", self._detokenize, methods=["POST"]),
+        ]
+
+    async def _complete(self, http: Request) -> Response:
+        body, translated = await read_body(http, CompletionBody, translation.completion_request)
+        request, prompts = translated
+        request.request_id = self._request_id(http, body)
+        generation = await self._generator.start(request, prompts)
+        writer = CompletionWriter(self._generator, generation, body)
+        return GenerationResponse(generation, writer, self._turnstile if body.stream else None)
+
+    async def _chat(self, http: Request) -> Response:
+        body, request = await read_body(
+            http, ChatBody, lambda body: translation.chat_request(body, self._template)
+        )
+        request.request_id = self._request_id(http, body)
+        generation = await self._generator.start(request)
+        writer = ChatWriter(self._generator, generation, body)
+        return GenerationResponse(generation, writer, self._turnstile if body.stream else None)
+
+    def _request_id(self, http: Request, body: GenerationBody) -> str:
+        if body.request_id:
+            if not PLAIN_REQUEST_ID.fullmatch(body.request_id):
+                raise bad_request("request_id may have up to 128 letters, digits and _.:/=+@-.", "request_id")
+            http.state.request_id = body.request_id
+        elif self._generator.is_live(http.state.request_id):
+            # Proxies give one X-Request-Id to a retry, or to all the calls of a trace.
+            return f"{http.state.request_id}-{secrets.token_hex(8)}"
+        return http.state.request_id
+
+    async def _list_models(self, http: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [self._model()]})
+
+    async def _get_model(self, http: Request) -> Response:
+        self._generator.check_model(http.path_params["name"])
+        return JSONResponse(self._model())
+
+    def _model(self) -> dict[str, Any]:
+        info = self._generator.model_info()
+        return {
+            "id": info.name,
+            "object": "model",
+            "created": self._started_at,
+            "owned_by": "kvrelay",
+            "root": info.source,
+            "max_model_len": info.max_model_len,
+        }
+
+    async def _tokenize(self, http: Request) -> Response:
+        body, source = await read_body(http, TokenizeBody, self._text_to_tokenize)
+        self._generator.check_model(body.model)
+        token_ids = await self._generator.tokenize(source, body.add_special_tokens)
+        reply = {"count": len(token_ids), "max_model_len": self._generator.model_info().max_model_len}
+        names = TokenNames(self._generator.text, as_ids=False)
+
+        def encode() -> bytes:
+            strings = [names(token_id) for token_id in token_ids] if body.return_token_strs else None
+            return to_json({**reply, "tokens": token_ids, "token_strs": strings})
+
+        return Response(await offload(len(token_ids), encode), media_type="application/json")
+
+    def _text_to_tokenize(self, body: TokenizeBody) -> PromptSource:
+        if (body.prompt is None) == (not body.messages):
+            raise bad_request("give either prompt or messages.", "prompt")
+        return translation.chat_message(body, self._template) if body.prompt is None else body.prompt
+
+    async def _detokenize(self, http: Request) -> Response:
+        body, _ = await read_body(http, DetokenizeBody, lambda body: self._generator.check_model(body.model))
+        text = await self._generator.detokenize(body.tokens, body.skip_special_tokens)
+        return Response(to_json({"prompt": text}), media_type="application/json")

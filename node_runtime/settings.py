@@ -1,4 +1,4 @@
-"""How one node's engine is configured. None leaves the choice to the device or the model."""
+"""How one node is configured. None leaves the choice to the device, the model or the coordinator."""
 
 from __future__ import annotations
 
@@ -22,3 +22,16 @@ class EngineSettings:
     memory_budget_bytes: int | None = None
     rank: int = 0
     width: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class HostSettings:
+    role: str  # "prompt" or "decode"
+    join: tuple[str, ...] = ()  # coordinators, as HOST:GRPC_PORT
+    node_id: str = ""
+    cluster_id: int | None = None
+    host: str = "127.0.0.1"
+    port: int = 0
+    advertise_host: str | None = None
+    kv_transport: str = "auto"
+    lease_seconds: float = 10.0

@@ -50,7 +50,7 @@ class BlockWrite(NamedTuple):
     """Sets entries of a slot's block table, from `index` on."""
 
     slot: int
-    index: int
+    index: int  # type: ignore[assignment]
     blocks: Sequence[int]
 
 

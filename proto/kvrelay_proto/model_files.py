@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.presets import HUB_NAMES, PRESETS, preset_folder
@@ -67,11 +68,20 @@ def _preset(name: str, load_format: str, weights: bool) -> Path | None:
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class DelayedBar(tqdm):
+        """Shows nothing when the files are cached."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **{**options, "delay": 1.0, "leave": False})
 
     choices = f"Give a Hugging Face name, a folder, or one of the presets {', '.join(PRESETS)}."
     patterns = _TEXT_FILES + (_WEIGHT_FILES if weights else [])
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=DelayedBar)
+        )
     except errors.HFValidationError:
         raise StartupError(f"unknown model {name!r}: there is no such folder. {choices}") from None
     except errors.GatedRepoError:
@@ -80,7 +90,8 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
         raise StartupError(f"{name} has no revision {revision!r}. Change --revision.") from None
     except errors.RepositoryNotFoundError:
         raise StartupError(
-            f"unknown model {name!r}: it is not on the hub, or it is private and HF_TOKEN is not set. {choices}"
+            f"unknown model {name!r}: it is not on the hub, or it is private and HF_TOKEN is not set. "
+            + choices
         ) from None
     except (errors.HfHubHTTPError, OSError) as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]

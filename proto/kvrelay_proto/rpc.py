@@ -6,7 +6,7 @@ import contextlib
 import logging
 import re
 import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
 import grpc
@@ -103,17 +103,19 @@ class RpcServer:
         )
         self._services.append(service.full_name)
 
-    async def start(self, serving: bool = True) -> None:
+    async def start(self, *, unready: Iterable[str] = ()) -> None:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
             [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
-        await self.set_serving(serving)
+        await self.set_serving(True, *self._services)
+        await self.set_serving(False, *unready)
         await self._server.start()
 
-    async def set_serving(self, serving: bool) -> None:
+    async def set_serving(self, serving: bool, *services: str) -> None:
+        """The empty name stands for the server as a whole."""
         states = health_pb2.HealthCheckResponse
-        for name in ("", *self._services):
+        for name in services:
             await self._health.set(name, states.SERVING if serving else states.NOT_SERVING)
 
     async def stop(self, grace: float | None = None) -> None:
@@ -134,7 +136,9 @@ def _handler(method: descriptor.MethodDescriptor, function: Callable[..., Awaita
             log.exception("%s failed", method.full_name)
             failure = RelayError(Reason.INTERNAL_ERROR, f"{method.name} failed: {type(error).__name__}")
         details = failure.message.encode(errors="replace")[:_MAX_STATUS_BYTES].decode(errors="ignore")
-        await context.abort(failure.reason.grpc_code, details, ((REASON_METADATA, failure.reason.name),))
+        return await context.abort(
+            failure.reason.grpc_code, details, ((REASON_METADATA, failure.reason.name),)
+        )
 
     kinds: dict[tuple[bool, bool], Callable[..., Any]] = {
         (False, False): grpc.unary_unary_rpc_method_handler,

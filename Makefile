@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+# The release that kvrelay is developed on. Any torch from 2.9 works.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint format proto
+
+demo: .venv/installed
+	$(BIN)/kvrelay generate "The capital of France is" --model $(MODEL) --max-tokens 32 \
+		--prompt-nodes 1 --decode-nodes 1 --split always
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	PYTHON=$(PYTHON) scripts/check_proto.sh
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+proto:
+	PYTHON=$(PYTHON) scripts/generate_proto.sh
+
+.venv/installed: pyproject.toml
+	@echo "Setting up .venv. The first time, this takes a few minutes."
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@

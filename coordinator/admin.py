@@ -1,0 +1,95 @@
+"""Operating the cluster: the Admin service, and the HTTP routes that mirror it."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from coordinator import limits
+from coordinator.generation.generator import Generator
+from coordinator.pools.prefixes import PrefixCatalog
+from coordinator.pools.roster import Roster
+from kvrelay_proto.plain import to_plain
+from kvrelay_proto.v1 import admin_pb2, node_pb2
+
+# A node that is slower than this is described by its last heartbeat.
+_FRESH_LOAD_SECONDS = 0.5
+
+
+class AdminService:
+    def __init__(
+        self, roster: Roster, prefixes: PrefixCatalog, generator: Generator, split: str, grpc_address: str
+    ) -> None:
+        self.roster = roster
+        self.grpc_address = grpc_address
+        self._prefixes = prefixes
+        self._generator = generator
+        self._split = split
+
+    async def get_status(self, request: admin_pb2.GetStatusRequest) -> admin_pb2.ClusterStatus:
+        await asyncio.gather(
+            *(each.refresh_load(_FRESH_LOAD_SECONDS) for each in self.roster.members.values())
+        )
+        return admin_pb2.ClusterStatus(
+            model=self._generator.model_name,
+            serving=self.roster.serving,
+            split=self._split,
+            requests=self.roster.live_requests,
+            nodes=self.roster.statuses(),
+            grpc_address=self.grpc_address,
+        )
+
+    async def preload_prefix(self, request: admin_pb2.PreloadPrefixRequest) -> admin_pb2.PrefixInfo:
+        token_ids = await self._generator.prompt_ids(request.text, request.token_ids)
+        prefix_id = request.prefix_id if request.HasField("prefix_id") else None
+        return await self._prefixes.preload(prefix_id, token_ids, request.cache_salt)
+
+    async def release_prefix(self, request: node_pb2.ReleasePrefixRequest) -> node_pb2.ReleasePrefixReply:
+        await self._prefixes.release(request.prefix_id)
+        return node_pb2.ReleasePrefixReply()
+
+    async def list_prefixes(self, request: admin_pb2.ListPrefixesRequest) -> admin_pb2.ListPrefixesReply:
+        return admin_pb2.ListPrefixesReply(prefixes=self._prefixes.describe_all())
+
+
+class PreloadBody(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    prefix_id: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    # A length makes pydantic refuse lone surrogates, which protobuf cannot carry.
+    text: Annotated[str, Field(max_length=limits.MAX_BODY_BYTES)] = ""
+    token_ids: list[Annotated[int, Field(ge=0, lt=2**32)]] = []
+    cache_salt: Annotated[str, Field(max_length=limits.MAX_CACHE_SALT_CHARS)] = ""
+
+
+def admin_routes(admin: AdminService) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/health")
+    async def health() -> JSONResponse:
+        serving = admin.roster.serving
+        # The port lets a gRPC client start from the HTTP address.
+        body = {"serving": serving, "grpc_port": int(admin.grpc_address.rpartition(":")[2])}
+        return JSONResponse(body, 200 if serving else 503)
+
+    @router.get("/admin/status")
+    async def status() -> dict[str, Any]:
+        return to_plain(await admin.get_status(admin_pb2.GetStatusRequest()))
+
+    @router.get("/admin/prefixes")
+    async def list_prefixes() -> dict[str, Any]:
+        return to_plain(await admin.list_prefixes(admin_pb2.ListPrefixesRequest()))
+
+    @router.post("/admin/prefixes")
+    async def preload_prefix(body: PreloadBody) -> dict[str, Any]:
+        return to_plain(await admin.preload_prefix(admin_pb2.PreloadPrefixRequest(**body.model_dump())))
+
+    @router.delete("/admin/prefixes/{prefix_id}")
+    async def release_prefix(prefix_id: Annotated[int, Path(ge=0, lt=2**64)]) -> dict[str, Any]:
+        return to_plain(await admin.release_prefix(node_pb2.ReleasePrefixRequest(prefix_id=prefix_id)))
+
+    return router

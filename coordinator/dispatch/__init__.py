@@ -1,0 +1,1 @@
+"""Chooses the nodes for each request, and drives it through them."""

@@ -1,0 +1,70 @@
+"""Keeps every decode node linked to every prompt node, so that no request waits for a link."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+
+from coordinator.pools.member import Member
+from kvrelay_proto.errors import RelayError
+from kvrelay_proto.rpc import relay_errors
+from kvrelay_proto.v1 import common_pb2, node_pb2
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 5.0
+
+
+async def link_newcomer(newcomer: Member, members: list[Member]) -> None:
+    """Returns when each of its links has been tried once. Those that failed are tried again later."""
+    peers = [each for each in members if each.attached.is_set() and each.info.role != newcomer.info.role]
+    if newcomer.info.role == common_pb2.ROLE_DECODE:
+        await asyncio.gather(*(_link(newcomer, source) for source in peers))
+    else:
+        await asyncio.gather(*(_link(reader, newcomer) for reader in peers))
+
+
+def relink(reader: Member, source: Member) -> None:
+    """For a link that a request has found broken. No other request is sent over it meanwhile."""
+    if source.info.epoch in reader.view.sources:
+        reader.view.sources.remove(source.info.epoch)
+        reader.spawn(_link(reader, source))
+
+
+def unlink_departed(departed: Member, members: list[Member]) -> None:
+    for reader in members:
+        if reader.links.pop(departed, None):
+            reader.view.sources.discard(departed.info.epoch)
+            reader.spawn(_unlink(reader, departed))
+
+
+async def _link(reader: Member, source: Member) -> None:
+    call = node_pb2.LinkRequest(owner=reader.owner, peer_address=source.address, peer_epoch=source.info.epoch)
+    try:
+        with relay_errors():
+            reply = await reader.stub.Link(call, timeout=60)
+    except RelayError as error:
+        if not source.lost.is_set() and not reader.lost.is_set():
+            if not reader.links.get(source, "").startswith("failed"):
+                log.warning("%s cannot pull from %s: %s", reader.id, source.id, error)
+            reader.links[source] = f"failed: {error}"
+            reader.spawn(_link_later(reader, source))
+        return
+    if source.lost.is_set():
+        await _unlink(reader, source)
+    else:
+        reader.links[source] = reply.transport
+        reader.view.sources.add(source.info.epoch)
+
+
+async def _link_later(reader: Member, source: Member) -> None:
+    await asyncio.sleep(_RETRY_SECONDS)
+    if not source.lost.is_set():
+        await _link(reader, source)
+
+
+async def _unlink(reader: Member, source: Member) -> None:
+    # The reader may have seen the source go, and dropped the link by itself.
+    with contextlib.suppress(RelayError), relay_errors():
+        await reader.stub.Unlink(node_pb2.UnlinkRequest(owner=reader.owner, peer_epoch=source.info.epoch))

@@ -1,0 +1,142 @@
+"""The coordinator's connection to one life of one node."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Coroutine
+from typing import Any, Protocol
+
+from coordinator.pools.view import NodeView
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.rpc import join_address, open_channel, relay_errors
+from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
+
+
+class Tenant(Protocol):
+    """An attempt at a request that this node has a part in."""
+
+    number: int
+
+    def on_prefill(self, member: Member, report: node_pb2.PrefillReport) -> None: ...
+
+    def on_prompt_scores(self, scores: node_pb2.PromptScores) -> None: ...
+
+    def on_token(
+        self,
+        choice: int,
+        index: int,
+        token_id: int,
+        finish: node_pb2.Finish,
+        logprob: common_pb2.TokenLogprob | None,
+    ) -> None: ...
+
+    def fail(self, error: RelayError) -> None: ...
+
+
+class Member:
+    def __init__(self, info: node_pb2.NodeInfo, owner: int) -> None:
+        self.info = info
+        self.id = info.id
+        self.owner = owner
+        self.address = join_address(info.host, info.port)
+        self.view = NodeView(info.epoch, info.layout.block_size, info.max_model_len, info.max_num_seqs)
+        self.load = node_pb2.NodeLoad()
+        self.ready = False
+        self.heard_at = time.monotonic()
+        self.tenants: dict[int, Tenant] = {}  # by request id
+        self.links: dict[Member, str] = {}  # by source: the transport, or why there is none
+        self.prefix_ids = {prefix.prefix_id for prefix in info.prefixes}
+        self.attached = asyncio.Event()
+        self.lost = asyncio.Event()
+        self.loss_reason = ""
+        self._channel = open_channel(self.address)
+        self.stub = node_pb2_grpc.NodeStub(self._channel)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def ticket(self, request_id: int, attempt: int) -> node_pb2.Ticket:
+        return node_pb2.Ticket(
+            owner=self.owner, node_epoch=self.info.epoch, request_id=request_id, attempt=attempt
+        )
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Runs work that is pointless once the node is lost."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def complete(self, request_id: int, attempt: int, choice: int | None = None) -> None:
+        """Tells the node to end a request. Nobody waits: a node that does not hear it has lost its owner."""
+
+        async def tell() -> None:
+            with contextlib.suppress(RelayError), relay_errors():
+                await self.stub.CompleteRequest(call)
+
+        if not self.lost.is_set():
+            call = node_pb2.CompleteRequestRequest(ticket=self.ticket(request_id, attempt), choice=choice)
+            self.spawn(tell())
+
+    async def refresh_load(self, timeout: float) -> None:
+        """Keeps the last heartbeat's figures if the node does not answer in time."""
+        with contextlib.suppress(RelayError), relay_errors():
+            self._take_load(await self.stub.GetBlockStatus(node_pb2.GetBlockStatusRequest(), timeout=timeout))
+
+    async def listen(self) -> None:
+        """Attaches, and passes on what the node sends until it is lost."""
+        reason = "it closed the connection"
+        try:
+            with relay_errors():
+                call = node_pb2.AttachRequest(owner=self.owner, node_epoch=self.info.epoch)
+                async for event in self.stub.Attach(call):
+                    self._take(event)
+                    self.attached.set()
+        except RelayError as error:
+            reason = f"the connection failed: {error}"
+        finally:
+            self.lose(reason)
+            await self._channel.close()
+
+    def lose(self, reason: str) -> None:
+        if self.lost.is_set():
+            return
+        self.ready, self.loss_reason = False, reason
+        self.lost.set()
+        for task in self._tasks - {asyncio.current_task()}:
+            task.cancel()
+        for tenant in list(self.tenants.values()):
+            tenant.fail(RelayError(Reason.NOT_SERVING, f"node {self.id} was lost: {reason}"))
+
+    def _take(self, event: node_pb2.NodeEvent) -> None:
+        self.heard_at = time.monotonic()
+        self.view.cached_keys.difference_update(event.evicted_keys)
+        self.view.cached_keys.update(event.cached_keys)
+        if event.HasField("load"):
+            self._take_load(event.load)
+        for scores in event.prompt_scores:
+            if tenant := self._tenant(scores.request_id, scores.attempt):
+                tenant.on_prompt_scores(scores)
+        for report in event.prefills:
+            if tenant := self._tenant(report.request_id, report.attempt):
+                tenant.on_prefill(self, report)
+        batch = event.tokens
+        logprobs = batch.logprobs or None
+        columns = batch.request_ids, batch.attempts, batch.choices, batch.indices, batch.token_ids
+        for row, (request_id, attempt, choice, index, token_id, finish) in enumerate(
+            zip(*columns, batch.finishes, strict=True)
+        ):
+            if tenant := self._tenant(request_id, attempt):
+                tenant.on_token(choice, index, token_id, finish, logprobs.get(row) if logprobs else None)
+        for failure in event.failures:
+            if tenant := self._tenant(failure.request_id, failure.attempt):
+                tenant.fail(RelayError(Reason.numbered(failure.reason), failure.message))
+
+    def _tenant(self, request_id: int, attempt: int) -> Tenant | None:
+        tenant = self.tenants.get(request_id)
+        return tenant if tenant and tenant.number == attempt else None
+
+    def _take_load(self, load: node_pb2.NodeLoad) -> None:
+        self.load = load
+        self.view.unpinned_blocks = load.blocks.total - load.blocks.pinned
+        self.view.blocks_in_use = load.blocks.in_use

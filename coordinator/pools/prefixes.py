@@ -1,0 +1,119 @@
+"""The cluster's preloaded prefixes. Every node pins each of them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import logging
+
+from coordinator.pools.member import Member
+from coordinator.pools.roster import Roster
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.rpc import relay_errors
+from kvrelay_proto.v1 import admin_pb2, node_pb2
+
+log = logging.getLogger(__name__)
+
+
+class PrefixCatalog:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._prefixes: dict[int, node_pb2.Prefix] = {}
+        self._released: set[int] = set()  # a node that was away at the time must not bring these back
+        self._lock = asyncio.Lock()
+
+    def get(self, prefix_id: int) -> node_pb2.Prefix:
+        if prefix_id not in self._prefixes:
+            raise RelayError(
+                Reason.UNKNOWN_PREFIX,
+                f"prefix {prefix_id} is not loaded. `kvrelay prefix list` shows those that are.",
+                "prefix_id",
+            )
+        return self._prefixes[prefix_id]
+
+    def describe_all(self) -> list[admin_pb2.PrefixInfo]:
+        return [self._describe(self._prefixes[prefix_id]) for prefix_id in sorted(self._prefixes)]
+
+    async def preload(self, prefix_id: int | None, token_ids: list[int], salt: str) -> admin_pb2.PrefixInfo:
+        # Shielded, or a caller that hangs up would leave it pinned on some nodes and listed nowhere.
+        return await asyncio.shield(self._preload(prefix_id, token_ids, salt))
+
+    async def release(self, prefix_id: int) -> None:
+        async with self._lock:
+            del self._prefixes[self.get(prefix_id).prefix_id]
+            self._released.add(prefix_id)
+            await asyncio.shield(asyncio.gather(*(_unpin(member, prefix_id) for member in self._members())))
+
+    async def reconcile(self, member: Member) -> None:
+        """Learns a joining node's prefixes, as after a restart, and gives it those that it lacks."""
+        async with self._lock:
+            for prefix in member.info.prefixes:
+                if prefix.prefix_id not in self._released:
+                    self._prefixes.setdefault(prefix.prefix_id, prefix)
+                if self._prefixes.get(prefix.prefix_id) != prefix:
+                    await _unpin(member, prefix.prefix_id)
+            lacking = [
+                (each, prefix)
+                for each in self._members()
+                for prefix in self._prefixes.values()
+                if prefix.prefix_id not in each.prefix_ids
+            ]
+            failures = await asyncio.gather(*(_pin(each, prefix) for each, prefix in lacking))
+            for failure in filter(None, failures):
+                log.warning("%s", failure)
+
+    async def _preload(self, prefix_id: int | None, token_ids: list[int], salt: str) -> admin_pb2.PrefixInfo:
+        async with self._lock:
+            if prefix_id is None:
+                prefix_id = next(number for number in itertools.count() if number not in self._prefixes)
+            if prefix_id in self._prefixes:
+                raise RelayError(
+                    Reason.PREFIX_EXISTS,
+                    f"prefix {prefix_id} is loaded already. Release it first.",
+                    "prefix_id",
+                )
+            members = self._members()
+            if not members:
+                raise RelayError(Reason.NOT_SERVING, "no node is ready. `kvrelay status` shows why.")
+            prefix = node_pb2.Prefix(prefix_id=prefix_id, token_ids=token_ids, cache_salt=salt)
+            failures = await asyncio.gather(*(_pin(member, prefix) for member in members))
+            if failure := next(filter(None, failures), None):
+                await asyncio.gather(*(_unpin(member, prefix_id) for member in members))
+                raise failure
+            self._prefixes[prefix_id] = prefix
+            return self._describe(prefix)
+
+    def _members(self) -> list[Member]:
+        return [member for member in self._roster.members.values() if member.attached.is_set()]
+
+    def _describe(self, prefix: node_pb2.Prefix) -> admin_pb2.PrefixInfo:
+        tokens, layout = len(prefix.token_ids), self._roster.layout
+        return admin_pb2.PrefixInfo(
+            prefix_id=prefix.prefix_id,
+            tokens=tokens,
+            pinned_tokens=tokens - tokens % layout.block_size if layout else 0,
+            nodes=sorted(member.id for member in self._members() if prefix.prefix_id in member.prefix_ids),
+        )
+
+
+async def _pin(member: Member, prefix: node_pb2.Prefix) -> RelayError | None:
+    """Returns the node's refusal. A node that is lost meanwhile gets the prefix when it returns."""
+    try:
+        with relay_errors():
+            await member.stub.PreloadPrefix(prefix)
+    except RelayError as error:
+        if member.lost.is_set() or error.reason is Reason.NOT_SERVING:
+            return None
+        return RelayError(error.reason, f"{member.id} cannot pin prefix {prefix.prefix_id}: {error}")
+    member.prefix_ids.add(prefix.prefix_id)
+    await member.refresh_load(timeout=1)
+    return None
+
+
+async def _unpin(member: Member, prefix_id: int) -> None:
+    if prefix_id in member.prefix_ids:
+        member.prefix_ids.remove(prefix_id)
+        with contextlib.suppress(RelayError), relay_errors():
+            await member.stub.ReleasePrefix(node_pb2.ReleasePrefixRequest(prefix_id=prefix_id))
+        await member.refresh_load(timeout=1)

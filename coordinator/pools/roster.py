@@ -1,0 +1,164 @@
+"""Which nodes there are: members, those on their way, and those lately lost."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import time
+from dataclasses import dataclass
+
+from coordinator.pools.member import Member
+from kvrelay_proto import PROTOCOL_VERSION, layout
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1 import admin_pb2, common_pb2, node_pb2
+
+_ROLE_NAMES = {common_pb2.ROLE_PROMPT: "prompt", common_pb2.ROLE_DECODE: "decode"}
+_DEAD_LISTED_SECONDS = 600
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprints:
+    """Of the coordinator's own copy of the model."""
+
+    config: str
+    tokenizer: str
+
+
+class Roster:
+    def __init__(self, fingerprints: Fingerprints) -> None:
+        self.members: dict[str, Member] = {}
+        # The first member's. A live request keeps it in force, so that it cannot go on with other weights.
+        self.layout: node_pb2.KvLayout | None = None
+        self.live_requests = 0
+        self.last_token_limit = 0  # of the decode node that left last
+        self._fingerprints = fingerprints
+        self._absent: dict[str, admin_pb2.NodeStatus] = {}
+        self._died_at: dict[str, float] = {}
+        self._changed = asyncio.Event()
+
+    def ready(self, role: common_pb2.Role) -> list[Member]:
+        return [member for member in self.members.values() if member.ready and member.info.role == role]
+
+    @property
+    def serving(self) -> bool:
+        return bool(self.ready(common_pb2.ROLE_DECODE))
+
+    async def changed(self) -> None:
+        """Waits until a node becomes ready or leaves."""
+        await self._changed.wait()
+
+    def expect(self, node_id: str, role: str, host: str, pid: int) -> None:
+        """Lists a node that a launcher has started and that has yet to join."""
+        self._list_absent(admin_pb2.NodeStatus(id=node_id, role=role, state="starting", host=host, pid=pid))
+
+    def note_exit(self, node_id: str, reason: str) -> None:
+        """A launcher knows better than a broken connection why its node has gone."""
+        if member := self.members.get(node_id):
+            self.remove(member, reason)
+        if status := self._absent.get(node_id):
+            status.state, status.reason = "dead", reason
+
+    def add(self, info: node_pb2.NodeInfo, owner: int) -> Member:
+        """Raises if the node cannot work with the others."""
+        if not self.members and not self.live_requests:
+            self.layout = None
+        if difference := self._mismatch(info):
+            raise RelayError(
+                Reason.INCOMPATIBLE,
+                f"its {difference}. Start it with the same model and flags as the rest of the cluster.",
+            )
+        info.id = info.id or self._free_id(_ROLE_NAMES[info.role])
+        for other in list(self.members.values()):
+            if other.info.epoch == info.epoch or (other.info.host, other.info.port) == (info.host, info.port):
+                self.remove(other, "it joined again")
+            elif other.id == info.id:
+                raise RelayError(Reason.DUPLICATE_NODE, f"{info.id} is taken. Change --node-id.")
+            elif _same_cluster_id(info, other.info):
+                raise RelayError(
+                    Reason.DUPLICATE_NODE,
+                    f"{other.id} has cluster_id {info.cluster_id}. Change --cluster-id.",
+                )
+        self.layout = self.layout or info.layout
+        self._absent.pop(info.id, None)
+        member = self.members[info.id] = Member(info, owner)
+        return member
+
+    def mark_ready(self, member: Member) -> None:
+        member.ready = not member.lost.is_set()
+        self._announce()
+
+    def remove(self, member: Member, reason: str) -> None:
+        member.lose(reason)
+        if self.members.get(member.id) is member:
+            del self.members[member.id]
+            if member.info.role == common_pb2.ROLE_DECODE and member.attached.is_set():
+                self.last_token_limit = member.view.token_limit
+            status = _describe(member)
+            status.state, status.reason = "dead", member.loss_reason
+            self._list_absent(status)
+            self._announce()
+
+    def statuses(self) -> list[admin_pb2.NodeStatus]:
+        statuses = [*self._absent.values(), *map(_describe_with_load, self.members.values())]
+        return sorted(statuses, key=lambda node: (node.role != "prompt", len(node.id), node.id))
+
+    def forget_the_long_dead(self) -> None:
+        for node_id, died_at in list(self._died_at.items()):
+            if time.monotonic() - died_at > _DEAD_LISTED_SECONDS:
+                del self._died_at[node_id]
+                self._absent.pop(node_id, None)
+
+    def _list_absent(self, status: admin_pb2.NodeStatus) -> None:
+        status.blocks.SetInParent()
+        self._absent[status.id] = status
+        self._died_at.pop(status.id, None)
+        if status.state == "dead":
+            self._died_at[status.id] = time.monotonic()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _mismatch(self, info: node_pb2.NodeInfo) -> str | None:
+        if info.role not in _ROLE_NAMES:
+            return f"role is {info.role}, not prompt or decode"
+        for name, ours, theirs in (
+            ("protocol_version", PROTOCOL_VERSION, info.protocol_version),
+            ("model config (config_fingerprint)", self._fingerprints.config, info.config_fingerprint),
+            ("tokenizer (tokenizer_fingerprint)", self._fingerprints.tokenizer, info.tokenizer_fingerprint),
+        ):
+            if ours != theirs:
+                return f"{name} is {theirs}, not {ours}"
+        return layout.mismatch(self.layout, info.layout) if self.layout else None
+
+    def _free_id(self, role: str) -> str:
+        taken = {*self.members, *(each.id for each in self._absent.values() if each.state != "dead")}
+        return next(name for index in itertools.count() if (name := f"{role}-{index}") not in taken)
+
+
+def _same_cluster_id(one: node_pb2.NodeInfo, other: node_pb2.NodeInfo) -> bool:
+    return one.HasField("cluster_id") and other.HasField("cluster_id") and one.cluster_id == other.cluster_id
+
+
+def _describe(member: Member) -> admin_pb2.NodeStatus:
+    info = member.info
+    return admin_pb2.NodeStatus(
+        id=member.id,
+        role=_ROLE_NAMES[info.role],
+        state="ready" if member.ready else "starting",
+        host=info.host,
+        port=info.port,
+        pid=info.pid,
+        cluster_id=info.cluster_id if info.HasField("cluster_id") else None,
+        device=info.device,
+        version=info.version,
+    )
+
+
+def _describe_with_load(member: Member) -> admin_pb2.NodeStatus:
+    status = _describe(member)
+    links = {source.id: transport for source, transport in member.links.items()}
+    load = {field.name: value for field, value in member.load.ListFields()}
+    status.MergeFrom(admin_pb2.NodeStatus(links=links, **load))
+    status.blocks.SetInParent()
+    return status

@@ -1,0 +1,88 @@
+"""Puts a coordinator together: gRPC and HTTP on one event loop, in front of the pools."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+
+import uvicorn
+
+from coordinator.admin import AdminService, admin_routes
+from coordinator.dispatch.dispatcher import Dispatcher
+from coordinator.dispatch.router import Router
+from coordinator.generation.generator import Generator
+from coordinator.inference_service import InferenceService
+from coordinator.limits import MAX_BODY_BYTES
+from coordinator.openai_api.app import create_app
+from coordinator.pools.membership import Membership
+from coordinator.pools.prefixes import PrefixCatalog
+from coordinator.pools.roster import Fingerprints, Roster
+from coordinator.settings import CoordinatorSettings
+from coordinator.text.model_text import ModelText
+from kvrelay_proto.model_files import config_fingerprint, tokenizer_fingerprint
+from kvrelay_proto.rpc import RpcServer, join_address, listen
+from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2
+
+_INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
+# In gRPC's health service, these follow /health. The others serve with no node too.
+_NEEDS_NODES = ("", _INFERENCE.full_name)
+
+
+class Coordinator:
+    """Holds its ports from the start, so that nodes can be launched while the tokenizer loads."""
+
+    def __init__(self, folder: Path, settings: CoordinatorSettings) -> None:
+        self._folder = folder
+        self._settings = settings
+        self.roster = Roster(Fingerprints(config_fingerprint(folder), tokenizer_fingerprint(folder)))
+        self._http_socket = listen(settings.host, settings.port, "--port")
+        self._grpc = RpcServer(settings.host, settings.grpc_port, "--grpc-port", MAX_BODY_BYTES)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        self.url = f"http://{join_address(host, self._http_socket.getsockname()[1])}"
+        self.grpc_address = join_address(host, self._grpc.port)
+
+    @contextlib.asynccontextmanager
+    async def serve(self) -> AsyncIterator[None]:
+        settings, roster = self._settings, self.roster
+        text = await asyncio.to_thread(ModelText, self._folder)
+        prefixes = PrefixCatalog(roster)
+        membership = Membership(roster, prefixes)
+        dispatcher = Dispatcher(
+            roster, prefixes, Router(settings.split), settings.max_model_len, settings.node_wait_seconds
+        )
+        generator = Generator(text, dispatcher, settings.model_name, settings.model_source)
+        admin = AdminService(roster, prefixes, generator, settings.split, self.grpc_address)
+
+        self._grpc.add(_INFERENCE, InferenceService(generator))
+        self._grpc.add(admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin)
+        self._grpc.add(node_pb2.DESCRIPTOR.services_by_name["Membership"], membership)
+        await self._grpc.start(unready=_NEEDS_NODES)
+
+        app = create_app(generator)
+        app.include_router(admin_routes(admin))
+        http = _HttpServer(uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none"))
+        http_task = asyncio.create_task(http.serve([self._http_socket]))
+        duties = [asyncio.create_task(membership.watch()), asyncio.create_task(self._report_health())]
+        try:
+            yield
+        finally:
+            for duty in duties:
+                duty.cancel()
+            dispatcher.close()
+            http.should_exit = http.force_exit = True
+            await asyncio.gather(http_task, self._grpc.stop(grace=0.1))
+
+    async def _report_health(self) -> None:
+        while True:
+            serving = self.roster.serving
+            await self._grpc.set_serving(serving, *_NEEDS_NODES)
+            while self.roster.serving == serving:
+                await self.roster.changed()
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # signals belong to whoever runs the coordinator

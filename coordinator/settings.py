@@ -1,0 +1,18 @@
+"""How a coordinator is configured."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class CoordinatorSettings:
+    model_name: str  # what requests call it
+    model_source: str  # the hub name or folder
+    host: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int = 50051
+    split: str = "auto"
+    max_model_len: int | None = None
+    # How long a request waits when no decode node is ready.
+    node_wait_seconds: float = 10.0

@@ -1,0 +1,88 @@
+"""The decode role's part of the Node service."""
+
+from __future__ import annotations
+
+from decode_node.policy import DecodePolicy
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1 import common_pb2, node_pb2
+from node_runtime.handoff.pull import Pull
+from node_runtime.node import Node, RoleKit
+from node_runtime.ownership import Request, completed_error
+from node_runtime.scheduling.sequence import Purpose, Sequence, State
+
+
+class DecodeCalls:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._engine = node.engine
+
+    async def reserve_kv(self, call: node_pb2.ReserveKvRequest) -> node_pb2.ReserveKvReply:
+        self._node.require_role(common_pb2.ROLE_DECODE)
+        staging = self._engine.intake.sequence(Purpose.STAGE, call.prompt, call.choices or 1)
+        request = self._engine.open(call.ticket, [staging])
+        try:
+            while staging.state is State.WAITING:
+                request.changed.clear()
+                await request.changed.wait()
+        except BaseException:
+            self._engine.end(request)  # the caller has hung up, and will never learn of the blocks
+            raise
+        if request.ended:
+            raise completed_error(request.id)
+        return node_pb2.ReserveKvReply(cached_tokens=staging.computed)
+
+    async def pull_kv(self, call: node_pb2.PullKvRequest) -> node_pb2.PullKvReply:
+        link = self._node.links.get(self._engine.owner(call.ticket.owner), call.source.node_epoch)
+        request, staging = self._staging(call.ticket, State.RESERVED, "Call ReserveKv first.")
+        if request.tasks or staging.writers:
+            raise RelayError(Reason.DUPLICATE_REQUEST, f"request {request.id} is being pulled already.")
+        pull = Pull(self._engine, link, staging, self._node.links.silence_seconds)
+        return await request.run(pull.run(call.source))
+
+    async def merge_kv(self, call: node_pb2.MergeKvRequest) -> node_pb2.MergeKvReply:
+        _, staging = self._staging(call.ticket, State.STAGED, "Call PullKv first.")
+        self._engine.scheduler.merge(staging)
+        return node_pb2.MergeKvReply()
+
+    async def run_decoder(self, call: node_pb2.RunDecoderRequest) -> node_pb2.RunDecoderReply:
+        engine = self._engine
+        continuations = call.continuations or engine.intake.first_choices(1)
+        answers = engine.intake.answers(Purpose.GENERATE, call.prompt, call.sampling, continuations)
+        await engine.prepare(call.sampling)
+        request = engine.find(call.ticket)
+        if request and len(request.sequences) == 1 and request.sequences[0].purpose is Purpose.STAGE:
+            _, merged = self._staging(call.ticket, State.MERGED, "Call MergeKv first.")
+            engine.check_fit(answers)
+            _check_continues(merged, answers)
+            engine.adopt(request, answers)
+            engine.scheduler.start(merged, answers)
+        else:
+            self._node.require_role(common_pb2.ROLE_DECODE)
+            engine.open(call.ticket, answers)
+        return node_pb2.RunDecoderReply()
+
+    def _staging(self, ticket: node_pb2.Ticket, state: State, fix: str) -> tuple[Request, Sequence]:
+        request = self._engine.find(ticket)
+        if not request or request.sequences[0].state is not state:
+            raise RelayError(
+                Reason.KV_NOT_FOUND, f"request {ticket.request_id} has no {state.name.lower()} KV here. {fix}"
+            )
+        return request, request.sequences[0]
+
+
+def _check_continues(merged: Sequence, answers: list[Sequence]) -> None:
+    first = answers[0]
+    if first.root_key != merged.root_key or any(
+        answer.tokens[: len(merged.tokens)] != merged.tokens for answer in answers
+    ):
+        fault = "the prompt does not start with the merged one. Give the same tokens and cache_salt."
+    elif sum(answer.slots_wanted for answer in answers) > len(merged.slots):
+        fault = f"ReserveKv set aside only {len(merged.slots)} slots. Give it the number of choices."
+    elif any(answer.scores_prompt for answer in answers):
+        fault = "merged KV cannot give prompt_logprobs. Ask RunPrompt for them."
+    else:
+        return
+    raise RelayError(Reason.BAD_REQUEST, fault)
+
+
+DECODE_KIT = RoleKit(common_pb2.ROLE_DECODE, DecodePolicy(), DecodeCalls)

@@ -1,0 +1,1 @@
+"""The `kvrelay` command. Each subcommand imports its heavy parts only when it runs."""

@@ -1,0 +1,41 @@
+"""The `kvrelay` command's entry point."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from kvrelay.cli import operate, serve
+from kvrelay.cli.display import show_error
+from kvrelay_proto import RELEASE
+from kvrelay_proto.errors import RelayError, StartupError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (serve.serve, serve.coordinator, serve.node, operate.status):
+    app.command()(command)
+app.add_typer(operate.prefix_commands, name="prefix")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"kvrelay {RELEASE}")
+        raise typer.Exit
+
+
+@app.callback()
+def describe(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the release.")
+    ] = False,
+) -> None:
+    """Serve language models from separate prefill and decode pools."""
+
+
+def run() -> None:
+    try:
+        app(prog_name="kvrelay")
+    except (RelayError, StartupError) as error:
+        show_error(str(error))
+        sys.exit(1)

@@ -1,0 +1,72 @@
+"""Turns the cluster's settings into flags and KVRELAY_* variables."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Collection
+from typing import Annotated, Any
+
+import typer
+
+from kvrelay.settings import ClusterSettings, flag_of, read_settings
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+Url = Annotated[str, typer.Option(envvar="KVRELAY_URL", help="The coordinator's HTTP address.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ModelArgument = Annotated[
+    str, typer.Argument(envvar="KVRELAY_MODEL", help=ClusterSettings.model_fields["model"].description)
+]
+
+_Command = Callable[..., None]
+
+
+def with_settings(without: Collection[str] = ()) -> Callable[[_Command], _Command]:
+    """Gives a command one flag for each setting, and passes it them together as `settings`.
+
+    A command that has a `model` parameter of its own gets no --model, and its value is used.
+    """
+
+    def decorate(command: _Command) -> _Command:
+        hints = typing.get_type_hints(command, include_extras=True)
+        own = [
+            parameter.replace(annotation=hints[name])
+            for name, parameter in inspect.signature(command).parameters.items()
+            if name != "settings"
+        ]
+        names = [name for name in ClusterSettings.model_fields if name not in (*without, *hints)]
+
+        @functools.wraps(command)
+        def run(**values: Any) -> None:
+            given = {name: values.pop(name) for name in names}
+            if "model" in values:
+                given["model"] = values["model"]
+            command(**values, settings=read_settings(**given))
+
+        parameters = [*own, *map(_flag, names)]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def _flag(name: str) -> inspect.Parameter:
+    """Values stay text until pydantic reads them, so a bad one gets the same message from any source."""
+    field = ClusterSettings.model_fields[name]
+    is_switch = field.annotation is bool
+    option = typer.Option(
+        flag_of(name),
+        envvar=f"KVRELAY_{name.upper()}",
+        help=field.description,
+        show_default=field.default is not None and not is_switch and str(field.default),
+        show_envvar=False,
+        metavar=None if is_switch else "VALUE",
+        rich_help_panel="Settings (each is also a KVRELAY_* variable)",
+    )
+    kind = bool | None if is_switch else str | None
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
+    )

@@ -1,0 +1,133 @@
+"""The commands that run a cluster or one of its processes."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from typing import Annotated
+
+import typer
+
+from kvrelay.cli.display import LoadingDisplay, console, show_error
+from kvrelay.cli.options import ModelArgument, with_settings
+from kvrelay.settings import ClusterSettings
+from kvrelay_proto.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+_POOL_SIZES = ("prompt_nodes", "decode_nodes")
+_COORDINATOR_ONLY = ("split", "served_model_name", "port", "grpc_port")
+_COORDINATOR_SETTINGS = (
+    *_COORDINATOR_ONLY,
+    *("revision", "load_format", "max_model_len", "host", "log_level"),
+)
+
+
+@with_settings()
+def serve(model: ModelArgument, *, settings: ClusterSettings) -> None:
+    """Serve a model from a coordinator and its nodes on this machine."""
+    _run_coordinator(settings, nodes=True)
+
+
+@with_settings(without=set(ClusterSettings.model_fields) - set(_COORDINATOR_SETTINGS))
+def coordinator(model: ModelArgument, *, settings: ClusterSettings) -> None:
+    """Run a coordinator alone. Nodes join it at its gRPC port."""
+    _run_coordinator(settings, nodes=False)
+
+
+@with_settings(without=(*_POOL_SIZES, *_COORDINATOR_ONLY))
+def node(
+    model: ModelArgument,
+    role: Annotated[str, typer.Option(envvar="KVRELAY_ROLE", help="prompt or decode.")],
+    join: Annotated[
+        list[str] | None,
+        typer.Option(envvar="KVRELAY_JOIN", metavar="HOST:GRPC_PORT", help="A coordinator to join."),
+    ] = None,
+    node_id: Annotated[
+        str, typer.Option(envvar="KVRELAY_NODE_ID", help="Its name. Default: the coordinator chooses.")
+    ] = "",
+    cluster_id: Annotated[
+        int | None,
+        typer.Option(envvar="KVRELAY_CLUSTER_ID", min=0, max=2**64 - 1, help="A number of its own."),
+    ] = None,
+    advertise_host: Annotated[
+        str | None,
+        typer.Option(envvar="KVRELAY_ADVERTISE_HOST", help="Where others reach it. Default: --host."),
+    ] = None,
+    # Not KVRELAY_PORT, which is the coordinator's and may be set for the whole machine.
+    port: Annotated[
+        int,
+        typer.Option(envvar="KVRELAY_NODE_PORT", min=0, max=65535, help="Its gRPC port. 0 takes a free one."),
+    ] = 0,
+    threads: Annotated[
+        int | None, typer.Option(envvar="KVRELAY_THREADS", min=1, help="CPU threads. Default: one a core.")
+    ] = None,
+    *,
+    settings: ClusterSettings,
+) -> None:
+    """Run one prompt or decode node."""
+    import dataclasses
+
+    from kvrelay.launch.node_process import run_node
+    from kvrelay.launch.placement import engine_settings, usable_gpus
+    from kvrelay.launch.process import configure_logging, run_until_signal
+    from kvrelay_proto.model_files import resolve_model
+    from kvrelay_proto.rpc import listen
+    from node_runtime.settings import HostSettings
+
+    if role.lower() not in ("prompt", "decode"):
+        raise StartupError(f"--role is {role!r}. It must be prompt or decode.")
+    coordinators = tuple(_coordinator_address(each) for listed in join or () for each in listed.split(","))
+    host = HostSettings(
+        role.lower(),
+        coordinators,
+        node_id,
+        cluster_id,
+        settings.host,
+        port,
+        advertise_host,
+        settings.kv_transport,
+        settings.lease_seconds,
+    )
+    engine = engine_settings(settings, "cuda:0" if usable_gpus(settings) else "cpu")
+    listen(settings.host, port, "--port").close()  # before a download, not after it
+    configure_logging(node_id or host.role, settings.log_level)
+
+    def report(progress: str = "", address: str = "", epoch: int = 0) -> None:
+        log.info("%s", progress or f"listening on {address}")
+
+    async def main() -> None:
+        folder = await asyncio.to_thread(
+            resolve_model, model, revision=settings.revision, load_format=settings.load_format
+        )
+        await run_node(folder, dataclasses.replace(engine, threads=threads), host, report)
+
+    run_until_signal(main(), show_error)
+
+
+def _coordinator_address(text: str) -> str:
+    address = text.strip().removeprefix("grpc://")
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdigit():
+        raise StartupError(
+            f"--join is {text!r}. Give the coordinator's HOST:GRPC_PORT, as in 127.0.0.1:50051."
+        )
+    return address
+
+
+def _run_coordinator(settings: ClusterSettings, nodes: bool) -> None:
+    from kvrelay.launch.cluster_process import run_cluster
+    from kvrelay.launch.process import configure_logging, run_until_signal
+
+    configure_logging("coordinator", settings.log_level)
+
+    async def main() -> None:
+        with LoadingDisplay() as loading:
+
+            def on_ready(url: str, grpc_address: str) -> None:
+                loading.close()
+                console.print(f"Serving {settings.model} at {url}, and over gRPC at {grpc_address}.")
+
+            await run_cluster(settings, loading, on_ready, nodes)
+
+    run_until_signal(main(), show_error)

@@ -1,0 +1,1 @@
+"""Starts coordinators and nodes as processes on this machine."""

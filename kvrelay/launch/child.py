@@ -1,0 +1,104 @@
+"""Child processes that cannot outlive their parent.
+
+A child reads its orders as one line of JSON on stdin, reports in lines of JSON on stdout, and exits when
+stdin closes, which the system does for a parent however it dies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+Report = dict[str, Any]
+
+_EXIT_SECONDS = 10.0
+
+
+class Child:
+    """The parent's end."""
+
+    def __init__(self, module: str, orders: Mapping[str, Any], env: Mapping[str, str] | None = None) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # Without a safe path, a coordinator.py in the user's folder would be imported in place of ours.
+            env={**os.environ, "PYTHONSAFEPATH": "1", **(env or {})},
+            start_new_session=True,  # Ctrl-C is for the parent, which stops its children in order
+        )
+        self.pid = self._process.pid
+        assert self._process.stdin
+        self._process.stdin.write(json.dumps({**orders, "parent": os.getpid()}).encode() + b"\n")
+        self._process.stdin.flush()
+
+    def reports(self) -> Iterator[Report]:
+        """Blocks for each. The last has "exited", which says why."""
+        assert self._process.stdout
+        error = None
+        with self._process.stdout as lines:
+            for line in lines:
+                # Start-up hooks of the environment may print before the child takes stdout over.
+                if line.startswith(b'{"'):
+                    report = json.loads(line)
+                    error = report.get("error", error)
+                    yield report
+        yield {"exited": error or _describe_exit(self._process.wait())}
+
+    def ask_to_stop(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.write(b"\n")  # closing is not enough if a fork of the parent has the pipe too
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        self._process.send_signal(signal.SIGCONT)
+
+    def stop(self) -> None:
+        if self._process.stdin and not self._process.stdin.closed:
+            self.ask_to_stop()
+        try:
+            self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+
+class Parent:
+    """The child's end."""
+
+    def __init__(self) -> None:
+        line = b""
+        while not line.endswith(b"\n"):  # byte by byte, so that a request to stop stays unread
+            line += os.read(0, 1) or sys.exit()
+        self.orders: dict[str, Any] = json.loads(line)
+        self._reports = os.fdopen(os.dup(1), "w", buffering=1)
+        os.dup2(2, 1)  # whatever a library prints must not be taken for a report
+
+    def report(self, **report: Any) -> None:
+        with contextlib.suppress(OSError):
+            self._reports.write(json.dumps(report) + "\n")
+
+    def when_gone(self, stop: Callable[[], object]) -> None:
+        """Calls `stop` on another thread when the parent dies or asks."""
+
+        def watch() -> None:
+            while os.getppid() == self.orders["parent"] and not select.select([0], [], [], 1.0)[0]:
+                pass
+            stop()
+
+        threading.Thread(target=watch, name="kvrelay-parent", daemon=True).start()
+
+
+def _describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "it was killed by SIGKILL, as happens when memory runs out"
+    if status < 0:
+        return f"it was killed by {signal.Signals(-status).name}"
+    return f"it exited with status {status}"

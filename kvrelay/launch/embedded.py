@@ -1,0 +1,55 @@
+"""A whole cluster under the calling program, in processes of its own."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+
+from kvrelay.launch.child import Child
+from kvrelay.launch.process import Progress
+from kvrelay.settings import ClusterSettings
+from kvrelay_proto.errors import StartupError
+
+# An embedded cluster must not clash with one that is being served, nor talk over its program.
+_UNOBTRUSIVE = {"port": 0, "grpc_port": 0, "log_level": "warning"}
+
+
+class EmbeddedCluster:
+    """Blocks until every node is ready. It stops when closed or collected, or when the program dies."""
+
+    def __init__(
+        self, settings: ClusterSettings, progress: Progress | None = None, nodes: bool = True
+    ) -> None:
+        orders = {"settings": _UNOBTRUSIVE | settings.model_dump(exclude_unset=True), "nodes": nodes}
+        child = Child("kvrelay.launch.cluster_process", orders)
+        self.pid = child.pid
+        self._stop = weakref.finalize(self, _stop_if_ours, child, os.getpid())
+        reports = child.reports()
+        try:
+            while "url" not in (report := next(reports)):
+                if "exited" in report:
+                    raise StartupError(report["exited"])
+                if progress and "progress" in report:
+                    progress(report["who"], report["progress"])
+        except BaseException:
+            self.close()
+            raise
+        self.url: str = report["url"]
+        self.grpc_address: str = report["grpc_address"]
+        # Somebody must read on, or a full pipe would stop the cluster.
+        threading.Thread(target=lambda: all(reports), name="kvrelay-cluster", daemon=True).start()
+
+    def close(self) -> None:
+        self._stop()
+
+    def __enter__(self) -> EmbeddedCluster:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _stop_if_ours(child: Child, parent_pid: int) -> None:
+    if os.getpid() == parent_pid:  # a fork of the program exits without taking the cluster along
+        child.stop()

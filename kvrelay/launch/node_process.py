@@ -1,0 +1,46 @@
+"""A node's process. It is given both roles, and starts in the one that its settings name."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from kvrelay.launch.child import Parent
+from kvrelay.launch.process import configure_logging, run_until_signal, settle_in
+from node_runtime.settings import EngineSettings, HostSettings
+
+
+async def run_node(
+    folder: Path, engine: EngineSettings, host: HostSettings, report: Callable[..., None]
+) -> None:
+    """Reports `progress=phrase` while loading, and then `address=` and `epoch=` of the Node service."""
+    report(progress="importing torch")
+    from decode_node.calls import DECODE_KIT
+    from kvrelay_proto.rpc import join_address
+    from node_runtime.host import host_node
+    from prompt_node.calls import PROMPT_KIT
+
+    kits = PROMPT_KIT, DECODE_KIT
+    async with host_node(folder, engine, host, kits, lambda phrase: report(progress=phrase)) as hosted:
+        settle_in()
+        info = hosted.node.info
+        report(address=join_address(info.host, info.port), epoch=info.epoch)
+        await hosted.until_failed()
+
+
+def main() -> None:
+    parent = Parent()
+    # The pool's shared memory has no name, so there is nothing to clean up that exiting does not.
+    parent.when_gone(lambda: os._exit(0))
+    orders = parent.orders
+    engine, host = EngineSettings(**orders["engine"]), HostSettings(**orders["host"])
+    configure_logging(host.node_id or host.role, orders["log_level"])
+    run_until_signal(
+        run_node(Path(orders["folder"]), engine, host, parent.report),
+        lambda error: parent.report(error=error),
+    )
+
+
+if __name__ == "__main__":
+    main()

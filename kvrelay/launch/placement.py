@@ -1,0 +1,91 @@
+"""Divides this machine's devices, cores and memory among a cluster's nodes."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import runpy
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvrelay.settings import ClusterSettings
+from kvrelay_proto.errors import StartupError
+from node_runtime import cuda_driver
+from node_runtime.host_limits import available_host_memory, usable_cores
+from node_runtime.settings import EngineSettings, HostSettings
+
+
+@dataclass(frozen=True, slots=True)
+class NodePlan:
+    engine: EngineSettings
+    host: HostSettings
+
+
+def usable_gpus(settings: ClusterSettings) -> int:
+    """0 means that the nodes run on the CPU."""
+    if settings.device == "cpu":
+        return 0
+    gpus = cuda_driver.device_count() if _torch_has_cuda() else 0
+    if settings.device == "cuda" and not gpus:
+        cause = "no NVIDIA GPU is visible" if _torch_has_cuda() else "this build of torch has no CUDA"
+        raise StartupError(f"--device cuda cannot run: {cause}. Use --device cpu.")
+    return gpus
+
+
+def pool_sizes(settings: ClusterSettings, gpus: int) -> tuple[int, int]:
+    """Prompt and decode nodes. One card is not split unasked, because taking turns on it is slower."""
+    prompt, decode = settings.prompt_nodes, settings.decode_nodes
+    if prompt is None:
+        prompt = 1 if not gpus else gpus // 2 if decode is None else max(0, gpus - decode)
+    return prompt, decode or max(1, gpus - prompt)
+
+
+def engine_settings(settings: ClusterSettings, device: str) -> EngineSettings:
+    names = {field.name for field in dataclasses.fields(EngineSettings)} - {"device"}
+    return EngineSettings(device=device, **settings.model_dump(include=names))
+
+
+def plan_nodes(settings: ClusterSettings, coordinator: str) -> list[NodePlan]:
+    gpus = usable_gpus(settings)
+    prompt, decode = pool_sizes(settings, gpus)
+    nodes = [("prompt", index) for index in range(prompt)] + [("decode", index) for index in range(decode)]
+    devices = [f"cuda:{place % gpus}" if gpus else "cpu" for place in range(len(nodes))]
+    # Measured once, before any node starts, so that no node's share depends on who loaded first.
+    budgets = {
+        device: _memory_for(device, settings) // sharers for device, sharers in Counter(devices).items()
+    }
+    cores = usable_cores()
+    return [
+        NodePlan(
+            dataclasses.replace(
+                engine_settings(settings, device),
+                memory_budget_bytes=budgets[device],
+                threads=max(1, cores // len(nodes) + (place < cores % len(nodes))),
+            ),
+            HostSettings(
+                role=role,
+                join=(coordinator,),
+                node_id=f"{role}-{index}",
+                cluster_id=place,
+                kv_transport=settings.kv_transport,
+                lease_seconds=settings.lease_seconds,
+            ),
+        )
+        for place, ((role, index), device) in enumerate(zip(nodes, devices, strict=True))
+    ]
+
+
+def _memory_for(device: str, settings: ClusterSettings) -> int:
+    if device == "cpu":
+        return available_host_memory()
+    free, total = cuda_driver.device_memory(int(device.removeprefix("cuda:")))
+    return min(free, int(total * settings.gpu_memory_utilization))
+
+
+def _torch_has_cuda() -> bool:
+    """Reads torch's version file, because importing torch takes seconds."""
+    spec = importlib.util.find_spec("torch")
+    if not spec or not spec.origin:
+        return False
+    return bool(runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("cuda"))

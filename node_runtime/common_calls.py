@@ -1,0 +1,60 @@
+"""The part of the Node service that is the same in either role."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1 import node_pb2
+from node_runtime.node import Node
+from node_runtime.scheduling.sequence import Purpose
+
+
+class CommonCalls:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._engine = node.engine
+
+    async def describe(self, request: node_pb2.DescribeRequest) -> node_pb2.NodeInfo:
+        return self._node.info
+
+    async def attach(
+        self, request: node_pb2.AttachRequest, send: Callable[[node_pb2.NodeEvent], Awaitable[None]]
+    ) -> None:
+        owner = self._engine.attach(request.owner, request.node_epoch)
+        try:
+            while event := await owner.outbox.take():
+                await send(event)
+        finally:
+            self._engine.detach(owner)
+            self._node.links.unlink_all(owner)
+
+    async def link(self, request: node_pb2.LinkRequest) -> node_pb2.LinkReply:
+        owner = self._engine.owner(request.owner)
+        return await self._node.links.link(owner, request.peer_address, request.peer_epoch)
+
+    async def unlink(self, request: node_pb2.UnlinkRequest) -> node_pb2.UnlinkReply:
+        self._node.links.unlink(self._engine.owner(request.owner), request.peer_epoch)
+        return node_pb2.UnlinkReply()
+
+    async def complete_request(self, call: node_pb2.CompleteRequestRequest) -> node_pb2.CompleteRequestReply:
+        engine, ticket = self._engine, call.ticket
+        request = engine.find(ticket)
+        if not call.HasField("choice"):
+            engine.owner(ticket.owner).remember_completed(ticket.request_id, ticket.attempt)
+            if request:
+                engine.end(request)
+        elif request:
+            answers = [each for each in request.sequences if each.purpose is Purpose.GENERATE]
+            if not answers or any(each.siblings for each in answers):
+                raise RelayError(
+                    Reason.BAD_REQUEST, "the answers have not parted yet. Leave choice out to end them all."
+                )
+            for answer in answers:
+                if answer.choice == call.choice:
+                    engine.scheduler.end(answer)
+            engine.steps.wake()
+        return node_pb2.CompleteRequestReply(found=request is not None)
+
+    async def get_block_status(self, request: node_pb2.GetBlockStatusRequest) -> node_pb2.NodeLoad:
+        return self._engine.load()

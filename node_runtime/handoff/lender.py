@@ -1,0 +1,110 @@
+"""The KvExport service: offers a request's blocks as they are finished, and vouches for the read."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1 import node_pb2
+from node_runtime.engine import Engine
+from node_runtime.ownership import Request
+from node_runtime.scheduling.lease import Lease
+
+SendOffer = Callable[[node_pb2.LenderMessage], Awaitable[None]]
+
+
+class Lender:
+    def __init__(self, engine: Engine, pool: node_pb2.ExportedPool) -> None:
+        self._engine = engine
+        self._pool = pool
+
+    async def open(
+        self, request: node_pb2.OpenExportRequest, send: Callable[[node_pb2.ExportedPool], Awaitable[None]]
+    ) -> None:
+        await send(self._pool)
+        await asyncio.Event().wait()
+
+    async def read(self, messages: AsyncIterator[node_pb2.ReaderMessage], send: SendOffer) -> None:
+        first = await anext(messages, node_pb2.ReaderMessage())
+        request, lease = self._claim(first.claim)
+        reading = _Reading(request, lease, first.claim.first_block)
+        listener = asyncio.create_task(reading.listen(messages))
+        try:
+            await reading.offer(send)
+            self._engine.kv_bytes_sent += reading.confirmed_bytes or 0
+        finally:
+            listener.cancel()
+            lease.end()
+            self._engine.settle(request)
+            self._engine.steps.wake()
+        await send(node_pb2.LenderMessage(confirmed=True))
+
+    def _claim(self, claim: node_pb2.Claim) -> tuple[Request, Lease]:
+        request_id = claim.ticket.request_id
+        request = self._engine.find(claim.ticket)
+        if not request or not request.lease or request.lease.claimed:
+            raise RelayError(
+                Reason.KV_NOT_FOUND,
+                f"the source holds no KV for request {request_id}: it was never lent, "
+                "or has been pulled, completed or left to expire. Run the prompt again.",
+            )
+        if claim.prompt_digest != request.prompt_digest:
+            raise RelayError(
+                Reason.BAD_REQUEST,
+                f"the source computed another prompt for request {request_id}. "
+                "Give RunPrompt and ReserveKv the same tokens and cache_salt.",
+            )
+        if not request.lease.claim(claim.first_block):
+            raise _lease_ended(request_id)
+        return request, request.lease
+
+
+class _Reading:
+    """One reader's call. `offer` alone writes to it, and `listen` alone reads."""
+
+    def __init__(self, request: Request, lease: Lease, first_block: int) -> None:
+        self.confirmed_bytes: int | None = None
+        self._request = request
+        self._lease = lease
+        self._first_block = first_block
+        self._owes_answer = True
+
+    async def offer(self, send: SendOffer) -> None:
+        """Returns once the read is confirmed."""
+        lease, offered, told_complete = self._lease, self._first_block, False
+        while self.confirmed_bytes is None:
+            self._request.changed.clear()
+            if lease.ended:
+                raise _lease_ended(self._request.id)
+            blocks = lease.blocks[offered:]
+            if blocks or lease.complete != told_complete or self._owes_answer:
+                offered, told_complete, self._owes_answer = offered + len(blocks), lease.complete, False
+                await send(
+                    node_pb2.LenderMessage(
+                        blocks=blocks, complete=lease.complete, lease_seconds=lease.seconds
+                    )
+                )
+            await self._request.changed.wait()
+
+    async def listen(self, messages: AsyncIterator[node_pb2.ReaderMessage]) -> None:
+        try:
+            async for message in messages:
+                if message.HasField("confirm"):
+                    if self._lease.confirm():
+                        self.confirmed_bytes = message.confirm
+                    return
+                self._lease.renew(self._first_block + message.renew)
+                self._owes_answer = True  # so that the reader can tell a slow prefill from a dead node
+                self._request.changed.set()
+        finally:
+            self._lease.end()
+            self._request.changed.set()
+
+
+def _lease_ended(request_id: int) -> RelayError:
+    return RelayError(
+        Reason.LEASE_ENDED,
+        f"the lease on request {request_id} ended before the read was confirmed. "
+        "Run the prompt again, and raise --lease-seconds if this recurs.",
+    )

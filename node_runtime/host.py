@@ -1,0 +1,120 @@
+"""Puts a node together: loads the model, exports the pool, serves gRPC and joins its coordinators."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvrelay_proto import PROTOCOL_VERSION, RELEASE
+from kvrelay_proto.epochs import new_epoch
+from kvrelay_proto.model_files import config_fingerprint, tokenizer_fingerprint
+from kvrelay_proto.rpc import RpcServer
+from kvrelay_proto.v1 import common_pb2, node_pb2
+from node_runtime.common_calls import CommonCalls
+from node_runtime.engine import Engine
+from node_runtime.handoff.lender import Lender
+from node_runtime.handoff.links import Links, LocalPool
+from node_runtime.joining import stay_joined
+from node_runtime.node import Node, RoleKit
+from node_runtime.runner import ModelRunner
+from node_runtime.settings import EngineSettings, HostSettings
+from node_runtime.transports import Exporter
+
+_TICK_SECONDS = 0.25
+# However short the lease, a peer gets this long to answer before it is taken for silent.
+_MIN_SILENCE_SECONDS = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class HostedNode:
+    node: Node
+    runner: ModelRunner
+    _duties: list[asyncio.Task[None]]
+
+    async def until_failed(self) -> None:
+        """Raises whatever stops the node: a refusal by its coordinator, or a failed step."""
+        watched: list[asyncio.Future[Any]] = [self.node.engine.steps.failure, *self._duties]
+        done, _ = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
+        raise done.pop().result() or RuntimeError("a duty of the node ended")
+
+
+@contextlib.asynccontextmanager
+async def host_node(
+    folder: Path,
+    engine_settings: EngineSettings,
+    settings: HostSettings,
+    kits: Sequence[RoleKit],
+    progress: Callable[[str], None],
+) -> AsyncIterator[HostedNode]:
+    """Serves every kit's calls, and schedules by the policy of the one that `settings` names."""
+    role = common_pb2.Role.Value(f"ROLE_{settings.role.upper()}")
+    async with contextlib.AsyncExitStack() as stack:
+        server = RpcServer(settings.host, settings.port, "--port")  # before the slow part, in case it fails
+        device_thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-device")
+        stack.callback(device_thread.shutdown, wait=False, cancel_futures=True)
+        runner = await asyncio.get_running_loop().run_in_executor(
+            device_thread, ModelRunner, folder, engine_settings, progress
+        )
+        exporter = Exporter(runner.region, settings.host, settings.kv_transport)
+        stack.callback(exporter.close)
+
+        kit = next(each for each in kits if each.role == role)
+        engine = Engine(runner, device_thread, kit.policy, new_epoch())
+        stack.callback(engine.steps.close)
+        info = node_pb2.NodeInfo(
+            id=settings.node_id,
+            cluster_id=settings.cluster_id,
+            epoch=engine.epoch,
+            role=kit.role,
+            host=settings.advertise_host or _reachable_name(settings.host),
+            port=server.port,
+            pid=os.getpid(),
+            protocol_version=PROTOCOL_VERSION,
+            version=RELEASE,
+            layout=runner.layout,
+            tokenizer_fingerprint=tokenizer_fingerprint(folder),
+            config_fingerprint=config_fingerprint(folder),
+            device=runner.device_name,
+            max_model_len=runner.max_model_len,
+            max_num_seqs=runner.max_num_seqs,
+        )
+        links = Links(
+            LocalPool(runner.layout, runner.array_blocks, runner.region),
+            settings.kv_transport,
+            max(settings.lease_seconds, _MIN_SILENCE_SECONDS),
+        )
+        node = Node(info, engine, links, settings.lease_seconds)
+        exported = node_pb2.ExportedPool(
+            epoch=engine.epoch,
+            layout=runner.layout,
+            array_blocks=runner.array_blocks,
+            endpoints=exporter.endpoints,
+        )
+        services = node_pb2.DESCRIPTOR.services_by_name
+        server.add(services["Node"], CommonCalls(node), *(each.calls(node) for each in kits))
+        server.add(services["KvExport"], Lender(engine, exported))
+        await server.start()
+        stack.push_async_callback(server.stop)
+
+        duties = [asyncio.create_task(_tick(engine))]
+        duties += [asyncio.create_task(stay_joined(info, coordinator)) for coordinator in settings.join]
+        for duty in duties:
+            stack.callback(duty.cancel)
+        yield HostedNode(node, runner, duties)
+
+
+async def _tick(engine: Engine) -> None:
+    while True:
+        engine.tick()
+        await asyncio.sleep(_TICK_SECONDS)
+
+
+def _reachable_name(host: str) -> str:
+    return socket.gethostname() if host in ("0.0.0.0", "::") else host

@@ -1,0 +1,34 @@
+"""What a role's calls work on, and how a role is handed to a node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1 import common_pb2, node_pb2
+from node_runtime.engine import Engine
+from node_runtime.handoff.links import Links
+from node_runtime.scheduling.policy import Policy
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    info: node_pb2.NodeInfo  # kept up to date by whoever changes what it says
+    engine: Engine
+    links: Links
+    lease_seconds: float
+
+    def require_role(self, role: common_pb2.Role) -> None:
+        """Only new work is checked, so that what has been admitted outlives a change of role."""
+        if self.info.role != role:
+            name = common_pb2.Role.Name(role).removeprefix("ROLE_").lower()
+            raise RelayError(Reason.WRONG_ROLE, f"this is not a {name} node. Send the call to one that is.")
+
+
+@dataclass(frozen=True, slots=True)
+class RoleKit:
+    role: common_pb2.Role
+    policy: Policy
+    # Makes the object whose methods serve this role's part of the Node service.
+    calls: Callable[[Node], object]

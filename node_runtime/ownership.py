@@ -1,0 +1,74 @@
+"""Whose each request is. A request lives only as long as its owner stays attached."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from kvrelay_proto.errors import Reason, RelayError
+from node_runtime.outbox import Outbox
+from node_runtime.scheduling.lease import Lease
+from node_runtime.scheduling.sequence import Sequence
+
+T = TypeVar("T")
+
+# A completion overtakes its start by moments, so only the latest need be remembered.
+_REMEMBERED_COMPLETIONS = 8192
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """One attempt at a request on this node, and everything that it holds here."""
+
+    owner: Owner
+    id: int
+    attempt: int
+    sequences: list[Sequence] = field(default_factory=list)
+    lease: Lease | None = None
+    prompt_digest: bytes = b""
+    ended: bool = False
+    # Set when its staging, its lease or `ended` may have changed.
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Awaits work that is to stop when the request ends."""
+        task = asyncio.create_task(work)
+        self.tasks.add(task)
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+            self.tasks.discard(task)
+        if task.cancelled():
+            raise completed_error(self.id)
+        return task.result()
+
+
+class Owner:
+    def __init__(self, epoch: int) -> None:
+        self.epoch = epoch
+        self.outbox = Outbox()
+        self.requests: dict[int, Request] = {}
+        self._completed: OrderedDict[int, int] = OrderedDict()  # request id: last attempt
+
+    def find(self, request_id: int, attempt: int) -> Request | None:
+        request = self.requests.get(request_id)
+        return request if request and request.attempt == attempt else None
+
+    def is_completed(self, request_id: int, attempt: int) -> bool:
+        return attempt <= self._completed.get(request_id, -1)
+
+    def remember_completed(self, request_id: int, attempt: int) -> None:
+        self._completed[request_id] = max(attempt, self._completed.pop(request_id, 0))
+        if len(self._completed) > _REMEMBERED_COMPLETIONS:
+            self._completed.popitem(last=False)
+
+
+def completed_error(request_id: int) -> RelayError:
+    return RelayError(
+        Reason.REQUEST_CANCELLED, f"request {request_id} has been completed. Use a new id or a later attempt."
+    )

@@ -1,0 +1,341 @@
+"""Continuous batching. A sequence has known and computed tokens, and each step narrows the gap.
+
+A chunked prefill, a prefix hit, a partial hand-off and a preemption differ only in how wide the gap is.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+
+from kvrelay_proto.block_keys import extend_keys
+from kvrelay_proto.v1.node_pb2 import FINISH_LENGTH, FINISH_NONE, FINISH_STOP
+from node_runtime.scheduling.batch import Batch, NewToken, Outcome
+from node_runtime.scheduling.block_pool import BlockPool
+from node_runtime.scheduling.policy import Policy
+from node_runtime.scheduling.sequence import Prefill, Purpose, Sequence, State
+from node_runtime.step import NO_TOKEN, StepResult
+
+_by_rank = attrgetter("rank")
+
+
+@dataclass(slots=True)
+class Totals:
+    steps: int = 0
+    prefill_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+class Scheduler:
+    """Call `plan`, run the batch, and `land` it. Several may be in flight; they land in order."""
+
+    def __init__(
+        self, pool: BlockPool, policy: Policy, slots: int, step_tokens: int, clock: Callable[[], float]
+    ) -> None:
+        self.pool = pool
+        self.policy = policy
+        self.totals = Totals()
+        self.waiting: list[Sequence] = []  # by rank
+        self.running: dict[Sequence, None] = {}  # an ordered set
+        self.staging: set[Sequence] = set()
+        self.in_flight = 0
+        self._free_slots = list(reversed(range(slots)))
+        self._step_tokens = step_tokens
+        self._clock = clock
+        self._arrivals = itertools.count()
+        self._landed_at = 0.0
+
+    def add(self, sequence: Sequence) -> None:
+        """Queues a sequence. The caller has checked that it fits the pool and the batch alone."""
+        sequence.arrival = next(self._arrivals)
+        bisect.insort(self.waiting, sequence, key=_by_rank)
+
+    def end(self, sequence: Sequence) -> None:
+        """Ends a sequence at any stage. Its blocks are freed once nothing can still write them."""
+        if sequence.state is State.ENDED:
+            return
+        if sequence.state is State.WAITING and sequence in self.waiting:
+            self.waiting.remove(sequence)
+        self.running.pop(sequence, None)
+        self.staging.discard(sequence)
+        sequence.state = State.ENDED
+        if not sequence.writers:
+            self._vacate(sequence)
+        for sibling in sequence.siblings:
+            self.end(sibling)
+        _notify(sequence)
+
+    def pin(self, sequence: Sequence) -> list[int]:
+        """Pins the cached blocks of a computed sequence, which may be another's copies of its own."""
+        sequence.published = 0
+        self._publish(sequence)
+        blocks = self.pool.match(sequence.keys[: sequence.published])
+        self.pool.pin(blocks)
+        return blocks
+
+    # Staging
+
+    def admit_staging(self) -> None:
+        """Staging takes no part in a step, so it need not wait for the next one to be planned."""
+        self._admit(budget=0)
+
+    def begin_write(self, sequence: Sequence) -> None:
+        sequence.writers += 1
+
+    def end_write(self, sequence: Sequence) -> None:
+        sequence.writers -= 1
+        if sequence.state is State.ENDED and not sequence.writers:
+            self._vacate(sequence)
+
+    def confirm(self, staging: Sequence) -> None:
+        """The lender has vouched for the copy, so the blocks may be used and shared."""
+        staging.state = State.STAGED
+        staging.computed = len(staging.tokens)
+        self._publish(staging)
+
+    def merge(self, staging: Sequence) -> None:
+        staging.state = State.MERGED
+
+    def start(self, merged: Sequence, sequences: list[Sequence]) -> None:
+        """Runs sequences that begin with the merged tokens, in its blocks and slots."""
+        for sequence in sequences:
+            # Without a first token, the last position is computed again for its logits.
+            computed = min(merged.computed, len(sequence.tokens) - 1)
+            self._fork(merged, sequence, computed)
+            sequence.computed = computed
+            if sequence.generated == 0 or sequence.gap > 1:
+                sequence.prefill = Prefill(cached_tokens=0)
+        self.end(merged)
+
+    # Stepping
+
+    def plan(self) -> Batch | None:
+        """The next step, or None if there is nothing to run until something lands or arrives."""
+        batch = Batch(self._clock())
+        gaps = self._make_room(batch)
+        if gaps is None:
+            return None
+        decoding = [(sequence, 1) for sequence, gap in gaps if gap == 1 and not sequence.prefill]
+        del decoding[self._step_tokens :]
+        budget = min(
+            self.policy.prefill_budget(len(decoding), self._step_tokens), self._step_tokens - len(decoding)
+        )
+        prefilling = sorted((each for each, gap in gaps if gap > 1 or each.prefill), key=_by_rank)
+        prefilling += self._admit(budget - sum(sequence.gap for sequence in prefilling))
+        chunks = []
+        for sequence in prefilling:
+            if count := min(sequence.gap, budget):
+                chunks.append((sequence, count))
+                budget -= count
+        for sequence, count in decoding + sorted(chunks, key=lambda chunk: chunk[1] > 1):
+            self._schedule(batch, sequence, count)
+        if not batch.rows:
+            return None
+        self.in_flight += 1
+        return batch
+
+    def land(self, batch: Batch, result: StepResult) -> Outcome:
+        """Takes in a finished step. Results for sequences that have ended meanwhile are dropped."""
+        outcome, plan = Outcome(), batch.plan
+        began, self._landed_at = max(batch.planned_at, self._landed_at), self._clock()
+        self.in_flight -= 1
+        self.totals.steps += 1
+        if NO_TOKEN in result.tokens:  # first, so that what these rows wrote is neither cached nor lent
+            for sequence, token in zip(batch.drawers, result.tokens, strict=True):
+                if token == NO_TOKEN and sequence.state is State.RUNNING:
+                    outcome.failed.append(sequence)
+                    self.end(sequence)
+        for row, logprobs in result.prompt_logprobs.items():
+            if batch.rows[row].state is State.RUNNING:
+                outcome.prompt_logprobs.append((batch.rows[row], plan.starts[row] + 1, logprobs))
+        for sequence, start, count in zip(batch.rows, plan.starts, plan.counts, strict=True):
+            if sequence.state is State.RUNNING:
+                sequence.computed = start + count
+                self._publish(sequence)
+                if sequence.prefill:
+                    self._account_chunk(sequence, sequence.prefill, count, began, outcome)
+        for draw, (sequence, token) in enumerate(zip(batch.drawers, result.tokens, strict=True)):
+            if sequence.state is State.RUNNING:
+                outcome.tokens.append(self._append(sequence, token, draw))
+        for sequence in itertools.chain(batch.rows, batch.forks):
+            self.end_write(sequence)
+        self.pool.release(batch.copy_sources)
+        self.totals.generated_tokens += len(outcome.tokens)
+        return outcome
+
+    def _make_room(self, batch: Batch) -> list[tuple[Sequence, int]] | None:
+        """Gives each running sequence blocks for its gap, preempting if need be, and returns the gaps."""
+        while True:
+            gaps = [(sequence, gap) for sequence in self.running if (gap := sequence.gap)]
+            size = self.pool.block_size
+            needy = [
+                (sequence, gap)
+                for sequence, gap in gaps
+                if sequence.shares_tail or sequence.scheduled + gap > len(sequence.blocks) * size
+            ]
+            needed = sum(self._missing(each, gap) + self._must_copy(each) for each, gap in needy)
+            if needed <= self.pool.available:
+                break
+            if self.in_flight:
+                return None  # a victim's blocks are no use while a step may write them
+            # A prefill has had all its blocks since its admission, and may have lent some out.
+            self._preempt(self.policy.victim([s for s in self.running if s.purpose is Purpose.GENERATE]))
+        for sequence, gap in needy:
+            sequence.blocks += self.pool.allocate(self._missing(sequence, gap))
+        return gaps
+
+    def _missing(self, sequence: Sequence, gap: int) -> int:
+        return self.pool.blocks_for(sequence.scheduled + gap) - len(sequence.blocks)
+
+    def _must_copy(self, sequence: Sequence) -> bool:
+        index = sequence.scheduled // self.pool.block_size
+        return (
+            sequence.shares_tail
+            and index < len(sequence.blocks)
+            and not self.pool.is_writable(sequence.blocks[index])
+        )
+
+    def _admit(self, budget: int) -> list[Sequence]:
+        """Admits in order of rank until one does not fit. Returns those that have work for a step."""
+        admitted: list[Sequence] = []
+        if not self.waiting:
+            return admitted
+        # Blocks that `_schedule` is about to take for copies.
+        promised = sum(self._must_copy(each) for each in self.running if each.shares_tail)
+        for sequence in list(self.waiting):
+            stages = sequence.purpose is Purpose.STAGE
+            if sequence.state is not State.WAITING or (budget <= 0 and not stages):
+                continue
+            if not self._place(sequence, promised):
+                break
+            self.waiting.remove(sequence)
+            if stages:
+                sequence.state = State.RESERVED
+                self.staging.add(sequence)
+            else:
+                sequence.state = State.RUNNING
+                sequence.prefill = Prefill(cached_tokens=sequence.computed)
+                self.running[sequence] = None
+            _notify(sequence)
+            if sequence.state is State.RUNNING and sequence.gap:
+                admitted.append(sequence)
+                budget -= sequence.gap
+            elif not stages:
+                self.end(sequence)  # it draws nothing, and all of it was cached
+        return admitted
+
+    def _place(self, sequence: Sequence, promised: int) -> bool:
+        """Takes slots, cached blocks, and fresh blocks for all the known tokens; or nothing."""
+        if len(self._free_slots) < sequence.slots_wanted:
+            return False
+        pool, length = self.pool, len(sequence.tokens)
+        # A draw needs the last position's logits, and scoring needs every position's.
+        reusable = 0 if sequence.scores_prompt else length - (sequence.sampling is not None)
+        extend_keys(
+            sequence.keys, sequence.root_key, sequence.tokens, pool.block_size, length // pool.block_size
+        )
+        hits = pool.match(sequence.keys[: reusable // pool.block_size])
+        fresh = pool.blocks_for(length) - len(hits)
+        spare = promised + self.policy.headroom(len(self.running) + len(self.staging))
+        if fresh + pool.unheld(hits) + spare > pool.available:
+            return False
+        pool.hold(hits)
+        sequence.blocks = hits + pool.allocate(fresh)
+        sequence.slots = [self._free_slots.pop() for _ in range(sequence.slots_wanted)]
+        sequence.published = len(hits)
+        sequence.computed = sequence.scheduled = len(hits) * pool.block_size
+        return True
+
+    def _schedule(self, batch: Batch, sequence: Sequence, count: int) -> None:
+        if sequence.shares_tail:
+            self._unshare_tail(batch, sequence)
+        batch.add_row(sequence, count)
+        if sequence.sampling and sequence.scheduled == len(sequence.tokens) + sequence.drawing:
+            batch.add_draw(sequence)
+            for sibling in sequence.siblings:
+                self._fork(sequence, sibling, sequence.scheduled)
+                batch.add_fork(sibling)
+            if sequence.siblings:
+                sequence.siblings, sequence.slots_wanted, sequence.shares_tail = [], 1, True
+
+    def _unshare_tail(self, batch: Batch, sequence: Sequence) -> None:
+        if self._must_copy(sequence):
+            index = sequence.scheduled // self.pool.block_size
+            source, (target,) = sequence.blocks[index], self.pool.allocate(1)
+            batch.plan.copies.append((source, target))
+            batch.copy_sources.append(source)
+            sequence.blocks[index] = target
+            sequence.blocks_loaded = min(sequence.blocks_loaded, index)
+        sequence.shares_tail = False
+
+    def _fork(self, parent: Sequence, child: Sequence, tokens: int) -> None:
+        """Runs `child` on the KV of the parent's first `tokens`, in slots that the parent kept for it."""
+        child.blocks = parent.blocks[: self.pool.blocks_for(tokens)]
+        self.pool.hold(child.blocks)
+        child.slots = [parent.slots.pop() for _ in range(child.slots_wanted)]
+        child.keys = parent.keys[:]
+        child.published = min(parent.published, tokens // self.pool.block_size)
+        child.scheduled = tokens
+        child.shares_tail = True
+        child.arrival = parent.arrival
+        child.state = State.RUNNING
+        self.running[child] = None
+
+    def _preempt(self, sequence: Sequence) -> None:
+        del self.running[sequence]
+        self._vacate(sequence)
+        sequence.state = State.WAITING
+        sequence.computed = sequence.scheduled = sequence.published = sequence.blocks_loaded = 0
+        sequence.slot_loaded = sequence.shares_tail = False
+        bisect.insort(self.waiting, sequence, key=_by_rank)
+        self.totals.preemptions += 1
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        self._free_slots += sequence.slots
+        sequence.blocks, sequence.slots = [], []
+
+    def _publish(self, sequence: Sequence) -> None:
+        full = sequence.computed // self.pool.block_size
+        if full > sequence.published:
+            extend_keys(sequence.keys, sequence.root_key, sequence.tokens, self.pool.block_size, full)
+            for index in range(sequence.published, full):
+                self.pool.publish(sequence.blocks[index], sequence.keys[index])
+            sequence.published = full
+
+    def _account_chunk(
+        self, sequence: Sequence, prefill: Prefill, count: int, began: float, outcome: Outcome
+    ) -> None:
+        if prefill.started_at is None:
+            prefill.started_at = began
+        prefill.computed_tokens += count
+        self.totals.prefill_tokens += count
+        _notify(sequence)
+        if sequence.computed == len(sequence.tokens):
+            prefill.seconds = self._landed_at - prefill.started_at
+            sequence.prefill = None
+            outcome.prefills.append((sequence, prefill))
+            if sequence.sampling is None:
+                self.end(sequence)
+
+    def _append(self, sequence: Sequence, token: int, draw: int) -> NewToken:
+        assert sequence.sampling is not None
+        position = sequence.generated
+        sequence.tokens.append(token)
+        sequence.drawing -= 1
+        if token in sequence.sampling.stop_token_ids:
+            finish = FINISH_STOP
+        else:
+            finish = FINISH_LENGTH if position + 1 >= sequence.max_tokens else FINISH_NONE
+        if finish or sequence.purpose is Purpose.PREFILL:
+            self.end(sequence)
+        return NewToken(sequence, position, token, finish, draw)
+
+
+def _notify(sequence: Sequence) -> None:
+    if sequence.watcher:
+        sequence.watcher(sequence)

@@ -1,0 +1,101 @@
+"""One run of tokens and the KV computed for it so far."""
+
+from __future__ import annotations
+
+import enum
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from node_runtime.step import SamplingSpec
+
+
+class Purpose(enum.Enum):
+    GENERATE = enum.auto()  # compute the tokens, then draw more until a stop
+    PREFILL = enum.auto()  # compute the tokens, draw at most one, and end
+    STAGE = enum.auto()  # compute nothing: hold blocks and slots for KV from elsewhere
+
+
+class State(enum.Enum):
+    WAITING = enum.auto()  # holds nothing
+    RESERVED = enum.auto()  # staging whose blocks may still be written
+    STAGED = enum.auto()  # staging whose blocks are confirmed
+    MERGED = enum.auto()  # in the batch, waiting for its first token
+    RUNNING = enum.auto()
+    ENDED = enum.auto()
+
+
+@dataclass(slots=True)
+class Prefill:
+    """An account of catching up with the known tokens."""
+
+    cached_tokens: int
+    computed_tokens: int = 0
+    started_at: float | None = None
+    seconds: float = 0.0
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    purpose: Purpose
+    tokens: array[int]  # the prompt, then what has been generated
+    prompt_length: int
+    root_key: bytes
+    priority: int = 0
+    sampling: SamplingSpec | None = None  # None draws nothing
+    max_tokens: int = 0
+    choice: int = 0
+    # Other answers to the same prompt. They wait here, and fork off when it has been computed.
+    siblings: list[Sequence] = field(default_factory=list)
+    # Batch slots to hold: its own, and one for each answer that will fork from it.
+    slots_wanted: int = 1
+    # Called when it is admitted, when a chunk of its prefill is written, and when it ends.
+    watcher: Callable[[Sequence], None] | None = None
+    request: Any = None  # the caller's, never looked at
+
+    # The rest belongs to the scheduler.
+    state: State = State.WAITING
+    arrival: int = 0
+    slots: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)
+    computed: int = 0  # tokens whose KV is written
+    scheduled: int = 0  # the same, once the steps in flight have landed
+    drawing: int = 0  # tokens that steps in flight will add
+    published: int = 0  # leading blocks that the prefix cache has been offered
+    writers: int = 0  # steps and transfers in flight that write its blocks
+    shares_tail: bool = False  # the next block that it writes may belong to others too
+    slot_loaded: bool = False
+    blocks_loaded: int = 0  # leading entries of the runner's block table that are right
+    prefill: Prefill | None = None
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def draw_limit(self) -> int:
+        """The most generated tokens that it will have on this node."""
+        if self.sampling is None:
+            return 0
+        return 1 if self.purpose is Purpose.PREFILL else self.max_tokens
+
+    @property
+    def final_length(self) -> int:
+        """The most tokens that it will hold KV for. The last one drawn is never computed."""
+        return self.prompt_length + max(self.draw_limit - 1, 0)
+
+    @property
+    def gap(self) -> int:
+        """Tokens that are known, or being drawn, and that no step has been given yet."""
+        return min(len(self.tokens) + self.drawing, self.final_length) - self.scheduled
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.sampling is not None and self.sampling.prompt_logprobs is not None and self.generated == 0
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Lower is served sooner."""
+        return self.priority, self.arrival

@@ -1,0 +1,99 @@
+"""Carries plans from the scheduler to the device, and results back.
+
+The scheduler lives on the event loop, so a cancellation or a lease is answered in the middle of a step,
+and nothing needs a lock. The device has two threads, which see only plans and results: one launches
+a step while the other waits for the one before.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Protocol
+
+from node_runtime.scheduling.batch import Batch, Outcome
+from node_runtime.scheduling.scheduler import Scheduler
+from node_runtime.step import StepPlan, StepResult
+
+
+class PendingStep(Protocol):
+    def result(self) -> StepResult: ...
+
+
+class StepRunner(Protocol):
+    @property
+    def pipeline_depth(self) -> int: ...
+
+    def launch(self, plan: StepPlan) -> PendingStep: ...
+
+
+class StepLoop:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: StepRunner,
+        device_thread: Executor,
+        deliver: Callable[[Outcome, StepResult], None],
+    ) -> None:
+        self._scheduler = scheduler
+        self._runner = runner
+        self._device_thread = device_thread
+        self._deliver = deliver
+        self._loop = asyncio.get_running_loop()
+        self._launched: queue.SimpleQueue[tuple[Batch, PendingStep] | None] = queue.SimpleQueue()
+        self._woken = False
+        # After a failed step the KV cannot be trusted, so the node must go.
+        self.failure: asyncio.Future[BaseException] = self._loop.create_future()
+        threading.Thread(target=self._collect, name="kvrelay-collect", daemon=True).start()
+
+    def wake(self) -> None:
+        """Call after any change that may let more work run. Changes in one turn share a step."""
+        if not self._woken:
+            self._woken = True
+            self._loop.call_soon(self._guarded, self._advance)
+
+    def close(self) -> None:
+        self.failure.cancel()
+        self._launched.put(None)
+
+    def _advance(self) -> None:
+        self._woken = False
+        scheduler = self._scheduler
+        while scheduler.in_flight < self._runner.pipeline_depth and (batch := scheduler.plan()):
+            self._device_thread.submit(self._launch, batch)
+        scheduler.admit_staging()
+
+    def _land(self, batch: Batch, result: StepResult) -> None:
+        self._deliver(self._scheduler.land(batch, result), result)
+        self._advance()
+
+    def _guarded(self, action: Callable[..., None], *arguments: object) -> None:
+        if self.failure.done():
+            return
+        try:
+            action(*arguments)
+        except Exception as error:
+            self.failure.set_result(error)
+
+    def _launch(self, batch: Batch) -> None:
+        try:
+            self._launched.put((batch, self._runner.launch(batch.plan)))
+        except Exception as error:
+            self._post(self.failure.set_result, error)
+
+    def _collect(self) -> None:
+        while launched := self._launched.get():
+            batch, pending = launched
+            try:
+                result = pending.result()
+            except Exception as error:
+                self._post(self.failure.set_result, error)
+                return
+            self._post(self._land, batch, result)
+
+    def _post(self, action: Callable[..., None], *arguments: object) -> None:
+        if not self.failure.done():
+            self._loop.call_soon_threadsafe(self._guarded, action, *arguments)

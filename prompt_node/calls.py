@@ -1,0 +1,43 @@
+"""The prompt role's part of the Node service."""
+
+from __future__ import annotations
+
+from kvrelay_proto.block_keys import prompt_digest
+from kvrelay_proto.v1 import common_pb2, node_pb2
+from node_runtime.node import Node, RoleKit
+from node_runtime.scheduling.sequence import Purpose
+from prompt_node.policy import PromptPolicy
+from prompt_node.prefixes import PinnedPrefixes
+
+
+class PromptCalls:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._prefixes = PinnedPrefixes(node)
+
+    async def run_prompt(self, call: node_pb2.RunPromptRequest) -> node_pb2.RunPromptReply:
+        self._node.require_role(common_pb2.ROLE_PROMPT)
+        engine = self._node.engine
+        if call.HasField("sampling"):
+            choices = engine.intake.first_choices(call.choices)
+            (sequence,) = engine.intake.answers(Purpose.PREFILL, call.prompt, call.sampling, choices)
+            await engine.prepare(call.sampling)
+        else:
+            sequence = engine.intake.sequence(Purpose.PREFILL, call.prompt)
+        request = engine.open(call.ticket, [sequence])
+        if call.lend:
+            request.prompt_digest = prompt_digest(sequence.root_key, sequence.tokens)
+            engine.lend(request, self._node.lease_seconds)
+        return node_pb2.RunPromptReply()
+
+    # A decode node pins prefixes too: what it has need not be pulled.
+
+    async def preload_prefix(self, prefix: node_pb2.Prefix) -> node_pb2.PreloadPrefixReply:
+        return node_pb2.PreloadPrefixReply(pinned_blocks=await self._prefixes.preload(prefix))
+
+    async def release_prefix(self, call: node_pb2.ReleasePrefixRequest) -> node_pb2.ReleasePrefixReply:
+        self._prefixes.release(call.prefix_id)
+        return node_pb2.ReleasePrefixReply()
+
+
+PROMPT_KIT = RoleKit(common_pb2.ROLE_PROMPT, PromptPolicy(), PromptCalls)

@@ -1,0 +1,36 @@
+"""Clusters that the whole run shares. Leave each as you found it: no node killed, no prefix pinned."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.clusters import SMOLLM, Cluster
+from tests.support.tiny_models import tiny_model
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smollm_cluster():
+    """The real model on one prompt and one decode node, always split."""
+    with Cluster(SMOLLM, kv_blocks=512, max_model_len=2048) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def tiny_cluster():
+    """A tiny random Llama, always split. Blocks have 16 tokens, and prefill chunks 64."""
+    with Cluster(tiny_model(), kv_blocks=1024, max_num_batched_tokens=64) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def tiny_unsplit_cluster():
+    """The same model on one decode node that computes its own prompts."""
+    with Cluster(tiny_model(), prompt_nodes=0, split="never", kv_blocks=1024) as cluster:
+        yield cluster

@@ -90,7 +90,7 @@ class Device(ABC):
         """`context_bytes` hold one sequence of the greatest length."""
 
     @abstractmethod
-    def finish_start(self, pool: torch.Tensor, rehearse: Callable[[], None]) -> None:
+    def finish_start(self, rehearse: Callable[[], None]) -> None:
         """Takes now whatever memory serving will need."""
 
     @abstractmethod

@@ -133,7 +133,7 @@ class ModelRunner:
             forward = device.bind(self._decoder, pool, self._slots.tables, self.max_num_batched_tokens)
             forward.prepare(progress)
         self._launcher = StepLauncher(device, forward, pool, self._slots)
-        device.finish_start(pool, functools.partial(self._rehearse_largest, self._launcher))
+        device.finish_start(functools.partial(self._rehearse_largest, self._launcher))
         self._rehearse(self._launcher, tokens=min(2, self.max_num_batched_tokens), draws=1)
         self.launch(StepPlan(copies=[(0, self.num_blocks - 1)])).result()
 

@@ -73,7 +73,7 @@ class CpuDevice(Device):
         share = int(available_host_memory() * _DEFAULT_SHARE_OF_AVAILABLE)
         return min(wanted, context_bytes * max_num_seqs, share, room)
 
-    def finish_start(self, pool: torch.Tensor, rehearse: Callable[[], None]) -> None:
+    def finish_start(self, rehearse: Callable[[], None]) -> None:
         """The host's allocator gives and takes back memory as steps need it."""
 
     def total_memory(self) -> int:

@@ -1,0 +1,1 @@
+"""The CUDA device: Triton kernels around cuBLAS products, replayed from CUDA graphs."""

@@ -1,0 +1,86 @@
+"""Launches one layer's attention: the KV write, then the decoding rows and the prefilling ones."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+
+from node_runtime.devices.cuda.attention_kernels import decode_kernel, join_parts_kernel, prefill_kernel
+from node_runtime.devices.cuda.layer_kernels import rotate_and_store
+from node_runtime.devices.cuda.step_inputs import EXTRA_PARTS, StepInputs
+from node_runtime.models.decoder import Decoder, Layer
+
+_SMALLEST_TILE = 16  # of a matrix product in Triton
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+    def options(self) -> dict[str, int]:
+        return {
+            "QUERY_TILE": self.queries,
+            "KEY_TILE": self.keys,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
+
+
+def choose_tilings(group: int, vector_bytes: int, exact: bool) -> tuple[Tiling, Tiling]:
+    """For decoding and for prefilling. float32 and wide heads need smaller tiles to fit shared memory."""
+    least = max(_SMALLEST_TILE, triton.next_power_of_2(group))
+    if exact or vector_bytes > 256:
+        return Tiling(least, 32, 4, 1), Tiling(max(least, 32), 32, 4, 1)
+    return Tiling(least, 64, 4, 3), Tiling(max(least, 128), 64, 8, 3)
+
+
+class PagedAttention:
+    def __init__(self, decoder: Decoder, pool: torch.Tensor, block_table: torch.Tensor) -> None:
+        _, _, _, self._kv_heads, block_size, self._head_dim = pool.shape
+        self._decoder = decoder
+        self._pages = pool.unbind()
+        self._block_table = block_table
+        self._query_heads = len(decoder.shard.query_heads)
+        group = self._query_heads // self._kv_heads
+        self._dim_tile = max(_SMALLEST_TILE, triton.next_power_of_2(self._head_dim))
+        decode, prefill = choose_tilings(group, self._dim_tile * pool.itemsize, pool.dtype == torch.float32)
+        self.tile_tokens = prefill.queries // group
+
+        sizes = {
+            "KV_HEADS": self._kv_heads,
+            "GROUP": group,
+            "HEAD_DIM": self._head_dim,
+            "DIM_TILE": self._dim_tile,
+            "BLOCK_SIZE": block_size,
+            "TABLE_WIDTH": block_table.shape[1],
+        }
+        self._decode_options = {**sizes, **decode.options()}
+        self._prefill_options = {**sizes, **prefill.options()}
+        partial_heads = (len(block_table) + EXTRA_PARTS, self._query_heads)
+        self._partials = (
+            pool.new_empty(*partial_heads, self._head_dim, dtype=torch.float32),
+            pool.new_empty(partial_heads, dtype=torch.float32),
+        )
+
+    def __call__(self, inputs: StepInputs, layer: Layer, qkv: torch.Tensor) -> torch.Tensor:
+        decoder, shape, pages = self._decoder, inputs.shape, self._pages[layer.index]
+        rotate_and_store(qkv, pages, inputs, decoder.rope_table, layer.qk_norm, decoder.config.norm_epsilon)
+        # The rows of padding tokens stay unwritten. No later operation mixes rows.
+        result = qkv.new_empty(shape.tokens, self._query_heads * self._head_dim)
+        sources = (qkv, pages, self._block_table)
+        if shape.decode_rows:
+            decode_kernel[(shape.parts * self._kv_heads,)](
+                *sources, inputs.parts, result, *self._partials, WINDOW=layer.window, **self._decode_options
+            )
+            join_parts_kernel[(shape.split_rows * self._query_heads,)](
+                inputs.split_rows, result, *self._partials, self._query_heads, self._head_dim, self._dim_tile
+            )
+        if shape.prefill_tiles:
+            prefill_kernel[(shape.prefill_tiles * self._kv_heads,)](
+                *sources, inputs.tiles, result, WINDOW=layer.window, **self._prefill_options
+            )
+        return result

@@ -1,0 +1,31 @@
+"""The Triton cases on host memory. test_interpreter.py runs this file with TRITON_INTERPRET=1."""
+
+import pytest
+
+from node_runtime.devices.cpu.device import CpuDevice
+from node_runtime.devices.cuda.forward import TritonForwardPass
+from node_runtime.devices.cuda.kernels import TritonKernels
+from tests.runner.triton_cases import TritonCases
+
+# The interpreter computes with NumPy, which warns about the infinities that the kernels rely on.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+class UnpreparedForwardPass(TritonForwardPass):
+    def prepare(self, progress):
+        """The interpreter has nothing to compile, and would take long over every size."""
+
+
+class InterpretedDevice(CpuDevice):
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.kernels = TritonKernels(self)
+
+    def bind(self, decoder, pool, tables, max_tokens):
+        return UnpreparedForwardPass(self, decoder, pool, tables, max_tokens, graphs=False)
+
+
+class TestInterpreted(TritonCases):
+    @pytest.fixture
+    def open_triton(self):
+        return InterpretedDevice

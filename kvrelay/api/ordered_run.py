@@ -1,0 +1,100 @@
+"""Runs any number of requests, a bounded number at a time, and gives their results in order."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from kvrelay.api.client import Connection, Running
+from kvrelay.api.results import RequestOutput
+from kvrelay_proto.errors import RelayError
+from kvrelay_proto.v1 import inference_pb2
+
+# Twice a GPU node's batch, and an eighth of the coordinator's queue.
+DEFAULT_CONCURRENCY = 512
+# Results wait for a slow one before them. This many for each running request keep the cluster busy.
+_HELD_FOR_EACH_RUNNING = 8
+
+_Label = TypeVar("_Label")
+# An error in place of a request keeps its place among the results.
+Work = inference_pb2.GenerateRequest | RelayError
+
+
+class OrderedRun(Generic[_Label]):
+    """`work` is read on another thread, so that a slow source does not hold finished results back.
+
+    `on_finish` is called, on any thread, as each item ends. Leaving the `with` cancels the rest.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        work: Iterable[tuple[_Label, Work]],
+        concurrency: int = DEFAULT_CONCURRENCY,
+        on_finish: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._connection = connection
+        self._on_finish = on_finish
+        self._may_run = threading.Semaphore(concurrency)
+        self._may_hold = threading.Semaphore(concurrency * _HELD_FOR_EACH_RUNNING)
+        # After the items comes None, or what reading them raised.
+        self._started: queue.SimpleQueue[tuple[_Label, Running | RelayError] | Exception | None]
+        self._started = queue.SimpleQueue()
+        self._starting = threading.Lock()
+        self._closed = False
+        self._feeder = threading.Thread(target=self._feed, args=(work,), name="kvrelay-feed", daemon=True)
+
+    def __enter__(self) -> Iterator[tuple[_Label, RequestOutput | RelayError]]:
+        self._feeder.start()
+        return self._results()
+
+    def __exit__(self, *exception: object) -> None:
+        with self._starting:
+            self._closed = True
+        self._may_hold.release()
+        self._may_run.release()
+        while not self._started.empty():
+            if isinstance(item := self._started.get(), tuple) and isinstance(item[1], Running):
+                item[1].call.cancel()
+
+    def _results(self) -> Iterator[tuple[_Label, RequestOutput | RelayError]]:
+        while (item := self._started.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            label, started = item
+            result: RequestOutput | RelayError
+            try:
+                result = started.result() if isinstance(started, Running) else started
+            except RelayError as error:
+                result = error
+            self._may_hold.release()
+            yield label, result
+
+    def _feed(self, work: Iterable[tuple[_Label, Work]]) -> None:
+        try:
+            for label, request in work:
+                self._may_hold.acquire()
+                self._may_run.acquire()
+                with self._starting:
+                    if self._closed:
+                        return
+                    self._started.put((label, self._start(request)))
+        except Exception as error:
+            self._started.put(error)
+        else:
+            self._started.put(None)
+
+    def _start(self, request: Work) -> Running | RelayError:
+        if isinstance(request, RelayError):
+            self._finish()
+            return request
+        running = self._connection.start(request)
+        running.call.add_done_callback(self._finish)
+        return running
+
+    def _finish(self, call: Any = None) -> None:
+        self._may_run.release()
+        if not self._closed:
+            self._on_finish()

@@ -21,6 +21,8 @@ MAX_STOP_TOKEN_IDS = 256
 MAX_BIASED_TOKENS = 1024
 MAX_LOGPROB_ALTERNATIVES = 20
 MAX_GRAMMAR_BYTES = 256 * 2**10
+# Of processor time, to compile one.
+MAX_GRAMMAR_SECONDS = 5
 # Each prompt of a request carries its own copy of the grammar.
 MAX_GRAMMAR_BYTES_OVER_PROMPTS = 16 * 2**20
 

@@ -48,11 +48,13 @@ class Generation:
 
     async def read(self, turnstile: Turnstile | None = None) -> list[Delta]:
         """Waits for deltas. A failure is raised after those that came before it."""
-        if self._unread:
+        if self.error is not None or self._prompts_done == len(self.prompts):
             await asyncio.sleep(0)  # a reader that is catching up must not keep the loop to itself
-        elif self.error is None:
+        else:
             self._turnstile = turnstile
             self._reader = asyncio.get_running_loop().create_future()
+            if self._unread:
+                self._call_reader(self._unread[0])
             await self._reader
         if self.error is not None and not self._unread:
             raise self.error
@@ -100,10 +102,8 @@ class Generation:
         self._jobs.append(job)
 
     def post(self, delta: Delta) -> None:
-        if self._turnstile is None or delta.is_first:
-            self._wake()
-        elif not self._unread and self._reader is not None and not self._reader.done():
-            self._turnstile.admit(self._reader)
+        if not self._unread or delta.is_first:
+            self._call_reader(delta)
         self._unread.append(delta)
 
     def count_unread(self, tokens: int) -> None:
@@ -129,6 +129,13 @@ class Generation:
         jobs, self._jobs = self._jobs, []
         for job in jobs:
             job.cancel()
+
+    def _call_reader(self, delta: Delta) -> None:
+        """An answer's first token never waits at the turnstile."""
+        if self._turnstile is None or delta.is_first:
+            self._wake()
+        elif self._reader is not None and not self._reader.done():
+            self._turnstile.admit(self._reader)
 
     def _wake(self) -> None:
         if self._reader is not None and not self._reader.done():

@@ -1,155 +1,140 @@
-"""Writes and checks the llguidance grammar that holds an answer to a constraint or to tool calls."""
+"""Gets a request's grammar, compiled once and apart from the streams."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-
-import llguidance
-from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import any_to_lark
 
 from coordinator import limits
 from coordinator.bad_input import bad_request, check_count
 from coordinator.text.model_text import ModelText
-from coordinator.text.reply_format import (
-    CALL_CLOSE,
-    CALL_OPEN,
-    THINK_CLOSE,
-    THINK_OPEN,
-    CallStyle,
-    ReplyFormat,
-    Thinking,
-)
+from coordinator.text.reply_format import MARKERS, ReplyFormat
 from coordinator.text.strict_json import parse_json
-from kvrelay_proto.errors import RelayError
+from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import inference_pb2
 
-# With free whitespace, a model that would rather not write what the schema demands pads for ever.
-_ONE_LINE_JSON: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_ANY_OBJECT = {"type": "object"}
 _REMEMBERED_GRAMMARS = 64
-
-_compilers = ThreadPoolExecutor(2, "kvrelay-grammar")
+# More than one, so that a slow grammar does not hold up the others.
+_COMPILERS = 2
+_STACK_OVERFLOW_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL)
 
 
 class Grammars:
     def __init__(self, text: ModelText) -> None:
-        self._text = text
+        self._can_end = bool(text.eos_token_ids)
+        ids = {
+            "end": next(iter(text.eos_token_ids), None),
+            "tags": {tag: text.token_id(tag) for tag in MARKERS},
+        }
+        # Serialised now, because that holds the GIL for too long to do beside live streams.
+        greeting = f"{text.tokenizer_json()}\n{json.dumps(ids)}\n".encode()
+        # Last in, first out: a second process starts only when two grammars arrive together.
+        self._idle: queue.LifoQueue[_Compiler] = queue.LifoQueue()
+        for _ in range(_COMPILERS):
+            self._idle.put(_Compiler(greeting))
+        self._threads = ThreadPoolExecutor(_COMPILERS, "kvrelay-grammar")
         self._valid: OrderedDict[tuple[bytes, str], str] = OrderedDict()
-        self._vocabulary: llguidance.LLTokenizer | None = None
-        # Built now, because building it holds the GIL for too long to do beside live streams.
-        if text.eos_token_ids:
-            with contextlib.suppress(ValueError):
-                self._vocabulary = llguidance.LLTokenizer(
-                    text.tokenizer_json(), eos_token=text.eos_token_ids[0], slices=[]
-                )
 
     async def for_request(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> str:
         """The serialised grammar, or "" if the answer is free."""
         if not (_kind(constraint) or reply.call_required or any(tool.strict for tool in reply.tools)):
             return ""
+        if not self._can_end:
+            raise bad_request("structured output needs an end-of-text token, which this model lacks.")
         check_count("the schema or grammar", constraint.ByteSize(), limits.MAX_GRAMMAR_BYTES, "bytes")
-        key = constraint.SerializeToString(), repr(reply)
+        reply_json = _reply_json(reply)
+        check_count("tools", len(reply_json), limits.MAX_GRAMMAR_BYTES, "bytes of schemas")
+        key = constraint.SerializeToString(), reply_json
         grammar = self._valid.get(key)
         if grammar is None:
             loop = asyncio.get_running_loop()
-            grammar = await loop.run_in_executor(_compilers, self._compile, constraint, reply)
+            outcome = await loop.run_in_executor(self._threads, self._compile, constraint, reply_json)
+            if "error" in outcome:
+                what = "tools" if reply.call_required else _kind(constraint) or "tools"
+                raise bad_request(f"the {what} cannot be used: {_shortened(outcome['error'].strip())}")
+            grammar = outcome["grammar"]
         self._valid[key] = grammar
         self._valid.move_to_end(key)
         if len(self._valid) > _REMEMBERED_GRAMMARS:
             self._valid.popitem(last=False)
         return grammar
 
-    def _compile(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> str:
-        if self._vocabulary is None:
-            raise bad_request(
-                "structured output needs a byte-level or byte-fallback tokenizer and an end-of-text token, "
-                "which this model lacks."
-            )
-        what = (
-            "the tools' schemas"
-            if reply.call_required or not _kind(constraint)
-            else f"the {_kind(constraint)}"
-        )
+    def _compile(self, constraint: inference_pb2.Constraint, reply_json: str) -> dict[str, str]:
+        kind = _kind(constraint)
+        value: Any = kind and getattr(constraint, kind)
+        if kind == "json_schema":
+            value = parse_json(value, "the schema")
+        elif kind == "choice":
+            value = list(value.values)
+        task = {
+            "kind": kind,
+            "value": value,
+            "reply": json.loads(reply_json),
+            "seconds": limits.MAX_GRAMMAR_SECONDS,
+        }
+        compiler = self._idle.get()
         try:
-            grammar = self._write(constraint, reply)
-        except RelayError:
-            raise
-        except Exception as error:  # the GBNF converter raises plain Exception
-            raise bad_request(f"{what} cannot be used: {str(error)[:500]}") from None
-        # Compiling and masking release the GIL. The first mask finds a grammar that no text fits.
-        matcher = LLMatcher(
-            self._vocabulary, grammar, log_level=0, limits=llguidance.LLParserLimits(verbose_errors=False)
+            return compiler.run(json.dumps(task))
+        finally:
+            self._idle.put(compiler)
+
+
+class _Compiler:
+    """One grammar_process, started when it is first needed and again after it dies."""
+
+    def __init__(self, greeting: bytes) -> None:
+        self._greeting = greeting
+        self._process: subprocess.Popen[bytes] | None = None
+        self._stop: Callable[[], object] = lambda: None
+
+    def run(self, task: str) -> dict[str, str]:
+        greeting = b""
+        if self._process is None or self._process.poll() is not None:
+            self._process, greeting = self._start(), self._greeting
+        process = self._process
+        assert process.stdin is not None and process.stdout is not None
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(b"%b%b\n" % (greeting, task.encode()))
+            process.stdin.flush()
+        if (answer := process.stdout.readline()).endswith(b"\n"):
+            return json.loads(answer)
+        status = process.wait()
+        if -status == signal.SIGPROF:
+            return {"error": f"compiling it takes more than {limits.MAX_GRAMMAR_SECONDS} s. Simplify it."}
+        if -status in _STACK_OVERFLOW_SIGNALS:
+            return {"error": "its rules or references are chained too deeply. Simplify it."}
+        raise RelayError(
+            Reason.INTERNAL_ERROR, f"the grammar compiler exited with status {status}. Try again."
         )
-        if not matcher.is_error():
-            matcher.compute_bitmask()
-        if matcher.is_error():
-            raise bad_request(f"{what} cannot be used: {matcher.get_error().strip()[:500]}")
-        return grammar
 
-    def _write(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> str:
-        parts = {}
-        if _kind(constraint) and not reply.call_required:
-            parts["answer"] = _constraint_grammar(constraint)
-            if not reply.tools and reply.thinking is Thinking.OFF:
-                return json.dumps({"grammars": [parts["answer"]]})
-        rules = [*self._start_rules(reply.thinking), *self._reply_rules(reply, has_answer=bool(parts))]
-        schemas = [
-            tool.parameters if tool.strict or reply.call_required else _ANY_OBJECT for tool in reply.tools
-        ]
-        check_count("tools", len(json.dumps(schemas)), limits.MAX_GRAMMAR_BYTES, "bytes of schemas")
-        # A grammar for each schema keeps "#/$defs/..." pointing where its author meant.
-        parts |= {f"arguments_{place}": _schema_grammar(schema) for place, schema in enumerate(schemas)}
-        named = [{**part, "name": name} for name, part in parts.items()]
-        return json.dumps({"grammars": [{"lark_grammar": "\n".join([*rules, r"TEXT: /(?s:.*)/"])}, *named]})
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._stop()
+        process = subprocess.Popen(
+            [sys.executable, "-m", "coordinator.generation.grammar_process"],
+            env={**os.environ, "PYTHONSAFEPATH": "1"},  # keeps the working directory off the import path
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # Ctrl-C is for the coordinator, whose exit then closes the pipe.
+            start_new_session=True,
+        )
+        self._stop = weakref.finalize(self, _stop, process)
+        return process
 
-    def _start_rules(self, thinking: Thinking) -> list[str]:
-        if thinking is Thinking.OFF:
-            return ["start: reply"]
-        thought = r'thought "\n\n"'
-        opening = thought if thinking is Thinking.OPEN else f"({self._tag(THINK_OPEN)} {thought})?"
-        return [f"start: {opening} reply", self._text_through("thought", THINK_CLOSE)]
 
-    def _reply_rules(self, reply: ReplyFormat, has_answer: bool) -> list[str]:
-        if not reply.tools:
-            return ["reply: @answer"]
-        tagged = reply.call_style is CallStyle.TAGGED
-        member = "arguments" if tagged else "parameters"
-        heads = (f'{{"name": "{tool.name}", "{member}": ' for tool in reply.tools)
-        options = (f'{_literal(head)} @arguments_{place} "}}"' for place, head in enumerate(heads))
-        rules = [f"call: {' | '.join(options)}"]
-        if tagged:
-            opening, rest = self._tag(CALL_OPEN), rf'"\n" call "\n" {self._tag(CALL_CLOSE)}'
-            further = rf'("\n" {opening} {rest})*'
-        else:
-            opening, rest, further = "", "call", '("; " call)*'
-        rules.append(f"calls: {rest} {further if reply.parallel_calls else ''}")
-        if reply.call_required:
-            return [*rules, f"reply: {opening} calls"]
-        if has_answer:
-            return [*rules, f"reply: {opening} calls | @answer"]
-        if tagged:
-            return [*rules, "reply: preamble calls | TEXT", self._text_through("preamble", CALL_OPEN)]
-        return [*rules, r"reply: calls | /\s*[^{\s](?s:.*)/"]
-
-    def _special_token(self, tag: str) -> str | None:
-        """llguidance never matches text against a token that it takes for special."""
-        token_id = self._text.token_id(tag)
-        if token_id is None or self._vocabulary is None or not self._vocabulary.is_special_token(token_id):
-            return None
-        return f"<[{token_id}]>"
-
-    def _tag(self, tag: str) -> str:
-        return self._special_token(tag) or _literal(tag)
-
-    def _text_through(self, rule: str, tag: str) -> str:
-        token = self._special_token(tag)
-        return f"{rule}: TEXT {token}" if token else f"{rule}[lazy]: TEXT {_literal(tag)}"
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError), process:
+        process.kill()
 
 
 def _kind(constraint: inference_pb2.Constraint) -> str | None:
@@ -157,33 +142,12 @@ def _kind(constraint: inference_pb2.Constraint) -> str | None:
     return None if kind == "json_object" and not constraint.json_object else kind
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _reply_json(reply: ReplyFormat) -> str:
+    tools = [(tool.name, tool.parameters, tool.strict) for tool in reply.tools]
+    fields = (reply.thinking.value, reply.call_style.value, tools, reply.call_required, reply.parallel_calls)
+    return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
 
 
-def _constraint_grammar(constraint: inference_pb2.Constraint) -> dict[str, Any]:
-    match _kind(constraint):
-        case "json_object":
-            return _schema_grammar(_ANY_OBJECT)
-        case "json_schema":
-            return _schema_grammar(parse_json(constraint.json_schema, "the schema"))
-        case "regex":
-            return _only_grammar(LLMatcher.grammar_from_regex(constraint.regex))
-        case "choice":
-            if not constraint.choice.values:
-                raise ValueError("it is empty. Give at least one string.")
-            options = " | ".join(map(_literal, constraint.choice.values))
-            return {"lark_grammar": f"start: CHOICE\nCHOICE: {options}"}
-        case _:
-            return {"lark_grammar": any_to_lark(constraint.grammar)}
-
-
-def _schema_grammar(schema: object) -> dict[str, Any]:
-    if not isinstance(schema, dict):
-        raise ValueError("a schema must be a JSON object.")
-    return _only_grammar(LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_ONE_LINE_JSON))
-
-
-def _only_grammar(serialised: str) -> dict[str, Any]:
-    (grammar,) = json.loads(serialised)["grammars"]
-    return grammar
+def _shortened(message: str) -> str:
+    """llguidance quotes the grammar in the middle of its messages, and gives the cause at either end."""
+    return message if len(message) <= 500 else f"{message[:250]} ... {message[-250:]}"

@@ -31,8 +31,8 @@ from coordinator.openai_api.envelope import PLAIN_REQUEST_ID
 from coordinator.openai_api.generation_response import GenerationResponse
 from coordinator.openai_api.logprobs import TokenNames
 
-# Above 256 streams of 60 tokens a second, which is most of what one core can write.
-_WRITES_PER_SECOND = 16_000
+# Leaves part of the core for reading from the nodes and for new requests.
+_WRITES_PER_SECOND = 10_000
 
 
 class InferenceRoutes:

@@ -7,6 +7,7 @@ import openai
 import pydantic
 import pytest
 
+from coordinator import limits
 from tests.fronts.http_calls import CHAT, HELLO, call
 from tests.fronts.scripted import MODEL
 
@@ -183,3 +184,23 @@ def test_reasoning_is_apart_from_a_structured_answer(serve, connect):
 
     reply = call(server.url, CHAT, {"messages": HELLO, "include_reasoning": False})
     assert reply.json["choices"][0]["message"] == {"role": "assistant", "content": OSLO}
+
+
+def test_a_schema_that_overflows_the_compilers_stack_harms_nobody_else(server):
+    links = {
+        str(place): {"type": "array", "items": {"$ref": f"#/$defs/{place + 1}"}} for place in range(4000)
+    }
+    schema = {"$ref": "#/$defs/0", "$defs": {**links, "4000": {"type": "null"}}}
+    reply = call(server.url, CHAT, {"messages": HELLO, "guided_json": schema})
+    assert reply.status == 400
+    assert "too deeply" in reply.error["message"]
+    assert call(server.url, CHAT, {"messages": HELLO, "guided_regex": "after the crash"}).status == 200
+
+
+def test_a_grammar_that_is_slow_to_compile_is_refused(server, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_GRAMMAR_SECONDS", 0.01)
+    rules = [f'r{place} ::= "a" | "b" r{place + 1}' for place in range(2000)]
+    grammar = "\n".join(["root ::= r0", *rules, 'r2000 ::= "c"'])
+    reply = call(server.url, CHAT, {"messages": HELLO, "guided_grammar": grammar})
+    assert reply.status == 400
+    assert "more than 0.01 s" in reply.error["message"]

@@ -1,6 +1,7 @@
 """Moves pages of registered memory between processes. Nothing here knows a model or a pool."""
 
 from node_runtime.transports.errors import TransportError, TransportTimeout
+from node_runtime.transports.local_copy import LocalCopier
 from node_runtime.transports.reader import Reader
 from node_runtime.transports.region import Region, allocate_region
 from node_runtime.transports.selection import TRANSPORTS, Exporter, check_transport, connect
@@ -9,6 +10,7 @@ from node_runtime.transports.spans import Spans
 __all__ = [
     "TRANSPORTS",
     "Exporter",
+    "LocalCopier",
     "Reader",
     "Region",
     "Spans",

@@ -23,10 +23,11 @@ def listen(address: Address) -> socket.socket:
     return socket.create_server(address, family=family)
 
 
-def dial(address: Address, timeout: float) -> Connection:
+def dial(address: Address, timeout: float, local_host: str | None = None) -> Connection:
     try:
         if not isinstance(address, str):
-            return Connection(socket.create_connection(address, timeout), timeout)
+            local = (local_host, 0) if local_host else None
+            return Connection(socket.create_connection(address, timeout, local), timeout)
         stream = socket.socket(socket.AF_UNIX)
         try:
             stream.settimeout(timeout)
@@ -38,7 +39,7 @@ def dial(address: Address, timeout: float) -> Connection:
     except (OSError, OverflowError, ValueError) as error:
         place = "its Unix socket" if isinstance(address, str) else f"{address[0]} port {address[1]}"
         kind = TransportTimeout if isinstance(error, TimeoutError) else TransportError
-        raise kind(f"cannot reach the exporter at {place}: {error}") from None
+        raise kind(f"cannot reach the peer at {place}: {error}") from None
 
 
 class Connection:
@@ -61,6 +62,11 @@ class Connection:
         with _socket_errors():
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                 self._stream.setsockopt(socket.SOL_SOCKET, option, tick)
+
+    def hosts(self) -> tuple[str, str]:
+        """This end's address, and the peer's."""
+        with _socket_errors():
+            return self._stream.getsockname()[0], self._stream.getpeername()[0]
 
     def greet(self, secret: bytes) -> None:
         self.send(frames.Hello(secret))

@@ -85,7 +85,7 @@ def decode(encoded: bytes, expected: type[Message]) -> Message:
         raise TransportError(f"expected {expected.__name__}, but got bytes that are not msgpack") from None
     kind = values.get("type") if isinstance(values, dict) else None
     if kind == Refusal.__name__:
-        raise TransportError(f"the exporter refused: {_build(Refusal, values).reason}")
+        raise TransportError(f"the peer refused: {_build(Refusal, values).reason}")
     if kind != expected.__name__:
         raise TransportError(f"expected {expected.__name__}, but got another message")
     return _build(expected, values)

@@ -15,7 +15,7 @@ from node_runtime.transports.errors import TransportError
 from node_runtime.transports.spans import Spans
 
 # From this length, a span is worth a call of its own.
-_LONG_SPAN_BYTES = 1 << 20
+_LONG_SPAN_BYTES = 256 << 10
 _MAX_VECTORS = 1024
 _BYTES_PER_THREAD = 16 << 20
 _MAX_THREADS = 4

@@ -27,8 +27,10 @@ _STALL_SECONDS = 60.0
 class Listener:
     """`serve` is called once the secret is checked, and sends `Welcome` when it is ready."""
 
-    def __init__(self, address: Address, serve: Callable[[Connection], None]) -> None:
-        self.secret = secrets.token_bytes(32)
+    def __init__(
+        self, address: Address, serve: Callable[[Connection], None], secret: bytes | None = None
+    ) -> None:
+        self.secret = secret or secrets.token_bytes(32)
         self._serve = serve
         self._socket = listen(address)
         self._socket.setblocking(False)
@@ -80,7 +82,7 @@ class Listener:
     def _attend(self, connection: Connection) -> None:
         try:
             if not hmac.compare_digest(connection.receive(frames.Hello).secret, self.secret):
-                raise TransportError("wrong secret; ask the exporter for its current endpoints")
+                raise TransportError("wrong secret")
             connection.set_timeout(_STALL_SECONDS)
             self._serve(connection)
         except TransportError as error:

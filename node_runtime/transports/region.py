@@ -50,6 +50,11 @@ class Region:
             raise ValueError("a region of several tensors has no single view; use .parts")
         return self.parts[0]
 
+    def settle(self) -> None:
+        """Waits for the work on the caller's stream. Transports have their own streams, and do not."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
     def addresses(self, offsets: np.ndarray) -> np.ndarray:
         return locate(offsets, self.part_addresses, self.extent.part_bytes)
 
@@ -87,8 +92,6 @@ def allocate_region(nbytes: int, device: torch.device) -> Region:
                 nbytes / 2**20,
                 error.strerror,
             )
-    zeros = torch.zeros(nbytes, dtype=torch.uint8, device=device)
-    if device.type == "cuda":
-        # Transports write on streams of their own, which would not wait for the zeroing.
-        torch.cuda.current_stream(device).synchronize()
-    return Region([zeros])
+    region = Region([torch.zeros(nbytes, dtype=torch.uint8, device=device)])
+    region.settle()
+    return region

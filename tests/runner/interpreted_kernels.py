@@ -3,6 +3,7 @@
 import pytest
 
 from node_runtime.devices.cpu.device import CpuDevice
+from node_runtime.devices.cuda import shapes, step_inputs
 from node_runtime.devices.cuda.forward import TritonForwardPass
 from node_runtime.devices.cuda.kernels import TritonKernels
 from tests.runner.triton_cases import TritonCases
@@ -27,5 +28,8 @@ class InterpretedDevice(CpuDevice):
 
 class TestInterpreted(TritonCases):
     @pytest.fixture
-    def open_triton(self):
+    def open_triton(self, monkeypatch):
+        # An idle program costs the interpreter milliseconds, so have fewer of them.
+        monkeypatch.setattr(step_inputs, "EXTRA_PARTS", 3)
+        monkeypatch.setattr(shapes, "_GRAPHED_PREFILL_ROWS", 2)
         return InterpretedDevice

@@ -52,13 +52,18 @@ class TritonCases:
         "name", ["groups of 3 and heads of 24", "groups of 7", "groups of 1", "qwen3 with layer types"]
     )
     def test_mixed_batches_match_the_cpu(self, open_triton, name):
-        self.compare_logits(open_triton, variant(name), lengths=(1, 17, 41), chunk=23)
+        self.compare_logits(open_triton, variant(name), lengths=(1, 15, 33), chunk=17)
 
     @pytest.mark.parametrize(
         ("name", "block_size"), [("groups of 7", 128), ("qwen2 with some sliding layers", 32)]
     )
     def test_a_long_context_is_split_and_joined(self, open_triton, name, block_size):
         self.compare_logits(open_triton, variant(name), lengths=(2, 135), chunk=100, block_size=block_size)
+
+    def test_a_single_token_matches_the_cpu(self, open_triton):
+        self.compare_logits(
+            open_triton, variant("llama with biases and tied embeddings"), lengths=(2,), chunk=1
+        )
 
     def test_float16_is_close_to_the_cpu(self, open_triton):
         self.compare_logits(

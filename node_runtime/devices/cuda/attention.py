@@ -20,13 +20,15 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
 
-    def options(self) -> dict[str, int]:
+    def options(self) -> dict[str, int | None]:
         return {
             "QUERY_TILE": self.queries,
             "KEY_TILE": self.keys,
             "num_warps": self.warps,
             "num_stages": self.stages,
+            "maxnreg": self.registers,
         }
 
 
@@ -35,7 +37,8 @@ def choose_tilings(group: int, vector_bytes: int, exact: bool) -> tuple[Tiling, 
     least = max(_SMALLEST_TILE, triton.next_power_of_2(group))
     if exact or vector_bytes > 256:
         return Tiling(least, 32, 4, 1), Tiling(max(least, 32), 32, 4, 1)
-    return Tiling(least, 64, 4, 3), Tiling(max(least, 128), 64, 8, 3)
+    # With so few registers two prefill programs share a multiprocessor, and hide each other's waits.
+    return Tiling(least, 64, 4, 2), Tiling(max(least, 128), 64, 8, 3, registers=128)
 
 
 class PagedAttention:

@@ -21,6 +21,8 @@ from node_runtime.settings import EngineSettings
 # Graphs hold the pool's address, so their memory cannot be measured before the pool is sized.
 _GRAPH_BYTES_A_LAYER = 8 << 20
 _LATE_KERNEL_BYTES = 128 << 20
+# torch takes memory from the driver in segments, the last of which are partly empty.
+_SEGMENT_SLACK_BYTES = 64 << 20
 
 
 class CudaDevice(Device):
@@ -90,7 +92,8 @@ class CudaDevice(Device):
             self._driver_allowance += config.layers * _GRAPH_BYTES_A_LAYER
             features = 4 * len(decoder.shard.intermediate) + 12 * config.hidden_size
             graph_activations = MOST_GRAPHED_TOKENS * features * decoder.embeddings.itemsize
-        return self._memory.room() - self._memory.working_bytes - graph_activations - self._driver_allowance
+        later = self._memory.working_bytes + graph_activations + self._driver_allowance
+        return self._memory.room() - later - _SEGMENT_SLACK_BYTES
 
     def default_pool_bytes(self, room: int, context_bytes: int, max_num_seqs: int) -> int:
         return room

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+
 from torch import Tensor
-from torch.nn import functional
 
 from node_runtime.devices.cuda import layer_kernels
 from node_runtime.devices.cuda.drawing import draw_tokens
+from node_runtime.devices.cuda.linear import linear
 from node_runtime.devices.seam import Device
 from node_runtime.models.decoder import Linear
 from node_runtime.sampling.draws import Draws, SlotScores
@@ -20,7 +22,7 @@ class TritonKernels:
         self._device = device
 
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return lambda states: functional.linear(states, weight, bias)
+        return functools.partial(linear, weight, bias)
 
     def draw(self, logits: Tensor, draws: Draws, state: SlotScores, tokens: Tensor) -> Tensor:
         return draw_tokens(self._device, logits, draws, state, tokens)

@@ -113,7 +113,8 @@ def _divide_contexts(batch: Batch, parts: np.ndarray, split_rows: np.ndarray) ->
 def _tile_prefills(batch: Batch, tiles: np.ndarray, tile_tokens: int) -> None:
     prefilling = np.arange(batch.decode_rows, len(batch.slots))
     rows, tile = _spread(prefilling, -(-batch.counts[prefilling] // tile_tokens))
-    order = np.argsort(-(batch.starts[rows] + tile * tile_tokens))
+    # A row's tiles stay together, to share its KV in the cache, and the longest work starts first.
+    order = np.lexsort((-tile, rows, -batch.ends[rows]))
     rows, offsets = rows[order], tile[order] * tile_tokens
     counts = np.minimum(batch.counts[rows] - offsets, tile_tokens)
     _write_entries(

@@ -1,9 +1,8 @@
-"""Masks for structured output, from llguidance, which is imported when the first grammar arrives."""
+"""Masks for structured output, from llguidance. A node that cannot make them still serves all else."""
 
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,36 +21,32 @@ class GrammarCompiler:
     """Any thread may use it. One that finds its grammar cached never waits for one that compiles."""
 
     def __init__(self, folder: Path, end_token_ids: Sequence[int]) -> None:
-        self._path = folder / "tokenizer.json"
-        self._end_token = end_token_ids[0] if end_token_ids else None
-        self._loading = threading.Lock()
-        self._tokenizer: LLTokenizer | None = None
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._tokenizer: LLTokenizer | None = None
+        # llguidance holds the GIL while it indexes a vocabulary, for up to a second. Left to the first
+        # request with a grammar, that would stop every stream on the node.
+        try:
+            import llguidance
+
+            vocabulary = (folder / "tokenizer.json").read_text("utf-8-sig")
+            self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=next(iter(end_token_ids), None))
+        except (ImportError, OSError, ValueError) as error:
+            self._unavailable = f"structured output needs llguidance and the model's tokenizer.json: {error}"
 
     def matcher(self, grammar: str) -> LLMatcher:
         """A new matcher at the grammar's start."""
         return self._compiled(grammar).deep_copy()
 
     def tokenizer(self) -> LLTokenizer:
-        from llguidance import LLTokenizer
-
-        with self._loading:
-            if self._tokenizer is None:
-                try:
-                    self._tokenizer = LLTokenizer(
-                        self._path.read_text("utf-8-sig"), eos_token=self._end_token
-                    )
-                except (OSError, ValueError) as error:
-                    message = (
-                        f"structured output needs the model's tokenizer.json, which failed to load: {error}"
-                    )
-                    raise RelayError(Reason.BAD_REQUEST, message, "grammar") from None
-            return self._tokenizer
+        if self._tokenizer is None:
+            raise RelayError(Reason.BAD_REQUEST, self._unavailable, "grammar")
+        return self._tokenizer
 
     def _compile(self, grammar: str) -> LLMatcher:
+        tokenizer = self.tokenizer()
         from llguidance import LLMatcher
 
-        matcher = LLMatcher(self.tokenizer(), grammar, log_level=0)
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
         # Some faults show only in the first mask, which is also the slowest to compute.
         matcher.compute_bitmask()
         if matcher.is_error():

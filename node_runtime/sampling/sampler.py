@@ -120,7 +120,7 @@ class Sampler:
         marked = np.flatnonzero(marks != 0)
         self._fill_row(self._state.marks[load.slot], marked, marks[marked])
 
-        bias = dict(load.sampling.logit_bias)
+        bias = {token: value for token, value in load.sampling.logit_bias if token < self._vocab_size}
         values = np.minimum(np.array(list(bias.values()), np.float32), _EXTREME)
         self._fill_row(self._state.bias[load.slot], np.array(list(bias), np.int64), values)
 

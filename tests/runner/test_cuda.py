@@ -163,6 +163,18 @@ def test_the_pool_fills_a_budget_and_stays_within_it():
     assert use.held <= budget
 
 
+def test_blocks_beyond_two_billion_elements_are_addressed():
+    folder, blocks, prompt = tiny_model(num_hidden_layers=1), 2_200_000, random_prompt(40)
+    runner = cuda_runner(folder, kv_blocks=blocks)
+    draw = {"slots": [0], "draw_rows": [0], "draw_slots": [0]}
+    load, high = SlotLoad(0, prompt, 40, SamplingSpec(), 0), [blocks - 1, blocks - 2, blocks - 3]
+    first = runner.launch(StepPlan([load], [BlockWrite(0, 0, high)], starts=[0], counts=[40], **draw))
+    # Reading the copy shows that the kernels wrote where torch reads.
+    moved = StepPlan([], [BlockWrite(0, 1, [3])], [(high[1], 3)], starts=[40], counts=[1], **draw)
+    second = runner.launch(moved)
+    assert first.result().tokens + second.result().tokens == greedy_tokens(folder, prompt, 2)
+
+
 def test_a_pool_that_does_not_fit_is_refused():
     with pytest.raises(StartupError, match=r"--kv-blocks 100000000 takes .* memory is left for \d+ blocks"):
         cuda_runner(tiny_model(), kv_blocks=100_000_000)

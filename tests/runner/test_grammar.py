@@ -94,7 +94,21 @@ def test_an_invalid_grammar_is_a_bad_request(runner, grammar):
     assert caught.value.reason is Reason.BAD_REQUEST
 
 
-def test_a_grammar_without_a_vocabulary_names_the_file(tmp_path):
+@pytest.mark.parametrize("vocabulary", [None, "", "{}", '{"decoder": {"type": "WordPiece"}}'])
+def test_without_a_usable_vocabulary_only_grammars_are_refused(tmp_path, vocabulary):
     folder = shutil.copytree(tiny_model(), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    if vocabulary is not None:
+        (folder / "tokenizer.json").write_text(vocabulary)
+    runner = ModelRunner(folder, SETTINGS)
     with pytest.raises(RelayError, match=r"tokenizer\.json"):
-        ModelRunner(folder, SETTINGS).prepare_grammar('start: "a"')
+        runner.prepare_grammar('start: "a"')
+
+
+@pytest.mark.parametrize(
+    "changes", [{"vocab_size": 1000}, {"eos_token_id": None}, {"eos_token_id": [1, 2]}], ids=str
+)
+def test_a_config_and_a_tokenizer_that_disagree_still_follow_a_grammar(changes):
+    answers = generate(
+        ModelRunner(tiny_model(**changes), SETTINGS), [Answer(PROMPT, 5, following("[0-9]{3}"))]
+    )
+    assert re.fullmatch("[0-9]{3}", text_before_stop(answers[0].tokens))

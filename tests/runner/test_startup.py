@@ -164,6 +164,6 @@ def test_a_cpu_runner_imports_neither_triton_nor_transformers():
         "from node_runtime.runner import ModelRunner\n"
         "from node_runtime.settings import EngineSettings\n"
         "ModelRunner(pathlib.Path(sys.argv[1]), EngineSettings(threads=1, kv_blocks=1))\n"
-        "print(*{'triton', 'transformers', 'llguidance'} & set(sys.modules), end='')"
+        "print(*{'triton', 'transformers'} & set(sys.modules), end='')"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tiny_model()], text=True) == ""

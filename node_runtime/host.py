@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from kvrelay_proto import PROTOCOL_VERSION, RELEASE
 from kvrelay_proto.epochs import new_epoch
@@ -18,24 +18,31 @@ from kvrelay_proto.model_files import config_fingerprint, tokenizer_fingerprint
 from kvrelay_proto.rpc import RpcServer
 from kvrelay_proto.v1 import common_pb2, node_pb2
 from node_runtime.common_calls import CommonCalls
-from node_runtime.engine import Engine
+from node_runtime.engine import Engine, Runner
 from node_runtime.handoff.lender import Lender
 from node_runtime.handoff.links import Links, LocalPool
 from node_runtime.joining import stay_joined
 from node_runtime.node import Node, RoleKit
-from node_runtime.runner import ModelRunner
-from node_runtime.settings import EngineSettings, HostSettings
-from node_runtime.transports import Exporter
+from node_runtime.settings import HostSettings
+from node_runtime.transports import Exporter, Region
 
 _TICK_SECONDS = 0.25
 # However short the lease, a peer gets this long to answer before it is taken for silent.
 _MIN_SILENCE_SECONDS = 2.0
 
 
+class PooledRunner(Runner, Protocol):
+    """A runner, with what other nodes need to read its pool."""
+
+    region: Region
+    array_blocks: int
+    device_name: str
+
+
 @dataclass(frozen=True, slots=True)
 class HostedNode:
     node: Node
-    runner: ModelRunner
+    runner: PooledRunner
     _duties: list[asyncio.Task[None]]
 
     async def until_failed(self) -> None:
@@ -48,10 +55,9 @@ class HostedNode:
 @contextlib.asynccontextmanager
 async def host_node(
     folder: Path,
-    engine_settings: EngineSettings,
+    load_runner: Callable[[], PooledRunner],
     settings: HostSettings,
     kits: Sequence[RoleKit],
-    progress: Callable[[str], None],
 ) -> AsyncIterator[HostedNode]:
     """Serves every kit's calls, and schedules by the policy of the one that `settings` names."""
     role = common_pb2.Role.Value(f"ROLE_{settings.role.upper()}")
@@ -59,9 +65,7 @@ async def host_node(
         server = RpcServer(settings.host, settings.port, "--port")  # before the slow part, in case it fails
         device_thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-device")
         stack.callback(device_thread.shutdown, wait=False, cancel_futures=True)
-        runner = await asyncio.get_running_loop().run_in_executor(
-            device_thread, ModelRunner, folder, engine_settings, progress
-        )
+        runner = await asyncio.get_running_loop().run_in_executor(device_thread, load_runner)
         exporter = Exporter(runner.region, settings.host, settings.kv_transport)
         stack.callback(exporter.close)
 

@@ -1,5 +1,6 @@
 """Clusters that the whole run shares. Leave each as you found it: no node killed, no prefix pinned."""
 
+import contextlib
 import os
 
 import pytest
@@ -34,3 +35,12 @@ def tiny_unsplit_cluster():
     """The same model on one decode node that computes its own prompts."""
     with Cluster(tiny_model(), prompt_nodes=0, split="never", kv_blocks=1024) as cluster:
         yield cluster
+
+
+@pytest.fixture
+async def lab():
+    """Makes nodes and a coordinator inside the test's process, and stops them afterwards."""
+    from tests.support.in_process import Lab
+
+    async with contextlib.AsyncExitStack() as stack:
+        yield Lab(stack)

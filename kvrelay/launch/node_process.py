@@ -19,10 +19,13 @@ async def run_node(
     from decode_node.calls import DECODE_KIT
     from kvrelay_proto.rpc import join_address
     from node_runtime.host import host_node
+    from node_runtime.runner import ModelRunner
     from prompt_node.calls import PROMPT_KIT
 
-    kits = PROMPT_KIT, DECODE_KIT
-    async with host_node(folder, engine, host, kits, lambda phrase: report(progress=phrase)) as hosted:
+    def load() -> ModelRunner:
+        return ModelRunner(folder, engine, lambda phrase: report(progress=phrase))
+
+    async with host_node(folder, load, host, (PROMPT_KIT, DECODE_KIT)) as hosted:
         settle_in()
         info = hosted.node.info
         report(address=join_address(info.host, info.port), epoch=info.epoch)

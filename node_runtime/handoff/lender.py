@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.engine import Engine
+from node_runtime.handoff.pull import lease_ended
 from node_runtime.ownership import Request
 from node_runtime.scheduling.lease import Lease
 
@@ -33,12 +34,18 @@ class Lender:
         try:
             await reading.offer(send)
             self._engine.kv_bytes_sent += reading.confirmed_bytes or 0
+            self._close(request, lease)
+            confirmed = reading.confirmed_bytes is not None
+            await send(node_pb2.LenderMessage(confirmed=confirmed, ended=not confirmed))
+            await listener
         finally:
             listener.cancel()
-            lease.end()
-            self._engine.settle(request)
-            self._engine.steps.wake()
-        await send(node_pb2.LenderMessage(confirmed=True))
+            self._close(request, lease)
+
+    def _close(self, request: Request, lease: Lease) -> None:
+        lease.end()
+        self._engine.settle(request)
+        self._engine.steps.wake()
 
     def _claim(self, claim: node_pb2.Claim) -> tuple[Request, Lease]:
         request_id = claim.ticket.request_id
@@ -56,7 +63,7 @@ class Lender:
                 "Give RunPrompt and ReserveKv the same tokens and cache_salt.",
             )
         if not request.lease.claim(claim.first_block):
-            raise _lease_ended(request_id)
+            raise lease_ended(request_id)
         return request, request.lease
 
 
@@ -71,12 +78,10 @@ class _Reading:
         self._owes_answer = True
 
     async def offer(self, send: SendOffer) -> None:
-        """Returns once the read is confirmed."""
+        """Returns once the lease has ended, by a confirmation or otherwise."""
         lease, offered, told_complete = self._lease, self._first_block, False
-        while self.confirmed_bytes is None:
+        while not lease.ended:
             self._request.changed.clear()
-            if lease.ended:
-                raise _lease_ended(self._request.id)
             blocks = lease.blocks[offered:]
             if blocks or lease.complete != told_complete or self._owes_answer:
                 offered, told_complete, self._owes_answer = offered + len(blocks), lease.complete, False
@@ -100,11 +105,3 @@ class _Reading:
         finally:
             self._lease.end()
             self._request.changed.set()
-
-
-def _lease_ended(request_id: int) -> RelayError:
-    return RelayError(
-        Reason.LEASE_ENDED,
-        f"the lease on request {request_id} ended before the read was confirmed. "
-        "Run the prompt again, and raise --lease-seconds if this recurs.",
-    )

@@ -103,8 +103,8 @@ class Pull:
             raise
         if self._staging.state is not State.RESERVED:
             raise asyncio.CancelledError  # before Python 3.12, wait_for can swallow the real one
-        if message is grpc.aio.EOF:  # type: ignore[attr-defined]
-            raise RelayError(Reason.LEASE_ENDED, "the source ended the read without confirming it.")
+        if message is grpc.aio.EOF or message.ended:  # type: ignore[attr-defined]
+            raise lease_ended(self._staging.request.id)
         return message
 
     def _renew_every(self, seconds: float) -> None:
@@ -120,3 +120,11 @@ class Pull:
             yield message
             if message.HasField("confirm"):
                 return
+
+
+def lease_ended(request_id: int) -> RelayError:
+    return RelayError(
+        Reason.LEASE_ENDED,
+        f"the lease on request {request_id} ended before the read was confirmed. "
+        "Run the prompt again, and raise --lease-seconds if this recurs.",
+    )

@@ -492,13 +492,15 @@ class Claim(_message.Message):
     def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., first_block: _Optional[int] = ..., prompt_digest: _Optional[bytes] = ...) -> None: ...
 
 class LenderMessage(_message.Message):
-    __slots__ = ("blocks", "complete", "confirmed", "lease_seconds")
+    __slots__ = ("blocks", "complete", "confirmed", "lease_seconds", "ended")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
     CONFIRMED_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedScalarFieldContainer[int]
     complete: bool
     confirmed: bool
     lease_seconds: float
-    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., complete: bool = ..., confirmed: bool = ..., lease_seconds: _Optional[float] = ...) -> None: ...
+    ended: bool
+    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., complete: bool = ..., confirmed: bool = ..., lease_seconds: _Optional[float] = ..., ended: bool = ...) -> None: ...

@@ -705,7 +705,7 @@ class KvExportServicer(object):
         NOT_FOUND: there is no lease for the ticket, or another reader has it.
         INVALID_ARGUMENT: the prompt's digest differs.
         FAILED_PRECONDITION: the node has restarted.
-        ABORTED: the lease ended.
+        ABORTED: the lease had run out before the claim.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

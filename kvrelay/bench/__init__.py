@@ -1,0 +1,1 @@
+"""Measurements, each taken from a client of real processes."""

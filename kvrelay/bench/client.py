@@ -1,0 +1,94 @@
+"""A gRPC client that sends distinct prompts for answers of fixed length, and times each token."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import dataclass, field
+
+from kvrelay.bench.figures import BenchError
+from kvrelay_proto.errors import RelayError
+from kvrelay_proto.rpc import open_channel, relay_errors
+from kvrelay_proto.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
+
+_SETTLE_SECONDS = 5.0
+
+
+@dataclass(slots=True)
+class Timing:
+    sent_at: float
+    arrivals: list[float] = field(default_factory=list)  # one a token
+    route: inference_pb2.Route = field(default_factory=inference_pb2.Route)
+    error: RelayError | None = None
+
+
+class BenchClient:
+    def __init__(
+        self, inference: inference_pb2_grpc.InferenceStub, admin: admin_pb2_grpc.AdminStub, vocab_size: int
+    ) -> None:
+        self.on_answer: Callable[[], object] = lambda: None
+        self._inference = inference
+        self._admin = admin
+        self._vocab_size = vocab_size
+        self._random = random.Random(0)
+
+    def prompt(self, tokens: int) -> list[int]:
+        return self._random.choices(range(self._vocab_size), k=tokens)
+
+    def request(self, prompt_tokens: int, output_tokens: int) -> inference_pb2.GenerateRequest:
+        sampling = inference_pb2.Sampling(max_tokens=output_tokens, temperature=0, ignore_eos=True)
+        return inference_pb2.GenerateRequest(prompt_token_ids=self.prompt(prompt_tokens), sampling=sampling)
+
+    async def time(self, request: inference_pb2.GenerateRequest) -> Timing:
+        """A failed request is recorded. One that was cached or cut short spoils the run."""
+        timing = Timing(time.perf_counter())
+        try:
+            with relay_errors():
+                async for reply in self._inference.Generate(request):
+                    timing.arrivals += [time.perf_counter()] * len(reply.token_ids)
+        except RelayError as error:
+            timing.error = error
+        else:
+            timing.route = reply.route
+            if reply.usage.cached_tokens or len(timing.arrivals) != request.sampling.max_tokens:
+                raise BenchError(
+                    f"a request had {reply.usage.cached_tokens} cached tokens, and got "
+                    f"{len(timing.arrivals)} tokens of {request.sampling.max_tokens}."
+                )
+        self.on_answer()
+        return timing
+
+    async def time_all(self, requests: Iterable[inference_pb2.GenerateRequest], at_once: int) -> list[Timing]:
+        """Keeps `at_once` requests going. Any failure spoils the run."""
+        waiting, timings = iter(list(requests)), []
+
+        async def work() -> None:
+            for request in waiting:
+                timings.append(await self.time(request))
+                if error := timings[-1].error:
+                    raise BenchError(f"a request failed: {error}")
+
+        await asyncio.gather(*(work() for _ in range(at_once)))
+        return timings
+
+    async def nodes(self) -> list[admin_pb2.NodeStatus]:
+        """The nodes, once their blocks have been given back or it is clear that they will not be."""
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while True:
+            with relay_errors():
+                nodes = list((await self._admin.GetStatus(admin_pb2.GetStatusRequest())).nodes)
+            if not any(node.blocks.in_use for node in nodes) or time.monotonic() > deadline:
+                return nodes
+            await asyncio.sleep(0.05)
+
+
+@contextlib.asynccontextmanager
+async def connect(grpc_address: str) -> AsyncIterator[BenchClient]:
+    async with open_channel(grpc_address) as channel:
+        inference = inference_pb2_grpc.InferenceStub(channel)
+        with relay_errors():
+            model = await inference.GetModel(inference_pb2.GetModelRequest())
+        yield BenchClient(inference, admin_pb2_grpc.AdminStub(channel), model.vocab_size)

@@ -1,0 +1,163 @@
+"""Decoding, prefill, hand-off and memory, each measured while its node has the device to itself."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import psutil
+
+from kvrelay.bench.client import BenchClient
+from kvrelay.bench.figures import BenchError, Figure
+from kvrelay.node_driver import attach_to
+from kvrelay_proto.rpc import join_address
+from kvrelay_proto.v1 import node_pb2
+
+# Sequences, the context of each, and its new tokens.
+Step = tuple[int, int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    single_in: int
+    single_out: int
+    batch: int
+    context: int
+    prompt: int
+    prompts_a_step: int
+    prefill_steps: int
+    handoff: int
+    soak_requests: int
+    soak_prompt: int
+    repeats: int
+
+    @property
+    def single_step(self) -> Step:
+        return 1, self.single_in + self.single_out // 2, 1
+
+    @property
+    def batch_step(self) -> Step:
+        return self.batch, self.context, 1
+
+    @property
+    def prefill_step(self) -> Step:
+        return self.prompts_a_step, self.prompt, self.prompt
+
+
+GPU_SIZES = Sizes(128, 256, 128, 1152, 1024, 8, 24, 4096, 2000, 256, repeats=3)
+CPU_SIZES = Sizes(32, 64, 8, 144, 256, 2, 4, 1024, 100, 32, repeats=2)
+
+
+async def decode_alone(client: BenchClient, sizes: Sizes, floor_seconds: float | None) -> Figure:
+    requests = [client.request(sizes.single_in, sizes.single_out) for _ in range(1 + sizes.repeats)]
+    timings = (await client.time_all(requests, at_once=1))[1:]
+    rates = [(sizes.single_out - 1) / (each.arrivals[-1] - each.arrivals[0]) for each in timings]
+    first_token = statistics.median(each.arrivals[0] - each.sent_at for each in timings)
+    return Figure(
+        "decode_alone",
+        f"Decode, batch 1, {sizes.single_in} in, {sizes.single_out} out",
+        statistics.median(rates),
+        "tokens/s",
+        floor_seconds and 1 / floor_seconds,
+        {"runs": rates, "first_token_ms": first_token * 1000},
+    )
+
+
+async def decode_batch(client: BenchClient, sizes: Sizes, floor_seconds: float | None) -> Figure:
+    """Times the stretch in which every stream is decoding and their mean context passes the given one."""
+    batch, context = sizes.batch, sizes.context
+    prompt, output, reach = context * 5 // 9, context * 2 // 3, context // 18
+    first, last = (batch * (context - prompt + offset) for offset in (-reach, reach))
+    timings = await client.time_all([client.request(prompt, output) for _ in range(batch)], at_once=batch)
+    arrivals = sorted(arrival for timing in timings for arrival in timing.arrivals)
+    began, ended = arrivals[first], arrivals[last]
+    if not all(timing.arrivals[0] < began and timing.arrivals[-1] > ended for timing in timings):
+        raise BenchError(f"{batch} streams did not decode together. Raise --max-num-seqs or --kv-blocks.")
+    return Figure(
+        "decode_batch",
+        f"Decode, {batch} x {context:,} context",
+        (last - first) / (ended - began),
+        "tokens/s",
+        floor_seconds and batch / floor_seconds,
+    )
+
+
+async def prefill(client: BenchClient, sizes: Sizes, floor_seconds: float | None) -> Figure:
+    """From the first prompt sent to the last one's token, with enough waiting to fill every step."""
+    at_once, prompts = 4 * sizes.prompts_a_step, sizes.prefill_steps * sizes.prompts_a_step
+    await client.time_all([client.request(sizes.prompt, 1) for _ in range(sizes.prompts_a_step)], at_once)
+    timings = await client.time_all([client.request(sizes.prompt, 1) for _ in range(prompts)], at_once)
+    if not all(timing.route.prompt_node for timing in timings):
+        raise BenchError("a prompt did not run on the prompt node.")
+    seconds = max(timing.arrivals[0] for timing in timings) - min(timing.sent_at for timing in timings)
+    return Figure(
+        "prefill",
+        f"Prefill, {sizes.prompt:,}-token prompts",
+        prompts * sizes.prompt / seconds,
+        "tokens/s",
+        floor_seconds and sizes.prompts_a_step * sizes.prompt / floor_seconds,
+    )
+
+
+async def handoff(client: BenchClient, sizes: Sizes) -> Figure:
+    """PullKv and MergeKv of a prompt that has been computed, so that no part of the copy is hidden."""
+    addresses = {node.role: join_address(node.host, node.port) for node in await client.nodes()}
+    times = []
+    async with attach_to(addresses["prompt"]) as source, attach_to(addresses["decode"]) as reader:
+        await reader.link(source)
+        for number in range(1 + 3 * sizes.repeats):
+            prompt = node_pb2.Prompt(token_ids=client.prompt(sizes.handoff))
+            ticket, lent = reader.ticket(number), source.ticket(number)
+            reserved = await reader.call("ReserveKv", ticket=ticket, prompt=prompt)
+            await source.call("RunPrompt", ticket=lent, prompt=prompt, sampling={"max_tokens": 2}, lend=True)
+            await source.next_token(number)
+            began = time.perf_counter()
+            pulled = await reader.call("PullKv", ticket=ticket, source=lent)
+            await reader.call("MergeKv", ticket=ticket)
+            times.append((time.perf_counter() - began) * 1000)
+            await reader.call("CompleteRequest", ticket=ticket)
+            if reserved.cached_tokens:
+                raise BenchError("the decode node had some of the prompt cached.")
+            client.on_answer()
+    return Figure(
+        "handoff",
+        f"Pull and merge of {sizes.handoff:,} tokens by {pulled.transport}",
+        statistics.median(times[1:]),
+        "ms",
+        details={"runs": times[1:], "kv_bytes": pulled.kv_bytes, "copy_and_confirm_ms": pulled.transfer_ms},
+    )
+
+
+async def kv_share(client: BenchClient) -> Figure:
+    (node,) = await client.nodes()
+    memory = node.memory
+    return Figure(
+        "kv_share",
+        "KV pool, of the memory that the weights leave",
+        100 * memory.kv_pool / (memory.total - memory.weights),
+        "%",
+        details={"total": memory.total, "weights": memory.weights, "kv_pool": memory.kv_pool},
+    )
+
+
+async def memory_growth(client: BenchClient, sizes: Sizes, coordinator_pid: int) -> Figure:
+    """Over split requests of mixed lengths, after half as many again have warmed the caches."""
+
+    async def held_after(count: int) -> dict[str, int]:
+        lengths = ((sizes.soak_prompt // 4 * (1 + number % 7), 2 + number % 11) for number in range(count))
+        await client.time_all([client.request(*each) for each in lengths], at_once=sizes.batch)
+        nodes = await client.nodes()
+        pids = {"coordinator": coordinator_pid, **{node.id: node.pid for node in nodes}}
+        held = {f"{name} host": psutil.Process(pid).memory_info().rss for name, pid in pids.items()}
+        return held | {f"{node.id} device": node.memory.held for node in nodes}
+
+    before, after = await held_after(sizes.soak_requests // 2), await held_after(sizes.soak_requests)
+    growth = {name: (after[name] - before[name]) / 2**20 for name in before}
+    return Figure(
+        "memory_growth",
+        f"Most that a node's device memory grew over {sizes.soak_requests:,} requests",
+        max(mebibytes for name, mebibytes in growth.items() if name.endswith("device")),
+        "MiB",
+        details={"growth_mib": growth},
+    )

@@ -1,0 +1,51 @@
+"""What a benchmark finds, and the file that it is saved in."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import platform
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any
+
+from kvrelay_proto import RELEASE
+from node_runtime.host_limits import usable_cores
+
+RESULTS_FORMAT = "kvrelay-bench"
+RESULTS_VERSION = 1
+
+
+class BenchError(Exception):
+    """A run did not measure what it set out to, so it gives no figure."""
+
+
+@dataclass(slots=True)
+class Figure:
+    name: str
+    description: str
+    value: float
+    unit: str
+    # The value that the hardware alone would allow, in the same unit.
+    floor: float | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def of_floor(self) -> float | None:
+        return self.value / self.floor if self.floor else None
+
+
+def results(figures: list[Figure], settings: dict[str, Any], device: str) -> dict[str, Any]:
+    return {
+        "format": RESULTS_FORMAT,
+        "version": RESULTS_VERSION,
+        "taken_at": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        "machine": {"device": device, "cores": usable_cores(), "architecture": platform.machine()},
+        "software": {
+            "kvrelay": RELEASE,
+            "torch": metadata.version("torch"),
+            "python": platform.python_version(),
+        },
+        "settings": settings,
+        "figures": [{**dataclasses.asdict(figure), "of_floor": figure.of_floor} for figure in figures],
+    }

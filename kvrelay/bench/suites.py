@@ -1,0 +1,83 @@
+"""Starts the clusters that the chosen suites need, and runs the suites on them."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+from collections.abc import AsyncIterator, Callable, Collection
+from dataclasses import dataclass
+
+from kvrelay.bench import engine
+from kvrelay.bench.client import BenchClient, connect
+from kvrelay.bench.figures import BenchError, Figure
+from kvrelay.bench.replay import replay
+from kvrelay.launch.child import Child
+from kvrelay.launch.embedded import EmbeddedCluster
+from kvrelay.launch.placement import usable_gpus
+from kvrelay.settings import ClusterSettings, read_settings
+from kvrelay.traces import TraceRequest
+from kvrelay_proto.model_files import resolve_model
+
+
+@dataclass(slots=True)
+class Run:
+    settings: ClusterSettings
+    suites: Collection[str]
+    trace: list[TraceRequest]
+    speed: float
+    announce: Callable[[str], object]
+    on_answer: Callable[[], object]
+    device: str = platform.processor() or platform.machine()
+
+    async def figures(self) -> AsyncIterator[Figure]:
+        suites, on_gpu = self.suites, usable_gpus(self.settings) > 0
+        sizes = engine.GPU_SIZES if on_gpu else engine.CPU_SIZES
+        floors = self._floors(sizes) if on_gpu and {"decode", "prefill"} & set(suites) else {}
+        if {"decode", "memory"} & set(suites):
+            async with self._cluster(prompt_nodes=0, split="never") as (client, _):
+                if "decode" in suites:
+                    self.announce("decoding")
+                    yield await engine.decode_alone(client, sizes, floors.get(sizes.single_step))
+                    yield await engine.decode_batch(client, sizes, floors.get(sizes.batch_step))
+                if "memory" in suites:
+                    yield await engine.kv_share(client)
+        # Prefills of one token leave the decode node idle, so the prompt node has the device.
+        if {"prefill", "handoff", "trace", "memory"} & set(suites):
+            async with self._cluster(prompt_nodes=1, split="always") as (client, pid):
+                if "prefill" in suites:
+                    self.announce("prefilling")
+                    yield await engine.prefill(client, sizes, floors.get(sizes.prefill_step))
+                if "handoff" in suites:
+                    self.announce("handing over")
+                    yield await engine.handoff(client, sizes)
+                if "trace" in suites:
+                    self.announce("replaying the trace")
+                    yield await replay(client, self.trace, self.speed)
+                if "memory" in suites:
+                    self.announce("watching memory")
+                    yield await engine.memory_growth(client, sizes, pid)
+
+    @contextlib.asynccontextmanager
+    async def _cluster(self, prompt_nodes: int, split: str) -> AsyncIterator[tuple[BenchClient, int]]:
+        given = self.settings.model_dump(exclude_unset=True)
+        settings = read_settings(**given, prompt_nodes=prompt_nodes, decode_nodes=1, split=split)
+        with EmbeddedCluster(settings, lambda who, what: self.announce(f"{who}: {what}")) as cluster:
+            async with connect(cluster.grpc_address) as client:
+                client.on_answer = self.on_answer
+                yield client, cluster.pid
+
+    def _floors(self, sizes: engine.Sizes) -> dict[engine.Step, float]:
+        self.announce("measuring the floor")
+        settings, steps = self.settings, [sizes.single_step, sizes.batch_step, sizes.prefill_step]
+        folder = resolve_model(
+            settings.model, revision=settings.revision, load_format=settings.load_format, weights=False
+        )
+        child = Child("kvrelay.bench.floor", {"folder": str(folder), "dtype": settings.dtype, "steps": steps})
+        try:
+            report = next(child.reports())
+        finally:
+            child.stop()
+        if "exited" in report:
+            raise BenchError(f"the floor could not be measured: {report['exited']}")
+        self.device = report["device"]
+        return dict(zip(steps, report["seconds"], strict=True))

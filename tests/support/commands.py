@@ -1,0 +1,51 @@
+"""Runs the `kvrelay` command as a user does."""
+
+import os
+import re
+import subprocess
+import sys
+
+import psutil
+
+from tests.support.clusters import ClusterHandle
+
+COMMAND = [sys.executable, "-m", "kvrelay"]
+
+
+def kvrelay(*arguments, **variables):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=200)
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Background:
+    """A long-running command in a process group of its own, as at a terminal."""
+
+    def __init__(self, *arguments):
+        command = [*COMMAND, *map(str, arguments)]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+        self.log = ""
+
+    def read_until(self, pattern):
+        while not (found := re.search(pattern, self.log)):
+            line = self.process.stderr.readline()
+            assert line, f"it ended without printing {pattern!r}:\n{self.log}"
+            self.log += line
+        return found
+
+    def cluster(self):
+        return ClusterHandle(*self.read_until(r"at (http://\S+), and over gRPC at (\S+)\.\n").groups())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+        self.process.stderr.close()

@@ -1,0 +1,152 @@
+"""Real nodes and coordinators on the test's own event loop, where a test can stall or damage them.
+
+They speak real gRPC and use the real transports, and start in a fraction of a second.
+"""
+
+import asyncio
+import contextlib
+import random
+import threading
+
+import pytest
+
+from coordinator.server import Coordinator
+from coordinator.settings import CoordinatorSettings
+from decode_node.calls import DECODE_KIT
+from kvrelay.node_driver import attach_to
+from kvrelay_proto.errors import RelayError
+from kvrelay_proto.rpc import join_address, open_channel, relay_errors
+from kvrelay_proto.v1 import admin_pb2_grpc, inference_pb2_grpc
+from node_runtime.host import host_node
+from node_runtime.runner import ModelRunner
+from node_runtime.settings import EngineSettings, HostSettings
+from prompt_node.calls import PROMPT_KIT
+from tests.support.clusters import greedy_request
+from tests.support.tiny_models import VOCAB_SIZE, tiny_model
+
+
+def random_prompt(length, seed, vocab=VOCAB_SIZE):
+    return random.Random(f"{length} {seed}").choices(range(3, vocab), k=length)
+
+
+async def until(condition, what):
+    """The limit only ends a hang; it times nothing."""
+    for _ in range(12000):
+        if condition():
+            return
+        await asyncio.sleep(0.005)
+    raise AssertionError(f"gave up waiting until {what}")
+
+
+@contextlib.contextmanager
+def refused(reason, words=""):
+    with pytest.raises(RelayError, match=words or None) as caught, relay_errors():
+        yield
+    assert caught.value.reason is reason, caught.value
+
+
+class Gate:
+    """Stands in front of a blocking function, and lets calls through only as the test allows."""
+
+    def __init__(self, owner, name, passes=0):
+        self.waiting = False
+        self._passes = threading.Semaphore(passes)
+        function = getattr(owner, name)
+
+        def gated(*arguments):
+            self.waiting = not self._passes.acquire(blocking=False)
+            if self.waiting:
+                self._passes.acquire()
+                self.waiting = False
+            return function(*arguments)
+
+        setattr(owner, name, gated)
+
+    def open(self):
+        self._passes.release(1_000_000)
+
+    async def reached(self):
+        await until(lambda: self.waiting, "a call reaches the gate")
+
+
+class LocalNode:
+    def __init__(self, hosted, stack):
+        self.hosted, self.runner, self.engine = hosted, hosted.runner, hosted.node.engine
+        self.info = hosted.node.info
+        self.address = join_address(self.info.host, self.info.port)
+        self.stop = stack.aclose
+
+    @property
+    def load(self):
+        return self.engine.load()
+
+    @property
+    def is_idle(self):
+        load, owners = self.load, self.engine._owners.values()
+        return not (load.blocks.in_use or load.running or load.waiting or any(o.requests for o in owners))
+
+    async def idle(self):
+        await until(lambda: self.is_idle, "the node has given everything back")
+
+    def reader_of(self, source):
+        return self.hosted.node.links._entries[source.info.epoch].opened.result()._reader
+
+
+class Lab:
+    def __init__(self, stack):
+        self.folder = tiny_model()
+        self.coordinator = None
+        self._stack = stack
+
+    async def node(self, role, folder=None, ready=True, **settings):
+        """Joins the lab's coordinator, if it has one."""
+        host = {name: settings.pop(name) for name in HostSettings.__slots__ if name in settings}
+        if self.coordinator:
+            host.setdefault("join", (self.coordinator.grpc_address,))
+        engine = EngineSettings(**{"kv_blocks": 64, "max_num_batched_tokens": 32, "threads": 1, **settings})
+        folder = folder or self.folder
+        stack = await self._stack.enter_async_context(contextlib.AsyncExitStack())
+        hosting = host_node(
+            folder, lambda: ModelRunner(folder, engine), HostSettings(role, **host), (PROMPT_KIT, DECODE_KIT)
+        )
+        node = LocalNode(await stack.enter_async_context(hosting), stack)
+        if self.coordinator and ready:
+            await self.joined(node)
+        return node
+
+    async def joined(self, node):
+        members = self.coordinator.roster.members
+        await until(
+            lambda: any(m.ready and m.info.epoch == node.info.epoch for m in members.values()), "it joins"
+        )
+
+    async def driver(self, node):
+        return await self._stack.enter_async_context(attach_to(node.address))
+
+    async def start_coordinator(self, **settings):
+        settings = CoordinatorSettings(
+            "tiny", "tiny", **{"port": 0, "grpc_port": 0, "split": "always", **settings}
+        )
+        self.coordinator = Coordinator(self.folder, settings)
+        stack = await self._stack.enter_async_context(contextlib.AsyncExitStack())
+        await stack.enter_async_context(self.coordinator.serve())
+        self.stop_coordinator = stack.aclose
+        self.channel = await self._stack.enter_async_context(open_channel(self.coordinator.grpc_address))
+        self.inference = inference_pb2_grpc.InferenceStub(self.channel)
+        self.admin = admin_pb2_grpc.AdminStub(self.channel)
+
+    async def pair(self, prompt=None, decode=None, **settings):
+        """A coordinator with one node of each role."""
+        await self.start_coordinator()
+        return [
+            await self.node(role, **settings | (own or {}))
+            for role, own in (("prompt", prompt), ("decode", decode))
+        ]
+
+    def greedy(self, prompt, max_tokens, **fields):
+        return self.inference.GenerateUnary(greedy_request(prompt, max_tokens, **fields))
+
+    def gate(self, owner, name, passes=0):
+        gate = Gate(owner, name, passes)
+        self._stack.callback(gate.open)
+        return gate

@@ -86,6 +86,9 @@ class PromptAnswers:
     def completion_tokens(self) -> int:
         return sum(answer.length for answer in self._answers)
 
+    def forget_answers(self) -> None:
+        self._answers.clear()
+
     def on_prompt(self, cached_tokens: int, logprobs: Sequence[common_pb2.TokenLogprob]) -> None:
         self.cached_tokens = cached_tokens
         self.logprobs = logprobs

@@ -91,8 +91,10 @@ class Generation:
     def close(self) -> None:
         """Stops whatever still runs, and frees the request's id."""
         self._cancel_jobs()
-        # The prompts point back here, and would otherwise wait for the cycle collector.
-        self.prompts = []
+        # These all point back here or at each other, and would wait for the cycle collector.
+        for prompt in self.prompts:
+            prompt.forget_answers()
+        self.prompts, self.error = [], None
         self._unread.clear()
         if self._on_close is not None:
             self._on_close()

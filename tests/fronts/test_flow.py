@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import gc
 import threading
+import weakref
 
 import pytest
 
@@ -12,7 +14,7 @@ from coordinator.generation.generator import Generator
 from coordinator.generation.turnstile import Turnstile
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1.inference_pb2 import GenerateRequest
-from tests.fronts.http_calls import CHAT, COMPLETIONS, call, send
+from tests.fronts.http_calls import CHAT, COMPLETIONS, HELLO, call, send
 from tests.fronts.scripted import MODEL, ScriptedRunner, eventually
 
 
@@ -87,6 +89,26 @@ def test_a_disconnect_cancels_every_job(server, stream, said):
     eventually(lambda: server.runner.running == 2)
     connection.close()
     eventually(lambda: server.runner.running == 0 and not server.generator.is_live("gone"))
+
+
+def test_an_http_client_that_stops_reading_gets_an_error_event(server, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_UNREAD_TOKENS", 5000)
+    server.runner.say([1000] * 4000, then_end=False)
+    body = {"messages": HELLO, "stream": True, "n": 4, "logprobs": True, "top_logprobs": 20}
+    with contextlib.closing(send(server.url, CHAT, body)) as connection:
+        eventually(lambda: server.runner.tasks and server.runner.tasks[0].cancelled())
+        assert b"tokens behind" in connection.getresponse().read()[-400:]
+
+
+async def test_a_closed_generation_is_freed_without_the_cycle_collector(generator, runner):
+    gc.disable()
+    try:
+        with contextlib.closing(await generator.start(GenerateRequest(prompt="a"))) as generation:
+            await generation.read_whole()
+            prompt = weakref.ref(generation.prompts[0])
+        assert prompt() is None
+    finally:
+        gc.enable()
 
 
 def test_live_requests_may_share_a_header_id(server):

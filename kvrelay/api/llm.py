@@ -1,0 +1,222 @@
+"""`LLM`: TensorRT-LLM's interface, over an embedded cluster or a running one."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from kvrelay.api.client import Client
+from kvrelay.api.engine_folders import refuse_built_engine
+from kvrelay.api.errors import closed_error, invalid, shown
+from kvrelay.api.llm_arguments import LLMArguments
+from kvrelay.api.ordered_run import OrderedRun
+from kvrelay.api.pending import Inbox, PendingOutput, Readers
+from kvrelay.api.progress import PromptProgress
+from kvrelay.api.prompts import Chat, Prompt, split_chat
+from kvrelay.api.requests import generate_request
+from kvrelay.api.results import RequestOutput
+from kvrelay.api.sampling_params import SamplingParams
+from kvrelay.cli.display import LoadingDisplay
+from kvrelay.launch.embedded import EmbeddedCluster
+from kvrelay_proto.errors import RelayError, StartupError
+from kvrelay_proto.model_files import resolve_model
+from kvrelay_proto.v1 import inference_pb2
+
+# TensorRT-LLM's further arguments of generate, which may be passed as None.
+_UNSUPPORTED_IN_GENERATE = (
+    "lora_request",
+    "prompt_adapter_request",
+    "kv_cache_retention_config",
+    "disaggregated_params",
+    "scheduling_params",
+)
+
+
+class LLM:
+    """Starts a cluster for `model`, or joins the one at `url`.
+
+    `arguments` are the flags of `kvrelay serve`, spelt with underscores, and TensorRT-LLM's own.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        tokenizer: object = None,
+        *,
+        url: str | None = None,
+        engine_dir: str | os.PathLike[str] | None = None,
+        **arguments: Any,
+    ) -> None:
+        if model is not None and engine_dir is not None:
+            raise invalid("model and engine_dir name the same thing. Give one of them.", "engine_dir")
+        self._open(engine_dir if model is None else model, url, LLMArguments(arguments), tokenizer)
+
+    @classmethod
+    def _for_adapter(cls, model: object, url: str | None, arguments: LLMArguments) -> LLM:
+        llm = cls.__new__(cls)
+        llm._open(model, url, arguments, None)
+        return llm
+
+    def _open(self, model: object, url: str | None, arguments: LLMArguments, tokenizer: object) -> None:
+        if not isinstance(model, str | os.PathLike | None) or (model is None and url is None):
+            raise invalid("give the model as a Hugging Face name or a folder, or a cluster's url.", "model")
+        name = None if model is None else os.fspath(model)
+        self._cluster: EmbeddedCluster | None = None
+        self._settings = arguments.settings(model=name)
+        if name is not None:
+            refuse_built_engine(name)
+            _check_tokenizer(tokenizer, name)
+        if url is None:
+            try:
+                with LoadingDisplay() as loading:
+                    self._cluster = EmbeddedCluster(self._settings, loading)
+            except StartupError as error:
+                raise StartupError(arguments.reworded(str(error))) from None
+        elif arguments.values:
+            raise invalid(
+                f"{', '.join(arguments.names())} would start a cluster, and url names a running one. "
+                "Leave one out.",
+                "url",
+            )
+        self.url: str = self._cluster.url if self._cluster else str(url)
+        self.client = Client(f"grpc://{self._cluster.grpc_address}" if self._cluster else self.url)
+        self._connection = self.client._connection
+        self._readers = Readers(self._connection)
+        served = self.client.model_info()
+        self._source: str = served["source"]
+        if name is None:
+            _check_tokenizer(tokenizer, self._source)
+        elif name != served["name"] and not _same_model(name, self._source):
+            raise invalid(f"the cluster at {url} serves {served['name']!r}, not {name!r}.", "model")
+
+    def generate(
+        self,
+        inputs: Prompt | Iterable[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> Any:
+        """One RequestOutput for one prompt, and a list of them, in order, for a list.
+
+        `options` change fields of `sampling_params`. If a prompt fails, the rest are cancelled.
+        """
+        prompts, is_batch = _as_batch(inputs)
+        each_params = _for_each("sampling_params", sampling_params, len(prompts))
+        salts = _for_each("cache_salt", options.pop("cache_salt", None), len(prompts))
+        work = []
+        for place, (prompt, params, salt) in enumerate(zip(prompts, each_params, salts, strict=True)):
+            try:
+                work.append(
+                    (place, _request(prompt, params, options | ({"cache_salt": salt} if salt else {})))
+                )
+            except RelayError as error:
+                raise _placed(error, place, is_batch) from None
+        outputs: list[RequestOutput] = []
+        with (
+            PromptProgress(len(work), use_tqdm) as progress,
+            OrderedRun(self._connection, work, on_finish=progress.count_one) as results,
+        ):
+            for place, result in results:
+                if isinstance(result, RelayError):
+                    raise _placed(result, place, is_batch)
+                outputs.append(result)
+        return outputs if is_batch else outputs[0]
+
+    def generate_async(
+        self,
+        inputs: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        streaming: bool = False,
+        **options: Any,
+    ) -> PendingOutput:
+        """Returns at once. Iterate the output, await it, or call its `result`, `aresult` or `abort`."""
+        request = _request(inputs, sampling_params, options)
+        if self._connection.closed:
+            raise closed_error()
+        inbox = Inbox(request)
+        self._readers.submit(inbox)
+        return PendingOutput(request, inbox, streaming, self)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> Any:
+        """As `generate`, for one conversation or a list of them. `options` may also be fields of Chat."""
+        chat, others = split_chat(messages, options)
+        if isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple):
+            chats = [split_chat(conversation, options)[0] for conversation in messages]
+            return self.generate(chats, sampling_params, use_tqdm, **others)
+        return self.generate(chat, sampling_params, use_tqdm, **others)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """transformers' tokenizer for the model, whose files must be reachable from this machine."""
+        from transformers import AutoTokenizer
+
+        folder = resolve_model(
+            self._source,
+            revision=self._settings.revision,
+            load_format=self._settings.load_format,
+            weights=False,
+        )
+        return AutoTokenizer.from_pretrained(folder)
+
+    def shutdown(self) -> None:
+        """Cancels live requests, and stops the cluster if this LLM started it."""
+        self.client.close()
+        if self._cluster:
+            self._cluster.close()
+
+    def __enter__(self) -> LLM:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+
+def _request(prompt: Prompt, params: Any, options: Mapping[str, Any]) -> inference_pb2.GenerateRequest:
+    asked = {k: v for k, v in options.items() if v is not None or k not in _UNSUPPORTED_IN_GENERATE}
+    return generate_request(prompt, params, asked)
+
+
+def _as_batch(inputs: Any) -> tuple[list[Any], bool]:
+    if hasattr(inputs, "tolist"):
+        inputs = inputs.tolist()
+    if isinstance(inputs, str | bytes | Mapping | Chat) or not isinstance(inputs, Iterable):
+        return [inputs], False
+    items = list(inputs)
+    is_one_prompt = bool(items) and hasattr(items[0], "__index__") and not getattr(items[0], "ndim", 0)
+    return ([items], False) if is_one_prompt else (items, True)
+
+
+def _for_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise invalid(f"{name} has {len(value)} items for {count} prompts. Give one, or one for each.", name)
+    return value
+
+
+def _placed(error: RelayError, place: int, is_batch: bool) -> RelayError:
+    return type(error)(error.reason, f"prompt {place}: {error.message}", error.field) if is_batch else error
+
+
+def _same_model(first: str, second: str) -> bool:
+    return first == second or Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
+
+
+def _check_tokenizer(tokenizer: object, model: str) -> None:
+    source = getattr(tokenizer, "name_or_path", tokenizer)
+    if tokenizer is not None and not (isinstance(source, str | Path) and _same_model(str(source), model)):
+        raise invalid(
+            f"tokenizer is {shown(source)}, but the cluster uses the model's own. Leave it out, or put its "
+            "files in the model's folder.",
+            "tokenizer",
+        )

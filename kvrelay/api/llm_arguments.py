@@ -1,0 +1,141 @@
+"""Turns TensorRT-LLM's arguments of `LLM` into a cluster's settings."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from kvrelay.api.errors import invalid, shown
+from kvrelay.api.sampling_params import asks_nothing
+from kvrelay.settings import ClusterSettings, read_settings
+from kvrelay_proto.errors import StartupError
+
+_SETTING_OF = {
+    "max_batch_size": "max_num_seqs",
+    "max_seq_len": "max_model_len",
+    "max_num_tokens": "max_num_batched_tokens",
+    "kv_cache_config.tokens_per_block": "block_size",
+    "kv_cache_config.free_gpu_memory_fraction": "gpu_memory_utilization",
+}
+# These tune TensorRT-LLM's own engine, and cannot change an answer.
+_WITHOUT_EFFECT = frozenset(
+    {
+        *("attn_backend", "build_config", "cache_transceiver_config", "cuda_graph_config", "fast_build"),
+        *("disable_overlap_scheduler", "enable_autotuner", "enable_build_cache", "enable_chunked_prefill"),
+        *("enable_iter_perf_stats", "max_input_len", "print_iter_log", "scheduler_config", "workspace"),
+        *("skip_tokenizer_init", "stream_interval", "trust_remote_code", "guided_decoding_backend"),
+        *("kv_cache_config.enable_block_reuse", "kv_cache_config.enable_partial_reuse"),
+        *("kv_cache_config.host_cache_size", "kv_cache_config.event_buffer_max_size"),
+    }
+)
+# Not supported, with the values besides None at which they ask for nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "backend": ("pytorch", "native"),
+    "tensor_parallel_size": (1,),
+    "pipeline_parallel_size": (1,),
+    "context_parallel_size": (1,),
+    "max_beam_width": (1,),
+    "tokenizer_mode": ("auto",),
+    "tokenizer_revision": (),
+    "enable_lora": (False,),
+    "lora_config": (),
+    "quant_config": (),
+    "speculative_config": (),
+    "gather_generation_logits": (False,),
+    "kv_cache_config.dtype": ("auto",),
+    "kv_cache_config.max_attention_window": (),
+    "kv_cache_config.sink_token_length": (0,),
+}
+
+
+@dataclasses.dataclass(kw_only=True)
+class KvCacheConfig:
+    """TensorRT-LLM's description of the KV pool. None leaves a value to kvrelay."""
+
+    max_tokens: int | None = None
+    tokens_per_block: int | None = None
+    # Taken as gpu_memory_utilization, which counts the weights too.
+    free_gpu_memory_fraction: float | None = None
+    dtype: str = "auto"
+    # These have no effect. To keep requests from sharing blocks, give them different cache salts.
+    enable_block_reuse: bool = True
+    enable_partial_reuse: bool = True
+    host_cache_size: int | None = None
+    event_buffer_max_size: int = 0
+
+
+class LLMArguments:
+    """`spellings` gives the caller's own names for settings, for messages."""
+
+    def __init__(self, arguments: Mapping[str, Any], spellings: Mapping[str, str] | None = None) -> None:
+        self.values: dict[str, Any] = {}
+        self._spellings = dict(spellings or {})
+        given = _flattened(arguments)
+        pool_tokens = given.pop("kv_cache_config.max_tokens", None)
+        for name, value in given.items():
+            if name in ClusterSettings.model_fields or name in _SETTING_OF:
+                self._set(_SETTING_OF.get(name, name), name, value)
+            elif name not in _WITHOUT_EFFECT:
+                _check_neutral(name, value)
+        if pool_tokens is not None:
+            if not isinstance(pool_tokens, int) or pool_tokens < 1:
+                raise invalid(f"kv_cache_config.max_tokens is {shown(pool_tokens)}. It must be at least 1.")
+            self._set(
+                "kv_blocks", "kv_cache_config.max_tokens", -(-pool_tokens // self.settings().block_size)
+            )
+
+    def settings(self, **more: Any) -> ClusterSettings:
+        try:
+            return read_settings(**self.values, **more)
+        except StartupError as error:
+            raise invalid(self.reworded(str(error))) from None
+
+    def names(self) -> list[str]:
+        return [self._spellings.get(setting, setting) for setting in self.values]
+
+    def reworded(self, message: str) -> str:
+        """With arguments in place of the command line's flags."""
+
+        def argument(flag: re.Match[str]) -> str:
+            setting = flag[1].replace("-", "_")
+            return (
+                self._spellings.get(setting, setting) if setting in ClusterSettings.model_fields else flag[0]
+            )
+
+        return re.sub(r"(?<![\w-])--([a-z][a-z-]+)", argument, message)
+
+    def _set(self, setting: str, name: str, value: object) -> None:
+        if value is None:
+            return
+        if self.values.setdefault(setting, value) != value:
+            raise invalid(
+                f"{self._spellings[setting]} and {name} set the same thing. Give one of them.", name
+            )
+        self._spellings.setdefault(setting, name)
+
+
+def _flattened(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    flat = dict(arguments)
+    pool = flat.pop("kv_cache_config", None) or {}
+    if isinstance(pool, KvCacheConfig):
+        pool = dataclasses.asdict(pool)
+    if not isinstance(pool, Mapping):
+        raise invalid(f"kv_cache_config is {shown(pool)}. It must be a kvrelay.KvCacheConfig or a dict.")
+    return flat | {f"kv_cache_config.{name}": value for name, value in pool.items()}
+
+
+def _check_neutral(name: str, value: object) -> None:
+    if name not in _NEUTRAL:
+        known = [*ClusterSettings.model_fields, *_SETTING_OF, *_WITHOUT_EFFECT, *_NEUTRAL, "kv_cache_config"]
+        nearest = "".join(difflib.get_close_matches(name, known, n=1))
+        raise invalid(f"there is no argument {name!r}." + (nearest and f" The nearest is {nearest!r}."), name)
+    if not asks_nothing(value, _NEUTRAL[name]):
+        fix = (
+            "A node runs on one device. To use more, raise prompt_nodes and decode_nodes."
+            if name.endswith("_parallel_size")
+            else "Leave it out."
+        )
+        raise invalid(f"{name}={shown(value)} is not supported. {fix}", name)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from decode_node import manual_steps
 from decode_node.policy import DecodePolicy
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
 from node_runtime.handoff.pull import Pull
 from node_runtime.node import Node, RoleKit
-from node_runtime.ownership import Request, completed_error
+from node_runtime.ownership import Request, completed_error, over_quota_error
 from node_runtime.scheduling.sequence import Purpose, Sequence, State
 
 
@@ -27,7 +28,9 @@ class DecodeCalls:
         except BaseException:
             self._engine.end(request)  # the caller has hung up, and will never learn of the blocks
             raise
-        if request.ended:
+        if staging.over_quota:
+            raise over_quota_error()
+        if staging.ended:
             raise completed_error(request.id)
         return node_pb2.ReserveKvReply(cached_tokens=staging.computed)
 
@@ -52,7 +55,7 @@ class DecodeCalls:
         request = engine.find(call.ticket)
         if request and len(request.sequences) == 1 and request.sequences[0].purpose is Purpose.STAGE:
             _, merged = self._staging(call.ticket, State.MERGED, "Call MergeKv first.")
-            engine.check_fit(answers)
+            engine.check_fit(answers, request.owner.quota)
             _check_continues(merged, answers)
             engine.adopt(request, answers)
             engine.scheduler.start(merged, answers)
@@ -60,6 +63,9 @@ class DecodeCalls:
             self._node.require_role(common_pb2.ROLE_DECODE)
             engine.open(call.ticket, answers)
         return node_pb2.RunDecoderReply()
+
+    async def step_decoder(self, call: node_pb2.StepDecoderRequest) -> node_pb2.StepDecoderReply:
+        return await manual_steps.step(self._engine, call)
 
     def _staging(self, ticket: node_pb2.Ticket, state: State, fix: str) -> tuple[Request, Sequence]:
         request = self._engine.find(ticket)

@@ -85,14 +85,16 @@ class NodeDriver:
 
 
 @contextlib.asynccontextmanager
-async def attach_to(address: str) -> AsyncIterator[NodeDriver]:
+async def attach_to(address: str, manual: node_pb2.ManualClient | None = None) -> AsyncIterator[NodeDriver]:
     """On leaving, the node drops all of the driver's requests and links."""
     async with open_channel(address) as channel:
         stub = node_pb2_grpc.NodeStub(channel)
         with relay_errors():
             info = await stub.Describe(node_pb2.DescribeRequest(), timeout=_ATTACH_SECONDS)
             driver = NodeDriver(address, stub, info)
-            events = stub.Attach(node_pb2.AttachRequest(owner=driver.owner, node_epoch=info.epoch))
+            events = stub.Attach(
+                node_pb2.AttachRequest(owner=driver.owner, node_epoch=info.epoch, manual=manual)
+            )
             await events.read()
         listener = asyncio.create_task(driver.listen(events))
         try:

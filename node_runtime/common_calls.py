@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
+from kvrelay_proto.v1.common_pb2 import BlockCounts
 from node_runtime.node import Node
 from node_runtime.scheduling.sequence import Purpose
 
@@ -16,12 +17,14 @@ class CommonCalls:
         self._engine = node.engine
 
     async def describe(self, request: node_pb2.DescribeRequest) -> node_pb2.NodeInfo:
+        self._node.info.manual_cluster_ids[:] = self._engine.manual_owners
         return self._node.info
 
     async def attach(
         self, request: node_pb2.AttachRequest, send: Callable[[node_pb2.NodeEvent], Awaitable[None]]
     ) -> None:
-        owner = self._engine.attach(request.owner, request.node_epoch)
+        manual = request.manual if request.HasField("manual") else None
+        owner = self._engine.attach(request.owner, request.node_epoch, manual)
         try:
             while event := await owner.outbox.take():
                 await send(event)
@@ -57,4 +60,10 @@ class CommonCalls:
         return node_pb2.CompleteRequestReply(found=request is not None)
 
     async def get_block_status(self, request: node_pb2.GetBlockStatusRequest) -> node_pb2.NodeLoad:
-        return self._engine.load()
+        load = self._engine.load()
+        if quota := request.owner and self._engine.owner(request.owner).quota:
+            free = quota.free_blocks
+            load.quota.CopyFrom(
+                BlockCounts(size=load.blocks.size, total=quota.blocks, free=free, in_use=quota.blocks - free)
+            )
+        return load

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import time
 from concurrent.futures import Executor
 from typing import Protocol
@@ -10,13 +11,14 @@ from typing import Protocol
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.intake import Intake
-from node_runtime.ownership import Owner, Request, completed_error
+from node_runtime.ownership import Owner, Request, completed_error, over_quota_error
 from node_runtime.scheduling.batch import Outcome
 from node_runtime.scheduling.block_pool import BlockPool
 from node_runtime.scheduling.lease import Lease
 from node_runtime.scheduling.policy import Policy
+from node_runtime.scheduling.quota import Quota
 from node_runtime.scheduling.scheduler import Scheduler
-from node_runtime.scheduling.sequence import Sequence, State
+from node_runtime.scheduling.sequence import Purpose, Sequence, State
 from node_runtime.step import StepResult
 from node_runtime.step_loop import StepLoop, StepRunner
 
@@ -56,14 +58,17 @@ class Engine:
 
     # Owners
 
-    def attach(self, owner_epoch: int, node_epoch: int) -> Owner:
+    def attach(self, owner_epoch: int, node_epoch: int, manual: node_pb2.ManualClient | None) -> Owner:
         self._check_epoch(node_epoch)
         if not owner_epoch:
             raise RelayError(Reason.BAD_REQUEST, "owner is 0. Give a random 64-bit number.")
         if owner_epoch in self._owners:
             self.detach(self._owners[owner_epoch])
         self._share_cache_changes()
-        owner = self._owners[owner_epoch] = Owner(owner_epoch)
+        owner = Owner(owner_epoch)
+        if manual is not None:
+            owner.quota, owner.cluster_id = self._grant_quota(manual), manual.cluster_id
+        self._owners[owner_epoch] = owner
         owner.outbox.add_cache_changes(dict.fromkeys(self.pool.cached_keys, True))
         owner.outbox.add_load(self.load())
         return owner
@@ -73,7 +78,36 @@ class Engine:
             del self._owners[owner.epoch]
         for request in list(owner.requests.values()):
             self.end(request)
+        while owner.on_detach:
+            owner.on_detach.pop()()
+        if owner.quota:
+            self.scheduler.quotas.discard(owner.quota)
+            self.steps.wake()
         owner.outbox.close()
+
+    @property
+    def manual_owners(self) -> dict[int, Owner]:
+        return {each.cluster_id: each for each in self._owners.values() if each.cluster_id is not None}
+
+    def _grant_quota(self, manual: node_pb2.ManualClient) -> Quota:
+        if manual.cluster_id in self.manual_owners:
+            raise RelayError(
+                Reason.DUPLICATE_NODE,
+                f"cluster_id {manual.cluster_id} is attached here already. Use another.",
+            )
+        quota = Quota(manual.blocks or max(1, self.pool.total // 4), manual.slots or 1)
+        slots = self.scheduler.spare_slots
+        if self.is_shared:
+            slots = min(slots, self.automatic_slots - self.runner.max_num_seqs // 2)
+        if quota.slots > slots:
+            raise RelayError(
+                Reason.NO_FREE_BLOCKS,
+                f"the node can spare {max(0, slots)} batch slots, not {quota.slots}. "
+                "Ask for fewer, or raise --max-num-seqs.",
+            )
+        self.check_can_set_aside(quota.blocks, at_once=True)
+        self.scheduler.quotas.add(quota)
+        return quota
 
     def owner(self, owner_epoch: int) -> Owner:
         if owner_epoch not in self._owners:
@@ -88,7 +122,7 @@ class Engine:
 
     def open(self, ticket: node_pb2.Ticket, sequences: list[Sequence]) -> Request:
         """Queues a new attempt's sequences, in place of any earlier attempt's."""
-        self.check_fit(sequences)
+        self.check_fit(sequences, self.owner(ticket.owner).quota)
         if self.find(ticket):
             raise RelayError(
                 Reason.DUPLICATE_REQUEST, f"request {ticket.request_id} is live here already. Use a new id."
@@ -113,16 +147,26 @@ class Engine:
             for sequence in (parent, *parent.siblings):
                 sequence.request, sequence.watcher = request, self._on_change
                 request.sequences.append(sequence)
+                if quota := request.owner.quota:
+                    sequence.quota = quota
+                    quota.holders.append(sequence)
         self.steps.wake()
 
     def lend(self, request: Request, seconds: float) -> None:
-        request.lease = Lease(self.pool, seconds, time.monotonic)
+        quota = request.owner.quota
+        request.lease = Lease(self.pool, seconds, time.monotonic, waits_for_reader=quota is not None)
+        if quota:
+            quota.holders.append(request.lease)
         self._lending.add(request)
 
-    def end(self, request: Request) -> None:
+    def end(self, request: Request, failure: RelayError | None = None) -> None:
         if request.ended:
             return
         request.ended = True
+        if request.stepped and not request.stepped.done():
+            request.stepped.set_result(failure or completed_error(request.id))
+        elif failure:
+            request.owner.outbox.add_failure(request.id, request.attempt, failure)
         del request.owner.requests[request.id]
         request.owner.remember_completed(request.id, request.attempt)
         if request.lease:
@@ -139,15 +183,26 @@ class Engine:
     def settle(self, request: Request) -> None:
         """Ends a request that has nothing left to run or to lend."""
         request.changed.set()
+        if any(each.over_quota and each.purpose is Purpose.PREFILL for each in request.sequences):
+            self.end(request, over_quota_error())
         if request.lease and not request.lease.ended:
             return
         if all(sequence.state is State.ENDED for sequence in request.sequences):
             self.end(request)
 
-    def check_fit(self, sequences: list[Sequence]) -> None:
+    def check_fit(self, sequences: list[Sequence], quota: Quota | None = None) -> None:
         """Refuses what could not finish even alone, since it would block the queue for ever."""
-        room = self.unpinned_blocks * self.pool.block_size
+        room = (quota.blocks if quota else self.automatic_blocks) * self.pool.block_size
+        slots = quota.slots if quota else self.automatic_slots
         for sequence in sequences:
+            if quota and sequence.purpose is Purpose.GENERATE:
+                raise RelayError(Reason.BAD_REQUEST, "a manual client generates with StepDecoder.")
+            if sequence.slots_wanted > slots:
+                raise RelayError(
+                    Reason.BAD_REQUEST,
+                    f"{sequence.slots_wanted} answers do not fit {slots} batch slots. "
+                    "Ask for fewer, or raise --max-num-seqs.",
+                )
             length = sequence.prompt_length + sequence.max_tokens
             asked = f"{sequence.prompt_length} prompt tokens and {sequence.max_tokens} new ones"
             if sequence.final_length > room:
@@ -163,9 +218,39 @@ class Engine:
                     "Ask for fewer, or raise --max-model-len.",
                 )
 
+    def check_can_set_aside(self, blocks: int, at_once: bool = False) -> None:
+        """For a pin or a quota. What has been accepted must still fit alone, or it would wait for ever."""
+        pool, scheduler = self.pool, self.scheduler
+        left, kept = self.automatic_blocks - blocks, (pool.total + 1) // 2 if self.is_shared else 0
+        if left < kept:
+            raise RelayError(
+                Reason.NO_FREE_BLOCKS,
+                f"{blocks} KV blocks cannot be set aside: prefixes and quotas may take {pool.total - kept} "
+                f"of the {pool.total}, and have {pool.total - self.automatic_blocks}. "
+                "Release a prefix, ask for less, or raise --kv-blocks.",
+            )
+        live = itertools.chain(scheduler.waiting, scheduler.running, scheduler.staging)
+        if (at_once and blocks > scheduler.spare_blocks) or any(
+            pool.blocks_for(each.final_length) > left for each in live if not each.quota
+        ):
+            raise RelayError(
+                Reason.NO_FREE_BLOCKS, "live requests need those blocks. Try again when they have ended."
+            )
+
     @property
-    def unpinned_blocks(self) -> int:
-        return self.pool.total - self.pool.pinned - self.blocks_being_pinned
+    def is_shared(self) -> bool:
+        """Whether a coordinator, or another owner of automatic work, is attached."""
+        return any(not owner.quota for owner in self._owners.values())
+
+    @property
+    def automatic_blocks(self) -> int:
+        """A manual client's pins count twice here, which errs on the safe side."""
+        quotas = sum(quota.blocks for quota in self.scheduler.quotas)
+        return max(0, self.pool.total - self.pool.pinned - self.blocks_being_pinned - quotas)
+
+    @property
+    def automatic_slots(self) -> int:
+        return self.runner.max_num_seqs - sum(quota.slots for quota in self.scheduler.quotas)
 
     async def prepare(self, sampling: node_pb2.SamplingSpec) -> None:
         """Does the slow part of a request's set-up away from the event loop and the steps."""
@@ -187,6 +272,8 @@ class Engine:
             generated_tokens=totals.generated_tokens,
             preemptions=totals.preemptions,
             memory=self.runner.memory_use(),
+            manual_blocks=sum(quota.blocks for quota in scheduler.quotas),
+            manual_slots=sum(quota.slots for quota in scheduler.quotas),
         )
 
     def tick(self) -> None:
@@ -211,16 +298,17 @@ class Engine:
     def _deliver(self, outcome: Outcome, result: StepResult) -> None:
         request: Request
         for sequence in outcome.failed:
-            request = sequence.request
-            if not request.ended:
-                request.owner.outbox.add_failure(request.id, request.attempt, _no_token_error(sequence))
-                self.end(request)
+            self.end(sequence.request, _no_token_error(sequence))
         for sequence, position, scores in outcome.prompt_logprobs:
             request = sequence.request
             request.owner.outbox.add_prompt_scores(request.id, request.attempt, position, scores)
         for token in outcome.tokens:
             request = token.sequence.request
-            if not request.ended:
+            if request.ended:
+                continue
+            if request.stepped:
+                request.stepped.set_result((token.token_id, result.logits.get(token.draw, b"")))
+            else:
                 request.owner.outbox.add_token(request.id, request.attempt, token, result)
         for sequence, prefill in outcome.prefills:
             if request := sequence.request:  # a prefix belongs to no request

@@ -28,7 +28,7 @@ class Intake:
         if not prompt.token_ids:
             raise _bad("the prompt is empty. Give at least one token.")
         self._check_choices(choices)
-        tokens = self._tokens(prompt.token_ids)
+        tokens = self.tokens(prompt.token_ids)
         root = root_key(self._layout, prompt.cache_salt)
         return Sequence(purpose, tokens, len(tokens), root, prompt.priority, slots_wanted=choices)
 
@@ -45,8 +45,8 @@ class Intake:
         continuations: Iterable[node_pb2.Continuation],
     ) -> list[Sequence]:
         """A sequence for each answer that has begun, and one, with siblings, for all that have not."""
-        base, spec = self.sequence(purpose, prompt), self._sampling(sampling)
-        generated = {each.choice: self._tokens(each.token_ids) for each in continuations}
+        base, spec = self.sequence(purpose, prompt), self.sampling(sampling)
+        generated = {each.choice: self.tokens(each.token_ids) for each in continuations}
         self._check_choices(len(generated))
         begun: list[Sequence] = []
         unbegun: list[Sequence] = []
@@ -79,13 +79,13 @@ class Intake:
                 "Ask for fewer, or raise --max-num-seqs."
             )
 
-    def _tokens(self, token_ids: Iterable[int]) -> array[int]:
+    def tokens(self, token_ids: Iterable[int]) -> array[int]:
         tokens = array(TOKEN_TYPECODE, token_ids)
         if tokens and max(tokens) >= self._vocab_size:
             raise _bad(f"token id {max(tokens)} is outside the vocabulary of 0 to {self._vocab_size - 1}.")
         return tokens
 
-    def _sampling(self, spec: node_pb2.SamplingSpec) -> SamplingSpec:
+    def sampling(self, spec: node_pb2.SamplingSpec) -> SamplingSpec:
         ranges = {
             "temperature": (0, 1e6),
             "top_p": (0, 1),
@@ -104,7 +104,7 @@ class Intake:
             raise _bad(
                 f"logit_bias takes at most {_MAX_LOGIT_BIASES} numbers, each finite or minus infinity."
             )
-        self._tokens(spec.logit_bias)
+        self.tokens(spec.logit_bias)
         if spec.grammar and not spec.stop_token_ids:
             raise _bad("a grammar needs a token to end on. Give stop_token_ids.")
         return SamplingSpec(
@@ -117,7 +117,7 @@ class Intake:
             presence_penalty=spec.presence_penalty,
             frequency_penalty=spec.frequency_penalty,
             logit_bias=biases,
-            stop_token_ids=frozenset(self._tokens(spec.stop_token_ids)),
+            stop_token_ids=frozenset(self.tokens(spec.stop_token_ids)),
             min_tokens=min(spec.min_tokens, spec.max_tokens),
             logprobs=spec.logprobs if spec.HasField("logprobs") else None,
             prompt_logprobs=spec.prompt_logprobs if spec.HasField("prompt_logprobs") else None,

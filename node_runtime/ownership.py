@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1.node_pb2 import Prompt
 from node_runtime.outbox import Outbox
 from node_runtime.scheduling.lease import Lease
+from node_runtime.scheduling.quota import Quota
 from node_runtime.scheduling.sequence import Sequence
 
 T = TypeVar("T")
@@ -29,6 +31,8 @@ class Request:
     sequences: list[Sequence] = field(default_factory=list)
     lease: Lease | None = None
     prompt_digest: bytes = b""
+    lent_prompt: Prompt | None = None  # kept for FindPrompt, if the owner is manual
+    stepped: asyncio.Future[tuple[int, bytes] | RelayError] | None = None  # its last manual step
     ended: bool = False
     # Set when its staging, its lease or `ended` may have changed.
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -51,6 +55,10 @@ class Request:
 class Owner:
     def __init__(self, epoch: int) -> None:
         self.epoch = epoch
+        # These two are set for a manual client.
+        self.quota: Quota | None = None
+        self.cluster_id: int | None = None
+        self.on_detach: list[Callable[[], object]] = []
         self.outbox = Outbox()
         self.requests: dict[int, Request] = {}
         self._completed: OrderedDict[int, int] = OrderedDict()  # request id: last attempt
@@ -71,4 +79,11 @@ class Owner:
 def completed_error(request_id: int) -> RelayError:
     return RelayError(
         Reason.REQUEST_CANCELLED, f"request {request_id} has been completed. Use a new id or a later attempt."
+    )
+
+
+def over_quota_error() -> RelayError:
+    return RelayError(
+        Reason.NO_FREE_BLOCKS,
+        "the client's quota has no room for this. Complete a request, release a prefix, or ask for more.",
     )

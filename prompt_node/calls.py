@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kvrelay_proto.block_keys import prompt_digest
+from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
 from node_runtime.node import Node, RoleKit
 from node_runtime.scheduling.sequence import Purpose
@@ -28,7 +29,23 @@ class PromptCalls:
         if call.lend:
             request.prompt_digest = prompt_digest(sequence.root_key, sequence.tokens)
             engine.lend(request, self._node.lease_seconds)
+            request.lent_prompt = call.prompt if request.owner.quota else None
         return node_pb2.RunPromptReply()
+
+    async def find_prompt(self, call: node_pb2.FindPromptRequest) -> node_pb2.LentPrompt:
+        engine = self._node.engine
+        owner = engine.manual_owners.get(call.cluster_id)
+        request = owner and owner.requests.get(call.request_id)
+        if not request or not request.lease or request.lease.ended:
+            raise RelayError(
+                Reason.KV_NOT_FOUND,
+                f"cluster {call.cluster_id} holds no KV for request {call.request_id}: "
+                "it was never run, or has been pulled or completed.",
+            )
+        ticket = node_pb2.Ticket(
+            owner=request.owner.epoch, node_epoch=engine.epoch, request_id=request.id, attempt=request.attempt
+        )
+        return node_pb2.LentPrompt(ticket=ticket, prompt=request.lent_prompt)
 
     # A decode node pins prefixes too: what it has need not be pulled.
 
@@ -36,7 +53,7 @@ class PromptCalls:
         return node_pb2.PreloadPrefixReply(pinned_blocks=await self._prefixes.preload(prefix))
 
     async def release_prefix(self, call: node_pb2.ReleasePrefixRequest) -> node_pb2.ReleasePrefixReply:
-        self._prefixes.release(call.prefix_id)
+        self._prefixes.release(call.owner, call.prefix_id)
         return node_pb2.ReleasePrefixReply()
 
 

@@ -3,81 +3,93 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 from dataclasses import dataclass, field
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.node import Node
+from node_runtime.ownership import Owner, over_quota_error
 from node_runtime.scheduling.sequence import Purpose, Sequence, State
 
 
-@dataclass(slots=True)
-class _Preload:
+@dataclass(eq=False, slots=True)
+class _Pin:
     sequence: Sequence
-    blocks: list[int] | None = None  # once they are pinned
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    blocks: list[int] = field(default_factory=list)
+    loaded: bool = False
+    ended: bool = False
 
 
 class PinnedPrefixes:
     def __init__(self, node: Node) -> None:
         self._info = node.info
         self._engine = node.engine
-        self._preloads: dict[int, _Preload] = {}
+        self._pins: dict[int, dict[int, _Pin]] = {0: {}}  # by owner, then by id; 0 is the cluster
 
     async def preload(self, prefix: node_pb2.Prefix) -> int:
         """Returns the number of blocks pinned. The preload goes on if the caller stops waiting."""
-        if prefix.prefix_id in self._preloads:
+        engine = self._engine
+        owner = engine.owner(prefix.owner) if prefix.owner else None
+        pins, quota = self._pins_of(owner), owner.quota if owner else None
+        if prefix.prefix_id in pins:
             raise RelayError(
                 Reason.PREFIX_EXISTS, f"prefix {prefix.prefix_id} is loaded already. Release it first."
             )
-        engine = self._engine
         prompt = node_pb2.Prompt(token_ids=prefix.token_ids, cache_salt=prefix.cache_salt)
         sequence = engine.intake.sequence(Purpose.PREFILL, prompt)
-        engine.check_fit([sequence])
-        wanted = sequence.prompt_length // engine.pool.block_size
-        self._check_room(wanted)
-        preload = self._preloads[prefix.prefix_id] = _Preload(sequence)
+        engine.check_fit([sequence], quota)
+        pin, computed = _Pin(sequence), asyncio.Event()
+        set_aside = 0 if quota else sequence.prompt_length // engine.pool.block_size
+        if quota:
+            sequence.quota = quota
+            quota.holders += [sequence, pin]
+        else:
+            engine.check_can_set_aside(set_aside)
 
         def watch(sequence: Sequence) -> None:
             if sequence.state is State.RUNNING and sequence.computed == sequence.prompt_length:
-                preload.blocks = engine.scheduler.pin(sequence)
-                self._info.prefixes.append(prefix)
-            elif sequence.state is State.ENDED:
-                engine.blocks_being_pinned -= wanted
-                preload.ended.set()
+                pin.blocks, pin.loaded = engine.scheduler.pin(sequence), True
+                if not owner:
+                    self._info.prefixes.append(prefix)
+            elif sequence.ended:
+                engine.blocks_being_pinned -= set_aside
+                if sequence.over_quota:
+                    pins.pop(prefix.prefix_id).ended = True
+                computed.set()
 
-        sequence.watcher = watch
-        engine.blocks_being_pinned += wanted
+        pins[prefix.prefix_id], sequence.watcher = pin, watch
+        engine.blocks_being_pinned += set_aside
         engine.scheduler.add(sequence)
         engine.steps.wake()
-        await preload.ended.wait()
-        if preload.blocks is None:
+        await computed.wait()
+        if sequence.over_quota:
+            raise over_quota_error()
+        if not pin.loaded:
             raise RelayError(Reason.REQUEST_CANCELLED, f"prefix {prefix.prefix_id} was released meanwhile.")
-        return len(preload.blocks)
+        return len(pin.blocks)
 
-    def release(self, prefix_id: int) -> None:
-        preload = self._preloads.pop(prefix_id, None)
-        if not preload:
+    def release(self, owner_epoch: int, prefix_id: int) -> None:
+        pin = self._pins.get(owner_epoch, {}).pop(prefix_id, None)
+        if not pin:
             raise RelayError(Reason.UNKNOWN_PREFIX, f"prefix {prefix_id} is not loaded.")
-        self._engine.scheduler.end(preload.sequence)
-        if preload.blocks is not None:
-            self._engine.pool.unpin(preload.blocks)
+        self._unpin(pin)
+        if pin.loaded and not owner_epoch:
             del self._info.prefixes[[each.prefix_id for each in self._info.prefixes].index(prefix_id)]
+
+    def _unpin(self, pin: _Pin) -> None:
+        self._engine.scheduler.end(pin.sequence)
+        self._engine.pool.unpin(pin.blocks)
+        pin.blocks, pin.ended = [], True
         self._engine.steps.wake()
 
-    def _check_room(self, wanted: int) -> None:
-        """Whatever has been accepted must still fit alone beside the pins, or it would wait for ever."""
-        pool, scheduler = self._engine.pool, self._engine.scheduler
-        left = self._engine.unpinned_blocks - wanted
-        if left < pool.total / 2:
-            raise RelayError(
-                Reason.NO_FREE_BLOCKS,
-                f"prefixes may pin half of the {pool.total} KV blocks, and this one would make "
-                f"{pool.total - left}. Release another, or raise --kv-blocks.",
-            )
-        live = itertools.chain(scheduler.waiting, scheduler.running, scheduler.staging)
-        if any(pool.blocks_for(sequence.final_length) > left for sequence in live):
-            raise RelayError(
-                Reason.NO_FREE_BLOCKS, "a live request may need those blocks. Try again when it has ended."
-            )
+    def _pins_of(self, owner: Owner | None) -> dict[int, _Pin]:
+        if owner is None:
+            return self._pins[0]
+        if owner.epoch not in self._pins:
+            self._pins[owner.epoch] = {}
+            owner.on_detach.append(lambda: self._forget(owner))
+        return self._pins[owner.epoch]
+
+    def _forget(self, owner: Owner) -> None:
+        for pin in self._pins.pop(owner.epoch).values():
+            self._unpin(pin)

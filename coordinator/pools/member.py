@@ -138,5 +138,6 @@ class Member:
 
     def _take_load(self, load: node_pb2.NodeLoad) -> None:
         self.load = load
-        self.view.unpinned_blocks = load.blocks.total - load.blocks.pinned
+        self.view.unpinned_blocks = max(0, load.blocks.total - load.blocks.pinned - load.manual_blocks)
+        self.view.max_num_seqs = self.info.max_num_seqs - load.manual_slots
         self.view.blocks_in_use = load.blocks.in_use

@@ -25,7 +25,7 @@ class Run:
     suites: Collection[str]
     trace: list[TraceRequest]
     speed: float
-    announce: Callable[[str], object]
+    announce: Callable[[str], None]
     on_answer: Callable[[], object]
     device: str = platform.processor() or platform.machine()
 

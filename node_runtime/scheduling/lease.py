@@ -15,7 +15,9 @@ STALL_TERMS = 3
 class Lease:
     """Holds each block from the moment that it is finished until the lease ends, which is for good."""
 
-    def __init__(self, pool: BlockPool, seconds: float, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, pool: BlockPool, seconds: float, clock: Callable[[], float], waits_for_reader: bool = False
+    ) -> None:
         self.seconds = seconds
         self.blocks: list[int] = []  # the prompt's, as far as they are finished
         self.complete = False
@@ -23,6 +25,7 @@ class Lease:
         self.ended = False
         self._pool = pool
         self._clock = clock
+        self._waits_for_reader = waits_for_reader
         # Nobody is late while the prefill runs and no reader has come.
         self._deadline = math.inf
         self._reader_has = 0
@@ -42,7 +45,7 @@ class Lease:
         fresh = sequence.blocks[len(self.blocks) : finished]
         self._pool.hold(fresh)
         self.blocks += fresh
-        if self.complete and not self.claimed:
+        if self.complete and not (self.claimed or self._waits_for_reader):
             self._deadline = self._clock() + self.seconds
 
     def claim(self, first_block: int) -> bool:
@@ -80,3 +83,4 @@ class Lease:
         if not self.ended:
             self.ended = True
             self._pool.release(self.blocks)
+            self.blocks = []

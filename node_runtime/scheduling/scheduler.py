@@ -16,8 +16,9 @@ from kvrelay_proto.v1.node_pb2 import FINISH_LENGTH, FINISH_NONE, FINISH_STOP
 from node_runtime.scheduling.batch import Batch, NewToken, Outcome
 from node_runtime.scheduling.block_pool import BlockPool
 from node_runtime.scheduling.policy import Policy
+from node_runtime.scheduling.quota import Quota
 from node_runtime.scheduling.sequence import Prefill, Purpose, Sequence, State
-from node_runtime.step import NO_TOKEN, StepResult
+from node_runtime.step import NO_TOKEN, SamplingSpec, StepResult
 
 _by_rank = attrgetter("rank")
 
@@ -42,12 +43,22 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # by rank
         self.running: dict[Sequence, None] = {}  # an ordered set
         self.staging: set[Sequence] = set()
+        self.quotas: set[Quota] = set()
         self.in_flight = 0
         self._free_slots = list(reversed(range(slots)))
         self._step_tokens = step_tokens
         self._clock = clock
         self._arrivals = itertools.count()
         self._landed_at = 0.0
+
+    @property
+    def spare_blocks(self) -> int:
+        """Those that automatic work may take."""
+        return self.pool.available - sum(quota.free_blocks for quota in self.quotas)
+
+    @property
+    def spare_slots(self) -> int:
+        return len(self._free_slots) - sum(quota.free_slots for quota in self.quotas)
 
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence. The caller has checked that it fits the pool and the batch alone."""
@@ -104,12 +115,21 @@ class Scheduler:
         """Runs sequences that begin with the merged tokens, in its blocks and slots."""
         for sequence in sequences:
             # Without a first token, the last position is computed again for its logits.
-            computed = min(merged.computed, len(sequence.tokens) - 1)
+            stepped = sequence.purpose is Purpose.STEP
+            computed = min(merged.computed, len(sequence.tokens) - (not stepped))
             self._fork(merged, sequence, computed)
             sequence.computed = computed
-            if sequence.generated == 0 or sequence.gap > 1:
+            if not stepped and (sequence.generated == 0 or sequence.gap > 1):
                 sequence.prefill = Prefill(cached_tokens=0)
         self.end(merged)
+
+    def feed(self, sequence: Sequence, token: int, sampling: SamplingSpec) -> None:
+        """Gives a manual sequence its next token. The caller has checked that there is a block for it."""
+        if (token, sampling) != (sequence.suggested, sequence.sampling):
+            sequence.sampling, sequence.slot_loaded, sequence.blocks_loaded = sampling, False, 0
+        sequence.tokens.append(token)
+        sequence.max_tokens = sequence.generated + 1
+        sequence.blocks += self.pool.allocate(self._missing(sequence, 1))
 
     # Stepping
 
@@ -178,7 +198,7 @@ class Scheduler:
                 if sequence.shares_tail or sequence.scheduled + gap > len(sequence.blocks) * size
             ]
             needed = sum(self._missing(each, gap) + self._must_copy(each) for each, gap in needy)
-            if needed <= self.pool.available:
+            if not needed or needed <= self.spare_blocks:
                 break
             if self.in_flight:
                 return None  # a victim's blocks are no use while a step may write them
@@ -206,12 +226,21 @@ class Scheduler:
             return admitted
         # Blocks that `_schedule` is about to take for copies.
         promised = sum(self._must_copy(each) for each in self.running if each.shares_tail)
+        blocked: set[Quota | None] = set()  # each manual client has a queue of its own, in effect
         for sequence in list(self.waiting):
             stages = sequence.purpose is Purpose.STAGE
-            if sequence.state is not State.WAITING or (budget <= 0 and not stages):
+            if (
+                sequence.state is not State.WAITING
+                or (budget <= 0 and not stages)
+                or sequence.quota in blocked
+            ):
                 continue
             if not self._place(sequence, promised):
-                break
+                if sequence.over_quota:
+                    self.end(sequence)
+                else:
+                    blocked.add(sequence.quota)
+                continue
             self.waiting.remove(sequence)
             if stages:
                 sequence.state = State.RESERVED
@@ -230,7 +259,12 @@ class Scheduler:
 
     def _place(self, sequence: Sequence, promised: int) -> bool:
         """Takes slots, cached blocks, and fresh blocks for all the known tokens; or nothing."""
-        if len(self._free_slots) < sequence.slots_wanted:
+        quota = sequence.quota
+        if sequence.slots_wanted > (
+            min(quota.free_slots, len(self._free_slots)) if quota else self.spare_slots
+        ):
+            # A prefill gives its slot back by itself. Staging would wait for its own client.
+            sequence.over_quota = bool(quota) and sequence.purpose is Purpose.STAGE
             return False
         pool, length = self.pool, len(sequence.tokens)
         # A draw needs the last position's logits, and scoring needs every position's.
@@ -240,15 +274,26 @@ class Scheduler:
         )
         hits = pool.match(sequence.keys[: reusable // pool.block_size])
         fresh = pool.blocks_for(length) - len(hits)
-        spare = promised + self.policy.headroom(len(self.running) + len(self.staging))
-        if fresh + pool.unheld(hits) + spare > pool.available:
+        if quota:
+            sequence.over_quota = fresh + len(quota.held_blocks().union(hits)) > quota.blocks
+            room = pool.available - promised
+        else:
+            room = self.spare_blocks - promised - self.policy.headroom(self._automatic_sequences())
+        if sequence.over_quota or fresh + pool.unheld(hits) > room:
             return False
+        if quota:
+            quota.slots_in_use += sequence.slots_wanted
         pool.hold(hits)
         sequence.blocks = hits + pool.allocate(fresh)
         sequence.slots = [self._free_slots.pop() for _ in range(sequence.slots_wanted)]
         sequence.published = len(hits)
         sequence.computed = sequence.scheduled = len(hits) * pool.block_size
         return True
+
+    def _automatic_sequences(self) -> int:
+        if not self.quotas:
+            return len(self.running) + len(self.staging)
+        return sum(not sequence.quota for sequence in itertools.chain(self.running, self.staging))
 
     def _schedule(self, batch: Batch, sequence: Sequence, count: int) -> None:
         if sequence.shares_tail:
@@ -297,6 +342,8 @@ class Scheduler:
     def _vacate(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         self._free_slots += sequence.slots
+        if sequence.quota:
+            sequence.quota.slots_in_use -= len(sequence.slots)
         sequence.blocks, sequence.slots = [], []
 
     def _publish(self, sequence: Sequence) -> None:
@@ -325,8 +372,11 @@ class Scheduler:
     def _append(self, sequence: Sequence, token: int, draw: int) -> NewToken:
         assert sequence.sampling is not None
         position = sequence.generated
-        sequence.tokens.append(token)
         sequence.drawing -= 1
+        if sequence.purpose is Purpose.STEP:
+            sequence.suggested = token
+            return NewToken(sequence, position, token, FINISH_NONE, draw)
+        sequence.tokens.append(token)
         if token in sequence.sampling.stop_token_ids:
             finish = FINISH_STOP
         else:

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from node_runtime.scheduling.quota import Quota
 from node_runtime.step import SamplingSpec
 
 
 class Purpose(enum.Enum):
     GENERATE = enum.auto()  # compute the tokens, then draw more until a stop
     PREFILL = enum.auto()  # compute the tokens, draw at most one, and end
+    STEP = enum.auto()  # compute each token that it is fed, and draw one that is only a suggestion
     STAGE = enum.auto()  # compute nothing: hold blocks and slots for KV from elsewhere
 
 
@@ -50,6 +52,7 @@ class Sequence:
     siblings: list[Sequence] = field(default_factory=list)
     # Batch slots to hold: its own, and one for each answer that will fork from it.
     slots_wanted: int = 1
+    quota: Quota | None = None  # None for automatic work
     # Called when it is admitted, when a chunk of its prefill is written, and when it ends.
     watcher: Callable[[Sequence], None] | None = None
     request: Any = None  # the caller's, never looked at
@@ -69,6 +72,12 @@ class Sequence:
     slot_loaded: bool = False
     blocks_loaded: int = 0  # leading entries of the runner's block table that are right
     prefill: Prefill | None = None
+    suggested: int | None = None  # the token that its last manual step drew
+    over_quota: bool = False  # why it was ended
+
+    @property
+    def ended(self) -> bool:
+        return self.state is State.ENDED
 
     @property
     def generated(self) -> int:

@@ -120,8 +120,8 @@ class Lab:
             lambda: any(m.ready and m.info.epoch == node.info.epoch for m in members.values()), "it joins"
         )
 
-    async def driver(self, node):
-        return await self._stack.enter_async_context(attach_to(node.address))
+    async def driver(self, node, manual=None):
+        return await self._stack.enter_async_context(attach_to(node.address, manual))
 
     async def start_coordinator(self, **settings):
         settings = CoordinatorSettings(

@@ -60,7 +60,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class NodeInfo(_message.Message):
-    __slots__ = ("id", "cluster_id", "epoch", "role", "host", "port", "pid", "protocol_version", "version", "layout", "tokenizer_fingerprint", "config_fingerprint", "device", "max_model_len", "max_num_seqs", "prefixes")
+    __slots__ = ("id", "cluster_id", "epoch", "role", "host", "port", "pid", "protocol_version", "version", "layout", "tokenizer_fingerprint", "config_fingerprint", "device", "max_model_len", "max_num_seqs", "prefixes", "manual_cluster_ids")
     ID_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +77,7 @@ class NodeInfo(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
     PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    MANUAL_CLUSTER_IDS_FIELD_NUMBER: _ClassVar[int]
     id: str
     cluster_id: int
     epoch: int
@@ -93,7 +94,8 @@ class NodeInfo(_message.Message):
     max_model_len: int
     max_num_seqs: int
     prefixes: _containers.RepeatedCompositeFieldContainer[Prefix]
-    def __init__(self, id: _Optional[str] = ..., cluster_id: _Optional[int] = ..., epoch: _Optional[int] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., tokenizer_fingerprint: _Optional[str] = ..., config_fingerprint: _Optional[str] = ..., device: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ...) -> None: ...
+    manual_cluster_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[str] = ..., cluster_id: _Optional[int] = ..., epoch: _Optional[int] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., tokenizer_fingerprint: _Optional[str] = ..., config_fingerprint: _Optional[str] = ..., device: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ..., manual_cluster_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("id",)
@@ -102,12 +104,24 @@ class Welcome(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class AttachRequest(_message.Message):
-    __slots__ = ("owner", "node_epoch")
+    __slots__ = ("owner", "node_epoch", "manual")
     OWNER_FIELD_NUMBER: _ClassVar[int]
     NODE_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    MANUAL_FIELD_NUMBER: _ClassVar[int]
     owner: int
     node_epoch: int
-    def __init__(self, owner: _Optional[int] = ..., node_epoch: _Optional[int] = ...) -> None: ...
+    manual: ManualClient
+    def __init__(self, owner: _Optional[int] = ..., node_epoch: _Optional[int] = ..., manual: _Optional[_Union[ManualClient, _Mapping]] = ...) -> None: ...
+
+class ManualClient(_message.Message):
+    __slots__ = ("cluster_id", "blocks", "slots")
+    CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    cluster_id: int
+    blocks: int
+    slots: int
+    def __init__(self, cluster_id: _Optional[int] = ..., blocks: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class NodeEvent(_message.Message):
     __slots__ = ("tokens", "prefills", "prompt_scores", "failures", "load", "cached_keys", "evicted_keys")
@@ -200,7 +214,7 @@ class RequestFailure(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., reason: _Optional[_Union[_common_pb2.Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class NodeLoad(_message.Message):
-    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory")
+    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory", "manual_blocks", "manual_slots", "quota")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -211,6 +225,9 @@ class NodeLoad(_message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
+    MANUAL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    MANUAL_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_FIELD_NUMBER: _ClassVar[int]
     blocks: _common_pb2.BlockCounts
     running: int
     waiting: int
@@ -221,7 +238,10 @@ class NodeLoad(_message.Message):
     generated_tokens: int
     preemptions: int
     memory: MemoryUse
-    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ...) -> None: ...
+    manual_blocks: int
+    manual_slots: int
+    quota: _common_pb2.BlockCounts
+    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., quota: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ...) -> None: ...
 
 class MemoryUse(_message.Message):
     __slots__ = ("total", "weights", "kv_pool", "held")
@@ -404,6 +424,48 @@ class RunDecoderReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class StepDecoderRequest(_message.Message):
+    __slots__ = ("owner", "rows", "sampling")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    owner: int
+    rows: _containers.RepeatedCompositeFieldContainer[StepRow]
+    sampling: SamplingSpec
+    def __init__(self, owner: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[StepRow, _Mapping]]] = ..., sampling: _Optional[_Union[SamplingSpec, _Mapping]] = ...) -> None: ...
+
+class StepRow(_message.Message):
+    __slots__ = ("request_id", "token_id")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    token_id: int
+    def __init__(self, request_id: _Optional[int] = ..., token_id: _Optional[int] = ...) -> None: ...
+
+class StepDecoderReply(_message.Message):
+    __slots__ = ("token_ids", "logits")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    logits: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logits: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class FindPromptRequest(_message.Message):
+    __slots__ = ("cluster_id", "request_id")
+    CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    cluster_id: int
+    request_id: int
+    def __init__(self, cluster_id: _Optional[int] = ..., request_id: _Optional[int] = ...) -> None: ...
+
+class LentPrompt(_message.Message):
+    __slots__ = ("ticket", "prompt")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    ticket: Ticket
+    prompt: Prompt
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ...) -> None: ...
+
 class CompleteRequestRequest(_message.Message):
     __slots__ = ("ticket", "choice")
     TICKET_FIELD_NUMBER: _ClassVar[int]
@@ -419,14 +481,16 @@ class CompleteRequestReply(_message.Message):
     def __init__(self, found: bool = ...) -> None: ...
 
 class Prefix(_message.Message):
-    __slots__ = ("prefix_id", "token_ids", "cache_salt")
+    __slots__ = ("prefix_id", "token_ids", "cache_salt", "owner")
     PREFIX_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     prefix_id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
-    def __init__(self, prefix_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    owner: int
+    def __init__(self, prefix_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., owner: _Optional[int] = ...) -> None: ...
 
 class PreloadPrefixReply(_message.Message):
     __slots__ = ("pinned_blocks",)
@@ -435,18 +499,22 @@ class PreloadPrefixReply(_message.Message):
     def __init__(self, pinned_blocks: _Optional[int] = ...) -> None: ...
 
 class ReleasePrefixRequest(_message.Message):
-    __slots__ = ("prefix_id",)
+    __slots__ = ("prefix_id", "owner")
     PREFIX_ID_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     prefix_id: int
-    def __init__(self, prefix_id: _Optional[int] = ...) -> None: ...
+    owner: int
+    def __init__(self, prefix_id: _Optional[int] = ..., owner: _Optional[int] = ...) -> None: ...
 
 class ReleasePrefixReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class GetBlockStatusRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("owner",)
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    owner: int
+    def __init__(self, owner: _Optional[int] = ...) -> None: ...
 
 class OpenExportRequest(_message.Message):
     __slots__ = ()

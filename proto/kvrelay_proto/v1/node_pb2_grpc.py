@@ -79,6 +79,16 @@ class NodeStub(object):
                 request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.RunDecoderRequest.SerializeToString,
                 response_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.RunDecoderReply.FromString,
                 _registered_method=True)
+        self.StepDecoder = channel.unary_unary(
+                '/kvrelay.v1.Node/StepDecoder',
+                request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.StepDecoderRequest.SerializeToString,
+                response_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.StepDecoderReply.FromString,
+                _registered_method=True)
+        self.FindPrompt = channel.unary_unary(
+                '/kvrelay.v1.Node/FindPrompt',
+                request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.FindPromptRequest.SerializeToString,
+                response_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.LentPrompt.FromString,
+                _registered_method=True)
         self.CompleteRequest = channel.unary_unary(
                 '/kvrelay.v1.Node/CompleteRequest',
                 request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.CompleteRequestRequest.SerializeToString,
@@ -117,6 +127,9 @@ class NodeServicer(object):
 
         INVALID_ARGUMENT: owner is 0.
         FAILED_PRECONDITION: node_epoch is not this node's.
+        ALREADY_EXISTS: another manual client has this cluster_id.
+        RESOURCE_EXHAUSTED: the node cannot spare the quota now, or, with a coordinator attached, would
+        be left with less than half of its blocks or slots.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -196,6 +209,30 @@ class NodeServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StepDecoder(self, request, context):
+        """Computes one token of a manual client's choosing for each row, all in one step, and returns the
+        tokens that follow. A refused step changes nothing.
+
+        INVALID_ARGUMENT: the owner is not manual, a row repeats, an id or option is out of range, or a
+        request has reached the context length.
+        NOT_FOUND: a request has no merged KV.
+        ALREADY_EXISTS: a request is in a step already.
+        RESOURCE_EXHAUSTED: the quota has no block for it.
+        CANCELLED: a request was completed meanwhile.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindPrompt(self, request, context):
+        """Finds a prompt that a manual client has lent, for a reader that knows only the ids.
+
+        NOT_FOUND: it was never run, or has been pulled or completed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CompleteRequest(self, request, context):
         """Ends a request at any stage and frees what it holds. The node remembers a ticket that it has
         not seen yet, and refuses it when it comes. It has no status codes of its own.
@@ -227,7 +264,9 @@ class NodeServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetBlockStatus(self, request, context):
-        """Counts the node's blocks and requests. It always succeeds.
+        """Counts the node's blocks and requests.
+
+        FAILED_PRECONDITION: owner is given and not attached.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -280,6 +319,16 @@ def add_NodeServicer_to_server(servicer, server):
                     servicer.RunDecoder,
                     request_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.RunDecoderRequest.FromString,
                     response_serializer=kvrelay__proto_dot_v1_dot_node__pb2.RunDecoderReply.SerializeToString,
+            ),
+            'StepDecoder': grpc.unary_unary_rpc_method_handler(
+                    servicer.StepDecoder,
+                    request_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.StepDecoderRequest.FromString,
+                    response_serializer=kvrelay__proto_dot_v1_dot_node__pb2.StepDecoderReply.SerializeToString,
+            ),
+            'FindPrompt': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindPrompt,
+                    request_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.FindPromptRequest.FromString,
+                    response_serializer=kvrelay__proto_dot_v1_dot_node__pb2.LentPrompt.SerializeToString,
             ),
             'CompleteRequest': grpc.unary_unary_rpc_method_handler(
                     servicer.CompleteRequest,
@@ -545,6 +594,60 @@ class Node(object):
             '/kvrelay.v1.Node/RunDecoder',
             kvrelay__proto_dot_v1_dot_node__pb2.RunDecoderRequest.SerializeToString,
             kvrelay__proto_dot_v1_dot_node__pb2.RunDecoderReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StepDecoder(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Node/StepDecoder',
+            kvrelay__proto_dot_v1_dot_node__pb2.StepDecoderRequest.SerializeToString,
+            kvrelay__proto_dot_v1_dot_node__pb2.StepDecoderReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindPrompt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Node/FindPrompt',
+            kvrelay__proto_dot_v1_dot_node__pb2.FindPromptRequest.SerializeToString,
+            kvrelay__proto_dot_v1_dot_node__pb2.LentPrompt.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,111 @@
+"""A manual client's steps and quota, beside automatic work."""
+
+import asyncio
+
+import numpy as np
+
+from kvrelay.node_driver import attach_to
+from kvrelay_proto.errors import Reason
+from kvrelay_proto.v1.node_pb2 import ManualClient
+from tests.support.in_process import random_prompt, refused, until
+from tests.support.reference import greedy_tokens, next_logits
+
+
+async def manual_pair(lab, nodes, **quota):
+    source, reader = [await lab.driver(node, ManualClient(cluster_id=5, **quota)) for node in nodes]
+    await reader.link(source)
+    return source, reader
+
+
+async def prompt(source, number, tokens):
+    fields = {"prompt": {"token_ids": tokens}, "sampling": {"max_tokens": 2}, "lend": True}
+    await source.call("RunPrompt", ticket=source.ticket(number), **fields)
+    return (await source.next_token(number)).token_id
+
+
+async def merge(source, reader, number):
+    lent, ticket = await source.call("FindPrompt", cluster_id=5, request_id=number), reader.ticket(number)
+    await reader.call("ReserveKv", ticket=ticket, prompt=lent.prompt)
+    await reader.call("PullKv", ticket=ticket, source=lent.ticket)
+    await reader.call("MergeKv", ticket=ticket)
+
+
+def step(reader, inputs, **sampling):
+    rows = [{"request_id": number, "token_id": token} for number, token in inputs.items()]
+    return reader.call("StepDecoder", owner=reader.owner, rows=rows, sampling=sampling)
+
+
+async def test_steps_follow_the_tokens_that_they_are_fed(lab):
+    nodes = [await lab.node("prompt", lease_seconds=0.5), await lab.node("decode")]
+    source, reader = await manual_pair(lab, nodes, slots=2)
+    texts = {1: random_prompt(32, 0), 2: random_prompt(45, 0)}
+    for number, text in texts.items():
+        text.append(await prompt(source, number, text))
+    await asyncio.sleep(0.8)  # an automatic lease would have expired
+    for number in texts:
+        await merge(source, reader, number)
+    for turn in range(20):
+        reply = await step(reader, {n: text[-1] for n, text in texts.items()}, return_logits=turn % 7 == 0)
+        for row, text in enumerate(texts.values()):
+            expected = next_logits(lab.folder, text)
+            assert reply.token_ids[row] == expected.argmax()
+            if turn % 7 == 0:
+                np.testing.assert_allclose(np.frombuffer(reply.logits[row], "<f4"), expected, atol=1e-3)
+            text.append(reply.token_ids[row] if (turn + row) % 3 else 100 + turn)
+    assert (nodes[1].load.steps, nodes[1].load.prefill_tokens) == (20, 0)
+    for number in texts:
+        await reader.call("CompleteRequest", ticket=reader.ticket(number))
+    await asyncio.gather(*(node.idle() for node in nodes))
+
+
+async def test_work_over_the_quota_is_refused_at_once_and_changes_nothing(lab):
+    nodes = [await lab.node("prompt"), await lab.node("decode")]
+    source, reader = await manual_pair(lab, nodes, blocks=4, slots=2)
+    first = await prompt(source, 1, random_prompt(48, 1))
+    with refused(Reason.NO_FREE_BLOCKS):
+        await prompt(source, 2, random_prompt(17, 1))
+    with refused(Reason.NO_FREE_BLOCKS):
+        await source.call("PreloadPrefix", owner=source.owner, token_ids=random_prompt(32, 1))
+    await merge(source, reader, 1)
+    await prompt(source, 3, [5])
+    await merge(source, reader, 3)
+    await prompt(source, 4, [6])
+    with refused(Reason.NO_FREE_BLOCKS):
+        await merge(source, reader, 4)
+    with refused(Reason.NO_FREE_BLOCKS):
+        await step(reader, {3: 9, 1: first})
+    assert (await reader.call("GetBlockStatus", owner=reader.owner)).quota.free == 0
+    await reader.call("CompleteRequest", ticket=reader.ticket(3))
+    reply = await step(reader, {1: first})
+    assert [first, *reply.token_ids] == greedy_tokens(lab.folder, random_prompt(48, 1), 2)
+
+
+async def test_manual_and_automatic_work_never_wait_for_each_other(lab):
+    nodes = await lab.pair(kv_blocks=24)
+    with refused(Reason.NO_FREE_BLOCKS, "may take 12 of the 24"):
+        await lab.driver(nodes[1], ManualClient(blocks=13))
+    source, reader = await manual_pair(lab, nodes, blocks=8)
+    text = random_prompt(20, 2)
+    text.append(await prompt(source, 1, text))
+    await merge(source, reader, 1)
+    await until(lambda: lab.coordinator.roster.members["decode-0"].view.token_limit == 256, "it is reported")
+    prompts = [random_prompt(60, number) for number in range(6)]
+    calls = [lab.greedy(each, 100) for each in prompts]
+    for _ in range(100):
+        text += (await step(reader, {1: text[-1]})).token_ids
+    assert text[20:] == greedy_tokens(lab.folder, text[:20], 101)
+    for each, call in zip(prompts, calls, strict=True):
+        assert list((await call).choices[0].token_ids) == greedy_tokens(lab.folder, each, 100)
+    assert (await lab.greedy([5] * 250, 6)).usage.completion_tokens == 6
+
+
+async def test_a_client_takes_its_prefixes_and_quota_when_it_goes(lab):
+    node = await lab.node("prompt")
+    async with attach_to(node.address, ManualClient(cluster_id=5)) as source:
+        await source.call("PreloadPrefix", owner=source.owner, token_ids=random_prompt(40, 3))
+        await prompt(source, 1, random_prompt(40, 4))
+        with refused(Reason.DUPLICATE_NODE):
+            await lab.driver(node, ManualClient(cluster_id=5))
+        assert (node.load.blocks.pinned, node.load.blocks.in_use, list(node.info.prefixes)) == (2, 3, [])
+    await until(lambda: not node.load.manual_blocks, "the quota is given back")
+    assert node.is_idle and not node.load.blocks.pinned

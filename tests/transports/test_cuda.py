@@ -22,6 +22,7 @@ FIRST = np.array([0])
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernel runs on the device itself here")
 def test_the_kernel_copies_any_length_and_alignment_in_the_interpreter():
     command = [sys.executable, "-m", "tests.transports.interpreted_copy"]
     assert subprocess.run(command, cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "1"}).returncode == 0

@@ -18,6 +18,7 @@ _SHARED = {
     "attention_bias": False,
     "tie_word_embeddings": False,
     "torch_dtype": "bfloat16",
+    "transformers_version": "5.0.0",  # without it, transformers warns of a fault in old Mistral tokenizers
 }
 
 PRESETS: dict[str, dict[str, Any]] = {

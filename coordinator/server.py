@@ -19,11 +19,12 @@ from coordinator.openai_api.app import create_app
 from coordinator.pools.membership import Membership
 from coordinator.pools.prefixes import PrefixCatalog
 from coordinator.pools.roster import Fingerprints, Roster
+from coordinator.profiling import ProfilingService, profiling_routes
 from coordinator.settings import CoordinatorSettings
 from coordinator.text.model_text import ModelText
 from kvrelay_proto.model_files import config_fingerprint, tokenizer_fingerprint
 from kvrelay_proto.rpc import RpcServer, join_address, listen
-from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2
+from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2, profiling_pb2
 
 _INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
 # In gRPC's health service, these follow /health. The others serve with no node too.
@@ -54,14 +55,17 @@ class Coordinator:
         )
         generator = Generator(text, dispatcher, settings.model_name, settings.model_source)
         admin = AdminService(roster, prefixes, generator, settings.split, self.grpc_address)
+        profiling = ProfilingService(roster)
 
         self._grpc.add(_INFERENCE, InferenceService(generator))
         self._grpc.add(admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin)
         self._grpc.add(node_pb2.DESCRIPTOR.services_by_name["Membership"], membership)
+        self._grpc.add(profiling_pb2.DESCRIPTOR.services_by_name["Profiling"], profiling)
         await self._grpc.start(unready=_NEEDS_NODES)
 
         app = create_app(generator)
         app.include_router(admin_routes(admin))
+        app.include_router(profiling_routes(profiling))
         http = _HttpServer(uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none"))
         http_task = asyncio.create_task(http.serve([self._http_socket]))
         duties = [asyncio.create_task(membership.watch()), asyncio.create_task(self._report_health())]

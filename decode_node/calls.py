@@ -44,7 +44,8 @@ class DecodeCalls:
 
     async def merge_kv(self, call: node_pb2.MergeKvRequest) -> node_pb2.MergeKvReply:
         _, staging = self._staging(call.ticket, State.STAGED, "Call PullKv first.")
-        self._engine.scheduler.merge(staging)
+        with self._engine.steps.marks.span("merge", tokens=len(staging.tokens)):
+            self._engine.scheduler.merge(staging)
         return node_pb2.MergeKvReply()
 
     async def run_decoder(self, call: node_pb2.RunDecoderRequest) -> node_pb2.RunDecoderReply:

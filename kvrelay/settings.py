@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -31,6 +32,10 @@ def _dtype(value: Any) -> Any:
 
 def _number(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.strip().isdigit() else value
+
+
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 _Word = BeforeValidator(_word)
@@ -82,6 +87,11 @@ class ClusterSettings(BaseModel):
     )
     lease_seconds: float = Field(
         10.0, ge=0.01, description="How long a prompt node keeps KV for a reader that has gone quiet."
+    )
+    profiler_dir: Annotated[str | None, BeforeValidator(_path)] = Field(
+        None,
+        description="Allows profiling, and takes its traces. "
+        "Default: KVRELAY_TORCH_PROFILER_DIR or VLLM_TORCH_PROFILER_DIR.",
     )
 
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")

@@ -16,13 +16,14 @@ from kvrelay_proto import PROTOCOL_VERSION, RELEASE
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.model_files import config_fingerprint, tokenizer_fingerprint
 from kvrelay_proto.rpc import RpcServer
-from kvrelay_proto.v1 import common_pb2, node_pb2
+from kvrelay_proto.v1 import common_pb2, node_pb2, profiling_pb2
 from node_runtime.common_calls import CommonCalls
 from node_runtime.engine import Engine, Runner
 from node_runtime.handoff.lender import Lender
 from node_runtime.handoff.links import Links, LocalPool
 from node_runtime.joining import stay_joined
 from node_runtime.node import Node, RoleKit
+from node_runtime.profiling.service import NodeProfiler
 from node_runtime.settings import HostSettings
 from node_runtime.transports import Exporter, Region
 
@@ -93,6 +94,7 @@ async def host_node(
             LocalPool(runner.layout, runner.array_blocks, runner.region),
             settings.kv_transport,
             max(settings.lease_seconds, _MIN_SILENCE_SECONDS),
+            engine.steps.marks,
         )
         node = Node(info, engine, links, settings.lease_seconds)
         exported = node_pb2.ExportedPool(
@@ -104,6 +106,9 @@ async def host_node(
         services = node_pb2.DESCRIPTOR.services_by_name
         server.add(services["Node"], CommonCalls(node), *(each.calls(node) for each in kits))
         server.add(services["KvExport"], Lender(engine, exported))
+        profiler = NodeProfiler(info, engine.steps.marks, device_thread, settings.profiler_dir)
+        stack.push_async_callback(profiler.close)
+        server.add(profiling_pb2.DESCRIPTOR.services_by_name["NodeProfiling"], profiler)
         await server.start()
         stack.push_async_callback(server.stop)
 

@@ -35,3 +35,4 @@ class HostSettings:
     advertise_host: str | None = None
     kv_transport: str = "auto"
     lease_seconds: float = 10.0
+    profiler_dir: str | None = None  # None leaves it to the environment

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Protocol
 
+from node_runtime.profiling.marks import Marks
 from node_runtime.scheduling.batch import Batch, Outcome
 from node_runtime.scheduling.scheduler import Scheduler
 from node_runtime.step import StepPlan, StepResult
@@ -45,6 +46,7 @@ class StepLoop:
         self._loop = asyncio.get_running_loop()
         self._launched: queue.SimpleQueue[tuple[Batch, PendingStep] | None] = queue.SimpleQueue()
         self._woken = False
+        self.marks = Marks()
         # After a failed step the KV cannot be trusted, so the node must go.
         self.failure: asyncio.Future[BaseException] = self._loop.create_future()
         threading.Thread(target=self._collect, name="kvrelay-collect", daemon=True).start()
@@ -62,12 +64,14 @@ class StepLoop:
     def _advance(self) -> None:
         self._woken = False
         scheduler = self._scheduler
-        while scheduler.in_flight < self._runner.pipeline_depth and (batch := scheduler.plan()):
-            self._device_thread.submit(self._launch, batch)
-        scheduler.admit_staging()
+        with self.marks.span("schedule"):
+            while scheduler.in_flight < self._runner.pipeline_depth and (batch := scheduler.plan()):
+                self._device_thread.submit(self._launch, batch)
+            scheduler.admit_staging()
 
     def _land(self, batch: Batch, result: StepResult) -> None:
-        self._deliver(self._scheduler.land(batch, result), result)
+        with self.marks.span("deliver"):
+            self._deliver(self._scheduler.land(batch, result), result)
         self._advance()
 
     def _guarded(self, action: Callable[..., None], *arguments: object) -> None:
@@ -80,7 +84,9 @@ class StepLoop:
 
     def _launch(self, batch: Batch) -> None:
         try:
-            self._launched.put((batch, self._runner.launch(batch.plan)))
+            with self.marks.step(batch):
+                pending = self._runner.launch(batch.plan)
+            self._launched.put((batch, pending))
         except Exception as error:
             self._post(self.failure.set_result, error)
 

@@ -7,13 +7,21 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli import bench, generate, operate, serve
+from kvrelay.cli import bench, generate, operate, profile, serve
 from kvrelay.cli.display import show_error
 from kvrelay_proto import RELEASE
 from kvrelay_proto.errors import RelayError, StartupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate.generate, serve.serve, serve.coordinator, serve.node, operate.status, bench.bench):
+for command in (
+    generate.generate,
+    serve.serve,
+    serve.coordinator,
+    serve.node,
+    operate.status,
+    bench.bench,
+    profile.profile,
+):
     app.command()(command)
 app.add_typer(operate.prefix_commands, name="prefix")
 

@@ -88,6 +88,7 @@ def node(
         advertise_host,
         settings.kv_transport,
         settings.lease_seconds,
+        profiler_dir=settings.profiler_dir,
     )
     engine = engine_settings(settings, "cuda:0" if usable_gpus(settings) else "cpu")
     listen(settings.host, port, "--port").close()  # before a download, not after it

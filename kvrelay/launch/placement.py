@@ -70,6 +70,7 @@ def plan_nodes(settings: ClusterSettings, coordinator: str) -> list[NodePlan]:
                 cluster_id=place,
                 kv_transport=settings.kv_transport,
                 lease_seconds=settings.lease_seconds,
+                profiler_dir=settings.profiler_dir,
             ),
         )
         for place, ((role, index), device) in enumerate(zip(nodes, devices, strict=True))

@@ -19,6 +19,7 @@ from kvrelay_proto.rpc import open_channel, relay_errors
 from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
 from node_runtime import transports
 from node_runtime.ownership import Owner
+from node_runtime.profiling.marks import Marks
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +35,18 @@ class LocalPool:
 
 class Link:
     def __init__(
-        self, stub: node_pb2_grpc.KvExportStub, reader: transports.Reader, local: LocalPool, peer_blocks: int
+        self,
+        stub: node_pb2_grpc.KvExportStub,
+        reader: transports.Reader,
+        local: LocalPool,
+        peer_blocks: int,
+        marks: Marks,
     ) -> None:
         self.stub = stub
         self.transport = reader.name
         self.block_bytes = layout.block_bytes(local.layout)
         self._reader = reader
+        self._marks = marks
         self._page_bytes = layout.page_bytes(local.layout)
         layers = np.arange(local.layout.layers, dtype=np.int64)[:, None]
         self._peer_layer_starts = layers * peer_blocks
@@ -61,11 +68,12 @@ class Link:
 
     def _copy(self, peer_blocks: Sequence[int], own_blocks: Sequence[int]) -> None:
         try:
-            self._reader.read(
-                (self._peer_layer_starts + np.array(peer_blocks, dtype=np.int64)).ravel(),
-                (self._own_layer_starts + np.array(own_blocks, dtype=np.int64)).ravel(),
-                self._page_bytes,
-            )
+            with self._marks.span("pull", transport=self.transport, bytes=len(own_blocks) * self.block_bytes):
+                self._reader.read(
+                    (self._peer_layer_starts + np.array(peer_blocks, dtype=np.int64)).ravel(),
+                    (self._own_layer_starts + np.array(own_blocks, dtype=np.int64)).ravel(),
+                    self._page_bytes,
+                )
         except transports.TransportError as error:
             raise RelayError(Reason.LINK_FAILED, f"the {self.transport} transfer failed: {error}") from None
 
@@ -80,8 +88,9 @@ class _Entry:
 class Links:
     """One link for each peer epoch, shared by the owners that asked for it."""
 
-    def __init__(self, local: LocalPool, transport: str, silence_seconds: float) -> None:
+    def __init__(self, local: LocalPool, transport: str, silence_seconds: float, marks: Marks) -> None:
         self._local = local
+        self._marks = marks
         self._transport = transport
         self.silence_seconds = silence_seconds
         self._entries: dict[int, _Entry] = {}
@@ -173,7 +182,7 @@ class Links:
         except transports.TransportError as error:
             raise _unreachable(address, str(error)) from None
         log.info("linked to %s over %s", address, reader.name)
-        return Link(stub, reader, self._local, pool.array_blocks)
+        return Link(stub, reader, self._local, pool.array_blocks, self._marks)
 
 
 def _not_linked() -> RelayError:

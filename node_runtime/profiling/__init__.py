@@ -1,0 +1,1 @@
+"""Takes TensorBoard traces of a running node."""

@@ -1,0 +1,33 @@
+"""Where a node says what it is doing. While no profile is being taken, a mark does nothing."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+from node_runtime.scheduling.batch import Batch
+
+Mark = AbstractContextManager[None]
+
+UNRECORDED: Mark = nullcontext()
+
+
+class Listener(Protocol):
+    def step(self, batch: Batch) -> Mark: ...
+
+    def span(self, name: str, details: dict[str, int | str]) -> Mark: ...
+
+
+class Marks:
+    def __init__(self) -> None:
+        self.listener: Listener | None = None
+
+    def step(self, batch: Batch) -> Mark:
+        """Goes around the launch of a step, on the device thread."""
+        listener = self.listener
+        return listener.step(batch) if listener else UNRECORDED
+
+    def span(self, name: str, **details: int | str) -> Mark:
+        """Goes around work on any thread."""
+        listener = self.listener
+        return listener.span(name, details) if listener else UNRECORDED

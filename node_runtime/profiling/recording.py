@@ -1,0 +1,177 @@
+"""One profile in progress.
+
+torch holds the GIL while it stops a profiler and while it saves one, for seconds after a long run, which
+would silence the node's heartbeats and leases. So the device thread records in slices, and saves each
+between two steps. Other threads are outside torch's profiler: their spans are timed here, on its clock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.autograd import profiler
+
+from node_runtime.profiling.marks import UNRECORDED, Mark
+from node_runtime.profiling.options import Options
+from node_runtime.scheduling.batch import Batch
+
+log = logging.getLogger(__name__)
+
+# Slices are sized so that saving one takes about this long.
+_PAUSE_SECONDS = 0.3
+_FIRST_SLICE_STEPS = 4
+_MOST_SLICE_STEPS = 64
+# A profile that nobody stops must fill neither the disk nor memory.
+_MOST_SLICE_BYTES = 2 << 30
+_MOST_OWN_EVENTS = 500_000
+_LEVEL_OF_SPAN = {"schedule": 2, "deliver": 2}
+
+
+@functools.cache
+def set_up_profiler(device_name: str) -> None:
+    """Call on the thread that imported torch. On any other, the first profile prints an error."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs the start and end of every slice
+    if not device_name.startswith("cuda"):
+        with profiler.profile(use_kineto=True):  # type: ignore[no-untyped-call]
+            return
+    # CUDA graphs do not survive CUPTI being taken down and set up again between slices.
+    os.environ.setdefault("TEARDOWN_CUPTI", "0")
+    os.environ.setdefault("DISABLE_CUPTI_LAZY_REINIT", "1")
+    with torch.cuda.device(device_name), profiler.profile(use_kineto=True, use_device="cuda"):  # type: ignore[no-untyped-call]
+        return
+
+
+class Recording:
+    """Any thread may call `span`. The rest belongs to the device thread."""
+
+    def __init__(self, options: Options, device_name: str, scratch: Path) -> None:
+        self.options = options
+        self.scratch = scratch
+        self.slices: list[Path] = []
+        # In the trace's format, but in nanoseconds since 1970.
+        self.own_events: list[dict[str, Any]] = []
+        self.thread_names: dict[int, str] = {}
+        self.truncated = False
+        self.failure: str | None = None
+        self._on_cuda = device_name.startswith("cuda")
+        self._profiler: profiler.profile | None = None
+        self._steps = 0
+        self._steps_a_slice = _FIRST_SLICE_STEPS
+        self._bytes = 0
+        self._ended = False
+
+    def begin(self) -> None:
+        self.thread_names[threading.get_native_id()] = "device"
+        self._open_slice()
+
+    def cut(self) -> None:
+        """Saves what has been recorded, and goes on."""
+        if self._profiler:
+            self._save_slice()
+            self._open_slice()
+
+    def end(self) -> None:
+        self._save_slice()
+        self._ended = True
+
+    @contextlib.contextmanager
+    def step(self, batch: Batch) -> Iterator[None]:
+        prefill_tokens, decode_tokens = _count_tokens(batch)
+        phases = ["prefill"] * bool(prefill_tokens) + ["decode"] * bool(decode_tokens)
+        if self.options.phase and self.options.phase not in phases:
+            self._save_slice()
+        else:
+            # Before a step and not after it, so that the last one's tokens do not wait for the save.
+            if self._steps >= self._steps_a_slice:
+                self._save_slice()
+            self._open_slice()
+        if not self._profiler:
+            yield
+            return
+        self._steps += 1
+        if self.options.level >= 1:
+            tokens = {"prefill": prefill_tokens, "decode": decode_tokens}
+            self._add({"ph": "C", "name": "tokens in the step", "ts": time.time_ns(), "args": tokens})
+        with profiler.record_function("+".join(phases)):
+            yield
+
+    def span(self, name: str, details: dict[str, int | str]) -> Mark:
+        if self.options.level < _LEVEL_OF_SPAN.get(name, 0):
+            return UNRECORDED
+        return self._timed(name, details)
+
+    @contextlib.contextmanager
+    def _timed(self, name: str, details: dict[str, int | str]) -> Iterator[None]:
+        began = time.time_ns()
+        try:
+            yield
+        finally:
+            span = {"name": name, "ts": began, "dur": time.time_ns() - began, "args": details}
+            self._add({"ph": "X", "cat": "user_annotation", **span})
+
+    def _add(self, event: dict[str, Any]) -> None:
+        if self.truncated or len(self.own_events) >= _MOST_OWN_EVENTS:
+            self.truncated = True
+            return
+        thread = threading.get_native_id()
+        self.thread_names.setdefault(thread, threading.current_thread().name)
+        self.own_events.append({**event, "tid": thread})
+
+    def _open_slice(self) -> None:
+        if self._profiler or self._ended or self.truncated or self.failure:
+            return
+        options = self.options
+        waits = self._on_cuda and options.level >= 2
+        with self._surviving_failure():
+            # torch.profiler.profile wraps this class, and spends seconds importing the compiler.
+            opened = profiler.profile(  # type: ignore[no-untyped-call]
+                use_kineto=True,
+                use_device="cuda" if self._on_cuda else None,
+                record_shapes=options.record_shapes,
+                profile_memory=options.profile_memory,
+                with_stack=options.with_stack or options.with_modules,
+                experimental_config=torch.profiler._ExperimentalConfig(enable_cuda_sync_events=waits),
+            )
+            opened.__enter__()
+            self._profiler, self._steps = opened, 0
+
+    def _save_slice(self) -> None:
+        closing, self._profiler = self._profiler, None
+        if not closing:
+            return
+        path, began = self.scratch / f"{len(self.slices)}.slice", time.monotonic()
+        with self._surviving_failure(), self._timed("profiler pause", {}):
+            closing.__exit__(None, None, None)
+            closing.export_chrome_trace(str(path))
+            self._bytes += path.stat().st_size
+            self.slices.append(path)
+        self.truncated |= self._bytes >= _MOST_SLICE_BYTES
+        if self._steps:
+            affordable = int(self._steps * _PAUSE_SECONDS / max(time.monotonic() - began, 1e-3))
+            self._steps_a_slice = max(1, min(affordable, 2 * self._steps_a_slice, _MOST_SLICE_STEPS))
+
+    @contextlib.contextmanager
+    def _surviving_failure(self) -> Iterator[None]:
+        """An error on the device thread would end the node, and a trace is not worth that."""
+        try:
+            yield
+        except Exception as error:
+            log.exception("the profiler failed")
+            self.failure = f"{type(error).__name__}: {error}"
+
+
+def _count_tokens(batch: Batch) -> tuple[int, int]:
+    """Of prefill and of decode. It reads nothing that the event loop changes while a step is in flight."""
+    plan = batch.plan
+    rows = zip(batch.rows, plan.starts, plan.counts, strict=True)
+    decoding = sum(count == 1 and start >= sequence.prompt_length for sequence, start, count in rows)
+    return sum(plan.counts) - decoding, decoding

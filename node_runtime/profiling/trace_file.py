@@ -1,0 +1,127 @@
+"""A process that joins a recording's slices and marks into one TensorBoard trace, and prints its summary.
+
+Its input is JSON Lines: the orders, and then the events that the node timed itself.
+"""
+
+from __future__ import annotations
+
+import gc
+import gzip
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from node_runtime.profiling.summary import LAUNCH_CATEGORIES, Event, Summary
+
+# With their arrows to the kernels.
+_ABOVE_LEVEL_0 = (*LAUNCH_CATEGORIES, "ac2g")
+_MODEL_CODE = ("node_runtime/models/", "node_runtime/devices/", "node_runtime/sampling/")
+_PYTHON_IDS = ("Python id", "Python parent id")
+
+
+class TraceFile:
+    def __init__(self, orders: dict[str, Any], own_events: list[Event]) -> None:
+        self._orders = orders
+        self._options = orders["options"]
+        self._header = _read_slice(orders["slices"][0])
+        del self._header["traceEvents"]
+        self._base_ns = self._header.get("baseTimeNanoseconds", 0)
+        self._own_events = [self._on_trace_clock(event) for event in own_events]
+        self._described: set[tuple[object, ...]] = set()
+        self._python_calls = 0
+        self.summary = Summary(self._own_events)
+
+    def write(self) -> None:
+        """The file appears whole or not at all."""
+        path, options = Path(self._orders["path"]), self._options
+        header = self._header | {"traceName": path.name, "kvrelay": {"node": self._orders["node"], **options}}
+        header |= {name: 1 for name in ("with_stack", "record_shapes", "profile_memory") if options[name]}
+        partial = Path(self._orders["scratch"]) / path.name.replace(".pt.trace.json.gz", ".partial")
+        with gzip.open(partial, "wt", compresslevel=3, encoding="utf-8") as file:
+            file.write(json.dumps(header)[:-1] + ', "traceEvents": [')
+            for place, events in enumerate(filter(None, self._parts())):
+                file.write(("," if place else "") + "\n" + json.dumps(events, separators=(",", ":"))[1:-1])
+            file.write("\n]}\n")
+        partial.replace(path)
+
+    def _parts(self) -> Iterator[list[Event]]:
+        yield self._new_descriptions(self._names())
+        windows = []
+        for name in self._orders["slices"]:
+            events = self._events_of(name)
+            self.summary.add_slice(events)
+            windows += [event for event in events if event.get("cat") == "Trace"]
+            yield self._new_descriptions([event for event in events if event["ph"] == "M"])
+            yield self._with_own_python_ids([event for event in events if self._is_wanted(event)])
+            Path(name).unlink()
+        yield self._own_events
+        if windows:
+            yield [windows[0] | {"dur": windows[-1]["ts"] + windows[-1]["dur"] - windows[0]["ts"]}]
+
+    def _events_of(self, name: str) -> list[Event]:
+        part = _read_slice(name)
+        events: list[Event] = part["traceEvents"]
+        if shift := (part.get("baseTimeNanoseconds", 0) - self._base_ns) / 1000:
+            for event in events:
+                event["ts"] = event.get("ts", 0) + shift
+        return events
+
+    def _is_wanted(self, event: Event) -> bool:
+        category = event.get("cat")
+        # Each slice describes its threads and marks its own start and end.
+        if event["ph"] == "M" or category == "Trace" or (event["ph"] == "i" and category is None):
+            return False
+        if category == "python_function" and not self._options["with_stack"]:
+            return any(folder in event["name"] for folder in _MODEL_CODE)
+        return self._options["level"] >= 1 or category not in _ABOVE_LEVEL_0
+
+    def _with_own_python_ids(self, events: list[Event]) -> list[Event]:
+        """Each slice numbers its Python calls from 1."""
+        offset = self._python_calls
+        for arguments in (event["args"] for event in events if event.get("cat") == "python_function"):
+            for name in _PYTHON_IDS:
+                if arguments.get(name) is not None:
+                    arguments[name] += offset
+                    self._python_calls = max(self._python_calls, arguments[name])
+        return events
+
+    def _names(self) -> list[Event]:
+        process = {"ph": "M", "ts": 0, "pid": self._orders["pid"]}
+        return [
+            {**process, "name": "process_name", "tid": 0, "args": {"name": self._orders["node"]}},
+            *(
+                {**process, "name": "thread_name", "tid": int(thread), "args": {"name": name}}
+                for thread, name in self._orders["thread_names"].items()
+            ),
+        ]
+
+    def _new_descriptions(self, events: list[Event]) -> list[Event]:
+        found = {(event["name"], event.get("pid"), event.get("tid")): event for event in events}
+        new = [event for key, event in found.items() if key not in self._described]
+        self._described.update(found)
+        return new
+
+    def _on_trace_clock(self, event: Event) -> Event:
+        duration = {"dur": event["dur"] / 1000} if "dur" in event else {}
+        return {**event, **duration, "pid": self._orders["pid"], "ts": (event["ts"] - self._base_ns) / 1000}
+
+
+def _read_slice(name: str) -> dict[str, Any]:
+    # torch does not escape the control characters or stray bytes that a name may hold.
+    return dict(json.loads(Path(name).read_text(encoding="utf-8", errors="replace"), strict=False))
+
+
+def main() -> None:
+    os.nice(10)  # the node's steps come first
+    gc.disable()  # events hold no cycles, and the collector would go over millions of them
+    orders, *own_events = map(json.loads, sys.stdin)
+    trace = TraceFile(orders, own_events)
+    trace.write()
+    print(json.dumps(trace.summary.phases()))
+
+
+if __name__ == "__main__":
+    main()

@@ -113,7 +113,7 @@ def _plan(
     options = {_OPTION_OF.get(name, name): value for name, value in given.items()}
     if any(len(word) > 1 for word in bad_words):
         raise invalid("bad_words_list may have only words of one token.", "bad_words_list")
-    # The runners count the end token in the least length, so 1 asks for nothing.
+    # 1 is the runners' default, and asks for nothing.
     least = options.pop("min_length", options.pop("min_tokens", 1))
     sequences = options.pop("n", 1)
     # Here 0 means unset, and with both unset the runners are greedy at any temperature.
@@ -129,7 +129,7 @@ def _plan(
         raise invalid(f"num_return_sequences is {shown(sequences)}. It must be at least 1.")
     if not isinstance(least, int) or params.max_tokens is None:
         raise invalid(f"min_length is {shown(least)}. It must be a whole number.")
-    params = params.replace(min_tokens=max(0, min(least - 1, params.max_tokens)))
+    params = params.replace(min_tokens=min(least, params.max_tokens) if least > 1 else 0)
     if not params.is_greedy:
         # From torch's generator, so that torch.manual_seed repeats the run.
         seed = int(torch.randint(2**62, (), device="cpu")) if params.seed is None else params.seed

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,7 +34,7 @@ class _Channel:
 
 
 class AsyncStream:
-    """An answer's chunks as they come. The request starts at the first read; closing cancels it."""
+    """An answer's chunks as they come. It starts at the first read. Closing or dropping it cancels it."""
 
     def __init__(
         self,
@@ -56,6 +58,8 @@ class AsyncStream:
             raise StopAsyncIteration
         if self._call is None:
             self._call = channel.inference.Generate(self._request, timeout=self._timeout)
+            # grpc.aio keeps a call alive after a `break` has dropped its reader.
+            weakref.finalize(self, _cancel_soon, channel.loop, self._call)
         try:
             with call_errors(channel.address):
                 reply = await self._call.read()
@@ -80,6 +84,11 @@ class AsyncStream:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+
+def _cancel_soon(loop: asyncio.AbstractEventLoop, call: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(call.cancel)
 
 
 class AsyncClient:

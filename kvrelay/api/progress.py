@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 import sys
 from typing import Any
 
@@ -18,7 +19,9 @@ class PromptProgress(tqdm):
             desc="Generating",
             unit=" prompts",
             disable=not shown,
-            dynamic_ncols=True,
+            # tqdm hides the bar on a terminal that reports no size, as a container's may.
+            ncols=min(100, (shutil.get_terminal_size().columns or 80) - 1),
+            nrows=24,
             mininterval=0.1 if is_watched else 5,
             miniters=1,
         )

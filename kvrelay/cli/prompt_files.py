@@ -6,7 +6,9 @@ import codecs
 import contextlib
 import io
 import json
+import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +21,7 @@ from kvrelay_proto.errors import RelayError
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", *CHAT_FIELDS)
+_JSON_PROMPT = re.compile(r'\s*\{.*"(prompt|prompt_token_ids|messages)"\s*:')
 
 # No valid encoding gives a lone surrogate, so it can stand for bytes that could not be decoded.
 _UNDECODABLE = "\udfff"
@@ -55,6 +58,10 @@ def read_entries(path: Path, file_format: str = "auto") -> Iterator[Entry]:
             _check_text(line)
             if is_json:
                 _read_json(line, entry)
+            elif file_format == "auto" and _JSON_PROMPT.match(line):
+                raise invalid(
+                    "the line is JSON, but the file begins as plain text. Add --input-format jsonl or text."
+                )
             else:
                 entry.prompt = line
         except RelayError as error:
@@ -105,7 +112,9 @@ def _check_text(line: str) -> None:
 
 def _read_json(line: str, entry: Entry) -> None:
     try:
-        value = json.loads(line.strip(), object_pairs_hook=_unique_members, parse_constant=_refuse_constant)
+        value = json.loads(
+            line.strip(), object_pairs_hook=_unique_members, parse_float=_number, parse_constant=_number
+        )
     except json.JSONDecodeError as error:
         raise invalid(
             f"the line is not JSON ({error.msg.removesuffix(' at')} at column {error.colno}). "
@@ -114,15 +123,14 @@ def _read_json(line: str, entry: Entry) -> None:
     except (ValueError, RecursionError) as error:
         raise invalid(f"the line cannot be read as JSON: {error}.") from None
     if not isinstance(value, dict):
-        entry.prompt = value
+        entry.prompt = _whole(value)
         return
     members = {name: member for name, member in value.items() if member is not None or name == "max_tokens"}
+    found = shown(list(members))
     entry.id = members.pop("id", None)
-    source = {name: members.pop(name) for name in _PROMPT_KEYS if name in members}
+    source = {name: _whole(members.pop(name)) for name in _PROMPT_KEYS if name in members}
     if not source:
-        raise invalid(
-            f'the line needs "prompt", "prompt_token_ids" or "messages". It has {shown(list(value))}.'
-        )
+        raise invalid(f'the line needs "prompt", "prompt_token_ids" or "messages". It has {found}.')
     entry.prompt = source["prompt"] if list(source) == ["prompt"] else source
     entry.options = members
 
@@ -135,5 +143,15 @@ def _unique_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a JSON number")
+def _number(text: str) -> float:
+    number = float(text)
+    if not math.isfinite(number):
+        raise ValueError(f"{text} is not a finite number")
+    return number
+
+
+def _whole(token_ids: Any) -> Any:
+    """Spreadsheets and data frames write 5 as 5.0."""
+    if not isinstance(token_ids, list):
+        return token_ids
+    return [int(each) if isinstance(each, float) and each.is_integer() else each for each in token_ids]

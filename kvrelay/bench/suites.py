@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import platform
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from kvrelay.bench import engine
 from kvrelay.bench.client import BenchClient, connect
+from kvrelay.bench.coordinator import suite as coordinator
 from kvrelay.bench.figures import BenchError, Figure
 from kvrelay.bench.replay import replay
 from kvrelay.launch.child import Child
@@ -27,6 +28,7 @@ class Run:
     speed: float
     announce: Callable[[str], None]
     on_answer: Callable[[], object]
+    load: coordinator.Load
     device: str = platform.processor() or platform.machine()
 
     async def figures(self) -> AsyncIterator[Figure]:
@@ -56,6 +58,13 @@ class Run:
                 if "memory" in suites:
                     self.announce("watching memory")
                     yield await engine.memory_growth(client, sizes, pid)
+        if "coordinator" in suites:
+            for figure in await coordinator.run(self.settings, self.load, self.announce):
+                yield figure
+        if "datadist" in suites:
+            self.announce("pulling blocks")
+            for figure in _datadist_figures():
+                yield figure
 
     @contextlib.asynccontextmanager
     async def _cluster(self, prompt_nodes: int, split: str) -> AsyncIterator[tuple[BenchClient, int]]:
@@ -81,3 +90,26 @@ class Run:
             raise BenchError(f"the floor could not be measured: {report['exited']}")
         self.device = report["device"]
         return dict(zip(steps, report["seconds"], strict=True))
+
+
+def _datadist_figures() -> Iterator[Figure]:
+    from kvrelay.bench import datadist  # it loads torch
+
+    try:
+        measured = datadist.run()
+    except RuntimeError as error:
+        raise BenchError(str(error)) from None
+    sizes = {name: measured[name] for name in ("cache_bytes", "block_bytes", "threads")}
+    for transport, baseline in (("shm", "a plain copy"), ("tcp", "a raw socket")):
+        found = measured[transport]
+        if found["transport"] != transport:
+            raise BenchError(f"blocks went over {found['transport']}, not {transport}. Enlarge /dev/shm.")
+        yield Figure(
+            f"datadist_{transport}",
+            f"pull_blocks over {transport}, in the slower of two orders, against {baseline}",
+            min(found["in_order_gb_per_s"], found["shuffled_gb_per_s"]),
+            "GB/s",
+            found["baseline_gb_per_s"],
+            {name: found[name] for name in ("in_order_gb_per_s", "shuffled_gb_per_s", "extra_memory_bytes")}
+            | sizes,
+        )

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from kvrelay.bench.figures import Figure
 
 _DEFAULT_SUITES = ("decode", "prefill", "handoff", "memory")
-_SUITES = (*_DEFAULT_SUITES, "trace")
+_SUITES = (*_DEFAULT_SUITES, "trace", "coordinator", "datadist")
 _GPU_MODEL = {"model": "llama-3.1-8b", "load_format": "dummy"}
 
 
@@ -32,6 +32,9 @@ def bench(
     trace: Annotated[Path | None, typer.Option(help="A CSV trace to replay.")] = None,
     requests: Annotated[int | None, typer.Option(min=1, help="Replay only this many.")] = None,
     speed: Annotated[float, typer.Option(min=0.001, help="Replay this many times faster.")] = 1.0,
+    streams: Annotated[int, typer.Option(min=1, max=2048, help="Streams in the coordinator suite.")] = 256,
+    stream_rate: Annotated[float, typer.Option(min=1, max=1000, help="Tokens a second in each.")] = 60.0,
+    seconds: Annotated[float, typer.Option(min=0.1, max=600, help="How long they all run together.")] = 10.0,
     output: Annotated[Path | None, typer.Option(help="Save the results here, as JSON.")] = None,
     as_json: AsJson = False,
     *,
@@ -40,6 +43,7 @@ def bench(
     """Measure kvrelay on this machine. On a GPU, the default model is Llama-3.1-8B's shape."""
     import uvloop
 
+    from kvrelay.bench.coordinator.suite import Load
     from kvrelay.bench.figures import BenchError, results
     from kvrelay.bench.suites import Run
     from kvrelay.launch.placement import usable_gpus
@@ -61,6 +65,7 @@ def bench(
             speed,
             lambda stage: progress.update(task, description=stage),
             lambda: progress.advance(task),
+            Load(streams, stream_rate, seconds),
         )
 
         def saved() -> dict[str, Any]:

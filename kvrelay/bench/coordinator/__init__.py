@@ -1,0 +1,1 @@
+"""Measures one coordinator process, in front of nodes whose tokens cost nothing."""

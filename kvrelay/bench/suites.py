@@ -11,6 +11,7 @@ from kvrelay.bench import engine
 from kvrelay.bench.client import BenchClient, connect
 from kvrelay.bench.coordinator import suite as coordinator
 from kvrelay.bench.figures import BenchError, Figure
+from kvrelay.bench.manual import manual_decoding
 from kvrelay.bench.replay import replay
 from kvrelay.launch.child import Child
 from kvrelay.launch.embedded import EmbeddedCluster
@@ -44,7 +45,7 @@ class Run:
                 if "memory" in suites:
                     yield await engine.kv_share(client)
         # Prefills of one token leave the decode node idle, so the prompt node has the device.
-        if {"prefill", "handoff", "trace", "memory"} & set(suites):
+        if {"prefill", "handoff", "manual", "trace", "memory"} & set(suites):
             async with self._cluster(prompt_nodes=1, split="always") as (client, pid):
                 if "prefill" in suites:
                     self.announce("prefilling")
@@ -52,6 +53,10 @@ class Run:
                 if "handoff" in suites:
                     self.announce("handing over")
                     yield await engine.handoff(client, sizes)
+                if "manual" in suites:
+                    self.announce("decoding by hand")
+                    for figure in await manual_decoding(client, sizes):
+                        yield figure
                 if "trace" in suites:
                     self.announce("replaying the trace")
                     yield await replay(client, self.trace, self.speed)

@@ -1,0 +1,77 @@
+"""Starts a model's node as a child process."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections import deque
+from pathlib import Path
+
+from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
+from kvrelay.adapters.llm_engine.failures import invalid
+from kvrelay.adapters.llm_engine.options import BLOCKS, ModelOptions
+from kvrelay.launch.child import Child
+from kvrelay.launch.local_nodes import start_node
+from kvrelay.launch.placement import NodePlan, engine_settings, usable_gpus
+from kvrelay.settings import read_settings
+from kvrelay_proto.errors import StartupError
+from kvrelay_proto.model_files import resolve_model
+from node_runtime import cuda_driver
+from node_runtime.settings import HostSettings
+
+
+def host_model(options: ModelOptions, models_to_come: int) -> tuple[Child, str]:
+    """Returns the node and its address. A GPU's memory is shared with the models that have yet to start."""
+    settings = options.settings
+    try:
+        plan = _plan(options, sharers=1 + models_to_come)
+        folder: Path = resolve_model(
+            settings.model, revision=settings.revision, load_format=settings.load_format
+        )
+    except StartupError as error:
+        raise invalid(str(error)) from None
+    child = start_node(folder, plan, settings.log_level)
+    reports = child.reports()
+    try:
+        last = next(report for report in reports if "address" in report or "exited" in report)
+        if "exited" in last:
+            raise _start_failure(last["exited"])
+    except BaseException:
+        child.stop()
+        raise
+    threading.Thread(target=deque, args=(reports, 0), name="kvrelay-node-reports", daemon=True).start()
+    return child, last["address"]
+
+
+def _plan(options: ModelOptions, sharers: int) -> NodePlan:
+    settings = read_settings(
+        **options.settings.model_dump(exclude_unset=True),
+        kv_blocks=options.blocks,
+        block_size=options.block_size,
+        max_model_len=options.max_seq_len,
+        max_num_seqs=options.slots,
+    )
+    engine = engine_settings(settings, "cpu")
+    if gpus := usable_gpus(settings):
+        if options.device_id >= gpus:
+            raise invalid(f"ge.exec.deviceId is {options.device_id}. It must be from 0 to {gpus - 1}.")
+        free, total = cuda_driver.device_memory(options.device_id)
+        budget = min(free // sharers, int(total * settings.gpu_memory_utilization))
+        engine = dataclasses.replace(engine, device=f"cuda:{options.device_id}", memory_budget_bytes=budget)
+    host = HostSettings(
+        role="decode" if options.is_decoder else "prompt",
+        cluster_id=options.cluster_id,
+        host=options.listen[0],
+        port=options.listen[1],
+        kv_transport=settings.kv_transport,
+        lease_seconds=settings.lease_seconds,
+    )
+    return NodePlan(engine, host)
+
+
+def _start_failure(cause: str) -> LLMException:
+    # The node's advice names the flags of `kvrelay serve`.
+    cause = cause.replace("--kv-blocks", BLOCKS).replace("--port or --host", "llm.ClusterInfo")
+    is_full = "too little memory" in cause or "memory is left" in cause
+    status = LLMStatusCode.LLM_DEVICE_OUT_OF_MEMORY if is_full else LLMStatusCode.LLM_FAILED
+    return LLMException(f"the node did not start: {cause}", status)

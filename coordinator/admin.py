@@ -10,9 +10,11 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from coordinator import limits
+from coordinator.bad_input import quoted
 from coordinator.generation.generator import Generator
 from coordinator.pools.prefixes import PrefixCatalog
-from coordinator.pools.roster import Roster
+from coordinator.pools.roster import Roster, describe_departed
+from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.plain import to_plain
 from kvrelay_proto.v1 import admin_pb2, node_pb2
 
@@ -42,6 +44,18 @@ class AdminService:
             nodes=self.roster.statuses(),
             grpc_address=self.grpc_address,
         )
+
+    async def drain_node(self, request: admin_pb2.DrainNodeRequest) -> admin_pb2.NodeStatus:
+        member = self.roster.members.get(request.node_id)
+        if not member:
+            raise RelayError(
+                Reason.UNKNOWN_NODE,
+                f"no live node is called {quoted(request.node_id)}. `kvrelay status` lists the nodes.",
+            )
+        # The node then tells every coordinator, as it does after SIGTERM.
+        await member.ask("Drain", node_pb2.DrainRequest())
+        await member.lost.wait()
+        return describe_departed(member)
 
     async def preload_prefix(self, request: admin_pb2.PreloadPrefixRequest) -> admin_pb2.PrefixInfo:
         token_ids = await self._generator.prompt_ids(request.text, request.token_ids)
@@ -79,6 +93,10 @@ def admin_routes(admin: AdminService) -> APIRouter:
     @router.get("/admin/status")
     async def status() -> dict[str, Any]:
         return to_plain(await admin.get_status(admin_pb2.GetStatusRequest()))
+
+    @router.post("/admin/nodes/{node_id:path}/drain")
+    async def drain_node(node_id: str) -> dict[str, Any]:
+        return to_plain(await admin.drain_node(admin_pb2.DrainNodeRequest(node_id=node_id)))
 
     @router.get("/admin/prefixes")
     async def list_prefixes() -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvrelay_proto.errors import RelayError
@@ -18,6 +18,8 @@ class Job:
     prompt: node_pb2.Prompt
     sampling: node_pb2.SamplingSpec
     choices: int
+    # By choice: tokens that another coordinator has committed. The listener is told them again.
+    resumed: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
 
 class JobListener(Protocol):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 
@@ -49,11 +51,11 @@ class Coordinator:
         settings, roster = self._settings, self.roster
         text = await asyncio.to_thread(ModelText, self._folder)
         prefixes = PrefixCatalog(roster)
-        membership = Membership(roster, prefixes)
         dispatcher = Dispatcher(
             roster, prefixes, Router(settings.split), settings.max_model_len, settings.node_wait_seconds
         )
-        generator = Generator(text, dispatcher, settings.model_name, settings.model_source)
+        membership = Membership(roster, prefixes, dispatcher.vacate)
+        generator = self._generator = Generator(text, dispatcher, settings.model_name, settings.model_source)
         admin = AdminService(roster, prefixes, generator, settings.split, self.grpc_address)
         profiling = ProfilingService(roster)
 
@@ -66,7 +68,9 @@ class Coordinator:
         app = create_app(generator)
         app.include_router(admin_routes(admin))
         app.include_router(profiling_routes(profiling))
-        http = _HttpServer(uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none"))
+        # Longer than clients keep an idle connection, or one could be closed just as it is reused.
+        options: dict[str, Any] = {"lifespan": "off", "ws": "none", "timeout_keep_alive": 75}
+        http = _HttpServer(uvicorn.Config(app, log_config=None, access_log=False, **options))
         http_task = asyncio.create_task(http.serve([self._http_socket]))
         duties = [asyncio.create_task(membership.watch()), asyncio.create_task(self._report_health())]
         try:
@@ -74,9 +78,20 @@ class Coordinator:
         finally:
             for duty in duties:
                 duty.cancel()
+            roster.close()
             dispatcher.close()
             http.should_exit = http.force_exit = True
             await asyncio.gather(http_task, self._grpc.stop(grace=0.1))
+
+    async def finish_streams(self) -> None:
+        """Refuses new requests, and returns when the live ones have been answered or the time is up."""
+        self.roster.close()
+        deadline = time.monotonic() + self._settings.drain_seconds
+        while True:
+            idle = not self._generator.live_requests
+            await asyncio.sleep(0.1)  # also lets the last bytes of an answer leave
+            if idle or time.monotonic() > deadline:
+                return
 
     async def _report_health(self) -> None:
         while True:

@@ -15,4 +15,6 @@ class CoordinatorSettings:
     split: str = "auto"
     max_model_len: int | None = None
     # How long a request waits when no decode node is ready.
-    node_wait_seconds: float = 10.0
+    node_wait_seconds: float = 30.0
+    # How long streams may take to finish when the coordinator is asked to stop.
+    drain_seconds: float = 120.0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+
 from decode_node import manual_steps
 from decode_node.policy import DecodePolicy
 from kvrelay_proto.errors import Reason, RelayError
@@ -22,16 +24,10 @@ class DecodeCalls:
         staging = self._engine.intake.sequence(Purpose.STAGE, call.prompt, call.choices or 1)
         request = self._engine.open(call.ticket, [staging])
         try:
-            while staging.state is State.WAITING:
-                request.changed.clear()
-                await request.changed.wait()
-        except BaseException:
+            await _until_past(State.WAITING, request, staging)
+        except asyncio.CancelledError:
             self._engine.end(request)  # the caller has hung up, and will never learn of the blocks
             raise
-        if staging.over_quota:
-            raise over_quota_error()
-        if staging.ended:
-            raise completed_error(request.id)
         return node_pb2.ReserveKvReply(cached_tokens=staging.computed)
 
     async def pull_kv(self, call: node_pb2.PullKvRequest) -> node_pb2.PullKvReply:
@@ -43,6 +39,8 @@ class DecodeCalls:
         return await request.run(pull.run(call.source))
 
     async def merge_kv(self, call: node_pb2.MergeKvRequest) -> node_pb2.MergeKvReply:
+        if call.after_pull and (request := self._engine.find(call.ticket)) and request.sequences:
+            await _until_past(State.RESERVED, request, request.sequences[0])
         _, staging = self._staging(call.ticket, State.STAGED, "Call PullKv first.")
         with self._engine.steps.marks.span("merge", tokens=len(staging.tokens)):
             self._engine.scheduler.merge(staging)
@@ -62,19 +60,50 @@ class DecodeCalls:
             engine.scheduler.start(merged, answers)
         else:
             self._node.require_role(common_pb2.ROLE_DECODE)
-            engine.open(call.ticket, answers)
+            self._open(call, answers)
         return node_pb2.RunDecoderReply()
+
+    def _open(self, call: node_pb2.RunDecoderRequest, answers: list[Sequence]) -> None:
+        """Answers that have brought their KV from another node start on it. The others are queued."""
+        engine, moved = self._engine, {}
+        staged_ids = {
+            each.choice: each.staged_request_id
+            for each in call.continuations
+            if each.HasField("staged_request_id")
+        }
+        if len(set(staged_ids.values())) < len(staged_ids):
+            raise RelayError(Reason.BAD_REQUEST, "two answers name the same staged_request_id.")
+        for answer in answers:
+            if answer.choice in staged_ids:
+                ticket = node_pb2.Ticket()
+                ticket.CopyFrom(call.ticket)
+                ticket.request_id = staged_ids[answer.choice]
+                _, moved[answer] = self._staging(ticket, State.MERGED, "Call MergeKv first.")
+                _check_continues(moved[answer], [answer])
+        engine.check_fit(answers, engine.owner(call.ticket.owner).quota)
+        request = engine.open(call.ticket, [answer for answer in answers if answer not in moved])
+        engine.adopt(request, list(moved))
+        for answer, merged in moved.items():
+            engine.scheduler.start(merged, [answer])
 
     async def step_decoder(self, call: node_pb2.StepDecoderRequest) -> node_pb2.StepDecoderReply:
         return await manual_steps.step(self._engine, call)
 
     def _staging(self, ticket: node_pb2.Ticket, state: State, fix: str) -> tuple[Request, Sequence]:
         request = self._engine.find(ticket)
-        if not request or request.sequences[0].state is not state:
+        if not request or not request.sequences or request.sequences[0].state is not state:
             raise RelayError(
                 Reason.KV_NOT_FOUND, f"request {ticket.request_id} has no {state.name.lower()} KV here. {fix}"
             )
         return request, request.sequences[0]
+
+
+async def _until_past(state: State, request: Request, staging: Sequence) -> None:
+    while staging.state is state:
+        request.changed.clear()
+        await request.changed.wait()
+    if staging.ended:
+        raise over_quota_error() if staging.over_quota else completed_error(request.id)
 
 
 def _check_continues(merged: Sequence, answers: list[Sequence]) -> None:

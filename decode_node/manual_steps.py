@@ -49,7 +49,7 @@ async def step(engine: Engine, call: node_pb2.StepDecoderRequest) -> node_pb2.St
 
 
 def _steppable(engine: Engine, request: Request | None, request_id: int) -> Request:
-    last = request.sequences[-1] if request else None
+    last = request.sequences[-1] if request and request.sequences else None
     if not request or not last or not (last.state is State.MERGED or last.purpose is Purpose.STEP):
         raise RelayError(
             Reason.KV_NOT_FOUND, f"request {request_id} has no merged KV here. Call MergeKv first."

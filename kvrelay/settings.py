@@ -93,6 +93,20 @@ class ClusterSettings(BaseModel):
         description="Allows profiling, and takes its traces. "
         "Default: KVRELAY_TORCH_PROFILER_DIR or VLLM_TORCH_PROFILER_DIR.",
     )
+    node_wait_seconds: float = Field(
+        30.0, ge=0, description="How long a request waits when no decode node is ready."
+    )
+    drain_seconds: float = Field(
+        120.0,
+        ge=0,
+        description="How long a node or coordinator that is told to stop may go on with its requests.",
+    )
+    stall_seconds: float = Field(
+        20.0, gt=0, description="A node exits if a step shows no progress for this long."
+    )
+    max_restarts: int = Field(
+        4, ge=0, description="How often in a row a node that keeps crashing is restarted before it is failed."
+    )
 
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The HTTP port. 0 takes a free one.")

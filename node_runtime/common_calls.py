@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from kvrelay_proto.v1.common_pb2 import BlockCounts
+from node_runtime.handoff.moving import lend_running
 from node_runtime.node import Node
 from node_runtime.scheduling.sequence import Purpose
 
@@ -39,6 +40,13 @@ class CommonCalls:
     async def unlink(self, request: node_pb2.UnlinkRequest) -> node_pb2.UnlinkReply:
         self._node.links.unlink(self._engine.owner(request.owner), request.peer_epoch)
         return node_pb2.UnlinkReply()
+
+    async def lend_kv(self, call: node_pb2.LendKvRequest) -> node_pb2.LendKvReply:
+        return await lend_running(self._engine, call, self._node.lease_seconds)
+
+    async def drain(self, request: node_pb2.DrainRequest) -> node_pb2.DrainReply:
+        self._node.drain()
+        return node_pb2.DrainReply()
 
     async def complete_request(self, call: node_pb2.CompleteRequestRequest) -> node_pb2.CompleteRequestReply:
         engine, ticket = self._engine, call.ticket

@@ -22,6 +22,9 @@ from node_runtime.scheduling.sequence import Purpose, Sequence, State
 from node_runtime.step import StepResult
 from node_runtime.step_loop import StepLoop, StepRunner
 
+# Twice what one coordinator can send.
+_MAX_WAITING = 8192
+
 
 class Runner(StepRunner, Protocol):
     """What the engine needs of a loaded model."""
@@ -50,6 +53,7 @@ class Engine:
         )
         self.intake = Intake(runner.layout, runner.vocab_size, runner.max_num_seqs)
         self.steps = StepLoop(self.scheduler, runner, device_thread, self._deliver)
+        self.draining = False
         self.kv_bytes_sent = 0
         self.kv_bytes_received = 0
         self.blocks_being_pinned = 0
@@ -60,6 +64,8 @@ class Engine:
 
     def attach(self, owner_epoch: int, node_epoch: int, manual: node_pb2.ManualClient | None) -> Owner:
         self._check_epoch(node_epoch)
+        if self.draining:
+            raise RelayError(Reason.NOT_SERVING, "the node is draining. Use another.")
         if not owner_epoch:
             raise RelayError(Reason.BAD_REQUEST, "owner is 0. Give a random 64-bit number.")
         if owner_epoch in self._owners:
@@ -84,6 +90,10 @@ class Engine:
             self.scheduler.quotas.discard(owner.quota)
             self.steps.wake()
         owner.outbox.close()
+
+    @property
+    def owners(self) -> list[Owner]:
+        return list(self._owners.values())
 
     @property
     def manual_owners(self) -> dict[int, Owner]:
@@ -123,6 +133,8 @@ class Engine:
     def open(self, ticket: node_pb2.Ticket, sequences: list[Sequence]) -> Request:
         """Queues a new attempt's sequences, in place of any earlier attempt's."""
         self.check_fit(sequences, self.owner(ticket.owner).quota)
+        if sequences and len(self.scheduler.waiting) >= _MAX_WAITING:
+            raise RelayError(Reason.OVERLOADED, f"{_MAX_WAITING} requests wait at the node. Try again later.")
         if self.find(ticket):
             raise RelayError(
                 Reason.DUPLICATE_REQUEST, f"request {ticket.request_id} is live here already. Use a new id."
@@ -152,12 +164,13 @@ class Engine:
                     quota.holders.append(sequence)
         self.steps.wake()
 
-    def lend(self, request: Request, seconds: float) -> None:
+    def lend(self, request: Request, seconds: float) -> Lease:
         quota = request.owner.quota
         request.lease = Lease(self.pool, seconds, time.monotonic, waits_for_reader=quota is not None)
         if quota:
             quota.holders.append(request.lease)
         self._lending.add(request)
+        return request.lease
 
     def end(self, request: Request, failure: RelayError | None = None) -> None:
         if request.ended:
@@ -272,6 +285,8 @@ class Engine:
             generated_tokens=totals.generated_tokens,
             preemptions=totals.preemptions,
             memory=self.runner.memory_use(),
+            draining=self.draining,
+            stalled_seconds=self.steps.stalled_seconds,
             manual_blocks=sum(quota.blocks for quota in scheduler.quotas),
             manual_slots=sum(quota.slots for quota in scheduler.quotas),
         )
@@ -289,7 +304,7 @@ class Engine:
 
     def _on_change(self, sequence: Sequence) -> None:
         request: Request = sequence.request
-        if request.lease and sequence is request.sequences[0]:
+        if request.lease and sequence.purpose is Purpose.PREFILL and sequence is request.sequences[0]:
             request.lease.follow(sequence)
         request.changed.set()
         if sequence.state is State.ENDED:  # not now: the step's tokens have yet to be delivered
@@ -298,7 +313,7 @@ class Engine:
     def _deliver(self, outcome: Outcome, result: StepResult) -> None:
         request: Request
         for sequence in outcome.failed:
-            self.end(sequence.request, _no_token_error(sequence))
+            self.end(sequence.request, _no_token_error())
         for sequence, position, scores in outcome.prompt_logprobs:
             request = sequence.request
             request.owner.outbox.add_prompt_scores(request.id, request.attempt, position, scores)
@@ -327,11 +342,7 @@ class Engine:
             )
 
 
-def _no_token_error(sequence: Sequence) -> RelayError:
-    if sequence.sampling and (sequence.sampling.grammar or sequence.sampling.logit_bias):
-        return RelayError(
-            Reason.BAD_REQUEST, "the grammar and the banned tokens leave no token to choose. Loosen them."
-        )
+def _no_token_error() -> RelayError:
     return RelayError(
-        Reason.INTERNAL_ERROR, "the model's scores are not numbers. Try --dtype bfloat16 or float32."
+        Reason.BAD_REQUEST, "the grammar and the banned tokens leave no token to choose. Loosen them."
     )

@@ -44,13 +44,18 @@ class PooledRunner(Runner, Protocol):
 class HostedNode:
     node: Node
     runner: PooledRunner
-    _duties: list[asyncio.Task[None]]
+    _upkeep: asyncio.Task[None]
+    _joins: list[asyncio.Task[None]]
 
-    async def until_failed(self) -> None:
-        """Raises whatever stops the node: a refusal by its coordinator, or a failed step."""
-        watched: list[asyncio.Future[Any]] = [self.node.engine.steps.failure, *self._duties]
-        done, _ = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
-        raise done.pop().result() or RuntimeError("a duty of the node ended")
+    async def run(self) -> None:
+        """Returns when the node has drained. Raises a refusal by a coordinator, or a failed step."""
+        failure = self.node.engine.steps.failure
+        watched: set[asyncio.Future[Any]] = {failure, self._upkeep, *self._joins}
+        while not self._upkeep.done():
+            done, watched = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
+            for each in done:
+                if error := each.result():
+                    raise error
 
 
 @contextlib.asynccontextmanager
@@ -63,7 +68,8 @@ async def host_node(
     """Serves every kit's calls, and schedules by the policy of the one that `settings` names."""
     role = common_pb2.Role.Value(f"ROLE_{settings.role.upper()}")
     async with contextlib.AsyncExitStack() as stack:
-        server = RpcServer(settings.host, settings.port, "--port")  # before the slow part, in case it fails
+        # Before the slow part, in case the port is taken.
+        server = RpcServer(settings.host, settings.port, "--port", pings=True)
         device_thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-device")
         stack.callback(device_thread.shutdown, wait=False, cancel_futures=True)
         runner = await asyncio.get_running_loop().run_in_executor(device_thread, load_runner)
@@ -98,7 +104,6 @@ async def host_node(
         )
         node = Node(info, engine, links, settings.lease_seconds)
         exported = node_pb2.ExportedPool(
-            epoch=engine.epoch,
             layout=runner.layout,
             array_blocks=runner.array_blocks,
             endpoints=exporter.endpoints,
@@ -112,16 +117,25 @@ async def host_node(
         await server.start()
         stack.push_async_callback(server.stop)
 
-        duties = [asyncio.create_task(_tick(engine))]
-        duties += [asyncio.create_task(stay_joined(info, coordinator)) for coordinator in settings.join]
-        for duty in duties:
+        naming = asyncio.Lock()
+        joins = [asyncio.create_task(stay_joined(node, coordinator, naming)) for coordinator in settings.join]
+        upkeep = asyncio.create_task(_keep_up(engine, settings))
+        for duty in (upkeep, *joins):
             stack.callback(duty.cancel)
-        yield HostedNode(node, runner, duties)
+        yield HostedNode(node, runner, upkeep, joins)
 
 
-async def _tick(engine: Engine) -> None:
-    while True:
+async def _keep_up(engine: Engine, settings: HostSettings) -> None:
+    """Returns when a drain is over. Time is counted in ticks, so time spent frozen does not count."""
+    drained_for = 0.0
+    while drained_for < settings.drain_seconds or not engine.draining:
+        engine.steps.check_progress(_TICK_SECONDS, settings.stall_seconds)
         engine.tick()
+        if engine.draining:
+            # A coordinator lets go by itself, once it has the last token. A manual client never does.
+            if not any(owner.requests or not owner.quota for owner in engine.owners):
+                return
+            drained_for += _TICK_SECONDS
         await asyncio.sleep(_TICK_SECONDS)
 
 

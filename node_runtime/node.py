@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
 from node_runtime.engine import Engine
@@ -18,6 +19,16 @@ class Node:
     engine: Engine
     links: Links
     lease_seconds: float
+
+    def drain(self) -> None:
+        self.engine.draining = True
+        self.engine.tick()  # the owners hear of it at once
+
+    def take_new_epoch(self) -> None:
+        """After being declared dead: all that was begun or lent before means nothing now."""
+        self.info.epoch = self.engine.epoch = new_epoch()
+        for owner in self.engine.owners:
+            self.engine.detach(owner)
 
     def require_role(self, role: common_pb2.Role) -> None:
         """Only new work is checked, so that what has been admitted outlives a change of role."""

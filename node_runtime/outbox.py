@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import MutableSequence
+from collections.abc import Iterable, MutableSequence
 from typing import Any
 
 from kvrelay_proto.block_keys import short_key
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1.common_pb2 import TokenLogprob
-from kvrelay_proto.v1.node_pb2 import NodeEvent, NodeLoad
+from kvrelay_proto.v1.node_pb2 import NodeEvent, NodeLoad, Prefix, PrefixList
 from node_runtime.scheduling.batch import NewToken
 from node_runtime.scheduling.block_pool import note_change
 from node_runtime.scheduling.sequence import Prefill
@@ -61,6 +61,10 @@ class Outbox:
         """These wait for the next token or heartbeat."""
         for key, cached in changes.items():
             note_change(self._cache_changes, key, cached)
+
+    def add_prefixes(self, prefixes: Iterable[Prefix]) -> None:
+        self._event.prefixes.CopyFrom(PrefixList(prefixes=prefixes))
+        self._filled.set()
 
     def add_load(self, load: NodeLoad) -> None:
         self._event.load.CopyFrom(load)

@@ -35,4 +35,6 @@ class HostSettings:
     advertise_host: str | None = None
     kv_transport: str = "auto"
     lease_seconds: float = 10.0
+    drain_seconds: float = 120.0
+    stall_seconds: float = 20.0
     profiler_dir: str | None = None  # None leaves it to the environment

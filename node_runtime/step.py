@@ -11,8 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-# Drawn in place of a token when the scores hold NaN or allow no token, or the grammar has failed.
+# Drawn in place of a token when the request's bans or grammar allow none.
 NO_TOKEN = -1
+# Drawn when the model's scores hold NaN or infinity.
+BAD_SCORES = -2
 
 
 @dataclass(frozen=True, slots=True)

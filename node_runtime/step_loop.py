@@ -14,10 +14,11 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Protocol
 
+from kvrelay_proto.errors import NodeFault
 from node_runtime.profiling.marks import Marks
 from node_runtime.scheduling.batch import Batch, Outcome
 from node_runtime.scheduling.scheduler import Scheduler
-from node_runtime.step import StepPlan, StepResult
+from node_runtime.step import BAD_SCORES, StepPlan, StepResult
 
 
 class PendingStep(Protocol):
@@ -27,6 +28,10 @@ class PendingStep(Protocol):
 class StepRunner(Protocol):
     @property
     def pipeline_depth(self) -> int: ...
+
+    @property
+    def layers_run(self) -> int:
+        """Any number that grows while a step is getting on."""
 
     def launch(self, plan: StepPlan) -> PendingStep: ...
 
@@ -46,6 +51,8 @@ class StepLoop:
         self._loop = asyncio.get_running_loop()
         self._launched: queue.SimpleQueue[tuple[Batch, PendingStep] | None] = queue.SimpleQueue()
         self._woken = False
+        self._progress = 0, 0
+        self.stalled_seconds = 0.0
         self.marks = Marks()
         # After a failed step the KV cannot be trusted, so the node must go.
         self.failure: asyncio.Future[BaseException] = self._loop.create_future()
@@ -56,6 +63,14 @@ class StepLoop:
         if not self._woken:
             self._woken = True
             self._loop.call_soon(self._guarded, self._advance)
+
+    def check_progress(self, elapsed: float, limit: float) -> None:
+        """Call on a timer. Fails the loop if a step has shown no progress for `limit` seconds."""
+        progress = self._scheduler.totals.steps, self._runner.layers_run
+        stalled = self._scheduler.in_flight and progress == self._progress
+        self._progress, self.stalled_seconds = progress, self.stalled_seconds + elapsed if stalled else 0.0
+        if self.stalled_seconds >= limit and not self.failure.done():
+            self.failure.set_result(NodeFault(f"a step made no progress for {limit:g} s (--stall-seconds)"))
 
     def close(self) -> None:
         self.failure.cancel()
@@ -70,6 +85,8 @@ class StepLoop:
             scheduler.admit_staging()
 
     def _land(self, batch: Batch, result: StepResult) -> None:
+        if BAD_SCORES in result.tokens:
+            raise NodeFault("the model's scores held NaN or infinity. If it recurs, try another --dtype")
         with self.marks.span("deliver"):
             self._deliver(self._scheduler.land(batch, result), result)
         self._advance()

@@ -51,6 +51,7 @@ class PinnedPrefixes:
                 pin.blocks, pin.loaded = engine.scheduler.pin(sequence), True
                 if not owner:
                     self._info.prefixes.append(prefix)
+                    self._tell_owners()
             elif sequence.ended:
                 engine.blocks_being_pinned -= set_aside
                 if sequence.over_quota:
@@ -75,6 +76,11 @@ class PinnedPrefixes:
         self._unpin(pin)
         if pin.loaded and not owner_epoch:
             del self._info.prefixes[[each.prefix_id for each in self._info.prefixes].index(prefix_id)]
+            self._tell_owners()
+
+    def _tell_owners(self) -> None:
+        for owner in self._engine.owners:
+            owner.outbox.add_prefixes(self._info.prefixes)
 
     def _unpin(self, pin: _Pin) -> None:
         self._engine.scheduler.end(pin.sequence)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
 
 from coordinator.dispatch.ledger import Ledger
+from coordinator.dispatch.router import Demand
 from coordinator.pools.linking import relink
 from coordinator.pools.member import Member
 from coordinator.pools.view import Work
@@ -15,49 +17,64 @@ from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.rpc import relay_errors
 from kvrelay_proto.v1 import common_pb2, node_pb2
 
+# A move that has not brought the KV over by then is given up, and the KV is computed again.
+MOVE_SECONDS = 10.0
+
 
 class Attempt:
     """`on_end` is called once, with the error if there is one, unless `abandon` comes first."""
 
     def __init__(
         self,
-        request_id: int,
-        number: int,
         ledger: Ledger,
+        request_ids: Iterator[int],
         prompt: tuple[Member, Work] | None,
         decode: tuple[Member, Work] | None,
         on_end: Callable[[RelayError | None], None],
     ) -> None:
-        self.number = number
-        self._request_id = request_id
+        route = ledger.route
+        self.number = route.attempts = route.attempts + 1
+        self.is_moving = False
+        self._id = ledger.request_id
         self._ledger = ledger
+        self._request_ids = request_ids
         self._prompt = prompt and prompt[0]
         self._decode = decode and decode[0]
         self._on_end = on_end
         self._ended = False
         self._first_tokens = asyncio.Event()
         self._decoding_since: float | None = None
-        # The nodes that it still needs, and those that hold something which they will not free unasked.
-        self._engaged = dict(filter(None, (prompt, decode)))
-        self._holding: set[Member] = set()
-        for member, work in self._engaged.items():
-            member.tenants[request_id] = self
-            member.view.add(work)
-        route = ledger.route
+        # The nodes that it still needs, and the tickets under which they hold what only it can free.
+        self._engaged: dict[Member, Work] = {}
+        self._held: set[tuple[Member, int]] = set()
+        for member, work in filter(None, (prompt, decode)):
+            self._engage(member, work)
         route.prompt_node = self._prompt.id if self._prompt else ""
         route.decode_node = route.transport = ""
-        route.attempts = number
-        self._task = asyncio.create_task(self._drive())
+        self._task = asyncio.create_task(self._guarded(self._drive))
 
     def abandon(self) -> None:
         """Stops, and frees what the nodes hold."""
         self._ended = True
         self._task.cancel()
-        for member in self._holding:
-            member.complete(self._request_id, self.number)
-        self._holding.clear()
+        self._complete_all_but(None)
         for member in list(self._engaged):
             self._disengage(member)
+
+    @property
+    def can_move(self) -> bool:
+        return self._task.done() and self._decoding_since is not None and self._ledger.has_first_tokens
+
+    def demand(self) -> Demand:
+        assert self._decode
+        return self._ledger.demand(self._decode.info.layout, may_split=False)
+
+    def move(self, target: Member, work: Work) -> None:
+        """Takes the running answers and their KV to another decode node."""
+        assert self._decode
+        source, self.is_moving = self._decode, True
+        self._engage(target, work)
+        self._task = asyncio.create_task(self._guarded(lambda: self._move(source, target)))
 
     # What the nodes report
 
@@ -66,7 +83,7 @@ class Attempt:
         work = self._engaged[member]
         self._engaged[member] = dataclasses.replace(work, prefill_tokens=0)
         member.view.remove(Work(prefill_tokens=work.prefill_tokens))
-        if member is self._decode:
+        if member is not self._prompt:
             self._ledger.route.decode_prefill_tokens += report.computed_tokens
             if self._decoding_since is None:
                 self._ledger.route.decode_cached_tokens = report.cached_tokens
@@ -91,47 +108,45 @@ class Attempt:
             if ledger.has_first_tokens:
                 self._first_tokens.set()
         elif choice_ended and not finish and self._decode:
-            self._decode.complete(self._request_id, self.number, choice)
+            self._decode.complete(self._id, self.number, choice)
 
     def fail(self, error: RelayError) -> None:
         self._end(error)
 
     # The way through the nodes
 
-    async def _drive(self) -> None:
+    async def _guarded(self, steps: Callable[[], Coroutine[Any, Any, None]]) -> None:
         try:
             with relay_errors():
-                if self._prompt and self._decode:
-                    await self._hand_off(self._prompt, self._decode)
-                elif self._prompt:
-                    await self._run_prompt(self._prompt)
-                if self._decode:
-                    await self._run_decoder(self._decode)
+                await steps()
         except RelayError as error:
             if error.reason is Reason.NOT_LINKED and self._prompt and self._decode:
                 relink(self._decode, self._prompt)
             self._end(error)
 
+    async def _drive(self) -> None:
+        if self._prompt and self._decode:
+            await self._hand_off(self._prompt, self._decode)
+        elif self._prompt:
+            await self._run_prompt(self._prompt)
+        if self._decode:
+            await self._run_decoder(self._decode, {})
+
     async def _hand_off(self, prompt: Member, decode: Member) -> None:
         job, route = self._ledger.job, self._ledger.route
-        staging = self._ticket(decode)
+        staging = self._ticket(decode, self._id)
         # Decode blocks first: a finished prefill then never waits for room, holding the prompt node's.
         reserved = await decode.stub.ReserveKv(
             node_pb2.ReserveKvRequest(ticket=staging, prompt=job.prompt, choices=job.choices)
         )
-        source = await self._run_prompt(prompt)
-        pulled = await decode.stub.PullKv(node_pb2.PullKvRequest(ticket=staging, source=source))
-        self._holding.remove(prompt)  # confirming the lease has ended it
-        route.transport, route.decode_cached_tokens = pulled.transport, reserved.cached_tokens
-        route.kv_bytes += pulled.kv_bytes
-        route.transfer_ms += pulled.transfer_ms
-        await decode.stub.MergeKv(node_pb2.MergeKvRequest(ticket=staging))
+        await self._pull_and_merge(decode, staging, prompt, await self._run_prompt(prompt))
+        route.decode_cached_tokens = reserved.cached_tokens
         await self._first_tokens.wait()
         self._disengage(prompt)
         self._decoding_since = time.monotonic()
 
     async def _run_prompt(self, prompt: Member) -> node_pb2.Ticket:
-        job, ticket = self._ledger.job, self._ticket(prompt)
+        job, ticket = self._ledger.job, self._ticket(prompt, self._id)
         await prompt.stub.RunPrompt(
             node_pb2.RunPromptRequest(
                 ticket=ticket,
@@ -143,27 +158,93 @@ class Attempt:
         )
         return ticket
 
-    async def _run_decoder(self, decode: Member) -> None:
+    async def _pull_and_merge(
+        self, reader: Member, staging: node_pb2.Ticket, source: Member, lent: node_pb2.Ticket
+    ) -> None:
+        # Sent together, so that the merge follows the pull without a round trip.
+        pull = reader.stub.PullKv(node_pb2.PullKvRequest(ticket=staging, source=lent))
+        merge = reader.stub.MergeKv(node_pb2.MergeKvRequest(ticket=staging, after_pull=True))
+        try:
+            pulled = await pull
+            self._held.remove((source, lent.request_id))  # confirming the lease has ended it
+            route = self._ledger.route
+            route.transport = pulled.transport
+            route.kv_bytes += pulled.kv_bytes
+            route.transfer_ms += pulled.transfer_ms
+            await merge
+        finally:
+            merge.cancel()
+
+    async def _run_decoder(self, decode: Member, staged: dict[int, int]) -> None:
         job = self._ledger.job
         self._ledger.route.decode_node = decode.id
+        continuations = [
+            node_pb2.Continuation(choice=choice, token_ids=tokens, staged_request_id=staged.get(choice))
+            for choice, tokens in self._ledger.open_choices.items()
+        ]
         await decode.stub.RunDecoder(
             node_pb2.RunDecoderRequest(
-                ticket=self._ticket(decode),
+                ticket=self._ticket(decode, self._id),
                 prompt=job.prompt,
                 sampling=job.sampling,
-                continuations=self._ledger.continuations(),
+                continuations=continuations,
             )
         )
 
-    def _ticket(self, member: Member) -> node_pb2.Ticket:
-        self._holding.add(member)
-        return member.ticket(self._request_id, self.number)
+    async def _move(self, source: Member, target: Member) -> None:
+        try:
+            staged = await asyncio.wait_for(self._carry_kv(source, target), MOVE_SECONDS)
+        except asyncio.TimeoutError:
+            raise RelayError(Reason.LINK_FAILED, f"the KV was not moved within {MOVE_SECONDS:g} s.") from None
+        if self._ended:
+            return  # before Python 3.12, wait_for can swallow a cancellation
+        self._disengage(source)
+        self._decode, self.is_moving = target, False
+        self._ledger.route.moves += 1
+        await self._run_decoder(target, staged)
+        self._held -= {(target, staged[choice]) for choice in staged}
+        self._complete_all_but((target, self._id))
+
+    async def _carry_kv(self, source: Member, target: Member) -> dict[int, int]:
+        """Stops the answers on the source, and returns the request id of each one's staging."""
+        ledger = self._ledger
+        ids = {choice: next(self._request_ids) for choice in ledger.open_choices}
+        lent = {choice: self._ticket(source, loan_id) for choice, loan_id in ids.items()}
+        stopped = await source.stub.LendKv(
+            node_pb2.LendKvRequest(ticket=source.ticket(self._id, self.number), loan_ids=ids)
+        )
+        # Its last tokens travel apart from this reply. An answer that it does not list has finished.
+        generated = {loan.choice: loan.generated_tokens for loan in stopped.loans}
+        while any(len(tokens) != generated.get(choice) for choice, tokens in ledger.open_choices.items()):
+            await asyncio.sleep(0.001)
+        loans = [loan for loan in stopped.loans if loan.kv_tokens and loan.choice in ledger.open_choices]
+        # One by one, so that the later answers find the prompt's blocks there already.
+        for loan in loans:
+            prompt, staging = node_pb2.Prompt(), self._ticket(target, ids[loan.choice])
+            prompt.CopyFrom(ledger.job.prompt)
+            prompt.token_ids.extend(ledger.open_choices[loan.choice])
+            del prompt.token_ids[loan.kv_tokens :]
+            await target.stub.ReserveKv(node_pb2.ReserveKvRequest(ticket=staging, prompt=prompt))
+            await self._pull_and_merge(target, staging, source, lent[loan.choice])
+        return {loan.choice: ids[loan.choice] for loan in loans}
+
+    # Bookkeeping
+
+    def _ticket(self, member: Member, request_id: int) -> node_pb2.Ticket:
+        self._held.add((member, request_id))
+        return member.ticket(request_id, self.number)
+
+    def _complete_all_but(self, kept: tuple[Member, int] | None) -> None:
+        for member, request_id in self._held - {kept}:
+            member.complete(request_id, self.number)
+        self._held &= {kept}
 
     def _finish(self, ended_by_node: bool) -> None:
         if self._decoding_since is not None:
             self._ledger.route.decode_ms = (time.monotonic() - self._decoding_since) * 1000
-        if ended_by_node and (self._decoding_since is not None or not self._decode):
-            self._holding.clear()
+        last_node = self._decode or self._prompt
+        if last_node and ended_by_node and (self._decoding_since is not None or not self._decode):
+            self._held.discard((last_node, self._id))
         self._end(None)
 
     def _end(self, error: RelayError | None) -> None:
@@ -171,6 +252,11 @@ class Attempt:
             self.abandon()
             self._on_end(error)
 
+    def _engage(self, member: Member, work: Work) -> None:
+        self._engaged[member] = work
+        member.tenants[self._id] = self
+        member.view.add(work)
+
     def _disengage(self, member: Member) -> None:
-        del member.tenants[self._request_id]
+        del member.tenants[self._id]
         member.view.remove(self._engaged.pop(member))

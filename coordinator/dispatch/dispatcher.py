@@ -5,23 +5,26 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
-from array import array
 
 from coordinator.dispatch.attempt import Attempt
+from coordinator.dispatch.draining import vacate
 from coordinator.dispatch.ledger import Ledger
 from coordinator.dispatch.router import Demand, Router
 from coordinator.job import Job, JobListener, RunningJob
 from coordinator.limits import MAX_QUEUED_REQUESTS
+from coordinator.pools.member import Member
 from coordinator.pools.prefixes import PrefixCatalog
 from coordinator.pools.roster import Roster
-from kvrelay_proto.block_keys import TOKEN_TYPECODE, extend_keys, root_key, short_key
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from kvrelay_proto.v1.common_pb2 import ROLE_DECODE, ROLE_PROMPT
 
 log = logging.getLogger(__name__)
 
-_MAX_ATTEMPTS = 4
+# Failures in a row with no token in between. A request that kills nodes takes this many at most.
+MAX_FRUITLESS_ATTEMPTS = 4
+# From this many on, requests take turns, so that one which kills nodes does not use up its neighbours' tries.
+_FRUITLESS_TO_SUSPECT = 2
 # A node refuses connections a moment before it is known to be lost.
 _RETRY_PAUSE_SECONDS = 0.01
 # The nodes are alive, but the KV did not arrive. The decode node then computes it.
@@ -41,10 +44,11 @@ class Dispatcher:
         self.roster = roster
         self.router = router
         self.node_wait_seconds = node_wait_seconds
-        self._prefixes = prefixes
         self.live: set[_Dispatch] = set()
+        self.request_ids = itertools.count(1)
+        self.suspects_turn = asyncio.Lock()
+        self._prefixes = prefixes
         self._asked_limit = max_model_len
-        self._request_ids = itertools.count(1)
 
     @property
     def serving(self) -> bool:
@@ -61,31 +65,36 @@ class Dispatcher:
         return self._prefixes.get(prefix_id)
 
     def submit(self, job: Job, listener: JobListener) -> RunningJob:
+        if self.roster.closing:
+            raise _shutting_down()
         if self.roster.live_requests >= MAX_QUEUED_REQUESTS:
             raise RelayError(
                 Reason.OVERLOADED, f"{MAX_QUEUED_REQUESTS} requests are waiting or running. Try again later."
             )
-        return _Dispatch(self, next(self._request_ids), job, listener)
+        return _Dispatch(self, job, listener)
+
+    async def vacate(self, member: Member) -> None:
+        await vacate(member, self.roster, self.router)
 
     def close(self) -> None:
         for dispatch in list(self.live):
-            dispatch.fail(RelayError(Reason.NOT_SERVING, "the coordinator is shutting down."))
+            dispatch.fail(_shutting_down())
 
 
 class _Dispatch:
     """One job's series of attempts."""
 
-    def __init__(self, dispatcher: Dispatcher, request_id: int, job: Job, listener: JobListener) -> None:
+    def __init__(self, dispatcher: Dispatcher, job: Job, listener: JobListener) -> None:
         self._dispatcher = dispatcher
         self._roster = dispatcher.roster
-        self._request_id = request_id
         self._listener = listener
-        self._ledger = Ledger(job, listener)
+        self._ledger = Ledger(next(dispatcher.request_ids), job, listener)
         self._attempt: Attempt | None = None
         self._waiting: asyncio.Task[None] | None = None
         self._may_split = True
+        self._fruitless = 0
         self._live = True
-        if self._roster.serving:
+        if self._roster.can_decode and not job.resumed:
             self._begin()
         else:
             self._waiting = asyncio.create_task(self._begin_when_possible())
@@ -103,74 +112,77 @@ class _Dispatch:
                 self._waiting.cancel()
             self._attempt = self._waiting = None
 
+    def fail(self, error: RelayError) -> None:
+        if self._live:
+            self.cancel()
+            self._listener.on_error(error)
+
     def _begin(self) -> None:
-        members = {
-            role: {member.view: member for member in self._roster.ready(role)}
+        prompts, decodes = (
+            {member.view: member for member in self._roster.ready(role)}
             for role in (ROLE_PROMPT, ROLE_DECODE)
-        }
-        prompts, decodes = members[ROLE_PROMPT], members[ROLE_DECODE]
-        demand = self._demand()
+        )
+        assert self._roster.layout is not None
+        demand = self._ledger.demand(self._roster.layout, self._may_split)
         placement = self._dispatcher.router.place(demand, list(prompts), list(decodes))
         if not placement:
             raise self._refusal(demand, max(view.max_num_seqs for view in decodes))
         self._ledger.route.reason = placement.reason
+        self._ledger.progressed.clear()
         self._attempt = Attempt(
-            self._request_id,
-            self._ledger.route.attempts + 1,
             self._ledger,
+            self._dispatcher.request_ids,
             (prompts[placement.prompt], placement.prompt_work) if placement.prompt else None,
             (decodes[placement.decode], placement.decode_work) if placement.decode else None,
             self._on_attempt_end,
         )
 
     async def _begin_when_possible(self) -> None:
-        seconds = self._dispatcher.node_wait_seconds
         try:
-            await asyncio.sleep(_RETRY_PAUSE_SECONDS * self._ledger.route.attempts**2)
-            deadline = asyncio.get_running_loop().time() + seconds
-            while self._live and not self._roster.serving:
-                await asyncio.wait_for(self._roster.changed(), deadline - asyncio.get_running_loop().time())
-            if self._live:
+            if not self._ledger.route.attempts and self._ledger.replay():
+                self._on_attempt_end(None)
+            elif self._fruitless < _FRUITLESS_TO_SUSPECT:
+                await self._until_decodable()
                 self._begin()
-        except asyncio.TimeoutError:
-            message = f"no decode node was ready for {seconds:g} s. `kvrelay status` shows why."
-            self.fail(RelayError(Reason.NOT_SERVING, message))
+            else:
+                await self._until_decodable()
+                async with self._dispatcher.suspects_turn:
+                    await self._until_decodable()
+                    self._begin()
+                    await self._ledger.progressed.wait()
         except RelayError as error:
             self.fail(error)
 
+    async def _until_decodable(self) -> None:
+        await asyncio.sleep(_RETRY_PAUSE_SECONDS * self._fruitless**2)
+        seconds, clock = self._dispatcher.node_wait_seconds, asyncio.get_running_loop().time
+        deadline = clock() + seconds
+        while not self._roster.can_decode:
+            if clock() >= deadline:
+                raise RelayError(
+                    Reason.NOT_SERVING,
+                    f"no decode node was ready for {seconds:g} s. `kvrelay status` shows why.",
+                )
+            await self._roster.changed(deadline - clock())
+
     def _on_attempt_end(self, error: RelayError | None) -> None:
-        route = self._ledger.route
         if error is None:
             self.cancel()
-            self._listener.on_done(route)
-        elif error.reason not in (*_HAND_OFF_FAILURES, *_NODE_FAILURES):
+            self._listener.on_done(self._ledger.route)
+            return
+        # A prompt node's first token is progress too, but a request gets only one of those.
+        self._fruitless = 1 if self._ledger.progressed.is_set() else self._fruitless + 1
+        if error.reason not in (*_HAND_OFF_FAILURES, *_NODE_FAILURES):
             self.fail(error)
-        elif route.attempts >= _MAX_ATTEMPTS:
-            self.fail(RelayError(Reason.NOT_SERVING, f"gave up after {route.attempts} attempts: {error}"))
+        elif self._fruitless >= MAX_FRUITLESS_ATTEMPTS:
+            message = f"gave up after {self._fruitless} attempts in a row had failed. The last: {error}"
+            self.fail(RelayError(Reason.NOT_SERVING, message))
         else:
-            log.warning("request %r goes on after: %s", self._ledger.job.request_id, error)
+            log.info("request %r goes on after: %s", self._ledger.job.request_id, error)
             self._may_split &= error.reason not in _HAND_OFF_FAILURES
+            if self._waiting:
+                self._waiting.cancel()
             self._waiting = asyncio.create_task(self._begin_when_possible())
-
-    def fail(self, error: RelayError) -> None:
-        if self._live:
-            self.cancel()
-            self._listener.on_error(error)
-
-    def _demand(self) -> Demand:
-        job, layout = self._ledger.job, self._roster.layout
-        assert layout is not None
-        tokens = array(TOKEN_TYPECODE, job.prompt.token_ids)
-        keys: list[bytes] = []
-        root = root_key(layout, job.prompt.cache_salt)
-        extend_keys(keys, root, tokens, layout.block_size, len(tokens) // layout.block_size)
-        return Demand(
-            prompt_tokens=len(tokens),
-            max_tokens=job.sampling.max_tokens,
-            choices=len(self._ledger.open_choices),
-            keys=[short_key(key) for key in keys],
-            may_split=self._may_split and not self._ledger.begun,
-        )
 
     def _refusal(self, demand: Demand, largest_batch: int) -> RelayError:
         if demand.choices > largest_batch:
@@ -185,3 +197,7 @@ class _Dispatch:
             f"{demand.prompt_tokens} prompt tokens and {demand.max_tokens} new ones can never fit a decode "
             f"node, whose limit is {self._dispatcher.max_model_len}. Ask for fewer, or raise --kv-blocks.",
         )
+
+
+def _shutting_down() -> RelayError:
+    return RelayError(Reason.NOT_SERVING, "the coordinator is shutting down. Try another, or again later.")

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
+from array import array
 
+from coordinator.dispatch.router import Demand
 from coordinator.job import Job, JobListener
+from kvrelay_proto.block_keys import TOKEN_TYPECODE, extend_keys, root_key, short_key
 from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
 
 
 class Ledger:
-    def __init__(self, job: Job, listener: JobListener) -> None:
+    def __init__(self, request_id: int, job: Job, listener: JobListener) -> None:
+        self.request_id = request_id  # as the nodes know it
         self.job = job
         self.route = inference_pb2.Route()
         self.begun = False  # a token has been committed
         self.open_choices: dict[int, list[int]] = {choice: [] for choice in range(job.choices)}
+        self.progressed = asyncio.Event()  # set by each token
         self._listener = listener
+        self._keys: list[int] | None = None
         self._arrived_at = time.monotonic()
         self._cached_tokens = 0
         self._prompt_scores: list[common_pb2.TokenLogprob] = []
@@ -47,6 +54,7 @@ class Ledger:
             self._listener.on_prompt(self._cached_tokens, self._prompt_scores)
             self._prompt_scores = []
         tokens.append(token_id)
+        self.progressed.set()
         if self._listener.on_token(choice, token_id, logprob, finish) or finish:
             del self.open_choices[choice]
             return True
@@ -56,8 +64,31 @@ class Ledger:
     def has_first_tokens(self) -> bool:
         return all(self.open_choices.values())
 
-    def continuations(self) -> list[node_pb2.Continuation]:
-        return [
-            node_pb2.Continuation(choice=choice, token_ids=tokens)
-            for choice, tokens in self.open_choices.items()
-        ]
+    def replay(self) -> bool:
+        """Commits a resumed job's tokens again. Returns whether they end every answer."""
+        sampling = self.job.sampling
+        stops, scored = set(sampling.stop_token_ids), sampling.HasField("logprobs")
+        for choice, tokens in self.job.resumed.items():
+            for index, token_id in enumerate(tokens):
+                last = node_pb2.FINISH_LENGTH if index + 1 >= sampling.max_tokens else node_pb2.FINISH_NONE
+                logprob = common_pb2.TokenLogprob(token_id=token_id) if scored else None
+                self.commit(
+                    choice, index, token_id, node_pb2.FINISH_STOP if token_id in stops else last, logprob
+                )
+        return not self.open_choices
+
+    def demand(self, layout: node_pb2.KvLayout, may_split: bool) -> Demand:
+        prompt = self.job.prompt
+        if self._keys is None:
+            tokens, size = array(TOKEN_TYPECODE, prompt.token_ids), layout.block_size
+            keys: list[bytes] = []
+            extend_keys(keys, root_key(layout, prompt.cache_salt), tokens, size, len(tokens) // size)
+            self._keys = [short_key(key) for key in keys]
+        return Demand(
+            prompt_tokens=len(prompt.token_ids),
+            max_tokens=self.job.sampling.max_tokens,
+            choices=len(self.open_choices),
+            keys=self._keys,
+            may_split=may_split and not self.begun,
+            generated_tokens=sum(map(len, self.open_choices.values())),
+        )

@@ -29,6 +29,7 @@ class Demand:
     choices: int
     keys: list[int]  # of the prompt's full blocks
     may_split: bool = True
+    generated_tokens: int = 0  # over all its answers
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +71,25 @@ class Router:
         if one_token:
             return Placement("one token needs no decode node", prompt, prefill)
         decode.last_chosen = prompt.last_chosen
-        reason = "--split always" if self.split == "always" else f"{missing} uncached tokens are many"
+        reason = "--split always" if self.split == "always" else f"a long prompt (uncached tokens: {missing})"
         return Placement(reason, prompt, prefill, decode, stream)
+
+    def place_move(self, demand: Demand, decode_nodes: Sequence[NodeView]) -> Placement | None:
+        """For a running request. None unless a node has room now, since its stream pauses meanwhile."""
+
+        def has_room(node: NodeView) -> bool:
+            tokens = demand.prompt_tokens + demand.generated_tokens
+            # Each answer has a partial block and one to grow into; each stream there needs one too.
+            blocks = tokens // node.block_size + 2 * demand.choices + node.streams
+            return node.streams + demand.choices <= node.max_num_seqs and blocks <= node.spare_blocks
+
+        longest = demand.prompt_tokens + demand.max_tokens
+        candidates = [node for node in decode_nodes if _fits(node, demand, longest) and has_room(node)]
+        if not candidates:
+            return None
+        decode, missing = _cheapest(candidates, demand)
+        work = _work(decode, demand, missing + demand.generated_tokens, prefills=False)
+        return Placement("moved from a draining node", decode=decode, decode_work=work)
 
     def _reason_not_to_split(self, demand: Demand, missing: int, any_ready: bool, any_usable: bool) -> str:
         if self.split == "never":
@@ -81,7 +99,7 @@ class Router:
         if not any_usable:
             return "no prompt node is linked and large enough" if any_ready else "no prompt node is ready"
         if self.split == "auto" and missing <= SHORT_PROMPT_TOKENS:
-            return f"{missing} uncached tokens are few"
+            return f"a short prompt (uncached tokens: {missing})"
         return ""
 
 

@@ -59,6 +59,10 @@ class Generator:
                 "model",
             )
 
+    @property
+    def live_requests(self) -> int:
+        return len(self._live)
+
     def is_live(self, request_id: str) -> bool:
         return request_id in self._live
 

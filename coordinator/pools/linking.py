@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+from collections.abc import Iterable
 
 from coordinator.pools.member import Member
 from kvrelay_proto.errors import RelayError
-from kvrelay_proto.rpc import relay_errors
 from kvrelay_proto.v1 import common_pb2, node_pb2
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,11 @@ async def link_newcomer(newcomer: Member, members: list[Member]) -> None:
     if newcomer.info.role == common_pb2.ROLE_DECODE:
         await asyncio.gather(*(_link(newcomer, source) for source in peers))
     else:
-        await asyncio.gather(*(_link(reader, newcomer) for reader in peers))
+        await link_all_to(newcomer, peers)
+
+
+async def link_all_to(source: Member, readers: Iterable[Member]) -> None:
+    await asyncio.gather(*(_link(reader, source) for reader in readers))
 
 
 def relink(reader: Member, source: Member) -> None:
@@ -42,8 +46,7 @@ def unlink_departed(departed: Member, members: list[Member]) -> None:
 async def _link(reader: Member, source: Member) -> None:
     call = node_pb2.LinkRequest(owner=reader.owner, peer_address=source.address, peer_epoch=source.info.epoch)
     try:
-        with relay_errors():
-            reply = await reader.stub.Link(call, timeout=60)
+        reply = await reader.ask("Link", call, timeout=60)
     except RelayError as error:
         if not source.lost.is_set() and not reader.lost.is_set():
             if not reader.links.get(source, "").startswith("failed"):
@@ -66,5 +69,5 @@ async def _link_later(reader: Member, source: Member) -> None:
 
 async def _unlink(reader: Member, source: Member) -> None:
     # The reader may have seen the source go, and dropped the link by itself.
-    with contextlib.suppress(RelayError), relay_errors():
-        await reader.stub.Unlink(node_pb2.UnlinkRequest(owner=reader.owner, peer_epoch=source.info.epoch))
+    with contextlib.suppress(RelayError):
+        await reader.ask("Unlink", node_pb2.UnlinkRequest(owner=reader.owner, peer_epoch=source.info.epoch))

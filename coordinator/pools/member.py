@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol
 
 from coordinator.pools.view import NodeView
@@ -44,11 +43,14 @@ class Member:
         self.view = NodeView(info.epoch, info.layout.block_size, info.max_model_len, info.max_num_seqs)
         self.load = node_pb2.NodeLoad()
         self.ready = False
-        self.heard_at = time.monotonic()
+        self.silent_seconds = 0.0
         self.tenants: dict[int, Tenant] = {}  # by request id
         self.links: dict[Member, str] = {}  # by source: the transport, or why there is none
         self.prefix_ids = {prefix.prefix_id for prefix in info.prefixes}
+        self.pinning: set[int] = set()  # asked for here, and not yet reported back
         self.attached = asyncio.Event()
+        self.draining = asyncio.Event()
+        self.on_prefixes: Callable[[Member, Sequence[node_pb2.Prefix]], None] = lambda member, prefixes: None
         self.lost = asyncio.Event()
         self.loss_reason = ""
         self._channel = open_channel(self.address)
@@ -60,28 +62,53 @@ class Member:
             owner=self.owner, node_epoch=self.info.epoch, request_id=request_id, attempt=attempt
         )
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Runs work that is pointless once the node is lost."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        if self.lost.is_set():
+            task.cancel()
         return task
 
     def complete(self, request_id: int, attempt: int, choice: int | None = None) -> None:
-        """Tells the node to end a request. Nobody waits: a node that does not hear it has lost its owner."""
+        """Tells the node to end a request, again and again until it has heard or is lost. Nobody waits."""
 
         async def tell() -> None:
-            with contextlib.suppress(RelayError), relay_errors():
-                await self.stub.CompleteRequest(call)
+            while True:
+                try:
+                    with relay_errors():
+                        await self.stub.CompleteRequest(call)
+                    return
+                except RelayError as error:
+                    if error.reason is not Reason.NOT_SERVING:
+                        return
+                await asyncio.sleep(0.1)
 
         if not self.lost.is_set():
             call = node_pb2.CompleteRequestRequest(ticket=self.ticket(request_id, attempt), choice=choice)
             self.spawn(tell())
 
+    async def ask(self, method: str, request: object, timeout: float | None = None) -> Any:
+        """A unary call for callers that outlive the node. gRPC would cancel them when the channel closes."""
+
+        async def call() -> Any:
+            with relay_errors():
+                return await getattr(self.stub, method)(request, timeout=timeout)
+
+        task = self.spawn(call())
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+        if task.cancelled():
+            raise self._loss()
+        return task.result()
+
     async def refresh_load(self, timeout: float) -> None:
         """Keeps the last heartbeat's figures if the node does not answer in time."""
-        with contextlib.suppress(RelayError), relay_errors():
-            self._take_load(await self.stub.GetBlockStatus(node_pb2.GetBlockStatusRequest(), timeout=timeout))
+        with contextlib.suppress(RelayError):
+            self._take_load(await self.ask("GetBlockStatus", node_pb2.GetBlockStatusRequest(), timeout))
 
     async def listen(self) -> None:
         """Attaches, and passes on what the node sends until it is lost."""
@@ -106,14 +133,19 @@ class Member:
         for task in self._tasks - {asyncio.current_task()}:
             task.cancel()
         for tenant in list(self.tenants.values()):
-            tenant.fail(RelayError(Reason.NOT_SERVING, f"node {self.id} was lost: {reason}"))
+            tenant.fail(self._loss())
+
+    def _loss(self) -> RelayError:
+        return RelayError(Reason.NOT_SERVING, f"node {self.id} was lost: {self.loss_reason}")
 
     def _take(self, event: node_pb2.NodeEvent) -> None:
-        self.heard_at = time.monotonic()
+        self.silent_seconds = 0.0
         self.view.cached_keys.difference_update(event.evicted_keys)
         self.view.cached_keys.update(event.cached_keys)
         if event.HasField("load"):
             self._take_load(event.load)
+        if event.HasField("prefixes"):
+            self.on_prefixes(self, event.prefixes.prefixes)
         for scores in event.prompt_scores:
             if tenant := self._tenant(scores.request_id, scores.attempt):
                 tenant.on_prompt_scores(scores)
@@ -138,6 +170,8 @@ class Member:
 
     def _take_load(self, load: node_pb2.NodeLoad) -> None:
         self.load = load
+        if load.draining:
+            self.draining.set()
         self.view.unpinned_blocks = max(0, load.blocks.total - load.blocks.pinned - load.manual_blocks)
         self.view.max_num_seqs = self.info.max_num_seqs - load.manual_slots
         self.view.blocks_in_use = load.blocks.in_use

@@ -17,12 +17,16 @@ from kvrelay_proto.v1 import node_pb2
 
 log = logging.getLogger(__name__)
 
-_SILENCE_SECONDS = 10.0
-_CHECK_SECONDS = 0.25
+# Ten heartbeats. They come from the node's event loop, so a long step does not hold them up.
+SILENCE_SECONDS = 2.5
+_CHECK_SECONDS = 0.1
 
 
 class Membership:
-    def __init__(self, roster: Roster, prefixes: PrefixCatalog) -> None:
+    def __init__(
+        self, roster: Roster, prefixes: PrefixCatalog, vacate: Callable[[Member], Awaitable[None]]
+    ) -> None:
+        self._vacate = vacate
         self._roster = roster
         self._prefixes = prefixes
         self._epoch = new_epoch()
@@ -33,16 +37,26 @@ class Membership:
         try:
             member = self._roster.add(info, self._epoch)
         except RelayError as error:
-            log.warning("refused the node at %r port %d: %s", info.host, info.port, error)
+            level = logging.INFO if error.reason is Reason.STALE_EPOCH else logging.WARNING
+            log.log(level, "refused the node at %r port %d: %s", info.host, info.port, error)
             raise
+        self._prefixes.follow(member)
         try:
             member.spawn(member.listen())
             member.spawn(self._bring_in(member, send))
+            member.spawn(self._see_out(member))
             await member.lost.wait()
         finally:
             self._roster.remove(member, "it closed the connection")
             unlink_departed(member, list(self._roster.members.values()))
-            log.info("%r has left: %s", member.id, member.loss_reason)
+            self._prefixes.forget(member)
+            expected = member.draining.is_set() or self._roster.closing
+            log.log(
+                logging.INFO if expected else logging.WARNING,
+                "%r has left: %s",
+                member.id,
+                member.loss_reason,
+            )
         if not member.attached.is_set():
             raise RelayError(
                 Reason.LINK_FAILED,
@@ -52,16 +66,15 @@ class Membership:
 
     async def watch(self) -> None:
         """Takes out nodes whose heartbeats have stopped."""
-        attentive_since = time.monotonic()
         while True:
             asleep_at = time.monotonic()
             await asyncio.sleep(_CHECK_SECONDS)
-            now = time.monotonic()
-            if now - asleep_at > _SILENCE_SECONDS / 2:
-                attentive_since = now  # it was this process that stalled
+            slept = time.monotonic() - asleep_at
             for member in list(self._roster.members.values()):
-                if now - max(member.heard_at, attentive_since) > _SILENCE_SECONDS:
-                    self._roster.remove(member, f"it sent nothing for {_SILENCE_SECONDS:g} s")
+                # If this process was the one that stalled, the heartbeats may be waiting to be read.
+                member.silent_seconds = 0 if slept > SILENCE_SECONDS / 4 else member.silent_seconds + slept
+                if member.silent_seconds > SILENCE_SECONDS:
+                    self._roster.condemn(member, f"it sent nothing for {SILENCE_SECONDS:g} s")
             self._roster.forget_the_long_dead()
 
     async def _bring_in(self, member: Member, send: Callable[[node_pb2.Welcome], Awaitable[None]]) -> None:
@@ -69,5 +82,10 @@ class Membership:
         await send(node_pb2.Welcome(id=member.id))
         await link_newcomer(member, list(self._roster.members.values()))
         await self._prefixes.reconcile(member)
-        self._roster.mark_ready(member)
+        self._roster.update(member)
         log.info("%r is ready at %s", member.id, member.address)
+
+    async def _see_out(self, member: Member) -> None:
+        await member.draining.wait()
+        self._roster.update(member)
+        await self._vacate(member)

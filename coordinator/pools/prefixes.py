@@ -6,11 +6,11 @@ import asyncio
 import contextlib
 import itertools
 import logging
+from collections.abc import Sequence
 
 from coordinator.pools.member import Member
 from coordinator.pools.roster import Roster
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.rpc import relay_errors
 from kvrelay_proto.v1 import admin_pb2, node_pb2
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,29 @@ class PrefixCatalog:
         self._roster = roster
         self._prefixes: dict[int, node_pb2.Prefix] = {}
         self._released: set[int] = set()  # a node that was away at the time must not bring these back
+        self._reported: dict[Member, set[int]] = {}
         self._lock = asyncio.Lock()
+
+    def follow(self, member: Member) -> None:
+        """Takes over what the node pins and unpins from now on, which another coordinator may order."""
+        self._reported[member] = set(member.prefix_ids)
+        member.on_prefixes = self._on_report
+
+    def forget(self, member: Member) -> None:
+        del self._reported[member]
+
+    def _on_report(self, member: Member, prefixes: Sequence[node_pb2.Prefix]) -> None:
+        now = {prefix.prefix_id: prefix for prefix in prefixes}
+        before, self._reported[member] = self._reported[member], set(now)
+        # What this coordinator has unpinned itself is not in prefix_ids any more.
+        for prefix_id in (before - set(now)) & member.prefix_ids:
+            member.prefix_ids.remove(prefix_id)
+            self._prefixes.pop(prefix_id, None)
+            self._released.add(prefix_id)
+        for prefix_id in set(now) - before - member.pinning:
+            member.prefix_ids.add(prefix_id)
+            self._prefixes.setdefault(prefix_id, now[prefix_id])
+        member.pinning -= set(now)
 
     def get(self, prefix_id: int) -> node_pb2.Prefix:
         if prefix_id not in self._prefixes:
@@ -61,7 +83,8 @@ class PrefixCatalog:
             ]
             failures = await asyncio.gather(*(_pin(each, prefix) for each, prefix in lacking))
             for failure in filter(None, failures):
-                log.warning("%s", failure)
+                if failure.reason is not Reason.PREFIX_EXISTS:  # another coordinator was quicker
+                    log.warning("%s", failure)
 
     async def _preload(self, prefix_id: int | None, token_ids: list[int], salt: str) -> admin_pb2.PrefixInfo:
         async with self._lock:
@@ -99,10 +122,11 @@ class PrefixCatalog:
 
 async def _pin(member: Member, prefix: node_pb2.Prefix) -> RelayError | None:
     """Returns the node's refusal. A node that is lost meanwhile gets the prefix when it returns."""
+    member.pinning.add(prefix.prefix_id)
     try:
-        with relay_errors():
-            await member.stub.PreloadPrefix(prefix)
+        await member.ask("PreloadPrefix", prefix)
     except RelayError as error:
+        member.pinning.discard(prefix.prefix_id)
         if member.lost.is_set() or error.reason is Reason.NOT_SERVING:
             return None
         return RelayError(error.reason, f"{member.id} cannot pin prefix {prefix.prefix_id}: {error}")
@@ -114,6 +138,6 @@ async def _pin(member: Member, prefix: node_pb2.Prefix) -> RelayError | None:
 async def _unpin(member: Member, prefix_id: int) -> None:
     if prefix_id in member.prefix_ids:
         member.prefix_ids.remove(prefix_id)
-        with contextlib.suppress(RelayError), relay_errors():
-            await member.stub.ReleasePrefix(node_pb2.ReleasePrefixRequest(prefix_id=prefix_id))
+        with contextlib.suppress(RelayError):
+            await member.ask("ReleasePrefix", node_pb2.ReleasePrefixRequest(prefix_id=prefix_id))
         await member.refresh_load(timeout=1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import time
+from collections import deque
 from dataclasses import dataclass
 
 from coordinator.pools.member import Member
@@ -30,36 +31,57 @@ class Roster:
         # The first member's. A live request keeps it in force, so that it cannot go on with other weights.
         self.layout: node_pb2.KvLayout | None = None
         self.live_requests = 0
-        self.last_token_limit = 0  # of the decode node that left last
+        self.closing = False
+        self.last_token_limit = 0  # of the decode node that came or left last
         self._fingerprints = fingerprints
         self._absent: dict[str, admin_pb2.NodeStatus] = {}
         self._died_at: dict[str, float] = {}
-        self._changed = asyncio.Event()
+        self._condemned: deque[int] = deque(maxlen=4096)  # epochs
+        self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def ready(self, role: common_pb2.Role) -> list[Member]:
         return [member for member in self.members.values() if member.ready and member.info.role == role]
 
     @property
-    def serving(self) -> bool:
+    def can_decode(self) -> bool:
         return bool(self.ready(common_pb2.ROLE_DECODE))
 
-    async def changed(self) -> None:
-        """Waits until a node becomes ready or leaves."""
-        await self._changed.wait()
+    @property
+    def serving(self) -> bool:
+        """Whether a new request can be served now."""
+        return self.can_decode and not self.closing
 
-    def expect(self, node_id: str, role: str, host: str, pid: int) -> None:
+    async def changed(self, timeout: float | None = None) -> None:
+        """Waits until a node becomes ready, drains or leaves, or the time has passed."""
+        await asyncio.wait([self._changed], timeout=timeout)
+
+    def close(self) -> None:
+        self.closing = True
+        self._announce()
+
+    def expect(self, node_id: str, role: str, host: str, pid: int, reason: str = "") -> None:
         """Lists a node that a launcher has started and that has yet to join."""
-        self._list_absent(admin_pb2.NodeStatus(id=node_id, role=role, state="starting", host=host, pid=pid))
+        self._list_absent(
+            admin_pb2.NodeStatus(id=node_id, role=role, state="starting", reason=reason, host=host, pid=pid)
+        )
 
-    def note_exit(self, node_id: str, reason: str) -> None:
+    def note_exit(self, node_id: str, reason: str, state: str = "dead") -> None:
         """A launcher knows better than a broken connection why its node has gone."""
         if member := self.members.get(node_id):
             self.remove(member, reason)
         if status := self._absent.get(node_id):
-            status.state, status.reason = "dead", reason
+            status.state, status.reason = state, reason
+            self._list_absent(status)
+
+    def condemn(self, member: Member, reason: str) -> None:
+        """Declares a node dead. If it lives after all, it must come back under a new epoch."""
+        self._condemned.append(member.info.epoch)
+        self.remove(member, reason)
 
     def add(self, info: node_pb2.NodeInfo, owner: int) -> Member:
         """Raises if the node cannot work with the others."""
+        if info.epoch in self._condemned:
+            raise RelayError(Reason.STALE_EPOCH, "it was declared dead, and must take a new epoch.")
         if not self.members and not self.live_requests:
             self.layout = None
         if difference := self._mismatch(info):
@@ -83,19 +105,18 @@ class Roster:
         member = self.members[info.id] = Member(info, owner)
         return member
 
-    def mark_ready(self, member: Member) -> None:
-        member.ready = not member.lost.is_set()
+    def update(self, member: Member) -> None:
+        """Call when a member has been brought in, and when it starts to drain."""
+        member.ready = not (member.lost.is_set() or member.draining.is_set())
+        self._note_limit(member)
         self._announce()
 
     def remove(self, member: Member, reason: str) -> None:
         member.lose(reason)
         if self.members.get(member.id) is member:
             del self.members[member.id]
-            if member.info.role == common_pb2.ROLE_DECODE and member.attached.is_set():
-                self.last_token_limit = member.view.token_limit
-            status = _describe(member)
-            status.state, status.reason = "dead", member.loss_reason
-            self._list_absent(status)
+            self._note_limit(member)
+            self._list_absent(describe_departed(member))
             self._announce()
 
     def statuses(self) -> list[admin_pb2.NodeStatus]:
@@ -108,6 +129,10 @@ class Roster:
                 del self._died_at[node_id]
                 self._absent.pop(node_id, None)
 
+    def _note_limit(self, member: Member) -> None:
+        if member.info.role == common_pb2.ROLE_DECODE and member.attached.is_set():
+            self.last_token_limit = member.view.token_limit
+
     def _list_absent(self, status: admin_pb2.NodeStatus) -> None:
         status.blocks.SetInParent()
         self._absent[status.id] = status
@@ -116,8 +141,8 @@ class Roster:
             self._died_at[status.id] = time.monotonic()
 
     def _announce(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._changed.set_result(None)
+        self._changed = asyncio.get_running_loop().create_future()
 
     def _mismatch(self, info: node_pb2.NodeInfo) -> str | None:
         if info.role not in _ROLE_NAMES:
@@ -145,7 +170,7 @@ def _describe(member: Member) -> admin_pb2.NodeStatus:
     return admin_pb2.NodeStatus(
         id=member.id,
         role=_ROLE_NAMES[info.role],
-        state="ready" if member.ready else "starting",
+        state="draining" if member.draining.is_set() else "ready" if member.ready else "starting",
         host=info.host,
         port=info.port,
         pid=info.pid,
@@ -155,10 +180,16 @@ def _describe(member: Member) -> admin_pb2.NodeStatus:
     )
 
 
+def describe_departed(member: Member) -> admin_pb2.NodeStatus:
+    status = _describe(member)
+    status.state, status.reason = "dead", member.loss_reason
+    return status
+
+
 def _describe_with_load(member: Member) -> admin_pb2.NodeStatus:
     status = _describe(member)
     links = {source.id: transport for source, transport in member.links.items()}
-    load = {field.name: value for field, value in member.load.ListFields()}
+    load = {field.name: value for field, value in member.load.ListFields() if field.name != "draining"}
     status.MergeFrom(admin_pb2.NodeStatus(links=links, **load))
     status.blocks.SetInParent()
     return status

@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from kvrelay.api import requests
+from kvrelay.api import profiles, requests
 from kvrelay.api.endpoint import DEFAULT_URL, Endpoint
 from kvrelay.api.errors import call_errors, closed_error
 from kvrelay.api.prompts import Prompt, split_chat
@@ -18,7 +18,7 @@ from kvrelay.api.results import Chunk, RequestOutput, read_chunk, read_result
 from kvrelay.api.sampling_params import SamplingParams
 from kvrelay_proto.plain import to_plain
 from kvrelay_proto.rpc import open_channel
-from kvrelay_proto.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
+from kvrelay_proto.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc, profiling_pb2_grpc
 
 
 class _Channel:
@@ -30,6 +30,7 @@ class _Channel:
         self.channel = open_channel(address)
         self.inference = inference_pb2_grpc.InferenceStub(self.channel)
         self.admin = admin_pb2_grpc.AdminStub(self.channel)
+        self.profiling = profiling_pb2_grpc.ProfilingStub(self.channel)
         self.closed = False
 
 
@@ -163,6 +164,14 @@ class AsyncClient:
     async def list_prefixes(self) -> list[dict[str, Any]]:
         listing = await self._call(lambda to: to.admin.ListPrefixes, admin_pb2.ListPrefixesRequest())
         return to_plain(listing)["prefixes"]
+
+    async def start_profile(self, pool: str | None = None, **options: Any) -> list[str]:
+        request = profiles.start_request(pool, options)
+        return list((await self._call(lambda to: to.profiling.StartProfile, request)).nodes)
+
+    async def stop_profile(self, pool: str | None = None) -> list[dict[str, Any]]:
+        request = profiles.stop_request(pool)
+        return profiles.read_traces(await self._call(lambda to: to.profiling.StopProfile, request))
 
     async def close(self) -> None:
         """Cancels this client's live requests."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from kvrelay.api import requests
+from kvrelay.api import profiles, requests
 from kvrelay.api.endpoint import DEFAULT_URL, Endpoint
 from kvrelay.api.errors import call_errors, closed_error
 from kvrelay.api.prompts import Prompt, split_chat
@@ -15,7 +15,7 @@ from kvrelay.api.results import Chunk, RequestOutput, read_chunk, read_result
 from kvrelay.api.sampling_params import SamplingParams
 from kvrelay_proto.plain import to_plain
 from kvrelay_proto.rpc import CHANNEL_OPTIONS
-from kvrelay_proto.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
+from kvrelay_proto.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc, profiling_pb2_grpc
 
 
 class Connection:
@@ -26,6 +26,7 @@ class Connection:
         self._channel = grpc.insecure_channel(self.address, options=CHANNEL_OPTIONS)
         self.inference = inference_pb2_grpc.InferenceStub(self._channel)
         self.admin = admin_pb2_grpc.AdminStub(self._channel)
+        self.profiling = profiling_pb2_grpc.ProfilingStub(self._channel)
         self.closed = False
 
     def call(self, method: Any, request: object, timeout: float | None = None) -> Any:
@@ -171,6 +172,19 @@ class Client:
 
     def list_prefixes(self) -> list[dict[str, Any]]:
         return to_plain(self._call(self._admin.ListPrefixes, admin_pb2.ListPrefixesRequest()))["prefixes"]
+
+    def start_profile(self, pool: str | None = None, **options: Any) -> list[str]:
+        """Starts recording on every node, or on the "prompt" or "decode" pool, and returns the nodes.
+
+        `options` are level, phase, with_stack, with_modules, record_shapes and profile_memory.
+        """
+        request = profiles.start_request(pool, options)
+        return list(self._call(self._connection.profiling.StartProfile, request).nodes)
+
+    def stop_profile(self, pool: str | None = None) -> list[dict[str, Any]]:
+        """Waits until the traces are written, and gives each one's `node`, `path` and `phases`."""
+        request = profiles.stop_request(pool)
+        return profiles.read_traces(self._call(self._connection.profiling.StopProfile, request))
 
     def close(self) -> None:
         """Cancels this client's live requests."""

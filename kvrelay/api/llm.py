@@ -155,6 +155,14 @@ class LLM:
             return self.generate(chats, sampling_params, use_tqdm, **others)
         return self.generate(chat, sampling_params, use_tqdm, **others)
 
+    def start_profile(self, pool: str | None = None, **options: Any) -> list[str]:
+        """As Client.start_profile. The cluster needs `profiler_dir`, or a variable that names the folder."""
+        return self.client.start_profile(pool, **options)
+
+    def stop_profile(self, pool: str | None = None) -> list[dict[str, Any]]:
+        """As Client.stop_profile."""
+        return self.client.stop_profile(pool)
+
     @functools.cached_property
     def tokenizer(self) -> Any:
         """transformers' tokenizer for the model, whose files must be reachable from this machine."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import statistics
 import time
 from dataclasses import dataclass
@@ -113,8 +114,10 @@ async def handoff(client: BenchClient, sizes: Sizes) -> Figure:
             await source.call("RunPrompt", ticket=lent, prompt=prompt, sampling={"max_tokens": 2}, lend=True)
             await source.next_token(number)
             began = time.perf_counter()
-            pulled = await reader.call("PullKv", ticket=ticket, source=lent)
-            await reader.call("MergeKv", ticket=ticket)
+            pulled, _ = await asyncio.gather(  # together, as the coordinator sends them
+                reader.call("PullKv", ticket=ticket, source=lent),
+                reader.call("MergeKv", ticket=ticket, after_pull=True),
+            )
             times.append((time.perf_counter() - began) * 1000)
             await reader.call("CompleteRequest", ticket=ticket)
             if reserved.cached_tokens:

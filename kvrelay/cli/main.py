@@ -19,6 +19,7 @@ for command in (
     serve.coordinator,
     serve.node,
     operate.status,
+    operate.drain,
     bench.bench,
     profile.profile,
 ):

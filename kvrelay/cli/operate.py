@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import urllib.parse
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,8 +19,8 @@ from kvrelay_proto.errors import Reason, RelayError
 
 prefix_commands = typer.Typer(help="Pin shared prompt prefixes on every node.", no_args_is_help=True)
 
-# A long prefix takes minutes on a CPU.
-_PRELOAD_SECONDS = 3600
+# A drain, or a long prefix on a CPU, can take minutes.
+_SLOW_CALL_SECONDS = 3600
 
 
 def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
@@ -59,6 +60,15 @@ def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
             print(f"{source} -> {node['id']}: {transport}")
 
 
+def drain(
+    node: Annotated[str, typer.Argument(help="Its id, such as decode-0.")], url: Url = DEFAULT_URL
+) -> None:
+    """Move a node's requests to other nodes, with their KV, and have it exit."""
+    path = f"/admin/nodes/{urllib.parse.quote(node, safe='', errors='replace')}/drain"
+    left = AdminClient(url).call("POST", path, timeout=_SLOW_CALL_SECONDS)
+    print(f"{left['id']} has left: {left['reason']}.")
+
+
 @prefix_commands.command()
 def preload(
     text: Annotated[str | None, typer.Argument(help="The prefix.")] = None,
@@ -74,7 +84,7 @@ def preload(
     if (text is None) == (file is None):
         raise RelayError(Reason.BAD_REQUEST, "give the prefix either as an argument or with --file.")
     body = {"text": read_text(file) if file else text, "prefix_id": prefix_id, "cache_salt": cache_salt}
-    prefix = AdminClient(url).call("POST", "/admin/prefixes", body, _PRELOAD_SECONDS)
+    prefix = AdminClient(url).call("POST", "/admin/prefixes", body, _SLOW_CALL_SECONDS)
     if as_json:
         print(json.dumps(prefix))
     else:
@@ -84,7 +94,7 @@ def preload(
 @prefix_commands.command()
 def release(prefix_id: Annotated[int, typer.Argument(metavar="ID")], url: Url = DEFAULT_URL) -> None:
     """Unpin a prefix. Requests that use it run to their end."""
-    AdminClient(url).call("DELETE", f"/admin/prefixes/{prefix_id}", timeout=_PRELOAD_SECONDS)
+    AdminClient(url).call("DELETE", f"/admin/prefixes/{prefix_id}", timeout=_SLOW_CALL_SECONDS)
     print(f"Released prefix {prefix_id}.")
 
 

@@ -15,11 +15,11 @@ from kvrelay_proto.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-_POOL_SIZES = ("prompt_nodes", "decode_nodes")
-_COORDINATOR_ONLY = ("split", "served_model_name", "port", "grpc_port")
+_LAUNCHER_ONLY = ("prompt_nodes", "decode_nodes", "max_restarts")
+_COORDINATOR_ONLY = ("split", "served_model_name", "port", "grpc_port", "node_wait_seconds")
 _COORDINATOR_SETTINGS = (
     *_COORDINATOR_ONLY,
-    *("revision", "load_format", "max_model_len", "host", "log_level"),
+    *("revision", "load_format", "max_model_len", "host", "log_level", "drain_seconds"),
 )
 
 
@@ -35,7 +35,7 @@ def coordinator(model: ModelArgument, *, settings: ClusterSettings) -> None:
     _run_coordinator(settings, nodes=False)
 
 
-@with_settings(without=(*_POOL_SIZES, *_COORDINATOR_ONLY))
+@with_settings(without=(*_LAUNCHER_ONLY, *_COORDINATOR_ONLY))
 def node(
     model: ModelArgument,
     role: Annotated[str, typer.Option(envvar="KVRELAY_ROLE", help="prompt or decode.")],
@@ -69,32 +69,29 @@ def node(
     import dataclasses
 
     from kvrelay.launch.node_process import run_node
-    from kvrelay.launch.placement import engine_settings, usable_gpus
+    from kvrelay.launch.placement import engine_settings, host_settings, usable_gpus
     from kvrelay.launch.process import configure_logging, run_until_signal
     from kvrelay_proto.model_files import resolve_model
     from kvrelay_proto.rpc import listen
-    from node_runtime.settings import HostSettings
 
     if role.lower() not in ("prompt", "decode"):
         raise StartupError(f"--role is {role!r}. It must be prompt or decode.")
     coordinators = tuple(_coordinator_address(each) for listed in join or () for each in listed.split(","))
-    host = HostSettings(
-        role.lower(),
-        coordinators,
-        node_id,
-        cluster_id,
-        settings.host,
-        port,
-        advertise_host,
-        settings.kv_transport,
-        settings.lease_seconds,
-        profiler_dir=settings.profiler_dir,
+    host = host_settings(
+        settings,
+        role=role.lower(),
+        join=coordinators,
+        node_id=node_id,
+        cluster_id=cluster_id,
+        host=settings.host,
+        port=port,
+        advertise_host=advertise_host,
     )
     engine = engine_settings(settings, "cuda:0" if usable_gpus(settings) else "cpu")
     listen(settings.host, port, "--port").close()  # before a download, not after it
     configure_logging(node_id or host.role, settings.log_level)
 
-    def report(progress: str = "", address: str = "", epoch: int = 0) -> None:
+    def report(progress: str = "", address: str = "", **others: object) -> None:
         log.info("%s", progress or f"listening on {address}")
 
     async def main() -> None:

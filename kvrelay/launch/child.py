@@ -40,7 +40,7 @@ class Child:
         self._process.stdin.flush()
 
     def reports(self) -> Iterator[Report]:
-        """Blocks for each. The last has "exited", which says why."""
+        """Blocks for each. The last has "exited", which says why, and "status"."""
         assert self._process.stdout
         error = None
         with self._process.stdout as lines:
@@ -50,7 +50,11 @@ class Child:
                     report = json.loads(line)
                     error = report.get("error", error)
                     yield report
-        yield {"exited": error or _describe_exit(self._process.wait())}
+        status = self._process.wait()
+        yield {"exited": error or _describe_exit(status), "status": status}
+
+    def kill(self) -> None:
+        self._process.kill()
 
     def ask_to_stop(self) -> None:
         assert self._process.stdin

@@ -9,7 +9,7 @@ import signal
 from collections.abc import Callable
 
 from kvrelay.launch.child import Parent
-from kvrelay.launch.process import Progress, configure_logging, run_until_signal, settle_in
+from kvrelay.launch.process import Progress, configure_logging, on_sigterm, run_until_signal, settle_in
 from kvrelay.settings import ClusterSettings
 
 
@@ -43,26 +43,41 @@ async def run_cluster(
         CoordinatorSettings(
             model_name=settings.served_model_name or settings.model,
             model_source=settings.model,
-            **settings.model_dump(include={"host", "port", "grpc_port", "split", "max_model_len"}),
+            **settings.model_dump(
+                include={
+                    "host",
+                    "port",
+                    "grpc_port",
+                    "split",
+                    "max_model_len",
+                    "node_wait_seconds",
+                    "drain_seconds",
+                }
+            ),
         ),
     )
-    local = LocalNodes(folder, coordinator.roster, settings.log_level, progress)
+    local = LocalNodes(folder, coordinator.roster, settings.log_level, settings.max_restarts, progress)
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(local.stop)
         for plan in plan_nodes(settings, coordinator.grpc_address) if nodes else ():
             local.start(plan)
+        await asyncio.sleep(0)  # the nodes start loading now
         progress("coordinator", "loading the tokenizer")
         await stack.enter_async_context(coordinator.serve())
+        stack.callback(local.stop_restarting)
         settle_in()
         progress("coordinator", "ready")
         await local.until_ready()
         on_ready(coordinator.url, coordinator.grpc_address)
-        await asyncio.Event().wait()
+        terminated = asyncio.Event()
+        on_sigterm(terminated.set)
+        await terminated.wait()
+        await coordinator.finish_streams()
 
 
 def main() -> None:
     parent = Parent()
-    parent.when_gone(lambda: os.kill(os.getpid(), signal.SIGTERM))
+    parent.when_gone(lambda: os.kill(os.getpid(), signal.SIGINT))
     settings = ClusterSettings(**parent.orders["settings"])
     configure_logging("coordinator", settings.log_level)
     cluster = run_cluster(

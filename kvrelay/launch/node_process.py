@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kvrelay.launch.child import Parent
-from kvrelay.launch.process import configure_logging, run_until_signal, settle_in
+from kvrelay.launch.process import configure_logging, on_sigterm, run_until_signal, settle_in
 from node_runtime.settings import EngineSettings, HostSettings
 
 
@@ -26,10 +26,11 @@ async def run_node(
         return ModelRunner(folder, engine, lambda phrase: report(progress=phrase))
 
     async with host_node(folder, load, host, (PROMPT_KIT, DECODE_KIT)) as hosted:
+        on_sigterm(hosted.node.drain)
         settle_in()
         info = hosted.node.info
         report(address=join_address(info.host, info.port), epoch=info.epoch)
-        await hosted.until_failed()
+        await hosted.run()
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ import runpy
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kvrelay.settings import ClusterSettings
 from kvrelay_proto.errors import StartupError
@@ -46,6 +47,12 @@ def engine_settings(settings: ClusterSettings, device: str) -> EngineSettings:
     return EngineSettings(device=device, **settings.model_dump(include=names))
 
 
+def host_settings(settings: ClusterSettings, **own: Any) -> HostSettings:
+    """`own` is what differs between nodes. The cluster's host and port are its coordinator's."""
+    names = {field.name for field in dataclasses.fields(HostSettings)} - {"host", "port"}
+    return HostSettings(**settings.model_dump(include=names) | own)
+
+
 def plan_nodes(settings: ClusterSettings, coordinator: str) -> list[NodePlan]:
     gpus = usable_gpus(settings)
     prompt, decode = pool_sizes(settings, gpus)
@@ -63,14 +70,8 @@ def plan_nodes(settings: ClusterSettings, coordinator: str) -> list[NodePlan]:
                 memory_budget_bytes=budgets[device],
                 threads=max(1, cores // len(nodes) + (place < cores % len(nodes))),
             ),
-            HostSettings(
-                role=role,
-                join=(coordinator,),
-                node_id=f"{role}-{index}",
-                cluster_id=place,
-                kv_transport=settings.kv_transport,
-                lease_seconds=settings.lease_seconds,
-                profiler_dir=settings.profiler_dir,
+            host_settings(
+                settings, role=role, join=(coordinator,), node_id=f"{role}-{index}", cluster_id=place
             ),
         )
         for place, ((role, index), device) in enumerate(zip(nodes, devices, strict=True))

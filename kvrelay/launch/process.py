@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import fcntl
 import gc
 import logging
 import os
+import resource
 import signal
 import sys
 import traceback
@@ -14,7 +17,7 @@ from typing import Any, NoReturn
 
 import uvloop
 
-from kvrelay_proto.errors import StartupError
+from kvrelay_proto.errors import NodeFault, StartupError
 
 # Who is doing what, while a cluster starts.
 Progress = Callable[[str, str], None]
@@ -22,6 +25,7 @@ Progress = Callable[[str, str], None]
 _OWN_PACKAGES = ("kvrelay", "kvrelay_proto", "coordinator", "prompt_node", "decode_node", "node_runtime")
 # A thread that wants the interpreter waits this long for a busy one. The default, 5 ms, is a whole step.
 _SWITCH_SECONDS = 0.0005
+_DESCRIPTORS = 10_240  # the most that macOS allows
 
 
 def configure_logging(name: str, level: str) -> None:
@@ -36,6 +40,21 @@ def settle_in() -> None:
     gc.collect()
     gc.freeze()
     sys.setswitchinterval(_SWITCH_SECONDS)
+    make_room_for_connections()
+
+
+def make_room_for_connections() -> None:
+    """Growing the table of descriptors pauses every thread, so it is done before the first burst."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_DESCRIPTORS, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        os.close(fcntl.fcntl(2, fcntl.F_DUPFD, wanted - 1))
+
+
+def on_sigterm(wind_down: Callable[[], object]) -> None:
+    """From now on SIGTERM asks for an orderly end. SIGINT still stops the process at once."""
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, wind_down)
 
 
 def run_until_signal(main: Coroutine[Any, Any, None], on_error: Callable[[str], object]) -> NoReturn:
@@ -48,10 +67,11 @@ def run_until_signal(main: Coroutine[Any, Any, None], on_error: Callable[[str], 
                 asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         await asyncio.wait([task])
         error = None if task.cancelled() else task.exception()
-        if isinstance(error, StartupError):
+        if isinstance(error, StartupError | NodeFault):
             on_error(str(error))
         elif error:
             traceback.print_exception(error)
+            on_error(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
         sys.stdout.flush()
         sys.stderr.flush()
         # An orderly exit would wait for threads that are in the middle of a download or a step.

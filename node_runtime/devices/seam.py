@@ -19,10 +19,10 @@ class Kernels(LayerKernels, Protocol):
     def draw(
         self, logits: torch.Tensor, draws: Draws, state: SlotScores, tokens: torch.Tensor
     ) -> torch.Tensor:
-        """Draws an int32 token, or NO_TOKEN, from each of the first `len(draws)` rows of `logits`.
+        """Draws an int32 token, NO_TOKEN or BAD_SCORES from each of the first `len(draws)` rows of `logits`.
 
         It leaves `logits` as they are. It counts each token in `state` and stores it in the slot's row
-        of `tokens`, where 0 stands in for NO_TOKEN so that a step launched ahead can still run.
+        of `tokens`, where 0 stands in for those two so that a step launched ahead can still run.
         """
 
 

@@ -23,13 +23,23 @@ class Lender:
     async def open(
         self, request: node_pb2.OpenExportRequest, send: Callable[[node_pb2.ExportedPool], Awaitable[None]]
     ) -> None:
+        self._pool.epoch = epoch = self._engine.epoch
         await send(self._pool)
-        await asyncio.Event().wait()
+        while self._engine.epoch == epoch:
+            await asyncio.sleep(1)
 
     async def read(self, messages: AsyncIterator[node_pb2.ReaderMessage], send: SendOffer) -> None:
-        first = await anext(messages, node_pb2.ReaderMessage())
-        request, lease = self._claim(first.claim)
-        reading = _Reading(request, lease, first.claim.first_block)
+        messages = aiter(messages)
+        async for message in messages:
+            if not await self._serve(message.claim, messages, send):
+                return
+
+    async def _serve(
+        self, claim: node_pb2.Claim, messages: AsyncIterator[node_pb2.ReaderMessage], send: SendOffer
+    ) -> bool:
+        """Follows one lease to its end, and says whether that was a confirmation."""
+        request, lease = self._claim(claim)
+        reading = _Reading(request, lease, claim.first_block)
         listener = asyncio.create_task(reading.listen(messages))
         try:
             await reading.offer(send)
@@ -38,6 +48,7 @@ class Lender:
             confirmed = reading.confirmed_bytes is not None
             await send(node_pb2.LenderMessage(confirmed=confirmed, ended=not confirmed))
             await listener
+            return confirmed
         finally:
             listener.cancel()
             self._close(request, lease)

@@ -24,6 +24,7 @@ from node_runtime.profiling.marks import Marks
 log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 10.0
+_MAX_IDLE_CALLS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,9 @@ class Link:
         peer_blocks: int,
         marks: Marks,
     ) -> None:
-        self.stub = stub
+        self._stub = stub
+        # Opening a call costs as much as all the rest of a pull, so calls are opened ahead and used again.
+        self._idle_calls = [stub.Read()]
         self.transport = reader.name
         self.block_bytes = layout.block_bytes(local.layout)
         self._reader = reader
@@ -54,6 +57,19 @@ class Link:
         # A thread of its own, so that neither the steps nor other links wait for a slow peer.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-link")
         self._closed = False
+
+    def take_call(self) -> Any:
+        """A KvExport.Read call that follows no lease. Give it back after a confirmed read, or cancel it."""
+        while self._idle_calls:
+            if not (call := self._idle_calls.pop()).done():
+                return call
+        return self._stub.Read()
+
+    def give_back(self, call: Any) -> None:
+        if len(self._idle_calls) < _MAX_IDLE_CALLS:
+            self._idle_calls.append(call)
+        else:
+            call.cancel()
 
     def copy(self, peer_blocks: Sequence[int], own_blocks: Sequence[int]) -> asyncio.Future[None]:
         """The future is done only when nothing writes `own_blocks` any more, so never cancel it."""

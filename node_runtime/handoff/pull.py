@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
-from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
@@ -31,25 +31,28 @@ class Pull:
         self._targets = staging.blocks[self._first_block :]
         self._copied = 0
         self._silence_seconds = silence_seconds
-        self._outgoing: asyncio.Queue[node_pb2.ReaderMessage] = asyncio.Queue()
-        self._renewal: asyncio.TimerHandle | None = None
+        self._writing = asyncio.Lock()
+        self._renewer: asyncio.Task[None] | None = None
 
     async def run(self, source: node_pb2.Ticket) -> node_pb2.PullKvReply:
         """On any failure the staging stays reserved, and what was copied into it counts for nothing."""
         digest = prompt_digest(self._staging.root_key, self._staging.tokens)
         claim = node_pb2.Claim(ticket=source, first_block=self._first_block, prompt_digest=digest)
-        self._outgoing.put_nowait(node_pb2.ReaderMessage(claim=claim))
-        call = self._link.stub.Read(self._messages())
+        call = self._link.take_call()
         try:
+            await self._send(call, node_pb2.ReaderMessage(claim=claim))
             busy_seconds = await self._copy_offers(call)
             kv_bytes, began = self._copied * self._link.block_bytes, time.monotonic()
-            self._outgoing.put_nowait(node_pb2.ReaderMessage(confirm=kv_bytes))
+            await self._send(call, node_pb2.ReaderMessage(confirm=kv_bytes))
             while not (await self._receive(call)).confirmed:
                 pass  # answers to earlier renewals
-        finally:
+        except BaseException:
             call.cancel()
-            if self._renewal:
-                self._renewal.cancel()
+            raise
+        finally:
+            if self._renewer:
+                self._renewer.cancel()
+        self._link.give_back(call)
         self._engine.scheduler.confirm(self._staging)
         self._engine.kv_bytes_received += kv_bytes
         transfer_ms = (busy_seconds + time.monotonic() - began) * 1000
@@ -62,9 +65,9 @@ class Pull:
         busy_seconds, complete = 0.0, False
         while not complete:
             offer = await self._receive(call)
-            if not self._renewal:
+            if not self._renewer:
                 self._silence_seconds = max(self._silence_seconds, offer.lease_seconds)
-                self._renew_every(offer.lease_seconds / _RENEWALS_A_TERM)
+                self._renewer = asyncio.create_task(self._renew(call, offer.lease_seconds / _RENEWALS_A_TERM))
             blocks, complete, began = list(offer.blocks), offer.complete, time.monotonic()
             offered = self._copied + len(blocks)
             if offered > len(self._targets) or (complete and offered < len(self._targets)):
@@ -107,19 +110,18 @@ class Pull:
             raise lease_ended(self._staging.request.id)
         return message
 
-    def _renew_every(self, seconds: float) -> None:
-        def renew() -> None:
-            self._outgoing.put_nowait(node_pb2.ReaderMessage(renew=self._copied))
-            self._renew_every(seconds)
+    async def _send(self, call: Any, message: node_pb2.ReaderMessage) -> None:
+        """A call that has ended says why at the next read."""
+        async with self._writing:
+            if message.HasField("confirm") and self._renewer:
+                self._renewer.cancel()  # the next message on this call belongs to another lease
+            with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+                await call.write(message)
 
-        self._renewal = asyncio.get_running_loop().call_later(seconds, renew)
-
-    async def _messages(self) -> AsyncIterator[node_pb2.ReaderMessage]:
+    async def _renew(self, call: Any, seconds: float) -> None:
         while True:
-            message = await self._outgoing.get()
-            yield message
-            if message.HasField("confirm"):
-                return
+            await asyncio.sleep(seconds)
+            await self._send(call, node_pb2.ReaderMessage(renew=self._copied))
 
 
 def lease_ended(request_id: int) -> RelayError:

@@ -46,7 +46,7 @@ class Attention(Protocol):
         """Norms and rotates queries and keys, writes keys and values to the pool, and attends."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Decoder:
     config: ModelConfig
     shard: Shard
@@ -56,6 +56,7 @@ class Decoder:
     layers: list[Layer]
     final_norm: Tensor
     head: Linear
+    layers_run: int = 0  # tells a long step from a stalled one
 
     def forward(self, token_ids: Tensor, attention: Attention) -> Tensor:
         """Each token's final hidden state, from which `head` computes logits."""
@@ -67,4 +68,5 @@ class Decoder:
             update = layer.attention_output(attention(layer, layer.qkv(normed)))
             normed = kernels.add_norm(update, residual, layer.mlp_norm, epsilon)
             update = layer.down(kernels.gated_silu(layer.gate_and_up(normed)))
+            self.layers_run += 1
         return kernels.add_norm(update, residual, self.final_norm, epsilon)

@@ -62,6 +62,10 @@ class ModelRunner:
         """Queues a plan. It waits for the device only when a grammar needs the previous token."""
         return self._launcher.launch(plan)
 
+    @property
+    def layers_run(self) -> int:
+        return self._decoder.layers_run
+
     def prepare_grammar(self, grammar: str) -> None:
         """Compiles a grammar ahead of the plan that loads it, or raises RelayError. Any thread may."""
         self._grammars.matcher(grammar)

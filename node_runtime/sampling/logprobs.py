@@ -20,7 +20,7 @@ class PendingLogprobs:
         self, device: Device, logits: torch.Tensor, token_ids: torch.Tensor, alternatives: Sequence[int]
     ) -> None:
         logprobs = torch.log_softmax(logits, dim=-1, dtype=torch.float32)
-        # NO_TOKEN is negative.
+        # NO_TOKEN and BAD_SCORES are negative.
         own = logprobs.gather(1, token_ids.clamp(min=0).long()[:, None])
         top = logprobs.topk(min(max(alternatives), logprobs.shape[1]))
         self._alternatives = alternatives

@@ -38,13 +38,16 @@ class Lease:
         if sequence.state is State.ENDED:
             self.end()
             return
-        self.complete = sequence.computed >= sequence.prompt_length
-        finished = len(sequence.blocks) if self.complete else sequence.computed // self._pool.block_size
+        complete = sequence.computed >= sequence.prompt_length
+        finished = len(sequence.blocks) if complete else sequence.computed // self._pool.block_size
+        self.offer(sequence.blocks[len(self.blocks) : finished], complete)
+
+    def offer(self, blocks: list[int], complete: bool) -> None:
         if self._reader_has >= len(self.blocks):
             self._progress_at = self._clock()  # until now there was nothing to copy
-        fresh = sequence.blocks[len(self.blocks) : finished]
-        self._pool.hold(fresh)
-        self.blocks += fresh
+        self._pool.hold(blocks)
+        self.blocks += blocks
+        self.complete = complete
         if self.complete and not (self.claimed or self._waits_for_reader):
             self._deadline = self._clock() + self.seconds
 

@@ -107,6 +107,7 @@ class Scheduler:
         staging.state = State.STAGED
         staging.computed = len(staging.tokens)
         self._publish(staging)
+        _notify(staging)
 
     def merge(self, staging: Sequence) -> None:
         staging.state = State.MERGED
@@ -178,6 +179,8 @@ class Scheduler:
                 self._publish(sequence)
                 if sequence.prefill:
                     self._account_chunk(sequence, sequence.prefill, count, began, outcome)
+        for sibling in batch.forks:
+            sibling.computed = sibling.prompt_length
         for draw, (sequence, token) in enumerate(zip(batch.drawers, result.tokens, strict=True)):
             if sequence.state is State.RUNNING:
                 outcome.tokens.append(self._append(sequence, token, draw))

@@ -53,7 +53,7 @@ class Sequence:
     # Batch slots to hold: its own, and one for each answer that will fork from it.
     slots_wanted: int = 1
     quota: Quota | None = None  # None for automatic work
-    # Called when it is admitted, when a chunk of its prefill is written, and when it ends.
+    # Called when it is admitted or confirmed, when a chunk of its prefill is written, and when it ends.
     watcher: Callable[[Sequence], None] | None = None
     request: Any = None  # the caller's, never looked at
 

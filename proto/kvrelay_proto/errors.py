@@ -37,6 +37,7 @@ class Reason(enum.Enum):
     LEASE_ENDED = common_pb2.LEASE_ENDED, _Code.ABORTED, 409
     NO_FREE_BLOCKS = common_pb2.NO_FREE_BLOCKS, _Code.RESOURCE_EXHAUSTED, 409
     DUPLICATE_NODE = common_pb2.DUPLICATE_NODE, _Code.ALREADY_EXISTS, 409
+    UNKNOWN_NODE = common_pb2.UNKNOWN_NODE, _Code.NOT_FOUND, 404
 
     def __init__(self, number: common_pb2.Reason, grpc_code: grpc.StatusCode, http_status: int) -> None:
         self.number = number
@@ -87,3 +88,7 @@ class RelayError(Exception):
 
 class StartupError(Exception):
     """A process cannot start as it was configured. The message names the limit or the fix."""
+
+
+class NodeFault(Exception):
+    """A node cannot be trusted to go on, and must exit."""

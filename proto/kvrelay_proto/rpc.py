@@ -23,6 +23,13 @@ UNLIMITED = -1
 # Status text travels in a header, and gRPC drops the status if that is over 8 KiB once escaped.
 _MAX_STATUS_BYTES = 2000
 
+# These end a connection whose other end is frozen or cut off, which TCP alone would keep for hours.
+_PINGS = (
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", UNLIMITED),
     ("grpc.enable_http_proxy", 0),
@@ -30,6 +37,7 @@ CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    *_PINGS,
 )
 
 
@@ -72,7 +80,10 @@ class RpcServer:
     `send`, and one that is sent a stream is given it in place of the request. Any may raise RelayError.
     """
 
-    def __init__(self, host: str, port: int, flag: str, max_request_bytes: int = UNLIMITED) -> None:
+    def __init__(
+        self, host: str, port: int, flag: str, max_request_bytes: int = UNLIMITED, *, pings: bool = False
+    ) -> None:
+        """With `pings`, the calls of a caller that has been frozen or cut off for 15 s are ended."""
         if port:
             listen(host, port, flag).close()  # gRPC's own failure does not give the cause
         self._server = grpc.aio.server(
@@ -80,6 +91,8 @@ class RpcServer:
                 ("grpc.max_receive_message_length", max_request_bytes),
                 # gRPC's default lets a second server share the port silently.
                 ("grpc.so_reuseport", 0),
+                ("grpc.http2.max_ping_strikes", 0),
+                *(_PINGS if pings else ()),
             )
         )
         try:

@@ -94,7 +94,7 @@ async def test_a_node_that_differs_is_refused_by_name(lab, tmp_path, change, nam
         change = {"folder": tiny_model(seed=1) if change["folder"] == "weights" else tiny_model("qwen2")}
     stranger = await lab.node("decode", ready=False, **change)
     with pytest.raises(StartupError, match=named):
-        await stranger.hosted.until_failed()
+        await stranger.hosted.run()
     assert await states(lab) == {"prompt-0": "ready", "decode-0": "ready"}
     assert (await lab.greedy([5], 3)).route.kv_bytes
 

@@ -12,7 +12,7 @@ from kvrelay_proto.errors import StartupError
 from node_runtime.devices import open_device
 from node_runtime.runner import ModelRunner
 from node_runtime.settings import EngineSettings
-from node_runtime.step import NO_TOKEN, BlockWrite, SamplingSpec, SlotLoad, StepPlan
+from node_runtime.step import BAD_SCORES, NO_TOKEN, BlockWrite, SamplingSpec, SlotLoad, StepPlan
 from tests.runner.driver import Answer, generate, poison_pool, random_prompt
 from tests.runner.sampling_rig import SamplingRig, random_logits
 from tests.runner.triton_cases import TritonCases
@@ -115,7 +115,7 @@ def test_nan_fails_one_draw_and_the_step_launched_after_it_still_runs(runner):
     first = runner.launch(StepPlan(loads, writes, starts=[19, 0], counts=[1, 20], **both))
     second = runner.launch(StepPlan(starts=[20, 20], counts=[1, 1], **both))
     expected = greedy_tokens(tiny_model(), prompt, 2)
-    assert [first.result().tokens, second.result().tokens] == [[NO_TOKEN, token] for token in expected]
+    assert [first.result().tokens, second.result().tokens] == [[BAD_SCORES, token] for token in expected]
 
 
 def test_launching_does_not_wait_for_the_device(runner):

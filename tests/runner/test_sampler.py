@@ -11,7 +11,7 @@ from node_runtime.devices.cpu.device import CpuDevice
 from node_runtime.runner import ModelRunner
 from node_runtime.sampling.noise import answer_key, draw_keys, gumbel_noise
 from node_runtime.settings import EngineSettings
-from node_runtime.step import NO_TOKEN, SamplingSpec
+from node_runtime.step import BAD_SCORES, NO_TOKEN, SamplingSpec
 from tests.runner.driver import Answer, generate, random_prompt
 from tests.runner.sampling_rig import SamplingRig, random_logits
 from tests.support.reference import all_logits
@@ -129,7 +129,7 @@ def test_unusable_scores_fail_only_their_own_draw():
     logits = random_logits(4, VOCAB)
     logits[0:2, 7] = math.nan
     sampler = rig([SamplingSpec(), SAMPLED, everything_banned, SamplingSpec()])
-    assert sampler.draw(logits) == [NO_TOKEN] * 3 + [int(logits[3].argmax())]
+    assert sampler.draw(logits) == [BAD_SCORES, BAD_SCORES, NO_TOKEN, int(logits[3].argmax())]
     assert sampler.tokens[:3, 1].tolist() == [0, 0, 0]
 
 

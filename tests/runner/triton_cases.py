@@ -91,5 +91,5 @@ class TritonCases:
             -math.inf,
         )
         rig = SamplingRig(open_triton(_CPU), 2100, specs)
-        assert rig.draw(logits) == [NO_TOKEN] * 6 + [0, 0]
+        assert rig.draw(logits) == [BAD_SCORES] * 2 + [NO_TOKEN] * 2 + [BAD_SCORES] * 2 + [0, 0]
         assert rig.tokens[:, 1].tolist() == [0] * 8

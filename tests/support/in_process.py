@@ -16,7 +16,7 @@ from decode_node.calls import DECODE_KIT
 from kvrelay.node_driver import attach_to
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.rpc import join_address, open_channel, relay_errors
-from kvrelay_proto.v1 import admin_pb2_grpc, inference_pb2_grpc
+from kvrelay_proto.v1 import admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 from node_runtime.host import host_node
 from node_runtime.runner import ModelRunner
 from node_runtime.settings import EngineSettings, HostSettings
@@ -43,6 +43,23 @@ def refused(reason, words=""):
     with pytest.raises(RelayError, match=words or None) as caught, relay_errors():
         yield
     assert caught.value.reason is reason, caught.value
+
+
+async def collect(stream):
+    """A Generate call's replies, joined as GenerateUnary would give them."""
+    result, choices = inference_pb2.GenerateResult(), {}
+    async for reply in stream:
+        choice = choices.setdefault(reply.index, inference_pb2.GenerateReply())
+        assert not choice.finish_reason
+        choice.text += reply.text
+        choice.token_ids.extend(reply.token_ids)
+        choice.logprobs.extend(reply.logprobs)
+        choice.finish_reason = reply.finish_reason
+        result.prompt_logprobs.extend(reply.prompt_logprobs)
+    result.choices.extend(choices[index] for index in sorted(choices))
+    result.usage.CopyFrom(reply.usage)
+    result.route.CopyFrom(reply.route)
+    return result
 
 
 class Gate:
@@ -81,9 +98,13 @@ class LocalNode:
         return self.engine.load()
 
     @property
+    def requests(self):
+        return [request for owner in self.engine.owners for request in owner.requests.values()]
+
+    @property
     def is_idle(self):
-        load, owners = self.load, self.engine._owners.values()
-        return not (load.blocks.in_use or load.running or load.waiting or any(o.requests for o in owners))
+        load = self.load
+        return not (load.blocks.in_use or load.running or load.waiting or self.requests)
 
     async def idle(self):
         await until(lambda: self.is_idle, "the node has given everything back")

@@ -41,6 +41,7 @@ class _Finished:
 
 class FreeRunner:
     pipeline_depth = 1
+    layers_run = 0
     device_name = "cpu"
 
     def __init__(self, script: list[int], vocab_size: int, streams: int, length: int, rate: float) -> None:

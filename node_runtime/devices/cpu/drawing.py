@@ -7,7 +7,7 @@ import torch
 
 from node_runtime.sampling.draws import COUNT_UNIT, IN_PROMPT, IS_STOP, Draws, SlotScores
 from node_runtime.sampling.noise import gumbel_noise
-from node_runtime.step import NO_TOKEN
+from node_runtime.step import BAD_SCORES, NO_TOKEN
 
 
 def draw_tokens(logits: torch.Tensor, draws: Draws, state: SlotScores, tokens: torch.Tensor) -> torch.Tensor:
@@ -16,12 +16,14 @@ def draw_tokens(logits: torch.Tensor, draws: Draws, state: SlotScores, tokens: t
     marks = state.marks.numpy()
     # NumPy's argmax takes NaN for the greatest value, so one look at the best score finds any.
     drawn = scores.argmax(axis=1).astype(np.int32)
-    usable = np.isfinite(scores[np.arange(len(draws)), drawn])
+    best = scores[np.arange(len(draws)), drawn]
+    sound = best < np.inf
+    usable = np.isfinite(best)
 
     # Row by row, because a row fits the cache and each has its own settings.
     plain = (settings["temperature"] == 0) & (settings["adjusted"] == 0) & (settings["mask_row"] < 0)
     with np.errstate(over="ignore", invalid="ignore"):
-        for index in np.flatnonzero(~plain):
+        for index in np.flatnonzero(sound & ~plain):
             row, draw = scores[index], settings[index]
             if draw["adjusted"]:
                 row = _adjust(row, draw, marks[draw["slot"]], state.bias.numpy()[draw["slot"]])
@@ -36,7 +38,7 @@ def draw_tokens(logits: torch.Tensor, draws: Draws, state: SlotScores, tokens: t
     tokens.numpy()[settings["slot"], settings["position"]] = np.where(usable, drawn, 0)
     counted = usable & (settings["adjusted"] != 0)
     marks[settings["slot"][counted], drawn[counted]] += COUNT_UNIT
-    return torch.from_numpy(np.where(usable, drawn, np.int32(NO_TOKEN)))
+    return torch.from_numpy(np.where(usable, drawn, np.where(sound, NO_TOKEN, BAD_SCORES).astype(np.int32)))
 
 
 def _adjust(scores: np.ndarray, draw: np.void, marks: np.ndarray, bias: np.ndarray) -> np.ndarray:

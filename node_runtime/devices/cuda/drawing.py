@@ -30,6 +30,7 @@ _IN_PROMPT, _IS_STOP, _COUNT_UNIT = map(tl.constexpr, (rules.IN_PROMPT, rules.IS
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, noise.TOKEN_MULTIPLIERS)
 _LARGEST_UNIFORM = tl.constexpr(noise.LARGEST_UNIFORM)
 _NO_TOKEN = tl.constexpr(step.NO_TOKEN)
+_BAD_SCORES = tl.constexpr(step.BAD_SCORES)
 _INFINITY = tl.constexpr(float("inf"))
 # Of each chunk: its best score, its worst finite score, its winner, and the winner's noisy score.
 _FINDINGS = tl.constexpr(4)
@@ -94,6 +95,7 @@ def _scan_kernel(
     draw, token_ids = settings + row * _WORDS, first + tl.arange(0, CHUNK)
     inside = token_ids < VOCAB
     scores = tl.load(logits + row * VOCAB + token_ids, inside, -_INFINITY).to(tl.float32)
+    sound = scores < _INFINITY
     if tl.load(draw + _ADJUSTED) != 0:
         places = tl.load(draw + _SLOT).to(tl.int64) * VOCAB + token_ids
         scores = _adjust(
@@ -104,7 +106,7 @@ def _scan_kernel(
         words = tl.load(masks + mask_row * ((VOCAB + 31) // 32) + token_ids // 32, inside, 0)
         scores = tl.where(((words >> (token_ids % 32)) & 1) != 0, scores, -_INFINITY)
     # A maximum would skip NaN, but it keeps infinity, which fails the draw as well.
-    scores = tl.where(scores == scores, scores, _INFINITY)
+    scores = tl.where(sound, scores, _INFINITY)
 
     best, winner = tl.max(scores, 0, return_indices=True)
     worst, noisy_best = best, 0.0
@@ -224,7 +226,7 @@ def _pick_kernel(
             winner = _filtered_winner(final_scores + row * VOCAB, draw, winner, worst, best, VOCAB, ROW_TILE)
 
     slot = tl.load(draw + _SLOT).to(tl.int64)
-    tl.store(drawn + row, tl.where(usable, winner, _NO_TOKEN))
+    tl.store(drawn + row, tl.where(usable, winner, tl.where(best > 0, _BAD_SCORES, _NO_TOKEN)))
     tl.store(token_table + slot * TABLE_WIDTH + tl.load(draw + _POSITION), winner)
     tl.atomic_add(
         marks + slot * VOCAB + winner, _COUNT_UNIT, usable & (tl.load(draw + _ADJUSTED) != 0), "relaxed"

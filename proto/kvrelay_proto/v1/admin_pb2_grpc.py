@@ -40,6 +40,11 @@ class AdminStub(object):
                 request_serializer=kvrelay__proto_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=kvrelay__proto_dot_v1_dot_admin__pb2.ClusterStatus.FromString,
                 _registered_method=True)
+        self.DrainNode = channel.unary_unary(
+                '/kvrelay.v1.Admin/DrainNode',
+                request_serializer=kvrelay__proto_dot_v1_dot_admin__pb2.DrainNodeRequest.SerializeToString,
+                response_deserializer=kvrelay__proto_dot_v1_dot_admin__pb2.NodeStatus.FromString,
+                _registered_method=True)
         self.PreloadPrefix = channel.unary_unary(
                 '/kvrelay.v1.Admin/PreloadPrefix',
                 request_serializer=kvrelay__proto_dot_v1_dot_admin__pb2.PreloadPrefixRequest.SerializeToString,
@@ -62,6 +67,15 @@ class AdminServicer(object):
 
     def GetStatus(self, request, context):
         """Describes the cluster and each node. It always succeeds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainNode(self, request, context):
+        """Moves a node's requests to others and has it exit. It returns when the node has left.
+
+        NOT_FOUND: no such node is a member.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -102,6 +116,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=kvrelay__proto_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
                     response_serializer=kvrelay__proto_dot_v1_dot_admin__pb2.ClusterStatus.SerializeToString,
+            ),
+            'DrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainNode,
+                    request_deserializer=kvrelay__proto_dot_v1_dot_admin__pb2.DrainNodeRequest.FromString,
+                    response_serializer=kvrelay__proto_dot_v1_dot_admin__pb2.NodeStatus.SerializeToString,
             ),
             'PreloadPrefix': grpc.unary_unary_rpc_method_handler(
                     servicer.PreloadPrefix,
@@ -146,6 +165,33 @@ class Admin(object):
             '/kvrelay.v1.Admin/GetStatus',
             kvrelay__proto_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
             kvrelay__proto_dot_v1_dot_admin__pb2.ClusterStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Admin/DrainNode',
+            kvrelay__proto_dot_v1_dot_admin__pb2.DrainNodeRequest.SerializeToString,
+            kvrelay__proto_dot_v1_dot_admin__pb2.NodeStatus.FromString,
             options,
             channel_credentials,
             insecure,

@@ -30,6 +30,7 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     LEASE_ENDED: _ClassVar[Reason]
     NO_FREE_BLOCKS: _ClassVar[Reason]
     DUPLICATE_NODE: _ClassVar[Reason]
+    UNKNOWN_NODE: _ClassVar[Reason]
 
 class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -57,6 +58,7 @@ KV_NOT_FOUND: Reason
 LEASE_ENDED: Reason
 NO_FREE_BLOCKS: Reason
 DUPLICATE_NODE: Reason
+UNKNOWN_NODE: Reason
 ROLE_UNSPECIFIED: Role
 ROLE_PROMPT: Role
 ROLE_DECODE: Role

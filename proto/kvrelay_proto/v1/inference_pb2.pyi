@@ -197,7 +197,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Route(_message.Message):
-    __slots__ = ("prompt_node", "decode_node", "transport", "kv_bytes", "queue_ms", "prefill_ms", "transfer_ms", "decode_ms", "reason", "decode_cached_tokens", "decode_prefill_tokens", "attempts")
+    __slots__ = ("prompt_node", "decode_node", "transport", "kv_bytes", "queue_ms", "prefill_ms", "transfer_ms", "decode_ms", "reason", "decode_cached_tokens", "decode_prefill_tokens", "attempts", "moves")
     PROMPT_NODE_FIELD_NUMBER: _ClassVar[int]
     DECODE_NODE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
@@ -210,6 +210,7 @@ class Route(_message.Message):
     DECODE_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DECODE_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
     prompt_node: str
     decode_node: str
     transport: str
@@ -222,7 +223,8 @@ class Route(_message.Message):
     decode_cached_tokens: int
     decode_prefill_tokens: int
     attempts: int
-    def __init__(self, prompt_node: _Optional[str] = ..., decode_node: _Optional[str] = ..., transport: _Optional[str] = ..., kv_bytes: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., reason: _Optional[str] = ..., decode_cached_tokens: _Optional[int] = ..., decode_prefill_tokens: _Optional[int] = ..., attempts: _Optional[int] = ...) -> None: ...
+    moves: int
+    def __init__(self, prompt_node: _Optional[str] = ..., decode_node: _Optional[str] = ..., transport: _Optional[str] = ..., kv_bytes: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., reason: _Optional[str] = ..., decode_cached_tokens: _Optional[int] = ..., decode_prefill_tokens: _Optional[int] = ..., attempts: _Optional[int] = ..., moves: _Optional[int] = ...) -> None: ...
 
 class CancelRequest(_message.Message):
     __slots__ = ("request_id",)

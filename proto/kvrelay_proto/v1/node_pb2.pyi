@@ -124,7 +124,7 @@ class ManualClient(_message.Message):
     def __init__(self, cluster_id: _Optional[int] = ..., blocks: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class NodeEvent(_message.Message):
-    __slots__ = ("tokens", "prefills", "prompt_scores", "failures", "load", "cached_keys", "evicted_keys")
+    __slots__ = ("tokens", "prefills", "prompt_scores", "failures", "load", "cached_keys", "evicted_keys", "prefixes")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILLS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
@@ -132,6 +132,7 @@ class NodeEvent(_message.Message):
     LOAD_FIELD_NUMBER: _ClassVar[int]
     CACHED_KEYS_FIELD_NUMBER: _ClassVar[int]
     EVICTED_KEYS_FIELD_NUMBER: _ClassVar[int]
+    PREFIXES_FIELD_NUMBER: _ClassVar[int]
     tokens: TokenBatch
     prefills: _containers.RepeatedCompositeFieldContainer[PrefillReport]
     prompt_scores: _containers.RepeatedCompositeFieldContainer[PromptScores]
@@ -139,7 +140,14 @@ class NodeEvent(_message.Message):
     load: NodeLoad
     cached_keys: _containers.RepeatedScalarFieldContainer[int]
     evicted_keys: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, tokens: _Optional[_Union[TokenBatch, _Mapping]] = ..., prefills: _Optional[_Iterable[_Union[PrefillReport, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[PromptScores, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RequestFailure, _Mapping]]] = ..., load: _Optional[_Union[NodeLoad, _Mapping]] = ..., cached_keys: _Optional[_Iterable[int]] = ..., evicted_keys: _Optional[_Iterable[int]] = ...) -> None: ...
+    prefixes: PrefixList
+    def __init__(self, tokens: _Optional[_Union[TokenBatch, _Mapping]] = ..., prefills: _Optional[_Iterable[_Union[PrefillReport, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[PromptScores, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RequestFailure, _Mapping]]] = ..., load: _Optional[_Union[NodeLoad, _Mapping]] = ..., cached_keys: _Optional[_Iterable[int]] = ..., evicted_keys: _Optional[_Iterable[int]] = ..., prefixes: _Optional[_Union[PrefixList, _Mapping]] = ...) -> None: ...
+
+class PrefixList(_message.Message):
+    __slots__ = ("prefixes",)
+    PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    prefixes: _containers.RepeatedCompositeFieldContainer[Prefix]
+    def __init__(self, prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ...) -> None: ...
 
 class TokenBatch(_message.Message):
     __slots__ = ("request_ids", "attempts", "choices", "indices", "token_ids", "finishes", "logprobs", "logits")
@@ -214,7 +222,7 @@ class RequestFailure(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., reason: _Optional[_Union[_common_pb2.Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class NodeLoad(_message.Message):
-    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory", "manual_blocks", "manual_slots", "quota")
+    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory", "manual_blocks", "manual_slots", "quota", "draining", "stalled_seconds")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -228,6 +236,8 @@ class NodeLoad(_message.Message):
     MANUAL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     MANUAL_SLOTS_FIELD_NUMBER: _ClassVar[int]
     QUOTA_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    STALLED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     blocks: _common_pb2.BlockCounts
     running: int
     waiting: int
@@ -241,7 +251,9 @@ class NodeLoad(_message.Message):
     manual_blocks: int
     manual_slots: int
     quota: _common_pb2.BlockCounts
-    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., quota: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ...) -> None: ...
+    draining: bool
+    stalled_seconds: float
+    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., quota: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., draining: bool = ..., stalled_seconds: _Optional[float] = ...) -> None: ...
 
 class MemoryUse(_message.Message):
     __slots__ = ("total", "weights", "kv_pool", "held")
@@ -391,22 +403,65 @@ class PullKvReply(_message.Message):
     def __init__(self, kv_bytes: _Optional[int] = ..., transport: _Optional[str] = ..., transfer_ms: _Optional[float] = ...) -> None: ...
 
 class MergeKvRequest(_message.Message):
-    __slots__ = ("ticket",)
+    __slots__ = ("ticket", "after_pull")
     TICKET_FIELD_NUMBER: _ClassVar[int]
+    AFTER_PULL_FIELD_NUMBER: _ClassVar[int]
     ticket: Ticket
-    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ...) -> None: ...
+    after_pull: bool
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., after_pull: bool = ...) -> None: ...
 
 class MergeKvReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Continuation(_message.Message):
-    __slots__ = ("choice", "token_ids")
+    __slots__ = ("choice", "token_ids", "staged_request_id")
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    STAGED_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     choice: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, choice: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    staged_request_id: int
+    def __init__(self, choice: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., staged_request_id: _Optional[int] = ...) -> None: ...
+
+class LendKvRequest(_message.Message):
+    __slots__ = ("ticket", "loan_ids")
+    class LoanIdsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    LOAN_IDS_FIELD_NUMBER: _ClassVar[int]
+    ticket: Ticket
+    loan_ids: _containers.ScalarMap[int, int]
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., loan_ids: _Optional[_Mapping[int, int]] = ...) -> None: ...
+
+class LendKvReply(_message.Message):
+    __slots__ = ("loans",)
+    LOANS_FIELD_NUMBER: _ClassVar[int]
+    loans: _containers.RepeatedCompositeFieldContainer[Loan]
+    def __init__(self, loans: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ...) -> None: ...
+
+class Loan(_message.Message):
+    __slots__ = ("choice", "generated_tokens", "kv_tokens")
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    choice: int
+    generated_tokens: int
+    kv_tokens: int
+    def __init__(self, choice: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., kv_tokens: _Optional[int] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DrainReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class RunDecoderRequest(_message.Message):
     __slots__ = ("ticket", "prompt", "sampling", "continuations")

@@ -79,6 +79,16 @@ class NodeStub(object):
                 request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.RunDecoderRequest.SerializeToString,
                 response_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.RunDecoderReply.FromString,
                 _registered_method=True)
+        self.LendKv = channel.unary_unary(
+                '/kvrelay.v1.Node/LendKv',
+                request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.LendKvRequest.SerializeToString,
+                response_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.LendKvReply.FromString,
+                _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/kvrelay.v1.Node/Drain',
+                request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.DrainRequest.SerializeToString,
+                response_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.DrainReply.FromString,
+                _registered_method=True)
         self.StepDecoder = channel.unary_unary(
                 '/kvrelay.v1.Node/StepDecoder',
                 request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.StepDecoderRequest.SerializeToString,
@@ -127,6 +137,7 @@ class NodeServicer(object):
 
         INVALID_ARGUMENT: owner is 0.
         FAILED_PRECONDITION: node_epoch is not this node's.
+        UNAVAILABLE: the node is draining.
         ALREADY_EXISTS: another manual client has this cluster_id.
         RESOURCE_EXHAUSTED: the node cannot spare the quota now, or, with a coordinator attached, would
         be left with less than half of its blocks or slots.
@@ -160,6 +171,7 @@ class NodeServicer(object):
         INVALID_ARGUMENT: the prompt is empty or too long, or an id or option is out of range.
         ALREADY_EXISTS: the ticket is in use.
         CANCELLED: the request was completed already.
+        RESOURCE_EXHAUSTED: the node's queue is full.
         FAILED_PRECONDITION: this is not a prompt node.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -195,6 +207,7 @@ class NodeServicer(object):
         """Moves staged KV into the batch. No bytes move, and the staging is empty afterwards.
 
         NOT_FOUND: no KV is staged for the ticket.
+        CANCELLED: the request was completed while the call waited for its pull.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -204,6 +217,24 @@ class NodeServicer(object):
         """Starts generating and returns at once. The node computes whatever KV was not merged.
 
         It has ReserveKv's status codes, with INVALID_ARGUMENT if the prompt is not the merged one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LendKv(self, request, context):
+        """Stops a running request and lends each answer's KV, for another node's PullKv. A request that
+        has ended has no loans.
+
+        ALREADY_EXISTS: a loan's id is in use.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """Starts the node's exit, as SIGTERM does, and returns at once. The node tells its owners, takes
+        no new ones, and exits when they have let go or --drain-seconds have passed. It always succeeds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -319,6 +350,16 @@ def add_NodeServicer_to_server(servicer, server):
                     servicer.RunDecoder,
                     request_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.RunDecoderRequest.FromString,
                     response_serializer=kvrelay__proto_dot_v1_dot_node__pb2.RunDecoderReply.SerializeToString,
+            ),
+            'LendKv': grpc.unary_unary_rpc_method_handler(
+                    servicer.LendKv,
+                    request_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.LendKvRequest.FromString,
+                    response_serializer=kvrelay__proto_dot_v1_dot_node__pb2.LendKvReply.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.DrainRequest.FromString,
+                    response_serializer=kvrelay__proto_dot_v1_dot_node__pb2.DrainReply.SerializeToString,
             ),
             'StepDecoder': grpc.unary_unary_rpc_method_handler(
                     servicer.StepDecoder,
@@ -605,6 +646,60 @@ class Node(object):
             _registered_method=True)
 
     @staticmethod
+    def LendKv(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Node/LendKv',
+            kvrelay__proto_dot_v1_dot_node__pb2.LendKvRequest.SerializeToString,
+            kvrelay__proto_dot_v1_dot_node__pb2.LendKvReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Node/Drain',
+            kvrelay__proto_dot_v1_dot_node__pb2.DrainRequest.SerializeToString,
+            kvrelay__proto_dot_v1_dot_node__pb2.DrainReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def StepDecoder(request,
             target,
             options=(),
@@ -802,8 +897,8 @@ class KvExportServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Read(self, request_iterator, context):
-        """Follows one lease: the reader claims it, is offered blocks as they are finished, renews it
-        while it copies, and confirms it. Ending the call in any other way ends the lease.
+        """Follows a lease: the reader claims it, is offered blocks as they are finished, renews it while
+        it copies, and confirms it. It may then claim another. Ending the call ends the lease.
 
         NOT_FOUND: there is no lease for the ticket, or another reader has it.
         INVALID_ARGUMENT: the prompt's digest differs.
@@ -920,6 +1015,7 @@ class MembershipServicer(object):
         The node is a member until the call ends, and then calls again.
 
         FAILED_PRECONDITION: its protocol, model, tokenizer or KV layout differs. The field is named.
+        FAILED_PRECONDITION (STALE_EPOCH): this epoch was declared dead. The node takes a new one.
         ALREADY_EXISTS: a live node has its id or cluster_id.
         UNAVAILABLE: its address cannot be reached.
         """

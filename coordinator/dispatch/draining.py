@@ -1,0 +1,40 @@
+"""Empties a node that is leaving, and lets go of it."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+
+from coordinator.dispatch.attempt import Attempt
+from coordinator.dispatch.router import Router
+from coordinator.pools.linking import link_all_to
+from coordinator.pools.member import Member
+from coordinator.pools.roster import Roster
+from kvrelay_proto.v1.common_pb2 import ROLE_DECODE
+
+# A stream pauses for its own move only if it does not queue behind many others.
+_MOVES_AT_ONCE = 4
+_CHECK_SECONDS = 0.005
+
+
+async def vacate(member: Member, roster: Roster, router: Router) -> None:
+    """Prefills and hand-offs run to their end. Streams run on here until another node has room."""
+    linked: set[Member] = set()
+    while member.tenants:
+        targets = roster.ready(ROLE_DECODE) if member.info.role == ROLE_DECODE else []
+        if fresh := set(targets) - linked:
+            linked |= fresh
+            await link_all_to(member, fresh)
+            continue
+        attempts = [each for each in member.tenants.values() if isinstance(each, Attempt)]
+        free_turns = _MOVES_AT_ONCE - sum(attempt.is_moving for attempt in attempts)
+        reachable = {each.view: each for each in targets if member.info.epoch in each.view.sources}
+        for attempt in attempts:
+            if free_turns <= 0 or not reachable:
+                break
+            if attempt.can_move and (placement := router.place_move(attempt.demand(), list(reachable))):
+                assert placement.decode
+                attempt.move(reachable[placement.decode], placement.decode_work)
+                free_turns -= 1
+        await asyncio.sleep(_CHECK_SECONDS * math.sqrt(len(attempts)))
+    roster.remove(member, "drained")

@@ -63,7 +63,6 @@ def profile(
     from kvrelay.launch.embedded import EmbeddedCluster
     from kvrelay_proto.plain import to_plain
     from kvrelay_proto.v1 import profiling_pb2
-    from kvrelay_proto.v1.profiling_pb2_grpc import ProfilingStub
     from node_runtime.profiling.options import make_scratch_folder, read_options
 
     options = profiling_pb2.ProfileOptions(
@@ -106,15 +105,13 @@ def profile(
         console.print("warming up")
         _run_batch(client, *batch, params.replace(max_tokens=min(output_len, 2)), "warm-up")
         console.print("recording")
-        connection = client._connection
-        stub = ProfilingStub(connection._channel)
-        connection.call(stub.StartProfile, profiling_pb2.StartProfileRequest(options=options))
+        nodes = client.start_profile(**to_plain(options))
         _run_batch(client, *batch, params, "profile")
         console.print("writing the traces")
-        result = to_plain(connection.call(stub.StopProfile, profiling_pb2.StopProfileRequest()))
-    print(json.dumps(result) if as_json else "\n".join(_report(result["traces"], top)))
-    for node, cause in result["failures"].items():
-        raise RelayError(Reason.INTERNAL_ERROR, f"{node} wrote no trace: {cause}")
+        traces = client.stop_profile()
+    print(json.dumps({"traces": traces}) if as_json else "\n".join(_report(traces, top)))
+    if len(traces) < len(nodes):
+        raise RelayError(Reason.INTERNAL_ERROR, f"only {len(traces)} of {len(nodes)} nodes wrote a trace.")
 
 
 def _sampling_params(**options: Any) -> SamplingParams:

@@ -10,7 +10,7 @@ from tests.support.tiny_models import tiny_model
 
 
 def test_the_suite_runs_at_a_tiny_size():
-    size = ("--streams", 3, "--stream-rate", 4, "--seconds", 1)
+    size = ("--streams", 3, "--stream-rate", 10, "--seconds", 1)
     run = kvrelay("bench", "coordinator", "--model", tiny_model(), *size, "--json")
     if "Free the machine" in run.stderr:
         pytest.skip("the machine was too busy for the node to keep its pace")
@@ -18,7 +18,7 @@ def test_the_suite_runs_at_a_tiny_size():
     figures = {each["name"].removeprefix("coordinator_"): each for each in json.loads(run.stdout)["figures"]}
     for front in ("http", "chat", "grpc"):
         delay = figures.pop(f"delay_{front}")
-        assert (delay["details"]["streams"], delay["details"]["tokens"]) == (3, 12) and delay["value"] > 0
+        assert (delay["details"]["streams"], delay["details"]["tokens"]) == (3, 33) and delay["value"] > 0
         for name in ("first_token", "split_first_token"):
             assert figures.pop(f"{name}_{front}")["details"]["through_coordinator_ms"] > 0
     assert list(figures) == ["memory_growth"]

@@ -75,10 +75,10 @@ class FreeRunner:
         for row, slot in zip(plan.draw_rows, plan.draw_slots, strict=True):
             stream, prompt_length = self._slots[slot]
             position = plan.starts[row] + plan.counts[row] - prompt_length
-            is_decoding |= position > 0
+            is_decoding |= position > 1
             streams.append(stream)
             tokens.append(token_at(self._script, stream, position))
-        if is_decoding:  # first tokens alone do not wait
+        if is_decoding:  # the short answers that time a first token do not wait
             self._keep_pace()
         now = time.monotonic()
         for stream in streams:

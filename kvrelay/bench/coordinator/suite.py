@@ -64,7 +64,8 @@ async def run(settings: ClusterSettings, load: Load, announce: Callable[[str], N
     announce("starting a coordinator")
     async with contextlib.AsyncExitStack() as stack:
         # With no prompt node yet, "always" leaves each prompt to the decode node.
-        cluster = stack.enter_context(EmbeddedCluster(read_settings(**given, split="always"), nodes=False))
+        alone = read_settings(**given, split="always", log_level="error")
+        cluster = stack.enter_context(EmbeddedCluster(alone, nodes=False))
         channel = await stack.enter_async_context(open_channel(cluster.grpc_address))
         bench = _Bench(cluster, folder, load, GrpcFront(channel))
         node = await bench.start_node("decode", stack)

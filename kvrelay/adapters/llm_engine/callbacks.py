@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 Callback = Callable[[LLMStatusCode, LLMOutputs | None], object]
 
 _THREADS = 8
+_ASKED_FOR = (LLMStatusCode.LLM_REQUEST_ALREADY_COMPLETED, LLMStatusCode.LLM_ENGINE_FINALIZED)
 
 
 def check_callback(callback: object) -> None:
@@ -41,7 +42,8 @@ def _deliver(future: Future[Draw], callback: Callback) -> None:
     try:
         status, outputs = LLMStatusCode.LLM_SUCCESS, outputs_of([future.result()])
     except LLMException as error:
-        log.warning("an asynchronous call failed: %s", error)
+        if error.status_code not in _ASKED_FOR:
+            log.warning("an asynchronous call failed: %s", error)
         status, outputs = error.status_code, None
     try:
         callback(status, outputs)

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from coordinator.bad_input import bad_request
 from coordinator.generation.answers import Delta
+from coordinator.generation.generation import Generation
 from coordinator.generation.generator import Generator
 from coordinator.generation.prompts import only_source
 from coordinator.generation.turnstile import Turnstile
@@ -36,15 +37,16 @@ class InferenceService:
                     if is_first:
                         is_first = False
                         reply.request_id = generation.request_id
-                        reply.prompt_logprobs.extend(prompt.logprobs)
-                        if request.return_prompt_token_ids:
-                            reply.prompt_token_ids.extend(prompt.token_ids)
+                        if not request.HasField("resume"):
+                            _add_opening(reply, generation, request.return_prompt_token_ids)
                     if delta.finish_reason and delta is deltas[-1] and generation.finished:
                         reply.usage.CopyFrom(generation.usage())
                         reply.route.CopyFrom(prompt.route)
                     await send(reply)
 
     async def generate_unary(self, request: inference_pb2.GenerateRequest) -> inference_pb2.GenerateResult:
+        if request.HasField("resume"):
+            raise bad_request("only Generate takes resume. Call that, or leave it out.", "resume")
         with contextlib.closing(await self._generator.start(request)) as generation:
             (prompt,) = generation.prompts
             answers = await generation.read_whole()
@@ -76,6 +78,17 @@ class InferenceService:
 
     async def get_model(self, request: inference_pb2.GetModelRequest) -> inference_pb2.ModelInfo:
         return self._generator.model_info()
+
+
+def _add_opening(reply: inference_pb2.GenerateReply, generation: Generation, with_prompt_ids: bool) -> None:
+    (prompt,), spec = generation.prompts, generation.spec
+    assert spec is not None
+    reply.prompt_logprobs.extend(prompt.logprobs)
+    if with_prompt_ids:
+        reply.prompt_token_ids.extend(prompt.token_ids)
+    resume = reply.resume
+    resume.seed, resume.max_tokens = spec.seed, spec.max_tokens
+    resume.prompt_tokens, resume.cached_tokens = len(prompt.token_ids), prompt.cached_tokens
 
 
 def _reply(delta: Delta) -> inference_pb2.GenerateReply:

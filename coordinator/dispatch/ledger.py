@@ -65,16 +65,15 @@ class Ledger:
         return all(self.open_choices.values())
 
     def replay(self) -> bool:
-        """Commits a resumed job's tokens again. Returns whether they end every answer."""
+        """Commits a resumed job's tokens again, without logprobs. Returns whether they end every answer."""
         sampling = self.job.sampling
-        stops, scored = set(sampling.stop_token_ids), sampling.HasField("logprobs")
+        stops = set(sampling.stop_token_ids)
         for choice, tokens in self.job.resumed.items():
             for index, token_id in enumerate(tokens):
                 last = node_pb2.FINISH_LENGTH if index + 1 >= sampling.max_tokens else node_pb2.FINISH_NONE
-                logprob = common_pb2.TokenLogprob(token_id=token_id) if scored else None
-                self.commit(
-                    choice, index, token_id, node_pb2.FINISH_STOP if token_id in stops else last, logprob
-                )
+                finish = node_pb2.FINISH_STOP if token_id in stops else last
+                if self.commit(choice, index, token_id, finish, None):
+                    break
         return not self.open_choices
 
     def demand(self, layout: node_pb2.KvLayout, may_split: bool) -> Demand:

@@ -12,7 +12,7 @@ from coordinator.generation.turnstile import Turnstile
 from coordinator.job import RunningJob
 from coordinator.text.reply_format import PLAIN
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.v1 import inference_pb2
+from kvrelay_proto.v1 import inference_pb2, node_pb2
 
 # Bounds the time that a front spends encoding before the loop gets a turn.
 _MAX_TOKENS_IN_READ = 512
@@ -26,6 +26,9 @@ class Generation:
         self.reply_format = PLAIN
         self.prompts: list[PromptAnswers] = []
         self.error: RelayError | None = None
+        # The last prompt's, with its seed and max_tokens settled.
+        self.spec: node_pb2.SamplingSpec | None = None
+        self._deadline: asyncio.TimerHandle | None = None
         self._on_close: Callable[[], object] | None = on_close
         self._jobs: list[RunningJob] = []
         self._prompts_done = 0
@@ -88,8 +91,13 @@ class Generation:
     def cancel(self) -> None:
         self.fail(RelayError(Reason.REQUEST_CANCELLED, "the request was cancelled."))
 
+    def fail_after(self, seconds: float, error: RelayError) -> None:
+        self._deadline = asyncio.get_running_loop().call_later(seconds, self.fail, error)
+
     def close(self) -> None:
         """Stops whatever still runs, and frees the request's id."""
+        if self._deadline is not None:
+            self._deadline.cancel()
         self._cancel_jobs()
         # These all point back here or at each other, and would wait for the cycle collector.
         for prompt in self.prompts:

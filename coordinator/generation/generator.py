@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from coordinator import limits
 from coordinator.bad_input import bad_request, check_count, quoted
@@ -21,8 +21,9 @@ from coordinator.generation.prompts import (
     read_prompt,
     source_size,
 )
+from coordinator.generation.resuming import Replay, settle_as_before
 from coordinator.generation.sampling import choice_count, shared_spec, spec_for_prompt
-from coordinator.job import Job, JobRunner
+from coordinator.job import Job, JobListener, JobRunner
 from coordinator.text.model_text import ModelText
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import inference_pb2, node_pb2
@@ -73,7 +74,10 @@ class Generator:
         return generation is not None
 
     async def start(
-        self, request: inference_pb2.GenerateRequest, batch: Sequence[PromptSource] = ()
+        self,
+        request: inference_pb2.GenerateRequest,
+        batch: Sequence[PromptSource] = (),
+        timeout: float | None = None,
     ) -> Generation:
         """Starts all of a request or none of it. `batch` stands in for the request's one prompt."""
         self.check_model(request.model)
@@ -89,7 +93,8 @@ class Generator:
         sources = batch or [only_source(request.prompt, request.prompt_token_ids, chat)]
         generation = self._live[request_id] = Generation(request_id, lambda: self._live.pop(request_id))
         try:
-            await self._submit(generation, request, sources)
+            submitting = self._submit(generation, request, sources)
+            await (submitting if timeout is None else _with_deadline(timeout, generation, submitting))
         except BaseException:
             generation.close()
             raise
@@ -137,6 +142,8 @@ class Generator:
     async def _submit(
         self, generation: Generation, request: inference_pb2.GenerateRequest, sources: Sequence[PromptSource]
     ) -> None:
+        if resumes := request.HasField("resume"):
+            settle_as_before(request, self.text.vocab_size)
         sampling = request.sampling
         choices = choice_count(sampling)
         check_count("prompt", len(sources), limits.MAX_PROMPTS, "prompts")
@@ -167,15 +174,23 @@ class Generator:
         )
 
         rules = TextRules(sampling, self.text)
-        jobs = []
+        jobs: list[tuple[Job, JobListener]] = []
         for place, (prompt, message) in enumerate(prepared):
             spec = spec_for_prompt(shared, sampling, self.text, len(prompt.token_ids), max_model_len)
             job_id = f"{generation.request_id}-{place}" if len(prepared) > 1 else generation.request_id
-            jobs.append(Job(job_id, message, spec, choices))
+            generation.spec = spec
             indices = range(place * choices, (place + 1) * choices)
             echo = (prompt.text or "") if sampling.echo else ""
-            generation.prompts.append(PromptAnswers(generation, rules, message.token_ids, echo, indices))
-        for place, (job, listener) in enumerate(zip(jobs, generation.prompts, strict=True), start=1):
+            if resumes:
+                spec.ClearField("prompt_logprobs")  # the client has them
+                replay = Replay(request.resume, generation, rules, message.token_ids, echo, indices)
+                answers = replay.answers
+                jobs.append((Job(job_id, message, spec, choices, replay.tokens), replay))
+            else:
+                answers = PromptAnswers(generation, rules, message.token_ids, echo, indices)
+                jobs.append((Job(job_id, message, spec, choices), answers))
+            generation.prompts.append(answers)
+        for place, (job, listener) in enumerate(jobs, start=1):
             if generation.error is not None:
                 raise generation.error
             generation.add_job(self._runner.submit(job, listener))
@@ -202,6 +217,20 @@ class Generator:
         if request.sampling.echo and prompt.text is None:
             return Prompt(prompt.token_ids, self.text.decode(prompt.token_ids), prompt.reply_format)
         return prompt
+
+
+async def _with_deadline(seconds: float, generation: Generation, submitting: Awaitable[None]) -> None:
+    """The time runs while a prompt is tokenized or a grammar compiled, too."""
+    late = RelayError(
+        Reason.TIMED_OUT,
+        f"the request did not finish within its timeout of {seconds:g} s. Raise it, or ask for fewer tokens.",
+        "timeout",
+    )
+    generation.fail_after(seconds, late)
+    try:
+        await asyncio.wait_for(submitting, seconds)
+    except asyncio.TimeoutError:
+        raise late from None
 
 
 def _empty_prompt() -> RelayError:

@@ -132,6 +132,7 @@ class GenerationBody(Body):
     request_id: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
+    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     priority: Signed = 0
     cache_salt: str = ""
     prefix_id: Annotated[int, Field(ge=0, lt=2**64)] | None = None

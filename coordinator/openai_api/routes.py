@@ -58,7 +58,7 @@ class InferenceRoutes:
         body, translated = await read_body(http, CompletionBody, translation.completion_request)
         request, prompts = translated
         request.request_id = self._request_id(http, body)
-        generation = await self._generator.start(request, prompts)
+        generation = await self._generator.start(request, prompts, body.timeout)
         writer = CompletionWriter(self._generator, generation, body)
         return GenerationResponse(generation, writer, self._turnstile if body.stream else None)
 
@@ -67,7 +67,7 @@ class InferenceRoutes:
             http, ChatBody, lambda body: translation.chat_request(body, self._template)
         )
         request.request_id = self._request_id(http, body)
-        generation = await self._generator.start(request)
+        generation = await self._generator.start(request, timeout=body.timeout)
         writer = ChatWriter(self._generator, generation, body)
         return GenerationResponse(generation, writer, self._turnstile if body.stream else None)
 

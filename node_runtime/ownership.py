@@ -41,6 +41,7 @@ class Request:
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Awaits work that is to stop when the request ends."""
         task = asyncio.create_task(work)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # the caller may be gone
         self.tasks.add(task)
         try:
             await asyncio.wait([task])

@@ -91,6 +91,7 @@ class LocalNode:
         self.hosted, self.runner, self.engine = hosted, hosted.runner, hosted.node.engine
         self.info = hosted.node.info
         self.address = join_address(self.info.host, self.info.port)
+        self.role = "prompt" if self.info.role == PROMPT_KIT.role else "decode"
         self.stop = stack.aclose
 
     @property
@@ -119,7 +120,7 @@ class Lab:
         self.coordinator = None
         self._stack = stack
 
-    async def node(self, role, folder=None, ready=True, **settings):
+    async def node(self, role, folder=None, ready=True, runner=None, **settings):
         """Joins the lab's coordinator, if it has one."""
         host = {name: settings.pop(name) for name in HostSettings.__slots__ if name in settings}
         if self.coordinator:
@@ -128,7 +129,10 @@ class Lab:
         folder = folder or self.folder
         stack = await self._stack.enter_async_context(contextlib.AsyncExitStack())
         hosting = host_node(
-            folder, lambda: ModelRunner(folder, engine), HostSettings(role, **host), (PROMPT_KIT, DECODE_KIT)
+            folder,
+            lambda: runner or ModelRunner(folder, engine),
+            HostSettings(role, **host),
+            (PROMPT_KIT, DECODE_KIT),
         )
         node = LocalNode(await stack.enter_async_context(hosting), stack)
         if self.coordinator and ready:

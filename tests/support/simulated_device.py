@@ -3,17 +3,25 @@
 A position's "KV" is a hash of the tokens up to it, so a wrong, stale or overwritten block changes the text.
 """
 
+import time
+from types import SimpleNamespace
+
+import torch
+
+from kvrelay_proto.layout import block_bytes
+from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse
 from node_runtime.step import StepResult
+from node_runtime.transports import allocate_region
 
 VOCAB = 50
 
 
 def _chain(state, token):
-    return hash((state, token))
+    return hash((int(state), token))
 
 
 def _draw(entries, choice):
-    return hash((tuple(entries), choice)) % VOCAB
+    return hash((tuple(map(int, entries)), choice)) % VOCAB
 
 
 def kv_of(tokens):
@@ -31,9 +39,9 @@ def expected_answer(prompt, choice, max_tokens, stops=()):
 
 
 class SimulatedDevice:
-    def __init__(self, blocks, block_size):
+    def __init__(self, blocks, block_size, pool=None):
         self.size = block_size
-        self.pool = [[None] * block_size for _ in range(blocks)]
+        self.pool = [[-1] * block_size for _ in range(blocks)] if pool is None else pool
         self.tokens, self.tables, self.choices = {}, {}, {}
 
     def read(self, blocks, length):
@@ -61,3 +69,28 @@ class SimulatedDevice:
             drawn.append(_draw(contexts[row], self.choices[slot]))
             self.tokens[slot][len(contexts[row]) :] = drawn[-1:]
         return StepResult(drawn)
+
+
+class SimulatedRunner:
+    """The same for a real node: its pool is real memory, which the transports move."""
+
+    device_name, pipeline_depth, layers_run = "simulated", 2, 0
+    vocab_size, max_num_seqs, max_num_batched_tokens = VOCAB, 8, 32
+
+    def __init__(self, blocks):
+        shape = {"layers": 1, "kv_heads": 1, "head_count": 1, "head_dim": 1, "width": 1}
+        self.layout = KvLayout(version=1, dtype="float32", block_size=16, **shape)
+        self.num_blocks = self.array_blocks = blocks
+        self.max_model_len = blocks * 16
+        self.region = allocate_region(blocks * block_bytes(self.layout), torch.device("cpu"))
+        self._device = SimulatedDevice(
+            blocks, 16, self.region.bytes.view(torch.int64).view(blocks, 16).numpy()
+        )
+
+    def launch(self, plan):
+        time.sleep(0.002)
+        result = self._device.run(plan)
+        return SimpleNamespace(result=lambda: result)
+
+    def memory_use(self):
+        return MemoryUse()

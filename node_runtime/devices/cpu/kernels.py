@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 
 import torch
@@ -14,6 +15,11 @@ from node_runtime.sampling.draws import Draws, SlotScores
 
 # oneDNN picks a weight's layout for a batch size, and this one serves small and large batches well.
 _PACKING_BATCH = 64
+
+# oneDNN and its wrapper each keep a compiled kernel for the last 1,024 shapes, and every batch size is a
+# new shape: 700 MB in the end. A step needs five. Both read their variable when first used.
+for _cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache_size, "32")
 
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:

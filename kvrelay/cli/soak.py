@@ -1,0 +1,56 @@
+"""`kvrelay soak`."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated
+
+import typer
+from rich.progress import MofNCompleteColumn, Progress
+
+from kvrelay.cli.display import console
+from kvrelay.cli.options import AsJson, with_settings
+from kvrelay.settings import ClusterSettings, read_settings
+
+# A pool for a few requests, and chunks shorter than a prompt, so that queues and preemption come into play.
+_TIGHT = {
+    "prompt_nodes": 2,
+    "decode_nodes": 2,
+    "split": "always",
+    "dtype": "float32",
+    "kv_blocks": 32,
+    "max_num_batched_tokens": 64,
+    "log_level": "error",
+}
+
+
+@with_settings(without=("host", "port", "grpc_port", "max_restarts"))
+def soak(
+    requests: Annotated[int, typer.Option(min=1, help="A fifth of them are cancelled.")] = 2000,
+    faults: Annotated[int, typer.Option(min=1, help="Kills, freezes, drains and restarts, in turn.")] = 50,
+    seed: Annotated[int, typer.Option(help="Chooses the requests and the victims.")] = 0,
+    as_json: AsJson = False,
+    *,
+    settings: ClusterSettings,
+) -> None:
+    """Kill, freeze and drain the nodes of a 2 + 2 cluster under load, and check every answer."""
+    import uvloop
+
+    from kvrelay.soak.run import Soak
+
+    settings = read_settings(**_TIGHT | settings.model_dump(exclude_unset=True))
+    with Progress(
+        *Progress.get_default_columns(), MofNCompleteColumn(), console=console, transient=True
+    ) as bar:
+        task = bar.add_task("starting", total=requests)
+        run = Soak(
+            requests, faults, seed, lambda stage, ended: bar.update(task, description=stage, completed=ended)
+        )
+        tally = uvloop.run(run.run(settings))
+    report = {name: getattr(tally, name) for name in (*tally.__slots__, "passed")}
+    if as_json:
+        print(json.dumps(report))
+    else:
+        for name, value in report.items():
+            print(f"{name.replace('_', ' '):<18} {json.dumps(value)}")
+    raise typer.Exit(0 if tally.passed else 1)

@@ -42,9 +42,9 @@ class BenchClient:
         sampling = inference_pb2.Sampling(max_tokens=output_tokens, temperature=0, ignore_eos=True)
         return inference_pb2.GenerateRequest(prompt_token_ids=self.prompt(prompt_tokens), sampling=sampling)
 
-    async def time(self, request: inference_pb2.GenerateRequest) -> Timing:
+    async def time(self, request: inference_pb2.GenerateRequest, timing: Timing | None = None) -> Timing:
         """A failed request is recorded. One that was cached or cut short spoils the run."""
-        timing = Timing(time.perf_counter())
+        timing = timing or Timing(time.perf_counter())
         try:
             with relay_errors():
                 async for reply in self._inference.Generate(request):
@@ -74,12 +74,19 @@ class BenchClient:
         await asyncio.gather(*(work() for _ in range(at_once)))
         return timings
 
+    async def status(self) -> list[admin_pb2.NodeStatus]:
+        with relay_errors():
+            return list((await self._admin.GetStatus(admin_pb2.GetStatusRequest())).nodes)
+
+    async def drain(self, node_id: str) -> None:
+        with relay_errors():
+            await self._admin.DrainNode(admin_pb2.DrainNodeRequest(node_id=node_id))
+
     async def nodes(self) -> list[admin_pb2.NodeStatus]:
         """The nodes, once their blocks have been given back or it is clear that they will not be."""
         deadline = time.monotonic() + _SETTLE_SECONDS
         while True:
-            with relay_errors():
-                nodes = list((await self._admin.GetStatus(admin_pb2.GetStatusRequest())).nodes)
+            nodes = await self.status()
             if not any(node.blocks.in_use for node in nodes) or time.monotonic() > deadline:
                 return nodes
             await asyncio.sleep(0.05)

@@ -7,7 +7,7 @@ import platform
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from kvrelay.bench import engine
+from kvrelay.bench import engine, recovery
 from kvrelay.bench.client import BenchClient, connect
 from kvrelay.bench.coordinator import suite as coordinator
 from kvrelay.bench.figures import BenchError, Figure
@@ -63,6 +63,13 @@ class Run:
                 if "memory" in suites:
                     self.announce("watching memory")
                     yield await engine.memory_growth(client, sizes, pid)
+        if "recovery" in suites:
+            context, output, kills = (1000, 200, 3) if on_gpu else (200, 100, 1)
+            async with self._cluster(prompt_nodes=1, decode_nodes=2, split="always") as (client, _):
+                self.announce("killing and draining nodes")
+                yield await recovery.pause_after_kill(client, context, output, kills)
+                yield await recovery.prompt_node_replaced(client, context)
+                yield await recovery.pause_in_drain(client, context, output)
         if "coordinator" in suites:
             for figure in await coordinator.run(self.settings, self.load, self.announce):
                 yield figure
@@ -72,9 +79,11 @@ class Run:
                 yield figure
 
     @contextlib.asynccontextmanager
-    async def _cluster(self, prompt_nodes: int, split: str) -> AsyncIterator[tuple[BenchClient, int]]:
+    async def _cluster(
+        self, prompt_nodes: int, split: str, decode_nodes: int = 1
+    ) -> AsyncIterator[tuple[BenchClient, int]]:
         given = self.settings.model_dump(exclude_unset=True)
-        settings = read_settings(**given, prompt_nodes=prompt_nodes, decode_nodes=1, split=split)
+        settings = read_settings(**given, prompt_nodes=prompt_nodes, decode_nodes=decode_nodes, split=split)
         with EmbeddedCluster(settings, lambda who, what: self.announce(f"{who}: {what}")) as cluster:
             async with connect(cluster.grpc_address) as client:
                 client.on_answer = self.on_answer

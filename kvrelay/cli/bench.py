@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from kvrelay.bench.figures import Figure
 
 _DEFAULT_SUITES = ("decode", "prefill", "handoff", "memory")
-_SUITES = (*_DEFAULT_SUITES, "trace", "coordinator", "datadist", "manual")
+_SUITES = (*_DEFAULT_SUITES, "trace", "recovery", "coordinator", "datadist", "manual")
 _GPU_MODEL = {"model": "llama-3.1-8b", "load_format": "dummy"}
 
 

@@ -58,15 +58,14 @@ class Child:
 
     def ask_to_stop(self) -> None:
         assert self._process.stdin
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):  # it has gone, or has been asked already
             self._process.stdin.write(b"\n")  # closing is not enough if a fork of the parent has the pipe too
         with contextlib.suppress(OSError):
             self._process.stdin.close()
         self._process.send_signal(signal.SIGCONT)
 
     def stop(self) -> None:
-        if self._process.stdin and not self._process.stdin.closed:
-            self.ask_to_stop()
+        self.ask_to_stop()
         try:
             self._process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:

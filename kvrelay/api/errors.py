@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import reprlib
-from collections.abc import Iterator
 
 import grpc
 
@@ -38,21 +36,21 @@ def closed_error() -> RelayError:
     return RelayError(Reason.NOT_SERVING, "this connection to the cluster was closed. Make a new one.")
 
 
-@contextlib.contextmanager
-def call_errors(address: str) -> Iterator[None]:
-    """Raises a failed call's status as a RelayError, or as an InvalidInputError where that fits."""
-    try:
-        yield
-    except grpc.RpcError as failure:
-        error = RelayError.from_rpc(failure)
-        if error.reason in _CALLERS_FAULTS:
-            raise InvalidInputError(error.reason, error.message) from None
-        from_coordinator = any(item[0] == REASON_METADATA for item in failure.trailing_metadata() or ())  # type: ignore[index]
-        if error.reason is Reason.NOT_SERVING and not from_coordinator:
-            cause = error.message.rpartition(": ")[2]
-            raise RelayError(
-                Reason.NOT_SERVING,
-                f"no kvrelay coordinator answers gRPC at {address} ({cause}). "
-                "Start one with `kvrelay serve`, or change the URL.",
-            ) from None
-        raise error from None
+def is_from_coordinator(failure: grpc.RpcError) -> bool:
+    """False for a status that gRPC itself made."""
+    return any(item[0] == REASON_METADATA for item in failure.trailing_metadata() or ())  # type: ignore[index]
+
+
+def call_error(failure: grpc.RpcError, address: str) -> RelayError:
+    """A failed call's status as a RelayError, or as an InvalidInputError where that fits."""
+    error = RelayError.from_rpc(failure)
+    if error.reason in _CALLERS_FAULTS:
+        return InvalidInputError(error.reason, error.message)
+    if error.reason is Reason.NOT_SERVING and not is_from_coordinator(failure):
+        cause = error.message.rpartition(": ")[2]
+        return RelayError(
+            Reason.NOT_SERVING,
+            f"no kvrelay coordinator answers gRPC at {address} ({cause}). "
+            "Start one with `kvrelay serve`, or change the URL.",
+        )
+    return error

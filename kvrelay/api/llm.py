@@ -11,6 +11,7 @@ from typing import Any
 from kvrelay.api.client import Client
 from kvrelay.api.engine_folders import refuse_built_engine
 from kvrelay.api.errors import closed_error, invalid, shown
+from kvrelay.api.failover import Urls
 from kvrelay.api.llm_arguments import LLMArguments
 from kvrelay.api.ordered_run import OrderedRun
 from kvrelay.api.pending import Inbox, PendingOutput, Readers
@@ -36,7 +37,7 @@ _UNSUPPORTED_IN_GENERATE = (
 
 
 class LLM:
-    """Starts a cluster for `model`, or joins the one at `url`.
+    """Starts a cluster for `model`, or joins the one at `url`, which may name several coordinators.
 
     `arguments` are the flags of `kvrelay serve`, spelt with underscores, and TensorRT-LLM's own.
     """
@@ -46,7 +47,7 @@ class LLM:
         model: str | os.PathLike[str] | None = None,
         tokenizer: object = None,
         *,
-        url: str | None = None,
+        url: Urls | None = None,
         engine_dir: str | os.PathLike[str] | None = None,
         **arguments: Any,
     ) -> None:
@@ -55,12 +56,12 @@ class LLM:
         self._open(engine_dir if model is None else model, url, LLMArguments(arguments), tokenizer)
 
     @classmethod
-    def _for_adapter(cls, model: object, url: str | None, arguments: LLMArguments) -> LLM:
+    def _for_adapter(cls, model: object, url: Urls | None, arguments: LLMArguments) -> LLM:
         llm = cls.__new__(cls)
         llm._open(model, url, arguments, None)
         return llm
 
-    def _open(self, model: object, url: str | None, arguments: LLMArguments, tokenizer: object) -> None:
+    def _open(self, model: object, url: Urls | None, arguments: LLMArguments, tokenizer: object) -> None:
         if not isinstance(model, str | os.PathLike | None) or (model is None and url is None):
             raise invalid("give the model as a Hugging Face name or a folder, or a cluster's url.", "model")
         name = None if model is None else os.fspath(model)
@@ -81,8 +82,9 @@ class LLM:
                 "Leave one out.",
                 "url",
             )
-        self.url: str = self._cluster.url if self._cluster else str(url)
-        self.client = Client(f"grpc://{self._cluster.grpc_address}" if self._cluster else self.url)
+        urls = self._cluster.url if self._cluster else url or ""
+        self.client = Client(f"grpc://{self._cluster.grpc_address}" if self._cluster else urls)
+        self.url: str = ",".join(urls) if isinstance(urls, list | tuple) else str(urls)
         self._connection = self.client._connection
         self._readers = Readers(self._connection)
         served = self.client.model_info()

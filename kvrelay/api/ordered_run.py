@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from kvrelay.api.client import Connection, Running
+from kvrelay.api.connection import Connection, Running
 from kvrelay.api.results import RequestOutput
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import inference_pb2

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Generator, Iterator
 from typing import Any
 
-from kvrelay.api.client import Connection, Stream
+from kvrelay.api.connection import Connection, Stream
 from kvrelay.api.ordered_run import DEFAULT_CONCURRENCY
 from kvrelay.api.results import Chunk, RequestOutput, add_chunk, blank_output_fields, mark_seen
 from kvrelay_proto.v1 import inference_pb2

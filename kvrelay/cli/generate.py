@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvrelay.api.client import Connection
+from kvrelay.api.connection import Connection
 from kvrelay.api.engine_folders import refuse_built_engine
 from kvrelay.api.errors import invalid
 from kvrelay.api.ordered_run import DEFAULT_CONCURRENCY, OrderedRun, Work
@@ -45,7 +45,11 @@ def generate(
     ] = "auto",
     url: Annotated[
         str | None,
-        typer.Option(envvar="KVRELAY_URL", help="Use this running cluster. Default: start one, and stop it."),
+        typer.Option(
+            envvar="KVRELAY_URL",
+            help="Use this running cluster. Put commas between several coordinators. "
+            "Default: start one, and stop it.",
+        ),
     ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one JSON object a prompt, in order.")
@@ -141,7 +145,7 @@ def _run_file(
 
 def _check_still_serving(connection: Connection, entry: Entry) -> None:
     with contextlib.suppress(RelayError):
-        if connection.call(connection.admin.GetStatus, admin_pb2.GetStatusRequest()).serving:
+        if connection.call(lambda to: to.admin.GetStatus, admin_pb2.GetStatusRequest()).serving:
             return
     raise RelayError(Reason.NOT_SERVING, f"the cluster is not serving, so the run ends at line {entry.line}.")
 

@@ -88,7 +88,7 @@ async def _call_all(members: list[Member], call: _Call) -> tuple[dict[str, Any],
 
     async def ask(member: Member) -> None:
         try:
-            async with open_channel(member.address) as channel:
+            async with open_channel(member.address, member.credentials) as channel:
                 with relay_errors():
                     replies[member.id] = await call(NodeProfilingStub(channel))
         except RelayError as error:

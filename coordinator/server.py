@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import uvicorn
+from starlette.middleware import Middleware
 
+from coordinator.access import Access, AccessSettings
 from coordinator.admin import AdminService, admin_routes
 from coordinator.dispatch.dispatcher import Dispatcher
 from coordinator.dispatch.router import Router
 from coordinator.generation.generator import Generator
+from coordinator.guard import HttpGuard
 from coordinator.inference_service import InferenceService
 from coordinator.limits import MAX_BODY_BYTES
 from coordinator.openai_api.app import create_app
@@ -36,14 +39,25 @@ _NEEDS_NODES = ("", _INFERENCE.full_name)
 class Coordinator:
     """Holds its ports from the start, so that nodes can be launched while the tokenizer loads."""
 
-    def __init__(self, folder: Path, settings: CoordinatorSettings) -> None:
+    def __init__(
+        self, folder: Path, settings: CoordinatorSettings, access: AccessSettings | None = None
+    ) -> None:
+        self._access = Access(settings.host, access or AccessSettings())
         self._folder = folder
         self._settings = settings
         self.roster = Roster(Fingerprints(config_fingerprint(folder), tokenizer_fingerprint(folder)))
         self._http_socket = listen(settings.host, settings.port, "--port")
-        self._grpc = RpcServer(settings.host, settings.grpc_port, "--grpc-port", MAX_BODY_BYTES)
+        self._grpc = RpcServer(
+            settings.host,
+            settings.grpc_port,
+            "--grpc-port",
+            MAX_BODY_BYTES,
+            lock_of=self._access.lock_of_service if self._access.has_locks else None,
+            tls=self._access.grpc_tls(),
+        )
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-        self.url = f"http://{join_address(host, self._http_socket.getsockname()[1])}"
+        scheme = "https" if self._access.identity else "http"
+        self.url = f"{scheme}://{join_address(host, self._http_socket.getsockname()[1])}"
         self.grpc_address = join_address(host, self._grpc.port)
 
     @contextlib.asynccontextmanager
@@ -54,7 +68,7 @@ class Coordinator:
         dispatcher = Dispatcher(
             roster, prefixes, Router(settings.split), settings.max_model_len, settings.node_wait_seconds
         )
-        membership = Membership(roster, prefixes, dispatcher.vacate)
+        membership = Membership(roster, prefixes, dispatcher.vacate, self._access.peers)
         generator = self._generator = Generator(text, dispatcher, settings.model_name, settings.model_source)
         admin = AdminService(roster, prefixes, generator, settings.split, self.grpc_address)
         profiling = ProfilingService(roster)
@@ -66,10 +80,13 @@ class Coordinator:
         await self._grpc.start(unready=_NEEDS_NODES)
 
         app = create_app(generator)
+        app.user_middleware.append(Middleware(HttpGuard, self._access))  # last, so that refusals have ids
         app.include_router(admin_routes(admin))
         app.include_router(profiling_routes(profiling))
         # Longer than clients keep an idle connection, or one could be closed just as it is reused.
         options: dict[str, Any] = {"lifespan": "off", "ws": "none", "timeout_keep_alive": 75}
+        if identity := self._access.identity:
+            options |= {"ssl_certfile": str(identity.certificate), "ssl_keyfile": str(identity.key)}
         http = _HttpServer(uvicorn.Config(app, log_config=None, access_log=False, **options))
         http_task = asyncio.create_task(http.serve([self._http_socket]))
         duties = [asyncio.create_task(membership.watch()), asyncio.create_task(self._report_health())]

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
+from kvrelay_proto.credentials import PeerAccess
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.rpc import open_channel, relay_errors
@@ -85,9 +86,14 @@ class NodeDriver:
 
 
 @contextlib.asynccontextmanager
-async def attach_to(address: str, manual: node_pb2.ManualClient | None = None) -> AsyncIterator[NodeDriver]:
-    """On leaving, the node drops all of the driver's requests and links."""
-    async with open_channel(address) as channel:
+async def attach_to(
+    address: str, manual: node_pb2.ManualClient | None = None, peers: PeerAccess | None = None
+) -> AsyncIterator[NodeDriver]:
+    """On leaving, the node drops all of the driver's requests and links.
+
+    Without `peers`, it presents KVRELAY_CLUSTER_TOKEN and the certificate in KVRELAY_TLS_DIR.
+    """
+    async with open_channel(address, (peers or PeerAccess.from_environment()).credentials) as channel:
         stub = node_pb2_grpc.NodeStub(channel)
         with relay_errors():
             info = await stub.Describe(node_pb2.DescribeRequest(), timeout=_ATTACH_SECONDS)

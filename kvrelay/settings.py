@@ -6,11 +6,13 @@ import difflib
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 
+from kvrelay_proto.access import checked_secret
 from kvrelay_proto.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SECRET_SETTINGS = frozenset({"cluster_token", "api_key", "admin_key"})
 
 _DTYPE_SPELLINGS = {
     "half": "float16",
@@ -38,11 +40,21 @@ def _path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _file(value: Any) -> Any:
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+
+
+def _secret(value: Any, info: ValidationInfo) -> str | None:
+    return None if value is None else checked_secret(value, flag_of(info.field_name or ""))
+
+
 _Word = BeforeValidator(_word)
+_File = Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_file)]
+_Secret = Annotated[str | None, BeforeValidator(_secret)]
 
 
 class ClusterSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 
     model: str = Field(DEFAULT_MODEL, min_length=1, description="A Hugging Face name, a folder or a preset.")
     revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
@@ -108,11 +120,31 @@ class ClusterSettings(BaseModel):
         4, ge=0, description="How often in a row a node that keeps crashing is restarted before it is failed."
     )
 
-    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    host: str = Field(
+        "127.0.0.1",
+        min_length=1,
+        description="The address to listen on. Any but loopback needs --cluster-token.",
+    )
     port: int = Field(8000, ge=0, le=65535, description="The HTTP port. 0 takes a free one.")
     grpc_port: int = Field(50051, ge=0, le=65535, description="The gRPC port. 0 takes a free one.")
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _Word] = Field(
         "info", description="debug, info, warning or error."
+    )
+
+    cluster_token: _Secret = Field(
+        None, repr=False, description="A secret that guards joining, node calls and KV reads."
+    )
+    api_key: _Secret = Field(None, repr=False, description="A secret that guards inference.")
+    admin_key: _Secret = Field(
+        None, repr=False, description="A secret that guards operations. Default: the API key."
+    )
+    tls_dir: _File = Field(
+        None, description="A folder from `kvrelay certs`: TLS for clients, mutual TLS between nodes."
+    )
+    ssl_certfile: _File = Field(None, description="The certificate that HTTP and gRPC clients are shown.")
+    ssl_keyfile: _File = Field(None, description="Its private key. Default: in the same file.")
+    ssl_ca_certs: _File = Field(
+        None, description="The CA by which nodes and clients check the coordinator's certificate."
     )
 
 

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from kvrelay_proto import PROTOCOL_VERSION, RELEASE
+from kvrelay_proto.access import require_token_off_loopback
+from kvrelay_proto.credentials import PeerAccess
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.model_files import config_fingerprint, tokenizer_fingerprint
 from kvrelay_proto.rpc import RpcServer
@@ -21,7 +23,7 @@ from node_runtime.common_calls import CommonCalls
 from node_runtime.engine import Engine, Runner
 from node_runtime.handoff.lender import Lender
 from node_runtime.handoff.links import Links, LocalPool
-from node_runtime.joining import stay_joined
+from node_runtime.joining import join_target, stay_joined
 from node_runtime.node import Node, RoleKit
 from node_runtime.profiling.service import NodeProfiler
 from node_runtime.settings import HostSettings
@@ -67,13 +69,23 @@ async def host_node(
 ) -> AsyncIterator[HostedNode]:
     """Serves every kit's calls, and schedules by the policy of the one that `settings` names."""
     role = common_pb2.Role.Value(f"ROLE_{settings.role.upper()}")
+    require_token_off_loopback(settings.host, settings.cluster_token)
+    peers = PeerAccess(settings.cluster_token, settings.tls_dir)
+    coordinators = [join_target(each, settings, peers) for each in settings.join]
     async with contextlib.AsyncExitStack() as stack:
         # Before the slow part, in case the port is taken.
-        server = RpcServer(settings.host, settings.port, "--port", pings=True)
+        server = RpcServer(
+            settings.host,
+            settings.port,
+            "--port",
+            pings=True,
+            lock_of=(lambda service: peers.lock) if peers.lock else None,
+            tls=peers.server_tls,
+        )
         device_thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-device")
         stack.callback(device_thread.shutdown, wait=False, cancel_futures=True)
         runner = await asyncio.get_running_loop().run_in_executor(device_thread, load_runner)
-        exporter = Exporter(runner.region, settings.host, settings.kv_transport)
+        exporter = Exporter(runner.region, settings.host, settings.kv_transport, peers.tls)
         stack.callback(exporter.close)
 
         kit = next(each for each in kits if each.role == role)
@@ -101,6 +113,7 @@ async def host_node(
             settings.kv_transport,
             max(settings.lease_seconds, _MIN_SILENCE_SECONDS),
             engine.steps.marks,
+            peers,
         )
         node = Node(info, engine, links, settings.lease_seconds)
         exported = node_pb2.ExportedPool(
@@ -118,7 +131,10 @@ async def host_node(
         stack.push_async_callback(server.stop)
 
         naming = asyncio.Lock()
-        joins = [asyncio.create_task(stay_joined(node, coordinator, naming)) for coordinator in settings.join]
+        joins = [
+            asyncio.create_task(stay_joined(node, address, naming, credentials))
+            for address, credentials in coordinators
+        ]
         upkeep = asyncio.create_task(_keep_up(engine, settings))
         for duty in (upkeep, *joins):
             stack.callback(duty.cancel)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class EngineSettings:
 @dataclass(frozen=True, slots=True)
 class HostSettings:
     role: str  # "prompt" or "decode"
-    join: tuple[str, ...] = ()  # coordinators, as HOST:GRPC_PORT
+    join: tuple[str, ...] = ()  # coordinators, as HOST:GRPC_PORT or grpcs://HOST:GRPC_PORT
     node_id: str = ""
     cluster_id: int | None = None
     host: str = "127.0.0.1"
@@ -38,3 +38,8 @@ class HostSettings:
     drain_seconds: float = 120.0
     stall_seconds: float = 20.0
     profiler_dir: str | None = None  # None leaves it to the environment
+    cluster_token: str | None = field(default=None, repr=False)
+    tls_dir: str | None = None
+    # For joining a coordinator that has TLS only for clients: its CA, or its own certificate.
+    ssl_ca_certs: str | None = None
+    ssl_certfile: str | None = None

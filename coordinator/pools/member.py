@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol
 
 from coordinator.pools.view import NodeView
+from kvrelay_proto.credentials import Credentials
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.rpc import join_address, open_channel, relay_errors
 from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
@@ -53,9 +54,14 @@ class Member:
         self.on_prefixes: Callable[[Member, Sequence[node_pb2.Prefix]], None] = lambda member, prefixes: None
         self.lost = asyncio.Event()
         self.loss_reason = ""
-        self._channel = open_channel(self.address)
-        self.stub = node_pb2_grpc.NodeStub(self._channel)
+        self.loss_cause: Reason | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+
+    def dial(self, credentials: Credentials) -> None:
+        """Call before anything is asked of the node."""
+        self.credentials = credentials
+        self._channel = open_channel(self.address, credentials)
+        self.stub = node_pb2_grpc.NodeStub(self._channel)
 
     def ticket(self, request_id: int, attempt: int) -> node_pb2.Ticket:
         return node_pb2.Ticket(
@@ -120,7 +126,7 @@ class Member:
                     self._take(event)
                     self.attached.set()
         except RelayError as error:
-            reason = f"the connection failed: {error}"
+            reason, self.loss_cause = f"the connection failed: {error}", error.reason
         finally:
             self.lose(reason)
             await self._channel.close()

@@ -11,22 +11,30 @@ from coordinator.pools.linking import link_newcomer, unlink_departed
 from coordinator.pools.member import Member
 from coordinator.pools.prefixes import PrefixCatalog
 from coordinator.pools.roster import Roster
+from kvrelay_proto.credentials import PeerAccess
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.v1 import node_pb2
+from kvrelay_proto.rpc import join_address, open_channel, relay_errors
+from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
 
 log = logging.getLogger(__name__)
 
 # Ten heartbeats. They come from the node's event loop, so a long step does not hold them up.
 SILENCE_SECONDS = 2.5
 _CHECK_SECONDS = 0.1
+_VOUCH_SECONDS = 10.0
 
 
 class Membership:
     def __init__(
-        self, roster: Roster, prefixes: PrefixCatalog, vacate: Callable[[Member], Awaitable[None]]
+        self,
+        roster: Roster,
+        prefixes: PrefixCatalog,
+        vacate: Callable[[Member], Awaitable[None]],
+        peers: PeerAccess | None = None,
     ) -> None:
         self._vacate = vacate
+        self._peers = peers or PeerAccess()
         self._roster = roster
         self._prefixes = prefixes
         self._epoch = new_epoch()
@@ -35,11 +43,14 @@ class Membership:
         self, info: node_pb2.NodeInfo, send: Callable[[node_pb2.Welcome], Awaitable[None]]
     ) -> None:
         try:
+            if self._peers.tls:
+                info = await self._vouched_for(info)
             member = self._roster.add(info, self._epoch)
         except RelayError as error:
             level = logging.INFO if error.reason is Reason.STALE_EPOCH else logging.WARNING
             log.log(level, "refused the node at %r port %d: %s", info.host, info.port, error)
             raise
+        member.dial(self._peers.credentials)
         self._prefixes.follow(member)
         try:
             member.spawn(member.listen())
@@ -56,6 +67,11 @@ class Membership:
                 "%r has left: %s",
                 member.id,
                 member.loss_reason,
+            )
+        if member.loss_cause is Reason.UNAUTHENTICATED:
+            raise RelayError(
+                Reason.UNAUTHENTICATED,
+                "it has a cluster token, and the coordinator has none. Give both the same --cluster-token.",
             )
         if not member.attached.is_set():
             raise RelayError(
@@ -76,6 +92,30 @@ class Membership:
                 if member.silent_seconds > SILENCE_SECONDS:
                     self._roster.condemn(member, f"it sent nothing for {SILENCE_SECONDS:g} s")
             self._roster.forget_the_long_dead()
+
+    async def _vouched_for(self, claim: node_pb2.NodeInfo) -> node_pb2.NodeInfo:
+        """Clients share this port, so it asks for no certificate, and the node shows its own when dialled.
+
+        Only holders of a certificate can learn an epoch, so a caller that names the right one is the node.
+        """
+        address = join_address(claim.host, claim.port)
+        try:
+            async with open_channel(address, self._peers.credentials) as channel:
+                with relay_errors():
+                    describe = node_pb2_grpc.NodeStub(channel).Describe
+                    info = await describe(node_pb2.DescribeRequest(), timeout=_VOUCH_SECONDS)
+            if info.epoch == claim.epoch:
+                return info
+            cause = "another node answers there"
+        except RelayError as error:
+            if error.reason is Reason.UNAUTHENTICATED:
+                raise
+            cause = error.message
+        raise RelayError(
+            Reason.LINK_FAILED,
+            f"it did not show the cluster's certificate at {address} ({cause}). "
+            "Check its --tls-dir, --host and --advertise-host.",
+        )
 
     async def _bring_in(self, member: Member, send: Callable[[node_pb2.Welcome], Awaitable[None]]) -> None:
         await member.attached.wait()

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from kvrelay.admin_client import AdminClient
-from kvrelay.cli.options import DEFAULT_URL, AsJson, Url
+from kvrelay.cli.options import AsJson, with_admin_client
 from kvrelay.text_files import read_text
 from kvrelay_proto.errors import Reason, RelayError
 
@@ -23,9 +23,10 @@ prefix_commands = typer.Typer(help="Pin shared prompt prefixes on every node.", 
 _SLOW_CALL_SECONDS = 3600
 
 
-def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
+@with_admin_client
+def status(as_json: AsJson = False, *, admin: AdminClient) -> None:
     """Show each node's state, load and KV blocks."""
-    cluster = AdminClient(url).status()
+    cluster = admin.status()
     if as_json:
         print(json.dumps(cluster))
         return
@@ -60,16 +61,18 @@ def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
             print(f"{source} -> {node['id']}: {transport}")
 
 
+@with_admin_client
 def drain(
-    node: Annotated[str, typer.Argument(help="Its id, such as decode-0.")], url: Url = DEFAULT_URL
+    node: Annotated[str, typer.Argument(help="Its id, such as decode-0.")], *, admin: AdminClient
 ) -> None:
     """Move a node's requests to other nodes, with their KV, and have it exit."""
     path = f"/admin/nodes/{urllib.parse.quote(node, safe='', errors='replace')}/drain"
-    left = AdminClient(url).call("POST", path, timeout=_SLOW_CALL_SECONDS)
+    left = admin.call("POST", path, timeout=_SLOW_CALL_SECONDS)
     print(f"{left['id']} has left: {left['reason']}.")
 
 
 @prefix_commands.command()
+@with_admin_client
 def preload(
     text: Annotated[str | None, typer.Argument(help="The prefix.")] = None,
     file: Annotated[Path | None, typer.Option(help="Read the prefix from this file.")] = None,
@@ -77,14 +80,15 @@ def preload(
     cache_salt: Annotated[
         str, typer.Option(help="Share its KV only with requests that have this salt.")
     ] = "",
-    url: Url = DEFAULT_URL,
     as_json: AsJson = False,
+    *,
+    admin: AdminClient,
 ) -> None:
     """Compute a prefix on every node and keep it there."""
     if (text is None) == (file is None):
         raise RelayError(Reason.BAD_REQUEST, "give the prefix either as an argument or with --file.")
     body = {"text": read_text(file) if file else text, "prefix_id": prefix_id, "cache_salt": cache_salt}
-    prefix = AdminClient(url).call("POST", "/admin/prefixes", body, _SLOW_CALL_SECONDS)
+    prefix = admin.call("POST", "/admin/prefixes", body, _SLOW_CALL_SECONDS)
     if as_json:
         print(json.dumps(prefix))
     else:
@@ -92,16 +96,18 @@ def preload(
 
 
 @prefix_commands.command()
-def release(prefix_id: Annotated[int, typer.Argument(metavar="ID")], url: Url = DEFAULT_URL) -> None:
+@with_admin_client
+def release(prefix_id: Annotated[int, typer.Argument(metavar="ID")], *, admin: AdminClient) -> None:
     """Unpin a prefix. Requests that use it run to their end."""
-    AdminClient(url).call("DELETE", f"/admin/prefixes/{prefix_id}", timeout=_SLOW_CALL_SECONDS)
+    admin.call("DELETE", f"/admin/prefixes/{prefix_id}", timeout=_SLOW_CALL_SECONDS)
     print(f"Released prefix {prefix_id}.")
 
 
 @prefix_commands.command("list")
-def list_prefixes(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
+@with_admin_client
+def list_prefixes(as_json: AsJson = False, *, admin: AdminClient) -> None:
     """Show the preloaded prefixes."""
-    listing = AdminClient(url).call("GET", "/admin/prefixes")
+    listing = admin.call("GET", "/admin/prefixes")
     if as_json:
         print(json.dumps(listing))
     elif listing["prefixes"]:

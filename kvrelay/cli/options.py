@@ -10,9 +10,13 @@ from typing import Annotated, Any
 
 import typer
 
+from kvrelay.admin_client import AdminClient
+from kvrelay.client_access import ClientAccess
 from kvrelay.settings import ClusterSettings, flag_of, read_settings
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+# The settings that a client of a running cluster uses too.
+CLIENT_SETTINGS = ("api_key", "admin_key", "ssl_ca_certs")
 
 Url = Annotated[str, typer.Option(envvar="KVRELAY_URL", help="The coordinator's HTTP address.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -51,6 +55,33 @@ def with_settings(without: Collection[str] = ()) -> Callable[[_Command], _Comman
         return run
 
     return decorate
+
+
+def with_admin_client(command: _Command) -> _Command:
+    """Gives a command --url and the flags for keys and TLS, and passes it the client that they make."""
+    hints = typing.get_type_hints(command, include_extras=True)
+    parameters = [
+        parameter.replace(annotation=hints[name])
+        for name, parameter in inspect.signature(command).parameters.items()
+        if name != "admin"
+    ]
+    parameters.append(
+        inspect.Parameter("url", inspect.Parameter.KEYWORD_ONLY, default=DEFAULT_URL, annotation=Url)
+    )
+    parameters += map(_flag, CLIENT_SETTINGS)
+
+    @functools.wraps(command)
+    def run(url: str, **values: Any) -> None:
+        settings = read_settings(**{name: values.pop(name) for name in CLIENT_SETTINGS})
+        command(**values, admin=AdminClient(url, client_access(settings)))
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def client_access(settings: ClusterSettings) -> ClientAccess:
+    return ClientAccess.resolve(settings.api_key, settings.admin_key, settings.ssl_ca_certs)
 
 
 def _flag(name: str) -> inspect.Parameter:

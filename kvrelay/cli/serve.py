@@ -16,10 +16,21 @@ from kvrelay_proto.errors import StartupError
 log = logging.getLogger(__name__)
 
 _LAUNCHER_ONLY = ("prompt_nodes", "decode_nodes", "max_restarts")
-_COORDINATOR_ONLY = ("split", "served_model_name", "port", "grpc_port", "node_wait_seconds")
+_COORDINATOR_ONLY = (
+    "split",
+    "served_model_name",
+    "port",
+    "grpc_port",
+    "node_wait_seconds",
+    "api_key",
+    "admin_key",
+    "ssl_certfile",
+    "ssl_keyfile",
+)
 _COORDINATOR_SETTINGS = (
     *_COORDINATOR_ONLY,
     *("revision", "load_format", "max_model_len", "host", "log_level", "drain_seconds"),
+    *("cluster_token", "tls_dir", "ssl_ca_certs"),
 )
 
 
@@ -71,6 +82,8 @@ def node(
     from kvrelay.launch.node_process import run_node
     from kvrelay.launch.placement import engine_settings, host_settings, usable_gpus
     from kvrelay.launch.process import configure_logging, run_until_signal
+    from kvrelay_proto.access import require_token_off_loopback
+    from kvrelay_proto.credentials import PeerAccess
     from kvrelay_proto.model_files import resolve_model
     from kvrelay_proto.rpc import listen
 
@@ -88,7 +101,10 @@ def node(
         advertise_host=advertise_host,
     )
     engine = engine_settings(settings, "cuda:0" if usable_gpus(settings) else "cpu")
-    listen(settings.host, port, "--port").close()  # before a download, not after it
+    # What can fail at once must not wait for a download.
+    require_token_off_loopback(settings.host, settings.cluster_token)
+    PeerAccess(settings.cluster_token, settings.tls_dir)
+    listen(settings.host, port, "--port").close()
     configure_logging(node_id or host.role, settings.log_level)
 
     def report(progress: str = "", address: str = "", **others: object) -> None:
@@ -105,7 +121,7 @@ def node(
 
 def _coordinator_address(text: str) -> str:
     address = text.strip().removeprefix("grpc://")
-    host, _, port = address.rpartition(":")
+    host, _, port = address.removeprefix("grpcs://").rpartition(":")
     if not host or "/" in host or not port.isdigit():
         raise StartupError(
             f"--join is {text!r}. Give the coordinator's HOST:GRPC_PORT, as in 127.0.0.1:50051."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import signal
 from collections.abc import Callable
@@ -17,6 +18,7 @@ async def run_cluster(
     settings: ClusterSettings, progress: Progress, on_ready: Callable[[str, str], object], nodes: bool = True
 ) -> None:
     """Serves until cancelled. `on_ready` is given the HTTP URL and the gRPC address."""
+    from coordinator.access import Access, AccessSettings
     from coordinator.server import Coordinator
     from coordinator.settings import CoordinatorSettings
     from kvrelay.launch.local_nodes import LocalNodes
@@ -25,6 +27,10 @@ async def run_cluster(
     from kvrelay_proto.rpc import listen
 
     # What can fail at once must not wait for a download.
+    access = AccessSettings(
+        **settings.model_dump(include={field.name for field in dataclasses.fields(AccessSettings)})
+    )
+    Access(settings.host, access)
     listen(settings.host, settings.port, "--port").close()
     listen(settings.host, settings.grpc_port, "--grpc-port").close()
     if nodes:
@@ -55,6 +61,7 @@ async def run_cluster(
                 }
             ),
         ),
+        access,
     )
     local = LocalNodes(folder, coordinator.roster, settings.log_level, settings.max_restarts, progress)
     async with contextlib.AsyncExitStack() as stack:

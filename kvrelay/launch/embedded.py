@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from pathlib import Path
 
+from kvrelay.client_access import ClientAccess
 from kvrelay.launch.child import Child
 from kvrelay.launch.process import Progress
 from kvrelay.settings import ClusterSettings
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.tls import Identity
 
 # An embedded cluster must not clash with one that is being served, nor talk over its program.
 _UNOBTRUSIVE = {"port": 0, "grpc_port": 0, "log_level": "warning"}
@@ -37,6 +40,12 @@ class EmbeddedCluster:
             raise
         self.url: str = report["url"]
         self.grpc_address: str = report["grpc_address"]
+        certificate = settings.ssl_certfile or (
+            settings.tls_dir and str(Identity.in_folder(Path(settings.tls_dir), "server").certificate)
+        )
+        self.grpc_url = f"{'grpcs' if certificate else 'grpc'}://{self.grpc_address}"
+        operations_key = settings.admin_key or settings.api_key or settings.cluster_token
+        self.access = ClientAccess(settings.api_key, operations_key, pinned_certificate=certificate)
         # Somebody must read on, or a full pipe would stop the cluster.
         threading.Thread(target=lambda: all(reports), name="kvrelay-cluster", daemon=True).start()
 

@@ -14,6 +14,7 @@ import grpc
 import numpy as np
 
 from kvrelay_proto import layout
+from kvrelay_proto.credentials import PeerAccess
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.rpc import open_channel, relay_errors
 from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
@@ -104,8 +105,16 @@ class _Entry:
 class Links:
     """One link for each peer epoch, shared by the owners that asked for it."""
 
-    def __init__(self, local: LocalPool, transport: str, silence_seconds: float, marks: Marks) -> None:
+    def __init__(
+        self,
+        local: LocalPool,
+        transport: str,
+        silence_seconds: float,
+        marks: Marks,
+        peers: PeerAccess | None = None,
+    ) -> None:
         self._local = local
+        self._peers = peers or PeerAccess()
         self._marks = marks
         self._transport = transport
         self.silence_seconds = silence_seconds
@@ -153,7 +162,7 @@ class Links:
     async def _keep(self, address: str, peer_epoch: int, opened: asyncio.Future[Link | RelayError]) -> None:
         """Holds the link for as long as the peer lives. A dead peer's memory is freed only when unmapped."""
         link = None
-        async with open_channel(address) as channel:
+        async with open_channel(address, self._peers.credentials) as channel:
             stub = node_pb2_grpc.KvExportStub(channel)
             call = stub.Open(node_pb2.OpenExportRequest())
             try:
@@ -194,6 +203,7 @@ class Links:
                 self._local.region,
                 self._transport,
                 self.silence_seconds,
+                self._peers.tls,
             )
         except transports.TransportError as error:
             raise _unreachable(address, str(error)) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import struct
 import threading
@@ -14,6 +15,8 @@ from node_runtime.transports.errors import TransportError, TransportTimeout
 
 # A host and a port, or the path of a Unix socket.
 Address = tuple[str, int] | str
+# Makes a connection of a socket and a time-out.
+Wrap = Callable[[socket.socket, float], "Connection"]
 
 
 def listen(address: Address) -> socket.socket:
@@ -23,11 +26,13 @@ def listen(address: Address) -> socket.socket:
     return socket.create_server(address, family=family)
 
 
-def dial(address: Address, timeout: float, local_host: str | None = None) -> Connection:
+def dial(
+    address: Address, timeout: float, local_host: str | None = None, wrap: Wrap | None = None
+) -> Connection:
     try:
         if not isinstance(address, str):
             local = (local_host, 0) if local_host else None
-            return Connection(socket.create_connection(address, timeout, local), timeout)
+            return (wrap or Connection)(socket.create_connection(address, timeout, local), timeout)
         stream = socket.socket(socket.AF_UNIX)
         try:
             stream.settimeout(timeout)
@@ -59,21 +64,31 @@ class Connection:
         # socket buffer of it. The kernel's counts from the start of a call, hence the shorter tick.
         self._timeout = timeout
         tick = struct.pack("ll", *divmod(max(int(min(timeout / 8, 60) * 1e6), 1000), 1_000_000))
-        with _socket_errors():
+        with socket_errors():
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                 self._stream.setsockopt(socket.SOL_SOCKET, option, tick)
 
     def hosts(self) -> tuple[str, str]:
         """This end's address, and the peer's."""
-        with _socket_errors():
+        with socket_errors():
             return self._stream.getsockname()[0], self._stream.getpeername()[0]
+
+    def is_with_another_user(self) -> bool:
+        """Only Linux says, for a Unix socket. Elsewhere, the mode of the socket's folder keeps others out."""
+        if self._stream.family != socket.AF_UNIX or not hasattr(socket, "SO_PEERCRED"):
+            return False
+        with socket_errors():
+            _, user, _ = struct.unpack(
+                "iII", self._stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            )
+        return user != os.geteuid()
 
     def greet(self, secret: bytes) -> None:
         self.send(frames.Hello(secret))
         self.receive(frames.Welcome)
 
     def send(self, message: object) -> None:
-        self._move([memoryview(frames.build_frame(message))], self._stream.sendmsg)
+        self._move([memoryview(frames.build_frame(message))], self._send_some)
 
     def receive(
         self, expected: type[frames.Message], max_bytes: int = frames.SMALL_MESSAGE_BYTES
@@ -83,7 +98,7 @@ class Connection:
 
     def send_data(self, buffers: list[memoryview]) -> None:
         header = frames.Data(sum(map(len, buffers)), frames.checksum_of(buffers))
-        self._move([memoryview(frames.build_frame(header)), *buffers], self._stream.sendmsg)
+        self._move([memoryview(frames.build_frame(header)), *buffers], self._send_some)
 
     def receive_data(self, buffers: list[memoryview]) -> None:
         header, room = self.receive(frames.Data), sum(map(len, buffers))
@@ -135,6 +150,9 @@ class Connection:
         self._move([memoryview(buffer)], self._receive_some)
         return bytes(buffer)
 
+    def _send_some(self, buffers: list[memoryview]) -> int:
+        return self._stream.sendmsg(buffers)
+
     def _receive_some(self, buffers: list[memoryview]) -> int:
         return self._stream.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
 
@@ -149,7 +167,7 @@ class Connection:
 
     def _retry(self, attempt: Callable[[], int]) -> int:
         deadline = time.monotonic() + self._timeout
-        with _socket_errors():
+        with socket_errors():
             while True:
                 with contextlib.suppress(BlockingIOError):
                     if moved := attempt():
@@ -168,7 +186,7 @@ def _after(buffers: list[memoryview], skipped: int) -> list[memoryview]:
 
 
 @contextlib.contextmanager
-def _socket_errors() -> Iterator[None]:
+def socket_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:

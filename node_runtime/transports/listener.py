@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 
 from node_runtime.transports import frames
-from node_runtime.transports.connection import Address, Connection, listen
+from node_runtime.transports.connection import Address, Connection, Wrap, listen
 from node_runtime.transports.errors import TransportError
 
 log = logging.getLogger(__name__)
@@ -28,10 +28,15 @@ class Listener:
     """`serve` is called once the secret is checked, and sends `Welcome` when it is ready."""
 
     def __init__(
-        self, address: Address, serve: Callable[[Connection], None], secret: bytes | None = None
+        self,
+        address: Address,
+        serve: Callable[[Connection], None],
+        secret: bytes | None = None,
+        wrap: Wrap = Connection,
     ) -> None:
         self.secret = secret or secrets.token_bytes(32)
         self._serve = serve
+        self._wrap = wrap
         self._socket = listen(address)
         self._socket.setblocking(False)
         self.address = self._socket.getsockname()
@@ -62,7 +67,7 @@ class Listener:
             selector.register(self._stop_receiver, selectors.EVENT_READ)
             while all(key.fileobj is self._socket for key, _ in selector.select()):
                 try:
-                    self._admit(Connection(self._socket.accept()[0], _HELLO_SECONDS))
+                    self._admit(self._wrap(self._socket.accept()[0], _HELLO_SECONDS))
                 except (BlockingIOError, ConnectionError):
                     continue
                 except (OSError, TransportError) as error:
@@ -83,6 +88,8 @@ class Listener:
         try:
             if not hmac.compare_digest(connection.receive(frames.Hello).secret, self.secret):
                 raise TransportError("wrong secret")
+            if connection.is_with_another_user():
+                raise TransportError("its shared memory is private to the user who runs it")
             connection.set_timeout(_STALL_SECONDS)
             self._serve(connection)
         except TransportError as error:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.tls import MutualTls
 from node_runtime.transports import frames
 from node_runtime.transports.cuda_ipc import CudaIpcExport, CudaIpcReader
 from node_runtime.transports.errors import NotApplicable, TransportError
@@ -65,10 +66,12 @@ def _log_fallback(message: str, name: str, error: TransportError, asked_for: str
 class Exporter:
     """Lets whoever is given `endpoints` read `region`, so they are as secret as the memory is."""
 
-    def __init__(self, region: Region, host: str, transport: str = _AUTO) -> None:
+    def __init__(
+        self, region: Region, host: str, transport: str = _AUTO, tls: MutualTls | None = None
+    ) -> None:
         check_transport(transport, region.device)
         try:
-            self._exports = {_FALLBACK: _TRANSPORTS[_FALLBACK].export(region, host)}
+            self._exports: dict[str, _Export] = {_FALLBACK: TcpExport(region, host, tls)}
         except TransportError as error:
             raise StartupError(f"cannot export KV: {error}.") from None
         for name in _suited_to(region.device):
@@ -86,7 +89,12 @@ class Exporter:
 
 
 def connect(
-    endpoints: Mapping[str, bytes], host: str, local: Region, transport: str = _AUTO, timeout: float = 10.0
+    endpoints: Mapping[str, bytes],
+    host: str,
+    local: Region,
+    transport: str = _AUTO,
+    timeout: float = 10.0,
+    tls: MutualTls | None = None,
 ) -> Reader:
     """A reader from the exporter at `host` into `local`. `timeout` bounds each silence, now and in reads."""
     if transport not in TRANSPORTS:
@@ -99,6 +107,8 @@ def connect(
             raise TransportError(f"the exporter does not offer {name}")
         if name not in _suited_to(local.device):
             raise NotApplicable(f"it cannot write to {local.device.type} memory")
+        if name == _FALLBACK:  # the others never leave the host
+            return TcpReader(endpoints[name], host, local, timeout, tls)
         return _TRANSPORTS[name].connect(endpoints[name], host, local, timeout)
 
     for name in _TRANSPORTS:

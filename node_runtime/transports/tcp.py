@@ -1,19 +1,22 @@
 """TCP: works between any two hosts and devices. The reader names spans, and the exporter sends them."""
 
 import contextlib
+import functools
 import queue
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from kvrelay_proto.tls import MEMBER_NAME, MutualTls
 from node_runtime.transports import frames
-from node_runtime.transports.connection import Connection, dial
+from node_runtime.transports.connection import Connection, Wrap, dial
 from node_runtime.transports.errors import TransportError
 from node_runtime.transports.frame_buffers import InPlace, ThroughPinned, frame_buffers_for
 from node_runtime.transports.listener import Listener
 from node_runtime.transports.reader import Reader
 from node_runtime.transports.region import Region
 from node_runtime.transports.spans import Extent, Spans
+from node_runtime.transports.tls_connection import TlsConnection
 
 _WIRE_INTEGER = np.dtype("<i8")
 
@@ -40,13 +43,14 @@ def parse_request(request: frames.Request, source: Extent) -> tuple[np.ndarray, 
 
 
 class TcpExport:
-    def __init__(self, region: Region, host: str) -> None:
+    def __init__(self, region: Region, host: str, tls: MutualTls | None = None) -> None:
         self._region = region
         # Buffers pass from one connection to the next. Making the first here also compiles the kernel.
         self._spare_buffers: queue.SimpleQueue[InPlace | ThroughPinned] = queue.SimpleQueue()
         self._spare_buffers.put(frame_buffers_for(region.device))
+        wrap: Wrap = functools.partial(TlsConnection, context=tls.accepting) if tls else Connection
         try:
-            self._listener = Listener((host, 0), self._serve)
+            self._listener = Listener((host, 0), self._serve, wrap=wrap)
         except (OSError, ValueError) as error:
             raise TransportError(
                 f"cannot listen on {host!r}: {error}. Give an address of this machine"
@@ -73,7 +77,9 @@ class TcpExport:
 class TcpReader(Reader):
     name = "tcp"
 
-    def __init__(self, encoded: bytes, host: str, local: Region, timeout: float) -> None:
+    def __init__(
+        self, encoded: bytes, host: str, local: Region, timeout: float, tls: MutualTls | None = None
+    ) -> None:
         endpoint = frames.decode(encoded, TcpEndpoint)
         if not endpoint.parts or not endpoint.part_bytes:
             raise TransportError("the endpoint describes no memory")
@@ -81,13 +87,16 @@ class TcpReader(Reader):
         self._address = (host, endpoint.port)
         self._secret = endpoint.secret
         self._timeout = timeout
+        self._wrap = (
+            functools.partial(TlsConnection, context=tls.dialling, server_name=MEMBER_NAME) if tls else None
+        )
         self._buffers = frame_buffers_for(local.device)
         self._connection: Connection | None = None
         self._connected()
 
     def _connected(self) -> Connection:
         if self._connection is None:
-            self._connection = dial(self._address, self._timeout)
+            self._connection = dial(self._address, self._timeout, wrap=self._wrap)
             try:
                 self._open_target()  # a close() during the dial found nothing to interrupt
                 self._connection.greet(self._secret)

@@ -38,6 +38,8 @@ class Reason(enum.Enum):
     NO_FREE_BLOCKS = common_pb2.NO_FREE_BLOCKS, _Code.RESOURCE_EXHAUSTED, 409
     DUPLICATE_NODE = common_pb2.DUPLICATE_NODE, _Code.ALREADY_EXISTS, 409
     UNKNOWN_NODE = common_pb2.UNKNOWN_NODE, _Code.NOT_FOUND, 404
+    UNAUTHENTICATED = common_pb2.UNAUTHENTICATED, _Code.UNAUTHENTICATED, 401
+    FORBIDDEN = common_pb2.FORBIDDEN, _Code.PERMISSION_DENIED, 403
 
     def __init__(self, number: common_pb2.Reason, grpc_code: grpc.StatusCode, http_status: int) -> None:
         self.number = number
@@ -62,6 +64,7 @@ _REASON_OF_CODE = {
     _Code.DEADLINE_EXCEEDED: Reason.TIMED_OUT,
     _Code.RESOURCE_EXHAUSTED: Reason.TOO_LARGE,
     _Code.UNIMPLEMENTED: Reason.INCOMPATIBLE,
+    _Code.UNAUTHENTICATED: Reason.UNAUTHENTICATED,
 }
 
 

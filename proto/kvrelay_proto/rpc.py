@@ -14,7 +14,9 @@ from google.protobuf import descriptor, message_factory
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvrelay_proto.credentials import Credentials
 from kvrelay_proto.errors import REASON_METADATA, Reason, RelayError, StartupError
+from kvrelay_proto.rpc_guard import LockOfService, RpcGuard
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +47,12 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+def open_channel(address: str, credentials: Credentials | None = None) -> grpc.aio.Channel:
+    return (credentials or Credentials()).channel(grpc.aio, address, CHANNEL_OPTIONS)
+
+
+def open_blocking_channel(address: str, credentials: Credentials | None = None) -> grpc.Channel:
+    return (credentials or Credentials()).channel(grpc, address, CHANNEL_OPTIONS)
 
 
 @contextlib.contextmanager
@@ -81,26 +87,36 @@ class RpcServer:
     """
 
     def __init__(
-        self, host: str, port: int, flag: str, max_request_bytes: int = UNLIMITED, *, pings: bool = False
+        self,
+        host: str,
+        port: int,
+        flag: str,
+        max_request_bytes: int = UNLIMITED,
+        *,
+        pings: bool = False,
+        lock_of: LockOfService | None = None,
+        tls: grpc.ServerCredentials | None = None,
     ) -> None:
         """With `pings`, the calls of a caller that has been frozen or cut off for 15 s are ended."""
         if port:
             listen(host, port, flag).close()  # gRPC's own failure does not give the cause
         self._server = grpc.aio.server(
+            interceptors=[RpcGuard(lock_of)] if lock_of else None,
             options=(
                 ("grpc.max_receive_message_length", max_request_bytes),
                 # gRPC's default lets a second server share the port silently.
                 ("grpc.so_reuseport", 0),
                 ("grpc.http2.max_ping_strikes", 0),
                 *(_PINGS if pings else ()),
-            )
+            ),
         )
+        address = join_address(host, port)
         try:
-            self.port = self._server.add_insecure_port(join_address(host, port))
+            self.port = (
+                self._server.add_secure_port(address, tls) if tls else self._server.add_insecure_port(address)
+            )
         except RuntimeError:
-            raise StartupError(
-                f"cannot listen on {join_address(host, port)}. Change {flag} or --host."
-            ) from None
+            raise StartupError(f"cannot listen on {address}. Change {flag} or --host.") from None
         self._services: list[str] = []
         self._health = health.aio.HealthServicer()
 

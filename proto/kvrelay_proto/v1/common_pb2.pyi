@@ -31,6 +31,8 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NO_FREE_BLOCKS: _ClassVar[Reason]
     DUPLICATE_NODE: _ClassVar[Reason]
     UNKNOWN_NODE: _ClassVar[Reason]
+    UNAUTHENTICATED: _ClassVar[Reason]
+    FORBIDDEN: _ClassVar[Reason]
 
 class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -59,6 +61,8 @@ LEASE_ENDED: Reason
 NO_FREE_BLOCKS: Reason
 DUPLICATE_NODE: Reason
 UNKNOWN_NODE: Reason
+UNAUTHENTICATED: Reason
+FORBIDDEN: Reason
 ROLE_UNSPECIFIED: Role
 ROLE_PROMPT: Role
 ROLE_DECODE: Role

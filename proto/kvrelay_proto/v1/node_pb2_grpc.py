@@ -1017,7 +1017,8 @@ class MembershipServicer(object):
         FAILED_PRECONDITION: its protocol, model, tokenizer or KV layout differs. The field is named.
         FAILED_PRECONDITION (STALE_EPOCH): this epoch was declared dead. The node takes a new one.
         ALREADY_EXISTS: a live node has its id or cluster_id.
-        UNAVAILABLE: its address cannot be reached.
+        UNAVAILABLE: its address cannot be reached, or, under mutual TLS, does not vouch for the call.
+        UNAUTHENTICATED: only one end has a cluster token, or the two differ.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

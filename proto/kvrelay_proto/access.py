@@ -1,0 +1,66 @@
+"""Secrets, and the rules for who must present which."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import ipaddress
+import socket
+
+from kvrelay_proto.errors import Reason, RelayError, StartupError
+
+TOKEN_VARIABLE = "KVRELAY_CLUSTER_TOKEN"
+_MAX_SECRET_CHARS = 1024
+
+
+def checked_secret(value: object, name: str) -> str:
+    """It must fit in a header. The error never repeats it."""
+    secret = value.strip() if isinstance(value, str) else ""
+    if not (0 < len(secret) <= _MAX_SECRET_CHARS and secret.isascii() and secret.isprintable()):
+        raise StartupError(
+            f"{name} must be text of 1 to {_MAX_SECRET_CHARS} printable ASCII characters. "
+            "Make one with `openssl rand -hex 32`."
+        )
+    return secret
+
+
+class Lock:
+    """Opens to an `Authorization: Bearer` header with its secret."""
+
+    def __init__(self, secret: str, name: str, fix: str) -> None:
+        # Comparing digests hides the secret's length too.
+        self._digest = hashlib.sha256(secret.encode()).digest()
+        self._name = name
+        self._fix = fix
+
+    def refusal(self, authorization: bytes | None) -> RelayError | None:
+        scheme, _, offered = (authorization or b"").partition(b" ")
+        is_bearer = scheme.lower() == b"bearer"
+        if hmac.compare_digest(hashlib.sha256(offered.strip()).digest(), self._digest) and is_bearer:
+            return None
+        fault = "wrong" if is_bearer else "missing"
+        return RelayError(Reason.UNAUTHENTICATED, f"the {self._name} is {fault}. {self._fix}")
+
+
+def token_lock(token: str | None) -> Lock | None:
+    fix = f"Give every coordinator, node and manual client the same --cluster-token or {TOKEN_VARIABLE}."
+    return Lock(token, "cluster token", fix) if token else None
+
+
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach what listens on `host`."""
+    try:
+        found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise StartupError(f"cannot listen on {host}: {cause}. Change --host.") from None
+    return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
+
+
+def require_token_off_loopback(host: str, token: str | None) -> None:
+    if not token and not is_loopback(host):
+        raise StartupError(
+            f"other machines could reach {host}, so listening there needs a cluster token. Give every "
+            f"coordinator and node the same secret in {TOKEN_VARIABLE} or --cluster-token "
+            "(`openssl rand -hex 32` makes one), or listen on 127.0.0.1."
+        )

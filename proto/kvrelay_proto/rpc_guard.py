@@ -1,0 +1,38 @@
+"""Refuses gRPC calls that lack their secret, before any of the request is parsed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from kvrelay_proto.access import Lock
+from kvrelay_proto.errors import REASON_METADATA
+
+# Gives the lock on a service, by its full name.
+LockOfService = Callable[[str], Lock | None]
+
+_OPEN_SERVICES = (
+    "grpc.health.v1.Health",
+    "grpc.reflection.v1.ServerReflection",
+    "grpc.reflection.v1alpha.ServerReflection",
+)
+
+
+class RpcGuard(grpc.aio.ServerInterceptor):
+    def __init__(self, lock_of: LockOfService) -> None:
+        self._lock_of = lock_of
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        service = handler_call_details.method.removeprefix("/").rpartition("/")[0]
+        lock = None if service in _OPEN_SERVICES else self._lock_of(service)
+        offered = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
+        if not lock or not (error := lock.refusal(offered.encode(errors="replace"))):
+            return await continuation(handler_call_details)
+
+        async def refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+            trailer = ((REASON_METADATA, error.reason.name),)
+            await context.abort(error.reason.grpc_code, error.message, trailer)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)

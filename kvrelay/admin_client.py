@@ -16,7 +16,8 @@ from kvrelay_proto.tls import trusting
 class AdminClient:
     def __init__(self, url: str, access: ClientAccess | None = None) -> None:
         self._access = access or ClientAccess.resolve()
-        self.url = url if "://" in url else f"http://{url}"
+        scheme = "https" if self._access.ca_file else "http"
+        self.url = url if "://" in url else f"{scheme}://{url}"
 
     def status(self) -> dict[str, Any]:
         return self.call("GET", "/admin/status")

@@ -13,6 +13,8 @@ from kvrelay_proto.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECRET_SETTINGS = frozenset({"cluster_token", "api_key", "admin_key"})
+# The settings that a client of a running cluster uses too.
+CLIENT_SETTINGS = ("api_key", "admin_key", "ssl_ca_certs")
 
 _DTYPE_SPELLINGS = {
     "half": "float16",

@@ -12,11 +12,9 @@ import typer
 
 from kvrelay.admin_client import AdminClient
 from kvrelay.client_access import ClientAccess
-from kvrelay.settings import ClusterSettings, flag_of, read_settings
+from kvrelay.settings import CLIENT_SETTINGS, ClusterSettings, flag_of, read_settings
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-# The settings that a client of a running cluster uses too.
-CLIENT_SETTINGS = ("api_key", "admin_key", "ssl_ca_certs")
 
 Url = Annotated[str, typer.Option(envvar="KVRELAY_URL", help="The coordinator's HTTP address.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -46,6 +46,7 @@ class EmbeddedCluster:
         self.grpc_url = f"{'grpcs' if certificate else 'grpc'}://{self.grpc_address}"
         operations_key = settings.admin_key or settings.api_key or settings.cluster_token
         self.access = ClientAccess(settings.api_key, operations_key, pinned_certificate=certificate)
+        self.credentials = self.access.credentials(secure=bool(certificate))
         # Somebody must read on, or a full pipe would stop the cluster.
         threading.Thread(target=lambda: all(reports), name="kvrelay-cluster", daemon=True).start()
 

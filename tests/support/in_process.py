@@ -148,11 +148,11 @@ class Lab:
     async def driver(self, node, manual=None):
         return await self._stack.enter_async_context(attach_to(node.address, manual))
 
-    async def start_coordinator(self, **settings):
+    async def start_coordinator(self, access=None, **settings):
         settings = CoordinatorSettings(
             "tiny", "tiny", **{"port": 0, "grpc_port": 0, "split": "always", **settings}
         )
-        self.coordinator = Coordinator(self.folder, settings)
+        self.coordinator = Coordinator(self.folder, settings, access)
         stack = await self._stack.enter_async_context(contextlib.AsyncExitStack())
         await stack.enter_async_context(self.coordinator.serve())
         self.stop_coordinator = stack.aclose

@@ -1,0 +1,33 @@
+"""Clusters on addresses other than loopback, which exist only inside the test's own namespaces."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.access.namespaces import NEAR_ADDRESS, on, two_hosts
+from tests.support.commands import COMMAND
+from tests.support.tiny_models import tiny_model
+
+
+@pytest.fixture
+def hosts():
+    with two_hosts() as made:
+        yield made
+
+
+def test_a_stream_outlives_a_cut_link_and_the_node_comes_back_clean(hosts, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # torch's threads spin when the cores are shared
+    command = [*on(hosts.near), sys.executable, "-m", "tests.access.partition_scenario", hosts.far]
+    log = tmp_path / "log"
+    with log.open("w") as output:  # a pipe would stay open for as long as the far node lives
+        subprocess.run(command, cwd=Path(__file__).parents[2], stdout=output, stderr=output, timeout=240)
+    assert "healed\n" in log.read_text(), log.read_text()
+
+
+@pytest.mark.parametrize("command", [["serve"], ["node", "--role", "decode"]])
+def test_a_start_off_loopback_is_refused_without_a_token(hosts, command):
+    arguments = [*on(hosts.near), *COMMAND, *command, tiny_model(), "--host", NEAR_ADDRESS]
+    result = subprocess.run(arguments, capture_output=True, text=True, timeout=100)
+    assert result.returncode == 1 and "--cluster-token" in result.stderr

@@ -1,41 +1,58 @@
-"""StepDecoder: one token for each of a manual client's merged requests, with inputs of its choosing."""
+"""StepDecoder: one token for each of a manual client's merged requests, with inputs of its choosing.
+
+A client nearly always feeds back the token that it was given. On a device that takes steps ahead, the
+node bets on that and computes the next step while the answer travels; another token undoes the bet.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import dataclasses
+from typing import NamedTuple
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.engine import Engine
-from node_runtime.ownership import Request
+from node_runtime.ownership import Owner, Request
 from node_runtime.scheduling.sequence import Purpose, Sequence, State
 from node_runtime.step import SamplingSpec
+
+
+class _Row(NamedTuple):
+    request: Request
+    token: int
+    sampling: SamplingSpec
+
+    @property
+    def sequence(self) -> Sequence:
+        return self.request.sequences[-1]
+
+    @property
+    def length(self) -> int:
+        """With this row's token."""
+        return (self.sequence.fed or len(self.sequence.tokens)) + 1
+
+    @property
+    def is_expected(self) -> bool:
+        return self.sequence.expects(self.token, self.sampling)
 
 
 async def step(engine: Engine, call: node_pb2.StepDecoderRequest) -> node_pb2.StepDecoderReply:
     """Every row is checked before any is changed, so a refused step can be made again."""
     owner = engine.owner(call.owner)
-    if not owner.quota:
-        raise RelayError(Reason.BAD_REQUEST, "only a manual client may step. Set manual in Attach.")
-    if not call.rows or len({row.request_id for row in call.rows}) < len(call.rows):
-        raise RelayError(Reason.BAD_REQUEST, "give at least one row, and no request twice.")
-    if call.sampling.grammar or call.sampling.HasField("logprobs"):
-        raise RelayError(Reason.BAD_REQUEST, "a manual step takes no grammar or logprobs. Ask for logits.")
-    sampling = engine.intake.sampling(call.sampling)
-    tokens = engine.intake.tokens(row.token_id for row in call.rows)
-    requests = [_steppable(engine, owner.requests.get(row.request_id), row.request_id) for row in call.rows]
-    lasts = [request.sequences[-1] for request in requests]
-    wanted = sum(engine.pool.blocks_for(len(last.tokens) + 1) - len(last.blocks) for last in lasts)
-    if wanted and wanted > (free := min(owner.quota.free_blocks, engine.pool.available)):
-        raise RelayError(
-            Reason.NO_FREE_BLOCKS,
-            f"the step needs {wanted} more blocks, and {free} are free. Complete a request.",
-        )
+    rows = _read_rows(engine, owner, call)
+    while any(row.sequence.writers and not row.is_expected for row in rows):
+        await asyncio.sleep(0.001)  # a lost bet is still on the device
+        rows = _read_rows(engine, owner, call)
+    ahead = _check_blocks(engine, owner, rows)
     results = []
-    for request, token in zip(requests, tokens, strict=True):
-        engine.scheduler.feed(_stepper(engine, request, sampling), token, sampling)
-        request.stepped = asyncio.get_running_loop().create_future()
-        results.append(request.stepped)
+    for row in rows:
+        sequence = _stepper(engine, row)
+        engine.scheduler.feed(sequence, row.token, row.sampling, ahead)
+        result = row.request.stepped = asyncio.get_running_loop().create_future()
+        if len(sequence.tokens) > sequence.fed:
+            result.set_result((sequence.tokens[sequence.fed], b""))
+        results.append(result)
     engine.steps.wake()
     reply = node_pb2.StepDecoderReply()
     for result in results:
@@ -43,12 +60,37 @@ async def step(engine: Engine, call: node_pb2.StepDecoderRequest) -> node_pb2.St
         if isinstance(outcome, RelayError):
             raise outcome
         reply.token_ids.append(outcome[0])
-        if sampling.return_logits:
+        if call.sampling.return_logits:
             reply.logits.append(outcome[1])
     return reply
 
 
-def _steppable(engine: Engine, request: Request | None, request_id: int) -> Request:
+def _read_rows(engine: Engine, owner: Owner, call: node_pb2.StepDecoderRequest) -> list[_Row]:
+    if not owner.quota:
+        raise RelayError(Reason.BAD_REQUEST, "only a manual client may step. Set manual in Attach.")
+    if not call.rows or len({row.request_id for row in call.rows}) < len(call.rows):
+        raise RelayError(Reason.BAD_REQUEST, "give at least one row, and no request twice.")
+    if call.sampling.grammar or call.sampling.HasField("logprobs"):
+        raise RelayError(Reason.BAD_REQUEST, "a manual step takes no grammar or logprobs. Ask for logits.")
+    sampling = engine.intake.sampling(call.sampling)
+    rows = [
+        _Row(
+            _steppable(owner, row.request_id),
+            token,
+            dataclasses.replace(sampling, seed=row.seed) if row.HasField("seed") else sampling,
+        )
+        for row, token in zip(call.rows, engine.intake.tokens(row.token_id for row in call.rows), strict=True)
+    ]
+    for row in rows:
+        if row.length > (limit := engine.runner.max_model_len):
+            raise RelayError(
+                Reason.TOO_LONG, f"request {row.request.id} has reached the limit of {limit} tokens."
+            )
+    return rows
+
+
+def _steppable(owner: Owner, request_id: int) -> Request:
+    request = owner.requests.get(request_id)
     last = request.sequences[-1] if request and request.sequences else None
     if not request or not last or not (last.state is State.MERGED or last.purpose is Purpose.STEP):
         raise RelayError(
@@ -56,18 +98,38 @@ def _steppable(engine: Engine, request: Request | None, request_id: int) -> Requ
         )
     if request.stepped and not request.stepped.done():
         raise RelayError(Reason.DUPLICATE_REQUEST, f"request {request_id} is in a step already.")
-    if len(last.tokens) >= engine.runner.max_model_len:
-        raise RelayError(
-            Reason.TOO_LONG, f"request {request_id} has reached the limit of {len(last.tokens)} tokens."
-        )
     return request
 
 
-def _stepper(engine: Engine, request: Request, sampling: SamplingSpec) -> Sequence:
-    last = request.sequences[-1]
-    if last.purpose is Purpose.STEP:
-        return last
-    stepper = Sequence(Purpose.STEP, last.tokens[:], last.prompt_length, last.root_key, sampling=sampling)
-    engine.adopt(request, [stepper])
-    engine.scheduler.start(last, [stepper])
-    return stepper
+def _check_blocks(engine: Engine, owner: Owner, rows: list[_Row]) -> bool:
+    """Returns whether to compute a step ahead: for all rows or none, so that they stay in one batch."""
+
+    def missing(extra: int) -> int:
+        return sum(
+            max(0, engine.pool.blocks_for(row.length + extra) - len(row.sequence.blocks)) for row in rows
+        )
+
+    ahead = engine.runner.pipeline_depth > 1 and all(
+        row.is_expected and not row.sampling.return_logits and row.length < engine.runner.max_model_len
+        for row in rows
+    )
+    if not missing(ahead):
+        return ahead
+    assert owner.quota
+    free = min(owner.quota.free_blocks, engine.pool.available)
+    if missing(0) > free:
+        raise RelayError(
+            Reason.NO_FREE_BLOCKS,
+            f"the step needs {missing(0)} more blocks, and {free} are free. Complete a request.",
+        )
+    return ahead and missing(1) + owner.quota.slots <= free  # a bet never takes the last blocks
+
+
+def _stepper(engine: Engine, row: _Row) -> Sequence:
+    merged = row.sequence
+    if merged.purpose is not Purpose.STEP:
+        length = merged.prompt_length
+        stepper = Sequence(Purpose.STEP, merged.tokens[:], length, merged.root_key, fed=length)
+        engine.adopt(row.request, [stepper])
+        engine.scheduler.start(merged, [stepper])
+    return row.sequence

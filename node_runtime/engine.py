@@ -321,10 +321,10 @@ class Engine:
             request = token.sequence.request
             if request.ended:
                 continue
-            if request.stepped:
-                request.stepped.set_result((token.token_id, result.logits.get(token.draw, b"")))
-            else:
+            if not request.stepped:
                 request.owner.outbox.add_token(request.id, request.attempt, token, result)
+            elif token.sequence.prompt_length + token.position == token.sequence.fed:
+                request.stepped.set_result((token.token_id, result.logits.get(token.draw, b"")))
         for sequence, prefill in outcome.prefills:
             if request := sequence.request:  # a prefix belongs to no request
                 request.owner.outbox.add_prefill(request.id, request.attempt, prefill)

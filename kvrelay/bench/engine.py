@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import statistics
 import time
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import psutil
 
 from kvrelay.bench.client import BenchClient
 from kvrelay.bench.figures import BenchError, Figure
-from kvrelay.node_driver import attach_to
+from kvrelay.node_driver import NodeDriver, attach_to
 from kvrelay_proto.rpc import join_address
 from kvrelay_proto.v1 import node_pb2
 
@@ -101,35 +102,54 @@ async def prefill(client: BenchClient, sizes: Sizes, floor_seconds: float | None
     )
 
 
-async def handoff(client: BenchClient, sizes: Sizes) -> Figure:
-    """PullKv and MergeKv of a prompt that has been computed, so that no part of the copy is hidden."""
-    addresses = {node.role: join_address(node.host, node.port) for node in await client.nodes()}
-    times = []
-    async with attach_to(addresses["prompt"]) as source, attach_to(addresses["decode"]) as reader:
+async def handoff(client: BenchClient, sizes: Sizes) -> list[Figure]:
+    """PullKv and MergeKv of prompts that have been computed, so that no part of the copy is hidden.
+
+    Most of the time is threads waking up, which takes far longer on cores that have been idle.
+    """
+    nodes = {node.role: node for node in await client.nodes()}
+    lender, taker = (join_address(nodes[role].host, nodes[role].port) for role in ("prompt", "decode"))
+    count, numbers, figures = 1 + 3 * sizes.repeats, itertools.count(), []
+    # As a manual client, so that the first prompts are still lent when the last has been computed.
+    quota = node_pb2.ManualClient(blocks=count * -(-sizes.handoff // nodes["prompt"].blocks.size))
+    async with attach_to(lender, quota) as source, attach_to(taker) as reader:
         await reader.link(source)
-        for number in range(1 + 3 * sizes.repeats):
-            prompt = node_pb2.Prompt(token_ids=client.prompt(sizes.handoff))
-            ticket, lent = reader.ticket(number), source.ticket(number)
-            reserved = await reader.call("ReserveKv", ticket=ticket, prompt=prompt)
-            await source.call("RunPrompt", ticket=lent, prompt=prompt, sampling={"max_tokens": 2}, lend=True)
-            await source.next_token(number)
-            began = time.perf_counter()
-            pulled, _ = await asyncio.gather(  # together, as the coordinator sends them
-                reader.call("PullKv", ticket=ticket, source=lent),
-                reader.call("MergeKv", ticket=ticket, after_pull=True),
-            )
-            times.append((time.perf_counter() - began) * 1000)
-            await reader.call("CompleteRequest", ticket=ticket)
-            if reserved.cached_tokens:
-                raise BenchError("the decode node had some of the prompt cached.")
-            client.on_answer()
-    return Figure(
-        "handoff",
-        f"Pull and merge of {sizes.handoff:,} tokens by {pulled.transport}",
-        statistics.median(times[1:]),
-        "ms",
-        details={"runs": times[1:], "kv_bytes": pulled.kv_bytes, "copy_and_confirm_ms": pulled.transfer_ms},
+        for name, manner, pause in (
+            ("handoff", "one after another", 0),
+            ("handoff_idle", "on idle nodes", 0.1),
+        ):
+            lent = [await _lend(client, source, reader, next(numbers), sizes.handoff) for _ in range(count)]
+            times = []
+            for number in lent:
+                await asyncio.sleep(pause)
+                began = time.perf_counter()
+                pulled, _ = await asyncio.gather(  # together, as the coordinator sends them
+                    reader.call("PullKv", ticket=reader.ticket(number), source=source.ticket(number)),
+                    reader.call("MergeKv", ticket=reader.ticket(number), after_pull=True),
+                )
+                times.append((time.perf_counter() - began) * 1000)
+            for number in lent:
+                await reader.call("CompleteRequest", ticket=reader.ticket(number))
+            details = {
+                "runs": times[1:],
+                "kv_bytes": pulled.kv_bytes,
+                "copy_and_confirm_ms": pulled.transfer_ms,
+            }
+            description = f"Pull and merge of {sizes.handoff:,} tokens by {pulled.transport}, {manner}"
+            figures.append(Figure(name, description, statistics.median(times[1:]), "ms", details=details))
+    return figures
+
+
+async def _lend(client: BenchClient, source: NodeDriver, reader: NodeDriver, number: int, tokens: int) -> int:
+    prompt = node_pb2.Prompt(token_ids=client.prompt(tokens))
+    if (await reader.call("ReserveKv", ticket=reader.ticket(number), prompt=prompt)).cached_tokens:
+        raise BenchError("the decode node had some of the prompt cached.")
+    await source.call(
+        "RunPrompt", ticket=source.ticket(number), prompt=prompt, sampling={"max_tokens": 2}, lend=True
     )
+    await source.next_token(number)
+    client.on_answer()
+    return number
 
 
 async def kv_share(client: BenchClient) -> Figure:

@@ -52,7 +52,8 @@ class Run:
                     yield await engine.prefill(client, sizes, floors.get(sizes.prefill_step))
                 if "handoff" in suites:
                     self.announce("handing over")
-                    yield await engine.handoff(client, sizes)
+                    for figure in await engine.handoff(client, sizes):
+                        yield figure
                 if "manual" in suites:
                     self.announce("decoding by hand")
                     for figure in await manual_decoding(client, sizes):

@@ -54,8 +54,10 @@ class ModelRunner:
             self._load(folder, config, progress)
             self._allocate_pool(progress)
             self._warm_up(progress)
-        except torch.OutOfMemoryError as error:
-            cause = ". ".join(str(error).split(". ")[:2])
+        except RuntimeError as error:
+            if "out of memory" not in str(error):  # the driver's own error has no class of its own
+                raise
+            cause = ". ".join(str(error).splitlines()[0].split(". ")[:2])
             raise StartupError(f"too little memory: {cause}. {device.memory_advice}") from None
 
     def launch(self, plan: StepPlan) -> PendingStep:

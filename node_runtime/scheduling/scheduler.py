@@ -124,13 +124,20 @@ class Scheduler:
                 sequence.prefill = Prefill(cached_tokens=0)
         self.end(merged)
 
-    def feed(self, sequence: Sequence, token: int, sampling: SamplingSpec) -> None:
-        """Gives a manual sequence its next token. The caller has checked that there is a block for it."""
-        if (token, sampling) != (sequence.suggested, sequence.sampling):
+    def feed(self, sequence: Sequence, token: int, sampling: SamplingSpec, ahead: bool) -> None:
+        """Gives a manual sequence its next token. With `ahead`, the token that this draws is computed too.
+
+        The caller has checked for blocks, and that no step is in flight if the token is unexpected.
+        """
+        if not sequence.expects(token, sampling):
+            del sequence.tokens[sequence.fed :]
+            sequence.tokens.append(token)
+            sequence.computed = sequence.scheduled = sequence.fed
             sequence.sampling, sequence.slot_loaded, sequence.blocks_loaded = sampling, False, 0
-        sequence.tokens.append(token)
-        sequence.max_tokens = sequence.generated + 1
-        sequence.blocks += self.pool.allocate(self._missing(sequence, 1))
+        sequence.fed += 1
+        length = sequence.fed + ahead
+        sequence.max_tokens = length - sequence.prompt_length + 1
+        sequence.blocks += self.pool.allocate(max(0, self.pool.blocks_for(length) - len(sequence.blocks)))
 
     # Stepping
 
@@ -212,7 +219,7 @@ class Scheduler:
         return gaps
 
     def _missing(self, sequence: Sequence, gap: int) -> int:
-        return self.pool.blocks_for(sequence.scheduled + gap) - len(sequence.blocks)
+        return max(0, self.pool.blocks_for(sequence.scheduled + gap) - len(sequence.blocks))
 
     def _must_copy(self, sequence: Sequence) -> bool:
         index = sequence.scheduled // self.pool.block_size
@@ -350,7 +357,8 @@ class Scheduler:
         sequence.blocks, sequence.slots = [], []
 
     def _publish(self, sequence: Sequence) -> None:
-        full = sequence.computed // self.pool.block_size
+        # What was computed ahead of a manual client may yet be overwritten.
+        full = min(sequence.computed, sequence.fed or sequence.computed) // self.pool.block_size
         if full > sequence.published:
             extend_keys(sequence.keys, sequence.root_key, sequence.tokens, self.pool.block_size, full)
             for index in range(sequence.published, full):
@@ -376,10 +384,9 @@ class Scheduler:
         assert sequence.sampling is not None
         position = sequence.generated
         sequence.drawing -= 1
-        if sequence.purpose is Purpose.STEP:
-            sequence.suggested = token
-            return NewToken(sequence, position, token, FINISH_NONE, draw)
         sequence.tokens.append(token)
+        if sequence.purpose is Purpose.STEP:
+            return NewToken(sequence, position, token, FINISH_NONE, draw)
         if token in sequence.sampling.stop_token_ids:
             finish = FINISH_STOP
         else:

@@ -72,7 +72,7 @@ class Sequence:
     slot_loaded: bool = False
     blocks_loaded: int = 0  # leading entries of the runner's block table that are right
     prefill: Prefill | None = None
-    suggested: int | None = None  # the token that its last manual step drew
+    fed: int = 0  # in manual steps, the tokens that the client has given; later ones are only suggested
     over_quota: bool = False  # why it was ended
 
     @property
@@ -103,6 +103,10 @@ class Sequence:
     @property
     def scores_prompt(self) -> bool:
         return self.sampling is not None and self.sampling.prompt_logprobs is not None and self.generated == 0
+
+    def expects(self, token: int, sampling: SamplingSpec) -> bool:
+        """Whether a manual client's next step is the one that the runner is set up for."""
+        return sampling == self.sampling and self.tokens[self.fed : self.fed + 1].tolist() == [token]
 
     @property
     def rank(self) -> tuple[int, int]:

@@ -1,14 +1,17 @@
 """A manual client's steps and quota, beside automatic work."""
 
 import asyncio
+import random
 
 import numpy as np
+import pytest
 
 from kvrelay.node_driver import attach_to
 from kvrelay_proto.errors import Reason
 from kvrelay_proto.v1.node_pb2 import ManualClient
 from tests.support.in_process import random_prompt, refused, until
 from tests.support.reference import greedy_tokens, next_logits
+from tests.support.simulated_device import VOCAB, SimulatedRunner, expected_answer
 
 
 async def manual_pair(lab, nodes, **quota):
@@ -109,3 +112,42 @@ async def test_a_client_takes_its_prefixes_and_quota_when_it_goes(lab):
         assert (node.load.blocks.pinned, node.load.blocks.in_use, list(node.info.prefixes)) == (2, 3, [])
     await until(lambda: not node.load.manual_blocks, "the quota is given back")
     assert node.is_idle and not node.load.blocks.pinned
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_steps_taken_ahead_are_undone_when_the_client_feeds_another_token(lab, seed):
+    draw = random.Random(seed)
+    nodes = [await lab.node(role, runner=SimulatedRunner(blocks=64)) for role in ("prompt", "decode")]
+    source, reader = await manual_pair(lab, nodes, blocks=64, slots=3)
+    texts = {number: random_prompt(14 + number, seed, VOCAB) for number in range(3)}
+    for number, text in texts.items():
+        text.append(await prompt(source, number, text))
+        await merge(source, reader, number)
+    was_ahead = False
+    for _ in range(80):
+        stepped = {number: text for number, text in texts.items() if number == 0 or draw.random() < 0.9}
+        reply = await step(reader, {number: text[-1] for number, text in stepped.items()})
+        for token, text in zip(reply.token_ids, stepped.values(), strict=True):
+            assert [token] == expected_answer(text, 0, 1)
+            text.append(token if draw.random() < 0.9 else draw.randrange(VOCAB))
+        was_ahead |= any(each.scheduled > each.fed for each in nodes[1].engine.scheduler.running)
+        await asyncio.sleep(draw.choice((0, 0, 0.01)))
+    assert was_ahead
+    for number in texts:
+        await reader.call("CompleteRequest", ticket=reader.ticket(number))
+    await nodes[1].idle()
+
+
+async def test_each_row_may_have_its_own_seed(lab):
+    nodes = [await lab.node("prompt"), await lab.node("decode")]
+    source, reader = await manual_pair(lab, nodes, slots=3)
+    for number in range(3):
+        await prompt(source, number, [5, 6])
+        await merge(source, reader, number)
+    rows = [{"request_id": number, "token_id": 7, "seed": seed} for number, seed in enumerate((1, 1, 2))]
+    steps = [
+        await reader.call("StepDecoder", owner=reader.owner, rows=rows, sampling={"temperature": 5})
+        for _ in range(4)
+    ]
+    first, twin, other = zip(*(each.token_ids for each in steps), strict=True)
+    assert first == twin != other

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
@@ -38,6 +38,7 @@ class _Kv:
     length: int = 0
     slot: Slot | None = None
     stepping: bool = False
+    spare_seed: int = field(default_factory=random_seed)  # for sampling that names none
 
 
 class Decoder:
@@ -54,7 +55,6 @@ class Decoder:
         self._staged: _Kv | None = None
         self._merged: dict[int, _Kv] = {}
         self._slots: dict[Slot, _Kv] = {}
-        self._spare_seed = random_seed()
 
     def is_merged(self, req_id: int) -> bool:
         return req_id in self._merged
@@ -111,8 +111,6 @@ class Decoder:
             self._node.call(self._node.stub.MergeKv, node_pb2.MergeKvRequest(ticket=kv.ticket))
             self._staged, kv.slot = None, slot
             self._merged[req_id] = self._slots[slot] = kv
-            # Not at every step, since a new seed makes the node load each slot again.
-            self._spare_seed = random_seed()
 
     def step_batch(
         self, req_ids: list[int], inputs: list[Any], sampling: Sampling, return_logits: bool
@@ -136,15 +134,14 @@ class Decoder:
         """Feeds each request its token. `places` are the slots where the caller believes them to be."""
         node = self._node
         node.check()
-        call = node_pb2.StepDecoderRequest(
-            owner=node.owner, sampling=sampling.spec(return_logits, self._spare_seed)
-        )
+        call = node_pb2.StepDecoderRequest(owner=node.owner, sampling=sampling.spec(return_logits, 0))
         with self.changed:
             kvs = [self._steppable(req_id) for req_id, _ in rows]
             if places:
                 _check_places(kvs, places)
             for kv, (_, token) in zip(kvs, rows, strict=True):
-                call.rows.add(request_id=kv.ticket.request_id, token_id=token)
+                seed = kv.spare_seed if sampling.needs_seed else None
+                call.rows.add(request_id=kv.ticket.request_id, token_id=token, seed=seed)
                 kv.stepping = True
         try:
             with time_limit("the step, whose requests have been completed,", EXECUTE_WAIT):

@@ -49,11 +49,14 @@ class TritonForwardPass:
         self._run_padding(self._decoder, StepShape(tokens=1, decode_rows=1, prefill_tiles=1))
         # cuBLAS picks and loads kernels for each size of product. One layer has all of a step's products.
         one_layer = dataclasses.replace(self._decoder, layers=self._decoder.layers[:1])
-        for tokens in {*self._shapes.token_sizes, *(shape.tokens for shape in self._graphed_shapes)}:
+        sizes = {*self._shapes.token_sizes, *(shape.tokens for shape in self._graphed_shapes)}
+        # Largest first: in any other order torch keeps a new piece of memory for each larger size.
+        for tokens in sorted(sizes, reverse=True):
             hidden = self._run_padding(one_layer, StepShape(tokens, 0, 0))
         for rows in self._logit_sizes:
             self.logits(hidden, np.zeros(rows, np.int64))
         if self._graphed_shapes:
+            torch.cuda.empty_cache()  # graphs cannot use what torch has kept
             progress("capturing CUDA graphs")
             self._capture()
 

@@ -490,12 +490,14 @@ class StepDecoderRequest(_message.Message):
     def __init__(self, owner: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[StepRow, _Mapping]]] = ..., sampling: _Optional[_Union[SamplingSpec, _Mapping]] = ...) -> None: ...
 
 class StepRow(_message.Message):
-    __slots__ = ("request_id", "token_id")
+    __slots__ = ("request_id", "token_id", "seed")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     token_id: int
-    def __init__(self, request_id: _Optional[int] = ..., token_id: _Optional[int] = ...) -> None: ...
+    seed: int
+    def __init__(self, request_id: _Optional[int] = ..., token_id: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class StepDecoderReply(_message.Message):
     __slots__ = ("token_ids", "logits")

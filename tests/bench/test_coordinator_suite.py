@@ -16,9 +16,10 @@ def test_the_suite_runs_at_a_tiny_size():
         pytest.skip("the machine was too busy for the node to keep its pace")
     assert run.returncode == 0, run.stderr
     figures = {each["name"].removeprefix("coordinator_"): each for each in json.loads(run.stdout)["figures"]}
-    for front in ("http", "chat", "grpc"):
+    for front in ("http", "chat", "grpc", "grpc_aio"):
         delay = figures.pop(f"delay_{front}")
         assert (delay["details"]["streams"], delay["details"]["tokens"]) == (3, 33) and delay["value"] > 0
+    for front in ("http", "chat", "grpc_aio"):
         for name in ("first_token", "split_first_token"):
             assert figures.pop(f"{name}_{front}")["details"]["through_coordinator_ms"] > 0
     assert list(figures) == ["memory_growth"]

@@ -17,6 +17,7 @@ from kvrelay_proto.errors import RelayError
 from kvrelay_proto.rpc import relay_errors
 from kvrelay_proto.v1 import inference_pb2
 
+GENERATE = "/kvrelay.v1.Inference/Generate"
 PROMPT = "Explain, in a few sentences and for a reader who is new to it, how a relay race is run and won."
 
 # The time, on the clock that all of a machine's processes share, and the bytes.
@@ -40,14 +41,23 @@ class Front(Protocol):
     def chunks(self, arrivals: list[Arrival]) -> Iterator[Chunk]: ...
 
 
+def grpc_request(stream: int, length: int) -> bytes:
+    sampling = inference_pb2.Sampling(max_tokens=length, seed=stream, ignore_eos=True)
+    return inference_pb2.GenerateRequest(prompt=PROMPT, sampling=sampling).SerializeToString()
+
+
+def read_reply(arrived_at: float, content: bytes) -> Chunk:
+    reply = inference_pb2.GenerateReply.FromString(content)
+    return Chunk(arrived_at, list(reply.token_ids), reply.text)
+
+
 class GrpcFront:
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self._generate: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
-        self._generate = channel.unary_stream("/kvrelay.v1.Inference/Generate")
+        self._generate = channel.unary_stream(GENERATE)
 
     async def receive(self, stream: int, length: int) -> Received:
-        sampling = inference_pb2.Sampling(max_tokens=length, seed=stream, ignore_eos=True)
-        request = inference_pb2.GenerateRequest(prompt=PROMPT, sampling=sampling).SerializeToString()
+        request = grpc_request(stream, length)
         sent_at = time.monotonic()
         try:
             with relay_errors():
@@ -56,9 +66,7 @@ class GrpcFront:
             raise BenchError(f"a gRPC stream failed: {error}") from None
 
     def chunks(self, arrivals: list[Arrival]) -> Iterator[Chunk]:
-        for arrived_at, content in arrivals:
-            reply = inference_pb2.GenerateReply.FromString(content)
-            yield Chunk(arrived_at, list(reply.token_ids), reply.text)
+        return (read_reply(*arrival) for arrival in arrivals)
 
 
 class HttpFront:

@@ -18,6 +18,7 @@ import psutil
 from kvrelay.bench.client import connect
 from kvrelay.bench.coordinator.clients import Front, GrpcFront, HttpFront, Received
 from kvrelay.bench.coordinator.delays import arrival_times, describe_delays
+from kvrelay.bench.coordinator.lean_grpc import connect_lean
 from kvrelay.bench.coordinator.script import Script
 from kvrelay.bench.figures import BenchError, Figure
 from kvrelay.launch.child import Child, Report
@@ -27,7 +28,14 @@ from kvrelay.settings import ClusterSettings, read_settings
 from kvrelay_proto.model_files import resolve_model
 from kvrelay_proto.rpc import open_channel
 
-_FRONT_NAMES = {"http": "HTTP completions", "chat": "HTTP chat", "grpc": "gRPC"}
+_FRONT_NAMES = {
+    "http": "HTTP completions",
+    "chat": "HTTP chat",
+    "grpc": "gRPC",
+    "grpc_aio": "gRPC, to Python's own client",
+}
+# The direct call goes through grpc.aio, so the lean gRPC client would flatter the coordinator.
+_FIRST_TOKEN_FRONTS = ("http", "chat", "grpc_aio")
 _PROMPT_ROOM = 512
 _DIRECT_PROMPT_TOKENS = 24
 _IDLE_SECONDS = 0.005
@@ -67,7 +75,13 @@ async def run(settings: ClusterSettings, load: Load, announce: Callable[[str], N
         alone = read_settings(**given, split="always", log_level="error")
         cluster = stack.enter_context(EmbeddedCluster(alone, nodes=False))
         channel = await stack.enter_async_context(open_channel(cluster.grpc_address))
-        bench = _Bench(cluster, folder, load, GrpcFront(channel))
+        fronts: dict[str, Front] = {
+            "http": HttpFront(cluster.url, chat=False),
+            "chat": HttpFront(cluster.url, chat=True),
+            "grpc": await stack.enter_async_context(connect_lean(cluster.grpc_address)),
+            "grpc_aio": GrpcFront(channel),
+        }
+        bench = _Bench(cluster, folder, load, fronts)
         node = await bench.start_node("decode", stack)
         async with attach_to(node.address) as driver:
             announce("timing first tokens")
@@ -122,12 +136,8 @@ class _FreeNode:
 
 
 class _Bench:
-    def __init__(self, cluster: EmbeddedCluster, folder: Path, load: Load, grpc_front: Front) -> None:
-        self.fronts = {
-            "http": HttpFront(cluster.url, chat=False),
-            "chat": HttpFront(cluster.url, chat=True),
-            "grpc": grpc_front,
-        }
+    def __init__(self, cluster: EmbeddedCluster, folder: Path, load: Load, fronts: dict[str, Front]) -> None:
+        self.fronts = fronts
         self.coordinator = psutil.Process(cluster.pid)
         self.peak_memory = 0
         self._cluster = cluster
@@ -153,7 +163,7 @@ class _Bench:
 
     async def first_tokens(self, driver: NodeDriver, name: str, what: str) -> list[Figure]:
         """What each front adds to asking a node directly. They take turns, to share any busy spell."""
-        seconds: dict[str, list[float]] = {front: [] for front in ("direct", *self.fronts)}
+        seconds: dict[str, list[float]] = {front: [] for front in ("direct", *_FIRST_TOKEN_FRONTS)}
         for _ in range(self._load.first_token_rounds):
             for front, times in seconds.items():
                 await asyncio.sleep(_IDLE_SECONDS)
@@ -162,7 +172,7 @@ class _Bench:
         return [
             Figure(
                 f"coordinator_{name}_{front}",
-                f"Added to the median {what}, over {description}",
+                f"Added to the median {what}, over {_FRONT_NAMES[front]}",
                 medians[front] - medians["direct"],
                 "ms",
                 details={
@@ -170,7 +180,7 @@ class _Bench:
                     "from_node_directly_ms": medians["direct"],
                 },
             )
-            for front, description in _FRONT_NAMES.items()
+            for front in _FIRST_TOKEN_FRONTS
         ]
 
     async def stream_all(self, front: Front) -> tuple[dict[int, list[float]], dict[str, float]]:

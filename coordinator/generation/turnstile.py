@@ -7,6 +7,8 @@ import time
 from collections import deque
 
 _TICK_SECONDS = 0.002
+# A burst of writes that takes longer shows that the process is short of CPU.
+_SLOW_BURST_SECONDS = 0.003
 
 
 class Turnstile:
@@ -48,4 +50,10 @@ class Turnstile:
                 self._allowance -= 1
                 turn.set_result(None)
         if self._waiting:
-            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+            asyncio.get_running_loop().call_soon(self._rest)  # after the writes just let through
+
+    def _rest(self) -> None:
+        """Slow writes are followed by a pause, or the nodes' messages would queue up for seconds."""
+        spent = time.monotonic() - self._refilled_at
+        pause = max(0.0, _TICK_SECONDS - spent, spent - _SLOW_BURST_SECONDS)
+        asyncio.get_running_loop().call_later(pause, self._tick)

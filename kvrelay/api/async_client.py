@@ -7,11 +7,12 @@ from typing import Any
 
 from kvrelay.api import profiles, requests
 from kvrelay.api.async_connection import AsyncConnection, AsyncStream
-from kvrelay.api.endpoint import DEFAULT_URL
+from kvrelay.api.endpoint import DEFAULT_URL, read_access
 from kvrelay.api.failover import Urls
 from kvrelay.api.prompts import Prompt, split_chat
 from kvrelay.api.results import RequestOutput, read_result
 from kvrelay.api.sampling_params import SamplingParams
+from kvrelay.client_access import FilePath
 from kvrelay_proto.plain import to_plain
 from kvrelay_proto.v1 import admin_pb2, inference_pb2
 
@@ -19,8 +20,15 @@ from kvrelay_proto.v1 import admin_pb2, inference_pb2
 class AsyncClient:
     """Client's calls as coroutines. It connects at the first. Cancelling a task cancels its request."""
 
-    def __init__(self, url: Urls = DEFAULT_URL) -> None:
-        self._connection = AsyncConnection(url)
+    def __init__(
+        self,
+        url: Urls = DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        ssl_ca_certs: FilePath | None = None,
+    ) -> None:
+        self._connection = AsyncConnection(url, read_access(api_key, admin_key, ssl_ca_certs))
         self._call = self._connection.call
         self._call_once = self._connection.call_once
 

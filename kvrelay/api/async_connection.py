@@ -14,6 +14,8 @@ from kvrelay.api.failover import Coordinator, Coordinators, Tries, Urls, none_se
 from kvrelay.api.results import Chunk, read_chunk
 from kvrelay.api.stubs import Method, Stubs
 from kvrelay.api.transcript import Transcript
+from kvrelay.client_access import ClientAccess
+from kvrelay_proto.credentials import Credentials
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.rpc import open_channel
 from kvrelay_proto.v1 import inference_pb2
@@ -22,8 +24,8 @@ from kvrelay_proto.v1 import inference_pb2
 class AsyncConnection:
     """Connection's calls as coroutines. It connects at the first."""
 
-    def __init__(self, url: Urls) -> None:
-        self.coordinators = Coordinators(url)
+    def __init__(self, url: Urls, access: ClientAccess | None = None) -> None:
+        self.coordinators = Coordinators(url, access)
         self._stubs: dict[str, Stubs] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -78,7 +80,7 @@ class AsyncConnection:
             except RelayError as error:
                 await asyncio.sleep(tries.move_on(error, ""))
             else:
-                return address, self._stubs_at(address)
+                return address, self._stubs_at(address, tries.coordinator.credentials)
         raise closed_error()
 
     async def close(self) -> None:
@@ -86,14 +88,14 @@ class AsyncConnection:
         for stubs in self._stubs.values():
             await stubs.channel.close()
 
-    def _stubs_at(self, address: str) -> Stubs:
+    def _stubs_at(self, address: str, credentials: Credentials) -> Stubs:
         if self.closed:
             raise closed_error()
         # A channel belongs to one loop, and a program may call asyncio.run more than once.
         if (loop := asyncio.get_running_loop()) is not self._loop:
             self._loop, self._stubs = loop, {}
         if address not in self._stubs:
-            self._stubs[address] = Stubs(open_channel(address))
+            self._stubs[address] = Stubs(open_channel(address, credentials))
         return self._stubs[address]
 
 

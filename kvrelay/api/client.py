@@ -7,11 +7,12 @@ from typing import Any
 
 from kvrelay.api import profiles, requests
 from kvrelay.api.connection import Connection, Stream
-from kvrelay.api.endpoint import DEFAULT_URL
+from kvrelay.api.endpoint import DEFAULT_URL, read_access
 from kvrelay.api.failover import Urls
 from kvrelay.api.prompts import Prompt, split_chat
 from kvrelay.api.results import RequestOutput
 from kvrelay.api.sampling_params import SamplingParams
+from kvrelay.client_access import FilePath
 from kvrelay_proto.plain import to_plain
 from kvrelay_proto.v1 import admin_pb2, inference_pb2
 
@@ -21,10 +22,27 @@ class Client:
 
     `url` may name several coordinators of the same pools. A call goes on at another when one fails.
     `options` are `request_id` and any field of SamplingParams. `timeout` is in seconds.
+    The keys and the CA file default to KVRELAY_API_KEY, KVRELAY_ADMIN_KEY and KVRELAY_SSL_CA_CERTS.
     """
 
-    def __init__(self, url: Urls = DEFAULT_URL) -> None:
-        self._connection = Connection(url)
+    def __init__(
+        self,
+        url: Urls = DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        ssl_ca_certs: FilePath | None = None,
+    ) -> None:
+        self._use(Connection(url, read_access(api_key, admin_key, ssl_ca_certs)))
+
+    @classmethod
+    def _over(cls, connection: Connection) -> Client:
+        client = cls.__new__(cls)
+        client._use(connection)
+        return client
+
+    def _use(self, connection: Connection) -> None:
+        self._connection = connection
         self._call = self._connection.call
         self._call_once = self._connection.call_once
 

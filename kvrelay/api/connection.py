@@ -14,16 +14,18 @@ from kvrelay.api.failover import Coordinator, Coordinators, Tries, Urls, none_se
 from kvrelay.api.results import Chunk, RequestOutput, read_chunk, read_result
 from kvrelay.api.stubs import Method, Stubs
 from kvrelay.api.transcript import Transcript
+from kvrelay.client_access import ClientAccess
+from kvrelay_proto.credentials import Credentials
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.rpc import CHANNEL_OPTIONS
+from kvrelay_proto.rpc import open_blocking_channel
 from kvrelay_proto.v1 import inference_pb2
 
 
 class Connection:
     """Every generation starts here."""
 
-    def __init__(self, url: Urls) -> None:
-        self.coordinators = Coordinators(url)
+    def __init__(self, url: Urls, access: ClientAccess | None = None) -> None:
+        self.coordinators = Coordinators(url, access)
         self._stubs: dict[str, Stubs] = {}
         self._lock = threading.Lock()
         errors = []
@@ -80,12 +82,12 @@ class Connection:
     def stream(self, request: inference_pb2.GenerateRequest, timeout: float | None = None) -> Stream:
         return Stream(request, _Sender(self, Tries(self.coordinators, timeout)))
 
-    def stubs(self, address: str) -> Stubs:
+    def stubs(self, address: str, credentials: Credentials) -> Stubs:
         with self._lock:
             if self.closed:
                 raise closed_error()
             if address not in self._stubs:
-                self._stubs[address] = Stubs(grpc.insecure_channel(address, options=CHANNEL_OPTIONS))
+                self._stubs[address] = Stubs(open_blocking_channel(address, credentials))
             return self._stubs[address]
 
     def close(self) -> None:
@@ -122,7 +124,7 @@ class _Sender:
                 raise self.tries.timed_out() from None
             except RelayError as error:
                 self.recover(error)
-        start = method(self._connection.stubs(self._address))
+        start = method(self._connection.stubs(self._address, self.tries.coordinator.credentials))
         try:
             self._call = start(request, timeout=self.tries.seconds_left)
         except ValueError:

@@ -7,6 +7,7 @@ import reprlib
 import grpc
 
 from kvrelay_proto.errors import REASON_METADATA, Reason, RelayError
+from kvrelay_proto.tls import is_handshake_failure
 
 _CALLERS_FAULTS = (
     Reason.BAD_REQUEST,
@@ -47,10 +48,16 @@ def call_error(failure: grpc.RpcError, address: str) -> RelayError:
     if error.reason in _CALLERS_FAULTS:
         return InvalidInputError(error.reason, error.message)
     if error.reason is Reason.NOT_SERVING and not is_from_coordinator(failure):
+        if is_handshake_failure(error.message):
+            return RelayError(
+                Reason.UNAUTHENTICATED,
+                f"TLS with {address} failed. Give its CA with --ssl-ca-certs or KVRELAY_SSL_CA_CERTS, and "
+                "use a name that its certificate lists. If it has no TLS, write http:// or grpc://.",
+            )
         cause = error.message.rpartition(": ")[2]
         return RelayError(
             Reason.NOT_SERVING,
             f"no kvrelay coordinator answers gRPC at {address} ({cause}). "
-            "Start one with `kvrelay serve`, or change the URL.",
+            "Start one with `kvrelay serve`, or change the URL. One with TLS needs https:// or grpcs://.",
         )
     return error

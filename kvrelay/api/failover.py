@@ -11,6 +11,7 @@ import grpc
 
 from kvrelay.api.endpoint import Endpoint
 from kvrelay.api.errors import call_error, invalid, is_from_coordinator, shown
+from kvrelay.client_access import ClientAccess
 from kvrelay_proto.errors import Reason, RelayError
 
 # One URL, several with commas between them, or a list.
@@ -27,8 +28,9 @@ _GAVE_UP = "gave up after"
 class Coordinator:
     """One URL, and its gRPC address. Calls that need the address at the same time share one look-up."""
 
-    def __init__(self, url: str) -> None:
-        self._endpoint = Endpoint(url)
+    def __init__(self, url: str, access: ClientAccess | None = None) -> None:
+        self._endpoint = Endpoint(url, access)
+        self.credentials = self._endpoint.credentials
         self._lookup: Future[str] | None = None
         self._lock = threading.Lock()
 
@@ -58,11 +60,13 @@ class Coordinator:
 class Coordinators:
     """A client's coordinators. Calls go to the same one until it fails."""
 
-    def __init__(self, urls: Urls) -> None:
+    def __init__(self, urls: Urls, access: ClientAccess | None = None) -> None:
         given = urls.split(",") if isinstance(urls, str) else urls
         if isinstance(given, list | tuple) and not given:
             raise invalid(f"the URL is {shown(urls)}. Give at least one coordinator's.", "url")
-        self.all = [Coordinator(url) for url in (given if isinstance(given, list | tuple) else [str(urls)])]
+        self.all = [
+            Coordinator(url, access) for url in (given if isinstance(given, list | tuple) else [str(urls)])
+        ]
         self.preferred = self.all[0]
         self.closed = threading.Event()
 

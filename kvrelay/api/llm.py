@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.api.client import Client
+from kvrelay.api.connection import Connection
 from kvrelay.api.engine_folders import refuse_built_engine
 from kvrelay.api.errors import closed_error, invalid, shown
 from kvrelay.api.failover import Urls
@@ -22,6 +23,7 @@ from kvrelay.api.results import RequestOutput
 from kvrelay.api.sampling_params import SamplingParams
 from kvrelay.cli.display import LoadingDisplay
 from kvrelay.launch.embedded import EmbeddedCluster
+from kvrelay.settings import CLIENT_SETTINGS, SECRET_SETTINGS
 from kvrelay_proto.errors import RelayError, StartupError
 from kvrelay_proto.model_files import resolve_model
 from kvrelay_proto.v1 import inference_pb2
@@ -66,7 +68,11 @@ class LLM:
             raise invalid("give the model as a Hugging Face name or a folder, or a cluster's url.", "model")
         name = None if model is None else os.fspath(model)
         self._cluster: EmbeddedCluster | None = None
-        self._settings = arguments.settings(model=name)
+        inherited = {
+            each: os.environ.get(f"KVRELAY_{each.upper()}") or None
+            for each in SECRET_SETTINGS - set(arguments.values)
+        }
+        self._settings = arguments.settings(model=name, **inherited)
         if name is not None:
             refuse_built_engine(name)
             _check_tokenizer(tokenizer, name)
@@ -76,14 +82,16 @@ class LLM:
                     self._cluster = EmbeddedCluster(self._settings, loading)
             except StartupError as error:
                 raise StartupError(arguments.reworded(str(error))) from None
-        elif arguments.values:
+        elif starters := [name for name in arguments.names() if name not in CLIENT_SETTINGS]:
             raise invalid(
-                f"{', '.join(arguments.names())} would start a cluster, and url names a running one. "
-                "Leave one out.",
+                f"{', '.join(starters)} would start a cluster, and url names a running one. Leave one out.",
                 "url",
             )
         urls = self._cluster.url if self._cluster else url or ""
-        self.client = Client(f"grpc://{self._cluster.grpc_address}" if self._cluster else urls)
+        if self._cluster:
+            self.client = Client._over(Connection(self._cluster.grpc_url, self._cluster.access))
+        else:
+            self.client = Client(urls, **self._settings.model_dump(include=set(CLIENT_SETTINGS)))
         self.url: str = ",".join(urls) if isinstance(urls, list | tuple) else str(urls)
         self._connection = self.client._connection
         self._readers = Readers(self._connection)
@@ -176,7 +184,7 @@ class LLM:
             load_format=self._settings.load_format,
             weights=False,
         )
-        return AutoTokenizer.from_pretrained(folder)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def shutdown(self) -> None:
         """Cancels live requests, and stops the cluster if this LLM started it."""

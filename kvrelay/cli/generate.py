@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvrelay.api.connection import Connection
 from kvrelay.api.engine_folders import refuse_built_engine
@@ -20,12 +21,11 @@ from kvrelay.api.requests import generate_request
 from kvrelay.api.sampling_params import SamplingParams
 from kvrelay.cli.answer_display import AnswerDisplay
 from kvrelay.cli.display import LoadingDisplay
-from kvrelay.cli.options import with_settings
+from kvrelay.cli.options import client_access, with_settings
 from kvrelay.cli.prompt_files import Entry, count_entries, read_entries
 from kvrelay.launch.embedded import EmbeddedCluster
-from kvrelay.settings import ClusterSettings, flag_of
+from kvrelay.settings import CLIENT_SETTINGS, ClusterSettings, flag_of
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.v1 import admin_pb2
 
 
 def _sampling(description: str, *flags: str) -> Any:
@@ -137,6 +137,8 @@ def _run_file(
         OrderedRun(connection, itertools.chain([first], work), concurrency, progress.count_one) as results,
     ):
         for entry, result in results:
+            if isinstance(result, RelayError) and result.reason is Reason.UNAUTHENTICATED:
+                raise result  # every line would fail alike
             with progress.making_way(on_stderr=isinstance(result, RelayError)):
                 display.show(entry, result)
             if isinstance(result, RelayError) and result.reason is Reason.NOT_SERVING:
@@ -145,7 +147,11 @@ def _run_file(
 
 def _check_still_serving(connection: Connection, entry: Entry) -> None:
     with contextlib.suppress(RelayError):
-        if connection.call(lambda to: to.admin.GetStatus, admin_pb2.GetStatusRequest()).serving:
+        # Unlike the status, this needs no admin key.
+        health = connection.call(
+            lambda to: health_pb2_grpc.HealthStub(to.channel).Check, health_pb2.HealthCheckRequest()
+        )
+        if health.status == health.SERVING:
             return
     raise RelayError(Reason.NOT_SERVING, f"the cluster is not serving, so the run ends at line {entry.line}.")
 
@@ -157,7 +163,11 @@ def _chosen_url(context: typer.Context, url: str | None) -> str | None:
         source = context.get_parameter_source(name)
         return source is not None and source.name == "COMMANDLINE"
 
-    flags = [flag_of(name) for name in ClusterSettings.model_fields if is_typed(name)]
+    flags = [
+        flag_of(name)
+        for name in ClusterSettings.model_fields
+        if is_typed(name) and name not in CLIENT_SETTINGS
+    ]
     if flags and is_typed("url"):
         raise invalid(
             f"{', '.join(flags)} would start a cluster, and --url names a running one. Leave one out."
@@ -197,5 +207,8 @@ def _connect(url: str | None, settings: ClusterSettings) -> Iterator[Connection]
         if url is None:
             refuse_built_engine(settings.model)
             with LoadingDisplay() as loading:
-                url = f"grpc://{stack.enter_context(EmbeddedCluster(settings, loading)).grpc_address}"
-        yield stack.enter_context(contextlib.closing(Connection(url)))
+                cluster = stack.enter_context(EmbeddedCluster(settings, loading))
+            connection = Connection(cluster.grpc_url, cluster.access)
+        else:
+            connection = Connection(url, client_access(settings))
+        yield stack.enter_context(contextlib.closing(connection))

@@ -27,11 +27,9 @@ def is_gone(process):
 class Background:
     """A long-running command in a process group of its own, as at a terminal."""
 
-    def __init__(self, *arguments, **variables):
+    def __init__(self, *arguments):
         command = [*COMMAND, *map(str, arguments)]
-        self.process = subprocess.Popen(
-            command, stderr=subprocess.PIPE, text=True, start_new_session=True, env=os.environ | variables
-        )
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
         self.log = ""
 
     def read_until(self, pattern):

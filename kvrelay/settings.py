@@ -75,12 +75,20 @@ class ClusterSettings(BaseModel):
         "auto", description="Which prompts go to a prompt node: auto (all but short ones), always or never."
     )
 
-    device: Annotated[Literal["auto", "cpu", "cuda"], _Word] = Field("auto", description="auto, cpu or cuda.")
+    ttft_slo_ms: float = Field(2000.0, gt=0, description="The target for the time to the first token.")
+    itl_slo_ms: float = Field(100.0, gt=0, description="The target for the time between tokens.")
+
+    backend: Annotated[Literal["native", "trtllm"], _Word] = Field(
+        "native", description="native, or trtllm for TensorRT-LLM."
+    )
+    device: Annotated[Literal["auto", "cpu", "cuda", "npu"], _Word] = Field(
+        "auto", description="auto, cpu, cuda or npu."
+    )
     dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)] = Field(
         "auto", description="float32, float16 or bfloat16. auto is float32 on a CPU, and 16 bits on a GPU."
     )
-    block_size: Annotated[Literal[16, 32, 64, 128], BeforeValidator(_number)] = Field(
-        16, description="Tokens in a KV block: 16, 32, 64 or 128."
+    block_size: Annotated[Literal[16, 32, 64, 128] | None, BeforeValidator(_number)] = Field(
+        None, description="Tokens in a KV block: 16, 32, 64 or 128. Default: 16, or 128 on an NPU."
     )
     kv_blocks: int | None = Field(None, ge=1, description="KV blocks a node. Default: from free memory.")
     gpu_memory_utilization: float = Field(
@@ -96,8 +104,8 @@ class ClusterSettings(BaseModel):
     max_num_batched_tokens: int | None = Field(
         None, ge=1, description="Most tokens in a step. Default: 8192 on a GPU, 512 on a CPU."
     )
-    kv_transport: Annotated[Literal["auto", "cuda-ipc", "shm", "tcp"], _Word] = Field(
-        "auto", description="auto, cuda-ipc, shm or tcp. A link that cannot use it falls back to tcp."
+    kv_transport: Annotated[Literal["auto", "cuda-ipc", "shm", "tcp", "nixl"], _Word] = Field(
+        "auto", description="auto, cuda-ipc, shm, tcp or nixl. A link that cannot use it falls back to tcp."
     )
     lease_seconds: float = Field(
         10.0, ge=0.01, description="How long a prompt node keeps KV for a reader that has gone quiet."
@@ -131,6 +139,10 @@ class ClusterSettings(BaseModel):
     grpc_port: int = Field(50051, ge=0, le=65535, description="The gRPC port. 0 takes a free one.")
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _Word] = Field(
         "info", description="debug, info, warning or error."
+    )
+    log_format: Annotated[Literal["text", "json"], _Word] = Field("text", description="text or json.")
+    otlp_traces_endpoint: str | None = Field(
+        None, min_length=1, description="The OpenTelemetry collector that gets one trace a request."
     )
 
     cluster_token: _Secret = Field(

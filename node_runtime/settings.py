@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, slots=True)
 class EngineSettings:
-    device: str = "cpu"  # "cpu" or "cuda:N"
+    backend: str = "native"
+    device: str = "cpu"  # "cpu", "cuda:N" or "npu:N"
     dtype: str = "auto"
     load_format: str = "auto"
     block_size: int = 16
@@ -38,6 +39,8 @@ class HostSettings:
     drain_seconds: float = 120.0
     stall_seconds: float = 20.0
     profiler_dir: str | None = None  # None leaves it to the environment
+    log_format: str = "text"
+    otlp_traces_endpoint: str | None = None
     cluster_token: str | None = field(default=None, repr=False)
     tls_dir: str | None = None
     # For joining a coordinator that has TLS only for clients: its CA, or its own certificate.

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli import bench, generate, operate, profile, serve, soak
+from kvrelay.cli import bench, certs, generate, operate, profile, serve, soak
 from kvrelay.cli.display import show_error
 from kvrelay_proto import RELEASE
 from kvrelay_proto.errors import RelayError, StartupError
@@ -20,6 +20,7 @@ for command in (
     serve.node,
     operate.status,
     operate.drain,
+    certs.certs,
     soak.soak,
     bench.bench,
     profile.profile,

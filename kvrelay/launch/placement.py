@@ -43,8 +43,9 @@ def pool_sizes(settings: ClusterSettings, gpus: int) -> tuple[int, int]:
 
 
 def engine_settings(settings: ClusterSettings, device: str) -> EngineSettings:
-    names = {field.name for field in dataclasses.fields(EngineSettings)} - {"device"}
-    return EngineSettings(device=device, **settings.model_dump(include=names))
+    names = {field.name for field in dataclasses.fields(EngineSettings)} - {"device", "block_size"}
+    block_size = settings.block_size or (128 if device.startswith("npu") else 16)
+    return EngineSettings(device=device, block_size=block_size, **settings.model_dump(include=names))
 
 
 def host_settings(settings: ClusterSettings, **own: Any) -> HostSettings:

@@ -9,7 +9,7 @@ import torch
 from node_runtime.devices.cpu.device import CpuDevice
 from node_runtime.runner import ModelRunner
 from node_runtime.settings import EngineSettings
-from node_runtime.step import NO_TOKEN, SamplingSpec
+from node_runtime.step import BAD_SCORES, NO_TOKEN, SamplingSpec
 from tests.runner.driver import Answer, generate, poison_pool, random_prompt
 from tests.runner.sampling_rig import SamplingRig, random_logits
 from tests.runner.variants import variant

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path
@@ -10,11 +11,11 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from coordinator import limits
-from coordinator.bad_input import quoted
 from coordinator.generation.generator import Generator
 from coordinator.pools.prefixes import PrefixCatalog
-from coordinator.pools.roster import Roster, describe_departed
-from kvrelay_proto.errors import Reason, RelayError
+from coordinator.pools.roster import Roster, describe_departed, describe_with_load
+from coordinator.pools.scaling import Scaler
+from kvrelay_proto import RELEASE
 from kvrelay_proto.plain import to_plain
 from kvrelay_proto.v1 import admin_pb2, node_pb2
 
@@ -24,38 +25,57 @@ _FRESH_LOAD_SECONDS = 0.5
 
 class AdminService:
     def __init__(
-        self, roster: Roster, prefixes: PrefixCatalog, generator: Generator, split: str, grpc_address: str
+        self,
+        roster: Roster,
+        prefixes: PrefixCatalog,
+        scaler: Scaler,
+        generator: Generator,
+        split: str,
+        grpc_address: str,
     ) -> None:
         self.roster = roster
         self.grpc_address = grpc_address
         self._prefixes = prefixes
+        self._scaler = scaler
         self._generator = generator
         self._split = split
 
     async def get_status(self, request: admin_pb2.GetStatusRequest) -> admin_pb2.ClusterStatus:
-        await asyncio.gather(
-            *(each.refresh_load(_FRESH_LOAD_SECONDS) for each in self.roster.members.values())
+        refreshes = (each.refresh_load(_FRESH_LOAD_SECONDS) for each in self.roster.members.values())
+        wanted, _ = await asyncio.gather(
+            self._scaler.last_known(_FRESH_LOAD_SECONDS), asyncio.gather(*refreshes)
         )
+        nodes, managed = self.roster.statuses(), {node.id for node in wanted}
+        for node in nodes:
+            node.managed = node.id in managed
+        counts = Counter(node.role for node in wanted if not node.failed)
         return admin_pb2.ClusterStatus(
             model=self._generator.model_name,
             serving=self.roster.serving,
             split=self._split,
             requests=self.roster.live_requests,
-            nodes=self.roster.statuses(),
+            nodes=nodes,
             grpc_address=self.grpc_address,
+            scalable=self._scaler.has_launcher,
+            wanted_prompt_nodes=counts["prompt"],
+            wanted_decode_nodes=counts["decode"],
+            version=RELEASE,
         )
 
     async def drain_node(self, request: admin_pb2.DrainNodeRequest) -> admin_pb2.NodeStatus:
-        member = self.roster.members.get(request.node_id)
-        if not member:
-            raise RelayError(
-                Reason.UNKNOWN_NODE,
-                f"no live node is called {quoted(request.node_id)}. `kvrelay status` lists the nodes.",
-            )
-        # The node then tells every coordinator, as it does after SIGTERM.
-        await member.ask("Drain", node_pb2.DrainRequest())
-        await member.lost.wait()
+        member = self.roster.member(request.node_id)
+        await member.drain()
         return describe_departed(member)
+
+    async def scale(self, request: admin_pb2.ScaleRequest) -> admin_pb2.ClusterStatus:
+        await self._scaler.scale({field.name: count for field, count in request.ListFields()})
+        return await self.get_status(admin_pb2.GetStatusRequest())
+
+    async def set_node_role(self, request: admin_pb2.SetNodeRoleRequest) -> admin_pb2.NodeStatus:
+        return describe_with_load(await self._scaler.set_role(request.node_id, request.role.strip().lower()))
+
+    async def replace_node(self, request: admin_pb2.ReplaceNodeRequest) -> admin_pb2.NodeStatus:
+        return describe_with_load(await self._scaler.replace(request.node_id))
 
     async def preload_prefix(self, request: admin_pb2.PreloadPrefixRequest) -> admin_pb2.PrefixInfo:
         token_ids = await self._generator.prompt_ids(request.text, request.token_ids)
@@ -80,6 +100,19 @@ class PreloadBody(BaseModel):
     cache_salt: Annotated[str, Field(max_length=limits.MAX_CACHE_SALT_CHARS)] = ""
 
 
+class ScaleBody(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    prompt: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    decode: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+
+
+class RoleBody(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    role: Annotated[str, Field(max_length=64)]
+
+
 def admin_routes(admin: AdminService) -> APIRouter:
     router = APIRouter()
 
@@ -97,6 +130,20 @@ def admin_routes(admin: AdminService) -> APIRouter:
     @router.post("/admin/nodes/{node_id:path}/drain")
     async def drain_node(node_id: str) -> dict[str, Any]:
         return to_plain(await admin.drain_node(admin_pb2.DrainNodeRequest(node_id=node_id)))
+
+    @router.post("/admin/nodes/{node_id:path}/role")
+    async def set_node_role(node_id: str, body: RoleBody) -> dict[str, Any]:
+        return to_plain(
+            await admin.set_node_role(admin_pb2.SetNodeRoleRequest(node_id=node_id, role=body.role))
+        )
+
+    @router.post("/admin/nodes/{node_id:path}/replace")
+    async def replace_node(node_id: str) -> dict[str, Any]:
+        return to_plain(await admin.replace_node(admin_pb2.ReplaceNodeRequest(node_id=node_id)))
+
+    @router.post("/admin/scale")
+    async def scale(body: ScaleBody) -> dict[str, Any]:
+        return to_plain(await admin.scale(admin_pb2.ScaleRequest(**body.model_dump())))
 
     @router.get("/admin/prefixes")
     async def list_prefixes() -> dict[str, Any]:

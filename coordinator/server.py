@@ -23,7 +23,9 @@ from coordinator.limits import MAX_BODY_BYTES
 from coordinator.openai_api.app import create_app
 from coordinator.pools.membership import Membership
 from coordinator.pools.prefixes import PrefixCatalog
+from coordinator.pools.provisioner import Provisioner
 from coordinator.pools.roster import Fingerprints, Roster
+from coordinator.pools.scaling import Scaler
 from coordinator.profiling import ProfilingService, profiling_routes
 from coordinator.settings import CoordinatorSettings
 from coordinator.text.model_text import ModelText
@@ -61,16 +63,17 @@ class Coordinator:
         self.grpc_address = join_address(host, self._grpc.port)
 
     @contextlib.asynccontextmanager
-    async def serve(self) -> AsyncIterator[None]:
+    async def serve(self, provisioner: Provisioner | None = None) -> AsyncIterator[None]:
         settings, roster = self._settings, self.roster
         text = await asyncio.to_thread(ModelText, self._folder)
         prefixes = PrefixCatalog(roster)
-        dispatcher = Dispatcher(
+        dispatcher = self.dispatcher = Dispatcher(
             roster, prefixes, Router(settings.split), settings.max_model_len, settings.node_wait_seconds
         )
         membership = Membership(roster, prefixes, dispatcher.vacate, self._access.peers)
         generator = self._generator = Generator(text, dispatcher, settings.model_name, settings.model_source)
-        admin = AdminService(roster, prefixes, generator, settings.split, self.grpc_address)
+        scaler = Scaler(roster, provisioner)
+        admin = AdminService(roster, prefixes, scaler, generator, settings.split, self.grpc_address)
         profiling = ProfilingService(roster)
 
         self._grpc.add(_INFERENCE, InferenceService(generator))
@@ -95,6 +98,7 @@ class Coordinator:
         finally:
             for duty in duties:
                 duty.cancel()
+            scaler.close()
             roster.close()
             dispatcher.close()
             http.should_exit = http.force_exit = True

@@ -18,3 +18,7 @@ class CoordinatorSettings:
     node_wait_seconds: float = 30.0
     # How long streams may take to finish when the coordinator is asked to stop.
     drain_seconds: float = 120.0
+    ttft_slo_ms: float = 2000.0
+    itl_slo_ms: float = 100.0
+    log_format: str = "text"
+    otlp_traces_endpoint: str | None = None

@@ -12,6 +12,9 @@ from kvrelay.client_access import ClientAccess
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.tls import trusting
 
+# A drain, a new node, or a long prefix on a CPU, can take minutes.
+SLOW_CALL_SECONDS = 3600
+
 
 class AdminClient:
     def __init__(self, url: str, access: ClientAccess | None = None) -> None:

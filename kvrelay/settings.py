@@ -161,6 +161,9 @@ class ClusterSettings(BaseModel):
         None, description="The CA by which nodes and clients check the coordinator's certificate."
     )
 
+    def for_pool(self, role: str) -> ClusterSettings:
+        return self
+
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")

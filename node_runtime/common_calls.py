@@ -48,6 +48,10 @@ class CommonCalls:
         self._node.drain()
         return node_pb2.DrainReply()
 
+    async def set_role(self, request: node_pb2.SetRoleRequest) -> node_pb2.SetRoleReply:
+        self._node.set_role(request.role)
+        return node_pb2.SetRoleReply()
+
     async def complete_request(self, call: node_pb2.CompleteRequestRequest) -> node_pb2.CompleteRequestReply:
         engine, ticket = self._engine, call.ticket
         request = engine.find(ticket)

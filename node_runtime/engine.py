@@ -9,7 +9,7 @@ from concurrent.futures import Executor
 from typing import Protocol
 
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.v1 import node_pb2
+from kvrelay_proto.v1 import common_pb2, node_pb2
 from node_runtime.intake import Intake
 from node_runtime.ownership import Owner, Request, completed_error, over_quota_error
 from node_runtime.scheduling.batch import Outcome
@@ -54,11 +54,22 @@ class Engine:
         self.intake = Intake(runner.layout, runner.vocab_size, runner.max_num_seqs)
         self.steps = StepLoop(self.scheduler, runner, device_thread, self._deliver)
         self.draining = False
+        self._role = common_pb2.ROLE_UNSPECIFIED
         self.kv_bytes_sent = 0
         self.kv_bytes_received = 0
         self.blocks_being_pinned = 0
         self._owners: dict[int, Owner] = {}
         self._lending: set[Request] = set()
+
+    def take_role(self, role: common_pb2.Role, policy: Policy) -> None:
+        """Hand-offs that wait for room are sent back, or two swapped nodes could wait on each other."""
+        if role != self._role:
+            self._role, self.scheduler.policy = role, policy
+            for sequence in list(self.scheduler.waiting):
+                request = sequence.request
+                if request and not sequence.quota and (request.lease or sequence.purpose is Purpose.STAGE):
+                    self.end(request, RelayError(Reason.WRONG_ROLE, "the node has changed its role."))
+            self.tick()  # the owners hear of it at once
 
     # Owners
 
@@ -286,6 +297,7 @@ class Engine:
             preemptions=totals.preemptions,
             memory=self.runner.memory_use(),
             draining=self.draining,
+            role=self._role,
             stalled_seconds=self.steps.stalled_seconds,
             manual_blocks=sum(quota.blocks for quota in scheduler.quotas),
             manual_slots=sum(quota.slots for quota in scheduler.quotas),

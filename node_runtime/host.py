@@ -76,8 +76,8 @@ async def host_node(
         # Before the slow part, in case the port is taken.
         server = RpcServer(
             settings.host,
-            settings.port,
-            "--port",
+            settings.port or settings.ports,
+            "--port" if settings.port else "--port-range",
             pings=True,
             lock_of=(lambda service: peers.lock) if peers.lock else None,
             tls=peers.server_tls,
@@ -85,7 +85,7 @@ async def host_node(
         device_thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-device")
         stack.callback(device_thread.shutdown, wait=False, cancel_futures=True)
         runner = await asyncio.get_running_loop().run_in_executor(device_thread, load_runner)
-        exporter = Exporter(runner.region, settings.host, settings.kv_transport, peers.tls)
+        exporter = Exporter(runner.region, settings.host, settings.kv_transport, peers.tls, settings.ports)
         stack.callback(exporter.close)
 
         kit = next(each for each in kits if each.role == role)
@@ -101,6 +101,7 @@ async def host_node(
             pid=os.getpid(),
             protocol_version=PROTOCOL_VERSION,
             version=RELEASE,
+            backend="native",
             layout=runner.layout,
             tokenizer_fingerprint=tokenizer_fingerprint(folder),
             config_fingerprint=config_fingerprint(folder),
@@ -115,7 +116,8 @@ async def host_node(
             engine.steps.marks,
             peers,
         )
-        node = Node(info, engine, links, settings.lease_seconds)
+        node = Node(info, engine, links, settings.lease_seconds, {each.role: each.policy for each in kits})
+        node.set_role(kit.role)
         exported = node_pb2.ExportedPool(
             layout=runner.layout,
             array_blocks=runner.array_blocks,

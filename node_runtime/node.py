@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from kvrelay_proto.epochs import new_epoch
@@ -19,6 +19,13 @@ class Node:
     engine: Engine
     links: Links
     lease_seconds: float
+    policies: Mapping[common_pb2.Role, Policy]
+
+    def set_role(self, role: common_pb2.Role) -> None:
+        if role not in self.policies:
+            raise RelayError(Reason.BAD_REQUEST, "the role must be ROLE_PROMPT or ROLE_DECODE.")
+        self.info.role = role
+        self.engine.take_role(role, self.policies[role])
 
     def drain(self) -> None:
         self.engine.draining = True

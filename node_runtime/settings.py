@@ -33,6 +33,8 @@ class HostSettings:
     cluster_id: int | None = None
     host: str = "127.0.0.1"
     port: int = 0
+    # The first and last port that its gRPC and KV listeners may take. None takes any.
+    port_range: tuple[int, int] | None = None
     advertise_host: str | None = None
     kv_transport: str = "auto"
     lease_seconds: float = 10.0
@@ -46,3 +48,8 @@ class HostSettings:
     # For joining a coordinator that has TLS only for clients: its CA, or its own certificate.
     ssl_ca_certs: str | None = None
     ssl_certfile: str | None = None
+
+    @property
+    def ports(self) -> range:
+        first, last = self.port_range or (0, 0)
+        return range(first, last + 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import time
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
@@ -35,7 +36,7 @@ class Attempt:
         route = ledger.route
         self.number = route.attempts = route.attempts + 1
         self.is_moving = False
-        self._id = ledger.request_id
+        self._ids: dict[Member, int] = defaultdict(lambda: ledger.request_id)  # as each node knows it
         self._ledger = ledger
         self._request_ids = request_ids
         self._prompt = prompt and prompt[0]
@@ -73,6 +74,8 @@ class Attempt:
         """Takes the running answers and their KV to another decode node."""
         assert self._decode
         source, self.is_moving = self._decode, True
+        # After a change of role, the target may be the node that has completed this request's prefill.
+        self._ids[target] = next(self._request_ids)
         self._engage(target, work)
         self._task = asyncio.create_task(self._guarded(lambda: self._move(source, target)))
 
@@ -108,7 +111,7 @@ class Attempt:
             if ledger.has_first_tokens:
                 self._first_tokens.set()
         elif choice_ended and not finish and self._decode:
-            self._decode.complete(self._id, self.number, choice)
+            self._decode.complete(self._ids[self._decode], self.number, choice)
 
     def fail(self, error: RelayError) -> None:
         self._end(error)
@@ -134,7 +137,7 @@ class Attempt:
 
     async def _hand_off(self, prompt: Member, decode: Member) -> None:
         job, route = self._ledger.job, self._ledger.route
-        staging = self._ticket(decode, self._id)
+        staging = self._ticket(decode, self._ids[decode])
         # Decode blocks first: a finished prefill then never waits for room, holding the prompt node's.
         reserved = await decode.stub.ReserveKv(
             node_pb2.ReserveKvRequest(ticket=staging, prompt=job.prompt, choices=job.choices)
@@ -146,7 +149,7 @@ class Attempt:
         self._decoding_since = time.monotonic()
 
     async def _run_prompt(self, prompt: Member) -> node_pb2.Ticket:
-        job, ticket = self._ledger.job, self._ticket(prompt, self._id)
+        job, ticket = self._ledger.job, self._ticket(prompt, self._ids[prompt])
         await prompt.stub.RunPrompt(
             node_pb2.RunPromptRequest(
                 ticket=ticket,
@@ -184,7 +187,7 @@ class Attempt:
         ]
         await decode.stub.RunDecoder(
             node_pb2.RunDecoderRequest(
-                ticket=self._ticket(decode, self._id),
+                ticket=self._ticket(decode, self._ids[decode]),
                 prompt=job.prompt,
                 sampling=job.sampling,
                 continuations=continuations,
@@ -203,7 +206,7 @@ class Attempt:
         self._ledger.route.moves += 1
         await self._run_decoder(target, staged)
         self._held -= {(target, staged[choice]) for choice in staged}
-        self._complete_all_but((target, self._id))
+        self._complete_all_but((target, self._ids[target]))
 
     async def _carry_kv(self, source: Member, target: Member) -> dict[int, int]:
         """Stops the answers on the source, and returns the request id of each one's staging."""
@@ -211,7 +214,7 @@ class Attempt:
         ids = {choice: next(self._request_ids) for choice in ledger.open_choices}
         lent = {choice: self._ticket(source, loan_id) for choice, loan_id in ids.items()}
         stopped = await source.stub.LendKv(
-            node_pb2.LendKvRequest(ticket=source.ticket(self._id, self.number), loan_ids=ids)
+            node_pb2.LendKvRequest(ticket=source.ticket(self._ids[source], self.number), loan_ids=ids)
         )
         # Its last tokens travel apart from this reply. An answer that it does not list has finished.
         generated = {loan.choice: loan.generated_tokens for loan in stopped.loans}
@@ -244,7 +247,7 @@ class Attempt:
             self._ledger.route.decode_ms = (time.monotonic() - self._decoding_since) * 1000
         last_node = self._decode or self._prompt
         if last_node and ended_by_node and (self._decoding_since is not None or not self._decode):
-            self._held.discard((last_node, self._id))
+            self._held.discard((last_node, self._ids[last_node]))
         self._end(None)
 
     def _end(self, error: RelayError | None) -> None:
@@ -254,9 +257,9 @@ class Attempt:
 
     def _engage(self, member: Member, work: Work) -> None:
         self._engaged[member] = work
-        member.tenants[self._id] = self
+        member.tenants[self._ids[member]] = self
         member.view.add(work)
 
     def _disengage(self, member: Member) -> None:
-        del member.tenants[self._id]
+        del member.tenants[self._ids[member]]
         member.view.remove(self._engaged.pop(member))

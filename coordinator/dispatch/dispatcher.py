@@ -9,12 +9,13 @@ import logging
 from coordinator.dispatch.attempt import Attempt
 from coordinator.dispatch.draining import vacate
 from coordinator.dispatch.ledger import Ledger
-from coordinator.dispatch.router import Demand, Router
+from coordinator.dispatch.router import Demand, Placement, Router
 from coordinator.job import Job, JobListener, RunningJob
 from coordinator.limits import MAX_QUEUED_REQUESTS
 from coordinator.pools.member import Member
 from coordinator.pools.prefixes import PrefixCatalog
 from coordinator.pools.roster import Roster
+from coordinator.pools.view import NodeView
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from kvrelay_proto.v1.common_pb2 import ROLE_DECODE, ROLE_PROMPT
@@ -73,6 +74,13 @@ class Dispatcher:
             )
         return _Dispatch(self, job, listener)
 
+    def place(self, demand: Demand) -> tuple[Placement | None, dict[NodeView, Member]]:
+        """A routing decision, and the member behind each view in it."""
+        prompts, decodes = (
+            {member.view: member for member in self.roster.ready(role)} for role in (ROLE_PROMPT, ROLE_DECODE)
+        )
+        return self.router.place(demand, list(prompts), list(decodes)), prompts | decodes
+
     async def vacate(self, member: Member) -> None:
         await vacate(member, self.roster, self.router)
 
@@ -118,22 +126,19 @@ class _Dispatch:
             self._listener.on_error(error)
 
     def _begin(self) -> None:
-        prompts, decodes = (
-            {member.view: member for member in self._roster.ready(role)}
-            for role in (ROLE_PROMPT, ROLE_DECODE)
-        )
         assert self._roster.layout is not None
         demand = self._ledger.demand(self._roster.layout, self._may_split)
-        placement = self._dispatcher.router.place(demand, list(prompts), list(decodes))
+        placement, members = self._dispatcher.place(demand)
         if not placement:
-            raise self._refusal(demand, max(view.max_num_seqs for view in decodes))
+            largest_batch = max(member.view.max_num_seqs for member in self._roster.ready(ROLE_DECODE))
+            raise self._refusal(demand, largest_batch)
         self._ledger.route.reason = placement.reason
         self._ledger.progressed.clear()
         self._attempt = Attempt(
             self._ledger,
             self._dispatcher.request_ids,
-            (prompts[placement.prompt], placement.prompt_work) if placement.prompt else None,
-            (decodes[placement.decode], placement.decode_work) if placement.decode else None,
+            (members[placement.prompt], placement.prompt_work) if placement.prompt else None,
+            (members[placement.decode], placement.decode_work) if placement.decode else None,
             self._on_attempt_end,
         )
 
@@ -171,12 +176,14 @@ class _Dispatch:
             self._listener.on_done(self._ledger.route)
             return
         # A prompt node's first token is progress too, but a request gets only one of those.
-        self._fruitless = 1 if self._ledger.progressed.is_set() else self._fruitless + 1
+        if self._ledger.progressed.is_set():
+            self._fruitless = 0
+        self._fruitless += error.reason is not Reason.WRONG_ROLE  # that is an operator's doing
         if error.reason not in (*_HAND_OFF_FAILURES, *_NODE_FAILURES):
             self.fail(error)
         elif self._fruitless >= MAX_FRUITLESS_ATTEMPTS:
             message = f"gave up after {self._fruitless} attempts in a row had failed. The last: {error}"
-            self.fail(RelayError(Reason.NOT_SERVING, message))
+            self.fail(RelayError(Reason.GAVE_UP, message))
         else:
             log.info("request %r goes on after: %s", self._ledger.job.request_id, error)
             self._may_split &= error.reason not in _HAND_OFF_FAILURES

@@ -21,7 +21,7 @@ async def vacate(member: Member, roster: Roster, router: Router) -> None:
     """Prefills and hand-offs run to their end. Streams run on here until another node has room."""
     linked: set[Member] = set()
     while member.tenants:
-        targets = roster.ready(ROLE_DECODE) if member.info.role == ROLE_DECODE else []
+        targets = roster.ready(ROLE_DECODE) if member.view.streams else []
         if fresh := set(targets) - linked:
             linked |= fresh
             await link_all_to(member, fresh)

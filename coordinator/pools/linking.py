@@ -18,8 +18,8 @@ _RETRY_SECONDS = 5.0
 
 async def link_newcomer(newcomer: Member, members: list[Member]) -> None:
     """Returns when each of its links has been tried once. Those that failed are tried again later."""
-    peers = [each for each in members if each.attached.is_set() and each.info.role != newcomer.info.role]
-    if newcomer.info.role == common_pb2.ROLE_DECODE:
+    peers = [each for each in members if each.attached.is_set() and each.role != newcomer.role]
+    if newcomer.role == common_pb2.ROLE_DECODE:
         await asyncio.gather(*(_link(newcomer, source) for source in peers))
     else:
         await link_all_to(newcomer, peers)

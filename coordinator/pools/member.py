@@ -39,6 +39,7 @@ class Member:
     def __init__(self, info: node_pb2.NodeInfo, owner: int) -> None:
         self.info = info
         self.id = info.id
+        self.role = info.role
         self.owner = owner
         self.address = join_address(info.host, info.port)
         self.view = NodeView(info.epoch, info.layout.block_size, info.max_model_len, info.max_num_seqs)
@@ -50,8 +51,10 @@ class Member:
         self.prefix_ids = {prefix.prefix_id for prefix in info.prefixes}
         self.pinning: set[int] = set()  # asked for here, and not yet reported back
         self.attached = asyncio.Event()
+        self.brought_in = asyncio.Event()  # linked, and given the prefixes
         self.draining = asyncio.Event()
         self.on_prefixes: Callable[[Member, Sequence[node_pb2.Prefix]], None] = lambda member, prefixes: None
+        self.on_role: Callable[[Member], None] = lambda member: None
         self.lost = asyncio.Event()
         self.loss_reason = ""
         self.loss_cause: Reason | None = None
@@ -111,6 +114,11 @@ class Member:
             raise self._loss()
         return task.result()
 
+    async def drain(self) -> None:
+        """Returns when the node has left. It tells every coordinator, as it does after SIGTERM."""
+        await self.ask("Drain", node_pb2.DrainRequest())
+        await self.lost.wait()
+
     async def refresh_load(self, timeout: float) -> None:
         """Keeps the last heartbeat's figures if the node does not answer in time."""
         with contextlib.suppress(RelayError):
@@ -150,6 +158,10 @@ class Member:
         self.view.cached_keys.update(event.cached_keys)
         if event.HasField("load"):
             self._take_load(event.load)
+            # Only from this stream: a reply to refresh_load may be older than the last event.
+            if event.load.role and event.load.role != self.role:
+                self.role = self.info.role = event.load.role
+                self.on_role(self)
         if event.HasField("prefixes"):
             self.on_prefixes(self, event.prefixes.prefixes)
         for scores in event.prompt_scores:

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from coordinator.pools.linking import link_newcomer, unlink_departed
 from coordinator.pools.member import Member
 from coordinator.pools.prefixes import PrefixCatalog
-from coordinator.pools.roster import Roster
+from coordinator.pools.roster import ROLE_NAMES, Roster
 from kvrelay_proto.credentials import PeerAccess
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
@@ -52,6 +52,7 @@ class Membership:
             raise
         member.dial(self._peers.credentials)
         self._prefixes.follow(member)
+        member.on_role = self._turn_round
         try:
             member.spawn(member.listen())
             member.spawn(self._bring_in(member, send))
@@ -122,8 +123,21 @@ class Membership:
         await send(node_pb2.Welcome(id=member.id))
         await link_newcomer(member, list(self._roster.members.values()))
         await self._prefixes.reconcile(member)
+        member.brought_in.set()
         self._roster.update(member)
         log.info("%r is ready at %s", member.id, member.address)
+
+    def _turn_round(self, member: Member) -> None:
+        """The member gets no work until it has the links that its new role needs."""
+
+        async def relink() -> None:
+            await link_newcomer(member, list(self._roster.members.values()))
+            await member.brought_in.wait()
+            self._roster.update(member)
+            log.info("%r is a %s node now", member.id, ROLE_NAMES[member.role])
+
+        self._roster.suspend(member)
+        member.spawn(relink())
 
     async def _see_out(self, member: Member) -> None:
         await member.draining.wait()

@@ -8,13 +8,15 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
+from coordinator.bad_input import quoted
 from coordinator.pools.member import Member
 from kvrelay_proto import PROTOCOL_VERSION, layout
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import admin_pb2, common_pb2, node_pb2
 
-_ROLE_NAMES = {common_pb2.ROLE_PROMPT: "prompt", common_pb2.ROLE_DECODE: "decode"}
+ROLE_NAMES = {common_pb2.ROLE_PROMPT: "prompt", common_pb2.ROLE_DECODE: "decode"}
 _DEAD_LISTED_SECONDS = 600
+_LOAD_FIELDS = set(admin_pb2.NodeStatus.DESCRIPTOR.fields_by_name) - {"role"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,13 +36,25 @@ class Roster:
         self.closing = False
         self.last_token_limit = 0  # of the decode node that came or left last
         self._fingerprints = fingerprints
+        self._backend = ""  # in force with the layout
         self._absent: dict[str, admin_pb2.NodeStatus] = {}
         self._died_at: dict[str, float] = {}
         self._condemned: deque[int] = deque(maxlen=4096)  # epochs
+        self._ready: dict[common_pb2.Role, list[Member]] = {}  # kept until the next change
         self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def ready(self, role: common_pb2.Role) -> list[Member]:
-        return [member for member in self.members.values() if member.ready and member.info.role == role]
+        if role not in self._ready:
+            self._ready[role] = [each for each in self.members.values() if each.ready and each.role == role]
+        return [member for member in self._ready[role] if member.ready]  # one may have been lost just now
+
+    def member(self, node_id: str) -> Member:
+        if node_id not in self.members:
+            raise RelayError(
+                Reason.UNKNOWN_NODE,
+                f"no live node is called {quoted(node_id)}. `kvrelay status` lists the nodes.",
+            )
+        return self.members[node_id]
 
     @property
     def can_decode(self) -> bool:
@@ -52,7 +66,7 @@ class Roster:
         return self.can_decode and not self.closing
 
     async def changed(self, timeout: float | None = None) -> None:
-        """Waits until a node becomes ready, drains or leaves, or the time has passed."""
+        """Waits until a node becomes ready, changes its role, drains or leaves, or the time has passed."""
         await asyncio.wait([self._changed], timeout=timeout)
 
     def close(self) -> None:
@@ -73,6 +87,11 @@ class Roster:
             status.state, status.reason = state, reason
             self._list_absent(status)
 
+    def unlist(self, node_id: str) -> None:
+        """For a node that was asked to go, and has gone."""
+        self._absent.pop(node_id, None)
+        self._died_at.pop(node_id, None)
+
     def condemn(self, member: Member, reason: str) -> None:
         """Declares a node dead. If it lives after all, it must come back under a new epoch."""
         self._condemned.append(member.info.epoch)
@@ -89,7 +108,7 @@ class Roster:
                 Reason.INCOMPATIBLE,
                 f"its {difference}. Start it with the same model and flags as the rest of the cluster.",
             )
-        info.id = info.id or self._free_id(_ROLE_NAMES[info.role])
+        info.id = info.id or self._free_id(ROLE_NAMES[info.role])
         for other in list(self.members.values()):
             if other.info.epoch == info.epoch or (other.info.host, other.info.port) == (info.host, info.port):
                 self.remove(other, "it joined again")
@@ -100,15 +119,20 @@ class Roster:
                     Reason.DUPLICATE_NODE,
                     f"{other.id} has cluster_id {info.cluster_id}. Change --cluster-id.",
                 )
-        self.layout = self.layout or info.layout
+        if not self.layout:
+            self.layout, self._backend = info.layout, _backend_of(info)
         self._absent.pop(info.id, None)
         member = self.members[info.id] = Member(info, owner)
         return member
 
     def update(self, member: Member) -> None:
-        """Call when a member has been brought in, and when it starts to drain."""
+        """Call when a member has been brought in, and when it changes its role or starts to drain."""
         member.ready = not (member.lost.is_set() or member.draining.is_set())
         self._note_limit(member)
+        self._announce()
+
+    def suspend(self, member: Member) -> None:
+        member.ready = False
         self._announce()
 
     def remove(self, member: Member, reason: str) -> None:
@@ -120,7 +144,7 @@ class Roster:
             self._announce()
 
     def statuses(self) -> list[admin_pb2.NodeStatus]:
-        statuses = [*self._absent.values(), *map(_describe_with_load, self.members.values())]
+        statuses = [*self._absent.values(), *map(describe_with_load, self.members.values())]
         return sorted(statuses, key=lambda node: (node.role != "prompt", len(node.id), node.id))
 
     def forget_the_long_dead(self) -> None:
@@ -141,11 +165,12 @@ class Roster:
             self._died_at[status.id] = time.monotonic()
 
     def _announce(self) -> None:
+        self._ready.clear()
         self._changed.set_result(None)
         self._changed = asyncio.get_running_loop().create_future()
 
     def _mismatch(self, info: node_pb2.NodeInfo) -> str | None:
-        if info.role not in _ROLE_NAMES:
+        if info.role not in ROLE_NAMES:
             return f"role is {info.role}, not prompt or decode"
         for name, ours, theirs in (
             ("protocol_version", PROTOCOL_VERSION, info.protocol_version),
@@ -154,11 +179,17 @@ class Roster:
         ):
             if ours != theirs:
                 return f"{name} is {theirs}, not {ours}"
+        if self.layout and _backend_of(info) != self._backend:
+            return f"backend is {_backend_of(info)}, not {self._backend}"
         return layout.mismatch(self.layout, info.layout) if self.layout else None
 
     def _free_id(self, role: str) -> str:
         taken = {*self.members, *(each.id for each in self._absent.values() if each.state != "dead")}
         return next(name for index in itertools.count() if (name := f"{role}-{index}") not in taken)
+
+
+def _backend_of(info: node_pb2.NodeInfo) -> str:
+    return info.backend or "native"
 
 
 def _same_cluster_id(one: node_pb2.NodeInfo, other: node_pb2.NodeInfo) -> bool:
@@ -169,7 +200,7 @@ def _describe(member: Member) -> admin_pb2.NodeStatus:
     info = member.info
     return admin_pb2.NodeStatus(
         id=member.id,
-        role=_ROLE_NAMES[info.role],
+        role=ROLE_NAMES[info.role],
         state="draining" if member.draining.is_set() else "ready" if member.ready else "starting",
         host=info.host,
         port=info.port,
@@ -177,6 +208,8 @@ def _describe(member: Member) -> admin_pb2.NodeStatus:
         cluster_id=info.cluster_id if info.HasField("cluster_id") else None,
         device=info.device,
         version=info.version,
+        backend=_backend_of(info),
+        unsupported=info.unsupported,
     )
 
 
@@ -186,10 +219,15 @@ def describe_departed(member: Member) -> admin_pb2.NodeStatus:
     return status
 
 
-def _describe_with_load(member: Member) -> admin_pb2.NodeStatus:
+def describe_with_load(member: Member) -> admin_pb2.NodeStatus:
     status = _describe(member)
-    links = {source.id: transport for source, transport in member.links.items()}
-    load = {field.name: value for field, value in member.load.ListFields() if field.name != "draining"}
+    # Links from before a change of role stay open, and are not shown.
+    links = {
+        source.id: transport
+        for source, transport in member.links.items()
+        if member.role == common_pb2.ROLE_DECODE and (source.role != member.role or source.draining.is_set())
+    }
+    load = {field.name: value for field, value in member.load.ListFields() if field.name in _LOAD_FIELDS}
     status.MergeFrom(admin_pb2.NodeStatus(links=links, **load))
     status.blocks.SetInParent()
     return status

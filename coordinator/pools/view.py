@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from dataclasses import dataclass, field
 
 
@@ -44,10 +45,11 @@ class NodeView:
         return self.unpinned_blocks - max(self.blocks_in_use, self.claimed_blocks)
 
     def cached_blocks(self, keys: list[int]) -> int:
-        for count, key in enumerate(keys):
-            if key not in self.cached_keys:
-                return count
-        return len(keys)
+        """A node evicts a prompt's last blocks first, so a binary search finds the end of what it has."""
+        cached = self.cached_keys
+        if not keys or keys[0] not in cached:
+            return 0
+        return bisect.bisect_left(keys, True, key=lambda key: key not in cached)
 
     def add(self, work: Work, times: int = 1) -> None:
         self.prefill_tokens += times * work.prefill_tokens

@@ -21,8 +21,6 @@ Urls = str | Sequence[str]
 ROUNDS = 3
 # As long as a channel may wait before it connects again.
 ROUND_PAUSE_SECONDS = 1.0
-# How the message begins when a request has failed on node after node. It may be what kills them.
-_GAVE_UP = "gave up after"
 
 
 class Coordinator:
@@ -131,7 +129,7 @@ class Tries:
         if error.reason is Reason.DUPLICATE_REQUEST:
             # Back at a coordinator that has not yet noticed the end of the earlier try.
             return self._failures >= len(self._order)
-        return error.reason is Reason.NOT_SERVING and not error.message.startswith(_GAVE_UP)
+        return error.reason is Reason.NOT_SERVING
 
 
 def none_serves(errors: Sequence[RelayError]) -> RelayError:

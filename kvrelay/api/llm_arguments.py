@@ -83,9 +83,9 @@ class LLMArguments:
         if pool_tokens is not None:
             if not isinstance(pool_tokens, int) or pool_tokens < 1:
                 raise invalid(f"kv_cache_config.max_tokens is {shown(pool_tokens)}. It must be at least 1.")
-            self._set(
-                "kv_blocks", "kv_cache_config.max_tokens", -(-pool_tokens // self.settings().block_size)
-            )
+            settings = self.settings()
+            block_size = settings.block_size or (128 if settings.device == "npu" else 16)
+            self._set("kv_blocks", "kv_cache_config.max_tokens", -(-pool_tokens // block_size))
 
     def settings(self, **more: Any) -> ClusterSettings:
         try:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli import bench, certs, generate, operate, profile, serve, soak
+from kvrelay.cli import bench, certs, generate, pools, prefixes, profile, serve, soak, status
 from kvrelay.cli.display import show_error
 from kvrelay_proto import RELEASE
 from kvrelay_proto.errors import RelayError, StartupError
@@ -18,15 +18,18 @@ for command in (
     serve.serve,
     serve.coordinator,
     serve.node,
-    operate.status,
-    operate.drain,
+    status.status,
+    pools.scale,
+    pools.role,
+    pools.drain,
+    pools.rollout,
     certs.certs,
     soak.soak,
     bench.bench,
     profile.profile,
 ):
     app.command()(command)
-app.add_typer(operate.prefix_commands, name="prefix")
+app.add_typer(prefixes.prefix_commands, name="prefix")
 
 
 def _show_version(asked: bool) -> None:

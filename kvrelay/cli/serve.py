@@ -30,6 +30,7 @@ _COORDINATOR_ONLY = (
 _COORDINATOR_SETTINGS = (
     *_COORDINATOR_ONLY,
     *("revision", "load_format", "max_model_len", "host", "log_level", "drain_seconds"),
+    *("ttft_slo_ms", "itl_slo_ms", "log_format", "otlp_traces_endpoint"),
     *("cluster_token", "tls_dir", "ssl_ca_certs"),
 )
 
@@ -105,7 +106,7 @@ def node(
     require_token_off_loopback(settings.host, settings.cluster_token)
     PeerAccess(settings.cluster_token, settings.tls_dir)
     listen(settings.host, port, "--port").close()
-    configure_logging(node_id or host.role, settings.log_level)
+    configure_logging(node_id or host.role, settings.log_level, settings.log_format)
 
     def report(progress: str = "", address: str = "", **others: object) -> None:
         log.info("%s", progress or f"listening on {address}")
@@ -133,7 +134,7 @@ def _run_coordinator(settings: ClusterSettings, nodes: bool) -> None:
     from kvrelay.launch.cluster_process import run_cluster
     from kvrelay.launch.process import configure_logging, run_until_signal
 
-    configure_logging("coordinator", settings.log_level)
+    configure_logging("coordinator", settings.log_level, settings.log_format)
 
     async def main() -> None:
         with LoadingDisplay() as loading:

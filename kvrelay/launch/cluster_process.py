@@ -49,28 +49,18 @@ async def run_cluster(
         CoordinatorSettings(
             model_name=settings.served_model_name or settings.model,
             model_source=settings.model,
-            **settings.model_dump(
-                include={
-                    "host",
-                    "port",
-                    "grpc_port",
-                    "split",
-                    "max_model_len",
-                    "node_wait_seconds",
-                    "drain_seconds",
-                }
-            ),
+            **settings.model_dump(include={field.name for field in dataclasses.fields(CoordinatorSettings)}),
         ),
         access,
     )
-    local = LocalNodes(folder, coordinator.roster, settings.log_level, settings.max_restarts, progress)
+    local = LocalNodes(folder, coordinator.roster, settings, progress, coordinator.grpc_address)
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(local.stop)
         for plan in plan_nodes(settings, coordinator.grpc_address) if nodes else ():
             local.start(plan)
         await asyncio.sleep(0)  # the nodes start loading now
         progress("coordinator", "loading the tokenizer")
-        await stack.enter_async_context(coordinator.serve())
+        await stack.enter_async_context(coordinator.serve(local if nodes else None))
         stack.callback(local.stop_restarting)
         settle_in()
         progress("coordinator", "ready")
@@ -86,7 +76,7 @@ def main() -> None:
     parent = Parent()
     parent.when_gone(lambda: os.kill(os.getpid(), signal.SIGINT))
     settings = ClusterSettings(**parent.orders["settings"])
-    configure_logging("coordinator", settings.log_level)
+    configure_logging("coordinator", settings.log_level, settings.log_format)
     cluster = run_cluster(
         settings,
         lambda who, what: parent.report(who=who, progress=what),

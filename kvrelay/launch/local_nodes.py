@@ -1,18 +1,21 @@
-"""Starts a coordinator's nodes as child processes, and restarts those that die."""
+"""Starts and stops a coordinator's nodes as child processes, and restarts those that die."""
 
 from __future__ import annotations
 
 import asyncio
 import dataclasses
+import itertools
 import logging
 import threading
 from pathlib import Path
 
+from coordinator.pools.provisioner import WantedNode
 from coordinator.pools.roster import Roster
 from kvrelay.launch.child import Child, Report
-from kvrelay.launch.placement import NodePlan
+from kvrelay.launch.placement import NodePlan, Share, plan_node, share_for_another
 from kvrelay.launch.process import Progress
-from kvrelay_proto.errors import StartupError
+from kvrelay.settings import ClusterSettings
+from kvrelay_proto.errors import Reason, RelayError, StartupError
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,8 @@ _STEADY_SECONDS = 30.0
 # A node that has been declared dead gets this long to come back before it is replaced.
 _FROZEN_SECONDS = 20.0
 _CHECK_SECONDS = 0.25
+# About what a node holds beside its weights and its pool.
+_PROCESS_BYTES = 512 * 2**20
 
 
 def start_node(folder: Path, plan: NodePlan, log_level: str) -> Child:
@@ -31,71 +36,157 @@ def start_node(folder: Path, plan: NodePlan, log_level: str) -> Child:
     return Child("kvrelay.launch.node_process", orders, threads)
 
 
+@dataclasses.dataclass(eq=False, slots=True)
+class _Kept:
+    plan: NodePlan
+    keeper: asyncio.Task[None] | None = None
+    child: Child | None = None  # None while no process runs
+    retired: bool = False
+    failure: str = ""
+
+
 class LocalNodes:
+    """A Provisioner for this machine."""
+
     def __init__(
-        self, folder: Path, roster: Roster, log_level: str, max_restarts: int, progress: Progress
+        self, folder: Path, roster: Roster, settings: ClusterSettings, progress: Progress, coordinator: str
     ) -> None:
         self._folder = folder
         self._roster = roster
-        self._log_level = log_level
-        self._max_restarts = max_restarts
+        self._settings = settings
         self._progress = progress
-        self._children: dict[str, Child] = {}
-        self._keepers: list[asyncio.Task[None]] = []
+        self._coordinator = coordinator
+        self._nodes: dict[str, _Kept] = {}
+        self._used_ids: set[str] = set()  # never used again, so that logs and metrics stay apart
+        self._node_bytes = _PROCESS_BYTES
         self._started = False
 
     def start(self, plan: NodePlan) -> None:
-        self._keepers.append(asyncio.create_task(self._keep_alive(plan)))
+        node = self._nodes[plan.host.node_id] = _Kept(plan)
+        self._used_ids.add(plan.host.node_id)
+        self._launch(node, "")
+        node.keeper = asyncio.create_task(self._keep_alive(node))
 
     async def until_ready(self) -> None:
         """Raises StartupError if a node exits first: what cannot start once is not tried again."""
-        waiting = set(self._children)
+        waiting = set(self._nodes)
         while waiting:
-            for keeper in self._keepers:
-                if keeper.done():
-                    keeper.result()
+            for node in self._nodes.values():
+                if node.failure:
+                    raise StartupError(f"{node.plan.host.node_id} did not start: {node.failure}")
             for member in self._roster.members.values():
                 if member.ready and member.id in waiting:
                     waiting.remove(member.id)
                     self._progress(member.id, "ready")
+            waiting &= set(self._nodes)
             await asyncio.sleep(0.02)
         self._started = True
 
     def stop_restarting(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
+        for node in self._nodes.values():
+            if node.keeper:
+                node.keeper.cancel()
 
     def stop(self) -> None:
         """Blocks until every node has gone."""
         self.stop_restarting()
-        for child in self._children.values():
+        children = [node.child for node in self._nodes.values() if node.child]
+        for child in children:
             child.ask_to_stop()
-        for child in self._children.values():
+        for child in children:
             child.stop()
 
-    async def _keep_alive(self, plan: NodePlan) -> None:
-        node_id, crashes, note = plan.host.node_id, 0, ""
-        while True:
-            child = self._children[node_id] = start_node(self._folder, plan, self._log_level)
-            self._roster.expect(node_id, plan.host.role, plan.host.host, child.pid, note)
-            report, served_seconds = await self._watch(node_id, child)
-            child.stop()
-            reason = report["exited"]
-            if not self._started:
-                raise StartupError(f"{node_id} did not start: {reason}")
-            if report["status"] == 0:
-                self._roster.note_exit(node_id, "drained")
+    async def wanted(self) -> list[WantedNode]:
+        return [
+            WantedNode(node_id, node.plan.host.role, bool(node.failure), node.failure)
+            for node_id, node in self._nodes.items()
+            if not node.retired
+        ]
+
+    async def add(self, role: str) -> str:
+        share = self._share(role)
+        if not share:
+            raise RelayError(
+                Reason.CANNOT_SCALE,
+                f"this machine has no room for another {role} node. Ask for fewer, "
+                "serve with a smaller --kv-blocks, or use more machines with --ray-address.",
+            )
+        members = self._roster.members
+        node_id = next(
+            name
+            for index in itertools.count()
+            if (name := f"{role}-{index}") not in self._used_ids and name not in members
+        )
+        taken = {member.info.cluster_id for member in members.values()}
+        taken |= {node.plan.host.cluster_id or 0 for node in self._nodes.values()}
+        cluster_id = next(number for number in itertools.count(len(self._used_ids)) if number not in taken)
+        own = {"role": role, "join": (self._coordinator,), "node_id": node_id, "cluster_id": cluster_id}
+        self.start(plan_node(self._settings.for_pool(role), share, **own))
+        return node_id
+
+    async def has_room(self, role: str) -> bool:
+        return self._share(role) is not None
+
+    async def set_role(self, node_id: str, role: str) -> None:
+        if node := self._nodes.get(node_id):
+            node.plan = NodePlan(node.plan.engine, dataclasses.replace(node.plan.host, role=role))
+
+    async def retire(self, node_id: str) -> None:
+        if node := self._nodes.get(node_id):
+            node.retired = True
+
+    async def remove(self, node_id: str) -> None:
+        if node := self._nodes.get(node_id):
+            if node.keeper:
+                node.keeper.cancel()
+            if node.child:
+                await asyncio.to_thread(node.child.stop)
+            self._nodes.pop(node_id, None)
+
+    def _share(self, role: str) -> Share | None:
+        members = self._roster.members
+        for memory in (member.load.memory for member in members.values()):
+            # A CPU pool takes its pages only as they are written.
+            needed = max(memory.held, memory.weights + memory.kv_pool + _PROCESS_BYTES)
+            self._node_bytes = max(self._node_bytes, needed)
+        devices = {name: node.plan.engine.device for name, node in self._nodes.items() if not node.failure}
+        loading = [device for name, device in devices.items() if name not in members]
+        return share_for_another(
+            self._settings.for_pool(role), [*devices.values()], loading, self._node_bytes
+        )
+
+    def _launch(self, node: _Kept, note: str) -> None:
+        host = node.plan.host
+        node.child = start_node(self._folder, node.plan, self._settings.log_level)
+        self._roster.expect(host.node_id, host.role, host.host, node.child.pid, note)
+
+    async def _keep_alive(self, node: _Kept) -> None:
+        node_id, crashes, has_served = node.plan.host.node_id, 0, False
+        while node.child:
+            report, served_seconds = await self._watch(node_id, node.child)
+            node.child.stop()
+            node.child, reason = None, report["exited"]
+            if self._started and (report["status"] == 0 or node.retired):
+                self._roster.note_exit(node_id, reason if report["status"] else "drained")
+                del self._nodes[node_id]
                 return
             crashes = 1 if served_seconds >= _STEADY_SECONDS else crashes + 1
-            if crashes > self._max_restarts:
-                log.error("%s has failed, and is left down: %s", node_id, reason)
-                self._roster.note_exit(node_id, f"{reason} (crashes in a row: {crashes})", "failed")
+            has_served |= served_seconds > 0
+            # A new node that has said why it cannot start would only say so again.
+            if not self._started or (not has_served and report["status"] > 0):
+                node.failure = reason
+            elif crashes > self._settings.max_restarts:
+                node.failure = f"{reason} (crashes in a row: {crashes})"
+            if node.failure:
+                if self._started:
+                    log.error("%s has failed, and is left down: %s", node_id, reason)
+                self._roster.note_exit(node_id, node.failure, "failed")
                 return
             pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(crashes - 1, 16), _LONGEST_PAUSE_SECONDS)
             log.warning("%s has stopped, and restarts in %g s: %s", node_id, pause, reason)
             self._roster.note_exit(node_id, reason)
-            note = f"restarted because {reason}"
             await asyncio.sleep(pause)
+            self._launch(node, f"restarted because {reason}")
 
     async def _watch(self, node_id: str, child: Child) -> tuple[Report, float]:
         """Returns the child's last report, and for how long it was a member."""

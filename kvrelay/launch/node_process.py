@@ -39,7 +39,7 @@ def main() -> None:
     parent.when_gone(lambda: os._exit(0))
     orders = parent.orders
     engine, host = EngineSettings(**orders["engine"]), HostSettings(**orders["host"])
-    configure_logging(host.node_id or host.role, orders["log_level"])
+    configure_logging(host.node_id or host.role, orders["log_level"], host.log_format)
     run_until_signal(
         run_node(Path(orders["folder"]), engine, host, parent.report),
         lambda error: parent.report(error=error),

@@ -6,6 +6,7 @@ import dataclasses
 import importlib.util
 import runpy
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,15 @@ from node_runtime.settings import EngineSettings, HostSettings
 class NodePlan:
     engine: EngineSettings
     host: HostSettings
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """What one node gets of this machine."""
+
+    device: str
+    memory_bytes: int
+    threads: int
 
 
 def usable_gpus(settings: ClusterSettings) -> int:
@@ -59,24 +69,48 @@ def plan_nodes(settings: ClusterSettings, coordinator: str) -> list[NodePlan]:
     prompt, decode = pool_sizes(settings, gpus)
     nodes = [("prompt", index) for index in range(prompt)] + [("decode", index) for index in range(decode)]
     devices = [f"cuda:{place % gpus}" if gpus else "cpu" for place in range(len(nodes))]
-    # Measured once, before any node starts, so that no node's share depends on who loaded first.
-    budgets = {
-        device: _memory_for(device, settings) // sharers for device, sharers in Counter(devices).items()
-    }
-    cores = usable_cores()
-    return [
-        NodePlan(
-            dataclasses.replace(
-                engine_settings(settings, device),
-                memory_budget_bytes=budgets[device],
-                threads=max(1, cores // len(nodes) + (place < cores % len(nodes))),
-            ),
-            host_settings(
-                settings, role=role, join=(coordinator,), node_id=f"{role}-{index}", cluster_id=place
-            ),
+    sharers, cores = Counter(devices), usable_cores()
+    plans = []
+    # All are planned before any starts, so that no node's share depends on who loaded first.
+    for place, ((role, index), device) in enumerate(zip(nodes, devices, strict=True)):
+        pool = settings.for_pool(role)
+        share = Share(
+            device,
+            _memory_for(device, pool) // sharers[device],
+            threads=max(1, cores // len(nodes) + (place < cores % len(nodes))),
         )
-        for place, ((role, index), device) in enumerate(zip(nodes, devices, strict=True))
-    ]
+        plans.append(
+            plan_node(
+                pool, share, role=role, join=(coordinator,), node_id=f"{role}-{index}", cluster_id=place
+            )
+        )
+    return plans
+
+
+def plan_node(settings: ClusterSettings, share: Share, **own: Any) -> NodePlan:
+    engine = engine_settings(settings, share.device)
+    return NodePlan(
+        dataclasses.replace(engine, memory_budget_bytes=share.memory_bytes, threads=share.threads),
+        host_settings(settings, **own),
+    )
+
+
+def share_for_another(
+    settings: ClusterSettings, running: Sequence[str], loading: Sequence[str], node_bytes: int
+) -> Share | None:
+    """Room for one more node, or None. `running` has the device of each node so far.
+
+    `loading` has those of the nodes that have yet to take their memory, about `node_bytes` each.
+    """
+    gpus, threads = usable_gpus(settings), max(1, usable_cores() // (len(running) + 1))
+    for device in sorted([f"cuda:{index}" for index in range(gpus)] or ["cpu"], key=running.count):
+        spare = _memory_for(device, settings) - node_bytes * loading.count(device)
+        if device not in running:
+            return Share(device, spare, threads)
+        # Without --kv-blocks, a node on an accelerator has taken all of it.
+        if (device == "cpu" or settings.kv_blocks) and spare >= node_bytes:
+            return Share(device, spare, threads)
+    return None
 
 
 def _memory_for(device: str, settings: ClusterSettings) -> int:

@@ -28,7 +28,7 @@ _SWITCH_SECONDS = 0.0005
 _DESCRIPTORS = 10_240  # the most that macOS allows
 
 
-def configure_logging(name: str, level: str) -> None:
+def configure_logging(name: str, level: str, log_format: str = "text") -> None:
     prefix = name.replace("%", "%%")
     logging.basicConfig(format=f"%(asctime)s %(levelname)s {prefix}: %(message)s", datefmt="%H:%M:%S")
     for package in _OWN_PACKAGES:

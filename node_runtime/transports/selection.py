@@ -39,7 +39,7 @@ class _Transport(NamedTuple):
 _TRANSPORTS = {
     CudaIpcReader.name: _Transport(("cuda",), CudaIpcExport, CudaIpcReader),
     ShmReader.name: _Transport(("cpu",), ShmExport, ShmReader),
-    TcpReader.name: _Transport(("cpu", "cuda"), TcpExport, TcpReader),
+    TcpReader.name: _Transport(("cpu", "cuda", "npu"), TcpExport, TcpReader),
 }
 _AUTO = "auto"
 _FALLBACK = TcpReader.name
@@ -67,11 +67,16 @@ class Exporter:
     """Lets whoever is given `endpoints` read `region`, so they are as secret as the memory is."""
 
     def __init__(
-        self, region: Region, host: str, transport: str = _AUTO, tls: MutualTls | None = None
+        self,
+        region: Region,
+        host: str,
+        transport: str = _AUTO,
+        tls: MutualTls | None = None,
+        ports: range = range(1),
     ) -> None:
         check_transport(transport, region.device)
         try:
-            self._exports: dict[str, _Export] = {_FALLBACK: TcpExport(region, host, tls)}
+            self._exports: dict[str, _Export] = {_FALLBACK: TcpExport(region, host, tls, ports)}
         except TransportError as error:
             raise StartupError(f"cannot export KV: {error}.") from None
         for name in _suited_to(region.device):

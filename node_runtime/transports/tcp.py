@@ -1,6 +1,7 @@
 """TCP: works between any two hosts and devices. The reader names spans, and the exporter sends them."""
 
 import contextlib
+import errno
 import functools
 import queue
 from dataclasses import dataclass, field
@@ -43,19 +44,27 @@ def parse_request(request: frames.Request, source: Extent) -> tuple[np.ndarray, 
 
 
 class TcpExport:
-    def __init__(self, region: Region, host: str, tls: MutualTls | None = None) -> None:
+    def __init__(
+        self, region: Region, host: str, tls: MutualTls | None = None, ports: range = range(1)
+    ) -> None:
         self._region = region
         # Buffers pass from one connection to the next. Making the first here also compiles the kernel.
         self._spare_buffers: queue.SimpleQueue[InPlace | ThroughPinned] = queue.SimpleQueue()
         self._spare_buffers.put(frame_buffers_for(region.device))
         wrap: Wrap = functools.partial(TlsConnection, context=tls.accepting) if tls else Connection
-        try:
-            self._listener = Listener((host, 0), self._serve, wrap=wrap)
-        except (OSError, ValueError) as error:
-            raise TransportError(
-                f"cannot listen on {host!r}: {error}. Give an address of this machine"
-            ) from None
+        self._listener = self._listen(host, ports, wrap)
         self.endpoint = TcpEndpoint(self._listener.address[1], self._listener.secret, *region.extent)
+
+    def _listen(self, host: str, ports: range, wrap: Wrap) -> Listener:
+        for port in ports:
+            try:
+                return Listener((host, port), self._serve, wrap=wrap)
+            except (OSError, ValueError) as error:
+                if getattr(error, "errno", None) != errno.EADDRINUSE:
+                    raise TransportError(
+                        f"cannot listen on {host!r}: {error}. Give an address of this machine"
+                    ) from None
+        raise TransportError(f"no port from {ports[0]} to {ports[-1]} is free on {host}. Widen --port-range")
 
     def close(self) -> None:
         self._listener.close()

@@ -40,6 +40,8 @@ class Reason(enum.Enum):
     UNKNOWN_NODE = common_pb2.UNKNOWN_NODE, _Code.NOT_FOUND, 404
     UNAUTHENTICATED = common_pb2.UNAUTHENTICATED, _Code.UNAUTHENTICATED, 401
     FORBIDDEN = common_pb2.FORBIDDEN, _Code.PERMISSION_DENIED, 403
+    CANNOT_SCALE = common_pb2.CANNOT_SCALE, _Code.FAILED_PRECONDITION, 409
+    GAVE_UP = common_pb2.GAVE_UP, _Code.UNAVAILABLE, 503
 
     def __init__(self, number: common_pb2.Reason, grpc_code: grpc.StatusCode, http_status: int) -> None:
         self.number = number

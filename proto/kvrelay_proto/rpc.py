@@ -89,7 +89,7 @@ class RpcServer:
     def __init__(
         self,
         host: str,
-        port: int,
+        port: int | range,
         flag: str,
         max_request_bytes: int = UNLIMITED,
         *,
@@ -98,8 +98,6 @@ class RpcServer:
         tls: grpc.ServerCredentials | None = None,
     ) -> None:
         """With `pings`, the calls of a caller that has been frozen or cut off for 15 s are ended."""
-        if port:
-            listen(host, port, flag).close()  # gRPC's own failure does not give the cause
         self._server = grpc.aio.server(
             interceptors=[RpcGuard(lock_of)] if lock_of else None,
             options=(
@@ -110,15 +108,25 @@ class RpcServer:
                 *(_PINGS if pings else ()),
             ),
         )
-        address = join_address(host, port)
-        try:
-            self.port = (
-                self._server.add_secure_port(address, tls) if tls else self._server.add_insecure_port(address)
-            )
-        except RuntimeError:
-            raise StartupError(f"cannot listen on {address}. Change {flag} or --host.") from None
+        self.port = self._bind_first(
+            host, range(port, port + 1) if isinstance(port, int) else port, flag, tls
+        )
         self._services: list[str] = []
         self._health = health.aio.HealthServicer()
+
+    def _bind_first(self, host: str, ports: range, flag: str, tls: grpc.ServerCredentials | None) -> int:
+        for port in ports:
+            address, server = join_address(host, port), self._server
+            try:
+                listen(host, port, flag).close()  # gRPC's own failure does not give the cause
+                return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+            except StartupError as error:
+                failure = error
+            except RuntimeError:
+                failure = StartupError(f"cannot listen on {address}. Change {flag} or --host.")
+        if len(ports) > 1:
+            raise StartupError(f"no port from {ports[0]} to {ports[-1]} is free on {host}. Widen {flag}.")
+        raise failure
 
     def add(self, service: descriptor.ServiceDescriptor, *implementers: object) -> None:
         """Serves each of the service's calls from the one implementer that has a method for it."""

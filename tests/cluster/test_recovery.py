@@ -200,7 +200,7 @@ async def test_a_request_that_kills_nodes_is_failed_and_its_neighbour_is_not(lab
     await lab.joined(first := await fragile_node())
     supervisor = asyncio.create_task(replace_the_dead(first))
     calls = lab.greedy(poison, 5), lab.greedy(harmless, 5)
-    with refused(Reason.NOT_SERVING, "gave up"):
+    with refused(Reason.GAVE_UP, "gave up"):
         await calls[0]
     assert list((await calls[1]).choices[0].token_ids) == greedy_tokens(lab.folder, harmless, 5)
     await until(lambda: lab.coordinator.roster.serving, "a node is back")

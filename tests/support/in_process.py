@@ -148,13 +148,13 @@ class Lab:
     async def driver(self, node, manual=None):
         return await self._stack.enter_async_context(attach_to(node.address, manual))
 
-    async def start_coordinator(self, access=None, **settings):
+    async def start_coordinator(self, access=None, provisioner=None, **settings):
         settings = CoordinatorSettings(
             "tiny", "tiny", **{"port": 0, "grpc_port": 0, "split": "always", **settings}
         )
         self.coordinator = Coordinator(self.folder, settings, access)
         stack = await self._stack.enter_async_context(contextlib.AsyncExitStack())
-        await stack.enter_async_context(self.coordinator.serve())
+        await stack.enter_async_context(self.coordinator.serve(provisioner))
         self.stop_coordinator = stack.aclose
         self.channel = await self._stack.enter_async_context(open_channel(self.coordinator.grpc_address))
         self.inference = inference_pb2_grpc.InferenceStub(self.channel)

@@ -45,6 +45,21 @@ class AdminStub(object):
                 request_serializer=kvrelay__proto_dot_v1_dot_admin__pb2.DrainNodeRequest.SerializeToString,
                 response_deserializer=kvrelay__proto_dot_v1_dot_admin__pb2.NodeStatus.FromString,
                 _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/kvrelay.v1.Admin/Scale',
+                request_serializer=kvrelay__proto_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=kvrelay__proto_dot_v1_dot_admin__pb2.ClusterStatus.FromString,
+                _registered_method=True)
+        self.SetNodeRole = channel.unary_unary(
+                '/kvrelay.v1.Admin/SetNodeRole',
+                request_serializer=kvrelay__proto_dot_v1_dot_admin__pb2.SetNodeRoleRequest.SerializeToString,
+                response_deserializer=kvrelay__proto_dot_v1_dot_admin__pb2.NodeStatus.FromString,
+                _registered_method=True)
+        self.ReplaceNode = channel.unary_unary(
+                '/kvrelay.v1.Admin/ReplaceNode',
+                request_serializer=kvrelay__proto_dot_v1_dot_admin__pb2.ReplaceNodeRequest.SerializeToString,
+                response_deserializer=kvrelay__proto_dot_v1_dot_admin__pb2.NodeStatus.FromString,
+                _registered_method=True)
         self.PreloadPrefix = channel.unary_unary(
                 '/kvrelay.v1.Admin/PreloadPrefix',
                 request_serializer=kvrelay__proto_dot_v1_dot_admin__pb2.PreloadPrefixRequest.SerializeToString,
@@ -76,6 +91,42 @@ class AdminServicer(object):
         """Moves a node's requests to others and has it exit. It returns when the node has left.
 
         NOT_FOUND: no such node is a member.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Scale(self, request, context):
+        """Sets how many nodes the launcher keeps in each pool, and returns without waiting for them. A
+        node that one pool can spare and the other lacks changes its role. Leaving nodes drain.
+
+        INVALID_ARGUMENT: a count is out of range, or neither is given.
+        FAILED_PRECONDITION: the coordinator has no launcher, or its machine has no room.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetNodeRole(self, request, context):
+        """Turns a node round, keeping its cache and its streams. It returns when the node takes work in
+        the new role.
+
+        INVALID_ARGUMENT: the role is neither "prompt" nor "decode".
+        NOT_FOUND: no such node is a member.
+        FAILED_PRECONDITION: the node is not ready, or is the last decode node.
+        UNAVAILABLE: the node was lost meanwhile.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReplaceNode(self, request, context):
+        """Starts a new node, drains this one, and returns the new one. With no room for both, it drains
+        first. The replacement goes on if the caller hangs up.
+
+        NOT_FOUND: the launcher has no such node.
+        FAILED_PRECONDITION: there is no launcher, the new node has failed, or there is no room and no
+        other node could decode meanwhile.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -120,6 +171,21 @@ def add_AdminServicer_to_server(servicer, server):
             'DrainNode': grpc.unary_unary_rpc_method_handler(
                     servicer.DrainNode,
                     request_deserializer=kvrelay__proto_dot_v1_dot_admin__pb2.DrainNodeRequest.FromString,
+                    response_serializer=kvrelay__proto_dot_v1_dot_admin__pb2.NodeStatus.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=kvrelay__proto_dot_v1_dot_admin__pb2.ScaleRequest.FromString,
+                    response_serializer=kvrelay__proto_dot_v1_dot_admin__pb2.ClusterStatus.SerializeToString,
+            ),
+            'SetNodeRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetNodeRole,
+                    request_deserializer=kvrelay__proto_dot_v1_dot_admin__pb2.SetNodeRoleRequest.FromString,
+                    response_serializer=kvrelay__proto_dot_v1_dot_admin__pb2.NodeStatus.SerializeToString,
+            ),
+            'ReplaceNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReplaceNode,
+                    request_deserializer=kvrelay__proto_dot_v1_dot_admin__pb2.ReplaceNodeRequest.FromString,
                     response_serializer=kvrelay__proto_dot_v1_dot_admin__pb2.NodeStatus.SerializeToString,
             ),
             'PreloadPrefix': grpc.unary_unary_rpc_method_handler(
@@ -191,6 +257,87 @@ class Admin(object):
             target,
             '/kvrelay.v1.Admin/DrainNode',
             kvrelay__proto_dot_v1_dot_admin__pb2.DrainNodeRequest.SerializeToString,
+            kvrelay__proto_dot_v1_dot_admin__pb2.NodeStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Admin/Scale',
+            kvrelay__proto_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
+            kvrelay__proto_dot_v1_dot_admin__pb2.ClusterStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetNodeRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Admin/SetNodeRole',
+            kvrelay__proto_dot_v1_dot_admin__pb2.SetNodeRoleRequest.SerializeToString,
+            kvrelay__proto_dot_v1_dot_admin__pb2.NodeStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReplaceNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Admin/ReplaceNode',
+            kvrelay__proto_dot_v1_dot_admin__pb2.ReplaceNodeRequest.SerializeToString,
             kvrelay__proto_dot_v1_dot_admin__pb2.NodeStatus.FromString,
             options,
             channel_credentials,

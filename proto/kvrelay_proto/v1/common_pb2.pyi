@@ -33,6 +33,8 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     UNKNOWN_NODE: _ClassVar[Reason]
     UNAUTHENTICATED: _ClassVar[Reason]
     FORBIDDEN: _ClassVar[Reason]
+    CANNOT_SCALE: _ClassVar[Reason]
+    GAVE_UP: _ClassVar[Reason]
 
 class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -63,6 +65,8 @@ DUPLICATE_NODE: Reason
 UNKNOWN_NODE: Reason
 UNAUTHENTICATED: Reason
 FORBIDDEN: Reason
+CANNOT_SCALE: Reason
+GAVE_UP: Reason
 ROLE_UNSPECIFIED: Role
 ROLE_PROMPT: Role
 ROLE_DECODE: Role

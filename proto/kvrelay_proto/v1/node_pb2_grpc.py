@@ -89,6 +89,11 @@ class NodeStub(object):
                 request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.DrainRequest.SerializeToString,
                 response_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.DrainReply.FromString,
                 _registered_method=True)
+        self.SetRole = channel.unary_unary(
+                '/kvrelay.v1.Node/SetRole',
+                request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.SetRoleRequest.SerializeToString,
+                response_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.SetRoleReply.FromString,
+                _registered_method=True)
         self.StepDecoder = channel.unary_unary(
                 '/kvrelay.v1.Node/StepDecoder',
                 request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.StepDecoderRequest.SerializeToString,
@@ -240,6 +245,15 @@ class NodeServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetRole(self, request, context):
+        """Changes which new work the node admits. What it has admitted runs on, and its cache stays.
+
+        INVALID_ARGUMENT: the role is neither of the two, or the back end cannot change it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def StepDecoder(self, request, context):
         """Computes one token of a manual client's choosing for each row, all in one step, and returns the
         tokens that follow. A refused step changes nothing.
@@ -360,6 +374,11 @@ def add_NodeServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.DrainRequest.FromString,
                     response_serializer=kvrelay__proto_dot_v1_dot_node__pb2.DrainReply.SerializeToString,
+            ),
+            'SetRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetRole,
+                    request_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.SetRoleRequest.FromString,
+                    response_serializer=kvrelay__proto_dot_v1_dot_node__pb2.SetRoleReply.SerializeToString,
             ),
             'StepDecoder': grpc.unary_unary_rpc_method_handler(
                     servicer.StepDecoder,
@@ -700,6 +719,33 @@ class Node(object):
             _registered_method=True)
 
     @staticmethod
+    def SetRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Node/SetRole',
+            kvrelay__proto_dot_v1_dot_node__pb2.SetRoleRequest.SerializeToString,
+            kvrelay__proto_dot_v1_dot_node__pb2.SetRoleReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def StepDecoder(request,
             target,
             options=(),
@@ -1014,7 +1060,8 @@ class MembershipServicer(object):
         """Offers a node to the pools. The coordinator dials it back, attaches, and sends one message.
         The node is a member until the call ends, and then calls again.
 
-        FAILED_PRECONDITION: its protocol, model, tokenizer or KV layout differs. The field is named.
+        FAILED_PRECONDITION: its protocol, back end, model, tokenizer or KV layout differs. The field is
+        named.
         FAILED_PRECONDITION (STALE_EPOCH): this epoch was declared dead. The node takes a new one.
         ALREADY_EXISTS: a live node has its id or cluster_id.
         UNAVAILABLE: its address cannot be reached, or, under mutual TLS, does not vouch for the call.

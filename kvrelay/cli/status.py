@@ -1,0 +1,88 @@
+"""`kvrelay status`: the cluster's nodes, once or live."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from typing import Annotated, Any
+
+import typer
+from rich.console import Group, RenderableType
+from rich.live import Live
+
+from kvrelay.admin_client import AdminClient
+from kvrelay.cli.options import AsJson, with_admin_client
+from kvrelay.cli.tables import as_text, output_console, table
+from kvrelay_proto.errors import Reason, RelayError
+
+_WATCH_SECONDS = 1.0
+_COLUMNS = ("role", "state", "version", "running", "waiting")
+_BLOCK_COLUMNS = ("in_use", "cached", "pinned", "free")
+
+
+@with_admin_client
+def status(
+    watch: Annotated[bool, typer.Option("--watch", help="Show it anew each second, until Ctrl-C.")] = False,
+    as_json: AsJson = False,
+    *,
+    admin: AdminClient,
+) -> None:
+    """Show each node's state, load and KV blocks."""
+    cluster, output = admin.status(), output_console()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.suppress(KeyboardInterrupt))
+        in_place = watch and output.is_terminal and not as_json
+        live = stack.enter_context(Live(console=output, auto_refresh=False)) if in_place else None
+        while True:
+            if as_json:
+                print(json.dumps(cluster), flush=True)
+            elif live:
+                live.update(_describe(cluster), refresh=True)
+            else:
+                output.print(_describe(cluster))
+            if not watch:
+                return
+            time.sleep(_WATCH_SECONDS)
+            cluster = _status_or_error(admin)
+
+
+def _status_or_error(admin: AdminClient) -> dict[str, Any]:
+    """A watch outlasts a coordinator's restart."""
+    try:
+        return admin.status()
+    except RelayError as error:
+        if error.reason is not Reason.NOT_SERVING:
+            raise
+        return {"error": {"reason": error.reason.name, "message": error.message}}
+
+
+def _describe(cluster: dict[str, Any]) -> RenderableType:
+    if "error" in cluster:
+        return as_text(cluster["error"]["message"])
+    state = "serving" if cluster["serving"] else "not serving: no decode node is ready"
+    nodes = cluster["nodes"]
+    rows = (
+        (
+            *(node[key] for key in ("id", *_COLUMNS)),
+            *(node["blocks"][key] for key in _BLOCK_COLUMNS),
+            *(f"{node[key] / 2**20:,.1f} MiB" for key in ("kv_bytes_sent", "kv_bytes_received")),
+        )
+        for node in nodes
+    )
+    headings = (
+        "node",
+        *_COLUMNS,
+        *(key.replace("_", " ") for key in _BLOCK_COLUMNS),
+        "KV sent",
+        "KV received",
+    )
+    notes = [f"{node['id']} is {node['state']}: {node['reason']}" for node in nodes if node["reason"]]
+    for node in nodes:
+        notes += [f"{source} -> {node['id']}: {how}" for source, how in sorted(node["links"].items())]
+    if limited := next((node for node in nodes if node.get("unsupported")), None):
+        notes.append(
+            f"The {limited['backend']} back end does not support: {', '.join(limited['unsupported'])}"
+        )
+    title = f"{cluster['model']}: {state}, split {cluster['split']}, {cluster['requests']} live requests"
+    return Group(as_text(title), table(headings, rows), *map(as_text, notes))

@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/kvrelay generate "The capital of France is" --model $(MODEL) --max-tokens 32 \
 		--prompt-nodes 1 --decode-nodes 1 --split always
 
-test: .venv/installed-dev
+test: .venv/installed-dev .venv/wheels/fetched
 	$(BIN)/pytest
 
 lint: .venv/installed-dev
@@ -19,13 +19,15 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	PYTHON=$(PYTHON) scripts/check_proto.sh
+	$(BIN)/python scripts/proto_contract.py
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-proto:
+proto: .venv/installed
 	PYTHON=$(PYTHON) scripts/generate_proto.sh
+	$(BIN)/python scripts/proto_contract.py --record
 
 .venv/installed: pyproject.toml
 	@echo "Setting up .venv. The first time, this takes a few minutes."
@@ -36,3 +38,7 @@ proto:
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
 	touch $@
+
+# The NPU tests read torch-npu's schemas from its wheel. Installed without CANN, it would break `import torch`.
+.venv/wheels/fetched: .venv/installed
+	-$(BIN)/pip download --quiet --no-deps --dest $(@D) torch-npu==2.13.0 && touch $@

@@ -64,7 +64,7 @@ class AdminService:
 
     async def drain_node(self, request: admin_pb2.DrainNodeRequest) -> admin_pb2.NodeStatus:
         member = self.roster.member(request.node_id)
-        await member.drain()
+        await self._scaler.drain(member)
         return describe_departed(member)
 
     async def scale(self, request: admin_pb2.ScaleRequest) -> admin_pb2.ClusterStatus:

@@ -26,10 +26,9 @@ from node_runtime.handoff.links import Links, LocalPool
 from node_runtime.joining import join_target, stay_joined
 from node_runtime.node import Node, RoleKit
 from node_runtime.profiling.service import NodeProfiler
-from node_runtime.settings import HostSettings
+from node_runtime.settings import HEARTBEAT_SECONDS, HostSettings
 from node_runtime.transports import Exporter, Region
 
-_TICK_SECONDS = 0.25
 # However short the lease, a peer gets this long to answer before it is taken for silent.
 _MIN_SILENCE_SECONDS = 2.0
 
@@ -147,14 +146,14 @@ async def _keep_up(engine: Engine, settings: HostSettings) -> None:
     """Returns when a drain is over. Time is counted in ticks, so time spent frozen does not count."""
     drained_for = 0.0
     while drained_for < settings.drain_seconds or not engine.draining:
-        engine.steps.check_progress(_TICK_SECONDS, settings.stall_seconds)
+        engine.steps.check_progress(HEARTBEAT_SECONDS, settings.stall_seconds)
         engine.tick()
         if engine.draining:
             # A coordinator lets go by itself, once it has the last token. A manual client never does.
             if not any(owner.requests or not owner.quota for owner in engine.owners):
                 return
-            drained_for += _TICK_SECONDS
-        await asyncio.sleep(_TICK_SECONDS)
+            drained_for += HEARTBEAT_SECONDS
+        await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
 def _reachable_name(host: str) -> str:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+HEARTBEAT_SECONDS = 0.25
+
 
 @dataclass(frozen=True, slots=True)
 class EngineSettings:

@@ -54,6 +54,12 @@ class Scaler:
                 raise RelayError(Reason.BAD_REQUEST, message, role)
         await asyncio.shield(self._spawn(self._scale(self._launcher(), counts)))
 
+    async def drain(self, member: Member) -> None:
+        """The launcher leaves the node down."""
+        if self._provisioner:
+            await self._provisioner.retire(member.id)
+        await member.drain()
+
     async def set_role(self, node_id: str, role: str) -> Member:
         if role not in _ROLES:
             raise RelayError(

@@ -1,0 +1,1 @@
+"""The `fleet` suite: what one coordinator spends on hundreds of nodes."""

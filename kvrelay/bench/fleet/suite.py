@@ -1,0 +1,101 @@
+"""Runs a coordinator in this process, so that its routing can be timed and its CPU use read."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import random
+import statistics
+import time
+from collections.abc import Callable
+
+from coordinator.dispatch.dispatcher import Dispatcher
+from coordinator.dispatch.router import Demand
+from coordinator.server import Coordinator
+from coordinator.settings import CoordinatorSettings
+from kvrelay.bench.figures import BenchError, Figure
+from kvrelay.bench.fleet.light_nodes import BLOCK_SIZE
+from kvrelay.launch.child import Child
+from kvrelay.launch.process import make_room_for_connections
+from kvrelay.settings import ClusterSettings
+from kvrelay_proto.model_files import resolve_model
+
+_PROMPT_TOKENS = 4096
+_DECISIONS = 2000
+_JOIN_SECONDS = 300.0
+
+
+async def run(
+    settings: ClusterSettings, count: int, seconds: float, announce: Callable[[str], None]
+) -> list[Figure]:
+    folder = resolve_model(
+        settings.model, revision=settings.revision, load_format=settings.load_format, weights=False
+    )
+    keys = [random.getrandbits(64) for _ in range(_PROMPT_TOKENS // BLOCK_SIZE)]
+    make_room_for_connections()
+    coordinator = Coordinator(folder, CoordinatorSettings("fleet", settings.model, port=0, grpc_port=0))
+    async with contextlib.AsyncExitStack() as stack:
+        orders = {
+            "folder": str(folder),
+            "coordinator": coordinator.grpc_address,
+            "count": count,
+            "keys": keys,
+        }
+        # Stopped last, so that the coordinator does not unlink every pair on its way out.
+        stopping = stack.enter_context(contextlib.ExitStack())
+        await stack.enter_async_context(coordinator.serve())
+        stopping.callback(Child("kvrelay.bench.fleet.light_nodes", orders).stop)
+
+        def ready() -> int:
+            return sum(member.ready for member in coordinator.roster.members.values())
+
+        began = time.monotonic()
+        while ready() < count:
+            announce(f"{ready()} of {count} nodes have joined")
+            if time.monotonic() - began > _JOIN_SECONDS:
+                raise BenchError(f"only {ready()} of {count} nodes joined. Check `ulimit -n`.")
+            await asyncio.sleep(0.5)
+        joined_in = time.monotonic() - began
+
+        announce("taking heartbeats")
+        members, cpu = list(coordinator.roster.members.values()), time.process_time()
+        beats = -sum(member.load.steps for member in members)
+        await asyncio.sleep(seconds)
+        busy = (time.process_time() - cpu) / seconds
+        beats += sum(member.load.steps for member in members)
+        announce("routing")
+        times = await _time_decisions(coordinator.dispatcher, keys)
+        if not all(member.ready for member in members):
+            raise BenchError("a node was lost during the measurement. Run it on a quiet machine.")
+    return [
+        Figure(
+            "fleet_routing",
+            f"A routing decision among {count} nodes, for {_PROMPT_TOKENS:,} tokens that each has a part of",
+            statistics.median(times) * 1000,
+            "ms",
+            details={"p99_ms": statistics.quantiles(times, n=100)[-1] * 1000},
+        ),
+        Figure(
+            "fleet_heartbeats",
+            f"The coordinator's CPU use with {count} idle nodes",
+            busy * 100,
+            "% of a core",
+            details={"heartbeats_per_s": beats / seconds, "all_joined_after_s": joined_in},
+        ),
+    ]
+
+
+async def _time_decisions(dispatcher: Dispatcher, keys: list[int]) -> list[float]:
+    times = []
+    for _ in range(_DECISIONS):
+        # The end of the prompt is its own, so that it is split and both pools are searched.
+        demand = Demand(_PROMPT_TOKENS + 512, 128, 1, keys)
+        began = time.perf_counter()
+        placement, _ = dispatcher.place(demand)
+        times.append(time.perf_counter() - began)
+        if not placement or not placement.prompt or not placement.decode:
+            raise BenchError("a request was not given both of its nodes.")
+        placement.prompt.add(placement.prompt_work)
+        placement.decode.add(placement.decode_work)
+        await asyncio.sleep(0)
+    return times

@@ -82,6 +82,14 @@ class BenchClient:
         with relay_errors():
             await self._admin.DrainNode(admin_pb2.DrainNodeRequest(node_id=node_id))
 
+    async def scale(self, prompt: int, decode: int) -> None:
+        with relay_errors():
+            await self._admin.Scale(admin_pb2.ScaleRequest(prompt=prompt, decode=decode))
+
+    async def set_role(self, node_id: str, role: str) -> admin_pb2.NodeStatus:
+        with relay_errors():
+            return await self._admin.SetNodeRole(admin_pb2.SetNodeRoleRequest(node_id=node_id, role=role))
+
     async def nodes(self) -> list[admin_pb2.NodeStatus]:
         """The nodes, once their blocks have been given back or it is clear that they will not be."""
         deadline = time.monotonic() + _SETTLE_SECONDS

@@ -7,7 +7,7 @@ import platform
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from kvrelay.bench import engine, recovery
+from kvrelay.bench import engine, recovery, scaling
 from kvrelay.bench.client import BenchClient, connect
 from kvrelay.bench.coordinator import suite as coordinator
 from kvrelay.bench.figures import BenchError, Figure
@@ -30,6 +30,7 @@ class Run:
     announce: Callable[[str], None]
     on_answer: Callable[[], object]
     load: coordinator.Load
+    fleet_nodes: int
     device: str = platform.processor() or platform.machine()
 
     async def figures(self) -> AsyncIterator[Figure]:
@@ -68,9 +69,20 @@ class Run:
             context, output, kills = (1000, 200, 3) if on_gpu else (200, 100, 1)
             async with self._cluster(prompt_nodes=1, decode_nodes=2, split="always") as (client, _):
                 self.announce("killing and draining nodes")
+                yield await scaling.role_switch(client, context, output)
                 yield await recovery.pause_after_kill(client, context, output, kills)
                 yield await recovery.prompt_node_replaced(client, context)
                 yield await recovery.pause_in_drain(client, context, output)
+        if "scaling" in suites:
+            async with self._cluster(prompt_nodes=1, split="always") as (client, _):
+                self.announce("scaling under load")
+                for figure in await scaling.grow_and_shrink(client, *((1000, 200) if on_gpu else (48, 16))):
+                    yield figure
+        if "fleet" in suites:
+            from kvrelay.bench.fleet import suite as fleet  # it loads the coordinator
+
+            for figure in await fleet.run(self.settings, self.fleet_nodes, self.load.seconds, self.announce):
+                yield figure
         if "coordinator" in suites:
             for figure in await coordinator.run(self.settings, self.load, self.announce):
                 yield figure

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from kvrelay.bench.figures import Figure
 
 _DEFAULT_SUITES = ("decode", "prefill", "handoff", "memory")
-_SUITES = (*_DEFAULT_SUITES, "trace", "recovery", "coordinator", "datadist", "manual")
+_SUITES = (*_DEFAULT_SUITES, "trace", "recovery", "scaling", "fleet", "coordinator", "datadist", "manual")
 _GPU_MODEL = {"model": "llama-3.1-8b", "load_format": "dummy"}
 
 
@@ -35,6 +35,7 @@ def bench(
     streams: Annotated[int, typer.Option(min=1, max=2048, help="Streams in the coordinator suite.")] = 256,
     stream_rate: Annotated[float, typer.Option(min=1, max=1000, help="Tokens a second in each.")] = 60.0,
     seconds: Annotated[float, typer.Option(min=0.1, max=600, help="How long they all run together.")] = 10.0,
+    fleet_nodes: Annotated[int, typer.Option(min=2, max=1024, help="Nodes in the fleet suite.")] = 256,
     output: Annotated[Path | None, typer.Option(help="Save the results here, as JSON.")] = None,
     as_json: AsJson = False,
     *,
@@ -66,6 +67,7 @@ def bench(
             lambda stage: progress.update(task, description=stage),
             lambda: progress.advance(task),
             Load(streams, stream_rate, seconds),
+            fleet_nodes,
         )
 
         def saved() -> dict[str, Any]:

@@ -67,6 +67,7 @@ async def manual_decoding(client: BenchClient, sizes: Sizes) -> list[Figure]:
 
 def _options(role: str, node: admin_pb2.NodeStatus, sizes: Sizes) -> dict[str, object]:
     blocks_each = -(-(sizes.single_in + sizes.single_out) // node.blocks.size)
+    blocks_each += 2  # a node does not step ahead into a quota's last blocks
     return {
         "llm.Role": role,
         "llm.batch_mode": "manual",

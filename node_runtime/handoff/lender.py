@@ -44,7 +44,8 @@ class Lender:
         try:
             await reading.offer(send)
             self._engine.kv_bytes_sent += reading.confirmed_bytes or 0
-            self._close(request, lease)
+            # Freeing the blocks takes as long as the answer's way, so it is done once that has left.
+            asyncio.get_running_loop().call_soon(self._close, request, lease)
             confirmed = reading.confirmed_bytes is not None
             await send(node_pb2.LenderMessage(confirmed=confirmed, ended=not confirmed))
             await listener
@@ -89,9 +90,9 @@ class _Reading:
         self._owes_answer = True
 
     async def offer(self, send: SendOffer) -> None:
-        """Returns once the lease has ended, by a confirmation or otherwise."""
+        """Returns once the read has been confirmed, or the lease has ended."""
         lease, offered, told_complete = self._lease, self._first_block, False
-        while not lease.ended:
+        while not lease.ended and self.confirmed_bytes is None:
             self._request.changed.clear()
             blocks = lease.blocks[offered:]
             if blocks or lease.complete != told_complete or self._owes_answer:
@@ -107,12 +108,13 @@ class _Reading:
         try:
             async for message in messages:
                 if message.HasField("confirm"):
-                    if self._lease.confirm():
+                    if self._lease.is_whole():
                         self.confirmed_bytes = message.confirm
                     return
                 self._lease.renew(self._first_block + message.renew)
                 self._owes_answer = True  # so that the reader can tell a slow prefill from a dead node
                 self._request.changed.set()
         finally:
-            self._lease.end()
+            if self.confirmed_bytes is None:
+                self._lease.end()
             self._request.changed.set()

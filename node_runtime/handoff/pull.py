@@ -41,6 +41,7 @@ class Pull:
         call = self._link.take_call()
         try:
             await self._send(call, node_pb2.ReaderMessage(claim=claim))
+            self._engine.scheduler.prepare_keys(self._staging)  # while the claim travels
             busy_seconds = await self._copy_offers(call)
             kv_bytes, began = self._copied * self._link.block_bytes, time.monotonic()
             await self._send(call, node_pb2.ReaderMessage(confirm=kv_bytes))

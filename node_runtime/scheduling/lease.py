@@ -70,11 +70,9 @@ class Lease:
         self._reader_has = max(self._reader_has, reader_has)
         self._deadline = min(now + self.seconds, self._progress_at + STALL_TERMS * self.seconds)
 
-    def confirm(self) -> bool:
-        """Ends the lease, and says whether it had held every block until now."""
-        unbroken = self.holds() and self.complete
-        self.end()
-        return unbroken
+    def is_whole(self) -> bool:
+        """Whether it has held every block until now, so that a finished read counts."""
+        return self.holds() and self.complete
 
     def holds(self) -> bool:
         """Whether the lease is still on. One that is overdue ends here."""

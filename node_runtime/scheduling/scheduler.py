@@ -102,6 +102,11 @@ class Scheduler:
         if sequence.state is State.ENDED and not sequence.writers:
             self._vacate(sequence)
 
+    def prepare_keys(self, staging: Sequence) -> None:
+        """Does the hashing of `confirm` ahead of it."""
+        size = self.pool.block_size
+        extend_keys(staging.keys, staging.root_key, staging.tokens, size, len(staging.tokens) // size)
+
     def confirm(self, staging: Sequence) -> None:
         """The lender has vouched for the copy, so the blocks may be used and shared."""
         staging.state = State.STAGED

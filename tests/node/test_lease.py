@@ -31,7 +31,8 @@ def test_only_finished_blocks_are_offered():
     loan = Loan()
     assert [len(loan.compute(tokens).lease.blocks) for tokens in (3, 7, 8, 10)] == [0, 1, 2, 3]
     assert loan.pool.counts().in_use == 3
-    assert loan.lease.claim(0) and loan.lease.confirm()
+    assert loan.lease.claim(0) and loan.lease.is_whole()
+    loan.lease.end()
     assert loan.pool.counts().in_use == 0
 
 
@@ -48,7 +49,7 @@ def test_an_ended_lease_never_revives():
     loan.lease.claim(0)
     loan.now = 11
     loan.lease.renew(2)
-    assert not loan.lease.holds() and not loan.lease.confirm() and not loan.lease.claim(0)
+    assert not loan.lease.holds() and not loan.lease.is_whole() and not loan.lease.claim(0)
     assert loan.pool.counts().in_use == 0
 
 
@@ -63,7 +64,7 @@ def test_renewals_keep_a_reader_waiting_for_a_slow_prefill():
     for now in range(0, 500, 5):
         assert loan.holds_at(now)
         loan.lease.renew(0)
-    assert loan.compute(10).lease.confirm()
+    assert loan.compute(10).lease.is_whole()
 
 
 def test_renewals_without_progress_have_a_deadline():
@@ -77,7 +78,7 @@ def test_renewals_without_progress_have_a_deadline():
 
 def test_a_read_cannot_be_confirmed_before_the_last_block_is_offered():
     loan = Loan().compute(8)
-    assert loan.lease.claim(0) and not loan.lease.confirm()
+    assert loan.lease.claim(0) and not loan.lease.is_whole()
 
 
 def test_a_prefill_that_ends_early_ends_its_lease():

@@ -1,4 +1,4 @@
-"""Matrix products: cuBLAS, but for a single token, whose weights a plain kernel streams faster."""
+"""Matrix products: cuBLAS, but for a few tokens, whose weights a plain kernel streams faster."""
 
 import torch
 import triton
@@ -7,6 +7,7 @@ from torch.nn import functional
 
 _OUTPUT_TILE = 2
 _INPUT_TILE = 2048
+_FEW_TOKENS = 16
 
 
 @triton.jit
@@ -33,6 +34,31 @@ def _single_token_kernel(
     if bias is not None:
         sums += tl.load(bias + outputs, outputs < OUTPUTS, 0.0).to(tl.float32)
     tl.store(result + outputs, sums, outputs < OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _few_tokens_kernel(
+    states: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    result: tl.tensor,
+    tokens: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TOKEN_TILE: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+) -> None:
+    outputs = tl.program_id(0).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
+    rows, inputs = tl.arange(0, TOKEN_TILE), tl.arange(0, INPUT_TILE)
+    weights = weight + outputs[:, None] * INPUTS + inputs[None, :]
+    vectors = states + tl.minimum(rows, tokens - 1)[None, :] * INPUTS + inputs[:, None]
+    sums = tl.zeros([OUTPUT_TILE, TOKEN_TILE], tl.float32)
+    for first in range(0, INPUTS, INPUT_TILE):
+        sums = tl.dot(tl.load(weights + first, eviction_policy="evict_first"), tl.load(vectors + first), sums)
+    if bias is not None:
+        sums += tl.load(bias + outputs).to(tl.float32)[:, None]
+    tl.store(result + rows[None, :] * OUTPUTS + outputs[:, None], sums, rows[None, :] < tokens)
 
 
 def linear(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,8 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # The release that kvrelay is developed on. Any torch from 2.9 works.
 TORCH ?= torch==2.13.0
+# Most tests wait for other processes, so two workers suit two cores.
+WORKERS ?= 2
 
 .PHONY: demo test lint format proto
 
@@ -11,7 +13,7 @@ demo: .venv/installed
 		--prompt-nodes 1 --decode-nodes 1 --split always
 
 test: .venv/installed-dev .venv/wheels/fetched
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -116,7 +116,11 @@ class Member:
 
     async def drain(self) -> None:
         """Returns when the node has left. It tells every coordinator, as it does after SIGTERM."""
-        await self.ask("Drain", node_pb2.DrainRequest())
+        try:
+            await self.ask("Drain", node_pb2.DrainRequest())
+        except RelayError:
+            if not self.draining.is_set():  # an idle node may have left before its answer came
+                raise
         await self.lost.wait()
 
     async def refresh_load(self, timeout: float) -> None:

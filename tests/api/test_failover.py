@@ -11,7 +11,8 @@ import pytest
 
 from coordinator.dispatch import dispatcher
 from kvrelay import LLM, AsyncClient, Client, InvalidInputError, Reason, RelayError
-from kvrelay.api import connection, failover
+from kvrelay.api import failover
+from kvrelay_proto import rpc
 from kvrelay_proto.rpc import CHANNEL_OPTIONS
 from tests.support.commands import Background, kvrelay
 from tests.support.in_process import random_prompt, until
@@ -108,7 +109,7 @@ def assert_same(chunks, undisturbed):
 
 async def test_a_stream_outlives_a_killed_coordinator_and_then_a_frozen_one(lab, monkeypatch):
     quick_pings = {name: 1000 for name, _ in CHANNEL_OPTIONS if "keepalive" in name or "ping_timeout" in name}
-    monkeypatch.setattr(connection, "CHANNEL_OPTIONS", tuple((dict(CHANNEL_OPTIONS) | quick_pings).items()))
+    monkeypatch.setattr(rpc, "CHANNEL_OPTIONS", tuple((dict(CHANNEL_OPTIONS) | quick_pings).items()))
     with contextlib.ExitStack() as stack:
         flags = ("--port", 0, "--grpc-port", 0, "--split", "never")
         commands = [stack.enter_context(Background("coordinator", lab.folder, *flags)) for _ in range(2)]

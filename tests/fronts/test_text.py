@@ -1,6 +1,8 @@
 """Loading a model's text, detokenising and stop strings."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +14,7 @@ from coordinator.text.stop_strings import StopScanner, StopStrings
 from coordinator.text.strict_json import parse_json
 from kvrelay_proto.errors import RelayError, StartupError
 from tests.fronts.model_folders import write_sentencepiece_style
+from tests.support.tiny_models import tiny_model
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 short_text = st.text("ab\n好", max_size=4)
@@ -106,3 +109,12 @@ def test_an_unusable_folder_names_its_fault(tmp_path, file, content, named):
     path.unlink() if content is None else path.write_text(content)
     with pytest.raises(StartupError, match=named):
         ModelText(tmp_path)
+
+
+def test_a_coordinator_reads_its_tokenizer_without_loading_torch():
+    program = (
+        "import sys, pathlib; from coordinator.text.model_text import ModelText;"
+        "print(ModelText(pathlib.Path(sys.argv[1])).vocab_size, 'torch' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", program, tiny_model()], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("512 False\n", "")

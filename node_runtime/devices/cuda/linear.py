@@ -8,6 +8,9 @@ from torch.nn import functional
 _OUTPUT_TILE = 2
 _INPUT_TILE = 2048
 _FEW_TOKENS = 16
+_FEW_TILES = (64, 256)  # outputs and inputs
+# With fewer, too few programs run to keep the memory busy.
+_FEW_TOKENS_MIN_OUTPUTS = 4096
 
 
 @triton.jit
@@ -62,8 +65,43 @@ def _few_tokens_kernel(
 
 
 def linear(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Tensor) -> torch.Tensor:
-    if states.shape[0] > 1:
-        return functional.linear(states, weight, bias)
+    if states.shape[0] == 1:
+        return _single_token(weight, bias, states)
+    if states.shape[0] <= _FEW_TOKENS and _suits_few_tokens(weight):
+        return few_tokens(weight, bias, states)
+    return functional.linear(states, weight, bias)
+
+
+def few_tokens(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Tensor) -> torch.Tensor:
+    (outputs, inputs), tokens = weight.shape, states.shape[0]
+    result = states.new_empty(tokens, outputs)
+    _few_tokens_kernel[(outputs // _FEW_TILES[0],)](
+        states.contiguous(),
+        weight,
+        bias,
+        result,
+        tokens,
+        outputs,
+        inputs,
+        _FEW_TOKENS,
+        *_FEW_TILES,
+        num_stages=4,
+    )
+    return result
+
+
+def _suits_few_tokens(weight: torch.Tensor) -> bool:
+    """The tiles were tuned on Hopper, and need its shared memory."""
+    return (
+        weight.is_cuda
+        and weight.itemsize == 2
+        and not any(size % tile for size, tile in zip(weight.shape, _FEW_TILES, strict=True))
+        and weight.shape[0] >= _FEW_TOKENS_MIN_OUTPUTS
+        and torch.cuda.get_device_capability(weight.device)[0] == 9
+    )
+
+
+def _single_token(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Tensor) -> torch.Tensor:
     outputs, inputs = weight.shape
     input_tile = min(_INPUT_TILE, triton.next_power_of_2(inputs))
     # Short rows are taken several at a time, so that a program always has as much to read.

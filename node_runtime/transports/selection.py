@@ -13,10 +13,11 @@ from kvrelay_proto.tls import MutualTls
 from node_runtime.transports import frames
 from node_runtime.transports.cuda_ipc import CudaIpcExport, CudaIpcReader
 from node_runtime.transports.errors import NotApplicable, TransportError
+from node_runtime.transports.nixl import NixlExport, NixlReader
 from node_runtime.transports.reader import Reader
 from node_runtime.transports.region import Region
 from node_runtime.transports.shm import ShmExport, ShmReader
-from node_runtime.transports.tcp import TcpExport, TcpReader
+from node_runtime.transports.tcp import TcpEndpoint, TcpExport, TcpReader
 
 log = logging.getLogger(__name__)
 
@@ -29,17 +30,32 @@ class _Export(Protocol):
     def close(self) -> None: ...
 
 
+class _Offer(NamedTuple):
+    region: Region
+    host: str
+    tcp: TcpEndpoint
+    ports: range
+
+
 class _Transport(NamedTuple):
     device_types: tuple[str, ...]
-    export: Callable[[Region, str], _Export]
+    # None for TCP, which is always exported, and is the only one to take TLS.
+    export: Callable[[_Offer], _Export] | None
     connect: Callable[[bytes, str, Region, float], Reader]
+    # Whether it opens ports that neither TLS nor a secret guards. It is then used only when asked for.
+    unguarded: bool = False
 
 
 # Fastest first.
 _TRANSPORTS = {
-    CudaIpcReader.name: _Transport(("cuda",), CudaIpcExport, CudaIpcReader),
-    ShmReader.name: _Transport(("cpu",), ShmExport, ShmReader),
-    TcpReader.name: _Transport(("cpu", "cuda", "npu"), TcpExport, TcpReader),
+    CudaIpcReader.name: _Transport(
+        ("cuda",), lambda offer: CudaIpcExport(offer.region, offer.host), CudaIpcReader
+    ),
+    ShmReader.name: _Transport(("cpu",), lambda offer: ShmExport(offer.region, offer.host), ShmReader),
+    NixlReader.name: _Transport(
+        ("cpu", "cuda"), lambda offer: NixlExport(*offer), NixlReader, unguarded=True
+    ),
+    TcpReader.name: _Transport(("cpu", "cuda", "npu"), None, TcpReader),
 }
 _AUTO = "auto"
 _FALLBACK = TcpReader.name
@@ -56,6 +72,10 @@ def check_transport(transport: str, device: torch.device) -> None:
     if transport not in choices:
         problem = f"cannot move {device.type} memory" if transport in _TRANSPORTS else "does not exist"
         raise StartupError(f"the KV transport {transport!r} {problem}. Use one of: {', '.join(choices)}.")
+
+
+def _is_chosen(name: str, asked_for: str) -> bool:
+    return asked_for == name or (asked_for == _AUTO and not _TRANSPORTS[name].unguarded)
 
 
 def _log_fallback(message: str, name: str, error: TransportError, asked_for: str) -> None:
@@ -75,14 +95,17 @@ class Exporter:
         ports: range = range(1),
     ) -> None:
         check_transport(transport, region.device)
+        if tls and transport != _AUTO and _TRANSPORTS[transport].unguarded:
+            raise StartupError(f"the KV transport {transport!r} has no TLS. Use tcp, or leave --tls-dir out.")
         try:
-            self._exports: dict[str, _Export] = {_FALLBACK: TcpExport(region, host, tls, ports)}
+            tcp = TcpExport(region, host, tls, ports)
         except TransportError as error:
             raise StartupError(f"cannot export KV: {error}.") from None
+        self._exports: dict[str, _Export] = {_FALLBACK: tcp}
         for name in _suited_to(region.device):
-            if name != _FALLBACK and transport in (_AUTO, name):
+            if (export := _TRANSPORTS[name].export) and _is_chosen(name, transport):
                 try:
-                    self._exports[name] = _TRANSPORTS[name].export(region, host)
+                    self._exports[name] = export(_Offer(region, host, tcp.endpoint, ports))
                 except TransportError as error:
                     _log_fallback("cannot offer %s, so readers will use TCP: %s", name, error, transport)
         self.endpoints = {name: frames.encode(export.endpoint) for name, export in self._exports.items()}
@@ -112,12 +135,14 @@ def connect(
             raise TransportError(f"the exporter does not offer {name}")
         if name not in _suited_to(local.device):
             raise NotApplicable(f"it cannot write to {local.device.type} memory")
-        if name == _FALLBACK:  # the others never leave the host
+        if name == _FALLBACK:
             return TcpReader(endpoints[name], host, local, timeout, tls)
+        if tls and _TRANSPORTS[name].unguarded:  # the rest never leave the host
+            raise TransportError("it has no TLS")
         return _TRANSPORTS[name].connect(endpoints[name], host, local, timeout)
 
     for name in _TRANSPORTS:
-        if name != _FALLBACK and (name == transport or (transport == _AUTO and name in endpoints)):
+        if name != _FALLBACK and _is_chosen(name, transport) and (name == transport or name in endpoints):
             try:
                 return attempt(name)
             except TransportError as error:

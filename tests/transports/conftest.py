@@ -2,11 +2,12 @@ import pytest
 import torch
 
 from tests.transports.exporting_process import ExportingProcess
+from tests.transports.ucx import NIXL_IF_INSTALLED, choose_path
 
 
 @pytest.fixture(scope="session")
 def cpu_exporter():
-    with ExportingProcess("cpu") as process:
+    with ExportingProcess("cpu", also=NIXL_IF_INSTALLED) as process:
         yield process
 
 
@@ -14,5 +15,11 @@ def cpu_exporter():
 def cuda_exporter():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    with ExportingProcess("cuda:0") as process:
+    with ExportingProcess("cuda:0", also=NIXL_IF_INSTALLED) as process:
         yield process
+
+
+@pytest.fixture(params=["direct", "emulated"])
+def ucx_path(request, monkeypatch):
+    choose_path(request.param, monkeypatch)
+    return request.param

@@ -1,7 +1,10 @@
 """A real process that exports seeded random bytes. Run as a module, it is that process."""
 
 import contextlib
+import dataclasses
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from node_runtime.transports import Exporter, Region, allocate_region, connect
+from node_runtime.transports import Exporter, Region, allocate_region, connect, frames
 
 HOST = "127.0.0.1"
 ROOT = Path(__file__).parents[2]
@@ -20,12 +23,29 @@ def contents(nbytes=NBYTES):
     return np.frombuffer(bytearray(np.random.default_rng(7).bytes(nbytes)), dtype=np.uint8)
 
 
-class ExportingProcess:
-    """Offers the same bytes twice: as one region ("whole"), and as three separate tensors ("parts")."""
+def altered(endpoint, kind, **changes):
+    return frames.encode(dataclasses.replace(frames.decode(endpoint, kind), **changes))
 
-    def __init__(self, device="cpu", ballast_bytes=0, wrapper=(), env=None):
+
+@contextlib.contextmanager
+def frozen(exporter):
+    exporter.process.send_signal(signal.SIGSTOP)
+    os.waitpid(exporter.process.pid, os.WUNTRACED)
+    try:
+        yield
+    finally:
+        exporter.process.send_signal(signal.SIGCONT)
+
+
+class ExportingProcess:
+    """Offers the same bytes twice: as one region ("whole"), and as three separate tensors ("parts").
+
+    `also` names a transport to offer beside the automatic ones.
+    """
+
+    def __init__(self, device="cpu", ballast_bytes=0, wrapper=(), env=None, also=None):
         self.process = subprocess.Popen(
-            [*wrapper, sys.executable, "-m", __spec__.name, device, str(ballast_bytes)],
+            [*wrapper, sys.executable, "-m", __spec__.name, device, str(ballast_bytes), also or "auto"],
             cwd=ROOT,
             env=env,
             stdin=subprocess.PIPE,
@@ -61,10 +81,13 @@ def main():
     ]
     if device.type == "cuda":
         torch.cuda.synchronize()
-    exporters = {"whole": Exporter(whole, HOST, "auto"), "parts": Exporter(Region.of(*parts), HOST, "auto")}
+    exporters = {
+        name: [Exporter(region, HOST, transport) for transport in {"auto", sys.argv[3]}]
+        for name, region in (("whole", whole), ("parts", Region.of(*parts)))
+    }
     endpoints = {
-        region: {name: endpoint.hex() for name, endpoint in exporter.endpoints.items()}
-        for region, exporter in exporters.items()
+        region: {name: endpoint.hex() for each in offers for name, endpoint in each.endpoints.items()}
+        for region, offers in exporters.items()
     }
     print(json.dumps(endpoints), flush=True)
     sys.stdin.read()

@@ -109,8 +109,8 @@ def test_a_large_copy_is_divided_among_threads(monkeypatch):
 @pytest.mark.parametrize(
     ("transport", "device", "message"),
     [
-        ("cuda-ipc", "cpu", "cannot move cpu memory. Use one of: auto, shm, tcp"),
-        ("shm", "cuda:0", "cannot move cuda memory. Use one of: auto, cuda-ipc, tcp"),
+        ("cuda-ipc", "cpu", "cannot move cpu memory. Use one of: auto, shm, nixl, tcp"),
+        ("shm", "cuda:0", "cannot move cuda memory. Use one of: auto, cuda-ipc, nixl, tcp"),
         ("pigeon", "cpu", "does not exist"),
     ],
 )
@@ -165,6 +165,7 @@ def test_imports_stay_light():
     program = (
         "import sys, node_runtime.cuda_driver as driver; driver.device_count();"
         "assert 'torch' not in sys.modules;"
-        "import node_runtime.transports; assert 'node_runtime.transports.copy_kernel' not in sys.modules"
+        "import node_runtime.transports; "
+        "assert not {'node_runtime.transports.copy_kernel', 'nixl'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -1,10 +1,7 @@
 """Exporters that die or freeze, and bytes that go wrong on the way."""
 
 import contextlib
-import dataclasses
-import os
 import select
-import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +15,7 @@ from node_runtime.transports import TransportError, TransportTimeout, allocate_r
 from node_runtime.transports.connection import dial
 from node_runtime.transports.shm import ShmEndpoint
 from node_runtime.transports.tcp import TcpEndpoint
-from tests.transports.exporting_process import HOST, NBYTES, ExportingProcess, contents
+from tests.transports.exporting_process import HOST, NBYTES, ExportingProcess, altered, contents, frozen
 
 PAGE = 1 << 20
 PAGES = np.arange(NBYTES // PAGE)
@@ -27,20 +24,6 @@ PAGES = np.arange(NBYTES // PAGE)
 @pytest.fixture
 def local():
     return allocate_region(NBYTES, torch.device("cpu"))
-
-
-def altered(endpoint, kind, **changes):
-    return frames.encode(dataclasses.replace(frames.decode(endpoint, kind), **changes))
-
-
-@contextlib.contextmanager
-def frozen(exporter):
-    exporter.process.send_signal(signal.SIGSTOP)
-    os.waitpid(exporter.process.pid, os.WUNTRACED)
-    try:
-        yield
-    finally:
-        exporter.process.send_signal(signal.SIGCONT)
 
 
 class Relay:

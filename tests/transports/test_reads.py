@@ -1,5 +1,6 @@
 """Every transport, between every pair of devices that it serves, against a real exporting process."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from node_runtime.transports import Region, Spans, TransportError, allocate_region
 from tests.transports.exporting_process import NBYTES, contents
+from tests.transports.ucx import choose_path
 
 ROUTES = [
     ("shm", "cpu", "cpu"),
@@ -16,6 +18,12 @@ ROUTES = [
     ("tcp", "cuda", "cuda"),
     ("tcp", "cpu", "cuda"),
     ("tcp", "cuda", "cpu"),
+    ("nixl direct", "cpu", "cpu"),
+    ("nixl emulated", "cpu", "cpu"),
+    ("nixl direct", "cuda", "cuda"),
+    ("nixl emulated", "cuda", "cuda"),
+    ("nixl emulated", "cpu", "cuda"),
+    ("nixl emulated", "cuda", "cpu"),
 ]
 SOURCE = contents()
 
@@ -25,18 +33,24 @@ class Route:
         self.exporter, self.transport, self.device = exporter, transport, device
         self.local = allocate_region(NBYTES, device)
 
+    @contextlib.contextmanager
     def reader(self, region="whole"):
-        return self.exporter.reader(self.local, self.transport, region)
+        with self.exporter.reader(self.local, self.transport, region) as reader:
+            assert reader.name == self.transport
+            yield reader
 
     def received(self):
         return self.local.bytes.cpu().numpy()
 
 
 @pytest.fixture(params=ROUTES, ids="-".join)
-def route(request):
+def route(request, monkeypatch):
     transport, source, target = request.param
     if "cuda" in (source, target) and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    transport, _, ucx_path = transport.partition(" ")
+    if ucx_path:
+        choose_path(ucx_path, monkeypatch)
     return Route(request.getfixturevalue(f"{source}_exporter"), transport, torch.device(target))
 
 
@@ -67,7 +81,6 @@ def test_random_page_maps_arrive_and_touch_nothing_else(route, page_bytes, count
     pages = min(NBYTES // page_bytes, 200_000)
     expected = np.zeros(NBYTES, dtype=np.uint8)
     with route.reader() as reader, ThreadPoolExecutor(1) as worker:
-        assert reader.name == route.transport
         for _ in range(2):
             sources, targets = page_map(rng, pages, count, run), page_map(rng, pages, count, run)
             worker.submit(reader.read, sources, targets, page_bytes).result()
@@ -138,6 +151,7 @@ def test_several_readers_share_one_exporter(route):
     def read_all(_):
         local = allocate_region(NBYTES, route.device)
         with route.exporter.reader(local, route.transport) as reader:
+            assert reader.name == route.transport
             reader.read(np.arange(12), np.arange(12), 1 << 20)
         return np.array_equal(local.bytes.cpu().numpy(), SOURCE)
 

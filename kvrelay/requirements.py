@@ -1,13 +1,17 @@
-"""Refuses settings whose optional library is missing, before any node starts. It imports none of them."""
+"""Refuses an optional library that is missing or cannot do as asked, before any node starts or loads it."""
 
 from __future__ import annotations
 
 import importlib.util
+import logging
 import sys
 from dataclasses import dataclass
 
 from kvrelay.settings import ClusterSettings
 from kvrelay_proto.errors import StartupError
+from node_runtime import cuda_driver
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,21 +52,54 @@ OTEL = Extra(
 
 def require(settings: ClusterSettings, nodes: bool = True) -> None:
     """Raises StartupError. With `nodes` false, no node runs here, so what only they need is not asked for."""
-    # TensorRT-LLM moves KV by itself, with the NIXL that it brings.
-    uses_nixl = settings.kv_transport == "nixl" and settings.backend == "native"
-    if uses_nixl and settings.tls_dir:
+    if settings.otlp_traces_endpoint:
+        OTEL.require()
+    if settings.backend == "trtllm":  # it moves KV by itself, with the NIXL that it brings
+        _require_trtllm(settings, nodes)
+    elif settings.kv_transport == "nixl":
+        _require_nixl(settings, nodes)
+    if nodes and settings.device == "npu":
+        NPU.require()
+
+
+def _require_trtllm(settings: ClusterSettings, nodes: bool) -> None:
+    if settings.device in ("cpu", "npu"):
         raise StartupError(
-            "--kv-transport nixl cannot encrypt KV or check certificates, as --tls-dir asks. "
-            "Use --kv-transport tcp, or leave --tls-dir out."
+            "--backend trtllm runs on NVIDIA GPUs only. Leave --device out, or use --backend native."
         )
-    for extra, chosen in (
-        (TRTLLM, nodes and settings.backend == "trtllm"),
-        (NPU, nodes and settings.device == "npu"),
-        (NIXL, nodes and uses_nixl),
-        (OTEL, settings.otlp_traces_endpoint),
-    ):
-        if chosen:
-            extra.require()
+    if settings.kv_transport not in ("auto", "nixl"):
+        raise StartupError("--backend trtllm moves KV with its own NIXL. Leave --kv-transport out.")
+    _check_guards(settings, TRTLLM.flag, "--backend native")
+    if nodes:
+        TRTLLM.require()
+        if not cuda_driver.device_count():
+            raise StartupError(
+                "--backend trtllm needs an NVIDIA GPU, and none is visible. Use --backend native."
+            )
+
+
+def _require_nixl(settings: ClusterSettings, nodes: bool) -> None:
+    if settings.device == "npu":
+        raise StartupError("--kv-transport nixl cannot move an NPU's memory. Use --kv-transport tcp.")
+    _check_guards(settings, NIXL.flag, "--kv-transport tcp")
+    if nodes:
+        NIXL.require()
+
+
+def _check_guards(settings: ClusterSettings, flag: str, alternative: str) -> None:
+    """NIXL has ports of its own, and neither TLS nor a secret."""
+    if settings.tls_dir:
+        raise StartupError(
+            f"{flag} cannot encrypt KV or check certificates, as --tls-dir asks. "
+            f"Use {alternative}, or leave --tls-dir out."
+        )
+    if settings.cluster_token:
+        log.warning(
+            "with %s, the cluster token does not guard KV: whoever can reach a node's NIXL ports can read "
+            "and write its memory. If others can, use %s.",
+            flag,
+            alternative,
+        )
 
 
 def _can_find(module: str) -> bool:

@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+import types
 
 import pytest
 
 from kvrelay.requirements import require
 from kvrelay.settings import read_settings
 from kvrelay_proto.errors import StartupError
+from node_runtime import cuda_driver
 
 
 @pytest.mark.parametrize(
@@ -29,9 +31,33 @@ def test_a_missing_library_gives_one_line_with_the_install_command(monkeypatch, 
         require(read_settings(**given), nodes=False)
 
 
-def test_nixl_is_refused_under_tls():
-    with pytest.raises(StartupError, match="cannot encrypt KV"):
-        require(read_settings(kv_transport="nixl", tls_dir="certs"))
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"kv_transport": "nixl", "tls_dir": "certs"}, "cannot encrypt KV"),
+        ({"backend": "trtllm", "tls_dir": "certs"}, "cannot encrypt KV"),
+        ({"kv_transport": "nixl", "device": "npu"}, "Use --kv-transport tcp"),
+        ({"backend": "trtllm", "device": "cpu"}, "NVIDIA GPUs only"),
+        ({"backend": "trtllm", "kv_transport": "shm"}, "Leave --kv-transport out"),
+    ],
+)
+def test_what_a_library_cannot_do_is_refused_wherever_the_nodes_run(given, message):
+    with pytest.raises(StartupError, match=message):
+        require(read_settings(**given), nodes=False)
+
+
+def test_trtllm_needs_a_gpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorrt_llm", types.ModuleType("tensorrt_llm"))
+    monkeypatch.setattr(cuda_driver, "device_count", lambda: 0)
+    with pytest.raises(StartupError, match="none is visible"):
+        require(read_settings(backend="trtllm"))
+
+
+def test_a_token_with_nixl_gets_a_warning_of_what_it_leaves_open(caplog):
+    require(read_settings(kv_transport="nixl"), nodes=False)
+    assert not caplog.text
+    require(read_settings(kv_transport="nixl", cluster_token="long-enough-secret-0123"), nodes=False)
+    assert "does not guard KV" in caplog.text and "long-enough" not in caplog.text
 
 
 def test_a_library_that_is_there_is_not_imported_and_neither_is_torch(tmp_path):
@@ -40,6 +66,6 @@ def test_a_library_that_is_there_is_not_imported_and_neither_is_torch(tmp_path):
     program = (
         f"import sys; sys.path.insert(0, {str(tmp_path)!r});"
         "from kvrelay.requirements import require; from kvrelay.settings import read_settings;"
-        "require(read_settings(device='npu', kv_transport='nixl'))"
+        "require(read_settings(device='npu')); require(read_settings(kv_transport='nixl'))"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

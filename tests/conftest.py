@@ -5,6 +5,7 @@ import os
 import signal
 
 import pytest
+import torch  # noqa: F401  (before any coordinator, which would load transformers without it)
 from hypothesis import HealthCheck, settings
 
 from tests.support.clusters import SMOLLM, Cluster

@@ -33,7 +33,6 @@ _WITHOUT_EFFECT = frozenset(
 )
 # Not supported, with the values besides None at which they ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "backend": ("pytorch", "native"),
     "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
     "context_parallel_size": (1,),
@@ -74,6 +73,8 @@ class LLMArguments:
         self.values: dict[str, Any] = {}
         self._spellings = dict(spellings or {})
         given = _flattened(arguments)
+        if given.get("backend") == "pytorch":  # TensorRT-LLM's default, which chooses none of ours
+            del given["backend"]
         pool_tokens = given.pop("kv_cache_config.max_tokens", None)
         for name, value in given.items():
             if name in ClusterSettings.model_fields or name in _SETTING_OF:

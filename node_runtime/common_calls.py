@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Awaitable, Callable
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from kvrelay_proto.v1.common_pb2 import BlockCounts
+from node_runtime.engine import Engine
 from node_runtime.handoff.moving import lend_running
-from node_runtime.node import Node
+from node_runtime.node import AnyNode, Node
+from node_runtime.ownership import Request
 from node_runtime.scheduling.sequence import Purpose
 
 
-class CommonCalls:
-    def __init__(self, node: Node) -> None:
+class CommonCalls(abc.ABC):
+    """On any back end."""
+
+    def __init__(self, node: AnyNode) -> None:
         self._node = node
         self._engine = node.engine
 
@@ -41,16 +46,9 @@ class CommonCalls:
         self._node.links.unlink(self._engine.owner(request.owner), request.peer_epoch)
         return node_pb2.UnlinkReply()
 
-    async def lend_kv(self, call: node_pb2.LendKvRequest) -> node_pb2.LendKvReply:
-        return await lend_running(self._engine, call, self._node.lease_seconds)
-
     async def drain(self, request: node_pb2.DrainRequest) -> node_pb2.DrainReply:
         self._node.drain()
         return node_pb2.DrainReply()
-
-    async def set_role(self, request: node_pb2.SetRoleRequest) -> node_pb2.SetRoleReply:
-        self._node.set_role(request.role)
-        return node_pb2.SetRoleReply()
 
     async def complete_request(self, call: node_pb2.CompleteRequestRequest) -> node_pb2.CompleteRequestReply:
         engine, ticket = self._engine, call.ticket
@@ -60,15 +58,7 @@ class CommonCalls:
             if request:
                 engine.end(request)
         elif request:
-            answers = [each for each in request.sequences if each.purpose is Purpose.GENERATE]
-            if not answers or any(each.siblings for each in answers):
-                raise RelayError(
-                    Reason.BAD_REQUEST, "the answers have not parted yet. Leave choice out to end them all."
-                )
-            for answer in answers:
-                if answer.choice == call.choice:
-                    engine.scheduler.end(answer)
-            engine.steps.wake()
+            self._end_choice(request, call.choice)
         return node_pb2.CompleteRequestReply(found=request is not None)
 
     async def get_block_status(self, request: node_pb2.GetBlockStatusRequest) -> node_pb2.NodeLoad:
@@ -79,3 +69,30 @@ class CommonCalls:
                 BlockCounts(size=load.blocks.size, total=quota.blocks, free=free, in_use=quota.blocks - free)
             )
         return load
+
+    @abc.abstractmethod
+    def _end_choice(self, request: Request, choice: int) -> None: ...
+
+
+class NativeCommonCalls(CommonCalls):
+    _node: Node
+    _engine: Engine
+
+    async def lend_kv(self, call: node_pb2.LendKvRequest) -> node_pb2.LendKvReply:
+        return await lend_running(self._engine, call, self._node.lease_seconds)
+
+    async def set_role(self, request: node_pb2.SetRoleRequest) -> node_pb2.SetRoleReply:
+        self._node.set_role(request.role)
+        return node_pb2.SetRoleReply()
+
+    def _end_choice(self, request: Request, choice: int) -> None:
+        engine = self._engine
+        answers = [each for each in request.sequences if each.purpose is Purpose.GENERATE]
+        if not answers or any(each.siblings for each in answers):
+            raise RelayError(
+                Reason.BAD_REQUEST, "the answers have not parted yet. Leave choice out to end them all."
+            )
+        for answer in answers:
+            if answer.choice == choice:
+                engine.scheduler.end(answer)
+        engine.steps.wake()

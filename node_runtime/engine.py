@@ -11,6 +11,7 @@ from typing import Protocol
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
 from node_runtime.intake import Intake
+from node_runtime.owner_book import MAX_WAITING, OwnerBook, overloaded_error
 from node_runtime.ownership import Owner, Request, completed_error, over_quota_error
 from node_runtime.scheduling.batch import Outcome
 from node_runtime.scheduling.block_pool import BlockPool
@@ -21,9 +22,6 @@ from node_runtime.scheduling.scheduler import Scheduler
 from node_runtime.scheduling.sequence import Purpose, Sequence, State
 from node_runtime.step import StepResult
 from node_runtime.step_loop import StepLoop, StepRunner
-
-# Twice what one coordinator can send.
-_MAX_WAITING = 8192
 
 
 class Runner(StepRunner, Protocol):
@@ -41,24 +39,22 @@ class Runner(StepRunner, Protocol):
     def prepare_grammar(self, grammar: str) -> None: ...
 
 
-class Engine:
+class Engine(OwnerBook):
     """Everything here runs on the event loop."""
 
     def __init__(self, runner: Runner, device_thread: Executor, policy: Policy, epoch: int) -> None:
+        super().__init__(epoch)
         self.runner = runner
-        self.epoch = epoch
         self.pool = BlockPool(runner.num_blocks, runner.layout.block_size)
         self.scheduler = Scheduler(
             self.pool, policy, runner.max_num_seqs, runner.max_num_batched_tokens, time.monotonic
         )
         self.intake = Intake(runner.layout, runner.vocab_size, runner.max_num_seqs)
         self.steps = StepLoop(self.scheduler, runner, device_thread, self._deliver)
-        self.draining = False
         self._role = common_pb2.ROLE_UNSPECIFIED
         self.kv_bytes_sent = 0
         self.kv_bytes_received = 0
         self.blocks_being_pinned = 0
-        self._owners: dict[int, Owner] = {}
         self._lending: set[Request] = set()
 
     def take_role(self, role: common_pb2.Role, policy: Policy) -> None:
@@ -74,15 +70,8 @@ class Engine:
     # Owners
 
     def attach(self, owner_epoch: int, node_epoch: int, manual: node_pb2.ManualClient | None) -> Owner:
-        self._check_epoch(node_epoch)
-        if self.draining:
-            raise RelayError(Reason.NOT_SERVING, "the node is draining. Use another.")
-        if not owner_epoch:
-            raise RelayError(Reason.BAD_REQUEST, "owner is 0. Give a random 64-bit number.")
-        if owner_epoch in self._owners:
-            self.detach(self._owners[owner_epoch])
+        owner = self._new_owner(owner_epoch, node_epoch)
         self._share_cache_changes()
-        owner = Owner(owner_epoch)
         if manual is not None:
             owner.quota, owner.cluster_id = self._grant_quota(manual), manual.cluster_id
         self._owners[owner_epoch] = owner
@@ -91,24 +80,10 @@ class Engine:
         return owner
 
     def detach(self, owner: Owner) -> None:
-        if self._owners.get(owner.epoch) is owner:
-            del self._owners[owner.epoch]
-        for request in list(owner.requests.values()):
-            self.end(request)
-        while owner.on_detach:
-            owner.on_detach.pop()()
+        super().detach(owner)
         if owner.quota:
             self.scheduler.quotas.discard(owner.quota)
             self.steps.wake()
-        owner.outbox.close()
-
-    @property
-    def owners(self) -> list[Owner]:
-        return list(self._owners.values())
-
-    @property
-    def manual_owners(self) -> dict[int, Owner]:
-        return {each.cluster_id: each for each in self._owners.values() if each.cluster_id is not None}
 
     def _grant_quota(self, manual: node_pb2.ManualClient) -> Quota:
         if manual.cluster_id in self.manual_owners:
@@ -130,35 +105,14 @@ class Engine:
         self.scheduler.quotas.add(quota)
         return quota
 
-    def owner(self, owner_epoch: int) -> Owner:
-        if owner_epoch not in self._owners:
-            raise RelayError(Reason.STALE_EPOCH, f"owner {owner_epoch} is not attached. Call Attach first.")
-        return self._owners[owner_epoch]
-
     # Requests
-
-    def find(self, ticket: node_pb2.Ticket) -> Request | None:
-        self._check_epoch(ticket.node_epoch)
-        return self.owner(ticket.owner).find(ticket.request_id, ticket.attempt)
 
     def open(self, ticket: node_pb2.Ticket, sequences: list[Sequence]) -> Request:
         """Queues a new attempt's sequences, in place of any earlier attempt's."""
         self.check_fit(sequences, self.owner(ticket.owner).quota)
-        if sequences and len(self.scheduler.waiting) >= _MAX_WAITING:
-            raise RelayError(Reason.OVERLOADED, f"{_MAX_WAITING} requests wait at the node. Try again later.")
-        if self.find(ticket):
-            raise RelayError(
-                Reason.DUPLICATE_REQUEST, f"request {ticket.request_id} is live here already. Use a new id."
-            )
-        owner = self.owner(ticket.owner)
-        earlier = owner.requests.get(ticket.request_id)
-        if owner.is_completed(ticket.request_id, ticket.attempt) or (
-            earlier and earlier.attempt > ticket.attempt
-        ):
-            raise completed_error(ticket.request_id)
-        if earlier:
-            self.end(earlier)
-        request = owner.requests[ticket.request_id] = Request(owner, ticket.request_id, ticket.attempt)
+        if sequences and len(self.scheduler.waiting) >= MAX_WAITING:
+            raise overloaded_error()
+        request = self._new_request(ticket)
         self.adopt(request, sequences)
         for sequence in sequences:
             self.scheduler.add(sequence)
@@ -346,12 +300,6 @@ class Engine:
         if changes := self.pool.take_changes():
             for owner in self._owners.values():
                 owner.outbox.add_cache_changes(changes)
-
-    def _check_epoch(self, node_epoch: int) -> None:
-        if node_epoch != self.epoch:
-            raise RelayError(
-                Reason.STALE_EPOCH, "the node has restarted since that epoch. Call Describe for the new one."
-            )
 
 
 def _no_token_error() -> RelayError:

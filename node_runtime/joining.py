@@ -11,7 +11,7 @@ from kvrelay_proto.credentials import Credentials, PeerAccess, trust_in
 from kvrelay_proto.errors import Reason, RelayError, StartupError
 from kvrelay_proto.rpc import open_channel, relay_errors
 from kvrelay_proto.v1 import node_pb2_grpc
-from node_runtime.node import Node
+from node_runtime.node import AnyNode
 from node_runtime.settings import HostSettings
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def join_target(coordinator: str, settings: HostSettings, peers: PeerAccess) -> 
 
 
 async def stay_joined(
-    node: Node, coordinator: str, naming: asyncio.Lock, credentials: Credentials | None = None
+    node: AnyNode, coordinator: str, naming: asyncio.Lock, credentials: Credentials | None = None
 ) -> None:
     """Returns when the node drains. Raises StartupError if the coordinator refuses it.
 

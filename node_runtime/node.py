@@ -4,28 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
+from node_runtime.backends.seam import Backend, PeerLinks
 from node_runtime.engine import Engine
 from node_runtime.handoff.links import Links
 from node_runtime.scheduling.policy import Policy
 
+BackendT = TypeVar("BackendT", bound=Backend, covariant=True)
+LinksT = TypeVar("LinksT", bound=PeerLinks, covariant=True)
+
 
 @dataclass(frozen=True, slots=True)
-class Node:
-    info: node_pb2.NodeInfo  # kept up to date by whoever changes what it says
-    engine: Engine
-    links: Links
-    lease_seconds: float
-    policies: Mapping[common_pb2.Role, Policy]
+class BaseNode(Generic[BackendT, LinksT]):
+    """A node on any back end."""
 
-    def set_role(self, role: common_pb2.Role) -> None:
-        if role not in self.policies:
-            raise RelayError(Reason.BAD_REQUEST, "the role must be ROLE_PROMPT or ROLE_DECODE.")
-        self.info.role = role
-        self.engine.take_role(role, self.policies[role])
+    info: node_pb2.NodeInfo  # kept up to date by whoever changes what it says
+    engine: BackendT
+    links: LinksT
+    lease_seconds: float
 
     def drain(self) -> None:
         self.engine.draining = True
@@ -42,6 +42,22 @@ class Node:
         if self.info.role != role:
             name = common_pb2.Role.Name(role).removeprefix("ROLE_").lower()
             raise RelayError(Reason.WRONG_ROLE, f"this is not a {name} node. Send the call to one that is.")
+
+
+AnyNode = BaseNode[Backend, PeerLinks]
+
+
+@dataclass(frozen=True, slots=True)
+class Node(BaseNode[Engine, Links]):
+    """A node on the native back end."""
+
+    policies: Mapping[common_pb2.Role, Policy]
+
+    def set_role(self, role: common_pb2.Role) -> None:
+        if role not in self.policies:
+            raise RelayError(Reason.BAD_REQUEST, "the role must be ROLE_PROMPT or ROLE_DECODE.")
+        self.info.role = role
+        self.engine.take_role(role, self.policies[role])
 
 
 @dataclass(frozen=True, slots=True)

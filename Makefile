@@ -5,6 +5,10 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 TORCH ?= torch==2.13.0
 # Most tests wait for other processes, so two workers suit two cores.
 WORKERS ?= 2
+PIP_FLAGS ?=
+INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS) "$(TORCH)"
+# The tests start hundreds of processes, which would each compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint format proto
 
@@ -13,7 +17,7 @@ demo: .venv/installed
 		--prompt-nodes 1 --decode-nodes 1 --split always
 
 test: .venv/installed-dev .venv/wheels/fetched
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -34,11 +38,11 @@ proto: .venv/installed
 .venv/installed: pyproject.toml
 	@echo "Setting up .venv. The first time, this takes a few minutes."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)" --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]"
 	touch $@
 
 # The NPU tests read torch-npu's schemas from its wheel. Installed without CANN, it would break `import torch`.

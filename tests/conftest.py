@@ -4,6 +4,9 @@ import contextlib
 import os
 import signal
 
+# Workers and nodes outnumber the cores, and an idle thread of torch's would otherwise spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch  # noqa: F401  (before any coordinator, which would load transformers without it)
 from hypothesis import HealthCheck, settings

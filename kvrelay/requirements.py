@@ -42,6 +42,7 @@ TRTLLM = Extra(
     "trtllm", "--backend trtllm", "tensorrt_llm", ("tensorrt_llm",), ", in an environment of its own"
 )
 NPU = Extra("npu", "--device npu", "torch_npu", ("torch_npu",), ", on a machine that has CANN")
+RAY = Extra("ray", "--ray-address", "Ray", ("ray",))
 OTEL = Extra(
     "otel",
     "--otlp-traces-endpoint",

@@ -1,12 +1,24 @@
-"""Every setting of a cluster, once. Flags, KVRELAY_* variables and `LLM` arguments all come from here."""
+"""Every setting of a cluster, once. Flags, variables, cluster files and `LLM` arguments come from here."""
 
 from __future__ import annotations
 
 import difflib
 import os
-from typing import Annotated, Any, Literal
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    WithJsonSchema,
+)
+from pydantic_core import ErrorDetails
 
 from kvrelay_proto.access import checked_secret
 from kvrelay_proto.errors import StartupError
@@ -15,6 +27,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECRET_SETTINGS = frozenset({"cluster_token", "api_key", "admin_key"})
 # The settings that a client of a running cluster uses too.
 CLIENT_SETTINGS = ("api_key", "admin_key", "ssl_ca_certs")
+PATH_SETTINGS = ("profiler_dir", "tls_dir", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 
 _DTYPE_SPELLINGS = {
     "half": "float16",
@@ -50,13 +63,85 @@ def _secret(value: Any, info: ValidationInfo) -> str | None:
     return None if value is None else checked_secret(value, flag_of(info.field_name or ""))
 
 
+def _ports(value: Any) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    text = "-".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    found = re.fullmatch(_PORT_RANGE, text.strip())
+    if not found or not 0 < int(found[1]) < int(found[2]) <= 65535:
+        raise ValueError("It must be FIRST-LAST, as in 20000-20099, with two ports for each node of a host")
+    return int(found[1]), int(found[2])
+
+
+def _table(value: Any) -> Any:
+    """A flag or variable gives it in YAML or JSON."""
+    if not isinstance(value, str):
+        return value
+    import yaml
+
+    try:
+        return yaml.load(value, yaml.BaseLoader)
+    except yaml.YAMLError:
+        return value
+
+
+def _ray_names(resources: dict[str, float]) -> dict[str, float]:
+    """Ray would take `gpu` for a custom resource, and wait for it for ever."""
+    own = {"cpu": "CPU", "gpu": "GPU", "npu": "NPU", "memory": "memory"}
+    named = {own.get(name.lower(), name): amount for name, amount in resources.items()}
+    for name in ("GPU", "NPU"):
+        if named.get(name, 0) > 1:
+            raise ValueError(f"A node uses one device, so {name} must be at most 1")
+    return named
+
+
+_PORT_RANGE = r"^([0-9]{1,5}) *[-–:] *([0-9]{1,5})$"
+_STRICT = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 _Word = BeforeValidator(_word)
 _File = Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_file)]
 _Secret = Annotated[str | None, BeforeValidator(_secret)]
+_Transport = Annotated[Literal["auto", "cuda-ipc", "shm", "tcp", "nixl"], _Word]
+_Ports = Annotated[
+    tuple[int, int] | None,
+    BeforeValidator(_ports),
+    WithJsonSchema({"type": "string", "pattern": _PORT_RANGE}),
+]
+_Resources = Annotated[
+    dict[str, Annotated[float, Field(ge=0)]], BeforeValidator(_table), AfterValidator(_ray_names)
+]
+
+
+class PoolSettings(BaseModel):
+    """What may differ between the pools. Each key takes the place of the cluster's."""
+
+    model_config = _STRICT
+
+    resources: _Resources = Field(
+        {}, description="What Ray reserves for a node, besides or in place of 1 CPU and its 1 GPU or NPU."
+    )
+    kv_blocks: int | None = Field(None, ge=1)
+    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
+    enforce_eager: bool | None = None
+    max_num_seqs: int | None = Field(None, ge=1, le=4096)
+    max_num_batched_tokens: int | None = Field(None, ge=1)
+    kv_transport: _Transport | None = None
+    lease_seconds: float | None = Field(None, ge=0.01)
+    stall_seconds: float | None = Field(None, gt=0)
+    port_range: _Ports = None
+
+
+class Pools(BaseModel):
+    model_config = _STRICT
+
+    prompt: PoolSettings = PoolSettings()
+    decode: PoolSettings = PoolSettings()
+
+    def of(self, role: str) -> PoolSettings:
+        return self.prompt if role == "prompt" else self.decode
 
 
 class ClusterSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
+    model_config = _STRICT
 
     model: str = Field(DEFAULT_MODEL, min_length=1, description="A Hugging Face name, a folder or a preset.")
     revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
@@ -73,6 +158,9 @@ class ClusterSettings(BaseModel):
     )
     split: Annotated[Literal["auto", "always", "never"], _Word] = Field(
         "auto", description="Which prompts go to a prompt node: auto (all but short ones), always or never."
+    )
+    pools: Annotated[Pools, BeforeValidator(_table)] = Field(
+        Pools(), description="Settings for one pool, as in '{decode: {max_num_seqs: 128}}'."
     )
 
     ttft_slo_ms: float = Field(2000.0, gt=0, description="The target for the time to the first token.")
@@ -104,7 +192,7 @@ class ClusterSettings(BaseModel):
     max_num_batched_tokens: int | None = Field(
         None, ge=1, description="Most tokens in a step. Default: 8192 on a GPU, 512 on a CPU."
     )
-    kv_transport: Annotated[Literal["auto", "cuda-ipc", "shm", "tcp", "nixl"], _Word] = Field(
+    kv_transport: _Transport = Field(
         "auto", description="auto, cuda-ipc, shm, tcp or nixl. A link that cannot use it falls back to tcp."
     )
     lease_seconds: float = Field(
@@ -137,6 +225,7 @@ class ClusterSettings(BaseModel):
     )
     port: int = Field(8000, ge=0, le=65535, description="The HTTP port. 0 takes a free one.")
     grpc_port: int = Field(50051, ge=0, le=65535, description="The gRPC port. 0 takes a free one.")
+    port_range: _Ports = Field(None, description="The ports that nodes take, as FIRST-LAST. Default: any.")
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _Word] = Field(
         "info", description="debug, info, warning or error."
     )
@@ -162,7 +251,27 @@ class ClusterSettings(BaseModel):
     )
 
     def for_pool(self, role: str) -> ClusterSettings:
-        return self
+        own = self.pools.of(role).model_dump(exclude_none=True, exclude={"resources"})
+        return self.model_copy(update=own)
+
+
+class ServeSettings(ClusterSettings):
+    """With those that only `kvrelay serve` has."""
+
+    ray_address: str | None = Field(
+        None, min_length=1, description="Run on this Ray cluster: its head's HOST:PORT, or auto."
+    )
+    deployment: str = Field("kvrelay", pattern=r"^[\w.-]{1,64}$", description="Its name on Ray.")
+    detach: bool = Field(False, description="On Ray, go on after this command ends, until `kvrelay down`.")
+    coordinators: int = Field(
+        1, ge=1, le=64, description="How many run on Ray. Each further one takes the next ports."
+    )
+    coordinator_resources: _Resources = Field(
+        {}, description="What Ray reserves for each, as in '{CPU: 2}'. Default: a place, from the head on."
+    )
+
+
+_Settings = TypeVar("_Settings", bound=ClusterSettings)
 
 
 def flag_of(name: str) -> str:
@@ -170,14 +279,41 @@ def flag_of(name: str) -> str:
 
 
 def read_settings(**values: Any) -> ClusterSettings:
+    return check_settings(ClusterSettings, values)
+
+
+def check_settings(kind: type[_Settings], values: Mapping[str, Any]) -> _Settings:
     """Checks settings as a user gave them. None means the default."""
     try:
-        return ClusterSettings(**{name: value for name, value in values.items() if value is not None})
+        return kind(**{name: value for name, value in values.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        if problem["type"] == "extra_forbidden":
-            nearest = difflib.get_close_matches(name, ClusterSettings.model_fields, n=1, cutoff=0)[0]
-            raise StartupError(f"there is no setting {name!r}. The nearest is {nearest!r}.") from None
-        rule = problem["msg"].replace("Input should", "It must")
-        raise StartupError(f"{flag_of(name)} is {values[name]!r}. {rule}.") from None
+        first, *inner = map(str, problem["loc"])
+        name = f"{'.'.join(inner)} in {flag_of(first)}" if inner else flag_of(first)
+        raise StartupError(explain(problem, name, list(kind.model_fields))) from None
+
+
+def explain(problem: ErrorDetails, name: str, top_keys: Sequence[str]) -> str:
+    """What is wrong with the setting that the user knows as `name`, with the nearest that is right."""
+    *outer, key = map(str, problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        if outer and key in (*top_keys, "nodes", "replicas"):
+            instead = key if key in top_keys else f"{outer[-1]}_nodes"
+            return f"{key!r} cannot be set in {'.'.join(outer)}. Set {instead} at the top."
+        if not outer and key in Pools.model_fields:
+            return f"there is no setting {key!r}. Use '{key}_nodes', or put it under 'pools'."
+        keys = (top_keys, Pools.model_fields, PoolSettings.model_fields)[len(outer)]
+        nearest = difflib.get_close_matches(key, keys, n=1, cutoff=0)[0]
+        within = f" in {'.'.join(outer)}" if outer else ""
+        return f"there is no setting {key!r}{within}. The nearest is {nearest!r}."
+    value, rule = problem["input"], problem["msg"].removeprefix("Value error, ")
+    if problem["type"] in ("model_type", "dict_type"):
+        rule = "It must hold keys and values, as in {key: value}"
+    elif problem["type"] == "literal_error":
+        choices = re.findall(r"'(.+?)'", rule)
+        rule += "".join(
+            f". The nearest is {each!r}" for each in difflib.get_close_matches(str(value), choices, 1)
+        )
+    # A line that is indented too far may bring a secret along.
+    shown = "a table" if isinstance(value, dict) else repr(value)
+    return f"{name} is {shown}. {rule.replace('Input should', 'It must').partition(', unable')[0]}."

@@ -25,7 +25,7 @@ class LoadingDisplay:
         self._live: Live | None = None
 
     def __call__(self, who: str, what: str) -> None:
-        line = Text.assemble((f"{who:<12}", "bold"), what)
+        line = Text.assemble((f"{who:<13} ", "bold"), what)
         if not sys.stderr.isatty():
             console.print(line)
             return

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli import bench, certs, generate, pools, prefixes, profile, serve, soak, status
+from kvrelay.cli import bench, certs, config, generate, pools, prefixes, profile, serve, soak, status
 from kvrelay.cli.display import show_error
 from kvrelay_proto import RELEASE
 from kvrelay_proto.errors import RelayError, StartupError
@@ -16,6 +16,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (
     generate.generate,
     serve.serve,
+    serve.down,
     serve.coordinator,
     serve.node,
     status.status,
@@ -29,6 +30,7 @@ for command in (
     profile.profile,
 ):
     app.command()(command)
+app.add_typer(config.commands, name="config")
 app.add_typer(prefixes.prefix_commands, name="prefix")
 
 

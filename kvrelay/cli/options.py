@@ -6,20 +6,33 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from kvrelay.admin_client import AdminClient
 from kvrelay.client_access import ClientAccess
-from kvrelay.settings import CLIENT_SETTINGS, ClusterSettings, flag_of, read_settings
+from kvrelay.settings import (
+    CLIENT_SETTINGS,
+    ClusterSettings,
+    ServeSettings,
+    check_settings,
+    flag_of,
+    read_settings,
+)
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 Url = Annotated[str, typer.Option(envvar="KVRELAY_URL", help="The coordinator's HTTP address.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ModelArgument = Annotated[
-    str, typer.Argument(envvar="KVRELAY_MODEL", help=ClusterSettings.model_fields["model"].description)
+    str | None,
+    typer.Argument(envvar="KVRELAY_MODEL", help=ClusterSettings.model_fields["model"].description),
+]
+_Config = Annotated[
+    Path | None,
+    typer.Option(envvar="KVRELAY_CONFIG", metavar="FILE", help="A cluster file. Flags and variables win."),
 ]
 
 _Command = Callable[..., None]
@@ -28,7 +41,8 @@ _Command = Callable[..., None]
 def with_settings(without: Collection[str] = ()) -> Callable[[_Command], _Command]:
     """Gives a command one flag for each setting, and passes it them together as `settings`.
 
-    A command that has a `model` parameter of its own gets no --model, and its value is used.
+    That parameter's type says which settings there are. Of a cluster file, the command gets the keys that
+    it has flags for. If it has a `model` parameter of its own, it gets no --model, and that value is used.
     """
 
     def decorate(command: _Command) -> _Command:
@@ -38,16 +52,25 @@ def with_settings(without: Collection[str] = ()) -> Callable[[_Command], _Comman
             for name, parameter in inspect.signature(command).parameters.items()
             if name != "settings"
         ]
-        names = [name for name in ClusterSettings.model_fields if name not in (*without, *hints)]
+        kind = hints["settings"]
+        names = [name for name in kind.model_fields if name not in (*without, *hints)]
+        switches = [name for name in names if kind.model_fields[name].annotation is bool]
 
         @functools.wraps(command)
-        def run(**values: Any) -> None:
+        def run(config: Path | None, **values: Any) -> None:
             given = {name: values.pop(name) for name in names}
+            given |= {name: False for name in switches if values.pop(f"no_{name}")}
             if "model" in values:
                 given["model"] = values["model"]
-            command(**values, settings=read_settings(**given))
+            if config:
+                from kvrelay.cluster_file import overridden, read_cluster_file
 
-        parameters = [*own, *map(_flag, names)]
+                from_file = {name: each for name, each in read_cluster_file(config).items() if name in given}
+                given = overridden(from_file, given)
+            command(**values, settings=check_settings(kind, given))
+
+        config = inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_Config)
+        parameters = [*own, config, *map(_flag, names), *map(_off_flag, switches)]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
@@ -82,15 +105,23 @@ def client_access(settings: ClusterSettings) -> ClientAccess:
     return ClientAccess.resolve(settings.api_key, settings.admin_key, settings.ssl_ca_certs)
 
 
+def _off_flag(name: str) -> inspect.Parameter:
+    """Overrides a cluster file's `true`. In the help it would take a column, and cut other flags short."""
+    annotation = Annotated[bool, typer.Option(flag_of(f"no_{name}"), hidden=True)]
+    return inspect.Parameter(
+        f"no_{name}", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=annotation
+    )
+
+
 def _flag(name: str) -> inspect.Parameter:
     """Values stay text until pydantic reads them, so a bad one gets the same message from any source."""
-    field = ClusterSettings.model_fields[name]
+    field = ServeSettings.model_fields[name]
     is_switch = field.annotation is bool
     option = typer.Option(
         flag_of(name),
         envvar=f"KVRELAY_{name.upper()}",
         help=field.description,
-        show_default=field.default is not None and not is_switch and str(field.default),
+        show_default=isinstance(field.default, str | int | float) and not is_switch and str(field.default),
         show_envvar=False,
         metavar=None if is_switch else "VALUE",
         rich_help_panel="Settings (each is also a KVRELAY_* variable)",

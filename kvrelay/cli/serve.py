@@ -10,7 +10,7 @@ import typer
 
 from kvrelay.cli.display import LoadingDisplay, console, show_error
 from kvrelay.cli.options import ModelArgument, with_settings
-from kvrelay.settings import ClusterSettings
+from kvrelay.settings import ClusterSettings, ServeSettings, flag_of
 from kvrelay_proto.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -36,20 +36,45 @@ _COORDINATOR_SETTINGS = (
 
 
 @with_settings()
-def serve(model: ModelArgument, *, settings: ClusterSettings) -> None:
-    """Serve a model from a coordinator and its nodes on this machine."""
+def serve(model: ModelArgument = None, *, settings: ServeSettings) -> None:
+    """Serve a model from a coordinator and its nodes, on this machine or on Ray."""
+    if not settings.ray_address and (settings.detach or settings.coordinators > 1):
+        flag = flag_of("detach" if settings.detach else "coordinators")
+        raise StartupError(f"{flag} works only on Ray. Add --ray-address, or leave it out.")
     _run_coordinator(settings, nodes=True)
 
 
+@with_settings(without=set(ServeSettings.model_fields) - {"ray_address", "deployment"})
+def down(
+    now: Annotated[bool, typer.Option("--now", help="Do not let live streams finish.")] = False,
+    *,
+    settings: ServeSettings,
+) -> None:
+    """Remove a deployment from Ray."""
+    from kvrelay.launch.ray_cluster.connection import connect
+
+    name = settings.deployment
+    connect(settings.ray_address or "auto", name, show_logs=False)
+    from kvrelay.launch.ray_cluster.driver import remove
+    from kvrelay.launch.ray_cluster.records import deployments
+
+    if name not in (found := deployments()):
+        others = f"Name one of these with --deployment: {', '.join(found)}." if found else "It has none."
+        raise StartupError(f"Ray has no deployment called {name!r}. {others}")
+    asyncio.run(remove(name, finish_streams=not now))
+    print(f"Removed {name}.")
+
+
 @with_settings(without=set(ClusterSettings.model_fields) - set(_COORDINATOR_SETTINGS))
-def coordinator(model: ModelArgument, *, settings: ClusterSettings) -> None:
+def coordinator(model: ModelArgument = None, *, settings: ClusterSettings) -> None:
     """Run a coordinator alone. Nodes join it at its gRPC port."""
     _run_coordinator(settings, nodes=False)
 
 
 @with_settings(without=(*_LAUNCHER_ONLY, *_COORDINATOR_ONLY))
 def node(
-    model: ModelArgument,
+    model: ModelArgument = None,
+    *,
     role: Annotated[str, typer.Option(envvar="KVRELAY_ROLE", help="prompt or decode.")],
     join: Annotated[
         list[str] | None,
@@ -74,7 +99,6 @@ def node(
     threads: Annotated[
         int | None, typer.Option(envvar="KVRELAY_THREADS", min=1, help="CPU threads. Default: one a core.")
     ] = None,
-    *,
     settings: ClusterSettings,
 ) -> None:
     """Run one prompt or decode node."""
@@ -83,6 +107,7 @@ def node(
     from kvrelay.launch.node_process import run_node
     from kvrelay.launch.placement import engine_settings, host_settings, usable_gpus
     from kvrelay.launch.process import configure_logging, run_until_signal
+    from kvrelay.requirements import require
     from kvrelay_proto.access import require_token_off_loopback
     from kvrelay_proto.credentials import PeerAccess
     from kvrelay_proto.model_files import resolve_model
@@ -90,6 +115,9 @@ def node(
 
     if role.lower() not in ("prompt", "decode"):
         raise StartupError(f"--role is {role!r}. It must be prompt or decode.")
+    _require_model(settings)
+    settings = settings.for_pool(role.lower())
+    require(settings)
     coordinators = tuple(_coordinator_address(each) for listed in join or () for each in listed.split(","))
     host = host_settings(
         settings,
@@ -113,7 +141,7 @@ def node(
 
     async def main() -> None:
         folder = await asyncio.to_thread(
-            resolve_model, model, revision=settings.revision, load_format=settings.load_format
+            resolve_model, settings.model, revision=settings.revision, load_format=settings.load_format
         )
         await run_node(folder, dataclasses.replace(engine, threads=threads), host, report)
 
@@ -130,19 +158,27 @@ def _coordinator_address(text: str) -> str:
     return address
 
 
+def _require_model(settings: ClusterSettings) -> None:
+    if "model" not in settings.model_fields_set:
+        raise StartupError("no model is named. Give MODEL, or a --config file that has `model`.")
+
+
 def _run_coordinator(settings: ClusterSettings, nodes: bool) -> None:
-    from kvrelay.launch.cluster_process import run_cluster
+    from kvrelay.launch.cluster_process import launch
     from kvrelay.launch.process import configure_logging, run_until_signal
 
+    _require_model(settings)
     configure_logging("coordinator", settings.log_level, settings.log_format)
+    loading = LoadingDisplay()
+
+    def on_ready(url: str, grpc_address: str) -> None:
+        loading.close()
+        console.print(f"Serving {settings.model} at {url}, and over gRPC at {grpc_address}.")
+
+    cluster = launch(settings, loading, on_ready, nodes)
 
     async def main() -> None:
-        with LoadingDisplay() as loading:
-
-            def on_ready(url: str, grpc_address: str) -> None:
-                loading.close()
-                console.print(f"Serving {settings.model} at {url}, and over gRPC at {grpc_address}.")
-
-            await run_cluster(settings, loading, on_ready, nodes)
+        with loading:
+            await cluster
 
     run_until_signal(main(), show_error)

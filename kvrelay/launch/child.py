@@ -1,12 +1,13 @@
 """Child processes that cannot outlive their parent.
 
 A child reads its orders as one line of JSON on stdin, reports in lines of JSON on stdout, and exits when
-stdin closes, which the system does for a parent however it dies.
+stdin closes, which the system does for a parent however it dies. An empty line asks it to exit too.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import select
@@ -35,6 +36,7 @@ class Child:
             start_new_session=True,  # Ctrl-C is for the parent, which stops its children in order
         )
         self.pid = self._process.pid
+        self._telling = threading.Lock()
         assert self._process.stdin
         self._process.stdin.write(json.dumps({**orders, "parent": os.getpid()}).encode() + b"\n")
         self._process.stdin.flush()
@@ -53,16 +55,26 @@ class Child:
         status = self._process.wait()
         yield {"exited": error or _describe_exit(status), "status": status}
 
+    def tell(self, message: Mapping[str, Any]) -> None:
+        """Blocks while the pipe is full. A child that has gone is told nothing."""
+        assert self._process.stdin
+        with self._telling, contextlib.suppress(OSError, ValueError):
+            self._process.stdin.write(json.dumps(message).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
     def kill(self) -> None:
         self._process.kill()
 
     def ask_to_stop(self) -> None:
         assert self._process.stdin
+        self._process.send_signal(signal.SIGCONT)
         with contextlib.suppress(OSError, ValueError):  # it has gone, or has been asked already
             self._process.stdin.write(b"\n")  # closing is not enough if a fork of the parent has the pipe too
         with contextlib.suppress(OSError):
             self._process.stdin.close()
-        self._process.send_signal(signal.SIGCONT)
 
     def stop(self) -> None:
         self.ask_to_stop()
@@ -77,6 +89,8 @@ class Parent:
     """The child's end."""
 
     def __init__(self) -> None:
+        # Ray's threads block SIGINT and SIGTERM, and pass that on to what they start.
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         line = b""
         while not line.endswith(b"\n"):  # byte by byte, so that a request to stop stays unread
             line += os.read(0, 1) or sys.exit()
@@ -88,15 +102,25 @@ class Parent:
         with contextlib.suppress(OSError):
             self._reports.write(json.dumps(report) + "\n")
 
-    def when_gone(self, stop: Callable[[], object]) -> None:
-        """Calls `stop` on another thread when the parent dies or asks."""
+    def when_gone(self, stop: Callable[[], object], take: Callable[[Report], object] | None = None) -> None:
+        """On another thread, calls `take` with what the parent tells, and `stop` when it dies or asks."""
 
         def watch() -> None:
-            while os.getppid() == self.orders["parent"] and not select.select([0], [], [], 1.0)[0]:
-                pass
+            for line in itertools.takewhile(bool, self._lines()):
+                if take:
+                    take(json.loads(line))
             stop()
 
         threading.Thread(target=watch, name="kvrelay-parent", daemon=True).start()
+
+    def _lines(self) -> Iterator[bytes]:
+        rest = b""
+        while os.getppid() == self.orders["parent"]:
+            if select.select([0], [], [], 1.0)[0]:
+                if not (more := os.read(0, 2**16)):
+                    return
+                *lines, rest = (rest + more).split(b"\n")
+                yield from lines
 
 
 def _describe_exit(status: int) -> str:

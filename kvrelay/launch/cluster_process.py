@@ -7,32 +7,70 @@ import contextlib
 import dataclasses
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from kvrelay.launch.child import Parent
 from kvrelay.launch.process import Progress, configure_logging, on_sigterm, run_until_signal, settle_in
-from kvrelay.settings import ClusterSettings
+from kvrelay.requirements import require
+from kvrelay.settings import ClusterSettings, ServeSettings
+from kvrelay_proto.access import require_token_off_loopback
+from kvrelay_proto.errors import StartupError
 
-
-async def run_cluster(
-    settings: ClusterSettings, progress: Progress, on_ready: Callable[[str, str], object], nodes: bool = True
-) -> None:
-    """Serves until cancelled. `on_ready` is given the HTTP URL and the gRPC address."""
-    from coordinator.access import Access, AccessSettings
+if TYPE_CHECKING:
+    from coordinator.access import AccessSettings
     from coordinator.server import Coordinator
-    from coordinator.settings import CoordinatorSettings
-    from kvrelay.launch.local_nodes import LocalNodes
-    from kvrelay.launch.placement import plan_nodes, usable_gpus
-    from kvrelay_proto.model_files import resolve_model
+
+
+def check_coordinator(settings: ClusterSettings) -> AccessSettings:
+    """What can fail at once must not wait for a download."""
+    from coordinator.access import Access, AccessSettings
     from kvrelay_proto.rpc import listen
 
-    # What can fail at once must not wait for a download.
     access = AccessSettings(
         **settings.model_dump(include={field.name for field in dataclasses.fields(AccessSettings)})
     )
     Access(settings.host, access)
     listen(settings.host, settings.port, "--port").close()
     listen(settings.host, settings.grpc_port, "--grpc-port").close()
+    return access
+
+
+def make_coordinator(settings: ClusterSettings, folder: Path, access: AccessSettings) -> Coordinator:
+    from coordinator.server import Coordinator
+    from coordinator.settings import CoordinatorSettings
+
+    return Coordinator(
+        folder,
+        CoordinatorSettings(
+            model_name=settings.served_model_name or settings.model,
+            model_source=settings.model,
+            **settings.model_dump(include={field.name for field in dataclasses.fields(CoordinatorSettings)}),
+        ),
+        access,
+    )
+
+
+async def until_terminated(coordinator: Coordinator) -> None:
+    """Returns after SIGTERM, once the live streams have ended."""
+    terminated = asyncio.Event()
+    on_sigterm(terminated.set)
+    await terminated.wait()
+    await coordinator.finish_streams()
+
+
+async def run_cluster(
+    settings: ClusterSettings, progress: Progress, on_ready: Callable[[str, str], object], nodes: bool = True
+) -> None:
+    """Serves until cancelled. `on_ready` is given the HTTP URL and the gRPC address."""
+    from kvrelay.launch.local_nodes import LocalNodes
+    from kvrelay.launch.placement import plan_nodes, usable_gpus
+    from kvrelay_proto.model_files import resolve_model
+
+    for role in ("prompt", "decode"):
+        require(settings.for_pool(role), nodes)
+    access = check_coordinator(settings)
     if nodes:
         usable_gpus(settings)
 
@@ -44,15 +82,7 @@ async def run_cluster(
         load_format=settings.load_format,
         weights=nodes,
     )
-    coordinator = Coordinator(
-        folder,
-        CoordinatorSettings(
-            model_name=settings.served_model_name or settings.model,
-            model_source=settings.model,
-            **settings.model_dump(include={field.name for field in dataclasses.fields(CoordinatorSettings)}),
-        ),
-        access,
-    )
+    coordinator = make_coordinator(settings, folder, access)
     local = LocalNodes(folder, coordinator.roster, settings, progress, coordinator.grpc_address)
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(local.stop)
@@ -66,23 +96,40 @@ async def run_cluster(
         progress("coordinator", "ready")
         await local.until_ready()
         on_ready(coordinator.url, coordinator.grpc_address)
-        terminated = asyncio.Event()
-        on_sigterm(terminated.set)
-        await terminated.wait()
-        await coordinator.finish_streams()
+        await until_terminated(coordinator)
+
+
+def launch(
+    settings: ClusterSettings, progress: Progress, on_ready: Callable[[str, str], object], nodes: bool = True
+) -> Coroutine[Any, Any, None]:
+    """What runs the cluster, here or on Ray. Call it before the event loop starts."""
+    if not (isinstance(settings, ServeSettings) and settings.ray_address):
+        return run_cluster(settings, progress, on_ready, nodes)
+    from kvrelay.launch.ray_cluster.connection import connect
+
+    require(settings, nodes=False)
+    require_token_off_loopback(settings.host, settings.cluster_token)
+    connect(settings.ray_address, settings.deployment, show_logs=not settings.detach)
+    from kvrelay.launch.ray_cluster.driver import run_on_ray
+
+    return run_on_ray(settings, progress, on_ready)
 
 
 def main() -> None:
     parent = Parent()
     parent.when_gone(lambda: os.kill(os.getpid(), signal.SIGINT))
-    settings = ClusterSettings(**parent.orders["settings"])
+    settings = ServeSettings(**parent.orders["settings"])
     configure_logging("coordinator", settings.log_level, settings.log_format)
-    cluster = run_cluster(
-        settings,
-        lambda who, what: parent.report(who=who, progress=what),
-        lambda url, grpc_address: parent.report(url=url, grpc_address=grpc_address),
-        parent.orders["nodes"],
-    )
+    try:
+        cluster = launch(
+            settings,
+            lambda who, what: parent.report(who=who, progress=what),
+            lambda url, grpc_address: parent.report(url=url, grpc_address=grpc_address),
+            parent.orders["nodes"],
+        )
+    except StartupError as error:
+        parent.report(error=str(error))
+        raise SystemExit(1) from None
     run_until_signal(cluster, lambda error: parent.report(error=error))
 
 

@@ -14,17 +14,12 @@ from coordinator.pools.roster import Roster
 from kvrelay.launch.child import Child, Report
 from kvrelay.launch.placement import NodePlan, Share, plan_node, share_for_another
 from kvrelay.launch.process import Progress
+from kvrelay.launch.restarts import FROZEN_SECONDS, STEADY_SECONDS, pause_after
 from kvrelay.settings import ClusterSettings
 from kvrelay_proto.errors import Reason, RelayError, StartupError
 
 log = logging.getLogger(__name__)
 
-_FIRST_PAUSE_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 30.0
-# A node that has served for this long before it dies is not one that keeps crashing.
-_STEADY_SECONDS = 30.0
-# A node that has been declared dead gets this long to come back before it is replaced.
-_FROZEN_SECONDS = 20.0
 _CHECK_SECONDS = 0.25
 # About what a node holds beside its weights and its pool.
 _PROCESS_BYTES = 512 * 2**20
@@ -170,7 +165,7 @@ class LocalNodes:
                 self._roster.note_exit(node_id, reason if report["status"] else "drained")
                 del self._nodes[node_id]
                 return
-            crashes = 1 if served_seconds >= _STEADY_SECONDS else crashes + 1
+            crashes = 1 if served_seconds >= STEADY_SECONDS else crashes + 1
             has_served |= served_seconds > 0
             # A new node that has said why it cannot start would only say so again.
             if not self._started or (not has_served and report["status"] > 0):
@@ -182,7 +177,7 @@ class LocalNodes:
                     log.error("%s has failed, and is left down: %s", node_id, reason)
                 self._roster.note_exit(node_id, node.failure, "failed")
                 return
-            pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(crashes - 1, 16), _LONGEST_PAUSE_SECONDS)
+            pause = pause_after(crashes)
             log.warning("%s has stopped, and restarts in %g s: %s", node_id, pause, reason)
             self._roster.note_exit(node_id, reason)
             await asyncio.sleep(pause)
@@ -208,7 +203,7 @@ class LocalNodes:
         while not (await asyncio.wait([exited], timeout=_CHECK_SECONDS))[0]:
             if node_id in self._roster.members:
                 served, absent = served + _CHECK_SECONDS, 0.0
-            elif served and (absent := absent + _CHECK_SECONDS) >= _FROZEN_SECONDS:
+            elif served and (absent := absent + _CHECK_SECONDS) >= FROZEN_SECONDS:
                 child.kill()
-                return {**await exited, "exited": f"it was silent for {_FROZEN_SECONDS:g} s"}, served
+                return {**await exited, "exited": f"it was silent for {FROZEN_SECONDS:g} s"}, served
         return exited.result(), served

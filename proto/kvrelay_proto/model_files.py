@@ -19,13 +19,21 @@ _PROVENANCE_KEYS = ("transformers_version", "_name_or_path")
 
 
 def resolve_model(
-    name: str, *, revision: str | None = None, load_format: str = "auto", weights: bool = True
+    name: str,
+    *,
+    revision: str | None = None,
+    load_format: str = "auto",
+    weights: bool = True,
+    token: str | None = None,
 ) -> Path:
-    """The folder for a folder, a preset or a hub name, downloading what is needed and not cached."""
+    """The folder for a folder, a preset or a hub name, downloading what is needed and not cached.
+
+    Without `token`, the hub's client uses HF_TOKEN or its stored login.
+    """
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = _preset(name, load_format, weights) or _download(
-            name, revision, weights and load_format != "dummy"
+            name, revision, weights and load_format != "dummy", token
         )
     if not (folder / "config.json").is_file():
         raise StartupError(
@@ -33,6 +41,11 @@ def resolve_model(
             "its config.json, tokenizer and .safetensors files."
         )
     return folder.resolve()
+
+
+def commit_of(folder: Path) -> str | None:
+    """The commit that a folder in the hub's cache holds."""
+    return folder.name if folder.parent.name == "snapshots" else None
 
 
 def config_fingerprint(folder: Path) -> str:
@@ -66,7 +79,7 @@ def _preset(name: str, load_format: str, weights: bool) -> Path | None:
     return preset_folder(key) if key in PRESETS else None
 
 
-def _download(name: str, revision: str | None, weights: bool) -> Path:
+def _download(name: str, revision: str | None, weights: bool, token: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -80,7 +93,9 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
     patterns = _TEXT_FILES + (_WEIGHT_FILES if weights else [])
     try:
         return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=DelayedBar)
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, tqdm_class=DelayedBar, token=token
+            )
         )
     except errors.HFValidationError:
         raise StartupError(f"unknown model {name!r}: there is no such folder. {choices}") from None

@@ -1,0 +1,32 @@
+"""`kvrelay config`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvrelay.settings import SECRET_SETTINGS, ServeSettings
+
+commands = typer.Typer(help="Check cluster files.", no_args_is_help=True)
+
+
+@commands.command()
+def check(file: Annotated[Path, typer.Argument(help="A cluster file.")]) -> None:
+    """Report a cluster file's faults, or print its settings as they are read. It starts nothing."""
+    import yaml
+
+    from kvrelay.cluster_file import VERSION, read_cluster_file
+
+    values = ServeSettings(**read_cluster_file(file)).model_dump(mode="json", exclude_unset=True)
+    values |= dict.fromkeys(sorted(SECRET_SETTINGS & values.keys()), "(not shown)")
+    print(yaml.safe_dump({"version": VERSION, **values}, sort_keys=False, allow_unicode=True), end="")
+
+
+@commands.command()
+def schema() -> None:
+    """Print the JSON schema of cluster files."""
+    from kvrelay.cluster_file import json_schema
+
+    print(json_schema(), end="")

@@ -1,0 +1,138 @@
+"""Reads a cluster file: YAML whose keys are the flags of `kvrelay serve`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from kvrelay.settings import PATH_SETTINGS, ServeSettings, explain
+from kvrelay.text_files import read_text
+from kvrelay_proto.errors import StartupError
+
+VERSION = 1
+
+_Place = tuple[str, ...]
+# The keys under these are Ray's names, such as GPU, and keep their spelling.
+_RESOURCE_KEYS = ("resources", "coordinator_resources")
+_KEYS = ("version", *ServeSettings.model_fields)
+_DEEPEST = 4
+
+
+def read_cluster_file(path: Path) -> dict[str, Any]:
+    """The file's settings, each checked. Raises one StartupError that lists every fault."""
+    document = _Document(path)
+    values = document.values
+    version = values.pop("version", str(VERSION))
+    if version not in (str(VERSION), f"{VERSION}.0"):
+        raise StartupError(
+            f"{document.at(('version',))}: the version is {version!r}, and this release reads "
+            f"version {VERSION}. Change it, or upgrade kvrelay."
+        )
+    faults = []
+    for key, value in values.items():
+        try:
+            ServeSettings(**{key: value})
+        except ValidationError as error:
+            for problem in error.errors():
+                place = tuple(map(str, problem["loc"]))
+                faults.append(f"{document.at(place)}: {explain(problem, '.'.join(place), _KEYS)}")
+        except StartupError as error:  # about a secret, which it does not repeat
+            faults.append(f"{document.at((key,))}: {key} {str(error).partition(' ')[2]}")
+    if faults:
+        raise StartupError("\n".join(faults))
+    return _beside(path, values)
+
+
+def overridden(from_file: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A flag or variable wins over all that the file says, about one pool too."""
+    given = {name: value for name, value in given.items() if value is not None}
+    values = dict(from_file)
+    if "pools" in values:
+        pools = ServeSettings(pools=values["pools"]).pools.model_dump(exclude_unset=True)
+        values["pools"] = {
+            role: {name: value for name, value in pool.items() if name not in given}
+            for role, pool in pools.items()
+        }
+    return values | given
+
+
+def json_schema() -> str:
+    schema = ServeSettings.model_json_schema()
+    version = {"const": VERSION, "default": VERSION, "description": "The version of this format."}
+    schema |= {
+        "title": "kvrelay cluster file",
+        "description": "Each key is also a flag of `kvrelay serve` and a KVRELAY_* variable.",
+        "properties": {"version": version, **schema["properties"]},
+    }
+    del schema["properties"]["model"]["default"]  # `serve` has none
+    return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=2) + "\n"
+
+
+class _Document:
+    """Values stay text, as flags do, so that YAML cannot take the commit 0123456 for an octal number."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lines: dict[_Place, int] = {}
+        try:
+            self._loader = yaml.SafeLoader(read_text(path))
+            root = self._loader.get_single_node()
+            if not isinstance(root, yaml.MappingNode):
+                raise StartupError(f"{path} has no settings. Write one a line, as in `prompt_nodes: 2`.")
+            self.values: dict[str, Any] = self._read(root, ())
+        except yaml.MarkedYAMLError as error:
+            # Not the error's own text, which quotes the line, and that may hold a secret.
+            mark = error.problem_mark or error.context_mark
+            fix = " Indent with spaces." if "'\\t'" in str(error.problem) else ""
+            cause = ", ".join(filter(None, (error.context, error.problem)))
+            if error.context_mark and "simple key" in str(error.context):
+                mark, fix = error.context_mark, " Write `key: value`, with a space after the colon."
+            line = mark.line + 1 if mark else 1
+            raise StartupError(f"{path}, line {line}: this is not valid YAML ({cause}).{fix}") from None
+        except (yaml.YAMLError, RecursionError) as error:
+            cause = str(error).partition("\n")[0]
+            raise StartupError(f"{path} is not valid YAML ({cause}).") from None
+
+    def at(self, place: _Place) -> str:
+        while place not in self._lines:
+            place = place[:-1]
+        return f"{self._path}, line {self._lines[place]}"
+
+    def _read(self, node: yaml.Node, place: _Place) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        if len(place) >= _DEEPEST:
+            raise StartupError(f"{self.at(place)}: {'.'.join(place)} must be a single value.")
+        if isinstance(node, yaml.SequenceNode):
+            return [self._read(each, (*place, str(index))) for index, each in enumerate(node.value)]
+        assert isinstance(node, yaml.MappingNode)
+        own = {key for key, _ in node.value}
+        self._loader.flatten_mapping(node)  # what `<<` brings in comes first, and may be overridden
+        values, written = {}, set()
+        for key_node, value_node in node.value:
+            key = str(key_node.value) if isinstance(key_node, yaml.ScalarNode) else "?"
+            if not place or place[-1] not in _RESOURCE_KEYS:
+                key = key.strip().lstrip("-").lower().replace("-", "_")
+            line = key_node.start_mark.line + 1
+            if key in written:
+                first = self._lines[(*place, key)]
+                raise StartupError(f"{self._path}, line {line}: {key} is also on line {first}. Remove one.")
+            if key_node in own:
+                written.add(key)
+            self._lines[(*place, key)] = line
+            values[key] = self._read(value_node, (*place, key))
+        return {key: value for key, value in values.items() if value is not None}
+
+
+def _beside(path: Path, values: dict[str, Any]) -> dict[str, Any]:
+    """Relative paths start at the file, so that it means the same from any folder."""
+    for name in ("model", *PATH_SETTINGS):
+        if name in values and path.parent != Path():
+            found = path.parent / Path(values[name]).expanduser()
+            if name != "model" or found.is_dir():
+                values[name] = str(found)
+    return values

@@ -1,0 +1,5 @@
+"""Runs a cluster on Ray, which places and restarts processes and carries no tokens or KV.
+
+The command (driver) starts a supervisor. That gives each coordinator and node a placement group with one
+actor (keeper), whose child is the same process that runs anywhere else.
+"""

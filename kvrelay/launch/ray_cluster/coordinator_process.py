@@ -1,0 +1,153 @@
+"""A coordinator's process on Ray. Its Provisioner passes each call to the supervisor, through its keeper."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import os
+import signal
+import uuid
+from pathlib import Path
+from typing import Any
+
+from coordinator.pools.provisioner import WantedNode
+from coordinator.pools.roster import Roster
+from kvrelay.launch.child import Parent, Report
+from kvrelay.launch.cluster_process import check_coordinator, make_coordinator, until_terminated
+from kvrelay.launch.process import configure_logging, run_until_signal, settle_in
+from kvrelay.settings import ServeSettings
+from kvrelay_proto.errors import Reason, RelayError
+
+_CALL_SECONDS = 60.0
+_RETRY_SECONDS = 1.0
+# Members are reported when they change, and this often for a supervisor that has restarted.
+_REPORT_SECONDS = 5.0
+
+
+class RayNodes:
+    """A Provisioner. It remembers nothing that matters, so coordinators can restart and be several."""
+
+    def __init__(self, parent: Parent, roster: Roster) -> None:
+        self._parent = parent
+        self._roster = roster
+        self._numbers = itertools.count()
+        self._answers: dict[int, asyncio.Future[Report]] = {}
+        self._nodes: dict[str, Report] = {}
+        self._listed: dict[str, tuple[Any, ...]] = {}  # as the roster was last told
+
+    def take(self, answer: Report) -> None:
+        if (waiting := self._answers.get(answer["call"])) and not waiting.done():
+            waiting.set_result(answer)
+
+    async def wanted(self) -> list[WantedNode]:
+        await self._refresh()
+        return [
+            WantedNode(node["id"], node["role"], node["state"] == "failed", node["reason"])
+            for node in self._nodes.values()
+            if not node["retired"]
+        ]
+
+    async def add(self, role: str) -> str:
+        return str(await self._call("add", role, uuid.uuid4().hex))
+
+    async def has_room(self, role: str) -> bool:
+        return bool(await self._call("has_room", role))
+
+    async def set_role(self, node_id: str, role: str) -> None:
+        await self._call("set_role", node_id, role)
+
+    async def retire(self, node_id: str) -> None:
+        await self._call("retire", node_id)
+
+    async def remove(self, node_id: str) -> None:
+        await self._call("remove", node_id)
+        await self._refresh()
+
+    async def follow_supervisor(self) -> None:
+        serial = 0
+        while True:
+            try:
+                serial = await self._refresh(serial)
+            except RelayError:
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def follow_roster(self, own_id: str) -> None:
+        def members() -> dict[str, bool]:
+            return {name: member.ready for name, member in self._roster.members.items()}
+
+        while True:
+            self._list_the_absent()
+            reported = members()
+            with contextlib.suppress(RelayError):
+                await self._call("note_members", own_id, reported)
+            if members() == reported:
+                await self._roster.changed(_REPORT_SECONDS)
+
+    async def _refresh(self, serial: int = 0) -> int:
+        view = await self._call("watch", serial)
+        self._nodes = {each["id"]: each for each in view["processes"] if each["role"] != "coordinator"}
+        self._list_the_absent()
+        return int(view["serial"])
+
+    def _list_the_absent(self) -> None:
+        """Of a member, the roster knows more than Ray does."""
+        roster = self._roster
+        for node_id in self._listed.keys() - self._nodes.keys() - roster.members.keys():
+            del self._listed[node_id]
+            roster.unlist(node_id)
+        for node_id, node in self._nodes.items():
+            listing = (node["role"], node["host"], node["pid"], node["reason"], node["state"])
+            if node_id in roster.members:
+                if node["state"] == "up":
+                    self._listed[node_id] = listing
+            elif self._listed.get(node_id) != listing:
+                self._listed[node_id] = listing
+                roster.expect(node_id, *listing[:4])
+                if node["state"] in ("dead", "failed"):
+                    roster.note_exit(node_id, node["reason"], node["state"])
+
+    async def _call(self, method: str, *arguments: object) -> Any:
+        number = next(self._numbers)
+        self._answers[number] = asyncio.get_running_loop().create_future()
+        try:
+            self._parent.report(call=number, method=method, arguments=arguments)
+            answer = await asyncio.wait_for(self._answers[number], _CALL_SECONDS)
+        except asyncio.TimeoutError:
+            answer = {"failure": f"no answer in {_CALL_SECONDS:g} s"}
+        finally:
+            del self._answers[number]
+        if "failure" in answer:
+            raise RelayError(Reason.NOT_SERVING, f"the supervisor on Ray failed: {answer['failure']}")
+        return answer["result"]
+
+
+async def _serve(parent: Parent, settings: ServeSettings) -> None:
+    coordinator = make_coordinator(settings, Path(parent.orders["folder"]), check_coordinator(settings))
+    nodes, loop = RayNodes(parent, coordinator.roster), asyncio.get_running_loop()
+    parent.when_gone(
+        lambda: os.kill(os.getpid(), signal.SIGINT),
+        lambda answer: loop.call_soon_threadsafe(nodes.take, answer),
+    )
+    parent.report(url=coordinator.url, grpc_address=coordinator.grpc_address)
+    parent.report(progress="loading the tokenizer")
+    async with coordinator.serve(nodes):
+        duties = asyncio.gather(nodes.follow_supervisor(), nodes.follow_roster(parent.orders["id"]))
+        try:
+            settle_in()
+            parent.report(serving=True)
+            await until_terminated(coordinator)
+        finally:
+            duties.cancel()
+            await asyncio.gather(duties, return_exceptions=True)
+
+
+def main() -> None:
+    parent = Parent()
+    settings = ServeSettings(**parent.orders["settings"])
+    configure_logging(parent.orders["id"], settings.log_level, settings.log_format)
+    run_until_signal(_serve(parent, settings), lambda error: parent.report(error=error))
+
+
+if __name__ == "__main__":
+    main()

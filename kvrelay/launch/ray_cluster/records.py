@@ -1,0 +1,67 @@
+"""Which processes a deployment wants. Ray's control store keeps the list, so it outlives every actor."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+
+from ray.experimental import internal_kv
+
+from kvrelay_proto.errors import StartupError
+
+_VERSION = 1
+_STORE = b"kvrelay"
+
+
+@dataclass(slots=True)
+class Process:
+    id: str
+    role: str  # "coordinator", "prompt" or "decode"
+    number: int  # a node's cluster id, or a coordinator's place
+    bundle: dict[str, float]
+    # The call that added it. Ray repeats a call that the supervisor's death cut short.
+    ticket: str = ""
+    state: str = "starting"  # or "pending" (it lacks resources), "up", "dead" or "failed"
+    reason: str = ""
+    progress: str = ""
+    host: str = ""
+    pid: int = 0
+    has_served: bool = False
+    crashes: int = 0
+    retired: bool = False
+    url: str = ""  # of a coordinator
+    grpc_address: str = ""
+
+
+@dataclass(slots=True)
+class Record:
+    processes: dict[str, Process] = field(default_factory=dict)  # oldest first
+    # By role. No id is used again, so that logs and metrics stay apart.
+    ever_added: dict[str, int] = field(default_factory=dict)
+    detached: bool = False
+    closing: bool = False
+
+
+def save(deployment: str, record: Record) -> None:
+    stored = json.dumps({"version": _VERSION, **dataclasses.asdict(record)})
+    internal_kv._internal_kv_put(deployment, stored, namespace=_STORE)
+
+
+def load(deployment: str) -> Record | None:
+    stored = internal_kv._internal_kv_get(deployment, namespace=_STORE)
+    if not stored:
+        return None
+    fields = json.loads(stored)
+    if fields.pop("version") != _VERSION:
+        raise StartupError(f"another release of kvrelay deployed {deployment!r}. Run `kvrelay down` first.")
+    processes = {name: Process(**each) for name, each in fields.pop("processes").items()}
+    return Record(processes, **fields)
+
+
+def deployments() -> list[str]:
+    return sorted(key.decode() for key in internal_kv._internal_kv_list("", namespace=_STORE))
+
+
+def erase(deployment: str) -> None:
+    internal_kv._internal_kv_del(deployment, namespace=_STORE)

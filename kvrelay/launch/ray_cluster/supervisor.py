@@ -1,0 +1,290 @@
+"""The actor that keeps a deployment's processes running. Requests do not need it, so it may restart."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import time
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from kvrelay.launch.process import configure_logging
+from kvrelay.launch.ray_cluster import records
+from kvrelay.launch.ray_cluster.blueprint import COORDINATOR, Blueprint, shortage
+from kvrelay.launch.ray_cluster.holdings import SUPERVISOR, Holdings, group_state, hosts
+from kvrelay.launch.ray_cluster.keeper import WATCH_SECONDS, Keeper, Run
+from kvrelay.launch.ray_cluster.records import Process, Record
+from kvrelay.launch.restarts import FROZEN_SECONDS, STEADY_SECONDS, pause_after
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 1.0
+_RETRY_SECONDS = 0.1
+# Ray takes a moment to place even what fits, and to count what has been freed.
+_PLACING_SECONDS = 1.5
+_CALL_SECONDS = 15.0
+_LOST = "Ray lost its actor or its host"
+
+
+class Supervisor:
+    def __init__(self, blueprint: Blueprint, leash: PlacementGroup) -> None:
+        """Ray removes `leash` when the command ends, however it ends. Unless detached, all goes with it."""
+        self._blueprint = blueprint
+        self._settings = settings = blueprint.settings
+        configure_logging(SUPERVISOR, settings.log_level, settings.log_format)
+        self._leash = leash
+        self._holdings = Holdings(settings.deployment)
+        self._record = records.load(settings.deployment) or Record()
+        self._processes = self._record.processes
+        self._keepers: dict[str, Any] = {}
+        self._duties: dict[str, asyncio.Task[None]] = {}
+        self._members: dict[str, dict[str, bool]] = {}  # each coordinator's, and whether they are ready
+        self._absent_seconds: dict[str, float] = {}
+        self._retired_seconds: dict[str, float] = {}
+        self._frozen: set[str] = set()
+        self._serial = time.time_ns()  # differs from any that a caller had before a restart
+        self._changed = asyncio.Event()
+        if not self._processes:
+            prompt, decode = settings.prompt_nodes or 0, settings.decode_nodes or 1
+            # If resources are short, one decode node can serve alone.
+            roles = [COORDINATOR] * settings.coordinators + ["decode"] + ["prompt"] * prompt
+            for role in roles + ["decode"] * (decode - 1):
+                self._enlist(role)
+            self._publish()
+        for process in self._processes.values():
+            self._look_after(process)
+        self._ticking = asyncio.ensure_future(self._tick())
+
+    async def watch(self, serial: int = 0) -> dict[str, Any]:
+        """Returns when anything has changed since the answer that had `serial`, or after a while."""
+        if serial == self._serial:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), WATCH_SECONDS)
+        return {
+            "serial": self._serial,
+            "closing": self._record.closing,
+            "processes": [
+                dataclasses.asdict(process) | {"ready": self._is_ready(process)}
+                for process in self._processes.values()
+            ],
+        }
+
+    async def note_members(self, coordinator: str, members: dict[str, bool]) -> None:
+        if self._members.get(coordinator) != members:
+            self._members[coordinator] = members
+            self._publish()
+
+    async def add(self, role: str, ticket: str) -> str:
+        process = next((each for each in self._processes.values() if each.ticket == ticket), None)
+        if not process:
+            process = self._enlist(role)
+            self._note(process, ticket=ticket)
+            self._look_after(process)
+        return process.id
+
+    async def has_room(self, role: str) -> bool:
+        return not shortage(self._blueprint.bundle(role), hosts())
+
+    async def set_role(self, node_id: str, role: str) -> None:
+        if node := self._node(node_id):
+            self._note(node, role=role)
+
+    async def retire(self, node_id: str) -> None:
+        if node := self._node(node_id):
+            self._note(node, retired=True)
+
+    async def remove(self, node_id: str) -> None:
+        if node := self._node(node_id):
+            if duty := self._duties.pop(node_id, None):
+                duty.cancel()
+            await self._forget(node)
+
+    async def detach(self) -> None:
+        self._record.detached = True
+        self._publish()
+
+    async def wind_down(self, finish_streams: bool) -> None:
+        """Stops every process. The caller then releases what the deployment holds."""
+        self._record.closing = True
+        self._publish()
+        for duty in self._duties.values():
+            duty.cancel()
+        for process in self._processes.values():
+            if process.state == "up" and (keeper := self._holdings.find(process.id)):
+                self._keepers[process.id] = keeper
+        coordinators = [each.id for each in self._coordinators()]
+        if finish_streams:
+            seconds = self._settings.drain_seconds + _CALL_SECONDS
+            await asyncio.gather(*(self._ask(each, "terminate", seconds) for each in coordinators))
+        for names in (coordinators, list(self._keepers)):
+            await asyncio.gather(*(self._ask(each, "stop") for each in names))
+
+    def _enlist(self, role: str) -> Process:
+        added = self._record.ever_added
+        index = added.get(role, 0)
+        number = index if role == COORDINATOR else added.get("prompt", 0) + added.get("decode", 0)
+        added[role] = index + 1
+        process = Process(f"{role}-{index}", role, number, self._blueprint.bundle(role, number))
+        self._processes[process.id] = process
+        return process
+
+    def _look_after(self, process: Process) -> None:
+        if not self._record.closing:
+            self._duties[process.id] = asyncio.ensure_future(self._keep_running(process))
+
+    async def _keep_running(self, process: Process) -> None:
+        while process.state != "failed":
+            try:
+                await self._until_placed(process)
+                run, served_seconds = await self._follow(process)
+            except ray.exceptions.RayError as error:
+                if isinstance(error, ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", 0):
+                    cause = str(error).strip().splitlines()[-1]
+                    self._fail(process, f"its actor did not start ({cause}). Install kvrelay on every host.")
+                    continue
+                self._keepers.pop(process.id, None)
+                if process.state == "up":
+                    log.warning("%s has stopped: %s", process.id, _LOST)
+                    self._note(process, state="dead", reason=_LOST)
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            except Exception as error:  # such as a bundle that Ray refuses
+                self._fail(process, f"{type(error).__name__}: {error}")
+                continue
+            if process.retired:
+                await self._forget(process)
+                return
+            await self._after_exit(process, run, served_seconds)
+        self._keepers.pop(process.id, None)
+        self._holdings.release(process.id)
+
+    async def _until_placed(self, process: Process) -> None:
+        group, began = self._holdings.group(process), time.monotonic()
+        while group_state(group) not in ("CREATED", "REMOVED"):
+            is_slow = time.monotonic() - began > _PLACING_SECONDS
+            if is_slow and (reason := shortage(process.bundle, hosts())):
+                self._note(process, state="pending", reason=reason, host="", pid=0)
+            await asyncio.sleep(_TICK_SECONDS if is_slow else _RETRY_SECONDS)
+        if process.state == "pending":
+            self._note(process, state="starting", reason="")
+
+    async def _follow(self, process: Process) -> tuple[Run, float]:
+        """Starts the process unless it runs. Returns how it ended, and for how long it was up."""
+        keeper = self._keepers[process.id] = self._holdings.keeper(Keeper, process)
+        run = await keeper.watch.remote(None)
+        if run.phase == "idle" or (run.phase == "exited" and process.state == "dead"):
+            if process.retired:
+                return run, 0.0
+            while process.role != COORDINATOR and not self._join_list():
+                await self._changed.wait()
+            await keeper.start.remote(self._blueprint, process, self._join_list())
+            reason = f"restarted because {process.reason}" if process.state == "dead" else ""
+            self._note(process, state="starting", reason=reason)
+            run = await keeper.watch.remote(None)
+        up_at = None
+        while run.phase in ("starting", "up"):
+            self._note(process, state=run.phase, progress=run.progress, host=run.host, pid=run.pid)
+            if run.url:
+                self._note(process, url=run.url, grpc_address=run.grpc_address)
+            if run.phase == "up":
+                up_at = up_at or time.monotonic()
+                self._note(process, has_served=True, reason="")
+            if process.role != COORDINATOR and set(run.join).isdisjoint(self._join_list()):
+                await keeper.stop.remote()  # every coordinator that it knows has moved
+            run = await keeper.watch.remote(run)
+        return run, time.monotonic() - up_at if up_at else 0.0
+
+    async def _after_exit(self, process: Process, run: Run, served_seconds: float) -> None:
+        reason = run.why_exited or _LOST
+        if process.id in self._frozen:
+            self._frozen.remove(process.id)
+            reason = f"it was silent for {FROZEN_SECONDS:g} s"
+        self._members.pop(process.id, None)
+        crashes = 1 if served_seconds >= STEADY_SECONDS or not run.status else process.crashes + 1
+        # A new process that has said why it cannot start would only say so again.
+        if not process.has_served and (run.status or 0) > 0:
+            self._fail(process, f"on {run.host_name}: {reason}")
+        elif crashes > self._settings.max_restarts and run.status and process.role != COORDINATOR:
+            self._fail(process, f"on {run.host_name}: {reason} (crashes in a row: {crashes})")
+        else:
+            pause = pause_after(crashes)
+            log.warning("%s has stopped, and restarts in %g s: %s", process.id, pause, reason)
+            self._note(process, state="dead", reason=reason, crashes=crashes)
+            await asyncio.sleep(pause)
+
+    def _fail(self, process: Process, reason: str) -> None:
+        if any(each.has_served for each in self._processes.values() if each.role != COORDINATOR):
+            log.error("%s has failed, and is left down: %s", process.id, reason)
+        self._note(process, state="failed", reason=reason)
+
+    async def _forget(self, node: Process) -> None:
+        if node.state in ("starting", "up"):
+            await self._ask(node.id, "stop")
+        self._holdings.release(node.id)
+        for table in (self._processes, self._keepers, self._absent_seconds, self._retired_seconds):
+            table.pop(node.id, None)
+        self._publish()
+
+    async def _tick(self) -> None:
+        """Time is counted in ticks, so that nobody is blamed for this actor's own stalls."""
+        while self._record.detached or group_state(self._leash) != "REMOVED":
+            await asyncio.sleep(_TICK_SECONDS)
+            if not self._record.closing:
+                nodes = [each for each in self._processes.values() if each.role != COORDINATOR]
+                await asyncio.gather(*map(self._check, nodes))
+        await self.wind_down(finish_streams=False)
+        self._holdings.release_all()
+        self._holdings.release(SUPERVISOR)
+
+    async def _check(self, node: Process) -> None:
+        witnesses = [self._members.get(each.id) for each in self._coordinators() if each.state == "up"]
+        views = [members for members in witnesses if members is not None]
+        is_absent = node.state == "up" and views and not any(node.id in members for members in views)
+        absent = self._absent_seconds.get(node.id, 0.0) + _TICK_SECONDS if is_absent else 0.0
+        self._absent_seconds[node.id] = absent
+        if absent >= FROZEN_SECONDS:
+            self._frozen.add(node.id)
+            await self._ask(node.id, "kill")
+        if node.retired:  # the coordinator that retired it may have died before it could drain it
+            retired = self._retired_seconds[node.id] = self._retired_seconds.get(node.id, 0.0) + _TICK_SECONDS
+            if retired > self._settings.for_pool(node.role).drain_seconds + _CALL_SECONDS:
+                await self.remove(node.id)
+
+    async def _ask(self, process_id: str, method: str, seconds: float = _CALL_SECONDS) -> None:
+        """A keeper that cannot be reached has lost its child too, or is about to be killed."""
+        if keeper := self._keepers.get(process_id):
+            with contextlib.suppress(ray.exceptions.RayError, asyncio.TimeoutError):
+                await asyncio.wait_for(getattr(keeper, method).remote(), seconds)
+
+    def _node(self, node_id: str) -> Process | None:
+        process = self._processes.get(node_id)
+        return process if process and process.role != COORDINATOR else None
+
+    def _coordinators(self) -> list[Process]:
+        return [each for each in self._processes.values() if each.role == COORDINATOR]
+
+    def _join_list(self) -> tuple[str, ...]:
+        """Empty until every coordinator has an address."""
+        addresses = tuple(each.grpc_address for each in self._coordinators() if each.state != "failed")
+        return addresses if all(addresses) else ()
+
+    def _is_ready(self, process: Process) -> bool:
+        if process.state != "up" or process.role == COORDINATOR:
+            return process.state == "up"
+        return all(self._members.get(each.id, {}).get(process.id) for each in self._coordinators())
+
+    def _note(self, process: Process, **changes: Any) -> None:
+        if any(getattr(process, name) != value for name, value in changes.items()):
+            for name, value in changes.items():
+                setattr(process, name, value)
+            self._publish()
+
+    def _publish(self) -> None:
+        records.save(self._settings.deployment, self._record)
+        self._serial += 1
+        self._changed.set()
+        self._changed = asyncio.Event()

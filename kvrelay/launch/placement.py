@@ -13,7 +13,7 @@ from typing import Any
 
 from kvrelay.settings import ClusterSettings
 from kvrelay_proto.errors import StartupError
-from node_runtime import cuda_driver
+from node_runtime import cuda_driver, npu_probe
 from node_runtime.host_limits import available_host_memory, usable_cores
 from node_runtime.settings import EngineSettings, HostSettings
 
@@ -34,7 +34,14 @@ class Share:
 
 
 def usable_gpus(settings: ClusterSettings) -> int:
-    """0 means that the nodes run on the CPU."""
+    """GPUs, or NPUs if those were asked for. 0 means that the nodes run on the CPU."""
+    if settings.device == "npu":
+        return _usable_npus(settings)
+    if npu_probe.torch_loads_torch_npu() and (report := npu_probe.probe_npus()).breaks_torch:
+        raise StartupError(
+            f"torch cannot be imported, because {report.problem} To do without an NPU, "
+            "run `pip uninstall torch-npu` or set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        )
     if settings.device == "cpu":
         return 0
     gpus = cuda_driver.device_count() if _torch_has_cuda() else 0
@@ -42,6 +49,13 @@ def usable_gpus(settings: ClusterSettings) -> int:
         cause = "no NVIDIA GPU is visible" if _torch_has_cuda() else "this build of torch has no CUDA"
         raise StartupError(f"--device cuda cannot run: {cause}. Use --device cpu.")
     return gpus
+
+
+def device_name(settings: ClusterSettings, index: int = 0) -> str:
+    """The device of the node at `index`. Nodes take the cards in turn."""
+    if not (gpus := usable_gpus(settings)):
+        return "cpu"
+    return f"{'npu' if settings.device == 'npu' else 'cuda'}:{index % gpus}"
 
 
 def pool_sizes(settings: ClusterSettings, gpus: int) -> tuple[int, int]:
@@ -54,7 +68,7 @@ def pool_sizes(settings: ClusterSettings, gpus: int) -> tuple[int, int]:
 
 def engine_settings(settings: ClusterSettings, device: str) -> EngineSettings:
     names = {field.name for field in dataclasses.fields(EngineSettings)} - {"device", "block_size"}
-    block_size = settings.block_size or (128 if device.startswith("npu") else 16)
+    block_size = settings.block_size or (npu_probe.BLOCK_SIZE if device.startswith("npu") else 16)
     return EngineSettings(device=device, block_size=block_size, **settings.model_dump(include=names))
 
 
@@ -68,7 +82,7 @@ def plan_nodes(settings: ClusterSettings, coordinator: str) -> list[NodePlan]:
     gpus = usable_gpus(settings)
     prompt, decode = pool_sizes(settings, gpus)
     nodes = [("prompt", index) for index in range(prompt)] + [("decode", index) for index in range(decode)]
-    devices = [f"cuda:{place % gpus}" if gpus else "cpu" for place in range(len(nodes))]
+    devices = [device_name(settings, place) for place in range(len(nodes))]
     sharers, cores = Counter(devices), usable_cores()
     plans = []
     # All are planned before any starts, so that no node's share depends on who loaded first.
@@ -103,8 +117,10 @@ def share_for_another(
     `loading` has those of the nodes that have yet to take their memory, about `node_bytes` each.
     """
     gpus, threads = usable_gpus(settings), max(1, usable_cores() // (len(running) + 1))
-    for device in sorted([f"cuda:{index}" for index in range(gpus)] or ["cpu"], key=running.count):
-        spare = _memory_for(device, settings) - node_bytes * loading.count(device)
+    for device in sorted((device_name(settings, index) for index in range(gpus or 1)), key=running.count):
+        # Only a process that has loaded torch_npu can see what is free on an NPU.
+        unseen = running if device.startswith("npu") else loading
+        spare = _memory_for(device, settings) - node_bytes * unseen.count(device)
         if device not in running:
             return Share(device, spare, threads)
         # Without --kv-blocks, a node on an accelerator has taken all of it.
@@ -113,9 +129,21 @@ def share_for_another(
     return None
 
 
+def _usable_npus(settings: ClusterSettings) -> int:
+    for pool in map(settings.for_pool, ("prompt", "decode")):
+        engine = engine_settings(pool, "npu")
+        npu_probe.check_npu_settings(engine.dtype, engine.block_size, engine.enforce_eager)
+    report = npu_probe.probe_npus()
+    if report.problem:
+        raise StartupError(f"--device npu cannot run: {report.problem}")
+    return len(report.names)
+
+
 def _memory_for(device: str, settings: ClusterSettings) -> int:
     if device == "cpu":
         return available_host_memory()
+    if device.startswith("npu"):
+        return int(npu_probe.probe_npus().memory_bytes * settings.gpu_memory_utilization)
     free, total = cuda_driver.device_memory(int(device.removeprefix("cuda:")))
     return min(free, int(total * settings.gpu_memory_utilization))
 

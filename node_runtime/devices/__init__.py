@@ -9,6 +9,7 @@ import torch
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.devices.seam import Device
+from node_runtime.npu_probe import check_npu_settings, look_for_npus
 from node_runtime.settings import EngineSettings
 
 
@@ -24,7 +25,22 @@ def open_device(settings: EngineSettings) -> Device:
         from node_runtime.devices.cuda.device import CudaDevice
 
         return CudaDevice(settings, index)
-    raise StartupError(f"--device {settings.device} is not supported. Use cpu, cuda or cuda:N.")
+    if match := re.fullmatch(r"npu(?::(\d+))?", settings.device):
+        index = int(match[1] or 0)
+        _require_npu(settings, index)
+        from node_runtime.devices.npu.device import NpuDevice
+
+        return NpuDevice(settings, index)
+    raise StartupError(f"--device {settings.device} is not supported. Use cpu, cuda, cuda:N, npu or npu:N.")
+
+
+def _require_npu(settings: EngineSettings, index: int) -> None:
+    check_npu_settings(settings.dtype, settings.block_size, settings.enforce_eager)
+    report = look_for_npus()
+    if report.problem:
+        raise StartupError(f"--device npu cannot run: {report.problem}")
+    if index >= (count := len(report.names)):
+        raise StartupError(f"there is no npu:{index}. The last visible device is npu:{count - 1}.")
 
 
 def _require_cuda(index: int) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from node_runtime.devices.batch import Batch, SlotTables
+from node_runtime.models.config import ModelConfig
 from node_runtime.models.decoder import Decoder, LayerKernels
 from node_runtime.sampling.draws import Draws, SlotScores
 
@@ -48,13 +49,22 @@ class Device(ABC):
     default_max_num_batched_tokens: int
     # The end of an error message about too little memory.
     memory_advice: str
+    # The order of the pool's axes: a key of `layout.POOL_AXES`.
+    page_order = ""
+    # Blocks at the pool's end that the scheduler does not know, for padding rows to write to.
+    spare_blocks = 0
+    # Whether not even a rehearsal may write two tokens to one place.
+    writes_each_place_once = False
+
+    def check_model(self, config: ModelConfig) -> None:  # noqa: B027
+        """Raises StartupError if the kernels cannot compute it."""
 
     @abstractmethod
     def default_dtype(self, saved_dtype: str | None) -> str: ...
 
     @abstractmethod
     def bind(self, decoder: Decoder, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
-        """`pool` is [layer, block, key or value, head, token, dim]."""
+        """`pool` has the axes of `page_order`."""
 
     # Queueing work. Nothing here waits for the device.
 
@@ -69,6 +79,9 @@ class Device(ABC):
     @abstractmethod
     def download(self, tensor: torch.Tensor) -> np.ndarray:
         """The array is valid from the step's next fence until `pipeline_depth` more steps have begun."""
+
+    def copy_block(self, pool: torch.Tensor, source: int, target: int) -> None:
+        pool[:, target] = pool[:, source]
 
     @abstractmethod
     def fence(self) -> Callable[[], None]:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
-import numpy as np
 
 from kvrelay_proto import layout
 from kvrelay_proto.credentials import PeerAccess
@@ -19,6 +18,7 @@ from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.rpc import open_channel, relay_errors
 from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
 from node_runtime import transports
+from node_runtime.handoff.block_reading import BlockRead, LocalPool, block_read
 from node_runtime.ownership import Owner
 from node_runtime.profiling.marks import Marks
 
@@ -28,20 +28,13 @@ _CONNECT_SECONDS = 10.0
 _MAX_IDLE_CALLS = 32
 
 
-@dataclass(frozen=True, slots=True)
-class LocalPool:
-    layout: node_pb2.KvLayout
-    array_blocks: int
-    region: transports.Region
-
-
 class Link:
     def __init__(
         self,
         stub: node_pb2_grpc.KvExportStub,
         reader: transports.Reader,
         local: LocalPool,
-        peer_blocks: int,
+        blocks: BlockRead,
         marks: Marks,
     ) -> None:
         self._stub = stub
@@ -51,10 +44,7 @@ class Link:
         self.block_bytes = layout.block_bytes(local.layout)
         self._reader = reader
         self._marks = marks
-        self._page_bytes = layout.page_bytes(local.layout)
-        layers = np.arange(local.layout.layers, dtype=np.int64)[:, None]
-        self._peer_layer_starts = layers * peer_blocks
-        self._own_layer_starts = layers * local.array_blocks
+        self._blocks = blocks
         # A thread of its own, so that neither the steps nor other links wait for a slow peer.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-link")
         self._closed = False
@@ -86,11 +76,7 @@ class Link:
     def _copy(self, peer_blocks: Sequence[int], own_blocks: Sequence[int]) -> None:
         try:
             with self._marks.span("pull", transport=self.transport, bytes=len(own_blocks) * self.block_bytes):
-                self._reader.read(
-                    (self._peer_layer_starts + np.array(peer_blocks, dtype=np.int64)).ravel(),
-                    (self._own_layer_starts + np.array(own_blocks, dtype=np.int64)).ravel(),
-                    self._page_bytes,
-                )
+                self._blocks.read(self._reader, peer_blocks, own_blocks)
         except transports.TransportError as error:
             raise RelayError(Reason.LINK_FAILED, f"the {self.transport} transfer failed: {error}") from None
 
@@ -196,11 +182,12 @@ class Links:
             )
         host = address.rpartition(":")[0].strip("[]")
         try:
+            blocks = await asyncio.to_thread(block_read, self._local, pool.layout, pool.array_blocks)
             reader = await asyncio.to_thread(
                 transports.connect,
                 dict(pool.endpoints),
                 host,
-                self._local.region,
+                blocks.target,
                 self._transport,
                 self.silence_seconds,
                 self._peers.tls,
@@ -208,7 +195,7 @@ class Links:
         except transports.TransportError as error:
             raise _unreachable(address, str(error)) from None
         log.info("linked to %s over %s", address, reader.name)
-        return Link(stub, reader, self._local, pool.array_blocks, self._marks)
+        return Link(stub, reader, self._local, blocks, self._marks)
 
 
 def _not_linked() -> RelayError:

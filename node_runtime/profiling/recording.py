@@ -39,6 +39,8 @@ _LEVEL_OF_SPAN = {"schedule": 2, "deliver": 2}
 @functools.cache
 def set_up_profiler(device_name: str) -> None:
     """Call on the thread that imported torch. On any other, the first profile prints an error."""
+    if device_name.startswith("npu"):
+        return  # torch_npu has a profiler of its own
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs the start and end of every slice
     if not device_name.startswith("cuda"):
         with profiler.profile(use_kineto=True):  # type: ignore[no-untyped-call]
@@ -63,7 +65,7 @@ class Recording:
         self.truncated = False
         self.failure: str | None = None
         self._on_cuda = device_name.startswith("cuda")
-        self._profiler: profiler.profile | None = None
+        self._profiler: Any = None
         self._steps = 0
         self._steps_a_slice = _FIRST_SLICE_STEPS
         self._bytes = 0
@@ -91,7 +93,7 @@ class Recording:
             self._save_slice()
         else:
             # Before a step and not after it, so that the last one's tokens do not wait for the save.
-            if self._steps >= self._steps_a_slice:
+            if self._slice_is_full():
                 self._save_slice()
             self._open_slice()
         if not self._profiler:
@@ -126,23 +128,32 @@ class Recording:
         self.thread_names.setdefault(thread, threading.current_thread().name)
         self.own_events.append({**event, "tid": thread})
 
+    def _slice_is_full(self) -> bool:
+        return self._steps >= self._steps_a_slice
+
+    def _is_too_large(self) -> bool:
+        return self._bytes >= _MOST_SLICE_BYTES
+
     def _open_slice(self) -> None:
         if self._profiler or self._ended or self.truncated or self.failure:
             return
+        with self._surviving_failure():
+            self._profiler, self._steps = self._start_profiler(), 0
+
+    def _start_profiler(self) -> Any:
         options = self.options
         waits = self._on_cuda and options.level >= 2
-        with self._surviving_failure():
-            # torch.profiler.profile wraps this class, and spends seconds importing the compiler.
-            opened = profiler.profile(  # type: ignore[no-untyped-call]
-                use_kineto=True,
-                use_device="cuda" if self._on_cuda else None,
-                record_shapes=options.record_shapes,
-                profile_memory=options.profile_memory,
-                with_stack=options.with_stack or options.with_modules,
-                experimental_config=torch.profiler._ExperimentalConfig(enable_cuda_sync_events=waits),
-            )
-            opened.__enter__()
-            self._profiler, self._steps = opened, 0
+        # torch.profiler.profile wraps this class, and spends seconds importing the compiler.
+        opened = profiler.profile(  # type: ignore[no-untyped-call]
+            use_kineto=True,
+            use_device="cuda" if self._on_cuda else None,
+            record_shapes=options.record_shapes,
+            profile_memory=options.profile_memory,
+            with_stack=options.with_stack or options.with_modules,
+            experimental_config=torch.profiler._ExperimentalConfig(enable_cuda_sync_events=waits),
+        )
+        opened.__enter__()
+        return opened
 
     def _save_slice(self) -> None:
         closing, self._profiler = self._profiler, None
@@ -154,7 +165,7 @@ class Recording:
             closing.export_chrome_trace(str(path))
             self._bytes += path.stat().st_size
             self.slices.append(path)
-        self.truncated |= self._bytes >= _MOST_SLICE_BYTES
+        self.truncated |= self._is_too_large()
         if self._steps:
             affordable = int(self._steps * _PAUSE_SECONDS / max(time.monotonic() - began, 1e-3))
             self._steps_a_slice = max(1, min(affordable, 2 * self._steps_a_slice, _MOST_SLICE_STEPS))

@@ -84,7 +84,12 @@ class NodeProfiler:
             from node_runtime.profiling.recording import Recording, set_up_profiler
 
             set_up_profiler(self._info.device)
-            recording = Recording(options, self._info.device, scratch)
+            kind = Recording
+            if self._info.device.startswith("npu"):
+                from node_runtime.profiling.npu_recording import NpuRecording
+
+                kind = NpuRecording
+            recording = kind(options, self._info.device, scratch)
             try:
                 await self._between_steps(recording.begin)
                 _check(recording)
@@ -113,6 +118,7 @@ class NodeProfiler:
         path = recording.scratch.parent / f"{worker}.{time.time_ns()}.pt.trace.json.gz"
         orders = {
             "node": node,
+            "device": self._info.device,
             "pid": os.getpid(),
             "path": str(path),
             "scratch": str(recording.scratch),

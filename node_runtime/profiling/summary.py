@@ -11,6 +11,7 @@ Event = dict[str, Any]
 
 STEP_PHASES = ("prefill", "prefill+decode", "decode")
 LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver")
+NPU_FLOW = "async_npu"  # the arrows from operators to their kernels
 _PHASES = ("prefill", "pull", "merge", "prefill+decode", "decode")
 _GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
 _OPERATORS_LISTED = 100
@@ -48,6 +49,7 @@ class Summary:
         self._count_marks(marks)
         if on_gpu := [event for category in _GPU_CATEGORIES for event in by_category[category]]:
             launches = [event for category in LAUNCH_CATEGORIES for event in by_category[category]]
+            launches += [event for event in events if event.get("cat") == NPU_FLOW and event["ph"] == "s"]
             self._add_kernels(on_gpu, launches, marks)
         else:
             self._add_operators(by_category["cpu_op"], _Timeline(marks))

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from node_runtime.profiling.npu_trace import convert_recordings
 from node_runtime.profiling.summary import LAUNCH_CATEGORIES, Event, Summary
 
 # With their arrows to the kernels.
@@ -118,6 +119,8 @@ def main() -> None:
     os.nice(10)  # the node's steps come first
     gc.disable()  # events hold no cycles, and the collector would go over millions of them
     orders, *own_events = map(json.loads, sys.stdin)
+    if orders["device"].startswith("npu"):
+        orders["slices"] = convert_recordings(orders["slices"], Path(orders["path"]), Path(orders["scratch"]))
     trace = TraceFile(orders, own_events)
     trace.write()
     print(json.dumps(trace.summary.phases()))

@@ -29,7 +29,7 @@ class StepLauncher:
                 self._slots.load(load)
             self._slots.write_blocks(plan.block_writes)
             for source, target in plan.copies:
-                self._pool[:, target] = self._pool[:, source]
+                self._device.copy_block(self._pool, source, target)
             if plan.slots:
                 batch = Batch(plan.slots, plan.starts, plan.counts)
                 hidden = self._forward.run(batch)

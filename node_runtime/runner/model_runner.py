@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.layout import LAYOUT_VERSION, block_bytes
+from kvrelay_proto.layout import LAYOUT_VERSION, block_bytes, pool_shape
 from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse
 from node_runtime.devices import Device, open_device
 from node_runtime.models.checkpoint import model_fingerprint, open_checkpoint
@@ -43,6 +44,7 @@ class ModelRunner:
         self.max_model_len = limits.longest_sequence(settings, config)
         self._settings = settings
         self._device = device = device or open_device(settings)
+        device.check_model(config)
         self._grammars = GrammarCompiler(folder, config.end_token_ids)
 
         self.vocab_size = config.vocab_size
@@ -114,6 +116,7 @@ class ModelRunner:
             width=shard.width,
             first_head=shard.kv_heads.start,
             head_count=len(shard.kv_heads),
+            page_order=device.page_order,
         )
 
     def _allocate_pool(self, progress: Callable[[str], None]) -> None:
@@ -122,11 +125,11 @@ class ModelRunner:
         room = device.room_for_kv(
             self._decoder, self._weight_bytes, self.max_num_batched_tokens, self._rehearse_without_pool
         )
+        room -= device.spare_blocks * one_block
         self.num_blocks = limits.count_blocks(
             self._settings, device, room, one_block, self.max_model_len, self.max_num_seqs
         )
-        # Padding rows write nowhere, so no device needs spare blocks.
-        self.array_blocks = self.num_blocks
+        self.array_blocks = self.num_blocks + device.spare_blocks
         self.max_model_len = min(self.max_model_len, self.num_blocks * self.layout.block_size)
         progress("allocating the KV pool")
         self.region = allocate_region(self.array_blocks * one_block, device.torch_device)
@@ -139,26 +142,28 @@ class ModelRunner:
             forward = device.bind(self._decoder, pool, self._slots.tables, self.max_num_batched_tokens)
             forward.prepare(progress)
         self._launcher = StepLauncher(device, forward, pool, self._slots)
-        device.finish_start(functools.partial(self._rehearse_largest, self._launcher))
-        self._rehearse(self._launcher, tokens=min(2, self.max_num_batched_tokens), draws=1)
+        device.finish_start(functools.partial(self._rehearse_largest, self._launcher, self.num_blocks))
+        self._rehearse(self._launcher, self.num_blocks, tokens=min(2, self.max_num_batched_tokens), draws=1)
         self.launch(StepPlan(copies=[(0, self.num_blocks - 1)])).result()
 
     def _rehearse_without_pool(self) -> None:
-        device = self._device
+        device, tokens, blocks = self._device, self.max_num_batched_tokens, 1
+        if device.writes_each_place_once:
+            rows = min(self.max_num_seqs, math.ceil(tokens / self.max_model_len))
+            blocks = rows + tokens // self.layout.block_size
         with device.step():
-            block = torch.zeros(block_bytes(self.layout), dtype=torch.uint8, device=device.torch_device)
-            pool = self._as_pool(block)
-            forward = device.bind(self._decoder, pool, self._slots.tables, self.max_num_batched_tokens)
-        self._rehearse_largest(StepLauncher(device, forward, pool, self._slots))
+            size = (blocks + device.spare_blocks) * block_bytes(self.layout)
+            pool = self._as_pool(torch.zeros(size, dtype=torch.uint8, device=device.torch_device))
+            forward = device.bind(self._decoder, pool, self._slots.tables, tokens)
+        self._rehearse_largest(StepLauncher(device, forward, pool, self._slots), blocks)
 
-    def _rehearse_largest(self, launcher: StepLauncher) -> None:
-        self._rehearse(launcher, self.max_num_batched_tokens, self.max_num_seqs)
+    def _rehearse_largest(self, launcher: StepLauncher, blocks: int) -> None:
+        self._rehearse(launcher, blocks, self.max_num_batched_tokens, self.max_num_seqs)
 
-    def _rehearse(self, launcher: StepLauncher, tokens: int, draws: int) -> None:
-        launcher.launch(rehearsal_plan(tokens, draws, self.max_model_len, self.layout.block_size)).result()
+    def _rehearse(self, launcher: StepLauncher, blocks: int, tokens: int, draws: int) -> None:
+        own_blocks = blocks if self._device.writes_each_place_once else 0
+        plan = rehearsal_plan(tokens, draws, self.max_model_len, self.layout.block_size, own_blocks)
+        launcher.launch(plan).result()
 
     def _as_pool(self, memory: torch.Tensor) -> torch.Tensor:
-        layout = self.layout
-        return memory.view(self._dtype).view(
-            layout.layers, -1, 2, layout.head_count, layout.block_size, layout.head_dim
-        )
+        return memory.view(self._dtype).view(pool_shape(self.layout, len(memory) // block_bytes(self.layout)))

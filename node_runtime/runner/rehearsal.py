@@ -19,17 +19,24 @@ _EVERY_OPTION = SamplingSpec(
 )
 
 
-def rehearsal_plan(tokens: int, draws: int, max_len: int, block_size: int) -> StepPlan:
-    """Computes and scores up to `tokens` tokens in `draws` slots, all of them in block 0."""
-    plan = StepPlan()
+def rehearsal_plan(tokens: int, draws: int, max_len: int, block_size: int, own_blocks: int = 0) -> StepPlan:
+    """Computes and scores up to `tokens` tokens in `draws` slots.
+
+    All of them are in block 0, unless there are `own_blocks`, of which each is then used once.
+    """
+    plan, used = StepPlan(), 0
     for slot in range(draws):
         count = min(max_len, tokens - sum(plan.counts))
+        if own_blocks:
+            count = min(count, (own_blocks - used) * block_size)
         spec = dataclasses.replace(_EVERY_OPTION, return_logits=slot == 0)
         plan.loads.append(SlotLoad(slot, [0] * max(1, count), max(1, count), spec, choice=0))
         plan.draw_rows.append(0)
         plan.draw_slots.append(slot)
         if count:
-            plan.block_writes.append(BlockWrite(slot, 0, [0] * math.ceil(count / block_size)))
+            blocks = range(used, used + math.ceil(count / block_size))
+            used = blocks.stop
+            plan.block_writes.append(BlockWrite(slot, 0, list(blocks) if own_blocks else [0] * len(blocks)))
             plan.scored_rows.append(len(plan.slots))
             plan.slots.append(slot)
             plan.starts.append(0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -34,37 +35,59 @@ class InPlace:
             connection.receive_data(region.views(*frame))
 
 
+class _FrameBuffer(Protocol):
+    """Host memory for one frame, which a device fills or empties in the background."""
+
+    def start(self, region: Region, offsets: np.ndarray, lengths: np.ndarray, *, outgoing: bool) -> None: ...
+
+    def wait(self) -> None: ...
+
+    def when_idle(self, lengths: np.ndarray) -> list[memoryview]: ...
+
+
 class _PinnedBuffer:
-    """Room for one frame, which the device reads and writes directly."""
+    """Room for one frame, which a CUDA device reads and writes directly."""
 
     def __init__(self, device: torch.device) -> None:
-        self.copier = DeviceCopier(device, MAX_DATA_SPANS + MAX_DATA_BYTES // PIECE_BYTES)
+        self._copier = DeviceCopier(device, MAX_DATA_SPANS + MAX_DATA_BYTES // PIECE_BYTES)
         try:
             with torch.cuda.device(device):
                 self._memory = Region([torch.empty(MAX_DATA_BYTES, dtype=torch.uint8, pin_memory=True)])
         except RuntimeError as error:
             raise TransportError(f"cannot pin host memory: {error}") from None
 
-    def addresses(self, lengths: np.ndarray) -> np.ndarray:
-        return self._memory.addresses(starts_of(lengths))
+    def start(self, region: Region, offsets: np.ndarray, lengths: np.ndarray, *, outgoing: bool) -> None:
+        there, here = region.addresses(offsets), self._memory.addresses(starts_of(lengths))
+        self._copier.start(Spans(there, here, lengths) if outgoing else Spans(here, there, lengths))
+
+    def wait(self) -> None:
+        self._copier.wait()
 
     def when_idle(self, lengths: np.ndarray) -> list[memoryview]:
-        self.copier.wait()
+        self._copier.wait()
         return self._memory.views(np.zeros(1, dtype=np.int64), lengths.sum(keepdims=True))
+
+
+def _frame_buffer(device: torch.device) -> _FrameBuffer:
+    if device.type == "npu":
+        from node_runtime.transports.npu_frames import NpuFrameBuffer
+
+        return NpuFrameBuffer(device)
+    return _PinnedBuffer(device)
 
 
 class ThroughPinned:
     """Two buffers take turns, so that the device copies one frame while the socket moves another."""
 
     def __init__(self, device: torch.device) -> None:
-        self._buffers = (_PinnedBuffer(device), _PinnedBuffer(device))
+        self._buffers = (_frame_buffer(device), _frame_buffer(device))
 
     def send(self, connection: Connection, region: Region, offsets: np.ndarray, lengths: np.ndarray) -> None:
-        gathering: tuple[_PinnedBuffer, np.ndarray] | None = None
+        gathering: tuple[_FrameBuffer, np.ndarray] | None = None
         try:
             for index, (starts, sizes) in enumerate(_frames(offsets, lengths)):
                 buffer = self._buffers[index % 2]
-                buffer.copier.start(Spans(region.addresses(starts), buffer.addresses(sizes), sizes))
+                buffer.start(region, starts, sizes, outgoing=True)
                 if gathering:
                     connection.send_data(gathering[0].when_idle(gathering[1]))
                 gathering = buffer, sizes
@@ -80,15 +103,15 @@ class ThroughPinned:
             for index, (starts, sizes) in enumerate(_frames(offsets, lengths)):
                 buffer = self._buffers[index % 2]
                 connection.receive_data(buffer.when_idle(sizes))
-                buffer.copier.start(Spans(buffer.addresses(sizes), region.addresses(starts), sizes))
+                buffer.start(region, starts, sizes, outgoing=False)
         finally:
             self._wait()
 
     def _wait(self) -> None:
         try:
-            self._buffers[0].copier.wait()
+            self._buffers[0].wait()
         finally:
-            self._buffers[1].copier.wait()
+            self._buffers[1].wait()
 
 
 def frame_buffers_for(device: torch.device) -> InPlace | ThroughPinned:

@@ -39,13 +39,8 @@ class LocalCopier:
                 self._kernel.copy(addresses)
         else:
             for start, end, length in zip(spans.sources, spans.targets, spans.lengths, strict=True):
-                _window(target, int(end), int(length)).copy_(_window(source, int(start), int(length)))
+                target.window(int(end), int(length)).copy_(source.window(int(start), int(length)))
             target.settle()
 
     def _reaches(self, region: Region) -> bool:
         return region.device == self._device or all(part.is_pinned() for part in region.parts)
-
-
-def _window(region: Region, offset: int, length: int) -> torch.Tensor:
-    part, start = divmod(offset, region.extent.part_bytes)
-    return region.parts[part][start : start + length]

@@ -54,6 +54,16 @@ class Region:
         """Waits for the work on the caller's stream. Transports have their own streams, and do not."""
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
+        elif self.device.type == "npu":
+            from torch_npu import npu
+
+            npu.set_device(self.device)  # each thread needs CANN's context
+            npu.current_stream(self.device).synchronize()
+
+    def window(self, offset: int, length: int) -> torch.Tensor:
+        """Bytes that lie within one part."""
+        part, start = divmod(offset, self.extent.part_bytes)
+        return self.parts[part][start : start + length]
 
     def addresses(self, offsets: np.ndarray) -> np.ndarray:
         return locate(offsets, self.part_addresses, self.extent.part_bytes)

@@ -1,0 +1,1 @@
+"""The Ascend NPU device, over torch_npu. It is checked against that library's contract, not on hardware."""

@@ -105,7 +105,7 @@ def node(
     import dataclasses
 
     from kvrelay.launch.node_process import run_node
-    from kvrelay.launch.placement import engine_settings, host_settings, usable_gpus
+    from kvrelay.launch.placement import device_name, engine_settings, host_settings
     from kvrelay.launch.process import configure_logging, run_until_signal
     from kvrelay.requirements import require
     from kvrelay_proto.access import require_token_off_loopback
@@ -117,7 +117,6 @@ def node(
         raise StartupError(f"--role is {role!r}. It must be prompt or decode.")
     _require_model(settings)
     settings = settings.for_pool(role.lower())
-    require(settings)
     coordinators = tuple(_coordinator_address(each) for listed in join or () for each in listed.split(","))
     host = host_settings(
         settings,
@@ -129,12 +128,13 @@ def node(
         port=port,
         advertise_host=advertise_host,
     )
-    engine = engine_settings(settings, "cuda:0" if usable_gpus(settings) else "cpu")
+    configure_logging(node_id or host.role, settings.log_level, settings.log_format)
     # What can fail at once must not wait for a download.
+    require(settings)
+    engine = engine_settings(settings, device_name(settings))
     require_token_off_loopback(settings.host, settings.cluster_token)
     PeerAccess(settings.cluster_token, settings.tls_dir)
     listen(settings.host, port, "--port").close()
-    configure_logging(node_id or host.role, settings.log_level, settings.log_format)
 
     def report(progress: str = "", address: str = "", **others: object) -> None:
         log.info("%s", progress or f"listening on {address}")

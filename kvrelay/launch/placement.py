@@ -58,6 +58,14 @@ def device_name(settings: ClusterSettings, index: int = 0) -> str:
     return f"{'npu' if settings.device == 'npu' else 'cuda'}:{index % gpus}"
 
 
+def device_memory(device: str) -> tuple[int, int]:
+    """A card's free and total bytes. An NPU counts as empty, and its node finds out what is free."""
+    if device.startswith("npu"):
+        total = npu_probe.probe_npus().memory_bytes
+        return total, total
+    return cuda_driver.device_memory(int(device.removeprefix("cuda:")))
+
+
 def pool_sizes(settings: ClusterSettings, gpus: int) -> tuple[int, int]:
     """Prompt and decode nodes. One card is not split unasked, because taking turns on it is slower."""
     prompt, decode = settings.prompt_nodes, settings.decode_nodes
@@ -142,9 +150,7 @@ def _usable_npus(settings: ClusterSettings) -> int:
 def _memory_for(device: str, settings: ClusterSettings) -> int:
     if device == "cpu":
         return available_host_memory()
-    if device.startswith("npu"):
-        return int(npu_probe.probe_npus().memory_bytes * settings.gpu_memory_utilization)
-    free, total = cuda_driver.device_memory(int(device.removeprefix("cuda:")))
+    free, total = device_memory(device)
     return min(free, int(total * settings.gpu_memory_utilization))
 
 

@@ -13,6 +13,7 @@ import psutil
 
 from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay.launch.placement import plan_nodes
+from kvrelay.requirements import require
 from kvrelay.settings import ClusterSettings
 from kvrelay.soak import workload
 from kvrelay.soak.fleet import FAULTS, Fleet
@@ -69,6 +70,7 @@ class Soak:
     async def run(self, settings: ClusterSettings) -> Tally:
         began = time.monotonic()
         self._progress("starting", 0)
+        require(settings)
         folder = resolve_model(settings.model, revision=settings.revision, load_format=settings.load_format)
         with EmbeddedCluster(settings, nodes=False) as coordinator:
             async with open_channel(coordinator.grpc_address) as channel:

@@ -2,9 +2,13 @@
 
 import importlib.util
 import os
+import sys
+import types
 
 import pytest
 
+from kvrelay import LLM
+from kvrelay.adapters.llm_engine import hosting
 from kvrelay.launch import placement
 from kvrelay.settings import read_settings
 from kvrelay_proto import layout
@@ -43,12 +47,19 @@ def test_the_real_model_gives_the_tokens_of_transformers_through_the_split(npu_i
 
 
 @without_torch_npu
-def test_a_missing_torch_npu_is_one_line_with_the_install_command():
-    run = kvrelay("serve", "no/such-model", "--device", "npu", "--port", 0, "--grpc-port", 0)
+@pytest.mark.parametrize("command", ["serve", "node --role decode", "generate Hello --model"])
+def test_a_missing_torch_npu_is_one_line_with_the_install_command_before_any_download(command):
+    run = kvrelay(*command.split(), "no/such-model", "--device", "npu")
     (line,) = run.stderr.splitlines()
     assert run.returncode == 1
-    assert "torch_npu" in line
+    assert "--device npu needs torch_npu" in line
     assert line.endswith('pip install ".[npu]"')
+
+
+@without_torch_npu
+def test_llm_says_the_same():
+    with pytest.raises(StartupError, match=r'needs torch_npu.* pip install "\.\[npu\]"$'):
+        LLM("no/such-model", device="npu")
 
 
 @pytest.fixture
@@ -93,6 +104,20 @@ def test_nodes_take_the_cards_in_turn_and_share_their_memory(two_cards):
     small = read_settings(device="npu", kv_blocks=8, gpu_memory_utilization=0.9)
     assert placement.share_for_another(small, ["npu:0", "npu:1"], [], 300).memory_bytes == 600
     assert placement.share_for_another(small, ["npu:0", "npu:1"], [], 500) is None
+
+
+def test_a_lone_node_and_an_llm_engine_are_given_an_npu(two_cards, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", types.ModuleType("torch_npu"))
+    settings = read_settings(device="npu", gpu_memory_utilization=0.9)
+    assert placement.device_name(settings) == "npu:0"
+    options = types.SimpleNamespace(
+        **dict.fromkeys(("blocks", "block_size", "max_seq_len", "slots", "cluster_id", "is_decoder")),
+        settings=settings,
+        device_id=1,
+        listen=("127.0.0.1", 0),
+    )
+    engine = hosting._plan(options, sharers=2).engine
+    assert (engine.device, engine.block_size, engine.memory_budget_bytes) == ("npu:1", 128, 500)
 
 
 def test_settings_that_an_npu_cannot_serve_are_refused_before_any_node_starts(two_cards, monkeypatch):

@@ -12,11 +12,11 @@ from kvrelay.adapters.llm_engine.failures import invalid
 from kvrelay.adapters.llm_engine.options import BLOCKS, ModelOptions
 from kvrelay.launch.child import Child
 from kvrelay.launch.local_nodes import start_node
-from kvrelay.launch.placement import NodePlan, engine_settings, usable_gpus
+from kvrelay.launch.placement import NodePlan, device_memory, device_name, engine_settings, usable_gpus
+from kvrelay.requirements import require
 from kvrelay.settings import read_settings
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.model_files import resolve_model
-from node_runtime import cuda_driver
 from node_runtime.settings import HostSettings
 
 
@@ -51,13 +51,14 @@ def _plan(options: ModelOptions, sharers: int) -> NodePlan:
         max_model_len=options.max_seq_len,
         max_num_seqs=options.slots,
     )
-    engine = engine_settings(settings, "cpu")
+    require(settings)
+    engine = engine_settings(settings, device_name(settings, options.device_id))
     if gpus := usable_gpus(settings):
         if options.device_id >= gpus:
             raise invalid(f"ge.exec.deviceId is {options.device_id}. It must be from 0 to {gpus - 1}.")
-        free, total = cuda_driver.device_memory(options.device_id)
+        free, total = device_memory(engine.device)
         budget = min(free // sharers, int(total * settings.gpu_memory_utilization))
-        engine = dataclasses.replace(engine, device=f"cuda:{options.device_id}", memory_budget_bytes=budget)
+        engine = dataclasses.replace(engine, memory_budget_bytes=budget)
     host = HostSettings(
         role="decode" if options.is_decoder else "prompt",
         cluster_id=options.cluster_id,

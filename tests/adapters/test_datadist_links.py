@@ -218,7 +218,7 @@ def test_calls_outside_init_and_finalize_are_refused():
         ({"sync_kv_timeout": 0}, "sync_kv_timeout"),
         ({"device_id": [0, 1]}, "several devices"),
         ({"device": "cuda:99"}, "no cuda:99"),
-        ({"device": "cpu", "transport": "cuda-ipc"}, "auto, shm, tcp"),
+        ({"device": "cpu", "transport": "cuda-ipc"}, "Use one of: auto, shm, "),
         ({"mem_pool_cfg": "1 GiB"}, "memory_size"),
     ],
 )

@@ -12,8 +12,10 @@ import psutil
 import pytest
 
 from kvrelay import LLM, AsyncClient, Client
+from kvrelay.adapters.llm_engine import INVALID_ID, LLMEngine
 from kvrelay.api.connection import Connection
 from kvrelay_proto.errors import Reason, RelayError
+from tests.adapters.llm_engines import BLOCKS, Pair, attached, fails
 from tests.support.commands import Background, kvrelay
 from tests.support.in_process import refused
 from tests.support.tiny_models import tiny_model
@@ -120,6 +122,27 @@ def test_commands_take_keys_as_flags_and_variables(served, certs):
     assert "No prefix" in result.stdout
     result = kvrelay("generate", PROMPT, *at, "--api-key", API_KEY, "--max-tokens", 2, "--json")
     assert json.loads(result.stdout)["token_ids"]
+
+
+def test_llm_engines_host_attach_and_link_with_the_token_and_tls(served, certs, monkeypatch):
+    with Client(served.url, api_key=API_KEY, admin_key=ADMIN_KEY, ssl_ca_certs=served.ca_file) as client:
+        (node,) = (each for each in client.status()["nodes"] if each["role"] == "decode")
+        expected = client.generate([5] * 40, max_tokens=2, ignore_eos=True).outputs[0].token_ids
+    hosted = {"llm.Role": "Prompt", BLOCKS: 16, "kvrelay.Device": "cpu"}
+    with fails("PARAM_INVALID", "kvrelay.ClusterToken"):
+        exposed = {"llm.ClusterInfo": {"listen_ip_info": [{"ip": "0.0.0.0", "port": 0}]}}
+        LLMEngine(1).LLMEngineInitialize([tiny_model()], hosted | exposed)
+
+    monkeypatch.setenv("KVRELAY_TLS_DIR", str(certs))
+    with LLMEngine(1) as prompter:
+        prompter.LLMEngineInitialize([tiny_model()], hosted | {"kvrelay.ClusterToken": TOKEN})
+        with fails("FAILED", "cluster token is missing"):
+            attached("{}:{}".format(*prompter.listen_ip_infos[0]), "Prompt")
+        monkeypatch.setenv("KVRELAY_CLUSTER_TOKEN", TOKEN)
+        with attached(f"{node['host']}:{node['port']}", "Decoder", {BLOCKS: 8}) as decoder:
+            first = Pair(prompter, decoder).seat(1, [5] * 40, 0)
+            second = decoder.RunDecoder([1, INVALID_ID, INVALID_ID], [first, 0, 0]).token_ids[0]
+    assert [first, second] == expected
 
 
 def test_no_secret_is_in_a_childs_command_line_or_in_the_help(served):

@@ -15,6 +15,7 @@ import grpc
 from kvrelay.adapters.ascend_status import LLMException
 from kvrelay.adapters.llm_engine.failures import finalized, from_node
 from kvrelay.adapters.llm_engine.results import Draw
+from kvrelay_proto.credentials import Credentials
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.rpc import CHANNEL_OPTIONS
@@ -51,11 +52,12 @@ def resolve(future: Future[Draw], outcome: Draw | LLMException) -> bool:
 class Attachment:
     """Call `attach`, and always `close`."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, credentials: Credentials) -> None:
         self.address = address
+        self.credentials = credentials
         self.owner = new_epoch()
         self.info = node_pb2.NodeInfo()
-        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS + _KEEPALIVE)
+        self._channel = credentials.channel(grpc, address, CHANNEL_OPTIONS + _KEEPALIVE)
         self.stub = node_pb2_grpc.NodeStub(self._channel)
         self._events: Any = None
         self._cluster_id: int | None = None
@@ -133,7 +135,9 @@ class Attachment:
         if self._closed:
             return finalized()
         if not self._events:
-            return LLMException(f"no kvrelay node answers at {self.address}. Check the address.")
+            return LLMException(
+                f"no kvrelay node answers at {self.address}. Check the address, and kvrelay.TlsDir."
+            )
         return LLMException(
             f"the node at {self.address} has gone, and its KV with it. Finalize the engine and make another."
         )

@@ -15,21 +15,30 @@ from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan, device_memory, device_name, engine_settings, usable_gpus
 from kvrelay.requirements import require
 from kvrelay.settings import read_settings
+from kvrelay_proto.access import require_token_off_loopback
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.model_files import resolve_model
 from node_runtime.settings import HostSettings
+
+_OPTION_OF_FLAG = {
+    "--kv-blocks": BLOCKS,
+    "--port or --host": "llm.ClusterInfo",
+    "--host": "llm.ClusterInfo",
+    "--cluster-token": "kvrelay.ClusterToken",
+}
 
 
 def host_model(options: ModelOptions, models_to_come: int) -> tuple[Child, str]:
     """Returns the node and its address. A GPU's memory is shared with the models that have yet to start."""
     settings = options.settings
     try:
+        require_token_off_loopback(options.listen[0], settings.cluster_token)
         plan = _plan(options, sharers=1 + models_to_come)
         folder: Path = resolve_model(
             settings.model, revision=settings.revision, load_format=settings.load_format
         )
     except StartupError as error:
-        raise invalid(str(error)) from None
+        raise invalid(_reworded(str(error))) from None
     child = start_node(folder, plan, settings.log_level)
     reports = child.reports()
     try:
@@ -66,13 +75,20 @@ def _plan(options: ModelOptions, sharers: int) -> NodePlan:
         port=options.listen[1],
         kv_transport=settings.kv_transport,
         lease_seconds=settings.lease_seconds,
+        cluster_token=settings.cluster_token,
+        tls_dir=settings.tls_dir,
     )
     return NodePlan(engine, host)
 
 
+def _reworded(cause: str) -> str:
+    """A node's advice names the flags of `kvrelay serve`."""
+    for flag, option in _OPTION_OF_FLAG.items():
+        cause = cause.replace(flag, option)
+    return cause
+
+
 def _start_failure(cause: str) -> LLMException:
-    # The node's advice names the flags of `kvrelay serve`.
-    cause = cause.replace("--kv-blocks", BLOCKS).replace("--port or --host", "llm.ClusterInfo")
     is_full = "too little memory" in cause or "memory is left" in cause
     status = LLMStatusCode.LLM_DEVICE_OUT_OF_MEMORY if is_full else LLMStatusCode.LLM_FAILED
-    return LLMException(f"the node did not start: {cause}", status)
+    return LLMException(f"the node did not start: {_reworded(cause)}", status)

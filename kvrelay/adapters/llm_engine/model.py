@@ -57,7 +57,7 @@ class Model:
             else:
                 child, address = host_model(options, models_to_come)
                 stack.callback(child.stop)
-            self.node = Attachment(address)
+            self.node = Attachment(address, options.credentials)
             stack.callback(self.node.close)
             info = self.node.describe()
             if options.node:

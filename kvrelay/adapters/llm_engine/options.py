@@ -16,6 +16,7 @@ from kvrelay.adapters.llm_engine.failures import INT32_MAX, integer, invalid
 from kvrelay.adapters.llm_engine.sampling import GREEDY, Sampling, read_sampling
 from kvrelay.api.errors import shown
 from kvrelay.settings import ClusterSettings, read_settings
+from kvrelay_proto.credentials import Credentials, PeerAccess
 from kvrelay_proto.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ _NODE_SETTINGS = (
     *("revision", "load_format", "device", "dtype", "gpu_memory_utilization", "enforce_eager"),
     *("max_num_batched_tokens", "kv_transport", "lease_seconds", "log_level"),
 )
+# For hosted and running nodes alike. Each defaults to its KVRELAY_* variable.
+_ACCESS_SETTINGS = ("cluster_token", "tls_dir")
 _OTHER_SPELLINGS = {
     "transport": "kv_transport",
     "kv_blocks": BLOCKS,
@@ -77,6 +80,7 @@ class ModelOptions:
     execute_wait: float | None
     request_wait: float | None
     node: tuple[str, int] | None  # the running node to attach to
+    credentials: Credentials  # for its own node, and for those that it links to
     # The rest is for a node that the engine hosts.
     listen: tuple[str, int]
     device_id: int
@@ -124,6 +128,9 @@ def settle_options(
         raise invalid(f"{min(given_settings)} cannot be set on a running node. Leave it or {NODE} out.")
     if not node and source.name is None:
         raise invalid(f"there is no model. Give a Hugging Face name or folder, or a running node in {NODE}.")
+    for name in _ACCESS_SETTINGS:
+        given_settings[name] = left.pop(name, None) or os.environ.get(f"KVRELAY_{name.upper()}") or None
+    settings = _settings(source.name, given_settings)
     batches = _number(left, BATCHES) or _DEFAULT_BATCHES
     options = ModelOptions(
         cluster_id=cluster_id,
@@ -141,9 +148,10 @@ def settle_options(
         execute_wait=_seconds(left, EXECUTE_WAIT),
         request_wait=_seconds(left, REQUEST_WAIT),
         node=node,
+        credentials=_credentials(settings),
         listen=_listen(left, cluster_id, 0 if "llm.ClusterInfo" in source.options else model_id),
         device_id=_number(left, "ge.exec.deviceId", low=0) or 0,
-        settings=_settings(source.name, given_settings),
+        settings=settings,
     )
     if options.slots > _MOST_SLOTS:
         raise invalid(f"{options.slots} batch slots are over the limit of {_MOST_SLOTS}. Lower {BATCH_SIZE}.")
@@ -166,7 +174,7 @@ def _canonical(name: str) -> str:
     if "." in name and not name.startswith("kvrelay."):
         return name
     word = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.removeprefix("kvrelay.")).lower()
-    known = [*_NODE_SETTINGS, *_OTHER_SPELLINGS]
+    known = [*_NODE_SETTINGS, *_ACCESS_SETTINGS, *_OTHER_SPELLINGS]
     if word not in known:
         nearest = difflib.get_close_matches(word, known, n=1, cutoff=0)[0]
         raise invalid(f"there is no option {shown(name)}. The nearest of kvrelay's is kvrelay.{nearest}.")
@@ -226,5 +234,12 @@ def _listen(left: dict[str, Any], cluster_id: int, place: int) -> tuple[str, int
 def _settings(name: str | None, given: dict[str, Any]) -> ClusterSettings:
     try:
         return read_settings(model=name, **{"log_level": "warning", **given})
+    except StartupError as error:
+        raise invalid(str(error)) from None
+
+
+def _credentials(settings: ClusterSettings) -> Credentials:
+    try:
+        return PeerAccess(settings.cluster_token, settings.tls_dir).credentials
     except StartupError as error:
         raise invalid(str(error)) from None

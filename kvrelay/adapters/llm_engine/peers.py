@@ -13,7 +13,7 @@ from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
 from kvrelay.adapters.llm_engine.attachment import ANSWER_SECONDS, Attachment, seconds_until
 from kvrelay.adapters.llm_engine.failures import from_node
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.rpc import CHANNEL_OPTIONS
+from kvrelay_proto.rpc import open_blocking_channel
 from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
 
 _REDIAL_SECONDS = 0.05
@@ -48,7 +48,7 @@ class Peers:
 
     def link(self, cluster_id: int, address: str, deadline: float, redial: bool) -> None:
         """After a failure, `unlink` clears up."""
-        node, channel = self._node, grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
+        node, channel = self._node, open_blocking_channel(address, self._node.credentials)
         stub = node_pb2_grpc.NodeStub(channel)
         try:
             epoch = self._dial(stub, cluster_id, address, deadline, redial)
@@ -110,7 +110,9 @@ class Peers:
             self._node.check()
             try:
                 info = stub.Describe(node_pb2.DescribeRequest(), timeout=seconds_until(deadline))
-            except grpc.RpcError:
+            except grpc.RpcError as failure:
+                if failure.code() is grpc.StatusCode.UNAUTHENTICATED:
+                    raise from_node(RelayError.from_rpc(failure)) from None
                 fault = f"no node answers at {address}. Start the prompt engine, or correct the address."
             else:
                 if info.role != common_pb2.ROLE_PROMPT:

@@ -43,7 +43,7 @@ def test_it_writes_the_traces_and_prints_each_phases_operators(tmp_path):
     run = kvrelay(
         *("profile", "--save-path", tmp_path, "--model", tiny_model(), "--device", "cpu", "--kv-blocks", 64),
         *("--record-shapes", "--with-stack", "--with-modules", "--prefill", "--decode", "--enforce-eager"),
-        *("--output-len", 9, "--top", 3),
+        *("--output-len", 9, "--top", 3, "--api-key", "an-api-key", "--admin-key", "an-admin-key"),
     )
     assert run.returncode == 0 and "ERROR" not in run.stderr, run.stderr
     for heading in ("prefill on prompt-0: 1 step", "decode on decode-0: 8 steps"):

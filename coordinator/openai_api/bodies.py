@@ -135,7 +135,7 @@ class GenerationBody(Body):
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     priority: Signed = 0
     cache_salt: str = ""
-    prefix_id: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    prefix_id: Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_whole)] | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Signed | None = None
     return_token_ids: bool = False
@@ -146,7 +146,7 @@ class GenerationBody(Body):
     min_tokens: Count = 0
     n: Count | None = None
     best_of: Count | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)] | None = None
     temperature: float | None = None
     top_k: Signed | None = None
     top_p: float | None = None
@@ -186,6 +186,12 @@ class CompletionBody(GenerationBody):
     prompt: Any
     echo: bool = False
     logprobs: Count | None = None
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _counted(cls, logprobs: object) -> object:
+        # Clients that share their options between the two routes send the chat's true or false.
+        return (1 if logprobs else None) if isinstance(logprobs, bool) else logprobs
 
 
 class Conversation(Body):

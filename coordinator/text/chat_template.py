@@ -116,7 +116,7 @@ class ChatTemplate:
         messages = []
         for place, given in enumerate(chat.messages):
             field = f"messages[{place}]"
-            role = given.role
+            role = given.role.lower() if given.role.lower() in _ROLES else given.role
             if role not in _ROLES and not self.mentions(role):
                 raise bad_request(
                     f"{field} has the role {quoted(role)}. Use one of {', '.join(_ROLES)}.", field

@@ -154,12 +154,12 @@ class ReplyParser:
         return self._go(self._content_or_tag if self._tagged else self._before_call)
 
     def _plain_content(self) -> bool:
-        self._parsed.content += self._unread
+        self._add_content(self._unread)
         self._unread = ""
         return False
 
     def _content_or_tag(self) -> bool:
-        self._parsed.content += self._take_text_before(CALL_OPEN)
+        self._add_content(self._take_text_before(CALL_OPEN))
         if CALL_OPEN not in self._unread:
             return False
         self._skipped = self._skip_through(CALL_OPEN)
@@ -178,7 +178,7 @@ class ReplyParser:
         return self._go(self._call)
 
     def _no_call(self) -> bool:
-        self._parsed.content += self._skipped + self._call_source
+        self._add_content(self._skipped + self._call_source)
         self._skipped = self._call_source = ""
         return self._go(self._content_or_tag if self._tagged else self._plain_content)
 
@@ -238,6 +238,11 @@ class ReplyParser:
         self.call_count += 1
         if self._call_is_wanted():
             self._parsed.calls.append(CallPiece(self.call_count - 1, name, arguments))
+
+    def _add_content(self, text: str) -> None:
+        # Where a grammar allows only calls, any other text is the start of one that was cut short.
+        if not self._format.call_required:
+            self._parsed.content += text
 
     def _add_arguments(self, text: str) -> None:
         if self._call_is_wanted():

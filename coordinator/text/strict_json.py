@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 def parse_json(source: bytes | str, name: str) -> Any:
     """`name` says in errors what the source is."""
-    data = source.encode() if isinstance(source, str) else source
+    # A body or a schema often comes straight from a file.
+    data = (source.encode() if isinstance(source, str) else source).removeprefix(codecs.BOM_UTF8)
     could_be_too_large = len(data) > limits.MAX_JSON_STRINGS_AND_CONTAINERS
     if could_be_too_large or data.count(b"[") + data.count(b"{") > limits.MAX_JSON_DEPTH:
         _check_shape(data, name)
@@ -24,6 +26,8 @@ def parse_json(source: bytes | str, name: str) -> Any:
         return pydantic_core.from_json(data, allow_inf_nan=False)
     except ValueError as error:
         hint = " Text must be Unicode with no lone surrogates." if "hex escape" in str(error) else ""
+        if b"\0" in data[:4]:
+            hint = " It looks like UTF-16 or UTF-32. Send it as UTF-8."
         raise bad_request(f"{name} is not valid JSON: {error}.{hint}") from None
 
 

@@ -126,6 +126,7 @@ def test_a_prompt_and_answer_may_fill_the_context(server):
         (b'{"prompt": "\xff"}', 400, "not valid JSON"),
         (b'{"prompt": "a", "temperature": 1e999}', 400, "temperature"),
         (b'{"prompt": "a", "n": ' + b"9" * 5000 + b"}", 400, "number"),
+        ('{"prompt": "a"}'.encode("utf-16"), 400, "as UTF-8"),
         (b"[]", 400, "JSON object"),
         (b"[" * 10**5, 400, "nested"),
         (b"[" + b"[]," * 10**6 + b"1]", 413, "arrays"),

@@ -14,6 +14,8 @@ TAGGED = ReplyFormat(Thinking.MAY_OPEN, CallStyle.TAGGED, TOOLS)
 BARE = ReplyFormat(Thinking.OFF, CallStyle.BARE, TOOLS)
 OPENED = ReplyFormat(Thinking.OPEN)
 SINGLE = ReplyFormat(tools=TOOLS, parallel_calls=False)
+REQUIRED = ReplyFormat(Thinking.MAY_OPEN, tools=TOOLS, call_required=True)
+REQUIRED_BARE = ReplyFormat(call_style=CallStyle.BARE, tools=TOOLS, call_required=True)
 
 F = '<tool_call>\n{"name": "f", "arguments": {"a": [1, {"b": "}"}]}}\n</tool_call>'
 F_CALL = ("f", '{"a": [1, {"b": "}"}]}')
@@ -58,6 +60,9 @@ def parse(reply_format, chunks):
         ),
         (TAGGED, '<tool_call>{"name": "g", "arguments": {}\n</tool_call>', ("", "", [("g", "{}")])),
         (TAGGED, '<tool_call>{"name": "g", "arguments": {"a', ("", "", [("g", '{"a')])),
+        (REQUIRED, "<think>hm</think>\n\n<tool_", ("hm", "", [])),
+        (REQUIRED, F + '\n<tool_call>\n{"name":', ("", "", [F_CALL])),
+        (REQUIRED_BARE, '{"name": "f", "param', ("", "", [])),
         (TAGGED, "Use <tool_call> tags. <tool", ("", "Use <tool_call> tags. <tool", [])),
         (TAGGED, "<tool_call>{oops}</tool_call>", ("", "<tool_call>{oops}</tool_call>", [])),
         (

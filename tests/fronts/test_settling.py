@@ -88,6 +88,15 @@ def test_options_that_change_nothing_pass(server):
     assert (job.prompt, job.sampling) == (plain.prompt, plain.sampling)
 
 
+def test_other_spellings_of_an_option_mean_the_same(server):
+    plain = job_for(server, {"prompt": "a", "seed": 7}).sampling
+    assert job_for(server, {"prompt": "a", "seed": 7.0, "logprobs": False}).sampling == plain
+    assert job_for(server, {"prompt": "a", "logprobs": True}).sampling.logprobs == 1
+    assert job_for(server, '{"prompt": "a", "seed": 7}'.encode("utf-8-sig")).sampling == plain
+    shouted = job_for(server, {"messages": [{**HELLO[0], "role": "USER"}]}, CHAT)
+    assert shouted.prompt == job_for(server, {"messages": HELLO}, CHAT).prompt
+
+
 def test_bos_is_added_once(serve):
     server = serve("llama")
     job_for(server, {"prompt": "a"})

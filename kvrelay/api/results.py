@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from kvrelay_proto.v1 import common_pb2, inference_pb2
 
@@ -80,6 +80,10 @@ class CompletionOutput:
     finish_reason: str | None = None
     # The stop string or token, unless it was the model's end of text.
     stop_reason: str | int | None = None
+    # As in TensorRT-LLM when they are not asked for.
+    generation_logits: ClassVar[None] = None
+    disaggregated_params: ClassVar[None] = None
+    request_perf_metrics: ClassVar[None] = None
     _seen_text: int = field(default=0, init=False, repr=False, compare=False)
     _seen_tokens: int = field(default=0, init=False, repr=False, compare=False)
 
@@ -112,6 +116,8 @@ class RequestOutput:
     finished: bool = False
     usage: Usage | None = None
     route: Route | None = None
+    # As in TensorRT-LLM when they are not asked for.
+    context_logits: ClassVar[None] = None
 
     @property
     def text(self) -> str:

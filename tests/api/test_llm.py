@@ -64,6 +64,7 @@ def test_one_prompt_gives_one_output_and_a_list_gives_a_list(llm, capsys):
     outputs = llm.generate(["text", PROMPT, {"prompt_token_ids": [4]}], params, lora_request=None)
     assert [each.outputs[0].length for each in outputs] == lengths
     assert [each.prompt for each in outputs] == ["text", None, None]
+    assert outputs[0].context_logits is None and outputs[0].outputs[0].generation_logits is None
     assert "3/3" in capsys.readouterr().err
 
 

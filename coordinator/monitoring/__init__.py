@@ -1,0 +1,1 @@
+"""What operators see: metrics, request timelines, recent history and the bottleneck."""

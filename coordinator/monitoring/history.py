@@ -1,0 +1,53 @@
+"""The last few minutes, a sample a second."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from coordinator.monitoring.histogram import added
+
+SAMPLE_SECONDS = 1.0
+_KEPT_SAMPLES = 900
+
+
+@dataclass(slots=True)
+class Sample:
+    """What happened in one stretch of time. Levels are multiplied by `seconds`, so that samples add up."""
+
+    time: float = 0.0  # at its end, in seconds since 1970
+    seconds: float = 0.0
+    first_tokens: Sequence[int] = ()  # by bucket
+    token_gaps: Sequence[int] = ()
+    # By pool and name: the growth of each total, the seconds that requests spent in each phase,
+    # and the levels "waiting", "blocks" and "blocks_taken".
+    amounts: dict[tuple[str, str], float] = field(default_factory=dict)
+
+    def rate(self, pool: str, *names: str) -> float:
+        """Per second. For a level or a phase, that is its mean."""
+        total = sum(self.amounts.get((pool, name), 0.0) for name in names)
+        return total / self.seconds if self.seconds else 0.0
+
+
+class History:
+    def __init__(self) -> None:
+        self.samples: deque[Sample] = deque(maxlen=_KEPT_SAMPLES)
+
+    def last(self, count: int) -> Sample:
+        """The newest samples as one."""
+        samples = [self.samples[-place] for place in range(min(count, len(self.samples)), 0, -1)]
+        return Sample(
+            samples[-1].time if samples else 0.0,
+            sum(each.seconds for each in samples),
+            added(each.first_tokens for each in samples),
+            added(each.token_gaps for each in samples),
+            _summed(each.amounts for each in samples),
+        )
+
+
+def _summed(parts: Iterable[Mapping[tuple[str, str], float]]) -> dict[tuple[str, str], float]:
+    total: Counter[tuple[str, str]] = Counter()
+    for part in parts:
+        total.update(part)
+    return dict(total)

@@ -1,0 +1,44 @@
+"""The NodeHolders service: which requests hold this node's KV blocks."""
+
+from __future__ import annotations
+
+import time
+
+from kvrelay_proto.v1 import requests_pb2
+from node_runtime.engine import Engine
+from node_runtime.ownership import Request
+from node_runtime.scheduling.sequence import State
+
+HOLDERS_SERVICE = requests_pb2.DESCRIPTOR.services_by_name["NodeHolders"]
+
+
+class Holders:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    async def get_holders(self, call: requests_pb2.GetHoldersRequest) -> requests_pb2.NodeHoldings:
+        holders = [_describe(each) for owner in self._engine.owners for each in owner.requests.values()]
+        holders.sort(key=lambda holder: -holder.blocks)
+        return requests_pb2.NodeHoldings(blocks=self._engine.load().blocks, holders=holders)
+
+
+def _describe(request: Request) -> requests_pb2.Holder:
+    blocks = set(request.lease.blocks if request.lease else ())
+    for sequence in request.sequences:
+        blocks.update(sequence.blocks)
+    return requests_pb2.Holder(
+        request_id=request.label,
+        cluster_id=request.owner.cluster_id,
+        state=_state(request),
+        blocks=len(blocks),
+        age_ms=(time.monotonic() - request.opened_at) * 1000,
+    )
+
+
+def _state(request: Request) -> str:
+    states = {sequence.state for sequence in request.sequences} - {State.ENDED}
+    if State.RUNNING in states:
+        return "running"
+    if states - {State.WAITING}:
+        return "staging"
+    return "waiting" if states else "lent"

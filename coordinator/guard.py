@@ -13,7 +13,9 @@ from coordinator.openai_api.errors import error_response
 from kvrelay_proto.errors import Reason, RelayError
 
 # A path that is named in none of these counts as an operation.
-_OPEN_PATHS = ("/health",)
+_OPEN_PATHS = ("/health", "/")
+# The dashboard's files hold no data, and a browser cannot send a key for them.
+_OPEN_PREFIX = "/dashboard/"
 _INFERENCE_PATHS = ("/tokenize", "/detokenize")
 _INFERENCE_PREFIX = "/v1/"
 
@@ -33,7 +35,7 @@ class HttpGuard:
 
     def _refusal(self, scope: Scope) -> RelayError | None:
         path, access = scope["path"], self._access
-        if path in _OPEN_PATHS:
+        if path in _OPEN_PATHS or path.startswith(_OPEN_PREFIX):
             return None
         headers = dict(scope["headers"])
         is_inference = path.startswith(_INFERENCE_PREFIX) or path in _INFERENCE_PATHS

@@ -2,12 +2,32 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvrelay_proto.errors import RelayError
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.tracing import Span
 from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
+
+
+@dataclass(slots=True)
+class Origin:
+    """The client's request, which has a job for each of its prompts."""
+
+    request_id: str = ""
+    span: Span = field(default_factory=Span)
+    arrived_at: float = field(default_factory=time.monotonic)
+    outcome: str = ""  # set by whatever ends it first, before its jobs are cancelled
+
+    @property
+    def log_fields(self) -> dict[str, str]:
+        return {"request_id": self.request_id, "trace_id": self.span.trace_id}
+
+
+def outcome_of(error: RelayError) -> str:
+    return "cancelled" if error.reason is Reason.REQUEST_CANCELLED else error.reason.name.lower()
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +40,8 @@ class Job:
     choices: int
     # By choice: tokens that another coordinator has committed. The listener is told them again.
     resumed: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    origin: Origin = field(default_factory=Origin)
+    prompt_index: int = 0
 
 
 class JobListener(Protocol):

@@ -14,12 +14,16 @@ from starlette.middleware import Middleware
 
 from coordinator.access import Access, AccessSettings
 from coordinator.admin import AdminService, admin_routes
+from coordinator.dashboard.routes import dashboard_routes
 from coordinator.dispatch.dispatcher import Dispatcher
 from coordinator.dispatch.router import Router
 from coordinator.generation.generator import Generator
 from coordinator.guard import HttpGuard
 from coordinator.inference_service import InferenceService
 from coordinator.limits import MAX_BODY_BYTES
+from coordinator.monitoring.metrics import metrics_routes
+from coordinator.monitoring.monitor import Monitor
+from coordinator.monitoring.requests import RequestsService, requests_routes
 from coordinator.openai_api.app import create_app
 from coordinator.pools.membership import Membership
 from coordinator.pools.prefixes import PrefixCatalog
@@ -31,7 +35,8 @@ from coordinator.settings import CoordinatorSettings
 from coordinator.text.model_text import ModelText
 from kvrelay_proto.model_files import config_fingerprint, tokenizer_fingerprint
 from kvrelay_proto.rpc import RpcServer, join_address, listen
-from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2, profiling_pb2
+from kvrelay_proto.tracing import exporting_traces
+from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2, profiling_pb2, requests_pb2
 
 _INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
 # In gRPC's health service, these follow /health. The others serve with no node too.
@@ -64,35 +69,47 @@ class Coordinator:
 
     @contextlib.asynccontextmanager
     async def serve(self, provisioner: Provisioner | None = None) -> AsyncIterator[None]:
+        with exporting_traces("", self._settings.otlp_traces_endpoint):
+            async with self._serve(provisioner):
+                yield
+
+    @contextlib.asynccontextmanager
+    async def _serve(self, provisioner: Provisioner | None) -> AsyncIterator[None]:
         settings, roster = self._settings, self.roster
         text = await asyncio.to_thread(ModelText, self._folder)
         prefixes = PrefixCatalog(roster)
+        monitor = self.monitor = Monitor(roster, settings.ttft_slo_ms, settings.itl_slo_ms)
         dispatcher = self.dispatcher = Dispatcher(
-            roster, prefixes, Router(settings.split), settings.max_model_len, settings.node_wait_seconds
+            roster, prefixes, Router(settings.split), settings.max_model_len, settings.node_wait_seconds, monitor.timelines
         )
         membership = Membership(roster, prefixes, dispatcher.vacate, self._access.peers)
-        generator = self._generator = Generator(text, dispatcher, settings.model_name, settings.model_source)
+        generator = self._generator = Generator(text, dispatcher, settings.model_name, settings.model_source, monitor.count_request)
         scaler = Scaler(roster, provisioner)
         admin = AdminService(roster, prefixes, scaler, generator, settings.split, self.grpc_address)
         profiling = ProfilingService(roster)
+        requests = RequestsService(roster, monitor.timelines, generator)
 
         self._grpc.add(_INFERENCE, InferenceService(generator))
         self._grpc.add(admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin)
         self._grpc.add(node_pb2.DESCRIPTOR.services_by_name["Membership"], membership)
         self._grpc.add(profiling_pb2.DESCRIPTOR.services_by_name["Profiling"], profiling)
+        self._grpc.add(requests_pb2.DESCRIPTOR.services_by_name["Requests"], requests)
         await self._grpc.start(unready=_NEEDS_NODES)
 
         app = create_app(generator)
         app.user_middleware.append(Middleware(HttpGuard, self._access))  # last, so that refusals have ids
         app.include_router(admin_routes(admin))
         app.include_router(profiling_routes(profiling))
+        app.include_router(requests_routes(requests))
+        app.include_router(metrics_routes(monitor, settings.model_name))
+        app.include_router(dashboard_routes(monitor))
         # Longer than clients keep an idle connection, or one could be closed just as it is reused.
         options: dict[str, Any] = {"lifespan": "off", "ws": "none", "timeout_keep_alive": 75}
         if identity := self._access.identity:
             options |= {"ssl_certfile": str(identity.certificate), "ssl_keyfile": str(identity.key)}
         http = _HttpServer(uvicorn.Config(app, log_config=None, access_log=False, **options))
         http_task = asyncio.create_task(http.serve([self._http_socket]))
-        duties = [asyncio.create_task(membership.watch()), asyncio.create_task(self._report_health())]
+        duties = [asyncio.create_task(each) for each in (membership.watch(), self._report_health(), monitor.run())]
         try:
             yield
         finally:

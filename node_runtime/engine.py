@@ -113,6 +113,7 @@ class Engine(OwnerBook):
         if sequences and len(self.scheduler.waiting) >= MAX_WAITING:
             raise overloaded_error()
         request = self._new_request(ticket)
+        request.trace.begin(is_prompt=bool(sequences) and sequences[0].purpose is Purpose.PREFILL)
         self.adopt(request, sequences)
         for sequence in sequences:
             self.scheduler.add(sequence)
@@ -141,6 +142,7 @@ class Engine(OwnerBook):
         if request.ended:
             return
         request.ended = True
+        request.trace.end(failure)
         if request.stepped and not request.stepped.done():
             request.stepped.set_result(failure or completed_error(request.id))
         elif failure:
@@ -294,6 +296,7 @@ class Engine(OwnerBook):
         for sequence, prefill in outcome.prefills:
             if request := sequence.request:  # a prefix belongs to no request
                 request.owner.outbox.add_prefill(request.id, request.attempt, prefill)
+                request.trace.note_prefill(prefill)
         self._share_cache_changes()
 
     def _share_cache_changes(self) -> None:

@@ -27,11 +27,11 @@ def _describe(request: Request) -> requests_pb2.Holder:
     for sequence in request.sequences:
         blocks.update(sequence.blocks)
     return requests_pb2.Holder(
-        request_id=request.label,
+        request_id=request.trace.label,
         cluster_id=request.owner.cluster_id,
         state=_state(request),
         blocks=len(blocks),
-        age_ms=(time.monotonic() - request.opened_at) * 1000,
+        age_ms=(time.monotonic() - request.trace.opened_at) * 1000,
     )
 
 

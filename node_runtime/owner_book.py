@@ -7,6 +7,7 @@ import abc
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.ownership import Owner, Request, completed_error
+from node_runtime.request_trace import RequestTrace
 
 # Twice what one coordinator can send.
 MAX_WAITING = 8192
@@ -73,7 +74,8 @@ class OwnerBook(abc.ABC):
             raise completed_error(ticket.request_id)
         if earlier:
             self.end(earlier)
-        request = owner.requests[ticket.request_id] = Request(owner, ticket.request_id, ticket.attempt)
+        request = Request(owner, ticket.request_id, ticket.attempt, RequestTrace(ticket))
+        owner.requests[ticket.request_id] = request
         return request
 
     def _check_epoch(self, node_epoch: int) -> None:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1.node_pb2 import Prompt
 from node_runtime.outbox import Outbox
+from node_runtime.request_trace import RequestTrace
 from node_runtime.scheduling.lease import Lease
 from node_runtime.scheduling.quota import Quota
 from node_runtime.scheduling.sequence import Sequence
@@ -28,6 +29,7 @@ class Request:
     owner: Owner
     id: int
     attempt: int
+    trace: RequestTrace
     sequences: list[Sequence] = field(default_factory=list)
     lease: Lease | None = None
     prompt_digest: bytes = b""

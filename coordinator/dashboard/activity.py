@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import time
 from collections import Counter
@@ -10,16 +11,19 @@ from typing import Any
 
 from coordinator.monitoring.bottleneck import QUANTILE
 from coordinator.monitoring.histogram import Scale
-from coordinator.monitoring.history import Sample
+from coordinator.monitoring.history import Sample, merged
 from coordinator.monitoring.monitor import WINDOW_SAMPLES, Monitor
 from coordinator.monitoring.tallies import POOLS, Scales
 from kvrelay_proto import RELEASE
 
 _BUSIEST_LINKS = 64
+# A second alone has too few requests for a quantile.
+_SAMPLES_IN_POINT = 5
 
 
-def describe_activity(monitor: Monitor, since: float) -> dict[str, Any]:
-    """Samples are given only if they are later than `since`."""
+async def describe_activity(monitor: Monitor, since: float) -> dict[str, Any]:
+    """The charts' points are given only if they are later than `since`."""
+    points = await asyncio.to_thread(_points, list(monitor.history.samples), since, monitor.scales)
     scales, recent = monitor.scales, monitor.history.last(WINDOW_SAMPLES)
     tokens: Counter[str] = Counter()
     link_bytes: Counter[tuple[str, str]] = Counter()
@@ -32,7 +36,7 @@ def describe_activity(monitor: Monitor, since: float) -> dict[str, Any]:
         "targets": {"ttft": scales.first_token.target, "itl": scales.token_gap.target},
         "verdict": dataclasses.asdict(monitor.verdict()),
         "recent": _figures(recent, scales),
-        "samples": [_figures(each, scales) for each in monitor.history.samples if each.time > since],
+        "points": points,
         "tokens_by_node": [[node, count / recent.seconds] for node, count in tokens.items()],
         "links": [
             {"source": source, "reader": reader, "bytes_per_second": count / recent.seconds}
@@ -40,6 +44,14 @@ def describe_activity(monitor: Monitor, since: float) -> dict[str, Any]:
         ],
         "events": [dataclasses.asdict(each) for each in monitor.events.newest_first],
     }
+
+
+def _points(samples: list[Sample], since: float, scales: Scales) -> list[dict[str, Any]]:
+    return [
+        _figures(merged(samples[max(0, end - _SAMPLES_IN_POINT) : end]), scales)
+        for end, sample in enumerate(samples, start=1)
+        if sample.time > since
+    ]
 
 
 def _figures(sample: Sample, scales: Scales) -> dict[str, Any]:

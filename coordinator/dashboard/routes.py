@@ -52,6 +52,6 @@ def dashboard_routes(monitor: Monitor) -> APIRouter:
 
     @router.get("/admin/activity")
     async def activity(since: float = 0.0) -> JSONResponse:
-        return JSONResponse(describe_activity(monitor, since))
+        return JSONResponse(await describe_activity(monitor, since))
 
     return router

@@ -11,6 +11,7 @@ from typing import Any
 
 from coordinator.dispatch.ledger import Ledger
 from coordinator.dispatch.router import Demand
+from coordinator.monitoring.tallies import Tally
 from coordinator.pools.linking import relink
 from coordinator.pools.member import Member
 from coordinator.pools.view import Work
@@ -38,11 +39,13 @@ class Attempt:
         self.is_moving = False
         self._ids: dict[Member, int] = defaultdict(lambda: ledger.request_id)  # as each node knows it
         self._ledger = ledger
+        self._timeline = ledger.timeline
         self._request_ids = request_ids
         self._prompt = prompt and prompt[0]
         self._decode = decode and decode[0]
         self._on_end = on_end
         self._ended = False
+        self._prefill_reported = False
         self._first_tokens = asyncio.Event()
         self._decoding_since: float | None = None
         # The nodes that it still needs, and the tickets under which they hold what only it can free.
@@ -76,13 +79,31 @@ class Attempt:
         source, self.is_moving = self._decode, True
         # After a change of role, the target may be the node that has completed this request's prefill.
         self._ids[target] = next(self._request_ids)
+        self._timeline.enter("transfer", self._decode_tally(target))
         self._engage(target, work)
         self._task = asyncio.create_task(self._guarded(lambda: self._move(source, target)))
+
+    def note_recovery(self, cause: str) -> None:
+        """Counts it against a node that was lost, or else against the one that it was last on."""
+        if self._prompt and self._prompt.lost.is_set() and self._decoding_since is None:
+            place = self._prompt_tally(self._prompt)
+        elif self._decode and (self._decode.lost.is_set() or cause == "handoff"):
+            place = self._decode_tally(self._decode)
+        else:
+            place = self._timeline.phases[-1].place
+        place.totals[f"{cause}_recoveries"] += 1
 
     # What the nodes report
 
     def on_prefill(self, member: Member, report: node_pb2.PrefillReport) -> None:
         self._ledger.note_prefill(report)
+        # Later reports follow preemptions, which count as part of decoding.
+        if not self._prefill_reported:
+            self._prefill_reported = True
+            self._timeline.note_prefill(report)
+            if self._decode:
+                after = "transfer" if self._prompt else "decode"
+                self._timeline.enter(after, self._decode_tally(self._decode))
         work = self._engaged[member]
         self._engaged[member] = dataclasses.replace(work, prefill_tokens=0)
         member.view.remove(Work(prefill_tokens=work.prefill_tokens))
@@ -133,14 +154,19 @@ class Attempt:
         elif self._prompt:
             await self._run_prompt(self._prompt)
         if self._decode:
+            self._timeline.enter("decode" if self._prompt else "prefill", self._decode_tally(self._decode))
             await self._run_decoder(self._decode, {})
 
     async def _hand_off(self, prompt: Member, decode: Member) -> None:
         job, route = self._ledger.job, self._ledger.route
         staging = self._ticket(decode, self._ids[decode])
+        self._timeline.enter("queue", self._decode_tally(decode))
         # Decode blocks first: a finished prefill then never waits for room, holding the prompt node's.
         reserved = await decode.stub.ReserveKv(
             node_pb2.ReserveKvRequest(ticket=staging, prompt=job.prompt, choices=job.choices)
+        )
+        self._timeline.note_lookup(
+            self._decode_tally(decode), len(job.prompt.token_ids), reserved.cached_tokens
         )
         await self._pull_and_merge(decode, staging, prompt, await self._run_prompt(prompt))
         route.decode_cached_tokens = reserved.cached_tokens
@@ -150,6 +176,7 @@ class Attempt:
 
     async def _run_prompt(self, prompt: Member) -> node_pb2.Ticket:
         job, ticket = self._ledger.job, self._ticket(prompt, self._ids[prompt])
+        self._timeline.enter("prefill", self._prompt_tally(prompt))
         await prompt.stub.RunPrompt(
             node_pb2.RunPromptRequest(
                 ticket=ticket,
@@ -174,6 +201,7 @@ class Attempt:
             route.transport = pulled.transport
             route.kv_bytes += pulled.kv_bytes
             route.transfer_ms += pulled.transfer_ms
+            self._timeline.note_transfer(source.id, self._decode_tally(reader), pulled)
             await merge
         finally:
             merge.cancel()
@@ -204,6 +232,8 @@ class Attempt:
         self._disengage(source)
         self._decode, self.is_moving = target, False
         self._ledger.route.moves += 1
+        self._decode_tally(source).totals["moves"] += 1
+        self._timeline.enter("decode", self._decode_tally(target))
         await self._run_decoder(target, staged)
         self._held -= {(target, staged[choice]) for choice in staged}
         self._complete_all_but((target, self._ids[target]))
@@ -235,7 +265,17 @@ class Attempt:
 
     def _ticket(self, member: Member, request_id: int) -> node_pb2.Ticket:
         self._held.add((member, request_id))
-        return member.ticket(request_id, self.number)
+        ticket, origin = member.ticket(request_id, self.number), self._ledger.job.origin
+        ticket.label, ticket.traceparent = origin.request_id, origin.span.traceparent
+        return ticket
+
+    # By the part that a node has in this attempt, which outlasts a change of its role.
+
+    def _prompt_tally(self, member: Member) -> Tally:
+        return self._timeline.place("prompt", member.id)
+
+    def _decode_tally(self, member: Member) -> Tally:
+        return self._timeline.place("decode", member.id)
 
     def _complete_all_but(self, kept: tuple[Member, int] | None) -> None:
         for member, request_id in self._held - {kept}:

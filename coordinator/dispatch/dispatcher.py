@@ -10,8 +10,9 @@ from coordinator.dispatch.attempt import Attempt
 from coordinator.dispatch.draining import vacate
 from coordinator.dispatch.ledger import Ledger
 from coordinator.dispatch.router import Demand, Placement, Router
-from coordinator.job import Job, JobListener, RunningJob
+from coordinator.job import Job, JobListener, RunningJob, outcome_of
 from coordinator.limits import MAX_QUEUED_REQUESTS
+from coordinator.monitoring.timeline import Timelines
 from coordinator.pools.member import Member
 from coordinator.pools.prefixes import PrefixCatalog
 from coordinator.pools.roster import Roster
@@ -41,9 +42,11 @@ class Dispatcher:
         router: Router,
         max_model_len: int | None,
         node_wait_seconds: float,
+        timelines: Timelines,
     ) -> None:
         self.roster = roster
         self.router = router
+        self.timelines = timelines
         self.node_wait_seconds = node_wait_seconds
         self.live: set[_Dispatch] = set()
         self.request_ids = itertools.count(1)
@@ -96,14 +99,19 @@ class _Dispatch:
         self._dispatcher = dispatcher
         self._roster = dispatcher.roster
         self._listener = listener
-        self._ledger = Ledger(next(dispatcher.request_ids), job, listener)
+        self._ledger = Ledger(next(dispatcher.request_ids), job, listener, dispatcher.timelines)
+        self._timeline = self._ledger.timeline
         self._attempt: Attempt | None = None
         self._waiting: asyncio.Task[None] | None = None
         self._may_split = True
         self._fruitless = 0
         self._live = True
         if self._roster.can_decode and not job.resumed:
-            self._begin()
+            try:
+                self._begin()
+            except RelayError as error:
+                self._timeline.end(outcome_of(error))
+                raise
         else:
             self._waiting = asyncio.create_task(self._begin_when_possible())
         self._roster.live_requests += 1
@@ -112,6 +120,7 @@ class _Dispatch:
     def cancel(self) -> None:
         if self._live:
             self._live = False
+            self._timeline.end(self._ledger.job.origin.outcome or "cancelled")
             self._roster.live_requests -= 1
             self._dispatcher.live.remove(self)
             if self._attempt:
@@ -122,6 +131,7 @@ class _Dispatch:
 
     def fail(self, error: RelayError) -> None:
         if self._live:
+            self._timeline.end(outcome_of(error))
             self.cancel()
             self._listener.on_error(error)
 
@@ -143,6 +153,7 @@ class _Dispatch:
         )
 
     async def _begin_when_possible(self) -> None:
+        self._timeline.enter("queue")
         try:
             if not self._ledger.route.attempts and self._ledger.replay():
                 self._on_attempt_end(None)
@@ -172,6 +183,7 @@ class _Dispatch:
 
     def _on_attempt_end(self, error: RelayError | None) -> None:
         if error is None:
+            self._timeline.end("finished")
             self.cancel()
             self._listener.on_done(self._ledger.route)
             return
@@ -185,7 +197,10 @@ class _Dispatch:
             message = f"gave up after {self._fruitless} attempts in a row had failed. The last: {error}"
             self.fail(RelayError(Reason.GAVE_UP, message))
         else:
-            log.info("request %r goes on after: %s", self._ledger.job.request_id, error)
+            job = self._ledger.job
+            log.info("request %r goes on after: %s", job.request_id, error, extra=job.origin.log_fields)
+            if self._attempt:
+                self._attempt.note_recovery("handoff" if error.reason in _HAND_OFF_FAILURES else "node")
             self._may_split &= error.reason not in _HAND_OFF_FAILURES
             if self._waiting:
                 self._waiting.cancel()

@@ -8,15 +8,17 @@ from array import array
 
 from coordinator.dispatch.router import Demand
 from coordinator.job import Job, JobListener
+from coordinator.monitoring.timeline import Timeline, Timelines
 from kvrelay_proto.block_keys import TOKEN_TYPECODE, extend_keys, root_key, short_key
 from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
 
 
 class Ledger:
-    def __init__(self, request_id: int, job: Job, listener: JobListener) -> None:
+    def __init__(self, request_id: int, job: Job, listener: JobListener, timelines: Timelines) -> None:
         self.request_id = request_id  # as the nodes know it
         self.job = job
         self.route = inference_pb2.Route()
+        self.timeline = Timeline(timelines, job, self.route)
         self.begun = False  # a token has been committed
         self.open_choices: dict[int, list[int]] = {choice: [] for choice in range(job.choices)}
         self.progressed = asyncio.Event()  # set by each token
@@ -44,6 +46,7 @@ class Ledger:
         token_id: int,
         finish: node_pb2.Finish,
         logprob: common_pb2.TokenLogprob | None,
+        is_new: bool = True,
     ) -> bool:
         """Takes a token if it is the choice's next. Returns whether that has ended the choice."""
         tokens = self.open_choices.get(choice)
@@ -54,6 +57,8 @@ class Ledger:
             self._listener.on_prompt(self._cached_tokens, self._prompt_scores)
             self._prompt_scores = []
         tokens.append(token_id)
+        if is_new:
+            self.timeline.note_token(choice)
         self.progressed.set()
         if self._listener.on_token(choice, token_id, logprob, finish) or finish:
             del self.open_choices[choice]
@@ -72,7 +77,7 @@ class Ledger:
             for index, token_id in enumerate(tokens):
                 last = node_pb2.FINISH_LENGTH if index + 1 >= sampling.max_tokens else node_pb2.FINISH_NONE
                 finish = node_pb2.FINISH_STOP if token_id in stops else last
-                if self.commit(choice, index, token_id, finish, None):
+                if self.commit(choice, index, token_id, finish, None, is_new=False):
                     break
         return not self.open_choices
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from coordinator import limits
 from coordinator.generation.answers import Delta, PromptAnswers
 from coordinator.generation.turnstile import Turnstile
-from coordinator.job import RunningJob
+from coordinator.job import Origin, RunningJob, outcome_of
 from coordinator.text.reply_format import PLAIN
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import inference_pb2, node_pb2
@@ -21,15 +21,16 @@ _MAX_TOKENS_IN_READ = 512
 class Generation:
     """Collects the deltas of all of a request's answers for one reader, who must close it."""
 
-    def __init__(self, request_id: str, on_close: Callable[[], object]) -> None:
-        self.request_id = request_id
+    def __init__(self, origin: Origin, on_close: Callable[[Origin], object]) -> None:
+        self.origin = origin
+        self.request_id = origin.request_id
         self.reply_format = PLAIN
         self.prompts: list[PromptAnswers] = []
         self.error: RelayError | None = None
         # The last prompt's, with its seed and max_tokens settled.
         self.spec: node_pb2.SamplingSpec | None = None
         self._deadline: asyncio.TimerHandle | None = None
-        self._on_close: Callable[[], object] | None = on_close
+        self._on_close: Callable[[Origin], object] | None = on_close
         self._jobs: list[RunningJob] = []
         self._prompts_done = 0
         self._unread: deque[Delta] = deque()
@@ -98,6 +99,7 @@ class Generation:
         """Stops whatever still runs, and frees the request's id."""
         if self._deadline is not None:
             self._deadline.cancel()
+        self.note_outcome("cancelled")
         self._cancel_jobs()
         # These all point back here or at each other, and would wait for the cycle collector.
         for prompt in self.prompts:
@@ -105,8 +107,11 @@ class Generation:
         self.prompts, self.error = [], None
         self._unread.clear()
         if self._on_close is not None:
-            self._on_close()
+            self._on_close(self.origin)
             self._on_close = None
+
+    def note_outcome(self, outcome: str) -> None:
+        self.origin.outcome = self.origin.outcome or outcome
 
     def add_job(self, job: RunningJob) -> None:
         self._jobs.append(job)
@@ -127,11 +132,14 @@ class Generation:
 
     def prompt_done(self) -> None:
         self._prompts_done += 1
+        if self._prompts_done == len(self.prompts):
+            self.note_outcome("finished")
         self._wake()
 
     def fail(self, error: RelayError) -> None:
         if self.error is None:
             self.error = error
+            self.note_outcome(outcome_of(error))
             self._cancel_jobs()
             self._wake()
 

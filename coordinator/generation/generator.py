@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import uuid
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from coordinator import limits
 from coordinator.bad_input import bad_request, check_count, quoted
@@ -23,9 +23,10 @@ from coordinator.generation.prompts import (
 )
 from coordinator.generation.resuming import Replay, settle_as_before
 from coordinator.generation.sampling import choice_count, shared_spec, spec_for_prompt
-from coordinator.job import Job, JobListener, JobRunner
+from coordinator.job import Job, JobListener, JobRunner, Origin, outcome_of
 from coordinator.text.model_text import ModelText
 from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.tracing import COORDINATOR, caller_traceparent, start_span
 from kvrelay_proto.v1 import inference_pb2, node_pb2
 
 # A batch of prompts is submitted this many at a time, with a turn of the loop in between.
@@ -35,7 +36,15 @@ _SIZE_OF_ANY_PROMPT = 32
 
 
 class Generator:
-    def __init__(self, text: ModelText, runner: JobRunner, model_name: str, model_source: str) -> None:
+    def __init__(
+        self,
+        text: ModelText,
+        runner: JobRunner,
+        model_name: str,
+        model_source: str,
+        on_end: Callable[[Origin], object] = lambda origin: None,
+    ) -> None:
+        self._on_end = on_end
         self.text = text
         self.model_name = model_name
         self._runner = runner
@@ -91,14 +100,23 @@ class Generator:
             )
         chat = request.chat if request.HasField("chat") else None
         sources = batch or [only_source(request.prompt, request.prompt_token_ids, chat)]
-        generation = self._live[request_id] = Generation(request_id, lambda: self._live.pop(request_id))
+        origin = Origin(request_id, start_span(COORDINATOR, "request", caller_traceparent.get()))
+        generation = self._live[request_id] = Generation(origin, self._forget)
         try:
             submitting = self._submit(generation, request, sources)
             await (submitting if timeout is None else _with_deadline(timeout, generation, submitting))
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Exception):
+                generation.note_outcome(outcome_of(error) if isinstance(error, RelayError) else "internal_error")
             generation.close()
             raise
         return generation
+
+    def _forget(self, origin: Origin) -> None:
+        del self._live[origin.request_id]
+        error = "" if origin.outcome in ("finished", "cancelled") else origin.outcome
+        origin.span.end(error, request_id=origin.request_id, model=self.model_name, outcome=origin.outcome)
+        self._on_end(origin)
 
     async def prompt_ids(self, text: str, token_ids: Sequence[int]) -> list[int]:
         """The ids that a request with this text, or with these ids, would run."""
@@ -185,10 +203,10 @@ class Generator:
                 spec.ClearField("prompt_logprobs")  # the client has them
                 replay = Replay(request.resume, generation, rules, message.token_ids, echo, indices)
                 answers = replay.answers
-                jobs.append((Job(job_id, message, spec, choices, replay.tokens), replay))
+                jobs.append((Job(job_id, message, spec, choices, replay.tokens, generation.origin, place), replay))
             else:
                 answers = PromptAnswers(generation, rules, message.token_ids, echo, indices)
-                jobs.append((Job(job_id, message, spec, choices), answers))
+                jobs.append((Job(job_id, message, spec, choices, {}, generation.origin, place), answers))
             generation.prompts.append(answers)
         for place, (job, listener) in enumerate(jobs, start=1):
             if generation.error is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from coordinator.monitoring.histogram import added
@@ -36,18 +36,17 @@ class History:
 
     def last(self, count: int) -> Sample:
         """The newest samples as one."""
-        samples = [self.samples[-place] for place in range(min(count, len(self.samples)), 0, -1)]
-        return Sample(
-            samples[-1].time if samples else 0.0,
-            sum(each.seconds for each in samples),
-            added(each.first_tokens for each in samples),
-            added(each.token_gaps for each in samples),
-            _summed(each.amounts for each in samples),
-        )
+        return merged([self.samples[-place] for place in range(min(count, len(self.samples)), 0, -1)])
 
 
-def _summed(parts: Iterable[Mapping[tuple[str, str], float]]) -> dict[tuple[str, str], float]:
-    total: Counter[tuple[str, str]] = Counter()
-    for part in parts:
-        total.update(part)
-    return dict(total)
+def merged(samples: Sequence[Sample]) -> Sample:
+    amounts: Counter[tuple[str, str]] = Counter()
+    for sample in samples:
+        amounts.update(sample.amounts)
+    return Sample(
+        samples[-1].time if samples else 0.0,
+        sum(each.seconds for each in samples),
+        added(each.first_tokens for each in samples),
+        added(each.token_gaps for each in samples),
+        dict(amounts),
+    )

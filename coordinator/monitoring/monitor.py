@@ -21,7 +21,7 @@ from kvrelay_proto.errors import Reason
 # The verdict and the dashboard's figures cover this many samples.
 WINDOW_SAMPLES = 10
 # The outcomes that are the cluster's fault.
-FAULTS = tuple(each.name.lower() for each in (Reason.INTERNAL_ERROR, Reason.NOT_SERVING))
+FAULTS = tuple(each.name.lower() for each in (Reason.INTERNAL_ERROR, Reason.NOT_SERVING, Reason.GAVE_UP))
 # Their series exist from the start, or Prometheus would miss the first increase.
 _USUAL_OUTCOMES = ("finished", "cancelled", "overloaded", "timed_out", *FAULTS)
 
@@ -93,7 +93,7 @@ class Monitor:
             # A heartbeat can be overtaken by a status call's answer.
             followed.totals = list(map(max, totals, followed.totals))
             self._note_changes(member, followed)
-        self.tallies.keep_only({each.tally for each in self._followed.values()}, time.monotonic())
+        self.tallies.keep_only(self.roster.members, time.monotonic())
 
     def take_sample(self) -> None:
         now = time.monotonic()

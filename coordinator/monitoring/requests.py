@@ -9,12 +9,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 from fastapi.responses import JSONResponse
 
-from coordinator.bad_input import bad_request, quoted
+from coordinator.bad_input import bad_request
 from coordinator.generation.generator import Generator
 from coordinator.monitoring.timeline import Timelines
 from coordinator.pools.member import Member
 from coordinator.pools.roster import Roster
-from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.errors import RelayError
 from kvrelay_proto.plain import to_plain
 from kvrelay_proto.rpc import open_channel, relay_errors
 from kvrelay_proto.v1 import inference_pb2, requests_pb2
@@ -50,13 +50,8 @@ class RequestsService:
         return inference_pb2.CancelReply(cancelled=any(map(self._generator.cancel, ids)))
 
     async def list_holders(self, call: requests_pb2.ListHoldersRequest) -> requests_pb2.ListHoldersReply:
-        members = [each for each in self._roster.members.values() if call.node_id in ("", each.id)]
-        if call.node_id and not members:
-            raise RelayError(
-                Reason.UNKNOWN_NODE,
-                f"no live node is called {quoted(call.node_id)}. `kvrelay status` lists the nodes.",
-            )
-        members.sort(key=lambda member: (member.info.role, len(member.id), member.id))
+        members = [self._roster.member(call.node_id)] if call.node_id else [*self._roster.members.values()]
+        members.sort(key=lambda member: (member.role, len(member.id), member.id))
         return requests_pb2.ListHoldersReply(nodes=await asyncio.gather(*map(_holdings, members)))
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from coordinator.monitoring.histogram import Histogram, Scale
 from coordinator.pools.member import Member
-from kvrelay_proto.v1 import common_pb2
+from coordinator.pools.roster import ROLE_NAMES
 
 POOLS = ("prompt", "decode")
 # The fields of NodeLoad that count up through one life of a node.
@@ -32,7 +32,7 @@ MAX_DEPARTED = 64
 
 
 def pool_of(member: Member) -> str:
-    return "prompt" if member.info.role == common_pb2.ROLE_PROMPT else "decode"
+    return ROLE_NAMES[member.role]
 
 
 class Tally:
@@ -71,11 +71,15 @@ class Tallies:
             tally = self._nodes[pool, node] = Tally(pool, node, self.scales)
         return tally
 
-    def keep_only(self, present: set[Tally], now: float) -> None:
-        """And, for a while, those that were present last."""
-        for tally in present:
-            tally.seen_at = now
-        departed = sorted((each for each in self if each not in present), key=lambda each: -each.seen_at)
+    def keep_only(self, nodes: Container[str], now: float) -> None:
+        """And, for a while, those that left last. Streams outlast a change of role, so a node keeps both."""
+        departed = []
+        for tally in self:
+            if tally.node in nodes:
+                tally.seen_at = now
+            else:
+                departed.append(tally)
+        departed.sort(key=lambda each: -each.seen_at)
         for place, tally in enumerate(departed):
             if place >= MAX_DEPARTED or now - tally.seen_at > KEPT_SECONDS:
                 del self._nodes[tally.pool, tally.node]

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coordinator import limits
 from coordinator.openai_api.errors import error_response, internal_error
+from kvrelay_proto.tracing import caller_traceparent
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Envelope:
         offered = headers.get(b"x-request-id", b"").decode("latin-1")
         state = scope.setdefault("state", {})
         state["request_id"] = offered if PLAIN_REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex
+        caller_traceparent.set(headers.get(b"traceparent", b"").decode("latin-1"))
         declared = headers.get(b"content-length", b"")
         declared_bytes = int(declared) if declared.isdigit() else 0
         received_bytes = 0
@@ -62,7 +64,7 @@ class Envelope:
         except Exception:
             if started:
                 raise
-            log.exception("request %s failed", state["request_id"])
+            log.exception("request %s failed", state["request_id"], extra={"request_id": state["request_id"]})
             await error_response(internal_error(state["request_id"]))(scope, receive, send_with_id)
 
 

@@ -76,7 +76,7 @@ class GenerationResponse(Response):
         except RelayError as error:
             events = _error_event(error)
         except Exception:
-            log.exception("request %s failed", generation.request_id)
+            log.exception("request %s failed", generation.request_id, extra=generation.origin.log_fields)
             events = _error_event(internal_error(generation.request_id))
         await send({"type": "http.response.body", "body": events + _DONE})
 

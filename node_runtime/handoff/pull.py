@@ -36,6 +36,16 @@ class Pull:
 
     async def run(self, source: node_pb2.Ticket) -> node_pb2.PullKvReply:
         """On any failure the staging stays reserved, and what was copied into it counts for nothing."""
+        trace, began = self._staging.request.trace, time.monotonic()
+        try:
+            pulled = await self._read(source)
+        except RelayError as error:
+            trace.note_failed_pull(began, error)
+            raise
+        trace.note_pull(began, pulled)
+        return pulled
+
+    async def _read(self, source: node_pb2.Ticket) -> node_pb2.PullKvReply:
         digest = prompt_digest(self._staging.root_key, self._staging.tokens)
         claim = node_pb2.Claim(ticket=source, first_block=self._first_block, prompt_digest=digest)
         call = self._link.take_call()

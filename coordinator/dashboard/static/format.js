@@ -1,0 +1,28 @@
+// Numbers as people read them.
+
+const NOTHING = "–";
+const short = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const tenths = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+export function duration(seconds) {
+  if (seconds == null) return NOTHING;
+  return seconds >= 0.9995 ? `${short.format(seconds)} s` : `${count(seconds * 1000)} ms`;
+}
+
+export function count(number) {
+  if (number == null) return NOTHING;
+  return (number >= 1e5 ? compact : number >= 10 ? whole : tenths).format(number);
+}
+
+export const percent = (share) => (share == null ? NOTHING : `${whole.format(share * 100)}%`);
+
+export function byteRate(bytes) {
+  const power = Math.max(0, Math.min(4, Math.floor(Math.log10(bytes || 1) / 3)));
+  return `${short.format(bytes / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}/s`;
+}
+
+export const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");
+
+export const plural = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;

@@ -1,0 +1,103 @@
+// One pool's card: its size, and each node's load and KV blocks.
+
+import { drain, scale, switchRole } from "./controls.js";
+import { KeyedList, byId, fromTemplate, partsOf, setText } from "./dom.js";
+import { count, plural } from "./format.js";
+
+const OTHER = { prompt: "decode", decode: "prompt" };
+const FEWEST = { prompt: 0, decode: 1 };
+const EMPTY = {
+  prompt: "No prompt nodes. Decode nodes compute their own prompts.",
+  decode: "No decode nodes.",
+};
+const FIXED_SIZE = "This coordinator does not start nodes. Add one with `kvrelay node`, or drain one.";
+
+export class Pool {
+  constructor(role) {
+    this.role = role;
+    this.card = byId(`${role}-pool`);
+    this.card.append(fromTemplate("pool-template"));
+    this.card.querySelector("h2").textContent = role === "prompt" ? "Prompt pool" : "Decode pool";
+    const parts = (this.parts = partsOf(this.card));
+    parts.empty.textContent = EMPTY[role];
+    parts.fewer.ariaLabel = `Remove a ${role} node`;
+    parts.more.ariaLabel = `Add a ${role} node`;
+    parts.fewer.onclick = () => scale(role, this.wanted, this.wanted - 1);
+    parts.more.onclick = () => scale(role, this.wanted, this.wanted + 1);
+    this.list = new KeyedList(parts.nodes, (node) => node.id, () => this.#makeRow());
+  }
+
+  update(status, activity) {
+    const { parts, role } = this;
+    // A node that has drained is among the events, and needs no attention.
+    const nodes = status.nodes.filter((node) => node.role === role && node.reason !== "drained");
+    const live = nodes.filter((node) => !["dead", "failed"].includes(node.state));
+    const isShort = activity.verdict.bottleneck === role;
+    this.ready = nodes.filter((node) => node.state === "ready").length;
+    this.wanted = status.scalable ? status[`wanted_${role}_nodes`] : live.length;
+    this.tokens = new Map(activity.tokens_by_node);
+    this.card.classList.toggle("short", isShort);
+    parts.flag.hidden = !isShort;
+    parts.empty.hidden = nodes.length > 0;
+    const waiting = nodes.reduce((sum, node) => sum + node.waiting, 0);
+    setText(parts.summary, `${this.ready} ready · ${waiting} waiting`);
+    setText(parts.wanted, plural(this.wanted, "node"));
+    parts.more.disabled = !status.scalable;
+    parts.fewer.disabled = !status.scalable || this.wanted <= FEWEST[role];
+    parts.stepper.title = status.scalable ? "" : FIXED_SIZE;
+    this.list.update(nodes);
+  }
+
+  /** Where a node's row is on the screen, or the edge of the list past which it has scrolled. */
+  heightOf(id) {
+    const row = this.list.rows.get(id)?.root.getBoundingClientRect();
+    const list = this.parts.nodes.getBoundingClientRect();
+    return row && Math.min(list.bottom, Math.max(list.top, (row.top + row.bottom) / 2));
+  }
+
+  #makeRow() {
+    const root = fromTemplate("node-template").firstElementChild;
+    const parts = partsOf(root);
+    let shown;
+    parts.role.textContent = `Switch to ${OTHER[this.role]}`;
+    parts.role.onclick = () => switchRole(shown, OTHER[this.role], this.ready === 1);
+    parts.drain.onclick = () => drain(shown, this.ready === 1);
+    const update = (node) => {
+      shown = node;
+      root.dataset.state = node.state;
+      showNode(parts, node, this.tokens.get(node.id) ?? 0);
+    };
+    return { root, update };
+  }
+}
+
+function showNode(parts, node, tokensPerSecond) {
+  const { blocks } = node;
+  const where = [node.state !== "ready" && node.state, node.device, node.host].filter(Boolean).join(" · ");
+  setText(parts.name, node.id);
+  setText(parts.where, where);
+  parts.name.title = node.id;
+  parts.where.title = `${where} · pid ${node.pid} · kvrelay ${node.version}`;
+  parts.role.hidden = parts.drain.hidden = node.state !== "ready";
+  parts.blocks.hidden = parts.load.hidden = !blocks.total;
+  for (const state of ["in_use", "pinned", "cached"]) {
+    parts[state].style.width = `${(100 * blocks[state]) / (blocks.total || 1)}%`;
+  }
+  parts.blocks.title = `${blocks.in_use} in use, ${blocks.pinned} pinned, ${blocks.cached} cached, ${blocks.free} free`;
+  setText(parts.running, node.running);
+  setText(parts.waiting, node.waiting);
+  setText(parts.tokens, count(tokensPerSecond));
+  setText(parts.taken, count(blocks.in_use));
+  setText(parts.total, count(blocks.total));
+  parts.queue.classList.toggle("queued", node.waiting > 0);
+  const troubles = [
+    node.reason,
+    node.stalled_seconds >= 2 && `its step has been stalled for ${count(node.stalled_seconds)} s`,
+    ...Object.entries(node.links)
+      .filter(([, transport]) => transport.startsWith("failed"))
+      .slice(0, 2)
+      .map(([source, transport]) => `its link to ${source} ${transport}`),
+  ].filter(Boolean);
+  setText(parts.trouble, troubles.join("; "));
+  parts.trouble.hidden = !troubles.length;
+}

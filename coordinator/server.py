@@ -80,10 +80,17 @@ class Coordinator:
         prefixes = PrefixCatalog(roster)
         monitor = self.monitor = Monitor(roster, settings.ttft_slo_ms, settings.itl_slo_ms)
         dispatcher = self.dispatcher = Dispatcher(
-            roster, prefixes, Router(settings.split), settings.max_model_len, settings.node_wait_seconds, monitor.timelines
+            roster,
+            prefixes,
+            Router(settings.split),
+            settings.max_model_len,
+            settings.node_wait_seconds,
+            monitor.timelines,
         )
         membership = Membership(roster, prefixes, dispatcher.vacate, self._access.peers)
-        generator = self._generator = Generator(text, dispatcher, settings.model_name, settings.model_source, monitor.count_request)
+        generator = self._generator = Generator(
+            text, dispatcher, settings.model_name, settings.model_source, monitor.count_request
+        )
         scaler = Scaler(roster, provisioner)
         admin = AdminService(roster, prefixes, scaler, generator, settings.split, self.grpc_address)
         profiling = ProfilingService(roster)
@@ -109,7 +116,9 @@ class Coordinator:
             options |= {"ssl_certfile": str(identity.certificate), "ssl_keyfile": str(identity.key)}
         http = _HttpServer(uvicorn.Config(app, log_config=None, access_log=False, **options))
         http_task = asyncio.create_task(http.serve([self._http_socket]))
-        duties = [asyncio.create_task(each) for each in (membership.watch(), self._report_health(), monitor.run())]
+        duties = [
+            asyncio.create_task(each) for each in (membership.watch(), self._report_health(), monitor.run())
+        ]
         try:
             yield
         finally:

@@ -107,7 +107,9 @@ class Generator:
             await (submitting if timeout is None else _with_deadline(timeout, generation, submitting))
         except BaseException as error:
             if isinstance(error, Exception):
-                generation.note_outcome(outcome_of(error) if isinstance(error, RelayError) else "internal_error")
+                generation.note_outcome(
+                    outcome_of(error) if isinstance(error, RelayError) else "internal_error"
+                )
             generation.close()
             raise
         return generation
@@ -203,7 +205,9 @@ class Generator:
                 spec.ClearField("prompt_logprobs")  # the client has them
                 replay = Replay(request.resume, generation, rules, message.token_ids, echo, indices)
                 answers = replay.answers
-                jobs.append((Job(job_id, message, spec, choices, replay.tokens, generation.origin, place), replay))
+                jobs.append(
+                    (Job(job_id, message, spec, choices, replay.tokens, generation.origin, place), replay)
+                )
             else:
                 answers = PromptAnswers(generation, rules, message.token_ids, echo, indices)
                 jobs.append((Job(job_id, message, spec, choices, {}, generation.origin, place), answers))

@@ -110,7 +110,10 @@ def _of_cluster(monitor: Monitor, model_name: str) -> Iterator[Metric]:
         ("outcome",),
         (((outcome,), count) for outcome, count in monitor.outcomes.items()),
     )
-    for name, scale in (("time_to_first_token", scales.first_token), ("inter_token_latency", scales.token_gap)):
+    for name, scale in (
+        ("time_to_first_token", scales.first_token),
+        ("inter_token_latency", scales.token_gap),
+    ):
         yield _gauge(f"{name}_target_seconds", "The target for its p95.", (), [((), scale.target or 0)])
     bottleneck = monitor.verdict().bottleneck
     yield _gauge(

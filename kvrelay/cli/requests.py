@@ -9,11 +9,10 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
 from kvrelay.admin_client import AdminClient
 from kvrelay.cli.options import AsJson, with_admin_client
+from kvrelay.cli.tables import as_text, output_console, table
 from kvrelay_proto.errors import Reason, RelayError
 
 
@@ -64,7 +63,9 @@ def _show_requests(admin: AdminClient, which: str, as_json: bool) -> None:
 
 
 def _request_row(request: dict[str, Any]) -> Sequence[object]:
-    nodes = dict.fromkeys(each["node"] for each in request["phases"] if each["name"] != "queue" and each["node"])
+    nodes = dict.fromkeys(
+        each["node"] for each in request["phases"] if each["name"] != "queue" and each["node"]
+    )
     return (
         request["request_id"],
         request["state"],
@@ -89,9 +90,9 @@ def _show_holders(admin: AdminClient, node_ids: list[str], as_json: bool) -> Non
     if not nodes:
         print("No node has joined.")
     for node in nodes:
-        name, blocks = _printable(node["node_id"]), node["blocks"]
+        name, blocks = as_text(node["node_id"]), node["blocks"]
         if node["error"]:
-            print(f"{name} did not answer: {_printable(node['error'])}")
+            print(f"{name} did not answer: {as_text(node['error'])}")
             continue
         print(
             f"{name}: {blocks['in_use']} of {blocks['total']} blocks in use, "
@@ -119,7 +120,7 @@ def _cancel(admin: AdminClient, request_ids: list[str], as_json: bool) -> None:
         print(json.dumps({"cancelled": cancelled}))
     else:
         for each in cancelled:
-            print(f"Cancelled {_printable(each)}.")
+            print(f"Cancelled {as_text(each)}.")
     if missing := [repr(each) for each in found if not found[each]]:
         raise RelayError(
             Reason.BAD_REQUEST,
@@ -128,19 +129,9 @@ def _cancel(admin: AdminClient, request_ids: list[str], as_json: bool) -> None:
 
 
 def _print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(*headings, box=None, pad_edge=False)
-    table.columns[0].no_wrap = True  # an id must stay whole, to be copied
-    for row in rows:
-        table.add_row(*(_printable(str(cell)) for cell in row))
-    output = Console(markup=False, highlight=False, emoji=False)
-    if not output.is_terminal:
-        output.width = 2000
-    output.print(table)
-
-
-def _printable(text: str) -> str:
-    """A client chooses its request's id, and must not steer the operator's terminal with it."""
-    return text if text.isprintable() else repr(text)
+    listing = table(headings, rows)
+    listing.columns[0].no_wrap = True  # an id must stay whole, to be copied
+    output_console().print(listing)
 
 
 def _escaped(name: str) -> str:

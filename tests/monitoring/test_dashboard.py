@@ -1,0 +1,132 @@
+"""The page in a real Chromium, against real nodes."""
+
+import asyncio
+import re
+import shutil
+
+import pytest
+
+from coordinator.access import AccessSettings
+from kvrelay_proto.errors import Reason
+from tests.cluster.test_scaling import LabLauncher
+from tests.monitoring.calls import fetch
+from tests.support.clusters import greedy_request
+from tests.support.in_process import random_prompt, refused, until
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+HOSTILE = """<img src=x onerror="window.hacked=1">/../?#&amp;'</script>"""
+
+needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
+
+
+@pytest.fixture
+async def page():
+    """Afterwards, no script has failed, the policy has refused nothing, and only one origin was called."""
+    playwright = pytest.importorskip("playwright.async_api")
+    playwright.expect.set_options(timeout=60_000)  # it only ends a hang
+    faults, hosts = [], set()
+    async with playwright.async_playwright() as driver:
+        browser = await driver.chromium.launch(
+            executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"]
+        )
+        page = await browser.new_page(viewport={"width": 1440, "height": 1000})
+        page.set_default_timeout(60_000)
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: line.text.startswith("Failed to load") or faults.append(line.text))
+        page.on("request", lambda request: hosts.add(request.url.split("/")[2]))
+        yield page
+        assert not await page.evaluate("window.hacked") and await page.locator("img").count() == 1
+        await browser.close()
+    assert not faults and len(hosts) == 1
+
+
+def expect(locator):
+    from playwright.async_api import expect
+
+    return expect(locator)
+
+
+async def confirm(page, button):
+    await button.click()
+    await page.click("#confirm-yes")
+
+
+async def test_the_page_needs_no_key_and_its_data_does(lab):
+    await lab.start_coordinator(AccessSettings(admin_key="adm1n"))
+
+    async def get(path, **headers):
+        return await asyncio.to_thread(fetch, lab.coordinator.url + path, **headers)
+
+    status, headers, _ = await get("/")
+    policy = headers["content-security-policy"]
+    assert status == 200 and "default-src 'none'" in policy and "unsafe" not in policy
+    assert (await get("/", **{"if-none-match": headers["etag"]}))[0] == 304
+    assert (await get("/dashboard/main.js"))[1]["content-type"].startswith("text/javascript")
+    for path in ("/dashboard/../routes.py", "/dashboard/..%2Froutes.py", "/dashboard/../admin/status"):
+        assert (await get(path))[0] == 404
+    for path in ("/metrics", "/admin/activity", "/admin/requests", "/admin/holders"):
+        assert [(await get(path, authorization=f"Bearer {key}"))[0] for key in ("", "adm1n")] == [401, 200]
+
+
+@needs_chromium
+async def test_an_operator_watches_and_steers_a_keyed_cluster_with_hostile_names(lab, page):
+    launcher = LabLauncher(lab, room=4)
+    await lab.start_coordinator(AccessSettings(api_key="ap1", admin_key="adm1n"), provisioner=launcher)
+    await lab.node("prompt")
+    decode = await lab.node("decode", node_id=HOSTILE)
+    prompts, decodes = page.locator("#prompt-pool"), page.locator("#decode-pool")
+
+    await page.goto(lab.coordinator.url)
+    for key, shown in (("wrong", page.get_by_text("That key is wrong.")), ("adm1n", decodes)):
+        await page.fill("#admin-key", key)
+        await page.keyboard.press("Enter")
+        await expect(shown).to_be_visible()
+    await expect(decodes.locator(".name")).to_have_text(HOSTILE)
+    await expect(page.locator("#events")).to_contain_text(f"{HOSTILE} is ready")
+    await expect(page.locator("#sentence")).to_have_text("The cluster is idle.")
+
+    # The prompt box asks for its own key. The answer is then made hostile, as a model could make it.
+    await page.fill("#prompt", HOSTILE)
+    await page.fill("#max-tokens", "8")
+    await page.click("#send")
+    await page.fill("#api-key", "ap1")
+    await page.click("#send")
+    await expect(page.locator("#trial-note")).to_contain_text(f"prompt-0 → {HOSTILE}")
+
+    async def force_answer(route):
+        body = route.request.post_data_json | {"max_tokens": 200, "guided_choice": [HOSTILE]}
+        await route.continue_(post_data=body)
+
+    await page.route("**/v1/chat/completions", force_answer)
+    await page.click("#send")
+    await expect(page.locator("#answer")).to_have_text(HOSTILE)
+    for phase in ("queue", "prefill", "transfer", "decode"):
+        await expect(page.locator(f"#requests tr .key-{phase}").first).to_be_attached()
+    await expect(page.locator("#flow .busy title")).to_contain_text(f"prompt-0 → {HOSTILE}: shm")
+    await expect(page.locator(".chart .legend").first).to_contain_text("s p50")
+    await expect(page.locator(".chart canvas")).to_have_count(4)
+
+    gate = lab.gate(decode.runner, "launch")
+    request = greedy_request(random_prompt(64, 0), 50, request_id=HOSTILE)
+    call = lab.inference.GenerateUnary(request, metadata=[("authorization", "Bearer ap1")])
+    await expect(decodes.locator("[data-part=blocks]")).to_have_attribute("title", re.compile("^5 in use"))
+    await confirm(page, page.locator("#requests tr", has_text=HOSTILE).get_by_role("button", name="Cancel"))
+    with refused(Reason.REQUEST_CANCELLED):
+        await call
+    gate.open()
+
+    await page.get_by_role("button", name="Add a decode node").click()
+    await until(lambda: launcher.running, "a node is started")
+    await expect(decodes.locator("[data-state=ready]")).to_have_count(2)
+    await confirm(page, decodes.locator(".node", has_text=HOSTILE).get_by_text("Switch to prompt"))
+    await expect(prompts.locator(".name")).to_have_text(["prompt-0", HOSTILE])
+    await confirm(page, prompts.locator(".node", has_text=HOSTILE).get_by_text("Drain"))
+    await expect(page.locator("#events")).to_contain_text(f"{HOSTILE} has left")
+    assert decode.engine.draining
+
+    await page.click("#theme")
+    await expect(page.locator("body")).to_have_css("background-color", "rgb(14, 17, 22)")
+    await page.set_viewport_size({"width": 390, "height": 800})
+    await page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
+    await lab.stop_coordinator()
+    await expect(page.locator("#offline")).to_contain_text("does not answer")

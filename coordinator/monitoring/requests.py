@@ -74,8 +74,8 @@ def requests_routes(service: RequestsService) -> APIRouter:
     async def list_requests(limit: Annotated[int, Query(ge=0, lt=2**32)] = 0) -> JSONResponse:
         return await _as_json(await service.list_requests(requests_pb2.ListRequestsRequest(limit=limit)))
 
-    @router.delete("/admin/requests/{request_id:path}")
-    async def cancel_request(request_id: str) -> dict[str, Any]:
+    @router.delete("/admin/requests")  # the id is in the query, since not every id survives in a path
+    async def cancel_request(request_id: str = "") -> dict[str, Any]:
         return to_plain(await service.cancel_request(inference_pb2.CancelRequest(request_id=request_id)))
 
     @router.get("/admin/holders")

@@ -112,7 +112,7 @@ def _cancel(admin: AdminClient, request_ids: list[str], as_json: bool) -> None:
     if not request_ids:
         raise RelayError(Reason.BAD_REQUEST, "give the ids to cancel. `kvrelay requests` lists them.")
     found = {
-        each: admin.call("DELETE", f"/admin/requests/{_escaped(each)}")["cancelled"]
+        each: admin.call("DELETE", f"/admin/requests?request_id={_escaped(each)}")["cancelled"]
         for each in dict.fromkeys(request_ids)
     }
     cancelled = [each for each in found if found[each]]

@@ -1,6 +1,7 @@
 """The page in a real Chromium, against real nodes."""
 
 import asyncio
+import itertools
 import re
 import shutil
 
@@ -100,15 +101,29 @@ async def test_an_operator_watches_and_steers_a_keyed_cluster_with_hostile_names
     await page.route("**/v1/chat/completions", force_answer)
     await page.click("#send")
     await expect(page.locator("#answer")).to_have_text(HOSTILE)
+
+    def generate(seed, **fields):
+        request = greedy_request(random_prompt(64, seed), 4, **fields)
+        return lab.inference.GenerateUnary(request, metadata=[("authorization", "Bearer ap1")])
+
+    async def keep_busy():
+        for seed in itertools.count(1):
+            await generate(seed)
+            await asyncio.sleep(0.2)
+
+    traffic = asyncio.create_task(keep_busy())
     for phase in ("queue", "prefill", "transfer", "decode"):
         await expect(page.locator(f"#requests tr .key-{phase}").first).to_be_attached()
     await expect(page.locator("#flow .busy title")).to_contain_text(f"prompt-0 → {HOSTILE}: shm")
-    await expect(page.locator(".chart .legend").first).to_contain_text("s p50")
+    await expect(page.locator(".chart .legend").first).to_contain_text(
+        re.compile(r"p95 [\d.]+ m?s.*target 2 s")
+    )
     await expect(page.locator(".chart canvas")).to_have_count(4)
+    traffic.cancel()
+    await decode.idle()
 
     gate = lab.gate(decode.runner, "launch")
-    request = greedy_request(random_prompt(64, 0), 50, request_id=HOSTILE)
-    call = lab.inference.GenerateUnary(request, metadata=[("authorization", "Bearer ap1")])
+    call = generate(0, request_id=HOSTILE)
     await expect(decodes.locator("[data-part=blocks]")).to_have_attribute("title", re.compile("^5 in use"))
     await confirm(page, page.locator("#requests tr", has_text=HOSTILE).get_by_role("button", name="Cancel"))
     with refused(Reason.REQUEST_CANCELLED):

@@ -35,7 +35,7 @@ export async function switchRole(node, role, isLast) {
 export async function cancel(id) {
   if (await confirmed(`Cancel request ${id}?`, "Its client gets an error in place of the rest.", "Cancel it")) {
     const done = (reply) => (reply.cancelled ? "The request is cancelled." : "The request had ended already.");
-    await perform("DELETE", `admin/requests/${encodeURIComponent(id)}`, undefined, done);
+    await perform("DELETE", `admin/requests?request_id=${encodeURIComponent(id)}`, undefined, done);
   }
 }
 

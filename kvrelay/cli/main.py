@@ -7,7 +7,19 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli import bench, certs, config, generate, pools, prefixes, profile, serve, soak, status
+from kvrelay.cli import (
+    bench,
+    certs,
+    config,
+    generate,
+    pools,
+    prefixes,
+    profile,
+    requests,
+    serve,
+    soak,
+    status,
+)
 from kvrelay.cli.display import show_error
 from kvrelay_proto import RELEASE
 from kvrelay_proto.errors import RelayError, StartupError
@@ -20,6 +32,7 @@ for command in (
     serve.coordinator,
     serve.node,
     status.status,
+    requests.requests,
     pools.scale,
     pools.role,
     pools.drain,

@@ -17,6 +17,7 @@ from grpc_reflection.v1alpha import reflection
 from kvrelay_proto.credentials import Credentials
 from kvrelay_proto.errors import REASON_METADATA, Reason, RelayError, StartupError
 from kvrelay_proto.rpc_guard import LockOfService, RpcGuard
+from kvrelay_proto.tracing import caller_traceparent
 
 log = logging.getLogger(__name__)
 
@@ -161,8 +162,12 @@ class RpcServer:
 
 def _handler(method: descriptor.MethodDescriptor, function: Callable[..., Awaitable[Any]]) -> Any:
     streams_replies = method.server_streaming
+    # Between kvrelay's own processes, a request's ticket carries the trace.
+    joins_traces = method.containing_service.name == "Inference"
 
     async def serve(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
+        if joins_traces:
+            caller_traceparent.set(str(dict(context.invocation_metadata() or ()).get("traceparent", "")))
         try:
             return await (function(request, context.write) if streams_replies else function(request))
         except RelayError as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from kvrelay_proto.v1 import requests_pb2
-from node_runtime.engine import Engine
+from node_runtime.backends.seam import Backend
 from node_runtime.ownership import Request
 from node_runtime.scheduling.sequence import State
 
@@ -13,7 +13,7 @@ HOLDERS_SERVICE = requests_pb2.DESCRIPTOR.services_by_name["NodeHolders"]
 
 
 class Holders:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Backend) -> None:
         self._engine = engine
 
     async def get_holders(self, call: requests_pb2.GetHoldersRequest) -> requests_pb2.NodeHoldings:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kvrelay.launch.child import Parent
 from kvrelay.launch.process import configure_logging, on_sigterm, run_until_signal, settle_in
+from kvrelay_proto.tracing import exporting_traces
 from node_runtime.settings import EngineSettings, HostSettings
 
 
@@ -15,6 +16,13 @@ async def run_node(
     folder: Path, engine: EngineSettings, host: HostSettings, report: Callable[..., None]
 ) -> None:
     """Reports `progress=phrase` while loading, and then `address=` and `epoch=` of the Node service."""
+    with exporting_traces(host.node_id, host.otlp_traces_endpoint):
+        await _serve(folder, engine, host, report)
+
+
+async def _serve(
+    folder: Path, engine: EngineSettings, host: HostSettings, report: Callable[..., None]
+) -> None:
     report(progress="importing torch")
     from decode_node.calls import DECODE_KIT
     from kvrelay_proto.rpc import join_address

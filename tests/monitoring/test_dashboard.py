@@ -15,6 +15,10 @@ from tests.support.clusters import greedy_request
 from tests.support.in_process import random_prompt, refused, until
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+NO_OUTSIDE_CALLS = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run"),
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+]
 HOSTILE = """<img src=x onerror="window.hacked=1">/../?#&amp;'</script>"""
 
 needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
@@ -27,9 +31,7 @@ async def page():
     playwright.expect.set_options(timeout=60_000)  # it only ends a hang
     faults, hosts = [], set()
     async with playwright.async_playwright() as driver:
-        browser = await driver.chromium.launch(
-            executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"]
-        )
+        browser = await driver.chromium.launch(executable_path=CHROMIUM, args=NO_OUTSIDE_CALLS)
         page = await browser.new_page(viewport={"width": 1440, "height": 1000})
         page.set_default_timeout(60_000)
         page.on("pageerror", faults.append)

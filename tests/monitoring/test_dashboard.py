@@ -20,6 +20,8 @@ NO_OUTSIDE_CALLS = [
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
 ]
 HOSTILE = """<img src=x onerror="window.hacked=1">/../?#&amp;'</script>"""
+STICKING_OUT = """[...document.querySelectorAll("body *:not(.scrolls *)")]
+    .filter((each) => each.getBoundingClientRect().right > innerWidth).map((each) => each.outerHTML)"""
 
 needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
 
@@ -144,6 +146,7 @@ async def test_an_operator_watches_and_steers_a_keyed_cluster_with_hostile_names
     await page.click("#theme")
     await expect(page.locator("body")).to_have_css("background-color", "rgb(14, 17, 22)")
     await page.set_viewport_size({"width": 390, "height": 800})
-    await page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
+    await expect(page.locator(".chart canvas").first).to_have_css("width", "336px")
+    assert await page.evaluate(STICKING_OUT) == []
     await lab.stop_coordinator()
     await expect(page.locator("#offline")).to_contain_text("does not answer")

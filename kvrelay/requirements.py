@@ -43,6 +43,7 @@ TRTLLM = Extra(
 )
 NPU = Extra("npu", "--device npu", "torch_npu", ("torch_npu",), ", on a machine that has CANN")
 RAY = Extra("ray", "--ray-address", "Ray", ("ray",))
+PLOT = Extra("plot", "--plot", "Matplotlib", ("matplotlib",))
 OTEL = Extra(
     "otel",
     "--otlp-traces-endpoint",

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import random
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 
 from kvrelay.bench.figures import BenchError
+from kvrelay.bench.prompts import Prompts
+from kvrelay.traces import TraceRequest
+from kvrelay_proto.credentials import Credentials
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.rpc import open_channel, relay_errors
 from kvrelay_proto.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
@@ -32,17 +34,27 @@ class BenchClient:
         self.on_answer: Callable[[], object] = lambda: None
         self._inference = inference
         self._admin = admin
-        self._vocab_size = vocab_size
-        self._random = random.Random(0)
+        self.vocab_size = vocab_size
+        self._prompts = Prompts(vocab_size)
 
     def prompt(self, tokens: int) -> list[int]:
-        return self._random.choices(range(self._vocab_size), k=tokens)
+        return self._prompts.token_ids(TraceRequest(0.0, tokens, 1))
 
     def request(self, prompt_tokens: int, output_tokens: int) -> inference_pb2.GenerateRequest:
-        sampling = inference_pb2.Sampling(max_tokens=output_tokens, temperature=0, ignore_eos=True)
-        return inference_pb2.GenerateRequest(prompt_token_ids=self.prompt(prompt_tokens), sampling=sampling)
+        return self.request_like(TraceRequest(0.0, prompt_tokens, output_tokens))
 
-    async def time(self, request: inference_pb2.GenerateRequest, timing: Timing | None = None) -> Timing:
+    def request_like(self, shape: TraceRequest) -> inference_pb2.GenerateRequest:
+        sampling = inference_pb2.Sampling(max_tokens=shape.output_tokens, temperature=0, ignore_eos=True)
+        return inference_pb2.GenerateRequest(
+            prompt_token_ids=self._prompts.token_ids(shape), sampling=sampling
+        )
+
+    async def time(
+        self,
+        request: inference_pb2.GenerateRequest,
+        timing: Timing | None = None,
+        may_be_cached: bool = False,
+    ) -> Timing:
         """A failed request is recorded. One that was cached or cut short spoils the run."""
         timing = timing or Timing(time.perf_counter())
         try:
@@ -53,7 +65,8 @@ class BenchClient:
             timing.error = error
         else:
             timing.route = reply.route
-            if reply.usage.cached_tokens or len(timing.arrivals) != request.sampling.max_tokens:
+            was_cached = reply.usage.cached_tokens and not may_be_cached
+            if was_cached or len(timing.arrivals) != request.sampling.max_tokens:
                 raise BenchError(
                     f"a request had {reply.usage.cached_tokens} cached tokens, and got "
                     f"{len(timing.arrivals)} tokens of {request.sampling.max_tokens}."
@@ -101,8 +114,8 @@ class BenchClient:
 
 
 @contextlib.asynccontextmanager
-async def connect(grpc_address: str) -> AsyncIterator[BenchClient]:
-    async with open_channel(grpc_address) as channel:
+async def connect(grpc_address: str, credentials: Credentials | None = None) -> AsyncIterator[BenchClient]:
+    async with open_channel(grpc_address, credentials) as channel:
         inference = inference_pb2_grpc.InferenceStub(channel)
         with relay_errors():
             model = await inference.GetModel(inference_pb2.GetModelRequest())

@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
+
+import numpy as np
 
 from kvrelay_proto import RELEASE
 from node_runtime.host_limits import usable_cores
@@ -29,10 +32,17 @@ class Figure:
     # The value that the hardware alone would allow, in the same unit.
     floor: float | None = None
     details: dict[str, Any] = field(default_factory=dict)
+    # Lists of equal length, for plots.
+    curves: dict[str, list[float]] = field(default_factory=dict)
 
     @property
     def of_floor(self) -> float | None:
         return self.value / self.floor if self.floor else None
+
+
+def percentiles_ms(seconds: Sequence[float] | np.ndarray) -> dict[str, float]:
+    ranks = {"p50": 50, "p90": 90, "p99": 99, "max": 100} if len(seconds) else {}
+    return {name: float(np.percentile(seconds, rank)) * 1000 for name, rank in ranks.items()}
 
 
 def results(figures: list[Figure], settings: dict[str, Any], device: str) -> dict[str, Any]:

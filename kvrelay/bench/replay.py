@@ -8,19 +8,19 @@ import time
 import numpy as np
 
 from kvrelay.bench.client import BenchClient, Timing
-from kvrelay.bench.figures import Figure
+from kvrelay.bench.figures import Figure, percentiles_ms
 from kvrelay.traces import TraceRequest
 from kvrelay_proto.v1 import inference_pb2
 
 
 async def replay(client: BenchClient, trace: list[TraceRequest], speed: float) -> Figure:
     """`speed` divides the gaps between arrivals."""
-    requests = [client.request(each.prompt_tokens, each.output_tokens) for each in trace]
-    began = time.perf_counter()
+    requests = [client.request_like(each) for each in trace]
+    began, shares_prefixes = time.perf_counter(), any(each.piece_ids for each in trace)
 
     async def send(request: inference_pb2.GenerateRequest, arrival: float) -> Timing:
         await asyncio.sleep(began + arrival / speed - time.perf_counter())
-        return await client.time(request)
+        return await client.time(request, may_be_cached=shares_prefixes)
 
     timings = await asyncio.gather(*map(send, requests, (each.arrival for each in trace)))
     seconds = time.perf_counter() - began
@@ -40,12 +40,8 @@ async def replay(client: BenchClient, trace: list[TraceRequest], speed: float) -
             "kv_bytes": sum(timing.route.kv_bytes for timing in served),
             "seconds": seconds,
             "output_tokens": sum(len(timing.arrivals) for timing in served),
-            "first_token_ms": _percentiles([timing.arrivals[0] - timing.sent_at for timing in served]),
-            "inter_token_ms": _percentiles([gap for timing in served for gap in np.diff(timing.arrivals)]),
+            "first_token_ms": percentiles_ms([timing.arrivals[0] - timing.sent_at for timing in served]),
+            "inter_token_ms": percentiles_ms([gap for timing in served for gap in np.diff(timing.arrivals)]),
             "first_errors": errors[:3],
         },
     )
-
-
-def _percentiles(seconds: list[float]) -> dict[str, float]:
-    return {f"p{rank}": float(np.percentile(seconds, rank)) * 1000 for rank in (50, 90, 99) if seconds}

@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import platform
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 from kvrelay.bench import engine, recovery, scaling
 from kvrelay.bench.client import BenchClient, connect
 from kvrelay.bench.coordinator import suite as coordinator
 from kvrelay.bench.figures import BenchError, Figure
+from kvrelay.bench.load.server import open_server
+from kvrelay.bench.load.suite import LoadBench, LoadPlan
 from kvrelay.bench.manual import manual_decoding
 from kvrelay.bench.replay import replay
+from kvrelay.client_access import ClientAccess
 from kvrelay.launch.child import Child
 from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay.launch.placement import usable_gpus
+from kvrelay.launch.process import make_room_for_connections
 from kvrelay.settings import ClusterSettings, read_settings
 from kvrelay.traces import TraceRequest
 from kvrelay_proto.model_files import resolve_model
+
+
+class Announce(Protocol):
+    def __call__(self, stage: str, requests: int | None = None, /) -> None: ...
 
 
 @dataclass(slots=True)
@@ -27,10 +37,12 @@ class Run:
     suites: Collection[str]
     trace: list[TraceRequest]
     speed: float
-    announce: Callable[[str], None]
+    announce: Announce
     on_answer: Callable[[], object]
     load: coordinator.Load
     fleet_nodes: int
+    load_plan: LoadPlan | None
+    url: str | None
     device: str = platform.processor() or platform.machine()
 
     async def figures(self) -> AsyncIterator[Figure]:
@@ -65,6 +77,10 @@ class Run:
                 if "memory" in suites:
                     self.announce("watching memory")
                     yield await engine.memory_growth(client, sizes, pid)
+        if self.load_plan:
+            async with self._load_bench(self.load_plan) as load_bench:
+                async for figure in load_bench.figures(suites):
+                    yield figure
         if "recovery" in suites:
             context, output, kills = (1000, 200, 3) if on_gpu else (200, 100, 1)
             async with self._cluster(prompt_nodes=1, decode_nodes=2, split="always") as (client, _):
@@ -96,11 +112,32 @@ class Run:
         self, prompt_nodes: int, split: str, decode_nodes: int = 1
     ) -> AsyncIterator[tuple[BenchClient, int]]:
         given = self.settings.model_dump(exclude_unset=True)
-        settings = read_settings(**given, prompt_nodes=prompt_nodes, decode_nodes=decode_nodes, split=split)
-        with EmbeddedCluster(settings, lambda who, what: self.announce(f"{who}: {what}")) as cluster:
-            async with connect(cluster.grpc_address) as client:
+        pools = {"prompt_nodes": prompt_nodes, "decode_nodes": decode_nodes, "split": split}
+        with self._start(read_settings(**given | pools)) as cluster:
+            async with connect(cluster.grpc_address, cluster.credentials) as client:
                 client.on_answer = self.on_answer
                 yield client, cluster.pid
+
+    def _start(self, settings: ClusterSettings) -> EmbeddedCluster:
+        return EmbeddedCluster(settings, lambda who, what: self.announce(f"{who}: {what}"))
+
+    @contextlib.asynccontextmanager
+    async def _load_bench(self, plan: LoadPlan) -> AsyncIterator[LoadBench]:
+        settings, url = self.settings, self.url
+        make_room_for_connections()
+        with contextlib.ExitStack() as stack:
+            if url:
+                model = settings.model if "model" in settings.model_fields_set else None
+                access = ClientAccess.resolve(settings.api_key, None, settings.ssl_ca_certs)
+                opening = open_server(url, settings.served_model_name or model, access)
+            else:
+                cluster = stack.enter_context(self._start(settings))
+                async with connect(cluster.grpc_address, cluster.credentials) as client:
+                    wording = dataclasses.replace(plan.wording, vocab_size=client.vocab_size)
+                plan = dataclasses.replace(plan, wording=wording)
+                opening = open_server(cluster.url, None, cluster.access)
+            async with opening as server:
+                yield LoadBench(server, plan, self.announce, self.on_answer)
 
     def _floors(self, sizes: engine.Sizes) -> dict[engine.Step, float]:
         self.announce("measuring the floor")

@@ -8,40 +8,68 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from kvrelay.cli.display import console
-from kvrelay.cli.options import AsJson, with_settings
-from kvrelay.settings import ClusterSettings, read_settings
+from kvrelay.cli.load_options import LoadOptions
+from kvrelay.cli.options import AsJson, with_flags_of, with_settings
+from kvrelay.requirements import PLOT
+from kvrelay.settings import SECRET_SETTINGS, ClusterSettings, flag_of, read_settings
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:
     from kvrelay.bench.figures import Figure
 
 _DEFAULT_SUITES = ("decode", "prefill", "handoff", "memory")
-_SUITES = (*_DEFAULT_SUITES, "trace", "recovery", "scaling", "fleet", "coordinator", "datadist", "manual")
+_LOAD_SUITES = ("load", "goodput")
+_SUITES = (
+    *_DEFAULT_SUITES,
+    *_LOAD_SUITES,
+    "trace",
+    "recovery",
+    "scaling",
+    "fleet",
+    "coordinator",
+    "datadist",
+    "manual",
+)
+_PICTURES = (".png", ".svg", ".pdf")
+_LOAD_REQUESTS = 100
 _GPU_MODEL = {"model": "llama-3.1-8b", "load_format": "dummy"}
 
 
-@with_settings(without=("prompt_nodes", "decode_nodes", "split", "host", "port", "grpc_port"))
+@with_settings(without=("host", "port", "grpc_port"))
+@with_flags_of(LoadOptions, "load")
 def bench(
     suites: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Any of {', '.join(_SUITES)}. Default: the first four, or trace with --trace."),
+        typer.Argument(
+            help=f"Any of {', '.join(_SUITES)}. "
+            "Default: the first four, or load with --url, or trace with --trace."
+        ),
     ] = None,
-    trace: Annotated[Path | None, typer.Option(help="A CSV trace to replay.")] = None,
-    requests: Annotated[int | None, typer.Option(min=1, help="Replay only this many.")] = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="A trace to replay: Azure's CSV or Mooncake's JSON Lines.")
+    ] = None,
+    requests: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=10**7, help=f"How many to send. Default: the whole trace, or {_LOAD_REQUESTS}."
+        ),
+    ] = None,
     speed: Annotated[float, typer.Option(min=0.001, help="Replay this many times faster.")] = 1.0,
     streams: Annotated[int, typer.Option(min=1, max=2048, help="Streams in the coordinator suite.")] = 256,
     stream_rate: Annotated[float, typer.Option(min=1, max=1000, help="Tokens a second in each.")] = 60.0,
     seconds: Annotated[float, typer.Option(min=0.1, max=600, help="How long they all run together.")] = 10.0,
     fleet_nodes: Annotated[int, typer.Option(min=2, max=1024, help="Nodes in the fleet suite.")] = 256,
     output: Annotated[Path | None, typer.Option(help="Save the results here, as JSON.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the results here, as PNG, SVG or PDF.")] = None,
     as_json: AsJson = False,
     *,
+    load: LoadOptions,
     settings: ClusterSettings,
 ) -> None:
-    """Measure kvrelay on this machine. On a GPU, the default model is Llama-3.1-8B's shape."""
+    """Measure kvrelay or any OpenAI-compatible server. On a GPU, the default is Llama-3.1-8B's shape."""
     import uvloop
 
     from kvrelay.bench.coordinator.suite import Load
@@ -50,28 +78,39 @@ def bench(
     from kvrelay.launch.placement import usable_gpus
     from kvrelay.traces import read_trace
 
-    chosen = _choose(suites, trace)
-    if "model" not in settings.model_fields_set and usable_gpus(settings):
+    chosen = _choose(suites, trace, load)
+    if "model" not in settings.model_fields_set and not load.url and usable_gpus(settings):
         settings = read_settings(**_GPU_MODEL | settings.model_dump(exclude_unset=True))
-    if output and (output.is_dir() or not output.parent.is_dir()):
-        raise RelayError(Reason.BAD_REQUEST, f"cannot write {output}. Name a file in a folder that exists.")
-    columns = SpinnerColumn(), TextColumn("{task.description}, {task.completed} answers", markup=False)
+    _check_files(output, plot)
+    replayed, plan = read_trace(trace, requests) if trace else [], None
+    if chosen & set(_LOAD_SUITES):
+        plan = load.plan(settings, requests or _LOAD_REQUESTS, replayed, trace.name if trace else "", speed)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     figures: list[Figure] = []
     with Progress(*columns, TimeElapsedColumn(), console=console, transient=True) as progress:
-        task = progress.add_task("starting", total=None)
+        bars = [progress.add_task("starting", total=None)]
+
+        def announce(stage: str, requests: int | None = None) -> None:
+            progress.remove_task(bars.pop())
+            bars.append(progress.add_task(stage, total=requests))
+
         run = Run(
             settings,
             chosen,
-            read_trace(trace, requests) if trace else [],
+            replayed,
             speed,
-            lambda stage: progress.update(task, description=stage),
-            lambda: progress.advance(task),
+            announce,
+            lambda: progress.advance(bars[0]),
             Load(streams, stream_rate, seconds),
             fleet_nodes,
+            plan,
+            load.url,
         )
 
         def saved() -> dict[str, Any]:
-            return results(figures, settings.model_dump(exclude_unset=True), run.device)
+            given = settings.model_dump(exclude_unset=True, exclude=set(SECRET_SETTINGS))
+            given |= {name: getattr(load, name) for name in load.changed() if name != "url"}
+            return results(figures, given, run.device)
 
         async def measure() -> None:
             async for figure in run.figures():
@@ -87,17 +126,39 @@ def bench(
             raise RelayError(Reason.INTERNAL_ERROR, f"the benchmark is void: {error}") from None
     if as_json:
         print(json.dumps(saved()))
+    if plot:
+        from kvrelay.bench.plots import draw
+
+        if not draw(figures, plot):
+            console.print(f"{plot} was not written: these figures have no floor and no curve.")
 
 
-def _choose(suites: list[str] | None, trace: Path | None) -> set[str]:
-    chosen = {suite.lower() for suite in suites or (() if trace else _DEFAULT_SUITES)}
+def _choose(suites: list[str] | None, trace: Path | None, load: LoadOptions) -> set[str]:
+    load_flags = load.changed()
+    default = ("load",) if load_flags else () if trace else _DEFAULT_SUITES
+    chosen = {suite.lower() for suite in suites or default}
+    others = chosen - set(_LOAD_SUITES)
     if unknown := chosen - set(_SUITES):
-        raise RelayError(
-            Reason.BAD_REQUEST, f"there is no suite {min(unknown)!r}. Choose from {', '.join(_SUITES)}."
-        )
-    if "trace" in chosen and not trace:
-        raise RelayError(Reason.BAD_REQUEST, "the trace suite needs --trace FILE.")
-    return chosen | {"trace"} if trace else chosen
+        fault = f"there is no suite {min(unknown)!r}. Choose from {', '.join(_SUITES)}."
+    elif "trace" in chosen and not trace:
+        fault = "the trace suite needs --trace FILE."
+    elif load.url and others:
+        fault = f"the {min(others)} suite starts a cluster of its own. With --url, choose load or goodput."
+    elif load_flags and chosen == others:
+        fault = f"{flag_of(load_flags[0])} is for the load and goodput suites. Name one, or leave it out."
+    else:
+        return chosen | {"trace"} if trace and chosen == others else chosen
+    raise RelayError(Reason.BAD_REQUEST, fault)
+
+
+def _check_files(output: Path | None, plot: Path | None) -> None:
+    for path in filter(None, (output, plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise RelayError(Reason.BAD_REQUEST, f"cannot write {path}. Name a file in a folder that exists.")
+    if plot:
+        if plot.suffix.lower() not in _PICTURES:
+            raise RelayError(Reason.BAD_REQUEST, f"--plot must end in one of {', '.join(_PICTURES)}.")
+        PLOT.require()
 
 
 def _lines(figure: Figure) -> Iterator[str]:

@@ -47,16 +47,11 @@ def with_settings(without: Collection[str] = ()) -> Callable[[_Command], _Comman
 
     def decorate(command: _Command) -> _Command:
         hints = typing.get_type_hints(command, include_extras=True)
-        own = [
-            parameter.replace(annotation=hints[name])
-            for name, parameter in inspect.signature(command).parameters.items()
-            if name != "settings"
-        ]
+        own = _parameters(command, without="settings")
         kind = hints["settings"]
         names = [name for name in kind.model_fields if name not in (*without, *hints)]
         switches = [name for name in names if kind.model_fields[name].annotation is bool]
 
-        @functools.wraps(command)
         def run(config: Path | None, **values: Any) -> None:
             given = {name: values.pop(name) for name in names}
             given |= {name: False for name in switches if values.pop(f"no_{name}")}
@@ -70,35 +65,55 @@ def with_settings(without: Collection[str] = ()) -> Callable[[_Command], _Comman
             command(**values, settings=check_settings(kind, given))
 
         config = inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_Config)
-        parameters = [*own, config, *map(_flag, names), *map(_off_flag, switches)]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return run
+        return _standing_for(command, run, [*own, config, *map(_flag, names), *map(_off_flag, switches)])
 
     return decorate
 
 
+def with_flags_of(group: type, name: str) -> Callable[[_Command], _Command]:
+    """Gives a command one flag for each field of a dataclass, and passes it the instance as `name`."""
+
+    def decorate(command: _Command) -> _Command:
+        flags = [each.replace(kind=each.KEYWORD_ONLY) for each in _parameters(group)]
+
+        def run(**values: Any) -> None:
+            given = group(**{flag.name: values.pop(flag.name) for flag in flags})
+            command(**values, **{name: given})
+
+        return _standing_for(command, run, [*_parameters(command, without=name), *flags])
+
+    return decorate
+
+
+def _parameters(source: Callable[..., object], without: str = "") -> list[inspect.Parameter]:
+    hints = typing.get_type_hints(source, include_extras=True)
+    return [
+        parameter.replace(annotation=hints[name])
+        for name, parameter in inspect.signature(source).parameters.items()
+        if name != without
+    ]
+
+
+def _standing_for(command: _Command, run: _Command, parameters: list[inspect.Parameter]) -> _Command:
+    functools.update_wrapper(run, command)
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
 def with_admin_client(command: _Command) -> _Command:
     """Gives a command --url and the flags for keys and TLS, and passes it the client that they make."""
-    hints = typing.get_type_hints(command, include_extras=True)
-    parameters = [
-        parameter.replace(annotation=hints[name])
-        for name, parameter in inspect.signature(command).parameters.items()
-        if name != "admin"
-    ]
+    parameters = _parameters(command, without="admin")
     parameters.append(
         inspect.Parameter("url", inspect.Parameter.KEYWORD_ONLY, default=DEFAULT_URL, annotation=Url)
     )
     parameters += map(_flag, CLIENT_SETTINGS)
 
-    @functools.wraps(command)
     def run(url: str, **values: Any) -> None:
         settings = read_settings(**{name: values.pop(name) for name in CLIENT_SETTINGS})
         command(**values, admin=AdminClient(url, client_access(settings)))
 
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+    return _standing_for(command, run, parameters)
 
 
 def client_access(settings: ClusterSettings) -> ClientAccess:

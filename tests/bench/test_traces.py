@@ -51,3 +51,43 @@ def test_a_limit_takes_the_first_requests(tmp_path):
 def test_a_fault_is_reported_with_its_line(tmp_path, text, words):
     with pytest.raises(RelayError, match=words):
         read(tmp_path, text)
+
+
+FIRST = '{"timestamp": 1000, "input_length": 700, "output_length": 44, "hash_ids": [0, 1]}'
+SECOND = '{"timestamp": 3500, "input_length": 96, "output_length": 9, "hash_ids": [0]}'
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (f"{FIRST}\n{SECOND}", "utf-8"),
+        (f"A title\r\n\r\n{SECOND.upper()}\r\n# a note\r\n\ufeff{FIRST}\r\n\x1a", "utf-16"),
+        (f"[\n  {FIRST},\n  {SECOND}\n]\n", "utf-8-sig"),
+        (
+            FIRST.replace("700", '"700"').replace("[0, 1]", "[0.0, 1.0]")
+            + "\n"
+            + SECOND.replace("96", "96.0"),
+            "utf-8",
+        ),
+    ],
+)
+def test_json_lines_keep_their_prefixes(tmp_path, text, encoding):
+    assert read(tmp_path, text, encoding) == [(0.0, 700, 44), (2.5, 96, 9)]
+    requests = read_trace(tmp_path / "trace.csv")
+    assert [(each.piece_ids, each.piece_tokens) for each in requests] == [((0, 1), 512), ((0,), 512)]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (SECOND[:30], "it is not one JSON object"),
+        (SECOND.replace("output_length", "length"), "it has no output_length"),
+        (SECOND.replace("96", "true"), "input_length is 'True'"),
+        (SECOND.replace("3500", "NaN"), "timestamp is nan"),
+        (SECOND.replace("[0]", "[0.5]"), "hash_ids must be"),
+        (SECOND.replace("[0]", "[0, 1]"), "2 hash_ids are too many"),
+    ],
+)
+def test_a_fault_in_json_lines_is_reported_with_its_line(tmp_path, line, words):
+    with pytest.raises(RelayError, match=f"line 3: {words}"):
+        read(tmp_path, f"{FIRST}\n\n{line}\n")

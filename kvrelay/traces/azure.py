@@ -1,4 +1,4 @@
-"""Reads request traces in the CSV form of Azure's public LLM inference traces."""
+"""Traces in the CSV form of Azure's public LLM inference traces."""
 
 from __future__ import annotations
 
@@ -9,34 +9,22 @@ import itertools
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from dateutil import parser as dates
 
-from kvrelay.text_files import read_text
-from kvrelay_proto.errors import Reason, RelayError
+from kvrelay.traces.request import TraceRequest, fault, plain_name, token_count
 
 _COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _SEPARATORS = ",;\t|"
 _DECIMAL = re.compile(r"\d+([.,]\d+)?")
-# 1,234 and its relatives. A token count is whole, so three digits after a mark are never a fraction.
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,.' \xa0\u202f]\d{3})+")
 _YEAR_LAST = re.compile(r"(\d{1,2})([-/.])(\d{1,2})[-/.]\d{2,4}\b")
 
 
-@dataclass(frozen=True, slots=True)
-class TraceRequest:
-    arrival: float  # seconds after the first request
-    prompt_tokens: int
-    output_tokens: int
-
-
-def read_trace(path: Path, limit: int | None = None) -> list[TraceRequest]:
-    """The file's first `limit` requests, in order of arrival."""
-    rows = _rows(path, read_text(path, errors="replace"))[:limit]
+def read(path: Path, text: str, limit: int | None) -> list[TraceRequest]:
+    rows = _rows(path, text)[:limit]
     if not rows:
-        raise _fault(path, None, "it has a header and no requests.")
+        raise fault(path, None, "it has a header and no requests.")
     read_time = _time_reader(path, [cells[0] for _, cells in rows])
     requests = []
     for line, (moment, prompt, output) in rows:
@@ -44,25 +32,23 @@ def read_trace(path: Path, limit: int | None = None) -> list[TraceRequest]:
             arrival = read_time(moment)
         except (ValueError, OverflowError):
             fix = "Write 2023-11-16 18:15:46.68, or a number of seconds."
-            raise _fault(path, line, f"{_COLUMNS[0]} is {moment!r}. {fix}") from None
-        requests.append(
-            (arrival, _count(path, line, _COLUMNS[1], prompt), _count(path, line, _COLUMNS[2], output))
-        )
-    requests.sort(key=lambda request: request[0])
-    return [TraceRequest(arrival - requests[0][0], prompt, output) for arrival, prompt, output in requests]
+            raise fault(path, line, f"{_COLUMNS[0]} is {moment!r}. {fix}") from None
+        counts = token_count(path, line, _COLUMNS[1], prompt), token_count(path, line, _COLUMNS[2], output)
+        requests.append(TraceRequest(arrival, *counts))
+    return requests
 
 
 def _rows(path: Path, text: str) -> list[tuple[int, list[str]]]:
     """Each request's line and its three cells. Titles, comments and blank rows are passed over."""
-    wanted = [_plain(name) for name in _COLUMNS]
+    wanted = [plain_name(name) for name in _COLUMNS]
     lines = text.split("\n")
     for (number, line), separator in itertools.product(enumerate(lines[:50], start=1), _SEPARATORS):
-        header = [_plain(cell) for cell in line.split(separator)]
+        header = [plain_name(cell) for cell in line.split(separator)]
         if set(wanted) <= set(header):
             header_line = number
             break
     else:
-        raise _fault(path, None, f"no header row names all of the columns {', '.join(_COLUMNS)}.")
+        raise fault(path, None, f"no header row names all of the columns {', '.join(_COLUMNS)}.")
     places = [header.index(name) for name in wanted]
     reader = csv.reader(
         io.StringIO("\n".join(lines[header_line:])), delimiter=separator, skipinitialspace=True
@@ -70,14 +56,18 @@ def _rows(path: Path, text: str) -> list[tuple[int, list[str]]]:
     rows = []
     try:
         for cells in reader:
-            if not "".join(cells).strip() or cells[0].startswith("#") or list(map(_plain, cells)) == header:
+            if (
+                not "".join(cells).strip()
+                or cells[0].startswith("#")
+                or list(map(plain_name, cells)) == header
+            ):
                 continue
             if "".join(cells[len(header) :]).strip():
                 raise csv.Error("it has more cells than the header. Quote any that hold the separator")
             cells += [""] * len(header)
             rows.append((header_line + reader.line_num, [cells[place].strip() for place in places]))
     except csv.Error as error:
-        raise _fault(path, header_line + reader.line_num, f"{error}.") from None
+        raise fault(path, header_line + reader.line_num, f"{error}.") from None
     return rows
 
 
@@ -88,33 +78,18 @@ def _time_reader(path: Path, moments: list[str]) -> Callable[[str], float]:
     day_first = any(int(first) > 12 or mark == "." for first, mark, _ in days)
     # Only gaps matter, so the order of day and month does not unless the date changes.
     if len(days) > 1 and not day_first and not any(int(second) > 12 for _, _, second in days):
-        raise _fault(path, None, f"{moments[0]!r} could start with the day or the month. Write 2023-11-16.")
+        raise fault(path, None, f"{moments[0]!r} could start with the day or the month. Write 2023-11-16.")
 
-    def read(moment: str) -> float:
+    def read_date(moment: str) -> float:
         if _DECIMAL.fullmatch(moment):
             raise ValueError(moment)
         parsed = dates.parse(moment, dayfirst=day_first)
         return (parsed if parsed.tzinfo else parsed.replace(tzinfo=datetime.timezone.utc)).timestamp()
 
-    return read
+    return read_date
 
 
 def _finite(number: float) -> float:
     if not math.isfinite(number):
         raise ValueError(number)
     return number
-
-
-def _count(path: Path, line: int, column: str, cell: str) -> int:
-    digits = re.sub(r"\D", "", cell) if _GROUPED.fullmatch(cell) else re.sub(r"[.,]0+$", "", cell)
-    if not digits.isdecimal() or len(digits) > 7 or not int(digits):
-        raise _fault(path, line, f"{column} is {cell!r}. It must be a whole number from 1 to 9,999,999.")
-    return int(digits)
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower()
-
-
-def _fault(path: Path, line: int | None, message: str) -> RelayError:
-    return RelayError(Reason.BAD_REQUEST, f"{path}{f', line {line}' if line else ''}: {message}")

@@ -6,6 +6,7 @@ import http.client
 import json
 import ssl
 import urllib.parse
+from collections.abc import Sequence
 from typing import Any
 
 from kvrelay.client_access import ClientAccess
@@ -14,21 +15,48 @@ from kvrelay_proto.tls import trusting
 
 # A drain, a new node, or a long prefix on a CPU, can take minutes.
 SLOW_CALL_SECONDS = 3600
+# With several coordinators, one that is silent for this long is passed over.
+_PROBE_SECONDS = 5
 
 
 class AdminClient:
+    """`url` may list several coordinators of the same pools, with commas between them."""
+
     def __init__(self, url: str, access: ClientAccess | None = None) -> None:
         self._access = access or ClientAccess.resolve()
         scheme = "https" if self._access.ca_file else "http"
-        self.url = url if "://" in url else f"{scheme}://{url}"
+        listed = [each.strip() for each in url.split(",") if each.strip()]
+        if not listed:
+            raise RelayError(Reason.BAD_REQUEST, f"--url is {url!r}. Give a coordinator's http://HOST:PORT.")
+        self._urls = [each if "://" in each else f"{scheme}://{each}" for each in listed]
 
     def status(self) -> dict[str, Any]:
         return self.call("GET", "/admin/status")
 
     def call(self, method: str, path: str, body: object = None, timeout: float = 30) -> dict[str, Any]:
-        """Raises RelayError for a refusal, and for anything that is not a coordinator's answer."""
+        """Raises RelayError for a refusal, and for anything that is not a coordinator's answer.
+
+        A call is sent only once, because it may have taken effect even if no answer comes.
+        """
+        url = self._urls[0] if len(self._urls) == 1 else self._first_that_answers()
+        return self._call_at(url, method, path, body, timeout)
+
+    def _first_that_answers(self) -> str:
+        """That one is asked first from then on."""
+        failures = []
+        for place, url in enumerate(self._urls):
+            try:
+                self._call_at(url, "GET", "/health", None, _PROBE_SECONDS)
+            except RelayError as error:
+                failures.append(error)
+            else:
+                self._urls = self._urls[place:] + self._urls[:place]
+                return url
+        raise none_serves(failures)
+
+    def _call_at(self, url: str, method: str, path: str, body: object, timeout: float) -> dict[str, Any]:
         try:
-            parts = urllib.parse.urlsplit(self.url)
+            parts = urllib.parse.urlsplit(url)
             connection = self._connection(parts, timeout)
             headers = {"Content-Type": "application/json"}
             if key := self._access.key_for_path(path):
@@ -43,7 +71,7 @@ class AdminClient:
         except ssl.SSLCertVerificationError as error:
             raise RelayError(
                 Reason.UNAUTHENTICATED,
-                f"the certificate at {self.url} is not trusted: {error.verify_message.rstrip('.')}. "
+                f"the certificate at {url} is not trusted: {error.verify_message.rstrip('.')}. "
                 "Give its CA with --ssl-ca-certs or KVRELAY_SSL_CA_CERTS, and use a name that it lists.",
             ) from None
         except (OSError, ValueError, TypeError, http.client.HTTPException) as error:
@@ -52,7 +80,7 @@ class AdminClient:
             )
             raise RelayError(
                 Reason.NOT_SERVING,
-                f"no kvrelay coordinator answers HTTP at {self.url}{f' ({cause})' if cause else ''}. "
+                f"no kvrelay coordinator answers HTTP at {url}{f' ({cause})' if cause else ''}. "
                 "Start one with `kvrelay serve`, or change --url. One with TLS needs https://.",
             ) from None
         if isinstance(failure := answer.get("error"), dict):
@@ -67,3 +95,11 @@ class AdminClient:
         if parts.scheme != "http":
             raise ValueError(parts.scheme)
         return http.client.HTTPConnection(host, parts.port, timeout=timeout)
+
+
+def none_serves(errors: Sequence[RelayError]) -> RelayError:
+    """`errors` has one for each coordinator."""
+    if len(errors) == 1:
+        return errors[0]
+    causes = "".join(f"\n  {error.message}" for error in errors)
+    return RelayError(Reason.NOT_SERVING, f"none of the {len(errors)} coordinators can serve:{causes}")

@@ -9,8 +9,9 @@ from typing import Any
 
 import grpc
 
+from kvrelay.admin_client import none_serves
 from kvrelay.api.errors import closed_error
-from kvrelay.api.failover import Coordinator, Coordinators, Tries, Urls, none_serves
+from kvrelay.api.failover import Coordinator, Coordinators, Tries, Urls
 from kvrelay.api.results import Chunk, read_chunk
 from kvrelay.api.stubs import Method, Stubs
 from kvrelay.api.transcript import Transcript

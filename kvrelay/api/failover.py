@@ -9,6 +9,7 @@ from concurrent.futures import Future
 
 import grpc
 
+from kvrelay.admin_client import none_serves
 from kvrelay.api.endpoint import Endpoint
 from kvrelay.api.errors import call_error, invalid, is_from_coordinator, shown
 from kvrelay.client_access import ClientAccess
@@ -130,11 +131,3 @@ class Tries:
             # Back at a coordinator that has not yet noticed the end of the earlier try.
             return self._failures >= len(self._order)
         return error.reason is Reason.NOT_SERVING
-
-
-def none_serves(errors: Sequence[RelayError]) -> RelayError:
-    """`errors` has one for each coordinator."""
-    if len(errors) == 1:
-        return errors[0]
-    causes = "".join(f"\n  {error.message}" for error in errors)
-    return RelayError(Reason.NOT_SERVING, f"none of the {len(errors)} coordinators can serve:{causes}")

@@ -24,7 +24,9 @@ from kvrelay.settings import (
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
-Url = Annotated[str, typer.Option(envvar="KVRELAY_URL", help="The coordinator's HTTP address.")]
+Url = Annotated[
+    str, typer.Option(envvar="KVRELAY_URL", help="The coordinator's HTTP address. Commas join several.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ModelArgument = Annotated[
     str | None,

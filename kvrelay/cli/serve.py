@@ -121,7 +121,7 @@ def node(
     host = host_settings(
         settings,
         role=role.lower(),
-        join=coordinators,
+        join=tuple(dict.fromkeys(coordinators)),  # joining twice would end the first membership
         node_id=node_id,
         cluster_id=cluster_id,
         host=settings.host,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import signal
 import socket
 import urllib.error
@@ -11,11 +12,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from kvrelay import admin_client
 from kvrelay.launch import placement
 from kvrelay.settings import read_settings
-from kvrelay_proto.errors import StartupError
+from kvrelay_proto.errors import Reason, StartupError
 from tests.support.clusters import wait_until
 from tests.support.commands import Background, is_gone, kvrelay
+from tests.support.in_process import refused
 from tests.support.reference import greedy_tokens
 from tests.support.tiny_models import tiny_model
 
@@ -58,7 +61,9 @@ def test_processes_started_one_by_one_make_a_cluster():
         joining = (model, *SMALL, "--join", cluster.grpc_address, "--threads", 1)
         with (
             Background("node", *joining, "--role", "prompt", "--advertise-host", "localhost") as prompt,
-            Background("node", *joining, "--role", "decode", "--cluster-id", 7),
+            Background(
+                "node", *joining, "--role", "decode", "--cluster-id", 7, "--join", cluster.grpc_address
+            ),
         ):
             wait_until(
                 lambda: [n["state"] for n in cluster.nodes().values()] == ["ready"] * 2, "both join", 200
@@ -95,6 +100,24 @@ def test_status_and_prefix(tiny_cluster, tmp_path):
 
     assert [kvrelay("prefix", "release", number, *url).returncode for number in (40, 41, 41)] == [0, 0, 1]
     assert [node["blocks"]["pinned"] for node in tiny_cluster.wait_idle().values()] == [0, 0]
+
+
+def test_operations_go_to_the_first_coordinator_that_answers(tiny_cluster, monkeypatch):
+    monkeypatch.setattr(admin_client, "_PROBE_SECONDS", 1)
+    with socket.socket() as dead, socket.create_server(("127.0.0.1", 0)) as frozen:
+        dead.bind(("127.0.0.1", 0))
+        dead_url, frozen_url = (f"127.0.0.1:{each.getsockname()[1]}" for each in (dead, frozen))
+        admin = admin_client.AdminClient(f"{dead_url}, {frozen_url},{tiny_cluster.url},")
+        with refused(Reason.UNKNOWN_NODE):
+            admin.call("POST", "/admin/nodes/decode-9/drain")
+        with frozen.accept()[0] as asked:
+            assert asked.recv(100).startswith(b"GET /health")
+        assert admin.status()["serving"]
+        assert not select.select([frozen], [], [], 0)[0]
+        with refused(Reason.NOT_SERVING, "none of the 2 coordinators"):
+            admin_client.AdminClient(f"{dead_url},{dead_url}").status()
+    with refused(Reason.BAD_REQUEST, "--url"):
+        admin_client.AdminClient(" ,")
 
 
 def test_what_cannot_start_names_the_fix(tmp_path):

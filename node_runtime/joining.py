@@ -44,6 +44,7 @@ async def stay_joined(
     A node without an id holds `naming` until it has one, so that two coordinators do not give it two.
     """
     info, has_joined, failures = node.info, False, 0
+    may_be_renamed = not info.id
     is_plain = not (credentials and credentials.tls)
     async with open_channel(coordinator, credentials) as channel:
         membership = node_pb2_grpc.MembershipStub(channel)
@@ -53,12 +54,17 @@ async def stay_joined(
                     async with contextlib.AsyncExitStack() as stack:
                         if not info.id:
                             await stack.enter_async_context(naming)
-                        epoch, call = info.epoch, membership.Join(info)
+                        epoch, name, call = info.epoch, info.id, membership.Join(info)
                         if welcome := await call.read():
                             info.id, has_joined, failures = welcome.id, True, 0
                             log.info("joined %s as %s", coordinator, info.id)
                     await call.read()
             except RelayError as error:
+                # Another coordinator, or this one before it restarted, gave out the same id.
+                if error.reason is Reason.DUPLICATE_NODE and may_be_renamed and name:
+                    log.warning("%s refused the id %s, so the node asks it for another", coordinator, name)
+                    info.id = ""
+                    continue
                 if error.reason in _LASTING_FAULTS or (error.reason in _SET_UP_FAULTS and not has_joined):
                     raise StartupError(f"{coordinator} refused this node: {error}") from None
                 if error.reason is Reason.STALE_EPOCH and epoch == info.epoch:

@@ -8,7 +8,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvrelay_proto.errors import Reason, StartupError
-from kvrelay_proto.v1 import admin_pb2, node_pb2
+from kvrelay_proto.v1 import admin_pb2, node_pb2, node_pb2_grpc
 from tests.support.clusters import greedy_request
 from tests.support.in_process import random_prompt, refused, until
 from tests.support.reference import greedy_tokens
@@ -97,6 +97,27 @@ async def test_a_node_that_differs_is_refused_by_name(lab, tmp_path, change, nam
         await stranger.hosted.run()
     assert await states(lab) == {"prompt-0": "ready", "decode-0": "ready"}
     assert (await lab.greedy([5], 3)).route.kv_bytes
+
+
+@pytest.mark.parametrize("field", ["protocol_version", "width"])
+async def test_another_protocol_or_tensor_parallel_width_is_refused_by_name(lab, field):
+    _, decode = await lab.pair()
+    stranger = node_pb2.NodeInfo()
+    stranger.CopyFrom(decode.info)
+    setattr(stranger.layout if field == "width" else stranger, field, 99)
+    with refused(Reason.INCOMPATIBLE, f"{field} is 99, not"):
+        await node_pb2_grpc.MembershipStub(lab.channel).Join(stranger).read()
+    assert (await lab.greedy([5], 3)).route.kv_bytes
+
+
+async def test_a_node_whose_given_id_is_taken_gets_another(lab):
+    await lab.start_coordinator()
+    first = lab.coordinator
+    await lab.start_coordinator()
+    await lab.node("decode")
+    await lab.node("decode", join=(first.grpc_address, lab.coordinator.grpc_address))
+    assert list(first.roster.members) == ["decode-0"]
+    assert await states(lab) == {"decode-0": "ready", "decode-1": "ready"}
 
 
 async def test_requests_follow_their_cached_prefix(lab):

@@ -7,7 +7,7 @@ import pytest
 from coordinator.dispatch import attempt
 from coordinator.dispatch.dispatcher import MAX_FRUITLESS_ATTEMPTS
 from kvrelay_proto.errors import NodeFault, Reason
-from kvrelay_proto.v1 import admin_pb2, node_pb2
+from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2
 from tests.support.clusters import greedy_request
 from tests.support.in_process import collect, random_prompt, refused, until
 from tests.support.reference import greedy_tokens
@@ -72,6 +72,27 @@ async def test_a_node_dies_at_any_stage(lab, stage, kind):
     request.cache_salt = "afresh"
     assert_same(result, await lab.inference.GenerateUnary(request))
     await asyncio.gather(spare.idle(), nodes["prompt" if role == "decode" else "decode"].idle())
+
+
+async def test_a_stop_string_is_found_across_a_death(lab):
+    _, dying = await lab.pair()
+    request = greedy_request(
+        [5, 6], 30, temperature=1, seed=1, constraint={"regex": "[a-z]{200}"}, ignore_eos=False
+    )
+    tokens = (await lab.inference.GenerateUnary(request)).choices[0].token_ids
+    stop = await lab.inference.Detokenize(inference_pb2.DetokenizeRequest(token_ids=tokens[7:13]))
+    request.sampling.stop.append(stop.text)
+    undisturbed = await lab.inference.GenerateUnary(request)
+    gate = lab.gate(dying.runner, "launch", passes=9)
+    stream = asyncio.create_task(collect(lab.inference.Generate(request)))
+    await gate.reached()
+    spare = await lab.node("decode")
+    await dying.stop()
+    result = await stream
+    assert_same(result, undisturbed)
+    assert (result.choices[0].finish_reason, result.usage.completion_tokens) == ("stop", 13)
+    assert result.route.attempts == 2
+    await spare.idle()
 
 
 @pytest.mark.parametrize("kind", DEMANDING)

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Picture
@@ -15,7 +16,7 @@ from kvrelay.bench.figures import Figure
 from kvrelay.bench.load.goodput import ENOUGH
 
 _LATENCIES = {"first_token_ms": "Time to the first token, ms", "inter_token_ms": "Time between chunks, ms"}
-_TARGET = {"color": "0.4", "linestyle": "--", "linewidth": 1}
+_TARGET: dict[str, Any] = {"color": "0.4", "linestyle": "--", "linewidth": 1}
 
 
 def draw(figures: Sequence[Figure], path: Path) -> bool:

@@ -43,9 +43,9 @@ class Fleet:
             status = await self._admin.GetStatus(admin_pb2.GetStatusRequest())
         return {node.id: node for node in status.nodes}
 
-    def take_victim(self, draw: random.Random) -> str | None:
-        """One node a role is out at a time. The node counts as out until `suffer` returns."""
-        hurt = {self._plans[node_id].host.role for node_id in self._out}
+    def take_victim(self, draw: random.Random, spare: str | None = None) -> str | None:
+        """One node a role is out at a time, until `suffer` returns. The role `spare` is left alone."""
+        hurt = {spare, *(self._plans[node_id].host.role for node_id in self._out)}
         candidates = [node_id for node_id, plan in self._plans.items() if plan.host.role not in hurt]
         victim = draw.choice(candidates) if candidates else None
         self._out.update(filter(None, [victim]))

@@ -108,16 +108,20 @@ class Soak:
         suffering: list[asyncio.Task[None]] = []
         for number in range(self._faults):
             due = self._requests * number // self._faults
-            victim = None
+            fault, victim = FAULTS[number % len(FAULTS)], None
+            # Streams move only if another node has room, so every other drain waits for the queue to clear.
+            moves_streams = fault == "drain" and self._tally.faults[fault] % 2 == 0
             while not victim:
                 await asyncio.sleep(0.05)
                 for task in suffering:
                     if task.done():
                         task.result()
-                victim = self._fleet.take_victim(self._draw) if self._started >= due else None
-            fault = FAULTS[number % len(FAULTS)]
+                if self._started >= due:
+                    victim = self._fleet.take_victim(self._draw, spare="prompt" if moves_streams else None)
             self._tally.faults[fault] += 1  # lets the next requests go
             await asyncio.sleep(self._draw.uniform(0.05, 0.5))
+            while moves_streams and self._started - self._ended > _AT_ONCE // 4:
+                await asyncio.sleep(0.01)
             suffering.append(asyncio.create_task(self._fleet.suffer(victim, fault, self._draw)))
         await asyncio.gather(*suffering)
 

@@ -63,6 +63,12 @@ def _secret(value: Any, info: ValidationInfo) -> str | None:
     return None if value is None else checked_secret(value, flag_of(info.field_name or ""))
 
 
+def _one_device(devices: int) -> int:
+    if devices != 1:
+        raise ValueError("A node runs on one device. To use more, raise --prompt-nodes and --decode-nodes")
+    return devices
+
+
 def _ports(value: Any) -> tuple[int, int] | None:
     if value is None:
         return None
@@ -174,6 +180,9 @@ class ClusterSettings(BaseModel):
     )
     dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)] = Field(
         "auto", description="float32, float16 or bfloat16. auto is float32 on a CPU, and 16 bits on a GPU."
+    )
+    tensor_parallel_size: Annotated[int, AfterValidator(_one_device)] = Field(
+        1, description="Devices in a node. Only 1 is supported."
     )
     block_size: Annotated[Literal[16, 32, 64, 128] | None, BeforeValidator(_number)] = Field(
         None, description="Tokens in a KV block: 16, 32, 64 or 128. Default: 16, or 128 on an NPU."

@@ -77,7 +77,7 @@ class LLMArguments:
             del given["backend"]
         pool_tokens = given.pop("kv_cache_config.max_tokens", None)
         for name, value in given.items():
-            if name in ClusterSettings.model_fields or name in _SETTING_OF:
+            if name not in _NEUTRAL and (name in ClusterSettings.model_fields or name in _SETTING_OF):
                 self._set(_SETTING_OF.get(name, name), name, value)
             elif name not in _WITHOUT_EFFECT:
                 _check_neutral(name, value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 
 from rich.console import Console, Group
@@ -9,12 +10,26 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from kvrelay.launch.json_log import logs_are_json
+
+log = logging.getLogger(__name__)
+
 # No markup: names and messages may hold anything that a user typed.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def show_error(message: str) -> None:
-    console.print(Text.assemble(("error: ", "bold red"), message))
+    if logs_are_json():
+        log.error("%s", message)
+    else:
+        console.print(Text.assemble(("error: ", "bold red"), message))
+
+
+def announce(message: str) -> None:
+    if logs_are_json():
+        log.info("%s", message)
+    else:
+        console.print(message)
 
 
 class LoadingDisplay:
@@ -25,6 +40,9 @@ class LoadingDisplay:
         self._live: Live | None = None
 
     def __call__(self, who: str, what: str) -> None:
+        if logs_are_json():
+            log.info("%s: %s", who, what)
+            return
         line = Text.assemble((f"{who:<13} ", "bold"), what)
         if not sys.stderr.isatty():
             console.print(line)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli.display import LoadingDisplay, console, show_error
+from kvrelay.cli.display import LoadingDisplay, announce, show_error
 from kvrelay.cli.options import ModelArgument, with_settings
 from kvrelay.settings import ClusterSettings, ServeSettings, flag_of
 from kvrelay_proto.errors import StartupError
@@ -173,7 +173,7 @@ def _run_coordinator(settings: ClusterSettings, nodes: bool) -> None:
 
     def on_ready(url: str, grpc_address: str) -> None:
         loading.close()
-        console.print(f"Serving {settings.model} at {url}, and over gRPC at {grpc_address}.")
+        announce(f"Serving {settings.model} at {url}, and over gRPC at {grpc_address}.")
 
     cluster = launch(settings, loading, on_ready, nodes)
 

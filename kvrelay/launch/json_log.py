@@ -30,3 +30,8 @@ class JsonFormatter(logging.Formatter):
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
         return json.dumps(entry, default=str)
+
+
+def logs_are_json() -> bool:
+    """If so, a program reads stderr, and whatever goes there must be a record."""
+    return any(isinstance(each.formatter, JsonFormatter) for each in logging.getLogger().handlers)

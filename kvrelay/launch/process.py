@@ -17,8 +17,10 @@ from typing import Any, NoReturn
 
 import uvloop
 
-from kvrelay.launch.json_log import JsonFormatter
+from kvrelay.launch.json_log import JsonFormatter, logs_are_json
 from kvrelay_proto.errors import NodeFault, StartupError
+
+log = logging.getLogger(__name__)
 
 # Who is doing what, while a cluster starts.
 Progress = Callable[[str, str], None]
@@ -77,7 +79,10 @@ def run_until_signal(main: Coroutine[Any, Any, None], on_error: Callable[[str], 
         if isinstance(error, StartupError | NodeFault):
             on_error(str(error))
         elif error:
-            traceback.print_exception(error)
+            if logs_are_json():
+                log.error("the process failed", exc_info=error)
+            else:
+                traceback.print_exception(error)
             on_error(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
         sys.stdout.flush()
         sys.stderr.flush()

@@ -2,7 +2,6 @@
 
 import http.server
 import json
-import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -88,8 +87,7 @@ def test_a_request_has_one_trace_and_one_id_in_all_three_processes(monkeypatch):
         }
     assert "xylophone" not in log + str(collector.spans)
 
-    records = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
-    assert not re.search(r"^\d\d:\d\d:\d\d ", log, re.MULTILINE)
+    records = [json.loads(line) for line in log.splitlines()]
     for request_id, trace in (("by-http", OVER_HTTP), ("by\ngrpc", OVER_GRPC)):
         own = {each["process"]: each for each in records if each.get("request_id") == request_id}
         assert set(own) == {"coordinator", "prompt-0", "decode-0"}

@@ -5,6 +5,7 @@ import { clock, count, duration } from "./format.js";
 
 const SHORTEST_SECONDS = 60;
 const LONGEST_SECONDS = 900;
+const HALF_LABEL_PX = 22;
 const CHARTS = [
   {
     title: "Time to first token",
@@ -90,9 +91,12 @@ class Chart {
 
   #makePlot() {
     const { spec, box } = this;
-    const axis = { stroke: () => colourOf("--muted"), font: "11px system-ui, sans-serif", ticks: { show: false } };
+    const font = `11px ${getComputedStyle(box).fontFamily}`;
+    const axis = { stroke: () => colourOf("--muted"), font, ticks: { show: false } };
     const size = () => ({ width: box.clientWidth, height: box.clientHeight });
-    const times = (_, ticks, __, ___, step) => ticks.map((tick) => clock(tick).slice(0, step < 60 ? 8 : 5));
+    const fits = (plot, tick) => plot.valToPos(tick, "x") < plot.bbox.width / devicePixelRatio - HALF_LABEL_PX;
+    const times = (plot, ticks, _, __, step) =>
+      ticks.map((tick) => (fits(plot, tick) ? clock(tick).slice(0, step < 60 ? 8 : 5) : null));
     const options = {
       ...size(),
       padding: [10, 4, 0, 0],

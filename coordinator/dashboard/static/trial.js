@@ -60,7 +60,8 @@ async function run() {
 async function ask(prompt, maxTokens, signal) {
   // With no admin key, the one key that the page was given is the API key.
   const key = keys.get("api") ?? keys.get("admin");
-  const shared = { max_tokens: maxTokens, stream: true, stream_options: { include_usage: true } };
+  // Greedy, so that a strange answer is the cluster's doing and not chance.
+  const shared = { max_tokens: maxTokens, temperature: 0, stream: true, stream_options: { include_usage: true } };
   const post = (path, body) => send("POST", path, { key, signal, body: { ...shared, ...body } });
   try {
     return await post("v1/chat/completions", { messages: [{ role: "user", content: prompt }] });

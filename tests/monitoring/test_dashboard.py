@@ -20,8 +20,6 @@ NO_OUTSIDE_CALLS = [
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
 ]
 HOSTILE = """<img src=x onerror="window.hacked=1">/../?#&amp;'</script>"""
-STICKING_OUT = """[...document.querySelectorAll("body *:not(.scrolls *)")]
-    .filter((each) => each.getBoundingClientRect().right > innerWidth).map((each) => each.outerHTML)"""
 
 needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
 
@@ -143,10 +141,13 @@ async def test_an_operator_watches_and_steers_a_keyed_cluster_with_hostile_names
     await expect(page.locator("#events")).to_contain_text(f"{HOSTILE} has left")
     assert decode.engine.draining
 
+    await (await lab.node("prompt", node_id="unlucky-and-last-by-name")).stop()
+    await expect(prompts.locator("[data-part=summary]")).to_have_text("1 ready, 1 dead · 0 waiting")
+    await expect(prompts.locator(".name")).to_have_text(["unlucky-and-last-by-name", "prompt-0"])
+
     await page.click("#theme")
     await expect(page.locator("body")).to_have_css("background-color", "rgb(14, 17, 22)")
     await page.set_viewport_size({"width": 390, "height": 800})
-    await expect(page.locator(".chart canvas").first).to_have_css("width", "336px")
-    assert await page.evaluate(STICKING_OUT) == []
+    await page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
     await lab.stop_coordinator()
     await expect(page.locator("#offline")).to_contain_text("does not answer")

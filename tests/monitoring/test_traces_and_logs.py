@@ -57,8 +57,9 @@ def test_a_request_has_one_trace_and_one_id_in_all_three_processes(monkeypatch):
             ("garbled", "00-<script>"),
             ("by-http", f"00-{OVER_HTTP}-{CALLER}-01"),
         ):
-            body = {"prompt": "the xylophone merger", "max_tokens": 4, "ignore_eos": True, "request_id": name}
-            assert fetch(f"{cluster.url}/v1/completions", body, traceparent=parent)[0] == 200
+            body = {"prompt": "the xylophone merger", "max_tokens": 4, "ignore_eos": True}
+            headers = {"traceparent": parent, "x-request-id": name}
+            assert fetch(f"{cluster.url}/v1/completions", body, **headers)[0] == 200
         cluster.inference.GenerateUnary(
             greedy_request([5, 6, 7], 4, request_id="by\ngrpc"),
             metadata=[("traceparent", f"00-{OVER_GRPC}-{CALLER}-01")],
@@ -95,6 +96,15 @@ def test_a_request_has_one_trace_and_one_id_in_all_three_processes(monkeypatch):
         ended = own["coordinator"]
         assert (ended["outcome"], ended["generated_tokens"], ended["level"]) == ("finished", 4, "info")
         assert ended["kv_bytes"] > 0 and 0 < ended["prefill_ms"] < ended["ttft_ms"] < ended["duration_ms"]
+
+
+def test_a_failed_start_is_a_json_record_too(tmp_path):
+    with Background(
+        "coordinator", tmp_path, "--port", 0, "--grpc-port", 0, "--log-format", "json"
+    ) as failing:
+        records = [json.loads(line) for line in failing.process.stderr]
+        assert failing.process.wait() == 1
+    assert records[-1]["level"] == "error" and str(tmp_path) in records[-1]["message"]
 
 
 def test_an_address_with_a_path_gets_http_and_the_last_spans_on_the_way_out():

@@ -34,7 +34,7 @@ export class Flow {
     setText(byId("flow-rate"), byteRate(activity.recent.kv_bytes));
     setText(byId("flow-how"), transports.size ? `of KV, over ${[...transports].join(", ")}` : "of KV");
     const isDrawn = (link) => link.rate || link.broken || links.length <= MOST_IDLE_LINKS;
-    this.links = links.filter(isDrawn).slice(0, MOST_LINKS);
+    this.links = links.filter(isDrawn).sort((one, other) => other.broken - one.broken).slice(0, MOST_LINKS);
     this.#draw();
   }
 

@@ -6,6 +6,7 @@ import { count, plural } from "./format.js";
 
 const OTHER = { prompt: "decode", decode: "prompt" };
 const FEWEST = { prompt: 0, decode: 1 };
+const GONE = ["dead", "failed"];
 const EMPTY = {
   prompt: "No prompt nodes. Decode nodes compute their own prompts.",
   decode: "No decode nodes.",
@@ -31,16 +32,20 @@ export class Pool {
     const { parts, role } = this;
     // A node that has drained is among the events, and needs no attention.
     const nodes = status.nodes.filter((node) => node.role === role && node.reason !== "drained");
-    const live = nodes.filter((node) => !["dead", "failed"].includes(node.state));
+    // In a pool that scrolls, trouble must not be out of sight.
+    nodes.sort((one, other) => needsAttention(other) - needsAttention(one));
+    const live = nodes.filter((node) => !GONE.includes(node.state));
+    const countOf = (state) => nodes.filter((node) => node.state === state).length;
     const isShort = activity.verdict.bottleneck === role;
-    this.ready = nodes.filter((node) => node.state === "ready").length;
+    this.ready = countOf("ready");
     this.wanted = status.scalable ? status[`wanted_${role}_nodes`] : live.length;
     this.tokens = new Map(activity.tokens_by_node);
     this.card.classList.toggle("short", isShort);
     parts.flag.hidden = !isShort;
     parts.empty.hidden = nodes.length > 0;
     const waiting = nodes.reduce((sum, node) => sum + node.waiting, 0);
-    setText(parts.summary, `${this.ready} ready · ${waiting} waiting`);
+    const others = ["starting", "draining", ...GONE].filter(countOf).map((state) => `${countOf(state)} ${state}`);
+    setText(parts.summary, `${[`${this.ready} ready`, ...others].join(", ")} · ${waiting} waiting`);
     setText(parts.wanted, plural(this.wanted, "node"));
     parts.more.disabled = !status.scalable;
     parts.fewer.disabled = !status.scalable || this.wanted <= FEWEST[role];
@@ -48,11 +53,12 @@ export class Pool {
     this.list.update(nodes);
   }
 
-  /** Where a node's row is on the screen, or the edge of the list past which it has scrolled. */
+  /** Where a node's row is on the screen, unless it has scrolled out of sight. */
   heightOf(id) {
     const row = this.list.rows.get(id)?.root.getBoundingClientRect();
     const list = this.parts.nodes.getBoundingClientRect();
-    return row && Math.min(list.bottom, Math.max(list.top, (row.top + row.bottom) / 2));
+    const middle = row && (row.top + row.bottom) / 2;
+    return middle >= list.top && middle <= list.bottom ? middle : undefined;
   }
 
   #makeRow() {
@@ -70,6 +76,9 @@ export class Pool {
     return { root, update };
   }
 }
+
+const needsAttention = (node) =>
+  GONE.includes(node.state) || Object.values(node.links).some((transport) => transport.startsWith("failed"));
 
 function showNode(parts, node, tokensPerSecond) {
   const { blocks } = node;

@@ -11,6 +11,7 @@ from typing import Any
 
 import grpc
 from google.protobuf import descriptor, message_factory
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -165,10 +166,21 @@ def _handler(method: descriptor.MethodDescriptor, function: Callable[..., Awaita
     # Between kvrelay's own processes, a request's ticket carries the trace.
     joins_traces = method.containing_service.name == "Inference"
 
+    parse = message_factory.GetMessageClass(method.input_type).FromString
+
+    def parse_or_refuse(data: bytes) -> Any:
+        """Raising here would give the caller UNKNOWN, and the log a traceback."""
+        try:
+            return parse(data)
+        except DecodeError as error:
+            return RelayError(Reason.BAD_REQUEST, f"{error}. Send valid protobuf, with its text in UTF-8.")
+
     async def serve(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
         if joins_traces:
             caller_traceparent.set(str(dict(context.invocation_metadata() or ()).get("traceparent", "")))
         try:
+            if isinstance(request, RelayError):
+                raise request
             return await (function(request, context.write) if streams_replies else function(request))
         except RelayError as error:
             failure = error
@@ -189,6 +201,6 @@ def _handler(method: descriptor.MethodDescriptor, function: Callable[..., Awaita
     }
     return kinds[method.client_streaming, streams_replies](
         serve,
-        request_deserializer=message_factory.GetMessageClass(method.input_type).FromString,
+        request_deserializer=parse if method.client_streaming else parse_or_refuse,
         response_serializer=message_factory.GetMessageClass(method.output_type).SerializeToString,
     )

@@ -7,6 +7,7 @@ import pytest
 
 from coordinator import limits
 from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.rpc import open_blocking_channel
 from kvrelay_proto.v1.inference_pb2 import (
     CancelRequest,
     DetokenizeRequest,
@@ -100,6 +101,16 @@ def test_bad_requests(stub, fields, reason, named):
     error = refusal(lambda: stub.GenerateUnary(GenerateRequest(**fields)))
     assert error.reason is reason
     assert named in error.message
+
+
+@pytest.mark.parametrize("text", [b"\xed\xa0\x80", b"\xff\xff\xff", b""], ids=["surrogate", "bytes", "cut"])
+def test_a_message_that_cannot_be_read_is_a_bad_request(server, caplog, text):
+    data = GenerateRequest(prompt="abc").SerializeToString().replace(b"abc", text)
+    with open_blocking_channel(server.grpc_address) as channel:
+        whole = refusal(lambda: channel.unary_unary("/kvrelay.v1.Inference/GenerateUnary")(data))
+        streamed = refusal(lambda: next(channel.unary_stream("/kvrelay.v1.Inference/Generate")(data)))
+    assert whole.reason is streamed.reason is Reason.BAD_REQUEST and "UTF-8" in whole.message
+    assert "Traceback" not in caplog.text
 
 
 def test_tokenize_detokenize_and_model(server, stub):

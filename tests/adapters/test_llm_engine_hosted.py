@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from kvrelay.adapters.llm_engine import INVALID_ID, ClusterInfo, LLMEngine, LLMReq, LLMStatusCode, attachment
+from kvrelay.adapters.llm_engine import INVALID_ID, ClusterInfo, LLMEngine, LLMReq, LLMStatusCode
+from kvrelay_proto import rpc
 from tests.adapters.llm_engines import (
     BATCH,
     BLOCKS,
@@ -132,8 +133,9 @@ def test_a_prompt_node_that_stalls_and_dies_hangs_neither_engine(engines):
 
 def test_a_decode_node_that_stalls_hangs_no_call(engines, monkeypatch):
     prompter = engines.one("Prompt")
-    keepalive = [(name, 3000 if name.endswith("_ms") else value) for name, value in attachment._KEEPALIVE]
-    monkeypatch.setattr(attachment, "_KEEPALIVE", tuple(keepalive))
+    sooner = {"grpc.keepalive_time_ms": 2000, "grpc.keepalive_timeout_ms": 5000}
+    sooner["grpc.http2.ping_timeout_ms"] = 5000
+    monkeypatch.setattr(rpc, "CHANNEL_OPTIONS", tuple((dict(rpc.CHANNEL_OPTIONS) | sooner).items()))
     with LLMEngine(2) as decoder:
         options = HOSTED | {"llm.Role": "Decoder", "llm.NnExecuteWaitTime": "1000"}
         decoder.LLMEngineInitialize([tiny_model()], options)

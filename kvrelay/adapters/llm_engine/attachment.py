@@ -18,7 +18,7 @@ from kvrelay.adapters.llm_engine.results import Draw
 from kvrelay_proto.credentials import Credentials
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.rpc import CHANNEL_OPTIONS
+from kvrelay_proto.rpc import open_blocking_channel
 from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
 
 # Keeps manual work's blocks apart from the coordinator's, so that each stays within its own share.
@@ -27,13 +27,6 @@ CACHE_SALT = "kvrelay.llm_engine"
 ANSWER_SECONDS = 10.0
 
 _TIDY_SECONDS = 1.0
-# A node that hangs or is cut off closes no connection. Unanswered pings end the calls that wait for it.
-_KEEPALIVE = (
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-)
 
 
 def seconds_until(deadline: float) -> float:
@@ -57,7 +50,7 @@ class Attachment:
         self.credentials = credentials
         self.owner = new_epoch()
         self.info = node_pb2.NodeInfo()
-        self._channel = credentials.channel(grpc, address, CHANNEL_OPTIONS + _KEEPALIVE)
+        self._channel = open_blocking_channel(address, credentials)
         self.stub = node_pb2_grpc.NodeStub(self._channel)
         self._events: Any = None
         self._cluster_id: int | None = None

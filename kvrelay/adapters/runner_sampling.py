@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kvrelay.api.errors import invalid, shown
+from kvrelay.api.errors import InvalidInputError, invalid, shown
 from kvrelay.api.prompts import token_ids_of
 from kvrelay.api.sampling_params import SamplingParams, asks_nothing
 
@@ -53,10 +53,11 @@ _FOR_EACH_PROMPT = (
     *("temperature", "top_k", "top_p", "min_p", "random_seed", "seed", "min_length", "min_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
-# These shape the result, or matter only to beam search.
+# These shape the result, or matter only to beam search or to TensorRT's engine.
 _NOT_FOR_THE_CLUSTER = (
     *("return_dict", "output_sequence_lengths", "output_log_probs", "output_cum_log_probs"),
     *("return_all_generated_tokens", "length_penalty", "early_stopping", "use_beam_hyps"),
+    "fail_fast_on_attention_window_too_large",
 )
 # Not supported, with the values besides None at which they ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -86,7 +87,7 @@ def plan_prompts(prompts: list[list[int]], arguments: Mapping[str, Any]) -> list
         if not asks_nothing(arguments.get(name), neutral):
             raise invalid(f"{name}={shown(arguments[name])} is not supported. Leave it out.", name)
     given = {
-        name: value
+        name: value.item() if getattr(value, "ndim", None) == 0 else value
         for name, value in arguments.items()
         if value is not None and name not in _NEUTRAL and name not in _NOT_FOR_THE_CLUSTER
     }
@@ -118,7 +119,7 @@ def _plan(
     sequences = options.pop("n", 1)
     # Here 0 means unset, and with both unset the runners are greedy at any temperature.
     top_k, top_p = options.pop("top_k", 0), options.pop("top_p", 0)
-    params = SamplingParams(
+    params = _checked_params(
         **options,
         top_k=top_k if top_k or top_p else 1,
         top_p=top_p or None,
@@ -135,6 +136,19 @@ def _plan(
         seed = int(torch.randint(2**62, (), device="cpu")) if params.seed is None else params.seed
         params = params.replace(n=sequences, seed=seed)
     return PromptPlan(prompt, params, sequences, stop_words)
+
+
+def _checked_params(**options: Any) -> SamplingParams:
+    """Its errors use the runner's names."""
+    if options.get("max_tokens") == 0:
+        raise invalid("max_new_tokens is 0. It must be at least 1.", "max_new_tokens")
+    try:
+        return SamplingParams(**options)
+    except InvalidInputError as error:
+        for name, option in _OPTION_OF.items():
+            if error.field == option:
+                raise invalid(error.message.replace(option, name, 1), name) from None
+        raise
 
 
 def _for_each(name: str, value: Any, count: int) -> list[Any]:

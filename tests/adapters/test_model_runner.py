@@ -1,13 +1,14 @@
 import copy
 import pickle
 import re
+import runpy
 
 import numpy as np
 import pytest
 import torch
 
 from kvrelay.adapters.model_runner import ModelRunner, ModelRunnerCpp, SamplingConfig
-from tests.api.programs import run_example
+from tests.api.programs import EXAMPLES
 from tests.support.reference import all_logits, greedy_tokens
 from tests.support.tiny_models import tiny_model
 
@@ -59,6 +60,12 @@ def test_each_runner_has_its_own_defaults(runner, tiny_cluster, greedy):
         result = python_runner.generate(BATCH, end_id=-1, pad_id=0, top_p=0.9, **AS_DICT)
     assert result["output_ids"].shape == (2, 1, 25 + 20)
     assert answers(result) == greedy
+
+
+def test_numbers_may_come_from_numpy_or_torch(runner, greedy):
+    counts = {"max_new_tokens": torch.tensor(3), "num_return_sequences": np.int64(2)}
+    result = runner.generate(BATCH, end_id=np.int32(-1), **counts, **AS_DICT)
+    assert result["output_ids"].shape[:2] == (2, 2) and answers(result) == [each[:3] for each in greedy]
 
 
 def test_keywords_override_a_sampling_config(runner, greedy):
@@ -158,6 +165,8 @@ def test_common_mistakes_name_their_fix(runner, tmp_path):
         (BATCH, {"temprature": 2}, ValueError, "Use temperature"),
         (BATCH, {"bad_words_list": [[[1, 2]]]}, ValueError, "words of one token"),
         (BATCH, {"stop_words_list": ["stop"]}, ValueError, "lists of token ids"),
+        (BATCH, {"max_new_tokens": 0}, ValueError, "max_new_tokens is 0"),
+        (BATCH, {"max_new_tokens": -1}, ValueError, "max_new_tokens is -1"),
         (BATCH, {"top_k": [1, 2, 3]}, ValueError, "3 items for 2 prompts"),
     ],
 )
@@ -166,7 +175,10 @@ def test_bad_input(runner, batch, options, error, message):
         runner.generate(batch, **options)
 
 
-def test_the_example_finds_paris_twice_within_its_length(smollm_cluster):
-    first, second = run_example("model_runner.py", "--url", smollm_cluster.url).splitlines()
+def test_the_example_finds_paris_twice_within_its_length(smollm_cluster, monkeypatch, capsys):
+    # Here, because a process of its own would spend seconds on importing torch and transformers.
+    monkeypatch.setattr("sys.argv", ["model_runner.py", "--url", smollm_cluster.url])
+    runpy.run_path(str(EXAMPLES / "model_runner.py"))["runner"].shutdown()
+    first, second = capsys.readouterr().out.splitlines()
     assert first == second and "Paris" in first
     assert 0 < int(re.search(r"\((\d+) tokens\)$", first)[1]) <= 16

@@ -23,8 +23,9 @@ def test_every_constructor_argument_reaches_a_cluster_of_its_own():
     ranks = {"rank": 0, "local_rank": 0, "world_size": 1}
     sizes = {"max_batch_size": 8, "max_input_length": 512, "max_output_length": 512, "block_size": 128}
     limits = {"max_prefill_tokens": -1, "max_position_embeddings": 1024}
+    one_node = {"device": "cpu", "prompt_nodes": 0, "kv_blocks": 16}
     with PARunner(
-        model_path=tiny_model(), is_bf16=False, use_refactor=True, device="cpu", **ranks, **sizes, **limits
+        model_path=tiny_model(), is_bf16=False, use_refactor=True, **one_node, **ranks, **sizes, **limits
     ) as runner:
         runner.warm_up()
         nodes = runner.llm.client.status()["nodes"]

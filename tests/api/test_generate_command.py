@@ -128,7 +128,7 @@ def test_bad_lines_are_numbered_and_the_others_run(generate, tiny_cluster, tmp_p
         (("a", "--max-tokens", 0), "--max-tokens must be at least 1"),
         (("a", "--temperature", "nan"), "--temperature is nan"),
         (("a", "--top-p", 2), "--top-p is 2"),
-        (("a", "--block-size", 7), "--block-size is '7'"),
+        (("a", "--block-size", 7), "--block-size is 7"),
         (("a", "--prefix-id", 0), "--prefix-id needs the --url"),
         (("a", "--url", "grpc://127.0.0.1:1", "--model", "m", "--split", "never"), "--model, --split would"),
         (("a", "--url", "nowhere"), "Give http://HOST:PORT"),

@@ -16,7 +16,7 @@ from node_runtime.common_calls import NativeCommonCalls
 from node_runtime.engine import Engine, Runner
 from node_runtime.handoff.lender import Lender
 from node_runtime.handoff.links import Links, LocalPool
-from node_runtime.holders import HOLDERS_SERVICE, Holders
+from node_runtime.holders import HOLDERS_SERVICE, Holders, native_holding
 from node_runtime.node import Node, RoleKit
 from node_runtime.profiling.service import NodeProfiler
 from node_runtime.serving import NodeServer
@@ -88,7 +88,7 @@ async def host_node(
         services = node_pb2.DESCRIPTOR.services_by_name
         server.add(services["Node"], NativeCommonCalls(node), *(each.calls(node) for each in kits))
         server.add(services["KvExport"], Lender(engine, exported))
-        server.add(HOLDERS_SERVICE, Holders(engine))
+        server.add(HOLDERS_SERVICE, Holders(engine, native_holding))
         profiler = NodeProfiler(info, engine.steps.marks, device_thread, settings.profiler_dir)
         stack.push_async_callback(profiler.close)
         server.add(profiling_pb2.DESCRIPTOR.services_by_name["NodeProfiling"], profiler)

@@ -163,7 +163,9 @@ class Attempt:
         self._timeline.enter("queue", self._decode_tally(decode))
         # Decode blocks first: a finished prefill then never waits for room, holding the prompt node's.
         reserved = await decode.stub.ReserveKv(
-            node_pb2.ReserveKvRequest(ticket=staging, prompt=job.prompt, choices=job.choices)
+            node_pb2.ReserveKvRequest(
+                ticket=staging, prompt=job.prompt, choices=job.choices, max_tokens=job.sampling.max_tokens
+            )
         )
         self._timeline.note_lookup(
             self._decode_tally(decode), len(job.prompt.token_ids), reserved.cached_tokens

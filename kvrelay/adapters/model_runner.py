@@ -89,7 +89,7 @@ class _Runner:
         url: str | None = None,
         **arguments: Any,
     ) -> _AnyRunner:
-        """`engine_dir` is a Hugging Face name or folder. With `url`, the runner joins that cluster.
+        """`engine_dir` is a built engine or a Hugging Face model. With `url`, the runner joins that cluster.
 
         `arguments` are TensorRT-LLM's others, and the flags of `kvrelay serve` spelt with underscores.
         """
@@ -113,7 +113,8 @@ class _Runner:
                 },
                 **settings,
             }
-        return cls(LLM._for_adapter(engine_dir, url, LLMArguments(settings, spellings)), **limits)
+        llm = LLM._for_adapter(engine_dir, url, LLMArguments(settings, spellings), needs_text=False)
+        return cls(llm, **limits)
 
     def generate(
         self,

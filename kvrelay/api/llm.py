@@ -10,7 +10,7 @@ from typing import Any
 
 from kvrelay.api.client import Client
 from kvrelay.api.connection import Connection
-from kvrelay.api.engine_folders import refuse_built_engine
+from kvrelay.api.engine_folders import refuse_built_engine, route_built_engine
 from kvrelay.api.errors import closed_error, invalid, shown
 from kvrelay.api.failover import Urls
 from kvrelay.api.llm_arguments import LLMArguments
@@ -24,6 +24,7 @@ from kvrelay.api.sampling_params import SamplingParams
 from kvrelay.cli.display import LoadingDisplay
 from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay.settings import CLIENT_SETTINGS, SECRET_SETTINGS
+from kvrelay_proto.built_engines import is_built_engine
 from kvrelay_proto.errors import RelayError, StartupError
 from kvrelay_proto.model_files import resolve_model
 from kvrelay_proto.v1 import inference_pb2
@@ -58,12 +59,21 @@ class LLM:
         self._open(engine_dir if model is None else model, url, LLMArguments(arguments), tokenizer)
 
     @classmethod
-    def _for_adapter(cls, model: object, url: Urls | None, arguments: LLMArguments) -> LLM:
+    def _for_adapter(
+        cls, model: object, url: Urls | None, arguments: LLMArguments, needs_text: bool = True
+    ) -> LLM:
         llm = cls.__new__(cls)
-        llm._open(model, url, arguments, None)
+        llm._open(model, url, arguments, None, needs_text)
         return llm
 
-    def _open(self, model: object, url: Urls | None, arguments: LLMArguments, tokenizer: object) -> None:
+    def _open(
+        self,
+        model: object,
+        url: Urls | None,
+        arguments: LLMArguments,
+        tokenizer: object,
+        needs_text: bool = True,
+    ) -> None:
         if not isinstance(model, str | os.PathLike | None) or (model is None and url is None):
             raise invalid("give the model as a Hugging Face name or a folder, or a cluster's url.", "model")
         name = None if model is None else os.fspath(model)
@@ -73,7 +83,11 @@ class LLM:
             for each in SECRET_SETTINGS - set(arguments.values)
         }
         self._settings = arguments.settings(model=name, **inherited)
-        if name is not None:
+        if name is not None and url is None and is_built_engine(Path(name).expanduser()):
+            self._settings = route_built_engine(
+                self._settings, tokenizer, needs_text and arguments.needs_text
+            )
+        elif name is not None:
             refuse_built_engine(name)
             _check_tokenizer(tokenizer, name)
         if url is None:
@@ -99,7 +113,7 @@ class LLM:
         self._source: str = served["source"]
         if name is None:
             _check_tokenizer(tokenizer, self._source)
-        elif name != served["name"] and not _same_model(name, self._source):
+        elif url is not None and name != served["name"] and not _same_model(name, self._source):
             raise invalid(f"the cluster at {url} serves {served['name']!r}, not {name!r}.", "model")
 
     def generate(

@@ -73,6 +73,7 @@ class LLMArguments:
         self.values: dict[str, Any] = {}
         self._spellings = dict(spellings or {})
         given = _flattened(arguments)
+        self.needs_text = not given.get("skip_tokenizer_init")
         if given.get("backend") == "pytorch":  # TensorRT-LLM's default, which chooses none of ours
             del given["backend"]
         pool_tokens = given.pop("kv_cache_config.max_tokens", None)

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
+from typing import Any
 
 from kvrelay.launch.child import Parent
 from kvrelay.launch.process import configure_logging, on_sigterm, run_until_signal, settle_in
+from kvrelay_proto.built_engines import is_engine_model
+from kvrelay_proto.errors import StartupError
 from kvrelay_proto.tracing import exporting_traces
 from node_runtime.settings import EngineSettings, HostSettings
 
@@ -23,22 +27,32 @@ async def run_node(
 async def _serve(
     folder: Path, engine: EngineSettings, host: HostSettings, report: Callable[..., None]
 ) -> None:
-    report(progress="importing torch")
-    from decode_node.calls import DECODE_KIT
     from kvrelay_proto.rpc import join_address
-    from node_runtime.host import host_node
-    from node_runtime.runner import ModelRunner
-    from prompt_node.calls import PROMPT_KIT
 
-    def load() -> ModelRunner:
-        return ModelRunner(folder, engine, lambda phrase: report(progress=phrase))
-
-    async with host_node(folder, load, host, (PROMPT_KIT, DECODE_KIT)) as hosted:
+    async with _host(folder, engine, host, lambda phrase: report(progress=phrase)) as hosted:
         on_sigterm(hosted.node.drain)
         settle_in()
         info = hosted.node.info
         report(address=join_address(info.host, info.port), epoch=info.epoch)
         await hosted.run()
+
+
+def _host(
+    folder: Path, engine: EngineSettings, host: HostSettings, progress: Callable[[str], None]
+) -> AbstractAsyncContextManager[Any]:
+    if engine.backend == "trtllm":
+        from node_runtime.backends.trtllm.host import host_trtllm_node
+
+        return host_trtllm_node(folder, engine, host, progress)
+    if is_engine_model(folder):
+        raise StartupError("the model is a built engine, which only TensorRT-LLM runs. Add --backend trtllm.")
+    progress("importing torch")
+    from decode_node.calls import DECODE_KIT
+    from node_runtime.host import host_node
+    from node_runtime.runner import ModelRunner
+    from prompt_node.calls import PROMPT_KIT
+
+    return host_node(folder, lambda: ModelRunner(folder, engine, progress), host, (PROMPT_KIT, DECODE_KIT))
 
 
 def main() -> None:

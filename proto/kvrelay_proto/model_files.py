@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from kvrelay_proto.built_engines import is_built_engine
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.presets import HUB_NAMES, PRESETS, preset_folder
 
@@ -39,6 +40,11 @@ def resolve_model(
         raise StartupError(
             f"{name} has no config.json. Give a Hugging Face model's name, or the folder that holds "
             "its config.json, tokenizer and .safetensors files."
+        )
+    if is_built_engine(folder):
+        raise StartupError(
+            f"{name} is a built engine, which only LLM and ModelRunnerCpp can start. Use one of them, or "
+            "give the Hugging Face checkpoint that it was made from."
         )
     return folder.resolve()
 

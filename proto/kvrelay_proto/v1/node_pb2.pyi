@@ -381,14 +381,16 @@ class RunPromptReply(_message.Message):
     def __init__(self) -> None: ...
 
 class ReserveKvRequest(_message.Message):
-    __slots__ = ("ticket", "prompt", "choices")
+    __slots__ = ("ticket", "prompt", "choices", "max_tokens")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ticket: Ticket
     prompt: Prompt
     choices: int
-    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., choices: _Optional[int] = ...) -> None: ...
+    max_tokens: int
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., choices: _Optional[int] = ..., max_tokens: _Optional[int] = ...) -> None: ...
 
 class ReserveKvReply(_message.Message):
     __slots__ = ("cached_tokens",)

@@ -1,0 +1,77 @@
+"""This node's links. The library connects to a peer by itself, so a link carries only hand-off state."""
+
+from __future__ import annotations
+
+import asyncio
+
+import grpc
+
+from kvrelay_proto import layout
+from kvrelay_proto.credentials import PeerAccess
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.rpc import open_channel, relay_errors
+from kvrelay_proto.v1 import backend_pb2_grpc, node_pb2, node_pb2_grpc
+from node_runtime.ownership import Owner
+
+TRANSPORT = "trtllm-nixl"
+_CONNECT_SECONDS = 10.0
+
+
+class Peers:
+    def __init__(self, info: node_pb2.NodeInfo, access: PeerAccess) -> None:
+        self._info = info
+        self._access = access
+        self._channels: dict[tuple[Owner, int], grpc.aio.Channel] = {}  # by owner and peer epoch
+        self._closing: set[asyncio.Task[None]] = set()
+
+    async def link(self, owner: Owner, address: str, peer_epoch: int) -> node_pb2.LinkReply:
+        channel = open_channel(address, self._access.credentials)
+        try:
+            await self._check(channel, address, peer_epoch)
+        except BaseException:
+            self._close(channel)
+            raise
+        if already_linked := self._channels.setdefault((owner, peer_epoch), channel) is not channel:
+            self._close(channel)
+        return node_pb2.LinkReply(transport=TRANSPORT, already_linked=already_linked)
+
+    def get(self, owner: Owner, peer_epoch: int) -> backend_pb2_grpc.StateExportStub:
+        return backend_pb2_grpc.StateExportStub(self._channel(owner, peer_epoch))
+
+    def unlink(self, owner: Owner, peer_epoch: int) -> None:
+        self._close(self._channel(owner, peer_epoch))
+        del self._channels[owner, peer_epoch]
+
+    def unlink_all(self, owner: Owner) -> None:
+        for key in [key for key in self._channels if key[0] is owner]:
+            self.unlink(*key)
+
+    def _channel(self, owner: Owner, peer_epoch: int) -> grpc.aio.Channel:
+        if (owner, peer_epoch) not in self._channels:
+            raise RelayError(Reason.NOT_LINKED, "there is no link to that node. Call Link first.")
+        return self._channels[owner, peer_epoch]
+
+    def _close(self, channel: grpc.aio.Channel) -> None:
+        task = asyncio.create_task(channel.close())
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+
+    async def _check(self, channel: grpc.aio.Channel, address: str, peer_epoch: int) -> None:
+        try:
+            with relay_errors():
+                describe = node_pb2_grpc.NodeStub(channel).Describe
+                peer = await describe(node_pb2.DescribeRequest(), timeout=_CONNECT_SECONDS)
+        except RelayError as error:
+            raise RelayError(
+                Reason.LINK_FAILED,
+                f"cannot link to {address} ({error}). Check its --advertise-host and the firewall.",
+            ) from None
+        if peer.epoch != peer_epoch:
+            raise RelayError(Reason.STALE_EPOCH, f"{address} has restarted. Call Describe for its new epoch.")
+        difference = layout.mismatch(self._info.layout, peer.layout)
+        if peer.backend != self._info.backend:
+            difference = f"back end is {peer.backend or 'native'}, not {self._info.backend}"
+        if difference:
+            raise RelayError(
+                Reason.INCOMPATIBLE, f"the KV at {address} cannot be used here: its {difference}."
+            )

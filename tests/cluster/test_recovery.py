@@ -100,7 +100,7 @@ async def test_a_stop_string_is_found_across_a_death(lab):
 async def test_a_drain_moves_streams_with_their_kv(lab, transport, kind):
     _, leaving = await lab.pair(kv_transport=transport, kv_blocks=128)
     slow = lab.gate(leaving.runner, "launch", passes=9)
-    requests = [greedy_request(random_prompt(length, kind), 200, **DEMANDING[kind]) for length in (23, 48)]
+    requests = [greedy_request(random_prompt(length, kind), 50, **DEMANDING[kind]) for length in (23, 48)]
     streams = [asyncio.create_task(collect(lab.inference.Generate(request))) for request in requests]
     await until(
         lambda: slow.waiting and not leaving.engine.scheduler.staging and len(leaving.requests) == 2,

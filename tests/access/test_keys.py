@@ -13,7 +13,7 @@ from coordinator.access import Access, AccessSettings
 from kvrelay.settings import read_settings
 from kvrelay_proto.access import require_token_off_loopback
 from kvrelay_proto.errors import Reason, StartupError
-from kvrelay_proto.v1 import admin_pb2, inference_pb2, profiling_pb2
+from kvrelay_proto.v1 import admin_pb2, inference_pb2, profiling_pb2, requests_pb2
 from tests.support.clusters import greedy_request
 from tests.support.in_process import collect, refused
 
@@ -76,6 +76,7 @@ async def test_each_grpc_call_opens_to_its_own_key_alone(lab):
         (inference_pb2, "Inference", "admin"),
         (admin_pb2, "Admin", "api"),
         (profiling_pb2, "Profiling", "api"),
+        (requests_pb2, "Requests", "api"),
     ):
         for method in file.DESCRIPTOR.services_by_name[name].methods:
             request = message_factory.GetMessageClass(method.input_type)().SerializeToString()

@@ -12,7 +12,14 @@ from kvrelay_proto.credentials import Credentials, PeerAccess, trust_in
 from kvrelay_proto.errors import Reason, StartupError
 from kvrelay_proto.rpc import open_channel
 from kvrelay_proto.tls import MEMBER_NAME, Identity
-from kvrelay_proto.v1 import inference_pb2_grpc, node_pb2, node_pb2_grpc, profiling_pb2, profiling_pb2_grpc
+from kvrelay_proto.v1 import (
+    inference_pb2_grpc,
+    node_pb2,
+    node_pb2_grpc,
+    profiling_pb2,
+    profiling_pb2_grpc,
+    requests_pb2,
+)
 from tests.support.clusters import greedy_request
 from tests.support.in_process import random_prompt, refused
 from tests.support.reference import greedy_tokens
@@ -52,6 +59,7 @@ async def test_every_call_of_a_node_needs_the_token(lab, monkeypatch):
     node = await lab.node("prompt", cluster_token=TOKEN)
     services = [node_pb2.DESCRIPTOR.services_by_name[name] for name in ("Node", "KvExport")]
     services.append(profiling_pb2.DESCRIPTOR.services_by_name["NodeProfiling"])
+    services.append(requests_pb2.DESCRIPTOR.services_by_name["NodeHolders"])
     for offered in (None, "wrong"):
         async with open_channel(node.address, Credentials(offered)) as channel:
             for service in services:

@@ -20,8 +20,9 @@ from kvrelay.bench.replay import replay
 from kvrelay.client_access import ClientAccess
 from kvrelay.launch.child import Child
 from kvrelay.launch.embedded import EmbeddedCluster
-from kvrelay.launch.placement import usable_gpus
+from kvrelay.launch.placement import device_name, usable_gpus
 from kvrelay.launch.process import make_room_for_connections
+from kvrelay.requirements import require
 from kvrelay.settings import ClusterSettings, read_settings
 from kvrelay.traces import TraceRequest
 from kvrelay_proto.model_files import resolve_model
@@ -47,6 +48,8 @@ class Run:
 
     async def figures(self) -> AsyncIterator[Figure]:
         suites, on_gpu = self.suites, usable_gpus(self.settings) > 0
+        if "transports" in suites:
+            require(self.settings.model_copy(update={"kv_transport": "nixl"}))
         sizes = engine.GPU_SIZES if on_gpu else engine.CPU_SIZES
         floors = self._floors(sizes) if on_gpu and {"decode", "prefill"} & set(suites) else {}
         if {"decode", "memory"} & set(suites):
@@ -105,6 +108,12 @@ class Run:
         if "datadist" in suites:
             self.announce("pulling blocks")
             for figure in _datadist_figures():
+                yield figure
+        if "transports" in suites:
+            from kvrelay.bench import transports  # it loads torch
+
+            self.announce("reading pages")
+            for figure in transports.figures(device_name(self.settings)):
                 yield figure
 
     @contextlib.asynccontextmanager

@@ -32,6 +32,7 @@ _SUITES = (
     "coordinator",
     "datadist",
     "manual",
+    "transports",
 )
 _PICTURES = (".png", ".svg", ".pdf")
 _LOAD_REQUESTS = 100

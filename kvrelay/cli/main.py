@@ -11,6 +11,7 @@ from kvrelay.cli import (
     bench,
     certs,
     config,
+    doctor,
     generate,
     pools,
     prefixes,
@@ -41,6 +42,7 @@ for command in (
     soak.soak,
     bench.bench,
     profile.profile,
+    doctor.doctor,
 ):
     app.command()(command)
 app.add_typer(config.commands, name="config")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch_npu import npu
 
+from kvrelay.doctor import probes
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import block_bytes
 from node_runtime.devices import open_device
@@ -122,6 +123,11 @@ def test_draws_equal_those_of_the_cpu():
             assert drawn == cpu.draw(logits[: len(chosen)])
         assert drawn[:3] == [BAD_SCORES, BAD_SCORES, NO_TOKEN]
         assert ours.tokens.cpu().equal(cpu.tokens)
+
+
+def test_doctor_finds_the_card_and_reads_its_memory():
+    assert " visible. The first is Ascend" in probes.probe("npu", ())
+    assert probes.probe("tcp", {"cpu", "npu"}) == "read cpu and npu memory"
 
 
 def test_the_pool_takes_what_the_budget_leaves():

@@ -5,16 +5,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from tokenizers import Tokenizer
 from torch_npu import npu
 
 from kvrelay_proto.layout import ASCEND_ORDER, block_bytes
+from kvrelay_proto.model_files import resolve_model
 from kvrelay_proto.plain import to_plain
 from kvrelay_proto.v1 import profiling_pb2, profiling_pb2_grpc
 from node_runtime.handoff import block_reading
 from tests.npu.rig import TOLERANCE, model
 from tests.profiling.traces import Trace, phases_of
+from tests.support.clusters import SMOLLM
 from tests.support.in_process import random_prompt
-from tests.support.reference import all_logits
+from tests.support.reference import all_logits, greedy_tokens
 
 ALIKE = {"dtype": "float16", "block_size": 128, "kv_blocks": 12, "max_num_seqs": 2}
 
@@ -60,6 +63,19 @@ async def test_kv_is_handed_over_and_nothing_is_recomputed(lab, monkeypatch, sou
     assert (result.route.kv_bytes, result.route.decode_prefill_tokens) == (one_block, 0)
     await prompt_node.idle()
     await decode.idle()
+
+
+async def test_the_real_model_gives_the_tokens_of_transformers_through_the_split(lab):
+    lab.folder = resolve_model(SMOLLM)
+    small = {"kv_blocks": 4, "max_model_len": 256, "max_num_seqs": 1, "max_num_batched_tokens": 80}
+    await lab.pair(**ALIKE | small, device="npu:0")
+    text = "Paris is the capital of France, and Rome is the capital of Italy. " * 9 + "The capital of Spain"
+    prompt = Tokenizer.from_file(str(lab.folder / "tokenizer.json")).encode(text).ids
+    assert 128 < len(prompt) <= 160  # two blocks, and two chunks
+    result = await lab.greedy(prompt, 8)
+    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 8)
+    route, one_block = result.route, 30 * 2 * 128 * 3 * 64 * 2
+    assert (route.transport, route.kv_bytes, route.decode_prefill_tokens) == ("tcp", 2 * one_block, 0)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import sys
 import types
 
@@ -15,9 +16,8 @@ from kvrelay_proto import layout
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime import npu_probe
-from tests.support.clusters import SMOLLM, Cluster
+from tests.doctor.command import doctor
 from tests.support.commands import kvrelay
-from tests.support.reference import greedy_tokens
 
 without_torch_npu = pytest.mark.skipif(
     importlib.util.find_spec("torch_npu") is not None, reason="needs a machine without torch_npu"
@@ -28,22 +28,13 @@ def test_the_device_and_its_handoffs(cases_run):
     assert cases_run.returncode == 0, cases_run.stdout[-8000:] + cases_run.stderr[-2000:]
 
 
-def test_the_real_model_gives_the_tokens_of_transformers_through_the_split(npu_in_children):
-    from tokenizers import Tokenizer
-
-    small = {"kv_blocks": 4, "max_model_len": 256, "max_num_seqs": 1, "max_num_batched_tokens": 80}
-    with Cluster(SMOLLM, device="npu", dtype="float16", **small) as cluster:
-        text = (
-            "Paris is the capital of France, and Rome is the capital of Italy. " * 9 + "The capital of Spain"
-        )
-        prompt = Tokenizer.from_file(str(cluster.folder / "tokenizer.json")).encode(text).ids
-        assert 128 < len(prompt) <= 160  # two blocks, and two chunks
-        result = cluster.greedy(prompt, 8)
-        devices = [node["device"] for node in cluster.wait_idle().values()]
-    assert list(result.choices[0].token_ids) == greedy_tokens(cluster.folder, prompt, 8)
-    assert [device.partition(":")[0] for device in devices] == ["npu", "npu"]
-    route, block_bytes = result.route, 30 * 2 * 128 * 3 * 64 * 2
-    assert (route.transport, route.kv_bytes, route.decode_prefill_tokens) == ("tcp", 2 * block_bytes, 0)
+def test_doctor_verifies_a_split_between_npu_processes(npu_in_children):
+    findings = doctor("--verify", "--device", "npu")
+    assert re.fullmatch(r"native back end: \S+ on npu:\d, \S+ on npu:\d", findings["run"]["detail"])
+    assert findings["transport"]["detail"] == "tcp"
+    # Seven blocks of 128 tokens, with two layers and two KV heads of 128.
+    assert findings["hand-off"]["detail"].startswith(f"{7 * 128 * 2 * 2 * 2 * 128 * 2:,} bytes")
+    assert findings["answers"]["detail"].startswith("64 tokens agree")
 
 
 @without_torch_npu

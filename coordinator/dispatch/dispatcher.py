@@ -18,6 +18,7 @@ from coordinator.pools.prefixes import PrefixCatalog
 from coordinator.pools.roster import Roster
 from coordinator.pools.view import NodeView
 from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.features import check_sampling
 from kvrelay_proto.v1 import node_pb2
 from kvrelay_proto.v1.common_pb2 import ROLE_DECODE, ROLE_PROMPT
 
@@ -75,6 +76,8 @@ class Dispatcher:
             raise RelayError(
                 Reason.OVERLOADED, f"{MAX_QUEUED_REQUESTS} requests are waiting or running. Try again later."
             )
+        # A node would refuse too, but by then a stream has begun with status 200.
+        check_sampling(job.sampling, self.roster.backend, self.roster.unsupported)
         return _Dispatch(self, job, listener)
 
     def place(self, demand: Demand) -> tuple[Placement | None, dict[NodeView, Member]]:

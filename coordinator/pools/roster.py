@@ -32,11 +32,12 @@ class Roster:
         self.members: dict[str, Member] = {}
         # The first member's. A live request keeps it in force, so that it cannot go on with other weights.
         self.layout: node_pb2.KvLayout | None = None
+        self.backend = ""  # in force with the layout
+        self.unsupported: tuple[str, ...] = ()  # by that back end
         self.live_requests = 0
         self.closing = False
         self.last_token_limit = 0  # of the decode node that came or left last
         self._fingerprints = fingerprints
-        self._backend = ""  # in force with the layout
         self._absent: dict[str, admin_pb2.NodeStatus] = {}
         self._died_at: dict[str, float] = {}
         self._condemned: deque[int] = deque(maxlen=4096)  # epochs
@@ -120,7 +121,8 @@ class Roster:
                     f"{other.id} has cluster_id {info.cluster_id}. Change --cluster-id.",
                 )
         if not self.layout:
-            self.layout, self._backend = info.layout, _backend_of(info)
+            self.layout, self.backend = info.layout, _backend_of(info)
+            self.unsupported = tuple(info.unsupported)
         self._absent.pop(info.id, None)
         member = self.members[info.id] = Member(info, owner)
         return member
@@ -179,8 +181,8 @@ class Roster:
         ):
             if ours != theirs:
                 return f"{name} is {theirs}, not {ours}"
-        if self.layout and _backend_of(info) != self._backend:
-            return f"backend is {_backend_of(info)}, not {self._backend}"
+        if self.layout and _backend_of(info) != self.backend:
+            return f"backend is {_backend_of(info)}, not {self.backend}"
         return layout.mismatch(self.layout, info.layout) if self.layout else None
 
     def _free_id(self, role: str) -> str:

@@ -19,6 +19,7 @@ from kvrelay_proto.errors import StartupError
 from kvrelay_proto.model_files import resolve_model
 from tests.backends.hand_offs import PROMPT, tokens_of
 from tests.backends.libraries import LIBRARIES, STAND_IN, assert_greedy, model_for, write_engine
+from tests.fronts.http_calls import COMPLETIONS, call
 from tests.support.clusters import Cluster
 from tests.support.commands import kvrelay
 from tests.support.tiny_models import tiny_model
@@ -57,6 +58,13 @@ def test_a_cluster_splits_and_shows_what_it_cannot_do(served):
     assert (decode["backend"], "logprobs" in decode["unsupported"]) == ("trtllm", True)
     chat = {"messages": [{"role": "user", "content": "Hello"}]}
     assert cluster.greedy([], 4, chat=chat).usage.completion_tokens == 4
+
+
+def test_a_stream_that_asks_for_what_it_cannot_do_gets_a_400(served):
+    body = {"prompt": "Hello", "max_tokens": 4, "stream": True, "logprobs": 1, "presence_penalty": 1}
+    reply = call(served[0].url, COMPLETIONS, body)
+    assert reply.status == 400
+    assert "does not support logprobs or presence_penalty" in reply.error["message"]
 
 
 @with_pins

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvrelay_proto.errors import NodeFault, Reason, RelayError
+from kvrelay_proto.features import check_sampling
 from kvrelay_proto.v1 import node_pb2
 from kvrelay_proto.v1.common_pb2 import BlockCounts
 from node_runtime.backends.trtllm import support
@@ -88,11 +89,10 @@ class TrtllmEngine(OwnerBook):
         continuations: Iterable[node_pb2.Continuation],
     ) -> list[Sequence]:
         """One for each answer, checked. The library forks none, but they share the prompt's cached blocks."""
+        check_sampling(sampling, support.BACKEND, support.UNSUPPORTED)
         parents = self.intake.answers(purpose, prompt, sampling, continuations)
         sequences = [each for parent in parents for each in (parent, *parent.siblings)]
         for sequence in sequences:
-            assert sequence.sampling is not None
-            support.check_sampling(sequence.sampling)
             self.check_fit(sequence.prompt_length, sequence.draw_limit, _fed_again(sequence))
         return sequences
 

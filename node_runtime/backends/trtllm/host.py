@@ -21,7 +21,7 @@ from node_runtime.backends.trtllm.peers import Peers
 from node_runtime.backends.trtllm.pool_watch import PoolWatch
 from node_runtime.backends.trtllm.prefixes import PrefixCalls
 from node_runtime.backends.trtllm.prompt_calls import PromptCalls
-from node_runtime.backends.trtllm.support import PREFIXES, UNSUPPORTED, RefusedCalls
+from node_runtime.backends.trtllm.support import BACKEND, PREFIXES, UNSUPPORTED, RefusedCalls
 from node_runtime.common_calls import CommonCalls
 from node_runtime.holders import HOLDERS_SERVICE, Holders
 from node_runtime.intake import Intake
@@ -70,7 +70,7 @@ async def host_trtllm_node(
         engine.spawn(pool.follow())
         info = serving.describe(
             epoch=engine.epoch,
-            backend="trtllm",
+            backend=BACKEND,
             unsupported=UNSUPPORTED if model.reuses_blocks else (*UNSUPPORTED, PREFIXES),
             layout=layout,
             device=engine_settings.device,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -10,22 +9,21 @@ from typing import Any, NoReturn
 from google.protobuf import descriptor
 
 from kvrelay_proto.errors import Reason, RelayError
-from node_runtime.step import SamplingSpec
+from kvrelay_proto.features import unsupported_error
 
-# The library's sampler silently lowers a larger one.
-_MAX_TOP_K = 1024
+BACKEND = "trtllm"
 
-_ASKS_FOR: dict[str, Callable[[SamplingSpec], object]] = {
-    "logprobs": lambda spec: spec.logprobs is not None,
-    "prompt_logprobs": lambda spec: spec.prompt_logprobs is not None,
-    "grammars": lambda spec: spec.grammar,
-    "logit_bias": lambda spec: any(bias != -math.inf for _, bias in spec.logit_bias),
+_SAMPLING_OPTIONS = (
+    "logprobs",
+    "prompt_logprobs",
+    "grammars",
+    "logit_bias",
     # The library's two count the prompt's tokens as well, and kvrelay's only the answer's.
-    "presence_penalty": lambda spec: spec.presence_penalty,
-    "frequency_penalty": lambda spec: spec.frequency_penalty,
-    f"top_k above {_MAX_TOP_K}": lambda spec: spec.top_k > _MAX_TOP_K,
-    "return_logits": lambda spec: spec.return_logits,
-}
+    "presence_penalty",
+    "frequency_penalty",
+    "top_k above 1024",  # its sampler would silently lower that
+    "return_logits",
+)
 MANUAL_CLIENTS = "manual clients"
 PARTIAL_SPLITS = "partial splits"
 MOVING_KV = "moving KV in a drain"
@@ -39,18 +37,11 @@ _FEATURE_OF_CALL = {
     "StartRecording": "profiling",
     "StopRecording": "profiling",
 }
-UNSUPPORTED = (*_ASKS_FOR, PARTIAL_SPLITS, MOVING_KV, *dict.fromkeys(_FEATURE_OF_CALL.values()))
+UNSUPPORTED = (*_SAMPLING_OPTIONS, PARTIAL_SPLITS, MOVING_KV, *dict.fromkeys(_FEATURE_OF_CALL.values()))
 
 
 def unsupported(feature: str, reason: Reason = Reason.BAD_REQUEST) -> RelayError:
-    return RelayError(
-        reason, f"the trtllm back end does not support {feature}. Do without, or use --backend native."
-    )
-
-
-def check_sampling(spec: SamplingSpec) -> None:
-    if asked := [name for name, asks in _ASKS_FOR.items() if asks(spec)]:
-        raise unsupported(" or ".join(asked))
+    return unsupported_error(BACKEND, feature, reason)
 
 
 class RefusedCalls:

@@ -109,6 +109,24 @@ async def test_a_first_token_other_than_the_fetched_one_is_computed_anew(rig):
     await decode_node.idle()
 
 
+@on_either
+@pytest.mark.parametrize(
+    ("prompt_limit", "decode_limit", "attempts", "is_split"),
+    [(None, None, 1, False), (100, 100, 1, True), (100, None, 2, False)],
+)
+async def test_only_a_prompt_that_fits_the_transfer_buffers_is_handed_off(
+    rig, monkeypatch, prompt_limit, decode_limit, attempts, is_split
+):
+    monkeypatch.setattr("node_runtime.backends.trtllm.arguments._DEFAULT_HAND_OFF_TOKENS", 64)
+    await rig.lab.start_coordinator()
+    await rig.node("prompt", max_model_len=prompt_limit)  # 100 is no whole number of blocks
+    await rig.node("decode", max_model_len=decode_limit)
+    assert (await rig.lab.greedy(PROMPT[:64], 4)).route.kv_bytes > 0
+    result = await rig.lab.greedy(PROMPT, 4)
+    rig.assert_greedy(PROMPT, tokens_of(result), 4)
+    assert (result.route.attempts, result.route.kv_bytes > 0) == (attempts, is_split)
+
+
 @on_the_stand_in
 async def test_status_shows_the_blocks_that_an_unclaimed_prefill_holds(rig):
     prompt_node, _, source, reader = await rig.driven_pair({"lease_seconds": 600})

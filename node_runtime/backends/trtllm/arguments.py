@@ -12,7 +12,10 @@ from node_runtime.scheduling.sequence import Sequence
 from node_runtime.settings import EngineSettings, HostSettings
 
 _DEFAULT_SEQS, _DEFAULT_STEP_TOKENS = 256, 8192
-# Of what the weights leave of a node's memory. The rest is for a step's work and the transfer buffers.
+# Without --max-model-len. Buffers for a whole context of 128k tokens could outweigh the pool.
+_DEFAULT_HAND_OFF_TOKENS = 8192
+_TRANSFER_BUFFERS = 2  # one to send and one to receive, whatever the role
+# Of what the weights and those buffers leave of a node's memory. The rest is for a step's work.
 _POOL_SHARE = 0.85
 
 
@@ -23,6 +26,8 @@ class Limits:
     max_prompt_len: int
     max_num_seqs: int
     step_tokens: int
+    # Over NIXL, a prompt's whole KV must fit the transfer buffer. The library takes only whole blocks here.
+    hand_off_tokens: int
     # After this the library cancels a transfer, and frees a prefill that nobody has asked for.
     transfer_seconds: float
 
@@ -48,7 +53,11 @@ def settle_limits(model: Model, settings: EngineSettings, host: HostSettings) ->
         prompt = longest if build.can_chunk else min(longest, build.max_input_len, step_tokens)
     # A transfer may begin until the lease ends, and must then have time to finish.
     transfer_seconds = host.lease_seconds + max(host.lease_seconds / 2, 1.0)
-    return Limits(block_size, longest, prompt, min(seqs, step_tokens), step_tokens, transfer_seconds)
+    hand_off = 0 if build else settings.max_model_len or min(longest, _DEFAULT_HAND_OFF_TOKENS)
+    hand_off += -hand_off % block_size
+    return Limits(
+        block_size, longest, prompt, min(seqs, step_tokens), step_tokens, hand_off, transfer_seconds
+    )
 
 
 def llm_arguments(
@@ -62,12 +71,7 @@ def llm_arguments(
     if settings.kv_blocks:
         pool["max_tokens"] = settings.kv_blocks * settings.block_size
     if settings.memory_budget_bytes:
-        if settings.memory_budget_bytes <= model.weight_bytes:
-            raise StartupError(
-                f"too little memory: the weights take {model.weight_bytes / 2**30:.1f} GiB, and this node "
-                f"may use {settings.memory_budget_bytes / 2**30:.1f} GiB. Run fewer nodes on a GPU."
-            )
-        pool["max_gpu_total_bytes"] = int((settings.memory_budget_bytes - model.weight_bytes) * _POOL_SHARE)
+        pool["max_gpu_total_bytes"] = _pool_bytes(model, limits, settings.memory_budget_bytes)
     arguments: dict[str, Any] = {
         "model": str(model.path),
         "skip_tokenizer_init": True,
@@ -88,7 +92,7 @@ def llm_arguments(
         "enable_chunked_prefill": True,
         "cache_transceiver_config": api.CacheTransceiverConfig(
             backend="NIXL",
-            max_tokens_in_buffer=min(limits.max_model_len, _DEFAULT_STEP_TOKENS),
+            max_tokens_in_buffer=limits.hand_off_tokens,
             kv_transfer_timeout_ms=round(limits.transfer_seconds * 1000),
         ),
         "disable_overlap_scheduler": role == "prompt",
@@ -96,6 +100,17 @@ def llm_arguments(
         "sampler_type": "TRTLLMSampler",
         "enable_iter_perf_stats": True,
     }
+
+
+def _pool_bytes(model: Model, limits: Limits, budget: int) -> int:
+    buffers = _TRANSFER_BUFFERS * limits.hand_off_tokens * model.token_bytes
+    if budget <= model.weight_bytes + buffers:
+        raise StartupError(
+            f"too little memory: the weights take {model.weight_bytes / 2**30:.1f} GiB and the transfer "
+            f"buffers {buffers / 2**30:.1f} GiB, and this node may use {budget / 2**30:.1f} GiB. "
+            "Run fewer nodes on a GPU, or lower --max-model-len."
+        )
+    return int((budget - model.weight_bytes - buffers) * _POOL_SHARE)
 
 
 def sampling_arguments(answer: Sequence, up_to: int, repeated: int = 0) -> dict[str, Any]:

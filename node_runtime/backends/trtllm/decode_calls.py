@@ -47,6 +47,7 @@ class DecodeCalls:
         engine, slots = self._engine, call.choices or 1
         sequence = engine.intake.sequence(Purpose.STAGE, call.prompt, slots)
         engine.check_fit(sequence.prompt_length, call.max_tokens or 1)
+        engine.check_hand_off(sequence.prompt_length)
         request, holdings = engine.open(call.ticket)
         # For whole answers, or the prefill's lease could run out while they wait for the rest.
         blocks = slots * engine.blocks_for(sequence.prompt_length + call.max_tokens)

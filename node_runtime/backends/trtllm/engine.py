@@ -113,6 +113,15 @@ class TrtllmEngine(OwnerBook):
                 "Shorten it, or build the engine with paged context attention.",
             )
 
+    def check_hand_off(self, prompt_tokens: int) -> None:
+        """For this reason the coordinator has the decode node compute the prompt itself."""
+        if prompt_tokens > self.limits.hand_off_tokens:
+            raise RelayError(
+                Reason.LINK_FAILED,
+                f"the prompt has {prompt_tokens} tokens, and this node's transfer buffer holds "
+                f"{self.limits.hand_off_tokens}. Give all nodes the same, larger --max-model-len.",
+            )
+
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.limits.block_size)
 

@@ -68,13 +68,16 @@ async def host_trtllm_node(
         engine = TrtllmEngine(library, pool, limits, intake, new_epoch())
         stack.callback(engine.close)
         engine.spawn(pool.follow())
+        longest = limits.max_model_len
+        if settings.role == "prompt":  # so that the router keeps longer prompts on a decode node
+            longest = min(longest, limits.hand_off_tokens + 1)
         info = serving.describe(
             epoch=engine.epoch,
             backend=BACKEND,
             unsupported=UNSUPPORTED if model.reuses_blocks else (*UNSUPPORTED, PREFIXES),
             layout=layout,
             device=engine_settings.device,
-            max_model_len=limits.max_model_len,
+            max_model_len=longest,
             max_num_seqs=limits.max_num_seqs,
         )
         node = BaseNode(info, engine, Peers(info, serving.peers), settings.lease_seconds)

@@ -45,6 +45,10 @@ class Model:
     def reuses_blocks(self) -> bool:
         return not self.build or self.build.can_chunk
 
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_dim * DTYPE_BYTES[self.dtype]
+
     def layout(self, block_size: int, library_version: str) -> KvLayout:
         """Only equal releases of the library can exchange KV, so the release is part of the fingerprint."""
         return KvLayout(

@@ -35,6 +35,8 @@ class PromptCalls:
             raise support.unsupported(support.PARTIAL_SPLITS)
         choices = engine.intake.first_choices(call.choices)
         sequences = engine.sequences(Purpose.PREFILL, call.prompt, call.sampling, choices)
+        if call.lend:
+            engine.check_hand_off(sequences[0].prompt_length)
         request, holdings = engine.open(call.ticket, is_prompt=True)
         if call.lend:
             request.prompt_digest = prompt_digest(sequences[0].root_key, sequences[0].tokens)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from transformers import DynamicCache
 
-from tensorrt_llm._params import DisaggregatedParams, RequestError, SamplingParams
+from tensorrt_llm._params import DisaggregatedParams, RequestError, SamplingParams, require
 from tensorrt_llm._result import RequestOutput, Response
 from tensorrt_llm._transceiver import Transceiver, fetch
 
@@ -49,6 +49,9 @@ class Executor:
         self.total = -(-(args.kv_cache_config.max_tokens or 8192) // self.block_size)
         config = args.cache_transceiver_config
         self.transceiver = Transceiver() if config and config.backend else None
+        # As batch_manager/cacheTransBuffer.cpp and cacheFormatter.cpp: NIXL sends from this buffer alone.
+        self._buffer_tokens = config.max_tokens_in_buffer if self.transceiver else 0
+        require(self._buffer_tokens % self.block_size == 0, "maxNumTokens % tokensPerBlock must be 0")
         self.stats = collections.deque(maxlen=1000)
         self.fault = None
         self._inbox = queue.SimpleQueue()
@@ -133,6 +136,8 @@ class Executor:
             if self.args.sampler_type == "TRTLLMSampler":
                 request.generator = torch.Generator().manual_seed(params.seed or 0)
             self._reuse(request)
+            if request.kind != "context_and_generation" and len(request.prompt) > self._buffer_tokens:
+                raise RuntimeError("the KV does not fit the transfer buffer")
             if request.kind == "generation_only":
                 for index, (keys, values) in enumerate(fetch(request.disaggregated, request.prompt)):
                     request.kv.update(keys, values, index)

@@ -30,11 +30,12 @@ def probe(name: str, working: Collection[str]) -> str:
 
         return f"on {', '.join(devices)}"
     if name == "trtllm":
-        import tensorrt_llm
+        from node_runtime.backends.trtllm.library import usable_release
 
+        release = usable_release()
         if "cuda" not in devices:
-            raise StartupError(f"TensorRT-LLM {tensorrt_llm.__version__} loads, but needs a CUDA device.")
-        return f"TensorRT-LLM {tensorrt_llm.__version__} loads. To run it, add --verify --backend trtllm"
+            raise StartupError(f"TensorRT-LLM {release} loads, but needs a CUDA device.")
+        return f"TensorRT-LLM {release} loads. To run it, add --verify --backend trtllm"
     return _transport(name, devices)
 
 

@@ -18,6 +18,12 @@ def test_it_is_reported_as_working_only_beside_a_gpu():
             probes.probe("trtllm", {"cpu"})
 
 
+def test_a_release_that_a_node_would_refuse_is_reported(monkeypatch):
+    with stand_in_imported(), pytest.raises(StartupError, match=r"not 1\.3\.0.*pip install"):
+        monkeypatch.setattr("tensorrt_llm.__version__", "1.3.0")
+        probes.probe("trtllm", {"cpu", "cuda"})
+
+
 @pytest.mark.parametrize("backend", ["stand-in"])
 async def test_its_split_passes_the_verification(rig, tmp_path):
     random_model.write_model(tmp_path)

@@ -99,11 +99,7 @@ class Library:
         os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")
         _show_only(settings.device)
         progress("importing TensorRT-LLM")
-        self.version: str = _imported("tensorrt_llm").__version__
-        if not _RELEASES.match(self.version):
-            raise StartupError(
-                f"--backend trtllm needs TensorRT-LLM 1.2.1 or a later 1.2, not {self.version}. {_INSTALL}"
-            )
+        self.version = usable_release()
         self._api = _imported("tensorrt_llm.llmapi")
         llm_type = _imported("tensorrt_llm._tensorrt_engine").LLM if model.build else self._api.LLM
         arguments = llm_arguments(self._api, model, limits, settings, role)
@@ -173,6 +169,16 @@ class Library:
 
     def shutdown(self) -> None:
         self._llm.shutdown()
+
+
+def usable_release() -> str:
+    """Imports the library. Raises StartupError if that fails, or if it is a release that cannot be used."""
+    release: str = _imported("tensorrt_llm").__version__
+    if not _RELEASES.match(release):
+        raise StartupError(
+            f"--backend trtllm needs TensorRT-LLM 1.2.1 or a later 1.2, not {release}. {_INSTALL}"
+        )
+    return release
 
 
 def _imported(name: str) -> Any:

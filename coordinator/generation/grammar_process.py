@@ -7,10 +7,12 @@ with a grammar or an error. It exits when its input closes.
 from __future__ import annotations
 
 import json
+import re
 import resource
 import signal
 import sys
 import threading
+from importlib import metadata
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -20,6 +22,7 @@ from coordinator.text.reply_format import CallStyle, ReplyFormat, Thinking, Tool
 
 # A fraction of a node's, so that a grammar that compiles here cannot overflow the stack there.
 _STACK_BYTES = 2 * 2**20
+_OLDEST_RELEASE = (1, 3)
 
 
 def _compile(writer: GrammarWriter, vocabulary: LLTokenizer, task: dict[str, Any]) -> dict[str, str]:
@@ -37,16 +40,27 @@ def _compile(writer: GrammarWriter, vocabulary: LLTokenizer, task: dict[str, Any
     return {"error": matcher.get_error()} if matcher.is_error() else {"grammar": grammar}
 
 
+def _vocabulary(tokenizer: str, end_token: int | None) -> LLTokenizer:
+    release = metadata.version("llguidance")
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST_RELEASE:
+        raise ValueError(
+            f"structured output needs llguidance 1.3 or later, not {release}. Run: pip install --upgrade "
+            "llguidance. TensorRT-LLM pins an older one, so use --backend native in another environment."
+        )
+    try:
+        return LLTokenizer(tokenizer, eos_token=end_token, slices=[])
+    except ValueError as error:
+        raise ValueError(f"llguidance cannot read this model's tokenizer: {error}") from None
+
+
 def _serve() -> None:
     lines = iter(sys.stdin.buffer)
     tokenizer, ids = next(lines).decode(), json.loads(next(lines))
     try:
-        vocabulary = LLTokenizer(tokenizer, eos_token=ids["end"], slices=[])
+        vocabulary = _vocabulary(tokenizer, ids["end"])
     except ValueError as error:
         for _ in lines:
-            print(
-                json.dumps({"error": f"llguidance cannot read this model's tokenizer: {error}"}), flush=True
-            )
+            print(json.dumps({"error": str(error)}), flush=True)
         return
     writer = GrammarWriter(vocabulary, ids["tags"])
     for line in lines:

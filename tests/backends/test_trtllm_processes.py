@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from packaging.specifiers import SpecifierSet
 from tokenizers import Tokenizer
 
 from kvrelay import LLM, SamplingParams
@@ -65,6 +67,22 @@ def test_a_stream_that_asks_for_what_it_cannot_do_gets_a_400(served):
     reply = call(served[0].url, COMPLETIONS, body)
     assert reply.status == 400
     assert "does not support logprobs or presence_penalty" in reply.error["message"]
+
+
+def test_a_grammar_gets_a_400_whichever_llguidance_is_installed(served):
+    body = {"prompt": "Hello", "stream": True, "guided_regex": "[ab]{9}"}
+    reply = call(served[0].url, COMPLETIONS, body)
+    assert reply.status == 400 and "--backend native" in reply.error["message"]
+
+
+def test_the_extra_can_be_installed_beside_what_kvrelay_requires():
+    # Releases that the requirements.txt of TensorRT-LLM 1.2.1 allows, and no later ones in most cases.
+    pins = {"transformers": "4.57.3", "numpy": "1.26.4", "torch": "2.9.1", "protobuf": "6.33.5"}
+    pins |= {"llguidance": "0.7.29", "fastapi": "0.121.3", "huggingface-hub": "0.36.0"}
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    for name, release in pins.items():
+        (specifier,) = re.findall(rf'^    "{name}([<>=!~][^"]*)"', project, re.MULTILINE)
+        assert release in SpecifierSet(specifier), name
 
 
 @with_pins

@@ -20,6 +20,8 @@ _Place = tuple[str, ...]
 _RESOURCE_KEYS = ("resources", "coordinator_resources")
 _KEYS = ("version", *ServeSettings.model_fields)
 _DEEPEST = 4
+# Text that is copied from a web page has these, and YAML takes them for letters.
+_NO_BREAK_SPACE = "\xa0"
 
 
 def read_cluster_file(path: Path) -> dict[str, Any]:
@@ -79,7 +81,7 @@ class _Document:
         self._path = path
         self._lines: dict[_Place, int] = {}
         try:
-            self._loader = yaml.SafeLoader(read_text(path))
+            self._loader = yaml.SafeLoader(read_text(path).replace(_NO_BREAK_SPACE, " "))
             root = self._loader.get_single_node()
             if not isinstance(root, yaml.MappingNode):
                 raise StartupError(f"{path} has no settings. Write one a line, as in `prompt_nodes: 2`.")

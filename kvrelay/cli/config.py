@@ -21,7 +21,7 @@ def check(file: Annotated[Path, typer.Argument(help="A cluster file.")]) -> None
 
     values = ServeSettings(**read_cluster_file(file)).model_dump(mode="json", exclude_unset=True)
     values |= dict.fromkeys(sorted(SECRET_SETTINGS & values.keys()), "(not shown)")
-    print(yaml.safe_dump({"version": VERSION, **values}, sort_keys=False, allow_unicode=True), end="")
+    print(yaml.safe_dump({"version": VERSION, **values}, sort_keys=False), end="")
 
 
 @commands.command()

@@ -97,8 +97,9 @@ def test_the_local_launcher_gives_each_pool_its_settings(written):
         SAMPLE.replace("version: 1\n", "---\napi_key:\n").replace("true", "yes"),
         SAMPLE.replace("20000-20099", "[20000, 20099]"),
         SAMPLE.replace("    kv_blocks: 100", "    <<: {kv_blocks: 100, max_num_seqs: 9}"),
+        SAMPLE.replace(" ", "\xa0"),
     ],
-    ids=["windows", "utf-16", "spelling", "no-version", "list", "merge"],
+    ids=["windows", "utf-16", "spelling", "no-version", "list", "merge", "web-page"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(written, content):
     expected = ServeSettings(**read_cluster_file(written(SAMPLE)))

@@ -2,4 +2,7 @@
 
 The command (driver) starts a supervisor. That gives each coordinator and node a placement group with one
 actor (keeper), whose child is the same process that runs anywhere else.
+
+During an upgrade, actors of two releases exchange Blueprint, Process and Run. Those have no slots, so that
+they are pickled by field name, and any new field needs a default.
 """

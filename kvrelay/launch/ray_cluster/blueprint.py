@@ -32,7 +32,7 @@ class Host:
     free: Resources
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Blueprint:
     """It reaches actors as an argument, because Ray shows their variables in its dashboard and logs."""
 

@@ -14,7 +14,7 @@ _VERSION = 1
 _STORE = b"kvrelay"
 
 
-@dataclass(slots=True)
+@dataclass
 class Process:
     id: str
     role: str  # "coordinator", "prompt" or "decode"

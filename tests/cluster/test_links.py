@@ -1,0 +1,38 @@
+"""Nodes keep to their ports, and a link is tried when its nodes join."""
+
+import socket
+
+import pytest
+
+from coordinator.pools import linking
+from kvrelay_proto.errors import StartupError
+from node_runtime import transports
+from tests.support.in_process import random_prompt, until
+
+
+async def test_status_shows_why_a_link_failed_and_then_its_transport(lab, monkeypatch):
+    def links():
+        return dict(lab.coordinator.roster.statuses()[1].links)
+
+    monkeypatch.setattr(linking, "_RETRY_SECONDS", 0.05)
+    with monkeypatch.context() as firewall:
+
+        def refuse(*arguments):
+            raise transports.TransportError("connection refused")
+
+        firewall.setattr(transports, "connect", refuse)
+        prompt, _ = await lab.pair(kv_transport="tcp")
+        assert links()["prompt-0"].startswith(f"failed: cannot link to {prompt.address} (connection refused)")
+        route = (await lab.greedy(random_prompt(40, 1), 4)).route
+        assert (route.kv_bytes, route.decode_prefill_tokens) == (0, 40)
+
+    await until(lambda: links() == {"prompt-0": "tcp"}, "the link is tried again")
+    route = (await lab.greedy(random_prompt(40, 2), 4)).route
+    assert route.kv_bytes and not route.decode_prefill_tokens
+
+
+async def test_a_node_says_so_if_its_range_has_no_free_port(lab):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(StartupError, match="--port-range"):
+            await lab.node("decode", port_range=(port, port))

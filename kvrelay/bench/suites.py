@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvrelay.bench import engine, recovery, scaling
+from kvrelay.bench import engine, ray_overhead, recovery, scaling
 from kvrelay.bench.client import BenchClient, connect
 from kvrelay.bench.coordinator import suite as coordinator
 from kvrelay.bench.figures import BenchError, Figure
@@ -44,6 +44,7 @@ class Run:
     fleet_nodes: int
     load_plan: LoadPlan | None
     url: str | None
+    ray_address: str
     device: str = platform.processor() or platform.machine()
 
     async def figures(self) -> AsyncIterator[Figure]:
@@ -97,6 +98,8 @@ class Run:
                 self.announce("scaling under load")
                 for figure in await scaling.grow_and_shrink(client, *((1000, 200) if on_gpu else (48, 16))):
                     yield figure
+        if "ray" in suites:
+            yield await ray_overhead.run(self.settings, self.ray_address, self.announce, self.on_answer)
         if "fleet" in suites:
             from kvrelay.bench.fleet import suite as fleet  # it loads the coordinator
 

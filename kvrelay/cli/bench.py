@@ -28,6 +28,7 @@ _SUITES = (
     "trace",
     "recovery",
     "scaling",
+    "ray",
     "fleet",
     "coordinator",
     "datadist",
@@ -63,6 +64,9 @@ def bench(
     stream_rate: Annotated[float, typer.Option(min=1, max=1000, help="Tokens a second in each.")] = 60.0,
     seconds: Annotated[float, typer.Option(min=0.1, max=600, help="How long they all run together.")] = 10.0,
     fleet_nodes: Annotated[int, typer.Option(min=2, max=1024, help="Nodes in the fleet suite.")] = 256,
+    ray_address: Annotated[
+        str, typer.Option(envvar="KVRELAY_RAY_ADDRESS", help="For the ray suite: Ray on this machine alone.")
+    ] = "auto",
     output: Annotated[Path | None, typer.Option(help="Save the results here, as JSON.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the results here, as PNG, SVG or PDF.")] = None,
     as_json: AsJson = False,
@@ -106,6 +110,7 @@ def bench(
             fleet_nodes,
             plan,
             load.url,
+            ray_address,
         )
 
         def saved() -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import socket
 
 from kvrelay.requirements import RAY
@@ -11,6 +12,8 @@ from kvrelay_proto.errors import StartupError
 
 _DIAL_SECONDS = 5.0
 _START_ONE = "Start one with `ray start --head`, or change --ray-address."
+# Ray would fold the nodes' like lines into one, and put a prefix before each JSON line.
+_PLAIN_LOGS = {"RAY_DEDUP_LOGS": "0", "RAY_DISABLE_WORKER_LOG_PREFIX": "1"}
 
 
 def connect(address: str, deployment: str, show_logs: bool) -> None:
@@ -18,6 +21,8 @@ def connect(address: str, deployment: str, show_logs: bool) -> None:
     RAY.require()
     # Ray takes "local" as an order to start a cluster, and would try a dead address for minutes.
     host = "" if address == "auto" else _reachable_host(address)
+    for name, value in _PLAIN_LOGS.items():
+        os.environ.setdefault(name, value)
     import ray
 
     from kvrelay.launch.ray_cluster.holdings import namespace_of
@@ -34,6 +39,8 @@ def connect(address: str, deployment: str, show_logs: bool) -> None:
         )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        if cause.startswith("Could not find any running Ray"):  # it goes on to name flags of Ray's own
+            raise StartupError(f"no Ray cluster runs on this host. {_START_ONE}") from None
         raise StartupError(f"cannot connect to Ray at {address}: {cause}") from None
 
 

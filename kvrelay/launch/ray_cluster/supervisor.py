@@ -36,6 +36,8 @@ class Supervisor:
         self._blueprint = blueprint
         self._settings = settings = blueprint.settings
         configure_logging(SUPERVISOR, settings.log_level, settings.log_format)
+        # Ray warns that removing a keeper's placement group ends it for good, which is what is wanted.
+        logging.getLogger("ray.actor").setLevel(logging.ERROR)
         self._leash = leash
         self._holdings = Holdings(settings.deployment)
         self._record = records.load(settings.deployment) or Record()

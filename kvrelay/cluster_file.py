@@ -54,7 +54,7 @@ def overridden(from_file: dict[str, Any], given: dict[str, Any]) -> dict[str, An
     given = {name: value for name, value in given.items() if value is not None}
     values = dict(from_file)
     if "pools" in values:
-        pools = ServeSettings(pools=values["pools"]).pools.model_dump(exclude_unset=True)
+        pools = ServeSettings.model_validate({"pools": values["pools"]}).pools.model_dump(exclude_unset=True)
         values["pools"] = {
             role: {name: value for name, value in pool.items() if name not in given}
             for role, pool in pools.items()

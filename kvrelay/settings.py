@@ -123,16 +123,17 @@ class PoolSettings(BaseModel):
     model_config = _STRICT
 
     resources: _Resources = Field(
-        {}, description="What Ray reserves for a node, besides or in place of 1 CPU and its 1 GPU or NPU."
+        default={},
+        description="What Ray reserves for a node, besides or in place of 1 CPU and its 1 GPU or NPU.",
     )
-    kv_blocks: int | None = Field(None, ge=1)
-    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
+    kv_blocks: int | None = Field(default=None, ge=1)
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     enforce_eager: bool | None = None
-    max_num_seqs: int | None = Field(None, ge=1, le=4096)
-    max_num_batched_tokens: int | None = Field(None, ge=1)
+    max_num_seqs: int | None = Field(default=None, ge=1, le=4096)
+    max_num_batched_tokens: int | None = Field(default=None, ge=1)
     kv_transport: _Transport | None = None
-    lease_seconds: float | None = Field(None, ge=0.01)
-    stall_seconds: float | None = Field(None, gt=0)
+    lease_seconds: float | None = Field(default=None, ge=0.01)
+    stall_seconds: float | None = Field(default=None, gt=0)
     port_range: _Ports = None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import socket
+from typing import Any
 
 from kvrelay.requirements import RAY
 from kvrelay_proto.access import is_loopback
@@ -28,7 +29,7 @@ def connect(address: str, deployment: str, show_logs: bool) -> None:
     from kvrelay.launch.ray_cluster.holdings import namespace_of
 
     # Ray would look for this host's outward address even to reach a cluster on loopback.
-    own_address = {"_node_ip_address": host} if host and is_loopback(host) else {}
+    own_address: dict[str, Any] = {"_node_ip_address": host} if host and is_loopback(host) else {}
     try:
         ray.init(
             address,

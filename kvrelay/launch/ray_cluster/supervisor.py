@@ -124,6 +124,7 @@ class Supervisor:
             await asyncio.gather(*(self._ask(each, "terminate", seconds) for each in coordinators))
         for names in (coordinators, list(self._keepers)):
             await asyncio.gather(*(self._ask(each, "stop") for each in names))
+        self._publish()  # ends the last watches, which Ray would otherwise report as failed
 
     def _enlist(self, role: str) -> Process:
         added = self._record.ever_added
@@ -144,7 +145,9 @@ class Supervisor:
                 await self._until_placed(process)
                 run, served_seconds = await self._follow(process)
             except ray.exceptions.RayError as error:
-                if isinstance(error, ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", 0):
+                if isinstance(error, ray.exceptions.RayTaskError) or getattr(
+                    error, "actor_init_failed", False
+                ):
                     cause = str(error).strip().splitlines()[-1]
                     self._fail(process, f"its actor did not start ({cause}). Install kvrelay on every host.")
                     continue

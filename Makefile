@@ -16,7 +16,7 @@ demo: .venv/installed
 	$(BIN)/kvrelay generate "The capital of France is" --model $(MODEL) --max-tokens 32 \
 		--prompt-nodes 1 --decode-nodes 1 --split always
 
-test: .venv/installed-dev .venv/wheels/fetched
+test: .venv/installed-dev .venv/installed-nixl .venv/wheels/fetched
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed-dev
@@ -44,6 +44,10 @@ proto: .venv/installed
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable ".[dev]"
 	touch $@
+
+# One of NIXL's two CUDA builds is enough for the CPU. Where it has no wheel, its tests are skipped.
+.venv/installed-nixl: .venv/installed
+	-$(BIN)/pip install --quiet --no-deps nixl==1.5.2 nixl-cu13==1.5.2 && touch $@
 
 # The NPU tests read torch-npu's schemas from its wheel. Installed without CANN, it would break `import torch`.
 .venv/wheels/fetched: .venv/installed

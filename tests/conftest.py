@@ -23,6 +23,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left running one alone at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_interpreter.py", "test_deployment.py"))
+
+
 @pytest.fixture(scope="session")
 def smollm_cluster():
     """The real model on one prompt and one decode node, always split."""

@@ -12,6 +12,7 @@ from kvrelay_proto.built_engines import engine_model
 from kvrelay_proto.errors import NodeFault, Reason, StartupError
 from kvrelay_proto.rpc import open_channel
 from kvrelay_proto.v1 import admin_pb2, backend_pb2, backend_pb2_grpc, node_pb2
+from node_runtime.backends.trtllm.model import read_model
 from node_runtime.backends.trtllm.room import Room
 from tests.backends.hand_offs import LONG, PROMPT, hand_off_up_to, tokens_of
 from tests.backends.libraries import LIBRARIES, REAL, stand_in_imported, write_engine
@@ -125,6 +126,16 @@ async def test_only_a_prompt_that_fits_the_transfer_buffers_is_handed_off(
     result = await rig.lab.greedy(PROMPT, 4)
     rig.assert_greedy(PROMPT, tokens_of(result), 4)
     assert (result.route.attempts, result.route.kv_bytes > 0) == (attempts, is_split)
+
+
+@on_the_stand_in
+@pytest.mark.parametrize(("kv_blocks", "total"), [(None, 17), (99, 17), (8, 8)])
+async def test_a_node_keeps_to_its_share_of_a_gpu(rig, kv_blocks, total):
+    model = read_model(rig.lab.folder, "auto", "auto")
+    # Two transfer buffers of 4 blocks each, and 21 blocks of which the pool gets 85%.
+    budget = model.weight_bytes + (2 * 4 + 21) * 32 * model.token_bytes
+    node = await rig.node("decode", kv_blocks=kv_blocks, max_model_len=128, memory_budget_bytes=budget)
+    assert node.load.blocks.total == total
 
 
 @on_the_stand_in

@@ -71,7 +71,9 @@ def llm_arguments(
     if settings.kv_blocks:
         pool["max_tokens"] = settings.kv_blocks * settings.block_size
     if settings.memory_budget_bytes:
-        pool["max_gpu_total_bytes"] = _pool_bytes(model, limits, settings.memory_budget_bytes)
+        # Not max_gpu_total_bytes, which the library heeds only if a model's layers differ in their windows.
+        fitting = _pool_tokens(model, limits, settings.memory_budget_bytes)
+        pool["max_tokens"] = min(pool.get("max_tokens", fitting), fitting)
     arguments: dict[str, Any] = {
         "model": str(model.path),
         "skip_tokenizer_init": True,
@@ -102,15 +104,17 @@ def llm_arguments(
     }
 
 
-def _pool_bytes(model: Model, limits: Limits, budget: int) -> int:
+def _pool_tokens(model: Model, limits: Limits, budget: int) -> int:
     buffers = _TRANSFER_BUFFERS * limits.hand_off_tokens * model.token_bytes
-    if budget <= model.weight_bytes + buffers:
+    spare = int((budget - model.weight_bytes - buffers) * _POOL_SHARE)
+    blocks = spare // (model.token_bytes * limits.block_size)
+    if blocks < 1:
         raise StartupError(
             f"too little memory: the weights take {model.weight_bytes / 2**30:.1f} GiB and the transfer "
             f"buffers {buffers / 2**30:.1f} GiB, and this node may use {budget / 2**30:.1f} GiB. "
             "Run fewer nodes on a GPU, or lower --max-model-len."
         )
-    return int((budget - model.weight_bytes - buffers) * _POOL_SHARE)
+    return blocks * limits.block_size
 
 
 def sampling_arguments(answer: Sequence, up_to: int, repeated: int = 0) -> dict[str, Any]:

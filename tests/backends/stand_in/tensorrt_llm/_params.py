@@ -58,12 +58,11 @@ class KvCacheConfig:
     enable_block_reuse: bool = True
     max_tokens: int | None = None
     free_gpu_memory_fraction: float | None = 0.9
-    max_gpu_total_bytes: int = 0
     tokens_per_block: int = 32
 
     def __post_init__(self):
         require(0 < self.free_gpu_memory_fraction < 1, "free_gpu_memory_fraction must be between 0 and 1")
-        require(type(self.max_gpu_total_bytes) is int and self.max_gpu_total_bytes >= 0, "not a size")
+        require(self.max_tokens is None or (type(self.max_tokens) is int and self.max_tokens > 0), "no size")
 
 
 @dataclass(kw_only=True)

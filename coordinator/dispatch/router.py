@@ -6,6 +6,7 @@ Costs are in prompt tokens' worth of time, so a cached prefix weighs directly ag
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -109,19 +110,20 @@ def _fits(node: NodeView, demand: Demand, tokens: int) -> bool:
 
 def _cheapest(nodes: Sequence[NodeView], demand: Demand) -> tuple[NodeView, int]:
     """The node, and the prompt tokens that it lacks. Equals take turns."""
-    candidates = []
+    keys, tokens = demand.keys, demand.prompt_tokens
+    best, best_cost, best_uncached = nodes[0], math.inf, tokens
     for node in nodes:
-        uncached = demand.prompt_tokens - node.cached_blocks(demand.keys) * node.block_size
-        cost = (
-            uncached
-            + node.prefill_tokens
-            + _STREAM_COST * node.streams
-            + _CONTEXT_TOKEN_COST * node.context_tokens
-            + _MISSING_TOKEN_COST * max(0, uncached - node.spare_blocks * node.block_size)
-        )
-        candidates.append((cost, node.last_chosen, node, uncached))
-    _, _, node, uncached = min(candidates, key=lambda candidate: candidate[:2])
-    return node, uncached
+        load = node.prefill_tokens + _STREAM_COST * node.streams + _CONTEXT_TOKEN_COST * node.context_tokens
+        # To match the best so far it must have this much cached, which one look-up rules out for most.
+        if (needed_tokens := tokens + load - best_cost) > 0:
+            last = math.ceil(needed_tokens / node.block_size) - 1
+            if last >= len(keys) or keys[last] not in node.cached_keys:
+                continue
+        uncached = tokens - node.cached_blocks(keys) * node.block_size
+        cost = uncached + load + _MISSING_TOKEN_COST * max(0, uncached - node.spare_blocks * node.block_size)
+        if (cost, node.last_chosen) < (best_cost, best.last_chosen):
+            best, best_cost, best_uncached = node, cost, uncached
+    return best, best_uncached
 
 
 def _work(decode: NodeView, demand: Demand, missing: int, prefills: bool) -> Work:

@@ -1,3 +1,5 @@
+import random
+
 from coordinator.dispatch.router import Demand, Router
 from coordinator.pools.view import NodeView
 
@@ -29,6 +31,18 @@ def test_only_a_leading_run_of_keys_counts():
 def test_free_blocks_outweigh_a_cached_prefix_and_fewer_streams():
     full = node(3, cached_keys=set(KEYS[:50]), blocks_in_use=990)
     assert chosen([node(1)], [full, node(4, streams=20)]) == (1, 4)
+
+
+def test_passing_over_hopeless_nodes_never_changes_the_choice():
+    draw = random.Random(0)
+    for _ in range(300):
+        states = [(draw.randrange(0, 101, 10), draw.randrange(0, 1600, 80)) for _ in range(12)]
+        nodes = [
+            node(epoch, cached_keys=set(KEYS[:cached]), prefill_tokens=queued, last_chosen=draw.randrange(99))
+            for epoch, (cached, queued) in enumerate(states)
+        ]
+        best = min(nodes, key=lambda n: (n.prefill_tokens - 16 * len(n.cached_keys), n.last_chosen))
+        assert chosen([], nodes) == (None, best.epoch)
 
 
 def test_equal_nodes_take_turns():

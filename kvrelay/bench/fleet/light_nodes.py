@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import random
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
+
+import grpc
 
 from kvrelay.launch.child import Parent
 from kvrelay.launch.process import make_room_for_connections, run_until_signal
@@ -80,7 +83,8 @@ async def _serve(orders: dict[str, Any]) -> None:
             call = node_pb2_grpc.MembershipStub(channel).Join(info)
             await call.read()
             await asyncio.sleep(0.1)  # one process answers all of their links
-        await call.read()
+        with contextlib.suppress(grpc.RpcError):  # the coordinator stops first
+            await call.read()
 
     roles = common_pb2.ROLE_DECODE, common_pb2.ROLE_PROMPT
     await asyncio.gather(*(run(roles[index % 2]) for index in range(orders["count"])))

@@ -321,9 +321,8 @@ def explain(problem: ErrorDetails, name: str, top_keys: Sequence[str]) -> str:
         rule = "It must hold keys and values, as in {key: value}"
     elif problem["type"] == "literal_error":
         choices = re.findall(r"'(.+?)'", rule)
-        rule += "".join(
-            f". The nearest is {each!r}" for each in difflib.get_close_matches(str(value), choices, 1)
-        )
+        meant = "cuda" if str(value).lower() == "gpu" else str(value)  # by its letters, it is nearest to npu
+        rule += "".join(f". The nearest is {each!r}" for each in difflib.get_close_matches(meant, choices, 1))
     # A line that is indented too far may bring a secret along.
     shown = "a table" if isinstance(value, dict) else repr(value)
     return f"{name} is {shown}. {rule.replace('Input should', 'It must').partition(', unable')[0]}."

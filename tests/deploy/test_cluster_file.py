@@ -112,6 +112,7 @@ def test_a_file_reads_the_same_however_it_was_saved(written, content):
     [
         ("model: m\nkv_block: 3", "line 2: there is no setting 'kv_block'. The nearest is 'kv_blocks'"),
         ("\n\nsplit: allways", "line 3: split is 'allways'.* The nearest is 'always'"),
+        ("device: gpu", "The nearest is 'cuda'"),
         ("port: 99999\nprompt_nodes: two", "(?s)line 1: port is '99999'.*line 2: prompt_nodes is 'two'"),
         ("pools:\n  decoder: {kv_blocks: 1}", "line 2: .*'decoder' in pools. The nearest is 'decode'"),
         ("pools:\n  decode:\n    max_seqs: 1", "line 3: .* in pools.decode. The nearest is 'max_num_seqs'"),

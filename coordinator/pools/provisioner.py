@@ -15,6 +15,7 @@ class WantedNode:
     failed: bool = False
     # Why it has failed, or what it waits for, such as a GPU.
     reason: str = ""
+    pending: bool = False  # it has no resources yet, and may never get them
 
 
 class Provisioner(Protocol):

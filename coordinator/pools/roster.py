@@ -51,6 +51,10 @@ class Roster:
 
     def member(self, node_id: str) -> Member:
         if node_id not in self.members:
+            if absent := self._absent.get(node_id):
+                state = "has failed" if absent.state == "failed" else f"is {absent.state}"
+                message = f"{quoted(node_id)} {state}. Choose a ready node, or use `kvrelay scale`."
+                raise RelayError(Reason.UNKNOWN_NODE, message)
             raise RelayError(
                 Reason.UNKNOWN_NODE,
                 f"no live node is called {quoted(node_id)}. `kvrelay status` lists the nodes.",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 _ROLES = {name: role for role, name in ROLE_NAMES.items()}
 _POOL_SIZES = {"prompt": range(1025), "decode": range(1, 1025)}
 _CHECK_SECONDS = 0.25
+# No other change is taken during a replacement, so it cannot wait for ever for resources.
+_PENDING_SECONDS = 30.0
 
 _Result = TypeVar("_Result")
 
@@ -126,11 +129,27 @@ class Scaler:
             for node_id in leaving:
                 await launcher.retire(node_id)
             dismissals = [self._spawn(self._dismiss(launcher, node_id)) for node_id in leaving]
-            for role in ("decode", "prompt"):
-                for _ in range(lacking[role]):
-                    if dismissals and not await launcher.has_room(role):
-                        await asyncio.wait(dismissals)
-                    await launcher.add(role)
+            roles = ["decode"] * lacking["decode"] + ["prompt"] * lacking["prompt"]
+            await self._add_all(launcher, roles, dismissals)
+
+    async def _add_all(
+        self, launcher: Provisioner, roles: list[str], dismissals: list[asyncio.Task[None]]
+    ) -> None:
+        """Or none, so that a mistyped size does not leave the machine full."""
+        added: list[str] = []
+        try:
+            for role in roles:
+                if dismissals and not await launcher.has_room(role):
+                    await asyncio.wait(dismissals)
+                added.append(await launcher.add(role))
+        except RelayError as error:
+            if error.reason is not Reason.CANNOT_SCALE or not added:
+                raise
+            for node_id in added:
+                await launcher.retire(node_id)
+            await asyncio.gather(*(self._dismiss(launcher, node_id) for node_id in added))
+            outcome = f"Only {len(added)} of the {len(roles)} new nodes would fit, so none was added."
+            raise RelayError(error.reason, f"{error.message} {outcome}") from None
 
     def _easiest_to_spare(self, pool: list[WantedNode]) -> list[str]:
         """Those that do not serve come first, then the least busy, and of equals the newest."""
@@ -169,7 +188,8 @@ class Scaler:
             await self._roster.changed(_CHECK_SECONDS)
 
     async def _replace(self, launcher: Provisioner, node_id: str) -> Member:
-        old = next((node for node in await launcher.wanted() if node.id == node_id), None)
+        wanted = await launcher.wanted()
+        old = next((node for node in wanted if node.id == node_id), None)
         if not old:
             raise RelayError(
                 Reason.UNKNOWN_NODE,
@@ -180,6 +200,12 @@ class Scaler:
             await launcher.retire(node_id)
             await self._dismiss(launcher, node_id)
             return new
+        if pending := next((node for node in wanted if node.pending), None):
+            raise RelayError(
+                Reason.CANNOT_SCALE,
+                f"{pending.id} is {pending.reason}, and could take the room that a replacement needs. "
+                "Wait until it serves, or withdraw it with `kvrelay scale`.",
+            )
         stand_in = await self._cover_for(node_id)
         await launcher.retire(node_id)
         await self._dismiss(launcher, node_id)
@@ -202,7 +228,7 @@ class Scaler:
         )
 
     async def _start(self, launcher: Provisioner, role: str) -> Member:
-        node_id = await launcher.add(role)
+        node_id, placed_at = await launcher.add(role), time.monotonic()
         while not ((member := self._roster.members.get(node_id)) and member.ready):
             node = next((node for node in await launcher.wanted() if node.id == node_id), None)
             if not node or node.failed:
@@ -210,6 +236,14 @@ class Scaler:
                 await self._dismiss(launcher, node_id)
                 cause = node.reason if node else "it was stopped"
                 raise RelayError(Reason.CANNOT_SCALE, f"the new node {node_id} did not start: {cause}")
+            if not node.pending:
+                placed_at = time.monotonic()
+            elif time.monotonic() - placed_at > _PENDING_SECONDS:
+                raise RelayError(
+                    Reason.CANNOT_SCALE,
+                    f"the new node {node_id} is {node.reason}. It stays pending, unless `kvrelay scale` "
+                    "withdraws it. Go on with the rollout once it serves.",
+                )
             await self._roster.changed(_CHECK_SECONDS)
         return member
 

@@ -10,6 +10,7 @@ import threading
 import psutil
 import pytest
 
+from coordinator.pools import scaling
 from coordinator.pools.provisioner import WantedNode
 from kvrelay.admin_client import AdminClient
 from kvrelay_proto import RELEASE
@@ -107,7 +108,35 @@ async def test_bad_sizes_change_nothing(lab):
             await scale(lab, **counts)
     with refused(Reason.UNKNOWN_NODE):
         await replace(lab, "n9")
+    lab.coordinator.roster.expect("n9", "decode", "127.0.0.1", 0)
+    with refused(Reason.UNKNOWN_NODE, "'n9' is starting"):
+        await lab.admin.DrainNode(admin_pb2.DrainNodeRequest(node_id="n9"))
     assert not launcher.events
+
+
+async def test_growth_that_does_not_fit_adds_no_node(lab):
+    launcher = await launched(lab, "decode", room=2)
+    with refused(Reason.CANNOT_SCALE, "Only 1 of the 9 new nodes would fit"):
+        await scale(lab, decode=10)
+    assert list(launcher.nodes) == list(launcher.running) == ["n0"]
+
+
+async def test_a_pending_node_ends_a_rollout_and_can_be_withdrawn(lab, monkeypatch):
+    launcher = await launched(lab, "prompt", "decode", room=2)
+
+    async def add_pending(role):
+        launcher.nodes["late"] = WantedNode("late", role, reason="waiting for a GPU", pending=True)
+        return "late"
+
+    launcher.add = add_pending
+    monkeypatch.setattr(scaling, "_PENDING_SECONDS", 0)
+    with refused(Reason.CANNOT_SCALE, "late is waiting for a GPU. It stays pending"):
+        await replace(lab, "n0")
+    launcher.room = 1
+    with refused(Reason.CANNOT_SCALE, "late is waiting for a GPU, and could take the room"):
+        await replace(lab, "n1")
+    await scale(lab, prompt=0)
+    assert list(launcher.nodes) == list(launcher.running) == ["n1"]
 
 
 async def test_without_a_launcher_the_fix_is_named(lab):

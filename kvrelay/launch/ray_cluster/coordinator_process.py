@@ -43,7 +43,13 @@ class RayNodes:
     async def wanted(self) -> list[WantedNode]:
         await self._refresh()
         return [
-            WantedNode(node["id"], node["role"], node["state"] == "failed", node["reason"])
+            WantedNode(
+                node["id"],
+                node["role"],
+                failed=node["state"] == "failed",
+                reason=node["reason"],
+                pending=node["state"] == "pending",
+            )
             for node in self._nodes.values()
             if not node["retired"]
         ]

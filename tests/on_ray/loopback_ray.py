@@ -19,6 +19,8 @@ from pathlib import Path
 
 import psutil
 
+from node_runtime.cuda_driver import device_count
+
 
 class _ReportSink(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
@@ -171,8 +173,8 @@ def _operate():
 
 def _run_beside(command):
     models = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
-    # Ray finds the GPUs by itself.
-    with LoopbackRay([{"CPU": len(os.sched_getaffinity(0)), "GPU": None}], HF_HOME=models) as ray:
+    host = {"CPU": len(os.sched_getaffinity(0)), "GPU": device_count()}
+    with LoopbackRay([host], HF_HOME=models) as ray:
         return subprocess.call(command, env=ray.environment | {"KVRELAY_RAY_ADDRESS": ray.address})
 
 

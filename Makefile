@@ -17,7 +17,7 @@ demo: .venv/installed
 		--prompt-nodes 1 --decode-nodes 1 --split always
 
 test: .venv/installed-dev .venv/installed-nixl .venv/wheels/fetched
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

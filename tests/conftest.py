@@ -1,6 +1,7 @@
 """Clusters that the whole run shares. Leave each as you found it: no node killed, no prefix pinned."""
 
 import contextlib
+import logging
 import os
 import signal
 
@@ -22,10 +23,24 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
+LONGEST_FOLDERS = ("cluster", "runner", "on_ray", "adapters", "fronts", "npu", "access", "monitoring")
 
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that no worker is left running one alone at the end."""
-    items.sort(key=lambda item: item.path.name not in ("test_interpreter.py", "test_deployment.py"))
+    """A folder stays on one worker, with its clusters. Long ones go first, so the workers end together."""
+    places = {folder: place for place, folder in enumerate(LONGEST_FOLDERS)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+
+
+@pytest.fixture(autouse=True)
+def log_levels():
+    """A command that runs inside a test sets them for the whole process."""
+    yield
+    for package in ("kvrelay", "kvrelay_proto", "coordinator", "prompt_node", "decode_node", "node_runtime"):
+        logging.getLogger(package).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

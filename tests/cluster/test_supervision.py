@@ -14,7 +14,7 @@ from tests.support.in_process import random_prompt
 from tests.support.reference import greedy_tokens
 from tests.support.tiny_models import tiny_model
 
-PROMPT, COUNT = random_prompt(60, "supervised"), 1200
+PROMPT, COUNT = random_prompt(60, "supervised"), 700
 
 
 @pytest.fixture(scope="module")

@@ -210,8 +210,13 @@ def test_a_stream_outlives_its_ray_node_and_the_replacement_waits_for_resources(
     assert tokens == list(first.inference.GenerateUnary(request).choices[0].token_ids)
 
     missing = "waiting for Ray to supply 1 decoding (the cluster has 1, with 0 free)"
-    for each in coordinators:
-        wait_until(lambda each=each: each.nodes()[victim["id"]]["reason"] == missing, "it says what it lacks")
+
+    def all_say_so():
+        # The Ray nodes share an address, so the second coordinator may have been on the lost one.
+        with contextlib.suppress(RelayError, KeyError):
+            return all(each.nodes()[victim["id"]]["reason"] == missing for each in coordinators)
+
+    wait_until(all_say_so, "it says what it lacks", 120)
     assert site.ray.call("groups")[f"kvrelay/kvrelay/{victim['id']}"]["state"] == "RESCHEDULING"
     site.ray.call("add_host", WORKER)
     assert until_ready(coordinators, 1, 2)[victim["id"]]["pid"] != victim["pid"]

@@ -23,6 +23,7 @@ class Outbox:
         self._cache_changes: dict[bytes, bool] = {}
         self._filled = asyncio.Event()
         self._closed = False
+        self._last_load: NodeLoad | None = None
 
     def add_token(self, request_id: int, attempt: int, token: NewToken, result: StepResult) -> None:
         row = len(self._rows)
@@ -67,6 +68,11 @@ class Outbox:
         self._filled.set()
 
     def add_load(self, load: NodeLoad) -> None:
+        """With no news, every second heartbeat is left out, because a coordinator may have many nodes."""
+        if load == self._last_load and not self._cache_changes:
+            self._last_load = None
+            return
+        self._last_load = load
         self._event.load.CopyFrom(load)
         self._filled.set()
 

@@ -19,7 +19,7 @@ from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
 
 log = logging.getLogger(__name__)
 
-# Ten heartbeats. They come from the node's event loop, so a long step does not hold them up.
+# Five heartbeats of an idle node. They come from its event loop, so a long step does not hold them up.
 SILENCE_SECONDS = 2.5
 _CHECK_SECONDS = 0.1
 _VOUCH_SECONDS = 10.0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import os
 import random
 from collections.abc import Awaitable, Callable
@@ -21,6 +22,7 @@ from kvrelay_proto.layout import LAYOUT_VERSION
 from kvrelay_proto.model_files import config_fingerprint, tokenizer_fingerprint
 from kvrelay_proto.rpc import RpcServer, open_channel
 from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
+from node_runtime.outbox import Outbox
 from node_runtime.settings import HEARTBEAT_SECONDS
 
 BLOCK_SIZE = 16
@@ -40,10 +42,22 @@ class _LightNode:
 
     async def attach(self, request: object, send: Callable[[node_pb2.NodeEvent], Awaitable[None]]) -> None:
         await send(node_pb2.NodeEvent(load=self._load, cached_keys=self._keys))
-        while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._load.steps += 1
-            await send(node_pb2.NodeEvent(load=self._load))
+        outbox = Outbox()
+
+        async def beat() -> None:
+            while True:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                outbox.add_load(self._load)
+
+        beating = asyncio.create_task(beat())
+        try:
+            for number in itertools.count():
+                event = await outbox.take()
+                assert event
+                event.load.steps = number  # which lets the benchmark count them
+                await send(event)
+        finally:
+            beating.cancel()
 
     async def link(self, request: object) -> node_pb2.LinkReply:
         return node_pb2.LinkReply(transport="none")

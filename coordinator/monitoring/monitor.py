@@ -56,7 +56,7 @@ class Monitor:
         self.losses = dict.fromkeys(POOLS, 0)
         self._followed: dict[Member, _Followed] = {}
         self._sampled_at = time.monotonic()
-        self._sampled_totals: dict[Tally, Counter[str]] = {}
+        self._sampled_totals: dict[Tally, dict[str, int]] = {}
         self._ended: Counter[str] = Counter()
 
     def verdict(self) -> Verdict:
@@ -102,8 +102,10 @@ class Monitor:
         tokens: Counter[str] = Counter()
         before, self._sampled_totals = self._sampled_totals, {}
         for tally in self.tallies:
-            self._sampled_totals[tally] = tally.totals.copy()
-            growth = tally.totals - before.get(tally, Counter())
+            totals = self._sampled_totals[tally] = dict(tally.totals)
+            if totals == before.get(tally):
+                continue
+            growth = tally.totals - Counter(before.get(tally))
             for name, amount in growth.items():
                 amounts[tally.pool, name] += amount
             tokens[tally.node] += growth["prefill_tokens" if tally.pool == "prompt" else "generated_tokens"]

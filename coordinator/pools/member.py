@@ -63,7 +63,7 @@ class Member:
     def dial(self, credentials: Credentials) -> None:
         """Call before anything is asked of the node."""
         self.credentials = credentials
-        self._channel = open_channel(self.address, credentials)
+        self._channel = open_channel(self.address, credentials, small_replies=True)
         self.stub = node_pb2_grpc.NodeStub(self._channel)
 
     def ticket(self, request_id: int, attempt: int) -> node_pb2.Ticket:

@@ -49,8 +49,12 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def open_channel(address: str, credentials: Credentials | None = None) -> grpc.aio.Channel:
-    return (credentials or Credentials()).channel(grpc.aio, address, CHANNEL_OPTIONS)
+def open_channel(
+    address: str, credentials: Credentials | None = None, *, small_replies: bool = False
+) -> grpc.aio.Channel:
+    """`small_replies` spares the ping with which gRPC measures the link's bandwidth after each reply."""
+    options = (*CHANNEL_OPTIONS, ("grpc.http2.bdp_probe", int(not small_replies)))
+    return (credentials or Credentials()).channel(grpc.aio, address, options)
 
 
 def open_blocking_channel(address: str, credentials: Credentials | None = None) -> grpc.Channel:

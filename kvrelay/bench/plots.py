@@ -50,7 +50,8 @@ def _against_floors(figures: Sequence[Figure], axes: Axes) -> None:
 
 def _latency(figure: Figure, name: str, axes: Axes) -> None:
     axes.plot(figure.curves[name], figure.curves["percentile"])
-    axes.axvline(figure.details["targets"][name], label="target", **_TARGET)
+    label = "target" if name == "first_token_ms" else "target for a request's mean"
+    axes.axvline(figure.details["targets"][name], label=label, **_TARGET)
     axes.set(xlabel=_LATENCIES[name], ylabel="Percentile", xlim=0, ylim=(0, 102))
     _caption(axes, figure.description)
 

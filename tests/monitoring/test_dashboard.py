@@ -127,7 +127,10 @@ async def test_an_operator_watches_and_steers_a_keyed_cluster_with_hostile_names
     gate = lab.gate(decode.runner, "launch")
     call = generate(0, request_id=HOSTILE)
     await expect(decodes.locator("[data-part=blocks]")).to_have_attribute("title", re.compile("^5 in use"))
-    await confirm(page, page.locator("#requests tr", has_text=HOSTILE).get_by_role("button", name="Cancel"))
+    # By its id alone: an earlier request may still be shown as live, and has the same text as its node.
+    row = page.locator("#requests tr", has=page.locator("[data-part=id]", has_text=HOSTILE))
+    await confirm(page, row.get_by_role("button", name="Cancel"))
+    await expect(page.locator("#toast")).to_have_text("The request is cancelled.")
     with refused(Reason.REQUEST_CANCELLED):
         await call
     gate.open()

@@ -12,6 +12,7 @@ import pytest
 import torch  # noqa: F401  (before any coordinator, which would load transformers without it)
 from hypothesis import HealthCheck, settings
 
+from kvrelay.launch.process import OWN_PACKAGES
 from tests.support.clusters import SMOLLM, Cluster
 from tests.support.tiny_models import tiny_model
 
@@ -39,7 +40,7 @@ def pytest_collection_modifyitems(items):
 def log_levels():
     """A command that runs inside a test sets them for the whole process."""
     yield
-    for package in ("kvrelay", "kvrelay_proto", "coordinator", "prompt_node", "decode_node", "node_runtime"):
+    for package in OWN_PACKAGES:
         logging.getLogger(package).setLevel(logging.NOTSET)
 
 

@@ -31,6 +31,7 @@ from kvrelay.adapters.llm_datadist import (
     LLMDataDist,
     LLMRole,
 )
+from kvrelay.bench.memory_watch import growth_samples
 
 _HOST = "127.0.0.1"
 _SOURCE_ID, _TARGET_ID = 1, 2
@@ -156,27 +157,15 @@ def _receive_raw(raw: socket.socket, into: memoryview) -> None:
 @contextlib.contextmanager
 def _peak_growth(processes: list[psutil.Process]) -> Iterator[list[int]]:
     """Samples of growth in PSS, which counts a page that both processes map only once."""
-    samples: list[int] = []
     if not hasattr(processes[0].memory_full_info(), "pss"):
-        yield samples
+        yield []
         return
 
     def total() -> int:
         return sum(process.memory_full_info().pss for process in processes)
 
-    def sample() -> None:
-        while not done.wait(0.002):
-            samples.append(total() - before)
-
-    before, done = total(), threading.Event()
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    try:
+    with growth_samples(total, total()) as samples:
         yield samples
-    finally:
-        done.set()
-        sampler.join()
-        samples.append(total() - before)
 
 
 def _serve_source(blocks: int, block_size: int) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import statistics
-import threading
 import time
 from collections.abc import Iterator
 
@@ -13,6 +12,7 @@ import psutil
 import torch
 
 from kvrelay.bench.figures import BenchError, Figure
+from kvrelay.bench.memory_watch import growth_samples
 from kvrelay.doctor.page_source import PageSource, holds_pages, page_source, reader_for
 from node_runtime.transports import Reader, Region, TransportError, allocate_region
 
@@ -70,21 +70,9 @@ def _growth(source: PageSource, device: torch.device) -> Iterator[list[int]]:
     def on_device() -> int:
         return -torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
 
-    def sample() -> None:
-        samples.append(sum(process.memory_info().rss for process in processes) + on_device() - before)
-
-    def keep_sampling() -> None:
-        while not done.wait(0.002):
-            sample()
+    def total() -> int:
+        return sum(process.memory_info().rss for process in processes) + on_device()
 
     before = processes[0].memory_info().rss + source.resident_bytes + on_device()
-    samples: list[int] = []
-    done = threading.Event()
-    sampler = threading.Thread(target=keep_sampling)
-    sampler.start()
-    try:
+    with growth_samples(total, before) as samples:
         yield samples
-    finally:
-        done.set()
-        sampler.join()
-    sample()

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 # Who is doing what, while a cluster starts.
 Progress = Callable[[str, str], None]
 
-_OWN_PACKAGES = ("kvrelay", "kvrelay_proto", "coordinator", "prompt_node", "decode_node", "node_runtime")
+OWN_PACKAGES = ("kvrelay", "kvrelay_proto", "coordinator", "prompt_node", "decode_node", "node_runtime")
 _REQUEST_LOG = "coordinator.monitoring.request_log"
 # A thread that wants the interpreter waits this long for a busy one. The default, 5 ms, is a whole step.
 _SWITCH_SECONDS = 0.0005
@@ -38,7 +38,7 @@ def configure_logging(name: str, level: str, log_format: str = "text") -> None:
     handler.setFormatter(JsonFormatter(name) if log_format == "json" else logging.Formatter(line, "%H:%M:%S"))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(log_format == "json")
-    for package in _OWN_PACKAGES:
+    for package in OWN_PACKAGES:
         logging.getLogger(package).setLevel(level.upper())
     if (log_format, level) == ("text", "info"):
         logging.getLogger(_REQUEST_LOG).setLevel(logging.WARNING)  # a line a request would flood a terminal

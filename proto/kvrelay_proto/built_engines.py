@@ -5,11 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.whole_folders import draft_of
 
 # In the folder that is made for an engine, the link to the engine's own.
 ENGINE_LINK = "engine"
@@ -65,17 +65,10 @@ def _cached_folder(engine: Path, files: dict[str, bytes]) -> Path:
     folder = cache / f"{digest}-v{_FOLDER_VERSION}"
     if not folder.is_dir():
         cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            draft = Path(scratch) / digest
-            draft.mkdir()
+        with draft_of(folder) as draft:
             (draft / ENGINE_LINK).symlink_to(engine)
             for name, content in files.items():
                 (draft / name).write_bytes(content)
-            try:
-                draft.rename(folder)
-            except OSError:
-                if not folder.is_dir():  # otherwise another process got there first
-                    raise
     return folder
 
 

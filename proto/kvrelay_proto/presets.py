@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
+
+from kvrelay_proto.whole_folders import draft_of
 
 _SHARED = {
     "hidden_act": "silu",
@@ -86,16 +87,9 @@ def preset_folder(name: str) -> Path:
             "chat_template": _CHAT_TEMPLATE,
         },
     }
-    with tempfile.TemporaryDirectory(dir=cache) as scratch:
-        draft = Path(scratch) / name
-        draft.mkdir()
+    with draft_of(folder) as draft:
         for file_name, content in files.items():
             (draft / file_name).write_text(json.dumps(content), encoding="utf-8")
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # otherwise another process got there first
-                raise
     return folder
 
 

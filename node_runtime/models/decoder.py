@@ -26,13 +26,24 @@ class LayerKernels(Protocol):
     def gated_silu(self, gate_and_up: Tensor) -> Tensor: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Layer:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AttentionLayer:
+    """All that attention needs to know of a layer."""
+
     index: int
     window: int
+    qk_norm: Tensor | None = None  # [query or key, head_dim]
+    rotates: bool = True  # False if queries and keys carry their positions already
+    score_scale: float | None = None  # None for 1 / sqrt(head_dim)
+    softcap: float = 0.0  # unless 0, a scaled score s becomes softcap * tanh(s / softcap)
+    # For a pool in FP8: float32 [key or value, KV head]. It holds each number divided by its scale.
+    kv_scales: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Layer(AttentionLayer):
     attention_norm: Tensor
     qkv: Linear
-    qk_norm: Tensor | None  # [query or key, head_dim]
     attention_output: Linear
     mlp_norm: Tensor
     gate_and_up: Linear
@@ -42,7 +53,7 @@ class Layer:
 class Attention(Protocol):
     """One step's attention, which knows the batch and the pool."""
 
-    def __call__(self, layer: Layer, qkv: Tensor) -> Tensor:
+    def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         """Norms and rotates queries and keys, writes keys and values to the pool, and attends."""
 
 

@@ -68,6 +68,8 @@ class Decoder:
     final_norm: Tensor
     head: Linear
     layers_run: int = 0  # tells a long step from a stalled one
+    # Adds up the ranks' parts of a layer's output, in place. None if this rank has the whole model.
+    sum_over_ranks: Callable[[Tensor], object] | None = None
 
     def forward(self, token_ids: Tensor, attention: Attention) -> Tensor:
         """Each token's final hidden state, from which `head` computes logits."""
@@ -77,7 +79,11 @@ class Decoder:
         for layer in self.layers:
             normed = kernels.add_norm(update, residual, layer.attention_norm, epsilon)
             update = layer.attention_output(attention(layer, layer.qkv(normed)))
+            if self.sum_over_ranks:
+                self.sum_over_ranks(update)
             normed = kernels.add_norm(update, residual, layer.mlp_norm, epsilon)
             update = layer.down(kernels.gated_silu(layer.gate_and_up(normed)))
+            if self.sum_over_ranks:
+                self.sum_over_ranks(update)
             self.layers_run += 1
         return kernels.add_norm(update, residual, self.final_norm, epsilon)

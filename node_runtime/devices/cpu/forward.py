@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from node_runtime.devices.batch import Batch, SlotTables
 from node_runtime.devices.cpu.kernels import rms_norm
-from node_runtime.models.decoder import Decoder, Layer
+from node_runtime.models.decoder import AttentionLayer, Decoder
 
 # Decoding rows attend together, padded to the longest. A group's gathered KV should stay in the cache.
 _GROUP_BYTES = 8 << 20
 # Padding of this many positions costs about as much as a call for another group.
 _GROUP_PADDING = 512
+_FP8 = torch.float8_e4m3fn
+_FP8_MAX = torch.finfo(_FP8).max
 
 
 class CpuForwardPass:
@@ -51,7 +54,10 @@ class _Group(NamedTuple):
 class _PagedAttention:
     def __init__(self, decoder: Decoder, pool: Tensor, blocks: np.ndarray, batch: Batch) -> None:
         layers, _, _, self._kv_heads, self._block_size, self._head_dim = pool.shape
-        self._vectors = pool.view(layers, -1, self._head_dim)
+        # Torch cannot index FP8 numbers, only their bytes.
+        stored = pool.view(torch.uint8) if pool.dtype == _FP8 else pool
+        self._vectors = stored.view(layers, -1, self._head_dim)
+        self._decoder = decoder
         self._query_heads = len(decoder.shard.query_heads)
         self._epsilon = decoder.config.norm_epsilon
         self._blocks = blocks
@@ -59,44 +65,51 @@ class _PagedAttention:
 
         written = self._places(batch.token_slots[:, None], batch.positions[:, None])
         self._written = torch.from_numpy(written.swapaxes(0, 1).ravel())
-        cosine, sine = decoder.rope_table[torch.from_numpy(batch.positions), None].to(pool.dtype).unbind(-2)
-        self._cosine, self._signed_sine = torch.cat((cosine, cosine), -1), torch.cat((-sine, sine), -1)
         self._groups = {window: list(self._plan(window)) for window in set(decoder.config.windows)}
 
-    def __call__(self, layer: Layer, qkv: Tensor) -> Tensor:
+    def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         heads = qkv.view(len(qkv), -1, self._head_dim)
         rotated, queries = heads[:, : -self._kv_heads], heads[:, : self._query_heads]
         if layer.qk_norm is not None:
             for part, weight in zip((queries, rotated[:, self._query_heads :]), layer.qk_norm, strict=True):
                 part.copy_(rms_norm(part, weight, self._epsilon))
-        crossed = rotated.roll(self._head_dim // 2, -1).mul_(self._signed_sine)
-        rotated.mul_(self._cosine).add_(crossed)
+        if layer.rotates:
+            cosine, signed_sine = self._rotation
+            crossed = rotated.roll(self._head_dim // 2, -1).mul_(signed_sine)
+            rotated.mul_(cosine).add_(crossed)
 
+        written = heads[:, self._query_heads :]
+        if layer.kv_scales is not None:
+            written = (written / layer.kv_scales.view(-1, 1)).clamp_(-_FP8_MAX, _FP8_MAX)
+            written = written.to(_FP8).view(torch.uint8)
         vectors = self._vectors[layer.index]
-        vectors.index_copy_(0, self._written, heads[:, self._query_heads :].reshape(-1, self._head_dim))
+        vectors.index_copy_(0, self._written, written.reshape(-1, self._head_dim))
         groups = self._groups[layer.window]
         if len(groups) == 1:
-            return self._attend(queries, vectors, groups[0])
+            return self._attend(layer, queries, vectors, groups[0])
         output = qkv.new_empty(len(qkv), self._query_heads * self._head_dim)
         for group in groups:
-            output[group.tokens] = self._attend(queries[group.tokens], vectors, group)
+            output[group.tokens] = self._attend(layer, queries[group.tokens], vectors, group)
         return output
 
-    def _attend(self, queries: Tensor, vectors: Tensor, group: _Group) -> Tensor:
+    @cached_property
+    def _rotation(self) -> tuple[Tensor, Tensor]:
+        angles = self._decoder.rope_table[torch.from_numpy(self._batch.positions), None]
+        cosine, sine = angles.to(self._decoder.embeddings.dtype).unbind(-2)
+        return torch.cat((cosine, cosine), -1), torch.cat((-sine, sine), -1)
+
+    def _attend(self, layer: AttentionLayer, queries: Tensor, vectors: Tensor, group: _Group) -> Tensor:
         shape = (group.rows, self._kv_heads, -1, self._head_dim)
-        keys, values = vectors.index_select(0, group.vectors).view(2, *shape)
+        gathered = vectors.index_select(0, group.vectors).view(2, *shape)
+        if layer.kv_scales is not None:
+            scales = layer.kv_scales[:, None, :, None, None]
+            gathered = gathered.view(_FP8).float().mul_(scales).to(queries.dtype)
+        keys, values = gathered
+        mask = None if group.mask is None else group.mask.to(queries.dtype)
         if group.decoding:
             # A KV head's query heads take the place of a run of tokens, so that its KV is read once.
-            output = scaled_dot_product_attention(queries.reshape(shape), keys, values, group.mask)
-            return output.reshape(group.rows, -1)
-        output = scaled_dot_product_attention(
-            queries.transpose(0, 1)[None],
-            keys,
-            values,
-            group.mask,
-            is_causal=group.mask is None,
-            enable_gqa=True,
-        )
+            return _attention(layer, queries.reshape(shape), keys, values, mask).reshape(group.rows, -1)
+        output = _attention(layer, queries.transpose(0, 1)[None], keys, values, mask, causal=mask is None)
         return output[0].transpose(0, 1).reshape(len(queries), -1)
 
     def _plan(self, window: int) -> Iterator[_Group]:
@@ -140,4 +153,29 @@ class _PagedAttention:
         return first[:, None] + heads * self._block_size
 
     def _mask(self, visible: np.ndarray) -> Tensor:
-        return torch.where(torch.from_numpy(visible), 0.0, -torch.inf).to(self._vectors.dtype)
+        return torch.where(torch.from_numpy(visible), 0.0, -torch.inf)
+
+
+def _attention(
+    layer: AttentionLayer,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    causal: bool = False,
+) -> Tensor:
+    """Tensors are [row, head, position, feature]."""
+    if not layer.softcap:
+        return scaled_dot_product_attention(
+            queries, keys, values, mask, is_causal=causal, scale=layer.score_scale, enable_gqa=True
+        )
+    # The fused kernel cannot cap its scores.
+    scale = queries.shape[-1] ** -0.5 if layer.score_scale is None else layer.score_scale
+    grouped = queries.float().unflatten(1, (keys.shape[1], -1))
+    scores = grouped @ keys.float().unsqueeze(2).mT
+    scores.mul_(scale / layer.softcap).tanh_().mul_(layer.softcap)
+    if causal:
+        mask = torch.full(scores.shape[-2:], -torch.inf).triu_(1)
+    if mask is not None:
+        scores += mask.unsqueeze(-3)
+    return (scores.softmax(-1) @ values.float().unsqueeze(2)).flatten(1, 2).to(queries.dtype)

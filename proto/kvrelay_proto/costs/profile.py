@@ -1,0 +1,81 @@
+"""A cost profile: what one node of a model on some hardware holds and how fast it is, as a JSON file."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from kvrelay_proto.costs.model import CostModel
+from kvrelay_proto.errors import Reason, RelayError
+
+PROFILE_VERSION = 1
+_ADVICE = "`kvrelay calibrate` writes one."
+
+
+class CostProfile(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    model: str
+    hardware: str
+    dtype: str
+    devices: int = Field(1, ge=1)  # that one node takes
+    block_size: int = Field(ge=1)
+    kv_blocks: int = Field(ge=1)
+    kv_bytes_per_token: int = Field(ge=1)
+    max_model_len: int = Field(ge=1)
+    max_num_seqs: int = Field(ge=1)
+    step_tokens: int = Field(ge=1)
+    pipeline_depth: int = Field(ge=1)
+    # What a request's first token takes outside its steps, from a client on the same host.
+    request_seconds: float = Field(0.0, ge=0)
+    # From the end of one step to the start of the next, if they cannot overlap (a pipeline_depth of 1).
+    turnaround_seconds: float = Field(0.0, ge=0)
+    # As a fraction, on steps that the fit had not seen. None if the profile was not measured.
+    median_error: float | None = Field(None, ge=0)
+    costs: CostModel
+
+
+def write_profile(profile: CostProfile, path: Path) -> None:
+    content = {"version": PROFILE_VERSION, **profile.model_dump(mode="json")}
+    try:
+        path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise RelayError(Reason.BAD_REQUEST, f"cannot write {path}: {error.strerror}.") from None
+
+
+def read_profile(path: Path) -> CostProfile:
+    content = _read_json(path)
+    if not isinstance(content, dict) or "version" not in content or "costs" not in content:
+        raise _bad(f"{path} is not a cost profile: it needs `version` and `costs`. {_ADVICE}")
+    if (version := content.pop("version")) != PROFILE_VERSION:
+        raise _bad(
+            f"{path} is a cost profile of version {version!r}, and this release reads version "
+            f"{PROFILE_VERSION}. Upgrade kvrelay, or run `kvrelay calibrate` again."
+        )
+    try:
+        return CostProfile.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        raise _bad(f"{path}: {place}: {problem[0].lower()}{problem[1:]}.") from None
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        # Given bytes, json finds the encoding and skips a byte order mark.
+        return json.loads(
+            path.read_bytes(), object_pairs_hook=lambda pairs: {key.lower(): value for key, value in pairs}
+        )
+    except OSError as error:
+        raise _bad(f"cannot read {path}: {error.strerror}.") from None
+    except json.JSONDecodeError as error:
+        raise _bad(f"{path}, line {error.lineno}, is not JSON: {error.msg}. {_ADVICE}") from None
+    except (ValueError, RecursionError):
+        raise _bad(f"{path} is not a cost profile in JSON. {_ADVICE}") from None
+
+
+def _bad(message: str) -> RelayError:
+    return RelayError(Reason.BAD_REQUEST, message)

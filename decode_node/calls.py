@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 
 from decode_node import manual_steps
 from decode_node.policy import DecodePolicy
@@ -44,7 +45,7 @@ class DecodeCalls:
         _, staging = self._staging(call.ticket, State.STAGED, "Call PullKv first.")
         with self._engine.steps.marks.span("merge", tokens=len(staging.tokens)):
             self._engine.scheduler.merge(staging)
-        return node_pb2.MergeKvReply()
+        return node_pb2.MergeKvReply(merged_at=time.monotonic())
 
     async def run_decoder(self, call: node_pb2.RunDecoderRequest) -> node_pb2.RunDecoderReply:
         engine = self._engine

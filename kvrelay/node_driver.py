@@ -37,6 +37,7 @@ class NodeDriver:
         self.owner = new_epoch()
         self._tokens: defaultdict[int, asyncio.Queue[DrawnToken | RelayError]] = defaultdict(asyncio.Queue)
         self._loss: RelayError | None = None
+        self.last_prefill = node_pb2.PrefillReport()
 
     def ticket(self, request_id: int, attempt: int = 0) -> node_pb2.Ticket:
         return node_pb2.Ticket(
@@ -74,6 +75,8 @@ class NodeDriver:
             tokens.put_nowait(self._loss)
 
     def _take(self, event: node_pb2.NodeEvent) -> None:
+        if event.prefills:
+            self.last_prefill = event.prefills[-1]
         batch = event.tokens
         columns = batch.request_ids, batch.choices, batch.indices, batch.token_ids, batch.finishes
         for row, (request_id, choice, index, token_id, finish) in enumerate(zip(*columns, strict=True)):

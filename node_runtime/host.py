@@ -14,6 +14,7 @@ from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.v1 import common_pb2, node_pb2, profiling_pb2
 from node_runtime.common_calls import NativeCommonCalls
 from node_runtime.engine import Engine, Runner
+from node_runtime.handoff.lease_socket import serve_lease_socket
 from node_runtime.handoff.lender import Lender
 from node_runtime.handoff.links import Links, LocalPool
 from node_runtime.holders import HOLDERS_SERVICE, Holders, native_holding
@@ -85,9 +86,12 @@ async def host_node(
             array_blocks=runner.array_blocks,
             endpoints=exporter.endpoints,
         )
+        lender = Lender(engine, exported)
+        if lease_socket := await stack.enter_async_context(serve_lease_socket(lender.read)):
+            exported.lease_socket.CopyFrom(lease_socket)
         services = node_pb2.DESCRIPTOR.services_by_name
         server.add(services["Node"], NativeCommonCalls(node), *(each.calls(node) for each in kits))
-        server.add(services["KvExport"], Lender(engine, exported))
+        server.add(services["KvExport"], lender)
         server.add(HOLDERS_SERVICE, Holders(engine, native_holding))
         profiler = NodeProfiler(info, engine.steps.marks, device_thread, settings.profiler_dir)
         stack.push_async_callback(profiler.close)

@@ -43,6 +43,7 @@ class Outbox:
             cached_tokens=prefill.cached_tokens,
             computed_tokens=prefill.computed_tokens,
             prefill_ms=prefill.seconds * 1000,
+            ended_at=prefill.started_at and prefill.started_at + prefill.seconds,
         )
         self._filled.set()
 

@@ -19,27 +19,25 @@ from kvrelay_proto.rpc import open_channel, relay_errors
 from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
 from node_runtime import transports
 from node_runtime.handoff.block_reading import BlockRead, LocalPool, block_read
+from node_runtime.handoff.lease_calls import LeaseCalls
 from node_runtime.ownership import Owner
 from node_runtime.profiling.marks import Marks
 
 log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 10.0
-_MAX_IDLE_CALLS = 32
 
 
 class Link:
     def __init__(
         self,
-        stub: node_pb2_grpc.KvExportStub,
+        calls: LeaseCalls,
         reader: transports.Reader,
         local: LocalPool,
         blocks: BlockRead,
         marks: Marks,
     ) -> None:
-        self._stub = stub
-        # Opening a call costs as much as all the rest of a pull, so calls are opened ahead and used again.
-        self._idle_calls = [stub.Read()]
+        self.calls = calls
         self.transport = reader.name
         self.block_bytes = layout.block_bytes(local.layout)
         self._reader = reader
@@ -49,19 +47,6 @@ class Link:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-link")
         self._closed = False
 
-    def take_call(self) -> Any:
-        """A KvExport.Read call that follows no lease. Give it back after a confirmed read, or cancel it."""
-        while self._idle_calls:
-            if not (call := self._idle_calls.pop()).done():
-                return call
-        return self._stub.Read()
-
-    def give_back(self, call: Any) -> None:
-        if len(self._idle_calls) < _MAX_IDLE_CALLS:
-            self._idle_calls.append(call)
-        else:
-            call.cancel()
-
     def copy(self, peer_blocks: Sequence[int], own_blocks: Sequence[int]) -> asyncio.Future[None]:
         """The future is done only when nothing writes `own_blocks` any more, so never cancel it."""
         if self._closed:
@@ -70,6 +55,7 @@ class Link:
 
     async def close(self) -> None:
         self._closed = True
+        self.calls.close()
         self._thread.shutdown(wait=False)
         await asyncio.to_thread(self._reader.close)
 
@@ -195,7 +181,9 @@ class Links:
         except transports.TransportError as error:
             raise _unreachable(address, str(error)) from None
         log.info("linked to %s over %s", address, reader.name)
-        return Link(stub, reader, self._local, blocks, self._marks)
+        return Link(
+            LeaseCalls(stub, pool.lease_socket, reader.name), reader, self._local, blocks, self._marks
+        )
 
 
 def _not_linked() -> RelayError:

@@ -48,7 +48,7 @@ class Pull:
     async def _read(self, source: node_pb2.Ticket) -> node_pb2.PullKvReply:
         digest = prompt_digest(self._staging.root_key, self._staging.tokens)
         claim = node_pb2.Claim(ticket=source, first_block=self._first_block, prompt_digest=digest)
-        call = self._link.take_call()
+        call = self._link.calls.take()
         try:
             await self._send(call, node_pb2.ReaderMessage(claim=claim))
             self._engine.scheduler.prepare_keys(self._staging)  # while the claim travels
@@ -63,7 +63,7 @@ class Pull:
         finally:
             if self._renewer:
                 self._renewer.cancel()
-        self._link.give_back(call)
+        self._link.calls.give_back(call)
         self._engine.scheduler.confirm(self._staging)
         self._engine.kv_bytes_received += kv_bytes
         transfer_ms = (busy_seconds + time.monotonic() - began) * 1000

@@ -47,6 +47,14 @@ def dial(
         raise kind(f"cannot reach the peer at {place}: {error}") from None
 
 
+def is_with_another_user(stream: socket.socket) -> bool:
+    """Only Linux says, for a Unix socket. Elsewhere, the mode of the socket's folder keeps others out."""
+    if stream.family != socket.AF_UNIX or not hasattr(socket, "SO_PEERCRED"):
+        return False
+    _, user, _ = struct.unpack("iII", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(user != os.geteuid())
+
+
 class Connection:
     """Fails with TransportError, and with TransportTimeout after `timeout` seconds without progress."""
 
@@ -74,14 +82,8 @@ class Connection:
             return self._stream.getsockname()[0], self._stream.getpeername()[0]
 
     def is_with_another_user(self) -> bool:
-        """Only Linux says, for a Unix socket. Elsewhere, the mode of the socket's folder keeps others out."""
-        if self._stream.family != socket.AF_UNIX or not hasattr(socket, "SO_PEERCRED"):
-            return False
         with socket_errors():
-            _, user, _ = struct.unpack(
-                "iII", self._stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            )
-        return user != os.geteuid()
+            return is_with_another_user(self._stream)
 
     def greet(self, secret: bytes) -> None:
         self.send(frames.Hello(secret))

@@ -194,18 +194,20 @@ class TokenBatch(_message.Message):
     def __init__(self, request_ids: _Optional[_Iterable[int]] = ..., attempts: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[int]] = ..., indices: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., finishes: _Optional[_Iterable[_Union[Finish, str]]] = ..., logprobs: _Optional[_Mapping[int, _common_pb2.TokenLogprob]] = ..., logits: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class PrefillReport(_message.Message):
-    __slots__ = ("request_id", "attempt", "cached_tokens", "computed_tokens", "prefill_ms")
+    __slots__ = ("request_id", "attempt", "cached_tokens", "computed_tokens", "prefill_ms", "ended_at")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_MS_FIELD_NUMBER: _ClassVar[int]
+    ENDED_AT_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     attempt: int
     cached_tokens: int
     computed_tokens: int
     prefill_ms: float
-    def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., prefill_ms: _Optional[float] = ...) -> None: ...
+    ended_at: float
+    def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., prefill_ms: _Optional[float] = ..., ended_at: _Optional[float] = ...) -> None: ...
 
 class PromptScores(_message.Message):
     __slots__ = ("request_id", "attempt", "position", "logprobs")
@@ -425,8 +427,10 @@ class MergeKvRequest(_message.Message):
     def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., after_pull: bool = ...) -> None: ...
 
 class MergeKvReply(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("merged_at",)
+    MERGED_AT_FIELD_NUMBER: _ClassVar[int]
+    merged_at: float
+    def __init__(self, merged_at: _Optional[float] = ...) -> None: ...
 
 class Continuation(_message.Message):
     __slots__ = ("choice", "token_ids", "staged_request_id")
@@ -602,7 +606,7 @@ class OpenExportRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ExportedPool(_message.Message):
-    __slots__ = ("epoch", "layout", "array_blocks", "endpoints")
+    __slots__ = ("epoch", "layout", "array_blocks", "endpoints", "lease_socket")
     class EndpointsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -614,11 +618,21 @@ class ExportedPool(_message.Message):
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     ARRAY_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SOCKET_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     layout: KvLayout
     array_blocks: int
     endpoints: _containers.ScalarMap[str, bytes]
-    def __init__(self, epoch: _Optional[int] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., array_blocks: _Optional[int] = ..., endpoints: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+    lease_socket: LeaseSocket
+    def __init__(self, epoch: _Optional[int] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., array_blocks: _Optional[int] = ..., endpoints: _Optional[_Mapping[str, bytes]] = ..., lease_socket: _Optional[_Union[LeaseSocket, _Mapping]] = ...) -> None: ...
+
+class LeaseSocket(_message.Message):
+    __slots__ = ("path", "secret")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    path: bytes
+    secret: bytes
+    def __init__(self, path: _Optional[bytes] = ..., secret: _Optional[bytes] = ...) -> None: ...
 
 class ReaderMessage(_message.Message):
     __slots__ = ("claim", "renew", "confirm")

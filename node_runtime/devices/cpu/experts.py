@@ -1,0 +1,37 @@
+"""A layer's experts on the host: one product for each expert that has tokens."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from node_runtime.models.decoder import LayerKernels
+from node_runtime.models.experts import ExpertWeights, Mixture
+
+
+class CpuExperts:
+    def __init__(self, kernels: LayerKernels, mixture: Mixture, weights: ExpertWeights, use: Tensor) -> None:
+        self._kernels = kernels
+        self._mixture = mixture
+        self._use = use
+        self._router = weights.router.float()  # rounded scores would tie far more often
+        self._gate_and_up = [kernels.pack_linear(weight, None) for weight in weights.gate_and_up]
+        self._down = [kernels.pack_linear(weight, None) for weight in weights.down]
+
+    def __call__(self, states: Tensor, blocks: Tensor | None) -> Tensor:
+        """Steps on the host have no padding."""
+        per_token = self._mixture.per_token
+        shares, chosen = functional.linear(states.float(), self._router).softmax(-1).topk(per_token)
+        if self._mixture.renormalises:
+            shares /= shares.sum(-1, keepdim=True)
+        experts, pairs = chosen.flatten().sort(stable=True)
+        used, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
+        self._use += torch.tensor([1, len(used)])
+
+        result = torch.zeros_like(states, dtype=torch.float32)
+        groups = zip(used, (pairs // per_token).split(counts), shares.view(-1, 1)[pairs].split(counts), strict=True)
+        for expert, tokens, token_shares in groups:
+            inner = self._kernels.gated_silu(self._gate_and_up[expert](states[tokens]))
+            result.index_add_(0, tokens, self._down[expert](inner) * token_shares)
+        return result.to(states.dtype)

@@ -1,0 +1,124 @@
+"""Launches a layer's experts: five kernels, and nothing that the host must wait for."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from node_runtime.devices.cuda.expert_kernels import choose_kernel, mix_kernel, product_kernel, score_kernel
+from node_runtime.models.experts import ExpertWeights, Mixture
+
+
+class Tiling(NamedTuple):
+    pairs: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+# For 16 bits on Hopper. Up to so many pairs for the average expert: gate and up's tiling, and down's.
+TILINGS = (
+    (0.25, Tiling(16, 32, 256, 4, 3), Tiling(16, 32, 256, 4, 3)),
+    (8, Tiling(16, 64, 128, 4, 3), Tiling(16, 64, 128, 4, 4)),
+    (24, Tiling(32, 64, 128, 4, 3), Tiling(32, 64, 128, 4, 4)),
+    (56, Tiling(64, 64, 64, 4, 4), Tiling(64, 128, 64, 4, 4)),
+    (math.inf, Tiling(128, 128, 64, 8, 4), Tiling(128, 128, 64, 8, 3)),
+)
+# These fit any device's shared memory, even in float32.
+_MODEST_TILINGS = (
+    (16, Tiling(16, 64, 64, 4, 2), Tiling(16, 64, 64, 4, 2)),
+    (math.inf, Tiling(64, 64, 32, 4, 3), Tiling(64, 64, 32, 4, 3)),
+)
+_SCORE_TOKENS = 32
+_SCORE_WEIGHT_BYTES = 16 << 10  # of a tile
+_MOST_SCORE_PARTS = 16
+_MOST_TOKENS_SCORED_IN_PARTS = 512
+_MIX_TILE = 1024
+
+
+class Routing(NamedTuple):
+    counts: Tensor  # [expert], padded with zeros
+    lists: Tensor  # [expert, token]
+    shares: Tensor  # [token, rank]
+
+
+class TritonExperts:
+    def __init__(self, mixture: Mixture, weights: ExpertWeights, use: Tensor) -> None:
+        self._mixture = mixture
+        self._weights = weights
+        self._use = use
+        self._expert_tile = max(32, triton.next_power_of_2(mixture.experts))
+        router = weights.router
+        on_hopper = router.is_cuda and torch.cuda.get_device_capability(router.device)[0] == 9
+        self._tilings = TILINGS if on_hopper and router.itemsize == 2 else _MODEST_TILINGS
+
+    def __call__(self, states: Tensor, blocks: Tensor | None) -> Tensor:
+        (tokens, hidden), mixture = states.shape, self._mixture
+        if blocks is None:
+            blocks = states.new_zeros(tokens, dtype=torch.int32)
+        load = tokens * mixture.per_token / mixture.experts
+        first, second = next(tilings for most, *tilings in self._tilings if load <= most)
+        routing = self.route(states, blocks)
+        inner = grouped_product(states, self._weights.gate_and_up, routing, first, gated=True)
+        outputs = grouped_product(inner, self._weights.down, routing, second, gated=False)
+        result = torch.empty_like(states)
+        mix_kernel[(tokens + 1, triton.cdiv(hidden, _MIX_TILE))](
+            outputs, routing.shares, blocks, routing.counts, self._use, result,
+            self._expert_tile, mixture.per_token, hidden, _MIX_TILE,
+        )  # fmt: skip
+        return result
+
+    def route(self, states: Tensor, blocks: Tensor) -> Routing:
+        (tokens, hidden), mixture, expert_tile = states.shape, self._mixture, self._expert_tile
+        input_tile = max(16, min(128, _SCORE_WEIGHT_BYTES // (expert_tile * states.itemsize)))
+        parts = 1
+        if tokens <= _MOST_TOKENS_SCORED_IN_PARTS:
+            parts = min(_MOST_SCORE_PARTS, triton.next_power_of_2(triton.cdiv(hidden, input_tile)))
+        scores = states.new_empty(tokens, parts, expert_tile, dtype=torch.float32)
+        routing = Routing(
+            states.new_empty(expert_tile, dtype=torch.int32),
+            states.new_empty(mixture.experts, tokens, dtype=torch.int32),
+            states.new_empty(tokens, mixture.per_token, dtype=torch.float32),
+        )
+        sizes = (mixture.experts, expert_tile)
+        score_kernel[(triton.cdiv(tokens, _SCORE_TOKENS), parts)](
+            states, self._weights.router, scores, routing.counts, tokens,
+            *sizes, hidden, parts, _SCORE_TOKENS, input_tile,
+        )  # fmt: skip
+        choose_kernel[(tokens,)](
+            scores, blocks, *routing, *sizes, parts, mixture.per_token, mixture.renormalises, num_warps=1
+        )
+        return routing
+
+
+def grouped_product(states: Tensor, weights: Tensor, routing: Routing, tiling: Tiling, gated: bool) -> Tensor:
+    """A row for each pair. `states` has a row for each token if `gated`, and otherwise for each pair."""
+    (experts, rows, inputs), (tokens, per_token) = weights.shape, routing.shares.shape
+    pairs, outputs = tokens * per_token, rows // 2 if gated else rows
+    # Only an expert's last tile can be partly empty.
+    most_tiles = (pairs + min(pairs, experts) * (tiling.pairs - 1)) // tiling.pairs
+    result = states.new_empty(pairs, outputs)
+    product_kernel[(most_tiles * triton.cdiv(outputs, tiling.outputs),)](
+        states,
+        weights,
+        routing.counts,
+        routing.lists,
+        result,
+        tokens,
+        EXPERT_TILE=len(routing.counts),
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        PAIRS_A_ROW=per_token if gated else 1,
+        GATED=int(gated),
+        PAIR_TILE=tiling.pairs,
+        OUTPUT_TILE=tiling.outputs,
+        INPUT_TILE=tiling.inputs,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    return result

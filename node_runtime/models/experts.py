@@ -1,0 +1,35 @@
+"""A mixture of experts: a router sends each token through a few of a layer's many small MLPs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    experts: int
+    per_token: int
+    features: int  # of one expert
+    renormalises: bool  # whether the shares of a token's chosen experts add up to 1
+    layers: tuple[int, ...]  # the others have an ordinary MLP
+
+    def activations(self, hidden_size: int, width: int) -> int:
+        """How many 16-bit numbers a layer holds for each token, on one of `width` ranks."""
+        return self.per_token * (self.features // width + hidden_size) + 4 * self.experts
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertWeights:
+    """A layer's. Every rank has the whole router, and its own features of every expert."""
+
+    router: Tensor  # [expert, hidden]
+    gate_and_up: Tensor  # [expert, gate's features and then up's, hidden]
+    down: Tensor  # [expert, hidden, feature]
+
+
+class Experts(Protocol):
+    def __call__(self, states: Tensor, blocks: Tensor | None) -> Tensor:
+        """Tokens whose entry in `blocks` is negative are padding, and go to no expert."""

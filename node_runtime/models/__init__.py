@@ -1,1 +1,1 @@
-"""The fused decoder that Llama, Mistral, Qwen2 and Qwen3 share, and how its weights are loaded."""
+"""The fused decoder that the Llama, Mistral and Qwen families share, and how its weights are loaded."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -44,6 +45,8 @@ def model_fingerprint(config: ModelConfig, checkpoint: Checkpoint) -> str:
     arithmetic = dataclasses.asdict(config)
     for name in ("max_positions", "saved_dtype", "end_token_ids"):
         del arithmetic[name]
+    if config.mixture is None:
+        del arithmetic["mixture"]  # keeps the fingerprints that earlier releases gave
     return hashlib.sha256(json.dumps(arithmetic, sort_keys=True).encode() + checkpoint.sample()).hexdigest()[
         :16
     ]
@@ -88,7 +91,7 @@ class SafetensorsCheckpoint:
     def sample(self) -> bytes:
         digest = hashlib.sha256()
         for name, file in sorted(self._files.items()):
-            tensor = torch.atleast_2d(file.get_tensor(name))
+            tensor = torch.atleast_2d(file.get_tensor(name)).flatten(0, -2)
             rows = tensor[:: max(1, len(tensor) // _SAMPLED_ROWS)]
             digest.update(f"{name}{list(tensor.shape)}".encode())
             digest.update(rows.float().numpy().tobytes())
@@ -121,10 +124,11 @@ class DummyCheckpoint:
             return
         # Products keep their input's variance. Sharper queries keep attention from being a plain mean.
         gain = 2.0 if "q_proj" in name else 1.0
-        windows = (self._normals * (gain / shape[1] ** 0.5)).to(target.dtype).unfold(0, shape[1], 1)
+        windows = (self._normals * (gain / shape[-1] ** 0.5)).to(target.dtype).unfold(0, shape[-1], 1)
         # An odd stride visits every offset once, so no two rows are equal.
-        offsets = (first + (stride | 1) * torch.arange(shape[0], device=target.device)) % self._OFFSETS
-        rows, columns = (*part, slice(None))[:2]
+        numbers = torch.arange(math.prod(shape[:-1]), device=target.device).view(shape[:-1])
+        offsets = (first + (stride | 1) * numbers) % self._OFFSETS
+        rows, columns = part[: numbers.ndim], (*part, slice(None))[numbers.ndim]
         step = _rows_at_a_time(target)
         for piece, piece_offsets in zip(target.split(step), offsets[rows].split(step), strict=True):
             piece.copy_(windows[piece_offsets, columns])

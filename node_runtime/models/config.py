@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay_proto.errors import StartupError
+from node_runtime.models.experts import Mixture
 from node_runtime.models.rope import Rope, read_rope
 
 _COMMON_DEFAULTS = {
@@ -41,6 +42,29 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "qwen2": _QWEN_DEFAULTS,
     "qwen3": {**_QWEN_DEFAULTS, "head_dim": 128},
+    "qwen3_moe": {
+        **_QWEN_DEFAULTS,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 24,
+        "num_key_value_heads": 4,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": False,
+        "decoder_sparse_step": 1,
+    },
+    "mixtral": {
+        "vocab_size": 32000,
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": None,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
 }
 
 
@@ -65,10 +89,15 @@ class ModelConfig:
     max_positions: int
     saved_dtype: str | None
     end_token_ids: tuple[int, ...]
+    mixture: Mixture | None = None
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def dense_layers(self) -> int:
+        return self.layers - (len(self.mixture.layers) if self.mixture else 0)
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -85,11 +114,11 @@ def read_config(folder: Path) -> ModelConfig:
 def _supported_family(written: dict[str, Any]) -> str:
     family = written.get("model_type")
     architectures = written.get("architectures") or []
-    generates = not architectures or f"{family}forcausallm" in map(str.lower, architectures)
+    generates = not architectures or f"{family}forcausallm".replace("_", "") in map(str.lower, architectures)
     if family not in _FAMILY_DEFAULTS or not generates:
         raise StartupError(
             f"the architecture {', '.join(architectures) or family} (model_type {family!r}) is not "
-            "supported. Use a Llama, Mistral, Qwen2 or Qwen3 causal language model."
+            "supported. Use a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3-MoE causal language model."
         )
     if quantization := written.get("quantization_config"):
         raise StartupError(
@@ -111,7 +140,7 @@ def _parse(family: str, written: dict[str, Any]) -> ModelConfig:
     if _size(values, "head_dim") % 2:
         raise ValueError("head_dim is odd")
 
-    attention_bias = family in ("llama", "qwen3") and bool(values["attention_bias"])
+    attention_bias = family in ("llama", "qwen3", "qwen3_moe") and bool(values["attention_bias"])
     rope = read_rope(values)
     end_tokens = values.get("eos_token_id")
     return ModelConfig(
@@ -127,11 +156,12 @@ def _parse(family: str, written: dict[str, Any]) -> ModelConfig:
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and bool(values["mlp_bias"]),
-        qk_norm=family == "qwen3",
+        qk_norm=family in ("qwen3", "qwen3_moe"),
         tied_embeddings=bool(values["tie_word_embeddings"]),
         max_positions=max(_size(values, "max_position_embeddings"), rope.stretched_positions),
         saved_dtype=values.get("dtype") or values.get("torch_dtype"),
         end_token_ids=(end_tokens,) if isinstance(end_tokens, int) else tuple(end_tokens or ()),
+        mixture=_mixture(family, values),
     )
 
 
@@ -141,12 +171,31 @@ def _size(values: dict[str, Any], key: str) -> int:
     return values[key]
 
 
+def _mixture(family: str, values: dict[str, Any]) -> Mixture | None:
+    count_key = "num_experts" if "num_experts" in values else "num_local_experts"
+    layers = tuple(range(_size(values, "num_hidden_layers")))
+    if family == "mixtral":
+        features, renormalises = _size(values, "intermediate_size"), True
+    elif family == "qwen3_moe" and values[count_key] != 0:
+        features, renormalises = _size(values, "moe_intermediate_size"), bool(values["norm_topk_prob"])
+        step, dense = _size(values, "decoder_sparse_step"), values.get("mlp_only_layers") or ()
+        layers = tuple(layer for layer in layers[step - 1 :: step] if layer not in dense)
+    else:
+        return None
+    experts, per_token = _size(values, count_key), _size(values, "num_experts_per_tok")
+    if per_token > experts:
+        raise ValueError(f"num_experts_per_tok is {per_token}, but {count_key} is only {experts}")
+    return Mixture(experts, per_token, features, renormalises, layers) if layers else None
+
+
 def _windows(family: str, values: dict[str, Any]) -> tuple[int, ...]:
     layers = _size(values, "num_hidden_layers")
-    slides = family == "mistral" or (family != "llama" and values["use_sliding_window"])
+    slides = family in ("mistral", "mixtral") or (family != "llama" and values["use_sliding_window"])
     if not slides or values["sliding_window"] is None:
         return (0,) * layers
     window = _size(values, "sliding_window")
+    if family in ("mixtral", "qwen3_moe"):
+        return (window,) * layers
     kinds = values.get("layer_types")
     if kinds is None:
         first_sliding = 0 if family == "mistral" else values["max_window_layers"]

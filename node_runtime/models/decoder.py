@@ -9,6 +9,7 @@ from typing import Protocol
 from torch import Tensor, embedding
 
 from node_runtime.models.config import ModelConfig
+from node_runtime.models.experts import Experts, ExpertWeights, Mixture
 from node_runtime.models.shard import Shard
 
 Linear = Callable[[Tensor], Tensor]
@@ -19,6 +20,9 @@ class LayerKernels(Protocol):
 
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Takes over a weight of [output, input], and keeps it in the form that is fastest here."""
+
+    def pack_experts(self, mixture: Mixture, weights: ExpertWeights, use: Tensor) -> Experts:
+        """Takes over a layer's experts. Each call adds to `use`, which is a Decoder's `expert_use`."""
 
     def add_norm(self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Adds `update` to `residual` in place, and returns the sum's RMS norm."""
@@ -41,11 +45,20 @@ class AttentionLayer:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Layer(AttentionLayer):
+class _FusedLayer(AttentionLayer):
     attention_norm: Tensor
     qkv: Linear
     attention_output: Linear
     mlp_norm: Tensor
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ExpertLayer(_FusedLayer):
+    experts: Experts
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Layer(_FusedLayer):
     gate_and_up: Linear
     down: Linear
 
@@ -64,15 +77,20 @@ class Decoder:
     kernels: LayerKernels
     embeddings: Tensor
     rope_table: Tensor
-    layers: list[Layer]
+    layers: list[Layer | ExpertLayer]
     final_norm: Tensor
     head: Linear
     layers_run: int = 0  # tells a long step from a stalled one
     # Adds up the ranks' parts of a layer's output, in place. None if this rank has the whole model.
     sum_over_ranks: Callable[[Tensor], object] | None = None
+    # int64 on the device: the runs of a layer with experts, and the distinct experts read in each, summed.
+    expert_use: Tensor | None = None
 
-    def forward(self, token_ids: Tensor, attention: Attention) -> Tensor:
-        """Each token's final hidden state, from which `head` computes logits."""
+    def forward(self, token_ids: Tensor, attention: Attention, blocks: Tensor | None = None) -> Tensor:
+        """Each token's final hidden state, from which `head` computes logits.
+
+        A token whose entry in `blocks` is negative is padding.
+        """
         kernels, epsilon = self.kernels, self.config.norm_epsilon
         residual = embedding(self.embeddings, token_ids)
         update = None
@@ -82,7 +100,10 @@ class Decoder:
             if self.sum_over_ranks:
                 self.sum_over_ranks(update)
             normed = kernels.add_norm(update, residual, layer.mlp_norm, epsilon)
-            update = layer.down(kernels.gated_silu(layer.gate_and_up(normed)))
+            if isinstance(layer, ExpertLayer):
+                update = layer.experts(normed, blocks)
+            else:
+                update = layer.down(kernels.gated_silu(layer.gate_and_up(normed)))
             if self.sum_over_ranks:
                 self.sum_over_ranks(update)
             self.layers_run += 1

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from node_runtime.models.checkpoint import Checkpoint
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.decoder import Decoder, Layer, LayerKernels, Linear
+from node_runtime.models.decoder import Decoder, ExpertLayer, Layer, LayerKernels, Linear
+from node_runtime.models.expert_loading import read_experts
 from node_runtime.models.shard import Shard
 
 _PROGRESS_PARTS = 4
@@ -19,9 +21,11 @@ _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 def weight_bytes(config: ModelConfig, shard: Shard, dtype: torch.dtype) -> int:
     """The size of a rank's matrices. Norms and biases are too small to count."""
     heads = 2 * (len(shard.query_heads) + len(shard.kv_heads))
-    layer_rows = heads * config.head_dim + 3 * len(shard.intermediate)
+    rows = config.layers * heads * config.head_dim + config.dense_layers * 3 * len(shard.intermediate)
+    if mixture := config.mixture:
+        rows += len(mixture.layers) * mixture.experts * (3 * len(shard.expert_features) + 1)
     vocabulary_rows = config.vocab_size * (1 if config.tied_embeddings else 2)
-    return (config.layers * layer_rows + vocabulary_rows) * config.hidden_size * dtype.itemsize
+    return (rows + vocabulary_rows) * config.hidden_size * dtype.itemsize
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +53,11 @@ class DecoderLoader:
     def load(self, positions: int, progress: Callable[[str], None]) -> Decoder:
         config = self.config
         layers = []
+        expert_use = torch.zeros(2, dtype=torch.int64, device=self.device)
         for part in range(_PROGRESS_PARTS):
             progress(f"loading weights {part + 1}/{_PROGRESS_PARTS}")
             first, last = (config.layers * edge // _PROGRESS_PARTS for edge in (part, part + 1))
-            layers += [self._layer(index) for index in range(first, last)]
+            layers += [self._layer(index, expert_use) for index in range(first, last)]
 
         # Of two tied tensors, a checkpoint may keep either.
         head_only = config.tied_embeddings and _EMBEDDINGS not in self.checkpoint and _HEAD in self.checkpoint
@@ -65,11 +70,12 @@ class DecoderLoader:
             embeddings=embeddings,
             rope_table=config.rope.table(config.head_dim, positions).to(self.device),
             layers=layers,
+            expert_use=expert_use if config.mixture else None,
             final_norm=self._whole("model.norm.weight", config.hidden_size),
             head=self.kernels.pack_linear(head, None),
         )
 
-    def _layer(self, index: int) -> Layer:
+    def _layer(self, index: int, expert_use: torch.Tensor) -> Layer | ExpertLayer:
         config, shard, prefix = self.config, self.shard, f"model.layers.{index}"
 
         def by_heads(name: str, total: int, heads: range) -> _Projection:
@@ -86,7 +92,7 @@ class DecoderLoader:
         if config.qk_norm:
             names = (f"{prefix}.self_attn.{name}_norm.weight" for name in "qk")
             qk_norm = torch.stack([self._whole(name, config.head_dim) for name in names])
-        return Layer(
+        shared: dict[str, Any] = dict(  # noqa: C408
             index=index,
             window=config.windows[index],
             attention_norm=self._whole(f"{prefix}.input_layernorm.weight", config.hidden_size),
@@ -94,6 +100,14 @@ class DecoderLoader:
             qk_norm=qk_norm,
             attention_output=self._divided_inputs(output, config.output_bias),
             mlp_norm=self._whole(f"{prefix}.post_attention_layernorm.weight", config.hidden_size),
+        )
+        if (mixture := config.mixture) and index in mixture.layers:
+            weights = read_experts(
+                self.checkpoint, prefix, mixture, config.hidden_size, shard.expert_features, self._empty
+            )
+            return ExpertLayer(**shared, experts=self.kernels.pack_experts(mixture, weights, expert_use))
+        return Layer(
+            **shared,
             gate_and_up=self._divided_outputs([by_features("gate"), by_features("up")], config.mlp_bias),
             down=self._divided_inputs(by_features("down"), config.mlp_bias),
         )

@@ -52,6 +52,23 @@ PRESETS: dict[str, dict[str, Any]] = {
         "rms_norm_eps": 1e-6,
         "rope_theta": 1000000.0,
     },
+    "qwen3-30b-a3b": {
+        **_SHARED,
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "hidden_size": 2048,
+        "num_key_value_heads": 4,
+        "num_hidden_layers": 48,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1000000.0,
+    },
 }
 
 # With dummy weights these hub names need nothing but their shape, and two of them are gated.
@@ -59,6 +76,7 @@ HUB_NAMES = {
     "meta-llama/llama-3.1-8b": "llama-3.1-8b",
     "meta-llama/llama-3.1-8b-instruct": "llama-3.1-8b",
     "qwen/qwen3-8b": "qwen3-8b",
+    "qwen/qwen3-30b-a3b": "qwen3-30b-a3b",
 }
 
 _FOLDER_VERSION = 1  # raise it when the files change, or cached folders go stale

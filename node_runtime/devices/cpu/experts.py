@@ -30,7 +30,9 @@ class CpuExperts:
         self._use += torch.tensor([1, len(used)])
 
         result = torch.zeros_like(states, dtype=torch.float32)
-        groups = zip(used, (pairs // per_token).split(counts), shares.view(-1, 1)[pairs].split(counts), strict=True)
+        groups = zip(
+            used, (pairs // per_token).split(counts), shares.view(-1, 1)[pairs].split(counts), strict=True
+        )
         for expert, tokens, token_shares in groups:
             inner = self._kernels.gated_silu(self._gate_and_up[expert](states[tokens]))
             result.index_add_(0, tokens, self._down[expert](inner) * token_shares)

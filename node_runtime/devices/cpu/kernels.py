@@ -6,8 +6,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from node_runtime.devices.cpu.drawing import draw_tokens
+from node_runtime.devices.cpu.experts import CpuExperts
 from node_runtime.devices.cpu.linear import pack_linear
 from node_runtime.models.decoder import Linear
+from node_runtime.models.experts import Experts, ExpertWeights, Mixture
 from node_runtime.sampling.draws import Draws, SlotScores
 
 
@@ -20,6 +22,9 @@ def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 class CpuKernels:
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return pack_linear(weight, bias)
+
+    def pack_experts(self, mixture: Mixture, weights: ExpertWeights, use: Tensor) -> Experts:
+        return CpuExperts(self, mixture, weights, use)
 
     def add_norm(self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         if update is not None:

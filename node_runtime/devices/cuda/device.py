@@ -91,6 +91,8 @@ class CudaDevice(Device):
             config = decoder.config
             self._driver_allowance += config.layers * _GRAPH_BYTES_A_LAYER
             features = 4 * len(decoder.shard.intermediate) + 12 * config.hidden_size
+            if config.mixture:
+                features += 2 * config.mixture.activations(config.hidden_size, decoder.shard.width)
             graph_activations = MOST_GRAPHED_TOKENS * features * decoder.embeddings.itemsize
         later = self._memory.working_bytes + graph_activations + self._driver_allowance
         return self._memory.room() - later - _SEGMENT_SLACK_BYTES

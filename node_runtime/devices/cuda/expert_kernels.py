@@ -12,7 +12,9 @@ _LOWEST_SCORE = tl.constexpr(-1e38)
 
 
 @triton.jit
-def _load_inputs(pointers: tl.tensor, wanted: tl.tensor, inputs: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
+def _load_inputs(
+    pointers: tl.tensor, wanted: tl.tensor, inputs: tl.tensor, INPUTS: tl.constexpr
+) -> tl.tensor:
     if INPUTS % inputs.numel:
         wanted &= inputs < INPUTS
     return tl.load(pointers + inputs, wanted, 0.0)
@@ -32,7 +34,7 @@ def score_kernel(
     TOKEN_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
 ) -> None:
-    """The router's product in float32, in parts along its input so that few tokens keep many programs busy."""
+    """The router's product in float32, in parts along its input, so that few tokens busy many programs."""
     part, experts = tl.program_id(1), tl.arange(0, EXPERT_TILE)
     rows = (tl.program_id(0).to(tl.int64) * TOKEN_TILE + tl.arange(0, TOKEN_TILE))[:, None]
     if tl.program_id(0) + part == 0:
@@ -41,7 +43,9 @@ def score_kernel(
     for first in range(part * INPUT_TILE, HIDDEN, PARTS * INPUT_TILE):
         inputs = first + tl.arange(0, INPUT_TILE)
         vectors = _load_inputs(states + rows * HIDDEN, rows < tokens, inputs[None, :], HIDDEN)
-        weights = _load_inputs(router + experts[None, :] * HIDDEN, experts[None, :] < EXPERTS, inputs[:, None], HIDDEN)
+        weights = _load_inputs(
+            router + experts[None, :] * HIDDEN, experts[None, :] < EXPERTS, inputs[:, None], HIDDEN
+        )
         scores = tl.dot(vectors, weights, scores, input_precision="ieee")
     tl.store(partial_scores + (rows * PARTS + part) * EXPERT_TILE + experts[None, :], scores, rows < tokens)
 
@@ -118,7 +122,9 @@ def product_kernel(
     for first in range(0, INPUTS, INPUT_TILE):
         inputs = first + tl.arange(0, INPUT_TILE)
         vectors = _load_inputs(columns, listed[None, :], inputs[:, None], INPUTS)
-        sums = tl.dot(_load_inputs(rows, exists, inputs[None, :], INPUTS), vectors, sums, input_precision="ieee")
+        sums = tl.dot(
+            _load_inputs(rows, exists, inputs[None, :], INPUTS), vectors, sums, input_precision="ieee"
+        )
         if GATED:
             up_rows = _load_inputs(rows + OUTPUTS * INPUTS, exists, inputs[None, :], INPUTS)
             ups = tl.dot(up_rows, vectors, ups, input_precision="ieee")

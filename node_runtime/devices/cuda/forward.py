@@ -47,12 +47,13 @@ class TritonForwardPass:
 
     def prepare(self, progress: Callable[[str], None]) -> None:
         self._run_padding(self._decoder, StepShape(tokens=1, decode_rows=1, prefill_tiles=1))
-        # cuBLAS picks and loads kernels for each size of product. One layer has all of a step's products.
-        one_layer = dataclasses.replace(self._decoder, layers=self._decoder.layers[:1])
+        # cuBLAS picks and loads kernels for each size of product. A layer of each kind has them all.
+        kinds = {type(layer): layer for layer in self._decoder.layers}
+        few_layers = dataclasses.replace(self._decoder, layers=list(kinds.values()))
         sizes = {*self._shapes.token_sizes, *(shape.tokens for shape in self._graphed_shapes)}
         # Largest first: in any other order torch keeps a new piece of memory for each larger size.
         for tokens in sorted(sizes, reverse=True):
-            hidden = self._run_padding(one_layer, StepShape(tokens, 0, 0))
+            hidden = self._run_padding(few_layers, StepShape(tokens, 0, 0))
         for rows in self._logit_sizes:
             self.logits(hidden, np.zeros(rows, np.int64))
         if self._graphed_shapes:
@@ -81,7 +82,7 @@ class TritonForwardPass:
     def _forward(self, decoder: Decoder, words: torch.Tensor, shape: StepShape) -> torch.Tensor:
         inputs = StepInputs.view(words, shape)
         token_ids = self._tables.tokens.view(-1).index_select(0, inputs.token_places)
-        return decoder.forward(token_ids, functools.partial(self._attention, inputs))
+        return decoder.forward(token_ids, functools.partial(self._attention, inputs), inputs.blocks)
 
     def _run_padding(self, decoder: Decoder, shape: StepShape) -> torch.Tensor:
         return self._forward(decoder, self._device.upload(padding_only(shape)), shape)

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from node_runtime.devices.cuda import layer_kernels
 from node_runtime.devices.cuda.drawing import draw_tokens
+from node_runtime.devices.cuda.experts import TritonExperts
 from node_runtime.devices.cuda.linear import linear
 from node_runtime.devices.seam import Device
 from node_runtime.models.decoder import Linear
+from node_runtime.models.experts import Experts, ExpertWeights, Mixture
 from node_runtime.sampling.draws import Draws, SlotScores
 
 
@@ -23,6 +25,9 @@ class TritonKernels:
 
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return functools.partial(linear, weight, bias)
+
+    def pack_experts(self, mixture: Mixture, weights: ExpertWeights, use: Tensor) -> Experts:
+        return TritonExperts(mixture, weights, use)
 
     def draw(self, logits: Tensor, draws: Draws, state: SlotScores, tokens: Tensor) -> Tensor:
         return draw_tokens(self._device, logits, draws, state, tokens)

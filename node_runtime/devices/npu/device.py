@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch_npu import npu
 
+from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import ASCEND_ORDER
 from node_runtime.devices.batch import SlotTables
 from node_runtime.devices.npu.attention import MOST_CACHE_ELEMENTS, check_heads
 from node_runtime.devices.npu.forward import NpuForwardPass
-from node_runtime.devices.npu.kernels import NpuKernels
+from node_runtime.devices.npu.kernels import NO_EXPERTS, NpuKernels
 from node_runtime.devices.seam import Device, ForwardPass
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.decoder import Decoder
@@ -60,6 +61,8 @@ class NpuDevice(Device):
         self._pool_bytes = 0
 
     def check_model(self, config: ModelConfig) -> None:
+        if config.mixture:
+            raise StartupError(NO_EXPERTS)
         check_heads(config)
 
     def default_dtype(self, saved_dtype: str | None) -> str:

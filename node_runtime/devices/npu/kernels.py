@@ -6,10 +6,14 @@ import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay_proto.errors import StartupError
 from node_runtime.devices.npu.drawing import draw_tokens
 from node_runtime.devices.seam import Device
 from node_runtime.models.decoder import Linear
+from node_runtime.models.experts import Experts, ExpertWeights, Mixture
 from node_runtime.sampling.draws import Draws, SlotScores
+
+NO_EXPERTS = "mixtures of experts (Mixtral, Qwen3-MoE) do not run on an NPU. Use --device cuda or cpu."
 
 
 class NpuKernels:
@@ -18,6 +22,9 @@ class NpuKernels:
 
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return lambda states: functional.linear(states, weight, bias)
+
+    def pack_experts(self, mixture: Mixture, weights: ExpertWeights, use: Tensor) -> Experts:
+        raise StartupError(NO_EXPERTS)
 
     def add_norm(self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         if update is None:

@@ -1,0 +1,62 @@
+"""Checks of the experts' Triton kernels, shared by the interpreter's tests and the GPU's."""
+
+import math
+
+import pytest
+import torch
+
+from node_runtime.models.experts import ExpertWeights, Mixture
+from tests.support.tiny_mixtures import tiny_mixture
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def random_experts(mixture, hidden, dtype, device=DEVICE):
+    generator, count = torch.Generator(device).manual_seed(0), mixture.experts
+    shapes = [(count, hidden), (count, 2 * mixture.features, hidden), (count, hidden, mixture.features)]
+    empty = (torch.empty(shape, dtype=dtype, device=device) for shape in shapes)
+    return ExpertWeights(*(each.normal_(0, each.shape[-1] ** -0.5, generator=generator) for each in empty))
+
+
+def plain_mixture(mixture, weights, states):
+    """In float32, with every token through every expert. Also the share of each expert in each token."""
+    states = states.float()
+    odds = (states @ weights.router.float().T).softmax(-1)
+    shares = odds * (odds >= odds.topk(mixture.per_token).values[:, -1:])
+    if mixture.renormalises:
+        shares /= shares.sum(-1, keepdim=True)
+    result = torch.zeros_like(states)
+    for gate_and_up, down, share in zip(weights.gate_and_up, weights.down, shares.T, strict=True):
+        gate, up = (states @ gate_and_up.float().T).chunk(2, -1)
+        result += (torch.nn.functional.silu(gate) * up) @ down.float().T * share[:, None]
+    return result, shares
+
+
+class ExpertCases:
+    """For a subclass of TritonCases."""
+
+    def test_a_mixture_matches_the_cpu(self, open_triton):
+        self.compare_logits(open_triton, tiny_mixture("mixtral"), lengths=(5,), chunk=5)
+
+    @pytest.mark.parametrize(
+        ("mixture", "tokens", "dtype", "tolerance"),
+        [
+            (Mixture(5, 3, 24, renormalises=False, layers=(0,)), 26, torch.float32, 1e-5),
+            (Mixture(40, 2, 72, renormalises=True, layers=(0,)), 6, torch.float16, 5e-3),
+        ],
+    )
+    def test_padding_reads_no_expert_and_nan_stays_in_its_row(self, mixture, tokens, dtype, tolerance):
+        from node_runtime.devices.cuda.experts import TritonExperts
+
+        weights, use = random_experts(mixture, 136, dtype), torch.zeros(2, dtype=torch.int64, device=DEVICE)
+        states = torch.randn(tokens, 136, generator=torch.Generator().manual_seed(1)).to(DEVICE, dtype)
+        states[:, :8] += 6 * weights.router[0, :8].sign()  # an expert with more tokens than a tile holds
+        states[-3], states[-1] = math.nan, math.inf
+        blocks = torch.tensor([0] * (tokens - 2) + [-1] * 2, dtype=torch.int32, device=DEVICE)
+        result = TritonExperts(mixture, weights, use)(states, blocks)
+
+        expected, shares = plain_mixture(mixture, weights, states[:-3])
+        torch.testing.assert_close(result[:-3].float(), expected, atol=tolerance, rtol=tolerance)
+        assert result[-3].isnan().all() and not result[-2:].any()
+        used = {*shares.nonzero()[:, 1].tolist(), *range(mixture.per_token)}  # NaN takes the first experts
+        assert use.tolist() == [1, len(used)]

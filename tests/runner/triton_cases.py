@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from node_runtime.devices.cpu.device import CpuDevice
+from node_runtime.models.decoder import AttentionLayer
 from node_runtime.runner import ModelRunner
 from node_runtime.settings import EngineSettings
 from node_runtime.step import BAD_SCORES, NO_TOKEN, SamplingSpec
@@ -59,6 +60,26 @@ class TritonCases:
     )
     def test_a_long_context_is_split_and_joined(self, open_triton, name, block_size):
         self.compare_logits(open_triton, variant(name), lengths=(2, 135), chunk=100, block_size=block_size)
+
+    @pytest.mark.parametrize(
+        ("head_dim", "features"),
+        [
+            (80, {"window": 9, "score_scale": 0.3}),
+            (256, {"window": 0, "softcap": 1.5}),
+            # The smallest scales saturate.
+            (64, {"window": 0, "softcap": 4.0, "kv_scales": [[2.0**-8, 0.25], [0.5, 2.0**-8]]}),
+        ],
+    )
+    def test_attention_follows_the_layer(self, head_dim, features):
+        from tests.runner.attention_rig import AttentionRig
+
+        if scales := features.get("kv_scales"):
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+            features = features | {"kv_scales": torch.tensor(scales, device=device)}
+        layer = AttentionLayer(index=0, rotates=False, **features)
+        rig = AttentionRig(layer, 2, 32, 4, 2, head_dim, torch.float16)
+        for step in (([0, 1], [0, 0], [17, 3]), ([0, 1], [17, 3], [1, 11])):
+            torch.testing.assert_close(rig.run(*step), rig.expected(*step), atol=4e-3, rtol=0)
 
     def test_a_single_token_matches_the_cpu(self, open_triton):
         self.compare_logits(

@@ -10,7 +10,7 @@ import triton
 from node_runtime.devices.cuda.attention_kernels import decode_kernel, join_parts_kernel, prefill_kernel
 from node_runtime.devices.cuda.layer_kernels import rotate_and_store
 from node_runtime.devices.cuda.step_inputs import EXTRA_PARTS, StepInputs
-from node_runtime.models.decoder import Decoder, Layer
+from node_runtime.models.decoder import AttentionLayer, Decoder
 
 _SMALLEST_TILE = 16  # of a matrix product in Triton
 
@@ -50,7 +50,8 @@ class PagedAttention:
         self._query_heads = len(decoder.shard.query_heads)
         group = self._query_heads // self._kv_heads
         self._dim_tile = max(_SMALLEST_TILE, triton.next_power_of_2(self._head_dim))
-        decode, prefill = choose_tilings(group, self._dim_tile * pool.itemsize, pool.dtype == torch.float32)
+        dtype = decoder.embeddings.dtype
+        decode, prefill = choose_tilings(group, self._dim_tile * dtype.itemsize, dtype == torch.float32)
         self.tile_tokens = prefill.queries // group
 
         sizes = {
@@ -69,21 +70,26 @@ class PagedAttention:
             pool.new_empty(partial_heads, dtype=torch.float32),
         )
 
-    def __call__(self, inputs: StepInputs, layer: Layer, qkv: torch.Tensor) -> torch.Tensor:
+    def __call__(self, inputs: StepInputs, layer: AttentionLayer, qkv: torch.Tensor) -> torch.Tensor:
         decoder, shape, pages = self._decoder, inputs.shape, self._pages[layer.index]
-        rotate_and_store(qkv, pages, inputs, decoder.rope_table, layer.qk_norm, decoder.config.norm_epsilon)
+        rotate_and_store(qkv, pages, inputs, layer, decoder.rope_table, decoder.config.norm_epsilon)
         # The rows of padding tokens stay unwritten. No later operation mixes rows.
         result = qkv.new_empty(shape.tokens, self._query_heads * self._head_dim)
-        sources = (qkv, pages, self._block_table)
+        sources = (qkv, pages, self._block_table, layer.kv_scales)
+        scoring = {
+            "WINDOW": layer.window,
+            "SOFTCAP": layer.softcap,
+            "SCALE": layer.score_scale or self._head_dim**-0.5,
+        }
         if shape.decode_rows:
             decode_kernel[(shape.parts * self._kv_heads,)](
-                *sources, inputs.parts, result, *self._partials, WINDOW=layer.window, **self._decode_options
+                *sources, inputs.parts, result, *self._partials, **scoring, **self._decode_options
             )
             join_parts_kernel[(shape.split_rows * self._query_heads,)](
                 inputs.split_rows, result, *self._partials, self._query_heads, self._head_dim, self._dim_tile
             )
         if shape.prefill_tiles:
             prefill_kernel[(shape.prefill_tiles * self._kv_heads,)](
-                *sources, inputs.tiles, result, WINDOW=layer.window, **self._prefill_options
+                *sources, inputs.tiles, result, **scoring, **self._prefill_options
             )
         return result

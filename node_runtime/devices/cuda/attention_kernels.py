@@ -15,6 +15,20 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
+def _prepare(
+    queries: tl.tensor, kv_scales: tl.tensor, kv_head: tl.tensor, KV_HEADS: tl.constexpr, SCALE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The queries, and the factors for scores and for the output. They take in an FP8 pool's scales."""
+    score_factor, output_factor = SCALE, 1.0
+    if kv_scales is not None:
+        score_factor *= tl.load(kv_scales + kv_head)
+        output_factor = tl.load(kv_scales + KV_HEADS + kv_head)
+        if queries.dtype == tl.bfloat16:
+            queries = queries.to(tl.float16)  # FP8 widens to this in one instruction
+    return queries, score_factor, output_factor
+
+
+@triton.jit
 def _attend(
     queries: tl.tensor,
     query_positions: tl.tensor,
@@ -25,10 +39,12 @@ def _attend(
     block_row: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
+    score_factor: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     KEY_TILE: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -36,7 +52,7 @@ def _attend(
 
     Unless MASKED, they must be whole tiles that every query sees.
     """
-    scale: tl.constexpr = _LOG2_E * HEAD_DIM**-0.5
+    scale = _LOG2_E * (SOFTCAP if SOFTCAP else score_factor)
     values_offset: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
     dims = tl.arange(0, queries.shape[1])[None, :]
     for first in range(begin, end, KEY_TILE):
@@ -48,8 +64,10 @@ def _attend(
         places = (
             head_pages + (blocks * (2 * values_offset) + positions % BLOCK_SIZE * HEAD_DIM)[:, None] + dims
         )
-        keys = tl.load(places, readable, 0.0)
+        keys = tl.load(places, readable, 0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if SOFTCAP:
+            scores = 1 - 2 / (tl.exp(scores * (2 * score_factor / SOFTCAP)) + 1)  # tanh
         if MASKED:
             distances = query_positions[:, None] - positions[None, :]
             visible = written[None, :] & (distances >= 0)
@@ -59,7 +77,7 @@ def _attend(
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
-        values = tl.load(places + values_offset, readable, 0.0)
+        values = tl.load(places + values_offset, readable, 0.0).to(queries.dtype)
         output = tl.dot(weights.to(values.dtype), values, output * decay[:, None], input_precision="ieee")
         total = total * decay + tl.sum(weights, 1)
         peak = new_peak
@@ -71,6 +89,7 @@ def decode_kernel(
     qkv: tl.tensor,
     pages: tl.tensor,
     block_table: tl.tensor,
+    kv_scales: tl.tensor,
     parts: tl.tensor,
     result: tl.tensor,
     partial_outputs: tl.tensor,
@@ -82,6 +101,8 @@ def decode_kernel(
     BLOCK_SIZE: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    SCALE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ) -> None:
@@ -99,6 +120,7 @@ def decode_kernel(
     heads = kv_head * GROUP + members
     inside = (members < GROUP)[:, None] & (dims < HEAD_DIM)
     queries = tl.load(qkv + (token * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD_DIM + dims, inside, 0.0)
+    queries, score_factor, output_factor = _prepare(queries, kv_scales, kv_head, KV_HEADS, SCALE)
     output, peak, total = _attend(
         queries,
         tl.zeros([QUERY_TILE], tl.int32) + length - 1,
@@ -109,16 +131,18 @@ def decode_kernel(
         block_table + slot * TABLE_WIDTH,
         begin,
         tl.minimum(begin + span, length),
+        score_factor,
         KV_HEADS,
         HEAD_DIM,
         BLOCK_SIZE,
         WINDOW,
+        SOFTCAP,
         KEY_TILE,
         MASKED=True,
     )
     # A part may be empty.
     total = tl.where(total == 0, 1.0, total)
-    output /= total[:, None]
+    output *= (output_factor / total)[:, None]
     if part_count == 1:
         tl.store(result + (token * GROUP * KV_HEADS + heads)[:, None] * HEAD_DIM + dims, output, inside)
     else:
@@ -157,6 +181,7 @@ def prefill_kernel(
     qkv: tl.tensor,
     pages: tl.tensor,
     block_table: tl.tensor,
+    kv_scales: tl.tensor,
     tiles: tl.tensor,
     result: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -166,6 +191,8 @@ def prefill_kernel(
     BLOCK_SIZE: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    SCALE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ) -> None:
@@ -179,6 +206,7 @@ def prefill_kernel(
     tokens, heads = first_token + rows // GROUP, kv_head * GROUP + rows % GROUP
     inside = (rows < count * GROUP)[:, None] & (dims < HEAD_DIM)
     queries = tl.load(qkv + (tokens * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD_DIM + dims, inside, 0.0)
+    queries, score_factor, output_factor = _prepare(queries, kv_scales, kv_head, KV_HEADS, SCALE)
     positions = first_position + tl.minimum(rows // GROUP, count - 1)
     output = tl.zeros([QUERY_TILE, DIM_TILE], tl.float32)
     peak = tl.full([QUERY_TILE], _LOWEST, tl.float32)
@@ -200,12 +228,14 @@ def prefill_kernel(
             block_table + slot * TABLE_WIDTH,
             oldest if stretch == 0 else (shared if stretch == 1 else diagonal),
             shared if stretch == 0 else (diagonal if stretch == 1 else end),
+            score_factor,
             KV_HEADS,
             HEAD_DIM,
             BLOCK_SIZE,
             WINDOW,
+            SOFTCAP,
             KEY_TILE,
             MASKED=stretch != 1,
         )
     places = result + (tokens * GROUP * KV_HEADS + heads)[:, None] * HEAD_DIM + dims
-    tl.store(places, output / total[:, None], inside)
+    tl.store(places, output * (output_factor / total)[:, None], inside)

@@ -9,8 +9,10 @@ import triton
 import triton.language as tl
 
 from node_runtime.devices.cuda.step_inputs import StepInputs
+from node_runtime.models.decoder import AttentionLayer
 
 _SILU_TILE = 1024
+_LARGEST_FP8 = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
 
 
 @triton.jit
@@ -80,6 +82,12 @@ def gated_silu(gate_and_up: torch.Tensor) -> torch.Tensor:
 
 
 @triton.jit
+def _within_fp8(numbers: tl.tensor) -> tl.tensor:
+    """NaN stays, so that the draw still fails on it."""
+    return tl.clamp(numbers, -_LARGEST_FP8, _LARGEST_FP8, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def _rotate_and_store_kernel(
     qkv: tl.tensor,
     pages: tl.tensor,
@@ -87,6 +95,7 @@ def _rotate_and_store_kernel(
     blocks: tl.tensor,
     rope_table: tl.tensor,
     qk_norm: tl.tensor,
+    kv_scales: tl.tensor,
     EPSILON: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -112,13 +121,17 @@ def _rotate_and_store_kernel(
         gains = qk_norm + tl.where(is_query, 0, HEAD_DIM) + dims
         first *= tl.where(is_value, 1.0, scale * tl.load(gains, inside, 0.0))
         second *= tl.where(is_value, 1.0, scale * tl.load(gains + half, inside, 0.0))
-    angles = rope_table + position.to(tl.int64) * HEAD_DIM + dims
-    cosine = tl.where(is_value, 1.0, tl.load(angles, dims < half, 0.0))
-    sine = tl.where(is_value, 0.0, tl.load(angles + half, dims < half, 0.0))
-    first, second = first * cosine - second * sine, second * cosine + first * sine
+    if rope_table is not None:
+        angles = rope_table + position.to(tl.int64) * HEAD_DIM + dims
+        cosine = tl.where(is_value, 1.0, tl.load(angles, dims < half, 0.0))
+        sine = tl.where(is_value, 0.0, tl.load(angles + half, dims < half, 0.0))
+        first, second = first * cosine - second * sine, second * cosine + first * sine
 
     tl.store(source, first, inside & is_query)
     tl.store(source + half, second, inside & is_query)
+    if kv_scales is not None:
+        kv_scale = tl.load(kv_scales + tl.where(is_value, KV_HEADS, 0) + kv_head)
+        first, second = _within_fp8(first / kv_scale), _within_fp8(second / kv_scale)
     page_head = (block.to(tl.int64) * 2 + members - GROUP) * KV_HEADS + kv_head
     target = pages + (page_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_DIM + dims
     stored = inside & (tl.where(is_query, -1, block) >= 0)
@@ -130,8 +143,8 @@ def rotate_and_store(
     qkv: torch.Tensor,
     pages: torch.Tensor,
     inputs: StepInputs,
+    layer: AttentionLayer,
     rope_table: torch.Tensor,
-    qk_norm: torch.Tensor | None,
     epsilon: float,
 ) -> None:
     """Norms and rotates the queries in place, and writes the keys and values to one layer's pages."""
@@ -143,8 +156,9 @@ def rotate_and_store(
         pages,
         inputs.positions,
         inputs.blocks,
-        rope_table,
-        qk_norm,
+        rope_table if layer.rotates else None,
+        layer.qk_norm,
+        layer.kv_scales,
         EPSILON=epsilon,
         KV_HEADS=kv_heads,
         GROUP=members - 2,

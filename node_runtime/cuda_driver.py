@@ -11,6 +11,8 @@ from typing import Any
 
 IPC_HANDLE_BYTES = 64
 _IPC_LAZY_ENABLE_PEER_ACCESS = 1
+_READ_IN_STREAM_ORDER = 1
+_PREFER_OVERLAP_WITH_COMPUTE = 1
 
 
 class CudaDriverError(Exception):
@@ -20,6 +22,10 @@ class CudaDriverError(Exception):
 class _IpcHandle(ctypes.Structure):
     # A structure, because the driver takes it by value.
     _fields_ = (("reserved", c_ubyte * IPC_HANDLE_BYTES),)
+
+
+class _CopyAttributes(ctypes.Structure):
+    _fields_ = (("source_order", c_int), ("location_hints", c_int * 4), ("flags", c_uint))
 
 
 # The names without _v2 are still exported, but some of them take 32-bit pointers.
@@ -148,3 +154,34 @@ def map_allocation(index: int, handle: bytes) -> int:
 def unmap_allocation(index: int, start: int) -> None:
     with _primary_context(index):
         _call("cuIpcCloseMemHandle", start)
+
+
+class BatchCopies:
+    """Queues many copies on a stream of torch's in one call, from any thread. It needs CUDA 12.8."""
+
+    def __init__(self, index: int, stream: int) -> None:
+        self._library = _driver()
+        try:
+            self._copy = self._library.cuMemcpyBatchAsync
+        except AttributeError:
+            raise CudaDriverError("the driver is older than CUDA 12.8") from None
+        self._copy.argtypes = (*[c_void_p] * 3, c_size_t, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p)
+        self._stream = stream
+        self._attributes = _CopyAttributes(_READ_IN_STREAM_ORDER, flags=_PREFER_OVERLAP_WITH_COMPUTE)
+        self._context = c_void_p()
+        _call("cuDevicePrimaryCtxRetain", byref(self._context), _device(index))
+        # Its calls keep the GIL, which takes longer to win back than they do to run.
+        self._holding_gil = ctypes.PyDLL("libcuda.so.1")
+
+    def enqueue(self, table: int, count: int) -> None:
+        """`table` is the address of `count` targets, then as many sources, then lengths, all of 64 bits."""
+        columns = (table + 8 * count * column for column in range(3))
+        attributes, first_with_them, failed = byref(self._attributes), c_size_t(0), c_size_t()
+        _check(self._library, "cuCtxPushCurrent_v2", self._holding_gil.cuCtxPushCurrent_v2(self._context))
+        try:
+            status = self._copy(
+                *columns, count, attributes, byref(first_with_them), 1, byref(failed), self._stream
+            )
+        finally:
+            self._holding_gil.cuCtxPopCurrent_v2(byref(c_void_p()))
+        _check(self._library, "cuMemcpyBatchAsync", status)

@@ -31,7 +31,7 @@ class DeviceCopier:
         self._launch = launch
         self._device = device
         self._running = False
-        with _cuda_errors(), torch.inference_mode(False):
+        with cuda_errors(), torch.inference_mode(False):
             self._stream = torch.cuda.Stream(device, priority=-1)
             self._done = torch.cuda.Event()
             with self._own_stream():
@@ -50,7 +50,7 @@ class DeviceCopier:
             count = len(pieces)
             rows = self._rows[:count]
             rows[:, 0], rows[:, 1], rows[:, 2] = pieces.sources, pieces.targets, pieces.lengths
-            with _cuda_errors(), self._own_stream():
+            with cuda_errors(), self._own_stream():
                 self._running = True
                 try:
                     self._table[:count].copy_(self._host_table[:count], non_blocking=True)
@@ -60,7 +60,7 @@ class DeviceCopier:
 
     def wait(self) -> None:
         if self._running:
-            with _cuda_errors():
+            with cuda_errors():
                 self._done.synchronize()
             self._running = False
 
@@ -78,7 +78,7 @@ class DeviceCopier:
 
 
 @contextlib.contextmanager
-def _cuda_errors() -> Iterator[None]:
+def cuda_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

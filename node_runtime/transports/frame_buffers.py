@@ -10,10 +10,14 @@ import torch
 
 from node_runtime.transports.connection import Connection
 from node_runtime.transports.device_copy import PIECE_BYTES, DeviceCopier
+from node_runtime.transports.engine_copy import engine_copier
 from node_runtime.transports.errors import TransportError
 from node_runtime.transports.frames import MAX_DATA_BYTES, MAX_DATA_SPANS
 from node_runtime.transports.region import Region
 from node_runtime.transports.spans import Spans, pack, starts_of
+
+# A copy engine takes spans one by one, so a frame of more than this many goes to the kernel.
+_MOST_ENGINE_SPANS = 128
 
 
 def _frames(offsets: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -49,7 +53,8 @@ class _PinnedBuffer:
     """Room for one frame, which a CUDA device reads and writes directly."""
 
     def __init__(self, device: torch.device) -> None:
-        self._copier = DeviceCopier(device, MAX_DATA_SPANS + MAX_DATA_BYTES // PIECE_BYTES)
+        self._kernel = DeviceCopier(device, MAX_DATA_SPANS + MAX_DATA_BYTES // PIECE_BYTES)
+        self._engine = self._copier = engine_copier(device) or self._kernel
         try:
             with torch.cuda.device(device):
                 self._memory = Region([torch.empty(MAX_DATA_BYTES, dtype=torch.uint8, pin_memory=True)])
@@ -58,6 +63,7 @@ class _PinnedBuffer:
 
     def start(self, region: Region, offsets: np.ndarray, lengths: np.ndarray, *, outgoing: bool) -> None:
         there, here = region.addresses(offsets), self._memory.addresses(starts_of(lengths))
+        self._copier = self._engine if len(lengths) <= _MOST_ENGINE_SPANS else self._kernel
         self._copier.start(Spans(there, here, lengths) if outgoing else Spans(here, there, lengths))
 
     def wait(self) -> None:

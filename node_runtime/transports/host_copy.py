@@ -28,11 +28,10 @@ def copy_on_host(spans: Spans) -> None:
     if threads < 2:
         _copy(spans)
         return
-    spans = spans.split(total // threads)
-    share = (np.cumsum(spans.lengths) - 1) * threads // total
+    own, *shares = spans.split(total // threads).shares(threads)
     with ThreadPoolExecutor(threads - 1, thread_name_prefix="kv-copy") as pool:
-        others = [pool.submit(_copy, spans[share == index]) for index in range(1, threads)]
-        _copy(spans[share == 0])
+        others = [pool.submit(_copy, share) for share in shares]
+        _copy(own)
     for other in others:
         other.result()
 

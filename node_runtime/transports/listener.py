@@ -18,7 +18,7 @@ from node_runtime.transports.errors import TransportError
 
 log = logging.getLogger(__name__)
 
-_MAX_CONNECTIONS = 1024
+_MAX_CONNECTIONS = 4096  # a reader may have several
 _HELLO_SECONDS = 5.0
 # How long a frozen reader may hold a thread in the middle of a reply.
 _STALL_SECONDS = 60.0
@@ -77,7 +77,7 @@ class Listener:
     def _admit(self, connection: Connection) -> None:
         with self._threads_lock:
             if len(self._threads) >= _MAX_CONNECTIONS:
-                _refuse(connection, f"it already has {_MAX_CONNECTIONS} readers")
+                _refuse(connection, f"it already has {_MAX_CONNECTIONS} connections")
                 connection.close()
                 return
             thread = threading.Thread(target=self._attend, args=(connection,), name="kv-send", daemon=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -78,6 +79,12 @@ class Spans:
         skipped = (np.arange(len(whole)) - np.repeat(starts_of(pieces), pieces)) * max_bytes
         lengths = np.minimum(whole.lengths - skipped, max_bytes)
         return Spans(whole.sources + skipped, whole.targets + skipped, lengths)
+
+    def shares(self, count: int) -> list[Spans]:
+        """At most `count` runs of whole spans, of about equal size."""
+        ends = np.cumsum(self.lengths)
+        cuts = sorted({0, *ends.searchsorted(ends[-1] * np.arange(1, count + 1) // count, "right").tolist()})
+        return [self[first:last] for first, last in itertools.pairwise(cuts)]
 
     def batches(self, max_spans: int) -> Iterator[Spans]:
         for first in range(0, len(self), max_spans):

@@ -4,11 +4,15 @@ import contextlib
 import errno
 import functools
 import queue
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
 from kvrelay_proto.tls import MEMBER_NAME, MutualTls
+from node_runtime.host_limits import usable_cores
 from node_runtime.transports import frames
 from node_runtime.transports.connection import Connection, Wrap, dial
 from node_runtime.transports.errors import TransportError
@@ -20,6 +24,9 @@ from node_runtime.transports.spans import Extent, Spans
 from node_runtime.transports.tls_connection import TlsConnection
 
 _WIRE_INTEGER = np.dtype("<i8")
+_MOST_LANES = 8
+# Less is not worth waking another thread at each end.
+_LEAST_LANE_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,7 @@ class TcpExport:
         self, region: Region, host: str, tls: MutualTls | None = None, ports: range = range(1)
     ) -> None:
         self._region = region
-        # Buffers pass from one connection to the next. Making the first here also compiles the kernel.
+        # Buffers pass from one request to the next. Making the first here also compiles the kernel.
         self._spare_buffers: queue.SimpleQueue[InPlace | ThroughPinned] = queue.SimpleQueue()
         self._spare_buffers.put(frame_buffers_for(region.device))
         wrap: Wrap = functools.partial(TlsConnection, context=tls.accepting) if tls else Connection
@@ -70,20 +77,23 @@ class TcpExport:
         self._listener.close()
 
     def _serve(self, connection: Connection) -> None:
-        try:
-            buffers = self._spare_buffers.get_nowait()
-        except queue.Empty:
-            buffers = frame_buffers_for(self._region.device)
-        try:
-            connection.send(frames.Welcome())
-            while connection.await_more():
-                request = connection.receive(frames.Request, frames.MAX_REQUEST_BYTES)
-                buffers.send(connection, self._region, *parse_request(request, self._region.extent))
-        finally:
-            self._spare_buffers.put(buffers)
+        connection.send(frames.Welcome())
+        while connection.await_more():
+            request = connection.receive(frames.Request, frames.MAX_REQUEST_BYTES)
+            offsets, lengths = parse_request(request, self._region.extent)
+            try:
+                buffers = self._spare_buffers.get_nowait()
+            except queue.Empty:
+                buffers = frame_buffers_for(self._region.device)
+            try:
+                buffers.send(connection, self._region, offsets, lengths)
+            finally:
+                self._spare_buffers.put(buffers)
 
 
 class TcpReader(Reader):
+    """Shares a long read among several connections, since each is bound by one core at either end."""
+
     name = "tcp"
 
     def __init__(
@@ -93,49 +103,95 @@ class TcpReader(Reader):
         if not endpoint.parts or not endpoint.part_bytes:
             raise TransportError("the endpoint describes no memory")
         super().__init__(Extent(endpoint.parts, endpoint.part_bytes), local)
-        self._address = (host, endpoint.port)
-        self._secret = endpoint.secret
-        self._timeout = timeout
-        self._wrap = (
+        wrap = (
             functools.partial(TlsConnection, context=tls.dialling, server_name=MEMBER_NAME) if tls else None
         )
-        self._buffers = frame_buffers_for(local.device)
-        self._connection: Connection | None = None
-        self._connected()
-
-    def _connected(self) -> Connection:
-        if self._connection is None:
-            self._connection = dial(self._address, self._timeout, wrap=self._wrap)
-            try:
-                self._open_target()  # a close() during the dial found nothing to interrupt
-                self._connection.greet(self._secret)
-            except BaseException:
-                self._disconnect()
-                raise
-        return self._connection
+        open_connection = functools.partial(dial, (host, endpoint.port), timeout, wrap=wrap)
+        self._lanes = [_Lane(open_connection, endpoint.secret, local.device) for _ in range(most_lanes())]
+        self._threads = ThreadPoolExecutor(len(self._lanes), thread_name_prefix="kv-receive")
+        self._lanes[0].connect()  # the others wait for a read that needs them
 
     def _copy(self, spans: Spans, target: Region) -> None:
         spans = spans.joined(self.source, target.extent).split(frames.MAX_DATA_BYTES)
-        connection = self._connected()
+        shares = spans.shares(min(len(self._lanes), max(1, int(spans.lengths.sum()) // _LEAST_LANE_BYTES)))
+        for lane in self._lanes:
+            lane.stopped = False
+        self._open_target()  # a close() may have stopped them a moment ago
+        if len(shares) == 1:
+            self._lanes[0].read(spans, target)
+            return
+        reads: list[Future[None]] = []
+        try:
+            for lane, share in zip(self._lanes, shares, strict=False):
+                reads.append(self._threads.submit(lane.read, share, target))
+            for read in as_completed(reads):
+                read.result()
+        except BaseException:
+            self._interrupt()
+            wait(reads)  # until then they may write the target
+            for lane in self._lanes:
+                lane.disconnect()
+            raise
+
+    def _interrupt(self) -> None:
+        for lane in self._lanes:
+            lane.stop()
+
+    def _release(self) -> None:
+        self._threads.shutdown()
+        for lane in self._lanes:
+            lane.disconnect()
+        self._lanes = []
+
+
+def most_lanes() -> int:
+    return max(1, min(_MOST_LANES, usable_cores() // 2))
+
+
+class _Lane:
+    """One connection and its buffers. `stop` is for any thread, and the rest for one at a time."""
+
+    def __init__(
+        self, open_connection: Callable[[], Connection], secret: bytes, device: torch.device
+    ) -> None:
+        self.stopped = False
+        self._open_connection = open_connection
+        self._secret = secret
+        self._device = device
+        self._buffers: InPlace | ThroughPinned | None = None
+        self._connection: Connection | None = None
+
+    def connect(self) -> tuple[Connection, InPlace | ThroughPinned]:
+        self._buffers = self._buffers or frame_buffers_for(self._device)
+        if self._connection is None:
+            self._connection = self._open_connection()
+            try:
+                if self.stopped:  # during the dial, there was nothing to interrupt
+                    raise TransportError("the tcp reader is closed")
+                self._connection.greet(self._secret)
+            except BaseException:
+                self.disconnect()
+                raise
+        return self._connection, self._buffers
+
+    def read(self, spans: Spans, target: Region) -> None:
+        connection, buffers = self.connect()
         try:
             for batch in spans.batches(frames.MAX_REQUEST_SPANS):
                 columns = (each.astype(_WIRE_INTEGER).tobytes() for each in (batch.sources, batch.lengths))
                 connection.send(frames.Request(*columns))
-                self._buffers.receive(connection, target, batch.targets, batch.lengths)
+                buffers.receive(connection, target, batch.targets, batch.lengths)
         except BaseException:
-            self._disconnect()  # the rest of this reply must not be taken for the next
+            self.disconnect()  # the rest of this reply must not be taken for the next
             raise
 
-    def _interrupt(self) -> None:
+    def stop(self) -> None:
+        self.stopped = True
         if connection := self._connection:
             connection.interrupt()
 
-    def _disconnect(self) -> None:
+    def disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection:
             with contextlib.suppress(OSError):
                 connection.close()
-
-    def _release(self) -> None:
-        self._disconnect()
-        del self._buffers

@@ -1,0 +1,79 @@
+"""Copies spans between a CUDA device and pinned memory on the device's copy engines.
+
+Unlike a kernel, they take no multiprocessor from the model, and need no turn on a card that is shared.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+
+import numpy as np
+import torch
+
+from node_runtime.cuda_driver import BatchCopies, CudaDriverError
+from node_runtime.transports.device_copy import cuda_errors
+from node_runtime.transports.errors import TransportError
+from node_runtime.transports.spans import Spans
+
+log = logging.getLogger(__name__)
+
+
+class EngineCopier:
+    """Used like DeviceCopier. `engine_copier` makes one."""
+
+    def __init__(self, stream: torch.cuda.Stream, copies: BatchCopies) -> None:
+        self._stream = stream
+        self._copies = copies
+        self._done = torch.cuda.Event(blocking=True)
+        self._running: np.ndarray | None = None
+
+    def start(self, spans: Spans) -> None:
+        """Call `wait` afterwards, even if this raises."""
+        self.wait()
+        self._running = table = np.array((spans.targets, spans.sources, spans.lengths), dtype=np.int64)
+        try:
+            self._copies.enqueue(table.ctypes.data, len(spans))
+        except CudaDriverError as error:
+            raise TransportError(f"a copy on the device failed: {error}") from None
+        finally:
+            with cuda_errors():
+                self._done.record(self._stream)
+
+    def wait(self) -> None:
+        if self._running is not None:
+            with cuda_errors():
+                self._done.synchronize()
+            self._running = None
+
+
+def engine_copier(device: torch.device) -> EngineCopier | None:
+    """None with a driver older than CUDA 12.8."""
+    queue = _queue_of(device)
+    return EngineCopier(*queue) if queue else None
+
+
+@functools.cache
+def _queue_of(device: torch.device) -> tuple[torch.cuda.Stream, BatchCopies] | None:
+    """One stream fills the bus. Among many, some would share a hardware queue with the model's."""
+    with cuda_errors(), torch.cuda.device(device), torch.inference_mode(False):
+        stream = torch.cuda.Stream(device, priority=-1)
+        try:
+            queue = stream, BatchCopies(torch.cuda.current_device(), stream.cuda_stream)
+            _try_out(EngineCopier(*queue), stream)
+        except (CudaDriverError, TransportError) as error:
+            log.info("TCP frames will be copied by a kernel: %s", error)
+            return None
+    return queue
+
+
+def _try_out(copier: EngineCopier, stream: torch.cuda.Stream) -> None:
+    with torch.cuda.stream(stream):
+        there = torch.tensor([1, 2], dtype=torch.uint8).to(stream.device)
+    here, places = torch.zeros(2, dtype=torch.uint8, pin_memory=True), np.arange(2)
+    try:
+        copier.start(Spans(there.data_ptr() + places, here.data_ptr() + places[::-1], np.ones_like(places)))
+    finally:
+        copier.wait()
+    if here.tolist() != [2, 1]:
+        raise TransportError("the driver's batched copy gave wrong bytes")

@@ -13,6 +13,7 @@ from kvrelay.bench import engine, ray_overhead, recovery, scaling
 from kvrelay.bench.client import BenchClient, connect
 from kvrelay.bench.coordinator import suite as coordinator
 from kvrelay.bench.figures import BenchError, Figure
+from kvrelay.bench.handoff import GPU_TOKENS, handoff_left
 from kvrelay.bench.load.server import open_server
 from kvrelay.bench.load.suite import LoadBench, LoadPlan
 from kvrelay.bench.manual import manual_decoding
@@ -71,6 +72,7 @@ class Run:
                     self.announce("handing over")
                     for figure in await engine.handoff(client, sizes):
                         yield figure
+                    yield await handoff_left(client, GPU_TOKENS if on_gpu else sizes.handoff)
                 if "manual" in suites:
                     self.announce("decoding by hand")
                     for figure in await manual_decoding(client, sizes):

@@ -17,6 +17,9 @@ def test_the_engine_suites_and_a_trace_give_versioned_figures(tmp_path):
     figures = {figure["name"]: figure for figure in results["figures"]}
     assert all(figures[name]["value"] > 0 for name in ("decode_alone", "decode_batch", "prefill", "kv_share"))
     assert figures["handoff"]["details"]["kv_bytes"] == 1024 * 2 * 2 * 2 * 16 * 4
+    left = figures["handoff_left"]
+    assert left["details"]["kv_bytes"] == figures["handoff"]["details"]["kv_bytes"]
+    assert left["details"]["transport"] == "shm" and min(left["details"]["runs"]) > 0
     assert "prompt-0 host" in figures["memory_growth"]["details"]["growth_mib"]
     replayed = figures["trace"]
     assert replayed["value"] == 1 and "9000" in replayed["details"]["first_errors"][0]

@@ -1,6 +1,6 @@
 """bf16 logits through the split, between two processes, against transformers on the same weights.
 
-On a GPU this runs with CUDA graphs, and with the layers of Llama-3.1-8B's and Qwen3-8B's shapes.
+On a GPU this runs with CUDA graphs, and with the layers of the presets' shapes.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan
 from kvrelay.node_driver import attach_to
 from kvrelay_proto.model_files import resolve_model
+from node_runtime.models.config import read_config
 from node_runtime.settings import EngineSettings, HostSettings
 from tests.support.in_process import random_prompt
 from tests.support.reference import all_logits, reference_model
@@ -54,11 +55,13 @@ async def through_the_split(source, reader, number, tokens, between_pull_and_mer
     return [*tokens, *(token.token_id for token in drawn[:-1])], logits
 
 
-def error_ratio(folder, device, tokens, logits):
+def error_ratio(folder, device, *runs):
     """Our distance from float32, over that of transformers in bf16."""
-    exact = all_logits(folder, tokens, torch.float32, device)[-NEW_TOKENS:]
-    theirs = all_logits(folder, tokens, torch.bfloat16, device)[-NEW_TOKENS:]
-    return float((logits - exact).norm() / (theirs - exact).norm())
+    exact, theirs = (
+        torch.cat([all_logits(folder, tokens, dtype, device)[-NEW_TOKENS:] for tokens, _ in runs])
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    return float((torch.cat([logits for _, logits in runs]) - exact).norm() / (theirs - exact).norm())
 
 
 @pytest.mark.parametrize(
@@ -67,6 +70,7 @@ def error_ratio(folder, device, tokens, logits):
         ("tiny", "cpu", "shm"),
         pytest.param("llama-3.1-8b", "cuda:0", "cuda-ipc", marks=needs_gpu),
         pytest.param("qwen3-8b", "cuda:0", "tcp", marks=needs_gpu),
+        pytest.param("qwen3-30b-a3b", "cuda:0", "cuda-ipc", marks=needs_gpu),
     ],
 )
 async def test_logits_are_within_twice_transformers_own_error(lab, tmp_path, model, device, transport):
@@ -106,9 +110,11 @@ async def test_logits_are_within_twice_transformers_own_error(lab, tmp_path, mod
     finally:
         child.stop()
     assert decode.load.prefill_tokens == 0
+    # Rounding sends a few tokens to another expert, here and in transformers. One run has too few of them.
+    groups = [runs] if read_config(folder).mixture else [[run] for run in runs]
     ratios, damaged_ratio = (
-        [error_ratio(folder, device, *run) for run in runs],
-        error_ratio(folder, device, *damaged),
+        [error_ratio(folder, device, *group) for group in groups],
+        error_ratio(folder, device, damaged),
     )
     reference_model.cache_clear()
     print(

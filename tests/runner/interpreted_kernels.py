@@ -6,6 +6,7 @@ from node_runtime.devices.cpu.device import CpuDevice
 from node_runtime.devices.cuda import shapes, step_inputs
 from node_runtime.devices.cuda.forward import TritonForwardPass
 from node_runtime.devices.cuda.kernels import TritonKernels
+from tests.runner.expert_cases import ExpertCases
 from tests.runner.triton_cases import TritonCases
 
 # The interpreter computes with NumPy, which warns about the infinities that the kernels rely on.
@@ -26,7 +27,7 @@ class InterpretedDevice(CpuDevice):
         return UnpreparedForwardPass(self, decoder, pool, tables, max_tokens, graphs=False)
 
 
-class TestInterpreted(TritonCases):
+class TestInterpreted(TritonCases, ExpertCases):
     @pytest.fixture
     def open_triton(self, monkeypatch):
         # An idle program costs the interpreter milliseconds, so have fewer of them.

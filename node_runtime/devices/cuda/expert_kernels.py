@@ -13,9 +13,9 @@ _LOWEST_SCORE = tl.constexpr(-1e38)
 
 @triton.jit
 def _load_inputs(
-    pointers: tl.tensor, wanted: tl.tensor, inputs: tl.tensor, INPUTS: tl.constexpr
+    pointers: tl.tensor, wanted: tl.tensor, inputs: tl.tensor, INPUTS: tl.constexpr, INPUT_TILE: tl.constexpr
 ) -> tl.tensor:
-    if INPUTS % inputs.numel:
+    if INPUTS % INPUT_TILE:
         wanted &= inputs < INPUTS
     return tl.load(pointers + inputs, wanted, 0.0)
 
@@ -42,9 +42,13 @@ def score_kernel(
     scores = tl.zeros([TOKEN_TILE, EXPERT_TILE], tl.float32)
     for first in range(part * INPUT_TILE, HIDDEN, PARTS * INPUT_TILE):
         inputs = first + tl.arange(0, INPUT_TILE)
-        vectors = _load_inputs(states + rows * HIDDEN, rows < tokens, inputs[None, :], HIDDEN)
+        vectors = _load_inputs(states + rows * HIDDEN, rows < tokens, inputs[None, :], HIDDEN, INPUT_TILE)
         weights = _load_inputs(
-            router + experts[None, :] * HIDDEN, experts[None, :] < EXPERTS, inputs[:, None], HIDDEN
+            router + experts[None, :] * HIDDEN,
+            experts[None, :] < EXPERTS,
+            inputs[:, None],
+            HIDDEN,
+            INPUT_TILE,
         )
         scores = tl.dot(vectors, weights, scores, input_precision="ieee")
     tl.store(partial_scores + (rows * PARTS + part) * EXPERT_TILE + experts[None, :], scores, rows < tokens)
@@ -67,7 +71,7 @@ def choose_kernel(
     token, experts = tl.program_id(0), tl.arange(0, EXPERT_TILE)
     parts = token * PARTS + tl.arange(0, PARTS)
     scores = tl.sum(tl.load(partial_scores + parts[:, None] * EXPERT_TILE + experts[None, :]), 0)
-    is_real = tl.load(blocks + token) >= 0
+    block = tl.load(blocks + token)
     # NaN counts as the lowest score, so that any token chooses distinct experts and no list overflows.
     scores = tl.where(scores > _LOWEST_SCORE, scores, _LOWEST_SCORE)
     scores = tl.where(experts < EXPERTS, scores, -float("inf"))
@@ -77,7 +81,7 @@ def choose_kernel(
         best = tl.argmax(tl.where(ranks < 0, scores, -float("inf")), 0)
         ranks = tl.where(experts == best, rank, ranks)
     total = tl.sum(tl.where(ranks >= 0, odds, 0.0) if RENORMALISES else odds)
-    chosen, pairs = (ranks >= 0) & is_real, token * PER_TOKEN + ranks
+    chosen, pairs = tl.minimum(ranks, block) >= 0, token * PER_TOKEN + ranks
     places = tl.atomic_add(counts + experts, 1, chosen, sem="relaxed")
     tl.store(lists + experts * tl.num_programs(0) + places, pairs, chosen)
     tl.store(shares + pairs, odds / total, chosen)
@@ -121,12 +125,15 @@ def product_kernel(
     ups = tl.zeros([OUTPUT_TILE, PAIR_TILE], tl.float32)
     for first in range(0, INPUTS, INPUT_TILE):
         inputs = first + tl.arange(0, INPUT_TILE)
-        vectors = _load_inputs(columns, listed[None, :], inputs[:, None], INPUTS)
+        vectors = _load_inputs(columns, listed[None, :], inputs[:, None], INPUTS, INPUT_TILE)
         sums = tl.dot(
-            _load_inputs(rows, exists, inputs[None, :], INPUTS), vectors, sums, input_precision="ieee"
+            _load_inputs(rows, exists, inputs[None, :], INPUTS, INPUT_TILE),
+            vectors,
+            sums,
+            input_precision="ieee",
         )
         if GATED:
-            up_rows = _load_inputs(rows + OUTPUTS * INPUTS, exists, inputs[None, :], INPUTS)
+            up_rows = _load_inputs(rows + OUTPUTS * INPUTS, exists, inputs[None, :], INPUTS, INPUT_TILE)
             ups = tl.dot(up_rows, vectors, ups, input_precision="ieee")
     if GATED:
         sums = sums * tl.sigmoid(sums) * ups

@@ -52,7 +52,7 @@ def _attend(
 
     Unless MASKED, they must be whole tiles that every query sees.
     """
-    scale = _LOG2_E * (SOFTCAP if SOFTCAP else score_factor)
+    scale = _LOG2_E * (SOFTCAP if SOFTCAP > 0 else score_factor)
     values_offset: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
     dims = tl.arange(0, queries.shape[1])[None, :]
     for first in range(begin, end, KEY_TILE):
@@ -66,7 +66,7 @@ def _attend(
         )
         keys = tl.load(places, readable, 0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = 1 - 2 / (tl.exp(scores * (2 * score_factor / SOFTCAP)) + 1)  # tanh
         if MASKED:
             distances = query_positions[:, None] - positions[None, :]

@@ -1,7 +1,8 @@
 """Draws tokens in Triton, by the rules in `sampling.draws`.
 
 The first kernel spreads each row over many programs, which find the winner among all tokens. The second
-joins their findings, and reads the row again only if it has a top-k, top-p or min-p.
+joins their findings, and reads the row again only if it has a top-k, top-p or min-p. Nothing is sorted.
+The k best tokens lie in the k groups of neighbours whose best are highest, so a top-k reads only those.
 """
 
 from typing import Any
@@ -35,6 +36,7 @@ _INFINITY = tl.constexpr(float("inf"))
 # Of each chunk: its best score, its worst finite score, its winner, and the winner's noisy score.
 _FINDINGS = tl.constexpr(4)
 
+_GROUP = tl.constexpr(64)
 _CHUNK = 2048
 _ROW_TILE = 8192
 
@@ -86,6 +88,7 @@ def _scan_kernel(
     marks: tl.tensor,
     bias: tl.tensor,
     final_scores: tl.tensor,
+    group_bests: tl.tensor,
     findings: tl.tensor,
     VOCAB: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -116,6 +119,8 @@ def _scan_kernel(
         noisy_best, winner = tl.max(noisy, 0, return_indices=True)
     if _is_filtered(draw):
         tl.store(final_scores + row * VOCAB + token_ids, scores, inside)
+        groups = tl.program_id(0).to(tl.int64) * (CHUNK // _GROUP) + tl.arange(0, CHUNK // _GROUP)
+        tl.store(group_bests + groups, tl.max(tl.reshape(scores, [CHUNK // _GROUP, _GROUP]), 1))
         worst = tl.min(tl.where(scores > -_INFINITY, scores, _INFINITY))
     found = findings + tl.program_id(0) * _FINDINGS
     tl.store(found, best)
@@ -125,8 +130,32 @@ def _scan_kernel(
 
 
 @triton.jit
+def _read_tile(
+    row: tl.tensor,
+    shortlist: tl.tensor,
+    listed: tl.tensor,
+    first: tl.tensor,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Places in a row, and their scores: a tile of the `listed` ones, which is SIZE if there is no list."""
+    entries = first + tl.arange(0, TILE)
+    places = entries
+    if shortlist is not None and listed != SIZE:
+        places = tl.load(shortlist + entries // _GROUP, entries < listed, 0) * _GROUP + entries % _GROUP
+    return places, tl.load(row + places, (entries < listed) & (places < SIZE), -_INFINITY)
+
+
+@triton.jit
 def _kth_best(
-    row: tl.tensor, k: tl.tensor, low: tl.tensor, high: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
+    row: tl.tensor,
+    shortlist: tl.tensor,
+    listed: tl.tensor,
+    k: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
     """A floor that keeps the k best. Bisection, with bounds that snap to scores so that it ends soon."""
     while low < high:
@@ -134,9 +163,8 @@ def _kth_best(
         middle = tl.where((middle > low) & (middle <= high), middle, high)
         counts = tl.zeros([TILE], tl.int32)
         above, below = tl.full([TILE], _INFINITY, tl.float32), tl.full([TILE], -_INFINITY, tl.float32)
-        for first in range(0, VOCAB, TILE):
-            token_ids = first + tl.arange(0, TILE)
-            scores = tl.load(row + token_ids, token_ids < VOCAB, -_INFINITY)
+        for first in range(0, listed, TILE):
+            _, scores = _read_tile(row, shortlist, listed, first, SIZE, TILE)
             kept = scores >= middle
             counts += kept.to(tl.int32)
             above = tl.where(kept, tl.minimum(above, scores), above)
@@ -148,30 +176,47 @@ def _kth_best(
 
 
 @triton.jit
+def _list_groups(
+    group_bests: tl.tensor, shortlist: tl.tensor, floor: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """Lists the groups that reach the floor, and counts their tokens."""
+    groups = tl.arange(0, TILE)
+    kept = tl.load(group_bests + groups, groups * _GROUP < VOCAB, -_INFINITY) >= floor
+    tl.store(shortlist + tl.cumsum(kept.to(tl.int32)) - 1, groups, kept)
+    tl.debug_barrier()
+    return tl.minimum(tl.sum(kept.to(tl.int32)) * _GROUP, VOCAB)
+
+
+@triton.jit
 def _filtered_winner(
     row: tl.tensor,
+    group_bests: tl.tensor,
+    shortlist: tl.tensor,
     draw: tl.tensor,
     winner: tl.tensor,
     worst: tl.tensor,
     best: tl.tensor,
     VOCAB: tl.constexpr,
+    GROUP_TILE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """Draws again among the likelier tokens for as long as the filters reject the winner."""
+    groups: tl.constexpr = (VOCAB + _GROUP - 1) // _GROUP
     sharpness = 1 / _real(draw + _TEMPERATURE)
     top_k, top_p, log_min_p = tl.load(draw + _TOP_K), _real(draw + _TOP_P), _real(draw + _LOG_MIN_P)
-    floor = worst
+    floor, listed = worst, tl.full([], VOCAB, tl.int32)
     if top_k > 0:
-        floor = _kth_best(row, top_k, worst, best, VOCAB, TILE)
+        floor = _kth_best(group_bests, None, groups, top_k, floor, best, groups, GROUP_TILE)
+        listed = _list_groups(group_bests, shortlist, floor, VOCAB, GROUP_TILE)
+        floor = _kth_best(row, shortlist, listed, top_k, floor, best, VOCAB, TILE)
 
     score = tl.load(row + winner)
     while score < best:
         accepted = (score >= floor) & ((score - best) * sharpness >= log_min_p)
         if accepted & (top_p < 1):
             total, likelier = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
-            for first in range(0, VOCAB, TILE):
-                token_ids = first + tl.arange(0, TILE)
-                scores = tl.load(row + token_ids, token_ids < VOCAB, -_INFINITY)
+            for first in range(0, listed, TILE):
+                token_ids, scores = _read_tile(row, shortlist, listed, first, VOCAB, TILE)
                 weights = tl.exp((scores - best) * sharpness)
                 total += tl.where(scores >= floor, weights, 0.0)
                 likelier += tl.where(scores > score, weights, 0.0)
@@ -180,9 +225,8 @@ def _filtered_winner(
             score = best
         else:
             leading, leaders = tl.full([TILE], -_INFINITY, tl.float32), tl.zeros([TILE], tl.int32)
-            for first in range(0, VOCAB, TILE):
-                token_ids = first + tl.arange(0, TILE)
-                scores = tl.load(row + token_ids, token_ids < VOCAB, -_INFINITY)
+            for first in range(0, listed, TILE):
+                token_ids, scores = _read_tile(row, shortlist, listed, first, VOCAB, TILE)
                 scaled = (scores - best) * sharpness
                 noisy = scaled + _gumbel_noise(draw, token_ids)
                 leads = (scores > score) & (scores >= floor) & (scaled >= log_min_p) & (noisy > leading)
@@ -196,6 +240,8 @@ def _filtered_winner(
 def _pick_kernel(
     settings: tl.tensor,
     final_scores: tl.tensor,
+    group_bests: tl.tensor,
+    shortlists: tl.tensor,
     findings: tl.tensor,
     marks: tl.tensor,
     token_table: tl.tensor,
@@ -203,6 +249,7 @@ def _pick_kernel(
     VOCAB: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     CHUNKS: tl.constexpr,
+    CHUNK: tl.constexpr,
     CHUNK_TILE: tl.constexpr,
     ROW_TILE: tl.constexpr,
 ) -> None:
@@ -223,7 +270,19 @@ def _pick_kernel(
         winner = tl.min(tl.where(contest == tl.max(contest), winners, VOCAB))
         if _is_filtered(draw):
             worst = tl.min(tl.load(found + 1, inside, _INFINITY))
-            winner = _filtered_winner(final_scores + row * VOCAB, draw, winner, worst, best, VOCAB, ROW_TILE)
+            first_group = row * CHUNKS * (CHUNK // _GROUP)
+            winner = _filtered_winner(
+                final_scores + row * VOCAB,
+                group_bests + first_group,
+                shortlists + first_group,
+                draw,
+                winner,
+                worst,
+                best,
+                VOCAB,
+                CHUNK_TILE * (CHUNK // _GROUP),
+                ROW_TILE,
+            )
 
     slot = tl.load(draw + _SLOT).to(tl.int64)
     tl.store(drawn + row, tl.where(usable, winner, tl.where(best > 0, _BAD_SCORES, _NO_TOKEN)))
@@ -242,14 +301,18 @@ def draw_tokens(
     # Without a grammar no mask is read, and any int32 pointer keeps the kernel the same.
     masks = device.upload(draws.masks) if len(draws.masks) else settings
     final_scores = state.bias.new_empty(count, vocab)
+    group_bests = state.bias.new_empty(count, chunks * _CHUNK // _GROUP.value)
+    shortlists = tokens.new_empty(group_bests.shape)
     findings = state.bias.new_empty(count, chunks, _FINDINGS.value)
     drawn = tokens.new_empty(count)
     _scan_kernel[(count * chunks,)](
-        logits, settings, masks, state.marks, state.bias, final_scores, findings, VOCAB=vocab, CHUNK=_CHUNK
+        logits, settings, masks, state.marks, state.bias, final_scores, group_bests, findings, vocab, _CHUNK
     )
     _pick_kernel[(count,)](
         settings,
         final_scores,
+        group_bests,
+        shortlists,
         findings,
         state.marks,
         tokens,
@@ -257,6 +320,7 @@ def draw_tokens(
         VOCAB=vocab,
         TABLE_WIDTH=tokens.shape[1],
         CHUNKS=chunks,
+        CHUNK=_CHUNK,
         CHUNK_TILE=triton.next_power_of_2(chunks),
         ROW_TILE=min(_ROW_TILE, triton.next_power_of_2(vocab)),
         num_warps=16,

@@ -47,6 +47,11 @@ def _dtype(value: Any) -> Any:
     return _DTYPE_SPELLINGS.get(name, name)
 
 
+def _fp8(value: Any) -> Any:
+    name = _dtype(value)
+    return "fp8" if name in ("fp8-e4m3", "float8-e4m3fn") else None if name == "none" else name
+
+
 def _number(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.strip().isdigit() else value
 
@@ -181,6 +186,13 @@ class ClusterSettings(BaseModel):
     )
     dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)] = Field(
         "auto", description="float32, float16 or bfloat16. auto is float32 on a CPU, and 16 bits on a GPU."
+    )
+    quantization: Annotated[Literal["fp8"] | None, BeforeValidator(_fp8)] = Field(
+        None,
+        description="fp8 quantises weights as they load, and activations. Default: as the checkpoint is.",
+    )
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], BeforeValidator(_fp8)] = Field(
+        "auto", description="auto keeps KV in --dtype; fp8 keeps a byte for each number."
     )
     tensor_parallel_size: Annotated[int, AfterValidator(_one_device)] = Field(
         1, description="Devices in a node. Only 1 is supported."

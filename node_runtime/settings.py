@@ -25,6 +25,8 @@ class EngineSettings:
     memory_budget_bytes: int | None = None
     rank: int = 0
     width: int = 1
+    quantization: str | None = None  # "fp8", or None for the checkpoint's own
+    kv_cache_dtype: str = "auto"  # or "fp8"
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,7 @@ _SETTING_OF = {
     "max_batch_size": "max_num_seqs",
     "max_seq_len": "max_model_len",
     "max_num_tokens": "max_num_batched_tokens",
+    "kv_cache_config.dtype": "kv_cache_dtype",
     "kv_cache_config.tokens_per_block": "block_size",
     "kv_cache_config.free_gpu_memory_fraction": "gpu_memory_utilization",
 }
@@ -44,7 +45,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "quant_config": (),
     "speculative_config": (),
     "gather_generation_logits": (False,),
-    "kv_cache_config.dtype": ("auto",),
     "kv_cache_config.max_attention_window": (),
     "kv_cache_config.sink_token_length": (0,),
 }
@@ -76,6 +76,8 @@ class LLMArguments:
         self.needs_text = not given.get("skip_tokenizer_init")
         if given.get("backend") == "pytorch":  # TensorRT-LLM's default, which chooses none of ours
             del given["backend"]
+        if given.get("kv_cache_config.dtype") == "auto":  # its default, which must not contradict ours
+            del given["kv_cache_config.dtype"]
         pool_tokens = given.pop("kv_cache_config.max_tokens", None)
         for name, value in given.items():
             if name not in _NEUTRAL and (name in ClusterSettings.model_fields or name in _SETTING_OF):

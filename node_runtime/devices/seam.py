@@ -12,7 +12,8 @@ import torch
 
 from node_runtime.devices.batch import Batch, SlotTables
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.decoder import Decoder, LayerKernels
+from node_runtime.models.decoder import Decoder, LayerKernels, Linear
+from node_runtime.models.fp8 import Scaled
 from node_runtime.sampling.draws import Draws, SlotScores
 
 
@@ -58,6 +59,14 @@ class Device(ABC):
 
     def check_model(self, config: ModelConfig) -> None:  # noqa: B027
         """Raises StartupError if the kernels cannot compute it."""
+
+    def fp8_obstacle(self) -> str | None:
+        """Why neither weights nor the pool can be in FP8 here, or None if both can."""
+        return "this kind of device has no FP8 kernels"
+
+    def pack_fp8(self, weight: Scaled, bias: torch.Tensor | None) -> Linear:
+        """A product that quantises each token of its input. Only for a device without an obstacle."""
+        raise NotImplementedError
 
     @abstractmethod
     def default_dtype(self, saved_dtype: str | None) -> str: ...
@@ -105,6 +114,10 @@ class Device(ABC):
     @abstractmethod
     def finish_start(self, rehearse: Callable[[], None]) -> None:
         """Takes now whatever memory serving will need."""
+
+    def watch_memory(self) -> Callable[[], int]:
+        """A function that gives the most memory taken since now, or 0 if the device cannot tell."""
+        return lambda: 0
 
     @abstractmethod
     def total_memory(self) -> int: ...

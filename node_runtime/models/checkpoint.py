@@ -68,6 +68,11 @@ class SafetensorsCheckpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
+    def stored(self, name: str) -> torch.Tensor:
+        """The tensor as it lies in its file."""
+        tensor: torch.Tensor = self._files[name].get_tensor(name)
+        return tensor
+
     def read_into(self, target: torch.Tensor, name: str, shape: tuple[int, ...], part: Index) -> None:
         if name not in self:
             raise StartupError(f"the weights in {self._folder} lack {name}, which config.json calls for.")

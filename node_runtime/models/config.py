@@ -9,6 +9,7 @@ from typing import Any
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.experts import Mixture
+from node_runtime.models.fp8_schemes import check_scheme
 from node_runtime.models.rope import Rope, read_rope
 
 _COMMON_DEFAULTS = {
@@ -120,11 +121,7 @@ def _supported_family(written: dict[str, Any]) -> str:
             f"the architecture {', '.join(architectures) or family} (model_type {family!r}) is not "
             "supported. Use a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3-MoE causal language model."
         )
-    if quantization := written.get("quantization_config"):
-        raise StartupError(
-            f"{quantization.get('quant_method', 'this')} quantisation is not supported. "
-            "Use the model's float16, bfloat16 or float32 checkpoint."
-        )
+    check_scheme(written.get("quantization_config"))
     return family
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, embedding
 
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.experts import Experts, ExpertWeights, Mixture
+from node_runtime.models.fp8 import FusingLinear
 from node_runtime.models.shard import Shard
 
 Linear = Callable[[Tensor], Tensor]
@@ -95,16 +96,26 @@ class Decoder:
         residual = embedding(self.embeddings, token_ids)
         update = None
         for layer in self.layers:
-            normed = kernels.add_norm(update, residual, layer.attention_norm, epsilon)
-            update = layer.attention_output(attention(layer, layer.qkv(normed)))
+            qkv = self._after_norm(layer.qkv, update, residual, layer.attention_norm)
+            update = layer.attention_output(attention(layer, qkv))
             if self.sum_over_ranks:
                 self.sum_over_ranks(update)
-            normed = kernels.add_norm(update, residual, layer.mlp_norm, epsilon)
             if isinstance(layer, ExpertLayer):
-                update = layer.experts(normed, blocks)
+                update = layer.experts(kernels.add_norm(update, residual, layer.mlp_norm, epsilon), blocks)
             else:
-                update = layer.down(kernels.gated_silu(layer.gate_and_up(normed)))
+                update = self._mlp(layer, update, residual)
             if self.sum_over_ranks:
                 self.sum_over_ranks(update)
             self.layers_run += 1
         return kernels.add_norm(update, residual, self.final_norm, epsilon)
+
+    def _mlp(self, layer: Layer, update: Tensor, residual: Tensor) -> Tensor:
+        gate_and_up = self._after_norm(layer.gate_and_up, update, residual, layer.mlp_norm)
+        if isinstance(layer.down, FusingLinear):
+            return layer.down.after_gated_silu(gate_and_up)
+        return layer.down(self.kernels.gated_silu(gate_and_up))
+
+    def _after_norm(self, linear: Linear, update: Tensor | None, residual: Tensor, weight: Tensor) -> Tensor:
+        if isinstance(linear, FusingLinear):
+            return linear.after_add_norm(update, residual, weight, self.config.norm_epsilon)
+        return linear(self.kernels.add_norm(update, residual, weight, self.config.norm_epsilon))

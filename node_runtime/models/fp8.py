@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
 # Gives a row of zeros a scale whose inverse is finite.
 SMALLEST_PEAK = 1e-20
+_PIECE_ELEMENTS = 1 << 21
 
 
 class Scaled(NamedTuple):
@@ -26,6 +28,12 @@ def quantize(rows: Tensor) -> Scaled:
     exact = rows.float()
     scales = exact.abs().amax(-1).clamp_(min=SMALLEST_PEAK).mul_(1 / LARGEST)
     return Scaled((exact * scales.reciprocal()[:, None]).to(FP8), scales)
+
+
+def row_pieces(rows: range, columns: int) -> Iterator[slice]:
+    """Runs of rows that take little memory in float32."""
+    step = max(1, _PIECE_ELEMENTS // columns)
+    return (slice(first, min(first + step, rows.stop)) for first in rows[::step])
 
 
 class FusingLinear(ABC):

@@ -12,20 +12,21 @@ from node_runtime.models.checkpoint import Checkpoint
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.decoder import Decoder, ExpertLayer, Layer, LayerKernels, Linear
 from node_runtime.models.expert_loading import read_experts
+from node_runtime.models.fp8_loading import Fp8Loader, MatrixPart
 from node_runtime.models.shard import Shard
 
 _PROGRESS_PARTS = 4
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def weight_bytes(config: ModelConfig, shard: Shard, dtype: torch.dtype) -> int:
-    """The size of a rank's matrices. Norms and biases are too small to count."""
+def weight_bytes(config: ModelConfig, shard: Shard, dtype: torch.dtype, fp8: bool = False) -> int:
+    """The size of a rank's matrices. Norms, biases and scales are too small to count."""
     heads = 2 * (len(shard.query_heads) + len(shard.kv_heads))
     rows = config.layers * heads * config.head_dim + config.dense_layers * 3 * len(shard.intermediate)
     if mixture := config.mixture:
         rows += len(mixture.layers) * mixture.experts * (3 * len(shard.expert_features) + 1)
     vocabulary_rows = config.vocab_size * (1 if config.tied_embeddings else 2)
-    return (rows + vocabulary_rows) * config.hidden_size * dtype.itemsize
+    return (rows * (1 if fp8 else dtype.itemsize) + vocabulary_rows * dtype.itemsize) * config.hidden_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,7 @@ class DecoderLoader:
     kernels: LayerKernels
     dtype: torch.dtype
     device: torch.device
+    fp8: Fp8Loader | None = None
 
     def load(self, positions: int, progress: Callable[[str], None]) -> Decoder:
         config = self.config
@@ -120,16 +122,27 @@ class DecoderLoader:
                 self.checkpoint.read_into(target, f"{each.name}.{kind}", (each.total, *inputs), (each.part,))
             return fused
 
-        weight = stacked("weight", self.config.hidden_size)
-        return self.kernels.pack_linear(weight, stacked("bias") if has_bias else None)
+        hidden, bias = self.config.hidden_size, stacked("bias") if has_bias else None
+        parts = [
+            MatrixPart(
+                f"{each.name}.weight", (each.total, hidden), range(each.total)[each.part], range(hidden)
+            )
+            for each in projections
+        ]
+        if self.fp8 and self.fp8.covers(parts):
+            return self.fp8.linear(parts, bias)
+        return self.kernels.pack_linear(stacked("weight", hidden), bias)
 
     def _divided_inputs(self, projection: _Projection, has_bias: bool) -> Linear:
         hidden = self.config.hidden_size
-        weight = self._empty(hidden, projection.size)
-        part = (slice(None), projection.part)
-        self.checkpoint.read_into(weight, f"{projection.name}.weight", (hidden, projection.total), part)
         # The ranks' outputs are summed, so only one of them adds the bias.
         bias = self._whole(f"{projection.name}.bias", hidden) if has_bias and self.shard.rank == 0 else None
+        name, shape = f"{projection.name}.weight", (hidden, projection.total)
+        parts = [MatrixPart(name, shape, range(hidden), range(projection.total)[projection.part])]
+        if self.fp8 and self.fp8.covers(parts):
+            return self.fp8.linear(parts, bias)
+        weight = self._empty(hidden, projection.size)
+        self.checkpoint.read_into(weight, name, shape, (slice(None), projection.part))
         return self.kernels.pack_linear(weight, bias)
 
     def _whole(self, name: str, *shape: int) -> torch.Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.layout import DTYPE_BYTES
+from kvrelay_proto.layout import COMPUTE_DTYPES
 from node_runtime.devices.seam import Device
 from node_runtime.models.config import ModelConfig
 from node_runtime.settings import EngineSettings
@@ -18,8 +18,14 @@ _MOST_DEFAULT_BLOCKS = 1 << 18
 def check_settings(settings: EngineSettings) -> None:
     if settings.block_size not in BLOCK_SIZES:
         raise StartupError(f"--block-size {settings.block_size} is not supported. Use 16, 32, 64 or 128.")
-    if settings.dtype not in ("auto", *DTYPE_BYTES):
-        raise StartupError(f"--dtype {settings.dtype} is not supported. Use auto, {', '.join(DTYPE_BYTES)}.")
+    if settings.dtype not in ("auto", *COMPUTE_DTYPES):
+        raise StartupError(
+            f"--dtype {settings.dtype} is not supported. Use auto, {', '.join(COMPUTE_DTYPES)}."
+        )
+    if settings.quantization not in (None, "fp8"):
+        raise StartupError(f"--quantization {settings.quantization} is not supported. Use fp8.")
+    if settings.kv_cache_dtype not in ("auto", "fp8"):
+        raise StartupError(f"--kv-cache-dtype {settings.kv_cache_dtype} is not supported. Use auto or fp8.")
     for name in ("kv_blocks", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "threads"):
         if (value := getattr(settings, name)) is not None and value < 1:
             raise StartupError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")

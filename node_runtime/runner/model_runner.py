@@ -13,13 +13,14 @@ from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import LAYOUT_VERSION, block_bytes, pool_shape
 from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse
 from node_runtime.devices import Device, open_device
-from node_runtime.models.checkpoint import model_fingerprint, open_checkpoint
+from node_runtime.models.checkpoint import model_fingerprint
 from node_runtime.models.config import ModelConfig, read_config
 from node_runtime.models.loading import DecoderLoader, weight_bytes
 from node_runtime.models.shard import Shard
 from node_runtime.runner import limits
 from node_runtime.runner.launcher import StepLauncher
 from node_runtime.runner.pending import PendingStep
+from node_runtime.runner.precision import Precision
 from node_runtime.runner.rehearsal import rehearsal_plan
 from node_runtime.runner.slots import Slots
 from node_runtime.sampling.grammar import GrammarCompiler
@@ -80,6 +81,7 @@ class ModelRunner:
             weights=self._weight_bytes,
             kv_pool=self.array_blocks * block_bytes(self.layout),
             held=self._device.held_memory(),
+            loading_peak=self._loading_peak,
         )
 
     def _load(self, folder: Path, config: ModelConfig, progress: Callable[[str], None]) -> None:
@@ -87,15 +89,19 @@ class ModelRunner:
         shard = Shard.of(config, settings.rank, settings.width)
         dtype_name = device.default_dtype(config.saved_dtype) if settings.dtype == "auto" else settings.dtype
         self._dtype: torch.dtype = getattr(torch, dtype_name)
-        self._weight_bytes = weight_bytes(config, shard, self._dtype)
-        limits.check_weights_fit(device, self._weight_bytes)
 
         with device.step():
-            checkpoint = open_checkpoint(folder, settings.load_format, device.torch_device)
+            peak = device.watch_memory()
+            precision = Precision(folder, settings, config, device)
+            checkpoint, fp8 = precision.checkpoint, precision.fp8_loader
+            limits.check_weights_fit(device, weight_bytes(config, shard, self._dtype, fp8 is not None))
             loader = DecoderLoader(
-                config, shard, checkpoint, device.kernels, self._dtype, device.torch_device
+                config, shard, checkpoint, device.kernels, self._dtype, device.torch_device, fp8
             )
             self._decoder = loader.load(self.max_model_len, progress)
+            precision.scale_pool(self._decoder)
+            self._weight_bytes = weight_bytes(config, shard, self._dtype) - precision.bytes_saved(self._dtype)
+            self._loading_peak = peak()
             self._slots = Slots(
                 device,
                 self.max_num_seqs,
@@ -118,6 +124,7 @@ class ModelRunner:
             head_count=len(shard.kv_heads),
             page_order=device.page_order,
         )
+        precision.describe(self.layout)
 
     def _allocate_pool(self, progress: Callable[[str], None]) -> None:
         device, one_block = self._device, block_bytes(self.layout)
@@ -166,4 +173,5 @@ class ModelRunner:
         launcher.launch(plan).result()
 
     def _as_pool(self, memory: torch.Tensor) -> torch.Tensor:
-        return memory.view(self._dtype).view(pool_shape(self.layout, len(memory) // block_bytes(self.layout)))
+        numbers = memory.view(getattr(torch, self.layout.dtype))
+        return numbers.view(pool_shape(self.layout, len(memory) // block_bytes(self.layout)))

@@ -5,7 +5,11 @@ from __future__ import annotations
 from kvrelay_proto.v1.node_pb2 import KvLayout
 
 LAYOUT_VERSION = 1
-DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+# A layout has this version only if it needs it, so that the others still suit earlier releases.
+FP8_LAYOUT_VERSION = 2
+FP8_DTYPE = "float8_e4m3fn"
+COMPUTE_DTYPES = ("float32", "float16", "bfloat16")
+DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, FP8_DTYPE: 1}
 
 # The values of `page_order`, each with the axes of its pool.
 ASCEND_ORDER = "ascend"
@@ -42,15 +46,26 @@ def pool_shape(layout: KvLayout, blocks: int) -> tuple[int, ...]:
 
 def identity(layout: KvLayout) -> bytes:
     """Equal for two layouts exactly when the same tokens give them the same KV."""
-    return "|".join(str(getattr(layout, name)) for name in _SHARED_FIELDS).encode()
+    shared = "|".join(str(getattr(layout, name)) for name in _SHARED_FIELDS).encode()
+    if not (layout.quantization or layout.kv_scales):
+        return shared
+    return shared + f"|{layout.quantization}|{layout.compute_dtype}|".encode() + layout.kv_scales
 
 
 def mismatch(ours: KvLayout, theirs: KvLayout) -> str | None:
     """Names the first field that keeps two pools from exchanging blocks. Page orders may differ."""
     if theirs.page_order not in POOL_AXES:
         return f"page_order is {theirs.page_order[:40]!r}, which this release does not know"
+    if ours.quantization != theirs.quantization:
+        return f"quantization is {theirs.quantization or 'none'}, not {ours.quantization or 'none'}"
+    if (ours.dtype == FP8_DTYPE) != (theirs.dtype == FP8_DTYPE):
+        return f"dtype (--kv-cache-dtype) is {theirs.dtype}, not {ours.dtype}"
     for name in (*_SHARED_FIELDS, "width"):
         if getattr(ours, name) != getattr(theirs, name):
             meaning = " (other weights)" if name == "model_fingerprint" else ""
             return f"{name}{meaning} is {getattr(theirs, name)}, not {getattr(ours, name)}"
+    if ours.compute_dtype != theirs.compute_dtype:
+        return f"compute_dtype (--dtype) is {theirs.compute_dtype}, not {ours.compute_dtype}"
+    if ours.kv_scales != theirs.kv_scales:
+        return "kv_scales are not the same"
     return None

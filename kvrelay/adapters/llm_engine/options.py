@@ -40,6 +40,7 @@ _STAGING_SLOTS = 2
 _NODE_SETTINGS = (
     *("revision", "load_format", "device", "dtype", "gpu_memory_utilization", "enforce_eager"),
     *("max_num_batched_tokens", "kv_transport", "lease_seconds", "log_level"),
+    *("quantization", "kv_cache_dtype"),
 )
 # For hosted and running nodes alike. Each defaults to its KVRELAY_* variable.
 _ACCESS_SETTINGS = ("cluster_token", "tls_dir")

@@ -32,6 +32,15 @@ class Limits:
     transfer_seconds: float
 
 
+def refuse_fp8_flags(settings: EngineSettings) -> None:
+    if settings.quantization or settings.kv_cache_dtype != "auto":
+        flag = "--quantization" if settings.quantization else "--kv-cache-dtype"
+        raise StartupError(
+            f"{flag} fp8 is not supported by --backend trtllm, which quantises as its checkpoint or engine "
+            "says. Leave it out, or use --backend native."
+        )
+
+
 def settle_limits(model: Model, settings: EngineSettings, host: HostSettings) -> Limits:
     build = model.build
     if build and host.role == "prompt":

@@ -12,7 +12,7 @@ from typing import Any
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1 import backend_pb2, node_pb2, profiling_pb2
-from node_runtime.backends.trtllm.arguments import Limits, settle_limits
+from node_runtime.backends.trtllm.arguments import Limits, refuse_fp8_flags, settle_limits
 from node_runtime.backends.trtllm.decode_calls import DecodeCalls
 from node_runtime.backends.trtllm.engine import TrtllmEngine
 from node_runtime.backends.trtllm.library import Library
@@ -54,6 +54,7 @@ async def host_trtllm_node(
     settings: HostSettings,
     progress: Callable[[str], object] = lambda phrase: None,
 ) -> AsyncIterator[HostedTrtllmNode]:
+    refuse_fp8_flags(engine_settings)
     serving = NodeServer(folder, settings)
     model = read_model(folder, engine_settings.dtype, engine_settings.load_format)
     limits = settle_limits(model, engine_settings, settings)

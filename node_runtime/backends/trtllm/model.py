@@ -10,7 +10,7 @@ from typing import Any
 
 from kvrelay_proto.built_engines import ENGINE_LINK
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.layout import DTYPE_BYTES, LAYOUT_VERSION
+from kvrelay_proto.layout import COMPUTE_DTYPES, DTYPE_BYTES, LAYOUT_VERSION
 from kvrelay_proto.model_files import config_fingerprint
 from kvrelay_proto.v1.node_pb2 import KvLayout
 
@@ -83,8 +83,8 @@ def _parse(folder: Path, written: dict[str, Any], dtype: str, load_format: str) 
             f"--dtype is {dtype}, but TensorRT-LLM runs this {'engine' if build else 'model'} in "
             f"{saved_dtype}, as its config.json says. Leave --dtype out."
         )
-    if saved_dtype not in DTYPE_BYTES:
-        raise StartupError(f"the model's dtype, {saved_dtype}, is not one of {', '.join(DTYPE_BYTES)}.")
+    if saved_dtype not in COMPUTE_DTYPES:
+        raise StartupError(f"the model's dtype, {saved_dtype}, is not one of {', '.join(COMPUTE_DTYPES)}.")
     path = (folder / ENGINE_LINK).resolve() if build else folder
     files = [] if load_format == "dummy" else sorted(path.glob("*.engine" if build else "model*.safetensors"))
     heads = shape["num_attention_heads"]

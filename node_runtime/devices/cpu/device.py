@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -11,10 +12,12 @@ import torch
 
 from node_runtime.devices.batch import SlotTables
 from node_runtime.devices.cpu.forward import CpuForwardPass
+from node_runtime.devices.cpu.fp8_linear import fp8_linear
 from node_runtime.devices.cpu.kernels import CpuKernels
 from node_runtime.devices.seam import Device, ForwardPass
 from node_runtime.host_limits import available_host_memory, usable_cores
-from node_runtime.models.decoder import Decoder
+from node_runtime.models.decoder import Decoder, Linear
+from node_runtime.models.fp8 import Scaled
 from node_runtime.settings import EngineSettings
 
 _MODEST_POOL_BYTES = 1 << 30
@@ -36,6 +39,12 @@ class CpuDevice(Device):
         self._process = psutil.Process()
         self._total = psutil.virtual_memory().total
         torch.set_num_threads(settings.threads or usable_cores())
+
+    def fp8_obstacle(self) -> str | None:
+        return None
+
+    def pack_fp8(self, weight: Scaled, bias: torch.Tensor | None) -> Linear:
+        return functools.partial(fp8_linear, weight, bias)
 
     def default_dtype(self, saved_dtype: str | None) -> str:
         # Most CPUs multiply 16-bit matrices several times slower.

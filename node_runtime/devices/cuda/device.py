@@ -10,12 +10,14 @@ import torch
 
 from node_runtime.devices.batch import SlotTables
 from node_runtime.devices.cuda.forward import TritonForwardPass
+from node_runtime.devices.cuda.fp8_linear import Fp8Linear
 from node_runtime.devices.cuda.kernels import TritonKernels
 from node_runtime.devices.cuda.memory import CudaMemory
 from node_runtime.devices.cuda.shapes import MOST_GRAPHED_TOKENS
 from node_runtime.devices.cuda.staging import Staging
 from node_runtime.devices.seam import Device, ForwardPass
-from node_runtime.models.decoder import Decoder
+from node_runtime.models.decoder import Decoder, Linear
+from node_runtime.models.fp8 import Scaled
 from node_runtime.settings import EngineSettings
 
 # Graphs hold the pool's address, so their memory cannot be measured before the pool is sized.
@@ -47,6 +49,15 @@ class CudaDevice(Device):
         self._staging = Staging(self.pipeline_depth + 1)
         self._memory = CudaMemory(self.torch_device, settings)
         self._driver_allowance = _LATE_KERNEL_BYTES
+
+    def fp8_obstacle(self) -> str | None:
+        major, minor = torch.cuda.get_device_capability(self.torch_device)
+        if (major, minor) >= (8, 9):
+            return None
+        return f"its compute capability is {major}.{minor}, and FP8 needs 8.9 (Ada, Hopper) or later"
+
+    def pack_fp8(self, weight: Scaled, bias: torch.Tensor | None) -> Linear:
+        return Fp8Linear(weight, bias)
 
     def default_dtype(self, saved_dtype: str | None) -> str:
         has_bfloat16 = torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
@@ -105,6 +116,9 @@ class CudaDevice(Device):
             self._memory.reserve_working_memory()
         rehearse()
         self._memory.count_graphs(self._driver_allowance)
+
+    def watch_memory(self) -> Callable[[], int]:
+        return self._memory.watch()
 
     def total_memory(self) -> int:
         return self._memory.total

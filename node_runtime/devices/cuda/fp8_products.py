@@ -32,7 +32,9 @@ def _single_token_kernel(
     for first in range(0, INPUTS, INPUT_TILE):
         inputs = first + tl.arange(0, INPUT_TILE)[None, :]
         inside = inputs < INPUTS if INPUTS % INPUT_TILE else tl.full([1, INPUT_TILE], True, tl.int1)
-        weights = tl.load(weight + read[:, None] * INPUTS + inputs, inside, 0.0, eviction_policy="evict_first")
+        weights = tl.load(
+            weight + read[:, None] * INPUTS + inputs, inside, 0.0, eviction_policy="evict_first"
+        )
         products += weights.to(tl.float32) * tl.load(states + inputs, inside, 0.0).to(tl.float32)
     sums = tl.sum(products, 1) * scales
     if bias is not None:
@@ -85,7 +87,9 @@ class SingleToken(NamedTuple):
     inputs: int
     warps: int = 4
 
-    def __call__(self, states: Scaled, weight: Scaled, bias: torch.Tensor | None, result: torch.Tensor) -> None:
+    def __call__(
+        self, states: Scaled, weight: Scaled, bias: torch.Tensor | None, result: torch.Tensor
+    ) -> None:
         outputs, inputs = weight.numbers.shape
         input_tile = min(self.inputs, 1 << (inputs - 1).bit_length())
         # Short rows are taken several at a time, so that a program always has as much to read.
@@ -104,7 +108,9 @@ class Tiled(NamedTuple):
     stages: int
     warps: int = 4
 
-    def __call__(self, states: Scaled, weight: Scaled, bias: torch.Tensor | None, result: torch.Tensor) -> None:
+    def __call__(
+        self, states: Scaled, weight: Scaled, bias: torch.Tensor | None, result: torch.Tensor
+    ) -> None:
         (outputs, inputs), tokens = weight.numbers.shape, len(result)
         _tiled_kernel[(-(-tokens // self.tokens), -(-outputs // self.outputs))](
             *(*states, *weight, bias, result, tokens, outputs, inputs),
@@ -119,7 +125,9 @@ class Library(NamedTuple):
 
     fast_sums: bool  # leaves the whole sum to the tensor cores
 
-    def __call__(self, states: Scaled, weight: Scaled, bias: torch.Tensor | None, result: torch.Tensor) -> None:
+    def __call__(
+        self, states: Scaled, weight: Scaled, bias: torch.Tensor | None, result: torch.Tensor
+    ) -> None:
         torch._scaled_mm(
             states.numbers,
             weight.numbers.t(),

@@ -45,6 +45,12 @@ class CudaMemory:
         torch.cuda.empty_cache()
         self._context = self._measure_context()
 
+    def watch(self) -> Callable[[], int]:
+        """Counts what torch took from the driver, and so the gaps between tensors too."""
+        torch.cuda.reset_peak_memory_stats(self._device)
+        before = self._reserved()
+        return lambda: torch.cuda.max_memory_reserved(self._device) - before
+
     def reserve_working_memory(self) -> None:
         """Leaves one piece in torch's cache for the current stream, from which every step is served."""
         torch.cuda.empty_cache()

@@ -34,7 +34,7 @@ class Ticket(_message.Message):
     def __init__(self, owner: _Optional[int] = ..., node_epoch: _Optional[int] = ..., request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., traceparent: _Optional[str] = ..., label: _Optional[str] = ...) -> None: ...
 
 class KvLayout(_message.Message):
-    __slots__ = ("version", "model_fingerprint", "layers", "kv_heads", "head_dim", "dtype", "block_size", "rank", "width", "first_head", "head_count", "page_order")
+    __slots__ = ("version", "model_fingerprint", "layers", "kv_heads", "head_dim", "dtype", "block_size", "rank", "width", "first_head", "head_count", "page_order", "quantization", "kv_scales", "compute_dtype")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,9 @@ class KvLayout(_message.Message):
     FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]
     HEAD_COUNT_FIELD_NUMBER: _ClassVar[int]
     PAGE_ORDER_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    KV_SCALES_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     version: int
     model_fingerprint: str
     layers: int
@@ -59,7 +62,10 @@ class KvLayout(_message.Message):
     first_head: int
     head_count: int
     page_order: str
-    def __init__(self, version: _Optional[int] = ..., model_fingerprint: _Optional[str] = ..., layers: _Optional[int] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., dtype: _Optional[str] = ..., block_size: _Optional[int] = ..., rank: _Optional[int] = ..., width: _Optional[int] = ..., first_head: _Optional[int] = ..., head_count: _Optional[int] = ..., page_order: _Optional[str] = ...) -> None: ...
+    quantization: str
+    kv_scales: bytes
+    compute_dtype: str
+    def __init__(self, version: _Optional[int] = ..., model_fingerprint: _Optional[str] = ..., layers: _Optional[int] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., dtype: _Optional[str] = ..., block_size: _Optional[int] = ..., rank: _Optional[int] = ..., width: _Optional[int] = ..., first_head: _Optional[int] = ..., head_count: _Optional[int] = ..., page_order: _Optional[str] = ..., quantization: _Optional[str] = ..., kv_scales: _Optional[bytes] = ..., compute_dtype: _Optional[str] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ()
@@ -270,16 +276,18 @@ class NodeLoad(_message.Message):
     def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., quota: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., draining: bool = ..., stalled_seconds: _Optional[float] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ...) -> None: ...
 
 class MemoryUse(_message.Message):
-    __slots__ = ("total", "weights", "kv_pool", "held")
+    __slots__ = ("total", "weights", "kv_pool", "held", "loading_peak")
     TOTAL_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     KV_POOL_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    LOADING_PEAK_FIELD_NUMBER: _ClassVar[int]
     total: int
     weights: int
     kv_pool: int
     held: int
-    def __init__(self, total: _Optional[int] = ..., weights: _Optional[int] = ..., kv_pool: _Optional[int] = ..., held: _Optional[int] = ...) -> None: ...
+    loading_peak: int
+    def __init__(self, total: _Optional[int] = ..., weights: _Optional[int] = ..., kv_pool: _Optional[int] = ..., held: _Optional[int] = ..., loading_peak: _Optional[int] = ...) -> None: ...
 
 class LinkRequest(_message.Message):
     __slots__ = ("owner", "peer_address", "peer_epoch")

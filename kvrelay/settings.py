@@ -68,19 +68,13 @@ def _secret(value: Any, info: ValidationInfo) -> str | None:
     return None if value is None else checked_secret(value, flag_of(info.field_name or ""))
 
 
-def _one_device(devices: int) -> int:
-    if devices != 1:
-        raise ValueError("A node runs on one device. To use more, raise --prompt-nodes and --decode-nodes")
-    return devices
-
-
 def _ports(value: Any) -> tuple[int, int] | None:
     if value is None:
         return None
     text = "-".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     found = re.fullmatch(_PORT_RANGE, text.strip())
     if not found or not 0 < int(found[1]) < int(found[2]) <= 65535:
-        raise ValueError("It must be FIRST-LAST, as in 20000-20099, with two ports for each node of a host")
+        raise ValueError("It must be FIRST-LAST, as in 20000-20099, with two ports for each rank of a host")
     return int(found[1]), int(found[2])
 
 
@@ -102,10 +96,11 @@ def _ray_names(resources: dict[str, float]) -> dict[str, float]:
     named = {own.get(name.lower(), name): amount for name, amount in resources.items()}
     for name in ("GPU", "NPU"):
         if named.get(name, 0) > 1:
-            raise ValueError(f"A node uses one device, so {name} must be at most 1")
+            raise ValueError(f"It counts for each of a node's ranks, so {name} must be at most 1")
     return named
 
 
+_MOST_RANKS = 64
 _PORT_RANGE = r"^([0-9]{1,5}) *[-–:] *([0-9]{1,5})$"
 _STRICT = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 _Word = BeforeValidator(_word)
@@ -129,7 +124,7 @@ class PoolSettings(BaseModel):
 
     resources: _Resources = Field(
         default={},
-        description="What Ray reserves for a node, besides or in place of 1 CPU and its 1 GPU or NPU.",
+        description="What Ray reserves for a node, besides or in place of 1 CPU and 1 GPU or NPU a rank.",
     )
     kv_blocks: int | None = Field(default=None, ge=1)
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
@@ -194,8 +189,14 @@ class ClusterSettings(BaseModel):
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], BeforeValidator(_fp8)] = Field(
         "auto", description="auto keeps KV in --dtype; fp8 keeps a byte for each number."
     )
-    tensor_parallel_size: Annotated[int, AfterValidator(_one_device)] = Field(
-        1, description="Devices in a node. Only 1 is supported."
+    tensor_parallel_size: int = Field(
+        1, ge=1, le=_MOST_RANKS, description="Devices that share a node's model, or processes on a CPU."
+    )
+    prompt_tensor_parallel_size: int | None = Field(
+        None, ge=1, le=_MOST_RANKS, description="The same for prompt nodes. Default: --tensor-parallel-size."
+    )
+    decode_tensor_parallel_size: int | None = Field(
+        None, ge=1, le=_MOST_RANKS, description="The same for decode nodes. Default: --tensor-parallel-size."
     )
     block_size: Annotated[Literal[16, 32, 64, 128] | None, BeforeValidator(_number)] = Field(
         None, description="Tokens in a KV block: 16, 32, 64 or 128. Default: 16, or 128 on an NPU."
@@ -274,7 +275,18 @@ class ClusterSettings(BaseModel):
 
     def for_pool(self, role: str) -> ClusterSettings:
         own = self.pools.of(role).model_dump(exclude_none=True, exclude={"resources"})
-        return self.model_copy(update=own)
+        return self.model_copy(update=own | {"tensor_parallel_size": self.width_of(role)})
+
+    def width_of(self, role: str) -> int:
+        own = self.prompt_tensor_parallel_size if role == "prompt" else self.decode_tensor_parallel_size
+        return own or self.tensor_parallel_size
+
+    def roles_of_width(self, width: int) -> tuple[str, ...]:
+        return tuple(role for role in ("prompt", "decode") if self.width_of(role) == width)
+
+    def width_flag(self, role: str) -> str:
+        own = f"{role}_tensor_parallel_size"
+        return flag_of(own if getattr(self, own) else "tensor_parallel_size")
 
 
 class ServeSettings(ClusterSettings):
@@ -321,6 +333,7 @@ def explain(problem: ErrorDetails, name: str, top_keys: Sequence[str]) -> str:
     if problem["type"] == "extra_forbidden":
         if outer and key in (*top_keys, "nodes", "replicas"):
             instead = key if key in top_keys else f"{outer[-1]}_nodes"
+            instead = own if (own := f"{outer[-1]}_{key}") in top_keys else instead
             return f"{key!r} cannot be set in {'.'.join(outer)}. Set {instead} at the top."
         if not outer and key in Pools.model_fields:
             return f"there is no setting {key!r}. Use '{key}_nodes', or put it under 'pools'."

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 HEARTBEAT_SECONDS = 0.25
+# However short the lease, a peer gets this long to answer before it is taken for silent.
+_MIN_SILENCE_SECONDS = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,12 +23,20 @@ class EngineSettings:
     gpu_memory_utilization: float = 0.94
     enforce_eager: bool = False
     threads: int | None = None
-    # This node's share of a device that several use: all that it may hold there, weights included.
+    # Each rank's share of a device that several use: all that it may hold there, weights included.
     memory_budget_bytes: int | None = None
     rank: int = 0
     width: int = 1
+    devices: tuple[str, ...] = ()  # of each rank, unless all are on `device`
     quantization: str | None = None  # "fp8", or None for the checkpoint's own
     kv_cache_dtype: str = "auto"  # or "fp8"
+
+    @property
+    def rank_devices(self) -> tuple[str, ...]:
+        return tuple(self.devices) or (self.device,) * self.width
+
+    def for_rank(self, rank: int) -> EngineSettings:
+        return replace(self, rank=rank, device=self.rank_devices[rank])
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +62,10 @@ class HostSettings:
     # For joining a coordinator that has TLS only for clients: its CA, or its own certificate.
     ssl_ca_certs: str | None = None
     ssl_certfile: str | None = None
+
+    @property
+    def silence_seconds(self) -> float:
+        return max(self.lease_seconds, _MIN_SILENCE_SECONDS)
 
     @property
     def ports(self) -> range:

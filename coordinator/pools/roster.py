@@ -213,6 +213,7 @@ def _describe(member: Member) -> admin_pb2.NodeStatus:
         pid=info.pid,
         cluster_id=info.cluster_id if info.HasField("cluster_id") else None,
         device=info.device,
+        ranks=info.ranks,
         version=info.version,
         backend=_backend_of(info),
         unsupported=info.unsupported,

@@ -121,8 +121,9 @@ class Scaler:
                 excess = len(pool) - counts.get(role, len(pool))
                 spare[role], lacking[role] = pool[: max(0, excess)], max(0, -excess)
             for role, other in (("decode", "prompt"), ("prompt", "decode")):
+                suited = {node.id for node in wanted if role in node.suits}
                 for node_id in spare[other][::-1]:
-                    if lacking[role] and await self._try_switch(node_id, role):
+                    if lacking[role] and node_id in suited and await self._try_switch(node_id, role):
                         spare[other].remove(node_id)
                         lacking[role] -= 1
             leaving = [*spare["prompt"], *spare["decode"]]

@@ -8,12 +8,14 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kvrelay.adapters.torchrun import Job, check_ranks
 from kvrelay.api.errors import invalid, shown
 from kvrelay.api.llm import LLM
 from kvrelay.api.llm_arguments import LLMArguments
 from kvrelay.api.prompts import Chat, Prompt, token_ids_of
 from kvrelay.api.sampling_params import SamplingParams, asks_nothing
 from kvrelay.launch.placement import usable_gpus
+from kvrelay.settings import CLIENT_SETTINGS
 
 _SPELLINGS = {
     "max_num_seqs": "max_batch_size",
@@ -27,7 +29,10 @@ _UNSUPPORTED = ("chat_template", "is_embedding_model", "kw_args", "lora_adapter"
 
 
 class PARunner:
-    """Starts a cluster for `model_path`, or joins the one at `url`. `settings` are those of `LLM`."""
+    """Starts a cluster for `model_path`, or joins the one at `url`. `settings` are those of `LLM`.
+
+    Under torchrun, rank 0 starts a node that is `world_size` ranks wide, and every rank gets its answers.
+    """
 
     def __init__(
         self,
@@ -47,13 +52,7 @@ class PARunner:
         url: str | None = None,
         **settings: Any,
     ) -> None:
-        if (world_size, rank, local_rank) != (1, 0, 0):
-            raise invalid(
-                f"world_size={world_size!r}, rank={rank!r} and local_rank={local_rank!r} are not supported: "
-                "a node runs on one device. Run one process with world_size=1 and ranks of 0. "
-                "To use more devices, pass prompt_nodes and decode_nodes.",
-                "world_size",
-            )
+        check_ranks(rank, local_rank, world_size)
         self.model_path = model_path
         self.rank, self.local_rank, self.world_size = rank, local_rank, world_size
         self.max_batch_size = _positive("max_batch_size", max_batch_size)
@@ -72,9 +71,23 @@ class PARunner:
                 "max_num_batched_tokens": None if max_prefill_tokens == -1 else max_prefill_tokens,
                 "block_size": block_size,
                 "dtype": _dtype(is_bf16, settings),
+                **(_one_node(world_size, settings) if world_size > 1 else {}),
                 **settings,
             }
-        self.llm = LLM._for_adapter(model_path, url, LLMArguments(settings, _SPELLINGS))
+        spellings = _SPELLINGS | ({"tensor_parallel_size": "world_size"} if world_size > 1 else {})
+        self._job = Job(rank, world_size)
+        self._connect(url, LLMArguments(settings, spellings))
+
+    def _connect(self, url: str | None, arguments: LLMArguments) -> None:
+        def start() -> str:
+            self.llm = LLM._for_adapter(self.model_path, url, arguments)
+            return self.llm.url
+
+        cluster_url = self._job.on_rank_zero("start", start)
+        if self.rank:
+            keys = {name: arguments.values.get(name) for name in CLIENT_SETTINGS}
+            self.llm = LLM._for_adapter(None, url or cluster_url, LLMArguments(keys))
+        self._job.on_rank_zero("joined", lambda: None)  # or rank 0 could stop the cluster before that
 
     @property
     def tokenizer(self) -> Any:
@@ -82,6 +95,9 @@ class PARunner:
 
     def warm_up(self) -> None:
         """Runs one prompt of `max_input_length` tokens. The nodes allocated their pools as they started."""
+        self._job.on_rank_zero("warm_up", self._warm_up)
+
+    def _warm_up(self) -> None:
         context = self.llm.client.model_info()["max_model_len"]
         length = max(1, min(self.max_input_length, context - 2))
         self.llm.generate([1] * length, use_tqdm=False, max_tokens=min(2, context - 1), ignore_eos=True)
@@ -117,6 +133,13 @@ class PARunner:
             skip_special_tokens=skip_special_tokens,
             include_stop_str_in_output=True,
         )
+        call = prompts, params.max_tokens, bool(ignore_eos), bool(skip_special_tokens)
+        texts, token_nums, seconds = self._job.on_rank_zero(call, lambda: self._generate(prompts, params))
+        return texts, [(index, total) for index, total in token_nums], seconds
+
+    def _generate(
+        self, prompts: list[Prompt], params: SamplingParams
+    ) -> tuple[list[str], list[tuple[int, int]], float]:
         started = time.perf_counter()
         outputs = self.llm.generate(prompts, params, use_tqdm=False)
         seconds = time.perf_counter() - started
@@ -127,6 +150,7 @@ class PARunner:
         return [output.text for output in outputs], token_nums, seconds
 
     def shutdown(self) -> None:
+        self._job.close()
         self.llm.shutdown()
 
     def __enter__(self) -> PARunner:
@@ -140,6 +164,15 @@ def _positive(name: str, value: Any) -> int:
     if not hasattr(value, "__index__") or value < 1:
         raise invalid(f"{name} is {shown(value)}. It must be a whole number of at least 1.", name)
     return operator.index(value)
+
+
+def _one_node(world_size: int, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The job's own devices, unless more nodes are asked for."""
+    if settings.get("tensor_parallel_size", world_size) != world_size:
+        raise invalid(
+            "world_size and tensor_parallel_size differ. Leave tensor_parallel_size out.", "world_size"
+        )
+    return {"tensor_parallel_size": world_size, "prompt_nodes": 0, "decode_nodes": 1}
 
 
 def _llm_arguments(given: Mapping[str, Any]) -> dict[str, Any]:

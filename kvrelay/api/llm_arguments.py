@@ -34,7 +34,6 @@ _WITHOUT_EFFECT = frozenset(
 )
 # Not supported, with the values besides None at which they ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
     "context_parallel_size": (1,),
     "max_beam_width": (1,),
@@ -138,7 +137,7 @@ def _check_neutral(name: str, value: object) -> None:
         raise invalid(f"there is no argument {name!r}." + (nearest and f" The nearest is {nearest!r}."), name)
     if not asks_nothing(value, _NEUTRAL[name]):
         fix = (
-            "A node runs on one device. To use more, raise prompt_nodes and decode_nodes."
+            "To use more devices, raise tensor_parallel_size, or prompt_nodes and decode_nodes."
             if name.endswith("_parallel_size")
             else "Leave it out."
         )

@@ -76,7 +76,7 @@ def _same_shares(local: ServeSettings) -> dict[str, object]:
     """Asks Ray for the threads and cards that the local launcher gives."""
     plans = plan_nodes(local, "")
     device = plans[0].engine.device.partition(":")[0]
-    share = 1 / sum(plan.engine.device == plans[0].engine.device for plan in plans)
+    share = 1 / sum(plan.engine.rank_devices.count(plans[0].engine.device) for plan in plans)
     accelerator = {} if device == "cpu" else {"NPU" if device == "npu" else "GPU": share}
     pools = {
         plan.host.role: local.pools.of(plan.host.role).model_dump(exclude_unset=True)

@@ -21,6 +21,7 @@ from kvrelay.settings import ClusterSettings
 _SETTINGS = {
     *("backend", "device", "kv_transport", "dtype", "block_size"),
     *("gpu_memory_utilization", "enforce_eager", "log_level"),
+    *("tensor_parallel_size", "prompt_tensor_parallel_size", "decode_tensor_parallel_size"),
 }
 _NAME_COLUMNS = 19
 _UNWRAPPED_COLUMNS = 10_000

@@ -97,7 +97,8 @@ def node(
         typer.Option(envvar="KVRELAY_NODE_PORT", min=0, max=65535, help="Its gRPC port. 0 takes a free one."),
     ] = 0,
     threads: Annotated[
-        int | None, typer.Option(envvar="KVRELAY_THREADS", min=1, help="CPU threads. Default: one a core.")
+        int | None,
+        typer.Option(envvar="KVRELAY_THREADS", min=1, help="CPU threads a rank. Default: one a core in all."),
     ] = None,
     settings: ClusterSettings,
 ) -> None:
@@ -105,13 +106,15 @@ def node(
     import dataclasses
 
     from kvrelay.launch.node_process import run_node
-    from kvrelay.launch.placement import device_name, engine_settings, host_settings
+    from kvrelay.launch.placement import engine_settings, host_settings, node_devices
     from kvrelay.launch.process import configure_logging, run_until_signal
+    from kvrelay.launch.widths import check_widths
     from kvrelay.requirements import require
     from kvrelay_proto.access import require_token_off_loopback
     from kvrelay_proto.credentials import PeerAccess
     from kvrelay_proto.model_files import resolve_model
     from kvrelay_proto.rpc import listen
+    from node_runtime.host_limits import usable_cores
 
     if role.lower() not in ("prompt", "decode"):
         raise StartupError(f"--role is {role!r}. It must be prompt or decode.")
@@ -131,7 +134,9 @@ def node(
     configure_logging(node_id or host.role, settings.log_level, settings.log_format)
     # What can fail at once must not wait for a download.
     require(settings)
-    engine = engine_settings(settings, device_name(settings))
+    engine = engine_settings(settings, *node_devices(settings))
+    if engine.width > 1:
+        threads = threads or max(1, usable_cores() // engine.width)
     require_token_off_loopback(settings.host, settings.cluster_token)
     PeerAccess(settings.cluster_token, settings.tls_dir)
     listen(settings.host, port, "--port").close()
@@ -140,6 +145,7 @@ def node(
         log.info("%s", progress or f"listening on {address}")
 
     async def main() -> None:
+        await asyncio.to_thread(check_widths, settings, [host.role])
         folder = await asyncio.to_thread(
             resolve_model, settings.model, revision=settings.revision, load_format=settings.load_format
         )

@@ -79,6 +79,9 @@ def _describe(cluster: dict[str, Any]) -> RenderableType:
     )
     notes = [f"{node['id']} is {node['state']}: {node['reason']}" for node in nodes if node["reason"]]
     for node in nodes:
+        if ranks := [f"{rank['device']} (pid {rank['pid']})" for rank in node.get("ranks", ())]:
+            notes.append(f"{node['id']} has {len(ranks)} ranks: {', '.join(ranks)}")
+    for node in nodes:
         notes += [f"{source} -> {node['id']}: {how}" for source, how in sorted(node["links"].items())]
     if limited := next((node for node in nodes if node.get("unsupported")), None):
         notes.append(

@@ -36,7 +36,16 @@ def probe(name: str, working: Collection[str]) -> str:
         if "cuda" not in devices:
             raise StartupError(f"TensorRT-LLM {release} loads, but needs a CUDA device.")
         return f"TensorRT-LLM {release} loads. To run it, add --verify --backend trtllm"
-    return _transport(name, devices)
+    return _collectives(devices) if name == "ranks" else _transport(name, devices)
+
+
+def _collectives(devices: list[str]) -> str:
+    from node_runtime.ranks.group import BACKENDS, require_backend
+
+    for device in devices:
+        require_backend(BACKENDS[device])
+    found = " and ".join(f"{BACKENDS[device]} for {device}" for device in devices)
+    return f"torch has {found}. To run it, add --verify --tensor-parallel-size 2"
 
 
 def _device(kind: str) -> str:

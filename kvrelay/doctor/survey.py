@@ -24,6 +24,7 @@ _PROBES = {
     "npu": "devices",
     "native": "back ends",
     "trtllm": "back ends",
+    "ranks": "back ends",
     "cuda-ipc": "transports",
     "shm": "transports",
     "tcp": "transports",
@@ -53,6 +54,8 @@ def survey() -> Iterator[Finding]:
 def faults(findings: Sequence[Finding], settings: ClusterSettings) -> list[Finding]:
     """The failures that would keep a cluster with these settings from running as asked."""
     needed = {"torch", *_REQUIRED, "cpu", "tcp", settings.device, settings.backend, settings.kv_transport}
+    if max(map(settings.width_of, ("prompt", "decode"))) > 1:
+        needed.add("ranks")
     return [finding for finding in findings if not finding.ok and finding.name in needed]
 
 

@@ -7,6 +7,7 @@ import random
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -59,7 +60,7 @@ def _verify(settings: ClusterSettings, progress: Progress) -> Iterator[Finding]:
         progress("doctor", "computing the reference")
         expected = _reference(folder, results)
 
-    places = ", ".join(f"{node['id']} on {node['device']}" for node in nodes)
+    places = ", ".join(f"{node['id']} on {_devices(node)}" for node in nodes)
     yield Finding(verdict.GROUP, "run", True, f"{settings.backend} back end: {places}")
     yield verdict.judge_handoff(results)
     # TensorRT-LLM has one transport, under a name of its own.
@@ -68,6 +69,10 @@ def _verify(settings: ClusterSettings, progress: Progress) -> Iterator[Finding]:
     # The model is saved in float16, which accelerators keep.
     dtype = settings.dtype if settings.dtype != "auto" else "float32" if on_cpu else "float16"
     yield verdict.judge_answers(results, expected, dtype)
+
+
+def _devices(node: dict[str, Any]) -> str:
+    return "+".join(rank["device"] for rank in node["ranks"] or [node])
 
 
 def _reference(folder: str, results: list[inference_pb2.GenerateResult]) -> list[Scores]:

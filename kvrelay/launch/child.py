@@ -15,7 +15,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 Report = dict[str, Any]
@@ -26,13 +26,20 @@ _EXIT_SECONDS = 10.0
 class Child:
     """The parent's end."""
 
-    def __init__(self, module: str, orders: Mapping[str, Any], env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        module: str,
+        orders: Mapping[str, Any],
+        env: Mapping[str, str] | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             # Without a safe path, a coordinator.py in the user's folder would be imported in place of ours.
             env={**os.environ, "PYTHONSAFEPATH": "1", **(env or {})},
+            pass_fds=descriptors,
             start_new_session=True,  # Ctrl-C is for the parent, which stops its children in order
         )
         self.pid = self._process.pid

@@ -65,14 +65,18 @@ async def run_cluster(
 ) -> None:
     """Serves until cancelled. `on_ready` is given the HTTP URL and the gRPC address."""
     from kvrelay.launch.local_nodes import LocalNodes
-    from kvrelay.launch.placement import plan_nodes, usable_gpus
+    from kvrelay.launch.placement import node_devices, plan_nodes, pool_sizes, usable_gpus
+    from kvrelay.launch.widths import check_widths
     from kvrelay_proto.model_files import resolve_model
 
     for role in ("prompt", "decode"):
         require(settings.for_pool(role), nodes)
     access = check_coordinator(settings)
     if nodes:
-        usable_gpus(settings)
+        roles = ["prompt"] * bool(pool_sizes(settings, usable_gpus(settings))[0]) + ["decode"]
+        for role in roles:
+            node_devices(settings.for_pool(role))
+        await asyncio.to_thread(check_widths, settings, roles)
 
     progress("coordinator", f"fetching {settings.model}")
     folder = await asyncio.to_thread(

@@ -21,7 +21,7 @@ from kvrelay_proto.errors import Reason, RelayError, StartupError
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 0.25
-# About what a node holds beside its weights and its pool.
+# About what a rank holds beside its weights and its pool.
 _PROCESS_BYTES = 512 * 2**20
 
 
@@ -93,7 +93,13 @@ class LocalNodes:
 
     async def wanted(self) -> list[WantedNode]:
         return [
-            WantedNode(node_id, node.plan.host.role, bool(node.failure), node.failure)
+            WantedNode(
+                node_id,
+                node.plan.host.role,
+                bool(node.failure),
+                node.failure,
+                suits=self._settings.roles_of_width(node.plan.engine.width),
+            )
             for node_id, node in self._nodes.items()
             if not node.retired
         ]
@@ -144,10 +150,11 @@ class LocalNodes:
             # A CPU pool takes its pages only as they are written.
             needed = max(memory.held, memory.weights + memory.kv_pool + _PROCESS_BYTES)
             self._node_bytes = max(self._node_bytes, needed)
-        devices = {name: node.plan.engine.device for name, node in self._nodes.items() if not node.failure}
-        loading = [device for name, device in devices.items() if name not in members]
+        engines = {name: node.plan.engine for name, node in self._nodes.items() if not node.failure}
+        ranks = [(name, device) for name, engine in engines.items() for device in engine.rank_devices]
+        loading = [device for name, device in ranks if name not in members]
         return share_for_another(
-            self._settings.for_pool(role), [*devices.values()], loading, self._node_bytes
+            self._settings.for_pool(role), [device for _, device in ranks], loading, self._node_bytes
         )
 
     def _launch(self, node: _Kept, note: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -10,9 +11,12 @@ from typing import Any
 
 from kvrelay.launch.child import Parent
 from kvrelay.launch.process import configure_logging, on_sigterm, run_until_signal, settle_in
+from kvrelay.launch.rank_process import start_followers
+from kvrelay.launch.widths import check_width
 from kvrelay_proto.built_engines import is_engine_model
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.tracing import exporting_traces
+from node_runtime.ranks.followers import Followers
 from node_runtime.settings import EngineSettings, HostSettings
 
 
@@ -21,15 +25,25 @@ async def run_node(
 ) -> None:
     """Reports `progress=phrase` while loading, and then `address=` and `epoch=` of the Node service."""
     with exporting_traces(host.node_id, host.otlp_traces_endpoint):
-        await _serve(folder, engine, host, report)
+        if engine.width == 1:
+            await _serve(folder, engine, host, report)
+            return
+        check_width(folder, engine.width)
+        # Before this process imports torch, so that all ranks do so at once.
+        async with start_followers(folder, engine, host) as followers:
+            await followers.guard(_serve(folder, engine, host, report, followers))
 
 
 async def _serve(
-    folder: Path, engine: EngineSettings, host: HostSettings, report: Callable[..., None]
+    folder: Path,
+    engine: EngineSettings,
+    host: HostSettings,
+    report: Callable[..., None],
+    followers: Followers | None = None,
 ) -> None:
     from kvrelay_proto.rpc import join_address
 
-    async with _host(folder, engine, host, lambda phrase: report(progress=phrase)) as hosted:
+    async with _host(folder, engine, host, lambda phrase: report(progress=phrase), followers) as hosted:
         on_sigterm(hosted.node.drain)
         settle_in()
         info = hosted.node.info
@@ -38,7 +52,11 @@ async def _serve(
 
 
 def _host(
-    folder: Path, engine: EngineSettings, host: HostSettings, progress: Callable[[str], None]
+    folder: Path,
+    engine: EngineSettings,
+    host: HostSettings,
+    progress: Callable[[str], None],
+    followers: Followers | None,
 ) -> AbstractAsyncContextManager[Any]:
     if engine.backend == "trtllm":
         from node_runtime.backends.trtllm.host import host_trtllm_node
@@ -49,10 +67,11 @@ def _host(
     progress("importing torch")
     from decode_node.calls import DECODE_KIT
     from node_runtime.host import host_node
-    from node_runtime.runner import ModelRunner
+    from node_runtime.ranks.loading import load_rank_zero
     from prompt_node.calls import PROMPT_KIT
 
-    return host_node(folder, lambda: ModelRunner(folder, engine, progress), host, (PROMPT_KIT, DECODE_KIT))
+    load = functools.partial(load_rank_zero, folder, engine, progress, followers)
+    return host_node(folder, load, host, (PROMPT_KIT, DECODE_KIT), *filter(None, [followers]))
 
 
 def main() -> None:

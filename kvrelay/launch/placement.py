@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
+import itertools
+import math
 import runpy
 from collections import Counter
 from collections.abc import Sequence
@@ -26,9 +28,9 @@ class NodePlan:
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """What one node gets of this machine."""
+    """What one node gets of this machine. Memory and threads are for each of its ranks."""
 
-    device: str
+    devices: tuple[str, ...]
     memory_bytes: int
     threads: int
 
@@ -58,6 +60,19 @@ def device_name(settings: ClusterSettings, index: int = 0) -> str:
     return f"{'npu' if settings.device == 'npu' else 'cuda'}:{index % gpus}"
 
 
+def node_devices(settings: ClusterSettings, first: int = 0) -> tuple[str, ...]:
+    """One for each rank of a node with a pool's `settings`, from the card at `first` on."""
+    width, gpus = settings.tensor_parallel_size, usable_gpus(settings)
+    if 0 < gpus < width and not _may_share_cards(settings):
+        kind = "NPU" if settings.device == "npu" else "GPU"
+        trial = " To try it out on shared cards, slowly, add --enforce-eager." if kind == "GPU" else ""
+        raise StartupError(
+            f"a node of {width} ranks needs {width} {kind}s, and this machine shows {gpus}. "
+            f"Lower --tensor-parallel-size, or the pool's own.{trial}"
+        )
+    return tuple(device_name(settings, first + rank) for rank in range(width))
+
+
 def device_memory(device: str) -> tuple[int, int]:
     """A card's free and total bytes. An NPU counts as empty, and its node finds out what is free."""
     if device.startswith("npu"):
@@ -69,15 +84,19 @@ def device_memory(device: str) -> tuple[int, int]:
 def pool_sizes(settings: ClusterSettings, gpus: int) -> tuple[int, int]:
     """Prompt and decode nodes. One card is not split unasked, because taking turns on it is slower."""
     prompt, decode = settings.prompt_nodes, settings.decode_nodes
+    prompt_width, decode_width = map(settings.width_of, ("prompt", "decode"))
     if prompt is None:
-        prompt = 1 if not gpus else gpus // 2 if decode is None else max(0, gpus - decode)
-    return prompt, decode or max(1, gpus - prompt)
+        fitting = max(0, gpus - (decode or 1) * decode_width) // prompt_width
+        prompt = 1 if not gpus else fitting if decode else min(fitting, max(1, gpus // 2 // prompt_width))
+    return prompt, decode or max(1, (gpus - prompt * prompt_width) // decode_width)
 
 
-def engine_settings(settings: ClusterSettings, device: str) -> EngineSettings:
+def engine_settings(settings: ClusterSettings, device: str, *others: str) -> EngineSettings:
+    """For a node with a rank on each of the devices."""
     names = {field.name for field in dataclasses.fields(EngineSettings)} - {"device", "block_size"}
     block_size = settings.block_size or (npu_probe.BLOCK_SIZE if device.startswith("npu") else 16)
-    return EngineSettings(device=device, block_size=block_size, **settings.model_dump(include=names))
+    ranks: dict[str, Any] = {"width": 1 + len(others), "devices": (device, *others)} if others else {}
+    return EngineSettings(device=device, block_size=block_size, **ranks, **settings.model_dump(include=names))
 
 
 def host_settings(settings: ClusterSettings, **own: Any) -> HostSettings:
@@ -90,16 +109,17 @@ def plan_nodes(settings: ClusterSettings, coordinator: str) -> list[NodePlan]:
     gpus = usable_gpus(settings)
     prompt, decode = pool_sizes(settings, gpus)
     nodes = [("prompt", index) for index in range(prompt)] + [("decode", index) for index in range(decode)]
-    devices = [device_name(settings, place) for place in range(len(nodes))]
-    sharers, cores = Counter(devices), usable_cores()
+    pools = [settings.for_pool(role) for role, _ in nodes]
+    *firsts, ranks = itertools.accumulate((pool.tensor_parallel_size for pool in pools), initial=0)
+    devices = list(map(node_devices, pools, firsts))
+    sharers, cores = Counter(itertools.chain(*devices)), usable_cores()
     plans = []
     # All are planned before any starts, so that no node's share depends on who loaded first.
-    for place, ((role, index), device) in enumerate(zip(nodes, devices, strict=True)):
-        pool = settings.for_pool(role)
+    for place, ((role, index), pool, own) in enumerate(zip(nodes, pools, devices, strict=True)):
         share = Share(
-            device,
-            _memory_for(device, pool) // sharers[device],
-            threads=max(1, cores // len(nodes) + (place < cores % len(nodes))),
+            own,
+            min(_memory_for(device, pool) // sharers[device] for device in own),
+            threads=max(1, cores // ranks + (firsts[place] + len(own) <= cores % ranks)),
         )
         plans.append(
             plan_node(
@@ -110,7 +130,7 @@ def plan_nodes(settings: ClusterSettings, coordinator: str) -> list[NodePlan]:
 
 
 def plan_node(settings: ClusterSettings, share: Share, **own: Any) -> NodePlan:
-    engine = engine_settings(settings, share.device)
+    engine = engine_settings(settings, *share.devices)
     return NodePlan(
         dataclasses.replace(engine, memory_budget_bytes=share.memory_bytes, threads=share.threads),
         host_settings(settings, **own),
@@ -120,21 +140,30 @@ def plan_node(settings: ClusterSettings, share: Share, **own: Any) -> NodePlan:
 def share_for_another(
     settings: ClusterSettings, running: Sequence[str], loading: Sequence[str], node_bytes: int
 ) -> Share | None:
-    """Room for one more node, or None. `running` has the device of each node so far.
+    """Room for one more node, or None. `running` has the device of each rank so far.
 
-    `loading` has those of the nodes that have yet to take their memory, about `node_bytes` each.
+    `loading` has those of the ranks that have yet to take their memory, about `node_bytes` each.
     """
-    gpus, threads = usable_gpus(settings), max(1, usable_cores() // (len(running) + 1))
+    width, gpus = settings.tensor_parallel_size, usable_gpus(settings)
+    places: list[tuple[str, int]] = []  # for one rank each, with the bytes that it may take
     for device in sorted((device_name(settings, index) for index in range(gpus or 1)), key=running.count):
         # Only a process that has loaded torch_npu can see what is free on an NPU.
         unseen = running if device.startswith("npu") else loading
         spare = _memory_for(device, settings) - node_bytes * unseen.count(device)
-        if device not in running:
-            return Share(device, spare, threads)
+        ranks = math.ceil(width / (gpus or 1)) if not gpus or _may_share_cards(settings) else 1
         # Without --kv-blocks, a node on an accelerator has taken all of it.
-        if (device == "cpu" or settings.kv_blocks) and spare >= node_bytes:
-            return Share(device, spare, threads)
-    return None
+        has_room = (device == "cpu" or settings.kv_blocks) and spare >= node_bytes * ranks
+        if device not in running or has_room:
+            places += [(device, spare // ranks)] * ranks
+    if len(places) < width:
+        return None
+    devices, spares = zip(*places[:width], strict=True)
+    return Share(devices, min(spares), threads=max(1, usable_cores() // (len(running) + width)))
+
+
+def _may_share_cards(settings: ClusterSettings) -> bool:
+    """Ranks on one GPU sum over Gloo, which no CUDA graph can capture. Gloo cannot read an NPU."""
+    return settings.enforce_eager and settings.device != "npu"
 
 
 def _usable_npus(settings: ClusterSettings) -> int:

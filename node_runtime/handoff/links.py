@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,11 +16,13 @@ from kvrelay_proto.credentials import PeerAccess
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.rpc import open_channel, relay_errors
 from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
-from node_runtime import transports
-from node_runtime.handoff.block_reading import BlockRead, LocalPool, block_read
+from node_runtime.handoff.block_reading import LocalPool
 from node_runtime.handoff.lease_calls import LeaseCalls
+from node_runtime.handoff.node_link import NodeLink
+from node_runtime.handoff.rank_link import LinkEnd, unreachable
 from node_runtime.ownership import Owner
 from node_runtime.profiling.marks import Marks
+from node_runtime.ranks.followers import Followers
 
 log = logging.getLogger(__name__)
 
@@ -29,42 +30,25 @@ _CONNECT_SECONDS = 10.0
 
 
 class Link:
-    def __init__(
-        self,
-        calls: LeaseCalls,
-        reader: transports.Reader,
-        local: LocalPool,
-        blocks: BlockRead,
-        marks: Marks,
-    ) -> None:
+    """Each of this node's ranks reads its own heads, and rank 0 alone follows the lease."""
+
+    def __init__(self, calls: LeaseCalls, ranks: NodeLink) -> None:
         self.calls = calls
-        self.transport = reader.name
-        self.block_bytes = layout.block_bytes(local.layout)
-        self._reader = reader
-        self._marks = marks
-        self._blocks = blocks
-        # A thread of its own, so that neither the steps nor other links wait for a slow peer.
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-link")
+        self.transport = ranks.transport
+        self.block_bytes = ranks.block_bytes
+        self._ranks = ranks
         self._closed = False
 
     def copy(self, peer_blocks: Sequence[int], own_blocks: Sequence[int]) -> asyncio.Future[None]:
-        """The future is done only when nothing writes `own_blocks` any more, so never cancel it."""
+        """The future is done only when no rank writes `own_blocks` any more, so never cancel it."""
         if self._closed:
             raise RelayError(Reason.LINK_FAILED, "the link has been closed.")
-        return asyncio.get_running_loop().run_in_executor(self._thread, self._copy, peer_blocks, own_blocks)
+        return self._ranks.copy(peer_blocks, own_blocks)
 
     async def close(self) -> None:
         self._closed = True
         self.calls.close()
-        self._thread.shutdown(wait=False)
-        await asyncio.to_thread(self._reader.close)
-
-    def _copy(self, peer_blocks: Sequence[int], own_blocks: Sequence[int]) -> None:
-        try:
-            with self._marks.span("pull", transport=self.transport, bytes=len(own_blocks) * self.block_bytes):
-                self._blocks.read(self._reader, peer_blocks, own_blocks)
-        except transports.TransportError as error:
-            raise RelayError(Reason.LINK_FAILED, f"the {self.transport} transfer failed: {error}") from None
+        await self._ranks.close()
 
 
 @dataclass(slots=True)
@@ -84,11 +68,11 @@ class Links:
         silence_seconds: float,
         marks: Marks,
         peers: PeerAccess | None = None,
+        followers: Followers | None = None,
     ) -> None:
-        self._local = local
         self._peers = peers or PeerAccess()
-        self._marks = marks
-        self._transport = transport
+        self._end = LinkEnd(local, transport, silence_seconds, self._peers.tls, marks)
+        self._followers = followers
         self.silence_seconds = silence_seconds
         self._entries: dict[int, _Entry] = {}
 
@@ -159,39 +143,17 @@ class Links:
             with relay_errors():
                 pool: node_pb2.ExportedPool = await asyncio.wait_for(call.read(), _CONNECT_SECONDS)
         except (RelayError, asyncio.TimeoutError) as error:
-            raise _unreachable(address, str(error) or "no answer") from None
+            raise unreachable(address, str(error) or "no answer") from None
         if pool.epoch != peer_epoch:
             raise RelayError(Reason.STALE_EPOCH, f"{address} has restarted. Call Describe for its new epoch.")
-        if difference := layout.mismatch(self._local.layout, pool.layout):
+        if difference := layout.mismatch(self._end.local.layout, pool.layout):
             raise RelayError(
                 Reason.INCOMPATIBLE, f"the KV at {address} cannot be used here: its {difference}."
             )
-        host = address.rpartition(":")[0].strip("[]")
-        try:
-            blocks = await asyncio.to_thread(block_read, self._local, pool.layout, pool.array_blocks)
-            reader = await asyncio.to_thread(
-                transports.connect,
-                dict(pool.endpoints),
-                host,
-                blocks.target,
-                self._transport,
-                self.silence_seconds,
-                self._peers.tls,
-            )
-        except transports.TransportError as error:
-            raise _unreachable(address, str(error)) from None
-        log.info("linked to %s over %s", address, reader.name)
-        return Link(
-            LeaseCalls(stub, pool.lease_socket, reader.name), reader, self._local, blocks, self._marks
-        )
+        ranks = await NodeLink.open(self._end, self._followers, pool, address)
+        log.info("linked to %s over %s", address, ranks.transport)
+        return Link(LeaseCalls(stub, pool.lease_socket, ranks.transport), ranks)
 
 
 def _not_linked() -> RelayError:
     return RelayError(Reason.NOT_LINKED, "there is no link to that node. Call Link first.")
-
-
-def _unreachable(address: str, cause: str) -> RelayError:
-    return RelayError(
-        Reason.LINK_FAILED,
-        f"cannot link to {address} ({cause}). Check its --advertise-host and the firewall.",
-    )

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from torch import Tensor
+if TYPE_CHECKING:  # launchers read a config, and load no torch
+    from torch import Tensor
 
 
 @dataclass(frozen=True, slots=True)

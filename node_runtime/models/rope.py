@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from kvrelay_proto.errors import StartupError
+
+if TYPE_CHECKING:  # launchers read a config, and load no torch
+    import torch
 
 _KINDS = ("default", "linear", "llama3", "yarn")
 
@@ -37,10 +38,14 @@ class Rope:
 
     def table(self, head_dim: int, positions: int) -> torch.Tensor:
         """[position, cosine or sine, head_dim / 2]."""
+        import torch
+
         angles = torch.outer(torch.arange(positions, dtype=torch.float32), self._frequencies(head_dim))
         return torch.stack((angles.cos(), angles.sin()), dim=1).mul_(self.amplitude)
 
     def _frequencies(self, head_dim: int) -> torch.Tensor:
+        import torch
+
         periods = self.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
         plain = 1.0 / periods
         if self.kind == "llama3":
@@ -53,6 +58,8 @@ class Rope:
         return plain / self.factor
 
     def _yarn_ramp(self, head_dim: int) -> torch.Tensor:
+        import torch
+
         first, last = (
             head_dim * math.log(self.trained_positions / (turns * 2 * math.pi)) / (2 * math.log(self.theta))
             for turns in (self.fast_turns, self.slow_turns)

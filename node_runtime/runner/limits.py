@@ -33,8 +33,6 @@ def check_settings(settings: EngineSettings) -> None:
         raise StartupError(
             f"--gpu-memory-utilization must be above 0 and at most 1, not {settings.gpu_memory_utilization}."
         )
-    if settings.width != 1:
-        raise StartupError(f"a node runs on one device, not on {settings.width}.")
 
 
 def longest_sequence(settings: EngineSettings, config: ModelConfig) -> int:

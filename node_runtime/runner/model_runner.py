@@ -17,10 +17,12 @@ from node_runtime.models.checkpoint import model_fingerprint
 from node_runtime.models.config import ModelConfig, read_config
 from node_runtime.models.loading import DecoderLoader, weight_bytes
 from node_runtime.models.shard import Shard
+from node_runtime.ranks.group import RankGroup
 from node_runtime.runner import limits
 from node_runtime.runner.launcher import StepLauncher
 from node_runtime.runner.pending import PendingStep
 from node_runtime.runner.precision import Precision
+from node_runtime.runner.rank_launchers import step_launcher
 from node_runtime.runner.rehearsal import rehearsal_plan
 from node_runtime.runner.slots import Slots
 from node_runtime.sampling.grammar import GrammarCompiler
@@ -39,8 +41,12 @@ class ModelRunner:
         progress: Callable[[str], None] = lambda phrase: None,
         *,
         device: Device | None = None,
+        ranks: RankGroup | None = None,
     ) -> None:
         limits.check_settings(settings)
+        if settings.width > 1 and not ranks:
+            raise StartupError(f"a shard of {settings.width} cannot run without the node's other ranks.")
+        self._ranks = ranks
         config = read_config(folder)
         self.max_model_len = limits.longest_sequence(settings, config)
         self._settings = settings
@@ -54,7 +60,11 @@ class ModelRunner:
         self.max_num_seqs = settings.max_num_seqs or device.default_max_num_seqs
         self.max_num_batched_tokens = settings.max_num_batched_tokens or device.default_max_num_batched_tokens
         try:
+            if ranks:
+                ranks.join(device)
             self._load(folder, config, progress)
+            if ranks:
+                self._decoder.sum_over_ranks = ranks.sum
             self._allocate_pool(progress)
             self._warm_up(progress)
         except RuntimeError as error:
@@ -136,6 +146,8 @@ class ModelRunner:
         self.num_blocks = limits.count_blocks(
             self._settings, device, room, one_block, self.max_model_len, self.max_num_seqs
         )
+        if self._ranks:
+            self.num_blocks = self._ranks.least(self.num_blocks)
         self.array_blocks = self.num_blocks + device.spare_blocks
         self.max_model_len = min(self.max_model_len, self.num_blocks * self.layout.block_size)
         progress("allocating the KV pool")
@@ -148,7 +160,7 @@ class ModelRunner:
         with device.step():
             forward = device.bind(self._decoder, pool, self._slots.tables, self.max_num_batched_tokens)
             forward.prepare(progress)
-        self._launcher = StepLauncher(device, forward, pool, self._slots)
+        self._launcher = step_launcher(self._ranks, device, forward, pool, self._slots)
         device.finish_start(functools.partial(self._rehearse_largest, self._launcher, self.num_blocks))
         self._rehearse(self._launcher, self.num_blocks, tokens=min(2, self.max_num_batched_tokens), draws=1)
         self.launch(StepPlan(copies=[(0, self.num_blocks - 1)])).result()
@@ -162,7 +174,7 @@ class ModelRunner:
             size = (blocks + device.spare_blocks) * block_bytes(self.layout)
             pool = self._as_pool(torch.zeros(size, dtype=torch.uint8, device=device.torch_device))
             forward = device.bind(self._decoder, pool, self._slots.tables, tokens)
-        self._rehearse_largest(StepLauncher(device, forward, pool, self._slots), blocks)
+        self._rehearse_largest(step_launcher(self._ranks, device, forward, pool, self._slots), blocks)
 
     def _rehearse_largest(self, launcher: StepLauncher, blocks: int) -> None:
         self._rehearse(launcher, blocks, self.max_num_batched_tokens, self.max_num_seqs)

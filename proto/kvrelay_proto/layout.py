@@ -53,14 +53,14 @@ def identity(layout: KvLayout) -> bytes:
 
 
 def mismatch(ours: KvLayout, theirs: KvLayout) -> str | None:
-    """Names the first field that keeps two pools from exchanging blocks. Page orders may differ."""
+    """Names the first field that keeps two pools from exchanging blocks. Orders and widths may differ."""
     if theirs.page_order not in POOL_AXES:
         return f"page_order is {theirs.page_order[:40]!r}, which this release does not know"
     if ours.quantization != theirs.quantization:
         return f"quantization is {theirs.quantization or 'none'}, not {ours.quantization or 'none'}"
     if (ours.dtype == FP8_DTYPE) != (theirs.dtype == FP8_DTYPE):
         return f"dtype (--kv-cache-dtype) is {theirs.dtype}, not {ours.dtype}"
-    for name in (*_SHARED_FIELDS, "width"):
+    for name in _SHARED_FIELDS:
         if getattr(ours, name) != getattr(theirs, name):
             meaning = " (other weights)" if name == "model_fingerprint" else ""
             return f"{name}{meaning} is {getattr(theirs, name)}, not {getattr(ours, name)}"

@@ -69,7 +69,10 @@ def test_the_end_of_text_and_chat(smollm_cluster):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"world_size": 2}, "Run one process with world_size=1"),
+        ({"world_size": 2}, "Start the program with `torchrun --nproc-per-node 2`"),
+        ({"world_size": 0}, "world_size is 0"),
+        ({"rank": 1}, "rank is 1. It must be from 0 to 0"),
+        ({"local_rank": 1}, "on one host"),
         ({"max_batch_size": 0}, "max_batch_size is 0"),
         ({"max_prefill_tokens": -2}, "max_prefill_tokens is -2"),
         ({"block_size": 100}, "block_size is 100"),

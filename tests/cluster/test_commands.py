@@ -146,12 +146,6 @@ def test_a_misspelt_setting_names_the_nearest():
         read_settings(kv_block=3)
 
 
-def test_a_node_has_one_device():
-    assert read_settings(tensor_parallel_size="1").tensor_parallel_size == 1
-    with pytest.raises(StartupError, match=r"--tensor-parallel-size is '2'.*--decode-nodes"):
-        read_settings(tensor_parallel_size="2")
-
-
 @pytest.mark.parametrize(
     ("gpus", "counts", "sizes"),
     [

@@ -99,12 +99,12 @@ async def test_a_node_that_differs_is_refused_by_name(lab, tmp_path, change, nam
     assert (await lab.greedy([5], 3)).route.kv_bytes
 
 
-@pytest.mark.parametrize("field", ["protocol_version", "width"])
-async def test_another_protocol_or_tensor_parallel_width_is_refused_by_name(lab, field):
+@pytest.mark.parametrize("field", ["protocol_version", "kv_heads"])
+async def test_another_protocol_or_number_of_heads_is_refused_by_name(lab, field):
     _, decode = await lab.pair()
     stranger = node_pb2.NodeInfo()
     stranger.CopyFrom(decode.info)
-    setattr(stranger.layout if field == "width" else stranger, field, 99)
+    setattr(stranger.layout if field == "kv_heads" else stranger, field, 99)
     with refused(Reason.INCOMPATIBLE, f"{field} is 99, not"):
         await node_pb2_grpc.MembershipStub(lab.channel).Join(stranger).read()
     assert (await lab.greedy([5], 3)).route.kv_bytes

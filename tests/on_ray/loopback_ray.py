@@ -148,9 +148,9 @@ class _Operator:
 
         class Probe:
             def look(self):
-                from kvrelay.launch.ray_cluster.keeper import assigned_device
+                from kvrelay.launch.ray_cluster.keeper import assigned_devices
 
-                return assigned_device("cuda"), os.environ.get("CUDA_VISIBLE_DEVICES")
+                return assigned_devices("cuda", 1)[0], os.environ.get("CUDA_VISIBLE_DEVICES")
 
         probes = [ray.remote(Probe).options(**actor_options({"GPU": 1})).remote() for _ in range(count)]
         return ray.get([probe.look.remote() for probe in probes])

@@ -111,7 +111,7 @@ class LocalNode:
         await until(lambda: self.is_idle, "the node has given everything back")
 
     def reader_of(self, source):
-        return self.hosted.node.links._entries[source.info.epoch].opened.result()._reader
+        return self.hosted.node.links._entries[source.info.epoch].opened.result()._ranks.own.readers[0]
 
 
 class Lab:

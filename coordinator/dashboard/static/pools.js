@@ -82,7 +82,8 @@ const needsAttention = (node) =>
 
 function showNode(parts, node, tokensPerSecond) {
   const { blocks } = node;
-  const where = [node.state !== "ready" && node.state, node.device, node.host].filter(Boolean).join(" · ");
+  const device = node.ranks?.length ? `${node.ranks.length} ranks from ${node.device}` : node.device;
+  const where = [node.state !== "ready" && node.state, device, node.host].filter(Boolean).join(" · ");
   setText(parts.name, node.id);
   setText(parts.where, where);
   parts.name.title = node.id;

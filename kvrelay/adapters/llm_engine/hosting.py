@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import threading
 from collections import deque
 from pathlib import Path
@@ -12,18 +13,21 @@ from kvrelay.adapters.llm_engine.failures import invalid
 from kvrelay.adapters.llm_engine.options import BLOCKS, ModelOptions
 from kvrelay.launch.child import Child
 from kvrelay.launch.local_nodes import start_node
-from kvrelay.launch.placement import NodePlan, device_memory, device_name, engine_settings, usable_gpus
+from kvrelay.launch.placement import NodePlan, device_memory, engine_settings, node_devices, usable_gpus
+from kvrelay.launch.widths import check_widths
 from kvrelay.requirements import require
 from kvrelay.settings import read_settings
 from kvrelay_proto.access import require_token_off_loopback
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.model_files import resolve_model
+from node_runtime.host_limits import usable_cores
 from node_runtime.settings import HostSettings
 
 _OPTION_OF_FLAG = {
     "--kv-blocks": BLOCKS,
     "--port or --host": "llm.ClusterInfo",
     "--host": "llm.ClusterInfo",
+    "--tensor-parallel-size": "kvrelay.TensorParallelSize",
     "--cluster-token": "kvrelay.ClusterToken",
 }
 
@@ -34,6 +38,7 @@ def host_model(options: ModelOptions, models_to_come: int) -> tuple[Child, str]:
     try:
         require_token_off_loopback(options.listen[0], settings.cluster_token)
         plan = _plan(options, sharers=1 + models_to_come)
+        check_widths(settings)
         folder: Path = resolve_model(
             settings.model, revision=settings.revision, load_format=settings.load_format
         )
@@ -61,13 +66,16 @@ def _plan(options: ModelOptions, sharers: int) -> NodePlan:
         max_num_seqs=options.slots,
     )
     require(settings)
-    engine = engine_settings(settings, device_name(settings, options.device_id))
+    engine = engine_settings(settings, *node_devices(settings, options.device_id))
     if gpus := usable_gpus(settings):
         if options.device_id >= gpus:
             raise invalid(f"ge.exec.deviceId is {options.device_id}. It must be from 0 to {gpus - 1}.")
-        free, total = device_memory(engine.device)
+        free, total = min(map(device_memory, engine.rank_devices))
         budget = min(free // sharers, int(total * settings.gpu_memory_utilization))
+        budget //= math.ceil(engine.width / gpus)
         engine = dataclasses.replace(engine, memory_budget_bytes=budget)
+    if engine.width > 1:
+        engine = dataclasses.replace(engine, threads=max(1, usable_cores() // engine.width))
     host = HostSettings(
         role="decode" if options.is_decoder else "prompt",
         cluster_id=options.cluster_id,

@@ -39,7 +39,7 @@ _MOST_SLOTS = 4096
 _STAGING_SLOTS = 2
 _NODE_SETTINGS = (
     *("revision", "load_format", "device", "dtype", "gpu_memory_utilization", "enforce_eager"),
-    *("max_num_batched_tokens", "kv_transport", "lease_seconds", "log_level"),
+    *("max_num_batched_tokens", "kv_transport", "lease_seconds", "log_level", "tensor_parallel_size"),
     *("quantization", "kv_cache_dtype"),
 )
 # For hosted and running nodes alike. Each defaults to its KVRELAY_* variable.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.launch.placement import pool_sizes
+from kvrelay.launch.widths import check_widths
 from kvrelay.settings import PATH_SETTINGS, ServeSettings
 from kvrelay_proto.access import is_loopback
 from kvrelay_proto.errors import StartupError
@@ -20,6 +21,7 @@ Resources = Mapping[str, float]
 COORDINATOR = "coordinator"
 # Ray's name for each device.
 ACCELERATORS = {"cuda": "GPU", "npu": "NPU"}
+_FOR_EACH_RANK = ("CPU", "GPU", "NPU", "memory")
 # Ray gives each host one unit of a resource that names it. A sliver of that chooses the host.
 _SLIVER = 0.001
 ON_THE_HEAD = {"node:__internal_head__": _SLIVER}
@@ -57,6 +59,10 @@ class Blueprint:
         else:
             accelerator = {ACCELERATORS[settings.device]: 1.0} if settings.device in ACCELERATORS else {}
             wanted = {"CPU": 1.0, **accelerator, **settings.pools.of(role).resources}
+            # One bundle for all of a node's ranks, because Ray never divides a bundle between hosts.
+            wanted |= {
+                name: wanted[name] * settings.width_of(role) for name in _FOR_EACH_RANK if name in wanted
+            }
         return {name: amount for name, amount in wanted.items() if amount}
 
     def node_address(self, ray_address: str) -> str:
@@ -79,6 +85,9 @@ def draw_up(settings: ServeSettings, hosts: Sequence[Host]) -> Blueprint:
     accelerators = sum(host.total.get(ACCELERATORS.get(device, ""), 0) for host in hosts)
     prompt, decode = pool_sizes(settings, int(accelerators))
     source, commit = _pinned_model(settings)
+    folder = Path(source)
+    if folder.is_dir() or not folder.is_absolute():  # a folder that only other hosts have is checked there
+        check_widths(settings, ["prompt"] * bool(prompt) + ["decode"])
     values = settings.model_dump(exclude_unset=True)
     values |= {name: str(Path(values[name]).absolute()) for name in PATH_SETTINGS if values.get(name)}
     values |= {"device": device, "prompt_nodes": prompt, "decode_nodes": decode, "revision": commit}
@@ -90,6 +99,13 @@ def draw_up(settings: ServeSettings, hosts: Sequence[Host]) -> Blueprint:
             raise StartupError(f"the resources of a {role} process are all 0. Ray needs some to place it.")
         if role != COORDINATOR and device in ACCELERATORS and ACCELERATORS[device] not in bundle:
             raise StartupError(f"pools.{role}.resources has no {ACCELERATORS[device]}. Add --device cpu.")
+        if role != COORDINATOR and (width := settings.width_of(role)) > 1:
+            name = ACCELERATORS.get(device, "")
+            if bundle.get(name, width) != width:
+                raise StartupError(
+                    f"each of a {role} node's {width} ranks needs a whole {name}. "
+                    f"Leave {name} out of pools.{role}.resources."
+                )
     return blueprint
 
 

@@ -49,6 +49,7 @@ class RayNodes:
                 failed=node["state"] == "failed",
                 reason=node["reason"],
                 pending=node["state"] == "pending",
+                suits=tuple(node.get("suits", ("prompt", "decode"))),
             )
             for node in self._nodes.values()
             if not node["retired"]

@@ -113,12 +113,12 @@ class Keeper:
 
     def _start_node(self, blueprint: Blueprint, process: Process, folder: Path) -> Child:
         settings = blueprint.settings.for_pool(process.role)
-        engine = engine_settings(settings, assigned_device(settings.device))
+        engine = engine_settings(settings, *assigned_devices(settings.device, process.width))
         share = min(1.0, process.bundle.get(ACCELERATORS.get(settings.device, ""), 1.0))
         engine = dataclasses.replace(
             engine,
             gpu_memory_utilization=engine.gpu_memory_utilization * share,
-            threads=max(1, math.floor(process.bundle.get("CPU", 1))),
+            threads=max(1, math.floor(process.bundle.get("CPU", 1) / process.width)),
         )
         host = host_settings(
             settings,
@@ -181,14 +181,14 @@ class Keeper:
         task.add_done_callback(self._tasks.discard)
 
 
-def assigned_device(kind: str) -> str:
-    """The card that Ray gave this actor, by its place among those that the child will see."""
+def assigned_devices(kind: str, width: int) -> list[str]:
+    """The cards that Ray gave this actor, one a rank, by their places among those that the child will see."""
     if kind not in ACCELERATORS:
-        return kind
+        return [kind] * width
     name = ACCELERATORS[kind]
-    card = str(ray.get_runtime_context().get_accelerator_ids()[name][0])
+    cards = map(str, ray.get_runtime_context().get_accelerator_ids()[name][:width])
     visible = os.environ.get(_VISIBLE_DEVICES[name])
-    return f"{kind}:{visible.split(',').index(card) if visible else card}"
+    return [f"{kind}:{visible.split(',').index(card) if visible else card}" for card in cards]
 
 
 def _regain_priority() -> None:

@@ -32,6 +32,7 @@ class Process:
     retired: bool = False
     url: str = ""  # of a coordinator
     grpc_address: str = ""
+    width: int = 1  # a node's ranks. Like its bundle, they stay the same when its role changes
 
 
 @dataclass(slots=True)

@@ -70,7 +70,8 @@ class Supervisor:
             "serial": self._serial,
             "closing": self._record.closing,
             "processes": [
-                dataclasses.asdict(process) | {"ready": self._is_ready(process)}
+                dataclasses.asdict(process)
+                | {"ready": self._is_ready(process), "suits": self._settings.roles_of_width(process.width)}
                 for process in self._processes.values()
             ],
         }
@@ -132,6 +133,8 @@ class Supervisor:
         number = index if role == COORDINATOR else added.get("prompt", 0) + added.get("decode", 0)
         added[role] = index + 1
         process = Process(f"{role}-{index}", role, number, self._blueprint.bundle(role, number))
+        if role != COORDINATOR:
+            process.width = self._settings.width_of(role)
         self._processes[process.id] = process
         return process
 

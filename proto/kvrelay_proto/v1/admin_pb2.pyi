@@ -65,7 +65,7 @@ class ClusterStatus(_message.Message):
     def __init__(self, model: _Optional[str] = ..., serving: bool = ..., split: _Optional[str] = ..., requests: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., grpc_address: _Optional[str] = ..., scalable: bool = ..., wanted_prompt_nodes: _Optional[int] = ..., wanted_decode_nodes: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "reason", "host", "port", "pid", "cluster_id", "device", "version", "running", "waiting", "kv_bytes_sent", "kv_bytes_received", "blocks", "steps", "prefill_tokens", "generated_tokens", "preemptions", "memory", "links", "manual_blocks", "manual_slots", "stalled_seconds", "backend", "unsupported", "managed")
+    __slots__ = ("id", "role", "state", "reason", "host", "port", "pid", "cluster_id", "device", "version", "running", "waiting", "kv_bytes_sent", "kv_bytes_received", "blocks", "steps", "prefill_tokens", "generated_tokens", "preemptions", "memory", "links", "manual_blocks", "manual_slots", "stalled_seconds", "backend", "unsupported", "managed", "ranks")
     class LinksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +100,7 @@ class NodeStatus(_message.Message):
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
     MANAGED_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -127,7 +128,8 @@ class NodeStatus(_message.Message):
     backend: str
     unsupported: _containers.RepeatedScalarFieldContainer[str]
     managed: bool
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., cluster_id: _Optional[int] = ..., device: _Optional[str] = ..., version: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., steps: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[_node_pb2.MemoryUse, _Mapping]] = ..., links: _Optional[_Mapping[str, str]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., managed: bool = ...) -> None: ...
+    ranks: _containers.RepeatedCompositeFieldContainer[_node_pb2.Rank]
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., cluster_id: _Optional[int] = ..., device: _Optional[str] = ..., version: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., steps: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[_node_pb2.MemoryUse, _Mapping]] = ..., links: _Optional[_Mapping[str, str]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., managed: bool = ..., ranks: _Optional[_Iterable[_Union[_node_pb2.Rank, _Mapping]]] = ...) -> None: ...
 
 class PreloadPrefixRequest(_message.Message):
     __slots__ = ("prefix_id", "text", "token_ids", "cache_salt")

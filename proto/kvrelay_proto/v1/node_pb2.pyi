@@ -72,7 +72,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class NodeInfo(_message.Message):
-    __slots__ = ("id", "cluster_id", "epoch", "role", "host", "port", "pid", "protocol_version", "version", "layout", "tokenizer_fingerprint", "config_fingerprint", "device", "max_model_len", "max_num_seqs", "prefixes", "manual_cluster_ids", "backend", "unsupported")
+    __slots__ = ("id", "cluster_id", "epoch", "role", "host", "port", "pid", "protocol_version", "version", "layout", "tokenizer_fingerprint", "config_fingerprint", "device", "max_model_len", "max_num_seqs", "prefixes", "manual_cluster_ids", "backend", "unsupported", "ranks")
     ID_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +92,7 @@ class NodeInfo(_message.Message):
     MANUAL_CLUSTER_IDS_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     id: str
     cluster_id: int
     epoch: int
@@ -111,7 +112,16 @@ class NodeInfo(_message.Message):
     manual_cluster_ids: _containers.RepeatedScalarFieldContainer[int]
     backend: str
     unsupported: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., cluster_id: _Optional[int] = ..., epoch: _Optional[int] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., tokenizer_fingerprint: _Optional[str] = ..., config_fingerprint: _Optional[str] = ..., device: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ..., manual_cluster_ids: _Optional[_Iterable[int]] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ...) -> None: ...
+    ranks: _containers.RepeatedCompositeFieldContainer[Rank]
+    def __init__(self, id: _Optional[str] = ..., cluster_id: _Optional[int] = ..., epoch: _Optional[int] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., tokenizer_fingerprint: _Optional[str] = ..., config_fingerprint: _Optional[str] = ..., device: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ..., manual_cluster_ids: _Optional[_Iterable[int]] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ...) -> None: ...
+
+class Rank(_message.Message):
+    __slots__ = ("pid", "device")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    device: str
+    def __init__(self, pid: _Optional[int] = ..., device: _Optional[str] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("id",)
@@ -614,7 +624,7 @@ class OpenExportRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ExportedPool(_message.Message):
-    __slots__ = ("epoch", "layout", "array_blocks", "endpoints", "lease_socket")
+    __slots__ = ("epoch", "layout", "array_blocks", "endpoints", "lease_socket", "other_ranks")
     class EndpointsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -627,12 +637,14 @@ class ExportedPool(_message.Message):
     ARRAY_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
     LEASE_SOCKET_FIELD_NUMBER: _ClassVar[int]
+    OTHER_RANKS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     layout: KvLayout
     array_blocks: int
     endpoints: _containers.ScalarMap[str, bytes]
     lease_socket: LeaseSocket
-    def __init__(self, epoch: _Optional[int] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., array_blocks: _Optional[int] = ..., endpoints: _Optional[_Mapping[str, bytes]] = ..., lease_socket: _Optional[_Union[LeaseSocket, _Mapping]] = ...) -> None: ...
+    other_ranks: _containers.RepeatedCompositeFieldContainer[ExportedPool]
+    def __init__(self, epoch: _Optional[int] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., array_blocks: _Optional[int] = ..., endpoints: _Optional[_Mapping[str, bytes]] = ..., lease_socket: _Optional[_Union[LeaseSocket, _Mapping]] = ..., other_ranks: _Optional[_Iterable[_Union[ExportedPool, _Mapping]]] = ...) -> None: ...
 
 class LeaseSocket(_message.Message):
     __slots__ = ("path", "secret")

@@ -1,0 +1,90 @@
+"""The processes of a node's further ranks. They are children of rank 0, and cannot outlive it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ctypes
+import dataclasses
+import logging
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from kvrelay.launch.child import Child, Parent
+from kvrelay.launch.process import configure_logging, run_until_signal, settle_in
+from kvrelay_proto.errors import StartupError
+from node_runtime.ranks.followers import Follower, Followers
+from node_runtime.ranks.wiring import Wires
+from node_runtime.settings import EngineSettings, HostSettings
+
+_PR_SET_PDEATHSIG = 1
+
+
+@contextlib.asynccontextmanager
+async def start_followers(
+    folder: Path, engine: EngineSettings, host: HostSettings
+) -> AsyncIterator[Followers]:
+    """Call it on the main thread: the system kills them when the thread that started them ends."""
+    if sys.platform != "linux":
+        raise StartupError("a node of several ranks needs Linux. Leave --tensor-parallel-size out.")
+    with tempfile.TemporaryFile() as meeting:
+        followers = [
+            _start(folder, engine.for_rank(rank), host, meeting.fileno()) for rank in range(1, engine.width)
+        ]
+        async with Followers.leading(followers, meeting.fileno()) as led:
+            yield led
+
+
+def _start(folder: Path, engine: EngineSettings, host: HostSettings, meeting_file: int) -> Follower:
+    loop, (ours, theirs) = asyncio.get_running_loop(), Wires.pair()
+    orders = {
+        "folder": str(folder),
+        "engine": dataclasses.asdict(engine),
+        "host": dataclasses.asdict(host),
+        "log_level": logging.getLevelName(logging.getLogger("kvrelay").getEffectiveLevel()).lower(),
+        "wires": theirs.descriptors,
+        "meeting_file": meeting_file,
+    }
+    with contextlib.closing(theirs):
+        threads = {"OMP_NUM_THREADS": str(engine.threads)} if engine.threads else {}
+        child = Child("kvrelay.launch.rank_process", orders, threads, [*theirs.descriptors, meeting_file])
+    why_ended: asyncio.Future[str] = loop.create_future()
+
+    def wait() -> None:
+        *_, last = child.reports()
+        child.stop()
+        loop.call_soon_threadsafe(why_ended.set_result, last["exited"])
+
+    threading.Thread(target=wait, name=f"kvrelay-rank-{engine.rank}", daemon=True).start()
+    return Follower(engine.rank, child.pid, engine.device, ours, why_ended, child.kill)
+
+
+async def _follow(parent: Parent, engine: EngineSettings, host: HostSettings) -> None:
+    # A supervisor may signal all of a node's processes, and rank 0 needs this one while it drains.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, lambda: None)
+    from node_runtime.ranks.following import follow
+
+    orders = parent.orders
+    wires = Wires.inherited(orders["wires"])
+    await follow(Path(orders["folder"]), engine, host, wires, orders["meeting_file"], settle_in)
+
+
+def main() -> None:
+    parent = Parent()
+    # A frozen rank could not see its pipe close, and would keep its device's memory.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    parent.when_gone(lambda: os._exit(0))
+    engine, host = EngineSettings(**parent.orders["engine"]), HostSettings(**parent.orders["host"])
+    name = f"{host.node_id or host.role} rank {engine.rank}"
+    configure_logging(name, parent.orders["log_level"], host.log_format)
+    run_until_signal(_follow(parent, engine, host), lambda error: parent.report(error=error))
+
+
+if __name__ == "__main__":
+    main()

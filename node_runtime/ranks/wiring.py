@@ -1,0 +1,67 @@
+"""The sockets between rank 0 and another rank. They have no address, so nobody else can reach them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+
+_READ_BYTES = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class Wires:
+    """One rank's ends. Plans have a socket to themselves, so that they pass through no event loop."""
+
+    plans: socket.socket
+    calls: socket.socket
+
+    @classmethod
+    def pair(cls) -> tuple[Wires, Wires]:
+        ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
+        return cls(*ours), cls(*theirs)
+
+    @classmethod
+    def inherited(cls, descriptors: list[int]) -> Wires:
+        return cls(*(socket.socket(fileno=each) for each in descriptors))
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [self.plans.fileno(), self.calls.fileno()]
+
+    def close(self) -> None:
+        self.plans.close()
+        self.calls.close()
+
+
+class Channel:
+    """Lists of plain values, both ways."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def over(cls, end: socket.socket) -> Channel:
+        return cls(*await asyncio.open_unix_connection(sock=end))
+
+    def send(self, *message: object) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(msgpack.packb(message))
+
+    async def messages(self) -> AsyncIterator[list[Any]]:
+        """Until the other end has gone."""
+        unpacker = msgpack.Unpacker()
+        with contextlib.suppress(ConnectionError):
+            while received := await self._reader.read(_READ_BYTES):
+                unpacker.feed(received)
+                for message in unpacker:
+                    yield message
+
+    def close(self) -> None:
+        self._writer.close()

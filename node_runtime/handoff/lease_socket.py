@@ -31,10 +31,9 @@ _MAX_READER_BYTES = 1 << 20
 _MAX_LENDER_BYTES = 64 << 20
 _SECRET_SECONDS = 5.0
 
-ServeRead = Callable[
-    [AsyncIterator[node_pb2.ReaderMessage], Callable[[node_pb2.LenderMessage], Awaitable[None]]],
-    Awaitable[None],
-]
+_Send = Callable[[node_pb2.LenderMessage], Awaitable[None]]
+_SendNow = Callable[[node_pb2.LenderMessage], None]
+ServeRead = Callable[[AsyncIterator[node_pb2.ReaderMessage], _Send, _SendNow], Awaitable[None]]
 
 
 class _Wire:
@@ -154,14 +153,17 @@ async def _attend(wire: _Wire, secret: bytes, serve_read: ServeRead) -> None:
             while frame := await wire.receive(_MAX_READER_BYTES):
                 yield node_pb2.ReaderMessage.FromString(frame[1])
 
-    async def send(message: node_pb2.LenderMessage) -> None:
+    def send_now(message: node_pb2.LenderMessage) -> None:
         wire.send(_MESSAGE, message.SerializeToString())
+
+    async def send(message: node_pb2.LenderMessage) -> None:
+        send_now(message)
 
     try:
         first = await asyncio.wait_for(wire.receive(len(secret)), _SECRET_SECONDS)
         if not first or not hmac.compare_digest(first[1], secret):
             raise RelayError(Reason.UNAUTHENTICATED, "the lease socket was given a wrong secret.")
-        await serve_read(messages(), send)
+        await serve_read(messages(), send, send_now)
         return
     except asyncio.TimeoutError:
         return

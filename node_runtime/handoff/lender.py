@@ -13,6 +13,7 @@ from node_runtime.ownership import Request
 from node_runtime.scheduling.lease import Lease
 
 SendOffer = Callable[[node_pb2.LenderMessage], Awaitable[None]]
+SendNow = Callable[[node_pb2.LenderMessage], None]
 
 
 class Lender:
@@ -28,18 +29,30 @@ class Lender:
         while self._engine.epoch == epoch:
             await asyncio.sleep(1)
 
-    async def read(self, messages: AsyncIterator[node_pb2.ReaderMessage], send: SendOffer) -> None:
+    async def read(
+        self,
+        messages: AsyncIterator[node_pb2.ReaderMessage],
+        send: SendOffer,
+        send_now: SendNow | None = None,
+    ) -> None:
+        """With `send_now`, a chunk is offered as its step lands, before the next one is planned."""
         messages = aiter(messages)
         async for message in messages:
-            if not await self._serve(message.claim, messages, send):
+            if not await self._serve(message.claim, messages, send, send_now):
                 return
 
     async def _serve(
-        self, claim: node_pb2.Claim, messages: AsyncIterator[node_pb2.ReaderMessage], send: SendOffer
+        self,
+        claim: node_pb2.Claim,
+        messages: AsyncIterator[node_pb2.ReaderMessage],
+        send: SendOffer,
+        send_now: SendNow | None,
     ) -> bool:
         """Follows one lease to its end, and says whether that was a confirmation."""
         request, lease = self._claim(claim)
         reading = _Reading(request, lease, claim.first_block)
+        if send_now:
+            lease.on_offer = lambda: reading.offer_now(send_now)
         listener = asyncio.create_task(reading.listen(messages))
         try:
             await reading.offer(send)
@@ -80,29 +93,36 @@ class Lender:
 
 
 class _Reading:
-    """One reader's call. `offer` alone writes to it, and `listen` alone reads."""
+    """One reader's call. The offers alone write to it, and `listen` alone reads."""
 
     def __init__(self, request: Request, lease: Lease, first_block: int) -> None:
         self.confirmed_bytes: int | None = None
         self._request = request
         self._lease = lease
-        self._first_block = first_block
+        self._first_block = self._offered = first_block
+        self._told_complete = False
         self._owes_answer = True
 
     async def offer(self, send: SendOffer) -> None:
         """Returns once the read has been confirmed, or the lease has ended."""
-        lease, offered, told_complete = self._lease, self._first_block, False
-        while not lease.ended and self.confirmed_bytes is None:
+        while not self._lease.ended and self.confirmed_bytes is None:
             self._request.changed.clear()
-            blocks = lease.blocks[offered:]
-            if blocks or lease.complete != told_complete or self._owes_answer:
-                offered, told_complete, self._owes_answer = offered + len(blocks), lease.complete, False
-                await send(
-                    node_pb2.LenderMessage(
-                        blocks=blocks, complete=lease.complete, lease_seconds=lease.seconds
-                    )
-                )
+            if news := self._take_news():
+                await send(news)
             await self._request.changed.wait()
+
+    def offer_now(self, send_now: SendNow) -> None:
+        if news := self._take_news():
+            send_now(news)
+
+    def _take_news(self) -> node_pb2.LenderMessage | None:
+        lease = self._lease
+        blocks = lease.blocks[self._offered :]
+        if not (blocks or lease.complete != self._told_complete or self._owes_answer):
+            return None
+        self._offered += len(blocks)
+        self._told_complete, self._owes_answer = lease.complete, False
+        return node_pb2.LenderMessage(blocks=blocks, complete=lease.complete, lease_seconds=lease.seconds)
 
     async def listen(self, messages: AsyncIterator[node_pb2.ReaderMessage]) -> None:
         try:

@@ -101,7 +101,8 @@ class Pull:
     def _end_write(self, copy: asyncio.Future[None]) -> None:
         copy.exception()  # whoever still waits gets it through the shield
         self._engine.scheduler.end_write(self._staging)
-        self._engine.steps.wake()
+        if self._staging.ended:  # its blocks are free now
+            self._engine.steps.wake()
 
     async def _receive(self, call: Any) -> node_pb2.LenderMessage:
         try:

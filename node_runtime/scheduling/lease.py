@@ -23,6 +23,7 @@ class Lease:
         self.complete = False
         self.claimed = False
         self.ended = False
+        self.on_offer: Callable[[], None] | None = None
         self._pool = pool
         self._clock = clock
         self._waits_for_reader = waits_for_reader
@@ -50,6 +51,8 @@ class Lease:
         self.complete = complete
         if self.complete and not (self.claimed or self._waits_for_reader):
             self._deadline = self._clock() + self.seconds
+        if self.on_offer:
+            self.on_offer()
 
     def claim(self, first_block: int) -> bool:
         if self.claimed or not self.holds():
@@ -82,6 +85,6 @@ class Lease:
 
     def end(self) -> None:
         if not self.ended:
-            self.ended = True
+            self.ended, self.on_offer = True, None
             self._pool.release(self.blocks)
             self.blocks = []

@@ -73,10 +73,28 @@ async def test_a_read_counts_for_nothing_if_the_lender_falters_after_the_last_of
     assert pair.p.load.kv_bytes_sent == pair.d.load.kv_bytes_received == counted
 
 
+async def test_each_chunk_is_offered_once_and_within_the_landing_of_its_step(lab, monkeypatch):
+    pair, events, send = await Pair.start(lab), [], lender._Reading.offer_now
+    steps, land = lab.gate(pair.p.runner, "launch"), pair.p.engine.scheduler.land
+
+    def watched(reading, send_now):
+        send(reading, lambda offer: (events.append((len(offer.blocks), offer.complete)), send_now(offer)))
+
+    monkeypatch.setattr(lender._Reading, "offer_now", watched)
+    pair.p.engine.scheduler.land = lambda *step: (land(*step), events.append("landed"))[0]
+    await pair.offer(1, random_prompt(40, 0))
+    pull = pair.pull(1)
+    await until(lambda: pair.p.requests[0].lease.claimed, "it is claimed")
+    assert not events
+    steps.open()
+    await pull
+    assert events == [(2, False), "landed", (1, True), "landed"]
+
+
 async def test_only_a_reader_with_the_secret_is_served_and_it_learns_of_the_lenders_end():
     heard = []
 
-    async def serve(messages, send):
+    async def serve(messages, send, send_now):
         async for message in messages:
             heard.append(message.renew)
             await send(node_pb2.LenderMessage(blocks=range(200_000)))

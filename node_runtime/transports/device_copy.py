@@ -23,7 +23,9 @@ class DeviceCopier:
     Everything is allocated and compiled here, so a copy does neither. One thread at a time, but any thread.
     """
 
-    def __init__(self, device: torch.device, max_pieces: int) -> None:
+    def __init__(
+        self, device: torch.device, max_pieces: int, stream: torch.cuda.Stream | None = None
+    ) -> None:
         try:
             from node_runtime.transports.copy_kernel import launch
         except ImportError as error:
@@ -32,7 +34,7 @@ class DeviceCopier:
         self._device = device
         self._running = False
         with cuda_errors(), torch.inference_mode(False):
-            self._stream = torch.cuda.Stream(device, priority=-1)
+            self._stream = torch.cuda.Stream(device, priority=-1) if stream is None else stream
             self._done = torch.cuda.Event()
             with self._own_stream():
                 self._host_table = torch.zeros((max_pieces, 3), dtype=torch.int64, pin_memory=True)

@@ -47,24 +47,22 @@ class EngineCopier:
             self._running = None
 
 
-def engine_copier(device: torch.device) -> EngineCopier | None:
+def engine_copier(stream: torch.cuda.Stream) -> EngineCopier | None:
     """None with a driver older than CUDA 12.8."""
-    queue = _queue_of(device)
-    return EngineCopier(*queue) if queue else None
+    copies = _copies_on(stream)
+    return copies and EngineCopier(stream, copies)
 
 
 @functools.cache
-def _queue_of(device: torch.device) -> tuple[torch.cuda.Stream, BatchCopies] | None:
-    """One stream fills the bus. Among many, some would share a hardware queue with the model's."""
-    with cuda_errors(), torch.cuda.device(device), torch.inference_mode(False):
-        stream = torch.cuda.Stream(device, priority=-1)
+def _copies_on(stream: torch.cuda.Stream) -> BatchCopies | None:
+    with cuda_errors(), torch.cuda.device(stream.device):
         try:
-            queue = stream, BatchCopies(torch.cuda.current_device(), stream.cuda_stream)
-            _try_out(EngineCopier(*queue), stream)
+            copies = BatchCopies(stream.device.index, stream.cuda_stream)
+            _try_out(EngineCopier(stream, copies), stream)
         except (CudaDriverError, TransportError) as error:
             log.info("TCP frames will be copied by a kernel: %s", error)
             return None
-    return queue
+    return copies
 
 
 def _try_out(copier: EngineCopier, stream: torch.cuda.Stream) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from node_runtime.transports.connection import Connection
-from node_runtime.transports.device_copy import PIECE_BYTES, DeviceCopier
+from node_runtime.transports.device_copy import PIECE_BYTES, DeviceCopier, cuda_errors
 from node_runtime.transports.engine_copy import engine_copier
 from node_runtime.transports.errors import TransportError
 from node_runtime.transports.frames import MAX_DATA_BYTES, MAX_DATA_SPANS
@@ -49,12 +50,20 @@ class _FrameBuffer(Protocol):
     def when_idle(self, lengths: np.ndarray) -> list[memoryview]: ...
 
 
+@functools.cache
+def frame_stream(device: torch.device) -> torch.cuda.Stream:
+    """One fills the bus. Among many, some would share a hardware queue with the model's."""
+    with cuda_errors():
+        return torch.cuda.Stream(device, priority=-1)
+
+
 class _PinnedBuffer:
     """Room for one frame, which a CUDA device reads and writes directly."""
 
     def __init__(self, device: torch.device) -> None:
-        self._kernel = DeviceCopier(device, MAX_DATA_SPANS + MAX_DATA_BYTES // PIECE_BYTES)
-        self._engine = self._copier = engine_copier(device) or self._kernel
+        stream = frame_stream(device)
+        self._kernel = DeviceCopier(device, MAX_DATA_SPANS + MAX_DATA_BYTES // PIECE_BYTES, stream)
+        self._engine = self._copier = engine_copier(stream) or self._kernel
         try:
             with torch.cuda.device(device):
                 self._memory = Region([torch.empty(MAX_DATA_BYTES, dtype=torch.uint8, pin_memory=True)])

@@ -20,12 +20,10 @@ from node_runtime.handoff.links import Links, LocalPool
 from node_runtime.holders import HOLDERS_SERVICE, Holders, native_holding
 from node_runtime.node import Node, RoleKit
 from node_runtime.profiling.service import NodeProfiler
+from node_runtime.ranks.followers import Followers
 from node_runtime.serving import NodeServer
 from node_runtime.settings import HostSettings
 from node_runtime.transports import Exporter, Region
-
-# However short the lease, a peer gets this long to answer before it is taken for silent.
-_MIN_SILENCE_SECONDS = 2.0
 
 
 class PooledRunner(Runner, Protocol):
@@ -49,6 +47,7 @@ async def host_node(
     load_runner: Callable[[], PooledRunner],
     settings: HostSettings,
     kits: Sequence[RoleKit],
+    followers: Followers | None = None,
 ) -> AsyncIterator[HostedNode]:
     """Serves every kit's calls, and schedules by the policy of the one that `settings` names."""
     role = common_pb2.Role.Value(f"ROLE_{settings.role.upper()}")
@@ -75,9 +74,10 @@ async def host_node(
         links = Links(
             LocalPool(runner.layout, runner.array_blocks, runner.region),
             settings.kv_transport,
-            max(settings.lease_seconds, _MIN_SILENCE_SECONDS),
+            settings.silence_seconds,
             engine.steps.marks,
             peers,
+            followers,
         )
         node = Node(info, engine, links, settings.lease_seconds, {each.role: each.policy for each in kits})
         node.set_role(kit.role)
@@ -86,6 +86,9 @@ async def host_node(
             array_blocks=runner.array_blocks,
             endpoints=exporter.endpoints,
         )
+        if followers:
+            exported.other_ranks.extend(await followers.pools())
+            info.ranks.extend([node_pb2.Rank(pid=info.pid, device=info.device), *followers.ranks])
         lender = Lender(engine, exported)
         if lease_socket := await stack.enter_async_context(serve_lease_socket(lender.read)):
             exported.lease_socket.CopyFrom(lease_socket)

@@ -71,7 +71,7 @@ def _host(
     from prompt_node.calls import PROMPT_KIT
 
     load = functools.partial(load_rank_zero, folder, engine, progress, followers)
-    return host_node(folder, load, host, (PROMPT_KIT, DECODE_KIT), *filter(None, [followers]))
+    return host_node(folder, load, host, (PROMPT_KIT, DECODE_KIT), followers)
 
 
 def main() -> None:

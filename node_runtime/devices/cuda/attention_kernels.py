@@ -4,11 +4,13 @@ import triton
 import triton.language as tl
 
 from node_runtime.devices.cuda import step_inputs
+from node_runtime.devices.cuda.chaining import await_inputs
 
 _PART_WORDS = tl.constexpr(step_inputs.PART_WORDS)
 _SPLIT_WORDS = tl.constexpr(step_inputs.SPLIT_WORDS)
 _TILE_WORDS = tl.constexpr(step_inputs.TILE_WORDS)
 _MOST_PARTS = tl.constexpr(step_inputs.EXTRA_PARTS)
+_PARTS_AT_A_TIME = tl.constexpr(16)
 # Finite, so that a row which has seen no position yet gives weights of 0 and not NaN.
 _LOWEST = tl.constexpr(-1e30)
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -105,8 +107,10 @@ def decode_kernel(
     SCALE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """One program attends from one token's KV head over one part of its context."""
+    await_inputs(CHAINED)
     kv_head, entry = tl.program_id(0) % KV_HEADS, parts + tl.program_id(0) // KV_HEADS * _PART_WORDS
     length, token, slot = tl.load(entry), tl.load(entry + 1).to(tl.int64), tl.load(entry + 2).to(tl.int64)
     part, part_count, first_place = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
@@ -160,19 +164,27 @@ def join_parts_kernel(
     QUERY_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """One program joins one query head of a row whose context was split."""
+    await_inputs(CHAINED)
     head, entry = tl.program_id(0) % QUERY_HEADS, split_rows + tl.program_id(0) // QUERY_HEADS * _SPLIT_WORDS
     part_count, token, first_place = tl.load(entry), tl.load(entry + 1).to(tl.int64), tl.load(entry + 2)
     if part_count == 0:
         return
-    parts, dims = tl.arange(0, _MOST_PARTS), tl.arange(0, DIM_TILE)
-    places = (first_place + parts) * QUERY_HEADS + head
-    log_totals = tl.load(partial_log_totals + places, parts < part_count, float("-inf"))
-    inside = (parts < part_count)[:, None] & (dims < HEAD_DIM)[None, :]
-    outputs = tl.load(partial_outputs + places[:, None] * HEAD_DIM + dims[None, :], inside, 0.0)
-    weights = tl.exp2(log_totals - tl.max(log_totals))
-    joined = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights)
+    head_logs = partial_log_totals + first_place * QUERY_HEADS + head
+    every_part, dims = tl.arange(0, _MOST_PARTS), tl.arange(0, DIM_TILE)
+    log_totals = tl.load(head_logs + every_part * QUERY_HEADS, every_part < part_count, float("-inf"))
+    peak = tl.max(log_totals)
+    joined = tl.zeros([DIM_TILE], tl.float32)
+    for first in range(0, part_count, _PARTS_AT_A_TIME):
+        parts = first + tl.arange(0, _PARTS_AT_A_TIME)[:, None]
+        weights = tl.exp2(tl.load(head_logs + parts * QUERY_HEADS, parts < part_count, float("-inf")) - peak)
+        outputs = partial_outputs + ((first_place + parts) * QUERY_HEADS + head) * HEAD_DIM + dims[None, :]
+        joined += tl.sum(
+            tl.load(outputs, (parts < part_count) & (dims < HEAD_DIM)[None, :], 0.0) * weights, 0
+        )
+    joined /= tl.sum(tl.exp2(log_totals - peak))
     tl.store(result + (token * QUERY_HEADS + head) * HEAD_DIM + dims, joined, dims < HEAD_DIM)
 
 
@@ -195,8 +207,10 @@ def prefill_kernel(
     SCALE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """One program attends from one KV head of a run of a sequence's tokens."""
+    await_inputs(CHAINED)
     kv_head, entry = tl.program_id(0) % KV_HEADS, tiles + tl.program_id(0) // KV_HEADS * _TILE_WORDS
     count, first_token = tl.load(entry), tl.load(entry + 1).to(tl.int64)
     slot, first_position = tl.load(entry + 2).to(tl.int64), tl.load(entry + 3)

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from node_runtime.devices.cuda.chaining import await_inputs, chained
 from node_runtime.devices.cuda.step_inputs import StepInputs
 from node_runtime.models.decoder import AttentionLayer
 
@@ -25,7 +26,9 @@ def _add_norm_kernel(
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
     ADDS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_inputs(CHAINED)
     features = tl.arange(0, TILE)
     inside = features < SIZE
     places = tl.program_id(0).to(tl.int64) * SIZE + features
@@ -57,14 +60,20 @@ def add_norm(
         tile,
         update is not None,
         num_warps=8 if tile > 1024 else 4,
+        **chained(residual),
     )
     return output
 
 
 @triton.jit
 def _gated_silu_kernel(
-    gate_and_up: tl.tensor, output: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr
+    gate_and_up: tl.tensor,
+    output: tl.tensor,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_inputs(CHAINED)
     tiles: tl.constexpr = (SIZE + TILE - 1) // TILE
     token = (tl.program_id(0) // tiles).to(tl.int64)
     features = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
@@ -77,7 +86,9 @@ def _gated_silu_kernel(
 def gated_silu(gate_and_up: torch.Tensor) -> torch.Tensor:
     tokens, size = gate_and_up.shape[0], gate_and_up.shape[1] // 2
     output = gate_and_up.new_empty(tokens, size)
-    _gated_silu_kernel[(tokens * -(-size // _SILU_TILE),)](gate_and_up, output, size, _SILU_TILE)
+    _gated_silu_kernel[(tokens * -(-size // _SILU_TILE),)](
+        gate_and_up, output, size, _SILU_TILE, **chained(output)
+    )
     return output
 
 
@@ -103,8 +114,10 @@ def _rotate_and_store_kernel(
     BLOCK_SIZE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
     HALF_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """One program takes one token's KV head: a tile of its query heads, then its key, then its value."""
+    await_inputs(CHAINED)
     token, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     half: tl.constexpr = HEAD_DIM // 2
     members, dims = tl.arange(0, HEAD_TILE)[:, None], tl.arange(0, HALF_TILE)[None, :]
@@ -167,4 +180,5 @@ def rotate_and_store(
         HEAD_TILE=triton.next_power_of_2(members),
         HALF_TILE=triton.next_power_of_2(head_dim // 2),
         num_warps=2,
+        **chained(qkv),
     )

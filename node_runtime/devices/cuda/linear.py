@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
+from node_runtime.devices.cuda.chaining import await_inputs, chained, is_hopper
+
 _OUTPUT_TILE = 2
 _INPUT_TILE = 2048
 _FEW_TOKENS = 16
@@ -23,7 +25,9 @@ def _single_token_kernel(
     INPUTS: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_inputs(CHAINED)
     outputs = tl.program_id(0).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     rows = weight + tl.minimum(outputs, OUTPUTS - 1)[:, None] * INPUTS
     products = tl.zeros([OUTPUT_TILE, INPUT_TILE], tl.float32)
@@ -51,7 +55,9 @@ def _few_tokens_kernel(
     TOKEN_TILE: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_inputs(CHAINED)
     outputs = tl.program_id(0).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     rows, inputs = tl.arange(0, TOKEN_TILE), tl.arange(0, INPUT_TILE)
     weights = weight + outputs[:, None] * INPUTS + inputs[None, :]
@@ -86,6 +92,7 @@ def few_tokens(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Te
         _FEW_TOKENS,
         *_FEW_TILES,
         num_stages=4,
+        **chained(states),
     )
     return result
 
@@ -93,11 +100,10 @@ def few_tokens(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Te
 def _suits_few_tokens(weight: torch.Tensor) -> bool:
     """The tiles were tuned on Hopper, and need its shared memory."""
     return (
-        weight.is_cuda
+        is_hopper(weight.device)
         and weight.itemsize == 2
         and not any(size % tile for size, tile in zip(weight.shape, _FEW_TILES, strict=True))
         and weight.shape[0] >= _FEW_TOKENS_MIN_OUTPUTS
-        and torch.cuda.get_device_capability(weight.device)[0] == 9
     )
 
 
@@ -108,6 +114,6 @@ def _single_token(weight: torch.Tensor, bias: torch.Tensor | None, states: torch
     output_tile = _OUTPUT_TILE * _INPUT_TILE // input_tile
     result = states.new_empty(1, outputs)
     _single_token_kernel[(triton.cdiv(outputs, output_tile),)](
-        states, weight, bias, result, outputs, inputs, output_tile, input_tile
+        states, weight, bias, result, outputs, inputs, output_tile, input_tile, **chained(states)
     )
     return result

@@ -14,7 +14,7 @@ _GRAPHED_PREFILL_ROWS = 32
 
 def padded_sizes(largest: int) -> list[int]:
     """Fine steps while products are bound by memory, then steps that suit their tiles."""
-    sizes = [1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, largest, 64)]
+    sizes = [1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, largest, 128)]
     return [*(size for size in sizes if size < largest), largest]
 
 

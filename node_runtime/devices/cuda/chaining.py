@@ -1,0 +1,29 @@
+"""Lets a kernel be launched while the one before it is still running, which Hopper can do.
+
+A decode step is hundreds of short kernels, so the time between them counts. A kernel that is launched with
+`chained` must call `await_inputs` before it touches memory, and before any early return.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def chained(tensor: torch.Tensor) -> dict[str, bool]:
+    """The options for a launch on the tensor's device."""
+    return dict.fromkeys(("CHAINED", "launch_pdl"), is_hopper(tensor.device))

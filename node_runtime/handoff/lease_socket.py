@@ -95,7 +95,7 @@ class SocketCall:
         return self._wire.is_closed if self._wire else not self._stream
 
     def cancel(self) -> None:
-        for held in filter(None, (self._stream, self._wire)):
+        if held := self._stream or self._wire:
             held.close()
         self._stream = None
 

@@ -50,7 +50,7 @@ class EngineCopier:
 def engine_copier(stream: torch.cuda.Stream) -> EngineCopier | None:
     """None with a driver older than CUDA 12.8."""
     copies = _copies_on(stream)
-    return copies and EngineCopier(stream, copies)
+    return EngineCopier(stream, copies) if copies else None
 
 
 @functools.cache

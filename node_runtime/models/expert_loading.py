@@ -8,6 +8,8 @@ from torch import Tensor
 
 from node_runtime.models.checkpoint import Checkpoint
 from node_runtime.models.experts import ExpertWeights, Mixture
+from node_runtime.models.fp8 import Scaled
+from node_runtime.models.fp8_loading import Fp8Loader, MatrixPart
 
 _ALL = slice(None)
 
@@ -19,30 +21,52 @@ def read_experts(
     hidden: int,
     features: range,
     empty: Callable[..., Tensor],
+    fp8: Fp8Loader | None,
 ) -> ExpertWeights:
     """Each tensor goes straight to its place in what `empty` allocates."""
-    count, total, size = mixture.experts, mixture.features, len(features)
-    own = slice(features.start, features.stop)
-    block = f"{layer}.block_sparse_moe"
+    count, block = mixture.experts, f"{layer}.block_sparse_moe"
     if f"{block}.gate.weight" not in checkpoint:
         block = f"{layer}.mlp"
-    weights = ExpertWeights(empty(count, hidden), empty(count, 2 * size, hidden), empty(count, hidden, size))
-    gate, up = weights.gate_and_up.chunk(2, dim=1)
-    checkpoint.read_into(weights.router, f"{block}.gate.weight", (count, hidden), (_ALL,))
+    router = empty(count, hidden)
+    checkpoint.read_into(router, f"{block}.gate.weight", (count, hidden), (_ALL,))
 
-    if (fused := f"{block}.experts.gate_up_proj") in checkpoint:
-        for target, first in ((gate, 0), (up, total)):
-            rows = slice(first + own.start, first + own.stop)
-            checkpoint.read_into(target, fused, (count, 2 * total, hidden), (_ALL, rows, _ALL))
-        down = f"{block}.experts.down_proj"
-        checkpoint.read_into(weights.down, down, (count, hidden, total), (_ALL, _ALL, own))
-        return weights
+    experts = [
+        _parts(checkpoint, f"{block}.experts", mixture, hidden, features, each) for each in range(count)
+    ]
+    if fp8 and all(map(fp8.covers, experts)):
+        first = fp8.read([part for gate, up, _ in experts for part in (gate, up)])
+        second = fp8.read([down for _, _, down in experts])
+        by_expert = (Scaled(*(each.unflatten(0, (count, -1)) for each in rows)) for rows in (first, second))
+        return ExpertWeights(router, *by_expert)
 
-    numbered = f"{block}.experts.0.w1.weight" in checkpoint
+    gate_and_up, down = empty(count, 2 * len(features), hidden), empty(count, hidden, len(features))
+    for target, parts in zip((*gate_and_up.chunk(2, dim=1), down), zip(*experts, strict=True), strict=True):
+        own = tuple(slice(each.start, each.stop) for each in (parts[0].rows, parts[0].columns))
+        if parts[0].stacked:
+            checkpoint.read_into(target, parts[0].name, (count, *parts[0].shape), (_ALL, *own))
+        else:
+            for matrix, part in zip(target, parts, strict=True):
+                checkpoint.read_into(matrix, part.name, part.shape, own)
+    return ExpertWeights(router, gate_and_up, down)
+
+
+def _parts(
+    checkpoint: Checkpoint, prefix: str, mixture: Mixture, hidden: int, own: range, expert: int
+) -> tuple[MatrixPart, MatrixPart, MatrixPart]:
+    """Where an expert's gate, up and down are."""
+    total, whole = mixture.features, range(hidden)
+    if (both := f"{prefix}.gate_up_proj") in checkpoint:
+        place = (expert, mixture.experts)
+        return (
+            MatrixPart(both, (2 * total, hidden), own, whole, place),
+            MatrixPart(both, (2 * total, hidden), range(total + own.start, total + own.stop), whole, place),
+            MatrixPart(f"{prefix}.down_proj", (hidden, total), whole, own, place),
+        )
+    numbered = f"{prefix}.0.w1.weight" in checkpoint
     kinds = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
-    for expert in range(count):
-        gate_name, up_name, down_name = (f"{block}.experts.{expert}.{kind}.weight" for kind in kinds)
-        checkpoint.read_into(gate[expert], gate_name, (total, hidden), (own,))
-        checkpoint.read_into(up[expert], up_name, (total, hidden), (own,))
-        checkpoint.read_into(weights.down[expert], down_name, (hidden, total), (_ALL, own))
-    return weights
+    gate, up, down = (f"{prefix}.{expert}.{kind}.weight" for kind in kinds)
+    return (
+        MatrixPart(gate, (total, hidden), own, whole),
+        MatrixPart(up, (total, hidden), own, whole),
+        MatrixPart(down, (hidden, total), whole, own),
+    )

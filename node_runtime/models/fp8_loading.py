@@ -21,6 +21,7 @@ class MatrixPart(NamedTuple):
     shape: tuple[int, int]
     rows: range
     columns: range
+    stacked: tuple[int, int] | None = None  # if the tensor holds several weights: which, and of how many
 
 
 @dataclass(slots=True)
@@ -33,9 +34,14 @@ class Fp8Loader:
     def covers(self, parts: Sequence[MatrixPart]) -> bool:
         """What an FP8 checkpoint leaves unquantised stays so, and so does whatever is fused with it."""
         checkpoint = self.checkpoint
-        return not isinstance(checkpoint, Fp8Checkpoint) or all(checkpoint.holds_fp8(p.name) for p in parts)
+        return not isinstance(checkpoint, Fp8Checkpoint) or all(
+            checkpoint.holds_fp8(part.name) and not part.stacked for part in parts
+        )
 
     def linear(self, parts: Sequence[MatrixPart], bias: torch.Tensor | None) -> Linear:
+        return self.pack(self.read(parts), bias)
+
+    def read(self, parts: Sequence[MatrixPart]) -> Scaled:
         """The parts' outputs, one after another. Each keeps its own scales."""
         outputs = sum(len(part.rows) for part in parts)
         fused = Scaled(
@@ -50,7 +56,7 @@ class Fp8Loader:
                 fused.numbers[places].copy_(numbers[:, part.columns.start : part.columns.stop])
                 fused.scales[places].copy_(scales)
         self.numbers_loaded += fused.numbers.numel()
-        return self.pack(fused, bias)
+        return fused
 
     def _read(self, part: MatrixPart, rows: slice) -> Scaled:
         """Whole rows, so that a weight has the same numbers however many ranks share it."""
@@ -58,5 +64,10 @@ class Fp8Loader:
             numbers, scales = self.checkpoint.scaled(part.name, part.shape)
             return Scaled(numbers[rows], scales[rows])
         exact = torch.empty(rows.stop - rows.start, part.shape[1], dtype=torch.float32, device=self.device)
-        self.checkpoint.read_into(exact, part.name, part.shape, (rows,))
+        if part.stacked:
+            which, count = part.stacked
+            index = (slice(which, which + 1), rows)
+            self.checkpoint.read_into(exact[None], part.name, (count, *part.shape), index)
+        else:
+            self.checkpoint.read_into(exact, part.name, part.shape, (rows,))
         return quantize(exact)

@@ -105,7 +105,13 @@ class DecoderLoader:
         )
         if (mixture := config.mixture) and index in mixture.layers:
             weights = read_experts(
-                self.checkpoint, prefix, mixture, config.hidden_size, shard.expert_features, self._empty
+                self.checkpoint,
+                prefix,
+                mixture,
+                config.hidden_size,
+                shard.expert_features,
+                self._empty,
+                self.fp8,
             )
             return ExpertLayer(**shared, experts=self.kernels.pack_experts(mixture, weights, expert_use))
         return Layer(

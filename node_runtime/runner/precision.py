@@ -30,8 +30,6 @@ class Precision:
         if fp8_weights:
             asked = "an FP8 checkpoint" if saved_in_fp8 else "--quantization fp8"
             _require_fp8(device, asked)
-            if config.mixture:
-                raise StartupError(f"{asked} is not supported for a mixture of experts. Run it in 16 bits.")
         if self._fp8_pool:
             _require_fp8(device, "--kv-cache-dtype fp8")
 

@@ -5,7 +5,10 @@ import math
 import pytest
 import torch
 
+from node_runtime.devices.cpu.experts import CpuExperts
+from node_runtime.devices.cpu.kernels import CpuKernels
 from node_runtime.models.experts import ExpertWeights, Mixture
+from node_runtime.models.fp8 import Scaled, quantize
 from tests.support.tiny_mixtures import tiny_mixture
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -16,6 +19,14 @@ def random_experts(mixture, hidden, dtype, device=DEVICE):
     shapes = [(count, hidden), (count, 2 * mixture.features, hidden), (count, hidden, mixture.features)]
     empty = (torch.empty(shape, dtype=dtype, device=device) for shape in shapes)
     return ExpertWeights(*(each.normal_(0, each.shape[-1] ** -0.5, generator=generator) for each in empty))
+
+
+def in_fp8(weights, device=DEVICE):
+    def scaled(stacked):
+        rows = quantize(stacked.flatten(0, 1))
+        return Scaled(*(each.unflatten(0, (len(stacked), -1)).to(device) for each in rows))
+
+    return ExpertWeights(weights.router.to(device), scaled(weights.gate_and_up), scaled(weights.down))
 
 
 def plain_mixture(mixture, weights, states):
@@ -60,3 +71,16 @@ class ExpertCases:
         assert result[-3].isnan().all() and not result[-2:].any()
         used = {*shares.nonzero()[:, 1].tolist(), *range(mixture.per_token)}  # NaN takes the first experts
         assert use.tolist() == [1, len(used)]
+
+    def test_fp8_experts_match_the_cpu(self, monkeypatch):
+        from node_runtime.devices.cuda.experts import TritonExperts
+
+        if DEVICE == "cpu":  # the interpreter rounds to FP8 otherwise than a GPU does
+            monkeypatch.setattr("node_runtime.devices.cuda.fp8_inputs.quantize", quantize)
+        mixture, use = Mixture(4, 2, 80, renormalises=True, layers=(0,)), torch.zeros(2, dtype=torch.int64)
+        exact = random_experts(mixture, 144, torch.float16, "cpu")
+        states = torch.randn(5, 144, generator=torch.Generator().manual_seed(1)).half()
+        states *= torch.arange(1, 6)[:, None]  # each token needs its own scale
+        expected = CpuExperts(CpuKernels(), mixture, in_fp8(exact, "cpu"), use)(states, None).float()
+        result = TritonExperts(mixture, in_fp8(exact, DEVICE), use.to(DEVICE))(states.to(DEVICE), None).cpu()
+        assert ((result - expected).norm(dim=1) < 0.03 * expected.norm(dim=1)).all()

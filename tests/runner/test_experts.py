@@ -6,12 +6,16 @@ import shutil
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.presets import PRESETS
 from node_runtime.devices.cpu.kernels import CpuKernels
 from node_runtime.models.checkpoint import model_fingerprint, open_checkpoint
 from node_runtime.models.config import read_config
+from node_runtime.models.expert_loading import read_experts
+from node_runtime.models.fp8 import quantize
+from node_runtime.models.fp8_loading import Fp8Loader
 from node_runtime.models.loading import DecoderLoader, weight_bytes
 from node_runtime.models.shard import Shard
 from tests.runner.driver import Answer, generate, random_prompt
@@ -62,6 +66,38 @@ def test_mixtral_has_defaults_of_its_own(tmp_path):
     absent = ("rope_theta", "rms_norm_eps", "sliding_window", "num_experts_per_tok")
     folder = changed(tmp_path, "mixtral", without=absent)
     assert_logits_match(folder, generate(cpu_runner(folder), [Answer(random_prompt(60), 2)]))
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_fp8_experts_are_each_matrix_quantised_alone(stacked, tmp_path):
+    folder, model = tiny_mixture(), reference_model(tiny_mixture())
+    model.save_pretrained(tmp_path, save_original_format=not stacked)
+    checkpoint, mixture = open_checkpoint(tmp_path, "auto", CPU), read_config(folder).mixture
+    loader = Fp8Loader(checkpoint, CPU, pack=None)
+    weights = read_experts(checkpoint, "model.layers.1", mixture, 64, range(20, 40), torch.empty, loader)
+    exact = model.model.layers[1].mlp.experts
+    first, second = quantize(exact.gate_up_proj[5].detach()), quantize(exact.down_proj[5].detach())
+    rows = [*range(20, 40), *range(60, 80)]
+    assert torch.equal(weights.gate_and_up.numbers[5].float(), first.numbers.float()[rows])
+    assert torch.equal(weights.gate_and_up.scales[5], first.scales[rows])
+    assert torch.equal(weights.down.numbers[5].float(), second.numbers.float()[:, 20:])
+    assert torch.equal(weights.down.scales[5], second.scales)
+
+
+def test_an_fp8_checkpoint_equals_quantising_while_loading(tmp_path):
+    folder = changed(tmp_path, quantization_config={"quant_method": "fp8"})
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[name], tensors[f"{name}_scale"] = quantize(tensors[name])
+    save_file(tensors, folder / "model.safetensors")
+    runners = cpu_runner(folder), cpu_runner(tiny_mixture(), quantization="fp8"), cpu_runner(tiny_mixture())
+    saved, quantised, exact = (
+        torch.stack([answer.logits[0] for answer in generate(runner, [Answer([t], 1) for t in range(16)])])
+        for runner in runners
+    )
+    assert torch.equal(saved, quantised)
+    assert 0 < ((quantised - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.12
+    assert runners[0].memory_use().weights < runners[2].memory_use().weights / 2
 
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from node_runtime.models.decoder import LayerKernels
+from node_runtime.devices.cpu.fp8_linear import fp8_linear
+from node_runtime.models.decoder import LayerKernels, Linear
 from node_runtime.models.experts import ExpertWeights, Mixture
+from node_runtime.models.fp8 import Scaled
 
 
 class CpuExperts:
@@ -16,8 +20,8 @@ class CpuExperts:
         self._mixture = mixture
         self._use = use
         self._router = weights.router.float()  # rounded scores would tie far more often
-        self._gate_and_up = [kernels.pack_linear(weight, None) for weight in weights.gate_and_up]
-        self._down = [kernels.pack_linear(weight, None) for weight in weights.down]
+        self._gate_and_up = self._pack(weights.gate_and_up)
+        self._down = self._pack(weights.down)
 
     def __call__(self, states: Tensor, blocks: Tensor | None) -> Tensor:
         """Steps on the host have no padding."""
@@ -37,3 +41,8 @@ class CpuExperts:
             inner = self._kernels.gated_silu(self._gate_and_up[expert](states[tokens]))
             result.index_add_(0, tokens, self._down[expert](inner) * token_shares)
         return result.to(states.dtype)
+
+    def _pack(self, weights: Tensor | Scaled) -> list[Linear]:
+        if isinstance(weights, Scaled):
+            return [functools.partial(fp8_linear, Scaled(*each), None) for each in zip(*weights, strict=True)]
+        return [self._kernels.pack_linear(weight, None) for weight in weights]

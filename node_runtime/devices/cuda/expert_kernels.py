@@ -90,7 +90,9 @@ def choose_kernel(
 @triton.jit(do_not_specialize=["tokens"])
 def product_kernel(
     states: tl.tensor,
+    state_scales: tl.tensor,
     weights: tl.tensor,
+    weight_scales: tl.tensor,
     counts: tl.tensor,
     lists: tl.tensor,
     result: tl.tensor,
@@ -135,6 +137,12 @@ def product_kernel(
         if GATED:
             up_rows = _load_inputs(rows + OUTPUTS * INPUTS, exists, inputs[None, :], INPUTS, INPUT_TILE)
             ups = tl.dot(up_rows, vectors, ups, input_precision="ieee")
+    if weight_scales is not None:
+        pair_scales = tl.load(state_scales + pairs // PAIRS_A_ROW)
+        scales = weight_scales + expert * ((1 + GATED) * OUTPUTS) + outputs
+        sums *= tl.load(scales, exists, 0.0) * pair_scales
+        if GATED:
+            ups *= tl.load(scales + OUTPUTS, exists, 0.0) * pair_scales
     if GATED:
         sums = sums * tl.sigmoid(sums) * ups
     tl.store(result + pairs * OUTPUTS + outputs, sums, listed[None, :] & exists)

@@ -1,4 +1,4 @@
-"""Launches a layer's experts: five kernels, and nothing that the host must wait for."""
+"""Launches a layer's experts: five kernels (seven in FP8), and nothing that the host must wait for."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ import torch
 import triton
 from torch import Tensor
 
+from node_runtime.devices.cuda import fp8_inputs
 from node_runtime.devices.cuda.expert_kernels import choose_kernel, mix_kernel, product_kernel, score_kernel
 from node_runtime.models.experts import ExpertWeights, Mixture
+from node_runtime.models.fp8 import Scaled
 
 
 class Tiling(NamedTuple):
@@ -96,16 +98,25 @@ class TritonExperts:
         return routing
 
 
-def grouped_product(states: Tensor, weights: Tensor, routing: Routing, tiling: Tiling, gated: bool) -> Tensor:
+def grouped_product(
+    states: Tensor, weights: Tensor | Scaled, routing: Routing, tiling: Tiling, gated: bool
+) -> Tensor:
     """A row for each pair. `states` has a row for each token if `gated`, and otherwise for each pair."""
-    (experts, rows, inputs), (tokens, per_token) = weights.shape, routing.shares.shape
+    left: tuple[Tensor, Tensor | None]
+    right: tuple[Tensor, Tensor | None]
+    if isinstance(weights, Scaled):
+        left, right = weights, fp8_inputs.quantize(states)
+        tiling = tiling._replace(inputs=2 * tiling.inputs)  # as many bytes
+    else:
+        left, right = (weights, None), (states, None)
+    (experts, rows, inputs), (tokens, per_token) = left[0].shape, routing.shares.shape
     pairs, outputs = tokens * per_token, rows // 2 if gated else rows
     # Only an expert's last tile can be partly empty.
     most_tiles = (pairs + min(pairs, experts) * (tiling.pairs - 1)) // tiling.pairs
     result = states.new_empty(pairs, outputs)
     product_kernel[(most_tiles * triton.cdiv(outputs, tiling.outputs),)](
-        states,
-        weights,
+        *right,
+        *left,
         routing.counts,
         routing.lists,
         result,

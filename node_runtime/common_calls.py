@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Awaitable, Callable
+from typing import Protocol, runtime_checkable
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
@@ -74,9 +75,21 @@ class CommonCalls(abc.ABC):
     def _end_choice(self, request: Request, choice: int) -> None: ...
 
 
+@runtime_checkable
+class _CountsExperts(Protocol):
+    def expert_use(self) -> node_pb2.ExpertUse | None: ...
+
+
 class NativeCommonCalls(CommonCalls):
     _node: Node
     _engine: Engine
+
+    async def get_block_status(self, request: node_pb2.GetBlockStatusRequest) -> node_pb2.NodeLoad:
+        load, runner = await super().get_block_status(request), self._engine.runner
+        # Not in every heartbeat, because it is read from the device.
+        if isinstance(runner, _CountsExperts) and (use := runner.expert_use()) is not None:
+            load.expert_use.CopyFrom(use)
+        return load
 
     async def lend_kv(self, call: node_pb2.LendKvRequest) -> node_pb2.LendKvReply:
         return await lend_running(self._engine, call, self._node.lease_seconds)

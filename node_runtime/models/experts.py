@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:  # launchers read a config, and load no torch
     from torch import Tensor
 
+    from node_runtime.models.fp8 import Scaled
+
 
 @dataclass(frozen=True, slots=True)
 class Mixture:
@@ -27,8 +29,8 @@ class ExpertWeights:
     """A layer's. Every rank has the whole router, and its own features of every expert."""
 
     router: Tensor  # [expert, hidden]
-    gate_and_up: Tensor  # [expert, gate's features and then up's, hidden]
-    down: Tensor  # [expert, hidden, feature]
+    gate_and_up: Tensor | Scaled  # [expert, gate's features and then up's, hidden]
+    down: Tensor | Scaled  # [expert, hidden, feature]
 
 
 class Experts(Protocol):

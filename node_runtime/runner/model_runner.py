@@ -11,7 +11,7 @@ import torch
 
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import LAYOUT_VERSION, block_bytes, pool_shape
-from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse
+from kvrelay_proto.v1.node_pb2 import ExpertUse, KvLayout, MemoryUse
 from node_runtime.devices import Device, open_device
 from node_runtime.models.checkpoint import model_fingerprint
 from node_runtime.models.config import ModelConfig, read_config
@@ -93,6 +93,13 @@ class ModelRunner:
             held=self._device.held_memory(),
             loading_peak=self._loading_peak,
         )
+
+    def expert_use(self) -> ExpertUse | None:
+        """Any thread may ask. The read is not on the steps' stream, so neither waits for the other."""
+        if self._decoder.expert_use is None:
+            return None
+        layers_run, experts_read = self._decoder.expert_use.tolist()
+        return ExpertUse(layers_run=layers_run, experts_read=experts_read)
 
     def _load(self, folder: Path, config: ModelConfig, progress: Callable[[str], None]) -> None:
         device, settings = self._device, self._settings

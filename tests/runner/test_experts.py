@@ -48,10 +48,14 @@ def test_logits_match_transformers_in_chunked_and_mixed_batches(name):
 async def test_the_split_gives_the_greedy_tokens_of_transformers(lab, name):
     lab.folder, prompt = tiny_mixture(name), random_prompt(64)
     _, decode = await lab.pair()
+    before = decode.runner.expert_use()
     result = await lab.greedy(prompt, 8)
     assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 8)
     assert result.route.kv_bytes == 64 * 2 * 2 * 2 * decode.info.layout.head_dim * 4
-    assert decode.load.prefill_tokens == 0
+    load, per_token = await (await lab.driver(decode)).call("GetBlockStatus"), {"mixtral": 2}.get(name, 3)
+    assert load.prefill_tokens == 0
+    assert load.expert_use.layers_run - before.layers_run == 7 * 2
+    assert load.expert_use.experts_read - before.experts_read == 7 * 2 * per_token
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "mixtral"])

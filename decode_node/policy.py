@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from node_runtime.scheduling.policy import ride_along_budget
 from node_runtime.scheduling.sequence import Sequence
 
 
 class DecodePolicy:
-    def prefill_budget(self, decoding: int, step_tokens: int) -> int:
-        return ride_along_budget(decoding, step_tokens)
+    def prefill_budget(self, step_tokens: int, backlog: int) -> int:
+        return step_tokens
 
     def headroom(self, active: int) -> int:
         return active  # one more block each, so that an admission is not undone by the next step

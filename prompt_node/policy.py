@@ -1,14 +1,21 @@
-"""How a prompt node schedules: for throughput, because no stream waits on its steps."""
+"""How a prompt node schedules: in steps small enough that transfers overlap them and short prompts pass."""
 
 from __future__ import annotations
 
-from node_runtime.scheduling.policy import ride_along_budget
+from kvrelay_proto.costs.pace import prompt_node_step
 from node_runtime.scheduling.sequence import Sequence
+
+# With this many steps queued, the few percent that larger ones gain are worth more than their delay.
+_DEEP_QUEUE_STEPS = 8
 
 
 class PromptPolicy:
-    def prefill_budget(self, decoding: int, step_tokens: int) -> int:
-        return ride_along_budget(decoding, step_tokens)  # it has streams only after a change of role
+    def prefill_budget(self, step_tokens: int, backlog: int) -> int:
+        usual = prompt_node_step(step_tokens)
+        if backlog > _DEEP_QUEUE_STEPS * usual:
+            return min(step_tokens, 2 * usual)
+        # A remnant would take a whole pass over the weights.
+        return min(step_tokens, backlog if usual < backlog <= usual + usual // 8 else usual)
 
     def headroom(self, active: int) -> int:
         return 0  # a prefill never outgrows the blocks that it was admitted with

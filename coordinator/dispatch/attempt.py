@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
+from coordinator.dispatch.demand import Demand
 from coordinator.dispatch.ledger import Ledger
-from coordinator.dispatch.router import Demand
 from coordinator.monitoring.tallies import Tally
 from coordinator.pools.linking import relink
 from coordinator.pools.member import Member
@@ -104,9 +103,7 @@ class Attempt:
             if self._decode:
                 after = "transfer" if self._prompt else "decode"
                 self._timeline.enter(after, self._decode_tally(self._decode))
-        work = self._engaged[member]
-        self._engaged[member] = dataclasses.replace(work, prefill_tokens=0)
-        member.view.remove(Work(prefill_tokens=work.prefill_tokens))
+        self._engaged[member] = member.view.finish_prefill(self._engaged[member])
         if member is not self._prompt:
             self._ledger.route.decode_prefill_tokens += report.computed_tokens
             if self._decoding_since is None:

@@ -6,7 +6,7 @@ import asyncio
 import time
 from array import array
 
-from coordinator.dispatch.router import Demand
+from coordinator.dispatch.demand import Demand
 from coordinator.job import Job, JobListener
 from coordinator.monitoring.timeline import Timeline, Timelines
 from kvrelay_proto.block_keys import TOKEN_TYPECODE, extend_keys, root_key, short_key
@@ -95,4 +95,5 @@ class Ledger:
             keys=self._keys,
             may_split=may_split and not self.begun,
             generated_tokens=sum(map(len, self.open_choices.values())),
+            scores_prompt=self.job.sampling.HasField("prompt_logprobs") and not self.begun,
         )

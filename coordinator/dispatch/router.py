@@ -1,36 +1,31 @@
-"""Chooses a request's nodes and its split. No I/O: it sees only numbers.
+"""Chooses a request's nodes and its split. No I/O and no clock: it sees only numbers.
 
-Costs are in prompt tokens' worth of time, so a cached prefix weighs directly against queued work.
+One pass over each pool makes a shortlist, and every way of splitting among those few is then forecast.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
+from coordinator.dispatch.demand import Demand
+from coordinator.dispatch.forecast import Forecast, Forecaster
+from coordinator.dispatch.shortlist import Candidate, cheapest, most_cached
 from coordinator.pools.view import NodeView, Work
+from kvrelay_proto.costs.model import attention_pairs
 
-# A decode step has the spare arithmetic for this many prompt tokens, so moving them gains nothing.
+__all__ = ["SHORT_PROMPT_TOKENS", "Demand", "Placement", "Router"]
+
+# Where nodes report no costs, a prompt with no more uncached tokens than this stays on the decode node.
 SHORT_PROMPT_TOKENS = 256
-# What a decode node's present streams cost a new one: a row in each step, and the KV that they read.
-_STREAM_COST = 32
-_CONTEXT_TOKEN_COST = 0.125
-# A token that has no block waits for whole answers to end.
-_MISSING_TOKEN_COST = 8
+# Whatever the costs, this many ride along in a step or two.
+_TRIFLING_TOKENS = 32
 
 _NO_WORK = Work()
-
-
-@dataclass(frozen=True, slots=True)
-class Demand:
-    prompt_tokens: int
-    max_tokens: int
-    choices: int
-    keys: list[int]  # of the prompt's full blocks
-    may_split: bool = True
-    generated_tokens: int = 0  # over all its answers
+_by_cost = attrgetter("cost")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,40 +35,49 @@ class Placement:
     prompt_work: Work = _NO_WORK
     decode: NodeView | None = None
     decode_work: Work = _NO_WORK
+    # The leading tokens that the prompt node supplies. If that is not all, the decode node computes the rest.
+    head_tokens: int = 0
+    first_token_seconds: float | None = None  # as predicted, if the nodes report their costs
 
 
 class Router:
-    def __init__(self, split: str) -> None:
+    def __init__(self, split: str, ttft_slo_ms: float = 2000.0, cache_aware: bool = True) -> None:
+        """Without `cache_aware` it takes the least loaded nodes, whatever they have cached."""
         self.split = split
+        self._ttft_seconds = ttft_slo_ms / 1000
+        self._cache_aware = cache_aware
         self._turns = itertools.count(1)
 
     def place(
         self, demand: Demand, prompt_nodes: Sequence[NodeView], decode_nodes: Sequence[NodeView]
     ) -> Placement | None:
         """None if no decode node could finish the request."""
-        longest = demand.prompt_tokens + demand.max_tokens
-        decode_nodes = [node for node in decode_nodes if _fits(node, demand, longest)]
-        if not decode_nodes:
+        if not self._cache_aware or demand.scores_prompt:
+            demand = dataclasses.replace(demand, keys=[])
+        if not (able := _able(decode_nodes, demand, demand.prompt_tokens + demand.max_tokens)):
             return None
-        decode, missing = _cheapest(decode_nodes, demand)
-        one_token = demand.max_tokens == 1
-        sources = [
-            node
-            for node in prompt_nodes
-            if _fits(node, demand, demand.prompt_tokens + 1) and (one_token or node.epoch in decode.sources)
-        ]
-        stream = _work(decode, demand, missing, prefills=False)
-        if reason := self._reason_not_to_split(demand, missing, bool(prompt_nodes), bool(sources)):
-            decode.last_chosen = next(self._turns)
-            return Placement(reason, decode=decode, decode_work=_work(decode, demand, missing, prefills=True))
-        prompt, uncached = _cheapest(sources, demand)
-        prompt.last_chosen = next(self._turns)
-        prefill = Work(prefill_tokens=uncached, blocks=-(-uncached // prompt.block_size))
-        if one_token:
-            return Placement("one token needs no decode node", prompt, prefill)
-        decode.last_chosen = prompt.last_chosen
-        reason = "--split always" if self.split == "always" else f"a long prompt (uncached tokens: {missing})"
-        return Placement(reason, prompt, prefill, decode, stream)
+        forecaster = Forecaster(demand, self._ttft_seconds)
+        if self.split == "never":
+            reason = "--split never"
+        elif not demand.may_split:
+            reason = "continued on the decode node after a failure"
+        elif not prompt_nodes:
+            reason = "no prompt node is ready"
+        else:
+            reader = cheapest(able, demand, computes=False)
+            sources = _able(prompt_nodes, demand, demand.prompt_tokens + 1)
+            if demand.max_tokens > 1:
+                links = reader.node.sources
+                sources = [node for node in sources if node.epoch in links]
+            if sources and self.split == "always":
+                remote = forecaster.remote(cheapest(sources, demand, computes=True), reader)
+                return self._settle(demand, remote, "--split always")
+            if sources:
+                local = forecaster.local(cheapest(able, demand, computes=True))
+                neighbours = [*prompt_nodes, *decode_nodes]
+                return self._settle(demand, *_weigh(demand, forecaster, local, reader, sources, neighbours))
+            reason = "no prompt node is linked and large enough"
+        return self._settle(demand, forecaster.local(cheapest(able, demand, computes=True)), reason)
 
     def place_move(self, demand: Demand, decode_nodes: Sequence[NodeView]) -> Placement | None:
         """For a running request. None unless a node has room now, since its stream pauses meanwhile."""
@@ -84,52 +88,111 @@ class Router:
             blocks = tokens // node.block_size + 2 * demand.choices + node.streams
             return node.streams + demand.choices <= node.max_num_seqs and blocks <= node.spare_blocks
 
-        longest = demand.prompt_tokens + demand.max_tokens
-        candidates = [node for node in decode_nodes if _fits(node, demand, longest) and has_room(node)]
-        if not candidates:
+        able = _able(decode_nodes, demand, demand.prompt_tokens + demand.max_tokens)
+        if not (candidates := [node for node in able if has_room(node)]):
             return None
-        decode, missing = _cheapest(candidates, demand)
-        work = _work(decode, demand, missing + demand.generated_tokens, prefills=False)
-        return Placement("moved from a draining node", decode=decode, decode_work=work)
+        target = cheapest(candidates, demand, computes=False)
+        work = _decode_work(target, demand, demand.prompt_tokens, demand.generated_tokens)
+        return Placement("moved from a draining node", decode=target.node, decode_work=work)
 
-    def _reason_not_to_split(self, demand: Demand, missing: int, any_ready: bool, any_usable: bool) -> str:
-        if self.split == "never":
-            return "--split never"
-        if not demand.may_split:
-            return "continued on the decode node after a failure"
-        if not any_usable:
-            return "no prompt node is linked and large enough" if any_ready else "no prompt node is ready"
-        if self.split == "auto" and missing <= SHORT_PROMPT_TOKENS:
-            return f"a short prompt (uncached tokens: {missing})"
-        return ""
-
-
-def _fits(node: NodeView, demand: Demand, tokens: int) -> bool:
-    return tokens <= node.token_limit and demand.choices <= node.max_num_seqs
-
-
-def _cheapest(nodes: Sequence[NodeView], demand: Demand) -> tuple[NodeView, int]:
-    """The node, and the prompt tokens that it lacks. Equals take turns."""
-    keys, tokens = demand.keys, demand.prompt_tokens
-    best, best_cost, best_uncached = nodes[0], math.inf, tokens
-    for node in nodes:
-        load = node.prefill_tokens + _STREAM_COST * node.streams + _CONTEXT_TOKEN_COST * node.context_tokens
-        # To match the best so far it must have this much cached, which one look-up rules out for most.
-        if (needed_tokens := tokens + load - best_cost) > 0:
-            last = math.ceil(needed_tokens / node.block_size) - 1
-            if last >= len(keys) or keys[last] not in node.cached_keys:
-                continue
-        uncached = tokens - node.cached_blocks(keys) * node.block_size
-        cost = uncached + load + _MISSING_TOKEN_COST * max(0, uncached - node.spare_blocks * node.block_size)
-        if (cost, node.last_chosen) < (best_cost, best.last_chosen):
-            best, best_cost, best_uncached = node, cost, uncached
-    return best, best_uncached
+    def _settle(self, demand: Demand, way: Forecast, reason: str) -> Placement:
+        turn, decode, head = next(self._turns), way.decode, way.head
+        measured = decode.node.is_measured and (not way.prompt or way.prompt.node.is_measured)
+        seconds = way.first_token_seconds if measured else None
+        source, prefill = None, _NO_WORK
+        if way.prompt:
+            source, start = way.prompt.node, min(way.prompt.cached, head)
+            source.last_chosen, count = turn, head - start
+            blocks = -(-count // source.block_size)
+            prefill = Work(count, blocks=blocks, prefill_pairs=int(attention_pairs(start, count)))
+            if demand.max_tokens == 1 and head == demand.prompt_tokens:
+                reason = "one token needs no decode node"
+                return Placement(reason, source, prefill, head_tokens=head, first_token_seconds=seconds)
+        decode.node.last_chosen = turn
+        work = _decode_work(decode, demand, max(head, decode.cached))
+        return Placement(reason, source, prefill, decode.node, work, head, seconds)
 
 
-def _work(decode: NodeView, demand: Demand, missing: int, prefills: bool) -> Work:
+def _weigh(
+    demand: Demand,
+    forecaster: Forecaster,
+    local: Forecast,
+    reader: Candidate,
+    sources: list[NodeView],
+    neighbours: list[NodeView],
+) -> tuple[Forecast, str]:
+    """The best of local, remote and partial prefill, and why."""
+    uncached = demand.prompt_tokens - local.decode.cached
+    measured = local.decode.node.is_measured and reader.node.is_measured
+    if uncached <= (_TRIFLING_TOKENS if measured else SHORT_PROMPT_TOKENS):
+        return local, f"a short prompt (uncached tokens: {uncached})"
+    apart = _apart_from(reader.node, sources, neighbours) if measured else sources
+    prompt = cheapest(apart, demand, computes=True) if apart else None
+    remote = prompt and forecaster.remote(prompt, reader)
+    if prompt and remote and not (measured and prompt.node.is_measured):
+        return remote, f"a long prompt (uncached tokens: {uncached})"
+
+    # A prompt node that is too busy to compute, or that shares the device, can still lend what it has cached.
+    lender = most_cached(sources, demand, more_than=max(reader.cached, prompt.cached if prompt else 0))
+    partials = [
+        forecaster.partial(source, reader, head)
+        for source in (prompt, lender)
+        if source and source.node.is_measured and source.node.epoch in reader.node.sources
+        for head in forecaster.heads(source, reader, computes=source is prompt)
+    ]
+    partial = min(partials, key=_by_cost, default=None)
+    best = min(filter(None, (local, remote, partial)), key=_by_cost)
+    if best is local and prompt and (meter := reader.node.sources.get(prompt.node.epoch)):
+        meter.pass_over()
+    return best, _explain(demand, best, {"local": local, "partial": partial, "remote": remote})
+
+
+def _explain(demand: Demand, best: Forecast, ways: dict[str, Forecast | None]) -> str:
+    chosen = next(name for name, way in ways.items() if way is best)
+    known = {name: way for name, way in ways.items() if way}
+    if best.seconds > min(way.seconds for way in known.values()):
+        why = "it delays other requests least"
+    else:
+        why = "it is soonest"
+    if not ways["remote"]:
+        why = "the nodes share a device"
+    if chosen == "partial":
+        assert best.prompt
+        lent = ", which are cached there" if best.prompt.cached >= best.head else ""
+        chosen += f" ({best.head} of {demand.prompt_tokens} tokens from the prompt node{lent})"
+    figures = ", ".join(f"{name} {way.seconds * 1000:.0f} ms" for name, way in known.items())
+    return f"{chosen}: {why}. Predicted: {figures}"
+
+
+def _able(nodes: Sequence[NodeView], demand: Demand, tokens: int) -> list[NodeView]:
+    choices = demand.choices
+    return [node for node in nodes if tokens <= node.token_limit and choices <= node.max_num_seqs]
+
+
+def _apart_from(decode: NodeView, sources: list[NodeView], neighbours: list[NodeView]) -> list[NodeView]:
+    """The sources whose work would not come out of the decode node's own time."""
+    if not (device := decode.device_id):
+        return sources
+    taken = decode.device_share + sum(
+        node.device_share
+        for node in neighbours
+        if node.device_id == device and node is not decode and (node.streams or node.prefills)
+    )
+    return [
+        node
+        for node in sources
+        if node.device_id != device
+        or taken + (0 if node.streams or node.prefills else node.device_share) < 1.001
+    ]
+
+
+def _decode_work(decode: Candidate, demand: Demand, start: int, generated: int = 0) -> Work:
+    """For a node that computes the prompt from `start` on."""
+    count = demand.prompt_tokens - start
     return Work(
-        prefill_tokens=missing if prefills else 0,
+        prefill_tokens=count,
         streams=demand.choices,
         context_tokens=demand.prompt_tokens * demand.choices,
-        blocks=-(-missing // decode.block_size),
+        blocks=-(-(demand.prompt_tokens - decode.cached + generated) // decode.node.block_size),
+        prefill_pairs=int(attention_pairs(start, count)),
     )

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterable
 
 from coordinator.pools.member import Member
+from kvrelay_proto.costs.link_meter import LinkMeter
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
 
@@ -31,15 +32,14 @@ async def link_all_to(source: Member, readers: Iterable[Member]) -> None:
 
 def relink(reader: Member, source: Member) -> None:
     """For a link that a request has found broken. No other request is sent over it meanwhile."""
-    if source.info.epoch in reader.view.sources:
-        reader.view.sources.remove(source.info.epoch)
+    if reader.view.sources.pop(source.info.epoch, None):
         reader.spawn(_link(reader, source))
 
 
 def unlink_departed(departed: Member, members: list[Member]) -> None:
     for reader in members:
         if reader.links.pop(departed, None):
-            reader.view.sources.discard(departed.info.epoch)
+            reader.view.sources.pop(departed.info.epoch, None)
             reader.spawn(_unlink(reader, departed))
 
 
@@ -58,7 +58,7 @@ async def _link(reader: Member, source: Member) -> None:
         await _unlink(reader, source)
     else:
         reader.links[source] = reply.transport
-        reader.view.sources.add(source.info.epoch)
+        reader.view.sources.setdefault(source.info.epoch, LinkMeter.for_transport(reply.transport))
 
 
 async def _link_later(reader: Member, source: Member) -> None:

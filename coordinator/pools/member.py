@@ -194,6 +194,8 @@ class Member:
         self.load = load
         if load.draining:
             self.draining.set()
-        self.view.unpinned_blocks = max(0, load.blocks.total - load.blocks.pinned - load.manual_blocks)
-        self.view.max_num_seqs = self.info.max_num_seqs - load.manual_slots
-        self.view.blocks_in_use = load.blocks.in_use
+        self.view.take_heartbeat(
+            unpinned_blocks=max(0, load.blocks.total - load.blocks.pinned - load.manual_blocks),
+            blocks_in_use=load.blocks.in_use,
+            max_num_seqs=self.info.max_num_seqs - load.manual_slots,
+        )

@@ -12,15 +12,25 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from kvrelay_proto.block_keys import extend_keys
+from kvrelay_proto.costs.pace import Pace
 from kvrelay_proto.v1.node_pb2 import FINISH_LENGTH, FINISH_NONE, FINISH_STOP
 from node_runtime.scheduling.batch import Batch, NewToken, Outcome
 from node_runtime.scheduling.block_pool import BlockPool
+from node_runtime.scheduling.chunking import (
+    Chunks,
+    RecentTokens,
+    Step,
+    fill_alone,
+    ride_along,
+    ride_along_budget,
+)
 from node_runtime.scheduling.policy import Policy
 from node_runtime.scheduling.quota import Quota
 from node_runtime.scheduling.sequence import Prefill, Purpose, Sequence, State
 from node_runtime.step import NO_TOKEN, SamplingSpec, StepResult
 
-_by_rank = attrgetter("rank")
+_by_turn = attrgetter("turn")
+_BACKLOG_HORIZON = 32
 
 
 @dataclass(slots=True)
@@ -35,12 +45,19 @@ class Scheduler:
     """Call `plan`, run the batch, and `land` it. Several may be in flight; they land in order."""
 
     def __init__(
-        self, pool: BlockPool, policy: Policy, slots: int, step_tokens: int, clock: Callable[[], float]
+        self,
+        pool: BlockPool,
+        policy: Policy,
+        slots: int,
+        step_tokens: int,
+        clock: Callable[[], float],
+        pace: Pace | None = None,
     ) -> None:
         self.pool = pool
         self.policy = policy
+        self.pace = pace
         self.totals = Totals()
-        self.waiting: list[Sequence] = []  # by rank
+        self.waiting: list[Sequence] = []  # by turn
         self.running: dict[Sequence, None] = {}  # an ordered set
         self.staging: set[Sequence] = set()
         self.quotas: set[Quota] = set()
@@ -49,6 +66,8 @@ class Scheduler:
         self._step_tokens = step_tokens
         self._clock = clock
         self._arrivals = itertools.count()
+        self._tokens_arrived = 0
+        self._riding = RecentTokens()
         self._landed_at = 0.0
 
     @property
@@ -62,8 +81,9 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence. The caller has checked that it fits the pool and the batch alone."""
-        sequence.arrival = next(self._arrivals)
-        bisect.insort(self.waiting, sequence, key=_by_rank)
+        sequence.arrival, sequence.tokens_before = next(self._arrivals), self._tokens_arrived
+        self._enqueue(sequence)
+        self._tokens_arrived += max(1, sequence.queued_tokens)
 
     def end(self, sequence: Sequence) -> None:
         """Ends a sequence at any stage. Its blocks are freed once nothing can still write them."""
@@ -92,7 +112,7 @@ class Scheduler:
 
     def admit_staging(self) -> None:
         """Staging takes no part in a step, so it need not wait for the next one to be planned."""
-        self._admit(budget=0)
+        self._admit(budget=0, prefilling=[])
 
     def begin_write(self, sequence: Sequence) -> None:
         sequence.writers += 1
@@ -152,18 +172,11 @@ class Scheduler:
         gaps = self._make_room(batch)
         if gaps is None:
             return None
-        decoding = [(sequence, 1) for sequence, gap in gaps if gap == 1 and not sequence.prefill]
+        # A prefill whose first token is being drawn is a stream already.
+        decoding = [(each, 1) for each, gap in gaps if gap == 1 and (not each.prefill or each.drawing)]
         del decoding[self._step_tokens :]
-        budget = min(
-            self.policy.prefill_budget(len(decoding), self._step_tokens), self._step_tokens - len(decoding)
-        )
-        prefilling = sorted((each for each, gap in gaps if gap > 1 or each.prefill), key=_by_rank)
-        prefilling += self._admit(budget - sum(sequence.gap for sequence in prefilling))
-        chunks = []
-        for sequence in prefilling:
-            if count := min(sequence.gap, budget):
-                chunks.append((sequence, count))
-                budget -= count
+        prefilling = [each for each, gap in gaps if gap > 1 or (each.prefill and not each.drawing)]
+        chunks = self._choose_chunks(decoding, prefilling) if prefilling or self.waiting else []
         for sequence, count in decoding + sorted(chunks, key=lambda chunk: chunk[1] > 1):
             self._schedule(batch, sequence, count)
         if not batch.rows:
@@ -202,6 +215,48 @@ class Scheduler:
         self.totals.generated_tokens += len(outcome.tokens)
         return outcome
 
+    def _choose_chunks(self, decoding: Chunks, prefilling: list[Sequence]) -> Chunks:
+        rows, context = self._decode_load(decoding)
+        # Staging for a manual client may lie here for ever.
+        has_streams = rows > 0 or any(not each.quota for each in self.staging)
+        step = Step(self._step_tokens, rows, context, self.pace)
+        if has_streams:
+            budget = ride_along_budget(step)
+        else:
+            budget = self.policy.prefill_budget(self._step_tokens, self._backlog(prefilling))
+        prefilling.sort(key=_by_turn)
+        if admitted := self._admit(budget, prefilling):
+            prefilling = sorted(prefilling + admitted, key=_by_turn)
+        if not prefilling:
+            return []
+        if has_streams:
+            usual = self._riding.mean(self.totals.steps)
+            chunks = ride_along(step, prefilling, budget, self._backlog(prefilling), usual)
+            self._riding.add(sum(count for _, count in chunks))
+            return chunks
+        return fill_alone(prefilling, budget, least=max(1, self._step_tokens // 4))
+
+    def _decode_load(self, decoding: Chunks) -> tuple[int, int]:
+        """The step's decoding rows, and the tokens that they read."""
+        return len(decoding), sum([sequence.scheduled for sequence, _ in decoding])
+
+    def _backlog(self, prefilling: list[Sequence]) -> int:
+        """Prompt tokens still to compute. A long queue is counted only as far as it matters."""
+        queued = (each for each in self.waiting[:_BACKLOG_HORIZON] if each.purpose is not Purpose.STAGE)
+        return sum(each.gap for each in prefilling) + sum(each.queued_tokens for each in queued)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        cached = len(self._cached_blocks(sequence)) * self.pool.block_size
+        sequence.queued_tokens = len(sequence.tokens) - cached
+        bisect.insort(self.waiting, sequence, key=_by_turn)
+
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        size, length = self.pool.block_size, len(sequence.tokens)
+        # A draw needs the last position's logits, and scoring needs every position's.
+        reusable = 0 if sequence.scores_prompt else length - (sequence.sampling is not None)
+        extend_keys(sequence.keys, sequence.root_key, sequence.tokens, size, length // size)
+        return self.pool.match(sequence.keys[: reusable // size])
+
     def _make_room(self, batch: Batch) -> list[tuple[Sequence, int]] | None:
         """Gives each running sequence blocks for its gap, preempting if need be, and returns the gaps."""
         while True:
@@ -234,16 +289,22 @@ class Scheduler:
             and not self.pool.is_writable(sequence.blocks[index])
         )
 
-    def _admit(self, budget: int) -> list[Sequence]:
-        """Admits in order of rank until one does not fit. Returns those that have work for a step."""
+    def _admit(self, budget: int, prefilling: list[Sequence]) -> list[Sequence]:
+        """Admits in turn until one does not fit. Returns those that have work for a step.
+
+        Each gets what is left of the budget after those of `prefilling` whose turn comes before its own.
+        """
         admitted: list[Sequence] = []
         if not self.waiting:
             return admitted
         # Blocks that `_schedule` is about to take for copies.
         promised = sum(self._must_copy(each) for each in self.running if each.shares_tail)
         blocked: set[Quota | None] = set()  # each manual client has a queue of its own, in effect
+        ahead = prefilling[::-1]
         for sequence in list(self.waiting):
             stages = sequence.purpose is Purpose.STAGE
+            while budget > 0 and ahead and ahead[-1].turn < sequence.turn:
+                budget -= ahead.pop().gap
             if (
                 sequence.state is not State.WAITING
                 or (budget <= 0 and not stages)
@@ -282,12 +343,7 @@ class Scheduler:
             sequence.over_quota = bool(quota) and sequence.purpose is Purpose.STAGE
             return False
         pool, length = self.pool, len(sequence.tokens)
-        # A draw needs the last position's logits, and scoring needs every position's.
-        reusable = 0 if sequence.scores_prompt else length - (sequence.sampling is not None)
-        extend_keys(
-            sequence.keys, sequence.root_key, sequence.tokens, pool.block_size, length // pool.block_size
-        )
-        hits = pool.match(sequence.keys[: reusable // pool.block_size])
+        hits = self._cached_blocks(sequence)
         fresh = pool.blocks_for(length) - len(hits)
         if quota:
             sequence.over_quota = fresh + len(quota.held_blocks().union(hits)) > quota.blocks
@@ -341,7 +397,7 @@ class Scheduler:
         child.published = min(parent.published, tokens // self.pool.block_size)
         child.scheduled = tokens
         child.shares_tail = True
-        child.arrival = parent.arrival
+        child.arrival, child.tokens_before = parent.arrival, parent.tokens_before
         child.state = State.RUNNING
         self.running[child] = None
 
@@ -351,7 +407,7 @@ class Scheduler:
         sequence.state = State.WAITING
         sequence.computed = sequence.scheduled = sequence.published = sequence.blocks_loaded = 0
         sequence.slot_loaded = sequence.shares_tail = False
-        bisect.insort(self.waiting, sequence, key=_by_rank)
+        self._enqueue(sequence)
         self.totals.preemptions += 1
 
     def _vacate(self, sequence: Sequence) -> None:

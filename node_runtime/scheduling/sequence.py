@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvrelay_proto.costs.pace import PATIENCE
 from node_runtime.scheduling.quota import Quota
 from node_runtime.step import SamplingSpec
 
@@ -60,6 +61,8 @@ class Sequence:
     # The rest belongs to the scheduler.
     state: State = State.WAITING
     arrival: int = 0
+    tokens_before: int = 0  # uncached prompt tokens that had come to the node before it
+    queued_tokens: int = 0  # its own, when it was queued
     slots: list[int] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
@@ -110,5 +113,13 @@ class Sequence:
 
     @property
     def rank(self) -> tuple[int, int]:
-        """Lower is served sooner."""
+        """Lower is preempted later."""
         return self.priority, self.arrival
+
+    @property
+    def turn(self) -> tuple[int, int, int]:
+        """Lower is admitted and computed sooner: the shortest first, but only so far ahead of its arrival."""
+        left = self.queued_tokens if self.state is State.WAITING else self.gap
+        # A manual client keeps its own order, and an answer that has begun has a reader waiting.
+        patience = 0 if self.quota or self.generated else PATIENCE * left
+        return self.priority, self.tokens_before + patience, self.arrival

@@ -176,7 +176,9 @@ def test_another_root_shares_no_block():
     rig = Rig()
     rig.add(answer(range(12), 1))
     rig.run()
-    rig.add(answer(range(12), 1)).root_key = b"salted"
+    salted = answer(range(12), 1)
+    salted.root_key = b"salted"
+    rig.add(salted)
     rig.run()
     assert rig.plans[-1].starts == [0]
 

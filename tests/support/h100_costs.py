@@ -9,7 +9,7 @@ H100_COSTS = CostModel(
     row_seconds=1e-6,
     context_seconds=131072 / 3e12,
     pair_seconds=4 * 32 * 4096 / 400e12,
-    padded_sizes=(1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, 8193, 64)),
+    padded_sizes=(1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, 8193, 128)),
 )
 H100_PROFILE = CostProfile(
     model="llama-3.1-8b",

@@ -122,6 +122,17 @@ class CostModel:
             tokens -= tokens % _TILE_TOKENS
         return sizes[max(0, bisect_right(sizes, tokens) - 1)]
 
+    def good_size_from(self, tokens: int) -> int:
+        """The smallest such step of at least `tokens`."""
+        if self.padded_sizes and tokens > _FINE_TOKENS:
+            tokens += -tokens % _TILE_TOKENS
+        return self.padded(tokens)
+
+    @property
+    def token_seconds(self) -> float:
+        """One token's matrix products, in a large step."""
+        return self.curve_seconds[-1] / self.curve_tokens[-1]
+
 
 @dataclass(frozen=True, slots=True)
 class LinkCost:

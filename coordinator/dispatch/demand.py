@@ -1,0 +1,16 @@
+"""What a request needs, as far as routing goes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    prompt_tokens: int
+    max_tokens: int
+    choices: int
+    keys: list[int]  # of the prompt's full blocks that a cache may supply
+    may_split: bool = True
+    generated_tokens: int = 0  # over all its answers
+    scores_prompt: bool = False  # then one node must compute all of it

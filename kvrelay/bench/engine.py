@@ -8,16 +8,22 @@ import statistics
 import time
 from dataclasses import dataclass
 
+import numpy as np
 import psutil
 
 from kvrelay.bench.client import BenchClient
 from kvrelay.bench.figures import BenchError, Figure
+from kvrelay.bench.stage import Stage
 from kvrelay.node_driver import NodeDriver, attach_to
 from kvrelay_proto.rpc import join_address
 from kvrelay_proto.v1 import node_pb2
 
 # Sequences, the context of each, and its new tokens.
 Step = tuple[int, int, int]
+
+_SAMPLED = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
+# A batch is timed over this many steps on each side of its context, and starts this many before it.
+_REACH, _LEAD = 48, 112
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,22 +39,28 @@ class Sizes:
     soak_requests: int
     soak_prompt: int
     repeats: int
+    # What the table measures. They include `batch` and `prompt`.
+    batches: tuple[int, ...]
+    prompts: tuple[int, ...]
 
     @property
     def single_step(self) -> Step:
         return 1, self.single_in + self.single_out // 2, 1
 
-    @property
-    def batch_step(self) -> Step:
-        return self.batch, self.context, 1
+    def decoding(self, batch: int) -> Step:
+        return batch, self.context, 1
 
-    @property
-    def prefill_step(self) -> Step:
-        return self.prompts_a_step, self.prompt, self.prompt
+    def prefilling(self, prompt: int) -> Step:
+        return max(1, self.prompts_a_step * self.prompt // prompt), prompt, prompt
 
 
-GPU_SIZES = Sizes(128, 256, 128, 1152, 1024, 8, 24, 4096, 2000, 256, repeats=3)
-CPU_SIZES = Sizes(32, 64, 8, 144, 256, 2, 4, 1024, 100, 32, repeats=2)
+GPU_SIZES = Sizes(128, 256, 128, 1152, 1024, 8, 16, 4096, 2000, 256, 3, (32, 128, 256), (1024, 4096, 16384))
+CPU_SIZES = Sizes(32, 64, 8, 144, 256, 2, 4, 1024, 100, 32, 2, (8,), (256,))
+
+
+def for_decoding(stage: Stage) -> Stage:
+    """A loose target lets a batch's prompts in at once. It has no effect on the steps that are timed."""
+    return stage.with_defaults(itl_slo_ms=10_000)
 
 
 async def decode_alone(client: BenchClient, sizes: Sizes, floor_seconds: float | None) -> Figure:
@@ -66,39 +78,47 @@ async def decode_alone(client: BenchClient, sizes: Sizes, floor_seconds: float |
     )
 
 
-async def decode_batch(client: BenchClient, sizes: Sizes, floor_seconds: float | None) -> Figure:
+async def decode_batch(
+    client: BenchClient, sizes: Sizes, floor_seconds: float | None, batch: int = 0, sampled: bool = False
+) -> Figure:
     """Times the stretch in which every stream is decoding and their mean context passes the given one."""
-    batch, context = sizes.batch, sizes.context
-    prompt, output, reach = context * 5 // 9, context * 2 // 3, context // 18
-    first, last = (batch * (context - prompt + offset) for offset in (-reach, reach))
-    timings = await client.time_all([client.request(prompt, output) for _ in range(batch)], at_once=batch)
+    batch, context = batch or sizes.batch, sizes.context
+    lead, reach = min(_LEAD, context * 4 // 9), min(_REACH, context // 18)
+    requests = [client.request(context - lead, lead * 7 // 4) for _ in range(batch)]
+    for request in requests if sampled else ():
+        request.sampling.MergeFrom(type(request.sampling)(**_SAMPLED))
+    timings = await client.time_all(requests, at_once=batch)
     arrivals = sorted(arrival for timing in timings for arrival in timing.arrivals)
-    began, ended = arrivals[first], arrivals[last]
-    if not all(timing.arrivals[0] < began and timing.arrivals[-1] > ended for timing in timings):
+    stretch = np.array(arrivals[batch * (lead - reach) : batch * (lead + reach)])
+    if not all(timing.arrivals[0] < stretch[0] and timing.arrivals[-1] > stretch[-1] for timing in timings):
         raise BenchError(f"{batch} streams did not decode together. Raise --max-num-seqs or --kv-blocks.")
+    # Tokens come in bursts, so a line through all of them is surer than the two ends.
+    seconds_a_token = np.polyfit(np.arange(len(stretch)), stretch - stretch[0], 1)[0]
     return Figure(
-        "decode_batch",
-        f"Decode, {batch} x {context:,} context",
-        (last - first) / (ended - began),
+        "decode_batch" + (f"_{batch}" if batch != sizes.batch else "") + ("_sampled" if sampled else ""),
+        f"Decode, {batch} x {context:,} context" + (", top-k and top-p" if sampled else ""),
+        float(1 / seconds_a_token),
         "tokens/s",
         floor_seconds and batch / floor_seconds,
+        dict(_SAMPLED) if sampled else {},
     )
 
 
-async def prefill(client: BenchClient, sizes: Sizes, floor_seconds: float | None) -> Figure:
+async def prefill(client: BenchClient, sizes: Sizes, floor_seconds: float | None, prompt: int = 0) -> Figure:
     """From the first prompt sent to the last one's token, with enough waiting to fill every step."""
-    at_once, prompts = 4 * sizes.prompts_a_step, sizes.prefill_steps * sizes.prompts_a_step
-    await client.time_all([client.request(sizes.prompt, 1) for _ in range(sizes.prompts_a_step)], at_once)
-    timings = await client.time_all([client.request(sizes.prompt, 1) for _ in range(prompts)], at_once)
+    together, prompt, _ = sizes.prefilling(prompt or sizes.prompt)
+    at_once, prompts = 4 * together, sizes.prefill_steps * sizes.prompts_a_step * sizes.prompt // prompt
+    await client.time_all([client.request(prompt, 1) for _ in range(together)], at_once)
+    timings = await client.time_all([client.request(prompt, 1) for _ in range(prompts)], at_once)
     if not all(timing.route.prompt_node for timing in timings):
         raise BenchError("a prompt did not run on the prompt node.")
     seconds = max(timing.arrivals[0] for timing in timings) - min(timing.sent_at for timing in timings)
     return Figure(
-        "prefill",
-        f"Prefill, {sizes.prompt:,}-token prompts",
-        prompts * sizes.prompt / seconds,
+        "prefill" + (f"_{prompt}" if prompt != sizes.prompt else ""),
+        f"Prefill, {prompt:,}-token prompts",
+        prompts * prompt / seconds,
         "tokens/s",
-        floor_seconds and sizes.prompts_a_step * sizes.prompt / floor_seconds,
+        floor_seconds and together * prompt / floor_seconds,
     )
 
 

@@ -1,7 +1,5 @@
 """The floor of a step on a GPU: its matrix products alone, the KV that it reads at the rate of a plain
-copy, and its prompt attention at the best rate known.
-
-It runs as a child process, so that all of its memory is back before a node sizes its pool.
+copy, and its prompt attention at the best rate known. A child process.
 """
 
 from __future__ import annotations
@@ -18,6 +16,8 @@ from node_runtime.models.config import ModelConfig, read_config
 
 # cuDNN's causal attention at 16k tokens on an H100, in bf16.
 _ATTENTION_FLOPS = 600e12
+_RUNS = 15
+_LONG_ENOUGH_SECONDS = 1.5
 
 
 class _Floors:
@@ -69,8 +69,8 @@ class _Floors:
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(15):
+    times: list[float] = []
+    while len(times) < _RUNS and (len(times) < _RUNS // 2 or sum(times) < _LONG_ENOUGH_SECONDS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         work()

@@ -22,8 +22,11 @@ if TYPE_CHECKING:
 
 _DEFAULT_SUITES = ("decode", "prefill", "handoff", "memory")
 _LOAD_SUITES = ("load", "goodput")
+_TABLE_SUITES = ("decode", "prefill", "handoff", "tcp", "start", "users", "transformers")
 _SUITES = (
     *_DEFAULT_SUITES,
+    "table",
+    *(suite for suite in _TABLE_SUITES if suite not in _DEFAULT_SUITES),
     *_LOAD_SUITES,
     "trace",
     "recovery",
@@ -38,6 +41,7 @@ _SUITES = (
 _PICTURES = (".png", ".svg", ".pdf")
 _LOAD_REQUESTS = 100
 _GPU_MODEL = {"model": "llama-3.1-8b", "load_format": "dummy"}
+_GPU_USERS_MODEL = "qwen3-8b"
 
 
 @with_settings(without=("host", "port", "grpc_port"))
@@ -84,8 +88,10 @@ def bench(
     from kvrelay.traces import read_trace
 
     chosen = _choose(suites, trace, load)
+    users_model = None
     if "model" not in settings.model_fields_set and not load.url and usable_gpus(settings):
         settings = read_settings(**_GPU_MODEL | settings.model_dump(exclude_unset=True))
+        users_model = _GPU_USERS_MODEL
     _check_files(output, plot)
     replayed, plan = read_trace(trace, requests) if trace else [], None
     if chosen & set(_LOAD_SUITES):
@@ -111,6 +117,7 @@ def bench(
             plan,
             load.url,
             ray_address,
+            users_model,
         )
 
         def saved() -> dict[str, Any]:
@@ -143,11 +150,15 @@ def _choose(suites: list[str] | None, trace: Path | None, load: LoadOptions) -> 
     load_flags = load.changed()
     default = ("load",) if load_flags else () if trace else _DEFAULT_SUITES
     chosen = {suite.lower() for suite in suites or default}
+    if "table" in chosen:
+        chosen = chosen - {"table"} | set(_TABLE_SUITES)
     others = chosen - set(_LOAD_SUITES)
     if unknown := chosen - set(_SUITES):
         fault = f"there is no suite {min(unknown)!r}. Choose from {', '.join(_SUITES)}."
     elif "trace" in chosen and not trace:
         fault = "the trace suite needs --trace FILE."
+    elif "transformers" in chosen and not chosen & {"decode", "prefill"}:
+        fault = "transformers is measured beside the decode or the prefill suite. Name one of them too."
     elif load.url and others:
         fault = f"the {min(others)} suite starts a cluster of its own. With --url, choose load or goodput."
     elif load_flags and chosen == others:

@@ -1,11 +1,16 @@
 """The Triton cases on host memory. test_interpreter.py runs this file with TRITON_INTERPRET=1."""
 
+import numpy as np
 import pytest
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
 
 from node_runtime.devices.cpu.device import CpuDevice
 from node_runtime.devices.cuda import shapes, step_inputs
 from node_runtime.devices.cuda.forward import TritonForwardPass
 from node_runtime.devices.cuda.kernels import TritonKernels
+from tests.fp8.kernel_cases import Fp8Cases
 from tests.runner.expert_cases import ExpertCases
 from tests.runner.triton_cases import TritonCases
 
@@ -34,3 +39,19 @@ class TestInterpreted(TritonCases, ExpertCases):
         monkeypatch.setattr(step_inputs, "EXTRA_PARTS", 3)
         monkeypatch.setattr(shapes, "_GRAPHED_PREFILL_ROWS", 2)
         return InterpretedDevice
+
+
+class TestInterpretedFp8(Fp8Cases):
+    @pytest.fixture
+    def device(self, monkeypatch):
+        convert = interpreter._convert_float
+
+        def convert_as_a_gpu(numbers, source, target, rounding):
+            """The interpreter loses the carry when it rounds to FP8."""
+            if (source, target) != (tl.float32, tl.float8e4nv):
+                return convert(numbers, source, target, rounding)
+            exact = torch.from_numpy(np.array(numbers).view(np.float32))
+            return exact.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+        monkeypatch.setattr(interpreter, "_convert_float", convert_as_a_gpu)
+        return "cpu"

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from node_runtime.devices.cuda.chaining import await_inputs, chained
 from node_runtime.models import fp8
 from node_runtime.models.fp8 import FP8, Scaled
 
@@ -26,8 +27,14 @@ def _store_quantized(
 
 @triton.jit
 def _quantize_kernel(
-    states: tl.tensor, numbers: tl.tensor, scales: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr
+    states: tl.tensor,
+    numbers: tl.tensor,
+    scales: tl.tensor,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_inputs(CHAINED)
     features = tl.arange(0, TILE)
     row = tl.load(states + tl.program_id(0).to(tl.int64) * SIZE + features, features < SIZE, 0.0)
     _store_quantized(row.to(tl.float32), numbers, scales, SIZE, TILE)
@@ -43,7 +50,9 @@ def _add_norm_kernel(
     EPSILON: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_inputs(CHAINED)
     features = tl.arange(0, TILE)
     inside = features < SIZE
     places = tl.program_id(0).to(tl.int64) * SIZE + features
@@ -60,8 +69,14 @@ def _add_norm_kernel(
 
 @triton.jit
 def _gated_silu_kernel(
-    gate_and_up: tl.tensor, numbers: tl.tensor, scales: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr
+    gate_and_up: tl.tensor,
+    numbers: tl.tensor,
+    scales: tl.tensor,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_inputs(CHAINED)
     features = tl.arange(0, TILE)
     gates = gate_and_up + tl.program_id(0).to(tl.int64) * 2 * SIZE + features
     gate = tl.load(gates, features < SIZE, 0.0).to(tl.float32)
@@ -97,4 +112,5 @@ def _empty(*shape: int, device: torch.device) -> Scaled:
 def _row_options(result: Scaled) -> dict[str, int]:
     size = result.numbers.shape[1]
     tile = 1 << (size - 1).bit_length()
-    return {"SIZE": size, "TILE": tile, "num_warps": max(1, min(tile // _FEATURES_A_WARP, _MOST_WARPS))}
+    warps = max(1, min(tile // _FEATURES_A_WARP, _MOST_WARPS))
+    return {"SIZE": size, "TILE": tile, "num_warps": warps, **chained(result.numbers)}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from node_runtime.devices.cuda import fp8_inputs
+from node_runtime.devices.cuda.chaining import is_hopper
 from node_runtime.devices.cuda.fp8_products import Library, Product, SingleToken, Tiled
 from node_runtime.models.fp8 import FusingLinear, Scaled
 
@@ -34,10 +35,11 @@ class Fp8Linear(FusingLinear):
         self._weight = weight
         self._bias = bias
         numbers = weight.numbers
-        on_hopper = numbers.is_cuda and torch.cuda.get_device_capability(numbers.device)[0] == 9
         self._choices = [
             (most_tokens, product)
-            for most_tokens, most_outputs, product in (_ON_HOPPER if on_hopper else _ELSEWHERE)
+            for most_tokens, most_outputs, product in (
+                _ON_HOPPER if is_hopper(numbers.device) else _ELSEWHERE
+            )
             if len(numbers) <= most_outputs
         ]
         self._suits_library = numbers.is_cuda and not any(size % 16 for size in numbers.shape)

@@ -6,10 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
+from node_runtime.devices.cuda.chaining import await_inputs, chained
 from node_runtime.models.fp8 import Scaled
 
 # Tensor cores keep fewer bits than float32, so their sums are moved to float32 after this many inputs.
 _INPUTS_A_ROUGH_SUM = tl.constexpr(128)
+_RUN = tl.constexpr(16)
 
 
 @triton.jit
@@ -24,19 +26,23 @@ def _single_token_kernel(
     INPUTS: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_inputs(CHAINED)
     outputs = tl.program_id(0).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     read = tl.minimum(outputs, OUTPUTS - 1)
     scales = tl.load(weight_scales + read) * tl.load(state_scales)
-    products = tl.zeros([OUTPUT_TILE, INPUT_TILE], tl.float32)
+    # A thread adds up the run that it loads at once. Fewer sums leave registers for more programs.
+    runs = tl.zeros([OUTPUT_TILE, INPUT_TILE // _RUN], tl.float32)
     for first in range(0, INPUTS, INPUT_TILE):
         inputs = first + tl.arange(0, INPUT_TILE)[None, :]
         inside = inputs < INPUTS if INPUTS % INPUT_TILE else tl.full([1, INPUT_TILE], True, tl.int1)
         weights = tl.load(
             weight + read[:, None] * INPUTS + inputs, inside, 0.0, eviction_policy="evict_first"
         )
-        products += weights.to(tl.float32) * tl.load(states + inputs, inside, 0.0).to(tl.float32)
-    sums = tl.sum(products, 1) * scales
+        products = weights.to(tl.float32) * tl.load(states + inputs, inside, 0.0).to(tl.float32)
+        runs += tl.sum(tl.reshape(products, [OUTPUT_TILE, INPUT_TILE // _RUN, _RUN]), 2)
+    sums = tl.sum(runs, 1) * scales
     if bias is not None:
         sums += tl.load(bias + read).to(tl.float32)
     tl.store(result + outputs, sums, outputs < OUTPUTS)
@@ -56,8 +62,10 @@ def _tiled_kernel(
     TOKEN_TILE: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """The weight is the left operand, because tensor cores take 64 rows there but only 8 on the right."""
+    await_inputs(CHAINED)
     rows = tl.program_id(0).to(tl.int64) * TOKEN_TILE + tl.arange(0, TOKEN_TILE)
     outputs = tl.program_id(1).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     read_rows, read_outputs = tl.minimum(rows, tokens - 1), tl.minimum(outputs, OUTPUTS - 1)
@@ -91,11 +99,13 @@ class SingleToken(NamedTuple):
         self, states: Scaled, weight: Scaled, bias: torch.Tensor | None, result: torch.Tensor
     ) -> None:
         outputs, inputs = weight.numbers.shape
-        input_tile = min(self.inputs, 1 << (inputs - 1).bit_length())
+        input_tile = min(self.inputs, max(1 << (inputs - 1).bit_length(), _RUN.value))
         # Short rows are taken several at a time, so that a program always has as much to read.
         output_tile = self.outputs * self.inputs // input_tile
         _single_token_kernel[(-(-outputs // output_tile),)](
-            *states, *weight, bias, result, outputs, inputs, output_tile, input_tile, num_warps=self.warps
+            *(*states, *weight, bias, result, outputs, inputs, output_tile, input_tile),
+            num_warps=self.warps,
+            **chained(result),
         )
 
 
@@ -117,6 +127,7 @@ class Tiled(NamedTuple):
             *(self.tokens, self.outputs, self.inputs),
             num_stages=self.stages,
             num_warps=self.warps,
+            **chained(result),
         )
 
 

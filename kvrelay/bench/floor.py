@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from kvrelay.bench.copy_rate import copy_rate
 from kvrelay.launch.child import Parent
 from node_runtime.models.config import ModelConfig, read_config
 
@@ -33,9 +34,7 @@ class _Floors:
         ]
         self._matrices = [self._random(*shape) for shape in shapes * config.layers]
         self._head = self._random(config.vocab_size, hidden)
-        source = self._random(1 << 15, 1 << 15)
-        target = torch.empty_like(source)
-        self._bytes_a_second = 2 * source.nbytes / _seconds(lambda: target.copy_(source))
+        self._bytes_a_second = copy_rate(torch.device("cuda"))
 
     def seconds(self, sequences: int, context: int, new: int) -> float:
         config = self._config
@@ -83,8 +82,10 @@ def _seconds(work: Callable[[], object]) -> float:
 def main() -> None:
     parent = Parent()
     parent.when_gone(lambda: os._exit(0))
-    floors = _Floors(read_config(Path(parent.orders["folder"])), parent.orders["dtype"])
-    seconds = [floors.seconds(*step) for step in parent.orders["steps"]]
+    config, steps = read_config(Path(parent.orders["folder"])), parent.orders["steps"]
+    # A mixture's floor depends on where its tokens go, which the experts suite measures.
+    floors = None if config.mixture else _Floors(config, parent.orders["dtype"])
+    seconds = [floors.seconds(*step) if floors else None for step in steps]
     parent.report(device=torch.cuda.get_device_name(), seconds=seconds)
 
 

@@ -39,6 +39,7 @@ class Run:
     url: str | None
     ray_address: str
     users_model: str | None = None
+    experts_model: str | None = None
     device: str = platform.processor() or platform.machine()
 
     async def figures(self) -> AsyncIterator[Figure]:
@@ -101,6 +102,13 @@ class Run:
             self.announce("pulling blocks")
             for figure in _datadist_figures():
                 yield figure
+        if "experts" in suites:
+            from kvrelay.bench import experts  # it loads torch
+
+            mixed = stage.changed(model=self.experts_model or self.settings.model)
+            for figure in await experts.run(mixed, on_gpu):
+                yield figure
+            self.device = figure.details.get("card", self.device)
         if "transports" in suites:
             from kvrelay.bench import transports  # it loads torch
 

@@ -37,11 +37,13 @@ _SUITES = (
     "datadist",
     "manual",
     "transports",
+    "experts",
 )
 _PICTURES = (".png", ".svg", ".pdf")
 _LOAD_REQUESTS = 100
 _GPU_MODEL = {"model": "llama-3.1-8b", "load_format": "dummy"}
 _GPU_USERS_MODEL = "qwen3-8b"
+_GPU_EXPERTS_MODEL = "qwen3-30b-a3b"
 
 
 @with_settings(without=("host", "port", "grpc_port"))
@@ -88,10 +90,10 @@ def bench(
     from kvrelay.traces import read_trace
 
     chosen = _choose(suites, trace, load)
-    users_model = None
+    users_model = experts_model = None
     if "model" not in settings.model_fields_set and not load.url and usable_gpus(settings):
         settings = read_settings(**_GPU_MODEL | settings.model_dump(exclude_unset=True))
-        users_model = _GPU_USERS_MODEL
+        users_model, experts_model = _GPU_USERS_MODEL, _GPU_EXPERTS_MODEL
     _check_files(output, plot)
     replayed, plan = read_trace(trace, requests) if trace else [], None
     if chosen & set(_LOAD_SUITES):
@@ -118,6 +120,7 @@ def bench(
             load.url,
             ray_address,
             users_model,
+            experts_model,
         )
 
         def saved() -> dict[str, Any]:

@@ -8,6 +8,8 @@ its rows apart, and a token's pairs are summed by rank.
 import triton
 import triton.language as tl
 
+from node_runtime.devices.cuda.chaining import await_inputs
+
 _LOWEST_SCORE = tl.constexpr(-1e38)
 
 
@@ -33,8 +35,10 @@ def score_kernel(
     PARTS: tl.constexpr,
     TOKEN_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """The router's product in float32, in parts along its input, so that few tokens busy many programs."""
+    await_inputs(CHAINED)
     part, experts = tl.program_id(1), tl.arange(0, EXPERT_TILE)
     rows = (tl.program_id(0).to(tl.int64) * TOKEN_TILE + tl.arange(0, TOKEN_TILE))[:, None]
     if tl.program_id(0) + part == 0:
@@ -66,8 +70,10 @@ def choose_kernel(
     PARTS: tl.constexpr,
     PER_TOKEN: tl.constexpr,
     RENORMALISES: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Enters a token in the lists of its best experts."""
+    await_inputs(CHAINED)
     token, experts = tl.program_id(0), tl.arange(0, EXPERT_TILE)
     parts = token * PARTS + tl.arange(0, PARTS)
     scores = tl.sum(tl.load(partial_scores + parts[:, None] * EXPERT_TILE + experts[None, :]), 0)
@@ -105,8 +111,10 @@ def product_kernel(
     PAIR_TILE: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """A tile of one expert's pairs, times a tile of its outputs. `result` has a row for each pair."""
+    await_inputs(CHAINED)
     output_tiles: tl.constexpr = (OUTPUTS + OUTPUT_TILE - 1) // OUTPUT_TILE
     tile = tl.program_id(0) // output_tiles
     all_tiles = tl.cdiv(tl.load(counts + tl.arange(0, EXPERT_TILE)), PAIR_TILE)
@@ -160,8 +168,10 @@ def mix_kernel(
     PER_TOKEN: tl.constexpr,
     HIDDEN: tl.constexpr,
     TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Sums each token's pairs by their shares. One more program counts the experts that were read."""
+    await_inputs(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     if token == tl.num_programs(0) - 1:
         if tl.program_id(1) == 0:

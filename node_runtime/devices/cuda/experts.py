@@ -10,6 +10,7 @@ import triton
 from torch import Tensor
 
 from node_runtime.devices.cuda import fp8_inputs
+from node_runtime.devices.cuda.chaining import chained, is_hopper
 from node_runtime.devices.cuda.expert_kernels import choose_kernel, mix_kernel, product_kernel, score_kernel
 from node_runtime.models.experts import ExpertWeights, Mixture
 from node_runtime.models.fp8 import Scaled
@@ -55,9 +56,8 @@ class TritonExperts:
         self._weights = weights
         self._use = use
         self._expert_tile = max(32, triton.next_power_of_2(mixture.experts))
-        router = weights.router
-        on_hopper = router.is_cuda and torch.cuda.get_device_capability(router.device)[0] == 9
-        self._tilings = TILINGS if on_hopper and router.itemsize == 2 else _MODEST_TILINGS
+        tuned = is_hopper(weights.router.device) and weights.router.itemsize == 2
+        self._tilings = TILINGS if tuned else _MODEST_TILINGS
 
     def __call__(self, states: Tensor, blocks: Tensor | None) -> Tensor:
         (tokens, hidden), mixture = states.shape, self._mixture
@@ -71,7 +71,7 @@ class TritonExperts:
         result = torch.empty_like(states)
         mix_kernel[(tokens + 1, triton.cdiv(hidden, _MIX_TILE))](
             outputs, routing.shares, blocks, routing.counts, self._use, result,
-            self._expert_tile, mixture.per_token, hidden, _MIX_TILE,
+            self._expert_tile, mixture.per_token, hidden, _MIX_TILE, **chained(states),
         )  # fmt: skip
         return result
 
@@ -90,11 +90,12 @@ class TritonExperts:
         sizes = (mixture.experts, expert_tile)
         score_kernel[(triton.cdiv(tokens, _SCORE_TOKENS), parts)](
             states, self._weights.router, scores, routing.counts, tokens,
-            *sizes, hidden, parts, _SCORE_TOKENS, input_tile,
+            *sizes, hidden, parts, _SCORE_TOKENS, input_tile, **chained(states),
         )  # fmt: skip
         choose_kernel[(tokens,)](
-            scores, blocks, *routing, *sizes, parts, mixture.per_token, mixture.renormalises, num_warps=1
-        )
+            scores, blocks, *routing, *sizes, parts, mixture.per_token, mixture.renormalises,
+            num_warps=1, **chained(states),
+        )  # fmt: skip
         return routing
 
 
@@ -131,5 +132,6 @@ def grouped_product(
         INPUT_TILE=tiling.inputs,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        **chained(states),
     )
     return result

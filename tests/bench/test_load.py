@@ -50,14 +50,16 @@ async def peer():
         bodies.append(body := await request.json())
         if len(bodies) in habits.get("refuses", ()):
             return web.json_response({"object": "error", "message": "too busy"}, status=429)
+        if habits.get("strict") and "ignore_eos" in body:
+            return web.json_response({"detail": "Unexpected fields: ignore_eos"}, status=422)
         response = web.StreamResponse()
         await response.prepare(request)
         count = body["max_tokens"] - habits.get("short_by", 0)
         usage = {"completion_tokens": count, "prompt_tokens_details": habits.get("details")}
         events = [{"choices": [{"text": " a"}]}] * count
         if len(bodies) not in habits.get("hangs_up", ()):
-            events += [{"choices": [{"text": "", "finish_reason": "length"}]}]
-            events += [{"choices": [], "usage": habits.get("usage", usage)}]
+            events += [{"choices": [{"text": "", "finish_reason": habits.get("reason", "length")}]}]
+            events += [{"choices": habits.get("last_choices", []), "usage": habits.get("usage", usage)}]
         for event in events:
             await response.write(f": ping\r\n\r\ndata:{json.dumps(event)}\r\n\r\n".encode())
         return response
@@ -68,10 +70,10 @@ async def peer():
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
 
-    async def load(suite="load", model="other", text=False, **changes):
+    async def load(suite="load", model="other", text=False, members=None, **changes):
         habits.update(changes)
         workload = Workload.of_fixed_lengths(6, 40, 5, 0, 1).at_rate(500)
-        plan = LoadPlan(workload, "six", LOOSE, Wording(1000, text, {"top_k": 3}))
+        plan = LoadPlan(workload, "six", LOOSE, Wording(1000, text, members or {"top_k": 3}))
         async with open_server(f"127.0.0.1:{runner.addresses[0][1]}", model, ClientAccess()) as server:
             bench = LoadBench(server, plan, lambda *_: None, lambda: None)
             return [figure async for figure in bench.figures([suite])][0], bodies[1:]  # noqa: RUF015
@@ -99,13 +101,28 @@ async def test_failures_of_a_peer_are_counted_and_the_rest_goes_on(peer):
     [
         ({"short_by": 1}, "ignore_eos"),
         ({"details": {"cached_tokens": 16}}, "cached"),
-        ({"usage": None}, "no usage"),
+        ({"usage": None, "reason": "stop"}, "had fewer"),
+        ({"usage": {"completion_tokens": 4, "prompt_tokens": 31}}, "read 31 tokens of a prompt of 32"),
+        ({"strict": True}, 'HTTP 422: Unexpected fields.*"ignore_eos": null'),
         ({"refuses": range(9)}, "too busy"),
     ],
 )
 async def test_a_run_that_measured_something_else_is_void(peer, habit, words):
     with pytest.raises(BenchError, match=words):
         await peer(**habit)
+
+
+async def test_a_peer_needs_neither_ignore_eos_nor_usage(peer):
+    figure, _ = await peer(strict=True, usage=None, members={"ignore_eos": None})
+    assert figure.details["failures"] == 0 and "prompt_tokens_per_s" not in figure.details
+    assert figure.value == pytest.approx(5 * figure.details["requests_per_s"])
+
+
+async def test_an_empty_chunk_after_the_end_is_not_a_token(peer, monkeypatch):
+    chunks = []
+    monkeypatch.setattr(Targets, "met_by", lambda _, outcome: chunks.append(len(outcome.arrivals)) or True)
+    await peer(last_choices=[{"text": "", "finish_reason": None}])
+    assert chunks[1:] == [5] * 6
 
 
 async def test_a_server_that_never_misses_gives_a_lower_bound(peer):

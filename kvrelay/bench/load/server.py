@@ -30,6 +30,8 @@ class Outcome:
     output_tokens: int | None = None
     cached_tokens: int | None = None
     error: str | None = None
+    finish_reason: str | None = None
+    text: str | None = None  # collected only if it starts as a string
 
 
 class Server:
@@ -40,14 +42,23 @@ class Server:
         self._url = f"{root}/v1/completions"
 
     def body(self, prompt: str | list[int], output_tokens: int, sampling: dict[str, Any]) -> bytes:
-        fixed_length = {"max_tokens": output_tokens, "ignore_eos": True}
-        streamed = {"stream": True, "stream_options": {"include_usage": True}}
-        members = {"model": self.model, "temperature": 0, **sampling, "prompt": prompt}
-        return json.dumps(members | fixed_length | streamed, separators=(",", ":")).encode()
+        """A member that `sampling` sets to None is left out."""
+        members = {
+            "model": self.model,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream_options": {"include_usage": True},
+            **sampling,
+            "prompt": prompt,
+            "max_tokens": output_tokens,
+            "stream": True,
+        }
+        sent = {name: value for name, value in members.items() if value is not None}
+        return json.dumps(sent, separators=(",", ":")).encode()
 
-    async def complete(self, body: bytes) -> Outcome:
-        """A failure is recorded, never raised."""
-        outcome = Outcome(time.perf_counter())
+    async def complete(self, body: bytes, outcome: Outcome | None = None) -> Outcome:
+        """A failure is recorded, never raised. Give `outcome` to watch it fill."""
+        outcome = outcome or Outcome(time.perf_counter())
         try:
             async with self._session.post(self._url, data=body) as response:
                 if response.status == 200:
@@ -60,7 +71,6 @@ class Server:
 
 
 async def _read_events(lines: aiohttp.StreamReader, outcome: Outcome) -> None:
-    finished = False
     async for line in lines:
         name, _, content = line.partition(b":")
         if name != b"data" or content.strip() == b"[DONE]":
@@ -70,15 +80,17 @@ async def _read_events(lines: aiohttp.StreamReader, outcome: Outcome) -> None:
             outcome.error = _message(event)
             return
         for choice in event.get("choices") or ():
-            finished = finished or bool(choice.get("finish_reason"))
-            # A chunk that only ends the stream brings no token.
-            if choice.get("text") or not choice.get("finish_reason") or not outcome.arrivals:
+            outcome.finish_reason = outcome.finish_reason or choice.get("finish_reason")
+            # A chunk that only ends the stream, or follows its end, brings no token.
+            if choice.get("text") or not outcome.finish_reason or not outcome.arrivals:
                 outcome.arrivals.append(now)
+            if outcome.text is not None:
+                outcome.text += choice.get("text") or ""
         if usage := event.get("usage"):
             outcome.prompt_tokens = usage.get("prompt_tokens")
             outcome.output_tokens = usage.get("completion_tokens")
             outcome.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    if not finished:
+    if not outcome.finish_reason:
         outcome.error = "the stream ended without a finish_reason."
 
 
@@ -90,7 +102,7 @@ async def _refusal(response: aiohttp.ClientResponse) -> str:
 
 
 def _message(body: dict[str, Any]) -> str:
-    error = body.get("error", body)
+    error = body.get("error") or body.get("detail") or body
     return str(error.get("message", error) if isinstance(error, dict) else error)
 
 

@@ -91,11 +91,11 @@ class LoadBench:
         trial = await run_trial(self._server, workload, self._plan.wording, self._on_answer)
         summary = Summary(trial, self._plan.targets)
         if len(summary.errors) == len(workload.requests):
-            fix = (
-                ""
-                if self._plan.wording.as_text
-                else " If it takes no such token ids, try --vocab-size or --text."
-            )
+            fix = ""
+            if "ignore_eos" in summary.errors[0]:
+                fix = """ To leave that member out, add --sampling '{"ignore_eos": null}'."""
+            elif not self._plan.wording.as_text:
+                fix = " If it takes no such token ids, try --vocab-size or --text."
             raise BenchError(f"the server failed every request: {summary.errors[0]}{fix}")
         return summary
 

@@ -49,7 +49,7 @@ class Summary:
             "failures": len(self.errors),
             "share_on_target": self.share_on_target,
             "requests_per_s": len(served) / self._seconds,
-            "prompt_tokens_per_s": sum(each.prompt_tokens or 0 for each in served) / self._seconds,
+            "prompt_tokens_per_s": sum(each.prompt_tokens or 0 for each in served) / self._seconds or None,
             "steady_tokens_per_s": self._steady_rate(),
             "first_token_ms": percentiles_ms(self._first_tokens),
             "inter_token_ms": percentiles_ms(self._gaps),

@@ -18,6 +18,10 @@ from kvrelay.traces import TraceRequest
 _CHANCE_TOKENS = 16
 
 
+class WrongLength(BenchError):
+    """An answer did not have the number of tokens that was asked for."""
+
+
 @dataclass(frozen=True, slots=True)
 class Wording:
     """How a request's lengths become its body."""
@@ -39,6 +43,7 @@ async def run_trial(
     server: Server, workload: Workload, wording: Wording, on_answer: Callable[[], object]
 ) -> Trial:
     prompts, trial = Prompts(wording.vocab_size), Trial(workload, [])
+    shares_prefixes = workload.shares_prefixes
 
     def body(request: TraceRequest) -> bytes:
         prompt = prompts.text(request) if wording.as_text else prompts.token_ids(request)
@@ -46,7 +51,7 @@ async def run_trial(
 
     async def send(request: TraceRequest, content: bytes) -> None:
         outcome = await server.complete(content)
-        _check(request, outcome, workload)
+        check_outcome(request, outcome, shares_prefixes)
         trial.outcomes.append(outcome)
         on_answer()
 
@@ -77,17 +82,24 @@ async def run_trial(
     return trial
 
 
-def _check(request: TraceRequest, outcome: Outcome, workload: Workload) -> None:
+def check_outcome(request: TraceRequest, outcome: Outcome, shares_prefixes: bool = False) -> None:
+    """Raises BenchError if the server did other work than was asked of it."""
     if outcome.error:
         return
-    if outcome.output_tokens is None:
-        raise BenchError(
-            "the server gives no usage with stream_options.include_usage, so tokens go uncounted."
-        )
+    if outcome.output_tokens is None and outcome.finish_reason == "length":
+        outcome.output_tokens = request.output_tokens
     if outcome.output_tokens != request.output_tokens:
-        raise BenchError(
-            f"an answer had {outcome.output_tokens} tokens of {request.output_tokens}. The server must "
+        had = "fewer" if outcome.output_tokens is None else outcome.output_tokens
+        raise WrongLength(
+            f"an answer of {request.output_tokens} tokens had {had}. The server must "
             "honour ignore_eos, or be started with no end-of-text token."
         )
-    if (outcome.cached_tokens or 0) >= _CHANCE_TOKENS and not workload.shares_prefixes:
+    if shares_prefixes:
+        return
+    if (outcome.cached_tokens or 0) >= _CHANCE_TOKENS:
         raise BenchError(f"the server had {outcome.cached_tokens} tokens of a new prompt cached.")
+    if outcome.prompt_tokens is not None and outcome.prompt_tokens < request.prompt_tokens:
+        raise BenchError(
+            f"the server read {outcome.prompt_tokens} tokens of a prompt of {request.prompt_tokens}. "
+            "Raise its context length, or shorten the prompts."
+        )

@@ -10,6 +10,7 @@ import typer
 from kvrelay.cli import (
     bench,
     certs,
+    compare,
     config,
     doctor,
     generate,
@@ -41,6 +42,7 @@ for command in (
     certs.certs,
     soak.soak,
     bench.bench,
+    compare.compare,
     profile.profile,
     doctor.doctor,
 ):

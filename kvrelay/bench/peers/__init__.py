@@ -1,0 +1,1 @@
+"""Measures kvrelay and other servers on the CPU, one after another, with the same client."""

@@ -36,7 +36,7 @@ def test_graphs_give_the_logits_of_transformers_and_compile_nothing(monkeypatch)
     assert_logits_match(folder, answers, tolerance=2e-3)
 
 
-@pytest.mark.parametrize("tokens", [1, 32, 300, 600, 2000])
+@pytest.mark.parametrize("tokens", [1, 300, 600, 2000])
 def test_every_tiling_is_right_repeatable_and_never_waits_for_the_device(tokens):
     from node_runtime.devices.cuda.experts import TritonExperts
 

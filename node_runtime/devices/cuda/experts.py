@@ -24,12 +24,11 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# For 16 bits on Hopper. Up to so many pairs for the average expert: gate and up's tiling, and down's.
+# Tuned on an H100, in bf16. Up to so many pairs for the average expert: gate and up's tiling, and down's.
 TILINGS = (
-    (0.25, Tiling(16, 32, 256, 4, 3), Tiling(16, 32, 256, 4, 3)),
-    (8, Tiling(16, 64, 128, 4, 3), Tiling(16, 64, 128, 4, 4)),
-    (24, Tiling(32, 64, 128, 4, 3), Tiling(32, 64, 128, 4, 4)),
-    (56, Tiling(64, 64, 64, 4, 4), Tiling(64, 128, 64, 4, 4)),
+    (8, Tiling(16, 64, 128, 4, 4), Tiling(16, 64, 128, 4, 4)),
+    (24, Tiling(32, 64, 128, 4, 4), Tiling(32, 64, 128, 4, 4)),
+    (56, Tiling(64, 64, 64, 4, 4), Tiling(64, 64, 64, 4, 4)),
     (math.inf, Tiling(128, 128, 64, 8, 4), Tiling(128, 128, 64, 8, 3)),
 )
 # These fit any device's shared memory, even in float32.

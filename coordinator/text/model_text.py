@@ -16,6 +16,7 @@ from coordinator.text.token_bytes import token_bytes
 from kvrelay_proto.errors import StartupError
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
+_GEMMA3_VOCAB_SIZE = 262208
 _SLICE_CHARS = 2**15
 # More tokens than cutting a text in two can add to it.
 _TOKENS_PER_CUT = 64
@@ -28,6 +29,7 @@ class ModelText:
         config = _read_json(folder / "config.json")
         generation_file = folder / "generation_config.json"
         generation = _read_json(generation_file) if generation_file.exists() else {}
+        config = _with_text_settings(config)
         vocab_size = config.get("vocab_size")
         if not isinstance(vocab_size, int) or vocab_size < 1:
             raise StartupError(f"{folder / 'config.json'} gives no vocab_size. Is this a text model?")
@@ -87,6 +89,17 @@ class ModelText:
 
     def tokenizer_json(self) -> str:
         return self._tokenizer.to_str()
+
+
+def _with_text_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model nests its text decoder's settings, and may leave out those that are defaults."""
+    nested = config.get("text_config")
+    given = {key: value for key, value in config.items() if value is not None}
+    if not isinstance(nested, dict):
+        return given
+    defaults = {"vocab_size": _GEMMA3_VOCAB_SIZE} if config.get("model_type") == "gemma3" else {}
+    ends = {"eos_token_id": given["eos_token_id"]} if "eos_token_id" in given else {}
+    return given | defaults | nested | ends
 
 
 def _read_json(path: Path) -> dict[str, Any]:

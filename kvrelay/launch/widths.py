@@ -8,11 +8,16 @@ from pathlib import Path
 from kvrelay.settings import ClusterSettings
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.model_files import resolve_model
-from node_runtime.models.config import read_config
+from node_runtime.models.config import is_fused, read_config
 from node_runtime.models.shard import Shard
 
 
 def check_width(folder: Path, width: int, flag: str = "--tensor-parallel-size") -> None:
+    if not is_fused(folder):
+        raise StartupError(
+            f"{flag} is {width}, but only the models that docs/models.md lists as fused can be divided. "
+            "Leave it out."
+        )
     config = read_config(folder)
     try:
         Shard.of(config, 0, width)

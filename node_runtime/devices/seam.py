@@ -12,7 +12,7 @@ import torch
 
 from node_runtime.devices.batch import Batch, SlotTables
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.decoder import Decoder, LayerKernels, Linear
+from node_runtime.models.decoder import LayerKernels, Linear, Model
 from node_runtime.models.fp8 import Scaled
 from node_runtime.sampling.draws import Draws, SlotScores
 
@@ -72,7 +72,7 @@ class Device(ABC):
     def default_dtype(self, saved_dtype: str | None) -> str: ...
 
     @abstractmethod
-    def bind(self, decoder: Decoder, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+    def bind(self, decoder: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
         """`pool` has the axes of `page_order`."""
 
     # Queueing work. Nothing here waits for the device.
@@ -102,9 +102,7 @@ class Device(ABC):
     def room_for_weights(self) -> int: ...
 
     @abstractmethod
-    def room_for_kv(
-        self, decoder: Decoder, weights: int, max_tokens: int, rehearse: Callable[[], None]
-    ) -> int:
+    def room_for_kv(self, decoder: Model, weights: int, max_tokens: int, rehearse: Callable[[], None]) -> int:
         """The largest pool that fits beside all else. `rehearse` runs the most demanding step."""
 
     @abstractmethod

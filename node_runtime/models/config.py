@@ -101,6 +101,19 @@ class ModelConfig:
         return self.layers - (len(self.mixture.layers) if self.mixture else 0)
 
 
+def is_fused(folder: Path) -> bool:
+    """Whether the model is for `read_config`, which also reports a file that cannot be read."""
+    try:
+        written = json.loads((folder / "config.json").read_bytes())
+        if written["model_type"] not in _FAMILY_DEFAULTS:
+            return False
+        rope = written.get("rope_scaling") or written.get("rope_parameters") or {}
+        follows_length = (rope.get("rope_type") or rope.get("type")) in ("dynamic", "longrope")
+        return not follows_length and written.get("hidden_act", "silu") in ("silu", "swish")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return True
+
+
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     try:
@@ -119,7 +132,7 @@ def _supported_family(written: dict[str, Any]) -> str:
     if family not in _FAMILY_DEFAULTS or not generates:
         raise StartupError(
             f"the architecture {', '.join(architectures) or family} (model_type {family!r}) is not "
-            "supported. Use a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3-MoE causal language model."
+            "supported. Use a causal language model, as listed in docs/models.md."
         )
     check_scheme(written.get("quantization_config"))
     return family

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from torch import Tensor, embedding
@@ -71,6 +71,36 @@ class Attention(Protocol):
         """Norms and rotates queries and keys, writes keys and values to the pool, and attends."""
 
 
+class Model(Protocol):
+    """What a device needs of a model: the fused `Decoder`, or a generic one."""
+
+    config: ModelConfig
+    shard: Shard
+    embeddings: Tensor
+    layers_run: int
+    expert_use: Tensor | None
+    # Whether `forward` may read values on the host, which a graph cannot capture.
+    may_wait_for_device: bool
+
+    @property
+    def rope_table(self) -> Tensor | None:
+        """None if no layer leaves the rotation to attention."""
+
+    @property
+    def head(self) -> Linear: ...
+
+    def forward(
+        self,
+        token_ids: Tensor,
+        attention: Attention,
+        blocks: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> Tensor: ...
+
+    def for_warm_up(self) -> Model:
+        """As little of the model as has all the matrix products of a step."""
+
+
 @dataclass(slots=True)
 class Decoder:
     config: ModelConfig
@@ -86,11 +116,18 @@ class Decoder:
     sum_over_ranks: Callable[[Tensor], object] | None = None
     # int64 on the device: the runs of a layer with experts, and the distinct experts read in each, summed.
     expert_use: Tensor | None = None
+    may_wait_for_device: bool = False
 
-    def forward(self, token_ids: Tensor, attention: Attention, blocks: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        token_ids: Tensor,
+        attention: Attention,
+        blocks: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> Tensor:
         """Each token's final hidden state, from which `head` computes logits.
 
-        A token whose entry in `blocks` is negative is padding.
+        A token whose entry in `blocks` is negative is padding. Only attention needs the positions here.
         """
         kernels, epsilon = self.kernels, self.config.norm_epsilon
         residual = embedding(self.embeddings, token_ids)
@@ -108,6 +145,10 @@ class Decoder:
                 self.sum_over_ranks(update)
             self.layers_run += 1
         return kernels.add_norm(update, residual, self.final_norm, epsilon)
+
+    def for_warm_up(self) -> Decoder:
+        kinds = {type(layer): layer for layer in self.layers}
+        return replace(self, layers=list(kinds.values()))
 
     def _mlp(self, layer: Layer, update: Tensor, residual: Tensor) -> Tensor:
         gate_and_up = self._after_norm(layer.gate_and_up, update, residual, layer.mlp_norm)

@@ -13,8 +13,12 @@ from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import LAYOUT_VERSION, block_bytes, pool_shape
 from kvrelay_proto.v1.node_pb2 import ExpertUse, KvLayout, MemoryUse
 from node_runtime.devices import Device, open_device
-from node_runtime.models.checkpoint import model_fingerprint
-from node_runtime.models.config import ModelConfig, read_config
+from node_runtime.models.checkpoint import model_fingerprint, open_checkpoint
+from node_runtime.models.config import ModelConfig, is_fused, read_config
+from node_runtime.models.decoder import Model
+from node_runtime.models.generic.architecture import Architecture, read_architecture
+from node_runtime.models.generic.decoder import GenericDecoder
+from node_runtime.models.generic.loading import generic_fingerprint, load_generic, refusing_on_failure
 from node_runtime.models.loading import DecoderLoader, weight_bytes
 from node_runtime.models.shard import Shard
 from node_runtime.ranks.group import RankGroup
@@ -24,6 +28,7 @@ from node_runtime.runner.pending import PendingStep
 from node_runtime.runner.precision import Precision
 from node_runtime.runner.rank_launchers import step_launcher
 from node_runtime.runner.rehearsal import rehearsal_plan
+from node_runtime.runner.self_check import SelfCheck
 from node_runtime.runner.slots import Slots
 from node_runtime.sampling.grammar import GrammarCompiler
 from node_runtime.settings import EngineSettings
@@ -47,7 +52,10 @@ class ModelRunner:
         if settings.width > 1 and not ranks:
             raise StartupError(f"a shard of {settings.width} cannot run without the node's other ranks.")
         self._ranks = ranks
-        config = read_config(folder)
+        self._generic = None if is_fused(folder) else read_architecture(folder)
+        if self._generic:
+            self._generic.check_settings(settings)
+        config = self._generic.config if self._generic else read_config(folder)
         self.max_model_len = limits.longest_sequence(settings, config)
         self._settings = settings
         self._device = device = device or open_device(settings)
@@ -63,8 +71,6 @@ class ModelRunner:
             if ranks:
                 ranks.join(device)
             self._load(folder, config, progress)
-            if ranks:
-                self._decoder.sum_over_ranks = ranks.sum
             self._allocate_pool(progress)
             self._warm_up(progress)
         except RuntimeError as error:
@@ -103,21 +109,15 @@ class ModelRunner:
 
     def _load(self, folder: Path, config: ModelConfig, progress: Callable[[str], None]) -> None:
         device, settings = self._device, self._settings
-        shard = Shard.of(config, settings.rank, settings.width)
         dtype_name = device.default_dtype(config.saved_dtype) if settings.dtype == "auto" else settings.dtype
         self._dtype: torch.dtype = getattr(torch, dtype_name)
-
+        self._decoder: Model
         with device.step():
             peak = device.watch_memory()
-            precision = Precision(folder, settings, config, device)
-            checkpoint, fp8 = precision.checkpoint, precision.fp8_loader
-            limits.check_weights_fit(device, weight_bytes(config, shard, self._dtype, fp8 is not None))
-            loader = DecoderLoader(
-                config, shard, checkpoint, device.kernels, self._dtype, device.torch_device, fp8
-            )
-            self._decoder = loader.load(self.max_model_len, progress)
-            precision.scale_pool(self._decoder)
-            self._weight_bytes = weight_bytes(config, shard, self._dtype) - precision.bytes_saved(self._dtype)
+            if self._generic:
+                self._load_generic(self._generic, progress)
+            else:
+                self._load_fused(folder, config, progress)
             self._loading_peak = peak()
             self._slots = Slots(
                 device,
@@ -127,21 +127,49 @@ class ModelRunner:
                 self.vocab_size,
                 self._grammars,
             )
+
+    def _load_fused(self, folder: Path, config: ModelConfig, progress: Callable[[str], None]) -> None:
+        device, settings = self._device, self._settings
+        shard = Shard.of(config, settings.rank, settings.width)
+        precision = Precision(folder, settings, config, device)
+        checkpoint, fp8 = precision.checkpoint, precision.fp8_loader
+        limits.check_weights_fit(device, weight_bytes(config, shard, self._dtype, fp8 is not None))
+        loader = DecoderLoader(
+            config, shard, checkpoint, device.kernels, self._dtype, device.torch_device, fp8
+        )
+        self._decoder = decoder = loader.load(self.max_model_len, progress)
+        if self._ranks:
+            decoder.sum_over_ranks = self._ranks.sum
+        precision.scale_pool(decoder)
+        self._weight_bytes = weight_bytes(config, shard, self._dtype) - precision.bytes_saved(self._dtype)
+        self._describe_kv(model_fingerprint(config, checkpoint))
+        precision.describe(self.layout)
+
+    def _load_generic(self, architecture: Architecture, progress: Callable[[str], None]) -> None:
+        device = self._device.torch_device
+        checkpoint = open_checkpoint(architecture.folder, self._settings.load_format, device)
+        self._weight_bytes = architecture.parameters * self._dtype.itemsize
+        limits.check_weights_fit(self._device, self._weight_bytes)
+        progress("loading weights")
+        self._decoder = load_generic(architecture, checkpoint, self._dtype, device)
+        self._describe_kv(generic_fingerprint(architecture, checkpoint))
+
+    def _describe_kv(self, fingerprint: str) -> None:
+        config, shard = self._decoder.config, self._decoder.shard
         self.layout = KvLayout(
             version=LAYOUT_VERSION,
-            model_fingerprint=model_fingerprint(config, checkpoint),
+            model_fingerprint=fingerprint,
             layers=config.layers,
             kv_heads=config.kv_heads,
             head_dim=config.head_dim,
-            dtype=dtype_name,
-            block_size=settings.block_size,
+            dtype=str(self._dtype).removeprefix("torch."),
+            block_size=self._settings.block_size,
             rank=shard.rank,
             width=shard.width,
             first_head=shard.kv_heads.start,
             head_count=len(shard.kv_heads),
-            page_order=device.page_order,
+            page_order=self._device.page_order,
         )
-        precision.describe(self.layout)
 
     def _allocate_pool(self, progress: Callable[[str], None]) -> None:
         device, one_block = self._device, block_bytes(self.layout)
@@ -167,6 +195,12 @@ class ModelRunner:
         with device.step():
             forward = device.bind(self._decoder, pool, self._slots.tables, self.max_num_batched_tokens)
             forward.prepare(progress)
+        if self._generic and isinstance(self._decoder, GenericDecoder):
+            progress("comparing with transformers")
+            sizes = (self.layout.block_size, self.num_blocks, self.max_num_batched_tokens, self.max_model_len)
+            with refusing_on_failure(self._generic):
+                if reason := SelfCheck(device, forward, self._slots, *sizes).obstacle(self._decoder):
+                    raise self._generic.refusal(reason)
         self._launcher = step_launcher(self._ranks, device, forward, pool, self._slots)
         device.finish_start(functools.partial(self._rehearse_largest, self._launcher, self.num_blocks))
         self._rehearse(self._launcher, self.num_blocks, tokens=min(2, self.max_num_batched_tokens), draws=1)

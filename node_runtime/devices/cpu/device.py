@@ -16,7 +16,7 @@ from node_runtime.devices.cpu.fp8_linear import fp8_linear
 from node_runtime.devices.cpu.kernels import CpuKernels
 from node_runtime.devices.seam import Device, ForwardPass
 from node_runtime.host_limits import available_host_memory, usable_cores
-from node_runtime.models.decoder import Decoder, Linear
+from node_runtime.models.decoder import Linear, Model
 from node_runtime.models.fp8 import Scaled
 from node_runtime.settings import EngineSettings
 
@@ -50,7 +50,7 @@ class CpuDevice(Device):
         # Most CPUs multiply 16-bit matrices several times slower.
         return "float32"
 
-    def bind(self, decoder: Decoder, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+    def bind(self, decoder: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
         return CpuForwardPass(decoder, pool, tables)
 
     def step(self) -> AbstractContextManager[object]:
@@ -69,9 +69,7 @@ class CpuDevice(Device):
     def room_for_weights(self) -> int:
         return self._room(held=0)
 
-    def room_for_kv(
-        self, decoder: Decoder, weights: int, max_tokens: int, rehearse: Callable[[], None]
-    ) -> int:
+    def room_for_kv(self, decoder: Model, weights: int, max_tokens: int, rehearse: Callable[[], None]) -> int:
         # An estimate, because the largest step takes seconds here and the pool seldom fills the room.
         config = decoder.config
         activations = 4 * max_tokens * (4 * config.intermediate_size + 8 * config.hidden_size)

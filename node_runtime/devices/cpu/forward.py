@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from node_runtime.devices.batch import Batch, SlotTables
 from node_runtime.devices.cpu.kernels import rms_norm
-from node_runtime.models.decoder import AttentionLayer, Decoder
+from node_runtime.models.decoder import AttentionLayer, Model
 
 # Decoding rows attend together, padded to the longest. A group's gathered KV should stay in the cache.
 _GROUP_BYTES = 8 << 20
@@ -24,7 +24,7 @@ _FP8_MAX = torch.finfo(_FP8).max
 
 
 class CpuForwardPass:
-    def __init__(self, decoder: Decoder, pool: Tensor, tables: SlotTables) -> None:
+    def __init__(self, decoder: Model, pool: Tensor, tables: SlotTables) -> None:
         self._decoder = decoder
         self._pool = pool
         self._tables = tables
@@ -35,7 +35,8 @@ class CpuForwardPass:
     def run(self, batch: Batch) -> Tensor:
         token_ids = self._tables.tokens.numpy()[batch.token_slots, batch.positions]
         attention = _PagedAttention(self._decoder, self._pool, self._tables.host_blocks, batch)
-        return self._decoder.forward(torch.from_numpy(token_ids), attention)
+        positions = torch.from_numpy(batch.positions)
+        return self._decoder.forward(torch.from_numpy(token_ids), attention, positions=positions)
 
     def logits(self, hidden: Tensor, tokens: np.ndarray) -> Tensor:
         return self._decoder.head(hidden[torch.from_numpy(tokens)])
@@ -52,7 +53,7 @@ class _Group(NamedTuple):
 
 
 class _PagedAttention:
-    def __init__(self, decoder: Decoder, pool: Tensor, blocks: np.ndarray, batch: Batch) -> None:
+    def __init__(self, decoder: Model, pool: Tensor, blocks: np.ndarray, batch: Batch) -> None:
         layers, _, _, self._kv_heads, self._block_size, self._head_dim = pool.shape
         # Torch cannot index FP8 numbers, only their bytes.
         stored = pool.view(torch.uint8) if pool.dtype == _FP8 else pool
@@ -94,6 +95,7 @@ class _PagedAttention:
 
     @cached_property
     def _rotation(self) -> tuple[Tensor, Tensor]:
+        assert self._decoder.rope_table is not None
         angles = self._decoder.rope_table[torch.from_numpy(self._batch.positions), None]
         cosine, sine = angles.to(self._decoder.embeddings.dtype).unbind(-2)
         return torch.cat((cosine, cosine), -1), torch.cat((-sine, sine), -1)

@@ -13,7 +13,7 @@ from node_runtime.devices.cuda.attention_kernels import decode_kernel, join_part
 from node_runtime.devices.cuda.chaining import chained
 from node_runtime.devices.cuda.layer_kernels import rotate_and_store
 from node_runtime.devices.cuda.step_inputs import EXTRA_PARTS, StepInputs
-from node_runtime.models.decoder import AttentionLayer, Decoder
+from node_runtime.models.decoder import AttentionLayer, Model
 
 _SMALLEST_TILE = 16  # of a matrix product in Triton
 
@@ -48,7 +48,7 @@ def choose_tilings(group: int, vector_bytes: int, exact: bool, fp8: bool) -> tup
 
 
 class PagedAttention:
-    def __init__(self, decoder: Decoder, pool: torch.Tensor, block_table: torch.Tensor) -> None:
+    def __init__(self, decoder: Model, pool: torch.Tensor, block_table: torch.Tensor) -> None:
         _, _, _, self._kv_heads, block_size, self._head_dim = pool.shape
         self._decoder = decoder
         self._pages = pool.unbind()

@@ -16,7 +16,7 @@ from node_runtime.devices.cuda.memory import CudaMemory
 from node_runtime.devices.cuda.shapes import MOST_GRAPHED_TOKENS
 from node_runtime.devices.cuda.staging import Staging
 from node_runtime.devices.seam import Device, ForwardPass
-from node_runtime.models.decoder import Decoder, Linear
+from node_runtime.models.decoder import Linear, Model
 from node_runtime.models.fp8 import Scaled
 from node_runtime.settings import EngineSettings
 
@@ -63,7 +63,7 @@ class CudaDevice(Device):
         has_bfloat16 = torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
         return "bfloat16" if has_bfloat16 and saved_dtype != "float16" else "float16"
 
-    def bind(self, decoder: Decoder, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+    def bind(self, decoder: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
         return TritonForwardPass(self, decoder, pool, tables, max_tokens, self._uses_graphs)
 
     @contextlib.contextmanager
@@ -93,9 +93,7 @@ class CudaDevice(Device):
     def room_for_weights(self) -> int:
         return self._memory.room()
 
-    def room_for_kv(
-        self, decoder: Decoder, weights: int, max_tokens: int, rehearse: Callable[[], None]
-    ) -> int:
+    def room_for_kv(self, decoder: Model, weights: int, max_tokens: int, rehearse: Callable[[], None]) -> int:
         self._memory.measure(rehearse)
         graph_activations = 0
         if self._uses_graphs:

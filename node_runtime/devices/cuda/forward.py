@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,11 +12,14 @@ import torch
 
 from node_runtime.devices.batch import Batch, SlotTables
 from node_runtime.devices.cuda.attention import PagedAttention
+from node_runtime.devices.cuda.host_waits import first_wait
 from node_runtime.devices.cuda.shapes import StepShapes, pad, padded_sizes
 from node_runtime.devices.cuda.step_inputs import StepInputs, StepShape, count_tiles, describe, padding_only
 from node_runtime.devices.seam import Device
-from node_runtime.models.decoder import Decoder
+from node_runtime.models.decoder import Model
 from node_runtime.sampling.logprobs import ROWS_AT_A_TIME
+
+log = logging.getLogger(__name__)
 
 
 class _Graph(NamedTuple):
@@ -29,7 +32,7 @@ class TritonForwardPass:
     def __init__(
         self,
         device: Device,
-        decoder: Decoder,
+        decoder: Model,
         pool: torch.Tensor,
         tables: SlotTables,
         max_tokens: int,
@@ -47,16 +50,15 @@ class TritonForwardPass:
 
     def prepare(self, progress: Callable[[str], None]) -> None:
         self._run_padding(self._decoder, StepShape(tokens=1, decode_rows=1, prefill_tiles=1))
-        # cuBLAS picks and loads kernels for each size of product. A layer of each kind has them all.
-        kinds = {type(layer): layer for layer in self._decoder.layers}
-        few_layers = dataclasses.replace(self._decoder, layers=list(kinds.values()))
+        # cuBLAS picks and loads kernels for each size of product.
+        few_layers = self._decoder.for_warm_up()
         sizes = {*self._shapes.token_sizes, *(shape.tokens for shape in self._graphed_shapes)}
         # Largest first: in any other order torch keeps a new piece of memory for each larger size.
         for tokens in sorted(sizes, reverse=True):
             hidden = self._run_padding(few_layers, StepShape(tokens, 0, 0))
         for rows in self._logit_sizes:
             self.logits(hidden, np.zeros(rows, np.int64))
-        if self._graphed_shapes:
+        if self._graphed_shapes and self._can_capture():
             torch.cuda.empty_cache()  # graphs cannot use what torch has kept
             progress("capturing CUDA graphs")
             self._capture()
@@ -79,13 +81,23 @@ class TritonForwardPass:
         padded[: len(tokens)] = tokens
         return self._decoder.head(hidden.index_select(0, self._device.upload(padded)))
 
-    def _forward(self, decoder: Decoder, words: torch.Tensor, shape: StepShape) -> torch.Tensor:
+    def _forward(self, decoder: Model, words: torch.Tensor, shape: StepShape) -> torch.Tensor:
         inputs = StepInputs.view(words, shape)
         token_ids = self._tables.tokens.view(-1).index_select(0, inputs.token_places)
-        return decoder.forward(token_ids, functools.partial(self._attention, inputs), inputs.blocks)
+        attention = functools.partial(self._attention, inputs)
+        return decoder.forward(token_ids, attention, inputs.blocks, inputs.positions)
 
-    def _run_padding(self, decoder: Decoder, shape: StepShape) -> torch.Tensor:
+    def _run_padding(self, decoder: Model, shape: StepShape) -> torch.Tensor:
         return self._forward(decoder, self._device.upload(padding_only(shape)), shape)
+
+    def _can_capture(self) -> bool:
+        if self._decoder.may_wait_for_device:
+            for shape in (self._graphed_shapes[0], self._graphed_shapes[-1]):
+                words = self._device.upload(padding_only(shape))
+                if place := first_wait(functools.partial(self._forward, self._decoder, words, shape)):
+                    log.warning("running without CUDA graphs: the model waits for the device at %s", place)
+                    return False
+        return True
 
     def _capture(self) -> None:
         """The graphs share their input, their output and their working memory, as only one runs at a time."""

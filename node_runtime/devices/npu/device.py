@@ -18,7 +18,7 @@ from node_runtime.devices.npu.forward import NpuForwardPass
 from node_runtime.devices.npu.kernels import NO_EXPERTS, NpuKernels
 from node_runtime.devices.seam import Device, ForwardPass
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.decoder import Decoder
+from node_runtime.models.decoder import Decoder, Model
 from node_runtime.settings import EngineSettings
 
 # Allowances for what cannot be measured before the pool is sized: CANN's runtime with the kernels that
@@ -68,7 +68,8 @@ class NpuDevice(Device):
     def default_dtype(self, saved_dtype: str | None) -> str:
         return "float16" if saved_dtype == "float16" else "bfloat16"
 
-    def bind(self, decoder: Decoder, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+    def bind(self, decoder: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+        assert isinstance(decoder, Decoder)  # the others are refused at start
         self._pool_bytes = pool.nbytes
         return NpuForwardPass(self, decoder, pool, tables, max_tokens, self._uses_graphs)
 
@@ -106,16 +107,14 @@ class NpuDevice(Device):
     def room_for_weights(self) -> int:
         return self._room()
 
-    def room_for_kv(
-        self, decoder: Decoder, weights: int, max_tokens: int, rehearse: Callable[[], None]
-    ) -> int:
+    def room_for_kv(self, decoder: Model, weights: int, max_tokens: int, rehearse: Callable[[], None]) -> int:
         npu.reset_peak_memory_stats(self.torch_device)
         rehearse()
         peak = npu.max_memory_allocated(self.torch_device) - npu.memory_allocated(self.torch_device)
         working = int((peak - self._pool_bytes) * _WORKING_MARGIN)
         npu.empty_cache()
         room = self._room() - working - (_GRAPH_BYTES if self._uses_graphs else 0)
-        return min(room, 2 * len(decoder.layers) * MOST_CACHE_ELEMENTS * decoder.embeddings.itemsize)
+        return min(room, 2 * decoder.config.layers * MOST_CACHE_ELEMENTS * decoder.embeddings.itemsize)
 
     def default_pool_bytes(self, room: int, context_bytes: int, max_num_seqs: int) -> int:
         return room

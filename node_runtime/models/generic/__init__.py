@@ -1,0 +1,4 @@
+"""Any other decoder: transformers' own modules, with our paged attention behind its attention interface.
+
+transformers takes seconds to import, so nothing here imports it until a model needs it.
+"""

@@ -1,0 +1,125 @@
+"""Gives a transformers model its weights, one copy of which is ever on the device."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kvrelay_proto.errors import StartupError
+from kvrelay_proto.model_files import config_fingerprint
+from node_runtime.models.checkpoint import Checkpoint, DummyCheckpoint
+from node_runtime.models.generic import interface
+from node_runtime.models.generic.architecture import BUILDING, Architecture, build_without_weights, summarise
+from node_runtime.models.generic.decoder import GenericDecoder
+from node_runtime.models.generic.probe import probe
+from node_runtime.models.generic.refusals import TEXT_ONLY_TYPES
+
+# Where multimodal checkpoints keep their text decoder.
+_TEXT_DECODER_NAMES = {
+    r"^language_model\.model\.": "model.",
+    r"^model\.language_model\.": "model.",
+    r"^language_model\.lm_head\.": "lm_head.",
+}
+
+
+def load_generic(
+    architecture: Architecture, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
+) -> GenericDecoder:
+    with BUILDING, _quiet(), refusing_on_failure(architecture), torch.no_grad():
+        interface.register()
+        if isinstance(checkpoint, DummyCheckpoint):
+            model = _with_random_weights(architecture, checkpoint, dtype, device)
+        else:
+            model = _with_saved_weights(architecture, dtype)
+        model.to(device).eval().requires_grad_(False)
+        return GenericDecoder(model, probe(architecture, model, device), dtype)
+
+
+def generic_fingerprint(architecture: Architecture, checkpoint: Checkpoint) -> str:
+    """Any key of the configuration may change what the model computes."""
+    return hashlib.sha256(config_fingerprint(architecture.folder).encode() + checkpoint.sample()).hexdigest()[
+        :16
+    ]
+
+
+@contextlib.contextmanager
+def refusing_on_failure(architecture: Architecture) -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:  # each model's code raises what it likes
+        if "out of memory" in str(error):
+            raise
+        raise architecture.refusal(f"failed in a trial run ({summarise(error)})") from error
+
+
+def _with_saved_weights(architecture: Architecture, dtype: torch.dtype) -> Any:
+    """transformers maps the files, and knows how each model's tensors have been renamed and merged."""
+    multimodal = architecture.written["model_type"] in TEXT_ONLY_TYPES
+    model, report = architecture.model_class.from_pretrained(
+        architecture.folder,
+        config=architecture.text_config,
+        dtype=dtype,
+        attn_implementation="eager",
+        key_mapping=_TEXT_DECODER_NAMES if multimodal else None,
+        use_safetensors=True,
+        local_files_only=True,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    # It would go on with random numbers in place of these.
+    if missing := report["missing_keys"]:
+        raise StartupError(
+            f"the weights in {architecture.folder} lack {min(missing)}, which config.json calls for."
+        )
+    if mismatched := report["mismatched_keys"]:
+        name, saved, wanted = min(mismatched)
+        raise StartupError(
+            f"{name} in {architecture.folder} has the shape {list(saved)}, "
+            f"but config.json calls for {list(wanted)}."
+        )
+    return model
+
+
+def _with_random_weights(
+    architecture: Architecture, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
+) -> Any:
+    model = build_without_weights(architecture.model_class, architecture.text_config, dtype)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    model.initialize_weights()  # computes the buffers, such as rope's frequencies
+
+    made: dict[torch.Tensor, torch.nn.Parameter] = {}  # so that tied weights stay tied
+    for name, empty in list(model.named_parameters(remove_duplicate=False)):
+        if empty not in made:
+            weight = torch.empty_like(empty, device=device)
+            filled = weight.flatten(0, -2) if weight.dim() > 1 else weight.view(-1)
+            # A vector of weights is a norm's, whatever the model calls it.
+            seed = f"{name}.norm.weight" if filled.dim() == 1 and name.endswith("weight") else name
+            checkpoint.read_into(filled, seed, tuple(filled.shape), (slice(None),))
+            made[empty] = torch.nn.Parameter(weight, requires_grad=False)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, made[empty])
+    return model
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Keeps progress bars, and tables of the unused tensors of a vision tower, out of a node's log."""
+    from transformers.utils import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

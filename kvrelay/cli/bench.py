@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from kvrelay.cli.display import console
 from kvrelay.cli.load_options import LoadOptions
 from kvrelay.cli.options import AsJson, with_flags_of, with_settings
-from kvrelay.requirements import PLOT
+from kvrelay.cli.result_files import check_files
 from kvrelay.settings import SECRET_SETTINGS, ClusterSettings, flag_of, read_settings
 from kvrelay_proto.errors import Reason, RelayError
 
@@ -39,7 +39,6 @@ _SUITES = (
     "transports",
     "experts",
 )
-_PICTURES = (".png", ".svg", ".pdf")
 _LOAD_REQUESTS = 100
 _GPU_MODEL = {"model": "llama-3.1-8b", "load_format": "dummy"}
 _GPU_USERS_MODEL = "qwen3-8b"
@@ -94,7 +93,7 @@ def bench(
     if "model" not in settings.model_fields_set and not load.url and usable_gpus(settings):
         settings = read_settings(**_GPU_MODEL | settings.model_dump(exclude_unset=True))
         users_model, experts_model = _GPU_USERS_MODEL, _GPU_EXPERTS_MODEL
-    _check_files(output, plot)
+    check_files(output, plot)
     replayed, plan = read_trace(trace, requests) if trace else [], None
     if chosen & set(_LOAD_SUITES):
         plan = load.plan(settings, requests or _LOAD_REQUESTS, replayed, trace.name if trace else "", speed)
@@ -169,16 +168,6 @@ def _choose(suites: list[str] | None, trace: Path | None, load: LoadOptions) -> 
     else:
         return chosen | {"trace"} if trace and chosen == others else chosen
     raise RelayError(Reason.BAD_REQUEST, fault)
-
-
-def _check_files(output: Path | None, plot: Path | None) -> None:
-    for path in filter(None, (output, plot)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise RelayError(Reason.BAD_REQUEST, f"cannot write {path}. Name a file in a folder that exists.")
-    if plot:
-        if plot.suffix.lower() not in _PICTURES:
-            raise RelayError(Reason.BAD_REQUEST, f"--plot must end in one of {', '.join(_PICTURES)}.")
-        PLOT.require()
 
 
 def _lines(figure: Figure) -> Iterator[str]:

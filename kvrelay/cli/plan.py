@@ -1,0 +1,174 @@
+"""`kvrelay plan`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from kvrelay.cli.display import console
+from kvrelay.cli.options import AsJson
+from kvrelay.cli.result_files import check_files, write_text
+from kvrelay.cli.tables import as_text
+from kvrelay.settings import flag_of, read_settings
+from kvrelay_proto.errors import Reason, RelayError
+
+if TYPE_CHECKING:
+    from kvrelay.bench.load.workload import Workload
+    from kvrelay.plan.sizing import Announce
+
+DEFAULT_PROFILE = "h100-llama-3.1-8b"
+DEFAULT_LINK_GBPS = 400.0
+# Without a trace: enough requests, and for long enough, that a queue has time to build up.
+_FEWEST_REQUESTS, _MOST_REQUESTS, _SECONDS = 1000, 500_000, 120
+
+Profile = Annotated[
+    str, typer.Option(help="h100-llama-3.1-8b, h100-qwen3-8b, or a file from `kvrelay calibrate`.")
+]
+LinkGbps = Annotated[float, typer.Option(help="Each node's link for KV, in gigabits a second.")]
+MaxModelLen = Annotated[
+    int | None, typer.Option(min=2, help="Longer requests are counted apart. Default: the profile's.")
+]
+BlockSize = Annotated[
+    int | None,
+    typer.Option(min=1, max=4096, help="Tokens in a simulated block. Default: by the requests' length."),
+]
+Plot = Annotated[Path | None, typer.Option(help="Draw the results here, as PNG, SVG or PDF.")]
+
+
+def _length(text: str, least: int = 1) -> Any:
+    return typer.Option(min=least, max=10**7, help=f"In place of a trace: {text}")
+
+
+def plan(
+    context: typer.Context,
+    trace: Annotated[Path | None, typer.Option(help="Azure's CSV or Mooncake's JSON Lines.")] = None,
+    profile: Profile = DEFAULT_PROFILE,
+    input_len: Annotated[int | None, _length("tokens in a prompt.")] = None,
+    output_len: Annotated[int | None, _length("tokens in an answer.")] = None,
+    prefix_len: Annotated[int, _length("how many of a prompt's tokens all share.", least=0)] = 0,
+    rate: Annotated[float | None, typer.Option(help="Requests a second. Default: the trace's.")] = None,
+    speed: Annotated[float | None, typer.Option(help="Plan for this many times the trace's rate.")] = None,
+    requests: Annotated[int | None, typer.Option(min=1, max=10**7, help="Use only so many.")] = None,
+    ttft_slo_ms: Annotated[float, typer.Option(help="The target for the time to the first token.")] = 2000,
+    itl_slo_ms: Annotated[float, typer.Option(help="The target for a request's mean gap.")] = 100,
+    link_gbps: LinkGbps = DEFAULT_LINK_GBPS,
+    gpus: Annotated[int | None, typer.Option(min=1, help="The most GPUs to use.")] = None,
+    split: Annotated[str, typer.Option(help="auto, always or never.")] = "auto",
+    max_model_len: MaxModelLen = None,
+    block_size: BlockSize = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write a cluster file here.")] = None,
+    plot: Plot = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find the smallest pools that keep 90% of a load's requests on target, by simulating them."""
+    if context.invoked_subcommand:
+        return
+    from kvrelay.bench.load.summary import Targets
+    from kvrelay.plan.profiles import find_profile
+    from kvrelay.plan.report import Report
+    from kvrelay.plan.setup import set_up
+    from kvrelay.plan.sizing import Sizer
+
+    settings = read_settings(ttft_slo_ms=ttft_slo_ms, itl_slo_ms=itl_slo_ms, split=split)
+    check_positive(rate=rate, speed=speed, link_gbps=link_gbps)
+    check_files(output, plot)
+    costs = find_profile(profile)
+    fewest_gpus = costs.devices * (2 if settings.split == "always" else 1)
+    if gpus and gpus < fewest_gpus:
+        raise _bad(f"--gpus is {gpus}, and the smallest such cluster takes {fewest_gpus}. Raise it.")
+    if trace:
+        if input_len or output_len or prefix_len:
+            raise _bad("a trace has its own lengths. Leave --input-len, --output-len and --prefix-len out.")
+        if output and output.exists() and trace.exists() and output.samefile(trace):
+            raise _bad(f"--output would overwrite the trace {trace}. Name another file.")
+        asked = _replayed(trace, requests, rate, speed)
+    else:
+        asked = _made_up(input_len, output_len, prefix_len, requests, rate, speed)
+    targets = Targets(settings.ttft_slo_ms, settings.itl_slo_ms)
+    setup, workload = set_up(costs, asked, targets, link_gbps, max_model_len, block_size)
+    with progress_bar() as announce:
+        sizing = Sizer(setup, workload, settings.split, gpus and gpus // costs.devices, announce).size()
+    report = Report(setup, workload, len(asked.requests) - len(workload.requests), gpus, sizing)
+    if as_json:
+        print(json.dumps(report.as_json()))
+    else:
+        print("\n".join(as_text(line).plain for line in report.lines()))
+    if plot and sizing.curve:
+        from kvrelay.plan.plots import draw_goodput
+
+        draw_goodput(report, plot)
+    elif plot:
+        console.print(f"{plot} was not written: there is no goodput to draw.")
+    if not sizing.layout:
+        raise typer.Exit(1)
+    if output:
+        write_text(output, report.cluster_file())
+        console.print(f"Start it with: kvrelay serve --config {output}")
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Announce]:
+    """A terminal gets a bar for the run in hand. A log gets a line for each kind of run."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    logged = set()
+    with Progress(
+        *columns, TimeElapsedColumn(), console=console, transient=True, disable=not console.is_terminal
+    ) as progress:
+        bar = progress.add_task("starting", total=1)
+
+        def announce(run: str) -> Callable[[float], None]:
+            progress.update(bar, description=run, completed=0)
+            if not console.is_terminal and (kind := run.partition(":")[0]) not in logged:
+                logged.add(kind)
+                console.print(kind)
+            return lambda share: progress.update(bar, completed=share)
+
+        yield announce
+
+
+def check_positive(**values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not 1e-6 <= value <= 1e9:
+            raise _bad(f"{flag_of(name)} is {value:g}. It must be a positive number, from 1e-6 to 1e9.")
+
+
+def _replayed(trace: Path, count: int | None, rate: float | None, speed: float | None) -> Workload:
+    from kvrelay.bench.load.workload import Workload
+    from kvrelay.traces import read_trace
+
+    if rate and speed:
+        raise _bad("--rate and --speed each set the pace. Give only one.")
+    workload = Workload(read_trace(trace, count))
+    if rate and not workload.rate:
+        raise _bad(f"the requests of {trace} all come at once, so they have no rate. Leave --rate out.")
+    return workload.at_rate(rate) if rate else workload.sped_up(speed) if speed else workload
+
+
+def _made_up(
+    prompt: int | None,
+    answer: int | None,
+    prefix: int,
+    count: int | None,
+    rate: float | None,
+    speed: float | None,
+) -> Workload:
+    from kvrelay.bench.load.workload import Workload
+
+    if not (prompt and answer and rate):
+        raise _bad("give --trace FILE, or all of --input-len, --output-len and --rate.")
+    if prefix >= prompt:
+        raise _bad(f"--prefix-len is part of --input-len, so it must be below {prompt}.")
+    rate *= speed or 1
+    count = count or min(max(_FEWEST_REQUESTS, math.ceil(rate * _SECONDS)), _MOST_REQUESTS)
+    return Workload.of_fixed_lengths(count, prompt, answer, prefix, 1).at_rate(rate)
+
+
+def _bad(message: str) -> RelayError:
+    return RelayError(Reason.BAD_REQUEST, message)

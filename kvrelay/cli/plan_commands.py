@@ -1,0 +1,8 @@
+"""`kvrelay plan`, with the commands under it."""
+
+import typer
+
+from kvrelay.cli import plan, plan_study
+
+commands = typer.Typer(callback=plan.plan, invoke_without_command=True)
+commands.command()(plan_study.study)

@@ -1,0 +1,1 @@
+"""Compares the ways of splitting, and of routing, by their simulated goodput."""

@@ -43,7 +43,8 @@ class EngineCopier:
     def wait(self) -> None:
         if self._running is not None:
             with cuda_errors():
-                self._done.synchronize()
+                if not self._done.query():  # which spares giving up the GIL
+                    self._done.synchronize()
             self._running = None
 
 

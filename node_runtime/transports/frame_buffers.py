@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import queue
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -17,26 +19,34 @@ from node_runtime.transports.frames import MAX_DATA_BYTES, MAX_DATA_SPANS
 from node_runtime.transports.region import Region
 from node_runtime.transports.spans import Spans, pack, starts_of
 
-# A copy engine takes spans one by one, so a frame of more than this many goes to the kernel.
-_MOST_ENGINE_SPANS = 128
+# Each frame passes the GIL among the connections' threads several times, which bounds the rate of all of
+# them together. So a GPU's frames are large.
+_CUDA_FRAME_BYTES = 16 << 20
+# A copy engine takes spans one by one, so a frame whose spans are shorter on average goes to the kernel.
+_LEAST_ENGINE_SPAN_BYTES = 8 << 10
+
+# The offsets and lengths of the spans in one data frame.
+Frame = tuple[np.ndarray, np.ndarray]
 
 
-def _frames(offsets: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for frame in pack(lengths, MAX_DATA_BYTES, MAX_DATA_SPANS):
+def most_frame_bytes(device: torch.device) -> int:
+    return _CUDA_FRAME_BYTES if device.type == "cuda" else MAX_DATA_BYTES
+
+
+def cut_frames(offsets: np.ndarray, lengths: np.ndarray, frame_bytes: int) -> Iterator[Frame]:
+    for frame in pack(lengths, frame_bytes, MAX_DATA_SPANS):
         yield offsets[frame], lengths[frame]
 
 
 class InPlace:
     """Host memory needs no buffer: the socket reads and writes the region itself."""
 
-    def send(self, connection: Connection, region: Region, offsets: np.ndarray, lengths: np.ndarray) -> None:
-        for frame in _frames(offsets, lengths):
+    def send(self, connection: Connection, region: Region, frames: Iterator[Frame]) -> None:
+        for frame in frames:
             connection.send_data(region.views(*frame))
 
-    def receive(
-        self, connection: Connection, region: Region, offsets: np.ndarray, lengths: np.ndarray
-    ) -> None:
-        for frame in _frames(offsets, lengths):
+    def receive(self, connection: Connection, region: Region, frames: Iterator[Frame]) -> None:
+        for frame in frames:
             connection.receive_data(region.views(*frame))
 
 
@@ -62,17 +72,19 @@ class _PinnedBuffer:
 
     def __init__(self, device: torch.device) -> None:
         stream = frame_stream(device)
-        self._kernel = DeviceCopier(device, MAX_DATA_SPANS + MAX_DATA_BYTES // PIECE_BYTES, stream)
+        self._kernel = DeviceCopier(device, MAX_DATA_SPANS + _CUDA_FRAME_BYTES // PIECE_BYTES, stream)
         self._engine = self._copier = engine_copier(stream) or self._kernel
         try:
             with torch.cuda.device(device):
-                self._memory = Region([torch.empty(MAX_DATA_BYTES, dtype=torch.uint8, pin_memory=True)])
+                self._memory = Region([torch.empty(_CUDA_FRAME_BYTES, dtype=torch.uint8, pin_memory=True)])
         except RuntimeError as error:
             raise TransportError(f"cannot pin host memory: {error}") from None
 
     def start(self, region: Region, offsets: np.ndarray, lengths: np.ndarray, *, outgoing: bool) -> None:
         there, here = region.addresses(offsets), self._memory.addresses(starts_of(lengths))
-        self._copier = self._engine if len(lengths) <= _MOST_ENGINE_SPANS else self._kernel
+        self._copier = (
+            self._engine if lengths.sum() >= len(lengths) * _LEAST_ENGINE_SPAN_BYTES else self._kernel
+        )
         self._copier.start(Spans(there, here, lengths) if outgoing else Spans(here, there, lengths))
 
     def wait(self) -> None:
@@ -97,10 +109,10 @@ class ThroughPinned:
     def __init__(self, device: torch.device) -> None:
         self._buffers = (_frame_buffer(device), _frame_buffer(device))
 
-    def send(self, connection: Connection, region: Region, offsets: np.ndarray, lengths: np.ndarray) -> None:
+    def send(self, connection: Connection, region: Region, frames: Iterator[Frame]) -> None:
         gathering: tuple[_FrameBuffer, np.ndarray] | None = None
         try:
-            for index, (starts, sizes) in enumerate(_frames(offsets, lengths)):
+            for index, (starts, sizes) in enumerate(frames):
                 buffer = self._buffers[index % 2]
                 buffer.start(region, starts, sizes, outgoing=True)
                 if gathering:
@@ -111,11 +123,9 @@ class ThroughPinned:
         finally:
             self._wait()
 
-    def receive(
-        self, connection: Connection, region: Region, offsets: np.ndarray, lengths: np.ndarray
-    ) -> None:
+    def receive(self, connection: Connection, region: Region, frames: Iterator[Frame]) -> None:
         try:
-            for index, (starts, sizes) in enumerate(_frames(offsets, lengths)):
+            for index, (starts, sizes) in enumerate(frames):
                 buffer = self._buffers[index % 2]
                 connection.receive_data(buffer.when_idle(sizes))
                 buffer.start(region, starts, sizes, outgoing=False)
@@ -129,5 +139,24 @@ class ThroughPinned:
             self._buffers[1].wait()
 
 
-def frame_buffers_for(device: torch.device) -> InPlace | ThroughPinned:
-    return InPlace() if device.type == "cpu" else ThroughPinned(device)
+_spares: dict[torch.device, queue.SimpleQueue[InPlace | ThroughPinned]] = {}
+
+
+@contextlib.contextmanager
+def borrowed_buffers(device: torch.device) -> Iterator[InPlace | ThroughPinned]:
+    """All of a process's connections share them, so only as many are pinned as have been busy at once."""
+    spares = _spares.setdefault(device, queue.SimpleQueue())
+    try:
+        buffers = spares.get_nowait()
+    except queue.Empty:
+        buffers = InPlace() if device.type == "cpu" else ThroughPinned(device)
+    try:
+        yield buffers
+    finally:
+        spares.put(buffers)
+
+
+def prepare_buffers(device: torch.device) -> None:
+    """Makes the first of them, which also compiles the kernel."""
+    with borrowed_buffers(device):
+        pass

@@ -23,6 +23,7 @@ SMALL_MESSAGE_BYTES = 1024
 MAX_REQUEST_SPANS = 16384
 MAX_REQUEST_BYTES = 16 * MAX_REQUEST_SPANS + SMALL_MESSAGE_BYTES
 # Both ends cut a request into data frames by these two limits, so they are part of the format.
+# A request may ask for larger frames, but not for a longer span.
 MAX_DATA_BYTES = 2 << 20
 MAX_DATA_SPANS = 512  # one system call takes 1,024 buffers
 
@@ -48,10 +49,11 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Request:
-    """Both fields are arrays of little-endian int64."""
+    """`offsets` and `lengths` are arrays of little-endian int64."""
 
     offsets: bytes
     lengths: bytes
+    frame_bytes: int = MAX_DATA_BYTES
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def encode(message: Any) -> bytes:
 
 
 def decode(encoded: bytes, expected: type[Message]) -> Message:
-    """The reverse of `encode`. Fields from a newer release are ignored."""
+    """The reverse of `encode`. A newer release's fields are ignored, and an older one's take defaults."""
     try:
         values = msgpack.unpackb(encoded)
     except (ValueError, TypeError, msgpack.UnpackException):
@@ -92,7 +94,11 @@ def decode(encoded: bytes, expected: type[Message]) -> Message:
 
 
 def _build(kind: Any, values: dict[str, Any]) -> Any:
-    fields = dataclasses.fields(kind)
+    fields = [
+        each
+        for each in dataclasses.fields(kind)
+        if each.name in values or each.default is dataclasses.MISSING
+    ]
     for field in fields:
         if not _conforms(values.get(field.name), field.type):
             raise TransportError(f"{kind.__name__} has no valid {field.name}")
@@ -107,7 +113,7 @@ def _conforms(value: object, annotation: Any) -> bool:
 
 def build_frame(message: object) -> bytes:
     encoded = encode(message)
-    return _PREFIX.pack(_MAGIC, len(encoded), checksum_of([encoded])) + encoded
+    return _PREFIX.pack(_MAGIC, len(encoded), xxhash.xxh3_64_intdigest(encoded)) + encoded
 
 
 def parse_prefix(prefix: bytes, max_message_bytes: int) -> Prefix:
@@ -120,6 +126,6 @@ def parse_prefix(prefix: bytes, max_message_bytes: int) -> Prefix:
 
 
 def parse_message(prefix: Prefix, encoded: bytes, expected: type[Message]) -> Message:
-    if checksum_of([encoded]) != prefix.checksum:
+    if xxhash.xxh3_64_intdigest(encoded) != prefix.checksum:
         raise TransportError("a message failed its checksum")
     return decode(encoded, expected)

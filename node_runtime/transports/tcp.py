@@ -3,20 +3,23 @@
 import contextlib
 import errno
 import functools
-import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 
 from kvrelay_proto.tls import MEMBER_NAME, MutualTls
 from node_runtime.host_limits import usable_cores
 from node_runtime.transports import frames
 from node_runtime.transports.connection import Connection, Wrap, dial
 from node_runtime.transports.errors import TransportError
-from node_runtime.transports.frame_buffers import InPlace, ThroughPinned, frame_buffers_for
+from node_runtime.transports.frame_buffers import (
+    borrowed_buffers,
+    cut_frames,
+    most_frame_bytes,
+    prepare_buffers,
+)
 from node_runtime.transports.listener import Listener
 from node_runtime.transports.reader import Reader
 from node_runtime.transports.region import Region
@@ -27,6 +30,8 @@ _WIRE_INTEGER = np.dtype("<i8")
 _MOST_LANES = 8
 # Less is not worth waking another thread at each end.
 _LEAST_LANE_BYTES = 8 << 20
+# Enough for the two ends to work on different frames for most of a read.
+_FRAMES_A_LANE = 3
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class TcpEndpoint:
     secret: bytes = field(repr=False)
     parts: int
     part_bytes: int
+    most_frame_bytes: int = frames.MAX_DATA_BYTES
 
 
 def parse_request(request: frames.Request, source: Extent) -> tuple[np.ndarray, np.ndarray]:
@@ -55,12 +61,12 @@ class TcpExport:
         self, region: Region, host: str, tls: MutualTls | None = None, ports: range = range(1)
     ) -> None:
         self._region = region
-        # Buffers pass from one request to the next. Making the first here also compiles the kernel.
-        self._spare_buffers: queue.SimpleQueue[InPlace | ThroughPinned] = queue.SimpleQueue()
-        self._spare_buffers.put(frame_buffers_for(region.device))
+        prepare_buffers(region.device)
         wrap: Wrap = functools.partial(TlsConnection, context=tls.accepting) if tls else Connection
         self._listener = self._listen(host, ports, wrap)
-        self.endpoint = TcpEndpoint(self._listener.address[1], self._listener.secret, *region.extent)
+        self.endpoint = TcpEndpoint(
+            self._listener.address[1], self._listener.secret, *region.extent, most_frame_bytes(region.device)
+        )
 
     def _listen(self, host: str, ports: range, wrap: Wrap) -> Listener:
         for port in ports:
@@ -81,14 +87,10 @@ class TcpExport:
         while connection.await_more():
             request = connection.receive(frames.Request, frames.MAX_REQUEST_BYTES)
             offsets, lengths = parse_request(request, self._region.extent)
-            try:
-                buffers = self._spare_buffers.get_nowait()
-            except queue.Empty:
-                buffers = frame_buffers_for(self._region.device)
-            try:
-                buffers.send(connection, self._region, offsets, lengths)
-            finally:
-                self._spare_buffers.put(buffers)
+            if not frames.MAX_DATA_BYTES <= request.frame_bytes <= most_frame_bytes(self._region.device):
+                raise TransportError(f"it cannot send frames of {request.frame_bytes} bytes")
+            with borrowed_buffers(self._region.device) as buffers:
+                buffers.send(connection, self._region, cut_frames(offsets, lengths, request.frame_bytes))
 
 
 class TcpReader(Reader):
@@ -107,7 +109,9 @@ class TcpReader(Reader):
             functools.partial(TlsConnection, context=tls.dialling, server_name=MEMBER_NAME) if tls else None
         )
         open_connection = functools.partial(dial, (host, endpoint.port), timeout, wrap=wrap)
-        self._lanes = [_Lane(open_connection, endpoint.secret, local.device) for _ in range(most_lanes())]
+        prepare_buffers(local.device)
+        most_bytes = min(endpoint.most_frame_bytes, most_frame_bytes(local.device))
+        self._lanes = [_Lane(open_connection, endpoint.secret, most_bytes) for _ in range(most_lanes())]
         self._threads = ThreadPoolExecutor(len(self._lanes), thread_name_prefix="kv-receive")
         self._lanes[0].connect()  # the others wait for a read that needs them
 
@@ -149,20 +153,18 @@ def most_lanes() -> int:
 
 
 class _Lane:
-    """One connection and its buffers. `stop` is for any thread, and the rest for one at a time."""
+    """One connection. `stop` is for any thread, and the rest for one at a time."""
 
     def __init__(
-        self, open_connection: Callable[[], Connection], secret: bytes, device: torch.device
+        self, open_connection: Callable[[], Connection], secret: bytes, most_frame_bytes: int
     ) -> None:
         self.stopped = False
         self._open_connection = open_connection
         self._secret = secret
-        self._device = device
-        self._buffers: InPlace | ThroughPinned | None = None
+        self._most_frame_bytes = most_frame_bytes
         self._connection: Connection | None = None
 
-    def connect(self) -> tuple[Connection, InPlace | ThroughPinned]:
-        self._buffers = self._buffers or frame_buffers_for(self._device)
+    def connect(self) -> Connection:
         if self._connection is None:
             self._connection = self._open_connection()
             try:
@@ -172,15 +174,20 @@ class _Lane:
             except BaseException:
                 self.disconnect()
                 raise
-        return self._connection, self._buffers
+        return self._connection
 
     def read(self, spans: Spans, target: Region) -> None:
-        connection, buffers = self.connect()
+        connection, least = self.connect(), frames.MAX_DATA_BYTES
+        wanted = -(-int(spans.lengths.sum()) // (_FRAMES_A_LANE * least)) * least
+        frame_bytes = max(least, min(wanted, self._most_frame_bytes))
         try:
             for batch in spans.batches(frames.MAX_REQUEST_SPANS):
-                columns = (each.astype(_WIRE_INTEGER).tobytes() for each in (batch.sources, batch.lengths))
-                connection.send(frames.Request(*columns))
-                buffers.receive(connection, target, batch.targets, batch.lengths)
+                offsets, lengths = (
+                    each.astype(_WIRE_INTEGER).tobytes() for each in (batch.sources, batch.lengths)
+                )
+                connection.send(frames.Request(offsets, lengths, frame_bytes))
+                with borrowed_buffers(target.device) as buffers:
+                    buffers.receive(connection, target, cut_frames(batch.targets, batch.lengths, frame_bytes))
         except BaseException:
             self.disconnect()  # the rest of this reply must not be taken for the next
             raise

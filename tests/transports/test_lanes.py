@@ -5,13 +5,14 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import msgpack
 import numpy as np
 import pytest
 import torch
 
-from node_runtime.transports import Spans, TransportError, allocate_region, tcp
+from node_runtime.transports import Exporter, Spans, TransportError, allocate_region, connect, frames, tcp
 from node_runtime.transports.connection import Connection
-from tests.transports.exporting_process import NBYTES, contents
+from tests.transports.exporting_process import HOST, NBYTES, contents
 
 PAGE = 64 << 10
 PAGES = np.arange(NBYTES // PAGE)
@@ -85,3 +86,49 @@ def test_a_failure_is_raised_only_once_every_connection_has_stopped_writing(link
         assert "the first fault" in str(reading.exception()) and not returned_early
     reader.read(PAGES, PAGES, PAGE)
     assert holds(local, PAGES)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_frames_grow_with_the_read_as_far_as_the_exporter_offers(monkeypatch, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    monkeypatch.setattr(tcp, "most_lanes", lambda: 1)
+    monkeypatch.setattr(tcp, "most_frame_bytes", lambda device: 16 << 20)
+    sizes, receive = [], Connection.receive_data
+    monkeypatch.setattr(
+        Connection,
+        "receive_data",
+        lambda self, into: (sizes.append(sum(map(len, into)) >> 20), receive(self, into)),
+    )
+    source, local = (allocate_region(56 << 20, torch.device(device)) for _ in range(2))
+    source.bytes.view(torch.int32).copy_(torch.arange(source.nbytes // 4))
+    source.settle()
+    order = np.random.default_rng(0).permutation(source.nbytes // PAGE)
+
+    def frames_of(endpoint, mebibytes):
+        sizes.clear()
+        pages = order[: (mebibytes << 20) // PAGE]
+        local.bytes.zero_()
+        local.settle()
+        with contextlib.closing(connect({"tcp": endpoint}, HOST, local, "tcp", 30)) as reader:
+            reader.read(pages, np.arange(len(pages)), PAGE)
+        assert torch.equal(local.bytes.view(-1, PAGE)[: len(pages)], source.bytes.view(-1, PAGE)[pages])
+        return sizes
+
+    with contextlib.closing(Exporter(source, HOST, "tcp")) as exporter:
+        offered = exporter.endpoints["tcp"]
+        assert frames_of(offered, 56) == [16, 16, 16, 8]
+        assert frames_of(offered, 32) == [12, 12, 8]
+        assert frames_of(offered, 3) == [2, 1]
+        older = msgpack.unpackb(offered)
+        del older["most_frame_bytes"]
+        assert frames_of(msgpack.packb(older), 8) == [2, 2, 2, 2]
+        with contextlib.closing(connect({"tcp": offered}, HOST, local, "tcp", 30)) as reader:
+            monkeypatch.setattr(tcp, "most_frame_bytes", lambda device: frames.MAX_DATA_BYTES)
+            with pytest.raises(TransportError, match="cannot send frames"):
+                reader.read(order, order, PAGE)
+
+
+def test_an_older_readers_request_is_cut_into_the_frames_that_it_expects():
+    older = msgpack.packb({"type": "Request", "offsets": b"", "lengths": b""})
+    assert frames.decode(older, frames.Request).frame_bytes == 2 << 20

@@ -75,8 +75,13 @@ class DeviceCopier:
     @contextlib.contextmanager
     def _own_stream(self) -> Iterator[None]:
         # A new thread starts on device 0, and Triton launches on the thread's device and stream.
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            yield
+        with torch.cuda.device(self._device):
+            previous = torch.cuda.current_stream(self._device)
+            torch.cuda.set_stream(self._stream)  # torch.cuda.stream would look for the device twice more
+            try:
+                yield
+            finally:
+                torch.cuda.set_stream(previous)
 
 
 @contextlib.contextmanager

@@ -86,7 +86,7 @@ class TritonCases:
             open_triton, variant("llama with biases and tied embeddings"), lengths=(2,), chunk=1
         )
 
-    @pytest.mark.parametrize("tokens", [2, 7, 16])
+    @pytest.mark.parametrize("tokens", [2, 16, 19])
     def test_the_product_for_a_few_tokens_matches_torch(self, tokens):
         from node_runtime.devices.cuda.linear import few_tokens
 

@@ -70,6 +70,8 @@ class PagedAttention:
             "BLOCK_SIZE": block_size,
             "TABLE_WIDTH": block_table.shape[1],
             **chained(pool),
+            # Launched early, their long programs would be spread unevenly over a device that is still busy.
+            "launch_pdl": False,
         }
         self._decode_options = {**sizes, **decode.options()}
         self._prefill_options = {**sizes, **prefill.options()}

@@ -9,7 +9,7 @@ from node_runtime.devices.cuda.chaining import await_inputs, chained, is_hopper
 
 _OUTPUT_TILE = 2
 _INPUT_TILE = 2048
-_FEW_TOKENS = 16
+_FEW_TOKENS = 32
 _FEW_TILES = (64, 256)  # outputs and inputs
 # With fewer, too few programs run to keep the memory busy.
 _FEW_TOKENS_MIN_OUTPUTS = 4096
@@ -89,7 +89,7 @@ def few_tokens(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Te
         tokens,
         outputs,
         inputs,
-        _FEW_TOKENS,
+        max(16, triton.next_power_of_2(tokens)),
         *_FEW_TILES,
         num_stages=4,
         **chained(states),

@@ -52,7 +52,9 @@ class Coordinator:
         self._access = Access(settings.host, access or AccessSettings())
         self._folder = folder
         self._settings = settings
-        self.roster = Roster(Fingerprints(config_fingerprint(folder), tokenizer_fingerprint(folder)))
+        self.roster = Roster(
+            Fingerprints(config_fingerprint(folder), tokenizer_fingerprint(folder)), settings.itl_slo_ms
+        )
         self._http_socket = listen(settings.host, settings.port, "--port")
         self._grpc = RpcServer(
             settings.host,
@@ -82,7 +84,7 @@ class Coordinator:
         dispatcher = self.dispatcher = Dispatcher(
             roster,
             prefixes,
-            Router(settings.split),
+            Router(settings.split, settings.ttft_slo_ms),
             settings.max_model_len,
             settings.node_wait_seconds,
             monitor.timelines,

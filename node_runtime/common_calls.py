@@ -94,6 +94,17 @@ class NativeCommonCalls(CommonCalls):
     async def lend_kv(self, call: node_pb2.LendKvRequest) -> node_pb2.LendKvReply:
         return await lend_running(self._engine, call, self._node.lease_seconds)
 
+    async def attach(
+        self, request: node_pb2.AttachRequest, send: Callable[[node_pb2.NodeEvent], Awaitable[None]]
+    ) -> None:
+        self._engine.heed_target(request.itl_slo_ms)
+        await super().attach(request, send)
+
+    async def get_step_costs(self, request: node_pb2.GetStepCostsRequest) -> node_pb2.GetStepCostsReply:
+        if not self._engine.costs:
+            raise RelayError(Reason.BAD_REQUEST, "this node runs no model, so it does not time its steps.")
+        return self._engine.costs.report()
+
     async def set_role(self, request: node_pb2.SetRoleRequest) -> node_pb2.SetRoleReply:
         self._node.set_role(request.role)
         return node_pb2.SetRoleReply()

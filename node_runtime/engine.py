@@ -8,8 +8,11 @@ import time
 from concurrent.futures import Executor
 from typing import Protocol
 
+from kvrelay_proto.costs.messages import encode_pace
+from kvrelay_proto.costs.pace import Pace
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
+from node_runtime.costs.keeper import CostKeeper
 from node_runtime.intake import Intake
 from node_runtime.owner_book import MAX_WAITING, OwnerBook, overloaded_error
 from node_runtime.ownership import Owner, Request, completed_error, over_quota_error
@@ -22,6 +25,8 @@ from node_runtime.scheduling.scheduler import Scheduler
 from node_runtime.scheduling.sequence import Purpose, Sequence, State
 from node_runtime.step import StepResult
 from node_runtime.step_loop import StepLoop, StepRunner
+
+_SHARE_PACE_SECONDS = 1.0
 
 
 class Runner(StepRunner, Protocol):
@@ -42,20 +47,35 @@ class Runner(StepRunner, Protocol):
 class Engine(OwnerBook):
     """Everything here runs on the event loop."""
 
-    def __init__(self, runner: Runner, device_thread: Executor, policy: Policy, epoch: int) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        device_thread: Executor,
+        policy: Policy,
+        epoch: int,
+        costs: CostKeeper | None = None,
+    ) -> None:
         super().__init__(epoch)
         self.runner = runner
+        self.costs = costs
         self.pool = BlockPool(runner.num_blocks, runner.layout.block_size)
         self.scheduler = Scheduler(
-            self.pool, policy, runner.max_num_seqs, runner.max_num_batched_tokens, time.monotonic
+            self.pool,
+            policy,
+            runner.max_num_seqs,
+            runner.max_num_batched_tokens,
+            time.monotonic,
+            costs.pace if costs else None,
         )
         self.intake = Intake(runner.layout, runner.vocab_size, runner.max_num_seqs)
-        self.steps = StepLoop(self.scheduler, runner, device_thread, self._deliver)
+        self.steps = StepLoop(self.scheduler, runner, device_thread, self._deliver, costs)
         self._role = common_pb2.ROLE_UNSPECIFIED
         self.kv_bytes_sent = 0
         self.kv_bytes_received = 0
         self.blocks_being_pinned = 0
         self._lending: set[Request] = set()
+        self._shared_pace: Pace | None = None
+        self._pace_shared_at = 0.0
 
     def take_role(self, role: common_pb2.Role, policy: Policy) -> None:
         """Hand-offs that wait for room are sent back, or two swapped nodes could wait on each other."""
@@ -77,7 +97,14 @@ class Engine(OwnerBook):
         self._owners[owner_epoch] = owner
         owner.outbox.add_cache_changes(dict.fromkeys(self.pool.cached_keys, True))
         owner.outbox.add_load(self.load())
+        if self.costs:
+            owner.outbox.add_costs(encode_pace(self.costs.pace))
         return owner
+
+    def heed_target(self, itl_slo_ms: float) -> None:
+        if self.costs:
+            self.costs.heed_target(itl_slo_ms)
+            self.scheduler.pace = self.costs.pace
 
     def detach(self, owner: Owner) -> None:
         super().detach(owner)
@@ -252,6 +279,7 @@ class Engine(OwnerBook):
             generated_tokens=totals.generated_tokens,
             preemptions=totals.preemptions,
             memory=self.runner.memory_use(),
+            cost_error=self.costs.median_error if self.costs else None,
             draining=self.draining,
             role=self._role,
             stalled_seconds=self.steps.stalled_seconds,
@@ -266,6 +294,7 @@ class Engine(OwnerBook):
             self.settle(request)
             self.steps.wake()
         self._share_cache_changes()
+        self._share_pace()
         load = self.load()
         for owner in self._owners.values():
             owner.outbox.add_load(load)
@@ -275,6 +304,9 @@ class Engine(OwnerBook):
         if request.lease and sequence.purpose is Purpose.PREFILL and sequence is request.sequences[0]:
             request.lease.follow(sequence)
         request.changed.set()
+        prefill = sequence.prefill
+        if prefill and sequence.state is State.RUNNING and prefill.cached_tokens == len(sequence.tokens):
+            request.owner.outbox.add_prefill(request.id, request.attempt, prefill)  # no step will
         if sequence.state is State.ENDED:  # not now: the step's tokens have yet to be delivered
             asyncio.get_running_loop().call_soon(self.settle, request)
 
@@ -298,6 +330,13 @@ class Engine(OwnerBook):
                 request.owner.outbox.add_prefill(request.id, request.attempt, prefill)
                 request.trace.note_prefill(prefill)
         self._share_cache_changes()
+
+    def _share_pace(self) -> None:
+        pace, now = self.scheduler.pace, time.monotonic()
+        if pace and pace is not self._shared_pace and now >= self._pace_shared_at + _SHARE_PACE_SECONDS:
+            self._shared_pace, self._pace_shared_at, costs = pace, now, encode_pace(pace)
+            for owner in self._owners.values():
+                owner.outbox.add_costs(costs)
 
     def _share_cache_changes(self) -> None:
         if changes := self.pool.take_changes():

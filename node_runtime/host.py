@@ -13,6 +13,10 @@ from typing import Any, Protocol
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.v1 import common_pb2, node_pb2, profiling_pb2
 from node_runtime.common_calls import NativeCommonCalls
+from node_runtime.costs.fit import StepFit
+from node_runtime.costs.hardware import describe_hardware
+from node_runtime.costs.keeper import CostKeeper
+from node_runtime.costs.probing import probe_costs
 from node_runtime.engine import Engine, Runner
 from node_runtime.handoff.lease_socket import serve_lease_socket
 from node_runtime.handoff.lender import Lender
@@ -21,6 +25,7 @@ from node_runtime.holders import HOLDERS_SERVICE, Holders, native_holding
 from node_runtime.node import Node, RoleKit
 from node_runtime.profiling.service import NodeProfiler
 from node_runtime.ranks.followers import Followers
+from node_runtime.runner import ModelRunner
 from node_runtime.serving import NodeServer
 from node_runtime.settings import HostSettings
 from node_runtime.transports import Exporter, Region
@@ -61,7 +66,11 @@ async def host_node(
         stack.callback(exporter.close)
 
         kit = next(each for each in kits if each.role == role)
-        engine = Engine(runner, device_thread, kit.policy, new_epoch())
+        costs, hardware = None, node_pb2.NodeInfo()
+        if isinstance(runner, ModelRunner):
+            fit, hardware = await asyncio.get_running_loop().run_in_executor(device_thread, _measure, runner)
+            costs = CostKeeper(fit, settings.itl_slo_ms)
+        engine = Engine(runner, device_thread, kit.policy, new_epoch(), costs)
         stack.callback(engine.steps.close)
         info = serving.describe(
             epoch=engine.epoch,
@@ -71,6 +80,7 @@ async def host_node(
             max_model_len=runner.max_model_len,
             max_num_seqs=runner.max_num_seqs,
         )
+        info.MergeFrom(hardware)
         links = Links(
             LocalPool(runner.layout, runner.array_blocks, runner.region),
             settings.kv_transport,
@@ -101,3 +111,16 @@ async def host_node(
         server.add(profiling_pb2.DESCRIPTOR.services_by_name["NodeProfiling"], profiler)
         duties = await serving.start(node, engine.steps, stack)
         yield HostedNode(node, runner, duties.run)
+
+
+def _measure(runner: ModelRunner) -> tuple[StepFit, node_pb2.NodeInfo]:
+    """The first fit of the node's costs, and what a router must know besides."""
+    hardware = describe_hardware(runner.device_name, runner.max_num_batched_tokens, runner.layout.width)
+    return probe_costs(runner, hardware), node_pb2.NodeInfo(
+        hardware=hardware.name,
+        device_id=hardware.device_id,
+        device_share=hardware.device_share,
+        max_num_batched_tokens=runner.max_num_batched_tokens,
+        pipeline_depth=runner.pipeline_depth,
+        padded_sizes=hardware.padded_sizes,
+    )

@@ -9,7 +9,7 @@ from typing import Any
 from kvrelay_proto.block_keys import short_key
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1.common_pb2 import TokenLogprob
-from kvrelay_proto.v1.node_pb2 import NodeEvent, NodeLoad, Prefix, PrefixList
+from kvrelay_proto.v1.node_pb2 import NodeEvent, NodeLoad, Prefix, PrefixList, StepCosts
 from node_runtime.scheduling.batch import NewToken
 from node_runtime.scheduling.block_pool import note_change
 from node_runtime.scheduling.sequence import Prefill
@@ -63,6 +63,10 @@ class Outbox:
         """These wait for the next token or heartbeat."""
         for key, cached in changes.items():
             note_change(self._cache_changes, key, cached)
+
+    def add_costs(self, costs: StepCosts) -> None:
+        """These wait for the next token or heartbeat."""
+        self._event.costs.CopyFrom(costs)
 
     def add_prefixes(self, prefixes: Iterable[Prefix]) -> None:
         self._event.prefixes.CopyFrom(PrefixList(prefixes=prefixes))

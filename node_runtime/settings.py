@@ -54,6 +54,7 @@ class HostSettings:
     lease_seconds: float = 10.0
     drain_seconds: float = 120.0
     stall_seconds: float = 20.0
+    itl_slo_ms: float | None = None  # None takes the coordinator's
     profiler_dir: str | None = None  # None leaves it to the environment
     log_format: str = "text"
     otlp_traces_endpoint: str | None = None

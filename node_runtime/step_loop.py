@@ -10,11 +10,13 @@ from __future__ import annotations
 import asyncio
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Protocol
 
 from kvrelay_proto.errors import NodeFault
+from node_runtime.costs.keeper import CostKeeper
 from node_runtime.profiling.marks import Marks
 from node_runtime.scheduling.batch import Batch, Outcome
 from node_runtime.scheduling.scheduler import Scheduler
@@ -43,13 +45,17 @@ class StepLoop:
         runner: StepRunner,
         device_thread: Executor,
         deliver: Callable[[Outcome, StepResult], None],
+        costs: CostKeeper | None = None,
     ) -> None:
+        self._costs = costs
+        self._finished_at = 0.0
+        self._follows_at_once = False
         self._scheduler = scheduler
         self._runner = runner
         self._device_thread = device_thread
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
-        self._launched: queue.SimpleQueue[tuple[Batch, PendingStep] | None] = queue.SimpleQueue()
+        self._launched: queue.SimpleQueue[tuple[Batch, PendingStep, float] | None] = queue.SimpleQueue()
         self._woken = False
         self._progress = 0, 0
         self.stalled_seconds = 0.0
@@ -84,12 +90,21 @@ class StepLoop:
                 self._device_thread.submit(self._launch, batch)
             scheduler.admit_staging()
 
-    def _land(self, batch: Batch, result: StepResult) -> None:
+    def _land(self, batch: Batch, result: StepResult, launched_at: float, finished_at: float) -> None:
         if BAD_SCORES in result.tokens:
             raise NodeFault("the model's scores held NaN or infinity. If it recurs, try another --dtype")
         with self.marks.span("deliver"):
             self._deliver(self._scheduler.land(batch, result), result)
         self._advance()
+        if self._costs:  # now that the next step is on its way
+            self._learn(self._costs, batch.plan, launched_at, finished_at)
+
+    def _learn(self, costs: CostKeeper, plan: StepPlan, launched_at: float, finished_at: float) -> None:
+        """A step that was launched behind another has the device only from that one's end."""
+        began = max(launched_at, self._finished_at)
+        costs.observe(plan, finished_at - began, began - self._finished_at if self._follows_at_once else None)
+        self._finished_at, self._follows_at_once = finished_at, self._scheduler.in_flight > 0
+        self._scheduler.pace = costs.pace
 
     def _guarded(self, action: Callable[..., None], *arguments: object) -> None:
         if self.failure.done():
@@ -101,21 +116,22 @@ class StepLoop:
 
     def _launch(self, batch: Batch) -> None:
         try:
+            launched_at = time.perf_counter()
             with self.marks.step(batch):
                 pending = self._runner.launch(batch.plan)
-            self._launched.put((batch, pending))
+            self._launched.put((batch, pending, launched_at))
         except Exception as error:
             self._post(self.failure.set_result, error)
 
     def _collect(self) -> None:
         while launched := self._launched.get():
-            batch, pending = launched
+            batch, pending, launched_at = launched
             try:
                 result = pending.result()
             except Exception as error:
                 self._post(self.failure.set_result, error)
                 return
-            self._post(self._land, batch, result)
+            self._post(self._land, batch, result, launched_at, time.perf_counter())
 
     def _post(self, action: Callable[..., None], *arguments: object) -> None:
         if not self.failure.done():

@@ -32,8 +32,12 @@ class Attempt:
         prompt: tuple[Member, Work] | None,
         decode: tuple[Member, Work] | None,
         on_end: Callable[[RelayError | None], None],
+        head_tokens: int = 0,
     ) -> None:
-        route = ledger.route
+        """With fewer `head_tokens` than the prompt has, the prompt node supplies only those."""
+        route, whole = ledger.route, ledger.job.prompt
+        self._is_partial = 0 < head_tokens < len(whole.token_ids)
+        self._head = _first_tokens_of(whole, head_tokens) if self._is_partial else whole
         self.number = route.attempts = route.attempts + 1
         self.is_moving = False
         self._ids: dict[Member, int] = defaultdict(lambda: ledger.request_id)  # as each node knows it
@@ -44,8 +48,8 @@ class Attempt:
         self._decode = decode and decode[0]
         self._on_end = on_end
         self._ended = False
-        self._prefill_reported = False
-        self._first_tokens = asyncio.Event()
+        self._reported: set[Member] = set()  # that they have done their part of the prefill
+        self._prompt_node_done = asyncio.Event()
         self._decoding_since: float | None = None
         # The nodes that it still needs, and the tickets under which they hold what only it can free.
         self._engaged: dict[Member, Work] = {}
@@ -53,6 +57,7 @@ class Attempt:
         for member, work in filter(None, (prompt, decode)):
             self._engage(member, work)
         route.prompt_node = self._prompt.id if self._prompt else ""
+        route.prompt_node_tokens = len(self._head.token_ids) if self._prompt else 0
         route.decode_node = route.transport = ""
         self._task = asyncio.create_task(self._guarded(self._drive))
 
@@ -95,14 +100,17 @@ class Attempt:
     # What the nodes report
 
     def on_prefill(self, member: Member, report: node_pb2.PrefillReport) -> None:
-        self._ledger.note_prefill(report)
+        is_head = member is self._prompt and self._decoding_since is None
+        is_tail = self._is_partial and not is_head
+        self._ledger.note_prefill(report, is_tail)
         # Later reports follow preemptions, which count as part of decoding.
-        if not self._prefill_reported:
-            self._prefill_reported = True
+        if not self._reported or (is_tail and member not in self._reported):
+            self._reported.add(member)
             self._timeline.note_prefill(report)
             if self._decode:
-                after = "transfer" if self._prompt else "decode"
-                self._timeline.enter(after, self._decode_tally(self._decode))
+                self._timeline.enter("transfer" if is_head else "decode", self._decode_tally(self._decode))
+        if self._is_partial and is_head:
+            self._prompt_node_done.set()
         self._engaged[member] = member.view.finish_prefill(self._engaged[member])
         if member is not self._prompt:
             self._ledger.route.decode_prefill_tokens += report.computed_tokens
@@ -127,7 +135,7 @@ class Attempt:
             self._finish(ended_by_node=bool(finish))
         elif self._decoding_since is None:
             if ledger.has_first_tokens:
-                self._first_tokens.set()
+                self._prompt_node_done.set()
         elif choice_ended and not finish and self._decode:
             self._decode.complete(self._ids[self._decode], self.number, choice)
 
@@ -151,7 +159,8 @@ class Attempt:
         elif self._prompt:
             await self._run_prompt(self._prompt)
         if self._decode:
-            self._timeline.enter("decode" if self._prompt else "prefill", self._decode_tally(self._decode))
+            phase = "decode" if self._prompt and not self._is_partial else "prefill"
+            self._timeline.enter(phase, self._decode_tally(self._decode))
             await self._run_decoder(self._decode, {})
 
     async def _hand_off(self, prompt: Member, decode: Member) -> None:
@@ -161,15 +170,15 @@ class Attempt:
         # Decode blocks first: a finished prefill then never waits for room, holding the prompt node's.
         reserved = await decode.stub.ReserveKv(
             node_pb2.ReserveKvRequest(
-                ticket=staging, prompt=job.prompt, choices=job.choices, max_tokens=job.sampling.max_tokens
+                ticket=staging, prompt=self._head, choices=job.choices, max_tokens=job.sampling.max_tokens
             )
         )
         self._timeline.note_lookup(
-            self._decode_tally(decode), len(job.prompt.token_ids), reserved.cached_tokens
+            self._decode_tally(decode), len(self._head.token_ids), reserved.cached_tokens
         )
         await self._pull_and_merge(decode, staging, prompt, await self._run_prompt(prompt))
         route.decode_cached_tokens = reserved.cached_tokens
-        await self._first_tokens.wait()
+        await self._prompt_node_done.wait()
         self._disengage(prompt)
         self._decoding_since = time.monotonic()
 
@@ -179,8 +188,8 @@ class Attempt:
         await prompt.stub.RunPrompt(
             node_pb2.RunPromptRequest(
                 ticket=ticket,
-                prompt=job.prompt,
-                sampling=job.sampling,
+                prompt=self._head,
+                sampling=None if self._is_partial else job.sampling,
                 choices=job.choices,
                 lend=self._decode is not None,
             )
@@ -200,6 +209,8 @@ class Attempt:
             route.transport = pulled.transport
             route.kv_bytes += pulled.kv_bytes
             route.transfer_ms += pulled.transfer_ms
+            if pulled.kv_bytes and (meter := reader.view.sources.get(source.info.epoch)):
+                meter.observe(pulled.kv_bytes, pulled.transfer_ms / 1000)
             self._timeline.note_transfer(source.id, self._decode_tally(reader), pulled)
             await merge
         finally:
@@ -302,3 +313,10 @@ class Attempt:
     def _disengage(self, member: Member) -> None:
         del member.tenants[self._ids[member]]
         member.view.remove(self._engaged.pop(member))
+
+
+def _first_tokens_of(prompt: node_pb2.Prompt, count: int) -> node_pb2.Prompt:
+    head = node_pb2.Prompt()
+    head.CopyFrom(prompt)
+    del head.token_ids[count:]
+    return head

@@ -146,6 +146,7 @@ class _Dispatch:
             largest_batch = max(member.view.max_num_seqs for member in self._roster.ready(ROLE_DECODE))
             raise self._refusal(demand, largest_batch)
         self._ledger.route.reason = placement.reason
+        self._ledger.route.predicted_ttft_ms = (placement.first_token_seconds or 0) * 1000
         self._ledger.progressed.clear()
         self._attempt = Attempt(
             self._ledger,
@@ -153,6 +154,7 @@ class _Dispatch:
             (members[placement.prompt], placement.prompt_work) if placement.prompt else None,
             (members[placement.decode], placement.decode_work) if placement.decode else None,
             self._on_attempt_end,
+            placement.head_tokens,
         )
 
     async def _begin_when_possible(self) -> None:

@@ -28,9 +28,13 @@ class Ledger:
         self._cached_tokens = 0
         self._prompt_scores: list[common_pb2.TokenLogprob] = []
 
-    def note_prefill(self, report: node_pb2.PrefillReport) -> None:
-        """Only the prefill that leads to the first token counts as the request's own."""
-        if not self.begun:
+    def note_prefill(self, report: node_pb2.PrefillReport, is_tail: bool = False) -> None:
+        """Only the prefill that leads to the first token counts. A tail adds to its head."""
+        if self.begun:
+            return
+        if is_tail:
+            self.route.prefill_ms += report.prefill_ms
+        else:
             self._cached_tokens = report.cached_tokens
             self.route.prefill_ms = report.prefill_ms
             self.route.queue_ms = max(0.0, (time.monotonic() - self._arrived_at) * 1000 - report.prefill_ms)

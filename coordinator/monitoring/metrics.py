@@ -152,6 +152,12 @@ def _of_nodes(monitor: Monitor) -> Iterator[Metric]:
             for state in _BLOCK_STATES
         ),
     )
+    yield _gauge(
+        "cost_model_error_ratio",
+        "The median relative error of the node's predictions of its recent steps' times.",
+        _NODE,
+        ((node, member.load.cost_error) for node, member in members if member.load.HasField("cost_error")),
+    )
     for key, (name, explanation) in _TOTALS.items():
         yield _counter(name, explanation, _NODE, ((node, tally.totals[key]) for node, tally in tallies))
     yield _counter(

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, Protocol
 
 from coordinator.pools.view import NodeView
+from kvrelay_proto.costs.link_meter import LinkMeter
+from kvrelay_proto.costs.messages import decode_pace
 from kvrelay_proto.credentials import Credentials
 from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.layout import token_bytes
 from kvrelay_proto.rpc import join_address, open_channel, relay_errors
 from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
 
@@ -36,13 +39,13 @@ class Tenant(Protocol):
 
 
 class Member:
-    def __init__(self, info: node_pb2.NodeInfo, owner: int) -> None:
+    def __init__(self, info: node_pb2.NodeInfo, owner: int, itl_slo_ms: float = 0.0) -> None:
         self.info = info
         self.id = info.id
         self.role = info.role
         self.owner = owner
         self.address = join_address(info.host, info.port)
-        self.view = NodeView(info.epoch, info.layout.block_size, info.max_model_len, info.max_num_seqs)
+        self.view = _first_view(info)
         self.load = node_pb2.NodeLoad()
         self.ready = False
         self.silent_seconds = 0.0
@@ -58,6 +61,7 @@ class Member:
         self.lost = asyncio.Event()
         self.loss_reason = ""
         self.loss_cause: Reason | None = None
+        self._itl_slo_ms = itl_slo_ms
         self._tasks: set[asyncio.Task[None]] = set()
 
     def dial(self, credentials: Credentials) -> None:
@@ -70,6 +74,12 @@ class Member:
         return node_pb2.Ticket(
             owner=self.owner, node_epoch=self.info.epoch, request_id=request_id, attempt=attempt
         )
+
+    def measured_links(self) -> Iterator[tuple[Member, LinkMeter]]:
+        """The nodes that it has pulled from, and what that took."""
+        for source in self.links:
+            if (meter := self.view.sources.get(source.info.epoch)) and meter.pulls:
+                yield source, meter
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Runs work that is pointless once the node is lost."""
@@ -133,7 +143,9 @@ class Member:
         reason = "it closed the connection"
         try:
             with relay_errors():
-                call = node_pb2.AttachRequest(owner=self.owner, node_epoch=self.info.epoch)
+                call = node_pb2.AttachRequest(
+                    owner=self.owner, node_epoch=self.info.epoch, itl_slo_ms=self._itl_slo_ms
+                )
                 async for event in self.stub.Attach(call):
                     self._take(event)
                     self.attached.set()
@@ -160,6 +172,9 @@ class Member:
         self.silent_seconds = 0.0
         self.view.cached_keys.difference_update(event.evicted_keys)
         self.view.cached_keys.update(event.cached_keys)
+        if event.HasField("costs"):
+            with contextlib.suppress(ValueError):  # routing can do without
+                self.view.take_pace(decode_pace(event.costs, self.info))
         if event.HasField("load"):
             self._take_load(event.load)
             # Only from this stream: a reply to refresh_load may be older than the last event.
@@ -199,3 +214,15 @@ class Member:
             blocks_in_use=load.blocks.in_use,
             max_num_seqs=self.info.max_num_seqs - load.manual_slots,
         )
+
+
+def _first_view(info: node_pb2.NodeInfo) -> NodeView:
+    view = NodeView(info.epoch, info.layout.block_size, info.max_model_len, info.max_num_seqs)
+    if info.hardware:
+        view.hardware, view.device_id, view.device_share = info.hardware, info.device_id, info.device_share
+        view.step_tokens, view.pipeline_depth = (
+            max(1, info.max_num_batched_tokens),
+            max(1, info.pipeline_depth),
+        )
+        view.token_bytes = token_bytes(info.layout)
+    return view

@@ -28,7 +28,7 @@ class Fingerprints:
 
 
 class Roster:
-    def __init__(self, fingerprints: Fingerprints) -> None:
+    def __init__(self, fingerprints: Fingerprints, itl_slo_ms: float = 0.0) -> None:
         self.members: dict[str, Member] = {}
         # The first member's. A live request keeps it in force, so that it cannot go on with other weights.
         self.layout: node_pb2.KvLayout | None = None
@@ -38,6 +38,7 @@ class Roster:
         self.closing = False
         self.last_token_limit = 0  # of the decode node that came or left last
         self._fingerprints = fingerprints
+        self._itl_slo_ms = itl_slo_ms
         self._absent: dict[str, admin_pb2.NodeStatus] = {}
         self._died_at: dict[str, float] = {}
         self._condemned: deque[int] = deque(maxlen=4096)  # epochs
@@ -128,7 +129,7 @@ class Roster:
             self.layout, self.backend = info.layout, _backend_of(info)
             self.unsupported = tuple(info.unsupported)
         self._absent.pop(info.id, None)
-        member = self.members[info.id] = Member(info, owner)
+        member = self.members[info.id] = Member(info, owner, self._itl_slo_ms)
         return member
 
     def update(self, member: Member) -> None:
@@ -214,6 +215,7 @@ def _describe(member: Member) -> admin_pb2.NodeStatus:
         cluster_id=info.cluster_id if info.HasField("cluster_id") else None,
         device=info.device,
         ranks=info.ranks,
+        hardware=info.hardware,
         version=info.version,
         backend=_backend_of(info),
         unsupported=info.unsupported,
@@ -236,5 +238,10 @@ def describe_with_load(member: Member) -> admin_pb2.NodeStatus:
     }
     load = {field.name: value for field, value in member.load.ListFields() if field.name in _LOAD_FIELDS}
     status.MergeFrom(admin_pb2.NodeStatus(links=links, **load))
+    for source, meter in member.measured_links():
+        speed = status.link_speeds[source.id]
+        speed.bytes_per_second = meter.cost.bytes_per_second
+        speed.latency_seconds = meter.cost.latency_seconds
+        speed.pulls = meter.pulls
     status.blocks.SetInParent()
     return status

@@ -82,7 +82,13 @@ def _describe(cluster: dict[str, Any]) -> RenderableType:
         if ranks := [f"{rank['device']} (pid {rank['pid']})" for rank in node.get("ranks", ())]:
             notes.append(f"{node['id']} has {len(ranks)} ranks: {', '.join(ranks)}")
     for node in nodes:
-        notes += [f"{source} -> {node['id']}: {how}" for source, how in sorted(node["links"].items())]
+        for source, how in sorted(node["links"].items()):
+            if speed := node.get("link_speeds", {}).get(source):
+                how += f", {speed['bytes_per_second'] / 1e9:.2f} GB/s"
+                how += f" after {speed['latency_seconds'] * 1000:.1f} ms"
+            notes.append(f"{source} -> {node['id']}: {how}")
+    if errors := [f"{node['id']} {node['cost_error']:.0%}" for node in nodes if "cost_error" in node]:
+        notes.append(f"Median error of predicted step times: {', '.join(errors)}")
     if limited := next((node for node in nodes if node.get("unsupported")), None):
         notes.append(
             f"The {limited['backend']} back end does not support: {', '.join(limited['unsupported'])}"

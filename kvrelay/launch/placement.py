@@ -102,6 +102,7 @@ def engine_settings(settings: ClusterSettings, device: str, *others: str) -> Eng
 def host_settings(settings: ClusterSettings, **own: Any) -> HostSettings:
     """`own` is what differs between nodes. The cluster's host and port are its coordinator's."""
     names = {field.name for field in dataclasses.fields(HostSettings)} - {"host", "port"}
+    names -= {"itl_slo_ms"} - settings.model_fields_set  # the default is left to the coordinator
     return HostSettings(**settings.model_dump(include=names) | own)
 
 

@@ -32,6 +32,11 @@ def block_bytes(layout: KvLayout) -> int:
     return layout.layers * page_bytes(layout)
 
 
+def token_bytes(layout: KvLayout) -> int:
+    """One token's KV in all of a node's ranks."""
+    return layout.width * block_bytes(layout) // layout.block_size
+
+
 def pool_shape(layout: KvLayout, blocks: int) -> tuple[int, ...]:
     sizes = {
         "layer": layout.layers,

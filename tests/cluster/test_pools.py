@@ -10,6 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from kvrelay_proto.errors import Reason, StartupError
 from kvrelay_proto.v1 import admin_pb2, node_pb2, node_pb2_grpc
 from tests.support.clusters import greedy_request
+from tests.support.fixed_costs import believe_slow_nodes
 from tests.support.in_process import random_prompt, refused, until
 from tests.support.reference import greedy_tokens
 from tests.support.tiny_models import tiny_model
@@ -135,11 +136,12 @@ async def test_requests_follow_their_cached_prefix(lab):
     assert (await lab.greedy(stems[0], 3, cache_salt="private")).usage.cached_tokens == 0
 
 
-async def test_auto_keeps_short_uncached_prompts_on_the_decode_node(lab):
+async def test_auto_keeps_short_uncached_prompts_on_the_decode_node(lab, monkeypatch):
+    believe_slow_nodes(monkeypatch, share_a_device=False)
     await lab.start_coordinator(split="auto")
     await lab.node("prompt"), await lab.node("decode")
     long = random_prompt(400, 0)
-    used = [(await lab.greedy(p, 3)).route.prompt_node for p in (long[:100][::-1], long, [*long, 5])]
+    used = [(await lab.greedy(p, 3)).route.prompt_node for p in (long[:30][::-1], long, [*long, 5])]
     assert used == ["", "prompt-0", ""]
 
 

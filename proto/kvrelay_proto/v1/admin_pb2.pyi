@@ -65,7 +65,7 @@ class ClusterStatus(_message.Message):
     def __init__(self, model: _Optional[str] = ..., serving: bool = ..., split: _Optional[str] = ..., requests: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., grpc_address: _Optional[str] = ..., scalable: bool = ..., wanted_prompt_nodes: _Optional[int] = ..., wanted_decode_nodes: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "reason", "host", "port", "pid", "cluster_id", "device", "version", "running", "waiting", "kv_bytes_sent", "kv_bytes_received", "blocks", "steps", "prefill_tokens", "generated_tokens", "preemptions", "memory", "links", "manual_blocks", "manual_slots", "stalled_seconds", "backend", "unsupported", "managed", "ranks")
+    __slots__ = ("id", "role", "state", "reason", "host", "port", "pid", "cluster_id", "device", "version", "running", "waiting", "kv_bytes_sent", "kv_bytes_received", "blocks", "steps", "prefill_tokens", "generated_tokens", "preemptions", "memory", "links", "manual_blocks", "manual_slots", "stalled_seconds", "backend", "unsupported", "managed", "ranks", "hardware", "cost_error", "link_speeds")
     class LinksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +73,13 @@ class NodeStatus(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class LinkSpeedsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: LinkSpeed
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[LinkSpeed, _Mapping]] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +108,9 @@ class NodeStatus(_message.Message):
     UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
     MANAGED_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    HARDWARE_FIELD_NUMBER: _ClassVar[int]
+    COST_ERROR_FIELD_NUMBER: _ClassVar[int]
+    LINK_SPEEDS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -129,7 +139,20 @@ class NodeStatus(_message.Message):
     unsupported: _containers.RepeatedScalarFieldContainer[str]
     managed: bool
     ranks: _containers.RepeatedCompositeFieldContainer[_node_pb2.Rank]
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., cluster_id: _Optional[int] = ..., device: _Optional[str] = ..., version: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., steps: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[_node_pb2.MemoryUse, _Mapping]] = ..., links: _Optional[_Mapping[str, str]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., managed: bool = ..., ranks: _Optional[_Iterable[_Union[_node_pb2.Rank, _Mapping]]] = ...) -> None: ...
+    hardware: str
+    cost_error: float
+    link_speeds: _containers.MessageMap[str, LinkSpeed]
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., cluster_id: _Optional[int] = ..., device: _Optional[str] = ..., version: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., steps: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[_node_pb2.MemoryUse, _Mapping]] = ..., links: _Optional[_Mapping[str, str]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., managed: bool = ..., ranks: _Optional[_Iterable[_Union[_node_pb2.Rank, _Mapping]]] = ..., hardware: _Optional[str] = ..., cost_error: _Optional[float] = ..., link_speeds: _Optional[_Mapping[str, LinkSpeed]] = ...) -> None: ...
+
+class LinkSpeed(_message.Message):
+    __slots__ = ("bytes_per_second", "latency_seconds", "pulls")
+    BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    LATENCY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PULLS_FIELD_NUMBER: _ClassVar[int]
+    bytes_per_second: float
+    latency_seconds: float
+    pulls: int
+    def __init__(self, bytes_per_second: _Optional[float] = ..., latency_seconds: _Optional[float] = ..., pulls: _Optional[int] = ...) -> None: ...
 
 class PreloadPrefixRequest(_message.Message):
     __slots__ = ("prefix_id", "text", "token_ids", "cache_salt")

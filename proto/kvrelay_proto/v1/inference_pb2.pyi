@@ -225,7 +225,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Route(_message.Message):
-    __slots__ = ("prompt_node", "decode_node", "transport", "kv_bytes", "queue_ms", "prefill_ms", "transfer_ms", "decode_ms", "reason", "decode_cached_tokens", "decode_prefill_tokens", "attempts", "moves")
+    __slots__ = ("prompt_node", "decode_node", "transport", "kv_bytes", "queue_ms", "prefill_ms", "transfer_ms", "decode_ms", "reason", "decode_cached_tokens", "decode_prefill_tokens", "attempts", "moves", "prompt_node_tokens", "predicted_ttft_ms")
     PROMPT_NODE_FIELD_NUMBER: _ClassVar[int]
     DECODE_NODE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
@@ -239,6 +239,8 @@ class Route(_message.Message):
     DECODE_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     MOVES_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_NODE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREDICTED_TTFT_MS_FIELD_NUMBER: _ClassVar[int]
     prompt_node: str
     decode_node: str
     transport: str
@@ -252,7 +254,9 @@ class Route(_message.Message):
     decode_prefill_tokens: int
     attempts: int
     moves: int
-    def __init__(self, prompt_node: _Optional[str] = ..., decode_node: _Optional[str] = ..., transport: _Optional[str] = ..., kv_bytes: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., reason: _Optional[str] = ..., decode_cached_tokens: _Optional[int] = ..., decode_prefill_tokens: _Optional[int] = ..., attempts: _Optional[int] = ..., moves: _Optional[int] = ...) -> None: ...
+    prompt_node_tokens: int
+    predicted_ttft_ms: float
+    def __init__(self, prompt_node: _Optional[str] = ..., decode_node: _Optional[str] = ..., transport: _Optional[str] = ..., kv_bytes: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., reason: _Optional[str] = ..., decode_cached_tokens: _Optional[int] = ..., decode_prefill_tokens: _Optional[int] = ..., attempts: _Optional[int] = ..., moves: _Optional[int] = ..., prompt_node_tokens: _Optional[int] = ..., predicted_ttft_ms: _Optional[float] = ...) -> None: ...
 
 class CancelRequest(_message.Message):
     __slots__ = ("request_id",)

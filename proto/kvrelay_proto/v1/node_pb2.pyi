@@ -72,7 +72,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class NodeInfo(_message.Message):
-    __slots__ = ("id", "cluster_id", "epoch", "role", "host", "port", "pid", "protocol_version", "version", "layout", "tokenizer_fingerprint", "config_fingerprint", "device", "max_model_len", "max_num_seqs", "prefixes", "manual_cluster_ids", "backend", "unsupported", "ranks")
+    __slots__ = ("id", "cluster_id", "epoch", "role", "host", "port", "pid", "protocol_version", "version", "layout", "tokenizer_fingerprint", "config_fingerprint", "device", "max_model_len", "max_num_seqs", "prefixes", "manual_cluster_ids", "backend", "unsupported", "ranks", "hardware", "device_id", "device_share", "max_num_batched_tokens", "pipeline_depth", "padded_sizes")
     ID_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +93,12 @@ class NodeInfo(_message.Message):
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    HARDWARE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_ID_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_SHARE_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    PADDED_SIZES_FIELD_NUMBER: _ClassVar[int]
     id: str
     cluster_id: int
     epoch: int
@@ -113,7 +119,13 @@ class NodeInfo(_message.Message):
     backend: str
     unsupported: _containers.RepeatedScalarFieldContainer[str]
     ranks: _containers.RepeatedCompositeFieldContainer[Rank]
-    def __init__(self, id: _Optional[str] = ..., cluster_id: _Optional[int] = ..., epoch: _Optional[int] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., tokenizer_fingerprint: _Optional[str] = ..., config_fingerprint: _Optional[str] = ..., device: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ..., manual_cluster_ids: _Optional[_Iterable[int]] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ...) -> None: ...
+    hardware: str
+    device_id: str
+    device_share: float
+    max_num_batched_tokens: int
+    pipeline_depth: int
+    padded_sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[str] = ..., cluster_id: _Optional[int] = ..., epoch: _Optional[int] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., tokenizer_fingerprint: _Optional[str] = ..., config_fingerprint: _Optional[str] = ..., device: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ..., manual_cluster_ids: _Optional[_Iterable[int]] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., hardware: _Optional[str] = ..., device_id: _Optional[str] = ..., device_share: _Optional[float] = ..., max_num_batched_tokens: _Optional[int] = ..., pipeline_depth: _Optional[int] = ..., padded_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Rank(_message.Message):
     __slots__ = ("pid", "device")
@@ -130,14 +142,16 @@ class Welcome(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class AttachRequest(_message.Message):
-    __slots__ = ("owner", "node_epoch", "manual")
+    __slots__ = ("owner", "node_epoch", "manual", "itl_slo_ms")
     OWNER_FIELD_NUMBER: _ClassVar[int]
     NODE_EPOCH_FIELD_NUMBER: _ClassVar[int]
     MANUAL_FIELD_NUMBER: _ClassVar[int]
+    ITL_SLO_MS_FIELD_NUMBER: _ClassVar[int]
     owner: int
     node_epoch: int
     manual: ManualClient
-    def __init__(self, owner: _Optional[int] = ..., node_epoch: _Optional[int] = ..., manual: _Optional[_Union[ManualClient, _Mapping]] = ...) -> None: ...
+    itl_slo_ms: float
+    def __init__(self, owner: _Optional[int] = ..., node_epoch: _Optional[int] = ..., manual: _Optional[_Union[ManualClient, _Mapping]] = ..., itl_slo_ms: _Optional[float] = ...) -> None: ...
 
 class ManualClient(_message.Message):
     __slots__ = ("cluster_id", "blocks", "slots")
@@ -150,7 +164,7 @@ class ManualClient(_message.Message):
     def __init__(self, cluster_id: _Optional[int] = ..., blocks: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class NodeEvent(_message.Message):
-    __slots__ = ("tokens", "prefills", "prompt_scores", "failures", "load", "cached_keys", "evicted_keys", "prefixes")
+    __slots__ = ("tokens", "prefills", "prompt_scores", "failures", "load", "cached_keys", "evicted_keys", "prefixes", "costs")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILLS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
@@ -159,6 +173,7 @@ class NodeEvent(_message.Message):
     CACHED_KEYS_FIELD_NUMBER: _ClassVar[int]
     EVICTED_KEYS_FIELD_NUMBER: _ClassVar[int]
     PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    COSTS_FIELD_NUMBER: _ClassVar[int]
     tokens: TokenBatch
     prefills: _containers.RepeatedCompositeFieldContainer[PrefillReport]
     prompt_scores: _containers.RepeatedCompositeFieldContainer[PromptScores]
@@ -167,7 +182,56 @@ class NodeEvent(_message.Message):
     cached_keys: _containers.RepeatedScalarFieldContainer[int]
     evicted_keys: _containers.RepeatedScalarFieldContainer[int]
     prefixes: PrefixList
-    def __init__(self, tokens: _Optional[_Union[TokenBatch, _Mapping]] = ..., prefills: _Optional[_Iterable[_Union[PrefillReport, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[PromptScores, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RequestFailure, _Mapping]]] = ..., load: _Optional[_Union[NodeLoad, _Mapping]] = ..., cached_keys: _Optional[_Iterable[int]] = ..., evicted_keys: _Optional[_Iterable[int]] = ..., prefixes: _Optional[_Union[PrefixList, _Mapping]] = ...) -> None: ...
+    costs: StepCosts
+    def __init__(self, tokens: _Optional[_Union[TokenBatch, _Mapping]] = ..., prefills: _Optional[_Iterable[_Union[PrefillReport, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[PromptScores, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RequestFailure, _Mapping]]] = ..., load: _Optional[_Union[NodeLoad, _Mapping]] = ..., cached_keys: _Optional[_Iterable[int]] = ..., evicted_keys: _Optional[_Iterable[int]] = ..., prefixes: _Optional[_Union[PrefixList, _Mapping]] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ...) -> None: ...
+
+class StepCosts(_message.Message):
+    __slots__ = ("curve_tokens", "curve_seconds", "row_seconds", "context_seconds", "pair_seconds", "target_seconds", "margin")
+    CURVE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CURVE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ROW_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PAIR_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TARGET_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MARGIN_FIELD_NUMBER: _ClassVar[int]
+    curve_tokens: _containers.RepeatedScalarFieldContainer[int]
+    curve_seconds: _containers.RepeatedScalarFieldContainer[float]
+    row_seconds: float
+    context_seconds: float
+    pair_seconds: float
+    target_seconds: float
+    margin: float
+    def __init__(self, curve_tokens: _Optional[_Iterable[int]] = ..., curve_seconds: _Optional[_Iterable[float]] = ..., row_seconds: _Optional[float] = ..., context_seconds: _Optional[float] = ..., pair_seconds: _Optional[float] = ..., target_seconds: _Optional[float] = ..., margin: _Optional[float] = ...) -> None: ...
+
+class GetStepCostsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetStepCostsReply(_message.Message):
+    __slots__ = ("costs", "steps", "timed_steps", "turnaround_seconds")
+    COSTS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    TIMED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    TURNAROUND_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    costs: StepCosts
+    steps: _containers.RepeatedCompositeFieldContainer[TimedStep]
+    timed_steps: int
+    turnaround_seconds: float
+    def __init__(self, costs: _Optional[_Union[StepCosts, _Mapping]] = ..., steps: _Optional[_Iterable[_Union[TimedStep, _Mapping]]] = ..., timed_steps: _Optional[int] = ..., turnaround_seconds: _Optional[float] = ...) -> None: ...
+
+class TimedStep(_message.Message):
+    __slots__ = ("tokens", "rows", "context", "pairs", "seconds")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    PAIRS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    rows: int
+    context: int
+    pairs: float
+    seconds: float
+    def __init__(self, tokens: _Optional[int] = ..., rows: _Optional[int] = ..., context: _Optional[int] = ..., pairs: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class PrefixList(_message.Message):
     __slots__ = ("prefixes",)
@@ -250,7 +314,7 @@ class RequestFailure(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., reason: _Optional[_Union[_common_pb2.Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class NodeLoad(_message.Message):
-    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory", "manual_blocks", "manual_slots", "quota", "draining", "stalled_seconds", "role", "expert_use")
+    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory", "manual_blocks", "manual_slots", "quota", "draining", "stalled_seconds", "role", "expert_use", "cost_error")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -268,6 +332,7 @@ class NodeLoad(_message.Message):
     STALLED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     EXPERT_USE_FIELD_NUMBER: _ClassVar[int]
+    COST_ERROR_FIELD_NUMBER: _ClassVar[int]
     blocks: _common_pb2.BlockCounts
     running: int
     waiting: int
@@ -285,7 +350,8 @@ class NodeLoad(_message.Message):
     stalled_seconds: float
     role: _common_pb2.Role
     expert_use: ExpertUse
-    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., quota: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., draining: bool = ..., stalled_seconds: _Optional[float] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., expert_use: _Optional[_Union[ExpertUse, _Mapping]] = ...) -> None: ...
+    cost_error: float
+    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., quota: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., draining: bool = ..., stalled_seconds: _Optional[float] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., expert_use: _Optional[_Union[ExpertUse, _Mapping]] = ..., cost_error: _Optional[float] = ...) -> None: ...
 
 class ExpertUse(_message.Message):
     __slots__ = ("layers_run", "experts_read")

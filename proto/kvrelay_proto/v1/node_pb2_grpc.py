@@ -124,6 +124,11 @@ class NodeStub(object):
                 request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.GetBlockStatusRequest.SerializeToString,
                 response_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.NodeLoad.FromString,
                 _registered_method=True)
+        self.GetStepCosts = channel.unary_unary(
+                '/kvrelay.v1.Node/GetStepCosts',
+                request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.GetStepCostsRequest.SerializeToString,
+                response_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.GetStepCostsReply.FromString,
+                _registered_method=True)
 
 
 class NodeServicer(object):
@@ -317,6 +322,15 @@ class NodeServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStepCosts(self, request, context):
+        """Gives the node's cost model, and the last steps that it has timed.
+
+        INVALID_ARGUMENT: its back end does not time its steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -409,6 +423,11 @@ def add_NodeServicer_to_server(servicer, server):
                     servicer.GetBlockStatus,
                     request_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.GetBlockStatusRequest.FromString,
                     response_serializer=kvrelay__proto_dot_v1_dot_node__pb2.NodeLoad.SerializeToString,
+            ),
+            'GetStepCosts': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStepCosts,
+                    request_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.GetStepCostsRequest.FromString,
+                    response_serializer=kvrelay__proto_dot_v1_dot_node__pb2.GetStepCostsReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -897,6 +916,33 @@ class Node(object):
             '/kvrelay.v1.Node/GetBlockStatus',
             kvrelay__proto_dot_v1_dot_node__pb2.GetBlockStatusRequest.SerializeToString,
             kvrelay__proto_dot_v1_dot_node__pb2.NodeLoad.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStepCosts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Node/GetStepCosts',
+            kvrelay__proto_dot_v1_dot_node__pb2.GetStepCostsRequest.SerializeToString,
+            kvrelay__proto_dot_v1_dot_node__pb2.GetStepCostsReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,37 @@
+"""A pace as it travels from a node to its owners."""
+
+from __future__ import annotations
+
+import math
+
+from kvrelay_proto.costs.model import CostModel
+from kvrelay_proto.costs.pace import Pace
+from kvrelay_proto.v1 import node_pb2
+
+
+def encode_pace(pace: Pace) -> node_pb2.StepCosts:
+    costs = pace.costs
+    return node_pb2.StepCosts(
+        curve_tokens=costs.curve_tokens,
+        curve_seconds=costs.curve_seconds,
+        row_seconds=costs.row_seconds,
+        context_seconds=costs.context_seconds,
+        pair_seconds=costs.pair_seconds,
+        target_seconds=pace.target_seconds,
+        margin=pace.margin,
+    )
+
+
+def decode_pace(message: node_pb2.StepCosts, info: node_pb2.NodeInfo) -> Pace:
+    """Raises ValueError if the figures make no sense."""
+    if not (0 < message.target_seconds < math.inf and 0 <= message.margin < 1):
+        raise ValueError("target_seconds must be positive, and margin from 0 to 1")
+    costs = CostModel(
+        tuple(message.curve_tokens),
+        tuple(message.curve_seconds),
+        message.row_seconds,
+        message.context_seconds,
+        message.pair_seconds,
+        tuple(info.padded_sizes),
+    )
+    return Pace(costs, message.target_seconds, message.margin)

@@ -108,11 +108,11 @@ def node(
     from kvrelay.launch.node_process import run_node
     from kvrelay.launch.placement import engine_settings, host_settings, node_devices
     from kvrelay.launch.process import configure_logging, run_until_signal
+    from kvrelay.launch.vetting import fetch_model
     from kvrelay.launch.widths import check_widths
     from kvrelay.requirements import require
     from kvrelay_proto.access import require_token_off_loopback
     from kvrelay_proto.credentials import PeerAccess
-    from kvrelay_proto.model_files import resolve_model
     from kvrelay_proto.rpc import listen
     from node_runtime.host_limits import usable_cores
 
@@ -146,9 +146,7 @@ def node(
 
     async def main() -> None:
         await asyncio.to_thread(check_widths, settings, [host.role])
-        folder = await asyncio.to_thread(
-            resolve_model, settings.model, revision=settings.revision, load_format=settings.load_format
-        )
+        folder = await asyncio.to_thread(fetch_model, settings)
         await run_node(folder, dataclasses.replace(engine, threads=threads), host, report)
 
     run_until_signal(main(), show_error)

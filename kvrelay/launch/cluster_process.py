@@ -66,8 +66,8 @@ async def run_cluster(
     """Serves until cancelled. `on_ready` is given the HTTP URL and the gRPC address."""
     from kvrelay.launch.local_nodes import LocalNodes
     from kvrelay.launch.placement import node_devices, plan_nodes, pool_sizes, usable_gpus
+    from kvrelay.launch.vetting import fetch_model
     from kvrelay.launch.widths import check_widths
-    from kvrelay_proto.model_files import resolve_model
 
     for role in ("prompt", "decode"):
         require(settings.for_pool(role), nodes)
@@ -79,13 +79,7 @@ async def run_cluster(
         await asyncio.to_thread(check_widths, settings, roles)
 
     progress("coordinator", f"fetching {settings.model}")
-    folder = await asyncio.to_thread(
-        resolve_model,
-        settings.model,
-        revision=settings.revision,
-        load_format=settings.load_format,
-        weights=nodes,
-    )
+    folder = await asyncio.to_thread(fetch_model, settings, nodes)
     coordinator = make_coordinator(settings, folder, access)
     local = LocalNodes(folder, coordinator.roster, settings, progress, coordinator.grpc_address)
     async with contextlib.AsyncExitStack() as stack:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +27,17 @@ def resolve_model(
     load_format: str = "auto",
     weights: bool = True,
     token: str | None = None,
+    vet: Callable[[Path], None] | None = None,
 ) -> Path:
     """The folder for a folder, a preset or a hub name, downloading what is needed and not cached.
 
-    Without `token`, the hub's client uses HF_TOKEN or its stored login.
+    Without `token`, the hub's client uses HF_TOKEN or its stored login. `vet` is given the small files before
+    any weights are downloaded, and may raise.
     """
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        folder = _preset(name, load_format, weights) or _download(
-            name, revision, weights and load_format != "dummy", token
+        folder = _preset(name, load_format, weights) or _from_hub(
+            name, revision, weights and load_format != "dummy", token, vet
         )
     if not (folder / "config.json").is_file():
         raise StartupError(
@@ -83,6 +86,17 @@ def _preset(name: str, load_format: str, weights: bool) -> Path | None:
     if load_format == "dummy":
         key = HUB_NAMES.get(key, key)
     return preset_folder(key) if key in PRESETS else None
+
+
+def _from_hub(
+    name: str, revision: str | None, weights: bool, token: str | None, vet: Callable[[Path], None] | None
+) -> Path:
+    if weights and vet:
+        folder = _download(name, revision, False, token)
+        has_weights = any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
+        if (folder / "config.json").is_file() and not has_weights:
+            vet(folder)
+    return _download(name, revision, weights, token)
 
 
 def _download(name: str, revision: str | None, weights: bool, token: str | None) -> Path:

@@ -14,12 +14,12 @@ from kvrelay.adapters.llm_engine.options import BLOCKS, ModelOptions
 from kvrelay.launch.child import Child
 from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan, device_memory, engine_settings, node_devices, usable_gpus
+from kvrelay.launch.vetting import fetch_model
 from kvrelay.launch.widths import check_widths
 from kvrelay.requirements import require
 from kvrelay.settings import read_settings
 from kvrelay_proto.access import require_token_off_loopback
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.model_files import resolve_model
 from node_runtime.host_limits import usable_cores
 from node_runtime.settings import HostSettings
 
@@ -39,9 +39,7 @@ def host_model(options: ModelOptions, models_to_come: int) -> tuple[Child, str]:
         require_token_off_loopback(options.listen[0], settings.cluster_token)
         plan = _plan(options, sharers=1 + models_to_come)
         check_widths(settings)
-        folder: Path = resolve_model(
-            settings.model, revision=settings.revision, load_format=settings.load_format
-        )
+        folder: Path = fetch_model(settings)
     except StartupError as error:
         raise invalid(_reworded(str(error))) from None
     child = start_node(folder, plan, settings.log_level)

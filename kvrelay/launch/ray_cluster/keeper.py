@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import socket
@@ -22,6 +23,7 @@ from kvrelay.launch.placement import NodePlan, engine_settings, host_settings
 from kvrelay.launch.ray_cluster.blueprint import ACCELERATORS, COORDINATOR, Blueprint
 from kvrelay.launch.ray_cluster.holdings import SUPERVISOR, Holdings
 from kvrelay.launch.ray_cluster.records import Process
+from kvrelay.launch.vetting import vet_model
 from kvrelay.requirements import require
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.model_files import resolve_model
@@ -210,4 +212,5 @@ def _fetch(blueprint: Blueprint, role: str) -> Path:
         load_format=settings.load_format,
         weights=weights,
         token=token,
+        vet=functools.partial(vet_model, settings.for_pool(role)) if weights else None,
     )

@@ -94,7 +94,7 @@ def _ask_transformers(folder: Path, written: dict[str, Any]) -> Architecture:
         raise refusal(written, reason)
     if type(text) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise refusal(written, "is not a causal language model")
-    if text.get_text_config() is not text:
+    if text.get_text_config() is not text or values.get("vision_config") or values.get("audio_config"):
         raise refusal(written, "is multimodal")
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(text)]
     if reason := _class_obstacle(model_class, values, written):

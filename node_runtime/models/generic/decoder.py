@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +15,10 @@ from node_runtime.models.decoder import Attention
 from node_runtime.models.generic import interface
 from node_runtime.models.generic.probe import Findings
 from node_runtime.models.shard import Shard
+
+
+class _NoMoreLayers(Exception):
+    """Ends a warm-up early."""
 
 
 class GenericDecoder:
@@ -28,6 +34,7 @@ class GenericDecoder:
         self.expert_use: Tensor | None = None
         self._model, self._body, self._body_output = model, findings.body, findings.body_output
         self._dtype = dtype
+        self._early_ends: tuple[type[Exception], ...] = ()
         accepted = inspect.signature(self._body.forward).parameters
         self._position_names = ["position_ids", *({"cache_position"} & accepted.keys())]
         model.config._attn_implementation = interface.PAGED
@@ -44,8 +51,10 @@ class GenericDecoder:
         layers = iter(self.layers)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+            if (layer := next(layers, None)) is None:
+                raise _NoMoreLayers
             qkv = torch.cat([each[0].transpose(0, 1) for each in (query, key, value)], dim=1)
-            result = attention(next(layers), qkv.flatten(1).to(self._dtype).contiguous())
+            result = attention(layer, qkv.flatten(1).to(self._dtype).contiguous())
             self.layers_run += 1
             return result.reshape(1, len(qkv), -1, self.config.head_dim).to(value.dtype)
 
@@ -53,8 +62,9 @@ class GenericDecoder:
         places = {
             name: positions[None] if name == "position_ids" else positions for name in self._position_names
         }
-        with interface.attending_with(attend):
+        with interface.attending_with(attend), contextlib.suppress(*self._early_ends):
             return self._body(input_ids=token_ids.long()[None], use_cache=False, **places)[0][0]
+        return self.embeddings.new_zeros(len(token_ids), self.config.hidden_size)
 
     @torch.no_grad()
     def head(self, hidden: Tensor, /) -> Tensor:
@@ -67,7 +77,10 @@ class GenericDecoder:
             del self._body.forward
 
     def for_warm_up(self) -> GenericDecoder:
-        return self
+        shortened = copy.copy(self)
+        # Two, because the first layer of a model with experts is often dense.
+        shortened.layers, shortened._early_ends = self.layers[:2], (_NoMoreLayers,)
+        return shortened
 
     @torch.no_grad()
     def own_logits(self, token_ids: Sequence[int], positions: Sequence[int], jitter: bool = False) -> Tensor:

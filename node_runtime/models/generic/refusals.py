@@ -45,7 +45,7 @@ def refusal(values: Mapping[str, Any], reason: str) -> StartupError:
 def obstacle(values: Mapping[str, Any]) -> str | None:
     """Why the model cannot run, if its settings tell."""
     for key, reason in _TELLTALES.items():
-        if values.get(key):
+        if values.get(key) and values[key] != "vision":  # what holds for images only does no harm
             return f"{reason} ({key})"
     kinds = values.get("layer_types") or values.get("layers_block_type") or ()
     if others := set(map(str, kinds)) - _ATTENTION_LAYERS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor, embedding
@@ -12,6 +13,7 @@ from node_runtime.models.config import ModelConfig
 from node_runtime.models.experts import Experts, ExpertWeights, Mixture
 from node_runtime.models.fp8 import FusingLinear
 from node_runtime.models.shard import Shard
+from node_runtime.models.vocabulary import SumOverRanks, embed_over_ranks, logits_over_ranks
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -113,7 +115,7 @@ class Decoder:
     head: Linear
     layers_run: int = 0  # tells a long step from a stalled one
     # Adds up the ranks' parts of a layer's output, in place. None if this rank has the whole model.
-    sum_over_ranks: Callable[[Tensor], object] | None = None
+    sum_over_ranks: SumOverRanks | None = None
     # int64 on the device: the runs of a layer with experts, and the distinct experts read in each, summed.
     expert_use: Tensor | None = None
     may_wait_for_device: bool = False
@@ -130,7 +132,11 @@ class Decoder:
         A token whose entry in `blocks` is negative is padding. Only attention needs the positions here.
         """
         kernels, epsilon = self.kernels, self.config.norm_epsilon
-        residual = embedding(self.embeddings, token_ids)
+        if self.sum_over_ranks:
+            own = self.shard.vocabulary(self.config.vocab_size)
+            residual = embed_over_ranks(self.embeddings, own, self.sum_over_ranks, token_ids)
+        else:
+            residual = embedding(self.embeddings, token_ids)
         update = None
         for layer in self.layers:
             qkv = self._after_norm(layer.qkv, update, residual, layer.attention_norm)
@@ -145,6 +151,11 @@ class Decoder:
                 self.sum_over_ranks(update)
             self.layers_run += 1
         return kernels.add_norm(update, residual, self.final_norm, epsilon)
+
+    def join_ranks(self, sum_over_ranks: SumOverRanks) -> None:
+        """From now on every rank must call `forward` and `head` alike, and each gets the whole results."""
+        total, self.sum_over_ranks = self.config.vocab_size, sum_over_ranks
+        self.head = partial(logits_over_ranks, self.head, self.shard.vocabulary(total), total, sum_over_ranks)
 
     def for_warm_up(self) -> Decoder:
         kinds = {type(layer): layer for layer in self.layers}

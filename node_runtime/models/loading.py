@@ -25,7 +25,7 @@ def weight_bytes(config: ModelConfig, shard: Shard, dtype: torch.dtype, fp8: boo
     rows = config.layers * heads * config.head_dim + config.dense_layers * 3 * len(shard.intermediate)
     if mixture := config.mixture:
         rows += len(mixture.layers) * mixture.experts * (3 * len(shard.expert_features) + 1)
-    vocabulary_rows = config.vocab_size * (1 if config.tied_embeddings else 2)
+    vocabulary_rows = len(shard.vocabulary(config.vocab_size)) * (1 if config.tied_embeddings else 2)
     return (rows * (1 if fp8 else dtype.itemsize) + vocabulary_rows * dtype.itemsize) * config.hidden_size
 
 
@@ -63,8 +63,8 @@ class DecoderLoader:
 
         # Of two tied tensors, a checkpoint may keep either.
         head_only = config.tied_embeddings and _EMBEDDINGS not in self.checkpoint and _HEAD in self.checkpoint
-        embeddings = self._whole(_HEAD if head_only else _EMBEDDINGS, config.vocab_size, config.hidden_size)
-        head = embeddings if config.tied_embeddings else self._whole(_HEAD, *embeddings.shape)
+        embeddings = self._by_tokens(_HEAD if head_only else _EMBEDDINGS)
+        head = embeddings if config.tied_embeddings else self._by_tokens(_HEAD)
         return Decoder(
             config=config,
             shard=self.shard,
@@ -150,6 +150,13 @@ class DecoderLoader:
         weight = self._empty(hidden, projection.size)
         self.checkpoint.read_into(weight, name, shape, (slice(None), projection.part))
         return self.kernels.pack_linear(weight, bias)
+
+    def _by_tokens(self, name: str) -> torch.Tensor:
+        total, hidden = self.config.vocab_size, self.config.hidden_size
+        own = self.shard.vocabulary(total)
+        tensor = self._empty(len(own), hidden)
+        self.checkpoint.read_into(tensor, name, (total, hidden), (slice(own.start, own.stop),))
+        return tensor
 
     def _whole(self, name: str, *shape: int) -> torch.Tensor:
         tensor = self._empty(*shape)

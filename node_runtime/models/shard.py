@@ -17,6 +17,10 @@ class Shard:
     intermediate: range
     expert_features: range = range(0)
 
+    def vocabulary(self, size: int) -> range:
+        """The tokens whose embeddings and scores it has. The ranks' shares need not be equal."""
+        return range(self.rank * size // self.width, (self.rank + 1) * size // self.width)
+
     @classmethod
     def of(cls, config: ModelConfig, rank: int = 0, width: int = 1) -> Shard:
         widths = [each for each in range(1, config.query_heads + 1) if _divides(config, each)]

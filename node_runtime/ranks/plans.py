@@ -14,9 +14,9 @@ _READ_BYTES = 1 << 16
 
 
 def pack_plan(plan: StepPlan) -> bytes:
-    loads = [(load.slot, list(load.tokens)) for load in plan.loads]
+    loads = [(load.slot, list(load.tokens), load.prompt_length) for load in plan.loads]
     writes = [(slot, index, list(blocks)) for slot, index, blocks in plan.block_writes]
-    rows = plan.slots, plan.starts, plan.counts, plan.draw_rows, plan.draw_slots
+    rows = plan.slots, plan.starts, plan.counts, plan.draw_rows, plan.draw_slots, plan.scored_rows
     return msgpack.packb((loads, writes, plan.copies, *rows))
 
 
@@ -27,7 +27,7 @@ def receive_plans(source: socket.socket) -> Iterator[StepPlan]:
         unpacker.feed(received)
         for loads, writes, copies, *rows in unpacker:
             yield StepPlan(
-                [SlotLoad(slot, tokens, len(tokens), _NO_SAMPLING, 0) for slot, tokens in loads],
+                [SlotLoad(slot, tokens, length, _NO_SAMPLING, 0) for slot, tokens, length in loads],
                 [BlockWrite(*write) for write in writes],
                 [(source_block, target_block) for source_block, target_block in copies],
                 *rows,

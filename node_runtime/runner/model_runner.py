@@ -139,7 +139,7 @@ class ModelRunner:
         )
         self._decoder = decoder = loader.load(self.max_model_len, progress)
         if self._ranks:
-            decoder.sum_over_ranks = self._ranks.sum
+            decoder.join_ranks(self._ranks.sum)
         precision.scale_pool(decoder)
         self._weight_bytes = weight_bytes(config, shard, self._dtype) - precision.bytes_saved(self._dtype)
         self._describe_kv(model_fingerprint(config, checkpoint))

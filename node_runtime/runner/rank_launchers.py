@@ -1,12 +1,10 @@
-"""Steps across ranks. All run the layers, and only rank 0 scores and draws, so they cannot disagree.
+"""Steps across ranks. All compute the scores, and only rank 0 draws, so they cannot disagree.
 
 A step's last sum needs every rank's part, which each queues after its KV. So when a step has ended on
 rank 0, its KV is written on all, and no rank has to report.
 """
 
 from __future__ import annotations
-
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -17,7 +15,6 @@ from node_runtime.ranks.group import RankGroup
 from node_runtime.runner.launcher import StepLauncher
 from node_runtime.runner.pending import PendingStep, StepOutputs
 from node_runtime.runner.slots import Slots
-from node_runtime.sampling.logprobs import PendingLogprobs
 from node_runtime.step import StepPlan
 
 
@@ -45,12 +42,10 @@ class _LeadingLauncher(_RankLauncher):
 
 
 class _FollowingLauncher(_RankLauncher):
-    def _score_prompt(self, hidden: torch.Tensor, batch: Batch, row: int) -> Iterator[PendingLogprobs]:
-        return iter(())
-
     def _draw(self, hidden: torch.Tensor, batch: Batch, plan: StepPlan, outputs: StepOutputs) -> None:
         tokens = self._slots.tables.tokens
         rows, slots = np.array((plan.draw_rows, plan.draw_slots), np.int64)
+        self._forward.logits(hidden, batch.first_tokens[rows] + batch.counts[rows] - 1)  # for rank 0
         places = self._device.upload(slots * tokens.shape[1] + batch.ends[rows])
         tokens.put_(places, self._ranks.sum(tokens.new_zeros(len(rows))))
 

@@ -29,6 +29,8 @@ async def test_greedy_tokens_through_a_drain_and_a_kill(lab, model, prompt_width
     source, decode = await asyncio.gather(
         wide_node(lab, "prompt", prompt_width), wide_node(lab, "decode", decode_width)
     )
+    wide, narrow = source.load.memory.weights, decode.load.memory.weights
+    assert wide * prompt_width == pytest.approx(narrow * decode_width, rel=0.1)  # each has only its shard
     first, second = random_prompt(41, "moved"), random_prompt(41, "killed")
 
     # The hand-off, and then a drain in the middle of the answer.

@@ -2,12 +2,13 @@
 
 import asyncio
 import functools
+from datetime import timedelta
 
 import pytest
 
 from kvrelay_proto.errors import NodeFault
 from kvrelay_proto.v1 import admin_pb2
-from node_runtime.ranks import following
+from node_runtime.ranks import following, group
 from tests.ranks.wide_nodes import bytes_for, followers_on_threads, wide_node
 from tests.support.clusters import greedy_request
 from tests.support.in_process import random_prompt, until
@@ -19,6 +20,12 @@ from tests.transports.ucx import choose_path
 # Two ranks hold heads 0-2 and 3-5, so the second of three ranks reads from both.
 SIX_HEADS = {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 6}
 PROMPT = random_prompt(70, "wide")
+
+
+@pytest.fixture(autouse=True)
+def short_patience(monkeypatch):
+    """A thread cannot be killed, so one that is left in a sum would keep pytest from exiting."""
+    monkeypatch.setattr(group, "_PATIENCE", timedelta(seconds=60))
 
 
 async def pair(lab, prompt_width, decode_width, **settings):

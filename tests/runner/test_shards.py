@@ -9,7 +9,9 @@ from node_runtime.models.checkpoint import open_checkpoint
 from node_runtime.models.config import read_config
 from node_runtime.models.loading import DecoderLoader
 from node_runtime.models.shard import Shard
+from node_runtime.models.vocabulary import embed_over_ranks
 from tests.runner.variants import variant
+from tests.support.tiny_models import tiny_model
 
 CPU = torch.device("cpu")
 
@@ -35,6 +37,26 @@ def test_shards_add_up_to_the_whole(width, load_format):
     for shard in shards:
         assert list(shard.kv_heads) == sorted({head // 2 for head in shard.query_heads})
         torch.testing.assert_close(outputs(shard)[1], whole_kv[:, :, list(shard.kv_heads)])
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_ranks_divide_a_vocabulary_of_any_size(load_format):
+    folder = tiny_model(vocab_size=509)
+    config, checkpoint = read_config(folder), open_checkpoint(folder, load_format, CPU)
+    token_ids = torch.arange(config.vocab_size, dtype=torch.int32)
+    states = torch.randn(3, config.hidden_size, generator=torch.Generator().manual_seed(0))
+
+    def part(shard):
+        loader = DecoderLoader(config, shard, checkpoint, CpuKernels(), torch.float32, CPU)
+        decoder, own = loader.load(1, lambda phrase: None), shard.vocabulary(config.vocab_size)
+        assert len(decoder.embeddings) - config.vocab_size // shard.width in (0, 1)
+        decoder.join_ranks(lambda tensor: None)
+        return embed_over_ranks(decoder.embeddings, own, lambda tensor: None, token_ids), decoder.head(states)
+
+    embedded, logits = map(sum, zip(*(part(Shard.of(config, rank, 4)) for rank in range(4)), strict=True))
+    whole_embedded, whole_logits = part(Shard.of(config))
+    assert torch.equal(embedded, whole_embedded)
+    torch.testing.assert_close(logits, whole_logits)
 
 
 def test_a_width_that_does_not_divide_the_model_is_refused_with_those_that_do():

@@ -17,8 +17,9 @@ from kvrelay.launch.placement import device_name, engine_settings
 from kvrelay.settings import ClusterSettings
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.model_files import resolve_model
-from node_runtime.models.config import read_config
+from node_runtime.models.config import is_fused, read_config
 from node_runtime.models.fp8_schemes import declares_fp8
+from node_runtime.models.generic.architecture import read_architecture
 from node_runtime.runner import ModelRunner
 from node_runtime.settings import EngineSettings
 from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
@@ -48,7 +49,9 @@ def figures(
     settings: ClusterSettings, text: str, most_tokens: int, announce: Callable[[str], None]
 ) -> Iterator[Figure]:
     folder = resolve_model(settings.model, revision=settings.revision, load_format=settings.load_format)
-    length = min(_PASSAGE_TOKENS, read_config(folder).max_positions)
+    fused = is_fused(folder)
+    config = read_config(folder) if fused else read_architecture(folder).config
+    length = min(_PASSAGE_TOKENS, config.max_positions)
     if settings.load_format == "dummy" or declares_fp8(folder):
         raise StartupError("the quality suite needs a model's real weights, in 16 or 32 bits. Give --model.")
     passages = _passages(folder, text, most_tokens, length)
@@ -75,6 +78,8 @@ def figures(
         "perplexity", f"Perplexity in {engine.dtype}", plain.perplexity, "", details={"tokens": count}
     )
     for name, words, quantization, kv_dtype in _VARIANTS:
+        if quantization and not fused:  # transformers' own modules keep their weights as they are
+            continue
         scores = score(words, quantization, kv_dtype)
         details = {
             "percent_higher": 100 * (scores.perplexity / plain.perplexity - 1),
@@ -100,7 +105,7 @@ def _passages(folder: Path, text: str, most_tokens: int, length: int) -> list[li
     step = length - len(start)
     passages = [start + tokens[first : first + step] for first in range(0, len(tokens), step)]
     if not (passages := [passage for passage in passages if len(passage) > 1]):
-        raise StartupError("--text holds too little to score. Give a file with some pages of prose.")
+        raise StartupError("--corpus holds too little to score. Give a file with some pages of prose.")
     return passages
 
 

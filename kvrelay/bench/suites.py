@@ -8,7 +8,7 @@ import platform
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from kvrelay.bench import engine, ray_overhead, recovery, scaling, users
+from kvrelay.bench import engine, fp8, ray_overhead, recovery, scaling, users
 from kvrelay.bench.coordinator import suite as coordinator
 from kvrelay.bench.figures import BenchError, Figure
 from kvrelay.bench.load.server import open_server
@@ -40,6 +40,8 @@ class Run:
     ray_address: str
     users_model: str | None = None
     experts_model: str | None = None
+    corpus: str = ""
+    corpus_tokens: int = 0
     device: str = platform.processor() or platform.machine()
 
     async def figures(self) -> AsyncIterator[Figure]:
@@ -70,6 +72,14 @@ class Run:
             crowded = stage.changed(model=self.users_model or self.settings.model)
             crowded = crowded.with_defaults(itl_slo_ms=users.GPU_INTER_TOKEN_MS) if on_gpu else crowded
             async for figure in users.figures(crowded, users.GPU_CROWD if on_gpu else users.CPU_CROWD):
+                yield figure
+        if "fp8" in suites:
+            async for figure in fp8.figures(stage, table.sizes):
+                yield figure
+        if "quality" in suites:
+            from kvrelay.bench import quality  # it loads torch
+
+            for figure in quality.figures(self.settings, self.corpus, self.corpus_tokens, self.announce):
                 yield figure
         if self.load_plan:
             async with self._load_bench(stage, self.load_plan) as load_bench:

@@ -37,10 +37,13 @@ _SUITES = (
     "datadist",
     "manual",
     "transports",
+    "fp8",
+    "quality",
     "experts",
 )
 _LOAD_REQUESTS = 100
 _GPU_MODEL = {"model": "llama-3.1-8b", "load_format": "dummy"}
+_QUALITY_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _GPU_USERS_MODEL = "qwen3-8b"
 _GPU_EXPERTS_MODEL = "qwen3-30b-a3b"
 
@@ -72,6 +75,8 @@ def bench(
     ray_address: Annotated[
         str, typer.Option(envvar="KVRELAY_RAY_ADDRESS", help="For the ray suite: Ray on this machine alone.")
     ] = "auto",
+    corpus: Annotated[Path | None, typer.Option(help="A file of prose for the quality suite.")] = None,
+    corpus_tokens: Annotated[int, typer.Option(min=2, help="How many of its tokens to score.")] = 6144,
     output: Annotated[Path | None, typer.Option(help="Save the results here, as JSON.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the results here, as PNG, SVG or PDF.")] = None,
     as_json: AsJson = False,
@@ -86,9 +91,14 @@ def bench(
     from kvrelay.bench.figures import BenchError, results
     from kvrelay.bench.suites import Run
     from kvrelay.launch.placement import usable_gpus
+    from kvrelay.text_files import read_text
     from kvrelay.traces import read_trace
 
     chosen = _choose(suites, trace, load)
+    if ("quality" in chosen) != bool(corpus):
+        raise RelayError(Reason.BAD_REQUEST, "the quality suite and --corpus FILE go together. Give both.")
+    if chosen == {"quality"}:
+        settings = read_settings(**{"model": _QUALITY_MODEL} | settings.model_dump(exclude_unset=True))
     users_model = experts_model = None
     if "model" not in settings.model_fields_set and not load.url and usable_gpus(settings):
         settings = read_settings(**_GPU_MODEL | settings.model_dump(exclude_unset=True))
@@ -120,6 +130,8 @@ def bench(
             ray_address,
             users_model,
             experts_model,
+            corpus=read_text(corpus) if corpus else "",
+            corpus_tokens=corpus_tokens,
         )
 
         def saved() -> dict[str, Any]:

@@ -25,7 +25,7 @@ class TestCompiled(Fp8Cases):
         return "cuda"
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 32, 128, 300])
+@pytest.mark.parametrize("tokens", [1, 20, 48, 300])
 def test_bfloat16_products_match_the_cpu(tokens):
     compare_products("cuda", tokens, 1024, 4096, torch.bfloat16, tolerance=8e-3)
 

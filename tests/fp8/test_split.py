@@ -6,11 +6,13 @@ import pytest
 import torch
 
 from kvrelay_proto import layout
+from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.runner import ModelRunner
 from node_runtime.settings import EngineSettings
 from tests.cluster.test_logits import NEW_TOKENS, needs_gpu, through_the_split
 from tests.fp8.reference import fp8_logits, scales_of
+from tests.ranks.wide_nodes import bytes_for, followers_on_threads, wide_node
 from tests.runner.driver import Answer, generate
 from tests.support.in_process import random_prompt
 from tests.support.reference import all_logits
@@ -77,3 +79,31 @@ def test_layouts_that_disagree_are_told_apart_and_share_no_keys():
     assert layout.mismatch(both, narrower) == "compute_dtype (--dtype) is bfloat16, not float32"
     assert layout.mismatch(both, rescaled) == "kv_scales are not the same"
     assert layout.identity(both) == layout.identity(start(**BOTH).layout)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"quantization": None}, "quantization is none, not fp8"),
+        ({"kv_cache_dtype": "auto"}, "--kv-cache-dtype"),
+    ],
+)
+async def test_a_node_that_disagrees_cannot_join(lab, change, named):
+    await lab.start_coordinator()
+    await lab.node("decode", **BOTH)
+    stranger = await lab.node("prompt", ready=False, **BOTH | change)
+    with pytest.raises(StartupError, match=named):
+        await stranger.hosted.run()
+
+
+async def test_ranks_of_unequal_pools_share_fp8_weights_and_heads(lab):
+    """Each rank scales its own part of a product's input, so widths round differently."""
+    await lab.start_coordinator()
+    await wide_node(lab, "prompt", 2, followers_on_threads, **BOTH)
+    decode = await lab.node("decode", **BOTH)
+    prompt = random_prompt(48, "ranks")
+    result = await lab.greedy(prompt, 8)
+    tokens = list(result.choices[0].token_ids)
+    exact = all_logits(lab.folder, prompt + tokens[:-1])[-8:]
+    assert (exact.amax(1) - exact[range(8), tokens]).mean() < 0.5 * exact.std()
+    assert (result.route.kv_bytes, result.route.decode_prefill_tokens) == (bytes_for(decode, 48), 0)

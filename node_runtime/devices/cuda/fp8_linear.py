@@ -16,14 +16,18 @@ from node_runtime.models.fp8 import FusingLinear, Scaled
 _Choices = tuple[tuple[float, float, Product], ...]
 _ANY = math.inf
 _ON_HOPPER: _Choices = (
-    (1, _ANY, SingleToken(outputs=4, inputs=2048)),
-    (16, 8192, Tiled(tokens=16, outputs=64, inputs=512, stages=5)),
+    (1, 4096, SingleToken(outputs=4, inputs=1024, warps=2)),
+    (1, _ANY, SingleToken(outputs=2, inputs=2048)),
+    # Few outputs make few programs, so each needs more bytes on their way.
+    (32, 4096, Tiled(tokens=16, outputs=64, inputs=512, stages=5)),
+    (64, 4096, Tiled(tokens=32, outputs=64, inputs=512, stages=4)),
     (16, _ANY, Tiled(tokens=16, outputs=64, inputs=256, stages=4)),
+    (32, _ANY, Tiled(tokens=32, outputs=64, inputs=256, stages=4)),
     (_ANY, _ANY, Library(fast_sums=True)),
 )
 # Other cards have less shared memory.
 _ELSEWHERE: _Choices = (
-    (1, _ANY, SingleToken(outputs=4, inputs=2048)),
+    (1, _ANY, SingleToken(outputs=2, inputs=2048)),
     (16, _ANY, Tiled(tokens=16, outputs=64, inputs=256, stages=3)),
     (_ANY, _ANY, Library(fast_sums=True)),
 )

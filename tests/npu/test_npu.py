@@ -91,7 +91,7 @@ def test_nodes_take_the_cards_in_turn_and_share_their_memory(two_cards):
     engines = [plan.engine for plan in placement.plan_nodes(settings, "127.0.0.1:1")]
     shares = [(each.device, each.memory_budget_bytes, each.block_size) for each in engines]
     assert shares == [("npu:0", 450, 128), ("npu:1", 900, 128), ("npu:0", 450, 128)]
-    assert placement.share_for_another(settings, ["npu:0"], [], 300).device == "npu:1"
+    assert placement.share_for_another(settings, ["npu:0"], [], 300).devices == ("npu:1",)
     small = read_settings(device="npu", kv_blocks=8, gpu_memory_utilization=0.9)
     assert placement.share_for_another(small, ["npu:0", "npu:1"], [], 300).memory_bytes == 600
     assert placement.share_for_another(small, ["npu:0", "npu:1"], [], 500) is None

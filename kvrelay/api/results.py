@@ -44,6 +44,8 @@ class Route:
     decode_cached_tokens: int
     decode_prefill_tokens: int
     attempts: int
+    prompt_node_tokens: int = 0
+    predicted_ttft_ms: float = 0.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

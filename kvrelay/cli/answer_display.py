@@ -84,6 +84,9 @@ def _answer_record(answer: CompletionOutput) -> dict[str, Any]:
 
 def _show_route(route: Route, usage: Usage, finish_reason: str | None, answers: int) -> None:
     prefill = f"{_count(usage.prompt_tokens, 'token')} on {route.prompt_node or route.decode_node}"
+    if 0 < (head := route.prompt_node_tokens) < usage.prompt_tokens:
+        tail = f"{usage.prompt_tokens - head:,} on {route.decode_node}"
+        prefill = f"{_count(head, 'token')} on {route.prompt_node} and {tail}"
     if usage.cached_tokens:
         prefill += f", {usage.cached_tokens:,} of them cached"
     if route.transport:

@@ -9,6 +9,7 @@ import typer
 
 from kvrelay.cli import (
     bench,
+    calibrate,
     certs,
     compare,
     config,
@@ -45,6 +46,7 @@ for command in (
     bench.bench,
     compare.compare,
     profile.profile,
+    calibrate.calibrate,
     doctor.doctor,
 ):
     app.command()(command)

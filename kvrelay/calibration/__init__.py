@@ -1,0 +1,1 @@
+"""Measures a cost profile on a real node."""

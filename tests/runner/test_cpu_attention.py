@@ -52,9 +52,11 @@ def expected(layer, heads, angles):
     return torch.stack(outputs).float()
 
 
+@pytest.mark.parametrize("tile_queries", [12, 192])
 @pytest.mark.parametrize("window", [0, 5])
 @pytest.mark.parametrize("kind", LAYERS)
-def test_attention_follows_the_layer(kind, window):
+def test_attention_follows_the_layer(kind, window, tile_queries, monkeypatch):
+    monkeypatch.setattr("node_runtime.devices.cpu.forward._TILE_QUERIES", tile_queries)
     generator = torch.Generator().manual_seed(0)
     layer = AttentionLayer(index=1, window=window, **LAYERS[kind])
     angles = torch.randn(POSITIONS, HEAD_DIM // 2, generator=generator)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from node_runtime.models.decoder import AttentionLayer, Model
 _GROUP_BYTES = 8 << 20
 # Padding of this many positions costs about as much as a call for another group.
 _GROUP_PADDING = 512
+# A prompt attends in tiles that stop at their last token. torch's kernel is slow with fewer queries.
+_TILE_QUERIES = 192
 _FP8 = torch.float8_e4m3fn
 _FP8_MAX = torch.finfo(_FP8).max
 
@@ -36,7 +39,9 @@ class CpuForwardPass:
         token_ids = self._tables.tokens.numpy()[batch.token_slots, batch.positions]
         attention = _PagedAttention(self._decoder, self._pool, self._tables.host_blocks, batch)
         positions = torch.from_numpy(batch.positions)
-        return self._decoder.forward(torch.from_numpy(token_ids), attention, positions=positions)
+        # Otherwise each product with a packed weight begins with a slow search for an override.
+        with torch.inference_mode(), torch._C.DisableTorchFunctionSubclass():
+            return self._decoder.forward(torch.from_numpy(token_ids), attention, positions=positions)
 
     def logits(self, hidden: Tensor, tokens: np.ndarray) -> Tensor:
         return self._decoder.head(hidden[torch.from_numpy(tokens)])
@@ -49,7 +54,8 @@ class _Group(NamedTuple):
     rows: int
     decoding: bool
     vectors: Tensor  # the places in a layer of [key or value, row, head, position], flattened
-    mask: Tensor | None  # None: all positions if decoding, otherwise causal
+    # It hides a decoding row's padding. A prompt's tiles each take a lower right corner of it.
+    mask: Tensor | None
 
 
 class _PagedAttention:
@@ -60,6 +66,8 @@ class _PagedAttention:
         self._vectors = stored.view(layers, -1, self._head_dim)
         self._decoder = decoder
         self._query_heads = len(decoder.shard.query_heads)
+        self._sharers = self._query_heads // self._kv_heads
+        self._tile_tokens = math.ceil(_TILE_QUERIES / self._sharers)
         self._epsilon = decoder.config.norm_epsilon
         self._blocks = blocks
         self._batch = batch
@@ -76,8 +84,8 @@ class _PagedAttention:
                 part.copy_(rms_norm(part, weight, self._epsilon))
         if layer.rotates:
             cosine, signed_sine = self._rotation
-            crossed = rotated.roll(self._head_dim // 2, -1).mul_(signed_sine)
-            rotated.mul_(cosine).add_(crossed)
+            crossed = rotated.roll(self._head_dim // 2, -1)
+            rotated.mul_(cosine).addcmul_(crossed, signed_sine)
 
         written = heads[:, self._query_heads :]
         if layer.kv_scales is not None:
@@ -106,13 +114,25 @@ class _PagedAttention:
         if layer.kv_scales is not None:
             scales = layer.kv_scales[:, None, :, None, None]
             gathered = gathered.view(_FP8).float().mul_(scales).to(queries.dtype)
-        keys, values = gathered
+        keys, values = gathered.unbind()
         mask = None if group.mask is None else group.mask.to(queries.dtype)
+        # A KV head's query heads take the place of more tokens, so that its KV is read once.
         if group.decoding:
-            # A KV head's query heads take the place of a run of tokens, so that its KV is read once.
             return _attention(layer, queries.reshape(shape), keys, values, mask).reshape(group.rows, -1)
-        output = _attention(layer, queries.transpose(0, 1)[None], keys, values, mask, causal=mask is None)
-        return output[0].transpose(0, 1).reshape(len(queries), -1)
+        assert mask is not None
+        by_kv_head = queries.unflatten(1, (self._kv_heads, -1)).transpose(0, 1)
+        output = torch.empty_like(queries, memory_format=torch.contiguous_format)
+        outputs = output.unflatten(1, (self._kv_heads, -1)).transpose(0, 1)
+        earlier = keys.shape[2] - len(queries)
+        for first in range(0, len(queries), self._tile_tokens):
+            tokens = slice(first, min(first + self._tile_tokens, len(queries)))
+            start = max(0, earlier + first + 1 - layer.window) if layer.window else 0
+            seen = slice(start, earlier + tokens.stop)
+            tile = by_kv_head[:, tokens].reshape(shape)
+            corner = mask[-tile.shape[2] :, start - seen.stop :]
+            attended = _attention(layer, tile, keys[:, :, seen], values[:, :, seen], corner)
+            outputs[:, tokens] = attended[0].unflatten(1, (-1, self._sharers))
+        return output.flatten(1)
 
     def _plan(self, window: int) -> Iterator[_Group]:
         batch = self._batch
@@ -129,10 +149,9 @@ class _PagedAttention:
         for row in range(batch.decode_rows, len(batch.slots)):
             tokens = slice(batch.first_tokens[row], batch.first_tokens[row] + batch.counts[row])
             positions = np.arange(firsts[row], batch.ends[row])
-            mask = None
-            if batch.starts[row] or 0 < window < batch.counts[row]:
-                own = batch.positions[tokens, None]
-                mask = self._mask((positions <= own) & (positions > (own - window if window else -1)))
+            own = batch.positions[tokens][-self._tile_tokens :, None]
+            visible = (positions <= own) & (positions > (own - window if window else -1))
+            mask = self._mask(visible.repeat(self._sharers, 0))
             places = self._places(batch.slots[row], positions[None])
             yield _Group(tokens, 1, False, torch.from_numpy(places.ravel()), mask)
 
@@ -159,25 +178,15 @@ class _PagedAttention:
 
 
 def _attention(
-    layer: AttentionLayer,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    mask: Tensor | None,
-    causal: bool = False,
+    layer: AttentionLayer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
 ) -> Tensor:
-    """Tensors are [row, head, position, feature]."""
+    """Tensors are [row, KV head, query or position, feature]."""
     if not layer.softcap:
-        return scaled_dot_product_attention(
-            queries, keys, values, mask, is_causal=causal, scale=layer.score_scale, enable_gqa=True
-        )
+        return scaled_dot_product_attention(queries, keys, values, mask, scale=layer.score_scale)
     # The fused kernel cannot cap its scores.
     scale = queries.shape[-1] ** -0.5 if layer.score_scale is None else layer.score_scale
-    grouped = queries.float().unflatten(1, (keys.shape[1], -1))
-    scores = grouped @ keys.float().unsqueeze(2).mT
+    scores = queries.float() @ keys.float().mT
     scores.mul_(scale / layer.softcap).tanh_().mul_(layer.softcap)
-    if causal:
-        mask = torch.full(scores.shape[-2:], -torch.inf).triu_(1)
     if mask is not None:
-        scores += mask.unsqueeze(-3)
-    return (scores.softmax(-1) @ values.float().unsqueeze(2)).flatten(1, 2).to(queries.dtype)
+        scores += mask
+    return (scores.softmax(-1) @ values.float()).to(queries.dtype)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -14,9 +17,15 @@ from node_runtime.sampling.draws import Draws, SlotScores
 
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    exact = states.float()
-    scale = exact.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
-    return (exact * scale).to(states.dtype).mul_(weight)
+    # A step of one token is bound by the number of calls, and a Python number as an operand costs two.
+    length = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = torch.addcmul(_as_tensor(epsilon), length, length, value=1 / states.shape[-1]).rsqrt_()
+    return (states * scale).to(states.dtype).mul_(weight)
+
+
+@functools.cache
+def _as_tensor(number: float) -> Tensor:
+    return torch.tensor(number, dtype=torch.float32)
 
 
 class CpuKernels:

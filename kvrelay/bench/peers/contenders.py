@@ -102,7 +102,8 @@ class Lineup:
         speed = ("--logits_all", "false", "--flash_attn", "true", "--verbose", "false")
         for file in files:
             arguments = ("-m", "llama_cpp.server", "--model", str(file), *options, *speed)
-            yield Contender(f"llama-cpp-{file.stem}", file.name, python, "llama_cpp", arguments, _ALONE)
+            name, greedy = f"llama-cpp-{file.stem}", {"repeat_penalty": 1.0}  # its default is 1.1
+            yield Contender(name, file.name, python, "llama_cpp", arguments, _ALONE, members=greedy)
 
 
 def _core_ids() -> list[int]:

@@ -25,7 +25,7 @@ _SEQUENCES = 2
 _LENGTH = 20
 _CHUNKS = (3, 7, 1, 5, 1)
 # The allowance is this many times what one rounding of the embeddings does to the scores, and the floor.
-_ROUNDINGS = 5
+_ROUNDINGS = 3
 _FLOOR = 1e-4
 # Rounding may send a token to another expert, so the worst few do not count.
 _QUANTILE = 0.75

@@ -16,12 +16,14 @@ from node_runtime.devices.cuda.memory import CudaMemory
 from node_runtime.devices.cuda.shapes import MOST_GRAPHED_TOKENS
 from node_runtime.devices.cuda.staging import Staging
 from node_runtime.devices.seam import Device, ForwardPass
-from node_runtime.models.decoder import Linear, Model
+from node_runtime.models.decoder import Decoder, Linear, Model
 from node_runtime.models.fp8 import Scaled
 from node_runtime.settings import EngineSettings
 
 # Graphs hold the pool's address, so their memory cannot be measured before the pool is sized.
 _GRAPH_BYTES_A_LAYER = 8 << 20
+# transformers' modules launch about this many kernels for each of the fused decoder's.
+_UNFUSED_KERNELS = 4
 _LATE_KERNEL_BYTES = 128 << 20
 # torch takes memory from the driver in segments, the last of which are partly empty.
 _SEGMENT_SLACK_BYTES = 64 << 20
@@ -98,7 +100,8 @@ class CudaDevice(Device):
         graph_activations = 0
         if self._uses_graphs:
             config = decoder.config
-            self._driver_allowance += config.layers * _GRAPH_BYTES_A_LAYER
+            kernels = 1 if isinstance(decoder, Decoder) else _UNFUSED_KERNELS
+            self._driver_allowance += config.layers * kernels * _GRAPH_BYTES_A_LAYER
             features = 4 * len(decoder.shard.intermediate) + 12 * config.hidden_size
             if config.mixture:
                 features += 2 * config.mixture.activations(config.hidden_size, decoder.shard.width)

@@ -164,14 +164,16 @@ class ClusterSettings(BaseModel):
         None, ge=1, le=1024, description="Default: 1, or the GPUs that the prompt nodes leave."
     )
     split: Annotated[Literal["auto", "always", "never"], _Word] = Field(
-        "auto", description="Which prompts go to a prompt node: auto (all but short ones), always or never."
+        "auto", description="Which prompts go to a prompt node: auto (by predicted cost), always or never."
     )
     pools: Annotated[Pools, BeforeValidator(_table)] = Field(
         Pools(), description="Settings for one pool, as in '{decode: {max_num_seqs: 128}}'."
     )
 
     ttft_slo_ms: float = Field(2000.0, gt=0, description="The target for the time to the first token.")
-    itl_slo_ms: float = Field(100.0, gt=0, description="The target for the time between tokens.")
+    itl_slo_ms: float = Field(
+        100.0, gt=0, description="The target for the time between tokens. It bounds steps."
+    )
 
     backend: Annotated[Literal["native", "trtllm"], _Word] = Field(
         "native", description="native, or trtllm for TensorRT-LLM."

@@ -16,6 +16,9 @@ import grpc
 from kvrelay.launch.child import Parent
 from kvrelay.launch.process import make_room_for_connections, run_until_signal
 from kvrelay_proto import PROTOCOL_VERSION, RELEASE
+from kvrelay_proto.costs.messages import encode_pace
+from kvrelay_proto.costs.model import CostModel
+from kvrelay_proto.costs.pace import Pace
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.layout import LAYOUT_VERSION
@@ -29,6 +32,8 @@ BLOCK_SIZE = 16
 _BLOCKS = 30_000
 _JOINING_AT_ONCE = 2
 _LAYOUT = node_pb2.KvLayout(version=LAYOUT_VERSION, model_fingerprint="light", block_size=BLOCK_SIZE, width=1)
+# Made up, so that the router forecasts every way of splitting.
+_COSTS = encode_pace(Pace(CostModel((1, 256, 8192), (0.006, 0.008, 0.18), 1e-6, 4e-8, 1e-9)))
 
 
 class _LightNode:
@@ -41,7 +46,7 @@ class _LightNode:
         )
 
     async def attach(self, request: object, send: Callable[[node_pb2.NodeEvent], Awaitable[None]]) -> None:
-        await send(node_pb2.NodeEvent(load=self._load, cached_keys=self._keys))
+        await send(node_pb2.NodeEvent(load=self._load, cached_keys=self._keys, costs=_COSTS))
         outbox = Outbox()
 
         async def beat() -> None:
@@ -84,6 +89,10 @@ async def _serve(orders: dict[str, Any]) -> None:
         config_fingerprint=config_fingerprint(folder),
         max_model_len=_BLOCKS,
         max_num_seqs=256,
+        hardware="none",
+        device_share=1,
+        max_num_batched_tokens=8192,
+        pipeline_depth=2,
     )
 
     async def run(role: common_pb2.Role) -> None:
@@ -91,7 +100,9 @@ async def _serve(orders: dict[str, Any]) -> None:
             server = RpcServer(common.host, 0, "--port", pings=True)
             server.add(node_pb2.DESCRIPTOR.services_by_name["Node"], _LightNode(orders["keys"]))
             await server.start()
-            info = node_pb2.NodeInfo(epoch=new_epoch(), role=role, port=server.port)
+            info = node_pb2.NodeInfo(
+                epoch=new_epoch(), role=role, port=server.port, device_id=str(server.port)
+            )
             info.MergeFrom(common)
             channel = open_channel(orders["coordinator"])
             call = node_pb2_grpc.MembershipStub(channel).Join(info)

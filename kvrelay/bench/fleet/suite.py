@@ -88,14 +88,15 @@ async def run(
 async def _time_decisions(dispatcher: Dispatcher, keys: list[int]) -> list[float]:
     times = []
     for _ in range(_DECISIONS):
-        # The end of the prompt is its own, so that it is split and both pools are searched.
+        # The end of the prompt is its own, so that both pools are searched.
         demand = Demand(_PROMPT_TOKENS + 512, 128, 1, keys)
         began = time.perf_counter()
         placement, _ = dispatcher.place(demand)
         times.append(time.perf_counter() - began)
-        if not placement or not placement.prompt or not placement.decode:
-            raise BenchError("a request was not given both of its nodes.")
-        placement.prompt.add(placement.prompt_work)
+        if not placement or not placement.decode or "Predicted" not in placement.reason:
+            raise BenchError("a request was placed without weighing the ways to split it.")
+        if placement.prompt:
+            placement.prompt.add(placement.prompt_work)
         placement.decode.add(placement.decode_work)
         await asyncio.sleep(0)
     return times

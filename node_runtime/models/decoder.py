@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Protocol
 
@@ -158,7 +158,8 @@ class Decoder:
         self.head = partial(logits_over_ranks, self.head, self.shard.vocabulary(total), total, sum_over_ranks)
 
     def for_warm_up(self) -> Decoder:
-        kinds = {type(layer): layer for layer in self.layers}
+        # A layer's parts count too, since a checkpoint may keep only some of its products in FP8.
+        kinds = {tuple(type(getattr(each, part.name)) for part in fields(each)): each for each in self.layers}
         return replace(self, layers=list(kinds.values()))
 
     def _mlp(self, layer: Layer, update: Tensor, residual: Tensor) -> Tensor:

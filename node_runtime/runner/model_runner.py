@@ -13,6 +13,7 @@ from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import LAYOUT_VERSION, block_bytes, pool_shape
 from kvrelay_proto.v1.node_pb2 import ExpertUse, KvLayout, MemoryUse
 from node_runtime.devices import Device, open_device
+from node_runtime.devices.seam import ForwardPass
 from node_runtime.models.checkpoint import model_fingerprint, open_checkpoint
 from node_runtime.models.config import ModelConfig, is_fused, read_config
 from node_runtime.models.decoder import Model
@@ -25,7 +26,7 @@ from node_runtime.ranks.group import RankGroup
 from node_runtime.runner import limits
 from node_runtime.runner.launcher import StepLauncher
 from node_runtime.runner.pending import PendingStep
-from node_runtime.runner.precision import Precision
+from node_runtime.runner.precision import Precision, check_fp8_pool, use_fp8_pool
 from node_runtime.runner.rank_launchers import step_launcher
 from node_runtime.runner.rehearsal import rehearsal_plan
 from node_runtime.runner.self_check import SelfCheck
@@ -34,6 +35,8 @@ from node_runtime.sampling.grammar import GrammarCompiler
 from node_runtime.settings import EngineSettings
 from node_runtime.step import StepPlan
 from node_runtime.transports import allocate_region
+
+_SELF_CHECK_BLOCKS = 4
 
 
 class ModelRunner:
@@ -60,6 +63,7 @@ class ModelRunner:
         self._settings = settings
         self._device = device = device or open_device(settings)
         device.check_model(config)
+        check_fp8_pool(settings, device)
         self._grammars = GrammarCompiler(folder, config.end_token_ids)
 
         self.vocab_size = config.vocab_size
@@ -127,6 +131,8 @@ class ModelRunner:
                 self.vocab_size,
                 self._grammars,
             )
+        if isinstance(self._decoder, GenericDecoder) and settings.kv_cache_dtype == "fp8":
+            self._narrow_generic_pool(self._decoder, progress)
 
     def _load_fused(self, folder: Path, config: ModelConfig, progress: Callable[[str], None]) -> None:
         device, settings = self._device, self._settings
@@ -140,10 +146,9 @@ class ModelRunner:
         self._decoder = decoder = loader.load(self.max_model_len, progress)
         if self._ranks:
             decoder.join_ranks(self._ranks.sum)
-        precision.scale_pool(decoder)
         self._weight_bytes = weight_bytes(config, shard, self._dtype) - precision.bytes_saved(self._dtype)
         self._describe_kv(model_fingerprint(config, checkpoint))
-        precision.describe(self.layout)
+        precision.apply(decoder, self.layout)
 
     def _load_generic(self, architecture: Architecture, progress: Callable[[str], None]) -> None:
         device = self._device.torch_device
@@ -153,6 +158,26 @@ class ModelRunner:
         progress("loading weights")
         self._decoder = load_generic(architecture, checkpoint, self._dtype, device)
         self._describe_kv(generic_fingerprint(architecture, checkpoint))
+
+    def _narrow_generic_pool(self, decoder: GenericDecoder, progress: Callable[[str], None]) -> None:
+        """The self-check comes first, on a pool of its own, since FP8's rounding would hide a fault."""
+        device, layout = self._device, self.layout
+        with device.step():
+            size = _SELF_CHECK_BLOCKS * block_bytes(layout)
+            pool = self._as_pool(torch.zeros(size, dtype=torch.uint8, device=device.torch_device))
+            forward = device.bind(decoder, pool, self._slots.tables, self.max_num_batched_tokens)
+        self._self_check(forward, _SELF_CHECK_BLOCKS, progress)
+        with device.step():
+            # Nothing bounds the keys and values of an unknown model, so they are stored as they are.
+            use_fp8_pool(decoder, layout, torch.ones(layout.layers, 2, layout.kv_heads))
+
+    def _self_check(self, forward: ForwardPass, blocks: int, progress: Callable[[str], None]) -> None:
+        if self._generic and isinstance(self._decoder, GenericDecoder):
+            progress("comparing with transformers")
+            sizes = (self.layout.block_size, blocks, self.max_num_batched_tokens, self.max_model_len)
+            with refusing_on_failure(self._generic):
+                if reason := SelfCheck(self._device, forward, self._slots, *sizes).obstacle(self._decoder):
+                    raise self._generic.refusal(reason)
 
     def _describe_kv(self, fingerprint: str) -> None:
         config, shard = self._decoder.config, self._decoder.shard
@@ -195,12 +220,8 @@ class ModelRunner:
         with device.step():
             forward = device.bind(self._decoder, pool, self._slots.tables, self.max_num_batched_tokens)
             forward.prepare(progress)
-        if self._generic and isinstance(self._decoder, GenericDecoder):
-            progress("comparing with transformers")
-            sizes = (self.layout.block_size, self.num_blocks, self.max_num_batched_tokens, self.max_model_len)
-            with refusing_on_failure(self._generic):
-                if reason := SelfCheck(device, forward, self._slots, *sizes).obstacle(self._decoder):
-                    raise self._generic.refusal(reason)
+        if not self.layout.kv_scales:
+            self._self_check(forward, self.num_blocks, progress)
         self._launcher = step_launcher(self._ranks, device, forward, pool, self._slots)
         device.finish_start(functools.partial(self._rehearse_largest, self._launcher, self.num_blocks))
         self._rehearse(self._launcher, self.num_blocks, tokens=min(2, self.max_num_batched_tokens), draws=1)

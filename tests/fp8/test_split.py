@@ -14,6 +14,7 @@ from tests.cluster.test_logits import NEW_TOKENS, needs_gpu, through_the_split
 from tests.fp8.reference import fp8_logits, scales_of
 from tests.ranks.wide_nodes import bytes_for, followers_on_threads, wide_node
 from tests.runner.driver import Answer, generate
+from tests.support.generic_models import generic_model
 from tests.support.in_process import random_prompt
 from tests.support.reference import all_logits
 from tests.support.tiny_models import tiny_model
@@ -107,3 +108,13 @@ async def test_ranks_of_unequal_pools_share_fp8_weights_and_heads(lab):
     exact = all_logits(lab.folder, prompt + tokens[:-1])[-8:]
     assert (exact.amax(1) - exact[range(8), tokens]).mean() < 0.5 * exact.std()
     assert (result.route.kv_bytes, result.route.decode_prefill_tokens) == (bytes_for(decode, 48), 0)
+
+
+async def test_a_generic_model_has_an_fp8_pool_too(lab):
+    lab.folder, prompt = generic_model("olmo2"), random_prompt(16, "generic")
+    _, decode = await lab.pair(kv_cache_dtype="fp8")
+    result, scales = await lab.greedy(prompt, 4), scales_of(decode.info.layout)
+    tokens = list(result.choices[0].token_ids)
+    assert tokens == fp8_logits(lab.folder, prompt + tokens[:-1], None, scales)[-4:].argmax(1).tolist()
+    assert decode.info.layout.dtype == "float8_e4m3fn" and (scales == 1).all()
+    assert (result.route.kv_bytes, result.route.decode_prefill_tokens) == (bytes_for(decode, 16), 0)

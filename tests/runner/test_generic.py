@@ -199,7 +199,6 @@ def test_what_cannot_work_is_refused_from_its_config_alone(tmp_path, kind, setti
     [
         ({"device": "npu"}, "--device npu"),
         ({"quantization": "fp8"}, "--quantization fp8"),
-        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
     ],
     ids=str,
 )

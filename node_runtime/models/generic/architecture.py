@@ -41,7 +41,6 @@ class Architecture:
             f"--device {settings.device}": settings.device.startswith("npu"),
             f"--tensor-parallel-size {settings.width}": settings.width > 1,
             f"--quantization {settings.quantization}": settings.quantization == "fp8",
-            f"--kv-cache-dtype {settings.kv_cache_dtype}": settings.kv_cache_dtype == "fp8",
         }
         for option, asked in unsupported.items():
             if asked:

@@ -13,7 +13,7 @@ from torch import Tensor
 from kvrelay_proto.errors import StartupError
 from node_runtime.devices.seam import Device
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.decoder import Decoder, Layer
+from node_runtime.models.decoder import AttentionLayer, Decoder
 
 # The operator counts a layer's keys in 32 bits.
 MOST_CACHE_ELEMENTS = 2**31 - 1
@@ -62,12 +62,12 @@ class PagedAttention:
             yield slice(first, last)
             first = last
 
-    def store(self, layer: Layer, keys: Tensor, values: Tensor, places: Tensor) -> None:
+    def store(self, layer: AttentionLayer, keys: Tensor, values: Tensor, places: Tensor) -> None:
         key_cache, value_cache = self._caches[layer.index]
         # The default mode is for the fractal layout.
         torch_npu.npu_scatter_pa_kv_cache(keys, values, key_cache, value_cache, places, cache_mode="Norm")
 
-    def attend(self, layer: Layer, queries: Tensor, call: _Call) -> Tensor:
+    def attend(self, layer: AttentionLayer, queries: Tensor, call: _Call) -> Tensor:
         # A band counts the tokens before a query's own.
         band = {"pre_tokens": layer.window - 1, "next_tokens": 0} if layer.window else {}
         return torch_npu.npu_fused_infer_attention_score(
@@ -117,7 +117,7 @@ class StepAttention:
             tokens = slice(first, first + ends[-1])
             self._calls.append(_Call(tokens, block_table[rows], ends, kv_lengths[rows].tolist()))
 
-    def __call__(self, layer: Layer, qkv: Tensor) -> Tensor:
+    def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         paged = self._paged
         heads = qkv.view(len(qkv), -1, paged.head_dim)
         queries, keys, values = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections import Counter
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from coordinator import limits
+from coordinator.autoscaling.autoscaler import Autoscaler
 from coordinator.generation.generator import Generator
 from coordinator.pools.prefixes import PrefixCatalog
 from coordinator.pools.roster import Roster, describe_departed, describe_with_load
@@ -32,6 +34,7 @@ class AdminService:
         generator: Generator,
         split: str,
         grpc_address: str,
+        autoscaler: Autoscaler | None = None,
     ) -> None:
         self.roster = roster
         self.grpc_address = grpc_address
@@ -39,6 +42,7 @@ class AdminService:
         self._scaler = scaler
         self._generator = generator
         self._split = split
+        self._autoscaler = autoscaler
 
     async def get_status(self, request: admin_pb2.GetStatusRequest) -> admin_pb2.ClusterStatus:
         refreshes = (each.refresh_load(_FRESH_LOAD_SECONDS) for each in self.roster.members.values())
@@ -60,22 +64,28 @@ class AdminService:
             wanted_prompt_nodes=counts["prompt"],
             wanted_decode_nodes=counts["decode"],
             version=RELEASE,
+            autoscaler=self._autoscaler.status() if self._autoscaler else None,
         )
 
     async def drain_node(self, request: admin_pb2.DrainNodeRequest) -> admin_pb2.NodeStatus:
         member = self.roster.member(request.node_id)
-        await self._scaler.drain(member)
+        async with self._by_hand("drain"):
+            await self._scaler.drain(member)
         return describe_departed(member)
 
     async def scale(self, request: admin_pb2.ScaleRequest) -> admin_pb2.ClusterStatus:
-        await self._scaler.scale({field.name: count for field, count in request.ListFields()})
+        async with self._by_hand("scale"):
+            await self._scaler.scale({field.name: count for field, count in request.ListFields()})
         return await self.get_status(admin_pb2.GetStatusRequest())
 
     async def set_node_role(self, request: admin_pb2.SetNodeRoleRequest) -> admin_pb2.NodeStatus:
-        return describe_with_load(await self._scaler.set_role(request.node_id, request.role.strip().lower()))
+        async with self._by_hand("role"):
+            member = await self._scaler.set_role(request.node_id, request.role.strip().lower())
+        return describe_with_load(member)
 
     async def replace_node(self, request: admin_pb2.ReplaceNodeRequest) -> admin_pb2.NodeStatus:
-        return describe_with_load(await self._scaler.replace(request.node_id))
+        async with self._by_hand("rollout"):
+            return describe_with_load(await self._scaler.replace(request.node_id))
 
     async def preload_prefix(self, request: admin_pb2.PreloadPrefixRequest) -> admin_pb2.PrefixInfo:
         token_ids = await self._generator.prompt_ids(request.text, request.token_ids)
@@ -88,6 +98,9 @@ class AdminService:
 
     async def list_prefixes(self, request: admin_pb2.ListPrefixesRequest) -> admin_pb2.ListPrefixesReply:
         return admin_pb2.ListPrefixesReply(prefixes=self._prefixes.describe_all())
+
+    def _by_hand(self, command: str) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._autoscaler.giving_way(command) if self._autoscaler else contextlib.nullcontext()
 
 
 class PreloadBody(BaseModel):

@@ -14,6 +14,8 @@ from starlette.middleware import Middleware
 
 from coordinator.access import Access, AccessSettings
 from coordinator.admin import AdminService, admin_routes
+from coordinator.autoscaling.autoscaler import Autoscaler
+from coordinator.autoscaling.rules import Rules
 from coordinator.dashboard.routes import dashboard_routes
 from coordinator.dispatch.dispatcher import Dispatcher
 from coordinator.dispatch.router import Router
@@ -94,7 +96,12 @@ class Coordinator:
             text, dispatcher, settings.model_name, settings.model_source, monitor.count_request
         )
         scaler = Scaler(roster, provisioner)
-        admin = AdminService(roster, prefixes, scaler, generator, settings.split, self.grpc_address)
+        autoscaler = None
+        if settings.autoscale or settings.autoscale_dry_run:
+            autoscaler = Autoscaler(Rules.of(settings), monitor, scaler, provisioner, self.grpc_address)
+        admin = AdminService(
+            roster, prefixes, scaler, generator, settings.split, self.grpc_address, autoscaler
+        )
         profiling = ProfilingService(roster)
         requests = RequestsService(roster, monitor.timelines, generator)
 
@@ -110,7 +117,7 @@ class Coordinator:
         app.include_router(admin_routes(admin))
         app.include_router(profiling_routes(profiling))
         app.include_router(requests_routes(requests))
-        app.include_router(metrics_routes(monitor, settings.model_name))
+        app.include_router(metrics_routes(monitor, settings.model_name, autoscaler))
         app.include_router(dashboard_routes(monitor))
         # Longer than clients keep an idle connection, or one could be closed just as it is reused.
         options: dict[str, Any] = {"lifespan": "off", "ws": "none", "timeout_keep_alive": 75}
@@ -121,6 +128,8 @@ class Coordinator:
         duties = [
             asyncio.create_task(each) for each in (membership.watch(), self._report_health(), monitor.run())
         ]
+        if autoscaler:
+            duties.append(asyncio.create_task(autoscaler.run()))
         try:
             yield
         finally:

@@ -22,3 +22,12 @@ class CoordinatorSettings:
     itl_slo_ms: float = 100.0
     log_format: str = "text"
     otlp_traces_endpoint: str | None = None
+    autoscale: bool = False
+    autoscale_dry_run: bool = False  # it turns the autoscaler on too
+    min_prompt_nodes: int | None = None
+    max_prompt_nodes: int | None = None
+    min_decode_nodes: int = 1
+    max_decode_nodes: int | None = None
+    autoscale_after_seconds: float = 8.0
+    autoscale_idle_seconds: float = 120.0
+    autoscale_pause_seconds: float = 300.0

@@ -27,6 +27,11 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECRET_SETTINGS = frozenset({"cluster_token", "api_key", "admin_key"})
 # The settings that a client of a running cluster uses too.
 CLIENT_SETTINGS = ("api_key", "admin_key", "ssl_ca_certs")
+AUTOSCALER_SETTINGS = (
+    *("autoscale", "autoscale_dry_run"),
+    *("min_prompt_nodes", "max_prompt_nodes", "min_decode_nodes", "max_decode_nodes"),
+    *("autoscale_after_seconds", "autoscale_idle_seconds", "autoscale_pause_seconds"),
+)
 PATH_SETTINGS = ("profiler_dir", "tls_dir", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 
 _DTYPE_SPELLINGS = {
@@ -173,6 +178,24 @@ class ClusterSettings(BaseModel):
     ttft_slo_ms: float = Field(2000.0, gt=0, description="The target for the time to the first token.")
     itl_slo_ms: float = Field(
         100.0, gt=0, description="The target for the time between tokens. It bounds steps."
+    )
+
+    autoscale: bool = Field(False, description="Switch, add and drain nodes to meet the two targets.")
+    autoscale_dry_run: bool = Field(False, description="Say what --autoscale would do, and change nothing.")
+    min_prompt_nodes: int | None = Field(
+        None, ge=0, le=1024, description="The autoscaler's fewest. Default: it keeps the last one."
+    )
+    max_prompt_nodes: int | None = Field(None, ge=0, le=1024, description="The autoscaler's most.")
+    min_decode_nodes: int = Field(1, ge=1, le=1024, description="The autoscaler's fewest.")
+    max_decode_nodes: int | None = Field(None, ge=1, le=1024, description="The autoscaler's most.")
+    autoscale_after_seconds: float = Field(
+        8.0, ge=1, description="How long a pool must miss its target before it gets a node."
+    )
+    autoscale_idle_seconds: float = Field(
+        120.0, ge=1, description="How long a pool must have a node to spare before that is drained."
+    )
+    autoscale_pause_seconds: float = Field(
+        300.0, ge=0, description="How long the autoscaler rests after scale, drain, role or rollout."
     )
 
     backend: Annotated[Literal["native", "trtllm"], _Word] = Field(

@@ -17,6 +17,7 @@ from kvrelay_proto.model_files import config_fingerprint, tokenizer_fingerprint
 from kvrelay_proto.rpc import RpcServer
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.backends.seam import Backend, Watchdog
+from node_runtime.board import BOARD_SERVICE, Board
 from node_runtime.joining import join_target, stay_joined
 from node_runtime.node import AnyNode
 from node_runtime.settings import HEARTBEAT_SECONDS, HostSettings
@@ -74,6 +75,7 @@ class NodeServer:
 
     async def start(self, node: AnyNode, watchdog: Watchdog, stack: contextlib.AsyncExitStack) -> Duties:
         """It stops when `stack` unwinds."""
+        self.rpc.add(BOARD_SERVICE, Board())
         await self.rpc.start()
         stack.push_async_callback(self.rpc.stop)
         naming = asyncio.Lock()

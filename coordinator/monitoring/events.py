@@ -21,5 +21,5 @@ class Events:
     def __init__(self) -> None:
         self.newest_first: deque[Event] = deque(maxlen=_KEPT_EVENTS)
 
-    def add(self, kind: str, text: str, is_fault: bool = False) -> None:
-        self.newest_first.appendleft(Event(time.time(), kind, text, is_fault))
+    def add(self, kind: str, text: str, is_fault: bool = False, at: float | None = None) -> None:
+        self.newest_first.appendleft(Event(at or time.time(), kind, text, is_fault))

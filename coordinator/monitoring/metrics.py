@@ -10,6 +10,8 @@ from fastapi import APIRouter, Response
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
+from coordinator.autoscaling.autoscaler import STATES, Autoscaler
+from coordinator.autoscaling.journal import ACTIONS
 from coordinator.monitoring.histogram import Histogram
 from coordinator.monitoring.monitor import Monitor
 from coordinator.monitoring.tallies import POOLS, pool_of
@@ -55,9 +57,9 @@ _Rows = Iterable[tuple[tuple[str, ...], float]]
 class _Scrape:
     """Is made on the event loop and collected in a thread, since histograms are most of the work."""
 
-    def __init__(self, monitor: Monitor, model_name: str) -> None:
+    def __init__(self, monitor: Monitor, model_name: str, autoscaler: Autoscaler | None) -> None:
         monitor.catch_up()
-        self._families = [*_of_cluster(monitor, model_name), *_of_nodes(monitor)]
+        self._families = [*_of_cluster(monitor, model_name), *_of_nodes(monitor), *_of_autoscaler(autoscaler)]
         self._tallies = list(monitor.tallies)
         self._coordinator = monitor.tallies.coordinator
 
@@ -88,12 +90,12 @@ class _Scrape:
         yield from ProcessCollector(registry=None).collect()
 
 
-def metrics_routes(monitor: Monitor, model_name: str) -> APIRouter:
+def metrics_routes(monitor: Monitor, model_name: str, autoscaler: Autoscaler | None = None) -> APIRouter:
     router = APIRouter()
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        text = await asyncio.to_thread(generate_latest, _Scrape(monitor, model_name))
+        text = await asyncio.to_thread(generate_latest, _Scrape(monitor, model_name, autoscaler))
         return Response(text, media_type=_CONTENT_TYPE)
 
     return router
@@ -134,6 +136,22 @@ def _of_cluster(monitor: Monitor, model_name: str) -> Iterator[Metric]:
         "Nodes that went without draining.",
         ("pool",),
         (((pool,), count) for pool, count in monitor.losses.items()),
+    )
+
+
+def _of_autoscaler(autoscaler: Autoscaler | None) -> Iterator[Metric]:
+    current, counts = (autoscaler.state, autoscaler.journal.counts) if autoscaler else ("off", Counter())
+    yield _gauge(
+        "autoscaler_state",
+        "1 for the state of this coordinator's autoscaler.",
+        ("state",),
+        (((state,), state == current) for state in ("off", *STATES)),
+    )
+    yield _counter(
+        "autoscaler_decisions",
+        "Decisions of this coordinator's autoscaler, those of a dry run too.",
+        ("action", "pool"),
+        (((action, pool), counts[action, pool]) for action in ACTIONS for pool in POOLS),
     )
 
 

@@ -108,12 +108,15 @@ class Member:
             call = node_pb2.CompleteRequestRequest(ticket=self.ticket(request_id, attempt), choice=choice)
             self.spawn(tell())
 
-    async def ask(self, method: str, request: object, timeout: float | None = None) -> Any:
+    async def ask(
+        self, method: str, request: object, timeout: float | None = None, service: type | None = None
+    ) -> Any:
         """A unary call for callers that outlive the node. gRPC would cancel them when the channel closes."""
 
         async def call() -> Any:
+            stub = service(self._channel) if service else self.stub
             with relay_errors():
-                return await getattr(self.stub, method)(request, timeout=timeout)
+                return await getattr(stub, method)(request, timeout=timeout)
 
         task = self.spawn(call())
         try:

@@ -21,7 +21,10 @@ class WantedNode:
 
 
 class Provisioner(Protocol):
-    """It also tells the roster of nodes that have yet to join or have gone. Calls may raise RelayError."""
+    """It also tells the roster of nodes that have yet to join or have gone. Calls may raise RelayError.
+
+    One that keeps a node pending until it fits, and does not refuse it, sets `waits_for_room = True`.
+    """
 
     async def wanted(self) -> list[WantedNode]:
         """Oldest first. A node that has been drained or retired is not among them."""

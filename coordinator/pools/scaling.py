@@ -40,6 +40,10 @@ class Scaler:
         self._replacing = ""
         self._tasks: set[asyncio.Task[Any]] = set()
 
+    @property
+    def is_replacing(self) -> bool:
+        return bool(self._replacing)
+
     async def last_known(self, timeout: float) -> list[WantedNode]:
         """The launcher's nodes, or its last answer if it is slow or away."""
         if self._provisioner:
@@ -56,6 +60,21 @@ class Scaler:
                 message = f"{role} is {count}. It must be from {sizes[0]} to {sizes[-1]}."
                 raise RelayError(Reason.BAD_REQUEST, message, role)
         await asyncio.shield(self._spawn(self._scale(self._launcher(), counts)))
+
+    async def resize(self, role: str, change: int) -> None:
+        """By so many nodes. Of several new ones, those that fit are added."""
+        launcher = self._launcher()
+        async with self._changing:
+            for node in await launcher.wanted():
+                # A coordinator that died in the middle of a switch has not told the launcher.
+                member = self._roster.members.get(node.id)
+                if member and member.ready and ROLE_NAMES[member.role] != node.role:
+                    await launcher.set_role(node.id, ROLE_NAMES[member.role])
+        for count, step in enumerate([1] * change if change > 0 else [change]):
+            if count and not await launcher.has_room(role):
+                return
+            size = sum(node.role == role and not node.failed for node in await launcher.wanted())
+            await self.scale({role: size + step})
 
     async def drain(self, member: Member) -> None:
         """The launcher leaves the node down."""

@@ -87,9 +87,13 @@ class BenchClient:
         await asyncio.gather(*(work() for _ in range(at_once)))
         return timings
 
-    async def status(self) -> list[admin_pb2.NodeStatus]:
+    async def cluster_status(self) -> admin_pb2.ClusterStatus:
         with relay_errors():
-            return list((await self._admin.GetStatus(admin_pb2.GetStatusRequest())).nodes)
+            status: admin_pb2.ClusterStatus = await self._admin.GetStatus(admin_pb2.GetStatusRequest())
+        return status
+
+    async def status(self) -> list[admin_pb2.NodeStatus]:
+        return list((await self.cluster_status()).nodes)
 
     async def drain(self, node_id: str) -> None:
         with relay_errors():

@@ -8,7 +8,7 @@ import platform
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from kvrelay.bench import engine, fp8, ray_overhead, recovery, scaling, users
+from kvrelay.bench import autoscale, engine, fp8, ray_overhead, recovery, scaling, users
 from kvrelay.bench.coordinator import suite as coordinator
 from kvrelay.bench.figures import BenchError, Figure
 from kvrelay.bench.load.server import open_server
@@ -98,6 +98,9 @@ class Run:
                 self.announce("scaling under load")
                 for figure in await scaling.grow_and_shrink(client, *((1000, 200) if on_gpu else (48, 16))):
                     yield figure
+        if "autoscale" in suites:
+            for figure in await autoscale.figures(stage, 1024 if on_gpu else 256):
+                yield figure
         if "ray" in suites:
             yield await ray_overhead.run(self.settings, self.ray_address, self.announce, self.on_answer)
         if "fleet" in suites:

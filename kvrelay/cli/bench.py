@@ -31,6 +31,7 @@ _SUITES = (
     "trace",
     "recovery",
     "scaling",
+    "autoscale",
     "ray",
     "fleet",
     "coordinator",

@@ -42,6 +42,8 @@ def scale(
     else:
         sizes = " and ".join(f"{cluster[f'wanted_{role}_nodes']} {role}" for role in _ROLES)
         print(f"The pools {'have' if wait else 'will have'} {sizes} nodes.")
+        if (autoscaler := cluster.get("autoscaler")) and autoscaler["state"] == "paused":
+            _say(f"Autoscaler: {autoscaler['summary']}")
 
 
 @with_admin_client

@@ -10,7 +10,7 @@ import typer
 
 from kvrelay.cli.display import LoadingDisplay, announce, show_error
 from kvrelay.cli.options import ModelArgument, with_settings
-from kvrelay.settings import ClusterSettings, ServeSettings, flag_of
+from kvrelay.settings import AUTOSCALER_SETTINGS, ClusterSettings, ServeSettings, flag_of
 from kvrelay_proto.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ _COORDINATOR_ONLY = (
     "admin_key",
     "ssl_certfile",
     "ssl_keyfile",
+    *AUTOSCALER_SETTINGS,
 )
 _COORDINATOR_SETTINGS = (
     *_COORDINATOR_ONLY,

@@ -17,6 +17,7 @@ from kvrelay.cli.tables import as_text, output_console, table
 from kvrelay_proto.errors import Reason, RelayError
 
 _WATCH_SECONDS = 1.0
+_SHOWN_DECISIONS = 3
 _COLUMNS = ("role", "state", "version", "running", "waiting")
 _BLOCK_COLUMNS = ("in_use", "cached", "pinned", "free")
 
@@ -87,11 +88,30 @@ def _describe(cluster: dict[str, Any]) -> RenderableType:
                 how += f", {speed['bytes_per_second'] / 1e9:.2f} GB/s"
                 how += f" after {speed['latency_seconds'] * 1000:.1f} ms"
             notes.append(f"{source} -> {node['id']}: {how}")
-    if errors := [f"{node['id']} {node['cost_error']:.0%}" for node in nodes if "cost_error" in node]:
+    if errors := [
+        f"{node['id']} {node['cost_error']:.0%}" for node in nodes if node.get("cost_error") is not None
+    ]:
         notes.append(f"Median error of predicted step times: {', '.join(errors)}")
     if limited := next((node for node in nodes if node.get("unsupported")), None):
         notes.append(
             f"The {limited['backend']} back end does not support: {', '.join(limited['unsupported'])}"
         )
+    if autoscaler := cluster.get("autoscaler"):
+        notes += _autoscaler_lines(autoscaler)
     title = f"{cluster['model']}: {state}, split {cluster['split']}, {cluster['requests']} live requests"
     return Group(as_text(title), table(headings, rows), *map(as_text, notes))
+
+
+def _autoscaler_lines(autoscaler: dict[str, Any]) -> list[str]:
+    def bounds(pool: str) -> str:
+        least, most = autoscaler[pool]["min_nodes"], autoscaler[pool]["max_nodes"]
+        return f"{pool} {least} or more" if most is None else f"{pool} {least} to {most}"
+
+    state = f"{autoscaler['state']}; {bounds('prompt')}, {bounds('decode')}"
+    return [
+        f"Autoscaler ({state}): {autoscaler['summary']}",
+        *(
+            f"  {time.strftime('%X', time.localtime(each['time']))} {each['text']}"
+            for each in autoscaler["decisions"][:_SHOWN_DECISIONS]
+        ),
+    ]

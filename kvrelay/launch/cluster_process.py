@@ -11,6 +11,7 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kvrelay.launch.bounds import check_bounds
 from kvrelay.launch.child import Parent
 from kvrelay.launch.process import Progress, configure_logging, on_sigterm, run_until_signal, settle_in
 from kvrelay.requirements import require
@@ -101,6 +102,7 @@ def launch(
     settings: ClusterSettings, progress: Progress, on_ready: Callable[[str, str], object], nodes: bool = True
 ) -> Coroutine[Any, Any, None]:
     """What runs the cluster, here or on Ray. Call it before the event loop starts."""
+    check_bounds(settings, has_launcher=nodes)
     if not (isinstance(settings, ServeSettings) and settings.ray_address):
         return run_cluster(settings, progress, on_ready, nodes)
     from kvrelay.launch.ray_cluster.connection import connect

@@ -20,6 +20,7 @@ from kvrelay_proto.v1 import (
     profiling_pb2_grpc,
     requests_pb2,
 )
+from node_runtime.board import BOARD_SERVICE
 from tests.support.clusters import greedy_request
 from tests.support.in_process import random_prompt, refused
 from tests.support.reference import greedy_tokens
@@ -60,6 +61,7 @@ async def test_every_call_of_a_node_needs_the_token(lab, monkeypatch):
     services = [node_pb2.DESCRIPTOR.services_by_name[name] for name in ("Node", "KvExport")]
     services.append(profiling_pb2.DESCRIPTOR.services_by_name["NodeProfiling"])
     services.append(requests_pb2.DESCRIPTOR.services_by_name["NodeHolders"])
+    services.append(BOARD_SERVICE)
     for offered in (None, "wrong"):
         async with open_channel(node.address, Credentials(offered)) as channel:
             for service in services:

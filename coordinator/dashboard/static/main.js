@@ -1,6 +1,7 @@
 // Polls the coordinator while the page is in sight, and hands each panel its part.
 
 import { Refusal, keys, read } from "./api.js";
+import { Autoscaler } from "./autoscaler.js";
 import { Charts } from "./charts.js";
 import { byId, setText } from "./dom.js";
 import { Flow } from "./flow.js";
@@ -15,6 +16,7 @@ const HIDDEN_POLL_MS = 15_000;
 
 const pools = [new Pool("prompt"), new Pool("decode")];
 const [summary, flow, charts, requests] = [new Summary(), new Flow(...pools), new Charts(), new Requests()];
+const autoscaler = new Autoscaler();
 let wake = () => {};
 
 async function refresh() {
@@ -23,7 +25,7 @@ async function refresh() {
     [`admin/activity?since=${charts.newest}`, `admin/requests?limit=${ROWS}`].map(read),
   );
   show("page");
-  for (const panel of [summary, ...pools, flow]) panel.update(status, activity);
+  for (const panel of [summary, autoscaler, ...pools, flow]) panel.update(status, activity);
   charts.update(activity);
   requests.update(listing, activity.targets);
 }

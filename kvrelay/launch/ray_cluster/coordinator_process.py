@@ -28,6 +28,8 @@ _REPORT_SECONDS = 5.0
 class RayNodes:
     """A Provisioner. It remembers nothing that matters, so coordinators can restart and be several."""
 
+    waits_for_room = True
+
     def __init__(self, parent: Parent, roster: Roster) -> None:
         self._parent = parent
         self._roster = roster

@@ -22,11 +22,12 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from kvrelay_proto.v1 import autoscaling_pb2 as kvrelay__proto_dot_v1_dot_autoscaling__pb2
 from kvrelay_proto.v1 import common_pb2 as kvrelay__proto_dot_v1_dot_common__pb2
 from kvrelay_proto.v1 import node_pb2 as kvrelay__proto_dot_v1_dot_node__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvrelay_proto/v1/admin.proto\x12\nkvrelay.v1\x1a\x1dkvrelay_proto/v1/common.proto\x1a\x1bkvrelay_proto/v1/node.proto\"\x12\n\x10GetStatusRequest\"#\n\x10\x44rainNodeRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\"N\n\x0cScaleRequest\x12\x13\n\x06prompt\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\rH\x01\x88\x01\x01\x42\t\n\x07_promptB\t\n\x07_decode\"3\n\x12SetNodeRoleRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\"%\n\x12ReplaceNodeRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\"\xea\x01\n\rClusterStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07serving\x18\x02 \x01(\x08\x12\r\n\x05split\x18\x03 \x01(\t\x12\x10\n\x08requests\x18\x04 \x01(\r\x12%\n\x05nodes\x18\x05 \x03(\x0b\x32\x16.kvrelay.v1.NodeStatus\x12\x14\n\x0cgrpc_address\x18\x06 \x01(\t\x12\x10\n\x08scalable\x18\x07 \x01(\x08\x12\x1b\n\x13wanted_prompt_nodes\x18\x08 \x01(\r\x12\x1b\n\x13wanted_decode_nodes\x18\t \x01(\r\x12\x0f\n\x07version\x18\n \x01(\t\"\xf0\x06\n\nNodeStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x0c\n\x04port\x18\x06 \x01(\r\x12\x0b\n\x03pid\x18\x07 \x01(\r\x12\x17\n\ncluster_id\x18\x08 \x01(\x04H\x00\x88\x01\x01\x12\x0e\n\x06\x64\x65vice\x18\t \x01(\t\x12\x0f\n\x07version\x18\n \x01(\t\x12\x0f\n\x07running\x18\x0b \x01(\r\x12\x0f\n\x07waiting\x18\x0c \x01(\r\x12\x15\n\rkv_bytes_sent\x18\r \x01(\x04\x12\x19\n\x11kv_bytes_received\x18\x0e \x01(\x04\x12\'\n\x06\x62locks\x18\x0f \x01(\x0b\x32\x17.kvrelay.v1.BlockCounts\x12\r\n\x05steps\x18\x10 \x01(\x04\x12\x16\n\x0eprefill_tokens\x18\x11 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x12 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x13 \x01(\x04\x12%\n\x06memory\x18\x14 \x01(\x0b\x32\x15.kvrelay.v1.MemoryUse\x12\x30\n\x05links\x18\x15 \x03(\x0b\x32!.kvrelay.v1.NodeStatus.LinksEntry\x12\x15\n\rmanual_blocks\x18\x16 \x01(\r\x12\x14\n\x0cmanual_slots\x18\x17 \x01(\r\x12\x17\n\x0fstalled_seconds\x18\x18 \x01(\x01\x12\x0f\n\x07\x62\x61\x63kend\x18\x19 \x01(\t\x12\x13\n\x0bunsupported\x18\x1a \x03(\t\x12\x0f\n\x07managed\x18\x1b \x01(\x08\x12\x1f\n\x05ranks\x18\x1c \x03(\x0b\x32\x10.kvrelay.v1.Rank\x12\x10\n\x08hardware\x18  \x01(\t\x12\x17\n\ncost_error\x18! \x01(\x01H\x01\x88\x01\x01\x12;\n\x0blink_speeds\x18\" \x03(\x0b\x32&.kvrelay.v1.NodeStatus.LinkSpeedsEntry\x1a,\n\nLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aH\n\x0fLinkSpeedsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.kvrelay.v1.LinkSpeed:\x02\x38\x01\x42\r\n\x0b_cluster_idB\r\n\x0b_cost_error\"M\n\tLinkSpeed\x12\x18\n\x10\x62ytes_per_second\x18\x01 \x01(\x01\x12\x17\n\x0flatency_seconds\x18\x02 \x01(\x01\x12\r\n\x05pulls\x18\x03 \x01(\x04\"q\n\x14PreloadPrefixRequest\x12\x16\n\tprefix_id\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x12\n\ncache_salt\x18\x04 \x01(\tB\x0c\n\n_prefix_id\"U\n\nPrefixInfo\x12\x11\n\tprefix_id\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x15\n\rpinned_tokens\x18\x03 \x01(\r\x12\r\n\x05nodes\x18\x04 \x03(\t\"\x15\n\x13ListPrefixesRequest\"=\n\x11ListPrefixesReply\x12(\n\x08prefixes\x18\x01 \x03(\x0b\x32\x16.kvrelay.v1.PrefixInfo2\xca\x04\n\x05\x41\x64min\x12\x44\n\tGetStatus\x12\x1c.kvrelay.v1.GetStatusRequest\x1a\x19.kvrelay.v1.ClusterStatus\x12\x41\n\tDrainNode\x12\x1c.kvrelay.v1.DrainNodeRequest\x1a\x16.kvrelay.v1.NodeStatus\x12<\n\x05Scale\x12\x18.kvrelay.v1.ScaleRequest\x1a\x19.kvrelay.v1.ClusterStatus\x12\x45\n\x0bSetNodeRole\x12\x1e.kvrelay.v1.SetNodeRoleRequest\x1a\x16.kvrelay.v1.NodeStatus\x12\x45\n\x0bReplaceNode\x12\x1e.kvrelay.v1.ReplaceNodeRequest\x1a\x16.kvrelay.v1.NodeStatus\x12I\n\rPreloadPrefix\x12 .kvrelay.v1.PreloadPrefixRequest\x1a\x16.kvrelay.v1.PrefixInfo\x12Q\n\rReleasePrefix\x12 .kvrelay.v1.ReleasePrefixRequest\x1a\x1e.kvrelay.v1.ReleasePrefixReply\x12N\n\x0cListPrefixes\x12\x1f.kvrelay.v1.ListPrefixesRequest\x1a\x1d.kvrelay.v1.ListPrefixesReplyB\"Z kvrelay/gen/kvrelay/v1;kvrelayv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvrelay_proto/v1/admin.proto\x12\nkvrelay.v1\x1a\"kvrelay_proto/v1/autoscaling.proto\x1a\x1dkvrelay_proto/v1/common.proto\x1a\x1bkvrelay_proto/v1/node.proto\"\x12\n\x10GetStatusRequest\"#\n\x10\x44rainNodeRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\"N\n\x0cScaleRequest\x12\x13\n\x06prompt\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\rH\x01\x88\x01\x01\x42\t\n\x07_promptB\t\n\x07_decode\"3\n\x12SetNodeRoleRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\"%\n\x12ReplaceNodeRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\"\x9c\x02\n\rClusterStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07serving\x18\x02 \x01(\x08\x12\r\n\x05split\x18\x03 \x01(\t\x12\x10\n\x08requests\x18\x04 \x01(\r\x12%\n\x05nodes\x18\x05 \x03(\x0b\x32\x16.kvrelay.v1.NodeStatus\x12\x14\n\x0cgrpc_address\x18\x06 \x01(\t\x12\x10\n\x08scalable\x18\x07 \x01(\x08\x12\x1b\n\x13wanted_prompt_nodes\x18\x08 \x01(\r\x12\x1b\n\x13wanted_decode_nodes\x18\t \x01(\r\x12\x0f\n\x07version\x18\n \x01(\t\x12\x30\n\nautoscaler\x18\x0b \x01(\x0b\x32\x1c.kvrelay.v1.AutoscalerStatus\"\xf0\x06\n\nNodeStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x0c\n\x04port\x18\x06 \x01(\r\x12\x0b\n\x03pid\x18\x07 \x01(\r\x12\x17\n\ncluster_id\x18\x08 \x01(\x04H\x00\x88\x01\x01\x12\x0e\n\x06\x64\x65vice\x18\t \x01(\t\x12\x0f\n\x07version\x18\n \x01(\t\x12\x0f\n\x07running\x18\x0b \x01(\r\x12\x0f\n\x07waiting\x18\x0c \x01(\r\x12\x15\n\rkv_bytes_sent\x18\r \x01(\x04\x12\x19\n\x11kv_bytes_received\x18\x0e \x01(\x04\x12\'\n\x06\x62locks\x18\x0f \x01(\x0b\x32\x17.kvrelay.v1.BlockCounts\x12\r\n\x05steps\x18\x10 \x01(\x04\x12\x16\n\x0eprefill_tokens\x18\x11 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x12 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x13 \x01(\x04\x12%\n\x06memory\x18\x14 \x01(\x0b\x32\x15.kvrelay.v1.MemoryUse\x12\x30\n\x05links\x18\x15 \x03(\x0b\x32!.kvrelay.v1.NodeStatus.LinksEntry\x12\x15\n\rmanual_blocks\x18\x16 \x01(\r\x12\x14\n\x0cmanual_slots\x18\x17 \x01(\r\x12\x17\n\x0fstalled_seconds\x18\x18 \x01(\x01\x12\x0f\n\x07\x62\x61\x63kend\x18\x19 \x01(\t\x12\x13\n\x0bunsupported\x18\x1a \x03(\t\x12\x0f\n\x07managed\x18\x1b \x01(\x08\x12\x1f\n\x05ranks\x18\x1c \x03(\x0b\x32\x10.kvrelay.v1.Rank\x12\x10\n\x08hardware\x18  \x01(\t\x12\x17\n\ncost_error\x18! \x01(\x01H\x01\x88\x01\x01\x12;\n\x0blink_speeds\x18\" \x03(\x0b\x32&.kvrelay.v1.NodeStatus.LinkSpeedsEntry\x1a,\n\nLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aH\n\x0fLinkSpeedsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.kvrelay.v1.LinkSpeed:\x02\x38\x01\x42\r\n\x0b_cluster_idB\r\n\x0b_cost_error\"M\n\tLinkSpeed\x12\x18\n\x10\x62ytes_per_second\x18\x01 \x01(\x01\x12\x17\n\x0flatency_seconds\x18\x02 \x01(\x01\x12\r\n\x05pulls\x18\x03 \x01(\x04\"q\n\x14PreloadPrefixRequest\x12\x16\n\tprefix_id\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x12\n\ncache_salt\x18\x04 \x01(\tB\x0c\n\n_prefix_id\"U\n\nPrefixInfo\x12\x11\n\tprefix_id\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x15\n\rpinned_tokens\x18\x03 \x01(\r\x12\r\n\x05nodes\x18\x04 \x03(\t\"\x15\n\x13ListPrefixesRequest\"=\n\x11ListPrefixesReply\x12(\n\x08prefixes\x18\x01 \x03(\x0b\x32\x16.kvrelay.v1.PrefixInfo2\xca\x04\n\x05\x41\x64min\x12\x44\n\tGetStatus\x12\x1c.kvrelay.v1.GetStatusRequest\x1a\x19.kvrelay.v1.ClusterStatus\x12\x41\n\tDrainNode\x12\x1c.kvrelay.v1.DrainNodeRequest\x1a\x16.kvrelay.v1.NodeStatus\x12<\n\x05Scale\x12\x18.kvrelay.v1.ScaleRequest\x1a\x19.kvrelay.v1.ClusterStatus\x12\x45\n\x0bSetNodeRole\x12\x1e.kvrelay.v1.SetNodeRoleRequest\x1a\x16.kvrelay.v1.NodeStatus\x12\x45\n\x0bReplaceNode\x12\x1e.kvrelay.v1.ReplaceNodeRequest\x1a\x16.kvrelay.v1.NodeStatus\x12I\n\rPreloadPrefix\x12 .kvrelay.v1.PreloadPrefixRequest\x1a\x16.kvrelay.v1.PrefixInfo\x12Q\n\rReleasePrefix\x12 .kvrelay.v1.ReleasePrefixRequest\x1a\x1e.kvrelay.v1.ReleasePrefixReply\x12N\n\x0cListPrefixes\x12\x1f.kvrelay.v1.ListPrefixesRequest\x1a\x1d.kvrelay.v1.ListPrefixesReplyB\"Z kvrelay/gen/kvrelay/v1;kvrelayv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,34 +39,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODESTATUS_LINKSENTRY']._serialized_options = b'8\001'
   _globals['_NODESTATUS_LINKSPEEDSENTRY']._loaded_options = None
   _globals['_NODESTATUS_LINKSPEEDSENTRY']._serialized_options = b'8\001'
-  _globals['_GETSTATUSREQUEST']._serialized_start=104
-  _globals['_GETSTATUSREQUEST']._serialized_end=122
-  _globals['_DRAINNODEREQUEST']._serialized_start=124
-  _globals['_DRAINNODEREQUEST']._serialized_end=159
-  _globals['_SCALEREQUEST']._serialized_start=161
-  _globals['_SCALEREQUEST']._serialized_end=239
-  _globals['_SETNODEROLEREQUEST']._serialized_start=241
-  _globals['_SETNODEROLEREQUEST']._serialized_end=292
-  _globals['_REPLACENODEREQUEST']._serialized_start=294
-  _globals['_REPLACENODEREQUEST']._serialized_end=331
-  _globals['_CLUSTERSTATUS']._serialized_start=334
-  _globals['_CLUSTERSTATUS']._serialized_end=568
-  _globals['_NODESTATUS']._serialized_start=571
-  _globals['_NODESTATUS']._serialized_end=1451
-  _globals['_NODESTATUS_LINKSENTRY']._serialized_start=1303
-  _globals['_NODESTATUS_LINKSENTRY']._serialized_end=1347
-  _globals['_NODESTATUS_LINKSPEEDSENTRY']._serialized_start=1349
-  _globals['_NODESTATUS_LINKSPEEDSENTRY']._serialized_end=1421
-  _globals['_LINKSPEED']._serialized_start=1453
-  _globals['_LINKSPEED']._serialized_end=1530
-  _globals['_PRELOADPREFIXREQUEST']._serialized_start=1532
-  _globals['_PRELOADPREFIXREQUEST']._serialized_end=1645
-  _globals['_PREFIXINFO']._serialized_start=1647
-  _globals['_PREFIXINFO']._serialized_end=1732
-  _globals['_LISTPREFIXESREQUEST']._serialized_start=1734
-  _globals['_LISTPREFIXESREQUEST']._serialized_end=1755
-  _globals['_LISTPREFIXESREPLY']._serialized_start=1757
-  _globals['_LISTPREFIXESREPLY']._serialized_end=1818
-  _globals['_ADMIN']._serialized_start=1821
-  _globals['_ADMIN']._serialized_end=2407
+  _globals['_GETSTATUSREQUEST']._serialized_start=140
+  _globals['_GETSTATUSREQUEST']._serialized_end=158
+  _globals['_DRAINNODEREQUEST']._serialized_start=160
+  _globals['_DRAINNODEREQUEST']._serialized_end=195
+  _globals['_SCALEREQUEST']._serialized_start=197
+  _globals['_SCALEREQUEST']._serialized_end=275
+  _globals['_SETNODEROLEREQUEST']._serialized_start=277
+  _globals['_SETNODEROLEREQUEST']._serialized_end=328
+  _globals['_REPLACENODEREQUEST']._serialized_start=330
+  _globals['_REPLACENODEREQUEST']._serialized_end=367
+  _globals['_CLUSTERSTATUS']._serialized_start=370
+  _globals['_CLUSTERSTATUS']._serialized_end=654
+  _globals['_NODESTATUS']._serialized_start=657
+  _globals['_NODESTATUS']._serialized_end=1537
+  _globals['_NODESTATUS_LINKSENTRY']._serialized_start=1389
+  _globals['_NODESTATUS_LINKSENTRY']._serialized_end=1433
+  _globals['_NODESTATUS_LINKSPEEDSENTRY']._serialized_start=1435
+  _globals['_NODESTATUS_LINKSPEEDSENTRY']._serialized_end=1507
+  _globals['_LINKSPEED']._serialized_start=1539
+  _globals['_LINKSPEED']._serialized_end=1616
+  _globals['_PRELOADPREFIXREQUEST']._serialized_start=1618
+  _globals['_PRELOADPREFIXREQUEST']._serialized_end=1731
+  _globals['_PREFIXINFO']._serialized_start=1733
+  _globals['_PREFIXINFO']._serialized_end=1818
+  _globals['_LISTPREFIXESREQUEST']._serialized_start=1820
+  _globals['_LISTPREFIXESREQUEST']._serialized_end=1841
+  _globals['_LISTPREFIXESREPLY']._serialized_start=1843
+  _globals['_LISTPREFIXESREPLY']._serialized_end=1904
+  _globals['_ADMIN']._serialized_start=1907
+  _globals['_ADMIN']._serialized_end=2493
 # @@protoc_insertion_point(module_scope)

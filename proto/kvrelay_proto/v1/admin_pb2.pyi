@@ -1,3 +1,4 @@
+from kvrelay_proto.v1 import autoscaling_pb2 as _autoscaling_pb2
 from kvrelay_proto.v1 import common_pb2 as _common_pb2
 from kvrelay_proto.v1 import node_pb2 as _node_pb2
 from google.protobuf.internal import containers as _containers
@@ -41,7 +42,7 @@ class ReplaceNodeRequest(_message.Message):
     def __init__(self, node_id: _Optional[str] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("model", "serving", "split", "requests", "nodes", "grpc_address", "scalable", "wanted_prompt_nodes", "wanted_decode_nodes", "version")
+    __slots__ = ("model", "serving", "split", "requests", "nodes", "grpc_address", "scalable", "wanted_prompt_nodes", "wanted_decode_nodes", "version", "autoscaler")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SERVING_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +53,7 @@ class ClusterStatus(_message.Message):
     WANTED_PROMPT_NODES_FIELD_NUMBER: _ClassVar[int]
     WANTED_DECODE_NODES_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    AUTOSCALER_FIELD_NUMBER: _ClassVar[int]
     model: str
     serving: bool
     split: str
@@ -62,7 +64,8 @@ class ClusterStatus(_message.Message):
     wanted_prompt_nodes: int
     wanted_decode_nodes: int
     version: str
-    def __init__(self, model: _Optional[str] = ..., serving: bool = ..., split: _Optional[str] = ..., requests: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., grpc_address: _Optional[str] = ..., scalable: bool = ..., wanted_prompt_nodes: _Optional[int] = ..., wanted_decode_nodes: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
+    autoscaler: _autoscaling_pb2.AutoscalerStatus
+    def __init__(self, model: _Optional[str] = ..., serving: bool = ..., split: _Optional[str] = ..., requests: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., grpc_address: _Optional[str] = ..., scalable: bool = ..., wanted_prompt_nodes: _Optional[int] = ..., wanted_decode_nodes: _Optional[int] = ..., version: _Optional[str] = ..., autoscaler: _Optional[_Union[_autoscaling_pb2.AutoscalerStatus, _Mapping]] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
     __slots__ = ("id", "role", "state", "reason", "host", "port", "pid", "cluster_id", "device", "version", "running", "waiting", "kv_bytes_sent", "kv_bytes_received", "blocks", "steps", "prefill_tokens", "generated_tokens", "preemptions", "memory", "links", "manual_blocks", "manual_slots", "stalled_seconds", "backend", "unsupported", "managed", "ranks", "hardware", "cost_error", "link_speeds")

@@ -1,0 +1,1 @@
+"""Keeps the pools sized for the latency targets."""

@@ -1,0 +1,88 @@
+"""Finds the pools that miss a target for lack of nodes. It sees only numbers.
+
+Work counts by its kind, not by its place. The router moves prefills to decode nodes when the prompt pool is
+busy, and answering that with more decode nodes would starve the prompt pool further.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from coordinator.autoscaling.reading import Reading
+from coordinator.autoscaling.rules import Rules
+from coordinator.monitoring.bottleneck import QUANTILE
+
+# A pool answers for late first tokens if it has this share of the wait.
+_BLAME = 1 / 3
+# Loads a node: from which the router passes a prompt node over, and a decode node counts as full or in use.
+_BUSY = 0.7
+_IN_USE = 0.5
+# Samples do not add up exactly, so one request a node can read as a little more.
+_QUEUED = 1.05
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    shortages: dict[str, str]  # by pool, with the reason
+    loads: dict[str, float]  # in nodes' worth
+    backlogs: dict[str, float]  # requests that wait for a first token
+    other_cause: str = ""  # of a miss that more nodes would not mend
+
+
+def diagnose(reading: Reading, rules: Rules) -> Diagnosis:
+    traffic, local_load = reading.traffic, reading.local_prefill_load
+    ready = {name: pool.ready for name, pool in reading.pools.items()}
+    overflows = _prompts_overflow(reading, rules)
+    loads = {"prompt": traffic.on_prompt_nodes, "decode": reading.stream_load}
+    loads["prompt" if overflows else "decode"] += local_load
+
+    backlogs = {"prompt": traffic.on_prompt_nodes, "decode": 0.0}
+    decode_is_full = reading.stream_load >= _BUSY * ready["decode"]
+    backlogs["prompt" if overflows and not decode_is_full else "decode"] += traffic.prefilling_locally
+    # A request keeps its room on a decode node while it waits for a prompt node.
+    held_by_prompts = traffic.on_prompt_nodes > traffic.streams + traffic.prefilling_locally
+    backlogs["prompt" if held_by_prompts else "decode"] += traffic.awaiting_room
+
+    shortages, other_cause = {}, ""
+    if late := _miss(traffic.late_first_tokens, traffic.first_tokens, "first tokens", rules.ttft_slo_ms):
+        queues = {
+            "prompt": backlogs["prompt"] > _QUEUED * ready["prompt"],
+            "decode": loads["decode"] >= _IN_USE * ready["decode"]
+            and (backlogs["decode"] > _QUEUED * ready["decode"] or traffic.awaiting_room >= _IN_USE),
+        }
+        waiting = sum(backlogs.values()) + traffic.preparing + traffic.in_transfer
+        for pool, backlog in backlogs.items():
+            if queues[pool] and backlog >= _BLAME * waiting:
+                awaited = "a prefill" if pool == "prompt" else "a decode node"
+                shortages[pool] = f"{late}, and on average {backlog:.1f} requests wait for {awaited}"
+        elsewhere = {"in the coordinator": traffic.preparing, "in KV transfers": traffic.in_transfer}
+        place = max(elsewhere, key=elsewhere.__getitem__)
+        is_elsewhere = elsewhere[place] > _BLAME * waiting
+        other_cause = f"{late}, but " + (
+            f"the time goes {place}" if is_elsewhere else "none queue for a node"
+        )
+    if late := _miss(traffic.late_gaps, traffic.gaps, "gaps between tokens", rules.itl_slo_ms):
+        if reading.one_stream_is_too_slow or traffic.streams <= _QUEUED * ready["decode"]:
+            other_cause = f"{late}, but even a stream with a node to itself is that slow"
+        elif overflows and local_load > reading.stream_load:
+            shortages.setdefault("prompt", f"{late}, and decode nodes spend their time on prompts")
+        else:
+            shortages.setdefault("decode", f"{late}, with {traffic.streams:.0f} streams")
+    if traffic.unplaced and not ready["decode"]:
+        shortages = {"decode": "requests are waiting, and no decode node is ready"}
+    return Diagnosis(shortages, loads, backlogs, "" if shortages else other_cause)
+
+
+def _prompts_overflow(reading: Reading, rules: Rules) -> bool:
+    """Whether the router would give the decode nodes' prefills to a further prompt node."""
+    if rules.split == "never" or not rules.bounds["prompt"].ceiling:
+        return False
+    if ready := reading.pools["prompt"].ready:
+        return reading.traffic.on_prompt_nodes >= _BUSY * ready
+    return rules.split == "always" or reading.local_prompts_are_long
+
+
+def _miss(late: float, count: float, what: str, target_ms: float) -> str:
+    if late <= (1 - QUANTILE) * count:
+        return ""
+    return f"{late / count:.0%} of {what} take over {target_ms:g} ms"

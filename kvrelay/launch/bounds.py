@@ -1,0 +1,33 @@
+"""Checks the autoscaler's bounds against each other, and against the pools that a cluster starts with."""
+
+from __future__ import annotations
+
+import logging
+
+from kvrelay.settings import ClusterSettings
+from kvrelay_proto.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+
+def check_bounds(settings: ClusterSettings, has_launcher: bool) -> None:
+    is_on = settings.autoscale or settings.autoscale_dry_run
+    unbounded = []
+    for pool in ("prompt", "decode"):
+        least, start, most = (getattr(settings, f"{part}{pool}_nodes") for part in ("min_", "", "max_"))
+        least_flag, most_flag = f"--min-{pool}-nodes", f"--max-{pool}-nodes"
+        if most is not None and (least or 0) > most:
+            raise StartupError(f"{least_flag} is {least}, above {most_flag} {most}. Lower it, or raise that.")
+        if not is_on:
+            if {f"min_{pool}_nodes", f"max_{pool}_nodes"} & settings.model_fields_set:
+                log.warning("%s and %s have no effect without --autoscale", least_flag, most_flag)
+            continue
+        if start is not None and has_launcher:
+            if start < (least or 0):
+                raise StartupError(f"--{pool}-nodes is {start}, below {least_flag} {least}. Change one.")
+            if most is not None and start > most:
+                raise StartupError(f"--{pool}-nodes is {start}, above {most_flag} {most}. Change one.")
+        if most is None and has_launcher and (pool == "decode" or settings.split != "never"):
+            unbounded.append(f"{most_flag} N")
+    if unbounded:
+        raise StartupError(f"--autoscale starts nodes, so it needs a limit. Add {' and '.join(unbounded)}.")

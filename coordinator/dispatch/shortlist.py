@@ -54,4 +54,4 @@ def most_cached(nodes: Sequence[NodeView], demand: Demand, more_than: int) -> Ca
             break
         if keys[blocks] in node.cached_keys and (found := node.cached_blocks(keys)) > blocks:
             best, blocks = node, found
-    return best and Candidate(best, blocks * size)
+    return Candidate(best, blocks * size) if best else None

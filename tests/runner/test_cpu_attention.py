@@ -52,7 +52,7 @@ def expected(layer, heads, angles):
     return torch.stack(outputs).float()
 
 
-@pytest.mark.parametrize("tile_queries", [12, 192])
+@pytest.mark.parametrize("tile_queries", [12, 256])
 @pytest.mark.parametrize("window", [0, 5])
 @pytest.mark.parametrize("kind", LAYERS)
 def test_attention_follows_the_layer(kind, window, tile_queries, monkeypatch):

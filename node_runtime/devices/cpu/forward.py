@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -20,8 +19,8 @@ from node_runtime.models.decoder import AttentionLayer, Model
 _GROUP_BYTES = 8 << 20
 # Padding of this many positions costs about as much as a call for another group.
 _GROUP_PADDING = 512
-# A prompt attends in tiles that stop at their last token. torch's kernel is slow with fewer queries.
-_TILE_QUERIES = 192
+# A prompt attends in tiles that stop at their last token. Four of torch's blocks share well among threads.
+_TILE_QUERIES = 256
 _FP8 = torch.float8_e4m3fn
 _FP8_MAX = torch.finfo(_FP8).max
 
@@ -67,7 +66,7 @@ class _PagedAttention:
         self._decoder = decoder
         self._query_heads = len(decoder.shard.query_heads)
         self._sharers = self._query_heads // self._kv_heads
-        self._tile_tokens = math.ceil(_TILE_QUERIES / self._sharers)
+        self._tile_tokens = max(1, _TILE_QUERIES // self._sharers)
         self._epsilon = decoder.config.norm_epsilon
         self._blocks = blocks
         self._batch = batch

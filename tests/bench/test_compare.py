@@ -62,7 +62,8 @@ def test_serve_takes_the_flags_of_kvrelays_rows(tmp_path):
     serve = typer.main.get_command(app).commands["serve"]
     rows = [each.arguments for each in Lineup(tmp_path, "float32", 4096, 64).kvrelay()]
     parsed = [serve.make_context("serve", list(row[row.index("serve") + 1 :])).params for row in rows]
-    assert [(int(each["prompt_nodes"]), each["split"]) for each in parsed] == [(0, "never"), (1, "always")]
+    pools = [(int(each["prompt_nodes"]), each["split"]) for each in parsed]
+    assert pools == [(0, "never"), (0, "never"), (1, "always")]
 
 
 @pytest.mark.parametrize(

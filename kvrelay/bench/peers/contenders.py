@@ -15,6 +15,7 @@ from kvrelay.bench.peers.measures import TESTS
 from node_runtime.host_limits import usable_cores
 
 _ALONE = ("decode", "prefill")
+_TOGETHER = ("clients", "gap")
 _TRANSFORMERS_BLOCK_TOKENS = 32
 _TRANSFORMERS_BLOCKS = 512
 _VLLM_CACHE_GIB = 2
@@ -53,12 +54,14 @@ class Lineup:
     def kvrelay(self) -> Iterator[Contender]:
         serve = ("-m", "kvrelay", "serve", str(self.model), "--device", "cpu", "--grpc-port", "0")
         serve += ("--dtype", self.dtype, "--max-model-len", str(self.context_tokens))
-        for name, description, prompt_nodes, split in (
-            ("kvrelay", "one node, --split never", "0", "never"),
-            ("kvrelay-split", "half of the cores a role", "1", "always"),
-        ):
-            pools = ("--prompt-nodes", prompt_nodes, "--split", split)
-            yield Contender(name, description, Path(sys.executable), "kvrelay", serve + pools)
+        python, never = Path(sys.executable), ("--prompt-nodes", "0", "--split", "never")
+        one_node = Contender("kvrelay", "one node, --split never", python, "kvrelay", serve + never)
+        yield one_node
+        # Like the peers' defaults, this puts throughput before the time between tokens.
+        no_target = ("--itl-slo-ms", "60000")
+        yield one_node.variant("unbounded", "one node, no inter-token target", *no_target, tests=_TOGETHER)
+        always = ("--prompt-nodes", "1", "--split", "always")
+        yield Contender("kvrelay-split", "half of the cores a role", python, "kvrelay", serve + always)
 
     def vllm(self, python: Path, compiled: bool) -> Iterator[Contender]:
         serve = ("-m", "vllm.entrypoints.openai.api_server", "--model", str(self.model))

@@ -12,7 +12,7 @@ from kvrelay_proto.costs.link_meter import LinkMeter
 from kvrelay_proto.costs.messages import decode_pace
 from kvrelay_proto.credentials import Credentials
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.layout import token_bytes
+from kvrelay_proto.layout import DTYPE_BYTES, token_bytes
 from kvrelay_proto.rpc import join_address, open_channel, relay_errors
 from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
 
@@ -227,5 +227,6 @@ def _first_view(info: node_pb2.NodeInfo) -> NodeView:
             max(1, info.max_num_batched_tokens),
             max(1, info.pipeline_depth),
         )
-        view.token_bytes = token_bytes(info.layout)
+        if info.layout.dtype in DTYPE_BYTES:  # a later release may have others
+            view.token_bytes = token_bytes(info.layout)
     return view

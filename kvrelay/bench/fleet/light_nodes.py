@@ -31,7 +31,16 @@ from node_runtime.settings import HEARTBEAT_SECONDS
 BLOCK_SIZE = 16
 _BLOCKS = 30_000
 _JOINING_AT_ONCE = 2
-_LAYOUT = node_pb2.KvLayout(version=LAYOUT_VERSION, model_fingerprint="light", block_size=BLOCK_SIZE, width=1)
+_LAYOUT = node_pb2.KvLayout(
+    version=LAYOUT_VERSION,
+    model_fingerprint="light",
+    block_size=BLOCK_SIZE,
+    width=1,
+    layers=32,
+    head_count=8,
+    head_dim=128,
+    dtype="bfloat16",
+)
 # Made up, so that the router forecasts every way of splitting.
 _COSTS = encode_pace(Pace(CostModel((1, 256, 8192), (0.006, 0.008, 0.18), 1e-6, 4e-8, 1e-9)))
 

@@ -157,7 +157,7 @@ def rotate_and_store(
     pages: torch.Tensor,
     inputs: StepInputs,
     layer: AttentionLayer,
-    rope_table: torch.Tensor,
+    rope_table: torch.Tensor | None,
     epsilon: float,
 ) -> None:
     """Norms and rotates the queries in place, and writes the keys and values to one layer's pages."""

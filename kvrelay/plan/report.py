@@ -113,8 +113,9 @@ class Report:
                 yield f"{LATENCY_NAMES[name]:<22}{figures}{target}"
         if self.sizing.beyond_hardware:
             return
-        busy = ", ".join(f"{part} {share:.0%}" for part, share in record.busy.items())
-        yield from ("", f"On target: {record.share_on_target:.1%}. Time at work: {busy}.")
+        yield from ("", f"On target: {record.share_on_target:.1%} of requests.")
+        if busy := record.busy:
+            yield f"The prompt nodes are busy {busy['prompt']:.0%} of the time, and links {busy['link']:.0%}."
         if cause := self._bottleneck():
             when = "as the load grows, " if self.sizing.layout else ""
             yield f"The bottleneck is {_PARTS[cause.part]}: {when}{cause.symptom}."

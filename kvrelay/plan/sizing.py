@@ -129,7 +129,7 @@ class Sizer:
 
         finder, curve, guess = GoodputFinder(probe, _CURVE_PRECISION), [], 0.8 * self._estimate.rate(nodes)
         for layout in family[:: max(1, math.ceil(len(family) / _CURVE_POINTS))]:
-            curve.append(finder.find(layout, guess))
+            curve.append(finder.find(layout, guess, stride_steps=2))
             guess = curve[-1].rate or guess
         return curve
 

@@ -79,11 +79,9 @@ class SimulatedCluster:
         record.seconds = self.clock.now + self.setup.profile.request_seconds / 2
         record.preemptions = sum(node.scheduler.totals.preemptions for node in self.nodes.values())
         record.steps = sum(node.scheduler.totals.steps for node in self.nodes.values())
-        for pool, views in ("prompt", self._prompt_views), ("decode", self._decode_views):
-            if views:
-                busy_seconds = sum(self.nodes[view].busy_seconds for view in views)
-                record.busy[pool] = min(1.0, busy_seconds / len(views) / record.seconds)
         if ports := min(self._layout.prompt_nodes, self._layout.decode_nodes):
+            busy_seconds = sum(self.nodes[view].busy_seconds for view in self._prompt_views)
+            record.busy["prompt"] = min(1.0, busy_seconds / len(self._prompt_views) / record.seconds)
             link_seconds = record.kv_bytes / self.setup.link.bytes_per_second
             record.busy["link"] = min(1.0, link_seconds / ports / record.seconds)
         return record

@@ -50,7 +50,7 @@ class Record:
     preemptions: int = 0
     steps: int = 0
     most_live_requests: int = 0
-    # The mean share of time that each pool's devices, and its ports, were at work.
+    # The mean share of time that prompt nodes, and the smaller pool's ports, were at work.
     busy: dict[str, float] = field(default_factory=dict)
 
     @property

@@ -1,0 +1,1 @@
+"""Holds the simulator against a real cluster."""

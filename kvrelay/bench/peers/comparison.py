@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from kvrelay.bench.figures import BenchError, Figure
 from kvrelay.bench.load.server import Outcome, Server, open_server
@@ -99,7 +99,7 @@ class Comparison:
         title, value = measure.title.format(self.sizes), next(iter(middle.values()))
         self.figures.append(Figure(f"{record.name}/{test}", title, value, measure.unit, None, details))
 
-    async def _in_time(self, work: Coroutine[Any, Any, Result]) -> Result:
+    async def _in_time(self, work: Awaitable[Result]) -> Result:
         try:
             return await asyncio.wait_for(work, self.patience_seconds)
         except asyncio.TimeoutError:
@@ -109,11 +109,12 @@ class Comparison:
 async def _first_answer(
     running: Running, contender: Contender, stack: contextlib.AsyncExitStack
 ) -> tuple[Server, Outcome]:
-    server = None
+    server: Server | None = None
     while True:
         running.check_alive()
-        with contextlib.suppress(RelayError):
-            server = server or await stack.enter_async_context(open_server(running.url, None, ClientAccess()))
+        if server is None:
+            with contextlib.suppress(RelayError):
+                server = await stack.enter_async_context(open_server(running.url, None, ClientAccess()))
         if server:
             body = server.body(_CHECK_PROMPT, _CHECK_TOKENS, contender.members)
             outcome = await server.complete(body, Outcome(time.perf_counter(), text=""))

@@ -52,8 +52,8 @@ class Lineup:
     chunk_tokens: int
 
     def kvrelay(self) -> Iterator[Contender]:
-        serve = ("-m", "kvrelay", "serve", str(self.model), "--device", "cpu", "--grpc-port", "0")
-        serve += ("--dtype", self.dtype, "--max-model-len", str(self.context_tokens))
+        options = ("--device", "cpu", "--dtype", self.dtype, "--max-model-len", str(self.context_tokens))
+        serve = ("-m", "kvrelay", "serve", str(self.model), "--grpc-port", "0", *options)
         python, never = Path(sys.executable), ("--prompt-nodes", "0", "--split", "never")
         one_node = Contender("kvrelay", "one node, --split never", python, "kvrelay", serve + never)
         yield one_node

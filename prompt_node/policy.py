@@ -7,13 +7,14 @@ from node_runtime.scheduling.sequence import Sequence
 
 # With this many steps queued, the few percent that larger ones gain are worth more than their delay.
 _DEEP_QUEUE_STEPS = 8
+_FULL_QUEUE_STEPS = 12
 
 
 class PromptPolicy:
     def prefill_budget(self, step_tokens: int, backlog: int) -> int:
         usual = prompt_node_step(step_tokens)
         if backlog > _DEEP_QUEUE_STEPS * usual:
-            return min(step_tokens, 2 * usual)
+            return min(step_tokens, 2 * usual) if backlog <= _FULL_QUEUE_STEPS * usual else step_tokens
         # A remnant would take a whole pass over the weights.
         return min(step_tokens, backlog if usual < backlog <= usual + usual // 8 else usual)
 

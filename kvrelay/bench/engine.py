@@ -54,7 +54,7 @@ class Sizes:
         return max(1, self.prompts_a_step * self.prompt // prompt), prompt, prompt
 
 
-GPU_SIZES = Sizes(128, 256, 128, 1152, 1024, 8, 16, 4096, 2000, 256, 3, (32, 128, 256), (1024, 4096, 16384))
+GPU_SIZES = Sizes(128, 256, 128, 1152, 1024, 8, 24, 4096, 2000, 256, 3, (32, 128, 256), (1024, 4096, 16384))
 CPU_SIZES = Sizes(32, 64, 8, 144, 256, 2, 4, 1024, 100, 32, 2, (8,), (256,))
 
 
@@ -107,7 +107,7 @@ async def decode_batch(
 async def prefill(client: BenchClient, sizes: Sizes, floor_seconds: float | None, prompt: int = 0) -> Figure:
     """From the first prompt sent to the last one's token, with enough waiting to fill every step."""
     together, prompt, _ = sizes.prefilling(prompt or sizes.prompt)
-    at_once, prompts = 4 * together, sizes.prefill_steps * sizes.prompts_a_step * sizes.prompt // prompt
+    at_once, prompts = 8 * together, sizes.prefill_steps * sizes.prompts_a_step * sizes.prompt // prompt
     await client.time_all([client.request(prompt, 1) for _ in range(together)], at_once)
     timings = await client.time_all([client.request(prompt, 1) for _ in range(prompts)], at_once)
     if not all(timing.route.prompt_node for timing in timings):

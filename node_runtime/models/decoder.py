@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -16,6 +17,17 @@ from node_runtime.models.shard import Shard
 from node_runtime.models.vocabulary import SumOverRanks, embed_over_ranks, logits_over_ranks
 
 Linear = Callable[[Tensor], Tensor]
+
+
+class AddingLinear(ABC):
+    """A product that can add itself to the residual, which spares the next norm half of its traffic."""
+
+    @abstractmethod
+    def __call__(self, states: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def add_to(self, residual: Tensor, states: Tensor) -> Tensor | None:
+        """None if the product has been added, or else the product."""
 
 
 class LayerKernels(Protocol):
@@ -140,15 +152,12 @@ class Decoder:
         update = None
         for layer in self.layers:
             qkv = self._after_norm(layer.qkv, update, residual, layer.attention_norm)
-            update = layer.attention_output(attention(layer, qkv))
-            if self.sum_over_ranks:
-                self.sum_over_ranks(update)
+            update = self._update(layer.attention_output, attention(layer, qkv), residual)
             if isinstance(layer, ExpertLayer):
-                update = layer.experts(kernels.add_norm(update, residual, layer.mlp_norm, epsilon), blocks)
+                normed = kernels.add_norm(update, residual, layer.mlp_norm, epsilon)
+                update = self._summed(layer.experts(normed, blocks))
             else:
                 update = self._mlp(layer, update, residual)
-            if self.sum_over_ranks:
-                self.sum_over_ranks(update)
             self.layers_run += 1
         return kernels.add_norm(update, residual, self.final_norm, epsilon)
 
@@ -162,11 +171,22 @@ class Decoder:
         kinds = {tuple(type(getattr(each, part.name)) for part in fields(each)): each for each in self.layers}
         return replace(self, layers=list(kinds.values()))
 
-    def _mlp(self, layer: Layer, update: Tensor, residual: Tensor) -> Tensor:
+    def _mlp(self, layer: Layer, update: Tensor | None, residual: Tensor) -> Tensor | None:
         gate_and_up = self._after_norm(layer.gate_and_up, update, residual, layer.mlp_norm)
         if isinstance(layer.down, FusingLinear):
-            return layer.down.after_gated_silu(gate_and_up)
-        return layer.down(self.kernels.gated_silu(gate_and_up))
+            return self._summed(layer.down.after_gated_silu(gate_and_up))
+        return self._update(layer.down, self.kernels.gated_silu(gate_and_up), residual)
+
+    def _update(self, linear: Linear, states: Tensor, residual: Tensor) -> Tensor | None:
+        """What the next norm has yet to add to the residual."""
+        if isinstance(linear, AddingLinear) and not self.sum_over_ranks:
+            return linear.add_to(residual, states)
+        return self._summed(linear(states))
+
+    def _summed(self, update: Tensor) -> Tensor:
+        if self.sum_over_ranks:
+            self.sum_over_ranks(update)
+        return update
 
     def _after_norm(self, linear: Linear, update: Tensor | None, residual: Tensor, weight: Tensor) -> Tensor:
         if isinstance(linear, FusingLinear):

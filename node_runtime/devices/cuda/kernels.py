@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-
 from torch import Tensor
 
 from node_runtime.devices.cuda import layer_kernels
 from node_runtime.devices.cuda.drawing import draw_tokens
 from node_runtime.devices.cuda.experts import TritonExperts
-from node_runtime.devices.cuda.linear import linear
+from node_runtime.devices.cuda.linear import CudaLinear
 from node_runtime.devices.seam import Device
 from node_runtime.models.decoder import Linear
 from node_runtime.models.experts import Experts, ExpertWeights, Mixture
@@ -24,7 +22,7 @@ class TritonKernels:
         self._device = device
 
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return functools.partial(linear, weight, bias)
+        return CudaLinear(weight, bias)
 
     def pack_experts(self, mixture: Mixture, weights: ExpertWeights, use: Tensor) -> Experts:
         return TritonExperts(mixture, weights, use)

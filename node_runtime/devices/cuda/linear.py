@@ -6,6 +6,7 @@ import triton.language as tl
 from torch.nn import functional
 
 from node_runtime.devices.cuda.chaining import await_inputs, chained, is_hopper
+from node_runtime.models.decoder import AddingLinear
 
 _OUTPUT_TILE = 2
 _INPUT_TILE = 2048
@@ -13,6 +14,8 @@ _FEW_TOKENS = 32
 _FEW_TILES = (64, 256)  # outputs and inputs
 # With fewer, too few programs run to keep the memory busy.
 _FEW_TOKENS_MIN_OUTPUTS = 4096
+# With fewer tokens, a norm finds its inputs in the cache.
+_LEAST_ADDING_TOKENS = 512
 
 
 @triton.jit
@@ -68,6 +71,20 @@ def _few_tokens_kernel(
     if bias is not None:
         sums += tl.load(bias + outputs).to(tl.float32)[:, None]
     tl.store(result + rows[None, :] * OUTPUTS + outputs[:, None], sums, rows[None, :] < tokens)
+
+
+class CudaLinear(AddingLinear):
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+
+    def __call__(self, states: torch.Tensor) -> torch.Tensor:
+        return linear(self._weight, self._bias, states)
+
+    def add_to(self, residual: torch.Tensor, states: torch.Tensor) -> torch.Tensor | None:
+        if self._bias is not None or states.shape[0] < _LEAST_ADDING_TOKENS:
+            return self(states)
+        residual.addmm_(states, self._weight.t())
+        return None
 
 
 def linear(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Tensor) -> torch.Tensor:

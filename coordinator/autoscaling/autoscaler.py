@@ -17,7 +17,7 @@ from coordinator.autoscaling.rules import OTHER_POOL, Rules
 from coordinator.autoscaling.survey import Survey
 from coordinator.monitoring.history import SAMPLE_SECONDS
 from coordinator.monitoring.monitor import Monitor
-from coordinator.pools.provisioner import Provisioner
+from coordinator.pools.provisioner import Provisioner, WantedNode
 from coordinator.pools.scaling import Scaler
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1.autoscaling_pb2 import AutoscalerStatus, PoolBounds
@@ -77,6 +77,7 @@ class Autoscaler:
                 self._note.command = command
                 self._note.paused_until = time.monotonic() + self._rules.pause_seconds
                 self._show_pause()
+        await self._meet()  # the pause then outlives this coordinator
 
     def status(self) -> AutoscalerStatus:
         prompt, decode = (self._rules.bounds[pool] for pool in ("prompt", "decode"))
@@ -144,17 +145,17 @@ class Autoscaler:
         began = time.monotonic()
         try:
             wanted = await self._provisioner.wanted() if self._provisioner else []
+            if time.monotonic() - began > SILENCE_SECONDS or self.state in ("standby", "paused"):
+                return
             traffic = Traffic.total(each.traffic for each in (self._note, *meeting.present))
-            reading = await self._survey.reading(traffic, wanted)
+            decision = self._policy.decide(self._survey.reading(traffic, wanted), time.monotonic())
+            self._note.summary = self._policy.finding
+            if decision and (decision.action != "add" or await self._survey.room.confirm(decision.pool)):
+                await self._follow(decision, wanted)
         except RelayError as error:
             self._note.summary = f"It cannot decide, because {error.message}"
-            return
-        if time.monotonic() - began > SILENCE_SECONDS or self.state in ("standby", "paused"):
-            return
-        decision = self._policy.decide(reading, time.monotonic())
-        self._note.summary = self._policy.finding
-        if not decision:
-            return
+
+    async def _follow(self, decision: Decision, wanted: Sequence[WantedNode]) -> None:
         turning = (
             self._survey.turnable(OTHER_POOL[decision.pool], wanted) if decision.action == "switch" else []
         )

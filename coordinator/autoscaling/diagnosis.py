@@ -33,7 +33,7 @@ def diagnose(reading: Reading, rules: Rules) -> Diagnosis:
     traffic, local_load = reading.traffic, reading.local_prefill_load
     ready = {name: pool.ready for name, pool in reading.pools.items()}
     overflows = _prompts_overflow(reading, rules)
-    loads = {"prompt": traffic.on_prompt_nodes, "decode": reading.stream_load}
+    loads = {"prompt": min(traffic.busy_prompt_nodes, ready["prompt"]), "decode": reading.stream_load}
     loads["prompt" if overflows else "decode"] += local_load
 
     backlogs = {"prompt": traffic.on_prompt_nodes, "decode": 0.0}
@@ -78,7 +78,7 @@ def _prompts_overflow(reading: Reading, rules: Rules) -> bool:
     if rules.split == "never" or not rules.bounds["prompt"].ceiling:
         return False
     if ready := reading.pools["prompt"].ready:
-        return reading.traffic.on_prompt_nodes >= _BUSY * ready
+        return reading.traffic.busy_prompt_nodes >= _BUSY * ready
     return rules.split == "always" or reading.local_prompts_are_long
 
 

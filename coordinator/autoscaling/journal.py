@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 ACTIONS = ("switch", "add", "drain", "hold")
 _KEPT_ENTRIES = 20
 _LONGEST_TEXT = 500
-# A decision that changes nothing comes again every second, and is recorded this often.
-_REPEAT_SECONDS = 300.0
+# A decision that changes nothing comes again every second, and is recorded anew only after such a break.
+_BREAK_SECONDS = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,15 +41,16 @@ class Journal:
         self._coordinator = coordinator
         self._events = events
         self._dry_run = dry_run
-        self._standing: dict[tuple[str, str, str], float] = {}  # when each was recorded
+        self._standing: dict[tuple[str, str, str], float] = {}  # when each was last made
 
     def record(self, decision: Decision, names: Iterable[str] = ()) -> None:
         action, pool, now = decision.action, decision.pool, time.monotonic()
         if action == "hold" or self._dry_run:
             key = action, pool, decision.obstacle
-            if key in self._standing and now - self._standing[key] < _REPEAT_SECONDS:
+            self._standing = {each: at for each, at in self._standing.items() if now - at < _BREAK_SECONDS}
+            is_repeat, self._standing[key] = key in self._standing, now
+            if is_repeat:
                 return
-            self._standing[key] = now
         else:
             self._standing.clear()
         text = describe(decision, names, self._dry_run)
@@ -78,4 +79,4 @@ def describe(decision: Decision, names: Iterable[str] = (), dry_run: bool = Fals
     source = OTHER_POOL[pool] if action == "switch" else pool
     nodes = ", ".join(names) or f"{count} {source} node{'s' * (count != 1)}"
     verb = f"Would {action}" if dry_run else f"{action.capitalize()}ing"
-    return f"{verb} {nodes}{f' to the {pool} pool' * (action == 'switch')}, because {decision.reason}."
+    return f"{verb} {nodes}{f' from {source} to {pool}' * (action == 'switch')}, because {decision.reason}."

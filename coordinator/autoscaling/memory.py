@@ -15,6 +15,7 @@ class PoolMemory:
     strain: float = 1.0  # the load a node at which it last missed a target
     failed_at: float | None = None  # when a node of it was found to have failed
     failures: int = 0  # in a row
+    has_lent: bool = False  # a node that it should keep, while nothing else could decode
 
 
 @dataclass(slots=True)

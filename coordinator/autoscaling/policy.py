@@ -44,6 +44,7 @@ class Decision:
     reason: str
     obstacle: str = ""  # to anything but holding
     strain: float | None = None  # the load a node, if the pool misses a target
+    is_loan: bool = False  # the other pool is to get a node back
 
 
 class Policy:
@@ -84,11 +85,12 @@ class Policy:
         if own.shrank_at is not None and (own.grew_at is None or own.shrank_at >= own.grew_at):
             is_soon = now - own.shrank_at < max(_REVERSAL_SECONDS, 2 * self._keep_seconds(decision.pool))
             own.reversals = own.reversals + 1 if is_soon else 0
-        own.grew_at = now
+        own.grew_at, own.has_lent = now, False
         if decision.strain is not None:
             own.strain = decision.strain
         if decision.action == "switch":
-            pools[OTHER_POOL[decision.pool]].shrank_at = now
+            donor = pools[OTHER_POOL[decision.pool]]
+            donor.shrank_at, donor.has_lent = now, decision.is_loan
         else:
             own.failed_at = None
 
@@ -116,19 +118,20 @@ class Policy:
     def _follow_causes(self, reading: Reading, found: Diagnosis, now: float) -> None:
         seconds = 0.0 if self._read_at is None else min(now - self._read_at, _LONGEST_TICK_SECONDS)
         self._read_at, lasted, rules = now, self._lasted, self._rules
+        can_serve = reading.pools["decode"].ready > 0  # until then, an idle pool proves nothing
         for name, pool in reading.pools.items():
             bounds, backlog, is_short = rules.bounds[name], found.backlogs[name], name in found.shortages
             # A good second cancels a bad one, so that neither a burst nor a lull decides.
             short = lasted[name, "short"] + (seconds if is_short else -seconds)
-            lasted[name, "short"] = min(max(0.0, short), rules.after_seconds)
+            lasted[name, "short"] = min(max(0.0, short), 2 * rules.after_seconds)
             highest = max(backlog, self._backlogs.get(name, 0.0)) if short > 0 else backlog
             if backlog < _CATCHING_UP * highest and highest - backlog > 2 * pool.ready:
                 lasted[name, "short"], highest = 0.0, backlog
             self._backlogs[name] = highest
             for cause, holds in (
-                ("small", pool.size < bounds.least),
+                ("small", pool.size < (bounds.kept if self.memory.pools[name].has_lent else bounds.least)),
                 ("large", pool.size > bounds.ceiling),
-                ("spare", self._spare(name, reading, found, now) > 0),
+                ("spare", can_serve and self._spare(name, reading, found, now) > 0),
                 ("unneeded", pool.pending > 0 and not is_short and pool.size > bounds.kept),
             ):
                 lasted[name, cause] = lasted[name, cause] + seconds if holds else 0.0
@@ -140,7 +143,8 @@ class Policy:
             wanted = min(_step(pool.ready), bounds.ceiling - pool.size)
         elif self._lasted[name, "small"] >= after:
             reason, strain = f"it has {pool.size} nodes, and --min-{name}-nodes is {bounds.least}", None
-            wanted = bounds.least - pool.size
+            if (wanted := bounds.least - pool.size) <= 0:
+                reason, wanted = "it lent its last node to the decode pool", 1
         else:
             return None
 
@@ -150,9 +154,11 @@ class Policy:
         other = OTHER_POOL[name]
         donor, spare = reading.pools[other], self._spare(other, reading, found, now)
         kept_for, has_lasted = self._kept_for(other, now), self._lasted[other, "spare"] >= after / 2
+        is_loan = False
         if name == "decode" and not pool.ready and reading.traffic.unplaced:
             # Nothing is served, so the prompt pool's comfort does not count.
-            spare = min(1, donor.ready, donor.size - self._rules.bounds[other].least)
+            allowed = self._rules.bounds[other]
+            spare, is_loan = min(1, donor.ready, donor.size - allowed.least), donor.size <= allowed.kept
             kept_for, has_lasted, strain = 0.0, True, None
         if wanted <= 0:
             if pool.pending and min(spare, donor.turnable) > 0 and kept_for <= 0 and pool.removable:
@@ -160,7 +166,8 @@ class Policy:
             return None if pool.starting > pool.pending else hold(f"--max-{name}-nodes is {bounds.ceiling}")
         if min(spare, donor.turnable) > 0:
             if kept_for <= 0 and has_lasted:
-                return Decision("switch", name, min(wanted, spare, donor.turnable), reason, strain=strain)
+                count = min(wanted, spare, donor.turnable)
+                return Decision("switch", name, count, reason, strain=strain, is_loan=is_loan)
             if kept_for <= _START_SECONDS:
                 return None
             no_switch = f"the {other} pool grew lately, and keeps its nodes for now"
@@ -169,6 +176,9 @@ class Policy:
                 f"no spare {other} node can take the role (its width differs, or its back end is fixed)"
             )
         else:
+            may_free_up = donor.turnable and donor.ready > self._rules.bounds[other].kept
+            if may_free_up and other not in found.shortages and 0 < self._lasted[name, "short"] < 2 * after:
+                return None  # when the load turns, the other pool first works off what it has
             no_switch = f"the {other} pool can spare no node"
 
         if not reading.has_launcher:

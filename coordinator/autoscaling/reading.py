@@ -24,6 +24,8 @@ class Traffic:
     in_transfer: float = 0.0
     prefilling_locally: float = 0.0  # on a decode node, or queued for that
     streams: float = 0.0
+    # The mean number that have a prefill. Short prompts share steps, so it can be far below the requests.
+    busy_prompt_nodes: float = 0.0
 
     @classmethod
     def total(cls, parts: Iterable[Traffic]) -> Traffic:

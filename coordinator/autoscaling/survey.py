@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 from coordinator.autoscaling.reading import Pool, Reading, Traffic
+from coordinator.autoscaling.room import Room
 from coordinator.autoscaling.rules import OTHER_POOL, Rules
 from coordinator.dispatch.router import SHORT_PROMPT_TOKENS
 from coordinator.monitoring.histogram import Scale
@@ -23,6 +24,7 @@ _FIXED_ROLE = "role switches"  # as a back end lists it among what it does not s
 
 class Survey:
     def __init__(self, monitor: Monitor, provisioner: Provisioner | None, rules: Rules) -> None:
+        self.room = Room(provisioner, rules.after_seconds / 2)
         self._monitor = monitor
         self._roster = monitor.roster
         self._provisioner = provisioner
@@ -54,20 +56,14 @@ class Survey:
             in_transfer=recent.rate("decode", "transfer"),
             prefilling_locally=recent.rate("decode", "prefill"),
             streams=recent.rate("decode", "decode") * max(1.0, answers_each),
+            busy_prompt_nodes=recent.rate("prompt", "busy"),
         )
 
-    async def reading(self, traffic: Traffic, wanted: Sequence[WantedNode]) -> Reading:
+    def reading(self, traffic: Traffic, wanted: Sequence[WantedNode]) -> Reading:
         """`traffic` is that of all coordinators."""
         launcher, recent = self._provisioner, self._monitor.history.last(self._samples)
-        # Asking for room costs a look at every device or host, and matters only if a pool may grow.
-        asks = traffic.late_first_tokens or traffic.late_gaps or traffic.unplaced
-        pools = {}
-        for name in POOLS:
-            running = sum(each.role == name and not each.failed for each in wanted)
-            may_grow = asks or running < self._rules.bounds[name].least
-            pools[name] = self._pool(
-                name, wanted, bool(launcher and may_grow and await launcher.has_room(name))
-            )
+        self.room.follow([*self._roster.members, *(each.id for each in wanted)])
+        pools = {name: self._pool(name, wanted) for name in POOLS}
         decoders = self._roster.ready(ROLE_DECODE)
         measured = [each.view.pace for each in decoders if each.view.is_measured]
         local_tokens = recent.rate("decode", "prefill_tokens") * recent.seconds
@@ -102,7 +98,7 @@ class Survey:
         ]
         return sorted(able, key=lambda each: each.load.running + each.load.waiting)
 
-    def _pool(self, name: str, wanted: Sequence[WantedNode], has_room: bool) -> Pool:
+    def _pool(self, name: str, wanted: Sequence[WantedNode]) -> Pool:
         members, kept = (
             self._roster.members,
             [each for each in wanted if each.role == name and not each.failed],
@@ -118,7 +114,7 @@ class Survey:
             failed=sum(each.failed and each.role == name for each in wanted),
             turnable=len(self.turnable(name, wanted)),
             removable=max(0, len(kept) - (name == "decode")),
-            has_room=has_room,
+            has_room=self.room.is_likely(name),
         )
 
 

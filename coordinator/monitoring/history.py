@@ -21,7 +21,7 @@ class Sample:
     first_tokens: Sequence[int] = ()  # by bucket
     token_gaps: Sequence[int] = ()
     # By pool and name: the growth of each total, the seconds that requests spent in each phase,
-    # and the levels "waiting", "blocks" and "blocks_taken".
+    # and the levels "waiting", "blocks", "blocks_taken" and "busy" (prompt nodes that have a prefill).
     amounts: dict[tuple[str, str], float] = field(default_factory=dict)
 
     def rate(self, pool: str, *names: str) -> float:

@@ -30,17 +30,30 @@ class Timelines:
         self.recent: deque[Timeline] = deque(maxlen=RECENT_REQUESTS)
         self.link_bytes: Counter[tuple[str, str]] = Counter()  # by source and reader
         self._spent: defaultdict[tuple[str, str], float] = defaultdict(float)
-        self._taken_at = monotonic()
+        self._taken_at = self._counted_at = monotonic()
+        self._prefills: Counter[Tally] = Counter()  # on each prompt node that has any
 
     def take_time_spent(self, now: float) -> dict[tuple[str, str], float]:
         """Seconds by pool and phase, over all jobs. Phases in progress count, so a jam shows at once."""
         for timeline in self.live:
             self.spend(timeline.phases[-1], now)
+        self._count_busy(now)
         spent, self._spent, self._taken_at = self._spent, defaultdict(float), now
         return spent
 
     def spend(self, phase: Phase, until: float) -> None:
         self._spent[phase.place.pool, phase.name] += max(0.0, until - max(phase.started_at, self._taken_at))
+
+    def count_prefill(self, place: Tally, change: int, now: float) -> None:
+        if place.pool == "prompt":
+            self._count_busy(now)
+            self._prefills[place] += change
+            if not self._prefills[place]:
+                del self._prefills[place]
+
+    def _count_busy(self, now: float) -> None:
+        self._spent["prompt", "busy"] += len(self._prefills) * (now - self._counted_at)
+        self._counted_at = now
 
 
 class Timeline:
@@ -72,6 +85,8 @@ class Timeline:
             now = monotonic()
             self._close_phase(now)
             self.phases.append(Phase(name, place, now))
+            self._book.count_prefill(last.place, -1, now)
+            self._book.count_prefill(place, 1, now)
             if place.pool == "decode":
                 self._observe_gap = place.token_gaps.observe
 
@@ -109,6 +124,7 @@ class Timeline:
         if self.ended_at is None:
             self.outcome, self.ended_at = outcome, monotonic()
             self._close_phase(self.ended_at)
+            self._book.count_prefill(self.phases[-1].place, -1, self.ended_at)
             del self._book.live[self]
             self._book.recent.appendleft(self)
             log_job(self.describe)

@@ -55,7 +55,9 @@ async def figures(stage: Stage, long_prompt: int) -> list[Figure]:
         details = {
             "requests": len(timings),
             "first_errors": errors[:3],
-            "changes": [each.text for each in reversed(decisions) if each.action != "hold"],
+            "changes": [
+                f"{each.action} to {each.pool}" for each in reversed(decisions) if each.action != "hold"
+            ],
             "blocks_in_use": sum(node.blocks.in_use for node in await client.nodes()),
         }
     description = "Failures while the autoscaler moves the pools"
@@ -71,7 +73,7 @@ async def _loads(client: BenchClient, stage: Stage, long_prompt: int) -> tuple[_
     step_seconds = max(1e-4, (answer.arrivals[-1] - answer.arrivals[1]) / 15)
     readers = min(max(4, math.ceil(backlog_seconds / prefill_seconds)), _MOST_USERS)
     # With three users a slot, each waits for two answers.
-    output = min(max(32, math.ceil(backlog_seconds / 2 / step_seconds)), _LONGEST_ANSWER)
+    output = min(max(48, math.ceil(backlog_seconds / 2 / step_seconds)), _LONGEST_ANSWER)
     return _Load("prompt", readers, long_prompt, 2), _Load("decode", 3 * slots, _SHORT_PROMPT, output)
 
 
@@ -81,6 +83,10 @@ async def _user(client: BenchClient, load: _Load, over: asyncio.Event, timings: 
 
 
 async def _until_moved(client: BenchClient, name: str, load: _Load) -> Figure:
+    if sum(node.role == load.pool for node in await client.status()) > 1:
+        raise BenchError(
+            f"the {load.pool} pool could spare no node under the other load, so none has to move."
+        )
     began = time.perf_counter()
     while True:
         status, seconds = await client.cluster_status(), time.perf_counter() - began
@@ -94,6 +100,7 @@ async def _until_moved(client: BenchClient, name: str, load: _Load) -> Figure:
         await asyncio.sleep(_POLL_SECONDS)
     details = {
         "pools": f"{ready['prompt']} + {ready['decode']}",
+        "decision": next((each.text for each in status.autoscaler.decisions if each.action != "hold"), ""),
         "users": load.users,
         "prompt_tokens": load.prompt,
         "output_tokens": load.output,

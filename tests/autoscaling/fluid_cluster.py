@@ -69,6 +69,7 @@ class FluidCluster:
             late_gaps=500 * slow_streams,
             on_prompt_nodes=backlog if prompt_nodes else 0,
             prefilling_locally=0 if prompt_nodes else backlog,
+            busy_prompt_nodes=min(prompt, prompt_nodes),
             streams=SLOTS * decode,
         )
         pools = {

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from coordinator.autoscaling.diagnosis import diagnose
-from coordinator.autoscaling.policy import Policy
+from coordinator.autoscaling.policy import Decision, Policy
 from coordinator.autoscaling.reading import Pool, Reading, Traffic
 from tests.autoscaling.fluid_cluster import FluidCluster, rules
 
@@ -70,6 +70,7 @@ def reversals(cluster):
     ],
 )
 def test_the_pool_that_misses_its_target_is_found(split, traffic, loads, short):
+    traffic = {"busy_prompt_nodes": min(1, traffic.get("on_prompt_nodes", 0)), **traffic}
     reading = Reading(Traffic(**traffic), {"prompt": Pool(ready=1), "decode": Pool(ready=1)}, **loads)
     assert set(diagnose(reading, rules(split=split)).shortages) == short
 
@@ -88,6 +89,18 @@ def test_the_pools_follow_load_that_turns_and_turns_back_within_30_seconds():
     assert {action for action, _ in cluster.moves} == {"switch"}
 
 
+def test_a_pool_that_is_still_working_off_its_load_is_waited_for():
+    assert FluidCluster(2, 1).run(10, (1.5, 1.5)).run(10, DECODE_HEAVY).moves == [("switch", "decode")]
+    assert FluidCluster(2, 1).run(20, (1.5, 1.5)).moves == [("add", "decode")]
+
+
+def test_short_prompts_that_share_steps_leave_a_prompt_node_to_spare():
+    traffic = Traffic(**LATE_GAPS, streams=16, on_prompt_nodes=1.5, busy_prompt_nodes=0.3)
+    pools = {"prompt": Pool(2, turnable=2), "decode": Pool(1, has_room=True)}
+    decisions = map(Policy(rules()).decide, [Reading(traffic, pools, stream_load=1)] * 10, range(10))
+    assert next(filter(None, decisions)).action == "switch"
+
+
 def test_short_bursts_move_nothing():
     assert not FluidCluster(1, 2).run(100, lambda now: PROMPT_HEAVY if now % 15 < 6 else (0.5, 0.7)).moves
 
@@ -96,7 +109,7 @@ def test_a_backlog_that_is_being_worked_off_gets_no_further_node():
     def decisions(fall):
         policy, pools = Policy(rules()), {pool: Pool(2, has_room=True) for pool in ("prompt", "decode")}
         readings = (
-            Reading(Traffic(**LATE_STARTS, on_prompt_nodes=100 * fall**now), pools) for now in range(15)
+            Reading(Traffic(**LATE_STARTS, on_prompt_nodes=100 * fall**now), pools) for now in range(20)
         )
         return list(filter(None, map(policy.decide, readings, itertools.count())))
 
@@ -168,9 +181,16 @@ def test_the_last_prompt_node_decodes_if_requests_wait_and_nothing_else_can():
                 Traffic(**traffic), {"prompt": Pool(1, turnable=1), "decode": Pool()}, has_launcher=False
             ),
         )
-        return {each.action for now in range(20) if (each := policy.decide(reading, now))}
+        return {(each.action, each.is_loan) for now in range(20) if (each := policy.decide(reading, now))}
 
-    assert (decisions(unplaced=1), decisions()) == ({"switch"}, {"hold"})
+    assert (decisions(unplaced=1), decisions()) == ({("switch", True)}, {("hold", False)})
+
+
+def test_a_prompt_pool_gets_back_the_node_that_it_lent():
+    cluster = FluidCluster(0, 2)
+    assert not cluster.run(30, IDLE).moves
+    cluster.policy.note(Decision("switch", "decode", 1, "nothing could decode", is_loan=True), cluster.now)
+    assert cluster.run(30, IDLE).sizes == (1, 1)
 
 
 def test_any_load_keeps_the_bounds_and_a_decode_node():

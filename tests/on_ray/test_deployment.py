@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import itertools
 import os
 import re
 import signal
@@ -50,6 +51,9 @@ pools:
   decode:
     resources: {{decoding: 1}}
 """
+# Any queue for a prompt node misses this target. The first command by hand pauses the autoscaler for good.
+AUTOSCALING = """--autoscale --ttft-slo-ms 1 --max-prompt-nodes 2 --min-decode-nodes 2 --max-decode-nodes 2
+--autoscale-after-seconds 1 --autoscale-idle-seconds 3 --autoscale-pause-seconds 3600"""
 
 
 class Site:
@@ -105,7 +109,7 @@ def site():
 
 @pytest.fixture(scope="module")
 def coordinators(site):
-    site.output = site.run("serve", *site.flags, "--detach")
+    site.output = site.run("serve", *site.flags, "--detach", *AUTOSCALING.split())
     addresses = re.findall(SERVING, site.output)
     assert len(addresses) == 2, site.output
     return [ClusterHandle(*each) for each in addresses]
@@ -195,6 +199,33 @@ def test_all_nodes_get_one_commit_from_one_download_and_no_secret_is_shown(site,
     assert not any(secret in text for text in shown for secret in (TOKEN, CLUSTER_TOKEN))
 
 
+def test_one_autoscaler_adds_a_node_and_its_successor_drains_it(site, coordinators):
+    def changes(coordinator):
+        decisions = reversed(coordinator.status()["autoscaler"]["decisions"])
+        return [(each["action"], each["coordinator"]) for each in decisions if each["action"] != "hold"]
+
+    def acting():
+        states = [each.status()["autoscaler"]["state"] for each in coordinators]
+        return sorted(states) == ["acting", "standby"] and states
+
+    place = wait_until(acting, "one of them acts").index("acting")
+    senior, junior, salts = coordinators[place], coordinators[1 - place], itertools.count()
+
+    def overloaded():
+        """Only the one that stands by has traffic."""
+        junior.together([greedy_request([7] * 1000, 1, cache_salt=str(next(salts))) for _ in range(24)])
+        return changes(junior)
+
+    assert wait_until(overloaded, "it adds a node") == [("add", senior.grpc_address)]
+    wait_until(lambda: "kvrelay/kvrelay/prompt-1" in site.holdings("kvrelay"), "Ray has the node")
+    psutil.Process(site.ray.call("actors")[f"coordinator-{place}"]).children()[0].kill()
+    with steady_requests(junior):
+        wait_until(lambda: time.sleep(0.2) or len(changes(junior)) > 1, "it drains the node", 120)
+        assert set(until_ready(coordinators, 1, 2)) == {"prompt-0", "decode-0", "decode-1"}
+    wait_until(lambda: changes(senior) == changes(junior), "the restarted one has caught up")
+    assert changes(senior) == [("add", senior.grpc_address), ("drain", junior.grpc_address)]
+
+
 def test_a_stream_outlives_its_ray_node_and_the_replacement_waits_for_resources(site, coordinators):
     first = coordinators[0]
     request, victim = greedy_request([200, *PROMPT], 300), first.nodes()["decode-0"]
@@ -237,6 +268,7 @@ def test_addresses_and_wanted_nodes_outlive_a_coordinator_its_actor_and_the_supe
     assert [node["pid"] for node in after.values() if node["pid"] != before[node["id"]]["pid"]] == []
     assert [answer(each) for each in coordinators] == [expected, expected]
     wait_until(lambda: second.status()["wanted_prompt_nodes"] == 2, "the role is remembered")
+    wait_until(lambda: second.status()["autoscaler"]["state"] == "paused", "so is the autoscaler's pause")
     operate(second, "role", "decode-1", "decode")
     until_ready(coordinators, 1, 2)
 

@@ -97,7 +97,9 @@ class LLMArguments:
             raise invalid(self.reworded(str(error))) from None
 
     def names(self) -> list[str]:
-        return [self._spellings.get(setting, setting) for setting in self.values]
+        """Those that ask for something. TensorRT-LLM's scripts pass a width of 1 as a matter of course."""
+        asking = (name for name, value in self.values.items() if (name, value) != ("tensor_parallel_size", 1))
+        return [self._spellings.get(setting, setting) for setting in asking]
 
     def reworded(self, message: str) -> str:
         """With arguments in place of the command line's flags."""

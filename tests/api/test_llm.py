@@ -177,6 +177,7 @@ def test_tensorrt_llm_arguments_become_settings():
         "max_num_seqs": 8,
         "max_num_batched_tokens": 256,
         "dtype": "bfloat16",
+        "tensor_parallel_size": 1,
         "gpu_memory_utilization": 0.5,
     }
 
@@ -193,6 +194,7 @@ def test_tensorrt_llm_arguments_become_settings():
         ({"kv_cache_config": {"dtype": "nvfp4"}}, "kv_cache_config.dtype is 'nvfp4'"),
         ({"tokenizer": "another/tokenizer"}, "the model's own"),
         ({"url": "grpc://127.0.0.1:1", "max_seq_len": 64}, "max_seq_len would start a cluster"),
+        ({"url": "grpc://127.0.0.1:1", "tensor_parallel_size": 2}, "tensor_parallel_size would start"),
     ],
 )
 def test_bad_arguments_are_refused_before_a_cluster_starts(arguments, message):
@@ -201,7 +203,7 @@ def test_bad_arguments_are_refused_before_a_cluster_starts(arguments, message):
 
 
 def test_joining_checks_the_model(tiny_cluster):
-    with LLM(tiny_cluster.folder, url=tiny_cluster.url) as llm:
+    with LLM(tiny_cluster.folder, url=tiny_cluster.url, tensor_parallel_size=1) as llm:
         assert llm.url == tiny_cluster.url
     with pytest.raises(ValueError, match="not 'another/model'"):
         LLM("another/model", url=tiny_cluster.url)

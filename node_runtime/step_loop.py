@@ -96,8 +96,10 @@ class StepLoop:
         with self.marks.span("deliver"):
             self._deliver(self._scheduler.land(batch, result), result)
         self._advance()
-        if self._costs:  # now that the next step is on its way
-            self._learn(self._costs, batch.plan, launched_at, finished_at)
+        if self._costs:  # once the tokens and the next step are on their way
+            self._loop.call_soon(
+                self._guarded, self._learn, self._costs, batch.plan, launched_at, finished_at
+            )
 
     def _learn(self, costs: CostKeeper, plan: StepPlan, launched_at: float, finished_at: float) -> None:
         """A step that was launched behind another has the device only from that one's end."""

@@ -36,7 +36,7 @@ async def figures(stage: Stage, crowd: Crowd) -> AsyncIterator[Figure]:
     settings = stage.settings
     async with (
         stage.one_node() as (client, cluster, _),
-        open_server(cluster.url, None, cluster.access) as server,
+        open_server(cluster.url, None, cluster.access, keep_alive=True) as server,
     ):
 
         async def run(requests: int, output: int, users: int) -> Trial:

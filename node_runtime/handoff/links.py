@@ -39,11 +39,13 @@ class Link:
         self._ranks = ranks
         self._closed = False
 
-    def copy(self, peer_blocks: Sequence[int], own_blocks: Sequence[int]) -> asyncio.Future[None]:
+    def copy(
+        self, peer_blocks: Sequence[int], own_blocks: Sequence[int], is_idle: bool = False
+    ) -> asyncio.Future[None]:
         """The future is done only when no rank writes `own_blocks` any more, so never cancel it."""
         if self._closed:
             raise RelayError(Reason.LINK_FAILED, "the link has been closed.")
-        return self._ranks.copy(peer_blocks, own_blocks)
+        return self._ranks.copy(peer_blocks, own_blocks, is_idle)
 
     async def close(self) -> None:
         self._closed = True

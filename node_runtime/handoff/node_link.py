@@ -41,8 +41,10 @@ class NodeLink:
             link.block_bytes += sum(size for _, size in others)
         return link
 
-    def copy(self, peer_blocks: Sequence[int], own_blocks: Sequence[int]) -> asyncio.Future[Any]:
-        own = self.own.copy(peer_blocks, own_blocks)
+    def copy(
+        self, peer_blocks: Sequence[int], own_blocks: Sequence[int], is_idle: bool
+    ) -> asyncio.Future[Any]:
+        own = self.own.copy(peer_blocks, own_blocks, is_idle and not self._followers)
         if not self._followers:
             return own
         others = self._followers.ask("copy", self._number, list(peer_blocks), list(own_blocks))

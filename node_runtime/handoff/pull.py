@@ -91,10 +91,14 @@ class Pull:
         return busy_seconds
 
     async def _copy(self, blocks: list[int]) -> None:
-        copy = self._link.copy(blocks, self._targets[self._copied : self._copied + len(blocks)])
+        targets = self._targets[self._copied : self._copied + len(blocks)]
+        copy = self._link.copy(blocks, targets, not self._engine.scheduler.in_flight)
         # The blocks stay in use until the copy stops, even if the request is cancelled before that.
         self._engine.scheduler.begin_write(self._staging)
-        copy.add_done_callback(self._end_write)
+        if copy.done():
+            self._end_write(copy)
+        else:
+            copy.add_done_callback(self._end_write)
         await asyncio.shield(copy)
         self._copied += len(blocks)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,6 +16,10 @@ from node_runtime import transports
 from node_runtime.handoff.block_reading import LocalPool, block_read
 from node_runtime.handoff.head_sources import head_sources
 from node_runtime.profiling.marks import Marks
+
+# It never waits for the peer, nor for a page to be swapped in.
+_STEADY_TRANSPORT = "cuda-ipc"
+_BRIEF_SECONDS = 0.003
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +54,27 @@ class RankLink:
         self._marks = end.marks
         # A thread of its own, so that neither the steps nor other links wait for a slow peer.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-link")
+        self._latest: asyncio.Future[None] | None = None
+        self._best_block_seconds = math.inf
 
-    def copy(self, peer_blocks: Sequence[int], own_blocks: Sequence[int]) -> asyncio.Future[None]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, self._copy, peer_blocks, own_blocks)
+    def copy(
+        self, peer_blocks: Sequence[int], own_blocks: Sequence[int], is_idle: bool = False
+    ) -> asyncio.Future[None]:
+        """An idle node makes a brief copy at once, since two threads would take as long to wake."""
+        loop = asyncio.get_running_loop()
+        is_brief = (
+            self._name == _STEADY_TRANSPORT and len(own_blocks) * self._best_block_seconds <= _BRIEF_SECONDS
+        )
+        if not (is_idle and is_brief and (self._latest is None or self._latest.done())):
+            self._latest = loop.run_in_executor(self._thread, self._copy, peer_blocks, own_blocks)
+            return self._latest
+        copied: asyncio.Future[None] = loop.create_future()
+        try:
+            self._copy(peer_blocks, own_blocks)
+            copied.set_result(None)
+        except Exception as error:
+            copied.set_exception(error)
+        return copied
 
     async def close(self) -> None:
         self._thread.shutdown(wait=False)
@@ -61,11 +85,14 @@ class RankLink:
             reader.close()
 
     def _copy(self, peer_blocks: Sequence[int], own_blocks: Sequence[int]) -> None:
+        began = time.perf_counter()
         try:
             with self._marks.span("pull", transport=self._name, bytes=len(own_blocks) * self.block_bytes):
                 self._blocks.read(self.readers, peer_blocks, own_blocks)
         except transports.TransportError as error:
             raise RelayError(Reason.LINK_FAILED, f"the {self._name} transfer failed: {error}") from None
+        block_seconds = (time.perf_counter() - began) / max(1, len(own_blocks))
+        self._best_block_seconds = min(self._best_block_seconds, block_seconds)
 
 
 def transport_name(transports_used: Sequence[str]) -> str:

@@ -25,14 +25,16 @@ class StepLauncher:
     def launch(self, plan: StepPlan) -> PendingStep:
         outputs = StepOutputs()
         with self._device.step():
-            for load in plan.loads:
-                self._slots.load(load)
+            loaded = [(load, self._slots.load(load)) for load in plan.loads]
             self._slots.write_blocks(plan.block_writes)
             for source, target in plan.copies:
                 self._device.copy_block(self._pool, source, target)
             if plan.slots:
                 batch = Batch(plan.slots, plan.starts, plan.counts)
                 hidden = self._forward.run(batch)
+            for load, tokens in loaded:  # now that the device has work
+                self._slots.sampler.load(load, tokens)
+            if plan.slots:
                 for row in plan.scored_rows:
                     outputs.prompt_logprobs[row] = list(self._score_prompt(hidden, batch, row))
                 if plan.draw_rows:

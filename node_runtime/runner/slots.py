@@ -39,14 +39,15 @@ class Slots:
         self.wants_logprobs = np.zeros(count, bool)
         self.wants_logits = np.zeros(count, bool)
 
-    def load(self, load: SlotLoad) -> None:
+    def load(self, load: SlotLoad) -> np.ndarray:
+        """All that a forward pass needs. Drawing also needs `sampler.load`, with the tokens returned."""
         tokens = np.array(load.tokens, np.int32)
         self._device.upload(tokens, into=self.tables.tokens[load.slot, : len(tokens)])
-        self.sampler.load(load, tokens)
         self.specs[load.slot] = load.sampling
         self.prompt_lengths[load.slot] = load.prompt_length
         self.wants_logprobs[load.slot] = load.sampling.logprobs is not None
         self.wants_logits[load.slot] = load.sampling.return_logits
+        return tokens
 
     def write_blocks(self, writes: Sequence[BlockWrite]) -> None:
         host_blocks = self.tables.host_blocks

@@ -31,7 +31,7 @@ _MOST_LANES = 8
 # Less is not worth waking another thread at each end.
 _LEAST_LANE_BYTES = 8 << 20
 # Enough for the two ends to work on different frames for most of a read.
-_FRAMES_A_LANE = 3
+_FRAMES_A_LANE = 4
 
 
 @dataclass(frozen=True)

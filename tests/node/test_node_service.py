@@ -1,12 +1,14 @@
 """The Node service, driven by hand."""
 
 import asyncio
+import threading
 
 import pytest
 
 from kvrelay.node_driver import attach_to
 from kvrelay_proto.errors import Reason
 from kvrelay_proto.layout import block_bytes
+from node_runtime.handoff import rank_link
 from tests.support.in_process import random_prompt, refused, until
 from tests.support.reference import greedy_tokens
 from tests.support.tiny_models import tiny_model
@@ -85,6 +87,21 @@ async def test_finished_chunks_are_pulled_while_later_ones_compute(lab):
     third_chunk.open()
     await pull
     assert sum(pages) == 7 * pair.d.info.layout.layers
+
+
+async def test_an_idle_node_copies_at_once_when_it_knows_that_to_be_brief(lab, monkeypatch):
+    monkeypatch.setattr(rank_link, "_STEADY_TRANSPORT", "shm")
+    pair, threads = await Pair.start(lab), []
+    reader = pair.d.reader_of(pair.p)
+    read = reader.read
+    reader.read = lambda *pages: (read(*pages), threads.append(threading.current_thread()))
+    for number, brief in enumerate((1e9, 1e9, 0), start=1):  # the first copy shows the link's rate
+        monkeypatch.setattr(rank_link, "_BRIEF_SECONDS", brief)
+        await pair.offer(number, random_prompt(16, number))
+        assert (await pair.pull(number)).kv_bytes == block_bytes(pair.d.info.layout)
+        await pair.reader.call("CompleteRequest", ticket=pair.reader.ticket(number))
+    assert [thread is threading.current_thread() for thread in threads] == [False, True, False]
+    await pair.d.idle()
 
 
 async def test_a_stalled_transfer_does_not_stall_the_batch(lab):

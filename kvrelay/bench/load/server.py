@@ -107,7 +107,9 @@ def _message(body: dict[str, Any]) -> str:
 
 
 @contextlib.asynccontextmanager
-async def open_server(url: str, model: str | None, access: ClientAccess) -> AsyncIterator[Server]:
+async def open_server(
+    url: str, model: str | None, access: ClientAccess, keep_alive: bool = False
+) -> AsyncIterator[Server]:
     """Without `model`, the first that the server lists is used."""
     root = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
     headers = {"Content-Type": "application/json"}
@@ -116,8 +118,8 @@ async def open_server(url: str, model: str | None, access: ClientAccess) -> Asyn
     trust = trusting(access.pinned_certificate or access.ca_file, "--ssl-ca-certs")
     trust.check_hostname = not access.pinned_certificate
     async with aiohttp.ClientSession(
-        # A new connection each, or one that the server has just closed would count as its failure.
-        connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=trust),
+        # By default a new connection each, or one that the server has just closed would count as its failure.
+        connector=aiohttp.TCPConnector(limit=0, force_close=not keep_alive, ssl=trust),
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENT_SECONDS),
         headers=headers,
     ) as session:

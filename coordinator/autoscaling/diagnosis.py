@@ -68,6 +68,8 @@ def diagnose(reading: Reading, rules: Rules) -> Diagnosis:
             shortages.setdefault("prompt", f"{late}, and decode nodes spend their time on prompts")
         else:
             shortages.setdefault("decode", f"{late}, with {traffic.streams:.0f} streams")
+    if rules.split == "auto" and reading.unused_prompt_nodes and (reason := shortages.pop("prompt", "")):
+        other_cause = f"{reason}, but the router leaves a prompt node unused, as when nodes share a device"
     if traffic.unplaced and not ready["decode"]:
         shortages = {"decode": "requests are waiting, and no decode node is ready"}
     return Diagnosis(shortages, loads, backlogs, "" if shortages else other_cause)

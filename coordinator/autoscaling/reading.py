@@ -56,6 +56,7 @@ class Reading:
     stream_load: float = 0.0
     local_prefill_load: float = 0.0
     local_prompts_are_long: bool = False
+    unused_prompt_nodes: int = 0  # ready, and given no work
     one_stream_is_too_slow: bool = False
     has_launcher: bool = True
     launcher_waits_for_room: bool = False  # a node that does not fit stays pending

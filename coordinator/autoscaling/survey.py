@@ -16,7 +16,7 @@ from coordinator.monitoring.monitor import Monitor
 from coordinator.monitoring.tallies import POOLS, pool_of
 from coordinator.pools.member import Member
 from coordinator.pools.provisioner import Provisioner, WantedNode
-from kvrelay_proto.v1.common_pb2 import ROLE_DECODE
+from kvrelay_proto.v1.common_pb2 import ROLE_DECODE, ROLE_PROMPT
 
 _MOST_SAMPLES = 3
 _FIXED_ROLE = "role switches"  # as a back end lists it among what it does not support
@@ -73,6 +73,7 @@ class Survey:
             stream_load=_stream_load(decoders, traffic.streams, self._rules.itl_slo_ms / 1000),
             local_prefill_load=_local_prefill_load(decoders, traffic, recent),
             local_prompts_are_long=local_tokens > SHORT_PROMPT_TOKENS * max(1, traffic.prompts_done),
+            unused_prompt_nodes=self._unused_prompt_nodes(),
             one_stream_is_too_slow=bool(measured)
             and all(pace.costs.step_seconds(1, 1, 0) * 1000 > self._rules.itl_slo_ms for pace in measured),
             has_launcher=launcher is not None,
@@ -97,6 +98,13 @@ class Survey:
             if _FIXED_ROLE not in each.info.unsupported and not each.load.manual_blocks
         ]
         return sorted(able, key=lambda each: each.load.running + each.load.waiting)
+
+    def _unused_prompt_nodes(self) -> int:
+        recent = list(self._monitor.traffic)[-self._samples :]
+        return sum(
+            not (node.load.running or node.load.waiting or any(each.tokens[node.id] for each in recent))
+            for node in self._roster.ready(ROLE_PROMPT)
+        )
 
     def _pool(self, name: str, wanted: Sequence[WantedNode]) -> Pool:
         members, kept = (

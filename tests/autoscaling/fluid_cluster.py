@@ -85,7 +85,15 @@ class FluidCluster:
             for pool, ready in self.ready.items()
         }
         local = 0 if prompt_nodes else min(prompt, decode_nodes)
-        return Reading(traffic, pools, decode, local, True, False, self.launcher, self.waits_for_room)
+        return Reading(
+            traffic,
+            pools,
+            decode,
+            local,
+            True,
+            has_launcher=self.launcher,
+            launcher_waits_for_room=self.waits_for_room,
+        )
 
     def _obey(self, decision):
         pool, before = decision.pool, self.sizes

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 
 import pytest
 
@@ -170,11 +171,12 @@ async def test_a_command_to_either_coordinator_pauses_it_unless_refused(lab):
         with refused(Reason.BAD_REQUEST):
             await other.admin.SetNodeRole(admin_pb2.SetNodeRoleRequest(node_id="p1", role="chef"))
         assert "gives way" not in (await told(other, "decides")).summary
+        commanded_at = time.time()
         await other.admin.SetNodeRole(admin_pb2.SetNodeRoleRequest(node_id="p1", role="decode"))
         async with stalled(lab, nodes[0]):
-            assert not (await told(lab, "gives way to an operator's role for 1 s")).decisions
+            assert not (await told(lab, "gives way to an operator's role")).decisions
             found = await told(lab, "this coordinator has no launcher")
-        assert changes(found) == [("switch", "prompt")]
+        assert changes(found) == [("switch", "prompt")] and found.decisions[-1].time > commanded_at + 3.5
 
 
 async def test_a_board_is_bounded():

@@ -66,6 +66,7 @@ def reversals(cluster):
         ),
         ("auto", {**LATE_GAPS, "on_prompt_nodes": 1, "streams": 2}, {"local_prefill_load": 0.8}, {"prompt"}),
         ("auto", {**LATE_STARTS, "prefilling_locally": 9}, {"local_prefill_load": 1}, {"decode"}),
+        ("auto", {**LATE_STARTS, "on_prompt_nodes": 6}, {"unused_prompt_nodes": 1}, set()),
         ("never", {**LATE_STARTS, "prefilling_locally": 9}, {"local_prefill_load": 1}, {"decode"}),
     ],
 )

@@ -18,7 +18,7 @@ from kvrelay_proto.costs.pace import PATIENCE, prompt_node_step
 _HAND_OFF_SECONDS = 0.002
 # What a second of prefill on a decode node costs its streams: those that may come, and those that it has.
 _IDLE_DECODE_PRICE = 0.25
-_STREAMS_PRICE = 1.0
+_STREAMS_PRICE = 0.5
 _MOST_PRESSURE = 0.95
 # What a second of prefill costs later prompts, for each one that is queued on that node now.
 _QUEUE_PRICE = 0.5
@@ -41,7 +41,8 @@ class Forecast(NamedTuple):
 class Forecaster:
     """For one request."""
 
-    def __init__(self, demand: Demand, ttft_seconds: float) -> None:
+    def __init__(self, demand: Demand, ttft_seconds: float, work_price: float = 0.0) -> None:
+        self.work_price = work_price
         self._demand = demand
         self._tokens = demand.prompt_tokens
         self._safe_seconds = _SAFE_SHARE * ttft_seconds
@@ -60,8 +61,12 @@ class Forecaster:
         # Like a prompt that is computed there, the answer first waits for the steps in flight.
         seconds = room + arrived + decode.node.decode_seconds * (decode.node.pipeline_depth - 0.5)
         cost = self._cost(seconds, harm, decode.node)
-        # The second token waits for the rest of the transfer.
-        cost += _LATE_PRICE * max(0.0, arrived - computed - decode.node.pace.target_seconds)
+        # The second token waits for the rest of the transfer, and behind full steps if prompts ride along.
+        # A partial split has no such gap, because its first token comes from the decode node.
+        node, gap = decode.node, arrived - computed
+        if node.prefills and node.streams:
+            gap += node.pace.target_seconds * (node.pipeline_depth + 0.5)
+        cost += _LATE_PRICE * max(0.0, gap - node.pace.target_seconds)
         return Forecast(cost, seconds, room + computed, decode, prompt, self._tokens)
 
     def partial(self, prompt: Candidate, decode: Candidate, head: int) -> Forecast:
@@ -113,7 +118,7 @@ class Forecaster:
         pressure = min(node.pressure, _MOST_PRESSURE)
         price = _IDLE_DECODE_PRICE + _STREAMS_PRICE * pressure / (1 - pressure)
         harm = max(0.0, added) * (price + _queue_price(node, count) * node.slowdown)
-        return _wait(node, count, step) + own, harm
+        return _wait(node, count, step) + own, harm + self._work(node, start, count)
 
     def _on_prompt_node(self, prompt: Candidate, decode: Candidate, head: int) -> tuple[float, float, float]:
         """When the head is computed, when the decode node has it, and the harm to others."""
@@ -133,7 +138,13 @@ class Forecaster:
                 flowing + link.seconds(pulled * size),
                 computed + link.seconds(min(pulled, count, chunk) * size),
             )
-        return computed, arrived, own * _queue_price(node, count)
+        return computed, arrived, own * _queue_price(node, count) + self._work(node, start, count)
+
+    def _work(self, node: NodeView, start: int, count: int) -> float:
+        costs = node.pace.costs
+        return self.work_price * (
+            count * costs.token_seconds + attention_pairs(start, count) * costs.pair_seconds
+        )
 
 
 def _wait(node: NodeView, tokens: int, step_seconds: float) -> float:

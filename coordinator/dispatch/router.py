@@ -13,7 +13,7 @@ from operator import attrgetter
 
 from coordinator.dispatch.demand import Demand
 from coordinator.dispatch.forecast import Forecast, Forecaster
-from coordinator.dispatch.shortlist import Candidate, cheapest, most_cached
+from coordinator.dispatch.shortlist import Candidate, cheapest, most_cached, price_of_work
 from coordinator.pools.view import NodeView, Work
 from kvrelay_proto.costs.model import attention_pairs
 
@@ -56,7 +56,8 @@ class Router:
             demand = dataclasses.replace(demand, keys=[])
         if not (able := _able(decode_nodes, demand, demand.prompt_tokens + demand.max_tokens)):
             return None
-        forecaster = Forecaster(demand, self._ttft_seconds)
+        price = price_of_work(prompt_nodes if prompt_nodes and self.split != "never" else able)
+        forecaster = Forecaster(demand, self._ttft_seconds, price)
         if self.split == "never":
             reason = "--split never"
         elif not demand.may_split:
@@ -70,14 +71,16 @@ class Router:
                 links = reader.node.sources
                 sources = [node for node in sources if node.epoch in links]
             if sources and self.split == "always":
-                remote = forecaster.remote(cheapest(sources, demand, computes=True), reader)
+                remote = forecaster.remote(cheapest(sources, demand, computes=True, work_price=price), reader)
                 return self._settle(demand, remote, "--split always")
             if sources:
-                local = forecaster.local(cheapest(able, demand, computes=True))
+                local = forecaster.local(cheapest(able, demand, computes=True, work_price=price))
                 neighbours = [*prompt_nodes, *decode_nodes]
                 return self._settle(demand, *_weigh(demand, forecaster, local, reader, sources, neighbours))
             reason = "no prompt node is linked and large enough"
-        return self._settle(demand, forecaster.local(cheapest(able, demand, computes=True)), reason)
+        return self._settle(
+            demand, forecaster.local(cheapest(able, demand, computes=True, work_price=price)), reason
+        )
 
     def place_move(self, demand: Demand, decode_nodes: Sequence[NodeView]) -> Placement | None:
         """For a running request. None unless a node has room now, since its stream pauses meanwhile."""
@@ -127,7 +130,7 @@ def _weigh(
     if uncached <= (_TRIFLING_TOKENS if measured else SHORT_PROMPT_TOKENS):
         return local, f"a short prompt (uncached tokens: {uncached})"
     apart = _apart_from(reader.node, sources, neighbours) if measured else sources
-    prompt = cheapest(apart, demand, computes=True) if apart else None
+    prompt = cheapest(apart, demand, computes=True, work_price=forecaster.work_price) if apart else None
     remote = prompt and forecaster.remote(prompt, reader)
     if prompt and remote and not (measured and prompt.node.is_measured):
         return remote, f"a long prompt (uncached tokens: {uncached})"

@@ -13,6 +13,8 @@ from coordinator.pools.view import NodeView
 MISSING_TOKEN_COST = 8
 # A token that is pulled, against one that is computed: its transfer, and a block that is not shared.
 _PULLED_TOKEN_COST = 0.25
+# With a queue on every node, a token that need not have been computed delays about this many requests.
+_BUSY_WORK_PRICE = 10.0
 
 
 class Candidate(NamedTuple):
@@ -20,7 +22,13 @@ class Candidate(NamedTuple):
     cached: int  # leading tokens of the prompt
 
 
-def cheapest(nodes: Sequence[NodeView], demand: Demand, computes: bool) -> Candidate:
+def price_of_work(nodes: Sequence[NodeView]) -> float:
+    """What a second of prefill costs later requests. While nodes stand idle, it is next to nothing."""
+    busy_share = len([node for node in nodes if node.prefills]) / len(nodes)
+    return _BUSY_WORK_PRICE * busy_share**4
+
+
+def cheapest(nodes: Sequence[NodeView], demand: Demand, computes: bool, work_price: float = 0.0) -> Candidate:
     """To compute the prompt, or else to pull it. Equals take turns."""
     keys, tokens = demand.keys, demand.prompt_tokens
     best, best_cost, best_cached = nodes[0], math.inf, 0
@@ -32,6 +40,7 @@ def cheapest(nodes: Sequence[NodeView], demand: Demand, computes: bool) -> Candi
             token_seconds = speeds.setdefault(hardware, node.pace.costs.token_seconds)
         weight = node.slowdown if computes else _PULLED_TOKEN_COST
         load = node.stream_load + weight * node.queue_load
+        weight += work_price
         # To match the best so far it must have this much cached, which one look-up rules out for most.
         if (needed_tokens := tokens - (best_cost / token_seconds - load) / weight - 1e-6) > 0:
             last = math.ceil(needed_tokens / node.block_size) - 1

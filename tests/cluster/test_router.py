@@ -4,6 +4,7 @@ import random
 import pytest
 
 from coordinator.dispatch.router import Demand, Router
+from coordinator.dispatch.shortlist import price_of_work
 from coordinator.pools.view import NodeView, Work
 from kvrelay_proto.costs.link_meter import LinkMeter
 from kvrelay_proto.costs.model import LinkCost
@@ -52,8 +53,19 @@ def chosen(prompts, decodes, demand=LONG, split="always", **options):
 
 
 def test_a_cached_prefix_outweighs_a_short_queue_but_not_a_long_one():
-    for queued, winner in ((1000, 2), (2000, 1)):
+    for queued, winner in ((1000, 2), (3000, 1)):
         assert chosen([node(1), node(2, [queued], cached_keys=set(KEYS))], [node(3)]) == (winner, 3)
+
+
+def test_a_cached_prefix_is_worth_a_longer_queue_when_every_node_has_one():
+    cached = node(2, [6000], cached_keys=set(KEYS))
+    assert chosen([node(1), cached], [node(3)]) == (1, 3)
+    assert chosen([node(1, [10]), cached], [node(3)]) == (2, 3)
+
+
+def test_a_decode_node_whose_steps_are_full_draws_the_first_token_itself():
+    placement = auto(4000, gpu(1), gpu(3, streams=100, queued=[300]))
+    assert 3000 < placement.head_tokens < 4000
 
 
 def test_a_router_that_is_blind_to_caches_takes_the_least_loaded():
@@ -77,7 +89,8 @@ def test_passing_over_hopeless_nodes_never_changes_the_choice():
             node(epoch, [queued], cached_keys=set(KEYS[:cached]), last_chosen=draw.randrange(99))
             for epoch, (cached, queued) in enumerate(states)
         ]
-        best = min(nodes, key=lambda n: (n.prefill_tokens - 16 * len(n.cached_keys), n.last_chosen))
+        saved = 16 * (1 + price_of_work(nodes))
+        best = min(nodes, key=lambda n: (n.prefill_tokens - saved * len(n.cached_keys), n.last_chosen))
         assert chosen([], nodes) == (None, best.epoch)
 
 
@@ -92,7 +105,7 @@ def test_equal_nodes_take_turns_whatever_noise_their_fits_have():
 
 def test_faster_hardware_is_worth_a_queue():
     slow = Pace(dataclasses.replace(H100_COSTS, curve_seconds=tuple(3 * s for s in H100_COSTS.curve_seconds)))
-    for queued, winner in ((2000, 2), (4000, 1)):
+    for queued, winner in ((2000, 2), (6000, 1)):
         prompts = [gpu(1, pace=slow, hardware="old"), gpu(2, queued=[queued], hardware="new")]
         assert chosen(prompts, [gpu(3)]) == (winner, 3)
 

@@ -60,6 +60,8 @@ def plan(
     itl_slo_ms: Annotated[float, typer.Option(help="The target for a request's mean gap.")] = 100,
     link_gbps: LinkGbps = DEFAULT_LINK_GBPS,
     gpus: Annotated[int | None, typer.Option(min=1, help="The most GPUs to use.")] = None,
+    prompt_nodes: Annotated[int | None, typer.Option(help="Simulate these pools, and do not search.")] = None,
+    decode_nodes: Annotated[int | None, typer.Option(help="The same. Give both.")] = None,
     split: Annotated[str, typer.Option(help="auto, always or never.")] = "auto",
     max_model_len: MaxModelLen = None,
     block_size: BlockSize = None,
@@ -73,10 +75,18 @@ def plan(
     from kvrelay.bench.load.summary import Targets
     from kvrelay.plan.profiles import find_profile
     from kvrelay.plan.report import Report
-    from kvrelay.plan.setup import set_up
+    from kvrelay.plan.setup import Layout, set_up
     from kvrelay.plan.sizing import Sizer
 
-    settings = read_settings(ttft_slo_ms=ttft_slo_ms, itl_slo_ms=itl_slo_ms, split=split)
+    settings = read_settings(
+        ttft_slo_ms=ttft_slo_ms,
+        itl_slo_ms=itl_slo_ms,
+        split=split,
+        prompt_nodes=prompt_nodes,
+        decode_nodes=decode_nodes,
+    )
+    if (prompt_nodes is None) != (decode_nodes is None) or (decode_nodes and gpus):
+        raise _bad("give both --prompt-nodes and --decode-nodes, or neither and perhaps --gpus.")
     check_positive(rate=rate, speed=speed, link_gbps=link_gbps)
     check_files(output, plot)
     costs = find_profile(profile)
@@ -94,7 +104,11 @@ def plan(
     targets = Targets(settings.ttft_slo_ms, settings.itl_slo_ms)
     setup, workload = set_up(costs, asked, targets, link_gbps, max_model_len, block_size)
     with progress_bar() as announce:
-        sizing = Sizer(setup, workload, settings.split, gpus and gpus // costs.devices, announce).size()
+        sizer = Sizer(setup, workload, settings.split, gpus and gpus // costs.devices, announce)
+        if decode_nodes:
+            sizing = sizer.try_out(Layout(prompt_nodes or 0, decode_nodes, settings.split))
+        else:
+            sizing = sizer.size()
     report = Report(setup, workload, len(asked.requests) - len(workload.requests), gpus, sizing)
     if as_json:
         print(json.dumps(report.as_json()))

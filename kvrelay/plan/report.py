@@ -56,6 +56,7 @@ class Report:
             "split_share": record.split_requests / len(record.first_tokens),
             "cached_share": record.cached_tokens / record.prompt_tokens,
             "preemptions": record.preemptions,
+            "output_tokens_per_s": record.output_tokens / record.seconds,
             "most_live_requests": record.most_live_requests,
             "goodput": [
                 {
@@ -78,6 +79,11 @@ class Report:
 
     def verdict(self) -> str:
         layout, record = self.sizing.layout, self.sizing.record
+        if given := self.sizing.given:
+            prompt, outcome = _counted(given.prompt_nodes, "prompt node"), "met" if layout else "missed"
+            return (
+                f"The targets are {outcome} with {prompt} and {_counted(given.decode_nodes, 'decode node')}."
+            )
         if self.sizing.beyond_hardware:
             late = record.main_cause is not Cause.DECODE_STEPS
             return (

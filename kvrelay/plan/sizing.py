@@ -41,6 +41,8 @@ class Sizing:
     # Whether they are missed even by requests that each have a node to themselves.
     beyond_hardware: bool
     curve: list[Goodput]
+    # Pools that were simulated in place of a search.
+    given: Layout | None = None
 
 
 class Sizer:
@@ -81,6 +83,10 @@ class Sizer:
                 layout = point.layout
                 break
         return Sizing(layout, self._records[layout], False, curve)
+
+    def try_out(self, layout: Layout) -> Sizing:
+        record = self._replay(layout, lambda record: False)
+        return Sizing(layout if record.passed else None, record, False, [], given=layout)
 
     def _passing_layout(self, nodes: int) -> Layout | None:
         family = self._family(nodes)

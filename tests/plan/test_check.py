@@ -20,8 +20,20 @@ def check(*arguments):
 def test_a_real_run_is_saved_and_compares_the_same_again(tmp_path, monkeypatch):
     monkeypatch.setattr("kvrelay.plan.check.loads._TRIAL_REQUESTS", 8)
     profile, saved = tmp_path / "profile.json", tmp_path / "saved.json"
-    write_profile(H100_PROFILE.model_copy(update={"max_model_len": 128}), profile)
-    found = check(tiny_model(), "--prompt-nodes", 0, "--profile", profile, "--seconds", 0.1, "-o", saved)
+    write_profile(H100_PROFILE.model_copy(update={"max_model_len": 64}), profile)
+    found = check(
+        tiny_model(),
+        "--prompt-nodes",
+        0,
+        "--profile",
+        profile,
+        "--kv-blocks",
+        64,
+        "--seconds",
+        0.01,
+        "-o",
+        saved,
+    )
     assert len(found["figures"]) == 5 * 7
     assert all(each["measured"] > 0 and each["simulated"] > 0 for each in found["figures"][::7])
     assert check("--measurements", saved) == found

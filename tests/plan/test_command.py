@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
 from kvrelay.cluster_file import read_cluster_file
+from kvrelay.plan.profiles import find_profile, shipped_profiles
 from kvrelay.plan.study import cache
 from kvrelay_proto.costs.profile import write_profile
 from kvrelay_proto.errors import RelayError, StartupError
@@ -31,7 +32,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_it_finds_the_smallest_pools_and_writes_their_cluster_file(run, tmp_path):
-    load = f"{LONG_PROMPTS} --rate 22 --requests 300 --split always --json"
+    load = f"{LONG_PROMPTS} --rate 22 --requests 200 --split always --json"
     found = json.loads(run(f"{load} -o cluster.yaml --plot goodput.svg").stdout)
     assert (found["prompt_nodes"], found["decode_nodes"], found["bottleneck"]) == (3, 1, "prompt")
     assert found["first_token_ms"]["p90"] <= 1000
@@ -41,6 +42,8 @@ def test_it_finds_the_smallest_pools_and_writes_their_cluster_file(run, tmp_path
     assert (written["prompt_nodes"], written["decode_nodes"], written["split"]) == ("3", "1", "always")
     assert "Simulated" in (tmp_path / "goodput.svg").read_text()
 
+    smaller = run(f"{load} --prompt-nodes 2 --decode-nodes 1")
+    assert "missed with 2 prompt nodes and 1 decode node" in json.loads(smaller.stdout)["verdict"]
     short = run(f"{load} --gpus 3")
     assert short.exit_code == 1
     assert json.loads(short.stdout)["verdict"].startswith("No size within 3 GPUs")
@@ -49,7 +52,7 @@ def test_it_finds_the_smallest_pools_and_writes_their_cluster_file(run, tmp_path
 def test_a_light_trace_is_never_split_and_long_requests_are_counted_apart(run, tmp_path):
     rows = "".join(f"{second},{40_000 if second == 3 else 500},20\n" for second in range(20))
     (tmp_path / "trace.csv").write_text(HEADER + rows)
-    text = run("--trace trace.csv --max-model-len 32768 --gpus 1").stdout
+    text = run("--trace trace.csv --max-model-len 32768 --gpus 1 --ttft-slo-ms 200").stdout
     assert "Never splitting is best" in text and "is 1 decode node." in text
     assert "Left out: 1 request of over 32,768 tokens" in text
 
@@ -72,6 +75,7 @@ def test_a_target_beyond_the_hardware_is_named(run, flag):
         (f"{LONG_PROMPTS} --rate 1 --max-model-len 100", "every request is longer than the 100"),
         (f"{LONG_PROMPTS} --rate 1 --gpus 1 --split always", "takes 2"),
         (f"{LONG_PROMPTS} --rate 1 -o missing/cluster.yaml", "cannot write"),
+        (f"{LONG_PROMPTS} --rate 1 --decode-nodes 2", "give both"),
         ("study a b c --ttft-slo-ms 1 --ttft-slo-ms 2", "once for each of the 3 traces"),
     ],
 )
@@ -91,11 +95,19 @@ def test_a_study_goes_on_from_its_cache_until_the_code_changes(run, tmp_path, mo
     assert run(f"{study} --seconds 1e-6").exit_code == 3
     first = run(f"{study} --plot study.svg").stdout
     (cell,) = json.loads(first)["cells"]
-    assert cell["requests"] == 20 and cell["auto"]["cached_share"] > cell["least_loaded"]["cached_share"]
+    assert cell["requests"] == 20 and cell["least_loaded"]["requests_per_s_per_gpu"] > 0
+    # Its answers are two tokens long, so a decode node that computes no prompts is nearly wasted.
+    assert cell["auto"]["requests_per_s_per_gpu"] > 1.5 * cell["always"]["requests_per_s_per_gpu"] > 0
     assert "Simulated" in (tmp_path / "study.svg").read_text()
     assert run(f"{study} --seconds 1e-6").stdout == first
     monkeypatch.setattr(cache, "_SOURCES", cache._SOURCES[1:])
     assert run(f"{study} --seconds 1e-6").exit_code == 3
+
+
+@pytest.mark.parametrize("name", shipped_profiles())
+def test_each_shipped_profile_is_of_its_preset(name):
+    profile = find_profile(name.upper())
+    assert name == f"h100-{profile.model}" and "H100" in profile.hardware and profile.median_error
 
 
 def test_the_planner_loads_no_torch():

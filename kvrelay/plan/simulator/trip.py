@@ -165,6 +165,8 @@ class Trip:
 
     def _why_late(self) -> Cause:
         decode, now = self._decode, self._clock.now
+        if self._started_at and now - self._started_at > self._started_at - self._sent_at:
+            return Cause.DECODE_PREFILL  # the tail of a partial split
         if not decode or (self._prompt and now - self._reserved_at > self._reserved_at - self._sent_at):
             return Cause.PROMPT_POOL
         scheduler = decode.scheduler

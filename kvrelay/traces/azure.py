@@ -42,13 +42,16 @@ def _rows(path: Path, text: str) -> list[tuple[int, list[str]]]:
     """Each request's line and its three cells. Titles, comments and blank rows are passed over."""
     wanted = [plain_name(name) for name in _COLUMNS]
     lines = text.split("\n")
-    for (number, line), separator in itertools.product(enumerate(lines[:50], start=1), _SEPARATORS):
-        header = [plain_name(cell) for cell in line.split(separator)]
-        if set(wanted) <= set(header):
-            header_line = number
-            break
-    else:
-        raise fault(path, None, f"no header row names all of the columns {', '.join(_COLUMNS)}.")
+    candidates = (
+        (number, separator, [plain_name(cell) for cell in line.split(separator)])
+        for (number, line), separator in itertools.product(enumerate(lines[:50], start=1), _SEPARATORS)
+    )
+    header_line, separator, header = max(candidates, key=lambda each: len(set(wanted) & set(each[2])))
+    missing = [name for name in _COLUMNS if plain_name(name) not in header]
+    if len(missing) == len(_COLUMNS):
+        raise fault(path, None, f"no header row names the columns {', '.join(_COLUMNS)}.")
+    if missing:
+        raise fault(path, header_line, f"the header has no column {' or '.join(missing)}. Add it.")
     places = [header.index(name) for name in wanted]
     reader = csv.reader(
         io.StringIO("\n".join(lines[header_line:])), delimiter=separator, skipinitialspace=True
@@ -58,7 +61,7 @@ def _rows(path: Path, text: str) -> list[tuple[int, list[str]]]:
         for cells in reader:
             if (
                 not "".join(cells).strip()
-                or cells[0].startswith("#")
+                or cells[0].startswith(("#", "```"))
                 or list(map(plain_name, cells)) == header
             ):
                 continue

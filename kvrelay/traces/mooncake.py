@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,12 @@ from kvrelay.traces.request import TraceRequest, fault, plain_name, token_count
 
 _TOKENS_A_HASH = 512
 _EXAMPLE = '{"timestamp": 0, "input_length": 700, "output_length": 50, "hash_ids": [0, 1]}'
+# An object that is spread over several lines, as in an indented array.
+_SPREAD = re.compile(r"\{[ \t]*\n[^{}]*\}")
 
 
 def read(path: Path, text: str, limit: int | None) -> list[TraceRequest]:
+    text = _SPREAD.sub(lambda found: found[0].replace("\n", " ") + "\n" * found[0].count("\n"), text)
     # Joined files have a byte-order mark inside, DOS ends a file with Ctrl-Z, and an array adds commas.
     stripped = (line.strip(" \t\ufeff\x1a,[]") for line in text.split("\n"))
     lines = ((number, line) for number, line in enumerate(stripped, start=1) if line and line[0] not in "#`")

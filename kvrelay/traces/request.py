@@ -10,6 +10,7 @@ from kvrelay_proto.errors import Reason, RelayError
 
 # 1,234 and its relatives. A token count is whole, so three digits after a mark are never a fraction.
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' \xa0\u202f]\d{3})+")
+_SCIENTIFIC = re.compile(r"\d([.,]\d+)?[eE]\+?0?\d")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,8 @@ class TraceRequest:
 
 
 def token_count(path: Path, line: int, column: str, cell: str) -> int:
+    if _SCIENTIFIC.fullmatch(cell) and (number := float(cell.replace(",", "."))).is_integer():
+        cell = f"{number:.0f}"
     digits = re.sub(r"\D", "", cell) if _GROUPED.fullmatch(cell) else re.sub(r"[.,]0+$", "", cell)
     if not digits.isdecimal() or len(digits) > 7 or not int(digits):
         raise fault(path, line, f"{column} is {cell!r}. It must be a whole number from 1 to 9,999,999.")

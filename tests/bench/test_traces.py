@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from kvrelay.traces import read_trace
@@ -17,6 +19,7 @@ def read(tmp_path, text, encoding="utf-8", limit=None):
     ("text", "encoding"),
     [
         (CLEAN, "utf-8"),
+        ("```csv\n" + CLEAN.replace("1374", "1.374E+03") + "```\n", "utf-8"),
         (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
         (CLEAN.replace(",", "\t"), "utf-16"),
         ("Trafic d'été\n\n" + CLEAN.lower().replace("\n", "\n;;\n").replace(",", ";"), "cp1252"),
@@ -39,7 +42,7 @@ def test_a_limit_takes_the_first_requests(tmp_path):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("TIMESTAMP,ContextTokens\n0,5\n", "GeneratedTokens"),
+        ("Title\nTIMESTAMP,ContextTokens\n0,5\n", "line 2: the header has no column GeneratedTokens"),
         (HEADER, "no requests"),
         (CLEAN + "\n2024-03-02 00:00:03,-5,1\n", "line 5: ContextTokens is '-5'"),
         (CLEAN + "soon,5,1\n", "line 4: TIMESTAMP is 'soon'"),
@@ -61,6 +64,7 @@ SECOND = '{"timestamp": 3500, "input_length": 96, "output_length": 9, "hash_ids"
     ("text", "encoding"),
     [
         (f"{FIRST}\n{SECOND}", "utf-8"),
+        (json.dumps([json.loads(FIRST), json.loads(SECOND)], indent=2), "utf-8"),
         (f"A title\r\n\r\n{SECOND.upper()}\r\n# a note\r\n\ufeff{FIRST}\r\n\x1a", "utf-16"),
         (f"[\n  {FIRST},\n  {SECOND}\n]\n", "utf-8-sig"),
         (

@@ -50,7 +50,7 @@ def read_profile(path: Path) -> CostProfile:
     content = _read_json(path)
     if not isinstance(content, dict) or "version" not in content or "costs" not in content:
         raise _bad(f"{path} is not a cost profile: it needs `version` and `costs`. {_ADVICE}")
-    if (version := content.pop("version")) != PROFILE_VERSION:
+    if (version := content.pop("version")) not in (PROFILE_VERSION, str(PROFILE_VERSION)):
         raise _bad(
             f"{path} is a cost profile of version {version!r}, and this release reads version "
             f"{PROFILE_VERSION}. Upgrade kvrelay, or run `kvrelay calibrate` again."

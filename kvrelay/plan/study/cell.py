@@ -13,7 +13,7 @@ from kvrelay.plan.setup import Layout, Setup
 PRECISION = 1.02
 _LEAD_IN_SECONDS = 10.0
 _CHUNK_TOKENS = (128, 256, 384, 512, 640, 768, 1024, 1536, 2048, 4096, 8192)
-_NODES_A_STRIDE = 16
+_MOST_RATIOS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,11 +50,13 @@ def compare(
 
     def best_ratio(family: list[Layout], hint: Goodput | None, like: int, rate: float) -> Goodput:
         count = round(hint.layout.prompt_nodes * nodes / hint.layout.nodes) if hint else 0
-        start = min(max(count or like, 1), nodes - 1) - 1
-        return finder.best(family, start, guess(hint, rate), max(1, nodes // _NODES_A_STRIDE))
+        start = min(range(len(family)), key=lambda place: abs(family[place].prompt_nodes - (count or like)))
+        return finder.best(family, start, guess(hint, rate))
 
     def ratios(split: str, cache_aware: bool = True) -> list[Layout]:
-        return [Layout(each, nodes - each, split, cache_aware=cache_aware) for each in range(1, nodes)]
+        step = max(1, nodes // _MOST_RATIOS)
+        counts = range(step, nodes, step)
+        return [Layout(each, nodes - each, split, cache_aware=cache_aware) for each in counts]
 
     def or_unsplit(found: Goodput, cache_aware: bool = True) -> Goodput:
         unsplit = finder.challenge(Layout(0, nodes, "never", cache_aware=cache_aware), found.rate, origin)

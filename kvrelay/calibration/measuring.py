@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from kvrelay.bench.client import BenchClient
 from kvrelay.bench.figures import BenchError
 from kvrelay.calibration.mixed_load import run_mixed_load
+from kvrelay.calibration.steady_load import run_steady_load
 from kvrelay_proto.costs.messages import decode_pace
 from kvrelay_proto.costs.model import CostModel
 from kvrelay_proto.costs.profile import CostProfile
@@ -17,8 +18,8 @@ from kvrelay_proto.layout import token_bytes
 from kvrelay_proto.rpc import join_address, open_channel, relay_errors
 from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
 
-# Unless told otherwise, both loads together last this many steps of one token, within these bounds.
-_DEFAULT_STEPS = 1200
+# Unless told otherwise, the loads together last this many steps of one token, within these bounds.
+_DEFAULT_STEPS = 2400
 _LEAST_SECONDS, _MOST_SECONDS = 4.0, 60.0
 _LONE_REQUESTS = 9
 
@@ -62,15 +63,17 @@ async def measure_profile(
             load = client, first, max(2, longest), info.max_num_seqs
 
             announce("fitting to a mixed load")
-            await run_mixed_load(*load, seconds * 0.6, seed=1)
+            await run_mixed_load(*load, seconds * 0.35, seed=1)
+            announce("fitting to steady batches")
+            await run_steady_load(*load, seconds * 0.4)
             request_seconds = await _request_seconds(client, min(64, info.max_model_len - 1))
             fitted = await node.GetStepCosts(node_pb2.GetStepCostsRequest())
             announce("checking on another load")
-            await run_mixed_load(*load, seconds * 0.4, seed=2)
+            await run_mixed_load(*load, seconds * 0.25, seed=2)
             checked = await node.GetStepCosts(node_pb2.GetStepCostsRequest())
 
     if not (unseen := checked.timed_steps - fitted.timed_steps):
-        raise BenchError(f"the node finished no step in {seconds * 0.4:g} s. Raise --seconds.")
+        raise BenchError(f"the node finished no step in {seconds * 0.25:g} s. Raise --seconds.")
     costs, steps = decode_pace(fitted.costs, info).costs, checked.steps[-unseen:]
     kinds = {"all": steps} | {
         kind: [step for step in steps if _kind(step) == kind] for kind in ("mixed", "decode", "prefill")

@@ -11,6 +11,7 @@ from collections import Counter
 import grpc
 import pytest
 
+from coordinator.dispatch.router import Router
 from coordinator.pools import member
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2_grpc
@@ -50,6 +51,20 @@ def unreliable_stub(draw):
     return Stub
 
 
+class SplitAnywhere(Router):
+    """Ends the prompt node's part at any block, whether or not the decode node has room for the rest."""
+
+    def __init__(self, draw):
+        super().__init__("always")
+        self._draw = draw
+
+    def _settle(self, demand, way, reason):
+        size = way.decode.node.block_size
+        if way.prompt and (heads := range(size, demand.prompt_tokens, size)):
+            way, reason = way._replace(head=self._draw.choice(heads)), "partial"
+        return super()._settle(demand, way, reason)
+
+
 def audit(node):
     """Each block is held exactly as often as sequences, leases and copies in flight account for."""
     engine, counts = node.engine, node.engine.pool.counts()
@@ -85,6 +100,8 @@ async def test_every_token_arrives_once_and_every_block_comes_back(lab, monkeypa
         nodes.append(await lab.node(role, runner=SimulatedRunner(blocks=20), kv_transport="shm"))
 
     await lab.start_coordinator()
+    if seed % 2:
+        lab.coordinator.dispatcher.router = SplitAnywhere(draw)
     for role in ("prompt", "prompt", "decode", "decode"):
         await add(role)
     stem, routes = [draw.randrange(VOCAB) for _ in range(90)], []
@@ -125,3 +142,8 @@ async def test_every_token_arrives_once_and_every_block_comes_back(lab, monkeypa
     await asyncio.gather(*(node.idle() for node in nodes))
     assert not faults and len(audits) == 5
     assert any(route.attempts > 1 for route in routes) and any(route.kv_bytes for route in routes)
+    for each in lab.coordinator.roster.members.values():
+        view = each.view
+        assert not (each.tenants or view.prefills or view.prefill_tokens or view.prefill_pairs)
+        assert not (view.streams or view.context_tokens or view.claimed_blocks)
+    assert not seed % 2 or any(route.reason == "partial" and route.kv_bytes for route in routes)

@@ -7,6 +7,7 @@ import itertools
 import statistics
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import psutil
@@ -21,7 +22,7 @@ from kvrelay_proto.v1 import node_pb2
 # Sequences, the context of each, and its new tokens.
 Step = tuple[int, int, int]
 
-_SAMPLED = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
+_SAMPLED: dict[str, Any] = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
 # A batch is timed over this many steps on each side of its context, and starts this many before it.
 _REACH, _LEAD = 48, 112
 

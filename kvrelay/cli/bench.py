@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from kvrelay.cli.display import console
 from kvrelay.cli.load_options import LoadOptions
 from kvrelay.cli.options import AsJson, with_flags_of, with_settings
-from kvrelay.cli.result_files import check_files
+from kvrelay.cli.result_files import check_files, write_text
 from kvrelay.settings import SECRET_SETTINGS, ClusterSettings, flag_of, read_settings
 from kvrelay_proto.errors import Reason, RelayError
 
@@ -144,7 +144,7 @@ def bench(
             async for figure in run.figures():
                 figures.append(figure)
                 if output:  # after each, so that a later failure loses nothing
-                    output.write_text(json.dumps(saved(), indent=2) + "\n", encoding="utf-8")
+                    write_text(output, json.dumps(saved(), indent=2) + "\n")
                 if not as_json:
                     print("\n".join(_lines(figure)), flush=True)
 

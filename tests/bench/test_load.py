@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kvrelay.bench.figures import BenchError
 from kvrelay.bench.load.goodput import GoodputSearch
 from kvrelay.bench.load.server import Outcome, open_server
-from kvrelay.bench.load.suite import LoadBench, LoadPlan
+from kvrelay.bench.load.suite import LoadBench, LoadPlan, likely_fix
 from kvrelay.bench.load.summary import Summary, Targets
 from kvrelay.bench.load.trial import Trial, Wording
 from kvrelay.bench.load.workload import Workload
@@ -190,3 +190,10 @@ def test_flags_that_make_no_load_are_refused(flags, words):
     from kvrelay.cli.main import app
 
     assert words in str(CliRunner().invoke(app, ["bench", *flags]).exception)
+
+
+def test_a_refusal_is_blamed_on_the_token_ids_only_if_they_can_be_its_cause():
+    assert "--vocab-size" in likely_fix("HTTP 400: no such token", as_text=False)
+    assert "--sampling" in likely_fix("HTTP 422: unknown field ignore_eos", as_text=False)
+    assert not likely_fix("HTTP 404: no such model", as_text=False)
+    assert not likely_fix("HTTP 400: too long", as_text=True)

@@ -42,7 +42,7 @@ def test_a_profile_reads_back_however_it_was_saved(tmp_path, encoding):
     path = tmp_path / "profile.json"
     write_profile(H100_PROFILE, path)
     text = path.read_text().replace("\n", "\r\n\r\n").replace('"kv_blocks"', '"KV_Blocks"')
-    path.write_bytes(text.encode(encoding))
+    path.write_bytes(text.replace('"version": 1', '"version": "1"').encode(encoding))
     assert read_profile(path) == H100_PROFILE
 
 

@@ -17,6 +17,7 @@ from kvrelay.traces import TraceRequest
 _WARM_UP = TraceRequest(0.0, 32, 4)
 # A search gives up this far below the rate that it began with.
 _LOWEST_SHARE = 1 / 16
+_NOT_ABOUT_THE_PROMPT = tuple(f"HTTP {status}" for status in (401, 403, 404, 429, 503))
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,11 +92,7 @@ class LoadBench:
         trial = await run_trial(self._server, workload, self._plan.wording, self._on_answer)
         summary = Summary(trial, self._plan.targets)
         if len(summary.errors) == len(workload.requests):
-            fix = ""
-            if "ignore_eos" in summary.errors[0]:
-                fix = """ To leave that member out, add --sampling '{"ignore_eos": null}'."""
-            elif not self._plan.wording.as_text:
-                fix = " If it takes no such token ids, try --vocab-size or --text."
+            fix = likely_fix(summary.errors[0], self._plan.wording.as_text)
             raise BenchError(f"the server failed every request: {summary.errors[0]}{fix}")
         return summary
 
@@ -105,3 +102,11 @@ class LoadBench:
             "targets": dataclasses.asdict(self._plan.targets),
             "model": self._server.model,
         }
+
+
+def likely_fix(error: str, as_text: bool) -> str:
+    if "ignore_eos" in error:
+        return """ To leave that member out, add --sampling '{"ignore_eos": null}'."""
+    if as_text or error.startswith(_NOT_ABOUT_THE_PROMPT):
+        return ""
+    return " If it takes no such token ids, try --vocab-size or --text."

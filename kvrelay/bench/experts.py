@@ -19,7 +19,7 @@ from kvrelay.node_driver import attach_to
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.rpc import join_address
 from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse, NodeLoad
-from node_runtime.models.config import ModelConfig, read_config
+from node_runtime.models.config import ModelConfig, is_fused, read_config
 
 BATCH = 32
 # The tokens of each prompt and of each answer.
@@ -49,8 +49,8 @@ async def run(stage: Stage, on_gpu: bool) -> list[Figure]:
 
 
 def read_mixture_config(folder: Path) -> ModelConfig:
-    config = read_config(folder)
-    if config.mixture is None:
+    config = read_config(folder) if is_fused(folder) else None
+    if config is None or config.mixture is None:
         raise BenchError("the experts suite needs a Mixtral or Qwen3-MoE model, such as qwen3-30b-a3b.")
     return config
 

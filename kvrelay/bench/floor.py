@@ -13,7 +13,7 @@ import torch
 
 from kvrelay.bench.copy_rate import copy_rate
 from kvrelay.launch.child import Parent
-from node_runtime.models.config import ModelConfig, read_config
+from node_runtime.models.config import ModelConfig, is_fused, read_config
 
 # cuDNN's causal attention at 16k tokens on an H100, in bf16.
 _ATTENTION_FLOPS = 600e12
@@ -79,12 +79,16 @@ def _seconds(work: Callable[[], object]) -> float:
     return statistics.median(times[3:])
 
 
+def config_with_floor(folder: Path) -> ModelConfig | None:
+    """A generic model's products are unknown. A mixture's depend on its routing: see the experts suite."""
+    return config if is_fused(folder) and not (config := read_config(folder)).mixture else None
+
+
 def main() -> None:
     parent = Parent()
     parent.when_gone(lambda: os._exit(0))
-    config, steps = read_config(Path(parent.orders["folder"])), parent.orders["steps"]
-    # A mixture's floor depends on where its tokens go, which the experts suite measures.
-    floors = None if config.mixture else _Floors(config, parent.orders["dtype"])
+    config, steps = config_with_floor(Path(parent.orders["folder"])), parent.orders["steps"]
+    floors = _Floors(config, parent.orders["dtype"]) if config else None
     seconds = [floors.seconds(*step) if floors else None for step in steps]
     parent.report(device=torch.cuda.get_device_name(), seconds=seconds)
 

@@ -3,6 +3,8 @@ import pytest
 from kvrelay.bench import experts
 from kvrelay.bench.client import connect
 from kvrelay.bench.figures import BenchError
+from kvrelay.bench.floor import config_with_floor
+from tests.support.generic_models import config_only
 from tests.support.tiny_mixtures import tiny_mixture
 from tests.support.tiny_models import tiny_model
 
@@ -25,6 +27,12 @@ async def test_the_floor_follows_from_the_experts_that_were_read(lab, monkeypatc
     assert whole.floor == pytest.approx(32e9 / (expert_bytes + other_bytes + kv_bytes), rel=1e-5)
 
 
-def test_a_dense_model_is_refused():
-    with pytest.raises(BenchError, match="needs a Mixtral or Qwen3-MoE model"):
-        experts.read_mixture_config(tiny_model())
+def test_dense_and_generic_models_are_refused(tmp_path):
+    for folder in (tiny_model(), config_only(tmp_path, "olmoe")):
+        with pytest.raises(BenchError, match="needs a Mixtral or Qwen3-MoE model"):
+            experts.read_mixture_config(folder)
+
+
+def test_only_a_dense_fused_model_has_the_tables_floor(tmp_path):
+    assert config_with_floor(tiny_model()).hidden_size == 64
+    assert config_with_floor(tiny_mixture()) is config_with_floor(config_only(tmp_path, "gpt2")) is None

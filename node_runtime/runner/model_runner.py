@@ -1,4 +1,4 @@
-"""Loads a model onto a device, gives it a KV pool, and runs the scheduler's plans."""
+"""Gives a model a KV pool on its device, and runs the scheduler's plans."""
 
 from __future__ import annotations
 
@@ -10,23 +10,20 @@ from pathlib import Path
 import torch
 
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.layout import LAYOUT_VERSION, block_bytes, pool_shape
-from kvrelay_proto.v1.node_pb2 import ExpertUse, KvLayout, MemoryUse
+from kvrelay_proto.layout import block_bytes, pool_shape
+from kvrelay_proto.v1.node_pb2 import ExpertUse, MemoryUse
 from node_runtime.devices import Device, open_device
 from node_runtime.devices.seam import ForwardPass
-from node_runtime.models.checkpoint import model_fingerprint, open_checkpoint
 from node_runtime.models.config import ModelConfig, is_fused, read_config
-from node_runtime.models.decoder import Model
-from node_runtime.models.generic.architecture import Architecture, read_architecture
+from node_runtime.models.generic.architecture import read_architecture
 from node_runtime.models.generic.decoder import GenericDecoder
-from node_runtime.models.generic.loading import generic_fingerprint, load_generic, refusing_on_failure
-from node_runtime.models.loading import DecoderLoader, weight_bytes
-from node_runtime.models.shard import Shard
+from node_runtime.models.generic.loading import refusing_on_failure
 from node_runtime.ranks.group import RankGroup
 from node_runtime.runner import limits
 from node_runtime.runner.launcher import StepLauncher
+from node_runtime.runner.model_loader import ModelLoader
 from node_runtime.runner.pending import PendingStep
-from node_runtime.runner.precision import Precision, check_fp8_pool, use_fp8_pool
+from node_runtime.runner.precision import check_fp8_pool, use_fp8_pool
 from node_runtime.runner.rank_launchers import step_launcher
 from node_runtime.runner.rehearsal import rehearsal_plan
 from node_runtime.runner.self_check import SelfCheck
@@ -113,15 +110,14 @@ class ModelRunner:
 
     def _load(self, folder: Path, config: ModelConfig, progress: Callable[[str], None]) -> None:
         device, settings = self._device, self._settings
-        dtype_name = device.default_dtype(config.saved_dtype) if settings.dtype == "auto" else settings.dtype
-        self._dtype: torch.dtype = getattr(torch, dtype_name)
-        self._decoder: Model
+        loader = ModelLoader(settings, device, config, progress)
         with device.step():
             peak = device.watch_memory()
-            if self._generic:
-                self._load_generic(self._generic, progress)
-            else:
-                self._load_fused(folder, config, progress)
+            self._decoder, self.layout, self._weight_bytes = (
+                loader.generic(self._generic)
+                if self._generic
+                else loader.fused(folder, self.max_model_len, self._ranks)
+            )
             self._loading_peak = peak()
             self._slots = Slots(
                 device,
@@ -133,31 +129,6 @@ class ModelRunner:
             )
         if isinstance(self._decoder, GenericDecoder) and settings.kv_cache_dtype == "fp8":
             self._narrow_generic_pool(self._decoder, progress)
-
-    def _load_fused(self, folder: Path, config: ModelConfig, progress: Callable[[str], None]) -> None:
-        device, settings = self._device, self._settings
-        shard = Shard.of(config, settings.rank, settings.width)
-        precision = Precision(folder, settings, config, device)
-        checkpoint, fp8 = precision.checkpoint, precision.fp8_loader
-        limits.check_weights_fit(device, weight_bytes(config, shard, self._dtype, fp8 is not None))
-        loader = DecoderLoader(
-            config, shard, checkpoint, device.kernels, self._dtype, device.torch_device, fp8
-        )
-        self._decoder = decoder = loader.load(self.max_model_len, progress)
-        if self._ranks:
-            decoder.join_ranks(self._ranks.sum)
-        self._weight_bytes = weight_bytes(config, shard, self._dtype) - precision.bytes_saved(self._dtype)
-        self._describe_kv(model_fingerprint(config, checkpoint))
-        precision.apply(decoder, self.layout)
-
-    def _load_generic(self, architecture: Architecture, progress: Callable[[str], None]) -> None:
-        device = self._device.torch_device
-        checkpoint = open_checkpoint(architecture.folder, self._settings.load_format, device)
-        self._weight_bytes = architecture.parameters * self._dtype.itemsize
-        limits.check_weights_fit(self._device, self._weight_bytes)
-        progress("loading weights")
-        self._decoder = load_generic(architecture, checkpoint, self._dtype, device)
-        self._describe_kv(generic_fingerprint(architecture, checkpoint))
 
     def _narrow_generic_pool(self, decoder: GenericDecoder, progress: Callable[[str], None]) -> None:
         """The self-check comes first, on a pool of its own, since FP8's rounding would hide a fault."""
@@ -178,23 +149,6 @@ class ModelRunner:
             with refusing_on_failure(self._generic):
                 if reason := SelfCheck(self._device, forward, self._slots, *sizes).obstacle(self._decoder):
                     raise self._generic.refusal(reason)
-
-    def _describe_kv(self, fingerprint: str) -> None:
-        config, shard = self._decoder.config, self._decoder.shard
-        self.layout = KvLayout(
-            version=LAYOUT_VERSION,
-            model_fingerprint=fingerprint,
-            layers=config.layers,
-            kv_heads=config.kv_heads,
-            head_dim=config.head_dim,
-            dtype=str(self._dtype).removeprefix("torch."),
-            block_size=self._settings.block_size,
-            rank=shard.rank,
-            width=shard.width,
-            first_head=shard.kv_heads.start,
-            head_count=len(shard.kv_heads),
-            page_order=self._device.page_order,
-        )
 
     def _allocate_pool(self, progress: Callable[[str], None]) -> None:
         device, one_block = self._device, block_bytes(self.layout)

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from node_runtime.devices.batch import Batch, SlotTables
 from node_runtime.devices.cpu.kernels import rms_norm
 from node_runtime.models.decoder import AttentionLayer, Model
+from node_runtime.models.fp8 import FP8, LARGEST
 
 # Decoding rows attend together, padded to the longest. A group's gathered KV should stay in the cache.
 _GROUP_BYTES = 8 << 20
@@ -21,8 +22,6 @@ _GROUP_BYTES = 8 << 20
 _GROUP_PADDING = 512
 # A prompt attends in tiles that stop at their last token. Four of torch's blocks share well among threads.
 _TILE_QUERIES = 256
-_FP8 = torch.float8_e4m3fn
-_FP8_MAX = torch.finfo(_FP8).max
 
 
 class CpuForwardPass:
@@ -61,7 +60,7 @@ class _PagedAttention:
     def __init__(self, decoder: Model, pool: Tensor, blocks: np.ndarray, batch: Batch) -> None:
         layers, _, _, self._kv_heads, self._block_size, self._head_dim = pool.shape
         # Torch cannot index FP8 numbers, only their bytes.
-        stored = pool.view(torch.uint8) if pool.dtype == _FP8 else pool
+        stored = pool.view(torch.uint8) if pool.dtype == FP8 else pool
         self._vectors = stored.view(layers, -1, self._head_dim)
         self._decoder = decoder
         self._query_heads = len(decoder.shard.query_heads)
@@ -88,8 +87,8 @@ class _PagedAttention:
 
         written = heads[:, self._query_heads :]
         if layer.kv_scales is not None:
-            written = (written / layer.kv_scales.view(-1, 1)).clamp_(-_FP8_MAX, _FP8_MAX)
-            written = written.to(_FP8).view(torch.uint8)
+            written = (written / layer.kv_scales.view(-1, 1)).clamp_(-LARGEST, LARGEST)
+            written = written.to(FP8).view(torch.uint8)
         vectors = self._vectors[layer.index]
         vectors.index_copy_(0, self._written, written.reshape(-1, self._head_dim))
         groups = self._groups[layer.window]
@@ -112,7 +111,7 @@ class _PagedAttention:
         gathered = vectors.index_select(0, group.vectors).view(2, *shape)
         if layer.kv_scales is not None:
             scales = layer.kv_scales[:, None, :, None, None]
-            gathered = gathered.view(_FP8).float().mul_(scales).to(queries.dtype)
+            gathered = gathered.view(FP8).float().mul_(scales).to(queries.dtype)
         keys, values = gathered.unbind()
         mask = None if group.mask is None else group.mask.to(queries.dtype)
         # A KV head's query heads take the place of more tokens, so that its KV is read once.

@@ -1,0 +1,80 @@
+"""Brings a rank's model to its device, by the fused path or the generic one, and describes its KV."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from kvrelay_proto.layout import LAYOUT_VERSION
+from kvrelay_proto.v1.node_pb2 import KvLayout
+from node_runtime.devices import Device
+from node_runtime.models.checkpoint import model_fingerprint, open_checkpoint
+from node_runtime.models.config import ModelConfig
+from node_runtime.models.decoder import Model
+from node_runtime.models.generic.architecture import Architecture
+from node_runtime.models.generic.loading import generic_fingerprint, load_generic
+from node_runtime.models.loading import DecoderLoader, weight_bytes
+from node_runtime.models.shard import Shard
+from node_runtime.ranks.group import RankGroup
+from node_runtime.runner.limits import check_weights_fit
+from node_runtime.runner.precision import Precision
+from node_runtime.settings import EngineSettings
+
+
+class LoadedModel(NamedTuple):
+    decoder: Model
+    layout: KvLayout
+    weight_bytes: int
+
+
+class ModelLoader:
+    def __init__(
+        self, settings: EngineSettings, device: Device, config: ModelConfig, progress: Callable[[str], None]
+    ) -> None:
+        self._settings, self._device, self._config, self._progress = settings, device, config, progress
+        name = device.default_dtype(config.saved_dtype) if settings.dtype == "auto" else settings.dtype
+        self._dtype: torch.dtype = getattr(torch, name)
+
+    def fused(self, folder: Path, positions: int, ranks: RankGroup | None) -> LoadedModel:
+        settings, device, config, dtype = self._settings, self._device, self._config, self._dtype
+        shard = Shard.of(config, settings.rank, settings.width)
+        precision = Precision(folder, settings, config, device)
+        checkpoint, fp8 = precision.checkpoint, precision.fp8_loader
+        check_weights_fit(device, weight_bytes(config, shard, dtype, fp8 is not None))
+        loader = DecoderLoader(config, shard, checkpoint, device.kernels, dtype, device.torch_device, fp8)
+        decoder = loader.load(positions, self._progress)
+        if ranks:
+            decoder.join_ranks(ranks.sum)
+        layout = self._layout(decoder, model_fingerprint(config, checkpoint))
+        precision.apply(decoder, layout)
+        return LoadedModel(decoder, layout, weight_bytes(config, shard, dtype) - precision.bytes_saved(dtype))
+
+    def generic(self, architecture: Architecture) -> LoadedModel:
+        device = self._device.torch_device
+        checkpoint = open_checkpoint(architecture.folder, self._settings.load_format, device)
+        size = architecture.parameters * self._dtype.itemsize
+        check_weights_fit(self._device, size)
+        self._progress("loading weights")
+        decoder = load_generic(architecture, checkpoint, self._dtype, device)
+        layout = self._layout(decoder, generic_fingerprint(architecture, checkpoint))
+        return LoadedModel(decoder, layout, size)
+
+    def _layout(self, decoder: Model, fingerprint: str) -> KvLayout:
+        config, shard = decoder.config, decoder.shard
+        return KvLayout(
+            version=LAYOUT_VERSION,
+            model_fingerprint=fingerprint,
+            layers=config.layers,
+            kv_heads=config.kv_heads,
+            head_dim=config.head_dim,
+            dtype=str(self._dtype).removeprefix("torch."),
+            block_size=self._settings.block_size,
+            rank=shard.rank,
+            width=shard.width,
+            first_head=shard.kv_heads.start,
+            head_count=len(shard.kv_heads),
+            page_order=self._device.page_order,
+        )

@@ -9,6 +9,7 @@ import pytest
 from kvrelay_proto.errors import NodeFault
 from kvrelay_proto.v1 import admin_pb2
 from node_runtime.ranks import following, group
+from tests.costs.test_partial_split import HEAD, SplitAtHead
 from tests.ranks.wide_nodes import bytes_for, followers_on_threads, wide_node
 from tests.support.clusters import greedy_request
 from tests.support.in_process import random_prompt, until
@@ -62,6 +63,15 @@ async def test_a_repeated_head_is_pulled_by_each_rank_that_holds_it(lab):
 async def test_experts_are_divided_too(lab):
     lab.folder = tiny_mixture()
     await assert_split_is_right(lab, (await pair(lab, 4, 2))[1])
+
+
+async def test_a_partial_split_between_unequal_pools(lab):
+    _, decode = await pair(lab, 1, 2)
+    lab.coordinator.dispatcher.router = SplitAtHead("auto")
+    prompt = random_prompt(HEAD + 30, "partial")
+    result = await lab.greedy(prompt, 6)
+    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 6)
+    assert (result.route.kv_bytes, result.route.decode_prefill_tokens) == (bytes_for(decode, HEAD), 30)
 
 
 async def test_an_fp8_pool_keeps_each_heads_scale(lab):

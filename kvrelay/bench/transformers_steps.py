@@ -52,7 +52,7 @@ def main() -> None:
     dtype = ("bfloat16" if on_gpu else "float32") if orders["dtype"] == "auto" else orders["dtype"]
     # cuDNN's attention plans anew for every length, which would make transformers look far slower.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    config = transformers.AutoConfig.from_pretrained(orders["folder"])
+    config = transformers.AutoConfig.from_pretrained(orders["folder"], trust_remote_code=False)
     with torch.device("cuda" if on_gpu else "cpu"), torch.inference_mode():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()  # type: ignore[no-untyped-call]
         seconds = [_seconds_if_it_fits(model, step) for step in orders["steps"]]

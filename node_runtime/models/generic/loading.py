@@ -69,6 +69,7 @@ def _with_saved_weights(architecture: Architecture, dtype: torch.dtype) -> Any:
         key_mapping=_TEXT_DECODER_NAMES if multimodal else None,
         use_safetensors=True,
         local_files_only=True,
+        trust_remote_code=False,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )

@@ -1,4 +1,4 @@
-"""Lets a running node correct its fit under one load, and then judges the frozen fit under another."""
+"""Fits a profile to a running node's steps under some loads, and then judges it under another."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from kvrelay.bench.client import BenchClient
 from kvrelay.bench.figures import BenchError
 from kvrelay.calibration.mixed_load import run_mixed_load
-from kvrelay.calibration.steady_load import run_steady_load
+from kvrelay.calibration.refit import Timed, context_price, refit
+from kvrelay.calibration.steady_load import run_lone_streams, run_steady_load
 from kvrelay_proto.costs.messages import decode_pace
-from kvrelay_proto.costs.model import CostModel
+from kvrelay_proto.costs.model import CostModel, StepLoad
 from kvrelay_proto.costs.profile import CostProfile
 from kvrelay_proto.credentials import PeerAccess
 from kvrelay_proto.layout import token_bytes
@@ -36,9 +37,26 @@ class Errors:
 @dataclass(frozen=True, slots=True)
 class Calibration:
     profile: CostProfile
-    # On steps that came after the fit was frozen, by kind: "all", "mixed", "decode" and "prefill".
+    # On steps that it was not fitted to, by kind: "all", "mixed", "decode" and "prefill".
     errors: dict[str, Errors]
     first_fit_error: float  # the median on those steps of the fit that the node had before any load
+    running_error: float  # the node's own median at the end, of a fit that it goes on correcting
+
+
+class _StepLog:
+    def __init__(self, node: node_pb2_grpc.NodeStub) -> None:
+        self.reply = node_pb2.GetStepCostsReply()
+        self._node = node
+
+    async def read(self) -> list[Timed]:
+        """The steps since the last reading, as far as the node still has them."""
+        known = self.reply.timed_steps
+        self.reply = await self._node.GetStepCosts(node_pb2.GetStepCostsRequest())
+        new = self.reply.timed_steps - known
+        return [
+            Timed(StepLoad(step.tokens, step.rows, step.context, step.pairs), step.seconds)
+            for step in (self.reply.steps[-new:] if new else ())
+        ]
 
 
 async def measure_profile(
@@ -55,28 +73,35 @@ async def measure_profile(
         node = node_pb2_grpc.NodeStub(channel)
         with relay_errors():
             info = await node.Describe(node_pb2.DescribeRequest())
-            first = decode_pace((await node.GetStepCosts(node_pb2.GetStepCostsRequest())).costs, info).costs
+            log = _StepLog(node)
+            await log.read()
+            first = decode_pace(log.reply.costs, info).costs
             seconds = seconds or min(
                 max(_DEFAULT_STEPS * first.curve_seconds[0], _LEAST_SECONDS), _MOST_SECONDS
             )
-            longest = min(info.max_model_len, status.blocks.total * info.layout.block_size // 2)
-            load = client, first, max(2, longest), info.max_num_seqs
+            longest = max(2, min(info.max_model_len, status.blocks.total * info.layout.block_size // 2))
+            load = client, first, longest, info.max_num_seqs
 
             announce("fitting to a mixed load")
-            await run_mixed_load(*load, seconds * 0.35, seed=1)
+            await run_mixed_load(*load, seconds * 0.3, seed=1)
+            seen = await log.read()
             announce("fitting to steady batches")
-            await run_steady_load(*load, seconds * 0.4)
+            await run_steady_load(*load, seconds * 0.3)
+            seen += await log.read()
+            announce("fitting to a long context")
+            await run_lone_streams(client, first, longest, seconds * 0.15)
             request_seconds = await _request_seconds(client, min(64, info.max_model_len - 1))
-            fitted = await node.GetStepCosts(node_pb2.GetStepCostsRequest())
+            lone = await log.read()
             announce("checking on another load")
             await run_mixed_load(*load, seconds * 0.25, seed=2)
-            checked = await node.GetStepCosts(node_pb2.GetStepCostsRequest())
+            steps = await log.read()
 
-    if not (unseen := checked.timed_steps - fitted.timed_steps):
+    if not steps:
         raise BenchError(f"the node finished no step in {seconds * 0.25:g} s. Raise --seconds.")
-    costs, steps = decode_pace(fitted.costs, info).costs, checked.steps[-unseen:]
+    costs = refit(first, seen + lone, context_price(lone))
+    (status,) = (node for node in await client.status() if node.role == "decode")
     kinds = {"all": steps} | {
-        kind: [step for step in steps if _kind(step) == kind] for kind in ("mixed", "decode", "prefill")
+        kind: [step for step in steps if _kind(step.load) == kind] for kind in ("mixed", "decode", "prefill")
     }
     errors = {kind: _errors(costs, some) for kind, some in kinds.items() if some}
     profile = CostProfile(
@@ -92,11 +117,11 @@ async def measure_profile(
         step_tokens=info.max_num_batched_tokens,
         pipeline_depth=info.pipeline_depth,
         request_seconds=request_seconds,
-        turnaround_seconds=checked.turnaround_seconds,
+        turnaround_seconds=log.reply.turnaround_seconds,
         median_error=errors["all"].median,
         costs=costs,
     )
-    return Calibration(profile, errors, _errors(first, steps).median)
+    return Calibration(profile, errors, _errors(first, steps).median, status.cost_error)
 
 
 async def _request_seconds(client: BenchClient, tokens: int) -> float:
@@ -107,13 +132,10 @@ async def _request_seconds(client: BenchClient, tokens: int) -> float:
     )
 
 
-def _kind(step: node_pb2.TimedStep) -> str:
-    return "decode" if not step.pairs else "mixed" if step.rows > 1 else "prefill"
+def _kind(load: StepLoad) -> str:
+    return "decode" if not load.pairs else "mixed" if load.rows > 1 else "prefill"
 
 
-def _errors(costs: CostModel, steps: list[node_pb2.TimedStep]) -> Errors:
-    errors = sorted(
-        abs(costs.step_seconds(step.tokens, step.rows, step.context, step.pairs) / step.seconds - 1)
-        for step in steps
-    )
+def _errors(costs: CostModel, steps: list[Timed]) -> Errors:
+    errors = sorted(abs(costs.step_seconds(*load) / seconds - 1) for load, seconds in steps)
     return Errors(len(errors), statistics.median(errors), errors[len(errors) * 9 // 10])

@@ -5,9 +5,11 @@ from __future__ import annotations
 from kvrelay.bench.client import BenchClient
 from kvrelay_proto.costs.model import CostModel
 
-_BATCHES = (256, 128, 64, 32, 16, 4, 1)
+_BATCHES = (256, 128, 64, 32, 16, 4)
 _PREFILL_SHARE = 0.35
 _LEAST_TOKENS = 8
+_LONGEST_CONTEXT = 32768
+_LONE_TOKENS = 48
 
 
 async def run_steady_load(
@@ -22,3 +24,13 @@ async def run_steady_load(
         output = min(int((1 - _PREFILL_SHARE) * share / step), longest // batch // 2)
         if min(prompt, output) >= _LEAST_TOKENS:
             await client.time_all((client.request(prompt, output) for _ in range(batch)), at_once=batch)
+
+
+async def run_lone_streams(client: BenchClient, costs: CostModel, longest: int, seconds: float) -> None:
+    """One stream with a long context, between two with short ones, so that a drift in speed cancels."""
+    output = max(1, min(_LONE_TOKENS, longest // 4))
+    long = min(_LONGEST_CONTEXT, longest - output)
+    while long > 1 and costs.prefill_seconds(0, long, costs.curve_tokens[-1]) > seconds:
+        long //= 2
+    short = min(long, _LEAST_TOKENS)
+    await client.time_all((client.request(prompt, output) for prompt in (short, long, short)), at_once=1)

@@ -55,9 +55,8 @@ def calibrate(
     write_profile(found.profile, output)
     if as_json:
         errors = {kind: dataclasses.asdict(each) for kind, each in found.errors.items()}
-        print(
-            json.dumps({"profile": str(output), "errors": errors, "first_fit_error": found.first_fit_error})
-        )
+        own = {"first_fit_error": found.first_fit_error, "running_error": found.running_error}
+        print(json.dumps({"profile": str(output), "errors": errors, **own}))
     else:
         _show(found, output)
 
@@ -90,5 +89,6 @@ def _show(found: Calibration, output: Path) -> None:
         (kind, each.steps, f"{each.median:.1%}", f"{each.p90:.1%}") for kind, each in found.errors.items()
     )
     out.print(table(("unseen steps", "count", "median error", "p90 error"), rows))
-    out.print(as_text(f"The fit from warm-up alone had a median error of {found.first_fit_error:.1%}."))
+    own = f"{found.first_fit_error:.1%} from warm-up alone, and {found.running_error:.1%} as corrected"
+    out.print(as_text(f"The node's own fit had a median error of {own}."))
     out.print(as_text(f"Wrote {output}."))

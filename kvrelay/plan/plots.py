@@ -46,7 +46,7 @@ def draw_study(results: dict[str, Any], path: Path) -> None:
     columns = min(2, len(traces))
     rows = math.ceil(len(traces) / columns)
     picture = Picture(figsize=(10, 0.8 + 2.8 * rows), layout="constrained")
-    legend = {}
+    legend: dict[str, Any] = {}
     for number, trace in enumerate(traces, start=1):
         axes, own = picture.add_subplot(rows, columns, number), [c for c in cells if c["trace"] == trace]
         policies = [policy for policy in _POLICY_NAMES if own[0][policy]]
@@ -61,6 +61,7 @@ def draw_study(results: dict[str, Any], path: Path) -> None:
         axes.set_ylabel("Requests a second a GPU")
         axes.margins(y=0.1)
         axes.spines[["top", "right"]].set_visible(False)
-    picture.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False)
+    below: Any = "outside lower center"  # matplotlib's annotations lack it
+    picture.legend(list(legend.values()), list(legend), loc=below, ncols=len(legend), frameon=False)
     picture.suptitle(f"Simulated goodput: {profile['model']} on {profile['hardware']}", parse_math=False)
     picture.savefig(path, dpi=_DPI)

@@ -16,6 +16,7 @@ import numpy as np
 from kvrelay_proto.costs.model import CostModel, StepLoad
 
 _PRICES = 3  # of a row, a context token and a pair, which follow the curve's points
+_CONTEXT = -2
 # How far a first guess may be out, in natural logarithms.
 _SPEED_DOUBT = 1.0
 _ARITHMETIC_DOUBT = 1.0
@@ -65,6 +66,11 @@ class StepFit:
         self._logs += spread * (error / variance)
         self._doubt -= np.outer(spread, spread / variance)
         self.loosen(_DRIFT)
+
+    def hold_context_price(self) -> None:
+        """For a price that has been measured by itself."""
+        for doubt in self._doubt, self._first_doubt:
+            doubt[_CONTEXT, :] = doubt[:, _CONTEXT] = 0
 
     def loosen(self, share: float) -> None:
         """Takes back this share of what has been learnt about how sure the figures are."""

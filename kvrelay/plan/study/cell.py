@@ -43,6 +43,8 @@ def compare(
     setup, finder = course.setup, GoodputFinder(probe, PRECISION)
     estimate = Estimate.of(setup, course.workload.requests)
     origin = estimate.rate(nodes)
+    hints = (smaller.never, smaller.always, smaller.auto) if smaller else (None, None, None)
+    small_never, small_always, small_auto = hints
 
     def guess(hint: Goodput | None, otherwise: float) -> float:
         rate = hint.rate * nodes / hint.layout.nodes if hint else 0.0
@@ -64,15 +66,13 @@ def compare(
 
     chunked = [Layout(0, nodes, "never", size) for size in _CHUNK_TOKENS if size <= setup.profile.step_tokens]
     chunked = chunked or [Layout(0, nodes, "never", setup.profile.step_tokens)]
-    size = (smaller and smaller.never.layout.chunk_tokens) or _chunk_on_target(setup)
+    size = (small_never and small_never.layout.chunk_tokens) or _chunk_on_target(setup)
     start = min(range(len(chunked)), key=lambda place: abs((chunked[place].chunk_tokens or 0) - size))
-    never = finder.best(chunked, start, guess(smaller and smaller.never, 0.8 * origin), 1 if smaller else 2)
+    never = finder.best(chunked, start, guess(small_never, 0.8 * origin), 1 if smaller else 2)
     never = or_unsplit(never)
-    always = best_ratio(
-        ratios("always"), smaller and smaller.always, estimate.prompt_nodes(nodes), never.rate
-    )
+    always = best_ratio(ratios("always"), small_always, estimate.prompt_nodes(nodes), never.rate)
     rival = max(never.rate, always.rate)
-    auto = or_unsplit(best_ratio(ratios("auto"), smaller and smaller.auto, always.layout.prompt_nodes, rival))
+    auto = or_unsplit(best_ratio(ratios("auto"), small_auto, always.layout.prompt_nodes, rival))
     if not course.workload.shares_prefixes:
         return Cell(never, always, auto, None)
     like = auto.layout.prompt_nodes or always.layout.prompt_nodes

@@ -29,7 +29,7 @@ def draw(figures: Sequence[Figure], path: Path) -> bool:
         if "rate" in figure.curves:
             panels.append(partial(_goodput, figure))
     if panels:
-        picture = Picture(figsize=(7, 3.2 * len(panels)), layout="constrained")
+        picture = Picture(figsize=(8, 3 * len(panels)), layout="constrained")
         for panel, axes in zip(panels, picture.subplots(len(panels), squeeze=False).flat, strict=True):
             axes.spines[["top", "right"]].set_visible(False)
             panel(axes)
@@ -38,11 +38,10 @@ def draw(figures: Sequence[Figure], path: Path) -> bool:
 
 
 def _against_floors(figures: Sequence[Figure], axes: Axes) -> None:
-    names = [textwrap.fill(figure.description, 32) for figure in figures]
+    names = [textwrap.fill(figure.description, 48) for figure in figures]
     bars = axes.barh(names, [figure.of_floor or 0 for figure in figures], height=0.6)
-    axes.bar_label(
-        bars, [f"{each.value:,.4g} {each.unit}" for each in figures], label_type="center", color="w"
-    )
+    labels = [f"{each.value:{',.0f' if each.value >= 1000 else '.4g'}} {each.unit}" for each in figures]
+    axes.bar_label(bars, labels, label_type="center", color="w")
     axes.axvline(1, **_TARGET)
     axes.invert_yaxis()
     axes.set_xlabel("Share of the floor")

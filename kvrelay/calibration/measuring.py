@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from kvrelay.bench.client import BenchClient
 from kvrelay.bench.figures import BenchError
 from kvrelay.calibration.mixed_load import run_mixed_load
-from kvrelay.calibration.refit import Timed, context_price, refit
+from kvrelay.calibration.refit import Timed, profile_costs
 from kvrelay.calibration.steady_load import run_lone_streams, run_steady_load
 from kvrelay_proto.costs.messages import decode_pace
 from kvrelay_proto.costs.model import CostModel, StepLoad
@@ -84,10 +84,10 @@ async def measure_profile(
 
             announce("fitting to a mixed load")
             await run_mixed_load(*load, seconds * 0.3, seed=1)
-            seen = await log.read()
+            mixed = await log.read()
             announce("fitting to steady batches")
             await run_steady_load(*load, seconds * 0.3)
-            seen += await log.read()
+            steady = await log.read()
             announce("fitting to a long context")
             await run_lone_streams(client, first, longest, seconds * 0.15)
             request_seconds = await _request_seconds(client, min(64, info.max_model_len - 1))
@@ -98,7 +98,7 @@ async def measure_profile(
 
     if not steps:
         raise BenchError(f"the node finished no step in {seconds * 0.25:g} s. Raise --seconds.")
-    costs = refit(first, seen + lone, context_price(lone))
+    costs = profile_costs(first, mixed, steady, lone)
     (status,) = (node for node in await client.status() if node.role == "decode")
     kinds = {"all": steps} | {
         kind: [step for step in steps if _kind(step.load) == kind] for kind in ("mixed", "decode", "prefill")

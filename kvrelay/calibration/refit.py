@@ -14,16 +14,30 @@ from typing import NamedTuple
 from kvrelay_proto.costs.model import CostModel, StepLoad
 from node_runtime.costs.fit import StepFit
 
-_PASSES = 3
+_PASSES = 2
 # In natural logarithms: how far a shape's time is from the model's, and one step's from its shape's.
 _SHAPE_NOISE, _STEP_NOISE = 0.04, 0.1
 # A long context must slow a step by this much for the difference to be more than noise.
 _LEAST_CONTRAST = 1.05
+# While a burst of requests arrives, a shorter step than this waits for the host.
+_UNHURRIED_TOKENS = 2048
 
 
 class Timed(NamedTuple):
     load: StepLoad
     seconds: float
+
+
+def profile_costs(
+    warm_up: CostModel, mixed: Sequence[Timed], steady: Sequence[Timed], lone: Sequence[Timed]
+) -> CostModel:
+    """From the node's fit at warm-up, and the steps of the three loads."""
+    price = context_price(lone)
+    if price and warm_up.padded_sizes:
+        # A GPU's warm-up measures it too. Both err upwards: that one by experts, and this one by heat.
+        price = min(price, warm_up.context_seconds)
+    calm = [step for step in steady if not step.load.pairs or step.load.tokens >= _UNHURRIED_TOKENS]
+    return refit(warm_up, [*mixed, *calm, *lone], price)
 
 
 def context_price(lone_steps: Sequence[Timed]) -> float | None:

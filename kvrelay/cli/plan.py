@@ -28,9 +28,7 @@ DEFAULT_LINK_GBPS = 400.0
 # Without a trace: enough requests, and for long enough, that a queue has time to build up.
 _FEWEST_REQUESTS, _MOST_REQUESTS, _SECONDS = 1000, 500_000, 120
 
-Profile = Annotated[
-    str, typer.Option(help="h100-llama-3.1-8b, h100-qwen3-8b, or a file from `kvrelay calibrate`.")
-]
+Profile = Annotated[str, typer.Option(help="h100- and a preset's name, or a file from `kvrelay calibrate`.")]
 LinkGbps = Annotated[float, typer.Option(help="Each node's link for KV, in gigabits a second.")]
 MaxModelLen = Annotated[
     int | None, typer.Option(min=2, help="Longer requests are counted apart. Default: the profile's.")

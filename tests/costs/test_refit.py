@@ -1,10 +1,11 @@
 """A profile's fit, on made-up timings whose truth is known."""
 
+import dataclasses
 import random
 
 import pytest
 
-from kvrelay.calibration.refit import Timed, context_price, refit
+from kvrelay.calibration.refit import Timed, context_price, profile_costs, refit
 from kvrelay_proto.costs.model import StepLoad
 from tests.costs.test_fitting import GUESS, random_plan, unseen_error
 from tests.support.h100_costs import H100_COSTS
@@ -45,3 +46,12 @@ def test_a_batch_that_speeds_up_as_the_device_cools_does_not_make_context_look_c
     long = StepLoad(32, 32, 32 * 12000)
     assert costs.context_seconds == pytest.approx(H100_COSTS.context_seconds)
     assert costs.step_seconds(*long) == pytest.approx(H100_COSTS.step_seconds(*long), rel=0.05)
+
+
+@pytest.mark.parametrize(("warm_up_error", "lone_error"), [(6.0, 1.0), (1.0, 1.2)])
+def test_a_gpu_gets_the_lower_of_its_two_prices_of_context(warm_up_error, lone_error):
+    true = H100_COSTS.context_seconds
+    warm_up = dataclasses.replace(H100_COSTS, context_seconds=true * warm_up_error)
+    hot = dataclasses.replace(H100_COSTS, context_seconds=true * lone_error)
+    lone = [Timed(load, hot.step_seconds(*load)) for load, _ in lone_stream(8) + lone_stream(32768)]
+    assert profile_costs(warm_up, [], [], lone).context_seconds == pytest.approx(true)

@@ -13,7 +13,7 @@ from coordinator.pools.provisioner import WantedNode
 from coordinator.pools.roster import Roster
 from kvrelay.launch.child import Child, Report
 from kvrelay.launch.placement import NodePlan, Share, plan_node, share_for_another
-from kvrelay.launch.process import Progress
+from kvrelay.launch.process import Progress, engine_variables
 from kvrelay.launch.restarts import FROZEN_SECONDS, STEADY_SECONDS, pause_after
 from kvrelay.settings import ClusterSettings
 from kvrelay_proto.errors import Reason, RelayError, StartupError
@@ -27,8 +27,7 @@ _PROCESS_BYTES = 512 * 2**20
 
 def start_node(folder: Path, plan: NodePlan, log_level: str) -> Child:
     orders = {"folder": str(folder), "log_level": log_level, **dataclasses.asdict(plan)}
-    threads = {"OMP_NUM_THREADS": str(plan.engine.threads)} if plan.engine.threads else {}
-    return Child("kvrelay.launch.node_process", orders, threads)
+    return Child("kvrelay.launch.node_process", orders, engine_variables(plan.engine))
 
 
 @dataclasses.dataclass(eq=False, slots=True)

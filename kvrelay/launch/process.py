@@ -13,12 +13,15 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import uvloop
 
 from kvrelay.launch.json_log import JsonFormatter, logs_are_json
 from kvrelay_proto.errors import NodeFault, StartupError
+
+if TYPE_CHECKING:
+    from node_runtime.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -91,3 +94,12 @@ def run_until_signal(main: Coroutine[Any, Any, None], on_error: Callable[[str], 
 
     uvloop.run(supervise())
     raise AssertionError("unreachable")
+
+
+def engine_variables(engine: EngineSettings) -> dict[str, str]:
+    """Those that a process must have from its start, to run a model with these settings."""
+    variables = {"OMP_NUM_THREADS": str(engine.threads)} if engine.threads else {}
+    if engine.device == "cpu":
+        # Every step reads all the weights, which in small pages flushes the TLB many times over.
+        variables["GLIBC_TUNABLES"] = os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+    return variables

@@ -16,7 +16,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from kvrelay.launch.child import Child, Parent
-from kvrelay.launch.process import configure_logging, run_until_signal, settle_in
+from kvrelay.launch.process import configure_logging, engine_variables, run_until_signal, settle_in
 from kvrelay_proto.errors import StartupError
 from node_runtime.ranks.followers import Follower, Followers
 from node_runtime.ranks.wiring import Wires
@@ -51,8 +51,12 @@ def _start(folder: Path, engine: EngineSettings, host: HostSettings, meeting_fil
         "meeting_file": meeting_file,
     }
     with contextlib.closing(theirs):
-        threads = {"OMP_NUM_THREADS": str(engine.threads)} if engine.threads else {}
-        child = Child("kvrelay.launch.rank_process", orders, threads, [*theirs.descriptors, meeting_file])
+        child = Child(
+            "kvrelay.launch.rank_process",
+            orders,
+            engine_variables(engine),
+            [*theirs.descriptors, meeting_file],
+        )
     why_ended: asyncio.Future[str] = loop.create_future()
 
     def wait() -> None:

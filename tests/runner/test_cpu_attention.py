@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from node_runtime.devices.batch import Batch
-from node_runtime.devices.cpu.forward import _PagedAttention
+from node_runtime.devices.cpu.forward import CpuForwardPass
+from node_runtime.devices.cpu.lone_token import LoneAttention
 from node_runtime.models.decoder import AttentionLayer
 
 QUERY_HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 6, 2, 8, 4
@@ -15,10 +16,12 @@ SLOTS, POSITIONS = 3, 24
 FP8 = torch.float8_e4m3fn
 # Each step's slots, starts and counts: whole prompts, later chunks, decoding rows, and mixtures.
 STEPS = [
-    ([0, 1], [0, 0], [9, 3]),
+    ([0], [0], [1]),
+    ([0, 1], [1, 0], [8, 3]),
     ([0, 1, 2], [9, 3, 0], [1, 11, 6]),
     ([2, 0, 1], [6, 10, 14], [1, 1, 1]),
     ([1], [15], [1]),
+    ([1], [16], [4]),
 ]
 LAYERS = {
     "plain": {},
@@ -71,9 +74,11 @@ def test_attention_follows_the_layer(kind, window, tile_queries, monkeypatch):
     pool = torch.full((2, blocks.size, 2, KV_HEADS, BLOCK_SIZE, HEAD_DIM), torch.nan)
     pool = pool.to(FP8) if kind == "fp8" else pool
     wanted = torch.stack([expected(layer, sequence, angles) for sequence in heads])
+    forward = CpuForwardPass(decoder, pool, SimpleNamespace(host_blocks=blocks.astype(np.int32)))
 
     for step in STEPS:
         batch = Batch(*step)
         tokens = batch.token_slots, batch.positions
-        attention = _PagedAttention(decoder, pool, blocks.astype(np.int32), batch)
+        attention = forward._attention(batch)
+        assert isinstance(attention, LoneAttention) == (batch.size == 1 and kind != "fp8")
         torch.testing.assert_close(attention(layer, heads[tokens].flatten(1)), wanted[tokens])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from node_runtime.devices.batch import Batch, SlotTables
 from node_runtime.devices.cpu.kernels import rms_norm
-from node_runtime.models.decoder import AttentionLayer, Model
+from node_runtime.devices.cpu.lone_token import MOST_KEY_NUMBERS, LoneAttention
+from node_runtime.models.decoder import Attention, AttentionLayer, Model
 from node_runtime.models.fp8 import FP8, LARGEST
 
 # Decoding rows attend together, padded to the longest. A group's gathered KV should stay in the cache.
@@ -35,14 +36,24 @@ class CpuForwardPass:
 
     def run(self, batch: Batch) -> Tensor:
         token_ids = self._tables.tokens.numpy()[batch.token_slots, batch.positions]
-        attention = _PagedAttention(self._decoder, self._pool, self._tables.host_blocks, batch)
+        attention = self._attention(batch)
         positions = torch.from_numpy(batch.positions)
         # Otherwise each product with a packed weight begins with a slow search for an override.
-        with torch.inference_mode(), torch._C.DisableTorchFunctionSubclass():
+        # Scores that overflow are reported when a token is drawn from them.
+        with torch.inference_mode(), torch._C.DisableTorchFunctionSubclass(), np.errstate(all="ignore"):
             return self._decoder.forward(torch.from_numpy(token_ids), attention, positions=positions)
 
     def logits(self, hidden: Tensor, tokens: np.ndarray) -> Tensor:
         return self._decoder.head(hidden[torch.from_numpy(tokens)])
+
+    def _attention(self, batch: Batch) -> Attention:
+        decoder, pool, blocks = self._decoder, self._pool, self._tables.host_blocks
+        end, key_numbers = int(batch.ends[0]), pool.shape[3] * pool.shape[5]
+        if len(batch.positions) > 1 or pool.dtype != torch.float32 or end * key_numbers > MOST_KEY_NUMBERS:
+            return _PagedAttention(decoder, pool, blocks, batch)
+        every = _places(pool, blocks, batch.slots[0], np.arange(end)[None])[:, 0]
+        places = {window: every[:, :, -window:] for window in set(decoder.config.windows)}
+        return LoneAttention(decoder, pool, end - 1, places)
 
 
 class _Group(NamedTuple):
@@ -58,7 +69,7 @@ class _Group(NamedTuple):
 
 class _PagedAttention:
     def __init__(self, decoder: Model, pool: Tensor, blocks: np.ndarray, batch: Batch) -> None:
-        layers, _, _, self._kv_heads, self._block_size, self._head_dim = pool.shape
+        layers, _, _, self._kv_heads, _, self._head_dim = pool.shape
         # Torch cannot index FP8 numbers, only their bytes.
         stored = pool.view(torch.uint8) if pool.dtype == FP8 else pool
         self._vectors = stored.view(layers, -1, self._head_dim)
@@ -67,7 +78,7 @@ class _PagedAttention:
         self._sharers = self._query_heads // self._kv_heads
         self._tile_tokens = max(1, _TILE_QUERIES // self._sharers)
         self._epsilon = decoder.config.norm_epsilon
-        self._blocks = blocks
+        self._places = partial(_places, pool, blocks)
         self._batch = batch
 
         written = self._places(batch.token_slots[:, None], batch.positions[:, None])
@@ -164,15 +175,17 @@ class _PagedAttention:
             yield np.sort(remaining[:count])
             remaining = remaining[count:]
 
-    def _places(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """For positions of [row, n], where a layer keeps the vectors of [key or value, row, head, n]."""
-        blocks = self._blocks[slots, positions // self._block_size].astype(np.int64)
-        heads = np.arange(2 * self._kv_heads).reshape(2, 1, -1, 1)
-        first = blocks * (2 * self._kv_heads * self._block_size) + positions % self._block_size
-        return first[:, None] + heads * self._block_size
-
     def _mask(self, visible: np.ndarray) -> Tensor:
         return torch.where(torch.from_numpy(visible), 0.0, -torch.inf)
+
+
+def _places(pool: Tensor, tables: np.ndarray, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """For positions of [row, n], where a layer keeps the vectors of [key or value, row, head, n]."""
+    kv_heads, block_size = pool.shape[3:5]
+    blocks = tables[slots, positions // block_size].astype(np.int64)
+    heads = np.arange(2 * kv_heads).reshape(2, 1, -1, 1)
+    first = blocks * (2 * kv_heads * block_size) + positions % block_size
+    return first[:, None] + heads * block_size
 
 
 def _attention(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from node_runtime.devices.cpu import lone_token
 from node_runtime.devices.cpu.drawing import draw_tokens
 from node_runtime.devices.cpu.experts import CpuExperts
 from node_runtime.devices.cpu.linear import pack_linear
@@ -17,7 +18,7 @@ from node_runtime.sampling.draws import Draws, SlotScores
 
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    # A step of one token is bound by the number of calls, and a Python number as an operand costs two.
+    # A step of few tokens is bound by the number of calls, and a Python number as an operand costs two.
     length = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=torch.float32)
     scale = torch.addcmul(_as_tensor(epsilon), length, length, value=1 / states.shape[-1]).rsqrt_()
     return (states * scale).to(states.dtype).mul_(weight)
@@ -36,6 +37,8 @@ class CpuKernels:
         return CpuExperts(self, mixture, weights, use)
 
     def add_norm(self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        if lone_token.is_lone(residual):
+            return lone_token.add_norm(update, residual, weight, epsilon)
         if update is not None:
             residual += update
         return rms_norm(residual, weight, epsilon)

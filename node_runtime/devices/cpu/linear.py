@@ -53,7 +53,8 @@ def fits_float16(weight: Tensor) -> bool:
 def _halved(weight: Tensor, bias: Tensor | None) -> Linear:
     """Decoding waits for memory. FBGEMM reads half the bytes, and widens them to multiply in float32."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    # The overload's own call would first search its arguments, in Python, for objects that are being traced.
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default.op
     return lambda states: multiply(states, packed)
 
 

@@ -100,7 +100,7 @@ def test_frames_grow_with_the_read_as_far_as_the_exporter_offers(monkeypatch, de
         "receive_data",
         lambda self, into: (sizes.append(sum(map(len, into)) >> 20), receive(self, into)),
     )
-    source, local = (allocate_region(56 << 20, torch.device(device)) for _ in range(2))
+    source, local = (allocate_region(72 << 20, torch.device(device)) for _ in range(2))
     source.bytes.view(torch.int32).copy_(torch.arange(source.nbytes // 4))
     source.settle()
     order = np.random.default_rng(0).permutation(source.nbytes // PAGE)
@@ -117,8 +117,8 @@ def test_frames_grow_with_the_read_as_far_as_the_exporter_offers(monkeypatch, de
 
     with contextlib.closing(Exporter(source, HOST, "tcp")) as exporter:
         offered = exporter.endpoints["tcp"]
-        assert frames_of(offered, 56) == [16, 16, 16, 8]
-        assert frames_of(offered, 32) == [12, 12, 8]
+        assert frames_of(offered, 72) == [16, 16, 16, 16, 8]
+        assert frames_of(offered, 32) == [8, 8, 8, 8]
         assert frames_of(offered, 3) == [2, 1]
         older = msgpack.unpackb(offered)
         del older["most_frame_bytes"]

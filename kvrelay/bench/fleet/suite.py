@@ -22,7 +22,8 @@ from kvrelay_proto.model_files import resolve_model
 
 _PROMPT_TOKENS = 4096
 _DECISIONS = 2000
-_JOIN_SECONDS = 300.0
+# For each node. Linking every pair takes minutes among a thousand.
+_JOIN_SECONDS = 60.0
 
 
 async def run(
@@ -49,10 +50,13 @@ async def run(
         def ready() -> int:
             return sum(member.ready for member in coordinator.roster.members.values())
 
-        began = time.monotonic()
+        began = joined_at = time.monotonic()
+        most = 0
         while ready() < count:
+            if ready() > most:
+                most, joined_at = ready(), time.monotonic()
             announce(f"{ready()} of {count} nodes have joined")
-            if time.monotonic() - began > _JOIN_SECONDS:
+            if time.monotonic() - joined_at > _JOIN_SECONDS:
                 raise BenchError(f"only {ready()} of {count} nodes joined. Check `ulimit -n`.")
             await asyncio.sleep(0.5)
         joined_in = time.monotonic() - began

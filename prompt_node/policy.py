@@ -6,8 +6,8 @@ from kvrelay_proto.costs.pace import prompt_node_step
 from node_runtime.scheduling.sequence import Sequence
 
 # With this many steps queued, the few percent that larger ones gain are worth more than their delay.
-_DEEP_QUEUE_STEPS = 8
-_FULL_QUEUE_STEPS = 12
+_DEEP_QUEUE_STEPS = 4
+_FULL_QUEUE_STEPS = 6
 
 
 class PromptPolicy:

@@ -18,7 +18,7 @@ _PASSES = 2
 # In natural logarithms: how far a shape's time is from the model's, and one step's from its shape's.
 _SHAPE_NOISE, _STEP_NOISE = 0.04, 0.1
 # A long context must slow a step by this much for the difference to be more than noise.
-_LEAST_CONTRAST = 1.05
+_LEAST_CONTRAST = 1.15
 # While a burst of requests arrives, a shorter step than this waits for the host.
 _UNHURRIED_TOKENS = 2048
 

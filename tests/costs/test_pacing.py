@@ -112,7 +112,7 @@ def test_closed_loop_users_fill_the_steps_evenly():
 
 
 def test_a_prompt_node_lends_in_small_steps_unless_its_queue_is_deep():
-    deep = [8192] * 4, [8192, 4096, 4096, 2048]
+    deep = [8192] * 4, [8192, 8192, 8192, 2048]
     for lengths, first_sizes in (([8192], [2048] * 4), ([2200], [2200]), deep):
         node = Node(PromptPolicy())
         node.finish([node.add(length, purpose=Purpose.PREFILL) for length in lengths][-1])

@@ -59,3 +59,8 @@ def results(figures: list[Figure], settings: dict[str, Any], device: str) -> dic
         "settings": settings,
         "figures": [{**dataclasses.asdict(figure), "of_floor": figure.of_floor} for figure in figures],
     }
+
+
+def rounded(value: float) -> str:
+    """Four digits or more, and no exponent for a large number."""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

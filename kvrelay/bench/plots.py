@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Picture
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
-from kvrelay.bench.figures import Figure
+from kvrelay.bench.figures import Figure, rounded
 from kvrelay.bench.load.goodput import ENOUGH
 
 _LATENCIES = {"first_token_ms": "Time to the first token, ms", "inter_token_ms": "Time between chunks, ms"}
@@ -40,7 +40,7 @@ def draw(figures: Sequence[Figure], path: Path) -> bool:
 def _against_floors(figures: Sequence[Figure], axes: Axes) -> None:
     names = [textwrap.fill(figure.description, 48) for figure in figures]
     bars = axes.barh(names, [figure.of_floor or 0 for figure in figures], height=0.6)
-    labels = [f"{each.value:{',.0f' if each.value >= 1000 else '.4g'}} {each.unit}" for each in figures]
+    labels = [f"{rounded(each.value)} {each.unit}" for each in figures]
     axes.bar_label(bars, labels, label_type="center", color="w")
     axes.axvline(1, **_TARGET)
     axes.invert_yaxis()

@@ -41,8 +41,9 @@ def profile_costs(
 
 
 def context_price(lone_steps: Sequence[Timed]) -> float | None:
-    """From one stream at short and at long contexts, where nothing else differs.
+    """From one stream at short and at long contexts, which differ in little else.
 
+    On a CPU the short one takes a faster path, which makes the price a little high.
     In a mixed load the context grows with the batch, and so with the device's heat and the experts in use.
     """
     decoding = [step for step in lone_steps if step.load.tokens == 1]

@@ -191,10 +191,12 @@ def _lines(figure: Figure) -> Iterator[str]:
 
 
 def _number(value: Any) -> str:
+    from kvrelay.bench.figures import rounded
+
     if isinstance(value, dict):
         return ", ".join(f"{name} {_number(each)}" for name, each in value.items())
     if isinstance(value, list):
         return ", ".join(map(_number, value)) or "none"
     if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+        return rounded(value)
     return f"{value:,}" if isinstance(value, int) else str(value)

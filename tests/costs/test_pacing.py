@@ -112,8 +112,8 @@ def test_closed_loop_users_fill_the_steps_evenly():
 
 
 def test_a_prompt_node_lends_in_small_steps_unless_its_queue_is_deep():
-    deep = [8192] * 4, [8192, 8192, 8192, 2048]
-    for lengths, first_sizes in (([8192], [2048] * 4), ([2200], [2200]), deep):
+    deep, full = ([6000] * 2, [4096, 2048]), ([8192] * 4, [8192, 8192, 8192, 2048])
+    for lengths, first_sizes in (([8192], [2048] * 4), ([2200], [2200]), deep, full):
         node = Node(PromptPolicy())
         node.finish([node.add(length, purpose=Purpose.PREFILL) for length in lengths][-1])
         assert node.sizes[: len(first_sizes)] == first_sizes and node.sizes[-1] <= 2304

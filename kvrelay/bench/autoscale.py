@@ -12,8 +12,9 @@ from kvrelay.bench.client import BenchClient, Timing
 from kvrelay.bench.figures import BenchError, Figure
 from kvrelay.bench.stage import Stage
 
-# Three nodes, of which one is free to change sides. Small batches let a few users fill a decode node.
-_CLUSTER = {"prompt_nodes": 1, "decode_nodes": 2, "max_prompt_nodes": 2, "max_decode_nodes": 2}
+# One node is free to change sides. The bounds leave room, should the autoscaler add nodes instead.
+_CLUSTER = {"prompt_nodes": 1, "decode_nodes": 2, "max_prompt_nodes": 4, "max_decode_nodes": 4}
+# Small batches let a few users fill a decode node.
 _DEFAULTS = {"split": "always", "max_num_seqs": 8, "kv_blocks": 1024, "ttft_slo_ms": 1000, "itl_slo_ms": 500}
 _SHORT_PROMPT = 8
 _LONGEST_ANSWER = 1024
@@ -27,7 +28,7 @@ _POLL_SECONDS = 0.25
 @dataclass(frozen=True, slots=True)
 class _Load:
     pool: str  # that it is heavy on
-    users: int
+    users: int  # for each node of that pool
     prompt: int
     output: int
 
@@ -43,9 +44,10 @@ async def figures(stage: Stage, long_prompt: int) -> list[Figure]:
         try:
             for name, load in (("prompt", prompts), ("decode", answers), ("prompt_again", prompts)):
                 stage.announce(f"{load.pool}-heavy load")
-                over = asyncio.Event()
-                users += [asyncio.create_task(_user(client, load, over, timings)) for _ in range(load.users)]
-                moves.append(await _until_moved(client, name, load))
+                over, nodes = asyncio.Event(), sum(node.role == load.pool for node in await client.status())
+                count = load.users * nodes
+                users += [asyncio.create_task(_user(client, load, over, timings)) for _ in range(count)]
+                moves.append(await _until_grown(client, name, load, nodes))
                 over.set()  # the requests in flight run to their end, beside the next load
         finally:
             over.set()
@@ -82,16 +84,12 @@ async def _user(client: BenchClient, load: _Load, over: asyncio.Event, timings: 
         timings.append(await client.time(client.request(load.prompt, load.output), may_be_cached=True))
 
 
-async def _until_moved(client: BenchClient, name: str, load: _Load) -> Figure:
-    if sum(node.role == load.pool for node in await client.status()) > 1:
-        raise BenchError(
-            f"the {load.pool} pool could spare no node under the other load, so none has to move."
-        )
+async def _until_grown(client: BenchClient, name: str, load: _Load, nodes: int) -> Figure:
     began = time.perf_counter()
     while True:
         status, seconds = await client.cluster_status(), time.perf_counter() - began
         ready = Counter(node.role for node in status.nodes if node.state == "ready")
-        if ready[load.pool] == 2:
+        if ready[load.pool] > nodes:
             break
         if seconds > _GIVE_UP_SECONDS:
             raise BenchError(
@@ -101,7 +99,7 @@ async def _until_moved(client: BenchClient, name: str, load: _Load) -> Figure:
     details = {
         "pools": f"{ready['prompt']} + {ready['decode']}",
         "decision": next((each.text for each in status.autoscaler.decisions if each.action != "hold"), ""),
-        "users": load.users,
+        "users": load.users * nodes,
         "prompt_tokens": load.prompt,
         "output_tokens": load.output,
     }

@@ -47,9 +47,8 @@ def test_it_writes_the_traces_and_prints_each_phases_operators(tmp_path):
     )
     assert run.returncode == 0 and "ERROR" not in run.stderr, run.stderr
     for heading in ("prefill on prompt-0: 1 step", "decode on decode-0: 8 steps"):
-        assert re.search(
-            rf"{heading},.*\n.*operator\n( +[\d.,]+ +[\d.]+% +\d+  \w+::\w+\n){{3}}\n", run.stdout
-        )
+        # Which three come first depends on the machine's load, and not every name has a namespace.
+        assert re.search(rf"{heading},.*\n.*operator\n( +[\d.,]+ +[\d.]+% +\d+  \S+\n){{3}}\n", run.stdout)
     assert "pull on decode-0" in run.stdout and "merge on decode-0" in run.stdout
     decode, prompt = paths = sorted(tmp_path.iterdir())
     assert all(str(path) in run.stdout for path in paths)

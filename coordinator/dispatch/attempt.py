@@ -180,6 +180,7 @@ class Attempt:
         route.decode_cached_tokens = reserved.cached_tokens
         await self._prompt_node_done.wait()
         self._disengage(prompt)
+        self._engaged[decode] = decode.view.finish_hand_off(self._engaged[decode])
         self._decoding_since = time.monotonic()
 
     async def _run_prompt(self, prompt: Member) -> node_pb2.Ticket:

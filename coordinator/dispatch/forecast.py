@@ -19,7 +19,7 @@ _HAND_OFF_SECONDS = 0.002
 # What a second of prefill on a decode node costs its streams: those that may come, and those that it has.
 _IDLE_DECODE_PRICE = 0.25
 _STREAMS_PRICE = 0.5
-_MOST_PRESSURE = 0.95
+_MOST_PRESSURE = 0.99
 # What a second of prefill costs later prompts, for each one that is queued on that node now.
 _QUEUE_PRICE = 0.5
 # Predictions err, so a first token counts as late from this share of the target on.
@@ -61,11 +61,11 @@ class Forecaster:
         # Like a prompt that is computed there, the answer first waits for the steps in flight.
         seconds = room + arrived + decode.node.decode_seconds * (decode.node.pipeline_depth - 0.5)
         cost = self._cost(seconds, harm, decode.node)
-        # The second token waits for the rest of the transfer, and behind full steps if prompts ride along.
-        # A partial split has no such gap, because its first token comes from the decode node.
-        node, gap = decode.node, arrived - computed
-        if node.prefills and node.streams:
-            gap += node.pace.target_seconds * (node.pipeline_depth + 0.5)
+        # The second token waits for the rest of the transfer and for the steps in flight, which are full if
+        # prompts ride along. A partial split has no such gap: its first token comes from the decode node.
+        node = decode.node
+        step = node.pace.target_seconds if node.prefills and node.streams else node.decode_seconds
+        gap = arrived - computed + step * (node.pipeline_depth + 0.5)
         cost += _LATE_PRICE * max(0.0, gap - node.pace.target_seconds)
         return Forecast(cost, seconds, room + computed, decode, prompt, self._tokens)
 

@@ -112,7 +112,7 @@ class Router:
                 reason = "one token needs no decode node"
                 return Placement(reason, source, prefill, head_tokens=head, first_token_seconds=seconds)
         decode.node.last_chosen = turn
-        work = _decode_work(decode, demand, max(head, decode.cached))
+        work = _decode_work(decode, demand, max(head, decode.cached), awaited=head)
         return Placement(reason, source, prefill, decode.node, work, head, seconds)
 
 
@@ -189,7 +189,7 @@ def _apart_from(decode: NodeView, sources: list[NodeView], neighbours: list[Node
     ]
 
 
-def _decode_work(decode: Candidate, demand: Demand, start: int, generated: int = 0) -> Work:
+def _decode_work(decode: Candidate, demand: Demand, start: int, generated: int = 0, awaited: int = 0) -> Work:
     """For a node that computes the prompt from `start` on."""
     count = demand.prompt_tokens - start
     return Work(
@@ -198,4 +198,5 @@ def _decode_work(decode: Candidate, demand: Demand, start: int, generated: int =
         context_tokens=demand.prompt_tokens * demand.choices,
         blocks=-(-(demand.prompt_tokens - decode.cached + generated) // decode.node.block_size),
         prefill_pairs=int(attention_pairs(start, count)),
+        awaited_tokens=awaited,
     )

@@ -17,6 +17,8 @@ _SHARED_STEPS = 64
 # Past this share of the target or of the batch, a node's streams count more and more.
 _CROWDED = 0.7
 _CROWDING_WEIGHT = 20
+# Of the KV that is still to come from prompt nodes, about this share is read in a new prompt's steps.
+_ARRIVING_SHARE = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,7 @@ class Work:
     context_tokens: int = 0
     blocks: int = 0
     prefill_pairs: int = 0  # of a query and a key
+    awaited_tokens: int = 0  # of the context, those that a prompt node has yet to hand over
 
 
 @dataclass(eq=False, slots=True)
@@ -59,6 +62,7 @@ class NodeView:
     prefill_pairs: int = 0
     streams: int = 0
     context_tokens: int = 0
+    awaited_tokens: int = 0
     claimed_blocks: int = 0
     last_chosen: int = 0
 
@@ -96,6 +100,7 @@ class NodeView:
         self.prefill_pairs += times * work.prefill_pairs
         self.streams += times * work.streams
         self.context_tokens += times * work.context_tokens
+        self.awaited_tokens += times * work.awaited_tokens
         self.claimed_blocks += times * work.blocks
         self.reckon()
 
@@ -111,6 +116,15 @@ class NodeView:
         self.prefill_pairs -= work.prefill_pairs
         self.reckon()
         return dataclasses.replace(work, prefill_tokens=0, prefill_pairs=0)
+
+    def finish_hand_off(self, work: Work) -> Work:
+        """Returns what is left of the work, like `finish_prefill`."""
+        rest = dataclasses.replace(work, awaited_tokens=0)
+        if work.prefill_tokens:
+            self.prefills[self.prefills.index(work)] = rest
+        self.awaited_tokens -= work.awaited_tokens
+        self.reckon()
+        return rest
 
     def take_heartbeat(self, unpinned_blocks: int, blocks_in_use: int, max_num_seqs: int) -> None:
         figures = unpinned_blocks, blocks_in_use, max_num_seqs
@@ -135,7 +149,8 @@ class NodeView:
         rows = max(1, min(self.streams, self.max_num_seqs, self.step_tokens - 1))
         # Only the heartbeat shows how far the answers have grown. A prompt in the queue is not read yet.
         held = max(self.context_tokens, self.blocks_in_use * self.block_size)
-        context = self.read_tokens = max(0, held - self.prefill_tokens)
+        unread = self.prefill_tokens + int((1 - _ARRIVING_SHARE) * self.awaited_tokens)
+        context = self.read_tokens = max(0, held - unread)
         self.decode_seconds = costs.step_seconds(rows, rows, context)
         riding = max(1, pace.prompt_tokens(rows, context, self.step_tokens))
         self.slowdown = max(1.0, costs.step_seconds(rows + riding, rows, context) / (riding * token_seconds))

@@ -88,6 +88,8 @@ def fill_alone(prompts: list[Sequence], budget: int, least: int) -> Chunks:
 
 def _even_share(step: Step, pace: Pace, first_gap: int, budget: int, backlog: int, usual: float) -> int:
     """Full steps followed by empty ones would leave the arithmetic of the empty ones unused."""
+    if backlog > budget:
+        budget = pace.thrifty_tokens(step.rows, step.context, budget)
     steps = -(-backlog // budget)
     share = max(-(-backlog // steps), first_gap if first_gap <= budget else 0)
     if usual >= _BUSY_SHARE * budget and backlog * pace.target_seconds <= usual * _SPREAD_SECONDS:

@@ -141,7 +141,22 @@ def test_a_short_prompt_rides_along_and_a_long_one_goes_to_an_idle_prompt_node()
 
 def test_a_queue_on_the_prompt_node_spills_only_onto_spare_arithmetic():
     assert auto(2000, gpu(1, queued=[2000] * 6), gpu(3, streams=32)).prompt is None
-    assert auto(2000, gpu(1, queued=[2000] * 6), gpu(3, streams=200, itl=0.018)).head_tokens > 1800
+    assert auto(2000, gpu(1, queued=[2000] * 6), gpu(3, streams=224, itl=0.018)).head_tokens > 1700
+
+
+def test_streams_whose_kv_has_not_come_leave_some_arithmetic_spare():
+    decode, work = gpu(3, itl=0.02), Work(streams=1, context_tokens=20000, awaited_tokens=20000)
+    for _ in range(16):
+        decode.add(work)
+    assert auto(2000, gpu(1, queued=[2000] * 16), decode).prompt is None
+    for _ in range(16):
+        decode.finish_hand_off(work)
+    assert auto(2000, gpu(1, queued=[2000] * 16), decode).head_tokens > 1700
+
+
+def test_a_decode_node_whose_steps_in_flight_outlast_the_target_draws_the_first_token_itself():
+    assert auto(8000, gpu(1), gpu(3, streams=100, itl=0.1)).head_tokens == 8000
+    assert 7000 < auto(8000, gpu(1), gpu(3, streams=100, itl=0.015)).head_tokens < 8000
 
 
 def test_a_slow_link_keeps_a_prompt_on_the_decode_node():
@@ -208,7 +223,9 @@ def test_any_placement_covers_the_prompt_once_and_its_work_can_be_taken_back():
         ):
             if view:
                 view.add(work)
-                live.append((view, view.finish_prefill(work) if draw.random() < 0.7 else work))
+                for finish in draw.sample([view.finish_hand_off, view.finish_prefill], draw.randrange(3)):
+                    work = finish(work)
+                live.append((view, work))
         while len(live) > 40:
             view, work = live.pop(draw.randrange(len(live)))
             view.remove(work)
@@ -216,3 +233,4 @@ def test_any_placement_covers_the_prompt_once_and_its_work_can_be_taken_back():
         view.remove(work)
     assert kinds == {0, 1, 2}
     assert not any(view.prefills or view.queue_load or view.stream_load for view in prompts + decodes)
+    assert not any(view.awaited_tokens for view in decodes)

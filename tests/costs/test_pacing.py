@@ -1,5 +1,6 @@
 """The real scheduler on a virtual clock, with steps that take what an H100's cost model says."""
 
+import dataclasses
 import itertools
 import random
 import statistics
@@ -88,6 +89,23 @@ def test_full_steps_have_sizes_that_suit_the_kernels():
     riding = [size for size in node.sizes[1:] if size > 7][:-1]
     assert all(size % (128 if size > 512 else 32) == 0 for size in riding)
     assert riding[0] == 1024 and riding[-1] <= 512  # attention grows along the prompt
+
+
+def test_a_backlog_rides_in_the_cheapest_steps_unless_they_would_slow_it():
+    costs = dataclasses.replace(H100_COSTS, curve_tokens=(1, 1024, 8192), curve_seconds=(0.006, 0.02, 0.18))
+
+    def largest_step(streams, context, tokens):
+        node = Node(itl=0.1, costs=costs)
+        last = [node.add(context, 500) for _ in range(streams)][-1]
+        while last.generated < 3:
+            node.step()
+        node.plans.clear()
+        node.finish(node.add(tokens))
+        return max(node.sizes)
+
+    assert largest_step(4, 30, tokens=1500) == 1504  # it fits in one step
+    assert largest_step(4, 30, tokens=6000) == 1024
+    assert largest_step(12, 32000, tokens=6000) > 2048  # each step reads much KV
 
 
 def test_a_prompt_gets_on_even_if_the_target_cannot_be_met():

@@ -19,6 +19,9 @@ class _FixedChunks(Pace):
     def prompt_tokens(self, rows: int, context: float, step_tokens: int, token_seconds: float = 0.0) -> int:
         return max(0, min(self.chunk_tokens, step_tokens) - rows)
 
+    def thrifty_tokens(self, rows: int, context: float, budget: int) -> int:
+        return budget
+
 
 def pace_of(setup: Setup, layout: Layout) -> Pace:
     costs, target = setup.profile.costs, setup.targets.inter_token_ms / 1000

@@ -110,6 +110,7 @@ class Trip:
         assert self._lease and self._staging and self._prompt and self._decode
         self._lease.end()
         self._disengage(self._prompt)
+        self._engaged[self._decode] = self._decode.view.finish_hand_off(self._engaged[self._decode])
         if self._prompt.scheduler.waiting:
             self._prompt.wake()
         scheduler, answer = self._decode.scheduler, self._answer(Purpose.GENERATE)

@@ -16,6 +16,9 @@ _LEAST_PROMPT_TOKENS = 16
 _NEAR_TARGET_STRETCH = 1.1
 # Once they do miss it, holding prompts back saves nothing.
 _PAST_TARGET_STRETCH = 1.5
+# A smaller step is taken if its tokens cost at most this share, and prompts keep this much of their speed.
+_CHEAPER = 0.99
+_NEARLY_AS_FAST = 0.85
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,24 @@ class Pace:
         fitting = int(costs.tokens_within(left + rows * token_seconds, token_seconds))
         least = costs.padded(rows + _LEAST_PROMPT_TOKENS)
         return min(max(costs.good_size(min(fitting, step_tokens)), least), step_tokens) - rows
+
+    def thrifty_tokens(self, rows: int, context: float, budget: int) -> int:
+        """Of up to `budget` prompt tokens, those that the device computes most cheaply, step after step.
+
+        Past the size at which the products are efficient, a larger step only keeps the streams waiting.
+        """
+        costs, most = self.costs, rows + budget
+
+        def speed(size: int) -> float:
+            return (size - rows) / costs.step_seconds(size, rows, context)
+
+        best, price = most, _CHEAPER * costs.product_seconds(costs.padded(most)) / most
+        for size in costs.curve_tokens:
+            if rows < size < most:
+                its_price = costs.product_seconds(costs.padded(size)) / size
+                if its_price < price and speed(size) >= _NEARLY_AS_FAST * speed(most):
+                    best, price = size, its_price
+        return best - rows
 
 
 def prompt_node_step(step_tokens: int) -> int:

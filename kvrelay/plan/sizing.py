@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvrelay.bench.load.summary import Targets
 from kvrelay.bench.load.workload import Workload
+from kvrelay.plan.curve import Curve
 from kvrelay.plan.estimate import Estimate
-from kvrelay.plan.goodput import Course, Goodput, GoodputFinder, Probe, climb, judged_seconds
+from kvrelay.plan.goodput import Goodput, climb
 from kvrelay.plan.setup import Layout, Setup
 from kvrelay.plan.simulator.cluster import OnProgress, is_decided, is_hopeless, simulate
 from kvrelay.plan.simulator.record import Record
@@ -20,12 +19,6 @@ from kvrelay.plan.simulator.traffic import Replay
 MOST_NODES = 1024
 # The goodput curve is for the planned pools. Small ones have few ratios, so it is then for more nodes.
 _CURVE_NODES, _CURVE_NODES_IN_BUDGET = 4, 8
-_CURVE_POINTS = 8
-_CURVE_PRECISION = 1.03
-_FEWEST_JUDGED = 500
-_LEAD_IN_SECONDS = 8.0
-# A run's length goes with the first-token target, so the curve's is at most this.
-_LONGEST_TARGET_MS = 6000.0
 # With each request alone, the cache stands in for that of many nodes.
 _POOLS_OF_CACHE = 64
 
@@ -54,10 +47,24 @@ class Sizer:
         self._announce = announce
         self._estimate = Estimate.of(setup, workload.requests)
         self._records: dict[Layout, Record] = {}
+        self._curves: dict[int, Curve] = {}  # by nodes
 
     def size(self) -> Sizing:
+        try:
+            return self._search()
+        finally:
+            self._end_curves()
+
+    def try_out(self, layout: Layout) -> Sizing:
+        record = self._replay(layout, lambda record: False)
+        return Sizing(layout if record.passed else None, record, False, [], given=layout)
+
+    def _search(self) -> Sizing:
         limit = min(self._budget or MOST_NODES, MOST_NODES)
         nodes = min(limit, max(1, math.ceil((self._workload.rate or 0) / self._estimate.rate(1))))
+        roomier = min(self._budget, _CURVE_NODES_IN_BUDGET) if self._budget else _CURVE_NODES
+        if nodes <= roomier:
+            self._begin_curve(roomier)  # probably the one that is wanted, so it is found beside the search
         layout, too_few = self._passing_layout(nodes), 0
         if not layout and not (alone := self._each_alone()).passed:
             return Sizing(None, alone, True, [])
@@ -75,7 +82,6 @@ class Sizer:
                 layout = smaller
             else:
                 too_few = nodes
-        roomier = min(self._budget, _CURVE_NODES_IN_BUDGET) if self._budget else _CURVE_NODES
         curve = self._curve(max(layout.nodes, roomier))
         # Of the layouts of this size that pass, the one with the most to spare.
         for point in sorted(curve, key=lambda each: -each.rate)[:2]:
@@ -83,10 +89,6 @@ class Sizer:
                 layout = point.layout
                 break
         return Sizing(layout, self._records[layout], False, curve)
-
-    def try_out(self, layout: Layout) -> Sizing:
-        record = self._replay(layout, lambda record: False)
-        return Sizing(layout if record.passed else None, record, False, [], given=layout)
 
     def _passing_layout(self, nodes: int) -> Layout | None:
         family = self._family(nodes)
@@ -124,37 +126,17 @@ class Sizer:
         on_progress = self._announce("replaying one request at a time")
         return simulate(setup or self._setup, Layout.of(1, 0, "never"), traffic, is_decided, on_progress)
 
+    def _begin_curve(self, nodes: int) -> Curve:
+        if nodes not in self._curves:
+            self._end_curves()
+            self._curves[nodes] = Curve(
+                self._setup, self._workload, self._family(nodes), self._estimate.rate(nodes)
+            )
+        return self._curves[nodes]
+
     def _curve(self, nodes: int) -> list[Goodput]:
-        course, family = self._course(nodes), self._family(nodes)
-        if not course.workload.rate:
-            return []
+        return self._begin_curve(nodes).points(self._announce(f"finding the goodput of {nodes} nodes"))
 
-        def probe(layout: Layout, rate: float) -> Probe:
-            name = f"goodput of {layout.prompt_nodes} + {layout.decode_nodes} nodes: {rate:.3g} a second"
-            return course.probe(layout, rate, self._announce(name))
-
-        finder, curve, guess = GoodputFinder(probe, _CURVE_PRECISION), [], 0.8 * self._estimate.rate(nodes)
-        for layout in family[:: max(1, math.ceil(len(family) / _CURVE_POINTS))]:
-            curve.append(finder.find(layout, guess, stride_steps=2))
-            guess = curve[-1].rate or guess
-        return curve
-
-    def _course(self, nodes: int) -> Course:
-        targets, rate = self._setup.targets, self._estimate.rate(nodes)
-        targets = Targets(min(targets.first_token_ms, _LONGEST_TARGET_MS), targets.inter_token_ms)
-        judged = max(_FEWEST_JUDGED, round(rate * judged_seconds(targets)))
-        setup = dataclasses.replace(self._setup, targets=targets)
-        return Course(setup, _busiest(self._workload, judged), round(rate * _LEAD_IN_SECONDS), judged)
-
-
-def _busiest(workload: Workload, count: int) -> Workload:
-    """The `count` requests in a row that bring the most tokens a second."""
-    requests = workload.requests
-    tokens = [0, *itertools.accumulate(each.prompt_tokens + each.output_tokens for each in requests)]
-
-    def pace(first: int) -> float:
-        seconds = requests[first + count - 1].arrival - requests[first].arrival
-        return (tokens[first + count] - tokens[first]) / seconds if seconds else 0.0
-
-    first = max(range(len(requests) - count + 1), key=pace, default=0)
-    return Workload(requests[first : first + count])
+    def _end_curves(self) -> None:
+        while self._curves:
+            self._curves.popitem()[1].close()

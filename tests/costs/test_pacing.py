@@ -94,18 +94,18 @@ def test_full_steps_have_sizes_that_suit_the_kernels():
 def test_a_backlog_rides_in_the_cheapest_steps_unless_they_would_slow_it():
     costs = dataclasses.replace(H100_COSTS, curve_tokens=(1, 1024, 8192), curve_seconds=(0.006, 0.02, 0.18))
 
-    def largest_step(streams, context, tokens):
+    def first_step(streams, context, tokens):
         node = Node(itl=0.1, costs=costs)
         last = [node.add(context, 500) for _ in range(streams)][-1]
         while last.generated < 3:
             node.step()
         node.plans.clear()
         node.finish(node.add(tokens))
-        return max(node.sizes)
+        return next(size for size in node.sizes if size > streams)
 
-    assert largest_step(4, 30, tokens=1500) == 1504  # it fits in one step
-    assert largest_step(4, 30, tokens=6000) == 1024
-    assert largest_step(12, 32000, tokens=6000) > 2048  # each step reads much KV
+    assert first_step(4, 30, tokens=1500) == 1504  # it fits in one step
+    assert first_step(4, 30, tokens=6000) == 1024
+    assert first_step(12, 32000, tokens=6000) > 2048  # each step reads much KV
 
 
 def test_a_prompt_gets_on_even_if_the_target_cannot_be_met():

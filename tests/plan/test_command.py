@@ -21,8 +21,8 @@ LONG_PROMPTS = "--input-len 4096 --output-len 2 --ttft-slo-ms 1000 --itl-slo-ms 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("kvrelay.plan.sizing._FEWEST_JUDGED", 50)
-    monkeypatch.setattr("kvrelay.plan.sizing._LEAD_IN_SECONDS", 1)
+    monkeypatch.setattr("kvrelay.plan.curve._FEWEST_JUDGED", 50)
+    monkeypatch.setattr("kvrelay.plan.curve._LEAD_IN_SECONDS", 1)
     monkeypatch.setattr("kvrelay.plan.goodput._JUDGED_SECONDS", 1)
     monkeypatch.setattr("kvrelay.plan.goodput._TARGETS_A_RUN", 3)
     write_profile(H100_PROFILE, tmp_path / "h100.json")

@@ -1,0 +1,51 @@
+"""The goodput curve, and the processes that find it."""
+
+import multiprocessing
+
+import pytest
+
+from kvrelay.bench.load.summary import Targets
+from kvrelay.bench.load.workload import Workload
+from kvrelay.plan import curve
+from kvrelay.plan.setup import Layout, set_up
+from kvrelay_proto.errors import RelayError
+from tests.support.h100_costs import H100_PROFILE
+
+
+@pytest.fixture
+def begin(monkeypatch):
+    monkeypatch.setattr(curve, "_FEWEST_JUDGED", 40)
+    monkeypatch.setattr(curve, "_LEAD_IN_SECONDS", 0.5)
+    monkeypatch.setattr(curve, "judged_seconds", lambda targets: 1)
+    monkeypatch.setattr(curve.os, "cpu_count", lambda: 2)
+    asked = Workload.of_fixed_lengths(40, 4096, 2, 0, 1).at_rate(10)
+    setup, workload = set_up(H100_PROFILE, asked, Targets(400, 50), 400)
+    family, begun = [Layout.of(4, count, "always") for count in (1, 2, 3)], []
+
+    def begin(in_processes):
+        monkeypatch.setattr(curve, "_REQUESTS_WORTH_A_PROCESS", 0 if in_processes else 10**9)
+        before = set(multiprocessing.active_children())
+        begun.append(curve.Curve(setup, workload, family, rate=20))
+        return begun[-1], set(multiprocessing.active_children()) - before
+
+    yield begin
+    for each in begun:
+        each.close()
+
+
+def test_processes_find_the_same_points(begin):
+    (apart, workers), (here, none), shares = begin(in_processes=True), begin(in_processes=False), []
+    points = apart.points(shares.append)
+    assert points == here.points(lambda share: None) and (len(workers), len(none)) == (2, 0)
+    assert 0 < points[0].rate < points[1].rate < points[2].rate and shares == [1 / 3, 2 / 3, 1]
+
+
+def test_a_killed_process_is_an_error_and_closing_leaves_none(begin):
+    search, workers = begin(in_processes=True)
+    for worker in workers:
+        worker.kill()
+    with pytest.raises(RelayError, match="has died"):
+        search.points(lambda share: None)
+    search, workers = begin(in_processes=True)
+    search.close()
+    assert workers and not any(worker.is_alive() for worker in workers)

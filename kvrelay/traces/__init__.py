@@ -12,7 +12,8 @@ from kvrelay.traces.request import TraceRequest
 
 __all__ = ["TraceRequest", "read_trace"]
 
-_JSON_LINE = re.compile(r"^[\s\[]*\{", re.MULTILINE)
+# The second form is a request that has lost its opening brace.
+_JSON_LINE = re.compile(r'^[\s\[]*\{|^[^#\n]*put_length"\s*:', re.MULTILINE | re.IGNORECASE)
 
 
 def read_trace(path: Path, limit: int | None = None) -> list[TraceRequest]:

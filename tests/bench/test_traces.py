@@ -22,6 +22,14 @@ def read(tmp_path, text, encoding="utf-8", limit=None):
         ("```csv\n" + CLEAN.replace("1374", "1.374E+03") + "```\n", "utf-8"),
         (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
         (CLEAN.replace(",", "\t"), "utf-16"),
+        (CLEAN.replace(",", " "), "utf-8"),
+        ("Of TIMESTAMP, ContextTokens and GeneratedTokens\n" + CLEAN, "utf-8"),
+        ("Of TIMESTAMP, ContextTokens and GeneratedTokens\n" + CLEAN.replace(",", "   "), "utf-8"),
+        (
+            "ContextTokens TIMESTAMP GeneratedTokens\n"
+            ' 1374 1 Mar 2024 1:00:00 44 \n96 "1 Mar 2024 1:00:02.5" 109',
+            "utf-8",
+        ),
         ("Trafic d'été\n\n" + CLEAN.lower().replace("\n", "\n;;\n").replace(",", ";"), "cp1252"),
         (
             'generated_tokens, note, Context Tokens, timestamp\n109, "a, b", 96.0, 12.5\n44, , "1,374", 10\n',
@@ -87,7 +95,9 @@ def test_json_lines_keep_their_prefixes(tmp_path, text, encoding):
         (SECOND[:30], "it is not one JSON object"),
         (SECOND.replace("output_length", "length"), "it has no output_length"),
         (SECOND.replace("96", "true"), "input_length is 'True'"),
-        (SECOND.replace("3500", "NaN"), "timestamp is nan"),
+        (SECOND.replace("3500", "NaN"), "timestamp is 'nan'"),
+        (SECOND.replace("3500", "-1e9"), "timestamp is '-1000000000.0'. It must be a number from 0 up"),
+        (SECOND.replace("3500", "1700158546680"), "timestamp is '1700158546680'. That is 19,678 days"),
         (SECOND.replace("[0]", "[0.5]"), "hash_ids must be"),
         (SECOND.replace("[0]", "[0, 1]"), "2 hash_ids are too many"),
     ],
@@ -95,3 +105,16 @@ def test_json_lines_keep_their_prefixes(tmp_path, text, encoding):
 def test_a_fault_in_json_lines_is_reported_with_its_line(tmp_path, line, words):
     with pytest.raises(RelayError, match=f"line 3: {words}"):
         read(tmp_path, f"{FIRST}\n\n{line}\n")
+
+
+@pytest.mark.parametrize(
+    "damaged", [FIRST[1:], FIRST[20:-1], FIRST[-5:], "x" + FIRST, FIRST[1:].replace('"', "")]
+)
+def test_a_damaged_first_line_is_not_taken_for_a_title(tmp_path, damaged):
+    with pytest.raises(RelayError, match="line 2: it is not one JSON object"):
+        read(tmp_path, f"Trace {{v2}}, timestamp: 2024\n{damaged}\n{SECOND}\n")
+
+
+def test_a_damaged_only_line_is_still_json_lines(tmp_path):
+    with pytest.raises(RelayError, match="line 1: it is not one JSON object"):
+        read(tmp_path, FIRST[1:])

@@ -1,4 +1,4 @@
-"""The `kvrelay` command's entry point."""
+"""The `kvrelay` command and its subcommands."""
 
 from __future__ import annotations
 

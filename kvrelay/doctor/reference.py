@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from kvrelay.doctor.findings import first_cause
 from kvrelay.launch.child import Parent
+from kvrelay.launch.importing import lasting_imports
 
 # For each token of an answer, the log probability of every token of the vocabulary in its place.
 Scores = list[list[float]]
@@ -31,7 +32,8 @@ def main() -> None:
     parent.when_gone(lambda: os._exit(0))
     orders = parent.orders
     try:
-        parent.report(scores=score_answers(orders["folder"], orders["prompts"], orders["answers"]))
+        with lasting_imports():  # nearly all of this short process
+            parent.report(scores=score_answers(orders["folder"], orders["prompts"], orders["answers"]))
     except Exception as error:
         parent.report(exited=first_cause(error))
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvrelay.launch.bounds import check_bounds
 from kvrelay.launch.child import Parent
+from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.process import Progress, configure_logging, on_sigterm, run_until_signal, settle_in
 from kvrelay.requirements import require
 from kvrelay.settings import ClusterSettings, ServeSettings
@@ -39,8 +40,9 @@ def check_coordinator(settings: ClusterSettings) -> AccessSettings:
 
 
 def make_coordinator(settings: ClusterSettings, folder: Path, access: AccessSettings) -> Coordinator:
-    from coordinator.server import Coordinator
-    from coordinator.settings import CoordinatorSettings
+    with lasting_imports():
+        from coordinator.server import Coordinator
+        from coordinator.settings import CoordinatorSettings
 
     return Coordinator(
         folder,
@@ -89,7 +91,8 @@ async def run_cluster(
             local.start(plan)
         await asyncio.sleep(0)  # the nodes start loading now
         progress("coordinator", "loading the tokenizer")
-        await stack.enter_async_context(coordinator.serve(local if nodes else None))
+        with lasting_imports():  # of transformers
+            await stack.enter_async_context(coordinator.serve(local if nodes else None))
         stack.callback(local.stop_restarting)
         settle_in()
         progress("coordinator", "ready")

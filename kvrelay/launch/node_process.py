@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.launch.child import Parent
+from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.process import configure_logging, on_sigterm, run_until_signal, settle_in
 from kvrelay.launch.rank_process import start_followers
 from kvrelay.launch.widths import check_width
@@ -65,10 +66,11 @@ def _host(
     if is_engine_model(folder):
         raise StartupError("the model is a built engine, which only TensorRT-LLM runs. Add --backend trtllm.")
     progress("importing torch")
-    from decode_node.calls import DECODE_KIT
-    from node_runtime.host import host_node
-    from node_runtime.ranks.loading import load_rank_zero
-    from prompt_node.calls import PROMPT_KIT
+    with lasting_imports():
+        from decode_node.calls import DECODE_KIT
+        from node_runtime.host import host_node
+        from node_runtime.ranks.loading import load_rank_zero
+        from prompt_node.calls import PROMPT_KIT
 
     load = functools.partial(load_rank_zero, folder, engine, progress, followers)
     return host_node(folder, load, host, (PROMPT_KIT, DECODE_KIT), followers)

@@ -16,6 +16,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from kvrelay.launch.child import Child, Parent
+from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.process import configure_logging, engine_variables, run_until_signal, settle_in
 from kvrelay_proto.errors import StartupError
 from node_runtime.ranks.followers import Follower, Followers
@@ -72,7 +73,8 @@ async def _follow(parent: Parent, engine: EngineSettings, host: HostSettings) ->
     # A supervisor may signal all of a node's processes, and rank 0 needs this one while it drains.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, lambda: None)
-    from node_runtime.ranks.following import follow
+    with lasting_imports():
+        from node_runtime.ranks.following import follow
 
     orders = parent.orders
     wires = Wires.inherited(orders["wires"])

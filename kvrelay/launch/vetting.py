@@ -6,6 +6,7 @@ A child process reads the configuration, because that may take torch and transfo
 from __future__ import annotations
 
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def vet_model(settings: ClusterSettings, folder: Path) -> None:
 def main() -> None:
     parent = Parent()
     parent.when_gone(lambda: os._exit(0))
+    gc.disable()  # the process only imports, reads a file and exits
     from node_runtime.models.config import is_fused, read_config
 
     folder = Path(parent.orders["folder"])

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from kvrelay.settings import ClusterSettings
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.model_files import resolve_model
 from node_runtime.models.config import is_fused, read_config
 from node_runtime.models.shard import Shard
+
+if TYPE_CHECKING:  # every node imports this module, and has no other use for pydantic
+    from kvrelay.settings import ClusterSettings
 
 
 def check_width(folder: Path, width: int, flag: str = "--tensor-parallel-size") -> None:

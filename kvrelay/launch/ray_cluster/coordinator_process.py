@@ -15,6 +15,7 @@ from coordinator.pools.provisioner import WantedNode
 from coordinator.pools.roster import Roster
 from kvrelay.launch.child import Parent, Report
 from kvrelay.launch.cluster_process import check_coordinator, make_coordinator, until_terminated
+from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.process import configure_logging, run_until_signal, settle_in
 from kvrelay.settings import ServeSettings
 from kvrelay_proto.errors import Reason, RelayError
@@ -140,7 +141,9 @@ async def _serve(parent: Parent, settings: ServeSettings) -> None:
     )
     parent.report(url=coordinator.url, grpc_address=coordinator.grpc_address)
     parent.report(progress="loading the tokenizer")
-    async with coordinator.serve(nodes):
+    async with contextlib.AsyncExitStack() as stack:
+        with lasting_imports():  # of transformers
+            await stack.enter_async_context(coordinator.serve(nodes))
         duties = asyncio.gather(nodes.follow_supervisor(), nodes.follow_roster(parent.orders["id"]))
         try:
             settle_in()

@@ -1,5 +1,7 @@
 """The Triton cases on host memory. test_interpreter.py runs this file with TRITON_INTERPRET=1."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -16,6 +18,30 @@ from tests.runner.triton_cases import TritonCases
 
 # The interpreter computes with NumPy, which warns about the infinities that the kernels rely on.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.fixture(autouse=True)
+def lean_interpreter(monkeypatch):
+    """Leaves out work of the interpreter's that has no effect."""
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        """Every call of a device function would patch all of triton.language again."""
+        module = function.__globals__["__name__"]
+        if module not in patched:
+            patched[module] = patch_language(function)
+        return patched[module]
+
+    def launch_afresh(*arguments, **keywords):
+        patched.clear()  # a launch undoes its patches when it ends
+        return launch(*arguments, **keywords)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    # It repeats each integer operation in 64 bits, for an assertion that only its debug mode makes.
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    monkeypatch.setattr(builder, "options", options)
 
 
 class UnpreparedForwardPass(TritonForwardPass):

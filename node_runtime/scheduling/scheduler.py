@@ -63,6 +63,7 @@ class Scheduler:
         self.quotas: set[Quota] = set()
         self.in_flight = 0
         self._free_slots = list(reversed(range(slots)))
+        self._waiting_to_stage = 0
         self._step_tokens = step_tokens
         self._clock = clock
         self._arrivals = itertools.count()
@@ -90,7 +91,7 @@ class Scheduler:
         if sequence.state is State.ENDED:
             return
         if sequence.state is State.WAITING and sequence in self.waiting:
-            self.waiting.remove(sequence)
+            self._dequeue(sequence)
         self.running.pop(sequence, None)
         self.staging.discard(sequence)
         sequence.state = State.ENDED
@@ -249,6 +250,11 @@ class Scheduler:
         cached = len(self._cached_blocks(sequence)) * self.pool.block_size
         sequence.queued_tokens = len(sequence.tokens) - cached
         bisect.insort(self.waiting, sequence, key=_by_turn)
+        self._waiting_to_stage += sequence.purpose is Purpose.STAGE
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        self._waiting_to_stage -= sequence.purpose is Purpose.STAGE
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         size, length = self.pool.block_size, len(sequence.tokens)
@@ -302,6 +308,8 @@ class Scheduler:
         blocked: set[Quota | None] = set()  # each manual client has a queue of its own, in effect
         ahead = prefilling[::-1]
         for sequence in list(self.waiting):
+            if (budget <= 0 and not self._waiting_to_stage) or (None in blocked and not self.quotas):
+                break  # none of the rest can get in, and a long queue must not slow every step
             stages = sequence.purpose is Purpose.STAGE
             while budget > 0 and ahead and ahead[-1].turn < sequence.turn:
                 budget -= ahead.pop().gap
@@ -317,7 +325,7 @@ class Scheduler:
                 else:
                     blocked.add(sequence.quota)
                 continue
-            self.waiting.remove(sequence)
+            self._dequeue(sequence)
             if stages:
                 sequence.state = State.RESERVED
                 self.staging.add(sequence)

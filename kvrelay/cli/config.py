@@ -18,8 +18,11 @@ def check(file: Annotated[Path, typer.Argument(help="A cluster file.")]) -> None
     import yaml
 
     from kvrelay.cluster_file import VERSION, read_cluster_file
+    from kvrelay.launch.bounds import check_bounds
 
-    values = ServeSettings(**read_cluster_file(file)).model_dump(mode="json", exclude_unset=True)
+    settings = ServeSettings(**read_cluster_file(file))
+    check_bounds(settings, has_launcher=True)
+    values = settings.model_dump(mode="json", exclude_unset=True)
     values |= dict.fromkeys(sorted(SECRET_SETTINGS & values.keys()), "(not shown)")
     print(yaml.safe_dump({"version": VERSION, **values}, sort_keys=False), end="")
 

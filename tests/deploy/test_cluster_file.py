@@ -150,6 +150,12 @@ def test_check_prints_what_was_read_without_secrets(written):
     assert "revision: '0123456'" in shown and "api_key: (not shown)" in shown and "hunter2" not in shown
 
 
+def test_check_refuses_bounds_that_serve_would(written):
+    path = written("version: 1\nmin_decode_nodes: 3\nmax_decode_nodes: 2\n")
+    with pytest.raises(StartupError, match="is 3, above"):
+        CliRunner().invoke(app, ["config", "check", str(path)], catch_exceptions=False)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -15,7 +15,7 @@ from kvrelay_proto.costs.messages import decode_pace
 from kvrelay_proto.costs.model import CostModel, StepLoad
 from kvrelay_proto.costs.profile import CostProfile
 from kvrelay_proto.credentials import PeerAccess
-from kvrelay_proto.layout import token_bytes
+from kvrelay_proto.layout import FP8_DTYPE, token_bytes
 from kvrelay_proto.rpc import join_address, open_channel, relay_errors
 from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
 
@@ -107,7 +107,9 @@ async def measure_profile(
     profile = CostProfile(
         model=model,
         hardware=info.hardware,
-        dtype=info.layout.dtype,
+        dtype=info.layout.compute_dtype or info.layout.dtype,
+        quantization="fp8" if info.layout.quantization else None,
+        kv_cache_dtype="fp8" if info.layout.dtype == FP8_DTYPE else "auto",
         devices=info.layout.width,
         block_size=info.layout.block_size,
         kv_blocks=status.blocks.total,

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 DEFAULT_PROFILE = "h100-llama-3.1-8b"
 DEFAULT_LINK_GBPS = 400.0
-# Without a trace: enough requests, and for long enough, that a queue has time to build up.
-_FEWEST_REQUESTS, _MOST_REQUESTS, _SECONDS = 1000, 500_000, 120
+# Without a trace: enough arrivals that they have their share of bursts.
+_FEWEST_REQUESTS, _MOST_REQUESTS, _SECONDS = 1000, 20_000, 120
 
 Profile = Annotated[str, typer.Option(help="h100- and a preset's name, or a file from `kvrelay calibrate`.")]
 LinkGbps = Annotated[float, typer.Option(help="Each node's link for KV, in gigabits a second.")]
@@ -65,10 +65,12 @@ def plan(
     block_size: BlockSize = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write a cluster file here.")] = None,
     plot: Plot = None,
+    curve: Annotated[bool, typer.Option(help="Also find each ratio's goodput, which takes longer.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Find the smallest pools that keep 90% of a load's requests on target, by simulating them."""
     if context.invoked_subcommand:
+        _refuse_own_flags(context)
         return
     from kvrelay.bench.load.summary import Targets
     from kvrelay.plan.profiles import find_profile
@@ -85,6 +87,8 @@ def plan(
     )
     if (prompt_nodes is None) != (decode_nodes is None) or (decode_nodes and gpus):
         raise _bad("give both --prompt-nodes and --decode-nodes, or neither and perhaps --gpus.")
+    if prompt_nodes and settings.split == "never":
+        raise _bad("--split never uses no prompt node. Give --prompt-nodes 0, or another --split.")
     check_positive(rate=rate, speed=speed, link_gbps=link_gbps)
     check_files(output, plot)
     costs = find_profile(profile)
@@ -106,7 +110,7 @@ def plan(
         if decode_nodes:
             sizing = sizer.try_out(Layout(prompt_nodes or 0, decode_nodes, settings.split))
         else:
-            sizing = sizer.size()
+            sizing = sizer.size(with_curve=curve)
     report = Report(setup, workload, len(asked.requests) - len(workload.requests), gpus, sizing)
     if as_json:
         print(json.dumps(report.as_json()))
@@ -149,6 +153,13 @@ def check_positive(**values: float | None) -> None:
     for name, value in values.items():
         if value is not None and not 1e-6 <= value <= 1e9:
             raise _bad(f"{flag_of(name)} is {value:g}. It must be a positive number, from 1e-6 to 1e9.")
+
+
+def _refuse_own_flags(context: typer.Context) -> None:
+    for option in context.command.params:
+        if (source := context.get_parameter_source(option.name or "")) and source.name == "COMMANDLINE":
+            name = context.invoked_subcommand
+            raise _bad(f"{option.opts[0]} stands before `{name}`, which would not see it. Put it after.")
 
 
 def _replayed(trace: Path, count: int | None, rate: float | None, speed: float | None) -> Workload:

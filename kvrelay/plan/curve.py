@@ -9,13 +9,17 @@ import math
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Iterator, Sequence
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
 from kvrelay.bench.load.summary import Targets
 from kvrelay.bench.load.workload import Workload
-from kvrelay.plan.goodput import Course, Goodput, GoodputFinder, judged_seconds
+from kvrelay.plan.estimate import Estimate
+from kvrelay.plan.goodput import Course, Goodput, GoodputFinder
+from kvrelay.plan.run_length import judged_seconds, lead_in_seconds, longest_first_token_ms
 from kvrelay.plan.setup import Layout, Setup
 from kvrelay.plan.simulator.cluster import OnProgress
 from kvrelay_proto.errors import Reason, RelayError
@@ -23,18 +27,22 @@ from kvrelay_proto.errors import Reason, RelayError
 _POINTS = 8
 _PRECISION = 1.03
 _FEWEST_JUDGED = 500
-_LEAD_IN_SECONDS = 8.0
-# A run's length goes with the first-token target, so the curve's is at most this.
-_LONGEST_TARGET_MS = 6000.0
+# A run is about this many requests for each node, within these seconds. Long answers lengthen it.
+_REQUESTS_A_NODE = 500
+_SHORTEST_SECONDS, _USUAL_SECONDS, _LONGEST_SECONDS = 5.0, 20.0, 60.0
+_LEAD_IN_SHARE = 0.4
 # Shorter runs are over before a process has started.
 _REQUESTS_WORTH_A_PROCESS = 1000
 
 
 class Curve:
-    """It is worked out from the start, if there is a core to spare. `rate` is an estimate of the goodput."""
+    """It is worked out from the start, if there is a core to spare."""
 
-    def __init__(self, setup: Setup, workload: Workload, family: Sequence[Layout], rate: float) -> None:
-        self._course, self._guess = _course(setup, workload, rate), 0.8 * rate
+    def __init__(
+        self, setup: Setup, workload: Workload, estimate: Estimate, nodes: int, family: Sequence[Layout]
+    ) -> None:
+        self._course, self._guess = _course(setup, workload, estimate, nodes), 0.8 * estimate.rate(nodes)
+        self.targets = self._course.setup.targets  # a loose first-token target would take long runs
         layouts = family[:: max(1, math.ceil(len(family) / _POINTS))] if self._course.workload.rate else []
         # Always two parts, so that the results do not depend on the machine. Each starts from the middle.
         middle = len(layouts) // 2
@@ -65,10 +73,16 @@ class Curve:
     def _start(self, part: Sequence[Layout]) -> None:
         context = multiprocessing.get_context("spawn")  # a fork could inherit the progress bar's lock
         results, sending = context.Pipe(duplex=False)
-        with sending:
-            process = context.Process(target=_work, args=(sending, self._course, part, self._guess))
+        process = context.Process(target=_work, args=(sending, self._course, part, self._guess))
+        resource_tracker.ensure_running()  # starting it would lift the mask
+        # The process inherits the mask, and so never sees Ctrl-C. This one ends it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
             process.start()
-        self._workers[results] = process
+            self._workers[results] = process
+        finally:
+            sending.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _received(self) -> Iterator[Goodput]:
         working = list(self._workers)
@@ -82,10 +96,16 @@ class Curve:
 
 
 def _work(results: Connection, course: Course, layouts: Sequence[Layout], guess: float) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(BrokenPipeError):  # the parent was killed
         for point in _follow(course, layouts, guess):
             results.send(point)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(0)
 
 
 def _follow(course: Course, layouts: Sequence[Layout], guess: float) -> Iterator[Goodput]:
@@ -96,11 +116,14 @@ def _follow(course: Course, layouts: Sequence[Layout], guess: float) -> Iterator
         guess, stride_steps = point.rate or guess, 1
 
 
-def _course(setup: Setup, workload: Workload, rate: float) -> Course:
-    targets = Targets(min(setup.targets.first_token_ms, _LONGEST_TARGET_MS), setup.targets.inter_token_ms)
-    judged = max(_FEWEST_JUDGED, round(rate * judged_seconds(targets)))
-    setup = dataclasses.replace(setup, targets=targets)
-    return Course(setup, _busiest(workload, judged), round(rate * _LEAD_IN_SECONDS), judged)
+def _course(setup: Setup, workload: Workload, estimate: Estimate, nodes: int) -> Course:
+    affordable = min(max(_SHORTEST_SECONDS, _REQUESTS_A_NODE / estimate.rate(1)), _LONGEST_SECONDS)
+    first_token_ms = min(setup.targets.first_token_ms, round(longest_first_token_ms(affordable), -2))
+    targets, rate = Targets(first_token_ms, setup.targets.inter_token_ms), estimate.rate(nodes)
+    usual = min(_USUAL_SECONDS, affordable)
+    judged = max(_FEWEST_JUDGED, round(rate * max(usual, judged_seconds(estimate, targets))))
+    lead_in = round(rate * max(_LEAD_IN_SHARE * usual, lead_in_seconds(estimate)))
+    return Course(dataclasses.replace(setup, targets=targets), _busiest(workload, judged), lead_in, judged)
 
 
 def _busiest(workload: Workload, count: int) -> Workload:

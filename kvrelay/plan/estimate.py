@@ -1,4 +1,4 @@
-"""Arithmetic that tells a search where to start. No result comes from here."""
+"""Arithmetic that says where a search starts and how long its runs are. No result comes from here."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ class Estimate:
 
     prefill_seconds: float
     decode_seconds: float
+    answer_seconds: float  # for which its answer lasts, in a full batch
 
     @classmethod
     def of(cls, setup: Setup, requests: Sequence[TraceRequest]) -> Estimate:
@@ -34,8 +35,8 @@ class Estimate:
         allowed = setup.targets.inter_token_ms / 1000
         while batch > 1 and costs.step_seconds(batch, batch, batch * context) > allowed:
             batch -= 1
-        decode = outputs * costs.step_seconds(batch, batch, batch * context) / batch
-        return cls(prefill / len(requests), decode / len(requests))
+        answer = outputs / len(requests) * costs.step_seconds(batch, batch, batch * context)
+        return cls(prefill / len(requests), answer / batch, answer)
 
     def rate(self, nodes: int) -> float:
         return nodes / (self.prefill_seconds + self.decode_seconds)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kvrelay.bench.load.goodput import GoodputSearch
-from kvrelay.bench.load.summary import Targets
 from kvrelay.bench.load.workload import Workload
 from kvrelay.plan.setup import Layout, Setup
 from kvrelay.plan.simulator.cluster import OnProgress, is_decided, simulate
@@ -16,9 +15,8 @@ from kvrelay.plan.simulator.traffic import Loop
 
 # A search gives up this far from its guess.
 _REACH = 64
-_JUDGED_SECONDS = 20.0
-# A queue may grow by the first-token target in a run that passes, so a run is this many targets long.
-_TARGETS_A_RUN = 10
+# Bursts make goodput jagged, so a layout is the best only if it beats this many on each side.
+_NEIGHBOURS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,12 +53,8 @@ class Course:
             record.passed,
             record.main_cause,
             record.cached_tokens / max(1, record.prompt_tokens),
-            record.split_requests / len(record.first_tokens),
+            record.split_requests / max(1, len(record.first_tokens)),
         )
-
-
-def judged_seconds(targets: Targets) -> float:
-    return max(_JUDGED_SECONDS, _TARGETS_A_RUN * targets.first_token_ms / 1000)
 
 
 class GoodputFinder:
@@ -74,19 +68,19 @@ class GoodputFinder:
         """Searches that start on one grid try the same rates, so that their results compare exactly."""
         return origin * self._precision ** round(math.log(rate / origin, self._precision))
 
-    def find(self, layout: Layout, guess: float, stride_steps: int = 4) -> Goodput:
+    def find(self, layout: Layout, guess: float, stride_steps: int = 8) -> Goodput:
         return self._search(layout, guess, guess / _REACH, stride_steps)
 
-    def best(self, family: Sequence[Layout], start: int, guess: float, stride: int = 1) -> Goodput:
+    def best(self, family: Sequence[Layout], start: int, guess: float) -> Goodput:
         """Climbs through a family whose neighbours are alike. A rival starts just above the best so far."""
-        found = {start: self.find(family[start], guess)}
-
-        def rate_of(place: int) -> float:
-            if place not in found:
-                found[place] = self.challenge(family[place], max(each.rate for each in found.values()), guess)
-            return found[place].rate
-
-        return found[climb(rate_of, start, len(family), stride)]
+        place, best, tried = start, self.find(family[start], guess), {start}
+        while rivals := [
+            each for each in range(len(family)) if abs(each - place) <= _NEIGHBOURS and each not in tried
+        ]:
+            tried.add(rival := min(rivals, key=lambda each: abs(each - place)))
+            if (found := self.challenge(family[rival], best.rate, guess)).rate > best.rate:
+                place, best = rival, found
+        return best
 
     def challenge(self, layout: Layout, best_rate: float, guess: float) -> Goodput:
         """The rate is 0 unless it is above `best_rate`."""

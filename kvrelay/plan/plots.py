@@ -20,13 +20,15 @@ _POLICY_NAMES = {
 
 
 def draw_goodput(report: Report, path: Path) -> None:
-    curve, targets = report.sizing.curve, report.setup.targets
+    curve, targets = report.sizing.curve, report.sizing.curve_targets or report.setup.targets
     picture = Picture(figsize=(7, 3.6), layout="constrained")
     axes = picture.subplots()
     axes.spines[["top", "right"]].set_visible(False)
     names = [f"{each.layout.prompt_nodes} + {each.layout.decode_nodes}" for each in curve]
     axes.bar_label(axes.bar(names, [each.rate for each in curve], width=0.6), fmt="%.4g")
-    if rate := report.workload.rate:
+    layout, budget = report.sizing.layout, (report.gpu_budget or 0) // report.setup.profile.devices
+    is_to_scale = (layout.nodes if layout else budget) <= curve[0].layout.nodes
+    if (rate := report.workload.rate) and is_to_scale:
         axes.axhline(rate, color="0.3", linestyle="--", linewidth=1, label=f"the load's mean: {rate:.3g}")
         axes.legend(frameon=False, loc="upper right")
     axes.margins(y=0.2)

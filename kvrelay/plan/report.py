@@ -38,16 +38,20 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         setup, layout, record = self.setup, self.sizing.layout, self.sizing.record
-        cause = self._bottleneck()
+        cause, pools, curve_targets = (
+            self._bottleneck(),
+            layout or self.sizing.given,
+            self.sizing.curve_targets,
+        )
         return {
             "format": _FORMAT,
             "version": _VERSION,
             "simulated": True,
             "meets_targets": layout is not None,
-            "prompt_nodes": layout and layout.prompt_nodes,
-            "decode_nodes": layout and layout.decode_nodes,
-            "split": layout and layout.split,
-            "gpus": layout and layout.nodes * setup.profile.devices,
+            "prompt_nodes": pools and pools.prompt_nodes,
+            "decode_nodes": pools and pools.decode_nodes,
+            "split": pools and pools.split,
+            "gpus": pools and pools.nodes * setup.profile.devices,
             "verdict": self.verdict(),
             "bottleneck": cause.part if cause else "none",
             "share_on_target": record.share_on_target,
@@ -56,7 +60,7 @@ class Report:
             "split_share": record.split_requests / len(record.first_tokens),
             "cached_share": record.cached_tokens / record.prompt_tokens,
             "preemptions": record.preemptions,
-            "output_tokens_per_s": record.output_tokens / record.seconds,
+            "output_tokens_per_s": record.output_rate,
             "most_live_requests": record.most_live_requests,
             "goodput": [
                 {
@@ -67,7 +71,9 @@ class Report:
                 }
                 for point in self.sizing.curve
             ],
+            "goodput_targets": curve_targets and dataclasses.asdict(curve_targets),
             "requests": len(self.workload.requests),
+            "repeated": self.sizing.was_repeated,
             "requests_per_s": self.workload.rate,
             "left_out_as_too_long": self.too_long,
             "targets": dataclasses.asdict(setup.targets),
@@ -85,13 +91,16 @@ class Report:
                 f"The targets are {outcome} with {prompt} and {_counted(given.decode_nodes, 'decode node')}."
             )
         if self.sizing.beyond_hardware:
-            late = record.main_cause is not Cause.DECODE_STEPS
+            flags = {Cause.DECODE_STEPS: "--itl-slo-ms", Cause.LINK: "--link-gbps"}
+            flag = next(
+                (flag for cause, flag in flags.items() if cause is record.main_cause), "--ttft-slo-ms"
+            )
             return (
                 f"No size can meet the targets: over {1 - ENOUGH:.0%} of requests miss them even alone on "
-                f"a node. Raise {'--ttft-slo-ms' if late else '--itl-slo-ms'}, or use faster hardware."
+                f"a node. Raise {flag}, or use faster hardware."
             )
         if not layout:
-            within = f"{self.gpu_budget} GPUs" if self.gpu_budget else f"{MOST_NODES:,} nodes"
+            within = _counted(self.gpu_budget, "GPU") if self.gpu_budget else f"{MOST_NODES:,} nodes"
             return (
                 f"No size within {within} meets the targets: at best {record.share_on_target:.0%} of "
                 f"requests do, and {ENOUGH:.0%} must."
@@ -100,12 +109,21 @@ class Report:
         if layout.prompt_nodes:
             prompt = _counted(layout.prompt_nodes, "prompt node")
             return f"The smallest pools that meet the targets are {prompt} and {decode}."
-        return f"Never splitting is best: the smallest cluster that meets the targets is {decode}."
+        best = max(self.sizing.curve, key=lambda point: point.rate, default=None)
+        if self.sizing.split == "never":
+            finding = "Without splitting,"
+        elif best and not best.layout.prompt_nodes:
+            finding = "Never splitting is best:"
+        else:
+            finding = "Splitting saves no node:"
+        return f"{finding} the smallest cluster that meets the targets is {decode}."
 
     def lines(self) -> Iterator[str]:
         setup, record, rate = self.setup, self.sizing.record, self.workload.rate
         pace = f"{rate:,.4g} a second" if rate else "all at once"
         yield f"Simulated: {len(self.workload.requests):,} requests, {pace}, for {self.subject}."
+        if self.sizing.was_repeated:
+            yield "They are sent again and again, to see whether the pools keep up."
         if self.too_long:
             yield f"Left out: {_counted(self.too_long, 'request')} of over {setup.token_limit:,} tokens."
         yield from ("", self.verdict(), "")
@@ -125,8 +143,10 @@ class Report:
         if cause := self._bottleneck():
             when = "as the load grows, " if self.sizing.layout else ""
             yield f"The bottleneck is {_PARTS[cause.part]}: {when}{cause.symptom}."
-        if curve := self.sizing.curve:
-            yield from ("", f"Goodput of {_counted(curve[0].layout.nodes, 'node')}, in requests a second:")
+        if (curve := self.sizing.curve) and (held := self.sizing.curve_targets):
+            tighter = f" with first tokens in {held.first_token_ms:,g} ms" * (held != setup.targets)
+            yield ""
+            yield f"Goodput of {_counted(curve[0].layout.nodes, 'node')}{tighter}, in requests a second:"
             yield from _bars(curve)
 
     @property
@@ -146,6 +166,8 @@ class Report:
             "split": layout.split,
             **({"tensor_parallel_size": profile.devices} if profile.devices > 1 else {}),
             "dtype": profile.dtype,
+            **({"quantization": profile.quantization} if profile.quantization else {}),
+            **({"kv_cache_dtype": profile.kv_cache_dtype} if profile.kv_cache_dtype != "auto" else {}),
             "ttft_slo_ms": setup.targets.first_token_ms,
             "itl_slo_ms": setup.targets.inter_token_ms,
             "max_model_len": setup.token_limit,

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from kvrelay.bench.load.summary import Targets
 from kvrelay.bench.load.workload import Workload
 from kvrelay.plan.curve import Curve
 from kvrelay.plan.estimate import Estimate
 from kvrelay.plan.goodput import Goodput, climb
+from kvrelay.plan.run_length import lasting_traffic
 from kvrelay.plan.setup import Layout, Setup
 from kvrelay.plan.simulator.cluster import OnProgress, is_decided, is_hopeless, simulate
 from kvrelay.plan.simulator.record import Record
-from kvrelay.plan.simulator.traffic import Replay
+from kvrelay.plan.simulator.traffic import Loop, Replay
 
 MOST_NODES = 1024
 # The goodput curve is for the planned pools. Small ones have few ratios, so it is then for more nodes.
 _CURVE_NODES, _CURVE_NODES_IN_BUDGET = 4, 8
+# More would take longer, and add no ratio to it.
+_MOST_CURVE_NODES = 16
 # With each request alone, the cache stands in for that of many nodes.
 _POOLS_OF_CACHE = 64
 
@@ -33,7 +37,11 @@ class Sizing:
     record: Record
     # Whether they are missed even by requests that each have a node to themselves.
     beyond_hardware: bool
-    curve: list[Goodput]
+    split: str
+    # Whether the load went round and round, because it is too short to show what the pools can keep up.
+    was_repeated: bool = False
+    curve: list[Goodput] = dataclasses.field(default_factory=list)
+    curve_targets: Targets | None = None
     # Pools that were simulated in place of a search.
     given: Layout | None = None
 
@@ -46,49 +54,55 @@ class Sizer:
         self._budget = most_nodes
         self._announce = announce
         self._estimate = Estimate.of(setup, workload.requests)
+        self._traffic = lasting_traffic(workload, self._estimate, setup.targets)
         self._records: dict[Layout, Record] = {}
         self._curves: dict[int, Curve] = {}  # by nodes
 
-    def size(self) -> Sizing:
+    def size(self, with_curve: bool = True) -> Sizing:
         try:
-            return self._search()
+            return self._search(with_curve)
         finally:
             self._end_curves()
 
     def try_out(self, layout: Layout) -> Sizing:
         record = self._replay(layout, lambda record: False)
-        return Sizing(layout if record.passed else None, record, False, [], given=layout)
+        return dataclasses.replace(self._sizing(layout if record.passed else None, record), given=layout)
 
-    def _search(self) -> Sizing:
+    def _search(self, with_curve: bool) -> Sizing:
         limit = min(self._budget or MOST_NODES, MOST_NODES)
         nodes = min(limit, max(1, math.ceil((self._workload.rate or 0) / self._estimate.rate(1))))
         roomier = min(self._budget, _CURVE_NODES_IN_BUDGET) if self._budget else _CURVE_NODES
-        if nodes <= roomier:
+        if with_curve and nodes <= roomier:
             self._begin_curve(roomier)  # probably the one that is wanted, so it is found beside the search
         layout, too_few = self._passing_layout(nodes), 0
         if not layout and not (alone := self._each_alone()).passed:
-            return Sizing(None, alone, True, [])
+            return Sizing(None, alone, True, self._split)
         while not layout and nodes < limit:
             too_few, nodes = nodes, min(limit, math.ceil(nodes * (2 if too_few else 1.25)))
             layout = self._passing_layout(nodes)
         if not layout:
             tried = [each for each in self._records if each.nodes == limit]
             nearest = max(tried, key=lambda each: self._records[each].on_target)
-            curve = self._curve(limit) if limit < MOST_NODES else []
-            return Sizing(None, self._replay(nearest, lambda record: False), False, curve)
+            curve = self._curve(limit) if with_curve and limit < MOST_NODES else []
+            return self._sizing(None, self._replay(nearest, lambda record: False), curve)
         while layout.nodes - too_few > 1:
             nodes = (too_few + layout.nodes) // 2 if too_few else layout.nodes * 3 // 4
             if smaller := self._passing_layout(nodes):
                 layout = smaller
             else:
                 too_few = nodes
-        curve = self._curve(max(layout.nodes, roomier))
+        curve = self._curve(max(layout.nodes, roomier)) if with_curve else []
         # Of the layouts of this size that pass, the one with the most to spare.
         for point in sorted(curve, key=lambda each: -each.rate)[:2]:
             if point.layout.nodes == layout.nodes and self._record(point.layout).passed:
                 layout = point.layout
                 break
-        return Sizing(layout, self._records[layout], False, curve)
+        return self._sizing(layout, self._records[layout], curve)
+
+    def _sizing(self, layout: Layout | None, record: Record, curve: Sequence[Goodput] = ()) -> Sizing:
+        targets = self._curves[curve[0].layout.nodes].targets if curve else None
+        was_repeated = isinstance(self._traffic, Loop)
+        return Sizing(layout, record, False, self._split, was_repeated, list(curve), targets)
 
     def _passing_layout(self, nodes: int) -> Layout | None:
         family = self._family(nodes)
@@ -116,7 +130,7 @@ class Sizer:
 
     def _replay(self, layout: Layout, stop_if: Callable[[Record], bool]) -> Record:
         on_progress = self._announce(f"replaying on {layout.prompt_nodes} + {layout.decode_nodes} nodes")
-        return simulate(self._setup, layout, Replay(self._workload), stop_if, on_progress)
+        return simulate(self._setup, layout, self._traffic, stop_if, on_progress)
 
     def _each_alone(self) -> Record:
         profile = self._setup.profile
@@ -124,18 +138,20 @@ class Sizer:
         setup = dataclasses.replace(self._setup, profile=roomy) if self._workload.shares_prefixes else None
         traffic = Replay(Workload(self._workload.requests, concurrency=1))
         on_progress = self._announce("replaying one request at a time")
-        return simulate(setup or self._setup, Layout.of(1, 0, "never"), traffic, is_decided, on_progress)
+        layout = Layout(1, 1, "always") if self._split == "always" else Layout(0, 1, "never")
+        return simulate(setup or self._setup, layout, traffic, is_decided, on_progress)
 
     def _begin_curve(self, nodes: int) -> Curve:
         if nodes not in self._curves:
             self._end_curves()
             self._curves[nodes] = Curve(
-                self._setup, self._workload, self._family(nodes), self._estimate.rate(nodes)
+                self._setup, self._workload, self._estimate, nodes, self._family(nodes)
             )
         return self._curves[nodes]
 
     def _curve(self, nodes: int) -> list[Goodput]:
-        return self._begin_curve(nodes).points(self._announce(f"finding the goodput of {nodes} nodes"))
+        curve = self._begin_curve(min(nodes, _MOST_CURVE_NODES))
+        return curve.points(self._announce("finding the goodput of each ratio"))
 
     def _end_curves(self) -> None:
         while self._curves:

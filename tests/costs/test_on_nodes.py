@@ -49,12 +49,14 @@ async def test_probing_keeps_within_the_smallest_limits(lab, monkeypatch, limits
 def test_calibrate_writes_a_profile_that_it_has_checked_on_unseen_steps(tmp_path):
     path = tmp_path / "tiny.json"
     flags = "--seconds 3 --kv-blocks 200 --max-num-seqs 8 --device cpu --json".split()  # noqa: SIM905
+    flags += ["--kv-cache-dtype", "fp8"]
     done = CliRunner().invoke(
         app, ["calibrate", str(tiny_model()), "-o", str(path), *flags], catch_exceptions=False
     )
     errors, profile = json.loads(done.stdout)["errors"], read_profile(path)
     assert errors["all"]["steps"] > 0 and errors["all"]["median"] == profile.median_error
     assert (profile.kv_blocks, profile.max_num_seqs, profile.step_tokens) == (200, 8, 512)
+    assert (profile.dtype, profile.quantization, profile.kv_cache_dtype) == ("float32", None, "fp8")
     assert "thread" in profile.hardware and profile.request_seconds > 0 and profile.turnaround_seconds > 0
 
 

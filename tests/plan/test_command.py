@@ -9,6 +9,7 @@ from kvrelay.cli.main import app
 from kvrelay.cluster_file import read_cluster_file
 from kvrelay.plan.profiles import find_profile, shipped_profiles
 from kvrelay.plan.study import cache
+from kvrelay.settings import ServeSettings
 from kvrelay_proto.costs.profile import write_profile
 from kvrelay_proto.errors import RelayError, StartupError
 from tests.support.h100_costs import H100_PROFILE
@@ -22,9 +23,9 @@ LONG_PROMPTS = "--input-len 4096 --output-len 2 --ttft-slo-ms 1000 --itl-slo-ms 
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("kvrelay.plan.curve._FEWEST_JUDGED", 50)
-    monkeypatch.setattr("kvrelay.plan.curve._LEAD_IN_SECONDS", 1)
-    monkeypatch.setattr("kvrelay.plan.goodput._JUDGED_SECONDS", 1)
-    monkeypatch.setattr("kvrelay.plan.goodput._TARGETS_A_RUN", 3)
+    monkeypatch.setattr("kvrelay.plan.curve._USUAL_SECONDS", 2.5)
+    monkeypatch.setattr("kvrelay.plan.study.cell._JUDGED_SECONDS", 1)
+    monkeypatch.setattr("kvrelay.plan.run_length._TARGETS_A_RUN", 3)
     write_profile(H100_PROFILE, tmp_path / "h100.json")
     return lambda line: CliRunner().invoke(
         app, ["plan", *line.split(), "--profile", "h100.json"], catch_exceptions=False
@@ -57,6 +58,46 @@ def test_a_light_trace_is_never_split_and_long_requests_are_counted_apart(run, t
     assert "Left out: 1 request of over 32,768 tokens" in text
 
 
+def test_never_splitting_is_called_best_only_after_a_comparison(run):
+    load = "--input-len 512 --output-len 2 --rate 1 --requests 20 --json"
+    verdicts = [
+        json.loads(run(f"{load} --no-curve --split {each}").stdout)["verdict"] for each in ("auto", "never")
+    ]
+    assert [each.partition(" the ")[0] for each in verdicts] == [
+        "Splitting saves no node:",
+        "Without splitting,",
+    ]
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        # The answers outlast the arrivals. Together they need 1.6 times the node's KV.
+        "--input-len 64 --output-len 2000 --rate 3 --requests 12",
+        # The node is 20% short, and its queue takes over a minute to reach the target.
+        "--input-len 4096 --output-len 2 --rate 11 --requests 100 --ttft-slo-ms 10000",
+    ],
+)
+def test_a_short_load_is_repeated_until_an_overload_shows(run, tmp_path, load):
+    small = {"kv_blocks": 30_000 // H100_PROFILE.block_size}
+    write_profile(H100_PROFILE.model_copy(update=small), tmp_path / "h100.json")
+    found = json.loads(run(f"{load} --split never --gpus 1 --no-curve --json").stdout)
+    assert found["repeated"] and not found["meets_targets"] and "within 1 GPU meets" in found["verdict"]
+
+
+def test_a_link_that_is_too_slow_for_one_request_is_named(run):
+    result = run(f"{LONG_PROMPTS} --rate 1 --requests 20 --split always --link-gbps 1 --json")
+    assert "Raise --link-gbps" in json.loads(result.stdout)["verdict"]
+
+
+def test_the_cluster_file_of_an_fp8_profile_serves_in_fp8(run, tmp_path):
+    fp8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+    write_profile(H100_PROFILE.model_copy(update=fp8), tmp_path / "h100.json")
+    run(f"{LONG_PROMPTS} --rate 1 --requests 20 --no-curve -o cluster.yaml")
+    settings = ServeSettings(**read_cluster_file(tmp_path / "cluster.yaml"))
+    assert (settings.quantization, settings.kv_cache_dtype, settings.dtype) == ("fp8", "fp8", "bfloat16")
+
+
 @pytest.mark.parametrize("flag", ["--ttft-slo-ms", "--itl-slo-ms"])
 def test_a_target_beyond_the_hardware_is_named(run, flag):
     result = run(f"{LONG_PROMPTS} --rate 1 --requests 20 {flag} 3 --json")
@@ -76,6 +117,8 @@ def test_a_target_beyond_the_hardware_is_named(run, flag):
         (f"{LONG_PROMPTS} --rate 1 --gpus 1 --split always", "takes 2"),
         (f"{LONG_PROMPTS} --rate 1 -o missing/cluster.yaml", "cannot write"),
         (f"{LONG_PROMPTS} --rate 1 --decode-nodes 2", "give both"),
+        (f"{LONG_PROMPTS} --rate 1 --prompt-nodes 2 --decode-nodes 1 --split never", "uses no prompt node"),
+        ("--gpus 2 study a --ttft-slo-ms 1", "--gpus stands before `study`"),
         ("study a b c --ttft-slo-ms 1 --ttft-slo-ms 2", "once for each of the 3 traces"),
     ],
 )

@@ -4,11 +4,11 @@ import pytest
 
 from kvrelay.bench.load.summary import Targets
 from kvrelay.bench.load.workload import Workload
-from kvrelay.plan.goodput import Course, GoodputFinder, climb
+from kvrelay.plan.goodput import Course, GoodputFinder, Probe, climb
 from kvrelay.plan.setup import Layout, Setup
 from kvrelay.plan.simulator.cluster import SimulatedCluster, is_hopeless, simulate
 from kvrelay.plan.simulator.record import Cause
-from kvrelay.plan.simulator.traffic import Replay
+from kvrelay.plan.simulator.traffic import Loop, Replay
 from kvrelay.traces import TraceRequest
 from kvrelay_proto.costs.model import LinkCost
 from node_runtime.scheduling.cruise import CruisingScheduler
@@ -89,6 +89,29 @@ def test_an_overload_is_blamed_on_its_pool_and_stopped_early(layout, prompt, ans
     record = simulate(SETUP, layout, Replay(poisson(600, prompt, answer, rate=100)), is_hopeless)
     assert record.failed and record.main_cause is cause
     assert len(record.first_tokens) < 400
+
+
+def test_a_full_pool_is_not_taken_for_slow_prompts():
+    record = simulate(with_profile(kv_blocks=400), ONE, Replay(poisson(60, 64, 2000, rate=4)))
+    assert record.preemptions and record.main_cause is Cause.DECODE_ROOM
+
+
+def test_a_request_misses_at_its_deadline_so_that_a_hopeless_run_stays_small():
+    setup = with_profile(dataclasses.replace(SETUP, link=LinkCost(1e7, 0.001)), kv_blocks=4000)
+    record = simulate(setup, PAIR, Loop(poisson(50, 8192, 16, rate=3), 3, 10, 50), is_hopeless)
+    assert record.main_cause is Cause.LINK and record.most_live_requests < 30
+
+
+def test_a_lead_in_does_not_thin_the_throughput():
+    record = simulate(SETUP, ONE, Loop(poisson(200, 64, 500, rate=10), 10, 200, 200))
+    assert record.output_rate == pytest.approx(10 * 500, rel=0.1)
+
+
+def test_the_best_layout_is_found_beyond_a_dip():
+    limits = [3, 5, 4, 7, 6, 8, 1, 1]
+    finder = GoodputFinder(lambda layout, rate: Probe(rate <= limits[layout.prompt_nodes], None, 0, 0), 1.01)
+    best = finder.best([Layout.of(8, count, "auto") for count in range(8)], start=1, guess=5)
+    assert best.layout.prompt_nodes == 5 and 8 / 1.011 < best.rate <= 8
 
 
 def test_goodput_is_no_more_than_the_device_can_keep_up():

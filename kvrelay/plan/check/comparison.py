@@ -50,7 +50,7 @@ def compare(real: Measurements, profile: CostProfile) -> Iterator[Comparison]:
                 Reason.TOO_LONG, f"the profile takes {setup.token_limit} tokens, too few for these loads."
             )
         record = simulate(setup, real.layout, Replay(workload))
-        rate = record.output_tokens / record.seconds
+        rate = record.output_rate
         yield Comparison(load.name, "Output, tokens/s", load.tokens_per_s, rate, _THROUGHPUT_BOUND)
         for name, simulated in record.latencies_ms().items():
             for rank, bound in _BOUNDS.items():

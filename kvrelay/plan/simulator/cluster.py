@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 
 from coordinator.dispatch.router import Demand, Router
@@ -70,6 +71,7 @@ class SimulatedCluster:
         self._stop_if, self._on_progress = stop_if, on_progress
         self._live = self._finished = 0
         self._beating = False
+        self._recent: deque[Trip] = deque()  # judged, and sent within the first-token target
 
     def run(self) -> Record:
         for _ in range(min(self._concurrency or 1, self.record.judged)):
@@ -127,7 +129,9 @@ class SimulatedCluster:
         return view
 
     def _send_next(self) -> None:
-        if arrival := next(self._arrivals, None):
+        arrival = next(self._arrivals, None)
+        # Once a run has failed, the traffic that follows the judged requests would only pile up.
+        if arrival and (arrival.judged or not self.record.failed):
             reply_at = self.clock.now + self.setup.profile.request_seconds / 2 * bool(self._finished)
             self.clock.at(reply_at if self._concurrency else arrival.moment, lambda: self._route(arrival))
 
@@ -139,7 +143,11 @@ class SimulatedCluster:
         demand = Demand(request.prompt_tokens, request.output_tokens, 1, list(map(short_key, keys)))
         placement = self._router.place(demand, self._prompt_views, self._decode_views)
         assert placement, "the request can never fit"
-        Trip(self, arrival, tokens, keys, placement)
+        trip = Trip(self, arrival, tokens, keys, placement)
+        if arrival.judged:
+            self.record.lead_in_seconds = min(self.record.lead_in_seconds, self.clock.now)
+            if not self._concurrency:  # or else requests cannot pile up
+                self._recent.append(trip)
         self._live += 1
         self.record.most_live_requests = max(self.record.most_live_requests, self._live)
         if not self._beating:
@@ -150,6 +158,8 @@ class SimulatedCluster:
     def _beat(self) -> None:
         for node in self.nodes.values():
             node.report_load()
+        while self._recent and self._recent[0].deadline < self.clock.now:
+            self._recent.popleft().miss_if_waiting()
         self._beating = self._live > 0  # a lull then costs nothing, however long it is
         if self._beating:
             self.clock.after(HEARTBEAT_SECONDS, self._beat)

@@ -43,9 +43,10 @@ class Record:
     gap_bins: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    output_tokens: int = 0
+    output_tokens: int = 0  # of all requests that ended after the lead-in
     split_requests: int = 0
     seconds: float = 0.0
+    lead_in_seconds: float = math.inf
     kv_bytes: int = 0
     preemptions: int = 0
     steps: int = 0
@@ -69,6 +70,10 @@ class Record:
     def share_on_target(self) -> float:
         """Of a run that was stopped early, it is among the requests that had been judged by then."""
         return self.on_target / (self.on_target + self.missed)
+
+    @property
+    def output_rate(self) -> float:
+        return self.output_tokens / (self.seconds - self.lead_in_seconds)
 
     @property
     def main_cause(self) -> Cause | None:

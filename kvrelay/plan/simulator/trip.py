@@ -48,6 +48,10 @@ class Trip:
                 node.view.add(work)
         self._sent_at = self._reserved_at = self._clock.now
         self._first_token_at = self._started_at = 0.0
+        setup = cluster.setup
+        self.deadline = (
+            self._sent_at + setup.targets.first_token_ms / 1000 - setup.profile.request_seconds / 2
+        )
         self._is_late = False
         self._computed_tokens = 0
         self._staging: Sequence | None = None
@@ -55,7 +59,13 @@ class Trip:
         self._pulled_blocks = 0  # with those that the decode node had cached
         self._pulled_by = 0.0
         first_call = self._reserve if self._prompt and self._decode else self._run
-        self._clock.after(cluster.setup.profile.request_seconds / 2, first_call)
+        self._clock.after(setup.profile.request_seconds / 2, first_call)
+
+    def miss_if_waiting(self) -> None:
+        """Past the deadline. What holds it up shows now, and a hopeless run need not wait for its token."""
+        if not self._first_token_at and not self._is_late:
+            self._is_late = True
+            self._cluster.judge(self._why_late())
 
     # The calls
 
@@ -132,7 +142,6 @@ class Trip:
         """The first two and the last."""
         now, cluster = self._clock.now, self._cluster
         if token.position == 0:
-            self._first_token_at = now
             if self._arrival.judged:
                 seconds = now - self._sent_at + cluster.setup.profile.request_seconds / 2
                 record, length = cluster.record, len(self._tokens)
@@ -140,9 +149,9 @@ class Trip:
                 record.prompt_tokens += length
                 record.cached_tokens += max(0, length - self._computed_tokens)
                 record.split_requests += self._prompt is not None
-                self._is_late = seconds * 1000 > cluster.setup.targets.first_token_ms
-                if self._is_late:
-                    cluster.judge(self._why_late())
+                if now > self.deadline:
+                    self.miss_if_waiting()
+            self._first_token_at = now
         elif token.position == 1:
             cluster.record.note_gaps(now - self._first_token_at, 1)
         if token.finish:
@@ -152,10 +161,11 @@ class Trip:
         cluster = self._cluster
         for node in list(self._engaged):
             self._disengage(node)
+        if self._clock.now >= cluster.record.lead_in_seconds:
+            cluster.record.output_tokens += gaps + 1
         if self._arrival.judged:
             seconds = self._clock.now - self._first_token_at
             allowed = gaps * cluster.setup.targets.inter_token_ms / 1000
-            cluster.record.output_tokens += gaps + 1
             if gaps:
                 cluster.record.mean_gaps.append(seconds / gaps)
             if not self._is_late:
@@ -168,13 +178,16 @@ class Trip:
         decode, now = self._decode, self._clock.now
         if self._started_at and now - self._started_at > self._started_at - self._sent_at:
             return Cause.DECODE_PREFILL  # the tail of a partial split
-        if not decode or (self._prompt and now - self._reserved_at > self._reserved_at - self._sent_at):
+        is_reserved = self._staging and not self._staging.watcher
+        if not decode or (is_reserved and now - self._reserved_at > self._reserved_at - self._sent_at):
             return Cause.PROMPT_POOL
         scheduler = decode.scheduler
         # A hand-off keeps its room on the decode node while it waits for the prompt node or the link.
         if len(scheduler.staging) > len(scheduler.running) + len(scheduler.cruising):
-            backlog = max(decode.received_by, self._prompt.sent_by if self._prompt else 0) - now
-            return Cause.LINK if backlog > now - self._reserved_at else Cause.PROMPT_POOL
+            source, token_seconds = self._prompt, self._cluster.setup.profile.costs.token_seconds
+            backlog = max(decode.received_by, source.sent_by if source else 0) - now
+            queued = source.view.queue_load * token_seconds if source else 0
+            return Cause.LINK if backlog > queued else Cause.PROMPT_POOL
         is_full = not scheduler.spare_slots or decode.pool.available < (1 - _NEARLY_FULL) * decode.pool.total
         return Cause.DECODE_ROOM if is_full or self._prompt else Cause.DECODE_PREFILL
 

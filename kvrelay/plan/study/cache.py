@@ -21,12 +21,13 @@ from kvrelay.plan.simulator.record import Cause
 
 # The code that a run's result depends on.
 _SOURCES = (
-    (coordinator, ("dispatch/router.py", "dispatch/forecast.py", "dispatch/shortlist.py", "pools/view.py")),
+    (coordinator, ("dispatch/router.py", "dispatch/forecast.py", "dispatch/shortlist.py")),
+    (coordinator, ("dispatch/demand.py", "pools/view.py")),
     (node_runtime, ("scheduling/*.py",)),
     (prompt_node, ("policy.py",)),
     (decode_node, ("policy.py",)),
-    (kvrelay_proto, ("costs/model.py", "costs/pace.py", "costs/link_meter.py")),
-    (kvrelay.plan, ("simulator/*.py",)),
+    (kvrelay_proto, ("costs/model.py", "costs/pace.py", "costs/link_meter.py", "block_keys.py")),
+    (kvrelay.plan, ("simulator/*.py", "goodput.py", "setup.py")),
 )
 
 

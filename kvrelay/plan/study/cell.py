@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvrelay.bench.load.workload import Workload
 from kvrelay.plan.estimate import Estimate
-from kvrelay.plan.goodput import Course, Goodput, GoodputFinder, Probe, judged_seconds
+from kvrelay.plan.goodput import Course, Goodput, GoodputFinder, Probe
+from kvrelay.plan.run_length import judged_seconds, lead_in_seconds
 from kvrelay.plan.setup import Layout, Setup
 
-PRECISION = 1.02
-_LEAD_IN_SECONDS = 10.0
+PRECISION = 1.01
+_LEAD_IN_SECONDS, _JUDGED_SECONDS = 10.0, 20.0  # at least
 _CHUNK_TOKENS = (128, 256, 384, 512, 640, 768, 1024, 1152, 1536, 2048, 4096, 8192)
 _MOST_RATIOS = 32
 
@@ -31,29 +33,29 @@ class Cell:
 
 def course_for(setup: Setup, workload: Workload, nodes: int, length: float) -> Course:
     """Whole laps are judged, so that every policy and rate sees the same requests."""
-    rate, count = Estimate.of(setup, workload.requests).rate(nodes), len(workload.requests)
-    laps = max(1, round(rate * length * judged_seconds(setup.targets) / count))
-    return Course(setup, workload, round(rate * length * _LEAD_IN_SECONDS), laps * count)
+    estimate, count = Estimate.of(setup, workload.requests), len(workload.requests)
+    rate = estimate.rate(nodes) * length
+    laps = math.ceil(rate * max(_JUDGED_SECONDS, judged_seconds(estimate, setup.targets)) / count)
+    lead_in = round(rate * max(_LEAD_IN_SECONDS, lead_in_seconds(estimate)))
+    return Course(setup, workload, lead_in, laps * count)
 
 
 def compare(
     course: Course, nodes: int, probe: Callable[[Layout, float], Probe], smaller: Cell | None
 ) -> Cell:
-    """The searches start from the results for a `smaller` cluster, if there are any."""
+    """The searches start from the best layouts of a `smaller` cluster, if there is one."""
     setup, finder = course.setup, GoodputFinder(probe, PRECISION)
     estimate = Estimate.of(setup, course.workload.requests)
     origin = estimate.rate(nodes)
     hints = (smaller.never, smaller.always, smaller.auto) if smaller else (None, None, None)
     small_never, small_always, small_auto = hints
 
-    def guess(hint: Goodput | None, otherwise: float) -> float:
-        rate = hint.rate * nodes / hint.layout.nodes if hint else 0.0
-        return finder.on_grid(rate or otherwise or origin, origin)
+    def best_ratio(family: list[Layout], like: float, rate: float) -> Goodput:
+        start = min(range(len(family)), key=lambda place: abs(family[place].prompt_nodes - like))
+        return finder.best(family, start, finder.on_grid(rate or origin, origin))
 
-    def best_ratio(family: list[Layout], hint: Goodput | None, like: int, rate: float) -> Goodput:
-        count = round(hint.layout.prompt_nodes * nodes / hint.layout.nodes) if hint else 0
-        start = min(range(len(family)), key=lambda place: abs(family[place].prompt_nodes - (count or like)))
-        return finder.best(family, start, guess(hint, rate))
+    def scaled(hint: Goodput | None) -> float:
+        return hint.layout.prompt_nodes * nodes / hint.layout.nodes if hint else 0
 
     def ratios(split: str, cache_aware: bool = True) -> list[Layout]:
         step = max(1, nodes // _MOST_RATIOS)
@@ -68,15 +70,15 @@ def compare(
     chunked = chunked or [Layout(0, nodes, "never", setup.profile.step_tokens)]
     size = (small_never and small_never.layout.chunk_tokens) or _chunk_on_target(setup)
     start = min(range(len(chunked)), key=lambda place: abs((chunked[place].chunk_tokens or 0) - size))
-    never = finder.best(chunked, start, guess(small_never, 0.8 * origin), 1 if smaller else 2)
+    never = finder.best(chunked, start, finder.on_grid(0.8 * origin, origin))
     never = or_unsplit(never)
-    always = best_ratio(ratios("always"), small_always, estimate.prompt_nodes(nodes), never.rate)
+    always = best_ratio(ratios("always"), scaled(small_always) or estimate.prompt_nodes(nodes), never.rate)
     rival = max(never.rate, always.rate)
-    auto = or_unsplit(best_ratio(ratios("auto"), small_auto, always.layout.prompt_nodes, rival))
+    auto = or_unsplit(best_ratio(ratios("auto"), scaled(small_auto) or always.layout.prompt_nodes, rival))
     if not course.workload.shares_prefixes:
         return Cell(never, always, auto, None)
     like = auto.layout.prompt_nodes or always.layout.prompt_nodes
-    blind = best_ratio(ratios("auto", cache_aware=False), None, like, 0.8 * auto.rate)
+    blind = best_ratio(ratios("auto", cache_aware=False), like, 0.8 * auto.rate)
     return Cell(never, always, auto, or_unsplit(blind, cache_aware=False))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -21,6 +21,8 @@ class CostProfile(BaseModel):
     model: str
     hardware: str
     dtype: str
+    quantization: Literal["fp8"] | None = None
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     devices: int = Field(1, ge=1)  # that one node takes
     block_size: int = Field(ge=1)
     kv_blocks: int = Field(ge=1)

@@ -86,7 +86,12 @@ def node(
     ] = "",
     cluster_id: Annotated[
         int | None,
-        typer.Option(envvar="KVRELAY_CLUSTER_ID", min=0, max=2**64 - 1, help="A number of its own."),
+        typer.Option(
+            envvar="KVRELAY_CLUSTER_ID",
+            min=0,
+            max=2**64 - 1,
+            help="An optional number for the node, shown in its status. No two live nodes may share one.",
+        ),
     ] = None,
     advertise_host: Annotated[
         str | None,

@@ -132,8 +132,8 @@ class Report:
         targets["mean_inter_token_ms"] = setup.targets.inter_token_ms
         for name, found in record.latencies_ms().items():
             if found:
-                figures = "".join(f"{found[rank]:>10,.1f}" for rank in ("p50", "p90", "p99"))
-                target = f"{targets[name]:>10,g}" if name in targets else ""
+                figures = "".join(f" {found[rank]:>9,.1f}" for rank in ("p50", "p90", "p99"))
+                target = f" {targets[name]:>9,g}" if name in targets else ""
                 yield f"{LATENCY_NAMES[name]:<22}{figures}{target}"
         if self.sizing.beyond_hardware:
             return

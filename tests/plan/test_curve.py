@@ -1,6 +1,5 @@
 """The goodput curve, and the processes that find it."""
 
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -31,9 +30,9 @@ def begin(monkeypatch):
 
     def begin(in_processes):
         monkeypatch.setattr(curve, "_REQUESTS_WORTH_A_PROCESS", 0 if in_processes else 10**9)
-        before = set(multiprocessing.active_children())
+        before = set(psutil.Process().children())
         begun.append(curve.Curve(setup, workload, Estimate.of(setup, workload.requests), 4, family))
-        return begun[-1], set(multiprocessing.active_children()) - before
+        return begun[-1], set(psutil.Process().children()) - before
 
     yield begin
     for each in begun:
@@ -55,7 +54,7 @@ def test_a_killed_process_is_an_error_and_closing_leaves_none(begin):
         search.points(lambda share: None)
     search, workers = begin(in_processes=True)
     search.close()
-    assert workers and not any(worker.is_alive() for worker in workers)
+    assert workers and not any(worker.is_running() for worker in workers)
 
 
 @pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGKILL)])
@@ -63,9 +62,9 @@ def test_processes_that_are_still_starting_end_quietly_with_the_command(send, nu
     code = "import os, sys; os.cpu_count = lambda: 2; from kvrelay.cli.main import run; run()"
     command = [sys.executable, "-c", code, "plan", "--input-len=128", "--output-len=16", "--rate=1"]
     plan = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True)
-    while len(children := plan.children()) < 3:  # with multiprocessing's own tracker
+    while len(children := plan.children()) < 2:
         assert plan.poll() is None
         time.sleep(0.02)
     send(plan.pid, number)
-    errors = plan.communicate(timeout=60)[1]  # the children hold these pipes too
+    errors = plan.communicate(timeout=60)[1]  # the children hold this pipe too
     assert children and (number == signal.SIGKILL or b"Traceback" not in errors)

@@ -21,6 +21,7 @@ from kvrelay_proto.presets import PRESETS
 _FORMAT, _VERSION = "kvrelay-plan", 1
 _BAR_WIDTH = 32
 _PARTS = {"prompt": "the prompt pool", "decode": "the decode pool", "transfer": "the link"}
+_FLAG_TO_RAISE: dict[Cause | None, str] = {Cause.DECODE_STEPS: "--itl-slo-ms", Cause.LINK: "--link-gbps"}
 LATENCY_NAMES = {
     "first_token_ms": "First token",
     "mean_inter_token_ms": "A request's mean gap",
@@ -38,11 +39,8 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         setup, layout, record = self.setup, self.sizing.layout, self.sizing.record
-        cause, pools, curve_targets = (
-            self._bottleneck(),
-            layout or self.sizing.given,
-            self.sizing.curve_targets,
-        )
+        pools, curve_targets = layout or self.sizing.given, self.sizing.curve_targets
+        cause = self._bottleneck()
         return {
             "format": _FORMAT,
             "version": _VERSION,
@@ -91,10 +89,7 @@ class Report:
                 f"The targets are {outcome} with {prompt} and {_counted(given.decode_nodes, 'decode node')}."
             )
         if self.sizing.beyond_hardware:
-            flags = {Cause.DECODE_STEPS: "--itl-slo-ms", Cause.LINK: "--link-gbps"}
-            flag = next(
-                (flag for cause, flag in flags.items() if cause is record.main_cause), "--ttft-slo-ms"
-            )
+            flag = _FLAG_TO_RAISE.get(record.main_cause, "--ttft-slo-ms")
             return (
                 f"No size can meet the targets: over {1 - ENOUGH:.0%} of requests miss them even alone on "
                 f"a node. Raise {flag}, or use faster hardware."

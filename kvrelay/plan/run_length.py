@@ -12,7 +12,7 @@ from kvrelay.bench.load.workload import Workload
 from kvrelay.plan.estimate import Estimate
 from kvrelay.plan.simulator.traffic import Loop, Replay, Traffic
 
-MOST_REQUESTS = 500_000
+_MOST_REQUESTS = 500_000
 # These are in the time that an answer lasts.
 _ANSWERS_TO_FILL, _ANSWERS_A_RUN, _ANSWERS_A_REPLAY = 2, 3, 20
 _TARGETS_A_RUN = 10
@@ -39,6 +39,6 @@ def lasting_traffic(workload: Workload, estimate: Estimate, targets: Targets) ->
     queueing = _TARGETS_A_SIZING * targets.first_token_ms / 1000
     if not rate or workload.seconds >= max(queueing, _ANSWERS_A_REPLAY * estimate.answer_seconds):
         return Replay(workload)
-    judged = min(rate * max(queueing, judged_seconds(estimate, targets)), MOST_REQUESTS)
-    lead_in = min(rate * lead_in_seconds(estimate), MOST_REQUESTS)
+    judged = min(rate * max(queueing, judged_seconds(estimate, targets)), _MOST_REQUESTS)
+    lead_in = min(rate * lead_in_seconds(estimate), _MOST_REQUESTS)
     return Loop(workload, rate, round(lead_in), count * math.ceil(judged / count))

@@ -18,10 +18,13 @@ def check(file: Annotated[Path, typer.Argument(help="A cluster file.")]) -> None
     import yaml
 
     from kvrelay.cluster_file import VERSION, read_cluster_file
-    from kvrelay.launch.bounds import check_bounds
+    from kvrelay.launch.bounds import check_given_bounds, missing_limits
 
     settings = ServeSettings(**read_cluster_file(file))
-    check_bounds(settings, has_launcher=True)
+    check_given_bounds(settings, has_launcher=True)
+    # That is no fault of the file: flags can give them, and `kvrelay coordinator` needs none.
+    if flags := missing_limits(settings):
+        typer.echo(f"To autoscale with this file, `kvrelay serve` also needs {flags}.", err=True)
     values = settings.model_dump(mode="json", exclude_unset=True)
     values |= dict.fromkeys(sorted(SECRET_SETTINGS & values.keys()), "(not shown)")
     print(yaml.safe_dump({"version": VERSION, **values}, sort_keys=False), end="")

@@ -11,14 +11,27 @@ log = logging.getLogger(__name__)
 
 
 def check_bounds(settings: ClusterSettings, has_launcher: bool) -> None:
-    is_on = settings.autoscale or settings.autoscale_dry_run
-    unbounded = []
+    check_given_bounds(settings, has_launcher)
+    if has_launcher and (flags := missing_limits(settings)):
+        raise StartupError(f"--autoscale starts nodes, so it needs a limit. Add {flags}.")
+
+
+def missing_limits(settings: ClusterSettings) -> str:
+    """The flags that an autoscaler which starts nodes still needs, in words."""
+    if not _is_on(settings):
+        return ""
+    pools = ("decode",) if settings.split == "never" else ("prompt", "decode")
+    unbounded = [pool for pool in pools if getattr(settings, f"max_{pool}_nodes") is None]
+    return " and ".join(f"--max-{pool}-nodes N" for pool in unbounded)
+
+
+def check_given_bounds(settings: ClusterSettings, has_launcher: bool) -> None:
     for pool in ("prompt", "decode"):
         least, start, most = (getattr(settings, f"{part}{pool}_nodes") for part in ("min_", "", "max_"))
         least_flag, most_flag = f"--min-{pool}-nodes", f"--max-{pool}-nodes"
         if most is not None and (least or 0) > most:
             raise StartupError(f"{least_flag} is {least}, above {most_flag} {most}. Lower it, or raise that.")
-        if not is_on:
+        if not _is_on(settings):
             if {f"min_{pool}_nodes", f"max_{pool}_nodes"} & settings.model_fields_set:
                 log.warning("%s and %s have no effect without --autoscale", least_flag, most_flag)
             continue
@@ -27,7 +40,7 @@ def check_bounds(settings: ClusterSettings, has_launcher: bool) -> None:
                 raise StartupError(f"--{pool}-nodes is {start}, below {least_flag} {least}. Change one.")
             if most is not None and start > most:
                 raise StartupError(f"--{pool}-nodes is {start}, above {most_flag} {most}. Change one.")
-        if most is None and has_launcher and (pool == "decode" or settings.split != "never"):
-            unbounded.append(f"{most_flag} N")
-    if unbounded:
-        raise StartupError(f"--autoscale starts nodes, so it needs a limit. Add {' and '.join(unbounded)}.")
+
+
+def _is_on(settings: ClusterSettings) -> bool:
+    return settings.autoscale or settings.autoscale_dry_run

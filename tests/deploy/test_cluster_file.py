@@ -156,6 +156,13 @@ def test_check_refuses_bounds_that_serve_would(written):
         CliRunner().invoke(app, ["config", "check", str(path)], catch_exceptions=False)
 
 
+def test_check_accepts_a_file_that_leaves_a_limit_to_a_flag(written):
+    path = written("version: 1\nautoscale: true\nmax_prompt_nodes: 2\n")
+    checked = CliRunner().invoke(app, ["config", "check", str(path)], catch_exceptions=False)
+    assert checked.stdout == "version: 1\nautoscale: true\nmax_prompt_nodes: 2\n"
+    assert "also needs --max-decode-nodes N." in checked.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -204,12 +204,14 @@ def test_one_autoscaler_adds_a_node_and_its_successor_drains_it(site, coordinato
         decisions = reversed(coordinator.status()["autoscaler"]["decisions"])
         return [(each["action"], each["coordinator"]) for each in decisions if each["action"] != "hold"]
 
-    def acting():
-        states = [each.status()["autoscaler"]["state"] for each in coordinators]
-        return sorted(states) == ["acting", "standby"] and states
+    def named():
+        """At the start the younger one may show as acting, until it has read the other's first note."""
+        summaries = " ".join(each.status()["autoscaler"]["summary"] for each in coordinators)
+        return [each for each in coordinators if f"{each.grpc_address} decides" in summaries]
 
-    place = wait_until(acting, "one of them acts").index("acting")
-    senior, junior, salts = coordinators[place], coordinators[1 - place], itertools.count()
+    (senior,) = wait_until(named, "one gives way to the other")
+    place = coordinators.index(senior)
+    junior, salts = coordinators[1 - place], itertools.count()
 
     def overloaded():
         """Only the one that stands by has traffic."""

@@ -208,6 +208,7 @@ def test_the_commands_fail_no_request_under_load():
             again = wait_until(lambda: (n := cluster.nodes()["prompt-0"])["pid"] != nodes[0]["pid"] and n, "")
             assert (again["role"], again["state"]) == ("decode", "starting")
 
+            os.kill(again["pid"], signal.SIGSTOP)  # or it could be ready before the command has started
             assert run("scale", "--decode", 1) == "The pools have 0 prompt and 1 decode nodes.\n"
             wait_until(lambda: list(cluster.nodes()) == ["decode-1"], "the starting node has gone")
             assert not psutil.pid_exists(again["pid"])

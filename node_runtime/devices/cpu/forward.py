@@ -1,4 +1,4 @@
-"""The forward pass on the CPU, with paged attention as a gather and torch's fused attention."""
+"""The forward pass on the CPU, with paged attention built from torch's own operations."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
 from node_runtime.devices.batch import Batch, SlotTables
 from node_runtime.devices.cpu.kernels import rms_norm
@@ -65,6 +65,8 @@ class _Group(NamedTuple):
     vectors: Tensor  # the places in a layer of [key or value, row, head, position], flattened
     # It hides a decoding row's padding. A prompt's tiles each take a lower right corner of it.
     mask: Tensor | None
+    # If set, `vectors` has the keys alone, and each query head sums the values at its row of these places.
+    values: Tensor | None = None
 
 
 class _PagedAttention:
@@ -119,7 +121,12 @@ class _PagedAttention:
 
     def _attend(self, layer: AttentionLayer, queries: Tensor, vectors: Tensor, group: _Group) -> Tensor:
         shape = (group.rows, self._kv_heads, -1, self._head_dim)
-        gathered = vectors.index_select(0, group.vectors).view(2, *shape)
+        gathered = vectors.index_select(0, group.vectors)
+        if group.values is not None:
+            weights = _weights(layer, queries.reshape(shape), gathered.view(shape), group.mask).flatten(0, 2)
+            summed = embedding_bag(group.values, vectors, mode="sum", per_sample_weights=weights)
+            return summed.view(group.rows, -1)
+        gathered = gathered.view(2, *shape)
         if layer.kv_scales is not None:
             scales = layer.kv_scales[:, None, :, None, None]
             gathered = gathered.view(FP8).float().mul_(scales).to(queries.dtype)
@@ -153,7 +160,13 @@ class _PagedAttention:
             # Padding repeats the last position, because what lies beyond it may be NaN.
             places = self._places(batch.slots[rows, None], np.minimum(positions, last))
             mask = self._mask((positions <= last)[:, None, None]) if np.ptp(lengths[rows]) else None
-            yield _Group(torch.from_numpy(rows), len(rows), True, torch.from_numpy(places.ravel()), mask)
+            values = None
+            # Few queries use each value, so copying it would cost more than summing it where it lies.
+            if self._vectors.dtype == torch.float32:
+                places, of_values = places.astype(np.int32).reshape(2, -1, places.shape[-1])
+                values = torch.from_numpy(of_values.repeat(self._sharers, 0))
+            gathered = torch.from_numpy(places.ravel())
+            yield _Group(torch.from_numpy(rows), len(rows), True, gathered, mask, values)
 
         for row in range(batch.decode_rows, len(batch.slots)):
             tokens = slice(batch.first_tokens[row], batch.first_tokens[row] + batch.counts[row])
@@ -195,9 +208,17 @@ def _attention(
     if not layer.softcap:
         return scaled_dot_product_attention(queries, keys, values, mask, scale=layer.score_scale)
     # The fused kernel cannot cap its scores.
+    return (_weights(layer, queries, keys, mask) @ values.float()).to(queries.dtype)
+
+
+def _weights(layer: AttentionLayer, queries: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor:
+    """Each query's share of each position, in float32."""
     scale = queries.shape[-1] ** -0.5 if layer.score_scale is None else layer.score_scale
     scores = queries.float() @ keys.float().mT
-    scores.mul_(scale / layer.softcap).tanh_().mul_(layer.softcap)
+    if layer.softcap:
+        scores.mul_(scale / layer.softcap).tanh_().mul_(layer.softcap)
+    else:
+        scores.mul_(scale)
     if mask is not None:
         scores += mask
-    return (scores.softmax(-1) @ values.float()).to(queries.dtype)
+    return scores.softmax(-1)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from coordinator.dispatch.dispatcher import Dispatcher
 from coordinator.dispatch.router import Demand
+from coordinator.pools.member import Member
 from coordinator.server import Coordinator
 from coordinator.settings import CoordinatorSettings
 from kvrelay.bench.figures import BenchError, Figure
@@ -62,11 +63,8 @@ async def run(
         joined_in = time.monotonic() - began
 
         announce("taking heartbeats")
-        members, cpu = list(coordinator.roster.members.values()), time.process_time()
-        beats = -sum(member.load.steps for member in members)
-        await asyncio.sleep(seconds)
-        busy = (time.process_time() - cpu) / seconds
-        beats += sum(member.load.steps for member in members)
+        members = list(coordinator.roster.members.values())
+        busy, beats_per_second = await _take_heartbeats(members, seconds)
         announce("routing")
         times = await _time_decisions(coordinator.dispatcher, keys)
         if not all(member.ready for member in members):
@@ -84,9 +82,23 @@ async def run(
             f"The coordinator's CPU use with {count} idle nodes",
             busy * 100,
             "% of a core",
-            details={"heartbeats_per_s": beats / seconds, "all_joined_after_s": joined_in},
+            details={"heartbeats_per_s": beats_per_second, "all_joined_after_s": joined_in},
         ),
     ]
+
+
+async def _take_heartbeats(members: list[Member], seconds: float) -> tuple[float, float]:
+    """The share of a core that this process used, and the heartbeats that it took a second."""
+    before = [member.load.steps for member in members]
+    began, cpu = time.monotonic(), time.process_time()
+    await asyncio.sleep(seconds)
+    # A short measurement on a busy machine can end before a node is heard.
+    for member, steps in zip(members, before, strict=True):
+        while member.ready and member.load.steps == steps:
+            await asyncio.sleep(0.05)
+    elapsed = time.monotonic() - began
+    beats = sum(member.load.steps for member in members) - sum(before)
+    return (time.process_time() - cpu) / elapsed, beats / elapsed
 
 
 async def _time_decisions(dispatcher: Dispatcher, keys: list[int]) -> list[float]:

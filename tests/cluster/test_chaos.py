@@ -11,6 +11,7 @@ from collections import Counter
 import grpc
 import pytest
 
+from coordinator.dispatch import dispatcher
 from coordinator.dispatch.router import Router
 from coordinator.pools import member
 from kvrelay_proto.errors import Reason, RelayError
@@ -80,6 +81,8 @@ def audit(node):
 async def test_every_token_arrives_once_and_every_block_comes_back(lab, monkeypatch, seed):
     draw, nodes, faults, audits = random.Random(seed), [], [], Counter()
     monkeypatch.setattr(member.node_pb2_grpc, "NodeStub", unreliable_stub(draw))
+    # These faults end about one attempt in six, so now and then four in a row, and the coordinator gives up.
+    monkeypatch.setattr(dispatcher, "MAX_FRUITLESS_ATTEMPTS", 10)
     for event in ("plan", "land", "end", "confirm", "start"):
         act = getattr(Scheduler, event)
 

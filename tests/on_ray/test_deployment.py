@@ -212,6 +212,10 @@ def test_one_autoscaler_adds_a_node_and_its_successor_drains_it(site, coordinato
     (senior,) = wait_until(named, "one gives way to the other")
     place = coordinators.index(senior)
     junior, salts = coordinators[1 - place], itertools.count()
+    wait_until(
+        lambda: [each.status()["autoscaler"]["state"] for each in (senior, junior)] == ["acting", "standby"],
+        "only that one acts",
+    )
 
     def overloaded():
         """Only the one that stands by has traffic."""

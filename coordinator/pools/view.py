@@ -162,6 +162,6 @@ class NodeView:
             self.streams / max(1, self.max_num_seqs),
             1 - self.spare_blocks / max(1, self.unpinned_blocks),
         )
-        step_load = self.streams + (rows * costs.row_seconds + held * costs.context_seconds) / token_seconds
+        step_load = self.streams + (costs.rows_seconds(rows) + held * costs.context_seconds) / token_seconds
         crowding = 1 + _CROWDING_WEIGHT * max(0.0, self.pressure - _CROWDED) ** 2
         self.stream_load = _SHARED_STEPS * step_load * crowding

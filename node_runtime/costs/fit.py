@@ -15,8 +15,8 @@ import numpy as np
 
 from kvrelay_proto.costs.model import CostModel, StepLoad
 
-_PRICES = 3  # of a row, a context token and a pair, which follow the curve's points
-_CONTEXT = -2
+# The figures that follow the curve's points. Only a mixture of experts has the last.
+_PRICES = ("row_seconds", "context_seconds", "pair_seconds", "expert_seconds")
 # How far a first guess may be out, in natural logarithms.
 _SPEED_DOUBT = 1.0
 _ARITHMETIC_DOUBT = 1.0
@@ -33,21 +33,16 @@ _ROUNDS = 4
 class StepFit:
     def __init__(self, guess: CostModel) -> None:
         self._guess = guess
-        prices = guess.row_seconds, guess.context_seconds, guess.pair_seconds
-        self._logs = np.log([*guess.curve_seconds, *prices])
-        self._first_doubt = _first_doubt(guess)
+        self._points = len(guess.curve_tokens)
+        self._prices = _PRICES if guess.expert_seconds else _PRICES[:-1]
+        self._logs = np.log([*guess.curve_seconds, *(getattr(guess, name) for name in self._prices)])
+        self._first_doubt = _first_doubt(guess, self._prices)
         self._doubt = self._first_doubt.copy()
 
     def model(self) -> CostModel:
-        figures = np.exp(self._logs)
-        row, context, pair = figures[-_PRICES:].tolist()
-        return dataclasses.replace(
-            self._guess,
-            curve_seconds=tuple(figures[:-_PRICES].tolist()),
-            row_seconds=row,
-            context_seconds=context,
-            pair_seconds=pair,
-        )
+        figures = np.exp(self._logs).tolist()
+        prices = dict(zip(self._prices, figures[self._points :], strict=True))
+        return dataclasses.replace(self._guess, curve_seconds=tuple(figures[: self._points]), **prices)
 
     def take_probe(self, load: StepLoad, seconds: float, noise: float) -> None:
         """Believes the timing however far it is from the prediction."""
@@ -69,8 +64,9 @@ class StepFit:
 
     def hold_context_price(self) -> None:
         """For a price that has been measured by itself."""
+        place = self._points + self._prices.index("context_seconds")
         for doubt in self._doubt, self._first_doubt:
-            doubt[_CONTEXT, :] = doubt[:, _CONTEXT] = 0
+            doubt[place, :] = doubt[:, place] = 0
 
     def loosen(self, share: float) -> None:
         """Takes back this share of what has been learnt about how sure the figures are."""
@@ -87,7 +83,8 @@ class StepFit:
         """How many times the step takes each figure."""
         sizes, tokens = self._guess.curve_tokens, self._guess.padded(load.tokens)
         amounts = np.zeros(len(self._logs))
-        amounts[-_PRICES:] = load.rows, load.context, load.pairs
+        priced = load.rows, load.context, load.pairs, self._guess.further_experts(load.rows)
+        amounts[self._points :] = priced[: len(self._prices)]
         if tokens >= sizes[-1]:
             amounts[len(sizes) - 1] = tokens / sizes[-1]
         else:
@@ -97,11 +94,11 @@ class StepFit:
         return amounts
 
 
-def _first_doubt(guess: CostModel) -> np.ndarray:
+def _first_doubt(guess: CostModel, prices: tuple[str, ...]) -> np.ndarray:
     octaves, seconds = np.log2(guess.curve_tokens), np.array(guess.curve_seconds)
     points = len(octaves)
     # How much of each figure is arithmetic, and not the reading of memory.
-    arithmetic = np.append(1 - (seconds[0] / seconds) ** 2, (0, 0, 1))
+    arithmetic = np.append(1 - (seconds[0] / seconds) ** 2, [name == "pair_seconds" for name in prices])
     doubt = _SPEED_DOUBT**2 + _ARITHMETIC_DOUBT**2 * np.outer(arithmetic, arithmetic)
     doubt[:points, :points] += _OCTAVE_DOUBT**2 * np.minimum.outer(octaves, octaves)
-    return doubt + np.diag([_POINT_DOUBT**2] * points + [_PRICE_DOUBT**2] * _PRICES)
+    return doubt + np.diag([_POINT_DOUBT**2] * points + [_PRICE_DOUBT**2] * len(prices))

@@ -19,6 +19,8 @@ from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
 
 _CURVE_TOKENS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1152, 1280, 2048, 4096, 8192)
 _HOST_CURVE_TOKENS = (1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192)
+# A mixture's first few tokens each read new experts, so its curve bends early.
+_MIXTURE_CURVE_TOKENS = (2, 4, 8)
 _ACCELERATOR_SECONDS, _HOST_SECONDS = 2.0, 0.3
 # A small model's steps are short, and it starts quickly. Probing must not undo that.
 _SECONDS_A_WEIGHT_BYTE = 1e-9
@@ -56,9 +58,11 @@ def _first_guess(runner: ModelRunner, hardware: Hardware, weights: int, seconds:
     """From one token's step, which reads the weights and does little else."""
     layout, largest = runner.layout, max(2, runner.max_num_batched_tokens)
     points, ridge = (_CURVE_TOKENS, 250) if hardware.is_accelerator else (_HOST_CURVE_TOKENS, 20)
-    sizes = (*(size for size in points if size < largest), largest)
+    share = runner.mixture.per_token / runner.mixture.experts if runner.mixture else 0.0
+    early = _MIXTURE_CURVE_TOKENS if share else ()
+    sizes = (*sorted({size for size in (*points, *early) if size < largest}), largest)
     token_bytes = block_bytes(layout) / layout.block_size
-    context_seconds = seconds * token_bytes / max(weights, 4096 * token_bytes)
+    context_seconds = seconds * token_bytes / max(weights * (share or 1), 4096 * token_bytes)
     return CostModel(
         sizes,
         tuple(seconds * math.hypot(1, size / ridge) for size in sizes),
@@ -67,6 +71,9 @@ def _first_guess(runner: ModelRunner, hardware: Hardware, weights: int, seconds:
         # About four query heads share a key and a value.
         pair_seconds=6 * context_seconds / ridge,
         padded_sizes=hardware.padded_sizes,
+        # The weights that one token leaves unread, less those that a prompt's tokens read by themselves.
+        expert_seconds=share and seconds * (1 / share - 1) / 4,
+        expert_share=share,
     )
 
 

@@ -64,6 +64,7 @@ class ModelRunner:
         self._grammars = GrammarCompiler(folder, config.end_token_ids)
 
         self.vocab_size = config.vocab_size
+        self.mixture = config.mixture
         self.device_name = str(device.torch_device)
         self.pipeline_depth = device.pipeline_depth
         self.max_num_seqs = settings.max_num_seqs or device.default_max_num_seqs

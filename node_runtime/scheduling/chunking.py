@@ -63,14 +63,14 @@ def ride_along(step: Step, prompts: list[Sequence], budget: int, backlog: int, u
     if not (pace := step.pace) or budget <= 0:
         return _fill(prompts, budget)
     costs = pace.costs
-    spare = pace.step_limit(step.rows, step.context) - step.rows * costs.row_seconds
+    spare = pace.step_limit(step.rows, step.context) - costs.rows_seconds(step.rows)
     spare -= step.context * costs.context_seconds
     while True:
         chunks = _fill(prompts, _even_share(step, pace, prompts[0].gap, budget, backlog, usual))
-        tokens, attention = 0, 0.0
+        tokens, attention = 0, costs.rows_seconds(step.rows + len(chunks)) - costs.rows_seconds(step.rows)
         for sequence, count in chunks:
             tokens += count
-            attention += costs.row_seconds + sequence.scheduled * costs.context_seconds
+            attention += sequence.scheduled * costs.context_seconds
             attention += attention_pairs(sequence.scheduled, count) * costs.pair_seconds
         if costs.product_seconds(costs.padded(step.rows + tokens)) + attention <= spare:
             return chunks

@@ -55,6 +55,7 @@ def test_a_profile_reads_back_however_it_was_saved(tmp_path, encoding):
         (lambda content: content.update(step_tokens=0), "step_tokens: input should be greater"),
         (lambda content: content["costs"]["curve_tokens"].reverse(), "curve_tokens must be positive and"),
         (lambda content: content["costs"].update(row_seconds=float("nan")), "row_seconds"),
+        (lambda content: content["costs"].update(expert_share=8), "expert_share must be from 0 to 1"),
     ],
 )
 def test_a_bad_profile_names_its_fault(tmp_path, change, complaint):

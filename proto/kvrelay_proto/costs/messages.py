@@ -17,6 +17,8 @@ def encode_pace(pace: Pace) -> node_pb2.StepCosts:
         row_seconds=costs.row_seconds,
         context_seconds=costs.context_seconds,
         pair_seconds=costs.pair_seconds,
+        expert_seconds=costs.expert_seconds,
+        expert_share=costs.expert_share,
         target_seconds=pace.target_seconds,
         margin=pace.margin,
     )
@@ -33,5 +35,7 @@ def decode_pace(message: node_pb2.StepCosts, info: node_pb2.NodeInfo) -> Pace:
         message.context_seconds,
         message.pair_seconds,
         tuple(info.padded_sizes),
+        message.expert_seconds,
+        message.expert_share,
     )
     return Pace(costs, message.target_seconds, message.margin)

@@ -40,7 +40,8 @@ def attention_pairs(start: int, count: int) -> float:
 class CostModel:
     """A step takes its matrix products, read off a curve, plus a price for each row, context token and pair.
 
-    The curve runs straight between its points, and on beyond the last.
+    The curve runs straight between its points, and on beyond the last. In a mixture of experts, one
+    sequence's tokens choose alike, so each further row reads some experts that the curve leaves out.
     """
 
     curve_tokens: tuple[int, ...]
@@ -50,6 +51,8 @@ class CostModel:
     pair_seconds: float = 0.0
     # The device pads a step's tokens up to one of these. Empty if it does not pad.
     padded_sizes: tuple[int, ...] = ()
+    expert_seconds: float = 0.0  # to read all of those experts
+    expert_share: float = 0.0  # of a layer's experts, that one token chooses
 
     def __post_init__(self) -> None:
         if len(self.curve_tokens) < 2 or len(self.curve_tokens) != len(self.curve_seconds):
@@ -59,18 +62,30 @@ class CostModel:
                 raise ValueError(f"{name} must be positive and rising")
         if not all(0 < seconds < inf for seconds in self.curve_seconds):
             raise ValueError("curve_seconds must be positive and finite")
-        for name in ("row_seconds", "context_seconds", "pair_seconds"):
+        for name in ("row_seconds", "context_seconds", "pair_seconds", "expert_seconds"):
             if not 0 <= getattr(self, name) < inf:
                 raise ValueError(f"{name} must be finite and not negative")
+        if not 0 <= self.expert_share <= 1:
+            raise ValueError("expert_share must be from 0 to 1")
 
     def step_seconds(self, tokens: int, rows: int, context: float, pairs: float = 0.0) -> float:
         """The arguments are a StepLoad's."""
         return (
             self.product_seconds(self.padded(tokens))
-            + rows * self.row_seconds
+            + self.rows_seconds(rows)
             + context * self.context_seconds
             + pairs * self.pair_seconds
         )
+
+    def rows_seconds(self, rows: int) -> float:
+        """What this many rows add to a step, besides their context."""
+        if not self.expert_seconds:
+            return rows * self.row_seconds
+        return rows * self.row_seconds + self.expert_seconds * self.further_experts(rows)
+
+    def further_experts(self, rows: int) -> float:
+        """The share of the experts that the first row left unread, and that the others read."""
+        return 1 - (1 - self.expert_share) ** max(0, rows - 1)
 
     def product_seconds(self, tokens: float) -> float:
         """The curve itself, without padding."""

@@ -37,7 +37,7 @@ class Pace:
     def prompt_tokens(self, rows: int, context: float, step_tokens: int, token_seconds: float = 0.0) -> int:
         """Those that fit beside the rows, if each costs `token_seconds` on top of its matrix products."""
         costs = self.costs
-        left = self.step_limit(rows, context) - rows * costs.row_seconds - context * costs.context_seconds
+        left = self.step_limit(rows, context) - costs.rows_seconds(rows) - context * costs.context_seconds
         fitting = int(costs.tokens_within(left + rows * token_seconds, token_seconds))
         least = costs.padded(rows + _LEAST_PROMPT_TOKENS)
         return min(max(costs.good_size(min(fitting, step_tokens)), least), step_tokens) - rows

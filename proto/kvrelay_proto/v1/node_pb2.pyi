@@ -186,7 +186,7 @@ class NodeEvent(_message.Message):
     def __init__(self, tokens: _Optional[_Union[TokenBatch, _Mapping]] = ..., prefills: _Optional[_Iterable[_Union[PrefillReport, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[PromptScores, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RequestFailure, _Mapping]]] = ..., load: _Optional[_Union[NodeLoad, _Mapping]] = ..., cached_keys: _Optional[_Iterable[int]] = ..., evicted_keys: _Optional[_Iterable[int]] = ..., prefixes: _Optional[_Union[PrefixList, _Mapping]] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ...) -> None: ...
 
 class StepCosts(_message.Message):
-    __slots__ = ("curve_tokens", "curve_seconds", "row_seconds", "context_seconds", "pair_seconds", "target_seconds", "margin")
+    __slots__ = ("curve_tokens", "curve_seconds", "row_seconds", "context_seconds", "pair_seconds", "target_seconds", "margin", "expert_seconds", "expert_share")
     CURVE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CURVE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ROW_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -194,6 +194,8 @@ class StepCosts(_message.Message):
     PAIR_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TARGET_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MARGIN_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_SHARE_FIELD_NUMBER: _ClassVar[int]
     curve_tokens: _containers.RepeatedScalarFieldContainer[int]
     curve_seconds: _containers.RepeatedScalarFieldContainer[float]
     row_seconds: float
@@ -201,7 +203,9 @@ class StepCosts(_message.Message):
     pair_seconds: float
     target_seconds: float
     margin: float
-    def __init__(self, curve_tokens: _Optional[_Iterable[int]] = ..., curve_seconds: _Optional[_Iterable[float]] = ..., row_seconds: _Optional[float] = ..., context_seconds: _Optional[float] = ..., pair_seconds: _Optional[float] = ..., target_seconds: _Optional[float] = ..., margin: _Optional[float] = ...) -> None: ...
+    expert_seconds: float
+    expert_share: float
+    def __init__(self, curve_tokens: _Optional[_Iterable[int]] = ..., curve_seconds: _Optional[_Iterable[float]] = ..., row_seconds: _Optional[float] = ..., context_seconds: _Optional[float] = ..., pair_seconds: _Optional[float] = ..., target_seconds: _Optional[float] = ..., margin: _Optional[float] = ..., expert_seconds: _Optional[float] = ..., expert_share: _Optional[float] = ...) -> None: ...
 
 class GetStepCostsRequest(_message.Message):
     __slots__ = ()

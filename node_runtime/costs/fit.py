@@ -13,10 +13,8 @@ from bisect import bisect_left
 
 import numpy as np
 
-from kvrelay_proto.costs.model import CostModel, StepLoad
+from kvrelay_proto.costs.model import PRICES, CostModel, StepLoad
 
-# The figures that follow the curve's points. Only a mixture of experts has the last.
-_PRICES = ("row_seconds", "context_seconds", "pair_seconds", "expert_seconds")
 # How far a first guess may be out, in natural logarithms.
 _SPEED_DOUBT = 1.0
 _ARITHMETIC_DOUBT = 1.0
@@ -34,7 +32,7 @@ class StepFit:
     def __init__(self, guess: CostModel) -> None:
         self._guess = guess
         self._points = len(guess.curve_tokens)
-        self._prices = _PRICES if guess.expert_seconds else _PRICES[:-1]
+        self._prices = PRICES if guess.expert_seconds else PRICES[:-1]
         self._logs = np.log([*guess.curve_seconds, *(getattr(guess, name) for name in self._prices)])
         self._first_doubt = _first_doubt(guess, self._prices)
         self._doubt = self._first_doubt.copy()

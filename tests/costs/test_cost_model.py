@@ -56,6 +56,10 @@ def test_a_profile_reads_back_however_it_was_saved(tmp_path, encoding):
         (lambda content: content["costs"]["curve_tokens"].reverse(), "curve_tokens must be positive and"),
         (lambda content: content["costs"].update(row_seconds=float("nan")), "row_seconds"),
         (lambda content: content["costs"].update(expert_share=8), "expert_share must be from 0 to 1"),
+        (lambda content: content["costs"].update(expert_share=0.5), "give both expert_seconds and"),
+        (lambda content: content["costs"].update(row_seconds=1e308), "row_seconds must be at most"),
+        (lambda content: content["costs"]["curve_seconds"].__setitem__(0, 1e-300), "must be from 1e-09"),
+        (lambda content: content.update(request_seconds=1e308), "request_seconds: input should be less"),
     ],
 )
 def test_a_bad_profile_names_its_fault(tmp_path, change, complaint):

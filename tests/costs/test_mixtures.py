@@ -8,6 +8,7 @@ import statistics
 
 import pytest
 
+from coordinator.pools.view import NodeView, Work
 from kvrelay_proto.costs.messages import decode_pace, encode_pace
 from kvrelay_proto.costs.model import CostModel, StepLoad
 from kvrelay_proto.costs.pace import Pace
@@ -66,10 +67,32 @@ def test_the_experts_of_prompts_that_ride_along_count_towards_the_target():
     assert 0.016 < max(node.gaps) <= 0.02
 
 
+@pytest.mark.parametrize("streams", [8, 32])
+def test_the_experts_of_streams_leave_less_room_for_a_long_prompt(streams):
+    node = Node(itl=0.03, costs=MIXTURE)
+    for _ in range(streams):
+        node.add(30, 500)
+    node.step()
+    node.finish(node.add(6000))
+    assert 0.024 < max(node.gaps) <= 0.03
+    dense = Pace(H100_COSTS, 0.03).prompt_tokens(streams, 0, 8192)
+    assert Pace(MIXTURE, 0.03).prompt_tokens(streams, 0, 8192) < 0.9 * dense
+
+
+def test_the_router_counts_the_experts_of_a_nodes_streams():
+    def stream_load(costs):
+        view = NodeView(1, 16, 4096, 256, pace=Pace(costs), unpinned_blocks=1000)
+        view.add(Work(streams=16))
+        return view.stream_load
+
+    assert stream_load(MIXTURE) > 10 * stream_load(H100_COSTS)
+
+
 @pytest.mark.parametrize(("model", "share"), [(tiny_mixture, 0.25), (tiny_model, 0)])
 def test_only_a_mixture_prices_experts_and_its_coordinator_hears_of_them(model, share):
     costs = probe_costs(cpu_runner(model()), Hardware("cpu", "cores", is_accelerator=False)).model()
     assert costs.expert_share == share and bool(costs.expert_seconds) == bool(share)
+    assert costs.curve_tokens[1] == (2 if share else 4)
     assert decode_pace(encode_pace(Pace(costs)), node_pb2.NodeInfo()).costs == costs
 
 

@@ -9,6 +9,8 @@ from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
+# A cost model's figures besides its curve. Only a mixture of experts has the last.
+PRICES = ("row_seconds", "context_seconds", "pair_seconds", "expert_seconds")
 # Above this many tokens, matrix kernels waste part of a tile unless the size is a multiple of the next.
 _FINE_TOKENS = 512
 _TILE_TOKENS = 128
@@ -41,7 +43,7 @@ class CostModel:
     """A step takes its matrix products, read off a curve, plus a price for each row, context token and pair.
 
     The curve runs straight between its points, and on beyond the last. In a mixture of experts, one
-    sequence's tokens choose alike, so each further row reads some experts that the curve leaves out.
+    sequence's tokens may choose alike, and each further row then reads experts that the curve leaves out.
     """
 
     curve_tokens: tuple[int, ...]
@@ -62,7 +64,7 @@ class CostModel:
                 raise ValueError(f"{name} must be positive and rising")
         if not all(0 < seconds < inf for seconds in self.curve_seconds):
             raise ValueError("curve_seconds must be positive and finite")
-        for name in ("row_seconds", "context_seconds", "pair_seconds", "expert_seconds"):
+        for name in PRICES:
             if not 0 <= getattr(self, name) < inf:
                 raise ValueError(f"{name} must be finite and not negative")
         if not 0 <= self.expert_share <= 1:

@@ -6,12 +6,14 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from kvrelay_proto.costs.model import CostModel
+from kvrelay_proto.costs.model import PRICES, CostModel
 from kvrelay_proto.errors import Reason, RelayError
 
 PROFILE_VERSION = 1
+# No device is outside these, and a simulation's arithmetic would overflow.
+_LEAST_SECONDS, _MOST_SECONDS = 1e-9, 1e6
 _ADVICE = "`kvrelay calibrate` writes one."
 
 
@@ -32,12 +34,24 @@ class CostProfile(BaseModel):
     step_tokens: int = Field(ge=1)
     pipeline_depth: int = Field(ge=1)
     # What a request's first token takes outside its steps, from a client on the same host.
-    request_seconds: float = Field(0.0, ge=0)
+    request_seconds: float = Field(0.0, ge=0, le=_MOST_SECONDS)
     # From the end of one step to the start of the next, if they cannot overlap (a pipeline_depth of 1).
-    turnaround_seconds: float = Field(0.0, ge=0)
+    turnaround_seconds: float = Field(0.0, ge=0, le=_MOST_SECONDS)
     # As a fraction, on steps that the fit had not seen. None if the profile was not measured.
     median_error: float | None = Field(None, ge=0)
     costs: CostModel
+
+    @field_validator("costs")
+    @classmethod
+    def _check_costs(cls, costs: CostModel) -> CostModel:
+        if not all(_LEAST_SECONDS <= seconds <= _MOST_SECONDS for seconds in costs.curve_seconds):
+            raise ValueError(f"curve_seconds must be from {_LEAST_SECONDS:g} to {_MOST_SECONDS:g}")
+        for name in PRICES:
+            if getattr(costs, name) > _MOST_SECONDS:
+                raise ValueError(f"{name} must be at most {_MOST_SECONDS:g}")
+        if bool(costs.expert_seconds) != (0 < costs.expert_share < 1):
+            raise ValueError("give both expert_seconds and an expert_share below 1, or neither")
+        return costs
 
 
 def write_profile(profile: CostProfile, path: Path) -> None:

@@ -103,7 +103,8 @@ class Report:
         decode = _counted(layout.decode_nodes, "decode node")
         if layout.prompt_nodes:
             prompt = _counted(layout.prompt_nodes, "prompt node")
-            return f"The smallest pools that meet the targets are {prompt} and {decode}."
+            split = f", with --split {layout.split}" * (layout.split != self.sizing.split)
+            return f"The smallest pools that meet the targets are {prompt} and {decode}{split}."
         best = max(self.sizing.curve, key=lambda point: point.rate, default=None)
         if self.sizing.split == "never":
             finding = "Without splitting,"

@@ -15,7 +15,7 @@ from kvrelay.plan.goodput import Goodput, climb
 from kvrelay.plan.run_length import lasting_traffic
 from kvrelay.plan.setup import Layout, Setup
 from kvrelay.plan.simulator.cluster import OnProgress, is_decided, is_hopeless, simulate
-from kvrelay.plan.simulator.record import Record
+from kvrelay.plan.simulator.record import Cause, Record
 from kvrelay.plan.simulator.traffic import Loop, Replay
 
 MOST_NODES = 1024
@@ -80,9 +80,9 @@ class Sizer:
         while not layout and nodes < limit:
             too_few, nodes = nodes, min(limit, math.ceil(nodes * (2 if too_few else 1.25)))
             layout = self._passing_layout(nodes)
-        if not layout:
-            tried = [each for each in self._records if each.nodes == limit]
-            nearest = max(tried, key=lambda each: self._records[each].on_target)
+        if not (layout := layout or self._passing_if_always_split(limit)):
+            nearest = self._nearest_miss(limit)
+            assert nearest
             curve = self._curve(limit) if with_curve and limit < MOST_NODES else []
             return self._sizing(None, self._replay(nearest, lambda record: False), curve)
         while layout.nodes - too_few > 1:
@@ -91,6 +91,8 @@ class Sizer:
                 layout = smaller
             else:
                 too_few = nodes
+        while smaller := self._passing_if_always_split(layout.nodes - 1):
+            layout = smaller
         curve = self._curve(max(layout.nodes, roomier)) if with_curve else []
         # Of the layouts of this size that pass, the one with the most to spare.
         for point in sorted(curve, key=lambda each: -each.rate)[:2]:
@@ -104,8 +106,18 @@ class Sizer:
         was_repeated = isinstance(self._traffic, Loop)
         return Sizing(layout, record, False, self._split, was_repeated, list(curve), targets)
 
-    def _passing_layout(self, nodes: int) -> Layout | None:
-        family = self._family(nodes)
+    def _passing_if_always_split(self, nodes: int) -> Layout | None:
+        """`auto` leaves some prompt tokens to the decode nodes. That may be why their steps are slow."""
+        nearest = self._nearest_miss(nodes)
+        may_help = not nearest or self._records[nearest].main_cause is Cause.DECODE_STEPS
+        return self._passing_layout(nodes, "always") if self._split == "auto" and may_help else None
+
+    def _nearest_miss(self, nodes: int) -> Layout | None:
+        tried = (each for each in self._records if each.nodes == nodes)
+        return max(tried, key=lambda each: self._records[each].on_target, default=None)
+
+    def _passing_layout(self, nodes: int, split: str | None = None) -> Layout | None:
+        family = _family(nodes, split or self._split)
 
         def score(place: int) -> float:
             """A run that was nearer to passing got further before it was stopped."""
@@ -118,10 +130,6 @@ class Sizer:
             start = self._estimate.prompt_nodes(nodes) - family[0].prompt_nodes
             climb(score, start, len(family), max(1, nodes // 8))
         return next((each for each in family if each in self._records and self._records[each].passed), None)
-
-    def _family(self, nodes: int) -> list[Layout]:
-        counts = {"never": range(1), "always": range(1, nodes), "auto": range(nodes)}[self._split]
-        return [Layout.of(nodes, count, self._split) for count in counts]
 
     def _record(self, layout: Layout) -> Record:
         if layout not in self._records:
@@ -145,7 +153,7 @@ class Sizer:
         if nodes not in self._curves:
             self._end_curves()
             self._curves[nodes] = Curve(
-                self._setup, self._workload, self._estimate, nodes, self._family(nodes)
+                self._setup, self._workload, self._estimate, nodes, _family(nodes, self._split)
             )
         return self._curves[nodes]
 
@@ -156,3 +164,8 @@ class Sizer:
     def _end_curves(self) -> None:
         while self._curves:
             self._curves.popitem()[1].close()
+
+
+def _family(nodes: int, split: str) -> list[Layout]:
+    counts = {"never": range(1), "always": range(1, nodes), "auto": range(nodes)}[split]
+    return [Layout.of(nodes, count, split) for count in counts]

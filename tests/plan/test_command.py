@@ -50,6 +50,14 @@ def test_it_finds_the_smallest_pools_and_writes_their_cluster_file(run, tmp_path
     assert json.loads(short.stdout)["verdict"].startswith("No size within 3 GPUs")
 
 
+@pytest.mark.parametrize("budget", ["", "--gpus 5"])
+def test_always_splitting_is_chosen_where_it_saves_a_node(run, tmp_path, budget):
+    write_profile(find_profile("h100-qwen3-30b-a3b"), tmp_path / "h100.json")
+    load = f"--input-len 512 --output-len 256 --rate 10 --itl-slo-ms 10 --no-curve {budget}"
+    assert "are 1 prompt node and 4 decode nodes, with --split always." in run(f"{load} -o c.yaml").stdout
+    assert read_cluster_file(tmp_path / "c.yaml")["split"] == "always"
+
+
 def test_a_light_trace_is_never_split_and_long_requests_are_counted_apart(run, tmp_path):
     rows = "".join(f"{second},{40_000 if second == 3 else 500},20\n" for second in range(20))
     (tmp_path / "trace.csv").write_text(HEADER + rows)

@@ -42,6 +42,8 @@ class Job:
     resumed: Mapping[int, Sequence[int]] = field(default_factory=dict)
     origin: Origin = field(default_factory=Origin)
     prompt_index: int = 0
+    # The client gave no max_tokens, so the job may run on any node that has room for its next token.
+    has_default_limit: bool = False
 
 
 class JobListener(Protocol):

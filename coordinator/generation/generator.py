@@ -40,13 +40,15 @@ class Generator:
         self,
         text: ModelText,
         runner: JobRunner,
-        model_name: str,
+        model_names: str | Sequence[str],
         model_source: str,
         on_end: Callable[[Origin], object] = lambda origin: None,
     ) -> None:
         self._on_end = on_end
         self.text = text
-        self.model_name = model_name
+        self.model_names = (model_names,) if isinstance(model_names, str) else (*dict.fromkeys(model_names),)
+        # Requests may use any of the names, and replies give the first.
+        self.model_name = self.model_names[0]
         self._runner = runner
         self._model_source = model_source
         self._grammars = Grammars(text)
@@ -62,10 +64,11 @@ class Generator:
         )
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.model_name:
+        if name and name not in self.model_names:
+            served = ", ".join(map(repr, self.model_names))
             raise RelayError(
                 Reason.UNKNOWN_MODEL,
-                f"the model {quoted(name)} does not exist here. This cluster serves {self.model_name!r}.",
+                f"the model {quoted(name)} does not exist here. This cluster serves {served}.",
                 "model",
             )
 
@@ -162,6 +165,7 @@ class Generator:
     async def _submit(
         self, generation: Generation, request: inference_pb2.GenerateRequest, sources: Sequence[PromptSource]
     ) -> None:
+        has_default_limit = not request.sampling.HasField("max_tokens")
         if resumes := request.HasField("resume"):
             settle_as_before(request, self.text.vocab_size)
         sampling = request.sampling
@@ -204,13 +208,11 @@ class Generator:
             if resumes:
                 spec.ClearField("prompt_logprobs")  # the client has them
                 replay = Replay(request.resume, generation, rules, message.token_ids, echo, indices)
-                answers = replay.answers
-                jobs.append(
-                    (Job(job_id, message, spec, choices, replay.tokens, generation.origin, place), replay)
-                )
+                answers, resumed = replay.answers, replay.tokens
             else:
-                answers = PromptAnswers(generation, rules, message.token_ids, echo, indices)
-                jobs.append((Job(job_id, message, spec, choices, {}, generation.origin, place), answers))
+                answers, resumed = PromptAnswers(generation, rules, message.token_ids, echo, indices), {}
+            job = Job(job_id, message, spec, choices, resumed, generation.origin, place, has_default_limit)
+            jobs.append((job, replay if resumes else answers))
             generation.prompts.append(answers)
         for place, (job, listener) in enumerate(jobs, start=1):
             if generation.error is not None:

@@ -82,16 +82,18 @@ class InferenceRoutes:
         return http.state.request_id
 
     async def _list_models(self, http: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._model()]})
+        models = [self._model(name) for name in self._generator.model_names]
+        return JSONResponse({"object": "list", "data": models})
 
     async def _get_model(self, http: Request) -> Response:
-        self._generator.check_model(http.path_params["name"])
-        return JSONResponse(self._model())
+        name = http.path_params["name"] or self._generator.model_name
+        self._generator.check_model(name)
+        return JSONResponse(self._model(name))
 
-    def _model(self) -> dict[str, Any]:
+    def _model(self, name: str) -> dict[str, Any]:
         info = self._generator.model_info()
         return {
-            "id": info.name,
+            "id": name,
             "object": "model",
             "created": self._started_at,
             "owned_by": "kvrelay",

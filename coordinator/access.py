@@ -9,6 +9,7 @@ from pathlib import Path
 import grpc
 
 from kvrelay_proto.access import Lock, is_loopback, require_token_off_loopback
+from kvrelay_proto.access import caller as caller
 from kvrelay_proto.credentials import PeerAccess
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.tls import Identity
@@ -72,4 +73,4 @@ class Access:
 def _lock(secret: str | None, name: str, flag: str) -> Lock | None:
     variable = "KVRELAY_" + flag.upper().replace("-", "_")
     fix = f"Send it as `Authorization: Bearer KEY`. kvrelay's clients take it as --{flag} or {variable}."
-    return Lock(secret, name, fix) if secret else None
+    return Lock([secret], name, fix) if secret else None

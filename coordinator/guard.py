@@ -8,7 +8,7 @@ import urllib.parse
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from coordinator.access import Access
+from coordinator.access import Access, caller
 from coordinator.openai_api.errors import error_response
 from kvrelay_proto.errors import Reason, RelayError
 
@@ -35,12 +35,17 @@ class HttpGuard:
 
     def _refusal(self, scope: Scope) -> RelayError | None:
         path, access = scope["path"], self._access
+        caller.set("")  # a connection's next request may start from the context of its last
         if path in _OPEN_PATHS or path.startswith(_OPEN_PREFIX):
             return None
         headers = dict(scope["headers"])
         is_inference = path.startswith(_INFERENCE_PREFIX) or path in _INFERENCE_PATHS
         if lock := access.inference if is_inference else access.operations:
-            return lock.refusal(headers.get(b"authorization"))
+            try:
+                caller.set(lock.admit(headers.get(b"authorization")))
+            except RelayError as error:
+                return error
+            return None
         if _is_from_another_site(scope.get("method"), headers):
             return RelayError(
                 Reason.FORBIDDEN,

@@ -6,11 +6,16 @@ import hashlib
 import hmac
 import ipaddress
 import socket
+from collections.abc import Sequence
+from contextvars import ContextVar
 
 from kvrelay_proto.errors import Reason, RelayError, StartupError
 
 TOKEN_VARIABLE = "KVRELAY_CLUSTER_TOKEN"
 _MAX_SECRET_CHARS = 1024
+
+# Stands for the key that opened the current HTTP or gRPC call. It is "" if the call needed none.
+caller: ContextVar[str] = ContextVar("caller", default="")
 
 
 def checked_secret(value: object, name: str) -> str:
@@ -25,26 +30,29 @@ def checked_secret(value: object, name: str) -> str:
 
 
 class Lock:
-    """Opens to an `Authorization: Bearer` header with its secret."""
+    """Opens to an `Authorization: Bearer` header with any of its secrets."""
 
-    def __init__(self, secret: str, name: str, fix: str) -> None:
-        # Comparing digests hides the secret's length too.
-        self._digest = hashlib.sha256(secret.encode()).digest()
+    def __init__(self, secrets: Sequence[str], name: str, fix: str) -> None:
+        # Comparing digests hides a secret's length too.
+        self._digests = [hashlib.sha256(secret.encode()).digest() for secret in secrets]
         self._name = name
         self._fix = fix
 
-    def refusal(self, authorization: bytes | None) -> RelayError | None:
+    def admit(self, authorization: bytes | None) -> str:
+        """Returns a value for `caller`, which tells nothing about the secret, or raises RelayError."""
         scheme, _, offered = (authorization or b"").partition(b" ")
         is_bearer = scheme.lower() == b"bearer"
-        if hmac.compare_digest(hashlib.sha256(offered.strip()).digest(), self._digest) and is_bearer:
-            return None
+        digest = hashlib.sha256(offered.strip()).digest()
+        matches = [hmac.compare_digest(digest, each) for each in self._digests]
+        if is_bearer and any(matches):
+            return f"{self._name} {matches.index(True) + 1}"
         fault = "wrong" if is_bearer else "missing"
-        return RelayError(Reason.UNAUTHENTICATED, f"the {self._name} is {fault}. {self._fix}")
+        raise RelayError(Reason.UNAUTHENTICATED, f"the {self._name} is {fault}. {self._fix}")
 
 
 def token_lock(token: str | None) -> Lock | None:
     fix = f"Give every coordinator, node and manual client the same --cluster-token or {TOKEN_VARIABLE}."
-    return Lock(token, "cluster token", fix) if token else None
+    return Lock([token], "cluster token", fix) if token else None
 
 
 def is_loopback(host: str) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 import grpc
 
-from kvrelay_proto.access import Lock
-from kvrelay_proto.errors import REASON_METADATA
+from kvrelay_proto.access import Lock, caller
+from kvrelay_proto.errors import REASON_METADATA, RelayError
 
 # Gives the lock on a service, by its full name.
 LockOfService = Callable[[str], Lock | None]
@@ -28,11 +28,16 @@ class RpcGuard(grpc.aio.ServerInterceptor):
         service = handler_call_details.method.removeprefix("/").rpartition("/")[0]
         lock = None if service in _OPEN_SERVICES else self._lock_of(service)
         offered = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
-        if not lock or not (error := lock.refusal(offered.encode(errors="replace"))):
-            return await continuation(handler_call_details)
+        try:
+            # gRPC runs the handler in this task, or in one that it starts from here.
+            caller.set(lock.admit(offered.encode(errors="replace")) if lock else "")
+        except RelayError as error:
+            return _refusal(error)
+        return await continuation(handler_call_details)
 
-        async def refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-            trailer = ((REASON_METADATA, error.reason.name),)
-            await context.abort(error.reason.grpc_code, error.message, trailer)
 
-        return grpc.stream_stream_rpc_method_handler(refuse)
+def _refusal(error: RelayError) -> Any:
+    async def refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        await context.abort(error.reason.grpc_code, error.message, ((REASON_METADATA, error.reason.name),))
+
+    return grpc.stream_stream_rpc_method_handler(refuse)

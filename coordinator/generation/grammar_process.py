@@ -7,22 +7,21 @@ with a grammar or an error. It exits when its input closes.
 from __future__ import annotations
 
 import json
-import re
 import resource
 import signal
 import sys
 import threading
-from importlib import metadata
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from coordinator.generation.grammar_writer import GrammarWriter
 from coordinator.text.reply_format import CallStyle, ReplyFormat, Thinking, Tool
+from kvrelay_proto.errors import RelayError
+from kvrelay_proto.grammar_tokenizer import grammar_tokenizer
 
 # A fraction of a node's, so that a grammar that compiles here cannot overflow the stack there.
 _STACK_BYTES = 2 * 2**20
-_OLDEST_RELEASE = (1, 3)
 
 
 def _compile(writer: GrammarWriter, vocabulary: LLTokenizer, task: dict[str, Any]) -> dict[str, str]:
@@ -40,25 +39,12 @@ def _compile(writer: GrammarWriter, vocabulary: LLTokenizer, task: dict[str, Any
     return {"error": matcher.get_error()} if matcher.is_error() else {"grammar": grammar}
 
 
-def _vocabulary(tokenizer: str, end_token: int | None) -> LLTokenizer:
-    release = metadata.version("llguidance")
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST_RELEASE:
-        raise ValueError(
-            f"structured output needs llguidance 1.3 or later, not {release}. Run: pip install --upgrade "
-            "llguidance. TensorRT-LLM pins an older one, so use --backend native in another environment."
-        )
-    try:
-        return LLTokenizer(tokenizer, eos_token=end_token, slices=[])
-    except ValueError as error:
-        raise ValueError(f"llguidance cannot read this model's tokenizer: {error}") from None
-
-
 def _serve() -> None:
     lines = iter(sys.stdin.buffer)
     tokenizer, ids = next(lines).decode(), json.loads(next(lines))
     try:
-        vocabulary = _vocabulary(tokenizer, ids["end"])
-    except ValueError as error:
+        vocabulary = grammar_tokenizer(tokenizer, ids["end"], slices=[])
+    except RelayError as error:
         for _ in lines:
             print(json.dumps({"error": str(error)}), flush=True)
         return

@@ -1,0 +1,83 @@
+"""Loads a model's tokenizer, and gives the bytes that each token adds to a text."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from kvrelay_proto.errors import StartupError
+
+_BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Small batches keep the memory that loading leaves behind small.
+_BATCH = 4096
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable Latin-1 bytes as themselves, and the rest from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> list[bytes]:
+    """By token id. Ids that only pad the model's vocabulary add nothing."""
+    # Each token is decoded after another, because SentencePiece drops the space that starts a text.
+    anchor = tokenizer.encode("a", add_special_tokens=False).ids[-1:]
+    skipped = len(tokenizer.decode(anchor, skip_special_tokens=False))
+    table = []
+    for start in range(0, vocab_size, _BATCH):
+        token_ids = range(start, min(start + _BATCH, vocab_size))
+        texts = tokenizer.decode_batch([[*anchor, each] for each in token_ids], skip_special_tokens=False)
+        for token_id, text in zip(token_ids, texts, strict=True):
+            partial = _partial_character(tokenizer.id_to_token(token_id) or "") if "\ufffd" in text else None
+            table.append(partial or text[skipped:].encode())
+    return table
+
+
+def _partial_character(token: str) -> bytes | None:
+    if match := _BYTE_FALLBACK_TOKEN.fullmatch(token):
+        return bytes.fromhex(match[1])
+    if all(letter in _BYTE_OF_LETTER for letter in token):
+        return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+    return None
+
+
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """transformers loads torch if it can find it, which costs a coordinator seconds and 200 MB."""
+    if "torch" in sys.modules or "transformers" in sys.modules:
+        yield
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
+
+
+@_without_torch()
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer  # takes seconds, so importing this module does not
+
+    fix = "The model needs a tokenizer.json, and its own code is never run."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(f"cannot load the tokenizer in {folder}: {cause} {fix}") from None
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    # With no files to read, transformers makes up a tokenizer that has only special tokens.
+    if backend is None or backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
+        raise StartupError(f"{folder} has no usable tokenizer. {fix}")
+    return tokenizer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, KeysView, Sequence
 
@@ -82,6 +83,11 @@ class BlockPool:
     def unheld(self, blocks: Iterable[int]) -> int:
         """How far `available` falls if these are held."""
         return sum(not self._holders[block] for block in blocks)
+
+    def freed_by(self, holdings: Iterable[Iterable[int]]) -> set[int]:
+        """The blocks that become available if all of these are released."""
+        releases = Counter(itertools.chain.from_iterable(holdings))
+        return {block for block, count in releases.items() if self._holders[block] == count}
 
     def publish(self, block: int, key: bytes) -> None:
         """Caches a full, written block, which makes it read-only. The first block for a key stays."""

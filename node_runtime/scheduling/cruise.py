@@ -48,13 +48,12 @@ class CruisingScheduler(Scheduler):
         self._step = 0
         self._due: list[tuple[int, int, Sequence]] = []  # a heap, by the step of each one's next event
         self._order = itertools.count()
-        self._may_cruise = slots <= step_tokens  # or else streams take turns
         self._held_up = False
 
     def uneventful_steps(self) -> int:
         """How many of the next steps hold only cruising streams, if nothing arrives."""
         due, running = self._due, self.running
-        if running and self._may_cruise:
+        if running and not self._streams_take_turns:
             for sequence in [each for each in running if not (each.prefill or each.shares_tail)]:
                 self._try_cruising(sequence)
         while due and due[0][0] <= self._step:

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 from kvrelay_proto.block_keys import extend_keys
 from kvrelay_proto.costs.pace import Pace
@@ -31,6 +32,16 @@ from node_runtime.step import NO_TOKEN, SamplingSpec, StepResult
 
 _by_turn = attrgetter("turn")
 _BACKLOG_HORIZON = 32
+# Once only those that passed a sequence are in its way, they have this long before they are preempted.
+PASSER_GRACE_STEPS = 128
+
+
+class Room(NamedTuple):
+    slots: int
+    blocks: int
+
+
+_NO_ROOM = Room(0, 0)
 
 
 @dataclass(slots=True)
@@ -64,7 +75,11 @@ class Scheduler:
         self.in_flight = 0
         self._free_slots = list(reversed(range(slots)))
         self._waiting_to_stage = 0
+        # Sequences admitted past one that did not fit, each with that one's arrival.
+        self._passers: dict[Sequence, int] = {}
+        self._too_little = _NO_ROOM  # nothing that is queued fits this, which saves searching at each step
         self._step_tokens = step_tokens
+        self._streams_take_turns = slots > step_tokens
         self._clock = clock
         self._arrivals = itertools.count()
         self._tokens_arrived = 0
@@ -175,9 +190,12 @@ class Scheduler:
             return None
         # A prefill whose first token is being drawn is a stream already.
         decoding = [(each, 1) for each, gap in gaps if gap == 1 and (not each.prefill or each.drawing)]
-        del decoding[self._step_tokens :]
         prefilling = [each for each, gap in gaps if gap > 1 or (each.prefill and not each.drawing)]
-        chunks = self._choose_chunks(decoding, prefilling) if prefilling or self.waiting else []
+        chunks = []
+        if prefilling or self.waiting:
+            chunks = self._choose_chunks(decoding[: self._most_streams_beside_prompts()], prefilling)
+        if self._streams_take_turns:
+            self._take_turns(decoding, self._step_tokens - sum(count for _, count in chunks))
         for sequence, count in decoding + sorted(chunks, key=lambda chunk: chunk[1] > 1):
             self._schedule(batch, sequence, count)
         if not batch.rows:
@@ -216,6 +234,19 @@ class Scheduler:
         self.totals.generated_tokens += len(outcome.tokens)
         return outcome
 
+    def _most_streams_beside_prompts(self) -> int:
+        """Streams that could fill every step leave prompts a quarter, or every other step of one token."""
+        if not self._streams_take_turns:
+            return self._step_tokens
+        return self._step_tokens - max(1, self._step_tokens // 4) or self._planned_steps % 2
+
+    def _take_turns(self, decoding: Chunks, rows: int) -> None:
+        """Keeps the first `rows` streams for this step, and sends them to the back for the next."""
+        if len(decoding) > rows:
+            del decoding[rows:]
+            for sequence, _ in decoding:
+                self.running[sequence] = self.running.pop(sequence)
+
     def _choose_chunks(self, decoding: Chunks, prefilling: list[Sequence]) -> Chunks:
         rows, context = self._decode_load(decoding)
         # Staging for a manual client may lie here for ever.
@@ -249,6 +280,8 @@ class Scheduler:
     def _enqueue(self, sequence: Sequence) -> None:
         cached = len(self._cached_blocks(sequence)) * self.pool.block_size
         sequence.queued_tokens = len(sequence.tokens) - cached
+        sequence.blocks_wanted, sequence.delayed_from = self.pool.blocks_for(sequence.queued_tokens), None
+        self._too_little = _NO_ROOM
         bisect.insort(self.waiting, sequence, key=_by_turn)
         self._waiting_to_stage += sequence.purpose is Purpose.STAGE
 
@@ -265,6 +298,8 @@ class Scheduler:
 
     def _make_room(self, batch: Batch) -> list[tuple[Sequence, int]] | None:
         """Gives each running sequence blocks for its gap, preempting if need be, and returns the gaps."""
+        if self._passers and not self._preempt_passers():
+            return None
         while True:
             gaps = [(sequence, gap) for sequence in self.running if (gap := sequence.gap)]
             size = self.pool.block_size
@@ -296,69 +331,166 @@ class Scheduler:
         )
 
     def _admit(self, budget: int, prefilling: list[Sequence]) -> list[Sequence]:
-        """Admits in turn until one does not fit. Returns those that have work for a step.
+        """Admits in turn until one must wait, then those that may pass it. Returns those with work to do.
 
         Each gets what is left of the budget after those of `prefilling` whose turn comes before its own.
         """
         admitted: list[Sequence] = []
         if not self.waiting:
             return admitted
-        # Blocks that `_schedule` is about to take for copies.
-        promised = sum(self._must_copy(each) for each in self.running if each.shares_tail)
-        blocked: set[Quota | None] = set()  # each manual client has a queue of its own, in effect
-        ahead = prefilling[::-1]
-        for sequence in list(self.waiting):
-            if (budget <= 0 and not self._waiting_to_stage) or (None in blocked and not self.quotas):
-                break  # none of the rest can get in, and a long queue must not slow every step
-            stages = sequence.purpose is Purpose.STAGE
+        promised, ahead = self._promised_blocks(), prefilling[::-1]
+
+        def has_budget(sequence: Sequence) -> bool:
+            nonlocal budget
             while budget > 0 and ahead and ahead[-1].turn < sequence.turn:
                 budget -= ahead.pop().gap
-            if (
-                sequence.state is not State.WAITING
-                or (budget <= 0 and not stages)
-                or sequence.quota in blocked
-            ):
-                continue
-            if not self._place(sequence, promised):
-                if sequence.over_quota:
-                    self.end(sequence)
-                else:
-                    blocked.add(sequence.quota)
-                continue
-            self._dequeue(sequence)
-            if stages:
-                sequence.state = State.RESERVED
-                self.staging.add(sequence)
-            else:
-                sequence.state = State.RUNNING
-                sequence.prefill = Prefill(cached_tokens=sequence.computed)
-                self.running[sequence] = None
-            _notify(sequence)
-            if sequence.state is State.RUNNING and sequence.gap:
+            return budget > 0 or sequence.purpose is Purpose.STAGE
+
+        def enter(sequence: Sequence) -> None:
+            nonlocal budget
+            if self._enter(sequence):
                 admitted.append(sequence)
                 budget -= sequence.gap
-            elif not stages:
-                self.end(sequence)  # it draws nothing, and all of it was cached
+
+        def is_spent() -> bool:
+            return budget <= 0 and not self._waiting_to_stage
+
+        blocked: dict[Quota | None, Sequence] = {}  # each manual client has a queue of its own, in effect
+        for sequence in list(self.waiting):
+            if is_spent() or (None in blocked and not self.quotas):
+                break  # a long queue must not slow every step
+            if sequence.state is not State.WAITING or sequence.quota in blocked:
+                continue
+            if not has_budget(sequence):
+                if not sequence.quota:
+                    blocked[None] = sequence
+            elif self._place(sequence, promised):
+                enter(sequence)
+            elif sequence.over_quota:
+                self.end(sequence)
+            else:
+                blocked[sequence.quota] = sequence
+        if is_spent() or not (first := blocked.get(None)) or not self.spare_slots:
+            return admitted
+        if self._fits(first, promised):  # it waits only for a step's tokens, so its room is kept
+            kept = Room(first.slots_wanted, first.blocks_wanted + self.policy.headroom(1))
+        elif self._waits_only_for_passers(first, promised):
+            return admitted
+        else:
+            kept = _NO_ROOM
+        for sequence in self._small_enough(first, promised, kept):
+            if has_budget(sequence) and self._place(sequence, promised + kept.blocks):
+                if kept is _NO_ROOM:
+                    self._passers[sequence] = first.arrival
+                enter(sequence)
+            if is_spent():
+                break
         return admitted
+
+    def _small_enough(self, first: Sequence, promised: int, kept: Room) -> Iterator[Sequence]:
+        """The automatic sequences behind `first` that may fit beside `kept`, in turn."""
+
+        def room_left() -> Room:
+            slots, blocks = self._room(promised)
+            return Room(slots - kept.slots, blocks - kept.blocks)
+
+        slots, blocks = room = room_left()
+        if slots <= self._too_little.slots and blocks <= self._too_little.blocks:
+            return
+        found = False
+        for sequence in list(self.waiting):
+            if sequence.slots_wanted > slots or sequence.blocks_wanted > blocks or sequence.quota:
+                continue
+            if sequence is not first and sequence.state is State.WAITING:
+                found = True
+                yield sequence
+                slots, blocks = room_left()
+                if slots <= 0:
+                    return
+        if not found:
+            self._too_little = room
+
+    def _waits_only_for_passers(self, first: Sequence, promised: int) -> bool:
+        """Until then, passing it costs it nothing: it would wait for the older work anyway."""
+        passers = self._passers_of(first)
+        if self._automatic_sequences() == sum(not each.ended for each in passers):
+            return True  # any other blocks are lent out, perhaps by passers that have ended
+        return bool(passers) and self._fits(first, promised, without=passers)
+
+    def _passers_of(self, first: Sequence) -> list[Sequence]:
+        return [sequence for sequence, passed in self._passers.items() if passed == first.arrival]
+
+    def _preempt_passers(self) -> bool:
+        """Admits the first in the queue in place of overdue passers. False if a step must land first."""
+        first = next((each for each in self.waiting if not each.quota), None)
+        if not first or not (passers := self._passers_of(first)):
+            return True
+        promised = self._promised_blocks()
+        if self._fits(first, promised) or not self._fits(first, promised, without=passers):
+            first.delayed_from = None
+            return True
+        if first.delayed_from is None:
+            first.delayed_from = self._planned_steps
+        outranks = all(each.priority > first.priority for each in passers)
+        if not outranks and self._planned_steps < first.delayed_from + PASSER_GRACE_STEPS:
+            return True
+        # A prefill ends by itself, and staging soon runs or ends.
+        if any(each.purpose is not Purpose.GENERATE or each.ended for each in passers):
+            return True
+        if self.in_flight:
+            return False
+        while not self._place(first, self._promised_blocks()):
+            if not (passers := self._passers_of(first)):
+                return True
+            self._preempt(self.policy.victim(passers))
+        self._enter(first)
+        return True
+
+    @property
+    def _planned_steps(self) -> int:
+        return self.totals.steps + self.in_flight
+
+    def _promised_blocks(self) -> int:
+        """Blocks that `_schedule` is about to take for copies."""
+        return sum(self._must_copy(each) for each in self.running if each.shares_tail)
+
+    def _room(self, promised: int, leaving: int = 0) -> Room:
+        """What an automatic sequence may take."""
+        headroom = self.policy.headroom(self._automatic_sequences() - leaving)
+        return Room(self.spare_slots, self.spare_blocks - promised - headroom)
+
+    def _fits(self, sequence: Sequence, promised: int, without: Collection[Sequence] = ()) -> bool:
+        """Whether an automatic sequence could be placed, once those of `without` had left."""
+        slots, blocks = self._room(promised, leaving=sum(not each.ended for each in without))
+        if sequence.slots_wanted > slots + sum(len(each.slots) for each in without):
+            return False
+        hits = self._count_blocks_wanted(sequence)
+        if without and sequence.blocks_wanted > blocks:
+            blocks += len(self.pool.freed_by(each.blocks for each in without).difference(hits))
+        return sequence.blocks_wanted <= blocks
+
+    def _count_blocks_wanted(self, sequence: Sequence) -> list[int]:
+        """Brings `blocks_wanted` up to date, and returns the cached blocks that it allows for."""
+        pool, hits = self.pool, self._cached_blocks(sequence)
+        sequence.blocks_wanted = pool.blocks_for(len(sequence.tokens)) - len(hits) + pool.unheld(hits)
+        return hits
 
     def _place(self, sequence: Sequence, promised: int) -> bool:
         """Takes slots, cached blocks, and fresh blocks for all the known tokens; or nothing."""
-        quota = sequence.quota
-        if sequence.slots_wanted > (
-            min(quota.free_slots, len(self._free_slots)) if quota else self.spare_slots
-        ):
+        pool, quota = self.pool, sequence.quota
+        if quota:
+            room = Room(min(quota.free_slots, len(self._free_slots)), pool.available - promised)
+        else:
+            room = self._room(promised)
+        if sequence.slots_wanted > room.slots:
             # A prefill gives its slot back by itself. Staging would wait for its own client.
             sequence.over_quota = bool(quota) and sequence.purpose is Purpose.STAGE
             return False
-        pool, length = self.pool, len(sequence.tokens)
-        hits = self._cached_blocks(sequence)
-        fresh = pool.blocks_for(length) - len(hits)
+        hits = self._count_blocks_wanted(sequence)
+        fresh = pool.blocks_for(len(sequence.tokens)) - len(hits)
         if quota:
             sequence.over_quota = fresh + len(quota.held_blocks().union(hits)) > quota.blocks
-            room = pool.available - promised
-        else:
-            room = self.spare_blocks - promised - self.policy.headroom(self._automatic_sequences())
-        if sequence.over_quota or fresh + pool.unheld(hits) > room:
+        if sequence.over_quota or sequence.blocks_wanted > room.blocks:
             return False
         if quota:
             quota.slots_in_use += sequence.slots_wanted
@@ -368,6 +500,24 @@ class Scheduler:
         sequence.published = len(hits)
         sequence.computed = sequence.scheduled = len(hits) * pool.block_size
         return True
+
+    def _enter(self, sequence: Sequence) -> bool:
+        """Takes a placed sequence from the queue. Returns whether it has work for a step."""
+        self._dequeue(sequence)
+        stages = sequence.purpose is Purpose.STAGE
+        if stages:
+            sequence.state = State.RESERVED
+            self.staging.add(sequence)
+        else:
+            sequence.state = State.RUNNING
+            sequence.prefill = Prefill(cached_tokens=sequence.computed)
+            self.running[sequence] = None
+        _notify(sequence)
+        if sequence.state is State.RUNNING and sequence.gap:
+            return True
+        if not stages:
+            self.end(sequence)  # it draws nothing, and all of it was cached
+        return False
 
     def _automatic_sequences(self) -> int:
         if not self.quotas:
@@ -408,6 +558,8 @@ class Scheduler:
         child.arrival, child.tokens_before = parent.arrival, parent.tokens_before
         child.state = State.RUNNING
         self.running[child] = None
+        if parent in self._passers:
+            self._passers[child] = self._passers[parent]
 
     def _preempt(self, sequence: Sequence) -> None:
         del self.running[sequence]
@@ -421,6 +573,7 @@ class Scheduler:
     def _vacate(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         self._free_slots += sequence.slots
+        self._passers.pop(sequence, None)
         if sequence.quota:
             sequence.quota.slots_in_use -= len(sequence.slots)
         sequence.blocks, sequence.slots = [], []

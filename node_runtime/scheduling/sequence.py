@@ -63,6 +63,8 @@ class Sequence:
     arrival: int = 0
     tokens_before: int = 0  # uncached prompt tokens that had come to the node before it
     queued_tokens: int = 0  # its own, when it was queued
+    blocks_wanted: int = 0  # while it waits, the available blocks that it would take, as last counted
+    delayed_from: int | None = None  # the step since which only those that passed it have kept it waiting
     slots: list[int] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)

@@ -31,21 +31,28 @@ class Cruising(RowsByArrival, CruisingScheduler): ...
 class Stepping(RowsByArrival, Scheduler): ...
 
 
+@pytest.fixture(autouse=True)
+def short_grace(monkeypatch):
+    monkeypatch.setattr("node_runtime.scheduling.scheduler.PASSER_GRACE_STEPS", 8)
+
+
 def run(kind, seed):
     """Each step's load, and each answer's last step and tokens. Arrivals are timed in steps."""
     draw = random.Random(seed)
     pool = BlockPool(draw.choice([16, 24, 200]), BLOCK)
     pace = draw.choice([None, Pace(COSTS, 0.05)])
-    scheduler = kind(pool, DecodePolicy(), draw.choice([2, 8]), draw.choice([4, 16, 64]), lambda: 0.0, pace)
+    slots = draw.choice([2, 8])
+    scheduler = kind(pool, DecodePolicy(), slots, draw.choice([4, 16, 64]), lambda: 0.0, pace)
     depth, cruises = draw.choice([1, 2]), kind is Cruising
     arrivals, step = deque(), 0
     for number in range(1, 13):
         step += draw.choice([0, 1, 5, 40])
+        priority = draw.choice([0, 0, 1])
         prompt = [99] * draw.choice([0, 2 * BLOCK]) + [number] * draw.randrange(1, 30)
         spec, length = SamplingSpec(), draw.randrange(1, 70)
-        arrivals.append(
-            (step, Sequence(Purpose.GENERATE, array("I", prompt), len(prompt), b"", 0, spec, length))
-        )
+        sequence = Sequence(Purpose.GENERATE, array("I", prompt), len(prompt), b"", priority, spec, length)
+        sequence.slots_wanted = draw.choice([1, 1, 1, 1, slots])  # so that others pass it
+        arrivals.append((step, sequence))
     answers = {sequence: None for _, sequence in arrivals}
     loads, flying, rows_planned = [], deque(), 0
     while None in answers.values():

@@ -62,7 +62,7 @@ class DeviceCopier:
 
     def wait(self) -> None:
         if self._running:
-            with cuda_errors(), torch.cuda.device(self._device):
+            with cuda_errors():
                 self._done.synchronize()
             self._running = False
 

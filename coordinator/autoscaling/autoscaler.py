@@ -12,7 +12,6 @@ from collections.abc import AsyncIterator, Sequence
 from coordinator.autoscaling.council import SILENCE_SECONDS, Council, Meeting, Note
 from coordinator.autoscaling.journal import Journal, describe
 from coordinator.autoscaling.policy import Decision, Policy
-from coordinator.autoscaling.reading import Traffic
 from coordinator.autoscaling.rules import OTHER_POOL, Rules
 from coordinator.autoscaling.survey import Survey
 from coordinator.monitoring.history import SAMPLE_SECONDS
@@ -25,6 +24,7 @@ from kvrelay_proto.v1.autoscaling_pb2 import AutoscalerStatus, PoolBounds
 log = logging.getLogger(__name__)
 
 STATES = ("acting", "dry-run", "standby", "paused")
+_MOST_SAMPLES = 3
 
 
 class Autoscaler:
@@ -34,6 +34,7 @@ class Autoscaler:
         self.state = "standby"
         self.journal = Journal(address, monitor.events, rules.dry_run)
         self._rules = rules
+        self._monitor = monitor
         self._roster = monitor.roster
         self._events = monitor.events
         self._scaler = scaler
@@ -46,16 +47,21 @@ class Autoscaler:
         self._posting = asyncio.Lock()  # so that no note overtakes a later one
         self._commands = 0  # an operator's, in progress here
         self._is_deciding = False
+        # The verdict and the policy read the same load. Its window is well under the time that a miss
+        # must last, or one bad second would count for all of it.
+        monitor.targets = rules.targets
+        monitor.load_samples = max(1, min(_MOST_SAMPLES, int(rules.after_seconds / 2)))
 
     async def run(self) -> None:
         """Notes go out on their own beat, so that a slow launcher does not look like a death."""
         deciding: asyncio.Task[None] | None = None
         try:
             while not self._roster.closing:
-                await asyncio.sleep(SAMPLE_SECONDS)
+                await self._monitor.next_sample()
                 meeting = await self._meet()
                 if meeting and self._may_decide(meeting) and (not deciding or deciding.done()):
-                    deciding = asyncio.create_task(self._decide(meeting))
+                    deciding = asyncio.create_task(self._decide())
+            self._enter("standby", "The coordinator is shutting down.")
         finally:
             if deciding:
                 deciding.cancel()
@@ -92,14 +98,16 @@ class Autoscaler:
     async def _meet(self) -> Meeting | None:
         note, policy = self._note, self._policy
         async with self._posting:
-            note.traffic, note.memory = self._survey.traffic(), policy.memory
+            note.traffic, note.memory = self._monitor.own_traffic, policy.memory
             note.entries = self.journal.newest_first
             note.is_changing = self._is_deciding or self._is_obeying
             try:
                 meeting = await self._council.meet(note)
             except RelayError as error:
                 self.state, note.summary = "standby", f"It cannot decide, because {error.message}."
+                self._monitor.peer_traffic = []
                 return None
+        self._monitor.peer_traffic = [each.traffic for each in meeting.present]
         for other in (*meeting.departed, *meeting.present):
             self.journal.take(other.entries)
             if other.memory.revision > policy.memory.revision:
@@ -141,14 +149,13 @@ class Autoscaler:
                 self._events.add("autoscaler", f"Autoscaler: {summary}")
         self.state, self._note.summary = state, summary
 
-    async def _decide(self, meeting: Meeting) -> None:
+    async def _decide(self) -> None:
         began = time.monotonic()
         try:
             wanted = await self._provisioner.wanted() if self._provisioner else []
             if time.monotonic() - began > SILENCE_SECONDS or self.state in ("standby", "paused"):
                 return
-            traffic = Traffic.total(each.traffic for each in (self._note, *meeting.present))
-            decision = self._policy.decide(self._survey.reading(traffic, wanted), time.monotonic())
+            decision = self._policy.decide(self._survey.reading(wanted), time.monotonic())
             self._note.summary = self._policy.finding
             if decision and (decision.action != "add" or await self._survey.room.confirm(decision.pool)):
                 await self._follow(decision, wanted)

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from coordinator.autoscaling.journal import Entry
 from coordinator.autoscaling.memory import Memory
-from coordinator.autoscaling.reading import Traffic
+from coordinator.monitoring.load import Traffic
 from coordinator.pools.member import Member
 from coordinator.pools.roster import Roster
 from kvrelay_proto.epochs import new_epoch

@@ -12,10 +12,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from coordinator.autoscaling.diagnosis import Diagnosis, diagnose
 from coordinator.autoscaling.memory import Memory
 from coordinator.autoscaling.reading import Reading
 from coordinator.autoscaling.rules import OTHER_POOL, Rules
+from coordinator.monitoring.diagnosis import Diagnosis, diagnose
 
 # What the nodes that stay may carry: at most this load each, and this share of the load that last missed.
 _COMFORTABLE = 0.6
@@ -58,7 +58,7 @@ class Policy:
 
     def decide(self, reading: Reading, now: float) -> Decision | None:
         """Call about once a second. It changes no pool: tell `note` what was done."""
-        found = diagnose(reading, self._rules)
+        found = diagnose(reading.load, self._rules.targets)
         self._follow_failures(reading, now)
         self._follow_causes(reading, found, now)
         self.finding = _finding(found)
@@ -155,7 +155,7 @@ class Policy:
         donor, spare = reading.pools[other], self._spare(other, reading, found, now)
         kept_for, has_lasted = self._kept_for(other, now), self._lasted[other, "spare"] >= after / 2
         is_loan = False
-        if name == "decode" and not pool.ready and reading.traffic.unplaced:
+        if name == "decode" and not pool.ready and reading.load.traffic.unplaced:
             # Nothing is served, so the prompt pool's comfort does not count.
             allowed = self._rules.bounds[other]
             spare, is_loan = min(1, donor.ready, donor.size - allowed.least), donor.size <= allowed.kept

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from coordinator.monitoring.load import Targets
 from coordinator.settings import CoordinatorSettings
 
 OTHER_POOL = {"prompt": "decode", "decode": "prompt"}
@@ -25,9 +26,7 @@ class Bounds:
 @dataclass(frozen=True, slots=True)
 class Rules:
     bounds: Mapping[str, Bounds]
-    split: str
-    ttft_slo_ms: float
-    itl_slo_ms: float
+    targets: Targets
     after_seconds: float
     idle_seconds: float
     pause_seconds: float
@@ -45,9 +44,7 @@ class Rules:
                 ),
                 "decode": Bounds(decode, decode, settings.max_decode_nodes),
             },
-            settings.split,
-            settings.ttft_slo_ms,
-            settings.itl_slo_ms,
+            Targets(settings.ttft_slo_ms, settings.itl_slo_ms, settings.split, is_useful),
             settings.autoscale_after_seconds,
             settings.autoscale_idle_seconds,
             settings.autoscale_pause_seconds,

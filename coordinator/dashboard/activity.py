@@ -6,14 +6,14 @@ import asyncio
 import dataclasses
 import time
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
-from coordinator.monitoring.bottleneck import QUANTILE
-from coordinator.monitoring.histogram import Scale
-from coordinator.monitoring.history import Sample, merged
+from coordinator.monitoring.diagnosis import QUANTILE
+from coordinator.monitoring.histogram import Observed, quantile
+from coordinator.monitoring.history import STALL_SECONDS, Sample, merged
 from coordinator.monitoring.monitor import WINDOW_SAMPLES, Monitor
-from coordinator.monitoring.tallies import POOLS, Scales
+from coordinator.monitoring.outcomes import errors_among, list_outcomes
+from coordinator.monitoring.tallies import POOLS
 from kvrelay_proto import RELEASE
 
 _BUSIEST_LINKS = 64
@@ -23,21 +23,28 @@ _SAMPLES_IN_POINT = 5
 
 async def describe_activity(monitor: Monitor, since: float) -> dict[str, Any]:
     """The charts' points are given only if they are later than `since`."""
-    points = await asyncio.to_thread(_points, list(monitor.history.samples), since, monitor.scales)
+    points = await asyncio.to_thread(_points, list(monitor.history.samples), since)
     scales, recent = monitor.scales, monitor.history.last(WINDOW_SAMPLES)
-    tokens: Counter[str] = Counter()
+    prefill_tokens: Counter[str] = Counter()
+    generated_tokens: Counter[str] = Counter()
     link_bytes: Counter[tuple[str, str]] = Counter()
-    for traffic in monitor.traffic:
-        tokens.update(traffic.tokens)
-        link_bytes.update(traffic.link_bytes)
+    for sample in monitor.node_samples:
+        prefill_tokens.update(sample.prefill_tokens)
+        generated_tokens.update(sample.generated_tokens)
+        link_bytes.update(sample.link_bytes)
     return {
         "time": time.time(),
         "version": RELEASE,
         "targets": {"ttft": scales.first_token.target, "itl": scales.token_gap.target},
         "verdict": dataclasses.asdict(monitor.verdict()),
-        "recent": _figures(recent, scales),
+        "errors": list_outcomes(errors_among(recent.outcomes)),
+        "longest_gap": STALL_SECONDS,
+        "recent": _figures(recent),
         "points": points,
-        "tokens_by_node": [[node, count / recent.seconds] for node, count in tokens.items()],
+        "tokens_by_node": [
+            [node, {"prefill": count / recent.seconds, "generated": generated_tokens[node] / recent.seconds}]
+            for node, count in prefill_tokens.items()
+        ],
         "links": [
             {"source": source, "reader": reader, "bytes_per_second": count / recent.seconds}
             for (source, reader), count in link_bytes.most_common(_BUSIEST_LINKS)
@@ -46,32 +53,34 @@ async def describe_activity(monitor: Monitor, since: float) -> dict[str, Any]:
     }
 
 
-def _points(samples: list[Sample], since: float, scales: Scales) -> list[dict[str, Any]]:
+def _points(samples: list[Sample], since: float) -> list[dict[str, Any]]:
     return [
-        _figures(merged(samples[max(0, end - _SAMPLES_IN_POINT) : end]), scales)
+        _figures(merged(samples[max(0, end - _SAMPLES_IN_POINT) : end]))
         for end, sample in enumerate(samples, start=1)
         if sample.time > since
     ]
 
 
-def _figures(sample: Sample, scales: Scales) -> dict[str, Any]:
+def _figures(sample: Sample) -> dict[str, Any]:
     def both(name: str) -> float:
         return sum(sample.rate(pool, name) for pool in POOLS)
 
-    queried = both("prefix_queried_tokens")
+    queried, seconds = both("prefix_queried_tokens"), sample.seconds or 1.0
     return {
         "time": sample.time,
-        **_quantiles("ttft", scales.first_token, sample.first_tokens),
-        **_quantiles("itl", scales.token_gap, sample.token_gaps),
-        "requests": sample.rate("coordinator", "ended"),
-        "failures": sample.rate("coordinator", "failed"),
+        "serving": sample.serving,
+        **_quantiles("ttft", sample.first_tokens),
+        **_quantiles("itl", sample.token_gaps),
+        "requests": sample.outcomes.total() / seconds,
+        "failures": errors_among(sample.outcomes).total() / seconds,
         "prefill_tokens": both("prefill_tokens"),
         "generated_tokens": both("generated_tokens"),
         "kv_bytes": both("transfer_bytes"),
         "prefix_hits": both("prefix_hit_tokens") / queried if queried else None,
+        "coordinator_waiting": sample.rate("coordinator", "queue"),
         **{f"{pool}_waiting": sample.rate(pool, "waiting") for pool in POOLS},
     }
 
 
-def _quantiles(name: str, scale: Scale, counts: Sequence[int]) -> dict[str, float | None]:
-    return {f"{name}_p50": scale.quantile(counts, 0.5), f"{name}_p95": scale.quantile(counts, QUANTILE)}
+def _quantiles(name: str, observed: Observed) -> dict[str, float | None]:
+    return {f"{name}_p50": quantile(observed, 0.5), f"{name}_p95": quantile(observed, QUANTILE)}

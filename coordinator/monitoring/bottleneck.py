@@ -1,111 +1,120 @@
-"""Says which pool holds requests back. It sees only numbers."""
+"""Puts the cluster's state and its diagnosis into words, for the dashboard and `kvrelay status`."""
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
+from coordinator.monitoring.diagnosis import QUANTILE, Diagnosis, diagnose
+from coordinator.monitoring.histogram import quantile
 from coordinator.monitoring.history import Sample
-from coordinator.monitoring.tallies import Scales
+from coordinator.monitoring.load import Load, Targets
+from coordinator.monitoring.outcomes import INVALID, errors_among, list_outcomes
 
-# A target is missed if this quantile is over it.
-QUANTILE = 0.95
-# A queue counts from this mean length on.
-_BACKLOG = 1.0
 _FULL = 0.9
+_OTHER_ADVICE = {
+    "transfer": "Check each link's transport, and the network between the pools.",
+    "coordinator": "Run another coordinator.",
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    # "prompt", "decode", "transfer" or "coordinator"; or "none", "idle" or "down".
-    bottleneck: str
+    """The fields of Verdict in admin.proto, which lists the states."""
+
+    state: str
     sentence: str
     advice: str = ""
 
 
-def judge(recent: Sample, scales: Scales, can_decode: bool) -> Verdict:
-    if not can_decode:
-        return Verdict("down", "No decode node is ready, so nothing can be served.", "Start a decode node.")
-    # The mean number of requests at each stage before their first token.
-    stages = {
-        "prompt": recent.rate("prompt", "queue", "prefill"),
-        "decode": recent.rate("decode", "queue", "prefill"),
-        "transfer": recent.rate("decode", "transfer"),
-        "coordinator": recent.rate("coordinator", "prepare"),
-    }
-    decoding = recent.rate("decode", "decode")
-    if not decoding and not any(stages.values()):
-        return Verdict("idle", "The cluster is idle.")
+@dataclass(frozen=True, slots=True)
+class Health:
+    """The cluster at this moment."""
 
-    ttft = scales.first_token.quantile(recent.first_tokens, QUANTILE)
-    itl = scales.token_gap.quantile(recent.token_gaps, QUANTILE)
-    slow_start = _miss("first tokens take", ttft, scales.first_token.target)
-    slow_tokens = _miss("the gap between tokens is", itl, scales.token_gap.target)
-    queues = {pool: recent.rate(pool, "waiting") for pool in ("prompt", "decode")}
+    serving: bool = True
+    closing: bool = False
+    has_decode_node: bool = True
+    live_requests: int = 0
 
-    if stages["transfer"] >= max(_BACKLOG, stages["prompt"], decoding):
+
+def judge(health: Health, load: Load, targets: Targets, recent: Sample) -> Verdict:
+    """Whether a target is missed, and why, comes from `load` alone. `recent` adds figures and failures."""
+    live = _requests(health.live_requests)
+    if health.closing:
+        advice = f"It first finishes {live}." if health.live_requests else ""
+        return Verdict("stopping", "The coordinator is shutting down, and takes no new requests.", advice)
+    if not health.serving:
+        held = f"The coordinator holds {live} meanwhile. " if health.live_requests else ""
         return Verdict(
-            "transfer",
-            f"KV transfer is the bottleneck: {_requests(stages['transfer'])} for it on average.",
-            "Check each link's transport, and the network between the pools.",
+            "down", "No node that can decode is ready, so nothing is served.", f"{held}Start a decode node."
         )
-    # A request keeps its room on a decode node while it waits for a prompt node, so a slow prompt pool
-    # makes a queue at the decode pool too. That queue is the decode pool's own only if its room goes
-    # to requests that it is working on.
-    if stages["prompt"] > decoding + recent.rate("decode", "prefill"):
-        stages["prompt"], stages["decode"] = stages["prompt"] + stages["decode"], 0.0
-        queues["prompt"], queues["decode"] = queues["prompt"] + queues["decode"], 0.0
-    slowest = max(("prompt", "decode", "coordinator"), key=stages.__getitem__)
+    if not health.has_decode_node:
+        sentence = "No decode node is ready, so prompt nodes run whole requests."
+        return Verdict("degraded", sentence, "Start a decode node.")
 
-    signs: dict[str, list[str]] = {"prompt": [], "decode": [], "coordinator": []}
-    for pool, waiting in queues.items():
-        if waiting >= _BACKLOG:
-            signs[pool].append(f"{_requests(waiting)} for it on average")
-    if slow_start:
-        signs[slowest].append(slow_start)
-    if slow_tokens:
-        signs["decode"].append(slow_tokens)
-    if recent.rate("decode", "preemptions"):
-        signs["decode"].append("it is preempting requests for lack of KV blocks")
-
-    if signs["prompt"] and signs["decode"]:
-        first = "prompt" if slowest == "prompt" and slow_start else "decode"
-        second = "decode" if first == "prompt" else "prompt"
-        advice = f"Add a {first} node. The {second} pool is short too: {_listed(signs[second])}."
-        return Verdict(first, f"The {first} pool is the bottleneck: {_listed(signs[first])}.", advice)
-    for pool in ("prompt", "decode"):
-        if signs[pool]:
-            sentence = f"The {pool} pool is the bottleneck: {_listed(signs[pool])}."
-            return Verdict(pool, sentence, _advice(pool, recent))
-    if signs["coordinator"]:
-        sentence = f"The coordinator is the bottleneck: {slow_start}, mostly to tokenise or compile grammars."
-        return Verdict("coordinator", sentence, "Run another coordinator.")
-    if ttft is None and itl is None:
-        return Verdict("none", "Neither pool has a queue. Requests are running, and have no token yet.")
-    return Verdict("none", "Neither pool is a bottleneck: no queue has built up, and latency is on target.")
+    found = diagnose(load, targets)
+    if found.shortages or found.other_cause:
+        return _explain_miss(found, targets, recent)
+    failures = Counter({name: n for name, n in errors_among(recent.outcomes).items() if name not in INVALID})
+    if failures:
+        return Verdict(
+            "failing",
+            f"{failures.total()} of the last {_requests(recent.outcomes.total())} failed: "
+            f"{list_outcomes(failures)}.",
+            "`kvrelay requests recent` lists them, and the log has their ids.",
+        )
+    traffic = load.traffic
+    if traffic.first_tokens or traffic.gaps:
+        waiting = recent.rate("coordinator", "queue") + sum(
+            recent.rate(pool, "waiting") for pool in load.ready
+        )
+        queue = f", with {_requests(round(waiting))} waiting on average" if waiting >= 1 else ""
+        return Verdict("none", f"Latency is on target{queue}.", _preemptions(recent))
+    if health.live_requests:
+        return Verdict("none", "Requests are running, and none is late so far.")
+    return Verdict("idle", "The cluster is idle.")
 
 
-def _advice(pool: str, recent: Sample) -> str:
-    if pool == "prompt":
-        return "Add a prompt node, or switch a decode node to that role."
-    if recent.rate("decode", "blocks_taken") >= _FULL * recent.rate("decode", "blocks") > 0:
-        return "Its KV blocks are nearly all taken. Add a decode node, or raise --kv-blocks."
-    if recent.rate("decode", "prefill_tokens") > recent.rate("decode", "generated_tokens"):
-        return "It computes many prompts itself. Add a decode node, or send those to prompt nodes."
-    return "Add a decode node, or switch a prompt node to that role."
+def _explain_miss(found: Diagnosis, targets: Targets, recent: Sample) -> Verdict:
+    figures = []
+    for what, observed, target_ms in (
+        ("First tokens take", recent.first_tokens, targets.ttft_slo_ms),
+        ("Gaps between tokens are", recent.token_gaps, targets.itl_slo_ms),
+    ):
+        if (seconds := quantile(observed, QUANTILE)) and seconds > target_ms / 1000:
+            figures.append(f"{what} {_duration(seconds)} at p95.")
+    if not found.shortages:
+        stage = found.other_stage
+        advice = _joined(*figures, "More nodes would not help.", _OTHER_ADVICE.get(stage, ""))
+        return Verdict(stage or "slow", f"A target is missed: {found.other_cause}.", advice)
+    # In the order in which the autoscaler serves them.
+    pool, *others = sorted(found.shortages, key=lambda name: (-found.backlogs[name], name))
+    also = (f"The {other} pool is short too: {found.shortages[other]}." for other in others)
+    advice = _joined(*figures, _advice(pool, recent, may_switch=not others), *also)
+    return Verdict(pool, f"The {pool} pool is the bottleneck: {found.shortages[pool]}.", advice)
 
 
-def _miss(what: str, seconds: float | None, target: float | None) -> str:
-    if seconds is None or target is None or seconds <= target:
+def _advice(pool: str, recent: Sample, may_switch: bool) -> str:
+    if pool == "decode":
+        if recent.rate("decode", "blocks_taken") >= _FULL * recent.rate("decode", "blocks") > 0:
+            return "Its KV blocks are nearly all taken. Add a decode node, or raise --kv-blocks."
+        if recent.rate("decode", "prefill_tokens") > recent.rate("decode", "generated_tokens"):
+            return "It computes many prompts itself. Add a decode node."
+    return f"Add a {pool} node{', or switch a spare node to that role' if may_switch else ''}."
+
+
+def _preemptions(recent: Sample) -> str:
+    if not recent.rate("decode", "preemptions"):
         return ""
-    return f"{what} {_duration(seconds)} at p95 against a target of {_duration(target)}"
+    return "Decode nodes preempt requests for lack of KV blocks. Raise --kv-blocks."
 
 
-def _requests(mean: float) -> str:
-    return "1 request waits" if round(mean) == 1 else f"{mean:.0f} requests wait"
+def _requests(count: int) -> str:
+    return f"{count} request{'s' * (count != 1)}"
 
 
-def _listed(signs: list[str]) -> str:
-    return ", and ".join(signs[:2])
+def _joined(*sentences: str) -> str:
+    return " ".join(filter(None, sentences))
 
 
 def _duration(seconds: float) -> str:

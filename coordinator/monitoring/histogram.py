@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 
 _FINE_STEPS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 _EXPORTED_STEPS = (1, 2.5, 5)
@@ -23,39 +24,41 @@ class Scale:
         self.edges = sorted(_edges(_FINE_STEPS, range(-4, 3)) | targets)
         self.exported = sorted(_edges(_EXPORTED_STEPS, range(-3, 2)) | targets)
 
-    def quantile(self, counts: Sequence[int], share: float) -> float | None:
-        """Interpolated within its bucket. None if nothing was counted."""
-        totals = list(itertools.accumulate(counts))
-        if not totals or not totals[-1]:
-            return None
-        rank = share * totals[-1]
-        bucket = bisect_left(totals, rank)
-        if bucket == len(self.edges):
-            return self.edges[-1]
-        low, high = self.edges[bucket - 1] if bucket else 0.0, self.edges[bucket]
-        return high - (high - low) * (totals[bucket] - rank) / counts[bucket]
+
+# By bucket: how many durations fell into it, the shortest of them and the longest.
+Observed = Mapping[int, tuple[int, float, float]]
 
 
 class Histogram:
-    __slots__ = ("_counts", "_edges", "_taken", "scale", "total")
+    __slots__ = ("_counts", "_edges", "_longest", "_shortest", "_taken", "scale", "total")
 
     def __init__(self, scale: Scale) -> None:
         self.scale = scale
         self.total = 0.0
         self._edges = scale.edges
         self._counts = [0] * (len(scale.edges) + 1)
-        self._taken = self._counts[:]
+        self._start_period()
 
     def observe(self, seconds: float) -> None:
-        self._counts[bisect_left(self._edges, seconds)] += 1
+        bucket = bisect_left(self._edges, seconds)
+        self._counts[bucket] += 1
         self.total += seconds
+        if seconds < self._shortest[bucket]:
+            self._shortest[bucket] = seconds
+        if seconds > self._longest[bucket]:
+            self._longest[bucket] = seconds
 
-    def take_news(self) -> list[int]:
-        """The counts since the last call, or nothing if there are none."""
+    def take_news(self) -> Observed:
+        """What was observed since the last call."""
         if self._counts == self._taken:
-            return []
-        before, self._taken = self._taken, self._counts[:]
-        return list(map(operator.sub, self._taken, before))
+            return {}
+        news = {
+            bucket: (count, self._shortest[bucket], self._longest[bucket])
+            for bucket, count in enumerate(map(operator.sub, self._counts, self._taken))
+            if count
+        }
+        self._start_period()
+        return news
 
     def buckets(self) -> list[tuple[str, float]]:
         """Cumulative, as Prometheus wants them."""
@@ -63,9 +66,34 @@ class Histogram:
         exported = [(repr(edge), totals[bisect_left(self._edges, edge)]) for edge in self.scale.exported]
         return [*exported, ("+Inf", totals[-1])]
 
+    def _start_period(self) -> None:
+        self._taken = self._counts[:]
+        self._shortest = [math.inf] * len(self._counts)
+        self._longest = [0.0] * len(self._counts)
 
-def added(counts: Iterable[Sequence[int]]) -> list[int]:
-    return list(map(sum, zip(*filter(None, counts), strict=True)))
+
+def added(parts: Iterable[Observed]) -> Observed:
+    total: dict[int, tuple[int, float, float]] = {}
+    for part in parts:
+        for bucket, (count, shortest, longest) in part.items():
+            before = total.get(bucket, (0, shortest, longest))
+            total[bucket] = before[0] + count, min(before[1], shortest), max(before[2], longest)
+    return total
+
+
+def count_over(observed: Observed, seconds: float = -math.inf) -> int:
+    """Exact if `seconds` is a bucket's edge, as a target is."""
+    return sum(count for count, shortest, _ in observed.values() if shortest > seconds)
+
+
+def quantile(observed: Observed, share: float) -> float | None:
+    """By nearest rank, interpolated between its bucket's shortest and longest. None if there is nothing."""
+    rank = math.ceil(share * count_over(observed))
+    for _, (count, shortest, longest) in sorted(observed.items()):
+        if rank <= count:
+            return min(longest, shortest + (longest - shortest) * (rank - 1) / max(1, count - 1))
+        rank -= count
+    return None
 
 
 def _edges(steps: Iterable[float], powers: Iterable[int]) -> set[float]:

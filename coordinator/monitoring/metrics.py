@@ -106,6 +106,12 @@ def _of_cluster(monitor: Monitor, model_name: str) -> Iterator[Metric]:
     yield _gauge("info", "Always 1.", ("model", "version"), [((model_name, RELEASE), 1)])
     yield _gauge("serving", "1 while a new request can be served.", (), [((), roster.serving)])
     yield _gauge("live_requests", "Prompts that are queued or running.", (), [((), roster.live_requests)])
+    yield _gauge(
+        "queued_requests",
+        "Prompts that wait in the coordinator with no node chosen.",
+        (),
+        [((), monitor.timelines.queued())],
+    )
     yield _counter(
         "requests",
         "Requests that have ended, refused ones too.",
@@ -117,7 +123,7 @@ def _of_cluster(monitor: Monitor, model_name: str) -> Iterator[Metric]:
         ("inter_token_latency", scales.token_gap),
     ):
         yield _gauge(f"{name}_target_seconds", "The target for its p95.", (), [((), scale.target or 0)])
-    bottleneck = monitor.verdict().bottleneck
+    bottleneck = monitor.verdict().state
     yield _gauge(
         "bottleneck",
         "1 for what holds requests back, if anything does.",
@@ -133,7 +139,7 @@ def _of_cluster(monitor: Monitor, model_name: str) -> Iterator[Metric]:
     )
     yield _counter(
         "node_losses",
-        "Nodes that went without draining.",
+        "Nodes that went without finishing a drain.",
         ("pool",),
         (((pool,), count) for pool, count in monitor.losses.items()),
     )

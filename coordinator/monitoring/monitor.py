@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
+import asyncio
+import dataclasses
 import time
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 from coordinator.job import Origin
-from coordinator.monitoring.bottleneck import Verdict, judge
+from coordinator.monitoring import outcomes
+from coordinator.monitoring.bottleneck import Health, Verdict, judge
 from coordinator.monitoring.events import Events
 from coordinator.monitoring.histogram import added
-from coordinator.monitoring.history import SAMPLE_SECONDS, History, Sample
+from coordinator.monitoring.history import SAMPLE_SECONDS, STALL_SECONDS, History, Sample
+from coordinator.monitoring.load import Load, Targets, Traffic, measure_load, measure_traffic
 from coordinator.monitoring.request_log import log_failure
 from coordinator.monitoring.tallies import LOAD_TOTALS, POOLS, Scales, Tallies, Tally, pool_of
 from coordinator.monitoring.timeline import Timelines
 from coordinator.pools.member import Member
 from coordinator.pools.roster import Roster
-from kvrelay_proto.errors import Reason
+from kvrelay_proto.v1 import admin_pb2
+from kvrelay_proto.v1.common_pb2 import ROLE_DECODE
 
-# The verdict and the dashboard's figures cover this many samples.
+# The dashboard's figures cover this many samples.
 WINDOW_SAMPLES = 10
-# The outcomes that are the cluster's fault.
-FAULTS = tuple(each.name.lower() for each in (Reason.INTERNAL_ERROR, Reason.NOT_SERVING, Reason.GAVE_UP))
-# Their series exist from the start, or Prometheus would miss the first increase.
-_USUAL_OUTCOMES = ("finished", "cancelled", "overloaded", "timed_out", *FAULTS)
 
 
 @dataclass(slots=True)
@@ -36,40 +37,61 @@ class _Followed:
 
 
 @dataclass(frozen=True, slots=True)
-class Traffic:
+class NodeSample:
     """One sample's details by node, which are kept for the window only."""
 
-    tokens: Counter[str]  # computed, by node
+    # By node, whatever its role is now: streams outlast a change of role.
+    prefill_tokens: Counter[str]
+    generated_tokens: Counter[str]
     link_bytes: Counter[tuple[str, str]]  # by source and reader
 
 
 class Monitor:
-    def __init__(self, roster: Roster, ttft_slo_ms: float, itl_slo_ms: float) -> None:
+    def __init__(self, roster: Roster, ttft_slo_ms: float, itl_slo_ms: float, split: str = "auto") -> None:
         self.roster = roster
+        self.targets = Targets(ttft_slo_ms, itl_slo_ms, split)
         self.scales = Scales(ttft_slo_ms, itl_slo_ms)
         self.tallies = Tallies(self.scales)
         self.timelines = Timelines(self.tallies)
         self.history = History()
-        self.traffic: deque[Traffic] = deque(maxlen=WINDOW_SAMPLES)
+        self.node_samples: deque[NodeSample] = deque(maxlen=WINDOW_SAMPLES)
         self.events = Events()
-        self.outcomes = dict.fromkeys(_USUAL_OUTCOMES, 0)
+        self.outcomes = dict.fromkeys(outcomes.USUAL, 0)
         self.losses = dict.fromkeys(POOLS, 0)
         self._followed: dict[Member, _Followed] = {}
         self._sampled_at = time.monotonic()
         self._sampled_totals: dict[Tally, dict[str, int]] = {}
         self._ended: Counter[str] = Counter()
+        self._sampled = asyncio.Event()
+        # An autoscaler shortens the load's window, and adds the traffic of the other coordinators.
+        self.load_samples = WINDOW_SAMPLES
+        self.peer_traffic: list[Traffic] = []
+        # These two are renewed with each sample.
+        self.own_traffic = Traffic()
+        self.load = Load(self.own_traffic, dict.fromkeys(POOLS, 0))
+        self.events.add("coordinator", "The coordinator has started")
 
     def verdict(self) -> Verdict:
-        return judge(self.history.last(WINDOW_SAMPLES), self.scales, self.roster.can_decode)
+        roster = self.roster
+        health = Health(roster.serving, roster.closing, bool(roster.ready(ROLE_DECODE)), roster.live_requests)
+        return judge(health, self.load, self.targets, self.history.last(WINDOW_SAMPLES))
+
+    def status(self) -> admin_pb2.ClusterStatus:
+        """The monitor's fields of the cluster's status."""
+        return admin_pb2.ClusterStatus(
+            verdict=dataclasses.asdict(self.verdict()), queued_requests=self.timelines.queued()
+        )
+
+    async def next_sample(self) -> None:
+        await self._sampled.wait()
 
     def count_request(self, origin: Origin) -> None:
         """Call once for each request that has ended, refused ones too."""
         outcome = origin.outcome
         self.outcomes[outcome] = self.outcomes.get(outcome, 0) + 1
-        self._ended["ended"] += 1
-        self._ended["failed"] += outcome in (*FAULTS, "overloaded")
-        if outcome not in ("finished", "cancelled"):
-            log_failure(origin, is_ours=outcome in FAULTS)
+        self._ended[outcome] += 1
+        if outcome not in outcomes.NOT_ERRORS:
+            log_failure(origin, is_ours=outcome not in (*outcomes.INVALID, *outcomes.LIMITS))
 
     async def run(self) -> None:
         while True:
@@ -99,7 +121,8 @@ class Monitor:
         now = time.monotonic()
         seconds, self._sampled_at = now - self._sampled_at, now
         amounts = defaultdict(float, self.timelines.take_time_spent(now))
-        tokens: Counter[str] = Counter()
+        by_node = NodeSample(Counter(), Counter(), self.timelines.link_bytes.copy())
+        self.timelines.link_bytes.clear()
         before, self._sampled_totals = self._sampled_totals, {}
         for tally in self.tallies:
             totals = self._sampled_totals[tally] = dict(tally.totals)
@@ -108,29 +131,41 @@ class Monitor:
             growth = tally.totals - Counter(before.get(tally))
             for name, amount in growth.items():
                 amounts[tally.pool, name] += amount
-            tokens[tally.node] += growth["prefill_tokens" if tally.pool == "prompt" else "generated_tokens"]
+            by_node.prefill_tokens[tally.node] += growth["prefill_tokens"]
+            by_node.generated_tokens[tally.node] += growth["generated_tokens"]
         for member, followed in self._followed.items():
             pool, blocks = followed.tally.pool, member.load.blocks
             amounts[pool, "waiting"] += member.load.waiting * seconds
             amounts[pool, "blocks"] += blocks.total * seconds
             amounts[pool, "blocks_taken"] += (blocks.in_use + blocks.pinned) * seconds
-        for name, count in self._ended.items():
-            amounts["coordinator", name] = count
-        self._ended.clear()
+        amounts["coordinator", "unanswered"], self.timelines.unanswered = self.timelines.unanswered, 0
+        ended, self._ended = self._ended, Counter()
         first_tokens = added(tally.first_tokens.take_news() for tally in self.tallies)
         token_gaps = added(tally.token_gaps.take_news() for tally in self.tallies)
-        self.history.samples.append(Sample(time.time(), seconds, first_tokens, token_gaps, dict(amounts)))
-        self.traffic.append(Traffic(tokens, self.timelines.link_bytes.copy()))
-        self.timelines.link_bytes.clear()
+        self.history.samples.append(
+            Sample(time.time(), seconds, first_tokens, token_gaps, dict(amounts), ended, self.roster.serving)
+        )
+        self.node_samples.append(by_node)
+        if seconds > STALL_SECONDS:
+            self.events.add("coordinator", f"The coordinator stood still for {seconds:.0f} s", is_fault=True)
+        self._measure_load()
+        self._sampled.set()
+        self._sampled.clear()
+
+    def _measure_load(self) -> None:
+        recent = self.history.last(self.load_samples)
+        prefill_tokens: Counter[str] = Counter()
+        for sample in list(self.node_samples)[-self.load_samples :]:
+            prefill_tokens.update(sample.prefill_tokens)
+        self.own_traffic = measure_traffic(recent, self.timelines.live, self.roster, self.targets)
+        traffic = Traffic.total([self.own_traffic, *self.peer_traffic])
+        self.load = measure_load(traffic, recent, prefill_tokens, self.roster, self.targets)
 
     def _note_changes(self, member: Member, followed: _Followed) -> None:
         pool = pool_of(member)
         if member.lost.is_set():
             del self._followed[member]
-            is_fault = not (member.draining.is_set() or self.roster.closing)
-            self.losses[pool] += is_fault
-            verb = "was lost" if is_fault else "has left"
-            self.events.add("node", f"{member.id} {verb}: {member.loss_reason}", is_fault)
+            self._note_departure(member, pool)
             return
         if pool != followed.tally.pool:
             followed.tally = self.tallies.of(pool, member.id)
@@ -139,6 +174,16 @@ class Monitor:
         if state != followed.state:
             followed.state = state
             self.events.add("node", f"{member.id} is {state}")
+
+    def _note_departure(self, member: Member, pool: str) -> None:
+        if member.loss_reason == "drained":
+            self.events.add("node", f"{member.id} has left, after draining")
+        elif self.roster.closing:
+            self.events.add("node", f"{member.id} has stopped: {member.loss_reason}")
+        else:
+            self.losses[pool] += 1
+            when = " while it drained" if member.draining.is_set() else ""
+            self.events.add("node", f"{member.id} was lost{when}: {member.loss_reason}", is_fault=True)
 
 
 def _totals(member: Member) -> list[int]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import secrets
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from time import monotonic, time
@@ -29,9 +31,20 @@ class Timelines:
         self.live: dict[Timeline, None] = {}  # oldest first
         self.recent: deque[Timeline] = deque(maxlen=RECENT_REQUESTS)
         self.link_bytes: Counter[tuple[str, str]] = Counter()  # by source and reader
+        self.unanswered = 0  # jobs that ended past the target for first tokens, without one
+        # The prefix keeps a handle from matching a job of another coordinator, or of its next life.
+        self._handles = map(f"job-{secrets.token_hex(4)}-{{}}".format, itertools.count(1))
         self._spent: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._taken_at = self._counted_at = monotonic()
         self._prefills: Counter[Tally] = Counter()  # on each prompt node that has any
+
+    def new_handle(self) -> str:
+        return next(self._handles)
+
+    def queued(self) -> int:
+        """The jobs that wait in the coordinator with no node chosen. No node's queue counts them."""
+        last_phases = (timeline.phases[-1] for timeline in self.live)
+        return sum(each.name == "queue" and each.place is self.tallies.coordinator for each in last_phases)
 
     def take_time_spent(self, now: float) -> dict[tuple[str, str], float]:
         """Seconds by pool and phase, over all jobs. Phases in progress count, so a jam shows at once."""
@@ -58,6 +71,7 @@ class Timelines:
 
 class Timeline:
     def __init__(self, book: Timelines, job: Job, route: inference_pb2.Route) -> None:
+        self.handle = book.new_handle()
         self.origin = job.origin
         self.route = route
         self.prompt_index = job.prompt_index
@@ -74,6 +88,10 @@ class Timeline:
         self._token_at = [0.0] * job.choices
         self._observe_gap = book.tallies.coordinator.token_gaps.observe
         book.live[self] = None
+
+    @property
+    def last_token_at(self) -> float:
+        return max(self._token_at)
 
     def place(self, pool: str, node: str) -> Tally:
         return self._book.tallies.of(pool, node)
@@ -125,6 +143,9 @@ class Timeline:
             self.outcome, self.ended_at = outcome, monotonic()
             self._close_phase(self.ended_at)
             self._book.count_prefill(self.phases[-1].place, -1, self.ended_at)
+            if outcome != "finished" and not self.generated_tokens:
+                target = self._book.tallies.scales.first_token.target or 0.0
+                self._book.unanswered += self.ended_at - self.origin.arrived_at > target
             del self._book.live[self]
             self._book.recent.appendleft(self)
             log_job(self.describe)
@@ -134,6 +155,7 @@ class Timeline:
         until = self.ended_at or now
         info = requests_pb2.RequestInfo(
             request_id=self.origin.request_id,
+            handle=self.handle,
             prompt_index=self.prompt_index,
             trace_id=self.origin.span.trace_id,
             state=self.outcome or self.phases[-1].name,

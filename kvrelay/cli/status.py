@@ -61,7 +61,7 @@ def _status_or_error(admin: AdminClient) -> dict[str, Any]:
 def _describe(cluster: dict[str, Any]) -> RenderableType:
     if "error" in cluster:
         return as_text(cluster["error"]["message"])
-    state = "serving" if cluster["serving"] else "not serving: no decode node is ready"
+    state = "serving" if cluster["serving"] else "not serving"
     nodes = cluster["nodes"]
     rows = (
         (
@@ -99,7 +99,12 @@ def _describe(cluster: dict[str, Any]) -> RenderableType:
     if autoscaler := cluster.get("autoscaler"):
         notes += _autoscaler_lines(autoscaler)
     title = f"{cluster['model']}: {state}, split {cluster['split']}, {cluster['requests']} live requests"
-    return Group(as_text(title), table(headings, rows), *map(as_text, notes))
+    if queued := cluster.get("queued_requests"):
+        title += f", {queued} of them waiting in the coordinator"
+    lines = [title]
+    if verdict := cluster.get("verdict"):
+        lines.append(f"{verdict['sentence']} {verdict['advice']}".strip())
+    return Group(*map(as_text, lines), table(headings, rows), *map(as_text, notes))
 
 
 def _autoscaler_lines(autoscaler: dict[str, Any]) -> list[str]:

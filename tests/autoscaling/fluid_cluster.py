@@ -3,8 +3,9 @@
 from collections import Counter
 
 from coordinator.autoscaling.policy import Policy
-from coordinator.autoscaling.reading import Pool, Reading, Traffic
+from coordinator.autoscaling.reading import Pool, Reading
 from coordinator.autoscaling.rules import OTHER_POOL, Rules
+from coordinator.monitoring.load import Load, Traffic
 from coordinator.settings import CoordinatorSettings
 
 SLOTS = 8
@@ -86,11 +87,8 @@ class FluidCluster:
         }
         local = 0 if prompt_nodes else min(prompt, decode_nodes)
         return Reading(
-            traffic,
+            Load(traffic, dict(self.ready), decode, local, True),
             pools,
-            decode,
-            local,
-            True,
             has_launcher=self.launcher,
             launcher_waits_for_room=self.waits_for_room,
         )

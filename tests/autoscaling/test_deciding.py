@@ -5,14 +5,20 @@ import random
 
 import pytest
 
-from coordinator.autoscaling.diagnosis import diagnose
 from coordinator.autoscaling.policy import Decision, Policy
-from coordinator.autoscaling.reading import Pool, Reading, Traffic
+from coordinator.autoscaling.reading import Pool, Reading
+from coordinator.monitoring.diagnosis import diagnose
+from coordinator.monitoring.load import Load, Traffic
 from tests.autoscaling.fluid_cluster import FluidCluster, rules
 
 PROMPT_HEAVY, DECODE_HEAVY, IDLE = (1.5, 0.3), (0.3, 1.5), (0, 0)
 LATE_STARTS = {"first_tokens": 10, "late_first_tokens": 5}
 LATE_GAPS = {"gaps": 100, "late_gaps": 20}
+
+
+def reading_of(traffic, pools, has_launcher=True, **loads):
+    ready = {name: pool.ready for name, pool in pools.items()}
+    return Reading(Load(traffic, ready, **loads), pools, has_launcher)
 
 
 def random_cluster(seed):
@@ -72,8 +78,8 @@ def reversals(cluster):
 )
 def test_the_pool_that_misses_its_target_is_found(split, traffic, loads, short):
     traffic = {"busy_prompt_nodes": min(1, traffic.get("on_prompt_nodes", 0)), **traffic}
-    reading = Reading(Traffic(**traffic), {"prompt": Pool(ready=1), "decode": Pool(ready=1)}, **loads)
-    assert set(diagnose(reading, rules(split=split)).shortages) == short
+    load = Load(Traffic(**traffic), {"prompt": 1, "decode": 1}, **loads)
+    assert set(diagnose(load, rules(split=split).targets).shortages) == short
 
 
 def test_a_role_is_switched_first_and_a_node_added_second():
@@ -98,7 +104,7 @@ def test_a_pool_that_is_still_working_off_its_load_is_waited_for():
 def test_short_prompts_that_share_steps_leave_a_prompt_node_to_spare():
     traffic = Traffic(**LATE_GAPS, streams=16, on_prompt_nodes=1.5, busy_prompt_nodes=0.3)
     pools = {"prompt": Pool(2, turnable=2), "decode": Pool(1, has_room=True)}
-    decisions = map(Policy(rules()).decide, [Reading(traffic, pools, stream_load=1)] * 10, range(10))
+    decisions = map(Policy(rules()).decide, [reading_of(traffic, pools, stream_load=1)] * 10, range(10))
     assert next(filter(None, decisions)).action == "switch"
 
 
@@ -110,7 +116,7 @@ def test_a_backlog_that_is_being_worked_off_gets_no_further_node():
     def decisions(fall):
         policy, pools = Policy(rules()), {pool: Pool(2, has_room=True) for pool in ("prompt", "decode")}
         readings = (
-            Reading(Traffic(**LATE_STARTS, on_prompt_nodes=100 * fall**now), pools) for now in range(20)
+            reading_of(Traffic(**LATE_STARTS, on_prompt_nodes=100 * fall**now), pools) for now in range(20)
         )
         return list(filter(None, map(policy.decide, readings, itertools.count())))
 
@@ -178,7 +184,7 @@ def test_the_last_prompt_node_decodes_if_requests_wait_and_nothing_else_can():
     def decisions(**traffic):
         policy, reading = (
             Policy(rules()),
-            Reading(
+            reading_of(
                 Traffic(**traffic), {"prompt": Pool(1, turnable=1), "decode": Pool()}, has_launcher=False
             ),
         )

@@ -1,11 +1,13 @@
 """The series agree with what clients and nodes saw."""
 
 import asyncio
+import math
+import random
 
 import pytest
 
 from coordinator.monitoring import tallies
-from coordinator.monitoring.histogram import Histogram, Scale
+from coordinator.monitoring.histogram import Histogram, Scale, added, quantile
 from kvrelay_proto.errors import Reason
 from kvrelay_proto.v1 import admin_pb2
 from tests.monitoring.calls import scrape
@@ -86,7 +88,8 @@ async def test_preemptions_are_counted(lab):
 @pytest.mark.parametrize("slow", ["prompt", "decode"])
 async def test_the_pool_that_stands_still_is_named_as_the_bottleneck(lab, slow):
     """Either way the longer queue is at the decode node, whose slots are all taken."""
-    prompt, decode = await lab.pair(decode={"max_num_seqs": 2})
+    await lab.start_coordinator(ttft_slo_ms=1, itl_slo_ms=60_000)
+    prompt, decode = await lab.node("prompt"), await lab.node("decode", max_num_seqs=2)
     monitor = lab.coordinator.monitor
     gate = lab.gate((prompt if slow == "prompt" else decode).runner, "launch")
     calls = [lab.inference.GenerateUnary(greedy_request(random_prompt(20, seed), 4)) for seed in range(6)]
@@ -124,8 +127,31 @@ def test_a_histogram_is_exact_at_its_target_and_close_elsewhere():
         histogram.observe(milliseconds / 1000)
     buckets = dict(histogram.buckets())
     assert (buckets["0.01"], buckets["0.07"], buckets["+Inf"]) == (10, 70, 100)
-    counts = histogram.take_news()
-    assert [histogram.scale.quantile(counts, share) for share in (0.5, 0.95)] == pytest.approx([0.05, 0.095])
-    assert histogram.scale.quantile(histogram.take_news(), 0.5) is None
-    histogram.observe(1e6)
-    assert histogram.scale.quantile(histogram.take_news(), 0.5) == histogram.scale.edges[-1]
+    observed = histogram.take_news()
+    assert [quantile(observed, share) for share in (0.5, 0.95)] == pytest.approx([0.05, 0.095])
+    assert quantile(histogram.take_news(), 0.5) is None
+
+
+@pytest.mark.parametrize("seconds", [0.0, 3.4, 1e6])
+def test_the_quantiles_of_equal_durations_are_that_duration(seconds):
+    histogram = Histogram(Scale(target=2))
+    histogram.observe(seconds + 0.5)
+    histogram.take_news()
+    histogram.observe(seconds)
+    histogram.observe(seconds)
+    observed = histogram.take_news()
+    assert quantile(observed, 0.5) == quantile(observed, 0.95) == seconds
+
+
+def test_a_quantile_stays_within_what_was_observed_and_on_the_right_side_of_the_target():
+    for seed in range(200):
+        draw, histogram, parts = random.Random(seed), Histogram(Scale(target=1.1)), []
+        durations = [draw.lognormvariate(0, 1) for _ in range(draw.randint(1, 40))]
+        for seconds in durations:
+            histogram.observe(seconds)
+            if draw.random() < 0.3:
+                parts.append(histogram.take_news())
+        found = quantile(added([*parts, histogram.take_news()]), 0.95)
+        exact = sorted(durations)[math.ceil(0.95 * len(durations)) - 1]
+        assert min(durations) <= found <= max(durations) and (found > 1.1) == (exact > 1.1)
+        assert found == pytest.approx(exact, rel=0.34)

@@ -36,7 +36,7 @@ export class Pool {
     nodes.sort((one, other) => needsAttention(other) - needsAttention(one));
     const live = nodes.filter((node) => !GONE.includes(node.state));
     const countOf = (state) => nodes.filter((node) => node.state === state).length;
-    const isShort = activity.verdict.bottleneck === role;
+    const isShort = activity.verdict.state === role;
     this.ready = countOf("ready");
     this.wanted = status.scalable ? status[`wanted_${role}_nodes`] : live.length;
     this.tokens = new Map(activity.tokens_by_node);
@@ -71,7 +71,7 @@ export class Pool {
     const update = (node) => {
       shown = node;
       root.dataset.state = node.state;
-      showNode(parts, node, this.tokens.get(node.id) ?? 0);
+      showNode(parts, node, this.tokens.get(node.id)?.generated ?? 0);
     };
     return { root, update };
   }

@@ -23,8 +23,8 @@ export class Summary {
   }
 
   update(status, { verdict, recent, events, version }) {
-    const tone = TONES[verdict.bottleneck] ?? "warn";
-    const alarm = { warn: `${verdict.bottleneck} bottleneck · `, bad: "not serving · " }[tone] ?? "";
+    const tone = TONES[verdict.state] ?? "warn";
+    const alarm = { warn: `${verdict.state} bottleneck · `, bad: "not serving · " }[tone] ?? "";
     document.title = `${alarm}kvrelay · ${status.model}`;
     setText(byId("model"), status.model);
     setText(byId("about"), `split ${status.split} · version ${version}`);

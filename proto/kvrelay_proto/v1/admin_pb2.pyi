@@ -42,7 +42,7 @@ class ReplaceNodeRequest(_message.Message):
     def __init__(self, node_id: _Optional[str] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("model", "serving", "split", "requests", "nodes", "grpc_address", "scalable", "wanted_prompt_nodes", "wanted_decode_nodes", "version", "autoscaler")
+    __slots__ = ("model", "serving", "split", "requests", "nodes", "grpc_address", "scalable", "wanted_prompt_nodes", "wanted_decode_nodes", "version", "autoscaler", "verdict", "queued_requests")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SERVING_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,8 @@ class ClusterStatus(_message.Message):
     WANTED_DECODE_NODES_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     AUTOSCALER_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     model: str
     serving: bool
     split: str
@@ -65,7 +67,19 @@ class ClusterStatus(_message.Message):
     wanted_decode_nodes: int
     version: str
     autoscaler: _autoscaling_pb2.AutoscalerStatus
-    def __init__(self, model: _Optional[str] = ..., serving: bool = ..., split: _Optional[str] = ..., requests: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., grpc_address: _Optional[str] = ..., scalable: bool = ..., wanted_prompt_nodes: _Optional[int] = ..., wanted_decode_nodes: _Optional[int] = ..., version: _Optional[str] = ..., autoscaler: _Optional[_Union[_autoscaling_pb2.AutoscalerStatus, _Mapping]] = ...) -> None: ...
+    verdict: Verdict
+    queued_requests: int
+    def __init__(self, model: _Optional[str] = ..., serving: bool = ..., split: _Optional[str] = ..., requests: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., grpc_address: _Optional[str] = ..., scalable: bool = ..., wanted_prompt_nodes: _Optional[int] = ..., wanted_decode_nodes: _Optional[int] = ..., version: _Optional[str] = ..., autoscaler: _Optional[_Union[_autoscaling_pb2.AutoscalerStatus, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., queued_requests: _Optional[int] = ...) -> None: ...
+
+class Verdict(_message.Message):
+    __slots__ = ("state", "sentence", "advice")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    SENTENCE_FIELD_NUMBER: _ClassVar[int]
+    ADVICE_FIELD_NUMBER: _ClassVar[int]
+    state: str
+    sentence: str
+    advice: str
+    def __init__(self, state: _Optional[str] = ..., sentence: _Optional[str] = ..., advice: _Optional[str] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
     __slots__ = ("id", "role", "state", "reason", "host", "port", "pid", "cluster_id", "device", "version", "running", "waiting", "kv_bytes_sent", "kv_bytes_received", "blocks", "steps", "prefill_tokens", "generated_tokens", "preemptions", "memory", "links", "manual_blocks", "manual_slots", "stalled_seconds", "backend", "unsupported", "managed", "ranks", "hardware", "cost_error", "link_speeds")

@@ -91,6 +91,7 @@ class AdminServicer(object):
         """Moves a node's requests to others and has it exit. It returns when the node has left.
 
         NOT_FOUND: no such node is a member.
+        UNAVAILABLE: the node was lost before it had drained.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

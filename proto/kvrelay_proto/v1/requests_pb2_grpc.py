@@ -69,9 +69,9 @@ class RequestsServicer(object):
 
     def CancelRequest(self, request, context):
         """Ends a live request and frees what it holds. Its client gets REQUEST_CANCELLED. The id of an
-        OpenAI reply, which starts with "cmpl-" or "chatcmpl-", will do.
+        OpenAI reply, which starts with "cmpl-" or "chatcmpl-", will do, and so will a RequestInfo's handle.
 
-        INVALID_ARGUMENT: request_id is empty.
+        INVALID_ARGUMENT: request_id is empty, or several live requests have it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

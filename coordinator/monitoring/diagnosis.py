@@ -1,5 +1,7 @@
 """Finds the pools that miss a target for lack of nodes. It sees only numbers.
 
+The dashboard's verdict, the `bottleneck` metric and the autoscaler all follow this one diagnosis.
+
 Work counts by its kind, not by its place. The router moves prefills to decode nodes when the prompt pool is
 busy, and answering that with more decode nodes would starve the prompt pool further.
 """
@@ -8,10 +10,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from coordinator.autoscaling.reading import Reading
-from coordinator.autoscaling.rules import Rules
-from coordinator.monitoring.bottleneck import QUANTILE
+from coordinator.monitoring.load import Load, Targets
 
+# A target is missed if this quantile is over it.
+QUANTILE = 0.95
 # A pool answers for late first tokens if it has this share of the wait.
 _BLAME = 1 / 3
 # Loads a node: from which the router passes a prompt node over, and a decode node counts as full or in use.
@@ -27,61 +29,70 @@ class Diagnosis:
     loads: dict[str, float]  # in nodes' worth
     backlogs: dict[str, float]  # requests that wait for a first token
     other_cause: str = ""  # of a miss that more nodes would not mend
+    other_stage: str = ""  # "transfer" or "coordinator", if that cause lies there
 
 
-def diagnose(reading: Reading, rules: Rules) -> Diagnosis:
-    traffic, local_load = reading.traffic, reading.local_prefill_load
-    ready = {name: pool.ready for name, pool in reading.pools.items()}
-    overflows = _prompts_overflow(reading, rules)
-    loads = {"prompt": min(traffic.busy_prompt_nodes, ready["prompt"]), "decode": reading.stream_load}
+def diagnose(load: Load, targets: Targets) -> Diagnosis:
+    traffic, ready, local_load = load.traffic, load.ready, load.local_prefill_load
+    overflows = _prompts_overflow(load, targets)
+    loads = {"prompt": min(traffic.busy_prompt_nodes, ready["prompt"]), "decode": load.stream_load}
     loads["prompt" if overflows else "decode"] += local_load
 
     backlogs = {"prompt": traffic.on_prompt_nodes, "decode": 0.0}
-    decode_is_full = reading.stream_load >= _BUSY * ready["decode"]
+    decode_is_full = load.stream_load >= _BUSY * ready["decode"]
     backlogs["prompt" if overflows and not decode_is_full else "decode"] += traffic.prefilling_locally
     # A request keeps its room on a decode node while it waits for a prompt node.
     held_by_prompts = traffic.on_prompt_nodes > traffic.streams + traffic.prefilling_locally
     backlogs["prompt" if held_by_prompts else "decode"] += traffic.awaiting_room
 
-    shortages, other_cause = {}, ""
-    if late := _miss(traffic.late_first_tokens, traffic.first_tokens, "first tokens", rules.ttft_slo_ms):
+    shortages, other_cause, other_stage = {}, "", ""
+    if late := _miss(traffic.late_first_tokens, traffic.first_tokens, "first tokens", targets.ttft_slo_ms):
         queues = {
             "prompt": backlogs["prompt"] > _QUEUED * ready["prompt"],
             "decode": loads["decode"] >= _IN_USE * ready["decode"]
             and (backlogs["decode"] > _QUEUED * ready["decode"] or traffic.awaiting_room >= _IN_USE),
         }
-        waiting = sum(backlogs.values()) + traffic.preparing + traffic.in_transfer
+        waiting = sum(backlogs.values()) + traffic.preparing + traffic.unplaced + traffic.in_transfer
         for pool, backlog in backlogs.items():
             if queues[pool] and backlog >= _BLAME * waiting:
                 awaited = "a prefill" if pool == "prompt" else "a decode node"
                 shortages[pool] = f"{late}, and on average {backlog:.1f} requests wait for {awaited}"
-        elsewhere = {"in the coordinator": traffic.preparing, "in KV transfers": traffic.in_transfer}
-        place = max(elsewhere, key=elsewhere.__getitem__)
-        is_elsewhere = elsewhere[place] > _BLAME * waiting
-        other_cause = f"{late}, but " + (
-            f"the time goes {place}" if is_elsewhere else "none queue for a node"
+        elsewhere = (
+            (traffic.preparing, "the time goes to tokenising and compiling grammars", "coordinator"),
+            (traffic.in_transfer, "the time goes to KV transfers", "transfer"),
+            (traffic.unplaced, "they waited in the coordinator for a node to be ready", ""),
         )
-    if late := _miss(traffic.late_gaps, traffic.gaps, "gaps between tokens", rules.itl_slo_ms):
-        if reading.one_stream_is_too_slow or traffic.streams <= _QUEUED * ready["decode"]:
+        requests, cause, other_stage = max(elsewhere)
+        if requests <= _BLAME * waiting:
+            cause, other_stage = "none queue for a node", ""
+        other_cause = f"{late}, but {cause}"
+    if late := _miss(traffic.late_gaps, traffic.gaps, "gaps between tokens", targets.itl_slo_ms):
+        if load.one_stream_is_too_slow or traffic.streams <= _QUEUED * ready["decode"]:
             other_cause = f"{late}, but even a stream with a node to itself is that slow"
-        elif overflows and local_load > reading.stream_load:
+            other_stage = ""
+        elif overflows and local_load > load.stream_load:
             shortages.setdefault("prompt", f"{late}, and decode nodes spend their time on prompts")
         else:
             shortages.setdefault("decode", f"{late}, with {traffic.streams:.0f} streams")
-    if rules.split == "auto" and reading.unused_prompt_nodes and (reason := shortages.pop("prompt", "")):
+    if targets.split == "auto" and load.unused_prompt_nodes and (reason := shortages.pop("prompt", "")):
         other_cause = f"{reason}, but the router leaves a prompt node unused, as when nodes share a device"
-    if traffic.unplaced and not ready["decode"]:
+        other_stage = ""
+    if not ready["decode"] and traffic.unplaced:
         shortages = {"decode": "requests are waiting, and no decode node is ready"}
-    return Diagnosis(shortages, loads, backlogs, "" if shortages else other_cause)
+    elif not ready["decode"] and (shortages or other_cause):
+        shortages = {"decode": "a target is missed, and no decode node is ready"}
+    if shortages:
+        return Diagnosis(shortages, loads, backlogs)
+    return Diagnosis({}, loads, backlogs, other_cause, other_stage)
 
 
-def _prompts_overflow(reading: Reading, rules: Rules) -> bool:
+def _prompts_overflow(load: Load, targets: Targets) -> bool:
     """Whether the router would give the decode nodes' prefills to a further prompt node."""
-    if rules.split == "never" or not rules.bounds["prompt"].ceiling:
+    if targets.split == "never" or not targets.allows_prompt_nodes:
         return False
-    if ready := reading.pools["prompt"].ready:
-        return reading.traffic.busy_prompt_nodes >= _BUSY * ready
-    return rules.split == "always" or reading.local_prompts_are_long
+    if ready := load.ready["prompt"]:
+        return load.traffic.busy_prompt_nodes >= _BUSY * ready
+    return targets.split == "always" or load.local_prompts_are_long
 
 
 def _miss(late: float, count: float, what: str, target_ms: float) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import tempfile
 
 # Workers and nodes outnumber the cores, and an idle thread of torch's would otherwise spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -16,6 +17,9 @@ from kvrelay.launch.process import OWN_PACKAGES
 from tests.support.clusters import SMOLLM, Cluster
 from tests.support.tiny_models import tiny_model
 
+# The secrets that clusters make stay out of the real home.
+STATE_HOME = tempfile.TemporaryDirectory(prefix="kvrelay-state-")
+os.environ["XDG_STATE_HOME"] = STATE_HOME.name
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 # A shell ignores SIGINT for what it runs in the background, and the commands under test would inherit that.

@@ -18,6 +18,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from kvrelay_proto.access import child_environment
+
 Report = dict[str, Any]
 
 _EXIT_SECONDS = 10.0
@@ -37,8 +39,7 @@ class Child:
             [sys.executable, "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            # Without a safe path, a coordinator.py in the user's folder would be imported in place of ours.
-            env={**os.environ, "PYTHONSAFEPATH": "1", **(env or {})},
+            env={**child_environment(), **(env or {})},
             pass_fds=descriptors,
             start_new_session=True,  # Ctrl-C is for the parent, which stops its children in order
         )

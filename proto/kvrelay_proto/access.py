@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import hmac
 import ipaddress
+import os
 import socket
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -12,6 +13,8 @@ from contextvars import ContextVar
 from kvrelay_proto.errors import Reason, RelayError, StartupError
 
 TOKEN_VARIABLE = "KVRELAY_CLUSTER_TOKEN"
+HUB_TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+SECRET_VARIABLES = (TOKEN_VARIABLE, "KVRELAY_API_KEY", "KVRELAY_ADMIN_KEY")
 _MAX_SECRET_CHARS = 1024
 
 # Stands for the key that opened the current HTTP or gRPC call. It is "" if the call needed none.
@@ -21,12 +24,29 @@ caller: ContextVar[str] = ContextVar("caller", default="")
 def checked_secret(value: object, name: str) -> str:
     """It must fit in a header. The error never repeats it."""
     secret = value.strip() if isinstance(value, str) else ""
+    if isinstance(value, str) and not secret:
+        raise StartupError(
+            f"{name} is empty. Give it a secret (`openssl rand -hex 32` makes one), or leave it out."
+        )
     if not (0 < len(secret) <= _MAX_SECRET_CHARS and secret.isascii() and secret.isprintable()):
         raise StartupError(
             f"{name} must be text of 1 to {_MAX_SECRET_CHARS} printable ASCII characters. "
             "Make one with `openssl rand -hex 32`."
         )
     return secret
+
+
+def secret_from_environment(variable: str) -> str | None:
+    """An empty one is an error: a script that failed to fetch its secret must not open the cluster."""
+    return checked_secret(os.environ[variable], variable) if variable in os.environ else None
+
+
+def child_environment() -> dict[str, str]:
+    """This process's variables without its secrets. A child that needs one is sent it through a pipe."""
+    secret = (*SECRET_VARIABLES, *HUB_TOKEN_VARIABLES)
+    kept = {name: value for name, value in os.environ.items() if name not in secret}
+    # Without a safe path, a coordinator.py in the user's folder would be imported in place of ours.
+    return kept | {"PYTHONSAFEPATH": "1"}
 
 
 class Lock:

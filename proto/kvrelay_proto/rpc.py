@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 UNLIMITED = -1
 # Status text travels in a header, and gRPC drops the status if that is over 8 KiB once escaped.
 _MAX_STATUS_BYTES = 2000
+_PENDING_CALLS = 2**16
+_FREE_PORT_TRIES = 8
 
 # These end a connection whose other end is frozen or cut off, which TCP alone would keep for hours.
 _PINGS = (
@@ -75,14 +77,25 @@ def relay_errors() -> Iterator[None]:
 def listen(host: str, port: int, flag: str) -> socket.socket:
     """A listening socket, or an error that names the flag to change."""
     try:
-        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        return socket.create_server((host, port), family=family, backlog=2048)
+        family, *_, place = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0]
+        both_families = place[0] == "::" and socket.has_dualstack_ipv6()  # as gRPC takes "::"
+        return socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=both_families)
     except (OSError, OverflowError) as error:
         cause = re.sub(r" \(while attempting.*", "", getattr(error, "strerror", None) or str(error))
         raise StartupError(
             f"cannot listen on {join_address(host, port)}: {cause}. "
             f"Stop what is using the port, or change {flag} or --host."
         ) from None
+
+
+@contextlib.contextmanager
+def _without_ipv6(ip: str, port: int) -> Iterator[None]:
+    """gRPC takes 0.0.0.0 to mean IPv6 too, and listens on IPv4 alone only if it finds the IPv6 port taken."""
+    with contextlib.ExitStack() as stack:
+        if ip == "0.0.0.0":
+            with contextlib.suppress(OSError):  # there is no IPv6, or the port is taken there already
+                stack.enter_context(socket.create_server(("::", port), family=socket.AF_INET6))
+        yield
 
 
 class RpcServer:
@@ -111,6 +124,9 @@ class RpcServer:
                 # gRPC's default lets a second server share the port silently.
                 ("grpc.so_reuseport", 0),
                 ("grpc.http2.max_ping_strikes", 0),
+                # Above its default of 1,000, gRPC cancels calls that our own limits would queue or refuse.
+                ("grpc.server.max_pending_requests", _PENDING_CALLS),
+                ("grpc.server.max_pending_requests_hard_limit", _PENDING_CALLS),
                 *(_PINGS if pings else ()),
             ),
         )
@@ -121,11 +137,15 @@ class RpcServer:
         self._health = health.aio.HealthServicer()
 
     def _bind_first(self, host: str, ports: range, flag: str, tls: grpc.ServerCredentials | None) -> int:
-        for port in ports:
-            address, server = join_address(host, port), self._server
+        server = self._server
+        # Another process may take a free port before gRPC does.
+        for port in [0] * _FREE_PORT_TRIES if ports == range(1) else ports:
             try:
-                listen(host, port, flag).close()  # gRPC's own failure does not give the cause
-                return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+                with listen(host, port, flag) as trial:  # gRPC's own failure does not give the cause
+                    ip, port = trial.getsockname()[:2]
+                address = join_address(host if "%" in host else ip, port)  # the ip lacks an IPv6 zone
+                with _without_ipv6(ip, port):
+                    return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
             except StartupError as error:
                 failure = error
             except RuntimeError:

@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from coordinator.access import Access, AccessSettings
 from kvrelay.settings import read_settings
 from kvrelay_proto.access import require_token_off_loopback
-from kvrelay_proto.errors import Reason, StartupError
+from kvrelay_proto.errors import Reason, RelayError, StartupError
 from kvrelay_proto.v1 import admin_pb2, inference_pb2, profiling_pb2, requests_pb2
 from tests.support.clusters import greedy_request
 from tests.support.in_process import collect, refused
@@ -139,7 +139,9 @@ def test_only_loopback_goes_without_a_token_and_operations_elsewhere_are_never_o
         with pytest.raises(StartupError, match="KVRELAY_CLUSTER_TOKEN or --cluster-token"):
             Access(host, AccessSettings(api_key="api"))
         lock = Access(host, AccessSettings(cluster_token="token")).lock_of_service("kvrelay.v1.Admin")
-        assert lock.refusal(None) and not lock.refusal(b"bearer token")
+        assert lock.admit(b"bearer token")
+        with pytest.raises(RelayError, match="missing"):
+            lock.admit(None)
 
 
 @pytest.mark.parametrize("name", ["cluster_token", "api_key", "admin_key"])

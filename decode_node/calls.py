@@ -10,7 +10,7 @@ from decode_node.policy import DecodePolicy
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
 from node_runtime.handoff.pull import Pull
-from node_runtime.node import Node, RoleKit
+from node_runtime.node import Node, RoleKit, inventoried
 from node_runtime.ownership import Request, completed_error, over_quota_error
 from node_runtime.scheduling.sequence import Purpose, Sequence, State
 
@@ -20,6 +20,7 @@ class DecodeCalls:
         self._node = node
         self._engine = node.engine
 
+    @inventoried
     async def reserve_kv(self, call: node_pb2.ReserveKvRequest) -> node_pb2.ReserveKvReply:
         self._node.require_role(common_pb2.ROLE_DECODE)
         staging = self._engine.intake.sequence(Purpose.STAGE, call.prompt, call.choices or 1)
@@ -29,8 +30,10 @@ class DecodeCalls:
         except asyncio.CancelledError:
             self._engine.end(request)  # the caller has hung up, and will never learn of the blocks
             raise
+        request.unrenewed_seconds = 0.0
         return node_pb2.ReserveKvReply(cached_tokens=staging.computed)
 
+    @inventoried
     async def pull_kv(self, call: node_pb2.PullKvRequest) -> node_pb2.PullKvReply:
         link = self._node.links.get(self._engine.owner(call.ticket.owner), call.source.node_epoch)
         request, staging = self._staging(call.ticket, State.RESERVED, "Call ReserveKv first.")
@@ -39,6 +42,7 @@ class DecodeCalls:
         pull = Pull(self._engine, link, staging, self._node.links.silence_seconds)
         return await request.run(pull.run(call.source))
 
+    @inventoried
     async def merge_kv(self, call: node_pb2.MergeKvRequest) -> node_pb2.MergeKvReply:
         if call.after_pull and (request := self._engine.find(call.ticket)) and request.sequences:
             await _until_past(State.RESERVED, request, request.sequences[0])
@@ -47,6 +51,7 @@ class DecodeCalls:
             self._engine.scheduler.merge(staging)
         return node_pb2.MergeKvReply(merged_at=time.monotonic())
 
+    @inventoried
     async def run_decoder(self, call: node_pb2.RunDecoderRequest) -> node_pb2.RunDecoderReply:
         engine = self._engine
         continuations = call.continuations or engine.intake.first_choices(1)
@@ -57,10 +62,12 @@ class DecodeCalls:
             _, merged = self._staging(call.ticket, State.MERGED, "Call MergeKv first.")
             engine.check_fit(answers, request.owner.quota)
             _check_continues(merged, answers)
+            request.unrenewed_seconds = None
             engine.adopt(request, answers)
             engine.scheduler.start(merged, answers)
         else:
-            self._node.require_role(common_pb2.ROLE_DECODE)
+            if not call.any_role:
+                self._node.require_role(common_pb2.ROLE_DECODE)
             self._open(call, answers)
         return node_pb2.RunDecoderReply()
 

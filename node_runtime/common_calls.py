@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Protocol, runtime_checkable
 
@@ -11,7 +12,7 @@ from kvrelay_proto.v1 import node_pb2
 from kvrelay_proto.v1.common_pb2 import BlockCounts
 from node_runtime.engine import Engine
 from node_runtime.handoff.moving import lend_running
-from node_runtime.node import AnyNode, Node
+from node_runtime.node import AnyNode, Node, inventoried
 from node_runtime.ownership import Request
 from node_runtime.scheduling.sequence import Purpose
 
@@ -52,15 +53,33 @@ class CommonCalls(abc.ABC):
         return node_pb2.DrainReply()
 
     async def complete_request(self, call: node_pb2.CompleteRequestRequest) -> node_pb2.CompleteRequestReply:
-        engine, ticket = self._engine, call.ticket
+        found = self._complete(call.ticket, call.choice if call.HasField("choice") else None)
+        return node_pb2.CompleteRequestReply(found=found)
+
+    async def reconcile(self, call: node_pb2.ReconcileRequest) -> node_pb2.ReconcileReply:
+        ticket = node_pb2.Ticket(owner=call.owner, node_epoch=call.node_epoch)
+        self._engine.find(ticket)  # refuses a stale epoch
+        for each in call.completions:
+            ticket.request_id, ticket.attempt = each.request_id, each.attempt
+            # A choice that cannot be ended alone yet runs on, and its tokens are dropped.
+            with contextlib.suppress(RelayError):
+                self._complete(ticket, each.choice if each.HasField("choice") else None)
+        if call.inventory:
+            owner = self._engine.owner(call.owner)
+            owner.renew_reservations()
+            owner.outbox.add_inventory(owner.inventory())
+        return node_pb2.ReconcileReply()
+
+    def _complete(self, ticket: node_pb2.Ticket, choice: int | None) -> bool:
+        engine = self._engine
         request = engine.find(ticket)
-        if not call.HasField("choice"):
+        if choice is None:
             engine.owner(ticket.owner).remember_completed(ticket.request_id, ticket.attempt)
             if request:
                 engine.end(request)
         elif request:
-            self._end_choice(request, call.choice)
-        return node_pb2.CompleteRequestReply(found=request is not None)
+            self._end_choice(request, choice)
+        return request is not None
 
     async def get_block_status(self, request: node_pb2.GetBlockStatusRequest) -> node_pb2.NodeLoad:
         load = self._engine.load()
@@ -91,6 +110,7 @@ class NativeCommonCalls(CommonCalls):
             load.expert_use.CopyFrom(use)
         return load
 
+    @inventoried
     async def lend_kv(self, call: node_pb2.LendKvRequest) -> node_pb2.LendKvReply:
         return await lend_running(self._engine, call, self._node.lease_seconds)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
@@ -16,6 +17,7 @@ from node_runtime.scheduling.policy import Policy
 
 BackendT = TypeVar("BackendT", bound=Backend, covariant=True)
 LinksT = TypeVar("LinksT", bound=PeerLinks, covariant=True)
+Handler = TypeVar("Handler", bound=Callable[[Any, Any], Awaitable[Any]])
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,24 @@ class BaseNode(Generic[BackendT, LinksT]):
 
 
 AnyNode = BaseNode[Backend, PeerLinks]
+
+
+def inventoried(handler: Handler) -> Handler:
+    """Lists a running call in its owner's inventory, so that a slow call is not taken for a lost one."""
+
+    @functools.wraps(handler)
+    async def counted(service: Any, call: Any) -> Any:
+        calls = service._engine.owner(call.ticket.owner).calls
+        key = call.ticket.request_id, call.ticket.attempt
+        calls[key] += 1
+        try:
+            return await handler(service, call)
+        finally:
+            calls[key] -= 1
+            if not calls[key]:
+                del calls[key]
+
+    return counted  # type: ignore[return-value]
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from typing import Any
 from kvrelay_proto.block_keys import short_key
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1.common_pb2 import TokenLogprob
-from kvrelay_proto.v1.node_pb2 import NodeEvent, NodeLoad, Prefix, PrefixList, StepCosts
+from kvrelay_proto.v1.node_pb2 import Inventory, NodeEvent, NodeLoad, Prefix, PrefixList, StepCosts
 from node_runtime.scheduling.batch import NewToken
 from node_runtime.scheduling.block_pool import note_change
 from node_runtime.scheduling.sequence import Prefill
@@ -70,6 +70,11 @@ class Outbox:
 
     def add_prefixes(self, prefixes: Iterable[Prefix]) -> None:
         self._event.prefixes.CopyFrom(PrefixList(prefixes=prefixes))
+        self._filled.set()
+
+    def add_inventory(self, inventory: Inventory) -> None:
+        self._event.inventory.CopyFrom(inventory)
+        self._event.inventory.SetInParent()  # an empty one is news too
         self._filled.set()
 
     def add_load(self, load: NodeLoad) -> None:

@@ -32,6 +32,18 @@ class OwnerBook(abc.ABC):
             owner.on_detach.pop()()
         owner.outbox.close()
 
+    def expire_reservations(self, elapsed: float, limit: float) -> None:
+        """Call on a timer. A manual client's reservations come out of its own quota, so they last."""
+        for owner in self.owners:
+            for request in [] if owner.quota else list(owner.requests.values()):
+                if request.unrenewed_seconds is None:
+                    continue
+                is_in_use = (request.id, request.attempt) in owner.calls
+                request.unrenewed_seconds = 0.0 if is_in_use else request.unrenewed_seconds + elapsed
+                if request.unrenewed_seconds > limit:
+                    message = f"the reservation for request {request.id} went unused for {limit:g} s."
+                    self.end(request, RelayError(Reason.LEASE_ENDED, message))
+
     @property
     def owners(self) -> list[Owner]:
         return list(self._owners.values())

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.v1.node_pb2 import Prompt
+from kvrelay_proto.v1.node_pb2 import Inventory, Prompt
 from node_runtime.outbox import Outbox
 from node_runtime.request_trace import RequestTrace
 from node_runtime.scheduling.lease import Lease
@@ -36,6 +36,8 @@ class Request:
     lent_prompt: Prompt | None = None  # kept for FindPrompt, if the owner is manual
     stepped: asyncio.Future[tuple[int, bytes] | RelayError] | None = None  # its last manual step
     ended: bool = False
+    # While it is only a reservation: for how long its owner has shown no interest in it.
+    unrenewed_seconds: float | None = None
     # Set when its staging, its lease or `ended` may have changed.
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
@@ -64,11 +66,23 @@ class Owner:
         self.on_detach: list[Callable[[], object]] = []
         self.outbox = Outbox()
         self.requests: dict[int, Request] = {}
+        self.calls: Counter[tuple[int, int]] = Counter()  # in progress, by request id and attempt
         self._completed: OrderedDict[int, int] = OrderedDict()  # request id: last attempt
 
     def find(self, request_id: int, attempt: int) -> Request | None:
         request = self.requests.get(request_id)
         return request if request and request.attempt == attempt else None
+
+    def inventory(self) -> Inventory:
+        inventory = Inventory()
+        for key in {*self.calls, *((each.id, each.attempt) for each in self.requests.values())}:
+            inventory.tickets.add(request_id=key[0], attempt=key[1], calls=self.calls[key])
+        return inventory
+
+    def renew_reservations(self) -> None:
+        for request in self.requests.values():
+            if request.unrenewed_seconds:
+                request.unrenewed_seconds = 0.0
 
     def is_completed(self, request_id: int, attempt: int) -> bool:
         return attempt <= self._completed.get(request_id, -1)

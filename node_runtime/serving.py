@@ -22,6 +22,9 @@ from node_runtime.joining import join_target, stay_joined
 from node_runtime.node import AnyNode
 from node_runtime.settings import HEARTBEAT_SECONDS, HostSettings
 
+# Several of the intervals at which a coordinator renews its reservations.
+MIN_RESERVATION_SECONDS = 10.0
+
 
 @dataclass(frozen=True, slots=True)
 class Duties:
@@ -94,6 +97,9 @@ async def _keep_up(engine: Backend, watchdog: Watchdog, settings: HostSettings) 
     drained_for = 0.0
     while drained_for < settings.drain_seconds or not engine.draining:
         watchdog.check_progress(HEARTBEAT_SECONDS, settings.stall_seconds)
+        engine.expire_reservations(
+            HEARTBEAT_SECONDS, max(3 * settings.lease_seconds, MIN_RESERVATION_SECONDS)
+        )
         engine.tick()
         if engine.draining:
             # A coordinator lets go by itself, once it has the last token. A manual client never does.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from kvrelay_proto.block_keys import prompt_digest
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
-from node_runtime.node import Node, RoleKit
+from node_runtime.node import Node, RoleKit, inventoried
 from node_runtime.scheduling.sequence import Purpose
 from prompt_node.policy import PromptPolicy
 from prompt_node.prefixes import PinnedPrefixes
@@ -14,11 +14,13 @@ from prompt_node.prefixes import PinnedPrefixes
 class PromptCalls:
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._engine = node.engine
         self._prefixes = PinnedPrefixes(node)
 
+    @inventoried
     async def run_prompt(self, call: node_pb2.RunPromptRequest) -> node_pb2.RunPromptReply:
         self._node.require_role(common_pb2.ROLE_PROMPT)
-        engine = self._node.engine
+        engine = self._engine
         if call.HasField("sampling"):
             choices = engine.intake.first_choices(call.choices)
             (sequence,) = engine.intake.answers(Purpose.PREFILL, call.prompt, call.sampling, choices)
@@ -33,7 +35,7 @@ class PromptCalls:
         return node_pb2.RunPromptReply()
 
     async def find_prompt(self, call: node_pb2.FindPromptRequest) -> node_pb2.LentPrompt:
-        engine = self._node.engine
+        engine = self._engine
         owner = engine.manual_owners.get(call.cluster_id)
         request = owner and owner.requests.get(call.request_id)
         if not request or not request.lease or request.lease.ended:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import enum
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from coordinator.dispatch.demand import Demand
 from coordinator.dispatch.ledger import Ledger
 from coordinator.monitoring.tallies import Tally
 from coordinator.pools.linking import relink
-from coordinator.pools.member import Member
+from coordinator.pools.member import Member, internal_error
 from coordinator.pools.view import Work
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.rpc import relay_errors
@@ -22,35 +23,60 @@ from kvrelay_proto.v1 import common_pb2, node_pb2
 MOVE_SECONDS = 10.0
 
 
-class Attempt:
-    """`on_end` is called once, with the error if there is one, unless `abandon` comes first."""
+class State(enum.Enum):
+    """A split request goes through HANDING_OFF, and any other through PREFILLING."""
 
+    QUEUED = enum.auto()  # for a place in the node's admission window; no node has heard of it
+    PREFILLING = enum.auto()
+    HANDING_OFF = enum.auto()
+    DECODING = enum.auto()
+    MIGRATING = enum.auto()  # from a draining node, and then it is DECODING again
+    ENDED = enum.auto()
+
+
+class AttemptListener(Protocol):
+    """Hears exactly one of the first two, unless `abandon` comes first."""
+
+    def on_attempt_end(self, error: RelayError | None) -> None: ...
+
+    def on_attempt_withdrawn(self) -> None:
+        """Nothing has failed, but the request must be routed again."""
+
+    def can_hold(self, tokens: int) -> bool:
+        """Whether some ready node could hold a sequence of this length."""
+
+
+class Attempt:
     def __init__(
         self,
         ledger: Ledger,
         request_ids: Iterator[int],
         prompt: tuple[Member, Work] | None,
         decode: tuple[Member, Work] | None,
-        on_end: Callable[[RelayError | None], None],
+        listener: AttemptListener,
         head_tokens: int = 0,
     ) -> None:
         """With fewer `head_tokens` than the prompt has, the prompt node supplies only those."""
         route, whole = ledger.route, ledger.job.prompt
+        self.state = State.QUEUED
+        self.number = route.attempts + 1
+        self.rank = whole.priority, ledger.request_id
+        self.nodes = [member for member, _ in filter(None, (prompt, decode))]  # all that it has used
         self._is_partial = 0 < head_tokens < len(whole.token_ids)
         self._head = _first_tokens_of(whole, head_tokens) if self._is_partial else whole
-        self.number = route.attempts = route.attempts + 1
-        self.is_moving = False
         self._ids: dict[Member, int] = defaultdict(lambda: ledger.request_id)  # as each node knows it
         self._ledger = ledger
         self._timeline = ledger.timeline
         self._request_ids = request_ids
         self._prompt = prompt and prompt[0]
         self._decode = decode and decode[0]
-        self._on_end = on_end
-        self._ended = False
+        self._listener = listener
+        self._sampling = ledger.sampling_within(decode[0].view.token_limit) if decode else ledger.job.sampling
+        self._task: asyncio.Task[None] | None = None
         self._reported: set[Member] = set()  # that they have done their part of the prefill
         self._prompt_node_done = asyncio.Event()
-        self._decoding_since: float | None = None
+        self._token_arrived = asyncio.Event()  # set only while it migrates
+        self._decode_began = 0.0
         # The nodes that it still needs, and the tickets under which they hold what only it can free.
         self._engaged: dict[Member, Work] = {}
         self._held: set[tuple[Member, int]] = set()
@@ -59,19 +85,35 @@ class Attempt:
         route.prompt_node = self._prompt.id if self._prompt else ""
         route.prompt_node_tokens = len(self._head.token_ids) if self._prompt else 0
         route.decode_node = route.transport = ""
-        self._task = asyncio.create_task(self._guarded(self._drive))
+        # A prompt node is asked only once the decode node has room, so one window bounds both.
+        gate = self.nodes[-1]
+        gate.window.enter(self)
+        if self.state is State.QUEUED:
+            self._timeline.enter("queue", (self._decode_tally if decode else self._prompt_tally)(gate))
+
+    def start(self) -> None:
+        self.state = State.HANDING_OFF if self._prompt and self._decode else State.PREFILLING
+        self._ledger.route.attempts = self.number
+        self._run(self._drive)
 
     def abandon(self) -> None:
         """Stops, and frees what the nodes hold."""
-        self._ended = True
-        self._task.cancel()
+        self.state = State.ENDED
+        if self._task:
+            self._task.cancel()
         self._complete_all_but(None)
         for member in list(self._engaged):
             self._disengage(member)
 
+    def withdraw(self) -> None:
+        if self.state is not State.ENDED:
+            self.abandon()
+            self._listener.on_attempt_withdrawn()
+
     @property
     def can_move(self) -> bool:
-        return self._task.done() and self._decoding_since is not None and self._ledger.has_first_tokens
+        is_started = self._task is not None and self._task.done()
+        return self.state is State.DECODING and is_started and self._ledger.has_first_tokens
 
     def demand(self) -> Demand:
         assert self._decode
@@ -80,16 +122,17 @@ class Attempt:
     def move(self, target: Member, work: Work) -> None:
         """Takes the running answers and their KV to another decode node."""
         assert self._decode
-        source, self.is_moving = self._decode, True
+        source, self.state = self._decode, State.MIGRATING
         # After a change of role, the target may be the node that has completed this request's prefill.
         self._ids[target] = next(self._request_ids)
         self._timeline.enter("transfer", self._decode_tally(target))
+        self.nodes.append(target)
         self._engage(target, work)
-        self._task = asyncio.create_task(self._guarded(lambda: self._move(source, target)))
+        self._run(lambda: self._move(source, target))
 
     def note_recovery(self, cause: str) -> None:
         """Counts it against a node that was lost, or else against the one that it was last on."""
-        if self._prompt and self._prompt.lost.is_set() and self._decoding_since is None:
+        if self._prompt and self._prompt.lost.is_set() and not self._decode_began:
             place = self._prompt_tally(self._prompt)
         elif self._decode and (self._decode.lost.is_set() or cause == "handoff"):
             place = self._decode_tally(self._decode)
@@ -100,7 +143,7 @@ class Attempt:
     # What the nodes report
 
     def on_prefill(self, member: Member, report: node_pb2.PrefillReport) -> None:
-        is_head = member is self._prompt and self._decoding_since is None
+        is_head = member is self._prompt and self.state in (State.PREFILLING, State.HANDING_OFF)
         is_tail = self._is_partial and not is_head
         self._ledger.note_prefill(report, is_tail)
         # Later reports follow preemptions, which count as part of decoding.
@@ -112,11 +155,11 @@ class Attempt:
         if self._is_partial and is_head:
             self._prompt_node_done.set()
         self._engaged[member] = member.view.finish_prefill(self._engaged[member])
-        if member is not self._prompt:
+        if not is_head:
             self._ledger.route.decode_prefill_tokens += report.computed_tokens
-            if self._decoding_since is None:
+            if self.state is State.PREFILLING:
                 self._ledger.route.decode_cached_tokens = report.cached_tokens
-                self._decoding_since = time.monotonic()
+                self._begin_decoding()
 
     def on_prompt_scores(self, scores: node_pb2.PromptScores) -> None:
         self._ledger.note_prompt_scores(scores)
@@ -129,29 +172,51 @@ class Attempt:
         finish: node_pb2.Finish,
         logprob: common_pb2.TokenLogprob | None,
     ) -> None:
-        ledger = self._ledger
+        ledger, state = self._ledger, self.state
+        if finish == node_pb2.FINISH_LENGTH and self._has_outgrown_node(index):
+            if (
+                ledger.commit(choice, index, token_id, node_pb2.FINISH_NONE, logprob)
+                and not ledger.open_choices
+            ):
+                self._end(None)
+            self.withdraw()
+            return
         choice_ended = ledger.commit(choice, index, token_id, finish, logprob)
         if choice_ended and not ledger.open_choices:
             self._finish(ended_by_node=bool(finish))
-        elif self._decoding_since is None:
-            if ledger.has_first_tokens:
-                self._prompt_node_done.set()
-        elif choice_ended and not finish and self._decode:
-            self._decode.complete(self._ids[self._decode], self.number, choice)
+        elif state is State.DECODING:
+            if choice_ended and not finish and self._decode:
+                self._decode.reconciler.complete((self._ids[self._decode], self.number), choice)
+        elif state is State.MIGRATING:
+            self._token_arrived.set()
+        elif ledger.has_first_tokens:
+            self._prompt_node_done.set()
 
     def fail(self, error: RelayError) -> None:
-        self._end(error)
+        if self.state is State.QUEUED:
+            self.withdraw()
+        else:
+            self._end(error)
+
+    def _has_outgrown_node(self, index: int) -> bool:
+        """Whether the choice ended only at this node's limit, and another node could take it further."""
+        job = self._ledger.job
+        return index + 1 < job.sampling.max_tokens and self._listener.can_hold(
+            len(job.prompt.token_ids) + index + 2
+        )
 
     # The way through the nodes
 
-    async def _guarded(self, steps: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        try:
-            with relay_errors():
+    def _run(self, steps: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        async def guarded() -> None:
+            try:
                 await steps()
-        except RelayError as error:
-            if error.reason is Reason.NOT_LINKED and self._prompt and self._decode:
-                relink(self._decode, self._prompt)
-            self._end(error)
+            except RelayError as error:
+                self._end(error)
+            except Exception as error:
+                self._end(internal_error(error))
+
+        self._task = asyncio.create_task(guarded())
 
     async def _drive(self) -> None:
         if self._prompt and self._decode:
@@ -164,38 +229,39 @@ class Attempt:
             await self._run_decoder(self._decode, {})
 
     async def _hand_off(self, prompt: Member, decode: Member) -> None:
-        job, route = self._ledger.job, self._ledger.route
         staging = self._ticket(decode, self._ids[decode])
         self._timeline.enter("queue", self._decode_tally(decode))
         # Decode blocks first: a finished prefill then never waits for room, holding the prompt node's.
-        reserved = await decode.stub.ReserveKv(
-            node_pb2.ReserveKvRequest(
-                ticket=staging, prompt=self._head, choices=job.choices, max_tokens=job.sampling.max_tokens
-            )
+        reservation = node_pb2.ReserveKvRequest(
+            ticket=staging,
+            prompt=self._head,
+            choices=self._ledger.job.choices,
+            max_tokens=self._sampling.max_tokens,
         )
+        reserved = await self._call(decode, decode.stub.ReserveKv, reservation)
         self._timeline.note_lookup(
             self._decode_tally(decode), len(self._head.token_ids), reserved.cached_tokens
         )
-        await self._pull_and_merge(decode, staging, prompt, await self._run_prompt(prompt))
-        route.decode_cached_tokens = reserved.cached_tokens
+        lent = await self._run_prompt(prompt)
+        await self._pull_and_merge(decode, staging, prompt, lent)
+        self._ledger.route.decode_cached_tokens = reserved.cached_tokens
         await self._prompt_node_done.wait()
+        self._forget(prompt, lent.request_id)  # its lease is confirmed, and its tokens are sent
         self._disengage(prompt)
         self._engaged[decode] = decode.view.finish_hand_off(self._engaged[decode])
-        self._decoding_since = time.monotonic()
+        self._begin_decoding()
 
     async def _run_prompt(self, prompt: Member) -> node_pb2.Ticket:
-        job, ticket = self._ledger.job, self._ticket(prompt, self._ids[prompt])
         self._timeline.enter("prefill", self._prompt_tally(prompt))
-        await prompt.stub.RunPrompt(
-            node_pb2.RunPromptRequest(
-                ticket=ticket,
-                prompt=self._head,
-                sampling=None if self._is_partial else job.sampling,
-                choices=job.choices,
-                lend=self._decode is not None,
-            )
+        call = node_pb2.RunPromptRequest(
+            ticket=self._ticket(prompt, self._ids[prompt]),
+            prompt=self._head,
+            sampling=None if self._is_partial else self._sampling,
+            choices=self._ledger.job.choices,
+            lend=self._decode is not None,
         )
-        return ticket
+        await self._call(prompt, prompt.stub.RunPrompt, call)
+        return call.ticket
 
     async def _pull_and_merge(
         self, reader: Member, staging: node_pb2.Ticket, source: Member, lent: node_pb2.Ticket
@@ -203,50 +269,68 @@ class Attempt:
         # Sent together, so that the merge follows the pull without a round trip.
         pull = reader.stub.PullKv(node_pb2.PullKvRequest(ticket=staging, source=lent))
         merge = reader.stub.MergeKv(node_pb2.MergeKvRequest(ticket=staging, after_pull=True))
+        key = staging.request_id, self.number
         try:
-            pulled = await pull
-            self._held.remove((source, lent.request_id))  # confirming the lease has ended it
-            route = self._ledger.route
-            route.transport = pulled.transport
-            route.kv_bytes += pulled.kv_bytes
-            route.transfer_ms += pulled.transfer_ms
-            if pulled.kv_bytes and (meter := reader.view.sources.get(source.info.epoch)):
-                meter.observe(pulled.kv_bytes, pulled.transfer_ms / 1000)
-            self._timeline.note_transfer(source.id, self._decode_tally(reader), pulled)
-            await merge
+            with relay_errors(), reader.reconciler.calling(key):
+                with reader.reconciler.calling(key):
+                    pulled = await pull
+                self._note_pull(reader, source, pulled)
+                await merge
+        except RelayError as error:
+            if error.reason is Reason.NOT_LINKED:
+                relink(reader, source)
+            raise
         finally:
             merge.cancel()
 
+    def _note_pull(self, reader: Member, source: Member, pulled: node_pb2.PullKvReply) -> None:
+        route = self._ledger.route
+        route.transport = pulled.transport
+        route.kv_bytes += pulled.kv_bytes
+        route.transfer_ms += pulled.transfer_ms
+        if pulled.kv_bytes and (meter := reader.view.sources.get(source.info.epoch)):
+            meter.observe(pulled.kv_bytes, pulled.transfer_ms / 1000)
+        self._timeline.note_transfer(source.id, self._decode_tally(reader), pulled)
+
     async def _run_decoder(self, decode: Member, staged: dict[int, int]) -> None:
-        job = self._ledger.job
         self._ledger.route.decode_node = decode.id
         continuations = [
             node_pb2.Continuation(choice=choice, token_ids=tokens, staged_request_id=staged.get(choice))
             for choice, tokens in self._ledger.open_choices.items()
         ]
-        await decode.stub.RunDecoder(
-            node_pb2.RunDecoderRequest(
-                ticket=self._ticket(decode, self._ids[decode]),
-                prompt=job.prompt,
-                sampling=job.sampling,
-                continuations=continuations,
-            )
+        call = node_pb2.RunDecoderRequest(
+            ticket=self._ticket(decode, self._ids[decode]),
+            prompt=self._ledger.job.prompt,
+            sampling=self._sampling,
+            continuations=continuations,
+            any_role=decode.role != common_pb2.ROLE_DECODE,
         )
+        await self._call(decode, decode.stub.RunDecoder, call)
+
+    def _begin_decoding(self) -> None:
+        self.state, self._decode_began = State.DECODING, time.monotonic()
 
     async def _move(self, source: Member, target: Member) -> None:
         try:
             staged = await asyncio.wait_for(self._carry_kv(source, target), MOVE_SECONDS)
         except asyncio.TimeoutError:
             raise RelayError(Reason.LINK_FAILED, f"the KV was not moved within {MOVE_SECONDS:g} s.") from None
-        if self._ended:
+        if self.state is State.ENDED:
             return  # before Python 3.12, wait_for can swallow a cancellation
+        if self.demand().needed_tokens > target.view.token_limit:  # by the source's last tokens
+            self.withdraw()
+            return
+        for request_id in [request_id for member, request_id in self._held if member is source]:
+            self._complete(source, request_id)
         self._disengage(source)
-        self._decode, self.is_moving = target, False
+        self._decode, self.state = target, State.DECODING
+        self._sampling = self._ledger.sampling_within(target.view.token_limit)
         self._ledger.route.moves += 1
         self._decode_tally(source).totals["moves"] += 1
         self._timeline.enter("decode", self._decode_tally(target))
         await self._run_decoder(target, staged)
-        self._held -= {(target, staged[choice]) for choice in staged}
+        for request_id in staged.values():
+            self._forget(target, request_id)
         self._complete_all_but((target, self._ids[target]))
 
     async def _carry_kv(self, source: Member, target: Member) -> dict[int, int]:
@@ -254,13 +338,13 @@ class Attempt:
         ledger = self._ledger
         ids = {choice: next(self._request_ids) for choice in ledger.open_choices}
         lent = {choice: self._ticket(source, loan_id) for choice, loan_id in ids.items()}
-        stopped = await source.stub.LendKv(
-            node_pb2.LendKvRequest(ticket=source.ticket(self._ids[source], self.number), loan_ids=ids)
-        )
+        lending = node_pb2.LendKvRequest(ticket=self._ticket(source, self._ids[source]), loan_ids=ids)
+        stopped = await self._call(source, source.stub.LendKv, lending)
         # Its last tokens travel apart from this reply. An answer that it does not list has finished.
         generated = {loan.choice: loan.generated_tokens for loan in stopped.loans}
         while any(len(tokens) != generated.get(choice) for choice, tokens in ledger.open_choices.items()):
-            await asyncio.sleep(0.001)
+            self._token_arrived.clear()
+            await self._token_arrived.wait()
         loans = [loan for loan in stopped.loans if loan.kv_tokens and loan.choice in ledger.open_choices]
         # One by one, so that the later answers find the prompt's blocks there already.
         for loan in loans:
@@ -268,43 +352,61 @@ class Attempt:
             prompt.CopyFrom(ledger.job.prompt)
             prompt.token_ids.extend(ledger.open_choices[loan.choice])
             del prompt.token_ids[loan.kv_tokens :]
-            await target.stub.ReserveKv(node_pb2.ReserveKvRequest(ticket=staging, prompt=prompt))
+            reservation = node_pb2.ReserveKvRequest(ticket=staging, prompt=prompt)
+            await self._call(target, target.stub.ReserveKv, reservation)
             await self._pull_and_merge(target, staging, source, lent[loan.choice])
         return {loan.choice: ids[loan.choice] for loan in loans}
 
-    # Bookkeeping
+    # Tickets
 
     def _ticket(self, member: Member, request_id: int) -> node_pb2.Ticket:
         self._held.add((member, request_id))
+        member.reconciler.want((request_id, self.number), lambda: self._on_missing(member))
         ticket, origin = member.ticket(request_id, self.number), self._ledger.job.origin
         ticket.label, ticket.traceparent = origin.request_id, origin.span.traceparent
         return ticket
 
-    # By the part that a node has in this attempt, which outlasts a change of its role.
+    async def _call(self, member: Member, method: Callable[[Any], Any], call: Any) -> Any:
+        with relay_errors(), member.reconciler.calling((call.ticket.request_id, self.number)):
+            return await method(call)
+
+    def _on_missing(self, member: Member) -> None:
+        if self.state is not State.MIGRATING:  # a move uses up tickets as it goes, and has a deadline
+            self._end(RelayError(Reason.NOT_SERVING, f"a message to or from {member.id} was lost."))
+
+    def _forget(self, member: Member, request_id: int) -> None:
+        self._held.discard((member, request_id))
+        member.reconciler.forget((request_id, self.number))
+
+    def _complete(self, member: Member, request_id: int) -> None:
+        self._held.remove((member, request_id))
+        member.reconciler.complete((request_id, self.number))
+
+    def _complete_all_but(self, kept: tuple[Member, int] | None) -> None:
+        for member, request_id in [each for each in self._held if each != kept]:
+            self._complete(member, request_id)
+
+    # Bookkeeping
 
     def _prompt_tally(self, member: Member) -> Tally:
+        """By the part that a node has in this attempt, which outlasts a change of its role."""
         return self._timeline.place("prompt", member.id)
 
     def _decode_tally(self, member: Member) -> Tally:
         return self._timeline.place("decode", member.id)
 
-    def _complete_all_but(self, kept: tuple[Member, int] | None) -> None:
-        for member, request_id in self._held - {kept}:
-            member.complete(request_id, self.number)
-        self._held &= {kept}
-
     def _finish(self, ended_by_node: bool) -> None:
-        if self._decoding_since is not None:
-            self._ledger.route.decode_ms = (time.monotonic() - self._decoding_since) * 1000
+        if self._decode_began:
+            self._ledger.route.decode_ms = (time.monotonic() - self._decode_began) * 1000
         last_node = self._decode or self._prompt
-        if last_node and ended_by_node and (self._decoding_since is not None or not self._decode):
-            self._held.discard((last_node, self._ids[last_node]))
+        if last_node and ended_by_node and self.state is not State.HANDING_OFF:
+            self._forget(last_node, self._ids[last_node])
         self._end(None)
 
     def _end(self, error: RelayError | None) -> None:
-        if not self._ended:
+        if self.state is not State.ENDED:
             self.abandon()
-            self._on_end(error)
+            self._listener.on_attempt_end(error)
 
     def _engage(self, member: Member, work: Work) -> None:
         self._engaged[member] = work
@@ -314,6 +416,8 @@ class Attempt:
     def _disengage(self, member: Member) -> None:
         del member.tenants[self._ids[member]]
         member.view.remove(self._engaged.pop(member))
+        member.window.leave(self)
+        member.changed.set()
 
 
 def _first_tokens_of(prompt: node_pb2.Prompt, count: int) -> node_pb2.Prompt:

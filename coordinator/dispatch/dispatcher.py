@@ -6,14 +6,15 @@ import asyncio
 import itertools
 import logging
 
-from coordinator.dispatch.attempt import Attempt
+from coordinator.dispatch.attempt import Attempt, State
 from coordinator.dispatch.draining import vacate
 from coordinator.dispatch.ledger import Ledger
+from coordinator.dispatch.retries import HAND_OFF_FAILURES, NODE_FAILURES, SUSPECTS_AT_ONCE, Failures
 from coordinator.dispatch.router import Demand, Placement, Router
 from coordinator.job import Job, JobListener, RunningJob, outcome_of
 from coordinator.limits import MAX_QUEUED_REQUESTS
 from coordinator.monitoring.timeline import Timelines
-from coordinator.pools.member import Member
+from coordinator.pools.member import Member, internal_error
 from coordinator.pools.prefixes import PrefixCatalog
 from coordinator.pools.roster import Roster
 from coordinator.pools.view import NodeView
@@ -24,15 +25,9 @@ from kvrelay_proto.v1.common_pb2 import ROLE_DECODE, ROLE_PROMPT
 
 log = logging.getLogger(__name__)
 
-# Failures in a row with no token in between. A request that kills nodes takes this many at most.
-MAX_FRUITLESS_ATTEMPTS = 4
-# From this many on, requests take turns, so that one which kills nodes does not use up its neighbours' tries.
-_FRUITLESS_TO_SUSPECT = 2
-# A node refuses connections a moment before it is known to be lost.
-_RETRY_PAUSE_SECONDS = 0.01
-# The nodes are alive, but the KV did not arrive. The decode node then computes it.
-_HAND_OFF_FAILURES = (Reason.LEASE_ENDED, Reason.KV_NOT_FOUND, Reason.LINK_FAILED, Reason.NOT_LINKED)
-_NODE_FAILURES = (Reason.NOT_SERVING, Reason.STALE_EPOCH, Reason.REQUEST_CANCELLED, Reason.WRONG_ROLE)
+# When a whole queue is routed again, streams get a turn of the loop after each so many requests.
+_ROUTED_IN_TURN = 32
+_HEARTBEAT_LAG_SECONDS = 0.25
 
 
 class Dispatcher:
@@ -51,9 +46,11 @@ class Dispatcher:
         self.node_wait_seconds = node_wait_seconds
         self.live: set[_Dispatch] = set()
         self.request_ids = itertools.count(1)
-        self.suspects_turn = asyncio.Lock()
+        self.routing_turn = asyncio.Semaphore(_ROUTED_IN_TURN)
+        self.suspects_turns = {deaths: asyncio.Semaphore(count) for deaths, count in SUSPECTS_AT_ONCE.items()}
         self._prefixes = prefixes
         self._asked_limit = max_model_len
+        self._rebalancing = asyncio.create_task(self._rebalance())
 
     @property
     def serving(self) -> bool:
@@ -61,9 +58,11 @@ class Dispatcher:
 
     @property
     def max_model_len(self) -> int:
-        """0 until a decode node has joined, and the last one's limit while there is none."""
-        limits = [member.view.token_limit for member in self.roster.ready(ROLE_DECODE)]
-        limit = max(limits, default=self.roster.last_token_limit)
+        """0 until a node can decode. While no decode node is ready, the last one's limit still holds."""
+        roster = self.roster
+        limit = max((member.view.token_limit for member in roster.decoders()), default=0)
+        if not roster.ready(ROLE_DECODE):
+            limit = roster.last_token_limit or limit
         return min(limit, self._asked_limit or limit)
 
     def prefix(self, prefix_id: int) -> node_pb2.Prefix:
@@ -82,17 +81,34 @@ class Dispatcher:
 
     def place(self, demand: Demand) -> tuple[Placement | None, dict[NodeView, Member]]:
         """A routing decision, and the member behind each view in it."""
-        prompts, decodes = (
-            {member.view: member for member in self.roster.ready(role)} for role in (ROLE_PROMPT, ROLE_DECODE)
-        )
+        decodes = {member.view: member for member in self.roster.decoders()}
+        prompts = {each.view: each for each in self.roster.ready(ROLE_PROMPT) if each.view not in decodes}
         return self.router.place(demand, list(prompts), list(decodes)), prompts | decodes
 
     async def vacate(self, member: Member) -> None:
         await vacate(member, self.roster, self.router)
 
     def close(self) -> None:
+        self._rebalancing.cancel()
         for dispatch in list(self.live):
             dispatch.fail(_shutting_down())
+
+    async def _rebalance(self) -> None:
+        """Routes the queued requests again when a node that can decode has come, or takes no more work."""
+        known: set[Member] = set()
+        while True:
+            while known == set(self.roster.decoders()):
+                await self.roster.changed()
+            known = set(self.roster.decoders())
+            windows = [member.window for member in self.roster.members.values()] if known else []
+            queued = sorted(
+                (each for window in windows for each in window.waiting.items()), key=lambda e: e[0]
+            )
+            for count, (_, attempt) in enumerate(queued, start=1):
+                if isinstance(attempt, Attempt) and attempt.state is State.QUEUED:
+                    attempt.withdraw()
+                if count % _ROUTED_IN_TURN == 0:
+                    await asyncio.sleep(0)
 
 
 class _Dispatch:
@@ -107,16 +123,16 @@ class _Dispatch:
         self._attempt: Attempt | None = None
         self._waiting: asyncio.Task[None] | None = None
         self._may_split = True
-        self._fruitless = 0
+        self._failures = Failures()
         self._live = True
-        if self._roster.can_decode and not job.resumed:
-            try:
-                self._begin()
-            except RelayError as error:
-                self._timeline.end(outcome_of(error))
-                raise
-        else:
-            self._waiting = asyncio.create_task(self._begin_when_possible())
+        try:
+            if job.resumed or not self._begin():
+                if self._roster.ready(ROLE_DECODE) and (refusal := self._refusal()):
+                    raise refusal
+                self._begin_later()
+        except Exception as error:
+            self._timeline.end(outcome_of(error) if isinstance(error, RelayError) else "internal_error")
+            raise
         self._roster.live_requests += 1
         dispatcher.live.add(self)
 
@@ -138,91 +154,129 @@ class _Dispatch:
             self.cancel()
             self._listener.on_error(error)
 
-    def _begin(self) -> None:
-        assert self._roster.layout is not None
-        demand = self._ledger.demand(self._roster.layout, self._may_split)
-        placement, members = self._dispatcher.place(demand)
-        if not placement:
-            largest_batch = max(member.view.max_num_seqs for member in self._roster.ready(ROLE_DECODE))
-            raise self._refusal(demand, largest_batch)
-        self._ledger.route.reason = placement.reason
-        self._ledger.route.predicted_ttft_ms = (placement.first_token_seconds or 0) * 1000
-        self._ledger.progressed.clear()
-        self._attempt = Attempt(
-            self._ledger,
-            self._dispatcher.request_ids,
-            (members[placement.prompt], placement.prompt_work) if placement.prompt else None,
-            (members[placement.decode], placement.decode_work) if placement.decode else None,
-            self._on_attempt_end,
-            placement.head_tokens,
-        )
-
-    async def _begin_when_possible(self) -> None:
-        self._timeline.enter("queue")
-        try:
-            if not self._ledger.route.attempts and self._ledger.replay():
-                self._on_attempt_end(None)
-            elif self._fruitless < _FRUITLESS_TO_SUSPECT:
-                await self._until_decodable()
-                self._begin()
-            else:
-                await self._until_decodable()
-                async with self._dispatcher.suspects_turn:
-                    await self._until_decodable()
-                    self._begin()
-                    await self._ledger.progressed.wait()
-        except RelayError as error:
-            self.fail(error)
-
-    async def _until_decodable(self) -> None:
-        await asyncio.sleep(_RETRY_PAUSE_SECONDS * self._fruitless**2)
-        seconds, clock = self._dispatcher.node_wait_seconds, asyncio.get_running_loop().time
-        deadline = clock() + seconds
-        while not self._roster.can_decode:
-            if clock() >= deadline:
-                raise RelayError(
-                    Reason.NOT_SERVING,
-                    f"no decode node was ready for {seconds:g} s. `kvrelay status` shows why.",
-                )
-            await self._roster.changed(deadline - clock())
-
-    def _on_attempt_end(self, error: RelayError | None) -> None:
+    def on_attempt_end(self, error: RelayError | None) -> None:
         if error is None:
             self._timeline.end("finished")
             self.cancel()
             self._listener.on_done(self._ledger.route)
             return
-        # A prompt node's first token is progress too, but a request gets only one of those.
-        if self._ledger.progressed.is_set():
-            self._fruitless = 0
-        self._fruitless += error.reason is not Reason.WRONG_ROLE  # that is an operator's doing
-        if error.reason not in (*_HAND_OFF_FAILURES, *_NODE_FAILURES):
+        if not self._is_worth_retrying(error):
             self.fail(error)
-        elif self._fruitless >= MAX_FRUITLESS_ATTEMPTS:
-            message = f"gave up after {self._fruitless} attempts in a row had failed. The last: {error}"
-            self.fail(RelayError(Reason.GAVE_UP, message))
-        else:
-            job = self._ledger.job
-            log.info("request %r goes on after: %s", job.request_id, error, extra=job.origin.log_fields)
-            if self._attempt:
-                self._attempt.note_recovery("handoff" if error.reason in _HAND_OFF_FAILURES else "node")
-            self._may_split &= error.reason not in _HAND_OFF_FAILURES
-            if self._waiting:
-                self._waiting.cancel()
-            self._waiting = asyncio.create_task(self._begin_when_possible())
+            return
+        assert self._attempt
+        job, is_hand_off = self._ledger.job, error.reason in HAND_OFF_FAILURES
+        if self._ledger.progressed.is_set():
+            self._failures.clear()
+        self._failures.add(error, self._attempt.nodes)
+        self._ledger.expect_progress()
+        log.info("request %r goes on after: %s", job.request_id, error, extra=job.origin.log_fields)
+        self._attempt.note_recovery("handoff" if is_hand_off else "node")
+        self._may_split &= not is_hand_off
+        self._begin_later()
 
-    def _refusal(self, demand: Demand, largest_batch: int) -> RelayError:
-        if demand.choices > largest_batch:
+    def on_attempt_withdrawn(self) -> None:
+        self._begin_later()
+
+    def can_hold(self, tokens: int) -> bool:
+        choices = len(self._ledger.open_choices)
+        return any(member.view.can_hold(tokens, choices) for member in self._roster.decoders())
+
+    def _is_worth_retrying(self, error: RelayError) -> bool:
+        if error.reason is Reason.TOO_LONG:  # a pin may have shrunk the node since its last heartbeat
+            return (
+                self._ledger.job.has_default_limit and self._failures.pause_seconds < _HEARTBEAT_LAG_SECONDS
+            )
+        if error.reason is Reason.OVERLOADED:  # a client can retry only what has not begun
+            return self._ledger.begun
+        return error.reason in (*HAND_OFF_FAILURES, *NODE_FAILURES)
+
+    def _begin(self) -> bool:
+        """Returns whether a ready node could take the job."""
+        if not self._roster.can_decode:
+            return False
+        assert self._roster.layout is not None
+        placement, members = self._dispatcher.place(self._ledger.demand(self._roster.layout, self._may_split))
+        if not placement:
+            return False
+        route = self._ledger.route
+        route.reason = placement.reason if self._roster.ready(ROLE_DECODE) else "no decode node is ready"
+        route.predicted_ttft_ms = (placement.first_token_seconds or 0) * 1000
+        self._attempt = Attempt(
+            self._ledger,
+            self._dispatcher.request_ids,
+            (members[placement.prompt], placement.prompt_work) if placement.prompt else None,
+            (members[placement.decode], placement.decode_work) if placement.decode else None,
+            self,
+            placement.head_tokens,
+        )
+        return True
+
+    def _begin_later(self) -> None:
+        async def guarded() -> None:
+            try:
+                await self._begin_in_turn()
+            except RelayError as error:
+                self.fail(error)
+            except Exception as error:
+                self.fail(internal_error(error))
+
+        if self._waiting:
+            self._waiting.cancel()
+        self._waiting = asyncio.create_task(guarded())
+
+    async def _begin_in_turn(self) -> None:
+        self._timeline.enter("queue")
+        if not self._ledger.begun and self._ledger.replay():
+            self.on_attempt_end(None)
+            return
+        await asyncio.sleep(self._failures.pause_seconds)
+        self._failures.check()
+        if turn := self._dispatcher.suspects_turns.get(self._failures.deaths):
+            await self._until_a_node_fits()  # here, so that the suspects' waits for a node do not add up
+            async with turn:
+                await self._begin_when_a_node_fits()
+                await self._ledger.progressed.wait()
+        else:
+            await self._begin_when_a_node_fits()
+
+    async def _begin_when_a_node_fits(self) -> None:
+        has_begun = False
+        while not has_begun:
+            await self._until_a_node_fits()
+            async with self._dispatcher.routing_turn:
+                has_begun = self._begin()
+                await asyncio.sleep(0)
+
+    async def _until_a_node_fits(self) -> None:
+        seconds, clock = self._dispatcher.node_wait_seconds, asyncio.get_running_loop().time
+        deadline = clock() + seconds
+        while not self.can_hold(self._ledger.needed_tokens):
+            if clock() >= deadline:
+                kind = "with room for this request " if self._roster.can_decode else ""
+                raise RelayError(
+                    Reason.NOT_SERVING,
+                    f"no decode node {kind}was ready for {seconds:g} s. `kvrelay status` shows why.",
+                )
+            await self._roster.changed(deadline - clock())
+
+    def _refusal(self) -> RelayError | None:
+        """Why none of the decode nodes could ever run the job, if so."""
+        job = self._ledger.job
+        if self.can_hold(self._ledger.needed_tokens):
+            return None
+        views = [member.view for member in self._roster.decoders()]
+        if not (limits := [view.token_limit for view in views if job.choices <= view.max_num_seqs]):
             return RelayError(
                 Reason.BAD_REQUEST,
-                f"n is {demand.choices}, and a batch holds {largest_batch}. "
+                f"n is {job.choices}, and a batch holds {max(view.max_num_seqs for view in views)}. "
                 "Lower n, or raise --max-num-seqs.",
                 "n",
             )
         return RelayError(
             Reason.TOO_LONG,
-            f"{demand.prompt_tokens} prompt tokens and {demand.max_tokens} new ones can never fit a decode "
-            f"node, whose limit is {self._dispatcher.max_model_len}. Ask for fewer, or raise --kv-blocks.",
+            f"This model's maximum context length is {max(limits)} tokens. "
+            f"{len(job.prompt.token_ids)} prompt tokens and {job.sampling.max_tokens} new ones can never fit "
+            "a decode node. Ask for fewer, or raise --kv-blocks.",
         )
 
 

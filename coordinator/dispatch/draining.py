@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import math
 
-from coordinator.dispatch.attempt import Attempt
+from coordinator.dispatch.attempt import Attempt, State
 from coordinator.dispatch.router import Router
 from coordinator.pools.linking import link_all_to
 from coordinator.pools.member import Member
@@ -14,20 +13,22 @@ from kvrelay_proto.v1.common_pb2 import ROLE_DECODE
 
 # A stream pauses for its own move only if it does not queue behind many others.
 _MOVES_AT_ONCE = 4
-_CHECK_SECONDS = 0.005
+# Room on other nodes shows in their heartbeats, so it is looked for again at about their pace.
+_CHECK_SECONDS = 0.1
 
 
 async def vacate(member: Member, roster: Roster, router: Router) -> None:
     """Prefills and hand-offs run to their end. Streams run on here until another node has room."""
     linked: set[Member] = set()
     while member.tenants:
+        member.changed.clear()
         targets = roster.ready(ROLE_DECODE) if member.view.streams else []
         if fresh := set(targets) - linked:
             linked |= fresh
             await link_all_to(member, fresh)
             continue
         attempts = [each for each in member.tenants.values() if isinstance(each, Attempt)]
-        free_turns = _MOVES_AT_ONCE - sum(attempt.is_moving for attempt in attempts)
+        free_turns = _MOVES_AT_ONCE - sum(attempt.state is State.MIGRATING for attempt in attempts)
         reachable = {each.view: each for each in targets if member.info.epoch in each.view.sources}
         for attempt in attempts:
             if free_turns <= 0 or not reachable:
@@ -36,5 +37,7 @@ async def vacate(member: Member, roster: Roster, router: Router) -> None:
                 assert placement.decode
                 attempt.move(reachable[placement.decode], placement.decode_work)
                 free_turns -= 1
-        await asyncio.sleep(_CHECK_SECONDS * math.sqrt(len(attempts)))
+        timer = asyncio.get_running_loop().call_later(_CHECK_SECONDS, member.changed.set)
+        await member.changed.wait()
+        timer.cancel()
     roster.remove(member, "drained")

@@ -27,6 +27,8 @@ _SAFE_SHARE = 0.7
 _LATE_PRICE = 8.0
 # A step that is at most this much slower than its streams alone carries its prompt tokens nearly free.
 _FREE_STRETCH = 1.25
+# Only the newest prefills are looked at, so that a long queue does not make each decision slow.
+_PASSABLE_PREFILLS = 256
 
 
 class Forecast(NamedTuple):
@@ -149,11 +151,13 @@ class Forecaster:
 
 def _wait(node: NodeView, tokens: int, step_seconds: float) -> float:
     """For the steps in flight, and for the queued prefills that one of `tokens` will not pass."""
-    costs, ahead, later = node.pace.costs, 0.0, 0
-    for work in reversed(node.prefills):
+    costs, ahead_tokens, ahead_pairs, later = node.pace.costs, node.prefill_tokens, node.prefill_pairs, 0
+    for work in node.prefills[: -_PASSABLE_PREFILLS - 1 : -1]:
         later += work.prefill_tokens
-        if PATIENCE * (work.prefill_tokens - tokens) <= later:
-            ahead += work.prefill_tokens * costs.token_seconds + work.prefill_pairs * costs.pair_seconds
+        if PATIENCE * (work.prefill_tokens - tokens) > later:
+            ahead_tokens -= work.prefill_tokens
+            ahead_pairs -= work.prefill_pairs
+    ahead = ahead_tokens * costs.token_seconds + ahead_pairs * costs.pair_seconds
     return max(ahead * node.slowdown, step_seconds * (node.pipeline_depth - 0.5))
 
 

@@ -12,6 +12,10 @@ from coordinator.monitoring.timeline import Timeline, Timelines
 from kvrelay_proto.block_keys import TOKEN_TYPECODE, extend_keys, root_key, short_key
 from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
 
+# After a failure, each choice must gain this many tokens before the request counts as making progress.
+# A prefill gives one token by itself, even if every decode step after it kills its node.
+_PROGRESS_TOKENS = 4
+
 
 class Ledger:
     def __init__(self, request_id: int, job: Job, listener: JobListener, timelines: Timelines) -> None:
@@ -21,7 +25,8 @@ class Ledger:
         self.timeline = Timeline(timelines, job, self.route)
         self.begun = False  # a token has been committed
         self.open_choices: dict[int, list[int]] = {choice: [] for choice in range(job.choices)}
-        self.progressed = asyncio.Event()  # set by each token
+        self.progressed = asyncio.Event()  # since `expect_progress`
+        self._progress_goals: dict[int, int] = {}  # by choice: the length that it has yet to reach
         self._listener = listener
         self._keys: list[int] | None = None
         self._arrived_at = time.monotonic()
@@ -63,11 +68,37 @@ class Ledger:
         tokens.append(token_id)
         if is_new:
             self.timeline.note_token(choice)
-        self.progressed.set()
-        if self._listener.on_token(choice, token_id, logprob, finish) or finish:
+        has_ended = self._listener.on_token(choice, token_id, logprob, finish) or bool(finish)
+        if has_ended:
             del self.open_choices[choice]
-            return True
-        return False
+        if (goals := self._progress_goals) and (has_ended or len(tokens) == goals.get(choice)):
+            goals.pop(choice, None)
+            if not goals:
+                self.progressed.set()
+        return has_ended
+
+    def expect_progress(self) -> None:
+        self.progressed.clear()
+        self._progress_goals = {
+            choice: len(tokens) + _PROGRESS_TOKENS for choice, tokens in self.open_choices.items()
+        }
+
+    @property
+    def needed_tokens(self) -> int:
+        """The sequence length that a decode node must be able to hold."""
+        job = self.job
+        longest = max(map(len, self.open_choices.values()), default=0)
+        return len(job.prompt.token_ids) + (longest + 1 if job.has_default_limit else job.sampling.max_tokens)
+
+    def sampling_within(self, token_limit: int) -> node_pb2.SamplingSpec:
+        """A default max_tokens is lowered to what the node holds."""
+        sampling, room = self.job.sampling, token_limit - len(self.job.prompt.token_ids)
+        if sampling.max_tokens <= room or not self.job.has_default_limit:
+            return sampling
+        lowered = node_pb2.SamplingSpec()
+        lowered.CopyFrom(sampling)
+        lowered.max_tokens = room
+        return lowered
 
     @property
     def has_first_tokens(self) -> bool:
@@ -100,4 +131,5 @@ class Ledger:
             may_split=may_split and not self.begun,
             generated_tokens=sum(map(len, self.open_choices.values())),
             scores_prompt=self.job.sampling.HasField("prompt_logprobs") and not self.begun,
+            least_tokens=self.needed_tokens if self.job.has_default_limit else None,
         )

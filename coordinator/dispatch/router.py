@@ -54,7 +54,7 @@ class Router:
         """None if no decode node could finish the request."""
         if not self._cache_aware or demand.scores_prompt:
             demand = dataclasses.replace(demand, keys=[])
-        if not (able := _able(decode_nodes, demand, demand.prompt_tokens + demand.max_tokens)):
+        if not (able := _able(decode_nodes, demand, demand.needed_tokens)):
             return None
         price = price_of_work(prompt_nodes if prompt_nodes and self.split != "never" else able)
         forecaster = Forecaster(demand, self._ttft_seconds, price)
@@ -91,7 +91,7 @@ class Router:
             blocks = tokens // node.block_size + 2 * demand.choices + node.streams
             return node.streams + demand.choices <= node.max_num_seqs and blocks <= node.spare_blocks
 
-        able = _able(decode_nodes, demand, demand.prompt_tokens + demand.max_tokens)
+        able = _able(decode_nodes, demand, demand.needed_tokens)
         if not (candidates := [node for node in able if has_room(node)]):
             return None
         target = cheapest(candidates, demand, computes=False)
@@ -168,7 +168,7 @@ def _explain(demand: Demand, best: Forecast, ways: dict[str, Forecast | None]) -
 
 
 def _able(nodes: Sequence[NodeView], demand: Demand, tokens: int) -> list[NodeView]:
-    choices = demand.choices
+    choices = demand.choices  # `can_hold`, written out because it runs for every node
     return [node for node in nodes if tokens <= node.token_limit and choices <= node.max_num_seqs]
 
 

@@ -70,4 +70,6 @@ async def _link_later(reader: Member, source: Member) -> None:
 async def _unlink(reader: Member, source: Member) -> None:
     # The reader may have seen the source go, and dropped the link by itself.
     with contextlib.suppress(RelayError):
-        await reader.ask("Unlink", node_pb2.UnlinkRequest(owner=reader.owner, peer_epoch=source.info.epoch))
+        await reader.insist(
+            "Unlink", node_pb2.UnlinkRequest(owner=reader.owner, peer_epoch=source.info.epoch)
+        )

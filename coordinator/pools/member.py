@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, Protocol
 
+from coordinator.pools.admission import AdmissionWindow
+from coordinator.pools.reconciler import Reconciler
 from coordinator.pools.view import NodeView
 from kvrelay_proto.costs.link_meter import LinkMeter
 from kvrelay_proto.costs.messages import decode_pace
 from kvrelay_proto.credentials import Credentials
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.layout import DTYPE_BYTES, token_bytes
+from kvrelay_proto.layout import token_bytes
 from kvrelay_proto.rpc import join_address, open_channel, relay_errors
 from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+# What a call gives when it, or its answer, did not get through.
+LOST_CALL_REASONS = (Reason.NOT_SERVING, Reason.REQUEST_CANCELLED, Reason.TIMED_OUT)
+# For calls that a node answers at once, and that are safe to repeat.
+_CALL_SECONDS = 5.0
+_RETRY_SECONDS = 0.1
 
 
 class Tenant(Protocol):
@@ -50,12 +61,16 @@ class Member:
         self.ready = False
         self.silent_seconds = 0.0
         self.tenants: dict[int, Tenant] = {}  # by request id
+        self.changed = asyncio.Event()  # set when a request has left it
+        self.window = AdmissionWindow(info.max_num_seqs)
+        self.reconciler = Reconciler(self._reconcile)
         self.links: dict[Member, str] = {}  # by source: the transport, or why there is none
         self.prefix_ids = {prefix.prefix_id for prefix in info.prefixes}
         self.pinning: set[int] = set()  # asked for here, and not yet reported back
         self.attached = asyncio.Event()
         self.brought_in = asyncio.Event()  # linked, and given the prefixes
         self.draining = asyncio.Event()
+        self.drained = False  # it left with nothing to recover
         self.on_prefixes: Callable[[Member, Sequence[node_pb2.Prefix]], None] = lambda member, prefixes: None
         self.on_role: Callable[[Member], None] = lambda member: None
         self.lost = asyncio.Event()
@@ -75,6 +90,11 @@ class Member:
             owner=self.owner, node_epoch=self.info.epoch, request_id=request_id, attempt=attempt
         )
 
+    @property
+    def waiting(self) -> int:
+        """In its own queue, and here for a place in its window."""
+        return self.load.waiting + len(self.window.waiting)
+
     def measured_links(self) -> Iterator[tuple[Member, LinkMeter]]:
         """The nodes that it has pulled from, and what that took."""
         for source in self.links:
@@ -89,24 +109,6 @@ class Member:
         if self.lost.is_set():
             task.cancel()
         return task
-
-    def complete(self, request_id: int, attempt: int, choice: int | None = None) -> None:
-        """Tells the node to end a request, again and again until it has heard or is lost. Nobody waits."""
-
-        async def tell() -> None:
-            while True:
-                try:
-                    with relay_errors():
-                        await self.stub.CompleteRequest(call)
-                    return
-                except RelayError as error:
-                    if error.reason is not Reason.NOT_SERVING:
-                        return
-                await asyncio.sleep(0.1)
-
-        if not self.lost.is_set():
-            call = node_pb2.CompleteRequestRequest(ticket=self.ticket(request_id, attempt), choice=choice)
-            self.spawn(tell())
 
     async def ask(
         self, method: str, request: object, timeout: float | None = None, service: type | None = None
@@ -127,14 +129,30 @@ class Member:
             raise self._loss()
         return task.result()
 
+    async def insist(self, method: str, request: object) -> Any:
+        """Like `ask`, but repeats the call until the node has answered or is lost."""
+        while True:
+            try:
+                return await self.ask(method, request, _CALL_SECONDS)
+            except RelayError as error:
+                if error.reason not in LOST_CALL_REASONS or self.lost.is_set():
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+
     async def drain(self) -> None:
         """Returns when the node has left. It tells every coordinator, as it does after SIGTERM."""
         try:
-            await self.ask("Drain", node_pb2.DrainRequest())
+            await self.insist("Drain", node_pb2.DrainRequest())
         except RelayError:
             if not self.draining.is_set():  # an idle node may have left before its answer came
                 raise
         await self.lost.wait()
+        if not self.drained:
+            raise RelayError(
+                Reason.NOT_SERVING,
+                f"{self.id} was lost before it had drained ({self.loss_reason}). "
+                "Its requests go on elsewhere, and their KV is computed again.",
+            )
 
     async def refresh_load(self, timeout: float) -> None:
         """Keeps the last heartbeat's figures if the node does not answer in time."""
@@ -162,11 +180,18 @@ class Member:
         if self.lost.is_set():
             return
         self.ready, self.loss_reason = False, reason
+        self.drained = self.draining.is_set() and not self.tenants
         self.lost.set()
+        self.window.close()
         for task in self._tasks - {asyncio.current_task()}:
             task.cancel()
         for tenant in list(self.tenants.values()):
             tenant.fail(self._loss())
+
+    async def _reconcile(self, call: node_pb2.ReconcileRequest) -> None:
+        call.owner, call.node_epoch = self.owner, self.info.epoch
+        with relay_errors():
+            await self.stub.Reconcile(call, timeout=_CALL_SECONDS)
 
     def _loss(self) -> RelayError:
         return RelayError(Reason.NOT_SERVING, f"node {self.id} was lost: {self.loss_reason}")
@@ -180,6 +205,7 @@ class Member:
                 self.view.take_pace(decode_pace(event.costs, self.info))
         if event.HasField("load"):
             self._take_load(event.load)
+            self.reconciler.take_load(event.load)
             # Only from this stream: a reply to refresh_load may be older than the last event.
             if event.load.role and event.load.role != self.role:
                 self.role = self.info.role = event.load.role
@@ -188,10 +214,10 @@ class Member:
             self.on_prefixes(self, event.prefixes.prefixes)
         for scores in event.prompt_scores:
             if tenant := self._tenant(scores.request_id, scores.attempt):
-                tenant.on_prompt_scores(scores)
+                _tell(tenant, tenant.on_prompt_scores, scores)
         for report in event.prefills:
             if tenant := self._tenant(report.request_id, report.attempt):
-                tenant.on_prefill(self, report)
+                _tell(tenant, tenant.on_prefill, self, report)
         batch = event.tokens
         logprobs = batch.logprobs or None
         columns = batch.request_ids, batch.attempts, batch.choices, batch.indices, batch.token_ids
@@ -199,10 +225,13 @@ class Member:
             zip(*columns, batch.finishes, strict=True)
         ):
             if tenant := self._tenant(request_id, attempt):
-                tenant.on_token(choice, index, token_id, finish, logprobs.get(row) if logprobs else None)
+                logprob = logprobs.get(row) if logprobs else None
+                _tell(tenant, tenant.on_token, choice, index, token_id, finish, logprob)
         for failure in event.failures:
             if tenant := self._tenant(failure.request_id, failure.attempt):
                 tenant.fail(RelayError(Reason.numbered(failure.reason), failure.message))
+        if event.HasField("inventory"):
+            self.reconciler.take_inventory(event.inventory)
 
     def _tenant(self, request_id: int, attempt: int) -> Tenant | None:
         tenant = self.tenants.get(request_id)
@@ -219,6 +248,22 @@ class Member:
         )
 
 
+def internal_error(error: Exception) -> RelayError:
+    """Logs a fault of kvrelay's own, and gives the error that ends the request which met it."""
+    log.error("a request failed unexpectedly", exc_info=error)
+    return RelayError(
+        Reason.INTERNAL_ERROR, f"the coordinator failed with {type(error).__name__}. Its log has the cause."
+    )
+
+
+def _tell(tenant: Tenant, handler: Callable[..., None], *news: object) -> None:
+    """All of a node's requests share its stream, so one's exception must not end that."""
+    try:
+        handler(*news)
+    except Exception as error:
+        tenant.fail(internal_error(error))
+
+
 def _first_view(info: node_pb2.NodeInfo) -> NodeView:
     view = NodeView(info.epoch, info.layout.block_size, info.max_model_len, info.max_num_seqs)
     if info.hardware:
@@ -227,6 +272,5 @@ def _first_view(info: node_pb2.NodeInfo) -> NodeView:
             max(1, info.max_num_batched_tokens),
             max(1, info.pipeline_depth),
         )
-        if info.layout.dtype in DTYPE_BYTES:  # a later release may have others
-            view.token_bytes = token_bytes(info.layout)
+        view.token_bytes = token_bytes(info.layout)
     return view

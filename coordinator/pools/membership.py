@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable
 
 from coordinator.pools.linking import link_newcomer, unlink_departed
@@ -62,7 +61,7 @@ class Membership:
             self._roster.remove(member, "it closed the connection")
             unlink_departed(member, list(self._roster.members.values()))
             self._prefixes.forget(member)
-            expected = member.draining.is_set() or self._roster.closing
+            expected = member.drained or self._roster.closing
             log.log(
                 logging.INFO if expected else logging.WARNING,
                 "%r has left: %s",
@@ -82,17 +81,18 @@ class Membership:
             )
 
     async def watch(self) -> None:
-        """Takes out nodes whose heartbeats have stopped."""
+        """Takes out nodes whose heartbeats have stopped.
+
+        Silence is counted in checks and not by the clock. Between two checks the event loop reads what has
+        arrived, however long that takes, so the coordinator's own backlog or stall never counts.
+        """
         while True:
-            asleep_at = time.monotonic()
             await asyncio.sleep(_CHECK_SECONDS)
-            slept = time.monotonic() - asleep_at
             for member in list(self._roster.members.values()):
-                # If this process was the one that stalled, the heartbeats may be waiting to be read.
-                member.silent_seconds = 0 if slept > SILENCE_SECONDS / 4 else member.silent_seconds + slept
+                member.silent_seconds += _CHECK_SECONDS
                 if member.silent_seconds > SILENCE_SECONDS:
                     self._roster.condemn(member, f"it sent nothing for {SILENCE_SECONDS:g} s")
-            self._roster.forget_the_long_dead()
+            self._roster.tick(_CHECK_SECONDS)
 
     async def _vouched_for(self, claim: node_pb2.NodeInfo) -> node_pb2.NodeInfo:
         """Clients share this port, so it asks for no certificate, and the node shows its own when dialled.
@@ -120,6 +120,7 @@ class Membership:
 
     async def _bring_in(self, member: Member, send: Callable[[node_pb2.Welcome], Awaitable[None]]) -> None:
         await member.attached.wait()
+        member.spawn(member.reconciler.run())
         await send(node_pb2.Welcome(id=member.id))
         await link_newcomer(member, list(self._roster.members.values()))
         await self._prefixes.reconcile(member)

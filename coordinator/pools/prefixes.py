@@ -139,5 +139,5 @@ async def _unpin(member: Member, prefix_id: int) -> None:
     if prefix_id in member.prefix_ids:
         member.prefix_ids.remove(prefix_id)
         with contextlib.suppress(RelayError):
-            await member.ask("ReleasePrefix", node_pb2.ReleasePrefixRequest(prefix_id=prefix_id))
+            await member.insist("ReleasePrefix", node_pb2.ReleasePrefixRequest(prefix_id=prefix_id))
         await member.refresh_load(timeout=1)

@@ -6,6 +6,7 @@ import asyncio
 import itertools
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from coordinator.bad_input import quoted
@@ -16,7 +17,9 @@ from kvrelay_proto.v1 import admin_pb2, common_pb2, node_pb2
 
 ROLE_NAMES = {common_pb2.ROLE_PROMPT: "prompt", common_pb2.ROLE_DECODE: "decode"}
 _DEAD_LISTED_SECONDS = 600
-_LOAD_FIELDS = set(admin_pb2.NodeStatus.DESCRIPTOR.fields_by_name) - {"role"}
+# How long a first decode node may take to join before prompt nodes serve without it.
+FIRST_DECODE_NODE_SECONDS = 5.0
+_LOAD_FIELDS = set(admin_pb2.NodeStatus.DESCRIPTOR.fields_by_name) - {"role", "waiting"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +33,18 @@ class Fingerprints:
 class Roster:
     def __init__(self, fingerprints: Fingerprints, itl_slo_ms: float = 0.0) -> None:
         self.members: dict[str, Member] = {}
-        # The first member's. A live request keeps it in force, so that it cannot go on with other weights.
+        # The first member's, unless a launcher has set it. It outlives the nodes, so the model never changes.
+        self.weights_digest = ""
+        self.on_weights_digest: Callable[[str], object] = lambda digest: None
+        # In force while there is a member or a live request.
         self.layout: node_pb2.KvLayout | None = None
         self.backend = ""  # in force with the layout
         self.unsupported: tuple[str, ...] = ()  # by that back end
         self.live_requests = 0
         self.closing = False
         self.last_token_limit = 0  # of the decode node that came or left last
+        self._prompt_nodes_may_decode = False
+        self._seconds_without_decode_node = 0.0
         self._fingerprints = fingerprints
         self._itl_slo_ms = itl_slo_ms
         self._absent: dict[str, admin_pb2.NodeStatus] = {}
@@ -62,9 +70,16 @@ class Roster:
             )
         return self.members[node_id]
 
+    def decoders(self) -> list[Member]:
+        """The ready decode nodes. While there is none, the prompt nodes take over."""
+        decode_nodes = self.ready(common_pb2.ROLE_DECODE)
+        if decode_nodes or not self._prompt_nodes_may_decode:
+            return decode_nodes
+        return self.ready(common_pb2.ROLE_PROMPT)
+
     @property
     def can_decode(self) -> bool:
-        return bool(self.ready(common_pb2.ROLE_DECODE))
+        return bool(self.decoders())
 
     @property
     def serving(self) -> bool:
@@ -109,7 +124,16 @@ class Roster:
             raise RelayError(Reason.STALE_EPOCH, "it was declared dead, and must take a new epoch.")
         if not self.members and not self.live_requests:
             self.layout = None
-        if difference := self._mismatch(info):
+        digest = info.layout.model_fingerprint
+        difference = self._mismatch(info)
+        if not difference and self.weights_digest not in ("", digest):
+            raise RelayError(
+                Reason.INCOMPATIBLE,
+                f"it has other weights than this cluster serves (model_fingerprint is {digest}, "
+                f"not {self.weights_digest}). Put the cluster's weights back, or restart the cluster "
+                "to serve the new ones.",
+            )
+        if difference := difference or (self.layout and layout.mismatch(self.layout, info.layout)):
             raise RelayError(
                 Reason.INCOMPATIBLE,
                 f"its {difference}. Start it with the same model and flags as the rest of the cluster.",
@@ -126,8 +150,11 @@ class Roster:
                     f"{other.id} has cluster_id {info.cluster_id}. Change --cluster-id.",
                 )
         if not self.layout:
-            self.layout, self.backend = info.layout, _backend_of(info)
+            self.layout, self.backend = info.layout, info.backend
             self.unsupported = tuple(info.unsupported)
+        if not self.weights_digest:
+            self.weights_digest = digest
+            self.on_weights_digest(digest)
         self._absent.pop(info.id, None)
         member = self.members[info.id] = Member(info, owner, self._itl_slo_ms)
         return member
@@ -135,6 +162,7 @@ class Roster:
     def update(self, member: Member) -> None:
         """Call when a member has been brought in, and when it changes its role or starts to drain."""
         member.ready = not (member.lost.is_set() or member.draining.is_set())
+        self._prompt_nodes_may_decode |= member.role == common_pb2.ROLE_DECODE
         self._note_limit(member)
         self._announce()
 
@@ -154,7 +182,16 @@ class Roster:
         statuses = [*self._absent.values(), *map(describe_with_load, self.members.values())]
         return sorted(statuses, key=lambda node: (node.role != "prompt", len(node.id), node.id))
 
-    def forget_the_long_dead(self) -> None:
+    def tick(self, elapsed: float) -> None:
+        self._forget_the_long_dead()
+        if not self._prompt_nodes_may_decode and self.ready(common_pb2.ROLE_PROMPT):
+            if not any(each.role == "decode" and each.state == "starting" for each in self.statuses()):
+                self._seconds_without_decode_node += elapsed
+            if self._seconds_without_decode_node > FIRST_DECODE_NODE_SECONDS:
+                self._prompt_nodes_may_decode = True
+                self._announce()
+
+    def _forget_the_long_dead(self) -> None:
         for node_id, died_at in list(self._died_at.items()):
             if time.monotonic() - died_at > _DEAD_LISTED_SECONDS:
                 del self._died_at[node_id]
@@ -186,17 +223,13 @@ class Roster:
         ):
             if ours != theirs:
                 return f"{name} is {theirs}, not {ours}"
-        if self.layout and _backend_of(info) != self.backend:
-            return f"backend is {_backend_of(info)}, not {self.backend}"
-        return layout.mismatch(self.layout, info.layout) if self.layout else None
+        if self.layout and info.backend != self.backend:
+            return f"backend is {info.backend}, not {self.backend}"
+        return None
 
     def _free_id(self, role: str) -> str:
         taken = {*self.members, *(each.id for each in self._absent.values() if each.state != "dead")}
         return next(name for index in itertools.count() if (name := f"{role}-{index}") not in taken)
-
-
-def _backend_of(info: node_pb2.NodeInfo) -> str:
-    return info.backend or "native"
 
 
 def _same_cluster_id(one: node_pb2.NodeInfo, other: node_pb2.NodeInfo) -> bool:
@@ -217,7 +250,7 @@ def _describe(member: Member) -> admin_pb2.NodeStatus:
         ranks=info.ranks,
         hardware=info.hardware,
         version=info.version,
-        backend=_backend_of(info),
+        backend=info.backend,
         unsupported=info.unsupported,
     )
 
@@ -237,7 +270,7 @@ def describe_with_load(member: Member) -> admin_pb2.NodeStatus:
         if member.role == common_pb2.ROLE_DECODE and (source.role != member.role or source.draining.is_set())
     }
     load = {field.name: value for field, value in member.load.ListFields() if field.name in _LOAD_FIELDS}
-    status.MergeFrom(admin_pb2.NodeStatus(links=links, **load))
+    status.MergeFrom(admin_pb2.NodeStatus(links=links, waiting=member.waiting, **load))
     for source, meter in member.measured_links():
         speed = status.link_speeds[source.id]
         speed.bytes_per_second = meter.cost.bytes_per_second

@@ -83,6 +83,9 @@ class NodeView:
     def is_measured(self) -> bool:
         return self.pace is not _NOMINAL_PACE
 
+    def can_hold(self, tokens: int, choices: int) -> bool:
+        return tokens <= self.token_limit and choices <= self.max_num_seqs
+
     def cached_blocks(self, keys: list[int]) -> int:
         """A node evicts a prompt's last blocks first, so a binary search finds the end of what it has."""
         cached = self.cached_keys

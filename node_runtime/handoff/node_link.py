@@ -28,7 +28,7 @@ class NodeLink:
     async def open(
         cls, end: LinkEnd, followers: Followers | None, peer: ExportedPool, address: str
     ) -> NodeLink:
-        link = cls(await asyncio.to_thread(RankLink, end, peer, address), followers)
+        link = cls(await RankLink.open(end, peer, address), followers)
         if followers:
             try:
                 others = await all_ended(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
 import time
 from collections.abc import Sequence
@@ -45,9 +46,11 @@ class RankLink:
                 self.readers.append(
                     transports.connect(endpoints, host, target, end.transport, end.silence_seconds, end.tls)
                 )
-        except transports.TransportError as error:
+        except Exception as error:
             self._close_readers()
-            raise unreachable(address, str(error)) from None
+            if isinstance(error, transports.TransportError):
+                raise unreachable(address, str(error)) from None
+            raise
         self.transports = [reader.name for reader in self.readers]
         self.block_bytes = self._blocks.block_bytes
         self._name = transport_name(self.transports)
@@ -56,6 +59,17 @@ class RankLink:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-link")
         self._latest: asyncio.Future[None] | None = None
         self._best_block_seconds = math.inf
+
+    @classmethod
+    async def open(cls, end: LinkEnd, peer: ExportedPool, address: str) -> RankLink:
+        connecting = asyncio.ensure_future(asyncio.to_thread(cls, end, peer, address))
+        try:
+            return await asyncio.shield(connecting)
+        except asyncio.CancelledError:
+            # The thread cannot be stopped, and what it maps would keep the peer's memory allocated.
+            with contextlib.suppress(RelayError):
+                await (await connecting).close()
+            raise
 
     def copy(
         self, peer_blocks: Sequence[int], own_blocks: Sequence[int], is_idle: bool = False

@@ -1,4 +1,4 @@
 """The wire contract, and the few rules that the coordinator and the nodes must apply alike."""
 
 RELEASE = "0.1.0"
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2

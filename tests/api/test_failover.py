@@ -9,7 +9,7 @@ import socket
 
 import pytest
 
-from coordinator.dispatch import dispatcher
+from coordinator.dispatch import retries
 from kvrelay import LLM, AsyncClient, Client, InvalidInputError, Reason, RelayError
 from kvrelay.api import failover
 from kvrelay_proto import rpc
@@ -198,7 +198,7 @@ async def test_tries_are_bounded_by_their_number_and_by_the_timeout(connect, abs
 
 
 async def test_a_request_that_was_given_up_on_is_not_sent_to_more_nodes(lab, pair, monkeypatch):
-    monkeypatch.setattr(dispatcher, "MAX_FRUITLESS_ATTEMPTS", 1)
+    monkeypatch.setattr(retries, "MAX_NODE_DEATHS", 1)
     steps = lab.gate(pair.node.runner, "launch")
     async with AsyncClient(pair.urls) as client:
         call = asyncio.create_task(client.generate(PROMPT))

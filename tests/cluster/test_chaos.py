@@ -11,9 +11,8 @@ from collections import Counter
 import grpc
 import pytest
 
-from coordinator.dispatch import dispatcher
 from coordinator.dispatch.router import Router
-from coordinator.pools import member
+from coordinator.pools import member, reconciler
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2_grpc
 from node_runtime.scheduling.scheduler import Scheduler
@@ -21,7 +20,7 @@ from tests.support.clusters import greedy_request
 from tests.support.in_process import until
 from tests.support.simulated_device import VOCAB, SimulatedRunner, expected_answer
 
-UNRELIABLE = ("ReserveKv", "RunPrompt", "PullKv", "MergeKv", "RunDecoder", "CompleteRequest", "LendKv")
+UNRELIABLE = ("ReserveKv", "RunPrompt", "PullKv", "MergeKv", "RunDecoder", "Reconcile", "LendKv")
 
 
 def unreliable_stub(draw):
@@ -41,7 +40,7 @@ def unreliable_stub(draw):
                     return reply
             raise RelayError(Reason.NOT_SERVING, "lost on the way")
 
-        def call(request):
+        def call(request, timeout=None):
             # A call that is on its way arrives even if its caller has given up.
             sent = asyncio.ensure_future(deliver(request, draw.random()))
             sent.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -81,8 +80,7 @@ def audit(node):
 async def test_every_token_arrives_once_and_every_block_comes_back(lab, monkeypatch, seed):
     draw, nodes, faults, audits = random.Random(seed), [], [], Counter()
     monkeypatch.setattr(member.node_pb2_grpc, "NodeStub", unreliable_stub(draw))
-    # These faults end about one attempt in six, so now and then four in a row, and the coordinator gives up.
-    monkeypatch.setattr(dispatcher, "MAX_FRUITLESS_ATTEMPTS", 10)
+    monkeypatch.setattr(reconciler, "INVENTORY_SECONDS", 0.05)
     for event in ("plan", "land", "end", "confirm", "start"):
         act = getattr(Scheduler, event)
 

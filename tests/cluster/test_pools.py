@@ -7,6 +7,7 @@ import shutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from coordinator.pools import roster
 from kvrelay_proto.errors import Reason, StartupError
 from kvrelay_proto.v1 import admin_pb2, node_pb2, node_pb2_grpc
 from tests.support.clusters import greedy_request
@@ -25,6 +26,14 @@ async def healthy(lab):
     return reply.status == reply.SERVING
 
 
+async def test_a_lone_prompt_node_serves_when_no_decode_node_comes(lab, monkeypatch):
+    monkeypatch.setattr(roster, "FIRST_DECODE_NODE_SECONDS", 0.2)
+    await lab.start_coordinator()
+    await lab.node("prompt")
+    await until(lambda: lab.coordinator.roster.serving, "it takes over")
+    assert list((await lab.greedy([5, 6], 3)).choices[0].token_ids) == greedy_tokens(lab.folder, [5, 6], 3)
+
+
 async def test_nodes_join_and_leave(lab):
     await lab.start_coordinator(node_wait_seconds=0.05)
     first = await lab.node("prompt")
@@ -32,7 +41,7 @@ async def test_nodes_join_and_leave(lab):
     with refused(Reason.NOT_SERVING):
         await lab.greedy([5], 3)
     decodes = [await lab.node("decode"), await lab.node("decode")]
-    await lab.node("prompt")
+    last = await lab.node("prompt")
     assert await healthy(lab)
     routes = [
         r.route for r in await asyncio.gather(*(lab.greedy(random_prompt(40, n), 5) for n in range(12)))
@@ -52,7 +61,12 @@ async def test_nodes_join_and_leave(lab):
     assert (route.prompt_node, route.decode_node, route.attempts) == ("prompt-1", "decode-1", 1)
 
     await decodes[1].stop()
-    await until(lambda: not lab.coordinator.roster.serving, "the last decode node has left")
+    await until(lambda: len(lab.coordinator.roster.members) == 1, "the last decode node has left")
+    assert await healthy(lab)
+    assert (await lab.greedy([5], 3)).route.decode_node == "prompt-1"
+
+    await last.stop()
+    await until(lambda: not lab.coordinator.roster.serving, "the last node has left")
     assert not await healthy(lab)
     with refused(Reason.NOT_SERVING, "no decode node"):
         await lab.greedy([5], 3)

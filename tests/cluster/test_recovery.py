@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from coordinator.dispatch import attempt
-from coordinator.dispatch.dispatcher import MAX_FRUITLESS_ATTEMPTS
+from coordinator.dispatch.retries import MAX_NODE_DEATHS
 from kvrelay_proto.errors import NodeFault, Reason
 from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2
 from tests.support.clusters import greedy_request
@@ -226,7 +226,7 @@ async def test_a_request_that_kills_nodes_is_failed_and_its_neighbour_is_not(lab
     assert list((await calls[1]).choices[0].token_ids) == greedy_tokens(lab.folder, harmless, 5)
     await until(lambda: lab.coordinator.roster.serving, "a node is back")
     supervisor.cancel()
-    assert deaths == MAX_FRUITLESS_ATTEMPTS
+    assert deaths == MAX_NODE_DEATHS
 
 
 async def test_a_prompt_node_that_restarts_on_its_port_serves_again(lab):

@@ -19,7 +19,7 @@ from node_runtime.backends.trtllm import support
 from node_runtime.backends.trtllm.engine import TrtllmEngine
 from node_runtime.backends.trtllm.peers import TRANSPORT, Peers
 from node_runtime.backends.trtllm.room import Claim
-from node_runtime.node import BaseNode
+from node_runtime.node import BaseNode, inventoried
 from node_runtime.ownership import Request, completed_error
 from node_runtime.scheduling.sequence import Purpose, Sequence, State
 
@@ -42,6 +42,7 @@ class DecodeCalls:
         self._node = node
         self._engine = node.engine
 
+    @inventoried
     async def reserve_kv(self, call: node_pb2.ReserveKvRequest) -> node_pb2.ReserveKvReply:
         self._node.require_role(common_pb2.ROLE_DECODE)
         engine, slots = self._engine, call.choices or 1
@@ -60,9 +61,10 @@ class DecodeCalls:
         except asyncio.CancelledError:
             engine.end(request)  # the caller has hung up, and will never learn of the room
             raise
-        staging.state = State.RESERVED
+        staging.state, request.unrenewed_seconds = State.RESERVED, 0.0
         return node_pb2.ReserveKvReply()
 
+    @inventoried
     async def pull_kv(self, call: node_pb2.PullKvRequest) -> node_pb2.PullKvReply:
         source = self._node.links.get(self._engine.owner(call.ticket.owner), call.source.node_epoch)
         request, staging = self._staging(call.ticket, State.RESERVED, "Call ReserveKv first.")
@@ -84,6 +86,7 @@ class DecodeCalls:
                 while answers:
                     answers.popitem()[1].stop()
 
+    @inventoried
     async def merge_kv(self, call: node_pb2.MergeKvRequest) -> node_pb2.MergeKvReply:
         if call.after_pull and (request := self._engine.find(call.ticket)):
             staging = self._engine.holdings[request].hand_off
@@ -96,6 +99,7 @@ class DecodeCalls:
         staging.state = State.MERGED
         return node_pb2.MergeKvReply()
 
+    @inventoried
     async def run_decoder(self, call: node_pb2.RunDecoderRequest) -> node_pb2.RunDecoderReply:
         engine = self._engine
         if any(each.HasField("staged_request_id") for each in call.continuations):
@@ -105,14 +109,17 @@ class DecodeCalls:
         request = engine.find(call.ticket)
         if request and isinstance(engine.holdings[request].hand_off, _Staging):
             sequences = self._let_through(call, sequences)
+            request.unrenewed_seconds = None
         else:
-            self._node.require_role(common_pb2.ROLE_DECODE)
+            if not call.any_role:
+                self._node.require_role(common_pb2.ROLE_DECODE)
             request, _ = engine.open(call.ticket)
         for sequence in sequences:
             engine.add_answer(request, sequence, call.prompt.cache_salt).generate()
         engine.settle(request)
         return node_pb2.RunDecoderReply()
 
+    @inventoried
     async def lend_kv(self, call: node_pb2.LendKvRequest) -> node_pb2.LendKvReply:
         """For this reason the coordinator has another node compute the KV again."""
         raise support.unsupported(support.MOVING_KV, Reason.LINK_FAILED)

@@ -12,7 +12,7 @@ from kvrelay_proto.v1 import backend_pb2, common_pb2, node_pb2
 from node_runtime.backends.trtllm import support
 from node_runtime.backends.trtllm.engine import Holdings, TrtllmEngine
 from node_runtime.backends.trtllm.peers import Peers
-from node_runtime.node import BaseNode
+from node_runtime.node import BaseNode, inventoried
 from node_runtime.ownership import Request
 from node_runtime.scheduling.sequence import Purpose
 
@@ -28,6 +28,7 @@ class PromptCalls:
         self._node = node
         self._engine = node.engine
 
+    @inventoried
     async def run_prompt(self, call: node_pb2.RunPromptRequest) -> node_pb2.RunPromptReply:
         self._node.require_role(common_pb2.ROLE_PROMPT)
         engine = self._engine

@@ -164,7 +164,7 @@ class ManualClient(_message.Message):
     def __init__(self, cluster_id: _Optional[int] = ..., blocks: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class NodeEvent(_message.Message):
-    __slots__ = ("tokens", "prefills", "prompt_scores", "failures", "load", "cached_keys", "evicted_keys", "prefixes", "costs")
+    __slots__ = ("tokens", "prefills", "prompt_scores", "failures", "load", "cached_keys", "evicted_keys", "prefixes", "costs", "inventory")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILLS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +174,7 @@ class NodeEvent(_message.Message):
     EVICTED_KEYS_FIELD_NUMBER: _ClassVar[int]
     PREFIXES_FIELD_NUMBER: _ClassVar[int]
     COSTS_FIELD_NUMBER: _ClassVar[int]
+    INVENTORY_FIELD_NUMBER: _ClassVar[int]
     tokens: TokenBatch
     prefills: _containers.RepeatedCompositeFieldContainer[PrefillReport]
     prompt_scores: _containers.RepeatedCompositeFieldContainer[PromptScores]
@@ -183,7 +184,50 @@ class NodeEvent(_message.Message):
     evicted_keys: _containers.RepeatedScalarFieldContainer[int]
     prefixes: PrefixList
     costs: StepCosts
-    def __init__(self, tokens: _Optional[_Union[TokenBatch, _Mapping]] = ..., prefills: _Optional[_Iterable[_Union[PrefillReport, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[PromptScores, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RequestFailure, _Mapping]]] = ..., load: _Optional[_Union[NodeLoad, _Mapping]] = ..., cached_keys: _Optional[_Iterable[int]] = ..., evicted_keys: _Optional[_Iterable[int]] = ..., prefixes: _Optional[_Union[PrefixList, _Mapping]] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ...) -> None: ...
+    inventory: Inventory
+    def __init__(self, tokens: _Optional[_Union[TokenBatch, _Mapping]] = ..., prefills: _Optional[_Iterable[_Union[PrefillReport, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[PromptScores, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RequestFailure, _Mapping]]] = ..., load: _Optional[_Union[NodeLoad, _Mapping]] = ..., cached_keys: _Optional[_Iterable[int]] = ..., evicted_keys: _Optional[_Iterable[int]] = ..., prefixes: _Optional[_Union[PrefixList, _Mapping]] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ..., inventory: _Optional[_Union[Inventory, _Mapping]] = ...) -> None: ...
+
+class ReconcileRequest(_message.Message):
+    __slots__ = ("owner", "node_epoch", "completions", "inventory")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    NODE_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    COMPLETIONS_FIELD_NUMBER: _ClassVar[int]
+    INVENTORY_FIELD_NUMBER: _ClassVar[int]
+    owner: int
+    node_epoch: int
+    completions: _containers.RepeatedCompositeFieldContainer[Completion]
+    inventory: bool
+    def __init__(self, owner: _Optional[int] = ..., node_epoch: _Optional[int] = ..., completions: _Optional[_Iterable[_Union[Completion, _Mapping]]] = ..., inventory: bool = ...) -> None: ...
+
+class ReconcileReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Completion(_message.Message):
+    __slots__ = ("request_id", "attempt", "choice")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    attempt: int
+    choice: int
+    def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., choice: _Optional[int] = ...) -> None: ...
+
+class Inventory(_message.Message):
+    __slots__ = ("tickets",)
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    tickets: _containers.RepeatedCompositeFieldContainer[InventoryEntry]
+    def __init__(self, tickets: _Optional[_Iterable[_Union[InventoryEntry, _Mapping]]] = ...) -> None: ...
+
+class InventoryEntry(_message.Message):
+    __slots__ = ("request_id", "attempt", "calls")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    attempt: int
+    calls: int
+    def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., calls: _Optional[int] = ...) -> None: ...
 
 class StepCosts(_message.Message):
     __slots__ = ("curve_tokens", "curve_seconds", "row_seconds", "context_seconds", "pair_seconds", "target_seconds", "margin", "expert_seconds", "expert_share")
@@ -590,16 +634,18 @@ class SetRoleReply(_message.Message):
     def __init__(self) -> None: ...
 
 class RunDecoderRequest(_message.Message):
-    __slots__ = ("ticket", "prompt", "sampling", "continuations")
+    __slots__ = ("ticket", "prompt", "sampling", "continuations", "any_role")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     CONTINUATIONS_FIELD_NUMBER: _ClassVar[int]
+    ANY_ROLE_FIELD_NUMBER: _ClassVar[int]
     ticket: Ticket
     prompt: Prompt
     sampling: SamplingSpec
     continuations: _containers.RepeatedCompositeFieldContainer[Continuation]
-    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[SamplingSpec, _Mapping]] = ..., continuations: _Optional[_Iterable[_Union[Continuation, _Mapping]]] = ...) -> None: ...
+    any_role: bool
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[SamplingSpec, _Mapping]] = ..., continuations: _Optional[_Iterable[_Union[Continuation, _Mapping]]] = ..., any_role: bool = ...) -> None: ...
 
 class RunDecoderReply(_message.Message):
     __slots__ = ()

@@ -109,6 +109,11 @@ class NodeStub(object):
                 request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.CompleteRequestRequest.SerializeToString,
                 response_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.CompleteRequestReply.FromString,
                 _registered_method=True)
+        self.Reconcile = channel.unary_unary(
+                '/kvrelay.v1.Node/Reconcile',
+                request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.ReconcileRequest.SerializeToString,
+                response_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.ReconcileReply.FromString,
+                _registered_method=True)
         self.PreloadPrefix = channel.unary_unary(
                 '/kvrelay.v1.Node/PreloadPrefix',
                 request_serializer=kvrelay__proto_dot_v1_dot_node__pb2.Prefix.SerializeToString,
@@ -190,7 +195,9 @@ class NodeServicer(object):
 
     def ReserveKv(self, request, context):
         """Reserves staging for a prompt's KV, waiting in the node's queue until there is room.
-        Reserve before RunPrompt, so that the two pools never wait for each other.
+        Reserve before RunPrompt, so that the two pools never wait for each other. Unless the owner is
+        manual, staging expires after three times --lease-seconds, and at least 10 s, in which it had
+        no call in progress and the owner asked Reconcile for no inventory.
 
         It has RunPrompt's status codes, with FAILED_PRECONDITION if this is not a decode node.
         """
@@ -286,6 +293,15 @@ class NodeServicer(object):
     def CompleteRequest(self, request, context):
         """Ends a request at any stage and frees what it holds. The node remembers a ticket that it has
         not seen yet, and refuses it when it comes. It has no status codes of its own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reconcile(self, request, context):
+        """Completes many requests at once, and lists the others if asked to. It can be repeated safely.
+
+        FAILED_PRECONDITION: node_epoch is not this node's, or owner is not attached.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -408,6 +424,11 @@ def add_NodeServicer_to_server(servicer, server):
                     servicer.CompleteRequest,
                     request_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.CompleteRequestRequest.FromString,
                     response_serializer=kvrelay__proto_dot_v1_dot_node__pb2.CompleteRequestReply.SerializeToString,
+            ),
+            'Reconcile': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reconcile,
+                    request_deserializer=kvrelay__proto_dot_v1_dot_node__pb2.ReconcileRequest.FromString,
+                    response_serializer=kvrelay__proto_dot_v1_dot_node__pb2.ReconcileReply.SerializeToString,
             ),
             'PreloadPrefix': grpc.unary_unary_rpc_method_handler(
                     servicer.PreloadPrefix,
@@ -835,6 +856,33 @@ class Node(object):
             '/kvrelay.v1.Node/CompleteRequest',
             kvrelay__proto_dot_v1_dot_node__pb2.CompleteRequestRequest.SerializeToString,
             kvrelay__proto_dot_v1_dot_node__pb2.CompleteRequestReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reconcile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Node/Reconcile',
+            kvrelay__proto_dot_v1_dot_node__pb2.ReconcileRequest.SerializeToString,
+            kvrelay__proto_dot_v1_dot_node__pb2.ReconcileReply.FromString,
             options,
             channel_credentials,
             insecure,

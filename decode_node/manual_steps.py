@@ -38,30 +38,39 @@ class _Row(NamedTuple):
 
 
 async def step(engine: Engine, call: node_pb2.StepDecoderRequest) -> node_pb2.StepDecoderReply:
-    """Every row is checked before any is changed, so a refused step can be made again."""
+    """Every row is checked before any is changed, so a refused step can be made again.
+
+    If a row fails in the step, the others keep their results until the step is made again without it.
+    """
     owner = engine.owner(call.owner)
     rows = _read_rows(engine, owner, call)
-    while any(row.sequence.writers and not row.is_expected for row in rows):
+    while any(row.sequence.writers and not (row.is_expected or row.sequence.unanswered) for row in rows):
         await asyncio.sleep(0.001)  # a lost bet is still on the device
         rows = _read_rows(engine, owner, call)
-    ahead = _check_blocks(engine, owner, rows)
-    results = []
-    for row in rows:
+    fresh = [row for row in rows if not row.sequence.unanswered]
+    ahead = _check_blocks(engine, owner, fresh)
+    for row in fresh:
         sequence = _stepper(engine, row)
         engine.scheduler.feed(sequence, row.token, row.sampling, ahead)
         result = row.request.stepped = asyncio.get_running_loop().create_future()
         if len(sequence.tokens) > sequence.fed:
             result.set_result((sequence.tokens[sequence.fed], b""))
-        results.append(result)
     engine.steps.wake()
-    reply = node_pb2.StepDecoderReply()
-    for result in results:
-        outcome = result.result() if result.done() else await asyncio.shield(result)
+    sequences = [row.sequence for row in rows]
+    results = [row.request.stepped for row in rows if row.request.stepped]
+    outcomes = [each.result() if each.done() else await asyncio.shield(each) for each in results]
+    reply, failure = node_pb2.StepDecoderReply(), None
+    for row, outcome in zip(rows, outcomes, strict=True):
         if isinstance(outcome, RelayError):
-            raise outcome
+            failure = failure or RelayError(outcome.reason, f"request {row.request.id} has ended: {outcome}")
+            continue
         reply.token_ids.append(outcome[0])
         if call.sampling.return_logits:
             reply.logits.append(outcome[1])
+    for sequence in sequences:
+        sequence.unanswered = failure is not None
+    if failure:
+        raise failure
     return reply
 
 
@@ -82,7 +91,15 @@ def _read_rows(engine: Engine, owner: Owner, call: node_pb2.StepDecoderRequest) 
         for row, token in zip(call.rows, engine.intake.tokens(row.token_id for row in call.rows), strict=True)
     ]
     for row in rows:
-        if row.length > (limit := engine.runner.max_model_len):
+        sequence = row.sequence
+        if sequence.unanswered:
+            if (row.token, row.sampling) != (token := sequence.tokens[sequence.fed - 1], sequence.sampling):
+                raise RelayError(
+                    Reason.BAD_REQUEST,
+                    f"request {row.request.id} took token {token} in a step in which another request failed. "
+                    "Repeat its row unchanged to get the result.",
+                )
+        elif row.length > (limit := engine.runner.max_model_len):
             raise RelayError(
                 Reason.TOO_LONG, f"request {row.request.id} has reached the limit of {limit} tokens."
             )

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import sys
 import time
+from array import array
 from concurrent.futures import Executor
 from typing import Protocol
 
+from kvrelay_proto.block_keys import TOKEN_TYPECODE
 from kvrelay_proto.costs.messages import encode_pace
 from kvrelay_proto.costs.pace import Pace
-from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.errors import NodeFault, Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
 from node_runtime.costs.keeper import CostKeeper
 from node_runtime.intake import Intake
@@ -23,7 +26,7 @@ from node_runtime.scheduling.policy import Policy
 from node_runtime.scheduling.quota import Quota
 from node_runtime.scheduling.scheduler import Scheduler
 from node_runtime.scheduling.sequence import Purpose, Sequence, State
-from node_runtime.step import StepResult
+from node_runtime.step import SamplingSpec, StepResult
 from node_runtime.step_loop import StepLoop, StepRunner
 
 _SHARE_PACE_SECONDS = 1.0
@@ -38,6 +41,7 @@ class Runner(StepRunner, Protocol):
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    probe_token: int  # a prompt that gave finite logits when the node started
 
     def memory_use(self) -> node_pb2.MemoryUse: ...
 
@@ -74,6 +78,9 @@ class Engine(OwnerBook):
         self.kv_bytes_received = 0
         self.blocks_being_pinned = 0
         self._lending: set[Request] = set()
+        # Sequences that computed NaN, until it is known whether they or the device are at fault.
+        self._overflowed: list[Sequence] = []
+        self._probe: Sequence | None = None
         self._shared_pace: Pace | None = None
         self._pace_shared_at = 0.0
 
@@ -215,13 +222,15 @@ class Engine(OwnerBook):
             if sequence.final_length > room:
                 raise RelayError(
                     Reason.TOO_LONG,
-                    f"{asked} can never fit this node's KV pool, which has room for {room}. "
+                    f"This model's maximum context length is {room} tokens on this node, so {asked} can "
+                    "never fit its KV pool. "
                     "Ask for fewer, release a prefix, or raise --kv-blocks.",
                 )
             if sequence.prompt_length + sequence.draw_limit > self.runner.max_model_len:
                 raise RelayError(
                     Reason.TOO_LONG,
-                    f"{asked} make {length}, over the limit of {self.runner.max_model_len}. "
+                    f"This model's maximum context length is {self.runner.max_model_len} tokens, but "
+                    f"{asked} make {length}. "
                     "Ask for fewer, or raise --max-model-len.",
                 )
 
@@ -314,12 +323,14 @@ class Engine(OwnerBook):
         request: Request
         for sequence in outcome.failed:
             self.end(sequence.request, _no_token_error())
+        if outcome.overflowed or self._overflowed:
+            self._judge_overflows(outcome)
         for sequence, position, scores in outcome.prompt_logprobs:
             request = sequence.request
             request.owner.outbox.add_prompt_scores(request.id, request.attempt, position, scores)
         for token in outcome.tokens:
             request = token.sequence.request
-            if request.ended:
+            if not request or request.ended:  # a probe belongs to no request
                 continue
             if not request.stepped:
                 request.owner.outbox.add_token(request.id, request.attempt, token, result)
@@ -330,6 +341,24 @@ class Engine(OwnerBook):
                 request.owner.outbox.add_prefill(request.id, request.attempt, prefill)
                 request.trace.note_prefill(prefill)
         self._share_cache_changes()
+
+    def _judge_overflows(self, outcome: Outcome) -> None:
+        """Requests fail once the device has computed any row soundly. Otherwise they go on elsewhere."""
+        if self._probe in outcome.overflowed:
+            raise NodeFault("the device computed NaN or infinity for a prompt that was sound at the start")
+        self._overflowed += outcome.overflowed
+        if outcome.has_sound_row or not (self.automatic_slots and self.automatic_blocks):
+            for sequence in self._overflowed:
+                if sequence.request:
+                    self.end(sequence.request, overflow_error())
+                self.scheduler.end(sequence)
+            if self._probe:
+                self.scheduler.end(self._probe)
+            self._overflowed, self._probe = [], None
+        elif not self._probe:
+            prompt = array(TOKEN_TYPECODE, [self.runner.probe_token])
+            self._probe = Sequence(Purpose.PREFILL, prompt, 1, b"probe", -sys.maxsize, SamplingSpec(), 1)
+            self.scheduler.add(self._probe)
 
     def _share_pace(self) -> None:
         pace, now = self.scheduler.pace, time.monotonic()
@@ -342,6 +371,14 @@ class Engine(OwnerBook):
         if changes := self.pool.take_changes():
             for owner in self._owners.values():
                 owner.outbox.add_cache_changes(changes)
+
+
+def overflow_error() -> RelayError:
+    return RelayError(
+        Reason.NUMERIC_OVERFLOW,
+        "these tokens make the model compute NaN or infinity, which usually means that they overflow "
+        "float16. Change the prompt, or serve the model with --dtype bfloat16 or float32.",
+    )
 
 
 def _no_token_error() -> RelayError:

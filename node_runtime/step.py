@@ -79,6 +79,9 @@ class StepPlan:
     # Rows in which each position also scores the prompt token that follows it.
     scored_rows: list[int] = field(default_factory=list)
 
+    # Blocks that may hold NaN, and are filled with zeros. No row of this plan uses them.
+    zeroed_blocks: list[int] = field(default_factory=list)
+
 
 class Logprob(NamedTuple):
     """A token's log probability under the model's own scores, and the likeliest tokens, best first."""
@@ -98,3 +101,5 @@ class StepResult:
     logits: dict[int, bytes] = field(default_factory=dict)  # by draw, as little-endian float32
     # By row: the prompt's tokens from position start + 1 on, as far as the row and the prompt reach.
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
+    # Rows that computed NaN or infinity at any position. Nothing that they wrote or drew may be used.
+    overflowed_rows: set[int] = field(default_factory=set)

@@ -20,7 +20,7 @@ from node_runtime.costs.keeper import CostKeeper
 from node_runtime.profiling.marks import Marks
 from node_runtime.scheduling.batch import Batch, Outcome
 from node_runtime.scheduling.scheduler import Scheduler
-from node_runtime.step import BAD_SCORES, StepPlan, StepResult
+from node_runtime.step import StepPlan, StepResult
 
 
 class PendingStep(Protocol):
@@ -91,12 +91,10 @@ class StepLoop:
             scheduler.admit_staging()
 
     def _land(self, batch: Batch, result: StepResult, launched_at: float, finished_at: float) -> None:
-        if BAD_SCORES in result.tokens:
-            raise NodeFault("the model's scores held NaN or infinity. If it recurs, try another --dtype")
         with self.marks.span("deliver"):
             self._deliver(self._scheduler.land(batch, result), result)
         self._advance()
-        if self._costs:  # once the tokens and the next step are on their way
+        if self._costs and batch.rows:  # once the tokens and the next step are on their way
             self._loop.call_soon(
                 self._guarded, self._learn, self._costs, batch.plan, launched_at, finished_at
             )

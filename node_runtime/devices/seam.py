@@ -92,6 +92,9 @@ class Device(ABC):
     def copy_block(self, pool: torch.Tensor, source: int, target: int) -> None:
         pool[:, target] = pool[:, source]
 
+    def zero_block(self, pool: torch.Tensor, block: int) -> None:
+        pool.view(torch.uint8)[:, block].zero_()
+
     @abstractmethod
     def fence(self) -> Callable[[], None]:
         """A function, for any thread, that waits for all the work queued so far."""

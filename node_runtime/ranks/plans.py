@@ -17,7 +17,7 @@ def pack_plan(plan: StepPlan) -> bytes:
     loads = [(load.slot, list(load.tokens), load.prompt_length) for load in plan.loads]
     writes = [(slot, index, list(blocks)) for slot, index, blocks in plan.block_writes]
     rows = plan.slots, plan.starts, plan.counts, plan.draw_rows, plan.draw_slots, plan.scored_rows
-    return msgpack.packb((loads, writes, plan.copies, *rows))
+    return msgpack.packb((loads, writes, plan.copies, *rows, plan.zeroed_blocks))
 
 
 def receive_plans(source: socket.socket) -> Iterator[StepPlan]:

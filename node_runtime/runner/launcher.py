@@ -23,18 +23,24 @@ class StepLauncher:
         self._slots = slots
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        outputs = StepOutputs()
+        outputs = StepOutputs(plan.draw_rows)
         with self._device.step():
             loaded = [(load, self._slots.load(load)) for load in plan.loads]
             self._slots.write_blocks(plan.block_writes)
             for source, target in plan.copies:
                 self._device.copy_block(self._pool, source, target)
+            for block in plan.zeroed_blocks:
+                self._device.zero_block(self._pool, block)
             if plan.slots:
                 batch = Batch(plan.slots, plan.starts, plan.counts)
                 hidden = self._forward.run(batch)
             for load, tokens in loaded:  # now that the device has work
                 self._slots.sampler.load(load, tokens)
             if plan.slots:
+                # A draw shows NaN at its own position, so a step that only decodes needs no more.
+                if len(set(plan.draw_rows)) < batch.size:
+                    sums = hidden[: batch.size].sum(1, dtype=torch.float32)
+                    outputs.hidden_sums = self._device.download(sums), batch.first_tokens
                 for row in plan.scored_rows:
                     outputs.prompt_logprobs[row] = list(self._score_prompt(hidden, batch, row))
                 if plan.draw_rows:

@@ -30,10 +30,11 @@ from node_runtime.runner.self_check import SelfCheck
 from node_runtime.runner.slots import Slots
 from node_runtime.sampling.grammar import GrammarCompiler
 from node_runtime.settings import EngineSettings
-from node_runtime.step import StepPlan
+from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
 from node_runtime.transports import allocate_region
 
 _SELF_CHECK_BLOCKS = 4
+_PROBE_CANDIDATES = 4
 
 
 class ModelRunner:
@@ -180,7 +181,25 @@ class ModelRunner:
         self._launcher = step_launcher(self._ranks, device, forward, pool, self._slots)
         device.finish_start(functools.partial(self._rehearse_largest, self._launcher, self.num_blocks))
         self._rehearse(self._launcher, self.num_blocks, tokens=min(2, self.max_num_batched_tokens), draws=1)
+        self.probe_token = self._find_probe_token()
         self.launch(StepPlan(copies=[(0, self.num_blocks - 1)])).result()
+        self.launch(StepPlan(zeroed_blocks=[0, self.num_blocks - 1])).result()
+
+    def _find_probe_token(self) -> int:
+        """A prompt of one token with finite logits, by which a faulty device is told from an overflow."""
+        sound = []
+        for part in range(_PROBE_CANDIDATES):  # all of them, since the ranks must take the same steps
+            token = part * self.vocab_size // _PROBE_CANDIDATES
+            plan = StepPlan([SlotLoad(0, [token], 1, SamplingSpec(), choice=0)], [BlockWrite(0, 0, [0])])
+            plan.slots, plan.starts, plan.counts, plan.draw_rows, plan.draw_slots = [0], [0], [1], [0], [0]
+            if not self.launch(plan).result().overflowed_rows:
+                sound.append(token)
+        if not sound:
+            raise StartupError(
+                "the model computes NaN or infinity for every prompt that was tried. Check its weights "
+                "and the device, or use --dtype bfloat16 or float32."
+            )
+        return sound[0]
 
     def _rehearse_without_pool(self) -> None:
         device, tokens, blocks = self._device, self.max_num_batched_tokens, 1

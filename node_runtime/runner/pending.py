@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from node_runtime.sampling.logprobs import PendingLogprobs
 from node_runtime.sampling.sampler import DrawnTokens
-from node_runtime.step import StepResult
+from node_runtime.step import BAD_SCORES, StepResult
 
 
 @dataclass(slots=True)
 class StepOutputs:
     """What the device is sending to the host, in slices."""
 
+    draw_rows: list[int]
     tokens: DrawnTokens | None = None
+    # The sum of each token's final hidden state, and the first token of each row.
+    hidden_sums: tuple[np.ndarray, np.ndarray] | None = None
     logprobs: list[tuple[list[int], PendingLogprobs]] = field(default_factory=list)  # with their draws
     logits: list[tuple[list[int], np.ndarray]] = field(default_factory=list)  # with their draws
     prompt_logprobs: dict[int, list[PendingLogprobs]] = field(default_factory=dict)  # by row
@@ -44,4 +48,17 @@ class PendingStep:
             result.logits.update(zip(draws, (row.astype("<f4").tobytes() for row in logits), strict=True))
         for row, slices in outputs.prompt_logprobs.items():
             result.prompt_logprobs[row] = [logprob for each in slices for logprob in each.read()]
+        result.overflowed_rows.update(self._overflowed_rows(result))
         return result
+
+    def _overflowed_rows(self, result: StepResult) -> Iterator[int]:
+        outputs = self._outputs
+        if BAD_SCORES in result.tokens:
+            draws = zip(outputs.draw_rows, result.tokens, strict=True)
+            yield from (row for row, token in draws if token == BAD_SCORES)
+        if outputs.hidden_sums:
+            sums, first_tokens = outputs.hidden_sums
+            yield from np.flatnonzero(np.logical_or.reduceat(~np.isfinite(sums), first_tokens)).tolist()
+        for row, scored in result.prompt_logprobs.items():
+            if any(math.isnan(each.logprob) for each in scored):
+                yield row

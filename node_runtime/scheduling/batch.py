@@ -77,4 +77,6 @@ class Outcome:
     prefills: list[tuple[Sequence, Prefill]] = field(default_factory=list)
     # With the place in the prompt of the first token scored.
     prompt_logprobs: list[tuple[Sequence, int, list[Logprob]]] = field(default_factory=list)
-    failed: list[Sequence] = field(default_factory=list)
+    failed: list[Sequence] = field(default_factory=list)  # ended, since they had no token to draw
+    overflowed: list[Sequence] = field(default_factory=list)  # now FAILED
+    has_sound_row: bool = False  # whether any row was free of NaN and infinity

@@ -20,6 +20,8 @@ class BlockPool:
         self._key_of: dict[int, bytes] = {}
         self._pins: Counter[int] = Counter()
         self._changes: dict[bytes, bool] = {}
+        self._tainted: set[int] = set()  # held, and may contain NaN
+        self._dirty: list[int] = []  # released since, and not free until they have been zeroed
 
     @property
     def available(self) -> int:
@@ -67,8 +69,22 @@ class BlockPool:
                 continue
             if block in self._key_of:
                 self._evictable[block] = None
+            elif block in self._tainted:
+                self._tainted.remove(block)
+                self._dirty.append(block)
             else:
                 self._free.append(block)
+
+    def taint(self, blocks: Iterable[int]) -> None:
+        """A kernel that reads whole pages would pass their NaN to the next owner, even at a weight of 0."""
+        self._tainted.update(blocks)
+
+    def take_dirty(self) -> list[int]:
+        """Holds the tainted blocks that everyone has released. Zero them, and then release them."""
+        blocks, self._dirty = self._dirty, []
+        for block in blocks:
+            self._holders[block] = 1
+        return blocks
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """The cached blocks for as many leading keys as have one. They are not held yet."""
@@ -91,6 +107,7 @@ class BlockPool:
 
     def publish(self, block: int, key: bytes) -> None:
         """Caches a full, written block, which makes it read-only. The first block for a key stays."""
+        self._tainted.discard(block)  # every position has been written again
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key

@@ -135,7 +135,7 @@ class Scheduler:
 
     def end_write(self, sequence: Sequence) -> None:
         sequence.writers -= 1
-        if sequence.state is State.ENDED and not sequence.writers:
+        if not sequence.writers and sequence.state in (State.ENDED, State.FAILED):
             self._vacate(sequence)
 
     def prepare_keys(self, staging: Sequence) -> None:
@@ -185,6 +185,10 @@ class Scheduler:
     def plan(self) -> Batch | None:
         """The next step, or None if there is nothing to run until something lands or arrives."""
         batch = Batch(self._clock())
+        if dirty := self.pool.take_dirty():  # in a step of their own, so that nobody is preempted for them
+            batch.plan.zeroed_blocks = dirty
+            self.in_flight += 1
+            return batch
         gaps = self._make_room(batch)
         if gaps is None:
             return None
@@ -209,30 +213,63 @@ class Scheduler:
         began, self._landed_at = max(batch.planned_at, self._landed_at), self._clock()
         self.in_flight -= 1
         self.totals.steps += 1
-        if NO_TOKEN in result.tokens:  # first, so that what these rows wrote is neither cached nor lent
-            for sequence, token in zip(batch.drawers, result.tokens, strict=True):
-                if token == NO_TOKEN and sequence.state is State.RUNNING:
-                    outcome.failed.append(sequence)
-                    self.end(sequence)
+        # First, so that what these rows wrote is neither cached nor lent.
+        void = self._drop_bad_rows(batch, result, outcome)
         for row, logprobs in result.prompt_logprobs.items():
             if batch.rows[row].state is State.RUNNING:
                 outcome.prompt_logprobs.append((batch.rows[row], plan.starts[row] + 1, logprobs))
         for sequence, start, count in zip(batch.rows, plan.starts, plan.counts, strict=True):
-            if sequence.state is State.RUNNING:
+            if sequence.state is State.RUNNING and sequence not in void:
                 sequence.computed = start + count
                 self._publish(sequence)
                 if sequence.prefill:
                     self._account_chunk(sequence, sequence.prefill, count, began, outcome)
         for sibling in batch.forks:
-            sibling.computed = sibling.prompt_length
+            if sibling.state is State.RUNNING:
+                sibling.computed = sibling.prompt_length
         for draw, (sequence, token) in enumerate(zip(batch.drawers, result.tokens, strict=True)):
-            if sequence.state is State.RUNNING:
+            if sequence.state is State.RUNNING and sequence not in void:
                 outcome.tokens.append(self._append(sequence, token, draw))
         for sequence in itertools.chain(batch.rows, batch.forks):
             self.end_write(sequence)
-        self.pool.release(batch.copy_sources)
+        self.pool.release(batch.copy_sources + plan.zeroed_blocks)
         self.totals.generated_tokens += len(outcome.tokens)
         return outcome
+
+    def _drop_bad_rows(self, batch: Batch, result: StepResult, outcome: Outcome) -> set[Sequence]:
+        """Stops the sequences whose rows have failed. Returns those that go on as if they had had no row."""
+        plan, overflowed, void = batch.plan, result.overflowed_rows, set[Sequence]()
+        outcome.has_sound_row = len(overflowed) < len(batch.rows)
+        if not (overflowed or batch.forks or min(result.tokens, default=0) < 0):
+            return void
+        for row, sequence, token in zip(plan.draw_rows, batch.drawers, result.tokens, strict=True):
+            is_guess = sequence.purpose is Purpose.STEP and plan.starts[row] >= sequence.fed
+            if sequence.state is State.RUNNING and is_guess and (token < 0 or row in overflowed):
+                # Its client may never feed that token, so it fails only if it does.
+                sequence.max_tokens = sequence.fed - sequence.prompt_length + 1
+                sequence.scheduled = sequence.computed
+                sequence.drawing -= 1
+                void.add(sequence)
+        for row in overflowed:
+            sequence, start = batch.rows[row], plan.starts[row]
+            written = slice(start // self.pool.block_size, self.pool.blocks_for(start + plan.counts[row]))
+            self.pool.taint(sequence.blocks[written])
+            if sequence not in void:
+                self._fail(sequence, outcome)
+        for row, sequence, token in zip(plan.draw_rows, batch.drawers, result.tokens, strict=True):
+            if batch.rows[row].overflowed:  # a fork shares the fate of the prompt, whichever chunk failed
+                self._fail(sequence, outcome)
+            elif token == NO_TOKEN and sequence.state is State.RUNNING and sequence not in void:
+                outcome.failed.append(sequence)
+                self.end(sequence)
+        return void
+
+    def _fail(self, sequence: Sequence, outcome: Outcome) -> None:
+        """Its watcher hears nothing yet, so that no lease ends before the request knows the cause."""
+        if sequence.state is State.RUNNING:
+            del self.running[sequence]
+            sequence.state, sequence.overflowed, sequence.computed = State.FAILED, True, 0
+            outcome.overflowed.append(sequence)
 
     def _most_streams_beside_prompts(self) -> int:
         """Streams that could fill every step leave prompts a quarter, or every other step of one token."""

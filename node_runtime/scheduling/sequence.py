@@ -26,6 +26,7 @@ class State(enum.Enum):
     STAGED = enum.auto()  # staging whose blocks are confirmed
     MERGED = enum.auto()  # in the batch, waiting for its first token
     RUNNING = enum.auto()
+    FAILED = enum.auto()  # it computed NaN or infinity, and only waits to be ended
     ENDED = enum.auto()
 
 
@@ -78,7 +79,10 @@ class Sequence:
     blocks_loaded: int = 0  # leading entries of the runner's block table that are right
     prefill: Prefill | None = None
     fed: int = 0  # in manual steps, the tokens that the client has given; later ones are only suggested
-    over_quota: bool = False  # why it was ended
+    unanswered: bool = False  # its client has not had the result of its last manual step
+    # Why it was ended.
+    over_quota: bool = False
+    overflowed: bool = False
 
     @property
     def ended(self) -> bool:

@@ -62,7 +62,7 @@ class DeviceCopier:
 
     def wait(self) -> None:
         if self._running:
-            with cuda_errors():
+            with cuda_errors(), torch.cuda.device(self._device):
                 self._done.synchronize()
             self._running = False
 

@@ -37,12 +37,12 @@ class EngineCopier:
         except CudaDriverError as error:
             raise TransportError(f"a copy on the device failed: {error}") from None
         finally:
-            with cuda_errors():
+            with cuda_errors(), torch.cuda.device(self._stream.device):
                 self._done.record(self._stream)
 
     def wait(self) -> None:
         if self._running is not None:
-            with cuda_errors():
+            with cuda_errors(), torch.cuda.device(self._stream.device):
                 if not self._done.query():  # which spares giving up the GIL
                     self._done.synchronize()
             self._running = None

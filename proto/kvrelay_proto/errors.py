@@ -42,6 +42,7 @@ class Reason(enum.Enum):
     FORBIDDEN = common_pb2.FORBIDDEN, _Code.PERMISSION_DENIED, 403
     CANNOT_SCALE = common_pb2.CANNOT_SCALE, _Code.FAILED_PRECONDITION, 409
     GAVE_UP = common_pb2.GAVE_UP, _Code.UNAVAILABLE, 503
+    NUMERIC_OVERFLOW = common_pb2.NUMERIC_OVERFLOW, _Code.OUT_OF_RANGE, 422
 
     def __init__(self, number: common_pb2.Reason, grpc_code: grpc.StatusCode, http_status: int) -> None:
         self.number = number

@@ -13,10 +13,12 @@ from kvrelay_proto.model_files import resolve_model
 from kvrelay_proto.plain import to_plain
 from kvrelay_proto.v1 import profiling_pb2, profiling_pb2_grpc
 from node_runtime.handoff import block_reading
+from tests.node.test_overflow import assert_only_overflows_fail
 from tests.npu.rig import TOLERANCE, model
 from tests.profiling.traces import Trace, phases_of
 from tests.support.clusters import SMOLLM
 from tests.support.in_process import random_prompt
+from tests.support.overflowing_model import overflowing_model
 from tests.support.reference import all_logits, greedy_tokens
 
 ALIKE = {"dtype": "float16", "block_size": 128, "kv_blocks": 12, "max_num_seqs": 2}
@@ -124,3 +126,9 @@ async def test_a_profile_has_the_marks_and_each_phases_kernels(lab, tmp_path):
     kept = Path(written.path.replace(".pt.trace.json.gz", ".ascend"))
     assert len(list(kept.glob("*_ascend_pt/ASCEND_PROFILER_OUTPUT/trace_view.json"))) == 1
     assert set(tmp_path.iterdir()) == {Path(written.path), kept}
+
+
+async def test_an_overflow_fails_its_request_alone(lab, tmp_path):
+    lab.folder = overflowing_model(tmp_path / "model", "float16", head_dim=64)
+    nodes = await lab.pair(device="npu:0", **ALIKE | {"max_num_seqs": 4, "max_num_batched_tokens": 64})
+    await assert_only_overflows_fail(lab, nodes)

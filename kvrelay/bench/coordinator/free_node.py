@@ -57,6 +57,7 @@ class FreeRunner:
             head_count=1,
         )
         self.vocab_size = vocab_size
+        self.probe_token = 0
         self.max_model_len = length
         self.max_num_seqs = streams
         self.max_num_batched_tokens = streams * length

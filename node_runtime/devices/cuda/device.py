@@ -70,6 +70,7 @@ class CudaDevice(Device):
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
+        torch.cuda.set_device(self.torch_device)
         self._staging.begin_step()
         try:
             with torch.cuda.stream(self._stream):
@@ -90,7 +91,13 @@ class CudaDevice(Device):
         # A blocking event lets the waiting thread sleep instead of spinning on a core.
         event = torch.cuda.Event(blocking=True)
         event.record(self._stream)
-        return event.synchronize
+
+        def wait() -> None:
+            # A new thread starts on device 0, where waiting would create a context and take memory.
+            torch.cuda.set_device(self.torch_device)
+            event.synchronize()
+
+        return wait
 
     def room_for_weights(self) -> int:
         return self._memory.room()

@@ -78,6 +78,10 @@ class NpuDevice(Device):
         for cache in pool.flatten(0, 1).unbind():
             cache[target].copy_(cache[source])
 
+    def zero_block(self, pool: torch.Tensor, block: int) -> None:
+        for cache in pool.flatten(0, 1).unbind():
+            cache[block].zero_()
+
     def step(self) -> AbstractContextManager[object]:
         npu.set_device(self.torch_device)
         return npu.stream(self._stream)

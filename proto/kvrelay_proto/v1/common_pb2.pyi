@@ -35,6 +35,7 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FORBIDDEN: _ClassVar[Reason]
     CANNOT_SCALE: _ClassVar[Reason]
     GAVE_UP: _ClassVar[Reason]
+    NUMERIC_OVERFLOW: _ClassVar[Reason]
 
 class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -67,6 +68,7 @@ UNAUTHENTICATED: Reason
 FORBIDDEN: Reason
 CANNOT_SCALE: Reason
 GAVE_UP: Reason
+NUMERIC_OVERFLOW: Reason
 ROLE_UNSPECIFIED: Role
 ROLE_PROMPT: Role
 ROLE_DECODE: Role

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
-import json
+import logging
 import math
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,13 +17,23 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.model_files import weight_files
 from node_runtime.models.config import ModelConfig
+from node_runtime.models.weight_digests import WeightDigests, fingerprint
+
+logger = logging.getLogger(__name__)
 
 Index = tuple[slice, ...]
 
+EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 _FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
-_SAMPLED_ROWS = 8
 _COPIED_ELEMENTS = 1 << 24
+# Rope's frequencies, which old releases of transformers saved. They follow from config.json.
+_DERIVED = re.compile(r"rotary_emb\.inv_freq$")
+# Scales that a node computes for each token, or needs only for an FP8 pool.
+_OPTIONAL_SCALES = re.compile(r"\.(input|output|q|k|v|kv|prob)_scale(_ub)?$|\.activation_scale$")
+_NAMED_TENSORS = 4
 
 
 class Checkpoint(Protocol):
@@ -29,8 +42,17 @@ class Checkpoint(Protocol):
     def read_into(self, target: torch.Tensor, name: str, shape: tuple[int, ...], part: Index) -> None:
         """Fills `target` with a part of a tensor whose whole has `shape`."""
 
-    def sample(self) -> bytes:
-        """Bytes that tell these weights from others, however the files are named or divided."""
+    def hashing(self) -> contextlib.AbstractContextManager[object]:
+        """Hashes the weights in the background, while the block loads them."""
+
+    def tie_head(self) -> bool:
+        """Makes EMBEDDINGS serve as the head too, unless a different head is stored."""
+
+    def unread(self) -> list[str]:
+        """The weights that no one has asked for."""
+
+    def digests(self) -> Mapping[str, str]:
+        """Of all the weights, however the files are named or sharded. Call it after the last read."""
 
 
 def open_checkpoint(folder: Path, load_format: str, device: torch.device) -> Checkpoint:
@@ -45,11 +67,19 @@ def model_fingerprint(config: ModelConfig, checkpoint: Checkpoint) -> str:
     arithmetic = dataclasses.asdict(config)
     for name in ("max_positions", "saved_dtype", "end_token_ids"):
         del arithmetic[name]
-    if config.mixture is None:
-        del arithmetic["mixture"]  # keeps the fingerprints that earlier releases gave
-    return hashlib.sha256(json.dumps(arithmetic, sort_keys=True).encode() + checkpoint.sample()).hexdigest()[
-        :16
-    ]
+    return fingerprint(arithmetic, checkpoint.digests())
+
+
+def report_unused(folder: Path, names: Collection[str]) -> None:
+    if names:
+        more = f" and {len(names) - _NAMED_TENSORS} more" if len(names) > _NAMED_TENSORS else ""
+        logger.warning(
+            "%s stores %s%s, for which the model in its config.json has no place. They are left out, as "
+            "transformers leaves them out. If they belong to the model, correct config.json.",
+            folder,
+            ", ".join(sorted(names)[:_NAMED_TENSORS]),
+            more,
+        )
 
 
 class SafetensorsCheckpoint:
@@ -57,26 +87,56 @@ class SafetensorsCheckpoint:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._files: dict[str, Any] = {}
-        for path in _weight_files(folder):
+        paths = weight_files(folder)
+        self._digests = WeightDigests(paths)
+        # By a tensor's usual name: its file, and its name there.
+        self._places: dict[str, tuple[Any, str]] = {}
+        self._read: set[str] = set()
+        for path in paths:
             try:
                 file = safe_open(path, framework="pt")
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"{path} cannot be read ({error}). Download it again.") from None
-            self._files.update(dict.fromkeys(file.keys(), file))
+            for key in file.keys():  # noqa: SIM118
+                _, first = self._places.setdefault(_usual_name(key), (file, key))
+                if first != key and self._digests.of(first) != self._digests.of(key):
+                    raise StartupError(f"{folder} stores both {first} and {key}, which differ. Remove one.")
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._places
+
+    def hashing(self) -> WeightDigests:
+        return self._digests
+
+    def tie_head(self) -> bool:
+        if HEAD in self:
+            # Of two tied tensors, a checkpoint may keep either or both.
+            _, embeddings = self._places.setdefault(EMBEDDINGS, self._places[HEAD])
+            if self._digests.of(embeddings) != self._digests.of(self._places[HEAD][1]):
+                return False
+            del self._places[HEAD]
+        return True
+
+    def unread(self) -> list[str]:
+        names = self._places.keys() - self._read
+        return [name for name in names if not _DERIVED.search(name) and not _OPTIONAL_SCALES.search(name)]
+
+    def digests(self) -> dict[str, str]:
+        digests = self._digests.finish()
+        return {name: digests[key] for name, (_, key) in self._places.items() if not _DERIVED.search(name)}
 
     def stored(self, name: str) -> torch.Tensor:
         """The tensor as it lies in its file."""
-        tensor: torch.Tensor = self._files[name].get_tensor(name)
+        self._read.add(name)
+        file, key = self._places[name]
+        tensor: torch.Tensor = file.get_tensor(key)
         return tensor
 
     def read_into(self, target: torch.Tensor, name: str, shape: tuple[int, ...], part: Index) -> None:
         if name not in self:
             raise StartupError(f"the weights in {self._folder} lack {name}, which config.json calls for.")
-        stored = self._files[name].get_slice(name)
+        file, key = self._places[name]
+        stored = file.get_slice(key)
         if stored.get_dtype() not in _FLOAT_TYPES:
             raise StartupError(
                 f"{name} is quantised to {stored.get_dtype()}, which is not supported. "
@@ -87,20 +147,11 @@ class SafetensorsCheckpoint:
                 f"{name} in {self._folder} has the shape {stored.get_shape()}, "
                 f"but config.json calls for {list(shape)}."
             )
-        source = self._files[name].get_tensor(name)[part]
+        source = self.stored(name)[part]
         # A change of dtype on the way to a device makes a temporary copy, so keep each piece small.
         rows = _rows_at_a_time(target)
         for piece, source_piece in zip(target.split(rows), source.split(rows), strict=True):
             piece.copy_(source_piece)
-
-    def sample(self) -> bytes:
-        digest = hashlib.sha256()
-        for name, file in sorted(self._files.items()):
-            tensor = torch.atleast_2d(file.get_tensor(name)).flatten(0, -2)
-            rows = tensor[:: max(1, len(tensor) // _SAMPLED_ROWS)]
-            digest.update(f"{name}{list(tensor.shape)}".encode())
-            digest.update(rows.float().numpy().tobytes())
-        return digest.digest()
 
 
 class DummyCheckpoint:
@@ -138,24 +189,25 @@ class DummyCheckpoint:
         for piece, piece_offsets in zip(target.split(step), offsets[rows].split(step), strict=True):
             piece.copy_(windows[piece_offsets, columns])
 
-    def sample(self) -> bytes:
-        return b"dummy weights 1"
+    def hashing(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def tie_head(self) -> bool:
+        return True
+
+    def unread(self) -> list[str]:
+        return []
+
+    def digests(self) -> dict[str, str]:
+        return {"dummy weights": "1"}  # raise it when the numbers change
 
 
 def _rows_at_a_time(target: torch.Tensor) -> int:
     return max(1, _COPIED_ELEMENTS * len(target) // target.numel())
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.is_file():
-        return [single]
-    if not index.is_file():
-        raise StartupError(
-            f"{folder} has no {single.name} or {index.name}. "
-            "Save the model as safetensors, or add --load-format dummy for random weights."
-        )
-    try:
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StartupError(f"{index} cannot be read ({error!r}). Download it again.") from None
+def _usual_name(key: str) -> str:
+    """transformers adds or removes one "model." where that makes a name fit."""
+    if key.startswith(("embed_tokens.", "layers.", "norm.")):
+        return f"model.{key}"
+    return key.removeprefix("model.") if key.startswith(("model.model.", "model.lm_head.")) else key

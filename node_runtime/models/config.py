@@ -107,6 +107,8 @@ def is_fused(folder: Path) -> bool:
         written = json.loads((folder / "config.json").read_bytes())
         if written["model_type"] not in _FAMILY_DEFAULTS:
             return False
+        if written.get("per_layer_config") or not written.get("is_causal", True):
+            return False
         rope = written.get("rope_scaling") or written.get("rope_parameters") or {}
         follows_length = (rope.get("rope_type") or rope.get("type")) in ("dynamic", "longrope")
         return not follows_length and written.get("hidden_act", "silu") in ("silu", "swish")
@@ -118,6 +120,7 @@ def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     try:
         written = json.loads(path.read_bytes())
+        check_config_file(written)
         return _parse(_supported_family(written), written)
     except KeyError as error:
         raise StartupError(f"{path} lacks {error}. Restore it from the model.") from None
@@ -125,10 +128,26 @@ def read_config(folder: Path) -> ModelConfig:
         raise StartupError(f"{path} cannot be read ({error}). Restore it from the model.") from None
 
 
+def check_config_file(written: dict[str, Any]) -> None:
+    if "configuration_files" in written:
+        raise StartupError(
+            "config.json has configuration_files, from which transformers picks another file by its own "
+            "version. Copy the file that you mean over config.json, without that key."
+        )
+
+
 def _supported_family(written: dict[str, Any]) -> str:
     family = written.get("model_type")
     architectures = written.get("architectures") or []
-    generates = not architectures or f"{family}forcausallm".replace("_", "") in map(str.lower, architectures)
+    names = [name.lower() for name in architectures]
+    stem = str(family).replace("_", "")
+    # transformers goes by model_type. Another class's name matters only if the model brings its code.
+    generates = (
+        not names
+        or f"{stem}forcausallm" in names
+        or ("auto_map" not in written and any(name.endswith("forcausallm") for name in names))
+        or (f"{stem}model" in names and written.get("tie_word_embeddings"))
+    )
     if family not in _FAMILY_DEFAULTS or not generates:
         raise StartupError(
             f"the architecture {', '.join(architectures) or family} (model_type {family!r}) is not "

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from node_runtime.models.checkpoint import Checkpoint
+from node_runtime.models.checkpoint import EMBEDDINGS, HEAD, Checkpoint
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.decoder import Decoder, ExpertLayer, Layer, LayerKernels, Linear
 from node_runtime.models.expert_loading import read_experts
@@ -16,7 +16,6 @@ from node_runtime.models.fp8_loading import Fp8Loader, MatrixPart
 from node_runtime.models.shard import Shard
 
 _PROGRESS_PARTS = 4
-_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def weight_bytes(config: ModelConfig, shard: Shard, dtype: torch.dtype, fp8: bool = False) -> int:
@@ -61,10 +60,8 @@ class DecoderLoader:
             first, last = (config.layers * edge // _PROGRESS_PARTS for edge in (part, part + 1))
             layers += [self._layer(index, expert_use) for index in range(first, last)]
 
-        # Of two tied tensors, a checkpoint may keep either.
-        head_only = config.tied_embeddings and _EMBEDDINGS not in self.checkpoint and _HEAD in self.checkpoint
-        embeddings = self._by_tokens(_HEAD if head_only else _EMBEDDINGS)
-        head = embeddings if config.tied_embeddings else self._by_tokens(_HEAD)
+        embeddings = self._by_tokens(EMBEDDINGS)
+        head = embeddings if config.tied_embeddings else self._by_tokens(HEAD)
         return Decoder(
             config=config,
             shard=self.shard,

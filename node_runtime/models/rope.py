@@ -7,6 +7,7 @@ than the one that the model was trained with.
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:  # launchers read a config, and load no torch
     import torch
 
 _KINDS = ("default", "linear", "llama3", "yarn")
+_TRAINED_KEYS = ("rope_theta", "partial_rotary_factor")
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +86,7 @@ def read_rope(config: dict[str, Any]) -> Rope:
         raise StartupError("partial rope (partial_rotary_factor) is not supported.")
 
     theta = float(given.get("rope_theta") or config.get("rope_theta") or 10000)
+    check_rope_kept(config, {"rope_theta": theta, "partial_rotary_factor": 1})
     if kind == "default":
         return Rope(kind, theta)
     if kind == "linear":
@@ -99,6 +102,24 @@ def read_rope(config: dict[str, Any]) -> Rope:
     slow, fast = float(given.get("beta_slow") or 1), float(given.get("beta_fast") or 32)
     whole_dimensions = bool(given.get("truncate", True))
     return Rope(kind, theta, factor, trained, slow, fast, whole_dimensions, _yarn_amplitude(given, factor))
+
+
+def check_rope_kept(written: Mapping[str, Any], in_effect: Mapping[str, Any]) -> None:
+    """Refuses a rope_scaling that silently discards what the model was trained with.
+
+    Guides say to add rope_scaling to config.json. transformers 5 then drops rope_parameters whole.
+    """
+    scaling, parameters = written.get("rope_scaling"), written.get("rope_parameters")
+    if not scaling or not parameters:
+        return
+    for key, value in parameters.items():
+        if isinstance(value, Mapping):  # the parameters of one type of layer
+            check_rope_kept({**written, "rope_parameters": value}, in_effect.get(key) or in_effect)
+        elif key in _TRAINED_KEYS and key not in scaling and value and value != in_effect.get(key, 1):
+            raise StartupError(
+                f"config.json has rope_scaling beside rope_parameters, whose {key} of {value} would be "
+                "lost. Move the keys of rope_scaling into rope_parameters."
+            )
 
 
 def _yarn_amplitude(given: dict[str, Any], factor: float) -> float:

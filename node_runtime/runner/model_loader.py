@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
+import logging
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import LAYOUT_VERSION
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.devices import Device
-from node_runtime.models.checkpoint import model_fingerprint, open_checkpoint
+from node_runtime.models.checkpoint import HEAD, model_fingerprint, open_checkpoint, report_unused
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.decoder import Model
 from node_runtime.models.generic.architecture import Architecture
@@ -22,6 +26,8 @@ from node_runtime.ranks.group import RankGroup
 from node_runtime.runner.limits import check_weights_fit
 from node_runtime.runner.precision import Precision
 from node_runtime.settings import EngineSettings
+
+logger = logging.getLogger(__name__)
 
 
 class LoadedModel(NamedTuple):
@@ -43,12 +49,20 @@ class ModelLoader:
         shard = Shard.of(config, settings.rank, settings.width)
         precision = Precision(folder, settings, config, device)
         checkpoint, fp8 = precision.checkpoint, precision.fp8_loader
-        check_weights_fit(device, weight_bytes(config, shard, dtype, fp8 is not None))
-        loader = DecoderLoader(config, shard, checkpoint, device.kernels, dtype, device.torch_device, fp8)
-        decoder = loader.load(positions, self._progress)
+        with checkpoint.hashing():
+            if config.tied_embeddings and not checkpoint.tie_head():
+                logger.info("%s differs from the embeddings, so they are not tied, as in transformers", HEAD)
+                config = dataclasses.replace(config, tied_embeddings=False)
+            check_weights_fit(device, weight_bytes(config, shard, dtype, fp8 is not None))
+            loader = DecoderLoader(config, shard, checkpoint, device.kernels, dtype, device.torch_device, fp8)
+            decoder = loader.load(positions, self._progress)
+            fingerprint = model_fingerprint(config, checkpoint)
+        if shard.rank == 0:  # the others skip some biases
+            report_unused(folder, checkpoint.unread())
         if ranks:
+            _check_ranks_agree(ranks, fingerprint, folder)
             decoder.join_ranks(ranks.sum)
-        layout = self._layout(decoder, model_fingerprint(config, checkpoint))
+        layout = self._layout(decoder, fingerprint)
         precision.apply(decoder, layout)
         return LoadedModel(decoder, layout, weight_bytes(config, shard, dtype) - precision.bytes_saved(dtype))
 
@@ -58,8 +72,9 @@ class ModelLoader:
         size = architecture.parameters * self._dtype.itemsize
         check_weights_fit(self._device, size)
         self._progress("loading weights")
-        decoder = load_generic(architecture, checkpoint, self._dtype, device)
-        layout = self._layout(decoder, generic_fingerprint(architecture, checkpoint))
+        with checkpoint.hashing():
+            decoder = load_generic(architecture, checkpoint, self._dtype, device)
+            layout = self._layout(decoder, generic_fingerprint(architecture, checkpoint))
         return LoadedModel(decoder, layout, size)
 
     def _layout(self, decoder: Model, fingerprint: str) -> KvLayout:
@@ -77,4 +92,14 @@ class ModelLoader:
             first_head=shard.kv_heads.start,
             head_count=len(shard.kv_heads),
             page_order=self._device.page_order,
+        )
+
+
+def _check_ranks_agree(ranks: RankGroup, fingerprint: str, folder: Path) -> None:
+    """Each rank reads the files for itself, and they may have been replaced in between."""
+    number = zlib.crc32(fingerprint.encode()) >> 1  # ranks exchange int32
+    if ranks.least(number) != -ranks.least(-number):
+        raise StartupError(
+            f"the node's ranks loaded different weights from {folder}. Give them the same files, and start "
+            "the node again."
         )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
+import importlib.metadata
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 from kvrelay_proto.built_engines import ENGINE_LINK
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import COMPUTE_DTYPES, DTYPE_BYTES, LAYOUT_VERSION
-from kvrelay_proto.model_files import config_fingerprint
+from kvrelay_proto.model_files import weight_files, without_provenance
 from kvrelay_proto.v1.node_pb2 import KvLayout
+from node_runtime.models.rope import check_rope_kept
+from node_runtime.models.weight_digests import WeightDigests, fingerprint
 
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
+_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +41,8 @@ class Model:
     dtype: str
     max_positions: int
     weight_bytes: int
-    digest: str
+    settings: Mapping[str, Any]  # all but the weights that decides what it computes
+    digests: WeightDigests
     build: BuildLimits | None
 
     @property
@@ -50,10 +54,20 @@ class Model:
         return 2 * self.layers * self.kv_heads * self.head_dim * DTYPE_BYTES[self.dtype]
 
     def layout(self, block_size: int, library_version: str) -> KvLayout:
-        """Only equal releases of the library can exchange KV, so the release is part of the fingerprint."""
+        """Call it once the library has loaded the model. It waits for the digests.
+
+        Only equal releases of the library can exchange KV, so the release is part of the fingerprint.
+        """
+        digests = self.digests.finish()
+        tied = self.settings.get("tie_word_embeddings") and _EMBEDDINGS in digests
+        if tied and digests.pop(_HEAD, digests[_EMBEDDINGS]) != digests[_EMBEDDINGS]:
+            raise StartupError(
+                f"{self.path} stores its own {_HEAD}, but config.json ties the head to the embeddings. "
+                "Set tie_word_embeddings to false."
+            )
         return KvLayout(
             version=LAYOUT_VERSION,
-            model_fingerprint=f"{self.digest}+trtllm{library_version}",
+            model_fingerprint=f"{fingerprint(self.settings, digests)}+trtllm{library_version}",
             layers=self.layers,
             kv_heads=self.kv_heads,
             head_dim=self.head_dim,
@@ -86,7 +100,16 @@ def _parse(folder: Path, written: dict[str, Any], dtype: str, load_format: str) 
     if saved_dtype not in COMPUTE_DTYPES:
         raise StartupError(f"the model's dtype, {saved_dtype}, is not one of {', '.join(COMPUTE_DTYPES)}.")
     path = (folder / ENGINE_LINK).resolve() if build else folder
-    files = [] if load_format == "dummy" else sorted(path.glob("*.engine" if build else "model*.safetensors"))
+    settings = without_provenance(written)
+    if build:
+        files = sorted(
+            [*path.glob("*.engine"), *path.glob("*.safetensors")]
+        )  # the latter are managed weights
+    else:
+        _check_rope(written)
+        files = [] if load_format == "dummy" else _checkpoint_files(folder)
+        if (quantization := folder / "hf_quant_config.json").is_file():
+            settings[quantization.name] = json.loads(quantization.read_bytes())
     heads = shape["num_attention_heads"]
     return Model(
         path=path,
@@ -96,8 +119,9 @@ def _parse(folder: Path, written: dict[str, Any], dtype: str, load_format: str) 
         head_dim=int(shape.get("head_dim") or shape.get("head_size") or shape["hidden_size"] // heads),
         dtype=saved_dtype,
         max_positions=int(build["max_seq_len"] if build else shape["max_position_embeddings"]),
-        weight_bytes=sum(file.stat().st_size for file in files),
-        digest=_digest(folder, files),
+        weight_bytes=sum(file.stat().st_size for file in files if file.exists()),
+        settings=settings,
+        digests=WeightDigests(files),
         build=_build_limits(build) if build else None,
     )
 
@@ -113,13 +137,24 @@ def _build_limits(build: dict[str, Any]) -> BuildLimits:
     )
 
 
-def _digest(folder: Path, files: list[Path]) -> str:
-    """Samples the files as bytes, since they may hold any quantisation that the library can read."""
-    digest = hashlib.sha256(config_fingerprint(folder).encode())
-    for path in files:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for index in range(_SAMPLES):
-                file.seek(size * index // _SAMPLES)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:16]
+def _checkpoint_files(folder: Path) -> list[Path]:
+    """The library reads no index: it loads every safetensors file that is not a consolidated copy."""
+    files = weight_files(folder)
+    loaded = {path for path in folder.glob("*.safetensors") if "consolidated" not in path.name}
+    if strays := loaded - set(files):
+        raise StartupError(
+            f"TensorRT-LLM would load {min(strays)}, which is not part of the model. Move it elsewhere."
+        )
+    return files
+
+
+def _check_rope(written: dict[str, Any]) -> None:
+    parameters, theta = written.get("rope_parameters"), written.get("rope_theta")
+    check_rope_kept(written, {"rope_theta": theta})
+    if parameters and importlib.metadata.version("transformers").startswith("4."):
+        is_scaled = parameters.get("rope_type", "default") != "default"
+        if theta != parameters.get("rope_theta") or (is_scaled and not written.get("rope_scaling")):
+            raise StartupError(
+                "config.json has rope_parameters, which TensorRT-LLM's transformers 4 does not read. "
+                "Give the same values as rope_theta and, if the rope is scaled, rope_scaling."
+            )

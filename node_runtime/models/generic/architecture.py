@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import json
+import re
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -13,10 +15,10 @@ from typing import Any
 import torch
 
 from kvrelay_proto.errors import StartupError
-from node_runtime.models.config import ModelConfig
+from node_runtime.models.config import ModelConfig, check_config_file
 from node_runtime.models.fp8_schemes import check_scheme
 from node_runtime.models.generic.refusals import TEXT_ONLY_TYPES, obstacle, refusal
-from node_runtime.models.rope import Rope
+from node_runtime.models.rope import Rope, check_rope_kept
 from node_runtime.settings import EngineSettings
 
 # transformers changes torch's default dtype while it builds a model, and imports lazily.
@@ -53,6 +55,7 @@ class Architecture:
 def read_architecture(folder: Path) -> Architecture:
     written = json.loads((folder / "config.json").read_bytes())
     try:
+        check_config_file(written)
         if check_scheme(written.get("quantization_config")):
             raise refusal(written, "is saved in FP8, which only the fused models can load")
         if reason := obstacle(written):
@@ -86,11 +89,15 @@ def _ask_transformers(folder: Path, written: dict[str, Any]) -> Architecture:
     if kind not in transformers.CONFIG_MAPPING:
         own_code = ", and a model's own code is never run" if "auto_map" in written else ""
         raise refusal(written, f"is unknown to transformers {version}{own_code}")
-    whole = transformers.CONFIG_MAPPING[kind].from_dict(json.loads(json.dumps(written)))
+    if kind == "mistral" and "layer_types" in written:  # as AutoConfig decides
+        kind = "ministral"
+    whole = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(written) | {"model_type": kind})
     text = whole.get_text_config() if kind in TEXT_ONLY_TYPES else whole
     values = text.to_dict()
     if reason := obstacle(values):
         raise refusal(written, reason)
+    written_text = written if text is whole else written.get("text_config") or {}
+    check_rope_kept(written_text, values.get("rope_parameters") or {})
     if type(text) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise refusal(written, "is not a causal language model")
     if text.get_text_config() is not text or values.get("vision_config") or values.get("audio_config"):
@@ -101,6 +108,7 @@ def _ask_transformers(folder: Path, written: dict[str, Any]) -> Architecture:
 
     if text is not whole:
         text.tie_word_embeddings = getattr(whole, "tie_word_embeddings", text.tie_word_embeddings)
+        text.transformers_weights = written.get("transformers_weights")
     skeleton = build_without_weights(model_class, text, torch.float32)
     if any(name.endswith(".sinks") for name, _ in skeleton.named_parameters()):
         raise refusal(written, "has attention sinks")
@@ -117,8 +125,10 @@ def _class_obstacle(model_class: Any, values: dict[str, Any], written: dict[str,
         sys.modules[model_class.__module__], _masked(model_class)
     ):
         return "is an encoder"
+    # A model that transformers has since taken in still names its own code, in its own spelling.
+    known = {model_class.__name__.lower(), re.sub("[_-]", "", f"{written['model_type']}forcausallm")}
     classes = written.get("architectures")
-    if classes and "auto_map" in written and model_class.__name__ not in classes:
+    if classes and "auto_map" in written and known.isdisjoint(map(str.lower, classes)):
         return "needs the model's own code, which is never run"
     return None
 

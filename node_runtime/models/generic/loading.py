@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.model_files import config_fingerprint
-from node_runtime.models.checkpoint import Checkpoint, DummyCheckpoint
+from kvrelay_proto.model_files import without_provenance
+from node_runtime.models.checkpoint import Checkpoint, DummyCheckpoint, report_unused
 from node_runtime.models.generic import interface
 from node_runtime.models.generic.architecture import BUILDING, Architecture, build_without_weights, summarise
 from node_runtime.models.generic.decoder import GenericDecoder
 from node_runtime.models.generic.probe import probe
 from node_runtime.models.generic.refusals import TEXT_ONLY_TYPES
+from node_runtime.models.weight_digests import fingerprint
 
 # Where multimodal checkpoints keep their text decoder.
 _TEXT_DECODER_NAMES = {
@@ -24,6 +25,7 @@ _TEXT_DECODER_NAMES = {
     r"^model\.language_model\.": "model.",
     r"^language_model\.lm_head\.": "lm_head.",
 }
+_VISION_MODULES = {"vision_tower", "multi_modal_projector"}
 
 
 def load_generic(
@@ -35,15 +37,19 @@ def load_generic(
             model = _with_random_weights(architecture, checkpoint, dtype, device)
         else:
             model = _with_saved_weights(architecture, dtype)
+            if device.type == "cpu":
+                # transformers leaves tensors mapped, so a file that is written over would change the model.
+                for tensor in itertools.chain(model.parameters(), model.buffers()):
+                    tensor.data = tensor.data.clone()
         model.to(device).eval().requires_grad_(False)
         return GenericDecoder(model, probe(architecture, model, device), dtype)
 
 
 def generic_fingerprint(architecture: Architecture, checkpoint: Checkpoint) -> str:
     """Any key of the configuration may change what the model computes."""
-    return hashlib.sha256(config_fingerprint(architecture.folder).encode() + checkpoint.sample()).hexdigest()[
-        :16
-    ]
+    if getattr(architecture.text_config, "tie_word_embeddings", False):
+        checkpoint.tie_head()  # a second copy of the embeddings is not another model
+    return fingerprint(without_provenance(architecture.written), checkpoint.digests())
 
 
 @contextlib.contextmanager
@@ -84,6 +90,10 @@ def _with_saved_weights(architecture: Architecture, dtype: torch.dtype) -> Any:
             f"{name} in {architecture.folder} has the shape {list(saved)}, "
             f"but config.json calls for {list(wanted)}."
         )
+    unused = report["unexpected_keys"]
+    if multimodal:
+        unused = [name for name in unused if _VISION_MODULES.isdisjoint(name.split("."))]
+    report_unused(architecture.folder, unused)
     return model
 
 

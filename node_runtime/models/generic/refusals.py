@@ -47,6 +47,8 @@ def obstacle(values: Mapping[str, Any]) -> str | None:
     for key, reason in _TELLTALES.items():
         if values.get(key) and values[key] != "vision":  # what holds for images only does no harm
             return f"{reason} ({key})"
+    if not values.get("is_causal", True):
+        return "attends in both directions (is_causal)"
     kinds = values.get("layer_types") or values.get("layers_block_type") or ()
     if others := set(map(str, kinds)) - _ATTENTION_LAYERS:
         return f"has layers of type {', '.join(sorted(others))}"

@@ -87,12 +87,12 @@ class SafetensorsCheckpoint:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        paths = weight_files(folder)
-        self._digests = WeightDigests(paths)
+        self._paths = weight_files(folder)
+        self._digests = WeightDigests(self._paths)
         # By a tensor's usual name: its file, and its name there.
         self._places: dict[str, tuple[Any, str]] = {}
         self._read: set[str] = set()
-        for path in paths:
+        for path in self._paths:
             try:
                 file = safe_open(path, framework="pt")
             except (OSError, SafetensorError) as error:
@@ -123,6 +123,8 @@ class SafetensorsCheckpoint:
 
     def digests(self) -> dict[str, str]:
         digests = self._digests.finish()
+        if weight_files(self._folder) != self._paths:  # the generic path lets transformers find them anew
+            raise StartupError(f"{self._folder} changed while it was loading. Start the node again.")
         return {name: digests[key] for name, (_, key) in self._places.items() if not _DERIVED.search(name)}
 
     def stored(self, name: str) -> torch.Tensor:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
+from node_runtime.engine import overflow_error
 from node_runtime.node import Node
 from node_runtime.ownership import Owner, over_quota_error
 from node_runtime.scheduling.sequence import Purpose, Sequence, State
@@ -54,7 +55,7 @@ class PinnedPrefixes:
                     self._tell_owners()
             elif sequence.ended:
                 engine.blocks_being_pinned -= set_aside
-                if sequence.over_quota:
+                if (sequence.over_quota or sequence.overflowed) and pins.get(prefix.prefix_id) is pin:
                     pins.pop(prefix.prefix_id).ended = True
                 computed.set()
 
@@ -65,6 +66,8 @@ class PinnedPrefixes:
         await computed.wait()
         if sequence.over_quota:
             raise over_quota_error()
+        if sequence.overflowed:
+            raise overflow_error()
         if not pin.loaded:
             raise RelayError(Reason.REQUEST_CANCELLED, f"prefix {prefix.prefix_id} was released meanwhile.")
         return len(pin.blocks)

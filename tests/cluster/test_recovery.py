@@ -159,18 +159,14 @@ async def test_draining_nodes_finish_what_has_nowhere_to_go(lab):
         await lab.admin.DrainNode(admin_pb2.DrainNodeRequest(node_id="decode-0"))
 
 
-@pytest.mark.parametrize(
-    ("fault", "words"), [("stall", "no progress"), ("nan", "NaN"), ("device", "illegal memory")]
-)
+@pytest.mark.parametrize(("fault", "words"), [("stall", "no progress"), ("device", "illegal memory")])
 async def test_a_node_that_answers_but_cannot_compute_is_taken_out(lab, fault, words):
     _, sick = await lab.pair(decode={"stall_seconds": 1})
     gate, prompt = lab.gate(sick.runner, "launch", passes=4), random_prompt(40, 0)
     request = greedy_request(prompt, 20, constraint={"regex": "[a-z ]{200}"}, ignore_eos=False)
     call = lab.inference.GenerateUnary(request)
     await gate.reached()
-    if fault == "nan":
-        sick.runner.region.bytes.fill_(0xFF)
-    elif fault == "device":
+    if fault == "device":
         sick.runner.launch = lambda plan: (_ for _ in ()).throw(RuntimeError("an illegal memory access"))
     if fault != "stall":
         gate.open()

@@ -27,7 +27,7 @@ class InferenceService:
         request: inference_pb2.GenerateRequest,
         send: Callable[[inference_pb2.GenerateReply], Awaitable[None]],
     ) -> None:
-        with contextlib.closing(await self._generator.start(request)) as generation:
+        with contextlib.closing(await self._generator.start(request, is_streamed=True)) as generation:
             (prompt,) = generation.prompts
             is_first = True
             while not generation.finished:
@@ -63,7 +63,7 @@ class InferenceService:
     async def cancel(self, request: inference_pb2.CancelRequest) -> inference_pb2.CancelReply:
         if not request.request_id:
             raise bad_request("request_id is empty. Give the id of the request to cancel.", "request_id")
-        return inference_pb2.CancelReply(cancelled=self._generator.cancel(request.request_id))
+        return inference_pb2.CancelReply(cancelled=self._generator.cancel_own(request.request_id))
 
     async def tokenize(self, request: inference_pb2.TokenizeRequest) -> inference_pb2.TokenizeReply:
         source = only_source(request.prompt, (), request.chat if request.HasField("chat") else None)

@@ -26,10 +26,26 @@ MAX_GRAMMAR_SECONDS = 5
 # Each prompt of a request carries its own copy of the grammar.
 MAX_GRAMMAR_BYTES_OVER_PROMPTS = 16 * 2**20
 
+# Each prompt of a request carries its own copy of a preloaded prefix.
+MAX_PREFIX_TOKENS_OVER_PROMPTS = 2**24
+
+# A reply's size is estimated from these two. The limit fits 131,072 tokens with 20 alternatives each.
+REPLY_BYTES_PER_TOKEN = 8
+REPLY_BYTES_PER_LOGPROB = 48
+MAX_REPLY_BYTES = 128 * 2**20
+# Of logprobs and repeated prompts, over all live replies. A small reply is never refused for it.
+MAX_HELD_REPLY_BYTES = 512 * 2**20
+SMALL_REPLY_BYTES = 256 * 2**10
+# How long a client may leave a large reply unread before its connection is closed.
+MAX_STALLED_REPLY_SECONDS = 60
+
 MAX_REQUEST_ID_CHARS = 256
 MAX_CACHE_SALT_CHARS = 1024
 
+# Each prompt of a batch counts, from before it is tokenized.
 MAX_QUEUED_REQUESTS = 4096
+# Of text that waits to be parsed or tokenized, in each of the two thread pools.
+MAX_QUEUED_TEXT_BYTES = 512 * 2**20
 RETRY_AFTER_SECONDS = 1
 # Tokens and their logprob alternatives that may wait for one reader before its request is ended.
 MAX_UNREAD_TOKENS = 2**18

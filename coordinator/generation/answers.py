@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from coordinator.text.detokenizer import Detokenizer
+from coordinator.text.detokenizer import ChatDetokenizer, Detokenizer
 from coordinator.text.model_text import ModelText
-from coordinator.text.stop_strings import StopScanner, StopStrings
+from coordinator.text.reply_format import THINK_CLOSE, ReplyFormat, Thinking
+from coordinator.text.stop_strings import ReasoningStopScanner, StopScanner, StopStrings
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
 
@@ -26,7 +27,7 @@ class Delta:
     is_first: bool
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[common_pb2.TokenLogprob] = field(default_factory=list)
+    logprobs: MutableSequence[common_pb2.TokenLogprob] = field(default_factory=list)
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     # Whether new tokens may still be added to it.
@@ -46,22 +47,47 @@ class Outbox(Protocol):
 class TextRules:
     """What a request says about turning tokens into text, read once from its message."""
 
-    def __init__(self, sampling: inference_pb2.Sampling, text: ModelText) -> None:
-        skip_special = sampling.skip_special_tokens or not sampling.HasField("skip_special_tokens")
-        self.token_bytes = text.token_bytes(skip_special)
-        self.stops = StopStrings(sampling.stop) if sampling.stop else None
+    def __init__(
+        self, sampling: inference_pb2.Sampling, text: ModelText, reply: ReplyFormat, has_grammar: bool
+    ) -> None:
+        self._text = text
+        self._skip_special = sampling.skip_special_tokens or not sampling.HasField("skip_special_tokens")
+        self._thinking = reply.thinking
+        # A grammar holds the tokens' very bytes to its rules, and an echo needs the space that follows it.
+        self._decodes_alone = reply.is_new_message and not has_grammar and not sampling.echo
+        strings = sampling.stop or text.defaults.stop_strings
+        self._stops = StopStrings(strings) if strings else None
+        self._reasoning_stops = None
+        if strings and reply.thinking is not Thinking.OFF:
+            # These are no ordinary words: they mark the end of the reasoning, or of the model's turn.
+            marks = set(strings).intersection(text.special_tokens.values())
+            self._reasoning_stops = StopStrings(marks.union(each for each in strings if THINK_CLOSE in each))
+        self.hidden_tokens = text.special_tokens if self._skip_special else {}
         self.include_stop = sampling.include_stop_str_in_output
         self.min_tokens = sampling.min_tokens
         self.prompt_only = sampling.HasField("max_tokens") and sampling.max_tokens == 0
         self.unnamed_stops = frozenset(text.eos_token_ids).difference(sampling.stop_token_ids)
+
+    def detokenizer(self) -> Detokenizer | ChatDetokenizer:
+        if not self._decodes_alone:
+            return Detokenizer(self._text.token_bytes(self._skip_special))
+        stop_characters = self._stops.characters if self._stops else frozenset()
+        return ChatDetokenizer(self._text, self._skip_special, stop_characters)
+
+    def scanner(self) -> StopScanner | ReasoningStopScanner | None:
+        if self._stops is None:
+            return None
+        if self._reasoning_stops is None:
+            return StopScanner(self._stops, self.include_stop)
+        return ReasoningStopScanner(self._stops, self._reasoning_stops, self.include_stop, self._thinking)
 
 
 class _Answer:
     __slots__ = ("delta", "detokenizer", "length", "scanner")
 
     def __init__(self, rules: TextRules) -> None:
-        self.detokenizer = Detokenizer(rules.token_bytes)
-        self.scanner = StopScanner(rules.stops, rules.include_stop) if rules.stops else None
+        self.detokenizer = rules.detokenizer()
+        self.scanner = rules.scanner()
         self.length = 0
         self.delta: Delta | None = None
 
@@ -121,13 +147,16 @@ class PromptAnswers:
         if finish:
             text += answer.detokenizer.flush()
         if scanner := answer.scanner:
-            text = scanner.add(text, may_stop=answer.length > rules.min_tokens)
+            may_stop = answer.length > rules.min_tokens
+            text = scanner.add(text, may_stop)
+            if token_id in rules.hidden_tokens and scanner.match is None and not at_stop_token:
+                text += scanner.add(rules.hidden_tokens[token_id], may_stop, is_hidden=True)
+            if finish and scanner.match is None:
+                text += scanner.flush(may_stop)
             if scanner.match is not None:
                 delta.text += text
                 delta.finish_reason, delta.stop_reason = "stop", scanner.match
                 return True
-            if finish:
-                text += scanner.flush()
         delta.text += text
         if not finish:
             return False

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from coordinator import limits
+from coordinator.generation.admission import Reservation
 from coordinator.generation.answers import Delta, PromptAnswers
 from coordinator.generation.turnstile import Turnstile
 from coordinator.job import Origin, RunningJob, outcome_of
 from coordinator.text.reply_format import PLAIN
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import inference_pb2, node_pb2
+
+T = TypeVar("T")
 
 # Bounds the time that a front spends encoding before the loop gets a turn.
 _MAX_TOKENS_IN_READ = 512
@@ -21,8 +25,11 @@ _MAX_TOKENS_IN_READ = 512
 class Generation:
     """Collects the deltas of all of a request's answers for one reader, who must close it."""
 
-    def __init__(self, origin: Origin, on_close: Callable[[Origin], object]) -> None:
+    def __init__(
+        self, origin: Origin, reservation: Reservation, on_close: Callable[[Origin], object]
+    ) -> None:
         self.origin = origin
+        self.reservation = reservation
         self.request_id = origin.request_id
         self.reply_format = PLAIN
         self.prompts: list[PromptAnswers] = []
@@ -31,6 +38,7 @@ class Generation:
         self.spec: node_pb2.SamplingSpec | None = None
         self._deadline: asyncio.TimerHandle | None = None
         self._on_close: Callable[[Origin], object] | None = on_close
+        self._stage: asyncio.Task[Any] | None = None
         self._jobs: list[RunningJob] = []
         self._prompts_done = 0
         self._unread: deque[Delta] = deque()
@@ -49,6 +57,20 @@ class Generation:
             completion_tokens=sum(prompt.completion_tokens for prompt in self.prompts),
             cached_tokens=sum(prompt.cached_tokens for prompt in self.prompts),
         )
+
+    async def run_stage(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs a slow stage of starting the request. A cancellation or a timeout interrupts it."""
+        self._stage = asyncio.create_task(work)
+        try:
+            result = await self._stage
+        except asyncio.CancelledError:
+            if self.error is None:
+                raise
+        finally:
+            self._stage = None
+        if self.error is not None:
+            raise self.error
+        return result
 
     async def read(self, turnstile: Turnstile | None = None) -> list[Delta]:
         """Waits for deltas. A failure is raised after those that came before it."""
@@ -81,9 +103,15 @@ class Generation:
             for delta in await self.read():
                 texts.setdefault(delta.index, []).append(delta.text)
                 answer = answers.setdefault(delta.index, delta)
+                if logprobs := delta.logprobs:
+                    count = len(logprobs) * (1 + len(logprobs[0].top_token_ids))
+                    self._hold(count * limits.REPLY_BYTES_PER_LOGPROB)
+                    if answer is delta or not answer.logprobs:
+                        # In one message they take a fraction of the memory of separate ones.
+                        answer.logprobs = inference_pb2.GenerateReply().logprobs
+                    answer.logprobs.extend(logprobs)
                 if answer is not delta:
                     answer.token_ids += delta.token_ids
-                    answer.logprobs += delta.logprobs
                     answer.finish_reason, answer.stop_reason = delta.finish_reason, delta.stop_reason
         for index, answer in answers.items():
             answer.text = "".join(texts[index])
@@ -101,6 +129,7 @@ class Generation:
             self._deadline.cancel()
         self.note_outcome("cancelled")
         self._cancel_jobs()
+        self.reservation.release()
         # These all point back here or at each other, and would wait for the cycle collector.
         for prompt in self.prompts:
             prompt.forget_answers()
@@ -132,6 +161,7 @@ class Generation:
 
     def prompt_done(self) -> None:
         self._prompts_done += 1
+        self.reservation.release_prompts(1)
         if self._prompts_done == len(self.prompts):
             self.note_outcome("finished")
         self._wake()
@@ -141,7 +171,17 @@ class Generation:
             self.error = error
             self.note_outcome(outcome_of(error))
             self._cancel_jobs()
+            self.reservation.release_prompts()
+            if self._stage is not None:
+                self._stage.cancel()
             self._wake()
+
+    def _hold(self, reply_bytes: int) -> None:
+        try:
+            self.reservation.take_reply_bytes(reply_bytes)
+        except RelayError as error:
+            self.fail(error)
+            raise
 
     def _cancel_jobs(self) -> None:
         jobs, self._jobs = self._jobs, []

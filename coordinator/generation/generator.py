@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 
 from coordinator import limits
+from coordinator.access import caller
 from coordinator.bad_input import bad_request, check_count, quoted
+from coordinator.generation.admission import Capacity, ReplySize, Reservation
 from coordinator.generation.answers import PromptAnswers, TextRules
 from coordinator.generation.generation import Generation
 from coordinator.generation.grammars import Grammars
-from coordinator.generation.offload import offload
+from coordinator.generation.offload import INLINE_SIZE, offload
 from coordinator.generation.prompts import (
     Prompt,
     PromptSource,
@@ -52,7 +55,9 @@ class Generator:
         self._runner = runner
         self._model_source = model_source
         self._grammars = Grammars(text)
-        self._live: dict[str, Generation] = {}
+        self._capacity = Capacity()
+        # By caller and request id: each key has its own ids, so none can find or cancel another's.
+        self._live: dict[tuple[str, str], Generation] = {}
 
     def model_info(self) -> inference_pb2.ModelInfo:
         return inference_pb2.ModelInfo(
@@ -76,26 +81,39 @@ class Generator:
     def live_requests(self) -> int:
         return len(self._live)
 
-    def is_live(self, request_id: str) -> bool:
-        return request_id in self._live
+    def live(self) -> list[Generation]:
+        """Of every API key."""
+        return list(self._live.values())
 
-    def cancel(self, request_id: str) -> bool:
-        generation = self._live.get(request_id)
+    def is_live(self, request_id: str) -> bool:
+        """Whether the caller has a live request with this id."""
+        return (caller.get(), request_id) in self._live
+
+    def cancel_own(self, request_id: str) -> bool:
+        generation = self._live.get((caller.get(), request_id))
         if generation is not None:
             generation.cancel()
         return generation is not None
+
+    def cancel(self, request_id: str) -> bool:
+        """For operators: cancels every caller's request with this id."""
+        found = [generation for (_, each), generation in self._live.items() if each == request_id]
+        for generation in found:
+            generation.cancel()
+        return bool(found)
 
     async def start(
         self,
         request: inference_pb2.GenerateRequest,
         batch: Sequence[PromptSource] = (),
         timeout: float | None = None,
+        is_streamed: bool = False,
     ) -> Generation:
         """Starts all of a request or none of it. `batch` stands in for the request's one prompt."""
         self.check_model(request.model)
         check_count("request_id", len(request.request_id), limits.MAX_REQUEST_ID_CHARS, "characters")
         request_id = request.request_id or uuid.uuid4().hex
-        if request_id in self._live:
+        if self.is_live(request_id):
             raise RelayError(
                 Reason.DUPLICATE_REQUEST,
                 f"a live request has the id {quoted(request_id)}. Choose another, or leave it empty.",
@@ -104,10 +122,13 @@ class Generator:
         chat = request.chat if request.HasField("chat") else None
         sources = batch or [only_source(request.prompt, request.prompt_token_ids, chat)]
         origin = Origin(request_id, start_span(COORDINATOR, "request", caller_traceparent.get()))
-        generation = self._live[request_id] = Generation(origin, self._forget)
+        key = caller.get(), request_id
+        generation = Generation(origin, Reservation(self._capacity), functools.partial(self._forget, key))
+        self._live[key] = generation
+        if timeout is not None:  # the time runs while a prompt is tokenized or a grammar compiled, too
+            generation.fail_after(timeout, _timed_out(timeout))
         try:
-            submitting = self._submit(generation, request, sources)
-            await (submitting if timeout is None else _with_deadline(timeout, generation, submitting))
+            await self._submit(generation, request, sources, is_streamed)
         except BaseException as error:
             if isinstance(error, Exception):
                 generation.note_outcome(
@@ -117,8 +138,8 @@ class Generator:
             raise
         return generation
 
-    def _forget(self, origin: Origin) -> None:
-        del self._live[origin.request_id]
+    def _forget(self, key: tuple[str, str], origin: Origin) -> None:
+        del self._live[key]
         error = "" if origin.outcome in ("finished", "cancelled") else origin.outcome
         origin.span.end(error, request_id=origin.request_id, model=self.model_name, outcome=origin.outcome)
         self._on_end(origin)
@@ -163,7 +184,11 @@ class Generator:
         return self._runner.max_model_len
 
     async def _submit(
-        self, generation: Generation, request: inference_pb2.GenerateRequest, sources: Sequence[PromptSource]
+        self,
+        generation: Generation,
+        request: inference_pb2.GenerateRequest,
+        sources: Sequence[PromptSource],
+        is_streamed: bool,
     ) -> None:
         has_default_limit = not request.sampling.HasField("max_tokens")
         if resumes := request.HasField("resume"):
@@ -177,9 +202,19 @@ class Generator:
         prefix = (
             self._runner.prefix(request.prefix_id) if request.HasField("prefix_id") else node_pb2.Prefix()
         )
+        check_count(
+            "prompt",
+            len(sources) * len(prefix.token_ids),
+            limits.MAX_PREFIX_TOKENS_OVER_PROMPTS,
+            "tokens of prefix over all its prompts",
+        )
         max_model_len = self._max_model_len()
+        # All at once, or batches that arrive together could fill the queue with halves of each.
+        generation.reservation.take_prompts(len(sources))
 
         def prepare(source: PromptSource) -> tuple[Prompt, node_pb2.Prompt]:
+            if generation.origin.outcome:  # a thread cannot be interrupted, so it looks between prompts
+                raise RelayError(Reason.REQUEST_CANCELLED, "the request was cancelled.")
             prompt = self._prepare_prompt(request, source, prefix.token_ids, max_model_len)
             salt = request.cache_salt or prefix.cache_salt
             return prompt, node_pb2.Prompt(
@@ -187,9 +222,19 @@ class Generator:
             )
 
         size = sum(source_size(source) + len(prefix.token_ids) + _SIZE_OF_ANY_PROMPT for source in sources)
-        prepared = await offload(size, lambda: [prepare(source) for source in sources])
-        generation.reply_format = prepared[0][0].reply_format
-        shared.grammar = await self._grammars.for_request(sampling.constraint, generation.reply_format)
+        preparing = offload(size, lambda: [prepare(source) for source in sources])
+        prepared = await (preparing if size <= INLINE_SIZE else generation.run_stage(preparing))
+        reply_format = generation.reply_format = prepared[0][0].reply_format
+
+        reply_size = ReplySize(request, [len(each.token_ids) for each, _ in prepared], choices, is_streamed)
+        # An answer that cannot fit the context gets that error instead.
+        least = max(1, sampling.min_tokens) if has_default_limit else sampling.max_tokens
+        reply_size.check(least if least < max_model_len else 0)
+        generation.reservation.take_reply_bytes(reply_size.prompt_bytes)
+
+        if sampling.HasField("constraint") or reply_format.tools:
+            compiling = self._grammars.for_request(sampling.constraint, reply_format)
+            shared.grammar = await generation.run_stage(compiling)
         check_count(
             "prompt",
             len(sources) * shared.ByteSize(),
@@ -197,10 +242,12 @@ class Generator:
             "bytes of grammar over all its prompts",
         )
 
-        rules = TextRules(sampling, self.text)
+        rules = TextRules(sampling, self.text, reply_format, bool(shared.grammar))
         jobs: list[tuple[Job, JobListener]] = []
         for place, (prompt, message) in enumerate(prepared):
-            spec = spec_for_prompt(shared, sampling, self.text, len(prompt.token_ids), max_model_len)
+            spec = spec_for_prompt(
+                shared, sampling, self.text, len(prompt.token_ids), max_model_len, reply_size.most_tokens
+            )
             job_id = f"{generation.request_id}-{place}" if len(prepared) > 1 else generation.request_id
             generation.spec = spec
             indices = range(place * choices, (place + 1) * choices)
@@ -243,18 +290,12 @@ class Generator:
         return prompt
 
 
-async def _with_deadline(seconds: float, generation: Generation, submitting: Awaitable[None]) -> None:
-    """The time runs while a prompt is tokenized or a grammar compiled, too."""
-    late = RelayError(
+def _timed_out(seconds: float) -> RelayError:
+    return RelayError(
         Reason.TIMED_OUT,
         f"the request did not finish within its timeout of {seconds:g} s. Raise it, or ask for fewer tokens.",
         "timeout",
     )
-    generation.fail_after(seconds, late)
-    try:
-        await asyncio.wait_for(submitting, seconds)
-    except asyncio.TimeoutError:
-        raise late from None
 
 
 def _empty_prompt() -> RelayError:

@@ -46,8 +46,9 @@ def check_token_ids(field: str, token_ids: Sequence[int], vocab_size: int) -> No
 def too_long(count: int | str, limit: int) -> RelayError:
     return RelayError(
         Reason.TOO_LONG,
-        f"the prompt has {count} tokens, and the maximum context length is {limit} tokens, "
-        "the answer included. Shorten the prompt.",
+        # Clients such as LiteLLM know this error by OpenAI's opening words.
+        f"This model's maximum context length is {limit} tokens, the answer included. "
+        f"The prompt has {count} tokens. Shorten it.",
         "prompt",
     )
 

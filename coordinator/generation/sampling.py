@@ -30,7 +30,7 @@ def shared_spec(sampling: inference_pb2.Sampling, text: ModelText) -> node_pb2.S
 
     def setting(name: str, neutral: float, lowest: float, highest: float) -> Any:
         value = (
-            getattr(sampling, name) if sampling.HasField(name) else text.sampling_defaults.get(name, neutral)
+            getattr(sampling, name) if sampling.HasField(name) else text.defaults.numbers.get(name, neutral)
         )
         check_range(name, value, lowest, highest)
         return value
@@ -51,7 +51,7 @@ def shared_spec(sampling: inference_pb2.Sampling, text: ModelText) -> node_pb2.S
         repetition_penalty=setting("repetition_penalty", 1, 0.01, 100),
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
-        logit_bias=_biases(sampling, text.vocab_size),
+        logit_bias=text.defaults.logit_bias | _biases(sampling, text.vocab_size),
         stop_token_ids=_stop_token_ids(sampling, text),
         min_tokens=sampling.min_tokens,
     )
@@ -59,10 +59,9 @@ def shared_spec(sampling: inference_pb2.Sampling, text: ModelText) -> node_pb2.S
         if sampling.HasField(name):
             check_range(name, getattr(sampling, name), 0, limits.MAX_LOGPROB_ALTERNATIVES)
             setattr(spec, name, min(getattr(sampling, name), text.vocab_size))
-    if (
-        len({*sampling.banned_token_ids, *(spec.stop_token_ids if spec.min_tokens else ())})
-        == text.vocab_size
-    ):
+    check_count("logit_bias", len(spec.logit_bias), limits.MAX_BIASED_TOKENS, "entries, with the model's own")
+    banned = {token_id for token_id, bias in spec.logit_bias.items() if bias == -math.inf}
+    if len(banned.union(spec.stop_token_ids if spec.min_tokens else ())) == text.vocab_size:
         raise bad_request("no token is left to choose. Ban fewer.", "banned_token_ids")
     return spec
 
@@ -73,6 +72,7 @@ def spec_for_prompt(
     text: ModelText,
     prompt_tokens: int,
     max_model_len: int,
+    largest_default: int,
 ) -> node_pb2.SamplingSpec:
     room = max_model_len - prompt_tokens
     if room < 1:
@@ -84,12 +84,13 @@ def spec_for_prompt(
             raise bad_request("max_tokens must be at least 1, unless echo or prompt_logprobs is set.", field)
     else:
         field, needed = "min_tokens", sampling.min_tokens
-        max_tokens = max(needed, min(room, int(text.sampling_defaults.get("max_new_tokens", room))))
+        default = text.defaults.numbers.get("max_new_tokens", room)
+        max_tokens = max(needed, int(min(room, default, largest_default)))
     if needed > room:
         raise RelayError(
             Reason.TOO_LONG,
-            f"the prompt's {prompt_tokens} tokens and {field} of {needed} exceed the maximum context length "
-            f"of {max_model_len} tokens. Shorten the prompt, or lower {field} to {room}.",
+            f"This model's maximum context length is {max_model_len} tokens. The prompt's {prompt_tokens} "
+            f"tokens and {field} of {needed} exceed it. Shorten the prompt, or lower {field} to {room}.",
             field,
         )
     if sampling.min_tokens > max_tokens:
@@ -99,6 +100,7 @@ def spec_for_prompt(
     spec = node_pb2.SamplingSpec()
     spec.CopyFrom(shared)
     spec.max_tokens = max(max_tokens, 1)  # a node always draws one, which a request for none is not shown
+    spec.min_tokens = sampling.min_tokens or min(max_tokens, text.defaults.min_tokens(prompt_tokens))
     if spec.grammar and not spec.stop_token_ids:
         # ignore_eos: go on for as long as the grammar allows, which then needs a token to end on.
         spec.stop_token_ids.extend(text.eos_token_ids)

@@ -242,4 +242,4 @@ async def read_body(request: Request, shape: type[B], translate: Callable[[B], T
         return body, translate(body)
 
     # Parsing a byte is far quicker than tokenizing one.
-    return await offload(len(data) // 8, read)
+    return await offload(len(data) // 8, read, len(data))

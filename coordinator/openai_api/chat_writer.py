@@ -54,7 +54,7 @@ class ChatWriter(ReplyWriter):
     def _prompt_token_ids(self) -> Json:
         if not self._body.return_token_ids:
             return {}
-        return {"prompt_token_ids": list(self._generation.prompts[0].token_ids)}
+        return {"prompt_token_ids": (each for each in self._generation.prompts[0].token_ids)}
 
     def _message(self, delta: Delta) -> Json:
         if self._is_plain:
@@ -72,8 +72,11 @@ class ChatWriter(ReplyWriter):
 
     def _choice(self, delta: Delta, member: str, message: Json) -> Json:
         finish_reason = delta.finish_reason
-        if finish_reason == "stop" and not self._is_plain and self._parsers[delta.index].call_count:
-            finish_reason = "tool_calls"
+        if finish_reason == "stop" and not self._is_plain:
+            parser = self._parsers[delta.index]
+            # A client would run a call whose arguments its own stop has cut short.
+            if parser.call_count and not (parser.is_inside_call and delta.stop_reason is not None):
+                finish_reason = "tool_calls"
         choice = {
             "index": delta.index,
             member: message,

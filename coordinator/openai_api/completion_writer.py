@@ -46,5 +46,5 @@ class CompletionWriter(ReplyWriter):
         if self._body.return_token_ids:
             choice["token_ids"] = delta.token_ids
             if delta.is_first:
-                choice["prompt_token_ids"] = list(delta.prompt.token_ids)
+                choice["prompt_token_ids"] = (each for each in delta.prompt.token_ids)
         return choice

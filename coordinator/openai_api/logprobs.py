@@ -1,8 +1,12 @@
-"""Log probabilities in the shapes of the completion and chat routes."""
+"""Log probabilities in the shapes of the completion and chat routes.
+
+The arrays are generators, so that a large reply is never in memory as Python objects.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from coordinator.generation.answers import PromptAnswers
@@ -42,29 +46,28 @@ def chat_logprobs(entries: Sequence[TokenLogprob], names: TokenNames) -> dict[st
     def describe(token_id: int, logprob: float) -> dict[str, Any]:
         return {"token": names(token_id), "logprob": logprob, "bytes": list(names.token_bytes[token_id])}
 
-    content = [
+    content = (
         {
             **describe(entry.token_id, _finite(entry.logprob)),
             "top_logprobs": [describe(*alternative) for alternative in _alternatives(entry)],
         }
         for entry in entries
-    ]
+    )
     return {"content": content}
 
 
-def prompt_logprobs(prompt: PromptAnswers, names: TokenNames) -> list[dict[int, Any] | None]:
+def prompt_logprobs(prompt: PromptAnswers, names: TokenNames) -> Iterator[dict[int, Any] | None]:
     """vLLM's shape. The rank of a token that is not among the alternatives is not known."""
-    positions: list[dict[int, Any] | None] = [None]
+    yield None
     for entry in prompt.logprobs:
         ranked: dict[int, tuple[float, int | None]] = {entry.token_id: (_finite(entry.logprob), None)}
         ranked |= {token: (logprob, rank) for rank, (token, logprob) in enumerate(_alternatives(entry), 1)}
-        positions.append(
+        yield (
             {
                 token: {"logprob": logprob, "rank": rank, "decoded_token": names(token)}
                 for token, (logprob, rank) in ranked.items()
             }
         )
-    return positions
 
 
 class CompletionLogprobs:
@@ -75,42 +78,39 @@ class CompletionLogprobs:
         self._detokenizer = Detokenizer(shown_bytes)
         self._offset = 0
 
-    def write(self, entries: Sequence[TokenLogprob], echoed: PromptAnswers | None) -> dict[str, list[Any]]:
-        columns: dict[str, list[Any]] = {
-            "tokens": [],
-            "token_logprobs": [],
-            "top_logprobs": [],
-            "text_offset": [],
+    def write(self, entries: Sequence[TokenLogprob], echoed: PromptAnswers | None) -> dict[str, Any]:
+        """Each result must be encoded before the next one, which goes on from its offsets."""
+
+        def scored() -> Iterator[TokenLogprob | None]:
+            # A prompt's first token has no log probability.
+            return iter(entries) if echoed is None else itertools.chain([None], echoed.logprobs, entries)
+
+        token_ids = itertools.chain(echoed.token_ids if echoed else (), (each.token_id for each in entries))
+        return {
+            "tokens": (self._names(token_id) for token_id in token_ids),
+            "token_logprobs": (None if each is None else _finite(each.logprob) for each in scored()),
+            "top_logprobs": (None if each is None else self._likeliest(each) for each in scored()),
+            "text_offset": self._offsets(entries, echoed),
         }
+
+    def _offsets(self, entries: Sequence[TokenLogprob], echoed: PromptAnswers | None) -> Iterator[int]:
         if echoed is not None:
-            self._write_prompt(columns, echoed)
+            token_bytes = self._names.token_bytes
+            spelt = b"".join(map(token_bytes.__getitem__, echoed.token_ids)).decode(errors="replace")
+            # The tokenizer may have put a BOS token or a space before the echoed text.
+            offset = -max(0, spelt.find(echoed.echo))
+            detokenizer = Detokenizer(token_bytes)
+            for token_id in echoed.token_ids:
+                yield min(max(offset, 0), len(echoed.echo))
+                offset += len(detokenizer.add(token_id))
+            self._offset = len(echoed.echo)
         for entry in entries:
-            self._write_token(columns, entry.token_id, entry, self._offset)
+            yield self._offset
             self._offset += len(self._detokenizer.add(entry.token_id))
-        return columns
 
-    def _write_prompt(self, columns: dict[str, list[Any]], prompt: PromptAnswers) -> None:
-        detokenizer = Detokenizer(self._names.token_bytes)
-        pieces = [detokenizer.add(token_id) for token_id in prompt.token_ids]
-        # The tokenizer may have put a BOS token or a space before the echoed text.
-        offset = -max(0, "".join(pieces).find(prompt.echo))
-        entries = (None, *prompt.logprobs)
-        for token_id, entry, piece in zip(prompt.token_ids, entries, pieces, strict=True):
-            self._write_token(columns, token_id, entry, min(max(offset, 0), len(prompt.echo)))
-            offset += len(piece)
-        self._offset = len(prompt.echo)
-
-    def _write_token(
-        self, columns: dict[str, list[Any]], token_id: int, entry: TokenLogprob | None, offset: int
-    ) -> None:
-        logprob: float | None = None
-        likeliest: dict[str, float] | None = None
-        if entry is not None:
-            logprob, likeliest = _finite(entry.logprob), {}
-            # Two ids can have one name, and then the likelier stands.
-            for alternative, value in (*_alternatives(entry), (token_id, logprob)):
-                likeliest.setdefault(self._names(alternative), value)
-        columns["tokens"].append(self._names(token_id))
-        columns["token_logprobs"].append(logprob)
-        columns["top_logprobs"].append(likeliest)
-        columns["text_offset"].append(offset)
+    def _likeliest(self, entry: TokenLogprob) -> dict[str, float]:
+        likeliest: dict[str, float] = {}
+        # Two ids can have one name, and then the likelier stands.
+        for token_id, logprob in (*_alternatives(entry), (entry.token_id, _finite(entry.logprob))):
+            likeliest.setdefault(self._names(token_id), logprob)
+        return likeliest

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from pydantic_core import to_json
@@ -17,6 +18,9 @@ from coordinator.openai_api.logprobs import TokenNames
 
 Json = dict[str, Any]
 
+# This many positions with 20 alternatives each take about a millisecond to encode.
+_ITEMS_IN_PIECE = 32
+
 
 class ReplyWriter(abc.ABC):
     """Encodes one request's reply, whole or as server-sent events."""
@@ -28,6 +32,7 @@ class ReplyWriter(abc.ABC):
     def __init__(self, generator: Generator, generation: Generation, body: GenerationBody) -> None:
         self._generation = generation
         self._body = body
+        self.repeats_prompt = body.return_token_ids or getattr(body, "echo", False)
         self._names = TokenNames(generator.text, body.return_tokens_as_token_ids)
         options = body.stream_options or StreamOptions()
         self._ends_with_usage = options.include_usage
@@ -52,13 +57,24 @@ class ReplyWriter(abc.ABC):
     def whole_extras(self) -> Json:
         return {}
 
-    def whole(self, answers: Sequence[Delta]) -> bytes:
-        # One choice at a time, because each call of the encoder holds the GIL.
-        choices = b",".join(to_json(self.whole_choice(answer)) for answer in answers)
+    def whole(self, answers: Sequence[Delta]) -> Json:
+        """Its long arrays are generators, which `to_json` and `json_pieces` both take."""
+        choices = (self.whole_choice(answer) for answer in answers)
         rest = {"usage": self._usage(), "route": self._route(), **self.whole_extras()}
-        return b'%b,"choices":[%b],%b' % (to_json(self._header)[:-1], choices, to_json(rest)[1:])
+        return {**self._header, "choices": choices, **rest}
 
     def events(self, deltas: Sequence[Delta], is_last: bool) -> bytes:
+        chunks = self._all_chunks(deltas, is_last)
+        return b"".join([b"%b%b\n\n" % (self._event_start, to_json(chunk)[1:]) for chunk in chunks])
+
+    def event_pieces(self, deltas: Sequence[Delta], is_last: bool) -> Iterator[bytes]:
+        """The bytes of `events`, a little at a time."""
+        for chunk in self._all_chunks(deltas, is_last):
+            yield b"data: "
+            yield from json_pieces(self._header | chunk)
+            yield b"\n\n"
+
+    def _all_chunks(self, deltas: Sequence[Delta], is_last: bool) -> list[Json]:
         chunks = []
         for delta in deltas:
             new_chunks = self.chunks(delta)
@@ -72,7 +88,7 @@ class ReplyWriter(abc.ABC):
             if self._ends_with_usage:
                 chunks.append({"choices": [], "usage": self._usage()})
             chunks[-1]["route"] = self._route()
-        return b"".join([b"%b%b\n\n" % (self._event_start, to_json(chunk)[1:]) for chunk in chunks])
+        return chunks
 
     def _add_running_usage(self, delta: Delta, chunks: list[Json]) -> None:
         if delta.is_first:
@@ -91,6 +107,30 @@ class ReplyWriter(abc.ABC):
     def _route(self) -> Json:
         route = self._generation.prompts[0].route
         return {field.name: getattr(route, field.name) for field in route.DESCRIPTOR.fields}
+
+
+def json_pieces(value: object, name: str = "") -> Iterator[bytes]:
+    """The bytes of `to_json(value)`, in pieces that are each quick to make."""
+    if isinstance(value, dict):
+        yield b"{"
+        for place, (key, member) in enumerate(value.items()):
+            yield b"%b%b:" % (b"," if place else b"", to_json(key))
+            yield from json_pieces(member, key)
+        yield b"}"
+    elif isinstance(value, list | Iterator):
+        yield b"["
+        items, comma = iter(value), b""
+        if name == "choices":  # only these hold long arrays of their own
+            for choice in items:
+                yield comma
+                yield from json_pieces(choice)
+                comma = b","
+        while some := list(itertools.islice(items, _ITEMS_IN_PIECE)):
+            yield comma + to_json(some)[1:-1]
+            comma = b","
+        yield b"]"
+    else:
+        yield to_json(value)
 
 
 def _usage_json(prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> Json:

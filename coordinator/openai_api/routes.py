@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pydantic_core import to_json
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
@@ -28,11 +30,39 @@ from coordinator.openai_api.bodies import (
 from coordinator.openai_api.chat_writer import ChatWriter
 from coordinator.openai_api.completion_writer import CompletionWriter
 from coordinator.openai_api.envelope import PLAIN_REQUEST_ID
-from coordinator.openai_api.generation_response import GenerationResponse
+from coordinator.openai_api.generation_response import GenerationResponse, disconnection
 from coordinator.openai_api.logprobs import TokenNames
 
 # Leaves part of the core for reading from the nodes and for new requests.
 _WRITES_PER_SECOND = 10_000
+
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+def _until_disconnect(endpoint: Endpoint) -> Endpoint:
+    """Cancels the endpoint, in whatever stage it is, if its client leaves. The server would let it run."""
+
+    async def watched(http: Request) -> Response:
+        await http.body()
+        task = asyncio.current_task()
+        assert task is not None
+
+        async def watch() -> None:
+            await disconnection(http.receive)
+            task.cancel()
+
+        watcher = asyncio.create_task(watch())
+        try:
+            return await endpoint(http)
+        except asyncio.CancelledError:
+            if watcher.done():
+                raise ClientDisconnect from None
+            raise
+        finally:
+            watcher.cancel()
+
+    return watched
 
 
 class InferenceRoutes:
@@ -42,34 +72,39 @@ class InferenceRoutes:
         self._generator = generator
         self._template = generator.text.chat_template
         self._turnstile = Turnstile(_WRITES_PER_SECOND)
+        self._encoding_turn = asyncio.Lock()
         self._started_at = int(time.time())
 
     def routes(self) -> list[Route]:
         return [
-            Route("/v1/chat/completions", self._chat, methods=["POST"]),
-            Route("/v1/completions", self._complete, methods=["POST"]),
+            Route("/v1/chat/completions", _until_disconnect(self._chat), methods=["POST"]),
+            Route("/v1/completions", _until_disconnect(self._complete), methods=["POST"]),
             Route("/v1/models", self._list_models),
             Route("/v1/models/{name:path}", self._get_model),
-            Route("/tokenize", self._tokenize, methods=["POST"]),
-            Route("/detokenize", self._detokenize, methods=["POST"]),
+            Route("/tokenize", _until_disconnect(self._tokenize), methods=["POST"]),
+            Route("/detokenize", _until_disconnect(self._detokenize), methods=["POST"]),
         ]
 
     async def _complete(self, http: Request) -> Response:
         body, translated = await read_body(http, CompletionBody, translation.completion_request)
         request, prompts = translated
         request.request_id = self._request_id(http, body)
-        generation = await self._generator.start(request, prompts, body.timeout)
+        generation = await self._generator.start(request, prompts, body.timeout, body.stream)
         writer = CompletionWriter(self._generator, generation, body)
-        return GenerationResponse(generation, writer, self._turnstile if body.stream else None)
+        return GenerationResponse(
+            generation, writer, self._turnstile if body.stream else None, self._encoding_turn
+        )
 
     async def _chat(self, http: Request) -> Response:
         body, request = await read_body(
             http, ChatBody, lambda body: translation.chat_request(body, self._template)
         )
         request.request_id = self._request_id(http, body)
-        generation = await self._generator.start(request, timeout=body.timeout)
+        generation = await self._generator.start(request, timeout=body.timeout, is_streamed=body.stream)
         writer = ChatWriter(self._generator, generation, body)
-        return GenerationResponse(generation, writer, self._turnstile if body.stream else None)
+        return GenerationResponse(
+            generation, writer, self._turnstile if body.stream else None, self._encoding_turn
+        )
 
     def _request_id(self, http: Request, body: GenerationBody) -> str:
         if body.request_id:

@@ -108,7 +108,11 @@ def _request(body: GenerationBody) -> inference_pb2.GenerateRequest:
         constraint=_constraint(body),
         **_members(body, _SAME_NAME_IN_SAMPLING),
     )
-    return inference_pb2.GenerateRequest(sampling=sampling, **_members(body, _SAME_NAME_IN_REQUEST))
+    return inference_pb2.GenerateRequest(
+        sampling=sampling,
+        return_prompt_token_ids=body.return_token_ids,
+        **_members(body, _SAME_NAME_IN_REQUEST),
+    )
 
 
 def _members(body: object, names: tuple[str, ...]) -> dict[str, Any]:

@@ -86,6 +86,7 @@ class ChatTemplate:
             tools=tools,
             call_required=call_required,
             parallel_calls=parallel and not chat.required_tool,
+            is_new_message=not continues,
         )
 
     def _find_call_style(self) -> CallStyle | None:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
+import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from coordinator.text.chat_template import ChatTemplate
+from coordinator.text.generation_config import GenerationDefaults
 from coordinator.text.reply_format import MARKERS
-from coordinator.text.token_bytes import token_bytes
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.tokenizer import byte_fallback_ids, load_tokenizer, token_bytes
 
-_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
+log = logging.getLogger(__name__)
+
 _GEMMA3_VOCAB_SIZE = 262208
 _SLICE_CHARS = 2**15
 # More tokens than cutting a text in two can add to it.
@@ -28,19 +29,17 @@ class ModelText:
     def __init__(self, folder: Path) -> None:
         config = _read_json(folder / "config.json")
         generation_file = folder / "generation_config.json"
-        generation = _read_json(generation_file) if generation_file.exists() else {}
         config = _with_text_settings(config)
+        if generation_file.exists():
+            generation = _read_json(generation_file)
+        else:
+            generation_file, generation = folder / "config.json", config
         vocab_size = config.get("vocab_size")
         if not isinstance(vocab_size, int) or vocab_size < 1:
             raise StartupError(f"{folder / 'config.json'} gives no vocab_size. Is this a text model?")
         self.vocab_size = vocab_size
-        self.sampling_defaults: dict[str, Any] = {
-            name: generation[name]
-            for name in _SAMPLING_DEFAULTS
-            if isinstance(generation.get(name), int | float)
-        }
 
-        tokenizer = _load_tokenizer(folder)
+        tokenizer = load_tokenizer(folder)
         # transformers' wrapper changes the tokenizer's settings on each call, so threads cannot share it.
         self._tokenizer = tokenizer.backend_tokenizer
         self._tokenizer.no_truncation()
@@ -52,15 +51,38 @@ class ModelText:
         self.eos_token_ids: tuple[int, ...] = tuple(
             dict.fromkeys(each for each in ends if isinstance(each, int) and 0 <= each < vocab_size)
         )
+        context_length = config.get("max_position_embeddings") or sys.maxsize
+        self.defaults = GenerationDefaults(generation, vocab_size, self.eos_token_ids, context_length)
+        if self.defaults.ignored:
+            log.warning(
+                "%s sets %s, which kvrelay does not apply. Answers may differ from transformers' generate().",
+                generation_file.name,
+                ", ".join(sorted(self.defaults.ignored)),
+            )
         # Set only if the tokenizer adds it: some name a token BOS that opens every turn of a chat.
         adds_bos = self.encode("a", add_special_tokens=True)[:1] == [tokenizer.bos_token_id]
         self.bos_token_id: int | None = tokenizer.bos_token_id if adds_bos else None
 
         self._all_bytes = token_bytes(self._tokenizer, vocab_size)
         self._plain_bytes = self._all_bytes.copy()
+        # The text of each token that skip_special_tokens leaves out.
+        self.special_tokens: dict[int, str] = {}
         for token_id, token in self._tokenizer.get_added_tokens_decoder().items():
             if token.special and token.content not in MARKERS and token_id < vocab_size:
                 self._plain_bytes[token_id] = b""
+                self.special_tokens[token_id] = token.content
+        self.byte_fallback_ids = byte_fallback_ids(self._tokenizer)
+        # Older releases of transformers clean up after BPE too, which corrupts code. Newer ones do not.
+        self.cleans_up_spaces = bool(tokenizer.clean_up_tokenization_spaces) and (
+            type(self._tokenizer.model).__name__ != "BPE"
+        )
+
+    def clean_up(self, text: str) -> str:
+        """Applies clean_up_tokenization_spaces, if the tokenizer asks for it."""
+        if self.cleans_up_spaces:
+            for spaced in (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"):
+                text = text.replace(spaced, spaced.strip())
+        return text
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike encode, the batch calls release the GIL.
@@ -110,34 +132,3 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} does not hold a JSON object.")
     return content
-
-
-@contextlib.contextmanager
-def _without_torch() -> Iterator[None]:
-    """transformers loads torch if it can find it, which costs a coordinator seconds and 200 MB."""
-    if "torch" in sys.modules or "transformers" in sys.modules:
-        yield
-        return
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del sys.modules["torch"]
-
-
-@_without_torch()
-def _load_tokenizer(folder: Path) -> Any:
-    from transformers import AutoTokenizer  # takes seconds, so importing this module does not
-
-    fix = "The model needs a tokenizer.json, and its own code is never run."
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise StartupError(f"cannot load the tokenizer in {folder}: {cause} {fix}") from None
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    # With no files to read, transformers makes up a tokenizer that has only special tokens.
-    if backend is None or backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
-        raise StartupError(f"{folder} has no usable tokenizer. {fix}")
-    return tokenizer

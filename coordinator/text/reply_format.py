@@ -42,6 +42,8 @@ class ReplyFormat:
     tools: tuple[Tool, ...] = ()
     call_required: bool = False
     parallel_calls: bool = True
+    # Whether the reply is a message of its own. Otherwise it continues the prompt's text.
+    is_new_message: bool = False
 
 
 PLAIN = ReplyFormat()

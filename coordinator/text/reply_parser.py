@@ -94,6 +94,10 @@ class ReplyParser:
             pass
         return self._parsed
 
+    @property
+    def is_inside_call(self) -> bool:
+        return self._in_arguments
+
     def _go(self, state: Callable[[], bool]) -> bool:
         self._state = state
         return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import sys
@@ -15,6 +16,7 @@ from tokenizers import Tokenizer
 from kvrelay_proto.errors import StartupError
 
 _BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BYTE_LEVEL = re.compile(rb'"type":\s*"ByteLevel"')
 # Small batches keep the memory that loading leaves behind small.
 _BATCH = 4096
 
@@ -32,7 +34,7 @@ _BYTE_OF_LETTER = _byte_level_alphabet()
 def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> list[bytes]:
     """By token id. Ids that only pad the model's vocabulary add nothing."""
     # Each token is decoded after another, because SentencePiece drops the space that starts a text.
-    anchor = tokenizer.encode("a", add_special_tokens=False).ids[-1:]
+    anchor = tokenizer.encode("a", add_special_tokens=False).ids[-1:] or [0]
     skipped = len(tokenizer.decode(anchor, skip_special_tokens=False))
     table = []
     for start in range(0, vocab_size, _BATCH):
@@ -42,6 +44,14 @@ def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> list[bytes]:
             partial = _partial_character(tokenizer.id_to_token(token_id) or "") if "\ufffd" in text else None
             table.append(partial or text[skipped:].encode())
     return table
+
+
+def byte_fallback_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    """The tokens such as <0x0A>, with which SentencePiece spells a character that it lacks."""
+    if "ByteFallback" not in str(tokenizer.decoder):
+        return frozenset()
+    token_ids = (tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
+    return frozenset(each for each in token_ids if each is not None)
 
 
 def _partial_character(token: str) -> bytes | None:
@@ -68,11 +78,9 @@ def _without_torch() -> Iterator[None]:
 
 @_without_torch()
 def load_tokenizer(folder: Path) -> Any:
-    from transformers import AutoTokenizer  # takes seconds, so importing this module does not
-
     fix = "The model needs a tokenizer.json, and its own code is never run."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        tokenizer = _from_pretrained(folder)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise StartupError(f"cannot load the tokenizer in {folder}: {cause} {fix}") from None
@@ -80,4 +88,41 @@ def load_tokenizer(folder: Path) -> Any:
     # With no files to read, transformers makes up a tokenizer that has only special tokens.
     if backend is None or backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
         raise StartupError(f"{folder} has no usable tokenizer. {fix}")
+    if re.search(r"\b(BPEDecoder|CTC)\(", str(backend.decoder)):
+        raise StartupError(
+            f"the tokenizer in {folder} decodes with {backend.decoder}, where a token's text depends on its "
+            "neighbours. kvrelay streams byte-level BPE, SentencePiece and WordPiece tokenizers."
+        )
     return tokenizer
+
+
+def _from_pretrained(folder: Path) -> Any:
+    """AutoTokenizer, except where some releases of it put another kind of tokenizer in the file's place."""
+    # These take seconds to import, so importing this module does not.
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    def load(loader: Any) -> Any:
+        return loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+
+    # AutoTokenizer would hand this folder to mistral-common, if that happens to be installed.
+    if (folder / "tekken.json").exists():
+        return load(PreTrainedTokenizerFast)
+    file = folder / "tokenizer.json"
+    if not file.exists():
+        return load(AutoTokenizer)
+    is_byte_level = bool(_BYTE_LEVEL.search(file.read_bytes()))
+    # DeepSeek's folders name Llama's class, which transformers 5 rebuilds as SentencePiece.
+    if is_byte_level and _declared_class(folder) in ("LlamaTokenizer", "LlamaTokenizerFast"):
+        return load(PreTrainedTokenizerFast)
+    tokenizer = load(AutoTokenizer)
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or is_byte_level != ("ByteLevel" in f"{backend.pre_tokenizer} {backend.decoder}"):
+        return load(PreTrainedTokenizerFast)
+    return tokenizer
+
+
+def _declared_class(folder: Path) -> str | None:
+    for file in (folder / "tokenizer_config.json", folder / "config.json"):
+        if file.exists() and (name := json.loads(file.read_bytes()).get("tokenizer_class")):
+            return name
+    return None

@@ -38,7 +38,7 @@ def test_every_constructor_argument_reaches_a_cluster_of_its_own():
         )
         assert texts == [expected_text(runner, runner.tokenizer.encode("a tale"), 12)]
         assert token_nums == [(0, 12)] and seconds > 0
-        with pytest.raises(ValueError, match="maximum context length of 1024"):
+        with pytest.raises(ValueError, match="maximum context length is 1024"):
             runner.infer(["a tale"], 1, 1024, False)
 
 

@@ -106,10 +106,10 @@ class ScriptedRunner:
 class ScriptedServer:
     """Serves from a thread of its own, on loopback ports, until it is closed."""
 
-    def __init__(self, text: ModelText) -> None:
+    def __init__(self, text: ModelText, names: Sequence[str] = (MODEL,)) -> None:
         self.text = text
         self.runner = ScriptedRunner(text)
-        self.generator = Generator(text, self.runner, MODEL, "scripted/source")
+        self.generator = Generator(text, self.runner, names, "scripted/source")
         self.app = create_app(self.generator)
         self._socket = socket.create_server(("127.0.0.1", 0))
         self.port = self._socket.getsockname()[1]

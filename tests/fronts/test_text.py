@@ -91,7 +91,7 @@ def test_nesting_is_counted_outside_strings_only(string, depth):
 def test_generation_config_gives_ends_and_defaults(tmp_path):
     text = ModelText(write_sentencepiece_style(tmp_path, None, eos_token_id=[7, 9], top_k=20, top_p=None))
     assert text.eos_token_ids == (7, 9, 2)
-    assert text.sampling_defaults == {"top_k": 20}
+    assert text.defaults.numbers == {"top_k": 20}
 
 
 @pytest.mark.parametrize(

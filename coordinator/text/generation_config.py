@@ -1,0 +1,125 @@
+"""The defaults that a model's generation_config.json gives to its requests."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from coordinator import limits
+
+# The lowest and highest value of each number that is honoured.
+_NUMBERS = {
+    "temperature": (0, 100),
+    "top_k": (-1, 2**31 - 1),
+    "top_p": (1e-9, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "max_new_tokens": (1, math.inf),
+    "min_new_tokens": (0, math.inf),
+    "min_length": (0, math.inf),
+}
+# Keys that change transformers' answer and that no node implements, with the value at which each is off.
+_UNSUPPORTED = {
+    "begin_suppress_tokens": [],
+    "constraints": [],
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
+    "forced_bos_token_id": None,
+    "forced_decoder_ids": [],
+    "forced_eos_token_id": None,
+    "frequency_penalty": 0,
+    "guidance_scale": 1,
+    "max_time": None,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": 0,
+    "presence_penalty": 0,
+    "remove_invalid_values": False,
+    "token_healing": False,
+    "top_h": None,
+    "typical_p": 1,
+    "watermarking_config": None,
+}
+# Older releases of transformers wrote this default into every config.json.
+_UNSET_MAX_LENGTH = 20
+
+
+class GenerationDefaults:
+    """Sorts the keys into those that are honoured, and those in `ignored`, which would change the answer."""
+
+    def __init__(
+        self, config: Mapping[str, Any], vocab_size: int, eos_token_ids: tuple[int, ...], context_length: int
+    ) -> None:
+        given = {key: value for key, value in config.items() if value is not None}
+        self.ignored = {key for key, off in _UNSUPPORTED.items() if given.get(key, off) != off}
+        self.numbers: dict[str, float] = {}
+        for key in _NUMBERS.keys() & given.keys():
+            if _is_number(given[key]) and _NUMBERS[key][0] <= given[key] <= _NUMBERS[key][1]:
+                self.numbers[key] = given[key]
+            else:
+                self.ignored.add(key)
+        if not given.get("do_sample", True):
+            self.numbers["temperature"] = 0
+        # It counts the prompt too, and is often left over from a shorter context.
+        max_length = given.get("max_length", _UNSET_MAX_LENGTH)
+        is_short = _is_number(max_length) and max_length != _UNSET_MAX_LENGTH and max_length < context_length
+        if is_short and "max_new_tokens" not in given:
+            self.ignored.add("max_length")
+        self.stop_strings = self._read_stop_strings(given.get("stop_strings"))
+        self.logit_bias = self._read_biases(given, vocab_size, eos_token_ids)
+
+    def min_tokens(self, prompt_tokens: int) -> int:
+        return int(
+            self.numbers.get("min_new_tokens", max(0, self.numbers.get("min_length", 0) - prompt_tokens))
+        )
+
+    def _read_stop_strings(self, given: object) -> list[str]:
+        strings = _listed(given)
+        if len(strings) <= limits.MAX_STOP_STRINGS and all(
+            isinstance(each, str) and 0 < len(each) <= limits.MAX_STOP_STRING_CHARS for each in strings
+        ):
+            return strings
+        self.ignored.add("stop_strings")
+        return []
+
+    def _read_biases(
+        self, given: Mapping[str, Any], vocab_size: int, eos_token_ids: tuple[int, ...]
+    ) -> dict[int, float]:
+        # transformers does not let bad_words_ids ban the end of text.
+        ends = [[each] for each in eos_token_ids]
+        words = [word for word in _listed(given.get("bad_words_ids")) if word not in ends]
+        entries = {
+            "sequence_bias": _listed(given.get("sequence_bias")),
+            "bad_words_ids": [[word, -math.inf] for word in words],
+            "suppress_tokens": [[[each], -math.inf] for each in _listed(given.get("suppress_tokens"))],
+        }
+        biases: dict[int, float] = {}
+        for key, pairs in entries.items():
+            for pair in pairs:
+                match pair:
+                    case [[int(token_id)], int(bias) | float(bias)] if bias < math.inf:
+                        if 0 <= token_id < vocab_size:
+                            biases[token_id] = bias
+                    case [[_, _, *_], _]:
+                        self.ignored.add(f"{key} of several tokens")
+                    case _:
+                        self.ignored.add(key)
+        if len(biases) > limits.MAX_BIASED_TOKENS:
+            self.ignored.add(f"more than {limits.MAX_BIASED_TOKENS} banned or biased tokens")
+            return {}
+        return biases
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)
+
+
+def _listed(value: object) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]

@@ -110,8 +110,8 @@ def is_fused(folder: Path) -> bool:
         if written.get("per_layer_config") or not written.get("is_causal", True):
             return False
         rope = written.get("rope_scaling") or written.get("rope_parameters") or {}
-        follows_length = (rope.get("rope_type") or rope.get("type")) in ("dynamic", "longrope")
-        return not follows_length and written.get("hidden_act", "silu") in ("silu", "swish")
+        other_rope = (rope.get("rope_type") or rope.get("type")) in ("dynamic", "longrope", "proportional")
+        return not other_rope and written.get("hidden_act", "silu") in ("silu", "swish")
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return True
 

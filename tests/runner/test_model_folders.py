@@ -175,6 +175,7 @@ def test_rope_scaling_never_discards_a_partial_rotation(tmp_path):
         | {"layer_types": ["full_attention", "sliding_attention"]},
         {"model_type": "mistral", "sliding_window": 8, "attention_bias": True, "mlp_bias": True},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
+        {"rope_scaling": {"rope_type": "proportional", "partial_rotary_factor": 0.5}},
         {"rope_scaling": YARN, "original_max_position_embeddings": 32},
         {
             "sliding_window": 8,

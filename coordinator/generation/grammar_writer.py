@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from typing import Any
 
+from jsonschema import Draft7Validator
+from jsonschema.exceptions import best_match
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
+from coordinator.generation.grammar_schemas import SchemaRewriter
 from coordinator.text.reply_format import (
     CALL_CLOSE,
     CALL_OPEN,
@@ -16,6 +20,7 @@ from coordinator.text.reply_format import (
     CallStyle,
     ReplyFormat,
     Thinking,
+    Tool,
 )
 
 # With free whitespace, a model that would rather not write what the schema demands pads for ever.
@@ -24,25 +29,48 @@ _ANY_OBJECT = {"type": "object"}
 
 
 class GrammarWriter:
+    """Writes one grammar. `needs_check` then says whether it admits answers that break a schema."""
+
     def __init__(self, vocabulary: LLTokenizer, tag_ids: dict[str, int | None]) -> None:
         self._vocabulary = vocabulary
         self._tag_ids = tag_ids
+        self.needs_check = False
 
     def write(self, kind: str | None, value: Any, reply: ReplyFormat) -> str:
         """`kind` names a field of Constraint, and `value` is that field as JSON."""
         parts = {}
         if kind and not reply.call_required:
-            parts["answer"] = _constraint_grammar(kind, value)
+            parts["answer"] = (
+                self._schema_grammar(value) if kind == "json_schema" else _constraint_grammar(kind, value)
+            )
             if not reply.tools and reply.thinking is Thinking.OFF:
                 return json.dumps({"grammars": [parts["answer"]]})
         rules = [*self._start_rules(reply.thinking), *self._reply_rules(reply, has_answer=bool(parts))]
-        schemas = [
-            tool.parameters if tool.strict or reply.call_required else _ANY_OBJECT for tool in reply.tools
-        ]
         # A grammar for each schema keeps "#/$defs/..." pointing where its author meant.
-        parts |= {f"arguments_{place}": _schema_grammar(schema) for place, schema in enumerate(schemas)}
+        parts |= {f"arguments_{place}": self._arguments(tool) for place, tool in enumerate(reply.tools)}
         named = [{**part, "name": name} for name, part in parts.items()]
         return json.dumps({"grammars": [{"lark_grammar": "\n".join([*rules, r"TEXT: /(?s:.*)/"])}, *named]})
+
+    def _schema_grammar(self, schema: object) -> dict[str, Any]:
+        if not isinstance(schema, dict):
+            raise ValueError("a schema must be a JSON object.")
+        rewriter = SchemaRewriter(schema)
+        try:
+            grammar = _json_grammar(rewriter.rewrite())
+        except (TypeError, AttributeError):
+            raise ValueError(_malformed(schema)) from None
+        self.needs_check |= rewriter.needs_check
+        return grammar
+
+    def _arguments(self, tool: Tool) -> dict[str, Any]:
+        if tool.strict:
+            return self._schema_grammar(tool.parameters)
+        # The schema of a tool that is not strict is followed as far as it can be.
+        with contextlib.suppress(Exception):
+            grammar = _json_grammar(SchemaRewriter(tool.parameters, best_effort=True).rewrite())
+            if not LLMatcher.validate_grammar(json.dumps({"grammars": [grammar]})):
+                return grammar
+        return _json_grammar(_ANY_OBJECT)
 
     def _start_rules(self, thinking: Thinking) -> list[str]:
         if thinking is Thinking.OFF:
@@ -97,9 +125,7 @@ def _literal(text: str) -> str:
 def _constraint_grammar(kind: str, value: Any) -> dict[str, Any]:
     match kind:
         case "json_object":
-            return _schema_grammar(_ANY_OBJECT)
-        case "json_schema":
-            return _schema_grammar(value)
+            return _json_grammar(_ANY_OBJECT)
         case "regex":
             return _only_grammar(LLMatcher.grammar_from_regex(value))
         case "choice":
@@ -111,9 +137,12 @@ def _constraint_grammar(kind: str, value: Any) -> dict[str, Any]:
             return {"lark_grammar": any_to_lark(value)}
 
 
-def _schema_grammar(schema: object) -> dict[str, Any]:
-    if not isinstance(schema, dict):
-        raise ValueError("a schema must be a JSON object.")
+def _malformed(schema: dict[str, Any]) -> str:
+    fault = best_match(Draft7Validator(Draft7Validator.META_SCHEMA).iter_errors(schema))
+    return f"at {fault.json_path}, {fault.message}." if fault else "a keyword has a value of the wrong type."
+
+
+def _json_grammar(schema: dict[str, Any]) -> dict[str, Any]:
     return _only_grammar(LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_ONE_LINE_JSON))
 
 

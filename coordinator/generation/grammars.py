@@ -3,143 +3,135 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import dataclasses
+import functools
 import json
-import os
-import queue
-import signal
-import subprocess
-import sys
-import weakref
+import pickle
 from collections import OrderedDict
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from coordinator import limits
 from coordinator.bad_input import bad_request, check_count
+from coordinator.generation.grammar_pool import CompilerPool, Outcome
 from coordinator.text.model_text import ModelText
-from coordinator.text.reply_format import MARKERS, ReplyFormat
+from coordinator.text.reply_format import MARKERS, ReplyFormat, Tool
 from coordinator.text.strict_json import parse_json
-from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import inference_pb2
 
 _REMEMBERED_GRAMMARS = 64
-# More than one, so that a slow grammar does not hold up the others.
-_COMPILERS = 2
-_STACK_OVERFLOW_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL)
+
+_Key = tuple[bytes, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    # Empty if the answer is free.
+    serialised: str = ""
+    # Set if the grammar admits answers that break the schema. It takes a whole answer's tokens, and raises.
+    check: Callable[[Sequence[int]], Awaitable[None]] | None = None
+
+
+@dataclass(slots=True)
+class _Compilation:
+    task: asyncio.Task[Outcome]
+    requests: int = 0
 
 
 class Grammars:
     def __init__(self, text: ModelText) -> None:
-        self._can_end = bool(text.eos_token_ids)
-        ids = {
-            "end": next(iter(text.eos_token_ids), None),
-            "tags": {tag: text.token_id(tag) for tag in MARKERS},
-        }
+        self._text = text
+        tag_ids = {tag: text.token_id(tag) for tag in MARKERS}
         # Serialised now, because that holds the GIL for too long to do beside live streams.
-        greeting = f"{text.tokenizer_json()}\n{json.dumps(ids)}\n".encode()
-        # Last in, first out: a second process starts only when two grammars arrive together.
-        self._idle: queue.LifoQueue[_Compiler] = queue.LifoQueue()
-        for _ in range(_COMPILERS):
-            self._idle.put(_Compiler(greeting))
-        self._threads = ThreadPoolExecutor(_COMPILERS, "kvrelay-grammar")
-        self._valid: OrderedDict[tuple[bytes, str], str] = OrderedDict()
+        greeting = text.tokenizer_json(), next(iter(text.eos_token_ids), None), tag_ids
+        self._pool = CompilerPool(pickle.dumps(greeting))
+        self._compiled: OrderedDict[_Key, Outcome] = OrderedDict()
+        self._compiling: dict[_Key, _Compilation] = {}
 
     async def for_request(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> str:
-        """The serialised grammar, or "" if the answer is free."""
+        return (await self.compile(constraint, reply)).serialised
+
+    async def compile(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> Grammar:
+        """Cancelling this ends the compilation, unless another request waits for the same one."""
         if not (_kind(constraint) or reply.call_required or any(tool.strict for tool in reply.tools)):
-            return ""
-        if not self._can_end:
+            return Grammar()
+        if not self._text.eos_token_ids:
             raise bad_request("structured output needs an end-of-text token, which this model lacks.")
         check_count("the schema or grammar", constraint.ByteSize(), limits.MAX_GRAMMAR_BYTES, "bytes")
+        if reply.call_required and not all(tool.strict for tool in reply.tools):
+            try:
+                return await self._grammar(constraint, reply)
+            except RelayError:
+                pass  # a tool that is not strict never fails a request, so try without its schema
+        tools = (tool if tool.strict else Tool(tool.name, {"type": "object"}, False) for tool in reply.tools)
+        return await self._grammar(constraint, dataclasses.replace(reply, tools=tuple(tools)))
+
+    async def _grammar(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> Grammar:
         reply_json = _reply_json(reply)
         check_count("tools", len(reply_json), limits.MAX_GRAMMAR_BYTES, "bytes of schemas")
         key = constraint.SerializeToString(), reply_json
-        grammar = self._valid.get(key)
-        if grammar is None:
-            loop = asyncio.get_running_loop()
-            outcome = await loop.run_in_executor(self._threads, self._compile, constraint, reply_json)
-            if "error" in outcome:
-                what = "tools" if reply.call_required else _kind(constraint) or "tools"
-                raise bad_request(f"the {what} cannot be used: {_shortened(outcome['error'].strip())}")
-            grammar = outcome["grammar"]
-        self._valid[key] = grammar
-        self._valid.move_to_end(key)
-        if len(self._valid) > _REMEMBERED_GRAMMARS:
-            self._valid.popitem(last=False)
-        return grammar
+        outcome = self._compiled.get(key) or await self._compile(key, lambda: _task(constraint, reply))
+        self._compiled[key] = outcome
+        self._compiled.move_to_end(key)
+        if len(self._compiled) > _REMEMBERED_GRAMMARS:
+            self._compiled.popitem(last=False)
+        if "error" in outcome:
+            what = "tools" if reply.call_required else _kind(constraint) or "tools"
+            raise bad_request(f"the {what} cannot be used: {_shortened(outcome['error'].strip())}")
+        check = functools.partial(self._check, constraint, reply) if outcome["needs_check"] else None
+        return Grammar(outcome["grammar"], check)
 
-    def _compile(self, constraint: inference_pb2.Constraint, reply_json: str) -> dict[str, str]:
-        kind = _kind(constraint)
-        value: Any = kind and getattr(constraint, kind)
-        if kind == "json_schema":
-            value = parse_json(value, "the schema")
-        elif kind == "choice":
-            value = list(value.values)
-        task = {
-            "kind": kind,
-            "value": value,
-            "reply": json.loads(reply_json),
-            "seconds": limits.MAX_GRAMMAR_SECONDS,
-        }
-        compiler = self._idle.get()
+    async def _compile(self, key: _Key, make_task: Callable[[], Any]) -> Outcome:
+        if key not in self._compiling:
+            running = self._pool.run(make_task, size=sum(map(len, key)))
+            self._compiling[key] = _Compilation(asyncio.create_task(running))
+        compilation = self._compiling[key]
+        compilation.requests += 1
         try:
-            return compiler.run(json.dumps(task))
+            return await asyncio.shield(compilation.task)
         finally:
-            self._idle.put(compiler)
+            compilation.requests -= 1
+            if not compilation.requests:
+                del self._compiling[key]
+                compilation.task.cancel()
 
+    async def _check(
+        self, constraint: inference_pb2.Constraint, reply: ReplyFormat, token_ids: Sequence[int]
+    ) -> None:
+        def make_task() -> dict[str, Any]:
+            table = self._text.token_bytes(skip_special_tokens=True)
+            answer = b"".join(table[token_id] for token_id in token_ids).decode(errors="replace")
+            return {**_task(constraint, reply), "answer": answer}
 
-class _Compiler:
-    """One grammar_process, started when it is first needed and again after it dies."""
-
-    def __init__(self, greeting: bytes) -> None:
-        self._greeting = greeting
-        self._process: subprocess.Popen[bytes] | None = None
-        self._stop: Callable[[], object] = lambda: None
-
-    def run(self, task: str) -> dict[str, str]:
-        greeting = b""
-        if self._process is None or self._process.poll() is not None:
-            self._process, greeting = self._start(), self._greeting
-        process = self._process
-        assert process.stdin is not None and process.stdout is not None
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(b"%b%b\n" % (greeting, task.encode()))
-            process.stdin.flush()
-        if (answer := process.stdout.readline()).endswith(b"\n"):
-            return json.loads(answer)
-        status = process.wait()
-        if -status == signal.SIGPROF:
-            return {"error": f"compiling it takes more than {limits.MAX_GRAMMAR_SECONDS} s. Simplify it."}
-        if -status in _STACK_OVERFLOW_SIGNALS:
-            return {"error": "its rules or references are chained too deeply. Simplify it."}
-        raise RelayError(
-            Reason.INTERNAL_ERROR, f"the grammar compiler exited with status {status}. Try again."
-        )
-
-    def _start(self) -> subprocess.Popen[bytes]:
-        self._stop()
-        process = subprocess.Popen(
-            [sys.executable, "-m", "coordinator.generation.grammar_process"],
-            env={**os.environ, "PYTHONSAFEPATH": "1"},  # keeps the working directory off the import path
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            # Ctrl-C is for the coordinator, whose exit then closes the pipe.
-            start_new_session=True,
-        )
-        self._stop = weakref.finalize(self, _stop, process)
-        return process
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(BrokenPipeError), process:
-        process.kill()
+        # The answer is paid for, and the limit on live requests bounds how many wait.
+        outcome = await self._pool.run(make_task, size=0, may_refuse=False)
+        if "error" in outcome:
+            raise bad_request(
+                f"the answer cannot be checked against its schema: {_shortened(outcome['error'])}"
+            )
+        if outcome["violation"]:
+            raise bad_request(
+                "the model's answer broke a rule of the schema that no grammar can enforce "
+                f"({_shortened(outcome['violation'])}). Try another seed, "
+                "state the rule in the prompt, or take it out of the schema."
+            )
 
 
 def _kind(constraint: inference_pb2.Constraint) -> str | None:
     kind = constraint.WhichOneof("kind")
     return None if kind == "json_object" and not constraint.json_object else kind
+
+
+def _task(constraint: inference_pb2.Constraint, reply: ReplyFormat) -> dict[str, Any]:
+    kind = _kind(constraint)
+    value: Any = kind and getattr(constraint, kind)
+    if kind == "json_schema":
+        value = parse_json(value, "the schema")
+    elif kind == "choice":
+        value = list(value.values)
+    return {"kind": kind, "value": value, "reply": reply}
 
 
 def _reply_json(reply: ReplyFormat) -> str:

@@ -35,11 +35,22 @@ def read_tools(declared: object) -> tuple[Tool, ...]:
             )
         if name in tools:
             raise bad_request(f"two tools are named {quoted(name)}.", field)
-        if not isinstance(parameters, dict | None) or (parameters or {}).get("type", "object") != "object":
+        strict = function.get("strict") is True
+        if _describes_object(parameters):
+            schema = {**parameters, "type": "object"} if parameters else _NO_PARAMETERS
+        elif strict:
             raise bad_request(f"the parameters of {field} must be the JSON schema of an object.", field)
-        schema = {"type": "object", **parameters} if parameters else _NO_PARAMETERS
-        tools[name] = Tool(name, schema, strict=function.get("strict") is True)
+        else:
+            schema = {"type": "object"}
+        tools[name] = Tool(name, schema, strict)
     return tuple(tools.values())
+
+
+def _describes_object(parameters: Any) -> bool:
+    if not isinstance(parameters, dict):
+        return parameters is None
+    named = parameters.get("type", "object")
+    return "object" in (named if isinstance(named, list) else [named])
 
 
 def parse_call_arguments(message: Message, field: str) -> None:

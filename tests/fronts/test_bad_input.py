@@ -74,7 +74,7 @@ VALID = {
         (COMPLETIONS, {"guided_choice": []}, "choice"),
         (COMPLETIONS, {"guided_grammar": "root ::= ("}, "grammar"),
         (COMPLETIONS, {"guided_json": {"type": "nothing"}}, "nothing"),
-        (COMPLETIONS, {"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        (COMPLETIONS, {"guided_json": {"type": "array", "contains": {}}}, "contains"),
         (COMPLETIONS, {"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "schema"),
         (
             COMPLETIONS,

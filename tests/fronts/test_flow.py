@@ -136,7 +136,7 @@ def test_others_are_served_during_slow_work(server, monkeypatch, slow_step):
     owner, name = {
         "tokenizing": (server.text, "encode"),
         "rendering": (server.text.chat_template, "render"),
-        "compiling": (grammars.Grammars, "_compile"),
+        "compiling": (grammars, "_task"),
     }[slow_step]
     monkeypatch.setattr(owner, name, held_once(getattr(owner, name)))
     body = {"messages": [{"role": "user", "content": "word " * 2000}], "guided_regex": slow_step}

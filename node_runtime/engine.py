@@ -19,6 +19,7 @@ from node_runtime.costs.keeper import CostKeeper
 from node_runtime.intake import Intake
 from node_runtime.owner_book import MAX_WAITING, OwnerBook, overloaded_error
 from node_runtime.ownership import Owner, Request, completed_error, over_quota_error
+from node_runtime.sampling.mask_pool import MaskPool, Vocabulary
 from node_runtime.scheduling.batch import Outcome
 from node_runtime.scheduling.block_pool import BlockPool
 from node_runtime.scheduling.lease import Lease
@@ -45,8 +46,6 @@ class Runner(StepRunner, Protocol):
 
     def memory_use(self) -> node_pb2.MemoryUse: ...
 
-    def prepare_grammar(self, grammar: str) -> None: ...
-
 
 class Engine(OwnerBook):
     """Everything here runs on the event loop."""
@@ -58,7 +57,9 @@ class Engine(OwnerBook):
         policy: Policy,
         epoch: int,
         costs: CostKeeper | None = None,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
+        """Without a vocabulary, as for a scripted runner, grammars have no effect."""
         super().__init__(epoch)
         self.runner = runner
         self.costs = costs
@@ -72,7 +73,15 @@ class Engine(OwnerBook):
             costs.pace if costs else None,
         )
         self.intake = Intake(runner.layout, runner.vocab_size, runner.max_num_seqs)
-        self.steps = StepLoop(self.scheduler, runner, device_thread, self._deliver, costs)
+        self.masks = vocabulary and MaskPool(
+            vocabulary,
+            runner.max_num_seqs,
+            wake=lambda: self.steps.wake(),
+            fail=lambda sequence, error: self.end(sequence.request, error),
+        )
+        self.steps: StepLoop = StepLoop(
+            self.scheduler, runner, device_thread, self._deliver, costs, self.masks
+        )
         self._role = common_pb2.ROLE_UNSPECIFIED
         self.kv_bytes_sent = 0
         self.kv_bytes_received = 0
@@ -159,6 +168,8 @@ class Engine(OwnerBook):
             for sequence in (parent, *parent.siblings):
                 sequence.request, sequence.watcher = request, self._on_change
                 request.sequences.append(sequence)
+                if self.masks and sequence.sampling and sequence.sampling.grammar:
+                    sequence.masked = -1
                 if quota := request.owner.quota:
                     sequence.quota = quota
                     quota.holders.append(sequence)
@@ -269,9 +280,7 @@ class Engine(OwnerBook):
         return self.runner.max_num_seqs - sum(quota.slots for quota in self.scheduler.quotas)
 
     async def prepare(self, sampling: node_pb2.SamplingSpec) -> None:
-        """Does the slow part of a request's set-up away from the event loop and the steps."""
-        if sampling.grammar:
-            await asyncio.to_thread(self.runner.prepare_grammar, sampling.grammar)
+        """A grammar is compiled by its mask worker, so nothing is left to do here."""
 
     # Reporting
 
@@ -318,6 +327,8 @@ class Engine(OwnerBook):
             request.owner.outbox.add_prefill(request.id, request.attempt, prefill)  # no step will
         if sequence.state is State.ENDED:  # not now: the step's tokens have yet to be delivered
             asyncio.get_running_loop().call_soon(self.settle, request)
+            if self.masks:
+                self.masks.forget(sequence)
 
     def _deliver(self, outcome: Outcome, result: StepResult) -> None:
         request: Request

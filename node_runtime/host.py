@@ -70,8 +70,11 @@ async def host_node(
         if isinstance(runner, ModelRunner):
             fit, hardware = await asyncio.get_running_loop().run_in_executor(device_thread, _measure, runner)
             costs = CostKeeper(fit, settings.itl_slo_ms)
-        engine = Engine(runner, device_thread, kit.policy, new_epoch(), costs)
+        vocabulary = runner.vocabulary if isinstance(runner, ModelRunner) else None
+        engine = Engine(runner, device_thread, kit.policy, new_epoch(), costs, vocabulary)
         stack.callback(engine.steps.close)
+        if engine.masks and runner.device_name != "cpu":
+            engine.masks.server.start()  # a CPU node spares its cores and memory until a grammar comes
         info = serving.describe(
             epoch=engine.epoch,
             backend="native",

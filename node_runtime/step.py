@@ -7,7 +7,7 @@ that token before the scheduler has learnt what it is.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from typing import NamedTuple
 NO_TOKEN = -1
 # Drawn when the model's scores hold NaN or infinity.
 BAD_SCORES = -2
+# Stands for a draw whose grammar mask came too late. The row is computed again in a later step.
+MASK_LATE = -3
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +83,10 @@ class StepPlan:
 
     # Blocks that may hold NaN, and are filled with zeros. No row of this plan uses them.
     zeroed_blocks: list[int] = field(default_factory=list)
+
+    # Gives the grammars' masks by draw, one bit a token. It may wait, so it is called as late as possible.
+    # A draw that has a grammar and gets no mask gives NO_TOKEN.
+    masks: Callable[[], dict[int, bytes]] | None = None
 
 
 class Logprob(NamedTuple):

@@ -18,6 +18,7 @@ from typing import Protocol
 from kvrelay_proto.errors import NodeFault
 from node_runtime.costs.keeper import CostKeeper
 from node_runtime.profiling.marks import Marks
+from node_runtime.sampling.mask_pool import MaskPool
 from node_runtime.scheduling.batch import Batch, Outcome
 from node_runtime.scheduling.scheduler import Scheduler
 from node_runtime.step import StepPlan, StepResult
@@ -46,7 +47,10 @@ class StepLoop:
         device_thread: Executor,
         deliver: Callable[[Outcome, StepResult], None],
         costs: CostKeeper | None = None,
+        masks: MaskPool | None = None,
     ) -> None:
+        self._masks = masks
+        self._last_finish = 0.0
         self._costs = costs
         self._finished_at = 0.0
         self._follows_at_once = False
@@ -81,18 +85,31 @@ class StepLoop:
     def close(self) -> None:
         self.failure.cancel()
         self._launched.put(None)
+        if self._masks:
+            self._masks.close()
 
     def _advance(self) -> None:
         self._woken = False
         scheduler = self._scheduler
         with self.marks.span("schedule"):
             while scheduler.in_flight < self._runner.pipeline_depth and (batch := scheduler.plan()):
+                if self._masks:
+                    self._masks.on_planned(batch)
                 self._device_thread.submit(self._launch, batch)
             scheduler.admit_staging()
+            if self._masks and scheduler.masks_wanted:
+                self._masks.start(scheduler.masks_wanted)
+                scheduler.masks_wanted.clear()
 
     def _land(self, batch: Batch, result: StepResult, launched_at: float, finished_at: float) -> None:
         with self.marks.span("deliver"):
-            self._deliver(self._scheduler.land(batch, result), result)
+            if self._masks:
+                self._masks.mark_late_draws(batch, result)
+            outcome = self._scheduler.land(batch, result)
+            if self._masks:  # first, since the step in flight is waiting for these masks
+                self._masks.on_landed(outcome.tokens, finished_at - max(launched_at, self._last_finish))
+                self._last_finish = finished_at
+            self._deliver(outcome, result)
         self._advance()
         if self._costs and batch.rows:  # once the tokens and the next step are on their way
             self._loop.call_soon(

@@ -8,7 +8,7 @@ import platform
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from kvrelay.bench import autoscale, engine, fp8, ray_overhead, recovery, scaling, users
+from kvrelay.bench import autoscale, engine, fp8, grammars, ray_overhead, recovery, scaling, users
 from kvrelay.bench.coordinator import suite as coordinator
 from kvrelay.bench.figures import BenchError, Figure
 from kvrelay.bench.load.server import open_server
@@ -75,6 +75,9 @@ class Run:
                 yield figure
         if "fp8" in suites:
             async for figure in fp8.figures(stage, table.sizes):
+                yield figure
+        if "grammars" in suites:
+            async for figure in grammars.figures(stage, grammars.GPU_LOAD if on_gpu else grammars.CPU_LOAD):
                 yield figure
         if "quality" in suites:
             from kvrelay.bench import quality  # it loads torch

@@ -39,6 +39,7 @@ _SUITES = (
     "manual",
     "transports",
     "fp8",
+    "grammars",
     "quality",
     "experts",
 )

@@ -62,7 +62,8 @@ class StepLauncher:
         device, slots = self._device, self._slots
         rows, draw_slots = np.array((plan.draw_rows, plan.draw_slots), np.int64)
         logits = self._forward.logits(hidden, batch.first_tokens[rows] + batch.counts[rows] - 1)
-        outputs.tokens = drawn = slots.sampler.draw(logits, draw_slots, batch.ends[rows])
+        masks = plan.masks() if plan.masks else {}
+        outputs.tokens = drawn = slots.sampler.draw(logits, draw_slots, batch.ends[rows], masks)
 
         for draws, index in self._in_slices(slots.wants_logprobs[draw_slots]):
             alternatives = [slots.specs[plan.draw_slots[draw]].logprobs or 0 for draw in draws]

@@ -28,7 +28,7 @@ from node_runtime.runner.rank_launchers import step_launcher
 from node_runtime.runner.rehearsal import rehearsal_plan
 from node_runtime.runner.self_check import SelfCheck
 from node_runtime.runner.slots import Slots
-from node_runtime.sampling.grammar import GrammarCompiler
+from node_runtime.sampling.mask_pool import Vocabulary
 from node_runtime.settings import EngineSettings
 from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
 from node_runtime.transports import allocate_region
@@ -62,7 +62,11 @@ class ModelRunner:
         self._device = device = device or open_device(settings)
         device.check_model(config)
         check_fp8_pool(settings, device)
-        self._grammars = GrammarCompiler(folder, config.end_token_ids)
+        self.vocabulary: Vocabulary | None = None
+        if not (ranks and ranks.rank):  # only rank 0 samples
+            self.vocabulary = Vocabulary.read(
+                folder, config.vocab_size, next(iter(config.end_token_ids), None)
+            )
 
         self.vocab_size = config.vocab_size
         self.mixture = config.mixture
@@ -83,16 +87,12 @@ class ModelRunner:
             raise StartupError(f"too little memory: {cause}. {device.memory_advice}") from None
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        """Queues a plan. It waits for the device only when a grammar needs the previous token."""
+        """Queues a plan. It waits for nothing but the plan's masks, once the forward pass is queued."""
         return self._launcher.launch(plan)
 
     @property
     def layers_run(self) -> int:
         return self._decoder.layers_run
-
-    def prepare_grammar(self, grammar: str) -> None:
-        """Compiles a grammar ahead of the plan that loads it, or raises RelayError. Any thread may."""
-        self._grammars.matcher(grammar)
 
     def memory_use(self) -> MemoryUse:
         return MemoryUse(
@@ -122,12 +122,7 @@ class ModelRunner:
             )
             self._loading_peak = peak()
             self._slots = Slots(
-                device,
-                self.max_num_seqs,
-                self.max_model_len,
-                settings.block_size,
-                self.vocab_size,
-                self._grammars,
+                device, self.max_num_seqs, self.max_model_len, settings.block_size, self.vocab_size
             )
         if isinstance(self._decoder, GenericDecoder) and settings.kv_cache_dtype == "fp8":
             self._narrow_generic_pool(self._decoder, progress)

@@ -10,21 +10,12 @@ import torch
 
 from node_runtime.devices.batch import SlotTables
 from node_runtime.devices.seam import Device
-from node_runtime.sampling.grammar import GrammarCompiler
 from node_runtime.sampling.sampler import Sampler
 from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad
 
 
 class Slots:
-    def __init__(
-        self,
-        device: Device,
-        count: int,
-        max_len: int,
-        block_size: int,
-        vocab_size: int,
-        grammars: GrammarCompiler,
-    ) -> None:
+    def __init__(self, device: Device, count: int, max_len: int, block_size: int, vocab_size: int) -> None:
         self._device = device
         blocks = np.zeros((count, math.ceil(max_len / block_size)), np.int32)
         self.tables = SlotTables(
@@ -33,7 +24,7 @@ class Slots:
             blocks=torch.zeros(blocks.shape, dtype=torch.int32, device=device.torch_device),
             host_blocks=blocks,
         )
-        self.sampler = Sampler(device, self.tables.tokens, vocab_size, grammars)
+        self.sampler = Sampler(device, self.tables.tokens, vocab_size)
         self.specs = [SamplingSpec()] * count
         self.prompt_lengths = [0] * count
         self.wants_logprobs = np.zeros(count, bool)

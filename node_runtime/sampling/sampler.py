@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import numpy as np
@@ -10,7 +9,6 @@ import torch
 
 from node_runtime.devices.seam import Device
 from node_runtime.sampling.draws import COUNT_UNIT, DRAW_SETTINGS, IN_PROMPT, IS_STOP, Draws, SlotScores
-from node_runtime.sampling.grammar import GrammarCompiler, GrammarCursor
 from node_runtime.sampling.noise import answer_key, draw_keys
 from node_runtime.step import SamplingSpec, SlotLoad
 
@@ -33,19 +31,13 @@ class DrawnTokens:
             self._tokens = self._on_host.tolist()
         return list(self._tokens)
 
-    def one(self, draw: int) -> int:
-        return (self._tokens or self.all())[draw]
-
 
 class Sampler:
-    def __init__(
-        self, device: Device, tokens: torch.Tensor, vocab_size: int, grammars: GrammarCompiler
-    ) -> None:
+    def __init__(self, device: Device, tokens: torch.Tensor, vocab_size: int) -> None:
         slots = len(tokens)
         self._device = device
         self._tokens = tokens
         self._vocab_size = vocab_size
-        self._grammars = grammars
         self._state = SlotScores(
             marks=torch.empty(slots, vocab_size, dtype=torch.int32, device=tokens.device),
             bias=torch.empty(slots, vocab_size, dtype=torch.float32, device=tokens.device),
@@ -53,7 +45,6 @@ class Sampler:
         self._settings = np.zeros(slots, DRAW_SETTINGS)
         self._answer_keys = np.zeros(slots, np.uint64)
         self._first_stop_positions = np.zeros(slots, np.int64)
-        self._cursors: dict[int, GrammarCursor] = {}
 
     def load(self, load: SlotLoad, tokens: np.ndarray) -> None:
         """Rebuilds all that a slot's draws depend on from its tokens."""
@@ -61,10 +52,6 @@ class Sampler:
         stop_token_ids = [token for token in spec.stop_token_ids if token < self._vocab_size]
         self._answer_keys[slot] = answer_key(spec.seed, load.choice)
         self._first_stop_positions[slot] = load.prompt_length + spec.min_tokens
-        self._cursors.pop(slot, None)
-        if spec.grammar:
-            generated = tokens[load.prompt_length :].tolist()
-            self._cursors[slot] = GrammarCursor(self._grammars, spec.grammar, generated, stop_token_ids)
 
         settings = self._settings[slot]
         self._copy_settings(spec, settings)
@@ -79,8 +66,10 @@ class Sampler:
         if settings["adjusted"]:
             self._load_scores(load, tokens, stop_token_ids)
 
-    def draw(self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray) -> DrawnTokens:
-        """Waits for the device only if a grammar needs a token that an earlier step is drawing."""
+    def draw(
+        self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray, masks: dict[int, bytes]
+    ) -> DrawnTokens:
+        """`masks` is by draw. It never waits for the device."""
         settings = self._settings[slots]
         may_stop = positions >= self._first_stop_positions[slots]
         settings["position"] = positions
@@ -88,19 +77,15 @@ class Sampler:
         if settings["temperature"].any():
             settings["key"] = draw_keys(self._answer_keys[slots], positions)
 
-        constrained = [
-            (draw, self._cursors[slots[draw]]) for draw in np.flatnonzero(settings["mask_row"] >= 0)
-        ]
-        masks = np.zeros((len(constrained), math.ceil(self._vocab_size / 32)), np.int32)
-        for mask_row, (draw, cursor) in enumerate(constrained):
+        constrained = np.flatnonzero(settings["mask_row"] >= 0)
+        words = np.zeros((len(constrained), math.ceil(self._vocab_size / 32)), np.int32)
+        for mask_row, draw in enumerate(constrained.tolist()):
             settings["mask_row"][draw] = mask_row
-            cursor.fill_mask(masks[mask_row].view(np.uint8), may_stop[draw])
+            if draw in masks:
+                words[mask_row] = np.frombuffer(masks[draw], np.int32)
 
-        on_device = self._device.kernels.draw(logits, Draws(settings, masks), self._state, self._tokens)
-        drawn = DrawnTokens(on_device, self._device)
-        for draw, cursor in constrained:
-            cursor.expect(functools.partial(drawn.one, int(draw)))
-        return drawn
+        on_device = self._device.kernels.draw(logits, Draws(settings, words), self._state, self._tokens)
+        return DrawnTokens(on_device, self._device)
 
     def _copy_settings(self, spec: SamplingSpec, settings: np.void) -> None:
         settings["temperature"] = _within_range(spec.temperature) if spec.temperature > 0 else 0

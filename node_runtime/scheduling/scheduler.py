@@ -28,7 +28,7 @@ from node_runtime.scheduling.chunking import (
 from node_runtime.scheduling.policy import Policy
 from node_runtime.scheduling.quota import Quota
 from node_runtime.scheduling.sequence import Prefill, Purpose, Sequence, State
-from node_runtime.step import NO_TOKEN, SamplingSpec, StepResult
+from node_runtime.step import MASK_LATE, NO_TOKEN, SamplingSpec, StepResult
 
 _by_turn = attrgetter("turn")
 _BACKLOG_HORIZON = 32
@@ -73,6 +73,8 @@ class Scheduler:
         self.staging: set[Sequence] = set()
         self.quotas: set[Quota] = set()
         self.in_flight = 0
+        # Sequences that only a mask keeps from running. The caller asks for those masks, and clears this.
+        self.masks_wanted: dict[Sequence, None] = {}
         self._free_slots = list(reversed(range(slots)))
         self._waiting_to_stage = 0
         # Sequences admitted past one that did not fit, each with that one's arrival.
@@ -163,6 +165,7 @@ class Scheduler:
             sequence.computed = computed
             if not stepped and (sequence.generated == 0 or sequence.gap > 1):
                 sequence.prefill = Prefill(cached_tokens=0)
+            self._asks_for_mask(sequence)
         self.end(merged)
 
     def feed(self, sequence: Sequence, token: int, sampling: SamplingSpec, ahead: bool) -> None:
@@ -244,12 +247,18 @@ class Scheduler:
             return void
         for row, sequence, token in zip(plan.draw_rows, batch.drawers, result.tokens, strict=True):
             is_guess = sequence.purpose is Purpose.STEP and plan.starts[row] >= sequence.fed
-            if sequence.state is State.RUNNING and is_guess and (token < 0 or row in overflowed):
+            if sequence.state is not State.RUNNING:
+                continue
+            if token == MASK_LATE:  # a step that was launched behind this one is then late too
+                sequence.masks_keep_up = False
+            elif is_guess and (token < 0 or row in overflowed):
                 # Its client may never feed that token, so it fails only if it does.
                 sequence.max_tokens = sequence.fed - sequence.prompt_length + 1
-                sequence.scheduled = sequence.computed
-                sequence.drawing -= 1
-                void.add(sequence)
+            else:
+                continue
+            sequence.scheduled = sequence.computed
+            sequence.drawing -= 1
+            void.add(sequence)
         for row in overflowed:
             sequence, start = batch.rows[row], plan.starts[row]
             written = slice(start // self.pool.block_size, self.pool.blocks_for(start + plan.counts[row]))
@@ -338,7 +347,7 @@ class Scheduler:
         if self._passers and not self._preempt_passers():
             return None
         while True:
-            gaps = [(sequence, gap) for sequence in self.running if (gap := sequence.gap)]
+            gaps = [(each, gap) for each in self.running if (gap := each.gap) and not each.awaits_mask]
             size = self.pool.block_size
             needy = [
                 (sequence, gap)
@@ -401,6 +410,8 @@ class Scheduler:
             if not has_budget(sequence):
                 if not sequence.quota:
                     blocked[None] = sequence
+            elif self._asks_for_mask(sequence):
+                continue
             elif self._place(sequence, promised):
                 enter(sequence)
             elif sequence.over_quota:
@@ -416,13 +427,20 @@ class Scheduler:
         else:
             kept = _NO_ROOM
         for sequence in self._small_enough(first, promised, kept):
-            if has_budget(sequence) and self._place(sequence, promised + kept.blocks):
+            is_ready = has_budget(sequence) and not self._asks_for_mask(sequence)
+            if is_ready and self._place(sequence, promised + kept.blocks):
                 if kept is _NO_ROOM:
                     self._passers[sequence] = first.arrival
                 enter(sequence)
             if is_spent():
                 break
         return admitted
+
+    def _asks_for_mask(self, sequence: Sequence) -> bool:
+        """A queued sequence takes no room until its grammar has been compiled and replayed."""
+        if awaits := sequence.awaits_mask:
+            self.masks_wanted[sequence] = None
+        return awaits
 
     def _small_enough(self, first: Sequence, promised: int, kept: Room) -> Iterator[Sequence]:
         """The automatic sequences behind `first` that may fit beside `kept`, in turn."""
@@ -481,6 +499,7 @@ class Scheduler:
                 return True
             self._preempt(self.policy.victim(passers))
         self._enter(first)
+        self._asks_for_mask(first)
         return True
 
     @property
@@ -603,7 +622,7 @@ class Scheduler:
         self._vacate(sequence)
         sequence.state = State.WAITING
         sequence.computed = sequence.scheduled = sequence.published = sequence.blocks_loaded = 0
-        sequence.slot_loaded = sequence.shares_tail = False
+        sequence.slot_loaded = sequence.shares_tail = sequence.masks_keep_up = False
         self._enqueue(sequence)
         self.totals.preemptions += 1
 

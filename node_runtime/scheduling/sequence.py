@@ -58,6 +58,10 @@ class Sequence:
     # Called when it is admitted or confirmed, when a chunk of its prefill is written, and when it ends.
     watcher: Callable[[Sequence], None] | None = None
     request: Any = None  # the caller's, never looked at
+    # With a grammar: the number of generated tokens that its newest mask follows, or -1 before the first.
+    masked: int | None = None
+    # Whether its masks come quickly enough for it to join a step before its mask has come.
+    masks_keep_up: bool = False
 
     # The rest belongs to the scheduler.
     state: State = State.WAITING
@@ -108,6 +112,13 @@ class Sequence:
     def gap(self) -> int:
         """Tokens that are known, or being drawn, and that no step has been given yet."""
         return min(len(self.tokens) + self.drawing, self.final_length) - self.scheduled
+
+    @property
+    def awaits_mask(self) -> bool:
+        """Whether it must sit the next step out."""
+        if self.masked is None or self.masks_keep_up:
+            return False
+        return self.masked != self.generated + self.drawing
 
     @property
     def scores_prompt(self) -> bool:

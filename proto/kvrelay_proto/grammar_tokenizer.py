@@ -22,12 +22,12 @@ _OLDEST_RELEASE = (1, 3)
 def grammar_tokenizer(
     source: Path | str, end_token: int | None, slices: list[str] | None = None
 ) -> LLTokenizer:
-    """`source` is a model's folder, or a loaded tokenizer as JSON. A RelayError is fit to show to a client."""
+    """`source` is a model's folder, or a loaded tokenizer as JSON. Clients may see a RelayError."""
     _check_release()
     from llguidance import LLTokenizer, TokenizerWrapper
 
     try:
-        serialised = _tokenizer_json(source) if isinstance(source, Path) else source
+        serialised = tokenizer_json(source) if isinstance(source, Path) else source
         try:
             return LLTokenizer(serialised, eos_token=end_token, slices=slices)
         except ValueError:
@@ -54,7 +54,7 @@ def _check_release() -> None:
         )
 
 
-def _tokenizer_json(folder: Path) -> str:
+def tokenizer_json(folder: Path) -> str:
     if not (folder / "tokenizer.json").is_file():
         return load_tokenizer(folder).backend_tokenizer.to_str()
     # Reading the file spares a node the seconds that transformers' tokenizers take to import.

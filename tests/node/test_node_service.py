@@ -228,7 +228,6 @@ async def test_bad_input_is_refused_and_the_node_goes_on(lab):
         (Reason.BAD_REQUEST, "temperature", run(temperature=float("nan"))),
         (Reason.BAD_REQUEST, "logit_bias", run(logit_bias={1: float("nan")})),
         (Reason.BAD_REQUEST, "max-num-seqs", run(continuations=[{"choice": n} for n in range(3)])),
-        (Reason.BAD_REQUEST, "grammar", run(grammar="nonsense", stop_token_ids=[2])),
         (Reason.TOO_LONG, "room for 64.*--kv-blocks", run([5] * 60)),
         (Reason.TOO_LONG, "limit of 64", run([5] * 59)),
     ]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections import deque
 from collections.abc import Sequence
@@ -10,8 +11,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from kvrelay_proto.grammar_tokenizer import grammar_tokenizer
 from node_runtime.runner import ModelRunner
 from node_runtime.step import BlockWrite, Logprob, SamplingSpec, SlotLoad, StepPlan
+from tests.support.tiny_models import EOS_TOKEN_ID, tiny_model
 
 WITH_LOGITS = SamplingSpec(return_logits=True)
 
@@ -42,6 +45,16 @@ class Answer:
         return len(self.prompt) + len(self.resumed) + self.launched
 
 
+def grammar_mask(grammar: str, generated: Sequence[int], vocab_size: int) -> bytes:
+    """Straight from llguidance, for the tiny models' tokenizer."""
+    from llguidance import LLMatcher
+
+    matcher = LLMatcher(grammar_tokenizer(tiny_model(), EOS_TOKEN_ID), grammar)
+    matcher.consume_tokens(list(generated))
+    size = -(-vocab_size // 32) * 4
+    return matcher.compute_bitmask()[:size].ljust(size, b"\0")
+
+
 def poison_pool(runner: ModelRunner) -> None:
     """All ones is NaN in every dtype."""
     runner.region.bytes.fill_(0xFF)
@@ -63,13 +76,25 @@ def generate(runner: ModelRunner, answers: list[Answer], chunk: int | None = Non
                 tokens = [*answer.prompt, *answer.resumed]
                 plan.loads.append(SlotLoad(slot, tokens, len(answer.prompt), answer.sampling, answer.choice))
             _add_rows(plan, runner, running, free_blocks, chunk or runner.max_num_batched_tokens)
+            plan.masks = functools.partial(_masks, runner, [running[s] for s in plan.draw_slots], in_flight)
             in_flight.append((runner.launch(plan), plan, [running[slot] for slot in plan.slots]))
             for slot in [slot for slot, answer in running.items() if answer.launched == answer.count]:
                 free_blocks += running.pop(slot).blocks
                 free_slots.append(slot)
-        if len(in_flight) == runner.pipeline_depth or not (waiting or running):
+        if in_flight and (len(in_flight) == runner.pipeline_depth or not (waiting or running)):
             _collect(*in_flight.popleft())
     return answers
+
+
+def _masks(runner, drawers, in_flight):
+    """The runner asks with the forward pass queued, when the earlier steps' tokens can be waited for."""
+    constrained = {draw: answer for draw, answer in enumerate(drawers) if answer.sampling.grammar}
+    while constrained and in_flight:
+        _collect(*in_flight.popleft())
+    return {
+        draw: grammar_mask(answer.sampling.grammar, [*answer.resumed, *answer.tokens], runner.vocab_size)
+        for draw, answer in constrained.items()
+    }
 
 
 def _add_rows(plan, runner, running, free_blocks, chunk):

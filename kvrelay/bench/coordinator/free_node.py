@@ -89,9 +89,6 @@ class FreeRunner:
     def memory_use(self) -> MemoryUse:
         return MemoryUse()
 
-    def prepare_grammar(self, grammar: str) -> None:
-        """The script ignores grammars."""
-
     def _keep_pace(self) -> None:
         """A late step is made up for by the next, but a pause is not followed by a burst."""
         now = time.monotonic()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ssl
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,13 +13,19 @@ from kvrelay_proto.access import Lock, is_loopback, require_token_off_loopback
 from kvrelay_proto.access import caller as caller
 from kvrelay_proto.credentials import PeerAccess
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.secret_store import is_made, recorded
 from kvrelay_proto.tls import Identity
+
+_HOW_TO_SEND = "Send it as `Authorization: Bearer KEY`. kvrelay's clients take it as"
+_API_KEY_FIX = f"{_HOW_TO_SEND} --api-key or KVRELAY_API_KEY."
+_ADMIN_KEY_FIX = f"{_HOW_TO_SEND} --admin-key or KVRELAY_ADMIN_KEY. An API key does not open operations."
+_MADE_KEY_FIX = " The cluster's owner gets the key from `kvrelay secrets admin-key`, on its machine."
 
 
 @dataclass(frozen=True, slots=True)
 class AccessSettings:
     cluster_token: str | None = field(default=None, repr=False)
-    api_key: str | None = field(default=None, repr=False)
+    api_key: str | tuple[str, ...] | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)
     tls_dir: str | None = None
     ssl_certfile: str | None = None
@@ -33,16 +40,31 @@ class Access:
         self.host = host
         self.is_local = is_loopback(host)
         self.peers = PeerAccess(settings.cluster_token, settings.tls_dir)
-        self.inference = _lock(settings.api_key, "API key", "api-key")
-        self.operations = _lock(settings.admin_key, "admin key", "admin-key") or self.inference
-        if not self.operations and not self.is_local:
-            name = "cluster token, which guards operations when there is no admin key,"
-            self.operations = _lock(settings.cluster_token, name, "admin-key")
+        api_keys = [settings.api_key] if isinstance(settings.api_key, str) else list(settings.api_key or ())
+        if {settings.admin_key, settings.cluster_token} & set(api_keys):
+            raise StartupError(
+                "an API key is also the admin key or the cluster token, so its holders could take over the "
+                "cluster. Give each its own secret."
+            )
+        self.inference = Lock(api_keys, "API key", _API_KEY_FIX) if api_keys else None
+        self.operations: Lock | None = None
+        if settings.admin_key and not is_made(settings.admin_key):
+            self.operations = Lock([settings.admin_key], "admin key", _ADMIN_KEY_FIX)
+        elif settings.admin_key or api_keys or not self.is_local:
+            # The token's holders are trusted fully anyway. With neither secret, nothing opens this lock.
+            keys = [each for each in (settings.admin_key, settings.cluster_token) if each]
+            self.operations = Lock(keys, "admin key", _ADMIN_KEY_FIX + _MADE_KEY_FIX)
+        self._settings = settings
         self.identity = self._identity(settings)
 
     @property
     def has_locks(self) -> bool:
         return bool(self.operations or self.peers.lock)
+
+    def recorded_at(self, port: int) -> AbstractContextManager[None]:
+        """While it is entered, the owner's commands find the secrets that were made for this port."""
+        settings = self._settings
+        return recorded(self.host, port, admin_key=settings.admin_key, cluster_token=settings.cluster_token)
 
     def lock_of_service(self, service: str) -> Lock | None:
         """A service that is not named here counts as an operation."""
@@ -68,9 +90,3 @@ class Access:
             return None
         identity.load_into(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), flags)
         return identity
-
-
-def _lock(secret: str | None, name: str, flag: str) -> Lock | None:
-    variable = "KVRELAY_" + flag.upper().replace("-", "_")
-    fix = f"Send it as `Authorization: Bearer KEY`. kvrelay's clients take it as --{flag} or {variable}."
-    return Lock([secret], name, fix) if secret else None

@@ -66,6 +66,9 @@ class Coordinator:
             lock_of=self._access.lock_of_service if self._access.has_locks else None,
             tls=self._access.grpc_tls(),
         )
+        self._records = contextlib.ExitStack()
+        for port in (self._http_socket.getsockname()[1], self._grpc.port):
+            self._records.enter_context(self._access.recorded_at(port))
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         scheme = "https" if self._access.identity else "http"
         self.url = f"{scheme}://{join_address(host, self._http_socket.getsockname()[1])}"
@@ -73,7 +76,7 @@ class Coordinator:
 
     @contextlib.asynccontextmanager
     async def serve(self, provisioner: Provisioner | None = None) -> AsyncIterator[None]:
-        with exporting_traces("", self._settings.otlp_traces_endpoint):
+        with self._records, exporting_traces("", self._settings.otlp_traces_endpoint):
             async with self._serve(provisioner):
                 yield
 
@@ -93,7 +96,11 @@ class Coordinator:
         )
         membership = Membership(roster, prefixes, dispatcher.vacate, self._access.peers)
         generator = self._generator = Generator(
-            text, dispatcher, settings.model_name, settings.model_source, monitor.count_request
+            text,
+            dispatcher,
+            (settings.model_name, *settings.other_model_names),
+            settings.model_source,
+            monitor.count_request,
         )
         scaler = Scaler(roster, provisioner)
         autoscaler = None
@@ -138,6 +145,7 @@ class Coordinator:
             scaler.close()
             roster.close()
             dispatcher.close()
+            self._records.close()  # before the ports are free for another program
             http.should_exit = http.force_exit = True
             await asyncio.gather(http_task, self._grpc.stop(grace=0.1))
 

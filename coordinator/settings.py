@@ -20,6 +20,7 @@ class CoordinatorSettings:
     drain_seconds: float = 120.0
     ttft_slo_ms: float = 2000.0
     itl_slo_ms: float = 100.0
+    other_model_names: tuple[str, ...] = ()
     log_format: str = "text"
     otlp_traces_endpoint: str | None = None
     autoscale: bool = False

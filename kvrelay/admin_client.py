@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import http.client
 import json
 import ssl
@@ -11,6 +12,8 @@ from typing import Any
 
 from kvrelay.client_access import ClientAccess
 from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.rpc import join_address
+from kvrelay_proto.secret_store import find_secret
 from kvrelay_proto.tls import trusting
 
 # A drain, a new node, or a long prefix on a CPU, can take minutes.
@@ -29,6 +32,24 @@ class AdminClient:
         if not listed:
             raise RelayError(Reason.BAD_REQUEST, f"--url is {url!r}. Give a coordinator's http://HOST:PORT.")
         self._urls = [each if "://" in each else f"{scheme}://{each}" for each in listed]
+
+    @property
+    def url(self) -> str:
+        """Of the coordinator that is asked first."""
+        return self._urls[0].rstrip("/").removesuffix("/v1")
+
+    def operations_key(self) -> str | None:
+        return self._access.operations_key(self._address())
+
+    def made_secret(self, name: str) -> str | None:
+        return find_secret(self._address(), name)
+
+    def _address(self) -> str:
+        self.call("GET", "/health")
+        with contextlib.closing(
+            self._connection(urllib.parse.urlsplit(self.url), _PROBE_SECONDS)
+        ) as connection:
+            return _connect(connection)
 
     def status(self) -> dict[str, Any]:
         return self.call("GET", "/admin/status")
@@ -59,9 +80,9 @@ class AdminClient:
             parts = urllib.parse.urlsplit(url)
             connection = self._connection(parts, timeout)
             headers = {"Content-Type": "application/json"}
-            if key := self._access.key_for_path(path):
-                headers["Authorization"] = f"Bearer {key}"
             try:
+                if key := self._access.key_for(path, _connect(connection)):
+                    headers["Authorization"] = f"Bearer {key}"
                 content = None if body is None else json.dumps(body)
                 root = parts.path.rstrip("/").removesuffix("/v1")  # an OpenAI base URL will do
                 connection.request(method, root + path, content, headers)
@@ -95,6 +116,12 @@ class AdminClient:
         if parts.scheme != "http":
             raise ValueError(parts.scheme)
         return http.client.HTTPConnection(host, parts.port, timeout=timeout)
+
+
+def _connect(connection: http.client.HTTPConnection) -> str:
+    """Returns the IP:PORT that answered, since a name may stand for several."""
+    connection.connect()
+    return join_address(*connection.sock.getpeername()[:2])
 
 
 def none_serves(errors: Sequence[RelayError]) -> RelayError:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from kvrelay.settings import PATH_SETTINGS, ServeSettings, explain
+from kvrelay.settings import PATH_SETTINGS, SECRET_SETTINGS, ServeSettings, explain
 from kvrelay.text_files import read_text
 from kvrelay_proto.errors import StartupError
 
@@ -106,6 +106,8 @@ class _Document:
 
     def _read(self, node: yaml.Node, place: _Place) -> Any:
         if isinstance(node, yaml.ScalarNode):
+            if not node.value and place[0] in SECRET_SETTINGS:
+                return ""  # which is refused: a template that left its secret out must not open the cluster
             return None if node.tag.endswith(":null") else node.value
         if len(place) >= _DEEPEST:
             raise StartupError(f"{self.at(place)}: {'.'.join(place)} must be a single value.")

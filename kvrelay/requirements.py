@@ -101,13 +101,12 @@ def _check_guards(settings: ClusterSettings, flag: str, alternative: str) -> Non
             f"{flag} cannot encrypt KV or check certificates, as --tls-dir asks. "
             f"Use {alternative}, or leave --tls-dir out."
         )
-    if settings.cluster_token:
-        log.warning(
-            "with %s, the cluster token does not guard KV: whoever can reach a node's NIXL ports can read "
-            "and write its memory. If others can, use %s.",
-            flag,
-            alternative,
-        )
+    log.warning(
+        "with %s, the cluster token does not guard KV: whoever can reach a node's NIXL ports, as other users "
+        "of this machine can, may read and write its memory. If that matters, use %s.",
+        flag,
+        alternative,
+    )
 
 
 def _can_find(module: str) -> bool:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import functools
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -27,6 +30,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECRET_SETTINGS = frozenset({"cluster_token", "api_key", "admin_key"})
 # The settings that a client of a running cluster uses too.
 CLIENT_SETTINGS = ("api_key", "admin_key", "ssl_ca_certs")
+# Those that take one value or a list, and those whose flags add up to one table.
+LIST_SETTINGS = ("api_key", "served_model_name")
+TABLE_SETTINGS = ("pools", "coordinator_resources")
 AUTOSCALER_SETTINGS = (
     *("autoscale", "autoscale_dry_run"),
     *("min_prompt_nodes", "max_prompt_nodes", "min_decode_nodes", "max_decode_nodes"),
@@ -73,6 +79,36 @@ def _secret(value: Any, info: ValidationInfo) -> str | None:
     return None if value is None else checked_secret(value, flag_of(info.field_name or ""))
 
 
+def _one_or_more(value: Any) -> Any:
+    """A variable gives a list in JSON, since a key or a name may have commas and spaces."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+    if isinstance(value, list | tuple):
+        return value[0] if len(value) == 1 and isinstance(value[0], str) else tuple(value)
+    return value
+
+
+def _secrets(value: Any, info: ValidationInfo) -> str | tuple[str, ...] | None:
+    value = _one_or_more(value)
+    if not isinstance(value, tuple):
+        return _secret(value, info)
+    return tuple(checked_secret(each, flag_of(info.field_name or "")) for each in value or [""])
+
+
+def _names(value: Any) -> Any:
+    value = _one_or_more(value)
+    names = value if isinstance(value, tuple) else [value]
+    if value not in (None, "") and not (names and all(isinstance(each, str) and each for each in names)):
+        raise ValueError("It must be a name, or a list of names")
+    return value
+
+
+def as_tuple(value: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The values of one of LIST_SETTINGS."""
+    return tuple(dict.fromkeys([value] if isinstance(value, str) else value)) if value else ()
+
+
 def _ports(value: Any) -> tuple[int, int] | None:
     if value is None:
         return None
@@ -84,7 +120,9 @@ def _ports(value: Any) -> tuple[int, int] | None:
 
 
 def _table(value: Any) -> Any:
-    """A flag or variable gives it in YAML or JSON."""
+    """A flag or variable gives it in YAML or JSON, and a repeated flag as a tuple of those."""
+    if isinstance(value, tuple):
+        return functools.reduce(_merged, map(_table, value), {})
     if not isinstance(value, str):
         return value
     import yaml
@@ -93,6 +131,12 @@ def _table(value: Any) -> Any:
         return yaml.load(value, yaml.BaseLoader)
     except yaml.YAMLError:
         return value
+
+
+def _merged(first: Any, second: Any) -> Any:
+    if not isinstance(first, dict) or not isinstance(second, dict):
+        return first if isinstance(second, dict) else second  # what is no table is kept, to be reported
+    return first | {key: _merged(first[key], each) if key in first else each for key, each in second.items()}
 
 
 def _ray_names(resources: dict[str, float]) -> dict[str, float]:
@@ -160,7 +204,9 @@ class ClusterSettings(BaseModel):
     load_format: Annotated[Literal["auto", "dummy"], _Word] = Field(
         "auto", description="auto reads the weights; dummy makes random ones."
     )
-    served_model_name: str | None = Field(None, description="The name that requests use. Default: the model.")
+    served_model_name: Annotated[str | tuple[str, ...] | None, BeforeValidator(_names)] = Field(
+        None, description="The name that requests use. Repeat it for several. Default: the model."
+    )
 
     prompt_nodes: int | None = Field(
         None, ge=0, le=1024, description="Default: 1 on a CPU, 0 on one GPU, half of several GPUs."
@@ -269,7 +315,7 @@ class ClusterSettings(BaseModel):
     host: str = Field(
         "127.0.0.1",
         min_length=1,
-        description="The address to listen on. Any but loopback needs --cluster-token.",
+        description="The address to listen on. Any but loopback needs --api-key or --cluster-token.",
     )
     port: int = Field(8000, ge=0, le=65535, description="The HTTP port. 0 takes a free one.")
     grpc_port: int = Field(50051, ge=0, le=65535, description="The gRPC port. 0 takes a free one.")
@@ -283,11 +329,17 @@ class ClusterSettings(BaseModel):
     )
 
     cluster_token: _Secret = Field(
-        None, repr=False, description="A secret that guards joining, node calls and KV reads."
+        None,
+        repr=False,
+        description="A secret that guards joining, node calls and KV reads. Default: a made one.",
     )
-    api_key: _Secret = Field(None, repr=False, description="A secret that guards inference.")
+    api_key: Annotated[str | tuple[str, ...] | None, BeforeValidator(_secrets)] = Field(
+        None, repr=False, description="A secret that guards inference. Repeat it for several."
+    )
     admin_key: _Secret = Field(
-        None, repr=False, description="A secret that guards operations. Default: the API key."
+        None,
+        repr=False,
+        description="A secret that guards operations. Default: a made one, if there is an API key.",
     )
     tls_dir: _File = Field(
         None, description="A folder from `kvrelay certs`: TLS for clients, mutual TLS between nodes."

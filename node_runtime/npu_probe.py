@@ -16,6 +16,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+from kvrelay_proto.access import child_environment
 from kvrelay_proto.errors import StartupError
 
 BLOCK_SIZE = 128
@@ -69,7 +70,7 @@ def probe_npus() -> NpuReport:
             capture_output=True,
             text=True,
             errors="replace",
-            env={**os.environ, "PYTHONSAFEPATH": "1"},
+            env=child_environment(),
             timeout=_PROBE_SECONDS,
         )
     except subprocess.TimeoutExpired:

@@ -59,7 +59,7 @@ class HostSettings:
     log_format: str = "text"
     otlp_traces_endpoint: str | None = None
     cluster_token: str | None = field(default=None, repr=False)
-    # False for a token that the user did not give: joining then presents one only to the user's own coordinator.
+    # False if the user gave no token: joining then presents one only to the user's own coordinators.
     trusts_join_addresses: bool = True
     tls_dir: str | None = None
     # For joining a coordinator that has TLS only for clients: its CA, or its own certificate.

@@ -13,7 +13,7 @@ services:
     environment:
       KVRELAY_CLUSTER_TOKEN: ${KVRELAY_CLUSTER_TOKEN:?set it to a secret}
       KVRELAY_ADMIN_KEY: ${KVRELAY_ADMIN_KEY:?set it to a secret}
-      KVRELAY_API_KEY:
+      KVRELAY_API_KEY:  # passed on only if it is set, since an empty one is an error
       HF_TOKEN:
     volumes:
       - ../clusters/laptop.yaml:/etc/kvrelay/cluster.yaml:ro

@@ -21,6 +21,7 @@ spec:
             kvrelay/serves: clients
         spec:
           terminationGracePeriodSeconds: 150
+          enableServiceLinks: false  # or the Service kvrelay would set KVRELAY_PORT
           containers:
             - name: ray-head
               image: kvrelay
@@ -68,6 +69,7 @@ spec:
         template:
           spec:
             terminationGracePeriodSeconds: 150
+            enableServiceLinks: false
             containers:
               - name: ray-worker
                 image: kvrelay

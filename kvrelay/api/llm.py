@@ -79,7 +79,7 @@ class LLM:
         name = None if model is None else os.fspath(model)
         self._cluster: EmbeddedCluster | None = None
         inherited = {
-            each: os.environ.get(f"KVRELAY_{each.upper()}") or None
+            each: os.environ.get(f"KVRELAY_{each.upper()}")
             for each in SECRET_SETTINGS - set(arguments.values)
         }
         self._settings = arguments.settings(model=name, **inherited)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 from typing import Annotated
 
@@ -20,11 +22,13 @@ from kvrelay.cli import (
     prefixes,
     profile,
     requests,
+    secrets,
     serve,
     soak,
     status,
 )
 from kvrelay.cli.display import show_error
+from kvrelay.cli.repeated_flags import check_repeats
 from kvrelay_proto import RELEASE
 from kvrelay_proto.errors import RelayError, StartupError
 
@@ -41,6 +45,8 @@ for command in (
     pools.role,
     pools.drain,
     pools.rollout,
+    secrets.secrets,
+    secrets.dashboard,
     certs.certs,
     soak.soak,
     bench.bench,
@@ -68,10 +74,15 @@ def describe(
     ] = False,
 ) -> None:
     """Serve language models from separate prefill and decode pools."""
+    # For a Service named kvrelay or kvrelay-grpc, Kubernetes sets KVRELAY_PORT or KVRELAY_GRPC_PORT to a URL.
+    for name, value in list(os.environ.items()):
+        if re.fullmatch(r"KVRELAY_(\w+_)?PORT", name) and re.match(r"(tcp|udp|sctp)://", value):
+            del os.environ[name]
 
 
 def run() -> None:
     try:
+        check_repeats(app, sys.argv[1:])
         app(prog_name="kvrelay")
     except (RelayError, StartupError) as error:
         show_error(str(error))

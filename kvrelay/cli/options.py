@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import typing
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -15,12 +16,16 @@ from kvrelay.admin_client import AdminClient
 from kvrelay.client_access import ClientAccess
 from kvrelay.settings import (
     CLIENT_SETTINGS,
+    LIST_SETTINGS,
+    SECRET_SETTINGS,
+    TABLE_SETTINGS,
     ClusterSettings,
     ServeSettings,
     check_settings,
     flag_of,
     read_settings,
 )
+from kvrelay_proto.access import secret_from_environment
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -55,7 +60,7 @@ def with_settings(without: Collection[str] = ()) -> Callable[[_Command], _Comman
         switches = [name for name in names if kind.model_fields[name].annotation is bool]
 
         def run(config: Path | None, **values: Any) -> None:
-            given = {name: values.pop(name) for name in names}
+            given = {name: _given(name, values.pop(name)) for name in names}
             given |= {name: False for name in switches if values.pop(f"no_{name}")}
             if "model" in values:
                 given["model"] = values["model"]
@@ -112,7 +117,7 @@ def with_admin_client(command: _Command) -> _Command:
     parameters += map(_flag, CLIENT_SETTINGS)
 
     def run(url: str, **values: Any) -> None:
-        settings = read_settings(**{name: values.pop(name) for name in CLIENT_SETTINGS})
+        settings = read_settings(**{name: _given(name, values.pop(name)) for name in CLIENT_SETTINGS})
         command(**values, admin=AdminClient(url, client_access(settings)))
 
     return _standing_for(command, run, parameters)
@@ -120,6 +125,21 @@ def with_admin_client(command: _Command) -> _Command:
 
 def client_access(settings: ClusterSettings) -> ClientAccess:
     return ClientAccess.resolve(settings.api_key, settings.admin_key, settings.ssl_ca_certs)
+
+
+def _variable(name: str) -> str:
+    return f"KVRELAY_{name.upper()}"
+
+
+def _given(name: str, value: Any) -> Any:
+    """Reads the variables that typer would misread: it ignores empty ones, and splits lists at spaces."""
+    if name in (*LIST_SETTINGS, *TABLE_SETTINGS):
+        value = tuple(value) if value else None
+    if value is None and name in SECRET_SETTINGS:
+        return secret_from_environment(_variable(name))
+    if value is None and name in (*LIST_SETTINGS, *TABLE_SETTINGS):
+        return os.environ.get(_variable(name)) or None
+    return value
 
 
 def _off_flag(name: str) -> inspect.Parameter:
@@ -133,17 +153,17 @@ def _off_flag(name: str) -> inspect.Parameter:
 def _flag(name: str) -> inspect.Parameter:
     """Values stay text until pydantic reads them, so a bad one gets the same message from any source."""
     field = ServeSettings.model_fields[name]
-    is_switch = field.annotation is bool
+    is_switch, is_repeatable = field.annotation is bool, name in (*LIST_SETTINGS, *TABLE_SETTINGS)
     option = typer.Option(
         flag_of(name),
-        envvar=f"KVRELAY_{name.upper()}",
+        envvar=None if is_repeatable or name in SECRET_SETTINGS else _variable(name),
         help=field.description,
         show_default=isinstance(field.default, str | int | float) and not is_switch and str(field.default),
         show_envvar=False,
         metavar=None if is_switch else "VALUE",
         rich_help_panel="Settings (each is also a KVRELAY_* variable)",
     )
-    kind = bool | None if is_switch else str | None
+    kind = bool | None if is_switch else list[str] | None if is_repeatable else str | None
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
     )

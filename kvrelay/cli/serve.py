@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
+import re
 from typing import Annotated
 
 import typer
@@ -11,7 +13,9 @@ import typer
 from kvrelay.cli.display import LoadingDisplay, announce, show_error
 from kvrelay.cli.options import ModelArgument, with_settings
 from kvrelay.settings import AUTOSCALER_SETTINGS, ClusterSettings, ServeSettings, flag_of
+from kvrelay_proto.access import SECRET_VARIABLES, require_token_off_loopback
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.secret_store import find_secret, own_address
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +121,6 @@ def node(
     from kvrelay.launch.vetting import fetch_model
     from kvrelay.launch.widths import check_widths
     from kvrelay.requirements import require
-    from kvrelay_proto.access import require_token_off_loopback
     from kvrelay_proto.credentials import PeerAccess
     from kvrelay_proto.rpc import listen
     from node_runtime.host_limits import usable_cores
@@ -125,10 +128,17 @@ def node(
     if role.lower() not in ("prompt", "decode"):
         raise StartupError(f"--role is {role!r}. It must be prompt or decode.")
     _require_model(settings)
+    _forget_secret_variables()
     settings = settings.for_pool(role.lower())
     coordinators = tuple(_coordinator_address(each) for listed in join or () for each in listed.split(","))
+    token = settings.cluster_token
+    if not token:
+        coordinators = tuple(map(_by_number, coordinators))
+        found = (find_secret(each.removeprefix("grpcs://"), "cluster_token") for each in coordinators)
+        token = next(filter(None, found), None)
     host = host_settings(
-        settings,
+        settings.model_copy(update={"cluster_token": token}),
+        trusts_join_addresses=bool(settings.cluster_token),
         role=role.lower(),
         join=tuple(dict.fromkeys(coordinators)),  # joining twice would end the first membership
         node_id=node_id,
@@ -168,6 +178,17 @@ def _coordinator_address(text: str) -> str:
     return address
 
 
+def _by_number(address: str) -> str:
+    """Made secrets are sent to no name, and the coordinator may not listen yet."""
+    return re.sub(r"(?i)^localhost:", "127.0.0.1:", own_address(address))
+
+
+def _forget_secret_variables() -> None:
+    """The settings hold them now, and libraries start helper processes that would inherit them."""
+    for name in SECRET_VARIABLES:
+        os.environ.pop(name, None)
+
+
 def _require_model(settings: ClusterSettings) -> None:
     if "model" not in settings.model_fields_set:
         raise StartupError("no model is named. Give MODEL, or a --config file that has `model`.")
@@ -178,12 +199,15 @@ def _run_coordinator(settings: ClusterSettings, nodes: bool) -> None:
     from kvrelay.launch.process import configure_logging, run_until_signal
 
     _require_model(settings)
+    _forget_secret_variables()
     configure_logging("coordinator", settings.log_level, settings.log_format)
     loading = LoadingDisplay()
 
     def on_ready(url: str, grpc_address: str) -> None:
         loading.close()
         announce(f"Serving {settings.model} at {url}, and over gRPC at {grpc_address}.")
+        if settings.api_key and not settings.admin_key:
+            announce(f"For a link that opens the dashboard, run `kvrelay dashboard --url {url}`.")
 
     cluster = launch(settings, loading, on_ready, nodes)
 

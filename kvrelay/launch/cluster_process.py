@@ -15,9 +15,9 @@ from kvrelay.launch.bounds import check_bounds
 from kvrelay.launch.child import Parent
 from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.process import Progress, configure_logging, on_sigterm, run_until_signal, settle_in
+from kvrelay.launch.secrets import with_made_secrets
 from kvrelay.requirements import require
-from kvrelay.settings import ClusterSettings, ServeSettings
-from kvrelay_proto.access import require_token_off_loopback
+from kvrelay.settings import ClusterSettings, ServeSettings, as_tuple
 from kvrelay_proto.errors import StartupError
 
 if TYPE_CHECKING:
@@ -44,10 +44,12 @@ def make_coordinator(settings: ClusterSettings, folder: Path, access: AccessSett
         from coordinator.server import Coordinator
         from coordinator.settings import CoordinatorSettings
 
+    name, *others = as_tuple(settings.served_model_name or settings.model)
     return Coordinator(
         folder,
         CoordinatorSettings(
-            model_name=settings.served_model_name or settings.model,
+            model_name=name,
+            other_model_names=tuple(others),
             model_source=settings.model,
             **settings.model_dump(include={field.name for field in dataclasses.fields(CoordinatorSettings)}),
         ),
@@ -106,12 +108,12 @@ def launch(
 ) -> Coroutine[Any, Any, None]:
     """What runs the cluster, here or on Ray. Call it before the event loop starts."""
     check_bounds(settings, has_launcher=nodes)
+    settings = with_made_secrets(settings)
     if not (isinstance(settings, ServeSettings) and settings.ray_address):
         return run_cluster(settings, progress, on_ready, nodes)
     from kvrelay.launch.ray_cluster.connection import connect
 
     require(settings, nodes=False)
-    require_token_off_loopback(settings.host, settings.cluster_token)
     connect(settings.ray_address, settings.deployment, show_logs=not settings.detach)
     from kvrelay.launch.ray_cluster.driver import run_on_ray
 
@@ -121,6 +123,7 @@ def launch(
 def main() -> None:
     parent = Parent()
     parent.when_gone(lambda: os.kill(os.getpid(), signal.SIGINT))
+    os.environ.update(parent.orders["hub_tokens"])  # for the download. Children are started without them
     settings = ServeSettings(**parent.orders["settings"])
     configure_logging("coordinator", settings.log_level, settings.log_format)
     try:

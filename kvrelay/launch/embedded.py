@@ -10,7 +10,9 @@ from pathlib import Path
 from kvrelay.client_access import ClientAccess
 from kvrelay.launch.child import Child
 from kvrelay.launch.process import Progress
-from kvrelay.settings import ClusterSettings
+from kvrelay.launch.secrets import with_made_secrets
+from kvrelay.settings import SECRET_SETTINGS, ClusterSettings, as_tuple
+from kvrelay_proto.access import HUB_TOKEN_VARIABLES
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.tls import Identity
 
@@ -24,7 +26,14 @@ class EmbeddedCluster:
     def __init__(
         self, settings: ClusterSettings, progress: Progress | None = None, nodes: bool = True
     ) -> None:
-        orders = {"settings": _UNOBTRUSIVE | settings.model_dump(exclude_unset=True), "nodes": nodes}
+        given = _UNOBTRUSIVE | settings.model_dump(exclude_unset=True)
+        ports = {"port": given["port"], "grpc_port": given["grpc_port"]}
+        settings = with_made_secrets(settings.model_copy(update=ports))
+        orders = {
+            "settings": given | settings.model_dump(include=set(SECRET_SETTINGS)),
+            "nodes": nodes,
+            "hub_tokens": {name: os.environ[name] for name in HUB_TOKEN_VARIABLES if name in os.environ},
+        }
         child = Child("kvrelay.launch.cluster_process", orders)
         self.pid = child.pid
         self._stop = weakref.finalize(self, _stop_if_ours, child, os.getpid())
@@ -44,8 +53,9 @@ class EmbeddedCluster:
             settings.tls_dir and str(Identity.in_folder(Path(settings.tls_dir), "server").certificate)
         )
         self.grpc_url = f"{'grpcs' if certificate else 'grpc'}://{self.grpc_address}"
-        operations_key = settings.admin_key or settings.api_key or settings.cluster_token
-        self.access = ClientAccess(settings.api_key, operations_key, pinned_certificate=certificate)
+        api_key = next(iter(as_tuple(settings.api_key)), None)
+        self.access = ClientAccess(api_key, settings.admin_key, pinned_certificate=certificate)
+        self.cluster_token = settings.cluster_token
         self.credentials = self.access.credentials(secure=bool(certificate))
         # Somebody must read on, or a full pipe would stop the cluster.
         threading.Thread(target=lambda: all(reports), name="kvrelay-cluster", daemon=True).start()

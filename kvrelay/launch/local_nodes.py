@@ -14,7 +14,7 @@ from coordinator.pools.roster import Roster
 from kvrelay.launch.child import Child, Report
 from kvrelay.launch.placement import NodePlan, Share, plan_node, share_for_another
 from kvrelay.launch.process import Progress, engine_variables
-from kvrelay.launch.restarts import FROZEN_SECONDS, STEADY_SECONDS, pause_after
+from kvrelay.launch.restarts import FROZEN_SECONDS, STEADY_SECONDS, pause_after, pause_after_failure
 from kvrelay.settings import ClusterSettings
 from kvrelay_proto.errors import Reason, RelayError, StartupError
 
@@ -36,7 +36,7 @@ class _Kept:
     keeper: asyncio.Task[None] | None = None
     child: Child | None = None  # None while no process runs
     retired: bool = False
-    failure: str = ""
+    failure: str = ""  # it stays while the node is tried again, until that joins
 
 
 class LocalNodes:
@@ -149,7 +149,9 @@ class LocalNodes:
             # A CPU pool takes its pages only as they are written.
             needed = max(memory.held, memory.weights + memory.kv_pool + _PROCESS_BYTES)
             self._node_bytes = max(self._node_bytes, needed)
-        engines = {name: node.plan.engine for name, node in self._nodes.items() if not node.failure}
+        engines = {
+            name: node.plan.engine for name, node in self._nodes.items() if node.child or not node.failure
+        }
         ranks = [(name, device) for name, engine in engines.items() for device in engine.rank_devices]
         loading = [device for name, device in ranks if name not in members]
         return share_for_another(
@@ -159,39 +161,41 @@ class LocalNodes:
     def _launch(self, node: _Kept, note: str) -> None:
         host = node.plan.host
         node.child = start_node(self._folder, node.plan, self._settings.log_level)
-        self._roster.expect(host.node_id, host.role, host.host, node.child.pid, note)
+        if not node.failure:
+            self._roster.expect(host.node_id, host.role, host.host, node.child.pid, note)
 
     async def _keep_alive(self, node: _Kept) -> None:
-        node_id, crashes, has_served = node.plan.host.node_id, 0, False
+        node_id, crashes, tries, has_served = node.plan.host.node_id, 0, 0, False
         while node.child:
-            report, served_seconds = await self._watch(node_id, node.child)
+            report, served_seconds = await self._watch(node, node.child)
             node.child.stop()
             node.child, reason = None, report["exited"]
             if self._started and (report["status"] == 0 or node.retired):
                 self._roster.note_exit(node_id, reason if report["status"] else "drained")
                 del self._nodes[node_id]
                 return
-            crashes = 1 if served_seconds >= STEADY_SECONDS else crashes + 1
+            crashes, tries = (1, 0) if served_seconds >= STEADY_SECONDS else (crashes + 1, tries)
             has_served |= served_seconds > 0
-            # A new node that has said why it cannot start would only say so again.
+            # A new node that has said why it cannot start would say so again, if it were restarted at once.
             if not self._started or (not has_served and report["status"] > 0):
                 node.failure = reason
-            elif crashes > self._settings.max_restarts:
+            elif node.failure or crashes > self._settings.max_restarts:
                 node.failure = f"{reason} (crashes in a row: {crashes})"
             if node.failure:
+                pause, tries = pause_after_failure(tries), tries + 1
                 if self._started:
-                    log.error("%s has failed, and is left down: %s", node_id, reason)
+                    log.error("%s has failed, and is tried again in %g s: %s", node_id, pause, reason)
                 self._roster.note_exit(node_id, node.failure, "failed")
-                return
-            pause = pause_after(crashes)
-            log.warning("%s has stopped, and restarts in %g s: %s", node_id, pause, reason)
-            self._roster.note_exit(node_id, reason)
+            else:
+                pause = pause_after(crashes)
+                log.warning("%s has stopped, and restarts in %g s: %s", node_id, pause, reason)
+                self._roster.note_exit(node_id, reason)
             await asyncio.sleep(pause)
             self._launch(node, f"restarted because {reason}")
 
-    async def _watch(self, node_id: str, child: Child) -> tuple[Report, float]:
+    async def _watch(self, node: _Kept, child: Child) -> tuple[Report, float]:
         """Returns the child's last report, and for how long it was a member."""
-        loop = asyncio.get_running_loop()
+        loop, node_id = asyncio.get_running_loop(), node.plan.host.node_id
         exited: asyncio.Future[Report] = loop.create_future()
 
         def take(report: Report) -> None:
@@ -208,7 +212,7 @@ class LocalNodes:
         served = absent = 0.0
         while not (await asyncio.wait([exited], timeout=_CHECK_SECONDS))[0]:
             if node_id in self._roster.members:
-                served, absent = served + _CHECK_SECONDS, 0.0
+                served, absent, node.failure = served + _CHECK_SECONDS, 0.0, ""
             elif served and (absent := absent + _CHECK_SECONDS) >= FROZEN_SECONDS:
                 child.kill()
                 return {**await exited, "exited": f"it was silent for {FROZEN_SECONDS:g} s"}, served

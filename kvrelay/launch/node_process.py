@@ -16,6 +16,7 @@ from kvrelay.launch.rank_process import start_followers
 from kvrelay.launch.widths import check_width
 from kvrelay_proto.built_engines import is_engine_model
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.secret_store import recorded
 from kvrelay_proto.tracing import exporting_traces
 from node_runtime.ranks.followers import Followers
 from node_runtime.settings import EngineSettings, HostSettings
@@ -48,8 +49,9 @@ async def _serve(
         on_sigterm(hosted.node.drain)
         settle_in()
         info = hosted.node.info
-        report(address=join_address(info.host, info.port), epoch=info.epoch)
-        await hosted.run()
+        with recorded(host.host, info.port, cluster_token=host.cluster_token):
+            report(address=join_address(info.host, info.port), epoch=info.epoch)
+            await hosted.run()
 
 
 def _host(

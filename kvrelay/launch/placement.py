@@ -15,6 +15,7 @@ from typing import Any
 
 from kvrelay.settings import ClusterSettings
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.secret_store import local_token
 from node_runtime import cuda_driver, npu_probe
 from node_runtime.host_limits import available_host_memory, usable_cores
 from node_runtime.settings import EngineSettings, HostSettings
@@ -103,7 +104,8 @@ def host_settings(settings: ClusterSettings, **own: Any) -> HostSettings:
     """`own` is what differs between nodes. The cluster's host and port are its coordinator's."""
     names = {field.name for field in dataclasses.fields(HostSettings)} - {"host", "port"}
     names -= {"itl_slo_ms"} - settings.model_fields_set  # the default is left to the coordinator
-    return HostSettings(**settings.model_dump(include=names) | own)
+    token = {"cluster_token": settings.cluster_token or local_token()}
+    return HostSettings(**settings.model_dump(include=names) | token | own)
 
 
 def plan_nodes(settings: ClusterSettings, coordinator: str) -> list[NodePlan]:

@@ -17,6 +17,7 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvrelay_proto.access import child_environment
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2, profiling_pb2
 from node_runtime.profiling.marks import Marks
@@ -131,7 +132,7 @@ class NodeProfiler:
             input="\n".join(map(json.dumps, (orders, *recording.own_events))),
             capture_output=True,
             text=True,
-            env={**os.environ, "PYTHONSAFEPATH": "1"},
+            env=child_environment(),
         )
         if writer.returncode:
             cause = writer.stderr.strip().rpartition("\n")[2] or f"status {writer.returncode}"

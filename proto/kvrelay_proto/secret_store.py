@@ -53,7 +53,7 @@ def local_token() -> str:
 
 @contextlib.contextmanager
 def recorded(host: str, port: int, **named: str | None) -> Iterator[None]:
-    """Lets the user's other processes find the made secrets among `named`. Enter it once the port is bound."""
+    """Lets the user's other processes find the made secrets among `named`. The port must be bound."""
     made = {name: secret for name, secret in named.items() if is_made(secret)}
     with contextlib.ExitStack() as stack:
         if made and (folder := _writable_folder()):

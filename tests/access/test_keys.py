@@ -51,7 +51,8 @@ async def fetch(lab, method, path, headers):
     ("keys", "for_inference", "for_operations"),
     [
         ({"api_key": "api", "admin_key": "admin", "cluster_token": "token"}, "api", "admin"),
-        ({"api_key": "api"}, "api", "api"),
+        ({"api_key": "api", "cluster_token": "token"}, "api", "token"),
+        ({"api_key": "api"}, "api", "nothing"),
         ({"admin_key": "admin"}, None, "admin"),
         ({"cluster_token": "token"}, None, None),
     ],
@@ -146,7 +147,7 @@ def test_only_loopback_goes_without_a_token_and_operations_elsewhere_are_never_o
 
 @pytest.mark.parametrize("name", ["cluster_token", "api_key", "admin_key"])
 def test_settings_never_repeat_a_secret(name):
-    for secret in ("hunter2\x01", "hunter2é", b"hunter2", ["hunter2"], "hunter2" * 200, "", " "):
+    for secret in ("hunter2\x01", "hunter2é", b"hunter2", ["hunter2", ""], [], "hunter2" * 200, "", " "):
         with pytest.raises(StartupError, match=name.replace("_", "-")) as caught:
             read_settings(**{name: secret})
         assert "hunter2" not in str(caught.value)

@@ -153,5 +153,5 @@ def _pinned_model(settings: ServeSettings) -> tuple[str, str | None]:
 def _needs_an_open_host(host: str) -> str:
     return (
         f"Ray has several hosts, and they cannot reach each other at --host {host}. "
-        "Use --host 0.0.0.0, with a secret in KVRELAY_CLUSTER_TOKEN."
+        "Use --host 0.0.0.0, with a secret in KVRELAY_API_KEY or KVRELAY_CLUSTER_TOKEN."
     )

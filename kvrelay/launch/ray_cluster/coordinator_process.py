@@ -134,6 +134,9 @@ class RayNodes:
 
 async def _serve(parent: Parent, settings: ServeSettings) -> None:
     coordinator = make_coordinator(settings, Path(parent.orders["folder"]), check_coordinator(settings))
+    # The model outlives this process: after a restart, a node with other weights is still refused.
+    coordinator.roster.weights_digest = parent.orders.get("weights_digest", "")
+    coordinator.roster.on_weights_digest = lambda digest: parent.report(weights_digest=digest)
     nodes, loop = RayNodes(parent, coordinator.roster), asyncio.get_running_loop()
     parent.when_gone(
         lambda: os.kill(os.getpid(), signal.SIGINT),

@@ -22,7 +22,7 @@ from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan, engine_settings, host_settings
 from kvrelay.launch.ray_cluster.blueprint import ACCELERATORS, COORDINATOR, Blueprint
 from kvrelay.launch.ray_cluster.holdings import SUPERVISOR, Holdings
-from kvrelay.launch.ray_cluster.records import Process
+from kvrelay.launch.ray_cluster.records import Process, load_weights_digest, save_weights_digest
 from kvrelay.launch.vetting import vet_model
 from kvrelay.requirements import require
 from kvrelay_proto.errors import StartupError
@@ -59,6 +59,7 @@ class Keeper:
         self._child: Child | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._supervisor: Any = None
+        self._deployment = ""
         self._listens_everywhere = False
 
     async def watch(self, seen: Run | None) -> Run:
@@ -141,13 +142,21 @@ class Keeper:
         else:
             ports = [port and port + process.number for port in (settings.port, settings.grpc_port)]
         values = blueprint.values | {"port": ports[0], "grpc_port": ports[1]}
-        orders = {"id": process.id, "folder": str(folder), "settings": values}
+        orders = {
+            "id": process.id,
+            "folder": str(folder),
+            "settings": values,
+            "weights_digest": load_weights_digest(settings.deployment),
+        }
+        self._deployment = settings.deployment
         self._listens_everywhere = settings.host in ("0.0.0.0", "::")
         return Child("kvrelay.launch.ray_cluster.coordinator_process", orders)
 
     def _take(self, child: Child, report: Report) -> None:
         if "call" in report:
             self._spawn(self._relay(child, report))
+        elif "weights_digest" in report:
+            save_weights_digest(self._deployment, report["weights_digest"])
         elif "progress" in report:
             self._note(progress=report["progress"])
         elif "url" in report:

@@ -12,6 +12,8 @@ from kvrelay_proto.errors import StartupError
 
 _VERSION = 1
 _STORE = b"kvrelay"
+# Apart from the record, because keepers write it, also while the supervisor is away.
+_DIGEST_STORE = b"kvrelay-weights-v1"
 
 
 @dataclass
@@ -60,9 +62,19 @@ def load(deployment: str) -> Record | None:
     return Record(processes, **fields)
 
 
+def save_weights_digest(deployment: str, digest: str) -> None:
+    """The first one stays."""
+    internal_kv._internal_kv_put(deployment, digest, overwrite=False, namespace=_DIGEST_STORE)
+
+
+def load_weights_digest(deployment: str) -> str:
+    return (internal_kv._internal_kv_get(deployment, namespace=_DIGEST_STORE) or b"").decode()
+
+
 def deployments() -> list[str]:
     return sorted(key.decode() for key in internal_kv._internal_kv_list("", namespace=_STORE))
 
 
 def erase(deployment: str) -> None:
-    internal_kv._internal_kv_del(deployment, namespace=_STORE)
+    for store in (_DIGEST_STORE, _STORE):
+        internal_kv._internal_kv_del(deployment, namespace=store)

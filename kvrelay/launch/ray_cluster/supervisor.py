@@ -18,7 +18,7 @@ from kvrelay.launch.ray_cluster.blueprint import COORDINATOR, Blueprint, shortag
 from kvrelay.launch.ray_cluster.holdings import SUPERVISOR, Holdings, group_state, hosts
 from kvrelay.launch.ray_cluster.keeper import WATCH_SECONDS, Keeper, Run
 from kvrelay.launch.ray_cluster.records import Process, Record
-from kvrelay.launch.restarts import FROZEN_SECONDS, STEADY_SECONDS, pause_after
+from kvrelay.launch.restarts import FROZEN_SECONDS, STEADY_SECONDS, pause_after, pause_after_failure
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +48,11 @@ class Supervisor:
         self._absent_seconds: dict[str, float] = {}
         self._retired_seconds: dict[str, float] = {}
         self._frozen: set[str] = set()
+        self._failures: dict[str, str] = {}  # of nodes that are being tried again, and have yet to join
         self._serial = time.time_ns()  # differs from any that a caller had before a restart
         self._changed = asyncio.Event()
         if not self._processes:
+            records.erase(settings.deployment)  # a keeper of the last one may have saved its digest late
             prompt, decode = settings.prompt_nodes or 0, settings.decode_nodes or 1
             # If resources are short, one decode node can serve alone.
             roles = [COORDINATOR] * settings.coordinators + ["decode"] + ["prompt"] * prompt
@@ -69,16 +71,16 @@ class Supervisor:
         return {
             "serial": self._serial,
             "closing": self._record.closing,
-            "processes": [
-                dataclasses.asdict(process)
-                | {"ready": self._is_ready(process), "suits": self._settings.roles_of_width(process.width)}
-                for process in self._processes.values()
-            ],
+            "processes": list(map(self._describe, self._processes.values())),
         }
 
     async def note_members(self, coordinator: str, members: dict[str, bool]) -> None:
         if self._members.get(coordinator) != members:
             self._members[coordinator] = members
+            # Not as soon as it listens, since a coordinator may yet refuse it.
+            for node in filter(None, map(self._node, members)):
+                node.has_served = True
+                self._failures.pop(node.id, None)
             self._publish()
 
     async def add(self, role: str, ticket: str) -> str:
@@ -127,6 +129,13 @@ class Supervisor:
             await asyncio.gather(*(self._ask(each, "stop") for each in names))
         self._publish()  # ends the last watches, which Ray would otherwise report as failed
 
+    def _describe(self, process: Process) -> dict[str, Any]:
+        view = dataclasses.asdict(process)
+        view |= {"ready": self._is_ready(process), "suits": self._settings.roles_of_width(process.width)}
+        if process.id in self._failures:
+            view |= {"state": "failed", "reason": self._failures[process.id]}
+        return view
+
     def _enlist(self, role: str) -> Process:
         added = self._record.ever_added
         index = added.get(role, 0)
@@ -143,6 +152,22 @@ class Supervisor:
             self._duties[process.id] = asyncio.ensure_future(self._keep_running(process))
 
     async def _keep_running(self, process: Process) -> None:
+        """A failed node gives its resources back, and asks for them again after a long pause."""
+        tries = 0
+        while True:
+            began = time.monotonic()
+            await self._run_until_failed(process)
+            if process.state != "failed" or process.role == COORDINATOR:
+                return
+            if process.id not in self._failures and time.monotonic() - began >= STEADY_SECONDS:
+                tries = 0
+            self._failures[process.id] = process.reason
+            self._publish()
+            await asyncio.sleep(pause_after_failure(tries))
+            tries += 1
+            self._note(process, state="dead")
+
+    async def _run_until_failed(self, process: Process) -> None:
         while process.state != "failed":
             try:
                 await self._until_placed(process)
@@ -200,7 +225,7 @@ class Supervisor:
                 self._note(process, url=run.url, grpc_address=run.grpc_address)
             if run.phase == "up":
                 up_at = up_at or time.monotonic()
-                self._note(process, has_served=True, reason="")
+                self._note(process, has_served=process.has_served or process.role == COORDINATOR, reason="")
             if process.role != COORDINATOR and set(run.join).isdisjoint(self._join_list()):
                 await keeper.stop.remote()  # every coordinator that it knows has moved
             run = await keeper.watch.remote(run)
@@ -216,7 +241,10 @@ class Supervisor:
         # A new process that has said why it cannot start would only say so again.
         if not process.has_served and (run.status or 0) > 0:
             self._fail(process, f"on {run.host_name}: {reason}")
-        elif crashes > self._settings.max_restarts and run.status and process.role != COORDINATOR:
+        elif process.id in self._failures or (
+            crashes > self._settings.max_restarts and run.status and process.role != COORDINATOR
+        ):
+            process.crashes = crashes
             self._fail(process, f"on {run.host_name}: {reason} (crashes in a row: {crashes})")
         else:
             pause = pause_after(crashes)
@@ -226,14 +254,20 @@ class Supervisor:
 
     def _fail(self, process: Process, reason: str) -> None:
         if any(each.has_served for each in self._processes.values() if each.role != COORDINATOR):
-            log.error("%s has failed, and is left down: %s", process.id, reason)
+            log.error("%s has failed: %s", process.id, reason)
         self._note(process, state="failed", reason=reason)
 
     async def _forget(self, node: Process) -> None:
         if node.state in ("starting", "up"):
             await self._ask(node.id, "stop")
         self._holdings.release(node.id)
-        for table in (self._processes, self._keepers, self._absent_seconds, self._retired_seconds):
+        for table in (
+            self._processes,
+            self._keepers,
+            self._failures,
+            self._absent_seconds,
+            self._retired_seconds,
+        ):
             table.pop(node.id, None)
         self._publish()
 

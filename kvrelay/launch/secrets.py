@@ -1,0 +1,36 @@
+"""Decides which secrets a cluster is made, when it is not given them."""
+
+from __future__ import annotations
+
+import secrets
+from typing import TypeVar
+
+from kvrelay.settings import ClusterSettings, ServeSettings
+from kvrelay_proto.access import TOKEN_VARIABLE, is_loopback
+from kvrelay_proto.errors import StartupError
+from kvrelay_proto.secret_store import local_token, make_secret
+
+_Settings = TypeVar("_Settings", bound=ClusterSettings)
+
+
+def with_made_secrets(settings: _Settings) -> _Settings:
+    """Operations stay open only on loopback with no API key, where inference is open too."""
+    is_local = is_loopback(settings.host)
+    if not (is_local or settings.api_key or settings.cluster_token):
+        raise StartupError(
+            f"other machines could reach {settings.host}, and no secret is set. Give clients a key in "
+            "KVRELAY_API_KEY or --api-key, or listen on 127.0.0.1. To serve everyone who can reach the port, "
+            f"give only a cluster token, in {TOKEN_VARIABLE} or --cluster-token."
+        )
+    on_ray = isinstance(settings, ServeSettings) and settings.ray_address and settings.deployment
+    # The same after a restart, so that browsers, Prometheus and nodes can keep what they have.
+    cluster = f"deployment {on_ray}" if on_ray else f"port {settings.port or secrets.token_hex(8)}"
+    made = {}
+    if not settings.cluster_token:
+        # One that reaches other machines or Ray's users must open none of the user's other clusters.
+        made["cluster_token"] = (
+            local_token() if is_local and not on_ray else make_secret(f"cluster token of {cluster}")
+        )
+    if not settings.admin_key and (settings.api_key or not is_local):
+        made["admin_key"] = make_secret(f"admin key of {cluster}")
+    return settings.model_copy(update=made)

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from coordinator import limits
 from coordinator.autoscaling.autoscaler import Autoscaler
 from coordinator.generation.generator import Generator
+from coordinator.monitoring.monitor import Monitor
 from coordinator.pools.prefixes import PrefixCatalog
 from coordinator.pools.roster import Roster, describe_departed, describe_with_load
 from coordinator.pools.scaling import Scaler
@@ -32,6 +33,7 @@ class AdminService:
         prefixes: PrefixCatalog,
         scaler: Scaler,
         generator: Generator,
+        monitor: Monitor,
         split: str,
         grpc_address: str,
         autoscaler: Autoscaler | None = None,
@@ -41,6 +43,7 @@ class AdminService:
         self._prefixes = prefixes
         self._scaler = scaler
         self._generator = generator
+        self._monitor = monitor
         self._split = split
         self._autoscaler = autoscaler
 
@@ -53,7 +56,7 @@ class AdminService:
         for node in nodes:
             node.managed = node.id in managed
         counts = Counter(node.role for node in wanted if not node.failed)
-        return admin_pb2.ClusterStatus(
+        status = admin_pb2.ClusterStatus(
             model=self._generator.model_name,
             serving=self.roster.serving,
             split=self._split,
@@ -66,6 +69,8 @@ class AdminService:
             version=RELEASE,
             autoscaler=self._autoscaler.status() if self._autoscaler else None,
         )
+        status.MergeFrom(self._monitor.status())
+        return status
 
     async def drain_node(self, request: admin_pb2.DrainNodeRequest) -> admin_pb2.NodeStatus:
         member = self.roster.member(request.node_id)

@@ -85,7 +85,7 @@ class Coordinator:
         settings, roster = self._settings, self.roster
         text = await asyncio.to_thread(ModelText, self._folder)
         prefixes = PrefixCatalog(roster)
-        monitor = self.monitor = Monitor(roster, settings.ttft_slo_ms, settings.itl_slo_ms)
+        monitor = self.monitor = Monitor(roster, settings.ttft_slo_ms, settings.itl_slo_ms, settings.split)
         dispatcher = self.dispatcher = Dispatcher(
             roster,
             prefixes,
@@ -107,7 +107,7 @@ class Coordinator:
         if settings.autoscale or settings.autoscale_dry_run:
             autoscaler = Autoscaler(Rules.of(settings), monitor, scaler, provisioner, self.grpc_address)
         admin = AdminService(
-            roster, prefixes, scaler, generator, settings.split, self.grpc_address, autoscaler
+            roster, prefixes, scaler, generator, monitor, settings.split, self.grpc_address, autoscaler
         )
         profiling = ProfilingService(roster)
         requests = RequestsService(roster, monitor.timelines, generator)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 
 from kvrelay_proto import tls
@@ -26,6 +27,14 @@ _TLS_FIX = "Give the node the coordinator's --tls-dir, or the CA of its --ssl-ce
 
 def join_target(coordinator: str, settings: HostSettings, peers: PeerAccess) -> tuple[str, Credentials]:
     """The address to dial, and what to present there."""
+    address, credentials = _target(coordinator, settings, peers)
+    if not settings.trusts_join_addresses:
+        # The node waits for a coordinator that has gone, and another user may take that port meanwhile.
+        credentials = dataclasses.replace(credentials, secret=None, stored_secret="cluster_token")
+    return address, credentials
+
+
+def _target(coordinator: str, settings: HostSettings, peers: PeerAccess) -> tuple[str, Credentials]:
     address = coordinator.removeprefix("grpcs://")
     if peers.tls:
         return address, peers.credentials
@@ -45,10 +54,12 @@ async def stay_joined(
     """
     info, has_joined, failures = node.info, False, 0
     may_be_renamed = not info.id
-    is_plain = not (credentials and credentials.tls)
+    credentials = credentials or Credentials()
+    is_plain = not credentials.tls
     async with open_channel(coordinator, credentials) as channel:
         membership = node_pb2_grpc.MembershipStub(channel)
         while not node.engine.draining:
+            presented = credentials.secret_at(coordinator)
             try:
                 with relay_errors():
                     async with contextlib.AsyncExitStack() as stack:
@@ -60,6 +71,8 @@ async def stay_joined(
                             log.info("joined %s as %s", coordinator, info.id)
                     await call.read()
             except RelayError as error:
+                if error.reason is Reason.UNAUTHENTICATED and credentials.secret_at(coordinator) != presented:
+                    continue  # the coordinator recorded its token during the call
                 # Another coordinator, or this one before it restarted, gave out the same id.
                 if error.reason is Reason.DUPLICATE_NODE and may_be_renamed and name:
                     log.warning("%s refused the id %s, so the node asks it for another", coordinator, name)

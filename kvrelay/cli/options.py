@@ -131,6 +131,11 @@ def _variable(name: str) -> str:
     return f"KVRELAY_{name.upper()}"
 
 
+def _only_if_typed(context: typer.Context, parameter: typer.CallbackParam, value: Any) -> Any:
+    source = context.get_parameter_source(parameter.name or "")
+    return value if source and source.name == "COMMANDLINE" else None
+
+
 def _given(name: str, value: Any) -> Any:
     """Reads the variables that typer would misread: it ignores empty ones, and splits lists at spaces."""
     if name in (*LIST_SETTINGS, *TABLE_SETTINGS):
@@ -156,7 +161,8 @@ def _flag(name: str) -> inspect.Parameter:
     is_switch, is_repeatable = field.annotation is bool, name in (*LIST_SETTINGS, *TABLE_SETTINGS)
     option = typer.Option(
         flag_of(name),
-        envvar=None if is_repeatable or name in SECRET_SETTINGS else _variable(name),
+        envvar=_variable(name),
+        callback=_only_if_typed if is_repeatable or name in SECRET_SETTINGS else None,
         help=field.description,
         show_default=isinstance(field.default, str | int | float) and not is_switch and str(field.default),
         show_envvar=False,

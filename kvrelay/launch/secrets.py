@@ -18,9 +18,9 @@ def with_made_secrets(settings: _Settings) -> _Settings:
     is_local = is_loopback(settings.host)
     if not (is_local or settings.api_key or settings.cluster_token):
         raise StartupError(
-            f"other machines could reach {settings.host}, and no secret is set. Give clients a key in "
-            "KVRELAY_API_KEY or --api-key, or listen on 127.0.0.1. To serve everyone who can reach the port, "
-            f"give only a cluster token, in {TOKEN_VARIABLE} or --cluster-token."
+            f"other machines could reach {settings.host}, so listening there needs a cluster token or an API "
+            "key. Give clients a key in KVRELAY_API_KEY or --api-key, or listen on 127.0.0.1. To serve "
+            f"everyone who can reach the port, give only a token, in {TOKEN_VARIABLE} or --cluster-token."
         )
     on_ray = isinstance(settings, ServeSettings) and settings.ray_address and settings.deployment
     # The same after a restart, so that browsers, Prometheus and nodes can keep what they have.

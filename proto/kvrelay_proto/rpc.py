@@ -88,6 +88,31 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         ) from None
 
 
+def bind_first(
+    server: grpc.Server | grpc.aio.Server,
+    host: str,
+    ports: range,
+    flag: str,
+    tls: grpc.ServerCredentials | None,
+) -> int:
+    """Gives the server the first of the ports that is free, and returns it. Port 0 stands for any."""
+    # Another process may take a free port before gRPC does.
+    for port in [0] * _FREE_PORT_TRIES if ports == range(1) else ports:
+        try:
+            with listen(host, port, flag) as trial:  # gRPC's own failure does not give the cause
+                ip, port = trial.getsockname()[:2]
+            address = join_address(host if "%" in host else ip, port)  # the ip lacks an IPv6 zone
+            with _without_ipv6(ip, port):
+                return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+        except StartupError as error:
+            failure = error
+        except RuntimeError:
+            failure = StartupError(f"cannot listen on {address}. Change {flag} or --host.")
+    if len(ports) > 1:
+        raise StartupError(f"no port from {ports[0]} to {ports[-1]} is free on {host}. Widen {flag}.")
+    raise failure
+
+
 @contextlib.contextmanager
 def _without_ipv6(ip: str, port: int) -> Iterator[None]:
     """gRPC takes 0.0.0.0 to mean IPv6 too, and listens on IPv4 alone only if it finds the IPv6 port taken."""
@@ -130,29 +155,11 @@ class RpcServer:
                 *(_PINGS if pings else ()),
             ),
         )
-        self.port = self._bind_first(
-            host, range(port, port + 1) if isinstance(port, int) else port, flag, tls
+        self.port = bind_first(
+            self._server, host, range(port, port + 1) if isinstance(port, int) else port, flag, tls
         )
         self._services: list[str] = []
         self._health = health.aio.HealthServicer()
-
-    def _bind_first(self, host: str, ports: range, flag: str, tls: grpc.ServerCredentials | None) -> int:
-        server = self._server
-        # Another process may take a free port before gRPC does.
-        for port in [0] * _FREE_PORT_TRIES if ports == range(1) else ports:
-            try:
-                with listen(host, port, flag) as trial:  # gRPC's own failure does not give the cause
-                    ip, port = trial.getsockname()[:2]
-                address = join_address(host if "%" in host else ip, port)  # the ip lacks an IPv6 zone
-                with _without_ipv6(ip, port):
-                    return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
-            except StartupError as error:
-                failure = error
-            except RuntimeError:
-                failure = StartupError(f"cannot listen on {address}. Change {flag} or --host.")
-        if len(ports) > 1:
-            raise StartupError(f"no port from {ports[0]} to {ports[-1]} is free on {host}. Widen {flag}.")
-        raise failure
 
     def add(self, service: descriptor.ServiceDescriptor, *implementers: object) -> None:
         """Serves each of the service's calls from the one implementer that has a method for it."""

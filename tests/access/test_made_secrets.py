@@ -148,7 +148,7 @@ def test_secrets_outlast_a_restart_and_differ_between_clusters(folder):
     assert len({secret for each in clusters for secret in (each.admin_key, each.cluster_token)}) == 6
     given = made(api_key="k", admin_key="a", cluster_token="t")
     assert (given.admin_key, given.cluster_token) == ("a", "t")
-    with pytest.raises(StartupError, match="no secret is set"):
+    with pytest.raises(StartupError, match="needs a cluster token or an API key"):
         made(host="0.0.0.0")
     (folder / "secrets.json").write_text("{")
     with pytest.raises(StartupError, match=r"secrets\.json is damaged"):

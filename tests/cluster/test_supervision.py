@@ -7,6 +7,8 @@ import grpc
 import psutil
 import pytest
 
+from kvrelay_proto.credentials import PeerAccess
+from kvrelay_proto.rpc import open_blocking_channel
 from kvrelay_proto.v1 import admin_pb2, node_pb2, node_pb2_grpc
 from tests.support.clusters import greedy_request, wait_until
 from tests.support.commands import Background, is_gone, kvrelay
@@ -49,7 +51,7 @@ def successor(cluster, node):
 
 
 def epoch_of(node):
-    with grpc.insecure_channel(f"{node['host']}:{node['port']}") as channel:
+    with open_blocking_channel(f"{node['host']}:{node['port']}", PeerAccess().credentials) as channel:
         return node_pb2_grpc.NodeStub(channel).Describe(node_pb2.DescribeRequest()).epoch
 
 

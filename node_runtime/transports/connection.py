@@ -22,8 +22,9 @@ Wrap = Callable[[socket.socket, float], "Connection"]
 def listen(address: Address) -> socket.socket:
     if isinstance(address, str):
         return socket.create_server(address, family=socket.AF_UNIX)  # type: ignore[arg-type]
-    family = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0][0]
-    return socket.create_server(address, family=family)
+    family, *_, place = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+    both_families = place[0] == "::" and socket.has_dualstack_ipv6()  # as the node's gRPC port
+    return socket.create_server(address, family=family, dualstack_ipv6=both_families)
 
 
 def dial(

@@ -31,3 +31,28 @@ def test_a_start_off_loopback_is_refused_without_a_token(hosts, command):
     arguments = [*on(hosts.near), *COMMAND, *command, tiny_model(), "--host", NEAR_ADDRESS]
     result = subprocess.run(arguments, capture_output=True, text=True, timeout=100)
     assert result.returncode == 1 and "--cluster-token" in result.stderr
+
+
+@pytest.mark.parametrize(("host", "families"), [("0.0.0.0", "127.0.0.1"), ("::", "127.0.0.1 ::1")])
+def test_http_grpc_and_kv_ports_listen_on_the_same_families(hosts, host, families):
+    program = f"""
+import asyncio, contextlib, socket
+from kvrelay_proto.rpc import RpcServer, listen
+from node_runtime.transports import connection
+
+def answers(ip, port):
+    with contextlib.suppress(ConnectionRefusedError), socket.create_connection((ip, port)):
+        return True
+
+async def main():
+    http, kv = listen({host!r}, 0, "--port"), connection.listen(({host!r}, 0))
+    rpc = RpcServer({host!r}, 0, "--grpc-port")
+    await rpc.start()
+    for port in (http.getsockname()[1], rpc.port, kv.getsockname()[1]):
+        print(*(ip for ip in ("127.0.0.1", "::1") if answers(ip, port)))
+    await rpc.stop()
+
+asyncio.run(main())
+"""
+    result = subprocess.run([*on(hosts.near), sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout.splitlines() == [families] * 3, result.stderr

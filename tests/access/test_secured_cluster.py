@@ -80,7 +80,7 @@ def test_the_client_presents_each_key_to_its_own_calls(served, monkeypatch):
     monkeypatch.setenv("KVRELAY_API_KEY", API_KEY)
     with Client(served.url) as client:
         assert client.tokenize(PROMPT)
-        with refused(Reason.UNAUTHENTICATED, "admin key is wrong"):
+        with refused(Reason.UNAUTHENTICATED, "admin key is missing"):
             client.status()
 
 

@@ -52,6 +52,7 @@ def test_kuberay_pods_are_probed_outlast_a_drain_and_have_room_for_nodes():
     head, worker = (each["template"] for each in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]))
     for pod in (head["spec"], worker["spec"]):
         assert pod["terminationGracePeriodSeconds"] > settings.drain_seconds
+        assert pod["enableServiceLinks"] is False
         (container,) = pod["containers"]
         for probe in ("readinessProbe", "livenessProbe"):
             subprocess.run(["sh", "-n", *container[probe]["exec"]["command"][1:]], check=True)

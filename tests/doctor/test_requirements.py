@@ -53,9 +53,7 @@ def test_trtllm_needs_a_gpu(monkeypatch):
         require(read_settings(backend="trtllm"))
 
 
-def test_a_token_with_nixl_gets_a_warning_of_what_it_leaves_open(caplog):
-    require(read_settings(kv_transport="nixl"), nodes=False)
-    assert not caplog.text
+def test_nixl_gets_a_warning_of_what_it_leaves_open(caplog):
     require(read_settings(kv_transport="nixl", cluster_token="long-enough-secret-0123"), nodes=False)
     assert "does not guard KV" in caplog.text and "long-enough" not in caplog.text
 

@@ -56,7 +56,6 @@ class DecodeCalls:
         engine = self._engine
         continuations = call.continuations or engine.intake.first_choices(1)
         answers = engine.intake.answers(Purpose.GENERATE, call.prompt, call.sampling, continuations)
-        await engine.prepare(call.sampling)
         request = engine.find(call.ticket)
         if request and len(request.sequences) == 1 and request.sequences[0].purpose is Purpose.STAGE:
             _, merged = self._staging(call.ticket, State.MERGED, "Call MergeKv first.")

@@ -279,9 +279,6 @@ class Engine(OwnerBook):
     def automatic_slots(self) -> int:
         return self.runner.max_num_seqs - sum(quota.slots for quota in self.scheduler.quotas)
 
-    async def prepare(self, sampling: node_pb2.SamplingSpec) -> None:
-        """A grammar is compiled by its mask worker, so nothing is left to do here."""
-
     # Reporting
 
     def load(self) -> node_pb2.NodeLoad:

@@ -24,7 +24,6 @@ class PromptCalls:
         if call.HasField("sampling"):
             choices = engine.intake.first_choices(call.choices)
             (sequence,) = engine.intake.answers(Purpose.PREFILL, call.prompt, call.sampling, choices)
-            await engine.prepare(call.sampling)
         else:
             sequence = engine.intake.sequence(Purpose.PREFILL, call.prompt)
         request = engine.open(call.ticket, [sequence])

@@ -46,7 +46,8 @@ class Membership:
                 info = await self._vouched_for(info)
             member = self._roster.add(info, self._epoch)
         except RelayError as error:
-            level = logging.INFO if error.reason is Reason.STALE_EPOCH else logging.WARNING
+            will_retry = error.reason in (Reason.STALE_EPOCH, Reason.NOT_SERVING)
+            level = logging.INFO if will_retry else logging.WARNING
             log.log(level, "refused the node at %r port %d: %s", info.host, info.port, error)
             raise
         member.dial(self._peers.credentials)

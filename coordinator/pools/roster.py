@@ -19,6 +19,8 @@ ROLE_NAMES = {common_pb2.ROLE_PROMPT: "prompt", common_pb2.ROLE_DECODE: "decode"
 _DEAD_LISTED_SECONDS = 600
 # How long a first decode node may take to join before prompt nodes serve without it.
 FIRST_DECODE_NODE_SECONDS = 5.0
+# Longer than a live node takes to notice that its coordinator is back.
+REJOIN_SECONDS = 2.0
 _LOAD_FIELDS = set(admin_pb2.NodeStatus.DESCRIPTOR.fields_by_name) - {"role", "waiting"}
 
 
@@ -43,6 +45,7 @@ class Roster:
         self.live_requests = 0
         self.closing = False
         self.last_token_limit = 0  # of the decode node that came or left last
+        self._rejoin_seconds_left = 0.0
         self._prompt_nodes_may_decode = False
         self._seconds_without_decode_node = 0.0
         self._fingerprints = fingerprints
@@ -94,6 +97,10 @@ class Roster:
         self.closing = True
         self._announce()
 
+    def expect_rejoins(self) -> None:
+        """For a coordinator that may have restarted under live nodes, whose weights must stay in force."""
+        self._rejoin_seconds_left = REJOIN_SECONDS
+
     def expect(self, node_id: str, role: str, host: str, pid: int, reason: str = "") -> None:
         """Lists a node that a launcher has started and that has yet to join."""
         self._list_absent(
@@ -122,6 +129,8 @@ class Roster:
         """Raises if the node cannot work with the others."""
         if info.epoch in self._condemned:
             raise RelayError(Reason.STALE_EPOCH, "it was declared dead, and must take a new epoch.")
+        if self._rejoin_seconds_left > 0 and not (self.weights_digest or info.has_served):
+            raise RelayError(Reason.NOT_SERVING, "the nodes that served before a restart may rejoin first.")
         if not self.members and not self.live_requests:
             self.layout = None
         digest = info.layout.model_fingerprint
@@ -133,7 +142,9 @@ class Roster:
                 f"not {self.weights_digest}). Put the cluster's weights back, or restart the cluster "
                 "to serve the new ones.",
             )
-        if difference := difference or (self.layout and layout.mismatch(self.layout, info.layout)):
+        if self.layout and not difference:
+            difference = layout.mismatch(self.layout, info.layout)
+        if difference:
             raise RelayError(
                 Reason.INCOMPATIBLE,
                 f"its {difference}. Start it with the same model and flags as the rest of the cluster.",
@@ -183,6 +194,7 @@ class Roster:
         return sorted(statuses, key=lambda node: (node.role != "prompt", len(node.id), node.id))
 
     def tick(self, elapsed: float) -> None:
+        self._rejoin_seconds_left -= elapsed
         self._forget_the_long_dead()
         if not self._prompt_nodes_may_decode and self.ready(common_pb2.ROLE_PROMPT):
             if not any(each.role == "decode" and each.state == "starting" for each in self.statuses()):

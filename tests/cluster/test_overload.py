@@ -277,7 +277,20 @@ async def test_the_weights_outlive_the_last_node(lab):
     await until(lambda: not lab.coordinator.roster.members, "the cluster is empty")
     with pytest.raises(Exception, match=r"other weights .* restart the cluster"):
         await (await start("second")).hosted.run()
-    await lab.joined(await start("first"))
+    await lab.joined(veteran := await start("first"))
+
+    # A node that has served goes first at a restarted coordinator, even if another calls before it.
+    port = int(lab.coordinator.grpc_address.rpartition(":")[2])
+    await lab.stop_coordinator()
+    await lab.start_coordinator(grpc_port=port)
+    roster, newcomer = lab.coordinator.roster, node_pb2.NodeInfo()
+    roster.expect_rejoins()
+    newcomer.CopyFrom(veteran.info)
+    newcomer.has_served, newcomer.layout.model_fingerprint = False, "second"
+    with pytest.raises(RelayError, match=r"rejoin first|other weights"):
+        roster.add(newcomer, owner=1)
+    await lab.joined(veteran)
+    assert roster.weights_digest == "first"
 
 
 async def test_a_move_over_a_broken_link_relinks_the_pair_that_moved(lab):

@@ -93,6 +93,7 @@ async def _serve(orders: dict[str, Any]) -> None:
         pid=os.getpid(),
         protocol_version=PROTOCOL_VERSION,
         version=RELEASE,
+        backend="native",
         layout=_LAYOUT,
         tokenizer_fingerprint=tokenizer_fingerprint(folder),
         config_fingerprint=config_fingerprint(folder),

@@ -59,6 +59,7 @@ async def host_trtllm_node(
     model = read_model(folder, engine_settings.dtype, engine_settings.load_format)
     limits = settle_limits(model, engine_settings, settings)
     async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(model.digests)  # hashes the weights while the library loads them
         library = await asyncio.to_thread(Library, model, limits, engine_settings, settings.role, progress)
         stack.push_async_callback(_shut_down, library)
         pool = PoolWatch(library, limits.transfer_seconds)

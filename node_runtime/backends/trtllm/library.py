@@ -22,7 +22,10 @@ _STATS_SECONDS = 0.05
 # The library drops its end token from the output, and the coordinator needs it. So no token is the end
 # token, and each of ours is a stop token that is kept.
 _FIXED_SAMPLING = {"end_id": -1, "pad_id": 0, "include_stop_str_in_output": True, "detokenize": False}
-_INSTALL = """In kvrelay's checkout, in an environment of its own, run: pip install ".[trtllm]\""""
+_INSTALL = (
+    "Set up an environment as docs/tensorrt-llm.md shows, "
+    'and run this in kvrelay\'s checkout: pip install ".[trtllm]"'
+)
 
 
 class Run:

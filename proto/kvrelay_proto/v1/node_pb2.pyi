@@ -72,7 +72,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class NodeInfo(_message.Message):
-    __slots__ = ("id", "cluster_id", "epoch", "role", "host", "port", "pid", "protocol_version", "version", "layout", "tokenizer_fingerprint", "config_fingerprint", "device", "max_model_len", "max_num_seqs", "prefixes", "manual_cluster_ids", "backend", "unsupported", "ranks", "hardware", "device_id", "device_share", "max_num_batched_tokens", "pipeline_depth", "padded_sizes")
+    __slots__ = ("id", "cluster_id", "epoch", "role", "host", "port", "pid", "protocol_version", "version", "layout", "tokenizer_fingerprint", "config_fingerprint", "device", "max_model_len", "max_num_seqs", "prefixes", "manual_cluster_ids", "backend", "unsupported", "ranks", "hardware", "device_id", "device_share", "max_num_batched_tokens", "pipeline_depth", "padded_sizes", "has_served")
     ID_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,7 @@ class NodeInfo(_message.Message):
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_DEPTH_FIELD_NUMBER: _ClassVar[int]
     PADDED_SIZES_FIELD_NUMBER: _ClassVar[int]
+    HAS_SERVED_FIELD_NUMBER: _ClassVar[int]
     id: str
     cluster_id: int
     epoch: int
@@ -125,7 +126,8 @@ class NodeInfo(_message.Message):
     max_num_batched_tokens: int
     pipeline_depth: int
     padded_sizes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[str] = ..., cluster_id: _Optional[int] = ..., epoch: _Optional[int] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., tokenizer_fingerprint: _Optional[str] = ..., config_fingerprint: _Optional[str] = ..., device: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ..., manual_cluster_ids: _Optional[_Iterable[int]] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., hardware: _Optional[str] = ..., device_id: _Optional[str] = ..., device_share: _Optional[float] = ..., max_num_batched_tokens: _Optional[int] = ..., pipeline_depth: _Optional[int] = ..., padded_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+    has_served: bool
+    def __init__(self, id: _Optional[str] = ..., cluster_id: _Optional[int] = ..., epoch: _Optional[int] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., tokenizer_fingerprint: _Optional[str] = ..., config_fingerprint: _Optional[str] = ..., device: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ..., manual_cluster_ids: _Optional[_Iterable[int]] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., hardware: _Optional[str] = ..., device_id: _Optional[str] = ..., device_share: _Optional[float] = ..., max_num_batched_tokens: _Optional[int] = ..., pipeline_depth: _Optional[int] = ..., padded_sizes: _Optional[_Iterable[int]] = ..., has_served: bool = ...) -> None: ...
 
 class Rank(_message.Message):
     __slots__ = ("pid", "device")

@@ -39,7 +39,11 @@ class Extra:
 
 NIXL = Extra("nixl", "--kv-transport nixl", "NIXL", ("nixl",))
 TRTLLM = Extra(
-    "trtllm", "--backend trtllm", "tensorrt_llm", ("tensorrt_llm",), ", in an environment of its own"
+    "trtllm",
+    "--backend trtllm",
+    "tensorrt_llm",
+    ("tensorrt_llm",),
+    ", in an environment set up as docs/tensorrt-llm.md shows",
 )
 NPU = Extra("npu", "--device npu", "torch_npu", ("torch_npu",), ", on a machine that has CANN")
 RAY = Extra("ray", "--ray-address", "Ray", ("ray",))

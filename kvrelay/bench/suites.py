@@ -21,7 +21,7 @@ from kvrelay.client_access import ClientAccess
 from kvrelay.launch.placement import device_name, usable_gpus
 from kvrelay.launch.process import make_room_for_connections
 from kvrelay.requirements import require
-from kvrelay.settings import ClusterSettings
+from kvrelay.settings import ClusterSettings, as_tuple
 from kvrelay.traces import TraceRequest
 
 
@@ -140,7 +140,7 @@ class Run:
             if url:
                 model = settings.model if "model" in settings.model_fields_set else None
                 access = ClientAccess.resolve(settings.api_key, None, settings.ssl_ca_certs)
-                opening = open_server(url, settings.served_model_name or model, access)
+                opening = open_server(url, next(iter(as_tuple(settings.served_model_name)), model), access)
             else:
                 client, cluster, _ = await stack.enter_async_context(stage.cluster())
                 wording = dataclasses.replace(plan.wording, vocab_size=client.vocab_size)

@@ -95,7 +95,7 @@ class LocalNodes:
             WantedNode(
                 node_id,
                 node.plan.host.role,
-                bool(node.failure),
+                bool(node.failure) and node_id not in self._roster.members,
                 node.failure,
                 suits=self._settings.roles_of_width(node.plan.engine.width),
             )

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import re
 import socket
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import grpc
@@ -21,6 +24,9 @@ from kvrelay_proto.rpc_guard import LockOfService, RpcGuard
 from kvrelay_proto.tracing import caller_traceparent
 
 log = logging.getLogger(__name__)
+
+# When the Inference call that is being served runs out of time, on time.monotonic()'s clock.
+call_deadline: ContextVar[float] = ContextVar("call_deadline", default=math.inf)
 
 # Logits and prompt scores make replies far larger than gRPC's default of 4 MiB.
 UNLIMITED = -1
@@ -209,6 +215,8 @@ def _handler(method: descriptor.MethodDescriptor, function: Callable[..., Awaita
     async def serve(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
         if joins_traces:
             caller_traceparent.set(str(dict(context.invocation_metadata() or ()).get("traceparent", "")))
+            if (seconds := context.time_remaining()) is not None:
+                call_deadline.set(time.monotonic() + seconds)
         try:
             if isinstance(request, RelayError):
                 raise request

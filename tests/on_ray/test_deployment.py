@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -335,6 +336,36 @@ def test_a_start_that_lacks_resources_stays_pending_and_goes_with_its_command(si
             command.kill()
     wait_until(lambda: not site.holdings("pending"), "its requests are withdrawn")
     wait_until(lambda: not site.children("ray_cluster.coordinator_process"), "its coordinator has gone")
+
+
+def test_made_secrets_and_the_weights_digest_outlive_the_coordinator_and_every_node(site, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    flags = ("--deployment", "weights", "--coordinators", 1, "--prompt-nodes", 0, "--decode-nodes", 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delitem(site.environment, "KVRELAY_CLUSTER_TOKEN")
+        output = site.run(
+            "serve", folder, *site.flags, *flags, "--max-restarts", 0, "--api-key", "k", "--detach"
+        )
+    cluster = ClusterHandle(*re.findall(SERVING, output)[0])
+
+    def node():
+        time.sleep(0.2)
+        with contextlib.suppress(RelayError, KeyError):
+            return cluster.nodes()["decode-0"]
+        return {"reason": ""}
+
+    try:
+        pid = node()["pid"]
+        shutil.copyfile(tiny_model(seed=1) / "model.safetensors", folder / "new")
+        (folder / "new").replace(folder / "model.safetensors")
+        (coordinator,) = site.children("ray_cluster.coordinator_process")
+        coordinator.kill()
+        os.kill(pid, signal.SIGTERM)  # which restarts it, and is no crash
+        wait_until(lambda: "Put the cluster's weights back" in node()["reason"], "the node is refused", 120)
+        assert node()["state"] == "failed"
+    finally:
+        cluster.channel.close()
+        site.run("down", *site.flags, "--deployment", "weights", "--now")
 
 
 def test_two_gpu_actors_of_a_host_take_different_cards_and_see_both(site):

@@ -15,6 +15,7 @@ import psutil
 
 from kvrelay.bench.figures import BenchError
 from kvrelay.bench.peers.contenders import Contender
+from kvrelay_proto.access import child_environment
 from node_runtime.host_limits import usable_cores
 
 _HOST = "127.0.0.1"
@@ -71,7 +72,9 @@ def run_server(contender: Contender, log: Path) -> Iterator[Running]:
 
 
 def _environment(contender: Contender) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("KVRELAY_")}
+    inherited = {
+        name: value for name, value in child_environment().items() if not name.startswith("KVRELAY_")
+    }
     threads = {"OMP_NUM_THREADS": str(usable_cores())}
     return inherited | dict.fromkeys(_OFFLINE, "1") | threads | contender.environment
 

@@ -256,10 +256,10 @@ def internal_error(error: Exception) -> RelayError:
     )
 
 
-def _tell(tenant: Tenant, handler: Callable[..., None], *news: object) -> None:
+def _tell(tenant: Tenant, method: Callable[..., None], *news: object) -> None:
     """All of a node's requests share its stream, so one's exception must not end that."""
     try:
-        handler(*news)
+        method(*news)
     except Exception as error:
         tenant.fail(internal_error(error))
 

@@ -1,36 +1,39 @@
-"""Reads users' text files, however they were saved."""
+"""Opens users' text files."""
 
 from __future__ import annotations
 
-import codecs
-import sys
+import contextlib
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from kvrelay_proto.errors import Reason, RelayError
 
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# What `open_text` makes of bytes that are not text.
+NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
-def read_text(path: Path, errors: str = "strict") -> str:
-    """The file's text with "\\n" line ends. "-" is standard input. `errors` is as for `bytes.decode`."""
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """UTF-8, UTF-16 or UTF-32, read with "\\n" line ends. "-" is standard input."""
     try:
-        content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        # Not sys.stdin, whose lock a reading thread would hold while Python exits.
+        with io.BufferedReader(io.FileIO(os.dup(0) if str(path) == "-" else path)) as content:
+            yield io.TextIOWrapper(content, json.detect_encoding(content.peek(4)[:4]), "surrogateescape")
     except OSError as error:
         raise RelayError(Reason.BAD_REQUEST, f"cannot read {path}: {error.strerror}.") from None
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8-sig")
-    try:
-        text = content.decode(encoding, errors)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise RelayError(
-            Reason.BAD_REQUEST, f"{path}, line {line}, is not UTF-8. Save it as UTF-8."
-        ) from None
-    if "\0" in text:
-        raise RelayError(Reason.BAD_REQUEST, f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError:
+        raise RelayError(Reason.BAD_REQUEST, f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        text = file.read()
+    if bad := NOT_TEXT.search(text):
+        line = text.count("\n", 0, bad.start()) + 1
+        raise RelayError(Reason.BAD_REQUEST, f"{path}, line {line}, is not UTF-8. Save it as UTF-8.")
+    return text

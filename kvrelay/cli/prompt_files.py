@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
-import contextlib
-import io
 import json
 import math
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,16 +13,14 @@ from typing import Any
 from coordinator.limits import MAX_BODY_BYTES
 from kvrelay.api.errors import invalid, shown
 from kvrelay.api.prompts import CHAT_FIELDS
+from kvrelay.text_files import NOT_TEXT, open_text
 from kvrelay_proto.errors import RelayError
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", *CHAT_FIELDS)
 _JSON_PROMPT = re.compile(r'\s*\{.*"(prompt|prompt_token_ids|messages)"\s*:')
-
-# No valid encoding gives a lone surrogate, so it can stand for bytes that could not be decoded.
-_UNDECODABLE = "\udfff"
-_MARK_UNDECODABLE = "kvrelay-mark-undecodable"
-codecs.register_error(_MARK_UNDECODABLE, lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+# gzip, zip and Parquet.
+_BINARY_STARTS = ("\x1f\udc8b", "PK\x03\x04", "PAR1\x15")
 
 
 @dataclass
@@ -75,27 +69,19 @@ def count_entries(path: Path) -> int | None:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    try:
-        # Not sys.stdin, whose lock a reading thread would hold while Python exits.
-        raw = io.FileIO(os.dup(0) if str(path) == "-" else path)
-        with contextlib.closing(io.BufferedReader(raw)) as content:
-            head = content.peek(4)[:4]
-            encoding = json.detect_encoding(head)
-            if head.startswith((b"\x1f\x8b", b"PK\x03\x04", b"PAR1")):
+    with open_text(path) as text:
+        number = 0
+        while line := text.readline(MAX_BODY_BYTES + 1):
+            number += 1
+            if number == 1 and line.startswith(_BINARY_STARTS):
                 raise invalid(f"{path} is compressed or binary. Give plain text or JSON Lines.")
-            text = io.TextIOWrapper(content, encoding, _MARK_UNDECODABLE)
-            number = 0
-            while line := text.readline(MAX_BODY_BYTES + 1):
-                number += 1
-                rest = line
-                while rest and not rest.endswith("\n"):
-                    rest = text.readline(MAX_BODY_BYTES)
-                # Joined files have a byte-order mark inside, and DOS ends a file with Ctrl-Z.
-                line = line.removesuffix("\n").lstrip("\ufeff").removesuffix("\x1a")
-                if line.strip():
-                    yield number, line
-    except OSError as error:
-        raise invalid(f"cannot read {path}: {error.strerror}.") from None
+            rest = line
+            while rest and not rest.endswith("\n"):
+                rest = text.readline(MAX_BODY_BYTES)
+            # Joined files have a byte-order mark inside, and DOS ends a file with Ctrl-Z.
+            line = line.removesuffix("\n").lstrip("\ufeff").removesuffix("\x1a")
+            if line.strip():
+                yield number, line
 
 
 def _opens_json_document(line: str, is_json: bool) -> bool:
@@ -106,7 +92,7 @@ def _opens_json_document(line: str, is_json: bool) -> bool:
 def _check_text(line: str) -> None:
     if len(line) > MAX_BODY_BYTES:
         raise invalid(f"the line is longer than the limit of {MAX_BODY_BYTES} bytes. Shorten it.")
-    if _UNDECODABLE in line or "\0" in line:
+    if NOT_TEXT.search(line):
         raise invalid("the line has bytes that are not UTF-8 text. Save the file as UTF-8.")
 
 

@@ -1,4 +1,6 @@
 import json
+import os
+from pathlib import Path
 
 import pytest
 
@@ -118,3 +120,24 @@ def test_a_damaged_first_line_is_not_taken_for_a_title(tmp_path, damaged):
 def test_a_damaged_only_line_is_still_json_lines(tmp_path):
     with pytest.raises(RelayError, match="line 1: it is not one JSON object"):
         read(tmp_path, FIRST[1:])
+
+
+def test_nothing_is_read_past_the_limit(tmp_path):
+    reader, writer = os.pipe()
+    os.write(writer, (CLEAN + "2024-03-02 00:00:03,5,1\n" * 100).encode())
+    # The writer stays open, so a reader that wanted the whole file would wait for ever.
+    assert len(read_trace(Path(f"/dev/fd/{reader}"), limit=60)) == 60
+    os.close(reader)
+    os.close(writer)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER + "0,0,5\n1,700,44\n2,9,0\n3.5,96,9\n4,0,0\n",
+        "\n".join(["", FIRST.replace("700", "0"), FIRST, SECOND.replace(": 9,", ": 0,"), SECOND]),
+    ],
+)
+def test_rows_of_zero_tokens_are_counted_and_left_out(tmp_path, caplog, text):
+    assert read(tmp_path, text, limit=2) == [(0.0, 700, 44), (2.5, 96, 9)]
+    assert "left out 2 rows of zero tokens, starting at line 2" in caplog.text

@@ -48,7 +48,7 @@ class Survey:
             if each.ready and pool_of(each) == pool and fits(each)
             if _FIXED_ROLE not in each.info.unsupported and not each.load.manual_blocks
         ]
-        return sorted(able, key=lambda each: each.load.running + each.load.waiting)
+        return sorted(able, key=lambda each: each.load.running + each.waiting)
 
     def _pool(self, name: str, wanted: Sequence[WantedNode]) -> Pool:
         members, kept = (

@@ -31,10 +31,7 @@ def dashboard_routes(monitor: Monitor) -> APIRouter:
     router = APIRouter()
     folder = resources.files(__package__) / "static"
     files = {
-        each.name: each.read_bytes()
-        for part in (folder, folder / "vendor")
-        for each in part.iterdir()
-        if PurePath(each.name).suffix in _TYPES
+        each.name: each.read_bytes() for each in folder.iterdir() if PurePath(each.name).suffix in _TYPES
     }
 
     @router.api_route("/", methods=["GET", "HEAD"])

@@ -61,7 +61,7 @@ def judge(health: Health, load: Load, targets: Targets, recent: Sample) -> Verdi
             "failing",
             f"{failures.total()} of the last {_requests(recent.outcomes.total())} failed: "
             f"{list_outcomes(failures)}.",
-            "`kvrelay requests recent` lists them, and the log has their ids.",
+            "The recent requests show how far each got.",
         )
     traffic = load.traffic
     if traffic.first_tokens or traffic.gaps:

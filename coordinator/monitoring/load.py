@@ -108,7 +108,7 @@ def measure_load(
         local_prefill_load=_local_prefill_load(decoders, traffic, recent),
         local_prompts_are_long=local_tokens > SHORT_PROMPT_TOKENS * max(1, traffic.prompts_done),
         unused_prompt_nodes=sum(
-            not (node.load.running or node.load.waiting or prefill_tokens[node.id]) for node in prompt_nodes
+            not (node.load.running or node.waiting or prefill_tokens[node.id]) for node in prompt_nodes
         ),
         one_stream_is_too_slow=bool(measured)
         and all(pace.costs.step_seconds(1, 1, 0) * 1000 > targets.itl_slo_ms for pace in measured),

@@ -38,7 +38,7 @@ _TOTALS = {
     "moves": ("moves", "Requests that left this node with their KV while it drained."),
 }
 _LEVELS: dict[str, tuple[str, Callable[[Member], float]]] = {
-    "waiting_sequences": ("The depth of the node's queue.", lambda member: member.load.waiting),
+    "waiting_sequences": ("The depth of the node's queue.", lambda member: member.waiting),
     "running_sequences": ("Sequences in the batch or in staging.", lambda member: member.load.running),
     "stalled_seconds": (
         "How long the step in flight has shown no progress.",

@@ -135,7 +135,7 @@ class Monitor:
             by_node.generated_tokens[tally.node] += growth["generated_tokens"]
         for member, followed in self._followed.items():
             pool, blocks = followed.tally.pool, member.load.blocks
-            amounts[pool, "waiting"] += member.load.waiting * seconds
+            amounts[pool, "waiting"] += member.waiting * seconds
             amounts[pool, "blocks"] += blocks.total * seconds
             amounts[pool, "blocks_taken"] += (blocks.in_use + blocks.pinned) * seconds
         amounts["coordinator", "unanswered"], self.timelines.unanswered = self.timelines.unanswered, 0
@@ -176,7 +176,7 @@ class Monitor:
             self.events.add("node", f"{member.id} is {state}")
 
     def _note_departure(self, member: Member, pool: str) -> None:
-        if member.loss_reason == "drained":
+        if member.drained:
             self.events.add("node", f"{member.id} has left, after draining")
         elif self.roster.closing:
             self.events.add("node", f"{member.id} has stopped: {member.loss_reason}")

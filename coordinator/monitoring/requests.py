@@ -9,7 +9,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 from fastapi.responses import JSONResponse
 
-from coordinator.bad_input import bad_request
+from coordinator.bad_input import bad_request, quoted
+from coordinator.generation.generation import Generation
 from coordinator.generation.generator import Generator
 from coordinator.monitoring.timeline import Timelines
 from coordinator.pools.member import Member
@@ -38,7 +39,8 @@ class RequestsService:
             recent=(each.describe() for each in itertools.islice(self._timelines.recent, limit)),
         )
         for place, timeline in enumerate(live[:limit], start=1):
-            reply.live.append(timeline.describe())
+            if timeline.ended_at is None:  # it may have ended while the loop had its turn
+                reply.live.append(timeline.describe())
             if place % _DESCRIBED_IN_TURN == 0:
                 await asyncio.sleep(0)
         return reply
@@ -46,8 +48,29 @@ class RequestsService:
     async def cancel_request(self, call: inference_pb2.CancelRequest) -> inference_pb2.CancelReply:
         if not call.request_id:
             raise bad_request("request_id is empty. `kvrelay requests` lists the ids.", "request_id")
-        ids = (call.request_id.removeprefix(prefix) for prefix in _REPLY_ID_PREFIXES)
-        return inference_pb2.CancelReply(cancelled=any(map(self._generator.cancel, ids)))
+        found = self._live_requests_named(call.request_id)
+        if len(found) > 1:
+            origins = {id(each.origin) for each in found}
+            handles = [each.handle for each in self._timelines.live if id(each.origin) in origins]
+            raise bad_request(
+                f"{len(found)} live requests, of different API keys, have the id {quoted(call.request_id)}. "
+                f"Give a handle instead, as `kvrelay requests --json` lists them: {', '.join(handles[:8])}.",
+                "request_id",
+            )
+        for generation in found:
+            generation.cancel()
+        return inference_pb2.CancelReply(cancelled=bool(found))
+
+    def _live_requests_named(self, name: str) -> list[Generation]:
+        """A handle comes first, so that a client's choice of id cannot redirect an operator's cancel."""
+        live = [each for each in self._generator.live() if not each.origin.outcome]
+        if self._timelines.is_handle(name):
+            origin = next((each.origin for each in self._timelines.live if each.handle == name), None)
+            return [each for each in live if each.origin is origin]
+        for prefix in _REPLY_ID_PREFIXES:
+            if found := [each for each in live if each.request_id == name.removeprefix(prefix)]:
+                return found
+        return []
 
     async def list_holders(self, call: requests_pb2.ListHoldersRequest) -> requests_pb2.ListHoldersReply:
         members = [self._roster.member(call.node_id)] if call.node_id else [*self._roster.members.values()]

@@ -33,13 +33,17 @@ class Timelines:
         self.link_bytes: Counter[tuple[str, str]] = Counter()  # by source and reader
         self.unanswered = 0  # jobs that ended past the target for first tokens, without one
         # The prefix keeps a handle from matching a job of another coordinator, or of its next life.
-        self._handles = map(f"job-{secrets.token_hex(4)}-{{}}".format, itertools.count(1))
+        self._handle_prefix = f"job-{secrets.token_hex(4)}-"
+        self._numbers = itertools.count(1)
         self._spent: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._taken_at = self._counted_at = monotonic()
         self._prefills: Counter[Tally] = Counter()  # on each prompt node that has any
 
     def new_handle(self) -> str:
-        return next(self._handles)
+        return f"{self._handle_prefix}{next(self._numbers)}"
+
+    def is_handle(self, name: str) -> bool:
+        return name.startswith(self._handle_prefix)
 
     def queued(self) -> int:
         """The jobs that wait in the coordinator with no node chosen. No node's queue counts them."""

@@ -196,7 +196,7 @@ class Scaler:
         if role == "prompt" and self._roster.ready(ROLE_DECODE) == [member]:
             raise RelayError(
                 Reason.CANNOT_SCALE,
-                f"{member.id} is the last decode node, and nothing could be served without it. "
+                f"{member.id} is the last decode node, and the pool may not be left empty. "
                 "Add another, or turn a prompt node round, first.",
             )
         await member.ask("SetRole", node_pb2.SetRoleRequest(role=_ROLES[role]))
@@ -226,6 +226,8 @@ class Scaler:
                 f"{pending.id} is {pending.reason}, and could take the room that a replacement needs. "
                 "Wait until it serves, or withdraw it with `kvrelay scale`.",
             )
+        if [member.id for member in self._roster.members.values() if member.ready] == [node_id]:
+            raise _no_cover(node_id)
         stand_in = await self._cover_for(node_id)
         await launcher.retire(node_id)
         await self._dismiss(launcher, node_id)
@@ -241,11 +243,7 @@ class Scaler:
         for member in self._roster.ready(ROLE_PROMPT):
             if await self._try_switch(member.id, "decode"):
                 return member
-        raise RelayError(
-            Reason.CANNOT_SCALE,
-            f"there is no room for a new node beside {node_id}, and no other node could decode meanwhile. "
-            "Free a device, or restart the cluster.",
-        )
+        raise _no_cover(node_id)
 
     async def _start(self, launcher: Provisioner, role: str) -> Member:
         node_id, placed_at = await launcher.add(role), time.monotonic()
@@ -285,3 +283,11 @@ class Scaler:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.warning("the pools were not changed as asked: %s", error)
+
+
+def _no_cover(node_id: str) -> RelayError:
+    return RelayError(
+        Reason.CANNOT_SCALE,
+        f"there is no room for a new node beside {node_id}, and no other node could decode meanwhile. "
+        "Free a device, or restart the cluster.",
+    )

@@ -17,16 +17,18 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "The coordinator at {{ $labels.instance }} has no decode node, or is shutting down."
+          summary: "The coordinator at {{ $labels.instance }} has no node that can decode, or is shutting down."
 
       - alert: KvrelayRequestsFailing
         expr: |
-          sum by (job) (rate(kvrelay_requests_total{outcome=~"internal_error|not_serving|gave_up|overloaded"}[5m]))
+          sum by (job) (rate(kvrelay_requests_total{
+            outcome!~"finished|cancelled|bad_request|too_long|too_large|unknown_model|unknown_prefix|duplicate_request"
+          }[5m]))
             / sum by (job) (rate(kvrelay_requests_total[5m])) > 0.01
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of requests fail or are turned away."
+          summary: "{{ $value | humanizePercentage }} of requests fail, time out or are turned away."
 
       - alert: KvrelayFirstTokenSlow
         expr: |
@@ -35,7 +37,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "First tokens take {{ $value | humanizeDuration }} at p95, which is over the target."
+          summary: "More than 5% of first tokens take longer than the target."
 
       - alert: KvrelayTokensSlow
         expr: |
@@ -44,7 +46,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Tokens are {{ $value | humanizeDuration }} apart at p95, which is over the target."
+          summary: "More than 5% of the gaps between tokens are longer than the target."
 
       - alert: KvrelayPoolShort
         expr: max by (job, stage) (avg_over_time(kvrelay_bottleneck[10m])) > 0.8
@@ -64,7 +66,7 @@ groups:
         expr: max by (job, pool) (increase(kvrelay_node_losses_total[15m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: "The {{ $labels.pool }} pool has lost a node that did not drain."
+          summary: "The {{ $labels.pool }} pool has lost a node that had not drained."
 
       - alert: KvrelayNodeNotStarting
         expr: max by (job, pool, state) (kvrelay_nodes{state=~"starting|failed"}) > 0

@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from coordinator.access import AccessSettings
+from coordinator.monitoring.history import STALL_SECONDS
 from kvrelay_proto.errors import Reason
 from tests.cluster.test_scaling import LabLauncher
 from tests.monitoring.calls import fetch
@@ -80,10 +81,12 @@ async def test_an_operator_watches_and_steers_a_keyed_cluster_with_hostile_names
     prompts, decodes = page.locator("#prompt-pool"), page.locator("#decode-pool")
 
     await page.goto(lab.coordinator.url)
-    for key, shown in (("wrong", page.get_by_text("That key is wrong.")), ("adm1n", decodes)):
-        await page.fill("#admin-key", key)
-        await page.keyboard.press("Enter")
-        await expect(shown).to_be_visible()
+    await page.fill("#admin-key", "ap1")
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_text("That key is wrong.")).to_be_visible()
+    await page.goto(f"{lab.coordinator.url}/#admin-key=adm%31n")
+    await expect(decodes).to_be_visible()
+    assert page.url == f"{lab.coordinator.url}/"
     await expect(decodes.locator(".name")).to_have_text(HOSTILE)
     await expect(page.locator("#events")).to_contain_text(f"{HOSTILE} is ready")
     await expect(page.locator("#sentence")).to_have_text("The cluster is idle.")
@@ -120,7 +123,7 @@ async def test_an_operator_watches_and_steers_a_keyed_cluster_with_hostile_names
     await expect(page.locator(".chart .legend").first).to_contain_text(
         re.compile(r"p95 [\d.]+ m?s.*target 2 s")
     )
-    await expect(page.locator(".chart canvas")).to_have_count(4)
+    await expect(page.locator(".plot > svg")).to_have_count(4)
     traffic.cancel()
     await decode.idle()
 
@@ -154,3 +157,96 @@ async def test_an_operator_watches_and_steers_a_keyed_cluster_with_hostile_names
     await page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
     await lab.stop_coordinator()
     await expect(page.locator("#offline")).to_contain_text("does not answer")
+
+
+@needs_chromium
+async def test_the_page_stays_true_under_the_pointer_on_a_phone_and_through_an_outage(lab, page):
+    await lab.start_coordinator(split="never")
+    names = [f"kvrelay-production-us-east-1-decode-7f9c6b5d84-{end}" for end in ("abcde", "fghij")]
+    node = await lab.node("decode", node_id=names[0])
+    await page.goto(lab.coordinator.url)
+
+    # A double click sends one request, and does not stop it.
+    gate = lab.gate(node.runner, "launch")
+    await page.fill("#prompt", "Hello")
+    await page.fill("#max-tokens", "2")
+    await page.dblclick("#send", delay=50)
+    row = page.locator("#requests tr")
+    await expect(row.locator("[data-part=state]")).to_have_text("prefill")
+    await expect(page.locator("#trial-note")).to_have_text("Waiting for the first token.")
+
+    # A row under the pointer learns its end, although newer requests have pushed it down the list.
+    await row.hover()
+    await expect(page.locator("#request-count")).to_contain_text("held")
+    polls = asyncio.Event()
+
+    async def delay(route):
+        await polls.wait()
+        await route.continue_()
+
+    await page.route("**/admin/*", delay)
+    gate.open()
+    await expect(page.locator("#trial-note")).to_contain_text("first in")
+    await asyncio.gather(*(lab.greedy(random_prompt(4, seed), 1) for seed in range(14)))
+    polls.set()
+    await expect(row.locator("[data-part=state]")).to_have_text("finished")
+    await expect(row.get_by_role("button")).to_have_count(0)
+
+    await page.mouse.move(0, 0)
+    await page.set_viewport_size({"width": 360, "height": 740})
+    gate = lab.gate(node.runner, "launch")
+    call = lab.greedy(random_prompt(20, 0), 4)
+    await gate.reached()
+    await lab.node("decode", node_id=names[1])
+    await expect(page.locator(".node .name")).to_have_text(names)
+    await expect(row.first.locator(".phases")).to_contain_text(re.compile(r"prefill\s[\d.,]+\sm?s"))
+    await expect(row.first.locator(".phases")).to_be_visible()
+    await expect(row.first.get_by_role("button", name="Cancel")).to_be_visible()
+    is_cut = (
+        "each => each.getBoundingClientRect().right > innerWidth || each.scrollWidth > each.clientWidth + 1"
+    )
+    assert not await page.eval_on_selector_all(
+        "html, .name, #requests td:not(.random), .state button", f"all => all.filter({is_cut}).length"
+    )
+
+    await row.first.hover()
+    port = int(lab.coordinator.url.rpartition(":")[2])
+    await page.route("**/admin/**", lambda route: route.abort())
+    await expect(row.first.locator("[data-part=state]")).to_have_text("unknown")
+    await lab.stop_coordinator()
+    with refused(Reason.NOT_SERVING):
+        await call
+    await expect(page.locator("#sentence")).to_have_text("The state of the cluster is unknown.")
+    await expect(page.locator("main button:enabled:visible")).to_have_count(0)
+    await expect(page.locator(".chart .outage").first).to_be_attached()
+    await asyncio.sleep(STALL_SECONDS)
+    await lab.start_coordinator(port=port)
+    await page.unroute("**/admin/**")
+    await expect(page.locator("#events li", has_text="The coordinator has started")).to_have_count(2)
+    await expect(page.locator("#requests").get_by_role("button")).to_have_count(0)
+    await expect(page.locator("[data-key=generated_tokens]")).to_have_attribute(
+        "d", re.compile("^M[^M]+M[^M]+$")
+    )
+    await expect(page.locator("#send")).to_be_enabled()
+
+
+@needs_chromium
+async def test_a_chart_labels_a_spike_and_keeps_its_scale_but_follows_a_lasting_rise(lab, page):
+    await lab.start_coordinator()
+    await page.goto(lab.coordinator.url)
+    draw = """async (values) => {
+      const { LineChart } = await import("./dashboard/line-chart.js");
+      const box = document.body.appendChild(document.createElement("div"));
+      box.className = "plot";
+      const spec = { title: "", series: [{ key: "value", colour: "--text" }], format: String };
+      const runs = [values.map((value, time) => ({ time, value }))];
+      new LineChart(box, spec, () => {}).draw({ runs, outages: [], from: 0, to: values.length });
+      const texts = (selector) => [...box.querySelectorAll(selector)].map((each) => each.textContent);
+      const lines = box.querySelector(".series").getAttribute("d").split("M").length - 1;
+      return [texts(".value").at(-1), texts(".peak"), lines];
+    }"""
+    calm = [10] * 50
+    assert await page.evaluate(draw, [*calm, *[900] * 5, *calm]) == ["10", ["▲ 900"], 1]
+    assert await page.evaluate(draw, [*calm, *[1000] * 30, *calm]) == ["1000", [], 1]
+    assert await page.evaluate(draw, [*calm, 1000]) == ["1000", [], 1]
+    assert await page.evaluate(draw, [*calm, None, 10, None, *calm]) == ["10", [], 3]

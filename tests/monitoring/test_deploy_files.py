@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from coordinator.monitoring import outcomes
 from tests.monitoring.calls import scrape
 
 ROOT = Path(__file__).parents[2]
@@ -51,6 +52,11 @@ async def test_every_series_and_label_value_that_is_named_exists(lab):
     assert set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))) == served
 
 
+def test_the_alert_on_failures_leaves_out_what_the_verdict_does():
+    (query,) = (each["expr"] for each in ALERTS if each["alert"] == "KvrelayRequestsFailing")
+    assert re.search(r'outcome!~"(.*?)"', query)[1].split("|") == [*outcomes.NOT_ERRORS, *outcomes.INVALID]
+
+
 def test_the_manual_says_what_to_do_about_each_alert():
     assert set(re.findall(r"^\| `(Kvrelay\w+)`", MANUAL, re.MULTILINE)) == {each["alert"] for each in ALERTS}
 
@@ -79,7 +85,7 @@ def test_each_alert_fires_on_a_sick_cluster_and_none_on_a_healthy_one(tmp_path, 
         series("process_cpu_seconds_total", "", "0+20", "0+58"),
         series("kvrelay_serving", "", "1+0", "0+0"),
         series("kvrelay_requests_total", 'outcome="finished"', "0+1000", "0+1000"),
-        series("kvrelay_requests_total", 'outcome="not_serving"', "0+1", "0+50"),
+        series("kvrelay_requests_total", 'outcome="timed_out"', "0+1", "0+50"),
         series("kvrelay_bottleneck", 'stage="prompt"', "0+0", "1+0"),
         series("kvrelay_preemptions_total", 'node="a"', "0+1", "0+30"),
         series("kvrelay_node_losses_total", 'pool="decode"', "3+0", "0+1"),

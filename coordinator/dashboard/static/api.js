@@ -1,6 +1,6 @@
 // Calls to the coordinator. Paths are relative, so the page works under a proxy's prefix too.
 
-const POLL_TIMEOUT_MS = 10_000;
+const POLL_TIMEOUT_MS = 5000;
 
 export class Refusal extends Error {
   constructor(status, error) {

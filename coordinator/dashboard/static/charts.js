@@ -1,155 +1,131 @@
-// The live charts. The legend shows the newest values, or those under the pointer.
+// The live charts. A legend shows the newest values, or those under the pointer.
 
 import { byId, element, setText } from "./dom.js";
 import { clock, count, duration } from "./format.js";
+import { LineChart } from "./line-chart.js";
 
 const SHORTEST_SECONDS = 60;
 const LONGEST_SECONDS = 900;
-const HALF_LABEL_PX = 22;
+const line = (key, label, colour) => ({ key, label, colour });
 const CHARTS = [
   {
     title: "Time to first token",
     format: duration,
     target: "ttft",
-    series: [["ttft_p95", "p95", "--prompt"], ["ttft_p50", "p50", "--queue"]],
+    series: [line("ttft_p95", "p95", "--prompt"), line("ttft_p50", "p50", "--queue")],
   },
   {
     title: "Time between tokens",
     format: duration,
     target: "itl",
-    series: [["itl_p95", "p95", "--decode"], ["itl_p50", "p50", "--queue"]],
+    series: [line("itl_p95", "p95", "--decode"), line("itl_p50", "p50", "--queue")],
   },
   {
     title: "Tokens a second",
     format: count,
-    series: [["prefill_tokens", "prefill", "--prompt"], ["generated_tokens", "generated", "--decode"]],
+    series: [line("prefill_tokens", "prefill", "--prompt"), line("generated_tokens", "generated", "--decode")],
   },
   {
     title: "Waiting in the queues",
     format: count,
-    series: [["prompt_waiting", "prompt", "--prompt"], ["decode_waiting", "decode", "--decode"]],
+    series: [
+      line("prompt_waiting", "prompt", "--prompt"),
+      line("decode_waiting", "decode", "--decode"),
+      line("coordinator_waiting", "coordinator", "--prepare"),
+    ],
   },
 ];
 
 export class Charts {
   points = [];
-  charts = CHARTS.map((spec) => new Chart(spec));
+  charts = CHARTS.map((spec) => new Chart(spec, (time) => this.#point(time)));
+
+  constructor() {
+    document.addEventListener("pointerdown", (event) => event.target.closest(".plot") || this.#point(undefined));
+  }
 
   get newest() {
     return this.points.at(-1)?.time ?? 0;
   }
 
-  update({ points, time, targets }) {
-    const isKept = (point) => point.time > time - LONGEST_SECONDS && point.time <= time;
-    this.points = [...this.points, ...points].filter(isKept);
-    for (const chart of this.charts) chart.update(this.points, time, targets);
+  update({ points, time, targets, longest_gap: longestGap }) {
+    Object.assign(this, { targets, longestGap, heard: { time, at: Date.now() } });
+    this.points = [...this.points, ...points].filter((point) => point.time <= time);
+    this.#draw(time);
   }
 
-  /** A canvas does not follow the theme by itself. */
-  repaint() {
-    for (const chart of this.charts) chart.plot?.redraw(true, true);
+  /** Time goes on while the coordinator does not answer. */
+  showOffline() {
+    if (this.heard) this.#draw(this.heard.time + (Date.now() - this.heard.at) / 1000, true);
+  }
+
+  #draw(now, isOffline = false) {
+    this.points = this.points.filter((point) => point.time > now - LONGEST_SECONDS);
+    const [runs, outages] = [[], []];
+    const addOutage = (from, to, cause) => {
+      const last = outages.at(-1);
+      if (last?.to === from && last.cause === cause) last.to = to;
+      else outages.push({ from, to, cause });
+    };
+    this.points.forEach((point, place) => {
+      const before = this.points[place - 1];
+      const isGap = before && point.time - before.time > this.longestGap;
+      if (isGap) addOutage(before.time, point.time, "outage");
+      else if (before && !point.serving) addOutage(before.time, point.time, "not serving");
+      if (isGap || !before) runs.push([]);
+      runs.at(-1).push(point);
+    });
+    if (isOffline) addOutage(this.newest, now, "outage");
+    const from = Math.min(this.points[0]?.time ?? now, now - SHORTEST_SECONDS);
+    Object.assign(this, { outages, isOffline });
+    for (const chart of this.charts) chart.draw({ runs, outages, from, to: now }, this.targets);
+    this.#point(this.pointedAt);
+  }
+
+  #point(time) {
+    this.pointedAt = time;
+    let [point, when] = [this.isOffline ? undefined : this.points.at(-1), ""];
+    if (time !== undefined) {
+      const outage = this.outages.find(({ from, to }) => from < time && time <= to);
+      const distance = (each) => Math.abs(each.time - time);
+      point = this.points.filter((each) => distance(each) < 1).sort((a, b) => distance(a) - distance(b))[0];
+      when = [outage?.cause, clock(point?.time ?? time)].filter(Boolean).join(" · ");
+    }
+    for (const chart of this.charts) chart.showValues(point, when, time);
   }
 }
 
 class Chart {
-  constructor(spec) {
+  constructor(spec, onPoint) {
     this.spec = spec;
     const [card, head, legend] = [element("div", "card chart"), element("header", "head"), element("ul", "legend")];
-    this.box = element("div", "plot");
-    this.when = element("span", "muted");
-    head.append(element("h2", "grow", spec.title), this.when);
-    this.values = spec.series.map(([, label, colour]) => {
+    const box = element("div", "plot");
+    this.when = element("span", "muted clip");
+    head.append(element("h2", "", spec.title), this.when);
+    this.values = spec.series.map(({ label, colour }) => {
       const item = legend.appendChild(element("li", "", `${label} `));
       item.style.setProperty("--key", `var(${colour})`);
       return item.appendChild(element("b"));
     });
     if (spec.target) this.targetLabel = legend.appendChild(element("li", "target"));
-    card.append(head, legend, this.box);
+    card.append(head, legend, box);
     byId("charts").append(card);
+    this.plot = new LineChart(box, spec, onPoint);
   }
 
-  update(points, now, targets) {
-    const { spec } = this;
-    this.target = targets[spec.target];
-    this.span = [Math.min(points[0]?.time ?? now, now - SHORTEST_SECONDS), points.at(-1)?.time ?? now];
-    if (this.target) setText(this.targetLabel, `target ${spec.format(this.target)}`);
-    this.data = ["time", ...spec.series.map(([key]) => key)].map((key) => points.map((point) => point[key]));
-    this.plot ??= this.#makePlot();
-    this.plot.setData(this.data);
-    this.#showValues(this.plot.cursor.idx);
+  draw(data, targets) {
+    this.target = targets[this.spec.target];
+    if (this.target) setText(this.targetLabel, `target ${this.spec.format(this.target)}`);
+    this.plot.draw({ ...data, target: this.target });
   }
 
-  #showValues(pointed) {
-    const index = pointed ?? this.data[0].length - 1;
-    setText(this.when, pointed == null ? "" : clock(this.data[0][index]));
-    this.values.forEach((box, series) => {
-      const value = this.data[series + 1][index];
+  showValues(point, when, time) {
+    setText(this.when, when);
+    this.plot.showCursor(time);
+    this.values.forEach((box, place) => {
+      const value = point?.[this.spec.series[place].key];
       setText(box, this.spec.format(value));
       box.parentElement.classList.toggle("missed", value > this.target);
     });
   }
-
-  #makePlot() {
-    const { spec, box } = this;
-    const font = `11px ${getComputedStyle(box).fontFamily}`;
-    const axis = { stroke: () => colourOf("--muted"), font, ticks: { show: false } };
-    const size = () => ({ width: box.clientWidth, height: box.clientHeight });
-    const fits = (plot, tick) => plot.valToPos(tick, "x") < plot.bbox.width / devicePixelRatio - HALF_LABEL_PX;
-    const times = (plot, ticks, _, __, step) =>
-      ticks.map((tick) => (fits(plot, tick) ? clock(tick).slice(0, step < 60 ? 8 : 5) : null));
-    const options = {
-      ...size(),
-      padding: [10, 4, 0, 0],
-      legend: { show: false },
-      cursor: { y: false, drag: { x: false }, sync: { key: "charts" } },
-      scales: {
-        x: { range: () => this.span },
-        y: { range: (_, __, most) => [0, Math.max(most ?? 0, this.target ?? 2) * 1.12] },
-      },
-      axes: [
-        { ...axis, size: 24, space: 80, grid: { show: false }, values: times },
-        {
-          ...axis,
-          size: 50,
-          space: 28,
-          grid: { stroke: () => colourOf("--line"), width: 1 },
-          values: (_, ticks) => ticks.map((tick) => (tick ? spec.format(tick) : "0")),
-        },
-      ],
-      series: [
-        {},
-        ...spec.series.map(([, , colour]) => ({
-          stroke: () => colourOf(colour),
-          fill: () => colourOf(colour).replace("rgb(", "rgba(").replace(")", ", 0.09)"),
-          width: 1.75,
-          points: { show: false },
-        })),
-      ],
-      hooks: { draw: [(plot) => this.#drawTarget(plot)], setCursor: [(plot) => this.#showValues(plot.cursor.idx)] },
-    };
-    new ResizeObserver(() => box.clientWidth && this.plot.setSize(size())).observe(box);
-    return new uPlot(options, this.data, box);
-  }
-
-  #drawTarget(plot) {
-    if (!this.target) return;
-    const { ctx, bbox } = plot;
-    const y = plot.valToPos(this.target, "y", true);
-    ctx.save();
-    Object.assign(ctx, { strokeStyle: colourOf("--bad"), lineWidth: 1.25 * devicePixelRatio });
-    ctx.setLineDash([3 * devicePixelRatio, 3 * devicePixelRatio]);
-    ctx.beginPath();
-    ctx.moveTo(bbox.left, y);
-    ctx.lineTo(bbox.left + bbox.width, y);
-    ctx.stroke();
-    ctx.restore();
-  }
-}
-
-// A variable's own value still has both themes in it, so it is resolved on an element.
-const swatch = document.body.appendChild(Object.assign(element("span"), { hidden: true }));
-
-function colourOf(variable) {
-  swatch.style.color = `var(${variable})`;
-  return getComputedStyle(swatch).color;
 }

@@ -32,10 +32,10 @@ export async function switchRole(node, role, isLast) {
   }
 }
 
-export async function cancel(id) {
+export async function cancel({ request_id: id, handle }) {
   if (await confirmed(`Cancel request ${id}?`, "Its client gets an error in place of the rest.", "Cancel it")) {
     const done = (reply) => (reply.cancelled ? "The request is cancelled." : "The request had ended already.");
-    await perform("DELETE", `admin/requests?request_id=${encodeURIComponent(id)}`, undefined, done);
+    await perform("DELETE", `admin/requests?request_id=${encodeURIComponent(handle)}`, undefined, done);
   }
 }
 
@@ -44,7 +44,7 @@ const pathOf = (node) => `admin/nodes/${encodeURIComponent(node.id)}`;
 function warning(node, isLast) {
   if (!isLast) return "";
   return node.role === "decode"
-    ? " This is the last decode node, and nothing can be served without one."
+    ? " This is the last decode node, so prompt nodes, if there are any, will run whole requests."
     : " This is the last prompt node, so decode nodes will compute every prompt.";
 }
 

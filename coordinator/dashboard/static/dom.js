@@ -6,6 +6,12 @@ export function element(tag, className = "", text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
 }
 
+export function svgElement(tag, attributes = {}, text = "") {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  return Object.assign(made, { textContent: text });
+}
+
 /** Leaves equal text alone, so that a selection in it survives. */
 export function setText(target, text) {
   if (target.textContent !== String(text)) target.textContent = text;

@@ -1,13 +1,11 @@
 // The links between the pools. A link is as wide as the KV that it carries.
 
-import { KeyedList, byId, setText } from "./dom.js";
+import { KeyedList, byId, setText, svgElement } from "./dom.js";
 import { byteRate } from "./format.js";
 
 // Beyond this many, idle links would only be a tangle.
 const MOST_IDLE_LINKS = 36;
 const MOST_LINKS = 96;
-
-const svgElement = (tag) => document.createElementNS(byId("flow").namespaceURI, tag);
 
 export class Flow {
   links = [];
@@ -56,7 +54,7 @@ export class Flow {
 const keyOf = (link) => JSON.stringify([link.source, link.reader]);
 
 function makeLink() {
-  const [root, title, pipe, bytes] = ["g", "title", "path", "path"].map(svgElement);
+  const [root, title, pipe, bytes] = ["g", "title", "path", "path"].map((tag) => svgElement(tag));
   pipe.classList.add("pipe");
   bytes.classList.add("bytes");
   root.append(title, pipe, bytes);

@@ -6,7 +6,7 @@ import { Charts } from "./charts.js";
 import { byId, setText } from "./dom.js";
 import { Flow } from "./flow.js";
 import { Pool } from "./pools.js";
-import { ROWS, Requests } from "./requests.js";
+import { Requests } from "./requests.js";
 import { Summary, showHealth } from "./summary.js";
 import { setUpTrial } from "./trial.js";
 
@@ -22,7 +22,7 @@ let wake = () => {};
 async function refresh() {
   const status = await read("admin/status");
   const [activity, listing] = await Promise.all(
-    [`admin/activity?since=${charts.newest}`, `admin/requests?limit=${ROWS}`].map(read),
+    [`admin/activity?since=${charts.newest}`, `admin/requests?limit=${requests.wanted}`].map(read),
   );
   show("page");
   for (const panel of [summary, autoscaler, ...pools, flow]) panel.update(status, activity);
@@ -33,6 +33,7 @@ async function refresh() {
 function show(which, problem = "") {
   byId("page").hidden = which !== "page";
   byId("page").classList.toggle("stale", Boolean(problem));
+  for (const controls of document.querySelectorAll("fieldset")) controls.disabled = which !== "page" || Boolean(problem);
   byId("unlock").hidden = which !== "unlock";
   byId("offline").hidden = !problem;
   setText(byId("offline"), problem);
@@ -45,7 +46,7 @@ async function keepPolling() {
     try {
       await refresh();
     } catch (error) {
-      isLocked = error.status === 401;
+      isLocked = [401, 403].includes(error.status);
       if (isLocked) askForKey();
       else showOffline(error);
     }
@@ -67,7 +68,17 @@ function showOffline(error) {
   const cause = error instanceof Refusal ? `refused: ${error.message}` : "does not answer.";
   show(byId("page").hidden ? "" : "page", `The coordinator ${cause} Trying again.`);
   showHealth("no answer", "bad");
+  for (const panel of [summary, charts, requests]) panel.showOffline();
   document.title = "no answer · kvrelay";
+}
+
+/** `kvrelay dashboard` prints a link with the key in its fragment, which is never sent to a server. */
+function takeKeyFromLink() {
+  const key = new URLSearchParams(location.hash.slice(1)).get("admin-key");
+  if (key === null) return;
+  keys.set("admin", key);
+  history.replaceState(null, "", location.pathname + location.search);
+  wake();
 }
 
 function setUpTheme() {
@@ -76,7 +87,6 @@ function setUpTheme() {
   const apply = () => {
     document.documentElement.dataset.theme = current();
     setText(byId("theme"), current() === "dark" ? "Light" : "Dark");
-    charts.repaint();
   };
   byId("theme").onclick = () => {
     localStorage.setItem("kvrelay-theme", current() === "dark" ? "light" : "dark");
@@ -97,6 +107,18 @@ byId("forget-keys").onclick = () => {
   location.reload();
 };
 for (const name of ["cluster-changed", "visibilitychange"]) document.addEventListener(name, () => wake());
+// The second click of a double click would repeat the action, or hit whatever has appeared under the pointer.
+document.addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2 || !event.target.closest("button:not([data-part=more], #theme)")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
+addEventListener("hashchange", takeKeyFromLink);
+takeKeyFromLink();
 setUpTheme();
 setUpTrial();
 keepPolling();

@@ -36,16 +36,19 @@ export class Pool {
     nodes.sort((one, other) => needsAttention(other) - needsAttention(one));
     const live = nodes.filter((node) => !GONE.includes(node.state));
     const countOf = (state) => nodes.filter((node) => node.state === state).length;
-    const isShort = activity.verdict.state === role;
+    const isShort = status.verdict.state === role;
     this.ready = countOf("ready");
     this.wanted = status.scalable ? status[`wanted_${role}_nodes`] : live.length;
     this.tokens = new Map(activity.tokens_by_node);
     this.card.classList.toggle("short", isShort);
     parts.flag.hidden = !isShort;
     parts.empty.hidden = nodes.length > 0;
-    const waiting = nodes.reduce((sum, node) => sum + node.waiting, 0);
+    // A request with no node chosen waits for one that can decode.
+    const queued = role === "decode" ? status.queued_requests : 0;
+    const waiting = nodes.reduce((sum, node) => sum + node.waiting, queued);
+    const where = queued ? ` (${queued} in the coordinator)` : "";
     const others = ["starting", "draining", ...GONE].filter(countOf).map((state) => `${countOf(state)} ${state}`);
-    setText(parts.summary, `${[`${this.ready} ready`, ...others].join(", ")} · ${waiting} waiting`);
+    setText(parts.summary, `${[`${this.ready} ready`, ...others].join(", ")} · ${waiting} waiting${where}`);
     setText(parts.wanted, plural(this.wanted, "node"));
     parts.more.disabled = !status.scalable;
     parts.fewer.disabled = !status.scalable || this.wanted <= FEWEST[role];
@@ -71,7 +74,9 @@ export class Pool {
     const update = (node) => {
       shown = node;
       root.dataset.state = node.state;
-      showNode(parts, node, this.tokens.get(node.id)?.generated ?? 0);
+      showNode(parts, node, this.tokens.get(node.id) ?? { prefill: 0, generated: 0 });
+      parts.role.disabled = this.role === "decode" && this.ready === 1;
+      parts.role.title = parts.role.disabled ? "The last decode node keeps its role." : "";
     };
     return { root, update };
   }
@@ -86,7 +91,6 @@ function showNode(parts, node, tokensPerSecond) {
   const where = [node.state !== "ready" && node.state, device, node.host].filter(Boolean).join(" · ");
   setText(parts.name, node.id);
   setText(parts.where, where);
-  parts.name.title = node.id;
   parts.where.title = `${where} · pid ${node.pid} · kvrelay ${node.version}`;
   parts.role.hidden = parts.drain.hidden = node.state !== "ready";
   parts.blocks.hidden = parts.load.hidden = !blocks.total;
@@ -96,7 +100,8 @@ function showNode(parts, node, tokensPerSecond) {
   parts.blocks.title = `${blocks.in_use} in use, ${blocks.pinned} pinned, ${blocks.cached} cached, ${blocks.free} free`;
   setText(parts.running, node.running);
   setText(parts.waiting, node.waiting);
-  setText(parts.tokens, count(tokensPerSecond));
+  setText(parts.prefill, count(tokensPerSecond.prefill));
+  setText(parts.generated, count(tokensPerSecond.generated));
   setText(parts.taken, count(blocks.in_use));
   setText(parts.total, count(blocks.total));
   parts.queue.classList.toggle("queued", node.waiting > 0);

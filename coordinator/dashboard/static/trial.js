@@ -9,11 +9,11 @@ let running;
 export function setUpTrial() {
   byId("trial").onsubmit = (event) => {
     event.preventDefault();
-    if (running) running.abort();
-    else run();
+    if (!byId("send").matches(":disabled")) run();
   };
+  byId("stop").onclick = () => running?.abort();
   byId("prompt").onkeydown = (event) => {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey) && !running) byId("trial").requestSubmit();
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("trial").requestSubmit();
   };
 }
 
@@ -21,7 +21,7 @@ async function run() {
   const [answer, button, keyBox] = ["answer", "send", "api-key"].map(byId);
   if (keyBox.value) keys.set("api", keyBox.value);
   running = new AbortController();
-  Object.assign(button, { textContent: "Stop", formNoValidate: true });
+  [button.disabled, byId("stop").hidden] = [true, false];
   Object.assign(answer, { textContent: "", hidden: true });
   note("Waiting for the first token.");
   try {
@@ -31,11 +31,13 @@ async function run() {
     let firstMs, usage, route;
     for await (const event of eventsOf(response)) {
       if (event.error) throw new Refusal(500, event.error);
-      firstMs ??= performance.now() - began;
       usage = event.usage ?? usage;
       route = event.route ?? route;
       const [choice] = event.choices;
-      answer.append(choice?.text ?? choice?.delta?.content ?? "");
+      const text = choice?.text ?? (choice?.delta?.reasoning_content ?? "") + (choice?.delta?.content ?? "");
+      if (!text && !choice?.finish_reason) continue;
+      firstMs ??= performance.now() - began;
+      answer.append(text);
       Object.assign(answer, { hidden: false });
       answer.scrollTop = answer.scrollHeight;
       note("Generating.");
@@ -45,7 +47,7 @@ async function run() {
     const parts = [plural(usage.completion_tokens, "token"), `first in ${duration(firstMs / 1000)}`, nodes];
     note(parts.filter(Boolean).join(" · "));
   } catch (error) {
-    if (error.status === 401) {
+    if ([401, 403].includes(error.status)) {
       keyBox.hidden = false;
       keyBox.focus();
       note(keys.get("api") ? "That API key is wrong." : "Prompts need the cluster's API key.", true);
@@ -53,13 +55,12 @@ async function run() {
     else note(`That failed: ${error.message}`, true);
   } finally {
     running = undefined;
-    Object.assign(button, { textContent: "Send", formNoValidate: false });
+    [button.disabled, byId("stop").hidden] = [false, true];
   }
 }
 
 async function ask(prompt, maxTokens, signal) {
-  // With no admin key, the one key that the page was given is the API key.
-  const key = keys.get("api") ?? keys.get("admin");
+  const key = keys.get("api");
   // Greedy, so that a strange answer is the cluster's doing and not chance.
   const shared = { max_tokens: maxTokens, temperature: 0, stream: true, stream_options: { include_usage: true } };
   const post = (path, body) => send("POST", path, { key, signal, body: { ...shared, ...body } });

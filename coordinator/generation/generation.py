@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from coordinator import limits
@@ -39,6 +39,8 @@ class Generation:
         self._deadline: asyncio.TimerHandle | None = None
         self._on_close: Callable[[Origin], object] | None = on_close
         self._stage: asyncio.Task[Any] | None = None
+        self._check: Callable[[list[int]], Awaitable[None]] | None = None
+        self._unchecked: dict[int, list[int]] = {}
         self._jobs: list[RunningJob] = []
         self._prompts_done = 0
         self._unread: deque[Delta] = deque()
@@ -93,7 +95,29 @@ class Generation:
             for logprob in delta.logprobs:
                 tokens += len(logprob.top_token_ids)
         self._unread_tokens -= tokens
+        if self._check is not None:
+            await self._check_finished(self._check, deltas)
         return deltas
+
+    def check_answers(
+        self, check: Callable[[list[int]], Awaitable[None]], resumed: Sequence[inference_pb2.ReceivedAnswer]
+    ) -> None:
+        """An answer's end is read only once `check` has passed its tokens."""
+        self._check = check
+        self._unchecked = {answer.index: list(answer.token_ids) for answer in resumed}
+
+    async def _check_finished(
+        self, check: Callable[[list[int]], Awaitable[None]], deltas: list[Delta]
+    ) -> None:
+        for delta in deltas:
+            self._unchecked.setdefault(delta.index, []).extend(delta.token_ids)
+            if delta.finish_reason == "stop":
+                try:
+                    await check(self._unchecked.pop(delta.index))
+                except RelayError as error:
+                    self.origin.outcome = outcome_of(error)  # the nodes may have finished already
+                    self.fail(error)
+                    raise
 
     async def read_whole(self) -> list[Delta]:
         """Each answer as one delta, by index."""

@@ -233,8 +233,11 @@ class Generator:
         generation.reservation.take_reply_bytes(reply_size.prompt_bytes)
 
         if sampling.HasField("constraint") or reply_format.tools:
-            compiling = self._grammars.for_request(sampling.constraint, reply_format)
-            shared.grammar = await generation.run_stage(compiling)
+            compiling = self._grammars.compile(sampling.constraint, reply_format)
+            grammar = await generation.run_stage(compiling)
+            shared.grammar = grammar.serialised
+            if grammar.check is not None:
+                generation.check_answers(grammar.check, request.resume.answers)
         check_count(
             "prompt",
             len(sources) * shared.ByteSize(),

@@ -50,9 +50,6 @@ class Grammars:
         self._compiled: OrderedDict[_Key, Outcome] = OrderedDict()
         self._compiling: dict[_Key, _Compilation] = {}
 
-    async def for_request(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> str:
-        return (await self.compile(constraint, reply)).serialised
-
     async def compile(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> Grammar:
         """Cancelling this ends the compilation, unless another request waits for the same one."""
         if not (_kind(constraint) or reply.call_required or any(tool.strict for tool in reply.tools)):

@@ -57,6 +57,6 @@ async def test_a_timeout_while_a_grammar_is_compiled(lab, monkeypatch):
     await lab.start_coordinator()
     await lab.node("decode")
     generator = lab.coordinator._generator
-    monkeypatch.setattr(generator._grammars, "for_request", lambda *_: asyncio.Event().wait())
+    monkeypatch.setattr(generator._grammars, "compile", lambda *_: asyncio.Event().wait())
     status, _ = await post(lab, COMPLETION, timeout=0.05, stream=True, guided_regex="a+")
     assert (status, generator.live_requests) == (504, 0)

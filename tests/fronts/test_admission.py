@@ -78,7 +78,7 @@ def test_a_request_that_ends_stops_its_compilation(server, stub, monkeypatch, ho
         finally:
             stages.append("stopped")
 
-    monkeypatch.setattr(server.generator._grammars, "for_request", compile_forever)
+    monkeypatch.setattr(server.generator._grammars, "compile", compile_forever)
     if how == "grpc":
         request = GenerateRequest(prompt="a", sampling={"constraint": {"regex": "a"}})
         end = stub.GenerateUnary.future(request).cancel

@@ -11,6 +11,7 @@ import uuid
 from typing import Annotated, Literal
 
 import jsonschema
+import openai
 import pydantic
 import pytest
 from llguidance import LLMatcher, LLTokenizer
@@ -21,6 +22,7 @@ from coordinator.generation.grammar_patterns import without_look_around
 from coordinator.generation.grammar_writer import GrammarWriter
 from coordinator.text.reply_format import PLAIN, ReplyFormat, Tool
 from tests.fronts.http_calls import CHAT, HELLO, call
+from tests.fronts.scripted import MODEL
 
 BYTES = LLTokenizer("byte")
 
@@ -230,3 +232,17 @@ def test_only_a_strict_tool_fails_a_request(server, monkeypatch, schema, cause):
     for tool_choice in ("auto", "required", {"type": "function", "function": {"name": "f"}}):
         assert ask(False, tool_choice).status == 200
     assert cause in ask(True, "auto").error["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_that_breaks_a_checked_rule_is_an_error(server, client, stream):
+    def finish_reason(said):
+        server.runner.say(said)
+        reply = client.chat.completions.create(
+            model=MODEL, messages=HELLO, stream=stream, extra_body={"guided_json": written_for(set[int])}
+        )
+        return (list(reply)[-1] if stream else reply).choices[0].finish_reason
+
+    assert finish_reason("[1, 2]") == "stop"
+    with pytest.raises(openai.APIError, match="uniqueItems"):
+        finish_reason("[1, 1]")

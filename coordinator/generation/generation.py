@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
@@ -14,12 +15,15 @@ from coordinator.generation.turnstile import Turnstile
 from coordinator.job import Origin, RunningJob, outcome_of
 from coordinator.text.reply_format import PLAIN
 from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.rpc import call_deadline
 from kvrelay_proto.v1 import inference_pb2, node_pb2
 
 T = TypeVar("T")
 
 # Bounds the time that a front spends encoding before the loop gets a turn.
 _MAX_TOKENS_IN_READ = 512
+# A gRPC client hangs up at its deadline, which comes a little before the server's copy of it.
+_DEADLINE_SLACK_SECONDS = 0.1
 
 
 class Generation:
@@ -37,6 +41,7 @@ class Generation:
         # The last prompt's, with its seed and max_tokens settled.
         self.spec: node_pb2.SamplingSpec | None = None
         self._deadline: asyncio.TimerHandle | None = None
+        self._call_deadline = call_deadline.get()
         self._on_close: Callable[[Origin], object] | None = on_close
         self._stage: asyncio.Task[Any] | None = None
         self._check: Callable[[list[int]], Awaitable[None]] | None = None
@@ -151,7 +156,8 @@ class Generation:
         """Stops whatever still runs, and frees the request's id."""
         if self._deadline is not None:
             self._deadline.cancel()
-        self.note_outcome("cancelled")
+        is_late = time.monotonic() + _DEADLINE_SLACK_SECONDS >= self._call_deadline
+        self.note_outcome("timed_out" if is_late else "cancelled")
         self._cancel_jobs()
         self.reservation.release()
         # These all point back here or at each other, and would wait for the cycle collector.

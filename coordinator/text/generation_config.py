@@ -20,7 +20,7 @@ _NUMBERS = {
     "min_length": (0, math.inf),
 }
 # Keys that change transformers' answer and that no node implements, with the value at which each is off.
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, object] = {
     "begin_suppress_tokens": [],
     "constraints": [],
     "dola_layers": None,

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import threading
 
+import grpc
 import pytest
 
 from coordinator import limits
@@ -183,6 +184,17 @@ def test_a_large_reply_that_is_not_read_delays_nobody_and_is_dropped(server, mon
         assert call(server.url, COMPLETIONS, {"prompt": "a"}).status == 200
         eventually(lambda: not server.generator.live_requests)
     assert server.generator._capacity.reply_bytes == 0
+
+
+def test_a_passed_grpc_deadline_counts_as_timed_out(server, stub):
+    server.runner.say("", then_end=False)
+    left = stub.GenerateUnary.future(GenerateRequest(prompt="a"), timeout=600)
+    eventually(lambda: server.runner.jobs)
+    left.cancel()
+    with pytest.raises(grpc.RpcError):
+        stub.GenerateUnary(GenerateRequest(prompt="a"), timeout=1)
+    eventually(lambda: not server.generator.live_requests)
+    assert [job.origin.outcome for job in server.runner.jobs] == ["cancelled", "timed_out"]
 
 
 async def test_each_key_has_its_own_request_ids(generator, runner):

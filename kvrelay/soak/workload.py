@@ -14,7 +14,7 @@ from kvrelay_proto.v1 import inference_pb2, inference_pb2_grpc
 NEAR_TIE = 1e-4
 _LOGPROB_TOLERANCE = 1e-2
 
-_WORDS = (
+WORDS = (
     "river",
     "stone",
     "the",
@@ -29,7 +29,7 @@ _WORDS = (
     "and",
     "light",
 )
-_PREAMBLE = (
+PREAMBLE = (
     "Notes from the harbour office, kept each morning by the clerk on duty, in the order of their coming: "
 )
 _SCHEMA = '{"type": "array", "items": {"type": "integer"}, "minItems": 3}'
@@ -45,11 +45,14 @@ _STYLES: tuple[dict[str, Any], ...] = (
 )
 
 
+def words(count: int, draw: random.Random) -> str:
+    return " ".join(draw.choices(WORDS, k=count))
+
+
 def distinct_requests(count: int, draw: random.Random) -> list[inference_pb2.GenerateRequest]:
     requests = []
     for number in range(count):
-        words = draw.choices(_WORDS, k=draw.choice((1, 4, 9, 15, 30, 50)))
-        prompt = draw.choice(("", "", _PREAMBLE)) + " ".join(words)
+        prompt = draw.choice(("", "", PREAMBLE)) + words(draw.choice((1, 4, 9, 15, 30, 50)), draw)
         sampling = {"max_tokens": draw.choice((1, 3, 8, 12, 20, 32)), "seed": number}
         requests.append(
             inference_pb2.GenerateRequest(

@@ -73,12 +73,14 @@ class Engine(OwnerBook):
             costs.pace if costs else None,
         )
         self.intake = Intake(runner.layout, runner.vocab_size, runner.max_num_seqs)
-        self.masks = vocabulary and MaskPool(
-            vocabulary,
-            runner.max_num_seqs,
-            wake=lambda: self.steps.wake(),
-            fail=lambda sequence, error: self.end(sequence.request, error),
-        )
+        self.masks: MaskPool | None = None
+        if vocabulary:
+            self.masks = MaskPool(
+                vocabulary,
+                runner.max_num_seqs,
+                wake=lambda: self.steps.wake(),
+                fail=lambda sequence, error: self.end(sequence.request, error),
+            )
         self.steps: StepLoop = StepLoop(
             self.scheduler, runner, device_thread, self._deliver, costs, self.masks
         )

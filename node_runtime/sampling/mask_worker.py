@@ -175,12 +175,18 @@ def _messages(link: socket.socket) -> Iterator[Any]:
         yield from unpacker
 
 
+def _refuse(link: socket.socket, cause: str) -> None:
+    link.sendall(msgpack.packb([INVALID, cause]))
+    while link.recv(_READ_BYTES):  # or the node's next write could fail before it has read the cause
+        pass
+
+
 def _work(link: socket.socket, tokenizer: LLTokenizer | RelayError, mask_bytes: int) -> None:
     messages = _messages(link)
     if (grammar := next(messages, None)) is None:
         return
     if isinstance(tokenizer, RelayError):
-        link.sendall(msgpack.packb([INVALID, tokenizer.message]))
+        _refuse(link, tokenizer.message)
         return
     from llguidance import LLMatcher, LLParserLimits
 
@@ -188,7 +194,7 @@ def _work(link: socket.socket, tokenizer: LLTokenizer | RelayError, mask_bytes: 
     start = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     start.compute_bitmask()  # some faults show only in the first mask, which is also the slowest
     if start.is_error():
-        link.sendall(msgpack.packb([INVALID, f"the grammar is invalid: {_cause(start)}."]))
+        _refuse(link, f"the grammar is invalid: {_cause(start)}.")
         return
     link.sendall(msgpack.packb([COMPILED]))
     worker = _Worker(tokenizer, mask_bytes, start)

@@ -160,3 +160,13 @@ async def test_a_step_launched_ahead_of_a_manual_client_fails_only_if_it_is_want
     else:
         reply = await step(reader, {1: 8})
         assert reply.token_ids == greedy_tokens(lab.folder, [*SOUND[:20], 7, 9, 8], 1)
+
+
+async def test_a_prefix_that_overflows_is_not_pinned_and_its_id_stays_free(lab, tmp_path):
+    node = await lab.node("prompt", overflowing_model(tmp_path / "model"))
+    driver = await lab.driver(node)
+    with refused(Reason.NUMERIC_OVERFLOW):
+        await driver.call("PreloadPrefix", prefix_id=1, token_ids=spoilt(20))
+    await node.idle()
+    assert not node.engine.pool.cached_keys and not node.engine.blocks_being_pinned
+    assert (await driver.call("PreloadPrefix", prefix_id=1, token_ids=SOUND)).pinned_blocks == 6

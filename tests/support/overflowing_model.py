@@ -19,7 +19,7 @@ def overflowing_model(folder, dtype="float32", family="llama", **config):
     tensors[f"{layer}.self_attn.o_proj.weight"][0] = 0
     for name in ("gate_proj", "up_proj"):
         tensors[f"{layer}.mlp.{name}.weight"][0] = 0
-        tensors[f"{layer}.mlp.{name}.weight"][0, 0] = 400 if dtype == "float16" else 1e19
+        tensors[f"{layer}.mlp.{name}.weight"][0, 0] = 400 if dtype == "float16" else 1e20
     tensors["lm_head.weight"][OUTLIER] = 0  # so that it is drawn only with a bias
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder

@@ -45,7 +45,7 @@ def fits_float16(weight: Tensor) -> bool:
     """
     for piece in weight.split(max(1, _CHECKED_ELEMENTS // weight.shape[1])):
         error = piece.half().float().sub_(piece)
-        if not error.norm() <= piece.norm() * _FLOAT32_ROUNDING:  # false for NaN too
+        if not error.norm() <= piece.norm() * _FLOAT32_ROUNDING < torch.inf:  # false for NaN too
             return False
     return True
 

@@ -95,13 +95,6 @@ class Generator:
             generation.cancel()
         return generation is not None
 
-    def cancel(self, request_id: str) -> bool:
-        """For operators: cancels every caller's request with this id."""
-        found = [generation for (_, each), generation in self._live.items() if each == request_id]
-        for generation in found:
-            generation.cancel()
-        return bool(found)
-
     async def start(
         self,
         request: inference_pb2.GenerateRequest,

@@ -40,6 +40,10 @@ class LLMStatusCode(enum.IntEnum):
     LLM_TIMEOUT = _BASE + 26
     LLM_LINK_BUSY = _BASE + 27
     LLM_OUT_OF_MEMORY = _BASE + 28
+    # Errors of Ascend's runtime, and a placeholder. kvrelay never raises these three.
+    LLM_DEVICE_MEM_ERROR = 507053
+    LLM_SUSPECT_REMOTE_ERROR = 507057
+    LLM_UNKNOWN_ERROR = -1
 
     SUCCESS = LLM_SUCCESS
     FAILED = LLM_FAILED
@@ -53,7 +57,7 @@ class LLMStatusCode(enum.IntEnum):
 class LLMException(RuntimeError):
     """A call failed. The message names the cause and the fix."""
 
-    def __init__(self, message: str, status_code: LLMStatusCode = LLMStatusCode.LLM_FAILED) -> None:
+    def __init__(self, message: str = "", status_code: LLMStatusCode = LLMStatusCode.LLM_FAILED) -> None:
         super().__init__(message, status_code)
         self.message = message
         self.status_code = status_code

@@ -28,6 +28,7 @@ from tests.adapters.datadist_clusters import (
     numbered,
     values,
 )
+from tests.support.clusters import wait_until
 
 HOST_POOL = CacheDesc(6, POOL.shape, DataType.DT_FLOAT, Placement.HOST)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -45,7 +46,9 @@ def manager(device):
 
 
 def test_every_data_type_can_be_allocated(manager, device):
-    for data_type in DataType:
+    with fails("PARAM_INVALID", "DT_STRING"):
+        CacheDesc(2, [1, 3], DataType.DT_STRING)
+    for data_type in set(DataType) - {DataType.DT_STRING}:
         cache = manager.allocate_cache(CacheDesc(2, [1, 3], data_type))
         first, second = cache.tensors
         assert (first.dtype, first.shape, first.device.type) == (data_type.torch_dtype, (1, 3), device)
@@ -209,6 +212,8 @@ def test_many_requests_leave_no_descriptor_or_thread(transport):
     def open_descriptors():  # each mapping of shared memory holds one too
         return psutil.Process().num_fds()
 
+    with linked():
+        pass  # gRPC keeps a few descriptors from its first use on
     threads, descriptors = set(threading.enumerate()), open_descriptors()
     with linked(transport=transport) as (prompt, decoder):
         linked_descriptors = open_descriptors()
@@ -221,4 +226,5 @@ def test_many_requests_leave_no_descriptor_or_thread(transport):
         assert open_descriptors() <= linked_descriptors
     for thread in set(threading.enumerate()) - threads:
         thread.join(30)
-    assert set(threading.enumerate()) <= threads and open_descriptors() <= descriptors
+    assert set(threading.enumerate()) <= threads
+    wait_until(lambda: open_descriptors() <= descriptors, "the sockets are closed")

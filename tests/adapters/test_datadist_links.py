@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 
@@ -22,6 +23,7 @@ from kvrelay.adapters.llm_datadist import (
     LLMStatusCode,
 )
 from kvrelay.bench import datadist as benchmark
+from kvrelay.certificates import make_certificates
 from tests.adapters.datadist_clusters import (
     DECODER,
     HOST,
@@ -39,6 +41,7 @@ from tests.adapters.datadist_clusters import (
     prompt_process,
     values,
 )
+from tests.adapters.ports import free_ports
 
 BLOCKS = list(range(8))
 
@@ -143,7 +146,7 @@ def test_each_cluster_gets_its_own_status(caplog):
 def test_a_second_call_for_a_cluster_that_is_being_linked_is_refused():
     with cluster(DECODER) as decoder, socket.create_server((HOST, 0)) as mute, ThreadPoolExecutor(1) as pool:
         info = peer(PROMPT, mute.getsockname()[1])
-        linking = pool.submit(decoder.link_clusters, [info], 30_000)
+        linking = pool.submit(decoder.link_clusters, [info], 2000)
         with mute.accept()[0]:
             assert decoder.unlink_clusters([info])[0] is LLMStatusCode.LLM_PROCESSING_LINK
         assert linking.result()[0] is LLMStatusCode.LLM_LINK_FAILED
@@ -161,6 +164,67 @@ def test_both_ends_need_the_same_token():
         for token, expected in [("", "LINK_FAILED"), ("wrong", "LINK_FAILED"), ("right", "SUCCESS")]:
             with cluster(DECODER, cluster_token=token) as decoder:
                 assert decoder.link_clusters([info_of(prompt)], 30_000)[0].name == f"LLM_{expected}"
+
+
+def test_with_no_token_only_the_same_user_can_link(monkeypatch, tmp_path, caplog):
+    with cluster(PROMPT, listen=True) as prompt, cluster(DECODER) as decoder:
+        with monkeypatch.context() as patch:  # as a user who cannot read the listener's secrets
+            for variable in ("XDG_STATE_HOME", "TMPDIR"):
+                patch.setenv(variable, str(tmp_path))
+            assert decoder.link_clusters([info_of(prompt)], 30_000)[0] is LLMStatusCode.LLM_LINK_FAILED
+        assert "cluster token is missing" in caplog.text
+        assert decoder.link_clusters([info_of(prompt)], 30_000)[0] is OK
+
+
+def move_both_ways(prompt, decoder):
+    filled(prompt.cache_manager.allocate_blocks_cache(POOL, BlocksCacheKey(PROMPT, 0)))
+    prompt.cache_manager.allocate_blocks_cache(POOL, BlocksCacheKey(PROMPT, 1))
+    return round_trip(decoder)
+
+
+def test_tls_needs_the_same_certificates_at_both_ends(tmp_path):
+    for name in ("ours", "theirs"):
+        make_certificates(tmp_path / name)
+    with linked(tls_dir=str(tmp_path / "ours"), transport="tcp") as (prompt, decoder):
+        assert move_both_ways(prompt, decoder) == "tcp"
+        for tls_dir in ("", str(tmp_path / "theirs")):
+            with cluster(3, tls_dir=tls_dir) as other:
+                assert other.link_clusters([info_of(prompt)], 300)[0] is LLMStatusCode.LLM_LINK_FAILED
+
+
+def test_caches_are_served_from_the_port_range_until_it_is_full():
+    def listening():
+        return {each.laddr.port for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+
+    ports = free_ports(3)
+    with linked(port_range=f"{ports[0]}-{ports[-1]}", transport="tcp") as (prompt, decoder):
+        before = listening()
+        move_both_ways(prompt, decoder)
+        assert listening() - before == set(ports)
+        prompt.cache_manager.allocate_blocks_cache(POOL, BlocksCacheKey(PROMPT, 2))
+        with fails("FAILED", "Widen port_range"):
+            decoder.cache_manager.pull_blocks(
+                BlocksCacheKey(PROMPT, 2), decoder.cache_manager.allocate_blocks_cache(POOL), [0], [0]
+            )
+
+
+def test_a_link_waits_for_a_peer_that_starts_later():
+    (port,) = free_ports(1)
+    with cluster(DECODER) as decoder, ThreadPoolExecutor(1) as pool:
+        linking = pool.submit(decoder.link_clusters, [peer(PROMPT, port)], 30_000)
+        with cluster(PROMPT, listen_ip_info=f"{HOST}:{port}") as prompt:
+            assert linking.result()[0] is OK
+            assert move_both_ways(prompt, decoder) == "shm"
+
+
+def test_a_program_that_never_finalizes_still_exits():
+    program = (
+        "from tests.adapters.datadist_clusters import *\n"
+        "ends = linked()\n"
+        "ends.__enter__()[0].check_link_status(DECODER)"
+    )
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, timeout=120)
+    assert (result.returncode, result.stderr) == (0, b"")
 
 
 def test_roles_swap_after_unlinking_and_keep_their_caches():
@@ -215,6 +279,8 @@ def test_calls_outside_init_and_finalize_are_refused():
         ({"listen_ip_info": f"{HOST}:70000"}, "port"),
         ({"listen_ip_info": "here:1"}, "not an IP address"),
         ({"listen_ip_info": "0.0.0.0:0"}, "same secret"),
+        ({"port_range": "9-1"}, "FIRST-LAST"),
+        ({"cluster_token": " "}, "empty"),
         ({"sync_kv_timeout": 0}, "sync_kv_timeout"),
         ({"device_id": [0, 1]}, "several devices"),
         ({"device": "cuda:99"}, "no cuda:99"),

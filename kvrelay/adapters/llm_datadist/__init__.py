@@ -1,26 +1,25 @@
 """Ascend's LLM-DataDist: moves a program's own caches between processes. See docs/datadist.md."""
 
-from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
-from kvrelay.adapters.llm_datadist.cache import Cache
-from kvrelay.adapters.llm_datadist.cache_manager import CacheManager
-from kvrelay.adapters.llm_datadist.config import LLMClusterInfo, LLMConfig, LLMRole
-from kvrelay.adapters.llm_datadist.datadist import LLMDataDist
-from kvrelay.adapters.llm_datadist.descriptions import (
+from kvrelay.adapters.llm_datadist.configs import LLMClusterInfo, LLMConfig, LlmConfig, LLMRole
+from kvrelay.adapters.llm_datadist.data_type import DataType
+from kvrelay.adapters.llm_datadist.memory import CacheDesc, Placement
+from kvrelay.adapters.llm_datadist.status import LLMException, LLMStatusCode, Status
+from kvrelay.adapters.llm_datadist.v2.cache_manager import CacheManager
+from kvrelay.adapters.llm_datadist.v2.llm_datadist import LLMDataDist
+from kvrelay.adapters.llm_datadist.v2.llm_types import (
     BlocksCacheKey,
-    CacheDesc,
+    Cache,
     CacheKey,
     CacheKeyByIdAndIndex,
-    DataType,
-    Placement,
-)
-from kvrelay.adapters.llm_datadist.layerwise import (
     CacheTask,
+    KvCache,
     LayerSynchronizer,
+    MemInfo,
+    Memtype,
+    RegisterMemStatus,
     TransferConfig,
     TransferWithCacheKeyConfig,
 )
-
-LlmConfig = LLMConfig
 
 __all__ = [
     "BlocksCacheKey",
@@ -31,6 +30,7 @@ __all__ = [
     "CacheManager",
     "CacheTask",
     "DataType",
+    "KvCache",
     "LLMClusterInfo",
     "LLMConfig",
     "LLMDataDist",
@@ -39,7 +39,11 @@ __all__ = [
     "LLMStatusCode",
     "LayerSynchronizer",
     "LlmConfig",
+    "MemInfo",
+    "Memtype",
     "Placement",
+    "RegisterMemStatus",
+    "Status",
     "TransferConfig",
     "TransferWithCacheKeyConfig",
 ]

@@ -9,14 +9,23 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
 from kvrelay.adapters.llm_datadist.arguments import check_type, invalid
-from kvrelay.adapters.llm_datadist.cache import UNREGISTERED, Cache, Storage
-from kvrelay.adapters.llm_datadist.descriptions import CacheDesc, Placement
-from kvrelay.adapters.llm_datadist.messages import BY_ADDRESS, BY_ID, BY_MODEL, BY_REQUEST, Lookup
+from kvrelay.adapters.llm_datadist.memory import CacheDesc, Placement, Storage
+from kvrelay.adapters.llm_datadist.v2.llm_types import (
+    NO_ID,
+    UNREGISTERED,
+    AnyCacheKey,
+    BlocksCacheKey,
+    Cache,
+    CacheKeyByIdAndIndex,
+)
+from kvrelay_proto.v1.datadist_pb2 import CacheLookup
 from node_runtime.transports import Region
 
-_KeyName = tuple[str, int, int]
+_KeyName = tuple[int, int, int]
 
 
 class Found(NamedTuple):
@@ -39,14 +48,35 @@ class _Entry:
     storage: Storage
     allocated: bool
     reachable: bool
-    # None once the caller has let go, when only keys keep the cache.
+    # None once the caller has released the cache, after which only its keys keep it.
     handle: Cache | None
     keys: set[_KeyName] = field(default_factory=set)
     users: int = 0
 
 
-def _name(lookup: Lookup) -> _KeyName:
-    return lookup.by, lookup.number, lookup.model_id
+def lookup_of(key: AnyCacheKey) -> CacheLookup:
+    if isinstance(key, BlocksCacheKey):
+        return CacheLookup(by=CacheLookup.BY_MODEL, model_id=key.model_id)
+    if isinstance(key, CacheKeyByIdAndIndex):
+        return CacheLookup(by=CacheLookup.BY_CACHE, id=key.cache_id, row=key.batch_index)
+    if key.prefix_id != NO_ID:
+        return CacheLookup(by=CacheLookup.BY_PREFIX, id=key.prefix_id, model_id=key.model_id)
+    if key.req_id == NO_ID:
+        raise invalid("the CacheKey needs a req_id or a prefix_id")
+    return CacheLookup(by=CacheLookup.BY_REQUEST, id=key.req_id, model_id=key.model_id)
+
+
+def _describe(lookup: CacheLookup) -> str:
+    if lookup.by == CacheLookup.BY_MODEL:
+        return f"the blocks of model {lookup.model_id}"
+    if lookup.by == CacheLookup.BY_CACHE:
+        return f"cache {lookup.id}"
+    kind = "prefix" if lookup.by == CacheLookup.BY_PREFIX else "request"
+    return f"{kind} {lookup.id} of model {lookup.model_id}"
+
+
+def _name(lookup: CacheLookup) -> _KeyName:
+    return lookup.by, lookup.id, lookup.model_id
 
 
 def _missing(message: str) -> LLMException:
@@ -54,7 +84,7 @@ def _missing(message: str) -> LLMException:
 
 
 class CacheTable:
-    """Safe in any thread. `withdraw` is given each cache that goes, while its memory is still there."""
+    """Safe in any thread. `withdraw` is called for each cache just before its memory is freed."""
 
     def __init__(self, pool_bytes: Mapping[Placement, int], withdraw: Callable[[int], None]) -> None:
         self._pool_bytes = pool_bytes
@@ -70,7 +100,7 @@ class CacheTable:
         self,
         desc: CacheDesc,
         obtain: Callable[[], Region],
-        keys: Mapping[int, Lookup],
+        keys: Mapping[int, CacheLookup],
         *,
         is_blocks: bool,
         allocated: bool,
@@ -82,22 +112,30 @@ class CacheTable:
                 self._check_keys(keys)
                 if allocated:
                     self._check_pool(desc)
-            storage = Storage(next(self._ids), desc.copy(), is_blocks, obtain())
+            region = obtain()
+            stream = torch.cuda.current_stream(region.device) if region.device.type == "cuda" else None
+            storage = Storage(next(self._ids), desc.copy(), is_blocks, region, stream)
             cache = Cache(storage)
             with self._changed:
                 entry = self._entries[cache.cache_id] = _Entry(storage, allocated, reachable, cache)
                 for row, lookup in keys.items():
-                    unpulled = set(range(desc.num_tensors)) if allocated and lookup.by == BY_REQUEST else None
+                    unpulled = (
+                        set(range(desc.num_tensors))
+                        if allocated and lookup.by == CacheLookup.BY_REQUEST
+                        else None
+                    )
                     self._keys[_name(lookup)] = _Key(cache.cache_id, row, unpulled)
                     entry.keys.add(_name(lookup))
         return cache
 
-    def _check_keys(self, keys: Mapping[int, Lookup]) -> None:
+    def _check_keys(self, keys: Mapping[int, CacheLookup]) -> None:
         if len({_name(lookup) for lookup in keys.values()}) < len(keys):
             raise invalid("a cache key is given twice")
         for lookup in keys.values():
             if key := self._keys.get(_name(lookup)):
-                raise invalid(f"the key for {lookup} already names cache {key.cache_id}. Release that first")
+                raise invalid(
+                    f"the key for {_describe(lookup)} already names cache {key.cache_id}. Release that first"
+                )
 
     def _check_pool(self, desc: CacheDesc) -> None:
         if (limit := self._pool_bytes.get(desc.placement)) is None:
@@ -114,7 +152,7 @@ class CacheTable:
                 LLMStatusCode.LLM_OUT_OF_MEMORY,
             )
 
-    def let_go(self, cache_id: int, allocated: bool) -> None:
+    def release(self, cache_id: int, allocated: bool) -> None:
         """An allocated cache lasts until its request and prefix keys have gone too."""
         with self._changed:
             if not (entry := self._entries.get(cache_id)) or not entry.handle:
@@ -124,33 +162,35 @@ class CacheTable:
                 raise invalid(f"cache {cache_id} was {how} it")
             entry.handle.storage = None
             entry.handle = None
-            for name in [name for name in entry.keys if not allocated or name[0] == BY_MODEL]:
+            for name in [name for name in entry.keys if not allocated or name[0] == CacheLookup.BY_MODEL]:
                 self._drop_key(name)
             # The caller may free the memory next, so whatever writes it must have stopped.
             self._changed.wait_for(lambda: not entry.users)
-        self._collect(entry)
+        self._free_if_unused(entry)
 
-    def remove_key(self, lookup: Lookup) -> None:
+    def remove_key(self, lookup: CacheLookup) -> None:
         with self._changed:
             if _name(lookup) not in self._keys:
                 return
             entry = self._drop_key(_name(lookup))
-        self._collect(entry)
+        self._free_if_unused(entry)
 
-    def confirm_read(self, lookup: Lookup, cache_id: int, tensors: list[int]) -> None:
+    def confirm_read(self, lookup: CacheLookup, cache_id: int, tensors: list[int]) -> None:
         """Fails unless `lookup` still names the cache. A request's key goes once every tensor is read."""
         with self._changed:
             found = self._find(lookup)
             if found.storage.cache_id != cache_id:
-                raise _missing(f"{lookup} was replaced while it was being read")
+                raise _missing(f"{_describe(lookup)} was replaced while it was being read")
             entry = self._entries[cache_id]
+            if entry.handle and entry.storage.is_blocks:
+                return  # no key of it is used up
             for name in list(entry.keys):
                 key = self._keys[name]
                 if key.row == found.row and key.unpulled is not None:
                     key.unpulled.difference_update(tensors)
                     if not key.unpulled:
                         self._drop_key(name)
-        self._collect(entry)
+        self._free_if_unused(entry)
 
     def clear(self) -> None:
         with self._adding, self._changed:
@@ -167,11 +207,11 @@ class CacheTable:
         entry.keys.remove(name)
         return entry
 
-    def _collect(self, entry: _Entry) -> None:
+    def _free_if_unused(self, entry: _Entry) -> None:
         with self._changed:
             if entry.handle or entry.keys or not self._entries.pop(entry.storage.cache_id, None):
                 return
-            # An export that is being made now must not be missed.
+            # A user may be exporting the cache, and `withdraw` must close that export too.
             self._changed.wait_for(lambda: not entry.users)
         self._withdraw(entry.storage.cache_id)
 
@@ -182,7 +222,7 @@ class CacheTable:
 
     @contextlib.contextmanager
     def using(self, name: str, cache: Cache) -> Iterator[Storage]:
-        """Keeps one of the caller's own caches from going."""
+        """Keeps one of the caller's own caches from being freed."""
         check_type(name, cache, Cache)
         if cache.cache_id == UNREGISTERED and cache.storage:
             yield cache.storage
@@ -198,8 +238,8 @@ class CacheTable:
             self._done_with(entry)
 
     @contextlib.contextmanager
-    def finding(self, lookup: Lookup, to_write: bool = False) -> Iterator[Found]:
-        """Keeps a cache that a peer names from going."""
+    def finding(self, lookup: CacheLookup, to_write: bool = False) -> Iterator[Found]:
+        """Keeps a cache that a peer names from being freed."""
         with self._changed:
             found = self._find(lookup)
             entry = self._entries[found.storage.cache_id]
@@ -216,12 +256,18 @@ class CacheTable:
             entry.users -= 1
             self._changed.notify_all()
 
-    def _find(self, lookup: Lookup) -> Found:
-        if lookup.by == BY_ADDRESS:
-            return self._find_addresses(lookup.addresses)
-        key = _Key(lookup.number, lookup.row, None) if lookup.by == BY_ID else self._keys.get(_name(lookup))
+    def _find(self, lookup: CacheLookup) -> Found:
+        if lookup.by == CacheLookup.BY_ADDRESS:
+            return self._find_addresses(list(lookup.addresses))
+        key = (
+            _Key(lookup.id, lookup.row, None)
+            if lookup.by == CacheLookup.BY_CACHE
+            else self._keys.get(_name(lookup))
+        )
         if not key or not (entry := self._entries.get(key.cache_id)):
-            raise _missing(f"no cache holds {lookup}: it was never made, was released, or was already pulled")
+            raise _missing(
+                f"no cache holds {_describe(lookup)}: it was never made, was released, or was already pulled"
+            )
         if not entry.reachable:
             raise invalid(f"cache {key.cache_id} was registered with remote_accessible=False")
         return Found(entry.storage, key.row)

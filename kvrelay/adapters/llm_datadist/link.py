@@ -3,31 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import threading
 from collections.abc import Iterator
 
 import torch
 
-from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
-from kvrelay.adapters.llm_datadist.cache import Cache, Storage
 from kvrelay.adapters.llm_datadist.cache_table import CacheTable
-from kvrelay.adapters.llm_datadist.channel import Channel
-from kvrelay.adapters.llm_datadist.config import Settings
-from kvrelay.adapters.llm_datadist.messages import (
-    BY_TICKET,
-    Confirm,
-    Done,
-    Forget,
-    Goodbye,
-    Lookup,
-    Offer,
-    Push,
-    Selection,
-)
-from kvrelay.adapters.llm_datadist.planning import End, plan
+from kvrelay.adapters.llm_datadist.configs import Settings
+from kvrelay.adapters.llm_datadist.link_stream import LinkStream
+from kvrelay.adapters.llm_datadist.memory import Storage
+from kvrelay.adapters.llm_datadist.planning import CacheView, plan
+from kvrelay.adapters.llm_datadist.status import LLMException, LLMStatusCode
+from kvrelay.adapters.llm_datadist.v2.llm_types import Cache
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.v1.datadist_pb2 import CacheLookup, CacheOffer, CacheSelection
+from kvrelay_proto.v1.datadist_pb2 import DataDistMessage as Message
 from node_runtime.transports import (
     Exporter,
     Reader,
@@ -36,35 +27,40 @@ from node_runtime.transports import (
     TransportTimeout,
     check_transport,
     connect,
-    frames,
 )
-from node_runtime.transports.connection import Connection
 
 
 class Link:
+    """This end exports its caches on `host`, and reads the peer's from `peer_host`."""
+
     def __init__(
-        self, connection: Connection, cluster_id: int, caches: CacheTable, settings: Settings
+        self,
+        stream: LinkStream,
+        cluster_id: int,
+        host: str,
+        peer_host: str,
+        caches: CacheTable,
+        settings: Settings,
     ) -> None:
         self.cluster_id = cluster_id
         self.last_transport: str | None = None
+        self._stream = stream
+        self._host = host
+        self._peer_host = peer_host
         self._caches = caches
         self._settings = settings
-        # Caches are exported on the address that the link itself uses, and on no other.
-        self._host, self._peer_host = connection.hosts()
-        connection.set_timeout(settings.timeout)
-        self._channel = Channel(connection, f"cluster {cluster_id}", settings.timeout)
         self._lock = threading.Lock()
         self._exporters: dict[int, Exporter] = {}
         self._readers: dict[tuple[int, torch.device], Reader] = {}
         self._pushes: dict[int, tuple[Cache, int]] = {}
-        self._tickets = itertools.count()
+        self._push_ids = itertools.count()
         self._pulling = threading.Lock()
         self._releasing = threading.Lock()
         self._released = False
 
     @property
     def is_up(self) -> bool:
-        return not self._released and not self._channel.ended
+        return not self._released and not self._stream.ended
 
     @property
     def is_busy(self) -> bool:
@@ -73,147 +69,195 @@ class Link:
     def serve(self) -> None:
         """Answers the peer until the link ends."""
         try:
-            self._channel.serve(
-                {
-                    Lookup: self._offer,
-                    Confirm: self._confirm,
-                    Push: self._pull_for_peer,
-                    Forget: lambda forget: self._close_readers(forget.cache_id),
-                    Goodbye: lambda _: self._release(),
-                }
-            )
+            self._stream.serve(self._handle, self._may_block)
         finally:
             self._release()
 
     def ping(self) -> None:
-        self._channel.ping()
+        self._stream.ping()
 
-    def say_goodbye(self, timeout: float) -> None:
-        """When this returns, the peer has unlinked too."""
-        self._channel.call(Goodbye(), Done, timeout)
+    def unlink_peer(self, timeout: float) -> None:
+        self._stream.call(Message(unlink=True), timeout)
 
     def close(self) -> None:
-        self._channel.end()
+        self._stream.end()
         self._release()
 
     def pull(
-        self, source: Lookup, target: Storage, row: int, selection: Selection, only_check: bool = False
+        self,
+        source: CacheLookup,
+        target: Storage,
+        row: int,
+        selection: CacheSelection,
+        only_check: bool = False,
     ) -> None:
         with self._pulling:
-            offer = self._channel.call(source, Offer)
-            source_end = End.offered(offer)
-            spans = plan(source_end, End.local(target, row), selection)
+            offer = self._stream.call(Message(lookup=source)).offer
+            source_view = CacheView.offered(offer)
+            spans = plan(source_view, CacheView.local(target, row), selection)
             if only_check:
                 return
             try:
                 reader = self._reader(offer, target.region.device)
                 reader.read_spans(spans, target.region)
                 self.last_transport = reader.name
-                tensors = source_end.tensors("source", selection.source_tensors)
-                self._channel.call(Confirm(frames.encode(source), offer.cache_id, tensors), Done)
+                tensors = source_view.tensors("source", selection.source_tensors)
+                self._stream.call(
+                    Message(confirm=Message.Confirm(lookup=source, cache_id=offer.cache_id, tensors=tensors))
+                )
             except TransportTimeout:
-                raise self._channel.timed_out(self._settings.timeout) from None
+                raise self._stream.timed_out(self._settings.timeout) from None
             except TransportError as error:
                 self._close_readers(offer.cache_id)
-                self._channel.call(source, Offer)  # if the cache or the link has gone, this says so
+                self._stream.call(
+                    Message(lookup=source)
+                )  # raises the true cause if the cache or link has gone
                 raise LLMException(f"reading from cluster {self.cluster_id} failed: {error}") from None
             except LLMException:
-                self._close_readers(offer.cache_id)  # its Forget may have come before it was connected
+                self._close_readers(offer.cache_id)  # the peer's `unmap` may have come before the reader
                 raise
 
     def push(
-        self, source: Cache, row: int, target: Lookup, selection: Selection, only_check: bool = False
+        self,
+        source: Cache,
+        row: int,
+        target: CacheLookup,
+        selection: CacheSelection,
+        only_check: bool = False,
     ) -> None:
-        ticket = next(self._tickets)
-        self._pushes[ticket] = source, row
+        push = Message.Push(
+            push_id=next(self._push_ids), target=target, selection=selection, only_check=only_check
+        )
+        self._pushes[push.push_id] = source, row
         try:
-            self._channel.call(
-                Push(ticket, frames.encode(target), frames.encode(selection), only_check), Done
-            )
+            self._stream.call(Message(push=push))
         finally:
-            del self._pushes[ticket]
+            del self._pushes[push.push_id]
 
     def withdraw(self, cache_id: int) -> None:
-        """Takes back a cache that is going. Its memory stays allocated while the peer has it mapped."""
+        """Stops exporting a cache. The peer must unmap it too, or its memory would stay allocated."""
         with self._releasing, self._lock:
             exporter = self._exporters.pop(cache_id, None)
         if exporter:
             exporter.close()
             with contextlib.suppress(LLMException):  # a peer unmaps everything when its link ends
-                self._channel.call(Forget(cache_id), Done)
+                self._stream.call(Message(unmap=cache_id))
 
-    def _pull_for_peer(self, push: Push) -> None:
-        selection = frames.decode(push.selection, Selection)
-        with self._caches.finding(frames.decode(push.target, Lookup), to_write=True) as found:
+    def _may_block(self, request: Message) -> bool:
+        """Starting a thread would take longer than answering the calls of a usual transfer."""
+        match request.WhichOneof("body"):
+            case "lookup":
+                with contextlib.suppress(LLMException), self._source(request.lookup) as (storage, _):
+                    return storage.cache_id not in self._exporters or storage.stream is not None
+            case "confirm":  # the others may free the cache
+                return request.confirm.lookup.by not in (CacheLookup.BY_MODEL, CacheLookup.BY_PUSH)
+            case "ping":
+                return False
+        return True
+
+    def _handle(self, request: Message) -> CacheOffer | None:
+        match request.WhichOneof("body"):
+            case "lookup":
+                return self._offer(request.lookup)
+            case "confirm":
+                self._confirm(request.confirm)
+            case "push":
+                self._pull_for_peer(request.push)
+            case "unmap":
+                self._close_readers(request.unmap)
+            case "unlink":
+                self._release()
+            case "ping":
+                pass
+            case _:
+                raise LLMException(
+                    "it does not know this call. Run one release at both ends",
+                    LLMStatusCode.LLM_FEATURE_NOT_ENABLED,
+                )
+        return None
+
+    def _pull_for_peer(self, push: Message.Push) -> None:
+        with self._caches.finding(push.target, to_write=True) as found:
             if found.tensors:
-                selection = dataclasses.replace(selection, target_tensors=list(found.tensors))
-            self.pull(Lookup(BY_TICKET, push.ticket), found.storage, found.row, selection, push.only_check)
+                push.selection.target_tensors[:] = found.tensors
+            source = CacheLookup(by=CacheLookup.BY_PUSH, id=push.push_id)
+            self.pull(source, found.storage, found.row, push.selection, push.only_check)
 
     @contextlib.contextmanager
-    def _source(self, lookup: Lookup) -> Iterator[tuple[Storage, int]]:
-        if lookup.by != BY_TICKET:
+    def _source(self, lookup: CacheLookup) -> Iterator[tuple[Storage, int]]:
+        if lookup.by != CacheLookup.BY_PUSH:
             with self._caches.finding(lookup) as found:
                 yield found.storage, found.row
-        elif push := self._pushes.get(lookup.number):
+        elif push := self._pushes.get(lookup.id):
             with self._caches.using("the pushed cache", push[0]) as storage:
                 yield storage, push[1]
         else:
             raise LLMException("the push was given up", LLMStatusCode.LLM_KV_CACHE_NOT_EXIST)
 
-    def _offer(self, lookup: Lookup) -> Offer:
+    def _offer(self, lookup: CacheLookup) -> CacheOffer:
         with self._source(lookup) as (storage, row):
+            # A push has waited already, and a layer-wise one must not wait for the later layers.
+            if storage.stream is not None and lookup.by != CacheLookup.BY_PUSH:
+                storage.stream.synchronize()
             endpoints = self._exporter(storage).endpoints
-        end = End.local(storage, row)
-        return Offer(
+        view = CacheView.local(storage, row)
+        return CacheOffer(
             cache_id=storage.cache_id,
             row=row,
-            is_blocks=end.is_blocks,
-            num_tensors=end.num_tensors,
-            shape=end.shape,
-            data_type=end.data_type.name,
-            tokens_are_outermost=end.tokens_are_outermost,
-            transports=list(endpoints),
-            endpoints=list(endpoints.values()),
+            is_blocks=view.is_blocks,
+            num_tensors=view.num_tensors,
+            shape=view.shape,
+            data_type=view.data_type.name,
+            tokens_are_outermost=view.tokens_are_outermost,
+            endpoints=endpoints,
         )
 
-    def _confirm(self, confirm: Confirm) -> None:
-        lookup = frames.decode(confirm.lookup, Lookup)
-        if lookup.by == BY_TICKET:
-            with self._source(lookup):
+    def _confirm(self, confirm: Message.Confirm) -> None:
+        if confirm.lookup.by == CacheLookup.BY_PUSH:
+            with self._source(confirm.lookup):
                 return
-        self._caches.confirm_read(lookup, confirm.cache_id, confirm.tensors)
+        self._caches.confirm_read(confirm.lookup, confirm.cache_id, list(confirm.tensors))
 
     def _transport_for(self, device: torch.device) -> str:
         try:
             check_transport(self._settings.transport, device)
-        except StartupError:  # a host cache, when the choice was made for the device's
+        except StartupError:  # the setting is for device caches, and this one is on the host
             return "auto"
         return self._settings.transport
 
     def _exporter(self, storage: Storage) -> Exporter:
         with self._lock:
             if self._released:
-                raise self._channel.lost()
+                raise self._stream.lost()
             if storage.cache_id not in self._exporters:
                 transport = self._transport_for(storage.region.device)
-                self._exporters[storage.cache_id] = Exporter(storage.region, self._host, transport)
+                tls, ports = self._settings.access.tls, self._settings.ports
+                try:
+                    exporter = Exporter(storage.region, self._host, transport, tls, ports)
+                except StartupError as error:
+                    raise LLMException(str(error).replace("--port-range", "port_range")) from None
+                self._exporters[storage.cache_id] = exporter
             return self._exporters[storage.cache_id]
 
-    def _reader(self, offer: Offer, device: torch.device) -> Reader:
+    def _reader(self, offer: CacheOffer, device: torch.device) -> Reader:
         if reader := self._readers.get((offer.cache_id, device)):
             return reader
-        # A reader keeps the region that it is connected for, which must not keep a real cache alive.
+        # A reader holds the region that it is given here, so a real cache would never be freed.
         placeholder = Region.of(torch.empty(1, device=device))
-        endpoints = dict(zip(offer.transports, offer.endpoints, strict=False))
         reader = connect(
-            endpoints, self._peer_host, placeholder, self._transport_for(device), self._settings.timeout
+            offer.endpoints,
+            self._peer_host,
+            placeholder,
+            self._transport_for(device),
+            self._settings.timeout,
+            self._settings.access.tls,
         )
         with self._lock:
             if not self._released:
                 self._readers[offer.cache_id, device] = reader
                 return reader
         reader.close()
-        raise self._channel.lost()
+        raise self._stream.lost()
 
     def _close_readers(self, cache_id: int) -> None:
         with self._lock:

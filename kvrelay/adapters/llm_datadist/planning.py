@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from kvrelay.adapters.llm_datadist.arguments import invalid
-from kvrelay.adapters.llm_datadist.cache import Storage
-from kvrelay.adapters.llm_datadist.descriptions import DataType
-from kvrelay.adapters.llm_datadist.messages import Offer, Selection
+from kvrelay.adapters.llm_datadist.data_type import DataType
+from kvrelay.adapters.llm_datadist.memory import Storage
+from kvrelay_proto.v1.datadist_pb2 import CacheOffer, CacheSelection
 from node_runtime.transports import Spans
 
 
 @dataclass(frozen=True)
-class End:
+class CacheView:
     """The source or the target of a transfer. `shape` starts at the batch dimension."""
 
     num_tensors: int
@@ -26,30 +27,30 @@ class End:
     row: int
 
     @classmethod
-    def local(cls, storage: Storage, row: int = 0) -> End:
+    def local(cls, storage: Storage, row: int = 0) -> CacheView:
         desc = storage.desc
         outermost = desc.seq_len_dim_index in (-1, desc.batch_dim + 1)
         shape = desc.shape[desc.batch_dim :]
         return cls(desc.num_tensors, shape, desc.data_type, storage.is_blocks, outermost, row)
 
     @classmethod
-    def offered(cls, offer: Offer) -> End:
+    def offered(cls, offer: CacheOffer) -> CacheView:
         if offer.data_type not in DataType.__members__ or not offer.shape:
             raise invalid(f"the peer's cache is {offer.shape} {offer.data_type}, which is not supported")
         data_type = DataType[offer.data_type]
         outermost = offer.tokens_are_outermost
-        return cls(offer.num_tensors, offer.shape, data_type, offer.is_blocks, outermost, offer.row)
+        return cls(offer.num_tensors, list(offer.shape), data_type, offer.is_blocks, outermost, offer.row)
 
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.data_type.torch_dtype.itemsize
 
-    def tensors(self, side: str, chosen: list[int]) -> list[int]:
+    def tensors(self, side: str, chosen: Sequence[int]) -> list[int]:
         if chosen and max(chosen) >= self.num_tensors:
             raise invalid(f"the layers need {max(chosen) + 1} tensors, but the {side} has {self.num_tensors}")
-        return chosen or list(range(self.num_tensors))
+        return list(chosen or range(self.num_tensors))
 
-    def row_offsets(self, side: str, blocks: list[int]) -> np.ndarray:
+    def row_offsets(self, side: str, blocks: Sequence[int]) -> np.ndarray:
         """Where the chosen blocks, or else the one batch entry, start within a tensor."""
         if self.is_blocks and not blocks:
             raise invalid(f"the {side} is a blocks cache, so name its blocks")
@@ -57,18 +58,19 @@ class End:
             raise invalid(f"the {side} is not a blocks cache, so it has no blocks to name")
         if self.is_blocks and self.row:
             raise invalid(f"the {side} is a blocks cache, so its batch index must be 0, not {self.row}")
-        rows = blocks or [self.row]
+        rows = list(blocks) or [self.row]
         if max(rows) >= self.shape[0]:
             what = "block" if blocks else "batch index"
             raise invalid(f"{side} {what} {max(rows)} is out of range: there are {self.shape[0]}")
         return np.array(rows, dtype=np.int64) * self.row_bytes
 
-    def across(self, tensors: list[int], offsets: np.ndarray) -> np.ndarray:
+    def region_offsets(self, tensors: list[int], offsets: np.ndarray) -> np.ndarray:
+        """Repeats offsets within a tensor for each of `tensors`."""
         starts = np.array(tensors, dtype=np.int64) * (self.shape[0] * self.row_bytes)
         return (starts[:, None] + offsets).ravel()
 
 
-def plan(source: End, target: End, selection: Selection) -> Spans:
+def plan(source: CacheView, target: CacheView, selection: CacheSelection) -> Spans:
     _check_alike(source, target)
     source_tensors = source.tensors("source", selection.source_tensors)
     target_tensors = target.tensors("target", selection.target_tensors)
@@ -101,13 +103,13 @@ def plan(source: End, target: End, selection: Selection) -> Spans:
         lengths = np.array([_bytes_of_row(source, target, selection)])
         sources, targets = sources + selection.offset, targets + selection.offset
     return Spans(
-        source.across(source_tensors, sources),
-        target.across(target_tensors, targets),
+        source.region_offsets(source_tensors, sources),
+        target.region_offsets(target_tensors, targets),
         np.tile(lengths, len(source_tensors)),
     )
 
 
-def _check_alike(source: End, target: End) -> None:
+def _check_alike(source: CacheView, target: CacheView) -> None:
     if source.data_type is not target.data_type:
         raise invalid(f"the source is {source.data_type.name}, but the target is {target.data_type.name}")
     if source.is_blocks and not target.is_blocks:
@@ -122,7 +124,7 @@ def _check_alike(source: End, target: End) -> None:
         )
 
 
-def _bytes_of_row(source: End, target: End, selection: Selection) -> int:
+def _bytes_of_row(source: CacheView, target: CacheView, selection: CacheSelection) -> int:
     nbytes = selection.nbytes or source.row_bytes - selection.offset
     if nbytes <= 0 or selection.offset + nbytes > min(source.row_bytes, target.row_bytes):
         raise invalid(

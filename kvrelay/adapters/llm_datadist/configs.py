@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import hashlib
 import ipaddress
 import json
 import logging
@@ -14,13 +13,14 @@ from dataclasses import dataclass, field
 import torch
 
 from kvrelay.adapters.llm_datadist.arguments import INT32_MAX, check_type, integer, invalid
-from kvrelay.adapters.llm_datadist.descriptions import Placement
+from kvrelay.adapters.llm_datadist.memory import Placement
+from kvrelay.settings import read_settings
+from kvrelay_proto.access import TOKEN_VARIABLE, secret_from_environment
+from kvrelay_proto.credentials import PeerAccess
 from kvrelay_proto.errors import StartupError
 from node_runtime.transports import check_transport
 
 log = logging.getLogger(__name__)
-
-TOKEN_VARIABLE = "KVRELAY_CLUSTER_TOKEN"
 
 # The option that each attribute of LLMConfig sets.
 _OPTIONS = {
@@ -32,6 +32,26 @@ _OPTIONS = {
     "device": "kvrelay.Device",
     "transport": "kvrelay.Transport",
     "cluster_token": "kvrelay.ClusterToken",
+    "tls_dir": "kvrelay.TlsDir",
+    "port_range": "kvrelay.PortRange",
+}
+# These are passed on as the original passes them, and `init` ignores them.
+_UNUSED_OPTIONS = {
+    "enable_cache_manager": "llm.EnableCacheManager",
+    "enable_remote_cache_accessible": "llm.EnableRemoteCacheAccessible",
+    "enable_switch_role": "llm.EnableSwitchRole",
+    "buf_pool_cfg": "llm.BufPoolCfg",
+    "cluster_info": "llm.ClusterInfo",
+    "deploy_res_path": "llm.deployResPath",
+    "global_resource_config": "llm.GlobalResourceConfig",
+    "link_retry_count": "llm.LinkRetryCount",
+    "link_total_time": "llm.LinkTotalTime",
+    "local_comm_res": "llm.LocalCommRes",
+    "mem_utilization": "llm.MemoryUtilization",
+    "output_max_size": "llm.OutputMaxSize",
+    "rdma_service_level": "llm.RdmaServiceLevel",
+    "rdma_traffic_class": "llm.RdmaTrafficClass",
+    "transfer_backend": "llm.TransferBackend",
 }
 _CPP_SPELLINGS = {"llm.ListenIpInfo": _OPTIONS["listen_ip_info"], "llm.DeviceId": _OPTIONS["device_id"]}
 
@@ -84,6 +104,8 @@ class LLMConfig:
     device: str = ""
     transport: str = ""
     cluster_token: str = field(default="", repr=False)
+    tls_dir: str = field(default="", kw_only=True)
+    port_range: str = field(default="", kw_only=True)
 
     # These turn on what is always on here, or tune Ascend's hardware, so they have no effect.
     enable_cache_manager: bool = False
@@ -100,16 +122,29 @@ class LLMConfig:
     rdma_service_level: int | None = None
     rdma_traffic_class: int | None = None
     transfer_backend: str = ""
+    global_resource_config: str = ""
 
     def generate_options(self) -> dict[str, str]:
-        options = dict(self.ge_options)
-        for attribute, option in _OPTIONS.items():
+        options, defaults = dict(self.ge_options), LLMConfig()
+        for attribute, option in (_OPTIONS | _UNUSED_OPTIONS).items():
             value = getattr(self, attribute)
-            if value not in (None, ""):
-                options[option] = ";".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+            if value not in (None, "", getattr(defaults, attribute)):
+                parts = (
+                    value
+                    if isinstance(value, list | tuple)
+                    else [int(value) if isinstance(value, bool) else value]
+                )
+                options[option] = ";".join(map(str, parts))
         return options
 
     gen_options = generate_options
+
+    @property
+    def options(self) -> dict[str, str]:
+        return self.generate_options()
+
+
+LlmConfig = LLMConfig
 
 
 @dataclass(frozen=True)
@@ -119,44 +154,48 @@ class Settings:
     transport: str
     timeout: float
     pool_bytes: dict[Placement, int]
-    token: str = field(repr=False)
-
-    @property
-    def secret(self) -> bytes:
-        return hashlib.sha256(b"llm-datadist:" + self.token.encode()).digest()
+    ports: range
+    access: PeerAccess
 
 
 def parse_options(options: Mapping[str, str]) -> Settings:
     values = _by_attribute(options)
     device, transport = _device(values), values.get("transport", "auto")
     try:
+        token = (
+            values["cluster_token"] if "cluster_token" in values else secret_from_environment(TOKEN_VARIABLE)
+        )
         check_transport(transport, device)
+        access = PeerAccess(token, values.get("tls_dir") or os.environ.get("KVRELAY_TLS_DIR"))
+        first_port, last_port = read_settings(port_range=values.get("port_range")).port_range or (0, 0)
     except StartupError as error:
         raise invalid(str(error)) from None
+    if access.tls and transport == "nixl":
+        raise invalid("the transport nixl has no TLS. Use tcp, or leave tls_dir out")
     pools = {Placement.DEVICE: "mem_pool_cfg", Placement.HOST: "host_mem_pool_cfg"}
-    token = values.get("cluster_token") or os.environ.get(TOKEN_VARIABLE, "")
     return Settings(
-        listen=listen_address(options, token),
+        listen=listen_address(options, bool(token)),
         device=device,
         transport=transport,
         timeout=_number("sync_kv_timeout", values.get("sync_kv_timeout", "1000"), low=1) / 1000,
         pool_bytes={
             place: _pool_bytes(name, values[name]) for place, name in pools.items() if name in values
         },
-        token=token,
+        ports=range(first_port, last_port + 1),
+        access=access,
     )
 
 
-def listen_address(options: Mapping[str, str], token: str) -> tuple[str, int] | None:
+def listen_address(options: Mapping[str, str], has_token: bool) -> tuple[str, int] | None:
     if not (text := _by_attribute(options).get("listen_ip_info")):
         return None
     host, colon, port = text.rpartition(":")
     if not colon:
         raise invalid(f'listen_ip_info must look like "127.0.0.1:26000", not {text!r}')
     host = _ip_address(host.strip("[]"))
-    if not token and not ipaddress.ip_address(host).is_loopback:
+    if not has_token and not ipaddress.ip_address(host).is_loopback:
         raise invalid(
-            f"listening on {host} would let anyone who can reach it read and write the caches. Give both "
+            f"other machines could reach {host}, so listening there needs a cluster token. Give both "
             f"ends the same secret, in {TOKEN_VARIABLE} or LLMConfig.cluster_token"
         )
     return host, _number("the port in listen_ip_info", port, high=65535)
@@ -167,7 +206,12 @@ def _by_attribute(options: Mapping[str, str]) -> dict[str, str]:
     given = {_CPP_SPELLINGS.get(name, name): str(value) for name, value in options.items()}
     if ignored := given.keys() - _OPTIONS.values():
         log.info("these options have no effect in kvrelay: %s", ", ".join(sorted(map(str, ignored))))
-    return {attribute: given[option] for attribute, option in _OPTIONS.items() if given.get(option)}
+    # An empty token is kept, to be refused.
+    return {
+        attribute: given[option]
+        for attribute, option in _OPTIONS.items()
+        if given.get(option) or (attribute == "cluster_token" and option in given)
+    }
 
 
 def _number(name: str, text: str, low: int = 0, high: int = INT32_MAX) -> int:

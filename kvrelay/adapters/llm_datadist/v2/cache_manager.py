@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
@@ -16,28 +15,27 @@ from kvrelay.adapters.llm_datadist.arguments import (
     invalid,
     tensors_of_layers,
 )
-from kvrelay.adapters.llm_datadist.cache import UNREGISTERED, Cache
-from kvrelay.adapters.llm_datadist.cache_table import CacheTable
-from kvrelay.adapters.llm_datadist.config import Settings
-from kvrelay.adapters.llm_datadist.descriptions import (
+from kvrelay.adapters.llm_datadist.cache_table import CacheTable, lookup_of
+from kvrelay.adapters.llm_datadist.configs import Settings
+from kvrelay.adapters.llm_datadist.layerwise import TENSORS_PER_LAYER, Destination, send_layers
+from kvrelay.adapters.llm_datadist.link_manager import LinkManager
+from kvrelay.adapters.llm_datadist.memory import CacheDesc
+from kvrelay.adapters.llm_datadist.planning import CacheView, plan
+from kvrelay.adapters.llm_datadist.v2.llm_types import (
     NO_ID,
+    UNREGISTERED,
     AnyCacheKey,
     BlocksCacheKey,
-    CacheDesc,
+    Cache,
     CacheKey,
     CacheKeyByIdAndIndex,
-)
-from kvrelay.adapters.llm_datadist.layerwise import (
-    TENSORS_PER_LAYER,
     CacheTask,
-    Destination,
     LayerSynchronizer,
+    MemInfo,
     TransferConfig,
     TransferWithCacheKeyConfig,
 )
-from kvrelay.adapters.llm_datadist.links import Links
-from kvrelay.adapters.llm_datadist.messages import Lookup, Selection
-from kvrelay.adapters.llm_datadist.planning import End, plan
+from kvrelay_proto.v1.datadist_pb2 import CacheLookup, CacheSelection
 from node_runtime.transports import LocalCopier, TransportError
 
 Blocks = Sequence[int] | None
@@ -46,7 +44,7 @@ Blocks = Sequence[int] | None
 class CacheManager:
     """Got from `LLMDataDist.cache_manager`. Any thread may call it. Failures are LLMException."""
 
-    def __init__(self, links: Links, settings: Settings) -> None:
+    def __init__(self, links: LinkManager, settings: Settings) -> None:
         self._links = links
         self._device = settings.device
         try:
@@ -59,6 +57,12 @@ class CacheManager:
         if self._links.closed:
             raise finalized()
         return self._links.caches
+
+    @staticmethod
+    def check_cache_key(cache_key: CacheKey) -> None:
+        check_type("cache_key", cache_key, CacheKey)
+        if (cache_key.req_id == NO_ID) == (cache_key.prefix_id == NO_ID):
+            raise invalid("the CacheKey needs either a req_id or a prefix_id")
 
     def allocate_cache(self, cache_desc: CacheDesc, cache_keys: Sequence[CacheKey] = ()) -> Cache:
         """Zeroed memory, which lasts until it is deallocated and each key is pulled or removed."""
@@ -96,7 +100,7 @@ class CacheManager:
         """Doing it again does nothing."""
         check_type("cache", cache, Cache)
         if self._caches.owns(cache):
-            self._caches.let_go(cache.cache_id, allocated=True)
+            self._caches.release(cache.cache_id, allocated=True)
         elif cache.storage:
             raise invalid("the cache was not allocated by this LLMDataDist")
 
@@ -104,11 +108,11 @@ class CacheManager:
 
     def unregister_cache(self, cache_id: int) -> None:
         """When this returns, no transfer is writing the memory, and none that reads it will succeed."""
-        self._caches.let_go(integer("cache_id", cache_id), allocated=False)
+        self._caches.release(integer("cache_id", cache_id), allocated=False)
 
     def remove_cache_key(self, cache_key: CacheKey) -> None:
         check_type("cache_key", cache_key, CacheKey)
-        self._caches.remove_key(Lookup.of(cache_key))
+        self._caches.remove_key(lookup_of(cache_key))
 
     def pull_cache(
         self,
@@ -182,7 +186,7 @@ class CacheManager:
         """Pushes each layer, in order, once `layer_synchronizer` says that it is ready."""
         check_type("layer_synchronizer", layer_synchronizer, LayerSynchronizer)
         check_items("transfer_configs", transfer_configs, TransferConfig, TransferWithCacheKeyConfig)
-        selection = Selection(
+        selection = CacheSelection(
             source_blocks=integers("src_block_indices", src_block_indices),
             target_blocks=integers("dst_block_indices", dst_block_indices),
             target_block_bytes=integer("dst_block_memory_size", dst_block_memory_size or 0),
@@ -190,14 +194,14 @@ class CacheManager:
         if not selection.target_blocks and (selection.source_blocks or selection.target_block_bytes):
             raise invalid("src_block_indices and dst_block_memory_size each need dst_block_indices")
         with self._caches.using("src_cache", src_cache) as storage:
-            source = End.local(storage)
+            source = CacheView.local(storage)
         if source.num_tensors % TENSORS_PER_LAYER:
             raise invalid(f"a layer is a K and a V tensor, but the cache has {source.num_tensors} tensors")
         _check_registered(src_cache)
-        return CacheTask(
-            [Destination(config, src_cache, source, selection, self._links) for config in transfer_configs],
-            layer_synchronizer,
-        )
+        destinations = [
+            Destination(config, src_cache, source, selection, self._links) for config in transfer_configs
+        ]
+        return CacheTask(lambda: send_layers(destinations, layer_synchronizer), len(destinations))
 
     def copy_blocks(self, cache: Cache, copy_block_info: Mapping[int, Sequence[int]]) -> None:
         """Copies each block to the blocks that it maps to, in the same cache."""
@@ -226,15 +230,15 @@ class CacheManager:
     ) -> None:
         """Copies a batch entry, or `size` bytes of it from `offset`. `req_id` has no effect."""
         rows = integer("src_batch_index", src_batch_index), integer("dst_batch_index", dst_batch_index)
-        self._copy(src, dst, Selection(offset=integer("offset", offset), nbytes=_nbytes(size)), *rows)
+        self._copy(src, dst, CacheSelection(offset=integer("offset", offset), nbytes=_nbytes(size)), *rows)
 
-    def remap_registered_memory(self, mem_infos: object) -> NoReturn:
+    def remap_registered_memory(self, mem_infos: MemInfo | list[MemInfo]) -> NoReturn:
         raise LLMException(
             "remapping faulty memory needs Ascend's driver. Unregister the cache and register new memory",
             LLMStatusCode.LLM_FEATURE_NOT_ENABLED,
         )
 
-    def _allocate(self, desc: CacheDesc, keys: dict[int, Lookup], is_blocks: bool) -> Cache:
+    def _allocate(self, desc: CacheDesc, keys: dict[int, CacheLookup], is_blocks: bool) -> Cache:
         return self._caches.add(
             desc, lambda: memory.allocate(desc, self._device), keys, is_blocks=is_blocks, allocated=True
         )
@@ -243,29 +247,29 @@ class CacheManager:
         self,
         desc: CacheDesc,
         addrs: memory.Addresses,
-        keys: dict[int, Lookup],
+        keys: dict[int, CacheLookup],
         is_blocks: bool,
         remote_accessible: bool | None,
     ) -> Cache:
         return self._caches.add(
             desc,
-            lambda: memory.adopt(desc, addrs, self._device),
+            lambda: memory.wrap(desc, addrs, self._device),
             keys,
             is_blocks=is_blocks,
             allocated=False,
             reachable=remote_accessible is None or bool(remote_accessible),
         )
 
-    def _pull(self, key: AnyCacheKey, cache: Cache, row: int, selection: Selection) -> None:
+    def _pull(self, key: AnyCacheKey, cache: Cache, row: int, selection: CacheSelection) -> None:
         with self._caches.using("the target cache", cache) as target:
             target.region.settle()
-            self._links.to(key.cluster_id).pull(Lookup.of(key), target, row, selection)
+            self._links.to(key.cluster_id).pull(lookup_of(key), target, row, selection)
 
-    def _push(self, key: AnyCacheKey, cache: Cache, row: int, selection: Selection) -> None:
+    def _push(self, key: AnyCacheKey, cache: Cache, row: int, selection: CacheSelection) -> None:
         with self._caches.using("src_cache", cache) as source:
             source.region.settle()
         _check_registered(cache)
-        self._links.to(key.cluster_id).push(cache, row, Lookup.of(key), selection)
+        self._links.to(key.cluster_id).push(cache, row, lookup_of(key), selection)
 
     def _copy_blocks(self, source: Cache, target: Cache, pairs: list[tuple[int, int]]) -> None:
         sources = integers("the source blocks", [pair[0] for pair in pairs])
@@ -274,13 +278,13 @@ class CacheManager:
         if source is target and (both := overwritten.intersection(sources)):
             raise invalid(f"block {min(both)} is both read and overwritten. Copy in two calls")
         if pairs:
-            self._copy(source, target, Selection(source_blocks=sources, target_blocks=targets))
+            self._copy(source, target, CacheSelection(source_blocks=sources, target_blocks=targets))
 
     def _copy(
-        self, src: Cache, dst: Cache, selection: Selection, source_row: int = 0, target_row: int = 0
+        self, src: Cache, dst: Cache, selection: CacheSelection, source_row: int = 0, target_row: int = 0
     ) -> None:
         with self._caches.using("the source", src) as source, self._caches.using("the target", dst) as target:
-            spans = plan(End.local(source, source_row), End.local(target, target_row), selection)
+            spans = plan(CacheView.local(source, source_row), CacheView.local(target, target_row), selection)
             if source is target:
                 spans = spans[spans.sources != spans.targets]
             try:
@@ -298,22 +302,22 @@ def _check_registered(cache: Cache) -> None:
         raise invalid("a cache from create_cpu_cache cannot be sent. Use register_blocks_cache")
 
 
-def _keys_by_row(desc: CacheDesc, keys: Sequence[CacheKey]) -> dict[int, Lookup]:
+def _keys_by_row(desc: CacheDesc, keys: Sequence[CacheKey]) -> dict[int, CacheLookup]:
     check_type("cache_desc", desc, CacheDesc)
     check_items("cache_keys", keys, CacheKey)
     if len(keys) > desc.batch_size:
         raise invalid(f"there are {len(keys)} cache keys for a batch of {desc.batch_size}")
     return {
-        row: Lookup.of(key) for row, key in enumerate(keys) if (key.req_id, key.prefix_id) != (NO_ID, NO_ID)
+        row: lookup_of(key) for row, key in enumerate(keys) if (key.req_id, key.prefix_id) != (NO_ID, NO_ID)
     }
 
 
-def _pool_key(desc: CacheDesc, key: BlocksCacheKey | None) -> dict[int, Lookup]:
+def _pool_key(desc: CacheDesc, key: BlocksCacheKey | None) -> dict[int, CacheLookup]:
     check_type("cache_desc", desc, CacheDesc)
     if key is None:
         return {}
     check_type("blocks_cache_key", key, BlocksCacheKey)
-    return {0: Lookup.of(key)}
+    return {0: lookup_of(key)}
 
 
 def _nbytes(size: int) -> int:
@@ -322,16 +326,17 @@ def _nbytes(size: int) -> int:
 
 def _select(
     source_layers: range | None, target_layers: range | None, tensors_per_layer: int, size: int = -1
-) -> Selection:
-    return Selection(
+) -> CacheSelection:
+    return CacheSelection(
         source_tensors=tensors_of_layers("src_layer_range", source_layers, tensors_per_layer),
         target_tensors=tensors_of_layers("dst_layer_range", target_layers, tensors_per_layer),
         nbytes=_nbytes(size),
     )
 
 
-def _with_blocks(selection: Selection, sources: Blocks, targets: Blocks) -> Selection:
+def _with_blocks(selection: CacheSelection, sources: Blocks, targets: Blocks) -> CacheSelection:
     if not (target_blocks := integers("dst_blocks", targets)):
         raise invalid("dst_blocks is empty")
-    source_blocks = integers("src_blocks", sources)
-    return dataclasses.replace(selection, source_blocks=source_blocks, target_blocks=target_blocks)
+    selection.source_blocks.extend(integers("src_blocks", sources))
+    selection.target_blocks.extend(target_blocks)
+    return selection

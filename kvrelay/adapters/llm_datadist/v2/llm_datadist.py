@@ -10,18 +10,18 @@ from typing import NamedTuple, NoReturn
 
 from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
 from kvrelay.adapters.llm_datadist.arguments import INT32_MAX, check_items, check_type, integer, invalid
-from kvrelay.adapters.llm_datadist.cache import Cache
-from kvrelay.adapters.llm_datadist.cache_manager import CacheManager, finalized
-from kvrelay.adapters.llm_datadist.config import (
+from kvrelay.adapters.llm_datadist.configs import (
     LLMClusterInfo,
     LLMRole,
     Settings,
     listen_address,
     parse_options,
 )
-from kvrelay.adapters.llm_datadist.descriptions import CacheDesc
-from kvrelay.adapters.llm_datadist.layerwise import first_failure
-from kvrelay.adapters.llm_datadist.links import Links
+from kvrelay.adapters.llm_datadist.link_manager import LinkManager
+from kvrelay.adapters.llm_datadist.memory import CacheDesc
+from kvrelay.adapters.llm_datadist.status import first_failure
+from kvrelay.adapters.llm_datadist.v2.cache_manager import CacheManager, finalized
+from kvrelay.adapters.llm_datadist.v2.llm_types import Cache
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ Statuses = tuple[LLMStatusCode, list[LLMStatusCode]]
 
 class _Running(NamedTuple):
     settings: Settings
-    links: Links
+    links: LinkManager
     cache_manager: CacheManager
 
 
@@ -51,14 +51,14 @@ class LLMDataDist:
         if self._state:
             return
         settings = parse_options(options)
-        links = Links(self.cluster_id, settings)
+        links = LinkManager(self.cluster_id, settings)
         cache_manager = CacheManager(links, settings)
         links.listen(settings.listen)
         self._state = _Running(settings, links, cache_manager)
         atexit.register(self.finalize)
 
     def finalize(self) -> None:
-        """Ends every link and lets go of every cache."""
+        """Ends every link and releases every cache."""
         state, self._state = self._state, None
         if state:
             self._was_finalized = True
@@ -74,6 +74,13 @@ class LLMDataDist:
     @property
     def cache_manager(self) -> CacheManager:
         return self._running.cache_manager
+
+    @property
+    def kv_cache_manager(self) -> NoReturn:
+        raise LLMException(
+            "kv_cache_manager belongs to Ascend's separate llm_datadist_v1 package. Use cache_manager",
+            LLMStatusCode.LLM_FEATURE_NOT_ENABLED,
+        )
 
     @property
     def listen_address(self) -> tuple[str, int] | None:
@@ -111,7 +118,7 @@ class LLMDataDist:
         """Caches are kept. The cluster listens afterwards only if `switch_options` has llm.listenIpInfo."""
         settings, links, _ = self._running
         check_type("role", role, LLMRole)
-        address = listen_address(switch_options or {}, settings.token)
+        address = listen_address(switch_options or {}, bool(settings.access.token))
         if linked := links.linked_clusters():
             raise LLMException(
                 f"unlink clusters {linked} before switching role", LLMStatusCode.LLM_EXIST_LINK
@@ -124,7 +131,7 @@ class LLMDataDist:
         return self.cache_manager.allocate_cache(cache_desc)
 
     def DeallocateCache(self, cache_id: int) -> None:
-        self._running.links.caches.let_go(integer("cache_id", cache_id), allocated=True)
+        self._running.links.caches.release(integer("cache_id", cache_id), allocated=True)
 
     def link(self, *arguments: object, **named: object) -> NoReturn:
         raise LLMException(

@@ -1,0 +1,1 @@
+"""The modules that the original keeps under `llm_datadist.v2`."""

@@ -8,19 +8,19 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
-from kvrelay.adapters.llm_engine.attachment import resolve
 from kvrelay.adapters.llm_engine.decoder import REFUSALS, Decoder
-from kvrelay.adapters.llm_engine.failures import already_completed, finalized, repeated
+from kvrelay.adapters.llm_engine.errors import NumericOverflow, already_completed, finalized, repeated
 from kvrelay.adapters.llm_engine.model import Model
+from kvrelay.adapters.llm_engine.node_client import resolve
 from kvrelay.adapters.llm_engine.options import BATCH_SIZE, REQUEST_WAIT
-from kvrelay.adapters.llm_engine.results import Draw
 from kvrelay.adapters.llm_engine.sampling import Sampling
+from kvrelay.adapters.llm_engine.types import Sample
 
 # A blocked caller may be the only thread that could free a slot.
 _BLOCKED_WAIT_SECONDS = 30.0
 _WATCH_SECONDS = 0.05
-# One request's fault, which is not to fail the others in its step.
-_ROW_FAULTS = (*REFUSALS, LLMStatusCode.LLM_REQUEST_ALREADY_COMPLETED)
+# These concern one request, so the others in its step are retried alone.
+_PER_REQUEST_ERRORS = (*REFUSALS, LLMStatusCode.LLM_REQUEST_ALREADY_COMPLETED)
 
 
 @dataclass(eq=False, slots=True)
@@ -31,16 +31,16 @@ class Call:
     sampling: Sampling
     return_logits: bool
     deadline: float | None = None  # for getting a slot
-    future: Future[Draw] = field(default_factory=Future)
+    future: Future[Sample] = field(default_factory=Future)
 
 
 class AutoDecoder(Decoder):
-    """One thread admits and another steps, so that a slow pull holds up no running request."""
+    """One thread admits requests and another runs steps, so that a slow pull holds up no running request."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self._calls: dict[int, Call] = {}  # all that are unanswered, by request
-        self._unplaced: list[Call] = []
+        self._waiting: list[Call] = []
         self._ready: list[Call] = []
         self._closed = False
         for work in (self._admit_calls, self._step_calls):
@@ -50,7 +50,7 @@ class AutoDecoder(Decoder):
     def queued(self) -> int:
         return len(self._calls)
 
-    def submit(self, call: Call, blocks: bool) -> Future[Draw]:
+    def submit(self, call: Call, blocks: bool) -> Future[Sample]:
         if wait := self._options.request_wait or (blocks and _BLOCKED_WAIT_SECONDS):
             call.deadline = time.monotonic() + wait
         with self.changed:
@@ -59,7 +59,7 @@ class AutoDecoder(Decoder):
             if call.req_id in self._calls:
                 raise repeated(call.req_id, "has a call under way. Wait for its token.")
             self._calls[call.req_id] = call
-            (self._ready if self.is_merged(call.req_id) else self._unplaced).append(call)
+            (self._ready if self.is_merged(call.req_id) else self._waiting).append(call)
             self.changed.notify_all()
         return call.future
 
@@ -77,7 +77,7 @@ class AutoDecoder(Decoder):
                 self._answer(call, finalized())
             self.changed.notify_all()
 
-    def _answer(self, call: Call, outcome: Draw | LLMException) -> None:
+    def _answer(self, call: Call, outcome: Sample | LLMException) -> None:
         with self.changed:
             if self._calls.get(call.req_id) is call:
                 del self._calls[call.req_id]
@@ -101,15 +101,15 @@ class AutoDecoder(Decoder):
     def _next_to_admit(self) -> tuple[Call, int] | None:
         with self.changed:
             while not self._closed:
-                self._unplaced = [call for call in self._unplaced if not call.future.done()]
-                if self._unplaced and (index := self.free_index()) is not None:
-                    return self._unplaced.pop(0), index
-                for call in self._unplaced:
-                    self._give_up_if_hopeless(call)
-                self.changed.wait(_WATCH_SECONDS if self._unplaced else None)
+                self._waiting = [call for call in self._waiting if not call.future.done()]
+                if self._waiting and (index := self.free_index()) is not None:
+                    return self._waiting.pop(0), index
+                for call in self._waiting:
+                    self._fail_if_expired(call)
+                self.changed.wait(_WATCH_SECONDS if self._waiting else None)
         return None
 
-    def _give_up_if_hopeless(self, call: Call) -> None:
+    def _fail_if_expired(self, call: Call) -> None:
         try:
             self._node.check()
         except LLMException as error:
@@ -136,14 +136,17 @@ class AutoDecoder(Decoder):
     def _step(self, calls: list[Call]) -> None:
         rows = [(call.req_id, call.token) for call in calls]
         try:
-            draws = self.step(rows, calls[0].sampling, calls[0].return_logits)
+            samples = self.step(rows, calls[0].sampling, calls[0].return_logits)
+        except NumericOverflow as error:
+            for call in calls:
+                self._answer(call, error) if call.req_id in error.req_ids else self._step([call])
         except LLMException as error:
             for call in calls:
-                if len(calls) > 1 and error.status_code in _ROW_FAULTS:
+                if len(calls) > 1 and error.status_code in _PER_REQUEST_ERRORS:
                     self._step([call])
                 else:
                     self._answer(call, error)
         else:
-            with self.changed:  # all before any, so that their next calls may share a step again
-                for call, draw in zip(calls, draws, strict=True):
-                    self._answer(call, draw)
+            with self.changed:  # answered under one lock, so that their next calls may share a step again
+                for call, sample in zip(calls, samples, strict=True):
+                    self._answer(call, sample)

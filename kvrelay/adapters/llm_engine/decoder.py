@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
-from kvrelay.adapters.llm_engine.attachment import seconds_until
-from kvrelay.adapters.llm_engine.failures import already_completed, integer, invalid, repeated, time_limit
+from kvrelay.adapters.llm_engine.errors import (
+    NumericOverflow,
+    already_completed,
+    integer,
+    invalid,
+    repeated,
+    time_limit,
+)
 from kvrelay.adapters.llm_engine.inputs import token_id
+from kvrelay.adapters.llm_engine.links import ModelLinks
 from kvrelay.adapters.llm_engine.model import CompletedIds, Model
+from kvrelay.adapters.llm_engine.node_client import seconds_until
 from kvrelay.adapters.llm_engine.options import BATCH_SIZE, BATCHES, EXECUTE_WAIT, MAX_SEQ_LEN, PULL_WAIT
-from kvrelay.adapters.llm_engine.peers import Peers
-from kvrelay.adapters.llm_engine.request import INVALID_ID
-from kvrelay.adapters.llm_engine.results import Draw
 from kvrelay.adapters.llm_engine.sampling import Sampling, random_seed
+from kvrelay.adapters.llm_engine.types import INVALID_ID, Sample
 from kvrelay_proto.v1 import node_pb2
 
 # A step that fails with one of these has changed nothing.
@@ -27,10 +35,11 @@ REFUSALS = (
 )
 
 Slot = tuple[int, int]  # batch_id and batch_index
+_StepInputs = tuple[int, Sampling, bool]  # the token, the sampling parameters and return_logits
 
 
 @dataclass(eq=False, slots=True)
-class _Kv:
+class _Request:
     """A request's KV on the node, from its pull to its completion."""
 
     req_id: int
@@ -38,23 +47,25 @@ class _Kv:
     length: int = 0
     slot: Slot | None = None
     stepping: bool = False
-    spare_seed: int = field(default_factory=random_seed)  # for sampling that names none
+    # The inputs and the result of a step that raised because of another request. Repeating it returns this.
+    unreturned: tuple[_StepInputs, Sample] | None = None
+    default_seed: int = field(default_factory=random_seed)  # for sampling parameters without a seed
 
 
 class Decoder:
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.peers = Peers(model.node)
+        self.peers = ModelLinks(model.node)
         # Guards all that follows. It is notified when a step ends or a slot is freed.
         self.changed = threading.Condition()
         self.completed = CompletedIds()
         self._node = model.node
         self._options = model.options
         self._pull_lock = threading.Lock()
-        self._pulling: _Kv | None = None
-        self._staged: _Kv | None = None
-        self._merged: dict[int, _Kv] = {}
-        self._slots: dict[Slot, _Kv] = {}
+        self._pulling: _Request | None = None
+        self._staged: _Request | None = None
+        self._merged: dict[int, _Request] = {}
+        self._slots: dict[Slot, _Request] = {}
 
     def is_merged(self, req_id: int) -> bool:
         return req_id in self._merged
@@ -67,7 +78,7 @@ class Decoder:
 
     def pull(self, req_id: int, cluster_id: int) -> None:
         with self._pull_lock:
-            kv = _Kv(req_id, self._node.ticket())
+            kv = _Request(req_id, self._node.ticket())
             with self.changed:
                 if req_id in self._merged:
                     raise repeated(req_id, "is in the batch already. Complete it first, or use a new id.")
@@ -114,15 +125,15 @@ class Decoder:
 
     def step_batch(
         self, req_ids: list[int], inputs: list[Any], sampling: Sampling, return_logits: bool
-    ) -> list[Draw | None]:
+    ) -> list[Sample | None]:
         """Both lists have a place for each slot of one batch."""
         places = [index for index, req_id in enumerate(req_ids) if req_id != INVALID_ID]
         rows = [(req_ids[index], token_id(inputs[index])) for index in places]
-        draws: list[Draw | None] = [None] * len(req_ids)
+        samples: list[Sample | None] = [None] * len(req_ids)
         if rows:
-            for index, draw in zip(places, self.step(rows, sampling, return_logits, places), strict=True):
-                draws[index] = draw
-        return draws
+            for index, sample in zip(places, self.step(rows, sampling, return_logits, places), strict=True):
+                samples[index] = sample
+        return samples
 
     def step(
         self,
@@ -130,28 +141,38 @@ class Decoder:
         sampling: Sampling,
         return_logits: bool,
         places: list[int] | None = None,
-    ) -> list[Draw]:
+    ) -> list[Sample]:
         """Feeds each request its token. `places` are the slots where the caller believes them to be."""
-        node = self._node
-        node.check()
-        call = node_pb2.StepDecoderRequest(owner=node.owner, sampling=sampling.spec(return_logits, 0))
+        self._node.check()
         with self.changed:
-            kvs = [self._steppable(req_id) for req_id, _ in rows]
+            requests = [self._steppable(req_id) for req_id, _ in rows]
             if places:
-                _check_places(kvs, places)
-            for kv, (_, token) in zip(kvs, rows, strict=True):
-                seed = kv.spare_seed if sampling.needs_seed else None
-                call.rows.add(request_id=kv.ticket.request_id, token_id=token, seed=seed)
+                _check_places(requests, places)
+            tokens = {kv: token for kv, (_, token) in zip(requests, rows, strict=True)}
+            for kv, token in tokens.items():
+                if kv.unreturned and kv.unreturned[0] != (token, sampling, bool(return_logits)):
+                    raise invalid(
+                        f"request {kv.req_id} took token {kv.unreturned[0][0]} in a step in which another "
+                        "request failed. Repeat that call, with INVALID_ID in the failed request's place."
+                    )
+            for kv in requests:
                 kv.stepping = True
+        samples = {kv: kv.unreturned[1] for kv in requests if kv.unreturned}
+        fresh = {kv: token for kv, token in tokens.items() if kv not in samples}
         try:
-            with time_limit("the step, whose requests have been completed,", EXECUTE_WAIT):
-                reply = node.call(node.stub.StepDecoder, call, self._options.execute_wait)
+            samples |= self._call_step(fresh, sampling, return_logits) if fresh else {}
+        except NumericOverflow as error:
+            raise self._keep_other_results(error, requests, fresh, sampling, return_logits) from None
         except BaseException as error:
             # Whether an unanswered step ran is unknown, and going on might feed a token twice.
-            self._end_step(kvs, advance=0, spoiled=getattr(error, "status_code", None) not in REFUSALS)
+            self._end_step(
+                requests, aborted=() if getattr(error, "status_code", None) in REFUSALS else requests
+            )
             raise
-        self._end_step(kvs, advance=1, spoiled=False)
-        return list(map(Draw, reply.token_ids, reply.logits or [b""] * len(rows)))
+        for kv in requests:
+            kv.length, kv.unreturned = kv.length + 1, None
+        self._end_step(requests)
+        return [samples[kv] for kv in requests]
 
     def complete(self, req_id: int) -> None:
         with self.changed:
@@ -172,7 +193,7 @@ class Decoder:
         self.model.close()
         self.peers.close()
 
-    def _fetch(self, kv: _Kv, cluster_id: int) -> None:
+    def _fetch(self, kv: _Request, cluster_id: int) -> None:
         node, wait, began = self._node, self._options.pull_wait, time.monotonic()
         with time_limit(f"the pull of request {kv.req_id}", PULL_WAIT):
             lent = self.peers.find(cluster_id, kv.req_id, wait)
@@ -183,7 +204,7 @@ class Decoder:
             pull = node_pb2.PullKvRequest(ticket=kv.ticket, source=lent.ticket)
             node.call(node.stub.PullKv, pull, wait and seconds_until(began + wait))
 
-    def _steppable(self, req_id: int) -> _Kv:
+    def _steppable(self, req_id: int) -> _Request:
         self.completed.refuse(req_id)
         if not (kv := self._merged.get(req_id)):
             raise invalid(f"request {req_id} is in no slot. Call PullKv and MergeKv first.")
@@ -197,24 +218,62 @@ class Decoder:
             )
         return kv
 
-    def _end_step(self, kvs: list[_Kv], advance: int, spoiled: bool) -> None:
+    def _call_step(
+        self, tokens: dict[_Request, int], sampling: Sampling, return_logits: bool
+    ) -> dict[_Request, Sample]:
+        node = self._node
+        call = node_pb2.StepDecoderRequest(owner=node.owner, sampling=sampling.spec(return_logits, 0))
+        for kv, token in tokens.items():
+            seed = kv.default_seed if sampling.needs_seed else None
+            call.rows.add(request_id=kv.ticket.request_id, token_id=token, seed=seed)
+        with time_limit("the step, whose requests have been completed,", EXECUTE_WAIT):
+            reply = node.call(node.stub.StepDecoder, call, self._options.execute_wait)
+        samples = map(Sample, reply.token_ids, reply.logits or [b""] * len(tokens))
+        return dict(zip(tokens, samples, strict=True))
+
+    def _keep_other_results(
+        self,
+        error: NumericOverflow,
+        requests: list[_Request],
+        tokens: dict[_Request, int],
+        sampling: Sampling,
+        return_logits: bool,
+    ) -> NumericOverflow:
+        """Several rows may have overflowed. Asking for each row again shows which, and fetches the rest."""
+        try:
+            for kv, token in tokens.items():
+                with contextlib.suppress(LLMException):
+                    sample = self._call_step({kv: token}, sampling, return_logits)[kv]
+                    kv.unreturned = (token, sampling, bool(return_logits)), sample
+        finally:
+            failed = [kv for kv in requests if not kv.unreturned]
+            self._end_step(requests, aborted=failed)
+        req_ids = [kv.req_id for kv in failed]
+        cause = error.message.partition("has ended: ")[2] or error.message  # without the node's own id
+        overflow = NumericOverflow(
+            f"requests {req_ids} have been completed, and the others can go on: {cause}"
+        )
+        overflow.req_ids = req_ids
+        return overflow
+
+    def _end_step(self, requests: list[_Request], aborted: Sequence[_Request] = ()) -> None:
         with self.changed:
-            for kv in kvs:
-                kv.stepping, kv.length = False, kv.length + advance
-                if spoiled:
-                    self.completed.add(kv.req_id)
-                    self._vacate(kv)
-            if spoiled:
-                self._node.discard(*(kv.ticket for kv in kvs))
+            for kv in requests:
+                kv.stepping = False
+            for kv in aborted:
+                self.completed.add(kv.req_id)
+                self._vacate(kv)
+            if aborted:
+                self._node.discard(*(kv.ticket for kv in aborted))
             self.changed.notify_all()
 
-    def _vacate(self, kv: _Kv) -> None:
+    def _vacate(self, kv: _Request) -> None:
         assert kv.slot
         del self._merged[kv.req_id], self._slots[kv.slot]
         self.changed.notify_all()
 
 
-def _check_places(kvs: list[_Kv], places: list[int]) -> None:
+def _check_places(kvs: list[_Request], places: list[int]) -> None:
     assert kvs[0].slot
     batch_id = kvs[0].slot[0]
     for kv, place in zip(kvs, places, strict=True):

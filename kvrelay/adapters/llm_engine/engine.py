@@ -9,24 +9,33 @@ from concurrent.futures import Future
 from typing import Any
 
 from kvrelay.adapters.ascend_status import LLMException
-from kvrelay.adapters.llm_engine.addresses import ClusterInfo, IpInfo, host_and_port
 from kvrelay.adapters.llm_engine.auto_decoder import AutoDecoder, Call
 from kvrelay.adapters.llm_engine.callbacks import Callback, Callbacks, check_callback
 from kvrelay.adapters.llm_engine.decoder import Decoder
-from kvrelay.adapters.llm_engine.failures import finalized, integer, invalid
+from kvrelay.adapters.llm_engine.errors import finalized, integer, invalid
 from kvrelay.adapters.llm_engine.inputs import prompt_rows, step_inputs, token_id
-from kvrelay.adapters.llm_engine.linking import Linker, LinkResult
+from kvrelay.adapters.llm_engine.links import Linker, LinkResult
 from kvrelay.adapters.llm_engine.model import Model
 from kvrelay.adapters.llm_engine.options import (
     BATCH_SIZE,
     ModelSource,
     canonical_options,
     read_source,
-    settle_options,
+    resolve_options,
 )
-from kvrelay.adapters.llm_engine.prompter import Prompter
-from kvrelay.adapters.llm_engine.request import INVALID_ID, LLMReq
-from kvrelay.adapters.llm_engine.results import Draw, LLMEngineStatus, LLMModelStatus, LLMOutputs, outputs_of
+from kvrelay.adapters.llm_engine.prefill import PrefillWorker
+from kvrelay.adapters.llm_engine.types import (
+    INVALID_ID,
+    ClusterInfo,
+    IpInfo,
+    LLMEngineStatus,
+    LLMModelStatus,
+    LLMOutputs,
+    LLMReq,
+    Sample,
+    host_and_port,
+    outputs_of,
+)
 from kvrelay.api.errors import shown
 from kvrelay.api.sampling_params import SamplingParams
 
@@ -45,11 +54,11 @@ class LLMEngine:
         self._lock = threading.RLock()  # for adding models, initializing and finalizing
         self._sources: list[ModelSource] = []  # added, and waiting for the engine's options
         self._options: dict[str, Any] | None = None
-        self._roles: list[Prompter | Decoder] = []
+        self._roles: list[PrefillWorker | Decoder] = []
         self._finalized = False
         self._linker = Linker()
         self._callbacks = Callbacks()
-        # The destructor. At exit, the nodes notice by themselves.
+        # Stands in for the C++ destructor. At exit, the nodes see their connections close.
         weakref.finalize(self, _close_soon, self._roles).atexit = False  # type: ignore[misc]
 
     def __enter__(self) -> LLMEngine:
@@ -58,7 +67,7 @@ class LLMEngine:
     def __exit__(self, *exception: object) -> None:
         self.llm_engine_finalize()
 
-    # Life
+    # Lifecycle
 
     def llm_engine_initialize(self, models: Any = None, options: Options = None) -> None:
         """Starts or attaches to a node for each model: those added so far, and then `models`."""
@@ -69,9 +78,9 @@ class LLMEngine:
             if self._options is not None:
                 raise LLMException("the engine is initialized already. Use AddLLMModel for another model.")
             sources = self._sources + [read_source(model, None) for model in listed]
-            settled = canonical_options(options)
-            self._start(sources or [read_source(None, None)], settled)
-            self._sources, self._options = [], settled
+            canonical = canonical_options(options)
+            self._start(sources or [read_source(None, None)], canonical)
+            self._sources, self._options = [], canonical
 
     def llm_engine_initialize_v2(self, model: Any = None, options: Options = None) -> None:
         """`model` maps "inference" to a name or folder, and "postprocess" to SamplingParams."""
@@ -124,8 +133,8 @@ class LLMEngine:
         return_logits: bool = False,
     ) -> LLMOutputs:
         """Computes one prompt, or in manual mode a list, and returns the first token of each answer."""
-        prompter = self._prompter(model_id, "RunPrompt")
-        options = prompter.model.options
+        prefill = self._prefill_worker(model_id, "RunPrompt")
+        options = prefill.model.options
         is_batch = isinstance(req, list | tuple)
         if is_batch and not options.is_manual:
             raise _needs_mode("RunPrompt of a list", "manual")
@@ -136,7 +145,7 @@ class LLMEngine:
             )
         reqs = [self._prompt_request(each) for each in given]
         rows = prompt_rows(inputs, reqs, options.batch_size if is_batch else 1)
-        return outputs_of(prompter.run(reqs, rows, prompter.model.sampling(sampling), return_logits))
+        return outputs_of(prefill.run(reqs, rows, prefill.model.sampling(sampling), return_logits))
 
     def run_prompt_async(
         self,
@@ -149,20 +158,20 @@ class LLMEngine:
         return_logits: bool = False,
     ) -> None:
         """Unless this raises, `callback(status, outputs)` is called once, on another thread."""
-        prompter = self._prompter(model_id, "RunPromptAsync")
+        prefill = self._prefill_worker(model_id, "RunPromptAsync")
         check_callback(callback)
         (row,) = prompt_rows(inputs, [self._prompt_request(req)], 1)
         self._callbacks.follow(
-            prompter.submit(req, row, prompter.model.sampling(sampling), return_logits), callback
+            prefill.submit(req, row, prefill.model.sampling(sampling), return_logits), callback
         )
 
     def preload_prompt_prefix(self, req: LLMReq, inputs: Any, model_id: int = 0) -> None:
-        prompter, prefix_id = self._prompter(model_id, "PreloadPromptPrefix"), _prefix_id(req)
-        prompter.preload(prefix_id, prompt_rows(inputs, [req], 1)[0])
+        prefill, prefix_id = self._prefill_worker(model_id, "PreloadPromptPrefix"), _prefix_id(req)
+        prefill.preload(prefix_id, prompt_rows(inputs, [req], 1)[0])
 
     def release_prompt_prefix(self, req: LLMReq, model_id: int = 0) -> None:
         """Returns at once. Requests that use the prefix keep its blocks until they end."""
-        self._prompter(model_id, "ReleasePromptPrefix").release(_prefix_id(req))
+        self._prefill_worker(model_id, "ReleasePromptPrefix").release(_prefix_id(req))
 
     # The decoder role
 
@@ -241,7 +250,9 @@ class LLMEngine:
 
     def fetch_llm_engine_queue_status(self) -> int:
         """The prompts, and auto mode's steps, that have no answer yet."""
-        return sum(role.queued for role in self._live_roles() if isinstance(role, Prompter | AutoDecoder))
+        return sum(
+            role.queued for role in self._live_roles() if isinstance(role, PrefillWorker | AutoDecoder)
+        )
 
     LLMEngineInitialize = llm_engine_initialize
     LLMEngineInitializeV2 = llm_engine_initialize_v2
@@ -265,15 +276,15 @@ class LLMEngine:
     def _start(self, sources: list[ModelSource], engine_options: dict[str, Any]) -> None:
         """All of the models start, or none does."""
         plans = [
-            settle_options(self.cluster_id, len(self._roles) + place, source, engine_options)
+            resolve_options(self.cluster_id, len(self._roles) + place, source, engine_options)
             for place, source in enumerate(sources)
         ]
         if len({each.is_decoder for each in plans + [role.model.options for role in self._roles]}) > 1:
             raise invalid("the models differ in llm.Role. Make an engine for each role.")
-        started: list[Prompter | Decoder] = []
+        started: list[PrefillWorker | Decoder] = []
         try:
             for place, plan in enumerate(plans):
-                kind = Prompter if not plan.is_decoder else Decoder if plan.is_manual else AutoDecoder
+                kind = PrefillWorker if not plan.is_decoder else Decoder if plan.is_manual else AutoDecoder
                 started.append(kind(Model(plan, sum(not later.node for later in plans[place + 1 :]))))
         except BaseException:
             _close(started)
@@ -284,19 +295,19 @@ class LLMEngine:
         if self._finalized:
             raise finalized()
 
-    def _live_roles(self) -> list[Prompter | Decoder]:
+    def _live_roles(self) -> list[PrefillWorker | Decoder]:
         roles = self._roles[:]
         self._check_not_finalized()
         if not roles:
             raise LLMException("the engine is not initialized. Call LLMEngineInitialize first.")
         return roles
 
-    def _role(self, model_id: int) -> Prompter | Decoder:
+    def _role(self, model_id: int) -> PrefillWorker | Decoder:
         roles = self._live_roles()
         return roles[integer("model_id", model_id, 0, len(roles) - 1)]
 
-    def _prompter(self, model_id: int, call: str) -> Prompter:
-        if not isinstance(role := self._role(model_id), Prompter):
+    def _prefill_worker(self, model_id: int, call: str) -> PrefillWorker:
+        if not isinstance(role := self._role(model_id), PrefillWorker):
             raise invalid(f"{call} needs an engine whose llm.Role is Prompt.")
         return role
 
@@ -312,7 +323,7 @@ class LLMEngine:
 
     def _submit_step(
         self, req: LLMReq, inputs: Any, model_id: int, sampling: Sampler, return_logits: bool, blocks: bool
-    ) -> Future[Draw]:
+    ) -> Future[Sample]:
         if not isinstance(decoder := self._decoder(model_id, "RunDecoder"), AutoDecoder):
             raise _needs_mode("RunDecoder of one request", "auto")
         req_id, token = self._decoder_request_id(req), token_id(step_inputs(inputs, 1)[0])
@@ -344,13 +355,13 @@ class LLMEngine:
             )
 
 
-def _close(roles: list[Prompter | Decoder]) -> None:
+def _close(roles: list[PrefillWorker | Decoder]) -> None:
     while roles:
         roles.pop().close()
 
 
-def _close_soon(roles: list[Prompter | Decoder]) -> None:
-    if roles:  # not here: the collector may have interrupted a thread that holds their locks
+def _close_soon(roles: list[PrefillWorker | Decoder]) -> None:
+    if roles:  # on a new thread, since garbage collection may have interrupted one that holds their locks
         threading.Thread(target=_close, args=(roles,), name="kvrelay-engine-close", daemon=True).start()
 
 

@@ -9,8 +9,8 @@ from collections import deque
 from pathlib import Path
 
 from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
-from kvrelay.adapters.llm_engine.failures import invalid
-from kvrelay.adapters.llm_engine.options import BLOCKS, ModelOptions
+from kvrelay.adapters.llm_engine.errors import invalid
+from kvrelay.adapters.llm_engine.options import BLOCKS, PORT_RANGE, ModelOptions
 from kvrelay.launch.child import Child
 from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan, device_memory, engine_settings, node_devices, usable_gpus
@@ -20,11 +20,14 @@ from kvrelay.requirements import require
 from kvrelay.settings import read_settings
 from kvrelay_proto.access import require_token_off_loopback
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.secret_store import local_token
 from node_runtime.host_limits import usable_cores
 from node_runtime.settings import HostSettings
 
 _OPTION_OF_FLAG = {
     "--kv-blocks": BLOCKS,
+    "--port-range or --host": PORT_RANGE,
+    "--port-range": PORT_RANGE,
     "--port or --host": "llm.ClusterInfo",
     "--host": "llm.ClusterInfo",
     "--tensor-parallel-size": "kvrelay.TensorParallelSize",
@@ -37,11 +40,11 @@ def host_model(options: ModelOptions, models_to_come: int) -> tuple[Child, str]:
     settings = options.settings
     try:
         require_token_off_loopback(options.listen[0], settings.cluster_token)
-        plan = _plan(options, sharers=1 + models_to_come)
+        plan = _plan(options, models_on_gpu=1 + models_to_come)
         check_widths(settings)
         folder: Path = fetch_model(settings)
     except StartupError as error:
-        raise invalid(_reworded(str(error))) from None
+        raise invalid(_with_option_names(str(error))) from None
     child = start_node(folder, plan, settings.log_level)
     reports = child.reports()
     try:
@@ -55,7 +58,7 @@ def host_model(options: ModelOptions, models_to_come: int) -> tuple[Child, str]:
     return child, last["address"]
 
 
-def _plan(options: ModelOptions, sharers: int) -> NodePlan:
+def _plan(options: ModelOptions, models_on_gpu: int) -> NodePlan:
     settings = read_settings(
         **options.settings.model_dump(exclude_unset=True),
         kv_blocks=options.blocks,
@@ -69,7 +72,7 @@ def _plan(options: ModelOptions, sharers: int) -> NodePlan:
         if options.device_id >= gpus:
             raise invalid(f"ge.exec.deviceId is {options.device_id}. It must be from 0 to {gpus - 1}.")
         free, total = min(map(device_memory, engine.rank_devices))
-        budget = min(free // sharers, int(total * settings.gpu_memory_utilization))
+        budget = min(free // models_on_gpu, int(total * settings.gpu_memory_utilization))
         budget //= math.ceil(engine.width / gpus)
         engine = dataclasses.replace(engine, memory_budget_bytes=budget)
     if engine.width > 1:
@@ -79,16 +82,17 @@ def _plan(options: ModelOptions, sharers: int) -> NodePlan:
         cluster_id=options.cluster_id,
         host=options.listen[0],
         port=options.listen[1],
+        port_range=options.port_range,
         kv_transport=settings.kv_transport,
         lease_seconds=settings.lease_seconds,
-        cluster_token=settings.cluster_token,
+        cluster_token=settings.cluster_token or local_token(),
         tls_dir=settings.tls_dir,
     )
     return NodePlan(engine, host)
 
 
-def _reworded(cause: str) -> str:
-    """A node's advice names the flags of `kvrelay serve`."""
+def _with_option_names(cause: str) -> str:
+    """A node's errors name the flags of `kvrelay serve`, which this replaces with the engine's options."""
     for flag, option in _OPTION_OF_FLAG.items():
         cause = cause.replace(flag, option)
     return cause
@@ -97,4 +101,4 @@ def _reworded(cause: str) -> str:
 def _start_failure(cause: str) -> LLMException:
     is_full = "too little memory" in cause or "memory is left" in cause
     status = LLMStatusCode.LLM_DEVICE_OUT_OF_MEMORY if is_full else LLMStatusCode.LLM_FAILED
-    return LLMException(f"the node did not start: {_reworded(cause)}", status)
+    return LLMException(f"the node did not start: {_with_option_names(cause)}", status)

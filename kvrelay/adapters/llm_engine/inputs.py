@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from kvrelay.adapters.llm_engine.failures import integer, invalid
-from kvrelay.adapters.llm_engine.request import LLMReq
+from kvrelay.adapters.llm_engine.errors import integer, invalid
+from kvrelay.adapters.llm_engine.types import LLMReq
 from kvrelay.api.errors import shown
 
-_LARGEST_TOKEN = 2**32 - 1
-_DEEPEST = 3  # a list of inputs, a batch, a row
+_MAX_TOKEN_ID = 2**32 - 1
+_MAX_DEPTH = 3  # a list of inputs, a batch, a row
 _ONLY_TOKENS = "Give token ids alone: the node works out masks and positions."
 
 
 def prompt_rows(inputs: object, reqs: Sequence[LLMReq], batch_size: int) -> list[list[int]]:
     """Each request's tokens, without the padding on their right or the rows that fill the batch."""
     rows = _as_lists(inputs)
-    if _depth(rows) == _DEEPEST:
+    if _depth(rows) == _MAX_DEPTH:
         if len(rows) != 1:
             raise invalid(f"there are {len(rows)} inputs. {_ONLY_TOKENS}")
         rows = rows[0]
@@ -31,7 +31,7 @@ def prompt_rows(inputs: object, reqs: Sequence[LLMReq], batch_size: int) -> list
 
 
 def step_inputs(inputs: object, count: int) -> list[Any]:
-    """One value a slot. An idle slot's may be anything, so they have yet to pass `token_id`."""
+    """One unchecked value for each slot, since an idle slot's input may be anything."""
     values = _flattened(_as_lists(inputs))
     if len(values) != count:
         raise invalid(f"inputs has {len(values)} values, and a step takes {count}, one a row. {_ONLY_TOKENS}")
@@ -39,9 +39,9 @@ def step_inputs(inputs: object, count: int) -> list[Any]:
 
 
 def token_id(value: object) -> int:
-    if type(value) is int and 0 <= value <= _LARGEST_TOKEN:
+    if type(value) is int and 0 <= value <= _MAX_TOKEN_ID:
         return value
-    return integer("a token id", value, 0, _LARGEST_TOKEN)
+    return integer("a token id", value, 0, _MAX_TOKEN_ID)
 
 
 def _unpadded(row: list[Any], req: LLMReq) -> list[int]:
@@ -58,14 +58,14 @@ def _unpadded(row: list[Any], req: LLMReq) -> list[int]:
 def _as_lists(value: Any, depth: int = 0) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
-    if isinstance(value, list | tuple | range) and depth < _DEEPEST:
+    if isinstance(value, list | tuple | range) and depth < _MAX_DEPTH:
         return [each if type(each) is int else _as_lists(each, depth + 1) for each in value]
     return value
 
 
 def _depth(value: Any) -> int:
     depth = 0
-    while isinstance(value, list) and depth < _DEEPEST:
+    while isinstance(value, list) and depth < _MAX_DEPTH:
         depth, value = depth + 1, value[0] if value else None
     return depth
 

@@ -6,9 +6,9 @@ import contextlib
 from collections import OrderedDict
 
 from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
-from kvrelay.adapters.llm_engine.attachment import ANSWER_SECONDS, Attachment
-from kvrelay.adapters.llm_engine.failures import already_completed, invalid
+from kvrelay.adapters.llm_engine.errors import already_completed, invalid
 from kvrelay.adapters.llm_engine.hosting import host_model
+from kvrelay.adapters.llm_engine.node_client import RPC_TIMEOUT_SECONDS, NodeClient
 from kvrelay.adapters.llm_engine.options import (
     BATCH_SIZE,
     BATCHES,
@@ -19,8 +19,8 @@ from kvrelay.adapters.llm_engine.options import (
     NODE,
     ModelOptions,
 )
-from kvrelay.adapters.llm_engine.results import LLMModelStatus
 from kvrelay.adapters.llm_engine.sampling import Sampling, read_sampling
+from kvrelay.adapters.llm_engine.types import LLMModelStatus
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.model_files import config_fingerprint, resolve_model
 from kvrelay_proto.rpc import join_address
@@ -57,7 +57,7 @@ class Model:
             else:
                 child, address = host_model(options, models_to_come)
                 stack.callback(child.stop)
-            self.node = Attachment(address, options.credentials)
+            self.node = NodeClient(address, options.credentials)
             stack.callback(self.node.close)
             info = self.node.describe()
             if options.node:
@@ -86,11 +86,11 @@ class Model:
 
     def _load(self, owner: int) -> node_pb2.NodeLoad:
         request = node_pb2.GetBlockStatusRequest(owner=owner)
-        return self.node.call(self.node.stub.GetBlockStatus, request, ANSWER_SECONDS)
+        return self.node.call(self.node.stub.GetBlockStatus, request, RPC_TIMEOUT_SECONDS)
 
     def _attach(self) -> None:
         options = self.options
-        # Given 0, a running node chooses a modest share.
+        # Given 0, a running node grants a quarter of its pool.
         blocks = (options.blocks or 0) if options.node else self._load(0).blocks.total
         try:
             self.node.attach(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import json
 import logging
 import os
@@ -11,11 +12,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay.adapters.llm_engine.addresses import host_and_port
-from kvrelay.adapters.llm_engine.failures import INT32_MAX, integer, invalid
+from kvrelay.adapters.llm_engine.errors import INT32_MAX, integer, invalid
 from kvrelay.adapters.llm_engine.sampling import GREEDY, Sampling, read_sampling
+from kvrelay.adapters.llm_engine.types import host_and_port
 from kvrelay.api.errors import shown
 from kvrelay.settings import ClusterSettings, read_settings
+from kvrelay_proto.access import TOKEN_VARIABLE, secret_from_environment
 from kvrelay_proto.credentials import Credentials, PeerAccess
 from kvrelay_proto.errors import StartupError
 
@@ -31,20 +33,21 @@ EXECUTE_WAIT = "llm.NnExecuteWaitTime"
 REQUEST_WAIT = "llm.ProcessRequestWaitTime"
 BATCHES = "kvrelay.Batches"
 NODE = "kvrelay.Node"
+PORT_RANGE = "kvrelay.PortRange"
 
 _DEFAULT_BATCH_SIZE = 8
 _DEFAULT_BATCHES = 2
-_MOST_SLOTS = 4096
+_MAX_SLOTS = 4096
 # One for the staging area, and one for the pull that is to replace it.
 _STAGING_SLOTS = 2
 _NODE_SETTINGS = (
     *("revision", "load_format", "device", "dtype", "gpu_memory_utilization", "enforce_eager"),
     *("max_num_batched_tokens", "kv_transport", "lease_seconds", "log_level", "tensor_parallel_size"),
-    *("quantization", "kv_cache_dtype"),
+    *("quantization", "kv_cache_dtype", "port_range"),
 )
 # For hosted and running nodes alike. Each defaults to its KVRELAY_* variable.
 _ACCESS_SETTINGS = ("cluster_token", "tls_dir")
-_OTHER_SPELLINGS = {
+_ALIASES = {
     "transport": "kv_transport",
     "kv_blocks": BLOCKS,
     "block_size": BLOCK_SIZE,
@@ -84,6 +87,7 @@ class ModelOptions:
     credentials: Credentials  # for its own node, and for those that it links to
     # The rest is for a node that the engine hosts.
     listen: tuple[str, int]
+    port_range: tuple[int, int] | None
     device_id: int
     settings: ClusterSettings
 
@@ -117,7 +121,7 @@ def canonical_options(options: object) -> dict[str, Any]:
     return {_canonical(str(name)): value for name, value in (options or {}).items() if value is not None}
 
 
-def settle_options(
+def resolve_options(
     cluster_id: int, model_id: int, source: ModelSource, engine_options: dict[str, Any]
 ) -> ModelOptions:
     left = engine_options | source.options
@@ -129,9 +133,11 @@ def settle_options(
         raise invalid(f"{min(given_settings)} cannot be set on a running node. Leave it or {NODE} out.")
     if not node and source.name is None:
         raise invalid(f"there is no model. Give a Hugging Face name or folder, or a running node in {NODE}.")
-    for name in _ACCESS_SETTINGS:
-        given_settings[name] = left.pop(name, None) or os.environ.get(f"KVRELAY_{name.upper()}") or None
+    given_settings |= {name: left.pop(name) for name in _ACCESS_SETTINGS if name in left}
     settings = _settings(source.name, given_settings)
+    addresses = _listen_addresses(left, cluster_id)
+    place = 0 if "llm.ClusterInfo" in source.options else model_id
+    default_address = addresses[0][0] if addresses else "127.0.0.1", 0
     batches = _number(left, BATCHES) or _DEFAULT_BATCHES
     options = ModelOptions(
         cluster_id=cluster_id,
@@ -150,12 +156,13 @@ def settle_options(
         request_wait=_seconds(left, REQUEST_WAIT),
         node=node,
         credentials=_credentials(settings),
-        listen=_listen(left, cluster_id, 0 if "llm.ClusterInfo" in source.options else model_id),
+        listen=addresses[place] if place < len(addresses) else default_address,
+        port_range=_unreserved(settings.port_range, {port for _, port in addresses}),
         device_id=_number(left, "ge.exec.deviceId", low=0) or 0,
         settings=settings,
     )
-    if options.slots > _MOST_SLOTS:
-        raise invalid(f"{options.slots} batch slots are over the limit of {_MOST_SLOTS}. Lower {BATCH_SIZE}.")
+    if options.slots > _MAX_SLOTS:
+        raise invalid(f"{options.slots} batch slots are over the limit of {_MAX_SLOTS}. Lower {BATCH_SIZE}.")
     if left:
         log.info("these options have no effect in kvrelay: %s", ", ".join(sorted(left)))
     return options
@@ -175,11 +182,11 @@ def _canonical(name: str) -> str:
     if "." in name and not name.startswith("kvrelay."):
         return name
     word = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.removeprefix("kvrelay.")).lower()
-    known = [*_NODE_SETTINGS, *_ACCESS_SETTINGS, *_OTHER_SPELLINGS]
+    known = [*_NODE_SETTINGS, *_ACCESS_SETTINGS, *_ALIASES]
     if word not in known:
         nearest = difflib.get_close_matches(word, known, n=1, cutoff=0)[0]
         raise invalid(f"there is no option {shown(name)}. The nearest of kvrelay's is kvrelay.{nearest}.")
-    return _OTHER_SPELLINGS.get(word, word)
+    return _ALIASES.get(word, word)
 
 
 def _choice(left: dict[str, Any], name: str, default: str | None, *choices: str) -> str:
@@ -213,7 +220,7 @@ def _batch_size(left: dict[str, Any]) -> int:
     return _DEFAULT_BATCH_SIZE if first[1] == "-1" else int(first[1])
 
 
-def _listen(left: dict[str, Any], cluster_id: int, place: int) -> tuple[str, int]:
+def _listen_addresses(left: dict[str, Any], cluster_id: int) -> list[tuple[str, int]]:
     given = left.pop("llm.ClusterInfo", {})
     try:
         info = json.loads(given) if isinstance(given, str) else given
@@ -226,17 +233,30 @@ def _listen(left: dict[str, Any], cluster_id: int, place: int) -> tuple[str, int
         )
     if info.get("cluster_id", cluster_id) != cluster_id:
         raise invalid(f"llm.ClusterInfo names cluster {shown(info['cluster_id'])}. Make it {cluster_id}.")
-    addresses = [host_and_port("listen_ip_info", entry) for entry in entries]
-    if place < len(addresses):
-        return addresses[place]
-    return addresses[0][0] if addresses else "127.0.0.1", 0
+    return [host_and_port("listen_ip_info", entry) for entry in entries]
+
+
+def _unreserved(ports: tuple[int, int] | None, reserved: set[int]) -> tuple[int, int] | None:
+    """The longest part of the range without a port that some model is to listen on."""
+    if ports is None:
+        return None
+    first, last = ports
+    bounds = sorted({first - 1, last + 1} | {port for port in reserved if first <= port <= last})
+    below, above = max(itertools.pairwise(bounds), key=lambda pair: pair[1] - pair[0])
+    if above - below < 2:
+        raise invalid(f"llm.ClusterInfo takes every port of {PORT_RANGE}, and KV needs one. Widen the range.")
+    return below + 1, above - 1
 
 
 def _settings(name: str | None, given: dict[str, Any]) -> ClusterSettings:
+    values = {"log_level": "warning", **given}
+    values["tls_dir"] = given.get("tls_dir") or os.environ.get("KVRELAY_TLS_DIR") or None
     try:
-        return read_settings(model=name, **{"log_level": "warning", **given})
+        if "cluster_token" not in given:
+            values["cluster_token"] = secret_from_environment(TOKEN_VARIABLE)
+        return read_settings(model=name, **values)
     except StartupError as error:
-        raise invalid(str(error)) from None
+        raise invalid(str(error).replace("--port-range", PORT_RANGE)) from None
 
 
 def _credentials(settings: ClusterSettings) -> Credentials:

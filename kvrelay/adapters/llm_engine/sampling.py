@@ -7,21 +7,21 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kvrelay.adapters.llm_engine.failures import from_node, invalid
+from kvrelay.adapters.llm_engine.errors import from_node, invalid
 from kvrelay.api.errors import shown
 from kvrelay.api.sampling_params import SamplingParams
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import node_pb2
 
-_HONOURED = (
+_SUPPORTED = (
     *("temperature", "top_k", "top_p", "min_p", "seed", "logit_bias", "bad_token_ids"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
-# The caller ends each request, so these ask for nothing.
-_HARMLESS = ("max_tokens", "ignore_eos", "pad_id")
+# These have no effect, because the caller ends each request.
+_IGNORED = ("max_tokens", "ignore_eos", "pad_id")
 _RANDOM_SEED = -1
-# Less would overflow or round to 0 on a node.
-_LEAST_TEMPERATURE, _LEAST_TOP_P = 1e-5, 1e-9
+# Smaller values would overflow or round to 0 on a node.
+_MIN_TEMPERATURE, _MIN_TOP_P = 1e-5, 1e-9
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +29,11 @@ class Sampling:
     base: node_pb2.SamplingSpec
     needs_seed: bool = False
 
-    def spec(self, return_logits: bool, spare_seed: int) -> node_pb2.SamplingSpec:
+    def spec(self, return_logits: bool, default_seed: int) -> node_pb2.SamplingSpec:
         spec = node_pb2.SamplingSpec(return_logits=bool(return_logits))
         spec.MergeFrom(self.base)
         if self.needs_seed:
-            spec.seed = spare_seed
+            spec.seed = default_seed
         return spec
 
 
@@ -52,7 +52,7 @@ def read_sampling(given: object) -> Sampling:
     except RelayError as error:
         raise from_node(error) from None
     for name, field in SamplingParams.model_fields.items():
-        if name not in _HONOURED + _HARMLESS and getattr(params, name) != field.default:
+        if name not in _SUPPORTED + _IGNORED and getattr(params, name) != field.default:
             raise invalid(
                 f"{name} has no meaning where the caller runs each step. Leave it out, and use the returned "
                 "tokens or logits."
@@ -61,9 +61,9 @@ def read_sampling(given: object) -> Sampling:
     seed = None if params.seed == _RANDOM_SEED else params.seed
     spec = node_pb2.SamplingSpec(
         max_tokens=1,
-        temperature=temperature if temperature >= _LEAST_TEMPERATURE else 0,
+        temperature=temperature if temperature >= _MIN_TEMPERATURE else 0,
         top_k=max(params.top_k or 0, 0),
-        top_p=max(params.top_p or 1, _LEAST_TOP_P),
+        top_p=max(params.top_p or 1, _MIN_TOP_P),
         min_p=params.min_p,
         seed=(seed or 0) % 2**64,
         repetition_penalty=params.repetition_penalty,

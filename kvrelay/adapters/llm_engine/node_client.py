@@ -1,4 +1,4 @@
-"""A manual client's hold on one node. Calls run on the caller's thread, so a step crosses no other."""
+"""An engine's gRPC client for one node. Calls run on the caller's thread, to save a thread switch."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from typing import Any
 import grpc
 
 from kvrelay.adapters.ascend_status import LLMException
-from kvrelay.adapters.llm_engine.failures import finalized, from_node
-from kvrelay.adapters.llm_engine.results import Draw
+from kvrelay.adapters.llm_engine.errors import finalized, from_node
+from kvrelay.adapters.llm_engine.types import Sample
 from kvrelay_proto.credentials import Credentials
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
@@ -24,17 +24,17 @@ from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
 # Keeps manual work's blocks apart from the coordinator's, so that each stays within its own share.
 CACHE_SALT = "kvrelay.llm_engine"
 # For a call that a live node answers at once.
-ANSWER_SECONDS = 10.0
+RPC_TIMEOUT_SECONDS = 10.0
 
-_TIDY_SECONDS = 1.0
+_CLEANUP_SECONDS = 1.0
 
 
 def seconds_until(deadline: float) -> float:
     return max(deadline - time.monotonic(), 0.0)
 
 
-def resolve(future: Future[Draw], outcome: Draw | LLMException) -> bool:
-    """A result, a time-out and a completion may race. The first counts, and gets True."""
+def resolve(future: Future[Sample], outcome: Sample | LLMException) -> bool:
+    """A result, a time-out and a completion may race. Only the first is kept, and only it returns True."""
     try:
         future.set_exception(outcome) if isinstance(outcome, LLMException) else future.set_result(outcome)
     except InvalidStateError:
@@ -42,7 +42,7 @@ def resolve(future: Future[Draw], outcome: Draw | LLMException) -> bool:
     return True
 
 
-class Attachment:
+class NodeClient:
     """Call `attach`, and always `close`."""
 
     def __init__(self, address: str, credentials: Credentials) -> None:
@@ -57,19 +57,19 @@ class Attachment:
         self._closed = False
         self._lost = False
         self._serials = itertools.count(1)
-        self._draws: dict[tuple[int, int], Future[Draw]] = {}
+        self._pending_samples: dict[tuple[int, int], Future[Sample]] = {}
 
     def describe(self) -> node_pb2.NodeInfo:
-        self.info = self.call(self.stub.Describe, node_pb2.DescribeRequest(), ANSWER_SECONDS)
+        self.info = self.call(self.stub.Describe, node_pb2.DescribeRequest(), RPC_TIMEOUT_SECONDS)
         return self.info
 
     def attach(self, client: node_pb2.ManualClient) -> None:
         request = node_pb2.AttachRequest(owner=self.owner, node_epoch=self.info.epoch, manual=client)
-        with self._translated():
+        with self._as_llm_exceptions():
             events = self.stub.Attach(request)
             next(events)
         self._events, self._cluster_id = events, client.cluster_id
-        threading.Thread(target=self._listen, name="kvrelay-engine-events", daemon=True).start()
+        threading.Thread(target=self._read_events, name="kvrelay-engine-events", daemon=True).start()
 
     def ticket(self, request_id: int | None = None) -> node_pb2.Ticket:
         """Never repeats, so that a late message cannot touch a later request with the caller's same id."""
@@ -80,12 +80,12 @@ class Attachment:
         )
 
     def call(self, method: Callable[..., Any], request: object, timeout: float | None = None) -> Any:
-        with self._translated():
+        with self._as_llm_exceptions():
             return method(request, timeout=timeout)
 
-    def undo(self, method: Any, *requests: object) -> None:
-        """For clearing up after a failure: it never raises, and a stalled node gets it when it wakes."""
-        deadline = time.monotonic() + _TIDY_SECONDS
+    def clean_up(self, method: Any, *requests: object) -> None:
+        """Makes calls after a failure. It never raises, and a stalled node runs them when it resumes."""
+        deadline = time.monotonic() + _CLEANUP_SECONDS
         with contextlib.suppress(ValueError, grpc.FutureTimeoutError, grpc.FutureCancelledError):
             calls = [method.future(request) for request in requests]
             for call in calls:
@@ -95,27 +95,27 @@ class Attachment:
 
     def discard(self, *tickets: node_pb2.Ticket) -> None:
         requests = (node_pb2.CompleteRequestRequest(ticket=ticket) for ticket in tickets)
-        self.undo(self.stub.CompleteRequest, *requests)
+        self.clean_up(self.stub.CompleteRequest, *requests)
 
     def complete(self, ticket: node_pb2.Ticket) -> None:
         self.call(self.stub.CompleteRequest, node_pb2.CompleteRequestRequest(ticket=ticket))
 
-    def expect_draw(self, ticket: node_pb2.Ticket) -> Future[Draw]:
-        """Call before the RunPrompt that draws it."""
+    def expect_sample(self, ticket: node_pb2.Ticket) -> Future[Sample]:
+        """Call this before RunPrompt, whose first token may arrive before its reply."""
         key = ticket.request_id, ticket.attempt
-        future = self._draws[key] = Future()
-        future.add_done_callback(lambda _: self._draws.pop(key, None))
+        future = self._pending_samples[key] = Future()
+        future.add_done_callback(lambda _: self._pending_samples.pop(key, None))
         return future
 
     def check(self) -> None:
         if self._closed or self._lost:
-            raise self._absence()
+            raise self._unavailable_error()
 
     def close(self) -> None:
-        """Waits a moment for the node to let go, so that another engine can take this one's place."""
+        """Waits briefly for the node to free this engine's share, so that a new engine can use its id."""
         self._closed = True
         if self._events and self._events.cancel():
-            deadline = time.monotonic() + _TIDY_SECONDS
+            deadline = time.monotonic() + _CLEANUP_SECONDS
             with contextlib.suppress(grpc.RpcError):
                 while left := seconds_until(deadline):
                     info = self.stub.Describe(node_pb2.DescribeRequest(), timeout=left)
@@ -124,7 +124,7 @@ class Attachment:
                     time.sleep(0.002)
         self._channel.close()
 
-    def _absence(self) -> LLMException:
+    def _unavailable_error(self) -> LLMException:
         if self._closed:
             return finalized()
         if not self._events:
@@ -136,7 +136,7 @@ class Attachment:
         )
 
     @contextlib.contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _as_llm_exceptions(self) -> Iterator[None]:
         self.check()
         try:
             yield
@@ -144,24 +144,24 @@ class Attachment:
             self.check()
             error = RelayError.from_rpc(failure)
             is_absent = error.reason is Reason.NOT_SERVING or failure.code() is grpc.StatusCode.UNIMPLEMENTED
-            raise (self._absence() if is_absent else from_node(error)) from None
+            raise (self._unavailable_error() if is_absent else from_node(error)) from None
         except ValueError:  # how gRPC refuses a call on a channel that has just been closed
             self.check()
             raise
 
-    def _listen(self) -> None:
+    def _read_events(self) -> None:
         with contextlib.suppress(grpc.RpcError):
             for event in self._events:
-                self._take(event)
+                self._handle_event(event)
         self._lost = True
-        for future in self._draws.copy().values():
-            resolve(future, self._absence())
+        for future in self._pending_samples.copy().values():
+            resolve(future, self._unavailable_error())
 
-    def _take(self, event: node_pb2.NodeEvent) -> None:
+    def _handle_event(self, event: node_pb2.NodeEvent) -> None:
         tokens = event.tokens
         for row, key in enumerate(zip(tokens.request_ids, tokens.attempts, strict=True)):
-            if future := self._draws.get(key):
-                resolve(future, Draw(tokens.token_ids[row], tokens.logits.get(row, b"")))
+            if future := self._pending_samples.get(key):
+                resolve(future, Sample(tokens.token_ids[row], tokens.logits.get(row, b"")))
         for failure in event.failures:
-            if future := self._draws.get((failure.request_id, failure.attempt)):
+            if future := self._pending_samples.get((failure.request_id, failure.attempt)):
                 resolve(future, from_node(RelayError(Reason.numbered(failure.reason), failure.message)))

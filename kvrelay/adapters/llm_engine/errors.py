@@ -1,10 +1,10 @@
-"""The original status under which each failure is raised."""
+"""Maps each failure to the original's status code."""
 
 from __future__ import annotations
 
 import contextlib
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
 from kvrelay.api.errors import shown
@@ -30,7 +30,15 @@ _STATUS_OF_REASON = {
 }
 
 
+class NumericOverflow(LLMException):
+    """The model's values overflowed. In a step, only the requests in `req_ids` have ended."""
+
+    req_ids: Sequence[int] = ()
+
+
 def from_node(error: RelayError) -> LLMException:
+    if error.reason is Reason.NUMERIC_OVERFLOW:
+        return NumericOverflow(error.message.replace("--dtype", "kvrelay.Dtype"))
     return LLMException(error.message, _STATUS_OF_REASON.get(error.reason, LLMStatusCode.LLM_FAILED))
 
 
@@ -58,7 +66,7 @@ def timed_out(what: str, option: str) -> LLMException:
 
 @contextlib.contextmanager
 def time_limit(what: str, option: str) -> Iterator[None]:
-    """Words an expired deadline for the caller, who knows it by the option that set it."""
+    """Rewords a time-out, so that it names the option that set the deadline."""
     try:
         yield
     except LLMException as error:

@@ -6,21 +6,20 @@ import threading
 from concurrent.futures import Future
 
 from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
-from kvrelay.adapters.llm_engine.attachment import CACHE_SALT, resolve
-from kvrelay.adapters.llm_engine.failures import already_completed, invalid, repeated, time_limit, timed_out
+from kvrelay.adapters.llm_engine.errors import already_completed, invalid, repeated, time_limit, timed_out
 from kvrelay.adapters.llm_engine.model import CompletedIds, Model
+from kvrelay.adapters.llm_engine.node_client import CACHE_SALT, resolve
 from kvrelay.adapters.llm_engine.options import EXECUTE_WAIT, REQUEST_WAIT
-from kvrelay.adapters.llm_engine.request import INVALID_ID, LLMReq
-from kvrelay.adapters.llm_engine.results import Draw
 from kvrelay.adapters.llm_engine.sampling import Sampling, random_seed
+from kvrelay.adapters.llm_engine.types import INVALID_ID, LLMReq, Sample
 from kvrelay_proto.v1 import node_pb2
 
 _WAIT_OPTIONS = f"{EXECUTE_WAIT} and {REQUEST_WAIT}"
 
-_Run = tuple[node_pb2.Ticket, "Future[Draw]"]
+_Run = tuple[node_pb2.Ticket, "Future[Sample]"]
 
 
-class Prompter:
+class PrefillWorker:
     def __init__(self, model: Model) -> None:
         self.model = model
         self._node = model.node
@@ -38,7 +37,7 @@ class Prompter:
 
     def run(
         self, reqs: list[LLMReq], rows: list[list[int]], sampling: Sampling, return_logits: bool
-    ) -> list[Draw]:
+    ) -> list[Sample]:
         """All of the prompts keep their KV, or none does."""
         prompts = [self._prompt(req, row) for req, row in zip(reqs, rows, strict=True)]
         runs: list[_Run] = []
@@ -52,7 +51,7 @@ class Prompter:
             self._node.discard(*(ticket for ticket, _ in runs))
             raise
 
-    def submit(self, req: LLMReq, row: list[int], sampling: Sampling, return_logits: bool) -> Future[Draw]:
+    def submit(self, req: LLMReq, row: list[int], sampling: Sampling, return_logits: bool) -> Future[Sample]:
         return self._start(req.req_id, self._prompt(req, row), sampling, return_logits)[1]
 
     def complete(self, req_id: int) -> None:
@@ -60,7 +59,7 @@ class Prompter:
             self._completed.add(req_id)
             if run := self._running.get(req_id):
                 resolve(run[1], already_completed(req_id))
-            if ticket := (run[0] if run else self._lent(req_id)):
+            if ticket := (run[0] if run else self._leased_ticket(req_id)):
                 self._node.complete(ticket)
 
     def preload(self, prefix_id: int, tokens: list[int]) -> None:
@@ -78,7 +77,7 @@ class Prompter:
             try:
                 node.call(node.stub.PreloadPrefix, prefix, self._wait)
             except BaseException:
-                node.undo(node.stub.ReleasePrefix, self._release_request(prefix_id))
+                node.clean_up(node.stub.ReleasePrefix, self._release_request(prefix_id))
                 raise
             self._prefixes[prefix_id] = tokens
 
@@ -114,10 +113,10 @@ class Prompter:
         with self._lock, time_limit(f"request {req_id}", _WAIT_OPTIONS):
             self._completed.refuse(req_id)
             running = self._running.get(req_id)
-            if (running and not running[1].done()) or self._lent(req_id, self._wait):
+            if (running and not running[1].done()) or self._leased_ticket(req_id, self._wait):
                 raise repeated(req_id, "is running, or its KV is waiting to be pulled. Use a new id.")
             ticket = node.ticket(req_id)
-            future = node.expect_draw(ticket)
+            future = node.expect_sample(ticket)
             self._running = {each: run for each, run in self._running.items() if not run[1].done()}
             self._running[req_id] = run = ticket, future
             call = node_pb2.RunPromptRequest(ticket=ticket, prompt=prompt, sampling=spec, lend=True)
@@ -134,12 +133,12 @@ class Prompter:
             future.add_done_callback(lambda _: timer.cancel())
         return run
 
-    def _expire(self, ticket: node_pb2.Ticket, future: Future[Draw]) -> None:
-        with self._lock:  # or a second try could find the first one's KV
+    def _expire(self, ticket: node_pb2.Ticket, future: Future[Sample]) -> None:
+        with self._lock:  # otherwise a retry could find the KV of this attempt
             if resolve(future, timed_out(f"request {ticket.request_id}", _WAIT_OPTIONS)):
                 self._node.discard(ticket)
 
-    def _lent(self, req_id: int, timeout: float | None = None) -> node_pb2.Ticket | None:
+    def _leased_ticket(self, req_id: int, timeout: float | None = None) -> node_pb2.Ticket | None:
         """Only the node knows whether a decoder has pulled the KV."""
         find = node_pb2.FindPromptRequest(cluster_id=self.model.options.cluster_id, request_id=req_id)
         try:

@@ -142,7 +142,7 @@ def test_a_bad_prompt_keeps_no_kv_for_any_of_its_batch(engines):
         ("REPEAT_REQUEST", "new id", [LLMReq(1), LLMReq(1)], [[5], [6]]),
         ("PREFIX_NOT_EXIST", "PreloadPromptPrefix", LLMReq(1, prefix_id=0), [5]),
         ("SEQ_LEN_OVER_LIMIT", "2047", LLMReq(1), [5] * 2048),
-        ("SEQ_LEN_OVER_LIMIT", "room for 512", LLMReq(1), [5] * 600),
+        ("SEQ_LEN_OVER_LIMIT", "length is 512", LLMReq(1), [5] * 600),
         ("NO_FREE_BLOCK", "quota", [LLMReq(1), LLMReq(2)], [[5] * 300, [6] * 300]),
     ]:
         with fails(status, words):

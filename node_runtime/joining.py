@@ -68,6 +68,7 @@ async def stay_joined(
                         epoch, name, call = info.epoch, info.id, membership.Join(info)
                         if welcome := await call.read():
                             info.id, has_joined, failures = welcome.id, True, 0
+                            info.has_served = True
                             log.info("joined %s as %s", coordinator, info.id)
                     await call.read()
             except RelayError as error:

@@ -32,6 +32,8 @@ from kvrelay.adapters.llm_datadist import (
     LLMRole,
 )
 from kvrelay.bench.memory_watch import growth_samples
+from kvrelay_proto.access import child_environment
+from kvrelay_proto.secret_store import local_token
 
 _HOST = "127.0.0.1"
 _SOURCE_ID, _TARGET_ID = 1, 2
@@ -49,7 +51,9 @@ def run(tokens: int = 4096, block_size: int = 128, repeats: int = 5) -> dict[str
         raise ValueError("the benchmark needs at least one whole block and one repeat")
     desc = _describe(tokens // block_size, block_size)
     command = [sys.executable, "-m", "kvrelay.bench.datadist", str(desc.batch_size), str(block_size)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as source:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=child_environment()
+    ) as source:
         assert source.stdout
         if not (line := source.stdout.readline()):
             raise RuntimeError("the benchmark's source process did not start; its error is above")
@@ -92,7 +96,9 @@ def _mark(tensor_index: int, blocks: np.ndarray) -> torch.Tensor:
 def _measure(
     transport: str, desc: CacheDesc, repeats: int, source_pid: int, port: int, raw: socket.socket
 ) -> dict[str, Any]:
-    with _cluster(LLMRole.DECODER, _TARGET_ID, LLMConfig(transport=transport)) as datadist:
+    with _cluster(
+        LLMRole.DECODER, _TARGET_ID, LLMConfig(transport=transport, cluster_token=local_token())
+    ) as datadist:
         cache = datadist.cache_manager.allocate_blocks_cache(desc)
         target = _bytes_of(cache).fill_(1)
         in_order = np.arange(desc.batch_size)
@@ -170,7 +176,9 @@ def _peak_growth(processes: list[psutil.Process]) -> Iterator[list[int]]:
 
 def _serve_source(blocks: int, block_size: int) -> None:
     with (
-        _cluster(LLMRole.PROMPT, _SOURCE_ID, LLMConfig(listen_ip_info=f"{_HOST}:0")) as datadist,
+        _cluster(
+            LLMRole.PROMPT, _SOURCE_ID, LLMConfig(listen_ip_info=f"{_HOST}:0", cluster_token=local_token())
+        ) as datadist,
         socket.create_server((_HOST, 0)) as server,
     ):
         desc = _describe(blocks, block_size)

@@ -69,7 +69,8 @@ def rollout(
     admin: AdminClient,
 ) -> None:
     """Replace nodes one at a time with new processes, which run the release that is installed now."""
-    listed = admin.status()["nodes"]
+    # Failed nodes go first: if no new node can start, the rollout ends before it has touched one that serves.
+    listed = sorted(admin.status()["nodes"], key=lambda node: node["state"] != "failed")
     # With no launcher, asking for any node gets the coordinator's explanation.
     chosen = nodes or [node["id"] for node in listed if node["managed"]] or ["any"]
     for number, node_id in enumerate(dict.fromkeys(chosen), 1):

@@ -7,6 +7,7 @@ stdin closes, which the system does for a parent however it dies. An empty line 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import itertools
 import json
 import os
@@ -23,6 +24,7 @@ from kvrelay_proto.access import child_environment
 Report = dict[str, Any]
 
 _EXIT_SECONDS = 10.0
+_PR_SET_PDEATHSIG = 1
 
 
 class Child:
@@ -109,6 +111,14 @@ class Parent:
     def report(self, **report: Any) -> None:
         with contextlib.suppress(OSError):
             self._reports.write(json.dumps(report) + "\n")
+
+    def die_with_thread(self) -> None:
+        """Has Linux kill this process when the thread that started it ends.
+
+        A frozen process could not see its pipe close, and would keep its device's memory.
+        """
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
     def when_gone(self, stop: Callable[[], object], take: Callable[[Report], object] | None = None) -> None:
         """On another thread, calls `take` with what the parent tells, and `stop` when it dies or asks."""

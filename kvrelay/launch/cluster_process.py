@@ -86,6 +86,8 @@ async def run_cluster(
     progress("coordinator", f"fetching {settings.model}")
     folder = await asyncio.to_thread(fetch_model, settings, nodes)
     coordinator = make_coordinator(settings, folder, access)
+    if not nodes:
+        coordinator.roster.expect_rejoins()
     local = LocalNodes(folder, coordinator.roster, settings, progress, coordinator.grpc_address)
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(local.stop)

@@ -27,6 +27,7 @@ _PROCESS_BYTES = 512 * 2**20
 
 def start_node(folder: Path, plan: NodePlan, log_level: str) -> Child:
     orders = {"folder": str(folder), "log_level": log_level, **dataclasses.asdict(plan)}
+    orders["from_main_thread"] = threading.current_thread() is threading.main_thread()
     return Child("kvrelay.launch.node_process", orders, engine_variables(plan.engine))
 
 

@@ -83,6 +83,8 @@ def main() -> None:
     # The pool's shared memory has no name, so there is nothing to clean up that exiting does not.
     parent.when_gone(lambda: os._exit(0))
     orders = parent.orders
+    if orders.get("from_main_thread"):  # any other thread may end while its program goes on
+        parent.die_with_thread()
     engine, host = EngineSettings(**orders["engine"]), HostSettings(**orders["host"])
     configure_logging(host.node_id or host.role, orders["log_level"], host.log_format)
     run_until_signal(

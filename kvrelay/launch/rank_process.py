@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import ctypes
 import dataclasses
 import logging
 import os
@@ -22,8 +21,6 @@ from kvrelay_proto.errors import StartupError
 from node_runtime.ranks.followers import Follower, Followers
 from node_runtime.ranks.wiring import Wires
 from node_runtime.settings import EngineSettings, HostSettings
-
-_PR_SET_PDEATHSIG = 1
 
 
 @contextlib.asynccontextmanager
@@ -83,8 +80,7 @@ async def _follow(parent: Parent, engine: EngineSettings, host: HostSettings) ->
 
 def main() -> None:
     parent = Parent()
-    # A frozen rank could not see its pipe close, and would keep its device's memory.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    parent.die_with_thread()
     parent.when_gone(lambda: os._exit(0))
     engine, host = EngineSettings(**parent.orders["engine"]), HostSettings(**parent.orders["host"])
     name = f"{host.node_id or host.role} rank {engine.rank}"

@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import signal
 import stat
 import subprocess
 import sys
@@ -96,6 +97,7 @@ async def test_with_only_api_keys_the_owner_operates_and_nobody_else_does(folder
             assert stat.S_IMODE(path.stat().st_mode) == (0o700 if path == folder else 0o600)
             assert path == folder or "sk-one" not in path.read_text()
         cluster.channel.close()
+        os.kill(node["pid"], signal.SIGSTOP)  # even a frozen node ends with `serve`
     wait_until(lambda: not find_secret(address, "cluster_token"), "the node's record is no longer held")
 
 

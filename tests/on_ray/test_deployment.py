@@ -243,7 +243,8 @@ def test_a_stream_outlives_its_ray_node_and_the_replacement_waits_for_resources(
     assert site.ray.call("remove_host_of", victim["pid"])
     operate(first, "role", "decode-1", "decode")
     replies += stream
-    assert (replies[-1].route.attempts, replies[-1].route.decode_node) == (2, "decode-1")
+    # A prompt node takes the stream over, unless decode-1 has its role back by then.
+    assert replies[-1].route.attempts == 2 and replies[-1].route.decode_node in ("prompt-0", "decode-1")
     tokens = [token for reply in replies for token in reply.token_ids]
     assert tokens == list(first.inference.GenerateUnary(request).choices[0].token_ids)
 

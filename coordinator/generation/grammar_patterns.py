@@ -16,7 +16,9 @@ _WORD_BOUNDARIES = (r"\b", r"\B")
 def without_look_around(pattern: str) -> tuple[list[str], bool]:
     """Patterns that a string must all match, and whether that is enough for it to match `pattern`."""
     tokens = [_SPELLINGS.get(token, token) for token in _TOKEN.findall(pattern)]
-    conditions, kept, exact, place = [], [], True, 0
+    conditions: list[str] = []
+    kept: list[str] = []
+    exact, place = True, 0
     # Only a look-ahead that stands at the start of every match is a condition on the whole string.
     starts = (["^"], []) if "|" not in _outside_groups(tokens) else ()
     while place < len(tokens):

@@ -15,7 +15,7 @@ from kvrelay_proto.errors import RelayError
 Message = dict[str, Any]
 
 _TOOL_NAME = re.compile(r'[^"\\\x00-\x1f]{1,256}')
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 def read_tools(declared: object) -> tuple[Tool, ...]:
@@ -36,6 +36,7 @@ def read_tools(declared: object) -> tuple[Tool, ...]:
         if name in tools:
             raise bad_request(f"two tools are named {quoted(name)}.", field)
         strict = function.get("strict") is True
+        schema: dict[str, Any]
         if _describes_object(parameters):
             schema = {**parameters, "type": "object"} if parameters else _NO_PARAMETERS
         elif strict:

@@ -104,7 +104,7 @@ def host_settings(settings: ClusterSettings, **own: Any) -> HostSettings:
     """`own` is what differs between nodes. The cluster's host and port are its coordinator's."""
     names = {field.name for field in dataclasses.fields(HostSettings)} - {"host", "port"}
     names -= {"itl_slo_ms"} - settings.model_fields_set  # the default is left to the coordinator
-    token = {"cluster_token": settings.cluster_token or local_token()}
+    token: dict[str, Any] = {"cluster_token": settings.cluster_token or local_token()}
     return HostSettings(**settings.model_dump(include=names) | token | own)
 
 

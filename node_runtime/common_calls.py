@@ -64,9 +64,9 @@ class CommonCalls(abc.ABC):
             # A choice that cannot be ended alone yet runs on, and its tokens are dropped.
             with contextlib.suppress(RelayError):
                 self._complete(ticket, each.choice if each.HasField("choice") else None)
+        owner = self._engine.owner(call.owner)
+        owner.renew_reservations()
         if call.inventory:
-            owner = self._engine.owner(call.owner)
-            owner.renew_reservations()
             owner.outbox.add_inventory(owner.inventory())
         return node_pb2.ReconcileReply()
 

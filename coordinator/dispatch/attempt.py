@@ -88,7 +88,7 @@ class Attempt:
         # A prompt node is asked only once the decode node has room, so one window bounds both.
         gate = self.nodes[-1]
         gate.window.enter(self)
-        if self.state is State.QUEUED:
+        if self.is_queued:
             self._timeline.enter("queue", (self._decode_tally if decode else self._prompt_tally)(gate))
 
     def start(self) -> None:
@@ -109,6 +109,10 @@ class Attempt:
         if self.state is not State.ENDED:
             self.abandon()
             self._listener.on_attempt_withdrawn()
+
+    @property
+    def is_queued(self) -> bool:
+        return self.state is State.QUEUED
 
     @property
     def can_move(self) -> bool:
@@ -193,7 +197,7 @@ class Attempt:
             self._prompt_node_done.set()
 
     def fail(self, error: RelayError) -> None:
-        if self.state is State.QUEUED:
+        if self.is_queued:
             self.withdraw()
         else:
             self._end(error)

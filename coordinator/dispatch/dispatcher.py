@@ -6,7 +6,7 @@ import asyncio
 import itertools
 import logging
 
-from coordinator.dispatch.attempt import Attempt, State
+from coordinator.dispatch.attempt import Attempt
 from coordinator.dispatch.draining import vacate
 from coordinator.dispatch.ledger import Ledger
 from coordinator.dispatch.retries import HAND_OFF_FAILURES, NODE_FAILURES, SUSPECTS_AT_ONCE, Failures
@@ -94,18 +94,23 @@ class Dispatcher:
             dispatch.fail(_shutting_down())
 
     async def _rebalance(self) -> None:
-        """Routes the queued requests again when a node that can decode has come, or takes no more work."""
-        known: set[Member] = set()
+        """Routes the queued requests again when a node has come, or takes no more work."""
+        roster = self.roster
+
+        def pools() -> tuple[set[Member], set[Member]]:
+            return set(roster.ready(ROLE_PROMPT)), set(roster.decoders())
+
+        known = pools()
         while True:
-            while known == set(self.roster.decoders()):
-                await self.roster.changed()
-            known = set(self.roster.decoders())
-            windows = [member.window for member in self.roster.members.values()] if known else []
+            while known == pools():
+                await roster.changed()
+            known = pools()
+            windows = [member.window for member in roster.members.values()] if roster.can_decode else []
             queued = sorted(
                 (each for window in windows for each in window.waiting.items()), key=lambda e: e[0]
             )
             for count, (_, attempt) in enumerate(queued, start=1):
-                if isinstance(attempt, Attempt) and attempt.state is State.QUEUED:
+                if isinstance(attempt, Attempt) and attempt.is_queued:
                     attempt.withdraw()
                 if count % _ROUTED_IN_TURN == 0:
                     await asyncio.sleep(0)

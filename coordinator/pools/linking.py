@@ -14,6 +14,7 @@ from kvrelay_proto.v1 import common_pb2, node_pb2
 
 log = logging.getLogger(__name__)
 
+_LINK_SECONDS = 60.0
 _RETRY_SECONDS = 5.0
 
 
@@ -46,7 +47,8 @@ def unlink_departed(departed: Member, members: list[Member]) -> None:
 async def _link(reader: Member, source: Member) -> None:
     call = node_pb2.LinkRequest(owner=reader.owner, peer_address=source.address, peer_epoch=source.info.epoch)
     try:
-        reply = await reader.ask("Link", call, timeout=60)
+        # A node goes on connecting when a call times out, and the next call waits for the same link.
+        reply = await reader.insist("Link", call, _LINK_SECONDS)
     except RelayError as error:
         if not source.lost.is_set() and not reader.lost.is_set():
             if not reader.links.get(source, "").startswith("failed"):

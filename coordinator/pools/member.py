@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 # What a call gives when it, or its answer, did not get through.
 LOST_CALL_REASONS = (Reason.NOT_SERVING, Reason.REQUEST_CANCELLED, Reason.TIMED_OUT)
 # For calls that a node answers at once, and that are safe to repeat.
-_CALL_SECONDS = 5.0
+CALL_SECONDS = 5.0
 _RETRY_SECONDS = 0.1
 
 
@@ -32,6 +33,10 @@ class Tenant(Protocol):
     """An attempt at a request that this node has a part in."""
 
     number: int
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether it waits for a place in an admission window."""
 
     def on_prefill(self, member: Member, report: node_pb2.PrefillReport) -> None: ...
 
@@ -129,13 +134,15 @@ class Member:
             raise self._loss()
         return task.result()
 
-    async def insist(self, method: str, request: object) -> Any:
-        """Like `ask`, but repeats the call until the node has answered or is lost."""
+    async def insist(self, method: str, request: object, seconds: float = math.inf) -> Any:
+        """Like `ask`, but repeats the call until the node has answered or is lost, or the time is up."""
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + seconds
         while True:
             try:
-                return await self.ask(method, request, _CALL_SECONDS)
+                return await self.ask(method, request, CALL_SECONDS)
             except RelayError as error:
-                if error.reason not in LOST_CALL_REASONS or self.lost.is_set():
+                if error.reason not in LOST_CALL_REASONS or self.lost.is_set() or clock() >= deadline:
                     raise
             await asyncio.sleep(_RETRY_SECONDS)
 
@@ -185,13 +192,14 @@ class Member:
         self.window.close()
         for task in self._tasks - {asyncio.current_task()}:
             task.cancel()
-        for tenant in list(self.tenants.values()):
+        # The queued go first, or each failure would admit one of them to another node's window, to fail too.
+        for tenant in sorted(self.tenants.values(), key=lambda tenant: not tenant.is_queued):
             tenant.fail(self._loss())
 
     async def _reconcile(self, call: node_pb2.ReconcileRequest) -> None:
         call.owner, call.node_epoch = self.owner, self.info.epoch
         with relay_errors():
-            await self.stub.Reconcile(call, timeout=_CALL_SECONDS)
+            await self.stub.Reconcile(call, timeout=CALL_SECONDS)
 
     def _loss(self) -> RelayError:
         return RelayError(Reason.NOT_SERVING, f"node {self.id} was lost: {self.loss_reason}")

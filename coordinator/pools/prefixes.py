@@ -8,7 +8,7 @@ import itertools
 import logging
 from collections.abc import Sequence
 
-from coordinator.pools.member import Member
+from coordinator.pools.member import CALL_SECONDS, Member
 from coordinator.pools.roster import Roster
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import admin_pb2, node_pb2
@@ -124,7 +124,7 @@ async def _pin(member: Member, prefix: node_pb2.Prefix) -> RelayError | None:
     """Returns the node's refusal. A node that is lost meanwhile gets the prefix when it returns."""
     member.pinning.add(prefix.prefix_id)
     try:
-        await member.ask("PreloadPrefix", prefix)
+        await _until_pinned(member, prefix)
     except RelayError as error:
         member.pinning.discard(prefix.prefix_id)
         if member.lost.is_set() or error.reason is Reason.NOT_SERVING:
@@ -133,6 +133,31 @@ async def _pin(member: Member, prefix: node_pb2.Prefix) -> RelayError | None:
     member.prefix_ids.add(prefix.prefix_id)
     await member.refresh_load(timeout=1)
     return None
+
+
+async def _until_pinned(member: Member, prefix: node_pb2.Prefix) -> None:
+    """A preload may take any time, so its call has no deadline. It is repeated in case it was lost."""
+    first = member.spawn(member.ask("PreloadPrefix", prefix))
+    calls = {first}
+    try:
+        while True:
+            done, calls = await asyncio.wait(calls, timeout=CALL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if member.lost.is_set():
+                raise RelayError(Reason.NOT_SERVING, f"{member.id} was lost.")
+            for call in done:
+                try:
+                    await call
+                    return
+                except RelayError as error:
+                    if call is first or error.reason is not Reason.PREFIX_EXISTS:
+                        raise
+            if not done:
+                if prefix.prefix_id not in member.pinning:  # the node has reported it, and its answer is lost
+                    return
+                calls.add(member.spawn(member.ask("PreloadPrefix", prefix)))
+    finally:
+        for call in calls:
+            call.cancel()
 
 
 async def _unpin(member: Member, prefix_id: int) -> None:

@@ -16,6 +16,8 @@ from kvrelay_proto.v1 import node_pb2
 
 INVENTORY_SECONDS = 2.0
 _RETRY_SECONDS = 0.1
+# For so long, no inventory is asked for while the last one is still on its way.
+_PATIENCE_SECONDS = 60.0
 
 TicketKey = tuple[int, int]  # the request id and the attempt
 
@@ -35,6 +37,8 @@ class Reconciler:
         self._completions: list[node_pb2.Completion] = []
         self._node_is_busy = False
         self._inventory_due = 0.0
+        self._awaited_until = 0.0
+        self._has_asked = False  # since the last inventory came
         self._has_work = asyncio.Event()
         self._clock = asyncio.get_running_loop().time
 
@@ -72,7 +76,12 @@ class Reconciler:
             self._has_work.set()
 
     def take_inventory(self, inventory: node_pb2.Inventory) -> None:
-        """A ticket counts as missing only in a second inventory, since an answer may be on its way."""
+        """A ticket counts as missing only in a second inventory, since an answer may be on its way.
+
+        The second must have been asked for after the first was read. A busy coordinator reads a node's
+        stream late, and both could otherwise be older than the ticket.
+        """
+        is_fresh, self._has_asked, self._awaited_until = self._has_asked, False, 0.0
         self._inventory_due = self._clock() + INVENTORY_SECONDS
         listed = {(entry.request_id, entry.attempt): entry for entry in inventory.tickets}
         for key in listed.keys() - self._wanted.keys():
@@ -80,7 +89,7 @@ class Reconciler:
         missing = []
         for key, wanted in self._wanted.items():
             is_absent = key not in listed or listed[key].calls < wanted.calls
-            if is_absent and wanted.is_suspect:
+            if is_absent and wanted.is_suspect and is_fresh:
                 missing.append(wanted)
             wanted.is_suspect = is_absent
         for wanted in missing:
@@ -104,9 +113,13 @@ class Reconciler:
     def _needs_inventory(self) -> bool:
         return bool(self._wanted) or self._node_is_busy
 
-    async def _call(self, asks_inventory: bool) -> None:
-        if asks_inventory:
-            self._inventory_due = self._clock() + INVENTORY_SECONDS
+    async def _call(self, is_due: bool) -> None:
+        """Any call renews the node's reservations."""
+        now = self._clock()
+        if is_due:
+            self._inventory_due = now + INVENTORY_SECONDS
+        if asks_inventory := is_due and now >= self._awaited_until:
+            self._has_asked, self._awaited_until = True, now + _PATIENCE_SECONDS
         count = len(self._completions)
         try:
             await self._send(
@@ -114,4 +127,6 @@ class Reconciler:
             )
             del self._completions[:count]
         except RelayError:
+            if asks_inventory:
+                self._awaited_until = 0.0
             await asyncio.sleep(_RETRY_SECONDS)

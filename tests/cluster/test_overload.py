@@ -7,7 +7,7 @@ import pytest
 
 from coordinator.dispatch.attempt import Attempt
 from coordinator.dispatch.ledger import Ledger
-from coordinator.pools import admission, reconciler
+from coordinator.pools import admission, prefixes, reconciler
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import admin_pb2, node_pb2
 from node_runtime import serving
@@ -114,6 +114,28 @@ async def test_a_slow_hand_off_is_not_taken_for_a_lost_one(lab, monkeypatch):
     assert (await call).route.attempts == 1
 
 
+async def test_inventories_that_are_read_late_do_not_condemn_a_newer_ticket():
+    calls, missing = [], []
+
+    async def send(call):
+        calls.append(call)
+
+    book = reconciler.Reconciler(send)
+    running = asyncio.create_task(book.run())
+    book.take_load(node_pb2.NodeLoad(running=1))
+    await until(lambda: len(calls) >= 3, "reservations are renewed meanwhile")
+    asked = sum(call.inventory for call in calls)
+    calls.clear()
+    book.want((1, 1), lambda: missing.append(True))
+    for _ in range(asked):
+        book.take_inventory(node_pb2.Inventory())
+    assert asked and not missing
+    await until(lambda: any(call.inventory for call in calls), "a fresh inventory is asked for")
+    book.take_inventory(node_pb2.Inventory())
+    running.cancel()
+    assert missing
+
+
 async def test_a_reservation_that_nobody_uses_expires(lab, monkeypatch):
     monkeypatch.setattr(serving, "MIN_RESERVATION_SECONDS", 0.3)
     node = await add(lab, "decode", lease_seconds=0.1)
@@ -130,6 +152,38 @@ async def test_a_lost_release_of_a_prefix_is_repeated(lab):
     spoiled = tamper_once(lab.coordinator.roster.members["decode-0"], "ReleasePrefix", "cancelled")
     await lab.admin.ReleasePrefix(node_pb2.ReleasePrefixRequest(prefix_id=1))
     assert spoiled and decode.load.blocks.pinned == 0
+
+
+@pytest.mark.parametrize("fate", ["call lost", "answer lost"])
+async def test_a_lost_preload_is_repeated(lab, monkeypatch, fate):
+    monkeypatch.setattr(prefixes, "CALL_SECONDS", 0.05)
+    _, decode = await pair(lab)
+    spoiled = tamper_once(lab.coordinator.roster.members["decode-0"], "PreloadPrefix", fate)
+    request = admin_pb2.PreloadPrefixRequest(prefix_id=1, token_ids=prompt_of(0))
+    assert (await lab.admin.PreloadPrefix(request, timeout=15)).nodes == ["decode-0", "prompt-0"]
+    assert spoiled and decode.load.blocks.pinned == 2
+
+
+async def test_a_repeated_preload_still_waits_for_the_kv(lab, monkeypatch):
+    monkeypatch.setattr(prefixes, "CALL_SECONDS", 0.02)
+    await lab.start_coordinator()
+    decode, calls = await add(lab, "decode"), []
+    stuck, stub = lab.gate(decode.runner, "launch"), lab.coordinator.roster.members["decode-0"].stub
+    real = stub.PreloadPrefix
+    stub.PreloadPrefix = lambda call, timeout: calls.append(call) or real(call)
+    preload = lab.admin.PreloadPrefix(admin_pb2.PreloadPrefixRequest(prefix_id=1, token_ids=prompt_of(0)))
+    await until(lambda: len(calls) > 3, "the call has been repeated")
+    assert not preload.done()
+    stuck.open()
+    assert (await preload).nodes == ["decode-0"] and decode.load.blocks.pinned == 2
+
+
+async def test_a_lost_link_call_does_not_leave_a_new_node_unlinked(lab):
+    await lab.start_coordinator()
+    await add(lab, "decode")
+    spoiled = tamper_once(lab.coordinator.roster.members["decode-0"], "Link", "cancelled")
+    await add(lab, "prompt")
+    assert spoiled and (await lab.greedy(prompt_of(0), 3)).route.kv_bytes
 
 
 async def burst(lab, decode, count):
@@ -180,6 +234,35 @@ async def test_queued_requests_go_to_a_new_node_and_lose_no_try_to_a_death(lab, 
     await dying.stop()
     attempts = [result.route.attempts for result in await asyncio.gather(*calls)]
     assert attempts.count(1) == 48
+
+
+async def test_queued_requests_lose_no_try_to_a_prompt_nodes_death(lab, small_window):
+    dying, decode = await pair(lab)
+    lab.gate(dying.runner, "launch")
+    stuck, calls = await burst(lab, decode, 60)
+    await dying.stop()
+    stuck.open()
+    attempts = [result.route.attempts for result in await asyncio.gather(*calls)]
+    assert attempts.count(1) == 48
+
+
+async def test_a_draining_prompt_node_does_not_wait_for_the_coordinators_queue(lab, small_window):
+    leaving, decode = await pair(lab)
+    stuck, calls = await burst(lab, decode, 60)
+    member = lab.coordinator.roster.members["prompt-0"]
+    leaving.hosted.node.drain()
+    await until(lambda: len(member.tenants) <= 12, "only admitted requests need the node")
+    stuck.open()
+    assert [result.route.attempts for result in await asyncio.gather(*calls)] == [1] * 60
+
+
+async def test_queued_requests_use_a_new_prompt_node(lab, small_window):
+    await lab.start_coordinator()
+    stuck, calls = await burst(lab, await add(lab, "decode"), 60)
+    await add(lab, "prompt")
+    await until(lambda: len(lab.coordinator.roster.members["prompt-0"].tenants) == 48, "they are split")
+    stuck.open()
+    assert sum(bool(result.route.kv_bytes) for result in await asyncio.gather(*calls)) == 48
 
 
 async def test_the_coordinators_own_backlog_condemns_no_node(lab):

@@ -102,13 +102,15 @@ class TrtllmEngine(OwnerBook):
         if prompt_tokens + new_tokens > limits.max_model_len:
             raise RelayError(
                 Reason.TOO_LONG,
-                f"{prompt_tokens} prompt tokens and {new_tokens} new ones are over the limit of "
-                f"{limits.max_model_len}. Ask for fewer, or raise --max-model-len or --kv-blocks.",
+                f"This model's maximum context length is {limits.max_model_len} tokens, and {prompt_tokens} "
+                f"prompt tokens and {new_tokens} new ones are over the limit. "
+                "Ask for fewer, or raise --max-model-len or --kv-blocks.",
             )
         if prompt_tokens + fed_again > limits.max_prompt_len:
             more = f" and {fed_again} of the answer's to go on from" if fed_again else ""
             raise RelayError(
                 Reason.TOO_LONG,
+                f"This model's maximum context length is {limits.max_prompt_len} tokens for a prompt: "
                 f"the prompt has {prompt_tokens} tokens{more}, and the engine takes {limits.max_prompt_len}. "
                 "Shorten it, or build the engine with paged context attention.",
             )

@@ -29,6 +29,7 @@ _LOST_SHARE = 0.1
 _LOSING_SECONDS = 2.0
 _BURST_BATCH = 256
 _FULL_QUEUE_BATCHES = MAX_QUEUED_REQUESTS // _BURST_BATCH
+_ANSWERED_BURSTS = 4  # one in this many is waited for to its end
 _BURST_PROMPTS = 16  # distinct ones
 _DISCONNECTED_STREAMS = 256
 _DISCONNECTED_BATCHES = 2
@@ -171,20 +172,27 @@ class LoadFaults:
         return any(len(received.choices) == self._large.request.sampling.n for received in answers)
 
     async def _burst(self) -> bool:
-        """Sends batches until the queue refuses one. Every batch that it took must be answered."""
+        """Sends batches until the queue refuses one. Those that it took are answered, or abandoned."""
+        is_abandoned = self._tally.faults["burst"] % _ANSWERED_BURSTS > 0
         async with self._flooding():
             # One batch goes through both pools. The others want one token, which keeps the soak short.
             batches = [asyncio.create_task(self._send_batch(2))]
-            is_refused, more = False, _FULL_QUEUE_BATCHES + 1
-            while not is_refused and not all(batch.done() for batch in batches):
+            live, refused, more = 0, 0, _FULL_QUEUE_BATCHES + 1
+            while not refused and not all(batch.done() for batch in batches):
                 if len(batches) < 4 * _FULL_QUEUE_BATCHES:
                     batches += [asyncio.create_task(self._send_batch(1)) for _ in range(more)]
                 await asyncio.sleep(0.25)
-                is_refused, more = any(batch.done() and not batch.result() for batch in batches), 2
-            is_refused_at_once = is_refused and not all(batch.done() for batch in batches)
-            taken = sum(await asyncio.gather(*batches))
-        # Other clients have a part of the queue.
-        return is_refused_at_once and taken >= _FULL_QUEUE_BATCHES * 3 // 4
+                live = max(live, (await self._fleet.status()).requests)
+                refused, more = sum(batch.done() and not batch.result() for batch in batches), 2
+            # The refusal must not have waited for the queue to empty.
+            took_effect = bool(refused) and not all(batch.done() for batch in batches)
+            if is_abandoned:
+                self._tally.effects["abandoned"] += _BURST_BATCH * sum(batch.cancel() for batch in batches)
+            await asyncio.wait(batches)
+        for batch in batches:
+            if not batch.cancelled():
+                batch.result()
+        return took_effect and live >= MAX_QUEUED_REQUESTS * 3 // 4
 
     async def _send_batch(self, tokens: int) -> bool:
         """Returns False if the queue was full."""

@@ -117,7 +117,8 @@ class Relay(grpc.GenericRpcHandler):
             if old:
                 await old.close()
         info.port = self.port
-        call = self._coordinator.unary_stream("/kvrelay.v1.Membership/Join")(info.SerializeToString())
+        join: Any = self._coordinator.unary_stream("/kvrelay.v1.Membership/Join")
+        call = join(info.SerializeToString())
         try:
             async with _passing_status(call, context):
                 async for welcome in call:
@@ -133,7 +134,8 @@ class Relay(grpc.GenericRpcHandler):
         loss = self._losses.choose(method)
         if loss and not loss.startswith("reply_"):
             await _lose(loss, context)
-        call = self._node.unary_unary(path)(request)
+        send: Any = self._node.unary_unary(path)
+        call = send(request)
         async with _passing_status(call, context):
             reply: bytes = await call
         if loss:

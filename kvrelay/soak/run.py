@@ -241,7 +241,8 @@ async def _all_or_none(
     tasks = [asyncio.create_task(each) for each in work]
     together, stop = asyncio.gather(*tasks), asyncio.create_task((unless or asyncio.Event()).wait())
     try:
-        await asyncio.wait([together, stop], return_when=asyncio.FIRST_COMPLETED)
+        ends: list[asyncio.Future[Any]] = [together, stop]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         if together.done():
             together.result()
     finally:

@@ -97,6 +97,8 @@ def read_rope(config: dict[str, Any]) -> Rope:
     trained = int(config.get(key) or given.get(key) or positions)
     if kind == "llama3":
         slow, fast = float(given["low_freq_factor"]), float(given["high_freq_factor"])
+        if fast < slow:
+            raise StartupError("the rope's high_freq_factor is below its low_freq_factor. Swap them.")
         return Rope(kind, theta, float(given["factor"]), trained, slow, fast)
     factor = float(given.get("factor") or positions / trained)
     slow, fast = float(given.get("beta_slow") or 1), float(given.get("beta_fast") or 32)

@@ -160,6 +160,12 @@ def test_rope_scaling_never_discards_theta(folder):
     )
 
 
+def test_swapped_llama3_factors_are_refused(tmp_path):
+    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 4.0, "high_freq_factor": 1.0}
+    with pytest.raises(StartupError, match="high_freq_factor"):
+        start(configure(shutil.copytree(tiny_model(), tmp_path / "model"), rope_scaling=rope))
+
+
 def test_rope_scaling_never_discards_a_partial_rotation(tmp_path):
     parameters = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
     folder = shutil.copytree(generic_model("phi3"), tmp_path / "model")

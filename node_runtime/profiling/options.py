@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import os
+import shutil
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,3 +63,23 @@ def make_scratch_folder(folder: Path | None) -> Path:
             Reason.BAD_REQUEST,
             f"traces cannot be written to {folder} ({error.strerror}). Name a folder that is writable.",
         ) from None
+
+
+@contextlib.contextmanager
+def locked_scratch(scratch: Path) -> Iterator[None]:
+    """Marks the folder as in use. The lock ends with the process, however that ends."""
+    draft = scratch / "lock.new"
+    with draft.open("w") as file:
+        with contextlib.suppress(OSError):  # on a file system without locks, no node removes the folder
+            fcntl.flock(file, fcntl.LOCK_EX)
+            draft.rename(scratch / "lock")
+        yield
+
+
+def remove_abandoned_scratch(folder: Path) -> None:
+    """Removes what nodes left behind by dying during a profile."""
+    for lock in folder.glob(".recording-*/lock"):
+        with contextlib.suppress(OSError):
+            with lock.open("r+") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(lock.parent)

@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,14 @@ from kvrelay_proto.access import child_environment
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2, profiling_pb2
 from node_runtime.profiling.marks import Marks
-from node_runtime.profiling.options import Options, configured_folder, make_scratch_folder, read_options
+from node_runtime.profiling.options import (
+    Options,
+    configured_folder,
+    locked_scratch,
+    make_scratch_folder,
+    read_options,
+    remove_abandoned_scratch,
+)
 
 if TYPE_CHECKING:
     from node_runtime.profiling.recording import Recording
@@ -80,7 +88,10 @@ class NodeProfiler:
         began: asyncio.Future[None],
         stop: asyncio.Future[profiling_pb2.StopRecordingRequest],
     ) -> profiling_pb2.NodeTrace:
+        lock = ExitStack()
         try:
+            lock.enter_context(locked_scratch(scratch))
+            await asyncio.to_thread(remove_abandoned_scratch, scratch.parent)
             # Not at the top, because a node whose runner has no use for torch must not load it.
             from node_runtime.profiling.recording import Recording, set_up_profiler
 
@@ -106,6 +117,7 @@ class NodeProfiler:
             _check(recording)
             return await asyncio.to_thread(self._write, recording)
         finally:
+            lock.close()
             await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
 
     async def _between_steps(self, action: Callable[[], None]) -> None:

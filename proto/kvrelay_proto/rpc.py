@@ -158,6 +158,8 @@ class RpcServer:
                 # Above its default of 1,000, gRPC cancels calls that our own limits would queue or refuse.
                 ("grpc.server.max_pending_requests", _PENDING_CALLS),
                 ("grpc.server.max_pending_requests_hard_limit", _PENDING_CALLS),
+                # By default it also cancels a call that has waited for 30 s, whatever its deadline.
+                ("grpc.server_max_unrequested_time_in_server", 24 * 3600),
                 *(_PINGS if pings else ()),
             ),
         )

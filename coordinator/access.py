@@ -9,12 +9,12 @@ from pathlib import Path
 
 import grpc
 
-from kvrelay_proto.access import Lock, is_loopback, require_token_off_loopback
-from kvrelay_proto.access import caller as caller
-from kvrelay_proto.credentials import PeerAccess
+from kvrelay_common.auth import BearerAuth, is_loopback, require_token_off_loopback
+from kvrelay_common.auth import caller as caller
+from kvrelay_common.credentials import PeerAccess
+from kvrelay_common.secret_store import is_made, recorded
+from kvrelay_common.tls import Identity
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.secret_store import is_made, recorded
-from kvrelay_proto.tls import Identity
 
 _HOW_TO_SEND = "Send it as `Authorization: Bearer KEY`. kvrelay's clients take it as"
 _API_KEY_FIX = f"{_HOW_TO_SEND} --api-key or KVRELAY_API_KEY."
@@ -46,19 +46,19 @@ class Access:
                 "an API key is also the admin key or the cluster token, so its holders could take over the "
                 "cluster. Give each its own secret."
             )
-        self.inference = Lock(api_keys, "API key", _API_KEY_FIX) if api_keys else None
-        self.operations: Lock | None = None
+        self.inference = BearerAuth(api_keys, "API key", _API_KEY_FIX) if api_keys else None
+        self.operations: BearerAuth | None = None
         if settings.admin_key and not is_made(settings.admin_key):
-            self.operations = Lock([settings.admin_key], "admin key", _ADMIN_KEY_FIX)
+            self.operations = BearerAuth([settings.admin_key], "admin key", _ADMIN_KEY_FIX)
         elif settings.admin_key or api_keys or not self.is_local:
             # The token's holders are trusted fully anyway. With neither secret, nothing opens this lock.
             keys = [each for each in (settings.admin_key, settings.cluster_token) if each]
-            self.operations = Lock(keys, "admin key", _ADMIN_KEY_FIX + _MADE_KEY_FIX)
+            self.operations = BearerAuth(keys, "admin key", _ADMIN_KEY_FIX + _MADE_KEY_FIX)
         self._settings = settings
         self.identity = self._identity(settings)
 
     @property
-    def has_locks(self) -> bool:
+    def has_auth(self) -> bool:
         return bool(self.operations or self.peers.lock)
 
     def recorded_at(self, port: int) -> AbstractContextManager[None]:
@@ -66,7 +66,7 @@ class Access:
         settings = self._settings
         return recorded(self.host, port, admin_key=settings.admin_key, cluster_token=settings.cluster_token)
 
-    def lock_of_service(self, service: str) -> Lock | None:
+    def auth_of_service(self, service: str) -> BearerAuth | None:
         """A service that is not named here counts as an operation."""
         named = {"kvrelay.v1.Inference": self.inference, "kvrelay.v1.Membership": self.peers.lock}
         return named.get(service, self.operations)

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from kvrelay_common.tracing import Span
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.tracing import Span
 from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
 
 

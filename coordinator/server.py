@@ -13,31 +13,31 @@ import uvicorn
 from starlette.middleware import Middleware
 
 from coordinator.access import Access, AccessSettings
-from coordinator.admin import AdminService, admin_routes
-from coordinator.autoscaling.autoscaler import Autoscaler
-from coordinator.autoscaling.rules import Rules
+from coordinator.admin.profiling import ProfilingService, profiling_routes
+from coordinator.admin.requests import RequestsService, requests_routes
+from coordinator.admin.service import AdminService, admin_routes
+from coordinator.autoscaler.autoscaler import Autoscaler
+from coordinator.autoscaler.rules import Rules
+from coordinator.cluster.membership import Membership
+from coordinator.cluster.prefixes import PrefixCatalog
+from coordinator.cluster.provisioner import Provisioner
+from coordinator.cluster.registry import Fingerprints, NodeRegistry
+from coordinator.cluster.scaling import Scaler
 from coordinator.dashboard.routes import dashboard_routes
 from coordinator.dispatch.dispatcher import Dispatcher
-from coordinator.dispatch.router import Router
-from coordinator.generation.generator import Generator
-from coordinator.guard import HttpGuard
-from coordinator.inference_service import InferenceService
+from coordinator.frontend.grpc import InferenceService
+from coordinator.frontend.http.app import create_app
+from coordinator.frontend.http.auth import AuthMiddleware
+from coordinator.frontend.request_processor import RequestProcessor
+from coordinator.frontend.tokenizer import ModelText
 from coordinator.limits import MAX_BODY_BYTES
-from coordinator.monitoring.metrics import metrics_routes
-from coordinator.monitoring.monitor import Monitor
-from coordinator.monitoring.requests import RequestsService, requests_routes
-from coordinator.openai_api.app import create_app
-from coordinator.pools.membership import Membership
-from coordinator.pools.prefixes import PrefixCatalog
-from coordinator.pools.provisioner import Provisioner
-from coordinator.pools.roster import Fingerprints, Roster
-from coordinator.pools.scaling import Scaler
-from coordinator.profiling import ProfilingService, profiling_routes
+from coordinator.observability.metrics import metrics_routes
+from coordinator.observability.monitor import Monitor
+from coordinator.routing.router import Router
 from coordinator.settings import CoordinatorSettings
-from coordinator.text.model_text import ModelText
-from kvrelay_proto.model_files import config_fingerprint, tokenizer_fingerprint
-from kvrelay_proto.rpc import RpcServer, join_address, listen
-from kvrelay_proto.tracing import exporting_traces
+from kvrelay_common.model_files import config_fingerprint, tokenizer_fingerprint
+from kvrelay_common.rpc import RpcServer, join_address, listen
+from kvrelay_common.tracing import exporting_traces
 from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2, profiling_pb2, requests_pb2
 
 _INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
@@ -54,7 +54,7 @@ class Coordinator:
         self._access = Access(settings.host, access or AccessSettings())
         self._folder = folder
         self._settings = settings
-        self.roster = Roster(
+        self.registry = NodeRegistry(
             Fingerprints(config_fingerprint(folder), tokenizer_fingerprint(folder)), settings.itl_slo_ms
         )
         self._http_socket = listen(settings.host, settings.port, "--port")
@@ -63,7 +63,7 @@ class Coordinator:
             settings.grpc_port,
             "--grpc-port",
             MAX_BODY_BYTES,
-            lock_of=self._access.lock_of_service if self._access.has_locks else None,
+            auth_of=self._access.auth_of_service if self._access.has_auth else None,
             tls=self._access.grpc_tls(),
         )
         self._records = contextlib.ExitStack()
@@ -82,35 +82,35 @@ class Coordinator:
 
     @contextlib.asynccontextmanager
     async def _serve(self, provisioner: Provisioner | None) -> AsyncIterator[None]:
-        settings, roster = self._settings, self.roster
+        settings, registry = self._settings, self.registry
         text = await asyncio.to_thread(ModelText, self._folder)
-        prefixes = PrefixCatalog(roster)
-        monitor = self.monitor = Monitor(roster, settings.ttft_slo_ms, settings.itl_slo_ms, settings.split)
+        prefixes = PrefixCatalog(registry)
+        monitor = self.monitor = Monitor(registry, settings.ttft_slo_ms, settings.itl_slo_ms, settings.split)
         dispatcher = self.dispatcher = Dispatcher(
-            roster,
+            registry,
             prefixes,
             Router(settings.split, settings.ttft_slo_ms),
             settings.max_model_len,
             settings.node_wait_seconds,
             monitor.timelines,
         )
-        membership = Membership(roster, prefixes, dispatcher.vacate, self._access.peers)
-        generator = self._generator = Generator(
+        membership = Membership(registry, prefixes, dispatcher.vacate, self._access.peers)
+        generator = self._generator = RequestProcessor(
             text,
             dispatcher,
             (settings.model_name, *settings.other_model_names),
             settings.model_source,
             monitor.count_request,
         )
-        scaler = Scaler(roster, provisioner)
+        scaler = Scaler(registry, provisioner)
         autoscaler = None
         if settings.autoscale or settings.autoscale_dry_run:
             autoscaler = Autoscaler(Rules.of(settings), monitor, scaler, provisioner, self.grpc_address)
         admin = AdminService(
-            roster, prefixes, scaler, generator, monitor, settings.split, self.grpc_address, autoscaler
+            registry, prefixes, scaler, generator, monitor, settings.split, self.grpc_address, autoscaler
         )
-        profiling = ProfilingService(roster)
-        requests = RequestsService(roster, monitor.timelines, generator)
+        profiling = ProfilingService(registry)
+        requests = RequestsService(registry, monitor.timelines, generator)
 
         self._grpc.add(_INFERENCE, InferenceService(generator))
         self._grpc.add(admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin)
@@ -120,7 +120,9 @@ class Coordinator:
         await self._grpc.start(unready=_NEEDS_NODES)
 
         app = create_app(generator)
-        app.user_middleware.append(Middleware(HttpGuard, self._access))  # last, so that refusals have ids
+        app.user_middleware.append(
+            Middleware(AuthMiddleware, self._access)
+        )  # last, so that refusals have ids
         app.include_router(admin_routes(admin))
         app.include_router(profiling_routes(profiling))
         app.include_router(requests_routes(requests))
@@ -143,7 +145,7 @@ class Coordinator:
             for duty in duties:
                 duty.cancel()
             scaler.close()
-            roster.close()
+            registry.close()
             dispatcher.close()
             self._records.close()  # before the ports are free for another program
             http.should_exit = http.force_exit = True
@@ -151,7 +153,7 @@ class Coordinator:
 
     async def finish_streams(self) -> None:
         """Refuses new requests, and returns when the live ones have been answered or the time is up."""
-        self.roster.close()
+        self.registry.close()
         deadline = time.monotonic() + self._settings.drain_seconds
         while True:
             idle = not self._generator.live_requests
@@ -161,10 +163,10 @@ class Coordinator:
 
     async def _report_health(self) -> None:
         while True:
-            serving = self.roster.serving
+            serving = self.registry.serving
             await self._grpc.set_serving(serving, *_NEEDS_NODES)
-            while self.roster.serving == serving:
-                await self.roster.changed()
+            while self.registry.serving == serving:
+                await self.registry.changed()
 
 
 class _HttpServer(uvicorn.Server):

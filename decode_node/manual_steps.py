@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
-from node_runtime.engine import Engine
-from node_runtime.ownership import Owner, Request
-from node_runtime.scheduling.sequence import Purpose, Sequence, State
+from node_runtime.engine.core import Engine
+from node_runtime.engine.request import Request, Session
+from node_runtime.scheduler.sequence import Purpose, Sequence, State
 from node_runtime.step import SamplingSpec
 
 
@@ -74,21 +74,23 @@ async def step(engine: Engine, call: node_pb2.StepDecoderRequest) -> node_pb2.St
     return reply
 
 
-def _read_rows(engine: Engine, owner: Owner, call: node_pb2.StepDecoderRequest) -> list[_Row]:
+def _read_rows(engine: Engine, owner: Session, call: node_pb2.StepDecoderRequest) -> list[_Row]:
     if not owner.quota:
         raise RelayError(Reason.BAD_REQUEST, "only a manual client may step. Set manual in Attach.")
     if not call.rows or len({row.request_id for row in call.rows}) < len(call.rows):
         raise RelayError(Reason.BAD_REQUEST, "give at least one row, and no request twice.")
     if call.sampling.grammar or call.sampling.HasField("logprobs"):
         raise RelayError(Reason.BAD_REQUEST, "a manual step takes no grammar or logprobs. Ask for logits.")
-    sampling = engine.intake.sampling(call.sampling)
+    sampling = engine.validator.sampling(call.sampling)
     rows = [
         _Row(
             _steppable(owner, row.request_id),
             token,
             dataclasses.replace(sampling, seed=row.seed) if row.HasField("seed") else sampling,
         )
-        for row, token in zip(call.rows, engine.intake.tokens(row.token_id for row in call.rows), strict=True)
+        for row, token in zip(
+            call.rows, engine.validator.tokens(row.token_id for row in call.rows), strict=True
+        )
     ]
     for row in rows:
         sequence = row.sequence
@@ -106,7 +108,7 @@ def _read_rows(engine: Engine, owner: Owner, call: node_pb2.StepDecoderRequest) 
     return rows
 
 
-def _steppable(owner: Owner, request_id: int) -> Request:
+def _steppable(owner: Session, request_id: int) -> Request:
     request = owner.requests.get(request_id)
     last = request.sequences[-1] if request and request.sequences else None
     if not request or not last or not (last.state is State.MERGED or last.purpose is Purpose.STEP):
@@ -118,7 +120,7 @@ def _steppable(owner: Owner, request_id: int) -> Request:
     return request
 
 
-def _check_blocks(engine: Engine, owner: Owner, rows: list[_Row]) -> bool:
+def _check_blocks(engine: Engine, owner: Session, rows: list[_Row]) -> bool:
     """Returns whether to compute a step ahead: for all rows or none, so that they stay in one batch."""
 
     def missing(extra: int) -> int:

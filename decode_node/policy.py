@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from node_runtime.scheduling.sequence import Sequence
+from node_runtime.scheduler.sequence import Sequence
 
 
 class DecodePolicy:

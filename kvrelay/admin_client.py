@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvrelay.client_access import ClientAccess
+from kvrelay_common.rpc import join_address
+from kvrelay_common.secret_store import find_secret
+from kvrelay_common.tls import trusting
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.rpc import join_address
-from kvrelay_proto.secret_store import find_secret
-from kvrelay_proto.tls import trusting
 
 # A drain, a new node, or a long prefix on a CPU, can take minutes.
 SLOW_CALL_SECONDS = 3600

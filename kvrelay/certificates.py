@@ -15,8 +15,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from kvrelay_common.tls import CA_FILE, MEMBER_NAME, Identity
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.tls import CA_FILE, MEMBER_NAME, Identity
 
 LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvrelay.settings import as_tuple, read_settings
-from kvrelay_proto.access import TOKEN_VARIABLE, secret_from_environment
-from kvrelay_proto.credentials import Credentials, trust_in
-from kvrelay_proto.tls import CA_FILE, first_name_in
+from kvrelay_common.auth import TOKEN_VARIABLE, secret_from_environment
+from kvrelay_common.credentials import Credentials, trust_in
+from kvrelay_common.tls import CA_FILE, first_name_in
 
 FilePath = str | os.PathLike[str]
 

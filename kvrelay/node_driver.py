@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay_proto.credentials import PeerAccess
+from kvrelay_common.credentials import PeerAccess
+from kvrelay_common.rpc import open_channel, relay_errors
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.rpc import open_channel, relay_errors
 from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
 
 _ATTACH_SECONDS = 10.0

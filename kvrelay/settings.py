@@ -23,7 +23,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from kvrelay_proto.access import checked_secret
+from kvrelay_common.auth import checked_secret
 from kvrelay_proto.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

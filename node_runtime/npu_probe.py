@@ -16,7 +16,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from kvrelay_proto.access import child_environment
+from kvrelay_common.auth import child_environment
 from kvrelay_proto.errors import StartupError
 
 BLOCK_SIZE = 128

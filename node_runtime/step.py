@@ -14,7 +14,7 @@ from typing import NamedTuple
 # Drawn in place of a token when the request's bans or grammar allow none.
 NO_TOKEN = -1
 # Drawn when the model's scores hold NaN or infinity.
-BAD_SCORES = -2
+BAD_LOGITS = -2
 # Stands for a draw whose grammar mask came too late. The row is computed again in a later step.
 MASK_LATE = -3
 
@@ -75,8 +75,8 @@ class StepPlan:
 
     # One entry a draw: sample from the last position of a row, with a slot's settings, and store the
     # token at the next position of that slot. Several answers draw their first token from one row.
-    draw_rows: list[int] = field(default_factory=list)
-    draw_slots: list[int] = field(default_factory=list)
+    sample_rows: list[int] = field(default_factory=list)
+    sample_slots: list[int] = field(default_factory=list)
 
     # Rows in which each position also scores the prompt token that follows it.
     scored_rows: list[int] = field(default_factory=list)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from kvrelay_proto.costs.pace import prompt_node_step
-from node_runtime.scheduling.sequence import Sequence
+from kvrelay_common.cost_model.token_budget import prompt_node_step
+from node_runtime.scheduler.sequence import Sequence
 
 # With this many steps queued, the few percent that larger ones gain are worth more than their delay.
 _DEEP_QUEUE_STEPS = 4

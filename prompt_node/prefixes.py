@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
-from node_runtime.engine import overflow_error
-from node_runtime.node import Node
-from node_runtime.ownership import Owner, over_quota_error
-from node_runtime.scheduling.sequence import Purpose, Sequence, State
+from node_runtime.engine.core import overflow_error
+from node_runtime.engine.request import Session, over_quota_error
+from node_runtime.scheduler.sequence import Purpose, Sequence, State
+from node_runtime.server.node import Node
 
 
 @dataclass(eq=False, slots=True)
@@ -37,7 +37,7 @@ class PinnedPrefixes:
                 Reason.PREFIX_EXISTS, f"prefix {prefix.prefix_id} is loaded already. Release it first."
             )
         prompt = node_pb2.Prompt(token_ids=prefix.token_ids, cache_salt=prefix.cache_salt)
-        sequence = engine.intake.sequence(Purpose.PREFILL, prompt)
+        sequence = engine.validator.sequence(Purpose.PREFILL, prompt)
         engine.check_fit([sequence], quota)
         pin, computed = _Pin(sequence), asyncio.Event()
         set_aside = 0 if quota else sequence.prompt_length // engine.pool.block_size
@@ -83,7 +83,7 @@ class PinnedPrefixes:
 
     def _tell_owners(self) -> None:
         for owner in self._engine.owners:
-            owner.outbox.add_prefixes(self._info.prefixes)
+            owner.events.add_prefixes(self._info.prefixes)
 
     def _unpin(self, pin: _Pin) -> None:
         self._engine.scheduler.end(pin.sequence)
@@ -91,7 +91,7 @@ class PinnedPrefixes:
         pin.blocks, pin.ended = [], True
         self._engine.steps.wake()
 
-    def _pins_of(self, owner: Owner | None) -> dict[int, _Pin]:
+    def _pins_of(self, owner: Session | None) -> dict[int, _Pin]:
         if owner is None:
             return self._pins[0]
         if owner.epoch not in self._pins:
@@ -99,6 +99,6 @@ class PinnedPrefixes:
             owner.on_detach.append(lambda: self._forget(owner))
         return self._pins[owner.epoch]
 
-    def _forget(self, owner: Owner) -> None:
+    def _forget(self, owner: Session) -> None:
         for pin in self._pins.pop(owner.epoch).values():
             self._unpin(pin)

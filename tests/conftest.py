@@ -28,7 +28,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
-LONGEST_FOLDERS = ("cluster", "runner", "ranks", "on_ray", "adapters", "fronts", "bench", "npu", "backends")
+LONGEST_FOLDERS = ("cluster", "ranks", "ray", "adapters", "models", "frontend", "bench", "npu", "backends")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -8,12 +8,12 @@ import time
 from collections import Counter
 from typing import Any
 
-from coordinator.monitoring.diagnosis import QUANTILE
-from coordinator.monitoring.histogram import Observed, quantile
-from coordinator.monitoring.history import STALL_SECONDS, Sample, merged
-from coordinator.monitoring.monitor import WINDOW_SAMPLES, Monitor
-from coordinator.monitoring.outcomes import errors_among, list_outcomes
-from coordinator.monitoring.tallies import POOLS
+from coordinator.observability.counters import POOLS
+from coordinator.observability.diagnosis import QUANTILE
+from coordinator.observability.histogram import Observed, quantile
+from coordinator.observability.history import STALL_SECONDS, Sample, merged
+from coordinator.observability.monitor import WINDOW_SAMPLES, Monitor
+from coordinator.observability.outcomes import errors_among, list_outcomes
 from kvrelay_proto import RELEASE
 
 _BUSIEST_LINKS = 64

@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from coordinator.dashboard.activity import describe_activity
-from coordinator.monitoring.monitor import Monitor
+from coordinator.observability.monitor import Monitor
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 # Nothing from elsewhere, nothing inline, no markup made from strings, and no framing by another page.

@@ -9,14 +9,14 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Protocol
 
-from coordinator.dispatch.demand import Demand
-from coordinator.dispatch.ledger import Ledger
-from coordinator.monitoring.tallies import Tally
-from coordinator.pools.linking import relink
-from coordinator.pools.member import Member, internal_error
-from coordinator.pools.view import Work
+from coordinator.cluster.links import relink
+from coordinator.cluster.node_client import NodeClient, internal_error
+from coordinator.dispatch.request_state import RequestState
+from coordinator.observability.counters import Counters
+from coordinator.routing.node_view import Work
+from coordinator.routing.request import RoutingRequest
+from kvrelay_common.rpc import relay_errors
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.rpc import relay_errors
 from kvrelay_proto.v1 import common_pb2, node_pb2
 
 # A move that has not brought the KV over by then is given up, and the KV is computed again.
@@ -49,10 +49,10 @@ class AttemptListener(Protocol):
 class Attempt:
     def __init__(
         self,
-        ledger: Ledger,
+        ledger: RequestState,
         request_ids: Iterator[int],
-        prompt: tuple[Member, Work] | None,
-        decode: tuple[Member, Work] | None,
+        prompt: tuple[NodeClient, Work] | None,
+        decode: tuple[NodeClient, Work] | None,
         listener: AttemptListener,
         head_tokens: int = 0,
     ) -> None:
@@ -64,7 +64,7 @@ class Attempt:
         self.nodes = [member for member, _ in filter(None, (prompt, decode))]  # all that it has used
         self._is_partial = 0 < head_tokens < len(whole.token_ids)
         self._head = _first_tokens_of(whole, head_tokens) if self._is_partial else whole
-        self._ids: dict[Member, int] = defaultdict(lambda: ledger.request_id)  # as each node knows it
+        self._ids: dict[NodeClient, int] = defaultdict(lambda: ledger.request_id)  # as each node knows it
         self._ledger = ledger
         self._timeline = ledger.timeline
         self._request_ids = request_ids
@@ -73,13 +73,13 @@ class Attempt:
         self._listener = listener
         self._sampling = ledger.sampling_within(decode[0].view.token_limit) if decode else ledger.job.sampling
         self._task: asyncio.Task[None] | None = None
-        self._reported: set[Member] = set()  # that they have done their part of the prefill
+        self._reported: set[NodeClient] = set()  # that they have done their part of the prefill
         self._prompt_node_done = asyncio.Event()
         self._token_arrived = asyncio.Event()  # set only while it migrates
         self._decode_began = 0.0
         # The nodes that it still needs, and the tickets under which they hold what only it can free.
-        self._engaged: dict[Member, Work] = {}
-        self._held: set[tuple[Member, int]] = set()
+        self._engaged: dict[NodeClient, Work] = {}
+        self._held: set[tuple[NodeClient, int]] = set()
         for member, work in filter(None, (prompt, decode)):
             self._engage(member, work)
         route.prompt_node = self._prompt.id if self._prompt else ""
@@ -119,11 +119,11 @@ class Attempt:
         is_started = self._task is not None and self._task.done()
         return self.state is State.DECODING and is_started and self._ledger.has_first_tokens
 
-    def demand(self) -> Demand:
+    def demand(self) -> RoutingRequest:
         assert self._decode
         return self._ledger.demand(self._decode.info.layout, may_split=False)
 
-    def move(self, target: Member, work: Work) -> None:
+    def move(self, target: NodeClient, work: Work) -> None:
         """Takes the running answers and their KV to another decode node."""
         assert self._decode
         source, self.state = self._decode, State.MIGRATING
@@ -146,7 +146,7 @@ class Attempt:
 
     # What the nodes report
 
-    def on_prefill(self, member: Member, report: node_pb2.PrefillReport) -> None:
+    def on_prefill(self, member: NodeClient, report: node_pb2.PrefillReport) -> None:
         is_head = member is self._prompt and self.state in (State.PREFILLING, State.HANDING_OFF)
         is_tail = self._is_partial and not is_head
         self._ledger.note_prefill(report, is_tail)
@@ -232,7 +232,7 @@ class Attempt:
             self._timeline.enter(phase, self._decode_tally(self._decode))
             await self._run_decoder(self._decode, {})
 
-    async def _hand_off(self, prompt: Member, decode: Member) -> None:
+    async def _hand_off(self, prompt: NodeClient, decode: NodeClient) -> None:
         staging = self._ticket(decode, self._ids[decode])
         self._timeline.enter("queue", self._decode_tally(decode))
         # Decode blocks first: a finished prefill then never waits for room, holding the prompt node's.
@@ -255,7 +255,7 @@ class Attempt:
         self._engaged[decode] = decode.view.finish_hand_off(self._engaged[decode])
         self._begin_decoding()
 
-    async def _run_prompt(self, prompt: Member) -> node_pb2.Ticket:
+    async def _run_prompt(self, prompt: NodeClient) -> node_pb2.Ticket:
         self._timeline.enter("prefill", self._prompt_tally(prompt))
         call = node_pb2.RunPromptRequest(
             ticket=self._ticket(prompt, self._ids[prompt]),
@@ -268,7 +268,7 @@ class Attempt:
         return call.ticket
 
     async def _pull_and_merge(
-        self, reader: Member, staging: node_pb2.Ticket, source: Member, lent: node_pb2.Ticket
+        self, reader: NodeClient, staging: node_pb2.Ticket, source: NodeClient, lent: node_pb2.Ticket
     ) -> None:
         # Sent together, so that the merge follows the pull without a round trip.
         pull = reader.stub.PullKv(node_pb2.PullKvRequest(ticket=staging, source=lent))
@@ -287,7 +287,7 @@ class Attempt:
         finally:
             merge.cancel()
 
-    def _note_pull(self, reader: Member, source: Member, pulled: node_pb2.PullKvReply) -> None:
+    def _note_pull(self, reader: NodeClient, source: NodeClient, pulled: node_pb2.PullKvReply) -> None:
         route = self._ledger.route
         route.transport = pulled.transport
         route.kv_bytes += pulled.kv_bytes
@@ -296,7 +296,7 @@ class Attempt:
             meter.observe(pulled.kv_bytes, pulled.transfer_ms / 1000)
         self._timeline.note_transfer(source.id, self._decode_tally(reader), pulled)
 
-    async def _run_decoder(self, decode: Member, staged: dict[int, int]) -> None:
+    async def _run_decoder(self, decode: NodeClient, staged: dict[int, int]) -> None:
         self._ledger.route.decode_node = decode.id
         continuations = [
             node_pb2.Continuation(choice=choice, token_ids=tokens, staged_request_id=staged.get(choice))
@@ -314,7 +314,7 @@ class Attempt:
     def _begin_decoding(self) -> None:
         self.state, self._decode_began = State.DECODING, time.monotonic()
 
-    async def _move(self, source: Member, target: Member) -> None:
+    async def _move(self, source: NodeClient, target: NodeClient) -> None:
         try:
             staged = await asyncio.wait_for(self._carry_kv(source, target), MOVE_SECONDS)
         except asyncio.TimeoutError:
@@ -337,7 +337,7 @@ class Attempt:
             self._forget(target, request_id)
         self._complete_all_but((target, self._ids[target]))
 
-    async def _carry_kv(self, source: Member, target: Member) -> dict[int, int]:
+    async def _carry_kv(self, source: NodeClient, target: NodeClient) -> dict[int, int]:
         """Stops the answers on the source, and returns the request id of each one's staging."""
         ledger = self._ledger
         ids = {choice: next(self._request_ids) for choice in ledger.open_choices}
@@ -363,40 +363,40 @@ class Attempt:
 
     # Tickets
 
-    def _ticket(self, member: Member, request_id: int) -> node_pb2.Ticket:
+    def _ticket(self, member: NodeClient, request_id: int) -> node_pb2.Ticket:
         self._held.add((member, request_id))
         member.reconciler.want((request_id, self.number), lambda: self._on_missing(member))
         ticket, origin = member.ticket(request_id, self.number), self._ledger.job.origin
         ticket.label, ticket.traceparent = origin.request_id, origin.span.traceparent
         return ticket
 
-    async def _call(self, member: Member, method: Callable[[Any], Any], call: Any) -> Any:
+    async def _call(self, member: NodeClient, method: Callable[[Any], Any], call: Any) -> Any:
         with relay_errors(), member.reconciler.calling((call.ticket.request_id, self.number)):
             return await method(call)
 
-    def _on_missing(self, member: Member) -> None:
+    def _on_missing(self, member: NodeClient) -> None:
         if self.state is not State.MIGRATING:  # a move uses up tickets as it goes, and has a deadline
             self._end(RelayError(Reason.NOT_SERVING, f"a message to or from {member.id} was lost."))
 
-    def _forget(self, member: Member, request_id: int) -> None:
+    def _forget(self, member: NodeClient, request_id: int) -> None:
         self._held.discard((member, request_id))
         member.reconciler.forget((request_id, self.number))
 
-    def _complete(self, member: Member, request_id: int) -> None:
+    def _complete(self, member: NodeClient, request_id: int) -> None:
         self._held.remove((member, request_id))
         member.reconciler.complete((request_id, self.number))
 
-    def _complete_all_but(self, kept: tuple[Member, int] | None) -> None:
+    def _complete_all_but(self, kept: tuple[NodeClient, int] | None) -> None:
         for member, request_id in [each for each in self._held if each != kept]:
             self._complete(member, request_id)
 
     # Bookkeeping
 
-    def _prompt_tally(self, member: Member) -> Tally:
+    def _prompt_tally(self, member: NodeClient) -> Counters:
         """By the part that a node has in this attempt, which outlasts a change of its role."""
         return self._timeline.place("prompt", member.id)
 
-    def _decode_tally(self, member: Member) -> Tally:
+    def _decode_tally(self, member: NodeClient) -> Counters:
         return self._timeline.place("decode", member.id)
 
     def _finish(self, ended_by_node: bool) -> None:
@@ -412,13 +412,13 @@ class Attempt:
             self.abandon()
             self._listener.on_attempt_end(error)
 
-    def _engage(self, member: Member, work: Work) -> None:
+    def _engage(self, member: NodeClient, work: Work) -> None:
         self._engaged[member] = work
-        member.tenants[self._ids[member]] = self
+        member.handlers[self._ids[member]] = self
         member.view.add(work)
 
-    def _disengage(self, member: Member) -> None:
-        del member.tenants[self._ids[member]]
+    def _disengage(self, member: NodeClient) -> None:
+        del member.handlers[self._ids[member]]
         member.view.remove(self._engaged.pop(member))
         member.window.leave(self)
         member.changed.set()

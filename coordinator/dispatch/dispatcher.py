@@ -6,18 +6,18 @@ import asyncio
 import itertools
 import logging
 
+from coordinator.cluster.node_client import NodeClient, internal_error
+from coordinator.cluster.prefixes import PrefixCatalog
+from coordinator.cluster.registry import NodeRegistry
 from coordinator.dispatch.attempt import Attempt
-from coordinator.dispatch.draining import vacate
-from coordinator.dispatch.ledger import Ledger
+from coordinator.dispatch.migration import vacate
+from coordinator.dispatch.request_state import RequestState
 from coordinator.dispatch.retries import HAND_OFF_FAILURES, NODE_FAILURES, SUSPECTS_AT_ONCE, Failures
-from coordinator.dispatch.router import Demand, Placement, Router
 from coordinator.job import Job, JobListener, RunningJob, outcome_of
 from coordinator.limits import MAX_QUEUED_REQUESTS
-from coordinator.monitoring.timeline import Timelines
-from coordinator.pools.member import Member, internal_error
-from coordinator.pools.prefixes import PrefixCatalog
-from coordinator.pools.roster import Roster
-from coordinator.pools.view import NodeView
+from coordinator.observability.timeline import Timelines
+from coordinator.routing.node_view import NodeView
+from coordinator.routing.router import Placement, Router, RoutingRequest
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.features import check_sampling
 from kvrelay_proto.v1 import node_pb2
@@ -33,14 +33,14 @@ _HEARTBEAT_LAG_SECONDS = 0.25
 class Dispatcher:
     def __init__(
         self,
-        roster: Roster,
+        registry: NodeRegistry,
         prefixes: PrefixCatalog,
         router: Router,
         max_model_len: int | None,
         node_wait_seconds: float,
         timelines: Timelines,
     ) -> None:
-        self.roster = roster
+        self.registry = registry
         self.router = router
         self.timelines = timelines
         self.node_wait_seconds = node_wait_seconds
@@ -54,39 +54,39 @@ class Dispatcher:
 
     @property
     def serving(self) -> bool:
-        return self.roster.serving
+        return self.registry.serving
 
     @property
     def max_model_len(self) -> int:
         """0 until a node can decode. While no decode node is ready, the last one's limit still holds."""
-        roster = self.roster
-        limit = max((member.view.token_limit for member in roster.decoders()), default=0)
-        if not roster.ready(ROLE_DECODE):
-            limit = roster.last_token_limit or limit
+        registry = self.registry
+        limit = max((member.view.token_limit for member in registry.decoders()), default=0)
+        if not registry.ready(ROLE_DECODE):
+            limit = registry.last_token_limit or limit
         return min(limit, self._asked_limit or limit)
 
     def prefix(self, prefix_id: int) -> node_pb2.Prefix:
         return self._prefixes.get(prefix_id)
 
     def submit(self, job: Job, listener: JobListener) -> RunningJob:
-        if self.roster.closing:
+        if self.registry.closing:
             raise _shutting_down()
-        if self.roster.live_requests >= MAX_QUEUED_REQUESTS:
+        if self.registry.live_requests >= MAX_QUEUED_REQUESTS:
             raise RelayError(
                 Reason.OVERLOADED, f"{MAX_QUEUED_REQUESTS} requests are waiting or running. Try again later."
             )
         # A node would refuse too, but by then a stream has begun with status 200.
-        check_sampling(job.sampling, self.roster.backend, self.roster.unsupported)
+        check_sampling(job.sampling, self.registry.backend, self.registry.unsupported)
         return _Dispatch(self, job, listener)
 
-    def place(self, demand: Demand) -> tuple[Placement | None, dict[NodeView, Member]]:
+    def place(self, demand: RoutingRequest) -> tuple[Placement | None, dict[NodeView, NodeClient]]:
         """A routing decision, and the member behind each view in it."""
-        decodes = {member.view: member for member in self.roster.decoders()}
-        prompts = {each.view: each for each in self.roster.ready(ROLE_PROMPT) if each.view not in decodes}
+        decodes = {member.view: member for member in self.registry.decoders()}
+        prompts = {each.view: each for each in self.registry.ready(ROLE_PROMPT) if each.view not in decodes}
         return self.router.place(demand, list(prompts), list(decodes)), prompts | decodes
 
-    async def vacate(self, member: Member) -> None:
-        await vacate(member, self.roster, self.router)
+    async def vacate(self, member: NodeClient) -> None:
+        await vacate(member, self.registry, self.router)
 
     def close(self) -> None:
         self._rebalancing.cancel()
@@ -95,17 +95,17 @@ class Dispatcher:
 
     async def _rebalance(self) -> None:
         """Routes the queued requests again when a node has come, or takes no more work."""
-        roster = self.roster
+        registry = self.registry
 
-        def pools() -> tuple[set[Member], set[Member]]:
-            return set(roster.ready(ROLE_PROMPT)), set(roster.decoders())
+        def pools() -> tuple[set[NodeClient], set[NodeClient]]:
+            return set(registry.ready(ROLE_PROMPT)), set(registry.decoders())
 
         known = pools()
         while True:
             while known == pools():
-                await roster.changed()
+                await registry.changed()
             known = pools()
-            windows = [member.window for member in roster.members.values()] if roster.can_decode else []
+            windows = [member.window for member in registry.members.values()] if registry.can_decode else []
             queued = sorted(
                 (each for window in windows for each in window.waiting.items()), key=lambda e: e[0]
             )
@@ -121,9 +121,9 @@ class _Dispatch:
 
     def __init__(self, dispatcher: Dispatcher, job: Job, listener: JobListener) -> None:
         self._dispatcher = dispatcher
-        self._roster = dispatcher.roster
+        self._roster = dispatcher.registry
         self._listener = listener
-        self._ledger = Ledger(next(dispatcher.request_ids), job, listener, dispatcher.timelines)
+        self._ledger = RequestState(next(dispatcher.request_ids), job, listener, dispatcher.timelines)
         self._timeline = self._ledger.timeline
         self._attempt: Attempt | None = None
         self._waiting: asyncio.Task[None] | None = None

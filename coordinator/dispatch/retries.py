@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from coordinator.pools.member import LOST_CALL_REASONS, Member
+from coordinator.cluster.node_client import LOST_CALL_REASONS, NodeClient
 from kvrelay_proto.errors import Reason, RelayError
 
 # Both limits count failures in a row, with no progress in between.
@@ -28,10 +28,10 @@ class Failures:
     """A request's failed attempts since it last made progress."""
 
     def __init__(self) -> None:
-        self._nodes: list[Sequence[Member]] = []  # of each attempt
+        self._nodes: list[Sequence[NodeClient]] = []  # of each attempt
         self._last: RelayError | None = None
 
-    def add(self, error: RelayError, nodes: Sequence[Member]) -> None:
+    def add(self, error: RelayError, nodes: Sequence[NodeClient]) -> None:
         self._last = error
         self._nodes.append(nodes)
 
@@ -45,7 +45,7 @@ class Failures:
     @property
     def deaths(self) -> int:
         """Counted afresh each time, because a node refuses calls a moment before it is known to be lost."""
-        dead: set[Member] = set()
+        dead: set[NodeClient] = set()
         deaths = 0
         for nodes in self._nodes:
             lost = {node for node in nodes if node.lost.is_set() and not node.drained} - dead

@@ -16,9 +16,9 @@ from kvrelay.api.results import Chunk, RequestOutput, read_chunk, read_result
 from kvrelay.api.stubs import Method, Stubs
 from kvrelay.api.transcript import Transcript
 from kvrelay.client_access import ClientAccess
-from kvrelay_proto.credentials import Credentials
+from kvrelay_common.credentials import Credentials
+from kvrelay_common.rpc import open_blocking_channel
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.rpc import open_blocking_channel
 from kvrelay_proto.v1 import inference_pb2
 
 

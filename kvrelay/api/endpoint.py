@@ -8,8 +8,8 @@ import urllib.parse
 from kvrelay.admin_client import AdminClient
 from kvrelay.api.errors import invalid, shown
 from kvrelay.client_access import ClientAccess, FilePath
+from kvrelay_common.rpc import join_address
 from kvrelay_proto.errors import Reason, RelayError, StartupError
-from kvrelay_proto.rpc import join_address
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from kvrelay.api.errors import invalid, shown
 from kvrelay.requirements import TRTLLM
 from kvrelay.settings import ClusterSettings, read_settings
-from kvrelay_proto.built_engines import engine_model, has_tokenizer, is_built_engine
+from kvrelay_common.built_engines import engine_model, has_tokenizer, is_built_engine
+from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.model_files import resolve_model
 
 _ENGINE_SUFFIXES = (".engine", ".trt", ".plan")
 _USE_THE_CHECKPOINT = "give the original Hugging Face checkpoint that it was made from, by name or folder"

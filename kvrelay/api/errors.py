@@ -6,8 +6,8 @@ import reprlib
 
 import grpc
 
+from kvrelay_common.tls import is_handshake_failure
 from kvrelay_proto.errors import REASON_METADATA, Reason, RelayError
-from kvrelay_proto.tls import is_handshake_failure
 
 _CALLERS_FAULTS = (
     Reason.BAD_REQUEST,

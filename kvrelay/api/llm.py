@@ -24,9 +24,9 @@ from kvrelay.api.sampling_params import SamplingParams
 from kvrelay.cli.display import LoadingDisplay
 from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay.settings import CLIENT_SETTINGS, SECRET_SETTINGS
-from kvrelay_proto.built_engines import is_built_engine
+from kvrelay_common.built_engines import is_built_engine
+from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.errors import RelayError, StartupError
-from kvrelay_proto.model_files import resolve_model
 from kvrelay_proto.v1 import inference_pb2
 
 # TensorRT-LLM's further arguments of generate, which may be passed as None.

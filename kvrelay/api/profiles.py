@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvrelay.api.errors import invalid, shown
-from kvrelay_proto.plain import to_plain
+from kvrelay_common.message_dicts import to_plain
 from kvrelay_proto.v1 import profiling_pb2
 
 _OPTIONS = profiling_pb2.ProfileOptions.DESCRIPTOR.fields_by_name

@@ -18,7 +18,7 @@ from kvrelay.settings import SECRET_SETTINGS, ClusterSettings, flag_of, read_set
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:
-    from kvrelay.bench.figures import Figure
+    from kvrelay.tools.bench.figures import Figure
 
 _DEFAULT_SUITES = ("decode", "prefill", "handoff", "memory")
 _LOAD_SUITES = ("load", "goodput")
@@ -89,12 +89,12 @@ def bench(
     """Measure kvrelay or any OpenAI-compatible server. On a GPU, the default is Llama-3.1-8B's shape."""
     import uvloop
 
-    from kvrelay.bench.coordinator.suite import Load
-    from kvrelay.bench.figures import BenchError, results
-    from kvrelay.bench.suites import Run
     from kvrelay.launch.placement import usable_gpus
     from kvrelay.text_files import read_text
-    from kvrelay.traces import read_trace
+    from kvrelay.tools.bench.coordinator.suite import Load
+    from kvrelay.tools.bench.figures import BenchError, results
+    from kvrelay.tools.bench.suites import Run
+    from kvrelay.tools.traces import read_trace
 
     chosen = _choose(suites, trace, load)
     if ("quality" in chosen) != bool(corpus):
@@ -156,7 +156,7 @@ def bench(
     if as_json:
         print(json.dumps(saved()))
     if plot:
-        from kvrelay.bench.plots import draw
+        from kvrelay.tools.bench.plots import draw
 
         if not draw(figures, plot):
             console.print(f"{plot} was not written: these figures have no floor and no curve.")
@@ -192,7 +192,7 @@ def _lines(figure: Figure) -> Iterator[str]:
 
 
 def _number(value: Any) -> str:
-    from kvrelay.bench.figures import rounded
+    from kvrelay.tools.bench.figures import rounded
 
     if isinstance(value, dict):
         return ", ".join(f"{name} {_number(each)}" for name, each in value.items())

@@ -19,7 +19,7 @@ from kvrelay.settings import ClusterSettings, read_settings
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:
-    from kvrelay.calibration.measuring import Calibration
+    from kvrelay.tools.calibration.measuring import Calibration
 
 _ONE_NODE = {"prompt_nodes": 0, "decode_nodes": 1, "split": "never"}
 
@@ -38,7 +38,7 @@ def calibrate(
     settings: ClusterSettings,
 ) -> None:
     """Measure what a model's steps cost on one node of this machine, and save that as a cost profile."""
-    from kvrelay_proto.costs.profile import write_profile
+    from kvrelay_common.cost_model.profile import write_profile
 
     # All that can be wrong is checked before a model is loaded.
     if seconds is not None and not 0 < seconds < math.inf:
@@ -62,11 +62,11 @@ def calibrate(
 
 
 async def _measure(settings: ClusterSettings, seconds: float | None) -> Calibration:
-    from kvrelay.bench.client import connect
-    from kvrelay.bench.figures import BenchError
-    from kvrelay.calibration.measuring import measure_profile
     from kvrelay.launch.embedded import EmbeddedCluster
-    from kvrelay_proto.credentials import PeerAccess
+    from kvrelay.tools.bench.client import connect
+    from kvrelay.tools.bench.figures import BenchError
+    from kvrelay.tools.calibration.measuring import measure_profile
+    from kvrelay_common.credentials import PeerAccess
 
     with LoadingDisplay() as loading:
         cluster = EmbeddedCluster(settings, loading)

@@ -22,8 +22,8 @@ from kvrelay.settings import DEFAULT_MODEL, read_settings
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:
-    from kvrelay.bench.peers.comparison import Comparison
-    from kvrelay.bench.peers.contenders import Contender
+    from kvrelay.tools.bench.peers.comparison import Comparison
+    from kvrelay.tools.bench.peers.contenders import Contender
 
 # Each column's heading, and the test and detail that it shows.
 _COLUMNS = {
@@ -66,10 +66,10 @@ def compare(
     """Measure kvrelay and its peers on this machine's CPU, one after another."""
     import uvloop
 
-    from kvrelay.bench.peers.comparison import Comparison
-    from kvrelay.bench.peers.contenders import Lineup
-    from kvrelay.bench.peers.measures import QUICK_SIZES, TESTS, Sizes
-    from kvrelay_proto.model_files import resolve_model
+    from kvrelay.tools.bench.peers.comparison import Comparison
+    from kvrelay.tools.bench.peers.contenders import Lineup
+    from kvrelay.tools.bench.peers.measures import QUICK_SIZES, TESTS, Sizes
+    from kvrelay_common.model_files import resolve_model
 
     if bool(llama_cpp) != bool(gguf):
         raise _bad("--llama-cpp and --gguf need each other.")
@@ -136,7 +136,7 @@ def _among(asked: Sequence[str], known: list[str], kind: str, hint: str = "") ->
 
 
 def _save(comparison: Comparison, settings: dict[str, Any], path: Path) -> None:
-    from kvrelay.bench.figures import results
+    from kvrelay.tools.bench.figures import results
 
     saved = results(comparison.figures, settings, platform.processor() or platform.machine())
     saved["servers"] = [dataclasses.asdict(record) for record in comparison.records]
@@ -160,7 +160,7 @@ def _report(comparison: Comparison, folder: Path) -> None:
     if not PLOT.installed:
         notes.append(f"No plot was drawn, because that needs {PLOT.library}. {PLOT.advice}")
     elif comparison.figures:
-        from kvrelay.bench.peers.plot import draw
+        from kvrelay.tools.bench.peers.plot import draw
 
         draw(comparison.figures, folder / "results.png")
     for note in notes:

@@ -14,9 +14,9 @@ from rich.text import Text
 
 from kvrelay.cli.display import console, show_error
 from kvrelay.cli.options import AsJson, with_settings
-from kvrelay.doctor import findings as reporting
-from kvrelay.doctor.findings import Finding
 from kvrelay.settings import ClusterSettings
+from kvrelay.tools.doctor import findings as reporting
+from kvrelay.tools.doctor.findings import Finding
 
 _SETTINGS = {
     *("backend", "device", "kv_transport", "dtype", "block_size"),
@@ -39,12 +39,12 @@ def doctor(
     """Show the devices, libraries and transports that work here, and why the others do not."""
     with console.status("checking") as status:
         if verify:
-            from kvrelay.doctor.verify import verify as run
+            from kvrelay.tools.doctor.verify import verify as run
 
             findings = list(run(settings, lambda who, what: status.update(Text(f"{who}: {what}"))))
             failures = [finding for finding in findings if not finding.ok]
         else:
-            from kvrelay.doctor.survey import faults, survey
+            from kvrelay.tools.doctor.survey import faults, survey
 
             findings = list(survey())
             failures = faults(findings, settings)

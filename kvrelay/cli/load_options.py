@@ -14,8 +14,8 @@ from kvrelay.settings import ClusterSettings, flag_of
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:
-    from kvrelay.bench.load.suite import LoadPlan
-    from kvrelay.traces import TraceRequest
+    from kvrelay.tools.loadgen.suite import LoadPlan
+    from kvrelay.tools.traces import TraceRequest
 
 _LENGTHS = ("input_len", "output_len", "prefix_len", "prefixes")
 
@@ -43,10 +43,10 @@ class LoadOptions:
     def plan(
         self, settings: ClusterSettings, count: int, trace: list[TraceRequest], trace_name: str, speed: float
     ) -> LoadPlan:
-        from kvrelay.bench.load.suite import LoadPlan
-        from kvrelay.bench.load.summary import Targets
-        from kvrelay.bench.load.trial import Wording
-        from kvrelay.bench.load.workload import Workload
+        from kvrelay.tools.loadgen.suite import LoadPlan
+        from kvrelay.tools.loadgen.summary import Targets
+        from kvrelay.tools.loadgen.trial import Wording
+        from kvrelay.tools.loadgen.workload import Workload
 
         self._check(bool(trace), speed)
         if trace:

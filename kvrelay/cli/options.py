@@ -25,7 +25,7 @@ from kvrelay.settings import (
     flag_of,
     read_settings,
 )
-from kvrelay_proto.access import secret_from_environment
+from kvrelay_common.auth import secret_from_environment
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 

@@ -20,8 +20,8 @@ from kvrelay.settings import flag_of, read_settings
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:
-    from kvrelay.bench.load.workload import Workload
-    from kvrelay.plan.sizing import Announce
+    from kvrelay.tools.loadgen.workload import Workload
+    from kvrelay.tools.plan.sizing import Announce
 
 DEFAULT_PROFILE = "h100-llama-3.1-8b"
 DEFAULT_LINK_GBPS = 400.0
@@ -72,11 +72,11 @@ def plan(
     if context.invoked_subcommand:
         _refuse_own_flags(context)
         return
-    from kvrelay.bench.load.summary import Targets
-    from kvrelay.plan.profiles import find_profile
-    from kvrelay.plan.report import Report
-    from kvrelay.plan.setup import Layout, set_up
-    from kvrelay.plan.sizing import Sizer
+    from kvrelay.tools.loadgen.summary import Targets
+    from kvrelay.tools.plan.profiles import find_profile
+    from kvrelay.tools.plan.report import Report
+    from kvrelay.tools.plan.setup import Layout, set_up
+    from kvrelay.tools.plan.sizing import Sizer
 
     settings = read_settings(
         ttft_slo_ms=ttft_slo_ms,
@@ -117,7 +117,7 @@ def plan(
     else:
         print("\n".join(as_text(line).plain for line in report.lines()))
     if plot and sizing.curve:
-        from kvrelay.plan.plots import draw_goodput
+        from kvrelay.tools.plan.plots import draw_goodput
 
         draw_goodput(report, plot)
     elif plot:
@@ -163,8 +163,8 @@ def _refuse_own_flags(context: typer.Context) -> None:
 
 
 def _replayed(trace: Path, count: int | None, rate: float | None, speed: float | None) -> Workload:
-    from kvrelay.bench.load.workload import Workload
-    from kvrelay.traces import read_trace
+    from kvrelay.tools.loadgen.workload import Workload
+    from kvrelay.tools.traces import read_trace
 
     if rate and speed:
         raise _bad("--rate and --speed each set the pace. Give only one.")
@@ -182,7 +182,7 @@ def _made_up(
     rate: float | None,
     speed: float | None,
 ) -> Workload:
-    from kvrelay.bench.load.workload import Workload
+    from kvrelay.tools.loadgen.workload import Workload
 
     if not (prompt and answer and rate):
         raise _bad("give --trace FILE, or all of --input-len, --output-len and --rate.")

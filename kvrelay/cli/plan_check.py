@@ -17,8 +17,8 @@ from kvrelay.settings import ClusterSettings
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:
-    from kvrelay.plan.check.measurements import Measurements
-    from kvrelay_proto.costs.profile import CostProfile
+    from kvrelay.tools.plan.check.measurements import Measurements
+    from kvrelay_common.cost_model.profile import CostProfile
 
 
 @with_settings(without=("host", "port", "grpc_port", "served_model_name"))
@@ -37,9 +37,9 @@ def check(
     settings: ClusterSettings,
 ) -> None:
     """Run five loads on a real cluster and on the simulator, and show the simulator's errors."""
-    from kvrelay.plan.check.comparison import compare
-    from kvrelay.plan.check.measurements import read_measurements
-    from kvrelay.plan.profiles import find_profile
+    from kvrelay.tools.plan.check.comparison import compare
+    from kvrelay.tools.plan.check.measurements import read_measurements
+    from kvrelay.tools.plan.profiles import find_profile
 
     plan.check_positive(seconds=seconds)
     check_files(output, None)
@@ -69,9 +69,9 @@ def check(
 def _measure(settings: ClusterSettings, profile: CostProfile | None, seconds: float | None) -> Measurements:
     import uvloop
 
-    from kvrelay.bench.figures import BenchError
-    from kvrelay.bench.stage import Stage
-    from kvrelay.plan.check.cluster_run import measure_cluster
+    from kvrelay.tools.bench.figures import BenchError
+    from kvrelay.tools.bench.harness import Harness
+    from kvrelay.tools.plan.check.cluster_run import measure_cluster
 
     with plan.progress_bar() as begin:
         total, answered, advance = 0, 0, begin("starting")
@@ -86,6 +86,6 @@ def _measure(settings: ClusterSettings, profile: CostProfile | None, seconds: fl
             advance(answered / total if total else 0)
 
         try:
-            return uvloop.run(measure_cluster(Stage(settings, announce, on_answer), profile, seconds))
+            return uvloop.run(measure_cluster(Harness(settings, announce, on_answer), profile, seconds))
         except BenchError as error:
             raise RelayError(Reason.INTERNAL_ERROR, f"the check is void: {error}") from None

@@ -39,9 +39,9 @@ def study(
     as_json: AsJson = False,
 ) -> None:
     """Compare the simulated goodput of --split never, always and auto, each at its best."""
-    from kvrelay.plan.profiles import find_profile
-    from kvrelay.plan.sizing import MOST_NODES
-    from kvrelay.plan.study.run import HEADINGS, OutOfTime, Study, table_row
+    from kvrelay.tools.plan.profiles import find_profile
+    from kvrelay.tools.plan.sizing import MOST_NODES
+    from kvrelay.tools.plan.study.run import HEADINGS, OutOfTime, Study, table_row
 
     costs, sizes, gaps = find_profile(profile), gpus or [8, 64], itl_slo_ms or [20.0, 50.0]
     plan.check_positive(link_gbps=link_gbps, length=length, seconds=seconds)
@@ -78,7 +78,7 @@ def study(
     if output:
         write_text(output, json.dumps(results, indent=1) + "\n")
     if plot:
-        from kvrelay.plan.plots import draw_study
+        from kvrelay.tools.plan.plots import draw_study
 
         draw_study(results, plot)
 

@@ -62,7 +62,7 @@ def profile(
     from kvrelay.api.connection import Connection
     from kvrelay.api.engine_folders import refuse_built_engine
     from kvrelay.launch.embedded import EmbeddedCluster
-    from kvrelay_proto.plain import to_plain
+    from kvrelay_common.message_dicts import to_plain
     from kvrelay_proto.v1 import profiling_pb2
     from node_runtime.profiling.options import make_scratch_folder, read_options
 

@@ -13,9 +13,9 @@ import typer
 from kvrelay.cli.display import LoadingDisplay, announce, show_error
 from kvrelay.cli.options import ModelArgument, with_settings
 from kvrelay.settings import AUTOSCALER_SETTINGS, ClusterSettings, ServeSettings, flag_of
-from kvrelay_proto.access import SECRET_VARIABLES, require_token_off_loopback
+from kvrelay_common.auth import SECRET_VARIABLES, require_token_off_loopback
+from kvrelay_common.secret_store import find_secret, own_address
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.secret_store import find_secret, own_address
 
 log = logging.getLogger(__name__)
 
@@ -117,12 +117,12 @@ def node(
 
     from kvrelay.launch.node_process import run_node
     from kvrelay.launch.placement import engine_settings, host_settings, node_devices
+    from kvrelay.launch.preflight import fetch_model
     from kvrelay.launch.process import configure_logging, run_until_signal
-    from kvrelay.launch.vetting import fetch_model
     from kvrelay.launch.widths import check_widths
     from kvrelay.requirements import require
-    from kvrelay_proto.credentials import PeerAccess
-    from kvrelay_proto.rpc import listen
+    from kvrelay_common.credentials import PeerAccess
+    from kvrelay_common.rpc import listen
     from node_runtime.host_limits import usable_cores
 
     if role.lower() not in ("prompt", "decode"):

@@ -41,7 +41,7 @@ def soak(
     """Kill and overload the nodes of a 2 + 2 cluster, lose their messages, and check every answer."""
     import uvloop
 
-    from kvrelay.soak.run import Soak
+    from kvrelay.tools.soak.run import Soak
 
     if tiny and ("model" in settings.model_fields_set or settings.load_format != "auto"):
         raise StartupError("--tiny brings its own model. Leave out --model and --load-format, or --tiny.")

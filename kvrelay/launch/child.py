@@ -19,7 +19,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kvrelay_proto.access import child_environment
+from kvrelay_common.auth import child_environment
 
 Report = dict[str, Any]
 

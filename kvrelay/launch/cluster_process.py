@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 def check_coordinator(settings: ClusterSettings) -> AccessSettings:
     """What can fail at once must not wait for a download."""
     from coordinator.access import Access, AccessSettings
-    from kvrelay_proto.rpc import listen
+    from kvrelay_common.rpc import listen
 
     access = AccessSettings(
         **settings.model_dump(include={field.name for field in dataclasses.fields(AccessSettings)})
@@ -71,7 +71,7 @@ async def run_cluster(
     """Serves until cancelled. `on_ready` is given the HTTP URL and the gRPC address."""
     from kvrelay.launch.local_nodes import LocalNodes
     from kvrelay.launch.placement import node_devices, plan_nodes, pool_sizes, usable_gpus
-    from kvrelay.launch.vetting import fetch_model
+    from kvrelay.launch.preflight import fetch_model
     from kvrelay.launch.widths import check_widths
 
     for role in ("prompt", "decode"):
@@ -87,8 +87,8 @@ async def run_cluster(
     folder = await asyncio.to_thread(fetch_model, settings, nodes)
     coordinator = make_coordinator(settings, folder, access)
     if not nodes:
-        coordinator.roster.expect_rejoins()
-    local = LocalNodes(folder, coordinator.roster, settings, progress, coordinator.grpc_address)
+        coordinator.registry.expect_rejoins()
+    local = LocalNodes(folder, coordinator.registry, settings, progress, coordinator.grpc_address)
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(local.stop)
         for plan in plan_nodes(settings, coordinator.grpc_address) if nodes else ():

@@ -12,9 +12,9 @@ from kvrelay.launch.child import Child
 from kvrelay.launch.process import Progress
 from kvrelay.launch.secrets import with_made_secrets
 from kvrelay.settings import SECRET_SETTINGS, ClusterSettings, as_tuple
-from kvrelay_proto.access import HUB_TOKEN_VARIABLES
+from kvrelay_common.auth import HUB_TOKEN_VARIABLES
+from kvrelay_common.tls import Identity
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.tls import Identity
 
 # An embedded cluster must not clash with one that is being served, nor talk over its program.
 _UNOBTRUSIVE = {"port": 0, "grpc_port": 0, "log_level": "warning"}

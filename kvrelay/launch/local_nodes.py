@@ -9,8 +9,8 @@ import logging
 import threading
 from pathlib import Path
 
-from coordinator.pools.provisioner import WantedNode
-from coordinator.pools.roster import Roster
+from coordinator.cluster.provisioner import WantedNode
+from coordinator.cluster.registry import NodeRegistry
 from kvrelay.launch.child import Child, Report
 from kvrelay.launch.placement import NodePlan, Share, plan_node, share_for_another
 from kvrelay.launch.process import Progress, engine_variables
@@ -44,10 +44,15 @@ class LocalNodes:
     """A Provisioner for this machine."""
 
     def __init__(
-        self, folder: Path, roster: Roster, settings: ClusterSettings, progress: Progress, coordinator: str
+        self,
+        folder: Path,
+        registry: NodeRegistry,
+        settings: ClusterSettings,
+        progress: Progress,
+        coordinator: str,
     ) -> None:
         self._folder = folder
-        self._roster = roster
+        self._roster = registry
         self._settings = settings
         self._progress = progress
         self._coordinator = coordinator

@@ -14,11 +14,11 @@ from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.process import configure_logging, on_sigterm, run_until_signal, settle_in
 from kvrelay.launch.rank_process import start_followers
 from kvrelay.launch.widths import check_width
-from kvrelay_proto.built_engines import is_engine_model
+from kvrelay_common.built_engines import is_engine_model
+from kvrelay_common.secret_store import recorded
+from kvrelay_common.tracing import exporting_traces
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.secret_store import recorded
-from kvrelay_proto.tracing import exporting_traces
-from node_runtime.ranks.followers import Followers
+from node_runtime.distributed.workers import Workers
 from node_runtime.settings import EngineSettings, HostSettings
 
 
@@ -32,8 +32,8 @@ async def run_node(
             return
         check_width(folder, engine.width)
         # Before this process imports torch, so that all ranks do so at once.
-        async with start_followers(folder, engine, host) as followers:
-            await followers.guard(_serve(folder, engine, host, report, followers))
+        async with start_followers(folder, engine, host) as workers:
+            await workers.guard(_serve(folder, engine, host, report, workers))
 
 
 async def _serve(
@@ -41,11 +41,11 @@ async def _serve(
     engine: EngineSettings,
     host: HostSettings,
     report: Callable[..., None],
-    followers: Followers | None = None,
+    workers: Workers | None = None,
 ) -> None:
-    from kvrelay_proto.rpc import join_address
+    from kvrelay_common.rpc import join_address
 
-    async with _host(folder, engine, host, lambda phrase: report(progress=phrase), followers) as hosted:
+    async with _host(folder, engine, host, lambda phrase: report(progress=phrase), workers) as hosted:
         on_sigterm(hosted.node.drain)
         settle_in()
         info = hosted.node.info
@@ -59,7 +59,7 @@ def _host(
     engine: EngineSettings,
     host: HostSettings,
     progress: Callable[[str], None],
-    followers: Followers | None,
+    workers: Workers | None,
 ) -> AbstractAsyncContextManager[Any]:
     if engine.backend == "trtllm":
         from node_runtime.backends.trtllm.host import host_trtllm_node
@@ -69,13 +69,13 @@ def _host(
         raise StartupError("the model is a built engine, which only TensorRT-LLM runs. Add --backend trtllm.")
     progress("importing torch")
     with lasting_imports():
-        from decode_node.calls import DECODE_KIT
-        from node_runtime.host import host_node
-        from node_runtime.ranks.loading import load_rank_zero
-        from prompt_node.calls import PROMPT_KIT
+        from decode_node.service import DECODE_ROLE
+        from node_runtime.distributed.loading import load_rank_zero
+        from node_runtime.server.app import host_node
+        from prompt_node.service import PROMPT_ROLE
 
-    load = functools.partial(load_rank_zero, folder, engine, progress, followers)
-    return host_node(folder, load, host, (PROMPT_KIT, DECODE_KIT), followers)
+    load = functools.partial(load_rank_zero, folder, engine, progress, workers)
+    return host_node(folder, load, host, (PROMPT_ROLE, DECODE_ROLE), workers)
 
 
 def main() -> None:

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.settings import ClusterSettings
+from kvrelay_common.secret_store import local_token
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.secret_store import local_token
 from node_runtime import cuda_driver, npu_probe
 from node_runtime.host_limits import available_host_memory, usable_cores
 from node_runtime.settings import EngineSettings, HostSettings

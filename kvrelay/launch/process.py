@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 # Who is doing what, while a cluster starts.
 Progress = Callable[[str, str], None]
 
-OWN_PACKAGES = ("kvrelay", "kvrelay_proto", "coordinator", "prompt_node", "decode_node", "node_runtime")
-_REQUEST_LOG = "coordinator.monitoring.request_log"
+OWN_PACKAGES = ("kvrelay", "kvrelay_common", "coordinator", "prompt_node", "decode_node", "node_runtime")
+_REQUEST_LOG = "coordinator.observability.request_log"
 # A thread that wants the interpreter waits this long for a busy one. The default, 5 ms, is a whole step.
 _SWITCH_SECONDS = 0.0005
 _DESCRIPTORS = 10_240  # the most that macOS allows

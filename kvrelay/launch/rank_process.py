@@ -18,27 +18,25 @@ from kvrelay.launch.child import Child, Parent
 from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.process import configure_logging, engine_variables, run_until_signal, settle_in
 from kvrelay_proto.errors import StartupError
-from node_runtime.ranks.followers import Follower, Followers
-from node_runtime.ranks.wiring import Wires
+from node_runtime.distributed.wiring import Wires
+from node_runtime.distributed.workers import Worker, Workers
 from node_runtime.settings import EngineSettings, HostSettings
 
 
 @contextlib.asynccontextmanager
-async def start_followers(
-    folder: Path, engine: EngineSettings, host: HostSettings
-) -> AsyncIterator[Followers]:
+async def start_followers(folder: Path, engine: EngineSettings, host: HostSettings) -> AsyncIterator[Workers]:
     """Call it on the main thread: the system kills them when the thread that started them ends."""
     if sys.platform != "linux":
         raise StartupError("a node of several ranks needs Linux. Leave --tensor-parallel-size out.")
     with tempfile.TemporaryFile() as meeting:
-        followers = [
+        workers = [
             _start(folder, engine.for_rank(rank), host, meeting.fileno()) for rank in range(1, engine.width)
         ]
-        async with Followers.leading(followers, meeting.fileno()) as led:
+        async with Workers.leading(workers, meeting.fileno()) as led:
             yield led
 
 
-def _start(folder: Path, engine: EngineSettings, host: HostSettings, meeting_file: int) -> Follower:
+def _start(folder: Path, engine: EngineSettings, host: HostSettings, meeting_file: int) -> Worker:
     loop, (ours, theirs) = asyncio.get_running_loop(), Wires.pair()
     orders = {
         "folder": str(folder),
@@ -63,7 +61,7 @@ def _start(folder: Path, engine: EngineSettings, host: HostSettings, meeting_fil
         loop.call_soon_threadsafe(why_ended.set_result, last["exited"])
 
     threading.Thread(target=wait, name=f"kvrelay-rank-{engine.rank}", daemon=True).start()
-    return Follower(engine.rank, child.pid, engine.device, ours, why_ended, child.kill)
+    return Worker(engine.rank, child.pid, engine.device, ours, why_ended, child.kill)
 
 
 async def _follow(parent: Parent, engine: EngineSettings, host: HostSettings) -> None:
@@ -71,7 +69,7 @@ async def _follow(parent: Parent, engine: EngineSettings, host: HostSettings) ->
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, lambda: None)
     with lasting_imports():
-        from node_runtime.ranks.following import follow
+        from node_runtime.distributed.rank_worker import follow
 
     orders = parent.orders
     wires = Wires.inherited(orders["wires"])

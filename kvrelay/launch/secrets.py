@@ -6,9 +6,9 @@ import secrets
 from typing import TypeVar
 
 from kvrelay.settings import ClusterSettings, ServeSettings
-from kvrelay_proto.access import TOKEN_VARIABLE, is_loopback
+from kvrelay_common.auth import TOKEN_VARIABLE, is_loopback
+from kvrelay_common.secret_store import local_token, make_secret
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.secret_store import local_token, make_secret
 
 _Settings = TypeVar("_Settings", bound=ClusterSettings)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.model_files import resolve_model
 from node_runtime.models.config import is_fused, read_config
 from node_runtime.models.shard import Shard
 

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
+from kvrelay_common.model_files import weight_files
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.model_files import weight_files
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.weight_digests import WeightDigests, fingerprint
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay_proto.errors import StartupError
-from node_runtime.models.experts import Mixture
+from node_runtime.models.experts import MoEConfig
 from node_runtime.models.fp8_schemes import check_scheme
 from node_runtime.models.rope import Rope, read_rope
 
@@ -90,7 +90,7 @@ class ModelConfig:
     max_positions: int
     saved_dtype: str | None
     end_token_ids: tuple[int, ...]
-    mixture: Mixture | None = None
+    mixture: MoEConfig | None = None
 
     @property
     def layers(self) -> int:
@@ -200,7 +200,7 @@ def _size(values: dict[str, Any], key: str) -> int:
     return values[key]
 
 
-def _mixture(family: str, values: dict[str, Any]) -> Mixture | None:
+def _mixture(family: str, values: dict[str, Any]) -> MoEConfig | None:
     count_key = "num_experts" if "num_experts" in values else "num_local_experts"
     layers = tuple(range(_size(values, "num_hidden_layers")))
     if family == "mixtral":
@@ -214,7 +214,7 @@ def _mixture(family: str, values: dict[str, Any]) -> Mixture | None:
     experts, per_token = _size(values, count_key), _size(values, "num_experts_per_tok")
     if per_token > experts:
         raise ValueError(f"num_experts_per_tok is {per_token}, but {count_key} is only {experts}")
-    return Mixture(experts, per_token, features, renormalises, layers) if layers else None
+    return MoEConfig(experts, per_token, features, renormalises, layers) if layers else None
 
 
 def _windows(family: str, values: dict[str, Any]) -> tuple[int, ...]:

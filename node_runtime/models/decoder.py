@@ -11,7 +11,7 @@ from typing import Protocol
 from torch import Tensor, embedding
 
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.experts import Experts, ExpertWeights, Mixture
+from node_runtime.models.experts import Experts, ExpertWeights, MoEConfig
 from node_runtime.models.fp8 import FusingLinear
 from node_runtime.models.shard import Shard
 from node_runtime.models.vocabulary import SumOverRanks, embed_over_ranks, logits_over_ranks
@@ -36,7 +36,7 @@ class LayerKernels(Protocol):
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Takes over a weight of [output, input], and keeps it in the form that is fastest here."""
 
-    def pack_experts(self, mixture: Mixture, weights: ExpertWeights, use: Tensor) -> Experts:
+    def pack_experts(self, mixture: MoEConfig, weights: ExpertWeights, use: Tensor) -> Experts:
         """Takes over a layer's experts. Each call adds to `use`, which is a Decoder's `expert_use`."""
 
     def add_norm(self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:

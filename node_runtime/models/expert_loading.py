@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from node_runtime.models.checkpoint import Checkpoint
-from node_runtime.models.experts import ExpertWeights, Mixture
+from node_runtime.models.experts import ExpertWeights, MoEConfig
 from node_runtime.models.fp8 import Scaled
 from node_runtime.models.fp8_loading import Fp8Loader, MatrixPart
 
@@ -17,7 +17,7 @@ _ALL = slice(None)
 def read_experts(
     checkpoint: Checkpoint,
     layer: str,
-    mixture: Mixture,
+    mixture: MoEConfig,
     hidden: int,
     features: range,
     empty: Callable[..., Tensor],
@@ -51,7 +51,7 @@ def read_experts(
 
 
 def _parts(
-    checkpoint: Checkpoint, prefix: str, mixture: Mixture, hidden: int, own: range, expert: int
+    checkpoint: Checkpoint, prefix: str, mixture: MoEConfig, hidden: int, own: range, expert: int
 ) -> tuple[MatrixPart, MatrixPart, MatrixPart]:
     """Where an expert's gate, up and down are."""
     total, whole = mixture.features, range(hidden)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # launchers read a config, and load no torch
 
 
 @dataclass(frozen=True, slots=True)
-class Mixture:
+class MoEConfig:
     experts: int
     per_token: int
     features: int  # of one expert

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
-from node_runtime.scheduling.batch import Batch
+from node_runtime.scheduler.batch import ScheduledBatch
 
 Mark = AbstractContextManager[None]
 
@@ -13,7 +13,7 @@ UNRECORDED: Mark = nullcontext()
 
 
 class Listener(Protocol):
-    def step(self, batch: Batch) -> Mark: ...
+    def step(self, batch: ScheduledBatch) -> Mark: ...
 
     def span(self, name: str, details: dict[str, int | str]) -> Mark: ...
 
@@ -22,7 +22,7 @@ class Marks:
     def __init__(self) -> None:
         self.listener: Listener | None = None
 
-    def step(self, batch: Batch) -> Mark:
+    def step(self, batch: ScheduledBatch) -> Mark:
         """Goes around the launch of a step, on the device thread."""
         listener = self.listener
         return listener.step(batch) if listener else UNRECORDED

@@ -22,7 +22,7 @@ from torch.autograd import profiler
 
 from node_runtime.profiling.marks import UNRECORDED, Mark
 from node_runtime.profiling.options import Options
-from node_runtime.scheduling.batch import Batch
+from node_runtime.scheduler.batch import ScheduledBatch
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class Recording:
         self._ended = True
 
     @contextlib.contextmanager
-    def step(self, batch: Batch) -> Iterator[None]:
+    def step(self, batch: ScheduledBatch) -> Iterator[None]:
         prefill_tokens, decode_tokens = _count_tokens(batch)
         phases = ["prefill"] * bool(prefill_tokens) + ["decode"] * bool(decode_tokens)
         if self.options.phase and self.options.phase not in phases:
@@ -180,7 +180,7 @@ class Recording:
             self.failure = f"{type(error).__name__}: {error}"
 
 
-def _count_tokens(batch: Batch) -> tuple[int, int]:
+def _count_tokens(batch: ScheduledBatch) -> tuple[int, int]:
     """Of prefill and of decode. It reads nothing that the event loop changes while a step is in flight."""
     plan = batch.plan
     rows = zip(batch.rows, plan.starts, plan.counts, strict=True)

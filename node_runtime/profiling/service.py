@@ -18,7 +18,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvrelay_proto.access import child_environment
+from kvrelay_common.auth import child_environment
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2, profiling_pb2
 from node_runtime.profiling.marks import Marks

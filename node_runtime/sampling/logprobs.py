@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from node_runtime.devices.seam import Device
+from node_runtime.platforms.base import Device
 from node_runtime.step import Logprob
 
 # Rows of float32 scores that exist at once, however long a prompt or large a batch.
@@ -20,7 +20,7 @@ class PendingLogprobs:
         self, device: Device, logits: torch.Tensor, token_ids: torch.Tensor, alternatives: Sequence[int]
     ) -> None:
         logprobs = torch.log_softmax(logits, dim=-1, dtype=torch.float32)
-        # NO_TOKEN and BAD_SCORES are negative.
+        # NO_TOKEN and BAD_LOGITS are negative.
         own = logprobs.gather(1, token_ids.clamp(min=0).long()[:, None])
         top = logprobs.topk(min(max(alternatives), logprobs.shape[1]))
         self._alternatives = alternatives

@@ -25,13 +25,13 @@ from typing import Any
 
 import msgpack
 
-from kvrelay_proto.access import child_environment
+from kvrelay_common.auth import child_environment
+from kvrelay_common.grammar_tokenizer import tokenizer_json
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.grammar_tokenizer import tokenizer_json
 from node_runtime.sampling import mask_worker
 from node_runtime.sampling.mask_worker import ADVANCE, CLOSE, COMPILED, EXITED, INVALID, MASKS, OPEN
-from node_runtime.scheduling.batch import Batch, NewToken
-from node_runtime.scheduling.sequence import Sequence, State
+from node_runtime.scheduler.batch import NewToken, ScheduledBatch
+from node_runtime.scheduler.sequence import Sequence, State
 from node_runtime.step import MASK_LATE, StepResult
 
 log = logging.getLogger(__name__)
@@ -178,9 +178,9 @@ class MaskPool:
 
     # Steps
 
-    def on_planned(self, batch: Batch) -> None:
+    def on_planned(self, batch: ScheduledBatch) -> None:
         wanted, plan = {}, batch.plan
-        for draw, index in enumerate(plan.draw_rows if self._rows else ()):
+        for draw, index in enumerate(plan.sample_rows if self._rows else ()):
             # Answers that fork here draw their first tokens under their parent's mask.
             if row := self._rows.get(sequence := batch.rows[index]):
                 wanted[draw] = row, plan.starts[index] + plan.counts[index] - sequence.prompt_length
@@ -191,7 +191,7 @@ class MaskPool:
             if len(self._steps) == 1:
                 self._set_deadline(masks)
 
-    def mark_late_draws(self, batch: Batch, result: StepResult) -> None:
+    def mark_late_draws(self, batch: ScheduledBatch, result: StepResult) -> None:
         """Call it before the scheduler takes in the result."""
         if masks := self._steps[0]:
             for draw in masks.late_draws:

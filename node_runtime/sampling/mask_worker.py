@@ -30,8 +30,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgpack
 
+from kvrelay_common.grammar_tokenizer import grammar_tokenizer
 from kvrelay_proto.errors import RelayError
-from kvrelay_proto.grammar_tokenizer import grammar_tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import torch
 
-from node_runtime.devices.seam import Device
+from node_runtime.platforms.base import Device
 from node_runtime.sampling.draws import COUNT_UNIT, DRAW_SETTINGS, IN_PROMPT, IS_STOP, Draws, SlotScores
 from node_runtime.sampling.noise import answer_key, draw_keys
 from node_runtime.step import SamplingSpec, SlotLoad

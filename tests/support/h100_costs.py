@@ -1,7 +1,7 @@
 """Llama-3.1-8B's shape on an H100, put together from timings of its parts."""
 
-from kvrelay_proto.costs.model import CostModel
-from kvrelay_proto.costs.profile import CostProfile
+from kvrelay_common.cost_model.model import CostModel
+from kvrelay_common.cost_model.profile import CostProfile
 
 H100_COSTS = CostModel(
     curve_tokens=(1, 32, 128, 256, 512, 1024, 2048, 8192),

@@ -12,15 +12,15 @@ import pytest
 
 from coordinator.server import Coordinator
 from coordinator.settings import CoordinatorSettings
-from decode_node.calls import DECODE_KIT
+from decode_node.service import DECODE_ROLE
 from kvrelay.node_driver import attach_to
+from kvrelay_common.rpc import join_address, open_channel, relay_errors
 from kvrelay_proto.errors import RelayError
-from kvrelay_proto.rpc import join_address, open_channel, relay_errors
 from kvrelay_proto.v1 import admin_pb2_grpc, inference_pb2, inference_pb2_grpc
-from node_runtime.host import host_node
-from node_runtime.runner import ModelRunner
+from node_runtime.server.app import host_node
 from node_runtime.settings import EngineSettings, HostSettings
-from prompt_node.calls import PROMPT_KIT
+from node_runtime.worker import ModelRunner
+from prompt_node.service import PROMPT_ROLE
 from tests.support.clusters import greedy_request
 from tests.support.tiny_models import VOCAB_SIZE, tiny_model
 
@@ -91,7 +91,7 @@ class LocalNode:
         self.hosted, self.runner, self.engine = hosted, hosted.runner, hosted.node.engine
         self.info = hosted.node.info
         self.address = join_address(self.info.host, self.info.port)
-        self.role = "prompt" if self.info.role == PROMPT_KIT.role else "decode"
+        self.role = "prompt" if self.info.role == PROMPT_ROLE.role else "decode"
         self.stop = stack.aclose
 
     @property
@@ -132,7 +132,7 @@ class Lab:
             folder,
             lambda: runner or ModelRunner(folder, engine),
             HostSettings(role, **host),
-            (PROMPT_KIT, DECODE_KIT),
+            (PROMPT_ROLE, DECODE_ROLE),
         )
         node = LocalNode(await stack.enter_async_context(hosting), stack)
         if self.coordinator and ready:
@@ -140,7 +140,7 @@ class Lab:
         return node
 
     async def joined(self, node):
-        members = self.coordinator.roster.members
+        members = self.coordinator.registry.members
         await until(
             lambda: any(m.ready and m.info.epoch == node.info.epoch for m in members.values()), "it joins"
         )

@@ -10,8 +10,8 @@ import torch
 
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse
+from node_runtime.kv_transfer.transports import allocate_region
 from node_runtime.step import StepResult
-from node_runtime.transports import allocate_region
 
 VOCAB = 50
 
@@ -65,7 +65,7 @@ class SimulatedDevice:
                 self.pool[self.tables[slot][at // self.size]][at % self.size] = entries[-1]
             contexts.append(entries)
         drawn = []
-        for row, slot in zip(plan.draw_rows, plan.draw_slots, strict=True):
+        for row, slot in zip(plan.sample_rows, plan.sample_slots, strict=True):
             drawn.append(_draw(contexts[row], self.choices[slot]))
             self.tokens[slot][len(contexts[row]) :] = drawn[-1:]
         return StepResult(drawn)

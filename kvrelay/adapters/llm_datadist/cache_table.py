@@ -23,7 +23,7 @@ from kvrelay.adapters.llm_datadist.v2.llm_types import (
     CacheKeyByIdAndIndex,
 )
 from kvrelay_proto.v1.datadist_pb2 import CacheLookup
-from node_runtime.transports import Region
+from node_runtime.kv_transfer.transports import Region
 
 _KeyName = tuple[int, int, int]
 

@@ -19,7 +19,7 @@ from kvrelay.adapters.llm_datadist.v2.llm_types import Cache
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1.datadist_pb2 import CacheLookup, CacheOffer, CacheSelection
 from kvrelay_proto.v1.datadist_pb2 import DataDistMessage as Message
-from node_runtime.transports import (
+from node_runtime.kv_transfer.transports import (
     Exporter,
     Reader,
     Region,

@@ -22,10 +22,10 @@ from kvrelay.adapters.llm_datadist.configs import Settings
 from kvrelay.adapters.llm_datadist.link import Link
 from kvrelay.adapters.llm_datadist.link_stream import LinkStream, MessageQueue
 from kvrelay.adapters.llm_datadist.status import LLMException, LLMStatusCode
-from kvrelay_proto import rpc
-from kvrelay_proto.access import Lock
+from kvrelay_common import rpc
+from kvrelay_common.auth import BearerAuth
+from kvrelay_common.secret_store import local_token, recorded
 from kvrelay_proto.errors import Reason, RelayError, StartupError
-from kvrelay_proto.secret_store import local_token, recorded
 from kvrelay_proto.v1 import datadist_pb2_grpc
 from kvrelay_proto.v1.datadist_pb2 import DataDistMessage as Message
 
@@ -152,7 +152,7 @@ class LinkManager:
         except StartupError as error:
             raise LLMException(str(error).replace(" or --host", "")) from None
         service = types.SimpleNamespace(
-            Link=functools.partial(self._accept, host, Lock([token], "cluster token", ""))
+            Link=functools.partial(self._accept, host, BearerAuth([token], "cluster token", ""))
         )
         datadist_pb2_grpc.add_DataDistServicer_to_server(service, server)
         try:
@@ -197,7 +197,7 @@ class LinkManager:
             on_failure.pop_all()
 
     def _accept(
-        self, host: str, lock: Lock, requests: Iterator[Message], context: grpc.ServicerContext
+        self, host: str, lock: BearerAuth, requests: Iterator[Message], context: grpc.ServicerContext
     ) -> Iterator[Message]:
         outgoing: MessageQueue = queue.SimpleQueue()
         try:

@@ -18,7 +18,7 @@ from kvrelay.adapters.llm_datadist.arguments import check_type, integer, integer
 from kvrelay.adapters.llm_datadist.data_type import DataType
 from node_runtime import cuda_driver
 from node_runtime.host_limits import available_host_memory
-from node_runtime.transports import Region, allocate_region
+from node_runtime.kv_transfer.transports import Region, allocate_region
 
 CPU = torch.device("cpu")
 _MS_ASYNC = 1

@@ -12,7 +12,7 @@ from kvrelay.adapters.llm_datadist.arguments import invalid
 from kvrelay.adapters.llm_datadist.data_type import DataType
 from kvrelay.adapters.llm_datadist.memory import Storage
 from kvrelay_proto.v1.datadist_pb2 import CacheOffer, CacheSelection
-from node_runtime.transports import Spans
+from node_runtime.kv_transfer.transports import Spans
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from kvrelay.adapters.llm_engine.options import BLOCKS, PORT_RANGE, ModelOptions
 from kvrelay.launch.child import Child
 from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan, device_memory, engine_settings, node_devices, usable_gpus
-from kvrelay.launch.vetting import fetch_model
+from kvrelay.launch.preflight import fetch_model
 from kvrelay.launch.widths import check_widths
 from kvrelay.requirements import require
 from kvrelay.settings import read_settings
-from kvrelay_proto.access import require_token_off_loopback
+from kvrelay_common.auth import require_token_off_loopback
+from kvrelay_common.secret_store import local_token
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.secret_store import local_token
 from node_runtime.host_limits import usable_cores
 from node_runtime.settings import HostSettings
 

@@ -17,8 +17,8 @@ from kvrelay.adapters.llm_engine.errors import INT32_MAX, from_node, integer, in
 from kvrelay.adapters.llm_engine.node_client import RPC_TIMEOUT_SECONDS, NodeClient, seconds_until
 from kvrelay.adapters.llm_engine.types import ClusterInfo, host_and_port
 from kvrelay.api.errors import shown
+from kvrelay_common.rpc import join_address, open_blocking_channel
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.rpc import join_address, open_blocking_channel
 from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
 
 log = logging.getLogger(__name__)

@@ -21,9 +21,9 @@ from kvrelay.adapters.llm_engine.options import (
 )
 from kvrelay.adapters.llm_engine.sampling import Sampling, read_sampling
 from kvrelay.adapters.llm_engine.types import LLMModelStatus
+from kvrelay_common.model_files import config_fingerprint, resolve_model
+from kvrelay_common.rpc import join_address
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.model_files import config_fingerprint, resolve_model
-from kvrelay_proto.rpc import join_address
 from kvrelay_proto.v1 import common_pb2, node_pb2
 
 _REMEMBERED_COMPLETIONS = 8192

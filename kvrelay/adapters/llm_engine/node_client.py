@@ -15,10 +15,10 @@ import grpc
 from kvrelay.adapters.ascend_status import LLMException
 from kvrelay.adapters.llm_engine.errors import finalized, from_node
 from kvrelay.adapters.llm_engine.types import Sample
-from kvrelay_proto.credentials import Credentials
+from kvrelay_common.credentials import Credentials
+from kvrelay_common.rpc import open_blocking_channel
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.rpc import open_blocking_channel
 from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
 
 # Keeps manual work's blocks apart from the coordinator's, so that each stays within its own share.

@@ -17,8 +17,8 @@ from kvrelay.adapters.llm_engine.sampling import GREEDY, Sampling, read_sampling
 from kvrelay.adapters.llm_engine.types import host_and_port
 from kvrelay.api.errors import shown
 from kvrelay.settings import ClusterSettings, read_settings
-from kvrelay_proto.access import TOKEN_VARIABLE, secret_from_environment
-from kvrelay_proto.credentials import Credentials, PeerAccess
+from kvrelay_common.auth import TOKEN_VARIABLE, secret_from_environment
+from kvrelay_common.credentials import Credentials, PeerAccess
 from kvrelay_proto.errors import StartupError
 
 log = logging.getLogger(__name__)

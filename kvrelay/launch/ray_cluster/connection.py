@@ -8,7 +8,7 @@ import socket
 from typing import Any
 
 from kvrelay.requirements import RAY
-from kvrelay_proto.access import is_loopback
+from kvrelay_common.auth import is_loopback
 from kvrelay_proto.errors import StartupError
 
 _DIAL_SECONDS = 5.0
@@ -26,7 +26,7 @@ def connect(address: str, deployment: str, show_logs: bool) -> None:
         os.environ.setdefault(name, value)
     import ray
 
-    from kvrelay.launch.ray_cluster.holdings import namespace_of
+    from kvrelay.launch.ray_cluster.resources import namespace_of
 
     # Ray would look for this host's outward address even to reach a cluster on loopback.
     own_address: dict[str, Any] = {"_node_ip_address": host} if host and is_loopback(host) else {}

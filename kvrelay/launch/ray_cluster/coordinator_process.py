@@ -11,8 +11,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from coordinator.pools.provisioner import WantedNode
-from coordinator.pools.roster import Roster
+from coordinator.cluster.provisioner import WantedNode
+from coordinator.cluster.registry import NodeRegistry
 from kvrelay.launch.child import Parent, Report
 from kvrelay.launch.cluster_process import check_coordinator, make_coordinator, until_terminated
 from kvrelay.launch.importing import lasting_imports
@@ -31,9 +31,9 @@ class RayNodes:
 
     waits_for_room = True
 
-    def __init__(self, parent: Parent, roster: Roster) -> None:
+    def __init__(self, parent: Parent, registry: NodeRegistry) -> None:
         self._parent = parent
-        self._roster = roster
+        self._roster = registry
         self._numbers = itertools.count()
         self._answers: dict[int, asyncio.Future[Report]] = {}
         self._nodes: dict[str, Report] = {}
@@ -102,20 +102,20 @@ class RayNodes:
 
     def _list_the_absent(self) -> None:
         """Of a member, the roster knows more than Ray does."""
-        roster = self._roster
-        for node_id in self._listed.keys() - self._nodes.keys() - roster.members.keys():
+        registry = self._roster
+        for node_id in self._listed.keys() - self._nodes.keys() - registry.members.keys():
             del self._listed[node_id]
-            roster.unlist(node_id)
+            registry.unlist(node_id)
         for node_id, node in self._nodes.items():
             listing = (node["role"], node["host"], node["pid"], node["reason"], node["state"])
-            if node_id in roster.members:
+            if node_id in registry.members:
                 if node["state"] == "up":
                     self._listed[node_id] = listing
             elif self._listed.get(node_id) != listing:
                 self._listed[node_id] = listing
-                roster.expect(node_id, *listing[:4])
+                registry.expect(node_id, *listing[:4])
                 if node["state"] in ("dead", "failed"):
-                    roster.note_exit(node_id, node["reason"], node["state"])
+                    registry.note_exit(node_id, node["reason"], node["state"])
 
     async def _call(self, method: str, *arguments: object) -> Any:
         number = next(self._numbers)
@@ -135,9 +135,9 @@ class RayNodes:
 async def _serve(parent: Parent, settings: ServeSettings) -> None:
     coordinator = make_coordinator(settings, Path(parent.orders["folder"]), check_coordinator(settings))
     # The model outlives this process: after a restart, a node with other weights is still refused.
-    coordinator.roster.weights_digest = parent.orders.get("weights_digest", "")
-    coordinator.roster.on_weights_digest = lambda digest: parent.report(weights_digest=digest)
-    nodes, loop = RayNodes(parent, coordinator.roster), asyncio.get_running_loop()
+    coordinator.registry.weights_digest = parent.orders.get("weights_digest", "")
+    coordinator.registry.on_weights_digest = lambda digest: parent.report(weights_digest=digest)
+    nodes, loop = RayNodes(parent, coordinator.registry), asyncio.get_running_loop()
     parent.when_gone(
         lambda: os.kill(os.getpid(), signal.SIGINT),
         lambda answer: loop.call_soon_threadsafe(nodes.take, answer),

@@ -12,8 +12,8 @@ import ray
 
 from kvrelay.launch.process import Progress, on_sigterm
 from kvrelay.launch.ray_cluster import records
-from kvrelay.launch.ray_cluster.blueprint import COORDINATOR, ON_THE_HEAD, Blueprint, draw_up
-from kvrelay.launch.ray_cluster.holdings import SUPERVISOR, Holdings, hosts, namespace_of
+from kvrelay.launch.ray_cluster.deployment_spec import COORDINATOR, ON_THE_HEAD, DeploymentSpec, draw_up
+from kvrelay.launch.ray_cluster.resources import SUPERVISOR, DeploymentResources, hosts, namespace_of
 from kvrelay.launch.ray_cluster.supervisor import Supervisor
 from kvrelay.settings import ServeSettings
 from kvrelay_proto.errors import StartupError
@@ -61,7 +61,7 @@ async def run_on_ray(
 
 async def remove(deployment: str, finish_streams: bool) -> None:
     """Ends the deployment's processes and frees its resources, also if its supervisor does not answer."""
-    holdings = Holdings(deployment)
+    holdings = DeploymentResources(deployment)
     if supervisor := holdings.find(SUPERVISOR):
         await _wind_down(supervisor, finish_streams)
         ray.kill(supervisor)
@@ -79,7 +79,7 @@ def _name_taken(name: str) -> StartupError:
     )
 
 
-def _start_supervisor(blueprint: Blueprint) -> Any:
+def _start_supervisor(blueprint: DeploymentSpec) -> Any:
     name = blueprint.settings.deployment
     leash = ray.util.placement_group([ON_THE_HEAD])
     options = {

@@ -14,10 +14,10 @@ from ray.util.placement_group import PlacementGroup
 
 from kvrelay.launch.process import configure_logging
 from kvrelay.launch.ray_cluster import records
-from kvrelay.launch.ray_cluster.blueprint import COORDINATOR, Blueprint, shortage
-from kvrelay.launch.ray_cluster.holdings import SUPERVISOR, Holdings, group_state, hosts
-from kvrelay.launch.ray_cluster.keeper import WATCH_SECONDS, Keeper, Run
+from kvrelay.launch.ray_cluster.deployment_spec import COORDINATOR, DeploymentSpec, shortage
+from kvrelay.launch.ray_cluster.process_actor import WATCH_SECONDS, ProcessActor, Run
 from kvrelay.launch.ray_cluster.records import Process, Record
+from kvrelay.launch.ray_cluster.resources import SUPERVISOR, DeploymentResources, group_state, hosts
 from kvrelay.launch.restarts import FROZEN_SECONDS, STEADY_SECONDS, pause_after, pause_after_failure
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _LOST = "Ray lost its actor or its host"
 
 
 class Supervisor:
-    def __init__(self, blueprint: Blueprint, leash: PlacementGroup) -> None:
+    def __init__(self, blueprint: DeploymentSpec, leash: PlacementGroup) -> None:
         """Ray removes `leash` when the command ends, however it ends. Unless detached, all goes with it."""
         self._blueprint = blueprint
         self._settings = settings = blueprint.settings
@@ -39,7 +39,7 @@ class Supervisor:
         # Ray warns that removing a keeper's placement group ends it for good, which is what is wanted.
         logging.getLogger("ray.actor").setLevel(logging.ERROR)
         self._leash = leash
-        self._holdings = Holdings(settings.deployment)
+        self._holdings = DeploymentResources(settings.deployment)
         self._record = records.load(settings.deployment) or Record()
         self._processes = self._record.processes
         self._keepers: dict[str, Any] = {}
@@ -207,7 +207,7 @@ class Supervisor:
 
     async def _follow(self, process: Process) -> tuple[Run, float]:
         """Starts the process unless it runs. Returns how it ended, and for how long it was up."""
-        keeper = self._keepers[process.id] = self._holdings.keeper(Keeper, process)
+        keeper = self._keepers[process.id] = self._holdings.keeper(ProcessActor, process)
         run = await keeper.watch.remote(None)
         if run.phase == "idle" or (run.phase == "exited" and process.state == "dead"):
             if process.retired:

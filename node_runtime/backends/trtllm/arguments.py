@@ -8,7 +8,7 @@ from typing import Any
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.backends.trtllm.model import Model
-from node_runtime.scheduling.sequence import Sequence
+from node_runtime.scheduler.sequence import Sequence
 from node_runtime.settings import EngineSettings, HostSettings
 
 _DEFAULT_SEQS, _DEFAULT_STEP_TOKENS = 256, 8192

@@ -11,17 +11,17 @@ import contextlib
 import time
 from dataclasses import dataclass, field
 
-from kvrelay_proto.block_keys import prompt_digest
+from kvrelay_common.rpc import relay_errors
+from kvrelay_proto.block_hash import prompt_digest
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.rpc import relay_errors
 from kvrelay_proto.v1 import backend_pb2, backend_pb2_grpc, common_pb2, node_pb2
 from node_runtime.backends.trtllm import support
 from node_runtime.backends.trtllm.engine import TrtllmEngine
 from node_runtime.backends.trtllm.peers import TRANSPORT, Peers
 from node_runtime.backends.trtllm.room import Claim
-from node_runtime.node import BaseNode, inventoried
-from node_runtime.ownership import Request, completed_error
-from node_runtime.scheduling.sequence import Purpose, Sequence, State
+from node_runtime.engine.request import Request, completed_error
+from node_runtime.scheduler.sequence import Purpose, Sequence, State
+from node_runtime.server.node import BaseNode, inventoried
 
 _CONFIRM_SECONDS = 2.0
 
@@ -46,7 +46,7 @@ class DecodeCalls:
     async def reserve_kv(self, call: node_pb2.ReserveKvRequest) -> node_pb2.ReserveKvReply:
         self._node.require_role(common_pb2.ROLE_DECODE)
         engine, slots = self._engine, call.choices or 1
-        sequence = engine.intake.sequence(Purpose.STAGE, call.prompt, slots)
+        sequence = engine.validator.sequence(Purpose.STAGE, call.prompt, slots)
         engine.check_fit(sequence.prompt_length, call.max_tokens or 1)
         engine.check_hand_off(sequence.prompt_length)
         request, holdings = engine.open(call.ticket)
@@ -104,7 +104,7 @@ class DecodeCalls:
         engine = self._engine
         if any(each.HasField("staged_request_id") for each in call.continuations):
             raise support.unsupported(support.MOVING_KV)
-        continuations = call.continuations or engine.intake.first_choices(1)
+        continuations = call.continuations or engine.validator.first_choices(1)
         sequences = engine.sequences(Purpose.GENERATE, call.prompt, call.sampling, continuations)
         request = engine.find(call.ticket)
         if request and isinstance(engine.holdings[request].hand_off, _Staging):

@@ -17,10 +17,10 @@ from node_runtime.backends.trtllm.arguments import Limits
 from node_runtime.backends.trtllm.library import Library
 from node_runtime.backends.trtllm.pool_watch import PoolWatch
 from node_runtime.backends.trtllm.room import Claim, Room
-from node_runtime.intake import Intake
-from node_runtime.owner_book import MAX_WAITING, OwnerBook, overloaded_error
-from node_runtime.ownership import Owner, Request
-from node_runtime.scheduling.sequence import Purpose, Sequence
+from node_runtime.engine.request import Request, Session
+from node_runtime.engine.sessions import MAX_WAITING, SessionManager, overloaded_error
+from node_runtime.engine.validation import RequestValidator
+from node_runtime.scheduler.sequence import Purpose, Sequence
 
 
 @dataclass(slots=True)
@@ -33,15 +33,17 @@ class Holdings:
     reservation: Claim | None = None
 
 
-class TrtllmEngine(OwnerBook):
+class TrtllmEngine(SessionManager):
     """Everything here runs on the event loop."""
 
-    def __init__(self, library: Library, pool: PoolWatch, limits: Limits, intake: Intake, epoch: int) -> None:
+    def __init__(
+        self, library: Library, pool: PoolWatch, limits: Limits, validator: RequestValidator, epoch: int
+    ) -> None:
         super().__init__(epoch)
         self.library = library
         self.pool = pool
         self.limits = limits
-        self.intake = intake
+        self.validator = validator
         self.room = Room(limits.max_num_seqs, pool.total)
         self.holdings: dict[Request, Holdings] = {}
         self.generated_tokens = 0
@@ -72,11 +74,11 @@ class TrtllmEngine(OwnerBook):
         for task in self._tasks:
             task.cancel()
 
-    def attach(self, owner_epoch: int, node_epoch: int, manual: node_pb2.ManualClient | None) -> Owner:
+    def attach(self, owner_epoch: int, node_epoch: int, manual: node_pb2.ManualClient | None) -> Session:
         if manual is not None:
             raise support.unsupported(support.MANUAL_CLIENTS)
         owner = self._owners[owner_epoch] = self._new_owner(owner_epoch, node_epoch)
-        owner.outbox.add_load(self.load())
+        owner.events.add_load(self.load())
         return owner
 
     # Requests
@@ -90,10 +92,10 @@ class TrtllmEngine(OwnerBook):
     ) -> list[Sequence]:
         """One for each answer, checked. The library forks none, but they share the prompt's cached blocks."""
         check_sampling(sampling, support.BACKEND, support.UNSUPPORTED)
-        parents = self.intake.answers(purpose, prompt, sampling, continuations)
+        parents = self.validator.answers(purpose, prompt, sampling, continuations)
         sequences = [each for parent in parents for each in (parent, *parent.siblings)]
         for sequence in sequences:
-            self.check_fit(sequence.prompt_length, sequence.draw_limit, _fed_again(sequence))
+            self.check_fit(sequence.prompt_length, sequence.sample_limit, _fed_again(sequence))
         return sequences
 
     def check_fit(self, prompt_tokens: int, new_tokens: int, fed_again: int = 0) -> None:
@@ -155,7 +157,7 @@ class TrtllmEngine(OwnerBook):
         request.ended = True
         request.trace.end(failure)
         if failure:
-            request.owner.outbox.add_failure(request.id, request.attempt, failure)
+            request.owner.events.add_failure(request.id, request.attempt, failure)
         del request.owner.requests[request.id]
         request.owner.remember_completed(request.id, request.attempt)
         holdings = self.holdings.pop(request)
@@ -183,7 +185,7 @@ class TrtllmEngine(OwnerBook):
     def tick(self) -> None:
         load = self.load()
         for owner in self._owners.values():
-            owner.outbox.add_load(load)
+            owner.events.add_load(load)
 
     def load(self) -> node_pb2.NodeLoad:
         """The library counts cached blocks as free, and pins none."""
@@ -210,5 +212,5 @@ def _fed_again(answer: Sequence) -> int:
     """The most of its own tokens that a run will be given as prompt: after a recovery, or at min_tokens."""
     spec = answer.sampling
     assert spec is not None
-    has_second_run = spec.stop_token_ids and spec.min_tokens < answer.draw_limit
+    has_second_run = spec.stop_token_ids and spec.min_tokens < answer.sample_limit
     return max(answer.generated, spec.min_tokens if has_second_run else 0)

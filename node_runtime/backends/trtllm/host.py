@@ -22,12 +22,12 @@ from node_runtime.backends.trtllm.pool_watch import PoolWatch
 from node_runtime.backends.trtllm.prefixes import PrefixCalls
 from node_runtime.backends.trtllm.prompt_calls import PromptCalls
 from node_runtime.backends.trtllm.support import BACKEND, PREFIXES, UNSUPPORTED, RefusedCalls
-from node_runtime.common_calls import CommonCalls
-from node_runtime.holders import HOLDERS_SERVICE, Holders
-from node_runtime.intake import Intake
-from node_runtime.node import BaseNode
-from node_runtime.ownership import Request
-from node_runtime.serving import NodeServer
+from node_runtime.engine.request import Request
+from node_runtime.engine.validation import RequestValidator
+from node_runtime.server.block_usage import HOLDERS_SERVICE, Holders
+from node_runtime.server.node import BaseNode
+from node_runtime.server.node_server import NodeServer
+from node_runtime.server.service import CommonCalls
 from node_runtime.settings import EngineSettings, HostSettings
 
 _SHUTDOWN_SECONDS = 5.0
@@ -66,8 +66,8 @@ async def host_trtllm_node(
         await pool.start()
         limits = _within_pool(limits, pool.total, engine_settings)
         layout = model.layout(limits.block_size, library.version)
-        intake = Intake(layout, model.vocab_size, limits.max_num_seqs)
-        engine = TrtllmEngine(library, pool, limits, intake, new_epoch())
+        validator = RequestValidator(layout, model.vocab_size, limits.max_num_seqs)
+        engine = TrtllmEngine(library, pool, limits, validator, new_epoch())
         stack.callback(engine.close)
         engine.spawn(pool.follow())
         longest = limits.max_model_len

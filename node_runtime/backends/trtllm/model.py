@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvrelay_proto.built_engines import ENGINE_LINK
+from kvrelay_common.built_engines import ENGINE_LINK
+from kvrelay_common.model_files import weight_files, without_provenance
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import COMPUTE_DTYPES, DTYPE_BYTES, LAYOUT_VERSION
-from kvrelay_proto.model_files import weight_files, without_provenance
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.models.rope import check_rope_kept
 from node_runtime.models.weight_digests import WeightDigests, fingerprint

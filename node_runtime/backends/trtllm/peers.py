@@ -6,12 +6,12 @@ import asyncio
 
 import grpc
 
+from kvrelay_common.credentials import PeerAccess
+from kvrelay_common.rpc import open_channel, relay_errors
 from kvrelay_proto import layout
-from kvrelay_proto.credentials import PeerAccess
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.rpc import open_channel, relay_errors
 from kvrelay_proto.v1 import backend_pb2_grpc, node_pb2, node_pb2_grpc
-from node_runtime.ownership import Owner
+from node_runtime.engine.request import Session
 
 TRANSPORT = "trtllm-nixl"
 _CONNECT_SECONDS = 10.0
@@ -21,10 +21,10 @@ class Peers:
     def __init__(self, info: node_pb2.NodeInfo, access: PeerAccess) -> None:
         self._info = info
         self._access = access
-        self._channels: dict[tuple[Owner, int], grpc.aio.Channel] = {}  # by owner and peer epoch
+        self._channels: dict[tuple[Session, int], grpc.aio.Channel] = {}  # by owner and peer epoch
         self._closing: set[asyncio.Task[None]] = set()
 
-    async def link(self, owner: Owner, address: str, peer_epoch: int) -> node_pb2.LinkReply:
+    async def link(self, owner: Session, address: str, peer_epoch: int) -> node_pb2.LinkReply:
         channel = open_channel(address, self._access.credentials)
         try:
             await self._check(channel, address, peer_epoch)
@@ -35,18 +35,18 @@ class Peers:
             self._close(channel)
         return node_pb2.LinkReply(transport=TRANSPORT, already_linked=already_linked)
 
-    def get(self, owner: Owner, peer_epoch: int) -> backend_pb2_grpc.StateExportStub:
+    def get(self, owner: Session, peer_epoch: int) -> backend_pb2_grpc.StateExportStub:
         return backend_pb2_grpc.StateExportStub(self._channel(owner, peer_epoch))
 
-    def unlink(self, owner: Owner, peer_epoch: int) -> None:
+    def unlink(self, owner: Session, peer_epoch: int) -> None:
         self._close(self._channel(owner, peer_epoch))
         del self._channels[owner, peer_epoch]
 
-    def unlink_all(self, owner: Owner) -> None:
+    def unlink_all(self, owner: Session) -> None:
         for key in [key for key in self._channels if key[0] is owner]:
             self.unlink(*key)
 
-    def _channel(self, owner: Owner, peer_epoch: int) -> grpc.aio.Channel:
+    def _channel(self, owner: Session, peer_epoch: int) -> grpc.aio.Channel:
         if (owner, peer_epoch) not in self._channels:
             raise RelayError(Reason.NOT_LINKED, "there is no link to that node. Call Link first.")
         return self._channels[owner, peer_epoch]

@@ -10,8 +10,8 @@ from kvrelay_proto.v1 import node_pb2
 from node_runtime.backends.trtllm import support
 from node_runtime.backends.trtllm.engine import TrtllmEngine
 from node_runtime.backends.trtllm.peers import Peers
-from node_runtime.node import BaseNode
-from node_runtime.scheduling.sequence import Purpose
+from node_runtime.scheduler.sequence import Purpose
+from node_runtime.server.node import BaseNode
 
 _HIGHEST_PRIORITY, _DEFAULT_PRIORITY = 100, 35
 
@@ -35,7 +35,7 @@ class PrefixCalls:
             raise RelayError(
                 Reason.PREFIX_EXISTS, f"prefix {prefix.prefix_id} is loaded already. Release it first."
             )
-        engine.intake.sequence(Purpose.PREFILL, node_pb2.Prompt(token_ids=prefix.token_ids))
+        engine.validator.sequence(Purpose.PREFILL, node_pb2.Prompt(token_ids=prefix.token_ids))
         engine.check_fit(len(prefix.token_ids), 1)
         blocks = sum(
             len(each.token_ids) // engine.limits.block_size for each in (*self._prefixes.values(), prefix)
@@ -94,4 +94,4 @@ class PrefixCalls:
         del self._info.prefixes[:]
         self._info.prefixes.extend(listed)
         for owner in self._engine.owners:
-            owner.outbox.add_prefixes(listed)
+            owner.events.add_prefixes(listed)

@@ -6,15 +6,15 @@ import asyncio
 import time
 from dataclasses import dataclass
 
-from kvrelay_proto.block_keys import prompt_digest
+from kvrelay_proto.block_hash import prompt_digest
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import backend_pb2, common_pb2, node_pb2
 from node_runtime.backends.trtllm import support
 from node_runtime.backends.trtllm.engine import Holdings, TrtllmEngine
 from node_runtime.backends.trtllm.peers import Peers
-from node_runtime.node import BaseNode, inventoried
-from node_runtime.ownership import Request
-from node_runtime.scheduling.sequence import Purpose
+from node_runtime.engine.request import Request
+from node_runtime.scheduler.sequence import Purpose
+from node_runtime.server.node import BaseNode, inventoried
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ class PromptCalls:
         engine = self._engine
         if not call.HasField("sampling"):
             raise support.unsupported(support.PARTIAL_SPLITS)
-        choices = engine.intake.first_choices(call.choices)
+        choices = engine.validator.first_choices(call.choices)
         sequences = engine.sequences(Purpose.PREFILL, call.prompt, call.sampling, choices)
         if call.lend:
             engine.check_hand_off(sequences[0].prompt_length)

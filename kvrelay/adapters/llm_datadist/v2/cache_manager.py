@@ -36,7 +36,7 @@ from kvrelay.adapters.llm_datadist.v2.llm_types import (
     TransferWithCacheKeyConfig,
 )
 from kvrelay_proto.v1.datadist_pb2 import CacheLookup, CacheSelection
-from node_runtime.transports import LocalCopier, TransportError
+from node_runtime.kv_transfer.transports import LocalCopier, TransportError
 
 Blocks = Sequence[int] | None
 

@@ -1,0 +1,1 @@
+"""The services and routes by which operators run the cluster."""

@@ -1,0 +1,178 @@
+"""Operating the cluster: the Admin service, and the HTTP routes that mirror it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import Counter
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from coordinator import limits
+from coordinator.autoscaler.autoscaler import Autoscaler
+from coordinator.cluster.prefixes import PrefixCatalog
+from coordinator.cluster.registry import NodeRegistry, describe_departed, describe_with_load
+from coordinator.cluster.scaling import Scaler
+from coordinator.frontend.request_processor import RequestProcessor
+from coordinator.observability.monitor import Monitor
+from kvrelay_common.message_dicts import to_plain
+from kvrelay_proto import RELEASE
+from kvrelay_proto.v1 import admin_pb2, node_pb2
+
+# A node that is slower than this is described by its last heartbeat.
+_FRESH_LOAD_SECONDS = 0.5
+
+
+class AdminService:
+    def __init__(
+        self,
+        registry: NodeRegistry,
+        prefixes: PrefixCatalog,
+        scaler: Scaler,
+        generator: RequestProcessor,
+        monitor: Monitor,
+        split: str,
+        grpc_address: str,
+        autoscaler: Autoscaler | None = None,
+    ) -> None:
+        self.registry = registry
+        self.grpc_address = grpc_address
+        self._prefixes = prefixes
+        self._scaler = scaler
+        self._generator = generator
+        self._monitor = monitor
+        self._split = split
+        self._autoscaler = autoscaler
+
+    async def get_status(self, request: admin_pb2.GetStatusRequest) -> admin_pb2.ClusterStatus:
+        refreshes = (each.refresh_load(_FRESH_LOAD_SECONDS) for each in self.registry.members.values())
+        wanted, _ = await asyncio.gather(
+            self._scaler.last_known(_FRESH_LOAD_SECONDS), asyncio.gather(*refreshes)
+        )
+        nodes, managed = self.registry.statuses(), {node.id for node in wanted}
+        for node in nodes:
+            node.managed = node.id in managed
+        counts = Counter(node.role for node in wanted if not node.failed)
+        status = admin_pb2.ClusterStatus(
+            model=self._generator.model_name,
+            serving=self.registry.serving,
+            split=self._split,
+            requests=self.registry.live_requests,
+            nodes=nodes,
+            grpc_address=self.grpc_address,
+            scalable=self._scaler.has_launcher,
+            wanted_prompt_nodes=counts["prompt"],
+            wanted_decode_nodes=counts["decode"],
+            version=RELEASE,
+            autoscaler=self._autoscaler.status() if self._autoscaler else None,
+        )
+        status.MergeFrom(self._monitor.status())
+        return status
+
+    async def drain_node(self, request: admin_pb2.DrainNodeRequest) -> admin_pb2.NodeStatus:
+        member = self.registry.member(request.node_id)
+        async with self._by_hand("drain"):
+            await self._scaler.drain(member)
+        return describe_departed(member)
+
+    async def scale(self, request: admin_pb2.ScaleRequest) -> admin_pb2.ClusterStatus:
+        async with self._by_hand("scale"):
+            await self._scaler.scale({field.name: count for field, count in request.ListFields()})
+        return await self.get_status(admin_pb2.GetStatusRequest())
+
+    async def set_node_role(self, request: admin_pb2.SetNodeRoleRequest) -> admin_pb2.NodeStatus:
+        async with self._by_hand("role"):
+            member = await self._scaler.set_role(request.node_id, request.role.strip().lower())
+        return describe_with_load(member)
+
+    async def replace_node(self, request: admin_pb2.ReplaceNodeRequest) -> admin_pb2.NodeStatus:
+        async with self._by_hand("rollout"):
+            return describe_with_load(await self._scaler.replace(request.node_id))
+
+    async def preload_prefix(self, request: admin_pb2.PreloadPrefixRequest) -> admin_pb2.PrefixInfo:
+        token_ids = await self._generator.prompt_ids(request.text, request.token_ids)
+        prefix_id = request.prefix_id if request.HasField("prefix_id") else None
+        return await self._prefixes.preload(prefix_id, token_ids, request.cache_salt)
+
+    async def release_prefix(self, request: node_pb2.ReleasePrefixRequest) -> node_pb2.ReleasePrefixReply:
+        await self._prefixes.release(request.prefix_id)
+        return node_pb2.ReleasePrefixReply()
+
+    async def list_prefixes(self, request: admin_pb2.ListPrefixesRequest) -> admin_pb2.ListPrefixesReply:
+        return admin_pb2.ListPrefixesReply(prefixes=self._prefixes.describe_all())
+
+    def _by_hand(self, command: str) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._autoscaler.giving_way(command) if self._autoscaler else contextlib.nullcontext()
+
+
+class PreloadBody(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    prefix_id: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    # A length makes pydantic refuse lone surrogates, which protobuf cannot carry.
+    text: Annotated[str, Field(max_length=limits.MAX_BODY_BYTES)] = ""
+    token_ids: list[Annotated[int, Field(ge=0, lt=2**32)]] = []
+    cache_salt: Annotated[str, Field(max_length=limits.MAX_CACHE_SALT_CHARS)] = ""
+
+
+class ScaleBody(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    prompt: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    decode: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+
+
+class RoleBody(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    role: Annotated[str, Field(max_length=64)]
+
+
+def admin_routes(admin: AdminService) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/health")
+    async def health() -> JSONResponse:
+        serving = admin.registry.serving
+        # The port lets a gRPC client start from the HTTP address.
+        body = {"serving": serving, "grpc_port": int(admin.grpc_address.rpartition(":")[2])}
+        return JSONResponse(body, 200 if serving else 503)
+
+    @router.get("/admin/status")
+    async def status() -> dict[str, Any]:
+        return to_plain(await admin.get_status(admin_pb2.GetStatusRequest()))
+
+    @router.post("/admin/nodes/{node_id:path}/drain")
+    async def drain_node(node_id: str) -> dict[str, Any]:
+        return to_plain(await admin.drain_node(admin_pb2.DrainNodeRequest(node_id=node_id)))
+
+    @router.post("/admin/nodes/{node_id:path}/role")
+    async def set_node_role(node_id: str, body: RoleBody) -> dict[str, Any]:
+        return to_plain(
+            await admin.set_node_role(admin_pb2.SetNodeRoleRequest(node_id=node_id, role=body.role))
+        )
+
+    @router.post("/admin/nodes/{node_id:path}/replace")
+    async def replace_node(node_id: str) -> dict[str, Any]:
+        return to_plain(await admin.replace_node(admin_pb2.ReplaceNodeRequest(node_id=node_id)))
+
+    @router.post("/admin/scale")
+    async def scale(body: ScaleBody) -> dict[str, Any]:
+        return to_plain(await admin.scale(admin_pb2.ScaleRequest(**body.model_dump())))
+
+    @router.get("/admin/prefixes")
+    async def list_prefixes() -> dict[str, Any]:
+        return to_plain(await admin.list_prefixes(admin_pb2.ListPrefixesRequest()))
+
+    @router.post("/admin/prefixes")
+    async def preload_prefix(body: PreloadBody) -> dict[str, Any]:
+        return to_plain(await admin.preload_prefix(admin_pb2.PreloadPrefixRequest(**body.model_dump())))
+
+    @router.delete("/admin/prefixes/{prefix_id}")
+    async def release_prefix(prefix_id: Annotated[int, Path(ge=0, lt=2**64)]) -> dict[str, Any]:
+        return to_plain(await admin.release_prefix(node_pb2.ReleasePrefixRequest(prefix_id=prefix_id)))
+
+    return router

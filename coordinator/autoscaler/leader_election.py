@@ -1,0 +1,113 @@
+"""How the coordinators of one cluster pool what they see, and agree on which of them acts.
+
+Each leaves a note on the same few nodes every second, and gets the others' in the same step. Of two that
+post, one therefore sees the other. The note of one that has died still hands on its memory.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+
+from pydantic import TypeAdapter, ValidationError
+
+from coordinator.autoscaler.decision_log import Entry
+from coordinator.autoscaler.memory import Memory
+from coordinator.cluster.node_client import NodeClient
+from coordinator.cluster.registry import NodeRegistry
+from coordinator.observability.load import Traffic
+from kvrelay_proto.epochs import new_epoch
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1.autoscaling_pb2 import BoardNote
+from kvrelay_proto.v1.autoscaling_pb2_grpc import NodeBoardStub
+
+# A coordinator whose note is older than this has gone.
+SILENCE_SECONDS = 5.0
+_ANSWER_SECONDS = 2.0
+_WITNESSES = 3
+_VERSION = 1
+
+
+@dataclass(slots=True)
+class Note:
+    coordinator: str
+    # The lowest acts: one that may before one on a dry run, then one with a launcher, then the oldest.
+    rank: tuple[bool, bool, float]
+    clock: float = 0.0  # its author's, when it was written
+    traffic: Traffic = field(default_factory=Traffic)
+    memory: Memory = field(default_factory=Memory)
+    entries: list[Entry] = field(default_factory=list)
+    summary: str = ""
+    is_changing: bool = False  # the pools, for whoever asked
+    command: str = ""  # an operator's last
+    paused_until: float = 0.0
+    version: int = _VERSION
+
+
+_NOTES = TypeAdapter(Note)
+
+
+@dataclass(frozen=True, slots=True)
+class Meeting:
+    """The others' notes, with their times on this coordinator's clock."""
+
+    present: list[Note]
+    departed: list[Note]
+    senior: Note | None  # None if this coordinator is the one to act
+
+
+class LeaderElection:
+    def __init__(self, registry: NodeRegistry) -> None:
+        self._roster = registry
+        self._author = new_epoch()
+
+    async def meet(self, own: Note) -> Meeting:
+        """Raises RelayError unless every witness has taken the note."""
+        members = (each for each in self._roster.members.values() if each.attached.is_set())
+        witnesses = sorted(members, key=lambda each: each.info.epoch)[:_WITNESSES]
+        if not witnesses:
+            raise RelayError(Reason.NOT_SERVING, "no node has joined")
+        own.clock = time.monotonic()
+        posted = BoardNote(author=self._author, content=_NOTES.dump_json(own))
+        boards = await asyncio.gather(*(_exchange(each, posted) for each in witnesses))
+        now = time.monotonic()
+        if now - own.clock > SILENCE_SECONDS / 2:
+            raise RelayError(Reason.NOT_SERVING, "this coordinator has stalled")
+        oldest_first = sorted(
+            (note for board in boards for note in board), key=lambda each: -each.age_seconds
+        )
+        present, departed = {}, []
+        for author, found in {each.author: each for each in oldest_first}.items():
+            note, is_present = _read(found, now), found.age_seconds < SILENCE_SECONDS
+            if note and is_present:
+                present[note.rank, author] = note
+            elif note:
+                departed.append(note)
+            elif is_present:
+                raise RelayError(
+                    Reason.INCOMPATIBLE, "another coordinator runs a release that it cannot read"
+                )
+        first = min([*present, (own.rank, self._author)])
+        return Meeting(list(present.values()), departed, present.get(first))
+
+
+async def _exchange(witness: NodeClient, note: BoardNote) -> list[BoardNote]:
+    try:
+        reply = await witness.ask("ExchangeNotes", note, _ANSWER_SECONDS, NodeBoardStub)
+    except RelayError as error:
+        raise RelayError(error.reason, f"{witness.id} did not take its note ({error.message})") from None
+    return list(reply.notes)
+
+
+def _read(found: BoardNote, now: float) -> Note | None:
+    try:
+        note = _NOTES.validate_json(found.content)
+    except ValidationError:
+        return None
+    if note.version != _VERSION:
+        return None
+    offset = now - found.age_seconds - note.clock
+    note.memory = note.memory.on_clock(offset)
+    note.paused_until += offset
+    return note

@@ -1,0 +1,286 @@
+"""The coordinator's connection to one life of one node."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from typing import Any, Protocol
+
+from coordinator.cluster.admission import AdmissionWindow
+from coordinator.cluster.reconciler import Reconciler
+from coordinator.routing.node_view import NodeView
+from kvrelay_common.cost_model.link_meter import LinkMeter
+from kvrelay_common.cost_model.messages import decode_token_budget
+from kvrelay_common.credentials import Credentials
+from kvrelay_common.rpc import join_address, open_channel, relay_errors
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.layout import token_bytes
+from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+# What a call gives when it, or its answer, did not get through.
+LOST_CALL_REASONS = (Reason.NOT_SERVING, Reason.REQUEST_CANCELLED, Reason.TIMED_OUT)
+# For calls that a node answers at once, and that are safe to repeat.
+CALL_SECONDS = 5.0
+_RETRY_SECONDS = 0.1
+
+
+class RequestHandler(Protocol):
+    """An attempt at a request that this node has a part in."""
+
+    number: int
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether it waits for a place in an admission window."""
+
+    def on_prefill(self, member: NodeClient, report: node_pb2.PrefillReport) -> None: ...
+
+    def on_prompt_scores(self, scores: node_pb2.PromptScores) -> None: ...
+
+    def on_token(
+        self,
+        choice: int,
+        index: int,
+        token_id: int,
+        finish: node_pb2.Finish,
+        logprob: common_pb2.TokenLogprob | None,
+    ) -> None: ...
+
+    def fail(self, error: RelayError) -> None: ...
+
+
+class NodeClient:
+    def __init__(self, info: node_pb2.NodeInfo, owner: int, itl_slo_ms: float = 0.0) -> None:
+        self.info = info
+        self.id = info.id
+        self.role = info.role
+        self.owner = owner
+        self.address = join_address(info.host, info.port)
+        self.view = _first_view(info)
+        self.load = node_pb2.NodeLoad()
+        self.ready = False
+        self.silent_seconds = 0.0
+        self.handlers: dict[int, RequestHandler] = {}  # by request id
+        self.changed = asyncio.Event()  # set when a request has left it
+        self.window = AdmissionWindow(info.max_num_seqs)
+        self.reconciler = Reconciler(self._reconcile)
+        self.links: dict[NodeClient, str] = {}  # by source: the transport, or why there is none
+        self.prefix_ids = {prefix.prefix_id for prefix in info.prefixes}
+        self.pinning: set[int] = set()  # asked for here, and not yet reported back
+        self.attached = asyncio.Event()
+        self.brought_in = asyncio.Event()  # linked, and given the prefixes
+        self.draining = asyncio.Event()
+        self.drained = False  # it left with nothing to recover
+        self.on_prefixes: Callable[[NodeClient, Sequence[node_pb2.Prefix]], None] = lambda member, prefixes: (
+            None
+        )
+        self.on_role: Callable[[NodeClient], None] = lambda member: None
+        self.lost = asyncio.Event()
+        self.loss_reason = ""
+        self.loss_cause: Reason | None = None
+        self._itl_slo_ms = itl_slo_ms
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def dial(self, credentials: Credentials) -> None:
+        """Call before anything is asked of the node."""
+        self.credentials = credentials
+        self._channel = open_channel(self.address, credentials, small_replies=True)
+        self.stub = node_pb2_grpc.NodeStub(self._channel)
+
+    def ticket(self, request_id: int, attempt: int) -> node_pb2.Ticket:
+        return node_pb2.Ticket(
+            owner=self.owner, node_epoch=self.info.epoch, request_id=request_id, attempt=attempt
+        )
+
+    @property
+    def waiting(self) -> int:
+        """In its own queue, and here for a place in its window."""
+        return self.load.waiting + len(self.window.waiting)
+
+    def measured_links(self) -> Iterator[tuple[NodeClient, LinkMeter]]:
+        """The nodes that it has pulled from, and what that took."""
+        for source in self.links:
+            if (meter := self.view.sources.get(source.info.epoch)) and meter.pulls:
+                yield source, meter
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Runs work that is pointless once the node is lost."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        if self.lost.is_set():
+            task.cancel()
+        return task
+
+    async def ask(
+        self, method: str, request: object, timeout: float | None = None, service: type | None = None
+    ) -> Any:
+        """A unary call for callers that outlive the node. gRPC would cancel them when the channel closes."""
+
+        async def call() -> Any:
+            stub = service(self._channel) if service else self.stub
+            with relay_errors():
+                return await getattr(stub, method)(request, timeout=timeout)
+
+        task = self.spawn(call())
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+        if task.cancelled():
+            raise self._loss()
+        return task.result()
+
+    async def insist(self, method: str, request: object, seconds: float = math.inf) -> Any:
+        """Like `ask`, but repeats the call until the node has answered or is lost, or the time is up."""
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + seconds
+        while True:
+            try:
+                return await self.ask(method, request, CALL_SECONDS)
+            except RelayError as error:
+                if error.reason not in LOST_CALL_REASONS or self.lost.is_set() or clock() >= deadline:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def drain(self) -> None:
+        """Returns when the node has left. It tells every coordinator, as it does after SIGTERM."""
+        try:
+            await self.insist("Drain", node_pb2.DrainRequest())
+        except RelayError:
+            if not self.draining.is_set():  # an idle node may have left before its answer came
+                raise
+        await self.lost.wait()
+        if not self.drained:
+            raise RelayError(
+                Reason.NOT_SERVING,
+                f"{self.id} was lost before it had drained ({self.loss_reason}). "
+                "Its requests go on elsewhere, and their KV is computed again.",
+            )
+
+    async def refresh_load(self, timeout: float) -> None:
+        """Keeps the last heartbeat's figures if the node does not answer in time."""
+        with contextlib.suppress(RelayError):
+            self._take_load(await self.ask("GetBlockStatus", node_pb2.GetBlockStatusRequest(), timeout))
+
+    async def listen(self) -> None:
+        """Attaches, and passes on what the node sends until it is lost."""
+        reason = "it closed the connection"
+        try:
+            with relay_errors():
+                call = node_pb2.AttachRequest(
+                    owner=self.owner, node_epoch=self.info.epoch, itl_slo_ms=self._itl_slo_ms
+                )
+                async for event in self.stub.Attach(call):
+                    self._take(event)
+                    self.attached.set()
+        except RelayError as error:
+            reason, self.loss_cause = f"the connection failed: {error}", error.reason
+        finally:
+            self.lose(reason)
+            await self._channel.close()
+
+    def lose(self, reason: str) -> None:
+        if self.lost.is_set():
+            return
+        self.ready, self.loss_reason = False, reason
+        self.drained = self.draining.is_set() and not self.handlers
+        self.lost.set()
+        self.window.close()
+        for task in self._tasks - {asyncio.current_task()}:
+            task.cancel()
+        # The queued go first, or each failure would admit one of them to another node's window, to fail too.
+        for handler in sorted(self.handlers.values(), key=lambda handler: not handler.is_queued):
+            handler.fail(self._loss())
+
+    async def _reconcile(self, call: node_pb2.ReconcileRequest) -> None:
+        call.owner, call.node_epoch = self.owner, self.info.epoch
+        with relay_errors():
+            await self.stub.Reconcile(call, timeout=CALL_SECONDS)
+
+    def _loss(self) -> RelayError:
+        return RelayError(Reason.NOT_SERVING, f"node {self.id} was lost: {self.loss_reason}")
+
+    def _take(self, event: node_pb2.NodeEvent) -> None:
+        self.silent_seconds = 0.0
+        self.view.cached_keys.difference_update(event.evicted_keys)
+        self.view.cached_keys.update(event.cached_keys)
+        if event.HasField("costs"):
+            with contextlib.suppress(ValueError):  # routing can do without
+                self.view.take_token_budget(decode_token_budget(event.costs, self.info))
+        if event.HasField("load"):
+            self._take_load(event.load)
+            self.reconciler.take_load(event.load)
+            # Only from this stream: a reply to refresh_load may be older than the last event.
+            if event.load.role and event.load.role != self.role:
+                self.role = self.info.role = event.load.role
+                self.on_role(self)
+        if event.HasField("prefixes"):
+            self.on_prefixes(self, event.prefixes.prefixes)
+        for scores in event.prompt_scores:
+            if handler := self._tenant(scores.request_id, scores.attempt):
+                _tell(handler, handler.on_prompt_scores, scores)
+        for report in event.prefills:
+            if handler := self._tenant(report.request_id, report.attempt):
+                _tell(handler, handler.on_prefill, self, report)
+        batch = event.tokens
+        logprobs = batch.logprobs or None
+        columns = batch.request_ids, batch.attempts, batch.choices, batch.indices, batch.token_ids
+        for row, (request_id, attempt, choice, index, token_id, finish) in enumerate(
+            zip(*columns, batch.finishes, strict=True)
+        ):
+            if handler := self._tenant(request_id, attempt):
+                logprob = logprobs.get(row) if logprobs else None
+                _tell(handler, handler.on_token, choice, index, token_id, finish, logprob)
+        for failure in event.failures:
+            if handler := self._tenant(failure.request_id, failure.attempt):
+                handler.fail(RelayError(Reason.numbered(failure.reason), failure.message))
+        if event.HasField("inventory"):
+            self.reconciler.take_inventory(event.inventory)
+
+    def _tenant(self, request_id: int, attempt: int) -> RequestHandler | None:
+        handler = self.handlers.get(request_id)
+        return handler if handler and handler.number == attempt else None
+
+    def _take_load(self, load: node_pb2.NodeLoad) -> None:
+        self.load = load
+        if load.draining:
+            self.draining.set()
+        self.view.take_heartbeat(
+            unpinned_blocks=max(0, load.blocks.total - load.blocks.pinned - load.manual_blocks),
+            blocks_in_use=load.blocks.in_use,
+            max_num_seqs=self.info.max_num_seqs - load.manual_slots,
+        )
+
+
+def internal_error(error: Exception) -> RelayError:
+    """Logs a fault of kvrelay's own, and gives the error that ends the request which met it."""
+    log.error("a request failed unexpectedly", exc_info=error)
+    return RelayError(
+        Reason.INTERNAL_ERROR, f"the coordinator failed with {type(error).__name__}. Its log has the cause."
+    )
+
+
+def _tell(handler: RequestHandler, method: Callable[..., None], *news: object) -> None:
+    """All of a node's requests share its stream, so one's exception must not end that."""
+    try:
+        method(*news)
+    except Exception as error:
+        handler.fail(internal_error(error))
+
+
+def _first_view(info: node_pb2.NodeInfo) -> NodeView:
+    view = NodeView(info.epoch, info.layout.block_size, info.max_model_len, info.max_num_seqs)
+    if info.hardware:
+        view.hardware, view.device_id, view.device_share = info.hardware, info.device_id, info.device_share
+        view.step_tokens, view.pipeline_depth = (
+            max(1, info.max_num_batched_tokens),
+            max(1, info.pipeline_depth),
+        )
+        view.token_bytes = token_bytes(info.layout)
+    return view

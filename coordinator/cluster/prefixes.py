@@ -1,0 +1,168 @@
+"""The cluster's preloaded prefixes. Every node pins each of them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections.abc import Sequence
+
+from coordinator.cluster.node_client import CALL_SECONDS, NodeClient
+from coordinator.cluster.registry import NodeRegistry
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1 import admin_pb2, node_pb2
+
+log = logging.getLogger(__name__)
+
+
+class PrefixCatalog:
+    def __init__(self, registry: NodeRegistry) -> None:
+        self._roster = registry
+        self._prefixes: dict[int, node_pb2.Prefix] = {}
+        self._released: set[int] = set()  # a node that was away at the time must not bring these back
+        self._reported: dict[NodeClient, set[int]] = {}
+        self._lock = asyncio.Lock()
+
+    def follow(self, member: NodeClient) -> None:
+        """Takes over what the node pins and unpins from now on, which another coordinator may order."""
+        self._reported[member] = set(member.prefix_ids)
+        member.on_prefixes = self._on_report
+
+    def forget(self, member: NodeClient) -> None:
+        del self._reported[member]
+
+    def _on_report(self, member: NodeClient, prefixes: Sequence[node_pb2.Prefix]) -> None:
+        now = {prefix.prefix_id: prefix for prefix in prefixes}
+        before, self._reported[member] = self._reported[member], set(now)
+        # What this coordinator has unpinned itself is not in prefix_ids any more.
+        for prefix_id in (before - set(now)) & member.prefix_ids:
+            member.prefix_ids.remove(prefix_id)
+            self._prefixes.pop(prefix_id, None)
+            self._released.add(prefix_id)
+        for prefix_id in set(now) - before - member.pinning:
+            member.prefix_ids.add(prefix_id)
+            self._prefixes.setdefault(prefix_id, now[prefix_id])
+        member.pinning -= set(now)
+
+    def get(self, prefix_id: int) -> node_pb2.Prefix:
+        if prefix_id not in self._prefixes:
+            raise RelayError(
+                Reason.UNKNOWN_PREFIX,
+                f"prefix {prefix_id} is not loaded. `kvrelay prefix list` shows those that are.",
+                "prefix_id",
+            )
+        return self._prefixes[prefix_id]
+
+    def describe_all(self) -> list[admin_pb2.PrefixInfo]:
+        return [self._describe(self._prefixes[prefix_id]) for prefix_id in sorted(self._prefixes)]
+
+    async def preload(self, prefix_id: int | None, token_ids: list[int], salt: str) -> admin_pb2.PrefixInfo:
+        # Shielded, or a caller that hangs up would leave it pinned on some nodes and listed nowhere.
+        return await asyncio.shield(self._preload(prefix_id, token_ids, salt))
+
+    async def release(self, prefix_id: int) -> None:
+        async with self._lock:
+            del self._prefixes[self.get(prefix_id).prefix_id]
+            self._released.add(prefix_id)
+            await asyncio.shield(asyncio.gather(*(_unpin(member, prefix_id) for member in self._members())))
+
+    async def reconcile(self, member: NodeClient) -> None:
+        """Learns a joining node's prefixes, as after a restart, and gives it those that it lacks."""
+        async with self._lock:
+            for prefix in member.info.prefixes:
+                if prefix.prefix_id not in self._released:
+                    self._prefixes.setdefault(prefix.prefix_id, prefix)
+                if self._prefixes.get(prefix.prefix_id) != prefix:
+                    await _unpin(member, prefix.prefix_id)
+            lacking = [
+                (each, prefix)
+                for each in self._members()
+                for prefix in self._prefixes.values()
+                if prefix.prefix_id not in each.prefix_ids
+            ]
+            failures = await asyncio.gather(*(_pin(each, prefix) for each, prefix in lacking))
+            for failure in filter(None, failures):
+                if failure.reason is not Reason.PREFIX_EXISTS:  # another coordinator was quicker
+                    log.warning("%s", failure)
+
+    async def _preload(self, prefix_id: int | None, token_ids: list[int], salt: str) -> admin_pb2.PrefixInfo:
+        async with self._lock:
+            if prefix_id is None:
+                prefix_id = next(number for number in itertools.count() if number not in self._prefixes)
+            if prefix_id in self._prefixes:
+                raise RelayError(
+                    Reason.PREFIX_EXISTS,
+                    f"prefix {prefix_id} is loaded already. Release it first.",
+                    "prefix_id",
+                )
+            members = self._members()
+            if not members:
+                raise RelayError(Reason.NOT_SERVING, "no node is ready. `kvrelay status` shows why.")
+            prefix = node_pb2.Prefix(prefix_id=prefix_id, token_ids=token_ids, cache_salt=salt)
+            failures = await asyncio.gather(*(_pin(member, prefix) for member in members))
+            if failure := next(filter(None, failures), None):
+                await asyncio.gather(*(_unpin(member, prefix_id) for member in members))
+                raise failure
+            self._prefixes[prefix_id] = prefix
+            return self._describe(prefix)
+
+    def _members(self) -> list[NodeClient]:
+        return [member for member in self._roster.members.values() if member.attached.is_set()]
+
+    def _describe(self, prefix: node_pb2.Prefix) -> admin_pb2.PrefixInfo:
+        tokens, layout = len(prefix.token_ids), self._roster.layout
+        return admin_pb2.PrefixInfo(
+            prefix_id=prefix.prefix_id,
+            tokens=tokens,
+            pinned_tokens=tokens - tokens % layout.block_size if layout else 0,
+            nodes=sorted(member.id for member in self._members() if prefix.prefix_id in member.prefix_ids),
+        )
+
+
+async def _pin(member: NodeClient, prefix: node_pb2.Prefix) -> RelayError | None:
+    """Returns the node's refusal. A node that is lost meanwhile gets the prefix when it returns."""
+    member.pinning.add(prefix.prefix_id)
+    try:
+        await _until_pinned(member, prefix)
+    except RelayError as error:
+        member.pinning.discard(prefix.prefix_id)
+        if member.lost.is_set() or error.reason is Reason.NOT_SERVING:
+            return None
+        return RelayError(error.reason, f"{member.id} cannot pin prefix {prefix.prefix_id}: {error}")
+    member.prefix_ids.add(prefix.prefix_id)
+    await member.refresh_load(timeout=1)
+    return None
+
+
+async def _until_pinned(member: NodeClient, prefix: node_pb2.Prefix) -> None:
+    """A preload may take any time, so its call has no deadline. It is repeated in case it was lost."""
+    first = member.spawn(member.ask("PreloadPrefix", prefix))
+    calls = {first}
+    try:
+        while True:
+            done, calls = await asyncio.wait(calls, timeout=CALL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if member.lost.is_set():
+                raise RelayError(Reason.NOT_SERVING, f"{member.id} was lost.")
+            for call in done:
+                try:
+                    await call
+                    return
+                except RelayError as error:
+                    if call is first or error.reason is not Reason.PREFIX_EXISTS:
+                        raise
+            if not done:
+                if prefix.prefix_id not in member.pinning:  # the node has reported it, and its answer is lost
+                    return
+                calls.add(member.spawn(member.ask("PreloadPrefix", prefix)))
+    finally:
+        for call in calls:
+            call.cancel()
+
+
+async def _unpin(member: NodeClient, prefix_id: int) -> None:
+    if prefix_id in member.prefix_ids:
+        member.prefix_ids.remove(prefix_id)
+        with contextlib.suppress(RelayError):
+            await member.insist("ReleasePrefix", node_pb2.ReleasePrefixRequest(prefix_id=prefix_id))
+        await member.refresh_load(timeout=1)

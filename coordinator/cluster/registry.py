@@ -1,0 +1,292 @@
+"""Which nodes there are: members, those on their way, and those lately lost."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from coordinator.bad_input import quoted
+from coordinator.cluster.node_client import NodeClient
+from kvrelay_proto import PROTOCOL_VERSION, layout
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1 import admin_pb2, common_pb2, node_pb2
+
+ROLE_NAMES = {common_pb2.ROLE_PROMPT: "prompt", common_pb2.ROLE_DECODE: "decode"}
+_DEAD_LISTED_SECONDS = 600
+# How long a first decode node may take to join before prompt nodes serve without it.
+FIRST_DECODE_NODE_SECONDS = 5.0
+# Longer than a live node takes to notice that its coordinator is back.
+REJOIN_SECONDS = 2.0
+_LOAD_FIELDS = set(admin_pb2.NodeStatus.DESCRIPTOR.fields_by_name) - {"role", "waiting"}
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprints:
+    """Of the coordinator's own copy of the model."""
+
+    config: str
+    tokenizer: str
+
+
+class NodeRegistry:
+    def __init__(self, fingerprints: Fingerprints, itl_slo_ms: float = 0.0) -> None:
+        self.members: dict[str, NodeClient] = {}
+        # The first member's, unless a launcher has set it. It outlives the nodes, so the model never changes.
+        self.weights_digest = ""
+        self.on_weights_digest: Callable[[str], object] = lambda digest: None
+        # In force while there is a member or a live request.
+        self.layout: node_pb2.KvLayout | None = None
+        self.backend = ""  # in force with the layout
+        self.unsupported: tuple[str, ...] = ()  # by that back end
+        self.live_requests = 0
+        self.closing = False
+        self.last_token_limit = 0  # of the decode node that came or left last
+        self._rejoin_seconds_left = 0.0
+        self._prompt_nodes_may_decode = False
+        self._seconds_without_decode_node = 0.0
+        self._fingerprints = fingerprints
+        self._itl_slo_ms = itl_slo_ms
+        self._absent: dict[str, admin_pb2.NodeStatus] = {}
+        self._died_at: dict[str, float] = {}
+        self._condemned: deque[int] = deque(maxlen=4096)  # epochs
+        self._ready: dict[common_pb2.Role, list[NodeClient]] = {}  # kept until the next change
+        self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def ready(self, role: common_pb2.Role) -> list[NodeClient]:
+        if role not in self._ready:
+            self._ready[role] = [each for each in self.members.values() if each.ready and each.role == role]
+        return [member for member in self._ready[role] if member.ready]  # one may have been lost just now
+
+    def member(self, node_id: str) -> NodeClient:
+        if node_id not in self.members:
+            if absent := self._absent.get(node_id):
+                state = "has failed" if absent.state == "failed" else f"is {absent.state}"
+                message = f"{quoted(node_id)} {state}. Choose a ready node, or use `kvrelay scale`."
+                raise RelayError(Reason.UNKNOWN_NODE, message)
+            raise RelayError(
+                Reason.UNKNOWN_NODE,
+                f"no live node is called {quoted(node_id)}. `kvrelay status` lists the nodes.",
+            )
+        return self.members[node_id]
+
+    def decoders(self) -> list[NodeClient]:
+        """The ready decode nodes. While there is none, the prompt nodes take over."""
+        decode_nodes = self.ready(common_pb2.ROLE_DECODE)
+        if decode_nodes or not self._prompt_nodes_may_decode:
+            return decode_nodes
+        return self.ready(common_pb2.ROLE_PROMPT)
+
+    @property
+    def can_decode(self) -> bool:
+        return bool(self.decoders())
+
+    @property
+    def serving(self) -> bool:
+        """Whether a new request can be served now."""
+        return self.can_decode and not self.closing
+
+    async def changed(self, timeout: float | None = None) -> None:
+        """Waits until a node becomes ready, changes its role, drains or leaves, or the time has passed."""
+        await asyncio.wait([self._changed], timeout=timeout)
+
+    def close(self) -> None:
+        self.closing = True
+        self._announce()
+
+    def expect_rejoins(self) -> None:
+        """For a coordinator that may have restarted under live nodes, whose weights must stay in force."""
+        self._rejoin_seconds_left = REJOIN_SECONDS
+
+    def expect(self, node_id: str, role: str, host: str, pid: int, reason: str = "") -> None:
+        """Lists a node that a launcher has started and that has yet to join."""
+        self._list_absent(
+            admin_pb2.NodeStatus(id=node_id, role=role, state="starting", reason=reason, host=host, pid=pid)
+        )
+
+    def note_exit(self, node_id: str, reason: str, state: str = "dead") -> None:
+        """A launcher knows better than a broken connection why its node has gone."""
+        if member := self.members.get(node_id):
+            self.remove(member, reason)
+        if status := self._absent.get(node_id):
+            status.state, status.reason = state, reason
+            self._list_absent(status)
+
+    def unlist(self, node_id: str) -> None:
+        """For a node that was asked to go, and has gone."""
+        self._absent.pop(node_id, None)
+        self._died_at.pop(node_id, None)
+
+    def condemn(self, member: NodeClient, reason: str) -> None:
+        """Declares a node dead. If it lives after all, it must come back under a new epoch."""
+        self._condemned.append(member.info.epoch)
+        self.remove(member, reason)
+
+    def add(self, info: node_pb2.NodeInfo, owner: int) -> NodeClient:
+        """Raises if the node cannot work with the others."""
+        if info.epoch in self._condemned:
+            raise RelayError(Reason.STALE_EPOCH, "it was declared dead, and must take a new epoch.")
+        if self._rejoin_seconds_left > 0 and not (self.weights_digest or info.has_served):
+            raise RelayError(Reason.NOT_SERVING, "the nodes that served before a restart may rejoin first.")
+        if not self.members and not self.live_requests:
+            self.layout = None
+        digest = info.layout.model_fingerprint
+        difference = self._mismatch(info)
+        if not difference and self.weights_digest not in ("", digest):
+            raise RelayError(
+                Reason.INCOMPATIBLE,
+                f"it has other weights than this cluster serves (model_fingerprint is {digest}, "
+                f"not {self.weights_digest}). Put the cluster's weights back, or restart the cluster "
+                "to serve the new ones.",
+            )
+        if self.layout and not difference:
+            difference = layout.mismatch(self.layout, info.layout)
+        if difference:
+            raise RelayError(
+                Reason.INCOMPATIBLE,
+                f"its {difference}. Start it with the same model and flags as the rest of the cluster.",
+            )
+        info.id = info.id or self._free_id(ROLE_NAMES[info.role])
+        for other in list(self.members.values()):
+            if other.info.epoch == info.epoch or (other.info.host, other.info.port) == (info.host, info.port):
+                self.remove(other, "it joined again")
+            elif other.id == info.id:
+                raise RelayError(Reason.DUPLICATE_NODE, f"{info.id} is taken. Change --node-id.")
+            elif _same_cluster_id(info, other.info):
+                raise RelayError(
+                    Reason.DUPLICATE_NODE,
+                    f"{other.id} has cluster_id {info.cluster_id}. Change --cluster-id.",
+                )
+        if not self.layout:
+            self.layout, self.backend = info.layout, info.backend
+            self.unsupported = tuple(info.unsupported)
+        if not self.weights_digest:
+            self.weights_digest = digest
+            self.on_weights_digest(digest)
+        self._absent.pop(info.id, None)
+        member = self.members[info.id] = NodeClient(info, owner, self._itl_slo_ms)
+        return member
+
+    def update(self, member: NodeClient) -> None:
+        """Call when a member has been brought in, and when it changes its role or starts to drain."""
+        member.ready = not (member.lost.is_set() or member.draining.is_set())
+        self._prompt_nodes_may_decode |= member.role == common_pb2.ROLE_DECODE
+        self._note_limit(member)
+        self._announce()
+
+    def suspend(self, member: NodeClient) -> None:
+        member.ready = False
+        self._announce()
+
+    def remove(self, member: NodeClient, reason: str) -> None:
+        member.lose(reason)
+        if self.members.get(member.id) is member:
+            del self.members[member.id]
+            self._note_limit(member)
+            self._list_absent(describe_departed(member))
+            self._announce()
+
+    def statuses(self) -> list[admin_pb2.NodeStatus]:
+        statuses = [*self._absent.values(), *map(describe_with_load, self.members.values())]
+        return sorted(statuses, key=lambda node: (node.role != "prompt", len(node.id), node.id))
+
+    def tick(self, elapsed: float) -> None:
+        self._rejoin_seconds_left -= elapsed
+        self._forget_the_long_dead()
+        if not self._prompt_nodes_may_decode and self.ready(common_pb2.ROLE_PROMPT):
+            if not any(each.role == "decode" and each.state == "starting" for each in self.statuses()):
+                self._seconds_without_decode_node += elapsed
+            if self._seconds_without_decode_node > FIRST_DECODE_NODE_SECONDS:
+                self._prompt_nodes_may_decode = True
+                self._announce()
+
+    def _forget_the_long_dead(self) -> None:
+        for node_id, died_at in list(self._died_at.items()):
+            if time.monotonic() - died_at > _DEAD_LISTED_SECONDS:
+                del self._died_at[node_id]
+                self._absent.pop(node_id, None)
+
+    def _note_limit(self, member: NodeClient) -> None:
+        if member.info.role == common_pb2.ROLE_DECODE and member.attached.is_set():
+            self.last_token_limit = member.view.token_limit
+
+    def _list_absent(self, status: admin_pb2.NodeStatus) -> None:
+        status.blocks.SetInParent()
+        self._absent[status.id] = status
+        self._died_at.pop(status.id, None)
+        if status.state == "dead":
+            self._died_at[status.id] = time.monotonic()
+
+    def _announce(self) -> None:
+        self._ready.clear()
+        self._changed.set_result(None)
+        self._changed = asyncio.get_running_loop().create_future()
+
+    def _mismatch(self, info: node_pb2.NodeInfo) -> str | None:
+        if info.role not in ROLE_NAMES:
+            return f"role is {info.role}, not prompt or decode"
+        for name, ours, theirs in (
+            ("protocol_version", PROTOCOL_VERSION, info.protocol_version),
+            ("model config (config_fingerprint)", self._fingerprints.config, info.config_fingerprint),
+            ("tokenizer (tokenizer_fingerprint)", self._fingerprints.tokenizer, info.tokenizer_fingerprint),
+        ):
+            if ours != theirs:
+                return f"{name} is {theirs}, not {ours}"
+        if self.layout and info.backend != self.backend:
+            return f"backend is {info.backend}, not {self.backend}"
+        return None
+
+    def _free_id(self, role: str) -> str:
+        taken = {*self.members, *(each.id for each in self._absent.values() if each.state != "dead")}
+        return next(name for index in itertools.count() if (name := f"{role}-{index}") not in taken)
+
+
+def _same_cluster_id(one: node_pb2.NodeInfo, other: node_pb2.NodeInfo) -> bool:
+    return one.HasField("cluster_id") and other.HasField("cluster_id") and one.cluster_id == other.cluster_id
+
+
+def _describe(member: NodeClient) -> admin_pb2.NodeStatus:
+    info = member.info
+    return admin_pb2.NodeStatus(
+        id=member.id,
+        role=ROLE_NAMES[info.role],
+        state="draining" if member.draining.is_set() else "ready" if member.ready else "starting",
+        host=info.host,
+        port=info.port,
+        pid=info.pid,
+        cluster_id=info.cluster_id if info.HasField("cluster_id") else None,
+        device=info.device,
+        ranks=info.ranks,
+        hardware=info.hardware,
+        version=info.version,
+        backend=info.backend,
+        unsupported=info.unsupported,
+    )
+
+
+def describe_departed(member: NodeClient) -> admin_pb2.NodeStatus:
+    status = _describe(member)
+    status.state, status.reason = "dead", member.loss_reason
+    return status
+
+
+def describe_with_load(member: NodeClient) -> admin_pb2.NodeStatus:
+    status = _describe(member)
+    # Links from before a change of role stay open, and are not shown.
+    links = {
+        source.id: transport
+        for source, transport in member.links.items()
+        if member.role == common_pb2.ROLE_DECODE and (source.role != member.role or source.draining.is_set())
+    }
+    load = {field.name: value for field, value in member.load.ListFields() if field.name in _LOAD_FIELDS}
+    status.MergeFrom(admin_pb2.NodeStatus(links=links, waiting=member.waiting, **load))
+    for source, meter in member.measured_links():
+        speed = status.link_speeds[source.id]
+        speed.bytes_per_second = meter.cost.bytes_per_second
+        speed.latency_seconds = meter.cost.latency_seconds
+        speed.pulls = meter.pulls
+    status.blocks.SetInParent()
+    return status

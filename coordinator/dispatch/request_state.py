@@ -1,0 +1,135 @@
+"""A request's committed tokens: the one record that every attempt adds to and resumes from."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from array import array
+
+from coordinator.job import Job, JobListener
+from coordinator.observability.timeline import Timeline, Timelines
+from coordinator.routing.request import RoutingRequest
+from kvrelay_proto.block_hash import TOKEN_TYPECODE, extend_keys, root_key, short_key
+from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
+
+# After a failure, each choice must gain this many tokens before the request counts as making progress.
+# A prefill gives one token by itself, even if every decode step after it kills its node.
+_PROGRESS_TOKENS = 4
+
+
+class RequestState:
+    def __init__(self, request_id: int, job: Job, listener: JobListener, timelines: Timelines) -> None:
+        self.request_id = request_id  # as the nodes know it
+        self.job = job
+        self.route = inference_pb2.Route()
+        self.timeline = Timeline(timelines, job, self.route)
+        self.begun = False  # a token has been committed
+        self.open_choices: dict[int, list[int]] = {choice: [] for choice in range(job.choices)}
+        self.progressed = asyncio.Event()  # since `expect_progress`
+        self._progress_goals: dict[int, int] = {}  # by choice: the length that it has yet to reach
+        self._listener = listener
+        self._keys: list[int] | None = None
+        self._arrived_at = time.monotonic()
+        self._cached_tokens = 0
+        self._prompt_scores: list[common_pb2.TokenLogprob] = []
+
+    def note_prefill(self, report: node_pb2.PrefillReport, is_tail: bool = False) -> None:
+        """Only the prefill that leads to the first token counts. A tail adds to its head."""
+        if self.begun:
+            return
+        if is_tail:
+            self.route.prefill_ms += report.prefill_ms
+        else:
+            self._cached_tokens = report.cached_tokens
+            self.route.prefill_ms = report.prefill_ms
+            self.route.queue_ms = max(0.0, (time.monotonic() - self._arrived_at) * 1000 - report.prefill_ms)
+
+    def note_prompt_scores(self, scores: node_pb2.PromptScores) -> None:
+        if not self.begun:
+            self._prompt_scores[scores.position - 1 :] = scores.logprobs
+
+    def commit(
+        self,
+        choice: int,
+        index: int,
+        token_id: int,
+        finish: node_pb2.Finish,
+        logprob: common_pb2.TokenLogprob | None,
+        is_new: bool = True,
+    ) -> bool:
+        """Takes a token if it is the choice's next. Returns whether that has ended the choice."""
+        tokens = self.open_choices.get(choice)
+        if tokens is None or index != len(tokens):
+            return False
+        if not self.begun:
+            self.begun = True
+            self._listener.on_prompt(self._cached_tokens, self._prompt_scores)
+            self._prompt_scores = []
+        tokens.append(token_id)
+        if is_new:
+            self.timeline.note_token(choice)
+        has_ended = self._listener.on_token(choice, token_id, logprob, finish) or bool(finish)
+        if has_ended:
+            del self.open_choices[choice]
+        if (goals := self._progress_goals) and (has_ended or len(tokens) == goals.get(choice)):
+            goals.pop(choice, None)
+            if not goals:
+                self.progressed.set()
+        return has_ended
+
+    def expect_progress(self) -> None:
+        self.progressed.clear()
+        self._progress_goals = {
+            choice: len(tokens) + _PROGRESS_TOKENS for choice, tokens in self.open_choices.items()
+        }
+
+    @property
+    def needed_tokens(self) -> int:
+        """The sequence length that a decode node must be able to hold."""
+        job = self.job
+        longest = max(map(len, self.open_choices.values()), default=0)
+        return len(job.prompt.token_ids) + (longest + 1 if job.has_default_limit else job.sampling.max_tokens)
+
+    def sampling_within(self, token_limit: int) -> node_pb2.SamplingSpec:
+        """A default max_tokens is lowered to what the node holds."""
+        sampling, room = self.job.sampling, token_limit - len(self.job.prompt.token_ids)
+        if sampling.max_tokens <= room or not self.job.has_default_limit:
+            return sampling
+        lowered = node_pb2.SamplingSpec()
+        lowered.CopyFrom(sampling)
+        lowered.max_tokens = room
+        return lowered
+
+    @property
+    def has_first_tokens(self) -> bool:
+        return all(self.open_choices.values())
+
+    def replay(self) -> bool:
+        """Commits a resumed job's tokens again, without logprobs. Returns whether they end every answer."""
+        sampling = self.job.sampling
+        stops = set(sampling.stop_token_ids)
+        for choice, tokens in self.job.resumed.items():
+            for index, token_id in enumerate(tokens):
+                last = node_pb2.FINISH_LENGTH if index + 1 >= sampling.max_tokens else node_pb2.FINISH_NONE
+                finish = node_pb2.FINISH_STOP if token_id in stops else last
+                if self.commit(choice, index, token_id, finish, None, is_new=False):
+                    break
+        return not self.open_choices
+
+    def demand(self, layout: node_pb2.KvLayout, may_split: bool) -> RoutingRequest:
+        prompt = self.job.prompt
+        if self._keys is None:
+            tokens, size = array(TOKEN_TYPECODE, prompt.token_ids), layout.block_size
+            keys: list[bytes] = []
+            extend_keys(keys, root_key(layout, prompt.cache_salt), tokens, size, len(tokens) // size)
+            self._keys = [short_key(key) for key in keys]
+        return RoutingRequest(
+            prompt_tokens=len(prompt.token_ids),
+            max_tokens=self.job.sampling.max_tokens,
+            choices=len(self.open_choices),
+            keys=self._keys,
+            may_split=may_split and not self.begun,
+            generated_tokens=sum(map(len, self.open_choices.values())),
+            scores_prompt=self.job.sampling.HasField("prompt_logprobs") and not self.begun,
+            least_tokens=self.needed_tokens if self.job.has_default_limit else None,
+        )

@@ -1,0 +1,1 @@
+"""Turns constraints and tools into grammars, and checks them before any node sees them."""

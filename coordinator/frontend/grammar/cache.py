@@ -1,0 +1,142 @@
+"""Gets a request's grammar, compiled once and apart from the streams."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import functools
+import json
+import pickle
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from coordinator import limits
+from coordinator.bad_input import bad_request, check_count
+from coordinator.frontend.chat.reply_format import MARKERS, ReplyFormat, Tool
+from coordinator.frontend.grammar.compiler_pool import CompilerPool, Outcome
+from coordinator.frontend.strict_json import parse_json
+from coordinator.frontend.tokenizer import ModelText
+from kvrelay_proto.errors import RelayError
+from kvrelay_proto.v1 import inference_pb2
+
+_REMEMBERED_GRAMMARS = 64
+
+_Key = tuple[bytes, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    # Empty if the answer is free.
+    serialised: str = ""
+    # Set if the grammar admits answers that break the schema. It takes a whole answer's tokens, and raises.
+    check: Callable[[Sequence[int]], Awaitable[None]] | None = None
+
+
+@dataclass(slots=True)
+class _Compilation:
+    task: asyncio.Task[Outcome]
+    requests: int = 0
+
+
+class Grammars:
+    def __init__(self, text: ModelText) -> None:
+        self._text = text
+        tag_ids = {tag: text.token_id(tag) for tag in MARKERS}
+        # Serialised now, because that holds the GIL for too long to do beside live streams.
+        greeting = text.tokenizer_json(), next(iter(text.eos_token_ids), None), tag_ids
+        self._pool = CompilerPool(pickle.dumps(greeting))
+        self._compiled: OrderedDict[_Key, Outcome] = OrderedDict()
+        self._compiling: dict[_Key, _Compilation] = {}
+
+    async def compile(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> Grammar:
+        """Cancelling this ends the compilation, unless another request waits for the same one."""
+        if not (_kind(constraint) or reply.call_required or any(tool.strict for tool in reply.tools)):
+            return Grammar()
+        if not self._text.eos_token_ids:
+            raise bad_request("structured output needs an end-of-text token, which this model lacks.")
+        check_count("the schema or grammar", constraint.ByteSize(), limits.MAX_GRAMMAR_BYTES, "bytes")
+        if reply.call_required and not all(tool.strict for tool in reply.tools):
+            try:
+                return await self._grammar(constraint, reply)
+            except RelayError:
+                pass  # a tool that is not strict never fails a request, so try without its schema
+        tools = (tool if tool.strict else Tool(tool.name, {"type": "object"}, False) for tool in reply.tools)
+        return await self._grammar(constraint, dataclasses.replace(reply, tools=tuple(tools)))
+
+    async def _grammar(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> Grammar:
+        reply_json = _reply_json(reply)
+        check_count("tools", len(reply_json), limits.MAX_GRAMMAR_BYTES, "bytes of schemas")
+        key = constraint.SerializeToString(), reply_json
+        outcome = self._compiled.get(key) or await self._compile(key, lambda: _task(constraint, reply))
+        self._compiled[key] = outcome
+        self._compiled.move_to_end(key)
+        if len(self._compiled) > _REMEMBERED_GRAMMARS:
+            self._compiled.popitem(last=False)
+        if "error" in outcome:
+            what = "tools" if reply.call_required else _kind(constraint) or "tools"
+            raise bad_request(f"the {what} cannot be used: {_shortened(outcome['error'].strip())}")
+        check = functools.partial(self._check, constraint, reply) if outcome["needs_check"] else None
+        return Grammar(outcome["grammar"], check)
+
+    async def _compile(self, key: _Key, make_task: Callable[[], Any]) -> Outcome:
+        if key not in self._compiling:
+            running = self._pool.run(make_task, size=sum(map(len, key)))
+            self._compiling[key] = _Compilation(asyncio.create_task(running))
+        compilation = self._compiling[key]
+        compilation.requests += 1
+        try:
+            return await asyncio.shield(compilation.task)
+        finally:
+            compilation.requests -= 1
+            if not compilation.requests:
+                del self._compiling[key]
+                compilation.task.cancel()
+
+    async def _check(
+        self, constraint: inference_pb2.Constraint, reply: ReplyFormat, token_ids: Sequence[int]
+    ) -> None:
+        def make_task() -> dict[str, Any]:
+            table = self._text.token_bytes(skip_special_tokens=True)
+            answer = b"".join(table[token_id] for token_id in token_ids).decode(errors="replace")
+            return {**_task(constraint, reply), "answer": answer}
+
+        # The answer is paid for, and the limit on live requests bounds how many wait.
+        outcome = await self._pool.run(make_task, size=0, may_refuse=False)
+        if "error" in outcome:
+            raise bad_request(
+                f"the answer cannot be checked against its schema: {_shortened(outcome['error'])}"
+            )
+        if outcome["violation"]:
+            raise bad_request(
+                "the model's answer broke a rule of the schema that no grammar can enforce "
+                f"({_shortened(outcome['violation'])}). Try another seed, "
+                "state the rule in the prompt, or take it out of the schema."
+            )
+
+
+def _kind(constraint: inference_pb2.Constraint) -> str | None:
+    kind = constraint.WhichOneof("kind")
+    return None if kind == "json_object" and not constraint.json_object else kind
+
+
+def _task(constraint: inference_pb2.Constraint, reply: ReplyFormat) -> dict[str, Any]:
+    kind = _kind(constraint)
+    value: Any = kind and getattr(constraint, kind)
+    if kind == "json_schema":
+        value = parse_json(value, "the schema")
+    elif kind == "choice":
+        value = list(value.values)
+    return {"kind": kind, "value": value, "reply": reply}
+
+
+def _reply_json(reply: ReplyFormat) -> str:
+    tools = [(tool.name, tool.parameters, tool.strict) for tool in reply.tools]
+    fields = (reply.thinking.value, reply.call_style.value, tools, reply.call_required, reply.parallel_calls)
+    return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
+
+
+def _shortened(message: str) -> str:
+    """llguidance quotes the grammar in the middle of its messages, and gives the cause at either end."""
+    return message if len(message) <= 500 else f"{message[:250]} ... {message[-250:]}"

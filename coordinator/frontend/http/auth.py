@@ -1,0 +1,81 @@
+"""Refuses HTTP requests that lack their key, or that another site's page makes of a keyless cluster."""
+
+from __future__ import annotations
+
+import functools
+import ipaddress
+import urllib.parse
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from coordinator.access import Access, caller
+from coordinator.frontend.http.openai.errors import error_response
+from kvrelay_proto.errors import Reason, RelayError
+
+# A path that is named in none of these counts as an operation.
+_OPEN_PATHS = ("/health", "/")
+# The dashboard's files hold no data, and a browser cannot send a key for them.
+_OPEN_PREFIX = "/dashboard/"
+_INFERENCE_PATHS = ("/tokenize", "/detokenize")
+_INFERENCE_PREFIX = "/v1/"
+
+
+class AuthMiddleware:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error = None if scope["type"] == "lifespan" else self._refusal(scope)
+        if error is None:
+            await self._app(scope, receive, send)
+        else:
+            challenge = {"www-authenticate": "Bearer"} if error.reason is Reason.UNAUTHENTICATED else None
+            await error_response(error, headers=challenge)(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> RelayError | None:
+        path, access = scope["path"], self._access
+        caller.set("")  # a connection's next request may start from the context of its last
+        if path in _OPEN_PATHS or path.startswith(_OPEN_PREFIX):
+            return None
+        headers = dict(scope["headers"])
+        is_inference = path.startswith(_INFERENCE_PREFIX) or path in _INFERENCE_PATHS
+        if lock := access.inference if is_inference else access.operations:
+            try:
+                caller.set(lock.admit(headers.get(b"authorization")))
+            except RelayError as error:
+                return error
+            return None
+        if _is_from_another_site(scope.get("method"), headers):
+            return RelayError(
+                Reason.FORBIDDEN,
+                "a web page from another origin may not call a cluster that has no key. Set --api-key.",
+            )
+        if access.is_local and not _cannot_be_rebound(headers.get(b"host", b"localhost"), access.host):
+            return RelayError(
+                Reason.FORBIDDEN,
+                "the Host header does not name this machine. Use localhost or 127.0.0.1, "
+                "or set --api-key to serve under another name.",
+            )
+        return None
+
+
+def _is_from_another_site(method: str | None, headers: dict[bytes, bytes]) -> bool:
+    if (origin := headers.get(b"origin")) is not None:
+        return origin.partition(b"://")[2].lower() != headers.get(b"host", b"?").lower()
+    if headers.get(b"sec-fetch-site", b"none") in (b"none", b"same-origin"):
+        return False
+    # Following a link changes nothing, and the page that had the link cannot read the answer.
+    return not (method == "GET" and headers.get(b"sec-fetch-dest") == b"document")
+
+
+@functools.lru_cache(maxsize=64)
+def _cannot_be_rebound(host_header: bytes, own_name: str) -> bool:
+    """A site can point its own name at 127.0.0.1, and a browser then takes this server for that site."""
+    try:
+        name = (urllib.parse.urlsplit(f"//{host_header.decode()}").hostname or "").removesuffix(".")
+        if name not in ("localhost", own_name.lower()) and not name.endswith(".localhost"):
+            ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True

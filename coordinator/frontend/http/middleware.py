@@ -1,0 +1,74 @@
+"""What every HTTP request gets: an id, a limit on its body, and an answer even if its route crashes."""
+
+from __future__ import annotations
+
+import logging
+import re
+import uuid
+from collections.abc import Awaitable
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from coordinator import limits
+from coordinator.frontend.http.openai.errors import error_response, internal_error
+from kvrelay_common.tracing import caller_traceparent
+
+log = logging.getLogger(__name__)
+
+# A caller's id is repeated in a header and in logs, so it is taken only if it is plain.
+PLAIN_REQUEST_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
+
+
+class RequestMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        headers = dict(scope["headers"])
+        offered = headers.get(b"x-request-id", b"").decode("latin-1")
+        state = scope.setdefault("state", {})
+        state["request_id"] = offered if PLAIN_REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex
+        caller_traceparent.set(headers.get(b"traceparent", b"").decode("latin-1"))
+        declared = headers.get(b"content-length", b"")
+        declared_bytes = int(declared) if declared.isdigit() else 0
+        received_bytes = 0
+        started = False
+
+        async def receive_within_limit() -> Message:
+            nonlocal received_bytes
+            _check_size(declared_bytes)
+            message = await receive()
+            received_bytes += len(message.get("body", b""))
+            _check_size(received_bytes)
+            return message
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            nonlocal started
+            if not started:
+                started = True
+                message["headers"] = [
+                    *message.get("headers", ()),
+                    (b"x-request-id", state["request_id"].encode()),
+                ]
+            return send(message)
+
+        try:
+            await self._app(scope, receive_within_limit, send_with_id)
+        except ClientDisconnect:
+            pass
+        except Exception:
+            if started:
+                raise
+            log.exception("request %s failed", state["request_id"], extra={"request_id": state["request_id"]})
+            await error_response(internal_error(state["request_id"]))(scope, receive, send_with_id)
+
+
+def _check_size(body_bytes: int) -> None:
+    if body_bytes > limits.MAX_BODY_BYTES:
+        # FastAPI turns any other exception from reading a body into a 400.
+        raise HTTPException(413, f"the request body is over the limit of {limits.MAX_BODY_BYTES} bytes.")

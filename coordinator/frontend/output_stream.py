@@ -1,0 +1,230 @@
+"""A live request, as the front that reads it sees it."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+from coordinator import limits
+from coordinator.frontend.admission import Reservation
+from coordinator.frontend.chat.reply_format import PLAIN
+from coordinator.frontend.output_processor import Delta, OutputProcessor
+from coordinator.frontend.write_limiter import WriteLimiter
+from coordinator.job import Origin, RunningJob, outcome_of
+from kvrelay_common.rpc import call_deadline
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1 import inference_pb2, node_pb2
+
+T = TypeVar("T")
+
+# Bounds the time that a front spends encoding before the loop gets a turn.
+_MAX_TOKENS_IN_READ = 512
+# A gRPC client hangs up at its deadline, which comes a little before the server's copy of it.
+_DEADLINE_SLACK_SECONDS = 0.1
+
+
+class OutputStream:
+    """Collects the deltas of all of a request's answers for one reader, who must close it."""
+
+    def __init__(
+        self, origin: Origin, reservation: Reservation, on_close: Callable[[Origin], object]
+    ) -> None:
+        self.origin = origin
+        self.reservation = reservation
+        self.request_id = origin.request_id
+        self.reply_format = PLAIN
+        self.prompts: list[OutputProcessor] = []
+        self.error: RelayError | None = None
+        # The last prompt's, with its seed and max_tokens settled.
+        self.spec: node_pb2.SamplingSpec | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+        self._call_deadline = call_deadline.get()
+        self._on_close: Callable[[Origin], object] | None = on_close
+        self._stage: asyncio.Task[Any] | None = None
+        self._check: Callable[[list[int]], Awaitable[None]] | None = None
+        self._unchecked: dict[int, list[int]] = {}
+        self._jobs: list[RunningJob] = []
+        self._prompts_done = 0
+        self._unread: deque[Delta] = deque()
+        self._unread_tokens = 0
+        self._turnstile: WriteLimiter | None = None
+        self._reader: asyncio.Future[None] | None = None
+
+    @property
+    def finished(self) -> bool:
+        """Whether every answer has ended and been read."""
+        return not self._unread and self._prompts_done == len(self.prompts)
+
+    def usage(self) -> inference_pb2.Usage:
+        return inference_pb2.Usage(
+            prompt_tokens=sum(len(prompt.token_ids) for prompt in self.prompts),
+            completion_tokens=sum(prompt.completion_tokens for prompt in self.prompts),
+            cached_tokens=sum(prompt.cached_tokens for prompt in self.prompts),
+        )
+
+    async def run_stage(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs a slow stage of starting the request. A cancellation or a timeout interrupts it."""
+        self._stage = asyncio.create_task(work)
+        try:
+            result = await self._stage
+        except asyncio.CancelledError:
+            if self.error is None:
+                raise
+        finally:
+            self._stage = None
+        if self.error is not None:
+            raise self.error
+        return result
+
+    async def read(self, turnstile: WriteLimiter | None = None) -> list[Delta]:
+        """Waits for deltas. A failure is raised after those that came before it."""
+        if self.error is not None or self._prompts_done == len(self.prompts):
+            await asyncio.sleep(0)  # a reader that is catching up must not keep the loop to itself
+        else:
+            self._turnstile = turnstile
+            self._reader = asyncio.get_running_loop().create_future()
+            if self._unread:
+                self._call_reader(self._unread[0])
+            await self._reader
+        if self.error is not None and not self._unread:
+            raise self.error
+        deltas, tokens = [], 0
+        while self._unread and tokens < _MAX_TOKENS_IN_READ:
+            delta = self._unread.popleft()
+            delta.is_open = False
+            deltas.append(delta)
+            tokens += len(delta.token_ids)
+            for logprob in delta.logprobs:
+                tokens += len(logprob.top_token_ids)
+        self._unread_tokens -= tokens
+        if self._check is not None:
+            await self._check_finished(self._check, deltas)
+        return deltas
+
+    def check_answers(
+        self, check: Callable[[list[int]], Awaitable[None]], resumed: Sequence[inference_pb2.ReceivedAnswer]
+    ) -> None:
+        """An answer's end is read only once `check` has passed its tokens."""
+        self._check = check
+        self._unchecked = {answer.index: list(answer.token_ids) for answer in resumed}
+
+    async def _check_finished(
+        self, check: Callable[[list[int]], Awaitable[None]], deltas: list[Delta]
+    ) -> None:
+        for delta in deltas:
+            self._unchecked.setdefault(delta.index, []).extend(delta.token_ids)
+            if delta.finish_reason == "stop":
+                try:
+                    await check(self._unchecked.pop(delta.index))
+                except RelayError as error:
+                    self.origin.outcome = outcome_of(error)  # the nodes may have finished already
+                    self.fail(error)
+                    raise
+
+    async def read_whole(self) -> list[Delta]:
+        """Each answer as one delta, by index."""
+        answers: dict[int, Delta] = {}
+        texts: dict[int, list[str]] = {}
+        while not self.finished:
+            for delta in await self.read():
+                texts.setdefault(delta.index, []).append(delta.text)
+                answer = answers.setdefault(delta.index, delta)
+                if logprobs := delta.logprobs:
+                    count = len(logprobs) * (1 + len(logprobs[0].top_token_ids))
+                    self._hold(count * limits.REPLY_BYTES_PER_LOGPROB)
+                    if answer is delta or not answer.logprobs:
+                        # In one message they take a fraction of the memory of separate ones.
+                        answer.logprobs = inference_pb2.GenerateReply().logprobs
+                    answer.logprobs.extend(logprobs)
+                if answer is not delta:
+                    answer.token_ids += delta.token_ids
+                    answer.finish_reason, answer.stop_reason = delta.finish_reason, delta.stop_reason
+        for index, answer in answers.items():
+            answer.text = "".join(texts[index])
+        return [answers[index] for index in sorted(answers)]
+
+    def cancel(self) -> None:
+        self.fail(RelayError(Reason.REQUEST_CANCELLED, "the request was cancelled."))
+
+    def fail_after(self, seconds: float, error: RelayError) -> None:
+        self._deadline = asyncio.get_running_loop().call_later(seconds, self.fail, error)
+
+    def close(self) -> None:
+        """Stops whatever still runs, and frees the request's id."""
+        if self._deadline is not None:
+            self._deadline.cancel()
+        is_late = time.monotonic() + _DEADLINE_SLACK_SECONDS >= self._call_deadline
+        self.note_outcome("timed_out" if is_late else "cancelled")
+        self._cancel_jobs()
+        self.reservation.release()
+        # These all point back here or at each other, and would wait for the cycle collector.
+        for prompt in self.prompts:
+            prompt.forget_answers()
+        self.prompts, self.error = [], None
+        self._unread.clear()
+        if self._on_close is not None:
+            self._on_close(self.origin)
+            self._on_close = None
+
+    def note_outcome(self, outcome: str) -> None:
+        self.origin.outcome = self.origin.outcome or outcome
+
+    def add_job(self, job: RunningJob) -> None:
+        self._jobs.append(job)
+
+    def post(self, delta: Delta) -> None:
+        if not self._unread or delta.is_first:
+            self._call_reader(delta)
+        self._unread.append(delta)
+
+    def count_unread(self, tokens: int) -> None:
+        self._unread_tokens += tokens
+        if self._unread_tokens > limits.MAX_UNREAD_TOKENS >= self._unread_tokens - tokens:
+            message = (
+                f"the client fell {limits.MAX_UNREAD_TOKENS} tokens behind. Read the stream as it comes."
+            )
+            # Not at once: the job is in the middle of delivering a token.
+            asyncio.get_running_loop().call_soon(self.fail, RelayError(Reason.OVERLOADED, message))
+
+    def prompt_done(self) -> None:
+        self._prompts_done += 1
+        self.reservation.release_prompts(1)
+        if self._prompts_done == len(self.prompts):
+            self.note_outcome("finished")
+        self._wake()
+
+    def fail(self, error: RelayError) -> None:
+        if self.error is None:
+            self.error = error
+            self.note_outcome(outcome_of(error))
+            self._cancel_jobs()
+            self.reservation.release_prompts()
+            if self._stage is not None:
+                self._stage.cancel()
+            self._wake()
+
+    def _hold(self, reply_bytes: int) -> None:
+        try:
+            self.reservation.take_reply_bytes(reply_bytes)
+        except RelayError as error:
+            self.fail(error)
+            raise
+
+    def _cancel_jobs(self) -> None:
+        jobs, self._jobs = self._jobs, []
+        for job in jobs:
+            job.cancel()
+
+    def _call_reader(self, delta: Delta) -> None:
+        """An answer's first token never waits at the turnstile."""
+        if self._turnstile is None or delta.is_first:
+            self._wake()
+        elif self._reader is not None and not self._reader.done():
+            self._turnstile.admit(self._reader)
+
+    def _wake(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)

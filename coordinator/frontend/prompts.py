@@ -1,0 +1,86 @@
+"""Turns text, token ids or a conversation into the ids that nodes run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from coordinator.bad_input import bad_request
+from coordinator.frontend.chat.reply_format import PLAIN, ReplyFormat
+from coordinator.frontend.tokenizer import ModelText
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1 import inference_pb2
+
+PromptSource = str | Sequence[int] | inference_pb2.Chat
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    token_ids: list[int]
+    # As the user wrote it, if that is all that token_ids holds.
+    text: str | None = None
+    reply_format: ReplyFormat = PLAIN
+
+
+def only_source(text: str, token_ids: Sequence[int], chat: inference_pb2.Chat | None = None) -> PromptSource:
+    given: list[PromptSource] = [source for source in (text, token_ids, chat) if source]
+    if len(given) > 1:
+        raise bad_request("give the prompt in one form only: text, token ids or a chat.", "prompt")
+    return given[0] if given else ""
+
+
+def source_size(source: PromptSource) -> int:
+    return source.ByteSize() if isinstance(source, inference_pb2.Chat) else len(source)
+
+
+def check_token_ids(field: str, token_ids: Sequence[int], vocab_size: int) -> None:
+    for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
+        if not 0 <= token_id < vocab_size:
+            raise bad_request(
+                f"{field} has the token id {token_id}, outside the vocabulary of {vocab_size} "
+                f"(0 to {vocab_size - 1}).",
+                field,
+            )
+
+
+def too_long(count: int | str, limit: int) -> RelayError:
+    return RelayError(
+        Reason.TOO_LONG,
+        # Clients such as LiteLLM know this error by OpenAI's opening words.
+        f"This model's maximum context length is {limit} tokens, the answer included. "
+        f"The prompt has {count} tokens. Shorten it.",
+        "prompt",
+    )
+
+
+def read_prompt(text: ModelText, source: PromptSource, add_special_tokens: bool | None, limit: int) -> Prompt:
+    """Blocks. Raises TOO_LONG if there are more than `limit` tokens."""
+    reply_format = PLAIN
+    if add_special_tokens is None:
+        add_special_tokens = isinstance(source, str)
+    if isinstance(source, inference_pb2.Chat):
+        source, reply_format = text.chat_template.render(source)
+    if isinstance(source, str) and text.surely_longer_than(source, limit):
+        raise too_long(f"more than {limit}", limit)
+    token_ids = text.encode(source, add_special_tokens) if isinstance(source, str) else source
+    if len(token_ids) > limit:
+        raise too_long(len(token_ids), limit)
+    token_ids = list(token_ids)
+    check_token_ids("prompt", token_ids, text.vocab_size)
+    return Prompt(token_ids, source if isinstance(source, str) else None, reply_format)
+
+
+def after_prefix(text: ModelText, prefix: Sequence[int], prompt: Prompt) -> Prompt:
+    """The prompt with the prefix before it, unless it begins with the prefix already."""
+    prefix = list(prefix)
+    head, body = _without_bos(text, prefix), _without_bos(text, prompt.token_ids)
+    if body[: len(head)] == head:
+        return Prompt(prefix + body[len(head) :], prompt.text, prompt.reply_format)
+    # A text can begin with the prefix and yet differ in the token that spans the prefix's end.
+    if prompt.text is not None and text.decode(body).startswith(text.decode(head)):
+        return prompt
+    return Prompt(prefix + body, None, prompt.reply_format)
+
+
+def _without_bos(text: ModelText, token_ids: list[int]) -> list[int]:
+    return token_ids[1:] if token_ids[:1] == [text.bos_token_id] else token_ids

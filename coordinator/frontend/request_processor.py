@@ -1,0 +1,311 @@
+"""Validates requests and starts their jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import uuid
+from collections.abc import Callable, Sequence
+
+from coordinator import limits
+from coordinator.access import caller
+from coordinator.bad_input import bad_request, check_count, quoted
+from coordinator.frontend.admission import Capacity, ReplySize, Reservation
+from coordinator.frontend.grammar.cache import Grammars
+from coordinator.frontend.offload import INLINE_SIZE, offload
+from coordinator.frontend.output_processor import OutputProcessor, TextRules
+from coordinator.frontend.output_stream import OutputStream
+from coordinator.frontend.prompts import (
+    Prompt,
+    PromptSource,
+    after_prefix,
+    check_token_ids,
+    only_source,
+    read_prompt,
+    source_size,
+)
+from coordinator.frontend.resuming import Replay, settle_as_before
+from coordinator.frontend.sampling import choice_count, shared_spec, spec_for_prompt
+from coordinator.frontend.tokenizer import ModelText
+from coordinator.job import Job, JobListener, JobRunner, Origin, outcome_of
+from kvrelay_common.tracing import COORDINATOR, caller_traceparent, start_span
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1 import inference_pb2, node_pb2
+
+# A batch of prompts is submitted this many at a time, with a turn of the loop in between.
+_SUBMITS_IN_TURN = 16
+# Even an empty prompt takes as long to prepare as this many characters do.
+_SIZE_OF_ANY_PROMPT = 32
+
+
+class RequestProcessor:
+    def __init__(
+        self,
+        text: ModelText,
+        runner: JobRunner,
+        model_names: str | Sequence[str],
+        model_source: str,
+        on_end: Callable[[Origin], object] = lambda origin: None,
+    ) -> None:
+        self._on_end = on_end
+        self.text = text
+        self.model_names = (model_names,) if isinstance(model_names, str) else (*dict.fromkeys(model_names),)
+        # Requests may use any of the names, and replies give the first.
+        self.model_name = self.model_names[0]
+        self._runner = runner
+        self._model_source = model_source
+        self._grammars = Grammars(text)
+        self._capacity = Capacity()
+        # By caller and request id: each key has its own ids, so none can find or cancel another's.
+        self._live: dict[tuple[str, str], OutputStream] = {}
+
+    def model_info(self) -> inference_pb2.ModelInfo:
+        return inference_pb2.ModelInfo(
+            name=self.model_name,
+            max_model_len=self._runner.max_model_len,
+            vocab_size=self.text.vocab_size,
+            eos_token_ids=self.text.eos_token_ids,
+            source=self._model_source,
+        )
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.model_names:
+            served = ", ".join(map(repr, self.model_names))
+            raise RelayError(
+                Reason.UNKNOWN_MODEL,
+                f"the model {quoted(name)} does not exist here. This cluster serves {served}.",
+                "model",
+            )
+
+    @property
+    def live_requests(self) -> int:
+        return len(self._live)
+
+    def live(self) -> list[OutputStream]:
+        """Of every API key."""
+        return list(self._live.values())
+
+    def is_live(self, request_id: str) -> bool:
+        """Whether the caller has a live request with this id."""
+        return (caller.get(), request_id) in self._live
+
+    def cancel_own(self, request_id: str) -> bool:
+        generation = self._live.get((caller.get(), request_id))
+        if generation is not None:
+            generation.cancel()
+        return generation is not None
+
+    async def start(
+        self,
+        request: inference_pb2.GenerateRequest,
+        batch: Sequence[PromptSource] = (),
+        timeout: float | None = None,
+        is_streamed: bool = False,
+    ) -> OutputStream:
+        """Starts all of a request or none of it. `batch` stands in for the request's one prompt."""
+        self.check_model(request.model)
+        check_count("request_id", len(request.request_id), limits.MAX_REQUEST_ID_CHARS, "characters")
+        request_id = request.request_id or uuid.uuid4().hex
+        if self.is_live(request_id):
+            raise RelayError(
+                Reason.DUPLICATE_REQUEST,
+                f"a live request has the id {quoted(request_id)}. Choose another, or leave it empty.",
+                "request_id",
+            )
+        chat = request.chat if request.HasField("chat") else None
+        sources = batch or [only_source(request.prompt, request.prompt_token_ids, chat)]
+        origin = Origin(request_id, start_span(COORDINATOR, "request", caller_traceparent.get()))
+        key = caller.get(), request_id
+        generation = OutputStream(origin, Reservation(self._capacity), functools.partial(self._forget, key))
+        self._live[key] = generation
+        if timeout is not None:  # the time runs while a prompt is tokenized or a grammar compiled, too
+            generation.fail_after(timeout, _timed_out(timeout))
+        try:
+            await self._submit(generation, request, sources, is_streamed)
+        except BaseException as error:
+            if isinstance(error, Exception):
+                generation.note_outcome(
+                    outcome_of(error) if isinstance(error, RelayError) else "internal_error"
+                )
+            generation.close()
+            raise
+        return generation
+
+    def _forget(self, key: tuple[str, str], origin: Origin) -> None:
+        del self._live[key]
+        error = "" if origin.outcome in ("finished", "cancelled") else origin.outcome
+        origin.span.end(error, request_id=origin.request_id, model=self.model_name, outcome=origin.outcome)
+        self._on_end(origin)
+
+    async def prompt_ids(self, text: str, token_ids: Sequence[int]) -> list[int]:
+        """The ids that a request with this text, or with these ids, would run."""
+        source, limit = only_source(text, token_ids), self._max_model_len()
+        if not source:
+            raise _empty_prompt()
+        return (
+            await offload(source_size(source), lambda: read_prompt(self.text, source, None, limit))
+        ).token_ids
+
+    async def tokenize(self, source: PromptSource, add_special_tokens: bool | None) -> list[int]:
+        limit = limits.MAX_TOKENIZED_TOKENS
+        try:
+            prompt = await offload(
+                source_size(source), lambda: read_prompt(self.text, source, add_special_tokens, limit)
+            )
+        except RelayError as error:
+            if error.reason is not Reason.TOO_LONG:
+                raise
+            raise RelayError(
+                Reason.TOO_LARGE, f"the text has more than {limit} tokens. Send it in parts."
+            ) from None
+        return prompt.token_ids
+
+    async def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
+        check_count("tokens", len(token_ids), limits.MAX_TOKENIZED_TOKENS)
+
+        def decode() -> str:
+            check_token_ids("tokens", token_ids, self.text.vocab_size)
+            return self.text.decode(token_ids, skip_special_tokens)
+
+        return await offload(len(token_ids), decode)
+
+    def _max_model_len(self) -> int:
+        if not self._runner.max_model_len:
+            raise RelayError(
+                Reason.NOT_SERVING, "no node has joined yet. Try again when /health answers 200."
+            )
+        return self._runner.max_model_len
+
+    async def _submit(
+        self,
+        generation: OutputStream,
+        request: inference_pb2.GenerateRequest,
+        sources: Sequence[PromptSource],
+        is_streamed: bool,
+    ) -> None:
+        has_default_limit = not request.sampling.HasField("max_tokens")
+        if resumes := request.HasField("resume"):
+            settle_as_before(request, self.text.vocab_size)
+        sampling = request.sampling
+        choices = choice_count(sampling)
+        check_count("prompt", len(sources), limits.MAX_PROMPTS, "prompts")
+        check_count("prompt", len(sources) * choices, limits.MAX_ANSWERS, "answers (prompts times n)")
+        check_count("cache_salt", len(request.cache_salt), limits.MAX_CACHE_SALT_CHARS, "characters")
+        shared = shared_spec(sampling, self.text)
+        prefix = (
+            self._runner.prefix(request.prefix_id) if request.HasField("prefix_id") else node_pb2.Prefix()
+        )
+        check_count(
+            "prompt",
+            len(sources) * len(prefix.token_ids),
+            limits.MAX_PREFIX_TOKENS_OVER_PROMPTS,
+            "tokens of prefix over all its prompts",
+        )
+        max_model_len = self._max_model_len()
+        # All at once, or batches that arrive together could fill the queue with halves of each.
+        generation.reservation.take_prompts(len(sources))
+
+        def prepare(source: PromptSource) -> tuple[Prompt, node_pb2.Prompt]:
+            if generation.origin.outcome:  # a thread cannot be interrupted, so it looks between prompts
+                raise RelayError(Reason.REQUEST_CANCELLED, "the request was cancelled.")
+            prompt = self._prepare_prompt(request, source, prefix.token_ids, max_model_len)
+            salt = request.cache_salt or prefix.cache_salt
+            return prompt, node_pb2.Prompt(
+                token_ids=prompt.token_ids, cache_salt=salt, priority=request.priority
+            )
+
+        size = sum(source_size(source) + len(prefix.token_ids) + _SIZE_OF_ANY_PROMPT for source in sources)
+        preparing = offload(size, lambda: [prepare(source) for source in sources])
+        prepared = await (preparing if size <= INLINE_SIZE else generation.run_stage(preparing))
+        reply_format = generation.reply_format = prepared[0][0].reply_format
+
+        reply_size = ReplySize(request, [len(each.token_ids) for each, _ in prepared], choices, is_streamed)
+        # An answer that cannot fit the context gets that error instead.
+        least = max(1, sampling.min_tokens) if has_default_limit else sampling.max_tokens
+        reply_size.check(least if least < max_model_len else 0)
+        generation.reservation.take_reply_bytes(reply_size.prompt_bytes)
+
+        if sampling.HasField("constraint") or reply_format.tools:
+            compiling = self._grammars.compile(sampling.constraint, reply_format)
+            grammar = await generation.run_stage(compiling)
+            shared.grammar = grammar.serialised
+            if grammar.check is not None:
+                generation.check_answers(grammar.check, request.resume.answers)
+        check_count(
+            "prompt",
+            len(sources) * shared.ByteSize(),
+            limits.MAX_GRAMMAR_BYTES_OVER_PROMPTS,
+            "bytes of grammar over all its prompts",
+        )
+
+        rules = TextRules(sampling, self.text, reply_format, bool(shared.grammar))
+        jobs: list[tuple[Job, JobListener]] = []
+        for place, (prompt, message) in enumerate(prepared):
+            spec = spec_for_prompt(
+                shared, sampling, self.text, len(prompt.token_ids), max_model_len, reply_size.most_tokens
+            )
+            job_id = f"{generation.request_id}-{place}" if len(prepared) > 1 else generation.request_id
+            generation.spec = spec
+            indices = range(place * choices, (place + 1) * choices)
+            echo = (prompt.text or "") if sampling.echo else ""
+            if resumes:
+                spec.ClearField("prompt_logprobs")  # the client has them
+                replay = Replay(request.resume, generation, rules, message.token_ids, echo, indices)
+                answers, resumed = replay.answers, replay.tokens
+            else:
+                answers, resumed = OutputProcessor(generation, rules, message.token_ids, echo, indices), {}
+            job = Job(job_id, message, spec, choices, resumed, generation.origin, place, has_default_limit)
+            jobs.append((job, replay if resumes else answers))
+            generation.prompts.append(answers)
+        for place, (job, listener) in enumerate(jobs, start=1):
+            if generation.error is not None:
+                raise generation.error
+            generation.add_job(self._runner.submit(job, listener))
+            if place % _SUBMITS_IN_TURN == 0:
+                await asyncio.sleep(0)
+
+    def _prepare_prompt(
+        self,
+        request: inference_pb2.GenerateRequest,
+        source: PromptSource,
+        prefix: Sequence[int],
+        max_model_len: int,
+    ) -> Prompt:
+        keep = _tokens_to_keep(request, max_model_len)
+        add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
+        limit = max_model_len if keep is None else limits.MAX_TOKENIZED_TOKENS
+        prompt = read_prompt(self.text, source, add_special_tokens, limit)
+        if keep is not None and len(prompt.token_ids) > keep:
+            prompt = Prompt(prompt.token_ids[-keep:], None, prompt.reply_format)
+        if prefix:
+            prompt = after_prefix(self.text, prefix, prompt)
+        elif not source or not prompt.token_ids:
+            raise _empty_prompt()
+        if request.sampling.echo and prompt.text is None:
+            return Prompt(prompt.token_ids, self.text.decode(prompt.token_ids), prompt.reply_format)
+        return prompt
+
+
+def _timed_out(seconds: float) -> RelayError:
+    return RelayError(
+        Reason.TIMED_OUT,
+        f"the request did not finish within its timeout of {seconds:g} s. Raise it, or ask for fewer tokens.",
+        "timeout",
+    )
+
+
+def _empty_prompt() -> RelayError:
+    return bad_request("the prompt is empty. Send at least one token.", "prompt")
+
+
+def _tokens_to_keep(request: inference_pb2.GenerateRequest, max_model_len: int) -> int | None:
+    field = "truncate_prompt_tokens"
+    if not request.HasField("truncate_prompt_tokens"):
+        return None
+    if request.HasField("prefix_id"):
+        raise bad_request(f"{field} cannot be used with prefix_id, because it would cut the prefix.", field)
+    if request.truncate_prompt_tokens == -1:
+        return max(1, max_model_len - max(1, request.sampling.max_tokens))
+    if request.truncate_prompt_tokens < 1:
+        raise bad_request(f"{field} must be -1 or at least 1.", field)
+    return request.truncate_prompt_tokens

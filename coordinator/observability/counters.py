@@ -1,0 +1,85 @@
+"""Running totals by pool and node."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Container, Iterator
+
+from coordinator.cluster.node_client import NodeClient
+from coordinator.cluster.registry import ROLE_NAMES
+from coordinator.observability.histogram import Histogram, Scale
+
+POOLS = ("prompt", "decode")
+# The fields of NodeLoad that count up through one life of a node.
+LOAD_TOTALS = (
+    "steps",
+    "prefill_tokens",
+    "generated_tokens",
+    "preemptions",
+    "kv_bytes_sent",
+    "kv_bytes_received",
+)
+
+_PHASES = {
+    "coordinator": ("prepare", "queue"),
+    "prompt": ("queue", "prefill"),
+    "decode": ("queue", "prefill", "transfer", "decode"),
+}
+# A node that has gone keeps its series for a last few scrapes, but only so many nodes do.
+KEPT_SECONDS = 300.0
+MAX_DEPARTED = 64
+
+
+def pool_of(member: NodeClient) -> str:
+    return ROLE_NAMES[member.role]
+
+
+class Counters:
+    """One node's totals in one pool. They go on through its restarts."""
+
+    def __init__(self, pool: str, node: str, scales: Scales) -> None:
+        self.pool = pool
+        self.node = node
+        self.first_tokens = Histogram(scales.first_token)
+        self.token_gaps = Histogram(scales.token_gap)
+        self.phases = {name: Histogram(scales.phase) for name in _PHASES[pool]}
+        self.totals: Counter[str] = Counter()
+        self.transfer_seconds = 0.0
+        self.seen_at = time.monotonic()
+
+
+class Scales:
+    def __init__(self, ttft_slo_ms: float, itl_slo_ms: float) -> None:
+        self.first_token = Scale(ttft_slo_ms / 1000)
+        self.token_gap = Scale(itl_slo_ms / 1000)
+        self.phase = Scale()
+
+
+class CountersByNode:
+    def __init__(self, scales: Scales) -> None:
+        self.scales = scales
+        self.coordinator = Counters("coordinator", "", scales)
+        self._nodes: dict[tuple[str, str], Counters] = {}
+
+    def __iter__(self) -> Iterator[Counters]:
+        return iter(self._nodes.values())
+
+    def of(self, pool: str, node: str) -> Counters:
+        tally = self._nodes.get((pool, node))
+        if tally is None:
+            tally = self._nodes[pool, node] = Counters(pool, node, self.scales)
+        return tally
+
+    def keep_only(self, nodes: Container[str], now: float) -> None:
+        """And, for a while, those that left last. Streams outlast a change of role, so a node keeps both."""
+        departed = []
+        for tally in self:
+            if tally.node in nodes:
+                tally.seen_at = now
+            else:
+                departed.append(tally)
+        departed.sort(key=lambda each: -each.seen_at)
+        for place, tally in enumerate(departed):
+            if place >= MAX_DEPARTED or now - tally.seen_at > KEPT_SECONDS:
+                del self._nodes[tally.pool, tally.node]

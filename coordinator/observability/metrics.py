@@ -1,0 +1,225 @@
+"""The Prometheus series. They are read off the monitor at each scrape, so they go when their node does."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from fastapi import APIRouter, Response
+from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from coordinator.autoscaler.autoscaler import STATES, Autoscaler
+from coordinator.autoscaler.decision_log import ACTIONS
+from coordinator.cluster.node_client import NodeClient
+from coordinator.observability.counters import POOLS, pool_of
+from coordinator.observability.histogram import Histogram
+from coordinator.observability.monitor import Monitor
+from kvrelay_proto import RELEASE
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_NODE = ("pool", "node")
+_NODE_STATES = ("starting", "ready", "draining", "dead", "failed")
+_BLOCK_STATES = ("free", "cached", "pinned", "in_use")
+_BOTTLENECKS = ("prompt", "decode", "transfer", "coordinator")
+
+# By key in Tally.totals: the series, and its help.
+_TOTALS = {
+    "steps": ("steps", "Forward passes."),
+    "prefill_tokens": ("prefill_tokens", "Tokens computed as a prefill, recomputed ones included."),
+    "generated_tokens": ("generated_tokens", "Tokens drawn."),
+    "preemptions": ("preemptions", "Sequences that gave up their KV blocks, to be computed again."),
+    "kv_bytes_sent": ("kv_sent_bytes", "KV that other nodes have read from this one."),
+    "kv_bytes_received": ("kv_received_bytes", "KV that this node has read from others."),
+    "transfer_bytes": ("kv_transfer_bytes", "KV that this node has read for this coordinator's requests."),
+    "prefix_queried_tokens": ("prefix_queried_tokens", "Prompt tokens looked up in the prefix cache."),
+    "prefix_hit_tokens": ("prefix_hit_tokens", "Prompt tokens found in the prefix cache."),
+    "moves": ("moves", "Requests that left this node with their KV while it drained."),
+}
+_LEVELS: dict[str, tuple[str, Callable[[NodeClient], float]]] = {
+    "waiting_sequences": ("The depth of the node's queue.", lambda member: member.waiting),
+    "running_sequences": ("Sequences in the batch or in staging.", lambda member: member.load.running),
+    "stalled_seconds": (
+        "How long the step in flight has shown no progress.",
+        lambda member: member.load.stalled_seconds,
+    ),
+    "device_memory_bytes": ("What the node holds on its device.", lambda member: member.load.memory.held),
+    "failed_links": (
+        "Nodes that this one cannot pull KV from.",
+        lambda member: sum(each.startswith("failed") for each in member.links.values()),
+    ),
+}
+
+_Rows = Iterable[tuple[tuple[str, ...], float]]
+
+
+class _Scrape:
+    """Is made on the event loop and collected in a thread, since histograms are most of the work."""
+
+    def __init__(self, monitor: Monitor, model_name: str, autoscaler: Autoscaler | None) -> None:
+        monitor.catch_up()
+        self._families = [*_of_cluster(monitor, model_name), *_of_nodes(monitor), *_of_autoscaler(autoscaler)]
+        self._tallies = list(monitor.counters)
+        self._coordinator = monitor.counters.coordinator
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._families
+        yield _histogram(
+            "time_to_first_token_seconds",
+            "From a request's arrival to its first token, by the node that drew it.",
+            _NODE,
+            (((each.pool, each.node), each.first_tokens) for each in self._tallies),
+        )
+        yield _histogram(
+            "inter_token_latency_seconds",
+            "Between an answer's tokens, as they reach the coordinator.",
+            _NODE,
+            (((each.pool, each.node), each.token_gaps) for each in self._tallies if each.pool == "decode"),
+        )
+        yield _histogram(
+            "phase_seconds",
+            "The length of each phase of a request.",
+            (*_NODE, "phase"),
+            (
+                ((each.pool, each.node, phase), histogram)
+                for each in (self._coordinator, *self._tallies)
+                for phase, histogram in each.phases.items()
+            ),
+        )
+        yield from ProcessCollector(registry=None).collect()
+
+
+def metrics_routes(monitor: Monitor, model_name: str, autoscaler: Autoscaler | None = None) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        text = await asyncio.to_thread(generate_latest, _Scrape(monitor, model_name, autoscaler))
+        return Response(text, media_type=_CONTENT_TYPE)
+
+    return router
+
+
+def _of_cluster(monitor: Monitor, model_name: str) -> Iterator[Metric]:
+    registry, scales = monitor.registry, monitor.scales
+    yield _gauge("info", "Always 1.", ("model", "version"), [((model_name, RELEASE), 1)])
+    yield _gauge("serving", "1 while a new request can be served.", (), [((), registry.serving)])
+    yield _gauge("live_requests", "Prompts that are queued or running.", (), [((), registry.live_requests)])
+    yield _gauge(
+        "queued_requests",
+        "Prompts that wait in the coordinator with no node chosen.",
+        (),
+        [((), monitor.timelines.queued())],
+    )
+    yield _counter(
+        "requests",
+        "Requests that have ended, refused ones too.",
+        ("outcome",),
+        (((outcome,), count) for outcome, count in monitor.outcomes.items()),
+    )
+    for name, scale in (
+        ("time_to_first_token", scales.first_token),
+        ("inter_token_latency", scales.token_gap),
+    ):
+        yield _gauge(f"{name}_target_seconds", "The target for its p95.", (), [((), scale.target or 0)])
+    bottleneck = monitor.verdict().state
+    yield _gauge(
+        "bottleneck",
+        "1 for what holds requests back, if anything does.",
+        ("stage",),
+        (((stage,), stage == bottleneck) for stage in _BOTTLENECKS),
+    )
+    states = Counter((node.role, node.state) for node in registry.statuses())
+    yield _gauge(
+        "nodes",
+        "Nodes by state.",
+        ("pool", "state"),
+        (((pool, state), states[pool, state]) for pool in POOLS for state in _NODE_STATES),
+    )
+    yield _counter(
+        "node_losses",
+        "Nodes that went without finishing a drain.",
+        ("pool",),
+        (((pool,), count) for pool, count in monitor.losses.items()),
+    )
+
+
+def _of_autoscaler(autoscaler: Autoscaler | None) -> Iterator[Metric]:
+    current, counts = (autoscaler.state, autoscaler.decision_log.counts) if autoscaler else ("off", Counter())
+    yield _gauge(
+        "autoscaler_state",
+        "1 for the state of this coordinator's autoscaler.",
+        ("state",),
+        (((state,), state == current) for state in ("off", *STATES)),
+    )
+    yield _counter(
+        "autoscaler_decisions",
+        "Decisions of this coordinator's autoscaler, those of a dry run too.",
+        ("action", "pool"),
+        (((action, pool), counts[action, pool]) for action in ACTIONS for pool in POOLS),
+    )
+
+
+def _of_nodes(monitor: Monitor) -> Iterator[Metric]:
+    members = [((pool_of(each), each.id), each) for each in monitor.registry.members.values()]
+    counters = [((each.pool, each.node), each) for each in monitor.counters]
+    for name, (explanation, read) in _LEVELS.items():
+        yield _gauge(name, explanation, _NODE, ((node, read(member)) for node, member in members))
+    yield _gauge(
+        "kv_blocks",
+        "KV blocks by state.",
+        (*_NODE, "state"),
+        (
+            ((*node, state), getattr(member.load.blocks, state))
+            for node, member in members
+            for state in _BLOCK_STATES
+        ),
+    )
+    yield _gauge(
+        "cost_model_error_ratio",
+        "The median relative error of the node's predictions of its recent steps' times.",
+        _NODE,
+        ((node, member.load.cost_error) for node, member in members if member.load.HasField("cost_error")),
+    )
+    for key, (name, explanation) in _TOTALS.items():
+        yield _counter(name, explanation, _NODE, ((node, tally.totals[key]) for node, tally in counters))
+    yield _counter(
+        "kv_transfer_seconds",
+        "Time spent copying and confirming kvrelay_kv_transfer_bytes_total.",
+        _NODE,
+        ((node, tally.transfer_seconds) for node, tally in counters),
+    )
+    yield _counter(
+        "recoveries",
+        "Requests that went on elsewhere after this node, or a hand-off to it, failed.",
+        (*_NODE, "cause"),
+        (
+            ((*node, cause), tally.totals[f"{cause}_recoveries"])
+            for node, tally in counters
+            for cause in ("node", "handoff")
+        ),
+    )
+
+
+def _histogram(
+    name: str, explanation: str, labels: tuple[str, ...], rows: Iterable[tuple[tuple[str, ...], Histogram]]
+) -> Metric:
+    family = HistogramMetricFamily(f"kvrelay_{name}", explanation, labels=labels)
+    for values, histogram in rows:
+        family.add_metric(values, histogram.buckets(), histogram.total)
+    return family
+
+
+def _gauge(name: str, explanation: str, labels: tuple[str, ...], rows: _Rows) -> Metric:
+    family = GaugeMetricFamily(f"kvrelay_{name}", explanation, labels=labels)
+    for values, number in rows:
+        family.add_metric(values, number)
+    return family
+
+
+def _counter(name: str, explanation: str, labels: tuple[str, ...], rows: _Rows) -> Metric:
+    family = CounterMetricFamily(f"kvrelay_{name}", explanation, labels=labels)
+    for values, number in rows:
+        family.add_metric(values, number)
+    return family

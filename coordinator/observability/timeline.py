@@ -1,0 +1,191 @@
+"""Where one job's time goes: a run of phases, each on one node. It feeds metrics, logs and spans alike."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+from time import monotonic, time
+
+from coordinator.job import Job
+from coordinator.observability.counters import Counters, CountersByNode
+from coordinator.observability.request_log import log_job
+from kvrelay_proto.v1 import inference_pb2, node_pb2, requests_pb2
+
+RECENT_REQUESTS = 100
+
+
+@dataclass(slots=True)
+class Phase:
+    name: str
+    place: Counters
+    started_at: float
+
+
+class Timelines:
+    """The live jobs, the last to end, and what all of them have done since it was last asked."""
+
+    def __init__(self, counters: CountersByNode) -> None:
+        self.counters = counters
+        self.live: dict[Timeline, None] = {}  # oldest first
+        self.recent: deque[Timeline] = deque(maxlen=RECENT_REQUESTS)
+        self.link_bytes: Counter[tuple[str, str]] = Counter()  # by source and reader
+        self.unanswered = 0  # jobs that ended past the target for first tokens, without one
+        # The prefix keeps a handle from matching a job of another coordinator, or of its next life.
+        self._handle_prefix = f"job-{secrets.token_hex(4)}-"
+        self._numbers = itertools.count(1)
+        self._spent: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self._taken_at = self._counted_at = monotonic()
+        self._prefills: Counter[Counters] = Counter()  # on each prompt node that has any
+
+    def new_handle(self) -> str:
+        return f"{self._handle_prefix}{next(self._numbers)}"
+
+    def is_handle(self, name: str) -> bool:
+        return name.startswith(self._handle_prefix)
+
+    def queued(self) -> int:
+        """The jobs that wait in the coordinator with no node chosen. No node's queue counts them."""
+        last_phases = (timeline.phases[-1] for timeline in self.live)
+        return sum(each.name == "queue" and each.place is self.counters.coordinator for each in last_phases)
+
+    def take_time_spent(self, now: float) -> dict[tuple[str, str], float]:
+        """Seconds by pool and phase, over all jobs. Phases in progress count, so a jam shows at once."""
+        for timeline in self.live:
+            self.spend(timeline.phases[-1], now)
+        self._count_busy(now)
+        spent, self._spent, self._taken_at = self._spent, defaultdict(float), now
+        return spent
+
+    def spend(self, phase: Phase, until: float) -> None:
+        self._spent[phase.place.pool, phase.name] += max(0.0, until - max(phase.started_at, self._taken_at))
+
+    def count_prefill(self, place: Counters, change: int, now: float) -> None:
+        if place.pool == "prompt":
+            self._count_busy(now)
+            self._prefills[place] += change
+            if not self._prefills[place]:
+                del self._prefills[place]
+
+    def _count_busy(self, now: float) -> None:
+        self._spent["prompt", "busy"] += len(self._prefills) * (now - self._counted_at)
+        self._counted_at = now
+
+
+class Timeline:
+    def __init__(self, book: Timelines, job: Job, route: inference_pb2.Route) -> None:
+        self.handle = book.new_handle()
+        self.origin = job.origin
+        self.route = route
+        self.prompt_index = job.prompt_index
+        self.prompt_tokens = len(job.prompt.token_ids)
+        self.generated_tokens = 0
+        self.phases = [Phase("prepare", book.counters.coordinator, job.origin.arrived_at)]
+        self.outcome = ""
+        self.ended_at: float | None = None
+        self.ttft: float | None = None
+        self._book = book
+        self._max_tokens = job.sampling.max_tokens * job.choices
+        self._is_resumed = bool(job.resumed)
+        self._prefilled_on = book.counters.coordinator
+        self._token_at = [0.0] * job.choices
+        self._observe_gap = book.counters.coordinator.token_gaps.observe
+        book.live[self] = None
+
+    @property
+    def last_token_at(self) -> float:
+        return max(self._token_at)
+
+    def place(self, pool: str, node: str) -> Counters:
+        return self._book.counters.of(pool, node)
+
+    def enter(self, name: str, place: Counters | None = None) -> None:
+        """With no place, it is on the coordinator."""
+        place, last = place or self._book.counters.coordinator, self.phases[-1]
+        if self.ended_at is None and (last.name != name or last.place is not place):
+            now = monotonic()
+            self._close_phase(now)
+            self.phases.append(Phase(name, place, now))
+            self._book.count_prefill(last.place, -1, now)
+            self._book.count_prefill(place, 1, now)
+            if place.pool == "decode":
+                self._observe_gap = place.token_gaps.observe
+
+    def note_prefill(self, report: node_pb2.PrefillReport) -> None:
+        """Only now is it known how much of the phase was a wait in the node's queue."""
+        phase, now = self.phases[-1], monotonic()
+        began = max(phase.started_at, now - report.prefill_ms / 1000)
+        phase.name = "queue"
+        self._close_phase(began)
+        self.phases.append(Phase("prefill", phase.place, began))
+        self._prefilled_on = phase.place
+        self.note_lookup(phase.place, report.cached_tokens + report.computed_tokens, report.cached_tokens)
+
+    def note_lookup(self, place: Counters, tokens: int, cached_tokens: int) -> None:
+        place.totals["prefix_queried_tokens"] += tokens
+        place.totals["prefix_hit_tokens"] += cached_tokens
+
+    def note_transfer(self, source: str, reader: Counters, pulled: node_pb2.PullKvReply) -> None:
+        reader.totals["transfer_bytes"] += pulled.kv_bytes
+        reader.transfer_seconds += pulled.transfer_ms / 1000
+        self._book.link_bytes[source, reader.node] += pulled.kv_bytes
+
+    def note_token(self, choice: int) -> None:
+        """This runs for every token."""
+        now, before = monotonic(), self._token_at[choice]
+        self._token_at[choice] = now
+        self.generated_tokens += 1
+        if before:
+            self._observe_gap(now - before)
+        elif self.ttft is None and not self._is_resumed:
+            self.ttft = now - self.origin.arrived_at
+            self._prefilled_on.first_tokens.observe(self.ttft)
+
+    def end(self, outcome: str) -> None:
+        if self.ended_at is None:
+            self.outcome, self.ended_at = outcome, monotonic()
+            self._close_phase(self.ended_at)
+            self._book.count_prefill(self.phases[-1].place, -1, self.ended_at)
+            if outcome != "finished" and not self.generated_tokens:
+                target = self._book.counters.scales.first_token.target or 0.0
+                self._book.unanswered += self.ended_at - self.origin.arrived_at > target
+            del self._book.live[self]
+            self._book.recent.appendleft(self)
+            log_job(self.describe)
+
+    def describe(self) -> requests_pb2.RequestInfo:
+        now, arrived_at = monotonic(), self.origin.arrived_at
+        until = self.ended_at or now
+        info = requests_pb2.RequestInfo(
+            request_id=self.origin.request_id,
+            handle=self.handle,
+            prompt_index=self.prompt_index,
+            trace_id=self.origin.span.trace_id,
+            state=self.outcome or self.phases[-1].name,
+            arrived_at=time() - (now - arrived_at),
+            age_ms=(until - arrived_at) * 1000,
+            prompt_tokens=self.prompt_tokens,
+            generated_tokens=self.generated_tokens,
+            max_tokens=self._max_tokens,
+            ttft_ms=None if self.ttft is None else self.ttft * 1000,
+            route=self.route,
+        )
+        ends = [*(phase.started_at for phase in self.phases[1:]), until]
+        for phase, ended_at in zip(self.phases, ends, strict=True):
+            info.phases.add(
+                name=phase.name,
+                pool=phase.place.pool,
+                node=phase.place.node,
+                start_ms=(phase.started_at - arrived_at) * 1000,
+                duration_ms=(ended_at - phase.started_at) * 1000,
+            )
+        return info
+
+    def _close_phase(self, until: float) -> None:
+        phase = self.phases[-1]
+        phase.place.phases[phase.name].observe(until - phase.started_at)
+        self._book.spend(phase, until)
+        self.origin.span.add_child(
+            phase.name, phase.started_at, until, pool=phase.place.pool, node=phase.place.node
+        )

@@ -1,0 +1,183 @@
+"""Predicts what each way of splitting a prompt between two nodes would cost, in seconds.
+
+A way's cost is the request's own wait, plus the delay that its work brings on others, plus a penalty
+for coming near the first-token target.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from coordinator.routing.node_view import NodeView
+from coordinator.routing.request import RoutingRequest
+from coordinator.routing.shortlist import MISSING_TOKEN_COST, Candidate
+from kvrelay_common.cost_model.model import attention_pairs
+from kvrelay_common.cost_model.token_budget import PATIENCE, prompt_node_step
+
+# The calls that a hand-off adds, besides the pull.
+_HAND_OFF_SECONDS = 0.002
+# What a second of prefill on a decode node costs its streams: those that may come, and those that it has.
+_IDLE_DECODE_PRICE = 0.25
+_STREAMS_PRICE = 0.5
+_MOST_PRESSURE = 0.99
+# What a second of prefill costs later prompts, for each one that is queued on that node now.
+_QUEUE_PRICE = 0.5
+# Predictions err, so a first token counts as late from this share of the target on.
+_SAFE_SHARE = 0.7
+_LATE_PRICE = 8.0
+# A step that is at most this much slower than its streams alone carries its prompt tokens nearly free.
+_FREE_STRETCH = 1.25
+# Only the newest prefills are looked at, so that a long queue does not make each decision slow.
+_PASSABLE_PREFILLS = 256
+
+
+class Forecast(NamedTuple):
+    cost: float
+    seconds: float  # until the answer has its first token and can join the decode node's steps
+    first_token_seconds: float
+    decode: Candidate
+    prompt: Candidate | None = None
+    head: int = 0  # the leading tokens that the prompt node supplies
+
+
+class Forecaster:
+    """For one request."""
+
+    def __init__(self, demand: RoutingRequest, ttft_seconds: float, work_price: float = 0.0) -> None:
+        self.work_price = work_price
+        self._demand = demand
+        self._tokens = demand.prompt_tokens
+        self._safe_seconds = _SAFE_SHARE * ttft_seconds
+
+    def local(self, decode: Candidate) -> Forecast:
+        seconds, harm = self._on_decode_node(decode.node, min(decode.cached, self._tokens - 1))
+        seconds += self._wait_for_room(decode)
+        return Forecast(self._cost(seconds, harm, decode.node), seconds, seconds, decode)
+
+    def remote(self, prompt: Candidate, decode: Candidate) -> Forecast:
+        computed, arrived, harm = self._on_prompt_node(prompt, decode, self._tokens)
+        if self._demand.max_tokens == 1:
+            cost = self._cost(computed, harm, decode.node)
+            return Forecast(cost, computed, computed, decode, prompt, self._tokens)
+        room = self._wait_for_room(decode)
+        # Like a prompt that is computed there, the answer first waits for the steps in flight.
+        seconds = room + arrived + decode.node.decode_seconds * (decode.node.pipeline_depth - 0.5)
+        cost = self._cost(seconds, harm, decode.node)
+        # The second token waits for the rest of the transfer and for the steps in flight, which are full if
+        # prompts ride along. A partial split has no such gap: its first token comes from the decode node.
+        node = decode.node
+        step = node.token_budget.target_seconds if node.prefills and node.streams else node.decode_seconds
+        gap = arrived - computed + step * (node.pipeline_depth + 0.5)
+        cost += _LATE_PRICE * max(0.0, gap - node.token_budget.target_seconds)
+        return Forecast(cost, seconds, room + computed, decode, prompt, self._tokens)
+
+    def partial(self, prompt: Candidate, decode: Candidate, head: int) -> Forecast:
+        _, arrived, head_harm = self._on_prompt_node(prompt, decode, head)
+        seconds, tail_harm = self._on_decode_node(decode.node, head)
+        seconds += arrived
+        return Forecast(
+            self._cost(seconds, head_harm + tail_harm, decode.node), seconds, seconds, decode, prompt, head
+        )
+
+    def heads(self, prompt: Candidate, decode: Candidate, computes: bool) -> set[int]:
+        """Where the cost bends: at the end of a cached head, and at the start of a tail that rides free."""
+        node, tokens = decode.node, self._tokens
+        # The tail's blocks are not reserved, so there must be no doubt that it gets them.
+        lacking = tokens - decode.cached > (node.spare_blocks - node.streams) * node.block_size
+        if lacking or self._demand.scores_prompt:
+            return set()
+        heads = [min(prompt.cached, tokens - 1)]
+        if computes:
+            heads.append(min(tokens - _free_tokens(node) + node.block_size, tokens) - 1)
+        aligned = (head - head % node.block_size for head in heads)
+        return {head for head in aligned if decode.cached < head < tokens}
+
+    def _cost(self, seconds: float, harm: float, decode: NodeView) -> float:
+        streams = (
+            decode.stream_load * decode.token_budget.costs.token_seconds if self._demand.max_tokens > 1 else 0
+        )
+        return seconds + harm + streams + _LATE_PRICE * max(0.0, seconds - self._safe_seconds)
+
+    def _wait_for_room(self, decode: Candidate) -> float:
+        node = decode.node
+        missing = self._tokens - decode.cached - node.spare_blocks * node.block_size
+        return MISSING_TOKEN_COST * max(0, missing) * node.token_budget.costs.token_seconds
+
+    def _on_decode_node(self, node: NodeView, start: int) -> tuple[float, float]:
+        """The seconds that the prompt takes there from `start` on, and the harm to others."""
+        costs, count = node.token_budget.costs, self._tokens - start
+        attention = attention_pairs(start, count) * costs.pair_seconds
+        if not node.streams:
+            own = costs.prefill_seconds(start, count, node.step_tokens)
+            added = own - costs.curve_seconds[0]
+            step = costs.gemm_seconds(min(node.prefill_tokens, node.step_tokens)) if node.prefills else 0.0
+        else:
+            rows = min(node.streams, node.step_tokens - 1)
+            riding = node.token_budget.prompt_tokens(
+                rows, node.read_tokens, node.step_tokens, attention / count
+            )
+            steps = -(-count // max(1, riding))
+            step = costs.step_seconds(rows - (-count // steps), rows, node.read_tokens) + attention / steps
+            own = steps * step
+            added = own - steps * node.decode_seconds
+            step = step if node.prefills else node.decode_seconds
+        pressure = min(node.pressure, _MOST_PRESSURE)
+        price = _IDLE_DECODE_PRICE + _STREAMS_PRICE * pressure / (1 - pressure)
+        harm = max(0.0, added) * (price + _queue_price(node, count) * node.slowdown)
+        return _wait(node, count, step) + own, harm + self._work(node, start, count)
+
+    def _on_prompt_node(self, prompt: Candidate, decode: Candidate, head: int) -> tuple[float, float, float]:
+        """When the head is computed, when the decode node has it, and the harm to others."""
+        node, costs = prompt.node, prompt.node.token_budget.costs
+        start = min(prompt.cached, head - (head == self._tokens))
+        count, chunk = head - start, prompt_node_step(node.step_tokens)
+        own = costs.prefill_seconds(start, count, chunk) * node.slowdown
+        step = costs.gemm_seconds(min(node.prefill_tokens, chunk)) if node.prefills else 0.0
+        began = _wait(node, count, step)
+        computed = arrived = began + own
+        if meter := decode.node.sources.get(node.epoch):
+            link, size, pulled = meter.cost, decode.node.token_bytes, max(0, head - decode.cached)
+            # Bytes flow once there are some that the reader lacks, and the last chunk's only after its step.
+            unsent = min(count, max(0, decode.cached - start) + chunk)
+            flowing = began + (own * unsent / count if count and start <= decode.cached else 0.0)
+            arrived = _HAND_OFF_SECONDS + max(
+                flowing + link.seconds(pulled * size),
+                computed + link.seconds(min(pulled, count, chunk) * size),
+            )
+        return computed, arrived, own * _queue_price(node, count) + self._work(node, start, count)
+
+    def _work(self, node: NodeView, start: int, count: int) -> float:
+        costs = node.token_budget.costs
+        return self.work_price * (
+            count * costs.token_seconds + attention_pairs(start, count) * costs.pair_seconds
+        )
+
+
+def _wait(node: NodeView, tokens: int, step_seconds: float) -> float:
+    """For the steps in flight, and for the queued prefills that one of `tokens` will not pass."""
+    costs, ahead_tokens, ahead_pairs, later = (
+        node.token_budget.costs,
+        node.prefill_tokens,
+        node.prefill_pairs,
+        0,
+    )
+    for work in node.prefills[: -_PASSABLE_PREFILLS - 1 : -1]:
+        later += work.prefill_tokens
+        if PATIENCE * (work.prefill_tokens - tokens) > later:
+            ahead_tokens -= work.prefill_tokens
+            ahead_pairs -= work.prefill_pairs
+    ahead = ahead_tokens * costs.token_seconds + ahead_pairs * costs.pair_seconds
+    return max(ahead * node.slowdown, step_seconds * (node.pipeline_depth - 0.5))
+
+
+def _queue_price(node: NodeView, tokens: int) -> float:
+    """The queue shows what else comes to the node. Much shorter prompts would pass this one."""
+    return _QUEUE_PRICE * min(len(node.prefills), node.prefill_tokens / max(1, tokens))
+
+
+def _free_tokens(node: NodeView) -> int:
+    if not node.streams:
+        return 0
+    costs = node.token_budget.costs
+    products = costs.gemm_seconds(node.streams) + (_FREE_STRETCH - 1) * node.decode_seconds
+    return max(0, int(costs.tokens_within(products)) - node.streams)

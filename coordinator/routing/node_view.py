@@ -1,0 +1,170 @@
+"""What the router knows of a node: numbers only, so that routing can be tested and simulated."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+from dataclasses import dataclass, field
+
+from kvrelay_common.cost_model.link_meter import LinkMeter
+from kvrelay_common.cost_model.model import CostModel
+from kvrelay_common.cost_model.token_budget import TokenBudget
+
+# For a node that reports no costs: roughly a mid-sized model on a GPU. Only the proportions matter.
+_NOMINAL_PACE = TokenBudget(CostModel((1, 256, 8192), (0.006, 0.008, 0.18), context_seconds=4e-8))
+# A new stream shares about this many steps with those that a node has.
+_SHARED_STEPS = 64
+# Past this share of the target or of the batch, a node's streams count more and more.
+_CROWDED = 0.7
+_CROWDING_WEIGHT = 20
+# Of the KV that is still to come from prompt nodes, about this share is read in a new prompt's steps.
+_ARRIVING_SHARE = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """What one request asks of a node."""
+
+    prefill_tokens: int = 0
+    streams: int = 0
+    context_tokens: int = 0
+    blocks: int = 0
+    prefill_pairs: int = 0  # of a query and a key
+    awaited_tokens: int = 0  # of the context, those that a prompt node has yet to hand over
+
+
+@dataclass(eq=False, slots=True)
+class NodeView:
+    """After setting a field by hand, call `recompute`. The methods do."""
+
+    epoch: int
+    block_size: int
+    max_model_len: int
+    max_num_seqs: int
+    step_tokens: int = 8192
+    pipeline_depth: int = 1
+    token_bytes: int = 0  # of KV
+    # Nodes with the same `hardware` count as equally fast, whatever noise their fits have.
+    hardware: str = ""
+    # Nodes with the same `device_id` compete once their shares add up to more than 1.
+    device_id: str = ""
+    device_share: float = 1.0
+    # As the node last reported them.
+    token_budget: TokenBudget = _NOMINAL_PACE
+    unpinned_blocks: int = 0
+    blocks_in_use: int = 0
+    cached_keys: set[int] = field(default_factory=set)
+    # The nodes that it can pull from, by epoch.
+    sources: dict[int, LinkMeter] = field(default_factory=dict)
+    # Work sent to it and not finished. Unlike a heartbeat, this is never behind a burst.
+    prefills: list[Work] = field(default_factory=list)
+    prefill_tokens: int = 0
+    prefill_pairs: int = 0
+    streams: int = 0
+    context_tokens: int = 0
+    awaited_tokens: int = 0
+    claimed_blocks: int = 0
+    last_chosen: int = 0
+
+    # These follow from the rest. They are kept, because a decision reads them on every node.
+    token_limit: int = field(init=False)  # the longest sequence that it could finish alone
+    spare_blocks: int = field(init=False)
+    queue_load: float = field(init=False)  # its prefills, in prompt tokens' worth of time
+    stream_load: float = field(init=False)  # its streams, likewise
+    decode_seconds: float = field(init=False)  # a step of its streams alone
+    read_tokens: int = field(init=False)  # the context of such a step
+    pressure: float = field(init=False)  # how much of the target, the batch or the pool its streams take
+    slowdown: float = field(init=False)  # how many times longer a prefill takes beside its streams
+
+    def __post_init__(self) -> None:
+        self.recompute()
+
+    @property
+    def is_measured(self) -> bool:
+        return self.token_budget is not _NOMINAL_PACE
+
+    def can_hold(self, tokens: int, choices: int) -> bool:
+        return tokens <= self.token_limit and choices <= self.max_num_seqs
+
+    def cached_blocks(self, keys: list[int]) -> int:
+        """A node evicts a prompt's last blocks first, so a binary search finds the end of what it has."""
+        cached = self.cached_keys
+        if not keys or keys[0] not in cached:
+            return 0
+        return bisect.bisect_left(keys, True, key=lambda key: key not in cached)
+
+    def add(self, work: Work, times: int = 1) -> None:
+        if work.prefill_tokens:
+            if times > 0:
+                self.prefills.append(work)
+            else:
+                self.prefills.remove(work)
+        self.prefill_tokens += times * work.prefill_tokens
+        self.prefill_pairs += times * work.prefill_pairs
+        self.streams += times * work.streams
+        self.context_tokens += times * work.context_tokens
+        self.awaited_tokens += times * work.awaited_tokens
+        self.claimed_blocks += times * work.blocks
+        self.recompute()
+
+    def remove(self, work: Work) -> None:
+        self.add(work, -1)
+
+    def finish_prefill(self, work: Work) -> Work:
+        """Returns what is left of the work, to be removed in its place."""
+        if not work.prefill_tokens:
+            return work
+        self.prefills.remove(work)
+        self.prefill_tokens -= work.prefill_tokens
+        self.prefill_pairs -= work.prefill_pairs
+        self.recompute()
+        return dataclasses.replace(work, prefill_tokens=0, prefill_pairs=0)
+
+    def finish_hand_off(self, work: Work) -> Work:
+        """Returns what is left of the work, like `finish_prefill`."""
+        rest = dataclasses.replace(work, awaited_tokens=0)
+        if work.prefill_tokens:
+            self.prefills[self.prefills.index(work)] = rest
+        self.awaited_tokens -= work.awaited_tokens
+        self.recompute()
+        return rest
+
+    def take_heartbeat(self, unpinned_blocks: int, blocks_in_use: int, max_num_seqs: int) -> None:
+        figures = unpinned_blocks, blocks_in_use, max_num_seqs
+        if figures != (self.unpinned_blocks, self.blocks_in_use, self.max_num_seqs):
+            self.unpinned_blocks, self.blocks_in_use, self.max_num_seqs = figures
+            self.recompute()
+
+    def take_token_budget(self, token_budget: TokenBudget) -> None:
+        self.token_budget = token_budget
+        self.recompute()
+
+    def recompute(self) -> None:
+        token_budget, costs = self.token_budget, self.token_budget.costs
+        token_seconds = costs.token_seconds
+        self.token_limit = min(self.max_model_len, self.unpinned_blocks * self.block_size)
+        self.spare_blocks = self.unpinned_blocks - max(self.blocks_in_use, self.claimed_blocks)
+        self.queue_load = self.prefill_tokens + self.prefill_pairs * costs.pair_seconds / token_seconds
+        if self.streams <= 0:
+            self.stream_load = self.decode_seconds = self.pressure = 0.0
+            self.read_tokens, self.slowdown = 0, 1.0
+            return
+        rows = max(1, min(self.streams, self.max_num_seqs, self.step_tokens - 1))
+        # Only the heartbeat shows how far the answers have grown. A prompt in the queue is not read yet.
+        held = max(self.context_tokens, self.blocks_in_use * self.block_size)
+        unread = self.prefill_tokens + int((1 - _ARRIVING_SHARE) * self.awaited_tokens)
+        context = self.read_tokens = max(0, held - unread)
+        self.decode_seconds = costs.step_seconds(rows, rows, context)
+        riding = max(1, token_budget.prompt_tokens(rows, context, self.step_tokens))
+        self.slowdown = max(1.0, costs.step_seconds(rows + riding, rows, context) / (riding * token_seconds))
+        # A target that even one stream misses says nothing about which node is fuller.
+        first = costs.curve_seconds[0]
+        in_time = (self.decode_seconds - first) / max(token_budget.target_seconds - first, first)
+        self.pressure = max(
+            in_time,
+            self.streams / max(1, self.max_num_seqs),
+            1 - self.spare_blocks / max(1, self.unpinned_blocks),
+        )
+        step_load = self.streams + (costs.rows_seconds(rows) + held * costs.context_seconds) / token_seconds
+        crowding = 1 + _CROWDING_WEIGHT * max(0.0, self.pressure - _CROWDED) ** 2
+        self.stream_load = _SHARED_STEPS * step_load * crowding

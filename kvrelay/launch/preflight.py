@@ -1,0 +1,64 @@
+"""Refuses a model that no node could run, before its weights are downloaded.
+
+A child process reads the configuration, because that may take torch and transformers' model code.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import os
+from pathlib import Path
+
+from kvrelay.launch.child import Child, Parent
+from kvrelay.settings import ClusterSettings
+from kvrelay_common.model_files import resolve_model
+from kvrelay_proto.errors import StartupError
+from node_runtime.settings import EngineSettings
+
+
+def fetch_model(settings: ClusterSettings, weights: bool = True) -> Path:
+    return resolve_model(
+        settings.model,
+        revision=settings.revision,
+        load_format=settings.load_format,
+        weights=weights,
+        vet=functools.partial(vet_model, settings),
+    )
+
+
+def vet_model(settings: ClusterSettings, folder: Path) -> None:
+    if settings.backend != "native":
+        return
+    engine = {name: getattr(settings, name) for name in ("device", "quantization", "kv_cache_dtype")}
+    child = Child(__name__, {"folder": str(folder), "engine": engine})
+    try:
+        # If the child merely fails, the node is left to say why.
+        refusals = [report["error"] for report in child.reports() if "error" in report]
+    finally:
+        child.stop()
+    if refusals:
+        raise StartupError(refusals[0])
+
+
+def main() -> None:
+    parent = Parent()
+    parent.when_gone(lambda: os._exit(0))
+    gc.disable()  # the process only imports, reads a file and exits
+    from node_runtime.models.config import is_fused, read_config
+
+    folder = Path(parent.orders["folder"])
+    try:
+        if is_fused(folder):
+            read_config(folder)
+        else:
+            from node_runtime.models.transformers.architecture import read_architecture
+
+            read_architecture(folder).check_settings(EngineSettings(**parent.orders["engine"]))
+    except StartupError as error:
+        parent.report(error=str(error))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

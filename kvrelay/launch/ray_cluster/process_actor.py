@@ -1,0 +1,225 @@
+"""The actor that runs one coordinator or node as its child. The supervisor decides when."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+import socket
+import threading
+import urllib.parse
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from kvrelay.launch.child import Child, Report
+from kvrelay.launch.local_nodes import start_node
+from kvrelay.launch.placement import NodePlan, engine_settings, host_settings
+from kvrelay.launch.preflight import vet_model
+from kvrelay.launch.ray_cluster.deployment_spec import ACCELERATORS, COORDINATOR, DeploymentSpec
+from kvrelay.launch.ray_cluster.records import Process, load_weights_digest, save_weights_digest
+from kvrelay.launch.ray_cluster.resources import SUPERVISOR, DeploymentResources
+from kvrelay.requirements import require
+from kvrelay_common.model_files import resolve_model
+from kvrelay_common.rpc import join_address
+from kvrelay_proto.errors import StartupError
+
+WATCH_SECONDS = 5.0
+_VISIBLE_DEVICES = {"GPU": "CUDA_VISIBLE_DEVICES", "NPU": "ASCEND_RT_VISIBLE_DEVICES"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """One start of the child."""
+
+    phase: str = "idle"  # then "starting", "up" and "exited"
+    progress: str = ""
+    host: str = ""
+    host_name: str = ""  # for messages
+    pid: int = 0
+    join: tuple[str, ...] = ()  # of a node
+    url: str = ""  # of a coordinator
+    grpc_address: str = ""
+    why_exited: str = ""
+    status: int | None = None
+
+
+class ProcessActor:
+    def __init__(self) -> None:
+        self._address = ray.util.get_node_ip_address()
+        self._idle = self._run = Run(
+            host=self._address, host_name=f"{socket.gethostname()} ({self._address})"
+        )
+        self._changed = asyncio.Event()
+        self._child: Child | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._supervisor: Any = None
+        self._deployment = ""
+        self._listens_everywhere = False
+
+    async def watch(self, seen: Run | None) -> Run:
+        """Returns when the run differs from `seen`, or after a while."""
+        if self._run == seen:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), WATCH_SECONDS)
+        return self._run
+
+    async def start(self, blueprint: DeploymentSpec, process: Process, join: tuple[str, ...]) -> None:
+        if self._run.phase in ("idle", "exited"):
+            self._run = dataclasses.replace(self._idle, join=join)
+            self._note(phase="starting", progress=f"fetching {blueprint.settings.model}")
+            self._spawn(self._run_child(blueprint, process))
+
+    async def terminate(self) -> None:
+        """Asks for an orderly end, and waits for it."""
+        if self._child:
+            self._child.terminate()
+        while self._child:
+            await self._changed.wait()
+
+    async def stop(self) -> None:
+        """Returns when the child has gone, and with it its ports and its device's memory."""
+        for task in self._tasks:
+            task.cancel()
+        if self._child:
+            await asyncio.to_thread(self._child.stop)
+        elif self._run.phase == "starting":
+            self._note(phase="exited", why_exited="it was stopped", status=0)
+
+    async def kill(self) -> None:
+        if self._child:
+            self._child.kill()
+
+    async def _run_child(self, blueprint: DeploymentSpec, process: Process) -> None:
+        try:
+            folder = await asyncio.to_thread(_fetch, blueprint, process.role)
+            _regain_priority()
+            launch = self._start_coordinator if process.role == COORDINATOR else self._start_node
+            child = self._child = launch(blueprint, process, folder)
+        except Exception as error:
+            cause = str(error) if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
+            self._note(phase="exited", why_exited=cause, status=1)
+            return
+        self._note(pid=child.pid)
+        loop = asyncio.get_running_loop()
+
+        def forward_reports() -> None:
+            for report in child.reports():
+                loop.call_soon_threadsafe(self._take, child, report)
+
+        threading.Thread(target=forward_reports, name="kvrelay-reports", daemon=True).start()
+
+    def _start_node(self, blueprint: DeploymentSpec, process: Process, folder: Path) -> Child:
+        settings = blueprint.settings.for_pool(process.role)
+        engine = engine_settings(settings, *assigned_devices(settings.device, process.width))
+        share = min(1.0, process.bundle.get(ACCELERATORS.get(settings.device, ""), 1.0))
+        engine = dataclasses.replace(
+            engine,
+            gpu_memory_utilization=engine.gpu_memory_utilization * share,
+            threads=max(1, math.floor(process.bundle.get("CPU", 1) / process.width)),
+        )
+        host = host_settings(
+            settings,
+            role=process.role,
+            join=self._run.join,
+            node_id=process.id,
+            cluster_id=process.number,
+            host=blueprint.node_address(self._address),
+        )
+        return start_node(folder, NodePlan(engine, host), settings.log_level)
+
+    def _start_coordinator(self, blueprint: DeploymentSpec, process: Process, folder: Path) -> Child:
+        settings = blueprint.settings
+        blueprint.node_address(self._address)  # nodes could not reach it on another host's loopback
+        self._supervisor = DeploymentResources(settings.deployment).find(SUPERVISOR)
+        if process.url:  # it keeps even ports that were chosen as free ones
+            ports = [int(each.rpartition(":")[2]) for each in (process.url, process.grpc_address)]
+        else:
+            ports = [port and port + process.number for port in (settings.port, settings.grpc_port)]
+        values = blueprint.values | {"port": ports[0], "grpc_port": ports[1]}
+        orders = {
+            "id": process.id,
+            "folder": str(folder),
+            "settings": values,
+            "weights_digest": load_weights_digest(settings.deployment),
+        }
+        self._deployment = settings.deployment
+        self._listens_everywhere = settings.host in ("0.0.0.0", "::")
+        return Child("kvrelay.launch.ray_cluster.coordinator_process", orders)
+
+    def _take(self, child: Child, report: Report) -> None:
+        if "call" in report:
+            self._spawn(self._relay(child, report))
+        elif "weights_digest" in report:
+            save_weights_digest(self._deployment, report["weights_digest"])
+        elif "progress" in report:
+            self._note(progress=report["progress"])
+        elif "url" in report:
+            parts = urllib.parse.urlsplit(report["url"])
+            host = self._address if self._listens_everywhere else str(parts.hostname)
+            grpc_port = int(report["grpc_address"].rpartition(":")[2])
+            url = f"{parts.scheme}://{join_address(host, parts.port or 0)}"
+            self._note(url=url, grpc_address=join_address(host, grpc_port))
+        elif "address" in report or "serving" in report:
+            self._note(phase="up")
+        elif "exited" in report:
+            child.stop()
+            self._child = None
+            self._note(phase="exited", why_exited=report["exited"], status=report["status"])
+
+    async def _relay(self, child: Child, call: Report) -> None:
+        """A coordinator reaches the supervisor through its parent, and so never loads Ray."""
+        try:
+            answer = {"result": await getattr(self._supervisor, call["method"]).remote(*call["arguments"])}
+        except ray.exceptions.RayError as error:
+            answer = {"failure": str(error).strip().splitlines()[-1]}
+        # A frozen child's full pipe must not stop this actor.
+        await asyncio.to_thread(child.tell, {"call": call["call"], **answer})
+
+    def _note(self, **changes: Any) -> None:
+        self._run = dataclasses.replace(self._run, **changes)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _spawn(self, work: Any) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+def assigned_devices(kind: str, width: int) -> list[str]:
+    """The cards that Ray gave this actor, one a rank, by their places among those that the child will see."""
+    if kind not in ACCELERATORS:
+        return [kind] * width
+    name = ACCELERATORS[kind]
+    cards = map(str, ray.get_runtime_context().get_accelerator_ids()[name][:width])
+    visible = os.environ.get(_VISIBLE_DEVICES[name])
+    return [f"{kind}:{visible.split(',').index(card) if visible else card}" for card in cards]
+
+
+def _regain_priority() -> None:
+    """Ray runs workers at niceness 15, which a child would inherit. Undoing that takes a privilege."""
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, os.getppid()))
+
+
+def _fetch(blueprint: DeploymentSpec, role: str) -> Path:
+    """The hub's client locks each file, so a host's keepers share one download."""
+    settings, variables = blueprint.settings, dict(blueprint.hub_variables)
+    weights = role != COORDINATOR
+    require(settings.for_pool(role) if weights else settings, nodes=weights)
+    token = variables.pop("HF_TOKEN", None)  # in the environment, children would inherit it
+    os.environ.update(variables, HF_HUB_DISABLE_PROGRESS_BARS="1")  # before the client's import reads them
+    return resolve_model(
+        blueprint.source,
+        revision=settings.revision,
+        load_format=settings.load_format,
+        weights=weights,
+        token=token,
+        vet=functools.partial(vet_model, settings.for_pool(role)) if weights else None,
+    )

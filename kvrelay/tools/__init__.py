@@ -1,0 +1,1 @@
+"""Tools that measure, plan and check a deployment. Nothing that serves imports them."""

@@ -1,0 +1,107 @@
+"""The `autoscale` suite: the load turns from prompts to answers and back, and the pools follow."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from kvrelay.tools.bench.client import BenchClient, Timing
+from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay.tools.bench.harness import Harness
+
+# One node is free to change sides. The bounds leave room, should the autoscaler add nodes instead.
+_CLUSTER = {"prompt_nodes": 1, "decode_nodes": 2, "max_prompt_nodes": 4, "max_decode_nodes": 4}
+# Small batches let a few users fill a decode node.
+_DEFAULTS = {"split": "always", "max_num_seqs": 8, "kv_blocks": 1024, "ttft_slo_ms": 1000, "itl_slo_ms": 500}
+_SHORT_PROMPT = 8
+_LONGEST_ANSWER = 1024
+_MOST_USERS = 256
+# Each load keeps about this many first-token targets' worth of work waiting.
+_OVERLOAD = 3
+_GIVE_UP_SECONDS = 120.0
+_POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class _Load:
+    pool: str  # that it is heavy on
+    users: int  # for each node of that pool
+    prompt: int
+    output: int
+
+
+async def figures(stage: Harness, long_prompt: int) -> list[Figure]:
+    stage = stage.with_defaults(**_DEFAULTS).changed(**_CLUSTER, autoscale=True)
+    async with stage.cluster() as (client, _, _):
+        stage.announce("sizing the loads")
+        prompts, answers = await _loads(client, stage, long_prompt)
+        timings: list[Timing] = []
+        users: list[asyncio.Task[None]] = []
+        moves, over = [], asyncio.Event()
+        try:
+            for name, load in (("prompt", prompts), ("decode", answers), ("prompt_again", prompts)):
+                stage.announce(f"{load.pool}-heavy load")
+                over, nodes = asyncio.Event(), sum(node.role == load.pool for node in await client.status())
+                count = load.users * nodes
+                users += [asyncio.create_task(_user(client, load, over, timings)) for _ in range(count)]
+                moves.append(await _until_grown(client, name, load, nodes))
+                over.set()  # the requests in flight run to their end, beside the next load
+        finally:
+            over.set()
+            await asyncio.gather(*users)
+        decisions = (await client.cluster_status()).autoscaler.decisions
+        errors = [str(timing.error) for timing in timings if timing.error]
+        details = {
+            "requests": len(timings),
+            "first_errors": errors[:3],
+            "changes": [
+                f"{each.action} to {each.pool}" for each in reversed(decisions) if each.action != "hold"
+            ],
+            "blocks_in_use": sum(node.blocks.in_use for node in await client.nodes()),
+        }
+    description = "Failures while the autoscaler moves the pools"
+    return [*moves, Figure("autoscale_failures", description, len(errors), "requests", details=details)]
+
+
+async def _loads(client: BenchClient, stage: Harness, long_prompt: int) -> tuple[_Load, _Load]:
+    """Each is too much for one node of its pool, however fast the machine is."""
+    backlog_seconds, slots = _OVERLOAD * stage.settings.ttft_slo_ms / 1000, stage.settings.max_num_seqs or 1
+    prefills = await client.time_all([client.request(long_prompt, 1) for _ in range(3)], at_once=1)
+    prefill_seconds = min(each.arrivals[0] - each.sent_at for each in prefills)
+    (answer,) = await client.time_all([client.request(_SHORT_PROMPT, 17)], at_once=1)
+    step_seconds = max(1e-4, (answer.arrivals[-1] - answer.arrivals[1]) / 15)
+    readers = min(max(4, math.ceil(backlog_seconds / prefill_seconds)), _MOST_USERS)
+    # With three users a slot, each waits for two answers.
+    output = min(max(48, math.ceil(backlog_seconds / 2 / step_seconds)), _LONGEST_ANSWER)
+    return _Load("prompt", readers, long_prompt, 2), _Load("decode", 3 * slots, _SHORT_PROMPT, output)
+
+
+async def _user(client: BenchClient, load: _Load, over: asyncio.Event, timings: list[Timing]) -> None:
+    while not over.is_set():
+        timings.append(await client.time(client.request(load.prompt, load.output), may_be_cached=True))
+
+
+async def _until_grown(client: BenchClient, name: str, load: _Load, nodes: int) -> Figure:
+    began = time.perf_counter()
+    while True:
+        status, seconds = await client.cluster_status(), time.perf_counter() - began
+        ready = Counter(node.role for node in status.nodes if node.state == "ready")
+        if ready[load.pool] > nodes:
+            break
+        if seconds > _GIVE_UP_SECONDS:
+            raise BenchError(
+                f"the {load.pool} pool did not grow. The autoscaler says: {status.autoscaler.summary}"
+            )
+        await asyncio.sleep(_POLL_SECONDS)
+    details = {
+        "pools": f"{ready['prompt']} + {ready['decode']}",
+        "decision": next((each.text for each in status.autoscaler.decisions if each.action != "hold"), ""),
+        "users": load.users * nodes,
+        "prompt_tokens": load.prompt,
+        "output_tokens": load.output,
+    }
+    description = f"From the turn to {load.pool}-heavy load until that pool has another node"
+    return Figure(f"autoscale_to_{name}", description, seconds, "s", details=details)

@@ -1,0 +1,136 @@
+"""A process of many nodes with no model. Each joins over gRPC, links and sends heartbeats like a real one."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import os
+import random
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from kvrelay.launch.child import Parent
+from kvrelay.launch.process import make_room_for_connections, run_until_signal
+from kvrelay_common.cost_model.messages import encode_token_budget
+from kvrelay_common.cost_model.model import CostModel
+from kvrelay_common.cost_model.token_budget import TokenBudget
+from kvrelay_common.model_files import config_fingerprint, tokenizer_fingerprint
+from kvrelay_common.rpc import RpcServer, open_channel
+from kvrelay_proto import PROTOCOL_VERSION, RELEASE
+from kvrelay_proto.epochs import new_epoch
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.layout import LAYOUT_VERSION
+from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
+from node_runtime.engine.events import EventQueue
+from node_runtime.settings import HEARTBEAT_SECONDS
+
+BLOCK_SIZE = 16
+_BLOCKS = 30_000
+_JOINING_AT_ONCE = 2
+_LAYOUT = node_pb2.KvLayout(
+    version=LAYOUT_VERSION,
+    model_fingerprint="light",
+    block_size=BLOCK_SIZE,
+    width=1,
+    layers=32,
+    head_count=8,
+    head_dim=128,
+    dtype="bfloat16",
+)
+# Made up, so that the router forecasts every way of splitting.
+_COSTS = encode_token_budget(TokenBudget(CostModel((1, 256, 8192), (0.006, 0.008, 0.18), 1e-6, 4e-8, 1e-9)))
+
+
+class _LightNode:
+    def __init__(self, shared_keys: list[int]) -> None:
+        # Every node has a different part of the shared prefix, which is the router's worst case.
+        self._keys = shared_keys[: random.randrange(1, len(shared_keys))]
+        self._load = node_pb2.NodeLoad(
+            blocks=common_pb2.BlockCounts(size=BLOCK_SIZE, total=_BLOCKS, free=_BLOCKS),
+            memory=node_pb2.MemoryUse(total=1, weights=1, kv_pool=1, held=1),
+        )
+
+    async def attach(self, request: object, send: Callable[[node_pb2.NodeEvent], Awaitable[None]]) -> None:
+        await send(node_pb2.NodeEvent(load=self._load, cached_keys=self._keys, costs=_COSTS))
+        outbox = EventQueue()
+
+        async def beat() -> None:
+            while True:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                outbox.add_load(self._load)
+
+        beating = asyncio.create_task(beat())
+        try:
+            for number in itertools.count():
+                event = await outbox.take()
+                assert event
+                event.load.steps = number  # which lets the benchmark count them
+                await send(event)
+        finally:
+            beating.cancel()
+
+    async def link(self, request: object) -> node_pb2.LinkReply:
+        return node_pb2.LinkReply(transport="none")
+
+    async def get_block_status(self, request: object) -> node_pb2.NodeLoad:
+        return self._load
+
+    def __getattr__(self, name: str) -> Callable[..., Awaitable[None]]:
+        async def refuse(*arguments: object) -> None:
+            raise RelayError(Reason.BAD_REQUEST, f"a light node cannot {name}.")
+
+        return refuse
+
+
+async def _serve(orders: dict[str, Any]) -> None:
+    folder, turns = Path(orders["folder"]), asyncio.Semaphore(_JOINING_AT_ONCE)
+    common = node_pb2.NodeInfo(
+        host="127.0.0.1",
+        pid=os.getpid(),
+        protocol_version=PROTOCOL_VERSION,
+        version=RELEASE,
+        backend="native",
+        layout=_LAYOUT,
+        tokenizer_fingerprint=tokenizer_fingerprint(folder),
+        config_fingerprint=config_fingerprint(folder),
+        max_model_len=_BLOCKS,
+        max_num_seqs=256,
+        hardware="none",
+        device_share=1,
+        max_num_batched_tokens=8192,
+        pipeline_depth=2,
+    )
+
+    async def run(role: common_pb2.Role) -> None:
+        async with turns:
+            server = RpcServer(common.host, 0, "--port", pings=True)
+            server.add(node_pb2.DESCRIPTOR.services_by_name["Node"], _LightNode(orders["keys"]))
+            await server.start()
+            info = node_pb2.NodeInfo(
+                epoch=new_epoch(), role=role, port=server.port, device_id=str(server.port)
+            )
+            info.MergeFrom(common)
+            channel = open_channel(orders["coordinator"])
+            call = node_pb2_grpc.MembershipStub(channel).Join(info)
+            await call.read()
+            await asyncio.sleep(0.1)  # one process answers all of their links
+        with contextlib.suppress(grpc.RpcError):  # the coordinator stops first
+            await call.read()
+
+    roles = common_pb2.ROLE_DECODE, common_pb2.ROLE_PROMPT
+    await asyncio.gather(*(run(roles[index % 2]) for index in range(orders["count"])))
+
+
+def main() -> None:
+    parent = Parent()
+    parent.when_gone(lambda: os._exit(0))
+    make_room_for_connections()
+    run_until_signal(_serve(parent.orders), lambda error: parent.report(error=error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""Runs a coordinator in this process, so that its routing can be timed and its CPU use read."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import random
+import statistics
+import time
+from collections.abc import Callable
+
+from coordinator.cluster.node_client import NodeClient
+from coordinator.dispatch.dispatcher import Dispatcher
+from coordinator.routing.router import RoutingRequest
+from coordinator.server import Coordinator
+from coordinator.settings import CoordinatorSettings
+from kvrelay.launch.child import Child
+from kvrelay.launch.process import make_room_for_connections
+from kvrelay.settings import ClusterSettings
+from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay.tools.bench.fleet.light_nodes import BLOCK_SIZE
+from kvrelay_common.model_files import resolve_model
+
+_PROMPT_TOKENS = 4096
+_DECISIONS = 2000
+# For each node. Linking every pair takes minutes among a thousand.
+_JOIN_SECONDS = 60.0
+
+
+async def run(
+    settings: ClusterSettings, count: int, seconds: float, announce: Callable[[str], None]
+) -> list[Figure]:
+    folder = resolve_model(
+        settings.model, revision=settings.revision, load_format=settings.load_format, weights=False
+    )
+    keys = [random.getrandbits(64) for _ in range(_PROMPT_TOKENS // BLOCK_SIZE)]
+    make_room_for_connections()
+    coordinator = Coordinator(folder, CoordinatorSettings("fleet", settings.model, port=0, grpc_port=0))
+    async with contextlib.AsyncExitStack() as stack:
+        orders = {
+            "folder": str(folder),
+            "coordinator": coordinator.grpc_address,
+            "count": count,
+            "keys": keys,
+        }
+        # Stopped last, so that the coordinator does not unlink every pair on its way out.
+        stopping = stack.enter_context(contextlib.ExitStack())
+        await stack.enter_async_context(coordinator.serve())
+        stopping.callback(Child("kvrelay.tools.bench.fleet.light_nodes", orders).stop)
+
+        def ready() -> int:
+            return sum(member.ready for member in coordinator.registry.members.values())
+
+        began = joined_at = time.monotonic()
+        most = 0
+        while ready() < count:
+            if ready() > most:
+                most, joined_at = ready(), time.monotonic()
+            announce(f"{ready()} of {count} nodes have joined")
+            if time.monotonic() - joined_at > _JOIN_SECONDS:
+                raise BenchError(f"only {ready()} of {count} nodes joined. Check `ulimit -n`.")
+            await asyncio.sleep(0.5)
+        joined_in = time.monotonic() - began
+
+        announce("taking heartbeats")
+        members = list(coordinator.registry.members.values())
+        busy, beats_per_second = await _take_heartbeats(members, seconds)
+        announce("routing")
+        times = await _time_decisions(coordinator.dispatcher, keys)
+        if not all(member.ready for member in members):
+            raise BenchError("a node was lost during the measurement. Run it on a quiet machine.")
+    return [
+        Figure(
+            "fleet_routing",
+            f"A routing decision among {count} nodes, for {_PROMPT_TOKENS:,} tokens that each has a part of",
+            statistics.median(times) * 1000,
+            "ms",
+            details={"p99_ms": statistics.quantiles(times, n=100)[-1] * 1000},
+        ),
+        Figure(
+            "fleet_heartbeats",
+            f"The coordinator's CPU use with {count} idle nodes",
+            busy * 100,
+            "% of a core",
+            details={"heartbeats_per_s": beats_per_second, "all_joined_after_s": joined_in},
+        ),
+    ]
+
+
+async def _take_heartbeats(members: list[NodeClient], seconds: float) -> tuple[float, float]:
+    """The share of a core that this process used, and the heartbeats that it took a second."""
+    before = [member.load.steps for member in members]
+    began, cpu = time.monotonic(), time.process_time()
+    await asyncio.sleep(seconds)
+    # A short measurement on a busy machine can end before a node is heard.
+    for member, steps in zip(members, before, strict=True):
+        while member.ready and member.load.steps == steps:
+            await asyncio.sleep(0.05)
+    elapsed = time.monotonic() - began
+    beats = sum(member.load.steps for member in members) - sum(before)
+    return (time.process_time() - cpu) / elapsed, beats / elapsed
+
+
+async def _time_decisions(dispatcher: Dispatcher, keys: list[int]) -> list[float]:
+    times = []
+    for _ in range(_DECISIONS):
+        # The end of the prompt is its own, so that both pools are searched.
+        demand = RoutingRequest(_PROMPT_TOKENS + 512, 128, 1, keys)
+        began = time.perf_counter()
+        placement, _ = dispatcher.place(demand)
+        times.append(time.perf_counter() - began)
+        if not placement or not placement.decode or "Predicted" not in placement.reason:
+            raise BenchError("a request was placed without weighing the ways to split it.")
+        if placement.prompt:
+            placement.prompt.add(placement.prompt_work)
+        placement.decode.add(placement.decode_work)
+        await asyncio.sleep(0)
+    return times

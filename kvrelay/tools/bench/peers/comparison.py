@@ -1,0 +1,125 @@
+"""Takes each server through its tests, and keeps what was found."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from kvrelay.client_access import ClientAccess
+from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay.tools.bench.peers.contenders import Contender
+from kvrelay.tools.bench.peers.measures import TESTS, Prober, Reading, Sizes, medians
+from kvrelay.tools.bench.peers.process import Running, installed_version, run_server
+from kvrelay.tools.loadgen.server import Outcome, Server, open_server
+from kvrelay.tools.loadgen.trial import WrongLength
+from kvrelay_proto.errors import RelayError
+
+Result = TypeVar("Result")
+
+_POLL_SECONDS = 0.2
+_CHECK_PROMPT = "The three largest cities of France are"
+_CHECK_TOKENS = 16
+# A server that has no ignore_eos now and then ends an answer early.
+_SPARE_RUNS = 2
+
+
+@dataclass(slots=True)
+class Record:
+    """One server's part of the results."""
+
+    name: str
+    description: str
+    arguments: tuple[str, ...]
+    environment: dict[str, str]
+    version: str | None = None
+    start_seconds: float | None = None  # from its launch to its first token
+    greedy_text: str | None = None  # for one prompt, the same for all
+    reports_cached_tokens: bool = False
+    failures: dict[str, str] = field(default_factory=dict)  # by test, or "start"
+
+
+@dataclass(slots=True)
+class Comparison:
+    sizes: Sizes
+    repeats: int
+    patience_seconds: float  # for a start, and for each run of a test
+    logs: Path
+    announce: Callable[[str], object]
+    records: list[Record] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
+
+    async def add(self, contender: Contender) -> None:
+        """A server's failure is recorded, never raised."""
+        record = Record(contender.name, contender.description, contender.arguments, contender.environment)
+        self.records.append(record)
+        self.announce(f"{contender.name}: starting")
+        try:
+            async with self._serving(contender, record) as (running, prober):
+                for test in contender.tests:
+                    self.announce(f"{contender.name}: {test}")
+                    try:
+                        self._note(record, test, await self._readings(running, prober, test))
+                    except BenchError as error:
+                        record.failures[test] = str(error)
+                record.reports_cached_tokens = prober.reports_cached_tokens
+        except BenchError as error:
+            record.failures["start"] = str(error)
+
+    @contextlib.asynccontextmanager
+    async def _serving(self, contender: Contender, record: Record) -> AsyncIterator[tuple[Running, Prober]]:
+        record.version = installed_version(contender)
+        async with contextlib.AsyncExitStack() as stack:
+            launched = time.perf_counter()
+            running = stack.enter_context(run_server(contender, self.logs / f"{contender.name}.log"))
+            server, outcome = await self._in_time(_first_answer(running, contender, stack))
+            record.start_seconds, record.greedy_text = outcome.arrivals[0] - launched, outcome.text
+            yield running, Prober(server, contender.members, self.sizes)
+
+    async def _readings(self, running: Running, prober: Prober, test: str) -> list[Reading]:
+        readings: list[Reading] = []
+        spare = _SPARE_RUNS
+        while len(readings) < self.repeats:
+            try:
+                readings.append(await self._in_time(TESTS[test].take(prober)))
+            except BenchError as error:
+                running.check_alive()
+                if not (spare and isinstance(error, WrongLength)):
+                    raise
+                spare -= 1
+        return readings
+
+    def _note(self, record: Record, test: str, readings: list[Reading]) -> None:
+        measure, middle = TESTS[test], medians(readings)
+        details = {"server": record.name, "test": test, **middle, "runs": readings}
+        title, value = measure.title.format(self.sizes), next(iter(middle.values()))
+        self.figures.append(Figure(f"{record.name}/{test}", title, value, measure.unit, None, details))
+
+    async def _in_time(self, work: Awaitable[Result]) -> Result:
+        try:
+            return await asyncio.wait_for(work, self.patience_seconds)
+        except asyncio.TimeoutError:
+            raise BenchError(f"it took over {self.patience_seconds:g} s. Raise --patience.") from None
+
+
+async def _first_answer(
+    running: Running, contender: Contender, stack: contextlib.AsyncExitStack
+) -> tuple[Server, Outcome]:
+    server: Server | None = None
+    while True:
+        running.check_alive()
+        if server is None:
+            with contextlib.suppress(RelayError):
+                server = await stack.enter_async_context(open_server(running.url, None, ClientAccess()))
+        if server:
+            body = server.body(_CHECK_PROMPT, _CHECK_TOKENS, contender.members)
+            outcome = await server.complete(body, Outcome(time.perf_counter(), text=""))
+            if not outcome.error:
+                return server, outcome
+            if not outcome.error.startswith("HTTP 503"):
+                raise BenchError(outcome.error)
+        await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,115 @@
+"""How each server is started, and which tests it takes."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from kvrelay.tools.bench.peers.measures import TESTS
+from node_runtime.host_limits import usable_cores
+
+_ALONE = ("decode", "prefill")
+_TOGETHER = ("clients", "gap")
+_TRANSFORMERS_BLOCK_TOKENS = 32
+_TRANSFORMERS_BLOCKS = 512
+_VLLM_CACHE_GIB = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Contender:
+    name: str
+    description: str
+    python: Path
+    package: str  # whose version is recorded
+    arguments: tuple[str, ...]  # after the interpreter, and before --host and --port
+    tests: tuple[str, ...] = tuple(TESTS)
+    environment: dict[str, str] = field(default_factory=dict)
+    members: dict[str, Any] = field(default_factory=dict)  # added to each request
+
+    def variant(self, suffix: str, description: str, *arguments: str, tests: tuple[str, ...]) -> Contender:
+        return replace(
+            self,
+            name=f"{self.name}-{suffix}",
+            description=description,
+            arguments=self.arguments + arguments,
+            tests=tests,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Lineup:
+    """What all servers have in common."""
+
+    model: Path
+    dtype: str
+    context_tokens: int
+    chunk_tokens: int
+
+    def kvrelay(self) -> Iterator[Contender]:
+        options = ("--device", "cpu", "--dtype", self.dtype, "--max-model-len", str(self.context_tokens))
+        serve = ("-m", "kvrelay", "serve", str(self.model), "--grpc-port", "0", *options)
+        python, never = Path(sys.executable), ("--prompt-nodes", "0", "--split", "never")
+        one_node = Contender("kvrelay", "one node, --split never", python, "kvrelay", serve + never)
+        yield one_node
+        # Like the peers' defaults, this puts throughput before the time between tokens.
+        no_target = ("--itl-slo-ms", "60000")
+        yield one_node.variant("unbounded", "one node, no inter-token target", *no_target, tests=_TOGETHER)
+        always = ("--prompt-nodes", "1", "--split", "always")
+        yield Contender("kvrelay-split", "half of the cores a role", python, "kvrelay", serve + always)
+
+    def vllm(self, python: Path, compiled: bool) -> Iterator[Contender]:
+        serve = ("-m", "vllm.entrypoints.openai.api_server", "--model", str(self.model))
+        options = ("--dtype", self.dtype, "--max-model-len", str(self.context_tokens))
+        mode, flags = ("compiled", ()) if compiled else ("eager", ("--enforce-eager",))
+        environment = {
+            # Unless it is told, it keeps a core for its HTTP server.
+            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, _core_ids())),
+            "VLLM_CPU_KVCACHE_SPACE": str(_VLLM_CACHE_GIB),
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        }
+        arguments = (*serve, *options, *flags, "--enable-prompt-tokens-details")
+        default = Contender("vllm", mode, python, "vllm", arguments, environment=environment)
+        yield default
+        chunks = ("--max-num-batched-tokens", str(self.chunk_tokens), "--max-num-seqs", "16")
+        yield default.variant("chunked", f"{mode}, {self.chunk_tokens}-token chunks", *chunks, tests=("gap",))
+
+    def transformers(self, python: Path) -> Iterator[Contender]:
+        serve = ("-m", "transformers.cli.transformers", "serve", str(self.model))
+        # It refuses ignore_eos, but no token has this id.
+        endless = {"ignore_eos": None, "generation_config": json.dumps({"eos_token_id": -1})}
+        arguments = (*serve, "--device", "cpu", "--dtype", self.dtype)
+        plain = Contender(
+            "transformers", "generate()", python, "transformers", arguments, _ALONE, members=endless
+        )
+        yield plain
+        # By default its pool takes most of the host's memory.
+        batching = ("--continuous-batching", "--cb-block-size", str(_TRANSFORMERS_BLOCK_TOKENS))
+        pool = (*batching, "--cb-num-blocks", str(_TRANSFORMERS_BLOCKS))
+        yield plain.variant("batching", "continuous batching", *pool, tests=tuple(TESTS))
+        chunks = (*pool, "--cb-max-batch-tokens", str(self.chunk_tokens))
+        yield plain.variant("chunked", f"{self.chunk_tokens}-token chunks", *chunks, tests=("gap",))
+
+    def llama_cpp(self, python: Path, files: Sequence[Path]) -> Iterator[Contender]:
+        """Its server answers one request at a time."""
+        threads = str(usable_cores())
+        options = ("--n_ctx", str(self.context_tokens), "--n_threads", threads, "--n_threads_batch", threads)
+        # By default it computes scores for every token of a prompt.
+        speed = ("--logits_all", "false", "--flash_attn", "true", "--verbose", "false")
+        for file in files:
+            arguments = ("-m", "llama_cpp.server", "--model", str(file), *options, *speed)
+            name, greedy = f"llama-cpp-{file.stem}", {"repeat_penalty": 1.0}  # its default is 1.1
+            yield Contender(name, file.name, python, "llama_cpp", arguments, _ALONE, members=greedy)
+
+
+def _core_ids() -> list[int]:
+    process = psutil.Process()
+    allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(usable_cores())
+    return list(allowed)[: usable_cores()]

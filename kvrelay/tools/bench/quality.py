@@ -1,0 +1,127 @@
+"""What FP8 costs in quality: a text's perplexity and top tokens through the model runner, against bf16."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from kvrelay.launch.placement import device_name, engine_settings
+from kvrelay.settings import ClusterSettings
+from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay_common.model_files import resolve_model
+from kvrelay_proto.errors import StartupError
+from node_runtime.models.config import is_fused, read_config
+from node_runtime.models.fp8_schemes import declares_fp8
+from node_runtime.models.transformers.architecture import read_architecture
+from node_runtime.settings import EngineSettings
+from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
+from node_runtime.worker import ModelRunner
+
+# The text is cut into passages of this many tokens, and each is scored without those before it.
+_PASSAGE_TOKENS = 1024
+# A figure's name, its words, and the quantisation and KV dtype that it has.
+_VARIANTS = (
+    ("fp8_weights", "FP8 weights and activations", "fp8", "auto"),
+    ("fp8_kv", "FP8 KV", None, "fp8"),
+    ("fp8_both", "both in FP8", "fp8", "fp8"),
+)
+
+
+class _Scores(NamedTuple):
+    """For every token but each passage's first."""
+
+    logprobs: np.ndarray
+    top_tokens: np.ndarray
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(-self.logprobs.mean())
+
+
+def figures(
+    settings: ClusterSettings, text: str, most_tokens: int, announce: Callable[[str], None]
+) -> Iterator[Figure]:
+    folder = resolve_model(settings.model, revision=settings.revision, load_format=settings.load_format)
+    fused = is_fused(folder)
+    config = read_config(folder) if fused else read_architecture(folder).config
+    length = min(_PASSAGE_TOKENS, config.max_positions)
+    if settings.load_format == "dummy" or declares_fp8(folder):
+        raise StartupError("the quality suite needs a model's real weights, in 16 or 32 bits. Give --model.")
+    passages = _passages(folder, text, most_tokens, length)
+    engine = engine_settings(settings, device_name(settings))
+    engine = dataclasses.replace(
+        engine,
+        dtype="bfloat16" if settings.dtype == "auto" else settings.dtype,
+        kv_blocks=math.ceil(length / engine.block_size),
+        max_model_len=length,
+        max_num_seqs=1,
+        max_num_batched_tokens=length,
+        enforce_eager=True,
+    )
+
+    def score(words: str, quantization: str | None, kv_dtype: str) -> _Scores:
+        announce(f"scoring the text with {words}")
+        gc.collect()  # the runner before this one gives its memory back
+        own = dataclasses.replace(engine, quantization=quantization, kv_cache_dtype=kv_dtype)
+        return _score(folder, own, passages)
+
+    plain = score(engine.dtype, None, "auto")
+    count = len(plain.logprobs)
+    yield Figure(
+        "perplexity", f"Perplexity in {engine.dtype}", plain.perplexity, "", details={"tokens": count}
+    )
+    for name, words, quantization, kv_dtype in _VARIANTS:
+        if quantization and not fused:  # transformers' own modules keep their weights as they are
+            continue
+        scores = score(words, quantization, kv_dtype)
+        details = {
+            "percent_higher": 100 * (scores.perplexity / plain.perplexity - 1),
+            "standard_error_percent": float(
+                100 * (scores.logprobs - plain.logprobs).std() / math.sqrt(count)
+            ),
+            "top_token_agrees_percent": float(100 * (scores.top_tokens == plain.top_tokens).mean()),
+        }
+        yield Figure(f"perplexity_{name}", f"Perplexity with {words}", scores.perplexity, "", details=details)
+
+
+def _passages(folder: Path, text: str, most_tokens: int, length: int) -> list[list[int]]:
+    if not (file := folder / "tokenizer.json").is_file():
+        raise StartupError(f"the quality suite needs {file}, which is missing.")
+    tokenizer = Tokenizer.from_str(file.read_text("utf-8-sig"))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    # Some models, such as Llama 3, expect a special token at the start of every text.
+    encoded = tokenizer.encode("\n".join(text.splitlines()).strip())
+    pairs = list(zip(encoded.ids, encoded.sequence_ids, strict=True))
+    start = [token for token, sequence in pairs[:1] if sequence is None]
+    tokens = [token for token, sequence in pairs if sequence is not None][:most_tokens]
+    step = length - len(start)
+    passages = [start + tokens[first : first + step] for first in range(0, len(tokens), step)]
+    if not (passages := [passage for passage in passages if len(passage) > 1]):
+        raise StartupError("--corpus holds too little to score. Give a file with some pages of prose.")
+    return passages
+
+
+def _score(folder: Path, settings: EngineSettings, passages: list[list[int]]) -> _Scores:
+    runner, scored = ModelRunner(folder, settings), []
+    for passage in passages:
+        plan = StepPlan(
+            loads=[SlotLoad(0, passage, len(passage), SamplingSpec(prompt_logprobs=1), 0)],
+            block_writes=[BlockWrite(0, 0, range(runner.num_blocks))],
+            slots=[0],
+            starts=[0],
+            counts=[len(passage)],
+            scored_rows=[0],
+        )
+        scored += runner.launch(plan).result().prompt_logprobs[0]
+    logprobs = np.array([each.logprob for each in scored])
+    if not np.isfinite(logprobs).all():
+        raise BenchError("the model's scores hold NaN or infinity.")
+    return _Scores(logprobs, np.array([each.top_token_ids[0] for each in scored]))

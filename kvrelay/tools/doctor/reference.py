@@ -1,0 +1,42 @@
+"""The child that scores `--verify`'s answers with transformers' model, in float32 on the CPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from kvrelay.launch.child import Parent
+from kvrelay.launch.importing import lasting_imports
+from kvrelay.tools.doctor.findings import first_cause
+
+# For each token of an answer, the log probability of every token of the vocabulary in its place.
+Scores = list[list[float]]
+_Texts = Sequence[Sequence[int]]
+
+
+def score_answers(folder: str, prompts: _Texts, answers: _Texts) -> list[Scores]:
+    """Follows the given answers, so that a near-tie does not end the comparison."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False).eval()
+    with torch.inference_mode():
+        return [
+            model(torch.tensor([[*prompt, *answer]])).logits[0, len(prompt) - 1 : -1].log_softmax(-1).tolist()
+            for prompt, answer in zip(prompts, answers, strict=True)
+        ]
+
+
+def main() -> None:
+    parent = Parent()
+    parent.when_gone(lambda: os._exit(0))
+    orders = parent.orders
+    try:
+        with lasting_imports():  # nearly all of this short process
+            parent.report(scores=score_answers(orders["folder"], orders["prompts"], orders["answers"]))
+    except Exception as error:
+        parent.report(exited=first_cause(error))
+
+
+if __name__ == "__main__":
+    main()

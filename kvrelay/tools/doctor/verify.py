@@ -1,0 +1,98 @@
+"""Runs a small split generation on the chosen device, back end and transport."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from kvrelay.admin_client import AdminClient
+from kvrelay.launch.child import Child
+from kvrelay.launch.embedded import EmbeddedCluster
+from kvrelay.launch.process import Progress
+from kvrelay.settings import ClusterSettings, read_settings
+from kvrelay.tools.doctor import random_model, verdict
+from kvrelay.tools.doctor.findings import Finding
+from kvrelay.tools.doctor.reference import Scores
+from kvrelay.tools.doctor.watching import WatchedChild
+from kvrelay_common.rpc import CHANNEL_OPTIONS, relay_errors
+from kvrelay_proto.errors import RelayError, StartupError
+from kvrelay_proto.v1 import inference_pb2, inference_pb2_grpc
+
+# Several chunks, one token past a whole block, whole blocks, and part of one.
+PROMPTS = [
+    random.Random(length).choices(range(random_model.BYTE_TOKENS), k=length) for length in (300, 129, 128, 9)
+]
+_CLUSTER = {
+    "prompt_nodes": 1,
+    "decode_nodes": 1,
+    "split": "always",
+    "kv_blocks": 64,
+    "max_model_len": random_model.MAX_TOKENS,
+    "max_num_seqs": len(PROMPTS),
+    "max_num_batched_tokens": 256,
+    "max_restarts": 0,
+}
+_PATIENCE_SECONDS = 120.0
+
+
+def verify(settings: ClusterSettings, progress: Progress) -> Iterator[Finding]:
+    try:
+        yield from _verify(settings, progress)
+    except (StartupError, RelayError) as error:
+        yield Finding(verdict.GROUP, "run", False, str(error))
+
+
+def _verify(settings: ClusterSettings, progress: Progress) -> Iterator[Finding]:
+    native = settings.backend == "native"
+    with tempfile.TemporaryDirectory(prefix="kvrelay-doctor-") as folder:
+        random_model.write_model(Path(folder))
+        given = settings.model_dump(exclude_unset=True) | _CLUSTER | {"model": folder}
+        with EmbeddedCluster(read_settings(**given), progress) as cluster:
+            nodes = AdminClient(cluster.url).status()["nodes"]
+            progress("doctor", "generating")
+            results = generate(cluster.grpc_address, with_logprobs=native)
+        progress("doctor", "computing the reference")
+        expected = _reference(folder, results)
+
+    places = ", ".join(f"{node['id']} on {_devices(node)}" for node in nodes)
+    yield Finding(verdict.GROUP, "run", True, f"{settings.backend} back end: {places}")
+    yield verdict.judge_handoff(results)
+    # TensorRT-LLM has one transport, under a name of its own.
+    yield verdict.judge_transport(results, settings.kv_transport if native else "auto")
+    on_cpu = all(node["device"] == "cpu" for node in nodes)
+    # The model is saved in float16, which accelerators keep.
+    dtype = settings.dtype if settings.dtype != "auto" else "float32" if on_cpu else "float16"
+    yield verdict.judge_answers(results, expected, dtype)
+
+
+def _devices(node: dict[str, Any]) -> str:
+    return "+".join(rank["device"] for rank in node["ranks"] or [node])
+
+
+def _reference(folder: str, results: list[inference_pb2.GenerateResult]) -> list[Scores]:
+    answers = [list(result.choices[0].token_ids) for result in results]
+    orders = {"folder": folder, "prompts": PROMPTS, "answers": answers}
+    quiet_and_on_the_cpu = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    child = Child("kvrelay.tools.doctor.reference", orders, quiet_and_on_the_cpu)
+    with contextlib.closing(WatchedChild(child, _PATIENCE_SECONDS)) as reference:
+        if "exited" in (report := reference.next_report()):
+            raise StartupError(f"transformers could not compute the reference: {report['exited']}.")
+    return report["scores"]
+
+
+def generate(grpc_address: str, with_logprobs: bool) -> list[inference_pb2.GenerateResult]:
+    """Sends the prompts together, so that they share steps."""
+    sampling = inference_pb2.Sampling(
+        max_tokens=verdict.NEW_TOKENS, temperature=0, ignore_eos=True, logprobs=0 if with_logprobs else None
+    )
+    requests = [inference_pb2.GenerateRequest(prompt_token_ids=each, sampling=sampling) for each in PROMPTS]
+    with grpc.insecure_channel(grpc_address, options=CHANNEL_OPTIONS) as channel, relay_errors():
+        stub = inference_pb2_grpc.InferenceStub(channel)
+        calls = [stub.GenerateUnary.future(request, timeout=_PATIENCE_SECONDS) for request in requests]
+        return [call.result() for call in calls]

@@ -1,0 +1,112 @@
+"""The `load` and `goodput` suites."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import AsyncIterator, Callable, Collection
+from dataclasses import dataclass
+
+from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay.tools.loadgen.goodput import ENOUGH, GoodputSearch
+from kvrelay.tools.loadgen.server import Server
+from kvrelay.tools.loadgen.summary import Summary, Targets
+from kvrelay.tools.loadgen.trial import Wording, run_trial
+from kvrelay.tools.loadgen.workload import Workload
+from kvrelay.tools.traces import TraceRequest
+
+_WARM_UP = TraceRequest(0.0, 32, 4)
+# A search gives up this far below the rate that it began with.
+_LOWEST_SHARE = 1 / 16
+_NOT_ABOUT_THE_PROMPT = tuple(f"HTTP {status}" for status in (401, 403, 404, 429, 503))
+
+
+@dataclass(frozen=True, slots=True)
+class LoadPlan:
+    workload: Workload
+    description: str
+    targets: Targets
+    wording: Wording
+
+
+class LoadBench:
+    def __init__(
+        self,
+        server: Server,
+        plan: LoadPlan,
+        announce: Callable[[str, int], None],
+        on_answer: Callable[[], object],
+    ) -> None:
+        """`announce` is given each stage and its number of requests."""
+        self._server, self._plan = server, plan
+        self._announce, self._on_answer = announce, on_answer
+        self._workload = plan.workload.within(server.max_model_len)
+        if not self._workload.requests:
+            raise BenchError(f"every request is longer than the server's {server.max_model_len} tokens.")
+
+    async def figures(self, suites: Collection[str]) -> AsyncIterator[Figure]:
+        await self._trial("warming up", Workload([_WARM_UP]))
+        if "load" in suites:
+            yield await self._load()
+        if "goodput" in suites:
+            yield await self._goodput()
+
+    async def _load(self) -> Figure:
+        workload = self._workload
+        if workload.concurrency:
+            token_budget = f"{workload.concurrency} at a time"
+        else:
+            token_budget = f"{workload.rate:.3g} a second" if workload.rate else "all at once"
+        summary = await self._trial(token_budget, workload)
+        description = f"Output for {self._plan.description}, {token_budget}"
+        details = summary.details() | self._conditions()
+        return Figure("load", description, summary.output_rate, "tokens/s", None, details, summary.curves())
+
+    async def _goodput(self) -> Figure:
+        workload, targets = dataclasses.replace(self._workload, concurrency=None), self._plan.targets
+        if not workload.rate:
+            raise BenchError("goodput needs requests that arrive at different times.")
+        # Once they all arrive within the first-token target, a run is one burst and no longer a rate.
+        highest = max(workload.rate, len(workload.requests) * 1000 / targets.first_token_ms)
+        search, summaries = GoodputSearch(workload.rate, workload.rate * _LOWEST_SHARE, highest), {}
+        while rate := search.next_rate():
+            summaries[rate] = await self._trial(f"{rate:.3g} a second", workload.at_rate(rate))
+            search.shares[rate] = summaries[rate].share_on_target
+        rates = sorted(search.shares)
+        details = summaries[search.goodput or rates[0]].details() | self._conditions()
+        if search.lowest_miss is None:
+            details["note"] = "no rate missed the targets, so this is a lower bound. Raise --requests."
+        elif not search.goodput:
+            details["note"] = f"even {rates[0]:.3g} requests a second missed the targets."
+        return Figure(
+            "goodput",
+            f"Goodput for {self._plan.description}, with {ENOUGH:.0%} of requests on target",
+            search.goodput,
+            "requests/s",
+            None,
+            details,
+            {"rate": rates, "share_on_target": [search.shares[rate] for rate in rates]},
+        )
+
+    async def _trial(self, stage: str, workload: Workload) -> Summary:
+        self._announce(stage, len(workload.requests))
+        trial = await run_trial(self._server, workload, self._plan.wording, self._on_answer)
+        summary = Summary(trial, self._plan.targets)
+        if len(summary.errors) == len(workload.requests):
+            fix = likely_fix(summary.errors[0], self._plan.wording.as_text)
+            raise BenchError(f"the server failed every request: {summary.errors[0]}{fix}")
+        return summary
+
+    def _conditions(self) -> dict[str, object]:
+        return {
+            "left_out_as_too_long": len(self._plan.workload.requests) - len(self._workload.requests),
+            "targets": dataclasses.asdict(self._plan.targets),
+            "model": self._server.model,
+        }
+
+
+def likely_fix(error: str, as_text: bool) -> str:
+    if "ignore_eos" in error:
+        return """ To leave that member out, add --sampling '{"ignore_eos": null}'."""
+    if as_text or error.startswith(_NOT_ABOUT_THE_PROMPT):
+        return ""
+    return " If it takes no such token ids, try --vocab-size or --text."

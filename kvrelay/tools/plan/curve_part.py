@@ -1,0 +1,64 @@
+"""Finds some of the goodput curve's points, here or in a child process."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import queue
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter
+
+from kvrelay.launch.child import Child, Parent, Report
+from kvrelay.tools.plan.goodput import Course, Goodput, GoodputFinder
+from kvrelay.tools.plan.setup import Layout
+from kvrelay.tools.plan.simulator.record import Cause
+from kvrelay_proto.errors import Reason, RelayError
+
+_PRECISION = 1.03
+
+
+@dataclass(frozen=True, slots=True)
+class CurvePart:
+    course: Course
+    layouts: list[Layout]
+    guess: float
+
+    def points(self) -> Iterator[Goodput]:
+        """Each search starts from its neighbour's result."""
+        finder, guess, stride_steps = GoodputFinder(self.course.probe, _PRECISION), self.guess, 2
+        for layout in self.layouts:
+            point = finder.find(layout, guess, stride_steps)
+            yield dataclasses.replace(point, at_rate=None)
+            guess, stride_steps = point.rate or guess, 1
+
+
+class PartInChild:
+    """The child works from the start."""
+
+    def __init__(self, part: CurvePart) -> None:
+        self._layouts = part.layouts
+        self._child = Child(__name__, {})
+        self._child.tell(TypeAdapter(CurvePart).dump_python(part, mode="json"))  # too long for its orders
+
+    def points(self) -> Iterator[Goodput]:
+        for layout, report in zip(self._layouts, self._child.reports(), strict=False):
+            if ending := report.get("exited"):
+                raise RelayError(Reason.INTERNAL_ERROR, f"a simulation's process has died: {ending}.")
+            yield Goodput(layout, report["rate"], None, report["gives_way"] and Cause[report["gives_way"]])
+
+    def close(self) -> None:
+        self._child.kill()
+        self._child.stop()
+
+
+def main() -> None:
+    parent, told = Parent(), queue.SimpleQueue[Report]()
+    parent.when_gone(lambda: os._exit(0), told.put)
+    for point in TypeAdapter(CurvePart).validate_python(told.get()).points():
+        parent.report(rate=point.rate, gives_way=point.gives_way and point.gives_way.name)
+
+
+if __name__ == "__main__":
+    main()

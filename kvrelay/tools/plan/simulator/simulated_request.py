@@ -1,0 +1,221 @@
+"""One request's way through the simulated nodes, in the order of the coordinator's calls."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from typing import TYPE_CHECKING
+
+from coordinator.routing.node_view import Work
+from coordinator.routing.router import Placement
+from kvrelay.tools.plan.simulator.fast_forward import CRUISE_TOKEN
+from kvrelay.tools.plan.simulator.node import SimulatedNode
+from kvrelay.tools.plan.simulator.record import Cause
+from kvrelay.tools.plan.simulator.traffic import Arrival
+from node_runtime.kv_cache.lease import Lease
+from node_runtime.scheduler.batch import NewToken
+from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence
+from node_runtime.step import SamplingSpec
+
+if TYPE_CHECKING:
+    from kvrelay.tools.plan.simulator.cluster import SimulatedCluster
+
+_GREEDY = SamplingSpec()
+_NEARLY_FULL = 0.9
+
+
+class SimulatedRequest:
+    def __init__(
+        self,
+        cluster: SimulatedCluster,
+        arrival: Arrival,
+        tokens: array[int],
+        keys: list[bytes],
+        placement: Placement,
+    ) -> None:
+        self._cluster = cluster
+        self._clock = cluster.clock
+        self._call_seconds = cluster.setup.link.latency_seconds
+        self._arrival = arrival
+        self._tokens, self._keys = tokens, keys
+        self._head = placement.head_tokens
+        self._prompt = cluster.nodes[placement.prompt] if placement.prompt else None
+        self._decode = cluster.nodes[placement.decode] if placement.decode else None
+        self._engaged: dict[SimulatedNode, Work] = {}
+        for node, work in (self._prompt, placement.prompt_work), (self._decode, placement.decode_work):
+            if node:
+                self._engaged[node] = work
+                node.view.add(work)
+        self._sent_at = self._reserved_at = self._clock.now
+        self._first_token_at = self._started_at = 0.0
+        setup = cluster.setup
+        self.deadline = (
+            self._sent_at + setup.targets.first_token_ms / 1000 - setup.profile.request_seconds / 2
+        )
+        self._is_late = False
+        self._computed_tokens = 0
+        self._staging: Sequence | None = None
+        self._lease: Lease | None = None
+        self._pulled_blocks = 0  # with those that the decode node had cached
+        self._pulled_by = 0.0
+        first_call = self._reserve if self._prompt and self._decode else self._run
+        self._clock.after(setup.profile.request_seconds / 2, first_call)
+
+    def miss_if_waiting(self) -> None:
+        """Past the deadline. What holds it up shows now, and a hopeless run need not wait for its token."""
+        if not self._first_token_at and not self._is_late:
+            self._is_late = True
+            self._cluster.judge(self._why_late())
+
+    # The calls
+
+    def _run(self) -> None:
+        """RunPrompt, or RunDecoder for a request that is not split."""
+        node = self._prompt or self._decode
+        assert node
+        if self._prompt and self._head < len(self._tokens):
+            sequence = self._head_only(Purpose.PREFILL)
+        else:
+            sequence = self._answer(Purpose.PREFILL if self._prompt else Purpose.GENERATE)
+        if self._staging:
+            self._lease = Lease(node.pool, math.inf, self._clock.read)
+            sequence.watcher = self._on_chunk
+        node.scheduler.add(sequence)
+        node.wake()
+
+    def _reserve(self) -> None:
+        assert self._decode
+        self._staging = self._head_only(Purpose.STAGE)
+        self._staging.watcher = self._on_reserved
+        self._decode.scheduler.add(self._staging)
+        self._decode.wake()
+
+    def _on_reserved(self, staging: Sequence) -> None:
+        staging.watcher = None
+        self._reserved_at = self._clock.now
+        self._pulled_blocks = staging.computed // self._cluster.setup.block_size
+        self._clock.after(self._call_seconds, self._run)
+
+    def _on_chunk(self, prefill: Sequence) -> None:
+        """The decode node pulls each block as it is offered. Copies queue at both nodes' ports."""
+        lease, source, reader = self._lease, self._prompt, self._decode
+        assert lease and source and reader
+        lease.follow(prefill)
+        setup, now = self._cluster.setup, self._clock.now
+        if len(lease.blocks) > self._pulled_blocks:
+            # Not whole blocks, which may be larger here than they really are.
+            tokens = min(len(lease.blocks) * setup.block_size, prefill.prompt_length)
+            size = (tokens - self._pulled_blocks * setup.block_size) * setup.profile.kv_bytes_per_token
+            seconds = size / setup.link.bytes_per_second
+            source.sent_by = max(now, source.sent_by) + seconds
+            reader.received_by = max(now, reader.received_by) + seconds
+            self._pulled_blocks, self._pulled_by = len(lease.blocks), max(source.sent_by, reader.received_by)
+            self._cluster.record.kv_bytes += size
+        if lease.complete:
+            prefill.watcher = None
+            # The last offer, the confirmation there and back, the reply, and RunDecoder.
+            self._clock.at(max(now, self._pulled_by) + 2.5 * self._call_seconds, self._merge_and_start)
+
+    def _merge_and_start(self) -> None:
+        assert self._lease and self._staging and self._prompt and self._decode
+        self._lease.end()
+        self._disengage(self._prompt)
+        self._engaged[self._decode] = self._decode.view.finish_hand_off(self._engaged[self._decode])
+        if self._prompt.scheduler.waiting:
+            self._prompt.wake()
+        scheduler, answer = self._decode.scheduler, self._answer(Purpose.GENERATE)
+        if self._first_token_at:
+            answer.tokens.append(CRUISE_TOKEN)
+        scheduler.confirm(self._staging)
+        scheduler.merge(self._staging)
+        scheduler.start(self._staging, [answer])
+        self._started_at = self._clock.now
+        self._decode.wake()
+
+    # What the nodes report
+
+    def on_prefill(self, node: SimulatedNode, prefill: Prefill) -> None:
+        self._engaged[node] = node.view.finish_prefill(self._engaged[node])
+        self._computed_tokens += prefill.computed_tokens
+
+    def on_token(self, token: NewToken) -> None:
+        """The first two and the last."""
+        now, cluster = self._clock.now, self._cluster
+        if token.position == 0:
+            if self._arrival.judged:
+                seconds = now - self._sent_at + cluster.setup.profile.request_seconds / 2
+                record, length = cluster.record, len(self._tokens)
+                record.first_tokens.append(seconds)
+                record.prompt_tokens += length
+                record.cached_tokens += max(0, length - self._computed_tokens)
+                record.split_requests += self._prompt is not None
+                if now > self.deadline:
+                    self.miss_if_waiting()
+            self._first_token_at = now
+        elif token.position == 1:
+            cluster.record.note_gaps(now - self._first_token_at, 1)
+        if token.finish:
+            self._finish(gaps=token.position)
+
+    def _finish(self, gaps: int) -> None:
+        cluster = self._cluster
+        for node in list(self._engaged):
+            self._disengage(node)
+        if self._clock.now >= cluster.record.lead_in_seconds:
+            cluster.record.output_tokens += gaps + 1
+        if self._arrival.judged:
+            seconds = self._clock.now - self._first_token_at
+            allowed = gaps * cluster.setup.targets.inter_token_ms / 1000
+            if gaps:
+                cluster.record.mean_gaps.append(seconds / gaps)
+            if not self._is_late:
+                waited = self._started_at - self._first_token_at
+                cause = Cause.LINK if waited > allowed / 2 else Cause.DECODE_STEPS
+                cluster.judge(cause if seconds > allowed else None)
+        cluster.on_finished(self._arrival)
+
+    def _why_late(self) -> Cause:
+        decode, now = self._decode, self._clock.now
+        if self._started_at and now - self._started_at > self._started_at - self._sent_at:
+            return Cause.DECODE_PREFILL  # the tail of a partial split
+        is_reserved = self._staging and not self._staging.watcher
+        if not decode or (is_reserved and now - self._reserved_at > self._reserved_at - self._sent_at):
+            return Cause.PROMPT_POOL
+        scheduler = decode.scheduler
+        # A hand-off keeps its room on the decode node while it waits for the prompt node or the link.
+        if len(scheduler.staging) > len(scheduler.running) + len(scheduler.cruising):
+            source, token_seconds = self._prompt, self._cluster.setup.profile.costs.token_seconds
+            backlog = max(decode.received_by, source.sent_by if source else 0) - now
+            queued = source.view.queue_load * token_seconds if source else 0
+            return Cause.LINK if backlog > queued else Cause.PROMPT_POOL
+        is_full = not scheduler.spare_slots or decode.pool.available < (1 - _NEARLY_FULL) * decode.pool.total
+        return Cause.DECODE_ROOM if is_full or self._prompt else Cause.DECODE_PREFILL
+
+    @property
+    def _root_key(self) -> bytes:
+        return root_key_of(self._arrival)
+
+    def _answer(self, purpose: Purpose) -> Sequence:
+        return Sequence(
+            purpose,
+            self._tokens[:],
+            len(self._tokens),
+            self._root_key,
+            sampling=_GREEDY,
+            max_tokens=self._arrival.request.output_tokens,
+            request=self,
+            keys=self._keys[:],  # hashed once, for the router and both nodes
+        )
+
+    def _head_only(self, purpose: Purpose) -> Sequence:
+        keys = self._keys[: self._head // self._cluster.setup.block_size]
+        return Sequence(
+            purpose, self._tokens[: self._head], self._head, self._root_key, request=self, keys=keys
+        )
+
+    def _disengage(self, node: SimulatedNode) -> None:
+        node.view.remove(self._engaged.pop(node))
+
+
+def root_key_of(arrival: Arrival) -> bytes:
+    return b"lap %d" % arrival.lap

@@ -1,0 +1,97 @@
+"""A cost profile: what one node of a model on some hardware holds and how fast it is, as a JSON file."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from kvrelay_common.cost_model.model import PRICES, CostModel
+from kvrelay_proto.errors import Reason, RelayError
+
+PROFILE_VERSION = 1
+# No device is outside these, and a simulation's arithmetic would overflow.
+_LEAST_SECONDS, _MOST_SECONDS = 1e-9, 1e6
+_ADVICE = "`kvrelay calibrate` writes one."
+
+
+class CostProfile(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    model: str
+    hardware: str
+    dtype: str
+    quantization: Literal["fp8"] | None = None
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    devices: int = Field(1, ge=1)  # that one node takes
+    block_size: int = Field(ge=1)
+    kv_blocks: int = Field(ge=1)
+    kv_bytes_per_token: int = Field(ge=1)
+    max_model_len: int = Field(ge=1)
+    max_num_seqs: int = Field(ge=1)
+    step_tokens: int = Field(ge=1)
+    pipeline_depth: int = Field(ge=1)
+    # What a request's first token takes outside its steps, from a client on the same host.
+    request_seconds: float = Field(0.0, ge=0, le=_MOST_SECONDS)
+    # From the end of one step to the start of the next, if they cannot overlap (a pipeline_depth of 1).
+    turnaround_seconds: float = Field(0.0, ge=0, le=_MOST_SECONDS)
+    # As a fraction, on steps that the fit had not seen. None if the profile was not measured.
+    median_error: float | None = Field(None, ge=0)
+    costs: CostModel
+
+    @field_validator("costs")
+    @classmethod
+    def _check_costs(cls, costs: CostModel) -> CostModel:
+        if not all(_LEAST_SECONDS <= seconds <= _MOST_SECONDS for seconds in costs.curve_seconds):
+            raise ValueError(f"curve_seconds must be from {_LEAST_SECONDS:g} to {_MOST_SECONDS:g}")
+        for name in PRICES:
+            if getattr(costs, name) > _MOST_SECONDS:
+                raise ValueError(f"{name} must be at most {_MOST_SECONDS:g}")
+        if bool(costs.expert_seconds) != (0 < costs.expert_share < 1):
+            raise ValueError("give both expert_seconds and an expert_share below 1, or neither")
+        return costs
+
+
+def write_profile(profile: CostProfile, path: Path) -> None:
+    content = {"version": PROFILE_VERSION, **profile.model_dump(mode="json")}
+    try:
+        path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise RelayError(Reason.BAD_REQUEST, f"cannot write {path}: {error.strerror}.") from None
+
+
+def read_profile(path: Path) -> CostProfile:
+    content = _read_json(path)
+    if not isinstance(content, dict) or "version" not in content or "costs" not in content:
+        raise _bad(f"{path} is not a cost profile: it needs `version` and `costs`. {_ADVICE}")
+    if (version := content.pop("version")) not in (PROFILE_VERSION, str(PROFILE_VERSION)):
+        raise _bad(
+            f"{path} is a cost profile of version {version!r}, and this release reads version "
+            f"{PROFILE_VERSION}. Upgrade kvrelay, or run `kvrelay calibrate` again."
+        )
+    try:
+        return CostProfile.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        raise _bad(f"{path}: {place}: {problem[0].lower()}{problem[1:]}.") from None
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        # Given bytes, json finds the encoding and skips a byte order mark.
+        return json.loads(
+            path.read_bytes(), object_pairs_hook=lambda pairs: {key.lower(): value for key, value in pairs}
+        )
+    except OSError as error:
+        raise _bad(f"cannot read {path}: {error.strerror}.") from None
+    except json.JSONDecodeError as error:
+        raise _bad(f"{path}, line {error.lineno}, is not JSON: {error.msg}. {_ADVICE}") from None
+    except (ValueError, RecursionError):
+        raise _bad(f"{path} is not a cost profile in JSON. {_ADVICE}") from None
+
+
+def _bad(message: str) -> RelayError:
+    return RelayError(Reason.BAD_REQUEST, message)

@@ -1,0 +1,247 @@
+"""gRPC plumbing that every kvrelay server and caller shares."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import re
+import socket
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import grpc
+from google.protobuf import descriptor, message_factory
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kvrelay_common.credentials import Credentials
+from kvrelay_common.rpc_auth import AuthInterceptor, AuthOfService
+from kvrelay_common.tracing import caller_traceparent
+from kvrelay_proto.errors import REASON_METADATA, Reason, RelayError, StartupError
+
+log = logging.getLogger(__name__)
+
+# When the Inference call that is being served runs out of time, on time.monotonic()'s clock.
+call_deadline: ContextVar[float] = ContextVar("call_deadline", default=math.inf)
+
+# Logits and prompt scores make replies far larger than gRPC's default of 4 MiB.
+UNLIMITED = -1
+# Status text travels in a header, and gRPC drops the status if that is over 8 KiB once escaped.
+_MAX_STATUS_BYTES = 2000
+_PENDING_CALLS = 2**16
+_FREE_PORT_TRIES = 8
+
+# These end a connection whose other end is frozen or cut off, which TCP alone would keep for hours.
+_PINGS = (
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", UNLIMITED),
+    ("grpc.enable_http_proxy", 0),
+    # A shared subchannel would hand a restarted peer the back-off of the dead one.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    *_PINGS,
+)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def open_channel(
+    address: str, credentials: Credentials | None = None, *, small_replies: bool = False
+) -> grpc.aio.Channel:
+    """`small_replies` spares the ping with which gRPC measures the link's bandwidth after each reply."""
+    options = (*CHANNEL_OPTIONS, ("grpc.http2.bdp_probe", int(not small_replies)))
+    return (credentials or Credentials()).channel(grpc.aio, address, options)
+
+
+def open_blocking_channel(address: str, credentials: Credentials | None = None) -> grpc.Channel:
+    return (credentials or Credentials()).channel(grpc, address, CHANNEL_OPTIONS)
+
+
+@contextlib.contextmanager
+def relay_errors() -> Iterator[None]:
+    """Raises a failed call's status as a RelayError."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise RelayError.from_rpc(error) from None
+    except grpc.aio.UsageError as error:
+        raise RelayError(Reason.NOT_SERVING, f"the connection is closed: {error}") from None
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """A listening socket, or an error that names the flag to change."""
+    try:
+        family, *_, place = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0]
+        both_families = place[0] == "::" and socket.has_dualstack_ipv6()  # as gRPC takes "::"
+        return socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=both_families)
+    except (OSError, OverflowError) as error:
+        cause = re.sub(r" \(while attempting.*", "", getattr(error, "strerror", None) or str(error))
+        raise StartupError(
+            f"cannot listen on {join_address(host, port)}: {cause}. "
+            f"Stop what is using the port, or change {flag} or --host."
+        ) from None
+
+
+def bind_first(
+    server: grpc.Server | grpc.aio.Server,
+    host: str,
+    ports: range,
+    flag: str,
+    tls: grpc.ServerCredentials | None,
+) -> int:
+    """Gives the server the first of the ports that is free, and returns it. Port 0 stands for any."""
+    # Another process may take a free port before gRPC does.
+    for port in [0] * _FREE_PORT_TRIES if ports == range(1) else ports:
+        try:
+            with listen(host, port, flag) as trial:  # gRPC's own failure does not give the cause
+                ip, port = trial.getsockname()[:2]
+            address = join_address(host if "%" in host else ip, port)  # the ip lacks an IPv6 zone
+            with _without_ipv6(ip, port):
+                return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+        except StartupError as error:
+            failure = error
+        except RuntimeError:
+            failure = StartupError(f"cannot listen on {address}. Change {flag} or --host.")
+    if len(ports) > 1:
+        raise StartupError(f"no port from {ports[0]} to {ports[-1]} is free on {host}. Widen {flag}.")
+    raise failure
+
+
+@contextlib.contextmanager
+def _without_ipv6(ip: str, port: int) -> Iterator[None]:
+    """gRPC takes 0.0.0.0 to mean IPv6 too, and listens on IPv4 alone only if it finds the IPv6 port taken."""
+    with contextlib.ExitStack() as stack:
+        if ip == "0.0.0.0":
+            with contextlib.suppress(OSError):  # there is no IPv6, or the port is taken there already
+                stack.enter_context(socket.create_server(("::", port), family=socket.AF_INET6))
+        yield
+
+
+class RpcServer:
+    """A grpc.aio server with health and reflection, whose handlers are plain methods.
+
+    `RunPrompt` is served by `run_prompt(request)`. A handler that streams its replies is also given
+    `send`, and one that is sent a stream is given it in place of the request. Any may raise RelayError.
+    """
+
+    def __init__(
+        self,
+        host: str,
+        port: int | range,
+        flag: str,
+        max_request_bytes: int = UNLIMITED,
+        *,
+        pings: bool = False,
+        auth_of: AuthOfService | None = None,
+        tls: grpc.ServerCredentials | None = None,
+    ) -> None:
+        """With `pings`, the calls of a caller that has been frozen or cut off for 15 s are ended."""
+        self._server = grpc.aio.server(
+            interceptors=[AuthInterceptor(auth_of)] if auth_of else None,
+            options=(
+                ("grpc.max_receive_message_length", max_request_bytes),
+                # gRPC's default lets a second server share the port silently.
+                ("grpc.so_reuseport", 0),
+                ("grpc.http2.max_ping_strikes", 0),
+                # Above its default of 1,000, gRPC cancels calls that our own limits would queue or refuse.
+                ("grpc.server.max_pending_requests", _PENDING_CALLS),
+                ("grpc.server.max_pending_requests_hard_limit", _PENDING_CALLS),
+                # By default it also cancels a call that has waited for 30 s, whatever its deadline.
+                ("grpc.server_max_unrequested_time_in_server", 24 * 3600),
+                *(_PINGS if pings else ()),
+            ),
+        )
+        self.port = bind_first(
+            self._server, host, range(port, port + 1) if isinstance(port, int) else port, flag, tls
+        )
+        self._services: list[str] = []
+        self._health = health.aio.HealthServicer()
+
+    def add(self, service: descriptor.ServiceDescriptor, *implementers: object) -> None:
+        """Serves each of the service's calls from the one implementer that has a method for it."""
+        handlers = {}
+        for method in service.methods:
+            name = re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
+            (function,) = (getattr(each, name) for each in implementers if hasattr(each, name))
+            handlers[method.name] = _handler(method, function)
+        self._server.add_generic_rpc_handlers(
+            (grpc.method_handlers_generic_handler(service.full_name, handlers),)
+        )
+        self._services.append(service.full_name)
+
+    async def start(self, *, unready: Iterable[str] = ()) -> None:
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+        await self.set_serving(True, *self._services)
+        await self.set_serving(False, *unready)
+        await self._server.start()
+
+    async def set_serving(self, serving: bool, *services: str) -> None:
+        """The empty name stands for the server as a whole."""
+        states = health_pb2.HealthCheckResponse
+        for name in services:
+            await self._health.set(name, states.SERVING if serving else states.NOT_SERVING)
+
+    async def stop(self, grace: float | None = None) -> None:
+        await self._server.stop(grace)
+
+
+def _handler(method: descriptor.MethodDescriptor, function: Callable[..., Awaitable[Any]]) -> Any:
+    streams_replies = method.server_streaming
+    # Between kvrelay's own processes, a request's ticket carries the trace.
+    joins_traces = method.containing_service.name == "Inference"
+
+    parse = message_factory.GetMessageClass(method.input_type).FromString
+
+    def parse_or_refuse(data: bytes) -> Any:
+        """Raising here would give the caller UNKNOWN, and the log a traceback."""
+        try:
+            return parse(data)
+        except DecodeError as error:
+            return RelayError(Reason.BAD_REQUEST, f"{error}. Send valid protobuf, with its text in UTF-8.")
+
+    async def serve(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
+        if joins_traces:
+            caller_traceparent.set(str(dict(context.invocation_metadata() or ()).get("traceparent", "")))
+            if (seconds := context.time_remaining()) is not None:
+                call_deadline.set(time.monotonic() + seconds)
+        try:
+            if isinstance(request, RelayError):
+                raise request
+            return await (function(request, context.write) if streams_replies else function(request))
+        except RelayError as error:
+            failure = error
+        except Exception as error:
+            if context.done():
+                return None  # a write raced the caller's hang-up
+            log.exception("%s failed", method.full_name)
+            failure = RelayError(Reason.INTERNAL_ERROR, f"{method.name} failed: {type(error).__name__}")
+        details = failure.message.encode(errors="replace")[:_MAX_STATUS_BYTES].decode(errors="ignore")
+        return await context.abort(
+            failure.reason.grpc_code, details, ((REASON_METADATA, failure.reason.name),)
+        )
+
+    kinds: dict[tuple[bool, bool], Callable[..., Any]] = {
+        (False, False): grpc.unary_unary_rpc_method_handler,
+        (False, True): grpc.unary_stream_rpc_method_handler,
+        (True, True): grpc.stream_stream_rpc_method_handler,
+    }
+    return kinds[method.client_streaming, streams_replies](
+        serve,
+        request_deserializer=parse if method.client_streaming else parse_or_refuse,
+        response_serializer=message_factory.GetMessageClass(method.output_type).SerializeToString,
+    )

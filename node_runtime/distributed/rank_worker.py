@@ -1,0 +1,125 @@
+"""A rank other than 0: it loads its shard, runs the plans that it is sent, and moves its own heads' KV."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from kvrelay_common.credentials import PeerAccess
+from kvrelay_proto.errors import RelayError
+from kvrelay_proto.v1.node_pb2 import ExportedPool
+from node_runtime.distributed.group import RankGroup
+from node_runtime.distributed.plans import receive_plans
+from node_runtime.distributed.wiring import Channel, Wires
+from node_runtime.distributed.workers import CAUSE_SECONDS, RanksParted
+from node_runtime.kv_transfer.block_reading import LocalPool
+from node_runtime.kv_transfer.rank_link import LinkEnd, RankLink
+from node_runtime.kv_transfer.transports import Exporter
+from node_runtime.profiling.marks import Marks
+from node_runtime.settings import HEARTBEAT_SECONDS, EngineSettings, HostSettings
+from node_runtime.worker import ModelRunner
+
+
+class RankCalls:
+    """What rank 0 may ask. It numbers the links."""
+
+    def __init__(self, pool: ExportedPool, end: LinkEnd) -> None:
+        self._pool = pool
+        self._end = end
+        self._links: dict[int, asyncio.Task[RankLink]] = {}
+
+    async def pool(self) -> bytes:
+        return self._pool.SerializeToString()
+
+    async def link(self, number: int, peer: bytes, address: str) -> tuple[list[str], int]:
+        opening = asyncio.to_thread(RankLink, self._end, ExportedPool.FromString(peer), address)
+        self._links[number] = asyncio.create_task(opening)
+        link = await self._links[number]
+        return link.transports, link.block_bytes
+
+    async def copy(self, number: int, peer_blocks: list[int], own_blocks: list[int]) -> None:
+        await self._links[number].result().copy(peer_blocks, own_blocks)
+
+    async def unlink(self, number: int) -> None:
+        with contextlib.suppress(RelayError):  # it never opened
+            await (await self._links.pop(number)).close()
+
+
+async def follow(
+    folder: Path,
+    engine: EngineSettings,
+    host: HostSettings,
+    wires: Wires,
+    meeting_file: int,
+    on_loaded: Callable[[], None],
+) -> None:
+    """Returns when rank 0 hangs up."""
+    loop, channel = asyncio.get_running_loop(), await Channel.over(wires.calls)
+    device_thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-device")
+
+    def load() -> ModelRunner:
+        return ModelRunner(folder, engine, ranks=RankGroup(engine, meeting_file))
+
+    def run_plans(runner: ModelRunner) -> None:
+        with wires.plans:
+            for plan in receive_plans(wires.plans):
+                runner.launch(plan)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(channel.close)
+        stack.callback(device_thread.shutdown, wait=False)
+        stack.callback(asyncio.create_task(_pulse(channel)).cancel)
+        try:
+            runner = await loop.run_in_executor(device_thread, load)
+            tls = PeerAccess(host.cluster_token, host.tls_dir).tls
+            exporter = Exporter(runner.region, host.host, host.kv_transport, tls, host.ports)
+            stack.callback(exporter.close)
+            layout, blocks = runner.layout, runner.array_blocks
+            local = LocalPool(layout, blocks, runner.region)
+            calls = RankCalls(
+                ExportedPool(layout=layout, array_blocks=blocks, endpoints=exporter.endpoints),
+                LinkEnd(local, host.kv_transport, host.silence_seconds, tls, Marks()),
+            )
+            on_loaded()
+            duties: list[asyncio.Future[None]] = [
+                loop.run_in_executor(device_thread, run_plans, runner),
+                asyncio.create_task(_answer_calls(channel, calls)),
+            ]
+            for duty in duties:
+                stack.callback(duty.cancel)
+            await next(asyncio.as_completed(duties))
+        except RanksParted:
+            await asyncio.sleep(CAUSE_SECONDS)  # so that rank 0 blames the rank that failed first
+            raise
+
+
+async def _pulse(channel: Channel) -> None:
+    while True:
+        channel.send()
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
+async def _answer_calls(channel: Channel, calls: RankCalls) -> None:
+    """Calls run side by side. One that fails unexpectedly ends the rank."""
+    running: set[asyncio.Task[None]] = set()
+    fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def answer(call: int, method: str, *arguments: Any) -> None:
+        try:
+            channel.send(call, await getattr(calls, method)(*arguments), None)
+        except RelayError as error:
+            channel.send(call, error.message, error.reason.name)
+        except Exception as error:
+            if not fault.done():
+                fault.set_exception(error)
+            channel.close()
+
+    async for message in channel.messages():
+        running.add(task := asyncio.create_task(answer(*message)))
+        task.add_done_callback(running.discard)
+    if fault.done():
+        fault.result()

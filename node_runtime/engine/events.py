@@ -1,0 +1,126 @@
+"""What a node has yet to tell one owner. It goes out as one message, however many steps it covers."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable, MutableSequence
+from typing import Any
+
+from kvrelay_proto.block_hash import short_key
+from kvrelay_proto.errors import RelayError
+from kvrelay_proto.v1.common_pb2 import TokenLogprob
+from kvrelay_proto.v1.node_pb2 import Inventory, NodeEvent, NodeLoad, Prefix, PrefixList, StepCosts
+from node_runtime.kv_cache.block_pool import note_change
+from node_runtime.scheduler.batch import NewToken
+from node_runtime.scheduler.sequence import Prefill
+from node_runtime.step import Logprob, StepResult
+
+
+class EventQueue:
+    def __init__(self) -> None:
+        self._event = NodeEvent()
+        self._rows: list[tuple[int, int, int, int, int, int]] = []
+        self._cache_changes: dict[bytes, bool] = {}
+        self._filled = asyncio.Event()
+        self._closed = False
+        self._last_load: NodeLoad | None = None
+
+    def add_token(self, request_id: int, attempt: int, token: NewToken, result: StepResult) -> None:
+        row = len(self._rows)
+        self._rows.append(
+            (request_id, attempt, token.sequence.choice, token.position, token.token_id, token.finish)
+        )
+        if token.draw in result.logprobs:
+            self._event.tokens.logprobs[row].CopyFrom(_encode(result.logprobs[token.draw]))
+        if token.draw in result.logits:
+            self._event.tokens.logits[row] = result.logits[token.draw]
+        self._filled.set()
+
+    def add_prefill(self, request_id: int, attempt: int, prefill: Prefill) -> None:
+        self._event.prefills.add(
+            request_id=request_id,
+            attempt=attempt,
+            cached_tokens=prefill.cached_tokens,
+            computed_tokens=prefill.computed_tokens,
+            prefill_ms=prefill.seconds * 1000,
+            ended_at=prefill.started_at and prefill.started_at + prefill.seconds,
+        )
+        self._filled.set()
+
+    def add_prompt_scores(self, request_id: int, attempt: int, position: int, scores: list[Logprob]) -> None:
+        self._event.prompt_scores.add(
+            request_id=request_id, attempt=attempt, position=position, logprobs=map(_encode, scores)
+        )
+        self._filled.set()
+
+    def add_failure(self, request_id: int, attempt: int, error: RelayError) -> None:
+        self._event.failures.add(
+            request_id=request_id, attempt=attempt, reason=error.reason.number, message=error.message
+        )
+        self._filled.set()
+
+    def add_cache_changes(self, changes: dict[bytes, bool]) -> None:
+        """These wait for the next token or heartbeat."""
+        for key, cached in changes.items():
+            note_change(self._cache_changes, key, cached)
+
+    def add_costs(self, costs: StepCosts) -> None:
+        """These wait for the next token or heartbeat."""
+        self._event.costs.CopyFrom(costs)
+
+    def add_prefixes(self, prefixes: Iterable[Prefix]) -> None:
+        self._event.prefixes.CopyFrom(PrefixList(prefixes=prefixes))
+        self._filled.set()
+
+    def add_inventory(self, inventory: Inventory) -> None:
+        self._event.inventory.CopyFrom(inventory)
+        self._event.inventory.SetInParent()  # an empty one is news too
+        self._filled.set()
+
+    def add_load(self, load: NodeLoad) -> None:
+        """With no news, every second heartbeat is left out, because a coordinator may have many nodes."""
+        if load == self._last_load and not self._cache_changes:
+            self._last_load = None
+            return
+        self._last_load = load
+        self._event.load.CopyFrom(load)
+        self._filled.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._filled.set()
+
+    async def take(self) -> NodeEvent | None:
+        """Waits until there is news. None means that the outbox has been closed."""
+        await self._filled.wait()
+        if self._closed:
+            return None
+        self._filled.clear()
+        event, self._event = self._event, NodeEvent()
+        if self._rows:
+            batch = event.tokens
+            columns: tuple[MutableSequence[Any], ...] = (
+                batch.request_ids,
+                batch.attempts,
+                batch.choices,
+                batch.indices,
+                batch.token_ids,
+                batch.finishes,
+            )
+            for column, values in zip(columns, zip(*self._rows, strict=True), strict=True):
+                column.extend(values)
+            self._rows.clear()
+        if changes := self._cache_changes:
+            event.cached_keys.extend(short_key(key) for key, cached in changes.items() if cached)
+            event.evicted_keys.extend(short_key(key) for key, cached in changes.items() if not cached)
+            changes.clear()
+        return event
+
+
+def _encode(logprob: Logprob) -> TokenLogprob:
+    return TokenLogprob(
+        token_id=logprob.token_id,
+        logprob=logprob.logprob,
+        top_token_ids=logprob.top_token_ids,
+        top_logprobs=logprob.top_logprobs,
+    )

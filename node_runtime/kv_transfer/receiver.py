@@ -1,0 +1,148 @@
+"""The reader's end of a lease: copies blocks into staging as they are offered, then asks if they count."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+import grpc
+
+from kvrelay_common.rpc import relay_errors
+from kvrelay_proto.block_hash import prompt_digest
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1 import node_pb2
+from node_runtime.engine.core import Engine
+from node_runtime.kv_transfer.links import Link
+from node_runtime.scheduler.sequence import Sequence, State
+
+# A long read is cut into pieces, so that renewals show progress and other pulls get their turn.
+_PIECE_BYTES = 512 << 20
+_RENEWALS_A_TERM = 4
+
+
+class KVReceiver:
+    def __init__(self, engine: Engine, link: Link, staging: Sequence, silence_seconds: float) -> None:
+        self._engine = engine
+        self._link = link
+        self._staging = staging
+        self._first_block = staging.computed // engine.pool.block_size
+        self._targets = staging.blocks[self._first_block :]
+        self._copied = 0
+        self._silence_seconds = silence_seconds
+        self._writing = asyncio.Lock()
+        self._renewer: asyncio.Task[None] | None = None
+
+    async def run(self, source: node_pb2.Ticket) -> node_pb2.PullKvReply:
+        """On any failure the staging stays reserved, and what was copied into it counts for nothing."""
+        trace, began = self._staging.request.trace, time.monotonic()
+        try:
+            pulled = await self._read(source)
+        except RelayError as error:
+            trace.note_failed_pull(began, error)
+            raise
+        trace.note_pull(began, pulled)
+        return pulled
+
+    async def _read(self, source: node_pb2.Ticket) -> node_pb2.PullKvReply:
+        digest = prompt_digest(self._staging.root_key, self._staging.tokens)
+        claim = node_pb2.Claim(ticket=source, first_block=self._first_block, prompt_digest=digest)
+        call = self._link.calls.take()
+        try:
+            await self._send(call, node_pb2.ReaderMessage(claim=claim))
+            self._engine.scheduler.prepare_keys(self._staging)  # while the claim travels
+            busy_seconds = await self._copy_offers(call)
+            kv_bytes, began = self._copied * self._link.block_bytes, time.monotonic()
+            await self._send(call, node_pb2.ReaderMessage(confirm=kv_bytes))
+            while not (await self._receive(call)).confirmed:
+                pass  # answers to earlier renewals
+        except BaseException:
+            call.cancel()
+            raise
+        finally:
+            if self._renewer:
+                self._renewer.cancel()
+        self._link.calls.give_back(call)
+        self._engine.scheduler.confirm(self._staging)
+        self._engine.kv_bytes_received += kv_bytes
+        transfer_ms = (busy_seconds + time.monotonic() - began) * 1000
+        return node_pb2.PullKvReply(
+            kv_bytes=kv_bytes, transport=self._link.transport, transfer_ms=transfer_ms
+        )
+
+    async def _copy_offers(self, call: Any) -> float:
+        piece = max(1, _PIECE_BYTES // self._link.block_bytes)
+        busy_seconds, complete = 0.0, False
+        while not complete:
+            offer = await self._receive(call)
+            if not self._renewer:
+                self._silence_seconds = max(self._silence_seconds, offer.lease_seconds)
+                self._renewer = asyncio.create_task(self._renew(call, offer.lease_seconds / _RENEWALS_A_TERM))
+            blocks, complete, began = list(offer.blocks), offer.complete, time.monotonic()
+            offered = self._copied + len(blocks)
+            if offered > len(self._targets) or (complete and offered < len(self._targets)):
+                raise RelayError(
+                    Reason.INCOMPATIBLE, f"the source offered {offered} blocks for {len(self._targets)}."
+                )
+            for start in range(0, len(blocks), piece):
+                await self._copy(blocks[start : start + piece])
+            busy_seconds += time.monotonic() - began
+        return busy_seconds
+
+    async def _copy(self, blocks: list[int]) -> None:
+        targets = self._targets[self._copied : self._copied + len(blocks)]
+        copy = self._link.copy(blocks, targets, not self._engine.scheduler.in_flight)
+        # The blocks stay in use until the copy stops, even if the request is cancelled before that.
+        self._engine.scheduler.begin_write(self._staging)
+        if copy.done():
+            self._end_write(copy)
+        else:
+            copy.add_done_callback(self._end_write)
+        await asyncio.shield(copy)
+        self._copied += len(blocks)
+
+    def _end_write(self, copy: asyncio.Future[None]) -> None:
+        copy.exception()  # whoever still waits gets it through the shield
+        self._engine.scheduler.end_write(self._staging)
+        if self._staging.ended:  # its blocks are free now
+            self._engine.steps.wake()
+
+    async def _receive(self, call: Any) -> node_pb2.LenderMessage:
+        try:
+            with relay_errors():
+                message = await asyncio.wait_for(call.read(), self._silence_seconds)
+        except asyncio.TimeoutError:
+            raise RelayError(
+                Reason.LEASE_ENDED, f"the source has been silent for {self._silence_seconds:g} s."
+            ) from None
+        except RelayError as error:
+            if error.reason in (Reason.NOT_SERVING, Reason.REQUEST_CANCELLED):
+                raise RelayError(Reason.LINK_FAILED, f"the source has gone: {error}") from None
+            raise
+        if self._staging.state is not State.RESERVED:
+            raise asyncio.CancelledError  # before Python 3.12, wait_for can swallow the real one
+        if message is grpc.aio.EOF or message.ended:  # type: ignore[attr-defined]
+            raise lease_ended(self._staging.request.id)
+        return message
+
+    async def _send(self, call: Any, message: node_pb2.ReaderMessage) -> None:
+        """A call that has ended says why at the next read."""
+        async with self._writing:
+            if message.HasField("confirm") and self._renewer:
+                self._renewer.cancel()  # the next message on this call belongs to another lease
+            with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+                await call.write(message)
+
+    async def _renew(self, call: Any, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            await self._send(call, node_pb2.ReaderMessage(renew=self._copied))
+
+
+def lease_ended(request_id: int) -> RelayError:
+    return RelayError(
+        Reason.LEASE_ENDED,
+        f"the lease on request {request_id} ended before the read was confirmed. "
+        "Run the prompt again, and raise --lease-seconds if this recurs.",
+    )

@@ -1,0 +1,31 @@
+"""What a forward pass reads: the rows of a step, and the tables of the slots that they name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True, slots=True)
+class SlotTables:
+    tokens: torch.Tensor  # [slot, position] int32
+    blocks: torch.Tensor  # [slot, index] int32
+    host_blocks: np.ndarray  # what `blocks` holds once the steps launched so far have run
+
+
+class ForwardBatch:
+    """A step's sequences, and their tokens laid end to end."""
+
+    def __init__(self, slots: list[int], starts: list[int], counts: list[int]) -> None:
+        # One entry a row.
+        self.slots, self.starts, self.counts = np.array((slots, starts, counts), dtype=np.int64)
+        self.ends = self.starts + self.counts
+        self.first_tokens = self.counts.cumsum() - self.counts
+        # One entry a token.
+        self.token_slots = self.slots.repeat(self.counts)
+        self.size = len(self.token_slots)
+        self.positions = np.arange(self.size) + (self.starts - self.first_tokens).repeat(self.counts)
+        # The leading rows that compute one token each.
+        self.decode_rows = len(slots) if self.size == len(slots) else int((self.counts > 1).argmax())

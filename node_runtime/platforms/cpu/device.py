@@ -1,0 +1,94 @@
+"""The host as a device: work is done by the time that it has been queued."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import psutil
+import torch
+
+from node_runtime.host_limits import available_host_memory, usable_cores
+from node_runtime.models.decoder import Linear, Model
+from node_runtime.models.fp8 import Scaled
+from node_runtime.platforms.base import Device, ForwardPass
+from node_runtime.platforms.batch import SlotTables
+from node_runtime.platforms.cpu.forward import CpuForwardPass
+from node_runtime.platforms.cpu.fp8_linear import fp8_linear
+from node_runtime.platforms.cpu.kernels import CpuKernels
+from node_runtime.settings import EngineSettings
+
+_MODEST_POOL_BYTES = 1 << 30
+_LARGEST_DEFAULT_POOL_BYTES = 4 << 30
+# Other programs share the host's memory, so a pool that nobody sized takes only a part of it.
+_DEFAULT_SHARE_OF_AVAILABLE = 0.5
+
+
+class CpuDevice(Device):
+    pipeline_depth = 1
+    default_max_num_seqs = 64
+    default_max_num_batched_tokens = 512
+    memory_advice = "Free some memory, run fewer nodes on this host, or use a smaller model."
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.torch_device = torch.device("cpu")
+        self.kernels = CpuKernels()
+        self._budget = settings.memory_budget_bytes
+        self._process = psutil.Process()
+        self._total = psutil.virtual_memory().total
+        torch.set_num_threads(settings.threads or usable_cores())
+
+    def fp8_obstacle(self) -> str | None:
+        return None
+
+    def pack_fp8(self, weight: Scaled, bias: torch.Tensor | None) -> Linear:
+        return functools.partial(fp8_linear, weight, bias)
+
+    def default_dtype(self, saved_dtype: str | None) -> str:
+        # Most CPUs multiply 16-bit matrices several times slower.
+        return "float32"
+
+    def bind(self, decoder: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+        return CpuForwardPass(decoder, pool, tables)
+
+    def step(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor if into is None else into.copy_(tensor)
+
+    def download(self, tensor: torch.Tensor) -> np.ndarray:
+        return tensor.numpy()
+
+    def fence(self) -> Callable[[], None]:
+        return lambda: None
+
+    def room_for_weights(self) -> int:
+        return self._room(held=0)
+
+    def room_for_kv(self, decoder: Model, weights: int, max_tokens: int, rehearse: Callable[[], None]) -> int:
+        # An estimate, because the largest step takes seconds here and the pool seldom fills the room.
+        config = decoder.config
+        activations = 4 * max_tokens * (4 * config.intermediate_size + 8 * config.hidden_size)
+        return self._room(held=weights) - activations
+
+    def default_pool_bytes(self, room: int, context_bytes: int, max_num_seqs: int) -> int:
+        wanted = max(_MODEST_POOL_BYTES, min(context_bytes, _LARGEST_DEFAULT_POOL_BYTES))
+        share = int(available_host_memory() * _DEFAULT_SHARE_OF_AVAILABLE)
+        return min(wanted, context_bytes * max_num_seqs, share, room)
+
+    def finish_start(self, rehearse: Callable[[], None]) -> None:
+        """The host's allocator gives and takes back memory as steps need it."""
+
+    def total_memory(self) -> int:
+        return self._total
+
+    def held_memory(self) -> int:
+        return self._process.memory_info().rss
+
+    def _room(self, held: int) -> int:
+        available = available_host_memory()
+        return available if self._budget is None else min(available, self._budget - held)

@@ -1,0 +1,255 @@
+"""Paged attention in Triton. A tile's rows are the query heads of one KV head, so KV is read once."""
+
+import triton
+import triton.language as tl
+
+from node_runtime.platforms.cuda import step_inputs
+from node_runtime.platforms.cuda.chaining import await_inputs
+
+_PART_WORDS = tl.constexpr(step_inputs.PART_WORDS)
+_SPLIT_WORDS = tl.constexpr(step_inputs.SPLIT_WORDS)
+_TILE_WORDS = tl.constexpr(step_inputs.TILE_WORDS)
+_MOST_PARTS = tl.constexpr(step_inputs.EXTRA_PARTS)
+_PARTS_AT_A_TIME = tl.constexpr(16)
+# Finite, so that a row which has seen no position yet gives weights of 0 and not NaN.
+_LOWEST = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _prepare(
+    queries: tl.tensor, kv_scales: tl.tensor, kv_head: tl.tensor, KV_HEADS: tl.constexpr, SCALE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The queries, and the factors for scores and for the output. They take in an FP8 pool's scales."""
+    score_factor, output_factor = SCALE, 1.0
+    if kv_scales is not None:
+        score_factor *= tl.load(kv_scales + kv_head)
+        output_factor = tl.load(kv_scales + KV_HEADS + kv_head)
+        if queries.dtype == tl.bfloat16:
+            queries = queries.to(tl.float16)  # FP8 widens to this in one instruction
+    return queries, score_factor, output_factor
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor,
+    query_positions: tl.tensor,
+    output: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    head_pages: tl.tensor,
+    block_row: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    score_factor: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Folds positions `begin` to `end` into a running softmax, whose scores are in base 2.
+
+    Unless MASKED, they must be whole tiles that every query sees.
+    """
+    scale = _LOG2_E * (SOFTCAP if SOFTCAP > 0 else score_factor)
+    values_offset: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
+    dims = tl.arange(0, queries.shape[1])[None, :]
+    for first in range(begin, end, KEY_TILE):
+        positions = first + tl.arange(0, KEY_TILE)
+        # What lies past the end may be NaN, which a weight of 0 would not hide, so it is never read.
+        written = positions < end if MASKED else tl.full([KEY_TILE], True, tl.int1)
+        readable = written[:, None] & (dims < HEAD_DIM)
+        blocks = tl.load(block_row + positions // BLOCK_SIZE, written, 0).to(tl.int64)
+        places = (
+            head_pages + (blocks * (2 * values_offset) + positions % BLOCK_SIZE * HEAD_DIM)[:, None] + dims
+        )
+        keys = tl.load(places, readable, 0.0).to(queries.dtype)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if SOFTCAP > 0:
+            scores = 1 - 2 / (tl.exp(scores * (2 * score_factor / SOFTCAP)) + 1)  # tanh
+        if MASKED:
+            distances = query_positions[:, None] - positions[None, :]
+            visible = written[None, :] & (distances >= 0)
+            if WINDOW:
+                visible &= distances < WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        values = tl.load(places + values_offset, readable, 0.0).to(queries.dtype)
+        output = tl.dot(weights.to(values.dtype), values, output * decay[:, None], input_precision="ieee")
+        total = total * decay + tl.sum(weights, 1)
+        peak = new_peak
+    return output, peak, total
+
+
+@triton.jit
+def decode_kernel(
+    qkv: tl.tensor,
+    pages: tl.tensor,
+    block_table: tl.tensor,
+    kv_scales: tl.tensor,
+    parts: tl.tensor,
+    result: tl.tensor,
+    partial_outputs: tl.tensor,
+    partial_log_totals: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    SCALE: tl.constexpr,
+    QUERY_TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program attends from one token's KV head over one part of its context."""
+    await_inputs(CHAINED)
+    kv_head, entry = tl.program_id(0) % KV_HEADS, parts + tl.program_id(0) // KV_HEADS * _PART_WORDS
+    length, token, slot = tl.load(entry), tl.load(entry + 1).to(tl.int64), tl.load(entry + 2).to(tl.int64)
+    part, part_count, first_place = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
+    if length == 0:
+        return
+    oldest = tl.maximum(length - WINDOW, 0) // KEY_TILE * KEY_TILE if WINDOW else 0
+    span = tl.cdiv(length - oldest, part_count * KEY_TILE) * KEY_TILE
+    begin = oldest + part * span
+
+    members, dims = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
+    heads = kv_head * GROUP + members
+    inside = (members < GROUP)[:, None] & (dims < HEAD_DIM)
+    queries = tl.load(qkv + (token * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD_DIM + dims, inside, 0.0)
+    queries, score_factor, output_factor = _prepare(queries, kv_scales, kv_head, KV_HEADS, SCALE)
+    output, peak, total = _attend(
+        queries,
+        tl.zeros([QUERY_TILE], tl.int32) + length - 1,
+        tl.zeros([QUERY_TILE, DIM_TILE], tl.float32),
+        tl.full([QUERY_TILE], _LOWEST, tl.float32),
+        tl.zeros([QUERY_TILE], tl.float32),
+        pages + kv_head * BLOCK_SIZE * HEAD_DIM,
+        block_table + slot * TABLE_WIDTH,
+        begin,
+        tl.minimum(begin + span, length),
+        score_factor,
+        KV_HEADS,
+        HEAD_DIM,
+        BLOCK_SIZE,
+        WINDOW,
+        SOFTCAP,
+        KEY_TILE,
+        MASKED=True,
+    )
+    # A part may be empty.
+    total = tl.where(total == 0, 1.0, total)
+    output *= (output_factor / total)[:, None]
+    if part_count == 1:
+        tl.store(result + (token * GROUP * KV_HEADS + heads)[:, None] * HEAD_DIM + dims, output, inside)
+    else:
+        places = (first_place + part) * GROUP * KV_HEADS + heads
+        tl.store(partial_outputs + places[:, None] * HEAD_DIM + dims, output, inside)
+        tl.store(partial_log_totals + places, peak + tl.log2(total), members < GROUP)
+
+
+@triton.jit
+def join_parts_kernel(
+    split_rows: tl.tensor,
+    result: tl.tensor,
+    partial_outputs: tl.tensor,
+    partial_log_totals: tl.tensor,
+    QUERY_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program joins one query head of a row whose context was split."""
+    await_inputs(CHAINED)
+    head, entry = tl.program_id(0) % QUERY_HEADS, split_rows + tl.program_id(0) // QUERY_HEADS * _SPLIT_WORDS
+    part_count, token, first_place = tl.load(entry), tl.load(entry + 1).to(tl.int64), tl.load(entry + 2)
+    if part_count == 0:
+        return
+    head_logs = partial_log_totals + first_place * QUERY_HEADS + head
+    every_part, dims = tl.arange(0, _MOST_PARTS), tl.arange(0, DIM_TILE)
+    log_totals = tl.load(head_logs + every_part * QUERY_HEADS, every_part < part_count, float("-inf"))
+    peak = tl.max(log_totals)
+    joined = tl.zeros([DIM_TILE], tl.float32)
+    for first in range(0, part_count, _PARTS_AT_A_TIME):
+        parts = first + tl.arange(0, _PARTS_AT_A_TIME)[:, None]
+        weights = tl.exp2(tl.load(head_logs + parts * QUERY_HEADS, parts < part_count, float("-inf")) - peak)
+        outputs = partial_outputs + ((first_place + parts) * QUERY_HEADS + head) * HEAD_DIM + dims[None, :]
+        joined += tl.sum(
+            tl.load(outputs, (parts < part_count) & (dims < HEAD_DIM)[None, :], 0.0) * weights, 0
+        )
+    joined /= tl.sum(tl.exp2(log_totals - peak))
+    tl.store(result + (token * QUERY_HEADS + head) * HEAD_DIM + dims, joined, dims < HEAD_DIM)
+
+
+@triton.jit
+def prefill_kernel(
+    qkv: tl.tensor,
+    pages: tl.tensor,
+    block_table: tl.tensor,
+    kv_scales: tl.tensor,
+    tiles: tl.tensor,
+    result: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    SCALE: tl.constexpr,
+    QUERY_TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program attends from one KV head of a run of a sequence's tokens."""
+    await_inputs(CHAINED)
+    kv_head, entry = tl.program_id(0) % KV_HEADS, tiles + tl.program_id(0) // KV_HEADS * _TILE_WORDS
+    count, first_token = tl.load(entry), tl.load(entry + 1).to(tl.int64)
+    slot, first_position = tl.load(entry + 2).to(tl.int64), tl.load(entry + 3)
+    if count == 0:
+        return
+    rows, dims = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
+    tokens, heads = first_token + rows // GROUP, kv_head * GROUP + rows % GROUP
+    inside = (rows < count * GROUP)[:, None] & (dims < HEAD_DIM)
+    queries = tl.load(qkv + (tokens * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD_DIM + dims, inside, 0.0)
+    queries, score_factor, output_factor = _prepare(queries, kv_scales, kv_head, KV_HEADS, SCALE)
+    positions = first_position + tl.minimum(rows // GROUP, count - 1)
+    output = tl.zeros([QUERY_TILE, DIM_TILE], tl.float32)
+    peak = tl.full([QUERY_TILE], _LOWEST, tl.float32)
+    total = tl.zeros([QUERY_TILE], tl.float32)
+
+    # Three stretches: the window's far edge, the tiles that every query sees, and the diagonal.
+    end = first_position + count
+    diagonal = (first_position + 1) // KEY_TILE * KEY_TILE
+    oldest = tl.maximum(first_position + 1 - WINDOW, 0) // KEY_TILE * KEY_TILE if WINDOW else 0
+    shared = tl.minimum(tl.cdiv(tl.maximum(end - WINDOW, 0), KEY_TILE) * KEY_TILE, diagonal) if WINDOW else 0
+    for stretch in tl.static_range(0 if WINDOW else 1, 3):
+        output, peak, total = _attend(
+            queries,
+            positions,
+            output,
+            peak,
+            total,
+            pages + kv_head * BLOCK_SIZE * HEAD_DIM,
+            block_table + slot * TABLE_WIDTH,
+            oldest if stretch == 0 else (shared if stretch == 1 else diagonal),
+            shared if stretch == 0 else (diagonal if stretch == 1 else end),
+            score_factor,
+            KV_HEADS,
+            HEAD_DIM,
+            BLOCK_SIZE,
+            WINDOW,
+            SOFTCAP,
+            KEY_TILE,
+            MASKED=stretch != 1,
+        )
+    places = result + (tokens * GROUP * KV_HEADS + heads)[:, None] * HEAD_DIM + dims
+    tl.store(places, output * (output_factor / total)[:, None], inside)

@@ -1,0 +1,136 @@
+"""Launches a layer's experts: five kernels (seven in FP8), and nothing that the host must wait for."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from node_runtime.models.experts import ExpertWeights, MoEConfig
+from node_runtime.models.fp8 import Scaled
+from node_runtime.platforms.cuda import fp8_inputs
+from node_runtime.platforms.cuda.chaining import chained, is_hopper
+from node_runtime.platforms.cuda.expert_kernels import choose_kernel, mix_kernel, product_kernel, score_kernel
+
+
+class Tiling(NamedTuple):
+    pairs: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+# Tuned on an H100, in bf16. Up to so many pairs for the average expert: gate and up's tiling, and down's.
+TILINGS = (
+    (8, Tiling(16, 64, 128, 4, 4), Tiling(16, 64, 128, 4, 4)),
+    (24, Tiling(32, 64, 128, 4, 4), Tiling(32, 64, 128, 4, 4)),
+    (56, Tiling(64, 64, 64, 4, 4), Tiling(64, 64, 64, 4, 4)),
+    (math.inf, Tiling(128, 128, 64, 8, 4), Tiling(128, 128, 64, 8, 3)),
+)
+# These fit any device's shared memory, even in float32.
+_MODEST_TILINGS = (
+    (16, Tiling(16, 64, 64, 4, 2), Tiling(16, 64, 64, 4, 2)),
+    (math.inf, Tiling(64, 64, 32, 4, 3), Tiling(64, 64, 32, 4, 3)),
+)
+_SCORE_TOKENS = 32
+_SCORE_WEIGHT_BYTES = 16 << 10  # of a tile
+_MOST_SCORE_PARTS = 16
+_MOST_TOKENS_SCORED_IN_PARTS = 512
+_MIX_TILE = 1024
+
+
+class Routing(NamedTuple):
+    counts: Tensor  # [expert], padded with zeros
+    lists: Tensor  # [expert, token]
+    shares: Tensor  # [token, rank]
+
+
+class TritonExperts:
+    def __init__(self, mixture: MoEConfig, weights: ExpertWeights, use: Tensor) -> None:
+        self._mixture = mixture
+        self._weights = weights
+        self._use = use
+        self._expert_tile = max(32, triton.next_power_of_2(mixture.experts))
+        tuned = is_hopper(weights.router.device) and weights.router.itemsize == 2
+        self._tilings = TILINGS if tuned else _MODEST_TILINGS
+
+    def __call__(self, states: Tensor, blocks: Tensor | None) -> Tensor:
+        (tokens, hidden), mixture = states.shape, self._mixture
+        if blocks is None:
+            blocks = states.new_zeros(tokens, dtype=torch.int32)
+        load = tokens * mixture.per_token / mixture.experts
+        first, second = next(tilings for most, *tilings in self._tilings if load <= most)
+        routing = self.route(states, blocks)
+        inner = grouped_product(states, self._weights.gate_and_up, routing, first, gated=True)
+        outputs = grouped_product(inner, self._weights.down, routing, second, gated=False)
+        result = torch.empty_like(states)
+        mix_kernel[(tokens + 1, triton.cdiv(hidden, _MIX_TILE))](
+            outputs, routing.shares, blocks, routing.counts, self._use, result,
+            self._expert_tile, mixture.per_token, hidden, _MIX_TILE, **chained(states),
+        )  # fmt: skip
+        return result
+
+    def route(self, states: Tensor, blocks: Tensor) -> Routing:
+        (tokens, hidden), mixture, expert_tile = states.shape, self._mixture, self._expert_tile
+        input_tile = max(16, min(128, _SCORE_WEIGHT_BYTES // (expert_tile * states.itemsize)))
+        parts = 1
+        if tokens <= _MOST_TOKENS_SCORED_IN_PARTS:
+            parts = min(_MOST_SCORE_PARTS, triton.next_power_of_2(triton.cdiv(hidden, input_tile)))
+        scores = states.new_empty(tokens, parts, expert_tile, dtype=torch.float32)
+        routing = Routing(
+            states.new_empty(expert_tile, dtype=torch.int32),
+            states.new_empty(mixture.experts, tokens, dtype=torch.int32),
+            states.new_empty(tokens, mixture.per_token, dtype=torch.float32),
+        )
+        sizes = (mixture.experts, expert_tile)
+        score_kernel[(triton.cdiv(tokens, _SCORE_TOKENS), parts)](
+            states, self._weights.router, scores, routing.counts, tokens,
+            *sizes, hidden, parts, _SCORE_TOKENS, input_tile, **chained(states),
+        )  # fmt: skip
+        choose_kernel[(tokens,)](
+            scores, blocks, *routing, *sizes, parts, mixture.per_token, mixture.renormalises,
+            num_warps=1, **chained(states),
+        )  # fmt: skip
+        return routing
+
+
+def grouped_product(
+    states: Tensor, weights: Tensor | Scaled, routing: Routing, tiling: Tiling, gated: bool
+) -> Tensor:
+    """A row for each pair. `states` has a row for each token if `gated`, and otherwise for each pair."""
+    left: tuple[Tensor, Tensor | None]
+    right: tuple[Tensor, Tensor | None]
+    if isinstance(weights, Scaled):
+        left, right = weights, fp8_inputs.quantize(states)
+        tiling = tiling._replace(inputs=2 * tiling.inputs)  # as many bytes
+    else:
+        left, right = (weights, None), (states, None)
+    (experts, rows, inputs), (tokens, per_token) = left[0].shape, routing.shares.shape
+    pairs, outputs = tokens * per_token, rows // 2 if gated else rows
+    # Only an expert's last tile can be partly empty.
+    most_tiles = (pairs + min(pairs, experts) * (tiling.pairs - 1)) // tiling.pairs
+    result = states.new_empty(pairs, outputs)
+    product_kernel[(most_tiles * triton.cdiv(outputs, tiling.outputs),)](
+        *right,
+        *left,
+        routing.counts,
+        routing.lists,
+        result,
+        tokens,
+        EXPERT_TILE=len(routing.counts),
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        PAIRS_A_ROW=per_token if gated else 1,
+        GATED=int(gated),
+        PAIR_TILE=tiling.pairs,
+        OUTPUT_TILE=tiling.outputs,
+        INPUT_TILE=tiling.inputs,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **chained(states),
+    )
+    return result

@@ -1,0 +1,154 @@
+"""Three ways to multiply FP8 tokens by an FP8 weight. Each applies both sides' scales, and the bias."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from node_runtime.models.fp8 import Scaled
+from node_runtime.platforms.cuda.chaining import await_inputs, chained
+
+# Tensor cores keep fewer bits than float32, so their sums are moved to float32 after this many inputs.
+_INPUTS_A_ROUGH_SUM = tl.constexpr(128)
+_RUN = tl.constexpr(16)
+
+
+@triton.jit
+def _single_token_kernel(
+    states: tl.tensor,
+    state_scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    bias: tl.tensor,
+    result: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_inputs(CHAINED)
+    outputs = tl.program_id(0).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
+    read = tl.minimum(outputs, OUTPUTS - 1)
+    scales = tl.load(weight_scales + read) * tl.load(state_scales)
+    # A thread adds up the run that it loads at once. Fewer sums leave registers for more programs.
+    runs = tl.zeros([OUTPUT_TILE, INPUT_TILE // _RUN], tl.float32)
+    for first in range(0, INPUTS, INPUT_TILE):
+        inputs = first + tl.arange(0, INPUT_TILE)[None, :]
+        inside = inputs < INPUTS if INPUTS % INPUT_TILE else tl.full([1, INPUT_TILE], True, tl.int1)
+        weights = tl.load(
+            weight + read[:, None] * INPUTS + inputs, inside, 0.0, eviction_policy="evict_first"
+        )
+        products = weights.to(tl.float32) * tl.load(states + inputs, inside, 0.0).to(tl.float32)
+        runs += tl.sum(tl.reshape(products, [OUTPUT_TILE, INPUT_TILE // _RUN, _RUN]), 2)
+    sums = tl.sum(runs, 1) * scales
+    if bias is not None:
+        sums += tl.load(bias + read).to(tl.float32)
+    tl.store(result + outputs, sums, outputs < OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _tiled_kernel(
+    states: tl.tensor,
+    state_scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    bias: tl.tensor,
+    result: tl.tensor,
+    tokens: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TOKEN_TILE: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """The weight is the left operand, because tensor cores take 64 rows there but only 8 on the right."""
+    await_inputs(CHAINED)
+    rows = tl.program_id(0).to(tl.int64) * TOKEN_TILE + tl.arange(0, TOKEN_TILE)
+    outputs = tl.program_id(1).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
+    read_rows, read_outputs = tl.minimum(rows, tokens - 1), tl.minimum(outputs, OUTPUTS - 1)
+    inputs = tl.arange(0, INPUT_TILE)
+    weights = weight + read_outputs[:, None] * INPUTS + inputs[None, :]
+    vectors = states + read_rows[None, :] * INPUTS + inputs[:, None]
+    sums = tl.zeros([OUTPUT_TILE, TOKEN_TILE], tl.float32)
+    for first in range(0, INPUTS, INPUT_TILE):
+        if INPUTS % INPUT_TILE:
+            inside = first + inputs < INPUTS
+            left = tl.load(weights + first, inside[None, :], 0.0)
+            right = tl.load(vectors + first, inside[:, None], 0.0)
+        else:
+            left, right = tl.load(weights + first), tl.load(vectors + first)
+        sums = tl.dot(left, right, sums, max_num_imprecise_acc=_INPUTS_A_ROUGH_SUM)
+    sums *= tl.load(weight_scales + read_outputs)[:, None] * tl.load(state_scales + read_rows)[None, :]
+    if bias is not None:
+        sums += tl.load(bias + read_outputs).to(tl.float32)[:, None]
+    stored = (rows[None, :] < tokens) & (outputs[:, None] < OUTPUTS)
+    tl.store(result + rows[None, :] * OUTPUTS + outputs[:, None], sums, stored)
+
+
+class SingleToken(NamedTuple):
+    """Streams the weight through plain multiplications, a few rows to a program."""
+
+    outputs: int
+    inputs: int
+    warps: int = 4
+
+    def __call__(
+        self, states: Scaled, weight: Scaled, bias: torch.Tensor | None, result: torch.Tensor
+    ) -> None:
+        outputs, inputs = weight.numbers.shape
+        input_tile = min(self.inputs, max(1 << (inputs - 1).bit_length(), _RUN.value))
+        # Short rows are taken several at a time, so that a program always has as much to read.
+        output_tile = self.outputs * self.inputs // input_tile
+        _single_token_kernel[(-(-outputs // output_tile),)](
+            *(*states, *weight, bias, result, outputs, inputs, output_tile, input_tile),
+            num_warps=self.warps,
+            **chained(result),
+        )
+
+
+class Tiled(NamedTuple):
+    """On tensor cores, for any shape and any dtype of result."""
+
+    tokens: int
+    outputs: int
+    inputs: int
+    stages: int
+    warps: int = 4
+
+    def __call__(
+        self, states: Scaled, weight: Scaled, bias: torch.Tensor | None, result: torch.Tensor
+    ) -> None:
+        (outputs, inputs), tokens = weight.numbers.shape, len(result)
+        _tiled_kernel[(-(-tokens // self.tokens), -(-outputs // self.outputs))](
+            *(*states, *weight, bias, result, tokens, outputs, inputs),
+            *(self.tokens, self.outputs, self.inputs),
+            num_stages=self.stages,
+            num_warps=self.warps,
+            **chained(result),
+        )
+
+
+class Library(NamedTuple):
+    """torch's product, which needs a bfloat16 result and sizes that are multiples of 16."""
+
+    fast_sums: bool  # leaves the whole sum to the tensor cores
+
+    def __call__(
+        self, states: Scaled, weight: Scaled, bias: torch.Tensor | None, result: torch.Tensor
+    ) -> None:
+        torch._scaled_mm(
+            states.numbers,
+            weight.numbers.t(),
+            states.scales[:, None],
+            weight.scales[None, :],
+            bias,
+            out_dtype=result.dtype,
+            use_fast_accum=self.fast_sums,
+            out=result,
+        )
+
+
+Product = SingleToken | Tiled | Library

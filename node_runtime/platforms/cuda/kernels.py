@@ -1,0 +1,31 @@
+"""The CUDA device's operations, in the shape that the seam asks for."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from node_runtime.models.decoder import Linear
+from node_runtime.models.experts import Experts, ExpertWeights, MoEConfig
+from node_runtime.platforms.base import Device
+from node_runtime.platforms.cuda import layer_kernels
+from node_runtime.platforms.cuda.experts import TritonExperts
+from node_runtime.platforms.cuda.linear import CudaLinear
+from node_runtime.platforms.cuda.sampler import draw_tokens
+from node_runtime.sampling.draws import Draws, SlotScores
+
+
+class TritonKernels:
+    add_norm = staticmethod(layer_kernels.add_norm)
+    gated_silu = staticmethod(layer_kernels.gated_silu)
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def pack_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return CudaLinear(weight, bias)
+
+    def pack_experts(self, mixture: MoEConfig, weights: ExpertWeights, use: Tensor) -> Experts:
+        return TritonExperts(mixture, weights, use)
+
+    def draw(self, logits: Tensor, draws: Draws, state: SlotScores, tokens: Tensor) -> Tensor:
+        return draw_tokens(self._device, logits, draws, state, tokens)

@@ -1,0 +1,50 @@
+"""The few sizes to which steps are padded, so that each can be prepared before serving."""
+
+from __future__ import annotations
+
+import bisect
+
+from node_runtime.platforms.cuda.step_inputs import StepShape
+
+# A larger step keeps the device busy for longer than the host needs to launch the next.
+MOST_GRAPHED_TOKENS = 1280
+# Each prefilling row may end in a tile that is not full. A step with more of them runs without a graph.
+_GRAPHED_PREFILL_ROWS = 32
+
+
+def padded_sizes(largest: int) -> list[int]:
+    """Fine steps while products are bound by memory, then steps that suit their tiles."""
+    sizes = [1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, largest, 128)]
+    return [*(size for size in sizes if size < largest), largest]
+
+
+def pad(size: int, sizes: list[int]) -> int:
+    return sizes[bisect.bisect_left(sizes, size)]
+
+
+class StepShapes:
+    def __init__(self, max_tokens: int, max_rows: int, tile_tokens: int) -> None:
+        self.token_sizes = padded_sizes(max_tokens)
+        self._decode_sizes = padded_sizes(min(max_rows, max_tokens))
+        self._mixed_sizes = [size for size in self.token_sizes if size >= min(16, max_tokens)]
+        self._max_rows = max_rows
+        self._tile_tokens = tile_tokens
+
+    def graphed(self) -> list[StepShape]:
+        """Largest first, so that the later graphs reuse its memory."""
+        decoding = [StepShape(size, size, 0) for size in self._decode_sizes]
+        mixed = [self._mixed(size) for size in self._mixed_sizes if size <= MOST_GRAPHED_TOKENS]
+        return sorted(decoding + mixed, reverse=True)
+
+    def holding(self, tokens: int, decode_rows: int, prefill_tiles: int) -> StepShape:
+        if not prefill_tiles:
+            size = pad(tokens, self._decode_sizes)
+            return StepShape(size, size, 0)
+        shape = self._mixed(pad(tokens, self._mixed_sizes))
+        if shape.tokens <= MOST_GRAPHED_TOKENS and prefill_tiles <= shape.prefill_tiles:
+            return shape
+        return StepShape(shape.tokens, decode_rows, prefill_tiles)
+
+    def _mixed(self, tokens: int) -> StepShape:
+        tiles = tokens // self._tile_tokens + min(tokens, _GRAPHED_PREFILL_ROWS)
+        return StepShape(tokens, min(tokens, self._max_rows), tiles)

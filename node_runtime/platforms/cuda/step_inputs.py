@@ -1,0 +1,132 @@
+"""Describes a batch to the kernels in one array, whose layout depends only on the step's shape.
+
+Attention reads lists of work that the host has divided, so its grids are fixed for a shape and a graph
+can replay any batch that fits. Entries that are all zero are padding.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from node_runtime.platforms.batch import ForwardBatch, SlotTables
+
+# Decoding rows are split along their context into at most this many more parts than there are rows,
+# which fills the device when the batch is small or one context is much the longest.
+EXTRA_PARTS = 64
+_SHORTEST_PART = 128
+
+# The words of an entry in each list.
+PART_WORDS = 6  # context length, token, slot, part, parts, the first part's place among partial results
+SPLIT_WORDS = 3  # parts, token, the first part's place among partial results
+TILE_WORDS = 4  # tokens, first token, slot, first position
+
+
+class StepShape(NamedTuple):
+    """How much a step has room for."""
+
+    tokens: int
+    decode_rows: int
+    prefill_tiles: int
+
+    @property
+    def parts(self) -> int:
+        return self.decode_rows + EXTRA_PARTS if self.decode_rows else 0
+
+    @property
+    def split_rows(self) -> int:
+        return min(self.decode_rows, EXTRA_PARTS)
+
+    def sections(self) -> list[slice]:
+        """Where each field of StepInputs lies. Triton compiles anew for a pointer off 16 bytes."""
+        lists = (self.parts * PART_WORDS, self.split_rows * SPLIT_WORDS, self.prefill_tiles * TILE_WORDS)
+        sizes = (self.tokens, self.tokens, self.tokens, *lists)
+        starts = itertools.accumulate((-(-size // 4) * 4 for size in sizes), initial=0)
+        return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+
+    @property
+    def words(self) -> int:
+        return self.sections()[-1].stop
+
+
+@dataclass(frozen=True, slots=True)
+class StepInputs:
+    """Views of the array on the device."""
+
+    shape: StepShape
+    token_places: torch.Tensor  # in the flattened table of tokens
+    positions: torch.Tensor
+    blocks: torch.Tensor  # where each token's KV goes, or -1 for padding
+    parts: torch.Tensor
+    split_rows: torch.Tensor
+    tiles: torch.Tensor
+
+    @classmethod
+    def view(cls, words: torch.Tensor, shape: StepShape) -> StepInputs:
+        return cls(shape, *(words[section] for section in shape.sections()))
+
+
+def count_tiles(batch: ForwardBatch, tile_tokens: int) -> int:
+    if batch.decode_rows == batch.size:
+        return 0
+    return int((-(-batch.counts[batch.decode_rows :] // tile_tokens)).sum())
+
+
+def padding_only(shape: StepShape) -> np.ndarray:
+    words = np.zeros(shape.words, np.int32)
+    words[shape.sections()[2]] = -1
+    return words
+
+
+def describe(
+    batch: ForwardBatch, shape: StepShape, tables: SlotTables, block_size: int, tile_tokens: int
+) -> np.ndarray:
+    words = padding_only(shape)
+    token_places, positions, blocks, parts, split_rows, tiles = (words[each] for each in shape.sections())
+    token_places[: batch.size] = batch.token_slots * tables.tokens.shape[1] + batch.positions
+    positions[: batch.size] = batch.positions
+    blocks[: batch.size] = tables.host_blocks[batch.token_slots, batch.positions // block_size]
+    if batch.decode_rows:
+        _divide_contexts(batch, parts, split_rows)
+    if batch.decode_rows < batch.size:
+        _tile_prefills(batch, tiles, tile_tokens)
+    return words
+
+
+def _divide_contexts(batch: ForwardBatch, parts: np.ndarray, split_rows: np.ndarray) -> None:
+    lengths = batch.ends[: batch.decode_rows]
+    longest_part = max(_SHORTEST_PART, -(-int(lengths.sum()) // EXTRA_PARTS))
+    counts = -(-lengths // longest_part)
+    # The longest work starts first, so that the device does not end on it alone.
+    order = np.argsort(-lengths // counts)
+    rows, part = _spread(order, counts[order])
+    first_places = np.arange(len(rows)) - part
+    _write_entries(parts, lengths[rows], rows, batch.slots[rows], part, counts[rows], first_places)
+    second_parts = np.flatnonzero(part == 1)
+    _write_entries(split_rows, counts[rows[second_parts]], rows[second_parts], second_parts - 1)
+
+
+def _tile_prefills(batch: ForwardBatch, tiles: np.ndarray, tile_tokens: int) -> None:
+    prefilling = np.arange(batch.decode_rows, len(batch.slots))
+    rows, tile = _spread(prefilling, -(-batch.counts[prefilling] // tile_tokens))
+    # A row's tiles stay together, to share its KV in the cache, and the longest work starts first.
+    order = np.lexsort((-tile, rows, -batch.ends[rows]))
+    rows, offsets = rows[order], tile[order] * tile_tokens
+    counts = np.minimum(batch.counts[rows] - offsets, tile_tokens)
+    _write_entries(
+        tiles, counts, batch.first_tokens[rows] + offsets, batch.slots[rows], batch.starts[rows] + offsets
+    )
+
+
+def _spread(rows: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Repeats each row by its count, and numbers the repeats from 0."""
+    repeated = rows.repeat(counts)
+    return repeated, np.arange(len(repeated)) - (counts.cumsum() - counts).repeat(counts)
+
+
+def _write_entries(words: np.ndarray, *columns: np.ndarray) -> None:
+    words.reshape(-1, len(columns))[: len(columns[0])] = np.array(columns).T

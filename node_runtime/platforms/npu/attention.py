@@ -1,0 +1,137 @@
+"""One layer's attention: rope, the KV scatter, and one fused operator for prefill, chunks and decode."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch_npu
+from torch import Tensor
+
+from kvrelay_proto.errors import StartupError
+from node_runtime.models.config import ModelConfig
+from node_runtime.models.decoder import AttentionLayer, Decoder
+from node_runtime.platforms.base import Device
+
+# The operator counts a layer's keys in 32 bits.
+MOST_CACHE_ELEMENTS = 2**31 - 1
+
+# Both modes line a row's last query up with its last key, and take one fixed triangle for any length.
+_CAUSAL, _BAND = 3, 4
+_MASK_SIDE = 2048
+_LARGEST_GROUP = 64
+
+
+def check_heads(config: ModelConfig) -> None:
+    group, size = config.query_heads // config.kv_heads, config.head_dim
+    if group > _LARGEST_GROUP or not (size in (64, 128) or (group > 1 and size % 16 == 0 and size <= 256)):
+        raise StartupError(
+            f"an NPU cannot attend with heads of {size} in groups of {group}. It takes heads of 64 or 128, "
+            f"or multiples of 16 up to 256 in groups of 2 to {_LARGEST_GROUP}. Use another model or device."
+        )
+
+
+class _Call(NamedTuple):
+    """Rows that attend together. The operator reads their lengths on the host."""
+
+    tokens: slice
+    block_table: Tensor
+    query_ends: list[int]  # cumulative
+    kv_lengths: list[int]  # each row's own
+
+
+class PagedAttention:
+    def __init__(self, device: Device, decoder: Decoder, pool: Tensor) -> None:
+        _, _, self.blocks, self.block_size, self.kv_heads, self.head_dim = pool.shape
+        self.decoder = decoder
+        self.query_heads = len(decoder.shard.query_heads)
+        self._caches = [layer.unbind() for layer in pool.unbind()]
+        self._mask = device.upload(np.triu(np.ones((_MASK_SIDE, _MASK_SIDE), np.int8), 1))
+
+    def calls_for(self, kv_lengths: np.ndarray) -> Iterator[slice]:
+        """Divides rows so that no call names more blocks than the pool has, which the operator refuses.
+
+        Only rows that share a prefix can add up to that many.
+        """
+        ends = (-(-kv_lengths // self.block_size)).cumsum()
+        first = 0
+        while first < len(ends):
+            last = int(ends.searchsorted((ends[first - 1] if first else 0) + self.blocks, side="right"))
+            yield slice(first, last)
+            first = last
+
+    def store(self, layer: AttentionLayer, keys: Tensor, values: Tensor, places: Tensor) -> None:
+        key_cache, value_cache = self._caches[layer.index]
+        # The default mode is for the fractal layout.
+        torch_npu.npu_scatter_pa_kv_cache(keys, values, key_cache, value_cache, places, cache_mode="Norm")
+
+    def attend(self, layer: AttentionLayer, queries: Tensor, call: _Call) -> Tensor:
+        # A band counts the tokens before a query's own.
+        band = {"pre_tokens": layer.window - 1, "next_tokens": 0} if layer.window else {}
+        return torch_npu.npu_fused_infer_attention_score(
+            queries[call.tokens],
+            *(cache.flatten(2) for cache in self._caches[layer.index]),
+            atten_mask=self._mask,
+            actual_seq_lengths=call.query_ends,
+            actual_seq_lengths_kv=call.kv_lengths,
+            block_table=call.block_table,
+            num_heads=self.query_heads,
+            num_key_value_heads=self.kv_heads,
+            scale=self.head_dim**-0.5,
+            input_layout="TND",
+            sparse_mode=_BAND if layer.window else _CAUSAL,
+            block_size=self.block_size,
+            **band,
+        )[0]
+
+
+class StepAttention:
+    """`positions` and `places` have an entry a token, and the other arguments one a row."""
+
+    def __init__(
+        self,
+        paged: PagedAttention,
+        positions: Tensor,
+        places: Tensor,
+        block_table: Tensor,
+        counts: np.ndarray,
+        kv_lengths: np.ndarray,
+    ) -> None:
+        self._paged = paged
+        self._places = places
+        decoder = paged.decoder
+        # npu_rotary_mul is specified for factors within [-1, 1], so YaRN's amplitude is applied after it.
+        self._amplitude = decoder.config.rope.amplitude
+        halves = decoder.rope_table.index_select(0, positions)
+        if self._amplitude != 1:
+            halves = (halves / self._amplitude).clamp(-1, 1)
+        self._cosine, self._sine = (
+            torch.cat((half, half), -1).to(decoder.embeddings.dtype).view(1, -1, 1, paged.head_dim)
+            for half in halves.unbind(1)
+        )
+        self._calls = []
+        for rows in paged.calls_for(kv_lengths):
+            first, ends = int(counts[: rows.start].sum()), counts[rows].cumsum().tolist()
+            tokens = slice(first, first + ends[-1])
+            self._calls.append(_Call(tokens, block_table[rows], ends, kv_lengths[rows].tolist()))
+
+    def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
+        paged = self._paged
+        heads = qkv.view(len(qkv), -1, paged.head_dim)
+        queries, keys, values = (
+            part.contiguous() for part in heads.split((paged.query_heads, paged.kv_heads, paged.kv_heads), 1)
+        )
+        if layer.qk_norm is not None:
+            epsilon = paged.decoder.config.norm_epsilon
+            queries = torch_npu.npu_rms_norm(queries, layer.qk_norm[0], epsilon)[0]
+            keys = torch_npu.npu_rms_norm(keys, layer.qk_norm[1], epsilon)[0]
+        queries = self._rotate(queries)
+        paged.store(layer, self._rotate(keys), values, self._places)
+        outputs = [paged.attend(layer, queries, call) for call in self._calls]
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1)
+
+    def _rotate(self, heads: Tensor) -> Tensor:
+        rotated = torch_npu.npu_rotary_mul(heads[None], self._cosine, self._sine)[0]
+        return rotated if self._amplitude == 1 else rotated * self._amplitude

@@ -1,0 +1,137 @@
+"""An Ascend NPU. Steps run on a stream of their own, so that KV copies on others run beside them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+from torch_npu import npu
+
+from kvrelay_proto.errors import StartupError
+from kvrelay_proto.layout import ASCEND_ORDER
+from node_runtime.models.config import ModelConfig
+from node_runtime.models.decoder import Decoder, Model
+from node_runtime.platforms.base import Device, ForwardPass
+from node_runtime.platforms.batch import SlotTables
+from node_runtime.platforms.npu.attention import MOST_CACHE_ELEMENTS, check_heads
+from node_runtime.platforms.npu.forward import NpuForwardPass
+from node_runtime.platforms.npu.kernels import NO_EXPERTS, NpuKernels
+from node_runtime.settings import EngineSettings
+
+# Allowances for what cannot be measured before the pool is sized: CANN's runtime with the kernels that
+# it loads later, and the graphs, which hold the pool's address.
+_RUNTIME_BYTES = 1 << 30
+_GRAPH_BYTES = 1 << 30
+# Smaller steps carve the working memory up in other ways than the largest does.
+_WORKING_MARGIN = 1.25
+
+
+class NpuDevice(Device):
+    pipeline_depth = 2
+    default_max_num_seqs = 256
+    default_max_num_batched_tokens = 8192
+    memory_advice = (
+        "Raise --gpu-memory-utilization, lower --max-num-batched-tokens or --max-num-seqs, "
+        "run fewer processes on the device, or use a smaller model."
+    )
+    page_order = ASCEND_ORDER
+    # The scatter has no way to skip a token, so a graph's padding rows need a place to write to.
+    spare_blocks = 1
+    writes_each_place_once = True
+
+    def __init__(self, settings: EngineSettings, index: int) -> None:
+        # Steps of many sizes would otherwise leave the allocator's cache in pieces.
+        os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
+        self.torch_device = torch.device("npu", index)
+        self.kernels = NpuKernels(self)
+        npu.set_device(index)
+        # CANN's prebuilt kernels take any shape. The alternative compiles one for each new shape.
+        npu.set_compile_mode(jit_compile=False)
+        # KV is moved as bytes, so no tensor may be kept in one of Ascend's private formats.
+        npu.config.allow_internal_format = False
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
+        self._uses_graphs = not settings.enforce_eager
+        self._stream = npu.Stream(self.torch_device)
+        self._total: int = npu.mem_get_info(self.torch_device)[1]
+        self._budget = settings.memory_budget_bytes or int(settings.gpu_memory_utilization * self._total)
+        self._pool_bytes = 0
+
+    def check_model(self, config: ModelConfig) -> None:
+        if config.mixture:
+            raise StartupError(NO_EXPERTS)
+        check_heads(config)
+
+    def default_dtype(self, saved_dtype: str | None) -> str:
+        return "float16" if saved_dtype == "float16" else "bfloat16"
+
+    def bind(self, decoder: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+        assert isinstance(decoder, Decoder)  # the others are refused at start
+        self._pool_bytes = pool.nbytes
+        return NpuForwardPass(self, decoder, pool, tables, max_tokens, self._uses_graphs)
+
+    def copy_block(self, pool: torch.Tensor, source: int, target: int) -> None:
+        # Each of these is one run of memory. A strided copy would be a kernel over the whole pool's view.
+        for cache in pool.flatten(0, 1).unbind():
+            cache[target].copy_(cache[source])
+
+    def zero_block(self, pool: torch.Tensor, block: int) -> None:
+        for cache in pool.flatten(0, 1).unbind():
+            cache[block].zero_()
+
+    def step(self) -> AbstractContextManager[object]:
+        npu.set_device(self.torch_device)
+        return npu.stream(self._stream)
+
+    def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
+        source = torch.from_numpy(array)
+        # torch_npu reuses pinned memory only when the copies from it are done.
+        staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source)
+        if into is None:
+            into = torch.empty(source.shape, dtype=source.dtype, device=self.torch_device)
+        return into.copy_(staged, non_blocking=True)
+
+    def download(self, tensor: torch.Tensor) -> np.ndarray:
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        return staged.copy_(tensor, non_blocking=True).numpy()
+
+    def fence(self) -> Callable[[], None]:
+        event = npu.Event()
+        event.record(self._stream)
+
+        def wait() -> None:
+            npu.set_device(self.torch_device)  # each thread needs CANN's context
+            event.synchronize()
+
+        return wait
+
+    def room_for_weights(self) -> int:
+        return self._room()
+
+    def room_for_kv(self, decoder: Model, weights: int, max_tokens: int, rehearse: Callable[[], None]) -> int:
+        npu.reset_peak_memory_stats(self.torch_device)
+        rehearse()
+        peak = npu.max_memory_allocated(self.torch_device) - npu.memory_allocated(self.torch_device)
+        working = int((peak - self._pool_bytes) * _WORKING_MARGIN)
+        npu.empty_cache()
+        room = self._room() - working - (_GRAPH_BYTES if self._uses_graphs else 0)
+        return min(room, 2 * decoder.config.layers * MOST_CACHE_ELEMENTS * decoder.embeddings.itemsize)
+
+    def default_pool_bytes(self, room: int, context_bytes: int, max_num_seqs: int) -> int:
+        return room
+
+    def finish_start(self, rehearse: Callable[[], None]) -> None:
+        rehearse()
+
+    def total_memory(self) -> int:
+        return self._total
+
+    def held_memory(self) -> int:
+        return int(npu.memory_reserved(self.torch_device))
+
+    def _room(self) -> int:
+        free: int = npu.mem_get_info(self.torch_device)[0]
+        return min(self._budget - self.held_memory(), free) - _RUNTIME_BYTES

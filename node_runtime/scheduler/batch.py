@@ -1,0 +1,82 @@
+"""One step's rows: the plan that the runner gets, and the sequences that its results belong to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvrelay_proto.v1.node_pb2 import Finish
+from node_runtime.scheduler.sequence import Prefill, Sequence
+from node_runtime.step import BlockWrite, Logprob, SamplingSpec, SlotLoad, StepPlan
+
+_NO_SAMPLING = SamplingSpec()
+
+
+@dataclass(slots=True)
+class ScheduledBatch:
+    """Results are matched to these sequences, never to slots, which may change hands meanwhile."""
+
+    planned_at: float
+    plan: StepPlan = field(default_factory=StepPlan)
+    rows: list[Sequence] = field(default_factory=list)
+    drawers: list[Sequence] = field(default_factory=list)  # by draw
+    forks: list[Sequence] = field(default_factory=list)  # drawers that have no row of their own
+    copy_sources: list[int] = field(default_factory=list)  # held until the step has landed
+
+    def add_row(self, sequence: Sequence, count: int) -> None:
+        plan, slot = self.plan, sequence.slots[0]
+        if not sequence.slot_loaded:
+            self._load(sequence)
+        if sequence.blocks_loaded < len(sequence.blocks):
+            index = sequence.blocks_loaded
+            plan.block_writes.append(BlockWrite(slot, index, sequence.blocks[index:]))
+            sequence.blocks_loaded = len(sequence.blocks)
+        if sequence.prefill and sequence.scores_prompt and sequence.scheduled < sequence.prompt_length - 1:
+            plan.scored_rows.append(len(self.rows))
+        plan.slots.append(slot)
+        plan.starts.append(sequence.scheduled)
+        plan.counts.append(count)
+        self.rows.append(sequence)
+        sequence.scheduled += count
+        sequence.writers += 1
+
+    def add_draw(self, sequence: Sequence) -> None:
+        """Draws from the row added last."""
+        self.plan.sample_rows.append(len(self.rows) - 1)
+        self.plan.sample_slots.append(sequence.slots[0])
+        self.drawers.append(sequence)
+        sequence.drawing += 1
+
+    def add_fork(self, sibling: Sequence) -> None:
+        self._load(sibling)
+        self.add_draw(sibling)
+        self.forks.append(sibling)
+        sibling.writers += 1
+
+    def _load(self, sequence: Sequence) -> None:
+        sampling = sequence.sampling or _NO_SAMPLING
+        self.plan.loads.append(
+            SlotLoad(sequence.slots[0], sequence.tokens[:], sequence.prompt_length, sampling, sequence.choice)
+        )
+        sequence.slot_loaded = True
+
+
+class NewToken(NamedTuple):
+    sequence: Sequence
+    position: int  # in its answer
+    token_id: int
+    finish: Finish
+    draw: int  # where the step's result has its log probabilities and logits
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What a landed step means for the requests' owners."""
+
+    tokens: list[NewToken] = field(default_factory=list)
+    prefills: list[tuple[Sequence, Prefill]] = field(default_factory=list)
+    # With the place in the prompt of the first token scored.
+    prompt_logprobs: list[tuple[Sequence, int, list[Logprob]]] = field(default_factory=list)
+    failed: list[Sequence] = field(default_factory=list)  # ended, since they had no token to draw
+    overflowed: list[Sequence] = field(default_factory=list)  # now FAILED
+    has_sound_row: bool = False  # whether any row was free of NaN and infinity

@@ -1,0 +1,110 @@
+"""Divides a step's room among the prompts, which come in the order in which they are to be served."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kvrelay_common.cost_model.model import attention_pairs
+from kvrelay_common.cost_model.token_budget import TokenBudget
+from node_runtime.scheduler.sequence import Sequence
+
+Chunks = list[tuple[Sequence, int]]
+
+# Without a cost model: up to about this many tokens a GPU's step is bound by memory.
+_UNMEASURED_STEP_TOKENS = 512
+# A prompt's last chunk shares its step with at most this many times its own tokens.
+_MOST_COMPANY = 8
+_RECENT_STEPS = 128
+# Once prompts take this share of the room that steps have, bursts are spread, if that delays them little.
+_BUSY_SHARE = 0.6
+_SPREAD_SECONDS = 0.5
+
+
+class Step(NamedTuple):
+    """What a step holds before any prompt joins it."""
+
+    most_tokens: int
+    rows: int  # that are decoding
+    context: int  # the tokens that those read
+    token_budget: TokenBudget | None  # None if the node's costs are not known
+
+
+class RecentTokens:
+    """The prompt tokens that a step has lately carried, on average."""
+
+    def __init__(self) -> None:
+        self._mean = 0.0
+        self._at_step = 0
+
+    def mean(self, step: int) -> float:
+        self._mean *= (1 - 1 / _RECENT_STEPS) ** (step - self._at_step)
+        self._at_step = step
+        return self._mean
+
+    def add(self, tokens: int) -> None:
+        self._mean += tokens / _RECENT_STEPS
+
+
+def ride_along_budget(step: Step) -> int:
+    """The most prompt tokens that a step can take without holding its streams up."""
+    if step.token_budget:
+        return step.token_budget.prompt_tokens(step.rows, step.context, step.most_tokens)
+    if not step.rows:
+        return step.most_tokens
+    mixed = min(_UNMEASURED_STEP_TOKENS, step.most_tokens // 4)
+    return min(max(mixed - step.rows, mixed // 2, 1), step.most_tokens - step.rows)
+
+
+def mixed_prefill(step: Step, prompts: list[Sequence], budget: int, backlog: int, usual: float) -> Chunks:
+    """Chunks that keep the step within its pace.
+
+    `backlog` counts the queued prompts' tokens too, and `usual` is what recent steps have carried.
+    """
+    if not (token_budget := step.token_budget) or budget <= 0:
+        return _fill(prompts, budget)
+    costs = token_budget.costs
+    spare = token_budget.step_limit(step.rows, step.context) - costs.rows_seconds(step.rows)
+    spare -= step.context * costs.context_seconds
+    while True:
+        chunks = _fill(prompts, _even_share(step, token_budget, prompts[0].gap, budget, backlog, usual))
+        tokens, attention = 0, costs.rows_seconds(step.rows + len(chunks)) - costs.rows_seconds(step.rows)
+        for sequence, count in chunks:
+            tokens += count
+            attention += sequence.scheduled * costs.context_seconds
+            attention += attention_pairs(sequence.scheduled, count) * costs.pair_seconds
+        if costs.gemm_seconds(costs.padded(step.rows + tokens)) + attention <= spare:
+            return chunks
+        # The budget allowed for no attention, which grows with a chunk's place in its prompt.
+        smaller = token_budget.prompt_tokens(step.rows, step.context, step.most_tokens, attention / tokens)
+        if smaller >= budget:
+            return chunks
+        budget = smaller
+
+
+def fill_alone(prompts: list[Sequence], budget: int, least: int) -> Chunks:
+    """For a step that no stream waits for. A short prompt's first token does, so it may end at `least`."""
+    return _fill(prompts, min(budget, max(1, _MOST_COMPANY * prompts[0].gap // least) * least))
+
+
+def _even_share(
+    step: Step, token_budget: TokenBudget, first_gap: int, budget: int, backlog: int, usual: float
+) -> int:
+    """Full steps followed by empty ones would leave the arithmetic of the empty ones unused."""
+    if backlog > budget:
+        budget = token_budget.thrifty_tokens(step.rows, step.context, budget)
+    steps = -(-backlog // budget)
+    share = max(-(-backlog // steps), first_gap if first_gap <= budget else 0)
+    if usual >= _BUSY_SHARE * budget and backlog * token_budget.target_seconds <= usual * _SPREAD_SECONDS:
+        share = min(share, int(usual))
+    return min(budget, token_budget.costs.good_size_from(step.rows + share) - step.rows)
+
+
+def _fill(prompts: list[Sequence], budget: int) -> Chunks:
+    chunks = []
+    for sequence in prompts:
+        if budget <= 0:
+            break
+        count = min(sequence.gap, budget)
+        chunks.append((sequence, count))
+        budget -= count
+    return chunks

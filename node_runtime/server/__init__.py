@@ -1,0 +1,1 @@
+"""A node's gRPC server, and its membership of a cluster."""

@@ -1,0 +1,153 @@
+"""Times made-up steps before a node serves, most telling first, for as long as the model is worth."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from kvrelay_common.cost_model.model import CostModel, StepLoad
+from kvrelay_proto.layout import block_bytes
+from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
+from node_runtime.step_costs.fit import StepFit
+from node_runtime.step_costs.hardware import Hardware
+from node_runtime.worker import ModelRunner
+from node_runtime.worker.pending import PendingStep
+
+_CURVE_TOKENS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1152, 1280, 2048, 4096, 8192)
+_HOST_CURVE_TOKENS = (1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192)
+# A mixture's first few tokens each read new experts, so its curve bends early.
+_MIXTURE_CURVE_TOKENS = (2, 4, 8)
+_ACCELERATOR_SECONDS, _HOST_SECONDS = 2.0, 0.3
+# A small model's steps are short, and it starts quickly. Probing must not undo that.
+_SECONDS_A_WEIGHT_BYTE = 1e-9
+_LEAST_SECONDS = 0.01
+# A longer step hides the time that it takes to launch, so it need not run back to back.
+_LONG_STEP_SECONDS = 0.06
+_NOISE = 0.02
+# Other nodes may have been starting on the same device meanwhile.
+_DISTRUST = 0.02
+
+
+def probe_costs(runner: ModelRunner, hardware: Hardware) -> StepFit:
+    """Call on the thread that launches the runner's plans, before any block is in use."""
+    weights = runner.memory_use().weights
+    most = _ACCELERATOR_SECONDS if hardware.is_accelerator else _HOST_SECONDS
+    deadline = time.perf_counter() + min(most, max(_LEAST_SECONDS, weights * _SECONDS_A_WEIGHT_BYTE))
+    bench = _Bench(runner, hardware)
+    first = bench.plan(tokens=1)
+    seconds = bench.time(first, repeats=2 * runner.pipeline_depth - 1)
+    fit = StepFit(_first_guess(runner, hardware, weights, seconds))
+    fit.take_probe(StepLoad.of(first.starts, first.counts), seconds, _NOISE)
+    seen = {StepLoad.of(first.starts, first.counts)}
+    for plan in bench.plans():
+        load = StepLoad.of(plan.starts, plan.counts)
+        expected = fit.model().step_seconds(*load)
+        repeats = 3 if runner.pipeline_depth > 1 and expected < _LONG_STEP_SECONDS else 1
+        if load not in seen and time.perf_counter() + repeats * expected < deadline:
+            seen.add(load)
+            fit.take_probe(load, bench.time(plan, repeats), _NOISE)
+    fit.loosen(_DISTRUST)
+    return fit
+
+
+def _first_guess(runner: ModelRunner, hardware: Hardware, weights: int, seconds: float) -> CostModel:
+    """From one token's step, which reads the weights and does little else."""
+    layout, largest = runner.layout, max(2, runner.max_num_batched_tokens)
+    points, ridge = (_CURVE_TOKENS, 250) if hardware.is_accelerator else (_HOST_CURVE_TOKENS, 20)
+    share = runner.mixture.per_token / runner.mixture.experts if runner.mixture else 0.0
+    early = _MIXTURE_CURVE_TOKENS if share else ()
+    sizes = (*sorted({size for size in (*points, *early) if size < largest}), largest)
+    token_bytes = block_bytes(layout) / layout.block_size
+    context_seconds = seconds * token_bytes / max(weights * (share or 1), 4096 * token_bytes)
+    return CostModel(
+        sizes,
+        tuple(seconds * math.hypot(1, size / ridge) for size in sizes),
+        row_seconds=seconds / ridge / 5,
+        context_seconds=context_seconds,
+        # About four query heads share a key and a value.
+        pair_seconds=6 * context_seconds / ridge,
+        padded_sizes=hardware.padded_sizes,
+        # The weights that one token leaves unread, less those that a prompt's tokens read by themselves.
+        expert_seconds=share and seconds * (1 / share - 1) / 4,
+        expert_share=share,
+    )
+
+
+class _Bench:
+    """A prompt in slot 0 and streams in the others, each with blocks of its own."""
+
+    def __init__(self, runner: ModelRunner, hardware: Hardware) -> None:
+        self._runner = runner
+        self._is_accelerator = hardware.is_accelerator
+        size, step_tokens = runner.layout.block_size, runner.max_num_batched_tokens
+        longest, rows, context = (16384, 256, 1024) if hardware.is_accelerator else (1024, 8, 256)
+        self._length = min(longest, runner.max_model_len, -(-runner.num_blocks // 2) * size)
+        left = runner.num_blocks - -(-self._length // size)
+        self._rows = min(rows, runner.max_num_seqs - 1, step_tokens - 1, left)
+        self._context = min(context, runner.max_model_len, left // max(1, self._rows) * size)
+        # Equal tokens would all go to the same experts.
+        self._draw = np.random.default_rng(0)
+        self._loaded = self._blocks_used = 0
+
+    def plans(self) -> Iterator[StepPlan]:
+        if self._is_accelerator:
+            yield from (self.plan(tokens) for tokens in (128, 512, 2048))
+            yield from (self.plan(0, rows) for rows in (128, 32, 256))
+            yield self.plan(512, start=self._length)
+            yield self.plan(0, 128, context=64)
+            # Those that a busy decode node runs most are timed as it runs them.
+            yield from (
+                self.plan(max(1, tokens - 64), 64) for tokens in _CURVE_TOKENS if 256 <= tokens <= 1280
+            )
+            yield from (self.plan(tokens) for tokens in (8192, 4096, 1024, 256, 192, 64, 32, 16))
+        else:
+            yield self.plan(16)
+            yield self.plan(0, 8)
+            yield from (self.plan(tokens) for tokens in (64, 256, 4))
+            yield self.plan(16, start=self._length)
+            yield from (self.plan(tokens) for tokens in (128, 512, 32))
+
+    def plan(self, tokens: int, rows: int = 0, start: int = 0, context: int | None = None) -> StepPlan:
+        """As near to what is asked as the node's limits allow."""
+        rows = min(rows, self._rows)
+        tokens = min(max(tokens, not rows), self._length, self._runner.max_num_batched_tokens - rows)
+        slots, counts = list(range(1, rows + 1)), [1] * rows
+        starts = [min(context or self._context, self._context) - 1] * rows
+        if tokens:
+            slots.append(0)
+            starts.append(min(start, self._length - tokens))
+            counts.append(tokens)
+        draws = list(range(len(slots)))
+        return StepPlan(slots=slots, starts=starts, counts=counts, sample_rows=draws, sample_slots=slots)
+
+    def time(self, plan: StepPlan, repeats: int) -> float:
+        """From landing to landing if it is repeated, as while serving."""
+        self._load(max(plan.slots) + 1)
+        flying: deque[PendingStep] = deque()
+        marks = [time.perf_counter()]
+        for number in range(repeats + self._runner.pipeline_depth - 1):
+            if number < repeats:
+                flying.append(self._runner.launch(plan))
+            if number >= self._runner.pipeline_depth - 1:
+                flying.popleft().result()
+                marks.append(time.perf_counter())
+        return (marks[-1] - marks[1]) / (repeats - 1) if repeats > 1 else marks[1] - marks[0]
+
+    def _load(self, slots: int) -> None:
+        plan, runner = StepPlan(), self._runner
+        for slot in range(self._loaded, slots):
+            length = self._context if slot else self._length
+            count = -(-length // runner.layout.block_size)
+            # The host would spend the probe on first touches of its pool, so there streams read the same.
+            shared = count - 1 if slot and not self._is_accelerator else 0
+            blocks = range(self._blocks_used, self._blocks_used + count - shared)
+            tokens = self._draw.integers(runner.vocab_size, size=length).tolist()
+            plan.loads.append(SlotLoad(slot, tokens, length, SamplingSpec(), choice=0))
+            plan.block_writes.append(BlockWrite(slot, 0, [*range(shared), *blocks]))
+            self._loaded, self._blocks_used = slot + 1, blocks.stop
+        if plan.loads:
+            runner.launch(plan).result()

@@ -1,0 +1,54 @@
+"""What the runner remembers about each batch slot from one plan to the next."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from node_runtime.platforms.base import Device
+from node_runtime.platforms.batch import SlotTables
+from node_runtime.sampling.sampler import Sampler
+from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad
+
+
+class Slots:
+    def __init__(self, device: Device, count: int, max_len: int, block_size: int, vocab_size: int) -> None:
+        self._device = device
+        blocks = np.zeros((count, math.ceil(max_len / block_size)), np.int32)
+        self.tables = SlotTables(
+            # The last position's draw is stored too.
+            tokens=torch.zeros(count, max_len + 1, dtype=torch.int32, device=device.torch_device),
+            blocks=torch.zeros(blocks.shape, dtype=torch.int32, device=device.torch_device),
+            host_blocks=blocks,
+        )
+        self.sampler = Sampler(device, self.tables.tokens, vocab_size)
+        self.specs = [SamplingSpec()] * count
+        self.prompt_lengths = [0] * count
+        self.wants_logprobs = np.zeros(count, bool)
+        self.wants_logits = np.zeros(count, bool)
+
+    def load(self, load: SlotLoad) -> np.ndarray:
+        """All that a forward pass needs. Drawing also needs `sampler.load`, with the tokens returned."""
+        tokens = np.array(load.tokens, np.int32)
+        self._device.upload(tokens, into=self.tables.tokens[load.slot, : len(tokens)])
+        self.specs[load.slot] = load.sampling
+        self.prompt_lengths[load.slot] = load.prompt_length
+        self.wants_logprobs[load.slot] = load.sampling.logprobs is not None
+        self.wants_logits[load.slot] = load.sampling.return_logits
+        return tokens
+
+    def write_blocks(self, writes: Sequence[BlockWrite]) -> None:
+        host_blocks = self.tables.host_blocks
+        entries: list[int] = []
+        for slot, index, blocks in writes:
+            host_blocks[slot, index : index + len(blocks)] = blocks
+            first = slot * host_blocks.shape[1] + index
+            entries += range(first, first + len(blocks))
+        if entries:
+            # Read back from the host's table, so that an entry written twice has one value.
+            changed = np.array(entries, np.int64)
+            values = self._device.upload(host_blocks.ravel()[changed])
+            self.tables.blocks.put_(self._device.upload(changed), values)

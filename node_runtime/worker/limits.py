@@ -1,0 +1,90 @@
+"""Checks the settings against the model and the memory, and settles those that were left open."""
+
+from __future__ import annotations
+
+import math
+
+from kvrelay_proto.errors import StartupError
+from kvrelay_proto.layout import COMPUTE_DTYPES
+from node_runtime.models.config import ModelConfig
+from node_runtime.platforms.base import Device
+from node_runtime.settings import EngineSettings
+
+BLOCK_SIZES = (16, 32, 64, 128)
+# A tiny model on a large device would otherwise get millions of blocks, each with its bookkeeping.
+_MOST_DEFAULT_BLOCKS = 1 << 18
+
+
+def check_settings(settings: EngineSettings) -> None:
+    if settings.block_size not in BLOCK_SIZES:
+        raise StartupError(f"--block-size {settings.block_size} is not supported. Use 16, 32, 64 or 128.")
+    if settings.dtype not in ("auto", *COMPUTE_DTYPES):
+        raise StartupError(
+            f"--dtype {settings.dtype} is not supported. Use auto, {', '.join(COMPUTE_DTYPES)}."
+        )
+    if settings.quantization not in (None, "fp8"):
+        raise StartupError(f"--quantization {settings.quantization} is not supported. Use fp8.")
+    if settings.kv_cache_dtype not in ("auto", "fp8"):
+        raise StartupError(f"--kv-cache-dtype {settings.kv_cache_dtype} is not supported. Use auto or fp8.")
+    for name in ("kv_blocks", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "threads"):
+        if (value := getattr(settings, name)) is not None and value < 1:
+            raise StartupError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
+    if not 0 < settings.gpu_memory_utilization <= 1:
+        raise StartupError(
+            f"--gpu-memory-utilization must be above 0 and at most 1, not {settings.gpu_memory_utilization}."
+        )
+
+
+def longest_sequence(settings: EngineSettings, config: ModelConfig) -> int:
+    """The limit before the pool is sized, which may lower it."""
+    if settings.max_model_len is None:
+        pool_tokens = settings.kv_blocks * settings.block_size if settings.kv_blocks else config.max_positions
+        return min(config.max_positions, pool_tokens)
+    if settings.max_model_len > config.max_positions:
+        raise StartupError(
+            f"--max-model-len {settings.max_model_len} is more than the model's {config.max_positions} "
+            "positions. Lower it."
+        )
+    return settings.max_model_len
+
+
+def check_weights_fit(device: Device, weights: int) -> None:
+    if weights > (room := device.room_for_weights()):
+        raise StartupError(
+            f"too little memory: the weights take {_in_units(weights)}, and this node may use "
+            f"{_in_units(room)} of {device.torch_device}. {device.memory_advice}"
+        )
+
+
+def count_blocks(
+    settings: EngineSettings, device: Device, room: int, block_bytes: int, max_len: int, max_num_seqs: int
+) -> int:
+    fitting = room // block_bytes
+    if fitting < 1:
+        raise StartupError(
+            f"too little memory: the weights and a step's work leave no room for KV on {device.torch_device} "
+            f"({_in_units(block_bytes - room)} short). {device.memory_advice}"
+        )
+    if settings.kv_blocks and settings.kv_blocks > fitting:
+        raise StartupError(
+            f"--kv-blocks {settings.kv_blocks} takes {_in_units(settings.kv_blocks * block_bytes)}, but "
+            f"memory is left for {fitting} blocks ({_in_units(room)}). Lower it or leave it out."
+        )
+    context_blocks = math.ceil(max_len / settings.block_size)
+    if settings.kv_blocks:
+        blocks = settings.kv_blocks
+    else:
+        default = device.default_pool_bytes(room, context_blocks * block_bytes, max_num_seqs) // block_bytes
+        asked_for = min(context_blocks, fitting) if settings.max_model_len else 1
+        blocks = max(min(default, _MOST_DEFAULT_BLOCKS), asked_for)
+    if settings.max_model_len and blocks < context_blocks:
+        fix = "Raise --kv-blocks." if settings.kv_blocks else device.memory_advice
+        raise StartupError(
+            f"--max-model-len {max_len} is more than the {blocks * settings.block_size} tokens that the KV "
+            f"pool holds. Lower it, or make the pool larger: {fix[0].lower()}{fix[1:]}"
+        )
+    return blocks
+
+
+def _in_units(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{max(size, 0) / 2**20:.1f} MiB"

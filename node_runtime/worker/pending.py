@@ -1,0 +1,64 @@
+"""A step that has been launched."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from node_runtime.sampling.logprobs import PendingLogprobs
+from node_runtime.sampling.sampler import DrawnTokens
+from node_runtime.step import BAD_LOGITS, StepResult
+
+
+@dataclass(slots=True)
+class StepOutputs:
+    """What the device is sending to the host, in slices."""
+
+    sample_rows: list[int]
+    tokens: DrawnTokens | None = None
+    # The sum of each token's final hidden state, and the first token of each row.
+    hidden_sums: tuple[np.ndarray, np.ndarray] | None = None
+    logprobs: list[tuple[list[int], PendingLogprobs]] = field(default_factory=list)  # with their draws
+    logits: list[tuple[list[int], np.ndarray]] = field(default_factory=list)  # with their draws
+    prompt_logprobs: dict[int, list[PendingLogprobs]] = field(default_factory=dict)  # by row
+
+
+class PendingStep:
+    def __init__(self, outputs: StepOutputs, wait: Callable[[], None]) -> None:
+        self._outputs = outputs
+        self._wait = wait
+        self._result: StepResult | None = None
+
+    def result(self) -> StepResult:
+        """Waits for the device, without holding the GIL."""
+        if self._result is None:
+            self._wait()
+            self._result = self._read()
+        return self._result
+
+    def _read(self) -> StepResult:
+        outputs = self._outputs
+        result = StepResult(outputs.tokens.all() if outputs.tokens else [])
+        for draws, logprobs in outputs.logprobs:
+            result.logprobs.update(zip(draws, logprobs.read(), strict=True))
+        for draws, logits in outputs.logits:
+            result.logits.update(zip(draws, (row.astype("<f4").tobytes() for row in logits), strict=True))
+        for row, slices in outputs.prompt_logprobs.items():
+            result.prompt_logprobs[row] = [logprob for each in slices for logprob in each.read()]
+        result.overflowed_rows.update(self._overflowed_rows(result))
+        return result
+
+    def _overflowed_rows(self, result: StepResult) -> Iterator[int]:
+        outputs = self._outputs
+        if BAD_LOGITS in result.tokens:
+            draws = zip(outputs.sample_rows, result.tokens, strict=True)
+            yield from (row for row, token in draws if token == BAD_LOGITS)
+        if outputs.hidden_sums:
+            sums, first_tokens = outputs.hidden_sums
+            yield from np.flatnonzero(np.logical_or.reduceat(~np.isfinite(sums), first_tokens)).tolist()
+        for row, scored in result.prompt_logprobs.items():
+            if any(math.isnan(each.logprob) for each in scored):
+                yield row

@@ -1,0 +1,103 @@
+"""Compares a generic model's packed, chunked and paged steps with transformers' own attention.
+
+No list of features can foresee every model. One that mixes tokens outside attention, or that counts its
+own positions, differs here.
+"""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from node_runtime.models.transformers.decoder import GenericDecoder
+from node_runtime.platforms.base import Device, ForwardPass
+from node_runtime.platforms.batch import ForwardBatch
+from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad
+from node_runtime.worker.input_batch import Slots
+
+_SEQUENCES = 2
+_LENGTH = 20
+_CHUNKS = (3, 7, 1, 5, 1)
+# The allowance is this many times what one rounding of the embeddings does to the scores, and the floor.
+_ROUNDINGS = 3
+_FLOOR = 1e-4
+# Rounding may send a token to another expert, so the worst few do not count.
+_QUANTILE = 0.75
+
+
+@dataclass(frozen=True, slots=True)
+class SelfCheck:
+    device: Device
+    forward: ForwardPass
+    slots: Slots
+    block_size: int
+    blocks: int
+    max_tokens: int
+    max_len: int
+
+    def obstacle(self, decoder: GenericDecoder) -> str | None:
+        """Why the model cannot be served, if it cannot."""
+        count = min(_SEQUENCES, len(self.slots.specs), self.blocks)
+        length = min(_LENGTH, self.max_len, self.blocks // count * self.block_size)
+        draw = random.Random(0)
+        prompts = [draw.choices(range(decoder.config.vocab_size), k=length) for _ in range(count)]
+        # A last token far away shows whether the earlier ones depend on the longest sequence of a step.
+        positions = [*range(length), self.max_len - 1]
+        with self.device.step():
+            theirs, jittered = (
+                torch.cat([decoder.own_logits([*each, 0], positions, jitter)[:-1].cpu() for each in prompts])
+                for jitter in (False, True)
+            )
+        if not theirs.isfinite().all():
+            return f"overflows in {decoder.embeddings.dtype}, so it needs another --dtype"
+        error, allowed = (
+            _distance(self._paged(prompts), theirs),
+            _ROUNDINGS * _distance(jittered, theirs) + _FLOOR,
+        )
+        if error <= allowed:
+            return None
+        return (
+            f"failed the self-check, in which its scores over the paged cache were {error:.2%} away from "
+            f"transformers' own, and rounding explains {allowed:.2%}"
+        )
+
+    def _paged(self, prompts: list[list[int]]) -> Tensor:
+        count, length = len(prompts), len(prompts[0])
+        with self.device.step():
+            for slot, prompt in enumerate(prompts):
+                self.slots.load(SlotLoad(slot, prompt, length, SamplingSpec(), choice=0))
+                blocks = range(slot, count * -(-length // self.block_size), count)
+                self.slots.write_blocks([BlockWrite(slot, 0, list(blocks))])
+        scores, places = [], []
+        for batch in self._batches(count, length):
+            with self.device.step():
+                logits = self.forward.logits(self.forward.run(batch), np.arange(batch.size))
+                scores.append(logits[: batch.size].cpu())
+            places.append(batch.token_slots * length + batch.positions)
+        return torch.cat(scores)[np.concatenate(places).argsort()]
+
+    def _batches(self, count: int, length: int) -> Iterator[ForwardBatch]:
+        done, chunks = [0] * count, itertools.cycle(_CHUNKS)
+        while min(done) < length:
+            rows, budget = [], self.max_tokens
+            for slot in range(count):
+                if size := min(next(chunks), length - done[slot], budget):
+                    rows.append((size, slot, done[slot]))
+                    done[slot] += size
+                    budget -= size
+            sizes, slots, starts = map(list, zip(*sorted(rows), strict=True))
+            yield ForwardBatch(slots, starts, sizes)
+
+
+def _distance(scores: Tensor, reference: Tensor) -> float:
+    """Relative to the spread of a token's scores, since adding to all of them changes nothing."""
+    scores, reference = (each.float() - each.float().mean(-1, keepdim=True) for each in (scores, reference))
+    return float(
+        ((scores - reference).norm(dim=-1) / reference.norm(dim=-1).clamp(1e-30)).quantile(_QUANTILE)
+    )

@@ -1,0 +1,44 @@
+"""Made-up plans that take every path through a step, for measuring memory and for warming up."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
+
+_EVERY_OPTION = SamplingSpec(
+    temperature=1.0,
+    top_k=50,
+    top_p=0.9,
+    min_p=0.01,
+    repetition_penalty=1.1,
+    logit_bias=((0, 1.0),),
+    logprobs=20,
+    prompt_logprobs=20,
+)
+
+
+def rehearsal_plan(tokens: int, draws: int, max_len: int, block_size: int, own_blocks: int = 0) -> StepPlan:
+    """Computes and scores up to `tokens` tokens in `draws` slots.
+
+    All of them are in block 0, unless there are `own_blocks`, of which each is then used once.
+    """
+    plan, used = StepPlan(), 0
+    for slot in range(draws):
+        count = min(max_len, tokens - sum(plan.counts))
+        if own_blocks:
+            count = min(count, (own_blocks - used) * block_size)
+        spec = dataclasses.replace(_EVERY_OPTION, return_logits=slot == 0)
+        plan.loads.append(SlotLoad(slot, [0] * max(1, count), max(1, count), spec, choice=0))
+        plan.sample_rows.append(0)
+        plan.sample_slots.append(slot)
+        if count:
+            blocks = range(used, used + math.ceil(count / block_size))
+            used = blocks.stop
+            plan.block_writes.append(BlockWrite(slot, 0, list(blocks) if own_blocks else [0] * len(blocks)))
+            plan.scored_rows.append(len(plan.slots))
+            plan.slots.append(slot)
+            plan.starts.append(0)
+            plan.counts.append(count)
+    return plan

@@ -1,0 +1,61 @@
+"""The prompt role's part of the Node service."""
+
+from __future__ import annotations
+
+from kvrelay_proto.block_hash import prompt_digest
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1 import common_pb2, node_pb2
+from node_runtime.scheduler.sequence import Purpose
+from node_runtime.server.node import Node, Role, inventoried
+from prompt_node.policy import PromptPolicy
+from prompt_node.prefixes import PinnedPrefixes
+
+
+class PromptService:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._engine = node.engine
+        self._prefixes = PinnedPrefixes(node)
+
+    @inventoried
+    async def run_prompt(self, call: node_pb2.RunPromptRequest) -> node_pb2.RunPromptReply:
+        self._node.require_role(common_pb2.ROLE_PROMPT)
+        engine = self._engine
+        if call.HasField("sampling"):
+            choices = engine.validator.first_choices(call.choices)
+            (sequence,) = engine.validator.answers(Purpose.PREFILL, call.prompt, call.sampling, choices)
+        else:
+            sequence = engine.validator.sequence(Purpose.PREFILL, call.prompt)
+        request = engine.open(call.ticket, [sequence])
+        if call.lend:
+            request.prompt_digest = prompt_digest(sequence.root_key, sequence.tokens)
+            engine.lend(request, self._node.lease_seconds)
+            request.lent_prompt = call.prompt if request.owner.quota else None
+        return node_pb2.RunPromptReply()
+
+    async def find_prompt(self, call: node_pb2.FindPromptRequest) -> node_pb2.LentPrompt:
+        engine = self._engine
+        owner = engine.manual_owners.get(call.cluster_id)
+        request = owner and owner.requests.get(call.request_id)
+        if not request or not request.lease or request.lease.ended:
+            raise RelayError(
+                Reason.KV_NOT_FOUND,
+                f"cluster {call.cluster_id} holds no KV for request {call.request_id}: "
+                "it was never run, or has been pulled or completed.",
+            )
+        ticket = node_pb2.Ticket(
+            owner=request.owner.epoch, node_epoch=engine.epoch, request_id=request.id, attempt=request.attempt
+        )
+        return node_pb2.LentPrompt(ticket=ticket, prompt=request.lent_prompt)
+
+    # A decode node pins prefixes too: what it has need not be pulled.
+
+    async def preload_prefix(self, prefix: node_pb2.Prefix) -> node_pb2.PreloadPrefixReply:
+        return node_pb2.PreloadPrefixReply(pinned_blocks=await self._prefixes.preload(prefix))
+
+    async def release_prefix(self, call: node_pb2.ReleasePrefixRequest) -> node_pb2.ReleasePrefixReply:
+        self._prefixes.release(call.owner, call.prefix_id)
+        return node_pb2.ReleasePrefixReply()
+
+
+PROMPT_ROLE = Role(common_pb2.ROLE_PROMPT, PromptPolicy(), PromptService)

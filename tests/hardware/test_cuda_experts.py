@@ -1,0 +1,69 @@
+"""Mixtures of experts on real hardware."""
+
+import json
+
+import pytest
+import torch
+
+from kvrelay_common.presets import PRESETS
+from node_runtime.models.checkpoint import open_checkpoint
+from node_runtime.models.config import read_config
+from node_runtime.models.experts import MoEConfig
+from node_runtime.models.loading import DecoderLoader, weight_bytes
+from node_runtime.models.shard import Shard
+from node_runtime.platforms import open_device
+from tests.hardware.test_cuda import CUDA, cuda_runner
+from tests.support.kernels.expert_cases import ExpertCases, plain_mixture, random_experts
+from tests.support.model_variants import assert_logits_match
+from tests.support.runner_driver import Answer, generate, random_prompt
+from tests.support.tiny_mixtures import tiny_mixture
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+class TestCompiled(ExpertCases):
+    test_a_mixture_matches_the_cpu = None  # graphs are compared with transformers below
+
+
+def test_graphs_give_the_logits_of_transformers_and_compile_nothing(monkeypatch):
+    import triton
+
+    folder, compiled = tiny_mixture("qwen3-moe with dense layers"), []
+    runner = cuda_runner(folder, max_num_seqs=16, max_num_batched_tokens=128)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: compiled.append(kernel))
+    answers = generate(runner, [Answer(random_prompt(length), 6) for length in (1, 15, 17, 40, 300)])
+    assert compiled == []
+    assert_logits_match(folder, answers, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("tokens", [1, 300, 600, 2000])
+def test_every_tiling_is_right_repeatable_and_never_waits_for_the_device(tokens):
+    from node_runtime.platforms.cuda.experts import TritonExperts
+
+    mixture = MoEConfig(128, 8, 768, renormalises=True, layers=(0,))
+    weights, use = random_experts(mixture, 2048, torch.bfloat16), torch.zeros(2, dtype=torch.int64).cuda()
+    states = torch.randn(tokens, 2048, generator=torch.Generator().manual_seed(0)).cuda().bfloat16()
+    experts = TritonExperts(mixture, weights, use)
+    first = experts(states, None)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        again = experts(states, None)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(first, again)
+    expected, shares = plain_mixture(mixture, weights, states)
+    errors = (first - expected).norm(dim=1) / expected.norm(dim=1)
+    assert (errors > 0.01).sum() <= tokens // 1000  # a near-tie in float32 can go either way
+    assert use.tolist() == [2, 2 * int(shares.any(0).sum())]
+
+
+def test_loading_takes_little_more_than_the_weights(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["qwen3-30b-a3b"] | {"num_hidden_layers": 2}))
+    config, device = read_config(tmp_path), torch.device("cuda")
+    shard, checkpoint = Shard.of(config), open_checkpoint(tmp_path, "dummy", device)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    loader = DecoderLoader(config, shard, checkpoint, open_device(CUDA).kernels, torch.bfloat16, device)
+    loader.load(positions=1, progress=lambda phrase: None)
+    ratio = (torch.cuda.max_memory_allocated() - before) / weight_bytes(config, shard, torch.bfloat16)
+    assert 1 <= ratio <= 1.15

@@ -1,0 +1,46 @@
+"""Ranks on CUDA. One card is enough for these, and with several the ranks take one each, over NCCL."""
+
+import gc
+import tempfile
+
+import pytest
+import torch
+
+from node_runtime.distributed.group import RankGroup
+from node_runtime.settings import EngineSettings
+from node_runtime.worker import ModelRunner
+from tests.support.doctor_command import doctor
+from tests.support.reference import greedy_tokens
+from tests.support.runner_driver import Answer, generate, random_prompt
+from tests.support.tiny_models import tiny_model
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def test_graphs_capture_the_sums_of_nccl():
+    folder, sums = tiny_model(), []
+    settings = EngineSettings(
+        device="cuda:0", dtype="float32", kv_blocks=64, max_num_seqs=2, max_num_batched_tokens=32
+    )
+
+    class Counting(RankGroup):
+        def sum(self, tensor):
+            sums.append(torch.cuda.is_current_stream_capturing())
+            return super().sum(tensor)
+
+    with tempfile.TemporaryFile() as meeting:
+        runner = ModelRunner(folder, settings, ranks=Counting(settings, meeting.fileno()))
+    assert torch.distributed.get_backend() == "nccl" and any(sums)
+    for answer in generate(runner, [Answer(random_prompt(length), 12) for length in (5, 40)]):
+        assert answer.tokens == greedy_tokens(folder, answer.prompt, 12)
+    del runner  # NCCL waits for the graphs that use it to go
+    gc.collect()
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(("prompt_width", "decode_width"), [(1, 2), (2, 1)])
+def test_slices_of_heads_move_by_cuda_ipc(prompt_width, decode_width):
+    widths = "--prompt-tensor-parallel-size", prompt_width, "--decode-tensor-parallel-size", decode_width
+    shared = ["--enforce-eager"] * (torch.cuda.device_count() < 2)
+    findings = doctor("--verify", "--device", "cuda", "--kv-transport", "cuda-ipc", *widths, *shared)
+    assert findings["run"]["detail"].count("+cuda:") == 1

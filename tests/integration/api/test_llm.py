@@ -1,0 +1,216 @@
+import asyncio
+import json
+import shutil
+
+import psutil
+import pytest
+import torch
+
+from coordinator.limits import MAX_QUEUED_REQUESTS
+from kvrelay import LLM, KvCacheConfig, RelayError, RequestOutput, SamplingParams
+from kvrelay.api.client import Connection
+from kvrelay.api.llm_arguments import LLMArguments
+from kvrelay.api.ordered_run import DEFAULT_CONCURRENCY
+from tests.support.clusters import wait_until
+from tests.support.programs import run_python
+from tests.support.reference import greedy_tokens
+from tests.support.tiny_models import tiny_model
+
+PROMPT = list(range(100, 130))
+ENDLESS = SamplingParams(max_tokens=2000, ignore_eos=True)
+
+
+@pytest.fixture
+def llm(tiny_cluster):
+    with LLM(url=tiny_cluster.url) as llm:
+        yield llm
+    tiny_cluster.wait_idle()
+
+
+def test_a_plain_script_starts_and_ends_its_own_cluster(tmp_path):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    sampled = {"do_sample": True, "temperature": 5.0, "repetition_penalty": 3.0, "max_new_tokens": 4}
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": 2, **sampled}))
+    script = tmp_path / "script.py"
+    script.write_text(f"""
+import json, psutil
+from kvrelay import LLM, KvCacheConfig, SamplingParams
+
+pool = KvCacheConfig(max_tokens=1000, tokens_per_block=32)
+llm = LLM(engine_dir={str(model)!r}, max_seq_len=900, kv_cache_config=pool, device="cpu", prompt_nodes=0)
+print(json.dumps({{
+    "tokens": llm.generate([{PROMPT}], SamplingParams(ignore_eos=True))[0].outputs[0].token_ids,
+    "blocks": llm.client.status()["nodes"][0]["blocks"],
+    "context": llm.client.model_info()["max_model_len"],
+    "pids": [child.pid for child in psutil.Process().children(recursive=True)],
+}}))
+next(llm.generate_async("left running", max_tokens=800, ignore_eos=True, streaming=True))
+""")
+    report = json.loads(run_python(script))
+    assert report["tokens"] == greedy_tokens(tiny_model(), PROMPT, 32)
+    assert (report["blocks"]["size"], report["blocks"]["total"], report["context"]) == (32, 32, 900)
+    assert len(report["pids"]) >= 2
+    assert not [pid for pid in report["pids"] if psutil.pid_exists(pid)]
+
+
+def test_one_prompt_gives_one_output_and_a_list_gives_a_list(llm, capsys):
+    for one in ("text", PROMPT, torch.tensor(PROMPT), {"prompt": "text"}):
+        assert isinstance(llm.generate(one, use_tqdm=False, max_tokens=1), RequestOutput)
+    assert llm.generate([], use_tqdm=False) == []
+    assert capsys.readouterr() == ("", "")
+
+    lengths = [20, 1, 5]
+    params = [SamplingParams(max_tokens=length, ignore_eos=True) for length in lengths]
+    outputs = llm.generate(["text", PROMPT, {"prompt_token_ids": [4]}], params, lora_request=None)
+    assert [each.outputs[0].length for each in outputs] == lengths
+    assert [each.prompt for each in outputs] == ["text", None, None]
+    assert outputs[0].context_logits is None and outputs[0].outputs[0].generation_logits is None
+    assert "3/3" in capsys.readouterr().err
+
+
+def test_a_long_list_is_fed_to_the_cluster_within_its_queue(llm, monkeypatch):
+    calls, live_counts = [], []
+    start = Connection.start
+
+    def counting_start(connection, request):
+        running = start(connection, request)
+        calls.append(running.call)
+        calls[:] = [call for call in calls if not call.done()]
+        live_counts.append(len(calls))
+        return running
+
+    monkeypatch.setattr(Connection, "start", counting_start)
+    prompts = [[3 + place % 500, 3 + place // 500] for place in range(DEFAULT_CONCURRENCY + 200)]
+    assert [each.prompt_token_ids for each in llm.generate(prompts, max_tokens=1)] == prompts
+    assert 1 < max(live_counts) <= DEFAULT_CONCURRENCY < MAX_QUEUED_REQUESTS
+
+
+def test_background_requests_wait_their_turn_and_can_be_aborted_there(llm, tiny_cluster, monkeypatch):
+    monkeypatch.setattr("kvrelay.api.pending.DEFAULT_CONCURRENCY", 1)
+    running, dropped, waiting = (llm.generate_async(PROMPT, each) for each in (ENDLESS, ENDLESS, None))
+    assert wait_until(lambda: tiny_cluster.status()["requests"], "the first is live") == 1
+    dropped.abort()
+    running.abort()
+    assert (dropped.result().outputs[0].length, dropped.outputs[0].finish_reason) == (0, "cancelled")
+    assert waiting.result().text == llm.generate(PROMPT).text
+
+
+def test_a_failed_prompt_is_named_and_cancels_the_others(llm, tiny_cluster):
+    before = tiny_cluster.wait_idle()["decode-0"]["generated_tokens"]
+    with pytest.raises(ValueError, match=r"prompt 0: .*outside the vocabulary"):
+        llm.generate([[512], PROMPT], ENDLESS)
+    assert tiny_cluster.wait_idle()["decode-0"]["generated_tokens"] - before < 1999
+    with pytest.raises(ValueError, match="prompt 1: the prompt is empty"):
+        llm.generate(["a", ""])
+    with pytest.raises(ValueError, match="1 items for 2 prompts"):
+        llm.generate(["a", "b"], [ENDLESS])
+    with pytest.raises(ValueError, match="lora_request"):
+        llm.generate("a", lora_request=object())
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        llm.generate_async([512]).result()
+
+
+def test_a_stream_accumulates_and_its_differences_add_up(llm):
+    params = SamplingParams(n=2, temperature=1, seed=5, logprobs=1, max_tokens=24)
+    texts, tokens, scored = ["", ""], [[], []], [0, 0]
+    for output in llm.generate_async(PROMPT, params, streaming=True):
+        for answer in output.outputs:
+            texts[answer.index] += answer.text_diff
+            tokens[answer.index] += answer.token_ids_diff
+            scored[answer.index] += len(answer.logprobs_diff)
+            assert answer.text == texts[answer.index]
+    whole = llm.generate(PROMPT, params).outputs
+    assert output.finished
+    assert (texts, tokens) == ([each.text for each in whole], [each.token_ids for each in whole])
+    assert scored == [each.length for each in whole]
+
+
+def test_abort_keeps_what_has_come(llm):
+    pending = llm.generate_async(PROMPT, ENDLESS, streaming=True)
+    first = list(next(pending).outputs[0].token_ids)
+    with pytest.raises(TimeoutError):
+        pending.result(timeout=0)
+    pending.abort()
+    (answer,) = pending.result().outputs
+    assert pending.aborted() and pending.done
+    assert answer.finish_reason == "cancelled"
+    assert answer.token_ids[: len(first)] == first and answer.length < 2000
+
+
+async def test_every_call_works_inside_a_running_event_loop(llm):
+    expected = llm.generate(PROMPT).text
+    assert llm.generate_async(PROMPT).result().text == expected
+    outputs = await asyncio.gather(llm.generate_async(PROMPT), llm.generate_async(PROMPT).aresult())
+    assert [each.text for each in outputs] == [expected] * 2
+    stream = llm.generate_async(PROMPT, streaming=True)
+    assert "".join([each.outputs[0].text_diff async for each in stream]) == expected
+    assert [each.finished async for each in llm.generate_async(PROMPT)] == [True]
+
+
+def test_chat_and_tokenizer_agree(llm):
+    conversations = [[{"role": "user", "content": text}] for text in ("one", "two")]
+    rendered = [
+        llm.tokenizer.apply_chat_template(each, add_generation_prompt=True, tokenize=False)
+        for each in conversations
+    ]
+    outputs = llm.chat(conversations, max_tokens=4)
+    assert [each.prompt_token_ids for each in outputs] == [llm.tokenizer.encode(each) for each in rendered]
+    assert llm.chat(conversations[1], max_tokens=4).text == outputs[1].text
+
+
+def test_shutdown_ends_requests_and_leaves_a_joined_cluster_running(llm, tiny_cluster):
+    pending = llm.generate_async(PROMPT, ENDLESS, streaming=True)
+    next(pending)
+    llm.shutdown()
+    with pytest.raises(RelayError):
+        pending.result()
+    for call in (llm.generate, llm.generate_async):
+        with pytest.raises(RelayError, match="was closed"):
+            call("a")
+    assert tiny_cluster.status()["serving"]
+
+
+def test_tensorrt_llm_arguments_become_settings():
+    arguments = {"max_batch_size": 8, "max_num_tokens": 256, "dtype": torch.bfloat16, "backend": "pytorch"}
+    arguments |= {"tensor_parallel_size": 1, "kv_cache_config": KvCacheConfig(free_gpu_memory_fraction=0.5)}
+    assert LLMArguments(arguments).settings().model_dump(exclude_unset=True) == {
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": 256,
+        "dtype": "bfloat16",
+        "tensor_parallel_size": 1,
+        "gpu_memory_utilization": 0.5,
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"model": None}, "give the model"),
+        ({"max_batchsize": 1}, "The nearest is 'max_batch_size'"),
+        ({"max_batch_size": 0}, "^max_batch_size is 0"),
+        ({"max_batch_size": 2, "max_num_seqs": 3}, "the same thing"),
+        ({"engine_dir": "other"}, "the same thing"),
+        ({"pipeline_parallel_size": 2}, "raise tensor_parallel_size"),
+        ({"kv_cache_config": {"dtype": "nvfp4"}}, "kv_cache_config.dtype is 'nvfp4'"),
+        ({"tokenizer": "another/tokenizer"}, "the model's own"),
+        ({"url": "grpc://127.0.0.1:1", "max_seq_len": 64}, "max_seq_len would start a cluster"),
+        ({"url": "grpc://127.0.0.1:1", "tensor_parallel_size": 2}, "tensor_parallel_size would start"),
+    ],
+)
+def test_bad_arguments_are_refused_before_a_cluster_starts(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        LLM(**{"model": tiny_model(), **arguments})
+
+
+def test_joining_checks_the_model(tiny_cluster):
+    with LLM(tiny_cluster.folder, url=tiny_cluster.url, tensor_parallel_size=1) as llm:
+        assert llm.url == tiny_cluster.url
+    with pytest.raises(ValueError, match="not 'another/model'"):
+        LLM("another/model", url=tiny_cluster.url)
+
+
+@pytest.mark.parametrize("file", ["rank0.engine", "llama_engine.trt", "rank0.safetensors", "config.json"])
+def test_a_built_engine_asks_for_the_checkpoint(tmp_path, file):
+    (tmp_path / file).write_text('{"build_config": {}}')
+    with pytest.raises(ValueError, match="original Hugging Face checkpoint"):
+        LLM(engine_dir=tmp_path)

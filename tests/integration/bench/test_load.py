@@ -1,0 +1,199 @@
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvrelay.client_access import ClientAccess
+from kvrelay.tools.bench.figures import BenchError
+from kvrelay.tools.bench.prompts import Prompts
+from kvrelay.tools.loadgen.goodput import GoodputSearch
+from kvrelay.tools.loadgen.server import Outcome, open_server
+from kvrelay.tools.loadgen.suite import LoadBench, LoadPlan, likely_fix
+from kvrelay.tools.loadgen.summary import Summary, Targets
+from kvrelay.tools.loadgen.trial import Trial, Wording
+from kvrelay.tools.loadgen.workload import Workload
+from kvrelay.tools.traces import TraceRequest
+from kvrelay_proto.errors import RelayError
+from tests.support.commands import kvrelay
+
+LOOSE = Targets(1e6, 1e6)
+
+
+def test_a_running_server_is_loaded_with_a_traces_prefixes(tiny_cluster, tmp_path):
+    lines = [(0, 600, [1, 2]), (10, 700, [1, 3]), (20, 520, [4, 5]), (30, 9000, [])]
+    trace, saved, picture = tmp_path / "$t_$.jsonl", tmp_path / "results.json", tmp_path / "plot.svg"
+    names = ("timestamp", "input_length", "hash_ids")
+    trace.write_text("\n".join(json.dumps(dict(zip(names, line), output_length=3)) for line in lines))  # noqa: B905
+    run = kvrelay(
+        *("bench", "--url", f"{tiny_cluster.url}/v1/", "--trace", trace, "--concurrency", 1),
+        *("--vocab-size", 512, "--api-key", "not-for-the-file", "--output", saved, "--plot", picture),
+    )
+    assert run.returncode == 0, run.stderr
+    (figure,) = json.loads(saved.read_text())["figures"]
+    details = figure["details"]
+    assert (details["requests"], details["failures"], details["left_out_as_too_long"]) == (3, 0, 1)
+    assert details["cached_tokens"] == 512
+    assert len(figure["curves"]["first_token_ms"]) == len(figure["curves"]["percentile"])
+    assert "not-for-the-file" not in saved.read_text()
+    assert "Time to the first token" in picture.read_text()
+
+
+@pytest.fixture
+async def peer():
+    """Another make of server, which `habits` bends. Yields a function that loads it."""
+    habits, bodies = {}, []
+
+    async def complete(request):
+        bodies.append(body := await request.json())
+        if len(bodies) in habits.get("refuses", ()):
+            return web.json_response({"object": "error", "message": "too busy"}, status=429)
+        if habits.get("strict") and "ignore_eos" in body:
+            return web.json_response({"detail": "Unexpected fields: ignore_eos"}, status=422)
+        response = web.StreamResponse()
+        await response.prepare(request)
+        count = body["max_tokens"] - habits.get("short_by", 0)
+        usage = {"completion_tokens": count, "prompt_tokens_details": habits.get("details")}
+        events = [{"choices": [{"text": " a"}]}] * count
+        if len(bodies) not in habits.get("hangs_up", ()):
+            events += [{"choices": [{"text": "", "finish_reason": habits.get("reason", "length")}]}]
+            events += [{"choices": habits.get("last_choices", []), "usage": habits.get("usage", usage)}]
+        for event in events:
+            await response.write(f": ping\r\n\r\ndata:{json.dumps(event)}\r\n\r\n".encode())
+        return response
+
+    app = web.Application()
+    app.router.add_post("/v1/completions", complete)
+    runner = web.AppRunner(app)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+
+    async def load(suite="load", model="other", text=False, members=None, **changes):
+        habits.update(changes)
+        workload = Workload.of_fixed_lengths(6, 40, 5, 0, 1).at_rate(500)
+        plan = LoadPlan(workload, "six", LOOSE, Wording(1000, text, members or {"top_k": 3}))
+        async with open_server(f"127.0.0.1:{runner.addresses[0][1]}", model, ClientAccess()) as server:
+            bench = LoadBench(server, plan, lambda *_: None, lambda: None)
+            return [figure async for figure in bench.figures([suite])][0], bodies[1:]  # noqa: RUF015
+
+    yield load
+    await runner.cleanup()
+
+
+async def test_failures_of_a_peer_are_counted_and_the_rest_goes_on(peer):
+    figure, bodies = await peer(text=True, refuses=[2], hangs_up=[4])
+    assert (figure.details["failures"], figure.details["share_on_target"]) == (2, 4 / 6)
+    assert set(figure.details["first_errors"]) == {
+        "HTTP 429: too busy",
+        "the stream ended without a finish_reason.",
+    }
+    assert figure.details["cached_tokens"] == "not reported"
+    assert len({body["prompt"] for body in bodies}) == 6
+    assert all(
+        len(body["prompt"].split()) == 40 and body["ignore_eos"] and body["top_k"] == 3 for body in bodies
+    )
+
+
+@pytest.mark.parametrize(
+    ("habit", "words"),
+    [
+        ({"short_by": 1}, "ignore_eos"),
+        ({"details": {"cached_tokens": 16}}, "cached"),
+        ({"usage": None, "reason": "stop"}, "had fewer"),
+        ({"usage": {"completion_tokens": 4, "prompt_tokens": 31}}, "read 31 tokens of a prompt of 32"),
+        ({"strict": True}, 'HTTP 422: Unexpected fields.*"ignore_eos": null'),
+        ({"refuses": range(9)}, "too busy"),
+    ],
+)
+async def test_a_run_that_measured_something_else_is_void(peer, habit, words):
+    with pytest.raises(BenchError, match=words):
+        await peer(**habit)
+
+
+async def test_a_peer_needs_neither_ignore_eos_nor_usage(peer):
+    figure, _ = await peer(strict=True, usage=None, members={"ignore_eos": None})
+    assert figure.details["failures"] == 0 and "prompt_tokens_per_s" not in figure.details
+    assert figure.value == pytest.approx(5 * figure.details["requests_per_s"])
+
+
+async def test_an_empty_chunk_after_the_end_is_not_a_token(peer, monkeypatch):
+    chunks = []
+    monkeypatch.setattr(Targets, "met_by", lambda _, outcome: chunks.append(len(outcome.arrivals)) or True)
+    await peer(last_choices=[{"text": "", "finish_reason": None}])
+    assert chunks[1:] == [5] * 6
+
+
+async def test_a_server_that_never_misses_gives_a_lower_bound(peer):
+    figure, _ = await peer("goodput")
+    assert figure.value == pytest.approx(500) and "lower bound" in figure.details["note"]
+
+
+async def test_a_server_that_cannot_be_used_is_named(peer):
+    with pytest.raises(RelayError, match="give --model"):
+        await peer(model=None)
+    listener = await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1")
+    async with listener:
+        with pytest.raises(RelayError, match="nothing answers"):
+            async with open_server(f"127.0.0.1:{listener.sockets[0].getsockname()[1]}", None, ClientAccess()):
+                pass
+
+
+@given(capacity=st.floats(0.01, 1000), first=st.floats(0.5, 50))
+def test_the_search_ends_just_below_the_capacity(capacity, first):
+    search = GoodputSearch(first, 0.1, 100)
+    while rate := search.next_rate():
+        search.shares[rate] = 0.9 if rate <= capacity else 0.89
+    assert len(search.shares) <= 14
+    reachable = min(capacity, 100) if capacity >= 0.1 else 0
+    assert reachable / 1.05 <= search.goodput <= reachable
+
+
+def test_a_summary_of_known_timings():
+    outcomes = [Outcome(sent, [sent + 0.5, sent + 0.6, sent + 1], 10, 3) for sent in (0, 1, 2)]
+    outcomes += [Outcome(3, [5], 10, 1), Outcome(5, error="lost")]
+    summary = Summary(Trial(Workload([], concurrency=1), outcomes), Targets(600, 251))
+    details = summary.details()
+    assert (summary.output_rate, details["prompt_tokens_per_s"], details["share_on_target"]) == (2, 8, 0.6)
+    assert details["first_token_ms"]["p50"] == 500 and details["inter_token_ms"]["p50"] == pytest.approx(250)
+    assert details["steady_tokens_per_s"] == 3
+    assert not Targets(600, 249).met_by(outcomes[0])
+
+
+def test_prompts_share_their_pieces_and_nothing_else():
+    prompts = Prompts(50_000)
+    first, second, cut = (
+        prompts.token_ids(TraceRequest(0, tokens, 1, pieces, 8))
+        for tokens, pieces in ((30, (0, 1)), (30, (0, 2)), (11, (0, 1)))
+    )
+    assert (len(first), first[:8], first[:11]) == (30, second[:8], cut)
+    assert first[8:16] != second[8:16] and first[16:] != second[16:]
+    assert Prompts(50_000).token_ids(TraceRequest(0, 8, 1, (0,), 8)) != first[:8]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["decode", "--url", "x"], "cluster of its own"),
+        (["decode", "--rate", "2"], "--rate is for the load"),
+        (["--rate", "2", "--concurrency", "2"], "only one"),
+        (["--rate", "inf"], "finite"),
+        (["--prefix-len", "1024"], "below 1024"),
+        (["--sampling", "[1]"], "JSON object"),
+        (["load", "--plot", "a.gif"], ".png"),
+    ],
+)
+def test_flags_that_make_no_load_are_refused(flags, words):
+    from typer.testing import CliRunner
+
+    from kvrelay.cli.main import app
+
+    assert words in str(CliRunner().invoke(app, ["bench", *flags]).exception)
+
+
+def test_a_refusal_is_blamed_on_the_token_ids_only_if_they_can_be_its_cause():
+    assert "--vocab-size" in likely_fix("HTTP 400: no such token", as_text=False)
+    assert "--sampling" in likely_fix("HTTP 422: unknown field ignore_eos", as_text=False)
+    assert not likely_fix("HTTP 404: no such model", as_text=False)
+    assert not likely_fix("HTTP 400: too long", as_text=True)

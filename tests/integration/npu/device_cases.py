@@ -1,0 +1,156 @@
+"""The NPU device against transformers and the CPU. test_npu.py runs these in a process of their own."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+from torch_npu import npu
+
+from kvrelay.tools.doctor import probes
+from kvrelay_proto.errors import StartupError
+from kvrelay_proto.layout import block_bytes
+from node_runtime.platforms import open_device
+from node_runtime.settings import EngineSettings
+from node_runtime.step import BAD_LOGITS, NO_TOKEN, BlockWrite, SamplingSpec, SlotLoad, StepPlan
+from node_runtime.worker import ModelRunner
+from tests.integration.npu.rig import NPU, TOLERANCE, model, npu_runner
+from tests.support.kernels.sampling_rig import SamplingRig, random_logits
+from tests.support.model_variants import assert_logits_match
+from tests.support.reference import all_logits
+from tests.support.runner_driver import WITH_LOGITS, Answer, generate, random_prompt
+from tests.support.tiny_models import VOCAB_SIZE, tiny_model
+
+CPU = EngineSettings(threads=1)
+
+
+@pytest.fixture(scope="module")
+def runner():
+    return npu_runner(model())
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The lists of lengths that graphs are given, one for each replay."""
+    given, update = [], npu.NPUGraph.update
+
+    def watched(graph, cpu_update_input):
+        given.append(cpu_update_input[0]["actual_seq_lengths_kv"])
+        update(graph, cpu_update_input)
+
+    monkeypatch.setattr(npu.NPUGraph, "update", watched)
+    return given
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mistral",
+        "llama with biases and tied embeddings",
+        "groups of 1",
+        "qwen2 with some sliding layers",
+        "yarn rope",
+    ],
+)
+def test_prefill_chunks_and_decode_give_the_logits_of_transformers(name):
+    answers = [Answer(random_prompt(length), 4) for length in (1, 126, 300)]
+    generate(npu_runner(model(name), max_num_seqs=4), answers, chunk=100)
+    assert_logits_match(model(name), answers, TOLERANCE)
+
+
+def test_decode_is_replayed_with_its_lengths_updated_and_its_padding_harmless(runner, replays):
+    answers = generate(runner, [Answer(random_prompt(length), 4) for length in (1, 127, 20)])
+    assert replays == [[2, 128, 21, 1], [3, 129, 22, 1], [4, 130, 23, 1]]
+    assert_logits_match(model(), answers, TOLERANCE)
+
+
+def test_enforce_eager_captures_nothing_and_bfloat16_is_the_default(replays):
+    runner = npu_runner(model("qwen3"), enforce_eager=True, dtype="auto")
+    answers = generate(runner, [Answer(random_prompt(length), 3) for length in (5, 130)])
+    assert (runner.layout.dtype, replays) == ("bfloat16", [])
+    assert_logits_match(model("qwen3"), answers, tolerance=0.8)
+
+
+def test_rows_that_share_a_prefix_may_name_more_blocks_than_the_pool_has(replays):
+    runner, prefix = npu_runner(model(), kv_blocks=5), random_prompt(256)
+    replays.clear()
+    prompts, rows = [[*prefix, 7 + slot] for slot in range(3)], [0, 1, 2]
+    loads = [SlotLoad(slot, prompts[slot], 257, WITH_LOGITS, 0) for slot in rows]
+    writes = [BlockWrite(slot, 0, [4, 3, slot]) for slot in rows]
+    runner.launch(StepPlan(loads, writes, slots=[0], starts=[0], counts=[256])).result()
+    plan = StepPlan(slots=rows, starts=[256] * 3, counts=[1] * 3, sample_rows=rows, sample_slots=rows)
+    result = runner.launch(plan).result()
+    assert not replays
+    for row, prompt in enumerate(prompts):
+        logits = torch.frombuffer(bytearray(result.logits[row]), dtype=torch.float32)
+        torch.testing.assert_close(logits, all_logits(model(), prompt)[-1], atol=TOLERANCE, rtol=0)
+
+
+def test_log_probabilities_and_a_grammar(runner):
+    prompt, grammar = random_prompt(140), "start: /(ab|cd){3}[0-9]{20}/"
+    spec = SamplingSpec(temperature=1.0, logprobs=2, prompt_logprobs=1, grammar=grammar)
+    (answer,) = generate(runner, [Answer(prompt, 6, spec)])
+    ids = [*prompt, *answer.tokens]
+    expected = all_logits(model(), ids[:-1]).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+    scores = [each.logprob for each in answer.prompt_logprobs + answer.logprobs]
+    assert scores == pytest.approx(expected.tolist(), abs=TOLERANCE)
+    assert answer.tokens == generate(ModelRunner(model(), CPU), [Answer(prompt, 6, spec)])[0].tokens
+
+
+def test_draws_equal_those_of_the_cpu():
+    options = [
+        {"temperature": 0},
+        {"temperature": 0, "repetition_penalty": 3.0, "presence_penalty": -2.0},
+        {},
+        {"top_k": 5},
+        {"top_p": 0.5},
+        {"min_p": 0.2},
+        {"temperature": 1.7, "top_k": 40, "top_p": 0.8, "min_p": 0.02},
+        {"frequency_penalty": -1.5, "logit_bias": ((3, 4.0), (9, -math.inf))},
+        {"min_tokens": 4, "stop_token_ids": frozenset(range(400))},
+        {"min_tokens": 9, "stop_token_ids": frozenset(range(VOCAB_SIZE))},
+        {"grammar": "start: /[a-d]{30}/", "top_p": 0.9},
+    ]
+    specs = [SamplingSpec(**{"temperature": 0.9, "seed": n, **each}) for n in range(6) for each in options]
+    # Rounded scores tie, which top-k and top-p must treat alike.
+    steps = [random_logits(len(specs), VOCAB_SIZE, seed=step).round(decimals=1).half() for step in range(4)]
+    steps[3][:2, 5] = torch.tensor([math.nan, math.inf])
+    steps[3][2] = -math.inf
+    for chosen in (specs, [each for each in specs if each.top_k], [each for each in specs if each.min_p]):
+        cpu, ours = (SamplingRig(open_device(each), VOCAB_SIZE, chosen, (3, 4), (9,)) for each in (CPU, NPU))
+        for logits in steps:
+            drawn = ours.draw(logits[: len(chosen)])
+            assert drawn == cpu.draw(logits[: len(chosen)])
+        assert drawn[:3] == [BAD_LOGITS, BAD_LOGITS, NO_TOKEN]
+        assert ours.tokens.cpu().equal(cpu.tokens)
+
+
+def test_doctor_finds_the_card_and_reads_its_memory():
+    assert " visible. The first is Ascend" in probes.probe("npu", ())
+    assert probes.probe("tcp", {"cpu", "npu"}) == "read cpu and npu memory"
+
+
+def test_the_pool_takes_what_the_budget_leaves():
+    held, spare = npu.memory_reserved(), 200 << 20
+    # 1 GiB each is set aside for CANN and for the graphs.
+    budget = held + (2 << 30) + spare
+    runner = ModelRunner(model(), dataclasses.replace(NPU, kv_blocks=None, memory_budget_bytes=budget))
+    use = runner.memory_use()
+    assert use.kv_pool == runner.region.nbytes == (runner.num_blocks + 1) * block_bytes(runner.layout)
+    assert runner.num_blocks > 24
+    assert use.held <= budget
+
+
+@pytest.mark.parametrize(
+    ("changes", "overrides", "words"),
+    [
+        ({"dtype": "float32"}, {}, "cannot compute in float32"),
+        ({"block_size": 16}, {}, "--block-size 16 is not supported on an NPU. Use 128"),
+        ({"device": "npu:99"}, {}, "there is no npu:99"),
+        ({"memory_budget_bytes": 1 << 20}, {}, "too little memory.* of npu:0"),
+        ({}, {"head_dim": 24}, "heads of 24 in groups of 2"),
+    ],
+)
+def test_what_cannot_run_is_refused(changes, overrides, words):
+    with pytest.raises(StartupError, match=words):
+        ModelRunner(tiny_model(**overrides), dataclasses.replace(NPU, **changes))

@@ -1,0 +1,54 @@
+"""Drives the sampler with made-up logits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from node_runtime.platforms import Device
+from node_runtime.sampling.sampler import Sampler
+from node_runtime.step import SamplingSpec, SlotLoad
+from tests.support.runner_driver import grammar_mask
+
+
+def random_logits(rows: int, vocab_size: int, spread: float = 2.0, seed: int = 0) -> torch.Tensor:
+    return torch.randn(rows, vocab_size, generator=torch.Generator().manual_seed(seed)) * spread
+
+
+class SamplingRig:
+    """Slot n holds the nth spec, and each slot has the same history."""
+
+    def __init__(
+        self,
+        device: Device,
+        vocab_size: int,
+        specs: Sequence[SamplingSpec],
+        prompt: Sequence[int] = (3,),
+        generated: Sequence[int] = (),
+    ) -> None:
+        self._device = device
+        self._slots = np.arange(len(specs))
+        history = np.array([*prompt, *generated], np.int32)
+        self.position = len(history)
+        self._constrained = {
+            n: (spec.grammar, list(generated)) for n, spec in enumerate(specs) if spec.grammar
+        }
+        with device.step():
+            self.tokens = torch.full((len(specs), 128), -7, dtype=torch.int32, device=device.torch_device)
+            self._sampler = Sampler(device, self.tokens, vocab_size)
+            for slot, spec in enumerate(specs):
+                self._sampler.load(SlotLoad(slot, history, len(prompt), spec, choice=0), history)
+
+    def draw(self, logits: torch.Tensor) -> list[int]:
+        """One row of logits serves every slot."""
+        logits = logits.expand(len(self._slots), -1).contiguous()
+        masks = {slot: grammar_mask(*state, logits.shape[1]) for slot, state in self._constrained.items()}
+        with self._device.step():
+            positions = np.full(len(self._slots), self.position)
+            drawn = self._sampler.draw(logits.to(self._device.torch_device), self._slots, positions, masks)
+        self.position += 1
+        for slot, (_, generated) in self._constrained.items():
+            generated.append(drawn.all()[slot])
+        return drawn.all()

@@ -1,0 +1,139 @@
+"""Real HTTP and gRPC fronts over a runner that says what it is told to."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import uvicorn
+import uvloop
+
+from coordinator import limits
+from coordinator.frontend.grpc import InferenceService
+from coordinator.frontend.http.app import create_app
+from coordinator.frontend.request_processor import RequestProcessor
+from coordinator.frontend.tokenizer import ModelText
+from coordinator.job import Job, JobListener
+from kvrelay_common.rpc import RpcServer
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
+
+MODEL = "scripted"
+MAX_MODEL_LEN = 4096
+CACHED_TOKENS = 1
+ROUTE = inference_pb2.Route(prompt_node="prompt-0", decode_node="decode-0", kv_bytes=2**33, attempts=1)
+
+
+def scripted_logprob(token_id: int, alternatives: int) -> common_pb2.TokenLogprob:
+    """The token itself is likeliest, then ids 100 and up."""
+    return common_pb2.TokenLogprob(
+        token_id=token_id,
+        logprob=-0.5,
+        top_token_ids=[token_id, *range(100, 120)][:alternatives],
+        top_logprobs=[-0.5 - rank for rank in range(alternatives)],
+    )
+
+
+class ScriptedRunner:
+    serving = True
+
+    def __init__(self, text: ModelText) -> None:
+        self._text = text
+        self.reset()
+
+    def reset(self) -> None:
+        self.max_model_len = MAX_MODEL_LEN
+        self.jobs: list[Job] = []
+        self.tasks: list[asyncio.Task] = []
+        self.prefixes: dict[int, node_pb2.Prefix] = {}
+        self.room_for_jobs = limits.MAX_QUEUED_REQUESTS
+        # When the script runs out, a job fails with this, or else hangs.
+        self.failure: RelayError | None = None
+        self.say("Hello there.")
+
+    def say(self, *answers: str | Sequence[int], then_end: bool = True) -> None:
+        """Choice i gives answers[i], going round."""
+        end = self._text.eos_token_ids[:1] if then_end else ()
+        self._scripts = [
+            [*(self._text.encode(each, False) if isinstance(each, str) else each), *end] for each in answers
+        ]
+
+    @property
+    def running(self) -> int:
+        return sum(not task.done() for task in self.tasks)
+
+    @property
+    def last_prompt(self) -> str:
+        return self._text.decode(self.jobs[-1].prompt.token_ids)
+
+    def prefix(self, prefix_id: int) -> node_pb2.Prefix:
+        if prefix_id not in self.prefixes:
+            raise RelayError(Reason.UNKNOWN_PREFIX, f"no prefix has the id {prefix_id}.", "prefix_id")
+        return self.prefixes[prefix_id]
+
+    def submit(self, job: Job, listener: JobListener) -> asyncio.Task:
+        if len(self.jobs) >= self.room_for_jobs:
+            raise RelayError(Reason.OVERLOADED, "the queue is full.")
+        self.jobs.append(job)
+        self.tasks.append(asyncio.create_task(self._run(job, listener)))
+        return self.tasks[-1]
+
+    async def _run(self, job: Job, listener: JobListener) -> None:
+        spec = job.sampling
+        scored = job.prompt.token_ids[1:] if spec.HasField("prompt_logprobs") else []
+        listener.on_prompt(CACHED_TOKENS, [scripted_logprob(each, spec.prompt_logprobs) for each in scored])
+        live = {choice: self._scripts[choice % len(self._scripts)] for choice in range(job.choices)}
+        for place in range(spec.max_tokens):
+            await asyncio.sleep(0)
+            for choice, script in list(live.items()):
+                if place == len(script):
+                    return listener.on_error(self.failure) if self.failure else await asyncio.Future()
+                token = script[place]
+                finish = node_pb2.FINISH_LENGTH if place + 1 == spec.max_tokens else node_pb2.FINISH_NONE
+                if token in spec.stop_token_ids:
+                    finish = node_pb2.FINISH_STOP
+                logprob = scripted_logprob(token, spec.logprobs) if spec.HasField("logprobs") else None
+                if listener.on_token(choice, token, logprob, finish) or finish:
+                    del live[choice]
+            if not live:
+                break
+        return listener.on_done(ROUTE)
+
+
+class ScriptedServer:
+    """Serves from a thread of its own, on loopback ports, until it is closed."""
+
+    def __init__(self, text: ModelText, names: Sequence[str] = (MODEL,)) -> None:
+        self.text = text
+        self.runner = ScriptedRunner(text)
+        self.generator = RequestProcessor(text, self.runner, names, "scripted/source")
+        self.app = create_app(self.generator)
+        self._socket = socket.create_server(("127.0.0.1", 0))
+        self.port = self._socket.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._http = uvicorn.Server(uvicorn.Config(self.app, log_config=None, timeout_graceful_shutdown=1))
+        self._thread = threading.Thread(target=lambda: uvloop.run(self._serve()), daemon=True)
+        self._thread.start()
+        eventually(lambda: self._http.started)
+
+    async def _serve(self) -> None:
+        rpc = RpcServer("127.0.0.1", 0, "--grpc-port", max_request_bytes=limits.MAX_BODY_BYTES)
+        rpc.add(inference_pb2.DESCRIPTOR.services_by_name["Inference"], InferenceService(self.generator))
+        self.grpc_address = f"127.0.0.1:{rpc.port}"
+        await rpc.start()
+        await self._http.serve([self._socket])
+        await rpc.stop()
+
+    def close(self) -> None:
+        self._http.should_exit = True
+        self._thread.join()
+
+
+def eventually(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)

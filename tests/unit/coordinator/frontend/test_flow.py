@@ -1,0 +1,147 @@
+"""Slow readers, lost clients, and work that must not hold up other streams."""
+
+import asyncio
+import contextlib
+import gc
+import threading
+import weakref
+
+import pytest
+
+from coordinator import limits
+from coordinator.frontend.grammar import cache
+from coordinator.frontend.request_processor import RequestProcessor
+from coordinator.frontend.write_limiter import WriteLimiter
+from kvrelay_proto.errors import RelayError
+from kvrelay_proto.v1.inference_pb2 import GenerateRequest
+from tests.support.http_calls import CHAT, COMPLETIONS, HELLO, call, send
+from tests.support.scripted import MODEL, ScriptedRunner, eventually
+
+
+@pytest.fixture
+def runner(model_text):
+    return ScriptedRunner(model_text("llama"))
+
+
+@pytest.fixture
+def generator(model_text, runner):
+    return RequestProcessor(model_text("llama"), runner, MODEL, MODEL)
+
+
+async def test_a_reader_that_is_behind_gets_few_bounded_deltas(generator, runner):
+    runner.say("b" * 1000)
+    with contextlib.closing(await generator.start(GenerateRequest(prompt="a"))) as generation:
+        await runner.tasks[0]
+        deltas = []
+        while not generation.finished:
+            deltas += await generation.read()
+    assert [len(delta.token_ids) for delta in deltas] == [256, 256, 256, 233]
+    assert "".join(delta.text for delta in deltas) == "b" * 1000
+
+
+async def test_a_reader_that_never_reads_loses_its_job(generator, runner, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_UNREAD_TOKENS", 100)
+    runner.say("b" * 1000)
+    with contextlib.closing(await generator.start(GenerateRequest(prompt="a"))) as generation:
+        await asyncio.wait(runner.tasks)
+        assert runner.tasks[0].cancelled()
+        assert generation.usage().completion_tokens < 110
+        with pytest.raises(RelayError, match="100 tokens behind"):
+            await generation.read_whole()
+
+
+async def test_a_reader_that_keeps_up_has_no_such_limit(generator, runner, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_UNREAD_TOKENS", 100)
+    runner.say("b" * 1000)
+    request = GenerateRequest(prompt="a", sampling={"logprobs": 2})
+    with contextlib.closing(await generator.start(request)) as generation:
+        (answer,) = await generation.read_whole()
+    assert answer.text == "b" * 1000
+
+
+async def test_the_turnstile_admits_a_burst_and_then_the_rest_in_order():
+    turnstile = WriteLimiter(writes_per_second=100, burst=2)
+    turns = [asyncio.get_running_loop().create_future() for _ in range(8)]
+    order = []
+    for place, turn in enumerate(turns):
+        turnstile.admit(turn)
+        turn.add_done_callback(lambda turn, place=place: turn.cancelled() or order.append(place))
+    assert turns[1].done()
+    assert turns[6].cancel()
+    await asyncio.wait(turns)
+    assert order == [0, 1, 2, 3, 4, 5, 7]
+
+
+async def test_first_and_last_tokens_pass_a_closed_turnstile(generator, runner):
+    runner.say("b" * 50)
+    turnstile = WriteLimiter(writes_per_second=0, burst=0)
+    with contextlib.closing(await generator.start(GenerateRequest(prompt="a"))) as generation:
+        reads = [await generation.read(turnstile), await generation.read(turnstile)]
+        assert generation.finished
+    assert "".join(delta.text for deltas in reads for delta in deltas) == "b" * 50
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("said", ["", "one"])
+def test_a_disconnect_cancels_every_job(server, stream, said):
+    server.runner.say(said, then_end=False)
+    connection = send(server.url, COMPLETIONS, {"prompt": ["a", "b"], "stream": stream, "request_id": "gone"})
+    eventually(lambda: server.runner.running == 2)
+    connection.close()
+    eventually(lambda: server.runner.running == 0 and not server.generator.is_live("gone"))
+
+
+def test_an_http_client_that_stops_reading_gets_an_error_event(server, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_UNREAD_TOKENS", 5000)
+    server.runner.say([1000] * 4000, then_end=False)
+    body = {"messages": HELLO, "stream": True, "n": 4, "logprobs": True, "top_logprobs": 20}
+    with contextlib.closing(send(server.url, CHAT, body)) as connection:
+        eventually(lambda: server.runner.tasks and server.runner.tasks[0].cancelled())
+        assert b"tokens behind" in connection.getresponse().read()[-400:]
+
+
+async def test_a_closed_generation_is_freed_without_the_cycle_collector(generator, runner):
+    gc.disable()
+    try:
+        with contextlib.closing(await generator.start(GenerateRequest(prompt="a"))) as generation:
+            await generation.read_whole()
+            prompt = weakref.ref(generation.prompts[0])
+        assert prompt() is None
+    finally:
+        gc.enable()
+
+
+def test_live_requests_may_share_a_header_id(server):
+    server.runner.say("one", then_end=False)
+    headers = {"X-Request-Id": "trace"}
+    with contextlib.closing(send(server.url, COMPLETIONS, {"prompt": "a"}, headers)):
+        eventually(lambda: server.runner.running == 1)
+        reply = call(server.url, COMPLETIONS, {"prompt": "a", "max_tokens": 1}, headers)
+    assert (reply.status, reply.headers["x-request-id"]) == (200, "trace")
+
+
+@pytest.mark.parametrize("slow_step", ["tokenizing", "rendering", "compiling"])
+def test_others_are_served_during_slow_work(server, monkeypatch, slow_step):
+    entered, released = threading.Event(), threading.Event()
+
+    def held_once(work):
+        def wait_then_work(*arguments, **options):
+            if not entered.is_set():
+                entered.set()
+                assert released.wait(30)
+            return work(*arguments, **options)
+
+        return wait_then_work
+
+    owner, name = {
+        "tokenizing": (server.text, "encode"),
+        "rendering": (server.text.chat_template, "render"),
+        "compiling": (cache, "_task"),
+    }[slow_step]
+    monkeypatch.setattr(owner, name, held_once(getattr(owner, name)))
+    body = {"messages": [{"role": "user", "content": "word " * 2000}], "guided_regex": slow_step}
+    with contextlib.closing(send(server.url, CHAT, body)) as slow:
+        assert entered.wait(30)
+        assert call(server.url, COMPLETIONS, {"prompt": "a"}).status == 200
+        released.set()
+        assert slow.getresponse().status == 200

@@ -1,0 +1,127 @@
+import dataclasses
+
+import pytest
+
+from kvrelay.tools.loadgen.summary import Targets
+from kvrelay.tools.loadgen.workload import Workload
+from kvrelay.tools.plan.goodput import Course, GoodputFinder, Probe, climb
+from kvrelay.tools.plan.setup import Layout, Setup
+from kvrelay.tools.plan.simulator.cluster import SimulatedCluster, is_hopeless, simulate
+from kvrelay.tools.plan.simulator.fast_forward import FastForwardScheduler
+from kvrelay.tools.plan.simulator.record import Cause
+from kvrelay.tools.plan.simulator.traffic import Loop, Replay
+from kvrelay.tools.traces import TraceRequest
+from kvrelay_common.cost_model.model import LinkCost
+from tests.support.h100_costs import H100_COSTS, H100_PROFILE
+
+SETUP = Setup(H100_PROFILE, Targets(1000, 20), LinkCost(50e9, 0.001), 64, 32768)
+ONE, PAIR = Layout(0, 1, "never"), Layout(1, 1, "always")
+
+
+def with_profile(setup=SETUP, **changes):
+    return dataclasses.replace(setup, profile=H100_PROFILE.model_copy(update=changes))
+
+
+def poisson(count, prompt, answer, rate, prefix=0, prefixes=1):
+    return Workload.of_fixed_lengths(count, prompt, answer, prefix, prefixes).at_rate(rate)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_lone_request_takes_the_sum_of_its_steps(depth):
+    traffic = Replay(Workload([TraceRequest(0, 1024, 300)]))
+    record = simulate(with_profile(pipeline_depth=depth), ONE, traffic)
+    prefill = H100_COSTS.step_seconds(1024, 1, 0, 1024 * 512)
+    gaps = [H100_COSTS.step_seconds(1, 1, context) for context in range(1024, 1323)]
+    assert record.first_tokens[0] == pytest.approx(prefill + H100_PROFILE.request_seconds)
+    assert record.mean_gaps[0] == pytest.approx(sum(gaps) / 299)
+    assert (record.steps, sum(record.gap_bins.values())) == (300, 299)
+
+
+@pytest.mark.parametrize("layout", [Layout(0, 2, "never"), Layout(1, 2, "always"), Layout(1, 2, "auto")])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_skipping_steps_changes_no_latency(layout, depth, monkeypatch):
+    setup, traffic = with_profile(pipeline_depth=depth), Replay(poisson(60, 700, 90, rate=30))
+    fast = simulate(setup, layout, traffic)
+    monkeypatch.setattr(FastForwardScheduler, "uneventful_steps", lambda self: 0)
+    slow = simulate(setup, layout, traffic)
+    assert sorted(fast.first_tokens) == pytest.approx(sorted(slow.first_tokens))
+    assert sorted(fast.mean_gaps) == pytest.approx(sorted(slow.mean_gaps))
+    assert fast.steps == slow.steps
+
+
+@pytest.mark.parametrize("split", ["never", "always", "auto"])
+def test_a_crowded_cluster_serves_everything_and_gives_everything_back(split):
+    requests = poisson(80, 1500, 400, rate=60, prefix=1024, prefixes=3).requests
+    requests[5::7] = [dataclasses.replace(each, output_tokens=1) for each in requests[5::7]]
+    setup, traffic = with_profile(kv_blocks=500), Replay(Workload(requests))
+    cluster = SimulatedCluster(setup, Layout(1, 2, split), traffic, lambda record: False, lambda share: None)
+    record = cluster.run()
+    assert record.output_tokens == sum(each.output_tokens for each in requests)
+    assert record.on_target + record.missed == 80
+    assert record.preemptions and record.cached_tokens
+    for view, node in cluster.nodes.items():
+        assert (node.pool.counts().in_use, view.streams, view.prefill_tokens, view.claimed_blocks) == (0,) * 4
+
+
+def test_a_cached_prefix_is_neither_computed_nor_sent_again():
+    requests = [TraceRequest(moment, 1124, 4, (2**70, 8), 512) for moment in (0, 1)]
+    record = simulate(SETUP, PAIR, Replay(Workload(requests)))
+    assert record.cached_tokens == 1024
+    assert record.kv_bytes == (1124 + 100) * H100_PROFILE.kv_bytes_per_token
+
+
+def test_pulls_share_a_port():
+    setup = dataclasses.replace(SETUP, link=LinkCost(1024 * H100_PROFILE.kv_bytes_per_token, 0.001))
+    record = simulate(setup, Layout(1, 4, "always"), Replay(Workload([TraceRequest(0, 1024, 2)] * 4)))
+    assert sorted(record.mean_gaps) == pytest.approx([1, 2, 3, 4], abs=0.1)
+    assert record.misses == {Cause.LINK: 4}
+
+
+@pytest.mark.parametrize(
+    ("layout", "prompt", "answer", "cause"),
+    [
+        (PAIR, 4000, 8, Cause.PROMPT_POOL),
+        (ONE, 4000, 8, Cause.DECODE_PREFILL),
+        (PAIR, 64, 900, Cause.DECODE_ROOM),
+    ],
+)
+def test_an_overload_is_blamed_on_its_pool_and_stopped_early(layout, prompt, answer, cause):
+    record = simulate(SETUP, layout, Replay(poisson(600, prompt, answer, rate=100)), is_hopeless)
+    assert record.failed and record.main_cause is cause
+    assert len(record.first_tokens) < 400
+
+
+def test_a_full_pool_is_not_taken_for_slow_prompts():
+    record = simulate(with_profile(kv_blocks=400), ONE, Replay(poisson(60, 64, 2000, rate=4)))
+    assert record.preemptions and record.main_cause is Cause.DECODE_ROOM
+
+
+def test_a_request_misses_at_its_deadline_so_that_a_hopeless_run_stays_small():
+    setup = with_profile(dataclasses.replace(SETUP, link=LinkCost(1e7, 0.001)), kv_blocks=4000)
+    record = simulate(setup, PAIR, Loop(poisson(50, 8192, 16, rate=3), 3, 10, 50), is_hopeless)
+    assert record.main_cause is Cause.LINK and record.most_live_requests < 30
+
+
+def test_a_lead_in_does_not_thin_the_throughput():
+    record = simulate(SETUP, ONE, Loop(poisson(200, 64, 500, rate=10), 10, 200, 200))
+    assert record.output_rate == pytest.approx(10 * 500, rel=0.1)
+
+
+def test_the_best_layout_is_found_beyond_a_dip():
+    limits = [3, 5, 4, 7, 6, 8, 1, 1]
+    finder = GoodputFinder(lambda layout, rate: Probe(rate <= limits[layout.prompt_nodes], None, 0, 0), 1.01)
+    best = finder.best([Layout.of(8, count, "auto") for count in range(8)], start=1, guess=5)
+    assert best.layout.prompt_nodes == 5 and 8 / 1.011 < best.rate <= 8
+
+
+def test_goodput_is_no_more_than_the_device_can_keep_up():
+    course = Course(SETUP, poisson(100, 2048, 1, rate=1), lead_in=100, judged=400)
+    found = GoodputFinder(course.probe, 1.02).find(ONE, guess=15)
+    capacity = 4 / H100_COSTS.step_seconds(8192, 4, 0, 8192 * 1024)
+    # The run lasts 23 s, and a queue of 1 s is on target.
+    assert 0.85 * capacity < found.rate < 1.05 * capacity
+
+
+@pytest.mark.parametrize("peak", [0, 7, 30, 62])
+def test_climbing_finds_the_peak(peak):
+    assert climb(lambda place: -abs(place - peak), 20, 63, 4) == peak

@@ -1,0 +1,155 @@
+"""Mixtures of experts against transformers, on the CPU."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from kvrelay_common.presets import PRESETS
+from kvrelay_proto.errors import StartupError
+from node_runtime.models.checkpoint import model_fingerprint, open_checkpoint
+from node_runtime.models.config import read_config
+from node_runtime.models.expert_loading import read_experts
+from node_runtime.models.fp8 import quantize
+from node_runtime.models.fp8_loading import Fp8Loader
+from node_runtime.models.loading import DecoderLoader, weight_bytes
+from node_runtime.models.shard import Shard
+from node_runtime.platforms.cpu.kernels import CpuKernels
+from tests.support.model_variants import assert_logits_match
+from tests.support.reference import greedy_tokens, reference_model
+from tests.support.runner_driver import Answer, generate, random_prompt
+from tests.support.tiny_mixtures import MIXTURES, tiny_mixture
+from tests.unit.node_runtime.models.test_models import cpu_runner
+
+CPU = torch.device("cpu")
+
+
+def with_config(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def changed(tmp_path, name="qwen3-moe", without=(), **changes):
+    folder = shutil.copytree(tiny_mixture(name), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text()) | changes
+    return with_config(folder, {key: value for key, value in config.items() if key not in without})
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_logits_match_transformers_in_chunked_and_mixed_batches(name):
+    folder, answers = tiny_mixture(name), [Answer(random_prompt(length), 4) for length in (1, 16, 90)]
+    assert_logits_match(folder, generate(cpu_runner(folder), answers, chunk=50))
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral"])
+async def test_the_split_gives_the_greedy_tokens_of_transformers(lab, name):
+    lab.folder, prompt = tiny_mixture(name), random_prompt(64)
+    _, decode = await lab.pair()
+    before = decode.runner.expert_use()
+    result = await lab.greedy(prompt, 8)
+    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 8)
+    assert result.route.kv_bytes == 64 * 2 * 2 * 2 * decode.info.layout.head_dim * 4
+    load, per_token = await (await lab.driver(decode)).call("GetBlockStatus"), {"mixtral": 2}.get(name, 3)
+    assert load.prefill_tokens == 0
+    assert load.expert_use.layers_run - before.layers_run == 7 * 2
+    assert load.expert_use.experts_read - before.experts_read == 7 * 2 * per_token
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral"])
+def test_experts_that_transformers_saved_in_one_tensor_are_the_same_model(name, tmp_path):
+    reference_model(tiny_mixture(name)).save_pretrained(tmp_path, save_original_format=False)
+    names = safe_open(tmp_path / "model.safetensors", "pt").keys()
+    assert "model.layers.0.mlp.experts.gate_up_proj" in names
+    assert_logits_match(tiny_mixture(name), generate(cpu_runner(tmp_path), [Answer(random_prompt(50), 2)]))
+
+
+def test_mixtral_has_defaults_of_its_own(tmp_path):
+    absent = ("rope_theta", "rms_norm_eps", "sliding_window", "num_experts_per_tok")
+    folder = changed(tmp_path, "mixtral", without=absent)
+    assert_logits_match(folder, generate(cpu_runner(folder), [Answer(random_prompt(60), 2)]))
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_fp8_experts_are_each_matrix_quantised_alone(stacked, tmp_path):
+    folder, model = tiny_mixture(), reference_model(tiny_mixture())
+    model.save_pretrained(tmp_path, save_original_format=not stacked)
+    checkpoint, mixture = open_checkpoint(tmp_path, "auto", CPU), read_config(folder).mixture
+    loader = Fp8Loader(checkpoint, CPU, pack=None)
+    weights = read_experts(checkpoint, "model.layers.1", mixture, 64, range(20, 40), torch.empty, loader)
+    exact = model.model.layers[1].mlp.experts
+    first, second = quantize(exact.gate_up_proj[5].detach()), quantize(exact.down_proj[5].detach())
+    rows = [*range(20, 40), *range(60, 80)]
+    assert torch.equal(weights.gate_and_up.numbers[5].float(), first.numbers.float()[rows])
+    assert torch.equal(weights.gate_and_up.scales[5], first.scales[rows])
+    assert torch.equal(weights.down.numbers[5].float(), second.numbers.float()[:, 20:])
+    assert torch.equal(weights.down.scales[5], second.scales)
+
+
+def test_an_fp8_checkpoint_equals_quantising_while_loading(tmp_path):
+    folder = changed(tmp_path, quantization_config={"quant_method": "fp8"})
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[name], tensors[f"{name}_scale"] = quantize(tensors[name])
+    save_file(tensors, folder / "model.safetensors")
+    runners = cpu_runner(folder), cpu_runner(tiny_mixture(), quantization="fp8"), cpu_runner(tiny_mixture())
+    saved, quantised, exact = (
+        torch.stack([answer.logits[0] for answer in generate(runner, [Answer([t], 1) for t in range(16)])])
+        for runner in runners
+    )
+    assert torch.equal(saved, quantised)
+    assert 0 < ((quantised - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.12
+    assert runners[0].memory_use().weights < runners[2].memory_use().weights / 2
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_the_experts_of_the_ranks_add_up_to_the_whole(load_format):
+    config, checkpoint = read_config(tiny_mixture()), open_checkpoint(tiny_mixture(), load_format, CPU)
+    states = torch.randn(9, config.hidden_size, generator=torch.Generator().manual_seed(0))
+
+    def output(shard):
+        loader = DecoderLoader(config, shard, checkpoint, CpuKernels(), torch.float32, CPU)
+        return loader.load(positions=1, progress=lambda phrase: None).layers[1].experts(states, None)
+
+    whole = output(Shard.of(config))
+    assert whole.std() > 0.1
+    torch.testing.assert_close(sum(output(Shard.of(config, rank, 4)) for rank in range(4)), whole)
+
+
+def test_a_width_must_divide_the_experts_but_not_an_unused_mlp(tmp_path):
+    config = read_config(changed(tmp_path, moe_intermediate_size=42, intermediate_size=97))
+    with pytest.raises(StartupError, match=r"\[1, 2\]"):
+        Shard.of(config, 0, 4)
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_the_weights_are_counted(name):
+    config, tensors = read_config(tiny_mixture(name)), reference_model(tiny_mixture(name)).parameters()
+    matrices = sum(tensor.nbytes for tensor in tensors if tensor.ndim > 1)
+    assert weight_bytes(config, Shard.of(config), torch.float32) == matrices
+
+
+def test_the_preset_has_the_published_size(tmp_path):
+    config = read_config(with_config(tmp_path, PRESETS["qwen3-30b-a3b"]))
+    assert round(weight_bytes(config, Shard.of(config), torch.bfloat16) / 2e9, 1) == 30.5
+
+
+def test_routing_is_part_of_the_fingerprint(tmp_path):
+    checkpoint, folders = open_checkpoint(tiny_mixture(), "auto", CPU), [tiny_mixture()]
+    folders += [changed(tmp_path / "a", norm_topk_prob=False), changed(tmp_path / "b", num_experts_per_tok=2)]
+    assert len({model_fingerprint(read_config(folder), checkpoint) for folder in folders}) == 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"num_experts_per_tok": 13}, "num_experts_per_tok is 13, but num_experts is only 12"),
+        ({"decoder_sparse_step": 0}, "decoder_sparse_step is 0"),
+        ({"num_experts": 16}, r"mlp.gate.weight .* has the shape \[12, 64\]"),
+    ],
+)
+def test_a_wrong_configuration_is_refused_by_name(tmp_path, changes, words):
+    with pytest.raises(StartupError, match=words):
+        cpu_runner(changed(tmp_path, **changes))

@@ -1,0 +1,273 @@
+"""Models that run transformers' own modules, against transformers with its own attention."""
+
+import functools
+import json
+import logging
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from coordinator.frontend.tokenizer import ModelText
+from kvrelay_common.model_files import resolve_model
+from kvrelay_proto.errors import StartupError
+from kvrelay_proto.layout import block_bytes
+from node_runtime.settings import EngineSettings
+from node_runtime.worker import ModelRunner
+from tests.support.generic_models import GENERIC_MODELS, config_only, generic_model, save_random_model
+from tests.support.runner_driver import Answer, generate, poison_pool, random_prompt
+from tests.support.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, tiny_model
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+SMALL = {"threads": 1, "kv_blocks": 64, "max_num_seqs": 4, "max_num_batched_tokens": 32}
+
+
+def start(folder, **settings):
+    runner = ModelRunner(folder, EngineSettings(**SMALL | settings))
+    poison_pool(runner)
+    return runner
+
+
+@functools.lru_cache(maxsize=2)
+def reference(folder, dtype):
+    from transformers import AutoModelForCausalLM
+
+    # Its default attention leaves out Gemma 2's cap on scores.
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+
+
+def expected_logits(folder, prompt, tokens, dtype=torch.float32):
+    with torch.no_grad():
+        logits = reference(folder, dtype)(torch.tensor([[*prompt, *tokens[:-1]]])).logits
+    return logits[0, -len(tokens) :].float()
+
+
+def answers(runner):
+    """Together, in chunks, and from below the window to far past it."""
+    return generate(runner, [Answer(random_prompt(length), 10) for length in (1, 17, 40, 90)], chunk=19)
+
+
+def assert_same_as_transformers(folder, runner):
+    for answer in answers(runner):
+        expected = expected_logits(folder, answer.prompt, answer.tokens)
+        torch.testing.assert_close(torch.stack(answer.logits), expected, atol=2e-4, rtol=1e-4)
+        assert answer.tokens == expected.argmax(-1).tolist()
+
+
+def assert_within_twice_transformers_error(folder, runner):
+    done = answers(runner)
+    exact, theirs = (
+        torch.cat([expected_logits(folder, each.prompt, each.tokens, dtype) for each in done])
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    ours = torch.stack([logits for each in done for logits in each.logits])
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
+
+
+def edited(folder, target, **changes):
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    (target / "config.json").write_text(json.dumps(config | changes))
+    return target
+
+
+@pytest.mark.parametrize("kind", GENERIC_MODELS)
+def test_logits_and_tokens_match(kind):
+    assert_same_as_transformers(generic_model(kind), start(generic_model(kind)))
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "olmo2"])
+def test_bfloat16_is_within_twice_transformers_own_error(kind):
+    assert_within_twice_transformers_error(generic_model(kind), start(generic_model(kind), dtype="bfloat16"))
+
+
+@pytest.mark.parametrize(
+    "changes", [{"hidden_act": "gelu"}, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}], ids=str
+)
+def test_a_llama_that_the_fused_decoder_cannot_compute_runs_too(changes):
+    assert_same_as_transformers(tiny_model(**changes), start(tiny_model(**changes)))
+
+
+async def split_twice(lab, folder, prompt, count, **settings):
+    """Returns the tokens. The second request finds the prompt's full blocks cached."""
+    lab.folder = folder
+    source, reader = await lab.pair(**settings)
+    first = await lab.greedy(prompt, count)
+    blocks = -(-len(prompt) // 16)
+    assert first.route.kv_bytes == blocks * block_bytes(reader.info.layout)
+    assert source.load.prefill_tokens == len(prompt)
+    again = await lab.greedy(prompt, count)
+    assert again.choices[0].token_ids == first.choices[0].token_ids
+    assert again.route.kv_bytes == block_bytes(reader.info.layout)
+    assert source.load.prefill_tokens == len(prompt) + len(prompt) % 16
+    assert reader.load.prefill_tokens == 0
+    return list(first.choices[0].token_ids)
+
+
+@pytest.mark.parametrize("kind", GENERIC_MODELS)
+async def test_the_split_gives_transformers_tokens(lab, kind):
+    folder, prompt = generic_model(kind), random_prompt(70)
+    tokens = await split_twice(lab, folder, prompt, 12)
+    assert tokens == expected_logits(folder, prompt, tokens).argmax(-1).tolist()
+
+
+async def test_gpt2_with_its_real_weights(lab):
+    folder = resolve_model("openai-community/gpt2")
+    text = "The Eiffel Tower is a wrought-iron tower on the Champ de Mars. It stands in the French city of"
+    prompt = ModelText(folder).encode(text, add_special_tokens=True)
+    tokens = await split_twice(lab, folder, prompt, 8, kv_blocks=72)
+    assert tokens == expected_logits(folder, prompt, tokens).argmax(-1).tolist()
+    reference.cache_clear()
+
+
+def test_the_coordinator_reads_a_multimodal_config(tmp_path):
+    folder = edited(generic_model("gemma3"), tmp_path)
+    (folder / "generation_config.json").unlink()
+    text = ModelText(folder)
+    assert (text.vocab_size, text.eos_token_ids) == (VOCAB_SIZE, (EOS_TOKEN_ID, 0))
+    # As published, Gemma 3's config.json leaves the vocabulary's size to transformers' default.
+    assert ModelText(edited(folder, tmp_path / "bare", text_config={})).vocab_size == 262208
+
+
+def test_longrope_ends_where_its_frequencies_would_change():
+    folder = generic_model("phi3")
+    runner = start(folder)
+    assert runner.max_model_len == 128
+    (answer,) = generate(runner, [Answer(random_prompt(126), 3)])
+    expected = expected_logits(folder, answer.prompt, answer.tokens)
+    torch.testing.assert_close(torch.stack(answer.logits), expected, atol=2e-4, rtol=1e-4)
+    with pytest.raises(StartupError, match=r"--max-model-len 129 .* 128"):
+        start(folder, max_model_len=129)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gemma3"])
+def test_dummy_weights_are_the_same_on_every_node(tmp_path, kind):
+    shutil.copy(generic_model(kind) / "config.json", tmp_path)
+    first, second = (answers(start(tmp_path, load_format="dummy"))[-1] for _ in range(2))
+    assert torch.equal(torch.stack(first.logits), torch.stack(second.logits))
+    assert first.logits[0].std() > 0.1
+
+
+def test_the_smallest_node_passes_its_self_check():
+    runner = start(generic_model("gemma2"), kv_blocks=1, max_num_seqs=1, max_num_batched_tokens=1)
+    assert runner.max_model_len == 16
+
+
+def test_the_fingerprint_follows_settings_and_weights(tmp_path):
+    folder = generic_model("granite")
+    retrained = edited(folder, tmp_path / "retrained")
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: each * 1.01 for name, each in weights.items()}, retrained / "model.safetensors")
+    others = edited(folder, tmp_path / "copy"), edited(folder, tmp_path / "scaled", residual_multiplier=0.5)
+    own, copy, scaled, changed = (
+        start(each).layout.model_fingerprint for each in (folder, *others, retrained)
+    )
+    assert own == copy and len({own, scaled, changed}) == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "reason"),
+    [
+        ("mamba", {}, "state-space"),
+        ("jamba", {}, "state-space"),
+        ("qwen3_next", {}, "linear_attention"),
+        ("deepseek_v3", {}, "latent attention"),
+        ("t5", {}, "encoder-decoder"),
+        ("bert", {}, "is an encoder"),
+        ("gemma2", {"architectures": ["Gemma2ForSequenceClassification"]}, "no head that generates"),
+        ("gemma2", {"quantization_config": {"quant_method": "gptq"}}, "gptq quantisation"),
+        ("gemma2", {"quantization_config": {"quant_method": "fp8"}}, "saved in FP8"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "both directions"),
+        ("falcon", {"alibi": True}, "ALiBi"),
+        ("bloom", {}, "attention interface"),
+        ("gpt_oss", {"num_hidden_layers": 2}, "attention sinks"),
+        ("llama4_text", {}, "chunked attention"),
+        ("gemma3n_text", {}, "shares keys and values"),
+        ("homemade", {"auto_map": {"AutoConfig": "own.Config"}}, "own code is never run"),
+        ("olmo2", {"hidden_size": "wide"}, "cannot build a model .*hidden_size"),
+    ],
+    ids=str,
+)
+def test_what_cannot_work_is_refused_from_its_config_alone(tmp_path, kind, settings, reason):
+    with pytest.raises(StartupError, match=reason):
+        start(config_only(tmp_path, kind, **settings))
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"device": "npu"}, "--device npu"),
+        ({"quantization": "fp8"}, "--quantization fp8"),
+    ],
+    ids=str,
+)
+def test_options_of_the_fused_models_are_refused(settings, words):
+    with pytest.raises(StartupError, match=f"{words} is not supported for Olmo2ForCausalLM"):
+        start(generic_model("olmo2"), **settings)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 3}, r"lack model\.layers\.2"),
+        ({"intermediate_size": 128}, r"\[64, 96\].*\[64, 128\]"),
+    ],
+    ids=str,
+)
+def test_weights_that_do_not_fit_the_config_are_named(tmp_path, changes, message):
+    with pytest.raises(StartupError, match=message):
+        start(edited(generic_model("olmo2"), tmp_path, **changes))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("flaw", ["mixes tokens", "counts positions", "follows the longest"])
+def test_the_self_check_refuses_what_no_setting_shows(monkeypatch, flaw, dtype):
+    from transformers.models.olmo2.modeling_olmo2 import Olmo2MLP, Olmo2RotaryEmbedding
+
+    folder, mlp, rope = generic_model("olmo2"), Olmo2MLP.forward, Olmo2RotaryEmbedding.forward
+
+    def flawed_rope(self, states, position_ids):
+        if flaw == "counts positions":
+            return rope(self, states, torch.arange(states.shape[1])[None])
+        return rope(self, states, position_ids / (2 if position_ids.max() > 99 else 1))
+
+    if flaw == "mixes tokens":
+        monkeypatch.setattr(Olmo2MLP, "forward", lambda self, states: mlp(self, states.cumsum(1)))
+    else:
+        monkeypatch.setattr(Olmo2RotaryEmbedding, "forward", flawed_rope)
+    with pytest.raises(StartupError, match=r"Olmo2ForCausalLM .* failed the self-check"):
+        start(folder, dtype=dtype)
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", ["gpt2", "gemma3"])
+def test_cuda_graphs_match(kind, caplog):
+    assert_same_as_transformers(
+        generic_model(kind), start(generic_model(kind), device="cuda", dtype="float32")
+    )
+    assert "without CUDA graphs" not in caplog.text
+
+
+@needs_gpu
+def test_cuda_bfloat16_with_gemmas_heads(tmp_path, caplog):
+    folder = save_random_model(tmp_path, "gemma2", GENERIC_MODELS["gemma2"] | {"head_dim": 256})
+    assert_within_twice_transformers_error(folder, start(folder, device="cuda", dtype="bfloat16"))
+    assert "without CUDA graphs" not in caplog.text
+
+
+@needs_gpu
+def test_cuda_runs_a_model_that_cannot_be_captured(tmp_path, caplog):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    folder = edited(generic_model("olmo2"), tmp_path, rope_parameters=rope)
+    with caplog.at_level(logging.WARNING):
+        assert_same_as_transformers(folder, start(folder, device="cuda", dtype="float32"))
+    assert "without CUDA graphs" in caplog.text
+
+
+@needs_gpu
+def test_cuda_holds_one_copy_of_the_weights_while_loading(tmp_path):
+    sizes = {"hidden_size": 2304, "intermediate_size": 9216, "vocab_size": 256000, "head_dim": 256}
+    folder = config_only(tmp_path, "gemma2", **GENERIC_MODELS["gemma2"] | sizes)
+    memory = start(folder, device="cuda", load_format="dummy").memory_use()
+    assert memory.weights <= memory.loading_peak <= 1.15 * memory.weights

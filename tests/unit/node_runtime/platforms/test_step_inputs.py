@@ -1,0 +1,49 @@
+"""Any batch fits the shape that it is padded to, and its attention work covers it exactly once."""
+
+import numpy as np
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from node_runtime.platforms.batch import ForwardBatch, SlotTables
+from node_runtime.platforms.cuda import step_inputs
+from node_runtime.platforms.cuda.shapes import StepShapes
+
+SLOTS, MAX_TOKENS, TILE_TOKENS = 100, 5000, 18
+TABLES = SlotTables(torch.empty(SLOTS, 0), torch.empty(0), np.ones((SLOTS, 2000), np.int32))
+SHAPES = StepShapes(MAX_TOKENS, SLOTS, TILE_TOKENS)
+STARTS = st.integers(0, 300) | st.integers(0, 30000)
+
+
+@settings(deadline=None, max_examples=150)
+@given(
+    st.lists(STARTS, min_size=1, max_size=60), st.lists(st.tuples(STARTS, st.integers(2, 120)), max_size=40)
+)
+def test_the_work_covers_the_batch(contexts, prefills):
+    starts, counts = zip(*[(start, 1) for start in contexts], *prefills, strict=True)
+    batch = ForwardBatch(list(range(len(starts))), list(starts), list(counts))
+    shape = SHAPES.holding(batch.size, batch.decode_rows, step_inputs.count_tiles(batch, TILE_TOKENS))
+    words = step_inputs.describe(batch, shape, TABLES, 16, TILE_TOKENS)
+    _, _, blocks, parts, split_rows, tiles = (words[section] for section in shape.sections())
+    assert all(section.start % 4 == 0 for section in shape.sections())
+    assert blocks.tolist() == [1] * batch.size + [-1] * (shape.tokens - batch.size)
+    assert prefills or shape in SHAPES.graphed()
+
+    parts = parts.reshape(-1, step_inputs.PART_WORDS).tolist()
+    joined = {token: (count, first) for count, token, first in split_rows.reshape(-1, 3).tolist() if count}
+    for token, start in enumerate(contexts):
+        first = next(place for place, part in enumerate(parts) if part[0] and part[1] == token)
+        count = parts[first][4]
+        assert parts[first : first + count] == [
+            [start + 1, token, token, n, count, first] for n in range(count)
+        ]
+        assert joined.get(token) == ((count, first) if count > 1 else None)
+        assert count <= step_inputs.EXTRA_PARTS
+
+    covered = sorted(
+        (token + n, slot, position + n)
+        for count, token, slot, position in tiles.reshape(-1, step_inputs.TILE_WORDS).tolist()
+        for n in range(count)
+    )
+    tokens = range(len(contexts), batch.size)
+    assert covered == [(token, batch.token_slots[token], batch.positions[token]) for token in tokens]

@@ -1,0 +1,175 @@
+"""The sampler against transformers' logits processors, and its promises about seeds and state."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from node_runtime.platforms.cpu.device import CpuDevice
+from node_runtime.sampling.noise import answer_key, draw_keys, gumbel_noise
+from node_runtime.settings import EngineSettings
+from node_runtime.step import BAD_LOGITS, NO_TOKEN, SamplingSpec
+from node_runtime.worker import ModelRunner
+from tests.support.kernels.sampling_rig import SamplingRig, random_logits
+from tests.support.reference import all_logits
+from tests.support.runner_driver import Answer, generate, random_prompt
+from tests.support.tiny_models import tiny_model
+
+SETTINGS = EngineSettings(threads=1, kv_blocks=128)
+VOCAB = 48
+PROMPT, GENERATED = (1, 2, 3, 4, 5, 6, 7, 8), (8, 9, 9, 10, 10, 10)
+SAMPLED = SamplingSpec(temperature=1.0, top_p=0.95, seed=5, repetition_penalty=1.3, frequency_penalty=0.5)
+
+
+def rig(specs, **history):
+    return SamplingRig(CpuDevice(SETTINGS), VOCAB, specs, **history)
+
+
+@pytest.fixture(scope="module")
+def runner():
+    return ModelRunner(tiny_model(), SETTINGS)
+
+
+def processed_by_transformers(logits, spec):
+    from transformers.generation import logits_process as steps
+
+    history, scores = torch.tensor([PROMPT + GENERATED]), logits.clone()
+    if spec.logit_bias:
+        scores = steps.SequenceBiasLogitsProcessor({(token,): bias for token, bias in spec.logit_bias})(
+            history, scores
+        )
+    scores = steps.RepetitionPenaltyLogitsProcessor(spec.repetition_penalty)(history, scores)
+    # transformers lacks these two, so they follow OpenAI's formula.
+    counts = torch.bincount(torch.tensor(GENERATED), minlength=VOCAB)
+    scores = scores - counts * spec.frequency_penalty - (counts > 0) * spec.presence_penalty
+    later = [
+        steps.TemperatureLogitsWarper(spec.temperature),
+        steps.TopKLogitsWarper(spec.top_k or VOCAB),
+        steps.TopPLogitsWarper(spec.top_p),
+        steps.MinPLogitsWarper(spec.min_p),
+    ]
+    if spec.min_tokens:
+        later.insert(
+            0,
+            steps.MinNewTokensLengthLogitsProcessor(len(PROMPT), spec.min_tokens, list(spec.stop_token_ids)),
+        )
+    return steps.LogitsProcessorList(later)(history, scores)[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.5},
+        {"top_k": 7},
+        {"top_p": 0.6},
+        {"min_p": 0.2},
+        {"temperature": 1.6, "top_k": 12, "top_p": 0.8, "min_p": 0.05},
+        {"repetition_penalty": 2.0, "logit_bias": ((3, 2.0), (9, 3.0), (20, -math.inf))},
+        {"presence_penalty": -1.0, "frequency_penalty": -0.6, "top_p": 0.9},
+        {"min_tokens": 7, "stop_token_ids": frozenset(range(20))},
+    ],
+    ids=lambda options: "+".join(options) or "plain",
+)
+def test_the_distribution_is_that_of_transformers(options):
+    spec, logits = SamplingSpec(**{"temperature": 1.0, **options}), random_logits(1, VOCAB, spread=1.0)
+    specs = [dataclasses.replace(spec, seed=seed) for seed in range(3000)]
+    observed = np.bincount(rig(specs, prompt=PROMPT, generated=GENERATED).draw(logits), minlength=VOCAB)
+    expected = processed_by_transformers(logits, spec).softmax(-1).numpy() * len(specs)
+    assert not observed[expected == 0].any()
+    assert (abs(observed - expected) <= 4 * np.sqrt(expected) + 1).all()
+    possible = expected > 0
+    chi_square = ((observed - expected)[possible] ** 2 / expected[possible]).sum()
+    assert chi_square < possible.sum() + 4 * math.sqrt(2 * possible.sum())
+
+
+def test_noise_is_gumbel_and_unrelated_between_seeds_choices_and_positions():
+    def noise(seed, choice, position):
+        (key,) = draw_keys(np.array([answer_key(seed, choice)]), np.array([position]))
+        return gumbel_noise(key, np.arange(100_000))
+
+    rows = np.array([noise(*each) for each in [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1), (2**32, 0, 0)]])
+    assert rows.mean() == pytest.approx(np.euler_gamma, abs=0.01)
+    assert rows.var() == pytest.approx(math.pi**2 / 6, abs=0.03)
+    assert abs(np.corrcoef(rows) - np.eye(len(rows))).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 1e-300},
+        {"top_k": 1},
+        {"top_p": 1e-300},
+        {"min_p": 1.0},
+        {"temperature": 1e300, "top_k": 1},
+    ],
+    ids=str,
+)
+def test_extreme_settings_leave_the_best_token(options):
+    logits = random_logits(1, VOCAB, spread=30.0)
+    specs = [SamplingSpec(**{"temperature": 5.0, "seed": seed, **options}) for seed in range(20)]
+    assert set(rig(specs).draw(logits)) == {int(logits.argmax())}
+
+
+def test_stop_tokens_are_banned_for_exactly_min_tokens():
+    spec = SamplingSpec(logit_bias=((5, 100.0),), stop_token_ids=frozenset({5, 10**6}), min_tokens=3)
+    sampler, logits = rig([spec], generated=(7,)), random_logits(1, VOCAB)
+    assert [sampler.draw(logits) == [5] for _ in range(3)] == [False, False, True]
+
+
+def test_penalties_count_the_tokens_that_have_been_drawn():
+    sampler, logits = rig([SamplingSpec(presence_penalty=100.0)]), random_logits(1, VOCAB)
+    assert [sampler.draw(logits)[0] for _ in range(10)] == logits[0].topk(10).indices.tolist()
+
+
+def test_unusable_scores_fail_only_their_own_draw():
+    everything_banned = SamplingSpec(logit_bias=tuple((token, -math.inf) for token in range(VOCAB)))
+    logits = random_logits(4, VOCAB)
+    logits[0:2, 7] = math.nan
+    sampler = rig([SamplingSpec(), SAMPLED, everything_banned, SamplingSpec()])
+    assert sampler.draw(logits) == [BAD_LOGITS, BAD_LOGITS, NO_TOKEN, int(logits[3].argmax())]
+    assert sampler.tokens[:3, 1].tolist() == [0, 0, 0]
+
+
+def test_a_seed_gives_the_same_tokens_alone_in_a_batch_and_when_resumed(runner):
+    prompt = random_prompt(20)
+    (alone,) = generate(runner, [Answer(prompt, 24, SAMPLED)])
+    *_, batched, resumed, other_choice, other_seed = generate(
+        runner,
+        [
+            Answer(random_prompt(50), 9),
+            Answer(prompt, 24, SAMPLED),
+            Answer(prompt, 14, SAMPLED, resumed=alone.tokens[:10]),
+            Answer(prompt, 24, SAMPLED, choice=1),
+            Answer(prompt, 24, dataclasses.replace(SAMPLED, seed=6)),
+        ],
+        chunk=7,
+    )
+    assert batched.tokens == alone.tokens
+    assert resumed.tokens == alone.tokens[10:]
+    assert other_choice.tokens != alone.tokens != other_seed.tokens
+
+
+def test_a_slot_forgets_the_settings_of_its_last_sequence(runner):
+    prompt = random_prompt(10)
+    (before,) = generate(runner, [Answer(prompt, 5, SAMPLED)])
+    generate(runner, [Answer(before.tokens, 5, dataclasses.replace(SAMPLED, logit_bias=((9, 99.0),)))])
+    assert generate(runner, [Answer(prompt, 5, SAMPLED)])[0].tokens == before.tokens
+
+
+def test_logprobs_are_the_raw_scores_of_the_model(runner):
+    specs = [dataclasses.replace(SAMPLED, logprobs=count, prompt_logprobs=20 - count) for count in (0, 3, 20)]
+    answers = [
+        Answer(random_prompt(length), 3, spec) for length, spec in zip((1, 30, 300), specs, strict=True)
+    ]
+    for answer in generate(runner, answers, chunk=200):
+        tokens = [*answer.prompt, *answer.tokens]
+        expected = all_logits(tiny_model(), tokens[:-1]).log_softmax(-1)
+        counts = [answer.sampling.prompt_logprobs] * (len(answer.prompt) - 1) + [answer.sampling.logprobs] * 3
+        scores = answer.prompt_logprobs + answer.logprobs
+        for score, token, row, count in zip(scores, tokens[1:], expected, counts, strict=True):
+            assert (score.token_id, score.logprob) == (token, pytest.approx(row[token].item(), abs=1e-3))
+            assert score.top_logprobs == pytest.approx(row.topk(count).values.tolist(), abs=1e-3)
+            assert score.top_logprobs == pytest.approx(row[score.top_token_ids].tolist(), abs=1e-3)

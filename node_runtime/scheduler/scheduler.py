@@ -53,7 +53,7 @@ class Totals:
 
 
 class Scheduler:
-    """Call `plan`, run the batch, and `update_from_output` it. Several may be in flight; they land in order."""
+    """Call `plan`, run the batch, and call `update_from_output`. Batches in flight end in order."""
 
     def __init__(
         self,

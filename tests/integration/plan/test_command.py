@@ -162,5 +162,6 @@ def test_each_shipped_profile_is_of_its_preset(name):
 
 
 def test_the_planner_loads_no_torch():
-    code = "import sys, kvrelay.tools.plan.report, kvrelay.tools.plan.study.run; sys.exit('torch' in sys.modules)"
+    modules = "kvrelay.tools.plan.report, kvrelay.tools.plan.study.run"
+    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

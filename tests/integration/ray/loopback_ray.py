@@ -3,7 +3,8 @@
 Left to itself, Ray's head asks the clouds' metadata addresses where it runs, and reports to Ray's makers
 even with statistics off. A bootstrap file in HOME stops the first, and a listener here takes the second.
 
-To run a command beside such a cluster of one node: python tests/integration/ray/loopback_ray.py kvrelay bench ray
+To run a command beside such a cluster of one node:
+python tests/integration/ray/loopback_ray.py kvrelay bench ray
 """
 
 import contextlib

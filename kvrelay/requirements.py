@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from kvrelay.settings import ClusterSettings
 from kvrelay_proto.errors import StartupError
-from node_runtime import cuda_driver
+from node_runtime.hardware import cuda_driver
 
 log = logging.getLogger(__name__)
 

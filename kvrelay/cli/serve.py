@@ -123,7 +123,7 @@ def node(
     from kvrelay.requirements import require
     from kvrelay_common.credentials import PeerAccess
     from kvrelay_common.rpc import listen
-    from node_runtime.host_limits import usable_cores
+    from node_runtime.hardware.host_limits import usable_cores
 
     if role.lower() not in ("prompt", "decode"):
         raise StartupError(f"--role is {role!r}. It must be prompt or decode.")

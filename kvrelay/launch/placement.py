@@ -16,8 +16,8 @@ from typing import Any
 from kvrelay.settings import ClusterSettings
 from kvrelay_common.secret_store import local_token
 from kvrelay_proto.errors import StartupError
-from node_runtime import cuda_driver, npu_probe
-from node_runtime.host_limits import available_host_memory, usable_cores
+from node_runtime.hardware import cuda_driver, npu_probe
+from node_runtime.hardware.host_limits import available_host_memory, usable_cores
 from node_runtime.settings import EngineSettings, HostSettings
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from node_runtime.distributed.group import RankGroup
 from node_runtime.distributed.workers import Workers
 from node_runtime.settings import EngineSettings
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 
 
 def load_rank_zero(

@@ -21,7 +21,7 @@ from node_runtime.kv_transfer.rank_link import LinkEnd, RankLink
 from node_runtime.kv_transfer.transports import Exporter
 from node_runtime.profiling.marks import Marks
 from node_runtime.settings import HEARTBEAT_SECONDS, EngineSettings, HostSettings
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 
 
 class RankCalls:

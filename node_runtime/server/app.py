@@ -28,7 +28,7 @@ from node_runtime.step_costs.cost_estimator import CostEstimator
 from node_runtime.step_costs.fit import StepFit
 from node_runtime.step_costs.hardware import describe_hardware
 from node_runtime.step_costs.probing import probe_costs
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 
 
 class PooledRunner(Runner, Protocol):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from node_runtime import cuda_driver
+from node_runtime.hardware import cuda_driver
 from node_runtime.kv_transfer.transports.host_identity import this_host
 from node_runtime.platforms.cuda.shapes import padded_sizes
 

@@ -14,7 +14,7 @@ from kvrelay_proto.layout import block_bytes
 from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
 from node_runtime.step_costs.fit import StepFit
 from node_runtime.step_costs.hardware import Hardware
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from node_runtime.worker.pending import PendingStep
 
 _CURVE_TOKENS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1152, 1280, 2048, 4096, 8192)

@@ -22,7 +22,7 @@ from node_runtime.models.loading import DecoderLoader, weight_bytes
 from node_runtime.models.shard import Shard
 from node_runtime.models.transformers.architecture import Architecture
 from node_runtime.models.transformers.loading import generic_fingerprint, load_generic
-from node_runtime.platforms import Device
+from node_runtime.platforms.base import Device
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.limits import check_weights_fit
 from node_runtime.worker.precision import Precision

@@ -18,8 +18,8 @@ from node_runtime.models.config import ModelConfig, is_fused, read_config
 from node_runtime.models.transformers.architecture import read_architecture
 from node_runtime.models.transformers.decoder import GenericDecoder
 from node_runtime.models.transformers.loading import refusing_on_failure
-from node_runtime.platforms import Device, open_device
-from node_runtime.platforms.base import ForwardPass
+from node_runtime.platforms.base import Device, ForwardPass
+from node_runtime.platforms.selection import open_device
 from node_runtime.sampling.mask_pool import Vocabulary
 from node_runtime.settings import EngineSettings
 from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan

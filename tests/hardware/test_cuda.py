@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from kvrelay_proto.errors import StartupError
-from node_runtime.platforms import open_device
+from node_runtime.platforms.selection import open_device
 from node_runtime.settings import EngineSettings
 from node_runtime.step import BAD_LOGITS, NO_TOKEN, BlockWrite, SamplingSpec, SlotLoad, StepPlan
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.support.kernels.sampling_rig import SamplingRig, random_logits
 from tests.support.kernels.triton_cases import TritonCases
 from tests.support.model_variants import assert_logits_match, variant

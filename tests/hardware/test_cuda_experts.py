@@ -11,7 +11,7 @@ from node_runtime.models.config import read_config
 from node_runtime.models.experts import MoEConfig
 from node_runtime.models.loading import DecoderLoader, weight_bytes
 from node_runtime.models.shard import Shard
-from node_runtime.platforms import open_device
+from node_runtime.platforms.selection import open_device
 from tests.hardware.test_cuda import CUDA, cuda_runner
 from tests.support.kernels.expert_cases import ExpertCases, plain_mixture, random_experts
 from tests.support.model_variants import assert_logits_match

@@ -8,7 +8,7 @@ import torch
 from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.errors import StartupError
 from node_runtime.settings import EngineSettings
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.support.kernels.fp8_cases import Fp8Cases, compare_products
 from tests.support.runner_driver import Answer, generate, random_prompt
 from tests.support.tiny_models import tiny_model

@@ -8,7 +8,7 @@ import torch
 
 from node_runtime.distributed.group import RankGroup
 from node_runtime.settings import EngineSettings
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.support.doctor_command import doctor
 from tests.support.reference import greedy_tokens
 from tests.support.runner_driver import Answer, generate, random_prompt

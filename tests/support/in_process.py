@@ -19,7 +19,7 @@ from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 from node_runtime.server.app import host_node
 from node_runtime.settings import EngineSettings, HostSettings
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from prompt_node.service import PROMPT_ROLE
 from tests.support.clusters import greedy_request
 from tests.support.tiny_models import VOCAB_SIZE, tiny_model

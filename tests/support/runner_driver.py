@@ -13,7 +13,7 @@ import torch
 
 from kvrelay_common.grammar_tokenizer import grammar_tokenizer
 from node_runtime.step import BlockWrite, Logprob, SamplingSpec, SlotLoad, StepPlan
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.support.tiny_models import EOS_TOKEN_ID, tiny_model
 
 WITH_LOGITS = SamplingSpec(return_logits=True)

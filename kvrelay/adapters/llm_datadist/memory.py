@@ -16,8 +16,8 @@ import torch
 from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
 from kvrelay.adapters.llm_datadist.arguments import check_type, integer, integers, invalid
 from kvrelay.adapters.llm_datadist.data_type import DataType
-from node_runtime import cuda_driver
-from node_runtime.host_limits import available_host_memory
+from node_runtime.hardware import cuda_driver
+from node_runtime.hardware.host_limits import available_host_memory
 from node_runtime.kv_transfer.transports import Region, allocate_region
 
 CPU = torch.device("cpu")

@@ -21,7 +21,7 @@ from kvrelay.settings import read_settings
 from kvrelay_common.auth import require_token_off_loopback
 from kvrelay_common.secret_store import local_token
 from kvrelay_proto.errors import StartupError
-from node_runtime.host_limits import usable_cores
+from node_runtime.hardware.host_limits import usable_cores
 from node_runtime.settings import HostSettings
 
 _OPTION_OF_FLAG = {

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from kvrelay_proto import RELEASE
-from node_runtime.host_limits import usable_cores
+from node_runtime.hardware.host_limits import usable_cores
 
 RESULTS_FORMAT = "kvrelay-bench"
 RESULTS_VERSION = 1

@@ -22,7 +22,7 @@ from node_runtime.models.fp8_schemes import declares_fp8
 from node_runtime.models.transformers.architecture import read_architecture
 from node_runtime.settings import EngineSettings
 from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 
 # The text is cut into passages of this many tokens, and each is scored without those before it.
 _PASSAGE_TOKENS = 1024

@@ -14,7 +14,7 @@ import numpy as np
 from kvrelay.tools.bench.client import BenchClient, Timing
 from kvrelay.tools.bench.figures import BenchError, Figure
 from kvrelay_proto.v1 import admin_pb2
-from node_runtime import cuda_driver
+from node_runtime.hardware import cuda_driver
 
 _RESTART_SECONDS = 300.0
 _TOKENS_BEFORE_FAULT = 20

@@ -26,7 +26,7 @@ def probe(name: str, working: Collection[str]) -> str:
         return _device(name)
     devices = [device for device in _DEVICES if device in working]
     if name == "native":
-        import node_runtime.worker  # noqa: F401
+        import node_runtime.worker.model_runner  # noqa: F401
 
         return f"on {', '.join(devices)}"
     if name == "trtllm":
@@ -51,7 +51,7 @@ def _collectives(devices: list[str]) -> str:
 def _device(kind: str) -> str:
     import torch
 
-    from node_runtime.platforms import open_device
+    from node_runtime.platforms.selection import open_device
     from node_runtime.settings import EngineSettings
 
     device = open_device(EngineSettings(device=kind if kind == "cpu" else f"{kind}:0", block_size=128))

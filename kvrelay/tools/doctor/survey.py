@@ -13,7 +13,7 @@ from kvrelay.settings import ClusterSettings
 from kvrelay.tools.doctor.findings import Finding
 from kvrelay.tools.doctor.watching import WatchedChild
 from kvrelay_proto import RELEASE
-from node_runtime.host_limits import available_host_memory, usable_cores
+from node_runtime.hardware.host_limits import available_host_memory, usable_cores
 
 _PROBE_SECONDS = 120.0
 _REQUIRED = ("transformers", "tokenizers", "safetensors", "numpy", "grpcio", "protobuf")

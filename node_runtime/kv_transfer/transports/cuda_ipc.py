@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from node_runtime import cuda_driver
-from node_runtime.cuda_driver import CudaDriverError
+from node_runtime.hardware import cuda_driver
+from node_runtime.hardware.cuda_driver import CudaDriverError
 from node_runtime.kv_transfer.transports import frames
 from node_runtime.kv_transfer.transports.device_copy import DeviceCopier
 from node_runtime.kv_transfer.transports.errors import NotApplicable, TransportError

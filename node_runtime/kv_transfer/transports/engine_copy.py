@@ -11,7 +11,7 @@ import logging
 import numpy as np
 import torch
 
-from node_runtime.cuda_driver import BatchCopies, CudaDriverError
+from node_runtime.hardware.cuda_driver import BatchCopies, CudaDriverError
 from node_runtime.kv_transfer.transports.device_copy import cuda_errors
 from node_runtime.kv_transfer.transports.errors import TransportError
 from node_runtime.kv_transfer.transports.spans import Spans

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvrelay_common.tls import MEMBER_NAME, MutualTls
-from node_runtime.host_limits import usable_cores
+from node_runtime.hardware.host_limits import usable_cores
 from node_runtime.kv_transfer.transports import frames
 from node_runtime.kv_transfer.transports.connection import Connection, Wrap, dial
 from node_runtime.kv_transfer.transports.errors import TransportError

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import torch
 
-from node_runtime.host_limits import available_host_memory, usable_cores
+from node_runtime.hardware.host_limits import available_host_memory, usable_cores
 from node_runtime.models.decoder import Linear, Model
 from node_runtime.models.fp8 import Scaled
 from node_runtime.platforms.base import Device, ForwardPass

@@ -9,7 +9,7 @@ from kvrelay_proto import layout
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.settings import EngineSettings
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.integration.cluster.test_logits import NEW_TOKENS, needs_gpu, through_the_split
 from tests.support.fp8_reference import fp8_logits, scales_of
 from tests.support.generic_models import generic_model

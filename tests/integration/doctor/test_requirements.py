@@ -9,7 +9,7 @@ import pytest
 from kvrelay.requirements import require
 from kvrelay.settings import read_settings
 from kvrelay_proto.errors import StartupError
-from node_runtime import cuda_driver
+from node_runtime.hardware import cuda_driver
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from kvrelay_proto.errors import NodeFault, Reason, StartupError
 from kvrelay_proto.v1.node_pb2 import ManualClient
 from node_runtime.settings import EngineSettings
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.integration.cluster.test_partial_split import HEAD, SplitAtHead
 from tests.integration.node.test_manual import merge, prompt, step
 from tests.support.in_process import random_prompt, refused, until

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from node_runtime.npu_probe import probe_npus
+from node_runtime.hardware.npu_probe import probe_npus
 
 STAND_IN = Path(__file__).with_name("stand_in")
 

@@ -10,10 +10,10 @@ from torch_npu import npu
 from kvrelay.tools.doctor import probes
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import block_bytes
-from node_runtime.platforms import open_device
+from node_runtime.platforms.selection import open_device
 from node_runtime.settings import EngineSettings
 from node_runtime.step import BAD_LOGITS, NO_TOKEN, BlockWrite, SamplingSpec, SlotLoad, StepPlan
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.integration.npu.rig import NPU, TOLERANCE, model, npu_runner
 from tests.support.kernels.sampling_rig import SamplingRig, random_logits
 from tests.support.model_variants import assert_logits_match

@@ -5,7 +5,7 @@ import dataclasses
 import torch_npu
 
 from node_runtime.settings import EngineSettings
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.support.model_variants import VARIANTS
 from tests.support.tiny_models import tiny_model
 

@@ -9,7 +9,7 @@ import torch
 import torch_npu
 from torch_npu import npu, state
 
-from node_runtime.npu_probe import look_for_npus
+from node_runtime.hardware.npu_probe import look_for_npus
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -15,7 +15,7 @@ from kvrelay.settings import read_settings
 from kvrelay_proto import layout
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1.node_pb2 import KvLayout
-from node_runtime import npu_probe
+from node_runtime.hardware import npu_probe
 from tests.support.commands import kvrelay
 from tests.support.doctor_command import doctor
 

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from node_runtime.cuda_driver import device_count
+from node_runtime.hardware.cuda_driver import device_count
 
 
 class _ReportSink(http.server.BaseHTTPRequestHandler):

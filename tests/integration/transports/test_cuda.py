@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from node_runtime import cuda_driver
+from node_runtime.hardware import cuda_driver
 from node_runtime.kv_transfer.transports import Exporter, allocate_region, connect, frames
 from node_runtime.kv_transfer.transports.cuda_ipc import CudaIpcEndpoint
 from tests.integration.transports.exporting_process import HOST, NBYTES, ROOT, ExportingProcess, contents
@@ -29,7 +29,7 @@ def test_the_kernel_copies_any_length_and_alignment_in_the_interpreter():
 
 
 def test_hidden_devices_are_not_counted():
-    command = [sys.executable, "-c", "from node_runtime.cuda_driver import *; print(device_count())"]
+    command = [sys.executable, "-c", "from node_runtime.hardware.cuda_driver import *; print(device_count())"]
     assert subprocess.check_output(command, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}) == b"0\n"
 
 

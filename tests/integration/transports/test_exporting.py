@@ -163,7 +163,7 @@ def test_too_small_a_dev_shm_gives_private_memory_and_tcp(capfd):
 
 def test_imports_stay_light():
     program = (
-        "import sys, node_runtime.cuda_driver as driver; driver.device_count();"
+        "import sys, node_runtime.hardware.cuda_driver as driver; driver.device_count();"
         "assert 'torch' not in sys.modules;"
         "import node_runtime.kv_transfer.transports; "
         "assert not {'node_runtime.kv_transfer.transports.copy_kernel', 'nixl'} & set(sys.modules)"

@@ -6,7 +6,7 @@ from tests.support.tiny_models import tiny_model
 # In a process of its own, because the libraries size their caches once.
 EVERY_BATCH_SIZE = """
 import sys, pathlib, psutil
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from node_runtime.settings import EngineSettings
 from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
 

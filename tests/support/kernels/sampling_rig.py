@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from node_runtime.platforms import Device
+from node_runtime.platforms.base import Device
 from node_runtime.sampling.sampler import Sampler
 from node_runtime.step import SamplingSpec, SlotLoad
 from tests.support.runner_driver import grammar_mask

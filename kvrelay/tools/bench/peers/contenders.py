@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from kvrelay.tools.bench.peers.measures import TESTS
-from node_runtime.host_limits import usable_cores
+from node_runtime.hardware.host_limits import usable_cores
 
 _ALONE = ("decode", "prefill")
 _TOGETHER = ("clients", "gap")

@@ -16,7 +16,7 @@ import psutil
 from kvrelay.tools.bench.figures import BenchError
 from kvrelay.tools.bench.peers.contenders import Contender
 from kvrelay_common.auth import child_environment
-from node_runtime.host_limits import usable_cores
+from node_runtime.hardware.host_limits import usable_cores
 
 _HOST = "127.0.0.1"
 _EXIT_SECONDS = 5

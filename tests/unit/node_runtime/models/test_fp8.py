@@ -12,7 +12,7 @@ from node_runtime.models.checkpoint import open_checkpoint
 from node_runtime.models.fp8_loading import Fp8Loader, MatrixPart
 from node_runtime.platforms.cpu.fp8_linear import fp8_linear
 from node_runtime.settings import EngineSettings
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.support.fp8_reference import (
     FP8,
     by_channel,

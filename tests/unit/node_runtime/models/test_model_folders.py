@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.errors import StartupError
 from node_runtime.settings import EngineSettings
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.support.generic_models import GENERIC_MODELS, generic_model, save_random_model
 from tests.support.runner_driver import Answer, generate, random_prompt
 from tests.support.tiny_models import tiny_model

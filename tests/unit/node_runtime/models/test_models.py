@@ -9,7 +9,7 @@ import torch
 from kvrelay_common.model_files import resolve_model
 from node_runtime.settings import EngineSettings
 from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.support.model_variants import VARIANTS, assert_logits_match, variant
 from tests.support.reference import greedy_tokens, reference_model
 from tests.support.runner_driver import WITH_LOGITS, Answer, generate, poison_pool, random_prompt

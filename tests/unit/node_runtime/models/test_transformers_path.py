@@ -14,7 +14,7 @@ from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import block_bytes
 from node_runtime.settings import EngineSettings
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.support.generic_models import GENERIC_MODELS, config_only, generic_model, save_random_model
 from tests.support.runner_driver import Answer, generate, poison_pool, random_prompt
 from tests.support.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, tiny_model

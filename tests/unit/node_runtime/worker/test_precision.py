@@ -10,7 +10,7 @@ from node_runtime.backends.trtllm.host import host_trtllm_node
 from node_runtime.platforms.base import Device
 from node_runtime.platforms.cpu.device import CpuDevice
 from node_runtime.settings import EngineSettings, HostSettings
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.support.tiny_models import tiny_model
 
 FLAGS = [({"quantization": "fp8"}, "--quantization fp8"), ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8")]

@@ -11,7 +11,7 @@ from node_runtime.platforms.cpu.device import CpuDevice
 from node_runtime.sampling.noise import answer_key, draw_keys, gumbel_noise
 from node_runtime.settings import EngineSettings
 from node_runtime.step import BAD_LOGITS, NO_TOKEN, SamplingSpec
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.support.kernels.sampling_rig import SamplingRig, random_logits
 from tests.support.reference import all_logits
 from tests.support.runner_driver import Answer, generate, random_prompt

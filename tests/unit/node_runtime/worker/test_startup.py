@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import block_bytes
 from node_runtime.settings import EngineSettings
-from node_runtime.worker import ModelRunner
+from node_runtime.worker.model_runner import ModelRunner
 from tests.support.runner_driver import Answer, generate, random_prompt
 from tests.support.tiny_models import tiny_model
 
@@ -161,7 +161,7 @@ def test_dummy_weights_repeat_and_attend_to_the_whole_prompt(folder):
 def test_a_cpu_runner_imports_neither_triton_nor_transformers():
     program = (
         "import pathlib, sys\n"
-        "from node_runtime.worker import ModelRunner\n"
+        "from node_runtime.worker.model_runner import ModelRunner\n"
         "from node_runtime.settings import EngineSettings\n"
         "ModelRunner(pathlib.Path(sys.argv[1]), EngineSettings(threads=1, kv_blocks=1))\n"
         "print(*{'triton', 'transformers'} & set(sys.modules), end='')"

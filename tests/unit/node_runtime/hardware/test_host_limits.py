@@ -2,7 +2,7 @@
 
 import pytest
 
-from node_runtime import host_limits
+from node_runtime.hardware import host_limits
 
 
 @pytest.fixture

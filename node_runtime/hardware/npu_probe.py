@@ -65,7 +65,7 @@ def probe_npus() -> NpuReport:
         return look_for_npus()
     try:
         child = subprocess.run(
-            [sys.executable, "-m", "node_runtime.npu_probe"],
+            [sys.executable, "-m", "node_runtime.hardware.npu_probe"],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -1,4 +1,4 @@
-"""How much one request, and all of them together, may ask for. docs/api.md lists these for users."""
+"""How much one request, and all of them together, may ask for. See docs/reference/api.md."""
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_JSON_DEPTH = 64

@@ -43,7 +43,7 @@ TRTLLM = Extra(
     "--backend trtllm",
     "tensorrt_llm",
     ("tensorrt_llm",),
-    ", in an environment set up as docs/tensorrt-llm.md shows",
+    ", in an environment set up as docs/guides/tensorrt-llm.md shows",
 )
 NPU = Extra("npu", "--device npu", "torch_npu", ("torch_npu",), ", on a machine that has CANN")
 RAY = Extra("ray", "--ray-address", "Ray", ("ray",))

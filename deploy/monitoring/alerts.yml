@@ -1,4 +1,4 @@
-# docs/monitoring.md says what to do about each alert.
+# docs/guides/monitoring.md says what to do about each alert.
 #
 # Every coordinator reports a node's own levels and totals, so those are taken with max, not sum.
 

@@ -1,4 +1,4 @@
-"""TensorRT-LLM's ModelRunnerCpp and ModelRunner, over a kvrelay cluster. See docs/runners.md."""
+"""TensorRT-LLM's ModelRunnerCpp and ModelRunner, over a kvrelay cluster. See docs/reference/runners.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ascend's PARunner, over a kvrelay cluster. docs/runners.md lists the differences."""
+"""Ascend's PARunner, over a kvrelay cluster. docs/reference/runners.md lists the differences."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # every node imports this module, and has no other use for py
 def check_width(folder: Path, width: int, flag: str = "--tensor-parallel-size") -> None:
     if not is_fused(folder):
         raise StartupError(
-            f"{flag} is {width}, but only the models that docs/models.md lists as fused can be divided. "
+            f"{flag} is {width}, but only fused models (see docs/reference/models.md) can be divided. "
             "Leave it out."
         )
     config = read_config(folder)

@@ -151,7 +151,7 @@ def _supported_family(written: dict[str, Any]) -> str:
     if family not in _FAMILY_DEFAULTS or not generates:
         raise StartupError(
             f"the architecture {', '.join(architectures) or family} (model_type {family!r}) is not "
-            "supported. Use a causal language model, as listed in docs/models.md."
+            "supported. Use a causal language model, as listed in docs/reference/models.md."
         )
     check_scheme(written.get("quantization_config"))
     return family

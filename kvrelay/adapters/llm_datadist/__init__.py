@@ -1,4 +1,4 @@
-"""Ascend's LLM-DataDist: moves a program's own caches between processes. See docs/datadist.md."""
+"""Ascend's LLM-DataDist: moves a program's own caches between processes. See docs/reference/datadist.md."""
 
 from kvrelay.adapters.llm_datadist.configs import LLMClusterInfo, LLMConfig, LlmConfig, LLMRole
 from kvrelay.adapters.llm_datadist.data_type import DataType

@@ -1,4 +1,4 @@
-"""Ascend's LLMEngine: a program schedules prompts, pulls and decode steps itself. See docs/llm-engine.md."""
+"""Ascend's LLMEngine: a program schedules each step itself. See docs/reference/llm-engine.md."""
 
 from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
 from kvrelay.adapters.llm_engine.engine import LLMEngine

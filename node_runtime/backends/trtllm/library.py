@@ -23,7 +23,7 @@ _STATS_SECONDS = 0.05
 # token, and each of ours is a stop token that is kept.
 _FIXED_SAMPLING = {"end_id": -1, "pad_id": 0, "include_stop_str_in_output": True, "detokenize": False}
 _INSTALL = (
-    "Set up an environment as docs/tensorrt-llm.md shows, "
+    "Set up an environment as docs/guides/tensorrt-llm.md shows, "
     'and run this in kvrelay\'s checkout: pip install ".[trtllm]"'
 )
 

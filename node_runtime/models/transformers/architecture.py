@@ -48,7 +48,7 @@ class Architecture:
             if asked:
                 raise StartupError(
                     f"{option} is not supported for {self.model_class.__name__}, which runs transformers' "
-                    "own modules. Leave it out, or use a model that docs/models.md lists as fused."
+                    "own modules. Leave it out, or use a model that docs/reference/models.md lists as fused."
                 )
 
 

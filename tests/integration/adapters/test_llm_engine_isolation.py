@@ -104,7 +104,7 @@ def test_in_auto_mode_only_the_call_that_overflows_fails(hosted):
 
 
 def test_the_manuals_example_gives_transformers_tokens(capsys):
-    manual, ports = (Path(__file__).parents[3] / "docs/llm-engine.md").read_text(), free_ports(4)
+    manual, ports = (Path(__file__).parents[3] / "docs/reference/llm-engine.md").read_text(), free_ports(4)
     program = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
     exec(program.replace("26000", str(ports[0])).replace("26001-26009", f"{ports[1]}-{ports[3]}"), {})
     tokenizer = AutoTokenizer.from_pretrained(folder := resolve_model(SMOLLM))

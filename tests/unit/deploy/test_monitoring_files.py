@@ -14,7 +14,7 @@ from tests.support.admin_calls import scrape
 
 ROOT = Path(__file__).parents[3]
 FOLDER = ROOT / "deploy" / "monitoring"
-MANUAL = (ROOT / "docs" / "monitoring.md").read_text()
+MANUAL = (ROOT / "docs" / "guides" / "monitoring.md").read_text()
 (ALERTS,) = (group["rules"] for group in yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"])
 GRAFANA = json.loads((FOLDER / "grafana-dashboard.json").read_text())
 PANEL_QUERIES = [target["expr"] for panel in GRAFANA["panels"] for target in panel["targets"]]

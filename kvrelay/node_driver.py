@@ -19,7 +19,7 @@ _ATTACH_SECONDS = 10.0
 
 
 @dataclass(frozen=True, slots=True)
-class DrawnToken:
+class SampledToken:
     choice: int
     index: int
     token_id: int
@@ -35,7 +35,7 @@ class NodeDriver:
         self.stub = stub
         self.info = info
         self.owner = new_epoch()
-        self._tokens: defaultdict[int, asyncio.Queue[DrawnToken | RelayError]] = defaultdict(asyncio.Queue)
+        self._tokens: defaultdict[int, asyncio.Queue[SampledToken | RelayError]] = defaultdict(asyncio.Queue)
         self._loss: RelayError | None = None
         self.last_prefill = node_pb2.PrefillReport()
 
@@ -55,7 +55,7 @@ class NodeDriver:
             "Link", owner=self.owner, peer_address=source.address, peer_epoch=source.info.epoch
         )
 
-    async def next_token(self, request_id: int) -> DrawnToken:
+    async def next_token(self, request_id: int) -> SampledToken:
         tokens = self._tokens[request_id]
         if self._loss and tokens.empty():
             raise self._loss
@@ -81,7 +81,7 @@ class NodeDriver:
         columns = batch.request_ids, batch.choices, batch.indices, batch.token_ids, batch.finishes
         for row, (request_id, choice, index, token_id, finish) in enumerate(zip(*columns, strict=True)):
             self._tokens[request_id].put_nowait(
-                DrawnToken(choice, index, token_id, finish, batch.logits.get(row))
+                SampledToken(choice, index, token_id, finish, batch.logits.get(row))
             )
         for failure in event.failures:
             error = RelayError(Reason.numbered(failure.reason), failure.message)

@@ -26,14 +26,14 @@ class EngineSettings:
     # Each rank's share of a device that several use: all that it may hold there, weights included.
     memory_budget_bytes: int | None = None
     rank: int = 0
-    width: int = 1
+    tensor_parallel_size: int = 1
     devices: tuple[str, ...] = ()  # of each rank, unless all are on `device`
     quantization: str | None = None  # "fp8", or None for the checkpoint's own
     kv_cache_dtype: str = "auto"  # or "fp8"
 
     @property
     def rank_devices(self) -> tuple[str, ...]:
-        return tuple(self.devices) or (self.device,) * self.width
+        return tuple(self.devices) or (self.device,) * self.tensor_parallel_size
 
     def for_rank(self, rank: int) -> EngineSettings:
         return replace(self, rank=rank, device=self.rank_devices[rank])

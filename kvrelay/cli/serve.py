@@ -151,8 +151,8 @@ def node(
     # What can fail at once must not wait for a download.
     require(settings)
     engine = engine_settings(settings, *node_devices(settings))
-    if engine.width > 1:
-        threads = threads or max(1, usable_cores() // engine.width)
+    if engine.tensor_parallel_size > 1:
+        threads = threads or max(1, usable_cores() // engine.tensor_parallel_size)
     require_token_off_loopback(settings.host, settings.cluster_token)
     PeerAccess(settings.cluster_token, settings.tls_dir)
     listen(settings.host, port, "--port").close()

@@ -103,7 +103,7 @@ class LocalNodes:
                 node.plan.host.role,
                 bool(node.failure) and node_id not in self._roster.members,
                 node.failure,
-                suits=self._settings.roles_of_width(node.plan.engine.width),
+                suits=self._settings.roles_of_width(node.plan.engine.tensor_parallel_size),
             )
             for node_id, node in self._nodes.items()
             if not node.retired

@@ -12,7 +12,7 @@ from typing import Any
 from kvrelay.launch.child import Parent
 from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.process import configure_logging, on_sigterm, run_until_signal, settle_in
-from kvrelay.launch.rank_process import start_followers
+from kvrelay.launch.rank_process import start_workers
 from kvrelay.launch.widths import check_width
 from kvrelay_common.built_engines import is_engine_model
 from kvrelay_common.secret_store import recorded
@@ -27,13 +27,13 @@ async def run_node(
 ) -> None:
     """Reports `progress=phrase` while loading, and then `address=` and `epoch=` of the Node service."""
     with exporting_traces(host.node_id, host.otlp_traces_endpoint):
-        if engine.width == 1:
+        if engine.tensor_parallel_size == 1:
             await _serve(folder, engine, host, report)
             return
-        check_width(folder, engine.width)
+        check_width(folder, engine.tensor_parallel_size)
         # Before this process imports torch, so that all ranks do so at once.
-        async with start_followers(folder, engine, host) as workers:
-            await workers.guard(_serve(folder, engine, host, report, workers))
+        async with start_workers(folder, engine, host) as workers:
+            await workers.supervise(_serve(folder, engine, host, report, workers))
 
 
 async def _serve(
@@ -70,8 +70,8 @@ def _host(
     progress("importing torch")
     with lasting_imports():
         from decode_node.service import DECODE_ROLE
-        from node_runtime.distributed.loading import load_rank_zero
         from node_runtime.server.app import host_node
+        from node_runtime.server.rank_worker import load_rank_zero
         from prompt_node.service import PROMPT_ROLE
 
     load = functools.partial(load_rank_zero, folder, engine, progress, workers)

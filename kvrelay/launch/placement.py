@@ -96,7 +96,9 @@ def engine_settings(settings: ClusterSettings, device: str, *others: str) -> Eng
     """For a node with a rank on each of the devices."""
     names = {field.name for field in dataclasses.fields(EngineSettings)} - {"device", "block_size"}
     block_size = settings.block_size or (npu_probe.BLOCK_SIZE if device.startswith("npu") else 16)
-    ranks: dict[str, Any] = {"width": 1 + len(others), "devices": (device, *others)} if others else {}
+    ranks: dict[str, Any] = (
+        {"tensor_parallel_size": 1 + len(others), "devices": (device, *others)} if others else {}
+    )
     return EngineSettings(device=device, block_size=block_size, **ranks, **settings.model_dump(include=names))
 
 

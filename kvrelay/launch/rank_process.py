@@ -18,40 +18,41 @@ from kvrelay.launch.child import Child, Parent
 from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.process import configure_logging, engine_variables, run_until_signal, settle_in
 from kvrelay_proto.errors import StartupError
-from node_runtime.distributed.wiring import Wires
+from node_runtime.distributed.channels import RankSockets
 from node_runtime.distributed.workers import Worker, Workers
 from node_runtime.settings import EngineSettings, HostSettings
 
 
 @contextlib.asynccontextmanager
-async def start_followers(folder: Path, engine: EngineSettings, host: HostSettings) -> AsyncIterator[Workers]:
+async def start_workers(folder: Path, engine: EngineSettings, host: HostSettings) -> AsyncIterator[Workers]:
     """Call it on the main thread: the system kills them when the thread that started them ends."""
     if sys.platform != "linux":
         raise StartupError("a node of several ranks needs Linux. Leave --tensor-parallel-size out.")
-    with tempfile.TemporaryFile() as meeting:
+    with tempfile.TemporaryFile() as rendezvous:
         workers = [
-            _start(folder, engine.for_rank(rank), host, meeting.fileno()) for rank in range(1, engine.width)
+            _start(folder, engine.for_rank(rank), host, rendezvous.fileno())
+            for rank in range(1, engine.tensor_parallel_size)
         ]
-        async with Workers.leading(workers, meeting.fileno()) as led:
+        async with Workers.connect(workers, rendezvous.fileno()) as led:
             yield led
 
 
-def _start(folder: Path, engine: EngineSettings, host: HostSettings, meeting_file: int) -> Worker:
-    loop, (ours, theirs) = asyncio.get_running_loop(), Wires.pair()
+def _start(folder: Path, engine: EngineSettings, host: HostSettings, rendezvous_file: int) -> Worker:
+    loop, (ours, theirs) = asyncio.get_running_loop(), RankSockets.pair()
     orders = {
         "folder": str(folder),
         "engine": dataclasses.asdict(engine),
         "host": dataclasses.asdict(host),
         "log_level": logging.getLevelName(logging.getLogger("kvrelay").getEffectiveLevel()).lower(),
-        "wires": theirs.descriptors,
-        "meeting_file": meeting_file,
+        "sockets": theirs.descriptors,
+        "rendezvous_file": rendezvous_file,
     }
     with contextlib.closing(theirs):
         child = Child(
             "kvrelay.launch.rank_process",
             orders,
             engine_variables(engine),
-            [*theirs.descriptors, meeting_file],
+            [*theirs.descriptors, rendezvous_file],
         )
     why_ended: asyncio.Future[str] = loop.create_future()
 
@@ -69,11 +70,11 @@ async def _follow(parent: Parent, engine: EngineSettings, host: HostSettings) ->
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, lambda: None)
     with lasting_imports():
-        from node_runtime.distributed.rank_worker import follow
+        from node_runtime.server.rank_worker import run_worker
 
     orders = parent.orders
-    wires = Wires.inherited(orders["wires"])
-    await follow(Path(orders["folder"]), engine, host, wires, orders["meeting_file"], settle_in)
+    sockets = RankSockets.inherited(orders["sockets"])
+    await run_worker(Path(orders["folder"]), engine, host, sockets, orders["rendezvous_file"], settle_in)
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 
 from kvrelay_proto.errors import StartupError
-from node_runtime.distributed.workers import RanksParted
+from node_runtime.distributed.workers import RanksDisconnected
 from node_runtime.platforms.base import Device
 from node_runtime.settings import EngineSettings
 from node_runtime.step import StepPlan
@@ -36,18 +36,18 @@ class RankGroup:
     _device: Device
     _group: Any
 
-    def __init__(self, settings: EngineSettings, meeting_file: int) -> None:
+    def __init__(self, settings: EngineSettings, rendezvous_file: int) -> None:
         """The ranks find each other through a file without a name, so nothing listens or is left behind."""
         self.rank = settings.rank
         # Rank 0 sets it once loaded. Until then each rank makes the same plans for itself.
-        self.announce: Callable[[StepPlan], None] = lambda plan: None
+        self.broadcast_plan: Callable[[StepPlan], None] = lambda plan: None
         self._settings = settings
         # Never closed: torch's store opens it again at any time, up to its own end.
-        self._meeting_path = f"/proc/self/fd/{os.dup(meeting_file)}"
+        self._meeting_path = f"/proc/self/fd/{os.dup(rendezvous_file)}"
 
     def join(self, device: Device) -> None:
         """Returns when all ranks have, and the back end has taken its memory."""
-        backend, width = self._backend(device.torch_device.type), self._settings.width
+        backend, width = self._backend(device.torch_device.type), self._settings.tensor_parallel_size
         require_backend(backend)
         os.environ.update(_LOOPBACK_ONLY[backend])
         self._device, store = device, distributed.FileStore(self._meeting_path, width)
@@ -62,13 +62,13 @@ class RankGroup:
                 self._group = distributed.group.WORLD
         except RuntimeError as error:
             raise _parted(error) from None
-        self.least(0)
+        self.all_reduce_min(0)
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place. On an accelerator it only queues work, so a graph can capture it."""
         return self._reduce(tensor, distributed.ReduceOp.SUM)
 
-    def least(self, number: int) -> int:
+    def all_reduce_min(self, number: int) -> int:
         """The smallest of the ranks' numbers. It waits for all that any rank has queued."""
         with self._device.step():
             own = torch.tensor([number], dtype=torch.int32, device=self._device.torch_device)
@@ -98,5 +98,5 @@ def require_backend(backend: str) -> None:
         )
 
 
-def _parted(error: RuntimeError) -> RanksParted:
-    return RanksParted(f"the ranks lost each other: {str(error).strip().partition(chr(10))[0]}")
+def _parted(error: RuntimeError) -> RanksDisconnected:
+    return RanksDisconnected(f"the ranks lost each other: {str(error).strip().partition(chr(10))[0]}")

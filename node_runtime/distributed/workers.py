@@ -11,8 +11,7 @@ from typing import Any
 
 from kvrelay_proto.errors import NodeFault, Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
-from node_runtime.distributed.plans import pack_plan
-from node_runtime.distributed.wiring import Channel, Wires
+from node_runtime.distributed.channels import Channel, RankSockets, pack_plan
 from node_runtime.settings import HEARTBEAT_SECONDS
 from node_runtime.step import StepPlan
 
@@ -23,7 +22,7 @@ _LOADING_SILENCE_SECONDS = 120.0
 CAUSE_SECONDS = 2.0
 
 
-class RanksParted(NodeFault):
+class RanksDisconnected(NodeFault):
     """A collective failed, or a plan could not be sent."""
 
 
@@ -34,7 +33,7 @@ class Worker:
     rank: int
     pid: int
     device: str
-    wires: Wires
+    sockets: RankSockets
     why_ended: asyncio.Future[str]
     kill: Callable[[], object]
     silent_seconds: float = 0.0
@@ -42,8 +41,8 @@ class Worker:
 
 
 class Workers:
-    def __init__(self, workers: Sequence[Worker], channels: Sequence[Channel], meeting_file: int) -> None:
-        self.meeting_file = meeting_file
+    def __init__(self, workers: Sequence[Worker], channels: Sequence[Channel], rendezvous_file: int) -> None:
+        self.rendezvous_file = rendezvous_file
         self._followers = workers
         self._channels = channels
         self._calls = itertools.count()
@@ -52,10 +51,10 @@ class Workers:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def leading(cls, workers: Sequence[Worker], meeting_file: int) -> AsyncIterator[Workers]:
+    async def connect(cls, workers: Sequence[Worker], rendezvous_file: int) -> AsyncIterator[Workers]:
         """They have all ended when this does."""
-        channels = [await Channel.over(each.wires.calls) for each in workers]
-        led = cls(workers, channels, meeting_file)
+        channels = [await Channel.over(each.sockets.calls) for each in workers]
+        led = cls(workers, channels, rendezvous_file)
         tasks = [asyncio.create_task(each) for each in (led._watch(), *map(led._listen, workers, channels))]
         try:
             yield led
@@ -67,19 +66,19 @@ class Workers:
                 channel.close()
             await asyncio.wait([each.why_ended for each in workers], timeout=_SILENCE_SECONDS)
             for follower in workers:
-                follower.wires.plans.close()
+                follower.sockets.plans.close()
 
     @property
     def ranks(self) -> list[node_pb2.Rank]:
         return [node_pb2.Rank(pid=each.pid, device=each.device) for each in self._followers]
 
-    async def guard(self, work: Awaitable[None]) -> None:
+    async def supervise(self, work: Awaitable[None]) -> None:
         """Does `work`, unless a rank is lost. Then it cancels the work, and raises which rank and why."""
         task = asyncio.ensure_future(work)
         either: set[asyncio.Future[Any]] = {task, self._loss}
         try:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if task.done() and isinstance(task.exception(), RanksParted):
+            if task.done() and isinstance(task.exception(), RanksDisconnected):
                 await asyncio.wait([self._loss], timeout=CAUSE_SECONDS)
             if self._loss.done():
                 raise self._loss.result()
@@ -93,19 +92,19 @@ class Workers:
         packed = pack_plan(plan)
         for follower in self._followers:
             try:
-                follower.wires.plans.sendall(packed)
+                follower.sockets.plans.sendall(packed)
             except OSError as error:
-                raise RanksParted(f"rank {follower.rank} takes no more plans: {error}") from None
+                raise RanksDisconnected(f"rank {follower.rank} takes no more plans: {error}") from None
 
     async def pools(self) -> list[node_pb2.ExportedPool]:
         """Returns when all have loaded."""
-        pools = [node_pb2.ExportedPool.FromString(each) for each in await all_ended(self.ask("pool"))]
+        pools = [node_pb2.ExportedPool.FromString(each) for each in await gather_all(self.call_all("pool"))]
         self._silence_limit = _SILENCE_SECONDS
         for follower in self._followers:
             follower.silent_seconds = 0.0
         return pools
 
-    def ask(self, method: str, *arguments: object) -> list[asyncio.Future[Any]]:
+    def call_all(self, method: str, *arguments: object) -> list[asyncio.Future[Any]]:
         """Calls a method of each rank's `RankCalls`. The answers come in order of rank."""
         call, answers = next(self._calls), []
         for follower, channel in zip(self._followers, self._channels, strict=True):
@@ -149,7 +148,7 @@ class Workers:
                     answer.set_exception(RelayError(Reason.LINK_FAILED, cause))
 
 
-async def all_ended(work: Sequence[Awaitable[Any]]) -> list[Any]:
+async def gather_all(work: Sequence[Awaitable[Any]]) -> list[Any]:
     """Like `asyncio.gather`, but a failure is raised only when all of the work has ended."""
     results = await asyncio.gather(*work, return_exceptions=True)
     for result in results:

@@ -19,9 +19,9 @@ from node_runtime.engine.request import Request, Session, completed_error, over_
 from node_runtime.engine.sessions import MAX_WAITING, SessionManager, overloaded_error
 from node_runtime.engine.step_loop import StepLoop, StepRunner
 from node_runtime.engine.validation import RequestValidator
+from node_runtime.grammar.mask_pool import MaskPool, Vocabulary
 from node_runtime.kv_cache.block_pool import BlockPool
 from node_runtime.kv_cache.lease import Lease
-from node_runtime.sampling.mask_pool import MaskPool, Vocabulary
 from node_runtime.scheduler.batch import Outcome
 from node_runtime.scheduler.policy import Policy
 from node_runtime.scheduler.quota import Quota
@@ -345,7 +345,7 @@ class Engine(SessionManager):
             if not request.stepped:
                 request.owner.events.add_token(request.id, request.attempt, token, result)
             elif token.sequence.prompt_length + token.position == token.sequence.fed:
-                request.stepped.set_result((token.token_id, result.logits.get(token.draw, b"")))
+                request.stepped.set_result((token.token_id, result.logits.get(token.sample_index, b"")))
         for sequence, prefill in outcome.prefills:
             if request := sequence.request:  # a prefix belongs to no request
                 request.owner.events.add_prefill(request.id, request.attempt, prefill)

@@ -30,10 +30,10 @@ class EventQueue:
         self._rows.append(
             (request_id, attempt, token.sequence.choice, token.position, token.token_id, token.finish)
         )
-        if token.draw in result.logprobs:
-            self._event.tokens.logprobs[row].CopyFrom(_encode(result.logprobs[token.draw]))
-        if token.draw in result.logits:
-            self._event.tokens.logits[row] = result.logits[token.draw]
+        if token.sample_index in result.logprobs:
+            self._event.tokens.logprobs[row].CopyFrom(_encode(result.logprobs[token.sample_index]))
+        if token.sample_index in result.logits:
+            self._event.tokens.logits[row] = result.logits[token.sample_index]
         self._filled.set()
 
     def add_prefill(self, request_id: int, attempt: int, prefill: Prefill) -> None:

@@ -16,8 +16,8 @@ from concurrent.futures import Executor
 from typing import Protocol
 
 from kvrelay_proto.errors import NodeFault
+from node_runtime.grammar.mask_pool import MaskPool
 from node_runtime.profiling.marks import Marks
-from node_runtime.sampling.mask_pool import MaskPool
 from node_runtime.scheduler.batch import Outcome, ScheduledBatch
 from node_runtime.scheduler.scheduler import Scheduler
 from node_runtime.step import StepPlan, StepResult
@@ -108,7 +108,7 @@ class StepLoop:
     ) -> None:
         with self.marks.span("deliver"):
             if self._masks:
-                self._masks.mark_late_draws(batch, result)
+                self._masks.mark_late_samples(batch, result)
             outcome = self._scheduler.update_from_output(batch, result)
             if self._masks:  # first, since the step in flight is waiting for these masks
                 self._masks.on_landed(outcome.tokens, finished_at - max(launched_at, self._last_finish))

@@ -10,7 +10,7 @@ from typing import Any
 
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1.node_pb2 import ExportedPool
-from node_runtime.distributed.workers import Workers, all_ended
+from node_runtime.distributed.workers import Workers, gather_all
 from node_runtime.kv_transfer.rank_link import LinkEnd, RankLink, transport_name
 
 _numbers = itertools.count()
@@ -29,7 +29,9 @@ class NodeLink:
         link = cls(await RankLink.open(end, peer, address), workers)
         if workers:
             try:
-                others = await all_ended(workers.ask("link", link._number, peer.SerializeToString(), address))
+                others = await gather_all(
+                    workers.call_all("link", link._number, peer.SerializeToString(), address)
+                )
             except BaseException:
                 await link.close()
                 raise
@@ -43,10 +45,10 @@ class NodeLink:
         own = self.own.copy(peer_blocks, own_blocks, is_idle and not self._followers)
         if not self._followers:
             return own
-        others = self._followers.ask("copy", self._number, list(peer_blocks), list(own_blocks))
-        return asyncio.ensure_future(all_ended([own, *others]))
+        others = self._followers.call_all("copy", self._number, list(peer_blocks), list(own_blocks))
+        return asyncio.ensure_future(gather_all([own, *others]))
 
     async def close(self) -> None:
-        others = self._followers.ask("unlink", self._number) if self._followers else []
+        others = self._followers.call_all("unlink", self._number) if self._followers else []
         with contextlib.suppress(RelayError):  # a rank that was lost holds nothing
-            await all_ended([self.own.close(), *others])
+            await gather_all([self.own.close(), *others])

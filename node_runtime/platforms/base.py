@@ -14,12 +14,12 @@ from node_runtime.models.config import ModelConfig
 from node_runtime.models.decoder import LayerKernels, Linear, Model
 from node_runtime.models.fp8 import Scaled
 from node_runtime.platforms.batch import ForwardBatch, SlotTables
-from node_runtime.sampling.draws import Draws, SlotScores
+from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 
 
 class Kernels(LayerKernels, Protocol):
-    def draw(
-        self, logits: torch.Tensor, draws: Draws, state: SlotScores, tokens: torch.Tensor
+    def sample(
+        self, logits: torch.Tensor, metadata: SamplingMetadata, state: LogitAdjustments, tokens: torch.Tensor
     ) -> torch.Tensor:
         """Draws an int32 token, NO_TOKEN or BAD_LOGITS from each of the first `len(draws)` rows of `logits`.
 

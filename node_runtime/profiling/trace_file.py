@@ -19,7 +19,7 @@ from node_runtime.profiling.summary import LAUNCH_CATEGORIES, Event, Summary
 
 # With their arrows to the kernels.
 _ABOVE_LEVEL_0 = (*LAUNCH_CATEGORIES, "ac2g")
-_MODEL_CODE = ("node_runtime/models/", "node_runtime/platforms/", "node_runtime/sampling/")
+_MODEL_CODE = ("node_runtime/models/", "node_runtime/platforms/", "node_runtime/worker/sampling/")
 _PYTHON_IDS = ("Python id", "Python parent id")
 
 

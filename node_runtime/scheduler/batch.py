@@ -19,7 +19,7 @@ class ScheduledBatch:
     planned_at: float
     plan: StepPlan = field(default_factory=StepPlan)
     rows: list[Sequence] = field(default_factory=list)
-    drawers: list[Sequence] = field(default_factory=list)  # by draw
+    sampled_sequences: list[Sequence] = field(default_factory=list)  # by draw
     forks: list[Sequence] = field(default_factory=list)  # drawers that have no row of their own
     copy_sources: list[int] = field(default_factory=list)  # held until the step has landed
 
@@ -40,16 +40,16 @@ class ScheduledBatch:
         sequence.scheduled += count
         sequence.writers += 1
 
-    def add_draw(self, sequence: Sequence) -> None:
+    def add_sample(self, sequence: Sequence) -> None:
         """Draws from the row added last."""
         self.plan.sample_rows.append(len(self.rows) - 1)
         self.plan.sample_slots.append(sequence.slots[0])
-        self.drawers.append(sequence)
-        sequence.drawing += 1
+        self.sampled_sequences.append(sequence)
+        sequence.pending_tokens += 1
 
     def add_fork(self, sibling: Sequence) -> None:
         self._load(sibling)
-        self.add_draw(sibling)
+        self.add_sample(sibling)
         self.forks.append(sibling)
         sibling.writers += 1
 
@@ -66,7 +66,7 @@ class NewToken(NamedTuple):
     position: int  # in its answer
     token_id: int
     finish: Finish
-    draw: int  # where the step's result has its log probabilities and logits
+    sample_index: int  # where the step's result has its log probabilities and logits
 
 
 @dataclass(slots=True)

@@ -196,8 +196,8 @@ class Scheduler:
         if gaps is None:
             return None
         # A prefill whose first token is being drawn is a stream already.
-        decoding = [(each, 1) for each, gap in gaps if gap == 1 and (not each.prefill or each.drawing)]
-        prefilling = [each for each, gap in gaps if gap > 1 or (each.prefill and not each.drawing)]
+        decoding = [(each, 1) for each, gap in gaps if gap == 1 and (not each.prefill or each.pending_tokens)]
+        prefilling = [each for each, gap in gaps if gap > 1 or (each.prefill and not each.pending_tokens)]
         chunks = []
         if prefilling or self.waiting:
             chunks = self._choose_chunks(decoding[: self._most_streams_beside_prompts()], prefilling)
@@ -230,9 +230,11 @@ class Scheduler:
         for sibling in batch.forks:
             if sibling.state is State.RUNNING:
                 sibling.computed = sibling.prompt_length
-        for draw, (sequence, token) in enumerate(zip(batch.drawers, result.tokens, strict=True)):
+        for sample_index, (sequence, token) in enumerate(
+            zip(batch.sampled_sequences, result.tokens, strict=True)
+        ):
             if sequence.state is State.RUNNING and sequence not in void:
-                outcome.tokens.append(self._append(sequence, token, draw))
+                outcome.tokens.append(self._append(sequence, token, sample_index))
         for sequence in itertools.chain(batch.rows, batch.forks):
             self.end_write(sequence)
         self.pool.release(batch.copy_sources + plan.zeroed_blocks)
@@ -245,7 +247,9 @@ class Scheduler:
         outcome.has_sound_row = len(overflowed) < len(batch.rows)
         if not (overflowed or batch.forks or min(result.tokens, default=0) < 0):
             return void
-        for row, sequence, token in zip(plan.sample_rows, batch.drawers, result.tokens, strict=True):
+        for row, sequence, token in zip(
+            plan.sample_rows, batch.sampled_sequences, result.tokens, strict=True
+        ):
             is_guess = sequence.purpose is Purpose.STEP and plan.starts[row] >= sequence.fed
             if sequence.state is not State.RUNNING:
                 continue
@@ -257,7 +261,7 @@ class Scheduler:
             else:
                 continue
             sequence.scheduled = sequence.computed
-            sequence.drawing -= 1
+            sequence.pending_tokens -= 1
             void.add(sequence)
         for row in overflowed:
             sequence, start = batch.rows[row], plan.starts[row]
@@ -265,7 +269,9 @@ class Scheduler:
             self.pool.taint(sequence.blocks[written])
             if sequence not in void:
                 self._fail(sequence, outcome)
-        for row, sequence, token in zip(plan.sample_rows, batch.drawers, result.tokens, strict=True):
+        for row, sequence, token in zip(
+            plan.sample_rows, batch.sampled_sequences, result.tokens, strict=True
+        ):
             if batch.rows[row].overflowed:  # a fork shares the fate of the prompt, whichever chunk failed
                 self._fail(sequence, outcome)
             elif token == NO_TOKEN and sequence.state is State.RUNNING and sequence not in void:
@@ -584,8 +590,8 @@ class Scheduler:
         if sequence.shares_tail:
             self._unshare_tail(batch, sequence)
         batch.add_row(sequence, count)
-        if sequence.sampling and sequence.scheduled == len(sequence.tokens) + sequence.drawing:
-            batch.add_draw(sequence)
+        if sequence.sampling and sequence.scheduled == len(sequence.tokens) + sequence.pending_tokens:
+            batch.add_sample(sequence)
             for sibling in sequence.siblings:
                 self._fork(sequence, sibling, sequence.scheduled)
                 batch.add_fork(sibling)
@@ -658,20 +664,20 @@ class Scheduler:
             if sequence.sampling is None:
                 self.end(sequence)
 
-    def _append(self, sequence: Sequence, token: int, draw: int) -> NewToken:
+    def _append(self, sequence: Sequence, token: int, sample_index: int) -> NewToken:
         assert sequence.sampling is not None
         position = sequence.generated
-        sequence.drawing -= 1
+        sequence.pending_tokens -= 1
         sequence.tokens.append(token)
         if sequence.purpose is Purpose.STEP:
-            return NewToken(sequence, position, token, FINISH_NONE, draw)
+            return NewToken(sequence, position, token, FINISH_NONE, sample_index)
         if token in sequence.sampling.stop_token_ids:
             finish = FINISH_STOP
         else:
             finish = FINISH_LENGTH if position + 1 >= sequence.max_tokens else FINISH_NONE
         if finish or sequence.purpose is Purpose.PREFILL:
             self.end(sequence)
-        return NewToken(sequence, position, token, finish, draw)
+        return NewToken(sequence, position, token, finish, sample_index)
 
 
 def _notify(sequence: Sequence) -> None:

@@ -75,7 +75,7 @@ class Sequence:
     keys: list[bytes] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is written
     scheduled: int = 0  # the same, once the steps in flight have landed
-    drawing: int = 0  # tokens that steps in flight will add
+    pending_tokens: int = 0  # tokens that steps in flight will add
     published: int = 0  # leading blocks that the prefix cache has been offered
     writers: int = 0  # steps and transfers in flight that write its blocks
     shares_tail: bool = False  # the next block that it writes may belong to others too
@@ -111,14 +111,14 @@ class Sequence:
     @property
     def gap(self) -> int:
         """Tokens that are known, or being drawn, and that no step has been given yet."""
-        return min(len(self.tokens) + self.drawing, self.final_length) - self.scheduled
+        return min(len(self.tokens) + self.pending_tokens, self.final_length) - self.scheduled
 
     @property
     def awaits_mask(self) -> bool:
         """Whether it must sit the next step out."""
         if self.masked is None or self.masks_keep_up:
             return False
-        return self.masked != self.generated + self.drawing
+        return self.masked != self.generated + self.pending_tokens
 
     @property
     def scores_prompt(self) -> bool:

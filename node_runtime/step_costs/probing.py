@@ -121,8 +121,8 @@ class _Bench:
             slots.append(0)
             starts.append(min(start, self._length - tokens))
             counts.append(tokens)
-        draws = list(range(len(slots)))
-        return StepPlan(slots=slots, starts=starts, counts=counts, sample_rows=draws, sample_slots=slots)
+        samples = list(range(len(slots)))
+        return StepPlan(slots=slots, starts=starts, counts=counts, sample_rows=samples, sample_slots=slots)
 
     def time(self, plan: StepPlan, repeats: int) -> float:
         """From landing to landing if it is repeated, as while serving."""

@@ -10,8 +10,8 @@ import torch
 
 from node_runtime.platforms.base import Device
 from node_runtime.platforms.batch import SlotTables
-from node_runtime.sampling.sampler import Sampler
 from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad
+from node_runtime.worker.sampling.sampler import Sampler
 
 
 class Slots:

@@ -9,10 +9,11 @@ import torch
 
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.batch import ForwardBatch
-from node_runtime.sampling.logprobs import ROWS_AT_A_TIME, PendingLogprobs
+from node_runtime.platforms.sampling import LOGPROB_CHUNK_ROWS
 from node_runtime.step import StepPlan
 from node_runtime.worker.input_batch import Slots
 from node_runtime.worker.pending import PendingStep, StepOutputs
+from node_runtime.worker.sampling.logprobs import PendingLogprobs
 
 
 class StepLauncher:
@@ -44,37 +45,39 @@ class StepLauncher:
                 for row in plan.scored_rows:
                     outputs.prompt_logprobs[row] = list(self._score_prompt(hidden, batch, row))
                 if plan.sample_rows:
-                    self._draw(hidden, batch, plan, outputs)
+                    self._sample(hidden, batch, plan, outputs)
             return PendingStep(outputs, self._device.fence())
 
     def _score_prompt(self, hidden: torch.Tensor, batch: ForwardBatch, row: int) -> Iterator[PendingLogprobs]:
         slot, start = int(batch.slots[row]), int(batch.starts[row])
         alternatives = self._slots.specs[slot].prompt_logprobs or 0
         end = min(int(batch.ends[row]), self._slots.prompt_lengths[slot] - 1)
-        for first in range(start, end, ROWS_AT_A_TIME):
-            count = min(ROWS_AT_A_TIME, end - first)
+        for first in range(start, end, LOGPROB_CHUNK_ROWS):
+            count = min(LOGPROB_CHUNK_ROWS, end - first)
             tokens = batch.first_tokens[row] + first - start + np.arange(count)
             logits = self._forward.logits(hidden, tokens)[:count]
             following = self._slots.tables.tokens[slot, first + 1 : first + 1 + count].clone()
             yield PendingLogprobs(self._device, logits, following, [alternatives] * count)
 
-    def _draw(self, hidden: torch.Tensor, batch: ForwardBatch, plan: StepPlan, outputs: StepOutputs) -> None:
+    def _sample(
+        self, hidden: torch.Tensor, batch: ForwardBatch, plan: StepPlan, outputs: StepOutputs
+    ) -> None:
         device, slots = self._device, self._slots
         rows, sample_slots = np.array((plan.sample_rows, plan.sample_slots), np.int64)
         logits = self._forward.logits(hidden, batch.first_tokens[rows] + batch.counts[rows] - 1)
         masks = plan.masks() if plan.masks else {}
-        outputs.tokens = drawn = slots.sampler.draw(logits, sample_slots, batch.ends[rows], masks)
+        outputs.tokens = sampled = slots.sampler.sample(logits, sample_slots, batch.ends[rows], masks)
 
-        for draws, index in self._in_slices(slots.wants_logprobs[sample_slots]):
-            alternatives = [slots.specs[plan.sample_slots[draw]].logprobs or 0 for draw in draws]
-            logprobs = PendingLogprobs(device, logits[index], drawn.on_device[index], alternatives)
-            outputs.logprobs.append((draws, logprobs))
-        for draws, index in self._in_slices(slots.wants_logits[sample_slots]):
-            outputs.logits.append((draws, device.download(logits[index].float())))
+        for samples, index in self._in_slices(slots.wants_logprobs[sample_slots]):
+            alternatives = [slots.specs[plan.sample_slots[sample]].logprobs or 0 for sample in samples]
+            logprobs = PendingLogprobs(device, logits[index], sampled.on_device[index], alternatives)
+            outputs.logprobs.append((samples, logprobs))
+        for samples, index in self._in_slices(slots.wants_logits[sample_slots]):
+            outputs.logits.append((samples, device.download(logits[index].float())))
 
     def _in_slices(self, chosen: np.ndarray) -> Iterator[tuple[list[int], torch.Tensor]]:
         """The indices of the chosen draws, on the host and on the device."""
-        draws = np.flatnonzero(chosen)
-        for first in range(0, len(draws), ROWS_AT_A_TIME):
-            some = draws[first : first + ROWS_AT_A_TIME]
+        samples = np.flatnonzero(chosen)
+        for first in range(0, len(samples), LOGPROB_CHUNK_ROWS):
+            some = samples[first : first + LOGPROB_CHUNK_ROWS]
             yield some.tolist(), self._device.upload(some)

@@ -46,7 +46,7 @@ class ModelLoader:
 
     def fused(self, folder: Path, positions: int, ranks: RankGroup | None) -> LoadedModel:
         settings, device, config, dtype = self._settings, self._device, self._config, self._dtype
-        shard = Shard.of(config, settings.rank, settings.width)
+        shard = Shard.of(config, settings.rank, settings.tensor_parallel_size)
         precision = Precision(folder, settings, config, device)
         checkpoint, fp8 = precision.checkpoint, precision.fp8_loader
         with checkpoint.hashing():
@@ -61,7 +61,7 @@ class ModelLoader:
             report_unused(folder, checkpoint.unread())
         if ranks:
             _check_ranks_agree(ranks, fingerprint, folder)
-            decoder.join_ranks(ranks.sum)
+            decoder.join_ranks(ranks.all_reduce)
         layout = self._layout(decoder, fingerprint)
         precision.apply(decoder, layout)
         return LoadedModel(decoder, layout, weight_bytes(config, shard, dtype) - precision.bytes_saved(dtype))
@@ -98,7 +98,7 @@ class ModelLoader:
 def _check_ranks_agree(ranks: RankGroup, fingerprint: str, folder: Path) -> None:
     """Each rank reads the files for itself, and they may have been replaced in between."""
     number = zlib.crc32(fingerprint.encode()) >> 1  # ranks exchange int32
-    if ranks.least(number) != -ranks.least(-number):
+    if ranks.all_reduce_min(number) != -ranks.all_reduce_min(-number):
         raise StartupError(
             f"the node's ranks loaded different weights from {folder}. Give them the same files, and start "
             "the node again."

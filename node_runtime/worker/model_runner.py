@@ -13,6 +13,7 @@ from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import block_bytes, pool_shape
 from kvrelay_proto.v1.node_pb2 import ExpertUse, MemoryUse
 from node_runtime.distributed.group import RankGroup
+from node_runtime.grammar.mask_pool import Vocabulary
 from node_runtime.kv_transfer.transports import allocate_region
 from node_runtime.models.config import ModelConfig, is_fused, read_config
 from node_runtime.models.transformers.architecture import read_architecture
@@ -20,7 +21,6 @@ from node_runtime.models.transformers.decoder import GenericDecoder
 from node_runtime.models.transformers.loading import refusing_on_failure
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.selection import open_device
-from node_runtime.sampling.mask_pool import Vocabulary
 from node_runtime.settings import EngineSettings
 from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
 from node_runtime.worker import limits
@@ -50,8 +50,10 @@ class ModelRunner:
         ranks: RankGroup | None = None,
     ) -> None:
         limits.check_settings(settings)
-        if settings.width > 1 and not ranks:
-            raise StartupError(f"a shard of {settings.width} cannot run without the node's other ranks.")
+        if settings.tensor_parallel_size > 1 and not ranks:
+            raise StartupError(
+                f"a shard of {settings.tensor_parallel_size} cannot run without the node's other ranks."
+            )
         self._ranks = ranks
         self._generic = None if is_fused(folder) else read_architecture(folder)
         if self._generic:
@@ -158,7 +160,7 @@ class ModelRunner:
             self._settings, device, room, one_block, self.max_model_len, self.max_num_seqs
         )
         if self._ranks:
-            self.num_blocks = self._ranks.least(self.num_blocks)
+            self.num_blocks = self._ranks.all_reduce_min(self.num_blocks)
         self.array_blocks = self.num_blocks + device.spare_blocks
         self.max_model_len = min(self.max_model_len, self.num_blocks * self.layout.block_size)
         progress("allocating the KV pool")
@@ -175,7 +177,7 @@ class ModelRunner:
             self._self_check(forward, self.num_blocks, progress)
         self._launcher = step_launcher(self._ranks, device, forward, pool, self._slots)
         device.finish_start(functools.partial(self._rehearse_largest, self._launcher, self.num_blocks))
-        self._rehearse(self._launcher, self.num_blocks, tokens=min(2, self.max_num_batched_tokens), draws=1)
+        self._rehearse(self._launcher, self.num_blocks, tokens=min(2, self.max_num_batched_tokens), samples=1)
         self.probe_token = self._find_probe_token()
         self.launch(StepPlan(copies=[(0, self.num_blocks - 1)])).result()
         self.launch(StepPlan(zeroed_blocks=[0, self.num_blocks - 1])).result()
@@ -216,9 +218,9 @@ class ModelRunner:
     def _rehearse_largest(self, launcher: StepLauncher, blocks: int) -> None:
         self._rehearse(launcher, blocks, self.max_num_batched_tokens, self.max_num_seqs)
 
-    def _rehearse(self, launcher: StepLauncher, blocks: int, tokens: int, draws: int) -> None:
+    def _rehearse(self, launcher: StepLauncher, blocks: int, tokens: int, samples: int) -> None:
         own_blocks = blocks if self._device.writes_each_place_once else 0
-        plan = rehearsal_plan(tokens, draws, self.max_model_len, self.layout.block_size, own_blocks)
+        plan = rehearsal_plan(tokens, samples, self.max_model_len, self.layout.block_size, own_blocks)
         launcher.launch(plan).result()
 
     def _as_pool(self, memory: torch.Tensor) -> torch.Tensor:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from node_runtime.sampling.logprobs import PendingLogprobs
-from node_runtime.sampling.sampler import DrawnTokens
 from node_runtime.step import BAD_LOGITS, StepResult
+from node_runtime.worker.sampling.logprobs import PendingLogprobs
+from node_runtime.worker.sampling.sampler import SampledTokens
 
 
 @dataclass(slots=True)
@@ -18,7 +18,7 @@ class StepOutputs:
     """What the device is sending to the host, in slices."""
 
     sample_rows: list[int]
-    tokens: DrawnTokens | None = None
+    tokens: SampledTokens | None = None
     # The sum of each token's final hidden state, and the first token of each row.
     hidden_sums: tuple[np.ndarray, np.ndarray] | None = None
     logprobs: list[tuple[list[int], PendingLogprobs]] = field(default_factory=list)  # with their draws
@@ -42,10 +42,10 @@ class PendingStep:
     def _read(self) -> StepResult:
         outputs = self._outputs
         result = StepResult(outputs.tokens.all() if outputs.tokens else [])
-        for draws, logprobs in outputs.logprobs:
-            result.logprobs.update(zip(draws, logprobs.read(), strict=True))
-        for draws, logits in outputs.logits:
-            result.logits.update(zip(draws, (row.astype("<f4").tobytes() for row in logits), strict=True))
+        for samples, logprobs in outputs.logprobs:
+            result.logprobs.update(zip(samples, logprobs.read(), strict=True))
+        for samples, logits in outputs.logits:
+            result.logits.update(zip(samples, (row.astype("<f4").tobytes() for row in logits), strict=True))
         for row, slices in outputs.prompt_logprobs.items():
             result.prompt_logprobs[row] = [logprob for each in slices for logprob in each.read()]
         result.overflowed_rows.update(self._overflowed_rows(result))
@@ -54,8 +54,8 @@ class PendingStep:
     def _overflowed_rows(self, result: StepResult) -> Iterator[int]:
         outputs = self._outputs
         if BAD_LOGITS in result.tokens:
-            draws = zip(outputs.sample_rows, result.tokens, strict=True)
-            yield from (row for row, token in draws if token == BAD_LOGITS)
+            samples = zip(outputs.sample_rows, result.tokens, strict=True)
+            yield from (row for row, token in samples if token == BAD_LOGITS)
         if outputs.hidden_sums:
             sums, first_tokens = outputs.hidden_sums
             yield from np.flatnonzero(np.logical_or.reduceat(~np.isfinite(sums), first_tokens)).tolist()

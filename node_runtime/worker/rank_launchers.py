@@ -26,28 +26,32 @@ class _RankLauncher(StepLauncher):
         self._ranks = ranks
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        self._ranks.announce(plan)
+        self._ranks.broadcast_plan(plan)
         pending = super().launch(plan)
         if not plan.slots:  # no layer runs, so no sum waits for the others
-            self._ranks.least(0)
+            self._ranks.all_reduce_min(0)
         return pending
 
 
 class _LeadingLauncher(_RankLauncher):
-    def _draw(self, hidden: torch.Tensor, batch: ForwardBatch, plan: StepPlan, outputs: StepOutputs) -> None:
-        super()._draw(hidden, batch, plan, outputs)
+    def _sample(
+        self, hidden: torch.Tensor, batch: ForwardBatch, plan: StepPlan, outputs: StepOutputs
+    ) -> None:
+        super()._sample(hidden, batch, plan, outputs)
         assert outputs.tokens
         # The others add zeros. As in this rank's own table, 0 stands in for a draw that failed.
-        self._ranks.sum(outputs.tokens.on_device[: len(plan.sample_rows)].clamp(min=0))
+        self._ranks.all_reduce(outputs.tokens.on_device[: len(plan.sample_rows)].clamp(min=0))
 
 
 class _FollowingLauncher(_RankLauncher):
-    def _draw(self, hidden: torch.Tensor, batch: ForwardBatch, plan: StepPlan, outputs: StepOutputs) -> None:
+    def _sample(
+        self, hidden: torch.Tensor, batch: ForwardBatch, plan: StepPlan, outputs: StepOutputs
+    ) -> None:
         tokens = self._slots.tables.tokens
         rows, slots = np.array((plan.sample_rows, plan.sample_slots), np.int64)
         self._forward.logits(hidden, batch.first_tokens[rows] + batch.counts[rows] - 1)  # for rank 0
         places = self._device.upload(slots * tokens.shape[1] + batch.ends[rows])
-        tokens.put_(places, self._ranks.sum(tokens.new_zeros(len(rows))))
+        tokens.put_(places, self._ranks.all_reduce(tokens.new_zeros(len(rows))))
 
 
 def step_launcher(

@@ -19,13 +19,13 @@ _EVERY_OPTION = SamplingSpec(
 )
 
 
-def rehearsal_plan(tokens: int, draws: int, max_len: int, block_size: int, own_blocks: int = 0) -> StepPlan:
-    """Computes and scores up to `tokens` tokens in `draws` slots.
+def rehearsal_plan(tokens: int, samples: int, max_len: int, block_size: int, own_blocks: int = 0) -> StepPlan:
+    """Computes and scores up to `tokens` tokens in `samples` slots.
 
     All of them are in block 0, unless there are `own_blocks`, of which each is then used once.
     """
     plan, used = StepPlan(), 0
-    for slot in range(draws):
+    for slot in range(samples):
         count = min(max_len, tokens - sum(plan.counts))
         if own_blocks:
             count = min(count, (own_blocks - used) * block_size)

@@ -88,7 +88,7 @@ def test_draws_from_a_large_vocabulary_equal_those_of_the_cpu():
     filters = [{}, {"top_k": 50}, {"top_p": 0.5}, {"min_p": 0.05}, {"top_k": 9000, "top_p": 0.8}]
     specs = [SamplingSpec(temperature=0.9, seed=seed, **each) for seed in range(12) for each in filters]
     logits = random_logits(len(specs), 128256).bfloat16()
-    on_cpu, on_cuda = (SamplingRig(open_device(each), 128256, specs).draw(logits) for each in (CPU, CUDA))
+    on_cpu, on_cuda = (SamplingRig(open_device(each), 128256, specs).sample(logits) for each in (CPU, CUDA))
     assert on_cuda == on_cpu
 
 
@@ -110,7 +110,7 @@ def test_nan_fails_one_draw_and_the_step_launched_after_it_still_runs(runner):
     prompt = random_prompt(20)
     loads = [SlotLoad(slot, prompt, 20, SamplingSpec(), 0) for slot in (0, 1)]
     writes = [BlockWrite(0, 0, [0, 1]), BlockWrite(1, 0, [2, 3])]
-    both = {"slots": [0, 1], "draw_rows": [0, 1], "draw_slots": [0, 1]}
+    both = {"slots": [0, 1], "sample_rows": [0, 1], "sample_slots": [0, 1]}
     # Slot 0 skips its prefill, so it reads KV that nothing wrote.
     first = runner.launch(StepPlan(loads, writes, starts=[19, 0], counts=[1, 20], **both))
     second = runner.launch(StepPlan(starts=[20, 20], counts=[1, 1], **both))
@@ -150,7 +150,7 @@ def test_nothing_is_compiled_or_allocated_while_serving(monkeypatch):
     assert compiled == []
     assert runner.memory_use().held <= held
     # The hook does see a kernel that is new.
-    SamplingRig(open_device(CUDA), 777, [SamplingSpec()]).draw(random_logits(1, 777))
+    SamplingRig(open_device(CUDA), 777, [SamplingSpec()]).sample(random_logits(1, 777))
     assert compiled
 
 
@@ -166,11 +166,11 @@ def test_the_pool_fills_a_budget_and_stays_within_it():
 def test_blocks_beyond_two_billion_elements_are_addressed():
     folder, blocks, prompt = tiny_model(num_hidden_layers=1), 2_200_000, random_prompt(40)
     runner = cuda_runner(folder, kv_blocks=blocks)
-    draw = {"slots": [0], "draw_rows": [0], "draw_slots": [0]}
+    sample = {"slots": [0], "sample_rows": [0], "sample_slots": [0]}
     load, high = SlotLoad(0, prompt, 40, SamplingSpec(), 0), [blocks - 1, blocks - 2, blocks - 3]
-    first = runner.launch(StepPlan([load], [BlockWrite(0, 0, high)], starts=[0], counts=[40], **draw))
+    first = runner.launch(StepPlan([load], [BlockWrite(0, 0, high)], starts=[0], counts=[40], **sample))
     # Reading the copy shows that the kernels wrote where torch reads.
-    moved = StepPlan([], [BlockWrite(0, 1, [3])], [(high[1], 3)], starts=[40], counts=[1], **draw)
+    moved = StepPlan([], [BlockWrite(0, 1, [3])], [(high[1], 3)], starts=[40], counts=[1], **sample)
     second = runner.launch(moved)
     assert first.result().tokens + second.result().tokens == greedy_tokens(folder, prompt, 2)
 

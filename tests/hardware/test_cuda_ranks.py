@@ -24,12 +24,12 @@ def test_graphs_capture_the_sums_of_nccl():
     )
 
     class Counting(RankGroup):
-        def sum(self, tensor):
+        def all_reduce(self, tensor):
             sums.append(torch.cuda.is_current_stream_capturing())
-            return super().sum(tensor)
+            return super().all_reduce(tensor)
 
-    with tempfile.TemporaryFile() as meeting:
-        runner = ModelRunner(folder, settings, ranks=Counting(settings, meeting.fileno()))
+    with tempfile.TemporaryFile() as rendezvous:
+        runner = ModelRunner(folder, settings, ranks=Counting(settings, rendezvous.fileno()))
     assert torch.distributed.get_backend() == "nccl" and any(sums)
     for answer in generate(runner, [Answer(random_prompt(length), 12) for length in (5, 40)]):
         assert answer.tokens == greedy_tokens(folder, answer.prompt, 12)

@@ -86,14 +86,20 @@ def generate(runner: ModelRunner, answers: list[Answer], chunk: int | None = Non
     return answers
 
 
-def _masks(runner, drawers, in_flight):
+def _masks(runner, sampled_sequences, in_flight):
     """The runner asks with the forward pass queued, when the earlier steps' tokens can be waited for."""
-    constrained = {draw: answer for draw, answer in enumerate(drawers) if answer.sampling.grammar}
+    constrained = {
+        sample_index: answer
+        for sample_index, answer in enumerate(sampled_sequences)
+        if answer.sampling.grammar
+    }
     while constrained and in_flight:
         _collect(*in_flight.popleft())
     return {
-        draw: grammar_mask(answer.sampling.grammar, [*answer.resumed, *answer.tokens], runner.vocab_size)
-        for draw, answer in constrained.items()
+        sample_index: grammar_mask(
+            answer.sampling.grammar, [*answer.resumed, *answer.tokens], runner.vocab_size
+        )
+        for sample_index, answer in constrained.items()
     }
 
 
@@ -125,9 +131,11 @@ def _collect(pending, plan, answers):
     result = pending.result()
     for row, logprobs in result.prompt_logprobs.items():
         answers[row].prompt_logprobs += logprobs
-    for draw, row in enumerate(plan.sample_rows):
-        answers[row].tokens.append(result.tokens[draw])
-        if draw in result.logits:
-            answers[row].logits.append(torch.from_numpy(np.frombuffer(result.logits[draw], "<f4").copy()))
-        if draw in result.logprobs:
-            answers[row].logprobs.append(result.logprobs[draw])
+    for sample_index, row in enumerate(plan.sample_rows):
+        answers[row].tokens.append(result.tokens[sample_index])
+        if sample_index in result.logits:
+            answers[row].logits.append(
+                torch.from_numpy(np.frombuffer(result.logits[sample_index], "<f4").copy())
+            )
+        if sample_index in result.logprobs:
+            answers[row].logprobs.append(result.logprobs[sample_index])

@@ -20,7 +20,7 @@ def _chain(state, token):
     return hash((int(state), token))
 
 
-def _draw(entries, choice):
+def _sample(entries, choice):
     return hash((tuple(map(int, entries)), choice)) % VOCAB
 
 
@@ -34,7 +34,7 @@ def kv_of(tokens):
 def expected_answer(prompt, choice, max_tokens, stops=()):
     answer = []
     while len(answer) < max_tokens and not (answer and answer[-1] in stops):
-        answer.append(_draw(kv_of([*prompt, *answer]), choice))
+        answer.append(_sample(kv_of([*prompt, *answer]), choice))
     return answer
 
 
@@ -64,11 +64,11 @@ class SimulatedDevice:
                 entries.append(_chain(entries[-1] if entries else 0, self.tokens[slot][at]))
                 self.pool[self.tables[slot][at // self.size]][at % self.size] = entries[-1]
             contexts.append(entries)
-        drawn = []
+        sampled = []
         for row, slot in zip(plan.sample_rows, plan.sample_slots, strict=True):
-            drawn.append(_draw(contexts[row], self.choices[slot]))
-            self.tokens[slot][len(contexts[row]) :] = drawn[-1:]
-        return StepResult(drawn)
+            sampled.append(_sample(contexts[row], self.choices[slot]))
+            self.tokens[slot][len(contexts[row]) :] = sampled[-1:]
+        return StepResult(sampled)
 
 
 class SimulatedRunner:

@@ -8,43 +8,44 @@ import os
 import tempfile
 
 from decode_node.service import DECODE_ROLE
-from kvrelay.launch.rank_process import start_followers
+from kvrelay.launch.rank_process import start_workers
 from kvrelay_proto.layout import block_bytes
-from node_runtime.distributed.loading import load_rank_zero
-from node_runtime.distributed.rank_worker import follow
-from node_runtime.distributed.wiring import Wires
+from node_runtime.distributed.channels import RankSockets
 from node_runtime.distributed.workers import Worker, Workers
 from node_runtime.server.app import host_node
+from node_runtime.server.rank_worker import load_rank_zero, run_worker
 from node_runtime.settings import EngineSettings, HostSettings
 from prompt_node.service import PROMPT_ROLE
 from tests.support.in_process import LocalNode
 
 
 @contextlib.asynccontextmanager
-async def followers_on_threads(folder, engine, host, **their_settings):
+async def workers_on_threads(folder, engine, host, **their_settings):
     """They start in a moment, where a process takes seconds."""
 
     def start(rank):
-        ours, theirs = Wires.pair()
+        ours, theirs = RankSockets.pair()
         own = dataclasses.replace(engine.for_rank(rank), **their_settings)
-        task = asyncio.create_task(follow(folder, own, host, theirs, meeting.fileno(), lambda: None))
+        task = asyncio.create_task(run_worker(folder, own, host, theirs, rendezvous.fileno(), lambda: None))
         ended = asyncio.get_running_loop().create_future()
         task.add_done_callback(lambda _: ended.set_result(task.cancelled() or str(task.exception())))
         return Worker(rank, os.getpid(), own.device, ours, ended, task.cancel)
 
-    with tempfile.TemporaryFile() as meeting:
-        async with Workers.leading([*map(start, range(1, engine.width))], meeting.fileno()) as workers:
+    with tempfile.TemporaryFile() as rendezvous:
+        async with Workers.connect(
+            [*map(start, range(1, engine.tensor_parallel_size))], rendezvous.fileno()
+        ) as workers:
             yield workers
 
 
-async def wide_node(lab, role, width, workers=start_followers, **settings):
+async def tensor_parallel_node(lab, role, width, workers=start_workers, **settings):
     """As `lab.node`. The node's `life` is a task that ends as its process would."""
     settings = {"kv_blocks": 64, "max_num_batched_tokens": 32, "threads": 1, **settings}
     if width == 1:
         return await lab.node(role, **settings)
     own = {name: settings.pop(name) for name in HostSettings.__slots__ if name in settings}
     host = HostSettings(role, join=(lab.coordinator.grpc_address,), **own)
-    engine, folder = EngineSettings(width=width, **settings), lab.folder
+    engine, folder = EngineSettings(tensor_parallel_size=width, **settings), lab.folder
     hosted = asyncio.get_running_loop().create_future()
 
     async def serve(led):
@@ -55,7 +56,7 @@ async def wide_node(lab, role, width, workers=start_followers, **settings):
 
     async def live():
         async with workers(folder, engine, host) as led:
-            await led.guard(serve(led))
+            await led.supervise(serve(led))
 
     life = asyncio.create_task(live())
     stack = await lab._stack.enter_async_context(contextlib.AsyncExitStack())

@@ -73,10 +73,10 @@ def _plan(options: ModelOptions, models_on_gpu: int) -> NodePlan:
             raise invalid(f"ge.exec.deviceId is {options.device_id}. It must be from 0 to {gpus - 1}.")
         free, total = min(map(device_memory, engine.rank_devices))
         budget = min(free // models_on_gpu, int(total * settings.gpu_memory_utilization))
-        budget //= math.ceil(engine.width / gpus)
+        budget //= math.ceil(engine.tensor_parallel_size / gpus)
         engine = dataclasses.replace(engine, memory_budget_bytes=budget)
-    if engine.width > 1:
-        engine = dataclasses.replace(engine, threads=max(1, usable_cores() // engine.width))
+    if engine.tensor_parallel_size > 1:
+        engine = dataclasses.replace(engine, threads=max(1, usable_cores() // engine.tensor_parallel_size))
     host = HostSettings(
         role="decode" if options.is_decoder else "prompt",
         cluster_id=options.cluster_id,

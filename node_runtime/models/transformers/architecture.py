@@ -41,7 +41,7 @@ class Architecture:
     def check_settings(self, settings: EngineSettings) -> None:
         unsupported = {
             f"--device {settings.device}": settings.device.startswith("npu"),
-            f"--tensor-parallel-size {settings.width}": settings.width > 1,
+            f"--tensor-parallel-size {settings.tensor_parallel_size}": settings.tensor_parallel_size > 1,
             f"--quantization {settings.quantization}": settings.quantization == "fp8",
         }
         for option, asked in unsupported.items():

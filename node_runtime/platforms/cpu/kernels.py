@@ -13,8 +13,8 @@ from node_runtime.models.experts import Experts, ExpertWeights, MoEConfig
 from node_runtime.platforms.cpu import lone_token
 from node_runtime.platforms.cpu.experts import CpuExperts
 from node_runtime.platforms.cpu.linear import pack_linear
-from node_runtime.platforms.cpu.sampler import draw_tokens
-from node_runtime.sampling.draws import Draws, SlotScores
+from node_runtime.platforms.cpu.sampler import sample_tokens
+from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -47,5 +47,7 @@ class CpuKernels:
         gate, up = gate_and_up.chunk(2, dim=-1)
         return functional.silu(gate).mul_(up)
 
-    def draw(self, logits: Tensor, draws: Draws, state: SlotScores, tokens: Tensor) -> Tensor:
-        return draw_tokens(logits, draws, state, tokens)
+    def sample(
+        self, logits: Tensor, metadata: SamplingMetadata, state: LogitAdjustments, tokens: Tensor
+    ) -> Tensor:
+        return sample_tokens(logits, metadata, state, tokens)

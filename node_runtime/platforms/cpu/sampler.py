@@ -5,18 +5,26 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from node_runtime.sampling.draws import COUNT_UNIT, IN_PROMPT, IS_STOP, Draws, SlotScores
-from node_runtime.sampling.noise import gumbel_noise
+from node_runtime.platforms.sampling import (
+    COUNT_UNIT,
+    IN_PROMPT,
+    IS_STOP,
+    LogitAdjustments,
+    SamplingMetadata,
+    gumbel_noise,
+)
 from node_runtime.step import BAD_LOGITS, NO_TOKEN
 
 
-def draw_tokens(logits: torch.Tensor, draws: Draws, state: SlotScores, tokens: torch.Tensor) -> torch.Tensor:
-    settings = draws.settings
-    scores = logits[: len(draws)].float().numpy()
+def sample_tokens(
+    logits: torch.Tensor, metadata: SamplingMetadata, state: LogitAdjustments, tokens: torch.Tensor
+) -> torch.Tensor:
+    settings = metadata.settings
+    scores = logits[: len(metadata)].float().numpy()
     marks = state.marks.numpy()
     # NumPy's argmax takes NaN for the greatest value, so one look at the best score finds any.
     drawn = scores.argmax(axis=1).astype(np.int32)
-    best = scores[np.arange(len(draws)), drawn]
+    best = scores[np.arange(len(metadata)), drawn]
     sound = best < np.inf
     usable = np.isfinite(best)
 
@@ -28,7 +36,7 @@ def draw_tokens(logits: torch.Tensor, draws: Draws, state: SlotScores, tokens: t
             if draw["adjusted"]:
                 row = _adjust(row, draw, marks[draw["slot"]], state.bias.numpy()[draw["slot"]])
             if draw["mask_row"] >= 0:
-                bits = draws.masks[draw["mask_row"]].view(np.uint8)
+                bits = metadata.masks[draw["mask_row"]].view(np.uint8)
                 row = np.where(np.unpackbits(bits, count=len(row), bitorder="little"), row, -np.inf)
             drawn[index] = row.argmax()
             usable[index] = np.isfinite(row[drawn[index]])

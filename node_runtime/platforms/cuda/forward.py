@@ -17,7 +17,7 @@ from node_runtime.platforms.cuda.attention import PagedAttention
 from node_runtime.platforms.cuda.host_waits import first_wait
 from node_runtime.platforms.cuda.shapes import StepShapes, pad, padded_sizes
 from node_runtime.platforms.cuda.step_inputs import StepInputs, StepShape, count_tiles, describe, padding_only
-from node_runtime.sampling.logprobs import ROWS_AT_A_TIME
+from node_runtime.platforms.sampling import LOGPROB_CHUNK_ROWS
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class TritonForwardPass:
         self._block_size = pool.shape[4]
         self._attention = PagedAttention(decoder, pool, tables.blocks)
         self._shapes = StepShapes(max_tokens, len(tables.blocks), self._attention.tile_tokens)
-        self._logit_sizes = padded_sizes(max(len(tables.blocks), ROWS_AT_A_TIME))
+        self._logit_sizes = padded_sizes(max(len(tables.blocks), LOGPROB_CHUNK_ROWS))
         self._graphed_shapes = self._shapes.graphed() if graphs else []
         self._graphs: dict[StepShape, _Graph] = {}
 

@@ -10,8 +10,8 @@ from node_runtime.platforms.base import Device
 from node_runtime.platforms.cuda import layer_kernels
 from node_runtime.platforms.cuda.experts import TritonExperts
 from node_runtime.platforms.cuda.linear import CudaLinear
-from node_runtime.platforms.cuda.sampler import draw_tokens
-from node_runtime.sampling.draws import Draws, SlotScores
+from node_runtime.platforms.cuda.sampler import sample_tokens
+from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 
 
 class TritonKernels:
@@ -27,5 +27,7 @@ class TritonKernels:
     def pack_experts(self, mixture: MoEConfig, weights: ExpertWeights, use: Tensor) -> Experts:
         return TritonExperts(mixture, weights, use)
 
-    def draw(self, logits: Tensor, draws: Draws, state: SlotScores, tokens: Tensor) -> Tensor:
-        return draw_tokens(self._device, logits, draws, state, tokens)
+    def sample(
+        self, logits: Tensor, metadata: SamplingMetadata, state: LogitAdjustments, tokens: Tensor
+    ) -> Tensor:
+        return sample_tokens(self._device, logits, metadata, state, tokens)

@@ -13,23 +13,22 @@ import triton
 import triton.language as tl
 
 from node_runtime import step
+from node_runtime.platforms import sampling as rules
 from node_runtime.platforms.base import Device
-from node_runtime.sampling import draws as rules
-from node_runtime.sampling import noise
 
 
 def _word(field: str) -> Any:
-    return tl.constexpr(dict(rules.DRAW_SETTINGS.fields or {})[field][1] // 4)
+    return tl.constexpr(dict(rules.SAMPLE_SETTINGS.fields or {})[field][1] // 4)
 
 
-_WORDS = tl.constexpr(rules.DRAW_SETTINGS.itemsize // 4)
+_WORDS = tl.constexpr(rules.SAMPLE_SETTINGS.itemsize // 4)
 _SLOT, _POSITION, _KEY, _MASK_ROW = map(_word, ("slot", "position", "key", "mask_row"))
 _TEMPERATURE, _TOP_K, _TOP_P, _LOG_MIN_P = map(_word, ("temperature", "top_k", "top_p", "log_min_p"))
 _ADJUSTED, _BANS_STOPS, _REPETITION = map(_word, ("adjusted", "bans_stops", "repetition_penalty"))
 _PRESENCE, _FREQUENCY = map(_word, ("presence_penalty", "frequency_penalty"))
 _IN_PROMPT, _IS_STOP, _COUNT_UNIT = map(tl.constexpr, (rules.IN_PROMPT, rules.IS_STOP, rules.COUNT_UNIT))
-_FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, noise.TOKEN_MULTIPLIERS)
-_LARGEST_UNIFORM = tl.constexpr(noise.LARGEST_UNIFORM)
+_FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, rules.TOKEN_MULTIPLIERS)
+_LARGEST_UNIFORM = tl.constexpr(rules.LARGEST_UNIFORM)
 _NO_TOKEN = tl.constexpr(step.NO_TOKEN)
 _BAD_SCORES = tl.constexpr(step.BAD_LOGITS)
 _INFINITY = tl.constexpr(float("inf"))
@@ -292,8 +291,12 @@ def _pick_kernel(
     )
 
 
-def draw_tokens(
-    device: Device, logits: torch.Tensor, draws: rules.Draws, state: rules.SlotScores, tokens: torch.Tensor
+def sample_tokens(
+    device: Device,
+    logits: torch.Tensor,
+    draws: rules.SamplingMetadata,
+    state: rules.LogitAdjustments,
+    tokens: torch.Tensor,
 ) -> torch.Tensor:
     count, vocab = len(draws), logits.shape[1]
     chunks = -(-vocab // _CHUNK)

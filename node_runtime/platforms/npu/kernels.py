@@ -10,8 +10,8 @@ from kvrelay_proto.errors import StartupError
 from node_runtime.models.decoder import Linear
 from node_runtime.models.experts import Experts, ExpertWeights, MoEConfig
 from node_runtime.platforms.base import Device
-from node_runtime.platforms.npu.sampler import draw_tokens
-from node_runtime.sampling.draws import Draws, SlotScores
+from node_runtime.platforms.npu.sampler import sample_tokens
+from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 
 NO_EXPERTS = "mixtures of experts (Mixtral, Qwen3-MoE) do not run on an NPU. Use --device cuda or cpu."
 
@@ -36,5 +36,7 @@ class NpuKernels:
     def gated_silu(self, gate_and_up: Tensor) -> Tensor:
         return torch_npu.npu_swiglu(gate_and_up)
 
-    def draw(self, logits: Tensor, draws: Draws, state: SlotScores, tokens: Tensor) -> Tensor:
-        return draw_tokens(self._device, logits, draws, state, tokens)
+    def sample(
+        self, logits: Tensor, metadata: SamplingMetadata, state: LogitAdjustments, tokens: Tensor
+    ) -> Tensor:
+        return sample_tokens(self._device, logits, metadata, state, tokens)

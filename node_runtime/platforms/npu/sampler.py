@@ -12,8 +12,15 @@ import torch
 from torch import Tensor
 
 from node_runtime.platforms.base import Device
-from node_runtime.sampling.draws import COUNT_UNIT, IN_PROMPT, IS_STOP, Draws, SlotScores
-from node_runtime.sampling.noise import LARGEST_UNIFORM, TOKEN_MULTIPLIERS
+from node_runtime.platforms.sampling import (
+    COUNT_UNIT,
+    IN_PROMPT,
+    IS_STOP,
+    LARGEST_UNIFORM,
+    TOKEN_MULTIPLIERS,
+    LogitAdjustments,
+    SamplingMetadata,
+)
 from node_runtime.step import BAD_LOGITS, NO_TOKEN
 
 # Rows whose scores, sorted copy and noise exist at once.
@@ -21,8 +28,10 @@ _ROWS_AT_A_TIME = 32
 _WORD = 2**32 - 1
 
 
-def draw_tokens(device: Device, logits: Tensor, draws: Draws, state: SlotScores, tokens: Tensor) -> Tensor:
-    settings, logits = draws.settings, logits[: len(draws)]
+def sample_tokens(
+    device: Device, logits: Tensor, metadata: SamplingMetadata, state: LogitAdjustments, tokens: Tensor
+) -> Tensor:
+    settings, logits = metadata.settings, logits[: len(metadata)]
     sound = (logits < math.inf).all(1)  # NaN is not less than anything
     drawn, usable = _best(logits)
 
@@ -33,7 +42,7 @@ def draw_tokens(device: Device, logits: Tensor, draws: Draws, state: SlotScores,
         index = device.upload(some)
         rows = _Rows(device, settings[some], logits.index_select(0, index).float())
         rows.adjust(state)
-        rows.mask(draws.masks)
+        rows.mask(metadata.masks)
         for results, own in zip((drawn, usable), rows.draw(), strict=True):
             results.index_put_((index,), own)
 
@@ -62,7 +71,7 @@ class _Rows:
         self._settings = settings
         self._scores = scores
 
-    def adjust(self, state: SlotScores) -> None:
+    def adjust(self, state: LogitAdjustments) -> None:
         if not len(rows := np.flatnonzero(self._settings["adjusted"])):
             return
         settings, index = self._settings[rows], self._device.upload(rows)

@@ -16,7 +16,7 @@ from tests.support.generic_models import generic_model
 from tests.support.in_process import random_prompt
 from tests.support.reference import all_logits
 from tests.support.runner_driver import Answer, generate
-from tests.support.tensor_parallel_nodes import bytes_for, followers_on_threads, wide_node
+from tests.support.tensor_parallel_nodes import bytes_for, tensor_parallel_node, workers_on_threads
 from tests.support.tiny_models import tiny_model
 
 BOTH = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
@@ -100,7 +100,7 @@ async def test_a_node_that_disagrees_cannot_join(lab, change, named):
 async def test_ranks_of_unequal_pools_share_fp8_weights_and_heads(lab):
     """Each rank scales its own part of a product's input, so widths round differently."""
     await lab.start_coordinator()
-    await wide_node(lab, "prompt", 2, followers_on_threads, **BOTH)
+    await tensor_parallel_node(lab, "prompt", 2, workers_on_threads, **BOTH)
     decode = await lab.node("decode", **BOTH)
     prompt = random_prompt(48, "ranks")
     result = await lab.greedy(prompt, 8)

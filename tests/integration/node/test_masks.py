@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from kvrelay_common.rpc import relay_errors
 from kvrelay_proto.errors import Reason, RelayError
-from node_runtime.sampling import mask_pool
+from node_runtime.grammar import mask_pool
 from tests.support.clusters import greedy_request
 from tests.support.in_process import random_prompt, refused, until
 from tests.support.reference import greedy_tokens
@@ -143,7 +143,7 @@ async def test_late_masks_preemption_and_lost_workers_change_no_token(lab, monke
 
     expected = [await answers(request) for request in requests]
     node.runner.pipeline_depth, chance, late = 2, random.Random(0), []
-    mark = node.engine.masks.mark_late_draws
+    mark = node.engine.masks.mark_late_samples
     release = mask_pool.StepMasks.release_if_complete
 
     def impatient(masks):
@@ -154,7 +154,7 @@ async def test_late_masks_preemption_and_lost_workers_change_no_token(lab, monke
         late.extend(token for token in result.tokens if token == mask_pool.MASK_LATE)
 
     monkeypatch.setattr(mask_pool.StepMasks, "release_if_complete", impatient)
-    monkeypatch.setattr(node.engine.masks, "mark_late_draws", noting)
+    monkeypatch.setattr(node.engine.masks, "mark_late_samples", noting)
     generated = node.load.generated_tokens
     together = asyncio.gather(*map(answers, requests))
     await until(lambda: node.load.generated_tokens > generated + 30, "the answers have begun")

@@ -16,7 +16,7 @@ from tests.integration.node.test_manual import merge, prompt, step
 from tests.support.in_process import random_prompt, refused, until
 from tests.support.overflowing_model import OUTLIER, overflowing_model
 from tests.support.reference import greedy_tokens
-from tests.support.tensor_parallel_nodes import followers_on_threads, wide_node
+from tests.support.tensor_parallel_nodes import tensor_parallel_node, workers_on_threads
 from tests.support.tiny_models import tiny_model
 
 SOUND = random_prompt(100, 0, vocab=OUTLIER)
@@ -87,7 +87,7 @@ async def test_an_overflow_fails_its_request_alone(lab, tmp_path, dtype, depth, 
 async def test_ranks_go_on_after_an_overflow(lab, tmp_path):
     lab.folder = overflowing_model(tmp_path / "model")
     await lab.start_coordinator(split="never")
-    node = await wide_node(lab, "decode", 2, followers_on_threads)
+    node = await tensor_parallel_node(lab, "decode", 2, workers_on_threads)
     assert await assert_only_overflows_fail(lab, [node]) == greedy_tokens(lab.folder, SOUND, 12)
 
 

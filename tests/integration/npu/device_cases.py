@@ -119,9 +119,9 @@ def test_draws_equal_those_of_the_cpu():
     for chosen in (specs, [each for each in specs if each.top_k], [each for each in specs if each.min_p]):
         cpu, ours = (SamplingRig(open_device(each), VOCAB_SIZE, chosen, (3, 4), (9,)) for each in (CPU, NPU))
         for logits in steps:
-            drawn = ours.draw(logits[: len(chosen)])
-            assert drawn == cpu.draw(logits[: len(chosen)])
-        assert drawn[:3] == [BAD_LOGITS, BAD_LOGITS, NO_TOKEN]
+            sampled = ours.sample(logits[: len(chosen)])
+            assert sampled == cpu.sample(logits[: len(chosen)])
+        assert sampled[:3] == [BAD_LOGITS, BAD_LOGITS, NO_TOKEN]
         assert ours.tokens.cpu().equal(cpu.tokens)
 
 

@@ -13,7 +13,7 @@ from kvrelay_proto.v1 import admin_pb2
 from tests.support.clusters import SMOLLM
 from tests.support.in_process import random_prompt, until
 from tests.support.reference import greedy_tokens
-from tests.support.tensor_parallel_nodes import bytes_for, wide_node
+from tests.support.tensor_parallel_nodes import bytes_for, tensor_parallel_node
 
 NEW_TOKENS = 10
 
@@ -27,7 +27,7 @@ async def test_greedy_tokens_through_a_drain_and_a_kill(lab, model, prompt_width
         lab.folder = resolve_model(SMOLLM)
     await lab.start_coordinator()
     source, decode = await asyncio.gather(
-        wide_node(lab, "prompt", prompt_width), wide_node(lab, "decode", decode_width)
+        tensor_parallel_node(lab, "prompt", prompt_width), tensor_parallel_node(lab, "decode", decode_width)
     )
     wide, narrow = source.load.memory.weights, decode.load.memory.weights
     assert wide * prompt_width == pytest.approx(narrow * decode_width, rel=0.1)  # each has only its shard
@@ -38,7 +38,7 @@ async def test_greedy_tokens_through_a_drain_and_a_kill(lab, model, prompt_width
     call = lab.greedy(first, NEW_TOKENS)
     await slow.reached()
     assert decode.load.kv_bytes_received == source.load.kv_bytes_sent == bytes_for(decode, len(first))
-    heir = await wide_node(lab, "decode", heir_width)
+    heir = await tensor_parallel_node(lab, "decode", heir_width)
     drained = lab.admin.DrainNode(admin_pb2.DrainNodeRequest(node_id=decode.info.id))
     await until(lambda: all(request.lease for request in decode.requests), "the KV is lent")
     slow.open()

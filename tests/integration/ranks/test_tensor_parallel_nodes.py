@@ -8,12 +8,13 @@ import pytest
 
 from kvrelay_proto.errors import NodeFault
 from kvrelay_proto.v1 import admin_pb2
-from node_runtime.distributed import group, rank_worker
+from node_runtime.distributed import group
+from node_runtime.server import rank_worker
 from tests.integration.cluster.test_partial_split import HEAD, SplitAtHead
 from tests.support.clusters import greedy_request
 from tests.support.in_process import random_prompt, until
 from tests.support.reference import greedy_tokens
-from tests.support.tensor_parallel_nodes import bytes_for, followers_on_threads, wide_node
+from tests.support.tensor_parallel_nodes import bytes_for, tensor_parallel_node, workers_on_threads
 from tests.support.tiny_mixtures import tiny_mixture
 from tests.support.tiny_models import tiny_model
 from tests.support.ucx import choose_path
@@ -32,7 +33,7 @@ def short_patience(monkeypatch):
 async def pair(lab, prompt_width, decode_width, **settings):
     await lab.start_coordinator()
     return [
-        await wide_node(lab, role, width, followers_on_threads, **settings)
+        await tensor_parallel_node(lab, role, width, workers_on_threads, **settings)
         for role, width in (("prompt", prompt_width), ("decode", decode_width))
     ]
 
@@ -117,8 +118,8 @@ async def test_ranks_go_on_from_the_tokens_that_rank_0_draws(lab, sampling):
 
 async def test_all_ranks_take_the_smallest_pool(lab):
     await lab.start_coordinator(split="never")
-    cramped = functools.partial(followers_on_threads, kv_blocks=7)
-    node = await wide_node(lab, "decode", 2, cramped, kv_blocks=64)
+    cramped = functools.partial(workers_on_threads, kv_blocks=7)
+    node = await tensor_parallel_node(lab, "decode", 2, cramped, kv_blocks=64)
     assert (node.load.blocks.total, node.info.max_model_len) == (7, 7 * 16)
     prompts = [random_prompt(30, each) for each in range(3)]
     results = await asyncio.gather(*(lab.greedy(prompt, 40) for prompt in prompts))
@@ -130,7 +131,9 @@ async def test_all_ranks_take_the_smallest_pool(lab):
 async def test_a_rank_that_cannot_start_says_why(lab):
     await lab.start_coordinator()
     with pytest.raises(NodeFault, match="rank 1 failed: too little memory"):
-        await wide_node(lab, "decode", 2, functools.partial(followers_on_threads, memory_budget_bytes=1))
+        await tensor_parallel_node(
+            lab, "decode", 2, functools.partial(workers_on_threads, memory_budget_bytes=1)
+        )
 
 
 async def test_staging_stays_in_use_until_the_last_rank_has_copied(lab, monkeypatch):

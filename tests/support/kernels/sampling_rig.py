@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from node_runtime.platforms.base import Device
-from node_runtime.sampling.sampler import Sampler
 from node_runtime.step import SamplingSpec, SlotLoad
+from node_runtime.worker.sampling.sampler import Sampler
 from tests.support.runner_driver import grammar_mask
 
 
@@ -41,14 +41,16 @@ class SamplingRig:
             for slot, spec in enumerate(specs):
                 self._sampler.load(SlotLoad(slot, history, len(prompt), spec, choice=0), history)
 
-    def draw(self, logits: torch.Tensor) -> list[int]:
+    def sample(self, logits: torch.Tensor) -> list[int]:
         """One row of logits serves every slot."""
         logits = logits.expand(len(self._slots), -1).contiguous()
         masks = {slot: grammar_mask(*state, logits.shape[1]) for slot, state in self._constrained.items()}
         with self._device.step():
             positions = np.full(len(self._slots), self.position)
-            drawn = self._sampler.draw(logits.to(self._device.torch_device), self._slots, positions, masks)
+            sampled = self._sampler.sample(
+                logits.to(self._device.torch_device), self._slots, positions, masks
+            )
         self.position += 1
         for slot, (_, generated) in self._constrained.items():
-            generated.append(drawn.all()[slot])
-        return drawn.all()
+            generated.append(sampled.all()[slot])
+        return sampled.all()

@@ -109,9 +109,9 @@ class TritonCases:
         rigs = [SamplingRig(device, vocab_size, _SPECS) for device in (CpuDevice(_CPU), open_triton(_CPU))]
         logits = random_logits(1, vocab_size).to(dtype)
         for _ in range(3):
-            expected, drawn = (rig.draw(logits) for rig in rigs)
-            assert drawn == expected
-            assert NO_TOKEN not in drawn
+            expected, sampled = (rig.sample(logits) for rig in rigs)
+            assert sampled == expected
+            assert NO_TOKEN not in sampled
         assert torch.equal(rigs[1].tokens.cpu(), rigs[0].tokens)
 
     def test_unusable_scores_fail_only_their_own_draw(self, open_triton):
@@ -124,5 +124,5 @@ class TritonCases:
             -math.inf,
         )
         rig = SamplingRig(open_triton(_CPU), 2100, specs)
-        assert rig.draw(logits) == [BAD_LOGITS] * 2 + [NO_TOKEN] * 2 + [BAD_LOGITS] * 2 + [0, 0]
+        assert rig.sample(logits) == [BAD_LOGITS] * 2 + [NO_TOKEN] * 2 + [BAD_LOGITS] * 2 + [0, 0]
         assert rig.tokens[:, 1].tolist() == [0] * 8

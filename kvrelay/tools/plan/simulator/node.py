@@ -104,12 +104,14 @@ class SimulatedNode:
         cruisers, their_context = self.scheduler.last_cruisers
         seconds = self._costs.step_seconds(tokens + cruisers, rows + cruisers, context + their_context, pairs)
         streams = cruisers
-        for sequence in batch.drawers:
-            streams += len(sequence.tokens) + sequence.drawing > sequence.prompt_length + 2
+        for sequence in batch.sampled_sequences:
+            streams += len(sequence.tokens) + sequence.pending_tokens > sequence.prompt_length + 2
         return streams, seconds + self._turnaround
 
     def _update_from_output(self, batch: ScheduledBatch) -> None:
-        outcome = self.scheduler.update_from_output(batch, StepResult([CRUISE_TOKEN] * len(batch.drawers)))
+        outcome = self.scheduler.update_from_output(
+            batch, StepResult([CRUISE_TOKEN] * len(batch.sampled_sequences))
+        )
         if changes := self.pool.take_changes():
             keys = self.view.cached_keys
             for key, cached in changes.items():

@@ -94,7 +94,7 @@ def test_each_rank_gets_a_card_of_its_own(cards):
         ([4, 5], 500, 2),
         ([6, 7], 900, 2),
     ]
-    assert (engines[2].for_rank(1).device, engines[2].for_rank(1).width) == ("cuda:7", 2)
+    assert (engines[2].for_rank(1).device, engines[2].for_rank(1).tensor_parallel_size) == ("cuda:7", 2)
 
 
 def test_a_new_node_needs_a_free_card_for_every_rank(cards):

@@ -44,7 +44,9 @@ class Node:
         batch = self.flying.popleft()
         self.plans.append(batch.plan)
         self.now += self.costs.step_seconds(*StepLoad.of(batch.plan.starts, batch.plan.counts))
-        tokens = self.scheduler.update_from_output(batch, StepResult([1] * len(batch.drawers))).tokens
+        tokens = self.scheduler.update_from_output(
+            batch, StepResult([1] * len(batch.sampled_sequences))
+        ).tokens
         for token in tokens:
             self.times[token.sequence].append(self.now)
         return [token.sequence for token in tokens if token.finish]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from node_runtime.platforms.cpu.device import CpuDevice
-from node_runtime.sampling.noise import answer_key, draw_keys, gumbel_noise
+from node_runtime.platforms.sampling import choice_key, gumbel_noise, sample_keys
 from node_runtime.settings import EngineSettings
 from node_runtime.step import BAD_LOGITS, NO_TOKEN, SamplingSpec
 from node_runtime.worker.model_runner import ModelRunner
@@ -76,7 +76,7 @@ def processed_by_transformers(logits, spec):
 def test_the_distribution_is_that_of_transformers(options):
     spec, logits = SamplingSpec(**{"temperature": 1.0, **options}), random_logits(1, VOCAB, spread=1.0)
     specs = [dataclasses.replace(spec, seed=seed) for seed in range(3000)]
-    observed = np.bincount(rig(specs, prompt=PROMPT, generated=GENERATED).draw(logits), minlength=VOCAB)
+    observed = np.bincount(rig(specs, prompt=PROMPT, generated=GENERATED).sample(logits), minlength=VOCAB)
     expected = processed_by_transformers(logits, spec).softmax(-1).numpy() * len(specs)
     assert not observed[expected == 0].any()
     assert (abs(observed - expected) <= 4 * np.sqrt(expected) + 1).all()
@@ -87,7 +87,7 @@ def test_the_distribution_is_that_of_transformers(options):
 
 def test_noise_is_gumbel_and_unrelated_between_seeds_choices_and_positions():
     def noise(seed, choice, position):
-        (key,) = draw_keys(np.array([answer_key(seed, choice)]), np.array([position]))
+        (key,) = sample_keys(np.array([choice_key(seed, choice)]), np.array([position]))
         return gumbel_noise(key, np.arange(100_000))
 
     rows = np.array([noise(*each) for each in [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1), (2**32, 0, 0)]])
@@ -110,18 +110,18 @@ def test_noise_is_gumbel_and_unrelated_between_seeds_choices_and_positions():
 def test_extreme_settings_leave_the_best_token(options):
     logits = random_logits(1, VOCAB, spread=30.0)
     specs = [SamplingSpec(**{"temperature": 5.0, "seed": seed, **options}) for seed in range(20)]
-    assert set(rig(specs).draw(logits)) == {int(logits.argmax())}
+    assert set(rig(specs).sample(logits)) == {int(logits.argmax())}
 
 
 def test_stop_tokens_are_banned_for_exactly_min_tokens():
     spec = SamplingSpec(logit_bias=((5, 100.0),), stop_token_ids=frozenset({5, 10**6}), min_tokens=3)
     sampler, logits = rig([spec], generated=(7,)), random_logits(1, VOCAB)
-    assert [sampler.draw(logits) == [5] for _ in range(3)] == [False, False, True]
+    assert [sampler.sample(logits) == [5] for _ in range(3)] == [False, False, True]
 
 
 def test_penalties_count_the_tokens_that_have_been_drawn():
     sampler, logits = rig([SamplingSpec(presence_penalty=100.0)]), random_logits(1, VOCAB)
-    assert [sampler.draw(logits)[0] for _ in range(10)] == logits[0].topk(10).indices.tolist()
+    assert [sampler.sample(logits)[0] for _ in range(10)] == logits[0].topk(10).indices.tolist()
 
 
 def test_unusable_scores_fail_only_their_own_draw():
@@ -129,7 +129,7 @@ def test_unusable_scores_fail_only_their_own_draw():
     logits = random_logits(4, VOCAB)
     logits[0:2, 7] = math.nan
     sampler = rig([SamplingSpec(), SAMPLED, everything_banned, SamplingSpec()])
-    assert sampler.draw(logits) == [BAD_LOGITS, BAD_LOGITS, NO_TOKEN, int(logits[3].argmax())]
+    assert sampler.sample(logits) == [BAD_LOGITS, BAD_LOGITS, NO_TOKEN, int(logits[3].argmax())]
     assert sampler.tokens[:3, 1].tolist() == [0, 0, 0]
 
 

@@ -51,7 +51,7 @@ def edit_weight(folder, name, change):
         ({"load_format": "gguf"}, "--load-format gguf"),
         ({"max_num_seqs": 0}, "--max-num-seqs must be at least 1"),
         ({"gpu_memory_utilization": 94}, "--gpu-memory-utilization"),
-        ({"width": 2}, "without the node's other ranks"),
+        ({"tensor_parallel_size": 2}, "without the node's other ranks"),
         ({"max_model_len": 4096}, "--max-model-len 4096 .* 2048"),
         ({"max_model_len": 100, "kv_blocks": 4}, "--max-model-len 100 .* 64 tokens"),
         ({"max_model_len": 2048, "memory_budget_bytes": 3 * MIB}, r"--max-model-len 2048 .* \d+ tokens"),

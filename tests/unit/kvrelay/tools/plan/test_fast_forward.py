@@ -77,7 +77,7 @@ def run(kind, seed):
             number, batch = flying.popleft()
             if batch:
                 for token in scheduler.update_from_output(
-                    batch, StepResult([CRUISE_TOKEN] * len(batch.drawers))
+                    batch, StepResult([CRUISE_TOKEN] * len(batch.sampled_sequences))
                 ).tokens:
                     if token.finish:
                         answers[token.sequence] = number, token.sequence.tokens.tolist()

@@ -12,16 +12,26 @@ from typing import Any
 from kvrelay_common.credentials import PeerAccess
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1.node_pb2 import ExportedPool
+from node_runtime.distributed.channels import Channel, RankSockets, receive_plans
 from node_runtime.distributed.group import RankGroup
-from node_runtime.distributed.plans import receive_plans
-from node_runtime.distributed.wiring import Channel, Wires
-from node_runtime.distributed.workers import CAUSE_SECONDS, RanksParted
+from node_runtime.distributed.workers import CAUSE_SECONDS, RanksDisconnected, Workers
 from node_runtime.kv_transfer.block_reading import LocalPool
 from node_runtime.kv_transfer.rank_link import LinkEnd, RankLink
 from node_runtime.kv_transfer.transports import Exporter
 from node_runtime.profiling.marks import Marks
 from node_runtime.settings import HEARTBEAT_SECONDS, EngineSettings, HostSettings
 from node_runtime.worker.model_runner import ModelRunner
+
+
+def load_rank_zero(
+    folder: Path, settings: EngineSettings, progress: Callable[[str], None], workers: Workers | None
+) -> ModelRunner:
+    if not workers:
+        return ModelRunner(folder, settings, progress)
+    ranks = RankGroup(settings, workers.rendezvous_file)
+    runner = ModelRunner(folder, settings, progress, ranks=ranks)
+    ranks.broadcast_plan = workers.send_plan
+    return runner
 
 
 class RankCalls:
@@ -49,24 +59,24 @@ class RankCalls:
             await (await self._links.pop(number)).close()
 
 
-async def follow(
+async def run_worker(
     folder: Path,
     engine: EngineSettings,
     host: HostSettings,
-    wires: Wires,
-    meeting_file: int,
+    sockets: RankSockets,
+    rendezvous_file: int,
     on_loaded: Callable[[], None],
 ) -> None:
     """Returns when rank 0 hangs up."""
-    loop, channel = asyncio.get_running_loop(), await Channel.over(wires.calls)
+    loop, channel = asyncio.get_running_loop(), await Channel.over(sockets.calls)
     device_thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-device")
 
     def load() -> ModelRunner:
-        return ModelRunner(folder, engine, ranks=RankGroup(engine, meeting_file))
+        return ModelRunner(folder, engine, ranks=RankGroup(engine, rendezvous_file))
 
     def run_plans(runner: ModelRunner) -> None:
-        with wires.plans:
-            for plan in receive_plans(wires.plans):
+        with sockets.plans:
+            for plan in receive_plans(sockets.plans):
                 runner.launch(plan)
 
     with contextlib.ExitStack() as stack:
@@ -92,7 +102,7 @@ async def follow(
             for duty in duties:
                 stack.callback(duty.cancel)
             await next(asyncio.as_completed(duties))
-        except RanksParted:
+        except RanksDisconnected:
             await asyncio.sleep(CAUSE_SECONDS)  # so that rank 0 blames the rank that failed first
             raise
 

@@ -9,9 +9,6 @@ import torch
 from node_runtime.platforms.base import Device
 from node_runtime.step import Logprob
 
-# Rows of float32 scores that exist at once, however long a prompt or large a batch.
-ROWS_AT_A_TIME = 128
-
 
 class PendingLogprobs:
     """Scores one token a row of `logits`, with that row's number of alternatives."""

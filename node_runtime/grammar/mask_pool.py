@@ -28,8 +28,8 @@ import msgpack
 from kvrelay_common.auth import child_environment
 from kvrelay_common.grammar_tokenizer import tokenizer_json
 from kvrelay_proto.errors import Reason, RelayError
-from node_runtime.sampling import mask_worker
-from node_runtime.sampling.mask_worker import ADVANCE, CLOSE, COMPILED, EXITED, INVALID, MASKS, OPEN
+from node_runtime.grammar import mask_worker
+from node_runtime.grammar.mask_worker import ADVANCE, CLOSE, COMPILED, EXITED, INVALID, MASKS, OPEN
 from node_runtime.scheduler.batch import NewToken, ScheduledBatch
 from node_runtime.scheduler.sequence import Sequence, State
 from node_runtime.step import MASK_LATE, StepResult
@@ -86,7 +86,7 @@ class StepMasks:
 
     def __init__(self, wanted: dict[int, tuple[_Row, int]], is_patient: bool) -> None:
         self.is_patient = is_patient
-        self.late_draws: list[int] = []
+        self.late_samples: list[int] = []
         self._wanted = wanted  # by draw, each with its position in the answer
         self._awaited = list(wanted.values())
         self._released = threading.Event()
@@ -99,7 +99,7 @@ class StepMasks:
             if latest == position:
                 masks[draw] = mask
             else:
-                self.late_draws.append(draw)
+                self.late_samples.append(draw)
         return masks
 
     def release(self) -> None:
@@ -184,19 +184,21 @@ class MaskPool:
             # Answers that fork here draw their first tokens under their parent's mask.
             if row := self._rows.get(sequence := batch.rows[index]):
                 wanted[draw] = row, plan.starts[index] + plan.counts[index] - sequence.prompt_length
-        plan.masks = masks = StepMasks(wanted, len(wanted) == len(batch.drawers)) if wanted else None
+        plan.masks = masks = (
+            StepMasks(wanted, len(wanted) == len(batch.sampled_sequences)) if wanted else None
+        )
         self._steps.append(masks)
         if masks:
             masks.release_if_complete()
             if len(self._steps) == 1:
                 self._set_deadline(masks)
 
-    def mark_late_draws(self, batch: ScheduledBatch, result: StepResult) -> None:
+    def mark_late_samples(self, batch: ScheduledBatch, result: StepResult) -> None:
         """Call it before the scheduler takes in the result."""
         if masks := self._steps[0]:
-            for draw in masks.late_draws:
+            for draw in masks.late_samples:
                 result.tokens[draw] = MASK_LATE
-                if row := self._rows.get(batch.drawers[draw]):
+                if row := self._rows.get(batch.sampled_sequences[draw]):
                     row.was_late = True
 
     def on_landed(self, tokens: list[NewToken], seconds: float) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 # Every field is made of 32-bit words, so that a kernel can read a record as a row of a matrix.
-DRAW_SETTINGS = np.dtype(
+SAMPLE_SETTINGS = np.dtype(
     [
         ("slot", np.int32),
         ("position", np.int32),  # of the token being drawn
@@ -26,7 +26,7 @@ DRAW_SETTINGS = np.dtype(
         ("top_k", np.int32),  # 0 keeps all
         ("top_p", np.float32),
         ("log_min_p", np.float32),
-        ("adjusted", np.int32),  # whether the slot's rows of SlotScores apply
+        ("adjusted", np.int32),  # whether the slot's rows of LogitAdjustments apply
         ("repetition_penalty", np.float32),
         ("presence_penalty", np.float32),
         ("frequency_penalty", np.float32),
@@ -40,9 +40,18 @@ IN_PROMPT = 1
 IS_STOP = 2
 COUNT_UNIT = 4
 
+# Rows of float32 logits that exist at once for log probabilities, however long a prompt or large a batch.
+LOGPROB_CHUNK_ROWS = 128
+
+# Of MurmurHash3's 32-bit finaliser, which device kernels repeat.
+TOKEN_MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
+LARGEST_UNIFORM = 1 - 2.0**-24
+
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+
 
 @dataclass(frozen=True, slots=True)
-class SlotScores:
+class LogitAdjustments:
     """What adjusts each slot's scores. It lives on the device, which learns a token before the host."""
 
     marks: torch.Tensor  # [slot, token] int32
@@ -50,9 +59,39 @@ class SlotScores:
 
 
 @dataclass(frozen=True, slots=True)
-class Draws:
-    settings: np.ndarray  # of DRAW_SETTINGS
+class SamplingMetadata:
+    settings: np.ndarray  # of SAMPLE_SETTINGS
     masks: np.ndarray  # [mask_row, word] int32: one bit a token, set if the grammar allows it
 
     def __len__(self) -> int:
         return len(self.settings)
+
+
+def choice_key(seed: int, choice: int) -> np.uint64:
+    return _absorb(_absorb(np.array([seed % 2**64], np.uint64), 0), choice)[0]
+
+
+def sample_keys(answer_keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Two 32-bit words for each draw."""
+    return _absorb(answer_keys, positions).view(np.uint32).reshape(-1, 2)
+
+
+def gumbel_noise(key: np.ndarray, token_ids: np.ndarray) -> np.ndarray:
+    bits = _scramble(_scramble(token_ids.astype(np.uint32) ^ key[0]) + key[1])
+    uniform = np.minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, LARGEST_UNIFORM)
+    # The greatest noise comes from uniforms near 0, where float32 is fine enough for rare tokens.
+    return -np.log(-np.log1p(-uniform))
+
+
+def _absorb(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
+    """Output number `counters` of the SplitMix64 generators that start at `keys`."""
+    state = keys + (np.array(counters, np.uint64, ndmin=1) + np.uint64(1)) * _GOLDEN_RATIO
+    state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return state ^ state >> np.uint64(31)
+
+
+def _scramble(bits: np.ndarray) -> np.ndarray:
+    bits = (bits ^ bits >> 16) * np.uint32(TOKEN_MULTIPLIERS[0])
+    bits = (bits ^ bits >> 13) * np.uint32(TOKEN_MULTIPLIERS[1])
+    return bits ^ bits >> 16

@@ -5,29 +5,32 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgpack
 
+from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
+
+_NO_SAMPLING = SamplingSpec()
 _READ_BYTES = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
-class Wires:
+class RankSockets:
     """One rank's ends. Plans have a socket to themselves, so that they pass through no event loop."""
 
     plans: socket.socket
     calls: socket.socket
 
     @classmethod
-    def pair(cls) -> tuple[Wires, Wires]:
+    def pair(cls) -> tuple[RankSockets, RankSockets]:
         ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
         return cls(*ours), cls(*theirs)
 
     @classmethod
-    def inherited(cls, descriptors: list[int]) -> Wires:
+    def inherited(cls, descriptors: list[int]) -> RankSockets:
         return cls(*(socket.socket(fileno=each) for each in descriptors))
 
     @property
@@ -65,3 +68,24 @@ class Channel:
 
     def close(self) -> None:
         self._writer.close()
+
+
+def pack_plan(plan: StepPlan) -> bytes:
+    loads = [(load.slot, list(load.tokens), load.prompt_length) for load in plan.loads]
+    writes = [(slot, index, list(blocks)) for slot, index, blocks in plan.block_writes]
+    rows = plan.slots, plan.starts, plan.counts, plan.sample_rows, plan.sample_slots, plan.scored_rows
+    return msgpack.packb((loads, writes, plan.copies, *rows, plan.zeroed_blocks))
+
+
+def receive_plans(source: socket.socket) -> Iterator[StepPlan]:
+    """Blocks for each, until rank 0 hangs up."""
+    unpacker = msgpack.Unpacker(max_buffer_size=0)
+    while received := source.recv(_READ_BYTES):
+        unpacker.feed(received)
+        for loads, writes, copies, *rows in unpacker:
+            yield StepPlan(
+                [SlotLoad(slot, tokens, length, _NO_SAMPLING, 0) for slot, tokens, length in loads],
+                [BlockWrite(*write) for write in writes],
+                [(source_block, target_block) for source_block, target_block in copies],
+                *rows,
+            )

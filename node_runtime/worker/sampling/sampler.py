@@ -8,15 +8,23 @@ import numpy as np
 import torch
 
 from node_runtime.platforms.base import Device
-from node_runtime.sampling.draws import COUNT_UNIT, DRAW_SETTINGS, IN_PROMPT, IS_STOP, Draws, SlotScores
-from node_runtime.sampling.noise import answer_key, draw_keys
+from node_runtime.platforms.sampling import (
+    COUNT_UNIT,
+    IN_PROMPT,
+    IS_STOP,
+    SAMPLE_SETTINGS,
+    LogitAdjustments,
+    SamplingMetadata,
+    choice_key,
+    sample_keys,
+)
 from node_runtime.step import SamplingSpec, SlotLoad
 
 # Settings are held within this factor of 1, so that no product of them overflows float32.
 _EXTREME = 1e15
 
 
-class DrawnTokens:
+class SampledTokens:
     """A step's tokens, which may still be on their way from the device."""
 
     def __init__(self, on_device: torch.Tensor, device: Device) -> None:
@@ -38,11 +46,11 @@ class Sampler:
         self._device = device
         self._tokens = tokens
         self._vocab_size = vocab_size
-        self._state = SlotScores(
+        self._state = LogitAdjustments(
             marks=torch.empty(slots, vocab_size, dtype=torch.int32, device=tokens.device),
             bias=torch.empty(slots, vocab_size, dtype=torch.float32, device=tokens.device),
         )
-        self._settings = np.zeros(slots, DRAW_SETTINGS)
+        self._settings = np.zeros(slots, SAMPLE_SETTINGS)
         self._answer_keys = np.zeros(slots, np.uint64)
         self._first_stop_positions = np.zeros(slots, np.int64)
 
@@ -50,7 +58,7 @@ class Sampler:
         """Rebuilds all that a slot's draws depend on from its tokens."""
         slot, spec = load.slot, load.sampling
         stop_token_ids = [token for token in spec.stop_token_ids if token < self._vocab_size]
-        self._answer_keys[slot] = answer_key(spec.seed, load.choice)
+        self._answer_keys[slot] = choice_key(spec.seed, load.choice)
         self._first_stop_positions[slot] = load.prompt_length + spec.min_tokens
 
         settings = self._settings[slot]
@@ -66,26 +74,28 @@ class Sampler:
         if settings["adjusted"]:
             self._load_scores(load, tokens, stop_token_ids)
 
-    def draw(
+    def sample(
         self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray, masks: dict[int, bytes]
-    ) -> DrawnTokens:
+    ) -> SampledTokens:
         """`masks` is by draw. It never waits for the device."""
         settings = self._settings[slots]
         may_stop = positions >= self._first_stop_positions[slots]
         settings["position"] = positions
         settings["bans_stops"] &= ~may_stop
         if settings["temperature"].any():
-            settings["key"] = draw_keys(self._answer_keys[slots], positions)
+            settings["key"] = sample_keys(self._answer_keys[slots], positions)
 
         constrained = np.flatnonzero(settings["mask_row"] >= 0)
         words = np.zeros((len(constrained), math.ceil(self._vocab_size / 32)), np.int32)
-        for mask_row, draw in enumerate(constrained.tolist()):
-            settings["mask_row"][draw] = mask_row
-            if draw in masks:
-                words[mask_row] = np.frombuffer(masks[draw], np.int32)
+        for mask_row, sample in enumerate(constrained.tolist()):
+            settings["mask_row"][sample] = mask_row
+            if sample in masks:
+                words[mask_row] = np.frombuffer(masks[sample], np.int32)
 
-        on_device = self._device.kernels.draw(logits, Draws(settings, words), self._state, self._tokens)
-        return DrawnTokens(on_device, self._device)
+        on_device = self._device.kernels.sample(
+            logits, SamplingMetadata(settings, words), self._state, self._tokens
+        )
+        return SampledTokens(on_device, self._device)
 
     def _copy_settings(self, spec: SamplingSpec, settings: np.void) -> None:
         settings["temperature"] = _within_range(spec.temperature) if spec.temperature > 0 else 0

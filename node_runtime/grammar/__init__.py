@@ -1,0 +1,1 @@
+"""Token masks for structured output, computed in worker processes. Nothing here imports torch."""

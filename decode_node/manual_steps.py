@@ -14,8 +14,8 @@ from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.engine.core import Engine
 from node_runtime.engine.request import Request, Session
+from node_runtime.scheduler.output import SamplingSpec
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
-from node_runtime.step import SamplingSpec
 
 
 class _Row(NamedTuple):

@@ -55,7 +55,7 @@ class DecodeService:
     async def run_decoder(self, call: node_pb2.RunDecoderRequest) -> node_pb2.RunDecoderReply:
         engine = self._engine
         continuations = call.continuations or engine.validator.first_choices(1)
-        answers = engine.validator.answers(Purpose.GENERATE, call.prompt, call.sampling, continuations)
+        answers = engine.validator.choices(Purpose.GENERATE, call.prompt, call.sampling, continuations)
         request = engine.find(call.ticket)
         if request and len(request.sequences) == 1 and request.sequences[0].purpose is Purpose.STAGE:
             _, merged = self._staging(call.ticket, State.MERGED, "Call MergeKv first.")

@@ -23,7 +23,7 @@ class PromptService:
         engine = self._engine
         if call.HasField("sampling"):
             choices = engine.validator.first_choices(call.choices)
-            (sequence,) = engine.validator.answers(Purpose.PREFILL, call.prompt, call.sampling, choices)
+            (sequence,) = engine.validator.choices(Purpose.PREFILL, call.prompt, call.sampling, choices)
         else:
             sequence = engine.validator.sequence(Purpose.PREFILL, call.prompt)
         request = engine.open(call.ticket, [sequence])

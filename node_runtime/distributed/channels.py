@@ -11,7 +11,7 @@ from typing import Any
 
 import msgpack
 
-from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
+from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
 
 _NO_SAMPLING = SamplingSpec()
 _READ_BYTES = 1 << 16
@@ -70,20 +70,20 @@ class Channel:
         self._writer.close()
 
 
-def pack_plan(plan: StepPlan) -> bytes:
+def pack_plan(plan: SchedulerOutput) -> bytes:
     loads = [(load.slot, list(load.tokens), load.prompt_length) for load in plan.loads]
-    writes = [(slot, index, list(blocks)) for slot, index, blocks in plan.block_writes]
+    writes = [(slot, index, list(blocks), group) for slot, index, blocks, group in plan.block_writes]
     rows = plan.slots, plan.starts, plan.counts, plan.sample_rows, plan.sample_slots, plan.scored_rows
     return msgpack.packb((loads, writes, plan.copies, *rows, plan.zeroed_blocks))
 
 
-def receive_plans(source: socket.socket) -> Iterator[StepPlan]:
+def receive_plans(source: socket.socket) -> Iterator[SchedulerOutput]:
     """Blocks for each, until rank 0 hangs up."""
     unpacker = msgpack.Unpacker(max_buffer_size=0)
     while received := source.recv(_READ_BYTES):
         unpacker.feed(received)
         for loads, writes, copies, *rows in unpacker:
-            yield StepPlan(
+            yield SchedulerOutput(
                 [SlotLoad(slot, tokens, length, _NO_SAMPLING, 0) for slot, tokens, length in loads],
                 [BlockWrite(*write) for write in writes],
                 [(source_block, target_block) for source_block, target_block in copies],

@@ -14,8 +14,8 @@ from torch import distributed
 from kvrelay_proto.errors import StartupError
 from node_runtime.distributed.workers import RanksDisconnected
 from node_runtime.platforms.base import Device
+from node_runtime.scheduler.output import SchedulerOutput
 from node_runtime.settings import EngineSettings
-from node_runtime.step import StepPlan
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class RankGroup:
         """The ranks find each other through a file without a name, so nothing listens or is left behind."""
         self.rank = settings.rank
         # Rank 0 sets it once loaded. Until then each rank makes the same plans for itself.
-        self.broadcast_plan: Callable[[StepPlan], None] = lambda plan: None
+        self.broadcast_plan: Callable[[SchedulerOutput], None] = lambda plan: None
         self._settings = settings
         # Never closed: torch's store opens it again at any time, up to its own end.
         self._meeting_path = f"/proc/self/fd/{os.dup(rendezvous_file)}"

@@ -12,8 +12,8 @@ from typing import Any
 from kvrelay_proto.errors import NodeFault, Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.distributed.channels import Channel, RankSockets, pack_plan
+from node_runtime.scheduler.output import SchedulerOutput
 from node_runtime.settings import HEARTBEAT_SECONDS
-from node_runtime.step import StepPlan
 
 # Pulses come from a rank's event loop, so a long step does not hold them up. Loading libraries may.
 _SILENCE_SECONDS = 5.0
@@ -87,7 +87,7 @@ class Workers:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
 
-    def send_plan(self, plan: StepPlan) -> None:
+    def send_plan(self, plan: SchedulerOutput) -> None:
         """For the device thread."""
         packed = pack_plan(plan)
         for follower in self._followers:

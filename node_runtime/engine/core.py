@@ -23,11 +23,11 @@ from node_runtime.grammar.mask_pool import MaskPool, Vocabulary
 from node_runtime.kv_cache.block_pool import BlockPool
 from node_runtime.kv_cache.lease import Lease
 from node_runtime.scheduler.batch import Outcome
+from node_runtime.scheduler.output import ModelRunnerOutput, SamplingSpec
 from node_runtime.scheduler.policy import Policy
 from node_runtime.scheduler.quota import Quota
 from node_runtime.scheduler.scheduler import Scheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
-from node_runtime.step import SamplingSpec, StepResult
 from node_runtime.step_costs.cost_estimator import CostEstimator
 
 _SHARE_PACE_SECONDS = 1.0
@@ -329,7 +329,7 @@ class Engine(SessionManager):
             if self.masks:
                 self.masks.forget(sequence)
 
-    def _deliver(self, outcome: Outcome, result: StepResult) -> None:
+    def _deliver(self, outcome: Outcome, result: ModelRunnerOutput) -> None:
         request: Request
         for sequence in outcome.failed:
             self.end(sequence.request, _no_token_error())

@@ -12,8 +12,8 @@ from kvrelay_proto.v1.common_pb2 import TokenLogprob
 from kvrelay_proto.v1.node_pb2 import Inventory, NodeEvent, NodeLoad, Prefix, PrefixList, StepCosts
 from node_runtime.kv_cache.block_pool import note_change
 from node_runtime.scheduler.batch import NewToken
+from node_runtime.scheduler.output import Logprob, ModelRunnerOutput
 from node_runtime.scheduler.sequence import Prefill
-from node_runtime.step import Logprob, StepResult
 
 
 class EventQueue:
@@ -25,7 +25,7 @@ class EventQueue:
         self._closed = False
         self._last_load: NodeLoad | None = None
 
-    def add_token(self, request_id: int, attempt: int, token: NewToken, result: StepResult) -> None:
+    def add_token(self, request_id: int, attempt: int, token: NewToken, result: ModelRunnerOutput) -> None:
         row = len(self._rows)
         self._rows.append(
             (request_id, attempt, token.sequence.choice, token.position, token.token_id, token.finish)

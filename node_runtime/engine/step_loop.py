@@ -19,13 +19,13 @@ from kvrelay_proto.errors import NodeFault
 from node_runtime.grammar.mask_pool import MaskPool
 from node_runtime.profiling.marks import Marks
 from node_runtime.scheduler.batch import Outcome, ScheduledBatch
+from node_runtime.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from node_runtime.scheduler.scheduler import Scheduler
-from node_runtime.step import StepPlan, StepResult
 from node_runtime.step_costs.cost_estimator import CostEstimator
 
 
 class PendingStep(Protocol):
-    def result(self) -> StepResult: ...
+    def result(self) -> ModelRunnerOutput: ...
 
 
 class StepRunner(Protocol):
@@ -36,7 +36,7 @@ class StepRunner(Protocol):
     def layers_run(self) -> int:
         """Any number that grows while a step is getting on."""
 
-    def launch(self, plan: StepPlan) -> PendingStep: ...
+    def launch(self, plan: SchedulerOutput) -> PendingStep: ...
 
 
 class StepLoop:
@@ -45,7 +45,7 @@ class StepLoop:
         scheduler: Scheduler,
         runner: StepRunner,
         device_thread: Executor,
-        deliver: Callable[[Outcome, StepResult], None],
+        deliver: Callable[[Outcome, ModelRunnerOutput], None],
         costs: CostEstimator | None = None,
         masks: MaskPool | None = None,
     ) -> None:
@@ -94,7 +94,7 @@ class StepLoop:
         self._woken = False
         scheduler = self._scheduler
         with self.marks.span("schedule"):
-            while scheduler.in_flight < self._runner.pipeline_depth and (batch := scheduler.plan()):
+            while scheduler.in_flight < self._runner.pipeline_depth and (batch := scheduler.schedule()):
                 if self._masks:
                     self._masks.on_planned(batch)
                 self._device_thread.submit(self._launch, batch)
@@ -104,7 +104,7 @@ class StepLoop:
                 scheduler.masks_wanted.clear()
 
     def _update_from_output(
-        self, batch: ScheduledBatch, result: StepResult, launched_at: float, finished_at: float
+        self, batch: ScheduledBatch, result: ModelRunnerOutput, launched_at: float, finished_at: float
     ) -> None:
         with self.marks.span("deliver"):
             if self._masks:
@@ -120,7 +120,9 @@ class StepLoop:
                 self._guarded, self._learn, self._costs, batch.plan, launched_at, finished_at
             )
 
-    def _learn(self, costs: CostEstimator, plan: StepPlan, launched_at: float, finished_at: float) -> None:
+    def _learn(
+        self, costs: CostEstimator, plan: SchedulerOutput, launched_at: float, finished_at: float
+    ) -> None:
         """A step that was launched behind another has the device only from that one's end."""
         began = max(launched_at, self._finished_at)
         costs.observe(plan, finished_at - began, began - self._finished_at if self._follows_at_once else None)

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from kvrelay_proto.block_hash import TOKEN_TYPECODE, root_key
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
+from node_runtime.scheduler.output import SamplingSpec
 from node_runtime.scheduler.sequence import Purpose, Sequence
-from node_runtime.step import SamplingSpec
 
 # The sampler's tables are this wide.
 _MAX_LOGIT_BIASES = 1024
@@ -37,7 +37,7 @@ class RequestValidator:
         self._check_choices(count)
         return [node_pb2.Continuation(choice=choice) for choice in range(count or 1)]
 
-    def answers(
+    def choices(
         self,
         purpose: Purpose,
         prompt: node_pb2.Prompt,

@@ -31,8 +31,8 @@ from kvrelay_proto.errors import Reason, RelayError
 from node_runtime.grammar import mask_worker
 from node_runtime.grammar.mask_worker import ADVANCE, CLOSE, COMPILED, EXITED, INVALID, MASKS, OPEN
 from node_runtime.scheduler.batch import NewToken, ScheduledBatch
+from node_runtime.scheduler.output import MASK_LATE, ModelRunnerOutput
 from node_runtime.scheduler.sequence import Sequence, State
-from node_runtime.step import MASK_LATE, StepResult
 
 log = logging.getLogger(__name__)
 
@@ -193,7 +193,7 @@ class MaskPool:
             if len(self._steps) == 1:
                 self._set_deadline(masks)
 
-    def mark_late_samples(self, batch: ScheduledBatch, result: StepResult) -> None:
+    def mark_late_samples(self, batch: ScheduledBatch, result: ModelRunnerOutput) -> None:
         """Call it before the scheduler takes in the result."""
         if masks := self._steps[0]:
             for draw in masks.late_samples:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvrelay_proto.v1.node_pb2 import Finish
+from node_runtime.scheduler.output import BlockWrite, Logprob, SamplingSpec, SchedulerOutput, SlotLoad
 from node_runtime.scheduler.sequence import Prefill, Sequence
-from node_runtime.step import BlockWrite, Logprob, SamplingSpec, SlotLoad, StepPlan
 
 _NO_SAMPLING = SamplingSpec()
 
@@ -17,7 +17,7 @@ class ScheduledBatch:
     """Results are matched to these sequences, never to slots, which may change hands meanwhile."""
 
     planned_at: float
-    plan: StepPlan = field(default_factory=StepPlan)
+    plan: SchedulerOutput = field(default_factory=SchedulerOutput)
     rows: list[Sequence] = field(default_factory=list)
     sampled_sequences: list[Sequence] = field(default_factory=list)  # by draw
     forks: list[Sequence] = field(default_factory=list)  # drawers that have no row of their own

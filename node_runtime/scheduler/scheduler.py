@@ -25,10 +25,10 @@ from node_runtime.scheduler.chunking import (
     mixed_prefill,
     ride_along_budget,
 )
+from node_runtime.scheduler.output import MASK_LATE, NO_TOKEN, ModelRunnerOutput, SamplingSpec
 from node_runtime.scheduler.policy import Policy
 from node_runtime.scheduler.quota import Quota
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence, State
-from node_runtime.step import MASK_LATE, NO_TOKEN, SamplingSpec, StepResult
 
 _by_turn = attrgetter("turn")
 _BACKLOG_HORIZON = 32
@@ -185,7 +185,7 @@ class Scheduler:
 
     # Stepping
 
-    def plan(self) -> ScheduledBatch | None:
+    def schedule(self) -> ScheduledBatch | None:
         """The next step, or None if there is nothing to run until something lands or arrives."""
         batch = ScheduledBatch(self._clock())
         if dirty := self.pool.take_dirty():  # in a step of their own, so that nobody is preempted for them
@@ -210,7 +210,7 @@ class Scheduler:
         self.in_flight += 1
         return batch
 
-    def update_from_output(self, batch: ScheduledBatch, result: StepResult) -> Outcome:
+    def update_from_output(self, batch: ScheduledBatch, result: ModelRunnerOutput) -> Outcome:
         """Takes in a finished step. Results for sequences that have ended meanwhile are dropped."""
         outcome, plan = Outcome(), batch.plan
         began, self._landed_at = max(batch.planned_at, self._landed_at), self._clock()
@@ -241,7 +241,9 @@ class Scheduler:
         self.totals.generated_tokens += len(outcome.tokens)
         return outcome
 
-    def _drop_bad_rows(self, batch: ScheduledBatch, result: StepResult, outcome: Outcome) -> set[Sequence]:
+    def _drop_bad_rows(
+        self, batch: ScheduledBatch, result: ModelRunnerOutput, outcome: Outcome
+    ) -> set[Sequence]:
         """Stops the sequences whose rows have failed. Returns those that go on as if they had had no row."""
         plan, overflowed, void = batch.plan, result.overflowed_rows, set[Sequence]()
         outcome.has_sound_row = len(overflowed) < len(batch.rows)

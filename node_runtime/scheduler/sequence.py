@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvrelay_common.cost_model.token_budget import PATIENCE
+from node_runtime.scheduler.output import SamplingSpec
 from node_runtime.scheduler.quota import Quota
-from node_runtime.step import SamplingSpec
 
 
 class Purpose(enum.Enum):

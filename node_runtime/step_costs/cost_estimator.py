@@ -10,7 +10,7 @@ from kvrelay_common.cost_model.messages import encode_token_budget
 from kvrelay_common.cost_model.model import StepLoad
 from kvrelay_common.cost_model.token_budget import DEFAULT_ITL_SLO_MS, LEAST_MARGIN, TokenBudget
 from kvrelay_proto.v1 import node_pb2
-from node_runtime.step import StepPlan
+from node_runtime.scheduler.output import SchedulerOutput
 from node_runtime.step_costs.fit import StepFit
 
 _KEPT_STEPS = 2048
@@ -42,7 +42,7 @@ class CostEstimator:
                 self.token_budget.costs, itl_slo_ms / 1000, self.token_budget.margin
             )
 
-    def observe(self, plan: StepPlan, seconds: float, turnaround: float | None = None) -> None:
+    def observe(self, plan: SchedulerOutput, seconds: float, turnaround: float | None = None) -> None:
         """`turnaround` is how long the device waited for this step, if it followed the last at once."""
         if turnaround is not None:
             self._turnarounds.append(turnaround)

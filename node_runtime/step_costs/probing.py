@@ -11,7 +11,7 @@ import numpy as np
 
 from kvrelay_common.cost_model.model import CostModel, StepLoad
 from kvrelay_proto.layout import block_bytes
-from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
+from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
 from node_runtime.step_costs.fit import StepFit
 from node_runtime.step_costs.hardware import Hardware
 from node_runtime.worker.model_runner import ModelRunner
@@ -93,7 +93,7 @@ class _Bench:
         self._draw = np.random.default_rng(0)
         self._loaded = self._blocks_used = 0
 
-    def plans(self) -> Iterator[StepPlan]:
+    def plans(self) -> Iterator[SchedulerOutput]:
         if self._is_accelerator:
             yield from (self.plan(tokens) for tokens in (128, 512, 2048))
             yield from (self.plan(0, rows) for rows in (128, 32, 256))
@@ -111,7 +111,7 @@ class _Bench:
             yield self.plan(16, start=self._length)
             yield from (self.plan(tokens) for tokens in (128, 512, 32))
 
-    def plan(self, tokens: int, rows: int = 0, start: int = 0, context: int | None = None) -> StepPlan:
+    def plan(self, tokens: int, rows: int = 0, start: int = 0, context: int | None = None) -> SchedulerOutput:
         """As near to what is asked as the node's limits allow."""
         rows = min(rows, self._rows)
         tokens = min(max(tokens, not rows), self._length, self._runner.max_num_batched_tokens - rows)
@@ -122,9 +122,11 @@ class _Bench:
             starts.append(min(start, self._length - tokens))
             counts.append(tokens)
         samples = list(range(len(slots)))
-        return StepPlan(slots=slots, starts=starts, counts=counts, sample_rows=samples, sample_slots=slots)
+        return SchedulerOutput(
+            slots=slots, starts=starts, counts=counts, sample_rows=samples, sample_slots=slots
+        )
 
-    def time(self, plan: StepPlan, repeats: int) -> float:
+    def time(self, plan: SchedulerOutput, repeats: int) -> float:
         """From landing to landing if it is repeated, as while serving."""
         self._load(max(plan.slots) + 1)
         flying: deque[PendingStep] = deque()
@@ -138,7 +140,7 @@ class _Bench:
         return (marks[-1] - marks[1]) / (repeats - 1) if repeats > 1 else marks[1] - marks[0]
 
     def _load(self, slots: int) -> None:
-        plan, runner = StepPlan(), self._runner
+        plan, runner = SchedulerOutput(), self._runner
         for slot in range(self._loaded, slots):
             length = self._context if slot else self._length
             count = -(-length // runner.layout.block_size)

@@ -1,1 +1,1 @@
-"""The model runner: everything with tensors between a StepPlan and its StepResult."""
+"""The model runner: everything with tensors between a SchedulerOutput and its ModelRunnerOutput."""

@@ -10,7 +10,7 @@ import torch
 
 from node_runtime.platforms.base import Device
 from node_runtime.platforms.batch import SlotTables
-from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad
+from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SlotLoad
 from node_runtime.worker.sampling.sampler import Sampler
 
 
@@ -43,7 +43,7 @@ class Slots:
     def write_blocks(self, writes: Sequence[BlockWrite]) -> None:
         host_blocks = self.tables.host_blocks
         entries: list[int] = []
-        for slot, index, blocks in writes:
+        for slot, index, blocks, _ in writes:
             host_blocks[slot, index : index + len(blocks)] = blocks
             first = slot * host_blocks.shape[1] + index
             entries += range(first, first + len(blocks))

@@ -10,7 +10,7 @@ import torch
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.batch import ForwardBatch
 from node_runtime.platforms.sampling import LOGPROB_CHUNK_ROWS
-from node_runtime.step import StepPlan
+from node_runtime.scheduler.output import SchedulerOutput
 from node_runtime.worker.input_batch import Slots
 from node_runtime.worker.pending import PendingStep, StepOutputs
 from node_runtime.worker.sampling.logprobs import PendingLogprobs
@@ -23,7 +23,7 @@ class StepLauncher:
         self._pool = pool
         self._slots = slots
 
-    def launch(self, plan: StepPlan) -> PendingStep:
+    def launch(self, plan: SchedulerOutput) -> PendingStep:
         outputs = StepOutputs(plan.sample_rows)
         with self._device.step():
             loaded = [(load, self._slots.load(load)) for load in plan.loads]
@@ -60,7 +60,7 @@ class StepLauncher:
             yield PendingLogprobs(self._device, logits, following, [alternatives] * count)
 
     def _sample(
-        self, hidden: torch.Tensor, batch: ForwardBatch, plan: StepPlan, outputs: StepOutputs
+        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
     ) -> None:
         device, slots = self._device, self._slots
         rows, sample_slots = np.array((plan.sample_rows, plan.sample_slots), np.int64)

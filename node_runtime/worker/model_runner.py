@@ -21,8 +21,8 @@ from node_runtime.models.transformers.decoder import GenericDecoder
 from node_runtime.models.transformers.loading import refusing_on_failure
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.selection import open_device
+from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
 from node_runtime.settings import EngineSettings
-from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
 from node_runtime.worker import limits
 from node_runtime.worker.input_batch import Slots
 from node_runtime.worker.launcher import StepLauncher
@@ -88,7 +88,7 @@ class ModelRunner:
             cause = ". ".join(str(error).splitlines()[0].split(". ")[:2])
             raise StartupError(f"too little memory: {cause}. {device.memory_advice}") from None
 
-    def launch(self, plan: StepPlan) -> PendingStep:
+    def launch(self, plan: SchedulerOutput) -> PendingStep:
         """Queues a plan. It waits for nothing but the plan's masks, once the forward pass is queued."""
         return self._launcher.launch(plan)
 
@@ -179,15 +179,17 @@ class ModelRunner:
         device.finish_start(functools.partial(self._rehearse_largest, self._launcher, self.num_blocks))
         self._rehearse(self._launcher, self.num_blocks, tokens=min(2, self.max_num_batched_tokens), samples=1)
         self.probe_token = self._find_probe_token()
-        self.launch(StepPlan(copies=[(0, self.num_blocks - 1)])).result()
-        self.launch(StepPlan(zeroed_blocks=[0, self.num_blocks - 1])).result()
+        self.launch(SchedulerOutput(copies=[(0, self.num_blocks - 1)])).result()
+        self.launch(SchedulerOutput(zeroed_blocks=[0, self.num_blocks - 1])).result()
 
     def _find_probe_token(self) -> int:
         """A prompt of one token with finite logits, by which a faulty device is told from an overflow."""
         sound = []
         for part in range(_PROBE_CANDIDATES):  # all of them, since the ranks must take the same steps
             token = part * self.vocab_size // _PROBE_CANDIDATES
-            plan = StepPlan([SlotLoad(0, [token], 1, SamplingSpec(), choice=0)], [BlockWrite(0, 0, [0])])
+            plan = SchedulerOutput(
+                [SlotLoad(0, [token], 1, SamplingSpec(), choice=0)], [BlockWrite(0, 0, [0])]
+            )
             plan.slots, plan.starts, plan.counts, plan.sample_rows, plan.sample_slots = (
                 [0],
                 [0],

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from node_runtime.step import BAD_LOGITS, StepResult
+from node_runtime.scheduler.output import BAD_LOGITS, ModelRunnerOutput
 from node_runtime.worker.sampling.logprobs import PendingLogprobs
 from node_runtime.worker.sampling.sampler import SampledTokens
 
@@ -30,18 +30,18 @@ class PendingStep:
     def __init__(self, outputs: StepOutputs, wait: Callable[[], None]) -> None:
         self._outputs = outputs
         self._wait = wait
-        self._result: StepResult | None = None
+        self._result: ModelRunnerOutput | None = None
 
-    def result(self) -> StepResult:
+    def result(self) -> ModelRunnerOutput:
         """Waits for the device, without holding the GIL."""
         if self._result is None:
             self._wait()
             self._result = self._read()
         return self._result
 
-    def _read(self) -> StepResult:
+    def _read(self) -> ModelRunnerOutput:
         outputs = self._outputs
-        result = StepResult(outputs.tokens.all() if outputs.tokens else [])
+        result = ModelRunnerOutput(outputs.tokens.all() if outputs.tokens else [])
         for samples, logprobs in outputs.logprobs:
             result.logprobs.update(zip(samples, logprobs.read(), strict=True))
         for samples, logits in outputs.logits:
@@ -51,7 +51,7 @@ class PendingStep:
         result.overflowed_rows.update(self._overflowed_rows(result))
         return result
 
-    def _overflowed_rows(self, result: StepResult) -> Iterator[int]:
+    def _overflowed_rows(self, result: ModelRunnerOutput) -> Iterator[int]:
         outputs = self._outputs
         if BAD_LOGITS in result.tokens:
             samples = zip(outputs.sample_rows, result.tokens, strict=True)

@@ -12,7 +12,7 @@ import torch
 from node_runtime.distributed.group import RankGroup
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.batch import ForwardBatch
-from node_runtime.step import StepPlan
+from node_runtime.scheduler.output import SchedulerOutput
 from node_runtime.worker.input_batch import Slots
 from node_runtime.worker.launcher import StepLauncher
 from node_runtime.worker.pending import PendingStep, StepOutputs
@@ -25,7 +25,7 @@ class _RankLauncher(StepLauncher):
         super().__init__(device, forward, pool, slots)
         self._ranks = ranks
 
-    def launch(self, plan: StepPlan) -> PendingStep:
+    def launch(self, plan: SchedulerOutput) -> PendingStep:
         self._ranks.broadcast_plan(plan)
         pending = super().launch(plan)
         if not plan.slots:  # no layer runs, so no sum waits for the others
@@ -35,7 +35,7 @@ class _RankLauncher(StepLauncher):
 
 class _LeadingLauncher(_RankLauncher):
     def _sample(
-        self, hidden: torch.Tensor, batch: ForwardBatch, plan: StepPlan, outputs: StepOutputs
+        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
     ) -> None:
         super()._sample(hidden, batch, plan, outputs)
         assert outputs.tokens
@@ -45,7 +45,7 @@ class _LeadingLauncher(_RankLauncher):
 
 class _FollowingLauncher(_RankLauncher):
     def _sample(
-        self, hidden: torch.Tensor, batch: ForwardBatch, plan: StepPlan, outputs: StepOutputs
+        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
     ) -> None:
         tokens = self._slots.tables.tokens
         rows, slots = np.array((plan.sample_rows, plan.sample_slots), np.int64)

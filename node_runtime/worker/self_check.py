@@ -18,7 +18,7 @@ from torch import Tensor
 from node_runtime.models.transformers.decoder import GenericDecoder
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.batch import ForwardBatch
-from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad
+from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SlotLoad
 from node_runtime.worker.input_batch import Slots
 
 _SEQUENCES = 2

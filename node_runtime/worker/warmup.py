@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
+from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
 
 _EVERY_OPTION = SamplingSpec(
     temperature=1.0,
@@ -19,12 +19,14 @@ _EVERY_OPTION = SamplingSpec(
 )
 
 
-def rehearsal_plan(tokens: int, samples: int, max_len: int, block_size: int, own_blocks: int = 0) -> StepPlan:
+def rehearsal_plan(
+    tokens: int, samples: int, max_len: int, block_size: int, own_blocks: int = 0
+) -> SchedulerOutput:
     """Computes and scores up to `tokens` tokens in `samples` slots.
 
     All of them are in block 0, unless there are `own_blocks`, of which each is then used once.
     """
-    plan, used = StepPlan(), 0
+    plan, used = SchedulerOutput(), 0
     for slot in range(samples):
         count = min(max_len, tokens - sum(plan.counts))
         if own_blocks:

@@ -10,8 +10,15 @@ import torch
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.platforms.selection import open_device
+from node_runtime.scheduler.output import (
+    BAD_LOGITS,
+    NO_TOKEN,
+    BlockWrite,
+    SamplingSpec,
+    SchedulerOutput,
+    SlotLoad,
+)
 from node_runtime.settings import EngineSettings
-from node_runtime.step import BAD_LOGITS, NO_TOKEN, BlockWrite, SamplingSpec, SlotLoad, StepPlan
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.kernels.sampling_rig import SamplingRig, random_logits
 from tests.support.kernels.triton_cases import TritonCases
@@ -112,8 +119,8 @@ def test_nan_fails_one_draw_and_the_step_launched_after_it_still_runs(runner):
     writes = [BlockWrite(0, 0, [0, 1]), BlockWrite(1, 0, [2, 3])]
     both = {"slots": [0, 1], "sample_rows": [0, 1], "sample_slots": [0, 1]}
     # Slot 0 skips its prefill, so it reads KV that nothing wrote.
-    first = runner.launch(StepPlan(loads, writes, starts=[19, 0], counts=[1, 20], **both))
-    second = runner.launch(StepPlan(starts=[20, 20], counts=[1, 1], **both))
+    first = runner.launch(SchedulerOutput(loads, writes, starts=[19, 0], counts=[1, 20], **both))
+    second = runner.launch(SchedulerOutput(starts=[20, 20], counts=[1, 1], **both))
     expected = greedy_tokens(tiny_model(), prompt, 2)
     assert [first.result().tokens, second.result().tokens] == [[BAD_LOGITS, token] for token in expected]
 
@@ -125,7 +132,7 @@ def test_launching_does_not_wait_for_the_device(runner):
     busy = torch.cuda.Event()
     busy.record(runner._device._stream)
     load = SlotLoad(0, random_prompt(20), 20, spec, 0)
-    plan = StepPlan([load], [BlockWrite(0, 0, [0, 1])], [(5, 6)], [0], [0], [20], [0], [0], [0])
+    plan = SchedulerOutput([load], [BlockWrite(0, 0, [0, 1])], [(5, 6)], [0], [0], [20], [0], [0], [0])
     pending = runner.launch(plan)
     assert not busy.query()
     assert len(pending.result().prompt_logprobs[0]) == 19
@@ -168,9 +175,11 @@ def test_blocks_beyond_two_billion_elements_are_addressed():
     runner = cuda_runner(folder, kv_blocks=blocks)
     sample = {"slots": [0], "sample_rows": [0], "sample_slots": [0]}
     load, high = SlotLoad(0, prompt, 40, SamplingSpec(), 0), [blocks - 1, blocks - 2, blocks - 3]
-    first = runner.launch(StepPlan([load], [BlockWrite(0, 0, high)], starts=[0], counts=[40], **sample))
+    first = runner.launch(
+        SchedulerOutput([load], [BlockWrite(0, 0, high)], starts=[0], counts=[40], **sample)
+    )
     # Reading the copy shows that the kernels wrote where torch reads.
-    moved = StepPlan([], [BlockWrite(0, 1, [3])], [(high[1], 3)], starts=[40], counts=[1], **sample)
+    moved = SchedulerOutput([], [BlockWrite(0, 1, [3])], [(high[1], 3)], starts=[40], counts=[1], **sample)
     second = runner.launch(moved)
     assert first.result().tokens + second.result().tokens == greedy_tokens(folder, prompt, 2)
 

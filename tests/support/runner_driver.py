@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from kvrelay_common.grammar_tokenizer import grammar_tokenizer
-from node_runtime.step import BlockWrite, Logprob, SamplingSpec, SlotLoad, StepPlan
+from node_runtime.scheduler.output import BlockWrite, Logprob, SamplingSpec, SchedulerOutput, SlotLoad
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.tiny_models import EOS_TOKEN_ID, tiny_model
 
@@ -69,7 +69,7 @@ def generate(runner: ModelRunner, answers: list[Answer], chunk: int | None = Non
     waiting, running, in_flight = deque(answers), {}, deque()
     while waiting or running or in_flight:
         if waiting or running:
-            plan = StepPlan()
+            plan = SchedulerOutput()
             while waiting and free_slots:
                 answer, slot = waiting.popleft(), free_slots.pop()
                 running[slot] = answer

@@ -11,7 +11,7 @@ import torch
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse
 from node_runtime.kv_transfer.transports import allocate_region
-from node_runtime.step import StepResult
+from node_runtime.scheduler.output import ModelRunnerOutput
 
 VOCAB = 50
 
@@ -53,7 +53,7 @@ class SimulatedDevice:
         for load in plan.loads:
             self.tokens[load.slot], self.tables[load.slot] = list(load.tokens), []
             self.choices[load.slot] = load.choice
-        for slot, index, blocks in plan.block_writes:
+        for slot, index, blocks, _ in plan.block_writes:
             self.tables[slot][index : index + len(blocks)] = blocks
         for source, target in plan.copies:
             self.pool[target] = list(self.pool[source])
@@ -68,7 +68,7 @@ class SimulatedDevice:
         for row, slot in zip(plan.sample_rows, plan.sample_slots, strict=True):
             sampled.append(_sample(contexts[row], self.choices[slot]))
             self.tokens[slot][len(contexts[row]) :] = sampled[-1:]
-        return StepResult(sampled)
+        return ModelRunnerOutput(sampled)
 
 
 class SimulatedRunner:

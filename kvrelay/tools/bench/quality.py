@@ -20,8 +20,8 @@ from kvrelay_proto.errors import StartupError
 from node_runtime.models.config import is_fused, read_config
 from node_runtime.models.fp8_schemes import declares_fp8
 from node_runtime.models.transformers.architecture import read_architecture
+from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
 from node_runtime.settings import EngineSettings
-from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
 from node_runtime.worker.model_runner import ModelRunner
 
 # The text is cut into passages of this many tokens, and each is scored without those before it.
@@ -112,7 +112,7 @@ def _passages(folder: Path, text: str, most_tokens: int, length: int) -> list[li
 def _score(folder: Path, settings: EngineSettings, passages: list[list[int]]) -> _Scores:
     runner, scored = ModelRunner(folder, settings), []
     for passage in passages:
-        plan = StepPlan(
+        plan = SchedulerOutput(
             loads=[SlotLoad(0, passage, len(passage), SamplingSpec(prompt_logprobs=1), 0)],
             block_writes=[BlockWrite(0, 0, range(runner.num_blocks))],
             slots=[0],

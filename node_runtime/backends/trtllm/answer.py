@@ -15,13 +15,13 @@ from node_runtime.backends.trtllm.library import Run
 from node_runtime.backends.trtllm.room import URGENT
 from node_runtime.engine.request import Request
 from node_runtime.scheduler.batch import NewToken
+from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.sequence import Prefill, Sequence
-from node_runtime.step import StepResult
 
 if TYPE_CHECKING:
     from node_runtime.backends.trtllm.engine import TrtllmEngine
 
-_NO_SCORES = StepResult([])
+_NO_SCORES = ModelRunnerOutput([])
 
 
 class Answer:

@@ -92,7 +92,7 @@ class TrtllmEngine(SessionManager):
     ) -> list[Sequence]:
         """One for each answer, checked. The library forks none, but they share the prompt's cached blocks."""
         check_sampling(sampling, support.BACKEND, support.UNSUPPORTED)
-        parents = self.validator.answers(purpose, prompt, sampling, continuations)
+        parents = self.validator.choices(purpose, prompt, sampling, continuations)
         sequences = [each for parent in parents for each in (parent, *parent.siblings)]
         for sequence in sequences:
             self.check_fit(sequence.prompt_length, sequence.sample_limit, _fed_again(sequence))

@@ -13,7 +13,7 @@ from node_runtime.platforms.sampling import (
     SamplingMetadata,
     gumbel_noise,
 )
-from node_runtime.step import BAD_LOGITS, NO_TOKEN
+from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN
 
 
 def sample_tokens(

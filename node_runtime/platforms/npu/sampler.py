@@ -21,7 +21,7 @@ from node_runtime.platforms.sampling import (
     LogitAdjustments,
     SamplingMetadata,
 )
-from node_runtime.step import BAD_LOGITS, NO_TOKEN
+from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN
 
 # Rows whose scores, sorted copy and noise exist at once.
 _ROWS_AT_A_TIME = 32

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from node_runtime.platforms.base import Device
-from node_runtime.step import Logprob
+from node_runtime.scheduler.output import Logprob
 
 
 class PendingLogprobs:

@@ -18,7 +18,7 @@ from node_runtime.platforms.sampling import (
     choice_key,
     sample_keys,
 )
-from node_runtime.step import SamplingSpec, SlotLoad
+from node_runtime.scheduler.output import SamplingSpec, SlotLoad
 
 # Settings are held within this factor of 1, so that no product of them overflows float32.
 _EXTREME = 1e15

@@ -81,7 +81,7 @@ async def test_every_token_arrives_once_and_every_block_comes_back(lab, monkeypa
     draw, nodes, faults, audits = random.Random(seed), [], [], Counter()
     monkeypatch.setattr(node_client.node_pb2_grpc, "NodeStub", unreliable_stub(draw))
     monkeypatch.setattr(reconciler, "INVENTORY_SECONDS", 0.05)
-    for event in ("plan", "land", "end", "confirm", "start"):
+    for event in ("schedule", "update_from_output", "end", "confirm", "start"):
         act = getattr(Scheduler, event)
 
         def audited(scheduler, *arguments, act=act, event=event):

@@ -11,8 +11,15 @@ from kvrelay.tools.doctor import probes
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import block_bytes
 from node_runtime.platforms.selection import open_device
+from node_runtime.scheduler.output import (
+    BAD_LOGITS,
+    NO_TOKEN,
+    BlockWrite,
+    SamplingSpec,
+    SchedulerOutput,
+    SlotLoad,
+)
 from node_runtime.settings import EngineSettings
-from node_runtime.step import BAD_LOGITS, NO_TOKEN, BlockWrite, SamplingSpec, SlotLoad, StepPlan
 from node_runtime.worker.model_runner import ModelRunner
 from tests.integration.npu.rig import NPU, TOLERANCE, model, npu_runner
 from tests.support.kernels.sampling_rig import SamplingRig, random_logits
@@ -77,8 +84,8 @@ def test_rows_that_share_a_prefix_may_name_more_blocks_than_the_pool_has(replays
     prompts, rows = [[*prefix, 7 + slot] for slot in range(3)], [0, 1, 2]
     loads = [SlotLoad(slot, prompts[slot], 257, WITH_LOGITS, 0) for slot in rows]
     writes = [BlockWrite(slot, 0, [4, 3, slot]) for slot in rows]
-    runner.launch(StepPlan(loads, writes, slots=[0], starts=[0], counts=[256])).result()
-    plan = StepPlan(slots=rows, starts=[256] * 3, counts=[1] * 3, sample_rows=rows, sample_slots=rows)
+    runner.launch(SchedulerOutput(loads, writes, slots=[0], starts=[0], counts=[256])).result()
+    plan = SchedulerOutput(slots=rows, starts=[256] * 3, counts=[1] * 3, sample_rows=rows, sample_slots=rows)
     result = runner.launch(plan).result()
     assert not replays
     for row, prompt in enumerate(prompts):

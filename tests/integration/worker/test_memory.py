@@ -8,12 +8,12 @@ EVERY_BATCH_SIZE = """
 import sys, pathlib, psutil
 from node_runtime.worker.model_runner import ModelRunner
 from node_runtime.settings import EngineSettings
-from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
+from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SlotLoad, SchedulerOutput
 
 runner = ModelRunner(pathlib.Path(sys.argv[1]), EngineSettings(kv_blocks=16, threads=1))
 for count in range(1, 201):
     load, table = SlotLoad(0, [5] * count, count, SamplingSpec(), 0), BlockWrite(0, 0, range(16))
-    runner.launch(StepPlan([load], [table], [], [0], [0], [count], [0], [0])).result()
+    runner.launch(SchedulerOutput([load], [table], [], [0], [0], [count], [0], [0])).result()
     if count in (40, 200):
         print(psutil.Process().memory_info().rss >> 20)
 """

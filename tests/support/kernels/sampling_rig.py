@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from node_runtime.platforms.base import Device
-from node_runtime.step import SamplingSpec, SlotLoad
+from node_runtime.scheduler.output import SamplingSpec, SlotLoad
 from node_runtime.worker.sampling.sampler import Sampler
 from tests.support.runner_driver import grammar_mask
 

@@ -8,8 +8,8 @@ import torch
 
 from node_runtime.models.decoder import AttentionLayer
 from node_runtime.platforms.cpu.device import CpuDevice
+from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN, SamplingSpec
 from node_runtime.settings import EngineSettings
-from node_runtime.step import BAD_LOGITS, NO_TOKEN, SamplingSpec
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.kernels.sampling_rig import SamplingRig, random_logits
 from tests.support.model_variants import variant

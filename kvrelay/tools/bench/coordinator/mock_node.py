@@ -23,9 +23,9 @@ from kvrelay_common.rpc import join_address
 from kvrelay_proto.layout import LAYOUT_VERSION, block_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse
 from node_runtime.kv_transfer.transports import allocate_region
+from node_runtime.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from node_runtime.server.app import host_node
 from node_runtime.settings import HostSettings
-from node_runtime.step import StepPlan, StepResult
 from prompt_node.service import PROMPT_ROLE
 
 _BLOCK_SIZE = 16
@@ -33,9 +33,9 @@ _BLOCK_SIZE = 16
 
 @dataclass(frozen=True, slots=True)
 class _Finished:
-    step: StepResult
+    step: ModelRunnerOutput
 
-    def result(self) -> StepResult:
+    def result(self) -> ModelRunnerOutput:
         return self.step
 
 
@@ -69,7 +69,7 @@ class MockRunner:
         self._due = 0.0
         self._slots: dict[int, tuple[int, int]] = {}  # the stream, and its prompt's length
 
-    def launch(self, plan: StepPlan) -> _Finished:
+    def launch(self, plan: SchedulerOutput) -> _Finished:
         for load in plan.loads:
             self._slots[load.slot] = load.sampling.seed, load.prompt_length
         streams, tokens, is_decoding = [], [], False
@@ -84,7 +84,7 @@ class MockRunner:
         now = time.monotonic()
         for stream in streams:
             self.drawn_at[stream].append(now)
-        return _Finished(StepResult(tokens))
+        return _Finished(ModelRunnerOutput(tokens))
 
     def memory_use(self) -> MemoryUse:
         return MemoryUse()

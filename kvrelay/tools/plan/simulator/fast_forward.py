@@ -68,8 +68,8 @@ class FastForwardScheduler(Scheduler):
         self.cruising_context += steps * len(self.cruising)
         self.totals.steps += steps
 
-    def plan(self) -> ScheduledBatch | None:
-        batch = super().plan()
+    def schedule(self) -> ScheduledBatch | None:
+        batch = super().schedule()
         if batch is None:
             if self._held_up or not self.cruising:
                 return None

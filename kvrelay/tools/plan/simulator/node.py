@@ -15,8 +15,8 @@ from kvrelay_common.cost_model.model import StepLoad
 from kvrelay_proto.block_hash import short_key
 from node_runtime.kv_cache.block_pool import BlockPool
 from node_runtime.scheduler.batch import ScheduledBatch
+from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.policy import Policy
-from node_runtime.step import StepResult
 
 _ROUNDING_SECONDS = 1e-9
 
@@ -81,7 +81,7 @@ class SimulatedNode:
                     return
                 scheduler.coast(1)
                 batch = None
-            elif batch := scheduler.plan():
+            elif batch := scheduler.schedule():
                 streams, seconds = self._price(batch)
             else:
                 break
@@ -110,7 +110,7 @@ class SimulatedNode:
 
     def _update_from_output(self, batch: ScheduledBatch) -> None:
         outcome = self.scheduler.update_from_output(
-            batch, StepResult([CRUISE_TOKEN] * len(batch.sampled_sequences))
+            batch, ModelRunnerOutput([CRUISE_TOKEN] * len(batch.sampled_sequences))
         )
         if changes := self.pool.take_changes():
             keys = self.view.cached_keys

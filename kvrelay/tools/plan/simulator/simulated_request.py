@@ -14,8 +14,8 @@ from kvrelay.tools.plan.simulator.record import Cause
 from kvrelay.tools.plan.simulator.traffic import Arrival
 from node_runtime.kv_cache.lease import Lease
 from node_runtime.scheduler.batch import NewToken
+from node_runtime.scheduler.output import SamplingSpec
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence
-from node_runtime.step import SamplingSpec
 
 if TYPE_CHECKING:
     from kvrelay.tools.plan.simulator.cluster import SimulatedCluster

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from kvrelay_common.model_files import resolve_model
+from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
 from node_runtime.settings import EngineSettings
-from node_runtime.step import BlockWrite, SamplingSpec, SlotLoad, StepPlan
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.model_variants import VARIANTS, assert_logits_match, variant
 from tests.support.reference import greedy_tokens, reference_model
@@ -57,7 +57,7 @@ def test_answers_share_a_prompt_and_go_on_from_a_copied_block():
     folder, prompt = tiny_model(), random_prompt(20)
     runner = cpu_runner(folder)
     forced = [SamplingSpec(logit_bias=((token, 100.0),)) for token in (7, 9)]
-    first = StepPlan(
+    first = SchedulerOutput(
         loads=[SlotLoad(slot, prompt, 20, forced[slot], slot) for slot in (0, 1)],
         block_writes=[BlockWrite(0, 0, [4, 5])],
         slots=[0],
@@ -67,11 +67,11 @@ def test_answers_share_a_prompt_and_go_on_from_a_copied_block():
         sample_slots=[0, 1],
     )
     assert runner.launch(first).result().tokens == [7, 9]
-    shared = StepPlan(block_writes=[BlockWrite(1, 0, [4, 5]), BlockWrite(1, 1, [6])], copies=[(5, 6)])
+    shared = SchedulerOutput(block_writes=[BlockWrite(1, 0, [4, 5]), BlockWrite(1, 1, [6])], copies=[(5, 6)])
     assert runner.launch(shared).result().tokens == []
 
     loads = [SlotLoad(slot, [*prompt, token], 20, WITH_LOGITS, slot) for slot, token in enumerate((7, 9))]
-    second = StepPlan(
+    second = SchedulerOutput(
         loads, slots=[0, 1], starts=[20, 20], counts=[1, 1], sample_rows=[0, 1], sample_slots=[0, 1]
     )
     expected = [greedy_tokens(folder, [*prompt, token], 1)[0] for token in (7, 9)]

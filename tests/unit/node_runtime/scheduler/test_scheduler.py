@@ -7,9 +7,9 @@ import pytest
 from decode_node.policy import DecodePolicy
 from node_runtime.kv_cache.block_pool import BlockPool
 from node_runtime.kv_cache.lease import Lease
+from node_runtime.scheduler.output import NO_TOKEN, ModelRunnerOutput, SamplingSpec
 from node_runtime.scheduler.scheduler import Scheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
-from node_runtime.step import NO_TOKEN, SamplingSpec, StepResult
 from prompt_node.policy import PromptPolicy
 from tests.support.simulated_device import VOCAB, SimulatedDevice, expected_answer, kv_of
 
@@ -47,7 +47,7 @@ class Rig:
         return sequence
 
     def launch(self):
-        while len(self.flying) < self.depth and (batch := self.scheduler.plan()):
+        while len(self.flying) < self.depth and (batch := self.scheduler.schedule()):
             self.flying.append(batch)
             self.plans.append(batch.plan)
 
@@ -252,7 +252,7 @@ def test_staging_holds_its_cached_blocks_against_eviction():
 def test_a_step_that_gave_no_token_fails_its_sequence_and_caches_nothing():
     rig = Rig()
     sequence = rig.add(answer(range(10), 5))
-    outcome = rig.scheduler.update_from_output(rig.scheduler.plan(), StepResult([NO_TOKEN]))
+    outcome = rig.scheduler.update_from_output(rig.scheduler.schedule(), ModelRunnerOutput([NO_TOKEN]))
     assert outcome.failed == [sequence] and not outcome.tokens and not rig.pool.cached_keys
     rig.assert_idle()
 

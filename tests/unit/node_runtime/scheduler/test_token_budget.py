@@ -13,9 +13,9 @@ from decode_node.policy import DecodePolicy
 from kvrelay_common.cost_model.model import StepLoad
 from kvrelay_common.cost_model.token_budget import PATIENCE, TokenBudget
 from node_runtime.kv_cache.block_pool import BlockPool
+from node_runtime.scheduler.output import ModelRunnerOutput, SamplingSpec
 from node_runtime.scheduler.scheduler import Scheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence
-from node_runtime.step import SamplingSpec, StepResult
 from prompt_node.policy import PromptPolicy
 from tests.support.h100_costs import H100_COSTS
 
@@ -39,13 +39,13 @@ class Node:
 
     def step(self):
         """Returns the sequences that have finished."""
-        while len(self.flying) < 2 and (batch := self.scheduler.plan()):
+        while len(self.flying) < 2 and (batch := self.scheduler.schedule()):
             self.flying.append(batch)
         batch = self.flying.popleft()
         self.plans.append(batch.plan)
         self.now += self.costs.step_seconds(*StepLoad.of(batch.plan.starts, batch.plan.counts))
         tokens = self.scheduler.update_from_output(
-            batch, StepResult([1] * len(batch.sampled_sequences))
+            batch, ModelRunnerOutput([1] * len(batch.sampled_sequences))
         ).tokens
         for token in tokens:
             self.times[token.sequence].append(self.now)

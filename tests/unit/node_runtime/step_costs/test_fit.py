@@ -9,7 +9,7 @@ import pytest
 from kvrelay_common.cost_model.link_meter import LinkMeter
 from kvrelay_common.cost_model.model import CostModel, LinkCost, StepLoad
 from kvrelay_common.cost_model.token_budget import LEAST_MARGIN
-from node_runtime.step import StepPlan
+from node_runtime.scheduler.output import SchedulerOutput
 from node_runtime.step_costs.cost_estimator import CostEstimator
 from node_runtime.step_costs.fit import StepFit
 from tests.support.h100_costs import H100_COSTS
@@ -32,7 +32,7 @@ def random_plan(draw):
     if not rows or draw.random() < 0.6:
         starts.append(draw.choice([0, draw.randrange(16000)]))
         counts.append(int(2 ** draw.uniform(1, 12.5)))
-    return StepPlan(starts=starts, counts=counts)
+    return SchedulerOutput(starts=starts, counts=counts)
 
 
 def true_seconds(plan):
@@ -78,7 +78,7 @@ def test_serving_corrects_the_fit_through_noise_and_stalls_and_follows_a_change_
 def test_one_kind_of_step_for_a_long_time_does_not_spoil_the_others():
     keeper, draw = CostEstimator(StepFit(GUESS)), random.Random(0)
     serve(keeper, 300, draw, lambda seconds: seconds)
-    plan = StepPlan(starts=[500], counts=[1])
+    plan = SchedulerOutput(starts=[500], counts=[1])
     for _ in range(5000):
         keeper.observe(plan, true_seconds(plan) * draw.lognormvariate(0, 0.05))
     assert unseen_error(keeper.token_budget.costs) < 0.04

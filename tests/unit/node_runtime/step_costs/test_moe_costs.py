@@ -14,7 +14,7 @@ from kvrelay_common.cost_model.model import CostModel, StepLoad
 from kvrelay_common.cost_model.profile import read_profile, write_profile
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.v1 import node_pb2
-from node_runtime.step import StepPlan
+from node_runtime.scheduler.output import SchedulerOutput
 from node_runtime.step_costs.cost_estimator import CostEstimator
 from node_runtime.step_costs.fit import StepFit
 from node_runtime.step_costs.hardware import Hardware
@@ -40,7 +40,7 @@ def running_error(guess, prompt_choices):
     keeper, draw, errors = CostEstimator(StepFit(guess)), random.Random(0), []
     for _ in range(800):
         rows = int(2 ** draw.uniform(0, 8))
-        plan = StepPlan(starts=[draw.randrange(1000)] * rows, counts=[1] * rows)
+        plan = SchedulerOutput(starts=[draw.randrange(1000)] * rows, counts=[1] * rows)
         plan.counts[-1] = prompt = draw.choice([1, int(2 ** draw.uniform(1, 11))])
         load = StepLoad.of(plan.starts, plan.counts)
         experts = 1 - (15 / 16) ** (rows - 1 + prompt_choices(prompt))

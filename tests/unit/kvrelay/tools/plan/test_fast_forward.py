@@ -9,9 +9,9 @@ from kvrelay.tools.plan.simulator.fast_forward import CRUISE_TOKEN, FastForwardS
 from kvrelay_common.cost_model.model import CostModel, StepLoad
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from node_runtime.kv_cache.block_pool import BlockPool
+from node_runtime.scheduler.output import ModelRunnerOutput, SamplingSpec
 from node_runtime.scheduler.scheduler import Scheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence
-from node_runtime.step import SamplingSpec, StepResult
 
 BLOCK = 8
 COSTS = CostModel((1, 64), (0.01, 0.07), context_seconds=1e-4, pair_seconds=1e-5)
@@ -67,7 +67,7 @@ def run(kind, seed):
             loads += [(rows, rows, context + rows * each, 0) for each in range(steps)]
             scheduler.coast(steps)
             flying.append((len(loads), None))
-        elif len(flying) < depth and (batch := scheduler.plan()):
+        elif len(flying) < depth and (batch := scheduler.schedule()):
             tokens, rows, context, pairs = StepLoad.of(batch.plan.starts, batch.plan.counts)
             more, their_context = scheduler.last_cruisers if cruises else (0, 0)
             loads.append((tokens + more, rows + more, context + their_context, pairs))
@@ -77,7 +77,7 @@ def run(kind, seed):
             number, batch = flying.popleft()
             if batch:
                 for token in scheduler.update_from_output(
-                    batch, StepResult([CRUISE_TOKEN] * len(batch.sampled_sequences))
+                    batch, ModelRunnerOutput([CRUISE_TOKEN] * len(batch.sampled_sequences))
                 ).tokens:
                     if token.finish:
                         answers[token.sequence] = number, token.sequence.tokens.tolist()

@@ -56,10 +56,11 @@ class BlockWrite(NamedTuple):
     slot: int
     index: int  # type: ignore[assignment]
     blocks: Sequence[int]
+    group: int = 0
 
 
 @dataclass(slots=True)
-class StepPlan:
+class SchedulerOutput:
     """One forward pass. The runner applies the fields in the order in which they stand."""
 
     loads: list[SlotLoad] = field(default_factory=list)
@@ -99,7 +100,7 @@ class Logprob(NamedTuple):
 
 
 @dataclass(slots=True)
-class StepResult:
+class ModelRunnerOutput:
     """What a plan produced. By the time that it exists, the plan's KV is written in every layer."""
 
     tokens: list[int]  # one a draw

@@ -92,8 +92,9 @@ def bench(
     from kvrelay.launch.placement import usable_gpus
     from kvrelay.text_files import read_text
     from kvrelay.tools.bench.coordinator.suite import Load
-    from kvrelay.tools.bench.figures import BenchError, results
+    from kvrelay.tools.bench.figures import results
     from kvrelay.tools.bench.suites import Run
+    from kvrelay.tools.loadgen.timing import BenchError
     from kvrelay.tools.traces import read_trace
 
     chosen = _choose(suites, trace, load)

@@ -63,15 +63,15 @@ def calibrate(
 
 async def _measure(settings: ClusterSettings, seconds: float | None) -> Calibration:
     from kvrelay.launch.embedded import EmbeddedCluster
-    from kvrelay.tools.bench.client import connect
-    from kvrelay.tools.bench.figures import BenchError
     from kvrelay.tools.calibration.measuring import measure_profile
+    from kvrelay.tools.loadgen.grpc_client import connect_grpc
+    from kvrelay.tools.loadgen.timing import BenchError
     from kvrelay_common.credentials import PeerAccess
 
     with LoadingDisplay() as loading:
         cluster = EmbeddedCluster(settings, loading)
     with cluster:
-        async with connect(cluster.grpc_address, cluster.credentials) as client:
+        async with connect_grpc(cluster.grpc_address, cluster.credentials) as client:
             peers = PeerAccess(settings.cluster_token, settings.tls_dir)
             try:
                 return await measure_profile(client, settings.model, peers, seconds, console.print)

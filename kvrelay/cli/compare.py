@@ -23,7 +23,7 @@ from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:
     from kvrelay.tools.bench.peers.comparison import Comparison
-    from kvrelay.tools.bench.peers.contenders import Contender
+    from kvrelay.tools.bench.peers.servers import ServerSpec
 
 # Each column's heading, and the test and detail that it shows.
 _COLUMNS = {
@@ -67,8 +67,8 @@ def compare(
     import uvloop
 
     from kvrelay.tools.bench.peers.comparison import Comparison
-    from kvrelay.tools.bench.peers.contenders import Lineup
     from kvrelay.tools.bench.peers.measures import QUICK_SIZES, TESTS, Sizes
+    from kvrelay.tools.bench.peers.servers import ServerSpecs
     from kvrelay_common.model_files import resolve_model
 
     if bool(llama_cpp) != bool(gguf):
@@ -77,7 +77,7 @@ def compare(
         raise _bad("each --gguf names a row, so the files need different names.")
     chosen_tests = _among(tests.replace(",", " ").split(), list(TESTS), "test")
     sizes, dtype = QUICK_SIZES if quick else Sizes(), read_settings(dtype=dtype).dtype
-    lineup = Lineup(
+    lineup = ServerSpecs(
         resolve_model(model), "float32" if dtype == "auto" else dtype, sizes.context, chunk_tokens
     )
     known = [
@@ -114,7 +114,7 @@ def compare(
         raise typer.Exit(1)
 
 
-def _choose(known: list[Contender], servers: Sequence[str], tests: list[str]) -> list[Contender]:
+def _choose(known: list[ServerSpec], servers: Sequence[str], tests: list[str]) -> list[ServerSpec]:
     names = _among(
         servers, [each.name for each in known], "server", " A peer needs its flag, such as --vllm."
     )

@@ -44,9 +44,9 @@ def doctor(
             findings = list(run(settings, lambda who, what: status.update(Text(f"{who}: {what}"))))
             failures = [finding for finding in findings if not finding.ok]
         else:
-            from kvrelay.tools.doctor.survey import faults, survey
+            from kvrelay.tools.doctor.environment import check_environment, faults
 
-            findings = list(survey())
+            findings = list(check_environment())
             failures = faults(findings, settings)
     if as_json:
         print(json.dumps(reporting.as_json(findings, ok=not failures)))

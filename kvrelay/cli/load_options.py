@@ -14,7 +14,7 @@ from kvrelay.settings import ClusterSettings, flag_of
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:
-    from kvrelay.tools.loadgen.suite import LoadPlan
+    from kvrelay.tools.bench.load import LoadPlan
     from kvrelay.tools.traces import TraceRequest
 
 _LENGTHS = ("input_len", "output_len", "prefix_len", "prefixes")
@@ -43,7 +43,7 @@ class LoadOptions:
     def plan(
         self, settings: ClusterSettings, count: int, trace: list[TraceRequest], trace_name: str, speed: float
     ) -> LoadPlan:
-        from kvrelay.tools.loadgen.suite import LoadPlan
+        from kvrelay.tools.bench.load import LoadPlan
         from kvrelay.tools.loadgen.summary import Targets
         from kvrelay.tools.loadgen.trial import Wording
         from kvrelay.tools.loadgen.workload import Workload

@@ -69,8 +69,8 @@ def check(
 def _measure(settings: ClusterSettings, profile: CostProfile | None, seconds: float | None) -> Measurements:
     import uvloop
 
-    from kvrelay.tools.bench.figures import BenchError
-    from kvrelay.tools.bench.harness import Harness
+    from kvrelay.tools.harness import Harness
+    from kvrelay.tools.loadgen.timing import BenchError
     from kvrelay.tools.plan.check.cluster_run import measure_cluster
 
     with plan.progress_bar() as begin:

@@ -8,9 +8,10 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from kvrelay.tools.bench.client import BenchClient, Timing
-from kvrelay.tools.bench.figures import BenchError, Figure
-from kvrelay.tools.bench.harness import Harness
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.harness import Harness
+from kvrelay.tools.loadgen.grpc_client import GrpcClient, Timing
+from kvrelay.tools.loadgen.timing import BenchError
 
 # One node is free to change sides. The bounds leave room, should the autoscaler add nodes instead.
 _CLUSTER = {"prompt_nodes": 1, "decode_nodes": 2, "max_prompt_nodes": 4, "max_decode_nodes": 4}
@@ -66,7 +67,7 @@ async def figures(stage: Harness, long_prompt: int) -> list[Figure]:
     return [*moves, Figure("autoscale_failures", description, len(errors), "requests", details=details)]
 
 
-async def _loads(client: BenchClient, stage: Harness, long_prompt: int) -> tuple[_Load, _Load]:
+async def _loads(client: GrpcClient, stage: Harness, long_prompt: int) -> tuple[_Load, _Load]:
     """Each is too much for one node of its pool, however fast the machine is."""
     backlog_seconds, slots = _OVERLOAD * stage.settings.ttft_slo_ms / 1000, stage.settings.max_num_seqs or 1
     prefills = await client.time_all([client.request(long_prompt, 1) for _ in range(3)], at_once=1)
@@ -79,12 +80,12 @@ async def _loads(client: BenchClient, stage: Harness, long_prompt: int) -> tuple
     return _Load("prompt", readers, long_prompt, 2), _Load("decode", 3 * slots, _SHORT_PROMPT, output)
 
 
-async def _user(client: BenchClient, load: _Load, over: asyncio.Event, timings: list[Timing]) -> None:
+async def _user(client: GrpcClient, load: _Load, over: asyncio.Event, timings: list[Timing]) -> None:
     while not over.is_set():
         timings.append(await client.time(client.request(load.prompt, load.output), may_be_cached=True))
 
 
-async def _until_grown(client: BenchClient, name: str, load: _Load, nodes: int) -> Figure:
+async def _until_grown(client: GrpcClient, name: str, load: _Load, nodes: int) -> Figure:
     began = time.perf_counter()
     while True:
         status, seconds = await client.cluster_status(), time.perf_counter() - began

@@ -13,9 +13,10 @@ import numpy as np
 import psutil
 
 from kvrelay.node_driver import NodeDriver, attach_to
-from kvrelay.tools.bench.client import BenchClient
-from kvrelay.tools.bench.figures import BenchError, Figure
-from kvrelay.tools.bench.harness import Harness
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.harness import Harness
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.v1 import node_pb2
 
@@ -64,7 +65,7 @@ def for_decoding(stage: Harness) -> Harness:
     return stage.with_defaults(itl_slo_ms=10_000)
 
 
-async def decode_alone(client: BenchClient, sizes: Sizes, floor_seconds: float | None) -> Figure:
+async def decode_alone(client: GrpcClient, sizes: Sizes, floor_seconds: float | None) -> Figure:
     requests = [client.request(sizes.single_in, sizes.single_out) for _ in range(1 + sizes.repeats)]
     timings = (await client.time_all(requests, at_once=1))[1:]
     rates = [(sizes.single_out - 1) / (each.arrivals[-1] - each.arrivals[0]) for each in timings]
@@ -80,7 +81,7 @@ async def decode_alone(client: BenchClient, sizes: Sizes, floor_seconds: float |
 
 
 async def decode_batch(
-    client: BenchClient, sizes: Sizes, floor_seconds: float | None, batch: int = 0, sampled: bool = False
+    client: GrpcClient, sizes: Sizes, floor_seconds: float | None, batch: int = 0, sampled: bool = False
 ) -> Figure:
     """Times the stretch in which every stream is decoding and their mean context passes the given one."""
     batch, context = batch or sizes.batch, sizes.context
@@ -105,7 +106,7 @@ async def decode_batch(
     )
 
 
-async def prefill(client: BenchClient, sizes: Sizes, floor_seconds: float | None, prompt: int = 0) -> Figure:
+async def prefill(client: GrpcClient, sizes: Sizes, floor_seconds: float | None, prompt: int = 0) -> Figure:
     """From the first prompt sent to the last one's token, with enough waiting to fill every step."""
     together, prompt, _ = sizes.prefilling(prompt or sizes.prompt)
     at_once, prompts = 8 * together, sizes.prefill_steps * sizes.prompts_a_step * sizes.prompt // prompt
@@ -123,7 +124,7 @@ async def prefill(client: BenchClient, sizes: Sizes, floor_seconds: float | None
     )
 
 
-async def handoff(client: BenchClient, sizes: Sizes) -> list[Figure]:
+async def handoff(client: GrpcClient, sizes: Sizes) -> list[Figure]:
     """PullKv and MergeKv of prompts that have been computed, so that no part of the copy is hidden.
 
     Most of the time is threads waking up, which takes far longer on cores that have been idle.
@@ -161,7 +162,7 @@ async def handoff(client: BenchClient, sizes: Sizes) -> list[Figure]:
     return figures
 
 
-async def _lend(client: BenchClient, source: NodeDriver, reader: NodeDriver, number: int, tokens: int) -> int:
+async def _lend(client: GrpcClient, source: NodeDriver, reader: NodeDriver, number: int, tokens: int) -> int:
     prompt = node_pb2.Prompt(token_ids=client.prompt(tokens))
     if (await reader.call("ReserveKv", ticket=reader.ticket(number), prompt=prompt)).cached_tokens:
         raise BenchError("the decode node had some of the prompt cached.")
@@ -173,7 +174,7 @@ async def _lend(client: BenchClient, source: NodeDriver, reader: NodeDriver, num
     return number
 
 
-async def kv_share(client: BenchClient) -> Figure:
+async def kv_share(client: GrpcClient) -> Figure:
     (node,) = await client.nodes()
     memory = node.memory
     return Figure(
@@ -185,7 +186,7 @@ async def kv_share(client: BenchClient) -> Figure:
     )
 
 
-async def memory_growth(client: BenchClient, sizes: Sizes, coordinator_pid: int) -> Figure:
+async def memory_growth(client: GrpcClient, sizes: Sizes, coordinator_pid: int) -> Figure:
     """Over split requests of mixed lengths, after half as many again have warmed the caches."""
 
     async def held_after(count: int) -> dict[str, int]:

@@ -12,10 +12,11 @@ import torch
 
 from kvrelay.launch.placement import device_name
 from kvrelay.node_driver import attach_to
-from kvrelay.tools.bench.client import BenchClient, Timing
 from kvrelay.tools.bench.copy_rate import copy_rate
-from kvrelay.tools.bench.figures import BenchError, Figure
-from kvrelay.tools.bench.harness import Harness
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.harness import Harness
+from kvrelay.tools.loadgen.grpc_client import GrpcClient, Timing
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse, NodeLoad
@@ -55,7 +56,7 @@ def read_mixture_config(folder: Path) -> ModelConfig:
     return config
 
 
-async def decode(client: BenchClient, prompt: int, output: int) -> Decoding:
+async def decode(client: GrpcClient, prompt: int, output: int) -> Decoding:
     """The node's kernels count the experts that they read, and it is asked for the count now and then."""
     (node,) = await client.nodes()
     requests = [client.request(prompt, output) for _ in range(BATCH)]

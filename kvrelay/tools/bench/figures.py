@@ -5,22 +5,15 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import platform
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
-
-import numpy as np
 
 from kvrelay_proto import RELEASE
 from node_runtime.hardware.host_limits import usable_cores
 
 RESULTS_FORMAT = "kvrelay-bench"
 RESULTS_VERSION = 1
-
-
-class BenchError(Exception):
-    """A run did not measure what it set out to, so it gives no figure."""
 
 
 @dataclass(slots=True)
@@ -38,11 +31,6 @@ class Figure:
     @property
     def of_floor(self) -> float | None:
         return self.value / self.floor if self.floor else None
-
-
-def percentiles_ms(seconds: Sequence[float] | np.ndarray) -> dict[str, float]:
-    ranks = {"p50": 50, "p90": 90, "p99": 99, "max": 100} if len(seconds) else {}
-    return {name: float(np.percentile(seconds, rank)) * 1000 for name, rank in ranks.items()}
 
 
 def results(figures: list[Figure], settings: dict[str, Any], device: str) -> dict[str, Any]:

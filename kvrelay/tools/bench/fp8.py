@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 from kvrelay.tools.bench import engine
 from kvrelay.tools.bench.figures import Figure
-from kvrelay.tools.bench.harness import Harness
+from kvrelay.tools.harness import Harness
 
 
 async def figures(stage: Harness, sizes: engine.Sizes) -> AsyncIterator[Figure]:

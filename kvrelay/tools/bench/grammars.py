@@ -9,9 +9,10 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
-from kvrelay.tools.bench.client import BenchClient, Timing
-from kvrelay.tools.bench.figures import BenchError, Figure
-from kvrelay.tools.bench.harness import Harness
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.harness import Harness
+from kvrelay.tools.loadgen.grpc_client import GrpcClient, Timing
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_proto.v1.inference_pb2 import Constraint, GenerateRequest
 
 # The least length keeps an answer from ending before its token limit.
@@ -68,7 +69,7 @@ async def figures(stage: Harness, load: Load) -> AsyncIterator[Figure]:
             yield Figure(f"grammars_beside_{name}", description, rate, "tokens/s", details=details)
 
 
-def _request(client: BenchClient, load: Load, constraint: Constraint | None) -> GenerateRequest:
+def _request(client: GrpcClient, load: Load, constraint: Constraint | None) -> GenerateRequest:
     request = client.request(load.prompt, load.output)
     request.sampling.temperature = 1
     if constraint:
@@ -77,7 +78,7 @@ def _request(client: BenchClient, load: Load, constraint: Constraint | None) -> 
     return request
 
 
-async def _rate(client: BenchClient, load: Load, constraint: Constraint | None = None) -> float:
+async def _rate(client: GrpcClient, load: Load, constraint: Constraint | None = None) -> float:
     """Output tokens a second, prompts included, while each stream starts its next request at once."""
     requests = [_request(client, load, constraint) for _ in range(load.streams * load.rounds)]
     began = time.perf_counter()
@@ -87,7 +88,7 @@ async def _rate(client: BenchClient, load: Load, constraint: Constraint | None =
 
 @contextlib.asynccontextmanager
 async def _slow_requests(
-    client: BenchClient, load: Load, constraint: Constraint
+    client: GrpcClient, load: Load, constraint: Constraint
 ) -> AsyncIterator[list[Timing]]:
     """Keeps them going, however each ends."""
     timings: list[Timing] = []

@@ -7,8 +7,9 @@ import statistics
 from dataclasses import dataclass
 
 from kvrelay.node_driver import NodeDriver, attach_to
-from kvrelay.tools.bench.client import BenchClient
-from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1 import node_pb2
@@ -25,7 +26,7 @@ class _Run:
     pulled: node_pb2.PullKvReply
 
 
-async def handoff_left(client: BenchClient, tokens: int, repeats: int = 5) -> Figure:
+async def handoff_left(client: GrpcClient, tokens: int, repeats: int = 5) -> Figure:
     """From the prefill's last step landing to the KV being confirmed and merged, by the nodes' own clocks.
 
     The cluster has a node of each role, both on one host, and is otherwise idle.

@@ -8,9 +8,10 @@ import statistics
 import time
 
 from kvrelay.adapters.llm_engine import INVALID_ID, ClusterInfo, LLMEngine, LLMException, LLMReq
-from kvrelay.tools.bench.client import BenchClient
 from kvrelay.tools.bench.engine import Sizes
-from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.v1 import admin_pb2
 
@@ -18,7 +19,7 @@ _BATCH = 8
 _PROMPT_CLUSTER, _DECODER_CLUSTER = 1, 2
 
 
-async def manual_decoding(client: BenchClient, sizes: Sizes) -> list[Figure]:
+async def manual_decoding(client: GrpcClient, sizes: Sizes) -> list[Figure]:
     """The three kinds of run take turns, after one round that warms up."""
     nodes = {node.role: node for node in await client.nodes()}
     runs: dict[str, list[float]] = {"automatic": [], "manual": [], "manual_alone": []}
@@ -78,7 +79,7 @@ def _options(role: str, node: admin_pb2.NodeStatus, sizes: Sizes) -> dict[str, o
     }
 
 
-async def _automatic_rate(client: BenchClient, sizes: Sizes) -> float:
+async def _automatic_rate(client: GrpcClient, sizes: Sizes) -> float:
     """Counts only the stretch in which every stream is decoding."""
     requests = [client.request(sizes.single_in, sizes.single_out) for _ in range(_BATCH)]
     timings = await client.time_all(requests, at_once=_BATCH)

@@ -14,7 +14,8 @@ from tokenizers import Tokenizer
 
 from kvrelay.launch.placement import device_name, engine_settings
 from kvrelay.settings import ClusterSettings
-from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.config import is_fused, read_config

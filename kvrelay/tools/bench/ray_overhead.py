@@ -15,8 +15,9 @@ from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay.launch.placement import plan_nodes
 from kvrelay.requirements import RAY
 from kvrelay.settings import ClusterSettings, ServeSettings, check_settings
-from kvrelay.tools.bench.client import BenchClient, connect
-from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.loadgen.grpc_client import GrpcClient, connect_grpc
+from kvrelay.tools.loadgen.timing import BenchError
 
 _PROMPT_TOKENS = 32
 _OUTPUT_TOKENS = 32
@@ -47,7 +48,7 @@ async def run(
         clients = {}
         for name, each in (("ray", on_ray), ("local", local)):
             cluster = stack.enter_context(EmbeddedCluster(each, _announcer(name, announce)))
-            clients[name] = await stack.enter_async_context(connect(cluster.grpc_address))
+            clients[name] = await stack.enter_async_context(connect_grpc(cluster.grpc_address))
             clients[name].on_answer = on_answer
             await _gaps_ms(clients[name])
         announce("decoding on each in turn")
@@ -105,7 +106,7 @@ def _announcer(name: str, announce: Callable[[str], None]) -> Callable[[str, str
     return progress
 
 
-async def _gaps_ms(client: BenchClient) -> list[float]:
+async def _gaps_ms(client: GrpcClient) -> list[float]:
     """The first gap is left out, because it holds the hand-off."""
     (timing,) = await client.time_all([client.request(_PROMPT_TOKENS, _OUTPUT_TOKENS)], at_once=1)
     if not timing.route.kv_bytes:

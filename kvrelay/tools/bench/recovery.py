@@ -11,8 +11,9 @@ from collections.abc import Awaitable, Callable
 
 import numpy as np
 
-from kvrelay.tools.bench.client import BenchClient, Timing
-from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.loadgen.grpc_client import GrpcClient, Timing
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_proto.v1 import admin_pb2
 from node_runtime.hardware import cuda_driver
 
@@ -20,7 +21,7 @@ _RESTART_SECONDS = 300.0
 _TOKENS_BEFORE_FAULT = 20
 
 
-async def pause_after_kill(client: BenchClient, context: int, output: int, repeats: int) -> Figure:
+async def pause_after_kill(client: GrpcClient, context: int, output: int, repeats: int) -> Figure:
     async def kill(node: admin_pb2.NodeStatus) -> None:
         os.kill(node.pid, signal.SIGKILL)
 
@@ -35,7 +36,7 @@ async def pause_after_kill(client: BenchClient, context: int, output: int, repea
     return Figure("pause_after_kill", description, statistics.median(pauses), "ms", details={"runs": pauses})
 
 
-async def pause_in_drain(client: BenchClient, context: int, output: int) -> Figure:
+async def pause_in_drain(client: GrpcClient, context: int, output: int) -> Figure:
     """The drained node stays down, so this comes last."""
     timing, _ = await _disturbed(client, context, output, lambda node: client.drain(node.id))
     route = timing.route
@@ -49,7 +50,7 @@ async def pause_in_drain(client: BenchClient, context: int, output: int) -> Figu
     )
 
 
-async def prompt_node_replaced(client: BenchClient, context: int) -> Figure:
+async def prompt_node_replaced(client: GrpcClient, context: int) -> Figure:
     """The decode nodes have the dead node's pool mapped, which keeps it allocated until they let go."""
     victim = next(node for node in await client.nodes() if node.role == "prompt")
     index = int(victim.device.removeprefix("cuda:")) if victim.device.startswith("cuda:") else None
@@ -82,7 +83,7 @@ async def prompt_node_replaced(client: BenchClient, context: int) -> Figure:
 
 
 async def _disturbed(
-    client: BenchClient, context: int, output: int, disturb: Callable[[admin_pb2.NodeStatus], Awaitable[None]]
+    client: GrpcClient, context: int, output: int, disturb: Callable[[admin_pb2.NodeStatus], Awaitable[None]]
 ) -> tuple[Timing, admin_pb2.NodeStatus]:
     timing = Timing(time.perf_counter())
     stream = asyncio.create_task(client.time(client.request(context - _TOKENS_BEFORE_FAULT, output), timing))
@@ -97,7 +98,7 @@ async def _disturbed(
     return timing, victim
 
 
-async def _until_replaced(client: BenchClient, old: admin_pb2.NodeStatus) -> None:
+async def _until_replaced(client: GrpcClient, old: admin_pb2.NodeStatus) -> None:
     deadline = time.monotonic() + _RESTART_SECONDS
     while not any(
         (node.id, node.state) == (old.id, "ready") and node.pid != old.pid for node in await client.status()

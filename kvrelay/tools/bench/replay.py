@@ -7,13 +7,14 @@ import time
 
 import numpy as np
 
-from kvrelay.tools.bench.client import BenchClient, Timing
-from kvrelay.tools.bench.figures import Figure, percentiles_ms
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.loadgen.grpc_client import GrpcClient, Timing
+from kvrelay.tools.loadgen.timing import percentiles_ms
 from kvrelay.tools.traces import TraceRequest
 from kvrelay_proto.v1 import inference_pb2
 
 
-async def replay(client: BenchClient, trace: list[TraceRequest], speed: float) -> Figure:
+async def replay(client: GrpcClient, trace: list[TraceRequest], speed: float) -> Figure:
     """`speed` divides the gaps between arrivals."""
     requests = [client.request_like(each) for each in trace]
     began, shares_prefixes = time.perf_counter(), any(each.piece_ids for each in trace)

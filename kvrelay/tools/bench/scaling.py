@@ -7,14 +7,15 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
-from kvrelay.tools.bench.client import BenchClient, Timing
-from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.loadgen.grpc_client import GrpcClient, Timing
+from kvrelay.tools.loadgen.timing import BenchError
 
 _SETTLE_SECONDS = 300.0
 _USERS = 4
 
 
-async def grow_and_shrink(client: BenchClient, prompt: int, output: int) -> list[Figure]:
+async def grow_and_shrink(client: GrpcClient, prompt: int, output: int) -> list[Figure]:
     """From 1 + 1 to 2 + 3 and back, with two changes of role in between."""
     async with _steady_load(client, prompt, output) as timings:
         grew_in = await _scale(client, 2, 3)
@@ -37,7 +38,7 @@ async def grow_and_shrink(client: BenchClient, prompt: int, output: int) -> list
     return [Figure("scaling_failures", description, failures, "requests", details=details), switches]
 
 
-async def role_switch(client: BenchClient, prompt: int, output: int) -> Figure:
+async def role_switch(client: GrpcClient, prompt: int, output: int) -> Figure:
     """For a cluster with two or more decode nodes."""
     async with _steady_load(client, prompt, output) as timings:
         figure = await _there_and_back(client)
@@ -46,7 +47,7 @@ async def role_switch(client: BenchClient, prompt: int, output: int) -> Figure:
     return figure
 
 
-async def _there_and_back(client: BenchClient) -> Figure:
+async def _there_and_back(client: GrpcClient) -> Figure:
     """The call returns when the node is linked and the router offers it work."""
     await asyncio.sleep(1)
     node = max(
@@ -66,7 +67,7 @@ async def _there_and_back(client: BenchClient) -> Figure:
     )
 
 
-async def _scale(client: BenchClient, prompt: int, decode: int) -> float:
+async def _scale(client: GrpcClient, prompt: int, decode: int) -> float:
     began = time.perf_counter()
     await client.scale(prompt, decode)
     wanted = [("decode", "ready")] * decode + [("prompt", "ready")] * prompt
@@ -78,7 +79,7 @@ async def _scale(client: BenchClient, prompt: int, decode: int) -> float:
 
 
 @contextlib.asynccontextmanager
-async def _steady_load(client: BenchClient, prompt: int, output: int) -> AsyncIterator[list[Timing]]:
+async def _steady_load(client: GrpcClient, prompt: int, output: int) -> AsyncIterator[list[Timing]]:
     timings: list[Timing] = []
     over = asyncio.Event()
 

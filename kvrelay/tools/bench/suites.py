@@ -15,13 +15,14 @@ from kvrelay.requirements import require
 from kvrelay.settings import ClusterSettings, as_tuple
 from kvrelay.tools.bench import autoscale, engine, fp8, grammars, ray_overhead, recovery, scaling, users
 from kvrelay.tools.bench.coordinator import suite as coordinator
-from kvrelay.tools.bench.figures import BenchError, Figure
-from kvrelay.tools.bench.harness import Announce, Harness
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.bench.load import LoadBench, LoadPlan
 from kvrelay.tools.bench.manual import manual_decoding
 from kvrelay.tools.bench.replay import replay
 from kvrelay.tools.bench.table import Table
-from kvrelay.tools.loadgen.server import open_server
-from kvrelay.tools.loadgen.suite import LoadBench, LoadPlan
+from kvrelay.tools.harness import Announce, Harness
+from kvrelay.tools.loadgen.http_client import connect_http
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.traces import TraceRequest
 
 
@@ -140,12 +141,12 @@ class Run:
             if url:
                 model = settings.model if "model" in settings.model_fields_set else None
                 access = ClientAccess.resolve(settings.api_key, None, settings.ssl_ca_certs)
-                opening = open_server(url, next(iter(as_tuple(settings.served_model_name)), model), access)
+                opening = connect_http(url, next(iter(as_tuple(settings.served_model_name)), model), access)
             else:
                 client, cluster, _ = await stack.enter_async_context(stage.cluster())
                 wording = dataclasses.replace(plan.wording, vocab_size=client.vocab_size)
                 plan = dataclasses.replace(plan, wording=wording)
-                opening = open_server(cluster.url, None, cluster.access)
+                opening = connect_http(cluster.url, None, cluster.access)
             async with opening as server:
                 yield LoadBench(server, plan, self.announce, self.on_answer)
 

@@ -6,10 +6,10 @@ import time
 from collections.abc import AsyncIterator, Collection
 
 from kvrelay.tools.bench import engine
-from kvrelay.tools.bench.client import BenchClient
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.bench.handoff import GPU_TOKENS, handoff_left
-from kvrelay.tools.bench.harness import Harness
+from kvrelay.tools.harness import Harness
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
 
 
 class Table:
@@ -34,7 +34,7 @@ class Table:
             report = self._stage.measure("transformers", module, steps=steps, on_gpu=self._on_gpu)
             self._transformers = dict(zip(steps, report["seconds"], strict=True))
 
-    async def on_a_pair(self, client: BenchClient) -> AsyncIterator[Figure]:
+    async def on_a_pair(self, client: GrpcClient) -> AsyncIterator[Figure]:
         sizes = self.sizes
         # Prefills of one token leave the decode node idle, so the prompt node has the device.
         for prompt in sizes.prompts if "prefill" in self._suites else ():
@@ -59,7 +59,7 @@ class Table:
                 async for figure in self._on_one_node(client, launched_at):
                     yield figure
 
-    async def _on_one_node(self, client: BenchClient, launched_at: float) -> AsyncIterator[Figure]:
+    async def _on_one_node(self, client: GrpcClient, launched_at: float) -> AsyncIterator[Figure]:
         sizes, floors = self.sizes, self._floors
         if "start" in self._suites:
             await client.time_all([client.request(sizes.single_in, 1)], at_once=1)

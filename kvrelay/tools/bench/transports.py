@@ -11,9 +11,10 @@ import numpy as np
 import psutil
 import torch
 
-from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.bench.memory_watch import growth_samples
 from kvrelay.tools.doctor.page_source import PageSource, holds_pages, page_source, reader_for
+from kvrelay.tools.loadgen.timing import BenchError
 from node_runtime.kv_transfer.transports import Reader, Region, TransportError, allocate_region
 
 # One layer of a block of 16 tokens in Llama-3.1-8B.

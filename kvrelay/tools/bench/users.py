@@ -7,10 +7,11 @@ import statistics
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from kvrelay.tools.bench.figures import BenchError, Figure
-from kvrelay.tools.bench.harness import Harness
-from kvrelay.tools.loadgen.server import open_server
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.harness import Harness
+from kvrelay.tools.loadgen.http_client import connect_http
 from kvrelay.tools.loadgen.summary import Summary, Targets
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.loadgen.trial import Trial, Wording, run_trial
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.traces import TraceRequest
@@ -36,7 +37,7 @@ async def figures(stage: Harness, crowd: Crowd) -> AsyncIterator[Figure]:
     settings = stage.settings
     async with (
         stage.one_node() as (client, cluster, _),
-        open_server(cluster.url, None, cluster.access, keep_alive=True) as server,
+        connect_http(cluster.url, None, cluster.access, keep_alive=True) as server,
     ):
 
         async def run(requests: int, output: int, users: int) -> Trial:

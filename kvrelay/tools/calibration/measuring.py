@@ -6,11 +6,11 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvrelay.tools.bench.client import BenchClient
-from kvrelay.tools.bench.figures import BenchError
-from kvrelay.tools.calibration.mixed_load import run_mixed_load
+from kvrelay.tools.calibration.loads import run_mixed_load
 from kvrelay.tools.calibration.refit import Timed, profile_costs
 from kvrelay.tools.calibration.steady_load import run_lone_streams, run_steady_load
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.cost_model.messages import decode_token_budget
 from kvrelay_common.cost_model.model import CostModel, StepLoad
 from kvrelay_common.cost_model.profile import CostProfile
@@ -60,7 +60,7 @@ class _StepLog:
 
 
 async def measure_profile(
-    client: BenchClient,
+    client: GrpcClient,
     model: str,
     peers: PeerAccess | None = None,
     seconds: float | None = None,
@@ -126,7 +126,7 @@ async def measure_profile(
     return Calibration(profile, errors, _errors(first, steps).median, status.cost_error)
 
 
-async def _request_seconds(client: BenchClient, tokens: int) -> float:
+async def _request_seconds(client: GrpcClient, tokens: int) -> float:
     timings = await client.time_all((client.request(tokens, 1) for _ in range(_LONE_REQUESTS)), at_once=1)
     return max(
         0.0,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kvrelay.tools.bench.client import BenchClient
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay_common.cost_model.model import CostModel
 
 _BATCHES = (256, 128, 64, 32, 16, 4)
@@ -13,7 +13,7 @@ _LONE_TOKENS = 48
 
 
 async def run_steady_load(
-    client: BenchClient, costs: CostModel, longest: int, users: int, seconds: float
+    client: GrpcClient, costs: CostModel, longest: int, users: int, seconds: float
 ) -> None:
     """Each batch gets an equal share of the time, and is left out if it would need more."""
     batches = [batch for batch in _BATCHES if batch <= users]
@@ -26,7 +26,7 @@ async def run_steady_load(
             await client.time_all((client.request(prompt, output) for _ in range(batch)), at_once=batch)
 
 
-async def run_lone_streams(client: BenchClient, costs: CostModel, longest: int, seconds: float) -> None:
+async def run_lone_streams(client: GrpcClient, costs: CostModel, longest: int, seconds: float) -> None:
     """One stream with a long context, between two with short ones, so that a drift in speed cancels."""
     output = max(1, min(_LONE_TOKENS, longest // 4))
     long = min(_LONGEST_CONTEXT, longest - output)

@@ -10,11 +10,11 @@ from kvrelay.launch.importing import lasting_imports
 from kvrelay.tools.doctor.findings import first_cause
 
 # For each token of an answer, the log probability of every token of the vocabulary in its place.
-Scores = list[list[float]]
+Logprobs = list[list[float]]
 _Texts = Sequence[Sequence[int]]
 
 
-def score_answers(folder: str, prompts: _Texts, answers: _Texts) -> list[Scores]:
+def reference_logprobs(folder: str, prompts: _Texts, answers: _Texts) -> list[Logprobs]:
     """Follows the given answers, so that a near-tie does not end the comparison."""
     import torch
     from transformers import AutoModelForCausalLM
@@ -33,7 +33,7 @@ def main() -> None:
     orders = parent.orders
     try:
         with lasting_imports():  # nearly all of this short process
-            parent.report(scores=score_answers(orders["folder"], orders["prompts"], orders["answers"]))
+            parent.report(scores=reference_logprobs(orders["folder"], orders["prompts"], orders["answers"]))
     except Exception as error:
         parent.report(exited=first_cause(error))
 

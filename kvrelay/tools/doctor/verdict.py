@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from kvrelay.tools.doctor.findings import Finding
-from kvrelay.tools.doctor.reference import Scores
+from kvrelay.tools.doctor.reference import Logprobs
 from kvrelay_proto.v1.inference_pb2 import GenerateReply, GenerateResult
 
 GROUP = "verification"
@@ -43,7 +43,7 @@ def judge_transport(results: Sequence[GenerateResult], asked_for: str) -> Findin
     return Finding(GROUP, "transport", True, used)
 
 
-def judge_answers(results: Sequence[GenerateResult], expected: Sequence[Scores], dtype: str) -> Finding:
+def judge_answers(results: Sequence[GenerateResult], expected: Sequence[Logprobs], dtype: str) -> Finding:
     tolerance, errors = TOLERANCES[dtype], []
     for number, (result, scores) in enumerate(zip(results, expected, strict=True), 1):
         answer = result.choices[0]
@@ -66,7 +66,7 @@ def judge_answers(results: Sequence[GenerateResult], expected: Sequence[Scores],
     return Finding(GROUP, "answers", True, detail)
 
 
-def _errors(answer: GenerateReply, scores: Scores) -> Iterator[float]:
+def _errors(answer: GenerateReply, scores: Logprobs) -> Iterator[float]:
     """How far each token is below the reference's best, or its own score from the reference's."""
     for place, (token, row) in enumerate(zip(answer.token_ids, scores, strict=True)):
         drift = abs(answer.logprobs[place].logprob - row[token]) if answer.logprobs else 0.0

@@ -18,8 +18,8 @@ from kvrelay.launch.process import Progress
 from kvrelay.settings import ClusterSettings, read_settings
 from kvrelay.tools.doctor import random_model, verdict
 from kvrelay.tools.doctor.findings import Finding
-from kvrelay.tools.doctor.reference import Scores
-from kvrelay.tools.doctor.watching import WatchedChild
+from kvrelay.tools.doctor.reference import Logprobs
+from kvrelay.tools.doctor.watched_child import WatchedChild
 from kvrelay_common.rpc import CHANNEL_OPTIONS, relay_errors
 from kvrelay_proto.errors import RelayError, StartupError
 from kvrelay_proto.v1 import inference_pb2, inference_pb2_grpc
@@ -75,7 +75,7 @@ def _devices(node: dict[str, Any]) -> str:
     return "+".join(rank["device"] for rank in node["ranks"] or [node])
 
 
-def _reference(folder: str, results: list[inference_pb2.GenerateResult]) -> list[Scores]:
+def _reference(folder: str, results: list[inference_pb2.GenerateResult]) -> list[Logprobs]:
     answers = [list(result.choices[0].token_ids) for result in results]
     orders = {"folder": folder, "prompts": PROMPTS, "answers": answers}
     quiet_and_on_the_cpu = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kvrelay.tools.bench.figures import percentiles_ms
-from kvrelay.tools.loadgen.server import Outcome
+from kvrelay.tools.loadgen.http_client import Outcome
+from kvrelay.tools.loadgen.timing import percentiles_ms
 from kvrelay.tools.loadgen.trial import Trial
 
 # The percentiles that are saved for plots, finer in the tail.

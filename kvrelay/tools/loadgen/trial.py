@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvrelay.tools.bench.figures import BenchError
 from kvrelay.tools.bench.prompts import Prompts
-from kvrelay.tools.loadgen.server import Outcome, Server
+from kvrelay.tools.loadgen.http_client import HttpClient, Outcome
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.traces import TraceRequest
 
@@ -40,7 +40,7 @@ class Trial:
 
 
 async def run_trial(
-    server: Server, workload: Workload, wording: Wording, on_answer: Callable[[], object]
+    server: HttpClient, workload: Workload, wording: Wording, on_answer: Callable[[], object]
 ) -> Trial:
     prompts, trial = Prompts(wording.vocab_size), Trial(workload, [])
     shares_prefixes = workload.shares_prefixes

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvrelay.tools.soak import workload
-from kvrelay.tools.soak.counters import HUNG_SECONDS, Tally
+from kvrelay.tools.soak.counters import HUNG_SECONDS, Counters
 from kvrelay.tools.soak.workload import Received
 from kvrelay_proto.errors import Reason
 from kvrelay_proto.v1 import inference_pb2, inference_pb2_grpc
@@ -27,7 +27,7 @@ class Case:
 
 
 class Client:
-    def __init__(self, inference: inference_pb2_grpc.InferenceStub, tally: Tally) -> None:
+    def __init__(self, inference: inference_pb2_grpc.InferenceStub, tally: Counters) -> None:
         self.inference = inference
         self._tally = tally
         self._doubtful: list[tuple[Case, Received]] = []

@@ -20,7 +20,7 @@ import psutil
 from kvrelay.launch.child import Child, Report
 from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan
-from kvrelay.tools.soak.counters import HUNG_SECONDS, Tally
+from kvrelay.tools.soak.counters import HUNG_SECONDS, Counters
 from kvrelay_common.rpc import relay_errors
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1 import admin_pb2, admin_pb2_grpc
@@ -49,7 +49,7 @@ class Fleet:
         folder: Path,
         plans: list[NodePlan],
         admin: admin_pb2_grpc.AdminStub,
-        tally: Tally,
+        tally: Counters,
         seed: int,
         log_level: str,
     ) -> None:
@@ -65,7 +65,7 @@ class Fleet:
         self._is_stopping = False
         self.losses: Counter[str] = Counter()  # control messages, by the way in which they were lost
         self.broken = asyncio.Event()  # a process has exited unasked
-        self._relay = Child("kvrelay.tools.soak.relay", {"seed": seed})
+        self._relay = Child("kvrelay.tools.soak.proxy", {"seed": seed})
         _follow(self._relay, self._take_relay_report)
 
     async def start(self) -> None:

@@ -15,9 +15,9 @@ import aiohttp
 from coordinator.limits import MAX_PROMPTS, MAX_QUEUED_REQUESTS
 from kvrelay.tools.soak import workload
 from kvrelay.tools.soak.client import Case, Client
-from kvrelay.tools.soak.counters import HUNG_SECONDS, Tally
+from kvrelay.tools.soak.counters import HUNG_SECONDS, Counters
 from kvrelay.tools.soak.fleet import Fleet
-from kvrelay.tools.soak.relay import LOSSES
+from kvrelay.tools.soak.proxy import LOSSES
 from kvrelay.tools.soak.tiny_model import OVERFLOW_TEXT, OVERFLOW_TOKEN
 from kvrelay.tools.soak.workload import Received
 from kvrelay_proto.errors import Reason
@@ -46,7 +46,7 @@ class LoadFaults:
         client: Client,
         http: aiohttp.ClientSession,
         fleet: Fleet,
-        tally: Tally,
+        tally: Counters,
         ordinary: list[Case],
         full_batch: int,
         draw: random.Random,

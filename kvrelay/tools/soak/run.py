@@ -23,7 +23,7 @@ from kvrelay.requirements import require
 from kvrelay.settings import ClusterSettings
 from kvrelay.tools.soak import workload
 from kvrelay.tools.soak.client import Case, Client
-from kvrelay.tools.soak.counters import HUNG_SECONDS, Halt, Tally
+from kvrelay.tools.soak.counters import HUNG_SECONDS, Counters, Halt
 from kvrelay.tools.soak.fleet import NODE_FAULTS, Fleet
 from kvrelay.tools.soak.load_faults import LOAD_FAULTS, LoadFaults
 from kvrelay.tools.soak.tiny_model import write_tiny_model
@@ -57,10 +57,10 @@ class Soak:
         self._round = [fault for fault in NODE_FAULTS + LOAD_FAULTS if tiny or fault != "overflow"]
         distinct = workload.distinct_requests(max(8, requests // _REPEATS), self._draw)
         self._cases = [Case(f"request {number}", request) for number, request in enumerate(distinct)]
-        self._tally = Tally()
+        self._tally = Counters()
         self._faults_begun = self._started = self._ended = 0
 
-    async def run(self, settings: ClusterSettings) -> Tally:
+    async def run(self, settings: ClusterSettings) -> Counters:
         began = time.monotonic()
         self._progress("starting", 0)
         require(settings)

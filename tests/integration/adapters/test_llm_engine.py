@@ -13,9 +13,9 @@ import torch
 
 from kvrelay import SamplingParams
 from kvrelay.adapters.llm_engine import IDLE_TOKEN, INVALID_ID, LLMEngine, LLMReq, LLMStatusCode
-from kvrelay.tools.bench.client import connect
 from kvrelay.tools.bench.engine import CPU_SIZES
 from kvrelay.tools.bench.manual import manual_decoding
+from kvrelay.tools.loadgen.grpc_client import connect_grpc
 from kvrelay_common.model_files import resolve_model
 from tests.integration.adapters.llm_engines import (
     BATCH,
@@ -331,7 +331,7 @@ def test_the_status_counts_the_engines_own_share(engines):
 
 
 async def test_the_benchmark_gives_both_figures_and_leaves_nothing_behind(engines, tiny_cluster):
-    async with connect(tiny_cluster.grpc_address) as client:
+    async with connect_grpc(tiny_cluster.grpc_address) as client:
         rate, gain = await manual_decoding(client, dataclasses.replace(CPU_SIZES, repeats=1))
     assert [rate.value, rate.floor] == rate.details["runs"] + rate.details["automatic_runs"]
     assert gain.value == rate.value / gain.details["batch_1_runs"][0] > 0

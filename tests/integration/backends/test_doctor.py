@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from kvrelay.tools.doctor import probes, random_model, verdict, verify
-from kvrelay.tools.doctor.reference import score_answers
+from kvrelay.tools.doctor.reference import reference_logprobs
 from kvrelay_proto.errors import StartupError
 from tests.integration.backends.libraries import REAL, stand_in_imported
 from tests.support.doctor_command import doctor
@@ -30,7 +30,9 @@ async def test_its_split_passes_the_verification(rig, tmp_path):
     rig.lab.folder = tmp_path
     await rig.pair(max_num_batched_tokens=256)
     results = await asyncio.to_thread(verify.generate, rig.lab.coordinator.grpc_address, False)
-    scores = score_answers(str(tmp_path), verify.PROMPTS, [each.choices[0].token_ids for each in results])
+    scores = reference_logprobs(
+        str(tmp_path), verify.PROMPTS, [each.choices[0].token_ids for each in results]
+    )
     assert verdict.judge_handoff(results).ok
     assert verdict.judge_answers(results, scores, "float32").detail.startswith("64 tokens agree")
 

@@ -9,8 +9,8 @@ import typer
 from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
-from kvrelay.tools.bench.peers.contenders import Contender, Lineup
 from kvrelay.tools.bench.peers.measures import gaps_since
+from kvrelay.tools.bench.peers.servers import ServerSpec, ServerSpecs
 from tests.support.commands import is_gone
 
 STAND_IN = str(Path(__file__).with_name("stand_in_server.py"))
@@ -25,7 +25,7 @@ def compare(tmp_path):
 
 def test_every_server_is_measured_whatever_became_of_the_last(compare, tmp_path, monkeypatch):
     def contender(name, *arguments, package="aiohttp"):
-        return Contender(name, "", Path(sys.executable), package, arguments)
+        return ServerSpec(name, "", Path(sys.executable), package, arguments)
 
     lineup = [
         contender("absent", package="no_such_package"),
@@ -33,7 +33,7 @@ def test_every_server_is_measured_whatever_became_of_the_last(compare, tmp_path,
         contender("sound", STAND_IN, "--word", "a", "--stall", "0.2"),
         contender("caching", STAND_IN, "--word", "b", "--stall", "0", "--cached-from", "60"),
     ]
-    monkeypatch.setattr(Lineup, "kvrelay", lambda _: lineup)
+    monkeypatch.setattr(ServerSpecs, "kvrelay", lambda _: lineup)
     run = compare("--quick", "--repeats", "2")
     assert run.exit_code == 1 and "caching answers the check's prompt differently" in run.stdout
 
@@ -60,7 +60,7 @@ def test_the_gap_that_was_open_when_the_prompt_came_counts():
 
 def test_serve_takes_the_flags_of_kvrelays_rows(tmp_path):
     serve = typer.main.get_command(app).commands["serve"]
-    rows = [each.arguments for each in Lineup(tmp_path, "float32", 4096, 64).kvrelay()]
+    rows = [each.arguments for each in ServerSpecs(tmp_path, "float32", 4096, 64).kvrelay()]
     parsed = [serve.make_context("serve", list(row[row.index("serve") + 1 :])).params for row in rows]
     pools = [(int(each["prompt_nodes"]), each["split"]) for each in parsed]
     assert pools == [(0, "never"), (0, "never"), (1, "always")]

@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.tools.bench.coordinator.clients import Chunk
 from kvrelay.tools.bench.coordinator.delays import arrival_times, describe_delays
-from kvrelay.tools.bench.figures import BenchError
+from kvrelay.tools.loadgen.timing import BenchError
 from tests.support.commands import kvrelay
 from tests.support.tiny_models import tiny_model
 

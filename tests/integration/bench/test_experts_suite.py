@@ -1,9 +1,9 @@
 import pytest
 
 from kvrelay.tools.bench import experts
-from kvrelay.tools.bench.client import connect
-from kvrelay.tools.bench.figures import BenchError
 from kvrelay.tools.bench.floor import config_with_floor
+from kvrelay.tools.loadgen.grpc_client import connect_grpc
+from kvrelay.tools.loadgen.timing import BenchError
 from tests.support.generic_models import config_only
 from tests.support.tiny_mixtures import tiny_mixture
 from tests.support.tiny_models import tiny_model
@@ -15,7 +15,7 @@ async def test_the_floor_follows_from_the_experts_that_were_read(lab, monkeypatc
     lab.folder = tiny_mixture()
     await lab.start_coordinator(split="never")
     await lab.node("decode", kv_blocks=256, max_num_seqs=32, max_num_batched_tokens=256)
-    async with connect(lab.coordinator.grpc_address) as client:
+    async with connect_grpc(lab.coordinator.grpc_address) as client:
         decoding = await experts.decode(client, prompt=8, output=64)
     alone, whole = experts.figures(decoding, experts.read_mixture_config(lab.folder), "cpu")
 

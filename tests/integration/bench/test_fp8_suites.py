@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 from kvrelay.cli.main import app
 from kvrelay.settings import read_settings
 from kvrelay.tools.bench import engine, fp8
-from kvrelay.tools.bench.client import connect
-from kvrelay.tools.bench.harness import Harness
+from kvrelay.tools.harness import Harness
+from kvrelay.tools.loadgen.grpc_client import connect_grpc
 from tests.support.fp8_reference import fp8_logits
 from tests.support.in_process import Lab
 from tests.support.reference import all_logits
@@ -68,7 +68,7 @@ async def test_speed_is_measured_with_and_without_fp8(monkeypatch):
             await lab.start_coordinator()
             for role in ["prompt"] * stage.settings.prompt_nodes + ["decode"]:
                 started.append((await lab.node(role, max_num_batched_tokens=256, **own)).info.layout.dtype)
-            async with connect(lab.coordinator.grpc_address) as client:
+            async with connect_grpc(lab.coordinator.grpc_address) as client:
                 yield client, SimpleNamespace(), 0.0
 
     monkeypatch.setattr(Harness, "cluster", in_process)

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.client_access import ClientAccess
-from kvrelay.tools.bench.figures import BenchError
+from kvrelay.tools.bench.load import LoadBench, LoadPlan, likely_fix
 from kvrelay.tools.bench.prompts import Prompts
 from kvrelay.tools.loadgen.goodput import GoodputSearch
-from kvrelay.tools.loadgen.server import Outcome, open_server
-from kvrelay.tools.loadgen.suite import LoadBench, LoadPlan, likely_fix
+from kvrelay.tools.loadgen.http_client import Outcome, connect_http
 from kvrelay.tools.loadgen.summary import Summary, Targets
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.loadgen.trial import Trial, Wording
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.traces import TraceRequest
@@ -74,7 +74,7 @@ async def peer():
         habits.update(changes)
         workload = Workload.of_fixed_lengths(6, 40, 5, 0, 1).at_rate(500)
         plan = LoadPlan(workload, "six", LOOSE, Wording(1000, text, members or {"top_k": 3}))
-        async with open_server(f"127.0.0.1:{runner.addresses[0][1]}", model, ClientAccess()) as server:
+        async with connect_http(f"127.0.0.1:{runner.addresses[0][1]}", model, ClientAccess()) as server:
             bench = LoadBench(server, plan, lambda *_: None, lambda: None)
             return [figure async for figure in bench.figures([suite])][0], bodies[1:]  # noqa: RUF015
 
@@ -136,7 +136,9 @@ async def test_a_server_that_cannot_be_used_is_named(peer):
     listener = await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1")
     async with listener:
         with pytest.raises(RelayError, match="nothing answers"):
-            async with open_server(f"127.0.0.1:{listener.sockets[0].getsockname()[1]}", None, ClientAccess()):
+            async with connect_http(
+                f"127.0.0.1:{listener.sockets[0].getsockname()[1]}", None, ClientAccess()
+            ):
                 pass
 
 

@@ -4,10 +4,10 @@ import json
 import pytest
 
 from kvrelay.tools.soak import workload
-from kvrelay.tools.soak.counters import Tally
+from kvrelay.tools.soak.counters import Counters
 from kvrelay.tools.soak.fleet import NODE_FAULTS
 from kvrelay.tools.soak.load_faults import LOAD_FAULTS
-from kvrelay.tools.soak.relay import LOSSES
+from kvrelay.tools.soak.proxy import LOSSES
 from kvrelay_proto.v1 import inference_pb2
 from tests.support.commands import kvrelay
 
@@ -38,7 +38,7 @@ def test_the_tiny_model_cannot_be_combined_with_another():
 
 @pytest.mark.parametrize("failure", FAILURES)
 def test_any_one_failure_fails_the_soak(failure):
-    tally = Tally()
+    tally = Counters()
     assert tally.passed
     tally.fail(failure, "why")
     assert not tally.passed and tally.complaints == [f"{failure}: why"]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvrelay.tools.doctor import random_model, verdict, verify
-from kvrelay.tools.doctor.reference import score_answers
+from kvrelay.tools.doctor.reference import reference_logprobs
 from kvrelay_proto.v1.inference_pb2 import GenerateResult
 from node_runtime.kv_transfer.transports import Reader, TransportError
 from tests.support.doctor_command import doctor
@@ -28,7 +28,7 @@ def run(lab, folder):
         await lab.pair(max_num_batched_tokens=256, max_num_seqs=4)
         results = await asyncio.to_thread(verify.generate, lab.coordinator.grpc_address, True)
         answers = [result.choices[0].token_ids for result in results]
-        return results, score_answers(str(folder), verify.PROMPTS, answers)
+        return results, reference_logprobs(str(folder), verify.PROMPTS, answers)
 
     return generate
 

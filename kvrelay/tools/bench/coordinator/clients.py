@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import grpc
 import httptools
 
-from kvrelay.tools.bench.figures import BenchError
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.rpc import relay_errors
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import inference_pb2

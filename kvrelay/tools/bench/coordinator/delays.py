@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvrelay.tools.bench.coordinator.clients import Chunk
-from kvrelay.tools.bench.figures import BenchError
+from kvrelay.tools.loadgen.timing import BenchError
 
 # Of the rate that was asked for. A node that falls further behind has made the coordinator's job easier.
 _LEAST_SHARE_OFFERED = 0.97

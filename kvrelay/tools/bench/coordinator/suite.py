@@ -19,12 +19,13 @@ from kvrelay.launch.child import Child, Report
 from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay.node_driver import NodeDriver, attach_to
 from kvrelay.settings import ClusterSettings, read_settings
-from kvrelay.tools.bench.client import connect
 from kvrelay.tools.bench.coordinator.clients import Front, GrpcFront, HttpFront, Received
 from kvrelay.tools.bench.coordinator.delays import arrival_times, describe_delays
 from kvrelay.tools.bench.coordinator.lean_grpc import connect_lean
 from kvrelay.tools.bench.coordinator.script import Script
-from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.loadgen.grpc_client import connect_grpc
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.model_files import resolve_model
 from kvrelay_common.rpc import open_channel
 
@@ -154,7 +155,7 @@ class _Bench:
             {"folder": str(self._folder), "role": role, "coordinator": address, "runner": runner}, stack
         )
         deadline = time.monotonic() + _JOIN_SECONDS
-        async with connect(address) as client:
+        async with connect_grpc(address) as client:
             while not any((each.role, each.state) == (role, "ready") for each in await client.nodes()):
                 if time.monotonic() > deadline:
                     raise BenchError(f"the benchmark's {role} node did not join.")

@@ -17,8 +17,9 @@ from coordinator.settings import CoordinatorSettings
 from kvrelay.launch.child import Child
 from kvrelay.launch.process import make_room_for_connections
 from kvrelay.settings import ClusterSettings
-from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.bench.fleet.light_nodes import BLOCK_SIZE
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.model_files import resolve_model
 
 _PROMPT_TOKENS = 4096

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from kvrelay.client_access import ClientAccess
-from kvrelay.tools.bench.figures import BenchError, Figure
-from kvrelay.tools.bench.peers.contenders import Contender
-from kvrelay.tools.bench.peers.measures import TESTS, Prober, Reading, Sizes, medians
+from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.bench.peers.measures import TESTS, Measurer, Reading, Sizes, medians
 from kvrelay.tools.bench.peers.process import Running, installed_version, run_server
-from kvrelay.tools.loadgen.server import Outcome, Server, open_server
+from kvrelay.tools.bench.peers.servers import ServerSpec
+from kvrelay.tools.loadgen.http_client import HttpClient, Outcome, connect_http
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.loadgen.trial import WrongLength
 from kvrelay_proto.errors import RelayError
 
@@ -53,7 +54,7 @@ class Comparison:
     records: list[Record] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
 
-    async def add(self, contender: Contender) -> None:
+    async def add(self, contender: ServerSpec) -> None:
         """A server's failure is recorded, never raised."""
         record = Record(contender.name, contender.description, contender.arguments, contender.environment)
         self.records.append(record)
@@ -71,16 +72,18 @@ class Comparison:
             record.failures["start"] = str(error)
 
     @contextlib.asynccontextmanager
-    async def _serving(self, contender: Contender, record: Record) -> AsyncIterator[tuple[Running, Prober]]:
+    async def _serving(
+        self, contender: ServerSpec, record: Record
+    ) -> AsyncIterator[tuple[Running, Measurer]]:
         record.version = installed_version(contender)
         async with contextlib.AsyncExitStack() as stack:
             launched = time.perf_counter()
             running = stack.enter_context(run_server(contender, self.logs / f"{contender.name}.log"))
             server, outcome = await self._in_time(_first_answer(running, contender, stack))
             record.start_seconds, record.greedy_text = outcome.arrivals[0] - launched, outcome.text
-            yield running, Prober(server, contender.members, self.sizes)
+            yield running, Measurer(server, contender.members, self.sizes)
 
-    async def _readings(self, running: Running, prober: Prober, test: str) -> list[Reading]:
+    async def _readings(self, running: Running, prober: Measurer, test: str) -> list[Reading]:
         readings: list[Reading] = []
         spare = _SPARE_RUNS
         while len(readings) < self.repeats:
@@ -107,14 +110,14 @@ class Comparison:
 
 
 async def _first_answer(
-    running: Running, contender: Contender, stack: contextlib.AsyncExitStack
-) -> tuple[Server, Outcome]:
-    server: Server | None = None
+    running: Running, contender: ServerSpec, stack: contextlib.AsyncExitStack
+) -> tuple[HttpClient, Outcome]:
+    server: HttpClient | None = None
     while True:
         running.check_alive()
         if server is None:
             with contextlib.suppress(RelayError):
-                server = await stack.enter_async_context(open_server(running.url, None, ClientAccess()))
+                server = await stack.enter_async_context(connect_http(running.url, None, ClientAccess()))
         if server:
             body = server.body(_CHECK_PROMPT, _CHECK_TOKENS, contender.members)
             outcome = await server.complete(body, Outcome(time.perf_counter(), text=""))

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from kvrelay.tools.bench.figures import BenchError
 from kvrelay.tools.bench.prompts import Prompts
-from kvrelay.tools.loadgen.server import Outcome, Server
+from kvrelay.tools.loadgen.http_client import HttpClient, Outcome
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.loadgen.trial import check_outcome
 from kvrelay.tools.traces import TraceRequest
 
@@ -41,10 +41,10 @@ class Sizes:
 QUICK_SIZES = Sizes(16, 8, 64, 3, 16, 2, 96, 1024)
 
 
-class Prober:
+class Measurer:
     """Sends words, which every server takes, and never the same prompt twice."""
 
-    def __init__(self, server: Server, members: dict[str, Any], sizes: Sizes) -> None:
+    def __init__(self, server: HttpClient, members: dict[str, Any], sizes: Sizes) -> None:
         self._server, self._members, self._sizes = server, members, sizes
         self._prompts = Prompts(vocab_size=2)
         self.reports_cached_tokens = False
@@ -125,18 +125,18 @@ async def _cancel(tasks: list[asyncio.Task[Outcome]]) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Measure:
-    take: Callable[[Prober], Awaitable[Reading]]
+    take: Callable[[Measurer], Awaitable[Reading]]
     unit: str
     title: str  # a template for `Sizes`
 
 
 TESTS = {
-    "decode": Measure(Prober.decode, "tokens/s", "Decode, one client, {0.short_prompt} in, {0.answer} out"),
-    "prefill": Measure(Prober.prefill, "tokens/s", "Prefill of {0.prefill_prompt:,} tokens"),
+    "decode": Measure(Measurer.decode, "tokens/s", "Decode, one client, {0.short_prompt} in, {0.answer} out"),
+    "prefill": Measure(Measurer.prefill, "tokens/s", "Prefill of {0.prefill_prompt:,} tokens"),
     "clients": Measure(
-        Prober.clients, "tokens/s", "Output to {0.clients} clients, {0.client_prompt} in, {0.answer} out"
+        Measurer.clients, "tokens/s", "Output to {0.clients} clients, {0.client_prompt} in, {0.answer} out"
     ),
     "gap": Measure(
-        Prober.gap, "ms", "Worst gap in {0.streams} streams while a {0.long_prompt:,}-token prompt runs"
+        Measurer.gap, "ms", "Worst gap in {0.streams} streams while a {0.long_prompt:,}-token prompt runs"
     ),
 }

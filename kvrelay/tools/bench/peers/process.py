@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from kvrelay.tools.bench.figures import BenchError
-from kvrelay.tools.bench.peers.contenders import Contender
+from kvrelay.tools.bench.peers.servers import ServerSpec
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.auth import child_environment
 from node_runtime.hardware.host_limits import usable_cores
 
@@ -41,7 +41,7 @@ class Running:
             raise BenchError(f"it exited with status {status}.")
 
 
-def installed_version(contender: Contender) -> str:
+def installed_version(contender: ServerSpec) -> str:
     command = [str(contender.python), "-c", _PRINT_VERSION, contender.package]
     try:
         printed = subprocess.run(command, capture_output=True, text=True, env=_environment(contender)).stdout
@@ -53,7 +53,7 @@ def installed_version(contender: Contender) -> str:
 
 
 @contextlib.contextmanager
-def run_server(contender: Contender, log: Path) -> Iterator[Running]:
+def run_server(contender: ServerSpec, log: Path) -> Iterator[Running]:
     with socket.create_server((_HOST, 0)) as placeholder:
         port = placeholder.getsockname()[1]
     with log.open("wb") as output:
@@ -71,7 +71,7 @@ def run_server(contender: Contender, log: Path) -> Iterator[Running]:
         _stop(process)
 
 
-def _environment(contender: Contender) -> dict[str, str]:
+def _environment(contender: ServerSpec) -> dict[str, str]:
     inherited = {
         name: value for name, value in child_environment().items() if not name.startswith("KVRELAY_")
     }

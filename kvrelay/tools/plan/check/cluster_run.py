@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import time
 
-from kvrelay.tools.bench.client import BenchClient
-from kvrelay.tools.bench.figures import BenchError
-from kvrelay.tools.bench.harness import Harness
 from kvrelay.tools.calibration.measuring import measure_profile
+from kvrelay.tools.harness import Harness
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.loadgen.summary import Targets
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.plan.check.comparison import exact_setup
 from kvrelay.tools.plan.check.loads import check_loads
 from kvrelay.tools.plan.check.measurements import Measurements
@@ -42,7 +42,7 @@ async def measure_cluster(stage: Harness, profile: CostProfile | None, seconds: 
     return Measurements(profile=profile, layout=layout, targets=targets, link=link, loads=loads)
 
 
-async def _resize(client: BenchClient, prompt: int, decode: int) -> None:
+async def _resize(client: GrpcClient, prompt: int, decode: int) -> None:
     await client.scale(prompt, decode)
     wanted = [("decode", "ready")] * decode + [("prompt", "ready")] * prompt
     deadline = time.monotonic() + _RESIZE_SECONDS

@@ -7,14 +7,14 @@ import time
 
 import numpy as np
 
-from kvrelay.tools.bench.client import BenchClient, Timing
-from kvrelay.tools.bench.figures import BenchError, percentiles_ms
+from kvrelay.tools.loadgen.grpc_client import GrpcClient, Timing
+from kvrelay.tools.loadgen.timing import BenchError, percentiles_ms
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan.check.measurements import MeasuredLoad
 from kvrelay_proto.v1 import inference_pb2
 
 
-async def measure(client: BenchClient, name: str, workload: Workload) -> MeasuredLoad:
+async def measure(client: GrpcClient, name: str, workload: Workload) -> MeasuredLoad:
     calls = [client.request_like(each) for each in workload.requests]
 
     async def send(call: inference_pb2.GenerateRequest, due: float) -> Timing:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvrelay.tools.bench.figures import percentiles_ms
 from kvrelay.tools.loadgen.goodput import ENOUGH
+from kvrelay.tools.loadgen.timing import percentiles_ms
 
 # Gaps are counted in bins of 10 microseconds, as there is one for every token.
 _BINS_A_SECOND = 100_000

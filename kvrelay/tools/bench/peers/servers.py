@@ -22,7 +22,7 @@ _VLLM_CACHE_GIB = 2
 
 
 @dataclass(frozen=True, slots=True)
-class Contender:
+class ServerSpec:
     name: str
     description: str
     python: Path
@@ -32,7 +32,7 @@ class Contender:
     environment: dict[str, str] = field(default_factory=dict)
     members: dict[str, Any] = field(default_factory=dict)  # added to each request
 
-    def variant(self, suffix: str, description: str, *arguments: str, tests: tuple[str, ...]) -> Contender:
+    def variant(self, suffix: str, description: str, *arguments: str, tests: tuple[str, ...]) -> ServerSpec:
         return replace(
             self,
             name=f"{self.name}-{suffix}",
@@ -43,7 +43,7 @@ class Contender:
 
 
 @dataclass(frozen=True, slots=True)
-class Lineup:
+class ServerSpecs:
     """What all servers have in common."""
 
     model: Path
@@ -51,19 +51,19 @@ class Lineup:
     context_tokens: int
     chunk_tokens: int
 
-    def kvrelay(self) -> Iterator[Contender]:
+    def kvrelay(self) -> Iterator[ServerSpec]:
         options = ("--device", "cpu", "--dtype", self.dtype, "--max-model-len", str(self.context_tokens))
         serve = ("-m", "kvrelay", "serve", str(self.model), "--grpc-port", "0", *options)
         python, never = Path(sys.executable), ("--prompt-nodes", "0", "--split", "never")
-        one_node = Contender("kvrelay", "one node, --split never", python, "kvrelay", serve + never)
+        one_node = ServerSpec("kvrelay", "one node, --split never", python, "kvrelay", serve + never)
         yield one_node
         # Like the peers' defaults, this puts throughput before the time between tokens.
         no_target = ("--itl-slo-ms", "60000")
         yield one_node.variant("unbounded", "one node, no inter-token target", *no_target, tests=_TOGETHER)
         always = ("--prompt-nodes", "1", "--split", "always")
-        yield Contender("kvrelay-split", "half of the cores a role", python, "kvrelay", serve + always)
+        yield ServerSpec("kvrelay-split", "half of the cores a role", python, "kvrelay", serve + always)
 
-    def vllm(self, python: Path, compiled: bool) -> Iterator[Contender]:
+    def vllm(self, python: Path, compiled: bool) -> Iterator[ServerSpec]:
         serve = ("-m", "vllm.entrypoints.openai.api_server", "--model", str(self.model))
         options = ("--dtype", self.dtype, "--max-model-len", str(self.context_tokens))
         mode, flags = ("compiled", ()) if compiled else ("eager", ("--enforce-eager",))
@@ -76,17 +76,17 @@ class Lineup:
             "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
         }
         arguments = (*serve, *options, *flags, "--enable-prompt-tokens-details")
-        default = Contender("vllm", mode, python, "vllm", arguments, environment=environment)
+        default = ServerSpec("vllm", mode, python, "vllm", arguments, environment=environment)
         yield default
         chunks = ("--max-num-batched-tokens", str(self.chunk_tokens), "--max-num-seqs", "16")
         yield default.variant("chunked", f"{mode}, {self.chunk_tokens}-token chunks", *chunks, tests=("gap",))
 
-    def transformers(self, python: Path) -> Iterator[Contender]:
+    def transformers(self, python: Path) -> Iterator[ServerSpec]:
         serve = ("-m", "transformers.cli.transformers", "serve", str(self.model))
         # It refuses ignore_eos, but no token has this id.
         endless = {"ignore_eos": None, "generation_config": json.dumps({"eos_token_id": -1})}
         arguments = (*serve, "--device", "cpu", "--dtype", self.dtype)
-        plain = Contender(
+        plain = ServerSpec(
             "transformers", "generate()", python, "transformers", arguments, _ALONE, members=endless
         )
         yield plain
@@ -97,7 +97,7 @@ class Lineup:
         chunks = (*pool, "--cb-max-batch-tokens", str(self.chunk_tokens))
         yield plain.variant("chunked", f"{self.chunk_tokens}-token chunks", *chunks, tests=("gap",))
 
-    def llama_cpp(self, python: Path, files: Sequence[Path]) -> Iterator[Contender]:
+    def llama_cpp(self, python: Path, files: Sequence[Path]) -> Iterator[ServerSpec]:
         """Its server answers one request at a time."""
         threads = str(usable_cores())
         options = ("--n_ctx", str(self.context_tokens), "--n_threads", threads, "--n_threads_batch", threads)
@@ -106,7 +106,7 @@ class Lineup:
         for file in files:
             arguments = ("-m", "llama_cpp.server", "--model", str(file), *options, *speed)
             name, greedy = f"llama-cpp-{file.stem}", {"repeat_penalty": 1.0}  # its default is 1.1
-            yield Contender(name, file.name, python, "llama_cpp", arguments, _ALONE, members=greedy)
+            yield ServerSpec(name, file.name, python, "llama_cpp", arguments, _ALONE, members=greedy)
 
 
 def _core_ids() -> list[int]:

@@ -8,8 +8,8 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 
-from kvrelay.tools.bench.figures import BenchError
 from kvrelay.tools.bench.prompts import Prompts
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.traces import TraceRequest
 from kvrelay_common.credentials import Credentials
 from kvrelay_common.rpc import open_channel, relay_errors
@@ -27,7 +27,7 @@ class Timing:
     error: RelayError | None = None
 
 
-class BenchClient:
+class GrpcClient:
     def __init__(
         self, inference: inference_pb2_grpc.InferenceStub, admin: admin_pb2_grpc.AdminStub, vocab_size: int
     ) -> None:
@@ -118,9 +118,11 @@ class BenchClient:
 
 
 @contextlib.asynccontextmanager
-async def connect(grpc_address: str, credentials: Credentials | None = None) -> AsyncIterator[BenchClient]:
+async def connect_grpc(
+    grpc_address: str, credentials: Credentials | None = None
+) -> AsyncIterator[GrpcClient]:
     async with open_channel(grpc_address, credentials) as channel:
         inference = inference_pb2_grpc.InferenceStub(channel)
         with relay_errors():
             model = await inference.GetModel(inference_pb2.GetModelRequest())
-        yield BenchClient(inference, admin_pb2_grpc.AdminStub(channel), model.vocab_size)
+        yield GrpcClient(inference, admin_pb2_grpc.AdminStub(channel), model.vocab_size)

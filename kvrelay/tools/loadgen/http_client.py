@@ -34,7 +34,7 @@ class Outcome:
     text: str | None = None  # collected only if it starts as a string
 
 
-class Server:
+class HttpClient:
     def __init__(self, session: aiohttp.ClientSession, root: str, model: dict[str, Any]) -> None:
         self.model: str = model["id"]
         self.max_model_len: int | None = model.get("max_model_len")
@@ -107,9 +107,9 @@ def _message(body: dict[str, Any]) -> str:
 
 
 @contextlib.asynccontextmanager
-async def open_server(
+async def connect_http(
     url: str, model: str | None, access: ClientAccess, keep_alive: bool = False
-) -> AsyncIterator[Server]:
+) -> AsyncIterator[HttpClient]:
     """Without `model`, the first that the server lists is used."""
     root = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
     headers = {"Content-Type": "application/json"}
@@ -123,7 +123,7 @@ async def open_server(
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENT_SECONDS),
         headers=headers,
     ) as session:
-        yield Server(session, root, await _find_model(session, root, model))
+        yield HttpClient(session, root, await _find_model(session, root, model))
 
 
 async def _find_model(session: aiohttp.ClientSession, root: str, name: str | None) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class Losses:
         return way
 
 
-class Relay(grpc.GenericRpcHandler):
+class Proxy(grpc.GenericRpcHandler):
     """For one node. It passes messages on as bytes, whatever their method."""
 
     def __init__(self, host: HostSettings, losses: Losses, report: Callable[..., None]) -> None:
@@ -184,7 +184,7 @@ async def _serve(parent: Parent) -> None:
     loop, orders = asyncio.get_running_loop(), asyncio.Queue[Report]()
     parent.when_gone(lambda: os._exit(0), lambda order: loop.call_soon_threadsafe(orders.put_nowait, order))
     losses = Losses(parent.orders["seed"], parent.report)
-    relays: dict[str, Relay] = {}
+    relays: dict[str, Proxy] = {}
     settle_in()
     while True:
         order = await orders.get()
@@ -192,7 +192,7 @@ async def _serve(parent: Parent) -> None:
             losses.share = order["lose"]
             continue
         host = HostSettings(**order["open"])
-        old, relay = relays.get(host.node_id), Relay(host, losses, parent.report)
+        old, relay = relays.get(host.node_id), Proxy(host, losses, parent.report)
         relays[host.node_id] = relay
         await relay.start()
         if old:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Protocol
 from kvrelay.launch.child import Child
 from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay.settings import ClusterSettings, read_settings
-from kvrelay.tools.bench.client import BenchClient, connect
-from kvrelay.tools.bench.figures import BenchError
+from kvrelay.tools.loadgen.grpc_client import GrpcClient, connect_grpc
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.model_files import resolve_model
 
 
@@ -22,7 +22,7 @@ class Announce(Protocol):
 
 
 class Started(NamedTuple):
-    client: BenchClient
+    client: GrpcClient
     cluster: EmbeddedCluster
     launched_at: float
 
@@ -50,7 +50,7 @@ class Harness:
     async def cluster(self) -> AsyncIterator[Started]:
         launched_at = time.perf_counter()
         with EmbeddedCluster(self.settings, lambda who, what: self.announce(f"{who}: {what}")) as cluster:
-            async with connect(cluster.grpc_address, cluster.credentials) as client:
+            async with connect_grpc(cluster.grpc_address, cluster.credentials) as client:
                 client.on_answer = self.on_answer
                 yield Started(client, cluster, launched_at)
 

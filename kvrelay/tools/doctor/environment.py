@@ -11,7 +11,7 @@ from kvrelay import requirements
 from kvrelay.launch.child import Child
 from kvrelay.settings import ClusterSettings
 from kvrelay.tools.doctor.findings import Finding
-from kvrelay.tools.doctor.watching import WatchedChild
+from kvrelay.tools.doctor.watched_child import WatchedChild
 from kvrelay_proto import RELEASE
 from node_runtime.hardware.host_limits import available_host_memory, usable_cores
 
@@ -33,7 +33,7 @@ _PROBES = {
 _EXTRAS = {"npu": requirements.NPU, "trtllm": requirements.TRTLLM, "nixl": requirements.NIXL}
 
 
-def survey() -> Iterator[Finding]:
+def check_environment() -> Iterator[Finding]:
     yield Finding("machine", "kvrelay", True, RELEASE)
     yield Finding("machine", "python", True, f"{platform.python_version()} on {platform.platform()}")
     resources = f"{usable_cores()} cores, {available_host_memory() / 2**30:.1f} GiB of memory available"

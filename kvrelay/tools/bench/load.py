@@ -6,10 +6,11 @@ import dataclasses
 from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass
 
-from kvrelay.tools.bench.figures import BenchError, Figure
+from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.loadgen.goodput import ENOUGH, GoodputSearch
-from kvrelay.tools.loadgen.server import Server
+from kvrelay.tools.loadgen.http_client import HttpClient
 from kvrelay.tools.loadgen.summary import Summary, Targets
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.loadgen.trial import Wording, run_trial
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.traces import TraceRequest
@@ -31,7 +32,7 @@ class LoadPlan:
 class LoadBench:
     def __init__(
         self,
-        server: Server,
+        server: HttpClient,
         plan: LoadPlan,
         announce: Callable[[str, int], None],
         on_answer: Callable[[], object],

@@ -6,8 +6,8 @@ import asyncio
 import math
 import random
 
-from kvrelay.tools.bench.client import BenchClient
-from kvrelay.tools.bench.figures import BenchError
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.cost_model.model import CostModel
 
 # A middling prompt takes as long as this many steps of one token.
@@ -16,7 +16,7 @@ _LEAST_PROMPT_TOKENS = 64
 
 
 async def run_mixed_load(
-    client: BenchClient, costs: CostModel, longest: int, users: int, seconds: float, seed: int
+    client: GrpcClient, costs: CostModel, longest: int, users: int, seconds: float, seed: int
 ) -> None:
     """Users join ever faster, up to `users`, and all leave after `seconds`."""
     draw = random.Random(seed)

@@ -12,10 +12,10 @@ import typer
 from kvrelay.cli import doctor as command
 from kvrelay.launch.child import Child
 from kvrelay.settings import read_settings
-from kvrelay.tools.doctor import probes, survey
+from kvrelay.tools.doctor import environment, probes
 from kvrelay.tools.doctor.findings import Finding
 from kvrelay.tools.doctor.page_source import page_source
-from kvrelay.tools.doctor.watching import WatchedChild
+from kvrelay.tools.doctor.watched_child import WatchedChild
 from kvrelay_proto.errors import StartupError
 from node_runtime.kv_transfer.transports import TransportError, nixl_agent
 from node_runtime.kv_transfer.transports.tcp import TcpReader
@@ -47,7 +47,7 @@ def test_what_works_here_is_tried(monkeypatch):
 def test_a_library_that_crashes_fails_alone(libraries):
     (libraries / "torch.py").write_text(SMALL_TORCH)
     (libraries / "tensorrt_llm.py").write_text("import os; os.kill(os.getpid(), 9)")
-    with contextlib.closing(survey._Prober(["trtllm", "torch"])) as prober:
+    with contextlib.closing(environment._Prober(["trtllm", "torch"])) as prober:
         works, detail = prober.next_result()
         assert not works and "killed by SIGKILL" in detail
         assert prober.next_result() == (True, "2.13.0, built without CUDA")
@@ -74,7 +74,7 @@ def test_a_torch_that_torch_npu_breaks_is_explained(libraries, monkeypatch):
     )
     monkeypatch.delenv("TORCH_DEVICE_BACKEND_AUTOLOAD", raising=False)
     monkeypatch.setitem(sys.modules, "torch_npu", object())
-    findings = {finding.name: finding for finding in survey.survey()}
+    findings = {finding.name: finding for finding in environment.check_environment()}
     assert findings["torch"].detail.startswith("ImportError: libhccl.so. torch loads torch_npu")
     assert findings["torch"].detail.endswith("pip uninstall torch-npu")
     assert findings["npu"].detail == "It needs torch, which cannot be imported."
@@ -89,7 +89,7 @@ def test_a_child_that_hangs_is_given_up(libraries):
 
 def test_only_what_the_flags_ask_for_fails_the_command(monkeypatch, capsys):
     found = [Finding("devices", "cpu", True, "x86_64"), Finding("devices", "npu", False, "Run [red]this.")]
-    monkeypatch.setattr(survey, "survey", lambda: found)
+    monkeypatch.setattr(environment, "check_environment", lambda: found)
     command.doctor.__wrapped__(settings=read_settings())
     assert capsys.readouterr().out.split() == "Devices ok cpu x86_64 no npu Run [red]this.".split()  # noqa: SIM905
     with pytest.raises(typer.Exit):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.engine.core import Engine
-from node_runtime.engine.request import Request, Session
+from node_runtime.engine.sessions import Request, Session
 from node_runtime.scheduler.output import SamplingSpec
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
 
@@ -42,13 +42,13 @@ async def step(engine: Engine, call: node_pb2.StepDecoderRequest) -> node_pb2.St
 
     If a row fails in the step, the others keep their results until the step is made again without it.
     """
-    owner = engine.owner(call.owner)
-    rows = _read_rows(engine, owner, call)
+    session = engine.session(call.owner)
+    rows = _read_rows(engine, session, call)
     while any(row.sequence.writers and not (row.is_expected or row.sequence.unanswered) for row in rows):
         await asyncio.sleep(0.001)  # a lost bet is still on the device
-        rows = _read_rows(engine, owner, call)
+        rows = _read_rows(engine, session, call)
     fresh = [row for row in rows if not row.sequence.unanswered]
-    ahead = _check_blocks(engine, owner, fresh)
+    ahead = _check_blocks(engine, session, fresh)
     for row in fresh:
         sequence = _stepper(engine, row)
         engine.scheduler.feed(sequence, row.token, row.sampling, ahead)
@@ -74,8 +74,8 @@ async def step(engine: Engine, call: node_pb2.StepDecoderRequest) -> node_pb2.St
     return reply
 
 
-def _read_rows(engine: Engine, owner: Session, call: node_pb2.StepDecoderRequest) -> list[_Row]:
-    if not owner.quota:
+def _read_rows(engine: Engine, session: Session, call: node_pb2.StepDecoderRequest) -> list[_Row]:
+    if not session.quota:
         raise RelayError(Reason.BAD_REQUEST, "only a manual client may step. Set manual in Attach.")
     if not call.rows or len({row.request_id for row in call.rows}) < len(call.rows):
         raise RelayError(Reason.BAD_REQUEST, "give at least one row, and no request twice.")
@@ -84,7 +84,7 @@ def _read_rows(engine: Engine, owner: Session, call: node_pb2.StepDecoderRequest
     sampling = engine.validator.sampling(call.sampling)
     rows = [
         _Row(
-            _steppable(owner, row.request_id),
+            _steppable(session, row.request_id),
             token,
             dataclasses.replace(sampling, seed=row.seed) if row.HasField("seed") else sampling,
         )
@@ -108,8 +108,8 @@ def _read_rows(engine: Engine, owner: Session, call: node_pb2.StepDecoderRequest
     return rows
 
 
-def _steppable(owner: Session, request_id: int) -> Request:
-    request = owner.requests.get(request_id)
+def _steppable(session: Session, request_id: int) -> Request:
+    request = session.requests.get(request_id)
     last = request.sequences[-1] if request and request.sequences else None
     if not request or not last or not (last.state is State.MERGED or last.purpose is Purpose.STEP):
         raise RelayError(
@@ -120,7 +120,7 @@ def _steppable(owner: Session, request_id: int) -> Request:
     return request
 
 
-def _check_blocks(engine: Engine, owner: Session, rows: list[_Row]) -> bool:
+def _check_blocks(engine: Engine, session: Session, rows: list[_Row]) -> bool:
     """Returns whether to compute a step ahead: for all rows or none, so that they stay in one batch."""
 
     def missing(extra: int) -> int:
@@ -134,14 +134,14 @@ def _check_blocks(engine: Engine, owner: Session, rows: list[_Row]) -> bool:
     )
     if not missing(ahead):
         return ahead
-    assert owner.quota
-    free = min(owner.quota.free_blocks, engine.pool.available)
+    assert session.quota
+    free = min(session.quota.free_blocks, engine.pool.available)
     if missing(0) > free:
         raise RelayError(
             Reason.NO_FREE_BLOCKS,
             f"the step needs {missing(0)} more blocks, and {free} are free. Complete a request.",
         )
-    return ahead and missing(1) + owner.quota.slots <= free  # a bet never takes the last blocks
+    return ahead and missing(1) + session.quota.slots <= free  # a bet never takes the last blocks
 
 
 def _stepper(engine: Engine, row: _Row) -> Sequence:

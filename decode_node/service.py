@@ -9,7 +9,7 @@ from decode_node import manual_steps
 from decode_node.policy import DecodePolicy
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
-from node_runtime.engine.request import Request, completed_error, over_quota_error
+from node_runtime.engine.sessions import Request, completed_error, over_quota_error
 from node_runtime.kv_transfer.receiver import KVReceiver
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
 from node_runtime.server.node import Node, Role, inventoried
@@ -35,7 +35,7 @@ class DecodeService:
 
     @inventoried
     async def pull_kv(self, call: node_pb2.PullKvRequest) -> node_pb2.PullKvReply:
-        link = self._node.links.get(self._engine.owner(call.ticket.owner), call.source.node_epoch)
+        link = self._node.links.get(self._engine.session(call.ticket.owner), call.source.node_epoch)
         request, staging = self._staging(call.ticket, State.RESERVED, "Call ReserveKv first.")
         if request.tasks or staging.writers:
             raise RelayError(Reason.DUPLICATE_REQUEST, f"request {request.id} is being pulled already.")
@@ -59,7 +59,7 @@ class DecodeService:
         request = engine.find(call.ticket)
         if request and len(request.sequences) == 1 and request.sequences[0].purpose is Purpose.STAGE:
             _, merged = self._staging(call.ticket, State.MERGED, "Call MergeKv first.")
-            engine.check_fit(answers, request.owner.quota)
+            engine.check_fit(answers, request.session.quota)
             _check_continues(merged, answers)
             request.unrenewed_seconds = None
             engine.adopt(request, answers)
@@ -87,7 +87,7 @@ class DecodeService:
                 ticket.request_id = staged_ids[answer.choice]
                 _, moved[answer] = self._staging(ticket, State.MERGED, "Call MergeKv first.")
                 _check_continues(moved[answer], [answer])
-        engine.check_fit(answers, engine.owner(call.ticket.owner).quota)
+        engine.check_fit(answers, engine.session(call.ticket.owner).quota)
         request = engine.open(call.ticket, [answer for answer in answers if answer not in moved])
         engine.adopt(request, list(moved))
         for answer, merged in moved.items():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.engine.core import overflow_error
-from node_runtime.engine.request import Session, over_quota_error
+from node_runtime.engine.sessions import Session, over_quota_error
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
 from node_runtime.server.node import Node
 
@@ -25,13 +25,13 @@ class PinnedPrefixes:
     def __init__(self, node: Node) -> None:
         self._info = node.info
         self._engine = node.engine
-        self._pins: dict[int, dict[int, _Pin]] = {0: {}}  # by owner, then by id; 0 is the cluster
+        self._pins: dict[int, dict[int, _Pin]] = {0: {}}  # by session, then by id; 0 is the cluster
 
     async def preload(self, prefix: node_pb2.Prefix) -> int:
         """Returns the number of blocks pinned. The preload goes on if the caller stops waiting."""
         engine = self._engine
-        owner = engine.owner(prefix.owner) if prefix.owner else None
-        pins, quota = self._pins_of(owner), owner.quota if owner else None
+        session = engine.session(prefix.owner) if prefix.owner else None
+        pins, quota = self._pins_of(session), session.quota if session else None
         if prefix.prefix_id in pins:
             raise RelayError(
                 Reason.PREFIX_EXISTS, f"prefix {prefix.prefix_id} is loaded already. Release it first."
@@ -50,9 +50,9 @@ class PinnedPrefixes:
         def watch(sequence: Sequence) -> None:
             if sequence.state is State.RUNNING and sequence.computed == sequence.prompt_length:
                 pin.blocks, pin.loaded = engine.scheduler.pin(sequence), True
-                if not owner:
+                if not session:
                     self._info.prefixes.append(prefix)
-                    self._tell_owners()
+                    self._tell_sessions()
             elif sequence.ended:
                 engine.blocks_being_pinned -= set_aside
                 if (sequence.over_quota or sequence.overflowed) and pins.get(prefix.prefix_id) is pin:
@@ -72,18 +72,18 @@ class PinnedPrefixes:
             raise RelayError(Reason.REQUEST_CANCELLED, f"prefix {prefix.prefix_id} was released meanwhile.")
         return len(pin.blocks)
 
-    def release(self, owner_epoch: int, prefix_id: int) -> None:
-        pin = self._pins.get(owner_epoch, {}).pop(prefix_id, None)
+    def release(self, session_id: int, prefix_id: int) -> None:
+        pin = self._pins.get(session_id, {}).pop(prefix_id, None)
         if not pin:
             raise RelayError(Reason.UNKNOWN_PREFIX, f"prefix {prefix_id} is not loaded.")
         self._unpin(pin)
-        if pin.loaded and not owner_epoch:
+        if pin.loaded and not session_id:
             del self._info.prefixes[[each.prefix_id for each in self._info.prefixes].index(prefix_id)]
-            self._tell_owners()
+            self._tell_sessions()
 
-    def _tell_owners(self) -> None:
-        for owner in self._engine.owners:
-            owner.events.add_prefixes(self._info.prefixes)
+    def _tell_sessions(self) -> None:
+        for session in self._engine.sessions:
+            session.events.add_prefixes(self._info.prefixes)
 
     def _unpin(self, pin: _Pin) -> None:
         self._engine.scheduler.end(pin.sequence)
@@ -91,14 +91,14 @@ class PinnedPrefixes:
         pin.blocks, pin.ended = [], True
         self._engine.steps.wake()
 
-    def _pins_of(self, owner: Session | None) -> dict[int, _Pin]:
-        if owner is None:
+    def _pins_of(self, session: Session | None) -> dict[int, _Pin]:
+        if session is None:
             return self._pins[0]
-        if owner.epoch not in self._pins:
-            self._pins[owner.epoch] = {}
-            owner.on_detach.append(lambda: self._forget(owner))
-        return self._pins[owner.epoch]
+        if session.epoch not in self._pins:
+            self._pins[session.epoch] = {}
+            session.on_detach.append(lambda: self._forget(session))
+        return self._pins[session.epoch]
 
-    def _forget(self, owner: Session) -> None:
-        for pin in self._pins.pop(owner.epoch).values():
+    def _forget(self, session: Session) -> None:
+        for pin in self._pins.pop(session.epoch).values():
             self._unpin(pin)

@@ -30,13 +30,13 @@ class PromptService:
         if call.lend:
             request.prompt_digest = prompt_digest(sequence.root_key, sequence.tokens)
             engine.lend(request, self._node.lease_seconds)
-            request.lent_prompt = call.prompt if request.owner.quota else None
+            request.lent_prompt = call.prompt if request.session.quota else None
         return node_pb2.RunPromptReply()
 
     async def find_prompt(self, call: node_pb2.FindPromptRequest) -> node_pb2.LentPrompt:
         engine = self._engine
-        owner = engine.manual_owners.get(call.cluster_id)
-        request = owner and owner.requests.get(call.request_id)
+        session = engine.manual_sessions.get(call.cluster_id)
+        request = session and session.requests.get(call.request_id)
         if not request or not request.lease or request.lease.ended:
             raise RelayError(
                 Reason.KV_NOT_FOUND,
@@ -44,7 +44,10 @@ class PromptService:
                 "it was never run, or has been pulled or completed.",
             )
         ticket = node_pb2.Ticket(
-            owner=request.owner.epoch, node_epoch=engine.epoch, request_id=request.id, attempt=request.attempt
+            owner=request.session.epoch,
+            node_epoch=engine.epoch,
+            request_id=request.id,
+            attempt=request.attempt,
         )
         return node_pb2.LentPrompt(ticket=ticket, prompt=request.lent_prompt)
 

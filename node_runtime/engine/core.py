@@ -1,4 +1,4 @@
-"""A node's requests from start to end: the scheduler and the step loop, on behalf of their owners."""
+"""A node's requests from start to end: the scheduler and the step loop, on behalf of their sessions."""
 
 from __future__ import annotations
 
@@ -15,8 +15,15 @@ from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.block_hash import TOKEN_TYPECODE
 from kvrelay_proto.errors import NodeFault, Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
-from node_runtime.engine.request import Request, Session, completed_error, over_quota_error
-from node_runtime.engine.sessions import MAX_WAITING, SessionManager, overloaded_error
+from node_runtime.engine.sessions import (
+    MAX_WAITING,
+    Request,
+    Session,
+    SessionManager,
+    completed_error,
+    over_quota_error,
+    overloaded_error,
+)
 from node_runtime.engine.step_loop import StepLoop, StepRunner
 from node_runtime.engine.validation import RequestValidator
 from node_runtime.grammar.mask_pool import MaskPool, Vocabulary
@@ -103,35 +110,35 @@ class Engine(SessionManager):
                 request = sequence.request
                 if request and not sequence.quota and (request.lease or sequence.purpose is Purpose.STAGE):
                     self.end(request, RelayError(Reason.WRONG_ROLE, "the node has changed its role."))
-            self.tick()  # the owners hear of it at once
+            self.tick()  # the sessions hear of it at once
 
-    # Owners
+    # Sessions
 
-    def attach(self, owner_epoch: int, node_epoch: int, manual: node_pb2.ManualClient | None) -> Session:
-        owner = self._new_owner(owner_epoch, node_epoch)
+    def attach(self, session_id: int, node_epoch: int, manual: node_pb2.ManualClient | None) -> Session:
+        session = self._new_session(session_id, node_epoch)
         self._share_cache_changes()
         if manual is not None:
-            owner.quota, owner.cluster_id = self._grant_quota(manual), manual.cluster_id
-        self._owners[owner_epoch] = owner
-        owner.events.add_cache_changes(dict.fromkeys(self.pool.cached_keys, True))
-        owner.events.add_load(self.load())
+            session.quota, session.cluster_id = self._grant_quota(manual), manual.cluster_id
+        self._sessions[session_id] = session
+        session.events.add_cache_changes(dict.fromkeys(self.pool.cached_keys, True))
+        session.events.add_load(self.load())
         if self.costs:
-            owner.events.add_costs(encode_token_budget(self.costs.token_budget))
-        return owner
+            session.events.add_costs(encode_token_budget(self.costs.token_budget))
+        return session
 
     def heed_target(self, itl_slo_ms: float) -> None:
         if self.costs:
             self.costs.heed_target(itl_slo_ms)
             self.scheduler.token_budget = self.costs.token_budget
 
-    def detach(self, owner: Session) -> None:
-        super().detach(owner)
-        if owner.quota:
-            self.scheduler.quotas.discard(owner.quota)
+    def detach(self, session: Session) -> None:
+        super().detach(session)
+        if session.quota:
+            self.scheduler.quotas.discard(session.quota)
             self.steps.wake()
 
     def _grant_quota(self, manual: node_pb2.ManualClient) -> Quota:
-        if manual.cluster_id in self.manual_owners:
+        if manual.cluster_id in self.manual_sessions:
             raise RelayError(
                 Reason.DUPLICATE_NODE,
                 f"cluster_id {manual.cluster_id} is attached here already. Use another.",
@@ -154,7 +161,7 @@ class Engine(SessionManager):
 
     def open(self, ticket: node_pb2.Ticket, sequences: list[Sequence]) -> Request:
         """Queues a new attempt's sequences, in place of any earlier attempt's."""
-        self.check_fit(sequences, self.owner(ticket.owner).quota)
+        self.check_fit(sequences, self.session(ticket.owner).quota)
         if sequences and len(self.scheduler.waiting) >= MAX_WAITING:
             raise overloaded_error()
         request = self._new_request(ticket)
@@ -172,13 +179,13 @@ class Engine(SessionManager):
                 request.sequences.append(sequence)
                 if self.masks and sequence.sampling and sequence.sampling.grammar:
                     sequence.masked = -1
-                if quota := request.owner.quota:
+                if quota := request.session.quota:
                     sequence.quota = quota
                     quota.holders.append(sequence)
         self.steps.wake()
 
     def lend(self, request: Request, seconds: float) -> Lease:
-        quota = request.owner.quota
+        quota = request.session.quota
         request.lease = Lease(self.pool, seconds, time.monotonic, waits_for_reader=quota is not None)
         if quota:
             quota.holders.append(request.lease)
@@ -193,9 +200,9 @@ class Engine(SessionManager):
         if request.stepped and not request.stepped.done():
             request.stepped.set_result(failure or completed_error(request.id))
         elif failure:
-            request.owner.events.add_failure(request.id, request.attempt, failure)
-        del request.owner.requests[request.id]
-        request.owner.remember_completed(request.id, request.attempt)
+            request.session.events.add_failure(request.id, request.attempt, failure)
+        del request.session.requests[request.id]
+        request.session.remember_completed(request.id, request.attempt)
         if request.lease:
             request.lease.end()
             self._lending.discard(request)
@@ -268,8 +275,8 @@ class Engine(SessionManager):
 
     @property
     def is_shared(self) -> bool:
-        """Whether a coordinator, or another owner of automatic work, is attached."""
-        return any(not owner.quota for owner in self._owners.values())
+        """Whether a coordinator, or another session of automatic work, is attached."""
+        return any(not session.quota for session in self._sessions.values())
 
     @property
     def automatic_blocks(self) -> int:
@@ -313,8 +320,8 @@ class Engine(SessionManager):
         self._share_cache_changes()
         self._share_pace()
         load = self.load()
-        for owner in self._owners.values():
-            owner.events.add_load(load)
+        for session in self._sessions.values():
+            session.events.add_load(load)
 
     def _on_change(self, sequence: Sequence) -> None:
         request: Request = sequence.request
@@ -323,7 +330,7 @@ class Engine(SessionManager):
         request.changed.set()
         prefill = sequence.prefill
         if prefill and sequence.state is State.RUNNING and prefill.cached_tokens == len(sequence.tokens):
-            request.owner.events.add_prefill(request.id, request.attempt, prefill)  # no step will
+            request.session.events.add_prefill(request.id, request.attempt, prefill)  # no step will
         if sequence.state is State.ENDED:  # not now: the step's tokens have yet to be delivered
             asyncio.get_running_loop().call_soon(self.settle, request)
             if self.masks:
@@ -337,18 +344,18 @@ class Engine(SessionManager):
             self._judge_overflows(outcome)
         for sequence, position, scores in outcome.prompt_logprobs:
             request = sequence.request
-            request.owner.events.add_prompt_scores(request.id, request.attempt, position, scores)
+            request.session.events.add_prompt_scores(request.id, request.attempt, position, scores)
         for token in outcome.tokens:
             request = token.sequence.request
             if not request or request.ended:  # a probe belongs to no request
                 continue
             if not request.stepped:
-                request.owner.events.add_token(request.id, request.attempt, token, result)
+                request.session.events.add_token(request.id, request.attempt, token, result)
             elif token.sequence.prompt_length + token.position == token.sequence.fed:
                 request.stepped.set_result((token.token_id, result.logits.get(token.sample_index, b"")))
         for sequence, prefill in outcome.prefills:
             if request := sequence.request:  # a prefix belongs to no request
-                request.owner.events.add_prefill(request.id, request.attempt, prefill)
+                request.session.events.add_prefill(request.id, request.attempt, prefill)
                 request.trace.note_prefill(prefill)
         self._share_cache_changes()
 
@@ -382,13 +389,13 @@ class Engine(SessionManager):
                 now,
                 encode_token_budget(token_budget),
             )
-            for owner in self._owners.values():
-                owner.events.add_costs(costs)
+            for session in self._sessions.values():
+                session.events.add_costs(costs)
 
     def _share_cache_changes(self) -> None:
         if changes := self.pool.take_changes():
-            for owner in self._owners.values():
-                owner.events.add_cache_changes(changes)
+            for session in self._sessions.values():
+                session.events.add_cache_changes(changes)
 
 
 def overflow_error() -> RelayError:

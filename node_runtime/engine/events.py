@@ -1,4 +1,4 @@
-"""What a node has yet to tell one owner. It goes out as one message, however many steps it covers."""
+"""What a node has yet to tell one session. It goes out as one message, however many steps it covers."""
 
 from __future__ import annotations
 

@@ -1,76 +1,159 @@
-"""The record of owners and their requests that every back end keeps."""
+"""Whose each request is. A request lives only as long as its session stays attached."""
 
 from __future__ import annotations
 
 import abc
+import asyncio
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
-from node_runtime.engine.request import Request, Session, completed_error
+from node_runtime.engine.events import EventQueue
 from node_runtime.engine.request_trace import RequestTrace
+from node_runtime.kv_cache.lease import Lease
+from node_runtime.scheduler.quota import Quota
+from node_runtime.scheduler.sequence import Sequence
+
+T = TypeVar("T")
 
 # Twice what one coordinator can send.
 MAX_WAITING = 8192
+# A completion overtakes its start by moments, so only the latest need be remembered.
+_REMEMBERED_COMPLETIONS = 8192
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """One attempt at a request on this node, and everything that it holds here."""
+
+    session: Session
+    id: int
+    attempt: int
+    trace: RequestTrace
+    sequences: list[Sequence] = field(default_factory=list)
+    lease: Lease | None = None
+    prompt_digest: bytes = b""
+    lent_prompt: node_pb2.Prompt | None = None  # kept for FindPrompt, if the session is manual
+    stepped: asyncio.Future[tuple[int, bytes] | RelayError] | None = None  # its last manual step
+    ended: bool = False
+    # While it is only a reservation: for how long its session has shown no interest in it.
+    unrenewed_seconds: float | None = None
+    # Set when its staging, its lease or `ended` may have changed.
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Awaits work that is to stop when the request ends."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # the caller may be gone
+        self.tasks.add(task)
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+            self.tasks.discard(task)
+        if task.cancelled():
+            raise completed_error(self.id)
+        return task.result()
+
+
+class Session:
+    def __init__(self, epoch: int) -> None:
+        self.epoch = epoch
+        # These two are set for a manual client.
+        self.quota: Quota | None = None
+        self.cluster_id: int | None = None
+        self.on_detach: list[Callable[[], object]] = []
+        self.events = EventQueue()
+        self.requests: dict[int, Request] = {}
+        self.calls: Counter[tuple[int, int]] = Counter()  # in progress, by request id and attempt
+        self._completed: OrderedDict[int, int] = OrderedDict()  # request id: last attempt
+
+    def find(self, request_id: int, attempt: int) -> Request | None:
+        request = self.requests.get(request_id)
+        return request if request and request.attempt == attempt else None
+
+    def inventory(self) -> node_pb2.Inventory:
+        inventory = node_pb2.Inventory()
+        for key in {*self.calls, *((each.id, each.attempt) for each in self.requests.values())}:
+            inventory.tickets.add(request_id=key[0], attempt=key[1], calls=self.calls[key])
+        return inventory
+
+    def renew_reservations(self) -> None:
+        for request in self.requests.values():
+            if request.unrenewed_seconds:
+                request.unrenewed_seconds = 0.0
+
+    def is_completed(self, request_id: int, attempt: int) -> bool:
+        return attempt <= self._completed.get(request_id, -1)
+
+    def remember_completed(self, request_id: int, attempt: int) -> None:
+        self._completed[request_id] = max(attempt, self._completed.pop(request_id, 0))
+        if len(self._completed) > _REMEMBERED_COMPLETIONS:
+            self._completed.popitem(last=False)
 
 
 class SessionManager(abc.ABC):
     def __init__(self, epoch: int) -> None:
         self.epoch = epoch
         self.draining = False
-        self._owners: dict[int, Session] = {}
+        self._sessions: dict[int, Session] = {}
 
     @abc.abstractmethod
     def end(self, request: Request, failure: RelayError | None = None) -> None:
         """Frees all that the request holds, at whatever stage it is."""
 
-    def detach(self, owner: Session) -> None:
-        if self._owners.get(owner.epoch) is owner:
-            del self._owners[owner.epoch]
-        for request in list(owner.requests.values()):
+    def detach(self, session: Session) -> None:
+        if self._sessions.get(session.epoch) is session:
+            del self._sessions[session.epoch]
+        for request in list(session.requests.values()):
             self.end(request)
-        while owner.on_detach:
-            owner.on_detach.pop()()
-        owner.events.close()
+        while session.on_detach:
+            session.on_detach.pop()()
+        session.events.close()
 
     def expire_reservations(self, elapsed: float, limit: float) -> None:
         """Call on a timer. A manual client's reservations come out of its own quota, so they last."""
-        for owner in self.owners:
-            for request in [] if owner.quota else list(owner.requests.values()):
+        for session in self.sessions:
+            for request in [] if session.quota else list(session.requests.values()):
                 if request.unrenewed_seconds is None:
                     continue
-                is_in_use = (request.id, request.attempt) in owner.calls
+                is_in_use = (request.id, request.attempt) in session.calls
                 request.unrenewed_seconds = 0.0 if is_in_use else request.unrenewed_seconds + elapsed
                 if request.unrenewed_seconds > limit:
                     message = f"the reservation for request {request.id} went unused for {limit:g} s."
                     self.end(request, RelayError(Reason.LEASE_ENDED, message))
 
     @property
-    def owners(self) -> list[Session]:
-        return list(self._owners.values())
+    def sessions(self) -> list[Session]:
+        return list(self._sessions.values())
 
     @property
-    def manual_owners(self) -> dict[int, Session]:
-        return {each.cluster_id: each for each in self._owners.values() if each.cluster_id is not None}
+    def manual_sessions(self) -> dict[int, Session]:
+        return {each.cluster_id: each for each in self._sessions.values() if each.cluster_id is not None}
 
-    def owner(self, owner_epoch: int) -> Session:
-        if owner_epoch not in self._owners:
-            raise RelayError(Reason.STALE_EPOCH, f"owner {owner_epoch} is not attached. Call Attach first.")
-        return self._owners[owner_epoch]
+    def session(self, session_id: int) -> Session:
+        if session_id not in self._sessions:
+            raise RelayError(Reason.STALE_EPOCH, f"owner {session_id} is not attached. Call Attach first.")
+        return self._sessions[session_id]
 
     def find(self, ticket: node_pb2.Ticket) -> Request | None:
         self._check_epoch(ticket.node_epoch)
-        return self.owner(ticket.owner).find(ticket.request_id, ticket.attempt)
+        return self.session(ticket.owner).find(ticket.request_id, ticket.attempt)
 
-    def _new_owner(self, owner_epoch: int, node_epoch: int) -> Session:
+    def _new_session(self, session_id: int, node_epoch: int) -> Session:
         """Ends the caller's earlier attachment. The new one is not listed yet."""
         self._check_epoch(node_epoch)
         if self.draining:
             raise RelayError(Reason.NOT_SERVING, "the node is draining. Use another.")
-        if not owner_epoch:
+        if not session_id:
             raise RelayError(Reason.BAD_REQUEST, "owner is 0. Give a random 64-bit number.")
-        if owner_epoch in self._owners:
-            self.detach(self._owners[owner_epoch])
-        return Session(owner_epoch)
+        if session_id in self._sessions:
+            self.detach(self._sessions[session_id])
+        return Session(session_id)
 
     def _new_request(self, ticket: node_pb2.Ticket) -> Request:
         """Lists a new attempt, in place of any earlier one."""
@@ -78,16 +161,16 @@ class SessionManager(abc.ABC):
             raise RelayError(
                 Reason.DUPLICATE_REQUEST, f"request {ticket.request_id} is live here already. Use a new id."
             )
-        owner = self.owner(ticket.owner)
-        earlier = owner.requests.get(ticket.request_id)
-        if owner.is_completed(ticket.request_id, ticket.attempt) or (
+        session = self.session(ticket.owner)
+        earlier = session.requests.get(ticket.request_id)
+        if session.is_completed(ticket.request_id, ticket.attempt) or (
             earlier and earlier.attempt > ticket.attempt
         ):
             raise completed_error(ticket.request_id)
         if earlier:
             self.end(earlier)
-        request = Request(owner, ticket.request_id, ticket.attempt, RequestTrace(ticket))
-        owner.requests[ticket.request_id] = request
+        request = Request(session, ticket.request_id, ticket.attempt, RequestTrace(ticket))
+        session.requests[ticket.request_id] = request
         return request
 
     def _check_epoch(self, node_epoch: int) -> None:
@@ -99,3 +182,16 @@ class SessionManager(abc.ABC):
 
 def overloaded_error() -> RelayError:
     return RelayError(Reason.OVERLOADED, f"{MAX_WAITING} requests wait at the node. Try again later.")
+
+
+def completed_error(request_id: int) -> RelayError:
+    return RelayError(
+        Reason.REQUEST_CANCELLED, f"request {request_id} has been completed. Use a new id or a later attempt."
+    )
+
+
+def over_quota_error() -> RelayError:
+    return RelayError(
+        Reason.NO_FREE_BLOCKS,
+        "the client's quota has no room for this. Complete a request, release a prefix, or ask for more.",
+    )

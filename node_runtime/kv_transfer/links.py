@@ -17,7 +17,7 @@ from kvrelay_proto import layout
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
 from node_runtime.distributed.workers import Workers
-from node_runtime.engine.request import Session
+from node_runtime.engine.sessions import Session
 from node_runtime.kv_transfer.block_reading import LocalPool
 from node_runtime.kv_transfer.lease_calls import LeaseCalls
 from node_runtime.kv_transfer.node_link import NodeLink
@@ -61,7 +61,7 @@ class _Entry:
 
 
 class Links:
-    """One link for each peer epoch, shared by the owners that asked for it."""
+    """One link for each peer epoch, shared by the sessions that asked for it."""
 
     def __init__(
         self,
@@ -78,42 +78,42 @@ class Links:
         self.silence_seconds = silence_seconds
         self._entries: dict[int, _Entry] = {}
 
-    async def link(self, owner: Session, address: str, peer_epoch: int) -> node_pb2.LinkReply:
+    async def link(self, session: Session, address: str, peer_epoch: int) -> node_pb2.LinkReply:
         if peer_epoch not in self._entries:
             opened = asyncio.get_running_loop().create_future()
             keeper = asyncio.create_task(self._keep(address, peer_epoch, opened))
             self._entries[peer_epoch] = _Entry(opened, keeper)
         entry = self._entries[peer_epoch]
-        already_linked = owner in entry.users
-        entry.users.add(owner)
+        already_linked = session in entry.users
+        entry.users.add(session)
         link = await asyncio.shield(entry.opened)
         if isinstance(link, RelayError):
             raise link
         return node_pb2.LinkReply(transport=link.transport, already_linked=already_linked)
 
-    def get(self, owner: Session, peer_epoch: int) -> Link:
-        entry = self._used_by(owner, peer_epoch)
+    def get(self, session: Session, peer_epoch: int) -> Link:
+        entry = self._used_by(session, peer_epoch)
         link = entry.opened.result() if entry.opened.done() else None
         if not isinstance(link, Link):
             raise _not_linked()
         return link
 
-    def unlink(self, owner: Session, peer_epoch: int) -> None:
-        entry = self._used_by(owner, peer_epoch)
-        entry.users.remove(owner)
+    def unlink(self, session: Session, peer_epoch: int) -> None:
+        entry = self._used_by(session, peer_epoch)
+        entry.users.remove(session)
         if not entry.users:
             del self._entries[peer_epoch]
             entry.keeper.cancel()
             if not entry.opened.done():
                 entry.opened.set_result(_not_linked())
 
-    def unlink_all(self, owner: Session) -> None:
-        for peer_epoch in [epoch for epoch, entry in self._entries.items() if owner in entry.users]:
-            self.unlink(owner, peer_epoch)
+    def unlink_all(self, session: Session) -> None:
+        for peer_epoch in [epoch for epoch, entry in self._entries.items() if session in entry.users]:
+            self.unlink(session, peer_epoch)
 
-    def _used_by(self, owner: Session, peer_epoch: int) -> _Entry:
+    def _used_by(self, session: Session, peer_epoch: int) -> _Entry:
         entry = self._entries.get(peer_epoch)
-        if not entry or owner not in entry.users:
+        if not entry or session not in entry.users:
             raise _not_linked()
         return entry
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.engine.core import Engine
-from node_runtime.engine.request import Request
+from node_runtime.engine.sessions import Request
 from node_runtime.kv_cache.lease import Lease
 from node_runtime.kv_transfer.receiver import lease_ended
 

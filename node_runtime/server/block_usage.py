@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from kvrelay_proto.v1 import requests_pb2
 from node_runtime.engine.backend import Backend
-from node_runtime.engine.request import Request
+from node_runtime.engine.sessions import Request
 from node_runtime.scheduler.sequence import State
 
 HOLDERS_SERVICE = requests_pb2.DESCRIPTOR.services_by_name["NodeHolders"]
@@ -21,7 +21,9 @@ class Holders:
         self._holding = holding
 
     async def get_holders(self, call: requests_pb2.GetHoldersRequest) -> requests_pb2.NodeHoldings:
-        holders = [self._describe(each) for owner in self._engine.owners for each in owner.requests.values()]
+        holders = [
+            self._describe(each) for session in self._engine.sessions for each in session.requests.values()
+        ]
         holders.sort(key=lambda holder: -holder.blocks)
         return requests_pb2.NodeHoldings(blocks=self._engine.load().blocks, holders=holders)
 
@@ -29,7 +31,7 @@ class Holders:
         state, blocks = self._holding(request)
         return requests_pb2.Holder(
             request_id=request.trace.label,
-            cluster_id=request.owner.cluster_id,
+            cluster_id=request.session.cluster_id,
             state=state,
             blocks=blocks,
             age_ms=(time.monotonic() - request.trace.opened_at) * 1000,

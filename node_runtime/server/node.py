@@ -31,13 +31,13 @@ class BaseNode(Generic[BackendT, LinksT]):
 
     def drain(self) -> None:
         self.engine.draining = True
-        self.engine.tick()  # the owners hear of it at once
+        self.engine.tick()  # the sessions hear of it at once
 
     def take_new_epoch(self) -> None:
         """After being declared dead: all that was begun or lent before means nothing now."""
         self.info.epoch = self.engine.epoch = new_epoch()
-        for owner in self.engine.owners:
-            self.engine.detach(owner)
+        for session in self.engine.sessions:
+            self.engine.detach(session)
 
     def require_role(self, role: common_pb2.Role) -> None:
         """Only new work is checked, so that what has been admitted outlives a change of role."""
@@ -50,11 +50,11 @@ AnyNode = BaseNode[Backend, PeerLinks]
 
 
 def inventoried(handler: Handler) -> Handler:
-    """Lists a running call in its owner's inventory, so that a slow call is not taken for a lost one."""
+    """Lists a running call in its session's inventory, so that a slow call is not taken for a lost one."""
 
     @functools.wraps(handler)
     async def counted(service: Any, call: Any) -> Any:
-        calls = service._engine.owner(call.ticket.owner).calls
+        calls = service._engine.session(call.ticket.owner).calls
         key = call.ticket.request_id, call.ticket.attempt
         calls[key] += 1
         try:

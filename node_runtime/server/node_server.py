@@ -103,7 +103,7 @@ async def _keep_up(engine: Backend, watchdog: Watchdog, settings: HostSettings) 
         engine.tick()
         if engine.draining:
             # A coordinator lets go by itself, once it has the last token. A manual client never does.
-            if not any(owner.requests or not owner.quota for owner in engine.owners):
+            if not any(session.requests or not session.quota for session in engine.sessions):
                 return
             drained_for += HEARTBEAT_SECONDS
         await asyncio.sleep(HEARTBEAT_SECONDS)

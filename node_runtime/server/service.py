@@ -11,7 +11,7 @@ from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from kvrelay_proto.v1.common_pb2 import BlockCounts
 from node_runtime.engine.core import Engine
-from node_runtime.engine.request import Request
+from node_runtime.engine.sessions import Request
 from node_runtime.kv_transfer.migration import lend_running
 from node_runtime.scheduler.sequence import Purpose
 from node_runtime.server.node import AnyNode, Node, inventoried
@@ -25,27 +25,27 @@ class CommonCalls(abc.ABC):
         self._engine = node.engine
 
     async def describe(self, request: node_pb2.DescribeRequest) -> node_pb2.NodeInfo:
-        self._node.info.manual_cluster_ids[:] = self._engine.manual_owners
+        self._node.info.manual_cluster_ids[:] = self._engine.manual_sessions
         return self._node.info
 
     async def attach(
         self, request: node_pb2.AttachRequest, send: Callable[[node_pb2.NodeEvent], Awaitable[None]]
     ) -> None:
         manual = request.manual if request.HasField("manual") else None
-        owner = self._engine.attach(request.owner, request.node_epoch, manual)
+        session = self._engine.attach(request.owner, request.node_epoch, manual)
         try:
-            while event := await owner.events.take():
+            while event := await session.events.take():
                 await send(event)
         finally:
-            self._engine.detach(owner)
-            self._node.links.unlink_all(owner)
+            self._engine.detach(session)
+            self._node.links.unlink_all(session)
 
     async def link(self, request: node_pb2.LinkRequest) -> node_pb2.LinkReply:
-        owner = self._engine.owner(request.owner)
-        return await self._node.links.link(owner, request.peer_address, request.peer_epoch)
+        session = self._engine.session(request.owner)
+        return await self._node.links.link(session, request.peer_address, request.peer_epoch)
 
     async def unlink(self, request: node_pb2.UnlinkRequest) -> node_pb2.UnlinkReply:
-        self._node.links.unlink(self._engine.owner(request.owner), request.peer_epoch)
+        self._node.links.unlink(self._engine.session(request.owner), request.peer_epoch)
         return node_pb2.UnlinkReply()
 
     async def drain(self, request: node_pb2.DrainRequest) -> node_pb2.DrainReply:
@@ -64,17 +64,17 @@ class CommonCalls(abc.ABC):
             # A choice that cannot be ended alone yet runs on, and its tokens are dropped.
             with contextlib.suppress(RelayError):
                 self._complete(ticket, each.choice if each.HasField("choice") else None)
-        owner = self._engine.owner(call.owner)
-        owner.renew_reservations()
+        session = self._engine.session(call.owner)
+        session.renew_reservations()
         if call.inventory:
-            owner.events.add_inventory(owner.inventory())
+            session.events.add_inventory(session.inventory())
         return node_pb2.ReconcileReply()
 
     def _complete(self, ticket: node_pb2.Ticket, choice: int | None) -> bool:
         engine = self._engine
         request = engine.find(ticket)
         if choice is None:
-            engine.owner(ticket.owner).remember_completed(ticket.request_id, ticket.attempt)
+            engine.session(ticket.owner).remember_completed(ticket.request_id, ticket.attempt)
             if request:
                 engine.end(request)
         elif request:
@@ -83,7 +83,7 @@ class CommonCalls(abc.ABC):
 
     async def get_block_status(self, request: node_pb2.GetBlockStatusRequest) -> node_pb2.NodeLoad:
         load = self._engine.load()
-        if quota := request.owner and self._engine.owner(request.owner).quota:
+        if quota := request.owner and self._engine.session(request.owner).quota:
             free = quota.free_blocks
             load.quota.CopyFrom(
                 BlockCounts(size=load.blocks.size, total=quota.blocks, free=free, in_use=quota.blocks - free)

@@ -100,7 +100,7 @@ class LocalNode:
 
     @property
     def requests(self):
-        return [request for owner in self.engine.owners for request in owner.requests.values()]
+        return [request for session in self.engine.sessions for request in session.requests.values()]
 
     @property
     def is_idle(self):

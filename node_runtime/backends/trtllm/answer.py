@@ -13,7 +13,7 @@ from kvrelay_proto.v1 import node_pb2
 from node_runtime.backends.trtllm.arguments import sampling_arguments
 from node_runtime.backends.trtllm.library import Run
 from node_runtime.backends.trtllm.room import URGENT
-from node_runtime.engine.request import Request
+from node_runtime.engine.sessions import Request
 from node_runtime.scheduler.batch import NewToken
 from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.sequence import Prefill, Sequence
@@ -156,7 +156,7 @@ class Answer:
                 cached, known - cached, started_at=started_at, seconds=time.monotonic() - started_at
             )
             self._engine.prefill_tokens += prefill.computed_tokens
-            self._request.owner.events.add_prefill(self._request.id, self._request.attempt, prefill)
+            self._request.session.events.add_prefill(self._request.id, self._request.attempt, prefill)
             self._request.trace.note_prefill(prefill)
             self._take(tokens)
         elif not run.finished and not self._finished:
@@ -185,7 +185,7 @@ class Answer:
         request = self._request
         if not (self.held_back or self._stopped):
             for token in self._unsent:
-                request.owner.events.add_token(request.id, request.attempt, token, _NO_SCORES)
+                request.session.events.add_token(request.id, request.attempt, token, _NO_SCORES)
             self._unsent.clear()
 
 

@@ -19,7 +19,7 @@ from node_runtime.backends.trtllm import support
 from node_runtime.backends.trtllm.engine import TrtllmEngine
 from node_runtime.backends.trtllm.peers import TRANSPORT, Peers
 from node_runtime.backends.trtllm.room import Claim
-from node_runtime.engine.request import Request, completed_error
+from node_runtime.engine.sessions import Request, completed_error
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
 from node_runtime.server.node import BaseNode, inventoried
 
@@ -66,7 +66,7 @@ class DecodeCalls:
 
     @inventoried
     async def pull_kv(self, call: node_pb2.PullKvRequest) -> node_pb2.PullKvReply:
-        source = self._node.links.get(self._engine.owner(call.ticket.owner), call.source.node_epoch)
+        source = self._node.links.get(self._engine.session(call.ticket.owner), call.source.node_epoch)
         request, staging = self._staging(call.ticket, State.RESERVED, "Call ReserveKv first.")
         if staging.pulling:
             raise RelayError(Reason.DUPLICATE_REQUEST, f"request {request.id} is being pulled already.")

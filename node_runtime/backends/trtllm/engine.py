@@ -17,8 +17,7 @@ from node_runtime.backends.trtllm.arguments import Limits
 from node_runtime.backends.trtllm.library import Library
 from node_runtime.backends.trtllm.pool_watch import PoolWatch
 from node_runtime.backends.trtllm.room import Claim, Room
-from node_runtime.engine.request import Request, Session
-from node_runtime.engine.sessions import MAX_WAITING, SessionManager, overloaded_error
+from node_runtime.engine.sessions import MAX_WAITING, Request, Session, SessionManager, overloaded_error
 from node_runtime.engine.validation import RequestValidator
 from node_runtime.scheduler.sequence import Purpose, Sequence
 
@@ -74,12 +73,12 @@ class TrtllmEngine(SessionManager):
         for task in self._tasks:
             task.cancel()
 
-    def attach(self, owner_epoch: int, node_epoch: int, manual: node_pb2.ManualClient | None) -> Session:
+    def attach(self, session_id: int, node_epoch: int, manual: node_pb2.ManualClient | None) -> Session:
         if manual is not None:
             raise support.unsupported(support.MANUAL_CLIENTS)
-        owner = self._owners[owner_epoch] = self._new_owner(owner_epoch, node_epoch)
-        owner.events.add_load(self.load())
-        return owner
+        session = self._sessions[session_id] = self._new_session(session_id, node_epoch)
+        session.events.add_load(self.load())
+        return session
 
     # Requests
 
@@ -157,9 +156,9 @@ class TrtllmEngine(SessionManager):
         request.ended = True
         request.trace.end(failure)
         if failure:
-            request.owner.events.add_failure(request.id, request.attempt, failure)
-        del request.owner.requests[request.id]
-        request.owner.remember_completed(request.id, request.attempt)
+            request.session.events.add_failure(request.id, request.attempt, failure)
+        del request.session.requests[request.id]
+        request.session.remember_completed(request.id, request.attempt)
         holdings = self.holdings.pop(request)
         for answer in holdings.answers.values():
             answer.stop()
@@ -184,8 +183,8 @@ class TrtllmEngine(SessionManager):
 
     def tick(self) -> None:
         load = self.load()
-        for owner in self._owners.values():
-            owner.events.add_load(load)
+        for session in self._sessions.values():
+            session.events.add_load(load)
 
     def load(self) -> node_pb2.NodeLoad:
         """The library counts cached blocks as free, and pins none."""

@@ -22,7 +22,7 @@ from node_runtime.backends.trtllm.pool_watch import PoolWatch
 from node_runtime.backends.trtllm.prefixes import PrefixCalls
 from node_runtime.backends.trtllm.prompt_calls import PromptCalls
 from node_runtime.backends.trtllm.support import BACKEND, PREFIXES, UNSUPPORTED, RefusedCalls
-from node_runtime.engine.request import Request
+from node_runtime.engine.sessions import Request
 from node_runtime.engine.validation import RequestValidator
 from node_runtime.server.block_usage import HOLDERS_SERVICE, Holders
 from node_runtime.server.node import BaseNode

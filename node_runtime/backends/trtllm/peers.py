@@ -11,7 +11,7 @@ from kvrelay_common.rpc import open_channel, relay_errors
 from kvrelay_proto import layout
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import backend_pb2_grpc, node_pb2, node_pb2_grpc
-from node_runtime.engine.request import Session
+from node_runtime.engine.sessions import Session
 
 TRANSPORT = "trtllm-nixl"
 _CONNECT_SECONDS = 10.0
@@ -21,35 +21,35 @@ class Peers:
     def __init__(self, info: node_pb2.NodeInfo, access: PeerAccess) -> None:
         self._info = info
         self._access = access
-        self._channels: dict[tuple[Session, int], grpc.aio.Channel] = {}  # by owner and peer epoch
+        self._channels: dict[tuple[Session, int], grpc.aio.Channel] = {}  # by session and peer epoch
         self._closing: set[asyncio.Task[None]] = set()
 
-    async def link(self, owner: Session, address: str, peer_epoch: int) -> node_pb2.LinkReply:
+    async def link(self, session: Session, address: str, peer_epoch: int) -> node_pb2.LinkReply:
         channel = open_channel(address, self._access.credentials)
         try:
             await self._check(channel, address, peer_epoch)
         except BaseException:
             self._close(channel)
             raise
-        if already_linked := self._channels.setdefault((owner, peer_epoch), channel) is not channel:
+        if already_linked := self._channels.setdefault((session, peer_epoch), channel) is not channel:
             self._close(channel)
         return node_pb2.LinkReply(transport=TRANSPORT, already_linked=already_linked)
 
-    def get(self, owner: Session, peer_epoch: int) -> backend_pb2_grpc.StateExportStub:
-        return backend_pb2_grpc.StateExportStub(self._channel(owner, peer_epoch))
+    def get(self, session: Session, peer_epoch: int) -> backend_pb2_grpc.StateExportStub:
+        return backend_pb2_grpc.StateExportStub(self._channel(session, peer_epoch))
 
-    def unlink(self, owner: Session, peer_epoch: int) -> None:
-        self._close(self._channel(owner, peer_epoch))
-        del self._channels[owner, peer_epoch]
+    def unlink(self, session: Session, peer_epoch: int) -> None:
+        self._close(self._channel(session, peer_epoch))
+        del self._channels[session, peer_epoch]
 
-    def unlink_all(self, owner: Session) -> None:
-        for key in [key for key in self._channels if key[0] is owner]:
+    def unlink_all(self, session: Session) -> None:
+        for key in [key for key in self._channels if key[0] is session]:
             self.unlink(*key)
 
-    def _channel(self, owner: Session, peer_epoch: int) -> grpc.aio.Channel:
-        if (owner, peer_epoch) not in self._channels:
+    def _channel(self, session: Session, peer_epoch: int) -> grpc.aio.Channel:
+        if (session, peer_epoch) not in self._channels:
             raise RelayError(Reason.NOT_LINKED, "there is no link to that node. Call Link first.")
-        return self._channels[owner, peer_epoch]
+        return self._channels[session, peer_epoch]
 
     def _close(self, channel: grpc.aio.Channel) -> None:
         task = asyncio.create_task(channel.close())

@@ -93,5 +93,5 @@ class PrefixCalls:
         listed = node_pb2.PrefixList(prefixes=prefixes).prefixes
         del self._info.prefixes[:]
         self._info.prefixes.extend(listed)
-        for owner in self._engine.owners:
-            owner.events.add_prefixes(listed)
+        for session in self._engine.sessions:
+            session.events.add_prefixes(listed)

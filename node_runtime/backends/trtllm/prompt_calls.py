@@ -12,7 +12,7 @@ from kvrelay_proto.v1 import backend_pb2, common_pb2, node_pb2
 from node_runtime.backends.trtllm import support
 from node_runtime.backends.trtllm.engine import Holdings, TrtllmEngine
 from node_runtime.backends.trtllm.peers import Peers
-from node_runtime.engine.request import Request
+from node_runtime.engine.sessions import Request
 from node_runtime.scheduler.sequence import Purpose
 from node_runtime.server.node import BaseNode, inventoried
 

@@ -107,7 +107,7 @@ async def test_a_slow_hand_off_is_not_taken_for_a_lost_one(lab, monkeypatch):
     prompt_node, decode = await add(lab, "prompt"), await add(lab, "decode", lease_seconds=0.1)
     decode.hosted.node.links.silence_seconds = 60
     slow, asked = lab.gate(prompt_node.runner, "launch"), []
-    decode.engine.owners[0].renew_reservations = lambda: asked.append(True)
+    decode.engine.sessions[0].renew_reservations = lambda: asked.append(True)
     call = lab.greedy(prompt_of(0), 5)
     await until(lambda: len(asked) > 12, "many inventories have been taken")
     slow.open()
@@ -223,7 +223,7 @@ async def test_a_mass_disconnect_takes_few_calls_and_frees_everything(lab, small
     await asyncio.gather(*(node.idle() for node in nodes))
     window = lab.coordinator.registry.members["decode-0"].window
     assert not (window.waiting or window._admitted or window._priorities)
-    assert len(nodes[1].engine.owners[0]._completed) < 100
+    assert len(nodes[1].engine.sessions[0]._completed) < 100
 
 
 async def test_queued_requests_go_to_a_new_node_and_lose_no_try_to_a_death(lab, small_window):

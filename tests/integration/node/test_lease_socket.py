@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has 
 
 
 def calls_of(pair):
-    return pair.d.hosted.node.links.get(pair.d.engine.owner(pair.reader.owner), pair.p.info.epoch).calls
+    return pair.d.hosted.node.links.get(pair.d.engine.session(pair.reader.owner), pair.p.info.epoch).calls
 
 
 @pytest.mark.parametrize("peer", ["near", "asked for tcp", "in another container", "another user's"])

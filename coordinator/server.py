@@ -13,6 +13,7 @@ import uvicorn
 from starlette.middleware import Middleware
 
 from coordinator.access import Access, AccessSettings
+from coordinator.admin.metrics import metrics_routes
 from coordinator.admin.profiling import ProfilingService, profiling_routes
 from coordinator.admin.requests import RequestsService, requests_routes
 from coordinator.admin.service import AdminService, admin_routes
@@ -31,7 +32,6 @@ from coordinator.frontend.http.auth import AuthMiddleware
 from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.frontend.tokenizer import ModelText
 from coordinator.limits import MAX_BODY_BYTES
-from coordinator.observability.metrics import metrics_routes
 from coordinator.observability.monitor import Monitor
 from coordinator.routing.router import Router
 from coordinator.settings import CoordinatorSettings
@@ -94,7 +94,7 @@ class Coordinator:
             settings.node_wait_seconds,
             monitor.timelines,
         )
-        membership = Membership(registry, prefixes, dispatcher.vacate, self._access.peers)
+        membership = Membership(registry, prefixes, dispatcher.migrate_requests, self._access.peers)
         generator = self._generator = RequestProcessor(
             text,
             dispatcher,

@@ -31,7 +31,7 @@ _Call = Callable[[NodeProfilingStub], Awaitable[Any]]
 
 class ProfilingService:
     def __init__(self, registry: NodeRegistry) -> None:
-        self._roster = registry
+        self._registry = registry
         # Two starts at once could each win some nodes, and both give up.
         self._starting = asyncio.Lock()
 
@@ -39,12 +39,12 @@ class ProfilingService:
         self, request: profiling_pb2.StartProfileRequest
     ) -> profiling_pb2.StartProfileReply:
         # A caller that hangs up must not leave half a pool recording.
-        return await asyncio.shield(self._start(self._members(request.pool), request.options))
+        return await asyncio.shield(self._start(self._clients(request.pool), request.options))
 
     async def stop_profile(self, request: profiling_pb2.StopProfileRequest) -> profiling_pb2.StopProfileReply:
         stop = profiling_pb2.StopRecordingRequest()
-        members = self._members(request.pool)
-        traces, errors = await asyncio.shield(_call_all(members, lambda node: node.StopRecording(stop)))
+        clients = self._clients(request.pool)
+        traces, errors = await asyncio.shield(_call_all(clients, lambda node: node.StopRecording(stop)))
         # A node that joined late, or whose pool was left out, has nothing to stop.
         failures = {node: error for node, error in errors.items() if error.reason is not Reason.BAD_REQUEST}
         if not traces:
@@ -56,49 +56,49 @@ class ProfilingService:
         )
 
     async def _start(
-        self, members: list[NodeClient], options: profiling_pb2.ProfileOptions
+        self, clients: list[NodeClient], options: profiling_pb2.ProfileOptions
     ) -> profiling_pb2.StartProfileReply:
         async with self._starting:
-            started, errors = await _call_all(members, lambda node: node.StartRecording(options))
+            started, errors = await _call_all(clients, lambda node: node.StartRecording(options))
             if errors:
                 discard = profiling_pb2.StopRecordingRequest(discard=True)
                 await _call_all(
-                    [each for each in members if each.id in started], lambda node: node.StopRecording(discard)
+                    [each for each in clients if each.id in started], lambda node: node.StopRecording(discard)
                 )
                 raise _as_one(errors)
         return profiling_pb2.StartProfileReply(nodes=started)
 
-    def _members(self, pool: str) -> list[NodeClient]:
+    def _clients(self, pool: str) -> list[NodeClient]:
         if pool not in _ROLES_OF_POOL:
             raise bad_request(
                 f"pool is {quoted(pool)}. Give prompt or decode, or leave it out for both.", "pool"
             )
-        members = [member for role in _ROLES_OF_POOL[pool] for member in self._roster.ready(role)]
-        if not members:
+        clients = [client for role in _ROLES_OF_POOL[pool] for client in self._registry.ready(role)]
+        if not clients:
             raise RelayError(
                 Reason.NOT_SERVING, f"no {f'{pool} ' if pool else ''}node is ready. See `kvrelay status`."
             )
-        return members
+        return clients
 
 
-async def _call_all(members: list[NodeClient], call: _Call) -> tuple[dict[str, Any], dict[str, RelayError]]:
+async def _call_all(clients: list[NodeClient], call: _Call) -> tuple[dict[str, Any], dict[str, RelayError]]:
     """The replies and the errors, each by node."""
     replies: dict[str, Any] = {}
     errors: dict[str, RelayError] = {}
 
-    async def ask(member: NodeClient) -> None:
+    async def ask(client: NodeClient) -> None:
         try:
-            async with open_channel(member.address, member.credentials) as channel:
+            async with open_channel(client.address, client.credentials) as channel:
                 with relay_errors():
-                    replies[member.id] = await call(NodeProfilingStub(channel))
+                    replies[client.id] = await call(NodeProfilingStub(channel))
         except RelayError as error:
-            errors[member.id] = error
+            errors[client.id] = error
 
     # No deadline, as a long trace takes minutes. The loss of a member cancels what it spawned.
-    if tasks := [member.spawn(ask(member)) for member in members if not member.lost.is_set()]:
+    if tasks := [client.spawn(ask(client)) for client in clients if not client.lost.is_set()]:
         await asyncio.wait(tasks)
     lost = RelayError(Reason.NOT_SERVING, "the node was lost. See `kvrelay status`.")
-    ids = [member.id for member in members]
+    ids = [client.id for client in clients]
     return (
         {node: replies[node] for node in ids if node in replies},
         {node: errors.get(node, lost) for node in ids if node not in replies},

@@ -28,7 +28,7 @@ _REPLY_ID_PREFIXES = ("", "cmpl-", "chatcmpl-")
 
 class RequestsService:
     def __init__(self, registry: NodeRegistry, timelines: Timelines, generator: RequestProcessor) -> None:
-        self._roster = registry
+        self._registry = registry
         self._timelines = timelines
         self._generator = generator
 
@@ -73,20 +73,22 @@ class RequestsService:
         return []
 
     async def list_holders(self, call: requests_pb2.ListHoldersRequest) -> requests_pb2.ListHoldersReply:
-        members = [self._roster.member(call.node_id)] if call.node_id else [*self._roster.members.values()]
-        members.sort(key=lambda member: (member.role, len(member.id), member.id))
-        return requests_pb2.ListHoldersReply(nodes=await asyncio.gather(*map(_holdings, members)))
+        clients = (
+            [self._registry.client(call.node_id)] if call.node_id else [*self._registry.clients.values()]
+        )
+        clients.sort(key=lambda client: (client.role, len(client.id), client.id))
+        return requests_pb2.ListHoldersReply(nodes=await asyncio.gather(*map(_holdings, clients)))
 
 
-async def _holdings(member: NodeClient) -> requests_pb2.NodeHoldings:
+async def _holdings(client: NodeClient) -> requests_pb2.NodeHoldings:
     try:
-        async with open_channel(member.address, member.credentials) as channel:
+        async with open_channel(client.address, client.credentials) as channel:
             with relay_errors():
                 ask = NodeHoldersStub(channel).GetHolders
                 holdings = await ask(requests_pb2.GetHoldersRequest(), timeout=_ASK_SECONDS)
     except RelayError as error:
         holdings = requests_pb2.NodeHoldings(error=error.message)
-    holdings.node_id = member.id
+    holdings.node_id = client.id
     return holdings
 
 

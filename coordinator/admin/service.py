@@ -48,7 +48,7 @@ class AdminService:
         self._autoscaler = autoscaler
 
     async def get_status(self, request: admin_pb2.GetStatusRequest) -> admin_pb2.ClusterStatus:
-        refreshes = (each.refresh_load(_FRESH_LOAD_SECONDS) for each in self.registry.members.values())
+        refreshes = (each.refresh_load(_FRESH_LOAD_SECONDS) for each in self.registry.clients.values())
         wanted, _ = await asyncio.gather(
             self._scaler.last_known(_FRESH_LOAD_SECONDS), asyncio.gather(*refreshes)
         )
@@ -73,10 +73,10 @@ class AdminService:
         return status
 
     async def drain_node(self, request: admin_pb2.DrainNodeRequest) -> admin_pb2.NodeStatus:
-        member = self.registry.member(request.node_id)
+        client = self.registry.client(request.node_id)
         async with self._by_hand("drain"):
-            await self._scaler.drain(member)
-        return describe_departed(member)
+            await self._scaler.drain(client)
+        return describe_departed(client)
 
     async def scale(self, request: admin_pb2.ScaleRequest) -> admin_pb2.ClusterStatus:
         async with self._by_hand("scale"):
@@ -85,8 +85,8 @@ class AdminService:
 
     async def set_node_role(self, request: admin_pb2.SetNodeRoleRequest) -> admin_pb2.NodeStatus:
         async with self._by_hand("role"):
-            member = await self._scaler.set_role(request.node_id, request.role.strip().lower())
-        return describe_with_load(member)
+            client = await self._scaler.set_role(request.node_id, request.role.strip().lower())
+        return describe_with_load(client)
 
     async def replace_node(self, request: admin_pb2.ReplaceNodeRequest) -> admin_pb2.NodeStatus:
         async with self._by_hand("rollout"):
@@ -105,7 +105,7 @@ class AdminService:
         return admin_pb2.ListPrefixesReply(prefixes=self._prefixes.describe_all())
 
     def _by_hand(self, command: str) -> contextlib.AbstractAsyncContextManager[None]:
-        return self._autoscaler.giving_way(command) if self._autoscaler else contextlib.nullcontext()
+        return self._autoscaler.paused_for(command) if self._autoscaler else contextlib.nullcontext()
 
 
 class PreloadBody(BaseModel):

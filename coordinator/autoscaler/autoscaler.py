@@ -10,10 +10,10 @@ import time
 from collections.abc import AsyncIterator, Sequence
 
 from coordinator.autoscaler.decision_log import DecisionLog, describe
-from coordinator.autoscaler.leader_election import SILENCE_SECONDS, LeaderElection, Meeting, Note
+from coordinator.autoscaler.leader_election import SILENCE_SECONDS, Candidacy, ElectionResult, LeaderElection
 from coordinator.autoscaler.policy import Decision, Policy
 from coordinator.autoscaler.rules import OTHER_POOL, Rules
-from coordinator.autoscaler.snapshot import Survey
+from coordinator.autoscaler.snapshot import SnapshotTaker
 from coordinator.cluster.provisioner import Provisioner, WantedNode
 from coordinator.cluster.scaling import Scaler
 from coordinator.observability.history import SAMPLE_SECONDS
@@ -35,15 +35,15 @@ class Autoscaler:
         self.decision_log = DecisionLog(address, monitor.events, rules.dry_run)
         self._rules = rules
         self._monitor = monitor
-        self._roster = monitor.registry
+        self._registry = monitor.registry
         self._events = monitor.events
         self._scaler = scaler
         self._provisioner = provisioner
         self._policy = Policy(rules)
-        self._survey = Survey(monitor, provisioner, rules)
-        self._council = LeaderElection(monitor.registry)
-        self._note = Note(address, (rules.dry_run, provisioner is None, time.time()))
-        self._note.summary = "It is starting."
+        self._snapshots = SnapshotTaker(monitor, provisioner, rules)
+        self._election = LeaderElection(monitor.registry)
+        self._candidacy = Candidacy(address, (rules.dry_run, provisioner is None, time.time()))
+        self._candidacy.summary = "It is starting."
         self._posting = asyncio.Lock()  # so that no note overtakes a later one
         self._commands = 0  # an operator's, in progress here
         self._is_deciding = False
@@ -56,10 +56,10 @@ class Autoscaler:
         """Notes go out on their own beat, so that a slow launcher does not look like a death."""
         deciding: asyncio.Task[None] | None = None
         try:
-            while not self._roster.closing:
+            while not self._registry.closing:
                 await self._monitor.next_sample()
-                meeting = await self._meet()
-                if meeting and self._may_decide(meeting) and (not deciding or deciding.done()):
+                election = await self._exchange_state()
+                if election and self._may_decide(election) and (not deciding or deciding.done()):
                     deciding = asyncio.create_task(self._decide())
             self._enter("standby", "The coordinator is shutting down.")
         finally:
@@ -67,12 +67,12 @@ class Autoscaler:
                 deciding.cancel()
 
     @contextlib.asynccontextmanager
-    async def giving_way(self, command: str) -> AsyncIterator[None]:
+    async def paused_for(self, command: str) -> AsyncIterator[None]:
         """Around an operator's command. One that is refused starts no pause."""
         self._commands += 1
         is_refused = False
         try:
-            await self._meet()
+            await self._exchange_state()
             yield
         except RelayError:
             is_refused = True
@@ -80,66 +80,66 @@ class Autoscaler:
         finally:
             self._commands -= 1
             if not is_refused:
-                self._note.command = command
-                self._note.paused_until = time.monotonic() + self._rules.pause_seconds
+                self._candidacy.command = command
+                self._candidacy.paused_until = time.monotonic() + self._rules.pause_seconds
                 self._show_pause()
-        await self._meet()  # the pause then outlives this coordinator
+        await self._exchange_state()  # the pause then outlives this coordinator
 
     def status(self) -> AutoscalerStatus:
         prompt, decode = (self._rules.bounds[pool] for pool in ("prompt", "decode"))
         return AutoscalerStatus(
             state=self.state,
-            summary=self._note.summary,
+            summary=self._candidacy.summary,
             prompt=PoolBounds(min_nodes=prompt.kept, max_nodes=prompt.most),
             decode=PoolBounds(min_nodes=decode.kept, max_nodes=decode.most),
             decisions=[dataclasses.asdict(each) for each in self.decision_log.newest_first],
         )
 
-    async def _meet(self) -> Meeting | None:
-        note, policy = self._note, self._policy
+    async def _exchange_state(self) -> ElectionResult | None:
+        note, policy = self._candidacy, self._policy
         async with self._posting:
-            note.traffic, note.memory = self._monitor.own_traffic, policy.memory
+            note.traffic, note.history = self._monitor.own_traffic, policy.history
             note.entries = self.decision_log.newest_first
-            note.is_changing = self._is_deciding or self._is_obeying
+            note.is_changing = self._is_deciding or self._has_operator_command
             try:
-                meeting = await self._council.meet(note)
+                election = await self._election.exchange(note)
             except RelayError as error:
                 self.state, note.summary = "standby", f"It cannot decide, because {error.message}."
                 self._monitor.peer_traffic = []
                 return None
-        self._monitor.peer_traffic = [each.traffic for each in meeting.present]
-        for other in (*meeting.departed, *meeting.present):
+        self._monitor.peer_traffic = [each.traffic for each in election.present]
+        for other in (*election.departed, *election.present):
             self.decision_log.take(other.entries)
-            if other.memory.revision > policy.memory.revision:
-                policy.memory = other.memory
-                policy.start_afresh()
+            if other.history.revision > policy.history.revision:
+                policy.history = other.history
+                policy.reset_evidence()
             # Each hop adds its delay, so a pause that comes back must not count as a longer one.
             if other.command and other.paused_until > note.paused_until + SAMPLE_SECONDS * bool(note.command):
                 note.command, note.paused_until = other.command, other.paused_until
-        return meeting
+        return election
 
     @property
-    def _is_obeying(self) -> bool:
+    def _has_operator_command(self) -> bool:
         return bool(self._commands) or self._scaler.is_replacing
 
-    def _may_decide(self, meeting: Meeting) -> bool:
-        if self._note.command and time.monotonic() < self._note.paused_until:
+    def _may_decide(self, election: ElectionResult) -> bool:
+        if self._candidacy.command and time.monotonic() < self._candidacy.paused_until:
             self._show_pause()
-        elif senior := meeting.senior:
-            self._enter("standby", f"{senior.coordinator} decides. {senior.summary}")
-        elif self._is_obeying or any(each.is_changing for each in meeting.present):
+        elif leader := election.leader:
+            self._enter("standby", f"{leader.coordinator} decides. {leader.summary}")
+        elif self._has_operator_command or any(each.is_changing for each in election.present):
             self._enter("paused", "It waits for a change to the pools that is in progress.")
         else:
             if self.state in ("standby", "paused"):
                 self._enter("dry-run" if self._rules.dry_run else "acting", "It is watching the targets.")
             return True
-        self._policy.start_afresh()
+        self._policy.reset_evidence()
         return False
 
     def _show_pause(self) -> None:
-        if (left := self._note.paused_until - time.monotonic()) > 0:
+        if (left := self._candidacy.paused_until - time.monotonic()) > 0:
             self._enter(
-                "paused", f"It gives way to an operator's {self._note.command} for {left:.0f} s more."
+                "paused", f"It gives way to an operator's {self._candidacy.command} for {left:.0f} s more."
             )
 
     def _enter(self, state: str, summary: str) -> None:
@@ -147,7 +147,7 @@ class Autoscaler:
             log.info("the autoscaler is now %s. %s", state, summary)
             if "paused" in (state, self.state):
                 self._events.add("autoscaler", f"Autoscaler: {summary}")
-        self.state, self._note.summary = state, summary
+        self.state, self._candidacy.summary = state, summary
 
     async def _decide(self) -> None:
         began = time.monotonic()
@@ -155,27 +155,31 @@ class Autoscaler:
             wanted = await self._provisioner.wanted() if self._provisioner else []
             if time.monotonic() - began > SILENCE_SECONDS or self.state in ("standby", "paused"):
                 return
-            decision = self._policy.decide(self._survey.reading(wanted), time.monotonic())
-            self._note.summary = self._policy.finding
-            if decision and (decision.action != "add" or await self._survey.room.confirm(decision.pool)):
+            decision = self._policy.decide(self._snapshots.snapshot(wanted), time.monotonic())
+            self._candidacy.summary = self._policy.finding
+            if decision and (
+                decision.action != "add" or await self._snapshots.capacity.confirm(decision.pool)
+            ):
                 await self._follow(decision, wanted)
         except RelayError as error:
-            self._note.summary = f"It cannot decide, because {error.message}"
+            self._candidacy.summary = f"It cannot decide, because {error.message}"
 
     async def _follow(self, decision: Decision, wanted: Sequence[WantedNode]) -> None:
-        turning = (
-            self._survey.turnable(OTHER_POOL[decision.pool], wanted) if decision.action == "switch" else []
+        switching = (
+            self._snapshots.switchable(OTHER_POOL[decision.pool], wanted)
+            if decision.action == "switch"
+            else []
         )
-        names = [each.id for each in turning[: decision.nodes]]
+        names = [each.id for each in switching[: decision.nodes]]
         if decision.action == "hold" or self._rules.dry_run:
-            self._note.summary = describe(decision, names, self._rules.dry_run)
+            self._candidacy.summary = describe(decision, names, self._rules.dry_run)
             self.decision_log.record(decision, names)
             return
-        self._is_deciding, revision = True, self._policy.memory.revision
+        self._is_deciding, revision = True, self._policy.history.revision
         try:
             # From this note on, every other coordinator waits. One that came first has shown itself by now.
-            announced = await self._meet()
-            if announced and self._may_decide(announced) and self._policy.memory.revision == revision:
+            announced = await self._exchange_state()
+            if announced and self._may_decide(announced) and self._policy.history.revision == revision:
                 await self._carry_out(decision, names)
         finally:
             self._is_deciding = False
@@ -183,8 +187,8 @@ class Autoscaler:
     async def _carry_out(self, decision: Decision, names: Sequence[str]) -> None:
         self._policy.note(decision, time.monotonic())
         self.decision_log.record(decision, names)
-        self._note.summary = describe(decision, names)
-        await self._meet()  # so that a successor knows of it, however this coordinator ends
+        self._candidacy.summary = describe(decision, names)
+        await self._exchange_state()  # so that a successor knows of it, however this coordinator ends
         try:
             if decision.action == "switch":
                 for node_id in names:

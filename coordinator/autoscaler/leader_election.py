@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pydantic import TypeAdapter, ValidationError
 
 from coordinator.autoscaler.decision_log import Entry
-from coordinator.autoscaler.memory import Memory
+from coordinator.autoscaler.policy import ScalingHistory
 from coordinator.cluster.node_client import NodeClient
 from coordinator.cluster.registry import NodeRegistry
 from coordinator.observability.load import Traffic
@@ -30,13 +30,13 @@ _VERSION = 1
 
 
 @dataclass(slots=True)
-class Note:
+class Candidacy:
     coordinator: str
     # The lowest acts: one that may before one on a dry run, then one with a launcher, then the oldest.
     rank: tuple[bool, bool, float]
     clock: float = 0.0  # its author's, when it was written
     traffic: Traffic = field(default_factory=Traffic)
-    memory: Memory = field(default_factory=Memory)
+    history: ScalingHistory = field(default_factory=ScalingHistory)
     entries: list[Entry] = field(default_factory=list)
     summary: str = ""
     is_changing: bool = False  # the pools, for whoever asked
@@ -45,27 +45,27 @@ class Note:
     version: int = _VERSION
 
 
-_NOTES = TypeAdapter(Note)
+_NOTES = TypeAdapter(Candidacy)
 
 
 @dataclass(frozen=True, slots=True)
-class Meeting:
+class ElectionResult:
     """The others' notes, with their times on this coordinator's clock."""
 
-    present: list[Note]
-    departed: list[Note]
-    senior: Note | None  # None if this coordinator is the one to act
+    present: list[Candidacy]
+    departed: list[Candidacy]
+    leader: Candidacy | None  # None if this coordinator is the one to act
 
 
 class LeaderElection:
     def __init__(self, registry: NodeRegistry) -> None:
-        self._roster = registry
+        self._registry = registry
         self._author = new_epoch()
 
-    async def meet(self, own: Note) -> Meeting:
+    async def exchange(self, own: Candidacy) -> ElectionResult:
         """Raises RelayError unless every witness has taken the note."""
-        members = (each for each in self._roster.members.values() if each.attached.is_set())
-        witnesses = sorted(members, key=lambda each: each.info.epoch)[:_WITNESSES]
+        clients = (each for each in self._registry.clients.values() if each.attached.is_set())
+        witnesses = sorted(clients, key=lambda each: each.info.epoch)[:_WITNESSES]
         if not witnesses:
             raise RelayError(Reason.NOT_SERVING, "no node has joined")
         own.clock = time.monotonic()
@@ -89,7 +89,7 @@ class LeaderElection:
                     Reason.INCOMPATIBLE, "another coordinator runs a release that it cannot read"
                 )
         first = min([*present, (own.rank, self._author)])
-        return Meeting(list(present.values()), departed, present.get(first))
+        return ElectionResult(list(present.values()), departed, present.get(first))
 
 
 async def _exchange(witness: NodeClient, note: BoardNote) -> list[BoardNote]:
@@ -100,7 +100,7 @@ async def _exchange(witness: NodeClient, note: BoardNote) -> list[BoardNote]:
     return list(reply.notes)
 
 
-def _read(found: BoardNote, now: float) -> Note | None:
+def _read(found: BoardNote, now: float) -> Candidacy | None:
     try:
         note = _NOTES.validate_json(found.content)
     except ValidationError:
@@ -108,6 +108,6 @@ def _read(found: BoardNote, now: float) -> Note | None:
     if note.version != _VERSION:
         return None
     offset = now - found.age_seconds - note.clock
-    note.memory = note.memory.on_clock(offset)
+    note.history = note.history.on_clock(offset)
     note.paused_until += offset
     return note

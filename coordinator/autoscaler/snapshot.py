@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from coordinator.autoscaler.capacity import Room
-from coordinator.autoscaler.reading import Pool, Reading
+from coordinator.autoscaler.capacity import Capacity
+from coordinator.autoscaler.policy import Pool, Snapshot
 from coordinator.autoscaler.rules import OTHER_POOL, Rules
 from coordinator.cluster.node_client import NodeClient
 from coordinator.cluster.provisioner import Provisioner, WantedNode
@@ -15,56 +15,56 @@ from coordinator.observability.monitor import Monitor
 _FIXED_ROLE = "role switches"  # as a back end lists it among what it does not support
 
 
-class Survey:
+class SnapshotTaker:
     def __init__(self, monitor: Monitor, provisioner: Provisioner | None, rules: Rules) -> None:
-        self.room = Room(provisioner, rules.after_seconds / 2)
+        self.capacity = Capacity(provisioner, rules.after_seconds / 2)
         self._monitor = monitor
-        self._roster = monitor.registry
+        self._registry = monitor.registry
         self._provisioner = provisioner
 
-    def reading(self, wanted: Sequence[WantedNode]) -> Reading:
-        self.room.follow([*self._roster.members, *(each.id for each in wanted)])
-        return Reading(
+    def snapshot(self, wanted: Sequence[WantedNode]) -> Snapshot:
+        self.capacity.follow([*self._registry.clients, *(each.id for each in wanted)])
+        return Snapshot(
             self._monitor.load,
             {name: self._pool(name, wanted) for name in POOLS},
             has_launcher=self._provisioner is not None,
             launcher_waits_for_room=getattr(self._provisioner, "waits_for_room", False),
         )
 
-    def turnable(self, pool: str, wanted: Sequence[WantedNode]) -> list[NodeClient]:
+    def switchable(self, pool: str, wanted: Sequence[WantedNode]) -> list[NodeClient]:
         """Its nodes that could join the other pool, the least busy first."""
-        other, members = OTHER_POOL[pool], self._roster.members.values()
+        other, clients = OTHER_POOL[pool], self._registry.clients.values()
         suits: Mapping[str, tuple[str, ...]] = {each.id: each.suits for each in wanted}
-        widths = {len(each.info.ranks) or 1 for each in members if pool_of(each) == other}
+        parallel_sizes = {len(each.info.ranks) or 1 for each in clients if pool_of(each) == other}
 
-        def fits(member: NodeClient) -> bool:
-            if member.id in suits:
-                return other in suits[member.id]
-            return not widths or (len(member.info.ranks) or 1) in widths
+        def fits(client: NodeClient) -> bool:
+            if client.id in suits:
+                return other in suits[client.id]
+            return not parallel_sizes or (len(client.info.ranks) or 1) in parallel_sizes
 
         able = [
             each
-            for each in members
+            for each in clients
             if each.ready and pool_of(each) == pool and fits(each)
             if _FIXED_ROLE not in each.info.unsupported and not each.load.manual_blocks
         ]
         return sorted(able, key=lambda each: each.load.running + each.waiting)
 
     def _pool(self, name: str, wanted: Sequence[WantedNode]) -> Pool:
-        members, kept = (
-            self._roster.members,
+        clients, kept = (
+            self._registry.clients,
             [each for each in wanted if each.role == name and not each.failed],
         )
-        own = [each for each in members.values() if pool_of(each) == name]
+        own = [each for each in clients.values() if pool_of(each) == name]
         ready, draining = sum(each.ready for each in own), sum(each.draining.is_set() for each in own)
-        absent = [each for each in kept if each.id not in members]
+        absent = [each for each in kept if each.id not in clients]
         return Pool(
             ready=ready,
             starting=max(0, len(own) - ready - draining) + len(absent),
             pending=sum(each.pending for each in absent),
             draining=draining,
             failed=sum(each.failed and each.role == name for each in wanted),
-            turnable=len(self.turnable(name, wanted)),
+            switchable=len(self.switchable(name, wanted)),
             removable=max(0, len(kept) - (name == "decode")),
-            has_room=self.room.is_likely(name),
+            has_room=self.capacity.is_likely(name),
         )

@@ -13,7 +13,7 @@ from typing import Protocol
 QUEUED_ON_NODE = 256
 
 
-class Applicant(Protocol):
+class Admittable(Protocol):
     @property
     def rank(self) -> tuple[int, int]:
         """Its priority, and its place in the order of arrival. Lower goes first."""
@@ -25,23 +25,23 @@ class Applicant(Protocol):
 class AdmissionWindow:
     def __init__(self, max_num_seqs: int) -> None:
         self._size = max_num_seqs + QUEUED_ON_NODE
-        self._admitted: set[Applicant] = set()
+        self._admitted: set[Admittable] = set()
         self._priorities: Counter[int] = Counter()  # of those admitted
-        self.waiting: dict[tuple[int, int], Applicant] = {}  # by rank
+        self.waiting: dict[tuple[int, int], Admittable] = {}  # by rank
         self._heap: list[tuple[int, int]] = []  # it may hold ranks that have left
 
-    def enter(self, applicant: Applicant) -> None:
-        self.waiting[applicant.rank] = applicant
-        heapq.heappush(self._heap, applicant.rank)
+    def enter(self, attempt: Admittable) -> None:
+        self.waiting[attempt.rank] = attempt
+        heapq.heappush(self._heap, attempt.rank)
         self._admit()
 
-    def leave(self, applicant: Applicant) -> None:
-        if applicant in self._admitted:
-            self._admitted.remove(applicant)
-            self._priorities -= {applicant.rank[0]: 1}  # type: ignore[arg-type]
+    def leave(self, attempt: Admittable) -> None:
+        if attempt in self._admitted:
+            self._admitted.remove(attempt)
+            self._priorities -= {attempt.rank[0]: 1}  # type: ignore[arg-type]
             self._admit()
-        elif self.waiting.get(applicant.rank) is applicant:
-            del self.waiting[applicant.rank]
+        elif self.waiting.get(attempt.rank) is attempt:
+            del self.waiting[attempt.rank]
             if len(self._heap) > 2 * len(self.waiting):
                 self._heap = sorted(self.waiting)
 
@@ -55,10 +55,10 @@ class AdmissionWindow:
             if rank in self.waiting and not self._has_room(rank[0]):
                 return
             heapq.heappop(self._heap)
-            if applicant := self.waiting.pop(rank, None):
-                self._admitted.add(applicant)
+            if attempt := self.waiting.pop(rank, None):
+                self._admitted.add(attempt)
                 self._priorities[rank[0]] += 1
-                applicant.start()
+                attempt.start()
 
     def _has_room(self, priority: int) -> bool:
         """An urgent request may exceed the window, so that it passes the others in the node's own queue."""

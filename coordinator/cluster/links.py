@@ -18,9 +18,9 @@ _LINK_SECONDS = 60.0
 _RETRY_SECONDS = 5.0
 
 
-async def link_newcomer(newcomer: NodeClient, members: list[NodeClient]) -> None:
+async def link_newcomer(newcomer: NodeClient, clients: list[NodeClient]) -> None:
     """Returns when each of its links has been tried once. Those that failed are tried again later."""
-    peers = [each for each in members if each.attached.is_set() and each.role != newcomer.role]
+    peers = [each for each in clients if each.attached.is_set() and each.role != newcomer.role]
     if newcomer.role == common_pb2.ROLE_DECODE:
         await asyncio.gather(*(_link(newcomer, source) for source in peers))
     else:
@@ -37,8 +37,8 @@ def relink(reader: NodeClient, source: NodeClient) -> None:
         reader.spawn(_link(reader, source))
 
 
-def unlink_departed(departed: NodeClient, members: list[NodeClient]) -> None:
-    for reader in members:
+def unlink_departed(departed: NodeClient, clients: list[NodeClient]) -> None:
+    for reader in clients:
         if reader.links.pop(departed, None):
             reader.view.sources.pop(departed.info.epoch, None)
             reader.spawn(_unlink(reader, departed))
@@ -48,7 +48,7 @@ async def _link(reader: NodeClient, source: NodeClient) -> None:
     call = node_pb2.LinkRequest(owner=reader.owner, peer_address=source.address, peer_epoch=source.info.epoch)
     try:
         # A node goes on connecting when a call times out, and the next call waits for the same link.
-        reply = await reader.insist("Link", call, _LINK_SECONDS)
+        reply = await reader.call_until_answered("Link", call, _LINK_SECONDS)
     except RelayError as error:
         if not source.lost.is_set() and not reader.lost.is_set():
             if not reader.links.get(source, "").startswith("failed"):
@@ -72,6 +72,6 @@ async def _link_later(reader: NodeClient, source: NodeClient) -> None:
 async def _unlink(reader: NodeClient, source: NodeClient) -> None:
     # The reader may have seen the source go, and dropped the link by itself.
     with contextlib.suppress(RelayError):
-        await reader.insist(
+        await reader.call_until_answered(
             "Unlink", node_pb2.UnlinkRequest(owner=reader.owner, peer_epoch=source.info.epoch)
         )

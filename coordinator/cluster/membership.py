@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # Five heartbeats of an idle node. They come from its event loop, so a long step does not hold them up.
 SILENCE_SECONDS = 2.5
 _CHECK_SECONDS = 0.1
-_VOUCH_SECONDS = 10.0
+_DIAL_BACK_SECONDS = 10.0
 
 
 class Membership:
@@ -29,12 +29,12 @@ class Membership:
         self,
         registry: NodeRegistry,
         prefixes: PrefixCatalog,
-        vacate: Callable[[NodeClient], Awaitable[None]],
+        migrate_requests: Callable[[NodeClient], Awaitable[None]],
         peers: PeerAccess | None = None,
     ) -> None:
-        self._vacate = vacate
+        self._migrate_requests = migrate_requests
         self._peers = peers or PeerAccess()
-        self._roster = registry
+        self._registry = registry
         self._prefixes = prefixes
         self._epoch = new_epoch()
 
@@ -43,41 +43,41 @@ class Membership:
     ) -> None:
         try:
             if self._peers.tls:
-                info = await self._vouched_for(info)
-            member = self._roster.add(info, self._epoch)
+                info = await self._verify_by_dialling_back(info)
+            client = self._registry.add(info, self._epoch)
         except RelayError as error:
             will_retry = error.reason in (Reason.STALE_EPOCH, Reason.NOT_SERVING)
             level = logging.INFO if will_retry else logging.WARNING
             log.log(level, "refused the node at %r port %d: %s", info.host, info.port, error)
             raise
-        member.dial(self._peers.credentials)
-        self._prefixes.follow(member)
-        member.on_role = self._turn_round
+        client.dial(self._peers.credentials)
+        self._prefixes.follow(client)
+        client.on_role = self._on_role_change
         try:
-            member.spawn(member.listen())
-            member.spawn(self._bring_in(member, send))
-            member.spawn(self._see_out(member))
-            await member.lost.wait()
+            client.spawn(client.listen())
+            client.spawn(self._prepare(client, send))
+            client.spawn(self._drain_when_asked(client))
+            await client.lost.wait()
         finally:
-            self._roster.remove(member, "it closed the connection")
-            unlink_departed(member, list(self._roster.members.values()))
-            self._prefixes.forget(member)
-            expected = member.drained or self._roster.closing
+            self._registry.remove(client, "it closed the connection")
+            unlink_departed(client, list(self._registry.clients.values()))
+            self._prefixes.forget(client)
+            expected = client.drained or self._registry.closing
             log.log(
                 logging.INFO if expected else logging.WARNING,
                 "%r has left: %s",
-                member.id,
-                member.loss_reason,
+                client.id,
+                client.loss_reason,
             )
-        if member.loss_cause is Reason.UNAUTHENTICATED:
+        if client.loss_cause is Reason.UNAUTHENTICATED:
             raise RelayError(
                 Reason.UNAUTHENTICATED,
                 "it has a cluster token, and the coordinator has none. Give both the same --cluster-token.",
             )
-        if not member.attached.is_set():
+        if not client.attached.is_set():
             raise RelayError(
                 Reason.LINK_FAILED,
-                f"it cannot be reached at {member.address} ({member.loss_reason}). "
+                f"it cannot be reached at {client.address} ({client.loss_reason}). "
                 "Check its --host and --advertise-host.",
             )
 
@@ -89,13 +89,13 @@ class Membership:
         """
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
-            for member in list(self._roster.members.values()):
-                member.silent_seconds += _CHECK_SECONDS
-                if member.silent_seconds > SILENCE_SECONDS:
-                    self._roster.condemn(member, f"it sent nothing for {SILENCE_SECONDS:g} s")
-            self._roster.tick(_CHECK_SECONDS)
+            for client in list(self._registry.clients.values()):
+                client.silent_seconds += _CHECK_SECONDS
+                if client.silent_seconds > SILENCE_SECONDS:
+                    self._registry.declare_dead(client, f"it sent nothing for {SILENCE_SECONDS:g} s")
+            self._registry.tick(_CHECK_SECONDS)
 
-    async def _vouched_for(self, claim: node_pb2.NodeInfo) -> node_pb2.NodeInfo:
+    async def _verify_by_dialling_back(self, claim: node_pb2.NodeInfo) -> node_pb2.NodeInfo:
         """Clients share this port, so it asks for no certificate, and the node shows its own when dialled.
 
         Only holders of a certificate can learn an epoch, so a caller that names the right one is the node.
@@ -105,7 +105,7 @@ class Membership:
             async with open_channel(address, self._peers.credentials) as channel:
                 with relay_errors():
                     describe = node_pb2_grpc.NodeStub(channel).Describe
-                    info = await describe(node_pb2.DescribeRequest(), timeout=_VOUCH_SECONDS)
+                    info = await describe(node_pb2.DescribeRequest(), timeout=_DIAL_BACK_SECONDS)
             if info.epoch == claim.epoch:
                 return info
             cause = "another node answers there"
@@ -119,31 +119,29 @@ class Membership:
             "Check its --tls-dir, --host and --advertise-host.",
         )
 
-    async def _bring_in(
-        self, member: NodeClient, send: Callable[[node_pb2.Welcome], Awaitable[None]]
-    ) -> None:
-        await member.attached.wait()
-        member.spawn(member.reconciler.run())
-        await send(node_pb2.Welcome(id=member.id))
-        await link_newcomer(member, list(self._roster.members.values()))
-        await self._prefixes.reconcile(member)
-        member.brought_in.set()
-        self._roster.update(member)
-        log.info("%r is ready at %s", member.id, member.address)
+    async def _prepare(self, client: NodeClient, send: Callable[[node_pb2.Welcome], Awaitable[None]]) -> None:
+        await client.attached.wait()
+        client.spawn(client.reconciler.run())
+        await send(node_pb2.Welcome(id=client.id))
+        await link_newcomer(client, list(self._registry.clients.values()))
+        await self._prefixes.reconcile(client)
+        client.prepared.set()
+        self._registry.update(client)
+        log.info("%r is ready at %s", client.id, client.address)
 
-    def _turn_round(self, member: NodeClient) -> None:
+    def _on_role_change(self, client: NodeClient) -> None:
         """The member gets no work until it has the links that its new role needs."""
 
         async def relink() -> None:
-            await link_newcomer(member, list(self._roster.members.values()))
-            await member.brought_in.wait()
-            self._roster.update(member)
-            log.info("%r is a %s node now", member.id, ROLE_NAMES[member.role])
+            await link_newcomer(client, list(self._registry.clients.values()))
+            await client.prepared.wait()
+            self._registry.update(client)
+            log.info("%r is a %s node now", client.id, ROLE_NAMES[client.role])
 
-        self._roster.suspend(member)
-        member.spawn(relink())
+        self._registry.suspend(client)
+        client.spawn(relink())
 
-    async def _see_out(self, member: NodeClient) -> None:
-        await member.draining.wait()
-        self._roster.update(member)
-        await self._vacate(member)
+    async def _drain_when_asked(self, client: NodeClient) -> None:
+        await client.draining.wait()
+        self._registry.update(client)
+        await self._migrate_requests(client)

@@ -38,9 +38,9 @@ class RequestHandler(Protocol):
     def is_queued(self) -> bool:
         """Whether it waits for a place in an admission window."""
 
-    def on_prefill(self, member: NodeClient, report: node_pb2.PrefillReport) -> None: ...
+    def on_prefill(self, client: NodeClient, report: node_pb2.PrefillReport) -> None: ...
 
-    def on_prompt_scores(self, scores: node_pb2.PromptScores) -> None: ...
+    def on_prompt_logprobs(self, scores: node_pb2.PromptScores) -> None: ...
 
     def on_token(
         self,
@@ -73,13 +73,13 @@ class NodeClient:
         self.prefix_ids = {prefix.prefix_id for prefix in info.prefixes}
         self.pinning: set[int] = set()  # asked for here, and not yet reported back
         self.attached = asyncio.Event()
-        self.brought_in = asyncio.Event()  # linked, and given the prefixes
+        self.prepared = asyncio.Event()  # linked, and given the prefixes
         self.draining = asyncio.Event()
         self.drained = False  # it left with nothing to recover
-        self.on_prefixes: Callable[[NodeClient, Sequence[node_pb2.Prefix]], None] = lambda member, prefixes: (
+        self.on_prefixes: Callable[[NodeClient, Sequence[node_pb2.Prefix]], None] = lambda client, prefixes: (
             None
         )
-        self.on_role: Callable[[NodeClient], None] = lambda member: None
+        self.on_role: Callable[[NodeClient], None] = lambda client: None
         self.lost = asyncio.Event()
         self.loss_reason = ""
         self.loss_cause: Reason | None = None
@@ -136,7 +136,7 @@ class NodeClient:
             raise self._loss()
         return task.result()
 
-    async def insist(self, method: str, request: object, seconds: float = math.inf) -> Any:
+    async def call_until_answered(self, method: str, request: object, seconds: float = math.inf) -> Any:
         """Like `ask`, but repeats the call until the node has answered or is lost, or the time is up."""
         clock = asyncio.get_running_loop().time
         deadline = clock() + seconds
@@ -151,7 +151,7 @@ class NodeClient:
     async def drain(self) -> None:
         """Returns when the node has left. It tells every coordinator, as it does after SIGTERM."""
         try:
-            await self.insist("Drain", node_pb2.DrainRequest())
+            await self.call_until_answered("Drain", node_pb2.DrainRequest())
         except RelayError:
             if not self.draining.is_set():  # an idle node may have left before its answer came
                 raise
@@ -224,7 +224,7 @@ class NodeClient:
             self.on_prefixes(self, event.prefixes.prefixes)
         for scores in event.prompt_scores:
             if handler := self._tenant(scores.request_id, scores.attempt):
-                _tell(handler, handler.on_prompt_scores, scores)
+                _tell(handler, handler.on_prompt_logprobs, scores)
         for report in event.prefills:
             if handler := self._tenant(report.request_id, report.attempt):
                 _tell(handler, handler.on_prefill, self, report)

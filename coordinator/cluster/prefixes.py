@@ -18,32 +18,32 @@ log = logging.getLogger(__name__)
 
 class PrefixCatalog:
     def __init__(self, registry: NodeRegistry) -> None:
-        self._roster = registry
+        self._registry = registry
         self._prefixes: dict[int, node_pb2.Prefix] = {}
         self._released: set[int] = set()  # a node that was away at the time must not bring these back
         self._reported: dict[NodeClient, set[int]] = {}
         self._lock = asyncio.Lock()
 
-    def follow(self, member: NodeClient) -> None:
+    def follow(self, client: NodeClient) -> None:
         """Takes over what the node pins and unpins from now on, which another coordinator may order."""
-        self._reported[member] = set(member.prefix_ids)
-        member.on_prefixes = self._on_report
+        self._reported[client] = set(client.prefix_ids)
+        client.on_prefixes = self._on_report
 
-    def forget(self, member: NodeClient) -> None:
-        del self._reported[member]
+    def forget(self, client: NodeClient) -> None:
+        del self._reported[client]
 
-    def _on_report(self, member: NodeClient, prefixes: Sequence[node_pb2.Prefix]) -> None:
+    def _on_report(self, client: NodeClient, prefixes: Sequence[node_pb2.Prefix]) -> None:
         now = {prefix.prefix_id: prefix for prefix in prefixes}
-        before, self._reported[member] = self._reported[member], set(now)
+        before, self._reported[client] = self._reported[client], set(now)
         # What this coordinator has unpinned itself is not in prefix_ids any more.
-        for prefix_id in (before - set(now)) & member.prefix_ids:
-            member.prefix_ids.remove(prefix_id)
+        for prefix_id in (before - set(now)) & client.prefix_ids:
+            client.prefix_ids.remove(prefix_id)
             self._prefixes.pop(prefix_id, None)
             self._released.add(prefix_id)
-        for prefix_id in set(now) - before - member.pinning:
-            member.prefix_ids.add(prefix_id)
+        for prefix_id in set(now) - before - client.pinning:
+            client.prefix_ids.add(prefix_id)
             self._prefixes.setdefault(prefix_id, now[prefix_id])
-        member.pinning -= set(now)
+        client.pinning -= set(now)
 
     def get(self, prefix_id: int) -> node_pb2.Prefix:
         if prefix_id not in self._prefixes:
@@ -65,19 +65,19 @@ class PrefixCatalog:
         async with self._lock:
             del self._prefixes[self.get(prefix_id).prefix_id]
             self._released.add(prefix_id)
-            await asyncio.shield(asyncio.gather(*(_unpin(member, prefix_id) for member in self._members())))
+            await asyncio.shield(asyncio.gather(*(_unpin(client, prefix_id) for client in self._clients())))
 
-    async def reconcile(self, member: NodeClient) -> None:
+    async def reconcile(self, client: NodeClient) -> None:
         """Learns a joining node's prefixes, as after a restart, and gives it those that it lacks."""
         async with self._lock:
-            for prefix in member.info.prefixes:
+            for prefix in client.info.prefixes:
                 if prefix.prefix_id not in self._released:
                     self._prefixes.setdefault(prefix.prefix_id, prefix)
                 if self._prefixes.get(prefix.prefix_id) != prefix:
-                    await _unpin(member, prefix.prefix_id)
+                    await _unpin(client, prefix.prefix_id)
             lacking = [
                 (each, prefix)
-                for each in self._members()
+                for each in self._clients()
                 for prefix in self._prefixes.values()
                 if prefix.prefix_id not in each.prefix_ids
             ]
@@ -96,54 +96,54 @@ class PrefixCatalog:
                     f"prefix {prefix_id} is loaded already. Release it first.",
                     "prefix_id",
                 )
-            members = self._members()
-            if not members:
+            clients = self._clients()
+            if not clients:
                 raise RelayError(Reason.NOT_SERVING, "no node is ready. `kvrelay status` shows why.")
             prefix = node_pb2.Prefix(prefix_id=prefix_id, token_ids=token_ids, cache_salt=salt)
-            failures = await asyncio.gather(*(_pin(member, prefix) for member in members))
+            failures = await asyncio.gather(*(_pin(client, prefix) for client in clients))
             if failure := next(filter(None, failures), None):
-                await asyncio.gather(*(_unpin(member, prefix_id) for member in members))
+                await asyncio.gather(*(_unpin(client, prefix_id) for client in clients))
                 raise failure
             self._prefixes[prefix_id] = prefix
             return self._describe(prefix)
 
-    def _members(self) -> list[NodeClient]:
-        return [member for member in self._roster.members.values() if member.attached.is_set()]
+    def _clients(self) -> list[NodeClient]:
+        return [client for client in self._registry.clients.values() if client.attached.is_set()]
 
     def _describe(self, prefix: node_pb2.Prefix) -> admin_pb2.PrefixInfo:
-        tokens, layout = len(prefix.token_ids), self._roster.layout
+        tokens, layout = len(prefix.token_ids), self._registry.layout
         return admin_pb2.PrefixInfo(
             prefix_id=prefix.prefix_id,
             tokens=tokens,
             pinned_tokens=tokens - tokens % layout.block_size if layout else 0,
-            nodes=sorted(member.id for member in self._members() if prefix.prefix_id in member.prefix_ids),
+            nodes=sorted(client.id for client in self._clients() if prefix.prefix_id in client.prefix_ids),
         )
 
 
-async def _pin(member: NodeClient, prefix: node_pb2.Prefix) -> RelayError | None:
+async def _pin(client: NodeClient, prefix: node_pb2.Prefix) -> RelayError | None:
     """Returns the node's refusal. A node that is lost meanwhile gets the prefix when it returns."""
-    member.pinning.add(prefix.prefix_id)
+    client.pinning.add(prefix.prefix_id)
     try:
-        await _until_pinned(member, prefix)
+        await _until_pinned(client, prefix)
     except RelayError as error:
-        member.pinning.discard(prefix.prefix_id)
-        if member.lost.is_set() or error.reason is Reason.NOT_SERVING:
+        client.pinning.discard(prefix.prefix_id)
+        if client.lost.is_set() or error.reason is Reason.NOT_SERVING:
             return None
-        return RelayError(error.reason, f"{member.id} cannot pin prefix {prefix.prefix_id}: {error}")
-    member.prefix_ids.add(prefix.prefix_id)
-    await member.refresh_load(timeout=1)
+        return RelayError(error.reason, f"{client.id} cannot pin prefix {prefix.prefix_id}: {error}")
+    client.prefix_ids.add(prefix.prefix_id)
+    await client.refresh_load(timeout=1)
     return None
 
 
-async def _until_pinned(member: NodeClient, prefix: node_pb2.Prefix) -> None:
+async def _until_pinned(client: NodeClient, prefix: node_pb2.Prefix) -> None:
     """A preload may take any time, so its call has no deadline. It is repeated in case it was lost."""
-    first = member.spawn(member.ask("PreloadPrefix", prefix))
+    first = client.spawn(client.ask("PreloadPrefix", prefix))
     calls = {first}
     try:
         while True:
             done, calls = await asyncio.wait(calls, timeout=CALL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-            if member.lost.is_set():
-                raise RelayError(Reason.NOT_SERVING, f"{member.id} was lost.")
+            if client.lost.is_set():
+                raise RelayError(Reason.NOT_SERVING, f"{client.id} was lost.")
             for call in done:
                 try:
                     await call
@@ -152,17 +152,19 @@ async def _until_pinned(member: NodeClient, prefix: node_pb2.Prefix) -> None:
                     if call is first or error.reason is not Reason.PREFIX_EXISTS:
                         raise
             if not done:
-                if prefix.prefix_id not in member.pinning:  # the node has reported it, and its answer is lost
+                if prefix.prefix_id not in client.pinning:  # the node has reported it, and its answer is lost
                     return
-                calls.add(member.spawn(member.ask("PreloadPrefix", prefix)))
+                calls.add(client.spawn(client.ask("PreloadPrefix", prefix)))
     finally:
         for call in calls:
             call.cancel()
 
 
-async def _unpin(member: NodeClient, prefix_id: int) -> None:
-    if prefix_id in member.prefix_ids:
-        member.prefix_ids.remove(prefix_id)
+async def _unpin(client: NodeClient, prefix_id: int) -> None:
+    if prefix_id in client.prefix_ids:
+        client.prefix_ids.remove(prefix_id)
         with contextlib.suppress(RelayError):
-            await member.insist("ReleasePrefix", node_pb2.ReleasePrefixRequest(prefix_id=prefix_id))
-        await member.refresh_load(timeout=1)
+            await client.call_until_answered(
+                "ReleasePrefix", node_pb2.ReleasePrefixRequest(prefix_id=prefix_id)
+            )
+        await client.refresh_load(timeout=1)

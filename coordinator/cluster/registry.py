@@ -34,7 +34,7 @@ class Fingerprints:
 
 class NodeRegistry:
     def __init__(self, fingerprints: Fingerprints, itl_slo_ms: float = 0.0) -> None:
-        self.members: dict[str, NodeClient] = {}
+        self.clients: dict[str, NodeClient] = {}
         # The first member's, unless a launcher has set it. It outlives the nodes, so the model never changes.
         self.weights_digest = ""
         self.on_weights_digest: Callable[[str], object] = lambda digest: None
@@ -52,17 +52,17 @@ class NodeRegistry:
         self._itl_slo_ms = itl_slo_ms
         self._absent: dict[str, admin_pb2.NodeStatus] = {}
         self._died_at: dict[str, float] = {}
-        self._condemned: deque[int] = deque(maxlen=4096)  # epochs
+        self._dead_epochs: deque[int] = deque(maxlen=4096)  # epochs
         self._ready: dict[common_pb2.Role, list[NodeClient]] = {}  # kept until the next change
         self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def ready(self, role: common_pb2.Role) -> list[NodeClient]:
         if role not in self._ready:
-            self._ready[role] = [each for each in self.members.values() if each.ready and each.role == role]
-        return [member for member in self._ready[role] if member.ready]  # one may have been lost just now
+            self._ready[role] = [each for each in self.clients.values() if each.ready and each.role == role]
+        return [client for client in self._ready[role] if client.ready]  # one may have been lost just now
 
-    def member(self, node_id: str) -> NodeClient:
-        if node_id not in self.members:
+    def client(self, node_id: str) -> NodeClient:
+        if node_id not in self.clients:
             if absent := self._absent.get(node_id):
                 state = "has failed" if absent.state == "failed" else f"is {absent.state}"
                 message = f"{quoted(node_id)} {state}. Choose a ready node, or use `kvrelay scale`."
@@ -71,7 +71,7 @@ class NodeRegistry:
                 Reason.UNKNOWN_NODE,
                 f"no live node is called {quoted(node_id)}. `kvrelay status` lists the nodes.",
             )
-        return self.members[node_id]
+        return self.clients[node_id]
 
     def decoders(self) -> list[NodeClient]:
         """The ready decode nodes. While there is none, the prompt nodes take over."""
@@ -109,8 +109,8 @@ class NodeRegistry:
 
     def note_exit(self, node_id: str, reason: str, state: str = "dead") -> None:
         """A launcher knows better than a broken connection why its node has gone."""
-        if member := self.members.get(node_id):
-            self.remove(member, reason)
+        if client := self.clients.get(node_id):
+            self.remove(client, reason)
         if status := self._absent.get(node_id):
             status.state, status.reason = state, reason
             self._list_absent(status)
@@ -120,18 +120,18 @@ class NodeRegistry:
         self._absent.pop(node_id, None)
         self._died_at.pop(node_id, None)
 
-    def condemn(self, member: NodeClient, reason: str) -> None:
+    def declare_dead(self, client: NodeClient, reason: str) -> None:
         """Declares a node dead. If it lives after all, it must come back under a new epoch."""
-        self._condemned.append(member.info.epoch)
-        self.remove(member, reason)
+        self._dead_epochs.append(client.info.epoch)
+        self.remove(client, reason)
 
     def add(self, info: node_pb2.NodeInfo, owner: int) -> NodeClient:
         """Raises if the node cannot work with the others."""
-        if info.epoch in self._condemned:
+        if info.epoch in self._dead_epochs:
             raise RelayError(Reason.STALE_EPOCH, "it was declared dead, and must take a new epoch.")
         if self._rejoin_seconds_left > 0 and not (self.weights_digest or info.has_served):
             raise RelayError(Reason.NOT_SERVING, "the nodes that served before a restart may rejoin first.")
-        if not self.members and not self.live_requests:
+        if not self.clients and not self.live_requests:
             self.layout = None
         digest = info.layout.model_fingerprint
         difference = self._mismatch(info)
@@ -150,7 +150,7 @@ class NodeRegistry:
                 f"its {difference}. Start it with the same model and flags as the rest of the cluster.",
             )
         info.id = info.id or self._free_id(ROLE_NAMES[info.role])
-        for other in list(self.members.values()):
+        for other in list(self.clients.values()):
             if other.info.epoch == info.epoch or (other.info.host, other.info.port) == (info.host, info.port):
                 self.remove(other, "it joined again")
             elif other.id == info.id:
@@ -167,30 +167,30 @@ class NodeRegistry:
             self.weights_digest = digest
             self.on_weights_digest(digest)
         self._absent.pop(info.id, None)
-        member = self.members[info.id] = NodeClient(info, owner, self._itl_slo_ms)
-        return member
+        client = self.clients[info.id] = NodeClient(info, owner, self._itl_slo_ms)
+        return client
 
-    def update(self, member: NodeClient) -> None:
+    def update(self, client: NodeClient) -> None:
         """Call when a member has been brought in, and when it changes its role or starts to drain."""
-        member.ready = not (member.lost.is_set() or member.draining.is_set())
-        self._prompt_nodes_may_decode |= member.role == common_pb2.ROLE_DECODE
-        self._note_limit(member)
+        client.ready = not (client.lost.is_set() or client.draining.is_set())
+        self._prompt_nodes_may_decode |= client.role == common_pb2.ROLE_DECODE
+        self._note_limit(client)
         self._announce()
 
-    def suspend(self, member: NodeClient) -> None:
-        member.ready = False
+    def suspend(self, client: NodeClient) -> None:
+        client.ready = False
         self._announce()
 
-    def remove(self, member: NodeClient, reason: str) -> None:
-        member.lose(reason)
-        if self.members.get(member.id) is member:
-            del self.members[member.id]
-            self._note_limit(member)
-            self._list_absent(describe_departed(member))
+    def remove(self, client: NodeClient, reason: str) -> None:
+        client.lose(reason)
+        if self.clients.get(client.id) is client:
+            del self.clients[client.id]
+            self._note_limit(client)
+            self._list_absent(describe_departed(client))
             self._announce()
 
     def statuses(self) -> list[admin_pb2.NodeStatus]:
-        statuses = [*self._absent.values(), *map(describe_with_load, self.members.values())]
+        statuses = [*self._absent.values(), *map(describe_with_load, self.clients.values())]
         return sorted(statuses, key=lambda node: (node.role != "prompt", len(node.id), node.id))
 
     def tick(self, elapsed: float) -> None:
@@ -209,9 +209,9 @@ class NodeRegistry:
                 del self._died_at[node_id]
                 self._absent.pop(node_id, None)
 
-    def _note_limit(self, member: NodeClient) -> None:
-        if member.info.role == common_pb2.ROLE_DECODE and member.attached.is_set():
-            self.last_token_limit = member.view.token_limit
+    def _note_limit(self, client: NodeClient) -> None:
+        if client.info.role == common_pb2.ROLE_DECODE and client.attached.is_set():
+            self.last_token_limit = client.view.token_limit
 
     def _list_absent(self, status: admin_pb2.NodeStatus) -> None:
         status.blocks.SetInParent()
@@ -240,7 +240,7 @@ class NodeRegistry:
         return None
 
     def _free_id(self, role: str) -> str:
-        taken = {*self.members, *(each.id for each in self._absent.values() if each.state != "dead")}
+        taken = {*self.clients, *(each.id for each in self._absent.values() if each.state != "dead")}
         return next(name for index in itertools.count() if (name := f"{role}-{index}") not in taken)
 
 
@@ -248,12 +248,12 @@ def _same_cluster_id(one: node_pb2.NodeInfo, other: node_pb2.NodeInfo) -> bool:
     return one.HasField("cluster_id") and other.HasField("cluster_id") and one.cluster_id == other.cluster_id
 
 
-def _describe(member: NodeClient) -> admin_pb2.NodeStatus:
-    info = member.info
+def _describe(client: NodeClient) -> admin_pb2.NodeStatus:
+    info = client.info
     return admin_pb2.NodeStatus(
-        id=member.id,
+        id=client.id,
         role=ROLE_NAMES[info.role],
-        state="draining" if member.draining.is_set() else "ready" if member.ready else "starting",
+        state="draining" if client.draining.is_set() else "ready" if client.ready else "starting",
         host=info.host,
         port=info.port,
         pid=info.pid,
@@ -267,23 +267,23 @@ def _describe(member: NodeClient) -> admin_pb2.NodeStatus:
     )
 
 
-def describe_departed(member: NodeClient) -> admin_pb2.NodeStatus:
-    status = _describe(member)
-    status.state, status.reason = "dead", member.loss_reason
+def describe_departed(client: NodeClient) -> admin_pb2.NodeStatus:
+    status = _describe(client)
+    status.state, status.reason = "dead", client.loss_reason
     return status
 
 
-def describe_with_load(member: NodeClient) -> admin_pb2.NodeStatus:
-    status = _describe(member)
+def describe_with_load(client: NodeClient) -> admin_pb2.NodeStatus:
+    status = _describe(client)
     # Links from before a change of role stay open, and are not shown.
     links = {
         source.id: transport
-        for source, transport in member.links.items()
-        if member.role == common_pb2.ROLE_DECODE and (source.role != member.role or source.draining.is_set())
+        for source, transport in client.links.items()
+        if client.role == common_pb2.ROLE_DECODE and (source.role != client.role or source.draining.is_set())
     }
-    load = {field.name: value for field, value in member.load.ListFields() if field.name in _LOAD_FIELDS}
-    status.MergeFrom(admin_pb2.NodeStatus(links=links, waiting=member.waiting, **load))
-    for source, meter in member.measured_links():
+    load = {field.name: value for field, value in client.load.ListFields() if field.name in _LOAD_FIELDS}
+    status.MergeFrom(admin_pb2.NodeStatus(links=links, waiting=client.waiting, **load))
+    for source, meter in client.measured_links():
         speed = status.link_speeds[source.id]
         speed.bytes_per_second = meter.cost.bytes_per_second
         speed.latency_seconds = meter.cost.latency_seconds

@@ -33,7 +33,7 @@ class Scaler:
 
     def __init__(self, registry: NodeRegistry, provisioner: Provisioner | None) -> None:
         self.has_launcher = provisioner is not None
-        self._roster = registry
+        self._registry = registry
         self._provisioner = provisioner
         self._known: list[WantedNode] = []
         self._changing = asyncio.Lock()
@@ -67,20 +67,20 @@ class Scaler:
         async with self._changing:
             for node in await launcher.wanted():
                 # A coordinator that died in the middle of a switch has not told the launcher.
-                member = self._roster.members.get(node.id)
-                if member and member.ready and ROLE_NAMES[member.role] != node.role:
-                    await launcher.set_role(node.id, ROLE_NAMES[member.role])
+                client = self._registry.clients.get(node.id)
+                if client and client.ready and ROLE_NAMES[client.role] != node.role:
+                    await launcher.set_role(node.id, ROLE_NAMES[client.role])
         for count, step in enumerate([1] * change if change > 0 else [change]):
             if count and not await launcher.has_room(role):
                 return
             size = sum(node.role == role and not node.failed for node in await launcher.wanted())
             await self.scale({role: size + step})
 
-    async def drain(self, member: NodeClient) -> None:
+    async def drain(self, client: NodeClient) -> None:
         """The launcher leaves the node down."""
         if self._provisioner:
-            await self._provisioner.retire(member.id)
-        await member.drain()
+            await self._provisioner.retire(client.id)
+        await client.drain()
 
     async def set_role(self, node_id: str, role: str) -> NodeClient:
         if role not in _ROLES:
@@ -90,9 +90,9 @@ class Scaler:
 
         async def switch() -> NodeClient:
             async with self._changing:
-                member = self._roster.member(node_id)
-                await self._switch(member, role)
-                return member
+                client = self._registry.client(node_id)
+                await self._switch(client, role)
+                return client
 
         return await asyncio.shield(self._spawn(switch()))
 
@@ -133,10 +133,10 @@ class Scaler:
             for node in wanted:
                 if node.failed and node.role in counts:
                     await launcher.retire(node.id)
-                    await self._dismiss(launcher, node.id)
+                    await self._drain_and_remove(launcher, node.id)
             spare, lacking = {}, {}
             for role in _ROLES:
-                pool = self._easiest_to_spare([n for n in wanted if n.role == role and not n.failed])
+                pool = self._in_order_of_removal([n for n in wanted if n.role == role and not n.failed])
                 excess = len(pool) - counts.get(role, len(pool))
                 spare[role], lacking[role] = pool[: max(0, excess)], max(0, -excess)
             for role, other in (("decode", "prompt"), ("prompt", "decode")):
@@ -148,64 +148,64 @@ class Scaler:
             leaving = [*spare["prompt"], *spare["decode"]]
             for node_id in leaving:
                 await launcher.retire(node_id)
-            dismissals = [self._spawn(self._dismiss(launcher, node_id)) for node_id in leaving]
+            removals = [self._spawn(self._drain_and_remove(launcher, node_id)) for node_id in leaving]
             roles = ["decode"] * lacking["decode"] + ["prompt"] * lacking["prompt"]
-            await self._add_all(launcher, roles, dismissals)
+            await self._add_all(launcher, roles, removals)
 
     async def _add_all(
-        self, launcher: Provisioner, roles: list[str], dismissals: list[asyncio.Task[None]]
+        self, launcher: Provisioner, roles: list[str], removals: list[asyncio.Task[None]]
     ) -> None:
         """Or none, so that a mistyped size does not leave the machine full."""
         added: list[str] = []
         try:
             for role in roles:
-                if dismissals and not await launcher.has_room(role):
-                    await asyncio.wait(dismissals)
+                if removals and not await launcher.has_room(role):
+                    await asyncio.wait(removals)
                 added.append(await launcher.add(role))
         except RelayError as error:
             if error.reason is not Reason.CANNOT_SCALE or not added:
                 raise
             for node_id in added:
                 await launcher.retire(node_id)
-            await asyncio.gather(*(self._dismiss(launcher, node_id) for node_id in added))
+            await asyncio.gather(*(self._drain_and_remove(launcher, node_id) for node_id in added))
             outcome = f"Only {len(added)} of the {len(roles)} new nodes would fit, so none was added."
             raise RelayError(error.reason, f"{error.message} {outcome}") from None
 
-    def _easiest_to_spare(self, pool: list[WantedNode]) -> list[str]:
+    def _in_order_of_removal(self, pool: list[WantedNode]) -> list[str]:
         """Those that do not serve come first, then the least busy, and of equals the newest."""
 
         def burden(node: WantedNode) -> tuple[bool, int]:
-            member = self._roster.members.get(node.id)
-            return (member.ready, len(member.handlers)) if member else (False, -1)
+            client = self._registry.clients.get(node.id)
+            return (client.ready, len(client.handlers)) if client else (False, -1)
 
         return [node.id for node in sorted(pool, key=burden, reverse=True)][::-1]
 
     async def _try_switch(self, node_id: str, role: str) -> bool:
         try:
-            await self._switch(self._roster.member(node_id), role)
+            await self._switch(self._registry.client(node_id), role)
         except RelayError as error:
             log.info("%r keeps its role: %s", node_id, error)
             return False
         return True
 
-    async def _switch(self, member: NodeClient, role: str) -> None:
-        if not member.ready:
+    async def _switch(self, client: NodeClient, role: str) -> None:
+        if not client.ready:
             raise RelayError(
-                Reason.CANNOT_SCALE, f"{member.id} is starting or draining. Choose a ready node."
+                Reason.CANNOT_SCALE, f"{client.id} is starting or draining. Choose a ready node."
             )
-        if role == "prompt" and self._roster.ready(ROLE_DECODE) == [member]:
+        if role == "prompt" and self._registry.ready(ROLE_DECODE) == [client]:
             raise RelayError(
                 Reason.CANNOT_SCALE,
-                f"{member.id} is the last decode node, and the pool may not be left empty. "
+                f"{client.id} is the last decode node, and the pool may not be left empty. "
                 "Add another, or turn a prompt node round, first.",
             )
-        await member.ask("SetRole", node_pb2.SetRoleRequest(role=_ROLES[role]))
+        await client.ask("SetRole", node_pb2.SetRoleRequest(role=_ROLES[role]))
         if self._provisioner:
-            await self._provisioner.set_role(member.id, role)
-        while not (member.ready and member.role == _ROLES[role]):
-            if member.lost.is_set() or member.draining.is_set():
-                raise RelayError(Reason.NOT_SERVING, f"{member.id} left while it changed its role.")
-            await self._roster.changed(_CHECK_SECONDS)
+            await self._provisioner.set_role(client.id, role)
+        while not (client.ready and client.role == _ROLES[role]):
+            if client.lost.is_set() or client.draining.is_set():
+                raise RelayError(Reason.NOT_SERVING, f"{client.id} left while it changed its role.")
+            await self._registry.changed(_CHECK_SECONDS)
 
     async def _replace(self, launcher: Provisioner, node_id: str) -> NodeClient:
         wanted = await launcher.wanted()
@@ -218,7 +218,7 @@ class Scaler:
         if await launcher.has_room(old.role):
             new = await self._start(launcher, old.role)
             await launcher.retire(node_id)
-            await self._dismiss(launcher, node_id)
+            await self._drain_and_remove(launcher, node_id)
             return new
         if pending := next((node for node in wanted if node.pending), None):
             raise RelayError(
@@ -226,11 +226,11 @@ class Scaler:
                 f"{pending.id} is {pending.reason}, and could take the room that a replacement needs. "
                 "Wait until it serves, or withdraw it with `kvrelay scale`.",
             )
-        if [member.id for member in self._roster.members.values() if member.ready] == [node_id]:
+        if [client.id for client in self._registry.clients.values() if client.ready] == [node_id]:
             raise _no_cover(node_id)
         stand_in = await self._cover_for(node_id)
         await launcher.retire(node_id)
-        await self._dismiss(launcher, node_id)
+        await self._drain_and_remove(launcher, node_id)
         new = await self._start(launcher, old.role)  # if this fails, the stand-in must go on decoding
         if stand_in:
             await self._try_switch(stand_in.id, "prompt")
@@ -238,20 +238,20 @@ class Scaler:
 
     async def _cover_for(self, node_id: str) -> NodeClient | None:
         """A prompt node decodes while the last decode node is away."""
-        if [member.id for member in self._roster.ready(ROLE_DECODE)] != [node_id]:
+        if [client.id for client in self._registry.ready(ROLE_DECODE)] != [node_id]:
             return None
-        for member in self._roster.ready(ROLE_PROMPT):
-            if await self._try_switch(member.id, "decode"):
-                return member
+        for client in self._registry.ready(ROLE_PROMPT):
+            if await self._try_switch(client.id, "decode"):
+                return client
         raise _no_cover(node_id)
 
     async def _start(self, launcher: Provisioner, role: str) -> NodeClient:
         node_id, placed_at = await launcher.add(role), time.monotonic()
-        while not ((member := self._roster.members.get(node_id)) and member.ready):
+        while not ((client := self._registry.clients.get(node_id)) and client.ready):
             node = next((node for node in await launcher.wanted() if node.id == node_id), None)
             if not node or node.failed:
                 await launcher.retire(node_id)
-                await self._dismiss(launcher, node_id)
+                await self._drain_and_remove(launcher, node_id)
                 cause = node.reason if node else "it was stopped"
                 raise RelayError(Reason.CANNOT_SCALE, f"the new node {node_id} did not start: {cause}")
             if not node.pending:
@@ -262,16 +262,16 @@ class Scaler:
                     f"the new node {node_id} is {node.reason}. It stays pending, unless `kvrelay scale` "
                     "withdraws it. Go on with the rollout once it serves.",
                 )
-            await self._roster.changed(_CHECK_SECONDS)
-        return member
+            await self._registry.changed(_CHECK_SECONDS)
+        return client
 
-    async def _dismiss(self, launcher: Provisioner, node_id: str) -> None:
-        if member := self._roster.members.get(node_id):
+    async def _drain_and_remove(self, launcher: Provisioner, node_id: str) -> None:
+        if client := self._registry.clients.get(node_id):
             with contextlib.suppress(RelayError):  # it was lost, so its requests have gone on elsewhere
-                await member.drain()
+                await client.drain()
         await launcher.remove(node_id)
-        self._roster.note_exit(node_id, "it was removed")
-        self._roster.unlist(node_id)
+        self._registry.note_exit(node_id, "it was removed")
+        self._registry.unlist(node_id)
 
     def _spawn(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
         task = asyncio.create_task(work)

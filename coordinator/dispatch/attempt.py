@@ -49,7 +49,7 @@ class AttemptListener(Protocol):
 class Attempt:
     def __init__(
         self,
-        ledger: RequestState,
+        request: RequestState,
         request_ids: Iterator[int],
         prompt: tuple[NodeClient, Work] | None,
         decode: tuple[NodeClient, Work] | None,
@@ -57,21 +57,23 @@ class Attempt:
         head_tokens: int = 0,
     ) -> None:
         """With fewer `head_tokens` than the prompt has, the prompt node supplies only those."""
-        route, whole = ledger.route, ledger.job.prompt
+        route, whole = request.route, request.job.prompt
         self.state = State.QUEUED
         self.number = route.attempts + 1
-        self.rank = whole.priority, ledger.request_id
-        self.nodes = [member for member, _ in filter(None, (prompt, decode))]  # all that it has used
+        self.rank = whole.priority, request.request_id
+        self.nodes = [client for client, _ in filter(None, (prompt, decode))]  # all that it has used
         self._is_partial = 0 < head_tokens < len(whole.token_ids)
         self._head = _first_tokens_of(whole, head_tokens) if self._is_partial else whole
-        self._ids: dict[NodeClient, int] = defaultdict(lambda: ledger.request_id)  # as each node knows it
-        self._ledger = ledger
-        self._timeline = ledger.timeline
+        self._ids: dict[NodeClient, int] = defaultdict(lambda: request.request_id)  # as each node knows it
+        self._request = request
+        self._timeline = request.timeline
         self._request_ids = request_ids
         self._prompt = prompt and prompt[0]
         self._decode = decode and decode[0]
         self._listener = listener
-        self._sampling = ledger.sampling_within(decode[0].view.token_limit) if decode else ledger.job.sampling
+        self._sampling = (
+            request.sampling_within(decode[0].view.token_limit) if decode else request.job.sampling
+        )
         self._task: asyncio.Task[None] | None = None
         self._reported: set[NodeClient] = set()  # that they have done their part of the prefill
         self._prompt_node_done = asyncio.Event()
@@ -80,8 +82,8 @@ class Attempt:
         # The nodes that it still needs, and the tickets under which they hold what only it can free.
         self._engaged: dict[NodeClient, Work] = {}
         self._held: set[tuple[NodeClient, int]] = set()
-        for member, work in filter(None, (prompt, decode)):
-            self._engage(member, work)
+        for client, work in filter(None, (prompt, decode)):
+            self._engage(client, work)
         route.prompt_node = self._prompt.id if self._prompt else ""
         route.prompt_node_tokens = len(self._head.token_ids) if self._prompt else 0
         route.decode_node = route.transport = ""
@@ -89,11 +91,11 @@ class Attempt:
         gate = self.nodes[-1]
         gate.window.enter(self)
         if self.is_queued:
-            self._timeline.enter("queue", (self._decode_tally if decode else self._prompt_tally)(gate))
+            self._timeline.enter("queue", (self._decode_counters if decode else self._prompt_counters)(gate))
 
     def start(self) -> None:
         self.state = State.HANDING_OFF if self._prompt and self._decode else State.PREFILLING
-        self._ledger.route.attempts = self.number
+        self._request.route.attempts = self.number
         self._run(self._drive)
 
     def abandon(self) -> None:
@@ -102,8 +104,8 @@ class Attempt:
         if self._task:
             self._task.cancel()
         self._complete_all_but(None)
-        for member in list(self._engaged):
-            self._disengage(member)
+        for client in list(self._engaged):
+            self._disengage(client)
 
     def withdraw(self) -> None:
         if self.state is not State.ENDED:
@@ -117,11 +119,11 @@ class Attempt:
     @property
     def can_move(self) -> bool:
         is_started = self._task is not None and self._task.done()
-        return self.state is State.DECODING and is_started and self._ledger.has_first_tokens
+        return self.state is State.DECODING and is_started and self._request.has_first_tokens
 
-    def demand(self) -> RoutingRequest:
+    def routing_request(self) -> RoutingRequest:
         assert self._decode
-        return self._ledger.demand(self._decode.info.layout, may_split=False)
+        return self._request.routing_request(self._decode.info.layout, may_split=False)
 
     def move(self, target: NodeClient, work: Work) -> None:
         """Takes the running answers and their KV to another decode node."""
@@ -129,7 +131,7 @@ class Attempt:
         source, self.state = self._decode, State.MIGRATING
         # After a change of role, the target may be the node that has completed this request's prefill.
         self._ids[target] = next(self._request_ids)
-        self._timeline.enter("transfer", self._decode_tally(target))
+        self._timeline.enter("transfer", self._decode_counters(target))
         self.nodes.append(target)
         self._engage(target, work)
         self._run(lambda: self._move(source, target))
@@ -137,36 +139,36 @@ class Attempt:
     def note_recovery(self, cause: str) -> None:
         """Counts it against a node that was lost, or else against the one that it was last on."""
         if self._prompt and self._prompt.lost.is_set() and not self._decode_began:
-            place = self._prompt_tally(self._prompt)
+            place = self._prompt_counters(self._prompt)
         elif self._decode and (self._decode.lost.is_set() or cause == "handoff"):
-            place = self._decode_tally(self._decode)
+            place = self._decode_counters(self._decode)
         else:
             place = self._timeline.phases[-1].place
         place.totals[f"{cause}_recoveries"] += 1
 
     # What the nodes report
 
-    def on_prefill(self, member: NodeClient, report: node_pb2.PrefillReport) -> None:
-        is_head = member is self._prompt and self.state in (State.PREFILLING, State.HANDING_OFF)
+    def on_prefill(self, client: NodeClient, report: node_pb2.PrefillReport) -> None:
+        is_head = client is self._prompt and self.state in (State.PREFILLING, State.HANDING_OFF)
         is_tail = self._is_partial and not is_head
-        self._ledger.note_prefill(report, is_tail)
+        self._request.note_prefill(report, is_tail)
         # Later reports follow preemptions, which count as part of decoding.
-        if not self._reported or (is_tail and member not in self._reported):
-            self._reported.add(member)
+        if not self._reported or (is_tail and client not in self._reported):
+            self._reported.add(client)
             self._timeline.note_prefill(report)
             if self._decode:
-                self._timeline.enter("transfer" if is_head else "decode", self._decode_tally(self._decode))
+                self._timeline.enter("transfer" if is_head else "decode", self._decode_counters(self._decode))
         if self._is_partial and is_head:
             self._prompt_node_done.set()
-        self._engaged[member] = member.view.finish_prefill(self._engaged[member])
+        self._engaged[client] = client.view.finish_prefill(self._engaged[client])
         if not is_head:
-            self._ledger.route.decode_prefill_tokens += report.computed_tokens
+            self._request.route.decode_prefill_tokens += report.computed_tokens
             if self.state is State.PREFILLING:
-                self._ledger.route.decode_cached_tokens = report.cached_tokens
+                self._request.route.decode_cached_tokens = report.cached_tokens
                 self._begin_decoding()
 
-    def on_prompt_scores(self, scores: node_pb2.PromptScores) -> None:
-        self._ledger.note_prompt_scores(scores)
+    def on_prompt_logprobs(self, scores: node_pb2.PromptScores) -> None:
+        self._request.note_prompt_logprobs(scores)
 
     def on_token(
         self,
@@ -176,24 +178,24 @@ class Attempt:
         finish: node_pb2.Finish,
         logprob: common_pb2.TokenLogprob | None,
     ) -> None:
-        ledger, state = self._ledger, self.state
+        request, state = self._request, self.state
         if finish == node_pb2.FINISH_LENGTH and self._has_outgrown_node(index):
             if (
-                ledger.commit(choice, index, token_id, node_pb2.FINISH_NONE, logprob)
-                and not ledger.open_choices
+                request.commit(choice, index, token_id, node_pb2.FINISH_NONE, logprob)
+                and not request.open_choices
             ):
                 self._end(None)
             self.withdraw()
             return
-        choice_ended = ledger.commit(choice, index, token_id, finish, logprob)
-        if choice_ended and not ledger.open_choices:
+        choice_ended = request.commit(choice, index, token_id, finish, logprob)
+        if choice_ended and not request.open_choices:
             self._finish(ended_by_node=bool(finish))
         elif state is State.DECODING:
             if choice_ended and not finish and self._decode:
                 self._decode.reconciler.complete((self._ids[self._decode], self.number), choice)
         elif state is State.MIGRATING:
             self._token_arrived.set()
-        elif ledger.has_first_tokens:
+        elif request.has_first_tokens:
             self._prompt_node_done.set()
 
     def fail(self, error: RelayError) -> None:
@@ -204,7 +206,7 @@ class Attempt:
 
     def _has_outgrown_node(self, index: int) -> bool:
         """Whether the choice ended only at this node's limit, and another node could take it further."""
-        job = self._ledger.job
+        job = self._request.job
         return index + 1 < job.sampling.max_tokens and self._listener.can_hold(
             len(job.prompt.token_ids) + index + 2
         )
@@ -229,26 +231,26 @@ class Attempt:
             await self._run_prompt(self._prompt)
         if self._decode:
             phase = "decode" if self._prompt and not self._is_partial else "prefill"
-            self._timeline.enter(phase, self._decode_tally(self._decode))
+            self._timeline.enter(phase, self._decode_counters(self._decode))
             await self._run_decoder(self._decode, {})
 
     async def _hand_off(self, prompt: NodeClient, decode: NodeClient) -> None:
         staging = self._ticket(decode, self._ids[decode])
-        self._timeline.enter("queue", self._decode_tally(decode))
+        self._timeline.enter("queue", self._decode_counters(decode))
         # Decode blocks first: a finished prefill then never waits for room, holding the prompt node's.
         reservation = node_pb2.ReserveKvRequest(
             ticket=staging,
             prompt=self._head,
-            choices=self._ledger.job.choices,
+            choices=self._request.job.choices,
             max_tokens=self._sampling.max_tokens,
         )
         reserved = await self._call(decode, decode.stub.ReserveKv, reservation)
         self._timeline.note_lookup(
-            self._decode_tally(decode), len(self._head.token_ids), reserved.cached_tokens
+            self._decode_counters(decode), len(self._head.token_ids), reserved.cached_tokens
         )
         lent = await self._run_prompt(prompt)
         await self._pull_and_merge(decode, staging, prompt, lent)
-        self._ledger.route.decode_cached_tokens = reserved.cached_tokens
+        self._request.route.decode_cached_tokens = reserved.cached_tokens
         await self._prompt_node_done.wait()
         self._forget(prompt, lent.request_id)  # its lease is confirmed, and its tokens are sent
         self._disengage(prompt)
@@ -256,12 +258,12 @@ class Attempt:
         self._begin_decoding()
 
     async def _run_prompt(self, prompt: NodeClient) -> node_pb2.Ticket:
-        self._timeline.enter("prefill", self._prompt_tally(prompt))
+        self._timeline.enter("prefill", self._prompt_counters(prompt))
         call = node_pb2.RunPromptRequest(
             ticket=self._ticket(prompt, self._ids[prompt]),
             prompt=self._head,
             sampling=None if self._is_partial else self._sampling,
-            choices=self._ledger.job.choices,
+            choices=self._request.job.choices,
             lend=self._decode is not None,
         )
         await self._call(prompt, prompt.stub.RunPrompt, call)
@@ -288,23 +290,23 @@ class Attempt:
             merge.cancel()
 
     def _note_pull(self, reader: NodeClient, source: NodeClient, pulled: node_pb2.PullKvReply) -> None:
-        route = self._ledger.route
+        route = self._request.route
         route.transport = pulled.transport
         route.kv_bytes += pulled.kv_bytes
         route.transfer_ms += pulled.transfer_ms
         if pulled.kv_bytes and (meter := reader.view.sources.get(source.info.epoch)):
             meter.observe(pulled.kv_bytes, pulled.transfer_ms / 1000)
-        self._timeline.note_transfer(source.id, self._decode_tally(reader), pulled)
+        self._timeline.note_transfer(source.id, self._decode_counters(reader), pulled)
 
     async def _run_decoder(self, decode: NodeClient, staged: dict[int, int]) -> None:
-        self._ledger.route.decode_node = decode.id
+        self._request.route.decode_node = decode.id
         continuations = [
             node_pb2.Continuation(choice=choice, token_ids=tokens, staged_request_id=staged.get(choice))
-            for choice, tokens in self._ledger.open_choices.items()
+            for choice, tokens in self._request.open_choices.items()
         ]
         call = node_pb2.RunDecoderRequest(
             ticket=self._ticket(decode, self._ids[decode]),
-            prompt=self._ledger.job.prompt,
+            prompt=self._request.job.prompt,
             sampling=self._sampling,
             continuations=continuations,
             any_role=decode.role != common_pb2.ROLE_DECODE,
@@ -316,45 +318,45 @@ class Attempt:
 
     async def _move(self, source: NodeClient, target: NodeClient) -> None:
         try:
-            staged = await asyncio.wait_for(self._carry_kv(source, target), MOVE_SECONDS)
+            staged = await asyncio.wait_for(self._transfer_kv(source, target), MOVE_SECONDS)
         except asyncio.TimeoutError:
             raise RelayError(Reason.LINK_FAILED, f"the KV was not moved within {MOVE_SECONDS:g} s.") from None
         if self.state is State.ENDED:
             return  # before Python 3.12, wait_for can swallow a cancellation
-        if self.demand().needed_tokens > target.view.token_limit:  # by the source's last tokens
+        if self.routing_request().needed_tokens > target.view.token_limit:  # by the source's last tokens
             self.withdraw()
             return
-        for request_id in [request_id for member, request_id in self._held if member is source]:
+        for request_id in [request_id for client, request_id in self._held if client is source]:
             self._complete(source, request_id)
         self._disengage(source)
         self._decode, self.state = target, State.DECODING
-        self._sampling = self._ledger.sampling_within(target.view.token_limit)
-        self._ledger.route.moves += 1
-        self._decode_tally(source).totals["moves"] += 1
-        self._timeline.enter("decode", self._decode_tally(target))
+        self._sampling = self._request.sampling_within(target.view.token_limit)
+        self._request.route.moves += 1
+        self._decode_counters(source).totals["moves"] += 1
+        self._timeline.enter("decode", self._decode_counters(target))
         await self._run_decoder(target, staged)
         for request_id in staged.values():
             self._forget(target, request_id)
         self._complete_all_but((target, self._ids[target]))
 
-    async def _carry_kv(self, source: NodeClient, target: NodeClient) -> dict[int, int]:
+    async def _transfer_kv(self, source: NodeClient, target: NodeClient) -> dict[int, int]:
         """Stops the answers on the source, and returns the request id of each one's staging."""
-        ledger = self._ledger
-        ids = {choice: next(self._request_ids) for choice in ledger.open_choices}
+        request = self._request
+        ids = {choice: next(self._request_ids) for choice in request.open_choices}
         lent = {choice: self._ticket(source, loan_id) for choice, loan_id in ids.items()}
         lending = node_pb2.LendKvRequest(ticket=self._ticket(source, self._ids[source]), loan_ids=ids)
         stopped = await self._call(source, source.stub.LendKv, lending)
         # Its last tokens travel apart from this reply. An answer that it does not list has finished.
         generated = {loan.choice: loan.generated_tokens for loan in stopped.loans}
-        while any(len(tokens) != generated.get(choice) for choice, tokens in ledger.open_choices.items()):
+        while any(len(tokens) != generated.get(choice) for choice, tokens in request.open_choices.items()):
             self._token_arrived.clear()
             await self._token_arrived.wait()
-        loans = [loan for loan in stopped.loans if loan.kv_tokens and loan.choice in ledger.open_choices]
+        loans = [loan for loan in stopped.loans if loan.kv_tokens and loan.choice in request.open_choices]
         # One by one, so that the later answers find the prompt's blocks there already.
         for loan in loans:
             prompt, staging = node_pb2.Prompt(), self._ticket(target, ids[loan.choice])
-            prompt.CopyFrom(ledger.job.prompt)
-            prompt.token_ids.extend(ledger.open_choices[loan.choice])
+            prompt.CopyFrom(request.job.prompt)
+            prompt.token_ids.extend(request.open_choices[loan.choice])
             del prompt.token_ids[loan.kv_tokens :]
             reservation = node_pb2.ReserveKvRequest(ticket=staging, prompt=prompt)
             await self._call(target, target.stub.ReserveKv, reservation)
@@ -363,45 +365,45 @@ class Attempt:
 
     # Tickets
 
-    def _ticket(self, member: NodeClient, request_id: int) -> node_pb2.Ticket:
-        self._held.add((member, request_id))
-        member.reconciler.want((request_id, self.number), lambda: self._on_missing(member))
-        ticket, origin = member.ticket(request_id, self.number), self._ledger.job.origin
+    def _ticket(self, client: NodeClient, request_id: int) -> node_pb2.Ticket:
+        self._held.add((client, request_id))
+        client.reconciler.want((request_id, self.number), lambda: self._on_missing(client))
+        ticket, origin = client.ticket(request_id, self.number), self._request.job.origin
         ticket.label, ticket.traceparent = origin.request_id, origin.span.traceparent
         return ticket
 
-    async def _call(self, member: NodeClient, method: Callable[[Any], Any], call: Any) -> Any:
-        with relay_errors(), member.reconciler.calling((call.ticket.request_id, self.number)):
+    async def _call(self, client: NodeClient, method: Callable[[Any], Any], call: Any) -> Any:
+        with relay_errors(), client.reconciler.calling((call.ticket.request_id, self.number)):
             return await method(call)
 
-    def _on_missing(self, member: NodeClient) -> None:
+    def _on_missing(self, client: NodeClient) -> None:
         if self.state is not State.MIGRATING:  # a move uses up tickets as it goes, and has a deadline
-            self._end(RelayError(Reason.NOT_SERVING, f"a message to or from {member.id} was lost."))
+            self._end(RelayError(Reason.NOT_SERVING, f"a message to or from {client.id} was lost."))
 
-    def _forget(self, member: NodeClient, request_id: int) -> None:
-        self._held.discard((member, request_id))
-        member.reconciler.forget((request_id, self.number))
+    def _forget(self, client: NodeClient, request_id: int) -> None:
+        self._held.discard((client, request_id))
+        client.reconciler.forget((request_id, self.number))
 
-    def _complete(self, member: NodeClient, request_id: int) -> None:
-        self._held.remove((member, request_id))
-        member.reconciler.complete((request_id, self.number))
+    def _complete(self, client: NodeClient, request_id: int) -> None:
+        self._held.remove((client, request_id))
+        client.reconciler.complete((request_id, self.number))
 
     def _complete_all_but(self, kept: tuple[NodeClient, int] | None) -> None:
-        for member, request_id in [each for each in self._held if each != kept]:
-            self._complete(member, request_id)
+        for client, request_id in [each for each in self._held if each != kept]:
+            self._complete(client, request_id)
 
     # Bookkeeping
 
-    def _prompt_tally(self, member: NodeClient) -> Counters:
+    def _prompt_counters(self, client: NodeClient) -> Counters:
         """By the part that a node has in this attempt, which outlasts a change of its role."""
-        return self._timeline.place("prompt", member.id)
+        return self._timeline.place("prompt", client.id)
 
-    def _decode_tally(self, member: NodeClient) -> Counters:
-        return self._timeline.place("decode", member.id)
+    def _decode_counters(self, client: NodeClient) -> Counters:
+        return self._timeline.place("decode", client.id)
 
     def _finish(self, ended_by_node: bool) -> None:
         if self._decode_began:
-            self._ledger.route.decode_ms = (time.monotonic() - self._decode_began) * 1000
+            self._request.route.decode_ms = (time.monotonic() - self._decode_began) * 1000
         last_node = self._decode or self._prompt
         if last_node and ended_by_node and self.state is not State.HANDING_OFF:
             self._forget(last_node, self._ids[last_node])
@@ -412,16 +414,16 @@ class Attempt:
             self.abandon()
             self._listener.on_attempt_end(error)
 
-    def _engage(self, member: NodeClient, work: Work) -> None:
-        self._engaged[member] = work
-        member.handlers[self._ids[member]] = self
-        member.view.add(work)
+    def _engage(self, client: NodeClient, work: Work) -> None:
+        self._engaged[client] = work
+        client.handlers[self._ids[client]] = self
+        client.view.add(work)
 
-    def _disengage(self, member: NodeClient) -> None:
-        del member.handlers[self._ids[member]]
-        member.view.remove(self._engaged.pop(member))
-        member.window.leave(self)
-        member.changed.set()
+    def _disengage(self, client: NodeClient) -> None:
+        del client.handlers[self._ids[client]]
+        client.view.remove(self._engaged.pop(client))
+        client.window.leave(self)
+        client.changed.set()
 
 
 def _first_tokens_of(prompt: node_pb2.Prompt, count: int) -> node_pb2.Prompt:

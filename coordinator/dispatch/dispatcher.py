@@ -10,7 +10,7 @@ from coordinator.cluster.node_client import NodeClient, internal_error
 from coordinator.cluster.prefixes import PrefixCatalog
 from coordinator.cluster.registry import NodeRegistry
 from coordinator.dispatch.attempt import Attempt
-from coordinator.dispatch.migration import vacate
+from coordinator.dispatch.migration import migrate_requests
 from coordinator.dispatch.request_state import RequestState
 from coordinator.dispatch.retries import HAND_OFF_FAILURES, NODE_FAILURES, SUSPECTS_AT_ONCE, Failures
 from coordinator.job import Job, JobListener, RunningJob, outcome_of
@@ -60,7 +60,7 @@ class Dispatcher:
     def max_model_len(self) -> int:
         """0 until a node can decode. While no decode node is ready, the last one's limit still holds."""
         registry = self.registry
-        limit = max((member.view.token_limit for member in registry.decoders()), default=0)
+        limit = max((client.view.token_limit for client in registry.decoders()), default=0)
         if not registry.ready(ROLE_DECODE):
             limit = registry.last_token_limit or limit
         return min(limit, self._asked_limit or limit)
@@ -79,14 +79,14 @@ class Dispatcher:
         check_sampling(job.sampling, self.registry.backend, self.registry.unsupported)
         return _Dispatch(self, job, listener)
 
-    def place(self, demand: RoutingRequest) -> tuple[Placement | None, dict[NodeView, NodeClient]]:
+    def place(self, routing_request: RoutingRequest) -> tuple[Placement | None, dict[NodeView, NodeClient]]:
         """A routing decision, and the member behind each view in it."""
-        decodes = {member.view: member for member in self.registry.decoders()}
+        decodes = {client.view: client for client in self.registry.decoders()}
         prompts = {each.view: each for each in self.registry.ready(ROLE_PROMPT) if each.view not in decodes}
-        return self.router.place(demand, list(prompts), list(decodes)), prompts | decodes
+        return self.router.place(routing_request, list(prompts), list(decodes)), prompts | decodes
 
-    async def vacate(self, member: NodeClient) -> None:
-        await vacate(member, self.registry, self.router)
+    async def migrate_requests(self, client: NodeClient) -> None:
+        await migrate_requests(client, self.registry, self.router)
 
     def close(self) -> None:
         self._rebalancing.cancel()
@@ -105,7 +105,7 @@ class Dispatcher:
             while known == pools():
                 await registry.changed()
             known = pools()
-            windows = [member.window for member in registry.members.values()] if registry.can_decode else []
+            windows = [client.window for client in registry.clients.values()] if registry.can_decode else []
             queued = sorted(
                 (each for window in windows for each in window.waiting.items()), key=lambda e: e[0]
             )
@@ -121,10 +121,10 @@ class _Dispatch:
 
     def __init__(self, dispatcher: Dispatcher, job: Job, listener: JobListener) -> None:
         self._dispatcher = dispatcher
-        self._roster = dispatcher.registry
+        self._registry = dispatcher.registry
         self._listener = listener
-        self._ledger = RequestState(next(dispatcher.request_ids), job, listener, dispatcher.timelines)
-        self._timeline = self._ledger.timeline
+        self._request = RequestState(next(dispatcher.request_ids), job, listener, dispatcher.timelines)
+        self._timeline = self._request.timeline
         self._attempt: Attempt | None = None
         self._waiting: asyncio.Task[None] | None = None
         self._may_split = True
@@ -132,20 +132,20 @@ class _Dispatch:
         self._live = True
         try:
             if job.resumed or not self._begin():
-                if self._roster.ready(ROLE_DECODE) and (refusal := self._refusal()):
+                if self._registry.ready(ROLE_DECODE) and (refusal := self._refusal()):
                     raise refusal
                 self._begin_later()
         except Exception as error:
             self._timeline.end(outcome_of(error) if isinstance(error, RelayError) else "internal_error")
             raise
-        self._roster.live_requests += 1
+        self._registry.live_requests += 1
         dispatcher.live.add(self)
 
     def cancel(self) -> None:
         if self._live:
             self._live = False
-            self._timeline.end(self._ledger.job.origin.outcome or "cancelled")
-            self._roster.live_requests -= 1
+            self._timeline.end(self._request.job.origin.outcome or "cancelled")
+            self._registry.live_requests -= 1
             self._dispatcher.live.remove(self)
             if self._attempt:
                 self._attempt.abandon()
@@ -163,17 +163,17 @@ class _Dispatch:
         if error is None:
             self._timeline.end("finished")
             self.cancel()
-            self._listener.on_done(self._ledger.route)
+            self._listener.on_done(self._request.route)
             return
         if not self._is_worth_retrying(error):
             self.fail(error)
             return
         assert self._attempt
-        job, is_hand_off = self._ledger.job, error.reason in HAND_OFF_FAILURES
-        if self._ledger.progressed.is_set():
+        job, is_hand_off = self._request.job, error.reason in HAND_OFF_FAILURES
+        if self._request.progressed.is_set():
             self._failures.clear()
         self._failures.add(error, self._attempt.nodes)
-        self._ledger.expect_progress()
+        self._request.expect_progress()
         log.info("request %r goes on after: %s", job.request_id, error, extra=job.origin.log_fields)
         self._attempt.note_recovery("handoff" if is_hand_off else "node")
         self._may_split &= not is_hand_off
@@ -183,34 +183,36 @@ class _Dispatch:
         self._begin_later()
 
     def can_hold(self, tokens: int) -> bool:
-        choices = len(self._ledger.open_choices)
-        return any(member.view.can_hold(tokens, choices) for member in self._roster.decoders())
+        choices = len(self._request.open_choices)
+        return any(client.view.can_hold(tokens, choices) for client in self._registry.decoders())
 
     def _is_worth_retrying(self, error: RelayError) -> bool:
         if error.reason is Reason.TOO_LONG:  # a pin may have shrunk the node since its last heartbeat
             return (
-                self._ledger.job.has_default_limit and self._failures.pause_seconds < _HEARTBEAT_LAG_SECONDS
+                self._request.job.has_default_limit and self._failures.pause_seconds < _HEARTBEAT_LAG_SECONDS
             )
         if error.reason is Reason.OVERLOADED:  # a client can retry only what has not begun
-            return self._ledger.begun
+            return self._request.begun
         return error.reason in (*HAND_OFF_FAILURES, *NODE_FAILURES)
 
     def _begin(self) -> bool:
         """Returns whether a ready node could take the job."""
-        if not self._roster.can_decode:
+        if not self._registry.can_decode:
             return False
-        assert self._roster.layout is not None
-        placement, members = self._dispatcher.place(self._ledger.demand(self._roster.layout, self._may_split))
+        assert self._registry.layout is not None
+        placement, clients = self._dispatcher.place(
+            self._request.routing_request(self._registry.layout, self._may_split)
+        )
         if not placement:
             return False
-        route = self._ledger.route
-        route.reason = placement.reason if self._roster.ready(ROLE_DECODE) else "no decode node is ready"
+        route = self._request.route
+        route.reason = placement.reason if self._registry.ready(ROLE_DECODE) else "no decode node is ready"
         route.predicted_ttft_ms = (placement.first_token_seconds or 0) * 1000
         self._attempt = Attempt(
-            self._ledger,
+            self._request,
             self._dispatcher.request_ids,
-            (members[placement.prompt], placement.prompt_work) if placement.prompt else None,
-            (members[placement.decode], placement.decode_work) if placement.decode else None,
+            (clients[placement.prompt], placement.prompt_work) if placement.prompt else None,
+            (clients[placement.decode], placement.decode_work) if placement.decode else None,
             self,
             placement.head_tokens,
         )
@@ -231,7 +233,7 @@ class _Dispatch:
 
     async def _begin_in_turn(self) -> None:
         self._timeline.enter("queue")
-        if not self._ledger.begun and self._ledger.replay():
+        if not self._request.begun and self._request.replay():
             self.on_attempt_end(None)
             return
         await asyncio.sleep(self._failures.pause_seconds)
@@ -240,7 +242,7 @@ class _Dispatch:
             await self._until_a_node_fits()  # here, so that the suspects' waits for a node do not add up
             async with turn:
                 await self._begin_when_a_node_fits()
-                await self._ledger.progressed.wait()
+                await self._request.progressed.wait()
         else:
             await self._begin_when_a_node_fits()
 
@@ -255,21 +257,21 @@ class _Dispatch:
     async def _until_a_node_fits(self) -> None:
         seconds, clock = self._dispatcher.node_wait_seconds, asyncio.get_running_loop().time
         deadline = clock() + seconds
-        while not self.can_hold(self._ledger.needed_tokens):
+        while not self.can_hold(self._request.needed_tokens):
             if clock() >= deadline:
-                kind = "with room for this request " if self._roster.can_decode else ""
+                kind = "with room for this request " if self._registry.can_decode else ""
                 raise RelayError(
                     Reason.NOT_SERVING,
                     f"no decode node {kind}was ready for {seconds:g} s. `kvrelay status` shows why.",
                 )
-            await self._roster.changed(deadline - clock())
+            await self._registry.changed(deadline - clock())
 
     def _refusal(self) -> RelayError | None:
         """Why none of the decode nodes could ever run the job, if so."""
-        job = self._ledger.job
-        if self.can_hold(self._ledger.needed_tokens):
+        job = self._request.job
+        if self.can_hold(self._request.needed_tokens):
             return None
-        views = [member.view for member in self._roster.decoders()]
+        views = [client.view for client in self._registry.decoders()]
         if not (limits := [view.token_limit for view in views if job.choices <= view.max_num_seqs]):
             return RelayError(
                 Reason.BAD_REQUEST,

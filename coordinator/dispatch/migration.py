@@ -17,27 +17,29 @@ _MOVES_AT_ONCE = 4
 _CHECK_SECONDS = 0.1
 
 
-async def vacate(member: NodeClient, registry: NodeRegistry, router: Router) -> None:
+async def migrate_requests(client: NodeClient, registry: NodeRegistry, router: Router) -> None:
     """Prefills and hand-offs run to their end. Streams run on here until another node has room."""
     linked: set[NodeClient] = set()
-    while member.handlers:
-        member.changed.clear()
-        targets = registry.ready(ROLE_DECODE) if member.view.streams else []
+    while client.handlers:
+        client.changed.clear()
+        targets = registry.ready(ROLE_DECODE) if client.view.streams else []
         if fresh := set(targets) - linked:
             linked |= fresh
-            await link_all_to(member, fresh)
+            await link_all_to(client, fresh)
             continue
-        attempts = [each for each in member.handlers.values() if isinstance(each, Attempt)]
+        attempts = [each for each in client.handlers.values() if isinstance(each, Attempt)]
         free_turns = _MOVES_AT_ONCE - sum(attempt.state is State.MIGRATING for attempt in attempts)
-        reachable = {each.view: each for each in targets if member.info.epoch in each.view.sources}
+        reachable = {each.view: each for each in targets if client.info.epoch in each.view.sources}
         for attempt in attempts:
             if free_turns <= 0 or not reachable:
                 break
-            if attempt.can_move and (placement := router.place_move(attempt.demand(), list(reachable))):
+            if attempt.can_move and (
+                placement := router.place_move(attempt.routing_request(), list(reachable))
+            ):
                 assert placement.decode
                 attempt.move(reachable[placement.decode], placement.decode_work)
                 free_turns -= 1
-        timer = asyncio.get_running_loop().call_later(_CHECK_SECONDS, member.changed.set)
-        await member.changed.wait()
+        timer = asyncio.get_running_loop().call_later(_CHECK_SECONDS, client.changed.set)
+        await client.changed.wait()
         timer.cancel()
-    registry.remove(member, "drained")
+    registry.remove(client, "drained")

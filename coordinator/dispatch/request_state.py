@@ -31,7 +31,7 @@ class RequestState:
         self._keys: list[int] | None = None
         self._arrived_at = time.monotonic()
         self._cached_tokens = 0
-        self._prompt_scores: list[common_pb2.TokenLogprob] = []
+        self._prompt_logprobs: list[common_pb2.TokenLogprob] = []
 
     def note_prefill(self, report: node_pb2.PrefillReport, is_tail: bool = False) -> None:
         """Only the prefill that leads to the first token counts. A tail adds to its head."""
@@ -44,9 +44,9 @@ class RequestState:
             self.route.prefill_ms = report.prefill_ms
             self.route.queue_ms = max(0.0, (time.monotonic() - self._arrived_at) * 1000 - report.prefill_ms)
 
-    def note_prompt_scores(self, scores: node_pb2.PromptScores) -> None:
+    def note_prompt_logprobs(self, scores: node_pb2.PromptScores) -> None:
         if not self.begun:
-            self._prompt_scores[scores.position - 1 :] = scores.logprobs
+            self._prompt_logprobs[scores.position - 1 :] = scores.logprobs
 
     def commit(
         self,
@@ -63,8 +63,8 @@ class RequestState:
             return False
         if not self.begun:
             self.begun = True
-            self._listener.on_prompt(self._cached_tokens, self._prompt_scores)
-            self._prompt_scores = []
+            self._listener.on_prompt(self._cached_tokens, self._prompt_logprobs)
+            self._prompt_logprobs = []
         tokens.append(token_id)
         if is_new:
             self.timeline.note_token(choice)
@@ -116,7 +116,7 @@ class RequestState:
                     break
         return not self.open_choices
 
-    def demand(self, layout: node_pb2.KvLayout, may_split: bool) -> RoutingRequest:
+    def routing_request(self, layout: node_pb2.KvLayout, may_split: bool) -> RoutingRequest:
         prompt = self.job.prompt
         if self._keys is None:
             tokens, size = array(TOKEN_TYPECODE, prompt.token_ids), layout.block_size
@@ -130,6 +130,6 @@ class RequestState:
             keys=self._keys,
             may_split=may_split and not self.begun,
             generated_tokens=sum(map(len, self.open_choices.values())),
-            scores_prompt=self.job.sampling.HasField("prompt_logprobs") and not self.begun,
+            has_prompt_logprobs=self.job.sampling.HasField("prompt_logprobs") and not self.begun,
             least_tokens=self.needed_tokens if self.job.has_default_limit else None,
         )

@@ -31,8 +31,8 @@ KEPT_SECONDS = 300.0
 MAX_DEPARTED = 64
 
 
-def pool_of(member: NodeClient) -> str:
-    return ROLE_NAMES[member.role]
+def pool_of(client: NodeClient) -> str:
+    return ROLE_NAMES[client.role]
 
 
 class Counters:
@@ -66,20 +66,20 @@ class CountersByNode:
         return iter(self._nodes.values())
 
     def of(self, pool: str, node: str) -> Counters:
-        tally = self._nodes.get((pool, node))
-        if tally is None:
-            tally = self._nodes[pool, node] = Counters(pool, node, self.scales)
-        return tally
+        counters = self._nodes.get((pool, node))
+        if counters is None:
+            counters = self._nodes[pool, node] = Counters(pool, node, self.scales)
+        return counters
 
     def keep_only(self, nodes: Container[str], now: float) -> None:
         """And, for a while, those that left last. Streams outlast a change of role, so a node keeps both."""
         departed = []
-        for tally in self:
-            if tally.node in nodes:
-                tally.seen_at = now
+        for counters in self:
+            if counters.node in nodes:
+                counters.seen_at = now
             else:
-                departed.append(tally)
+                departed.append(counters)
         departed.sort(key=lambda each: -each.seen_at)
-        for place, tally in enumerate(departed):
-            if place >= MAX_DEPARTED or now - tally.seen_at > KEPT_SECONDS:
-                del self._nodes[tally.pool, tally.node]
+        for place, counters in enumerate(departed):
+            if place >= MAX_DEPARTED or now - counters.seen_at > KEPT_SECONDS:
+                del self._nodes[counters.pool, counters.node]

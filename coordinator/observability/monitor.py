@@ -31,7 +31,7 @@ WINDOW_SAMPLES = 10
 class _Followed:
     """A member as it was last seen."""
 
-    tally: Counters
+    counters: Counters
     totals: list[int]
     state: str = "starting"
 
@@ -107,19 +107,19 @@ class Monitor:
 
     def catch_up(self) -> None:
         """Takes in the members' latest heartbeats, arrivals and departures."""
-        for member in self.registry.members.values():
-            if member not in self._followed and member.attached.is_set():
+        for client in self.registry.clients.values():
+            if client not in self._followed and client.attached.is_set():
                 # What it did before it joined this coordinator is not counted.
-                tally = self.counters.of(pool_of(member), member.id)
-                self._followed[member] = _Followed(tally, _totals(member))
-        for member, followed in list(self._followed.items()):
-            totals = _totals(member)
+                counters = self.counters.of(pool_of(client), client.id)
+                self._followed[client] = _Followed(counters, _totals(client))
+        for client, followed in list(self._followed.items()):
+            totals = _totals(client)
             for name, now, before in zip(LOAD_TOTALS, totals, followed.totals, strict=True):
-                followed.tally.totals[name] += max(0, now - before)
+                followed.counters.totals[name] += max(0, now - before)
             # A heartbeat can be overtaken by a status call's answer.
             followed.totals = list(map(max, totals, followed.totals))
-            self._note_changes(member, followed)
-        self.counters.keep_only(self.registry.members, time.monotonic())
+            self._note_changes(client, followed)
+        self.counters.keep_only(self.registry.clients, time.monotonic())
 
     def take_sample(self) -> None:
         now = time.monotonic()
@@ -128,24 +128,24 @@ class Monitor:
         by_node = NodeSample(Counter(), Counter(), self.timelines.link_bytes.copy())
         self.timelines.link_bytes.clear()
         before, self._sampled_totals = self._sampled_totals, {}
-        for tally in self.counters:
-            totals = self._sampled_totals[tally] = dict(tally.totals)
-            if totals == before.get(tally):
+        for counters in self.counters:
+            totals = self._sampled_totals[counters] = dict(counters.totals)
+            if totals == before.get(counters):
                 continue
-            growth = tally.totals - Counter(before.get(tally))
+            growth = counters.totals - Counter(before.get(counters))
             for name, amount in growth.items():
-                amounts[tally.pool, name] += amount
-            by_node.prefill_tokens[tally.node] += growth["prefill_tokens"]
-            by_node.generated_tokens[tally.node] += growth["generated_tokens"]
-        for member, followed in self._followed.items():
-            pool, blocks = followed.tally.pool, member.load.blocks
-            amounts[pool, "waiting"] += member.waiting * seconds
+                amounts[counters.pool, name] += amount
+            by_node.prefill_tokens[counters.node] += growth["prefill_tokens"]
+            by_node.generated_tokens[counters.node] += growth["generated_tokens"]
+        for client, followed in self._followed.items():
+            pool, blocks = followed.counters.pool, client.load.blocks
+            amounts[pool, "waiting"] += client.waiting * seconds
             amounts[pool, "blocks"] += blocks.total * seconds
             amounts[pool, "blocks_taken"] += (blocks.in_use + blocks.pinned) * seconds
         amounts["coordinator", "unanswered"], self.timelines.unanswered = self.timelines.unanswered, 0
         ended, self._ended = self._ended, Counter()
-        first_tokens = added(tally.first_tokens.take_news() for tally in self.counters)
-        token_gaps = added(tally.token_gaps.take_news() for tally in self.counters)
+        first_tokens = added(counters.first_tokens.take_news() for counters in self.counters)
+        token_gaps = added(counters.token_gaps.take_news() for counters in self.counters)
         self.history.samples.append(
             Sample(
                 time.time(), seconds, first_tokens, token_gaps, dict(amounts), ended, self.registry.serving
@@ -167,30 +167,30 @@ class Monitor:
         traffic = Traffic.total([self.own_traffic, *self.peer_traffic])
         self.load = measure_load(traffic, recent, prefill_tokens, self.registry, self.targets)
 
-    def _note_changes(self, member: NodeClient, followed: _Followed) -> None:
-        pool = pool_of(member)
-        if member.lost.is_set():
-            del self._followed[member]
-            self._note_departure(member, pool)
+    def _note_changes(self, client: NodeClient, followed: _Followed) -> None:
+        pool = pool_of(client)
+        if client.lost.is_set():
+            del self._followed[client]
+            self._note_departure(client, pool)
             return
-        if pool != followed.tally.pool:
-            followed.tally = self.counters.of(pool, member.id)
-            self.events.add("role", f"{member.id} is now a {pool} node")
-        state = "draining" if member.draining.is_set() else "ready" if member.ready else followed.state
+        if pool != followed.counters.pool:
+            followed.counters = self.counters.of(pool, client.id)
+            self.events.add("role", f"{client.id} is now a {pool} node")
+        state = "draining" if client.draining.is_set() else "ready" if client.ready else followed.state
         if state != followed.state:
             followed.state = state
-            self.events.add("node", f"{member.id} is {state}")
+            self.events.add("node", f"{client.id} is {state}")
 
-    def _note_departure(self, member: NodeClient, pool: str) -> None:
-        if member.drained:
-            self.events.add("node", f"{member.id} has left, after draining")
+    def _note_departure(self, client: NodeClient, pool: str) -> None:
+        if client.drained:
+            self.events.add("node", f"{client.id} has left, after draining")
         elif self.registry.closing:
-            self.events.add("node", f"{member.id} has stopped: {member.loss_reason}")
+            self.events.add("node", f"{client.id} has stopped: {client.loss_reason}")
         else:
             self.losses[pool] += 1
-            when = " while it drained" if member.draining.is_set() else ""
-            self.events.add("node", f"{member.id} was lost{when}: {member.loss_reason}", is_fault=True)
+            when = " while it drained" if client.draining.is_set() else ""
+            self.events.add("node", f"{client.id} was lost{when}: {client.loss_reason}", is_fault=True)
 
 
-def _totals(member: NodeClient) -> list[int]:
-    return [getattr(member.load, name) for name in LOAD_TOTALS]
+def _totals(client: NodeClient) -> list[int]:
+    return [getattr(client.load, name) for name in LOAD_TOTALS]

@@ -74,41 +74,41 @@ class Timelines:
 
 
 class Timeline:
-    def __init__(self, book: Timelines, job: Job, route: inference_pb2.Route) -> None:
-        self.handle = book.new_handle()
+    def __init__(self, timelines: Timelines, job: Job, route: inference_pb2.Route) -> None:
+        self.handle = timelines.new_handle()
         self.origin = job.origin
         self.route = route
         self.prompt_index = job.prompt_index
         self.prompt_tokens = len(job.prompt.token_ids)
         self.generated_tokens = 0
-        self.phases = [Phase("prepare", book.counters.coordinator, job.origin.arrived_at)]
+        self.phases = [Phase("prepare", timelines.counters.coordinator, job.origin.arrived_at)]
         self.outcome = ""
         self.ended_at: float | None = None
         self.ttft: float | None = None
-        self._book = book
+        self._timelines = timelines
         self._max_tokens = job.sampling.max_tokens * job.choices
         self._is_resumed = bool(job.resumed)
-        self._prefilled_on = book.counters.coordinator
+        self._prefilled_on = timelines.counters.coordinator
         self._token_at = [0.0] * job.choices
-        self._observe_gap = book.counters.coordinator.token_gaps.observe
-        book.live[self] = None
+        self._observe_gap = timelines.counters.coordinator.token_gaps.observe
+        timelines.live[self] = None
 
     @property
     def last_token_at(self) -> float:
         return max(self._token_at)
 
     def place(self, pool: str, node: str) -> Counters:
-        return self._book.counters.of(pool, node)
+        return self._timelines.counters.of(pool, node)
 
     def enter(self, name: str, place: Counters | None = None) -> None:
         """With no place, it is on the coordinator."""
-        place, last = place or self._book.counters.coordinator, self.phases[-1]
+        place, last = place or self._timelines.counters.coordinator, self.phases[-1]
         if self.ended_at is None and (last.name != name or last.place is not place):
             now = monotonic()
             self._close_phase(now)
             self.phases.append(Phase(name, place, now))
-            self._book.count_prefill(last.place, -1, now)
-            self._book.count_prefill(place, 1, now)
+            self._timelines.count_prefill(last.place, -1, now)
+            self._timelines.count_prefill(place, 1, now)
             if place.pool == "decode":
                 self._observe_gap = place.token_gaps.observe
 
@@ -129,7 +129,7 @@ class Timeline:
     def note_transfer(self, source: str, reader: Counters, pulled: node_pb2.PullKvReply) -> None:
         reader.totals["transfer_bytes"] += pulled.kv_bytes
         reader.transfer_seconds += pulled.transfer_ms / 1000
-        self._book.link_bytes[source, reader.node] += pulled.kv_bytes
+        self._timelines.link_bytes[source, reader.node] += pulled.kv_bytes
 
     def note_token(self, choice: int) -> None:
         """This runs for every token."""
@@ -146,12 +146,12 @@ class Timeline:
         if self.ended_at is None:
             self.outcome, self.ended_at = outcome, monotonic()
             self._close_phase(self.ended_at)
-            self._book.count_prefill(self.phases[-1].place, -1, self.ended_at)
+            self._timelines.count_prefill(self.phases[-1].place, -1, self.ended_at)
             if outcome != "finished" and not self.generated_tokens:
-                target = self._book.counters.scales.first_token.target or 0.0
-                self._book.unanswered += self.ended_at - self.origin.arrived_at > target
-            del self._book.live[self]
-            self._book.recent.appendleft(self)
+                target = self._timelines.counters.scales.first_token.target or 0.0
+                self._timelines.unanswered += self.ended_at - self.origin.arrived_at > target
+            del self._timelines.live[self]
+            self._timelines.recent.appendleft(self)
             log_job(self.describe)
 
     def describe(self) -> requests_pb2.RequestInfo:
@@ -185,7 +185,7 @@ class Timeline:
     def _close_phase(self, until: float) -> None:
         phase = self.phases[-1]
         phase.place.phases[phase.name].observe(until - phase.started_at)
-        self._book.spend(phase, until)
+        self._timelines.spend(phase, until)
         self.origin.span.add_child(
             phase.name, phase.started_at, until, pool=phase.place.pool, node=phase.place.node
         )

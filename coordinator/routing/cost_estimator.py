@@ -6,11 +6,12 @@ for coming near the first-token target.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from coordinator.routing.node_view import NodeView
 from coordinator.routing.request import RoutingRequest
-from coordinator.routing.shortlist import MISSING_TOKEN_COST, Candidate
 from kvrelay_common.cost_model.model import attention_pairs
 from kvrelay_common.cost_model.token_budget import PATIENCE, prompt_node_step
 
@@ -29,9 +30,66 @@ _LATE_PRICE = 8.0
 _FREE_STRETCH = 1.25
 # Only the newest prefills are looked at, so that a long queue does not make each decision slow.
 _PASSABLE_PREFILLS = 256
+# A token that has no block waits for whole answers to end.
+MISSING_TOKEN_COST = 8
+# A token that is pulled, against one that is computed: its transfer, and a block that is not shared.
+_PULLED_TOKEN_COST = 0.25
+# With a queue on every node, a token that need not have been computed delays about this many requests.
+_BUSY_WORK_PRICE = 10.0
 
 
-class Forecast(NamedTuple):
+class Candidate(NamedTuple):
+    node: NodeView
+    cached: int  # leading tokens of the prompt
+
+
+def price_of_work(nodes: Sequence[NodeView]) -> float:
+    """What a second of prefill costs later requests. While nodes stand idle, it is next to nothing."""
+    busy_share = len([node for node in nodes if node.prefills]) / len(nodes)
+    return _BUSY_WORK_PRICE * busy_share**4
+
+
+def cheapest(
+    nodes: Sequence[NodeView], request: RoutingRequest, computes: bool, work_price: float = 0.0
+) -> Candidate:
+    """To compute the prompt, or else to pull it. Equals take turns."""
+    keys, tokens = request.keys, request.prompt_tokens
+    best, best_cost, best_cached = nodes[0], math.inf, 0
+    hardware, token_seconds = None, 0.0
+    speeds: dict[str, float] = {}
+    for node in nodes:
+        if node.hardware != hardware:
+            hardware = node.hardware
+            token_seconds = speeds.setdefault(hardware, node.token_budget.costs.token_seconds)
+        weight = node.slowdown if computes else _PULLED_TOKEN_COST
+        load = node.stream_load + weight * node.queue_load
+        weight += work_price
+        # To match the best so far it must have this much cached, which one look-up rules out for most.
+        if (needed_tokens := tokens - (best_cost / token_seconds - load) / weight - 1e-6) > 0:
+            last = math.ceil(needed_tokens / node.block_size) - 1
+            if last >= len(keys) or keys[last] not in node.cached_keys:
+                continue
+        cached = node.cached_blocks(keys) * node.block_size
+        missing = max(0, tokens - cached - node.spare_blocks * node.block_size)
+        cost = (load + weight * (tokens - cached) + MISSING_TOKEN_COST * missing) * token_seconds
+        if cost < best_cost or (cost == best_cost and node.last_chosen < best.last_chosen):
+            best, best_cost, best_cached = node, cost, cached
+    return Candidate(best, best_cached)
+
+
+def most_cached(nodes: Sequence[NodeView], request: RoutingRequest, more_than: int) -> Candidate | None:
+    """The node with the longest cached prefix, if that has over `more_than` tokens."""
+    keys, size = request.keys, nodes[0].block_size
+    best, blocks = None, more_than // size
+    for node in nodes:
+        if blocks >= len(keys):
+            break
+        if keys[blocks] in node.cached_keys and (found := node.cached_blocks(keys)) > blocks:
+            best, blocks = node, found
+    return Candidate(best, blocks * size) if best else None
+
+
+class Estimate(NamedTuple):
     cost: float
     seconds: float  # until the answer has its first token and can join the decode node's steps
     first_token_seconds: float
@@ -40,42 +98,42 @@ class Forecast(NamedTuple):
     head: int = 0  # the leading tokens that the prompt node supplies
 
 
-class Forecaster:
+class CostEstimator:
     """For one request."""
 
-    def __init__(self, demand: RoutingRequest, ttft_seconds: float, work_price: float = 0.0) -> None:
+    def __init__(self, request: RoutingRequest, ttft_seconds: float, work_price: float = 0.0) -> None:
         self.work_price = work_price
-        self._demand = demand
-        self._tokens = demand.prompt_tokens
+        self._request = request
+        self._tokens = request.prompt_tokens
         self._safe_seconds = _SAFE_SHARE * ttft_seconds
 
-    def local(self, decode: Candidate) -> Forecast:
-        seconds, harm = self._on_decode_node(decode.node, min(decode.cached, self._tokens - 1))
+    def local(self, decode: Candidate) -> Estimate:
+        seconds, delay_to_others = self._on_decode_node(decode.node, min(decode.cached, self._tokens - 1))
         seconds += self._wait_for_room(decode)
-        return Forecast(self._cost(seconds, harm, decode.node), seconds, seconds, decode)
+        return Estimate(self._cost(seconds, delay_to_others, decode.node), seconds, seconds, decode)
 
-    def remote(self, prompt: Candidate, decode: Candidate) -> Forecast:
-        computed, arrived, harm = self._on_prompt_node(prompt, decode, self._tokens)
-        if self._demand.max_tokens == 1:
-            cost = self._cost(computed, harm, decode.node)
-            return Forecast(cost, computed, computed, decode, prompt, self._tokens)
+    def remote(self, prompt: Candidate, decode: Candidate) -> Estimate:
+        computed, arrived, delay_to_others = self._on_prompt_node(prompt, decode, self._tokens)
+        if self._request.max_tokens == 1:
+            cost = self._cost(computed, delay_to_others, decode.node)
+            return Estimate(cost, computed, computed, decode, prompt, self._tokens)
         room = self._wait_for_room(decode)
         # Like a prompt that is computed there, the answer first waits for the steps in flight.
         seconds = room + arrived + decode.node.decode_seconds * (decode.node.pipeline_depth - 0.5)
-        cost = self._cost(seconds, harm, decode.node)
+        cost = self._cost(seconds, delay_to_others, decode.node)
         # The second token waits for the rest of the transfer and for the steps in flight, which are full if
         # prompts ride along. A partial split has no such gap: its first token comes from the decode node.
         node = decode.node
         step = node.token_budget.target_seconds if node.prefills and node.streams else node.decode_seconds
         gap = arrived - computed + step * (node.pipeline_depth + 0.5)
         cost += _LATE_PRICE * max(0.0, gap - node.token_budget.target_seconds)
-        return Forecast(cost, seconds, room + computed, decode, prompt, self._tokens)
+        return Estimate(cost, seconds, room + computed, decode, prompt, self._tokens)
 
-    def partial(self, prompt: Candidate, decode: Candidate, head: int) -> Forecast:
+    def partial(self, prompt: Candidate, decode: Candidate, head: int) -> Estimate:
         _, arrived, head_harm = self._on_prompt_node(prompt, decode, head)
         seconds, tail_harm = self._on_decode_node(decode.node, head)
         seconds += arrived
-        return Forecast(
+        return Estimate(
             self._cost(seconds, head_harm + tail_harm, decode.node), seconds, seconds, decode, prompt, head
         )
 
@@ -84,7 +142,7 @@ class Forecaster:
         node, tokens = decode.node, self._tokens
         # The tail's blocks are not reserved, so there must be no doubt that it gets them.
         lacking = tokens - decode.cached > (node.spare_blocks - node.streams) * node.block_size
-        if lacking or self._demand.scores_prompt:
+        if lacking or self._request.has_prompt_logprobs:
             return set()
         heads = [min(prompt.cached, tokens - 1)]
         if computes:
@@ -92,11 +150,13 @@ class Forecaster:
         aligned = (head - head % node.block_size for head in heads)
         return {head for head in aligned if decode.cached < head < tokens}
 
-    def _cost(self, seconds: float, harm: float, decode: NodeView) -> float:
+    def _cost(self, seconds: float, delay_to_others: float, decode: NodeView) -> float:
         streams = (
-            decode.stream_load * decode.token_budget.costs.token_seconds if self._demand.max_tokens > 1 else 0
+            decode.stream_load * decode.token_budget.costs.token_seconds
+            if self._request.max_tokens > 1
+            else 0
         )
-        return seconds + harm + streams + _LATE_PRICE * max(0.0, seconds - self._safe_seconds)
+        return seconds + delay_to_others + streams + _LATE_PRICE * max(0.0, seconds - self._safe_seconds)
 
     def _wait_for_room(self, decode: Candidate) -> float:
         node = decode.node
@@ -113,18 +173,18 @@ class Forecaster:
             step = costs.gemm_seconds(min(node.prefill_tokens, node.step_tokens)) if node.prefills else 0.0
         else:
             rows = min(node.streams, node.step_tokens - 1)
-            riding = node.token_budget.prompt_tokens(
+            mixed_tokens = node.token_budget.prompt_tokens(
                 rows, node.read_tokens, node.step_tokens, attention / count
             )
-            steps = -(-count // max(1, riding))
+            steps = -(-count // max(1, mixed_tokens))
             step = costs.step_seconds(rows - (-count // steps), rows, node.read_tokens) + attention / steps
             own = steps * step
             added = own - steps * node.decode_seconds
             step = step if node.prefills else node.decode_seconds
         pressure = min(node.pressure, _MOST_PRESSURE)
         price = _IDLE_DECODE_PRICE + _STREAMS_PRICE * pressure / (1 - pressure)
-        harm = max(0.0, added) * (price + _queue_price(node, count) * node.slowdown)
-        return _wait(node, count, step) + own, harm + self._work(node, start, count)
+        delay_to_others = max(0.0, added) * (price + _queue_price(node, count) * node.slowdown)
+        return _wait(node, count, step) + own, delay_to_others + self._work(node, start, count)
 
     def _on_prompt_node(self, prompt: Candidate, decode: Candidate, head: int) -> tuple[float, float, float]:
         """When the head is computed, when the decode node has it, and the harm to others."""

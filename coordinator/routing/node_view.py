@@ -11,7 +11,7 @@ from kvrelay_common.cost_model.model import CostModel
 from kvrelay_common.cost_model.token_budget import TokenBudget
 
 # For a node that reports no costs: roughly a mid-sized model on a GPU. Only the proportions matter.
-_NOMINAL_PACE = TokenBudget(CostModel((1, 256, 8192), (0.006, 0.008, 0.18), context_seconds=4e-8))
+_NOMINAL_BUDGET = TokenBudget(CostModel((1, 256, 8192), (0.006, 0.008, 0.18), context_seconds=4e-8))
 # A new stream shares about this many steps with those that a node has.
 _SHARED_STEPS = 64
 # Past this share of the target or of the batch, a node's streams count more and more.
@@ -50,7 +50,7 @@ class NodeView:
     device_id: str = ""
     device_share: float = 1.0
     # As the node last reported them.
-    token_budget: TokenBudget = _NOMINAL_PACE
+    token_budget: TokenBudget = _NOMINAL_BUDGET
     unpinned_blocks: int = 0
     blocks_in_use: int = 0
     cached_keys: set[int] = field(default_factory=set)
@@ -81,7 +81,7 @@ class NodeView:
 
     @property
     def is_measured(self) -> bool:
-        return self.token_budget is not _NOMINAL_PACE
+        return self.token_budget is not _NOMINAL_BUDGET
 
     def can_hold(self, tokens: int, choices: int) -> bool:
         return tokens <= self.token_limit and choices <= self.max_num_seqs
@@ -155,8 +155,10 @@ class NodeView:
         unread = self.prefill_tokens + int((1 - _ARRIVING_SHARE) * self.awaited_tokens)
         context = self.read_tokens = max(0, held - unread)
         self.decode_seconds = costs.step_seconds(rows, rows, context)
-        riding = max(1, token_budget.prompt_tokens(rows, context, self.step_tokens))
-        self.slowdown = max(1.0, costs.step_seconds(rows + riding, rows, context) / (riding * token_seconds))
+        mixed_tokens = max(1, token_budget.prompt_tokens(rows, context, self.step_tokens))
+        self.slowdown = max(
+            1.0, costs.step_seconds(rows + mixed_tokens, rows, context) / (mixed_tokens * token_seconds)
+        )
         # A target that even one stream misses says nothing about which node is fuller.
         first = costs.curve_seconds[0]
         in_time = (self.decode_seconds - first) / max(token_budget.target_seconds - first, first)

@@ -13,7 +13,7 @@ class RoutingRequest:
     keys: list[int]  # of the prompt's full blocks that a cache may supply
     may_split: bool = True
     generated_tokens: int = 0  # over all its answers
-    scores_prompt: bool = False  # then one node must compute all of it
+    has_prompt_logprobs: bool = False  # then one node must compute all of it
     # If the client set no limit: the length up to the next token, since a node that holds that will do.
     least_tokens: int | None = None
 

@@ -11,10 +11,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from coordinator.routing.cost_estimator import Forecast, Forecaster
+from coordinator.routing.cost_estimator import (
+    Candidate,
+    CostEstimator,
+    Estimate,
+    cheapest,
+    most_cached,
+    price_of_work,
+)
 from coordinator.routing.node_view import NodeView, Work
 from coordinator.routing.request import RoutingRequest
-from coordinator.routing.shortlist import Candidate, cheapest, most_cached, price_of_work
 from kvrelay_common.cost_model.model import attention_pairs
 
 __all__ = ["SHORT_PROMPT_TOKENS", "Placement", "Router", "RoutingRequest"]
@@ -22,7 +28,7 @@ __all__ = ["SHORT_PROMPT_TOKENS", "Placement", "Router", "RoutingRequest"]
 # Where nodes report no costs, a prompt with no more uncached tokens than this stays on the decode node.
 SHORT_PROMPT_TOKENS = 256
 # Whatever the costs, this many ride along in a step or two.
-_TRIFLING_TOKENS = 32
+_TINY_PROMPT_TOKENS = 32
 
 _NO_WORK = Work()
 _by_cost = attrgetter("cost")
@@ -49,126 +55,128 @@ class Router:
         self._turns = itertools.count(1)
 
     def place(
-        self, demand: RoutingRequest, prompt_nodes: Sequence[NodeView], decode_nodes: Sequence[NodeView]
+        self, request: RoutingRequest, prompt_nodes: Sequence[NodeView], decode_nodes: Sequence[NodeView]
     ) -> Placement | None:
         """None if no decode node could finish the request."""
-        if not self._cache_aware or demand.scores_prompt:
-            demand = dataclasses.replace(demand, keys=[])
-        if not (able := _able(decode_nodes, demand, demand.needed_tokens)):
+        if not self._cache_aware or request.has_prompt_logprobs:
+            request = dataclasses.replace(request, keys=[])
+        if not (able := _that_can_hold(decode_nodes, request, request.needed_tokens)):
             return None
         price = price_of_work(prompt_nodes if prompt_nodes and self.split != "never" else able)
-        forecaster = Forecaster(demand, self._ttft_seconds, price)
+        estimator = CostEstimator(request, self._ttft_seconds, price)
         if self.split == "never":
             reason = "--split never"
-        elif not demand.may_split:
+        elif not request.may_split:
             reason = "continued on the decode node after a failure"
         elif not prompt_nodes:
             reason = "no prompt node is ready"
         else:
-            reader = cheapest(able, demand, computes=False)
-            sources = _able(prompt_nodes, demand, demand.prompt_tokens + 1)
-            if demand.max_tokens > 1:
+            reader = cheapest(able, request, computes=False)
+            sources = _that_can_hold(prompt_nodes, request, request.prompt_tokens + 1)
+            if request.max_tokens > 1:
                 links = reader.node.sources
                 sources = [node for node in sources if node.epoch in links]
             if sources and self.split == "always":
-                remote = forecaster.remote(cheapest(sources, demand, computes=True, work_price=price), reader)
-                return self._settle(demand, remote, "--split always")
+                remote = estimator.remote(cheapest(sources, request, computes=True, work_price=price), reader)
+                return self._settle(request, remote, "--split always")
             if sources:
-                local = forecaster.local(cheapest(able, demand, computes=True, work_price=price))
+                local = estimator.local(cheapest(able, request, computes=True, work_price=price))
                 neighbours = [*prompt_nodes, *decode_nodes]
-                return self._settle(demand, *_weigh(demand, forecaster, local, reader, sources, neighbours))
+                return self._settle(
+                    request, *_choose_split(request, estimator, local, reader, sources, neighbours)
+                )
             reason = "no prompt node is linked and large enough"
         return self._settle(
-            demand, forecaster.local(cheapest(able, demand, computes=True, work_price=price)), reason
+            request, estimator.local(cheapest(able, request, computes=True, work_price=price)), reason
         )
 
-    def place_move(self, demand: RoutingRequest, decode_nodes: Sequence[NodeView]) -> Placement | None:
+    def place_move(self, request: RoutingRequest, decode_nodes: Sequence[NodeView]) -> Placement | None:
         """For a running request. None unless a node has room now, since its stream pauses meanwhile."""
 
         def has_room(node: NodeView) -> bool:
-            tokens = demand.prompt_tokens + demand.generated_tokens
+            tokens = request.prompt_tokens + request.generated_tokens
             # Each answer has a partial block and one to grow into; each stream there needs one too.
-            blocks = tokens // node.block_size + 2 * demand.choices + node.streams
-            return node.streams + demand.choices <= node.max_num_seqs and blocks <= node.spare_blocks
+            blocks = tokens // node.block_size + 2 * request.choices + node.streams
+            return node.streams + request.choices <= node.max_num_seqs and blocks <= node.spare_blocks
 
-        able = _able(decode_nodes, demand, demand.needed_tokens)
+        able = _that_can_hold(decode_nodes, request, request.needed_tokens)
         if not (candidates := [node for node in able if has_room(node)]):
             return None
-        target = cheapest(candidates, demand, computes=False)
-        work = _decode_work(target, demand, demand.prompt_tokens, demand.generated_tokens)
+        target = cheapest(candidates, request, computes=False)
+        work = _decode_work(target, request, request.prompt_tokens, request.generated_tokens)
         return Placement("moved from a draining node", decode=target.node, decode_work=work)
 
-    def _settle(self, demand: RoutingRequest, way: Forecast, reason: str) -> Placement:
-        turn, decode, head = next(self._turns), way.decode, way.head
-        measured = decode.node.is_measured and (not way.prompt or way.prompt.node.is_measured)
-        seconds = way.first_token_seconds if measured else None
+    def _settle(self, request: RoutingRequest, option: Estimate, reason: str) -> Placement:
+        turn, decode, head = next(self._turns), option.decode, option.head
+        measured = decode.node.is_measured and (not option.prompt or option.prompt.node.is_measured)
+        seconds = option.first_token_seconds if measured else None
         source, prefill = None, _NO_WORK
-        if way.prompt:
-            source, start = way.prompt.node, min(way.prompt.cached, head)
+        if option.prompt:
+            source, start = option.prompt.node, min(option.prompt.cached, head)
             source.last_chosen, count = turn, head - start
             blocks = -(-count // source.block_size)
             prefill = Work(count, blocks=blocks, prefill_pairs=int(attention_pairs(start, count)))
-            if demand.max_tokens == 1 and head == demand.prompt_tokens:
+            if request.max_tokens == 1 and head == request.prompt_tokens:
                 reason = "one token needs no decode node"
                 return Placement(reason, source, prefill, head_tokens=head, first_token_seconds=seconds)
         decode.node.last_chosen = turn
-        work = _decode_work(decode, demand, max(head, decode.cached), awaited=head)
+        work = _decode_work(decode, request, max(head, decode.cached), awaited=head)
         return Placement(reason, source, prefill, decode.node, work, head, seconds)
 
 
-def _weigh(
-    demand: RoutingRequest,
-    forecaster: Forecaster,
-    local: Forecast,
+def _choose_split(
+    request: RoutingRequest,
+    estimator: CostEstimator,
+    local: Estimate,
     reader: Candidate,
     sources: list[NodeView],
     neighbours: list[NodeView],
-) -> tuple[Forecast, str]:
+) -> tuple[Estimate, str]:
     """The best of local, remote and partial prefill, and why."""
-    uncached = demand.prompt_tokens - local.decode.cached
+    uncached = request.prompt_tokens - local.decode.cached
     measured = local.decode.node.is_measured and reader.node.is_measured
-    if uncached <= (_TRIFLING_TOKENS if measured else SHORT_PROMPT_TOKENS):
+    if uncached <= (_TINY_PROMPT_TOKENS if measured else SHORT_PROMPT_TOKENS):
         return local, f"a short prompt (uncached tokens: {uncached})"
     apart = _apart_from(reader.node, sources, neighbours) if measured else sources
-    prompt = cheapest(apart, demand, computes=True, work_price=forecaster.work_price) if apart else None
-    remote = prompt and forecaster.remote(prompt, reader)
+    prompt = cheapest(apart, request, computes=True, work_price=estimator.work_price) if apart else None
+    remote = prompt and estimator.remote(prompt, reader)
     if prompt and remote and not (measured and prompt.node.is_measured):
         return remote, f"a long prompt (uncached tokens: {uncached})"
 
     # A prompt node that is too busy to compute, or that shares the device, can still lend what it has cached.
-    lender = most_cached(sources, demand, more_than=max(reader.cached, prompt.cached if prompt else 0))
+    cache_holder = most_cached(sources, request, more_than=max(reader.cached, prompt.cached if prompt else 0))
     partials = [
-        forecaster.partial(source, reader, head)
-        for source in (prompt, lender)
+        estimator.partial(source, reader, head)
+        for source in (prompt, cache_holder)
         if source and source.node.is_measured and source.node.epoch in reader.node.sources
-        for head in forecaster.heads(source, reader, computes=source is prompt)
+        for head in estimator.heads(source, reader, computes=source is prompt)
     ]
     partial = min(partials, key=_by_cost, default=None)
     best = min(filter(None, (local, remote, partial)), key=_by_cost)
     if best is local and prompt and (meter := reader.node.sources.get(prompt.node.epoch)):
         meter.pass_over()
-    return best, _explain(demand, best, {"local": local, "partial": partial, "remote": remote})
+    return best, _explain(request, best, {"local": local, "partial": partial, "remote": remote})
 
 
-def _explain(demand: RoutingRequest, best: Forecast, ways: dict[str, Forecast | None]) -> str:
-    chosen = next(name for name, way in ways.items() if way is best)
-    known = {name: way for name, way in ways.items() if way}
-    if best.seconds > min(way.seconds for way in known.values()):
+def _explain(request: RoutingRequest, best: Estimate, options: dict[str, Estimate | None]) -> str:
+    chosen = next(name for name, option in options.items() if option is best)
+    known = {name: option for name, option in options.items() if option}
+    if best.seconds > min(option.seconds for option in known.values()):
         why = "it delays other requests least"
     else:
         why = "it is soonest"
-    if not ways["remote"]:
+    if not options["remote"]:
         why = "the nodes share a device"
     if chosen == "partial":
         assert best.prompt
         lent = ", which are cached there" if best.prompt.cached >= best.head else ""
-        chosen += f" ({best.head} of {demand.prompt_tokens} tokens from the prompt node{lent})"
-    figures = ", ".join(f"{name} {way.seconds * 1000:.0f} ms" for name, way in known.items())
+        chosen += f" ({best.head} of {request.prompt_tokens} tokens from the prompt node{lent})"
+    figures = ", ".join(f"{name} {option.seconds * 1000:.0f} ms" for name, option in known.items())
     return f"{chosen}: {why}. Predicted: {figures}"
 
 
-def _able(nodes: Sequence[NodeView], demand: RoutingRequest, tokens: int) -> list[NodeView]:
-    choices = demand.choices  # `can_hold`, written out because it runs for every node
+def _that_can_hold(nodes: Sequence[NodeView], request: RoutingRequest, tokens: int) -> list[NodeView]:
+    choices = request.choices  # `can_hold`, written out because it runs for every node
     return [node for node in nodes if tokens <= node.token_limit and choices <= node.max_num_seqs]
 
 
@@ -190,15 +198,15 @@ def _apart_from(decode: NodeView, sources: list[NodeView], neighbours: list[Node
 
 
 def _decode_work(
-    decode: Candidate, demand: RoutingRequest, start: int, generated: int = 0, awaited: int = 0
+    decode: Candidate, request: RoutingRequest, start: int, generated: int = 0, awaited: int = 0
 ) -> Work:
     """For a node that computes the prompt from `start` on."""
-    count = demand.prompt_tokens - start
+    count = request.prompt_tokens - start
     return Work(
         prefill_tokens=count,
-        streams=demand.choices,
-        context_tokens=demand.prompt_tokens * demand.choices,
-        blocks=-(-(demand.prompt_tokens - decode.cached + generated) // decode.node.block_size),
+        streams=request.choices,
+        context_tokens=request.prompt_tokens * request.choices,
+        blocks=-(-(request.prompt_tokens - decode.cached + generated) // decode.node.block_size),
         prefill_pairs=int(attention_pairs(start, count)),
         awaited_tokens=awaited,
     )

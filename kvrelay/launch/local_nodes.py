@@ -74,7 +74,7 @@ class LocalNodes:
             for node in self._nodes.values():
                 if node.failure:
                     raise StartupError(f"{node.plan.host.node_id} did not start: {node.failure}")
-            for member in self._roster.members.values():
+            for member in self._roster.clients.values():
                 if member.ready and member.id in waiting:
                     waiting.remove(member.id)
                     self._progress(member.id, "ready")
@@ -101,7 +101,7 @@ class LocalNodes:
             WantedNode(
                 node_id,
                 node.plan.host.role,
-                bool(node.failure) and node_id not in self._roster.members,
+                bool(node.failure) and node_id not in self._roster.clients,
                 node.failure,
                 suits=self._settings.roles_of_width(node.plan.engine.tensor_parallel_size),
             )
@@ -117,7 +117,7 @@ class LocalNodes:
                 f"this machine has no room for another {role} node. Ask for fewer, "
                 "serve with a smaller --kv-blocks, or use more machines with --ray-address.",
             )
-        members = self._roster.members
+        members = self._roster.clients
         node_id = next(
             name
             for index in itertools.count()
@@ -150,7 +150,7 @@ class LocalNodes:
             self._nodes.pop(node_id, None)
 
     def _share(self, role: str) -> Share | None:
-        members = self._roster.members
+        members = self._roster.clients
         for memory in (member.load.memory for member in members.values()):
             # A CPU pool takes its pages only as they are written.
             needed = max(memory.held, memory.weights + memory.kv_pool + _PROCESS_BYTES)
@@ -217,7 +217,7 @@ class LocalNodes:
         threading.Thread(target=forward_reports, name=f"kvrelay-{node_id}", daemon=True).start()
         served = absent = 0.0
         while not (await asyncio.wait([exited], timeout=_CHECK_SECONDS))[0]:
-            if node_id in self._roster.members:
+            if node_id in self._roster.clients:
                 served, absent, node.failure = served + _CHECK_SECONDS, 0.0, ""
             elif served and (absent := absent + _CHECK_SECONDS) >= FROZEN_SECONDS:
                 child.kill()

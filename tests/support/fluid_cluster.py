@@ -2,8 +2,7 @@
 
 from collections import Counter
 
-from coordinator.autoscaler.policy import Policy
-from coordinator.autoscaler.reading import Pool, Reading
+from coordinator.autoscaler.policy import Policy, Pool, Snapshot
 from coordinator.autoscaler.rules import OTHER_POOL, Rules
 from coordinator.observability.load import Load, Traffic
 from coordinator.settings import CoordinatorSettings
@@ -46,8 +45,8 @@ class FluidCluster:
         for _ in range(seconds):
             self.now += 1
             self._start_nodes()
-            reading = self._reading(*(demand(self.now) if callable(demand) else demand))
-            if decision := self.policy.decide(reading, self.now):
+            snapshot = self._reading(*(demand(self.now) if callable(demand) else demand))
+            if decision := self.policy.decide(snapshot, self.now):
                 self._obey(decision)
         return self
 
@@ -79,14 +78,14 @@ class FluidCluster:
                 starting=len(self.starting[pool]),
                 pending=self.starting[pool].count(None),
                 failed=self.failed[pool],
-                turnable=ready * self.turns,
+                switchable=ready * self.turns,
                 removable=self.launcher * (ready + len(self.starting[pool]) - (pool == "decode")),
                 has_room=self.launcher and self.has_room,
             )
             for pool, ready in self.ready.items()
         }
         local = 0 if prompt_nodes else min(prompt, decode_nodes)
-        return Reading(
+        return Snapshot(
             Load(traffic, dict(self.ready), decode, local, True),
             pools,
             has_launcher=self.launcher,

@@ -140,7 +140,7 @@ class Lab:
         return node
 
     async def joined(self, node):
-        members = self.coordinator.registry.members
+        members = self.coordinator.registry.clients
         await until(
             lambda: any(m.ready and m.info.epoch == node.info.epoch for m in members.values()), "it joins"
         )

@@ -84,7 +84,7 @@ class RayNodes:
 
     async def follow_roster(self, own_id: str) -> None:
         def members() -> dict[str, bool]:
-            return {name: member.ready for name, member in self._roster.members.items()}
+            return {name: member.ready for name, member in self._roster.clients.items()}
 
         while True:
             self._list_the_absent()
@@ -103,12 +103,12 @@ class RayNodes:
     def _list_the_absent(self) -> None:
         """Of a member, the roster knows more than Ray does."""
         registry = self._roster
-        for node_id in self._listed.keys() - self._nodes.keys() - registry.members.keys():
+        for node_id in self._listed.keys() - self._nodes.keys() - registry.clients.keys():
             del self._listed[node_id]
             registry.unlist(node_id)
         for node_id, node in self._nodes.items():
             listing = (node["role"], node["host"], node["pid"], node["reason"], node["state"])
-            if node_id in registry.members:
+            if node_id in registry.clients:
                 if node["state"] == "up":
                     self._listed[node_id] = listing
             elif self._listed.get(node_id) != listing:

@@ -22,7 +22,7 @@ TOKENS = 300
 async def cut_and_heal(lab, far_host):
     near = {"host": NEAR_ADDRESS, "cluster_token": TOKEN}
     await lab.start_coordinator(AccessSettings(cluster_token=TOKEN), host=NEAR_ADDRESS)
-    members = lab.coordinator.registry.members
+    members = lab.coordinator.registry.clients
     far = await asyncio.create_subprocess_exec(
         *on(far_host),
         *(*COMMAND, "node", lab.folder, "--role", "decode", "--node-id", "far", "--host", FAR_ADDRESS),

@@ -38,7 +38,7 @@ async def stops_with(lab, words, **settings):
     node = await lab.node("decode", ready=False, **settings)
     with pytest.raises(StartupError, match=words) as caught:
         await node.hosted.run()
-    assert TOKEN not in str(caught.value) and not lab.coordinator.registry.members
+    assert TOKEN not in str(caught.value) and not lab.coordinator.registry.clients
 
 
 @pytest.mark.parametrize(("secured", "transport"), [(False, "shm"), (False, "tcp"), (True, "tcp")])
@@ -108,7 +108,7 @@ async def test_a_node_without_the_clusters_certificates_stops(lab, certs, other_
 async def test_a_client_cannot_pass_for_a_member(lab, certs, other_certs):
     await lab.start_coordinator(AccessSettings(tls_dir=str(certs)))
     node = await lab.node("decode", tls_dir=str(certs))
-    (member,) = lab.coordinator.registry.members.values()
+    (member,) = lab.coordinator.registry.clients.values()
     claim = node_pb2.NodeInfo()
     claim.CopyFrom(node.info)
     claim.epoch ^= 2

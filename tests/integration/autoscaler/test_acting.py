@@ -42,7 +42,7 @@ async def told(lab, words):
 
 
 def roles(lab):
-    return sorted(member.role for member in lab.coordinator.registry.members.values() if member.ready)
+    return sorted(member.role for member in lab.coordinator.registry.clients.values() if member.ready)
 
 
 def changes(found):
@@ -60,8 +60,8 @@ async def stalled(lab, node):
     assert all(len(reply.choices[0].token_ids) == 1 for reply in await asyncio.gather(*calls))
 
 
-async def launched(lab, *pools, room=8, **settings):
-    launcher = LabLauncher(lab, room)
+async def launched(lab, *pools, capacity=8, **settings):
+    launcher = LabLauncher(lab, capacity)
     await lab.start_coordinator(provisioner=launcher, **QUICK | settings)
     for role in pools:
         await launcher.add(role)
@@ -106,7 +106,7 @@ async def test_a_dry_run_does_not_act(lab):
 
 
 async def test_a_node_of_another_width_makes_room_and_a_failed_start_is_reported(lab):
-    launcher = await launched(lab, "prompt", "decode", "decode", room=3)
+    launcher = await launched(lab, "prompt", "decode", "decode", capacity=3)
     for name in ("n1", "n2"):
         launcher.nodes[name] = WantedNode(name, "decode", suits=("decode",))
     launcher.broken = True

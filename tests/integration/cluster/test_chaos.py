@@ -143,7 +143,7 @@ async def test_every_token_arrives_once_and_every_block_comes_back(lab, monkeypa
     await asyncio.gather(*(node.idle() for node in nodes))
     assert not faults and len(audits) == 5
     assert any(route.attempts > 1 for route in routes) and any(route.kv_bytes for route in routes)
-    for each in lab.coordinator.registry.members.values():
+    for each in lab.coordinator.registry.clients.values():
         view = each.view
         assert not (each.handlers or view.prefills or view.prefill_tokens or view.prefill_pairs)
         assert not (view.streams or view.context_tokens or view.claimed_blocks)

@@ -46,7 +46,7 @@ async def test_a_node_with_other_weights_is_failed_until_the_right_ones_are_back
         assert (await nodes.wanted())[0].failed
 
         put_weights_of(lab.folder)
-        assert await states_until(lambda node: registry.members) == {"failed"}
+        assert await states_until(lambda node: registry.clients) == {"failed"}
         await states_until(lambda node: node.state == "ready")
         assert len((await lab.greedy([5, 6], 3)).choices[0].token_ids) == 3
         assert not (await nodes.wanted())[0].failed

@@ -67,7 +67,7 @@ async def test_cancelling_at_any_stage_frees_everything(lab, stage, how):
         assert list((await other).choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 4)
     await asyncio.gather(prompt_node.idle(), decode.idle())
     assert decode.load.generated_tokens < 400
-    for member in lab.coordinator.registry.members.values():
+    for member in lab.coordinator.registry.clients.values():
         view = member.view
         assert not (member.handlers or view.streams or view.prefill_tokens or view.claimed_blocks)
 

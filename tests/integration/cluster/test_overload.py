@@ -62,7 +62,7 @@ def tamper_once(member, method, fate):
 @pytest.mark.parametrize("method", ["ReserveKv", "RunPrompt", "PullKv", "MergeKv", "RunDecoder"])
 async def test_no_lost_call_strands_a_request_or_its_blocks(lab, method, fate):
     nodes = await pair(lab)
-    member = lab.coordinator.registry.members["prompt-0" if method == "RunPrompt" else "decode-0"]
+    member = lab.coordinator.registry.clients["prompt-0" if method == "RunPrompt" else "decode-0"]
     spoiled = tamper_once(member, method, fate)
     result = await lab.greedy(prompt_of(0), 5)
     assert_right(result, prompt_of(0), 5)
@@ -73,7 +73,7 @@ async def test_no_lost_call_strands_a_request_or_its_blocks(lab, method, fate):
 
 async def test_a_node_ends_work_whose_completion_never_came(lab):
     _, decode = await pair(lab)
-    stuck, member = lab.gate(decode.runner, "launch"), lab.coordinator.registry.members["decode-0"]
+    stuck, member = lab.gate(decode.runner, "launch"), lab.coordinator.registry.clients["decode-0"]
     call = lab.greedy(prompt_of(0), 900)
     await stuck.reached()
     complete = member.reconciler.complete
@@ -149,7 +149,7 @@ async def test_a_lost_release_of_a_prefix_is_repeated(lab):
     _, decode = await pair(lab)
     await lab.admin.PreloadPrefix(admin_pb2.PreloadPrefixRequest(prefix_id=1, token_ids=prompt_of(0)))
     assert decode.load.blocks.pinned == 2
-    spoiled = tamper_once(lab.coordinator.registry.members["decode-0"], "ReleasePrefix", "cancelled")
+    spoiled = tamper_once(lab.coordinator.registry.clients["decode-0"], "ReleasePrefix", "cancelled")
     await lab.admin.ReleasePrefix(node_pb2.ReleasePrefixRequest(prefix_id=1))
     assert spoiled and decode.load.blocks.pinned == 0
 
@@ -158,7 +158,7 @@ async def test_a_lost_release_of_a_prefix_is_repeated(lab):
 async def test_a_lost_preload_is_repeated(lab, monkeypatch, fate):
     monkeypatch.setattr(prefixes, "CALL_SECONDS", 0.05)
     _, decode = await pair(lab)
-    spoiled = tamper_once(lab.coordinator.registry.members["decode-0"], "PreloadPrefix", fate)
+    spoiled = tamper_once(lab.coordinator.registry.clients["decode-0"], "PreloadPrefix", fate)
     request = admin_pb2.PreloadPrefixRequest(prefix_id=1, token_ids=prompt_of(0))
     assert (await lab.admin.PreloadPrefix(request, timeout=15)).nodes == ["decode-0", "prompt-0"]
     assert spoiled and decode.load.blocks.pinned == 2
@@ -168,7 +168,7 @@ async def test_a_repeated_preload_still_waits_for_the_kv(lab, monkeypatch):
     monkeypatch.setattr(prefixes, "CALL_SECONDS", 0.02)
     await lab.start_coordinator()
     decode, calls = await add(lab, "decode"), []
-    stuck, stub = lab.gate(decode.runner, "launch"), lab.coordinator.registry.members["decode-0"].stub
+    stuck, stub = lab.gate(decode.runner, "launch"), lab.coordinator.registry.clients["decode-0"].stub
     real = stub.PreloadPrefix
     stub.PreloadPrefix = lambda call, timeout: calls.append(call) or real(call)
     preload = lab.admin.PreloadPrefix(admin_pb2.PreloadPrefixRequest(prefix_id=1, token_ids=prompt_of(0)))
@@ -181,7 +181,7 @@ async def test_a_repeated_preload_still_waits_for_the_kv(lab, monkeypatch):
 async def test_a_lost_link_call_does_not_leave_a_new_node_unlinked(lab):
     await lab.start_coordinator()
     await add(lab, "decode")
-    spoiled = tamper_once(lab.coordinator.registry.members["decode-0"], "Link", "cancelled")
+    spoiled = tamper_once(lab.coordinator.registry.clients["decode-0"], "Link", "cancelled")
     await add(lab, "prompt")
     assert spoiled and (await lab.greedy(prompt_of(0), 3)).route.kv_bytes
 
@@ -221,7 +221,7 @@ async def test_a_mass_disconnect_takes_few_calls_and_frees_everything(lab, small
     await until(lambda: not lab.coordinator.registry.live_requests, "all have ended")
     stuck.open()
     await asyncio.gather(*(node.idle() for node in nodes))
-    window = lab.coordinator.registry.members["decode-0"].window
+    window = lab.coordinator.registry.clients["decode-0"].window
     assert not (window.waiting or window._admitted or window._priorities)
     assert len(nodes[1].engine.sessions[0]._completed) < 100
 
@@ -249,7 +249,7 @@ async def test_queued_requests_lose_no_try_to_a_prompt_nodes_death(lab, small_wi
 async def test_a_draining_prompt_node_does_not_wait_for_the_coordinators_queue(lab, small_window):
     leaving, decode = await pair(lab)
     stuck, calls = await burst(lab, decode, 60)
-    member = lab.coordinator.registry.members["prompt-0"]
+    member = lab.coordinator.registry.clients["prompt-0"]
     leaving.hosted.node.drain()
     await until(lambda: len(member.handlers) <= 12, "only admitted requests need the node")
     stuck.open()
@@ -260,7 +260,7 @@ async def test_queued_requests_use_a_new_prompt_node(lab, small_window):
     await lab.start_coordinator()
     stuck, calls = await burst(lab, await add(lab, "decode"), 60)
     await add(lab, "prompt")
-    await until(lambda: len(lab.coordinator.registry.members["prompt-0"].handlers) == 48, "they are split")
+    await until(lambda: len(lab.coordinator.registry.clients["prompt-0"].handlers) == 48, "they are split")
     stuck.open()
     assert sum(bool(result.route.kv_bytes) for result in await asyncio.gather(*calls)) == 48
 
@@ -269,7 +269,7 @@ async def test_the_coordinators_own_backlog_condemns_no_node(lab):
     """Each turn of its loop is slow, and for 3 s it gets round to none of the node's heartbeats."""
     await lab.start_coordinator()
     await add(lab, "decode")
-    member = lab.coordinator.registry.members["decode-0"]
+    member = lab.coordinator.registry.clients["decode-0"]
     take, member._take = member._take, lambda event: None
     for _ in range(10):
         time.sleep(0.3)
@@ -357,7 +357,7 @@ async def test_the_weights_outlive_the_last_node(lab):
 
     await lab.joined(first := await start("first"))
     await first.stop()
-    await until(lambda: not lab.coordinator.registry.members, "the cluster is empty")
+    await until(lambda: not lab.coordinator.registry.clients, "the cluster is empty")
     with pytest.raises(Exception, match=r"other weights .* restart the cluster"):
         await (await start("second")).hosted.run()
     await lab.joined(veteran := await start("first"))
@@ -382,7 +382,7 @@ async def test_a_move_over_a_broken_link_relinks_the_pair_that_moved(lab):
     call = lab.greedy(prompt_of(0), 20)
     await stuck.reached()
     await add(lab, "decode")
-    members, linked = dict(lab.coordinator.registry.members), []
+    members, linked = dict(lab.coordinator.registry.clients), []
     for member in members.values():
 
         def link(call, timeout, member=member, real=member.stub.Link):

@@ -4,9 +4,8 @@ import asyncio
 
 import pytest
 
-from coordinator.routing.cost_estimator import Forecaster
+from coordinator.routing.cost_estimator import Candidate, CostEstimator
 from coordinator.routing.router import Router
-from coordinator.routing.shortlist import Candidate
 from kvrelay_proto.layout import token_bytes
 from kvrelay_proto.v1 import admin_pb2
 from tests.support.fixed_costs import believe_slow_nodes
@@ -26,7 +25,7 @@ class SplitAtHead(Router):
         nodes = (
             Candidate(view, view.cached_blocks(demand.keys) * 16) for view in (*prompt_nodes, *decode_nodes)
         )
-        return self._settle(demand, Forecaster(demand, 1).partial(*nodes, HEAD), "partial")
+        return self._settle(demand, CostEstimator(demand, 1).partial(*nodes, HEAD), "partial")
 
 
 async def split_pair(lab, **settings):
@@ -37,7 +36,7 @@ async def split_pair(lab, **settings):
 
 async def assert_all_given_back(lab, nodes):
     await asyncio.gather(*(node.idle() for node in nodes))
-    for member in lab.coordinator.registry.members.values():
+    for member in lab.coordinator.registry.clients.values():
         assert not (member.view.prefills or member.view.streams or member.view.claimed_blocks)
 
 
@@ -86,7 +85,7 @@ async def test_the_answer_outlives_the_prompt_node(lab, steps_before):
     call = lab.greedy(PROMPT, 6)
     await stalled.reached()
     await prompt.stop()
-    await until(lambda: "prompt-0" not in lab.coordinator.registry.members, "it is missed")
+    await until(lambda: "prompt-0" not in lab.coordinator.registry.clients, "it is missed")
     stalled.open()
     result = await call
     assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, PROMPT, 6)
@@ -99,7 +98,7 @@ async def test_auto_borrows_a_cached_head_from_a_node_on_the_same_device(lab, mo
     believe_slow_nodes(monkeypatch, share_a_device=True)
     await lab.start_coordinator(split="auto")
     prompt, decode = nodes = await lab.node("prompt"), await lab.node("decode")
-    members = lab.coordinator.registry.members
+    members = lab.coordinator.registry.clients
     assert prompt.info.device_id == decode.info.device_id != ""
     lab.coordinator.dispatcher.router.split = "always"
     await lab.greedy(PROMPT[:HEAD], 1)

@@ -50,7 +50,7 @@ async def test_nodes_join_and_leave(lab):
     assert {route.decode_node for route in routes} == {"decode-0", "decode-1"}
 
     await asyncio.gather(first.stop(), decodes[0].stop())
-    await until(lambda: len(lab.coordinator.registry.members) == 2, "both have left")
+    await until(lambda: len(lab.coordinator.registry.clients) == 2, "both have left")
     assert await states(lab) == {
         "prompt-0": "dead",
         "prompt-1": "ready",
@@ -61,7 +61,7 @@ async def test_nodes_join_and_leave(lab):
     assert (route.prompt_node, route.decode_node, route.attempts) == ("prompt-1", "decode-1", 1)
 
     await decodes[1].stop()
-    await until(lambda: len(lab.coordinator.registry.members) == 1, "the last decode node has left")
+    await until(lambda: len(lab.coordinator.registry.clients) == 1, "the last decode node has left")
     assert await healthy(lab)
     assert (await lab.greedy([5], 3)).route.decode_node == "prompt-1"
 
@@ -131,7 +131,7 @@ async def test_a_node_whose_given_id_is_taken_gets_another(lab):
     await lab.start_coordinator()
     await lab.node("decode")
     await lab.node("decode", join=(first.grpc_address, lab.coordinator.grpc_address))
-    assert list(first.registry.members) == ["decode-0"]
+    assert list(first.registry.clients) == ["decode-0"]
     assert await states(lab) == {"decode-0": "ready", "decode-1": "ready"}
 
 
@@ -203,5 +203,5 @@ async def test_a_new_coordinator_relearns_nodes_caches_and_prefixes(lab):
     await asyncio.gather(*map(lab.joined, nodes))
     (prefix,) = (await lab.admin.ListPrefixes(admin_pb2.ListPrefixesRequest())).prefixes
     assert (prefix.prefix_id, prefix.nodes) == (7, ["decode-0", "prompt-0"])
-    assert [len(member.view.cached_keys) for member in lab.coordinator.registry.members.values()] == [2, 2]
+    assert [len(member.view.cached_keys) for member in lab.coordinator.registry.clients.values()] == [2, 2]
     assert (await lab.greedy([8], 2, prefix_id=7)).route.decode_cached_tokens == 32

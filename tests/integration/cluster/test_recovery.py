@@ -298,9 +298,9 @@ async def test_two_coordinators_share_the_pools_their_prefixes_and_a_drain(lab):
     both = tuple(side[0].grpc_address for side in sides)
     nodes = [await lab.node(role, join=both, kv_blocks=24) for role in ("prompt", "decode", "decode")]
     await until(
-        lambda: sum(member.ready for member in first[0].registry.members.values()) == 3, "all join both"
+        lambda: sum(member.ready for member in first[0].registry.clients.values()) == 3, "all join both"
     )
-    assert set(first[0].registry.members) == set(lab.coordinator.registry.members)
+    assert set(first[0].registry.clients) == set(lab.coordinator.registry.clients)
 
     async def prefix_ids(admin):
         return [
@@ -309,11 +309,11 @@ async def test_two_coordinators_share_the_pools_their_prefixes_and_a_drain(lab):
 
     await first[2].PreloadPrefix(admin_pb2.PreloadPrefixRequest(prefix_id=3, token_ids=random_prompt(40, 0)))
     await until(
-        lambda: all(3 in m.prefix_ids for m in lab.coordinator.registry.members.values()), "it is learnt"
+        lambda: all(3 in m.prefix_ids for m in lab.coordinator.registry.clients.values()), "it is learnt"
     )
     assert await prefix_ids(lab.admin) == [3]
     await lab.admin.ReleasePrefix(node_pb2.ReleasePrefixRequest(prefix_id=3))
-    await until(lambda: not any(m.prefix_ids for m in first[0].registry.members.values()), "it is forgotten")
+    await until(lambda: not any(m.prefix_ids for m in first[0].registry.clients.values()), "it is forgotten")
     assert await prefix_ids(first[2]) == []
 
     prompts = [random_prompt(60, n) for n in range(12)]

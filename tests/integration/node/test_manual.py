@@ -92,7 +92,7 @@ async def test_manual_and_automatic_work_never_wait_for_each_other(lab):
     text.append(await prompt(source, 1, text))
     await merge(source, reader, 1)
     await until(
-        lambda: lab.coordinator.registry.members["decode-0"].view.token_limit == 256, "it is reported"
+        lambda: lab.coordinator.registry.clients["decode-0"].view.token_limit == 256, "it is reported"
     )
     prompts = [random_prompt(60, number) for number in range(6)]
     calls = [lab.greedy(each, 100) for each in prompts]

@@ -18,7 +18,7 @@ from tests.support.tiny_models import tiny_model
 async def test_the_target_reaches_a_node_from_its_coordinator_unless_it_has_its_own(lab):
     await lab.start_coordinator(itl_slo_ms=250)
     nodes = await lab.node("decode"), await lab.node("decode", itl_slo_ms=40)
-    views = [member.view for member in lab.coordinator.registry.members.values()]
+    views = [member.view for member in lab.coordinator.registry.clients.values()]
     assert [node.engine.scheduler.token_budget.target_seconds for node in nodes] == [0.25, 0.04]
     assert [view.token_budget.target_seconds for view in views] == [0.25, 0.04]
     given = [host_settings(read_settings(itl_slo_ms=ms), role="decode").itl_slo_ms for ms in (None, 40)]
@@ -28,7 +28,7 @@ async def test_the_target_reaches_a_node_from_its_coordinator_unless_it_has_its_
 async def test_the_coordinator_follows_a_fit_that_serving_has_corrected(lab):
     await lab.start_coordinator(split="never")
     node = await lab.node("decode")
-    (member,) = lab.coordinator.registry.members.values()
+    (member,) = lab.coordinator.registry.clients.values()
     first = member.view.token_budget
     assert first == node.engine.scheduler.token_budget and not member.load.HasField("cost_error")
     await lab.greedy(random_prompt(100, 0), 5)

@@ -84,7 +84,7 @@ async def test_a_node_that_dies_while_it_drains_is_lost(lab):
     await lab.start_coordinator(split="never")
     node = await lab.node("decode")
     _, call = await held_stream(lab, node)
-    member = lab.coordinator.registry.members["decode-0"]
+    member = lab.coordinator.registry.clients["decode-0"]
     drain = lab.admin.DrainNode(admin_pb2.DrainNodeRequest(node_id="decode-0"))
     await member.draining.wait()
     lab.coordinator.registry.note_exit("decode-0", "it was killed")
@@ -110,7 +110,7 @@ async def test_a_coordinator_that_shuts_down_says_so(lab):
 async def test_a_request_that_waits_for_a_node_is_counted_everywhere(lab):
     await lab.start_coordinator()
     await (await lab.node("decode")).stop()
-    await until(lambda: not lab.coordinator.registry.members, "the node has gone")
+    await until(lambda: not lab.coordinator.registry.clients, "the node has gone")
     call = lab.greedy(random_prompt(20, 0), 2)
     await until(lambda: lab.coordinator.registry.live_requests, "the request has arrived")
     shown = await activity(lab)
@@ -155,7 +155,7 @@ async def test_of_two_requests_with_one_id_an_operator_cancels_the_one_that_is_m
 
 @pytest.mark.parametrize("role", ["prompt", "decode"])
 async def test_the_only_ready_node_is_not_taken_down_for_a_replacement(lab, role):
-    launcher = await launched(lab, role, room=1)
+    launcher = await launched(lab, role, capacity=1)
     with refused(Reason.CANNOT_SCALE, "no other node could decode"):
         await lab.admin.ReplaceNode(admin_pb2.ReplaceNodeRequest(node_id="n0"))
     assert not launcher.events

@@ -95,7 +95,7 @@ async def test_the_pool_that_stands_still_is_named_as_the_bottleneck(lab, slow):
     calls = [lab.inference.GenerateUnary(greedy_request(random_prompt(20, seed), 4)) for seed in range(6)]
     await gate.reached()
     await until(
-        lambda: lab.coordinator.registry.members["decode-0"].load.waiting == 4, "the queue is reported"
+        lambda: lab.coordinator.registry.clients["decode-0"].load.waiting == 4, "the queue is reported"
     )
     if slow == "decode":
         await until(lambda: len(decode.engine.scheduler.running) == 2, "two requests decode")

@@ -67,7 +67,7 @@ async def test_requests_and_heartbeats_go_on_while_the_trace_is_written(lab, stu
     await gate.reached()
 
     assert (await lab.greedy(PROMPT, 6)).choices == recorded.choices
-    (member,) = lab.coordinator.registry.members.values()
+    (member,) = lab.coordinator.registry.clients.values()
     last_heard = member.load
     await until(lambda: member.load is not last_heard, "a heartbeat comes")
     with refused(Reason.DUPLICATE_REQUEST, "still being written"):

@@ -30,7 +30,7 @@ async def test_blocks_stay_in_use_until_a_read_from_a_frozen_node_has_stopped(la
     flags = "--role prompt --device cpu --kv-transport nixl --kv-blocks 64 --threads 1 --join"
     with Background("node", lab.folder, *flags.split(), lab.coordinator.grpc_address) as prompt_node:
         decode = await lab.node("decode", kv_transport="nixl")
-        members = lab.coordinator.registry.members
+        members = lab.coordinator.registry.clients
         await until(lambda: sum(member.ready for member in members.values()) == 2, "both have joined")
         clean = await lab.greedy(random_prompt(40, "clean"), 4)
         assert (clean.route.transport, clean.route.decode_prefill_tokens) == ("nixl", 0)

@@ -50,7 +50,7 @@ async def run(
         stopping.callback(Child("kvrelay.tools.bench.fleet.light_nodes", orders).stop)
 
         def ready() -> int:
-            return sum(member.ready for member in coordinator.registry.members.values())
+            return sum(member.ready for member in coordinator.registry.clients.values())
 
         began = joined_at = time.monotonic()
         most = 0
@@ -64,7 +64,7 @@ async def run(
         joined_in = time.monotonic() - began
 
         announce("taking heartbeats")
-        members = list(coordinator.registry.members.values())
+        members = list(coordinator.registry.clients.values())
         busy, beats_per_second = await _take_heartbeats(members, seconds)
         announce("routing")
         times = await _time_decisions(coordinator.dispatcher, keys)

@@ -5,8 +5,7 @@ import random
 
 import pytest
 
-from coordinator.autoscaler.policy import Decision, Policy
-from coordinator.autoscaler.reading import Pool, Reading
+from coordinator.autoscaler.policy import Decision, Policy, Pool, Snapshot
 from coordinator.observability.diagnosis import diagnose
 from coordinator.observability.load import Load, Traffic
 from tests.support.fluid_cluster import FluidCluster, rules
@@ -18,7 +17,7 @@ LATE_GAPS = {"gaps": 100, "late_gaps": 20}
 
 def reading_of(traffic, pools, has_launcher=True, **loads):
     ready = {name: pool.ready for name, pool in pools.items()}
-    return Reading(Load(traffic, ready, **loads), pools, has_launcher)
+    return Snapshot(Load(traffic, ready, **loads), pools, has_launcher)
 
 
 def random_cluster(seed):
@@ -103,7 +102,7 @@ def test_a_pool_that_is_still_working_off_its_load_is_waited_for():
 
 def test_short_prompts_that_share_steps_leave_a_prompt_node_to_spare():
     traffic = Traffic(**LATE_GAPS, streams=16, on_prompt_nodes=1.5, busy_prompt_nodes=0.3)
-    pools = {"prompt": Pool(2, turnable=2), "decode": Pool(1, has_room=True)}
+    pools = {"prompt": Pool(2, switchable=2), "decode": Pool(1, has_room=True)}
     decisions = map(Policy(rules()).decide, [reading_of(traffic, pools, stream_load=1)] * 10, range(10))
     assert next(filter(None, decisions)).action == "switch"
 
@@ -172,7 +171,7 @@ def test_nodes_that_fail_to_start_are_tried_less_and_less_often():
     assert "a decode node has failed" in cluster.holds[-1]
     cluster.broken = False
     assert cluster.run(1000, DECODE_HEAVY).ready["decode"] == 2
-    assert not cluster.policy.memory.pools["decode"].failures
+    assert not cluster.policy.history.pools["decode"].failures
 
 
 def test_pools_outside_their_bounds_are_brought_in():
@@ -182,13 +181,13 @@ def test_pools_outside_their_bounds_are_brought_in():
 
 def test_the_last_prompt_node_decodes_if_requests_wait_and_nothing_else_can():
     def decisions(**traffic):
-        policy, reading = (
+        policy, snapshot = (
             Policy(rules()),
             reading_of(
-                Traffic(**traffic), {"prompt": Pool(1, turnable=1), "decode": Pool()}, has_launcher=False
+                Traffic(**traffic), {"prompt": Pool(1, switchable=1), "decode": Pool()}, has_launcher=False
             ),
         )
-        return {(each.action, each.is_loan) for now in range(20) if (each := policy.decide(reading, now))}
+        return {(each.action, each.is_loan) for now in range(20) if (each := policy.decide(snapshot, now))}
 
     assert (decisions(unplaced=1), decisions()) == ({("switch", True)}, {("hold", False)})
 

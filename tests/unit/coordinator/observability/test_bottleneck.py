@@ -6,8 +6,7 @@ from dataclasses import fields
 
 import pytest
 
-from coordinator.autoscaler.policy import Policy
-from coordinator.autoscaler.reading import Pool, Reading
+from coordinator.autoscaler.policy import Policy, Pool, Snapshot
 from coordinator.observability.bottleneck import Health, judge
 from coordinator.observability.history import Sample
 from coordinator.observability.load import Load, Traffic
@@ -72,7 +71,7 @@ def test_the_verdict_and_the_autoscaler_never_disagree():
         traffic = Traffic(**figures | {"first_tokens": 10, "gaps": 100})
         ready = {"prompt": draw.randint(0, 2), "decode": draw.randint(1, 2)}
         load = Load(traffic, ready, 2 * draw.random(), draw.random())
-        policy.decide(Reading(load, {name: Pool(count) for name, count in ready.items()}), 0)
+        policy.decide(Snapshot(load, {name: Pool(count) for name, count in ready.items()}), 0)
         found = judge(Health(), load, RULES.targets, Sample())
         states.add(found.state)
         assert ("Add a" in found.advice) == (f"The {found.state} pool is short" in policy.finding)

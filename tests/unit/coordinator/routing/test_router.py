@@ -3,9 +3,9 @@ import random
 
 import pytest
 
+from coordinator.routing.cost_estimator import price_of_work
 from coordinator.routing.node_view import NodeView, Work
 from coordinator.routing.router import Router, RoutingRequest
-from coordinator.routing.shortlist import price_of_work
 from kvrelay_common.cost_model.link_meter import LinkMeter
 from kvrelay_common.cost_model.model import LinkCost
 from kvrelay_common.cost_model.token_budget import TokenBudget
@@ -182,7 +182,7 @@ def test_a_busy_prompt_node_lends_its_cached_head_and_the_decode_node_computes_t
     assert placement.reason.startswith(
         "partial (16000 of 18000 tokens from the prompt node, which are cached"
     )
-    assert auto(18000, *nodes, scores_prompt=True).head_tokens in (0, 18000)
+    assert auto(18000, *nodes, has_prompt_logprobs=True).head_tokens in (0, 18000)
 
 
 def test_a_tail_on_the_decode_node_keeps_a_slow_transfer_from_stalling_the_stream():

@@ -38,16 +38,16 @@ _TOTALS = {
     "moves": ("moves", "Requests that left this node with their KV while it drained."),
 }
 _LEVELS: dict[str, tuple[str, Callable[[NodeClient], float]]] = {
-    "waiting_sequences": ("The depth of the node's queue.", lambda member: member.waiting),
-    "running_sequences": ("Sequences in the batch or in staging.", lambda member: member.load.running),
+    "waiting_sequences": ("The depth of the node's queue.", lambda client: client.waiting),
+    "running_sequences": ("Sequences in the batch or in staging.", lambda client: client.load.running),
     "stalled_seconds": (
         "How long the step in flight has shown no progress.",
-        lambda member: member.load.stalled_seconds,
+        lambda client: client.load.stalled_seconds,
     ),
-    "device_memory_bytes": ("What the node holds on its device.", lambda member: member.load.memory.held),
+    "device_memory_bytes": ("What the node holds on its device.", lambda client: client.load.memory.held),
     "failed_links": (
         "Nodes that this one cannot pull KV from.",
-        lambda member: sum(each.startswith("failed") for each in member.links.values()),
+        lambda client: sum(each.startswith("failed") for each in client.links.values()),
     ),
 }
 
@@ -162,17 +162,17 @@ def _of_autoscaler(autoscaler: Autoscaler | None) -> Iterator[Metric]:
 
 
 def _of_nodes(monitor: Monitor) -> Iterator[Metric]:
-    members = [((pool_of(each), each.id), each) for each in monitor.registry.members.values()]
+    clients = [((pool_of(each), each.id), each) for each in monitor.registry.clients.values()]
     counters = [((each.pool, each.node), each) for each in monitor.counters]
     for name, (explanation, read) in _LEVELS.items():
-        yield _gauge(name, explanation, _NODE, ((node, read(member)) for node, member in members))
+        yield _gauge(name, explanation, _NODE, ((node, read(client)) for node, client in clients))
     yield _gauge(
         "kv_blocks",
         "KV blocks by state.",
         (*_NODE, "state"),
         (
-            ((*node, state), getattr(member.load.blocks, state))
-            for node, member in members
+            ((*node, state), getattr(client.load.blocks, state))
+            for node, client in clients
             for state in _BLOCK_STATES
         ),
     )
@@ -180,23 +180,25 @@ def _of_nodes(monitor: Monitor) -> Iterator[Metric]:
         "cost_model_error_ratio",
         "The median relative error of the node's predictions of its recent steps' times.",
         _NODE,
-        ((node, member.load.cost_error) for node, member in members if member.load.HasField("cost_error")),
+        ((node, client.load.cost_error) for node, client in clients if client.load.HasField("cost_error")),
     )
     for key, (name, explanation) in _TOTALS.items():
-        yield _counter(name, explanation, _NODE, ((node, tally.totals[key]) for node, tally in counters))
+        yield _counter(
+            name, explanation, _NODE, ((node, counters.totals[key]) for node, counters in counters)
+        )
     yield _counter(
         "kv_transfer_seconds",
         "Time spent copying and confirming kvrelay_kv_transfer_bytes_total.",
         _NODE,
-        ((node, tally.transfer_seconds) for node, tally in counters),
+        ((node, counters.transfer_seconds) for node, counters in counters),
     )
     yield _counter(
         "recoveries",
         "Requests that went on elsewhere after this node, or a hand-off to it, failed.",
         (*_NODE, "cause"),
         (
-            ((*node, cause), tally.totals[f"{cause}_recoveries"])
-            for node, tally in counters
+            ((*node, cause), counters.totals[f"{cause}_recoveries"])
+            for node, counters in counters
             for cause in ("node", "handoff")
         ),
     )

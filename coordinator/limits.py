@@ -1,6 +1,11 @@
 """How much one request, and all of them together, may ask for. See docs/reference/api.md."""
 
 MAX_BODY_BYTES = 8 * 2**20
+# Of all live requests, from the first byte that is uploaded. A small body is never refused for it.
+MAX_HELD_BODY_BYTES = 2**30
+SMALL_BODY_BYTES = 256 * 2**10
+# How long a client may pause in the middle of a body.
+MAX_STALLED_BODY_SECONDS = 60
 MAX_JSON_DEPTH = 64
 # Parsing holds the GIL for a time that grows with the number of values, so these bound its pause.
 MAX_JSON_VALUES = 2**20 + 2**16

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
 
 from kvrelay_proto.errors import StartupError
 
 _BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_BYTE_LEVEL = re.compile(rb'"type":\s*"ByteLevel"')
+_GENERIC_CLASSES = ("PreTrainedTokenizer", "PreTrainedTokenizerFast", "TokenizersBackend")
 # Small batches keep the memory that loading leaves behind small.
 _BATCH = 4096
 
@@ -97,32 +97,44 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def _from_pretrained(folder: Path) -> Any:
-    """AutoTokenizer, except where some releases of it put another kind of tokenizer in the file's place."""
+    """tokenizer.json as written. AutoTokenizer would rebuild it by class, differently in each release."""
     # These take seconds to import, so importing this module does not.
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    def load(loader: Any) -> Any:
-        return loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-
-    # AutoTokenizer would hand this folder to mistral-common, if that happens to be installed.
-    if (folder / "tekken.json").exists():
-        return load(PreTrainedTokenizerFast)
-    file = folder / "tokenizer.json"
-    if not file.exists():
-        return load(AutoTokenizer)
-    is_byte_level = bool(_BYTE_LEVEL.search(file.read_bytes()))
-    # DeepSeek's folders name Llama's class, which transformers 5 rebuilds as SentencePiece.
-    if is_byte_level and _declared_class(folder) in ("LlamaTokenizer", "LlamaTokenizerFast"):
-        return load(PreTrainedTokenizerFast)
-    tokenizer = load(AutoTokenizer)
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None or is_byte_level != ("ByteLevel" in f"{backend.pre_tokenizer} {backend.decoder}"):
-        return load(PreTrainedTokenizerFast)
+    # AutoTokenizer would hand a tekken.json to mistral-common, if that happens to be installed.
+    is_whole = (folder / "tokenizer.json").exists() or (folder / "tekken.json").exists()
+    loader: Any = PreTrainedTokenizerFast if is_whole else AutoTokenizer
+    tokenizer = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    if (folder / "tokenizer.json").exists():
+        config, settings = _read(folder / "config.json"), _read(folder / "tokenizer_config.json")
+        declared = settings.get("tokenizer_class") or config.get("tokenizer_class") or ""
+        _set_prefix_space(tokenizer.backend_tokenizer, settings.get("add_prefix_space"), declared, folder)
+        if declared not in _GENERIC_CLASSES:
+            _name_default_tokens(tokenizer, settings, config)
     return tokenizer
 
 
-def _declared_class(folder: Path) -> str | None:
-    for file in (folder / "tokenizer_config.json", folder / "config.json"):
-        if file.exists() and (name := json.loads(file.read_bytes()).get("tokenizer_class")):
-            return name
-    return None
+def _set_prefix_space(backend: Tokenizer, stated: bool | None, declared: str, folder: Path) -> None:
+    """Every release lets tokenizer_config.json overrule the file about the space before a text."""
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
+        if stated is None:  # transformers 4 has overwritten the file's value
+            stated = _read(folder / "tokenizer.json")["pre_tokenizer"]["add_prefix_space"]
+        backend.pre_tokenizer.add_prefix_space = stated
+    elif stated is False and declared.startswith("Llama") and "ByteFallback" in str(backend.decoder):
+        backend.normalizer = normalizers.Sequence([])
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        backend.decoder = decoders.Sequence(steps)
+
+
+def _name_default_tokens(tokenizer: Any, settings: dict[str, Any], config: dict[str, Any]) -> None:
+    """Chat templates use these two, which a folder may leave to the defaults of its model's class."""
+    for name in ("bos_token", "eos_token"):
+        token_id = config.get(f"{name}_id")
+        is_unnamed = name not in settings and getattr(tokenizer, name) is None
+        if is_unnamed and isinstance(token_id, int) and token_id in tokenizer.added_tokens_decoder:
+            setattr(tokenizer, name, tokenizer.added_tokens_decoder[token_id].content)
+
+
+def _read(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes()) if file.exists() else {}

@@ -199,7 +199,7 @@ class Scaler:
                 f"{client.id} is the last decode node, and the pool may not be left empty. "
                 "Add another, or turn a prompt node round, first.",
             )
-        await client.ask("SetRole", node_pb2.SetRoleRequest(role=_ROLES[role]))
+        await client.call_until_answered("SetRole", node_pb2.SetRoleRequest(role=_ROLES[role]))
         if self._provisioner:
             await self._provisioner.set_role(client.id, role)
         while not (client.ready and client.role == _ROLES[role]):

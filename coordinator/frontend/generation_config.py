@@ -16,6 +16,7 @@ _NUMBERS = {
     "min_p": (0, 1),
     "repetition_penalty": (0.01, 100),
     "max_new_tokens": (1, math.inf),
+    "max_length": (1, math.inf),
     "min_new_tokens": (0, math.inf),
     "min_length": (0, math.inf),
 }
@@ -54,9 +55,7 @@ _UNSET_MAX_LENGTH = 20
 class GenerationDefaults:
     """Sorts the keys into those that are honoured, and those in `ignored`, which would change the answer."""
 
-    def __init__(
-        self, config: Mapping[str, Any], vocab_size: int, eos_token_ids: tuple[int, ...], context_length: int
-    ) -> None:
+    def __init__(self, config: Mapping[str, Any], vocab_size: int, eos_token_ids: tuple[int, ...]) -> None:
         given = {key: value for key, value in config.items() if value is not None}
         self.ignored = {key for key, off in _UNSUPPORTED.items() if given.get(key, off) != off}
         self.numbers: dict[str, float] = {}
@@ -67,13 +66,15 @@ class GenerationDefaults:
                 self.ignored.add(key)
         if not given.get("do_sample", True):
             self.numbers["temperature"] = 0
-        # It counts the prompt too, and is often left over from a shorter context.
-        max_length = given.get("max_length", _UNSET_MAX_LENGTH)
-        is_short = _is_number(max_length) and max_length != _UNSET_MAX_LENGTH and max_length < context_length
-        if is_short and "max_new_tokens" not in given:
-            self.ignored.add("max_length")
+        if self.numbers.get("max_length") == _UNSET_MAX_LENGTH:
+            del self.numbers["max_length"]
         self.stop_strings = self._read_stop_strings(given.get("stop_strings"))
         self.logit_bias = self._read_biases(given, vocab_size, eos_token_ids)
+
+    def max_tokens(self, prompt_tokens: int) -> float:
+        # max_length counts the prompt too. One that the prompt fills is left over from a shorter context.
+        left = self.numbers.get("max_length", math.inf) - prompt_tokens
+        return self.numbers.get("max_new_tokens", left if left >= 1 else math.inf)
 
     def min_tokens(self, prompt_tokens: int) -> int:
         return int(

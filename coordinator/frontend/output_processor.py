@@ -55,7 +55,8 @@ class TextRules:
         self._thinking = reply.thinking
         # A grammar holds the tokens' very bytes to its rules, and an echo needs the space that follows it.
         self._decodes_alone = reply.is_new_message and not has_grammar and not sampling.echo
-        strings = sampling.stop or text.defaults.stop_strings
+        # The model's own stop strings could end an answer before it fits its grammar.
+        strings = sampling.stop or ([] if has_grammar else text.defaults.stop_strings)
         self._stops = StopStrings(strings) if strings else None
         self._reasoning_stops = None
         if strings and reply.thinking is not Thinking.OFF:

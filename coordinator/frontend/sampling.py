@@ -84,7 +84,7 @@ def spec_for_prompt(
             raise bad_request("max_tokens must be at least 1, unless echo or prompt_logprobs is set.", field)
     else:
         field, needed = "min_tokens", sampling.min_tokens
-        default = text.defaults.numbers.get("max_new_tokens", room)
+        default = text.defaults.max_tokens(prompt_tokens)
         max_tokens = max(needed, int(min(room, default, largest_default)))
     if needed > room:
         raise RelayError(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -51,8 +50,7 @@ class ModelText:
         self.eos_token_ids: tuple[int, ...] = tuple(
             dict.fromkeys(each for each in ends if isinstance(each, int) and 0 <= each < vocab_size)
         )
-        context_length = config.get("max_position_embeddings") or sys.maxsize
-        self.defaults = GenerationDefaults(generation, vocab_size, self.eos_token_ids, context_length)
+        self.defaults = GenerationDefaults(generation, vocab_size, self.eos_token_ids)
         if self.defaults.ignored:
             log.warning(
                 "%s sets %s, which kvrelay does not apply. Answers may differ from transformers' generate().",

@@ -189,8 +189,11 @@ class LLM:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        """transformers' tokenizer for the model, whose files must be reachable from this machine."""
-        from transformers import AutoTokenizer
+        """transformers' tokenizer, as the cluster loads it. Its files must be reachable from here."""
+        # First, or load_tokenizer would import it without torch, which the caller may go on to use.
+        import transformers  # noqa: F401
+
+        from kvrelay_common.tokenizer import load_tokenizer
 
         folder = resolve_model(
             self._source,
@@ -198,7 +201,7 @@ class LLM:
             load_format=self._settings.load_format,
             weights=False,
         )
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return load_tokenizer(folder)
 
     def shutdown(self) -> None:
         """Cancels live requests, and stops the cluster if this LLM started it."""

@@ -14,7 +14,14 @@ from typing import Any
 
 from coordinator import limits
 from coordinator.bad_input import bad_request, check_count
-from coordinator.frontend.chat.reply_format import MARKERS, ReplyFormat, Tool
+from coordinator.frontend.chat.reply_format import (
+    CALL_OPEN,
+    MARKERS,
+    THINK_CLOSE,
+    ReplyFormat,
+    Thinking,
+    Tool,
+)
 from coordinator.frontend.grammar.compiler_pool import CompilerPool, Outcome
 from coordinator.frontend.strict_json import parse_json
 from coordinator.frontend.tokenizer import ModelText
@@ -44,6 +51,9 @@ class Grammars:
     def __init__(self, text: ModelText) -> None:
         self._text = text
         tag_ids = {tag: text.token_id(tag) for tag in MARKERS}
+        self._tag_ids = {
+            tag: token_id for tag in (THINK_CLOSE, CALL_OPEN) if (token_id := tag_ids[tag]) is not None
+        }
         # Serialised now, because that holds the GIL for too long to do beside live streams.
         greeting = text.tokenizer_json(), next(iter(text.eos_token_ids), None), tag_ids
         self._pool = CompilerPool(pickle.dumps(greeting))
@@ -77,7 +87,9 @@ class Grammars:
         if "error" in outcome:
             what = "tools" if reply.call_required else _kind(constraint) or "tools"
             raise bad_request(f"the {what} cannot be used: {_shortened(outcome['error'].strip())}")
-        check = functools.partial(self._check, constraint, reply) if outcome["needs_check"] else None
+        if not (outcome["needs_check"] or reply.tools or reply.thinking is not Thinking.OFF):
+            return Grammar(outcome["grammar"])
+        check = functools.partial(self._check, constraint, reply, outcome["needs_check"])
         return Grammar(outcome["grammar"], check)
 
     async def _compile(self, key: _Key, make_task: Callable[[], Any]) -> Outcome:
@@ -95,12 +107,21 @@ class Grammars:
                 compilation.task.cancel()
 
     async def _check(
-        self, constraint: inference_pb2.Constraint, reply: ReplyFormat, token_ids: Sequence[int]
+        self,
+        constraint: inference_pb2.Constraint,
+        reply: ReplyFormat,
+        needs_check: bool,
+        token_ids: Sequence[int],
     ) -> None:
+        table = self._text.token_bytes(skip_special_tokens=True)
+        answer = b"".join([table[token_id] for token_id in token_ids]).decode(errors="replace")
+        # A grammar knows a tag by its token. One spelled in pieces opens a call or an answer that is free.
+        was_free = any(answer.count(tag) > token_ids.count(each) for tag, each in self._tag_ids.items())
+        if not (needs_check or was_free):
+            return
+
         def make_task() -> dict[str, Any]:
-            table = self._text.token_bytes(skip_special_tokens=True)
-            answer = b"".join(table[token_id] for token_id in token_ids).decode(errors="replace")
-            return {**_task(constraint, reply), "answer": answer}
+            return {**_task(constraint, reply), "answer": answer, "was_free": was_free}
 
         # The answer is paid for, and the limit on live requests bounds how many wait.
         outcome = await self._pool.run(make_task, size=0, may_refuse=False)

@@ -20,7 +20,9 @@ from coordinator.frontend.chat.reply_parser import ReplyParser
 Faults = Iterator[jsonschema.ValidationError]
 
 
-def find_violation(schema: dict[str, Any] | None, reply: ReplyFormat, text: str) -> str | None:
+def find_violation(
+    schema: dict[str, Any] | None, reply: ReplyFormat, text: str, was_free: bool = False
+) -> str | None:
     """What is wrong with the reply's calls of strict tools or, if it has no calls, with its content."""
     parsed = ReplyParser(reply).add(text, is_last=True)
     calls: dict[int, list[str]] = {}
@@ -30,14 +32,16 @@ def find_violation(schema: dict[str, Any] | None, reply: ReplyFormat, text: str)
     documents = [(strict[name], "".join(parts)) for name, *parts in calls.values() if name in strict]
     if schema is not None and not calls:
         documents = [(schema, parsed.content)]
-    return next(filter(None, (violation(each, document) for each, document in documents)), None)
+    return next(filter(None, (violation(each, document, was_free) for each, document in documents)), None)
 
 
-def violation(schema: dict[str, Any], document: str) -> str | None:
+def violation(schema: dict[str, Any], document: str, was_free: bool = False) -> str | None:
+    """`was_free` says that no grammar may have held the document to JSON."""
     try:
-        value, _ = json.JSONDecoder().raw_decode(document.lstrip())
+        value = json.loads(document) if was_free else json.JSONDecoder().raw_decode(document.lstrip())[0]
     except ValueError:
-        return None  # the client's own stop cut it short
+        # Under a grammar, only the client's own stop can cut it short.
+        return "it is not JSON" if was_free else None
     dialect = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
     overrides: dict[str, Any] = {
         "pattern": _pattern,

@@ -41,9 +41,8 @@ def _perform(vocabulary: LLTokenizer, tag_ids: dict[str, int | None], task: dict
     writer = GrammarWriter(vocabulary, tag_ids)
     try:
         if "answer" in task:
-            return {
-                "violation": find_violation(value if kind == "json_schema" else None, reply, task["answer"])
-            }
+            schema = {"json_schema": value, "json_object": {"type": "object"}}.get(kind)
+            return {"violation": find_violation(schema, reply, task["answer"], task["was_free"])}
         grammar = writer.write(kind, value, reply)
     except RecursionError:
         return _TOO_DEEP

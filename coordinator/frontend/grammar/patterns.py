@@ -38,6 +38,15 @@ def without_look_around(pattern: str) -> tuple[list[str], bool]:
     return ["".join(kept), *conditions], exact
 
 
+def with_plain_classes(pattern: str) -> str:
+    """Escapes what JavaScript and Python take for characters in a class, and Rust for operators."""
+
+    def escaped(token: str) -> str:
+        return "[" + re.sub(r"(\\.)|[\[&~]", lambda found: found[1] or f"\\{found[0]}", token[1:])
+
+    return "".join(escaped(each) if each[0] == "[" else each for each in _TOKEN.findall(pattern))
+
+
 def _look_ahead(opening: str, body: list[str]) -> str | None:
     body = body[1:] if body[:1] == ["^"] else body
     if not body or any(token in (*_LOOK_AROUNDS, *_WORD_BOUNDARIES) for token in body):

@@ -18,7 +18,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, specification_with
 
-from coordinator.frontend.grammar.patterns import without_look_around
+from coordinator.frontend.grammar.patterns import with_plain_classes, without_look_around
 
 Schema = dict[str, Any]
 
@@ -129,8 +129,10 @@ class SchemaRewriter:
                 out[key] = value
             elif key == "$ref":
                 out |= self._reference(self._target(node))
-            elif key in ("properties", "patternProperties"):
+            elif key == "properties":
                 out[key] = {name: below(each) for name, each in value.items()}
+            elif key == "patternProperties":
+                out[key] = {self._key_pattern(name): below(each) for name, each in value.items()}
             elif key in ("allOf", "anyOf", "prefixItems"):
                 out[key] = [below(each) for each in value]
             elif key == "items" and isinstance(value, list):
@@ -154,6 +156,11 @@ class SchemaRewriter:
             also += self._unique_items(node)
         self._fit_counts(out)
         self._fit_numbers(out)
+        _close_narrow_range(out)
+        parts = [self._followed(self._child(node, each)).schema for each in schema.get("allOf", [])]
+        parts += [schema, self._followed(self._target(node)).schema if "$ref" in schema else True]
+        # A range whose ends are in different subschemas may be a narrow one too.
+        self.needs_check |= sum(bool(_keywords(part).intersection(_BOUNDS)) for part in parts) > 1
         if "$ref" in out and "type" in out and _get(self._target(node).schema, "type") == out["type"]:
             del out["type"]  # llguidance refuses a recursive reference that has a sibling
         if also:
@@ -199,6 +206,8 @@ class SchemaRewriter:
 
     def _patterns(self, pattern: str) -> list[str]:
         patterns, exact = without_look_around(pattern)
+        if not _compiles({"type": "string", "pattern": patterns[0]}):
+            patterns, exact = without_look_around(with_plain_classes(pattern))
         if not _compiles({"type": "string", "allOf": [{"pattern": each} for each in patterns]}):
             patterns, exact = [each for each in patterns[:1] if _compiles({"pattern": each})], False
         if not exact:
@@ -208,6 +217,11 @@ class SchemaRewriter:
                 raise ValueError(f"the pattern {pattern!r} is not a regex: {error}.") from None
             self.needs_check = True
         return patterns
+
+    def _key_pattern(self, pattern: str) -> str:
+        patterns = self._patterns(pattern)
+        self.needs_check |= len(patterns) != 1
+        return patterns[0] if patterns else ""
 
     def _closed(self, node: _Node) -> Schema | None:
         """`unevaluatedProperties: false` over an allOf of plain objects, as zod writes an intersection."""
@@ -306,6 +320,27 @@ class SchemaRewriter:
         self.needs_check = True
         for key in keys:
             del out[key]
+
+
+def _close_narrow_range(out: Schema) -> None:
+    """llguidance admits an excluded whole number if the range's other end is less than 1 away."""
+    for closed, opened in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if out.get(opened) is True and closed in out:  # as draft 4 writes it
+            out[opened] = out.pop(closed)
+    lows, highs = (
+        [out[key] for key in keys if type(out.get(key)) in (int, float)]
+        for keys in (_BOUNDS[:2], _BOUNDS[2:])
+    )
+    if not (lows and highs and 0 < (width := min(highs) - max(lows)) < 1):
+        return
+    step = 10.0 ** (math.floor(math.log10(width)) - 6)
+    for closed, opened, end, inward in (
+        ("minimum", "exclusiveMinimum", max(lows), 1),
+        ("maximum", "exclusiveMaximum", min(highs), -1),
+    ):
+        if out.get(opened) == end and end % 1 == 0:
+            del out[opened]
+            out[closed] = end + inward * max(step, math.ulp(end))
 
 
 def _compiles(schema: Schema) -> bool:

@@ -13,6 +13,8 @@ from coordinator.frontend.http.openai.routes import InferenceRoutes
 from coordinator.frontend.request_processor import RequestProcessor
 from kvrelay_proto.errors import Reason, RelayError
 
+_REASON_OF_STATUS = {408: Reason.TIMED_OUT, 413: Reason.TOO_LARGE, 429: Reason.OVERLOADED}
+
 
 def create_app(generator: RequestProcessor) -> FastAPI:
     """Routes that are added later get request ids, the body limit and OpenAI's errors too."""
@@ -31,7 +33,7 @@ def create_app(generator: RequestProcessor) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def refuse_http(request: Request, error: HTTPException) -> Response:
-        reason = Reason.TOO_LARGE if error.status_code == 413 else Reason.BAD_REQUEST
+        reason = _REASON_OF_STATUS.get(error.status_code, Reason.BAD_REQUEST)
         message = str(error.detail)
         if error.status_code in (404, 405):
             message = f"{message}: {request.method} {quoted(request.scope['path'])}."

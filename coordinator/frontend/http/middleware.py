@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import re
 import uuid
@@ -24,6 +25,7 @@ PLAIN_REQUEST_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
 class RequestMiddleware:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._held_body_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -37,14 +39,18 @@ class RequestMiddleware:
         declared = headers.get(b"content-length", b"")
         declared_bytes = int(declared) if declared.isdigit() else 0
         received_bytes = 0
-        started = False
+        is_uploading = started = False
 
         async def receive_within_limit() -> Message:
-            nonlocal received_bytes
+            nonlocal received_bytes, is_uploading
             _check_size(declared_bytes)
-            message = await receive()
-            received_bytes += len(message.get("body", b""))
-            _check_size(received_bytes)
+            message = await (_unless_stalled(receive) if is_uploading else receive())
+            is_uploading = message.get("more_body", False)
+            if size := len(message.get("body", b"")):
+                received_bytes += size
+                self._held_body_bytes += size
+                _check_size(received_bytes)
+                self._check_room(received_bytes)
             return message
 
         def send_with_id(message: Message) -> Awaitable[None]:
@@ -66,6 +72,21 @@ class RequestMiddleware:
                 raise
             log.exception("request %s failed", state["request_id"], extra={"request_id": state["request_id"]})
             await error_response(internal_error(state["request_id"]))(scope, receive, send_with_id)
+        finally:
+            self._held_body_bytes -= received_bytes
+
+    def _check_room(self, body_bytes: int) -> None:
+        if body_bytes > limits.SMALL_BODY_BYTES and self._held_body_bytes > limits.MAX_HELD_BODY_BYTES:
+            raise HTTPException(429, "the memory for large request bodies is in use. Try again later.")
+
+
+async def _unless_stalled(receive: Receive) -> Message:
+    seconds = limits.MAX_STALLED_BODY_SECONDS
+    try:
+        return await asyncio.wait_for(receive(), seconds)
+    except asyncio.TimeoutError:
+        message = f"no more of the request body came for {seconds} s. Send the request again."
+        raise HTTPException(408, message, {"Connection": "close"}) from None
 
 
 def _check_size(body_bytes: int) -> None:

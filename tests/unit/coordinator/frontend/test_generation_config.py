@@ -50,6 +50,22 @@ async def test_bans_biases_minimums_and_stops_are_defaults(tmp_path, caplog):
     assert not caplog.records
 
 
+async def test_max_length_counts_the_prompt(tmp_path, caplog):
+    async def limit(config, **sampling):
+        return (await run(write_sentencepiece_style(tmp_path, None, **config), **sampling))[0].max_tokens
+
+    assert await limit({"max_length": 64}) == 61
+    assert await limit({"max_length": 64}, max_tokens=100) == 100
+    assert await limit({"max_length": 64, "max_new_tokens": 70}) == 70
+    assert await limit({"max_length": 3}) == await limit({"max_length": 20}) == await limit({})
+    assert not caplog.records
+
+
+async def test_the_models_stop_strings_do_not_cut_a_grammar_short(tmp_path):
+    folder = write_sentencepiece_style(tmp_path, None, stop_strings=" tw")
+    assert (await run(folder, constraint={"regex": "one two"}))[1] == "one two"
+
+
 async def test_config_json_stands_in_for_a_missing_file(tmp_path):
     folder = write_sentencepiece_style(tmp_path, None)
     config = json.loads((folder / "config.json").read_text()) | {"do_sample": False, "min_length": 10}
@@ -70,7 +86,7 @@ async def test_config_json_stands_in_for_a_missing_file(tmp_path):
         ("forced_eos_token_id", 0),
         ("bad_words_ids", [[5, 6]]),
         ("sequence_bias", {"5": 1}),
-        ("max_length", 64),
+        ("max_length", -1),
         ("top_p", 7),
         ("temperature", "hot"),
     ],

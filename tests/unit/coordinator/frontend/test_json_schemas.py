@@ -109,6 +109,15 @@ ENFORCED = {
     "timedelta": (written_for(datetime.timedelta), "P1D", "a day"),
     "decimal": (written_for(decimal.Decimal), "1.5", None),
     "multiple": (written_for(Annotated[int, Field(multiple_of=7, ge=0)]), 14, 15),
+    "just above zero": (written_for(Annotated[float, Field(gt=0, le=0.5)]), 0.001, 0),
+    "just below a whole": (written_for(Annotated[float, Field(gt=-1.5, lt=-1)]), -1.001, -1),
+    "draft 4 bound": (
+        {"$schema": "http://json-schema.org/draft-04/schema#", "type": "number"}
+        | {"minimum": 1, "exclusiveMinimum": True, "maximum": 1.5},
+        1.25,
+        1,
+    ),
+    "bracket in a class": (matching(r"^[^[\]]+$"), "ab", "a["),
     "int64": (written_for(Annotated[int, Field(ge=-(2**63), le=2**63 - 1)]), -(2**62), 2**63),
     "password": (matching(r"^(?=.*[A-Z])(?!.*\s)(?!ab).{4,9}$"), "aaaB", "abcD"),
     "not only signs": (matching(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"), "-1.5", "-."),
@@ -150,6 +159,16 @@ CHECKED = {
     "overlapping arms": ({"oneOf": [having("a"), having("b")]}, {"a": 1}, {"a": 1, "b": 2}),
     "look-behind": (matching("^(?<word>[a-z-]+)(?<!-)$"), "a-b", "a-"),
     "back-reference": (matching(r"^(a|b)\1$"), "aa", "ab"),
+    "range in two parts": ({"type": "number", "allOf": [{"exclusiveMinimum": 0}, {"maximum": 0.5}]}, 0.25, 0),
+    "look-ahead in keys": (
+        {
+            "type": "object",
+            "patternProperties": {"^(?!x).+$": {"type": "null"}},
+            "additionalProperties": False,
+        },
+        {"a": None},
+        {"x": None},
+    ),
     "float32": ({"type": "number", "maximum": 3.4e38}, 6e23, 4e38),
     "two rules for keys": (record({"pattern": "^k", "maxLength": 2}), {"k1": 1}, {"k12": 1}),
     "beside other keywords": (
@@ -232,6 +251,28 @@ def test_only_a_strict_tool_fails_a_request(server, monkeypatch, schema, cause):
     for tool_choice in ("auto", "required", {"type": "function", "function": {"name": "f"}}):
         assert ask(False, tool_choice).status == 200
     assert cause in ask(True, "auto").error["message"]
+
+
+@pytest.mark.parametrize(
+    ("options", "tag", "said"),
+    [
+        (
+            {"tools": [{"function": {"name": "f", "parameters": having("a"), "strict": True}}]},
+            "<tool_call>",
+            '\n{"name": "f", "arguments": %s}\n</tool_call>',
+        ),
+        ({"guided_json": having("a"), "chat_template_kwargs": {"open_thinking": True}}, "</think>", "%s"),
+    ],
+)
+def test_a_tag_spelled_in_pieces_does_not_escape_the_schema(serve, model_text, options, tag, said):
+    server, text = serve("qwen"), model_text("qwen")
+
+    def status(document):
+        pieces = ("<", tag[1:], said % document)
+        server.runner.say([each for piece in pieces for each in text.encode(piece, False)])
+        return call(server.url, CHAT, {"messages": HELLO, **options}).status
+
+    assert [status(each) for each in ('{"a": 1}', '{"b": 1}', '{"a": one}')] == [200, 400, 400]
 
 
 @pytest.mark.parametrize("stream", [False, True])

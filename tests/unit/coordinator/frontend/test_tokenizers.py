@@ -4,11 +4,12 @@ import json
 import random
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from coordinator.frontend.detokenizer import ChatDetokenizer
 from coordinator.frontend.tokenizer import ModelText
+from kvrelay_common.tokenizer import load_tokenizer
 from kvrelay_proto.errors import StartupError
 from tests.support.http_calls import CHAT, COMPLETIONS, HELLO, call
 
@@ -125,6 +126,44 @@ def test_a_byte_level_file_outranks_the_declared_class(tmp_path, model_type, dec
     text, sentence = ModelText(folder), "Good day.\n 好 12"
     assert text.encode(sentence, True) == tokenizer.encode(sentence).ids
     assert b"".join(text.token_bytes()[each] for each in text.encode(sentence, False)).decode() == sentence
+
+
+def digits_apart():
+    tokenizer = byte_level()
+    tokenizer.model = models.BPE(numbered([*sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġ1"]), [("Ġ", "1")])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), tokenizer.pre_tokenizer])
+    return tokenizer
+
+
+def prepends_space():
+    tokenizer = KINDS["llama"]()
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    return tokenizer
+
+
+@pytest.mark.parametrize("make", [digits_apart, prepends_space])
+@pytest.mark.parametrize("declared", ["GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer", None])
+def test_no_class_rebuilds_the_file(tmp_path, make, declared):
+    tokenizer, sentence = make(), " a 1</s>b e\u0301"
+    text = ModelText(write(tmp_path, tokenizer, tokenizer_class=declared, add_bos_token=True))
+    assert text.encode(sentence, True) == tokenizer.encode(sentence).ids
+
+
+@pytest.mark.parametrize(
+    ("make", "declared", "stated", "decoded"),
+    [(byte_level, "GPT2Tokenizer", True, b" a b"), (prepends_space, "LlamaTokenizer", False, b"a b")],
+)
+def test_a_stated_prefix_space_overrules_the_file(tmp_path, make, declared, stated, decoded):
+    text = ModelText(write(tmp_path, make(), tokenizer_class=declared, add_prefix_space=stated))
+    assert b"".join(text.token_bytes()[each] for each in text.encode("a b", False)) == decoded
+
+
+def test_tokens_that_are_left_to_the_class_are_named(tmp_path):
+    tokenizer = prepends_space()
+    write(tmp_path, tokenizer)
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    (tmp_path / "config.json").write_text(json.dumps({"bos_token_id": tokenizer.token_to_id("<s>")}))
+    assert load_tokenizer(tmp_path).bos_token == "<s>"
 
 
 def test_a_tokenizer_that_cannot_be_streamed_is_refused(tmp_path):

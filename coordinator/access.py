@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ssl
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import grpc
@@ -13,6 +12,7 @@ from kvrelay_common.auth import BearerAuth, is_loopback, require_token_off_loopb
 from kvrelay_common.auth import caller as caller
 from kvrelay_common.credentials import PeerAccess
 from kvrelay_common.secret_store import is_made, recorded
+from kvrelay_common.settings.cluster import ClusterSettings, as_tuple
 from kvrelay_common.tls import Identity
 from kvrelay_proto.errors import StartupError
 
@@ -22,25 +22,16 @@ _ADMIN_KEY_FIX = f"{_HOW_TO_SEND} --admin-key or KVRELAY_ADMIN_KEY. An API key d
 _MADE_KEY_FIX = " The cluster's owner gets the key from `kvrelay secrets admin-key`, on its machine."
 
 
-@dataclass(frozen=True, slots=True)
-class AccessSettings:
-    cluster_token: str | None = field(default=None, repr=False)
-    api_key: str | tuple[str, ...] | None = field(default=None, repr=False)
-    admin_key: str | None = field(default=None, repr=False)
-    tls_dir: str | None = None
-    ssl_certfile: str | None = None
-    ssl_keyfile: str | None = None
-
-
 class Access:
     """Raises StartupError for settings that are unsafe or cannot work."""
 
-    def __init__(self, host: str, settings: AccessSettings) -> None:
+    def __init__(self, settings: ClusterSettings) -> None:
+        host = settings.host
         require_token_off_loopback(host, settings.cluster_token)
         self.host = host
         self.is_local = is_loopback(host)
         self.peers = PeerAccess(settings.cluster_token, settings.tls_dir)
-        api_keys = [settings.api_key] if isinstance(settings.api_key, str) else list(settings.api_key or ())
+        api_keys = as_tuple(settings.api_key)
         if {settings.admin_key, settings.cluster_token} & set(api_keys):
             raise StartupError(
                 "an API key is also the admin key or the cluster token, so its holders could take over the "
@@ -51,7 +42,7 @@ class Access:
         if settings.admin_key and not is_made(settings.admin_key):
             self.operations = BearerAuth([settings.admin_key], "admin key", _ADMIN_KEY_FIX)
         elif settings.admin_key or api_keys or not self.is_local:
-            # The token's holders are trusted fully anyway. With neither secret, nothing opens this lock.
+            # The token's holders are trusted fully anyway. With neither secret, every operation is refused.
             keys = [each for each in (settings.admin_key, settings.cluster_token) if each]
             self.operations = BearerAuth(keys, "admin key", _ADMIN_KEY_FIX + _MADE_KEY_FIX)
         self._settings = settings
@@ -78,7 +69,7 @@ class Access:
         for_nodes = [self.peers.tls.identity_pem] if self.peers.tls else []
         return grpc.ssl_server_credentials([self.identity.pem(), *for_nodes])
 
-    def _identity(self, settings: AccessSettings) -> Identity | None:
+    def _identity(self, settings: ClusterSettings) -> Identity | None:
         if certificate := settings.ssl_certfile:
             identity = Identity(Path(certificate), Path(settings.ssl_keyfile or certificate))
             flags = "--ssl-certfile and --ssl-keyfile"

@@ -12,7 +12,7 @@ from typing import Any
 import uvicorn
 from starlette.middleware import Middleware
 
-from coordinator.access import Access, AccessSettings
+from coordinator.access import Access
 from coordinator.admin.metrics import metrics_routes
 from coordinator.admin.profiling import ProfilingService, profiling_routes
 from coordinator.admin.requests import RequestsService, requests_routes
@@ -34,9 +34,9 @@ from coordinator.frontend.tokenizer import ModelText
 from coordinator.limits import MAX_BODY_BYTES
 from coordinator.observability.monitor import Monitor
 from coordinator.routing.router import Router
-from coordinator.settings import CoordinatorSettings
 from kvrelay_common.model_files import config_fingerprint, tokenizer_fingerprint
 from kvrelay_common.rpc import RpcServer, join_address, listen
+from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_common.tracing import exporting_traces
 from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2, profiling_pb2, requests_pb2
 
@@ -48,10 +48,8 @@ _NEEDS_NODES = ("", _INFERENCE.full_name)
 class Coordinator:
     """Holds its ports from the start, so that nodes can be launched while the tokenizer loads."""
 
-    def __init__(
-        self, folder: Path, settings: CoordinatorSettings, access: AccessSettings | None = None
-    ) -> None:
-        self._access = Access(settings.host, access or AccessSettings())
+    def __init__(self, folder: Path, settings: ClusterSettings) -> None:
+        self._access = Access(settings)
         self._folder = folder
         self._settings = settings
         self.registry = NodeRegistry(
@@ -98,8 +96,8 @@ class Coordinator:
         generator = self._generator = RequestProcessor(
             text,
             dispatcher,
-            (settings.model_name, *settings.other_model_names),
-            settings.model_source,
+            settings.model_names,
+            settings.model,
             monitor.count_request,
         )
         scaler = Scaler(registry, provisioner)
@@ -126,7 +124,7 @@ class Coordinator:
         app.include_router(admin_routes(admin))
         app.include_router(profiling_routes(profiling))
         app.include_router(requests_routes(requests))
-        app.include_router(metrics_routes(monitor, settings.model_name, autoscaler))
+        app.include_router(metrics_routes(monitor, settings.model_names[0], autoscaler))
         app.include_router(dashboard_routes(monitor))
         # Longer than clients keep an idle connection, or one could be closed just as it is reused.
         options: dict[str, Any] = {"lifespan": "off", "ws": "none", "timeout_keep_alive": 75}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from coordinator.observability.load import Targets
-from coordinator.settings import CoordinatorSettings
+from kvrelay_common.settings.cluster import ClusterSettings
 
 OTHER_POOL = {"prompt": "decode", "decode": "prompt"}
 _MOST_NODES = 1024
@@ -33,7 +33,7 @@ class Rules:
     dry_run: bool
 
     @classmethod
-    def of(cls, settings: CoordinatorSettings) -> Rules:
+    def of(cls, settings: ClusterSettings) -> Rules:
         """With no minimum given, a prompt pool keeps its last node, but an empty one may stay empty."""
         prompt, decode = settings.min_prompt_nodes, max(1, settings.min_decode_nodes)
         is_useful = settings.split != "never" and settings.max_prompt_nodes != 0

@@ -16,7 +16,7 @@ from kvrelay.api.llm import LLM
 from kvrelay.api.llm_arguments import LLMArguments
 from kvrelay.api.prompts import token_ids_of
 from kvrelay.api.sampling_params import asks_nothing
-from kvrelay.settings import ClusterSettings
+from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import Reason
 
 __all__ = ["ModelRunner", "ModelRunnerCpp", "SamplingConfig"]

@@ -15,7 +15,7 @@ from kvrelay.api.llm_arguments import LLMArguments
 from kvrelay.api.prompts import Chat, Prompt, token_ids_of
 from kvrelay.api.sampling_params import SamplingParams, asks_nothing
 from kvrelay.launch.placement import usable_gpus
-from kvrelay.settings import CLIENT_SETTINGS
+from kvrelay_common.settings.cluster import CLIENT_SETTINGS
 
 _SPELLINGS = {
     "max_num_seqs": "max_batch_size",

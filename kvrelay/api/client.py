@@ -12,7 +12,7 @@ from kvrelay.api.failover import Urls
 from kvrelay.api.prompts import Prompt, split_chat
 from kvrelay.api.results import RequestOutput
 from kvrelay.api.sampling_params import SamplingParams
-from kvrelay.client_access import FilePath
+from kvrelay_common.client_access import FilePath
 from kvrelay_common.message_dicts import to_plain
 from kvrelay_proto.v1 import admin_pb2, inference_pb2
 

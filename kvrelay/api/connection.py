@@ -9,13 +9,13 @@ from typing import Any
 
 import grpc
 
-from kvrelay.admin_client import none_serves
+from kvrelay.api.admin_client import none_serves
 from kvrelay.api.errors import closed_error
 from kvrelay.api.failover import Coordinator, Coordinators, Tries, Urls
 from kvrelay.api.results import Chunk, RequestOutput, read_chunk, read_result
 from kvrelay.api.stubs import Method, Stubs
 from kvrelay.api.transcript import Transcript
-from kvrelay.client_access import ClientAccess
+from kvrelay_common.client_access import ClientAccess
 from kvrelay_common.credentials import Credentials
 from kvrelay_common.rpc import open_blocking_channel
 from kvrelay_proto.errors import Reason, RelayError

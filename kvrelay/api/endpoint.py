@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import urllib.parse
 
-from kvrelay.admin_client import AdminClient
+from kvrelay.api.admin_client import AdminClient
 from kvrelay.api.errors import invalid, shown
-from kvrelay.client_access import ClientAccess, FilePath
+from kvrelay_common.client_access import ClientAccess, FilePath
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.errors import Reason, RelayError, StartupError
 

@@ -7,10 +7,10 @@ import os
 from pathlib import Path
 
 from kvrelay.api.errors import invalid, shown
-from kvrelay.requirements import TRTLLM
-from kvrelay.settings import ClusterSettings, read_settings
+from kvrelay.launch.requirements import TRTLLM
 from kvrelay_common.built_engines import engine_model, has_tokenizer, is_built_engine
 from kvrelay_common.model_files import resolve_model
+from kvrelay_common.settings.cluster import ClusterSettings, read_settings
 from kvrelay_proto.errors import StartupError
 
 _ENGINE_SUFFIXES = (".engine", ".trt", ".plan")

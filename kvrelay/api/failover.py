@@ -9,10 +9,10 @@ from concurrent.futures import Future
 
 import grpc
 
-from kvrelay.admin_client import none_serves
+from kvrelay.api.admin_client import none_serves
 from kvrelay.api.endpoint import Endpoint
 from kvrelay.api.errors import call_error, invalid, is_from_coordinator, shown
-from kvrelay.client_access import ClientAccess
+from kvrelay_common.client_access import ClientAccess
 from kvrelay_proto.errors import Reason, RelayError
 
 # One URL, several with commas between them, or a list.

@@ -21,11 +21,11 @@ from kvrelay.api.prompts import Chat, Prompt, split_chat
 from kvrelay.api.requests import generate_request
 from kvrelay.api.results import RequestOutput
 from kvrelay.api.sampling_params import SamplingParams
-from kvrelay.cli.display import LoadingDisplay
+from kvrelay.launch.display import LoadingDisplay
 from kvrelay.launch.embedded import EmbeddedCluster
-from kvrelay.settings import CLIENT_SETTINGS, SECRET_SETTINGS
 from kvrelay_common.built_engines import is_built_engine
 from kvrelay_common.model_files import resolve_model
+from kvrelay_common.settings.cluster import CLIENT_SETTINGS, SECRET_SETTINGS
 from kvrelay_proto.errors import RelayError, StartupError
 from kvrelay_proto.v1 import inference_pb2
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from kvrelay.api.errors import invalid, shown
 from kvrelay.api.sampling_params import asks_nothing
-from kvrelay.settings import ClusterSettings, read_settings
+from kvrelay_common.settings.cluster import ClusterSettings, read_settings
 from kvrelay_proto.errors import StartupError
 
 _SETTING_OF = {

@@ -12,8 +12,8 @@ from rich.text import Text
 
 from kvrelay.api.client import Stream
 from kvrelay.api.results import CompletionOutput, RequestOutput, Route, Usage
-from kvrelay.cli.display import console, show_error
 from kvrelay.cli.prompt_files import Entry
+from kvrelay.launch.display import console, show_error
 from kvrelay_proto.errors import RelayError
 
 

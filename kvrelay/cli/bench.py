@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from kvrelay.cli.display import console
 from kvrelay.cli.load_options import LoadOptions
 from kvrelay.cli.options import AsJson, with_flags_of, with_settings
 from kvrelay.cli.result_files import check_files, write_text
-from kvrelay.settings import SECRET_SETTINGS, ClusterSettings, flag_of, read_settings
+from kvrelay.launch.display import console
+from kvrelay_common.settings.cluster import SECRET_SETTINGS, ClusterSettings, flag_of, read_settings
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:
@@ -90,12 +90,12 @@ def bench(
     import uvloop
 
     from kvrelay.launch.placement import usable_gpus
-    from kvrelay.text_files import read_text
     from kvrelay.tools.bench.coordinator.suite import Load
     from kvrelay.tools.bench.figures import results
     from kvrelay.tools.bench.suites import Run
     from kvrelay.tools.loadgen.timing import BenchError
     from kvrelay.tools.traces import read_trace
+    from kvrelay_common.text_files import read_text
 
     chosen = _choose(suites, trace, load)
     if ("quality" in chosen) != bool(corpus):

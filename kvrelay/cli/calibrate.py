@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvrelay.cli.display import LoadingDisplay, console
 from kvrelay.cli.options import AsJson, ModelArgument, with_settings
 from kvrelay.cli.tables import as_text, output_console, table
-from kvrelay.settings import ClusterSettings, read_settings
+from kvrelay.launch.display import LoadingDisplay, console
+from kvrelay_common.settings.cluster import ClusterSettings, read_settings
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:

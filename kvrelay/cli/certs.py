@@ -18,7 +18,7 @@ def certs(
     force: Annotated[bool, typer.Option("--force", help="Replace those that are there.")] = False,
 ) -> None:
     """Make the certificates for TLS with clients and mutual TLS between nodes."""
-    from kvrelay.certificates import LOCAL_HOSTS, make_certificates
+    from kvrelay.tools.certificates import LOCAL_HOSTS, make_certificates
 
     folder, hosts = folder.expanduser(), host or []
     files = make_certificates(folder, hosts, days, force)

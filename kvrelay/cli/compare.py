@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvrelay.cli.display import console
 from kvrelay.cli.tables import as_text, output_console, table
-from kvrelay.requirements import PLOT
-from kvrelay.settings import DEFAULT_MODEL, read_settings
+from kvrelay.launch.display import console
+from kvrelay.launch.requirements import PLOT
+from kvrelay_common.settings.cluster import DEFAULT_MODEL, read_settings
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:

@@ -12,11 +12,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kvrelay.cli.display import console, show_error
 from kvrelay.cli.options import AsJson, with_settings
-from kvrelay.settings import ClusterSettings
+from kvrelay.launch.display import console, show_error
 from kvrelay.tools.doctor import findings as reporting
 from kvrelay.tools.doctor.findings import Finding
+from kvrelay_common.settings.cluster import ClusterSettings
 
 _SETTINGS = {
     *("backend", "device", "kv_transport", "dtype", "block_size"),

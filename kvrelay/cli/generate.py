@@ -20,11 +20,11 @@ from kvrelay.api.prompts import Chat
 from kvrelay.api.requests import generate_request
 from kvrelay.api.sampling_params import SamplingParams
 from kvrelay.cli.answer_display import AnswerDisplay
-from kvrelay.cli.display import LoadingDisplay
 from kvrelay.cli.options import client_access, with_settings
 from kvrelay.cli.prompt_files import Entry, count_entries, read_entries
+from kvrelay.launch.display import LoadingDisplay
 from kvrelay.launch.embedded import EmbeddedCluster
-from kvrelay.settings import CLIENT_SETTINGS, ClusterSettings, flag_of
+from kvrelay_common.settings.cluster import CLIENT_SETTINGS, ClusterSettings, flag_of
 from kvrelay_proto.errors import Reason, RelayError
 
 

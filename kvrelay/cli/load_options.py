@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvrelay.settings import ClusterSettings, flag_of
+from kvrelay_common.settings.cluster import ClusterSettings, flag_of
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:

@@ -27,8 +27,8 @@ from kvrelay.cli import (
     soak,
     status,
 )
-from kvrelay.cli.display import show_error
 from kvrelay.cli.repeated_flags import check_repeats
+from kvrelay.launch.display import show_error
 from kvrelay_proto import RELEASE
 from kvrelay_proto.errors import RelayError, StartupError
 

@@ -12,12 +12,14 @@ from typing import Annotated, Any
 
 import typer
 
-from kvrelay.admin_client import AdminClient
-from kvrelay.client_access import ClientAccess
-from kvrelay.settings import (
+from kvrelay.api.admin_client import AdminClient
+from kvrelay_common.auth import secret_from_environment
+from kvrelay_common.client_access import ClientAccess
+from kvrelay_common.settings.cluster import (
     CLIENT_SETTINGS,
     LIST_SETTINGS,
     SECRET_SETTINGS,
+    SETTING_ORDER,
     TABLE_SETTINGS,
     ClusterSettings,
     ServeSettings,
@@ -25,7 +27,6 @@ from kvrelay.settings import (
     flag_of,
     read_settings,
 )
-from kvrelay_common.auth import secret_from_environment
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -56,7 +57,7 @@ def with_settings(without: Collection[str] = ()) -> Callable[[_Command], _Comman
         hints = typing.get_type_hints(command, include_extras=True)
         own = _parameters(command, without="settings")
         kind = hints["settings"]
-        names = [name for name in kind.model_fields if name not in (*without, *hints)]
+        names = sorted(kind.model_fields.keys() - {*without, *hints}, key=SETTING_ORDER.index)
         switches = [name for name in names if kind.model_fields[name].annotation is bool]
 
         def run(config: Path | None, **values: Any) -> None:
@@ -65,7 +66,7 @@ def with_settings(without: Collection[str] = ()) -> Callable[[_Command], _Comman
             if "model" in values:
                 given["model"] = values["model"]
             if config:
-                from kvrelay.cluster_file import overridden, read_cluster_file
+                from kvrelay.launch.cluster_file import overridden, read_cluster_file
 
                 from_file = {name: each for name, each in read_cluster_file(config).items() if name in given}
                 given = overridden(from_file, given)

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from kvrelay.cli.display import console
 from kvrelay.cli.options import AsJson
 from kvrelay.cli.result_files import check_files, write_text
 from kvrelay.cli.tables import as_text
-from kvrelay.settings import flag_of, read_settings
+from kvrelay.launch.display import console
+from kvrelay_common.settings.cluster import flag_of, read_settings
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from kvrelay.cli import plan
 from kvrelay.cli.options import AsJson, ModelArgument, with_settings
 from kvrelay.cli.result_files import check_files, write_text
 from kvrelay.cli.tables import output_console, table
-from kvrelay.settings import ClusterSettings
+from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:

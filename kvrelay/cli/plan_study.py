@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from kvrelay.cli import plan
-from kvrelay.cli.display import console
 from kvrelay.cli.options import AsJson
 from kvrelay.cli.result_files import check_files, write_text
 from kvrelay.cli.tables import output_console, table
+from kvrelay.launch.display import console
 from kvrelay_proto.errors import Reason, RelayError
 
 _UNFINISHED = 3

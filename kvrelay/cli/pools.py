@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
-from kvrelay.admin_client import SLOW_CALL_SECONDS, AdminClient
-from kvrelay.cli.display import console
+from kvrelay.api.admin_client import SLOW_CALL_SECONDS, AdminClient
 from kvrelay.cli.options import AsJson, with_admin_client
 from kvrelay.cli.tables import as_text, output_console
+from kvrelay.launch.display import console
 from kvrelay_proto.errors import Reason, RelayError
 
 _POLL_SECONDS = 0.2

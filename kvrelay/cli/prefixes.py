@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from kvrelay.admin_client import SLOW_CALL_SECONDS, AdminClient
+from kvrelay.api.admin_client import SLOW_CALL_SECONDS, AdminClient
 from kvrelay.cli.options import AsJson, with_admin_client
 from kvrelay.cli.tables import output_console, table
-from kvrelay.text_files import read_text
+from kvrelay_common.text_files import read_text
 from kvrelay_proto.errors import Reason, RelayError
 
 prefix_commands = typer.Typer(help="Pin shared prompt prefixes on every node.", no_args_is_help=True)

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvrelay.cli.display import LoadingDisplay, console
 from kvrelay.cli.options import AsJson, with_settings
-from kvrelay.settings import ClusterSettings, flag_of, read_settings
+from kvrelay.launch.display import LoadingDisplay, console
+from kvrelay_common.settings.cluster import ClusterSettings, flag_of, read_settings
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from typing import Any
 from coordinator.limits import MAX_BODY_BYTES
 from kvrelay.api.errors import invalid, shown
 from kvrelay.api.prompts import CHAT_FIELDS
-from kvrelay.text_files import NOT_TEXT, open_text
+from kvrelay_common.text_files import NOT_TEXT, open_text
 from kvrelay_proto.errors import RelayError
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

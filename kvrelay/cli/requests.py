@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvrelay.admin_client import AdminClient
+from kvrelay.api.admin_client import AdminClient
 from kvrelay.cli.options import AsJson, with_admin_client
 from kvrelay.cli.tables import as_text, output_console, table
 from kvrelay_proto.errors import Reason, RelayError

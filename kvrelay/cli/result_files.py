@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from kvrelay.requirements import PLOT
+from kvrelay.launch.requirements import PLOT
 from kvrelay_proto.errors import Reason, RelayError
 
 _PICTURES = (".png", ".svg", ".pdf")

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.admin_client import AdminClient
+from kvrelay.api.admin_client import AdminClient
 from kvrelay.cli.options import with_admin_client
 from kvrelay_proto.errors import StartupError
 

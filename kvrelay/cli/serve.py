@@ -10,11 +10,12 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli.display import LoadingDisplay, announce, show_error
 from kvrelay.cli.options import ModelArgument, with_settings
-from kvrelay.settings import AUTOSCALER_SETTINGS, ClusterSettings, ServeSettings, flag_of
+from kvrelay.launch.display import LoadingDisplay, announce, show_error
 from kvrelay_common.auth import SECRET_VARIABLES, require_token_off_loopback
 from kvrelay_common.secret_store import find_secret, own_address
+from kvrelay_common.settings.cluster import ClusterSettings, ServeSettings, flag_of
+from kvrelay_common.settings.sections import AutoscalerSection
 from kvrelay_proto.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ _COORDINATOR_ONLY = (
     "admin_key",
     "ssl_certfile",
     "ssl_keyfile",
-    *AUTOSCALER_SETTINGS,
+    *AutoscalerSection.model_fields,
 )
 _COORDINATOR_SETTINGS = (
     *_COORDINATOR_ONLY,
@@ -113,14 +114,13 @@ def node(
     settings: ClusterSettings,
 ) -> None:
     """Run one prompt or decode node."""
-    import dataclasses
 
     from kvrelay.launch.node_process import run_node
     from kvrelay.launch.placement import engine_settings, host_settings, node_devices
     from kvrelay.launch.preflight import fetch_model
     from kvrelay.launch.process import configure_logging, run_until_signal
+    from kvrelay.launch.requirements import require
     from kvrelay.launch.widths import check_widths
-    from kvrelay.requirements import require
     from kvrelay_common.credentials import PeerAccess
     from kvrelay_common.rpc import listen
     from node_runtime.hardware.host_limits import usable_cores
@@ -163,7 +163,7 @@ def node(
     async def main() -> None:
         await asyncio.to_thread(check_widths, settings, [host.role])
         folder = await asyncio.to_thread(fetch_model, settings)
-        await run_node(folder, dataclasses.replace(engine, threads=threads), host, report)
+        await run_node(folder, engine.replace(threads=threads), host, report)
 
     run_until_signal(main(), show_error)
 

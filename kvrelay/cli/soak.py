@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
-from kvrelay.cli.display import console
 from kvrelay.cli.options import AsJson, with_settings
-from kvrelay.settings import ClusterSettings, read_settings
+from kvrelay.launch.display import console
+from kvrelay_common.settings.cluster import ClusterSettings, read_settings
 from kvrelay_proto.errors import StartupError
 
 # A pool for a few requests, and chunks shorter than a prompt, so that queues and preemption come into play.

@@ -11,7 +11,7 @@ import typer
 from rich.console import Group, RenderableType
 from rich.live import Live
 
-from kvrelay.admin_client import AdminClient
+from kvrelay.api.admin_client import AdminClient
 from kvrelay.cli.options import AsJson, with_admin_client
 from kvrelay.cli.tables import as_text, output_console, table
 from kvrelay_proto.errors import Reason, RelayError

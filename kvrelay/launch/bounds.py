@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from kvrelay.settings import ClusterSettings
+from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
 
 log = logging.getLogger(__name__)

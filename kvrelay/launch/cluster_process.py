@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import os
 import signal
 from collections.abc import Callable, Coroutine
@@ -15,46 +14,30 @@ from kvrelay.launch.bounds import check_bounds
 from kvrelay.launch.child import Parent
 from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.process import Progress, configure_logging, on_sigterm, run_until_signal, settle_in
+from kvrelay.launch.requirements import require
 from kvrelay.launch.secrets import with_made_secrets
-from kvrelay.requirements import require
-from kvrelay.settings import ClusterSettings, ServeSettings, as_tuple
+from kvrelay_common.settings.cluster import ClusterSettings, ServeSettings
 from kvrelay_proto.errors import StartupError
 
 if TYPE_CHECKING:
-    from coordinator.access import AccessSettings
     from coordinator.server import Coordinator
 
 
-def check_coordinator(settings: ClusterSettings) -> AccessSettings:
+def check_coordinator(settings: ClusterSettings) -> None:
     """What can fail at once must not wait for a download."""
-    from coordinator.access import Access, AccessSettings
+    from coordinator.access import Access
     from kvrelay_common.rpc import listen
 
-    access = AccessSettings(
-        **settings.model_dump(include={field.name for field in dataclasses.fields(AccessSettings)})
-    )
-    Access(settings.host, access)
+    Access(settings)
     listen(settings.host, settings.port, "--port").close()
     listen(settings.host, settings.grpc_port, "--grpc-port").close()
-    return access
 
 
-def make_coordinator(settings: ClusterSettings, folder: Path, access: AccessSettings) -> Coordinator:
+def make_coordinator(settings: ClusterSettings, folder: Path) -> Coordinator:
     with lasting_imports():
         from coordinator.server import Coordinator
-        from coordinator.settings import CoordinatorSettings
 
-    name, *others = as_tuple(settings.served_model_name or settings.model)
-    return Coordinator(
-        folder,
-        CoordinatorSettings(
-            model_name=name,
-            other_model_names=tuple(others),
-            model_source=settings.model,
-            **settings.model_dump(include={field.name for field in dataclasses.fields(CoordinatorSettings)}),
-        ),
-        access,
-    )
+    return Coordinator(folder, settings)
 
 
 async def until_terminated(coordinator: Coordinator) -> None:
@@ -76,7 +59,7 @@ async def run_cluster(
 
     for role in ("prompt", "decode"):
         require(settings.for_pool(role), nodes)
-    access = check_coordinator(settings)
+    check_coordinator(settings)
     if nodes:
         roles = ["prompt"] * bool(pool_sizes(settings, usable_gpus(settings))[0]) + ["decode"]
         for role in roles:
@@ -85,7 +68,7 @@ async def run_cluster(
 
     progress("coordinator", f"fetching {settings.model}")
     folder = await asyncio.to_thread(fetch_model, settings, nodes)
-    coordinator = make_coordinator(settings, folder, access)
+    coordinator = make_coordinator(settings, folder)
     if not nodes:
         coordinator.registry.expect_rejoins()
     local = LocalNodes(folder, coordinator.registry, settings, progress, coordinator.grpc_address)

@@ -7,12 +7,12 @@ import threading
 import weakref
 from pathlib import Path
 
-from kvrelay.client_access import ClientAccess
 from kvrelay.launch.child import Child
 from kvrelay.launch.process import Progress
 from kvrelay.launch.secrets import with_made_secrets
-from kvrelay.settings import SECRET_SETTINGS, ClusterSettings, as_tuple
 from kvrelay_common.auth import HUB_TOKEN_VARIABLES
+from kvrelay_common.client_access import ClientAccess
+from kvrelay_common.settings.cluster import SECRET_SETTINGS, ClusterSettings, as_tuple
 from kvrelay_common.tls import Identity
 from kvrelay_proto.errors import StartupError
 

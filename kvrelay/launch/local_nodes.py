@@ -15,7 +15,7 @@ from kvrelay.launch.child import Child, Report
 from kvrelay.launch.placement import NodePlan, Share, plan_node, share_for_another
 from kvrelay.launch.process import Progress, engine_variables
 from kvrelay.launch.restarts import FROZEN_SECONDS, STEADY_SECONDS, pause_after, pause_after_failure
-from kvrelay.settings import ClusterSettings
+from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import Reason, RelayError, StartupError
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,12 @@ _PROCESS_BYTES = 512 * 2**20
 
 
 def start_node(folder: Path, plan: NodePlan, log_level: str) -> Child:
-    orders = {"folder": str(folder), "log_level": log_level, **dataclasses.asdict(plan)}
+    orders: dict[str, object] = {
+        "folder": str(folder),
+        "log_level": log_level,
+        "engine": plan.engine.model_dump(),
+        "host": plan.host.model_dump(),
+    }
     orders["from_main_thread"] = threading.current_thread() is threading.main_thread()
     return Child("kvrelay.launch.node_process", orders, engine_variables(plan.engine))
 
@@ -135,7 +140,7 @@ class LocalNodes:
 
     async def set_role(self, node_id: str, role: str) -> None:
         if node := self._nodes.get(node_id):
-            node.plan = NodePlan(node.plan.engine, dataclasses.replace(node.plan.host, role=role))
+            node.plan = NodePlan(node.plan.engine, node.plan.host.replace(role=role))
 
     async def retire(self, node_id: str) -> None:
         if node := self._nodes.get(node_id):

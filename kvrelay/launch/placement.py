@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.util
 import itertools
 import math
@@ -13,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvrelay.settings import ClusterSettings
 from kvrelay_common.secret_store import local_token
+from kvrelay_common.settings.cluster import ClusterSettings
+from kvrelay_common.settings.sections import DEFAULT_BLOCK_SIZE, EngineSection, NodeSection, ServerSection
 from kvrelay_proto.errors import StartupError
 from node_runtime.hardware import cuda_driver, npu_probe
 from node_runtime.hardware.host_limits import available_host_memory, usable_cores
@@ -94,20 +94,25 @@ def pool_sizes(settings: ClusterSettings, gpus: int) -> tuple[int, int]:
 
 def engine_settings(settings: ClusterSettings, device: str, *others: str) -> EngineSettings:
     """For a node with a rank on each of the devices."""
-    names = {field.name for field in dataclasses.fields(EngineSettings)} - {"device", "block_size"}
-    block_size = settings.block_size or (npu_probe.BLOCK_SIZE if device.startswith("npu") else 16)
-    ranks: dict[str, Any] = (
-        {"tensor_parallel_size": 1 + len(others), "devices": (device, *others)} if others else {}
+    values = settings.values_of(EngineSection) | {"tensor_parallel_size": 1 + len(others)}
+    devices = (device, *others) if others else ()
+    return EngineSettings(
+        **values, device=device, devices=devices, block_size=block_size_on(device, settings)
     )
-    return EngineSettings(device=device, block_size=block_size, **ranks, **settings.model_dump(include=names))
+
+
+def block_size_on(device: str, settings: ClusterSettings) -> int:
+    return settings.block_size or (npu_probe.BLOCK_SIZE if device.startswith("npu") else DEFAULT_BLOCK_SIZE)
 
 
 def host_settings(settings: ClusterSettings, **own: Any) -> HostSettings:
     """`own` is what differs between nodes. The cluster's host and port are its coordinator's."""
-    names = {field.name for field in dataclasses.fields(HostSettings)} - {"host", "port"}
-    names -= {"itl_slo_ms"} - settings.model_fields_set  # the default is left to the coordinator
-    token: dict[str, Any] = {"cluster_token": settings.cluster_token or local_token()}
-    return HostSettings(**settings.model_dump(include=names) | token | own)
+    values = settings.values_of(NodeSection) | settings.values_of(ServerSection)
+    del values["host"]
+    values |= {"port_range": settings.port_range, "cluster_token": settings.cluster_token or local_token()}
+    if "itl_slo_ms" in settings.model_fields_set:  # the default is left to the coordinator
+        values["itl_slo_ms"] = settings.itl_slo_ms
+    return HostSettings(**values | own)
 
 
 def plan_nodes(settings: ClusterSettings, coordinator: str) -> list[NodePlan]:
@@ -137,7 +142,7 @@ def plan_nodes(settings: ClusterSettings, coordinator: str) -> list[NodePlan]:
 def plan_node(settings: ClusterSettings, share: Share, **own: Any) -> NodePlan:
     engine = engine_settings(settings, *share.devices)
     return NodePlan(
-        dataclasses.replace(engine, memory_budget_bytes=share.memory_bytes, threads=share.threads),
+        engine.replace(memory_budget_bytes=share.memory_bytes, threads=share.threads),
         host_settings(settings, **own),
     )
 

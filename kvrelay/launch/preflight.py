@@ -11,8 +11,8 @@ import os
 from pathlib import Path
 
 from kvrelay.launch.child import Child, Parent
-from kvrelay.settings import ClusterSettings
 from kvrelay_common.model_files import resolve_model
+from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
 from node_runtime.settings import EngineSettings
 

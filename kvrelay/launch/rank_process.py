@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import os
 import signal
@@ -41,8 +40,8 @@ def _start(folder: Path, engine: EngineSettings, host: HostSettings, rendezvous_
     loop, (ours, theirs) = asyncio.get_running_loop(), RankSockets.pair()
     orders = {
         "folder": str(folder),
-        "engine": dataclasses.asdict(engine),
-        "host": dataclasses.asdict(host),
+        "engine": engine.model_dump(),
+        "host": host.model_dump(),
         "log_level": logging.getLevelName(logging.getLogger("kvrelay").getEffectiveLevel()).lower(),
         "sockets": theirs.descriptors,
         "rendezvous_file": rendezvous_file,

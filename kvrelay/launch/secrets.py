@@ -5,9 +5,9 @@ from __future__ import annotations
 import secrets
 from typing import TypeVar
 
-from kvrelay.settings import ClusterSettings, ServeSettings
 from kvrelay_common.auth import TOKEN_VARIABLE, is_loopback
 from kvrelay_common.secret_store import local_token, make_secret
+from kvrelay_common.settings.cluster import ClusterSettings, ServeSettings
 from kvrelay_proto.errors import StartupError
 
 _Settings = TypeVar("_Settings", bound=ClusterSettings)

@@ -12,7 +12,7 @@ from node_runtime.models.config import is_fused, read_config
 from node_runtime.models.shard import Shard
 
 if TYPE_CHECKING:  # every node imports this module, and has no other use for pydantic
-    from kvrelay.settings import ClusterSettings
+    from kvrelay_common.settings.cluster import ClusterSettings
 
 
 def check_width(folder: Path, width: int, flag: str = "--tensor-parallel-size") -> None:

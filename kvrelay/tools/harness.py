@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Protocol
 
 from kvrelay.launch.child import Child
 from kvrelay.launch.embedded import EmbeddedCluster
-from kvrelay.settings import ClusterSettings, read_settings
 from kvrelay.tools.loadgen.grpc_client import GrpcClient, connect_grpc
 from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.model_files import resolve_model
+from kvrelay_common.settings.cluster import ClusterSettings, read_settings
 
 
 class Announce(Protocol):

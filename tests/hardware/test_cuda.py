@@ -37,7 +37,7 @@ SAMPLED = SamplingSpec(temperature=0.9, top_k=50, top_p=0.9, repetition_penalty=
 
 
 def cuda_runner(folder, **changes):
-    runner = ModelRunner(folder, dataclasses.replace(CUDA, **changes))
+    runner = ModelRunner(folder, CUDA.replace(**changes))
     poison_pool(runner)
     return runner
 
@@ -50,7 +50,7 @@ def runner():
 class TestCompiled(TritonCases):
     @pytest.fixture
     def open_triton(self):
-        return lambda settings: open_device(dataclasses.replace(settings, device="cuda:0"))
+        return lambda settings: open_device(settings.replace(device="cuda:0"))
 
 
 @pytest.mark.parametrize("enforce_eager", [False, True])
@@ -190,8 +190,6 @@ def test_a_pool_that_does_not_fit_is_refused():
 
 
 def test_dummy_weights_equal_those_of_the_cpu():
-    runners = [
-        ModelRunner(tiny_model(), dataclasses.replace(each, load_format="dummy")) for each in (CPU, CUDA)
-    ]
+    runners = [ModelRunner(tiny_model(), each.replace(load_format="dummy")) for each in (CPU, CUDA)]
     on_cpu, on_cuda = (generate(each, [Answer(random_prompt(30), 1)])[0].logits[0] for each in runners)
     torch.testing.assert_close(on_cuda, on_cpu, atol=5e-4, rtol=0)

@@ -15,7 +15,7 @@ from tests.support.reference import greedy_tokens
 async def test_blocks_that_were_used_again_are_discarded(lab):
     engine = {"device": "cuda:0", "dtype": "float32", "kv_blocks": 4, "max_num_seqs": 2}
     await lab.start_coordinator()
-    host = HostSettings("prompt", (lab.coordinator.grpc_address,), lease_seconds=0.5)
+    host = HostSettings(role="prompt", join=(lab.coordinator.grpc_address,), lease_seconds=0.5)
     child = start_node(lab.folder, NodePlan(EngineSettings(**engine), host), "warning")
     try:
         decode = await lab.node("decode", **engine)

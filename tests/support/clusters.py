@@ -4,11 +4,11 @@ import time
 
 import grpc
 
-from kvrelay.admin_client import AdminClient
+from kvrelay.api.admin_client import AdminClient
 from kvrelay.launch.embedded import EmbeddedCluster
-from kvrelay.settings import read_settings
 from kvrelay_common.model_files import resolve_model
 from kvrelay_common.rpc import CHANNEL_OPTIONS
+from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto.v1 import admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,14 +5,14 @@ from collections import Counter
 from coordinator.autoscaler.policy import Policy, Pool, Snapshot
 from coordinator.autoscaler.rules import OTHER_POOL, Rules
 from coordinator.observability.load import Load, Traffic
-from coordinator.settings import CoordinatorSettings
+from kvrelay_common.settings.cluster import ClusterSettings
 
 SLOTS = 8
 
 
 def rules(**settings):
     settings = {"split": "always", "max_prompt_nodes": 8, "max_decode_nodes": 8, **settings}
-    return Rules.of(CoordinatorSettings("tiny", "tiny", **settings))
+    return Rules.of(ClusterSettings(**settings))
 
 
 class FluidCluster:

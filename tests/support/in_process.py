@@ -11,10 +11,10 @@ import threading
 import pytest
 
 from coordinator.server import Coordinator
-from coordinator.settings import CoordinatorSettings
 from decode_node.service import DECODE_ROLE
-from kvrelay.node_driver import attach_to
+from kvrelay.tools.node_driver import attach_to
 from kvrelay_common.rpc import join_address, open_channel, relay_errors
+from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 from node_runtime.server.app import host_node
@@ -122,7 +122,7 @@ class Lab:
 
     async def node(self, role, folder=None, ready=True, runner=None, **settings):
         """Joins the lab's coordinator, if it has one."""
-        host = {name: settings.pop(name) for name in HostSettings.__slots__ if name in settings}
+        host = {name: settings.pop(name) for name in HostSettings.model_fields if name in settings}
         if self.coordinator:
             host.setdefault("join", (self.coordinator.grpc_address,))
         engine = EngineSettings(**{"kv_blocks": 64, "max_num_batched_tokens": 32, "threads": 1, **settings})
@@ -131,7 +131,7 @@ class Lab:
         hosting = host_node(
             folder,
             lambda: runner or ModelRunner(folder, engine),
-            HostSettings(role, **host),
+            HostSettings(role=role, **host),
             (PROMPT_ROLE, DECODE_ROLE),
         )
         node = LocalNode(await stack.enter_async_context(hosting), stack)
@@ -148,11 +148,9 @@ class Lab:
     async def driver(self, node, manual=None):
         return await self._stack.enter_async_context(attach_to(node.address, manual))
 
-    async def start_coordinator(self, access=None, provisioner=None, **settings):
-        settings = CoordinatorSettings(
-            "tiny", "tiny", **{"port": 0, "grpc_port": 0, "split": "always", **settings}
-        )
-        self.coordinator = Coordinator(self.folder, settings, access)
+    async def start_coordinator(self, provisioner=None, **settings):
+        settings = ClusterSettings(model="tiny", **{"port": 0, "grpc_port": 0, "split": "always", **settings})
+        self.coordinator = Coordinator(self.folder, settings)
         stack = await self._stack.enter_async_context(contextlib.AsyncExitStack())
         await stack.enter_async_context(self.coordinator.serve(provisioner))
         self.stop_coordinator = stack.aclose

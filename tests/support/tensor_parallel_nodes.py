@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import os
 import tempfile
@@ -25,7 +24,7 @@ async def workers_on_threads(folder, engine, host, **their_settings):
 
     def start(rank):
         ours, theirs = RankSockets.pair()
-        own = dataclasses.replace(engine.for_rank(rank), **their_settings)
+        own = engine.for_rank(rank).replace(**their_settings)
         task = asyncio.create_task(run_worker(folder, own, host, theirs, rendezvous.fileno(), lambda: None))
         ended = asyncio.get_running_loop().create_future()
         task.add_done_callback(lambda _: ended.set_result(task.cancelled() or str(task.exception())))
@@ -44,7 +43,7 @@ async def tensor_parallel_node(lab, role, width, workers=start_workers, **settin
     if width == 1:
         return await lab.node(role, **settings)
     own = {name: settings.pop(name) for name in HostSettings.__slots__ if name in settings}
-    host = HostSettings(role, join=(lab.coordinator.grpc_address,), **own)
+    host = HostSettings(role=role, join=(lab.coordinator.grpc_address,), **own)
     engine, folder = EngineSettings(tensor_parallel_size=width, **settings), lab.folder
     hosted = asyncio.get_running_loop().create_future()
 

@@ -14,9 +14,9 @@ import torch
 
 from kvrelay.adapters.llm_datadist.arguments import INT32_MAX, check_type, integer, invalid
 from kvrelay.adapters.llm_datadist.memory import Placement
-from kvrelay.settings import read_settings
 from kvrelay_common.auth import TOKEN_VARIABLE, secret_from_environment
 from kvrelay_common.credentials import PeerAccess
+from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto.errors import StartupError
 from node_runtime.kv_transfer.transports import check_transport
 

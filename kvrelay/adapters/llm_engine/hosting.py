@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import threading
 from collections import deque
@@ -15,11 +14,11 @@ from kvrelay.launch.child import Child
 from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan, device_memory, engine_settings, node_devices, usable_gpus
 from kvrelay.launch.preflight import fetch_model
+from kvrelay.launch.requirements import require
 from kvrelay.launch.widths import check_widths
-from kvrelay.requirements import require
-from kvrelay.settings import read_settings
 from kvrelay_common.auth import require_token_off_loopback
 from kvrelay_common.secret_store import local_token
+from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto.errors import StartupError
 from node_runtime.hardware.host_limits import usable_cores
 from node_runtime.settings import HostSettings
@@ -74,9 +73,9 @@ def _plan(options: ModelOptions, models_on_gpu: int) -> NodePlan:
         free, total = min(map(device_memory, engine.rank_devices))
         budget = min(free // models_on_gpu, int(total * settings.gpu_memory_utilization))
         budget //= math.ceil(engine.tensor_parallel_size / gpus)
-        engine = dataclasses.replace(engine, memory_budget_bytes=budget)
+        engine = engine.replace(memory_budget_bytes=budget)
     if engine.tensor_parallel_size > 1:
-        engine = dataclasses.replace(engine, threads=max(1, usable_cores() // engine.tensor_parallel_size))
+        engine = engine.replace(threads=max(1, usable_cores() // engine.tensor_parallel_size))
     host = HostSettings(
         role="decode" if options.is_decoder else "prompt",
         cluster_id=options.cluster_id,

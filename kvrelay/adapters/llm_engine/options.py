@@ -16,9 +16,9 @@ from kvrelay.adapters.llm_engine.errors import INT32_MAX, integer, invalid
 from kvrelay.adapters.llm_engine.sampling import GREEDY, Sampling, read_sampling
 from kvrelay.adapters.llm_engine.types import host_and_port
 from kvrelay.api.errors import shown
-from kvrelay.settings import ClusterSettings, read_settings
 from kvrelay_common.auth import TOKEN_VARIABLE, secret_from_environment
 from kvrelay_common.credentials import Credentials, PeerAccess
+from kvrelay_common.settings.cluster import ClusterSettings, read_settings
 from kvrelay_proto.errors import StartupError
 
 log = logging.getLogger(__name__)

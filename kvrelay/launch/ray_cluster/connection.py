@@ -7,7 +7,7 @@ import os
 import socket
 from typing import Any
 
-from kvrelay.requirements import RAY
+from kvrelay.launch.requirements import RAY
 from kvrelay_common.auth import is_loopback
 from kvrelay_proto.errors import StartupError
 

@@ -14,10 +14,10 @@ from typing import Any
 from coordinator.cluster.provisioner import WantedNode
 from coordinator.cluster.registry import NodeRegistry
 from kvrelay.launch.child import Parent, Report
-from kvrelay.launch.cluster_process import check_coordinator, make_coordinator, until_terminated
+from kvrelay.launch.cluster_process import make_coordinator, until_terminated
 from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.process import configure_logging, run_until_signal, settle_in
-from kvrelay.settings import ServeSettings
+from kvrelay_common.settings.cluster import ServeSettings
 from kvrelay_proto.errors import Reason, RelayError
 
 _CALL_SECONDS = 60.0
@@ -133,7 +133,7 @@ class RayNodes:
 
 
 async def _serve(parent: Parent, settings: ServeSettings) -> None:
-    coordinator = make_coordinator(settings, Path(parent.orders["folder"]), check_coordinator(settings))
+    coordinator = make_coordinator(settings, Path(parent.orders["folder"]))
     # The model outlives this process: after a restart, a node with other weights is still refused.
     coordinator.registry.weights_digest = parent.orders.get("weights_digest", "")
     coordinator.registry.on_weights_digest = lambda digest: parent.report(weights_digest=digest)

@@ -11,9 +11,9 @@ from typing import Any
 
 from kvrelay.launch.placement import pool_sizes
 from kvrelay.launch.widths import check_widths
-from kvrelay.settings import PATH_SETTINGS, ServeSettings
 from kvrelay_common.auth import is_loopback
 from kvrelay_common.model_files import commit_of, resolve_model
+from kvrelay_common.settings.cluster import PATH_SETTINGS, ServeSettings
 from kvrelay_proto.errors import StartupError
 
 Resources = Mapping[str, float]

@@ -15,7 +15,7 @@ from kvrelay.launch.ray_cluster import records
 from kvrelay.launch.ray_cluster.deployment_spec import COORDINATOR, ON_THE_HEAD, DeploymentSpec, draw_up
 from kvrelay.launch.ray_cluster.resources import SUPERVISOR, DeploymentResources, hosts, namespace_of
 from kvrelay.launch.ray_cluster.supervisor import Supervisor
-from kvrelay.settings import ServeSettings
+from kvrelay_common.settings.cluster import ServeSettings
 from kvrelay_proto.errors import StartupError
 
 log = logging.getLogger(__name__)

@@ -24,7 +24,7 @@ from kvrelay.launch.preflight import vet_model
 from kvrelay.launch.ray_cluster.deployment_spec import ACCELERATORS, COORDINATOR, DeploymentSpec
 from kvrelay.launch.ray_cluster.records import Process, load_weights_digest, save_weights_digest
 from kvrelay.launch.ray_cluster.resources import SUPERVISOR, DeploymentResources
-from kvrelay.requirements import require
+from kvrelay.launch.requirements import require
 from kvrelay_common.model_files import resolve_model
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.errors import StartupError
@@ -118,8 +118,7 @@ class ProcessActor:
         settings = blueprint.settings.for_pool(process.role)
         engine = engine_settings(settings, *assigned_devices(settings.device, process.width))
         share = min(1.0, process.bundle.get(ACCELERATORS.get(settings.device, ""), 1.0))
-        engine = dataclasses.replace(
-            engine,
+        engine = engine.replace(
             gpu_memory_utilization=engine.gpu_memory_utilization * share,
             threads=max(1, math.floor(process.bundle.get("CPU", 1) / process.width)),
         )

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import psutil
 
-from kvrelay.node_driver import NodeDriver, attach_to
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.harness import Harness
 from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.loadgen.timing import BenchError
+from kvrelay.tools.node_driver import NodeDriver, attach_to
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.v1 import node_pb2
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 
 from kvrelay.launch.placement import device_name
-from kvrelay.node_driver import attach_to
 from kvrelay.tools.bench.copy_rate import copy_rate
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.harness import Harness
 from kvrelay.tools.loadgen.grpc_client import GrpcClient, Timing
 from kvrelay.tools.loadgen.timing import BenchError
+from kvrelay.tools.node_driver import attach_to
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse, NodeLoad

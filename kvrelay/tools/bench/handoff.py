@@ -6,10 +6,10 @@ import asyncio
 import statistics
 from dataclasses import dataclass
 
-from kvrelay.node_driver import NodeDriver, attach_to
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.loadgen.timing import BenchError
+from kvrelay.tools.node_driver import NodeDriver, attach_to
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1 import node_pb2

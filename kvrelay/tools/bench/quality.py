@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 import math
 from collections.abc import Callable, Iterator
@@ -13,10 +12,10 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from kvrelay.launch.placement import device_name, engine_settings
-from kvrelay.settings import ClusterSettings
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.model_files import resolve_model
+from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.config import is_fused, read_config
 from node_runtime.models.fp8_schemes import declares_fp8
@@ -57,8 +56,7 @@ def figures(
         raise StartupError("the quality suite needs a model's real weights, in 16 or 32 bits. Give --model.")
     passages = _passages(folder, text, most_tokens, length)
     engine = engine_settings(settings, device_name(settings))
-    engine = dataclasses.replace(
-        engine,
+    engine = engine.replace(
         dtype="bfloat16" if settings.dtype == "auto" else settings.dtype,
         kv_blocks=math.ceil(length / engine.block_size),
         max_model_len=length,
@@ -70,7 +68,7 @@ def figures(
     def score(words: str, quantization: str | None, kv_dtype: str) -> _Scores:
         announce(f"scoring the text with {words}")
         gc.collect()  # the runner before this one gives its memory back
-        own = dataclasses.replace(engine, quantization=quantization, kv_cache_dtype=kv_dtype)
+        own = engine.replace(quantization=quantization, kv_cache_dtype=kv_dtype)
         return _score(folder, own, passages)
 
     plain = score(engine.dtype, None, "auto")

@@ -13,11 +13,11 @@ import psutil
 
 from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay.launch.placement import plan_nodes
-from kvrelay.requirements import RAY
-from kvrelay.settings import ClusterSettings, ServeSettings, check_settings
+from kvrelay.launch.requirements import RAY
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.loadgen.grpc_client import GrpcClient, connect_grpc
 from kvrelay.tools.loadgen.timing import BenchError
+from kvrelay_common.settings.cluster import ClusterSettings, ServeSettings, check_settings
 
 _PROMPT_TOKENS = 32
 _OUTPUT_TOKENS = 32

@@ -8,11 +8,9 @@ import platform
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from kvrelay.client_access import ClientAccess
 from kvrelay.launch.placement import device_name, usable_gpus
 from kvrelay.launch.process import make_room_for_connections
-from kvrelay.requirements import require
-from kvrelay.settings import ClusterSettings, as_tuple
+from kvrelay.launch.requirements import require
 from kvrelay.tools.bench import autoscale, engine, fp8, grammars, ray_overhead, recovery, scaling, users
 from kvrelay.tools.bench.coordinator import suite as coordinator
 from kvrelay.tools.bench.figures import Figure
@@ -24,6 +22,8 @@ from kvrelay.tools.harness import Announce, Harness
 from kvrelay.tools.loadgen.http_client import connect_http
 from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.traces import TraceRequest
+from kvrelay_common.client_access import ClientAccess
+from kvrelay_common.settings.cluster import ClusterSettings, as_tuple
 
 
 @dataclass(slots=True)

@@ -7,11 +7,11 @@ import platform
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 
-from kvrelay import requirements
+from kvrelay.launch import requirements
 from kvrelay.launch.child import Child
-from kvrelay.settings import ClusterSettings
 from kvrelay.tools.doctor.findings import Finding
 from kvrelay.tools.doctor.watched_child import WatchedChild
+from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto import RELEASE
 from node_runtime.hardware.host_limits import available_host_memory, usable_cores
 

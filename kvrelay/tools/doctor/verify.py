@@ -11,16 +11,16 @@ from typing import Any
 
 import grpc
 
-from kvrelay.admin_client import AdminClient
+from kvrelay.api.admin_client import AdminClient
 from kvrelay.launch.child import Child
 from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay.launch.process import Progress
-from kvrelay.settings import ClusterSettings, read_settings
 from kvrelay.tools.doctor import random_model, verdict
 from kvrelay.tools.doctor.findings import Finding
 from kvrelay.tools.doctor.reference import Logprobs
 from kvrelay.tools.doctor.watched_child import WatchedChild
 from kvrelay_common.rpc import CHANNEL_OPTIONS, relay_errors
+from kvrelay_common.settings.cluster import ClusterSettings, read_settings
 from kvrelay_proto.errors import RelayError, StartupError
 from kvrelay_proto.v1 import inference_pb2, inference_pb2_grpc
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import aiohttp
 
-from kvrelay.client_access import ClientAccess
+from kvrelay_common.client_access import ClientAccess
 from kvrelay_common.tls import trusting
 from kvrelay_proto.errors import Reason, RelayError
 

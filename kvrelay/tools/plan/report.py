@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from kvrelay import cluster_file
+from kvrelay.launch import cluster_file
 from kvrelay.tools.loadgen.goodput import ENOUGH
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan.goodput import Goodput

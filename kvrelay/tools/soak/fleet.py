@@ -146,12 +146,10 @@ class Fleet:
         plan = self._plans[node_id]
         if not same_port:
             self._relay_addresses.pop(node_id, None)
-            self._relay.tell({"open": dataclasses.asdict(plan.host)})
+            self._relay.tell({"open": plan.host.model_dump()})
             await self._tally.wait_until(lambda: node_id in self._relay_addresses, "the relay")
         # The relay is the one that meets the coordinator's certificate.
-        host = dataclasses.replace(
-            plan.host, join=(self._relay_addresses[node_id],), ssl_certfile=None, ssl_ca_certs=None
-        )
+        host = plan.host.replace(join=(self._relay_addresses[node_id],), ssl_certfile=None, ssl_ca_certs=None)
         child = start_node(self._folder, dataclasses.replace(plan, host=host), self._log_level)
         is_first, process = node_id not in self._processes, _Process(node_id, child)
         self._processes[node_id] = process

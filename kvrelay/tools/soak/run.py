@@ -19,8 +19,7 @@ from cryptography.hazmat.primitives import hashes
 from coordinator.limits import MAX_CHOICES
 from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay.launch.placement import plan_nodes
-from kvrelay.requirements import require
-from kvrelay.settings import ClusterSettings
+from kvrelay.launch.requirements import require
 from kvrelay.tools.soak import workload
 from kvrelay.tools.soak.client import Case, Client
 from kvrelay.tools.soak.counters import HUNG_SECONDS, Counters, Halt
@@ -29,6 +28,7 @@ from kvrelay.tools.soak.load_faults import LOAD_FAULTS, LoadFaults
 from kvrelay.tools.soak.tiny_model import write_tiny_model
 from kvrelay_common.model_files import resolve_model
 from kvrelay_common.rpc import open_channel, relay_errors
+from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import (
     admin_pb2_grpc,

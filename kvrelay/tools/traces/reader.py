@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvrelay.text_files import open_text
 from kvrelay.tools.traces.timestamps import UNIT_OF_COLUMN, TimeColumn, TraceError, plain_name
+from kvrelay_common.text_files import open_text
 from kvrelay_proto.errors import Reason, RelayError
 
 _log = logging.getLogger(__name__)

@@ -1,6 +1,6 @@
 import pytest
 
-from kvrelay.certificates import make_certificates
+from kvrelay.tools.certificates import make_certificates
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 
-from coordinator.access import AccessSettings
 from kvrelay_proto.errors import Reason
 from kvrelay_proto.v1 import admin_pb2
 from tests.integration.access.namespaces import FAR_ADDRESS, NEAR_ADDRESS, on, set_cable
@@ -21,7 +20,7 @@ TOKENS = 300
 
 async def cut_and_heal(lab, far_host):
     near = {"host": NEAR_ADDRESS, "cluster_token": TOKEN}
-    await lab.start_coordinator(AccessSettings(cluster_token=TOKEN), host=NEAR_ADDRESS)
+    await lab.start_coordinator(cluster_token=TOKEN, host=NEAR_ADDRESS)
     members = lab.coordinator.registry.clients
     far = await asyncio.create_subprocess_exec(
         *on(far_host),

@@ -9,9 +9,9 @@ from google.protobuf import message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from coordinator.access import Access, AccessSettings
-from kvrelay.settings import read_settings
+from coordinator.access import Access
 from kvrelay_common.auth import require_token_off_loopback
+from kvrelay_common.settings.cluster import ClusterSettings, read_settings
 from kvrelay_proto.errors import Reason, RelayError, StartupError
 from kvrelay_proto.v1 import admin_pb2, inference_pb2, profiling_pb2, requests_pb2
 from tests.support.clusters import greedy_request
@@ -58,7 +58,7 @@ async def fetch(lab, method, path, headers):
     ],
 )
 async def test_each_http_route_opens_to_its_own_key_alone(lab, keys, for_inference, for_operations):
-    await lab.start_coordinator(AccessSettings(**keys))
+    await lab.start_coordinator(**keys)
     for offered in (None, "ap", "api", "admin", "token", "é"):
         for routes, needed in ((INFERENCE_ROUTES, for_inference), (OPERATION_ROUTES, for_operations)):
             for method, path in routes:
@@ -71,7 +71,7 @@ async def test_each_http_route_opens_to_its_own_key_alone(lab, keys, for_inferen
 
 
 async def test_each_grpc_call_opens_to_its_own_key_alone(lab):
-    await lab.start_coordinator(AccessSettings(api_key="api", admin_key="admin"))
+    await lab.start_coordinator(api_key="api", admin_key="admin")
     await lab.node("decode")
     for file, name, other_key in (
         (inference_pb2, "Inference", "admin"),
@@ -126,7 +126,7 @@ async def test_another_sites_page_cannot_use_a_keyless_cluster(lab):
 
 
 async def test_a_key_lets_a_proxy_use_any_name(lab):
-    await lab.start_coordinator(AccessSettings(api_key="api"))
+    await lab.start_coordinator(api_key="api")
     headers = {"host": "llm.example", "origin": "https://chat.example", **bearer("api")}
     assert (await fetch(lab, "GET", "/v1/models", headers)).status == 200
 
@@ -138,8 +138,8 @@ def test_only_loopback_goes_without_a_token_and_operations_elsewhere_are_never_o
         require_token_off_loopback(host, None)
     for host in ("0.0.0.0", "::", "0", "192.0.2.1"):
         with pytest.raises(StartupError, match="KVRELAY_CLUSTER_TOKEN or --cluster-token"):
-            Access(host, AccessSettings(api_key="api"))
-        lock = Access(host, AccessSettings(cluster_token="token")).auth_of_service("kvrelay.v1.Admin")
+            Access(ClusterSettings(host=host, api_key="api"))
+        lock = Access(ClusterSettings(host=host, cluster_token="token")).auth_of_service("kvrelay.v1.Admin")
         assert lock.admit(b"bearer token")
         with pytest.raises(RelayError, match="missing"):
             lock.admit(None)

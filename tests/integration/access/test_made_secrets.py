@@ -16,15 +16,15 @@ import grpc
 import psutil
 import pytest
 
-from coordinator.access import Access, AccessSettings
+from coordinator.access import Access
 from kvrelay import Client
-from kvrelay.admin_client import AdminClient
+from kvrelay.api.admin_client import AdminClient
 from kvrelay.launch.secrets import with_made_secrets
-from kvrelay.node_driver import attach_to
-from kvrelay.settings import ServeSettings, read_settings
+from kvrelay.tools.node_driver import attach_to
 from kvrelay_common.credentials import Credentials, PeerAccess
 from kvrelay_common.rpc import open_blocking_channel
 from kvrelay_common.secret_store import find_secret, local_token, make_secret, own_address, recorded
+from kvrelay_common.settings.cluster import ClusterSettings, ServeSettings, read_settings
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1 import admin_pb2, admin_pb2_grpc, node_pb2, node_pb2_grpc
 from tests.support.clusters import wait_until
@@ -172,4 +172,4 @@ def test_a_home_that_cannot_be_written_still_gives_secrets(folder, tmp_path, cap
 @pytest.mark.parametrize("other", ["admin_key", "cluster_token"])
 def test_an_api_key_cannot_be_another_secret_too(other):
     with pytest.raises(StartupError, match="its own secret"):
-        Access("127.0.0.1", AccessSettings(api_key=read_settings(api_key=["a", "b"]).api_key, **{other: "b"}))
+        Access(ClusterSettings(api_key=read_settings(api_key=["a", "b"]).api_key, **{other: "b"}))

@@ -5,9 +5,8 @@ import socket
 import grpc
 import pytest
 
-from coordinator.access import AccessSettings
-from kvrelay.client_access import ClientAccess
-from kvrelay.node_driver import attach_to
+from kvrelay.tools.node_driver import attach_to
+from kvrelay_common.client_access import ClientAccess
 from kvrelay_common.credentials import Credentials, PeerAccess, trust_in
 from kvrelay_common.rpc import open_channel
 from kvrelay_common.tls import MEMBER_NAME, Identity
@@ -44,7 +43,7 @@ async def stops_with(lab, words, **settings):
 @pytest.mark.parametrize(("secured", "transport"), [(False, "shm"), (False, "tcp"), (True, "tcp")])
 async def test_members_hand_kv_over_and_are_profiled(lab, certs, tmp_path, secured, transport):
     shared = {"cluster_token": TOKEN, "tls_dir": str(certs) if secured else None}
-    await lab.start_coordinator(AccessSettings(**shared))
+    await lab.start_coordinator(**shared)
     source = await lab.node("prompt", kv_transport=transport, **shared)
     reader = await lab.node("decode", kv_transport=transport, **shared)
     prompt = random_prompt(100, 0)
@@ -75,7 +74,7 @@ async def test_every_call_of_a_node_needs_the_token(lab, monkeypatch):
 
 
 async def test_a_node_with_a_wrong_or_missing_token_stops(lab):
-    await lab.start_coordinator(AccessSettings(cluster_token=TOKEN))
+    await lab.start_coordinator(cluster_token=TOKEN)
     await stops_with(lab, "cluster token is missing")
     await stops_with(lab, "cluster token is wrong", cluster_token="another")
     await lab.start_coordinator()
@@ -84,7 +83,7 @@ async def test_a_node_with_a_wrong_or_missing_token_stops(lab):
 
 async def test_a_stranger_that_joins_is_never_dialled(lab):
     node = await lab.node("decode")
-    await lab.start_coordinator(AccessSettings(cluster_token=TOKEN))
+    await lab.start_coordinator(cluster_token=TOKEN)
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         claim = node_pb2.NodeInfo()
         claim.CopyFrom(node.info)
@@ -97,7 +96,7 @@ async def test_a_stranger_that_joins_is_never_dialled(lab):
 
 
 async def test_a_node_without_the_clusters_certificates_stops(lab, certs, other_certs):
-    await lab.start_coordinator(AccessSettings(tls_dir=str(certs)))
+    await lab.start_coordinator(tls_dir=str(certs))
     await stops_with(lab, "speaks TLS.*--tls-dir")
     await stops_with(lab, "TLS with .* failed.*--tls-dir", tls_dir=str(other_certs))
     await stops_with(lab, "did not show the cluster's certificate", ssl_ca_certs=str(certs / "ca.pem"))
@@ -106,7 +105,7 @@ async def test_a_node_without_the_clusters_certificates_stops(lab, certs, other_
 
 
 async def test_a_client_cannot_pass_for_a_member(lab, certs, other_certs):
-    await lab.start_coordinator(AccessSettings(tls_dir=str(certs)))
+    await lab.start_coordinator(tls_dir=str(certs))
     node = await lab.node("decode", tls_dir=str(certs))
     (member,) = lab.coordinator.registry.clients.values()
     claim = node_pb2.NodeInfo()
@@ -135,7 +134,7 @@ async def test_clients_may_be_shown_a_certificate_of_another_ca(lab, certs, othe
     public, ca_file = Identity.in_folder(other_certs, "server"), str(other_certs / "ca.pem")
     tls_dir = str(certs) if mutual else None
     await lab.start_coordinator(
-        AccessSettings(tls_dir=tls_dir, ssl_certfile=str(public.certificate), ssl_keyfile=str(public.key))
+        tls_dir=tls_dir, ssl_certfile=str(public.certificate), ssl_keyfile=str(public.key)
     )
     await lab.node("decode", tls_dir=tls_dir, ssl_ca_certs=ca_file)
     await lab.node("decode", tls_dir=tls_dir, ssl_certfile=str(public.certificate))  # as `serve` starts one

@@ -22,8 +22,8 @@ from kvrelay.adapters.llm_datadist import (
     LLMRole,
     LLMStatusCode,
 )
-from kvrelay.certificates import make_certificates
 from kvrelay.tools.bench import datadist as benchmark
+from kvrelay.tools.certificates import make_certificates
 from tests.integration.adapters.datadist_clusters import (
     DECODER,
     HOST,

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kvrelay import Client, GuidedDecodingParams, SamplingParams
-from kvrelay.admin_client import AdminClient
+from kvrelay.api.admin_client import AdminClient
 from kvrelay.api.requests import generate_request
 from kvrelay_proto.v1 import inference_pb2
 from tests.support.reference import all_logits, greedy_tokens

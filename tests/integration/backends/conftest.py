@@ -52,7 +52,7 @@ class Rig:
             host.setdefault("join", (self.lab.coordinator.grpc_address,))
         engine = EngineSettings(backend="trtllm", device="cuda:0", **settings)
         stack = await self._stack.enter_async_context(contextlib.AsyncExitStack())
-        hosting = host_trtllm_node(folder or self.lab.folder, engine, HostSettings(role, **host))
+        hosting = host_trtllm_node(folder or self.lab.folder, engine, HostSettings(role=role, **host))
         node = TrtllmNode(await stack.enter_async_context(hosting), stack)
         if host.get("join"):
             await self.lab.joined(node)

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from coordinator.access import AccessSettings
 from kvrelay_common.built_engines import engine_model
 from kvrelay_common.rpc import open_channel
 from kvrelay_proto.errors import NodeFault, Reason, StartupError
@@ -40,7 +39,7 @@ async def test_nodes_of_different_back_ends_are_never_paired(rig):
 
 @on_either
 async def test_hand_off_state_needs_the_cluster_token(rig):
-    await rig.lab.start_coordinator(AccessSettings(cluster_token="members only"))
+    await rig.lab.start_coordinator(cluster_token="members only")
     prompt_node, _ = [await rig.node(role, cluster_token="members only") for role in ("prompt", "decode")]
     assert (await rig.lab.greedy(PROMPT, 4)).route.kv_bytes > 0
     async with open_channel(prompt_node.address) as channel:

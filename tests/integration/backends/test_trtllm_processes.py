@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from kvrelay import LLM, SamplingParams
 from kvrelay.adapters.model_runner import ModelRunnerCpp
-from kvrelay.requirements import TRTLLM
+from kvrelay.launch.requirements import TRTLLM
 from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.errors import StartupError
 from tests.integration.backends.hand_offs import PROMPT, tokens_of

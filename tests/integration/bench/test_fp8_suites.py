@@ -9,10 +9,10 @@ from tokenizers import Tokenizer
 from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
-from kvrelay.settings import read_settings
 from kvrelay.tools.bench import engine, fp8
 from kvrelay.tools.harness import Harness
 from kvrelay.tools.loadgen.grpc_client import connect_grpc
+from kvrelay_common.settings.cluster import read_settings
 from tests.support.fp8_reference import fp8_logits
 from tests.support.in_process import Lab
 from tests.support.reference import all_logits

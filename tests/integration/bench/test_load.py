@@ -6,7 +6,6 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay.client_access import ClientAccess
 from kvrelay.tools.bench.load import LoadBench, LoadPlan, likely_fix
 from kvrelay.tools.bench.prompts import Prompts
 from kvrelay.tools.loadgen.goodput import GoodputSearch
@@ -16,6 +15,7 @@ from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.loadgen.trial import Trial, Wording
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.traces import TraceRequest
+from kvrelay_common.client_access import ClientAccess
 from kvrelay_proto.errors import RelayError
 from tests.support.commands import kvrelay
 

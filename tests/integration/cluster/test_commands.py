@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kvrelay import admin_client
+from kvrelay.api import admin_client
 from kvrelay.launch import placement
-from kvrelay.settings import read_settings
+from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto.errors import Reason, StartupError
 from tests.support.clusters import wait_until
 from tests.support.commands import Background, is_gone, kvrelay

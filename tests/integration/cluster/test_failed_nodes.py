@@ -9,9 +9,9 @@ import time
 from kvrelay.launch import restarts
 from kvrelay.launch.local_nodes import LocalNodes
 from kvrelay.launch.placement import host_settings, plan_nodes
-from kvrelay.settings import read_settings
 from kvrelay_common.credentials import PeerAccess
 from kvrelay_common.secret_store import recorded
+from kvrelay_common.settings.cluster import read_settings
 from node_runtime.server.registration import join_target
 from tests.support.tiny_models import tiny_model
 

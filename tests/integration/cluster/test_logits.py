@@ -12,7 +12,7 @@ import torch
 
 from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan
-from kvrelay.node_driver import attach_to
+from kvrelay.tools.node_driver import attach_to
 from kvrelay_common.model_files import resolve_model
 from node_runtime.models.config import read_config
 from node_runtime.settings import EngineSettings, HostSettings
@@ -82,7 +82,7 @@ async def test_logits_are_within_twice_transformers_own_error(lab, tmp_path, mod
         "max_num_batched_tokens": 512,
         "max_num_seqs": 8,
     }
-    plan = NodePlan(EngineSettings(**engine), HostSettings("prompt", kv_transport=transport))
+    plan = NodePlan(EngineSettings(**engine), HostSettings(role="prompt", kv_transport=transport))
     child = start_node(folder, plan, "warning")
     try:
         decode = await lab.node("decode", folder, kv_transport=transport, **engine)

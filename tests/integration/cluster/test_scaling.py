@@ -12,7 +12,7 @@ import pytest
 
 from coordinator.cluster import scaling
 from coordinator.cluster.provisioner import WantedNode
-from kvrelay.admin_client import AdminClient
+from kvrelay.api.admin_client import AdminClient
 from kvrelay_proto import RELEASE
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import admin_pb2

@@ -11,11 +11,11 @@ import typer
 
 from kvrelay.cli import doctor as command
 from kvrelay.launch.child import Child
-from kvrelay.settings import read_settings
 from kvrelay.tools.doctor import environment, probes
 from kvrelay.tools.doctor.findings import Finding
 from kvrelay.tools.doctor.page_source import page_source
 from kvrelay.tools.doctor.watched_child import WatchedChild
+from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto.errors import StartupError
 from node_runtime.kv_transfer.transports import TransportError, nixl_agent
 from node_runtime.kv_transfer.transports.tcp import TcpReader

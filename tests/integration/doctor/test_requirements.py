@@ -6,8 +6,8 @@ import types
 
 import pytest
 
-from kvrelay.requirements import require
-from kvrelay.settings import read_settings
+from kvrelay.launch.requirements import require
+from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto.errors import StartupError
 from node_runtime.hardware import cuda_driver
 
@@ -63,7 +63,8 @@ def test_a_library_that_is_there_is_not_imported_and_neither_is_torch(tmp_path):
         (tmp_path / f"{module}.py").write_text("raise RuntimeError('imported')")
     program = (
         f"import sys; sys.path.insert(0, {str(tmp_path)!r});"
-        "from kvrelay.requirements import require; from kvrelay.settings import read_settings;"
+        "from kvrelay.launch.requirements import require;"
+        "from kvrelay_common.settings.cluster import read_settings;"
         "require(read_settings(device='npu')); require(read_settings(kv_transport='nixl'))"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from kvrelay.node_driver import attach_to
+from kvrelay.tools.node_driver import attach_to
 from kvrelay_proto.errors import Reason
 from kvrelay_proto.v1.node_pb2 import ManualClient
 from tests.support.in_process import random_prompt, refused, until

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from kvrelay.node_driver import attach_to
+from kvrelay.tools.node_driver import attach_to
 from kvrelay_proto.errors import Reason
 from kvrelay_proto.layout import block_bytes
 from node_runtime.kv_transfer import rank_link

@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
 from kvrelay.launch.placement import host_settings
-from kvrelay.settings import read_settings
 from kvrelay_common.cost_model.profile import read_profile
+from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto.errors import RelayError
 from tests.support.in_process import random_prompt, until
 from tests.support.reference import greedy_tokens

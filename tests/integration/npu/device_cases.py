@@ -1,6 +1,5 @@
 """The NPU device against transformers and the CPU. test_npu.py runs these in a process of their own."""
 
-import dataclasses
 import math
 
 import pytest
@@ -141,7 +140,7 @@ def test_the_pool_takes_what_the_budget_leaves():
     held, spare = npu.memory_reserved(), 200 << 20
     # 1 GiB each is set aside for CANN and for the graphs.
     budget = held + (2 << 30) + spare
-    runner = ModelRunner(model(), dataclasses.replace(NPU, kv_blocks=None, memory_budget_bytes=budget))
+    runner = ModelRunner(model(), NPU.replace(kv_blocks=None, memory_budget_bytes=budget))
     use = runner.memory_use()
     assert use.kv_pool == runner.region.nbytes == (runner.num_blocks + 1) * block_bytes(runner.layout)
     assert runner.num_blocks > 24
@@ -160,4 +159,4 @@ def test_the_pool_takes_what_the_budget_leaves():
 )
 def test_what_cannot_run_is_refused(changes, overrides, words):
     with pytest.raises(StartupError, match=words):
-        ModelRunner(tiny_model(**overrides), dataclasses.replace(NPU, **changes))
+        ModelRunner(tiny_model(**overrides), NPU.replace(**changes))

@@ -1,7 +1,5 @@
 """What the cases share. Importing it loads torch_npu, whether real or the stand-in."""
 
-import dataclasses
-
 import torch_npu
 
 from node_runtime.settings import EngineSettings
@@ -29,7 +27,7 @@ def model(name="llama"):
 
 
 def npu_runner(folder, **changes):
-    runner = ModelRunner(folder, dataclasses.replace(NPU, **changes))
+    runner = ModelRunner(folder, NPU.replace(**changes))
     runner.region.bytes.fill_(0xFF)  # NaN, so that reading what nothing wrote shows
     torch_npu.npu.current_stream().synchronize()
     return runner

@@ -11,7 +11,7 @@ import pytest
 from kvrelay import LLM
 from kvrelay.adapters.llm_engine import hosting
 from kvrelay.launch import placement
-from kvrelay.settings import read_settings
+from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto import layout
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1.node_pb2 import KvLayout

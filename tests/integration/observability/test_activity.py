@@ -6,7 +6,6 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from coordinator.access import AccessSettings
 from coordinator.observability import monitor
 from kvrelay.cli.main import app
 from kvrelay_proto.errors import Reason
@@ -131,7 +130,7 @@ async def test_a_stall_of_the_coordinator_is_an_event(lab, monkeypatch):
 
 
 async def test_of_two_requests_with_one_id_an_operator_cancels_the_one_that_is_meant(lab):
-    await lab.start_coordinator(AccessSettings(api_key=("a", "b"), admin_key="adm1n"), split="never")
+    await lab.start_coordinator(api_key=("a", "b"), admin_key="adm1n", split="never")
     gate = lab.gate((await lab.node("decode")).runner, "launch")
     calls = []
     for key in "ab":

@@ -7,7 +7,6 @@ import shutil
 
 import pytest
 
-from coordinator.access import AccessSettings
 from coordinator.observability.history import STALL_SECONDS
 from kvrelay_proto.errors import Reason
 from tests.integration.cluster.test_scaling import LabLauncher
@@ -56,7 +55,7 @@ async def confirm(page, button):
 
 
 async def test_the_page_needs_no_key_and_its_data_does(lab):
-    await lab.start_coordinator(AccessSettings(admin_key="adm1n"))
+    await lab.start_coordinator(admin_key="adm1n")
 
     async def get(path, **headers):
         return await asyncio.to_thread(fetch, lab.coordinator.url + path, **headers)
@@ -75,7 +74,7 @@ async def test_the_page_needs_no_key_and_its_data_does(lab):
 @needs_chromium
 async def test_an_operator_watches_and_steers_a_keyed_cluster_with_hostile_names(lab, page):
     launcher = LabLauncher(lab, capacity=4)
-    await lab.start_coordinator(AccessSettings(api_key="ap1", admin_key="adm1n"), provisioner=launcher)
+    await lab.start_coordinator(api_key="ap1", admin_key="adm1n", provisioner=launcher)
     await lab.node("prompt")
     decode = await lab.node("decode", node_id=HOSTILE)
     prompts, decodes = page.locator("#prompt-pool"), page.locator("#decode-pool")

@@ -6,11 +6,11 @@ import pytest
 from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
-from kvrelay.cluster_file import read_cluster_file
-from kvrelay.settings import ServeSettings
+from kvrelay.launch.cluster_file import read_cluster_file
 from kvrelay.tools.plan.profiles import find_profile, shipped_profiles
 from kvrelay.tools.plan.study import cache
 from kvrelay_common.cost_model.profile import write_profile
+from kvrelay_common.settings.cluster import ServeSettings
 from kvrelay_proto.errors import RelayError, StartupError
 from tests.support.h100_costs import H100_PROFILE
 

@@ -19,7 +19,7 @@ from tests.support.tiny_models import tiny_model
 PROGRAM = """
 import json, os, sys
 from kvrelay.adapters.pa_runner import PARunner
-from kvrelay.admin_client import AdminClient
+from kvrelay.api.admin_client import AdminClient
 
 ranks = {name: int(os.environ[name.upper()]) for name in ("rank", "local_rank", "world_size")}
 with PARunner(model_path=sys.argv[1], device="cpu", max_input_length=16, kv_blocks=8, **ranks) as runner:

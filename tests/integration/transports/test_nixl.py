@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from kvrelay.certificates import make_certificates
+from kvrelay.tools.certificates import make_certificates
 from kvrelay_common.credentials import PeerAccess
 from kvrelay_proto.errors import StartupError
 from node_runtime.kv_transfer.transports import (

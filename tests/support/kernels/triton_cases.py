@@ -1,6 +1,5 @@
 """Checks of the Triton kernels against the CPU's, shared by the interpreter's tests and the GPU's."""
 
-import dataclasses
 import math
 
 import pytest
@@ -38,7 +37,7 @@ class TritonCases:
     """A subclass supplies the fixture `open_triton`, which makes a device from settings."""
 
     def compare_logits(self, open_triton, folder, lengths, chunk, tolerance=5e-4, **changes):
-        settings = dataclasses.replace(_CPU, **{"dtype": "float32", **changes})
+        settings = _CPU.replace(**{"dtype": "float32", **changes})
         runner = ModelRunner(folder, settings, device=open_triton(settings))
         poison_pool(runner)
         answers = generate(runner, [Answer(random_prompt(length), 2) for length in lengths], chunk)

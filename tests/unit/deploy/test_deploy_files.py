@@ -11,9 +11,9 @@ import typer
 import yaml
 
 from kvrelay.cli.main import app
-from kvrelay.cluster_file import json_schema, read_cluster_file
 from kvrelay.launch import node_process
-from kvrelay.settings import ServeSettings
+from kvrelay.launch.cluster_file import json_schema, read_cluster_file
+from kvrelay_common.settings.cluster import ServeSettings
 
 DEPLOY = Path(__file__).parents[3] / "deploy"
 CLUSTER_FILES = [*sorted(DEPLOY.glob("clusters/*.yaml")), DEPLOY / "kuberay/cluster.yaml"]

@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 
 from kvrelay.cli import serve
 from kvrelay.cli.main import app
-from kvrelay.cluster_file import json_schema, read_cluster_file
 from kvrelay.launch import placement
-from kvrelay.settings import ServeSettings
+from kvrelay.launch.cluster_file import json_schema, read_cluster_file
+from kvrelay_common.settings.cluster import ServeSettings
 from kvrelay_proto.errors import RelayError, StartupError
 
 SAMPLE = """\

@@ -100,7 +100,7 @@ async def _serve(parent: Parent, orders: dict[str, Any]) -> None:
     loop, stopped = asyncio.get_running_loop(), asyncio.Event()
     parent.when_gone(lambda: loop.call_soon_threadsafe(stopped.set))
     runner = MockRunner(**orders["runner"])
-    host = HostSettings(orders["role"], (orders["coordinator"],))
+    host = HostSettings(role=orders["role"], join=(orders["coordinator"],))
     async with host_node(Path(orders["folder"]), lambda: runner, host, (PROMPT_ROLE, DECODE_ROLE)) as hosted:
         settle_in()
         parent.report(address=join_address(hosted.node.info.host, hosted.node.info.port))

@@ -17,8 +17,6 @@ import psutil
 
 from kvrelay.launch.child import Child, Report
 from kvrelay.launch.embedded import EmbeddedCluster
-from kvrelay.node_driver import NodeDriver, attach_to
-from kvrelay.settings import ClusterSettings, read_settings
 from kvrelay.tools.bench.coordinator.clients import Front, GrpcFront, HttpFront, Received
 from kvrelay.tools.bench.coordinator.delays import arrival_times, describe_delays
 from kvrelay.tools.bench.coordinator.lean_grpc import connect_lean
@@ -26,8 +24,10 @@ from kvrelay.tools.bench.coordinator.script import Script
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.loadgen.grpc_client import connect_grpc
 from kvrelay.tools.loadgen.timing import BenchError
+from kvrelay.tools.node_driver import NodeDriver, attach_to
 from kvrelay_common.model_files import resolve_model
 from kvrelay_common.rpc import open_channel
+from kvrelay_common.settings.cluster import ClusterSettings, read_settings
 
 _FRONT_NAMES = {
     "http": "HTTP completions",

@@ -13,14 +13,13 @@ from coordinator.cluster.node_client import NodeClient
 from coordinator.dispatch.dispatcher import Dispatcher
 from coordinator.routing.router import RoutingRequest
 from coordinator.server import Coordinator
-from coordinator.settings import CoordinatorSettings
 from kvrelay.launch.child import Child
 from kvrelay.launch.process import make_room_for_connections
-from kvrelay.settings import ClusterSettings
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.bench.fleet.light_nodes import BLOCK_SIZE
 from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.model_files import resolve_model
+from kvrelay_common.settings.cluster import ClusterSettings
 
 _PROMPT_TOKENS = 4096
 _DECISIONS = 2000
@@ -36,7 +35,9 @@ async def run(
     )
     keys = [random.getrandbits(64) for _ in range(_PROMPT_TOKENS // BLOCK_SIZE)]
     make_room_for_connections()
-    coordinator = Coordinator(folder, CoordinatorSettings("fleet", settings.model, port=0, grpc_port=0))
+    coordinator = Coordinator(
+        folder, ClusterSettings(model=settings.model, served_model_name="fleet", port=0, grpc_port=0)
+    )
     async with contextlib.AsyncExitStack() as stack:
         orders = {
             "folder": str(folder),

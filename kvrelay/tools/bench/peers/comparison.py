@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from kvrelay.client_access import ClientAccess
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.bench.peers.measures import TESTS, Measurer, Reading, Sizes, medians
 from kvrelay.tools.bench.peers.process import Running, installed_version, run_server
@@ -18,6 +17,7 @@ from kvrelay.tools.bench.peers.servers import ServerSpec
 from kvrelay.tools.loadgen.http_client import HttpClient, Outcome, connect_http
 from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.loadgen.trial import WrongLength
+from kvrelay_common.client_access import ClientAccess
 from kvrelay_proto.errors import RelayError
 
 Result = TypeVar("Result")

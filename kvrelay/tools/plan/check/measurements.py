@@ -7,12 +7,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kvrelay.text_files import read_text
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.plan.setup import Layout
 from kvrelay.tools.traces import TraceRequest
 from kvrelay_common.cost_model.model import LinkCost
 from kvrelay_common.cost_model.profile import CostProfile
+from kvrelay_common.text_files import read_text
 from kvrelay_proto.errors import Reason, RelayError
 
 

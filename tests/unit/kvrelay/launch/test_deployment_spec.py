@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay.launch.ray_cluster.deployment_spec import Host, draw_up, shortage
-from kvrelay.settings import ServeSettings
+from kvrelay_common.settings.cluster import ServeSettings
 from kvrelay_proto.errors import StartupError
 
 HEAD = Host("10.0.0.1", {"CPU": 4, "node:__internal_head__": 1}, {"CPU": 4})

@@ -8,8 +8,8 @@ import pytest
 
 from kvrelay.launch import placement
 from kvrelay.launch.ray_cluster.deployment_spec import shortage
-from kvrelay.requirements import require
-from kvrelay.settings import read_settings
+from kvrelay.launch.requirements import require
+from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto.errors import StartupError
 from tests.integration.cluster.test_scaling import launched, scale
 from tests.support.commands import kvrelay

@@ -1,6 +1,5 @@
 """FP8 on the CPU: the numbers, the runner against transformers, and checkpoints."""
 
-import dataclasses
 import re
 
 import pytest
@@ -29,7 +28,7 @@ DOWN = "model.layers.0.mlp.down_proj.weight"
 
 
 def start(folder, **changes):
-    return ModelRunner(folder, dataclasses.replace(SETTINGS, **changes))
+    return ModelRunner(folder, SETTINGS.replace(**changes))
 
 
 def assert_matches(runner, folder, weights):

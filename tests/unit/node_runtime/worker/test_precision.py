@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.api.llm_arguments import KvCacheConfig, LLMArguments
 from kvrelay.launch.placement import engine_settings
-from kvrelay.settings import read_settings
+from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto.errors import StartupError
 from node_runtime.backends.trtllm.host import host_trtllm_node
 from node_runtime.platforms.base import Device
@@ -44,5 +44,5 @@ async def test_devices_and_back_ends_without_fp8_refuse_by_name(change, flag):
     with pytest.raises(StartupError, match=f"{flag} cannot run on .* no FP8 kernels"):
         ModelRunner(tiny_model(), settings, device=WithoutFp8(settings))
     with pytest.raises(StartupError, match=f"{flag} is not supported by --backend trtllm"):
-        async with host_trtllm_node(tiny_model(), settings, HostSettings("decode")):
+        async with host_trtllm_node(tiny_model(), settings, HostSettings(role="decode")):
             pass

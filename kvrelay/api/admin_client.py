@@ -10,7 +10,7 @@ import urllib.parse
 from collections.abc import Sequence
 from typing import Any
 
-from kvrelay.client_access import ClientAccess
+from kvrelay_common.client_access import ClientAccess
 from kvrelay_common.rpc import join_address
 from kvrelay_common.secret_store import find_secret
 from kvrelay_common.tls import trusting

@@ -4,8 +4,9 @@ import stat
 import pytest
 from cryptography import x509
 
-from coordinator.access import Access, AccessSettings
-from kvrelay.certificates import make_certificates
+from coordinator.access import Access
+from kvrelay.tools.certificates import make_certificates
+from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
 
 
@@ -46,4 +47,4 @@ def test_files_that_cannot_work_are_refused_at_the_start(tmp_path, certs, other_
         ),
     ):
         with pytest.raises(StartupError, match=words):
-            Access("127.0.0.1", AccessSettings(**settings))
+            Access(ClusterSettings(**settings))

@@ -9,8 +9,14 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from kvrelay.settings import PATH_SETTINGS, SECRET_SETTINGS, ServeSettings, explain
-from kvrelay.text_files import read_text
+from kvrelay_common.settings.cluster import (
+    PATH_SETTINGS,
+    SECRET_SETTINGS,
+    SETTING_ORDER,
+    ServeSettings,
+    explain,
+)
+from kvrelay_common.text_files import read_text
 from kvrelay_proto.errors import StartupError
 
 VERSION = 1
@@ -68,7 +74,7 @@ def json_schema() -> str:
     schema |= {
         "title": "kvrelay cluster file",
         "description": "Each key is also a flag of `kvrelay serve` and a KVRELAY_* variable.",
-        "properties": {"version": version, **schema["properties"]},
+        "properties": {"version": version, **{name: schema["properties"][name] for name in SETTING_ORDER}},
     }
     del schema["properties"]["model"]["default"]  # `serve` has none
     return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=2) + "\n"

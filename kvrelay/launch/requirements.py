@@ -7,7 +7,7 @@ import logging
 import sys
 from dataclasses import dataclass
 
-from kvrelay.settings import ClusterSettings
+from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
 from node_runtime.hardware import cuda_driver
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kvrelay.settings import as_tuple, read_settings
 from kvrelay_common.auth import TOKEN_VARIABLE, secret_from_environment
 from kvrelay_common.credentials import Credentials, trust_in
+from kvrelay_common.settings.cluster import as_tuple, read_settings
 from kvrelay_common.tls import CA_FILE, first_name_in
 
 FilePath = str | os.PathLike[str]

@@ -1,0 +1,224 @@
+"""The settings of a whole cluster, and the messages for those that a user gets wrong."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from kvrelay_common.settings import types
+from kvrelay_common.settings.sections import (
+    AutoscalerSection,
+    EngineSection,
+    NodeSection,
+    Section,
+    ServerSection,
+)
+from kvrelay_common.settings.types import flag_of
+from kvrelay_proto.errors import StartupError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SECRET_SETTINGS = frozenset({"cluster_token", "api_key", "admin_key"})
+# The settings that a client of a running cluster uses too.
+CLIENT_SETTINGS = ("api_key", "admin_key", "ssl_ca_certs")
+# Repeated flags make a list for the first of these, and one merged table for the second.
+LIST_SETTINGS = ("api_key", "served_model_name")
+TABLE_SETTINGS = ("pools", "coordinator_resources")
+PATH_SETTINGS = ("profiler_dir", "tls_dir", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
+
+# The order in which the help and the schema list the settings.
+SETTING_ORDER = """
+    model revision load_format served_model_name prompt_nodes decode_nodes split pools ttft_slo_ms
+    itl_slo_ms autoscale autoscale_dry_run min_prompt_nodes max_prompt_nodes min_decode_nodes
+    max_decode_nodes autoscale_after_seconds autoscale_idle_seconds autoscale_pause_seconds backend device
+    dtype quantization kv_cache_dtype tensor_parallel_size prompt_tensor_parallel_size
+    decode_tensor_parallel_size block_size kv_blocks gpu_memory_utilization enforce_eager max_model_len
+    max_num_seqs max_num_batched_tokens kv_transport lease_seconds profiler_dir node_wait_seconds
+    drain_seconds stall_seconds max_restarts host port grpc_port port_range log_level log_format
+    otlp_traces_endpoint cluster_token api_key admin_key tls_dir ssl_certfile ssl_keyfile ssl_ca_certs
+    ray_address deployment detach coordinators coordinator_resources
+""".split()  # noqa: SIM905
+
+
+def as_tuple(value: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The values of one of LIST_SETTINGS."""
+    return tuple(dict.fromkeys([value] if isinstance(value, str) else value)) if value else ()
+
+
+class PoolSettings(Section):
+    """What may differ between the pools. Each key takes the place of the cluster's."""
+
+    resources: types.Resources = Field(
+        default={},
+        description="What Ray reserves for a node, besides or in place of 1 CPU and 1 GPU or NPU a rank.",
+    )
+    kv_blocks: types.Count | None = None
+    gpu_memory_utilization: types.MemoryFraction | None = None
+    enforce_eager: bool | None = None
+    max_num_seqs: types.BatchSize | None = None
+    max_num_batched_tokens: types.Count | None = None
+    kv_transport: types.Transport | None = None
+    lease_seconds: types.LeaseSeconds | None = None
+    stall_seconds: types.StallSeconds | None = None
+    port_range: types.PortRange = None
+
+
+class Pools(Section):
+    prompt: PoolSettings = PoolSettings()
+    decode: PoolSettings = PoolSettings()
+
+    def of(self, role: str) -> PoolSettings:
+        return self.prompt if role == "prompt" else self.decode
+
+
+class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSection):
+    model: str = Field(
+        default=DEFAULT_MODEL, min_length=1, description="A Hugging Face name, a folder or a preset."
+    )
+    revision: str | None = Field(default=None, description="The model's branch, tag or commit on the hub.")
+    served_model_name: types.Names = Field(
+        default=None, description="The name that requests use. Repeat it for several. Default: the model."
+    )
+    prompt_nodes: int | None = Field(
+        default=None, ge=0, le=1024, description="Default: 1 on a CPU, 0 on one GPU, half of several GPUs."
+    )
+    decode_nodes: int | None = Field(
+        default=None, ge=1, le=1024, description="Default: 1, or the GPUs that the prompt nodes leave."
+    )
+    split: Annotated[Literal["auto", "always", "never"], types.AnyCase] = Field(
+        default="auto",
+        description="Which prompts go to a prompt node: auto (by predicted cost), always or never.",
+    )
+    pools: Annotated[Pools, types.FromYaml] = Field(
+        default=Pools(), description="Settings for one pool, as in '{decode: {max_num_seqs: 128}}'."
+    )
+    ttft_slo_ms: float = Field(
+        default=2000.0, gt=0, description="The target for the time to the first token."
+    )
+    itl_slo_ms: float = Field(
+        default=100.0, gt=0, description="The target for the time between tokens. It bounds steps."
+    )
+    device: Annotated[Literal["auto", "cpu", "cuda", "npu"], types.AnyCase] = Field(
+        default="auto", description="auto, cpu, cuda or npu."
+    )
+    prompt_tensor_parallel_size: types.TensorParallelSize | None = Field(
+        default=None, description="The same for prompt nodes. Default: --tensor-parallel-size."
+    )
+    decode_tensor_parallel_size: types.TensorParallelSize | None = Field(
+        default=None, description="The same for decode nodes. Default: --tensor-parallel-size."
+    )
+    block_size: types.BlockSize = Field(
+        default=None, description="Tokens in a KV block: 16, 32, 64 or 128. Default: 16, or 128 on an NPU."
+    )
+    node_wait_seconds: float = Field(
+        default=30.0, ge=0, description="How long a request waits when no decode node is ready."
+    )
+    max_restarts: int = Field(
+        default=4,
+        ge=0,
+        description="How often in a row a node that keeps crashing is restarted before it is failed.",
+    )
+    port: int = Field(default=8000, ge=0, le=65535, description="The HTTP port. 0 takes a free one.")
+    grpc_port: int = Field(default=50051, ge=0, le=65535, description="The gRPC port. 0 takes a free one.")
+    port_range: types.PortRange = Field(
+        default=None, description="The ports that nodes take, as FIRST-LAST. Default: any."
+    )
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], types.AnyCase] = Field(
+        default="info", description="debug, info, warning or error."
+    )
+    api_key: types.Secrets = Field(
+        default=None, repr=False, description="A secret that guards inference. Repeat it for several."
+    )
+    admin_key: types.Secret = Field(
+        default=None,
+        repr=False,
+        description="A secret that guards operations. Default: a made one, if there is an API key.",
+    )
+    ssl_keyfile: types.File = Field(default=None, description="Its private key. Default: in the same file.")
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """The names that requests may use. Replies carry the first."""
+        return as_tuple(self.served_model_name or self.model)
+
+    def for_pool(self, role: str) -> ClusterSettings:
+        own = self.pools.of(role).model_dump(exclude_none=True, exclude={"resources"})
+        return self.model_copy(update=own | {"tensor_parallel_size": self.width_of(role)})
+
+    def width_of(self, role: str) -> int:
+        own = self.prompt_tensor_parallel_size if role == "prompt" else self.decode_tensor_parallel_size
+        return own or self.tensor_parallel_size
+
+    def roles_of_width(self, width: int) -> tuple[str, ...]:
+        return tuple(role for role in ("prompt", "decode") if self.width_of(role) == width)
+
+    def width_flag(self, role: str) -> str:
+        own = f"{role}_tensor_parallel_size"
+        return flag_of(own if getattr(self, own) else "tensor_parallel_size")
+
+
+class ServeSettings(ClusterSettings):
+    """With those that only `kvrelay serve` has."""
+
+    ray_address: str | None = Field(
+        default=None, min_length=1, description="Run on this Ray cluster: its head's HOST:PORT, or auto."
+    )
+    deployment: str = Field(default="kvrelay", pattern=r"^[\w.-]{1,64}$", description="Its name on Ray.")
+    detach: bool = Field(
+        default=False, description="On Ray, go on after this command ends, until `kvrelay down`."
+    )
+    coordinators: int = Field(
+        default=1, ge=1, le=64, description="How many run on Ray. Each further one takes the next ports."
+    )
+    coordinator_resources: types.Resources = Field(
+        default={},
+        description="What Ray reserves for each, as in '{CPU: 2}'. Default: a place, from the head on.",
+    )
+
+
+_Settings = TypeVar("_Settings", bound=ClusterSettings)
+
+
+def read_settings(**values: Any) -> ClusterSettings:
+    return check_settings(ClusterSettings, values)
+
+
+def check_settings(kind: type[_Settings], values: Mapping[str, Any]) -> _Settings:
+    """Checks settings as a user gave them. None means the default."""
+    try:
+        return kind(**{name: value for name, value in values.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        first, *inner = map(str, problem["loc"])
+        name = f"{'.'.join(inner)} in {flag_of(first)}" if inner else flag_of(first)
+        raise StartupError(explain(problem, name, list(kind.model_fields))) from None
+
+
+def explain(problem: ErrorDetails, name: str, top_keys: Sequence[str]) -> str:
+    """What is wrong with the setting that the user knows as `name`, with the nearest that is right."""
+    *outer, key = map(str, problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        if outer and key in (*top_keys, "nodes", "replicas"):
+            instead = key if key in top_keys else f"{outer[-1]}_nodes"
+            instead = own if (own := f"{outer[-1]}_{key}") in top_keys else instead
+            return f"{key!r} cannot be set in {'.'.join(outer)}. Set {instead} at the top."
+        if not outer and key in Pools.model_fields:
+            return f"there is no setting {key!r}. Use '{key}_nodes', or put it under 'pools'."
+        keys = (top_keys, Pools.model_fields, PoolSettings.model_fields)[len(outer)]
+        nearest = difflib.get_close_matches(key, keys, n=1, cutoff=0)[0]
+        within = f" in {'.'.join(outer)}" if outer else ""
+        return f"there is no setting {key!r}{within}. The nearest is {nearest!r}."
+    value, rule = problem["input"], problem["msg"].removeprefix("Value error, ")
+    if problem["type"] in ("model_type", "dict_type"):
+        rule = "It must hold keys and values, as in {key: value}"
+    elif problem["type"] == "literal_error":
+        choices = re.findall(r"'(.+?)'", rule)
+        meant = "cuda" if str(value).lower() == "gpu" else str(value)  # by its letters, it is nearest to npu
+        rule += "".join(f". The nearest is {each!r}" for each in difflib.get_close_matches(meant, choices, 1))
+    # A line that is indented too far may bring a secret along.
+    shown = "a table" if isinstance(value, dict) else repr(value)
+    return f"{name} is {shown}. {rule.replace('Input should', 'It must').partition(', unable')[0]}."

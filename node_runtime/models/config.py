@@ -90,7 +90,7 @@ class ModelConfig:
     max_positions: int
     saved_dtype: str | None
     end_token_ids: tuple[int, ...]
-    mixture: MoEConfig | None = None
+    moe: MoEConfig | None = None
 
     @property
     def layers(self) -> int:
@@ -98,7 +98,7 @@ class ModelConfig:
 
     @property
     def dense_layers(self) -> int:
-        return self.layers - (len(self.mixture.layers) if self.mixture else 0)
+        return self.layers - (len(self.moe.layers) if self.moe else 0)
 
 
 def is_fused(folder: Path) -> bool:
@@ -190,7 +190,7 @@ def _parse(family: str, written: dict[str, Any]) -> ModelConfig:
         max_positions=max(_size(values, "max_position_embeddings"), rope.stretched_positions),
         saved_dtype=values.get("dtype") or values.get("torch_dtype"),
         end_token_ids=(end_tokens,) if isinstance(end_tokens, int) else tuple(end_tokens or ()),
-        mixture=_mixture(family, values),
+        moe=_moe(family, values),
     )
 
 
@@ -200,21 +200,21 @@ def _size(values: dict[str, Any], key: str) -> int:
     return values[key]
 
 
-def _mixture(family: str, values: dict[str, Any]) -> MoEConfig | None:
+def _moe(family: str, values: dict[str, Any]) -> MoEConfig | None:
     count_key = "num_experts" if "num_experts" in values else "num_local_experts"
     layers = tuple(range(_size(values, "num_hidden_layers")))
     if family == "mixtral":
-        features, renormalises = _size(values, "intermediate_size"), True
+        features, renormalize = _size(values, "intermediate_size"), True
     elif family == "qwen3_moe" and values[count_key] != 0:
-        features, renormalises = _size(values, "moe_intermediate_size"), bool(values["norm_topk_prob"])
+        features, renormalize = _size(values, "moe_intermediate_size"), bool(values["norm_topk_prob"])
         step, dense = _size(values, "decoder_sparse_step"), values.get("mlp_only_layers") or ()
         layers = tuple(layer for layer in layers[step - 1 :: step] if layer not in dense)
     else:
         return None
-    experts, per_token = _size(values, count_key), _size(values, "num_experts_per_tok")
-    if per_token > experts:
-        raise ValueError(f"num_experts_per_tok is {per_token}, but {count_key} is only {experts}")
-    return MoEConfig(experts, per_token, features, renormalises, layers) if layers else None
+    experts, top_k = _size(values, count_key), _size(values, "num_experts_per_tok")
+    if top_k > experts:
+        raise ValueError(f"num_experts_per_tok is {top_k}, but {count_key} is only {experts}")
+    return MoEConfig(experts, top_k, features, renormalize, layers) if layers else None
 
 
 def _windows(family: str, values: dict[str, Any]) -> tuple[int, ...]:

@@ -36,7 +36,7 @@ class LayerKernels(Protocol):
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Takes over a weight of [output, input], and keeps it in the form that is fastest here."""
 
-    def pack_experts(self, mixture: MoEConfig, weights: ExpertWeights, use: Tensor) -> Experts:
+    def pack_experts(self, moe: MoEConfig, weights: ExpertWeights, use: Tensor) -> Experts:
         """Takes over a layer's experts. Each call adds to `use`, which is a Decoder's `expert_use`."""
 
     def add_norm(self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -53,7 +53,7 @@ class AttentionLayer:
     window: int
     qk_norm: Tensor | None = None  # [query or key, head_dim]
     rotates: bool = True  # False if queries and keys carry their positions already
-    score_scale: float | None = None  # None for 1 / sqrt(head_dim)
+    scale: float | None = None  # None for 1 / sqrt(head_dim)
     softcap: float = 0.0  # unless 0, a scaled score s becomes softcap * tanh(s / softcap)
     # For a pool in FP8: float32 [key or value, KV head]. It holds each number divided by its scale.
     kv_scales: Tensor | None = None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from node_runtime.models.checkpoint import Checkpoint
 from node_runtime.models.experts import ExpertWeights, MoEConfig
-from node_runtime.models.fp8 import Scaled
+from node_runtime.models.fp8 import Fp8Tensor
 from node_runtime.models.fp8_loading import Fp8Loader, MatrixPart
 
 _ALL = slice(None)
@@ -17,26 +17,26 @@ _ALL = slice(None)
 def read_experts(
     checkpoint: Checkpoint,
     layer: str,
-    mixture: MoEConfig,
+    moe: MoEConfig,
     hidden: int,
     features: range,
     empty: Callable[..., Tensor],
     fp8: Fp8Loader | None,
 ) -> ExpertWeights:
     """Each tensor goes straight to its place in what `empty` allocates."""
-    count, block = mixture.experts, f"{layer}.block_sparse_moe"
+    count, block = moe.num_experts, f"{layer}.block_sparse_moe"
     if f"{block}.gate.weight" not in checkpoint:
         block = f"{layer}.mlp"
     router = empty(count, hidden)
     checkpoint.read_into(router, f"{block}.gate.weight", (count, hidden), (_ALL,))
 
-    experts = [
-        _parts(checkpoint, f"{block}.experts", mixture, hidden, features, each) for each in range(count)
-    ]
+    experts = [_parts(checkpoint, f"{block}.experts", moe, hidden, features, each) for each in range(count)]
     if fp8 and all(map(fp8.covers, experts)):
         first = fp8.read([part for gate, up, _ in experts for part in (gate, up)])
         second = fp8.read([down for _, _, down in experts])
-        by_expert = (Scaled(*(each.unflatten(0, (count, -1)) for each in rows)) for rows in (first, second))
+        by_expert = (
+            Fp8Tensor(*(each.unflatten(0, (count, -1)) for each in rows)) for rows in (first, second)
+        )
         return ExpertWeights(router, *by_expert)
 
     gate_and_up, down = empty(count, 2 * len(features), hidden), empty(count, hidden, len(features))
@@ -51,12 +51,12 @@ def read_experts(
 
 
 def _parts(
-    checkpoint: Checkpoint, prefix: str, mixture: MoEConfig, hidden: int, own: range, expert: int
+    checkpoint: Checkpoint, prefix: str, moe: MoEConfig, hidden: int, own: range, expert: int
 ) -> tuple[MatrixPart, MatrixPart, MatrixPart]:
     """Where an expert's gate, up and down are."""
-    total, whole = mixture.features, range(hidden)
+    total, whole = moe.intermediate_size, range(hidden)
     if (both := f"{prefix}.gate_up_proj") in checkpoint:
-        place = (expert, mixture.experts)
+        place = (expert, moe.num_experts)
         return (
             MatrixPart(both, (2 * total, hidden), own, whole, place),
             MatrixPart(both, (2 * total, hidden), range(total + own.start, total + own.stop), whole, place),

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:  # launchers read a config, and load no torch
     from torch import Tensor
 
-    from node_runtime.models.fp8 import Scaled
+    from node_runtime.models.fp8 import Fp8Tensor
 
 
 @dataclass(frozen=True, slots=True)
 class MoEConfig:
-    experts: int
-    per_token: int
-    features: int  # of one expert
-    renormalises: bool  # whether the shares of a token's chosen experts add up to 1
+    num_experts: int
+    top_k: int
+    intermediate_size: int  # of one expert
+    renormalize: bool  # whether the shares of a token's chosen experts add up to 1
     layers: tuple[int, ...]  # the others have an ordinary MLP
 
     def activations(self, hidden_size: int, width: int) -> int:
         """How many 16-bit numbers a layer holds for each token, on one of `width` ranks."""
-        return self.per_token * (self.features // width + hidden_size) + 4 * self.experts
+        return self.top_k * (self.intermediate_size // width + hidden_size) + 4 * self.num_experts
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +29,8 @@ class ExpertWeights:
     """A layer's. Every rank has the whole router, and its own features of every expert."""
 
     router: Tensor  # [expert, hidden]
-    gate_and_up: Tensor | Scaled  # [expert, gate's features and then up's, hidden]
-    down: Tensor | Scaled  # [expert, hidden, feature]
+    gate_and_up: Tensor | Fp8Tensor  # [expert, gate's features and then up's, hidden]
+    down: Tensor | Fp8Tensor  # [expert, hidden, feature]
 
 
 class Experts(Protocol):

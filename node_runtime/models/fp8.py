@@ -10,24 +10,24 @@ import torch
 from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
-LARGEST = 448.0
+FP8_MAX = 448.0
 # Gives a row of zeros a scale whose inverse is finite.
-SMALLEST_PEAK = 1e-20
+MIN_AMAX = 1e-20
 _PIECE_ELEMENTS = 1 << 21
 
 
-class Scaled(NamedTuple):
+class Fp8Tensor(NamedTuple):
     """A matrix whose rows are `numbers` times `scales`. A row is a token, or a weight's output channel."""
 
     numbers: Tensor
     scales: Tensor
 
 
-def quantize(rows: Tensor) -> Scaled:
+def quantize(rows: Tensor) -> Fp8Tensor:
     """Each row's largest magnitude becomes FP8's largest."""
     exact = rows.float()
-    scales = exact.abs().amax(-1).clamp_(min=SMALLEST_PEAK).mul_(1 / LARGEST)
-    return Scaled((exact * scales.reciprocal()[:, None]).to(FP8), scales)
+    scales = exact.abs().amax(-1).clamp_(min=MIN_AMAX).mul_(1 / FP8_MAX)
+    return Fp8Tensor((exact * scales.reciprocal()[:, None]).to(FP8), scales)
 
 
 def row_pieces(rows: range, columns: int) -> Iterator[slice]:

@@ -6,7 +6,7 @@ import torch
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.checkpoint import Index, SafetensorsCheckpoint
-from node_runtime.models.fp8 import FP8, Scaled, row_pieces
+from node_runtime.models.fp8 import FP8, Fp8Tensor, row_pieces
 from node_runtime.models.fp8_schemes import unsupported_scheme
 
 # Both multiply the numbers, whatever the second's name suggests.
@@ -27,7 +27,7 @@ class Fp8Checkpoint(SafetensorsCheckpoint):
         for rows in row_pieces(range(len(numbers)), numbers.shape[1]):
             target[rows].copy_(numbers[rows].float().mul_(scales[rows]))
 
-    def scaled(self, name: str, shape: tuple[int, ...]) -> Scaled:
+    def scaled(self, name: str, shape: tuple[int, ...]) -> Fp8Tensor:
         """A whole matrix as it lies in its file. A scale for the tensor is repeated for each channel."""
         numbers = self.stored(name)
         if numbers.shape != shape or len(shape) != 2:
@@ -38,7 +38,7 @@ class Fp8Checkpoint(SafetensorsCheckpoint):
         scale_name = next((name + suffix for suffix in _SCALE_SUFFIXES if name + suffix in self), None)
         if scale_name is None:
             raise StartupError(f"the weights in {self._folder} lack {name}_scale. Download them again.")
-        return Scaled(numbers, saved_scales(self, scale_name, len(numbers)))
+        return Fp8Tensor(numbers, saved_scales(self, scale_name, len(numbers)))
 
 
 def saved_scales(checkpoint: SafetensorsCheckpoint, name: str, count: int) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from node_runtime.models.checkpoint import Checkpoint
 from node_runtime.models.decoder import Linear
-from node_runtime.models.fp8 import FP8, Scaled, quantize, row_pieces
+from node_runtime.models.fp8 import FP8, Fp8Tensor, quantize, row_pieces
 from node_runtime.models.fp8_checkpoint import Fp8Checkpoint
 
 
@@ -28,7 +28,7 @@ class MatrixPart(NamedTuple):
 class Fp8Loader:
     checkpoint: Checkpoint
     device: torch.device
-    pack: Callable[[Scaled, torch.Tensor | None], Linear]
+    pack: Callable[[Fp8Tensor, torch.Tensor | None], Linear]
     numbers_loaded: int = 0
 
     def covers(self, parts: Sequence[MatrixPart]) -> bool:
@@ -41,10 +41,10 @@ class Fp8Loader:
     def linear(self, parts: Sequence[MatrixPart], bias: torch.Tensor | None) -> Linear:
         return self.pack(self.read(parts), bias)
 
-    def read(self, parts: Sequence[MatrixPart]) -> Scaled:
+    def read(self, parts: Sequence[MatrixPart]) -> Fp8Tensor:
         """The parts' outputs, one after another. Each keeps its own scales."""
         outputs = sum(len(part.rows) for part in parts)
-        fused = Scaled(
+        fused = Fp8Tensor(
             torch.empty(outputs, len(parts[0].columns), dtype=FP8, device=self.device),
             torch.empty(outputs, dtype=torch.float32, device=self.device),
         )
@@ -58,11 +58,11 @@ class Fp8Loader:
         self.numbers_loaded += fused.numbers.numel()
         return fused
 
-    def _read(self, part: MatrixPart, rows: slice) -> Scaled:
+    def _read(self, part: MatrixPart, rows: slice) -> Fp8Tensor:
         """Whole rows, so that a weight has the same numbers however many ranks share it."""
         if isinstance(self.checkpoint, Fp8Checkpoint):
             numbers, scales = self.checkpoint.scaled(part.name, part.shape)
-            return Scaled(numbers[rows], scales[rows])
+            return Fp8Tensor(numbers[rows], scales[rows])
         exact = torch.empty(rows.stop - rows.start, part.shape[1], dtype=torch.float32, device=self.device)
         if part.stacked:
             which, count = part.stacked

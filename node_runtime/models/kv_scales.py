@@ -6,7 +6,7 @@ import torch
 
 from node_runtime.models.checkpoint import Checkpoint, SafetensorsCheckpoint
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.fp8 import LARGEST, SMALLEST_PEAK
+from node_runtime.models.fp8 import FP8_MAX, MIN_AMAX
 from node_runtime.models.fp8_checkpoint import saved_scales
 
 # Where quantisers have put the scale of keys ("k") or values ("v"), under a layer's attention.
@@ -21,9 +21,9 @@ def kv_scales(config: ModelConfig, checkpoint: Checkpoint, device: torch.device)
             for name in (f"{layer}.self_attn.{pattern.format(kind)}" for pattern in _SAVED_NAMES):
                 if name in checkpoint and (saved := saved_scales(checkpoint, name, config.kv_heads)).all():
                     return saved
-        bounds = _bounds(config, checkpoint, device, layer, kind).cpu().nan_to_num(LARGEST)
+        bounds = _bounds(config, checkpoint, device, layer, kind).cpu().nan_to_num(FP8_MAX)
         # A power of two comes out the same wherever the sums behind it were rounded.
-        return (bounds.clamp(min=SMALLEST_PEAK) / LARGEST).log2().ceil().exp2().float()
+        return (bounds.clamp(min=MIN_AMAX) / FP8_MAX).log2().ceil().exp2().float()
 
     layers = (f"model.layers.{index}" for index in range(config.layers))
     return torch.stack([torch.stack([scales(layer, kind) for kind in "kv"]) for layer in layers])

@@ -22,8 +22,8 @@ def weight_bytes(config: ModelConfig, shard: Shard, dtype: torch.dtype, fp8: boo
     """The size of a rank's matrices. Norms, biases and scales are too small to count."""
     heads = 2 * (len(shard.query_heads) + len(shard.kv_heads))
     rows = config.layers * heads * config.head_dim + config.dense_layers * 3 * len(shard.intermediate)
-    if mixture := config.mixture:
-        rows += len(mixture.layers) * mixture.experts * (3 * len(shard.expert_features) + 1)
+    if moe := config.moe:
+        rows += len(moe.layers) * moe.num_experts * (3 * len(shard.expert_intermediate) + 1)
     vocabulary_rows = len(shard.vocabulary(config.vocab_size)) * (1 if config.tied_embeddings else 2)
     return (rows * (1 if fp8 else dtype.itemsize) + vocabulary_rows * dtype.itemsize) * config.hidden_size
 
@@ -69,7 +69,7 @@ class DecoderLoader:
             embeddings=embeddings,
             rope_table=config.rope.table(config.head_dim, positions).to(self.device),
             layers=layers,
-            expert_use=expert_use if config.mixture else None,
+            expert_use=expert_use if config.moe else None,
             final_norm=self._whole("model.norm.weight", config.hidden_size),
             head=self.kernels.pack_linear(head, None),
         )
@@ -100,17 +100,17 @@ class DecoderLoader:
             attention_output=self._divided_inputs(output, config.output_bias),
             mlp_norm=self._whole(f"{prefix}.post_attention_layernorm.weight", config.hidden_size),
         )
-        if (mixture := config.mixture) and index in mixture.layers:
+        if (moe := config.moe) and index in moe.layers:
             weights = read_experts(
                 self.checkpoint,
                 prefix,
-                mixture,
+                moe,
                 config.hidden_size,
-                shard.expert_features,
+                shard.expert_intermediate,
                 self._empty,
                 self.fp8,
             )
-            return ExpertLayer(**shared, experts=self.kernels.pack_experts(mixture, weights, expert_use))
+            return ExpertLayer(**shared, experts=self.kernels.pack_experts(moe, weights, expert_use))
         return Layer(
             **shared,
             gate_and_up=self._divided_outputs([by_features("gate"), by_features("up")], config.mlp_bias),

@@ -15,7 +15,7 @@ class Shard:
     query_heads: range
     kv_heads: range  # ranks repeat a head when there are fewer heads than ranks
     intermediate: range
-    expert_features: range = range(0)
+    expert_intermediate: range = range(0)
 
     def vocabulary(self, size: int) -> range:
         """The tokens whose embeddings and scores it has. The ranks' shares need not be equal."""
@@ -34,12 +34,12 @@ class Shard:
             return range(first, first + max(1, total // width))
 
         heads = share(config.query_heads), share(config.kv_heads)
-        expert_features = share(config.mixture.features) if config.mixture else range(0)
-        return cls(rank, width, *heads, share(config.intermediate_size), expert_features)
+        expert_intermediate = share(config.moe.intermediate_size) if config.moe else range(0)
+        return cls(rank, width, *heads, share(config.intermediate_size), expert_intermediate)
 
 
 def _divides(config: ModelConfig, width: int) -> bool:
     kv_heads_fit = config.kv_heads % width == 0 or width % config.kv_heads == 0
     mlp_fits = not config.dense_layers or config.intermediate_size % width == 0
-    experts_fit = not config.mixture or config.mixture.features % width == 0
+    experts_fit = not config.moe or config.moe.intermediate_size % width == 0
     return kv_heads_fit and config.query_heads % width == 0 and mlp_fits and experts_fit

@@ -12,8 +12,8 @@ import torch
 
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.decoder import LayerKernels, Linear, Model
-from node_runtime.models.fp8 import Scaled
-from node_runtime.platforms.batch import ForwardBatch, SlotTables
+from node_runtime.models.forward_batch import ForwardBatch, SlotTables
+from node_runtime.models.fp8 import Fp8Tensor
 from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 
 
@@ -64,7 +64,7 @@ class Device(ABC):
         """Why neither weights nor the pool can be in FP8 here, or None if both can."""
         return "this kind of device has no FP8 kernels"
 
-    def pack_fp8(self, weight: Scaled, bias: torch.Tensor | None) -> Linear:
+    def pack_fp8(self, weight: Fp8Tensor, bias: torch.Tensor | None) -> Linear:
         """A product that quantises each token of its input. Only for a device without an obstacle."""
         raise NotImplementedError
 
@@ -72,7 +72,7 @@ class Device(ABC):
     def default_dtype(self, saved_dtype: str | None) -> str: ...
 
     @abstractmethod
-    def bind(self, decoder: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+    def bind(self, model: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
         """`pool` has the axes of `page_order`."""
 
     # Queueing work. Nothing here waits for the device.
@@ -102,18 +102,20 @@ class Device(ABC):
     # Memory, in bytes.
 
     @abstractmethod
-    def room_for_weights(self) -> int: ...
+    def memory_for_weights(self) -> int: ...
 
     @abstractmethod
-    def room_for_kv(self, decoder: Model, weights: int, max_tokens: int, rehearse: Callable[[], None]) -> int:
-        """The largest pool that fits beside all else. `rehearse` runs the most demanding step."""
+    def memory_for_kv(
+        self, model: Model, weights: int, max_tokens: int, run_largest_step: Callable[[], None]
+    ) -> int:
+        """The largest pool that fits beside all else. `run_largest_step` runs the most demanding step."""
 
     @abstractmethod
     def default_pool_bytes(self, room: int, context_bytes: int, max_num_seqs: int) -> int:
         """`context_bytes` hold one sequence of the greatest length."""
 
     @abstractmethod
-    def finish_start(self, rehearse: Callable[[], None]) -> None:
+    def finish_start(self, run_largest_step: Callable[[], None]) -> None:
         """Takes now whatever memory serving will need."""
 
     def watch_memory(self) -> Callable[[], int]:

@@ -15,7 +15,7 @@ from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOut
 from node_runtime.step_costs.fit import StepFit
 from node_runtime.step_costs.hardware import Hardware
 from node_runtime.worker.model_runner import ModelRunner
-from node_runtime.worker.pending import PendingStep
+from node_runtime.worker.pending_step import PendingStep
 
 _CURVE_TOKENS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1152, 1280, 2048, 4096, 8192)
 _HOST_CURVE_TOKENS = (1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192)
@@ -58,7 +58,7 @@ def _first_guess(runner: ModelRunner, hardware: Hardware, weights: int, seconds:
     """From one token's step, which reads the weights and does little else."""
     layout, largest = runner.layout, max(2, runner.max_num_batched_tokens)
     points, ridge = (_CURVE_TOKENS, 250) if hardware.is_accelerator else (_HOST_CURVE_TOKENS, 20)
-    share = runner.mixture.per_token / runner.mixture.experts if runner.mixture else 0.0
+    share = runner.moe.top_k / runner.moe.num_experts if runner.moe else 0.0
     early = _MIXTURE_CURVE_TOKENS if share else ()
     sizes = (*sorted({size for size in (*points, *early) if size < largest}), largest)
     token_bytes = block_bytes(layout) / layout.block_size

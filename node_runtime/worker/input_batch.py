@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from node_runtime.models.forward_batch import SlotTables
 from node_runtime.platforms.base import Device
-from node_runtime.platforms.batch import SlotTables
 from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SlotLoad
 from node_runtime.worker.sampling.sampler import Sampler
 
 
-class Slots:
+class InputBatch:
     def __init__(self, device: Device, count: int, max_len: int, block_size: int, vocab_size: int) -> None:
         self._device = device
         blocks = np.zeros((count, math.ceil(max_len / block_size)), np.int32)

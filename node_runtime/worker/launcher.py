@@ -7,17 +7,17 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from node_runtime.models.forward_batch import ForwardBatch
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.platforms.batch import ForwardBatch
 from node_runtime.platforms.sampling import LOGPROB_CHUNK_ROWS
 from node_runtime.scheduler.output import SchedulerOutput
-from node_runtime.worker.input_batch import Slots
-from node_runtime.worker.pending import PendingStep, StepOutputs
+from node_runtime.worker.input_batch import InputBatch
+from node_runtime.worker.pending_step import PendingStep, StepOutputs
 from node_runtime.worker.sampling.logprobs import PendingLogprobs
 
 
 class StepLauncher:
-    def __init__(self, device: Device, forward: ForwardPass, pool: torch.Tensor, slots: Slots) -> None:
+    def __init__(self, device: Device, forward: ForwardPass, pool: torch.Tensor, slots: InputBatch) -> None:
         self._device = device
         self._forward = forward
         self._pool = pool

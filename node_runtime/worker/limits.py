@@ -49,7 +49,7 @@ def longest_sequence(settings: EngineSettings, config: ModelConfig) -> int:
 
 
 def check_weights_fit(device: Device, weights: int) -> None:
-    if weights > (room := device.room_for_weights()):
+    if weights > (room := device.memory_for_weights()):
         raise StartupError(
             f"too little memory: the weights take {_in_units(weights)}, and this node may use "
             f"{_in_units(room)} of {device.torch_device}. {device.memory_advice}"

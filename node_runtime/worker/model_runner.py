@@ -17,21 +17,21 @@ from node_runtime.grammar.mask_pool import Vocabulary
 from node_runtime.kv_transfer.transports import allocate_region
 from node_runtime.models.config import ModelConfig, is_fused, read_config
 from node_runtime.models.transformers.architecture import read_architecture
-from node_runtime.models.transformers.decoder import GenericDecoder
 from node_runtime.models.transformers.loading import refusing_on_failure
+from node_runtime.models.transformers.model import TransformersModel
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.selection import open_device
 from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
 from node_runtime.settings import EngineSettings
 from node_runtime.worker import limits
-from node_runtime.worker.input_batch import Slots
+from node_runtime.worker.input_batch import InputBatch
 from node_runtime.worker.launcher import StepLauncher
 from node_runtime.worker.model_loader import ModelLoader
-from node_runtime.worker.pending import PendingStep
+from node_runtime.worker.pending_step import PendingStep
 from node_runtime.worker.precision import check_fp8_pool, use_fp8_pool
 from node_runtime.worker.rank_launchers import step_launcher
 from node_runtime.worker.self_check import SelfCheck
-from node_runtime.worker.warmup import rehearsal_plan
+from node_runtime.worker.warmup import dummy_step
 
 _SELF_CHECK_BLOCKS = 4
 _PROBE_CANDIDATES = 4
@@ -71,7 +71,7 @@ class ModelRunner:
             )
 
         self.vocab_size = config.vocab_size
-        self.mixture = config.mixture
+        self.moe = config.moe
         self.device_name = str(device.torch_device)
         self.pipeline_depth = device.pipeline_depth
         self.max_num_seqs = settings.max_num_seqs or device.default_max_num_seqs
@@ -94,7 +94,7 @@ class ModelRunner:
 
     @property
     def layers_run(self) -> int:
-        return self._decoder.layers_run
+        return self.model.layers_run
 
     def memory_use(self) -> MemoryUse:
         return MemoryUse(
@@ -107,9 +107,9 @@ class ModelRunner:
 
     def expert_use(self) -> ExpertUse | None:
         """Any thread may ask. The read is not on the steps' stream, so neither waits for the other."""
-        if self._decoder.expert_use is None:
+        if self.model.expert_use is None:
             return None
-        layers_run, experts_read = self._decoder.expert_use.tolist()
+        layers_run, experts_read = self.model.expert_use.tolist()
         return ExpertUse(layers_run=layers_run, experts_read=experts_read)
 
     def _load(self, folder: Path, config: ModelConfig, progress: Callable[[str], None]) -> None:
@@ -117,19 +117,19 @@ class ModelRunner:
         loader = ModelLoader(settings, device, config, progress)
         with device.step():
             peak = device.watch_memory()
-            self._decoder, self.layout, self._weight_bytes = (
+            self.model, self.layout, self._weight_bytes = (
                 loader.generic(self._generic)
                 if self._generic
                 else loader.fused(folder, self.max_model_len, self._ranks)
             )
             self._loading_peak = peak()
-            self._slots = Slots(
+            self._slots = InputBatch(
                 device, self.max_num_seqs, self.max_model_len, settings.block_size, self.vocab_size
             )
-        if isinstance(self._decoder, GenericDecoder) and settings.kv_cache_dtype == "fp8":
-            self._narrow_generic_pool(self._decoder, progress)
+        if isinstance(self.model, TransformersModel) and settings.kv_cache_dtype == "fp8":
+            self._narrow_generic_pool(self.model, progress)
 
-    def _narrow_generic_pool(self, decoder: GenericDecoder, progress: Callable[[str], None]) -> None:
+    def _narrow_generic_pool(self, decoder: TransformersModel, progress: Callable[[str], None]) -> None:
         """The self-check comes first, on a pool of its own, since FP8's rounding would hide a fault."""
         device, layout = self._device, self.layout
         with device.step():
@@ -142,18 +142,18 @@ class ModelRunner:
             use_fp8_pool(decoder, layout, torch.ones(layout.layers, 2, layout.kv_heads))
 
     def _self_check(self, forward: ForwardPass, blocks: int, progress: Callable[[str], None]) -> None:
-        if self._generic and isinstance(self._decoder, GenericDecoder):
+        if self._generic and isinstance(self.model, TransformersModel):
             progress("comparing with transformers")
             sizes = (self.layout.block_size, blocks, self.max_num_batched_tokens, self.max_model_len)
             with refusing_on_failure(self._generic):
-                if reason := SelfCheck(self._device, forward, self._slots, *sizes).obstacle(self._decoder):
+                if reason := SelfCheck(self._device, forward, self._slots, *sizes).obstacle(self.model):
                     raise self._generic.refusal(reason)
 
     def _allocate_pool(self, progress: Callable[[str], None]) -> None:
         device, one_block = self._device, block_bytes(self.layout)
         progress("measuring memory")
-        room = device.room_for_kv(
-            self._decoder, self._weight_bytes, self.max_num_batched_tokens, self._rehearse_without_pool
+        room = device.memory_for_kv(
+            self.model, self._weight_bytes, self.max_num_batched_tokens, self._rehearse_without_pool
         )
         room -= device.spare_blocks * one_block
         self.num_blocks = limits.count_blocks(
@@ -171,7 +171,7 @@ class ModelRunner:
         progress("warming up")
         pool = self._as_pool(self.region.bytes)
         with device.step():
-            forward = device.bind(self._decoder, pool, self._slots.tables, self.max_num_batched_tokens)
+            forward = device.bind(self.model, pool, self._slots.tables, self.max_num_batched_tokens)
             forward.prepare(progress)
         if not self.layout.kv_scales:
             self._self_check(forward, self.num_blocks, progress)
@@ -214,7 +214,7 @@ class ModelRunner:
         with device.step():
             size = (blocks + device.spare_blocks) * block_bytes(self.layout)
             pool = self._as_pool(torch.zeros(size, dtype=torch.uint8, device=device.torch_device))
-            forward = device.bind(self._decoder, pool, self._slots.tables, tokens)
+            forward = device.bind(self.model, pool, self._slots.tables, tokens)
         self._rehearse_largest(step_launcher(self._ranks, device, forward, pool, self._slots), blocks)
 
     def _rehearse_largest(self, launcher: StepLauncher, blocks: int) -> None:
@@ -222,7 +222,7 @@ class ModelRunner:
 
     def _rehearse(self, launcher: StepLauncher, blocks: int, tokens: int, samples: int) -> None:
         own_blocks = blocks if self._device.writes_each_place_once else 0
-        plan = rehearsal_plan(tokens, samples, self.max_model_len, self.layout.block_size, own_blocks)
+        plan = dummy_step(tokens, samples, self.max_model_len, self.layout.block_size, own_blocks)
         launcher.launch(plan).result()
 
     def _as_pool(self, memory: torch.Tensor) -> torch.Tensor:

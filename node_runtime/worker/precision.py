@@ -18,7 +18,7 @@ from node_runtime.models.fp8_checkpoint import Fp8Checkpoint
 from node_runtime.models.fp8_loading import Fp8Loader
 from node_runtime.models.fp8_schemes import declares_fp8
 from node_runtime.models.kv_scales import kv_scales
-from node_runtime.models.transformers.decoder import GenericDecoder
+from node_runtime.models.transformers.model import TransformersModel
 from node_runtime.platforms.base import Device
 from node_runtime.settings import EngineSettings
 
@@ -54,7 +54,7 @@ class Precision:
             use_fp8_pool(decoder, layout, self._kv_scales)
 
 
-def use_fp8_pool(decoder: Decoder | GenericDecoder, layout: KvLayout, scales: torch.Tensor) -> None:
+def use_fp8_pool(decoder: Decoder | TransformersModel, layout: KvLayout, scales: torch.Tensor) -> None:
     """The layout gets the scales of all the model's heads, and each layer those of this rank's."""
     layout.version, layout.compute_dtype, layout.dtype = FP8_LAYOUT_VERSION, layout.dtype, FP8_DTYPE
     layout.kv_scales = scales.numpy().astype("<f4").tobytes()

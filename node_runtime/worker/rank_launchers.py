@@ -10,17 +10,17 @@ import numpy as np
 import torch
 
 from node_runtime.distributed.group import RankGroup
+from node_runtime.models.forward_batch import ForwardBatch
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.platforms.batch import ForwardBatch
 from node_runtime.scheduler.output import SchedulerOutput
-from node_runtime.worker.input_batch import Slots
+from node_runtime.worker.input_batch import InputBatch
 from node_runtime.worker.launcher import StepLauncher
-from node_runtime.worker.pending import PendingStep, StepOutputs
+from node_runtime.worker.pending_step import PendingStep, StepOutputs
 
 
 class _RankLauncher(StepLauncher):
     def __init__(
-        self, ranks: RankGroup, device: Device, forward: ForwardPass, pool: torch.Tensor, slots: Slots
+        self, ranks: RankGroup, device: Device, forward: ForwardPass, pool: torch.Tensor, slots: InputBatch
     ) -> None:
         super().__init__(device, forward, pool, slots)
         self._ranks = ranks
@@ -55,7 +55,7 @@ class _FollowingLauncher(_RankLauncher):
 
 
 def step_launcher(
-    ranks: RankGroup | None, device: Device, forward: ForwardPass, pool: torch.Tensor, slots: Slots
+    ranks: RankGroup | None, device: Device, forward: ForwardPass, pool: torch.Tensor, slots: InputBatch
 ) -> StepLauncher:
     if not ranks:
         return StepLauncher(device, forward, pool, slots)

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from node_runtime.models.transformers.decoder import GenericDecoder
+from node_runtime.models.forward_batch import ForwardBatch
+from node_runtime.models.transformers.model import TransformersModel
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.platforms.batch import ForwardBatch
 from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SlotLoad
-from node_runtime.worker.input_batch import Slots
+from node_runtime.worker.input_batch import InputBatch
 
 _SEQUENCES = 2
 _LENGTH = 20
@@ -35,13 +35,13 @@ _QUANTILE = 0.75
 class SelfCheck:
     device: Device
     forward: ForwardPass
-    slots: Slots
+    slots: InputBatch
     block_size: int
     blocks: int
     max_tokens: int
     max_len: int
 
-    def obstacle(self, decoder: GenericDecoder) -> str | None:
+    def obstacle(self, decoder: TransformersModel) -> str | None:
         """Why the model cannot be served, if it cannot."""
         count = min(_SEQUENCES, len(self.slots.specs), self.blocks)
         length = min(_LENGTH, self.max_len, self.blocks // count * self.block_size)
@@ -74,13 +74,13 @@ class SelfCheck:
                 self.slots.load(SlotLoad(slot, prompt, length, SamplingSpec(), choice=0))
                 blocks = range(slot, count * -(-length // self.block_size), count)
                 self.slots.write_blocks([BlockWrite(slot, 0, list(blocks))])
-        scores, places = [], []
+        pieces, places = [], []
         for batch in self._batches(count, length):
             with self.device.step():
                 logits = self.forward.logits(self.forward.run(batch), np.arange(batch.size))
-                scores.append(logits[: batch.size].cpu())
+                pieces.append(logits[: batch.size].cpu())
             places.append(batch.token_slots * length + batch.positions)
-        return torch.cat(scores)[np.concatenate(places).argsort()]
+        return torch.cat(pieces)[np.concatenate(places).argsort()]
 
     def _batches(self, count: int, length: int) -> Iterator[ForwardBatch]:
         done, chunks = [0] * count, itertools.cycle(_CHUNKS)
@@ -95,9 +95,9 @@ class SelfCheck:
             yield ForwardBatch(slots, starts, sizes)
 
 
-def _distance(scores: Tensor, reference: Tensor) -> float:
+def _distance(logits: Tensor, reference: Tensor) -> float:
     """Relative to the spread of a token's scores, since adding to all of them changes nothing."""
-    scores, reference = (each.float() - each.float().mean(-1, keepdim=True) for each in (scores, reference))
+    logits, reference = (each.float() - each.float().mean(-1, keepdim=True) for each in (logits, reference))
     return float(
-        ((scores - reference).norm(dim=-1) / reference.norm(dim=-1).clamp(1e-30)).quantile(_QUANTILE)
+        ((logits - reference).norm(dim=-1) / reference.norm(dim=-1).clamp(1e-30)).quantile(_QUANTILE)
     )

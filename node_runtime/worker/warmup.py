@@ -19,7 +19,7 @@ _EVERY_OPTION = SamplingSpec(
 )
 
 
-def rehearsal_plan(
+def dummy_step(
     tokens: int, samples: int, max_len: int, block_size: int, own_blocks: int = 0
 ) -> SchedulerOutput:
     """Computes and scores up to `tokens` tokens in `samples` slots.

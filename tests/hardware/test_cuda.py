@@ -24,7 +24,7 @@ from tests.support.kernels.sampling_rig import SamplingRig, random_logits
 from tests.support.kernels.triton_cases import TritonCases
 from tests.support.model_variants import assert_logits_match, variant
 from tests.support.reference import greedy_tokens
-from tests.support.runner_driver import Answer, generate, poison_pool, random_prompt
+from tests.support.runner_driver import Request, generate, poison_pool, random_prompt
 from tests.support.tiny_models import tiny_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -56,7 +56,7 @@ class TestCompiled(TritonCases):
 @pytest.mark.parametrize("enforce_eager", [False, True])
 def test_float32_gives_the_greedy_tokens_of_transformers(enforce_eager):
     folder = variant("llama3 rope")
-    answers = [Answer(random_prompt(length), 20) for length in (1, 15, 16, 17, 200, 1500)]
+    answers = [Request(random_prompt(length), 20) for length in (1, 15, 16, 17, 200, 1500)]
     generate(cuda_runner(folder, enforce_eager=enforce_eager), answers)
     assert_logits_match(folder, answers, tolerance=2e-3)
     for answer in answers:
@@ -66,7 +66,7 @@ def test_float32_gives_the_greedy_tokens_of_transformers(enforce_eager):
 @pytest.mark.parametrize("family", ["mistral", "qwen3"])
 def test_bfloat16_logits_are_close(family):
     folder = tiny_model(family, head_dim=128)
-    answers = [Answer(random_prompt(length), 4) for length in (5, 130, 700)]
+    answers = [Request(random_prompt(length), 4) for length in (5, 130, 700)]
     generate(cuda_runner(folder, dtype="auto"), answers, chunk=300)
     assert_logits_match(folder, answers, tolerance=0.8)
 
@@ -74,7 +74,7 @@ def test_bfloat16_logits_are_close(family):
 def test_seeded_answers_launched_ahead_equal_those_of_the_cpu(runner):
     def answers():
         specs = [dataclasses.replace(SAMPLED, seed=seed, logprobs=3, prompt_logprobs=2) for seed in range(80)]
-        return [Answer(random_prompt(2 + 3 * spec.seed), 5 + spec.seed % 9, spec) for spec in specs]
+        return [Request(random_prompt(2 + 3 * spec.seed), 5 + spec.seed % 9, spec) for spec in specs]
 
     on_cpu = generate(ModelRunner(tiny_model(), CPU), answers())
     for answer, expected in zip(generate(runner, answers(), chunk=150), on_cpu, strict=True):
@@ -105,7 +105,7 @@ def test_a_grammar_waits_for_the_token_launched_before(runner):
         temperature=1.0, grammar="start: /(ab|cd){3}[0-9]{20}/", stop_token_ids=frozenset({2})
     )
     on_cpu, on_cuda = (
-        generate(each, [Answer(random_prompt(9), 15, spec)])[0].tokens
+        generate(each, [Request(random_prompt(9), 15, spec)])[0].tokens
         for each in (ModelRunner(tiny_model(), CPU), runner)
     )
     assert on_cuda == on_cpu
@@ -152,7 +152,7 @@ def test_nothing_is_compiled_or_allocated_while_serving(monkeypatch):
     for count, longest in [(1, 2), (3, 40), (17, 2000), (150, 4), (100, 300)]:
         lengths = [choices.randint(1, longest) for _ in range(count)]
         generate(
-            runner, [Answer(random_prompt(each), 1 + each % 7, choices.choice(specs)) for each in lengths]
+            runner, [Request(random_prompt(each), 1 + each % 7, choices.choice(specs)) for each in lengths]
         )
     assert compiled == []
     assert runner.memory_use().held <= held
@@ -191,5 +191,5 @@ def test_a_pool_that_does_not_fit_is_refused():
 
 def test_dummy_weights_equal_those_of_the_cpu():
     runners = [ModelRunner(tiny_model(), each.replace(load_format="dummy")) for each in (CPU, CUDA)]
-    on_cpu, on_cuda = (generate(each, [Answer(random_prompt(30), 1)])[0].logits[0] for each in runners)
+    on_cpu, on_cuda = (generate(each, [Request(random_prompt(30), 1)])[0].logits[0] for each in runners)
     torch.testing.assert_close(on_cuda, on_cpu, atol=5e-4, rtol=0)

@@ -15,7 +15,7 @@ from node_runtime.platforms.selection import open_device
 from tests.hardware.test_cuda import CUDA, cuda_runner
 from tests.support.kernels.expert_cases import ExpertCases, plain_mixture, random_experts
 from tests.support.model_variants import assert_logits_match
-from tests.support.runner_driver import Answer, generate, random_prompt
+from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.tiny_mixtures import tiny_mixture
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -31,7 +31,7 @@ def test_graphs_give_the_logits_of_transformers_and_compile_nothing(monkeypatch)
     folder, compiled = tiny_mixture("qwen3-moe with dense layers"), []
     runner = cuda_runner(folder, max_num_seqs=16, max_num_batched_tokens=128)
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: compiled.append(kernel))
-    answers = generate(runner, [Answer(random_prompt(length), 6) for length in (1, 15, 17, 40, 300)])
+    answers = generate(runner, [Request(random_prompt(length), 6) for length in (1, 15, 17, 40, 300)])
     assert compiled == []
     assert_logits_match(folder, answers, tolerance=2e-3)
 
@@ -40,10 +40,10 @@ def test_graphs_give_the_logits_of_transformers_and_compile_nothing(monkeypatch)
 def test_every_tiling_is_right_repeatable_and_never_waits_for_the_device(tokens):
     from node_runtime.platforms.cuda.experts import TritonExperts
 
-    mixture = MoEConfig(128, 8, 768, renormalises=True, layers=(0,))
-    weights, use = random_experts(mixture, 2048, torch.bfloat16), torch.zeros(2, dtype=torch.int64).cuda()
+    moe = MoEConfig(128, 8, 768, renormalize=True, layers=(0,))
+    weights, use = random_experts(moe, 2048, torch.bfloat16), torch.zeros(2, dtype=torch.int64).cuda()
     states = torch.randn(tokens, 2048, generator=torch.Generator().manual_seed(0)).cuda().bfloat16()
-    experts = TritonExperts(mixture, weights, use)
+    experts = TritonExperts(moe, weights, use)
     first = experts(states, None)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -51,7 +51,7 @@ def test_every_tiling_is_right_repeatable_and_never_waits_for_the_device(tokens)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(first, again)
-    expected, shares = plain_mixture(mixture, weights, states)
+    expected, shares = plain_mixture(moe, weights, states)
     errors = (first - expected).norm(dim=1) / expected.norm(dim=1)
     assert (errors > 0.01).sum() <= tokens // 1000  # a near-tie in float32 can go either way
     assert use.tolist() == [2, 2 * int(shares.any(0).sum())]

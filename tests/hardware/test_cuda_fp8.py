@@ -9,8 +9,8 @@ from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.errors import StartupError
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
-from tests.support.kernels.fp8_cases import Fp8Cases, compare_products
-from tests.support.runner_driver import Answer, generate, random_prompt
+from tests.support.kernels.fp8_cases import Fp8Cases, compare_gemms
+from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.tiny_models import tiny_model
 
 pytestmark = pytest.mark.skipif(
@@ -27,7 +27,7 @@ class TestCompiled(Fp8Cases):
 
 @pytest.mark.parametrize("tokens", [1, 20, 48, 300])
 def test_bfloat16_products_match_the_cpu(tokens):
-    compare_products("cuda", tokens, 1024, 4096, torch.bfloat16, tolerance=8e-3)
+    compare_gemms("cuda", tokens, 1024, 4096, torch.bfloat16, tolerance=8e-3)
 
 
 def test_an_8b_model_loads_within_its_weights_and_compiles_nothing_later(monkeypatch):
@@ -50,7 +50,7 @@ def test_an_8b_model_loads_within_its_weights_and_compiles_nothing_later(monkeyp
     assert use.weights == 32 * 218_103_808 + 2 * 2 * 128_256 * 4096
     assert 0.95 * use.weights < use.loading_peak <= 1.15 * use.weights
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook))
-    answers = generate(runner, [Answer(random_prompt(1 + 5 * count), count) for count in range(1, 25)])
+    answers = generate(runner, [Request(random_prompt(1 + 5 * count), count) for count in range(1, 25)])
     assert all(row.isfinite().all() for answer in answers for row in answer.logits)
     assert not compiled
 

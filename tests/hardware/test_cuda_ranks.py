@@ -11,7 +11,7 @@ from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.doctor_command import doctor
 from tests.support.reference import greedy_tokens
-from tests.support.runner_driver import Answer, generate, random_prompt
+from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.tiny_models import tiny_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -31,7 +31,7 @@ def test_graphs_capture_the_sums_of_nccl():
     with tempfile.TemporaryFile() as rendezvous:
         runner = ModelRunner(folder, settings, ranks=Counting(settings, rendezvous.fileno()))
     assert torch.distributed.get_backend() == "nccl" and any(sums)
-    for answer in generate(runner, [Answer(random_prompt(length), 12) for length in (5, 40)]):
+    for answer in generate(runner, [Request(random_prompt(length), 12) for length in (5, 40)]):
         assert answer.tokens == greedy_tokens(folder, answer.prompt, 12)
     del runner  # NCCL waits for the graphs that use it to go
     gc.collect()

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from tests.support.reference import all_logits
-from tests.support.runner_driver import Answer
+from tests.support.runner_driver import Request
 from tests.support.tiny_models import tiny_model
 
 _TRAINED = {"original_max_position_embeddings": 64}
@@ -70,7 +70,7 @@ def variant(name: str) -> Path:
     return tiny_model(family, **overrides)
 
 
-def assert_logits_match(folder: Path, answers: list[Answer], tolerance: float = 5e-4) -> None:
+def assert_logits_match(folder: Path, answers: list[Request], tolerance: float = 5e-4) -> None:
     for answer in answers:
         expected = all_logits(folder, [*answer.prompt, *answer.tokens[:-1]])[len(answer.prompt) - 1 :]
         logits = torch.stack(answer.logits)

@@ -24,7 +24,7 @@ def random_prompt(length: int, seed: int = 0, vocab_size: int = 512) -> list[int
 
 
 @dataclass
-class Answer:
+class Request:
     prompt: Sequence[int]
     count: int
     sampling: SamplingSpec = WITH_LOGITS
@@ -62,7 +62,7 @@ def poison_pool(runner: ModelRunner) -> None:
         torch.cuda.synchronize()
 
 
-def generate(runner: ModelRunner, answers: list[Answer], chunk: int | None = None) -> list[Answer]:
+def generate(runner: ModelRunner, answers: list[Request], chunk: int | None = None) -> list[Request]:
     """Runs the answers together, in scattered blocks, launching as far ahead as the runner allows."""
     free_blocks = random.Random(0).sample(range(runner.num_blocks), runner.num_blocks)
     free_slots = list(range(runner.max_num_seqs))

@@ -51,7 +51,7 @@ async def run(stage: Harness, on_gpu: bool) -> list[Figure]:
 
 def read_mixture_config(folder: Path) -> ModelConfig:
     config = read_config(folder) if is_fused(folder) else None
-    if config is None or config.mixture is None:
+    if config is None or config.moe is None:
         raise BenchError("the experts suite needs a Mixtral or Qwen3-MoE model, such as qwen3-30b-a3b.")
     return config
 
@@ -93,17 +93,17 @@ async def decode(client: GrpcClient, prompt: int, output: int) -> Decoding:
 def figures(decoding: Decoding, config: ModelConfig, device: str) -> list[Figure]:
     """Call it when the node has gone, because the copy needs the device to itself."""
     bytes_a_second = copy_rate(torch.device(device))
-    mixture, layout = config.mixture, decoding.layout
-    assert mixture is not None
+    moe, layout = config.moe, decoding.layout
+    assert moe is not None
     itemsize = getattr(torch, layout.compute_dtype or layout.dtype).itemsize
     # One expert in each layer.
-    one_expert = len(mixture.layers) * 3 * mixture.features * config.hidden_size
+    one_expert = len(moe.layers) * 3 * moe.intermediate_size * config.hidden_size
     one_expert *= 1 if layout.quantization else itemsize
     unread_embeddings = 0 if config.tied_embeddings else config.vocab_size * config.hidden_size * itemsize
     attended = sum(min(window or decoding.context, decoding.context) for window in config.windows)
     step_bytes = {
         "expert_bytes": round(decoding.experts_a_layer * one_expert),
-        "other_weight_bytes": decoding.memory.weights - mixture.experts * one_expert - unread_embeddings,
+        "other_weight_bytes": decoding.memory.weights - moe.num_experts * one_expert - unread_embeddings,
         "kv_bytes": round(BATCH * attended * block_bytes(layout) / layout.layers / layout.block_size),
     }
     details: dict[str, float | str] = {

@@ -81,7 +81,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 def config_with_floor(folder: Path) -> ModelConfig | None:
     """A generic model's products are unknown. A mixture's depend on its routing: see the experts suite."""
-    return config if is_fused(folder) and not (config := read_config(folder)).mixture else None
+    return config if is_fused(folder) and not (config := read_config(folder)).moe else None
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from node_runtime.models.transformers.architecture import (
     build_without_weights,
     summarise,
 )
-from node_runtime.models.transformers.decoder import GenericDecoder
+from node_runtime.models.transformers.model import TransformersModel
 from node_runtime.models.transformers.probe import probe
 from node_runtime.models.transformers.refusals import TEXT_ONLY_TYPES
 from node_runtime.models.weight_digests import fingerprint
@@ -35,7 +35,7 @@ _VISION_MODULES = {"vision_tower", "multi_modal_projector"}
 
 def load_generic(
     architecture: Architecture, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
-) -> GenericDecoder:
+) -> TransformersModel:
     with BUILDING, _quiet(), refusing_on_failure(architecture), torch.no_grad():
         interface.register()
         if isinstance(checkpoint, DummyCheckpoint):
@@ -47,7 +47,7 @@ def load_generic(
                 for tensor in itertools.chain(model.parameters(), model.buffers()):
                     tensor.data = tensor.data.clone()
         model.to(device).eval().requires_grad_(False)
-        return GenericDecoder(model, probe(architecture, model, device), dtype)
+        return TransformersModel(model, probe(architecture, model, device), dtype)
 
 
 def generic_fingerprint(architecture: Architecture, checkpoint: Checkpoint) -> str:

@@ -91,7 +91,7 @@ class _Watcher:
                 index=len(self.layers),
                 window=window,
                 rotates=False,
-                score_scale=None if options.get("scaling") is None else float(options["scaling"]),
+                scale=None if options.get("scaling") is None else float(options["scaling"]),
                 softcap=float(options.get("softcap") or 0),
             )
         )

@@ -12,9 +12,9 @@ import torch
 
 from node_runtime.hardware.host_limits import available_host_memory, usable_cores
 from node_runtime.models.decoder import Linear, Model
-from node_runtime.models.fp8 import Scaled
+from node_runtime.models.forward_batch import SlotTables
+from node_runtime.models.fp8 import Fp8Tensor
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.platforms.batch import SlotTables
 from node_runtime.platforms.cpu.forward import CpuForwardPass
 from node_runtime.platforms.cpu.fp8_linear import fp8_linear
 from node_runtime.platforms.cpu.kernels import CpuKernels
@@ -43,15 +43,15 @@ class CpuDevice(Device):
     def fp8_obstacle(self) -> str | None:
         return None
 
-    def pack_fp8(self, weight: Scaled, bias: torch.Tensor | None) -> Linear:
+    def pack_fp8(self, weight: Fp8Tensor, bias: torch.Tensor | None) -> Linear:
         return functools.partial(fp8_linear, weight, bias)
 
     def default_dtype(self, saved_dtype: str | None) -> str:
         # Most CPUs multiply 16-bit matrices several times slower.
         return "float32"
 
-    def bind(self, decoder: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
-        return CpuForwardPass(decoder, pool, tables)
+    def bind(self, model: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+        return CpuForwardPass(model, pool, tables)
 
     def step(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -66,12 +66,14 @@ class CpuDevice(Device):
     def fence(self) -> Callable[[], None]:
         return lambda: None
 
-    def room_for_weights(self) -> int:
+    def memory_for_weights(self) -> int:
         return self._room(held=0)
 
-    def room_for_kv(self, decoder: Model, weights: int, max_tokens: int, rehearse: Callable[[], None]) -> int:
+    def memory_for_kv(
+        self, model: Model, weights: int, max_tokens: int, run_largest_step: Callable[[], None]
+    ) -> int:
         # An estimate, because the largest step takes seconds here and the pool seldom fills the room.
-        config = decoder.config
+        config = model.config
         activations = 4 * max_tokens * (4 * config.intermediate_size + 8 * config.hidden_size)
         return self._room(held=weights) - activations
 
@@ -80,7 +82,7 @@ class CpuDevice(Device):
         share = int(available_host_memory() * _DEFAULT_SHARE_OF_AVAILABLE)
         return min(wanted, context_bytes * max_num_seqs, share, room)
 
-    def finish_start(self, rehearse: Callable[[], None]) -> None:
+    def finish_start(self, run_largest_step: Callable[[], None]) -> None:
         """The host's allocator gives and takes back memory as steps need it."""
 
     def total_memory(self) -> int:

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
 from node_runtime.models.decoder import Attention, AttentionLayer, Model
-from node_runtime.models.fp8 import FP8, LARGEST
-from node_runtime.platforms.batch import ForwardBatch, SlotTables
+from node_runtime.models.forward_batch import ForwardBatch, SlotTables
+from node_runtime.models.fp8 import FP8, FP8_MAX
 from node_runtime.platforms.cpu.kernels import rms_norm
-from node_runtime.platforms.cpu.lone_token import MOST_KEY_NUMBERS, LoneAttention
+from node_runtime.platforms.cpu.single_token import MOST_KEY_NUMBERS, SingleTokenAttention
 
 # Decoding rows attend together, padded to the longest. A group's gathered KV should stay in the cache.
 _GROUP_BYTES = 8 << 20
@@ -26,8 +26,8 @@ _TILE_QUERIES = 256
 
 
 class CpuForwardPass:
-    def __init__(self, decoder: Model, pool: Tensor, tables: SlotTables) -> None:
-        self._decoder = decoder
+    def __init__(self, model: Model, pool: Tensor, tables: SlotTables) -> None:
+        self._model = model
         self._pool = pool
         self._tables = tables
 
@@ -41,19 +41,19 @@ class CpuForwardPass:
         # Otherwise each product with a packed weight begins with a slow search for an override.
         # Scores that overflow are reported when a token is drawn from them.
         with torch.inference_mode(), torch._C.DisableTorchFunctionSubclass(), np.errstate(all="ignore"):
-            return self._decoder.forward(torch.from_numpy(token_ids), attention, positions=positions)
+            return self._model.forward(torch.from_numpy(token_ids), attention, positions=positions)
 
     def logits(self, hidden: Tensor, tokens: np.ndarray) -> Tensor:
-        return self._decoder.head(hidden[torch.from_numpy(tokens)])
+        return self._model.head(hidden[torch.from_numpy(tokens)])
 
     def _attention(self, batch: ForwardBatch) -> Attention:
-        decoder, pool, blocks = self._decoder, self._pool, self._tables.host_blocks
+        model, pool, blocks = self._model, self._pool, self._tables.host_blocks
         end, key_numbers = int(batch.ends[0]), pool.shape[3] * pool.shape[5]
         if len(batch.positions) > 1 or pool.dtype != torch.float32 or end * key_numbers > MOST_KEY_NUMBERS:
-            return _PagedAttention(decoder, pool, blocks, batch)
+            return _PagedAttention(model, pool, blocks, batch)
         every = _places(pool, blocks, batch.slots[0], np.arange(end)[None])[:, 0]
-        places = {window: every[:, :, -window:] for window in set(decoder.config.windows)}
-        return LoneAttention(decoder, pool, end - 1, places)
+        places = {window: every[:, :, -window:] for window in set(model.config.windows)}
+        return SingleTokenAttention(model, pool, end - 1, places)
 
 
 class _Group(NamedTuple):
@@ -70,22 +70,22 @@ class _Group(NamedTuple):
 
 
 class _PagedAttention:
-    def __init__(self, decoder: Model, pool: Tensor, blocks: np.ndarray, batch: ForwardBatch) -> None:
+    def __init__(self, model: Model, pool: Tensor, blocks: np.ndarray, batch: ForwardBatch) -> None:
         layers, _, _, self._kv_heads, _, self._head_dim = pool.shape
         # Torch cannot index FP8 numbers, only their bytes.
         stored = pool.view(torch.uint8) if pool.dtype == FP8 else pool
         self._vectors = stored.view(layers, -1, self._head_dim)
-        self._decoder = decoder
-        self._query_heads = len(decoder.shard.query_heads)
+        self._model = model
+        self._query_heads = len(model.shard.query_heads)
         self._sharers = self._query_heads // self._kv_heads
         self._tile_tokens = max(1, _TILE_QUERIES // self._sharers)
-        self._epsilon = decoder.config.norm_epsilon
+        self._epsilon = model.config.norm_epsilon
         self._places = partial(_places, pool, blocks)
         self._batch = batch
 
         written = self._places(batch.token_slots[:, None], batch.positions[:, None])
         self._written = torch.from_numpy(written.swapaxes(0, 1).ravel())
-        self._groups = {window: list(self._plan(window)) for window in set(decoder.config.windows)}
+        self._groups = {window: list(self._plan(window)) for window in set(model.config.windows)}
 
     def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         heads = qkv.view(len(qkv), -1, self._head_dim)
@@ -100,7 +100,7 @@ class _PagedAttention:
 
         written = heads[:, self._query_heads :]
         if layer.kv_scales is not None:
-            written = (written / layer.kv_scales.view(-1, 1)).clamp_(-LARGEST, LARGEST)
+            written = (written / layer.kv_scales.view(-1, 1)).clamp_(-FP8_MAX, FP8_MAX)
             written = written.to(FP8).view(torch.uint8)
         vectors = self._vectors[layer.index]
         vectors.index_copy_(0, self._written, written.reshape(-1, self._head_dim))
@@ -114,9 +114,9 @@ class _PagedAttention:
 
     @cached_property
     def _rotation(self) -> tuple[Tensor, Tensor]:
-        assert self._decoder.rope_table is not None
-        angles = self._decoder.rope_table[torch.from_numpy(self._batch.positions), None]
-        cosine, sine = angles.to(self._decoder.embeddings.dtype).unbind(-2)
+        assert self._model.rope_table is not None
+        angles = self._model.rope_table[torch.from_numpy(self._batch.positions), None]
+        cosine, sine = angles.to(self._model.embeddings.dtype).unbind(-2)
         return torch.cat((cosine, cosine), -1), torch.cat((-sine, sine), -1)
 
     def _attend(self, layer: AttentionLayer, queries: Tensor, vectors: Tensor, group: _Group) -> Tensor:
@@ -206,14 +206,14 @@ def _attention(
 ) -> Tensor:
     """Tensors are [row, KV head, query or position, feature]."""
     if not layer.softcap:
-        return scaled_dot_product_attention(queries, keys, values, mask, scale=layer.score_scale)
+        return scaled_dot_product_attention(queries, keys, values, mask, scale=layer.scale)
     # The fused kernel cannot cap its scores.
     return (_weights(layer, queries, keys, mask) @ values.float()).to(queries.dtype)
 
 
 def _weights(layer: AttentionLayer, queries: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor:
     """Each query's share of each position, in float32."""
-    scale = queries.shape[-1] ** -0.5 if layer.score_scale is None else layer.score_scale
+    scale = queries.shape[-1] ** -0.5 if layer.scale is None else layer.scale
     scores = queries.float() @ keys.float().mT
     if layer.softcap:
         scores.mul_(scale / layer.softcap).tanh_().mul_(layer.softcap)

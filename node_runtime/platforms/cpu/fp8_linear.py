@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from node_runtime.models.fp8 import Scaled, quantize
+from node_runtime.models.fp8 import Fp8Tensor, quantize
 
 # A weight is widened in pieces that stay in the cache.
 _PIECE_ELEMENTS = 1 << 19
@@ -13,7 +13,7 @@ _PIECE_ELEMENTS = 1 << 19
 _WIDENING_LOSS = 2.0**8
 
 
-def fp8_linear(weight: Scaled, bias: Tensor | None, states: Tensor) -> Tensor:
+def fp8_linear(weight: Fp8Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
     numbers, scales = quantize(states)
     tokens = numbers.float()
     pieces = weight.numbers.split(max(1, _PIECE_ELEMENTS // weight.numbers.shape[1]))

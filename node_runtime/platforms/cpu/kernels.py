@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from node_runtime.models.decoder import Linear
 from node_runtime.models.experts import Experts, ExpertWeights, MoEConfig
-from node_runtime.platforms.cpu import lone_token
+from node_runtime.platforms.cpu import single_token
 from node_runtime.platforms.cpu.experts import CpuExperts
 from node_runtime.platforms.cpu.linear import pack_linear
 from node_runtime.platforms.cpu.sampler import sample_tokens
@@ -33,12 +33,12 @@ class CpuKernels:
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return pack_linear(weight, bias)
 
-    def pack_experts(self, mixture: MoEConfig, weights: ExpertWeights, use: Tensor) -> Experts:
-        return CpuExperts(self, mixture, weights, use)
+    def pack_experts(self, moe: MoEConfig, weights: ExpertWeights, use: Tensor) -> Experts:
+        return CpuExperts(self, moe, weights, use)
 
     def add_norm(self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        if lone_token.is_lone(residual):
-            return lone_token.add_norm(update, residual, weight, epsilon)
+        if single_token.is_single_token(residual):
+            return single_token.add_norm(update, residual, weight, epsilon)
         if update is not None:
             residual += update
         return rms_norm(residual, weight, epsilon)

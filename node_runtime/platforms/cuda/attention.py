@@ -11,8 +11,8 @@ import triton
 
 from node_runtime.models.decoder import AttentionLayer, Model
 from node_runtime.platforms.cuda.attention_kernels import decode_kernel, join_parts_kernel, prefill_kernel
-from node_runtime.platforms.cuda.chaining import chained
 from node_runtime.platforms.cuda.layer_kernels import rotate_and_store
+from node_runtime.platforms.cuda.pdl import pdl_options
 from node_runtime.platforms.cuda.step_inputs import EXTRA_PARTS, StepInputs
 
 _SMALLEST_TILE = 16  # of a matrix product in Triton
@@ -48,15 +48,15 @@ def choose_tilings(group: int, vector_bytes: int, exact: bool, fp8: bool) -> tup
 
 
 class PagedAttention:
-    def __init__(self, decoder: Model, pool: torch.Tensor, block_table: torch.Tensor) -> None:
+    def __init__(self, model: Model, pool: torch.Tensor, block_table: torch.Tensor) -> None:
         _, _, _, self._kv_heads, block_size, self._head_dim = pool.shape
-        self._decoder = decoder
+        self._model = model
         self._pages = pool.unbind()
         self._block_table = block_table
-        self._query_heads = len(decoder.shard.query_heads)
+        self._query_heads = len(model.shard.query_heads)
         group = self._query_heads // self._kv_heads
         self._dim_tile = max(_SMALLEST_TILE, triton.next_power_of_2(self._head_dim))
-        dtype = decoder.embeddings.dtype
+        dtype = model.embeddings.dtype
         decode, prefill = choose_tilings(
             group, self._dim_tile * dtype.itemsize, dtype == torch.float32, pool.dtype != dtype
         )
@@ -69,7 +69,7 @@ class PagedAttention:
             "DIM_TILE": self._dim_tile,
             "BLOCK_SIZE": block_size,
             "TABLE_WIDTH": block_table.shape[1],
-            **chained(pool),
+            **pdl_options(pool),
             # Launched early, their long programs would be spread unevenly over a device that is still busy.
             "launch_pdl": False,
         }
@@ -83,15 +83,15 @@ class PagedAttention:
         )
 
     def __call__(self, inputs: StepInputs, layer: AttentionLayer, qkv: torch.Tensor) -> torch.Tensor:
-        decoder, shape, pages = self._decoder, inputs.shape, self._pages[layer.index]
-        rotate_and_store(qkv, pages, inputs, layer, decoder.rope_table, decoder.config.norm_epsilon)
+        model, shape, pages = self._model, inputs.shape, self._pages[layer.index]
+        rotate_and_store(qkv, pages, inputs, layer, model.rope_table, model.config.norm_epsilon)
         # The rows of padding tokens stay unwritten. No later operation mixes rows.
         result = qkv.new_empty(shape.tokens, self._query_heads * self._head_dim)
         sources = (qkv, pages, self._block_table, layer.kv_scales)
         scoring = {
             "WINDOW": layer.window,
             "SOFTCAP": layer.softcap,
-            "SCALE": layer.score_scale or self._head_dim**-0.5,
+            "SCALE": layer.scale or self._head_dim**-0.5,
         }
         with self._side_by_side(bool(shape.decode_rows and shape.prefill_tiles)) as aside:
             if shape.decode_rows:
@@ -107,7 +107,7 @@ class PagedAttention:
                         self._head_dim,
                         self._dim_tile,
                         num_warps=1,
-                        **chained(qkv),
+                        **pdl_options(qkv),
                     )
             if shape.prefill_tiles:
                 prefill_kernel[(shape.prefill_tiles * self._kv_heads,)](

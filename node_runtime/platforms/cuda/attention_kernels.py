@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from node_runtime.platforms.cuda import step_inputs
-from node_runtime.platforms.cuda.chaining import await_inputs
+from node_runtime.platforms.cuda.pdl import pdl_wait
 
 _PART_WORDS = tl.constexpr(step_inputs.PART_WORDS)
 _SPLIT_WORDS = tl.constexpr(step_inputs.SPLIT_WORDS)
@@ -107,10 +107,10 @@ def decode_kernel(
     SCALE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program attends from one token's KV head over one part of its context."""
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     kv_head, entry = tl.program_id(0) % KV_HEADS, parts + tl.program_id(0) // KV_HEADS * _PART_WORDS
     length, token, slot = tl.load(entry), tl.load(entry + 1).to(tl.int64), tl.load(entry + 2).to(tl.int64)
     part, part_count, first_place = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
@@ -164,10 +164,10 @@ def join_parts_kernel(
     QUERY_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program joins one query head of a row whose context was split."""
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     head, entry = tl.program_id(0) % QUERY_HEADS, split_rows + tl.program_id(0) // QUERY_HEADS * _SPLIT_WORDS
     part_count, token, first_place = tl.load(entry), tl.load(entry + 1).to(tl.int64), tl.load(entry + 2)
     if part_count == 0:
@@ -207,10 +207,10 @@ def prefill_kernel(
     SCALE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program attends from one KV head of a run of a sequence's tokens."""
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     kv_head, entry = tl.program_id(0) % KV_HEADS, tiles + tl.program_id(0) // KV_HEADS * _TILE_WORDS
     count, first_token = tl.load(entry), tl.load(entry + 1).to(tl.int64)
     slot, first_position = tl.load(entry + 2).to(tl.int64), tl.load(entry + 3)

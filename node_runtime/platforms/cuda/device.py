@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from node_runtime.models.decoder import Decoder, Linear, Model
-from node_runtime.models.fp8 import Scaled
+from node_runtime.models.forward_batch import SlotTables
+from node_runtime.models.fp8 import Fp8Tensor
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.platforms.batch import SlotTables
 from node_runtime.platforms.cuda.forward import TritonForwardPass
 from node_runtime.platforms.cuda.fp8_linear import Fp8Linear
 from node_runtime.platforms.cuda.kernels import TritonKernels
 from node_runtime.platforms.cuda.memory import CudaMemory
-from node_runtime.platforms.cuda.pinned_buffers import Staging
+from node_runtime.platforms.cuda.pinned_buffers import PinnedBuffers
 from node_runtime.platforms.cuda.shapes import MOST_GRAPHED_TOKENS
 from node_runtime.settings import EngineSettings
 
@@ -48,7 +48,7 @@ class CudaDevice(Device):
             torch.set_num_threads(settings.threads)
         self._uses_graphs = not settings.enforce_eager
         self._stream = torch.cuda.Stream(self.torch_device)
-        self._staging = Staging(self.pipeline_depth + 1)
+        self._pinned = PinnedBuffers(self.pipeline_depth + 1)
         self._memory = CudaMemory(self.torch_device, settings)
         self._driver_allowance = _LATE_KERNEL_BYTES
 
@@ -58,34 +58,34 @@ class CudaDevice(Device):
             return None
         return f"its compute capability is {major}.{minor}, and FP8 needs 8.9 (Ada, Hopper) or later"
 
-    def pack_fp8(self, weight: Scaled, bias: torch.Tensor | None) -> Linear:
+    def pack_fp8(self, weight: Fp8Tensor, bias: torch.Tensor | None) -> Linear:
         return Fp8Linear(weight, bias)
 
     def default_dtype(self, saved_dtype: str | None) -> str:
         has_bfloat16 = torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
         return "bfloat16" if has_bfloat16 and saved_dtype != "float16" else "float16"
 
-    def bind(self, decoder: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
-        return TritonForwardPass(self, decoder, pool, tables, max_tokens, self._uses_graphs)
+    def bind(self, model: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+        return TritonForwardPass(self, model, pool, tables, max_tokens, self._uses_graphs)
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         torch.cuda.set_device(self.torch_device)
-        self._staging.begin_step()
+        self._pinned.begin_step()
         try:
             with torch.cuda.stream(self._stream):
                 yield
         finally:
-            self._staging.end_step(self._stream)
+            self._pinned.end_step(self._stream)
 
     def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
-        staged = self._staging.outgoing(array)
+        staged = self._pinned.outgoing(array)
         if into is None:
             return staged.to(self.torch_device, non_blocking=True)
         return into.copy_(staged, non_blocking=True)
 
     def download(self, tensor: torch.Tensor) -> np.ndarray:
-        return self._staging.incoming(tensor)
+        return self._pinned.incoming(tensor)
 
     def fence(self) -> Callable[[], None]:
         # A blocking event lets the waiting thread sleep instead of spinning on a core.
@@ -99,30 +99,32 @@ class CudaDevice(Device):
 
         return wait
 
-    def room_for_weights(self) -> int:
+    def memory_for_weights(self) -> int:
         return self._memory.room()
 
-    def room_for_kv(self, decoder: Model, weights: int, max_tokens: int, rehearse: Callable[[], None]) -> int:
-        self._memory.measure(rehearse)
+    def memory_for_kv(
+        self, model: Model, weights: int, max_tokens: int, run_largest_step: Callable[[], None]
+    ) -> int:
+        self._memory.measure(run_largest_step)
         graph_activations = 0
         if self._uses_graphs:
-            config = decoder.config
-            kernels = 1 if isinstance(decoder, Decoder) else _UNFUSED_KERNELS
+            config = model.config
+            kernels = 1 if isinstance(model, Decoder) else _UNFUSED_KERNELS
             self._driver_allowance += config.layers * kernels * _GRAPH_BYTES_A_LAYER
-            features = 4 * len(decoder.shard.intermediate) + 12 * config.hidden_size
-            if config.mixture:
-                features += 2 * config.mixture.activations(config.hidden_size, decoder.shard.width)
-            graph_activations = MOST_GRAPHED_TOKENS * features * decoder.embeddings.itemsize
+            features = 4 * len(model.shard.intermediate) + 12 * config.hidden_size
+            if config.moe:
+                features += 2 * config.moe.activations(config.hidden_size, model.shard.width)
+            graph_activations = MOST_GRAPHED_TOKENS * features * model.embeddings.itemsize
         later = self._memory.working_bytes + graph_activations + self._driver_allowance
         return self._memory.room() - later - _SEGMENT_SLACK_BYTES
 
     def default_pool_bytes(self, room: int, context_bytes: int, max_num_seqs: int) -> int:
         return room
 
-    def finish_start(self, rehearse: Callable[[], None]) -> None:
+    def finish_start(self, run_largest_step: Callable[[], None]) -> None:
         with self.step():
             self._memory.reserve_working_memory()
-        rehearse()
+        run_largest_step()
         self._memory.count_graphs(self._driver_allowance)
 
     def watch_memory(self) -> Callable[[], int]:

@@ -1,6 +1,6 @@
 """Routing and grouped products for a mixture of experts. No grid depends on where tokens go.
 
-A *pair* is a token with one of its experts, numbered token * PER_TOKEN + rank. Each expert has a count
+A *pair* is a token with one of its experts, numbered token * TOP_K + rank. Each expert has a count
 and a list of its pairs. The order in a list varies between runs, but no result does: a product keeps
 its rows apart, and a token's pairs are summed by rank.
 """
@@ -8,7 +8,7 @@ its rows apart, and a token's pairs are summed by rank.
 import triton
 import triton.language as tl
 
-from node_runtime.platforms.cuda.chaining import await_inputs
+from node_runtime.platforms.cuda.pdl import pdl_wait
 
 _LOWEST_SCORE = tl.constexpr(-1e38)
 
@@ -23,10 +23,10 @@ def _load_inputs(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def score_kernel(
+def router_kernel(
     states: tl.tensor,
     router: tl.tensor,
-    partial_scores: tl.tensor,
+    partial_logits: tl.tensor,
     counts: tl.tensor,
     tokens: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -35,15 +35,15 @@ def score_kernel(
     PARTS: tl.constexpr,
     TOKEN_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The router's product in float32, in parts along its input, so that few tokens busy many programs."""
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     part, experts = tl.program_id(1), tl.arange(0, EXPERT_TILE)
     rows = (tl.program_id(0).to(tl.int64) * TOKEN_TILE + tl.arange(0, TOKEN_TILE))[:, None]
     if tl.program_id(0) + part == 0:
         tl.store(counts + experts, 0)
-    scores = tl.zeros([TOKEN_TILE, EXPERT_TILE], tl.float32)
+    logits = tl.zeros([TOKEN_TILE, EXPERT_TILE], tl.float32)
     for first in range(part * INPUT_TILE, HIDDEN, PARTS * INPUT_TILE):
         inputs = first + tl.arange(0, INPUT_TILE)
         vectors = _load_inputs(states + rows * HIDDEN, rows < tokens, inputs[None, :], HIDDEN, INPUT_TILE)
@@ -54,47 +54,47 @@ def score_kernel(
             HIDDEN,
             INPUT_TILE,
         )
-        scores = tl.dot(vectors, weights, scores, input_precision="ieee")
-    tl.store(partial_scores + (rows * PARTS + part) * EXPERT_TILE + experts[None, :], scores, rows < tokens)
+        logits = tl.dot(vectors, weights, logits, input_precision="ieee")
+    tl.store(partial_logits + (rows * PARTS + part) * EXPERT_TILE + experts[None, :], logits, rows < tokens)
 
 
 @triton.jit
-def choose_kernel(
-    partial_scores: tl.tensor,
+def top_k_kernel(
+    partial_logits: tl.tensor,
     blocks: tl.tensor,
     counts: tl.tensor,
     lists: tl.tensor,
-    shares: tl.tensor,
+    routing_weights: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERT_TILE: tl.constexpr,
     PARTS: tl.constexpr,
-    PER_TOKEN: tl.constexpr,
-    RENORMALISES: tl.constexpr,
-    CHAINED: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Enters a token in the lists of its best experts."""
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     token, experts = tl.program_id(0), tl.arange(0, EXPERT_TILE)
     parts = token * PARTS + tl.arange(0, PARTS)
-    scores = tl.sum(tl.load(partial_scores + parts[:, None] * EXPERT_TILE + experts[None, :]), 0)
+    logits = tl.sum(tl.load(partial_logits + parts[:, None] * EXPERT_TILE + experts[None, :]), 0)
     block = tl.load(blocks + token)
     # NaN counts as the lowest score, so that any token chooses distinct experts and no list overflows.
-    scores = tl.where(scores > _LOWEST_SCORE, scores, _LOWEST_SCORE)
-    scores = tl.where(experts < EXPERTS, scores, -float("inf"))
-    odds = tl.exp(scores - tl.max(scores))
+    logits = tl.where(logits > _LOWEST_SCORE, logits, _LOWEST_SCORE)
+    logits = tl.where(experts < EXPERTS, logits, -float("inf"))
+    odds = tl.exp(logits - tl.max(logits))
     ranks = tl.full([EXPERT_TILE], -1, tl.int32)
-    for rank in tl.static_range(PER_TOKEN):
-        best = tl.argmax(tl.where(ranks < 0, scores, -float("inf")), 0)
+    for rank in tl.static_range(TOP_K):
+        best = tl.argmax(tl.where(ranks < 0, logits, -float("inf")), 0)
         ranks = tl.where(experts == best, rank, ranks)
-    total = tl.sum(tl.where(ranks >= 0, odds, 0.0) if RENORMALISES else odds)
-    chosen, pairs = tl.minimum(ranks, block) >= 0, token * PER_TOKEN + ranks
+    total = tl.sum(tl.where(ranks >= 0, odds, 0.0) if RENORMALIZE else odds)
+    chosen, pairs = tl.minimum(ranks, block) >= 0, token * TOP_K + ranks
     places = tl.atomic_add(counts + experts, 1, chosen, sem="relaxed")
     tl.store(lists + experts * tl.num_programs(0) + places, pairs, chosen)
-    tl.store(shares + pairs, odds / total, chosen)
+    tl.store(routing_weights + pairs, odds / total, chosen)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def product_kernel(
+def grouped_gemm_kernel(
     states: tl.tensor,
     state_scales: tl.tensor,
     weights: tl.tensor,
@@ -111,10 +111,10 @@ def product_kernel(
     PAIR_TILE: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A tile of one expert's pairs, times a tile of its outputs. `result` has a row for each pair."""
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     output_tiles: tl.constexpr = (OUTPUTS + OUTPUT_TILE - 1) // OUTPUT_TILE
     tile = tl.program_id(0) // output_tiles
     all_tiles = tl.cdiv(tl.load(counts + tl.arange(0, EXPERT_TILE)), PAIR_TILE)
@@ -157,21 +157,21 @@ def product_kernel(
 
 
 @triton.jit
-def mix_kernel(
+def combine_kernel(
     outputs: tl.tensor,
-    shares: tl.tensor,
+    routing_weights: tl.tensor,
     blocks: tl.tensor,
     counts: tl.tensor,
     use: tl.tensor,
     result: tl.tensor,
     EXPERT_TILE: tl.constexpr,
-    PER_TOKEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
     TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Sums each token's pairs by their shares. One more program counts the experts that were read."""
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     if token == tl.num_programs(0) - 1:
         if tl.program_id(1) == 0:
@@ -181,9 +181,9 @@ def mix_kernel(
     else:
         features = tl.program_id(1) * TILE + tl.arange(0, TILE)
         sums = tl.zeros([TILE], tl.float32)
-        for rank in tl.static_range(PER_TOKEN):
-            pair = token * PER_TOKEN + rank
+        for rank in tl.static_range(TOP_K):
+            pair = token * TOP_K + rank
             output = tl.load(outputs + pair * HIDDEN + features, features < HIDDEN, 0.0)
-            sums += output.to(tl.float32) * tl.load(shares + pair)
+            sums += output.to(tl.float32) * tl.load(routing_weights + pair)
         sums = tl.where(tl.load(blocks + token) >= 0, sums, 0.0)
         tl.store(result + token * HIDDEN + features, sums, features < HIDDEN)

@@ -10,10 +10,15 @@ import triton
 from torch import Tensor
 
 from node_runtime.models.experts import ExpertWeights, MoEConfig
-from node_runtime.models.fp8 import Scaled
-from node_runtime.platforms.cuda import fp8_inputs
-from node_runtime.platforms.cuda.chaining import chained, is_hopper
-from node_runtime.platforms.cuda.expert_kernels import choose_kernel, mix_kernel, product_kernel, score_kernel
+from node_runtime.models.fp8 import Fp8Tensor
+from node_runtime.platforms.cuda import fp8_quantize
+from node_runtime.platforms.cuda.expert_kernels import (
+    combine_kernel,
+    grouped_gemm_kernel,
+    router_kernel,
+    top_k_kernel,
+)
+from node_runtime.platforms.cuda.pdl import is_hopper, pdl_options
 
 
 class Tiling(NamedTuple):
@@ -46,75 +51,75 @@ _MIX_TILE = 1024
 class Routing(NamedTuple):
     counts: Tensor  # [expert], padded with zeros
     lists: Tensor  # [expert, token]
-    shares: Tensor  # [token, rank]
+    routing_weights: Tensor  # [token, rank]
 
 
 class TritonExperts:
-    def __init__(self, mixture: MoEConfig, weights: ExpertWeights, use: Tensor) -> None:
-        self._mixture = mixture
+    def __init__(self, moe: MoEConfig, weights: ExpertWeights, use: Tensor) -> None:
+        self._moe = moe
         self._weights = weights
         self._use = use
-        self._expert_tile = max(32, triton.next_power_of_2(mixture.experts))
+        self._expert_tile = max(32, triton.next_power_of_2(moe.num_experts))
         tuned = is_hopper(weights.router.device) and weights.router.itemsize == 2
         self._tilings = TILINGS if tuned else _MODEST_TILINGS
 
     def __call__(self, states: Tensor, blocks: Tensor | None) -> Tensor:
-        (tokens, hidden), mixture = states.shape, self._mixture
+        (tokens, hidden), moe = states.shape, self._moe
         if blocks is None:
             blocks = states.new_zeros(tokens, dtype=torch.int32)
-        load = tokens * mixture.per_token / mixture.experts
+        load = tokens * moe.top_k / moe.num_experts
         first, second = next(tilings for most, *tilings in self._tilings if load <= most)
         routing = self.route(states, blocks)
-        inner = grouped_product(states, self._weights.gate_and_up, routing, first, gated=True)
-        outputs = grouped_product(inner, self._weights.down, routing, second, gated=False)
+        inner = grouped_gemm(states, self._weights.gate_and_up, routing, first, gated=True)
+        outputs = grouped_gemm(inner, self._weights.down, routing, second, gated=False)
         result = torch.empty_like(states)
-        mix_kernel[(tokens + 1, triton.cdiv(hidden, _MIX_TILE))](
-            outputs, routing.shares, blocks, routing.counts, self._use, result,
-            self._expert_tile, mixture.per_token, hidden, _MIX_TILE, **chained(states),
+        combine_kernel[(tokens + 1, triton.cdiv(hidden, _MIX_TILE))](
+            outputs, routing.routing_weights, blocks, routing.counts, self._use, result,
+            self._expert_tile, moe.top_k, hidden, _MIX_TILE, **pdl_options(states),
         )  # fmt: skip
         return result
 
     def route(self, states: Tensor, blocks: Tensor) -> Routing:
-        (tokens, hidden), mixture, expert_tile = states.shape, self._mixture, self._expert_tile
+        (tokens, hidden), moe, expert_tile = states.shape, self._moe, self._expert_tile
         input_tile = max(16, min(128, _SCORE_WEIGHT_BYTES // (expert_tile * states.itemsize)))
         parts = 1
         if tokens <= _MOST_TOKENS_SCORED_IN_PARTS:
             parts = min(_MOST_SCORE_PARTS, triton.next_power_of_2(triton.cdiv(hidden, input_tile)))
-        scores = states.new_empty(tokens, parts, expert_tile, dtype=torch.float32)
+        logits = states.new_empty(tokens, parts, expert_tile, dtype=torch.float32)
         routing = Routing(
             states.new_empty(expert_tile, dtype=torch.int32),
-            states.new_empty(mixture.experts, tokens, dtype=torch.int32),
-            states.new_empty(tokens, mixture.per_token, dtype=torch.float32),
+            states.new_empty(moe.num_experts, tokens, dtype=torch.int32),
+            states.new_empty(tokens, moe.top_k, dtype=torch.float32),
         )
-        sizes = (mixture.experts, expert_tile)
-        score_kernel[(triton.cdiv(tokens, _SCORE_TOKENS), parts)](
-            states, self._weights.router, scores, routing.counts, tokens,
-            *sizes, hidden, parts, _SCORE_TOKENS, input_tile, **chained(states),
+        sizes = (moe.num_experts, expert_tile)
+        router_kernel[(triton.cdiv(tokens, _SCORE_TOKENS), parts)](
+            states, self._weights.router, logits, routing.counts, tokens,
+            *sizes, hidden, parts, _SCORE_TOKENS, input_tile, **pdl_options(states),
         )  # fmt: skip
-        choose_kernel[(tokens,)](
-            scores, blocks, *routing, *sizes, parts, mixture.per_token, mixture.renormalises,
-            num_warps=1, **chained(states),
+        top_k_kernel[(tokens,)](
+            logits, blocks, *routing, *sizes, parts, moe.top_k, moe.renormalize,
+            num_warps=1, **pdl_options(states),
         )  # fmt: skip
         return routing
 
 
-def grouped_product(
-    states: Tensor, weights: Tensor | Scaled, routing: Routing, tiling: Tiling, gated: bool
+def grouped_gemm(
+    states: Tensor, weights: Tensor | Fp8Tensor, routing: Routing, tiling: Tiling, gated: bool
 ) -> Tensor:
     """A row for each pair. `states` has a row for each token if `gated`, and otherwise for each pair."""
     left: tuple[Tensor, Tensor | None]
     right: tuple[Tensor, Tensor | None]
-    if isinstance(weights, Scaled):
-        left, right = weights, fp8_inputs.quantize(states)
+    if isinstance(weights, Fp8Tensor):
+        left, right = weights, fp8_quantize.quantize(states)
         tiling = tiling._replace(inputs=2 * tiling.inputs)  # as many bytes
     else:
         left, right = (weights, None), (states, None)
-    (experts, rows, inputs), (tokens, per_token) = left[0].shape, routing.shares.shape
-    pairs, outputs = tokens * per_token, rows // 2 if gated else rows
+    (experts, rows, inputs), (tokens, top_k) = left[0].shape, routing.routing_weights.shape
+    pairs, outputs = tokens * top_k, rows // 2 if gated else rows
     # Only an expert's last tile can be partly empty.
     most_tiles = (pairs + min(pairs, experts) * (tiling.pairs - 1)) // tiling.pairs
     result = states.new_empty(pairs, outputs)
-    product_kernel[(most_tiles * triton.cdiv(outputs, tiling.outputs),)](
+    grouped_gemm_kernel[(most_tiles * triton.cdiv(outputs, tiling.outputs),)](
         *right,
         *left,
         routing.counts,
@@ -124,13 +129,13 @@ def grouped_product(
         EXPERT_TILE=len(routing.counts),
         OUTPUTS=outputs,
         INPUTS=inputs,
-        PAIRS_A_ROW=per_token if gated else 1,
+        PAIRS_A_ROW=top_k if gated else 1,
         GATED=int(gated),
         PAIR_TILE=tiling.pairs,
         OUTPUT_TILE=tiling.outputs,
         INPUT_TILE=tiling.inputs,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        **chained(states),
+        **pdl_options(states),
     )
     return result

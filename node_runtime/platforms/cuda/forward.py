@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from node_runtime.models.decoder import Model
+from node_runtime.models.forward_batch import ForwardBatch, SlotTables
 from node_runtime.platforms.base import Device
-from node_runtime.platforms.batch import ForwardBatch, SlotTables
 from node_runtime.platforms.cuda.attention import PagedAttention
 from node_runtime.platforms.cuda.host_waits import first_wait
 from node_runtime.platforms.cuda.shapes import StepShapes, pad, padded_sizes
@@ -32,26 +32,26 @@ class TritonForwardPass:
     def __init__(
         self,
         device: Device,
-        decoder: Model,
+        model: Model,
         pool: torch.Tensor,
         tables: SlotTables,
         max_tokens: int,
         graphs: bool,
     ) -> None:
         self._device = device
-        self._decoder = decoder
+        self._model = model
         self._tables = tables
         self._block_size = pool.shape[4]
-        self._attention = PagedAttention(decoder, pool, tables.blocks)
+        self._attention = PagedAttention(model, pool, tables.blocks)
         self._shapes = StepShapes(max_tokens, len(tables.blocks), self._attention.tile_tokens)
         self._logit_sizes = padded_sizes(max(len(tables.blocks), LOGPROB_CHUNK_ROWS))
         self._graphed_shapes = self._shapes.graphed() if graphs else []
         self._graphs: dict[StepShape, _Graph] = {}
 
     def prepare(self, progress: Callable[[str], None]) -> None:
-        self._run_padding(self._decoder, StepShape(tokens=1, decode_rows=1, prefill_tiles=1))
+        self._run_padding(self._model, StepShape(tokens=1, decode_rows=1, prefill_tiles=1))
         # cuBLAS picks and loads kernels for each size of product.
-        few_layers = self._decoder.for_warm_up()
+        few_layers = self._model.for_warm_up()
         sizes = {*self._shapes.token_sizes, *(shape.tokens for shape in self._graphed_shapes)}
         # Largest first: in any other order torch keeps a new piece of memory for each larger size.
         for tokens in sorted(sizes, reverse=True):
@@ -68,7 +68,7 @@ class TritonForwardPass:
         shape = self._shapes.holding(batch.size, batch.decode_rows, count_tiles(batch, tile_tokens))
         words = describe(batch, shape, self._tables, self._block_size, tile_tokens)
         if (captured := self._graphs.get(shape)) is None:
-            return self._forward(self._decoder, self._device.upload(words), shape)
+            return self._forward(self._model, self._device.upload(words), shape)
         self._device.upload(words, into=captured.words)
         captured.graph.replay()
         return captured.hidden
@@ -76,25 +76,25 @@ class TritonForwardPass:
     def logits(self, hidden: torch.Tensor, tokens: np.ndarray) -> torch.Tensor:
         rows = pad(len(tokens), self._logit_sizes)
         if rows == hidden.shape[0] and np.array_equal(tokens, np.arange(len(tokens))):
-            return self._decoder.head(hidden)
+            return self._model.head(hidden)
         padded = np.zeros(rows, np.int64)
         padded[: len(tokens)] = tokens
-        return self._decoder.head(hidden.index_select(0, self._device.upload(padded)))
+        return self._model.head(hidden.index_select(0, self._device.upload(padded)))
 
-    def _forward(self, decoder: Model, words: torch.Tensor, shape: StepShape) -> torch.Tensor:
+    def _forward(self, model: Model, words: torch.Tensor, shape: StepShape) -> torch.Tensor:
         inputs = StepInputs.view(words, shape)
         token_ids = self._tables.tokens.view(-1).index_select(0, inputs.token_places)
         attention = functools.partial(self._attention, inputs)
-        return decoder.forward(token_ids, attention, inputs.blocks, inputs.positions)
+        return model.forward(token_ids, attention, inputs.blocks, inputs.positions)
 
-    def _run_padding(self, decoder: Model, shape: StepShape) -> torch.Tensor:
-        return self._forward(decoder, self._device.upload(padding_only(shape)), shape)
+    def _run_padding(self, model: Model, shape: StepShape) -> torch.Tensor:
+        return self._forward(model, self._device.upload(padding_only(shape)), shape)
 
     def _can_capture(self) -> bool:
-        if self._decoder.may_wait_for_device:
+        if self._model.may_wait_for_device:
             for shape in (self._graphed_shapes[0], self._graphed_shapes[-1]):
                 words = self._device.upload(padding_only(shape))
-                if place := first_wait(functools.partial(self._forward, self._decoder, words, shape)):
+                if place := first_wait(functools.partial(self._forward, self._model, words, shape)):
                     log.warning("running without CUDA graphs: the model waits for the device at %s", place)
                     return False
         return True
@@ -103,14 +103,14 @@ class TritonForwardPass:
         """The graphs share their input, their output and their working memory, as only one runs at a time."""
         largest = self._graphed_shapes[0]
         all_words = self._tables.blocks.new_zeros(max(shape.words for shape in self._graphed_shapes))
-        all_hidden = self._decoder.embeddings.new_empty(largest.tokens, self._decoder.config.hidden_size)
+        all_hidden = self._model.embeddings.new_empty(largest.tokens, self._model.config.hidden_size)
         memory = torch.cuda.graph_pool_handle()
         for shape in self._graphed_shapes:
             captured = _Graph(torch.cuda.CUDAGraph(), all_words[: shape.words], all_hidden[: shape.tokens])
             # torch.cuda.graph() would collect garbage and empty the allocator's cache for every graph.
             captured.graph.capture_begin(memory, capture_error_mode="thread_local")
             try:
-                captured.hidden.copy_(self._forward(self._decoder, captured.words, shape))
+                captured.hidden.copy_(self._forward(self._model, captured.words, shape))
             finally:
                 captured.graph.capture_end()
             # The first replay sends a graph to the device, which takes time and memory.

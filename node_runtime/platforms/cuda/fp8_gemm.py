@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from node_runtime.models.fp8 import Scaled
-from node_runtime.platforms.cuda.chaining import await_inputs, chained
+from node_runtime.models.fp8 import Fp8Tensor
+from node_runtime.platforms.cuda.pdl import pdl_options, pdl_wait
 
 # Tensor cores keep fewer bits than float32, so their sums are moved to float32 after this many inputs.
 _INPUTS_A_ROUGH_SUM = tl.constexpr(128)
@@ -26,9 +26,9 @@ def _single_token_kernel(
     INPUTS: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     outputs = tl.program_id(0).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     read = tl.minimum(outputs, OUTPUTS - 1)
     scales = tl.load(weight_scales + read) * tl.load(state_scales)
@@ -62,10 +62,10 @@ def _tiled_kernel(
     TOKEN_TILE: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The weight is the left operand, because tensor cores take 64 rows there but only 8 on the right."""
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     rows = tl.program_id(0).to(tl.int64) * TOKEN_TILE + tl.arange(0, TOKEN_TILE)
     outputs = tl.program_id(1).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     read_rows, read_outputs = tl.minimum(rows, tokens - 1), tl.minimum(outputs, OUTPUTS - 1)
@@ -96,7 +96,7 @@ class SingleToken(NamedTuple):
     warps: int = 4
 
     def __call__(
-        self, states: Scaled, weight: Scaled, bias: torch.Tensor | None, result: torch.Tensor
+        self, states: Fp8Tensor, weight: Fp8Tensor, bias: torch.Tensor | None, result: torch.Tensor
     ) -> None:
         outputs, inputs = weight.numbers.shape
         input_tile = min(self.inputs, max(1 << (inputs - 1).bit_length(), _RUN.value))
@@ -105,7 +105,7 @@ class SingleToken(NamedTuple):
         _single_token_kernel[(-(-outputs // output_tile),)](
             *(*states, *weight, bias, result, outputs, inputs, output_tile, input_tile),
             num_warps=self.warps,
-            **chained(result),
+            **pdl_options(result),
         )
 
 
@@ -119,7 +119,7 @@ class Tiled(NamedTuple):
     warps: int = 4
 
     def __call__(
-        self, states: Scaled, weight: Scaled, bias: torch.Tensor | None, result: torch.Tensor
+        self, states: Fp8Tensor, weight: Fp8Tensor, bias: torch.Tensor | None, result: torch.Tensor
     ) -> None:
         (outputs, inputs), tokens = weight.numbers.shape, len(result)
         _tiled_kernel[(-(-tokens // self.tokens), -(-outputs // self.outputs))](
@@ -127,7 +127,7 @@ class Tiled(NamedTuple):
             *(self.tokens, self.outputs, self.inputs),
             num_stages=self.stages,
             num_warps=self.warps,
-            **chained(result),
+            **pdl_options(result),
         )
 
 
@@ -137,7 +137,7 @@ class Library(NamedTuple):
     fast_sums: bool  # leaves the whole sum to the tensor cores
 
     def __call__(
-        self, states: Scaled, weight: Scaled, bias: torch.Tensor | None, result: torch.Tensor
+        self, states: Fp8Tensor, weight: Fp8Tensor, bias: torch.Tensor | None, result: torch.Tensor
     ) -> None:
         torch._scaled_mm(
             states.numbers,

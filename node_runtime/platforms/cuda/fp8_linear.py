@@ -7,10 +7,10 @@ import math
 import torch
 from torch import Tensor
 
-from node_runtime.models.fp8 import FusingLinear, Scaled
-from node_runtime.platforms.cuda import fp8_inputs
-from node_runtime.platforms.cuda.chaining import is_hopper
+from node_runtime.models.fp8 import Fp8Tensor, FusingLinear
+from node_runtime.platforms.cuda import fp8_quantize
 from node_runtime.platforms.cuda.fp8_gemm import Library, Product, SingleToken, Tiled
+from node_runtime.platforms.cuda.pdl import is_hopper
 
 # Most tokens, most outputs, and the product for them. The first row that fits is taken.
 _Choices = tuple[tuple[float, float, Product], ...]
@@ -35,7 +35,7 @@ _WITHOUT_LIBRARY = Tiled(tokens=64, outputs=128, inputs=128, stages=3)
 
 
 class Fp8Linear(FusingLinear):
-    def __init__(self, weight: Scaled, bias: Tensor | None) -> None:
+    def __init__(self, weight: Fp8Tensor, bias: Tensor | None) -> None:
         self._weight = weight
         self._bias = bias
         numbers = weight.numbers
@@ -49,17 +49,17 @@ class Fp8Linear(FusingLinear):
         self._suits_library = numbers.is_cuda and not any(size % 16 for size in numbers.shape)
 
     def __call__(self, states: Tensor) -> Tensor:
-        return self._multiply(fp8_inputs.quantize(states), states.dtype)
+        return self._multiply(fp8_quantize.quantize(states), states.dtype)
 
     def after_add_norm(
         self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float
     ) -> Tensor:
-        return self._multiply(fp8_inputs.add_norm(update, residual, weight, epsilon), residual.dtype)
+        return self._multiply(fp8_quantize.add_norm(update, residual, weight, epsilon), residual.dtype)
 
     def after_gated_silu(self, gate_and_up: Tensor) -> Tensor:
-        return self._multiply(fp8_inputs.gated_silu(gate_and_up), gate_and_up.dtype)
+        return self._multiply(fp8_quantize.gated_silu(gate_and_up), gate_and_up.dtype)
 
-    def _multiply(self, states: Scaled, dtype: torch.dtype) -> Tensor:
+    def _multiply(self, states: Fp8Tensor, dtype: torch.dtype) -> Tensor:
         tokens = states.numbers.shape[0]
         product = next(product for most_tokens, product in self._choices if tokens <= most_tokens)
         if isinstance(product, Library) and not (self._suits_library and dtype == torch.bfloat16):

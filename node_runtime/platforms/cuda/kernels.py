@@ -24,8 +24,8 @@ class TritonKernels:
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return CudaLinear(weight, bias)
 
-    def pack_experts(self, mixture: MoEConfig, weights: ExpertWeights, use: Tensor) -> Experts:
-        return TritonExperts(mixture, weights, use)
+    def pack_experts(self, moe: MoEConfig, weights: ExpertWeights, use: Tensor) -> Experts:
+        return TritonExperts(moe, weights, use)
 
     def sample(
         self, logits: Tensor, metadata: SamplingMetadata, state: LogitAdjustments, tokens: Tensor

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from node_runtime.models.decoder import AttentionLayer
-from node_runtime.platforms.cuda.chaining import await_inputs, chained
+from node_runtime.platforms.cuda.pdl import pdl_options, pdl_wait
 from node_runtime.platforms.cuda.step_inputs import StepInputs
 
 _SILU_TILE = 1024
@@ -26,9 +26,9 @@ def _add_norm_kernel(
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
     ADDS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     features = tl.arange(0, TILE)
     inside = features < SIZE
     places = tl.program_id(0).to(tl.int64) * SIZE + features
@@ -60,7 +60,7 @@ def add_norm(
         tile,
         update is not None,
         num_warps=8 if tile > 1024 else 4,
-        **chained(residual),
+        **pdl_options(residual),
     )
     return output
 
@@ -71,9 +71,9 @@ def _gated_silu_kernel(
     output: tl.tensor,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     tiles: tl.constexpr = (SIZE + TILE - 1) // TILE
     token = (tl.program_id(0) // tiles).to(tl.int64)
     features = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
@@ -87,7 +87,7 @@ def gated_silu(gate_and_up: torch.Tensor) -> torch.Tensor:
     tokens, size = gate_and_up.shape[0], gate_and_up.shape[1] // 2
     output = gate_and_up.new_empty(tokens, size)
     _gated_silu_kernel[(tokens * -(-size // _SILU_TILE),)](
-        gate_and_up, output, size, _SILU_TILE, **chained(output)
+        gate_and_up, output, size, _SILU_TILE, **pdl_options(output)
     )
     return output
 
@@ -114,10 +114,10 @@ def _rotate_and_store_kernel(
     BLOCK_SIZE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
     HALF_TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program takes one token's KV head: a tile of its query heads, then its key, then its value."""
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     token, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     half: tl.constexpr = HEAD_DIM // 2
     members, dims = tl.arange(0, HEAD_TILE)[:, None], tl.arange(0, HALF_TILE)[None, :]
@@ -180,5 +180,5 @@ def rotate_and_store(
         HEAD_TILE=triton.next_power_of_2(members),
         HALF_TILE=triton.next_power_of_2(head_dim // 2),
         num_warps=2,
-        **chained(qkv),
+        **pdl_options(qkv),
     )

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch.nn import functional
 
 from node_runtime.models.decoder import AddingLinear
-from node_runtime.platforms.cuda.chaining import await_inputs, chained, is_hopper
+from node_runtime.platforms.cuda.pdl import is_hopper, pdl_options, pdl_wait
 
 _OUTPUT_TILE = 2
 _INPUT_TILE = 2048
@@ -28,9 +28,9 @@ def _single_token_kernel(
     INPUTS: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     outputs = tl.program_id(0).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     rows = weight + tl.minimum(outputs, OUTPUTS - 1)[:, None] * INPUTS
     products = tl.zeros([OUTPUT_TILE, INPUT_TILE], tl.float32)
@@ -58,9 +58,9 @@ def _few_tokens_kernel(
     TOKEN_TILE: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     outputs = tl.program_id(0).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     rows, inputs = tl.arange(0, TOKEN_TILE), tl.arange(0, INPUT_TILE)
     weights = weight + outputs[:, None] * INPUTS + inputs[None, :]
@@ -109,7 +109,7 @@ def few_tokens(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Te
         max(16, triton.next_power_of_2(tokens)),
         *_FEW_TILES,
         num_stages=4,
-        **chained(states),
+        **pdl_options(states),
     )
     return result
 
@@ -131,6 +131,6 @@ def _single_token(weight: torch.Tensor, bias: torch.Tensor | None, states: torch
     output_tile = _OUTPUT_TILE * _INPUT_TILE // input_tile
     result = states.new_empty(1, outputs)
     _single_token_kernel[(triton.cdiv(outputs, output_tile),)](
-        states, weight, bias, result, outputs, inputs, output_tile, input_tile, **chained(states)
+        states, weight, bias, result, outputs, inputs, output_tile, input_tile, **pdl_options(states)
     )
     return result

@@ -36,10 +36,10 @@ class CudaMemory:
         free, _ = torch.cuda.mem_get_info(self._device)
         return min(self._budget - self.held(), free)
 
-    def measure(self, rehearse: Callable[[], None]) -> None:
+    def measure(self, run_largest_step: Callable[[], None]) -> None:
         """Finds the working memory of the most demanding step, and leaves it free."""
         torch.cuda.reset_peak_memory_stats(self._device)
-        rehearse()
+        run_largest_step()
         peak = torch.cuda.max_memory_allocated(self._device) - torch.cuda.memory_allocated(self._device)
         self.working_bytes = int(peak * _WORKING_MARGIN) + _SMALL_TENSORS_MIB * _MIB
         torch.cuda.empty_cache()

@@ -20,7 +20,7 @@ class _Arena:
         self.last_copy = torch.cuda.Event()
 
 
-class Staging:
+class PinnedBuffers:
     """Steps take turns among the arenas, so none overwrites what an unfinished one still needs."""
 
     def __init__(self, arenas: int) -> None:

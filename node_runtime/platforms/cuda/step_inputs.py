@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from node_runtime.platforms.batch import ForwardBatch, SlotTables
+from node_runtime.models.forward_batch import ForwardBatch, SlotTables
 
 # Decoding rows are split along their context into at most this many more parts than there are rows,
 # which fills the device when the batch is small or one context is much the longest.

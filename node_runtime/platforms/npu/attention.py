@@ -43,10 +43,10 @@ class _Call(NamedTuple):
 
 
 class PagedAttention:
-    def __init__(self, device: Device, decoder: Decoder, pool: Tensor) -> None:
+    def __init__(self, device: Device, model: Decoder, pool: Tensor) -> None:
         _, _, self.blocks, self.block_size, self.kv_heads, self.head_dim = pool.shape
-        self.decoder = decoder
-        self.query_heads = len(decoder.shard.query_heads)
+        self.model = model
+        self.query_heads = len(model.shard.query_heads)
         self._caches = [layer.unbind() for layer in pool.unbind()]
         self._mask = device.upload(np.triu(np.ones((_MASK_SIDE, _MASK_SIDE), np.int8), 1))
 
@@ -101,14 +101,14 @@ class StepAttention:
     ) -> None:
         self._paged = paged
         self._places = places
-        decoder = paged.decoder
+        model = paged.model
         # npu_rotary_mul is specified for factors within [-1, 1], so YaRN's amplitude is applied after it.
-        self._amplitude = decoder.config.rope.amplitude
-        halves = decoder.rope_table.index_select(0, positions)
+        self._amplitude = model.config.rope.amplitude
+        halves = model.rope_table.index_select(0, positions)
         if self._amplitude != 1:
             halves = (halves / self._amplitude).clamp(-1, 1)
         self._cosine, self._sine = (
-            torch.cat((half, half), -1).to(decoder.embeddings.dtype).view(1, -1, 1, paged.head_dim)
+            torch.cat((half, half), -1).to(model.embeddings.dtype).view(1, -1, 1, paged.head_dim)
             for half in halves.unbind(1)
         )
         self._calls = []
@@ -124,7 +124,7 @@ class StepAttention:
             part.contiguous() for part in heads.split((paged.query_heads, paged.kv_heads, paged.kv_heads), 1)
         )
         if layer.qk_norm is not None:
-            epsilon = paged.decoder.config.norm_epsilon
+            epsilon = paged.model.config.norm_epsilon
             queries = torch_npu.npu_rms_norm(queries, layer.qk_norm[0], epsilon)[0]
             keys = torch_npu.npu_rms_norm(keys, layer.qk_norm[1], epsilon)[0]
         queries = self._rotate(queries)

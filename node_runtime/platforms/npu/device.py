@@ -14,8 +14,8 @@ from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import ASCEND_ORDER
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.decoder import Decoder, Model
+from node_runtime.models.forward_batch import SlotTables
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.platforms.batch import SlotTables
 from node_runtime.platforms.npu.attention import MOST_CACHE_ELEMENTS, check_heads
 from node_runtime.platforms.npu.forward import NpuForwardPass
 from node_runtime.platforms.npu.kernels import NO_EXPERTS, NpuKernels
@@ -61,17 +61,17 @@ class NpuDevice(Device):
         self._pool_bytes = 0
 
     def check_model(self, config: ModelConfig) -> None:
-        if config.mixture:
+        if config.moe:
             raise StartupError(NO_EXPERTS)
         check_heads(config)
 
     def default_dtype(self, saved_dtype: str | None) -> str:
         return "float16" if saved_dtype == "float16" else "bfloat16"
 
-    def bind(self, decoder: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
-        assert isinstance(decoder, Decoder)  # the others are refused at start
+    def bind(self, model: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+        assert isinstance(model, Decoder)  # the others are refused at start
         self._pool_bytes = pool.nbytes
-        return NpuForwardPass(self, decoder, pool, tables, max_tokens, self._uses_graphs)
+        return NpuForwardPass(self, model, pool, tables, max_tokens, self._uses_graphs)
 
     def copy_block(self, pool: torch.Tensor, source: int, target: int) -> None:
         # Each of these is one run of memory. A strided copy would be a kernel over the whole pool's view.
@@ -108,23 +108,25 @@ class NpuDevice(Device):
 
         return wait
 
-    def room_for_weights(self) -> int:
+    def memory_for_weights(self) -> int:
         return self._room()
 
-    def room_for_kv(self, decoder: Model, weights: int, max_tokens: int, rehearse: Callable[[], None]) -> int:
+    def memory_for_kv(
+        self, model: Model, weights: int, max_tokens: int, run_largest_step: Callable[[], None]
+    ) -> int:
         npu.reset_peak_memory_stats(self.torch_device)
-        rehearse()
+        run_largest_step()
         peak = npu.max_memory_allocated(self.torch_device) - npu.memory_allocated(self.torch_device)
         working = int((peak - self._pool_bytes) * _WORKING_MARGIN)
         npu.empty_cache()
         room = self._room() - working - (_GRAPH_BYTES if self._uses_graphs else 0)
-        return min(room, 2 * decoder.config.layers * MOST_CACHE_ELEMENTS * decoder.embeddings.itemsize)
+        return min(room, 2 * model.config.layers * MOST_CACHE_ELEMENTS * model.embeddings.itemsize)
 
     def default_pool_bytes(self, room: int, context_bytes: int, max_num_seqs: int) -> int:
         return room
 
-    def finish_start(self, rehearse: Callable[[], None]) -> None:
-        rehearse()
+    def finish_start(self, run_largest_step: Callable[[], None]) -> None:
+        run_largest_step()
 
     def total_memory(self) -> int:
         return self._total

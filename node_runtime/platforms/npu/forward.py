@@ -11,8 +11,8 @@ from torch import Tensor
 from torch_npu import npu
 
 from node_runtime.models.decoder import Decoder
+from node_runtime.models.forward_batch import ForwardBatch, SlotTables
 from node_runtime.platforms.base import Device
-from node_runtime.platforms.batch import ForwardBatch, SlotTables
 from node_runtime.platforms.npu.attention import PagedAttention, StepAttention
 
 # Few, because each graph takes streams and events, of which a card has a fixed number. No gap is wider
@@ -34,16 +34,16 @@ class NpuForwardPass:
     def __init__(
         self,
         device: Device,
-        decoder: Decoder,
+        model: Decoder,
         pool: Tensor,
         tables: SlotTables,
         max_tokens: int,
         graphs: bool,
     ) -> None:
         self._device = device
-        self._decoder = decoder
+        self._model = model
         self._tables = tables
-        self._attention = PagedAttention(device, decoder, pool)
+        self._attention = PagedAttention(device, model, pool)
         most = min(len(tables.blocks), max_tokens, self._attention.blocks, _GRAPH_ROWS[-1])
         self._graph_rows = [*(rows for rows in _GRAPH_ROWS if rows < most), most] if graphs else []
         self._graphs: list[_Graph] = []  # one for each of `_graph_rows`, once captured
@@ -54,7 +54,7 @@ class NpuForwardPass:
             return
         progress("capturing NPU graphs")
         memory = npu.graph_pool_handle()
-        hidden = self._decoder.embeddings.new_empty(self._graph_rows[-1], self._decoder.config.hidden_size)
+        hidden = self._model.embeddings.new_empty(self._graph_rows[-1], self._model.config.hidden_size)
         # Largest first, so that the later graphs reuse its memory.
         self._graphs = [self._capture(hidden[:rows], memory) for rows in reversed(self._graph_rows)][::-1]
 
@@ -68,7 +68,7 @@ class NpuForwardPass:
         return self._forward(self._device.upload(self._describe(batch, batch.size)), batch.counts, batch.ends)
 
     def logits(self, hidden: Tensor, tokens: np.ndarray) -> Tensor:
-        return self._decoder.head(hidden.index_select(0, self._device.upload(tokens)))
+        return self._model.head(hidden.index_select(0, self._device.upload(tokens)))
 
     def _padding(self, tokens: int, first: int = 0) -> np.ndarray:
         """From `first` on, each row writes to the spare block, and reads one position of slot 0."""
@@ -93,7 +93,7 @@ class NpuForwardPass:
         attention = StepAttention(
             self._attention, words[_POSITIONS], words[_KV_PLACES], block_table, counts, kv_lengths
         )
-        return self._decoder.forward(token_ids, attention)
+        return self._model.forward(token_ids, attention)
 
     def _capture(self, hidden: Tensor, memory: object) -> _Graph:
         rows, attention = len(hidden), self._attention

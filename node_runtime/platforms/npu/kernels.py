@@ -23,7 +23,7 @@ class NpuKernels:
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return lambda states: functional.linear(states, weight, bias)
 
-    def pack_experts(self, mixture: MoEConfig, weights: ExpertWeights, use: Tensor) -> Experts:
+    def pack_experts(self, moe: MoEConfig, weights: ExpertWeights, use: Tensor) -> Experts:
         raise StartupError(NO_EXPERTS)
 
     def add_norm(self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -15,7 +15,7 @@ from tests.support.fp8_reference import fp8_logits, scales_of
 from tests.support.generic_models import generic_model
 from tests.support.in_process import random_prompt
 from tests.support.reference import all_logits
-from tests.support.runner_driver import Answer, generate
+from tests.support.runner_driver import Request, generate
 from tests.support.tensor_parallel_nodes import bytes_for, tensor_parallel_node, workers_on_threads
 from tests.support.tiny_models import tiny_model
 
@@ -32,7 +32,7 @@ async def test_the_pool_and_the_transfer_are_half_of_bfloat16s(lab):
     prompt, plain = random_prompt(48, "half"), start(dtype="bfloat16")
     result = await lab.greedy(prompt, 6)
     await decode.idle()
-    assert list(result.choices[0].token_ids) == generate(start(**BOTH), [Answer(prompt, 6)])[0].tokens
+    assert list(result.choices[0].token_ids) == generate(start(**BOTH), [Request(prompt, 6)])[0].tokens
     assert decode.load.prefill_tokens == 0
     assert 2 * decode.load.kv_bytes_received == 3 * layout.block_bytes(plain.layout)
     assert 2 * decode.runner.region.nbytes == plain.region.nbytes

@@ -111,7 +111,7 @@ async def test_logits_are_within_twice_transformers_own_error(lab, tmp_path, mod
         child.stop()
     assert decode.load.prefill_tokens == 0
     # Rounding sends a few tokens to another expert, here and in transformers. One run has too few of them.
-    groups = [runs] if read_config(folder).mixture else [[run] for run in runs]
+    groups = [runs] if read_config(folder).moe else [[run] for run in runs]
     ratios, damaged_ratio = (
         [error_ratio(folder, device, *group) for group in groups],
         error_ratio(folder, device, damaged),

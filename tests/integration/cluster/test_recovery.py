@@ -183,7 +183,7 @@ async def test_a_long_step_is_not_taken_for_a_stall(lab):
     call = lab.greedy([5, 6], 3)
     await gate.reached()
     for _ in range(30):  # longer than a node may be silent, too
-        decode.runner._decoder.layers_run += 1
+        decode.runner.model.layers_run += 1
         await asyncio.sleep(0.1)
     gate.open()
     assert (await call).route.attempts == 1

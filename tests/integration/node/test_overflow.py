@@ -104,7 +104,7 @@ async def test_the_head_of_a_partial_split_is_not_lent(lab, tmp_path):
 async def test_a_node_exits_if_the_probe_fails_too_and_its_request_goes_on_elsewhere(lab):
     await lab.start_coordinator(split="never")
     sick = await lab.node("decode")
-    sick.runner._decoder.final_norm = sick.runner._decoder.final_norm * torch.nan
+    sick.runner.model.final_norm = sick.runner.model.final_norm * torch.nan
     call = lab.greedy(SOUND, 5)
     with pytest.raises(NodeFault, match="sound at the start"):
         await sick.hosted.run()

@@ -24,7 +24,7 @@ from tests.integration.npu.rig import NPU, TOLERANCE, model, npu_runner
 from tests.support.kernels.sampling_rig import SamplingRig, random_logits
 from tests.support.model_variants import assert_logits_match
 from tests.support.reference import all_logits
-from tests.support.runner_driver import WITH_LOGITS, Answer, generate, random_prompt
+from tests.support.runner_driver import WITH_LOGITS, Request, generate, random_prompt
 from tests.support.tiny_models import VOCAB_SIZE, tiny_model
 
 CPU = EngineSettings(threads=1)
@@ -59,20 +59,20 @@ def replays(monkeypatch):
     ],
 )
 def test_prefill_chunks_and_decode_give_the_logits_of_transformers(name):
-    answers = [Answer(random_prompt(length), 4) for length in (1, 126, 300)]
+    answers = [Request(random_prompt(length), 4) for length in (1, 126, 300)]
     generate(npu_runner(model(name), max_num_seqs=4), answers, chunk=100)
     assert_logits_match(model(name), answers, TOLERANCE)
 
 
 def test_decode_is_replayed_with_its_lengths_updated_and_its_padding_harmless(runner, replays):
-    answers = generate(runner, [Answer(random_prompt(length), 4) for length in (1, 127, 20)])
+    answers = generate(runner, [Request(random_prompt(length), 4) for length in (1, 127, 20)])
     assert replays == [[2, 128, 21, 1], [3, 129, 22, 1], [4, 130, 23, 1]]
     assert_logits_match(model(), answers, TOLERANCE)
 
 
 def test_enforce_eager_captures_nothing_and_bfloat16_is_the_default(replays):
     runner = npu_runner(model("qwen3"), enforce_eager=True, dtype="auto")
-    answers = generate(runner, [Answer(random_prompt(length), 3) for length in (5, 130)])
+    answers = generate(runner, [Request(random_prompt(length), 3) for length in (5, 130)])
     assert (runner.layout.dtype, replays) == ("bfloat16", [])
     assert_logits_match(model("qwen3"), answers, tolerance=0.8)
 
@@ -95,12 +95,12 @@ def test_rows_that_share_a_prefix_may_name_more_blocks_than_the_pool_has(replays
 def test_log_probabilities_and_a_grammar(runner):
     prompt, grammar = random_prompt(140), "start: /(ab|cd){3}[0-9]{20}/"
     spec = SamplingSpec(temperature=1.0, logprobs=2, prompt_logprobs=1, grammar=grammar)
-    (answer,) = generate(runner, [Answer(prompt, 6, spec)])
+    (answer,) = generate(runner, [Request(prompt, 6, spec)])
     ids = [*prompt, *answer.tokens]
     expected = all_logits(model(), ids[:-1]).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
     scores = [each.logprob for each in answer.prompt_logprobs + answer.logprobs]
     assert scores == pytest.approx(expected.tolist(), abs=TOLERANCE)
-    assert answer.tokens == generate(ModelRunner(model(), CPU), [Answer(prompt, 6, spec)])[0].tokens
+    assert answer.tokens == generate(ModelRunner(model(), CPU), [Request(prompt, 6, spec)])[0].tokens
 
 
 def test_draws_equal_those_of_the_cpu():

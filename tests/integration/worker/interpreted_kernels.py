@@ -54,8 +54,8 @@ class InterpretedDevice(CpuDevice):
         super().__init__(settings)
         self.kernels = TritonKernels(self)
 
-    def bind(self, decoder, pool, tables, max_tokens):
-        return UnpreparedForwardPass(self, decoder, pool, tables, max_tokens, graphs=False)
+    def bind(self, model, pool, tables, max_tokens):
+        return UnpreparedForwardPass(self, model, pool, tables, max_tokens, graphs=False)
 
 
 class TestInterpreted(TritonCases, ExpertCases):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from node_runtime.platforms.batch import ForwardBatch, SlotTables
+from node_runtime.models.forward_batch import ForwardBatch, SlotTables
 from node_runtime.platforms.cuda.attention import PagedAttention
 from node_runtime.platforms.cuda.step_inputs import StepInputs, StepShape, count_tiles, describe
 
@@ -28,14 +28,14 @@ class AttentionRig:
         blocks = blocks.astype(np.int32)
         self.tables = SlotTables(self.heads[:, :, 0, 0], torch.from_numpy(blocks).to(device), blocks)
         pool = torch.full((1, blocks.size, 2, kv_heads, BLOCK_SIZE, head_dim), torch.nan, device=device)
-        decoder = SimpleNamespace(
+        model = SimpleNamespace(
             config=SimpleNamespace(norm_epsilon=1e-6),
             shard=SimpleNamespace(query_heads=range(query_heads)),
             rope_table=None,
             embeddings=self.heads,
         )
         self.pool = pool.to(dtype if layer.kv_scales is None else FP8)
-        self.attention = PagedAttention(decoder, self.pool, self.tables.blocks)
+        self.attention = PagedAttention(model, self.pool, self.tables.blocks)
 
     def inputs(self, slots, starts, counts):
         batch, tile_tokens = ForwardBatch(slots, starts, counts), self.attention.tile_tokens
@@ -58,7 +58,7 @@ class AttentionRig:
             kv = (kv / scales).clamp(-448, 448) * scales
         keys, values = kv.repeat_interleave(self.query_heads // self.kv_heads, 1).chunk(2, 1)
         scores = torch.einsum("qhd,khd->hqk", queries[start:], keys)
-        scores *= layer.score_scale or keys.shape[-1] ** -0.5
+        scores *= layer.scale or keys.shape[-1] ** -0.5
         if layer.softcap:
             scores = layer.softcap * (scores / layer.softcap).tanh()
         positions = torch.arange(end, device=self.device)

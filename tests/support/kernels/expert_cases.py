@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from node_runtime.models.experts import ExpertWeights, MoEConfig
-from node_runtime.models.fp8 import Scaled, quantize
+from node_runtime.models.fp8 import Fp8Tensor, quantize
 from node_runtime.platforms.cpu.experts import CpuExperts
 from node_runtime.platforms.cpu.kernels import CpuKernels
 from tests.support.tiny_mixtures import tiny_mixture
@@ -14,9 +14,13 @@ from tests.support.tiny_mixtures import tiny_mixture
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def random_experts(mixture, hidden, dtype, device=DEVICE):
-    generator, count = torch.Generator(device).manual_seed(0), mixture.experts
-    shapes = [(count, hidden), (count, 2 * mixture.features, hidden), (count, hidden, mixture.features)]
+def random_experts(moe, hidden, dtype, device=DEVICE):
+    generator, count = torch.Generator(device).manual_seed(0), moe.num_experts
+    shapes = [
+        (count, hidden),
+        (count, 2 * moe.intermediate_size, hidden),
+        (count, hidden, moe.intermediate_size),
+    ]
     empty = (torch.empty(shape, dtype=dtype, device=device) for shape in shapes)
     return ExpertWeights(*(each.normal_(0, each.shape[-1] ** -0.5, generator=generator) for each in empty))
 
@@ -24,17 +28,17 @@ def random_experts(mixture, hidden, dtype, device=DEVICE):
 def in_fp8(weights, device=DEVICE):
     def scaled(stacked):
         rows = quantize(stacked.flatten(0, 1))
-        return Scaled(*(each.unflatten(0, (len(stacked), -1)).to(device) for each in rows))
+        return Fp8Tensor(*(each.unflatten(0, (len(stacked), -1)).to(device) for each in rows))
 
     return ExpertWeights(weights.router.to(device), scaled(weights.gate_and_up), scaled(weights.down))
 
 
-def plain_mixture(mixture, weights, states):
+def plain_mixture(moe, weights, states):
     """In float32, with every token through every expert. Also the share of each expert in each token."""
     states = states.float()
     odds = (states @ weights.router.float().T).softmax(-1)
-    shares = odds * (odds >= odds.topk(mixture.per_token).values[:, -1:])
-    if mixture.renormalises:
+    shares = odds * (odds >= odds.topk(moe.top_k).values[:, -1:])
+    if moe.renormalize:
         shares /= shares.sum(-1, keepdim=True)
     result = torch.zeros_like(states)
     for gate_and_up, down, share in zip(weights.gate_and_up, weights.down, shares.T, strict=True):
@@ -52,35 +56,35 @@ class ExpertCases:
     @pytest.mark.parametrize(
         ("mixture", "tokens", "dtype", "tolerance"),
         [
-            (MoEConfig(5, 3, 24, renormalises=False, layers=(0,)), 26, torch.float32, 1e-5),
-            (MoEConfig(40, 2, 72, renormalises=True, layers=(0,)), 6, torch.float16, 5e-3),
+            (MoEConfig(5, 3, 24, renormalize=False, layers=(0,)), 26, torch.float32, 1e-5),
+            (MoEConfig(40, 2, 72, renormalize=True, layers=(0,)), 6, torch.float16, 5e-3),
         ],
     )
-    def test_padding_reads_no_expert_and_nan_stays_in_its_row(self, mixture, tokens, dtype, tolerance):
+    def test_padding_reads_no_expert_and_nan_stays_in_its_row(self, moe, tokens, dtype, tolerance):
         from node_runtime.platforms.cuda.experts import TritonExperts
 
-        weights, use = random_experts(mixture, 136, dtype), torch.zeros(2, dtype=torch.int64, device=DEVICE)
+        weights, use = random_experts(moe, 136, dtype), torch.zeros(2, dtype=torch.int64, device=DEVICE)
         states = torch.randn(tokens, 136, generator=torch.Generator().manual_seed(1)).to(DEVICE, dtype)
         states[:, :8] += 6 * weights.router[0, :8].sign()  # an expert with more tokens than a tile holds
         states[-3], states[-1] = math.nan, math.inf
         blocks = torch.tensor([0] * (tokens - 2) + [-1] * 2, dtype=torch.int32, device=DEVICE)
-        result = TritonExperts(mixture, weights, use)(states, blocks)
+        result = TritonExperts(moe, weights, use)(states, blocks)
 
-        expected, shares = plain_mixture(mixture, weights, states[:-3])
+        expected, shares = plain_mixture(moe, weights, states[:-3])
         torch.testing.assert_close(result[:-3].float(), expected, atol=tolerance, rtol=tolerance)
         assert result[-3].isnan().all() and not result[-2:].any()
-        used = {*shares.nonzero()[:, 1].tolist(), *range(mixture.per_token)}  # NaN takes the first experts
+        used = {*shares.nonzero()[:, 1].tolist(), *range(moe.top_k)}  # NaN takes the first experts
         assert use.tolist() == [1, len(used)]
 
     def test_fp8_experts_match_the_cpu(self, monkeypatch):
         from node_runtime.platforms.cuda.experts import TritonExperts
 
         if DEVICE == "cpu":  # the interpreter rounds to FP8 otherwise than a GPU does
-            monkeypatch.setattr("node_runtime.platforms.cuda.fp8_inputs.quantize", quantize)
-        mixture, use = MoEConfig(4, 2, 80, renormalises=True, layers=(0,)), torch.zeros(2, dtype=torch.int64)
-        exact = random_experts(mixture, 144, torch.float16, "cpu")
+            monkeypatch.setattr("node_runtime.platforms.cuda.fp8_quantize.quantize", quantize)
+        moe, use = MoEConfig(4, 2, 80, renormalize=True, layers=(0,)), torch.zeros(2, dtype=torch.int64)
+        exact = random_experts(moe, 144, torch.float16, "cpu")
         states = torch.randn(5, 144, generator=torch.Generator().manual_seed(1)).half()
         states *= torch.arange(1, 6)[:, None]  # each token needs its own scale
-        expected = CpuExperts(CpuKernels(), mixture, in_fp8(exact, "cpu"), use)(states, None).float()
-        result = TritonExperts(mixture, in_fp8(exact, DEVICE), use.to(DEVICE))(states.to(DEVICE), None).cpu()
+        expected = CpuExperts(CpuKernels(), moe, in_fp8(exact, "cpu"), use)(states, None).float()
+        result = TritonExperts(moe, in_fp8(exact, DEVICE), use.to(DEVICE))(states.to(DEVICE), None).cpu()
         assert ((result - expected).norm(dim=1) < 0.03 * expected.norm(dim=1)).all()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from node_runtime.models.fp8 import Scaled, quantize
+from node_runtime.models.fp8 import Fp8Tensor, quantize
 from node_runtime.platforms.cpu.fp8_linear import fp8_linear
 from node_runtime.platforms.cpu.kernels import CpuKernels
 
@@ -12,13 +12,13 @@ def normal(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
 
 
-def compare_products(device, tokens, outputs, inputs, dtype, tolerance, biased=True):
+def compare_gemms(device, tokens, outputs, inputs, dtype, tolerance, biased=True):
     """Rows and channels differ in size, so that a scale in the wrong place shows."""
     from node_runtime.platforms.cuda.fp8_linear import Fp8Linear
 
     weight = quantize(normal(outputs, inputs) * normal(outputs, 1).exp() / inputs**0.5)
     bias = normal(outputs, dtype=dtype) if biased else None
-    linear = Fp8Linear(Scaled(*(each.to(device) for each in weight)), bias.to(device) if biased else None)
+    linear = Fp8Linear(Fp8Tensor(*(each.to(device) for each in weight)), bias.to(device) if biased else None)
     states = (normal(tokens, inputs) * normal(tokens, 1).exp()).to(dtype)
     residual, gains = normal(1, tokens, inputs, dtype=dtype)[0], normal(inputs, dtype=dtype)
     gate_and_up = normal(tokens, 2 * inputs, dtype=dtype)
@@ -44,12 +44,12 @@ class Fp8Cases:
 
     @pytest.mark.parametrize(("tokens", "inputs"), [(1, 2100), (1, 24), (3, 256), (17, 200)])
     def test_products_match_the_cpu(self, device, tokens, inputs):
-        compare_products(device, tokens, 70, inputs, torch.float32, tolerance=2e-3)
+        compare_gemms(device, tokens, 70, inputs, torch.float32, tolerance=2e-3)
 
     def test_tokens_get_the_bytes_that_the_cpu_gives_them(self, device):
-        from node_runtime.platforms.cuda import fp8_inputs
+        from node_runtime.platforms.cuda import fp8_quantize
 
         states = normal(4, 300) * torch.tensor([[0.0], [1e-30], [1.0], [1e30]])
-        ours, expected = fp8_inputs.quantize(states.to(device)), quantize(states)
+        ours, expected = fp8_quantize.quantize(states.to(device)), quantize(states)
         assert torch.equal(ours.numbers.cpu().float(), expected.numbers.float())
         assert torch.equal(ours.scales.cpu(), expected.scales)

@@ -12,7 +12,7 @@ from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.kernels.sampling_rig import SamplingRig, random_logits
 from tests.support.model_variants import variant
-from tests.support.runner_driver import Answer, generate, poison_pool, random_prompt
+from tests.support.runner_driver import Request, generate, poison_pool, random_prompt
 
 _CPU = EngineSettings(threads=1, kv_blocks=64, max_num_seqs=4, max_num_batched_tokens=192)
 _SPECS = [
@@ -40,9 +40,9 @@ class TritonCases:
         settings = _CPU.replace(**{"dtype": "float32", **changes})
         runner = ModelRunner(folder, settings, device=open_triton(settings))
         poison_pool(runner)
-        answers = generate(runner, [Answer(random_prompt(length), 2) for length in lengths], chunk)
+        answers = generate(runner, [Request(random_prompt(length), 2) for length in lengths], chunk)
         # The CPU goes on from the same tokens, even if rounding would have made it choose others.
-        repeats = [Answer([*each.prompt, *each.tokens[:step]], 1) for each in answers for step in (0, 1)]
+        repeats = [Request([*each.prompt, *each.tokens[:step]], 1) for each in answers for step in (0, 1)]
         generate(ModelRunner(folder, _CPU), repeats)
         expected = torch.stack([repeat.logits[0] for repeat in repeats])
         logits = torch.stack([row for answer in answers for row in answer.logits])
@@ -63,7 +63,7 @@ class TritonCases:
     @pytest.mark.parametrize(
         ("head_dim", "features"),
         [
-            (80, {"window": 9, "score_scale": 0.3}),
+            (80, {"window": 9, "scale": 0.3}),
             (256, {"window": 0, "softcap": 1.5}),
             # The smallest scales saturate.
             (64, {"window": 0, "softcap": 4.0, "kv_scales": [[2.0**-8, 0.25], [0.5, 2.0**-8]]}),

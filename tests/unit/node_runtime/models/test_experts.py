@@ -20,7 +20,7 @@ from node_runtime.models.shard import Shard
 from node_runtime.platforms.cpu.kernels import CpuKernels
 from tests.support.model_variants import assert_logits_match
 from tests.support.reference import greedy_tokens, reference_model
-from tests.support.runner_driver import Answer, generate, random_prompt
+from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.tiny_mixtures import MIXTURES, tiny_mixture
 from tests.unit.node_runtime.models.test_models import cpu_runner
 
@@ -40,7 +40,7 @@ def changed(tmp_path, name="qwen3-moe", without=(), **changes):
 
 @pytest.mark.parametrize("name", MIXTURES)
 def test_logits_match_transformers_in_chunked_and_mixed_batches(name):
-    folder, answers = tiny_mixture(name), [Answer(random_prompt(length), 4) for length in (1, 16, 90)]
+    folder, answers = tiny_mixture(name), [Request(random_prompt(length), 4) for length in (1, 16, 90)]
     assert_logits_match(folder, generate(cpu_runner(folder), answers, chunk=50))
 
 
@@ -52,10 +52,10 @@ async def test_the_split_gives_the_greedy_tokens_of_transformers(lab, name):
     result = await lab.greedy(prompt, 8)
     assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 8)
     assert result.route.kv_bytes == 64 * 2 * 2 * 2 * decode.info.layout.head_dim * 4
-    load, per_token = await (await lab.driver(decode)).call("GetBlockStatus"), {"mixtral": 2}.get(name, 3)
+    load, top_k = await (await lab.driver(decode)).call("GetBlockStatus"), {"mixtral": 2}.get(name, 3)
     assert load.prefill_tokens == 0
     assert load.expert_use.layers_run - before.layers_run == 7 * 2
-    assert load.expert_use.experts_read - before.experts_read == 7 * 2 * per_token
+    assert load.expert_use.experts_read - before.experts_read == 7 * 2 * top_k
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "mixtral"])
@@ -63,22 +63,22 @@ def test_experts_that_transformers_saved_in_one_tensor_are_the_same_model(name, 
     reference_model(tiny_mixture(name)).save_pretrained(tmp_path, save_original_format=False)
     names = safe_open(tmp_path / "model.safetensors", "pt").keys()
     assert "model.layers.0.mlp.experts.gate_up_proj" in names
-    assert_logits_match(tiny_mixture(name), generate(cpu_runner(tmp_path), [Answer(random_prompt(50), 2)]))
+    assert_logits_match(tiny_mixture(name), generate(cpu_runner(tmp_path), [Request(random_prompt(50), 2)]))
 
 
 def test_mixtral_has_defaults_of_its_own(tmp_path):
     absent = ("rope_theta", "rms_norm_eps", "sliding_window", "num_experts_per_tok")
     folder = changed(tmp_path, "mixtral", without=absent)
-    assert_logits_match(folder, generate(cpu_runner(folder), [Answer(random_prompt(60), 2)]))
+    assert_logits_match(folder, generate(cpu_runner(folder), [Request(random_prompt(60), 2)]))
 
 
 @pytest.mark.parametrize("stacked", [False, True])
 def test_fp8_experts_are_each_matrix_quantised_alone(stacked, tmp_path):
     folder, model = tiny_mixture(), reference_model(tiny_mixture())
     model.save_pretrained(tmp_path, save_original_format=not stacked)
-    checkpoint, mixture = open_checkpoint(tmp_path, "auto", CPU), read_config(folder).mixture
+    checkpoint, moe = open_checkpoint(tmp_path, "auto", CPU), read_config(folder).moe
     loader = Fp8Loader(checkpoint, CPU, pack=None)
-    weights = read_experts(checkpoint, "model.layers.1", mixture, 64, range(20, 40), torch.empty, loader)
+    weights = read_experts(checkpoint, "model.layers.1", moe, 64, range(20, 40), torch.empty, loader)
     exact = model.model.layers[1].mlp.experts
     first, second = quantize(exact.gate_up_proj[5].detach()), quantize(exact.down_proj[5].detach())
     rows = [*range(20, 40), *range(60, 80)]
@@ -96,7 +96,7 @@ def test_an_fp8_checkpoint_equals_quantising_while_loading(tmp_path):
     save_file(tensors, folder / "model.safetensors")
     runners = cpu_runner(folder), cpu_runner(tiny_mixture(), quantization="fp8"), cpu_runner(tiny_mixture())
     saved, quantised, exact = (
-        torch.stack([answer.logits[0] for answer in generate(runner, [Answer([t], 1) for t in range(16)])])
+        torch.stack([answer.logits[0] for answer in generate(runner, [Request([t], 1) for t in range(16)])])
         for runner in runners
     )
     assert torch.equal(saved, quantised)

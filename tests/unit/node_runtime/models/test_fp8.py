@@ -20,7 +20,7 @@ from tests.support.fp8_reference import (
     save_in_fp8,
     scales_of,
 )
-from tests.support.runner_driver import Answer, generate, poison_pool, random_prompt
+from tests.support.runner_driver import Request, generate, poison_pool, random_prompt
 from tests.support.tiny_models import tiny_model
 
 SETTINGS = EngineSettings(threads=1, kv_blocks=16, max_num_seqs=8)
@@ -36,7 +36,7 @@ def assert_matches(runner, folder, weights):
     poison_pool(runner)
     scales = scales_of(runner.layout) if runner.layout.kv_scales else None
     errors = []
-    for answer in generate(runner, [Answer(random_prompt(length), 3) for length in (1, 5, 9, 17, 20)], 8):
+    for answer in generate(runner, [Request(random_prompt(length), 3) for length in (1, 5, 9, 17, 20)], 8):
         expected = fp8_logits(folder, [*answer.prompt, *answer.tokens[:-1]], weights, scales)[-3:]
         errors.append(float((torch.stack(answer.logits) - expected).norm() / expected.norm()))
     assert sorted(errors)[2] < 1e-4 and max(errors) < 0.2, errors
@@ -44,7 +44,7 @@ def assert_matches(runner, folder, weights):
 
 def test_every_finite_number_is_multiplied_exactly():
     numbers = torch.tensor([byte for byte in range(256) if byte % 128 != 127], dtype=torch.uint8).view(FP8)
-    weight = fp8.Scaled(numbers[:, None], torch.full((254,), 0.5))
+    weight = fp8.Fp8Tensor(numbers[:, None], torch.full((254,), 0.5))
     assert torch.equal(fp8_linear(weight, None, torch.tensor([[448.0]]))[0], numbers.float() * 224)
 
 
@@ -82,7 +82,7 @@ def test_derived_scales_are_powers_of_two_that_use_the_range_and_never_saturate(
     runner = start(tiny_model("qwen2"), kv_cache_dtype="fp8")
     assert (scales_of(runner.layout).frexp().mantissa == 0.5).all()
     runner.region.bytes.zero_()
-    generate(runner, [Answer(random_prompt(250), 1)])
+    generate(runner, [Request(random_prompt(250), 1)])
     peaks = runner.region.bytes.view(FP8).float().view(2, 16, 2, 2, -1).abs().amax((1, 4))
     assert peaks.min() > 32 and peaks.max() < 448
 

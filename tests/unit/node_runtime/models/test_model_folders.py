@@ -12,7 +12,7 @@ from kvrelay_proto.errors import StartupError
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.generic_models import GENERIC_MODELS, generic_model, save_random_model
-from tests.support.runner_driver import Answer, generate, random_prompt
+from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.tiny_models import tiny_model
 
 EMBEDDINGS, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
@@ -54,7 +54,7 @@ def save_shards(folder, tensors):
 
 
 def logits(runner):
-    return generate(runner, [Answer(random_prompt(50), 1)])[0].logits[0]
+    return generate(runner, [Request(random_prompt(50), 1)])[0].logits[0]
 
 
 def assert_as_transformers(folder):

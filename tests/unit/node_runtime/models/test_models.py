@@ -12,7 +12,7 @@ from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.model_variants import VARIANTS, assert_logits_match, variant
 from tests.support.reference import greedy_tokens, reference_model
-from tests.support.runner_driver import WITH_LOGITS, Answer, generate, poison_pool, random_prompt
+from tests.support.runner_driver import WITH_LOGITS, Request, generate, poison_pool, random_prompt
 from tests.support.tiny_models import tiny_model
 
 
@@ -25,31 +25,31 @@ def cpu_runner(folder, **settings):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_logits_match_transformers_in_chunked_and_mixed_batches(name):
     folder = variant(name)
-    answers = [Answer(random_prompt(length), 6) for length in (1, 15, 16, 33, 140)]
+    answers = [Request(random_prompt(length), 6) for length in (1, 15, 16, 33, 140)]
     assert_logits_match(folder, generate(cpu_runner(folder), answers, chunk=50))
 
 
 @pytest.mark.parametrize("block_size", [16, 32, 64, 128])
 def test_prompts_around_a_block_edge(block_size):
-    answers = [Answer(random_prompt(block_size + offset), 3) for offset in (-2, -1, 0, 1)]
+    answers = [Request(random_prompt(block_size + offset), 3) for offset in (-2, -1, 0, 1)]
     runner = cpu_runner(tiny_model(), block_size=block_size)
     assert_logits_match(tiny_model(), generate(runner, answers))
 
 
 def test_rows_of_very_different_lengths_decode_together():
-    answers = [Answer(random_prompt(length), 5) for length in (3, 700, 20, 650, 4)]
+    answers = [Request(random_prompt(length), 5) for length in (3, 700, 20, 650, 4)]
     assert_logits_match(tiny_model(), generate(cpu_runner(tiny_model()), answers))
 
 
 def test_slots_are_reused_under_a_token_budget_below_the_slot_count():
     runner = cpu_runner(tiny_model(), max_num_seqs=4, max_num_batched_tokens=3)
-    for answer in generate(runner, [Answer(random_prompt(5 + index), 4) for index in range(7)]):
+    for answer in generate(runner, [Request(random_prompt(5 + index), 4) for index in range(7)]):
         assert answer.tokens == greedy_tokens(tiny_model(), answer.prompt, 4)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.1), ("bfloat16", 0.6)])
 def test_sixteen_bit_logits_are_close(dtype, tolerance):
-    answers = generate(cpu_runner(tiny_model(), dtype=dtype), [Answer(random_prompt(40), 3)], chunk=30)
+    answers = generate(cpu_runner(tiny_model(), dtype=dtype), [Request(random_prompt(40), 3)], chunk=30)
     assert_logits_match(tiny_model(), answers, tolerance)
 
 
@@ -81,7 +81,7 @@ def test_answers_share_a_prompt_and_go_on_from_a_copied_block():
 def test_the_region_holds_keys_and_values_in_the_stated_layout():
     folder, prompt = tiny_model(), random_prompt(16)
     runner = cpu_runner(folder)
-    (answer,) = generate(runner, [Answer(prompt, 1)])
+    (answer,) = generate(runner, [Request(prompt, 1)])
     layout = runner.layout
     shape = (layout.layers, runner.array_blocks, 2, layout.head_count, layout.block_size, layout.head_dim)
     pool = runner.region.bytes.view(torch.float32).view(shape)
@@ -99,7 +99,7 @@ def test_a_checkpoint_that_transformers_saved_in_shards_is_the_same_model(name, 
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     runner = cpu_runner(tmp_path)
     assert runner.layout == cpu_runner(folder).layout
-    assert_logits_match(folder, generate(runner, [Answer(random_prompt(70), 2)]))
+    assert_logits_match(folder, generate(runner, [Request(random_prompt(70), 2)]))
 
 
 def test_absent_keys_take_the_defaults_of_transformers(tmp_path):
@@ -108,13 +108,13 @@ def test_absent_keys_take_the_defaults_of_transformers(tmp_path):
     for key in ("num_key_value_heads", "rms_norm_eps", "rope_theta", "tie_word_embeddings", "architectures"):
         del config[key]
     (folder / "config.json").write_text(json.dumps(config))
-    assert_logits_match(folder, generate(cpu_runner(folder), [Answer(random_prompt(30), 2)]))
+    assert_logits_match(folder, generate(cpu_runner(folder), [Request(random_prompt(30), 2)]))
 
 
 def test_weights_that_cannot_be_prepacked_give_the_same_logits(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "arm64")
     folder = variant("llama with biases and tied embeddings")
-    assert_logits_match(folder, generate(cpu_runner(folder), [Answer(random_prompt(30), 3)]))
+    assert_logits_match(folder, generate(cpu_runner(folder), [Request(random_prompt(30), 3)]))
 
 
 def test_a_real_model_gives_the_greedy_tokens_of_transformers():
@@ -126,6 +126,6 @@ def test_a_real_model_gives_the_greedy_tokens_of_transformers():
         "The capital of France is",
         "Here is a short story about a lighthouse keeper and her old cat. Once",
     )
-    answers = [Answer(tokenizer.encode(text).ids, 12, SamplingSpec()) for text in texts]
+    answers = [Request(tokenizer.encode(text).ids, 12, SamplingSpec()) for text in texts]
     for answer in generate(cpu_runner(folder, kv_blocks=8), answers, chunk=10):
         assert answer.tokens == greedy_tokens(folder, answer.prompt, 12)

@@ -16,7 +16,7 @@ from kvrelay_proto.layout import block_bytes
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.generic_models import GENERIC_MODELS, config_only, generic_model, save_random_model
-from tests.support.runner_driver import Answer, generate, poison_pool, random_prompt
+from tests.support.runner_driver import Request, generate, poison_pool, random_prompt
 from tests.support.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, tiny_model
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -45,7 +45,7 @@ def expected_logits(folder, prompt, tokens, dtype=torch.float32):
 
 def answers(runner):
     """Together, in chunks, and from below the window to far past it."""
-    return generate(runner, [Answer(random_prompt(length), 10) for length in (1, 17, 40, 90)], chunk=19)
+    return generate(runner, [Request(random_prompt(length), 10) for length in (1, 17, 40, 90)], chunk=19)
 
 
 def assert_same_as_transformers(folder, runner):
@@ -134,7 +134,7 @@ def test_longrope_ends_where_its_frequencies_would_change():
     folder = generic_model("phi3")
     runner = start(folder)
     assert runner.max_model_len == 128
-    (answer,) = generate(runner, [Answer(random_prompt(126), 3)])
+    (answer,) = generate(runner, [Request(random_prompt(126), 3)])
     expected = expected_logits(folder, answer.prompt, answer.tokens)
     torch.testing.assert_close(torch.stack(answer.logits), expected, atol=2e-4, rtol=1e-4)
     with pytest.raises(StartupError, match=r"--max-model-len 129 .* 128"):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from node_runtime.models.decoder import AttentionLayer
-from node_runtime.platforms.batch import ForwardBatch
+from node_runtime.models.forward_batch import ForwardBatch
 from node_runtime.platforms.cpu.forward import CpuForwardPass
-from node_runtime.platforms.cpu.lone_token import LoneAttention
+from node_runtime.platforms.cpu.single_token import SingleTokenAttention
 
 QUERY_HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 6, 2, 8, 4
 SLOTS, POSITIONS = 3, 24
@@ -26,9 +26,9 @@ STEPS = [
 LAYERS = {
     "plain": {},
     "unrotated": {"rotates": False},
-    "scaled": {"score_scale": 0.9},
+    "scaled": {"scale": 0.9},
     "capped": {"softcap": 1.5},
-    "capped and scaled": {"softcap": 1.5, "score_scale": 0.9},
+    "capped and scaled": {"softcap": 1.5, "scale": 0.9},
     "fp8": {"kv_scales": torch.tensor([[0.004, 0.3], [0.02, 0.003]])},
 }
 
@@ -48,7 +48,7 @@ def expected(layer, heads, angles):
     outputs = []
     for position, query in enumerate(queries):
         seen = slice(max(0, position + 1 - layer.window) if layer.window else 0, position + 1)
-        scores = (keys[seen] * query).sum(-1) * (layer.score_scale or HEAD_DIM**-0.5)
+        scores = (keys[seen] * query).sum(-1) * (layer.scale or HEAD_DIM**-0.5)
         if layer.softcap:
             scores = layer.softcap * (scores / layer.softcap).tanh()
         outputs.append((scores.softmax(0)[..., None] * values[seen]).sum(0).flatten())
@@ -64,7 +64,7 @@ def test_attention_follows_the_layer(kind, window, tile_queries, monkeypatch):
     layer = AttentionLayer(index=1, window=window, **LAYERS[kind])
     angles = torch.randn(POSITIONS, HEAD_DIM // 2, generator=generator)
     heads = torch.randn(SLOTS, POSITIONS, QUERY_HEADS + 2 * KV_HEADS, HEAD_DIM, generator=generator)
-    decoder = SimpleNamespace(
+    model = SimpleNamespace(
         config=SimpleNamespace(norm_epsilon=1e-6, windows=[window]),
         shard=SimpleNamespace(query_heads=range(QUERY_HEADS)),
         rope_table=torch.stack((angles.cos(), angles.sin()), 1),
@@ -74,11 +74,11 @@ def test_attention_follows_the_layer(kind, window, tile_queries, monkeypatch):
     pool = torch.full((2, blocks.size, 2, KV_HEADS, BLOCK_SIZE, HEAD_DIM), torch.nan)
     pool = pool.to(FP8) if kind == "fp8" else pool
     wanted = torch.stack([expected(layer, sequence, angles) for sequence in heads])
-    forward = CpuForwardPass(decoder, pool, SimpleNamespace(host_blocks=blocks.astype(np.int32)))
+    forward = CpuForwardPass(model, pool, SimpleNamespace(host_blocks=blocks.astype(np.int32)))
 
     for step in STEPS:
         batch = ForwardBatch(*step)
         tokens = batch.token_slots, batch.positions
         attention = forward._attention(batch)
-        assert isinstance(attention, LoneAttention) == (batch.size == 1 and kind != "fp8")
+        assert isinstance(attention, SingleTokenAttention) == (batch.size == 1 and kind != "fp8")
         torch.testing.assert_close(attention(layer, heads[tokens].flatten(1)), wanted[tokens])

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from node_runtime.platforms.batch import ForwardBatch, SlotTables
+from node_runtime.models.forward_batch import ForwardBatch, SlotTables
 from node_runtime.platforms.cuda import step_inputs
 from node_runtime.platforms.cuda.shapes import StepShapes
 

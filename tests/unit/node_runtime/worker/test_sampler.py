@@ -14,7 +14,7 @@ from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.kernels.sampling_rig import SamplingRig, random_logits
 from tests.support.reference import all_logits
-from tests.support.runner_driver import Answer, generate, random_prompt
+from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.tiny_models import tiny_model
 
 SETTINGS = EngineSettings(threads=1, kv_blocks=128)
@@ -135,15 +135,15 @@ def test_unusable_scores_fail_only_their_own_draw():
 
 def test_a_seed_gives_the_same_tokens_alone_in_a_batch_and_when_resumed(runner):
     prompt = random_prompt(20)
-    (alone,) = generate(runner, [Answer(prompt, 24, SAMPLED)])
+    (alone,) = generate(runner, [Request(prompt, 24, SAMPLED)])
     *_, batched, resumed, other_choice, other_seed = generate(
         runner,
         [
-            Answer(random_prompt(50), 9),
-            Answer(prompt, 24, SAMPLED),
-            Answer(prompt, 14, SAMPLED, resumed=alone.tokens[:10]),
-            Answer(prompt, 24, SAMPLED, choice=1),
-            Answer(prompt, 24, dataclasses.replace(SAMPLED, seed=6)),
+            Request(random_prompt(50), 9),
+            Request(prompt, 24, SAMPLED),
+            Request(prompt, 14, SAMPLED, resumed=alone.tokens[:10]),
+            Request(prompt, 24, SAMPLED, choice=1),
+            Request(prompt, 24, dataclasses.replace(SAMPLED, seed=6)),
         ],
         chunk=7,
     )
@@ -154,15 +154,15 @@ def test_a_seed_gives_the_same_tokens_alone_in_a_batch_and_when_resumed(runner):
 
 def test_a_slot_forgets_the_settings_of_its_last_sequence(runner):
     prompt = random_prompt(10)
-    (before,) = generate(runner, [Answer(prompt, 5, SAMPLED)])
-    generate(runner, [Answer(before.tokens, 5, dataclasses.replace(SAMPLED, logit_bias=((9, 99.0),)))])
-    assert generate(runner, [Answer(prompt, 5, SAMPLED)])[0].tokens == before.tokens
+    (before,) = generate(runner, [Request(prompt, 5, SAMPLED)])
+    generate(runner, [Request(before.tokens, 5, dataclasses.replace(SAMPLED, logit_bias=((9, 99.0),)))])
+    assert generate(runner, [Request(prompt, 5, SAMPLED)])[0].tokens == before.tokens
 
 
 def test_logprobs_are_the_raw_scores_of_the_model(runner):
     specs = [dataclasses.replace(SAMPLED, logprobs=count, prompt_logprobs=20 - count) for count in (0, 3, 20)]
     answers = [
-        Answer(random_prompt(length), 3, spec) for length, spec in zip((1, 30, 300), specs, strict=True)
+        Request(random_prompt(length), 3, spec) for length, spec in zip((1, 30, 300), specs, strict=True)
     ]
     for answer in generate(runner, answers, chunk=200):
         tokens = [*answer.prompt, *answer.tokens]

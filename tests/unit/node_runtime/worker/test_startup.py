@@ -13,7 +13,7 @@ from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import block_bytes
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
-from tests.support.runner_driver import Answer, generate, random_prompt
+from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.tiny_models import tiny_model
 
 MIB = 1 << 20
@@ -127,7 +127,7 @@ def test_the_default_pool_respects_a_budget_and_the_memory_of_the_host(monkeypat
 def test_a_small_pool_shortens_the_longest_sequence_which_can_fill_it():
     runner = start(kv_blocks=3)
     assert (runner.num_blocks, runner.max_model_len) == (3, 48)
-    assert len(generate(runner, [Answer(random_prompt(45), 4)])[0].tokens) == 4
+    assert len(generate(runner, [Request(random_prompt(45), 4)])[0].tokens) == 4
 
 
 def test_the_fingerprint_follows_the_arithmetic_and_not_the_files(folder):
@@ -149,7 +149,8 @@ def test_dummy_weights_repeat_and_attend_to_the_whole_prompt(folder):
     prompt = random_prompt(30)
     first, second = (
         generate(
-            start(folder, load_format="dummy", kv_blocks=8), [Answer(prompt, 1), Answer([1, *prompt[1:]], 1)]
+            start(folder, load_format="dummy", kv_blocks=8),
+            [Request(prompt, 1), Request([1, *prompt[1:]], 1)],
         )
         for _ in range(2)
     )

@@ -18,7 +18,7 @@ from node_runtime.models.decoder import AttentionLayer, Model
 MOST_KEY_NUMBERS = 1 << 17
 
 
-def is_lone(states: Tensor) -> bool:
+def is_single_token(states: Tensor) -> bool:
     return states.shape[0] == 1 and states.dtype is torch.float32
 
 
@@ -31,18 +31,18 @@ def add_norm(update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: f
     return torch.from_numpy(normed)
 
 
-class LoneAttention:
+class SingleTokenAttention:
     """`places` gives, for each window, where a layer keeps the vectors of [key or value, head, position]."""
 
-    def __init__(self, decoder: Model, pool: Tensor, position: int, places: dict[int, np.ndarray]) -> None:
+    def __init__(self, model: Model, pool: Tensor, position: int, places: dict[int, np.ndarray]) -> None:
         layers, _, _, self._kv_heads, _, self._head_dim = pool.shape
         self._vectors = pool.view(layers, -1, self._head_dim).numpy()
-        self._query_heads = len(decoder.shard.query_heads)
-        self._epsilon = decoder.config.norm_epsilon
+        self._query_heads = len(model.shard.query_heads)
+        self._epsilon = model.config.norm_epsilon
         self._places = places
         self._written = next(iter(places.values()))[:, :, -1].ravel()
-        if decoder.rope_table is not None:
-            cosine, sine = decoder.rope_table[position].float().numpy()
+        if model.rope_table is not None:
+            cosine, sine = model.rope_table[position].float().numpy()
             self._cosine, self._signed_sine = np.concatenate((cosine, cosine)), np.concatenate((-sine, sine))
             self._crossed = np.roll(np.arange(self._head_dim), self._head_dim // 2)
 
@@ -63,7 +63,7 @@ class LoneAttention:
         vectors[self._written] = heads[self._query_heads :]
         keys, values = vectors.take(self._places[layer.window], 0)
         scores = queries.reshape(self._kv_heads, -1, self._head_dim) @ keys.swapaxes(1, 2)
-        scores *= self._head_dim**-0.5 if layer.score_scale is None else layer.score_scale
+        scores *= self._head_dim**-0.5 if layer.scale is None else layer.scale
         if layer.softcap:
             scores = np.tanh(scores / layer.softcap) * layer.softcap
         scores -= np.maximum.reduce(scores, -1, keepdims=True)

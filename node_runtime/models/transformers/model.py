@@ -21,7 +21,7 @@ class _NoMoreLayers(Exception):
     """Ends a warm-up early."""
 
 
-class GenericDecoder:
+class TransformersModel:
     rope_table = None
     may_wait_for_device = True
 
@@ -76,7 +76,7 @@ class GenericDecoder:
         finally:
             del self._body.forward
 
-    def for_warm_up(self) -> GenericDecoder:
+    def for_warm_up(self) -> TransformersModel:
         shortened = copy.copy(self)
         # Two, because the first layer of a model with experts is often dense.
         shortened.layers, shortened._early_ends = self.layers[:2], (_NoMoreLayers,)

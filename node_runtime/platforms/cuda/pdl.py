@@ -1,7 +1,7 @@
 """Lets a kernel be launched while the one before it is still running, which Hopper can do.
 
 A decode step is hundreds of short kernels, so the time between them counts. A kernel that is launched with
-`chained` must call `await_inputs` before it touches memory, and before any early return.
+`pdl_options` must call `pdl_wait` before it touches memory, and before any early return.
 """
 
 import functools
@@ -13,8 +13,8 @@ from triton.language.extra import cuda
 
 
 @triton.jit
-def await_inputs(CHAINED: tl.constexpr) -> None:
-    if CHAINED:
+def pdl_wait(PDL: tl.constexpr) -> None:
+    if PDL:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
 
@@ -24,6 +24,6 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
-def chained(tensor: torch.Tensor) -> dict[str, bool]:
+def pdl_options(tensor: torch.Tensor) -> dict[str, bool]:
     """The options for a launch on the tensor's device."""
-    return dict.fromkeys(("CHAINED", "launch_pdl"), is_hopper(tensor.device))
+    return dict.fromkeys(("PDL", "launch_pdl"), is_hopper(tensor.device))

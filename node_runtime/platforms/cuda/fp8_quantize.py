@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 
 from node_runtime.models import fp8
-from node_runtime.models.fp8 import FP8, Scaled
-from node_runtime.platforms.cuda.chaining import await_inputs, chained
+from node_runtime.models.fp8 import FP8, Fp8Tensor
+from node_runtime.platforms.cuda.pdl import pdl_options, pdl_wait
 
-_INVERSE_LARGEST = tl.constexpr(1 / fp8.LARGEST)
-_SMALLEST_PEAK = tl.constexpr(fp8.SMALLEST_PEAK)
+_INVERSE_FP8_MAX = tl.constexpr(1 / fp8.FP8_MAX)
+_MIN_AMAX = tl.constexpr(fp8.MIN_AMAX)
 _FEATURES_A_WARP = 512
 _MOST_WARPS = 16
 
@@ -19,7 +19,7 @@ def _store_quantized(
     row: tl.tensor, numbers: tl.tensor, scales: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     token, features = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
-    scale = tl.maximum(tl.max(tl.abs(row)), _SMALLEST_PEAK) * _INVERSE_LARGEST
+    scale = tl.maximum(tl.max(tl.abs(row)), _MIN_AMAX) * _INVERSE_FP8_MAX
     tl.store(scales + token, scale)
     quantized = (row * tl.div_rn(1.0, scale)).to(tl.float8e4nv)
     tl.store(numbers + token * SIZE + features, quantized, features < SIZE)
@@ -32,9 +32,9 @@ def _quantize_kernel(
     scales: tl.tensor,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     features = tl.arange(0, TILE)
     row = tl.load(states + tl.program_id(0).to(tl.int64) * SIZE + features, features < SIZE, 0.0)
     _store_quantized(row.to(tl.float32), numbers, scales, SIZE, TILE)
@@ -50,9 +50,9 @@ def _add_norm_kernel(
     EPSILON: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     features = tl.arange(0, TILE)
     inside = features < SIZE
     places = tl.program_id(0).to(tl.int64) * SIZE + features
@@ -74,9 +74,9 @@ def _gated_silu_kernel(
     scales: tl.tensor,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     features = tl.arange(0, TILE)
     gates = gate_and_up + tl.program_id(0).to(tl.int64) * 2 * SIZE + features
     gate = tl.load(gates, features < SIZE, 0.0).to(tl.float32)
@@ -84,7 +84,7 @@ def _gated_silu_kernel(
     _store_quantized(gate / (1 + tl.exp(-gate)) * up, numbers, scales, SIZE, TILE)
 
 
-def quantize(states: torch.Tensor) -> Scaled:
+def quantize(states: torch.Tensor) -> Fp8Tensor:
     result = _empty(*states.shape, device=states.device)
     _quantize_kernel[(len(states),)](states.contiguous(), *result, **_row_options(result))
     return result
@@ -92,25 +92,25 @@ def quantize(states: torch.Tensor) -> Scaled:
 
 def add_norm(
     update: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, epsilon: float
-) -> Scaled:
+) -> Fp8Tensor:
     result = _empty(*residual.shape, device=residual.device)
     _add_norm_kernel[(len(residual),)](update, residual, weight, *result, epsilon, **_row_options(result))
     return result
 
 
-def gated_silu(gate_and_up: torch.Tensor) -> Scaled:
+def gated_silu(gate_and_up: torch.Tensor) -> Fp8Tensor:
     result = _empty(len(gate_and_up), gate_and_up.shape[1] // 2, device=gate_and_up.device)
     _gated_silu_kernel[(len(gate_and_up),)](gate_and_up, *result, **_row_options(result))
     return result
 
 
-def _empty(*shape: int, device: torch.device) -> Scaled:
+def _empty(*shape: int, device: torch.device) -> Fp8Tensor:
     numbers = torch.empty(shape, dtype=FP8, device=device)
-    return Scaled(numbers, torch.empty(shape[0], dtype=torch.float32, device=device))
+    return Fp8Tensor(numbers, torch.empty(shape[0], dtype=torch.float32, device=device))
 
 
-def _row_options(result: Scaled) -> dict[str, int]:
+def _row_options(result: Fp8Tensor) -> dict[str, int]:
     size = result.numbers.shape[1]
     tile = 1 << (size - 1).bit_length()
     warps = max(1, min(tile // _FEATURES_A_WARP, _MOST_WARPS))
-    return {"SIZE": size, "TILE": tile, "num_warps": warps, **chained(result.numbers)}
+    return {"SIZE": size, "TILE": tile, "num_warps": warps, **pdl_options(result.numbers)}

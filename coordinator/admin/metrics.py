@@ -24,7 +24,7 @@ _NODE_STATES = ("starting", "ready", "draining", "dead", "failed")
 _BLOCK_STATES = ("free", "cached", "pinned", "in_use")
 _BOTTLENECKS = ("prompt", "decode", "transfer", "coordinator")
 
-# By key in Tally.totals: the series, and its help.
+# By key in Counters.totals: the series, and its help.
 _TOTALS = {
     "steps": ("steps", "Forward passes."),
     "prefill_tokens": ("prefill_tokens", "Tokens computed as a prefill, recomputed ones included."),

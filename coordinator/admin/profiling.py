@@ -94,7 +94,7 @@ async def _call_all(clients: list[NodeClient], call: _Call) -> tuple[dict[str, A
         except RelayError as error:
             errors[client.id] = error
 
-    # No deadline, as a long trace takes minutes. The loss of a member cancels what it spawned.
+    # No deadline, as a long trace takes minutes. The node's loss cancels the call.
     if tasks := [client.spawn(ask(client)) for client in clients if not client.lost.is_set()]:
         await asyncio.wait(tasks)
     lost = RelayError(Reason.NOT_SERVING, "the node was lost. See `kvrelay status`.")

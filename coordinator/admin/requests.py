@@ -111,5 +111,5 @@ def requests_routes(service: RequestsService) -> APIRouter:
 
 
 async def _as_json(reply: requests_pb2.ListRequestsReply | requests_pb2.ListHoldersReply) -> JSONResponse:
-    """Thousands of entries would pause every stream."""
+    """Serialises in a thread, because thousands of entries would pause every stream."""
     return await asyncio.to_thread(lambda: JSONResponse(to_plain(reply)))

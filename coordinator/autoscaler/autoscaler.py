@@ -1,4 +1,4 @@
-"""Runs the policy once a second, with the other coordinators' consent, and carries its decisions out."""
+"""Runs the policy once a second while this coordinator is the leader, and carries its decisions out."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Autoscaler:
         self._candidacy = Candidacy(address, (rules.dry_run, provisioner is None, time.time()))
         self._candidacy.summary = "It is starting."
         self._posting = asyncio.Lock()  # so that no note overtakes a later one
-        self._commands = 0  # an operator's, in progress here
+        self._commands = 0  # operators' commands in progress on this coordinator
         self._is_deciding = False
         # The verdict and the policy read the same load. Its window is well under the time that a miss
         # must last, or one bad second would count for all of it.
@@ -53,7 +53,7 @@ class Autoscaler:
         monitor.load_samples = max(1, min(_MOST_SAMPLES, int(rules.after_seconds / 2)))
 
     async def run(self) -> None:
-        """Notes go out on their own beat, so that a slow launcher does not look like a death."""
+        """Decisions run in their own task, so that a slow launcher does not delay the election."""
         deciding: asyncio.Task[None] | None = None
         try:
             while not self._registry.closing:
@@ -68,7 +68,7 @@ class Autoscaler:
 
     @contextlib.asynccontextmanager
     async def paused_for(self, command: str) -> AsyncIterator[None]:
-        """Around an operator's command. One that is refused starts no pause."""
+        """Wraps an operator's command, and pauses afterwards unless the command was refused."""
         self._commands += 1
         is_refused = False
         try:
@@ -177,7 +177,7 @@ class Autoscaler:
             return
         self._is_deciding, revision = True, self._policy.history.revision
         try:
-            # From this note on, every other coordinator waits. One that came first has shown itself by now.
+            # This announces the change, so that the others wait. It also shows any that announced one first.
             announced = await self._exchange_state()
             if announced and self._may_decide(announced) and self._policy.history.revision == revision:
                 await self._carry_out(decision, names)

@@ -31,7 +31,7 @@ class Capacity:
         return self._answers[pool][0] if pool in self._answers else self._provisioner is not None
 
     async def confirm(self, pool: str) -> bool:
-        """Whether what `is_likely` said is known to be right."""
+        """Asks the launcher if need be. Returns whether the last answer of `is_likely` can be relied on."""
         if pool in self._answers or not self._provisioner:
             return True
         if time.monotonic() - self._changed_at < self._settling_seconds:

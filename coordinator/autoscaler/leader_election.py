@@ -1,7 +1,7 @@
-"""How the coordinators of one cluster pool what they see, and agree on which of them acts.
+"""Leader election: the coordinators of a cluster share their traffic, and agree on which of them scales it.
 
-Each leaves a note on the same few nodes every second, and gets the others' in the same step. Of two that
-post, one therefore sees the other. The note of one that has died still hands on its memory.
+Every second, each stores its candidacy on the same few nodes and reads the others' in the same call. Of any
+two, at least one therefore sees the other. A dead coordinator's last candidacy passes its history on.
 """
 
 from __future__ import annotations
@@ -32,15 +32,15 @@ _VERSION = 1
 @dataclass(slots=True)
 class Candidacy:
     coordinator: str
-    # The lowest acts: one that may before one on a dry run, then one with a launcher, then the oldest.
+    # The lowest leads: whether it is a dry run, whether it lacks a launcher, and when it started.
     rank: tuple[bool, bool, float]
-    clock: float = 0.0  # its author's, when it was written
+    clock: float = 0.0  # the author's clock when it was written
     traffic: Traffic = field(default_factory=Traffic)
     history: ScalingHistory = field(default_factory=ScalingHistory)
     entries: list[Entry] = field(default_factory=list)
     summary: str = ""
-    is_changing: bool = False  # the pools, for whoever asked
-    command: str = ""  # an operator's last
+    is_changing: bool = False  # a change to the pools is in progress, whoever asked for it
+    command: str = ""  # the last command from an operator
     paused_until: float = 0.0
     version: int = _VERSION
 

@@ -17,7 +17,7 @@ from coordinator.autoscaler.rules import OTHER_POOL, Rules
 from coordinator.observability.diagnosis import Diagnosis, diagnose
 from coordinator.observability.load import Load
 
-# What the nodes that stay may carry: at most this load each, and this share of the load that last missed.
+# What the nodes that stay may carry: at most this load each, and this share of the last overload level.
 _COMFORTABLE = 0.6
 _BELOW_STRAIN = 0.7
 _STRAIN_SECONDS = 3600.0
@@ -66,15 +66,15 @@ class PoolHistory:
     grew_at: float | None = None
     shrank_at: float | None = None
     reversals: int = 0  # how often in a row it had to grow soon after it had shrunk
-    overload_level: float = 1.0  # the load a node at which it last missed a target
+    overload_level: float = 1.0  # the load per node at which it last missed a target
     failed_at: float | None = None  # when a node of it was found to have failed
     failures: int = 0  # in a row
-    has_lent: bool = False  # a node that it should keep, while nothing else could decode
+    has_lent: bool = False  # it gave up a node that it should keep, because nothing else could decode
 
 
 @dataclass(slots=True)
 class ScalingHistory:
-    revision: int = 0  # of two memories, the one with the higher is the later
+    revision: int = 0  # grows with each change, so that coordinators can tell the later history
     pools: dict[str, PoolHistory] = field(
         default_factory=lambda: {"prompt": PoolHistory(), "decode": PoolHistory()}
     )
@@ -95,8 +95,8 @@ class Decision:
     pool: str  # that gains the nodes, is drained, or stays short
     nodes: int
     reason: str
-    obstacle: str = ""  # to anything but holding
-    overload_level: float | None = None  # the load a node, if the pool misses a target
+    obstacle: str = ""  # why it can only hold
+    overload_level: float | None = None  # the load per node, if the pool misses a target
     is_loan: bool = False  # the other pool is to get a node back
 
 
@@ -212,7 +212,7 @@ class Policy:
         kept_for, has_lasted = self._kept_for(other, now), self._lasted[other, "spare"] >= after / 2
         is_loan = False
         if name == "decode" and not pool.ready and snapshot.load.traffic.unplaced:
-            # Nothing is served, so the prompt pool's comfort does not count.
+            # No decode node is ready, so the prompt pool must give up a node even if it is busy.
             allowed = self._rules.bounds[other]
             spare, is_loan = min(1, donor.ready, donor.size - allowed.least), donor.size <= allowed.kept
             kept_for, has_lasted, overload_level = 0.0, True, None
@@ -228,9 +228,8 @@ class Policy:
                 return None
             no_switch = f"the {other} pool grew lately, and keeps its nodes for now"
         elif spare > 0:
-            no_switch = (
-                f"no spare {other} node can take the role (its width differs, or its back end is fixed)"
-            )
+            no_switch = f"no spare {other} node can take the role "
+                "(its tensor-parallel size differs, or its role is fixed)"
         else:
             may_free_up = donor.switchable and donor.ready > self._rules.bounds[other].kept
             if may_free_up and other not in found.shortages and 0 < self._lasted[name, "short"] < 2 * after:
@@ -240,7 +239,7 @@ class Policy:
         if not snapshot.has_launcher:
             return hold(f"{no_switch}, and this coordinator has no launcher")
         if pool.starting > pool.pending:
-            return None  # help is on its way
+            return None  # a new node is starting
         if self._retry_in(name, now) > 0:
             return hold(f"{no_switch}, and a {name} node has failed, so the next start must wait")
         if not pool.pending and pool.has_room:

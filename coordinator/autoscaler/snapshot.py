@@ -1,4 +1,4 @@
-"""Reads the monitor, the roster and the launcher's list into the autoscaler's numbers."""
+"""Takes a snapshot of the monitor, the registry and the launcher's nodes for the autoscaler's policy."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ async def link_all_to(source: NodeClient, readers: Iterable[NodeClient]) -> None
 
 
 def relink(reader: NodeClient, source: NodeClient) -> None:
-    """For a link that a request has found broken. No other request is sent over it meanwhile."""
+    """Reopens a link that a request has found broken. No other request is sent over it meanwhile."""
     if reader.view.sources.pop(source.info.epoch, None):
         reader.spawn(_link(reader, source))
 

@@ -130,7 +130,7 @@ class Membership:
         log.info("%r is ready at %s", client.id, client.address)
 
     def _on_role_change(self, client: NodeClient) -> None:
-        """The member gets no work until it has the links that its new role needs."""
+        """The node gets no work until it has the links that its new role needs."""
 
         async def relink() -> None:
             await link_newcomer(client, list(self._registry.clients.values()))

@@ -99,7 +99,7 @@ class NodeClient:
 
     @property
     def waiting(self) -> int:
-        """In its own queue, and here for a place in its window."""
+        """Counts those in the node's own queue, and those that wait here for its admission window."""
         return self.load.waiting + len(self.window.waiting)
 
     def measured_links(self) -> Iterator[tuple[NodeClient, LinkMeter]]:

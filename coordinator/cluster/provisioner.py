@@ -16,12 +16,12 @@ class WantedNode:
     # Why it has failed, or what it waits for, such as a GPU.
     reason: str = ""
     pending: bool = False  # it has no resources yet, and may never get them
-    # The pools whose nodes have its tensor-parallel width. Scaling moves it into no other.
+    # The pools whose nodes have its tensor-parallel size. Scaling moves it into no other.
     suits: tuple[str, ...] = ("prompt", "decode")
 
 
 class Provisioner(Protocol):
-    """It also tells the roster of nodes that have yet to join or have gone. Calls may raise RelayError.
+    """It also tells the registry of nodes that have yet to join or have gone. Calls may raise RelayError.
 
     One that keeps a node pending until it fits, and does not refuse it, sets `waits_for_room = True`.
     """

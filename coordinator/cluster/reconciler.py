@@ -59,7 +59,7 @@ class Reconciler:
             wanted.calls, wanted.is_suspect = wanted.calls - 1, False
 
     def forget(self, key: TicketKey) -> None:
-        """For a ticket that the node has ended by itself."""
+        """Drops a ticket that the node has ended by itself."""
         self._wanted.pop(key, None)
 
     def complete(self, key: TicketKey, choice: int | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Which nodes there are: members, those on their way, and those lately lost."""
+"""The cluster's nodes: those that have joined, those that are starting, and those lately lost."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LOAD_FIELDS = set(admin_pb2.NodeStatus.DESCRIPTOR.fields_by_name) - {"role", "w
 
 @dataclass(frozen=True, slots=True)
 class Fingerprints:
-    """Of the coordinator's own copy of the model."""
+    """The fingerprints of the coordinator's own copy of the model."""
 
     config: str
     tokenizer: str
@@ -35,10 +35,10 @@ class Fingerprints:
 class NodeRegistry:
     def __init__(self, fingerprints: Fingerprints, itl_slo_ms: float = 0.0) -> None:
         self.clients: dict[str, NodeClient] = {}
-        # The first member's, unless a launcher has set it. It outlives the nodes, so the model never changes.
+        # Set by the launcher or the first node. It outlives the nodes, so the model never changes.
         self.weights_digest = ""
         self.on_weights_digest: Callable[[str], object] = lambda digest: None
-        # In force while there is a member or a live request.
+        # It holds while there is a node or a live request.
         self.layout: node_pb2.KvLayout | None = None
         self.backend = ""  # in force with the layout
         self.unsupported: tuple[str, ...] = ()  # by that back end
@@ -98,7 +98,7 @@ class NodeRegistry:
         self._announce()
 
     def expect_rejoins(self) -> None:
-        """For a coordinator that may have restarted under live nodes, whose weights must stay in force."""
+        """Lets live nodes rejoin before new ones, so that a coordinator's restart cannot change the weights."""
         self._rejoin_seconds_left = REJOIN_SECONDS
 
     def expect(self, node_id: str, role: str, host: str, pid: int, reason: str = "") -> None:
@@ -108,7 +108,7 @@ class NodeRegistry:
         )
 
     def note_exit(self, node_id: str, reason: str, state: str = "dead") -> None:
-        """A launcher knows better than a broken connection why its node has gone."""
+        """Records the launcher's reason for an exit, which says more than a broken connection does."""
         if client := self.clients.get(node_id):
             self.remove(client, reason)
         if status := self._absent.get(node_id):
@@ -116,7 +116,7 @@ class NodeRegistry:
             self._list_absent(status)
 
     def unlist(self, node_id: str) -> None:
-        """For a node that was asked to go, and has gone."""
+        """Removes a node from the status after it has left as it was asked to."""
         self._absent.pop(node_id, None)
         self._died_at.pop(node_id, None)
 
@@ -171,7 +171,7 @@ class NodeRegistry:
         return client
 
     def update(self, client: NodeClient) -> None:
-        """Call when a member has been brought in, and when it changes its role or starts to drain."""
+        """Call when a node has its links and prefixes, and when it changes its role or starts to drain."""
         client.ready = not (client.lost.is_set() or client.draining.is_set())
         self._prompt_nodes_may_decode |= client.role == common_pb2.ROLE_DECODE
         self._note_limit(client)

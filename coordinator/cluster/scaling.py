@@ -62,7 +62,7 @@ class Scaler:
         await asyncio.shield(self._spawn(self._scale(self._launcher(), counts)))
 
     async def resize(self, role: str, change: int) -> None:
-        """By so many nodes. Of several new ones, those that fit are added."""
+        """Grows or shrinks a pool by `change` nodes. It adds as many as fit."""
         launcher = self._launcher()
         async with self._changing:
             for node in await launcher.wanted():
@@ -77,7 +77,7 @@ class Scaler:
             await self.scale({role: size + step})
 
     async def drain(self, client: NodeClient) -> None:
-        """The launcher leaves the node down."""
+        """Drains a node, and tells the launcher not to restart it."""
         if self._provisioner:
             await self._provisioner.retire(client.id)
         await client.drain()
@@ -155,7 +155,7 @@ class Scaler:
     async def _add_all(
         self, launcher: Provisioner, roles: list[str], removals: list[asyncio.Task[None]]
     ) -> None:
-        """Or none, so that a mistyped size does not leave the machine full."""
+        """Adds all of the nodes or none, so that a mistyped size does not leave the machine full."""
         added: list[str] = []
         try:
             for role in roles:
@@ -197,7 +197,7 @@ class Scaler:
             raise RelayError(
                 Reason.CANNOT_SCALE,
                 f"{client.id} is the last decode node, and the pool may not be left empty. "
-                "Add another, or turn a prompt node round, first.",
+                "Add another, or switch a prompt node's role, first.",
             )
         await client.call_until_answered("SetRole", node_pb2.SetRoleRequest(role=_ROLES[role]))
         if self._provisioner:

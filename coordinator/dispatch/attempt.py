@@ -126,7 +126,7 @@ class Attempt:
         return self._request.routing_request(self._decode.info.layout, may_split=False)
 
     def move(self, target: NodeClient, work: Work) -> None:
-        """Takes the running answers and their KV to another decode node."""
+        """Takes the running choices and their KV to another decode node."""
         assert self._decode
         source, self.state = self._decode, State.MIGRATING
         # After a change of role, the target may be the node that has completed this request's prefill.
@@ -340,19 +340,19 @@ class Attempt:
         self._complete_all_but((target, self._ids[target]))
 
     async def _transfer_kv(self, source: NodeClient, target: NodeClient) -> dict[int, int]:
-        """Stops the answers on the source, and returns the request id of each one's staging."""
+        """Stops the choices on the source, and returns the request id of each one's staging."""
         request = self._request
         ids = {choice: next(self._request_ids) for choice in request.open_choices}
         lent = {choice: self._ticket(source, loan_id) for choice, loan_id in ids.items()}
         lending = node_pb2.LendKvRequest(ticket=self._ticket(source, self._ids[source]), loan_ids=ids)
         stopped = await self._call(source, source.stub.LendKv, lending)
-        # Its last tokens travel apart from this reply. An answer that it does not list has finished.
+        # Its last tokens travel apart from this reply. A choice that it does not list has finished.
         generated = {loan.choice: loan.generated_tokens for loan in stopped.loans}
         while any(len(tokens) != generated.get(choice) for choice, tokens in request.open_choices.items()):
             self._token_arrived.clear()
             await self._token_arrived.wait()
         loans = [loan for loan in stopped.loans if loan.kv_tokens and loan.choice in request.open_choices]
-        # One by one, so that the later answers find the prompt's blocks there already.
+        # One by one, so that the later choices find the prompt's blocks there already.
         for loan in loans:
             prompt, staging = node_pb2.Prompt(), self._ticket(target, ids[loan.choice])
             prompt.CopyFrom(request.job.prompt)
@@ -395,7 +395,7 @@ class Attempt:
     # Bookkeeping
 
     def _prompt_counters(self, client: NodeClient) -> Counters:
-        """By the part that a node has in this attempt, which outlasts a change of its role."""
+        """A node is counted by its part in this attempt, even if its role has changed since."""
         return self._timeline.place("prompt", client.id)
 
     def _decode_counters(self, client: NodeClient) -> Counters:

@@ -80,7 +80,7 @@ class Dispatcher:
         return _Dispatch(self, job, listener)
 
     def place(self, routing_request: RoutingRequest) -> tuple[Placement | None, dict[NodeView, NodeClient]]:
-        """A routing decision, and the member behind each view in it."""
+        """A routing decision, and the client of each node in it."""
         decodes = {client.view: client for client in self.registry.decoders()}
         prompts = {each.view: each for each in self.registry.ready(ROLE_PROMPT) if each.view not in decodes}
         return self.router.place(routing_request, list(prompts), list(decodes)), prompts | decodes

@@ -1,4 +1,4 @@
-"""Empties a node that is leaving, and lets go of it."""
+"""Migrates the streams of a draining node to other nodes, and then releases it."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from coordinator.dispatch.attempt import Attempt, State
 from coordinator.routing.router import Router
 from kvrelay_proto.v1.common_pb2 import ROLE_DECODE
 
-# A stream pauses for its own move only if it does not queue behind many others.
+# A stream pauses while it migrates, so few may migrate at once, or they would wait for each other.
 _MOVES_AT_ONCE = 4
-# Room on other nodes shows in their heartbeats, so it is looked for again at about their pace.
+# Room on other nodes shows in their heartbeats, so it is looked for again at about that rate.
 _CHECK_SECONDS = 0.1
 
 

@@ -34,7 +34,7 @@ class RequestState:
         self._prompt_logprobs: list[common_pb2.TokenLogprob] = []
 
     def note_prefill(self, report: node_pb2.PrefillReport, is_tail: bool = False) -> None:
-        """Only the prefill that leads to the first token counts. A tail adds to its head."""
+        """Only the prefill that leads to the first token counts. The two parts of a partial split add up."""
         if self.begun:
             return
         if is_tail:
@@ -105,7 +105,7 @@ class RequestState:
         return all(self.open_choices.values())
 
     def replay(self) -> bool:
-        """Commits a resumed job's tokens again, without logprobs. Returns whether they end every answer."""
+        """Commits a resumed job's tokens again, without logprobs. Returns whether they end every choice."""
         sampling = self.job.sampling
         stops = set(sampling.stop_token_ids)
         for choice, tokens in self.job.resumed.items():

@@ -72,7 +72,7 @@ class CountersByNode:
         return counters
 
     def keep_only(self, nodes: Container[str], now: float) -> None:
-        """And, for a while, those that left last. Streams outlast a change of role, so a node keeps both."""
+        """Nodes that left lately are kept too, and so are a node's counters from its earlier role."""
         departed = []
         for counters in self:
             if counters.node in nodes:

@@ -3,7 +3,7 @@
 The dashboard's verdict, the `bottleneck` metric and the autoscaler all follow this one diagnosis.
 
 Work counts by its kind, not by its place. The router moves prefills to decode nodes when the prompt pool is
-busy, and answering that with more decode nodes would starve the prompt pool further.
+busy, and adding decode nodes for that would starve the prompt pool further.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from coordinator.observability.load import Load, Targets
 
 # A target is missed if this quantile is over it.
 QUANTILE = 0.95
-# A pool answers for late first tokens if it has this share of the wait.
+# A pool is blamed for late first tokens if it has this share of the wait.
 _BLAME = 1 / 3
-# Loads a node: from which the router passes a prompt node over, and a decode node counts as full or in use.
+# The loads per node at which the router avoids a prompt node, and a decode node counts as full or in use.
 _BUSY = 0.7
 _IN_USE = 0.5
-# Samples do not add up exactly, so one request a node can read as a little more.
+# Samples do not add up exactly, so one request per node can read as a little more.
 _QUEUED = 1.05
 
 

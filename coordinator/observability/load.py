@@ -67,7 +67,7 @@ class Load:
 def measure_traffic(
     recent: Sample, live: Iterable[Timeline], registry: NodeRegistry, targets: Targets
 ) -> Traffic:
-    """This coordinator's own."""
+    """Measures the traffic of this coordinator alone."""
     now, ttft, itl = time.monotonic(), targets.ttft_slo_ms / 1000, targets.itl_slo_ms / 1000
     overdue, stalled = recent.amounts.get(("coordinator", "unanswered"), 0.0), 0
     for timeline in live:

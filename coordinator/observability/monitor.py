@@ -1,4 +1,4 @@
-"""Follows the roster and the requests, and takes a sample of both every second."""
+"""Follows the registry and the requests, and takes a sample of both every second."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ WINDOW_SAMPLES = 10
 
 @dataclass(slots=True)
 class _Followed:
-    """A member as it was last seen."""
+    """A node as it was last seen."""
 
     counters: Counters
     totals: list[int]
@@ -106,7 +106,7 @@ class Monitor:
                 self.take_sample()
 
     def catch_up(self) -> None:
-        """Takes in the members' latest heartbeats, arrivals and departures."""
+        """Takes in the nodes' latest heartbeats, arrivals and departures."""
         for client in self.registry.clients.values():
             if client not in self._followed and client.attached.is_set():
                 # What it did before it joined this coordinator is not counted.

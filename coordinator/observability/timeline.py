@@ -101,7 +101,7 @@ class Timeline:
         return self._timelines.counters.of(pool, node)
 
     def enter(self, name: str, place: Counters | None = None) -> None:
-        """With no place, it is on the coordinator."""
+        """Begins a phase on a node, or on the coordinator if no place is given."""
         place, last = place or self._timelines.counters.coordinator, self.phases[-1]
         if self.ended_at is None and (last.name != name or last.place is not place):
             now = monotonic()

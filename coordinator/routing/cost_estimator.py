@@ -1,6 +1,6 @@
-"""Predicts what each way of splitting a prompt between two nodes would cost, in seconds.
+"""Picks the candidate nodes for a request, and estimates the cost of local, remote and partial prefill.
 
-A way's cost is the request's own wait, plus the delay that its work brings on others, plus a penalty
+A cost is in seconds: the request's own wait, plus the delay that its work brings on others, plus a penalty
 for coming near the first-token target.
 """
 
@@ -30,7 +30,7 @@ _LATE_PRICE = 8.0
 _FREE_STRETCH = 1.25
 # Only the newest prefills are looked at, so that a long queue does not make each decision slow.
 _PASSABLE_PREFILLS = 256
-# A token that has no block waits for whole answers to end.
+# A token that has no block waits for whole sequences to end.
 MISSING_TOKEN_COST = 8
 # A token that is pulled, against one that is computed: its transfer, and a block that is not shared.
 _PULLED_TOKEN_COST = 0.25
@@ -52,7 +52,7 @@ def price_of_work(nodes: Sequence[NodeView]) -> float:
 def cheapest(
     nodes: Sequence[NodeView], request: RoutingRequest, computes: bool, work_price: float = 0.0
 ) -> Candidate:
-    """To compute the prompt, or else to pull it. Equals take turns."""
+    """The best node to compute the prompt, or else to pull it. Nodes of equal cost take turns."""
     keys, tokens = request.keys, request.prompt_tokens
     best, best_cost, best_cached = nodes[0], math.inf, 0
     hardware, token_seconds = None, 0.0
@@ -91,7 +91,7 @@ def most_cached(nodes: Sequence[NodeView], request: RoutingRequest, more_than: i
 
 class Estimate(NamedTuple):
     cost: float
-    seconds: float  # until the answer has its first token and can join the decode node's steps
+    seconds: float  # until the request has its first token and can join the decode node's steps
     first_token_seconds: float
     decode: Candidate
     prompt: Candidate | None = None
@@ -99,7 +99,7 @@ class Estimate(NamedTuple):
 
 
 class CostEstimator:
-    """For one request."""
+    """Estimates the costs for one request."""
 
     def __init__(self, request: RoutingRequest, ttft_seconds: float, work_price: float = 0.0) -> None:
         self.work_price = work_price
@@ -118,11 +118,11 @@ class CostEstimator:
             cost = self._cost(computed, delay_to_others, decode.node)
             return Estimate(cost, computed, computed, decode, prompt, self._tokens)
         room = self._wait_for_room(decode)
-        # Like a prompt that is computed there, the answer first waits for the steps in flight.
+        # Like a prompt that is computed there, the request first waits for the steps in flight.
         seconds = room + arrived + decode.node.decode_seconds * (decode.node.pipeline_depth - 0.5)
         cost = self._cost(seconds, delay_to_others, decode.node)
         # The second token waits for the rest of the transfer and for the steps in flight, which are full if
-        # prompts ride along. A partial split has no such gap: its first token comes from the decode node.
+        # they mix in prompts. A partial split has no such gap: its first token comes from the decode node.
         node = decode.node
         step = node.token_budget.target_seconds if node.prefills and node.streams else node.decode_seconds
         gap = arrived - computed + step * (node.pipeline_depth + 0.5)
@@ -138,7 +138,7 @@ class CostEstimator:
         )
 
     def heads(self, prompt: Candidate, decode: Candidate, computes: bool) -> set[int]:
-        """Where the cost bends: at the end of a cached head, and at the start of a tail that rides free."""
+        """The splits worth trying: after a cached head, and before a tail that adds no time to a step."""
         node, tokens = decode.node, self._tokens
         # The tail's blocks are not reserved, so there must be no doubt that it gets them.
         lacking = tokens - decode.cached > (node.spare_blocks - node.streams) * node.block_size

@@ -150,7 +150,7 @@ class NodeView:
             self.read_tokens, self.slowdown = 0, 1.0
             return
         rows = max(1, min(self.streams, self.max_num_seqs, self.step_tokens - 1))
-        # Only the heartbeat shows how far the answers have grown. A prompt in the queue is not read yet.
+        # Only the heartbeat shows how far the sequences have grown. A prompt in the queue is not read yet.
         held = max(self.context_tokens, self.blocks_in_use * self.block_size)
         unread = self.prefill_tokens + int((1 - _ARRIVING_SHARE) * self.awaited_tokens)
         context = self.read_tokens = max(0, held - unread)

@@ -1,4 +1,4 @@
-"""What a request needs, as far as routing goes."""
+"""The parts of a request that routing depends on."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class RoutingRequest:
     choices: int
     keys: list[int]  # of the prompt's full blocks that a cache may supply
     may_split: bool = True
-    generated_tokens: int = 0  # over all its answers
+    generated_tokens: int = 0  # over all its choices
     has_prompt_logprobs: bool = False  # then one node must compute all of it
     # If the client set no limit: the length up to the next token, since a node that holds that will do.
     least_tokens: int | None = None

@@ -1,6 +1,6 @@
 """Chooses a request's nodes and its split. No I/O and no clock: it sees only numbers.
 
-One pass over each pool makes a shortlist, and every way of splitting among those few is then forecast.
+One pass over each pool picks a few candidates, and the cost of each split among them is then estimated.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ __all__ = ["SHORT_PROMPT_TOKENS", "Placement", "Router", "RoutingRequest"]
 
 # Where nodes report no costs, a prompt with no more uncached tokens than this stays on the decode node.
 SHORT_PROMPT_TOKENS = 256
-# Whatever the costs, this many ride along in a step or two.
+# Whatever the costs, a decode node mixes this many into a step or two.
 _TINY_PROMPT_TOKENS = 32
 
 _NO_WORK = Work()
@@ -91,11 +91,11 @@ class Router:
         )
 
     def place_move(self, request: RoutingRequest, decode_nodes: Sequence[NodeView]) -> Placement | None:
-        """For a running request. None unless a node has room now, since its stream pauses meanwhile."""
+        """Places a running request. Its stream pauses meanwhile, so the node must have room at once."""
 
         def has_room(node: NodeView) -> bool:
             tokens = request.prompt_tokens + request.generated_tokens
-            # Each answer has a partial block and one to grow into; each stream there needs one too.
+            # Each choice has a partial block and one to grow into; each stream there needs one too.
             blocks = tokens // node.block_size + 2 * request.choices + node.streams
             return node.streams + request.choices <= node.max_num_seqs and blocks <= node.spare_blocks
 
@@ -200,7 +200,7 @@ def _apart_from(decode: NodeView, sources: list[NodeView], neighbours: list[Node
 def _decode_work(
     decode: Candidate, request: RoutingRequest, start: int, generated: int = 0, awaited: int = 0
 ) -> Work:
-    """For a node that computes the prompt from `start` on."""
+    """The work of a decode node that computes the prompt from `start` on."""
     count = request.prompt_tokens - start
     return Work(
         prefill_tokens=count,

@@ -6,18 +6,24 @@ TORCH ?= torch==2.13.0
 # Most tests wait for other processes, so two workers suit two cores.
 WORKERS ?= 2
 PIP_FLAGS ?=
+PYTEST_FLAGS ?=
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS) "$(TORCH)"
 # The tests start hundreds of processes, which would each compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format proto
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
+
+.PHONY: demo test test-unit lint format proto
 
 demo: .venv/installed
 	$(BIN)/kvrelay generate "The capital of France is" --model $(MODEL) --max-tokens 32 \
 		--prompt-nodes 1 --decode-nodes 1 --split always
 
 test: .venv/installed-dev .venv/installed-nixl .venv/wheels/fetched
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
+	$(PYTEST) $(PYTEST_FLAGS)
+
+test-unit: .venv/installed-dev
+	$(PYTEST) $(PYTEST_FLAGS) tests/unit
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

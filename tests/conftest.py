@@ -28,17 +28,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
-LONGEST_FOLDERS = ("cluster", "ranks", "ray", "adapters", "models", "frontend", "bench", "npu", "backends")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """A folder stays on one worker, with its clusters. Long ones go first, so the workers end together."""
-    places = {folder: place for place, folder in enumerate(LONGEST_FOLDERS)}
-    items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
-
 
 @pytest.fixture(autouse=True)
 def log_levels():

@@ -26,7 +26,8 @@ from node_runtime.engine.sessions import (
 )
 from node_runtime.engine.step_loop import StepLoop, StepRunner
 from node_runtime.engine.validation import RequestValidator
-from node_runtime.grammar.mask_pool import MaskPool, Vocabulary
+from node_runtime.grammar.mask_pool import MaskPool
+from node_runtime.grammar.worker_client import Vocabulary
 from node_runtime.kv_cache.block_pool import BlockPool
 from node_runtime.kv_cache.lease import Lease
 from node_runtime.scheduler.batch import Outcome

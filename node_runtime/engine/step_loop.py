@@ -111,7 +111,7 @@ class StepLoop:
                 self._masks.mark_late_samples(batch, result)
             outcome = self._scheduler.update_from_output(batch, result)
             if self._masks:  # first, since the step in flight is waiting for these masks
-                self._masks.on_landed(outcome.tokens, finished_at - max(launched_at, self._last_finish))
+                self._masks.on_finished(outcome.tokens, finished_at - max(launched_at, self._last_finish))
                 self._last_finish = finished_at
             self._deliver(outcome, result)
         self._advance()

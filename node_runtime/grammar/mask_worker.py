@@ -4,12 +4,13 @@ They are processes because llguidance holds the GIL while it consumes a token, w
 grammar hundreds of milliseconds, and because a thread cannot be stopped. A fork server reads the tokenizer
 once, and forks a worker for each socket that the node sends it. A worker serves one grammar, in msgpack:
 
-    node:    the grammar, then lists of [OPEN, row, request, tokens, stop tokens, min_tokens],
+    node:    [grammar, limits], then lists of [OPEN, row, request, tokens, stop tokens, min_tokens],
              [ADVANCE, row, token] and [CLOSE, row]
-    worker:  [COMPILED] or [INVALID, cause], then for each list [MASKS, CPU seconds, slow, [[row, result]]]
+    worker:  [COMPILED] or [INVALID, cause], then for each list [MASKS, CPU seconds, [[row, result]]]
     server:  [EXITED, signal or 0], once the worker has gone
 
-A result is a mask, None if that equals the row's last mask, or the text of an error.
+A result is a mask, None if that equals the row's last mask, OVER_BUDGET, or the text of an error.
+Every limit is in CPU time, so a busy machine fails no grammar.
 """
 
 from __future__ import annotations
@@ -22,11 +23,14 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgpack
 
@@ -38,22 +42,29 @@ if TYPE_CHECKING:
 
 OPEN, ADVANCE, CLOSE = range(3)
 COMPILED, INVALID, MASKS, EXITED = range(4)
+OVER_BUDGET = 0
 
-# A request's budget, in CPU seconds: this much for each token, and it may run this far behind.
-TOKEN_SECONDS = 0.05
-ALLOWANCE_SECONDS = 2.0
+
+class Limits(NamedTuple):
+    """What a worker allows each request, in CPU seconds."""
+
+    token_seconds: float
+    burst_seconds: float  # how far it may fall behind that rate
+    grace_seconds: float  # how far one call may overrun that before the worker is killed
+    # Whether replayed tokens earn `token_seconds` too. In a shared worker, a long replay delays the others.
+    credits_replay: bool
+
+
+# A request that exceeds these moves to a dedicated worker.
+SHARED_LIMITS = Limits(0.002, 0.1, 0.2, credits_replay=False)
+# A request that exceeds these fails.
+DEDICATED_LIMITS = Limits(0.05, 2.0, 1.0, credits_replay=True)
 # Several times the coordinator's limit, so that what passed there passes on a slower host.
 COMPILE_SECONDS = 20.0
-OVER_BUDGET = (
-    f"the grammar is too slow: its masks take more than {TOKEN_SECONDS * 1000:g} ms of CPU time a token. "
-    "Remove ambiguous rules and nested repetition, or ask for fewer tokens."
-)
 
-# A worker that falls behind this rate by the second figure yields to the node's other work from then on.
-_POLITE_TOKEN_SECONDS, _POLITE_ALLOWANCE_SECONDS = 0.002, 0.1
+# For compiles and slow grammars, so that the node's steps come first.
 _NICENESS = 10
-# How long one call may overrun the budget before it ends the worker.
-_GRACE_SECONDS = 1.0
+_COMPILE_STACK_BYTES = 8 << 20
 # Classes of tokens. Where a grammar allows a whole class, llguidance skips that part of the vocabulary.
 # Its own classes are the last four, which suit JSON strings. Under a narrower pattern with a bound, such as
 # [a-z ]{4000}, they would leave it to walk the whole vocabulary for every token.
@@ -62,22 +73,25 @@ _SLICES = [
     r"[\x20\x0A\x0D\x09]+",
     *(r'[^"\\\x00-\x1F\x7F]' + count for count in ("{1,10}", "{1,30}", "+")),
 ]
-_LONGEST_CAUSE = 300
+_MAX_CAUSE_LENGTH = 300
 _READ_BYTES = 1 << 16
+
+_Result = bytearray | str | int | None
 
 
 @dataclass(slots=True)
 class _Budget:
     """A token bucket of CPU seconds."""
 
-    rate: float
-    most: float
+    limits: Limits
     debt: float = 0.0
 
-    def spend(self, seconds: float) -> bool:
-        """Counts one token, and says whether the budget holds."""
-        self.debt = max(0.0, self.debt + seconds - self.rate)
-        return self.debt <= self.most
+    @property
+    def remaining(self) -> float:
+        return self.limits.burst_seconds - self.debt
+
+    def spend(self, seconds: float, tokens: int = 1) -> None:
+        self.debt = max(0.0, self.debt + seconds - tokens * self.limits.token_seconds)
 
 
 @dataclass(slots=True)
@@ -92,15 +106,16 @@ class _Row:
 
 
 class _Worker:
-    def __init__(self, tokenizer: LLTokenizer, mask_bytes: int, start: LLMatcher) -> None:
+    def __init__(self, tokenizer: LLTokenizer, mask_bytes: int, start: LLMatcher, limits: Limits) -> None:
         self._end_token = tokenizer.eos_token
         self._mask_bytes = mask_bytes
         self._start = start
         self._rows: dict[int, _Row] = {}
-        self.is_slow = False
-        self._politeness = _Budget(_POLITE_TOKEN_SECONDS, _POLITE_ALLOWANCE_SECONDS)
+        self._limits = limits
+        # A dedicated worker lowers its priority once it is too slow for a shared one.
+        self._normal_priority = _Budget(SHARED_LIMITS) if limits != SHARED_LIMITS else None
 
-    def run(self, tasks: list[list[Any]]) -> Iterator[tuple[int, bytearray | str | None]]:
+    def run(self, tasks: list[list[Any]]) -> Iterator[tuple[int, _Result]]:
         for kind, number, *arguments in tasks:
             if kind == CLOSE:
                 del self._rows[number]
@@ -109,17 +124,17 @@ class _Worker:
             else:
                 request, tokens, stop_token_ids, min_tokens = arguments
                 budgets = (row.budget for row in self._rows.values() if row.request == request)
-                budget = next(budgets, None) or _Budget(TOKEN_SECONDS, ALLOWANCE_SECONDS)
+                budget = next(budgets, None) or _Budget(self._limits)
                 row = _Row(self._start.deep_copy(), request, budget, stop_token_ids, min_tokens)
                 self._rows[number] = row
                 yield number, self._advance(row, tokens)
 
-    def _advance(self, row: _Row, tokens: list[int]) -> bytearray | str | None:
+    def _advance(self, row: _Row, tokens: list[int]) -> _Result:
         matcher, budget, mask = row.matcher, row.budget, None
         for count in range(1, max(len(tokens), 1) + 1):
-            if budget.debt > budget.most:
+            if budget.remaining < 0:
                 return OVER_BUDGET
-            signal.setitimer(signal.ITIMER_PROF, budget.most - budget.debt + _GRACE_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, budget.remaining + self._limits.grace_seconds)
             began = time.thread_time()
             if tokens:
                 matcher.consume_token(tokens[count - 1])
@@ -127,10 +142,8 @@ class _Worker:
             if count >= len(tokens):
                 mask = self._mask(row)
             seconds = time.thread_time() - began
-            budget.spend(seconds)
-            if not self._politeness.spend(seconds) and not self.is_slow:
-                self.is_slow = True
-                os.nice(_NICENESS)
+            budget.spend(seconds, tokens=int(mask is not None or self._limits.credits_replay))
+            self._lower_priority_if_slow(seconds)
             if matcher.is_error():
                 return (
                     f"the grammar cannot go on after {row.generated} tokens: {_cause(matcher)}. "
@@ -140,6 +153,13 @@ class _Worker:
             return None
         row.mask = mask
         return mask
+
+    def _lower_priority_if_slow(self, token_seconds: float) -> None:
+        if budget := self._normal_priority:
+            budget.spend(token_seconds)
+            if budget.remaining < 0:
+                self._normal_priority = None
+                os.nice(_NICENESS)
 
     def _mask(self, row: _Row) -> bytearray:
         # The model's vocabulary may be larger or smaller than the tokenizer's.
@@ -164,8 +184,8 @@ def _set_bits(mask: bytearray, tokens: list[int], value: bool) -> None:
 
 
 def _cause(matcher: LLMatcher) -> str:
-    """The first line: later ones quote the grammar, or give a backtrace."""
-    return matcher.get_error().strip().partition("\n")[0][:_LONGEST_CAUSE].rstrip(".:")
+    """The error's first line. The rest quotes the grammar or gives a backtrace."""
+    return matcher.get_error().strip().partition("\n")[0][:_MAX_CAUSE_LENGTH].rstrip(".:")
 
 
 def _messages(link: socket.socket) -> Iterator[Any]:
@@ -177,32 +197,48 @@ def _messages(link: socket.socket) -> Iterator[Any]:
 
 def _refuse(link: socket.socket, cause: str) -> None:
     link.sendall(msgpack.packb([INVALID, cause]))
-    while link.recv(_READ_BYTES):  # or the node's next write could fail before it has read the cause
+    while link.recv(_READ_BYTES):  # an exit could fail the node's next write before it has read the cause
         pass
 
 
+def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """Compiles in a thread of low priority, because a thread cannot raise its own priority again."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    def run() -> LLMatcher:
+        if sys.platform == "linux":  # elsewhere it would apply to the whole process
+            os.nice(_NICENESS)
+        start = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        start.compute_bitmask()  # some faults show only in the first mask, which is also the slowest
+        return start
+
+    threading.stack_size(_COMPILE_STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
 def _work(link: socket.socket, tokenizer: LLTokenizer | RelayError, mask_bytes: int) -> None:
+    with contextlib.suppress(OSError):  # short of memory, Linux then kills a worker and not the node
+        Path("/proc/self/oom_score_adj").write_text("1000")
     messages = _messages(link)
-    if (grammar := next(messages, None)) is None:
+    if (first := next(messages, None)) is None:
         return
+    grammar, limits = first
     if isinstance(tokenizer, RelayError):
         _refuse(link, tokenizer.message)
         return
-    from llguidance import LLMatcher, LLParserLimits
-
     signal.setitimer(signal.ITIMER_PROF, COMPILE_SECONDS)  # SIGPROF ends the process
-    start = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    start.compute_bitmask()  # some faults show only in the first mask, which is also the slowest
+    start = _compile(tokenizer, grammar)
     if start.is_error():
         _refuse(link, f"the grammar is invalid: {_cause(start)}.")
         return
     link.sendall(msgpack.packb([COMPILED]))
-    worker = _Worker(tokenizer, mask_bytes, start)
+    worker = _Worker(tokenizer, mask_bytes, start, Limits(*limits))
     for tasks in messages:
         began = time.thread_time()
         results = list(worker.run(tasks))
         signal.setitimer(signal.ITIMER_PROF, 0)
-        link.sendall(msgpack.packb([MASKS, time.thread_time() - began, worker.is_slow, results]))
+        link.sendall(msgpack.packb([MASKS, time.thread_time() - began, results]))
 
 
 class _ForkServer:

@@ -13,7 +13,7 @@ from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import block_bytes, pool_shape
 from kvrelay_proto.v1.node_pb2 import ExpertUse, MemoryUse
 from node_runtime.distributed.group import RankGroup
-from node_runtime.grammar.mask_pool import Vocabulary
+from node_runtime.grammar.worker_client import Vocabulary
 from node_runtime.kv_transfer.transports import allocate_region
 from node_runtime.models.config import ModelConfig, is_fused, read_config
 from node_runtime.models.transformers.architecture import read_architecture

@@ -8,6 +8,8 @@ import random
 import re
 import shutil
 import signal
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,7 +18,9 @@ from tokenizers import Tokenizer
 
 from kvrelay_common.rpc import relay_errors
 from kvrelay_proto.errors import Reason, RelayError
-from node_runtime.grammar import mask_pool
+from node_runtime.grammar import mask_pool, mask_worker, worker_client
+from node_runtime.grammar.step_masks import StepMasks
+from node_runtime.scheduler.output import MASK_LATE
 from tests.support.clusters import greedy_request
 from tests.support.in_process import random_prompt, refused, until
 from tests.support.reference import greedy_tokens
@@ -24,7 +28,6 @@ from tests.support.tiny_models import tiny_model
 
 STOP = 0  # not the tokenizer's own end of text
 PROMPT = random_prompt(12, 0)
-AMBIGUOUS = "start: s\ns: s s | /[a-z ]/"
 _request_ids = itertools.count(1)
 
 
@@ -68,7 +71,7 @@ def constrained(tokens, **fields):
     return greedy_request(PROMPT, tokens, **{"ignore_eos": False, "temperature": 1, "seed": 1} | fields)
 
 
-async def test_answers_follow_their_own_grammars_and_resume_from_any_token(lab):
+async def test_requests_follow_their_own_grammars_and_resume_from_any_token(lab):
     _, driver = await decode_node(lab)
     schema = {
         "type": "object",
@@ -114,7 +117,7 @@ async def test_without_a_usable_tokenizer_only_grammars_are_refused(lab, tmp_pat
     (folder / "tokenizer.json").unlink()
     if vocabulary:
         (folder / "tokenizer.json").write_text(vocabulary)
-    node.engine.masks.server = mask_pool.ForkServer(mask_pool.Vocabulary.read(folder, 512, 2))
+    node.engine.masks.server = worker_client.ForkServer(worker_client.Vocabulary.read(folder, 512, 2))
     with refused(Reason.BAD_REQUEST, "^[^/]*tokenizer cannot be read[^/]*$"):
         await run(driver, regex("a"))
     assert len(await run(driver, "", stop_token_ids=[], temperature=0)) == 40
@@ -126,10 +129,11 @@ async def test_a_config_and_a_tokenizer_that_disagree_still_follow_a_grammar(lab
     assert re.fullmatch("[0-9]{3}", text_of(await run(driver, regex("[0-9]{3}"))))
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
-async def test_late_masks_preemption_and_lost_workers_change_no_token(lab, monkeypatch, device):
-    if device != "cpu" and not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs a CUDA device")
+async def test_late_masks_preemption_and_lost_workers_change_no_token(lab, monkeypatch):
+    await assert_disturbances_change_no_token(lab, monkeypatch, "cpu")
+
+
+async def assert_disturbances_change_no_token(lab, monkeypatch, device):
     _, node = await lab.pair(decode={"kv_blocks": 14}, device=device, dtype="float32", max_num_seqs=8)
     requests = [
         constrained(
@@ -138,26 +142,26 @@ async def test_late_masks_preemption_and_lost_workers_change_no_token(lab, monke
         for seed, n in enumerate((1, 2, 2, 1))
     ]
 
-    async def answers(request):
+    async def choices(request):
         return [list(each.token_ids) for each in (await lab.inference.GenerateUnary(request)).choices]
 
-    expected = [await answers(request) for request in requests]
+    expected = [await choices(request) for request in requests]
     node.runner.pipeline_depth, chance, late = 2, random.Random(0), []
     mark = node.engine.masks.mark_late_samples
-    release = mask_pool.StepMasks.release_if_complete
+    release = StepMasks.release_if_complete
 
     def impatient(masks):
         (masks.release if chance.random() < 0.2 else lambda: release(masks))()
 
     def noting(batch, result):
         mark(batch, result)
-        late.extend(token for token in result.tokens if token == mask_pool.MASK_LATE)
+        late.extend(token for token in result.tokens if token == MASK_LATE)
 
-    monkeypatch.setattr(mask_pool.StepMasks, "release_if_complete", impatient)
+    monkeypatch.setattr(StepMasks, "release_if_complete", impatient)
     monkeypatch.setattr(node.engine.masks, "mark_late_samples", noting)
     generated = node.load.generated_tokens
-    together = asyncio.gather(*map(answers, requests))
-    await until(lambda: node.load.generated_tokens > generated + 30, "the answers have begun")
+    together = asyncio.gather(*map(choices, requests))
+    await until(lambda: node.load.generated_tokens > generated + 30, "the choices have begun")
     for worker in workers_of(node):
         worker.kill()
     assert await together == expected
@@ -170,7 +174,7 @@ async def test_a_worker_that_hangs_holds_up_no_other_request_and_goes_with_its_o
     node = await lab.node("decode", kv_blocks=256)
     node.runner.pipeline_depth = 2
     stuck = lab.inference.GenerateUnary(constrained(500, constraint={"regex": "[a-z]{2000}"}, n=4))
-    await until(lambda: node.load.generated_tokens > 20, "the answers have begun")
+    await until(lambda: node.load.generated_tokens > 20, "the choices have begun")
     (worker,) = workers_of(node)
     os.kill(worker.pid, signal.SIGSTOP)
 
@@ -186,11 +190,72 @@ async def test_a_worker_that_hangs_holds_up_no_other_request_and_goes_with_its_o
     await node.idle()
 
 
-async def test_a_grammar_over_its_budget_fails_with_that_cause(lab):
+@pytest.fixture
+def small_budget(monkeypatch):
+    """A slow worker has a low priority, so on a busy machine the real budget takes long to use up."""
+    monkeypatch.setattr(mask_worker, "DEDICATED_LIMITS", mask_worker.Limits(0.005, 0.1, 0.2, True))
+
+
+def pooled_workers(node):
+    return [worker for workers in node.engine.masks._workers.values() for worker in workers]
+
+
+@pytest.mark.parametrize("grace_seconds", [0.2, 0], ids=["it moves", "the shared worker is killed"])
+async def test_a_slow_request_fails_alone_among_those_with_its_grammar(
+    lab, monkeypatch, small_budget, grace_seconds
+):
+    limits = mask_worker.SHARED_LIMITS._replace(grace_seconds=grace_seconds)
+    monkeypatch.setattr(mask_worker, "SHARED_LIMITS", limits)
     node, driver = await decode_node(lab, kv_blocks=128)
-    letter = (await run(driver, regex("a")))[0]
-    with pytest.raises(RelayError, match=r"too slow: .* 50 ms of CPU time a token") as caught, relay_errors():
-        await run(driver, AMBIGUOUS, [letter] * 600, max_tokens=2000, min_tokens=2000)
+    letter, digit = [(await run(driver, regex(text)))[0] for text in "a7"]
+    grammar = "start: /[0-9]{400}/ | s\ns: s s | /[a-z ]/"  # it is slow only after letters
+    expected = await run(driver, grammar, [digit], max_tokens=300)
+    shared = pooled_workers(node)[-1]
+
+    neighbour = asyncio.create_task(run(driver, grammar, [digit], max_tokens=300))
+    await until(lambda: shared.rows, "the neighbour is in the shared worker")
+    with pytest.raises(RelayError, match=r"too slow: .* 5 ms of CPU time a token") as caught, relay_errors():
+        await run(driver, grammar, [letter] * 600, max_tokens=2000, min_tokens=2000)
     assert caught.value.reason is Reason.BAD_REQUEST
-    assert text_of(await run(driver, regex("abc"))) == "abc"
+    assert await neighbour == expected
+    assert (shared in pooled_workers(node)) == bool(grace_seconds)
     await node.idle()
+
+
+async def test_a_worker_that_gets_no_cpu_time_uses_none_of_its_budget(lab, small_budget):
+    node, driver = await decode_node(lab)
+    request = asyncio.create_task(run(driver, regex("[0-9]{150}"), max_tokens=200))
+    await until(lambda: node.load.generated_tokens > 5, "the request has begun")
+    (process,), (worker,) = workers_of(node), pooled_workers(node)
+    for _ in range(3):
+        process.suspend()
+        await asyncio.sleep(0.4)  # longer than either kind of worker allows
+        process.resume()
+        await asyncio.sleep(0.005)
+    assert re.fullmatch("[0-9]{150}", text_of(await request))
+    assert pooled_workers(node) == [worker]
+
+
+async def test_many_distinct_grammars_take_a_bounded_number_of_workers(lab, monkeypatch):
+    monkeypatch.setattr(worker_client, "MAX_COMPILES", 2)
+    monkeypatch.setattr(mask_pool, "_MAX_IDLE_WORKERS", 3)
+    node, driver = await decode_node(lab, max_num_seqs=4)
+    fork, counts = node.engine.masks.server.fork, []
+
+    async def counting_fork():
+        workers = pooled_workers(node)
+        compiling = sum(bool(each._transport) and not each.is_compiled for each in workers)
+        counts.append((len(workers), compiling + 1))
+        return await fork()
+
+    monkeypatch.setattr(node.engine.masks.server, "fork", counting_fork)
+    texts = [str(1000 + number) for number in range(40)]
+    assert list(map(text_of, await asyncio.gather(*(run(driver, regex(text)) for text in texts)))) == texts
+    most_workers, most_compiles = map(max, zip(*counts, strict=True))
+    assert len(counts) == len(texts) and most_workers <= 2 * 4 + 3 and most_compiles <= 2
+    await until(lambda: len(workers_of(node)) == 3, "only the idle workers are left")
+    if sys.platform == "linux":
+        assert {Path(f"/proc/{each.pid}/oom_score_adj").read_text() for each in workers_of(node)} == {
+            "1000\n"
+        }
+        assert {each.nice() for each in workers_of(node)} == {os.nice(0)}

@@ -20,10 +20,9 @@ from tests.support.tensor_parallel_nodes import tensor_parallel_node, workers_on
 from tests.support.tiny_models import tiny_model
 
 SOUND = random_prompt(100, 0, vocab=OUTLIER)
-on_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-def spoilt(place):
+def with_outlier(place):
     return [*SOUND[:place], OUTLIER, *SOUND[place + 1 :]]
 
 
@@ -38,10 +37,10 @@ async def assert_only_overflows_fail(lab, nodes):
         node.runner.region.bytes.zero_()
     expected = (await lab.greedy(SOUND, 12, cache_salt="apart")).choices[0].token_ids
     cases = [
-        (spoilt(99), {}),
-        (spoilt(40), {"n": 2}),  # in a chunk that draws nothing, after a block that it spoils too
-        (spoilt(40), {"prompt_logprobs": 1}),
-        (SOUND[:47], {"logit_bias": {OUTLIER: 100}, "n": 2}),  # in its answer
+        (with_outlier(99), {}),
+        (with_outlier(40), {"n": 2}),  # in a chunk that samples nothing, and spreads to later blocks
+        (with_outlier(40), {"prompt_logprobs": 1}),
+        (SOUND[:47], {"logit_bias": {OUTLIER: 100}, "n": 2}),  # in its output
     ]
     neighbour = lab.greedy(SOUND[:9], 60)
     for tokens, fields in cases:
@@ -67,21 +66,21 @@ async def assert_only_overflows_fail(lab, nodes):
         ("float32", 2, {}),
         ("float16", 2, {}),
         ("float32", 1, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
-        pytest.param("float16", 2, {"device": "cuda:0"}, marks=on_cuda),
-        pytest.param(
-            "bfloat16", 2, {"device": "cuda:0", "quantization": "fp8", "kv_cache_dtype": "fp8"}, marks=on_cuda
-        ),
     ],
     ids=str,
 )
 async def test_an_overflow_fails_its_request_alone(lab, tmp_path, dtype, depth, settings):
+    tokens = await assert_a_pair_survives_overflows(lab, tmp_path, dtype, depth, **settings)
+    if dtype == "float32" and not settings:
+        assert tokens == greedy_tokens(lab.folder, SOUND, 12)
+
+
+async def assert_a_pair_survives_overflows(lab, tmp_path, dtype, depth, **settings):
     lab.folder = overflowing_model(tmp_path / "model", dtype)
     nodes = await lab.pair(dtype=dtype, max_num_seqs=8, **settings)
     for node in nodes:
         node.runner.pipeline_depth = depth
-    answer = await assert_only_overflows_fail(lab, nodes)
-    if dtype == "float32" and not settings:
-        assert answer == greedy_tokens(lab.folder, SOUND, 12)
+    return await assert_only_overflows_fail(lab, nodes)
 
 
 async def test_ranks_go_on_after_an_overflow(lab, tmp_path):
@@ -96,7 +95,7 @@ async def test_the_head_of_a_partial_split_is_not_lent(lab, tmp_path):
     source, reader = await lab.pair()
     lab.coordinator.dispatcher.router = SplitAtHead("auto")
     with refused(Reason.NUMERIC_OVERFLOW):
-        await lab.greedy(spoilt(HEAD - 1) + SOUND[:26], 4)
+        await lab.greedy(with_outlier(HEAD - 1) + SOUND[:26], 4)
     await asyncio.gather(source.idle(), reader.idle())
     assert source.load.prefill_tokens and not reader.load.steps and not reader.engine.pool.cached_keys
 
@@ -149,11 +148,11 @@ async def test_a_manual_step_loses_no_other_row(lab, tmp_path):
 @pytest.mark.parametrize("feeds_it", [False, True])
 async def test_a_step_launched_ahead_of_a_manual_client_fails_only_if_it_is_wanted(lab, tmp_path, feeds_it):
     node, reader = await manual_requests(lab, tmp_path, 1)
-    # After token 7 the bias draws 9, which the penalty then lowers below the outlier.
+    # After token 7 the bias samples 9, which the penalty then lowers below the outlier.
     sampling = {"logit_bias": {9: 200, OUTLIER: 100}, "presence_penalty": 1000}
     assert (await step(reader, {1: 7}, **sampling)).token_ids == [9]
     assert (await step(reader, {1: 9}, **sampling)).token_ids == [OUTLIER]
-    await until(lambda: node.load.steps == 3, "the step that was launched ahead has landed")
+    await until(lambda: node.load.steps == 3, "the step that was launched ahead has finished")
     if feeds_it:
         with refused(Reason.NUMERIC_OVERFLOW):
             await step(reader, {1: OUTLIER}, **sampling)
@@ -166,7 +165,7 @@ async def test_a_prefix_that_overflows_is_not_pinned_and_its_id_stays_free(lab, 
     node = await lab.node("prompt", overflowing_model(tmp_path / "model"))
     driver = await lab.driver(node)
     with refused(Reason.NUMERIC_OVERFLOW):
-        await driver.call("PreloadPrefix", prefix_id=1, token_ids=spoilt(20))
+        await driver.call("PreloadPrefix", prefix_id=1, token_ids=with_outlier(20))
     await node.idle()
     assert not node.engine.pool.cached_keys and not node.engine.blocks_being_pinned
     assert (await driver.call("PreloadPrefix", prefix_id=1, token_ids=SOUND)).pinned_blocks == 6

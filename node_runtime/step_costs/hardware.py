@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from node_runtime.hardware import cuda_driver
-from node_runtime.kv_transfer.transports.host_identity import this_host
+from node_runtime.hardware.host_identity import this_host
 from node_runtime.platforms.cuda.shapes import padded_sizes
 
 

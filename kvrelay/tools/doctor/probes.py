@@ -88,7 +88,7 @@ def _transport(name: str, devices: list[str]) -> str:
     found = f"read {' and '.join(worked)} memory"
     if name != "nixl":
         return found
-    from node_runtime.kv_transfer.transports.ucx_devices import rdma_ports
+    from node_runtime.kv_transfer.transports.nixl_agent import rdma_ports
 
     ports = ", ".join(rdma_ports()) or "none, so links between hosts would fall back to tcp"
     return f"{found} with NIXL {metadata.version('nixl')}. Active RDMA ports: {ports}"

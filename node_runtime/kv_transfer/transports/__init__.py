@@ -1,4 +1,4 @@
-"""Moves pages of registered memory between processes. Nothing here knows a model or a pool."""
+"""Moves pages of registered memory between processes. Nothing here depends on a model or a pool."""
 
 from node_runtime.kv_transfer.transports.errors import TransportError, TransportTimeout
 from node_runtime.kv_transfer.transports.local_copy import LocalCopier

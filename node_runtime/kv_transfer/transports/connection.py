@@ -1,10 +1,11 @@
-"""Frames over a stream socket. Every socket that the transports use is made here."""
+"""Sends and receives frames over a stream socket, with or without mutual TLS."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import socket
+import ssl
 import struct
 import threading
 import time
@@ -15,7 +16,7 @@ from node_runtime.kv_transfer.transports.errors import TransportError, Transport
 
 # A host and a port, or the path of a Unix socket.
 Address = tuple[str, int] | str
-# Makes a connection of a socket and a time-out.
+# Makes a connection from a socket and a time-out.
 Wrap = Callable[[socket.socket, float], "Connection"]
 
 
@@ -23,7 +24,7 @@ def listen(address: Address) -> socket.socket:
     if isinstance(address, str):
         return socket.create_server(address, family=socket.AF_UNIX)  # type: ignore[arg-type]
     family, *_, place = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
-    both_families = place[0] == "::" and socket.has_dualstack_ipv6()  # as the node's gRPC port
+    both_families = place[0] == "::" and socket.has_dualstack_ipv6()  # like the node's gRPC port
     return socket.create_server(address, family=family, dualstack_ipv6=both_families)
 
 
@@ -49,7 +50,7 @@ def dial(
 
 
 def is_with_another_user(stream: socket.socket) -> bool:
-    """Only Linux says, for a Unix socket. Elsewhere, the mode of the socket's folder keeps others out."""
+    """Only Linux reports a Unix socket's peer. Elsewhere, the mode of its folder keeps other users out."""
     if stream.family != socket.AF_UNIX or not hasattr(socket, "SO_PEERCRED"):
         return False
     _, user, _ = struct.unpack("iII", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
@@ -69,8 +70,8 @@ class Connection:
         self.set_timeout(timeout)
 
     def set_timeout(self, timeout: float) -> None:
-        # The kernel's time-out lets one call move a whole frame. Python's would retake the GIL for each
-        # socket buffer of it. The kernel's counts from the start of a call, hence the shorter tick.
+        # With the kernel's time-out, one call moves a whole frame. Python's would retake the GIL for each
+        # socket buffer. The kernel's counts from the start of a call, so it is set shorter and retried.
         self._timeout = timeout
         tick = struct.pack("ll", *divmod(max(int(min(timeout / 8, 60) * 1e6), 1000), 1_000_000))
         with socket_errors():
@@ -86,7 +87,7 @@ class Connection:
         with socket_errors():
             return is_with_another_user(self._stream)
 
-    def greet(self, secret: bytes) -> None:
+    def handshake(self, secret: bytes) -> None:
         self.send(frames.Hello(secret))
         self.receive(frames.Welcome)
 
@@ -130,7 +131,7 @@ class Connection:
         return descriptors[0]
 
     def await_more(self) -> bool:
-        """Waits, for as long as it takes, for the peer to send something. False if it hung up instead."""
+        """Waits, with no time-out, for the peer to send something. Returns False if it hangs up."""
         while True:
             try:
                 return bool(self._stream.recv(1, socket.MSG_PEEK))
@@ -194,3 +195,69 @@ def socket_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise TransportError(f"the connection was lost: {error}") from None
+
+
+class TlsConnection(Connection):
+    """`server_name` is the name that the peer's certificate must have. It is None at the accepting end."""
+
+    _stream: ssl.SSLSocket
+
+    def __init__(
+        self, stream: socket.socket, timeout: float, context: ssl.SSLContext, server_name: str | None = None
+    ) -> None:
+        with stream, socket_errors():
+            # The handshake comes with the first frame, so a slow peer holds up only its own thread.
+            secured = context.wrap_socket(
+                stream, not server_name, do_handshake_on_connect=False, server_hostname=server_name
+            )
+        self._peeked = b""
+        super().__init__(secured, timeout)
+
+    def set_timeout(self, timeout: float) -> None:
+        # The ssl module retries for ever after the kernel's time-out, so Python's is used.
+        self._timeout = timeout
+        with socket_errors():
+            self._stream.settimeout(min(timeout / 8, 60))
+
+    def await_more(self) -> bool:
+        while not self._peeked:
+            try:
+                self._peeked = self._stream.recv(1)
+                break
+            except TimeoutError as error:
+                if error.errno:  # the kernel has given the connection up
+                    break
+            except OSError:
+                break
+        return bool(self._peeked)
+
+    def interrupt(self) -> None:
+        # SSLSocket's own shutdown drops the TLS state under the thread that is using it.
+        with self._closing, contextlib.suppress(OSError):
+            socket.socket.shutdown(self._stream, socket.SHUT_RDWR)
+
+    def _send_some(self, buffers: list[memoryview]) -> int:
+        return _until_blocked(self._stream.send, buffers)
+
+    def _receive_some(self, buffers: list[memoryview]) -> int:
+        if self._peeked:
+            next(filter(len, buffers))[:1], self._peeked = self._peeked, b""
+            return 1
+        return _until_blocked(self._stream.recv_into, buffers)
+
+
+def _until_blocked(move: Callable[[memoryview], int], buffers: list[memoryview]) -> int:
+    """TLS moves one buffer, or one record of it, in a call."""
+    total = 0
+    for buffer in buffers:
+        while len(buffer):
+            try:
+                moved = move(buffer)
+            except TimeoutError:
+                if total:
+                    return total
+                raise BlockingIOError from None
+            if not moved:
+                return total
+            total, buffer = total + moved, buffer[moved:]
+    return total

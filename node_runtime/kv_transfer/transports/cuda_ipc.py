@@ -10,11 +10,11 @@ import torch
 
 from node_runtime.hardware import cuda_driver
 from node_runtime.hardware.cuda_driver import CudaDriverError
+from node_runtime.hardware.host_identity import this_host
 from node_runtime.kv_transfer.transports import frames
-from node_runtime.kv_transfer.transports.device_copy import DeviceCopier
+from node_runtime.kv_transfer.transports.cuda_copy import KernelCopier
 from node_runtime.kv_transfer.transports.errors import NotApplicable, TransportError
-from node_runtime.kv_transfer.transports.host_identity import require_this_host, this_host
-from node_runtime.kv_transfer.transports.reader import Reader
+from node_runtime.kv_transfer.transports.reader import Reader, require_this_host
 from node_runtime.kv_transfer.transports.region import Region, locate
 from node_runtime.kv_transfer.transports.spans import Extent, Spans
 
@@ -37,12 +37,12 @@ class CudaIpcEndpoint:
     # For each part of the region, and last for the beacon: which allocation holds it, and where.
     allocations: list[int]
     offsets: list[int]
-    # What the beacon holds. Reading it proves that the mapping is of this exporter, and usable.
+    # Random bytes that the exporter keeps on the device. Reading them back proves that the mapping works.
     beacon: bytes
 
 
 class CudaIpcExport:
-    def __init__(self, region: Region, host: str) -> None:
+    def __init__(self, region: Region) -> None:
         index = region.device.index
         beacon = os.urandom(_BEACON_BYTES)
         with torch.inference_mode(False):
@@ -72,7 +72,7 @@ class CudaIpcExport:
         )
 
     def close(self) -> None:
-        # A handle cannot be withdrawn, but a reader that comes later now fails its probe.
+        # A handle cannot be revoked, but a reader that comes later now fails its probe.
         try:
             self._beacon.zero_()
             torch.cuda.current_stream(self._beacon.device).synchronize()
@@ -92,7 +92,7 @@ class CudaIpcReader(Reader):
         super().__init__(Extent(len(endpoint.offsets) - 1, endpoint.part_bytes), local)
         self._index = local.device.index
         self._mapped: list[int] = []
-        self._copier = DeviceCopier(local.device, _MAX_PIECES)
+        self._copier = KernelCopier(local.device, _MAX_PIECES)
         try:
             *parts, beacon = self._map(endpoint)
             self._part_addresses = np.array(parts, dtype=np.int64)
@@ -112,7 +112,7 @@ class CudaIpcReader(Reader):
         return [self._mapped[allocation] + offset for allocation, offset in places]
 
     def _check_peer_access(self, device_uuid: bytes) -> None:
-        """A device that is hidden from this process may still be reachable: mapping it will tell."""
+        """A device that is hidden from this process may be reachable, which only mapping it can show."""
         for peer in range(cuda_driver.device_count()):
             is_the_source = peer != self._index and cuda_driver.device_uuid(peer) == device_uuid
             if is_the_source and not cuda_driver.can_access_peer(self._index, peer):
@@ -125,7 +125,7 @@ class CudaIpcReader(Reader):
             raise TransportError("the mapped memory is not the exporter's, or the export has been closed")
 
     def _copy(self, spans: Spans, target: Region) -> None:
-        # Neighbours are not joined: the kernel would only cut them up again.
+        # Spans are not coalesced, because the kernel would only split them again.
         sources = locate(spans.sources, self._part_addresses, self.source.part_bytes)
         self._copier.copy(Spans(sources, target.addresses(spans.targets), spans.lengths))
 

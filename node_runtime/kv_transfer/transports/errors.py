@@ -1,4 +1,4 @@
-"""How a transport fails."""
+"""The transports' errors."""
 
 
 class TransportError(Exception):
@@ -10,4 +10,4 @@ class TransportTimeout(TransportError):
 
 
 class NotApplicable(TransportError):
-    """A transport does not fit this memory or this pair of hosts, so falling back is no surprise."""
+    """A transport does not fit this memory or this pair of hosts, so a fallback is expected."""

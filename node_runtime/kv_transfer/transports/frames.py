@@ -1,7 +1,7 @@
 """The wire format, with no I/O.
 
 A frame is a fixed prefix and one msgpack message. A `Data` message is followed by its raw bytes, so that
-they can be received straight into place. Every byte is under a checksum.
+they can be received straight into place. A checksum covers every byte.
 """
 
 import dataclasses
@@ -53,7 +53,7 @@ class Request:
 
     offsets: bytes
     lengths: bytes
-    frame_bytes: int = MAX_DATA_BYTES
+    frame_bytes: int
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def encode(message: Any) -> bytes:
 
 
 def decode(encoded: bytes, expected: type[Message]) -> Message:
-    """The reverse of `encode`. A newer release's fields are ignored, and an older one's take defaults."""
+    """The reverse of `encode`. Unknown fields are ignored."""
     try:
         values = msgpack.unpackb(encoded)
     except (ValueError, TypeError, msgpack.UnpackException):
@@ -94,11 +94,7 @@ def decode(encoded: bytes, expected: type[Message]) -> Message:
 
 
 def _build(kind: Any, values: dict[str, Any]) -> Any:
-    fields = [
-        each
-        for each in dataclasses.fields(kind)
-        if each.name in values or each.default is dataclasses.MISSING
-    ]
+    fields = dataclasses.fields(kind)
     for field in fields:
         if not _conforms(values.get(field.name), field.type):
             raise TransportError(f"{kind.__name__} has no valid {field.name}")

@@ -67,24 +67,26 @@ class Listener:
             selector.register(self._stop_receiver, selectors.EVENT_READ)
             while all(key.fileobj is self._socket for key, _ in selector.select()):
                 try:
-                    self._admit(self._wrap(self._socket.accept()[0], _HELLO_SECONDS))
+                    self._start_thread(self._wrap(self._socket.accept()[0], _HELLO_SECONDS))
                 except (BlockingIOError, ConnectionError):
                     continue
                 except (OSError, TransportError) as error:
                     log.warning("cannot accept a KV reader: %s", error)
-                    time.sleep(0.1)  # out of descriptors, most likely, and the socket stays readable
+                    time.sleep(0.1)  # it is probably out of descriptors, and the socket stays readable
 
-    def _admit(self, connection: Connection) -> None:
+    def _start_thread(self, connection: Connection) -> None:
         with self._threads_lock:
             if len(self._threads) >= _MAX_CONNECTIONS:
                 _refuse(connection, f"it already has {_MAX_CONNECTIONS} connections")
                 connection.close()
                 return
-            thread = threading.Thread(target=self._attend, args=(connection,), name="kv-send", daemon=True)
+            thread = threading.Thread(
+                target=self._serve_reader, args=(connection,), name="kv-send", daemon=True
+            )
             self._threads[connection] = thread
             thread.start()
 
-    def _attend(self, connection: Connection) -> None:
+    def _serve_reader(self, connection: Connection) -> None:
         try:
             if not hmac.compare_digest(connection.receive(frames.Hello).secret, self.secret):
                 raise TransportError("wrong secret")

@@ -7,13 +7,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import ipaddress
 import os
 import secrets
+import socket
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import torch
 
 from node_runtime.kv_transfer.transports.errors import TransportError
@@ -25,9 +29,11 @@ from node_runtime.kv_transfer.transports.spans import Spans
 _IDLE_MICROSECONDS = 10_000
 _environment_lock = threading.Lock()
 
+_RDMA_DEVICES = Path("/sys/class/infiniband")
+
 
 class Memory(NamedTuple):
-    """Which memory an address is in, as its own process numbers the devices."""
+    """The device that holds an address, numbered as in the process that owns it."""
 
     device_type: str
     device_index: int
@@ -46,7 +52,7 @@ class Agent:
         self._memory = Memory.of(self._device)
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.useListenThread, config.pthrDelay = True, False, _IDLE_MICROSECONDS
-        with _failing("start UCX"), _defaults(_ucx_settings(net_devices)):
+        with _nixl_errors("start UCX"), _environment_defaults(_ucx_settings(net_devices)):
             self._agent = nixl.nixlAgent(f"kvrelay-{secrets.token_hex(16)}", config)
             self._agent.createBackend("UCX", {})
         parts = [
@@ -54,41 +60,44 @@ class Agent:
             for region in regions
             for address in region.part_addresses.tolist()
         ]
-        with _failing(f"register {self._device} memory"):
+        with _nixl_errors(f"register {self._device} memory"):
             self._agent.registerMem(nixl.nixlRegDList(self._segment(self._memory), parts), [])
 
     def metadata(self) -> bytes:
-        """Its addresses and its memory's keys: all that a reader needs."""
-        with _failing("describe its memory"):
+        """The agent's addresses and memory keys, which are all that a reader needs."""
+        with _nixl_errors("describe its memory"):
             return self._agent.getLocalMD()
 
-    def meet(self, metadata: bytes) -> bytes:
+    def add_peer(self, metadata: bytes) -> bytes:
         """Returns the peer's name."""
-        with _failing("connect to the peer"):
+        with _nixl_errors("connect to the peer"):
             return self._agent.loadRemoteMD(metadata)
 
-    def forget(self, peer: bytes) -> None:
-        with contextlib.suppress(TransportError), _failing("forget the peer"):  # it drops a dead one itself
+    def remove_peer(self, peer: bytes) -> None:
+        with (
+            contextlib.suppress(TransportError),
+            _nixl_errors("forget the peer"),
+        ):  # NIXL drops a dead peer itself
             self._agent.invalidateRemoteMD(peer)
 
     def prepare_read(self, peer: bytes, source: Memory, addresses: Spans) -> int:
         """Returns a request, to be posted and then released."""
         local = self._descriptors(self._memory, addresses.targets, addresses.lengths)
         remote = self._descriptors(source, addresses.sources, addresses.lengths)
-        with _failing("prepare the read"):
+        with _nixl_errors("prepare the read"):
             return self._agent.createXferReq(self._nixl.NIXL_READ, local, remote, peer, "", [])
 
     def post(self, request: int) -> None:
-        with _failing("start the read"):
+        with _nixl_errors("start the read"):
             self._agent.postXferReq(request, "")
 
     def is_done(self, request: int) -> bool:
-        with _failing("finish the read"):
+        with _nixl_errors("finish the read"):
             return self._agent.getXferStatus(request) == self._nixl.NIXL_SUCCESS
 
     def release(self, request: int) -> None:
-        """This does not stop an unfinished request, and neither does `forget`. Only `close` does."""
-        with contextlib.suppress(TransportError), _failing("release the read"):
+        """This does not stop an unfinished request, and neither does `remove_peer`. Only `close` does."""
+        with contextlib.suppress(TransportError), _nixl_errors("release the read"):
             self._agent.releaseXferReq(request)
 
     def close(self) -> None:
@@ -130,7 +139,7 @@ def _bindings() -> Any:
 
 
 @contextlib.contextmanager
-def _defaults(settings: Mapping[str, str]) -> Iterator[None]:
+def _environment_defaults(settings: Mapping[str, str]) -> Iterator[None]:
     """UCX reads the environment as it starts. NIXL's own parameters cannot name several interfaces."""
     with _environment_lock:
         added = {name: value for name, value in settings.items() if name not in os.environ}
@@ -143,8 +152,38 @@ def _defaults(settings: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _failing(action: str) -> Iterator[None]:
+def _nixl_errors(action: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # NIXL's have no common base
+    except Exception as error:  # NIXL's exceptions have no common base
         raise TransportError(f"NIXL could not {action} ({error})") from None
+
+
+def devices_for(host: str) -> str:
+    """A value for UCX_NET_DEVICES: the interface that has this address and, off loopback, the RDMA ports.
+
+    Without it, UCX listens on every device, whatever --host is.
+    """
+    try:
+        found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][4][0]
+    except (OSError, ValueError) as error:
+        raise TransportError(f"cannot resolve {host!r}: {error}") from None
+    address = ipaddress.ip_address(str(found).partition("%")[0])
+    if address.is_loopback:
+        return "lo"
+    if address.is_unspecified:
+        return "all"
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address.partition("%")[0] == str(address) for each in addresses):
+            return ",".join([interface, *rdma_ports()])
+    raise TransportError(f"no network interface has the address {address}")
+
+
+def rdma_ports() -> list[str]:
+    """The active ports, named as UCX names them: mlx5_0:1."""
+    ports = []
+    for state in sorted(_RDMA_DEVICES.glob("*/ports/*/state")):
+        with contextlib.suppress(OSError):
+            if state.read_text().split()[-1:] == ["ACTIVE"]:
+                ports.append(f"{state.parents[2].name}:{state.parent.name}")
+    return ports

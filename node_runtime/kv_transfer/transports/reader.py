@@ -1,4 +1,4 @@
-"""What every transport's reading end has in common: the checks, and closing safely."""
+"""The base class of every transport's reader. It checks each read, and closes safely."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from node_runtime.kv_transfer.transports.errors import TransportError
+from node_runtime.hardware.host_identity import this_host
+from node_runtime.kv_transfer.transports.errors import NotApplicable, TransportError
 from node_runtime.kv_transfer.transports.region import Region
 from node_runtime.kv_transfer.transports.spans import Extent, Spans
 
@@ -16,8 +17,8 @@ from node_runtime.kv_transfer.transports.spans import Extent, Spans
 class Reader(abc.ABC):
     """Copies from another process's region into a local one.
 
-    A read blocks, and returns or raises only once nothing can still write the target. It says nothing of
-    whether the source held still, or whether its owner lives: the caller confirms that afterwards.
+    A read blocks, and returns or raises only once nothing can still write the target. The caller must
+    confirm afterwards that the source did not change and that its process is alive.
     """
 
     name: ClassVar[str]
@@ -58,7 +59,7 @@ class Reader(abc.ABC):
                 self._copy(spans, target)
 
     def close(self) -> None:
-        """Lets go of the source. From another thread, it returns once a running read has stopped."""
+        """Releases the source. From another thread, it returns once a running read has stopped."""
         self._closed = True
         self._interrupt()
         with self._reading:
@@ -81,6 +82,11 @@ class Reader(abc.ABC):
     @abc.abstractmethod
     def _release(self) -> None:
         """Called once, with no copy running."""
+
+
+def require_this_host(host_id: str) -> None:
+    if host_id != this_host():
+        raise NotApplicable("the exporter is on another host")
 
 
 def _indices(name: str, values: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class Region:
-    """A run of bytes on one device, made of one or more equal parts that need not be neighbours."""
+    """A run of bytes on one device, made of one or more equal parts that need not be adjacent."""
 
     def __init__(self, parts: Sequence[torch.Tensor]) -> None:
         self.parts = tuple(parts)
@@ -51,7 +51,7 @@ class Region:
         return self.parts[0]
 
     def settle(self) -> None:
-        """Waits for the work on the caller's stream. Transports have their own streams, and do not."""
+        """Waits for the work on the caller's stream, which the transports' own streams do not wait for."""
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
         elif self.device.type == "npu":

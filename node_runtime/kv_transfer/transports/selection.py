@@ -30,7 +30,7 @@ class _Export(Protocol):
     def close(self) -> None: ...
 
 
-class _Offer(NamedTuple):
+class _ExportArguments(NamedTuple):
     region: Region
     host: str
     tcp: TcpEndpoint
@@ -40,20 +40,20 @@ class _Offer(NamedTuple):
 class _Transport(NamedTuple):
     device_types: tuple[str, ...]
     # None for TCP, which is always exported, and is the only one to take TLS.
-    export: Callable[[_Offer], _Export] | None
+    export: Callable[[_ExportArguments], _Export] | None
     connect: Callable[[bytes, str, Region, float], Reader]
-    # Whether it opens ports that neither TLS nor a secret guards. It is then used only when asked for.
-    unguarded: bool = False
+    # Whether it opens ports that neither TLS nor a secret protects. It is then used only when asked for.
+    unauthenticated: bool = False
 
 
 # Fastest first.
 _TRANSPORTS = {
     CudaIpcReader.name: _Transport(
-        ("cuda",), lambda offer: CudaIpcExport(offer.region, offer.host), CudaIpcReader
+        ("cuda",), lambda arguments: CudaIpcExport(arguments.region), CudaIpcReader
     ),
-    ShmReader.name: _Transport(("cpu",), lambda offer: ShmExport(offer.region, offer.host), ShmReader),
+    ShmReader.name: _Transport(("cpu",), lambda arguments: ShmExport(arguments.region), ShmReader),
     NixlReader.name: _Transport(
-        ("cpu", "cuda"), lambda offer: NixlExport(*offer), NixlReader, unguarded=True
+        ("cpu", "cuda"), lambda arguments: NixlExport(*arguments), NixlReader, unauthenticated=True
     ),
     TcpReader.name: _Transport(("cpu", "cuda", "npu"), None, TcpReader),
 }
@@ -75,7 +75,7 @@ def check_transport(transport: str, device: torch.device) -> None:
 
 
 def _is_chosen(name: str, asked_for: str) -> bool:
-    return asked_for == name or (asked_for == _AUTO and not _TRANSPORTS[name].unguarded)
+    return asked_for == name or (asked_for == _AUTO and not _TRANSPORTS[name].unauthenticated)
 
 
 def _log_fallback(message: str, name: str, error: TransportError, asked_for: str) -> None:
@@ -95,7 +95,7 @@ class Exporter:
         ports: range = range(1),
     ) -> None:
         check_transport(transport, region.device)
-        if tls and transport != _AUTO and _TRANSPORTS[transport].unguarded:
+        if tls and transport != _AUTO and _TRANSPORTS[transport].unauthenticated:
             raise StartupError(f"the KV transport {transport!r} has no TLS. Use tcp, or leave --tls-dir out.")
         try:
             tcp = TcpExport(region, host, tls, ports)
@@ -105,7 +105,7 @@ class Exporter:
         for name in _suited_to(region.device):
             if (export := _TRANSPORTS[name].export) and _is_chosen(name, transport):
                 try:
-                    self._exports[name] = export(_Offer(region, host, tcp.endpoint, ports))
+                    self._exports[name] = export(_ExportArguments(region, host, tcp.endpoint, ports))
                 except TransportError as error:
                     _log_fallback("cannot offer %s, so readers will use TCP: %s", name, error, transport)
         self.endpoints = {name: frames.encode(export.endpoint) for name, export in self._exports.items()}
@@ -137,7 +137,7 @@ def connect(
             raise NotApplicable(f"it cannot write to {local.device.type} memory")
         if name == _FALLBACK:
             return TcpReader(endpoints[name], host, local, timeout, tls)
-        if tls and _TRANSPORTS[name].unguarded:  # the rest never leave the host
+        if tls and _TRANSPORTS[name].unauthenticated:  # the others never leave the host
             raise TransportError("it has no TLS")
         return _TRANSPORTS[name].connect(endpoints[name], host, local, timeout)
 

@@ -1,4 +1,4 @@
-"""POSIX shared memory that has no name, so that not even SIGKILL leaves any behind."""
+"""POSIX shared memory that is unlinked at once, so that not even SIGKILL leaves any behind."""
 
 from __future__ import annotations
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from node_runtime.hardware.host_identity import this_host
 from node_runtime.kv_transfer.transports import frames
 from node_runtime.kv_transfer.transports.connection import Connection, dial
 from node_runtime.kv_transfer.transports.errors import NotApplicable, TransportError
-from node_runtime.kv_transfer.transports.host_copy import copy_on_host
-from node_runtime.kv_transfer.transports.host_identity import require_this_host, this_host
 from node_runtime.kv_transfer.transports.listener import Listener
-from node_runtime.kv_transfer.transports.reader import Reader
+from node_runtime.kv_transfer.transports.local_copy import copy_on_host
+from node_runtime.kv_transfer.transports.reader import Reader, require_this_host
 from node_runtime.kv_transfer.transports.region import Region, locate
 from node_runtime.kv_transfer.transports.shared_memory import find_shared
 from node_runtime.kv_transfer.transports.spans import Extent, Spans
@@ -37,7 +37,7 @@ class ShmEndpoint:
 
 
 class ShmExport:
-    def __init__(self, region: Region, host: str) -> None:
+    def __init__(self, region: Region) -> None:
         places = [place for part in region.parts if (place := find_shared(part))]
         if len(places) < len(region.parts):
             raise NotApplicable("the memory is private to this process")
@@ -89,7 +89,7 @@ class ShmReader(Reader):
         self._mappings: list[mmap.mmap] = []
         try:
             with contextlib.closing(dial(endpoint.path, timeout)) as connection:
-                connection.greet(endpoint.secret)
+                connection.handshake(endpoint.secret)
                 for _ in range(max(endpoint.files) + 1):
                     self._mappings.append(_map_read_only(connection.receive_descriptor()))
             places = zip(endpoint.files, endpoint.offsets, strict=True)
@@ -105,7 +105,7 @@ class ShmReader(Reader):
         return np.frombuffer(mapping, dtype=np.uint8).ctypes.data + offset
 
     def _copy(self, spans: Spans, target: Region) -> None:
-        spans = spans.joined(self.source, target.extent)
+        spans = spans.coalesced(self.source, target.extent)
         sources = locate(spans.sources, self._part_addresses, self.source.part_bytes)
         copy_on_host(Spans(sources, target.addresses(spans.targets), spans.lengths))
 

@@ -60,8 +60,8 @@ class Spans:
     def __getitem__(self, which: slice | np.ndarray) -> Spans:
         return Spans(self.sources[which], self.targets[which], self.lengths[which])
 
-    def joined(self, source: Extent, target: Extent) -> Spans:
-        """Merges spans that follow on from each other on both sides, within one part of each region."""
+    def coalesced(self, source: Extent, target: Extent) -> Spans:
+        """Merges spans that are adjacent on both sides, within one part of each region."""
         follows = np.ones(len(self) - 1, dtype=bool)
         for offsets, extent in ((self.sources, source), (self.targets, target)):
             follows &= offsets[1:] == offsets[:-1] + self.lengths[:-1]

@@ -12,26 +12,25 @@ import numpy as np
 from kvrelay_common.tls import MEMBER_NAME, MutualTls
 from node_runtime.hardware.host_limits import usable_cores
 from node_runtime.kv_transfer.transports import frames
-from node_runtime.kv_transfer.transports.connection import Connection, Wrap, dial
+from node_runtime.kv_transfer.transports.connection import Connection, TlsConnection, Wrap, dial
 from node_runtime.kv_transfer.transports.errors import TransportError
-from node_runtime.kv_transfer.transports.frame_buffers import (
-    borrowed_buffers,
-    cut_frames,
-    most_frame_bytes,
-    prepare_buffers,
-)
 from node_runtime.kv_transfer.transports.listener import Listener
 from node_runtime.kv_transfer.transports.reader import Reader
 from node_runtime.kv_transfer.transports.region import Region
 from node_runtime.kv_transfer.transports.spans import Extent, Spans
-from node_runtime.kv_transfer.transports.tls_connection import TlsConnection
+from node_runtime.kv_transfer.transports.tcp_buffers import (
+    cut_frames,
+    max_frame_bytes,
+    pooled_buffers,
+    prepare_buffers,
+)
 
 _WIRE_INTEGER = np.dtype("<i8")
-_MOST_LANES = 8
-# Less is not worth waking another thread at each end.
-_LEAST_LANE_BYTES = 8 << 20
+_MAX_LANES = 8
+# A smaller share is not worth waking another thread at each end.
+_MIN_LANE_BYTES = 8 << 20
 # Enough for the two ends to work on different frames for most of a read.
-_FRAMES_A_LANE = 4
+_FRAMES_PER_LANE = 4
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class TcpEndpoint:
     secret: bytes = field(repr=False)
     parts: int
     part_bytes: int
-    most_frame_bytes: int = frames.MAX_DATA_BYTES
+    most_frame_bytes: int
 
 
 def parse_request(request: frames.Request, source: Extent) -> tuple[np.ndarray, np.ndarray]:
@@ -65,7 +64,7 @@ class TcpExport:
         wrap: Wrap = functools.partial(TlsConnection, context=tls.accepting) if tls else Connection
         self._listener = self._listen(host, ports, wrap)
         self.endpoint = TcpEndpoint(
-            self._listener.address[1], self._listener.secret, *region.extent, most_frame_bytes(region.device)
+            self._listener.address[1], self._listener.secret, *region.extent, max_frame_bytes(region.device)
         )
 
     def _listen(self, host: str, ports: range, wrap: Wrap) -> Listener:
@@ -87,14 +86,14 @@ class TcpExport:
         while connection.await_more():
             request = connection.receive(frames.Request, frames.MAX_REQUEST_BYTES)
             offsets, lengths = parse_request(request, self._region.extent)
-            if not frames.MAX_DATA_BYTES <= request.frame_bytes <= most_frame_bytes(self._region.device):
+            if not frames.MAX_DATA_BYTES <= request.frame_bytes <= max_frame_bytes(self._region.device):
                 raise TransportError(f"it cannot send frames of {request.frame_bytes} bytes")
-            with borrowed_buffers(self._region.device) as buffers:
+            with pooled_buffers(self._region.device) as buffers:
                 buffers.send(connection, self._region, cut_frames(offsets, lengths, request.frame_bytes))
 
 
 class TcpReader(Reader):
-    """Shares a long read among several connections, since each is bound by one core at either end."""
+    """Splits a long read among several connections (lanes), since one core at either end limits each."""
 
     name = "tcp"
 
@@ -110,14 +109,14 @@ class TcpReader(Reader):
         )
         open_connection = functools.partial(dial, (host, endpoint.port), timeout, wrap=wrap)
         prepare_buffers(local.device)
-        most_bytes = min(endpoint.most_frame_bytes, most_frame_bytes(local.device))
-        self._lanes = [_Lane(open_connection, endpoint.secret, most_bytes) for _ in range(most_lanes())]
+        max_bytes = min(endpoint.most_frame_bytes, max_frame_bytes(local.device))
+        self._lanes = [_Lane(open_connection, endpoint.secret, max_bytes) for _ in range(max_lanes())]
         self._threads = ThreadPoolExecutor(len(self._lanes), thread_name_prefix="kv-receive")
         self._lanes[0].connect()  # the others wait for a read that needs them
 
     def _copy(self, spans: Spans, target: Region) -> None:
-        spans = spans.joined(self.source, target.extent).split(frames.MAX_DATA_BYTES)
-        shares = spans.shares(min(len(self._lanes), max(1, int(spans.lengths.sum()) // _LEAST_LANE_BYTES)))
+        spans = spans.coalesced(self.source, target.extent).split(frames.MAX_DATA_BYTES)
+        shares = spans.shares(min(len(self._lanes), max(1, int(spans.lengths.sum()) // _MIN_LANE_BYTES)))
         for lane in self._lanes:
             lane.stopped = False
         self._open_target()  # a close() may have stopped them a moment ago
@@ -148,20 +147,20 @@ class TcpReader(Reader):
         self._lanes = []
 
 
-def most_lanes() -> int:
-    return max(1, min(_MOST_LANES, usable_cores() // 2))
+def max_lanes() -> int:
+    return max(1, min(_MAX_LANES, usable_cores() // 2))
 
 
 class _Lane:
-    """One connection. `stop` is for any thread, and the rest for one at a time."""
+    """One connection. Any thread may call `stop`. The other methods are for one thread at a time."""
 
     def __init__(
-        self, open_connection: Callable[[], Connection], secret: bytes, most_frame_bytes: int
+        self, open_connection: Callable[[], Connection], secret: bytes, max_frame_bytes: int
     ) -> None:
         self.stopped = False
         self._open_connection = open_connection
         self._secret = secret
-        self._most_frame_bytes = most_frame_bytes
+        self._max_frame_bytes = max_frame_bytes
         self._connection: Connection | None = None
 
     def connect(self) -> Connection:
@@ -170,23 +169,23 @@ class _Lane:
             try:
                 if self.stopped:  # during the dial, there was nothing to interrupt
                     raise TransportError("the tcp reader is closed")
-                self._connection.greet(self._secret)
+                self._connection.handshake(self._secret)
             except BaseException:
                 self.disconnect()
                 raise
         return self._connection
 
     def read(self, spans: Spans, target: Region) -> None:
-        connection, least = self.connect(), frames.MAX_DATA_BYTES
-        wanted = -(-int(spans.lengths.sum()) // (_FRAMES_A_LANE * least)) * least
-        frame_bytes = max(least, min(wanted, self._most_frame_bytes))
+        connection, min_bytes = self.connect(), frames.MAX_DATA_BYTES
+        wanted = -(-int(spans.lengths.sum()) // (_FRAMES_PER_LANE * min_bytes)) * min_bytes
+        frame_bytes = max(min_bytes, min(wanted, self._max_frame_bytes))
         try:
             for batch in spans.batches(frames.MAX_REQUEST_SPANS):
                 offsets, lengths = (
                     each.astype(_WIRE_INTEGER).tobytes() for each in (batch.sources, batch.lengths)
                 )
                 connection.send(frames.Request(offsets, lengths, frame_bytes))
-                with borrowed_buffers(target.device) as buffers:
+                with pooled_buffers(target.device) as buffers:
                     buffers.receive(connection, target, cut_frames(batch.targets, batch.lengths, frame_bytes))
         except BaseException:
             self.disconnect()  # the rest of this reply must not be taken for the next

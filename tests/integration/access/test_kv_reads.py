@@ -21,9 +21,9 @@ from node_runtime.kv_transfer.transports import (
     connect,
     frames,
 )
+from node_runtime.kv_transfer.transports.connection import TlsConnection
 from node_runtime.kv_transfer.transports.shared_memory import find_shared
 from node_runtime.kv_transfer.transports.tcp import TcpEndpoint
-from node_runtime.kv_transfer.transports.tls_connection import TlsConnection
 
 HOST, CPU = "127.0.0.1", torch.device("cpu")
 PAGES, PAGE_BYTES = 300, 40_000

@@ -200,26 +200,30 @@ def pooled_workers(node):
     return [worker for workers in node.engine.masks._workers.values() for worker in workers]
 
 
-@pytest.mark.parametrize("grace_seconds", [0.2, 0], ids=["it moves", "the shared worker is killed"])
-async def test_a_slow_request_fails_alone_among_those_with_its_grammar(
-    lab, monkeypatch, small_budget, grace_seconds
-):
-    limits = mask_worker.SHARED_LIMITS._replace(grace_seconds=grace_seconds)
-    monkeypatch.setattr(mask_worker, "SHARED_LIMITS", limits)
+async def test_a_slow_request_fails_alone_among_those_with_its_grammar(lab, small_budget):
     node, driver = await decode_node(lab, kv_blocks=128)
     letter, digit = [(await run(driver, regex(text)))[0] for text in "a7"]
     grammar = "start: /[0-9]{400}/ | s\ns: s s | /[a-z ]/"  # it is slow only after letters
-    expected = await run(driver, grammar, [digit], max_tokens=300)
+    expected = await run(driver, grammar, [digit], max_tokens=100)
     shared = pooled_workers(node)[-1]
 
-    neighbour = asyncio.create_task(run(driver, grammar, [digit], max_tokens=300))
+    neighbour = asyncio.create_task(run(driver, grammar, [digit], max_tokens=100))
     await until(lambda: shared.rows, "the neighbour is in the shared worker")
     with pytest.raises(RelayError, match=r"too slow: .* 5 ms of CPU time a token") as caught, relay_errors():
         await run(driver, grammar, [letter] * 600, max_tokens=2000, min_tokens=2000)
     assert caught.value.reason is Reason.BAD_REQUEST
     assert await neighbour == expected
-    assert (shared in pooled_workers(node)) == bool(grace_seconds)
+    assert shared in pooled_workers(node)
     await node.idle()
+
+
+async def test_nobody_is_blamed_when_a_shared_worker_runs_out_of_time(lab):
+    node, driver = await decode_node(lab)
+    request = asyncio.create_task(run(driver, regex("[0-9]{60}"), max_tokens=100))
+    await until(lambda: node.load.generated_tokens > 2, "the request has begun")
+    (process,) = workers_of(node)
+    process.send_signal(signal.SIGPROF)
+    assert re.fullmatch("[0-9]{60}", text_of(await request))
 
 
 async def test_a_worker_that_gets_no_cpu_time_uses_none_of_its_budget(lab, small_budget):

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from tests.integration.transports.exporting_process import ExportingProcess
 from tests.support.ucx import NIXL_IF_INSTALLED, choose_path
@@ -8,14 +7,6 @@ from tests.support.ucx import NIXL_IF_INSTALLED, choose_path
 @pytest.fixture(scope="session")
 def cpu_exporter():
     with ExportingProcess("cpu", also=NIXL_IF_INSTALLED) as process:
-        yield process
-
-
-@pytest.fixture(scope="module")
-def cuda_exporter():
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    with ExportingProcess("cuda:0", also=NIXL_IF_INSTALLED) as process:
         yield process
 
 

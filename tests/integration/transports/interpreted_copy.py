@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from node_runtime.kv_transfer.transports.copy_kernel import launch
+from node_runtime.kv_transfer.transports.cuda_copy_kernel import launch
 
 
 def main():

@@ -23,7 +23,7 @@ from node_runtime.kv_transfer.transports import (
     allocate_region,
     check_transport,
     connect,
-    host_copy,
+    local_copy,
     shm,
 )
 from node_runtime.kv_transfer.transports.shared_memory import find_shared
@@ -85,7 +85,7 @@ def test_readers_are_given_a_descriptor_that_cannot_write():
 
 def test_shared_memory_works_without_linux_calls(monkeypatch):
     monkeypatch.setattr(shm, "_HAS_ABSTRACT_SOCKETS", False)
-    monkeypatch.setattr(host_copy, "_vector_copier", lambda: None)
+    monkeypatch.setattr(local_copy, "_vector_copier", lambda: None)
     monkeypatch.delattr(os, "posix_fallocate", raising=False)
     region = allocate_region(1000, CPU)
     region.bytes.random_()
@@ -97,12 +97,12 @@ def test_shared_memory_works_without_linux_calls(monkeypatch):
 
 
 def test_a_large_copy_is_divided_among_threads(monkeypatch):
-    monkeypatch.setattr(host_copy, "_BYTES_PER_THREAD", 1 << 20)
+    monkeypatch.setattr(local_copy, "_BYTES_PER_THREAD", 1 << 20)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     source, target = contents(), np.zeros(NBYTES, dtype=np.uint8)
     starts = np.array([0, 7, 5000, 9 << 20])
     lengths = np.diff(starts, append=NBYTES)
-    host_copy.copy_on_host(Spans(starts + source.ctypes.data, starts + target.ctypes.data, lengths))
+    local_copy.copy_on_host(Spans(starts + source.ctypes.data, starts + target.ctypes.data, lengths))
     assert np.array_equal(source, target)
 
 
@@ -166,6 +166,6 @@ def test_imports_stay_light():
         "import sys, node_runtime.hardware.cuda_driver as driver; driver.device_count();"
         "assert 'torch' not in sys.modules;"
         "import node_runtime.kv_transfer.transports; "
-        "assert not {'node_runtime.kv_transfer.transports.copy_kernel', 'nixl'} & set(sys.modules)"
+        "assert not {'node_runtime.kv_transfer.transports.cuda_copy_kernel', 'nixl'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -40,7 +40,7 @@ def local():
 
 
 class Relay:
-    """Stands between a reader and the exporter, and spoils the first connection at one byte of the reply."""
+    """Stands between a reader and the exporter, and damages the first connection at one byte of the reply."""
 
     def __init__(self, exporter, fault, position):
         endpoint = exporter.endpoints["whole"]["tcp"]
@@ -92,7 +92,9 @@ WELCOME_BYTES = len(frames.build_frame(frames.Welcome()))
         ("cut", 5 * PAGE, "the connection was"),
     ],
 )
-def test_a_spoilt_reply_fails_its_read_and_the_next_reconnects(cpu_exporter, local, fault, position, message):
+def test_a_damaged_reply_fails_its_read_and_the_next_reconnects(
+    cpu_exporter, local, fault, position, message
+):
     relay = Relay(cpu_exporter, fault, position)
     with contextlib.closing(connect(relay.endpoints, HOST, local, "tcp", 30)) as reader:
         with pytest.raises(TransportError, match=message):
@@ -153,7 +155,7 @@ def test_a_wrong_secret_opens_neither_transport(cpu_exporter, local, caplog):
 def test_a_request_in_place_of_the_secret_gets_no_data(cpu_exporter):
     port = frames.decode(cpu_exporter.endpoints["whole"]["tcp"], TcpEndpoint).port
     with contextlib.closing(dial((HOST, port), 30)) as connection:
-        connection.send(frames.Request(np.int64(0).tobytes(), np.int64(8).tobytes()))
+        connection.send(frames.Request(np.int64(0).tobytes(), np.int64(8).tobytes(), frames.MAX_DATA_BYTES))
         with pytest.raises(TransportError, match="refused: expected Hello"):
             connection.receive(frames.Data)
 

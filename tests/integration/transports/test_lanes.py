@@ -5,7 +5,6 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import msgpack
 import numpy as np
 import pytest
 import torch
@@ -20,19 +19,24 @@ from node_runtime.kv_transfer.transports import (
     tcp,
 )
 from node_runtime.kv_transfer.transports.connection import Connection
-from tests.integration.transports.exporting_process import HOST, NBYTES, contents
+from tests.integration.transports.exporting_process import HOST, NBYTES, altered, contents
 
 PAGE = 64 << 10
 PAGES = np.arange(NBYTES // PAGE)
 LANES = 4
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def link(request, monkeypatch):
-    exporter = request.getfixturevalue(f"{request.param}_exporter")
-    monkeypatch.setattr(tcp, "most_lanes", lambda: LANES)
-    monkeypatch.setattr(tcp, "_LEAST_LANE_BYTES", 1 << 20)
-    local = allocate_region(NBYTES, torch.device(request.param))
+@pytest.fixture
+def device():
+    return "cpu"
+
+
+@pytest.fixture
+def link(request, monkeypatch, device):
+    exporter = request.getfixturevalue(f"{device}_exporter")
+    monkeypatch.setattr(tcp, "max_lanes", lambda: LANES)
+    monkeypatch.setattr(tcp, "_MIN_LANE_BYTES", 1 << 20)
+    local = allocate_region(NBYTES, torch.device(device))
     with exporter.reader(local, "tcp") as reader:
         yield reader, local
 
@@ -55,7 +59,7 @@ def test_connections_carry_their_shares_at_once_and_a_short_read_takes_one(link,
     reader, local = link
     together, used, receive = threading.Barrier(LANES), set(), Connection.receive_data
 
-    def meeting(connection, buffers):
+    def wait_for_all(connection, buffers):
         if connection not in used:
             used.add(connection)
             together.wait(30)
@@ -63,7 +67,7 @@ def test_connections_carry_their_shares_at_once_and_a_short_read_takes_one(link,
 
     reader.read(PAGES[:4], PAGES[:4], PAGE)
     assert sum(lane._connection is not None for lane in reader._lanes) == 1
-    monkeypatch.setattr(Connection, "receive_data", meeting)
+    monkeypatch.setattr(Connection, "receive_data", wait_for_all)
     for order in (PAGES, np.random.default_rng(0).permutation(PAGES)):
         reader.read(order, PAGES, PAGE)
         assert holds(local, order) and len(used) == LANES
@@ -96,12 +100,9 @@ def test_a_failure_is_raised_only_once_every_connection_has_stopped_writing(link
     assert holds(local, PAGES)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_frames_grow_with_the_read_as_far_as_the_exporter_offers(monkeypatch, device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    monkeypatch.setattr(tcp, "most_lanes", lambda: 1)
-    monkeypatch.setattr(tcp, "most_frame_bytes", lambda device: 16 << 20)
+    monkeypatch.setattr(tcp, "max_lanes", lambda: 1)
+    monkeypatch.setattr(tcp, "max_frame_bytes", lambda device: 16 << 20)
     sizes, receive = [], Connection.receive_data
     monkeypatch.setattr(
         Connection,
@@ -128,15 +129,8 @@ def test_frames_grow_with_the_read_as_far_as_the_exporter_offers(monkeypatch, de
         assert frames_of(offered, 72) == [16, 16, 16, 16, 8]
         assert frames_of(offered, 32) == [8, 8, 8, 8]
         assert frames_of(offered, 3) == [2, 1]
-        older = msgpack.unpackb(offered)
-        del older["most_frame_bytes"]
-        assert frames_of(msgpack.packb(older), 8) == [2, 2, 2, 2]
+        assert frames_of(altered(offered, tcp.TcpEndpoint, most_frame_bytes=2 << 20), 8) == [2, 2, 2, 2]
         with contextlib.closing(connect({"tcp": offered}, HOST, local, "tcp", 30)) as reader:
-            monkeypatch.setattr(tcp, "most_frame_bytes", lambda device: frames.MAX_DATA_BYTES)
+            monkeypatch.setattr(tcp, "max_frame_bytes", lambda device: frames.MAX_DATA_BYTES)
             with pytest.raises(TransportError, match="cannot send frames"):
                 reader.read(order, order, PAGE)
-
-
-def test_an_older_readers_request_is_cut_into_the_frames_that_it_expects():
-    older = msgpack.packb({"type": "Request", "offsets": b"", "lengths": b""})
-    assert frames.decode(older, frames.Request).frame_bytes == 2 << 20

@@ -23,7 +23,6 @@ from node_runtime.kv_transfer.transports import (
     allocate_region,
     connect,
     nixl_agent,
-    ucx_devices,
 )
 from node_runtime.kv_transfer.transports.nixl import NixlEndpoint
 from node_runtime.kv_transfer.transports.nixl_agent import Agent
@@ -64,7 +63,7 @@ def listening():
     return {each.laddr for each in psutil.Process().net_connections("tcp") if each.status == "LISTEN"}
 
 
-def test_a_pool_is_registered_once_and_a_read_is_one_request_with_neighbours_joined(
+def test_a_pool_is_registered_once_and_a_read_is_one_request_with_neighbours_coalesced(
     cpu_exporter, local, emulated, monkeypatch
 ):
     registrations = spy_on(monkeypatch, "__init__")
@@ -78,7 +77,7 @@ def test_a_pool_is_registered_once_and_a_read_is_one_request_with_neighbours_joi
     assert len(registrations) == 1 and np.array_equal(local.bytes.numpy(), contents())
 
 
-def test_nothing_lands_after_a_read_from_a_frozen_exporter_has_failed(cpu_exporter, local, emulated):
+def test_nothing_is_written_after_a_read_from_a_frozen_exporter_has_failed(cpu_exporter, local, emulated):
     def has_answered_or_died():
         """Another agent's read is served after the old requests. UCX may abort on those instead."""
         with contextlib.suppress(TransportError), sleeper.reader(allocate_region(PAGE, CPU), "nixl") as late:
@@ -103,7 +102,7 @@ def test_nothing_lands_after_a_read_from_a_frozen_exporter_has_failed(cpu_export
         neighbour = worker.submit(read_first_half_until_told)
         try:
             with frozen(sleeper):
-                for _ in range(2):  # the second fails at its greeting
+                for _ in range(2):  # the second fails at its handshake
                     with pytest.raises(TransportTimeout, match=r"silent for 0\.3 s"):
                         stuck.read(second_half, second_half, PAGE)
             wait_until(has_answered_or_died, "the exporter has woken")
@@ -203,12 +202,12 @@ def test_off_loopback_ucx_gets_that_interface_and_the_active_rdma_ports(tmp_path
     addresses = {
         name: [SimpleNamespace(family=socket.AF_INET, address=ip)] for name, ip in interfaces.items()
     }
-    monkeypatch.setattr(ucx_devices, "_RDMA_DEVICES", tmp_path)
+    monkeypatch.setattr(nixl_agent, "_RDMA_DEVICES", tmp_path)
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: addresses)
-    chosen = [ucx_devices.devices_for(host) for host in ("127.0.0.2", "192.0.2.7", "0.0.0.0")]
+    chosen = [nixl_agent.devices_for(host) for host in ("127.0.0.2", "192.0.2.7", "0.0.0.0")]
     assert chosen == ["lo", "eth1,mlx5_0:1", "all"]
     with pytest.raises(TransportError, match="no network interface"):
-        ucx_devices.devices_for("192.0.2.9")
+        nixl_agent.devices_for("192.0.2.9")
 
 
 @needs_nixl

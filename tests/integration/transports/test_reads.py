@@ -1,4 +1,4 @@
-"""Every transport, between every pair of devices that it serves, against a real exporting process."""
+"""Every transport against a real exporting process. The hardware tests repeat these with CUDA memory."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -14,16 +14,8 @@ from tests.support.ucx import choose_path
 ROUTES = [
     ("shm", "cpu", "cpu"),
     ("tcp", "cpu", "cpu"),
-    ("cuda-ipc", "cuda", "cuda"),
-    ("tcp", "cuda", "cuda"),
-    ("tcp", "cpu", "cuda"),
-    ("tcp", "cuda", "cpu"),
     ("nixl direct", "cpu", "cpu"),
     ("nixl emulated", "cpu", "cpu"),
-    ("nixl direct", "cuda", "cuda"),
-    ("nixl emulated", "cuda", "cuda"),
-    ("nixl emulated", "cpu", "cuda"),
-    ("nixl emulated", "cuda", "cpu"),
 ]
 SOURCE = contents()
 
@@ -45,9 +37,11 @@ class Route:
 
 @pytest.fixture(params=ROUTES, ids="-".join)
 def route(request, monkeypatch):
+    return open_route(request, monkeypatch)
+
+
+def open_route(request, monkeypatch):
     transport, source, target = request.param
-    if "cuda" in (source, target) and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     transport, _, ucx_path = transport.partition(" ")
     if ucx_path:
         choose_path(ucx_path, monkeypatch)
@@ -88,7 +82,7 @@ def test_random_page_maps_arrive_and_touch_nothing_else(route, page_bytes, count
             assert np.array_equal(route.received(), expected)
 
 
-def test_neighbouring_pages_in_separate_tensors_are_not_joined(route):
+def test_neighbouring_pages_in_separate_tensors_are_not_coalesced(route):
     tensors = [allocate_region(NBYTES // 4 + 64, route.device).bytes[:-64] for _ in range(4)]
     pages = np.arange(NBYTES // 4096)
     with route.exporter.reader(Region.of(*tensors), route.transport, "parts") as reader:

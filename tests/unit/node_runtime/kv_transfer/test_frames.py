@@ -18,7 +18,7 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=2
 uint64 = st.integers(0, 2**64 - 1)
 messages = st.one_of(
     st.builds(frames.Hello, st.binary()),
-    st.builds(frames.Request, st.binary(), st.binary()),
+    st.builds(frames.Request, st.binary(), st.binary(), uint64),
     st.builds(frames.Data, uint64, uint64),
 )
 values = st.recursive(
@@ -77,7 +77,9 @@ numbers = st.integers(-2, 310) | st.sampled_from([2**63 - 1, -(2**63), 2**62])
 @seeded
 @given(st.lists(st.tuples(numbers, numbers), min_size=1, max_size=2))
 def test_a_request_is_accepted_exactly_when_each_span_lies_in_one_part(rows):
-    request = frames.Request(*(column.tobytes() for column in np.array(rows, dtype="<i8").T))
+    request = frames.Request(
+        *(column.tobytes() for column in np.array(rows, dtype="<i8").T), frames.MAX_DATA_BYTES
+    )
     inside = all(0 <= start < 300 and 0 < length <= 100 - start % 100 for start, length in rows)
     with contextlib.nullcontext() if inside else pytest.raises(TransportError, match="out of range"):
         assert np.array_equal(np.column_stack(parse_request(request, Extent(3, 100))), rows)
@@ -90,12 +92,12 @@ def byte_pairs(spans):
 
 @seeded
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1), st.integers(1, 12))
-def test_joining_splitting_and_packing_keep_every_byte(pages, limit):
+def test_coalescing_splitting_and_packing_keep_every_byte(pages, limit):
     sources, targets = np.array(pages).T * 4
     spans, source, target = Spans(sources, targets, np.full(len(pages), 4)), Extent(2, 8), Extent(1, 16)
-    joined = spans.joined(source, target)
-    source.check_spans("source", joined.sources, joined.lengths)
-    pieces = joined.split(limit)
+    coalesced = spans.coalesced(source, target)
+    source.check_spans("source", coalesced.sources, coalesced.lengths)
+    pieces = coalesced.split(limit)
     groups = [pieces[group] for group in pack(pieces.lengths, limit, 3)]
     assert all(group.lengths.sum() <= limit and len(group) <= 3 for group in groups)
     assert [pair for group in groups for pair in byte_pairs(group)] == byte_pairs(spans)
@@ -103,4 +105,4 @@ def test_joining_splitting_and_packing_keep_every_byte(pages, limit):
 
 def test_neighbouring_pages_become_one_span():
     spans = Spans(np.array([0, 4, 8, 20]), np.array([8, 12, 16, 20]), np.full(4, 4))
-    assert spans.joined(Extent(1, 24), Extent(1, 24)).lengths.tolist() == [12, 4]
+    assert spans.coalesced(Extent(1, 24), Extent(1, 24)).lengths.tolist() == [12, 4]

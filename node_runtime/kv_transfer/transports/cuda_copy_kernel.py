@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def copy_spans(table, WORDS: tl.constexpr, BYTES: tl.constexpr):  # type: ignore[no-untyped-def]
-    """One program a row of `table`: source address, target address, length.
+    """Each program copies one row of `table`: source address, target address, length.
 
     Everything that varies is in the table, so Triton has no argument to specialise on and compiles once.
     """

@@ -1,12 +1,10 @@
-"""Tells whether an exporter is on this machine, before a local transport is tried."""
+"""Identifies this machine, so that two processes can tell whether they share it."""
 
 from __future__ import annotations
 
 import functools
 import socket
 from pathlib import Path
-
-from node_runtime.kv_transfer.transports.errors import NotApplicable
 
 
 @functools.cache
@@ -16,8 +14,3 @@ def this_host() -> str:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
         return socket.gethostname()
-
-
-def require_this_host(host_id: str) -> None:
-    if host_id != this_host():
-        raise NotApplicable("the exporter is on another host")

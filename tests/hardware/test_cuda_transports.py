@@ -1,10 +1,7 @@
-"""What only CUDA has. The reads themselves are in test_reads.py."""
+"""The transports on CUDA: the CPU's cases on each route that has a GPU, and what only CUDA has."""
 
 import contextlib
-import importlib.util
 import os
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -14,26 +11,56 @@ import torch
 from node_runtime.hardware import cuda_driver
 from node_runtime.kv_transfer.transports import Exporter, allocate_region, connect, frames
 from node_runtime.kv_transfer.transports.cuda_ipc import CudaIpcEndpoint
-from tests.integration.transports.exporting_process import HOST, NBYTES, ROOT, ExportingProcess, contents
+from tests.integration.transports.conftest import cpu_exporter  # noqa: F401
+from tests.integration.transports.exporting_process import HOST, NBYTES, ExportingProcess, contents
+from tests.integration.transports.test_lanes import (  # noqa: F401
+    link,
+    test_a_failure_is_raised_only_once_every_connection_has_stopped_writing,
+    test_connections_carry_their_shares_at_once_and_a_short_read_takes_one,
+    test_frames_grow_with_the_read_as_far_as_the_exporter_offers,
+)
+from tests.integration.transports.test_reads import (  # noqa: F401
+    open_route,
+    test_bad_reads_are_refused_before_a_byte_moves,
+    test_closing_during_reads_stops_them_cleanly,
+    test_neighbouring_pages_in_separate_tensors_are_not_coalesced,
+    test_random_page_maps_arrive_and_touch_nothing_else,
+    test_several_readers_share_one_exporter,
+    test_spans_of_any_length_go_into_another_region,
+)
+from tests.support.ucx import NIXL_IF_INSTALLED
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CUDA = torch.device("cuda:0")
 FIRST = np.array([0])
+ROUTES = [
+    ("cuda-ipc", "cuda", "cuda"),
+    ("tcp", "cuda", "cuda"),
+    ("tcp", "cpu", "cuda"),
+    ("tcp", "cuda", "cpu"),
+    ("nixl direct", "cuda", "cuda"),
+    ("nixl emulated", "cuda", "cuda"),
+    ("nixl emulated", "cpu", "cuda"),
+    ("nixl emulated", "cuda", "cpu"),
+]
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernel runs on the device itself here")
-def test_the_kernel_copies_any_length_and_alignment_in_the_interpreter():
-    command = [sys.executable, "-m", "tests.integration.transports.interpreted_copy"]
-    assert subprocess.run(command, cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "1"}).returncode == 0
+@pytest.fixture(scope="module")
+def cuda_exporter():
+    with ExportingProcess("cuda:0", also=NIXL_IF_INSTALLED) as process:
+        yield process
 
 
-def test_hidden_devices_are_not_counted():
-    command = [sys.executable, "-c", "from node_runtime.hardware.cuda_driver import *; print(device_count())"]
-    assert subprocess.check_output(command, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}) == b"0\n"
+@pytest.fixture(params=ROUTES, ids="-".join)
+def route(request, monkeypatch):
+    return open_route(request, monkeypatch)
 
 
-@needs_cuda
+@pytest.fixture
+def device():
+    return "cuda"
+
+
 def test_the_driver_agrees_with_torch():
     free, total = cuda_driver.device_memory(0)
     assert cuda_driver.device_count() == torch.cuda.device_count()
@@ -60,7 +87,6 @@ def test_a_mapping_of_the_wrong_memory_fails_the_probe(cuda_exporter, caplog):
         assert reader.name == "tcp" and "not the exporter's" in caplog.text
 
 
-@needs_cuda
 def test_an_exporter_in_the_same_process_is_read_over_tcp():
     source, local = allocate_region(4096, CUDA), allocate_region(4096, CUDA)
     source.bytes.fill_(7)
@@ -73,7 +99,6 @@ def test_an_exporter_in_the_same_process_is_read_over_tcp():
     assert reader.name == "tcp" and torch.equal(local.bytes, source.bytes)
 
 
-@needs_cuda
 def test_expandable_segments_are_read_over_tcp(capfd):
     local = allocate_region(NBYTES, CUDA)
     env = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
@@ -83,7 +108,6 @@ def test_expandable_segments_are_read_over_tcp(capfd):
     assert "expandable_segments" in capfd.readouterr().err
 
 
-@needs_cuda
 def test_closing_releases_a_dead_exporters_memory():
     local, ballast = allocate_region(NBYTES, CUDA), 4 << 30
     with ExportingProcess("cuda:0", ballast) as exporter, exporter.reader(local) as reader:

@@ -1,1 +1,1 @@
-"""A node of several ranks: rank 0 schedules and draws, and the others follow its plans."""
+"""Tensor parallelism within a node. Rank 0 schedules and samples, and the workers run its steps."""

@@ -1,4 +1,4 @@
-"""The sockets between rank 0 and another rank. They have no address, so nobody else can reach them."""
+"""The sockets between rank 0 and a worker, and their messages. The sockets have no address to connect to."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _READ_BYTES = 1 << 16
 
 @dataclass(frozen=True, slots=True)
 class RankSockets:
-    """One rank's ends. Plans have a socket to themselves, so that they pass through no event loop."""
+    """One rank's ends. Steps have a socket of their own, so that they pass through no event loop."""
 
     plans: socket.socket
     calls: socket.socket
@@ -43,7 +43,7 @@ class RankSockets:
 
 
 class Channel:
-    """Lists of plain values, both ways."""
+    """Carries lists of plain values in both directions, as msgpack."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
@@ -58,7 +58,7 @@ class Channel:
             self._writer.write(msgpack.packb(message))
 
     async def messages(self) -> AsyncIterator[list[Any]]:
-        """Until the other end has gone."""
+        """Yields each message until the other end closes."""
         unpacker = msgpack.Unpacker()
         with contextlib.suppress(ConnectionError):
             while received := await self._reader.read(_READ_BYTES):
@@ -71,6 +71,7 @@ class Channel:
 
 
 def pack_plan(plan: SchedulerOutput) -> bytes:
+    """Workers do not sample, so the sampling options are left out."""
     loads = [(load.slot, list(load.tokens), load.prompt_length) for load in plan.loads]
     writes = [(slot, index, list(blocks), group) for slot, index, blocks, group in plan.block_writes]
     rows = plan.slots, plan.starts, plan.counts, plan.sample_rows, plan.sample_slots, plan.scored_rows
@@ -78,7 +79,7 @@ def pack_plan(plan: SchedulerOutput) -> bytes:
 
 
 def receive_plans(source: socket.socket) -> Iterator[SchedulerOutput]:
-    """Blocks for each, until rank 0 hangs up."""
+    """Yields each step as it arrives, until rank 0 closes the socket."""
     unpacker = msgpack.Unpacker(max_buffer_size=0)
     while received := source.recv(_READ_BYTES):
         unpacker.feed(received)

@@ -20,8 +20,8 @@ from node_runtime.settings import EngineSettings
 log = logging.getLogger(__name__)
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
-# A rank waits this long for a slower one to load. Dead and frozen ranks are noticed by their pulses.
-_PATIENCE = timedelta(hours=2)
+# A rank waits this long for a slower one to load. Dead and frozen ranks are detected by their heartbeats.
+_JOIN_TIMEOUT = timedelta(hours=2)
 # These replace the user's own values, which are meant for jobs across hosts.
 _LOOPBACK_ONLY = {
     "gloo": {"GLOO_SOCKET_IFNAME": "lo"},
@@ -37,39 +37,39 @@ class RankGroup:
     _group: Any
 
     def __init__(self, settings: EngineSettings, rendezvous_file: int) -> None:
-        """The ranks find each other through a file without a name, so nothing listens or is left behind."""
+        """The ranks meet through an unnamed file, so that no port is opened and no file is left behind."""
         self.rank = settings.rank
-        # Rank 0 sets it once loaded. Until then each rank makes the same plans for itself.
+        # Rank 0 sets it after loading. Until then, every rank builds the same warm-up steps itself.
         self.broadcast_plan: Callable[[SchedulerOutput], None] = lambda plan: None
         self._settings = settings
-        # Never closed: torch's store opens it again at any time, up to its own end.
-        self._meeting_path = f"/proc/self/fd/{os.dup(rendezvous_file)}"
+        # The copy is never closed, because torch's store may reopen it until the store is destroyed.
+        self._rendezvous_path = f"/proc/self/fd/{os.dup(rendezvous_file)}"
 
     def join(self, device: Device) -> None:
-        """Returns when all ranks have, and the back end has taken its memory."""
-        backend, width = self._backend(device.torch_device.type), self._settings.tensor_parallel_size
+        """Returns once all ranks have joined, and the collective library has allocated its memory."""
+        backend, world_size = self._backend(device.torch_device.type), self._settings.tensor_parallel_size
         require_backend(backend)
         os.environ.update(_LOOPBACK_ONLY[backend])
-        self._device, store = device, distributed.FileStore(self._meeting_path, width)
-        store.set_timeout(_PATIENCE)
+        self._device, store = device, distributed.FileStore(self._rendezvous_path, world_size)
+        store.set_timeout(_JOIN_TIMEOUT)
         try:
             if backend == "gloo":
-                self._group = distributed.ProcessGroupGloo(store, self.rank, width, _PATIENCE)
+                self._group = distributed.ProcessGroupGloo(store, self.rank, world_size, _JOIN_TIMEOUT)
             else:
                 distributed.init_process_group(
-                    backend, store=store, rank=self.rank, world_size=width, timeout=_PATIENCE
+                    backend, store=store, rank=self.rank, world_size=world_size, timeout=_JOIN_TIMEOUT
                 )
                 self._group = distributed.group.WORLD
         except RuntimeError as error:
-            raise _parted(error) from None
+            raise _disconnected(error) from None
         self.all_reduce_min(0)
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In place. On an accelerator it only queues work, so a graph can capture it."""
+        """Sums in place. On an accelerator it only queues work, so a graph can capture it."""
         return self._reduce(tensor, distributed.ReduceOp.SUM)
 
     def all_reduce_min(self, number: int) -> int:
-        """The smallest of the ranks' numbers. It waits for all that any rank has queued."""
+        """The smallest of the ranks' numbers. It also waits for the work that every rank has queued."""
         with self._device.step():
             own = torch.tensor([number], dtype=torch.int32, device=self._device.torch_device)
             return int(self._reduce(own, distributed.ReduceOp.MIN).item())
@@ -78,7 +78,7 @@ class RankGroup:
         try:
             distributed.all_reduce(tensor, operation, self._group)
         except RuntimeError as error:
-            raise _parted(error) from None
+            raise _disconnected(error) from None
         return tensor
 
     def _backend(self, kind: str) -> str:
@@ -86,7 +86,9 @@ class RankGroup:
         if kind != "cuda" or len(set(devices)) == len(devices):
             return BACKENDS[kind]
         if not self.rank:  # NCCL refuses two ranks on one card
-            log.warning("ranks share a GPU, so their sums pass through the host. This is for trials only")
+            log.warning(
+                "ranks share a GPU, so their all-reduces pass through the host. This is for trials only"
+            )
         return "gloo"
 
 
@@ -98,5 +100,5 @@ def require_backend(backend: str) -> None:
         )
 
 
-def _parted(error: RuntimeError) -> RanksDisconnected:
+def _disconnected(error: RuntimeError) -> RanksDisconnected:
     return RanksDisconnected(f"the ranks lost each other: {str(error).strip().partition(chr(10))[0]}")

@@ -1,9 +1,11 @@
-"""What a device's drawing kernel is given, and the rules that it follows.
+"""The inputs of every platform's sampling kernel, and the rules that each follows.
 
 The order is that of transformers: logit bias, the repetition penalty, the frequency and presence
-penalties, banned stop tokens and the grammar, then temperature, top-k, top-p and min-p. The token drawn
-is the one left whose score over the temperature, plus its Gumbel noise, is greatest. Tokens with equal
-scores are kept or dropped together.
+penalties, banned stop tokens and the grammar, then temperature, top-k, top-p and min-p. Of the tokens
+that remain, the winner has the greatest logit over the temperature plus Gumbel noise. Tokens with equal
+logits are kept or dropped together.
+
+The noise is a pure function of seed, choice, position and token, so every node samples the same tokens.
 
 Top-p needs no sorting. If the winner among all tokens lies in the nucleus, it is the winner of the
 nucleus too. If not, the nucleus holds only likelier tokens, and the search repeats among those.
@@ -20,7 +22,7 @@ import torch
 SAMPLE_SETTINGS = np.dtype(
     [
         ("slot", np.int32),
-        ("position", np.int32),  # of the token being drawn
+        ("position", np.int32),  # of the token being sampled
         ("key", np.uint32, 2),  # for the noise
         ("temperature", np.float32),  # 0 is greedy
         ("top_k", np.int32),  # 0 keeps all
@@ -35,7 +37,7 @@ SAMPLE_SETTINGS = np.dtype(
     ]
 )
 
-# A token's mark is the sum of these flags and of COUNT_UNIT for each time that it was generated.
+# A token's flags are the sum of these, with one COUNT_UNIT for each time that it was generated.
 IN_PROMPT = 1
 IS_STOP = 2
 COUNT_UNIT = 4
@@ -43,7 +45,7 @@ COUNT_UNIT = 4
 # Rows of float32 logits that exist at once for log probabilities, however long a prompt or large a batch.
 LOGPROB_CHUNK_ROWS = 128
 
-# Of MurmurHash3's 32-bit finaliser, which device kernels repeat.
+# The constants of MurmurHash3's 32-bit finaliser, which the device kernels use too.
 TOKEN_MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
 LARGEST_UNIFORM = 1 - 2.0**-24
 
@@ -52,14 +54,16 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(frozen=True, slots=True)
 class LogitAdjustments:
-    """What adjusts each slot's scores. It lives on the device, which learns a token before the host."""
+    """Each slot's penalty state and logit bias. They are on the device, which has a token before the host."""
 
-    marks: torch.Tensor  # [slot, token] int32
+    token_flags: torch.Tensor  # [slot, token] int32
     bias: torch.Tensor  # [slot, token] float32
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingMetadata:
+    """One step's samples, in the order of its rows of logits."""
+
     settings: np.ndarray  # of SAMPLE_SETTINGS
     masks: np.ndarray  # [mask_row, word] int32: one bit a token, set if the grammar allows it
 
@@ -71,9 +75,9 @@ def choice_key(seed: int, choice: int) -> np.uint64:
     return _absorb(_absorb(np.array([seed % 2**64], np.uint64), 0), choice)[0]
 
 
-def sample_keys(answer_keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Two 32-bit words for each draw."""
-    return _absorb(answer_keys, positions).view(np.uint32).reshape(-1, 2)
+def sample_keys(choice_keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Two 32-bit words for each sample."""
+    return _absorb(choice_keys, positions).view(np.uint32).reshape(-1, 2)
 
 
 def gumbel_noise(key: np.ndarray, token_ids: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Where a node says what it is doing. While no profile is being taken, a mark does nothing."""
+"""Marks name the node's work in a trace. They do nothing unless a profile is being taken."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ class Marks:
         self.listener: Listener | None = None
 
     def step(self, batch: ScheduledBatch) -> Mark:
-        """Goes around the launch of a step, on the device thread."""
+        """Wraps the launch of a step, on the device thread."""
         listener = self.listener
         return listener.step(batch) if listener else UNRECORDED
 
     def span(self, name: str, **details: int | str) -> Mark:
-        """Goes around work on any thread."""
+        """Wraps work on any thread."""
         listener = self.listener
         return listener.span(name, details) if listener else UNRECORDED

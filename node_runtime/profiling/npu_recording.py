@@ -15,7 +15,7 @@ from torch_npu import profiler
 from node_runtime.profiling.recording import Recording
 
 _LEVELS = (profiler.ProfilerLevel.Level0, profiler.ProfilerLevel.Level1, profiler.ProfilerLevel.Level2)
-_MOST_SLICES = 16
+_MAX_SLICES = 16
 
 
 class NpuRecording(Recording):
@@ -33,7 +33,7 @@ class NpuRecording(Recording):
         return False
 
     def _open_slice(self) -> None:
-        if not self._profiler and len(self.slices) >= _MOST_SLICES:
+        if not self._profiler and len(self.slices) >= _MAX_SLICES:
             self.truncated = True
         super()._open_slice()
 
@@ -52,7 +52,7 @@ class NpuRecording(Recording):
             ),
         )
         opened.start()
-        # It prints its errors and raises none.
+        # torch_npu prints its errors and raises none.
         if not any(self._folder.glob("*_ascend_pt")):
             raise RuntimeError("torch_npu's profiler did not start. The node's output says why")
         return opened
@@ -60,11 +60,11 @@ class NpuRecording(Recording):
     def _save_slice(self) -> None:
         closing, self._profiler = self._profiler, None
         if closing:
-            with self._surviving_failure(), self._timed("profiler pause", {}):
+            with self._catching_errors(), self._timed("profiler pause", {}):
                 closing.stop()
                 self.slices.append(next(self._folder.glob("*_ascend_pt")))
 
     @property
     def _folder(self) -> Path:
-        """Of the slice that is being recorded."""
+        """The folder of the slice that is being recorded."""
         return self.scratch / str(len(self.slices))

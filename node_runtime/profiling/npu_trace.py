@@ -37,11 +37,11 @@ def _as_slice(events: list[Event]) -> dict[str, object]:
     for event in timed:
         event["ts"] = float(Decimal(str(event["ts"])) - base)
 
-    # A kernel is known by the arrow that ends at it.
-    arrows = [event for event in timed if event.get("cat") == NPU_FLOW]
-    ends = {(end["pid"], end["tid"], end["ts"]): end["id"] for end in arrows if end["ph"] == "f"}
-    for arrow in arrows:
-        arrow["args"] = {"correlation": arrow["id"]}
+    # A kernel is identified by the flow event that ends at it.
+    flows = [event for event in timed if event.get("cat") == NPU_FLOW]
+    ends = {(end["pid"], end["tid"], end["ts"]): end["id"] for end in flows if end["ph"] == "f"}
+    for flow in flows:
+        flow["args"] = {"correlation": flow["id"]}
     for event in (event for event in timed if event["ph"] == "X"):
         event["dur"] = float(event.get("dur", 0))
         if (launch := ends.get((event["pid"], event["tid"], event["ts"]))) is not None:

@@ -1,4 +1,4 @@
-"""What a profile records, and where it goes."""
+"""What a profile records, and the folders that it is written to."""
 
 from __future__ import annotations
 
@@ -42,13 +42,13 @@ def read_options(given: profiling_pb2.ProfileOptions) -> Options:
 
 
 def configured_folder(setting: str | None) -> Path | None:
-    """The setting comes first, then our variable, then vLLM's."""
+    """The setting has priority, then kvrelay's variable, then vLLM's."""
     named = next(filter(None, (setting, *map(os.environ.get, _FOLDER_VARIABLES))), None)
     return Path(named).expanduser().absolute() if named else None
 
 
 def make_scratch_folder(folder: Path | None) -> Path:
-    """A hidden folder beside the traces. Making it proves, before any recording, that they can be written."""
+    """Makes a hidden folder beside the traces, which also checks that they can be written."""
     if folder is None:
         raise RelayError(
             Reason.BAD_REQUEST,

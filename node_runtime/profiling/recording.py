@@ -1,7 +1,7 @@
 """One profile in progress.
 
 torch holds the GIL while it stops a profiler and while it saves one, for seconds after a long run, which
-would silence the node's heartbeats and leases. So the device thread records in slices, and saves each
+would stop the node's heartbeats and lease renewals. So the device thread records in slices, and saves each
 between two steps. Other threads are outside torch's profiler: their spans are timed here, on its clock.
 """
 
@@ -29,10 +29,10 @@ log = logging.getLogger(__name__)
 # Slices are sized so that saving one takes about this long.
 _PAUSE_SECONDS = 0.3
 _FIRST_SLICE_STEPS = 4
-_MOST_SLICE_STEPS = 64
+_MAX_SLICE_STEPS = 64
 # A profile that nobody stops must fill neither the disk nor memory.
-_MOST_SLICE_BYTES = 2 << 30
-_MOST_OWN_EVENTS = 500_000
+_MAX_SLICE_BYTES = 2 << 30
+_MAX_OWN_EVENTS = 500_000
 _LEVEL_OF_SPAN = {"schedule": 2, "deliver": 2}
 
 
@@ -41,7 +41,7 @@ def set_up_profiler(device_name: str) -> None:
     """Call on the thread that imported torch. On any other, the first profile prints an error."""
     if device_name.startswith("npu"):
         return  # torch_npu has a profiler of its own
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs the start and end of every slice
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # otherwise it logs the start and end of every slice
     if not device_name.startswith("cuda"):
         with profiler.profile(use_kineto=True):  # type: ignore[no-untyped-call]
             return
@@ -53,7 +53,7 @@ def set_up_profiler(device_name: str) -> None:
 
 
 class Recording:
-    """Any thread may call `span`. The rest belongs to the device thread."""
+    """Any thread may call `span`. The other methods are for the device thread."""
 
     def __init__(self, options: Options, device_name: str, scratch: Path) -> None:
         self.options = options
@@ -67,7 +67,7 @@ class Recording:
         self._on_cuda = device_name.startswith("cuda")
         self._profiler: Any = None
         self._steps = 0
-        self._steps_a_slice = _FIRST_SLICE_STEPS
+        self._steps_per_slice = _FIRST_SLICE_STEPS
         self._bytes = 0
         self._ended = False
 
@@ -76,7 +76,7 @@ class Recording:
         self._open_slice()
 
     def cut(self) -> None:
-        """Saves what has been recorded, and goes on."""
+        """Saves the current slice and starts the next."""
         if self._profiler:
             self._save_slice()
             self._open_slice()
@@ -92,7 +92,7 @@ class Recording:
         if self.options.phase and self.options.phase not in phases:
             self._save_slice()
         else:
-            # Before a step and not after it, so that the last one's tokens do not wait for the save.
+            # Saving before a step, not after it, keeps the previous step's tokens from waiting.
             if self._slice_is_full():
                 self._save_slice()
             self._open_slice()
@@ -121,7 +121,7 @@ class Recording:
             self._add({"ph": "X", "cat": "user_annotation", **span})
 
     def _add(self, event: dict[str, Any]) -> None:
-        if self.truncated or len(self.own_events) >= _MOST_OWN_EVENTS:
+        if self.truncated or len(self.own_events) >= _MAX_OWN_EVENTS:
             self.truncated = True
             return
         thread = threading.get_native_id()
@@ -129,15 +129,15 @@ class Recording:
         self.own_events.append({**event, "tid": thread})
 
     def _slice_is_full(self) -> bool:
-        return self._steps >= self._steps_a_slice
+        return self._steps >= self._steps_per_slice
 
     def _is_too_large(self) -> bool:
-        return self._bytes >= _MOST_SLICE_BYTES
+        return self._bytes >= _MAX_SLICE_BYTES
 
     def _open_slice(self) -> None:
         if self._profiler or self._ended or self.truncated or self.failure:
             return
-        with self._surviving_failure():
+        with self._catching_errors():
             self._profiler, self._steps = self._start_profiler(), 0
 
     def _start_profiler(self) -> Any:
@@ -160,7 +160,7 @@ class Recording:
         if not closing:
             return
         path, began = self.scratch / f"{len(self.slices)}.slice", time.monotonic()
-        with self._surviving_failure(), self._timed("profiler pause", {}):
+        with self._catching_errors(), self._timed("profiler pause", {}):
             closing.__exit__(None, None, None)
             closing.export_chrome_trace(str(path))
             self._bytes += path.stat().st_size
@@ -168,11 +168,11 @@ class Recording:
         self.truncated |= self._is_too_large()
         if self._steps:
             affordable = int(self._steps * _PAUSE_SECONDS / max(time.monotonic() - began, 1e-3))
-            self._steps_a_slice = max(1, min(affordable, 2 * self._steps_a_slice, _MOST_SLICE_STEPS))
+            self._steps_per_slice = max(1, min(affordable, 2 * self._steps_per_slice, _MAX_SLICE_STEPS))
 
     @contextlib.contextmanager
-    def _surviving_failure(self) -> Iterator[None]:
-        """An error on the device thread would end the node, and a trace is not worth that."""
+    def _catching_errors(self) -> Iterator[None]:
+        """Records an error instead of raising it, because an error on the device thread ends the node."""
         try:
             yield
         except Exception as error:
@@ -181,7 +181,7 @@ class Recording:
 
 
 def _count_tokens(batch: ScheduledBatch) -> tuple[int, int]:
-    """Of prefill and of decode. It reads nothing that the event loop changes while a step is in flight."""
+    """Returns (prefill, decode). It reads nothing that the event loop changes while a step is in flight."""
     plan = batch.plan
     rows = zip(batch.rows, plan.starts, plan.counts, strict=True)
     decoding = sum(count == 1 and start >= sequence.prompt_length for sequence, start, count in rows)

@@ -1,4 +1,4 @@
-"""The NodeProfiling service."""
+"""The NodeProfiling service, which starts and stops a node's profile and writes its trace."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ from node_runtime.profiling.options import (
 if TYPE_CHECKING:
     from node_runtime.profiling.recording import Recording
 
-# Python calls and GPU copies pile up even while no step runs.
-_CUT_SECONDS = 10.0
+# Python calls and GPU copies are recorded even while no step runs, so slices also end on a timer.
+_MAX_SLICE_SECONDS = 10.0
 
 
 class NodeProfiler:
@@ -46,7 +46,7 @@ class NodeProfiler:
         self._marks = marks
         self._device_thread = device_thread
         self._folder = configured_folder(folder)
-        # One task sees a profile through from start to trace, whatever becomes of the callers.
+        # One task runs a profile from its start to its trace, even if the callers disconnect.
         self._profile: asyncio.Task[profiling_pb2.NodeTrace] | None = None
         self._stop: asyncio.Future[profiling_pb2.StopRecordingRequest] | None = None
 
@@ -92,7 +92,7 @@ class NodeProfiler:
         try:
             lock.enter_context(locked_scratch(scratch))
             await asyncio.to_thread(remove_abandoned_scratch, scratch.parent)
-            # Not at the top, because a node whose runner has no use for torch must not load it.
+            # Imported here, so that a node whose runner does not use torch never loads it.
             from node_runtime.profiling.recording import Recording, set_up_profiler
 
             set_up_profiler(self._info.device)
@@ -107,7 +107,7 @@ class NodeProfiler:
                 _check(recording)
                 self._marks.listener = recording
                 began.set_result(None)
-                while not (await asyncio.wait([stop], timeout=_CUT_SECONDS))[0]:
+                while not (await asyncio.wait([stop], timeout=_MAX_SLICE_SECONDS))[0]:
                     await self._between_steps(recording.cut)
             finally:
                 self._marks.listener = None
@@ -124,12 +124,12 @@ class NodeProfiler:
         await asyncio.get_running_loop().run_in_executor(self._device_thread, action)
 
     def _write(self, recording: Recording) -> profiling_pb2.NodeTrace:
-        """In a process of its own, because parsing the slices would take the GIL from the steps."""
+        """Runs a separate process, because parsing the slices would take the GIL from the steps."""
         node = self._info.id or f"{socket.gethostname()}_{os.getpid()}"
         # TensorBoard reads the worker and the time from the name. A node's id may hold anything.
         worker = re.sub(r"[^A-Za-z0-9_-]", "_", node)[:100]
         path = recording.scratch.parent / f"{worker}.{time.time_ns()}.pt.trace.json.gz"
-        orders = {
+        arguments = {
             "node": node,
             "device": self._info.device,
             "pid": os.getpid(),
@@ -141,7 +141,7 @@ class NodeProfiler:
         }
         writer = subprocess.run(
             [sys.executable, "-m", "node_runtime.profiling.trace_file"],
-            input="\n".join(map(json.dumps, (orders, *recording.own_events))),
+            input="\n".join(map(json.dumps, (arguments, *recording.own_events))),
             capture_output=True,
             text=True,
             env=child_environment(),

@@ -11,7 +11,7 @@ Event = dict[str, Any]
 
 STEP_PHASES = ("prefill", "prefill+decode", "decode")
 LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver")
-NPU_FLOW = "async_npu"  # the arrows from operators to their kernels
+NPU_FLOW = "async_npu"  # the flow events from operators to their kernels
 _PHASES = ("prefill", "pull", "merge", "prefill+decode", "decode")
 _GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
 _OPERATORS_LISTED = 100
@@ -30,7 +30,7 @@ class _Timeline:
 
 
 class Summary:
-    """`own_events` are the marks from other threads than the device's."""
+    """`own_events` are the marks from threads other than the device thread."""
 
     def __init__(self, own_events: list[Event]) -> None:
         self._counts: Counter[str] = Counter()
@@ -97,7 +97,7 @@ class Summary:
         for operator in sorted(operators, key=lambda event: (event["ts"], -event["dur"])):
             if not (phase := steps.phase_at(operator["ts"])):
                 continue
-            # By its middle, because rounding can put the start of an operator inside the one before.
+            # The midpoint is used, because rounding can put an operator's start inside the one before.
             middle, stack = operator["ts"] + operator["dur"] / 2, callers[operator["tid"]]
             while stack and stack[-1]["ts"] + stack[-1]["dur"] <= middle:
                 stack.pop()

@@ -1,6 +1,6 @@
 """A process that joins a recording's slices and marks into one TensorBoard trace, and prints its summary.
 
-Its input is JSON Lines: the orders, and then the events that the node timed itself.
+Its input is JSON Lines: the arguments, and then the events that the node timed itself.
 """
 
 from __future__ import annotations
@@ -17,17 +17,17 @@ from typing import Any
 from node_runtime.profiling.npu_trace import convert_recordings
 from node_runtime.profiling.summary import LAUNCH_CATEGORIES, Event, Summary
 
-# With their arrows to the kernels.
+# Kernel launches, and the flow events that link them to their kernels.
 _ABOVE_LEVEL_0 = (*LAUNCH_CATEGORIES, "ac2g")
 _MODEL_CODE = ("node_runtime/models/", "node_runtime/platforms/", "node_runtime/worker/sampling/")
 _PYTHON_IDS = ("Python id", "Python parent id")
 
 
 class TraceFile:
-    def __init__(self, orders: dict[str, Any], own_events: list[Event]) -> None:
-        self._orders = orders
-        self._options = orders["options"]
-        self._header = _read_slice(orders["slices"][0])
+    def __init__(self, arguments: dict[str, Any], own_events: list[Event]) -> None:
+        self._arguments = arguments
+        self._options = arguments["options"]
+        self._header = _read_slice(arguments["slices"][0])
         del self._header["traceEvents"]
         self._base_ns = self._header.get("baseTimeNanoseconds", 0)
         self._own_events = [self._on_trace_clock(event) for event in own_events]
@@ -36,11 +36,14 @@ class TraceFile:
         self.summary = Summary(self._own_events)
 
     def write(self) -> None:
-        """The file appears whole or not at all."""
-        path, options = Path(self._orders["path"]), self._options
-        header = self._header | {"traceName": path.name, "kvrelay": {"node": self._orders["node"], **options}}
+        """Writes the file atomically."""
+        path, options = Path(self._arguments["path"]), self._options
+        header = self._header | {
+            "traceName": path.name,
+            "kvrelay": {"node": self._arguments["node"], **options},
+        }
         header |= {name: 1 for name in ("with_stack", "record_shapes", "profile_memory") if options[name]}
-        partial = Path(self._orders["scratch"]) / path.name.replace(".pt.trace.json.gz", ".partial")
+        partial = Path(self._arguments["scratch"]) / path.name.replace(".pt.trace.json.gz", ".partial")
         with gzip.open(partial, "wt", compresslevel=3, encoding="utf-8") as file:
             file.write(json.dumps(header)[:-1] + ', "traceEvents": [')
             for place, events in enumerate(filter(None, self._parts())):
@@ -49,13 +52,13 @@ class TraceFile:
         partial.replace(path)
 
     def _parts(self) -> Iterator[list[Event]]:
-        yield self._new_descriptions(self._names())
+        yield self._new_metadata_events(self._names())
         windows = []
-        for name in self._orders["slices"]:
+        for name in self._arguments["slices"]:
             events = self._events_of(name)
             self.summary.add_slice(events)
             windows += [event for event in events if event.get("cat") == "Trace"]
-            yield self._new_descriptions([event for event in events if event["ph"] == "M"])
+            yield self._new_metadata_events([event for event in events if event["ph"] == "M"])
             yield self._with_own_python_ids([event for event in events if self._is_wanted(event)])
             Path(name).unlink()
         yield self._own_events
@@ -82,24 +85,24 @@ class TraceFile:
     def _with_own_python_ids(self, events: list[Event]) -> list[Event]:
         """Each slice numbers its Python calls from 1."""
         offset = self._python_calls
-        for arguments in (event["args"] for event in events if event.get("cat") == "python_function"):
+        for args in (event["args"] for event in events if event.get("cat") == "python_function"):
             for name in _PYTHON_IDS:
-                if arguments.get(name) is not None:
-                    arguments[name] += offset
-                    self._python_calls = max(self._python_calls, arguments[name])
+                if args.get(name) is not None:
+                    args[name] += offset
+                    self._python_calls = max(self._python_calls, args[name])
         return events
 
     def _names(self) -> list[Event]:
-        process = {"ph": "M", "ts": 0, "pid": self._orders["pid"]}
+        process = {"ph": "M", "ts": 0, "pid": self._arguments["pid"]}
         return [
-            {**process, "name": "process_name", "tid": 0, "args": {"name": self._orders["node"]}},
+            {**process, "name": "process_name", "tid": 0, "args": {"name": self._arguments["node"]}},
             *(
                 {**process, "name": "thread_name", "tid": int(thread), "args": {"name": name}}
-                for thread, name in self._orders["thread_names"].items()
+                for thread, name in self._arguments["thread_names"].items()
             ),
         ]
 
-    def _new_descriptions(self, events: list[Event]) -> list[Event]:
+    def _new_metadata_events(self, events: list[Event]) -> list[Event]:
         found = {(event["name"], event.get("pid"), event.get("tid")): event for event in events}
         new = [event for key, event in found.items() if key not in self._described]
         self._described.update(found)
@@ -107,7 +110,12 @@ class TraceFile:
 
     def _on_trace_clock(self, event: Event) -> Event:
         duration = {"dur": event["dur"] / 1000} if "dur" in event else {}
-        return {**event, **duration, "pid": self._orders["pid"], "ts": (event["ts"] - self._base_ns) / 1000}
+        return {
+            **event,
+            **duration,
+            "pid": self._arguments["pid"],
+            "ts": (event["ts"] - self._base_ns) / 1000,
+        }
 
 
 def _read_slice(name: str) -> dict[str, Any]:
@@ -118,10 +126,12 @@ def _read_slice(name: str) -> dict[str, Any]:
 def main() -> None:
     os.nice(10)  # the node's steps come first
     gc.disable()  # events hold no cycles, and the collector would go over millions of them
-    orders, *own_events = map(json.loads, sys.stdin)
-    if orders["device"].startswith("npu"):
-        orders["slices"] = convert_recordings(orders["slices"], Path(orders["path"]), Path(orders["scratch"]))
-    trace = TraceFile(orders, own_events)
+    arguments, *own_events = map(json.loads, sys.stdin)
+    if arguments["device"].startswith("npu"):
+        arguments["slices"] = convert_recordings(
+            arguments["slices"], Path(arguments["path"]), Path(arguments["scratch"])
+        )
+    trace = TraceFile(arguments, own_events)
     trace.write()
     print(json.dumps(trace.summary.phases()))
 

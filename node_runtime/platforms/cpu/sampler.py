@@ -1,4 +1,4 @@
-"""Draws tokens on the CPU, by the rules in `sampling.draws`."""
+"""Samples tokens on the CPU, by the rules in `platforms.sampling`."""
 
 from __future__ import annotations
 
@@ -17,63 +17,67 @@ from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN
 
 
 def sample_tokens(
-    logits: torch.Tensor, metadata: SamplingMetadata, state: LogitAdjustments, tokens: torch.Tensor
+    logits: torch.Tensor, metadata: SamplingMetadata, adjustments: LogitAdjustments, tokens: torch.Tensor
 ) -> torch.Tensor:
     settings = metadata.settings
-    scores = logits[: len(metadata)].float().numpy()
-    marks = state.marks.numpy()
-    # NumPy's argmax takes NaN for the greatest value, so one look at the best score finds any.
-    drawn = scores.argmax(axis=1).astype(np.int32)
-    best = scores[np.arange(len(metadata)), drawn]
-    sound = best < np.inf
+    rows = logits[: len(metadata)].float().numpy()
+    token_flags = adjustments.token_flags.numpy()
+    # NumPy's argmax takes NaN for the greatest value, so checking the best logit finds any NaN.
+    sampled = rows.argmax(axis=1).astype(np.int32)
+    best = rows[np.arange(len(metadata)), sampled]
+    is_valid = best < np.inf
     usable = np.isfinite(best)
 
-    # Row by row, because a row fits the cache and each has its own settings.
+    # Row by row, because a row fits the CPU's cache and each has its own settings.
     plain = (settings["temperature"] == 0) & (settings["adjusted"] == 0) & (settings["mask_row"] < 0)
     with np.errstate(over="ignore", invalid="ignore"):
-        for index in np.flatnonzero(sound & ~plain):
-            row, draw = scores[index], settings[index]
-            if draw["adjusted"]:
-                row = _adjust(row, draw, marks[draw["slot"]], state.bias.numpy()[draw["slot"]])
-            if draw["mask_row"] >= 0:
-                bits = metadata.masks[draw["mask_row"]].view(np.uint8)
+        for index in np.flatnonzero(is_valid & ~plain):
+            row, record = rows[index], settings[index]
+            if record["adjusted"]:
+                row = _adjust(
+                    row, record, token_flags[record["slot"]], adjustments.bias.numpy()[record["slot"]]
+                )
+            if record["mask_row"] >= 0:
+                bits = metadata.masks[record["mask_row"]].view(np.uint8)
                 row = np.where(np.unpackbits(bits, count=len(row), bitorder="little"), row, -np.inf)
-            drawn[index] = row.argmax()
-            usable[index] = np.isfinite(row[drawn[index]])
-            if usable[index] and draw["temperature"] > 0:
-                drawn[index] = _sample(row, draw)
+            sampled[index] = row.argmax()
+            usable[index] = np.isfinite(row[sampled[index]])
+            if usable[index] and record["temperature"] > 0:
+                sampled[index] = _sample(row, record)
 
-    tokens.numpy()[settings["slot"], settings["position"]] = np.where(usable, drawn, 0)
+    tokens.numpy()[settings["slot"], settings["position"]] = np.where(usable, sampled, 0)
     counted = usable & (settings["adjusted"] != 0)
-    marks[settings["slot"][counted], drawn[counted]] += COUNT_UNIT
-    return torch.from_numpy(np.where(usable, drawn, np.where(sound, NO_TOKEN, BAD_LOGITS).astype(np.int32)))
+    token_flags[settings["slot"][counted], sampled[counted]] += COUNT_UNIT
+    return torch.from_numpy(
+        np.where(usable, sampled, np.where(is_valid, NO_TOKEN, BAD_LOGITS).astype(np.int32))
+    )
 
 
-def _adjust(scores: np.ndarray, draw: np.void, marks: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    scores = scores + bias
-    marked = np.flatnonzero(marks)
-    marks, changed = marks[marked], scores[marked]
-    counts = (marks // COUNT_UNIT).astype(np.float32)
-    repetition = draw["repetition_penalty"]
+def _adjust(logits: np.ndarray, record: np.void, token_flags: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    logits = logits + bias
+    flagged = np.flatnonzero(token_flags)
+    token_flags, changed = token_flags[flagged], logits[flagged]
+    counts = (token_flags // COUNT_UNIT).astype(np.float32)
+    repetition = record["repetition_penalty"]
     penalised = np.where(changed < 0, changed * repetition, changed / repetition)
-    changed = np.where((counts > 0) | (marks & IN_PROMPT != 0), penalised, changed)
-    changed -= counts * draw["frequency_penalty"] + (counts > 0) * draw["presence_penalty"]
-    if draw["bans_stops"]:
-        changed[marks & IS_STOP != 0] = -np.inf
-    scores[marked] = changed
-    return scores
+    changed = np.where((counts > 0) | (token_flags & IN_PROMPT != 0), penalised, changed)
+    changed -= counts * record["frequency_penalty"] + (counts > 0) * record["presence_penalty"]
+    if record["bans_stops"]:
+        changed[token_flags & IS_STOP != 0] = -np.inf
+    logits[flagged] = changed
+    return logits
 
 
-def _sample(scores: np.ndarray, draw: np.void) -> int:
-    floor = np.partition(scores, -draw["top_k"])[-draw["top_k"]] if draw["top_k"] else -np.inf
-    candidates = np.flatnonzero(scores >= floor)
-    scaled = (scores[candidates] - scores.max()) * (1 / draw["temperature"])
-    noisy = scaled + gumbel_noise(draw["key"], candidates)
-    noisy[scaled < draw["log_min_p"]] = -np.inf
+def _sample(logits: np.ndarray, record: np.void) -> int:
+    floor = np.partition(logits, -record["top_k"])[-record["top_k"]] if record["top_k"] else -np.inf
+    candidates = np.flatnonzero(logits >= floor)
+    scaled = (logits[candidates] - logits.max()) * (1 / record["temperature"])
+    noisy = scaled + gumbel_noise(record["key"], candidates)
+    noisy[scaled < record["log_min_p"]] = -np.inf
     winner = noisy.argmax()
-    if draw["top_p"] < 1:
+    if record["top_p"] < 1:
         weights = np.exp(scaled)
-        nucleus = weights.sum() * draw["top_p"]
+        nucleus = weights.sum() * record["top_p"]
         while weights[likelier := scaled > scaled[winner]].sum() >= nucleus:
             winner = np.where(likelier, noisy, -np.inf).argmax()
     return int(candidates[winner])

@@ -1,8 +1,8 @@
-"""Draws tokens in Triton, by the rules in `sampling.draws`.
+"""Samples tokens in Triton, by the rules in `platforms.sampling`.
 
 The first kernel spreads each row over many programs, which find the winner among all tokens. The second
-joins their findings, and reads the row again only if it has a top-k, top-p or min-p. Nothing is sorted.
-The k best tokens lie in the k groups of neighbours whose best are highest, so a top-k reads only those.
+combines their results, and reads the row again only if it has a top-k, top-p or min-p. Nothing is sorted.
+The k best tokens lie in the k groups of adjacent tokens with the highest maxima, so a top-k reads only those.
 """
 
 from typing import Any
@@ -12,9 +12,9 @@ import torch
 import triton
 import triton.language as tl
 
-from node_runtime import step
 from node_runtime.platforms import sampling as rules
 from node_runtime.platforms.base import Device
+from node_runtime.scheduler import output
 
 
 def _word(field: str) -> Any:
@@ -29,11 +29,11 @@ _PRESENCE, _FREQUENCY = map(_word, ("presence_penalty", "frequency_penalty"))
 _IN_PROMPT, _IS_STOP, _COUNT_UNIT = map(tl.constexpr, (rules.IN_PROMPT, rules.IS_STOP, rules.COUNT_UNIT))
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, rules.TOKEN_MULTIPLIERS)
 _LARGEST_UNIFORM = tl.constexpr(rules.LARGEST_UNIFORM)
-_NO_TOKEN = tl.constexpr(step.NO_TOKEN)
-_BAD_SCORES = tl.constexpr(step.BAD_LOGITS)
+_NO_TOKEN = tl.constexpr(output.NO_TOKEN)
+_BAD_LOGITS = tl.constexpr(output.BAD_LOGITS)
 _INFINITY = tl.constexpr(float("inf"))
-# Of each chunk: its best score, its worst finite score, its winner, and the winner's noisy score.
-_FINDINGS = tl.constexpr(4)
+# For each chunk: its best logit, its worst finite logit, its winner, and the winner's noisy logit.
+_CHUNK_FIELDS = tl.constexpr(4)
 
 _GROUP = tl.constexpr(64)
 _CHUNK = 2048
@@ -41,7 +41,7 @@ _ROW_TILE = 8192
 
 
 @triton.jit
-def _real(word: tl.tensor) -> tl.tensor:
+def _load_float(word: tl.tensor) -> tl.tensor:
     return tl.load(word).to(tl.float32, bitcast=True)
 
 
@@ -53,9 +53,9 @@ def _scramble(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gumbel_noise(draw: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
-    first_key = tl.load(draw + _KEY).to(tl.uint32, bitcast=True)
-    second_key = tl.load(draw + _KEY + 1).to(tl.uint32, bitcast=True)
+def _gumbel_noise(record: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
+    first_key = tl.load(record + _KEY).to(tl.uint32, bitcast=True)
+    second_key = tl.load(record + _KEY + 1).to(tl.uint32, bitcast=True)
     bits = _scramble(_scramble(token_ids.to(tl.uint32) ^ first_key) + second_key)
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, _LARGEST_UNIFORM)
     # Triton's interpreter has no log1p.
@@ -64,64 +64,72 @@ def _gumbel_noise(draw: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _adjust(scores: tl.tensor, draw: tl.tensor, marks: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    scores += bias
-    counts, repetition = marks // _COUNT_UNIT, _real(draw + _REPETITION)
-    penalised = tl.where(scores < 0, scores * repetition, scores / repetition)
-    scores = tl.where((counts > 0) | ((marks & _IN_PROMPT) != 0), penalised, scores)
-    scores -= counts * _real(draw + _FREQUENCY) + tl.where(counts > 0, _real(draw + _PRESENCE), 0.0)
-    return tl.where(((marks & _IS_STOP) != 0) & (tl.load(draw + _BANS_STOPS) != 0), -_INFINITY, scores)
+def _adjust(logits: tl.tensor, record: tl.tensor, token_flags: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    logits += bias
+    counts, repetition = token_flags // _COUNT_UNIT, _load_float(record + _REPETITION)
+    penalised = tl.where(logits < 0, logits * repetition, logits / repetition)
+    logits = tl.where((counts > 0) | ((token_flags & _IN_PROMPT) != 0), penalised, logits)
+    logits -= counts * _load_float(record + _FREQUENCY) + tl.where(
+        counts > 0, _load_float(record + _PRESENCE), 0.0
+    )
+    return tl.where(
+        ((token_flags & _IS_STOP) != 0) & (tl.load(record + _BANS_STOPS) != 0), -_INFINITY, logits
+    )
 
 
 @triton.jit
-def _is_filtered(draw: tl.tensor) -> tl.tensor:
-    cuts = (tl.load(draw + _TOP_K) > 0) | (_real(draw + _TOP_P) < 1) | (_real(draw + _LOG_MIN_P) > -_INFINITY)
-    return cuts & (_real(draw + _TEMPERATURE) > 0)
+def _is_filtered(record: tl.tensor) -> tl.tensor:
+    cuts = (
+        (tl.load(record + _TOP_K) > 0)
+        | (_load_float(record + _TOP_P) < 1)
+        | (_load_float(record + _LOG_MIN_P) > -_INFINITY)
+    )
+    return cuts & (_load_float(record + _TEMPERATURE) > 0)
 
 
 @triton.jit
 def _scan_kernel(
-    logits: tl.tensor,
+    model_logits: tl.tensor,
     settings: tl.tensor,
     masks: tl.tensor,
-    marks: tl.tensor,
+    token_flags: tl.tensor,
     bias: tl.tensor,
-    final_scores: tl.tensor,
+    final_logits: tl.tensor,
     group_bests: tl.tensor,
-    findings: tl.tensor,
+    chunk_results: tl.tensor,
     VOCAB: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     chunks: tl.constexpr = (VOCAB + CHUNK - 1) // CHUNK
     row, first = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks * CHUNK
-    draw, token_ids = settings + row * _WORDS, first + tl.arange(0, CHUNK)
+    record, token_ids = settings + row * _WORDS, first + tl.arange(0, CHUNK)
     inside = token_ids < VOCAB
-    scores = tl.load(logits + row * VOCAB + token_ids, inside, -_INFINITY).to(tl.float32)
-    sound = scores < _INFINITY
-    if tl.load(draw + _ADJUSTED) != 0:
-        places = tl.load(draw + _SLOT).to(tl.int64) * VOCAB + token_ids
-        scores = _adjust(
-            scores, draw, tl.load(marks + places, inside, 0), tl.load(bias + places, inside, 0.0)
+    logits = tl.load(model_logits + row * VOCAB + token_ids, inside, -_INFINITY).to(tl.float32)
+    is_valid = logits < _INFINITY
+    if tl.load(record + _ADJUSTED) != 0:
+        indices = tl.load(record + _SLOT).to(tl.int64) * VOCAB + token_ids
+        logits = _adjust(
+            logits, record, tl.load(token_flags + indices, inside, 0), tl.load(bias + indices, inside, 0.0)
         )
-    mask_row = tl.load(draw + _MASK_ROW)
+    mask_row = tl.load(record + _MASK_ROW)
     if mask_row >= 0:
         words = tl.load(masks + mask_row * ((VOCAB + 31) // 32) + token_ids // 32, inside, 0)
-        scores = tl.where(((words >> (token_ids % 32)) & 1) != 0, scores, -_INFINITY)
-    # A maximum would skip NaN, but it keeps infinity, which fails the draw as well.
-    scores = tl.where(sound, scores, _INFINITY)
+        logits = tl.where(((words >> (token_ids % 32)) & 1) != 0, logits, -_INFINITY)
+    # A maximum would skip NaN, but it keeps infinity, which fails the sample as well.
+    logits = tl.where(is_valid, logits, _INFINITY)
 
-    best, winner = tl.max(scores, 0, return_indices=True)
+    best, winner = tl.max(logits, 0, return_indices=True)
     worst, noisy_best = best, 0.0
-    temperature = _real(draw + _TEMPERATURE)
+    temperature = _load_float(record + _TEMPERATURE)
     if (temperature > 0) & (tl.abs(best) < _INFINITY):
-        noisy = (scores - best) * (1 / temperature) + _gumbel_noise(draw, token_ids)
+        noisy = (logits - best) * (1 / temperature) + _gumbel_noise(record, token_ids)
         noisy_best, winner = tl.max(noisy, 0, return_indices=True)
-    if _is_filtered(draw):
-        tl.store(final_scores + row * VOCAB + token_ids, scores, inside)
+    if _is_filtered(record):
+        tl.store(final_logits + row * VOCAB + token_ids, logits, inside)
         groups = tl.program_id(0).to(tl.int64) * (CHUNK // _GROUP) + tl.arange(0, CHUNK // _GROUP)
-        tl.store(group_bests + groups, tl.max(tl.reshape(scores, [CHUNK // _GROUP, _GROUP]), 1))
-        worst = tl.min(tl.where(scores > -_INFINITY, scores, _INFINITY))
-    found = findings + tl.program_id(0) * _FINDINGS
+        tl.store(group_bests + groups, tl.max(tl.reshape(logits, [CHUNK // _GROUP, _GROUP]), 1))
+        worst = tl.min(tl.where(logits > -_INFINITY, logits, _INFINITY))
+    found = chunk_results + tl.program_id(0) * _CHUNK_FIELDS
     tl.store(found, best)
     tl.store(found + 1, worst)
     tl.store(found + 2, (first + winner).to(tl.float32))
@@ -137,12 +145,12 @@ def _read_tile(
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Places in a row, and their scores: a tile of the `listed` ones, which is SIZE if there is no list."""
+    """Indices into a row, and their logits, for one tile of `listed` entries (SIZE with no shortlist)."""
     entries = first + tl.arange(0, TILE)
-    places = entries
+    indices = entries
     if shortlist is not None and listed != SIZE:
-        places = tl.load(shortlist + entries // _GROUP, entries < listed, 0) * _GROUP + entries % _GROUP
-    return places, tl.load(row + places, (entries < listed) & (places < SIZE), -_INFINITY)
+        indices = tl.load(shortlist + entries // _GROUP, entries < listed, 0) * _GROUP + entries % _GROUP
+    return indices, tl.load(row + indices, (entries < listed) & (indices < SIZE), -_INFINITY)
 
 
 @triton.jit
@@ -156,18 +164,18 @@ def _kth_best(
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """A floor that keeps the k best. Bisection, with bounds that snap to scores so that it ends soon."""
+    """Finds a floor that keeps the k best, by bisection. The bounds snap to logits, so it ends soon."""
     while low < high:
         middle = low / 2 + high / 2
         middle = tl.where((middle > low) & (middle <= high), middle, high)
         counts = tl.zeros([TILE], tl.int32)
         above, below = tl.full([TILE], _INFINITY, tl.float32), tl.full([TILE], -_INFINITY, tl.float32)
         for first in range(0, listed, TILE):
-            _, scores = _read_tile(row, shortlist, listed, first, SIZE, TILE)
-            kept = scores >= middle
+            _, logits = _read_tile(row, shortlist, listed, first, SIZE, TILE)
+            kept = logits >= middle
             counts += kept.to(tl.int32)
-            above = tl.where(kept, tl.minimum(above, scores), above)
-            below = tl.where(kept, below, tl.maximum(below, scores))
+            above = tl.where(kept, tl.minimum(above, logits), above)
+            below = tl.where(kept, below, tl.maximum(below, logits))
         count = tl.sum(counts)
         low = tl.where(count >= k, tl.min(above), low)
         high = tl.where(count > k, high, tl.where(count == k, low, tl.max(below)))
@@ -191,7 +199,7 @@ def _filtered_winner(
     row: tl.tensor,
     group_bests: tl.tensor,
     shortlist: tl.tensor,
-    draw: tl.tensor,
+    record: tl.tensor,
     winner: tl.tensor,
     worst: tl.tensor,
     best: tl.tensor,
@@ -199,52 +207,56 @@ def _filtered_winner(
     GROUP_TILE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Draws again among the likelier tokens for as long as the filters reject the winner."""
+    """Samples again among the likelier tokens for as long as the filters reject the winner."""
     groups: tl.constexpr = (VOCAB + _GROUP - 1) // _GROUP
-    sharpness = 1 / _real(draw + _TEMPERATURE)
-    top_k, top_p, log_min_p = tl.load(draw + _TOP_K), _real(draw + _TOP_P), _real(draw + _LOG_MIN_P)
+    inverse_temperature = 1 / _load_float(record + _TEMPERATURE)
+    top_k, top_p, log_min_p = (
+        tl.load(record + _TOP_K),
+        _load_float(record + _TOP_P),
+        _load_float(record + _LOG_MIN_P),
+    )
     floor, listed = worst, tl.full([], VOCAB, tl.int32)
     if top_k > 0:
         floor = _kth_best(group_bests, None, groups, top_k, floor, best, groups, GROUP_TILE)
         listed = _list_groups(group_bests, shortlist, floor, VOCAB, GROUP_TILE)
         floor = _kth_best(row, shortlist, listed, top_k, floor, best, VOCAB, TILE)
 
-    score = tl.load(row + winner)
-    while score < best:
-        accepted = (score >= floor) & ((score - best) * sharpness >= log_min_p)
+    logit = tl.load(row + winner)
+    while logit < best:
+        accepted = (logit >= floor) & ((logit - best) * inverse_temperature >= log_min_p)
         if accepted & (top_p < 1):
             total, likelier = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
             for first in range(0, listed, TILE):
-                token_ids, scores = _read_tile(row, shortlist, listed, first, VOCAB, TILE)
-                weights = tl.exp((scores - best) * sharpness)
-                total += tl.where(scores >= floor, weights, 0.0)
-                likelier += tl.where(scores > score, weights, 0.0)
+                token_ids, logits = _read_tile(row, shortlist, listed, first, VOCAB, TILE)
+                weights = tl.exp((logits - best) * inverse_temperature)
+                total += tl.where(logits >= floor, weights, 0.0)
+                likelier += tl.where(logits > logit, weights, 0.0)
             accepted = tl.sum(likelier) < tl.sum(total) * top_p
         if accepted:
-            score = best
+            logit = best
         else:
             leading, leaders = tl.full([TILE], -_INFINITY, tl.float32), tl.zeros([TILE], tl.int32)
             for first in range(0, listed, TILE):
-                token_ids, scores = _read_tile(row, shortlist, listed, first, VOCAB, TILE)
-                scaled = (scores - best) * sharpness
-                noisy = scaled + _gumbel_noise(draw, token_ids)
-                leads = (scores > score) & (scores >= floor) & (scaled >= log_min_p) & (noisy > leading)
+                token_ids, logits = _read_tile(row, shortlist, listed, first, VOCAB, TILE)
+                scaled = (logits - best) * inverse_temperature
+                noisy = scaled + _gumbel_noise(record, token_ids)
+                leads = (logits > logit) & (logits >= floor) & (scaled >= log_min_p) & (noisy > leading)
                 leading, leaders = tl.where(leads, noisy, leading), tl.where(leads, token_ids, leaders)
             winner = tl.min(tl.where(leading == tl.max(leading), leaders, VOCAB))
-            score = tl.load(row + winner)
+            logit = tl.load(row + winner)
     return winner
 
 
 @triton.jit
 def _pick_kernel(
     settings: tl.tensor,
-    final_scores: tl.tensor,
+    final_logits: tl.tensor,
     group_bests: tl.tensor,
     shortlists: tl.tensor,
-    findings: tl.tensor,
-    marks: tl.tensor,
+    chunk_results: tl.tensor,
+    token_flags: tl.tensor,
     token_table: tl.tensor,
-    drawn: tl.tensor,
+    sampled: tl.tensor,
     VOCAB: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -253,28 +265,28 @@ def _pick_kernel(
     ROW_TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    draw, chunks = settings + row * _WORDS, tl.arange(0, CHUNK_TILE)
-    found, inside = findings + (row * CHUNKS + chunks) * _FINDINGS, chunks < CHUNKS
+    record, chunks = settings + row * _WORDS, tl.arange(0, CHUNK_TILE)
+    found, inside = chunk_results + (row * CHUNKS + chunks) * _CHUNK_FIELDS, chunks < CHUNKS
     bests = tl.load(found, inside, -_INFINITY)
     best = tl.max(bests)
     usable = tl.abs(best) < _INFINITY
 
     winner = 0
     if usable:
-        temperature = _real(draw + _TEMPERATURE)
-        contest = bests
+        temperature = _load_float(record + _TEMPERATURE)
+        candidates = bests
         if temperature > 0:
-            contest = (bests - best) * (1 / temperature) + tl.load(found + 3, inside, 0.0)
+            candidates = (bests - best) * (1 / temperature) + tl.load(found + 3, inside, 0.0)
         winners = tl.load(found + 2, inside, 0.0).to(tl.int32)
-        winner = tl.min(tl.where(contest == tl.max(contest), winners, VOCAB))
-        if _is_filtered(draw):
+        winner = tl.min(tl.where(candidates == tl.max(candidates), winners, VOCAB))
+        if _is_filtered(record):
             worst = tl.min(tl.load(found + 1, inside, _INFINITY))
             first_group = row * CHUNKS * (CHUNK // _GROUP)
             winner = _filtered_winner(
-                final_scores + row * VOCAB,
+                final_logits + row * VOCAB,
                 group_bests + first_group,
                 shortlists + first_group,
-                draw,
+                record,
                 winner,
                 worst,
                 best,
@@ -283,43 +295,55 @@ def _pick_kernel(
                 ROW_TILE,
             )
 
-    slot = tl.load(draw + _SLOT).to(tl.int64)
-    tl.store(drawn + row, tl.where(usable, winner, tl.where(best > 0, _BAD_SCORES, _NO_TOKEN)))
-    tl.store(token_table + slot * TABLE_WIDTH + tl.load(draw + _POSITION), winner)
+    slot = tl.load(record + _SLOT).to(tl.int64)
+    tl.store(sampled + row, tl.where(usable, winner, tl.where(best > 0, _BAD_LOGITS, _NO_TOKEN)))
+    tl.store(token_table + slot * TABLE_WIDTH + tl.load(record + _POSITION), winner)
     tl.atomic_add(
-        marks + slot * VOCAB + winner, _COUNT_UNIT, usable & (tl.load(draw + _ADJUSTED) != 0), "relaxed"
+        token_flags + slot * VOCAB + winner,
+        _COUNT_UNIT,
+        usable & (tl.load(record + _ADJUSTED) != 0),
+        "relaxed",
     )
 
 
 def sample_tokens(
     device: Device,
     logits: torch.Tensor,
-    draws: rules.SamplingMetadata,
-    state: rules.LogitAdjustments,
+    metadata: rules.SamplingMetadata,
+    adjustments: rules.LogitAdjustments,
     tokens: torch.Tensor,
 ) -> torch.Tensor:
-    count, vocab = len(draws), logits.shape[1]
+    count, vocab = len(metadata), logits.shape[1]
     chunks = -(-vocab // _CHUNK)
-    settings = device.upload(draws.settings.view(np.int32))
+    settings = device.upload(metadata.settings.view(np.int32))
     # Without a grammar no mask is read, and any int32 pointer keeps the kernel the same.
-    masks = device.upload(draws.masks) if len(draws.masks) else settings
-    final_scores = state.bias.new_empty(count, vocab)
-    group_bests = state.bias.new_empty(count, chunks * _CHUNK // _GROUP.value)
+    masks = device.upload(metadata.masks) if len(metadata.masks) else settings
+    final_logits = adjustments.bias.new_empty(count, vocab)
+    group_bests = adjustments.bias.new_empty(count, chunks * _CHUNK // _GROUP.value)
     shortlists = tokens.new_empty(group_bests.shape)
-    findings = state.bias.new_empty(count, chunks, _FINDINGS.value)
-    drawn = tokens.new_empty(count)
+    chunk_results = adjustments.bias.new_empty(count, chunks, _CHUNK_FIELDS.value)
+    sampled = tokens.new_empty(count)
     _scan_kernel[(count * chunks,)](
-        logits, settings, masks, state.marks, state.bias, final_scores, group_bests, findings, vocab, _CHUNK
+        logits,
+        settings,
+        masks,
+        adjustments.token_flags,
+        adjustments.bias,
+        final_logits,
+        group_bests,
+        chunk_results,
+        vocab,
+        _CHUNK,
     )
     _pick_kernel[(count,)](
         settings,
-        final_scores,
+        final_logits,
         group_bests,
         shortlists,
-        findings,
-        state.marks,
+        chunk_results,
+        adjustments.token_flags,
         tokens,
-        drawn,
+        sampled,
         VOCAB=vocab,
         TABLE_WIDTH=tokens.shape[1],
         CHUNKS=chunks,
@@ -328,4 +352,4 @@ def sample_tokens(
         ROW_TILE=min(_ROW_TILE, triton.next_power_of_2(vocab)),
         num_warps=16,
     )
-    return drawn
+    return sampled

@@ -1,4 +1,4 @@
-"""Log probabilities under the model's own scores, before any sampling setting changes them."""
+"""Log probabilities from the model's raw logits, before any sampling option changes them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from node_runtime.scheduler.output import Logprob
 
 
 class PendingLogprobs:
-    """Scores one token a row of `logits`, with that row's number of alternatives."""
+    """The log probability of one token in each row of `logits`, and of that row's top alternatives."""
 
     def __init__(
         self, device: Device, logits: torch.Tensor, token_ids: torch.Tensor, alternatives: Sequence[int]

@@ -1,4 +1,4 @@
-"""Keeps each slot's sampling state, and describes a step's draws to the device."""
+"""Keeps each slot's sampling state, and describes a step's samples to the device."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from node_runtime.platforms.sampling import (
 )
 from node_runtime.scheduler.output import SamplingSpec, SlotLoad
 
-# Settings are held within this factor of 1, so that no product of them overflows float32.
-_EXTREME = 1e15
+# Settings are clamped to within this factor of 1, so that no product of them overflows float32.
+_MAX_FACTOR = 1e15
 
 
 class SampledTokens:
@@ -46,25 +46,25 @@ class Sampler:
         self._device = device
         self._tokens = tokens
         self._vocab_size = vocab_size
-        self._state = LogitAdjustments(
-            marks=torch.empty(slots, vocab_size, dtype=torch.int32, device=tokens.device),
+        self._adjustments = LogitAdjustments(
+            token_flags=torch.empty(slots, vocab_size, dtype=torch.int32, device=tokens.device),
             bias=torch.empty(slots, vocab_size, dtype=torch.float32, device=tokens.device),
         )
         self._settings = np.zeros(slots, SAMPLE_SETTINGS)
-        self._answer_keys = np.zeros(slots, np.uint64)
+        self._choice_keys = np.zeros(slots, np.uint64)
         self._first_stop_positions = np.zeros(slots, np.int64)
 
     def load(self, load: SlotLoad, tokens: np.ndarray) -> None:
-        """Rebuilds all that a slot's draws depend on from its tokens."""
+        """Rebuilds a slot's sampling state from its tokens."""
         slot, spec = load.slot, load.sampling
         stop_token_ids = [token for token in spec.stop_token_ids if token < self._vocab_size]
-        self._answer_keys[slot] = choice_key(spec.seed, load.choice)
+        self._choice_keys[slot] = choice_key(spec.seed, load.choice)
         self._first_stop_positions[slot] = load.prompt_length + spec.min_tokens
 
         settings = self._settings[slot]
         self._copy_settings(spec, settings)
         settings["slot"] = slot
-        # A grammar's mask holds the ban, since it may have to lift it.
+        # With a grammar, the mask bans the stop tokens, because it must allow them if nothing else fits.
         bans_stops = (
             bool(stop_token_ids) and not spec.grammar and len(tokens) < self._first_stop_positions[slot]
         )
@@ -72,52 +72,52 @@ class Sampler:
         settings["bans_stops"] = bans_stops
         settings["adjusted"] = bool(penalised or bans_stops or spec.logit_bias)
         if settings["adjusted"]:
-            self._load_scores(load, tokens, stop_token_ids)
+            self._load_adjustments(load, tokens, stop_token_ids)
 
     def sample(
         self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray, masks: dict[int, bytes]
     ) -> SampledTokens:
-        """`masks` is by draw. It never waits for the device."""
+        """`masks` is by sample index. It never waits for the device."""
         settings = self._settings[slots]
         may_stop = positions >= self._first_stop_positions[slots]
         settings["position"] = positions
         settings["bans_stops"] &= ~may_stop
         if settings["temperature"].any():
-            settings["key"] = sample_keys(self._answer_keys[slots], positions)
+            settings["key"] = sample_keys(self._choice_keys[slots], positions)
 
         constrained = np.flatnonzero(settings["mask_row"] >= 0)
         words = np.zeros((len(constrained), math.ceil(self._vocab_size / 32)), np.int32)
-        for mask_row, sample in enumerate(constrained.tolist()):
-            settings["mask_row"][sample] = mask_row
-            if sample in masks:
-                words[mask_row] = np.frombuffer(masks[sample], np.int32)
+        for mask_row, index in enumerate(constrained.tolist()):
+            settings["mask_row"][index] = mask_row
+            if index in masks:
+                words[mask_row] = np.frombuffer(masks[index], np.int32)
 
         on_device = self._device.kernels.sample(
-            logits, SamplingMetadata(settings, words), self._state, self._tokens
+            logits, SamplingMetadata(settings, words), self._adjustments, self._tokens
         )
         return SampledTokens(on_device, self._device)
 
     def _copy_settings(self, spec: SamplingSpec, settings: np.void) -> None:
-        settings["temperature"] = _within_range(spec.temperature) if spec.temperature > 0 else 0
+        settings["temperature"] = _clamp(spec.temperature) if spec.temperature > 0 else 0
         settings["top_k"] = spec.top_k if 0 < spec.top_k < self._vocab_size else 0
-        settings["top_p"] = _within_range(spec.top_p or 1)
+        settings["top_p"] = _clamp(spec.top_p or 1)
         settings["log_min_p"] = math.log(min(spec.min_p, 1)) if spec.min_p > 0 else -math.inf
-        settings["repetition_penalty"] = _within_range(spec.repetition_penalty or 1)
+        settings["repetition_penalty"] = _clamp(spec.repetition_penalty or 1)
         settings["presence_penalty"] = spec.presence_penalty
         settings["frequency_penalty"] = spec.frequency_penalty
         settings["mask_row"] = 0 if spec.grammar else -1
 
-    def _load_scores(self, load: SlotLoad, tokens: np.ndarray, stop_token_ids: list[int]) -> None:
-        marks = np.bincount(tokens[load.prompt_length :], minlength=self._vocab_size).astype(np.int32)
-        marks *= COUNT_UNIT
-        marks[tokens[: load.prompt_length]] |= IN_PROMPT
-        marks[stop_token_ids] |= IS_STOP
-        marked = np.flatnonzero(marks != 0)
-        self._fill_row(self._state.marks[load.slot], marked, marks[marked])
+    def _load_adjustments(self, load: SlotLoad, tokens: np.ndarray, stop_token_ids: list[int]) -> None:
+        token_flags = np.bincount(tokens[load.prompt_length :], minlength=self._vocab_size).astype(np.int32)
+        token_flags *= COUNT_UNIT
+        token_flags[tokens[: load.prompt_length]] |= IN_PROMPT
+        token_flags[stop_token_ids] |= IS_STOP
+        flagged = np.flatnonzero(token_flags != 0)
+        self._fill_row(self._adjustments.token_flags[load.slot], flagged, token_flags[flagged])
 
         bias = {token: value for token, value in load.sampling.logit_bias if token < self._vocab_size}
-        values = np.minimum(np.array(list(bias.values()), np.float32), _EXTREME)
-        self._fill_row(self._state.bias[load.slot], np.array(list(bias), np.int64), values)
+        values = np.minimum(np.array(list(bias.values()), np.float32), _MAX_FACTOR)
+        self._fill_row(self._adjustments.bias[load.slot], np.array(list(bias), np.int64), values)
 
     def _fill_row(self, row: torch.Tensor, token_ids: np.ndarray, values: np.ndarray) -> None:
         row.zero_()
@@ -125,5 +125,5 @@ class Sampler:
             row.index_copy_(0, self._device.upload(token_ids), self._device.upload(values))
 
 
-def _within_range(factor: float) -> float:
-    return min(max(factor, 1 / _EXTREME), _EXTREME)
+def _clamp(factor: float) -> float:
+    return min(max(factor, 1 / _MAX_FACTOR), _MAX_FACTOR)

@@ -47,7 +47,7 @@ def post(cluster, path, body=None):
 
 def test_empty_posts_give_each_node_a_trace_with_its_phases_in_order(cluster, folder):
     assert post(cluster, "/start_profile") == (200, {"nodes": ["prompt-0", "decode-0"]})
-    answer = cluster.greedy(random_prompt(100, "phases"), 20)
+    result = cluster.greedy(random_prompt(100, "phases"), 20)
     status, reply = post(cluster, "/stop_profile")
     assert (status, reply["failures"]) == (200, {})
     assert {Path(each["path"]).parent for each in reply["traces"]} == {folder}
@@ -59,7 +59,7 @@ def test_empty_posts_give_each_node_a_trace_with_its_phases_in_order(cluster, fo
     prompt, decode = (Trace(each["path"]) for each in reply["traces"])
     assert prompt.step_sizes() == [{"prefill": 64, "decode": 0}, {"prefill": 36, "decode": 0}]
     pulls, (merge,), steps = map(decode.marks, ("pull", "merge", "decode"))
-    assert sum(pull["args"]["bytes"] for pull in pulls) == answer.route.kv_bytes
+    assert sum(pull["args"]["bytes"] for pull in pulls) == result.route.kv_bytes
     # Three threads made these, two of them outside torch's profiler.
     assert len({pulls[0]["tid"], merge["tid"], steps[0]["tid"]}) == 3
     assert end_of(pulls[-1]) <= merge["ts"] <= steps[0]["ts"]

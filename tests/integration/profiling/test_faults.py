@@ -8,7 +8,7 @@ import pytest
 from kvrelay_proto.errors import Reason
 from kvrelay_proto.v1 import profiling_pb2, profiling_pb2_grpc
 from node_runtime.profiling import recording
-from node_runtime.profiling.options import configured_folder
+from node_runtime.profiling.options import configured_folder, locked_scratch, make_scratch_folder
 from node_runtime.profiling.service import NodeProfiler
 from tests.support.in_process import random_prompt, refused, until
 from tests.support.profile_traces import Trace
@@ -92,7 +92,7 @@ async def test_a_profiler_that_fails_costs_the_trace_and_nothing_else(lab, stub,
 
 
 async def test_a_forgotten_profile_stops_growing(lab, stub, tmp_path, monkeypatch):
-    monkeypatch.setattr(recording, "_MOST_SLICE_BYTES", 1)
+    monkeypatch.setattr(recording, "_MAX_SLICE_BYTES", 1)
     await lab.node("decode", profiler_dir=str(tmp_path))
     await stub.StartProfile(START)
     await lab.greedy(PROMPT, 30)
@@ -127,3 +127,14 @@ async def test_a_node_that_stops_drops_its_recording(lab, stub, tmp_path):
     await stub.StartProfile(START)
     await node.stop()
     assert not list(tmp_path.iterdir())
+
+
+async def test_a_profile_removes_a_dead_nodes_folder_and_keeps_a_live_ones(lab, stub, tmp_path):
+    await lab.node("decode", profiler_dir=str(tmp_path))
+    dead, live = make_scratch_folder(tmp_path), make_scratch_folder(tmp_path)
+    with locked_scratch(dead):
+        (dead / "0.slice").write_text("events")
+    with locked_scratch(live):
+        await stub.StartProfile(START)
+        await stub.StopProfile(STOP)
+    assert list(tmp_path.glob(".recording-*")) == [live]

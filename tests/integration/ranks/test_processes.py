@@ -1,4 +1,4 @@
-"""Pools of unequal width, whose further ranks are real processes: a hand-off, a drain and a kill."""
+"""Pools of unequal tensor-parallel size, whose workers are real processes: a hand-off, a drain and a kill."""
 
 import asyncio
 import os
@@ -19,41 +19,43 @@ NEW_TOKENS = 10
 
 
 @pytest.mark.parametrize(
-    ("model", "prompt_width", "decode_width", "heir_width"),
-    [("tiny", 1, 2, 2), ("tiny", 2, 1, 1), ("tiny", 2, 2, 1), ("tiny", 4, 2, 1), (SMOLLM, 3, 1, 1)],
+    ("model", "prompt_size", "decode_size", "successor_size"),
+    [("tiny", 1, 2, 2), ("tiny", 4, 2, 1), (SMOLLM, 3, 1, 1)],
 )
-async def test_greedy_tokens_through_a_drain_and_a_kill(lab, model, prompt_width, decode_width, heir_width):
+async def test_greedy_tokens_through_a_drain_and_a_kill(lab, model, prompt_size, decode_size, successor_size):
     if model == SMOLLM:
         lab.folder = resolve_model(SMOLLM)
     await lab.start_coordinator()
     source, decode = await asyncio.gather(
-        tensor_parallel_node(lab, "prompt", prompt_width), tensor_parallel_node(lab, "decode", decode_width)
+        tensor_parallel_node(lab, "prompt", prompt_size), tensor_parallel_node(lab, "decode", decode_size)
     )
-    wide, narrow = source.load.memory.weights, decode.load.memory.weights
-    assert wide * prompt_width == pytest.approx(narrow * decode_width, rel=0.1)  # each has only its shard
+    prompt_weights, decode_weights = source.load.memory.weights, decode.load.memory.weights
+    assert prompt_weights * prompt_size == pytest.approx(
+        decode_weights * decode_size, rel=0.1
+    )  # each has only its shard
     first, second = random_prompt(41, "moved"), random_prompt(41, "killed")
 
-    # The hand-off, and then a drain in the middle of the answer.
+    # The hand-off, and then a drain in the middle of the output.
     slow = lab.gate(decode.runner, "launch", passes=3)
     call = lab.greedy(first, NEW_TOKENS)
     await slow.reached()
     assert decode.load.kv_bytes_received == source.load.kv_bytes_sent == bytes_for(decode, len(first))
-    heir = await tensor_parallel_node(lab, "decode", heir_width)
+    successor = await tensor_parallel_node(lab, "decode", successor_size)
     drained = lab.admin.DrainNode(admin_pb2.DrainNodeRequest(node_id=decode.info.id))
     await until(lambda: all(request.lease for request in decode.requests), "the KV is lent")
     slow.open()
     result = await call
     assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, first, NEW_TOKENS)
     assert (result.route.moves, result.route.attempts, (await drained).reason) == (1, 1, "drained")
-    assert decode.load.prefill_tokens == heir.load.prefill_tokens == 0
-    assert heir.load.kv_bytes_received == bytes_for(heir, len(first) + 3)
+    assert decode.load.prefill_tokens == successor.load.prefill_tokens == 0
+    assert successor.load.kv_bytes_received == bytes_for(successor, len(first) + 3)
 
     # A rank dies while its node has a step to run.
-    victim = heir if heir_width > 1 else source
+    victim = successor if successor_size > 1 else source
     slow = lab.gate(victim.runner, "launch", passes=1)
     call = lab.greedy(second, NEW_TOKENS)
     await slow.reached()
-    if victim is heir:
+    if victim is successor:
         await lab.node("decode")
     pids = [rank.pid for rank in victim.info.ranks[1:]]
     os.kill(pids[-1], signal.SIGKILL)

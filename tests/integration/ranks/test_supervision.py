@@ -21,30 +21,30 @@ def test_a_frozen_rank_takes_its_node_down_and_nothing_is_left_behind():
         def ranks():
             return [psutil.Process(rank["pid"]) for rank in cluster.nodes()["decode-0"]["ranks"]]
 
-        def assert_answers():
+        def assert_serves():
             tokens = cluster.greedy(prompt, 8).choices[0].token_ids
             assert list(tokens) == greedy_tokens(cluster.folder, prompt, 8)
 
-        leader, follower = ranks()
+        rank_zero, worker = ranks()
         assert (
-            f"2 ranks: cpu (pid {leader.pid}), cpu (pid {follower.pid})"
+            f"2 ranks: cpu (pid {rank_zero.pid}), cpu (pid {worker.pid})"
             in kvrelay("status", "--url", cluster.url).stdout
         )
         listeners = [
-            each for rank in (leader, follower) for each in rank.net_connections() if each.status == "LISTEN"
+            each for rank in (rank_zero, worker) for each in rank.net_connections() if each.status == "LISTEN"
         ]
         assert listeners and all(is_loopback(each.laddr.ip.removeprefix("::ffff:")) for each in listeners)
-        follower.terminate()  # as a supervisor does that signals every process before a drain
-        assert_answers()
-        assert ranks() == [leader, follower]
+        worker.terminate()  # as a supervisor does that signals every process before a drain
+        assert_serves()
+        assert ranks() == [rank_zero, worker]
 
-        follower.suspend()
-        assert_answers()  # it waits for the node that takes this one's place
-        assert is_gone(leader) and is_gone(follower)
+        worker.suspend()
+        assert_serves()  # it waits for the node that takes this one's place
+        assert is_gone(rank_zero) and is_gone(worker)
 
-        leader, follower = ranks()
-        follower.suspend()
-        os.kill(leader.pid, signal.SIGKILL)
-        wait_until(lambda: is_gone(follower), "the frozen rank has gone with rank 0")
+        rank_zero, worker = ranks()
+        worker.suspend()
+        os.kill(rank_zero.pid, signal.SIGKILL)
+        wait_until(lambda: is_gone(worker), "the frozen rank has gone with rank 0")
         below = psutil.Process(cluster.embedded.pid).children(recursive=True)
     wait_until(lambda: all(map(is_gone, below)), "every process has gone")

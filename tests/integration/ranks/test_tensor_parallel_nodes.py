@@ -1,4 +1,4 @@
-"""What nodes of several ranks compute and move. The ranks are threads here, and sum over Gloo as ever."""
+"""What nodes of several ranks compute and move. The ranks are threads here, but they all-reduce over Gloo."""
 
 import asyncio
 import functools
@@ -25,16 +25,16 @@ PROMPT = random_prompt(70, "wide")
 
 
 @pytest.fixture(autouse=True)
-def short_patience(monkeypatch):
-    """A thread cannot be killed, so one that is left in a sum would keep pytest from exiting."""
-    monkeypatch.setattr(group, "_PATIENCE", timedelta(seconds=60))
+def short_join_timeout(monkeypatch):
+    """A thread cannot be killed, so one that is left in an all-reduce would keep pytest from exiting."""
+    monkeypatch.setattr(group, "_JOIN_TIMEOUT", timedelta(seconds=60))
 
 
-async def pair(lab, prompt_width, decode_width, **settings):
+async def pair(lab, prompt_size, decode_size, **settings):
     await lab.start_coordinator()
     return [
-        await tensor_parallel_node(lab, role, width, workers_on_threads, **settings)
-        for role, width in (("prompt", prompt_width), ("decode", decode_width))
+        await tensor_parallel_node(lab, role, size, workers_on_threads, **settings)
+        for role, size in (("prompt", prompt_size), ("decode", decode_size))
     ]
 
 
@@ -76,13 +76,13 @@ async def test_a_partial_split_between_unequal_pools(lab):
 
 
 async def test_an_fp8_pool_keeps_each_heads_scale(lab):
-    answers = []
-    for widths in ((1, 1), (2, 1), (1, 2)):
-        _, decode = await pair(lab, *widths, kv_cache_dtype="fp8")
+    outputs = []
+    for sizes in ((1, 1), (2, 1), (1, 2)):
+        _, decode = await pair(lab, *sizes, kv_cache_dtype="fp8")
         result = await lab.greedy(PROMPT, 6)
         assert (result.route.kv_bytes, result.route.decode_prefill_tokens) == (bytes_for(decode, 70), 0)
-        answers.append(list(result.choices[0].token_ids))
-    assert answers[0] == answers[1] == answers[2]
+        outputs.append(list(result.choices[0].token_ids))
+    assert outputs[0] == outputs[1] == outputs[2]
 
 
 async def test_prefixes_and_a_role_switch_between_unequal_pools(lab):
@@ -105,14 +105,14 @@ async def test_prefixes_and_a_role_switch_between_unequal_pools(lab):
         {"prompt_logprobs": 1},
     ],
 )
-async def test_ranks_go_on_from_the_tokens_that_rank_0_draws(lab, sampling):
+async def test_ranks_go_on_from_the_tokens_that_rank_0_samples(lab, sampling):
     results = []
-    for widths in ((1, 1), (2, 2)):
-        await pair(lab, *widths)
+    for sizes in ((1, 1), (2, 2)):
+        await pair(lab, *sizes)
         results.append(await lab.inference.GenerateUnary(greedy_request(PROMPT, 20, **sampling)))
-    narrow, wide = results
-    assert [each.token_ids for each in wide.choices] == [each.token_ids for each in narrow.choices]
-    for ours, theirs in zip(wide.prompt_logprobs, narrow.prompt_logprobs, strict=True):
+    single, parallel = results
+    assert [each.token_ids for each in parallel.choices] == [each.token_ids for each in single.choices]
+    for ours, theirs in zip(parallel.prompt_logprobs, single.prompt_logprobs, strict=True):
         assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-4)
 
 

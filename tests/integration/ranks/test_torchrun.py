@@ -24,9 +24,9 @@ from kvrelay.api.admin_client import AdminClient
 ranks = {name: int(os.environ[name.upper()]) for name in ("rank", "local_rank", "world_size")}
 with PARunner(model_path=sys.argv[1], device="cpu", max_input_length=16, kv_blocks=8, **ranks) as runner:
     runner.warm_up()
-    widths = [len(node["ranks"]) for node in AdminClient(runner.llm.url).status()["nodes"]]
+    sizes = [len(node["ranks"]) for node in AdminClient(runner.llm.url).status()["nodes"]]
     texts, counts, _ = runner.infer(None, 2, 6, True, [json.loads(sys.argv[2])])
-print(json.dumps([widths, texts, repr(counts)]))
+print(json.dumps([sizes, texts, repr(counts)]))
 """
 
 
@@ -37,7 +37,7 @@ def job_variables(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
 
 
-def test_every_rank_gets_the_answers_of_one_node_as_wide_as_the_job():
+def test_every_rank_gets_the_outputs_of_one_node_that_spans_the_job():
     folder, prompt = tiny_model(), random_prompt(20, "job")
 
     def run(rank):

@@ -35,15 +35,15 @@ def runner():
 def processed_by_transformers(logits, spec):
     from transformers.generation import logits_process as steps
 
-    history, scores = torch.tensor([PROMPT + GENERATED]), logits.clone()
+    history, logprobs = torch.tensor([PROMPT + GENERATED]), logits.clone()
     if spec.logit_bias:
-        scores = steps.SequenceBiasLogitsProcessor({(token,): bias for token, bias in spec.logit_bias})(
-            history, scores
+        logprobs = steps.SequenceBiasLogitsProcessor({(token,): bias for token, bias in spec.logit_bias})(
+            history, logprobs
         )
-    scores = steps.RepetitionPenaltyLogitsProcessor(spec.repetition_penalty)(history, scores)
+    logprobs = steps.RepetitionPenaltyLogitsProcessor(spec.repetition_penalty)(history, logprobs)
     # transformers lacks these two, so they follow OpenAI's formula.
     counts = torch.bincount(torch.tensor(GENERATED), minlength=VOCAB)
-    scores = scores - counts * spec.frequency_penalty - (counts > 0) * spec.presence_penalty
+    logprobs = logprobs - counts * spec.frequency_penalty - (counts > 0) * spec.presence_penalty
     later = [
         steps.TemperatureLogitsWarper(spec.temperature),
         steps.TopKLogitsWarper(spec.top_k or VOCAB),
@@ -55,7 +55,7 @@ def processed_by_transformers(logits, spec):
             0,
             steps.MinNewTokensLengthLogitsProcessor(len(PROMPT), spec.min_tokens, list(spec.stop_token_ids)),
         )
-    return steps.LogitsProcessorList(later)(history, scores)[0]
+    return steps.LogitsProcessorList(later)(history, logprobs)[0]
 
 
 @pytest.mark.parametrize(
@@ -119,12 +119,12 @@ def test_stop_tokens_are_banned_for_exactly_min_tokens():
     assert [sampler.sample(logits) == [5] for _ in range(3)] == [False, False, True]
 
 
-def test_penalties_count_the_tokens_that_have_been_drawn():
+def test_penalties_count_the_tokens_that_have_been_sampled():
     sampler, logits = rig([SamplingSpec(presence_penalty=100.0)]), random_logits(1, VOCAB)
     assert [sampler.sample(logits)[0] for _ in range(10)] == logits[0].topk(10).indices.tolist()
 
 
-def test_unusable_scores_fail_only_their_own_draw():
+def test_unusable_logits_fail_only_their_own_sample():
     everything_banned = SamplingSpec(logit_bias=tuple((token, -math.inf) for token in range(VOCAB)))
     logits = random_logits(4, VOCAB)
     logits[0:2, 7] = math.nan
@@ -159,17 +159,19 @@ def test_a_slot_forgets_the_settings_of_its_last_sequence(runner):
     assert generate(runner, [Request(prompt, 5, SAMPLED)])[0].tokens == before.tokens
 
 
-def test_logprobs_are_the_raw_scores_of_the_model(runner):
+def test_logprobs_come_from_the_raw_logits_of_the_model(runner):
     specs = [dataclasses.replace(SAMPLED, logprobs=count, prompt_logprobs=20 - count) for count in (0, 3, 20)]
-    answers = [
+    requests = [
         Request(random_prompt(length), 3, spec) for length, spec in zip((1, 30, 300), specs, strict=True)
     ]
-    for answer in generate(runner, answers, chunk=200):
-        tokens = [*answer.prompt, *answer.tokens]
+    for request in generate(runner, requests, chunk=200):
+        tokens = [*request.prompt, *request.tokens]
         expected = all_logits(tiny_model(), tokens[:-1]).log_softmax(-1)
-        counts = [answer.sampling.prompt_logprobs] * (len(answer.prompt) - 1) + [answer.sampling.logprobs] * 3
-        scores = answer.prompt_logprobs + answer.logprobs
-        for score, token, row, count in zip(scores, tokens[1:], expected, counts, strict=True):
-            assert (score.token_id, score.logprob) == (token, pytest.approx(row[token].item(), abs=1e-3))
-            assert score.top_logprobs == pytest.approx(row.topk(count).values.tolist(), abs=1e-3)
-            assert score.top_logprobs == pytest.approx(row[score.top_token_ids].tolist(), abs=1e-3)
+        counts = [request.sampling.prompt_logprobs] * (len(request.prompt) - 1) + [
+            request.sampling.logprobs
+        ] * 3
+        logprobs = request.prompt_logprobs + request.logprobs
+        for entry, token, row, count in zip(logprobs, tokens[1:], expected, counts, strict=True):
+            assert (entry.token_id, entry.logprob) == (token, pytest.approx(row[token].item(), abs=1e-3))
+            assert entry.top_logprobs == pytest.approx(row.topk(count).values.tolist(), abs=1e-3)
+            assert entry.top_logprobs == pytest.approx(row[entry.top_token_ids].tolist(), abs=1e-3)

@@ -14,7 +14,7 @@ from kvrelay_proto.layout import block_bytes, pool_shape
 from kvrelay_proto.v1.node_pb2 import ExpertUse, MemoryUse
 from node_runtime.distributed.group import RankGroup
 from node_runtime.grammar.worker_client import Vocabulary
-from node_runtime.kv_transfer.transports import allocate_region
+from node_runtime.memory.region import allocate_region
 from node_runtime.models.config import ModelConfig, is_fused, read_config
 from node_runtime.models.transformers.architecture import read_architecture
 from node_runtime.models.transformers.loading import refusing_on_failure

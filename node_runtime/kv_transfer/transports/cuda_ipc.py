@@ -15,8 +15,8 @@ from node_runtime.kv_transfer.transports import frames
 from node_runtime.kv_transfer.transports.cuda_copy import KernelCopier
 from node_runtime.kv_transfer.transports.errors import NotApplicable, TransportError
 from node_runtime.kv_transfer.transports.reader import Reader, require_this_host
-from node_runtime.kv_transfer.transports.region import Region, locate
-from node_runtime.kv_transfer.transports.spans import Extent, Spans
+from node_runtime.kv_transfer.transports.spans import Spans
+from node_runtime.memory.region import Extent, Region, locate
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ import torch
 
 from node_runtime.kv_transfer.transports.cuda_copy import KernelCopier
 from node_runtime.kv_transfer.transports.errors import TransportError
-from node_runtime.kv_transfer.transports.region import Region
-from node_runtime.kv_transfer.transports.spans import Spans
+from node_runtime.kv_transfer.transports.spans import Spans, check_spans
+from node_runtime.memory.region import Region
 
 _MAX_PIECES = 16384  # for one kernel launch
 
@@ -38,8 +38,8 @@ class LocalCopier:
         """Runs after the work queued on the caller's stream, and has finished when it returns."""
         if not len(spans):
             return
-        source.extent.check_spans("source", spans.sources, spans.lengths)
-        target.extent.check_spans("target", spans.targets, spans.lengths)
+        check_spans(source.extent, "source", spans.sources, spans.lengths)
+        check_spans(target.extent, "target", spans.targets, spans.lengths)
         spans = spans.coalesced(source.extent, target.extent)
         addresses = Spans(source.addresses(spans.sources), target.addresses(spans.targets), spans.lengths)
         source.settle()

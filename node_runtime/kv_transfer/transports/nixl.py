@@ -18,9 +18,9 @@ from node_runtime.kv_transfer.transports.connection import Connection, dial
 from node_runtime.kv_transfer.transports.errors import TransportError, TransportTimeout
 from node_runtime.kv_transfer.transports.nixl_agent import Agent, Memory, devices_for
 from node_runtime.kv_transfer.transports.reader import Reader
-from node_runtime.kv_transfer.transports.region import Region, locate
-from node_runtime.kv_transfer.transports.spans import Extent, Spans, pack
+from node_runtime.kv_transfer.transports.spans import Spans, pack
 from node_runtime.kv_transfer.transports.tcp import TcpEndpoint
+from node_runtime.memory.region import Extent, Region, locate
 
 log = logging.getLogger(__name__)
 

@@ -21,8 +21,8 @@ import psutil
 import torch
 
 from node_runtime.kv_transfer.transports.errors import TransportError
-from node_runtime.kv_transfer.transports.region import Region
 from node_runtime.kv_transfer.transports.spans import Spans
+from node_runtime.memory.region import Region
 
 # The longest that UCX's thread sleeps without an event. NIXL's Python wrapper fixes this at 0, which keeps
 # a core busy for ever, so the bindings under it are used.

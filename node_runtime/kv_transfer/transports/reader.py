@@ -10,8 +10,8 @@ import numpy as np
 
 from node_runtime.hardware.host_identity import this_host
 from node_runtime.kv_transfer.transports.errors import NotApplicable, TransportError
-from node_runtime.kv_transfer.transports.region import Region
-from node_runtime.kv_transfer.transports.spans import Extent, Spans
+from node_runtime.kv_transfer.transports.spans import Spans, check_pages, check_spans
+from node_runtime.memory.region import Extent, Region
 
 
 class Reader(abc.ABC):
@@ -39,8 +39,8 @@ class Reader(abc.ABC):
         with self._reading:
             local = self._open_target()
             if len(sources):
-                self.source.check_pages("source", sources, page_bytes)
-                local.extent.check_pages("target", targets, page_bytes)
+                check_pages(self.source, "source", sources, page_bytes)
+                check_pages(local.extent, "target", targets, page_bytes)
                 lengths = np.full(len(sources), page_bytes, dtype=np.int64)
                 self._copy(Spans(sources * page_bytes, targets * page_bytes, lengths), local)
 
@@ -54,8 +54,8 @@ class Reader(abc.ABC):
             if target.device != device:
                 raise TransportError(f"this reader writes to {device}, not to {target.device}")
             if len(spans):
-                self.source.check_spans("source", spans.sources, spans.lengths)
-                target.extent.check_spans("target", spans.targets, spans.lengths)
+                check_spans(self.source, "source", spans.sources, spans.lengths)
+                check_spans(target.extent, "target", spans.targets, spans.lengths)
                 self._copy(spans, target)
 
     def close(self) -> None:

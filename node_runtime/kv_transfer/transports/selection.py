@@ -15,9 +15,9 @@ from node_runtime.kv_transfer.transports.cuda_ipc import CudaIpcExport, CudaIpcR
 from node_runtime.kv_transfer.transports.errors import NotApplicable, TransportError
 from node_runtime.kv_transfer.transports.nixl import NixlExport, NixlReader
 from node_runtime.kv_transfer.transports.reader import Reader
-from node_runtime.kv_transfer.transports.region import Region
 from node_runtime.kv_transfer.transports.shm import ShmExport, ShmReader
 from node_runtime.kv_transfer.transports.tcp import TcpEndpoint, TcpExport, TcpReader
+from node_runtime.memory.region import Region
 
 log = logging.getLogger(__name__)
 

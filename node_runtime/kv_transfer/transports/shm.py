@@ -18,9 +18,9 @@ from node_runtime.kv_transfer.transports.errors import NotApplicable, TransportE
 from node_runtime.kv_transfer.transports.listener import Listener
 from node_runtime.kv_transfer.transports.local_copy import copy_on_host
 from node_runtime.kv_transfer.transports.reader import Reader, require_this_host
-from node_runtime.kv_transfer.transports.region import Region, locate
-from node_runtime.kv_transfer.transports.shared_memory import find_shared
-from node_runtime.kv_transfer.transports.spans import Extent, Spans
+from node_runtime.kv_transfer.transports.spans import Spans
+from node_runtime.memory.region import Extent, Region, locate
+from node_runtime.memory.shared_memory import find_shared
 
 _HAS_ABSTRACT_SOCKETS = sys.platform == "linux"
 

@@ -5,45 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from node_runtime.kv_transfer.transports.errors import TransportError
-
-
-class Extent(NamedTuple):
-    """The shape of a region, which may be in another process."""
-
-    parts: int
-    part_bytes: int
-
-    @property
-    def nbytes(self) -> int:
-        return self.parts * self.part_bytes
-
-    def check_pages(self, side: str, pages: np.ndarray, page_bytes: int) -> None:
-        if self.parts > 1 and self.part_bytes % page_bytes:
-            raise TransportError(
-                f"pages of {page_bytes} bytes do not divide the {side}'s tensors of {self.part_bytes}"
-            )
-        count = self.nbytes // page_bytes
-        for page in (pages.min(), pages.max()):
-            if not 0 <= page < count:
-                raise TransportError(
-                    f"{side} page {page} is out of range: there are {count} pages of {page_bytes} bytes"
-                )
-
-    def check_spans(self, side: str, offsets: np.ndarray, lengths: np.ndarray) -> None:
-        # Written so that no sum can overflow, whatever a peer sent.
-        room = self.part_bytes - offsets % self.part_bytes
-        wrong = (offsets < 0) | (offsets >= self.nbytes) | (lengths <= 0) | (lengths > room)
-        if wrong.any():
-            first = wrong.argmax()
-            raise TransportError(
-                f"{lengths[first]} bytes at offset {offsets[first]} are out of range: "
-                f"the {side} is {self.parts} x {self.part_bytes} bytes"
-            )
+from node_runtime.memory.region import Extent
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +55,31 @@ class Spans:
     def batches(self, max_spans: int) -> Iterator[Spans]:
         for first in range(0, len(self), max_spans):
             yield self[first : first + max_spans]
+
+
+def check_pages(extent: Extent, side: str, pages: np.ndarray, page_bytes: int) -> None:
+    if extent.parts > 1 and extent.part_bytes % page_bytes:
+        raise TransportError(
+            f"pages of {page_bytes} bytes do not divide the {side}'s tensors of {extent.part_bytes}"
+        )
+    count = extent.nbytes // page_bytes
+    for page in (pages.min(), pages.max()):
+        if not 0 <= page < count:
+            raise TransportError(
+                f"{side} page {page} is out of range: there are {count} pages of {page_bytes} bytes"
+            )
+
+
+def check_spans(extent: Extent, side: str, offsets: np.ndarray, lengths: np.ndarray) -> None:
+    # Written so that no sum can overflow, whatever a peer sent.
+    room = extent.part_bytes - offsets % extent.part_bytes
+    wrong = (offsets < 0) | (offsets >= extent.nbytes) | (lengths <= 0) | (lengths > room)
+    if wrong.any():
+        first = wrong.argmax()
+        raise TransportError(
+            f"{lengths[first]} bytes at offset {offsets[first]} are out of range: "
+            f"the {side} is {extent.parts} x {extent.part_bytes} bytes"
+        )
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:

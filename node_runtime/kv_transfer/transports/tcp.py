@@ -16,14 +16,14 @@ from node_runtime.kv_transfer.transports.connection import Connection, TlsConnec
 from node_runtime.kv_transfer.transports.errors import TransportError
 from node_runtime.kv_transfer.transports.listener import Listener
 from node_runtime.kv_transfer.transports.reader import Reader
-from node_runtime.kv_transfer.transports.region import Region
-from node_runtime.kv_transfer.transports.spans import Extent, Spans
+from node_runtime.kv_transfer.transports.spans import Spans, check_spans
 from node_runtime.kv_transfer.transports.tcp_buffers import (
     cut_frames,
     max_frame_bytes,
     pooled_buffers,
     prepare_buffers,
 )
+from node_runtime.memory.region import Extent, Region
 
 _WIRE_INTEGER = np.dtype("<i8")
 _MAX_LANES = 8
@@ -49,7 +49,7 @@ def parse_request(request: frames.Request, source: Extent) -> tuple[np.ndarray, 
         raise TransportError(f"a request must hold 1 to {frames.MAX_REQUEST_SPANS} whole spans")
     offsets = np.frombuffer(request.offsets, _WIRE_INTEGER)
     lengths = np.frombuffer(request.lengths, _WIRE_INTEGER)
-    source.check_spans("source", offsets, lengths)
+    check_spans(source, "source", offsets, lengths)
     if lengths.max() > frames.MAX_DATA_BYTES:
         raise TransportError(f"a span may not be longer than {frames.MAX_DATA_BYTES} bytes")
     return offsets, lengths

@@ -20,8 +20,8 @@ from node_runtime.kv_transfer.transports.cuda_copy import (
 )
 from node_runtime.kv_transfer.transports.errors import TransportError
 from node_runtime.kv_transfer.transports.frames import MAX_DATA_BYTES, MAX_DATA_SPANS
-from node_runtime.kv_transfer.transports.region import Region
 from node_runtime.kv_transfer.transports.spans import Spans, pack, starts_of
+from node_runtime.memory.region import Region
 
 # Each frame makes the connections' threads exchange the GIL several times, which limits their total rate.
 # Large frames keep that from limiting a GPU.

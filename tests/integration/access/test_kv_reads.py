@@ -22,8 +22,8 @@ from node_runtime.kv_transfer.transports import (
     frames,
 )
 from node_runtime.kv_transfer.transports.connection import TlsConnection
-from node_runtime.kv_transfer.transports.shared_memory import find_shared
 from node_runtime.kv_transfer.transports.tcp import TcpEndpoint
+from node_runtime.memory.shared_memory import find_shared
 
 HOST, CPU = "127.0.0.1", torch.device("cpu")
 PAGES, PAGE_BYTES = 300, 40_000

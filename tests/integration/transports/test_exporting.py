@@ -26,7 +26,7 @@ from node_runtime.kv_transfer.transports import (
     local_copy,
     shm,
 )
-from node_runtime.kv_transfer.transports.shared_memory import find_shared
+from node_runtime.memory.shared_memory import find_shared
 from tests.integration.transports.exporting_process import HOST, NBYTES, ExportingProcess, contents
 
 CPU = torch.device("cpu")

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from node_runtime.kv_transfer.transports import Spans, TransportError, frames
 from node_runtime.kv_transfer.transports.shm import ShmEndpoint
-from node_runtime.kv_transfer.transports.spans import Extent, pack
+from node_runtime.kv_transfer.transports.spans import check_spans, pack
 from node_runtime.kv_transfer.transports.tcp import parse_request
+from node_runtime.memory.region import Extent
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
@@ -96,7 +97,7 @@ def test_coalescing_splitting_and_packing_keep_every_byte(pages, limit):
     sources, targets = np.array(pages).T * 4
     spans, source, target = Spans(sources, targets, np.full(len(pages), 4)), Extent(2, 8), Extent(1, 16)
     coalesced = spans.coalesced(source, target)
-    source.check_spans("source", coalesced.sources, coalesced.lengths)
+    check_spans(source, "source", coalesced.sources, coalesced.lengths)
     pieces = coalesced.split(limit)
     groups = [pieces[group] for group in pack(pieces.lengths, limit, 3)]
     assert all(group.lengths.sum() <= limit and len(group) <= 3 for group in groups)

@@ -5,14 +5,25 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from node_runtime.kv_transfer.transports.shared_memory import allocate_shared
-from node_runtime.kv_transfer.transports.spans import Extent
+from node_runtime.memory.shared_memory import allocate_shared
 
 log = logging.getLogger(__name__)
+
+
+class Extent(NamedTuple):
+    """The shape of a region, which may be in another process."""
+
+    parts: int
+    part_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.parts * self.part_bytes
 
 
 class Region:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import math
@@ -62,21 +63,20 @@ def calibrate(
 
 
 async def _measure(settings: ClusterSettings, seconds: float | None) -> Calibration:
-    from kvrelay.launch.embedded import EmbeddedCluster
     from kvrelay.tools.calibration.measuring import measure_profile
-    from kvrelay.tools.loadgen.grpc_client import connect_grpc
+    from kvrelay.tools.harness import Harness
     from kvrelay.tools.loadgen.timing import BenchError
     from kvrelay_common.credentials import PeerAccess
 
-    with LoadingDisplay() as loading:
-        cluster = EmbeddedCluster(settings, loading)
-    with cluster:
-        async with connect_grpc(cluster.grpc_address, cluster.credentials) as client:
-            peers = PeerAccess(settings.cluster_token, settings.tls_dir)
-            try:
-                return await measure_profile(client, settings.model, peers, seconds, console.print)
-            except BenchError as error:
-                raise RelayError(Reason.INTERNAL_ERROR, f"no profile was written: {error}") from None
+    async with contextlib.AsyncExitStack() as stack:
+        harness = Harness(settings, lambda stage, requests=None: console.print(stage))
+        with LoadingDisplay() as loading:
+            client, _, _ = await stack.enter_async_context(harness.cluster(progress=loading))
+        peers = PeerAccess(settings.cluster_token, settings.tls_dir)
+        try:
+            return await measure_profile(client, settings.model, peers, seconds, harness.announce)
+        except BenchError as error:
+            raise RelayError(Reason.INTERNAL_ERROR, f"no profile was written: {error}") from None
 
 
 def _show(found: Calibration, output: Path) -> None:

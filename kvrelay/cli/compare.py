@@ -77,23 +77,28 @@ def compare(
         raise _bad("each --gguf names a row, so the files need different names.")
     chosen_tests = _among(tests.replace(",", " ").split(), list(TESTS), "test")
     sizes, dtype = QUICK_SIZES if quick else Sizes(), read_settings(dtype=dtype).dtype
-    lineup = ServerSpecs(
+    known_specs = ServerSpecs(
         resolve_model(model), "float32" if dtype == "auto" else dtype, sizes.context, chunk_tokens
     )
     known = [
-        *lineup.kvrelay(),
-        *(lineup.vllm(vllm.absolute(), compile_vllm) if vllm else ()),
-        *(lineup.transformers(transformers.absolute()) if transformers else ()),
-        *(lineup.llama_cpp(llama_cpp.absolute(), gguf) if llama_cpp and gguf else ()),
+        *known_specs.kvrelay(),
+        *(known_specs.vllm(vllm.absolute(), compile_vllm) if vllm else ()),
+        *(known_specs.transformers(transformers.absolute()) if transformers else ()),
+        *(known_specs.llama_cpp(llama_cpp.absolute(), gguf) if llama_cpp and gguf else ()),
     ]
-    contenders = _choose(known, servers or (), chosen_tests)
+    specs = _choose(known, servers or (), chosen_tests)
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise _bad(f"cannot make {output}: {error.strerror}. Give another --output.") from None
 
     comparison = Comparison(sizes, repeats, patience, output, lambda stage: console.print(as_text(stage)))
-    settings = {"model": model, "dtype": lineup.dtype, "repeats": repeats, "sizes": dataclasses.asdict(sizes)}
+    settings = {
+        "model": model,
+        "dtype": known_specs.dtype,
+        "repeats": repeats,
+        "sizes": dataclasses.asdict(sizes),
+    }
     settings["openmp"] = {name: value for name, value in os.environ.items() if name.startswith("OMP_")}
 
     async def measure() -> None:
@@ -101,8 +106,8 @@ def compare(
         assert task
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the servers do not get these
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        for contender in contenders:
-            await comparison.add(contender)
+        for spec in specs:
+            await comparison.add(spec)
             _save(comparison, settings, output / "results.json")
 
     try:
@@ -121,9 +126,9 @@ def _choose(known: list[ServerSpec], servers: Sequence[str], tests: list[str]) -
     narrowed = (
         dataclasses.replace(each, tests=tuple(test for test in each.tests if test in tests)) for each in known
     )
-    if not (contenders := [each for each in narrowed if each.name in names and each.tests]):
+    if not (specs := [each for each in narrowed if each.name in names and each.tests]):
         raise _bad("none of these servers takes any of these tests. Leave --tests out.")
-    return contenders
+    return specs
 
 
 def _among(asked: Sequence[str], known: list[str], kind: str, hint: str = "") -> list[str]:

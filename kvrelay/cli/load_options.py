@@ -44,8 +44,8 @@ class LoadOptions:
         self, settings: ClusterSettings, count: int, trace: list[TraceRequest], trace_name: str, speed: float
     ) -> LoadPlan:
         from kvrelay.tools.bench.load import LoadPlan
+        from kvrelay.tools.loadgen.http_client import BodyOptions
         from kvrelay.tools.loadgen.summary import Targets
-        from kvrelay.tools.loadgen.trial import Wording
         from kvrelay.tools.loadgen.workload import Workload
 
         self._check(bool(trace), speed)
@@ -61,7 +61,7 @@ class LoadOptions:
             Workload((workload.at_rate(self.rate) if self.rate else workload).requests, self.concurrency),
             description,
             Targets(settings.ttft_slo_ms, settings.itl_slo_ms),
-            Wording(self.vocab_size, self.text, self._sampling()),
+            BodyOptions(self.vocab_size, self.text, self._sampling()),
         )
 
     def _check(self, has_trace: bool, speed: float) -> None:

@@ -80,12 +80,12 @@ def _measure(settings: ClusterSettings, profile: CostProfile | None, seconds: fl
             nonlocal total, answered, advance
             total, answered, advance = requests or 0, 0, begin(stage)
 
-        def on_answer() -> None:
+        def on_finish() -> None:
             nonlocal answered
             answered += 1
             advance(answered / total if total else 0)
 
         try:
-            return uvloop.run(measure_cluster(Harness(settings, announce, on_answer), profile, seconds))
+            return uvloop.run(measure_cluster(Harness(settings, announce, on_finish), profile, seconds))
         except BenchError as error:
             raise RelayError(Reason.INTERNAL_ERROR, f"the check is void: {error}") from None

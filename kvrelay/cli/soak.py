@@ -57,11 +57,11 @@ def soak(
             tiny,
             lambda stage, ended: bar.update(task, description=stage, completed=ended),
         )
-        tally = uvloop.run(run.run(settings))
-    report = {name: getattr(tally, name) for name in (*tally.__slots__, "passed")}
+        counters = uvloop.run(run.run(settings))
+    report = {name: getattr(counters, name) for name in (*counters.__slots__, "passed")}
     if as_json:
         print(json.dumps(report))
     else:
         for name, value in report.items():
             print(f"{name.replace('_', ' '):<18} {json.dumps(value)}")
-    raise typer.Exit(0 if tally.passed else 1)
+    raise typer.Exit(0 if counters.passed else 1)

@@ -1,4 +1,4 @@
-"""Starts the clusters and the measuring processes that suites need, one after another."""
+"""Starts the clusters and measuring processes that the tools need, and connects the load generator."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from typing import Any, NamedTuple, Protocol
 
 from kvrelay.launch.child import Child
 from kvrelay.launch.embedded import EmbeddedCluster
+from kvrelay.launch.process import Progress
 from kvrelay.tools.loadgen.grpc_client import GrpcClient, connect_grpc
+from kvrelay.tools.loadgen.http_client import HttpClient, connect_http
 from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.model_files import resolve_model
 from kvrelay_common.settings.cluster import ClusterSettings, read_settings
@@ -21,7 +23,7 @@ class Announce(Protocol):
     def __call__(self, stage: str, requests: int | None = None, /) -> None: ...
 
 
-class Started(NamedTuple):
+class RunningCluster(NamedTuple):
     client: GrpcClient
     cluster: EmbeddedCluster
     launched_at: float
@@ -31,38 +33,50 @@ class Started(NamedTuple):
 class Harness:
     settings: ClusterSettings
     announce: Announce
-    on_answer: Callable[[], object]
+    on_finish: Callable[[], object] = lambda: None  # called after each request
 
     def changed(self, **changes: Any) -> Harness:
         given = self.settings.model_dump(exclude_unset=True)
-        return Harness(read_settings(**given | changes), self.announce, self.on_answer)
+        return Harness(read_settings(**given | changes), self.announce, self.on_finish)
 
     def with_defaults(self, **defaults: Any) -> Harness:
         return self.changed(**defaults | self.settings.model_dump(exclude_unset=True))
 
-    def one_node(self) -> contextlib.AbstractAsyncContextManager[Started]:
+    def one_node(self) -> contextlib.AbstractAsyncContextManager[RunningCluster]:
         return self.changed(prompt_nodes=0, decode_nodes=1, split="never").cluster()
 
-    def split(self, decode_nodes: int = 1) -> contextlib.AbstractAsyncContextManager[Started]:
+    def split(self, decode_nodes: int = 1) -> contextlib.AbstractAsyncContextManager[RunningCluster]:
         return self.changed(prompt_nodes=1, decode_nodes=decode_nodes, split="always").cluster()
 
     @contextlib.asynccontextmanager
-    async def cluster(self) -> AsyncIterator[Started]:
+    async def cluster(
+        self, nodes: bool = True, progress: Progress | None = None
+    ) -> AsyncIterator[RunningCluster]:
+        """Without `nodes` it starts only a coordinator. By default, its progress is announced."""
         launched_at = time.perf_counter()
-        with EmbeddedCluster(self.settings, lambda who, what: self.announce(f"{who}: {what}")) as cluster:
+        progress = progress or (lambda who, what: self.announce(f"{who}: {what}"))
+        with EmbeddedCluster(self.settings, progress, nodes) as cluster:
             async with connect_grpc(cluster.grpc_address, cluster.credentials) as client:
-                client.on_answer = self.on_answer
-                yield Started(client, cluster, launched_at)
+                client.on_finish = self.on_finish
+                yield RunningCluster(client, cluster, launched_at)
+
+    @contextlib.asynccontextmanager
+    async def http_client(
+        self, cluster: EmbeddedCluster, keep_alive: bool = False
+    ) -> AsyncIterator[HttpClient]:
+        async with connect_http(cluster.url, None, cluster.access, keep_alive) as client:
+            client.on_finish = self.on_finish
+            yield client
 
     def model_folder(self) -> Path:
-        """Without its weights."""
+        """The model's folder, whose weights may not have been downloaded."""
         settings = self.settings
         return resolve_model(
             settings.model, revision=settings.revision, load_format=settings.load_format, weights=False
         )
 
     def measure(self, what: str, module: str, **orders: Any) -> dict[str, Any]:
-        """In a child process, so that all of its memory is back before a node sizes its pool."""
+        """Runs `module` in a child process, so that its memory is free again before a node sizes its pool."""
         self.announce(f"measuring {what}")
         child = Child(module, {"folder": str(self.model_folder()), "dtype": self.settings.dtype, **orders})
         try:

@@ -31,7 +31,9 @@ from kvrelay.adapters.llm_datadist import (
     LLMDataDist,
     LLMRole,
 )
+from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.bench.memory_watch import growth_samples
+from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.auth import child_environment
 from kvrelay_common.secret_store import local_token
 
@@ -39,6 +41,27 @@ _HOST = "127.0.0.1"
 _SOURCE_ID, _TARGET_ID = 1, 2
 # Llama-3.1-8B's layers, with K and V apart, and its KV heads.
 _TENSORS, _HEADS, _HEAD_DIM = 64, 8, 128
+
+
+def figures() -> Iterator[Figure]:
+    try:
+        measured = run()
+    except RuntimeError as error:
+        raise BenchError(str(error)) from None
+    sizes = {name: measured[name] for name in ("cache_bytes", "block_bytes", "threads")}
+    for transport, baseline in (("shm", "a plain copy"), ("tcp", "a raw socket")):
+        found = measured[transport]
+        if found["transport"] != transport:
+            raise BenchError(f"blocks went over {found['transport']}, not {transport}. Enlarge /dev/shm.")
+        yield Figure(
+            f"datadist_{transport}",
+            f"pull_blocks over {transport}, in the slower of two orders, against {baseline}",
+            min(found["in_order_gb_per_s"], found["shuffled_gb_per_s"]),
+            "GB/s",
+            found["baseline_gb_per_s"],
+            {name: found[name] for name in ("in_order_gb_per_s", "shuffled_gb_per_s", "extra_memory_bytes")}
+            | sizes,
+        )
 
 
 def run(tokens: int = 4096, block_size: int = 128, repeats: int = 5) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from kvrelay.launch.placement import device_name
 from kvrelay.tools.bench.copy_rate import copy_rate
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.harness import Harness
-from kvrelay.tools.loadgen.grpc_client import GrpcClient, Timing
-from kvrelay.tools.loadgen.timing import BenchError
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
+from kvrelay.tools.loadgen.timing import BenchError, Timing, require_success
 from kvrelay.tools.node_driver import attach_to
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.layout import block_bytes
@@ -23,7 +23,7 @@ from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse, NodeLoad
 from node_runtime.models.config import ModelConfig, is_fused, read_config
 
 BATCH = 32
-# The tokens of each prompt and of each answer.
+# The tokens of each prompt and of each output.
 GPU_LENGTHS = (1024, 256)
 CPU_LENGTHS = (8, 128)
 _SAMPLE_SECONDS = 0.05
@@ -40,13 +40,13 @@ class Decoding:
     layout: KvLayout
 
 
-async def run(stage: Harness, on_gpu: bool) -> list[Figure]:
-    config = read_mixture_config(stage.model_folder())
+async def run(harness: Harness, on_gpu: bool) -> list[Figure]:
+    config = read_mixture_config(harness.model_folder())
     # Room for more streams would only add graphs to capture.
-    async with stage.with_defaults(max_num_seqs=BATCH).one_node() as (client, _, _):
-        stage.announce("decoding", BATCH)
+    async with harness.with_defaults(max_num_seqs=BATCH).one_node() as (client, _, _):
+        harness.announce("decoding", BATCH)
         decoding = await decode(client, *(GPU_LENGTHS if on_gpu else CPU_LENGTHS))
-    return figures(decoding, config, device_name(stage.settings))
+    return figures(decoding, config, device_name(harness.settings))
 
 
 def read_mixture_config(folder: Path) -> ModelConfig:
@@ -58,22 +58,21 @@ def read_mixture_config(folder: Path) -> ModelConfig:
 
 async def decode(client: GrpcClient, prompt: int, output: int) -> Decoding:
     """The node's kernels count the experts that they read, and it is asked for the count now and then."""
-    (node,) = await client.nodes()
+    (node,) = await client.idle_nodes()
     requests = [client.request(prompt, output) for _ in range(BATCH)]
-    timings = [Timing(time.perf_counter()) for _ in requests]
+    timings = [Timing() for _ in requests]
     samples: list[tuple[float, NodeLoad]] = []
     async with attach_to(join_address(node.host, node.port)) as driver:
         if driver.info.layout.width > 1:
             raise BenchError("the experts suite measures one device. Leave out --tensor-parallel-size.")
-        answers = asyncio.gather(*map(client.time, requests, timings))
-        while not answers.done():
+        sending = asyncio.gather(*map(client.send, requests, timings))
+        while not sending.done():
             if all(timing.arrivals for timing in timings):
                 load = await driver.call("GetBlockStatus")
                 if load.running == BATCH and not load.preemptions:
                     samples.append((time.perf_counter(), load))
-            await asyncio.wait([answers], timeout=_SAMPLE_SECONDS)
-    if error := next((timing.error for timing in await answers if timing.error), None):
-        raise BenchError(f"a request failed: {error}")
+            await asyncio.wait([sending], timeout=_SAMPLE_SECONDS)
+    require_success(await sending)
 
     arrivals = sorted(arrival for timing in timings for arrival in timing.arrivals)
     places = [bisect.bisect(arrivals, moment) for moment, _ in samples] or [0]

@@ -1,4 +1,4 @@
-"""The floor of a step on a GPU: its matrix products alone, the KV that it reads at the rate of a plain
+"""The floor of a step on a GPU: its GEMMs alone, the KV that it reads at the rate of a plain
 copy, and its prompt attention at the best rate known. A child process.
 """
 
@@ -25,7 +25,7 @@ class _Floors:
     def __init__(self, config: ModelConfig, dtype: str) -> None:
         self._config = config
         self._dtype = getattr(torch, "bfloat16" if dtype == "auto" else dtype)
-        hidden, inner, queries = config.hidden_size, config.intermediate_size, self._query_width
+        hidden, inner, queries = config.hidden_size, config.intermediate_size, self._query_size
         shapes = [
             (queries + 2 * config.kv_heads * config.head_dim, hidden),
             (hidden, queries),
@@ -38,28 +38,26 @@ class _Floors:
 
     def seconds(self, sequences: int, context: int, new: int) -> float:
         config = self._config
-        inputs = {
-            width: self._random(sequences * new, width) for width in {m.shape[1] for m in self._matrices}
-        }
+        inputs = {size: self._random(sequences * new, size) for size in {m.shape[1] for m in self._matrices}}
 
-        def products() -> None:
+        def gemms() -> None:
             for matrix in self._matrices:
                 torch.nn.functional.linear(inputs[matrix.shape[1]], matrix)
             torch.nn.functional.linear(inputs[config.hidden_size][:sequences], self._head)
 
-        products()
+        gemms()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            products()
+            gemms()
         if new == 1:
             kv_bytes = context * 2 * config.kv_heads * config.head_dim * self._dtype.itemsize
             attention = kv_bytes / self._bytes_a_second
         else:
-            attention = 2 * new * new * self._query_width / _ATTENTION_FLOPS
+            attention = 2 * new * new * self._query_size / _ATTENTION_FLOPS
         return _seconds(graph.replay) + config.layers * sequences * attention
 
     @property
-    def _query_width(self) -> int:
+    def _query_size(self) -> int:
         return self._config.query_heads * self._config.head_dim
 
     def _random(self, rows: int, columns: int) -> torch.Tensor:
@@ -80,7 +78,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def config_with_floor(folder: Path) -> ModelConfig | None:
-    """A generic model's products are unknown. A mixture's depend on its routing: see the experts suite."""
+    """A generic model's GEMMs are unknown. A mixture's depend on its routing: see the experts suite."""
     return config if is_fused(folder) and not (config := read_config(folder)).moe else None
 
 

@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.harness import Harness
-from kvrelay.tools.loadgen.grpc_client import GrpcClient, Timing
-from kvrelay.tools.loadgen.timing import BenchError
+from kvrelay.tools.loadgen.driver import background_tasks
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
+from kvrelay.tools.loadgen.timing import BenchError, Timing, errors_of
 from kvrelay_proto.v1.inference_pb2 import Constraint, GenerateRequest
 
-# The least length keeps an answer from ending before its token limit.
+# minLength keeps an output from ending before its token limit.
 _TEXT = {"type": "string", "minLength": 3000, "maxLength": 4000}
 _SCHEMA = {"type": "object", "properties": {"text": _TEXT}, "required": ["text"]}
 _EVERYDAY = {
@@ -44,11 +45,11 @@ GPU_LOAD = Load(streams=64, prompt=256, output=128, rounds=3, slow_requests=4, s
 CPU_LOAD = Load(streams=8, prompt=32, output=32, rounds=2, slow_requests=1, slow_choices=2)
 
 
-async def figures(stage: Harness, load: Load) -> AsyncIterator[Figure]:
-    async with stage.one_node() as (client, _, _):
-        stage.announce("decoding under grammars")
+async def figures(harness: Harness, load: Load) -> AsyncIterator[Figure]:
+    async with harness.one_node() as (client, _, _):
+        harness.announce("decoding under grammars")
         for constraint in (None, *(constraint for _, constraint in _EVERYDAY.values())):
-            await client.time_all([_request(client, load, constraint)], at_once=1)  # compiles it
+            await client.send_all([_request(client, load, constraint)], concurrency=1)  # compiles it
         plain = await _rate(client, load)
         shape = f"{load.streams} streams, {load.prompt} in, {load.output} out"
         yield Figure("grammars_none", f"{shape}, with no grammar", plain, "tokens/s")
@@ -82,7 +83,7 @@ async def _rate(client: GrpcClient, load: Load, constraint: Constraint | None = 
     """Output tokens a second, prompts included, while each stream starts its next request at once."""
     requests = [_request(client, load, constraint) for _ in range(load.streams * load.rounds)]
     began = time.perf_counter()
-    await client.time_all(requests, at_once=load.streams)
+    await client.send_all(requests, concurrency=load.streams)
     return len(requests) * load.output / (time.perf_counter() - began)
 
 
@@ -90,25 +91,20 @@ async def _rate(client: GrpcClient, load: Load, constraint: Constraint | None = 
 async def _slow_requests(
     client: GrpcClient, load: Load, constraint: Constraint
 ) -> AsyncIterator[list[Timing]]:
-    """Keeps them going, however each ends."""
+    """Keeps requests under `constraint` in flight, and sends another whenever one ends or fails."""
     timings: list[Timing] = []
 
     async def repeat() -> None:
         while True:
             request = _request(client, replace(load, prompt=8), constraint)  # too short to cost the others
             request.sampling.n, request.sampling.min_tokens = load.slow_choices, load.output
-            timings.append(timing := Timing(time.perf_counter()))
-            with contextlib.suppress(BenchError):  # it counts the tokens of a single answer
-                await client.time(request, timing)
+            timings.append(timing := Timing())
+            with contextlib.suppress(BenchError):  # the length check is for a single choice
+                await client.send(request, timing)
 
-    tasks = [asyncio.create_task(repeat()) for _ in range(load.slow_requests)]
-    try:
+    async with background_tasks(repeat() for _ in range(load.slow_requests)):
         while not any(timing.arrivals for timing in timings):
-            if error := next((timing.error for timing in timings if timing.error), None):
-                raise BenchError(f"a slow grammar was refused: {error}")
+            if errors := errors_of(timings):
+                raise BenchError(f"a slow grammar was refused: {errors[0]}")
             await asyncio.sleep(0.01)
         yield timings
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

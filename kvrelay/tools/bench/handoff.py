@@ -1,11 +1,14 @@
-"""What is left of a hand-off once its prefill has ended, when chunks are pulled as they are computed."""
+"""The `handoff` and `tcp` suites: a whole KV transfer, and the part of one that outlasts its prefill."""
 
 from __future__ import annotations
 
 import asyncio
+import itertools
 import statistics
+import time
 from dataclasses import dataclass
 
+from kvrelay.tools.bench.engine import Sizes
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.loadgen.timing import BenchError
@@ -26,21 +29,79 @@ class _Run:
     pulled: node_pb2.PullKvReply
 
 
+async def pull_and_merge(client: GrpcClient, sizes: Sizes) -> list[Figure]:
+    """PullKv and MergeKv of prompts that have been computed, so that no part of the copy is hidden.
+
+    Most of the time is threads waking up, which takes far longer on cores that have been idle.
+    """
+    nodes = {node.role: node for node in await client.idle_nodes()}
+    prompt_node, decode_node = (
+        join_address(nodes[role].host, nodes[role].port) for role in ("prompt", "decode")
+    )
+    count, numbers, figures = 1 + 3 * sizes.repeats, itertools.count(), []
+    # As a manual client, so that the first prompts are still held when the last has been computed.
+    quota = node_pb2.ManualClient(blocks=count * -(-sizes.handoff // nodes["prompt"].blocks.size))
+    async with attach_to(prompt_node, quota) as sender, attach_to(decode_node) as receiver:
+        await receiver.link(sender)
+        for name, manner, pause in (
+            ("handoff", "one after another", 0),
+            ("handoff_idle", "on idle nodes", 0.1),
+        ):
+            prefilled = [
+                await _prefill(client, sender, receiver, next(numbers), sizes.handoff) for _ in range(count)
+            ]
+            times = []
+            for number in prefilled:
+                await asyncio.sleep(pause)
+                began = time.perf_counter()
+                pulled, _ = await asyncio.gather(  # together, as the coordinator sends them
+                    receiver.call("PullKv", ticket=receiver.ticket(number), source=sender.ticket(number)),
+                    receiver.call("MergeKv", ticket=receiver.ticket(number), after_pull=True),
+                )
+                times.append((time.perf_counter() - began) * 1000)
+            for number in prefilled:
+                await receiver.call("CompleteRequest", ticket=receiver.ticket(number))
+            details = {
+                "runs": times[1:],
+                "kv_bytes": pulled.kv_bytes,
+                "copy_and_confirm_ms": pulled.transfer_ms,
+            }
+            description = f"Pull and merge of {sizes.handoff:,} tokens by {pulled.transport}, {manner}"
+            figures.append(Figure(name, description, statistics.median(times[1:]), "ms", details=details))
+    return figures
+
+
+async def _prefill(
+    client: GrpcClient, sender: NodeDriver, receiver: NodeDriver, number: int, tokens: int
+) -> int:
+    prompt = node_pb2.Prompt(token_ids=client.prompt(tokens))
+    if (await receiver.call("ReserveKv", ticket=receiver.ticket(number), prompt=prompt)).cached_tokens:
+        raise BenchError("the decode node had some of the prompt cached.")
+    await sender.call(
+        "RunPrompt", ticket=sender.ticket(number), prompt=prompt, sampling={"max_tokens": 2}, lend=True
+    )
+    await sender.next_token(number)
+    client.on_finish()
+    return number
+
+
 async def handoff_left(client: GrpcClient, tokens: int, repeats: int = 5) -> Figure:
-    """From the prefill's last step landing to the KV being confirmed and merged, by the nodes' own clocks.
+    """From the prefill's last step finishing to the KV being confirmed and merged, by the nodes' own clocks.
 
     The cluster has a node of each role, both on one host, and is otherwise idle.
     """
-    nodes = {node.role: node for node in await client.nodes()}
+    nodes = {node.role: node for node in await client.idle_nodes()}
     if not {"prompt", "decode"} <= nodes.keys() or nodes["prompt"].host != nodes["decode"].host:
         raise BenchError("timing a hand-off needs a prompt node and a decode node on one host.")
-    lender, taker = (join_address(nodes[role].host, nodes[role].port) for role in ("prompt", "decode"))
+    prompt_node, decode_node = (
+        join_address(nodes[role].host, nodes[role].port) for role in ("prompt", "decode")
+    )
     runs = []
-    async with attach_to(lender) as source, attach_to(taker) as reader:
-        await reader.link(source)
+    async with attach_to(prompt_node) as sender, attach_to(decode_node) as receiver:
+        await receiver.link(sender)
         for number in range(_WARM_UPS + repeats):
-            runs.append(await _hand_off(source, reader, number, client.prompt(tokens)))
-            client.on_answer()
+            runs.append(await _hand_off(sender, receiver, number, client.prompt(tokens)))
+            client.on_finish()
     del runs[:_WARM_UPS]
     left_ms = statistics.median(run.left_ms for run in runs)
     prefill_ms = statistics.median(run.prefill_ms for run in runs)
@@ -61,18 +122,22 @@ async def handoff_left(client: GrpcClient, tokens: int, repeats: int = 5) -> Fig
     )
 
 
-async def _hand_off(source: NodeDriver, reader: NodeDriver, number: int, token_ids: list[int]) -> _Run:
-    """The coordinator's calls, in its order."""
-    prompt, staging, lent = node_pb2.Prompt(token_ids=token_ids), reader.ticket(number), source.ticket(number)
-    await reader.call("ReserveKv", ticket=staging, prompt=prompt)
-    await source.call("RunPrompt", ticket=lent, prompt=prompt, sampling={"max_tokens": 2}, lend=True)
-    pulled, merged = await asyncio.gather(
-        reader.call("PullKv", ticket=staging, source=lent),
-        reader.call("MergeKv", ticket=staging, after_pull=True),
+async def _hand_off(sender: NodeDriver, receiver: NodeDriver, number: int, token_ids: list[int]) -> _Run:
+    """Makes the calls that the coordinator would, in the same order."""
+    prompt, target, origin = (
+        node_pb2.Prompt(token_ids=token_ids),
+        receiver.ticket(number),
+        sender.ticket(number),
     )
-    await source.next_token(number)
-    await reader.call("CompleteRequest", ticket=staging)
-    prefill, layout = source.last_prefill, reader.info.layout
+    await receiver.call("ReserveKv", ticket=target, prompt=prompt)
+    await sender.call("RunPrompt", ticket=origin, prompt=prompt, sampling={"max_tokens": 2}, lend=True)
+    pulled, merged = await asyncio.gather(
+        receiver.call("PullKv", ticket=target, source=origin),
+        receiver.call("MergeKv", ticket=target, after_pull=True),
+    )
+    await sender.next_token(number)
+    await receiver.call("CompleteRequest", ticket=target)
+    prefill, layout = sender.last_prefill, receiver.info.layout
     blocks = -(-len(token_ids) // layout.block_size)
     expected = blocks * block_bytes(layout) * layout.kv_heads // layout.head_count
     if (prefill.computed_tokens, pulled.kv_bytes) != (len(token_ids), expected):

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.loadgen.goodput import ENOUGH, GoodputSearch
-from kvrelay.tools.loadgen.http_client import HttpClient
+from kvrelay.tools.loadgen.http_client import BodyOptions, HttpClient
 from kvrelay.tools.loadgen.summary import Summary, Targets
 from kvrelay.tools.loadgen.timing import BenchError
-from kvrelay.tools.loadgen.trial import Wording, run_trial
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.traces import TraceRequest
 
@@ -26,23 +25,22 @@ class LoadPlan:
     workload: Workload
     description: str
     targets: Targets
-    wording: Wording
+    options: BodyOptions
 
 
-class LoadBench:
+class LoadSuites:
     def __init__(
         self,
-        server: HttpClient,
+        client: HttpClient,
         plan: LoadPlan,
         announce: Callable[[str, int], None],
-        on_answer: Callable[[], object],
     ) -> None:
         """`announce` is given each stage and its number of requests."""
-        self._server, self._plan = server, plan
-        self._announce, self._on_answer = announce, on_answer
-        self._workload = plan.workload.within(server.max_model_len)
+        self._client, self._plan = client, plan
+        self._announce = announce
+        self._workload = plan.workload.within(client.max_model_len)
         if not self._workload.requests:
-            raise BenchError(f"every request is longer than the server's {server.max_model_len} tokens.")
+            raise BenchError(f"every request is longer than the server's {client.max_model_len} tokens.")
 
     async def figures(self, suites: Collection[str]) -> AsyncIterator[Figure]:
         await self._trial("warming up", Workload([_WARM_UP]))
@@ -54,11 +52,11 @@ class LoadBench:
     async def _load(self) -> Figure:
         workload = self._workload
         if workload.concurrency:
-            token_budget = f"{workload.concurrency} at a time"
+            pace = f"{workload.concurrency} at a time"
         else:
-            token_budget = f"{workload.rate:.3g} a second" if workload.rate else "all at once"
-        summary = await self._trial(token_budget, workload)
-        description = f"Output for {self._plan.description}, {token_budget}"
+            pace = f"{workload.rate:.3g} a second" if workload.rate else "all at once"
+        summary = await self._trial(pace, workload)
+        description = f"Output for {self._plan.description}, {pace}"
         details = summary.details() | self._conditions()
         return Figure("load", description, summary.output_rate, "tokens/s", None, details, summary.curves())
 
@@ -90,10 +88,10 @@ class LoadBench:
 
     async def _trial(self, stage: str, workload: Workload) -> Summary:
         self._announce(stage, len(workload.requests))
-        trial = await run_trial(self._server, workload, self._plan.wording, self._on_answer)
+        trial = await self._client.run(workload, self._plan.options)
         summary = Summary(trial, self._plan.targets)
         if len(summary.errors) == len(workload.requests):
-            fix = likely_fix(summary.errors[0], self._plan.wording.as_text)
+            fix = likely_fix(summary.errors[0], self._plan.options.as_text)
             raise BenchError(f"the server failed every request: {summary.errors[0]}{fix}")
         return summary
 
@@ -101,7 +99,7 @@ class LoadBench:
         return {
             "left_out_as_too_long": len(self._plan.workload.requests) - len(self._workload.requests),
             "targets": dataclasses.asdict(self._plan.targets),
-            "model": self._server.model,
+            "model": self._client.model,
         }
 
 

@@ -1,4 +1,4 @@
-"""Decoding by hand through LLMEngine, attached to the nodes on which the automatic path is timed too."""
+"""LLMEngine's manual decoding against the automatic path, on the same nodes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PROMPT_CLUSTER, _DECODER_CLUSTER = 1, 2
 
 async def manual_decoding(client: GrpcClient, sizes: Sizes) -> list[Figure]:
     """The three kinds of run take turns, after one round that warms up."""
-    nodes = {node.role: node for node in await client.nodes()}
+    nodes = {node.role: node for node in await client.idle_nodes()}
     runs: dict[str, list[float]] = {"automatic": [], "manual": [], "manual_alone": []}
     try:
         with LLMEngine(_PROMPT_CLUSTER) as prompter, LLMEngine(_DECODER_CLUSTER) as decoder:
@@ -37,7 +37,7 @@ async def manual_decoding(client: GrpcClient, sizes: Sizes) -> list[Figure]:
                     prompts = {next(req_ids): client.prompt(sizes.single_in) for _ in range(count)}
                     rate = await asyncio.to_thread(_manual_rate, prompter, decoder, prompts, sizes.single_out)
                     runs[kind].append(rate)
-                    client.on_answer()
+                    client.on_finish()
     except LLMException as error:
         raise BenchError(str(error)) from None
     runs = {kind: rates[1:] for kind, rates in runs.items()}
@@ -82,7 +82,7 @@ def _options(role: str, node: admin_pb2.NodeStatus, sizes: Sizes) -> dict[str, o
 async def _automatic_rate(client: GrpcClient, sizes: Sizes) -> float:
     """Counts only the stretch in which every stream is decoding."""
     requests = [client.request(sizes.single_in, sizes.single_out) for _ in range(_BATCH)]
-    timings = await client.time_all(requests, at_once=_BATCH)
+    timings = await client.send_all(requests, concurrency=_BATCH)
     began, ended = max(each.arrivals[0] for each in timings), min(each.arrivals[-1] for each in timings)
     stretches = [[arrival for arrival in each.arrivals if began <= arrival <= ended] for each in timings]
     if any(len(set(stretch)) < 2 for stretch in stretches):

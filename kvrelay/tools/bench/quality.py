@@ -34,7 +34,7 @@ _VARIANTS = (
 )
 
 
-class _Scores(NamedTuple):
+class _Evaluation(NamedTuple):
     """For every token but each passage's first."""
 
     logprobs: np.ndarray
@@ -65,7 +65,7 @@ def figures(
         enforce_eager=True,
     )
 
-    def score(words: str, quantization: str | None, kv_dtype: str) -> _Scores:
+    def score(words: str, quantization: str | None, kv_dtype: str) -> _Evaluation:
         announce(f"scoring the text with {words}")
         gc.collect()  # the runner before this one gives its memory back
         own = engine.replace(quantization=quantization, kv_cache_dtype=kv_dtype)
@@ -79,15 +79,17 @@ def figures(
     for name, words, quantization, kv_dtype in _VARIANTS:
         if quantization and not fused:  # transformers' own modules keep their weights as they are
             continue
-        scores = score(words, quantization, kv_dtype)
+        variant = score(words, quantization, kv_dtype)
         details = {
-            "percent_higher": 100 * (scores.perplexity / plain.perplexity - 1),
+            "percent_higher": 100 * (variant.perplexity / plain.perplexity - 1),
             "standard_error_percent": float(
-                100 * (scores.logprobs - plain.logprobs).std() / math.sqrt(count)
+                100 * (variant.logprobs - plain.logprobs).std() / math.sqrt(count)
             ),
-            "top_token_agrees_percent": float(100 * (scores.top_tokens == plain.top_tokens).mean()),
+            "top_token_agrees_percent": float(100 * (variant.top_tokens == plain.top_tokens).mean()),
         }
-        yield Figure(f"perplexity_{name}", f"Perplexity with {words}", scores.perplexity, "", details=details)
+        yield Figure(
+            f"perplexity_{name}", f"Perplexity with {words}", variant.perplexity, "", details=details
+        )
 
 
 def _passages(folder: Path, text: str, most_tokens: int, length: int) -> list[list[int]]:
@@ -108,7 +110,7 @@ def _passages(folder: Path, text: str, most_tokens: int, length: int) -> list[li
     return passages
 
 
-def _score(folder: Path, settings: EngineSettings, passages: list[list[int]]) -> _Scores:
+def _score(folder: Path, settings: EngineSettings, passages: list[list[int]]) -> _Evaluation:
     runner, scored = ModelRunner(folder, settings), []
     for passage in passages:
         plan = SchedulerOutput(
@@ -122,5 +124,5 @@ def _score(folder: Path, settings: EngineSettings, passages: list[list[int]]) ->
         scored += runner.launch(plan).result().prompt_logprobs[0]
     logprobs = np.array([each.logprob for each in scored])
     if not np.isfinite(logprobs).all():
-        raise BenchError("the model's scores hold NaN or infinity.")
-    return _Scores(logprobs, np.array([each.top_token_ids[0] for each in scored]))
+        raise BenchError("the model's logits hold NaN or infinity.")
+    return _Evaluation(logprobs, np.array([each.top_token_ids[0] for each in scored]))

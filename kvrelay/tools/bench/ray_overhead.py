@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import statistics
 import time
@@ -11,30 +12,26 @@ from collections.abc import Callable
 import numpy as np
 import psutil
 
-from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay.launch.placement import plan_nodes
 from kvrelay.launch.requirements import RAY
 from kvrelay.tools.bench.figures import Figure
-from kvrelay.tools.loadgen.grpc_client import GrpcClient, connect_grpc
+from kvrelay.tools.harness import Harness
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.loadgen.timing import BenchError
-from kvrelay_common.settings.cluster import ClusterSettings, ServeSettings, check_settings
+from kvrelay_common.settings.cluster import ServeSettings, check_settings
 
 _PROMPT_TOKENS = 32
 _OUTPUT_TOKENS = 32
 _ROUNDS = 24
 
 
-async def run(
-    settings: ClusterSettings,
-    ray_address: str,
-    announce: Callable[[str], None],
-    on_answer: Callable[[], object],
-) -> Figure:
+async def run(harness: Harness, ray_address: str) -> Figure:
     """Both clusters stay up and take turns, so that a machine whose speed drifts favours neither.
 
     Ray's daemons therefore run beside both, and the processor time that they take is reported apart.
     """
     RAY.require()
+    settings, announce = harness.settings, harness.announce
     given = settings.model_dump(exclude_unset=True)
     given |= {"prompt_nodes": 1, "decode_nodes": 1, "split": "always"}
     given["gpu_memory_utilization"] = settings.gpu_memory_utilization / 2
@@ -47,9 +44,10 @@ async def run(
     async with contextlib.AsyncExitStack() as stack:
         clients = {}
         for name, each in (("ray", on_ray), ("local", local)):
-            cluster = stack.enter_context(EmbeddedCluster(each, _announcer(name, announce)))
-            clients[name] = await stack.enter_async_context(connect_grpc(cluster.grpc_address))
-            clients[name].on_answer = on_answer
+            starting = dataclasses.replace(harness, settings=each).cluster(
+                progress=_announcer(name, announce)
+            )
+            clients[name] = (await stack.enter_async_context(starting)).client
             await _gaps_ms(clients[name])
         announce("decoding on each in turn")
         began, spent = time.monotonic(), _cpu_seconds_of_ray()
@@ -108,7 +106,7 @@ def _announcer(name: str, announce: Callable[[str], None]) -> Callable[[str, str
 
 async def _gaps_ms(client: GrpcClient) -> list[float]:
     """The first gap is left out, because it holds the hand-off."""
-    (timing,) = await client.time_all([client.request(_PROMPT_TOKENS, _OUTPUT_TOKENS)], at_once=1)
+    (timing,) = await client.send_all([client.request(_PROMPT_TOKENS, _OUTPUT_TOKENS)], concurrency=1)
     if not timing.route.kv_bytes:
         raise BenchError("a request was not handed over.")
     return list(np.diff(timing.arrivals[1:]) * 1000)

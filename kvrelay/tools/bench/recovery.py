@@ -12,8 +12,8 @@ from collections.abc import Awaitable, Callable
 import numpy as np
 
 from kvrelay.tools.bench.figures import Figure
-from kvrelay.tools.loadgen.grpc_client import GrpcClient, Timing
-from kvrelay.tools.loadgen.timing import BenchError
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
+from kvrelay.tools.loadgen.timing import BenchError, Timing
 from kvrelay_proto.v1 import admin_pb2
 from node_runtime.hardware import cuda_driver
 
@@ -52,7 +52,7 @@ async def pause_in_drain(client: GrpcClient, context: int, output: int) -> Figur
 
 async def prompt_node_replaced(client: GrpcClient, context: int) -> Figure:
     """The decode nodes have the dead node's pool mapped, which keeps it allocated until they let go."""
-    victim = next(node for node in await client.nodes() if node.role == "prompt")
+    victim = next(node for node in await client.idle_nodes() if node.role == "prompt")
     index = int(victim.device.removeprefix("cuda:")) if victim.device.startswith("cuda:") else None
     free = [] if index is None else [cuda_driver.device_memory(index)[0]]
     os.kill(victim.pid, signal.SIGKILL)
@@ -63,7 +63,7 @@ async def prompt_node_replaced(client: GrpcClient, context: int) -> Figure:
             free.append(cuda_driver.device_memory(index)[0])
     replaced.result()
     seconds = time.perf_counter() - began
-    timing = await client.time(client.request(context, 2))
+    timing = await client.send(client.request(context, 2))
     if timing.error or not timing.route.kv_bytes:
         raise BenchError("the new prompt node handed over no KV.")
     details: dict[str, object] = {"transport": timing.route.transport}
@@ -85,11 +85,11 @@ async def prompt_node_replaced(client: GrpcClient, context: int) -> Figure:
 async def _disturbed(
     client: GrpcClient, context: int, output: int, disturb: Callable[[admin_pb2.NodeStatus], Awaitable[None]]
 ) -> tuple[Timing, admin_pb2.NodeStatus]:
-    timing = Timing(time.perf_counter())
-    stream = asyncio.create_task(client.time(client.request(context - _TOKENS_BEFORE_FAULT, output), timing))
+    timing = Timing()
+    stream = asyncio.create_task(client.send(client.request(context - _TOKENS_BEFORE_FAULT, output), timing))
     while len(timing.arrivals) < _TOKENS_BEFORE_FAULT and not stream.done():
         await asyncio.sleep(0.002)
-    victim = next((node for node in await client.status() if node.role == "decode" and node.running), None)
+    victim = next((node for node in await client.nodes() if node.role == "decode" and node.running), None)
     if victim is None:
         raise BenchError("the stream ended before its node could be disturbed.")
     await disturb(victim)
@@ -101,7 +101,7 @@ async def _disturbed(
 async def _until_replaced(client: GrpcClient, old: admin_pb2.NodeStatus) -> None:
     deadline = time.monotonic() + _RESTART_SECONDS
     while not any(
-        (node.id, node.state) == (old.id, "ready") and node.pid != old.pid for node in await client.status()
+        (node.id, node.state) == (old.id, "ready") and node.pid != old.pid for node in await client.nodes()
     ):
         if time.monotonic() > deadline:
             raise BenchError(f"{old.id} was not replaced.")

@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 
 import numpy as np
 
 from kvrelay.tools.bench.figures import Figure
-from kvrelay.tools.loadgen.grpc_client import GrpcClient, Timing
-from kvrelay.tools.loadgen.timing import percentiles_ms
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
+from kvrelay.tools.loadgen.timing import errors_of, percentiles_ms
+from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.traces import TraceRequest
-from kvrelay_proto.v1 import inference_pb2
 
 
 async def replay(client: GrpcClient, trace: list[TraceRequest], speed: float) -> Figure:
     """`speed` divides the gaps between arrivals."""
-    requests = [client.request_like(each) for each in trace]
-    began, shares_prefixes = time.perf_counter(), any(each.piece_ids for each in trace)
-
-    async def send(request: inference_pb2.GenerateRequest, arrival: float) -> Timing:
-        await asyncio.sleep(began + arrival / speed - time.perf_counter())
-        return await client.time(request, may_be_cached=shares_prefixes)
-
-    timings = await asyncio.gather(*map(send, requests, (each.arrival for each in trace)))
-    seconds = time.perf_counter() - began
+    workload = Workload(trace).sped_up(speed)
+    timings = (await client.run(workload)).timings
+    seconds = time.perf_counter() - timings[0].sent_at
     served = [timing for timing in timings if not timing.error]
-    errors = [str(timing.error) for timing in timings if timing.error]
-    nodes = await client.nodes()
+    errors = errors_of(timings)
+    nodes = await client.idle_nodes()
     return Figure(
         "trace",
         f"Failures among {len(trace):,} requests of the trace, at {speed:g} times its speed",
@@ -41,7 +34,7 @@ async def replay(client: GrpcClient, trace: list[TraceRequest], speed: float) ->
             "kv_bytes": sum(timing.route.kv_bytes for timing in served),
             "seconds": seconds,
             "output_tokens": sum(len(timing.arrivals) for timing in served),
-            "first_token_ms": percentiles_ms([timing.arrivals[0] - timing.sent_at for timing in served]),
+            "first_token_ms": percentiles_ms([timing.first_token_seconds for timing in served]),
             "inter_token_ms": percentiles_ms([gap for timing in served for gap in np.diff(timing.arrivals)]),
             "first_errors": errors[:3],
         },

@@ -1,4 +1,4 @@
-"""The `scaling` suite: the pools grow, turn round and shrink under a steady load."""
+"""The `scaling` suite: the pools grow, change roles and shrink under a steady load."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import time
 from collections.abc import AsyncIterator
 
 from kvrelay.tools.bench.figures import Figure
-from kvrelay.tools.loadgen.grpc_client import GrpcClient, Timing
-from kvrelay.tools.loadgen.timing import BenchError
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
+from kvrelay.tools.loadgen.timing import BenchError, Timing
 
 _SETTLE_SECONDS = 300.0
 _USERS = 4
@@ -19,7 +19,7 @@ async def grow_and_shrink(client: GrpcClient, prompt: int, output: int) -> list[
     """From 1 + 1 to 2 + 3 and back, with two changes of role in between."""
     async with _steady_load(client, prompt, output) as timings:
         grew_in = await _scale(client, 2, 3)
-        switches = await _there_and_back(client)
+        switches = await _switch_roles(client)
         shrank_in = await _scale(client, 1, 1)
     routes = [timing.route for timing in timings]
     details = {
@@ -31,7 +31,7 @@ async def grow_and_shrink(client: GrpcClient, prompt: int, output: int) -> list[
         "sent_elsewhere": sum(route.attempts > 1 for route in routes),
         "grew_in_s": grew_in,
         "shrank_in_s": shrank_in,
-        "blocks_in_use": sum(node.blocks.in_use for node in await client.nodes()),
+        "blocks_in_use": sum(node.blocks.in_use for node in await client.idle_nodes()),
     }
     failures = sum(timing.error is not None for timing in timings)
     description = "Failures from 1 + 1 to 2 + 3 nodes and back, with two changes of role"
@@ -41,17 +41,17 @@ async def grow_and_shrink(client: GrpcClient, prompt: int, output: int) -> list[
 async def role_switch(client: GrpcClient, prompt: int, output: int) -> Figure:
     """For a cluster with two or more decode nodes."""
     async with _steady_load(client, prompt, output) as timings:
-        figure = await _there_and_back(client)
+        figure = await _switch_roles(client)
     if error := next((timing.error for timing in timings if timing.error), None):
         raise BenchError(f"a request failed during a change of role: {error}")
     return figure
 
 
-async def _there_and_back(client: GrpcClient) -> Figure:
-    """The call returns when the node is linked and the router offers it work."""
+async def _switch_roles(client: GrpcClient) -> Figure:
+    """Changes a busy node's role and back. Each call returns when the router gives the node work again."""
     await asyncio.sleep(1)
     node = max(
-        (node for node in await client.status() if node.role == "decode"), key=lambda each: each.running
+        (node for node in await client.nodes() if node.role == "decode"), key=lambda each: each.running
     )
     times = {}
     for role in ("prompt", "decode"):
@@ -69,27 +69,18 @@ async def _there_and_back(client: GrpcClient) -> Figure:
 
 async def _scale(client: GrpcClient, prompt: int, decode: int) -> float:
     began = time.perf_counter()
-    await client.scale(prompt, decode)
-    wanted = [("decode", "ready")] * decode + [("prompt", "ready")] * prompt
-    while sorted((node.role, node.state) for node in await client.status()) != wanted:
-        if time.perf_counter() - began > _SETTLE_SECONDS:
-            raise BenchError(f"the pools did not reach {prompt} + {decode} nodes.")
-        await asyncio.sleep(0.2)
+    await client.scale(prompt, decode, _SETTLE_SECONDS)
     return time.perf_counter() - began
 
 
 @contextlib.asynccontextmanager
 async def _steady_load(client: GrpcClient, prompt: int, output: int) -> AsyncIterator[list[Timing]]:
+    """The list is filled when the block ends."""
     timings: list[Timing] = []
-    over = asyncio.Event()
-
-    async def user() -> None:
-        while not over.is_set():
-            timings.append(await client.time(client.request(prompt, output)))
-
-    users = asyncio.gather(*(user() for _ in range(_USERS)))
+    stop = asyncio.Event()
+    users = asyncio.create_task(client.send_until(stop, _USERS, prompt, output))
     try:
         yield timings
     finally:
-        over.set()
-        await users
+        stop.set()
+        timings += await users

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import platform
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass
 
 from kvrelay.launch.placement import device_name, usable_gpus
@@ -14,13 +14,12 @@ from kvrelay.launch.requirements import require
 from kvrelay.tools.bench import autoscale, engine, fp8, grammars, ray_overhead, recovery, scaling, users
 from kvrelay.tools.bench.coordinator import suite as coordinator
 from kvrelay.tools.bench.figures import Figure
-from kvrelay.tools.bench.load import LoadBench, LoadPlan
+from kvrelay.tools.bench.load import LoadPlan, LoadSuites
 from kvrelay.tools.bench.manual import manual_decoding
 from kvrelay.tools.bench.replay import replay
 from kvrelay.tools.bench.table import Table
 from kvrelay.tools.harness import Announce, Harness
 from kvrelay.tools.loadgen.http_client import connect_http
-from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.traces import TraceRequest
 from kvrelay_common.client_access import ClientAccess
 from kvrelay_common.settings.cluster import ClusterSettings, as_tuple
@@ -33,7 +32,7 @@ class Run:
     trace: list[TraceRequest]
     speed: float
     announce: Announce
-    on_answer: Callable[[], object]
+    on_finish: Callable[[], object]
     load: coordinator.Load
     fleet_nodes: int
     load_plan: LoadPlan | None
@@ -49,16 +48,16 @@ class Run:
         suites, on_gpu = self.suites, usable_gpus(self.settings) > 0
         if "transports" in suites:
             require(self.settings.model_copy(update={"kv_transport": "nixl"}))
-        stage = Harness(self.settings, self.announce, self.on_answer)
-        table = Table(stage, suites, on_gpu)
+        harness = Harness(self.settings, self.announce, self.on_finish)
+        table = Table(harness, suites, on_gpu)
         table.measure_references()
         self.device = table.device or self.device
         if {"prefill", "handoff", "manual", "trace", "memory"} & set(suites):
-            async with stage.split() as (client, cluster, _):
-                async for figure in table.on_a_pair(client):
+            async with harness.split() as (client, cluster, _):
+                async for figure in table.on_split_cluster(client):
                     yield figure
                 if "manual" in suites:
-                    self.announce("decoding by hand")
+                    self.announce("decoding through LLMEngine")
                     for figure in await manual_decoding(client, table.sizes):
                         yield figure
                 if "trace" in suites:
@@ -67,18 +66,18 @@ class Run:
                 if "memory" in suites:
                     self.announce("watching memory")
                     yield await engine.memory_growth(client, table.sizes, cluster.pid)
-        async for figure in table.on_their_own_clusters():
+        async for figure in table.on_own_clusters():
             yield figure
         if "users" in suites:
-            crowded = stage.changed(model=self.users_model or self.settings.model)
-            crowded = crowded.with_defaults(itl_slo_ms=users.GPU_INTER_TOKEN_MS) if on_gpu else crowded
-            async for figure in users.figures(crowded, users.GPU_CROWD if on_gpu else users.CPU_CROWD):
+            for_users = harness.changed(model=self.users_model or self.settings.model)
+            for_users = for_users.with_defaults(itl_slo_ms=users.GPU_INTER_TOKEN_MS) if on_gpu else for_users
+            async for figure in users.figures(for_users, users.GPU_LOAD if on_gpu else users.CPU_LOAD):
                 yield figure
         if "fp8" in suites:
-            async for figure in fp8.figures(stage, table.sizes):
+            async for figure in fp8.figures(harness, table.sizes):
                 yield figure
         if "grammars" in suites:
-            async for figure in grammars.figures(stage, grammars.GPU_LOAD if on_gpu else grammars.CPU_LOAD):
+            async for figure in grammars.figures(harness, grammars.GPU_LOAD if on_gpu else grammars.CPU_LOAD):
                 yield figure
         if "quality" in suites:
             from kvrelay.tools.bench import quality  # it loads torch
@@ -86,43 +85,45 @@ class Run:
             for figure in quality.figures(self.settings, self.corpus, self.corpus_tokens, self.announce):
                 yield figure
         if self.load_plan:
-            async with self._load_bench(stage, self.load_plan) as load_bench:
-                async for figure in load_bench.figures(suites):
+            async with self._load_suites(harness, self.load_plan) as load_suites:
+                async for figure in load_suites.figures(suites):
                     yield figure
         if "recovery" in suites:
             context, output, kills = (1000, 200, 3) if on_gpu else (200, 100, 1)
-            async with stage.split(decode_nodes=2) as (client, _, _):
+            async with harness.split(decode_nodes=2) as (client, _, _):
                 self.announce("killing and draining nodes")
                 yield await scaling.role_switch(client, context, output)
                 yield await recovery.pause_after_kill(client, context, output, kills)
                 yield await recovery.prompt_node_replaced(client, context)
                 yield await recovery.pause_in_drain(client, context, output)
         if "scaling" in suites:
-            async with stage.split() as (client, _, _):
+            async with harness.split() as (client, _, _):
                 self.announce("scaling under load")
                 for figure in await scaling.grow_and_shrink(client, *((1000, 200) if on_gpu else (48, 16))):
                     yield figure
         if "autoscale" in suites:
-            for figure in await autoscale.figures(stage, 1024 if on_gpu else 256):
+            for figure in await autoscale.figures(harness, 1024 if on_gpu else 256):
                 yield figure
         if "ray" in suites:
-            yield await ray_overhead.run(self.settings, self.ray_address, self.announce, self.on_answer)
+            yield await ray_overhead.run(harness, self.ray_address)
         if "fleet" in suites:
             from kvrelay.tools.bench.fleet import suite as fleet  # it loads the coordinator
 
-            for figure in await fleet.run(self.settings, self.fleet_nodes, self.load.seconds, self.announce):
+            for figure in await fleet.run(harness, self.fleet_nodes, self.load.seconds):
                 yield figure
         if "coordinator" in suites:
-            for figure in await coordinator.run(self.settings, self.load, self.announce):
+            for figure in await coordinator.run(harness, self.load):
                 yield figure
         if "datadist" in suites:
             self.announce("pulling blocks")
-            for figure in _datadist_figures():
+            from kvrelay.tools.bench import datadist  # it loads torch
+
+            for figure in datadist.figures():
                 yield figure
         if "experts" in suites:
             from kvrelay.tools.bench import experts  # it loads torch
 
-            mixed = stage.changed(model=self.experts_model or self.settings.model)
+            mixed = harness.changed(model=self.experts_model or self.settings.model)
             for figure in await experts.run(mixed, on_gpu):
                 yield figure
             self.device = figure.details.get("card", self.device)
@@ -134,7 +135,7 @@ class Run:
                 yield figure
 
     @contextlib.asynccontextmanager
-    async def _load_bench(self, stage: Harness, plan: LoadPlan) -> AsyncIterator[LoadBench]:
+    async def _load_suites(self, harness: Harness, plan: LoadPlan) -> AsyncIterator[LoadSuites]:
         settings, url = self.settings, self.url
         make_room_for_connections()
         async with contextlib.AsyncExitStack() as stack:
@@ -143,32 +144,10 @@ class Run:
                 access = ClientAccess.resolve(settings.api_key, None, settings.ssl_ca_certs)
                 opening = connect_http(url, next(iter(as_tuple(settings.served_model_name)), model), access)
             else:
-                client, cluster, _ = await stack.enter_async_context(stage.cluster())
-                wording = dataclasses.replace(plan.wording, vocab_size=client.vocab_size)
-                plan = dataclasses.replace(plan, wording=wording)
-                opening = connect_http(cluster.url, None, cluster.access)
-            async with opening as server:
-                yield LoadBench(server, plan, self.announce, self.on_answer)
-
-
-def _datadist_figures() -> Iterator[Figure]:
-    from kvrelay.tools.bench import datadist  # it loads torch
-
-    try:
-        measured = datadist.run()
-    except RuntimeError as error:
-        raise BenchError(str(error)) from None
-    sizes = {name: measured[name] for name in ("cache_bytes", "block_bytes", "threads")}
-    for transport, baseline in (("shm", "a plain copy"), ("tcp", "a raw socket")):
-        found = measured[transport]
-        if found["transport"] != transport:
-            raise BenchError(f"blocks went over {found['transport']}, not {transport}. Enlarge /dev/shm.")
-        yield Figure(
-            f"datadist_{transport}",
-            f"pull_blocks over {transport}, in the slower of two orders, against {baseline}",
-            min(found["in_order_gb_per_s"], found["shuffled_gb_per_s"]),
-            "GB/s",
-            found["baseline_gb_per_s"],
-            {name: found[name] for name in ("in_order_gb_per_s", "shuffled_gb_per_s", "extra_memory_bytes")}
-            | sizes,
-        )
+                client, cluster, _ = await stack.enter_async_context(harness.cluster())
+                options = dataclasses.replace(plan.options, vocab_size=client.vocab_size)
+                plan = dataclasses.replace(plan, options=options)
+                opening = harness.http_client(cluster)
+            async with opening as http:
+                http.on_finish = self.on_finish
+                yield LoadSuites(http, plan, self.announce)

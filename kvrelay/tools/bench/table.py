@@ -7,16 +7,16 @@ from collections.abc import AsyncIterator, Collection
 
 from kvrelay.tools.bench import engine
 from kvrelay.tools.bench.figures import Figure
-from kvrelay.tools.bench.handoff import GPU_TOKENS, handoff_left
+from kvrelay.tools.bench.handoff import GPU_TOKENS, handoff_left, pull_and_merge
 from kvrelay.tools.harness import Harness
 from kvrelay.tools.loadgen.grpc_client import GrpcClient
 
 
 class Table:
-    def __init__(self, stage: Harness, suites: Collection[str], on_gpu: bool) -> None:
+    def __init__(self, harness: Harness, suites: Collection[str], on_gpu: bool) -> None:
         self.sizes = engine.GPU_SIZES if on_gpu else engine.CPU_SIZES
         self.device: str | None = None
-        self._stage, self._suites, self._on_gpu = stage, suites, on_gpu
+        self._harness, self._suites, self._on_gpu = harness, suites, on_gpu
         self._floors: dict[engine.Step, float] = {}
         self._transformers: dict[engine.Step, float | None] = {}
 
@@ -27,45 +27,45 @@ class Table:
         if "prefill" in self._suites:
             steps += map(sizes.prefilling, sizes.prompts)
         if steps and self._on_gpu:
-            report = self._stage.measure("the floor", "kvrelay.tools.bench.floor", steps=steps)
+            report = self._harness.measure("the floor", "kvrelay.tools.bench.floor", steps=steps)
             self.device, self._floors = report["device"], dict(zip(steps, report["seconds"], strict=True))
         if steps and "transformers" in self._suites:
             module = "kvrelay.tools.bench.transformers_steps"
-            report = self._stage.measure("transformers", module, steps=steps, on_gpu=self._on_gpu)
+            report = self._harness.measure("transformers", module, steps=steps, on_gpu=self._on_gpu)
             self._transformers = dict(zip(steps, report["seconds"], strict=True))
 
-    async def on_a_pair(self, client: GrpcClient) -> AsyncIterator[Figure]:
+    async def on_split_cluster(self, client: GrpcClient) -> AsyncIterator[Figure]:
         sizes = self.sizes
         # Prefills of one token leave the decode node idle, so the prompt node has the device.
         for prompt in sizes.prompts if "prefill" in self._suites else ():
-            self._stage.announce(f"prefilling {prompt:,}-token prompts")
+            self._harness.announce(f"prefilling {prompt:,}-token prompts")
             step = sizes.prefilling(prompt)
             yield self._compared(await engine.prefill(client, sizes, self._floors.get(step), prompt), step)
         if "handoff" in self._suites:
-            self._stage.announce("handing over")
-            for figure in await engine.handoff(client, sizes):
+            self._harness.announce("handing over")
+            for figure in await pull_and_merge(client, sizes):
                 yield figure
-            yield await handoff_left(client, self._handed_tokens)
+            yield await handoff_left(client, self._handoff_tokens)
 
-    async def on_their_own_clusters(self) -> AsyncIterator[Figure]:
+    async def on_own_clusters(self) -> AsyncIterator[Figure]:
         if "tcp" in self._suites:
-            async with self._stage.changed(kv_transport="tcp").split() as (client, _, _):
-                self._stage.announce("handing over")
-                figure = await handoff_left(client, self._handed_tokens)
+            async with self._harness.changed(kv_transport="tcp").split() as (client, _, _):
+                self._harness.announce("handing over")
+                figure = await handoff_left(client, self._handoff_tokens)
                 figure.name += "_tcp"
                 yield figure
         if {"start", "decode", "memory"} & set(self._suites):
-            async with engine.for_decoding(self._stage).one_node() as (client, _, launched_at):
+            async with engine.for_decoding(self._harness).one_node() as (client, _, launched_at):
                 async for figure in self._on_one_node(client, launched_at):
                     yield figure
 
     async def _on_one_node(self, client: GrpcClient, launched_at: float) -> AsyncIterator[Figure]:
         sizes, floors = self.sizes, self._floors
         if "start" in self._suites:
-            await client.time_all([client.request(sizes.single_in, 1)], at_once=1)
+            await client.send_all([client.request(sizes.single_in, 1)], concurrency=1)
             yield Figure("start", "Start to first token", time.perf_counter() - launched_at, "s")
         if "decode" in self._suites:
-            self._stage.announce("decoding")
+            self._harness.announce("decoding")
             step = sizes.single_step
             yield self._compared(await engine.decode_alone(client, sizes, floors.get(step)), step)
             for step in map(sizes.decoding, sizes.batches):
@@ -76,7 +76,7 @@ class Table:
             yield await engine.kv_share(client)
 
     @property
-    def _handed_tokens(self) -> int:
+    def _handoff_tokens(self) -> int:
         return GPU_TOKENS if self._on_gpu else self.sizes.handoff
 
     def _compared(self, figure: Figure, step: engine.Step) -> Figure:

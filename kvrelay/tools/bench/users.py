@@ -1,4 +1,4 @@
-"""One node that prefills and decodes for HTTP users: one user alone, then a crowd."""
+"""One node that prefills and decodes for HTTP users: first one user, then many."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from dataclasses import dataclass
 
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.harness import Harness
-from kvrelay.tools.loadgen.http_client import connect_http
-from kvrelay.tools.loadgen.summary import Summary, Targets
-from kvrelay.tools.loadgen.timing import BenchError
-from kvrelay.tools.loadgen.trial import Trial, Wording, run_trial
+from kvrelay.tools.loadgen.http_client import BodyOptions
+from kvrelay.tools.loadgen.summary import Summary, Targets, Trial
+from kvrelay.tools.loadgen.timing import require_success
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.traces import TraceRequest
 
@@ -21,7 +20,7 @@ _WARM_UPS = 2
 
 
 @dataclass(frozen=True, slots=True)
-class Crowd:
+class Load:
     users: int
     prompt: int
     output: int
@@ -29,47 +28,46 @@ class Crowd:
     lone_prompts: int
 
 
-GPU_CROWD = Crowd(80, 1024, 128, rounds=6, lone_prompts=21)
-CPU_CROWD = Crowd(4, 64, 16, rounds=4, lone_prompts=3)
+GPU_LOAD = Load(80, 1024, 128, rounds=6, lone_prompts=21)
+CPU_LOAD = Load(4, 64, 16, rounds=4, lone_prompts=3)
 
 
-async def figures(stage: Harness, crowd: Crowd) -> AsyncIterator[Figure]:
-    settings = stage.settings
+async def figures(harness: Harness, load: Load) -> AsyncIterator[Figure]:
+    settings = harness.settings
     async with (
-        stage.one_node() as (client, cluster, _),
-        connect_http(cluster.url, None, cluster.access, keep_alive=True) as server,
+        harness.one_node() as (client, cluster, _),
+        harness.http_client(cluster, keep_alive=True) as http,
     ):
 
         async def run(requests: int, output: int, users: int) -> Trial:
-            stage.announce(f"{users} at a time", requests)
-            workload = Workload([TraceRequest(0.0, crowd.prompt, output)] * requests, users)
-            trial = await run_trial(server, workload, Wording(client.vocab_size), stage.on_answer)
-            if error := next((each.error for each in trial.outcomes if each.error), None):
-                raise BenchError(f"a request failed: {error}")
+            harness.announce(f"{users} at a time", requests)
+            workload = Workload([TraceRequest(0.0, load.prompt, output)] * requests, users)
+            trial = await http.run(workload, BodyOptions(client.vocab_size))
+            require_success(trial.timings)
             return trial
 
-        lone = (await run(_WARM_UPS + crowd.lone_prompts, 2, 1)).outcomes[_WARM_UPS:]
-        times = [(each.arrivals[0] - each.sent_at) * 1000 for each in lone]
-        description = f"First token of one {crowd.prompt:,}-token prompt, {settings.model}"
+        lone = (await run(_WARM_UPS + load.lone_prompts, 2, 1)).timings[_WARM_UPS:]
+        times = [each.first_token_seconds * 1000 for each in lone]
+        description = f"First token of one {load.prompt:,}-token prompt, {settings.model}"
         yield Figure(
             "first_token", description, statistics.median(times), "ms", details={"worst": max(times)}
         )
 
-        trial = await run(crowd.users * crowd.rounds, crowd.output, crowd.users)
-        yield _steady_state(trial, crowd, Targets(settings.ttft_slo_ms, settings.itl_slo_ms), settings.model)
+        trial = await run(load.users * load.rounds, load.output, load.users)
+        yield _steady_state(trial, load, Targets(settings.ttft_slo_ms, settings.itl_slo_ms), settings.model)
 
 
-def _steady_state(trial: Trial, crowd: Crowd, targets: Targets, model: str) -> Figure:
+def _steady_state(trial: Trial, load: Load, targets: Targets, model: str) -> Figure:
     """The first round arrives as one burst, so its latencies are given apart."""
-    by_sending = sorted(trial.outcomes, key=lambda outcome: outcome.sent_at)
+    by_sending = sorted(trial.timings, key=lambda timing: timing.sent_at)
     opening, later = (
-        Summary(dataclasses.replace(trial, outcomes=outcomes), targets)
-        for outcomes in (by_sending[: crowd.users], by_sending[crowd.users :])
+        Summary(dataclasses.replace(trial, timings=timings), targets)
+        for timings in (by_sending[: load.users], by_sending[load.users :])
     )
     whole, steady = Summary(trial, targets).details(), later.details()
     return Figure(
         "users",
-        f"{crowd.users} users, {crowd.prompt:,} in, {crowd.output} out, steady state, {model}",
+        f"{load.users} users, {load.prompt:,} in, {load.output} out, steady state, {model}",
         whole["steady_tokens_per_s"],
         "tokens/s",
         details={

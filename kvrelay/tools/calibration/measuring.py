@@ -1,4 +1,4 @@
-"""Fits a profile to a running node's steps under some loads, and then judges it under another."""
+"""Fits a profile to a running node's steps under some loads, and then tests it under another."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvrelay.tools.calibration.loads import run_mixed_load
+from kvrelay.tools.calibration.loads import run_lone_streams, run_mixed_load, run_steady_load
 from kvrelay.tools.calibration.refit import Timed, profile_costs
-from kvrelay.tools.calibration.steady_load import run_lone_streams, run_steady_load
 from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.cost_model.messages import decode_token_budget
@@ -67,7 +66,7 @@ async def measure_profile(
     announce: Callable[[str], object] = lambda stage: None,
 ) -> Calibration:
     """For a cluster that is otherwise idle, and that sends whole requests to its one decode node."""
-    (status,) = (node for node in await client.status() if node.role == "decode")
+    (status,) = (node for node in await client.nodes() if node.role == "decode")
     address = join_address(status.host, status.port)
     async with open_channel(address, (peers or PeerAccess()).credentials) as channel:
         node = node_pb2_grpc.NodeStub(channel)
@@ -99,7 +98,7 @@ async def measure_profile(
     if not steps:
         raise BenchError(f"the node finished no step in {seconds * 0.25:g} s. Raise --seconds.")
     costs = profile_costs(first, mixed, steady, lone)
-    (status,) = (node for node in await client.status() if node.role == "decode")
+    (status,) = (node for node in await client.nodes() if node.role == "decode")
     kinds = {"all": steps} | {
         kind: [step for step in steps if _kind(step.load) == kind] for kind in ("mixed", "decode", "prefill")
     }
@@ -127,10 +126,10 @@ async def measure_profile(
 
 
 async def _request_seconds(client: GrpcClient, tokens: int) -> float:
-    timings = await client.time_all((client.request(tokens, 1) for _ in range(_LONE_REQUESTS)), at_once=1)
+    timings = await client.send_all((client.request(tokens, 1) for _ in range(_LONE_REQUESTS)), concurrency=1)
     return max(
         0.0,
-        statistics.median(each.arrivals[0] - each.sent_at - each.route.prefill_ms / 1000 for each in timings),
+        statistics.median(each.first_token_seconds - each.route.prefill_ms / 1000 for each in timings),
     )
 
 

@@ -20,7 +20,7 @@ _SHAPE_NOISE, _STEP_NOISE = 0.04, 0.1
 # A long context must slow a step by this much for the difference to be more than noise.
 _LEAST_CONTRAST = 1.15
 # While a burst of requests arrives, a shorter step than this waits for the host.
-_UNHURRIED_TOKENS = 2048
+_DEVICE_BOUND_TOKENS = 2048
 
 
 class Timed(NamedTuple):
@@ -34,14 +34,16 @@ def profile_costs(
     """From the node's fit at warm-up, and the steps of the three loads."""
     price = context_price(lone)
     if price and warm_up.padded_sizes:
-        # A GPU's warm-up measures it too. Both err upwards: that one by experts, and this one by heat.
+        # A GPU's warm-up measures it too. Experts inflate that figure and heat inflates this one.
         price = min(price, warm_up.context_seconds)
-    calm = [step for step in steady if not step.load.pairs or step.load.tokens >= _UNHURRIED_TOKENS]
-    return refit(warm_up, [*mixed, *calm, *lone], price)
+    device_bound = [
+        step for step in steady if not step.load.pairs or step.load.tokens >= _DEVICE_BOUND_TOKENS
+    ]
+    return refit(warm_up, [*mixed, *device_bound, *lone], price)
 
 
 def context_price(lone_steps: Sequence[Timed]) -> float | None:
-    """From one stream at short and at long contexts, which differ in little else.
+    """The seconds that a token of context adds to a step, from one stream at short and at long contexts.
 
     On a CPU the short one takes a faster path, which makes the price a little high.
     In a mixed load the context grows with the batch, and so with the device's heat and the experts in use.

@@ -30,7 +30,7 @@ def as_json(findings: Sequence[Finding], ok: bool) -> dict[str, Any]:
 
 
 def first_cause(error: BaseException) -> str:
-    """In one line. A library that fails to load wraps the message that names the missing file."""
+    """In one line. When a library fails to load, only the innermost error names the missing file."""
     while error.__cause__:
         error = error.__cause__
     lines = str(error).strip().splitlines()

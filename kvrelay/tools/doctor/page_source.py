@@ -39,7 +39,7 @@ class PageSource(NamedTuple):
 def page_source(
     device: torch.device, transport: str, pages: int, page_bytes: int, own_process: bool = True
 ) -> Iterator[PageSource]:
-    """Every int32 of it holds its own index, so no two pages or places in a page are alike."""
+    """Every exported int32 holds its own index, so no two pages or places in a page are alike."""
     if not own_process:
         region = allocate_region(pages * page_bytes, device)
         region.bytes.copy_(torch.arange(region.nbytes // 4, dtype=torch.int32).view(torch.uint8))

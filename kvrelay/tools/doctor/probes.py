@@ -57,7 +57,7 @@ def _device(kind: str) -> str:
     device = open_device(EngineSettings(device=kind if kind == "cpu" else f"{kind}:0", block_size=128))
     ones = torch.ones(16, 16, dtype=torch.float16, device=device.torch_device)
     if (ones @ ones).float().sum().item() != 16**3:
-        raise StartupError("A matrix product gave a wrong result. Check the driver.")
+        raise StartupError("A matrix multiplication gave a wrong result. Check the driver.")
     if kind == "cpu":
         return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
     driver = getattr(torch, kind)

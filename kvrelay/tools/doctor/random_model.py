@@ -58,7 +58,7 @@ def _weights() -> dict[str, np.ndarray]:
     def norm() -> np.ndarray:
         return random.normal(1, 0.1, _HIDDEN)
 
-    # Weak embeddings and strong attention, so that wrong KV changes the scores by far more than rounding.
+    # Weak embeddings and strong attention, so that wrong KV changes the logits by far more than rounding.
     weights = {
         "model.embed_tokens": random.normal(0, 0.3, (_VOCABULARY, _HIDDEN)),
         "model.norm": norm(),

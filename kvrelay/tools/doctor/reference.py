@@ -1,4 +1,4 @@
-"""The child that scores `--verify`'s answers with transformers' model, in float32 on the CPU."""
+"""The child that computes `--verify`'s reference with transformers, in float32 on the CPU."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from kvrelay.launch.child import Parent
 from kvrelay.launch.importing import lasting_imports
 from kvrelay.tools.doctor.findings import first_cause
 
-# For each token of an answer, the log probability of every token of the vocabulary in its place.
+# For each token of an output, the log probability of every token of the vocabulary in its place.
 Logprobs = list[list[float]]
 _Texts = Sequence[Sequence[int]]
 
 
-def reference_logprobs(folder: str, prompts: _Texts, answers: _Texts) -> list[Logprobs]:
-    """Follows the given answers, so that a near-tie does not end the comparison."""
+def reference_logprobs(folder: str, prompts: _Texts, outputs: _Texts) -> list[Logprobs]:
+    """Follows the given outputs, so that a near-tie does not end the comparison."""
     import torch
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False).eval()
     with torch.inference_mode():
         return [
-            model(torch.tensor([[*prompt, *answer]])).logits[0, len(prompt) - 1 : -1].log_softmax(-1).tolist()
-            for prompt, answer in zip(prompts, answers, strict=True)
+            model(torch.tensor([[*prompt, *output]])).logits[0, len(prompt) - 1 : -1].log_softmax(-1).tolist()
+            for prompt, output in zip(prompts, outputs, strict=True)
         ]
 
 
@@ -33,7 +33,7 @@ def main() -> None:
     orders = parent.orders
     try:
         with lasting_imports():  # nearly all of this short process
-            parent.report(scores=reference_logprobs(orders["folder"], orders["prompts"], orders["answers"]))
+            parent.report(logprobs=reference_logprobs(orders["folder"], orders["prompts"], orders["outputs"]))
     except Exception as error:
         parent.report(exited=first_cause(error))
 

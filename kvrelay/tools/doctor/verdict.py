@@ -45,12 +45,12 @@ def judge_transport(results: Sequence[GenerateResult], asked_for: str) -> Findin
 
 def judge_answers(results: Sequence[GenerateResult], expected: Sequence[Logprobs], dtype: str) -> Finding:
     tolerance, errors = TOLERANCES[dtype], []
-    for number, (result, scores) in enumerate(zip(results, expected, strict=True), 1):
-        answer = result.choices[0]
-        if len(answer.token_ids) != NEW_TOKENS:
-            detail = f"Answer {number} has {len(answer.token_ids)} tokens, not {NEW_TOKENS}."
+    for number, (result, logprobs) in enumerate(zip(results, expected, strict=True), 1):
+        choice = result.choices[0]
+        if len(choice.token_ids) != NEW_TOKENS:
+            detail = f"Answer {number} has {len(choice.token_ids)} tokens, not {NEW_TOKENS}."
             return Finding(GROUP, "answers", False, detail)
-        for place, error in enumerate(_errors(answer, scores)):
+        for place, error in enumerate(_errors(choice, logprobs)):
             if not error <= tolerance:
                 culprit = "The KV handed over, or the decode node," if place else "The prompt node"
                 detail = (
@@ -66,8 +66,8 @@ def judge_answers(results: Sequence[GenerateResult], expected: Sequence[Logprobs
     return Finding(GROUP, "answers", True, detail)
 
 
-def _errors(answer: GenerateReply, scores: Logprobs) -> Iterator[float]:
-    """How far each token is below the reference's best, or its own score from the reference's."""
-    for place, (token, row) in enumerate(zip(answer.token_ids, scores, strict=True)):
-        drift = abs(answer.logprobs[place].logprob - row[token]) if answer.logprobs else 0.0
+def _errors(choice: GenerateReply, logprobs: Logprobs) -> Iterator[float]:
+    """How far each token is below the reference's best, or its own log probability from the reference's."""
+    for place, (token, row) in enumerate(zip(choice.token_ids, logprobs, strict=True)):
+        drift = abs(choice.logprobs[place].logprob - row[token]) if choice.logprobs else 0.0
         yield max(drift, max(row) - row[token])  # in this order, so that a NaN is kept

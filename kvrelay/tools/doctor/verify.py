@@ -76,14 +76,14 @@ def _devices(node: dict[str, Any]) -> str:
 
 
 def _reference(folder: str, results: list[inference_pb2.GenerateResult]) -> list[Logprobs]:
-    answers = [list(result.choices[0].token_ids) for result in results]
-    orders = {"folder": folder, "prompts": PROMPTS, "answers": answers}
+    outputs = [list(result.choices[0].token_ids) for result in results]
+    orders = {"folder": folder, "prompts": PROMPTS, "outputs": outputs}
     quiet_and_on_the_cpu = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     child = Child("kvrelay.tools.doctor.reference", orders, quiet_and_on_the_cpu)
     with contextlib.closing(WatchedChild(child, _PATIENCE_SECONDS)) as reference:
         if "exited" in (report := reference.next_report()):
             raise StartupError(f"transformers could not compute the reference: {report['exited']}.")
-    return report["scores"]
+    return report["logprobs"]
 
 
 def generate(grpc_address: str, with_logprobs: bool) -> list[inference_pb2.GenerateResult]:

@@ -1,1 +1,1 @@
-"""Loads any OpenAI-compatible server, so that kvrelay and its peers are measured by the same client."""
+"""The load generator: a gRPC client for kvrelay, and an HTTP client for any OpenAI-compatible server."""

@@ -6,40 +6,48 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 
+from kvrelay.tools.loadgen.driver import run_workload
+from kvrelay.tools.loadgen.summary import Trial
+from kvrelay.tools.loadgen.timing import BenchError, Timing
+from kvrelay.tools.loadgen.workload import Prompts, Workload
+from kvrelay.tools.traces import TraceRequest
 from kvrelay_common.client_access import ClientAccess
 from kvrelay_common.tls import trusting
 from kvrelay_proto.errors import Reason, RelayError
 
 _CONNECT_SECONDS = 10
 _SILENT_SECONDS = 600
+# Some servers count single tokens as cached, such as the one that opens every text.
+_CHANCE_TOKENS = 16
 _FAILURES = (aiohttp.ClientError, asyncio.TimeoutError, ValueError)
 
 
-@dataclass(slots=True)
-class Outcome:
-    sent_at: float
-    arrivals: list[float] = field(default_factory=list)  # one a chunk
-    # As the server counts them. None where it does not say.
-    prompt_tokens: int | None = None
-    output_tokens: int | None = None
-    cached_tokens: int | None = None
-    error: str | None = None
-    finish_reason: str | None = None
-    text: str | None = None  # collected only if it starts as a string
+class WrongLength(BenchError):
+    """An output did not have the number of tokens that was asked for."""
+
+
+@dataclass(frozen=True, slots=True)
+class BodyOptions:
+    """How a request's lengths become its body."""
+
+    vocab_size: int
+    as_text: bool = False
+    sampling: dict[str, Any] = field(default_factory=dict)
 
 
 class HttpClient:
     def __init__(self, session: aiohttp.ClientSession, root: str, model: dict[str, Any]) -> None:
         self.model: str = model["id"]
         self.max_model_len: int | None = model.get("max_model_len")
+        self.on_finish: Callable[[], object] = lambda: None  # called after each request, to show progress
         self._session = session
-        self._url = f"{root}/v1/completions"
+        self._root = root
 
     def body(self, prompt: str | list[int], output_tokens: int, sampling: dict[str, Any]) -> bytes:
         """A member that `sampling` sets to None is left out."""
@@ -56,42 +64,95 @@ class HttpClient:
         sent = {name: value for name, value in members.items() if value is not None}
         return json.dumps(sent, separators=(",", ":")).encode()
 
-    async def complete(self, body: bytes, outcome: Outcome | None = None) -> Outcome:
-        """A failure is recorded, never raised. Give `outcome` to watch it fill."""
-        outcome = outcome or Outcome(time.perf_counter())
+    async def send(self, body: bytes, timing: Timing | None = None, path: str = "/v1/completions") -> Timing:
+        """A failure is recorded, never raised. Give `timing` to watch it fill."""
+        timing = timing or Timing()
         try:
-            async with self._session.post(self._url, data=body) as response:
+            async with self._session.post(self._root + path, data=body) as response:
                 if response.status == 200:
-                    await _read_events(response.content, outcome)
+                    await _read_events(response.content, timing)
                 else:
-                    outcome.error = await _refusal(response)
+                    timing.error = await _refusal(response)
         except (*_FAILURES, LookupError, TypeError, AttributeError) as error:
-            outcome.error = f"{type(error).__name__}: {error}"
-        return outcome
+            timing.error = f"{type(error).__name__}: {error}"
+        self.on_finish()
+        return timing
+
+    async def run(self, workload: Workload, options: BodyOptions) -> Trial:
+        """Records failures, but raises BenchError if the server did other work than was asked of it."""
+        prompts, shares_prefixes = Prompts(options.vocab_size), workload.shares_prefixes
+        make_prompt = prompts.text if options.as_text else prompts.token_ids
+
+        async def send(request: tuple[TraceRequest, bytes]) -> Timing:
+            shape, body = request
+            timing = await self.send(body)
+            check_usage(shape, timing, shares_prefixes)
+            return timing
+
+        # Bodies are made one at a time, because those of a long trace would not fit in memory.
+        requests = (
+            (each, self.body(make_prompt(each), each.output_tokens, options.sampling))
+            for each in workload.requests
+        )
+        return await run_workload(workload, requests, send)
 
 
-async def _read_events(lines: aiohttp.StreamReader, outcome: Outcome) -> None:
-    async for line in lines:
-        name, _, content = line.partition(b":")
-        if name != b"data" or content.strip() == b"[DONE]":
-            continue
-        now, event = time.perf_counter(), json.loads(content)
-        if event.get("error"):
-            outcome.error = _message(event)
-            return
-        for choice in event.get("choices") or ():
-            outcome.finish_reason = outcome.finish_reason or choice.get("finish_reason")
-            # A chunk that only ends the stream, or follows its end, brings no token.
-            if choice.get("text") or not outcome.finish_reason or not outcome.arrivals:
-                outcome.arrivals.append(now)
-            if outcome.text is not None:
-                outcome.text += choice.get("text") or ""
-        if usage := event.get("usage"):
-            outcome.prompt_tokens = usage.get("prompt_tokens")
-            outcome.output_tokens = usage.get("completion_tokens")
-            outcome.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    if not outcome.finish_reason:
-        outcome.error = "the stream ended without a finish_reason."
+def check_usage(request: TraceRequest, timing: Timing, shares_prefixes: bool = False) -> None:
+    """Raises BenchError if the server did other work than was asked of it."""
+    if timing.error:
+        return
+    if timing.output_tokens is None and timing.finish_reason == "length":
+        timing.output_tokens = request.output_tokens
+    if timing.output_tokens != request.output_tokens:
+        had = "fewer" if timing.output_tokens is None else timing.output_tokens
+        raise WrongLength(
+            f"an output of {request.output_tokens} tokens had {had}. The server must "
+            "honour ignore_eos, or be started with no end-of-text token."
+        )
+    if shares_prefixes:
+        return
+    if (timing.cached_tokens or 0) >= _CHANCE_TOKENS:
+        raise BenchError(f"the server had {timing.cached_tokens} tokens of a new prompt cached.")
+    if timing.prompt_tokens is not None and timing.prompt_tokens < request.prompt_tokens:
+        raise BenchError(
+            f"the server read {timing.prompt_tokens} tokens of a prompt of {request.prompt_tokens}. "
+            "Raise its context length, or shorten the prompts."
+        )
+
+
+async def _read_events(content: aiohttp.StreamReader, timing: Timing) -> None:
+    unread = b""
+    async for data in content.iter_any():
+        *lines, unread = (unread + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                _record_event(time.perf_counter(), json.loads(line[5:]), timing)
+                if timing.error:
+                    return
+    if not timing.finish_reason:
+        timing.error = "the stream ended without a finish_reason."
+
+
+def _record_event(now: float, event: dict[str, Any], timing: Timing) -> None:
+    if event.get("error"):
+        timing.error = _message(event)
+        return
+    for choice in event.get("choices") or ():
+        is_chat = "delta" in choice
+        text = (choice["delta"].get("content") if is_chat else choice.get("text")) or ""
+        timing.finish_reason = timing.finish_reason or choice.get("finish_reason")
+        if timing.output:
+            timing.output.text += text
+        if timing.output and (token_ids := choice.get("token_ids")) is not None:
+            timing.output.token_ids += token_ids
+            timing.arrivals += [now] * len(token_ids)
+        # A chunk that only opens a chat, ends the stream or follows its end brings no token.
+        elif text or not (is_chat or (timing.finish_reason and timing.arrivals)):
+            timing.arrivals.append(now)
+    if usage := event.get("usage"):
+        timing.prompt_tokens = usage.get("prompt_tokens")
+        timing.output_tokens = usage.get("completion_tokens")
+        timing.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
 
 
 async def _refusal(response: aiohttp.ClientResponse) -> str:
@@ -112,18 +173,22 @@ async def connect_http(
 ) -> AsyncIterator[HttpClient]:
     """Without `model`, the first that the server lists is used."""
     root = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
+    async with open_session(access, keep_alive) as session:
+        yield HttpClient(session, root, await _find_model(session, root, model))
+
+
+def open_session(access: ClientAccess, keep_alive: bool = False) -> aiohttp.ClientSession:
+    """By default each request has a new connection, because reusing one that the server is closing fails."""
     headers = {"Content-Type": "application/json"}
     if access.api_key:
         headers["Authorization"] = f"Bearer {access.api_key}"
     trust = trusting(access.pinned_certificate or access.ca_file, "--ssl-ca-certs")
     trust.check_hostname = not access.pinned_certificate
-    async with aiohttp.ClientSession(
-        # By default a new connection each, or one that the server has just closed would count as its failure.
+    return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=not keep_alive, ssl=trust),
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENT_SECONDS),
         headers=headers,
-    ) as session:
-        yield HttpClient(session, root, await _find_model(session, root, model))
+    )
 
 
 async def _find_model(session: aiohttp.ClientSession, root: str, name: str | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a trial's timings come to."""
+"""Reduces the timings of one run of a workload to rates and latencies."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from kvrelay.tools.loadgen.http_client import Outcome
-from kvrelay.tools.loadgen.timing import percentiles_ms
-from kvrelay.tools.loadgen.trial import Trial
+from kvrelay.tools.loadgen.timing import Timing, errors_of, percentiles_ms
+from kvrelay.tools.loadgen.workload import Workload
 
 # The percentiles that are saved for plots, finer in the tail.
-_RANKS = [*range(100), 99.5, 99.9, 100]
+_PERCENTILES = [*range(100), 99.5, 99.9, 100]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,31 +20,40 @@ class Targets:
     # Of a request's mean time between tokens.
     inter_token_ms: float
 
-    def met_by(self, outcome: Outcome) -> bool:
-        if outcome.error:
+    def met_by(self, timing: Timing) -> bool:
+        if timing.error:
             return False
-        first, last, gaps = outcome.arrivals[0], outcome.arrivals[-1], (outcome.output_tokens or 1) - 1
-        return (first - outcome.sent_at) * 1000 <= self.first_token_ms and (
+        first, last, gaps = timing.arrivals[0], timing.arrivals[-1], (timing.output_tokens or 1) - 1
+        return (first - timing.sent_at) * 1000 <= self.first_token_ms and (
             not gaps or (last - first) * 1000 / gaps <= self.inter_token_ms
         )
+
+
+@dataclass(slots=True)
+class Trial:
+    """One run of a workload."""
+
+    workload: Workload
+    timings: list[Timing]
+    lag_seconds: float = 0.0  # the most that the client sent a request late
 
 
 class Summary:
     def __init__(self, trial: Trial, targets: Targets) -> None:
         self._trial = trial
-        self._served = served = [each for each in trial.outcomes if not each.error]
-        self.errors = [each.error for each in trial.outcomes if each.error]
-        self.share_on_target = sum(map(targets.met_by, trial.outcomes)) / len(trial.outcomes)
-        self._first_tokens = np.array([each.arrivals[0] - each.sent_at for each in served])
+        self._served = served = [each for each in trial.timings if not each.error]
+        self.errors = errors_of(trial.timings)
+        self.share_on_target = sum(map(targets.met_by, trial.timings)) / len(trial.timings)
+        self._first_tokens = np.array([each.first_token_seconds for each in served])
         self._gaps = np.concatenate([[], *(np.diff(each.arrivals) for each in served)])
-        began = min(each.sent_at for each in trial.outcomes)
+        began = min(each.sent_at for each in trial.timings)
         self._seconds = max((each.arrivals[-1] for each in served), default=np.inf) - began
         self.output_rate = sum(each.output_tokens or 0 for each in served) / self._seconds
 
     def details(self) -> dict[str, Any]:
         served, cached = self._served, [each.cached_tokens for each in self._served]
         details = {
-            "requests": len(self._trial.outcomes),
+            "requests": len(self._trial.timings),
             "failures": len(self.errors),
             "share_on_target": self.share_on_target,
             "requests_per_s": len(served) / self._seconds,
@@ -61,8 +69,8 @@ class Summary:
 
     def curves(self) -> dict[str, list[float]]:
         measured = {"first_token_ms": self._first_tokens, "inter_token_ms": self._gaps}
-        return {"percentile": list(_RANKS)} | {
-            name: (np.percentile(seconds, _RANKS) * 1000).round(3).tolist()
+        return {"percentile": list(_PERCENTILES)} | {
+            name: (np.percentile(seconds, _PERCENTILES) * 1000).round(3).tolist()
             for name, seconds in measured.items()
             if len(seconds)
         }

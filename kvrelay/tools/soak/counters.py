@@ -17,11 +17,11 @@ _FAILURES = (
 _FLAT_MEBIBYTES = 64
 # A process keeps much of the memory that it has once needed. This allows 32 KiB a request of a full queue.
 _FULL_QUEUE_MEBIBYTES = 128
-_MOST_COMPLAINTS = 50
+_MOST_MESSAGES = 50
 
 
 class Halt(Exception):
-    """The soak cannot go on. The cause is in the tally."""
+    """The soak cannot go on. The cause is in the counters."""
 
 
 @dataclass(slots=True)
@@ -58,14 +58,14 @@ class Counters:
         flat &= self.full_queue_mib <= _FULL_QUEUE_MEBIBYTES
         return flat and not any(getattr(self, failure) for failure in _FAILURES)
 
-    def fail(self, failure: str, complaint: str, count: int = 1) -> None:
+    def fail(self, failure: str, message: str, count: int = 1) -> None:
         setattr(self, failure, getattr(self, failure) + count)
-        if count and len(self.complaints) < _MOST_COMPLAINTS:
-            self.complaints.append(f"{failure}: {complaint}")
+        if count and len(self.complaints) < _MOST_MESSAGES:
+            self.complaints.append(f"{failure}: {message}")
 
-    def halt(self, failure: str, complaint: str) -> Halt:
-        self.fail(failure, complaint)
-        return Halt(complaint)
+    def halt(self, failure: str, message: str) -> Halt:
+        self.fail(failure, message)
+        return Halt(message)
 
     async def wait_until(self, condition: Callable[[], object], what: str) -> None:
         """Halts the soak if `what` does not come about."""

@@ -1,4 +1,4 @@
-"""The soak's own node processes and their relay, and the faults that it does to them."""
+"""The soak's own node processes and their proxy, and the faults that it injects into them."""
 
 from __future__ import annotations
 
@@ -20,10 +20,9 @@ import psutil
 from kvrelay.launch.child import Child, Report
 from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.soak.counters import HUNG_SECONDS, Counters
-from kvrelay_common.rpc import relay_errors
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.v1 import admin_pb2, admin_pb2_grpc
 
 NODE_FAULTS = ("kill", "freeze", "drain", "restart")
 # Shorter and longer than it takes to be declared dead.
@@ -48,40 +47,36 @@ class Fleet:
         self,
         folder: Path,
         plans: list[NodePlan],
-        admin: admin_pb2_grpc.AdminStub,
-        tally: Counters,
+        client: GrpcClient,
+        counters: Counters,
         seed: int,
         log_level: str,
     ) -> None:
         self._folder = folder
         self._plans = {plan.host.node_id: plan for plan in plans}
-        self._admin = admin
-        self._tally = tally
+        self._client = client
+        self._counters = counters
         self._log_level = log_level
         self._processes: dict[str, _Process] = {}
-        self._relay_addresses: dict[str, str] = {}
+        self._proxy_addresses: dict[str, str] = {}
         self._out: set[str] = set()
         self._descendants: list[psutil.Process] = []  # of the nodes that were ended
         self._is_stopping = False
         self.losses: Counter[str] = Counter()  # control messages, by the way in which they were lost
-        self.broken = asyncio.Event()  # a process has exited unasked
-        self._relay = Child("kvrelay.tools.soak.proxy", {"seed": seed})
-        _follow(self._relay, self._take_relay_report)
+        self.broken = asyncio.Event()  # a process has exited unexpectedly
+        self._proxy = Child("kvrelay.tools.soak.proxy", {"seed": seed})
+        _follow(self._proxy, self._take_proxy_report)
 
     async def start(self) -> None:
         await asyncio.gather(*(self._bring_up(node_id) for node_id in self._plans))
 
     def stop(self) -> None:
         self._is_stopping = True
-        children = [*(process.child for process in self._processes.values()), self._relay]
+        children = [*(process.child for process in self._processes.values()), self._proxy]
         for child in children:
             child.ask_to_stop()
         for child in children:
             child.stop()
-
-    async def status(self) -> admin_pb2.ClusterStatus:
-        with relay_errors():
-            return await self._admin.GetStatus(admin_pb2.GetStatusRequest(), timeout=HUNG_SECONDS)
 
     def stray_processes(self) -> int:
         """Ranks and workers that have outlived their nodes."""
@@ -89,21 +84,21 @@ class Fleet:
         return len(self._descendants)
 
     def lose_messages(self, share: float) -> None:
-        self._relay.tell({"lose": share})
+        self._proxy.tell({"lose": share})
 
-    def take_victim(self, draw: random.Random, spare: str | None = None) -> str | None:
-        """One node a role is out at a time, until `suffer` returns. The role `spare` is left alone."""
-        hurt = {spare, *(self._plans[node_id].host.role for node_id in self._out)}
-        candidates = [node_id for node_id, plan in self._plans.items() if plan.host.role not in hurt]
-        victim = draw.choice(candidates) if candidates else None
+    def take_victim(self, rng: random.Random, spare: str | None = None) -> str | None:
+        """At most one node of each role is out, until `inject` returns. The role `spare` is left alone."""
+        excluded = {spare, *(self._plans[node_id].host.role for node_id in self._out)}
+        candidates = [node_id for node_id, plan in self._plans.items() if plan.host.role not in excluded]
+        victim = rng.choice(candidates) if candidates else None
         self._out.update(filter(None, [victim]))
         return victim
 
-    async def suffer(self, node_id: str, fault: str, draw: random.Random) -> None:
+    async def inject(self, node_id: str, fault: str, rng: random.Random) -> None:
         """Returns when the fault has taken effect, and the node or its replacement is ready again."""
         process = self._processes[node_id]
         if fault == "freeze":
-            await self._freeze(process, is_long=draw.random() < 2 / 3)
+            await self._freeze(process, is_long=rng.random() < 2 / 3)
         else:
             await self._end(process, drains=fault == "drain")
             await self._bring_up(node_id, same_port=fault == "restart")
@@ -115,7 +110,7 @@ class Fleet:
         os.kill(process.child.pid, signal.SIGSTOP)
         await asyncio.sleep(_LONG_FREEZE_SECONDS if is_long else _SHORT_FREEZE_SECONDS)
         if is_long:
-            await self._tally.wait_until(
+            await self._counters.wait_until(
                 lambda: process.departures > before, f"frozen {process.node_id} to be declared dead"
             )
         os.kill(process.child.pid, signal.SIGCONT)
@@ -123,33 +118,31 @@ class Fleet:
         await self._until_ready(process)
         process.may_leave = False
         if process.departures > before and seconds < _HEALTHY_FREEZE_SECONDS:
-            self._tally.fail("false_deaths", f"{process.node_id} was frozen for only {seconds:.1f} s")
-        self._tally.effects["frozen_and_declared_dead"] += process.departures > before
+            self._counters.fail("false_deaths", f"{process.node_id} was frozen for only {seconds:.1f} s")
+        self._counters.effects["frozen_and_declared_dead"] += process.departures > before
 
     async def _end(self, process: _Process, drains: bool) -> None:
         process.may_exit = process.may_leave = True
         self._descendants += psutil.Process(process.child.pid).children(recursive=True)
         if drains:
-            with relay_errors():
-                call = admin_pb2.DrainNodeRequest(node_id=process.node_id)
-                await self._admin.DrainNode(call, timeout=HUNG_SECONDS)
+            await self._client.drain(process.node_id)
         else:
             process.child.kill()
-        await self._tally.wait_until(lambda: process.exit, f"{process.node_id} to exit")
+        await self._counters.wait_until(lambda: process.exit, f"{process.node_id} to exit")
         assert process.exit
         if process.exit["status"] != (0 if drains else -signal.SIGKILL):
-            self._tally.fail("unexpected_exits", f"{process.node_id}: {process.exit['exited']}")
+            self._counters.fail("unexpected_exits", f"{process.node_id}: {process.exit['exited']}")
         process.child.stop()
 
     async def _bring_up(self, node_id: str, same_port: bool = False) -> None:
-        """To the coordinator, a node's port is its relay's."""
+        """To the coordinator, a node's port is its proxy's."""
         plan = self._plans[node_id]
         if not same_port:
-            self._relay_addresses.pop(node_id, None)
-            self._relay.tell({"open": plan.host.model_dump()})
-            await self._tally.wait_until(lambda: node_id in self._relay_addresses, "the relay")
-        # The relay is the one that meets the coordinator's certificate.
-        host = plan.host.replace(join=(self._relay_addresses[node_id],), ssl_certfile=None, ssl_ca_certs=None)
+            self._proxy_addresses.pop(node_id, None)
+            self._proxy.tell({"open": plan.host.model_dump()})
+            await self._counters.wait_until(lambda: node_id in self._proxy_addresses, "the proxy")
+        # The proxy is the one that meets the coordinator's certificate.
+        host = plan.host.replace(join=(self._proxy_addresses[node_id],), ssl_certfile=None, ssl_ca_certs=None)
         child = start_node(self._folder, dataclasses.replace(plan, host=host), self._log_level)
         is_first, process = node_id not in self._processes, _Process(node_id, child)
         self._processes[node_id] = process
@@ -158,39 +151,39 @@ class Fleet:
         process.was_ready = True
 
     async def _until_ready(self, process: _Process, is_first: bool = False) -> None:
-        """A node's first start may take any time, and its failure is the user's to mend."""
+        """A node's first start may take any time, and its failure is a start-up error, not a finding."""
         wanted, deadline = (process.child.pid, "ready"), time.monotonic() + HUNG_SECONDS
-        while wanted not in [(node.pid, node.state) for node in (await self.status()).nodes]:
+        while wanted not in [(node.pid, node.state) for node in await self._client.nodes()]:
             if process.exit:
-                complaint = f"{process.node_id} stopped by itself: {process.exit['exited']}"
-                raise StartupError(complaint) if is_first else self._tally.halt("unexpected_exits", complaint)
+                message = f"{process.node_id} stopped by itself: {process.exit['exited']}"
+                raise StartupError(message) if is_first else self._counters.halt("unexpected_exits", message)
             if not is_first and time.monotonic() > deadline:
-                raise self._tally.halt("hung", f"{process.node_id} did not become ready again")
+                raise self._counters.halt("hung", f"{process.node_id} did not become ready again")
             await asyncio.sleep(0.25)
 
     def _take_node_report(self, process: _Process, report: Report) -> None:
         if "exited" in report:
             process.exit = report
             if process.was_ready and not process.may_exit:
-                self._break(f"{process.node_id}: {report['exited']}")
+                self._report_exit(f"{process.node_id}: {report['exited']}")
 
-    def _take_relay_report(self, report: Report) -> None:
+    def _take_proxy_report(self, report: Report) -> None:
         if "opened" in report:
-            self._relay_addresses[report["opened"]] = report["address"]
+            self._proxy_addresses[report["opened"]] = report["address"]
         elif "lost" in report:
             self.losses[report["lost"]] += 1
         elif "exited" in report:
-            self._break(f"the soak's relay: {report['exited']}")
+            self._report_exit(f"the soak's proxy: {report['exited']}")
         elif "left" in report and not self._is_stopping:
             for process in self._processes.values():
                 if process.child.pid == report["left"]:
                     process.departures += 1
                     if not process.may_leave and not process.exit:
-                        self._tally.fail("false_deaths", f"{process.node_id} ceased to be a member")
+                        self._counters.fail("false_deaths", f"{process.node_id} ceased to be a member")
 
-    def _break(self, complaint: str) -> None:
+    def _report_exit(self, message: str) -> None:
         if not self._is_stopping:
-            self._tally.fail("unexpected_exits", complaint)
+            self._counters.fail("unexpected_exits", message)
             self.broken.set()
 
 

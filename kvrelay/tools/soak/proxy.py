@@ -1,7 +1,7 @@
-"""A process that stands between the soak's coordinator and each node, and loses calls when it is told to.
+"""A proxy process between the soak's coordinator and each node, and loses calls when it is told to.
 
-A node joins its relay, which passes the call on with its own port in place of the node's. The coordinator
-then dials the relay. It has a process of its own so that the soak's load cannot delay heartbeats.
+A node joins its proxy, which passes the call on with its own port in place of the node's. The coordinator
+then dials the proxy. It has a process of its own so that the soak's load cannot delay heartbeats.
 """
 
 from __future__ import annotations
@@ -49,13 +49,13 @@ class Losses:
 
     def __init__(self, seed: int, report: Callable[..., None]) -> None:
         self.share = 0.0
-        self._draw = random.Random(seed)
+        self._rng = random.Random(seed)
         self._ways: Iterator[str] = itertools.cycle(LOSSES)
         self._report = report
 
     def choose(self, method: Any, way: str | None = None) -> str | None:
         """Only calls of the Node service are lost, since the others do not come from the coordinator."""
-        if method.containing_service.name != "Node" or self._draw.random() >= self.share:
+        if method.containing_service.name != "Node" or self._rng.random() >= self.share:
             return None
         way = way or next(self._ways)
         self._report(lost=way)
@@ -73,8 +73,8 @@ class Proxy(grpc.GenericRpcHandler):
         self._node: grpc.aio.Channel | None = None
         self._node_pid = 0
         # It presents the cluster's token, so it must ask for it too.
-        guard = AuthInterceptor(lambda service: peers.lock)
-        self._server = grpc.aio.server(handlers=[self], interceptors=[guard], options=_SERVER_OPTIONS)
+        auth = AuthInterceptor(lambda service: peers.lock)
+        self._server = grpc.aio.server(handlers=[self], interceptors=[auth], options=_SERVER_OPTIONS)
         address = join_address(_HOST, 0)
         if peers.server_tls:
             self.port = self._server.add_secure_port(address, peers.server_tls)
@@ -184,7 +184,7 @@ async def _serve(parent: Parent) -> None:
     loop, orders = asyncio.get_running_loop(), asyncio.Queue[Report]()
     parent.when_gone(lambda: os._exit(0), lambda order: loop.call_soon_threadsafe(orders.put_nowait, order))
     losses = Losses(parent.orders["seed"], parent.report)
-    relays: dict[str, Proxy] = {}
+    proxies: dict[str, Proxy] = {}
     settle_in()
     while True:
         order = await orders.get()
@@ -192,12 +192,12 @@ async def _serve(parent: Parent) -> None:
             losses.share = order["lose"]
             continue
         host = HostSettings(**order["open"])
-        old, relay = relays.get(host.node_id), Proxy(host, losses, parent.report)
-        relays[host.node_id] = relay
-        await relay.start()
+        old, proxy = proxies.get(host.node_id), Proxy(host, losses, parent.report)
+        proxies[host.node_id] = proxy
+        await proxy.start()
         if old:
             await old.stop()
-        parent.report(opened=host.node_id, address=join_address(_HOST, relay.port))
+        parent.report(opened=host.node_id, address=join_address(_HOST, proxy.port))
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ _OUTLIER_FEATURE, _CONSTANT_FEATURE = 0, 1
 
 
 def write_tiny_model(folder: Path, dtype: str) -> None:
-    """OVERFLOW_TOKEN goes beyond the range of `dtype`. It is drawn only with a large `logit_bias`."""
+    """OVERFLOW_TOKEN goes beyond the range of `dtype`. It is sampled only with a large `logit_bias`."""
     tokenizer = _tokenizer()
     config = {
         "architectures": ["LlamaForCausalLM"],
@@ -48,26 +48,26 @@ def write_tiny_model(folder: Path, dtype: str) -> None:
 
 
 def _random_weights(vocabulary: int, outlier_gain: float) -> dict[str, np.ndarray]:
-    """Attention outweighs the embeddings, so that wrong KV anywhere in the context changes the answer."""
-    draw = np.random.default_rng(0)
+    """Attention outweighs the embeddings, so that wrong KV anywhere in the context changes the output."""
+    rng = np.random.default_rng(0)
 
     def matrix(outputs: int, inputs: int, gain: float) -> np.ndarray:
-        return draw.standard_normal((outputs, inputs), np.float32) * (gain / inputs**0.5)
+        return rng.standard_normal((outputs, inputs), np.float32) * (gain / inputs**0.5)
 
     embeddings, head = matrix(vocabulary, _HIDDEN, 2.5), matrix(vocabulary, _HIDDEN, 2.5)
     embeddings[:, _OUTLIER_FEATURE], embeddings[:, _CONSTANT_FEATURE] = 0, 1
     embeddings[OVERFLOW_TOKEN, _OUTLIER_FEATURE] = 10
     head[OVERFLOW_TOKEN] = 0
     head[OVERFLOW_TOKEN, _CONSTANT_FEATURE] = -50
-    ones, kv_width = np.ones(_HIDDEN, np.float32), _HIDDEN // _HEADS * _KV_HEADS
+    ones, kv_size = np.ones(_HIDDEN, np.float32), _HIDDEN // _HEADS * _KV_HEADS
     weights = {"model.embed_tokens": embeddings, "model.norm": ones, "lm_head": head}
     for index in range(_LAYERS):
         layer = {
             "input_layernorm": ones,
             "post_attention_layernorm": ones,
             "self_attn.q_proj": matrix(_HIDDEN, _HIDDEN, 1.5),
-            "self_attn.k_proj": matrix(kv_width, _HIDDEN, 1.5),
-            "self_attn.v_proj": matrix(kv_width, _HIDDEN, 1),
+            "self_attn.k_proj": matrix(kv_size, _HIDDEN, 1.5),
+            "self_attn.v_proj": matrix(kv_size, _HIDDEN, 1),
             "self_attn.o_proj": matrix(_HIDDEN, _HIDDEN, 1.5),
             "mlp.gate_proj": matrix(_INNER, _HIDDEN, 1),
             "mlp.up_proj": matrix(_INNER, _HIDDEN, 1),

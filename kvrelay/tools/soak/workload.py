@@ -1,4 +1,4 @@
-"""The soak's requests, and the verdict on each answer."""
+"""The soak's requests, and the comparison of two outputs of one request."""
 
 from __future__ import annotations
 
@@ -6,29 +6,15 @@ import random
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvrelay_common.rpc import relay_errors
+from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay_proto.errors import RelayError
-from kvrelay_proto.v1 import inference_pb2, inference_pb2_grpc
+from kvrelay_proto.v1 import inference_pb2
 
-# Two runs may part where the two best scores are this close, because products round with the batch's shape.
+# Two runs may diverge where the top two logits are this close: a GEMM's rounding depends on the batch.
 NEAR_TIE = 1e-4
 _LOGPROB_TOLERANCE = 1e-2
 
-WORDS = (
-    "river",
-    "stone",
-    "the",
-    "of",
-    "a",
-    "market",
-    "seven",
-    "old",
-    "train",
-    "winter",
-    "said",
-    "and",
-    "light",
-)
+WORDS = "river stone the of a market seven old train winter said and light".split()  # noqa: SIM905
 PREAMBLE = (
     "Notes from the harbour office, kept each morning by the clerk on duty, in the order of their coming: "
 )
@@ -45,18 +31,18 @@ _STYLES: tuple[dict[str, Any], ...] = (
 )
 
 
-def words(count: int, draw: random.Random) -> str:
-    return " ".join(draw.choices(WORDS, k=count))
+def words(count: int, rng: random.Random) -> str:
+    return " ".join(rng.choices(WORDS, k=count))
 
 
-def distinct_requests(count: int, draw: random.Random) -> list[inference_pb2.GenerateRequest]:
+def distinct_requests(count: int, rng: random.Random) -> list[inference_pb2.GenerateRequest]:
     requests = []
     for number in range(count):
-        prompt = draw.choice(("", "", PREAMBLE)) + words(draw.choice((1, 4, 9, 15, 30, 50)), draw)
-        sampling = {"max_tokens": draw.choice((1, 3, 8, 12, 20, 32)), "seed": number}
+        prompt = rng.choice(("", "", PREAMBLE)) + words(rng.choice((1, 4, 9, 15, 30, 50)), rng)
+        sampling = {"max_tokens": rng.choice((1, 3, 8, 12, 20, 32)), "seed": number}
         requests.append(
             inference_pb2.GenerateRequest(
-                prompt=prompt, priority=draw.randrange(2), sampling=sampling | _STYLES[number % len(_STYLES)]
+                prompt=prompt, priority=rng.randrange(2), sampling=sampling | _STYLES[number % len(_STYLES)]
             )
         )
     return requests
@@ -74,46 +60,46 @@ class Received:
 
 
 async def stream(
-    inference: inference_pb2_grpc.InferenceStub,
+    client: GrpcClient,
     request: inference_pb2.GenerateRequest,
     received: Received,
     hang_up_after: int | None = None,
 ) -> None:
     """Fills `received`, and hangs up after that many tokens if it is told to."""
-    call, tokens = inference.Generate(request), 0
+    tokens = 0
+
+    def record(reply: inference_pb2.GenerateReply) -> bool:
+        nonlocal tokens
+        choice = received.choices.setdefault(reply.index, inference_pb2.GenerateReply())
+        choice.text += reply.text
+        choice.token_ids.extend(reply.token_ids)
+        choice.logprobs.extend(reply.logprobs)
+        choice.finish_reason += reply.finish_reason
+        received.usage, received.route = reply.usage, reply.route
+        tokens += len(reply.token_ids)
+        received.cancelled = hang_up_after is not None and tokens >= hang_up_after
+        return not received.cancelled
+
     try:
-        with relay_errors():
-            async for reply in call:
-                choice = received.choices.setdefault(reply.index, inference_pb2.GenerateReply())
-                choice.text += reply.text
-                choice.token_ids.extend(reply.token_ids)
-                choice.logprobs.extend(reply.logprobs)
-                choice.finish_reason += reply.finish_reason
-                received.usage, received.route = reply.usage, reply.route
-                tokens += len(reply.token_ids)
-                if hang_up_after is not None and tokens >= hang_up_after:
-                    received.cancelled = True
-                    return
+        await client.stream(request, record)
     except RelayError as error:
         received.error = error
-    finally:
-        call.cancel()
 
 
-def first_difference(ours: Received, theirs: Received) -> tuple[int, int] | None:
+def first_difference(actual: Received, reference: Received) -> tuple[int, int] | None:
     """The choice and the place of the first token that differs."""
-    for index, choice in ours.choices.items():
-        for place, pair in enumerate(zip(choice.token_ids, theirs.choices[index].token_ids, strict=False)):
+    for index, choice in actual.choices.items():
+        for place, pair in enumerate(zip(choice.token_ids, reference.choices[index].token_ids, strict=False)):
             if pair[0] != pair[1]:
                 return index, place
     return None
 
 
-def agrees(ours: Received, theirs: Received) -> bool:
+def agrees(actual: Received, reference: Received) -> bool:
     """A cancelled stream need only be the start of the undisturbed one."""
-    for index, expected in theirs.choices.items():
-        choice = ours.choices.get(index, inference_pb2.GenerateReply())
-        if choice.finish_reason or not ours.cancelled:
+    for index, expected in reference.choices.items():
+        choice = actual.choices.get(index, inference_pb2.GenerateReply())
+        if choice.finish_reason or not actual.cancelled:
             whole = [
                 (each.text, each.token_ids, each.finish_reason, len(each.logprobs))
                 for each in (choice, expected)
@@ -121,31 +107,31 @@ def agrees(ours: Received, theirs: Received) -> bool:
             if whole[0] != whole[1]:
                 return False
         starts_alike = choice.token_ids[:] == expected.token_ids[: len(choice.token_ids)]
-        scores = zip(choice.logprobs, expected.logprobs, strict=False)
+        logprobs = zip(choice.logprobs, expected.logprobs, strict=False)
         if not (starts_alike and expected.text.startswith(choice.text)) or any(
-            abs(one.logprob - other.logprob) > _LOGPROB_TOLERANCE for one, other in scores
+            abs(one.logprob - other.logprob) > _LOGPROB_TOLERANCE for one, other in logprobs
         ):
             return False
-    counts = [(each.usage.prompt_tokens, each.usage.completion_tokens) for each in (ours, theirs)]
-    return ours.cancelled or counts[0] == counts[1]
+    counts = [(each.usage.prompt_tokens, each.usage.completion_tokens) for each in (actual, reference)]
+    return actual.cancelled or counts[0] == counts[1]
 
 
-async def parted_at_a_near_tie(
-    inference: inference_pb2_grpc.InferenceStub,
+async def diverged_at_near_tie(
+    client: GrpcClient,
     request: inference_pb2.GenerateRequest,
-    ours: Received,
-    theirs: Received,
+    actual: Received,
+    reference: Received,
 ) -> bool:
-    """It did if the smallest nudge, one way and then the other, decides between the two tokens."""
-    if not (difference := first_difference(ours, theirs)):
+    """They did if a tiny `logit_bias` for either of the two tokens makes the request sample that token."""
+    if not (difference := first_difference(actual, reference)):
         return False
     index, place = difference
-    for side in (ours, theirs):
+    for side in (actual, reference):
         wanted = side.choices[index].token_ids[: place + 1]
-        nudged, rerun = inference_pb2.GenerateRequest(), Received()
-        nudged.CopyFrom(request)
-        nudged.sampling.logit_bias[wanted[-1]] = NEAR_TIE * (request.sampling.temperature or 1)
-        await stream(inference, nudged, rerun)
+        biased, rerun = inference_pb2.GenerateRequest(), Received()
+        biased.CopyFrom(request)
+        biased.sampling.logit_bias[wanted[-1]] = NEAR_TIE * (request.sampling.temperature or 1)
+        await stream(client, biased, rerun)
         if rerun.error or rerun.choices[index].token_ids[: place + 1] != wanted:
             return False
     return True

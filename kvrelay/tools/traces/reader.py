@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import csv
+import functools
 import itertools
 import json
 import logging
 import math
 import re
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,7 +61,7 @@ def read_trace(path: Path, limit: int | None = None) -> list[TraceRequest]:
     return requests
 
 
-def _read(file: Iterator[str], limit: int | None) -> tuple[list[TraceRequest], list[int]]:
+def _read(file: Iterator[str], limit: int | None) -> tuple[list[TraceRequest], Sequence[int]]:
     # Joined files have a byte-order mark inside, and DOS ends a file with Ctrl-Z.
     lines = (line.strip("\ufeff\x1a\n") for line in file)
     head = list(itertools.islice(lines, _HEAD_LINES))
@@ -69,22 +71,32 @@ def _read(file: Iterator[str], limit: int | None) -> tuple[list[TraceRequest], l
         _csv_rows(head, lines) if start is None else _json_rows(itertools.chain(head[start:], lines), start)
     )
     _, prompt_name, output_name = _JSON_MEMBERS if is_json else _CSV_COLUMNS
-    times, bodies, empty_lines = TimeColumn(), [], []
+    # A trace can have millions of rows, so columns are kept as arrays, and equal numbers share one object.
+    times, prompts, outputs, empty_lines = TimeColumn(), array("i"), array("i"), array("q")
+    pieces: list[tuple[int, ...]] = []
     for line, time_name, (time, prompt_cell, output_cell), hashes in rows:
         prompt, output = _count(line, prompt_name, prompt_cell), _count(line, output_name, output_cell)
         if not prompt or not output:
             empty_lines.append(line)
             continue
         times.add(line, time_name, time)
-        bodies.append((prompt, output, _hash_ids(line, hashes, prompt), _TOKENS_A_HASH if is_json else 0))
-        if len(bodies) == limit:
+        prompts.append(prompt)
+        outputs.append(output)
+        pieces.append(_hash_ids(line, hashes, prompt))
+        if len(prompts) == limit:
             break
-    if not bodies:
+    if not prompts:
         raise TraceError(None, "it has no requests" + (", only rows of zero tokens." if empty_lines else "."))
-    seconds = times.seconds(is_json)
-    first = min(seconds)
-    requests = [TraceRequest(each - first, *body) for each, body in zip(seconds, bodies, strict=True)]
-    return sorted(requests, key=lambda request: request.arrival), empty_lines
+    seconds = array("d", times.seconds(is_json))
+    del times
+    shared = functools.cache(int)
+    first, piece_tokens = min(seconds), _TOKENS_A_HASH if is_json else 0
+    requests = [
+        TraceRequest(moment - first, shared(prompt), shared(output), ids, piece_tokens)
+        for moment, prompt, output, ids in zip(seconds, prompts, outputs, pieces, strict=True)
+    ]
+    requests.sort(key=lambda request: request.arrival)
+    return requests, empty_lines
 
 
 def _find(names: list[str], wanted: tuple[str, ...]) -> dict[str, int]:

@@ -7,6 +7,8 @@ import functools
 import itertools
 import re
 import statistics
+import sys
+from array import array
 from collections import Counter
 from datetime import datetime, timedelta, timezone
 
@@ -64,7 +66,7 @@ class TimeColumn:
 
     def __init__(self) -> None:
         self._name = ""
-        self._lines: list[int] = []
+        self._lines = array("q")
         self._cells: list[str] = []
 
     def add(self, line: int, name: str, cell: str) -> None:
@@ -75,13 +77,13 @@ class TimeColumn:
         self._cells.append(cell)
 
     def seconds(self, is_json: bool) -> list[float]:
-        # Most rows decide, so that a bad first row takes the blame itself.
+        # The majority decides, so that an error in the first row is reported for that row.
         kind = Counter(map(_kind, self._cells[:1000])).most_common(1)[0][0]
         if is_json or kind == "number":
             seconds = self._numbers("ms" if is_json else "s")
         else:
             seconds = self._clock_times() if kind == "clock" else self._dates()
-        self._refuse_strays(seconds)
+        self._refuse_outliers(seconds)
         return seconds
 
     def _error(self, row: int, message: str) -> TraceError:
@@ -156,7 +158,9 @@ class TimeColumn:
         return seconds
 
     def _dates(self) -> list[float]:
-        moments, yearless = [], []
+        seconds: list[float] = []
+        zones: list[str | None] = []  # None for no zone, "" for a known one, or else its name
+        yearless, months, has_offset = [], set(), False
         for row, cell in enumerate(self._with_iso_dates()):
             if (moment := _parse(cell)) is None:
                 raise self._error(row, _WRITE_IN_FULL)
@@ -168,17 +172,19 @@ class TimeColumn:
                     yearless.append(row)
                 elif lacked:
                     raise self._error(row, f"It has no {lacked[0]}. {_WRITE_IN_FULL}")
-            moments.append(moment)
+            seconds.append(moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
+            zones.append(moment.tzinfo and sys.intern((moment.tzname() or "").partition(_UNKNOWN_ZONE)[2]))
+            months.add(moment.month)
+            has_offset |= bool(moment.utcoffset())
         # Within one month, gaps do not depend on the year.
-        if yearless and (len(yearless) < len(moments) or len({each.month for each in moments}) > 1):
+        if yearless and (len(yearless) < len(seconds) or len(months) > 1):
             raise self._error(yearless[0], f"It has no year. {_WRITE_IN_FULL}")
-        zones = [each.tzinfo and (each.tzname() or "").partition(_UNKNOWN_ZONE)[2] for each in moments]
         # A row without a zone is taken as UTC, which is safe only beside other rows in UTC.
-        if len(set(zones)) > 1 and (any(zones) or any(each.utcoffset() for each in moments)):
+        if len(set(zones)) > 1 and (any(zones) or has_offset):
             fix = "Give every row an offset, as in 2023-11-16 18:15:46-08:00."
             rarest = zones.index(Counter(zones).most_common()[-1][0])
             raise self._error(rarest, f"Its time zone cannot be compared with the other rows'. {fix}")
-        return [each.replace(tzinfo=each.tzinfo or timezone.utc).timestamp() for each in moments]
+        return seconds
 
     def _with_iso_dates(self) -> list[str]:
         """The cells, with a date such as 16/11/23 written as 2023-11-16."""
@@ -212,20 +218,20 @@ class TimeColumn:
             for cell, text in zip(self._cells, found, strict=True)
         ]
 
-    def _refuse_strays(self, seconds: list[float]) -> None:
+    def _refuse_outliers(self, seconds: list[float]) -> None:
         if max(seconds) - min(seconds) <= _LONGEST_LULL_BEFORE_A_FEW:
             return
         order = sorted(range(len(seconds)), key=seconds.__getitem__)
         for place in range(1, len(order)):
             if (lull := seconds[order[place]] - seconds[order[place - 1]]) <= _LONGEST_LULL_BEFORE_A_FEW:
                 continue
-            strays, rest = sorted((order[:place], order[place:]), key=lambda rows: (len(rows), -min(rows)))
-            are_few = len(strays) * 20 < len(rest) and lull > 10 * (seconds[rest[-1]] - seconds[rest[0]])
+            outliers, rest = sorted((order[:place], order[place:]), key=lambda rows: (len(rows), -min(rows)))
+            are_few = len(outliers) * 20 < len(rest) and lull > 10 * (seconds[rest[-1]] - seconds[rest[0]])
             if lull > _LONGEST_LULL or are_few:
-                stray, usual = min(strays), rest[len(rest) // 2]
-                distance = f"{abs(seconds[stray] - seconds[usual]) / _DAY:,.0f} days"
+                outlier, usual = min(outliers), rest[len(rest) // 2]
+                distance = f"{abs(seconds[outlier] - seconds[usual]) / _DAY:,.0f} days"
                 fix = "Correct or remove the row, or name a number's unit, as in timestamp_us."
-                raise self._error(stray, f"That is {distance} from line {self._lines[usual]}. {fix}")
+                raise self._error(outlier, f"That is {distance} from line {self._lines[usual]}. {fix}")
 
 
 def _kind(cell: str) -> str:

@@ -24,16 +24,16 @@ def compare(tmp_path):
 
 
 def test_every_server_is_measured_whatever_became_of_the_last(compare, tmp_path, monkeypatch):
-    def contender(name, *arguments, package="aiohttp"):
+    def spec(name, *arguments, package="aiohttp"):
         return ServerSpec(name, "", Path(sys.executable), package, arguments)
 
-    lineup = [
-        contender("absent", package="no_such_package"),
-        contender("dying", "-c", "raise SystemExit(3)"),
-        contender("sound", STAND_IN, "--word", "a", "--stall", "0.2"),
-        contender("caching", STAND_IN, "--word", "b", "--stall", "0", "--cached-from", "60"),
+    known_specs = [
+        spec("absent", package="no_such_package"),
+        spec("dying", "-c", "raise SystemExit(3)"),
+        spec("sound", STAND_IN, "--word", "a", "--stall", "0.2"),
+        spec("caching", STAND_IN, "--word", "b", "--stall", "0", "--cached-from", "60"),
     ]
-    monkeypatch.setattr(ServerSpecs, "kvrelay", lambda _: lineup)
+    monkeypatch.setattr(ServerSpecs, "kvrelay", lambda _: known_specs)
     run = compare("--quick", "--repeats", "2")
     assert run.exit_code == 1 and "caching answers the check's prompt differently" in run.stdout
 

@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from kvrelay.tools.bench.coordinator.clients import Chunk
-from kvrelay.tools.bench.coordinator.delays import arrival_times, describe_delays
-from kvrelay.tools.loadgen.timing import BenchError
+from kvrelay.tools.bench.coordinator.suite import check_output, describe_delays
+from kvrelay.tools.loadgen.timing import BenchError, Output, Timing
 from tests.support.commands import kvrelay
 from tests.support.tiny_models import tiny_model
 
@@ -26,15 +25,14 @@ def test_the_suite_runs_at_a_tiny_size():
 
 
 def test_each_token_of_a_merged_chunk_is_late_by_its_own_wait():
-    arrived = arrival_times([Chunk(0.01, [5], "a"), Chunk(2.01, [6, 7], "bc")], ([5, 6, 7], "abc"))
-    found = describe_delays({1: arrived}, {1: [0.0, 1.0, 2.0]}, rate=1)
+    found = describe_delays({1: [0.01, 2.01, 2.01]}, {1: [0.0, 1.0, 2.0]}, rate=1)
     assert (found["median_ms"], found["max_ms"]) == pytest.approx((10, 1010))
 
 
 def test_a_lost_token_wrong_text_or_a_slow_node_voids_the_run():
-    with pytest.raises(BenchError, match="not the 2 drawn"):
-        arrival_times([Chunk(0, [5], "ab")], ([5, 6], "ab"))
+    with pytest.raises(BenchError, match="not the 2 sampled"):
+        check_output(Timing(0, [1], output=Output("ab", [5])), Output("ab", [5, 6]))
     with pytest.raises(BenchError, match="text is not"):
-        arrival_times([Chunk(0, [5, 6], "a")], ([5, 6], "ab"))
+        check_output(Timing(0, [1, 1], output=Output("a", [5, 6])), Output("ab", [5, 6]))
     with pytest.raises(BenchError, match="offered 1 tokens/s of 2"):
         describe_delays({1: [0.1, 1.1, 2.1]}, {1: [0.0, 1.0, 2.0]}, rate=2)

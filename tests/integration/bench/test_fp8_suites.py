@@ -62,19 +62,19 @@ async def test_speed_is_measured_with_and_without_fp8(monkeypatch):
     started = []
 
     @contextlib.asynccontextmanager
-    async def in_process(stage):
+    async def in_process(harness):
         async with contextlib.AsyncExitStack() as stack:
-            lab, own = Lab(stack), stage.settings.model_dump(include={"quantization", "kv_cache_dtype"})
+            lab, own = Lab(stack), harness.settings.model_dump(include={"quantization", "kv_cache_dtype"})
             await lab.start_coordinator()
-            for role in ["prompt"] * stage.settings.prompt_nodes + ["decode"]:
+            for role in ["prompt"] * harness.settings.prompt_nodes + ["decode"]:
                 started.append((await lab.node(role, max_num_batched_tokens=256, **own)).info.layout.dtype)
             async with connect_grpc(lab.coordinator.grpc_address) as client:
                 yield client, SimpleNamespace(), 0.0
 
     monkeypatch.setattr(Harness, "cluster", in_process)
     sizes = engine.Sizes(8, 8, 2, 90, 32, 1, 2, 0, 0, 0, 1, (2,), (32,))
-    stage = Harness(read_settings(quantization="fp8"), lambda *_: None, lambda: None)
-    figures = [figure async for figure in fp8.figures(stage, sizes)]
+    harness = Harness(read_settings(quantization="fp8"), lambda *_: None, lambda: None)
+    figures = [figure async for figure in fp8.figures(harness, sizes)]
     assert started == ["float32"] * 3 + ["float8_e4m3fn"] * 3
     assert [figure.name for figure in figures] == ["fp8_decode_alone", "fp8_decode_batch", "fp8_prefill"]
     assert all(each.details["times_as_fast"] == each.value / each.details["without_fp8"] for each in figures)

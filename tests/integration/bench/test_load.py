@@ -6,14 +6,12 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay.tools.bench.load import LoadBench, LoadPlan, likely_fix
-from kvrelay.tools.bench.prompts import Prompts
+from kvrelay.tools.bench.load import LoadPlan, LoadSuites, likely_fix
 from kvrelay.tools.loadgen.goodput import GoodputSearch
-from kvrelay.tools.loadgen.http_client import Outcome, connect_http
-from kvrelay.tools.loadgen.summary import Summary, Targets
-from kvrelay.tools.loadgen.timing import BenchError
-from kvrelay.tools.loadgen.trial import Trial, Wording
-from kvrelay.tools.loadgen.workload import Workload
+from kvrelay.tools.loadgen.http_client import BodyOptions, connect_http
+from kvrelay.tools.loadgen.summary import Summary, Targets, Trial
+from kvrelay.tools.loadgen.timing import BenchError, Timing
+from kvrelay.tools.loadgen.workload import Prompts, Workload
 from kvrelay.tools.traces import TraceRequest
 from kvrelay_common.client_access import ClientAccess
 from kvrelay_proto.errors import RelayError
@@ -73,9 +71,9 @@ async def peer():
     async def load(suite="load", model="other", text=False, members=None, **changes):
         habits.update(changes)
         workload = Workload.of_fixed_lengths(6, 40, 5, 0, 1).at_rate(500)
-        plan = LoadPlan(workload, "six", LOOSE, Wording(1000, text, members or {"top_k": 3}))
+        plan = LoadPlan(workload, "six", LOOSE, BodyOptions(1000, text, members or {"top_k": 3}))
         async with connect_http(f"127.0.0.1:{runner.addresses[0][1]}", model, ClientAccess()) as server:
-            bench = LoadBench(server, plan, lambda *_: None, lambda: None)
+            bench = LoadSuites(server, plan, lambda *_: None)
             return [figure async for figure in bench.figures([suite])][0], bodies[1:]  # noqa: RUF015
 
     yield load
@@ -120,7 +118,7 @@ async def test_a_peer_needs_neither_ignore_eos_nor_usage(peer):
 
 async def test_an_empty_chunk_after_the_end_is_not_a_token(peer, monkeypatch):
     chunks = []
-    monkeypatch.setattr(Targets, "met_by", lambda _, outcome: chunks.append(len(outcome.arrivals)) or True)
+    monkeypatch.setattr(Targets, "met_by", lambda _, timing: chunks.append(len(timing.arrivals)) or True)
     await peer(last_choices=[{"text": "", "finish_reason": None}])
     assert chunks[1:] == [5] * 6
 
@@ -153,14 +151,14 @@ def test_the_search_ends_just_below_the_capacity(capacity, first):
 
 
 def test_a_summary_of_known_timings():
-    outcomes = [Outcome(sent, [sent + 0.5, sent + 0.6, sent + 1], 10, 3) for sent in (0, 1, 2)]
-    outcomes += [Outcome(3, [5], 10, 1), Outcome(5, error="lost")]
-    summary = Summary(Trial(Workload([], concurrency=1), outcomes), Targets(600, 251))
+    timings = [Timing(sent, [sent + 0.5, sent + 0.6, sent + 1], 10, 3) for sent in (0, 1, 2)]
+    timings += [Timing(3, [5], 10, 1), Timing(5, error="lost")]
+    summary = Summary(Trial(Workload([], concurrency=1), timings), Targets(600, 251))
     details = summary.details()
     assert (summary.output_rate, details["prompt_tokens_per_s"], details["share_on_target"]) == (2, 8, 0.6)
     assert details["first_token_ms"]["p50"] == 500 and details["inter_token_ms"]["p50"] == pytest.approx(250)
     assert details["steady_tokens_per_s"] == 3
-    assert not Targets(600, 249).met_by(outcomes[0])
+    assert not Targets(600, 249).met_by(timings[0])
 
 
 def test_prompts_share_their_pieces_and_nothing_else():

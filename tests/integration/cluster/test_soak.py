@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from kvrelay.tools.loadgen.grpc_client import connect_grpc
 from kvrelay.tools.soak import workload
 from kvrelay.tools.soak.counters import Counters
 from kvrelay.tools.soak.fleet import NODE_FAULTS
@@ -20,11 +21,11 @@ FAILURES = (
 def test_a_short_soak_with_every_kind_of_fault_passes():
     run = kvrelay("soak", "--tiny", "--device", "cpu", "--requests", 400, "--faults", 10, "--json")
     assert run.returncode == 0, run.stdout + run.stderr
-    tally = json.loads(run.stdout)
-    assert tally["faults"] == dict.fromkeys(NODE_FAULTS + LOAD_FAULTS, 1)
-    assert tally["finished"] + tally["cancelled"] == 400 and tally["cancelled"] > 0
-    assert {failure: tally[failure] for failure in FAILURES} == dict.fromkeys(FAILURES, 0)
-    effects = tally["effects"]
+    counters = json.loads(run.stdout)
+    assert counters["faults"] == dict.fromkeys(NODE_FAULTS + LOAD_FAULTS, 1)
+    assert counters["finished"] + counters["cancelled"] == 400 and counters["cancelled"] > 0
+    assert {failure: counters[failure] for failure in FAILURES} == dict.fromkeys(FAILURES, 0)
+    effects = counters["effects"]
     assert all(effects[f"calls_{way}"] for way in LOSSES)
     assert effects["burst_answered"] >= 3072 and effects["burst_refused"] and effects["abandoned"] >= 2048
     assert (effects["overflows_failed_alone"], effects["slow_grammars_ended"]) == (4, 1)
@@ -38,23 +39,24 @@ def test_the_tiny_model_cannot_be_combined_with_another():
 
 @pytest.mark.parametrize("failure", FAILURES)
 def test_any_one_failure_fails_the_soak(failure):
-    tally = Counters()
-    assert tally.passed
-    tally.fail(failure, "why")
-    assert not tally.passed and tally.complaints == [f"{failure}: why"]
+    counters = Counters()
+    assert counters.passed
+    counters.fail(failure, "why")
+    assert not counters.passed and counters.complaints == [f"{failure}: why"]
 
 
 async def test_the_soak_notices_a_changed_lost_or_repeated_token(lab):
     await lab.pair()
+    client = await lab._stack.enter_async_context(connect_grpc(lab.coordinator.grpc_address))
     request, right = (
         inference_pb2.GenerateRequest(prompt="the", sampling={"max_tokens": 8, "seed": 1}),
         workload.Received(),
     )
-    await workload.stream(lab.inference, request, right)
+    await workload.stream(client, request, right)
     assert workload.agrees(right, right)
     tokens = list(right.choices[0].token_ids)
     for damaged in ([*tokens[:3], 77, *tokens[4:]], tokens[:-1], [tokens[0], *tokens]):
         wrong = copy.deepcopy(right)
         wrong.choices[0].token_ids[:] = damaged
         assert not workload.agrees(wrong, right)
-        assert not await workload.parted_at_a_near_tie(lab.inference, request, wrong, right)
+        assert not await workload.diverged_at_near_tie(client, request, wrong, right)

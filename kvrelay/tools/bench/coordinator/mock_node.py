@@ -1,6 +1,6 @@
 """A node process with the real scheduler and services, and a runner that computes nothing.
 
-A request's seed names its stream. When it is told to stop, the node reports when it drew each token.
+A request's seed names its stream. When it is told to stop, the node reports when it sampled each token.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class MockRunner:
     def __init__(self, script: list[int], vocab_size: int, streams: int, length: int, rate: float) -> None:
         self.layout = KvLayout(
             version=LAYOUT_VERSION,
-            model_fingerprint="free",
+            model_fingerprint="mock",
             layers=1,
             kv_heads=1,
             head_dim=2,
@@ -63,7 +63,7 @@ class MockRunner:
         self.max_num_batched_tokens = streams * length
         self.num_blocks = self.array_blocks = streams * (length // _BLOCK_SIZE + 2)
         self.region = allocate_region(self.num_blocks * block_bytes(self.layout), torch.device("cpu"))
-        self.drawn_at: dict[int, list[float]] = defaultdict(list)  # by stream
+        self.sampled_at: dict[int, list[float]] = defaultdict(list)  # by stream
         self._script = script
         self._interval = 1 / rate
         self._due = 0.0
@@ -79,11 +79,11 @@ class MockRunner:
             is_decoding |= position > 1
             streams.append(stream)
             tokens.append(token_at(self._script, stream, position))
-        if is_decoding:  # the short answers that time a first token do not wait
+        if is_decoding:  # the short requests that time a first token do not wait
             self._keep_pace()
-        now = time.monotonic()
+        now = time.perf_counter()
         for stream in streams:
-            self.drawn_at[stream].append(now)
+            self.sampled_at[stream].append(now)
         return _Finished(ModelRunnerOutput(tokens))
 
     def memory_use(self) -> MemoryUse:
@@ -91,7 +91,7 @@ class MockRunner:
 
     def _keep_pace(self) -> None:
         """A late step is made up for by the next, but a pause is not followed by a burst."""
-        now = time.monotonic()
+        now = time.perf_counter()
         self._due = max(self._due + self._interval, now - self._interval)
         time.sleep(max(0.0, self._due - now))
 
@@ -105,13 +105,13 @@ async def _serve(parent: Parent, orders: dict[str, Any]) -> None:
         settle_in()
         parent.report(address=join_address(hosted.node.info.host, hosted.node.info.port))
         await stopped.wait()
-        parent.report(drawn_at=runner.drawn_at)
+        parent.report(sampled_at=runner.sampled_at)
         os._exit(0)  # an orderly stop would have gRPC log a farewell in every peer
 
 
 def main() -> None:
     parent = Parent()
-    configure_logging("free node", "error")
+    configure_logging("mock node", "error")
     run_until_signal(_serve(parent, parent.orders), lambda error: parent.report(error=error))
 
 

@@ -1,4 +1,4 @@
-"""What the free node says: real text in several scripts, so that some tokens end inside a character."""
+"""What the mock node generates: text in several alphabets, so that some tokens end inside a character."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokenizers import Tokenizer
+
+from kvrelay.tools.loadgen.timing import Output
 
 _TEXT = (
     'The relay hands each prompt to one pool and its answer to another. "Why?" asked the operator.\n'
@@ -21,13 +23,13 @@ def token_at(script: Sequence[int], stream: int, position: int) -> int:
 
 
 class Script:
-    """It uses the tokenizer directly, and so checks the coordinator's own way of making text."""
+    """It uses the tokenizer directly, and so is a check on the coordinator's detokenizer."""
 
     def __init__(self, folder: Path) -> None:
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.token_ids: list[int] = self._tokenizer.encode(_TEXT, add_special_tokens=False).ids
         self.vocab_size: int = self._tokenizer.get_vocab_size()
 
-    def answer(self, stream: int, length: int) -> tuple[list[int], str]:
+    def output(self, stream: int, length: int) -> Output:
         token_ids = [token_at(self.token_ids, stream, position) for position in range(length)]
-        return token_ids, self._tokenizer.decode(token_ids)
+        return Output(self._tokenizer.decode(token_ids), token_ids)

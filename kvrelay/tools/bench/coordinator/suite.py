@@ -4,44 +4,45 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import gc
+import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 from kvrelay.launch.child import Child, Report
-from kvrelay.launch.embedded import EmbeddedCluster
-from kvrelay.tools.bench.coordinator.clients import Front, GrpcFront, HttpFront, Received
-from kvrelay.tools.bench.coordinator.delays import arrival_times, describe_delays
-from kvrelay.tools.bench.coordinator.lean_grpc import connect_lean
 from kvrelay.tools.bench.coordinator.script import Script
 from kvrelay.tools.bench.figures import Figure
-from kvrelay.tools.loadgen.grpc_client import connect_grpc
-from kvrelay.tools.loadgen.timing import BenchError
+from kvrelay.tools.harness import Harness, RunningCluster
+from kvrelay.tools.loadgen.processes import ClientProcesses, Endpoint, JsonRequest, Send
+from kvrelay.tools.loadgen.timing import BenchError, Output, Timing
 from kvrelay.tools.node_driver import NodeDriver, attach_to
-from kvrelay_common.model_files import resolve_model
-from kvrelay_common.rpc import open_channel
-from kvrelay_common.settings.cluster import ClusterSettings, read_settings
+from kvrelay_common.settings.cluster import read_settings
+from node_runtime.hardware.host_limits import usable_cores
 
-_FRONT_NAMES = {
+_PROTOCOLS = {
     "http": "HTTP completions",
     "chat": "HTTP chat",
-    "grpc": "gRPC",
-    "grpc_aio": "gRPC, to Python's own client",
+    "grpc": "gRPC, to several client processes",
+    "grpc_aio": "gRPC, to one client process",
 }
-# The direct call goes through grpc.aio, so the lean gRPC client would flatter the coordinator.
-_FIRST_TOKEN_FRONTS = ("http", "chat", "grpc_aio")
+_HTTP_PATHS = {"http": "/v1/completions", "chat": "/v1/chat/completions"}
+_FIRST_TOKEN_PROTOCOLS = ("http", "chat", "grpc_aio")
+_PROMPT = "Explain, in a few sentences and for a reader who is new to it, how a relay race is run and won."
+# Of the rate that was asked for. A node that falls further behind has made the coordinator's job easier.
+_LEAST_SHARE_OFFERED = 0.97
 _PROMPT_ROOM = 512
 _DIRECT_PROMPT_TOKENS = 24
 _IDLE_SECONDS = 0.005
 _SAMPLE_SECONDS = 0.2
 _JOIN_SECONDS = 60.0
+_MOST_CLIENT_PROCESSES = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,35 +65,23 @@ class Load:
         return max(3, min(200, round(20 * self.seconds)))
 
 
-async def run(settings: ClusterSettings, load: Load, announce: Callable[[str], None]) -> list[Figure]:
-    """Of `settings`, only the model counts, and only its tokenizer is read."""
-    given = settings.model_dump(include={"model", "revision", "load_format"}, exclude_unset=True)
-    folder = resolve_model(
-        settings.model, revision=settings.revision, load_format=settings.load_format, weights=False
-    )
-    announce("starting a coordinator")
+async def run(harness: Harness, load: Load) -> list[Figure]:
+    """Of the settings, only the model counts, and only its tokenizer is read."""
+    given = harness.settings.model_dump(include={"model", "revision", "load_format"}, exclude_unset=True)
+    # With no prompt node yet, "always" leaves each prompt to the decode node.
+    harness = replace(harness, settings=read_settings(**given, split="always", log_level="error"))
     async with contextlib.AsyncExitStack() as stack:
-        # With no prompt node yet, "always" leaves each prompt to the decode node.
-        alone = read_settings(**given, split="always", log_level="error")
-        cluster = stack.enter_context(EmbeddedCluster(alone, nodes=False))
-        channel = await stack.enter_async_context(open_channel(cluster.grpc_address))
-        fronts: dict[str, Front] = {
-            "http": HttpFront(cluster.url, chat=False),
-            "chat": HttpFront(cluster.url, chat=True),
-            "grpc": await stack.enter_async_context(connect_lean(cluster.grpc_address)),
-            "grpc_aio": GrpcFront(channel),
-        }
-        bench = _Bench(cluster, folder, load, fronts)
+        running = await stack.enter_async_context(harness.cluster(nodes=False))
+        bench = _Bench(running, harness.model_folder(), load)
         node = await bench.start_node("decode", stack)
-        async with attach_to(node.address) as driver:
-            announce("timing first tokens")
-            first_tokens = await bench.first_tokens(driver, "first_token", "first token")
+        harness.announce("timing first tokens")
+        first_tokens = await bench.first_tokens(node, "first_token", "first token")
 
         resting = bench.coordinator.memory_info().rss
         loads = {}
-        for name, description in _FRONT_NAMES.items():
-            announce(f"streaming over {description}")
-            loads[name] = await bench.stream_all(bench.fronts[name])
+        for protocol, description in _PROTOCOLS.items():
+            harness.announce(f"streaming over {description}")
+            loads[protocol] = await bench.stream_all(protocol)
         memory = Figure(
             "coordinator_memory_growth",
             "Growth of the coordinator's memory under those loads",
@@ -102,22 +91,68 @@ async def run(settings: ClusterSettings, load: Load, announce: Callable[[str], N
         )
 
         await bench.start_node("prompt", stack)
-        async with attach_to(node.address) as driver:
-            announce("timing first tokens through a prompt node")
-            first_tokens += await bench.first_tokens(driver, "split_first_token", "first token when split")
-        drawn_at = node.finish()
+        harness.announce("timing first tokens through a prompt node")
+        first_tokens += await bench.first_tokens(node, "split_first_token", "first token when split")
+        sampled_at = node.finish()
 
     delays = []
-    for name, (arrived_at, details) in loads.items():
-        details = describe_delays(arrived_at, drawn_at, load.rate) | details
-        description = f"p99 delay from node to client over {_FRONT_NAMES[name]}"
-        delays.append(
-            Figure(f"coordinator_delay_{name}", description, details.pop("p99_ms"), "ms", None, details)
+    for protocol, (arrived_at, details) in loads.items():
+        details = describe_delays(arrived_at, sampled_at, load.rate) | details
+        name, description = (
+            f"coordinator_delay_{protocol}",
+            f"p99 delay from node to client over {_PROTOCOLS[protocol]}",
         )
+        delays.append(Figure(name, description, details.pop("p99_ms"), "ms", None, details))
     return [*delays, *first_tokens, memory]
 
 
-class _FreeNode:
+def check_output(timing: Timing, expected: Output) -> None:
+    if timing.error:
+        raise BenchError(f"a stream failed: {timing.error}")
+    assert timing.output
+    if timing.output.token_ids != expected.token_ids or len(timing.arrivals) != len(expected.token_ids):
+        raise BenchError(
+            f"a stream got {len(timing.arrivals)} tokens that are not the {len(expected.token_ids)} sampled."
+        )
+    # Tokenizers differ on whether a text keeps its first space.
+    if timing.output.text.lstrip(" ") != expected.text.lstrip(" "):
+        raise BenchError(f"a stream's text is not that of its tokens: {timing.output.text[:80]!r}")
+
+
+def describe_delays(
+    arrived_at: Mapping[int, Sequence[float]], sampled_at: Mapping[int, Sequence[float]], rate: float
+) -> dict[str, Any]:
+    """The time from each token's sampling to its arrival, at the start and the end of the load too.
+
+    Both mappings are by stream.
+    """
+    if any(len(sampled_at[stream]) != len(times) for stream, times in arrived_at.items()):
+        raise BenchError("the node sampled some tokens twice, so their delays are unknown.")
+    arrived = np.array(list(arrived_at.values()))
+    sampled = np.array([sampled_at[stream] for stream in arrived_at])
+    all_live_from, all_live_until = sampled[:, 0].max(), sampled[:, -1].min()
+    seconds = all_live_until - all_live_from
+    if seconds <= 0:
+        raise BenchError("the first stream ended before the last one began. Raise --seconds.")
+    offered = ((sampled > all_live_from) & (sampled <= all_live_until)).sum() / seconds
+    if offered < _LEAST_SHARE_OFFERED * rate * len(sampled):
+        raise BenchError(
+            f"the node offered {offered:,.0f} tokens/s of {rate * len(sampled):,.0f}. "
+            "Free the machine, or lower --streams or --stream-rate."
+        )
+    delays = (arrived - sampled) * 1000
+    return {
+        "p99_ms": float(np.percentile(delays, 99)),
+        "median_ms": float(np.median(delays)),
+        "max_ms": float(delays.max()),
+        "streams": len(sampled),
+        "tokens": int(delays.size),
+        "offered_tokens_per_s": float(offered),
+        "seconds_with_all_streams": float(seconds),
+    }
+
+
+class _MockNode:
     def __init__(self, orders: dict[str, Any], stack: contextlib.AsyncExitStack) -> None:
         self._child = Child("kvrelay.tools.bench.coordinator.mock_node", orders)
         stack.callback(self._child.stop)
@@ -125,9 +160,9 @@ class _FreeNode:
         self.address: str = self._next_report()["address"]
 
     def finish(self) -> dict[int, list[float]]:
-        """Stops the node, and returns when it drew each token, by stream."""
+        """Stops the node, and returns when it sampled each token, by stream."""
         self._child.ask_to_stop()
-        return {int(stream): times for stream, times in self._next_report()["drawn_at"].items()}
+        return {int(stream): times for stream, times in self._next_report()["sampled_at"].items()}
 
     def _next_report(self) -> Report:
         report = next(self._reports)
@@ -137,73 +172,86 @@ class _FreeNode:
 
 
 class _Bench:
-    def __init__(self, cluster: EmbeddedCluster, folder: Path, load: Load, fronts: dict[str, Front]) -> None:
-        self.fronts = fronts
-        self.coordinator = psutil.Process(cluster.pid)
+    def __init__(self, running: RunningCluster, folder: Path, load: Load) -> None:
+        self._client, self._cluster, _ = running
+        self.coordinator = psutil.Process(self._cluster.pid)
         self.peak_memory = 0
-        self._cluster = cluster
         self._folder = folder
         self._load = load
         self._script = Script(folder)
         self._streams = itertools.count(1)
 
-    async def start_node(self, role: str, stack: contextlib.AsyncExitStack) -> _FreeNode:
+    async def start_node(self, role: str, stack: contextlib.AsyncExitStack) -> _MockNode:
         load, script, address = self._load, self._script, self._cluster.grpc_address
         runner = {"script": script.token_ids, "vocab_size": script.vocab_size, "rate": load.rate}
         runner |= {"streams": load.streams, "length": _PROMPT_ROOM + load.length}
-        node = _FreeNode(
+        node = _MockNode(
             {"folder": str(self._folder), "role": role, "coordinator": address, "runner": runner}, stack
         )
         deadline = time.monotonic() + _JOIN_SECONDS
-        async with connect_grpc(address) as client:
-            while not any((each.role, each.state) == (role, "ready") for each in await client.nodes()):
-                if time.monotonic() > deadline:
-                    raise BenchError(f"the benchmark's {role} node did not join.")
-                await asyncio.sleep(0.05)
+        while not any((each.role, each.state) == (role, "ready") for each in await self._client.idle_nodes()):
+            if time.monotonic() > deadline:
+                raise BenchError(f"the benchmark's {role} node did not join.")
+            await asyncio.sleep(0.05)
         return node
 
-    async def first_tokens(self, driver: NodeDriver, name: str, what: str) -> list[Figure]:
-        """What each front adds to asking a node directly. They take turns, to share any busy spell."""
-        seconds: dict[str, list[float]] = {front: [] for front in ("direct", *_FIRST_TOKEN_FRONTS)}
-        for _ in range(self._load.first_token_rounds):
-            for front, times in seconds.items():
-                await asyncio.sleep(_IDLE_SECONDS)
-                times.append(await (self._ask_node(driver) if front == "direct" else self._ask_front(front)))
-        medians = {front: statistics.median(times) * 1000 for front, times in seconds.items()}
+    async def first_tokens(self, node: _MockNode, name: str, what: str) -> list[Figure]:
+        """What each protocol adds to calling the node directly. They take turns, so that noise hits all."""
+        seconds: dict[str, list[float]] = {path: [] for path in ("direct", *_FIRST_TOKEN_PROTOCOLS)}
+        async with contextlib.AsyncExitStack() as stack:
+            driver = await stack.enter_async_context(attach_to(node.address))
+            timers = {"direct": functools.partial(self._time_node, driver)}
+            for protocol in _FIRST_TOKEN_PROTOCOLS:
+                send = await stack.enter_async_context(self._endpoint(protocol).connect())
+                timers[protocol] = functools.partial(self._time_coordinator, protocol, send)
+            for _ in range(self._load.first_token_rounds):
+                for path, times in seconds.items():
+                    await asyncio.sleep(_IDLE_SECONDS)
+                    times.append(await timers[path]())
+        medians = {path: statistics.median(times) * 1000 for path, times in seconds.items()}
         return [
             Figure(
-                f"coordinator_{name}_{front}",
-                f"Added to the median {what}, over {_FRONT_NAMES[front]}",
-                medians[front] - medians["direct"],
+                f"coordinator_{name}_{protocol}",
+                f"Added to the median {what}, over {_PROTOCOLS[protocol]}",
+                medians[protocol] - medians["direct"],
                 "ms",
                 details={
-                    "through_coordinator_ms": medians[front],
+                    "through_coordinator_ms": medians[protocol],
                     "from_node_directly_ms": medians["direct"],
                 },
             )
-            for front in _FIRST_TOKEN_FRONTS
+            for protocol in _FIRST_TOKEN_PROTOCOLS
         ]
 
-    async def stream_all(self, front: Front) -> tuple[dict[int, list[float]], dict[str, float]]:
-        """When each token came, by stream, and what the load cost."""
+    async def stream_all(self, protocol: str) -> tuple[dict[int, list[float]], dict[str, float]]:
+        """When each token arrived, by stream, and what the load cost."""
         load = self._load
         streams = [next(self._streams) for _ in range(load.streams)]
-
-        async def receive(place: int) -> Received:
-            await asyncio.sleep(load.ramp_seconds * place / load.streams)
-            return await front.receive(streams[place], load.length)
-
-        with self._watching() as costs:
-            received = await asyncio.gather(*map(receive, range(load.streams)))
-        arrived_at = {
-            stream: arrival_times(front.chunks(each.arrivals), self._script.answer(stream, load.length))
-            for stream, each in zip(streams, received, strict=True)
+        schedule = [
+            (load.ramp_seconds * place / load.streams, _request(protocol, stream, load.length))
+            for place, stream in enumerate(streams)
+        ]
+        async with ClientProcesses.start(
+            self._endpoint(protocol), schedule, _process_count(protocol)
+        ) as clients:
+            with self._watching(clients.pids) as costs:
+                await clients.run()
+            timings = dict(zip(streams, await clients.timings(), strict=True))
+        for stream, timing in timings.items():
+            check_output(timing, self._script.output(stream, load.length))
+        chunks = sum(len(set(timing.arrivals)) for timing in timings.values())
+        details = {
+            "tokens_per_chunk": load.streams * load.length / chunks,
+            "client_processes": len(clients.pids),
         }
-        chunks = sum(len(set(times)) for times in arrived_at.values())
-        return arrived_at, {"tokens_per_chunk": load.streams * load.length / chunks, **costs}
+        return {stream: timing.arrivals for stream, timing in timings.items()}, details | costs
 
-    async def _ask_node(self, driver: NodeDriver) -> float:
-        stream, began = next(self._streams), time.monotonic()
+    def _endpoint(self, protocol: str) -> Endpoint:
+        path = _HTTP_PATHS.get(protocol)
+        return Endpoint(self._cluster.url if path else self._cluster.grpc_address, path)
+
+    async def _time_node(self, driver: NodeDriver) -> float:
+        stream, began = next(self._streams), time.perf_counter()
         token = asyncio.ensure_future(driver.next_token(stream))
         call = asyncio.ensure_future(
             driver.call(
@@ -215,21 +263,19 @@ class _Bench:
         )
         call.add_done_callback(lambda _: call.exception() and token.cancel())
         await asyncio.wait([token])
-        seconds = time.monotonic() - began
+        seconds = time.perf_counter() - began
         await call
         return seconds
 
-    async def _ask_front(self, name: str) -> float:
+    async def _time_coordinator(self, protocol: str, send: Send) -> float:
+        stream = next(self._streams)
         # Two tokens, because a request for one is never handed over.
-        front, stream = self.fronts[name], next(self._streams)
-        received = await front.receive(stream, 2)
-        return (
-            arrival_times(front.chunks(received.arrivals), self._script.answer(stream, 2))[0]
-            - received.sent_at
-        )
+        timing = await send(_request(protocol, stream, 2))
+        check_output(timing, self._script.output(stream, 2))
+        return timing.first_token_seconds
 
     @contextlib.contextmanager
-    def _watching(self) -> Iterator[dict[str, float]]:
+    def _watching(self, client_pids: list[int]) -> Iterator[dict[str, float]]:
         """Samples the coordinator's memory, and gives the cores that were busy meanwhile."""
 
         async def sample() -> None:
@@ -238,23 +284,39 @@ class _Bench:
                 await asyncio.sleep(_SAMPLE_SECONDS)
 
         def cpu_seconds() -> dict[str, float]:
-            client, machine = psutil.Process(), psutil.cpu_times()
-            spent = {each.pid: sum(each.cpu_times()[:2]) for each in (client, *client.children())}
-            everything = machine.user + machine.nice + machine.system
+            own, machine = psutil.Process(), psutil.cpu_times()
+            spent = {each.pid: sum(each.cpu_times()[:2]) for each in (own, *own.children())}
+            clients = sum(spent[pid] for pid in (own.pid, *client_pids))
             return {
                 "coordinator_cores": spent[self.coordinator.pid],
-                "client_cores": spent[client.pid],
-                "node_cores": sum(spent.values()) - spent[self.coordinator.pid] - spent[client.pid],
-                "other_programs_cores": everything - sum(spent.values()),
+                "client_cores": clients,
+                "node_cores": sum(spent.values()) - spent[self.coordinator.pid] - clients,
+                "other_programs_cores": machine.user + machine.nice + machine.system - sum(spent.values()),
             }
 
         costs: dict[str, float] = {}
         sampler, before, began = asyncio.create_task(sample()), cpu_seconds(), time.monotonic()
-        gc.disable()  # a pause of the client's would count as the coordinator's
         try:
             yield costs
         finally:
-            gc.enable()
             sampler.cancel()
         elapsed = time.monotonic() - began
         costs.update({name: max(0.0, (now - before[name]) / elapsed) for name, now in cpu_seconds().items()})
+
+
+def _request(protocol: str, stream: int, length: int) -> JsonRequest:
+    """The seed tells the mock node which stream this is."""
+    sampling = {"max_tokens": length, "seed": stream, "ignore_eos": True}
+    if protocol not in _HTTP_PATHS:
+        return {"prompt": _PROMPT, "sampling": sampling}
+    prompt = (
+        {"messages": [{"role": "user", "content": _PROMPT}]} if protocol == "chat" else {"prompt": _PROMPT}
+    )
+    return {**prompt, **sampling, "return_token_ids": True, "stream": True}
+
+
+def _process_count(protocol: str) -> int:
+    """Clients get a quarter of the cores. Under the full load, one grpc.aio client takes half a core."""
+    if protocol == "grpc_aio":
+        return 1
+    return min(max(usable_cores() // 4, 2 if protocol == "grpc" else 1), _MOST_CLIENT_PROCESSES)

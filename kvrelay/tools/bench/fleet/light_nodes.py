@@ -56,17 +56,17 @@ class _LightNode:
 
     async def attach(self, request: object, send: Callable[[node_pb2.NodeEvent], Awaitable[None]]) -> None:
         await send(node_pb2.NodeEvent(load=self._load, cached_keys=self._keys, costs=_COSTS))
-        outbox = EventQueue()
+        events = EventQueue()
 
         async def beat() -> None:
             while True:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
-                outbox.add_load(self._load)
+                events.add_load(self._load)
 
         beating = asyncio.create_task(beat())
         try:
             for number in itertools.count():
-                event = await outbox.take()
+                event = await events.take()
                 assert event
                 event.load.steps = number  # which lets the benchmark count them
                 await send(event)

@@ -7,7 +7,6 @@ import contextlib
 import random
 import statistics
 import time
-from collections.abc import Callable
 
 from coordinator.cluster.node_client import NodeClient
 from coordinator.dispatch.dispatcher import Dispatcher
@@ -17,8 +16,8 @@ from kvrelay.launch.child import Child
 from kvrelay.launch.process import make_room_for_connections
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.bench.fleet.light_nodes import BLOCK_SIZE
+from kvrelay.tools.harness import Harness
 from kvrelay.tools.loadgen.timing import BenchError
-from kvrelay_common.model_files import resolve_model
 from kvrelay_common.settings.cluster import ClusterSettings
 
 _PROMPT_TOKENS = 4096
@@ -27,12 +26,8 @@ _DECISIONS = 2000
 _JOIN_SECONDS = 60.0
 
 
-async def run(
-    settings: ClusterSettings, count: int, seconds: float, announce: Callable[[str], None]
-) -> list[Figure]:
-    folder = resolve_model(
-        settings.model, revision=settings.revision, load_format=settings.load_format, weights=False
-    )
+async def run(harness: Harness, count: int, seconds: float) -> list[Figure]:
+    settings, announce, folder = harness.settings, harness.announce, harness.model_folder()
     keys = [random.getrandbits(64) for _ in range(_PROMPT_TOKENS // BLOCK_SIZE)]
     make_room_for_connections()
     coordinator = Coordinator(
@@ -51,7 +46,7 @@ async def run(
         stopping.callback(Child("kvrelay.tools.bench.fleet.light_nodes", orders).stop)
 
         def ready() -> int:
-            return sum(member.ready for member in coordinator.registry.clients.values())
+            return sum(node.ready for node in coordinator.registry.clients.values())
 
         began = joined_at = time.monotonic()
         most = 0
@@ -65,11 +60,11 @@ async def run(
         joined_in = time.monotonic() - began
 
         announce("taking heartbeats")
-        members = list(coordinator.registry.clients.values())
-        busy, beats_per_second = await _take_heartbeats(members, seconds)
+        nodes = list(coordinator.registry.clients.values())
+        busy, beats_per_second = await _take_heartbeats(nodes, seconds)
         announce("routing")
         times = await _time_decisions(coordinator.dispatcher, keys)
-        if not all(member.ready for member in members):
+        if not all(node.ready for node in nodes):
             raise BenchError("a node was lost during the measurement. Run it on a quiet machine.")
     return [
         Figure(
@@ -89,17 +84,17 @@ async def run(
     ]
 
 
-async def _take_heartbeats(members: list[NodeClient], seconds: float) -> tuple[float, float]:
+async def _take_heartbeats(nodes: list[NodeClient], seconds: float) -> tuple[float, float]:
     """The share of a core that this process used, and the heartbeats that it took a second."""
-    before = [member.load.steps for member in members]
+    before = [node.load.steps for node in nodes]
     began, cpu = time.monotonic(), time.process_time()
     await asyncio.sleep(seconds)
     # A short measurement on a busy machine can end before a node is heard.
-    for member, steps in zip(members, before, strict=True):
-        while member.ready and member.load.steps == steps:
+    for node, steps in zip(nodes, before, strict=True):
+        while node.ready and node.load.steps == steps:
             await asyncio.sleep(0.05)
     elapsed = time.monotonic() - began
-    beats = sum(member.load.steps for member in members) - sum(before)
+    beats = sum(node.load.steps for node in nodes) - sum(before)
     return (time.process_time() - cpu) / elapsed, beats / elapsed
 
 
@@ -107,9 +102,9 @@ async def _time_decisions(dispatcher: Dispatcher, keys: list[int]) -> list[float
     times = []
     for _ in range(_DECISIONS):
         # The end of the prompt is its own, so that both pools are searched.
-        demand = RoutingRequest(_PROMPT_TOKENS + 512, 128, 1, keys)
+        request = RoutingRequest(_PROMPT_TOKENS + 512, 128, 1, keys)
         began = time.perf_counter()
-        placement, _ = dispatcher.place(demand)
+        placement, _ = dispatcher.place(request)
         times.append(time.perf_counter() - began)
         if not placement or not placement.decode or "Predicted" not in placement.reason:
             raise BenchError("a request was placed without weighing the ways to split it.")

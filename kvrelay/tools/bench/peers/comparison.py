@@ -14,9 +14,8 @@ from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.bench.peers.measures import TESTS, Measurer, Reading, Sizes, medians
 from kvrelay.tools.bench.peers.process import Running, installed_version, run_server
 from kvrelay.tools.bench.peers.servers import ServerSpec
-from kvrelay.tools.loadgen.http_client import HttpClient, Outcome, connect_http
-from kvrelay.tools.loadgen.timing import BenchError
-from kvrelay.tools.loadgen.trial import WrongLength
+from kvrelay.tools.loadgen.http_client import HttpClient, WrongLength, connect_http
+from kvrelay.tools.loadgen.timing import BenchError, Output, Timing
 from kvrelay_common.client_access import ClientAccess
 from kvrelay_proto.errors import RelayError
 
@@ -25,7 +24,7 @@ Result = TypeVar("Result")
 _POLL_SECONDS = 0.2
 _CHECK_PROMPT = "The three largest cities of France are"
 _CHECK_TOKENS = 16
-# A server that has no ignore_eos now and then ends an answer early.
+# A server that has no ignore_eos now and then ends an output early.
 _SPARE_RUNS = 2
 
 
@@ -54,41 +53,40 @@ class Comparison:
     records: list[Record] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
 
-    async def add(self, contender: ServerSpec) -> None:
+    async def add(self, spec: ServerSpec) -> None:
         """A server's failure is recorded, never raised."""
-        record = Record(contender.name, contender.description, contender.arguments, contender.environment)
+        record = Record(spec.name, spec.description, spec.arguments, spec.environment)
         self.records.append(record)
-        self.announce(f"{contender.name}: starting")
+        self.announce(f"{spec.name}: starting")
         try:
-            async with self._serving(contender, record) as (running, prober):
-                for test in contender.tests:
-                    self.announce(f"{contender.name}: {test}")
+            async with self._serving(spec, record) as (running, measurer):
+                for test in spec.tests:
+                    self.announce(f"{spec.name}: {test}")
                     try:
-                        self._note(record, test, await self._readings(running, prober, test))
+                        self._note(record, test, await self._readings(running, measurer, test))
                     except BenchError as error:
                         record.failures[test] = str(error)
-                record.reports_cached_tokens = prober.reports_cached_tokens
+                record.reports_cached_tokens = measurer.reports_cached_tokens
         except BenchError as error:
             record.failures["start"] = str(error)
 
     @contextlib.asynccontextmanager
-    async def _serving(
-        self, contender: ServerSpec, record: Record
-    ) -> AsyncIterator[tuple[Running, Measurer]]:
-        record.version = installed_version(contender)
+    async def _serving(self, spec: ServerSpec, record: Record) -> AsyncIterator[tuple[Running, Measurer]]:
+        record.version = installed_version(spec)
         async with contextlib.AsyncExitStack() as stack:
             launched = time.perf_counter()
-            running = stack.enter_context(run_server(contender, self.logs / f"{contender.name}.log"))
-            server, outcome = await self._in_time(_first_answer(running, contender, stack))
-            record.start_seconds, record.greedy_text = outcome.arrivals[0] - launched, outcome.text
-            yield running, Measurer(server, contender.members, self.sizes)
+            running = stack.enter_context(run_server(spec, self.logs / f"{spec.name}.log"))
+            client, timing = await self._in_time(_first_completion(running, spec, stack))
+            assert timing.output
+            record.start_seconds, record.greedy_text = timing.arrivals[0] - launched, timing.output.text
+            yield running, Measurer(client, spec.members, self.sizes)
 
-    async def _readings(self, running: Running, prober: Measurer, test: str) -> list[Reading]:
+    async def _readings(self, running: Running, measurer: Measurer, test: str) -> list[Reading]:
         readings: list[Reading] = []
         spare = _SPARE_RUNS
         while len(readings) < self.repeats:
             try:
-                readings.append(await self._in_time(TESTS[test].take(prober)))
+                readings.append(await self._in_time(TESTS[test].take(measurer)))
             except BenchError as error:
                 running.check_alive()
                 if not (spare and isinstance(error, WrongLength)):
@@ -109,20 +107,20 @@ class Comparison:
             raise BenchError(f"it took over {self.patience_seconds:g} s. Raise --patience.") from None
 
 
-async def _first_answer(
-    running: Running, contender: ServerSpec, stack: contextlib.AsyncExitStack
-) -> tuple[HttpClient, Outcome]:
-    server: HttpClient | None = None
+async def _first_completion(
+    running: Running, spec: ServerSpec, stack: contextlib.AsyncExitStack
+) -> tuple[HttpClient, Timing]:
+    client: HttpClient | None = None
     while True:
         running.check_alive()
-        if server is None:
+        if client is None:
             with contextlib.suppress(RelayError):
-                server = await stack.enter_async_context(connect_http(running.url, None, ClientAccess()))
-        if server:
-            body = server.body(_CHECK_PROMPT, _CHECK_TOKENS, contender.members)
-            outcome = await server.complete(body, Outcome(time.perf_counter(), text=""))
-            if not outcome.error:
-                return server, outcome
-            if not outcome.error.startswith("HTTP 503"):
-                raise BenchError(outcome.error)
+                client = await stack.enter_async_context(connect_http(running.url, None, ClientAccess()))
+        if client:
+            body = client.body(_CHECK_PROMPT, _CHECK_TOKENS, spec.members)
+            timing = await client.send(body, Timing(output=Output()))
+            if not timing.error:
+                return client, timing
+            if not timing.error.startswith("HTTP 503"):
+                raise BenchError(timing.error)
         await asyncio.sleep(_POLL_SECONDS)

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from kvrelay.tools.bench.prompts import Prompts
-from kvrelay.tools.loadgen.http_client import HttpClient, Outcome
-from kvrelay.tools.loadgen.timing import BenchError
-from kvrelay.tools.loadgen.trial import check_outcome
+from kvrelay.tools.loadgen.driver import background_tasks, gather_or_cancel
+from kvrelay.tools.loadgen.http_client import HttpClient, check_usage
+from kvrelay.tools.loadgen.timing import BenchError, Timing
+from kvrelay.tools.loadgen.workload import Prompts
 from kvrelay.tools.traces import TraceRequest
 
 # What one run found. Its first entry is the test's figure.
@@ -23,7 +23,7 @@ Reading = dict[str, float]
 _POLL_SECONDS = 0.02
 _SETTLING_CHUNKS = 4
 # The long prompt must get as far as decoding, or a split server would never hand it over.
-_LONG_PROMPTS_ANSWER = 3
+_LONG_PROMPT_OUTPUT = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,40 +42,34 @@ QUICK_SIZES = Sizes(16, 8, 64, 3, 16, 2, 96, 1024)
 
 
 class Measurer:
-    """Sends words, which every server takes, and never the same prompt twice."""
+    """Runs the tests on one server. It sends text, which all servers take, never the same prompt twice."""
 
-    def __init__(self, server: HttpClient, members: dict[str, Any], sizes: Sizes) -> None:
-        self._server, self._members, self._sizes = server, members, sizes
+    def __init__(self, client: HttpClient, members: dict[str, Any], sizes: Sizes) -> None:
+        self._client, self._members, self._sizes = client, members, sizes
         self._prompts = Prompts(vocab_size=2)
         self.reports_cached_tokens = False
 
     async def decode(self) -> Reading:
-        outcome = await self._ask(self._sizes.short_prompt, self._sizes.answer)
-        if not (seconds := outcome.arrivals[-1] - outcome.arrivals[0]):
-            raise BenchError("the whole answer came in one chunk.")
+        timing = await self._send(self._sizes.short_prompt, self._sizes.answer)
+        if not (seconds := timing.arrivals[-1] - timing.arrivals[0]):
+            raise BenchError("the whole output came in one chunk.")
         return {"tokens_per_s": (self._sizes.answer - 1) / seconds}
 
     async def prefill(self) -> Reading:
-        outcome = await self._ask(self._sizes.prefill_prompt, 1)
-        return {"tokens_per_s": self._sizes.prefill_prompt / (outcome.arrivals[0] - outcome.sent_at)}
+        timing = await self._send(self._sizes.prefill_prompt, 1)
+        return {"tokens_per_s": self._sizes.prefill_prompt / (timing.first_token_seconds)}
 
     async def clients(self) -> Reading:
         sizes, began = self._sizes, time.perf_counter()
-        asking = [self._ask(sizes.client_prompt, sizes.answer) for _ in range(sizes.clients)]
-        tasks = list(map(asyncio.create_task, asking))
-        try:
-            outcomes = await asyncio.gather(*tasks)
-        finally:
-            await _cancel(tasks)
-        seconds = max(each.arrivals[-1] for each in outcomes) - began
+        timings = await gather_or_cancel(
+            self._send(sizes.client_prompt, sizes.answer) for _ in range(sizes.clients)
+        )
+        seconds = max(each.arrivals[-1] for each in timings) - began
         return {"tokens_per_s": sizes.clients * sizes.answer / seconds}
 
     async def gap(self) -> Reading:
         sizes = self._sizes
-        streams = [Outcome(time.perf_counter()) for _ in range(sizes.streams)]
-        tasks = [
-            asyncio.create_task(self._ask(sizes.short_prompt, sizes.context // 2, each)) for each in streams
-        ]
+        streams = [Timing() for _ in range(sizes.streams)]
 
         async def until_each(holds: Callable[[list[float]], bool]) -> None:
             while not all(holds(stream.arrivals) for stream in streams):
@@ -84,28 +78,28 @@ class Measurer:
                     task.result()
                     raise BenchError("a stream ended before the long prompt was answered.")
 
-        try:
+        async with background_tasks(
+            self._send(sizes.short_prompt, sizes.context // 2, each) for each in streams
+        ) as tasks:
             await until_each(lambda arrivals: len(arrivals) >= _SETTLING_CHUNKS)
-            long = await self._ask(sizes.long_prompt, _LONG_PROMPTS_ANSWER)
+            long = await self._send(sizes.long_prompt, _LONG_PROMPT_OUTPUT)
             await until_each(lambda arrivals: arrivals[-1] > long.arrivals[-1])
-        finally:
-            await _cancel(tasks)
         gaps = np.concatenate([gaps_since(each.arrivals, long.sent_at) for each in streams]) * 1000
         return {
             "worst_gap_ms": float(gaps.max()),
             "median_gap_ms": float(np.median(gaps)),
-            "first_token_ms": (long.arrivals[0] - long.sent_at) * 1000,
+            "first_token_ms": long.first_token_seconds * 1000,
         }
 
-    async def _ask(self, prompt_tokens: int, output_tokens: int, outcome: Outcome | None = None) -> Outcome:
+    async def _send(self, prompt_tokens: int, output_tokens: int, timing: Timing | None = None) -> Timing:
         request = TraceRequest(0.0, prompt_tokens, output_tokens)
-        body = self._server.body(self._prompts.text(request), output_tokens, self._members)
-        outcome = await self._server.complete(body, outcome)
-        if outcome.error:
-            raise BenchError(outcome.error)
-        check_outcome(request, outcome)
-        self.reports_cached_tokens |= outcome.cached_tokens is not None
-        return outcome
+        body = self._client.body(self._prompts.text(request), output_tokens, self._members)
+        timing = await self._client.send(body, timing)
+        if timing.error:
+            raise BenchError(timing.error)
+        check_usage(request, timing)
+        self.reports_cached_tokens |= timing.cached_tokens is not None
+        return timing
 
 
 def gaps_since(arrivals: list[float], moment: float) -> np.ndarray:
@@ -115,12 +109,6 @@ def gaps_since(arrivals: list[float], moment: float) -> np.ndarray:
 
 def medians(readings: list[Reading]) -> Reading:
     return {name: statistics.median(each[name] for each in readings) for name in readings[0]}
-
-
-async def _cancel(tasks: list[asyncio.Task[Outcome]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 @dataclass(frozen=True, slots=True)

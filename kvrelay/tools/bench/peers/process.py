@@ -41,28 +41,28 @@ class Running:
             raise BenchError(f"it exited with status {status}.")
 
 
-def installed_version(contender: ServerSpec) -> str:
-    command = [str(contender.python), "-c", _PRINT_VERSION, contender.package]
+def installed_version(spec: ServerSpec) -> str:
+    command = [str(spec.python), "-c", _PRINT_VERSION, spec.package]
     try:
-        printed = subprocess.run(command, capture_output=True, text=True, env=_environment(contender)).stdout
+        printed = subprocess.run(command, capture_output=True, text=True, env=_environment(spec)).stdout
     except OSError as error:
-        raise BenchError(f"{contender.python} cannot be run: {error.strerror}.") from None
+        raise BenchError(f"{spec.python} cannot be run: {error.strerror}.") from None
     if not printed:
-        raise BenchError(f"{contender.package} is not installed for {contender.python}.")
+        raise BenchError(f"{spec.package} is not installed for {spec.python}.")
     return min(printed.splitlines(), key=len)
 
 
 @contextlib.contextmanager
-def run_server(contender: ServerSpec, log: Path) -> Iterator[Running]:
+def run_server(spec: ServerSpec, log: Path) -> Iterator[Running]:
     with socket.create_server((_HOST, 0)) as placeholder:
         port = placeholder.getsockname()[1]
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [str(contender.python), *contender.arguments, "--host", _HOST, "--port", str(port)],
+            [str(spec.python), *spec.arguments, "--host", _HOST, "--port", str(port)],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env=_environment(contender),
+            env=_environment(spec),
             start_new_session=True,
         )
     try:
@@ -71,12 +71,12 @@ def run_server(contender: ServerSpec, log: Path) -> Iterator[Running]:
         _stop(process)
 
 
-def _environment(contender: ServerSpec) -> dict[str, str]:
+def _environment(spec: ServerSpec) -> dict[str, str]:
     inherited = {
         name: value for name, value in child_environment().items() if not name.startswith("KVRELAY_")
     }
     threads = {"OMP_NUM_THREADS": str(usable_cores())}
-    return inherited | dict.fromkeys(_OFFLINE, "1") | threads | contender.environment
+    return inherited | dict.fromkeys(_OFFLINE, "1") | threads | spec.environment
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

@@ -44,7 +44,7 @@ class ServerSpec:
 
 @dataclass(frozen=True, slots=True)
 class ServerSpecs:
-    """What all servers have in common."""
+    """Makes each server's spec from the settings that they all share."""
 
     model: Path
     dtype: str
@@ -101,7 +101,7 @@ class ServerSpecs:
         """Its server answers one request at a time."""
         threads = str(usable_cores())
         options = ("--n_ctx", str(self.context_tokens), "--n_threads", threads, "--n_threads_batch", threads)
-        # By default it computes scores for every token of a prompt.
+        # By default it computes logits for every token of a prompt.
         speed = ("--logits_all", "false", "--flash_attn", "true", "--verbose", "false")
         for file in files:
             arguments = ("-m", "llama_cpp.server", "--model", str(file), *options, *speed)

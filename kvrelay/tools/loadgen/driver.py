@@ -55,8 +55,8 @@ async def open_loop(
             failed = True
             raise
 
-    tasks: list[asyncio.Task[Result]]
-    async with background_tasks(()) as tasks:
+    none_yet: list[Coroutine[Any, Any, Result]] = []
+    async with background_tasks(none_yet) as tasks:
         for due, request in schedule:
             await asyncio.sleep(due - time.perf_counter())
             if failed:

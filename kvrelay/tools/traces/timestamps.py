@@ -173,7 +173,8 @@ class TimeColumn:
                 elif lacked:
                     raise self._error(row, f"It has no {lacked[0]}. {_WRITE_IN_FULL}")
             seconds.append(moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
-            zones.append(moment.tzinfo and sys.intern((moment.tzname() or "").partition(_UNKNOWN_ZONE)[2]))
+            unknown_zone = (moment.tzname() or "").partition(_UNKNOWN_ZONE)[2]
+            zones.append(sys.intern(unknown_zone) if moment.tzinfo else None)
             months.add(moment.month)
             has_offset |= bool(moment.utcoffset())
         # Within one month, gaps do not depend on the year.

@@ -1,4 +1,5 @@
 import json
+import statistics
 
 from tests.support.commands import kvrelay
 from tests.support.tiny_models import tiny_model
@@ -15,11 +16,28 @@ def test_the_engine_suites_and_a_trace_give_versioned_figures(tmp_path):
     results = json.loads(saved.read_text())
     assert (results["format"], results["version"]) == ("kvrelay-bench", 1)
     figures = {figure["name"]: figure for figure in results["figures"]}
-    assert all(figures[name]["value"] > 0 for name in ("decode_alone", "decode_batch", "prefill", "kv_share"))
-    assert all(
-        figures[name]["value"] > 0 for name in ("decode_batch_sampled", "start", "first_token", "users")
+    assert list(figures) == [
+        *("prefill", "handoff", "handoff_idle", "handoff_left", "trace", "memory_growth", "handoff_left_tcp"),
+        *(
+            "start",
+            "decode_alone",
+            "decode_batch",
+            "decode_batch_sampled",
+            "kv_share",
+            "first_token",
+            "users",
+        ),
+    ]
+    alone, share = figures["decode_alone"], figures["kv_share"]
+    assert (
+        alone["value"] == statistics.median(alone["details"]["runs"]) and len(alone["details"]["runs"]) == 2
     )
-    assert all(figures[name]["details"]["transformers"] > 0 for name in ("decode_batch", "prefill"))
+    memory = share["details"]
+    assert share["value"] == 100 * memory["kv_pool"] / (memory["total"] - memory["weights"])
+    compared = [
+        name for name, each in figures.items() if isinstance(each["details"].get("transformers"), float)
+    ]
+    assert compared == ["prefill", "decode_alone", "decode_batch"]
     assert figures["users"]["details"]["cached_tokens"] == 0
     assert figures["handoff_left_tcp"]["details"]["transport"] == "tcp"
     assert figures["handoff"]["details"]["kv_bytes"] == 1024 * 2 * 2 * 2 * 16 * 4

@@ -13,7 +13,7 @@ from kvrelay.tools.bench.peers.measures import gaps_since
 from kvrelay.tools.bench.peers.servers import ServerSpec, ServerSpecs
 from tests.support.commands import is_gone
 
-STAND_IN = str(Path(__file__).with_name("stand_in_server.py"))
+STAND_IN = str(Path(__file__).parents[2] / "support" / "stand_in_server.py")
 
 
 @pytest.fixture

@@ -10,4 +10,7 @@ def test_light_nodes_join_are_routed_to_and_leave_quietly():
     assert run.returncode == 0 and "Traceback" not in run.stderr, run.stderr
     routing, heartbeats = json.loads(run.stdout)["figures"]
     assert (routing["name"], heartbeats["name"]) == ("fleet_routing", "fleet_heartbeats")
-    assert routing["value"] > 0 and heartbeats["details"]["heartbeats_per_s"] > 0
+    assert "among 4 nodes" in routing["description"]
+    assert (
+        0 < routing["value"] <= routing["details"]["p99_ms"] and heartbeats["details"]["heartbeats_per_s"] > 0
+    )

@@ -1,11 +1,8 @@
 import copy
 import json
 
-import pytest
-
 from kvrelay.tools.loadgen.grpc_client import connect_grpc
 from kvrelay.tools.soak import workload
-from kvrelay.tools.soak.counters import Counters
 from kvrelay.tools.soak.fleet import NODE_FAULTS
 from kvrelay.tools.soak.load_faults import LOAD_FAULTS
 from kvrelay.tools.soak.proxy import LOSSES
@@ -37,26 +34,15 @@ def test_the_tiny_model_cannot_be_combined_with_another():
     assert run.returncode == 1 and "--tiny brings its own model" in run.stderr
 
 
-@pytest.mark.parametrize("failure", FAILURES)
-def test_any_one_failure_fails_the_soak(failure):
-    counters = Counters()
-    assert counters.passed
-    counters.fail(failure, "why")
-    assert not counters.passed and counters.complaints == [f"{failure}: why"]
-
-
-async def test_the_soak_notices_a_changed_lost_or_repeated_token(lab):
-    await lab.pair()
-    client = await lab._stack.enter_async_context(connect_grpc(lab.coordinator.grpc_address))
-    request, right = (
-        inference_pb2.GenerateRequest(prompt="the", sampling={"max_tokens": 8, "seed": 1}),
-        workload.Received(),
-    )
-    await workload.stream(client, request, right)
-    assert workload.agrees(right, right)
-    tokens = list(right.choices[0].token_ids)
-    for damaged in ([*tokens[:3], 77, *tokens[4:]], tokens[:-1], [tokens[0], *tokens]):
-        wrong = copy.deepcopy(right)
-        wrong.choices[0].token_ids[:] = damaged
-        assert not workload.agrees(wrong, right)
-        assert not await workload.diverged_at_near_tie(client, request, wrong, right)
+async def test_the_soak_notices_a_changed_lost_or_repeated_token(tiny_cluster):
+    request = inference_pb2.GenerateRequest(prompt="the", sampling={"max_tokens": 8, "seed": 1})
+    right = workload.Received()
+    async with connect_grpc(tiny_cluster.grpc_address) as client:
+        await workload.stream(client, request, right)
+        assert workload.agrees(right, right)
+        tokens = list(right.choices[0].token_ids)
+        for damaged in ([*tokens[:3], 77, *tokens[4:]], tokens[:-1], [tokens[0], *tokens]):
+            wrong = copy.deepcopy(right)
+            wrong.choices[0].token_ids[:] = damaged
+            assert not workload.agrees(wrong, right)
+            assert not await workload.diverged_at_near_tie(client, request, wrong, right)

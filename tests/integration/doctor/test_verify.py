@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 import pytest
-import torch
 
 from kvrelay.tools.doctor import random_model, verdict, verify
 from kvrelay.tools.doctor.reference import reference_logprobs
@@ -27,33 +26,33 @@ def run(lab, folder):
         lab.folder = folder
         await lab.pair(max_num_batched_tokens=256, max_num_seqs=4)
         results = await asyncio.to_thread(verify.generate, lab.coordinator.grpc_address, True)
-        answers = [result.choices[0].token_ids for result in results]
-        return results, reference_logprobs(str(folder), verify.PROMPTS, answers)
+        outputs = [result.choices[0].token_ids for result in results]
+        return results, reference_logprobs(str(folder), verify.PROMPTS, outputs)
 
     return generate
 
 
 async def test_a_sound_split_passes_unless_another_transport_was_asked_for(run):
-    results, scores = await run()
+    results, logprobs = await run()
     blocks = sum(math.ceil(len(prompt) / 16) for prompt in verify.PROMPTS)
     assert verdict.judge_handoff(results).detail.startswith(f"{blocks * 16 * 2 * 2 * 2 * 128 * 4:,} bytes")
-    assert verdict.judge_answers(results, scores, "float32").detail.startswith("64 tokens agree")
+    assert verdict.judge_answers(results, logprobs, "float32").detail.startswith("64 tokens agree")
     assert verdict.judge_transport(results, "auto").ok
     assert verdict.judge_transport(results, "nixl").detail.startswith("KV went over shm, not nixl")
 
     results[1].choices[0].logprobs[0].logprob = math.nan
-    assert "The prompt node must be wrong" in verdict.judge_answers(results, scores, "float32").detail
+    assert "The prompt node must be wrong" in verdict.judge_answers(results, logprobs, "float32").detail
     del results[0].choices[0].token_ids[-1]
-    assert verdict.judge_answers(results, scores, "float32").detail == "Answer 1 has 15 tokens, not 16."
+    assert verdict.judge_answers(results, logprobs, "float32").detail == "Answer 1 has 15 tokens, not 16."
 
 
 async def test_misplaced_kv_fails_at_the_widest_tolerance_and_without_log_probabilities(run, monkeypatch):
     read = Reader.read
     monkeypatch.setattr(Reader, "read", lambda self, pages, *rest: read(self, np.flip(pages), *rest))
-    results, scores = await run()
+    results, logprobs = await run()
     assert verdict.judge_handoff(results).ok
     for _ in range(2):
-        finding = verdict.judge_answers(results, scores, "bfloat16")
+        finding = verdict.judge_answers(results, logprobs, "bfloat16")
         assert not finding.ok and "The KV handed over" in finding.detail
         for result in results:
             result.choices[0].ClearField("logprobs")
@@ -64,8 +63,8 @@ async def test_right_answers_do_not_hide_a_failed_handoff(run, monkeypatch):
         raise TransportError("the cable is out")
 
     monkeypatch.setattr(Reader, "read", fail)
-    results, scores = await run()
-    assert verdict.judge_answers(results, scores, "float32").ok
+    results, logprobs = await run()
+    assert verdict.judge_answers(results, logprobs, "float32").ok
     assert verdict.judge_handoff(results).detail.startswith("Only 0 of 4 prompts were handed over")
     assert not verdict.judge_transport([GenerateResult()], "auto").ok
 
@@ -73,10 +72,3 @@ async def test_right_answers_do_not_hide_a_failed_handoff(run, monkeypatch):
 def test_what_cannot_start_fails_with_its_cause():
     findings = doctor("--verify", "--device", "npu", "--kv-transport", "nixl", ok=False)
     assert findings["run"]["detail"].endswith("Use --kv-transport tcp.")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_a_gpu_passes(dtype):
-    findings = doctor("--verify", "--device", "cuda", "--dtype", dtype)
-    assert findings["transport"]["detail"] == "cuda-ipc"

@@ -12,8 +12,7 @@ from typing import TypeVar
 
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.bench.peers.measures import TESTS, Measurer, Reading, Sizes, medians
-from kvrelay.tools.bench.peers.process import Running, installed_version, run_server
-from kvrelay.tools.bench.peers.servers import ServerSpec
+from kvrelay.tools.bench.peers.servers import RunningServer, ServerSpec, installed_version, run_server
 from kvrelay.tools.loadgen.http_client import HttpClient, WrongLength, connect_http
 from kvrelay.tools.loadgen.timing import BenchError, Output, Timing
 from kvrelay_common.client_access import ClientAccess
@@ -71,7 +70,9 @@ class Comparison:
             record.failures["start"] = str(error)
 
     @contextlib.asynccontextmanager
-    async def _serving(self, spec: ServerSpec, record: Record) -> AsyncIterator[tuple[Running, Measurer]]:
+    async def _serving(
+        self, spec: ServerSpec, record: Record
+    ) -> AsyncIterator[tuple[RunningServer, Measurer]]:
         record.version = installed_version(spec)
         async with contextlib.AsyncExitStack() as stack:
             launched = time.perf_counter()
@@ -81,7 +82,7 @@ class Comparison:
             record.start_seconds, record.greedy_text = timing.arrivals[0] - launched, timing.output.text
             yield running, Measurer(client, spec.members, self.sizes)
 
-    async def _readings(self, running: Running, measurer: Measurer, test: str) -> list[Reading]:
+    async def _readings(self, running: RunningServer, measurer: Measurer, test: str) -> list[Reading]:
         readings: list[Reading] = []
         spare = _SPARE_RUNS
         while len(readings) < self.repeats:
@@ -108,7 +109,7 @@ class Comparison:
 
 
 async def _first_completion(
-    running: Running, spec: ServerSpec, stack: contextlib.AsyncExitStack
+    running: RunningServer, spec: ServerSpec, stack: contextlib.AsyncExitStack
 ) -> tuple[HttpClient, Timing]:
     client: HttpClient | None = None
     while True:

@@ -1,5 +1,6 @@
 import json
 import os
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -141,3 +142,15 @@ def test_nothing_is_read_past_the_limit(tmp_path):
 def test_rows_of_zero_tokens_are_counted_and_left_out(tmp_path, caplog, text):
     assert read(tmp_path, text, limit=2) == [(0.0, 700, 44), (2.5, 96, 9)]
     assert "left out 2 rows of zero tokens, starting at line 2" in caplog.text
+
+
+def test_a_row_takes_little_memory(tmp_path):
+    rows, file = 5000, tmp_path / "long.csv"
+    lines = (f"2023-11-16 18:{row // 100:02}:00.{row % 100:02},{1000 + row % 7},300\n" for row in range(rows))
+    file.write_text("TIMESTAMP,ContextTokens,GeneratedTokens\n" + "".join(lines))
+    tracemalloc.start()
+    try:
+        assert len(read_trace(file)) == rows
+        assert tracemalloc.get_traced_memory()[1] < 250 * rows
+    finally:
+        tracemalloc.stop()

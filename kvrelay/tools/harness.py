@@ -13,7 +13,6 @@ from kvrelay.launch.child import Child
 from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay.launch.process import Progress
 from kvrelay.tools.loadgen.grpc_client import GrpcClient, connect_grpc
-from kvrelay.tools.loadgen.http_client import HttpClient, connect_http
 from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.model_files import resolve_model
 from kvrelay_common.settings.cluster import ClusterSettings, read_settings
@@ -59,14 +58,6 @@ class Harness:
             async with connect_grpc(cluster.grpc_address, cluster.credentials) as client:
                 client.on_finish = self.on_finish
                 yield RunningCluster(client, cluster, launched_at)
-
-    @contextlib.asynccontextmanager
-    async def http_client(
-        self, cluster: EmbeddedCluster, keep_alive: bool = False
-    ) -> AsyncIterator[HttpClient]:
-        async with connect_http(cluster.url, None, cluster.access, keep_alive) as client:
-            client.on_finish = self.on_finish
-            yield client
 
     def model_folder(self) -> Path:
         """The model's folder, whose weights may not have been downloaded."""

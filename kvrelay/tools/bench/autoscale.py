@@ -74,10 +74,8 @@ async def figures(harness: Harness, long_prompt: int) -> list[Figure]:
 
 async def _loads(client: GrpcClient, harness: Harness, long_prompt: int) -> tuple[_Load, _Load]:
     """Each is too much for one node of its pool, however fast the machine is."""
-    backlog_seconds, slots = (
-        _OVERLOAD * harness.settings.ttft_slo_ms / 1000,
-        harness.settings.max_num_seqs or 1,
-    )
+    backlog_seconds = _OVERLOAD * harness.settings.ttft_slo_ms / 1000
+    slots = harness.settings.max_num_seqs or 1
     prefills = await client.send_all([client.request(long_prompt, 1) for _ in range(3)], concurrency=1)
     prefill_seconds = min(each.first_token_seconds for each in prefills)
     (stream,) = await client.send_all([client.request(_SHORT_PROMPT, 17)], concurrency=1)

@@ -15,7 +15,7 @@ from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.node_driver import NodeDriver, attach_to
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.layout import block_bytes
-from kvrelay_proto.v1 import node_pb2
+from kvrelay_proto.v1 import admin_pb2, node_pb2
 
 GPU_TOKENS = 8192
 # The first run opens connections and touches memory for the first time.
@@ -35,13 +35,13 @@ async def pull_and_merge(client: GrpcClient, sizes: Sizes) -> list[Figure]:
     Most of the time is threads waking up, which takes far longer on cores that have been idle.
     """
     nodes = {node.role: node for node in await client.idle_nodes()}
-    prompt_node, decode_node = (
-        join_address(nodes[role].host, nodes[role].port) for role in ("prompt", "decode")
-    )
     count, numbers, figures = 1 + 3 * sizes.repeats, itertools.count(), []
     # As a manual client, so that the first prompts are still held when the last has been computed.
     quota = node_pb2.ManualClient(blocks=count * -(-sizes.handoff // nodes["prompt"].blocks.size))
-    async with attach_to(prompt_node, quota) as sender, attach_to(decode_node) as receiver:
+    async with (
+        attach_to(_address(nodes["prompt"]), quota) as sender,
+        attach_to(_address(nodes["decode"])) as receiver,
+    ):
         await receiver.link(sender)
         for name, manner, pause in (
             ("handoff", "one after another", 0),
@@ -93,11 +93,11 @@ async def handoff_left(client: GrpcClient, tokens: int, repeats: int = 5) -> Fig
     nodes = {node.role: node for node in await client.idle_nodes()}
     if not {"prompt", "decode"} <= nodes.keys() or nodes["prompt"].host != nodes["decode"].host:
         raise BenchError("timing a hand-off needs a prompt node and a decode node on one host.")
-    prompt_node, decode_node = (
-        join_address(nodes[role].host, nodes[role].port) for role in ("prompt", "decode")
-    )
     runs = []
-    async with attach_to(prompt_node) as sender, attach_to(decode_node) as receiver:
+    async with (
+        attach_to(_address(nodes["prompt"])) as sender,
+        attach_to(_address(nodes["decode"])) as receiver,
+    ):
         await receiver.link(sender)
         for number in range(_WARM_UPS + repeats):
             runs.append(await _hand_off(sender, receiver, number, client.prompt(tokens)))
@@ -124,11 +124,8 @@ async def handoff_left(client: GrpcClient, tokens: int, repeats: int = 5) -> Fig
 
 async def _hand_off(sender: NodeDriver, receiver: NodeDriver, number: int, token_ids: list[int]) -> _Run:
     """Makes the calls that the coordinator would, in the same order."""
-    prompt, target, origin = (
-        node_pb2.Prompt(token_ids=token_ids),
-        receiver.ticket(number),
-        sender.ticket(number),
-    )
+    prompt = node_pb2.Prompt(token_ids=token_ids)
+    target, origin = receiver.ticket(number), sender.ticket(number)
     await receiver.call("ReserveKv", ticket=target, prompt=prompt)
     await sender.call("RunPrompt", ticket=origin, prompt=prompt, sampling={"max_tokens": 2}, lend=True)
     pulled, merged = await asyncio.gather(
@@ -148,3 +145,7 @@ async def _hand_off(sender: NodeDriver, receiver: NodeDriver, number: int, token
     if not (prefill.ended_at and merged.merged_at):
         raise BenchError("these nodes do not say when a prefill and a merge end. Use the native back end.")
     return _Run(prefill.prefill_ms, (merged.merged_at - prefill.ended_at) * 1000, pulled)
+
+
+def _address(node: admin_pb2.NodeStatus) -> str:
+    return join_address(node.host, node.port)

@@ -147,7 +147,7 @@ class Run:
                 client, cluster, _ = await stack.enter_async_context(harness.cluster())
                 options = dataclasses.replace(plan.options, vocab_size=client.vocab_size)
                 plan = dataclasses.replace(plan, options=options)
-                opening = harness.http_client(cluster)
+                opening = connect_http(cluster.url, None, cluster.access)
             async with opening as http:
                 http.on_finish = self.on_finish
                 yield LoadSuites(http, plan, self.announce)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.harness import Harness
-from kvrelay.tools.loadgen.http_client import BodyOptions
+from kvrelay.tools.loadgen.http_client import BodyOptions, connect_http
 from kvrelay.tools.loadgen.summary import Summary, Targets, Trial
 from kvrelay.tools.loadgen.timing import require_success
 from kvrelay.tools.loadgen.workload import Workload
@@ -36,8 +36,9 @@ async def figures(harness: Harness, load: Load) -> AsyncIterator[Figure]:
     settings = harness.settings
     async with (
         harness.one_node() as (client, cluster, _),
-        harness.http_client(cluster, keep_alive=True) as http,
+        connect_http(cluster.url, None, cluster.access, keep_alive=True) as http,
     ):
+        http.on_finish = harness.on_finish
 
         async def run(requests: int, output: int, users: int) -> Trial:
             harness.announce(f"{users} at a time", requests)

@@ -57,7 +57,7 @@ class Measurer:
 
     async def prefill(self) -> Reading:
         timing = await self._send(self._sizes.prefill_prompt, 1)
-        return {"tokens_per_s": self._sizes.prefill_prompt / (timing.first_token_seconds)}
+        return {"tokens_per_s": self._sizes.prefill_prompt / timing.first_token_seconds}
 
     async def clients(self) -> Reading:
         sizes, began = self._sizes, time.perf_counter()

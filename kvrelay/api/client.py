@@ -1,20 +1,18 @@
-"""The blocking gRPC client."""
+"""The blocking gRPC client: a facade over AsyncClient."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvrelay.api import profiles, requests
-from kvrelay.api.connection import Connection, Stream
-from kvrelay.api.endpoint import DEFAULT_URL, read_access
-from kvrelay.api.failover import Urls
-from kvrelay.api.prompts import Prompt, split_chat
+from kvrelay.api import requests
+from kvrelay.api.async_client import AsyncClient
+from kvrelay.api.blocking import BlockingConnection, Stream, run
+from kvrelay.api.failover import DEFAULT_URL, Urls, read_access
+from kvrelay.api.prompts import Prompt
 from kvrelay.api.results import RequestOutput
 from kvrelay.api.sampling_params import SamplingParams
-from kvrelay_common.client_access import FilePath
-from kvrelay_common.message_dicts import to_plain
-from kvrelay_proto.v1 import admin_pb2, inference_pb2
+from kvrelay_common.client_access import ClientAccess, FilePath
 
 
 class Client:
@@ -33,18 +31,17 @@ class Client:
         admin_key: str | None = None,
         ssl_ca_certs: FilePath | None = None,
     ) -> None:
-        self._use(Connection(url, read_access(api_key, admin_key, ssl_ca_certs)))
+        self._connect(url, read_access(api_key, admin_key, ssl_ca_certs))
 
     @classmethod
-    def _over(cls, connection: Connection) -> Client:
+    def _with_access(cls, url: Urls, access: ClientAccess) -> Client:
         client = cls.__new__(cls)
-        client._use(connection)
+        client._connect(url, access)
         return client
 
-    def _use(self, connection: Connection) -> None:
-        self._connection = connection
-        self._call = self._connection.call
-        self._call_once = self._connection.call_once
+    def _connect(self, url: Urls, access: ClientAccess) -> None:
+        self._connection = BlockingConnection(url, access)
+        self._core = AsyncClient._over(self._connection)
 
     def generate(
         self,
@@ -54,8 +51,7 @@ class Client:
         timeout: float | None = None,
         **options: Any,
     ) -> RequestOutput:
-        request = requests.generate_request(prompt, sampling_params, options)
-        return self._connection.start(request, timeout).result()
+        return run(self._core.generate(prompt, sampling_params, timeout=timeout, **options))
 
     def stream(
         self,
@@ -74,54 +70,47 @@ class Client:
         **options: Any,
     ) -> RequestOutput:
         """`options` may also be fields of Chat. To stream a conversation, give `stream` a Chat."""
-        chat, options = split_chat(messages, options)
-        return self.generate(chat, sampling_params, **options)
+        return run(self._core.chat(messages, sampling_params, **options))
 
     def cancel(self, request_id: str) -> bool:
         """Whether a request with this id was live. It may be another client's."""
-        return self._connection.cancel(requests.cancel_request(request_id))
+        return run(self._core.cancel(request_id))
 
     def tokenize(self, prompt: Prompt, *, add_special_tokens: bool | None = None) -> list[int]:
-        request = requests.tokenize_request(prompt, add_special_tokens)
-        return list(self._call(lambda to: to.inference.Tokenize, request).token_ids)
+        return run(self._core.tokenize(prompt, add_special_tokens=add_special_tokens))
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        request = requests.detokenize_request(token_ids, skip_special_tokens)
-        return self._call(lambda to: to.inference.Detokenize, request).text
+        return run(self._core.detokenize(token_ids, skip_special_tokens=skip_special_tokens))
 
     def model_info(self) -> dict[str, Any]:
-        return to_plain(self._call(lambda to: to.inference.GetModel, inference_pb2.GetModelRequest()))
+        return run(self._core.model_info())
 
     def status(self) -> dict[str, Any]:
         """The same as `kvrelay status --json`."""
-        return to_plain(self._call(lambda to: to.admin.GetStatus, admin_pb2.GetStatusRequest()))
+        return run(self._core.status())
 
     def preload_prefix(
         self, prefix: str | Sequence[int], *, prefix_id: int | None = None, cache_salt: str = ""
     ) -> int:
         """Pins the prefix on every node, and returns its id."""
-        request = requests.preload_request(prefix, prefix_id, cache_salt)
-        return self._call_once(lambda to: to.admin.PreloadPrefix, request).prefix_id
+        return run(self._core.preload_prefix(prefix, prefix_id=prefix_id, cache_salt=cache_salt))
 
     def release_prefix(self, prefix_id: int) -> None:
-        self._call_once(lambda to: to.admin.ReleasePrefix, requests.release_request(prefix_id))
+        run(self._core.release_prefix(prefix_id))
 
     def list_prefixes(self) -> list[dict[str, Any]]:
-        listing = self._call(lambda to: to.admin.ListPrefixes, admin_pb2.ListPrefixesRequest())
-        return to_plain(listing)["prefixes"]
+        return run(self._core.list_prefixes())
 
     def start_profile(self, pool: str | None = None, **options: Any) -> list[str]:
         """Starts recording on every node, or on the "prompt" or "decode" pool, and returns the nodes.
 
         `options` are level, phase, with_stack, with_modules, record_shapes and profile_memory.
         """
-        request = profiles.start_request(pool, options)
-        return list(self._call_once(lambda to: to.profiling.StartProfile, request).nodes)
+        return run(self._core.start_profile(pool, **options))
 
     def stop_profile(self, pool: str | None = None) -> list[dict[str, Any]]:
         """Waits until the traces are written, and gives each one's `node`, `path` and `phases`."""
-        request = profiles.stop_request(pool)
-        return profiles.read_traces(self._call_once(lambda to: to.profiling.StopProfile, request))
+        return run(self._core.stop_profile(pool))
 
     def close(self) -> None:
         """Cancels this client's live requests."""

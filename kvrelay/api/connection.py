@@ -1,11 +1,15 @@
-"""The blocking calls under Client, LLM and `kvrelay generate`, with fail-over."""
+"""The core of every client: calls and streams that fail over to another coordinator.
+
+It is written once, as coroutines, and does all of its waiting through `Channels`. AsyncClient gives it
+grpc.aio's channels, and blocking.py runs the same coroutines without an event loop.
+"""
 
 from __future__ import annotations
 
-import concurrent.futures
-import contextlib
-import threading
-from typing import Any
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Protocol
 
 import grpc
 
@@ -13,61 +17,81 @@ from kvrelay.api.admin_client import none_serves
 from kvrelay.api.errors import closed_error
 from kvrelay.api.failover import Coordinator, Coordinators, Tries, Urls
 from kvrelay.api.results import Chunk, RequestOutput, read_chunk, read_result
-from kvrelay.api.stubs import Method, Stubs
-from kvrelay.api.transcript import Transcript
 from kvrelay_common.client_access import ClientAccess
 from kvrelay_common.credentials import Credentials
-from kvrelay_common.rpc import open_blocking_channel
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.v1 import inference_pb2
+from kvrelay_proto.v1 import admin_pb2_grpc, inference_pb2, inference_pb2_grpc, profiling_pb2_grpc
+
+
+class Stubs:
+    """A coordinator's services on one channel."""
+
+    def __init__(self, channel: Any) -> None:
+        self.channel = channel
+        self.inference = inference_pb2_grpc.InferenceStub(channel)
+        self.admin = admin_pb2_grpc.AdminStub(channel)
+        self.profiling = profiling_pb2_grpc.ProfilingStub(channel)
+
+
+# Selects an RPC from the stubs of whichever coordinator is tried.
+Method = Callable[[Stubs], Any]
+
+
+class Channels(Protocol):
+    """A client's gRPC channels, and the ways to wait for them. Once closed, they raise RelayError."""
+
+    closed: bool
+
+    def stubs(self, address: str, credentials: Credentials) -> Stubs: ...
+
+    async def call(self, rpc: Any, request: object, timeout: float | None) -> Any: ...
+
+    def start_stream(self, rpc: Any, request: object, timeout: float | None, reader: object) -> Any:
+        """The call is cancelled when `reader` is collected."""
+
+    async def read(self, call: Any) -> Any:
+        """The stream's next reply, or None at its end."""
+
+    async def sleep(self, seconds: float | None, until: Future[Any] | None = None) -> None:
+        """Returns early once `until` is done."""
+
+    async def close(self) -> None: ...
 
 
 class Connection:
-    """Every generation starts here."""
-
-    def __init__(self, url: Urls, access: ClientAccess | None = None) -> None:
+    def __init__(self, url: Urls, access: ClientAccess | None, channels: Channels) -> None:
         self.coordinators = Coordinators(url, access)
-        self._stubs: dict[str, Stubs] = {}
-        self._lock = threading.Lock()
-        errors = []
-        for coordinator in self.coordinators.all:
-            try:
-                coordinator.address().result()
-            except RelayError as error:
-                errors.append(error)
-            else:
-                self.coordinators.preferred = coordinator
-                return
-        raise none_serves(errors)
+        self.channels = channels
 
-    @property
-    def closed(self) -> bool:
-        return self.coordinators.closed.is_set()
+    async def generate(
+        self, request: inference_pb2.GenerateRequest, timeout: float | None = None
+    ) -> RequestOutput:
+        return read_result(request, await self.call(lambda to: to.inference.GenerateUnary, request, timeout))
 
-    def call(self, method: Method, request: object, only: Coordinator | None = None) -> Any:
+    async def call(
+        self, method: Method, request: object, timeout: float | None = None, only: Coordinator | None = None
+    ) -> Any:
         """For a call that is safe to repeat."""
-        sender = _Sender(self, Tries(self.coordinators, only=only))
-        try:
-            while True:
-                try:
-                    return sender.send(lambda to: method(to).future, request).result()
-                except (grpc.RpcError, grpc.FutureCancelledError) as failure:
-                    sender.recover(failure)
-        finally:
-            sender.cancel()
+        tries = Tries(self.coordinators, timeout, only)
+        while True:
+            address, stubs = await self.reach(tries)
+            try:
+                return await self.channels.call(method(stubs), request, tries.seconds_left)
+            except grpc.RpcError as failure:
+                await self.fail_over(tries, failure, address)
 
-    def call_once(self, method: Method, request: object) -> Any:
-        """For a call that changes the cluster. It is not repeated: a failed one may have done so."""
-        if len(self.coordinators.all) > 1:  # finds one that answers
-            self.call(lambda to: to.inference.GetModel, inference_pb2.GetModelRequest())
-        return self.call(method, request, only=self.coordinators.preferred)
+    async def call_once(self, method: Method, request: object) -> Any:
+        """For a call that changes the cluster. It is not repeated, because a failed one may have done so."""
+        if len(self.coordinators.all) > 1:  # this finds a coordinator that responds
+            await self.call(lambda to: to.inference.GetModel, inference_pb2.GetModelRequest())
+        return await self.call(method, request, only=self.coordinators.preferred)
 
-    def cancel(self, request: inference_pb2.CancelRequest) -> bool:
-        """Only the coordinator that runs a request knows it."""
+    async def cancel(self, request: inference_pb2.CancelRequest) -> bool:
+        """Asks each coordinator, because only the one that runs a request knows it."""
         errors = []
         for coordinator in self.coordinators.preferred_first():
             try:
-                if self.call(lambda to: to.inference.Cancel, request, only=coordinator).cancelled:
+                if (await self.call(lambda to: to.inference.Cancel, request, only=coordinator)).cancelled:
                     return True
             except RelayError as error:
                 if error.reason is not Reason.NOT_SERVING:
@@ -77,168 +101,129 @@ class Connection:
             raise none_serves(errors)
         return False
 
-    def start(self, request: inference_pb2.GenerateRequest, timeout: float | None = None) -> Running:
-        return Running(request, _Sender(self, Tries(self.coordinators, timeout)))
+    async def reach(self, tries: Tries) -> tuple[str, Stubs]:
+        """The next coordinator whose gRPC address can be found."""
+        while not self.channels.closed:
+            lookup = tries.coordinator.address()
+            if not lookup.done():
+                await self.channels.sleep(tries.seconds_left, until=lookup)
+            if not lookup.done():
+                raise tries.timed_out()
+            try:
+                address = lookup.result()
+            except RelayError as error:
+                await self.fail_over(tries, error, "")
+            else:
+                return address, self.channels.stubs(address, tries.coordinator.credentials)
+        raise closed_error()
 
-    def stream(self, request: inference_pb2.GenerateRequest, timeout: float | None = None) -> Stream:
-        return Stream(request, _Sender(self, Tries(self.coordinators, timeout)))
-
-    def stubs(self, address: str, credentials: Credentials) -> Stubs:
-        with self._lock:
-            if self.closed:
-                raise closed_error()
-            if address not in self._stubs:
-                self._stubs[address] = Stubs(open_blocking_channel(address, credentials))
-            return self._stubs[address]
-
-    def close(self) -> None:
-        with self._lock:
-            self.coordinators.closed.set()
-        for stubs in self._stubs.values():
-            stubs.channel.close()
+    async def fail_over(self, tries: Tries, failure: grpc.RpcError | RelayError, address: str) -> None:
+        """Returns when the next try is due, or raises the error that ends the call."""
+        if self.channels.closed:
+            raise closed_error() from None
+        if seconds := tries.move_on(failure, address):
+            await self.channels.sleep(seconds)
 
 
-class _Sender:
-    """Makes one call's tries. Any thread may cancel it."""
+class AsyncStream:
+    """A request's chunks as they arrive. It starts at the first read. Closing or dropping it cancels it."""
 
-    def __init__(self, connection: Connection, tries: Tries) -> None:
-        if connection.closed:
-            raise closed_error()
-        self.tries = tries
-        self.cancelled = False
+    def __init__(
+        self, connection: Connection, request: inference_pb2.GenerateRequest, timeout: float | None
+    ) -> None:
+        self.request_id = request.request_id
         self._connection = connection
+        self._transcript = _Transcript(request)
+        self._timeout = timeout
+        self._tries: Tries | None = None
         self._address = ""
         self._call: Any = None
-
-    @property
-    def can_send_at_once(self) -> bool:
-        lookup = self.tries.coordinator.address()
-        return lookup.done() and not lookup.exception()
-
-    def send(self, method: Method, request: object) -> Any:
-        """Starts a try at the next coordinator whose address can be found."""
-        while True:
-            try:
-                self._address = self.tries.coordinator.address().result(self.tries.seconds_left)
-                break
-            except concurrent.futures.TimeoutError:
-                raise self.tries.timed_out() from None
-            except RelayError as error:
-                self.recover(error)
-        start = method(self._connection.stubs(self._address, self.tries.coordinator.credentials))
-        try:
-            self._call = start(request, timeout=self.tries.seconds_left)
-        except ValueError:
-            if self._connection.closed:
-                raise closed_error() from None
-            raise
-        if self.cancelled:
-            self._call.cancel()
-        return self._call
-
-    def recover(self, failure: Exception) -> None:
-        """Returns when the next try is due, or raises the error that ends the call."""
-        if self.cancelled or not isinstance(failure, grpc.RpcError | RelayError):
-            raise RelayError(Reason.REQUEST_CANCELLED, "the request was cancelled.") from None
-        self._connection.coordinators.closed.wait(self.tries.move_on(failure, self._address))
-
-    def cancel(self) -> None:
-        self.cancelled = True
-        if self._call is not None:
-            self._call.cancel()
-
-
-class Running:
-    """A request whose answer comes whole. It is tried again whether or not anyone waits for it."""
-
-    def __init__(self, request: inference_pb2.GenerateRequest, sender: _Sender) -> None:
-        # Over all tries. Cancelling it cancels the request.
-        self.call: concurrent.futures.Future[inference_pb2.GenerateResult] = concurrent.futures.Future()
-        self.call.add_done_callback(lambda _: sender.cancel())
-        self._request = request
-        self._sender = sender
-        if sender.can_send_at_once:
-            self._try()
-        else:
-            self._try_on_a_thread()
-
-    def result(self) -> RequestOutput:
-        try:
-            return read_result(self._request, self.call.result())
-        finally:
-            self.call.cancel()  # Ctrl-C must not leave the cluster working
-
-    def _try(self, failure: Exception | None = None) -> None:
-        try:
-            if failure is not None:
-                self._sender.recover(failure)
-            sent = self._sender.send(lambda to: to.inference.GenerateUnary.future, self._request)
-            sent.add_done_callback(self._on_try_end)
-        except Exception as error:
-            with contextlib.suppress(concurrent.futures.InvalidStateError):  # cancelled meanwhile
-                self.call.set_exception(error)
-
-    def _try_on_a_thread(self, failure: Exception | None = None) -> None:
-        threading.Thread(target=self._try, args=(failure,), name="kvrelay-retry", daemon=True).start()
-
-    def _on_try_end(self, sent: grpc.Future[inference_pb2.GenerateResult]) -> None:
-        """On the thread that delivers all of a channel's results, which must not wait."""
-        if sent.cancelled():
-            return
-        if failure := sent.exception():
-            self._try_on_a_thread(failure)
-        else:
-            with contextlib.suppress(concurrent.futures.InvalidStateError):
-                self.call.set_result(sent.result())
-
-
-class Stream:
-    """An answer's chunks as they come. Closing or dropping the stream cancels the request."""
-
-    def __init__(self, request: inference_pb2.GenerateRequest, sender: _Sender) -> None:
-        self.request_id = request.request_id
-        self._transcript = Transcript(request)
-        self._sender = sender
         self._error: RelayError | None = None
-        self._replies = self._send() if sender.can_send_at_once else None
+        self._closed = False
 
-    def __iter__(self) -> Stream:
+    def __aiter__(self) -> AsyncStream:
         return self
 
-    def __next__(self) -> Chunk:
-        while not self._sender.cancelled:
+    async def __anext__(self) -> Chunk:
+        while not self._closed:
             if self._error is not None:
                 raise self._error
             try:
-                if reply := self._read():
-                    self._transcript.add(reply)
-                    self._sender.tries.note_progress()
+                if reply := await self._read():
                     return read_chunk(reply)
             except RelayError as error:
                 self._error = error
-        raise StopIteration
+        raise StopAsyncIteration
 
-    def close(self) -> None:
-        self._sender.cancel()
+    async def aclose(self) -> None:
+        self._closed = True
+        if (call := self._call) is not None:
+            call.cancel()
 
-    def __enter__(self) -> Stream:
+    async def __aenter__(self) -> AsyncStream:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
 
-    def _send(self) -> Any:
-        return self._sender.send(lambda to: to.inference.Generate, self._transcript.request_for_the_rest())
+    async def _start(self) -> Tries:
+        """Sends what is left of the request, unless a call is open."""
+        tries = self._tries = self._tries or Tries(self._connection.coordinators, self._timeout)
+        if self._call is None:
+            self._address, stubs = await self._connection.reach(tries)
+            self._call = self._connection.channels.start_stream(
+                stubs.inference.Generate, self._transcript.request_for_the_rest(), tries.seconds_left, self
+            )
+            if self._closed:  # by another task or thread, in the meantime
+                self._call.cancel()
+        return tries
 
-    def _read(self) -> inference_pb2.GenerateReply | None:
-        """None if the call broke, and another is due."""
-        if self._replies is None:
-            self._replies = self._send()
+    async def _read(self) -> inference_pb2.GenerateReply | None:
+        """None if the call failed and another try is due."""
+        tries = await self._start()
         try:
-            return next(self._replies)
+            reply = await self._connection.channels.read(self._call)
         except grpc.RpcError as failure:
-            if self._transcript.is_complete:
-                raise StopIteration from None
-            self._replies = None
-            self._sender.recover(failure)
+            if self._closed or self._transcript.is_complete:
+                raise StopAsyncIteration from None
+            self._call = None
+            await self._connection.fail_over(tries, failure, self._address)
             return None
+        except asyncio.CancelledError:
+            # grpc.aio raises this for a call that was cancelled, though the reading task was not.
+            if self._closed:
+                return None
+            raise
+        if reply is None:
+            raise StopAsyncIteration
+        self._transcript.add(reply)
+        tries.note_progress()
+        return reply
+
+
+class _Transcript:
+    """What a stream has delivered, so that another coordinator can resume it."""
+
+    def __init__(self, request: inference_pb2.GenerateRequest) -> None:
+        self.is_complete = False
+        self._request = request
+        self._resume = inference_pb2.Resume()
+        self._choices: dict[int, inference_pb2.ReceivedAnswer] = {}
+
+    def add(self, reply: inference_pb2.GenerateReply) -> None:
+        if not self._choices:
+            self._resume.CopyFrom(reply.resume)
+        choice = self._choices.get(reply.index)
+        if choice is None:
+            choice = self._choices[reply.index] = self._resume.answers.add(index=reply.index)
+        choice.token_ids.extend(reply.token_ids)
+        if reply.finish_reason:
+            choice.finished = True
+            self.is_complete = reply.HasField("usage")
+
+    def request_for_the_rest(self) -> inference_pb2.GenerateRequest:
+        if not self._choices:
+            return self._request
+        request = inference_pb2.GenerateRequest(resume=self._resume)
+        request.MergeFrom(self._request)
+        return request

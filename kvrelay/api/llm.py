@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.api.client import Client
-from kvrelay.api.connection import Connection
 from kvrelay.api.engine_folders import refuse_built_engine, route_built_engine
-from kvrelay.api.errors import closed_error, invalid, shown
+from kvrelay.api.errors import invalid, shown
 from kvrelay.api.failover import Urls
 from kvrelay.api.llm_arguments import LLMArguments
-from kvrelay.api.ordered_run import OrderedRun
+from kvrelay.api.ordered_run import OrderedRun, PromptProgress
 from kvrelay.api.pending import Inbox, PendingOutput, Readers
-from kvrelay.api.progress import PromptProgress
 from kvrelay.api.prompts import Chat, Prompt, split_chat
 from kvrelay.api.requests import generate_request
 from kvrelay.api.results import RequestOutput
@@ -103,7 +101,7 @@ class LLM:
             )
         urls = self._cluster.url if self._cluster else url or ""
         if self._cluster:
-            self.client = Client._over(Connection(self._cluster.grpc_url, self._cluster.access))
+            self.client = Client._with_access(self._cluster.grpc_url, self._cluster.access)
         else:
             self.client = Client(urls, **self._settings.model_dump(include=set(CLIENT_SETTINGS)))
         self.url: str = ",".join(urls) if isinstance(urls, list | tuple) else str(urls)
@@ -159,8 +157,7 @@ class LLM:
     ) -> PendingOutput:
         """Returns at once. Iterate the output, await it, or call its `result`, `aresult` or `abort`."""
         request = _request(inputs, sampling_params, options)
-        if self._connection.closed:
-            raise closed_error()
+        self._connection.check_open()
         inbox = Inbox(request)
         self._readers.submit(inbox)
         return PendingOutput(request, inbox, streaming, self)

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Generator, Iterator
 from typing import Any
 
-from kvrelay.api.connection import Connection, Stream
+from kvrelay.api.blocking import BlockingConnection, Stream
 from kvrelay.api.ordered_run import DEFAULT_CONCURRENCY
 from kvrelay.api.results import Chunk, RequestOutput, add_chunk, blank_output_fields, mark_seen
 from kvrelay_proto.v1 import inference_pb2
@@ -29,7 +29,7 @@ class Inbox:
         self._changed = threading.Condition()
         self._sleepers: list[asyncio.Future[None]] = []
 
-    def fill(self, connection: Connection) -> None:
+    def fill(self, connection: BlockingConnection) -> None:
         """Blocks until the request ends."""
         try:
             with self._changed:
@@ -93,7 +93,7 @@ def _resolve(sleeper: asyncio.Future[None]) -> None:
 class Readers:
     """Fills a bounded number of inboxes at a time. A ThreadPoolExecutor would hold up the program's exit."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: BlockingConnection) -> None:
         self._connection = connection
         self._waiting: deque[Inbox] = deque()
         self._threads = 0

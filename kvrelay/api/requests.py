@@ -1,4 +1,4 @@
-"""Builds the messages that both clients send."""
+"""Builds and checks the messages that clients send."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from kvrelay.api.errors import invalid, shown
 from kvrelay.api.prompts import Prompt, json_text, prompt_fields, token_ids_of
 from kvrelay.api.sampling_params import GuidedDecodingParams, SamplingParams
-from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2
+from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2, profiling_pb2
 
 _Message = TypeVar("_Message")
 
@@ -24,7 +24,8 @@ _SAME_NAME_IN_SAMPLING = (
     *("max_tokens", "min_tokens", "n", "presence_penalty", "frequency_penalty", "logit_bias"),
     *("logprobs", "prompt_logprobs", "echo", "stop", "include_stop_str_in_output", "skip_special_tokens"),
 )
-# As over HTTP.
+_PROFILE_OPTIONS = profiling_pb2.ProfileOptions.DESCRIPTOR.fields_by_name
+# This seed asks for a random one, as it does over HTTP.
 _RANDOM_SEED = -1
 
 
@@ -122,3 +123,28 @@ def _constraint_fields(guide: GuidedDecodingParams) -> dict[str, Any] | None:
     if len(given) > 1:
         raise invalid("give guided_decoding one of json, json_object, regex, choice and grammar.")
     return given or None
+
+
+def start_profile_request(pool: str | None, options: Mapping[str, Any]) -> profiling_pb2.StartProfileRequest:
+    for name, value in options.items():
+        if name not in _PROFILE_OPTIONS:
+            raise invalid(
+                f"there is no option {shown(name)}. Choose from {', '.join(_PROFILE_OPTIONS)}. "
+                "Traces always go to the cluster's profiler_dir.",
+                name,
+            )
+        _check_type(name, value, type(_PROFILE_OPTIONS[name].default_value))
+    return profiling_pb2.StartProfileRequest(pool=stop_profile_request(pool).pool, options=options)
+
+
+def stop_profile_request(pool: str | None) -> profiling_pb2.StopProfileRequest:
+    _check_type("pool", pool, str)
+    return profiling_pb2.StopProfileRequest(pool=pool)
+
+
+def _check_type(name: str, value: object, kind: type) -> None:
+    is_usable = isinstance(value, kind) and (not isinstance(value, str) or value.isprintable())
+    if value is not None and not is_usable:
+        raise invalid(
+            f"{name} is {shown(value)}. It must be {'text' if kind is str else 'True or False'}.", name
+        )

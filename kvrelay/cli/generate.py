@@ -11,11 +11,10 @@ from typing import Annotated, Any
 import typer
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvrelay.api.connection import Connection
+from kvrelay.api.blocking import BlockingConnection, run
 from kvrelay.api.engine_folders import refuse_built_engine
 from kvrelay.api.errors import invalid
-from kvrelay.api.ordered_run import DEFAULT_CONCURRENCY, OrderedRun, Work
-from kvrelay.api.progress import PromptProgress
+from kvrelay.api.ordered_run import DEFAULT_CONCURRENCY, OrderedRun, PromptProgress, Work
 from kvrelay.api.prompts import Chat
 from kvrelay.api.requests import generate_request
 from kvrelay.api.sampling_params import SamplingParams
@@ -139,17 +138,19 @@ def _run_file(
         for entry, result in results:
             if isinstance(result, RelayError) and result.reason is Reason.UNAUTHENTICATED:
                 raise result  # every line would fail alike
-            with progress.making_way(on_stderr=isinstance(result, RelayError)):
+            with progress.hidden_for_output(on_stderr=isinstance(result, RelayError)):
                 display.show(entry, result)
             if isinstance(result, RelayError) and result.reason is Reason.NOT_SERVING:
                 _check_still_serving(connection, entry)
 
 
-def _check_still_serving(connection: Connection, entry: Entry) -> None:
+def _check_still_serving(connection: BlockingConnection, entry: Entry) -> None:
     with contextlib.suppress(RelayError):
         # Unlike the status, this needs no admin key.
-        health = connection.call(
-            lambda to: health_pb2_grpc.HealthStub(to.channel).Check, health_pb2.HealthCheckRequest()
+        health = run(
+            connection.call(
+                lambda to: health_pb2_grpc.HealthStub(to.channel).Check, health_pb2.HealthCheckRequest()
+            )
         )
         if health.status == health.SERVING:
             return
@@ -202,13 +203,13 @@ def _unless_error(request: Work) -> Any:
 
 
 @contextlib.contextmanager
-def _connect(url: str | None, settings: ClusterSettings) -> Iterator[Connection]:
+def _connect(url: str | None, settings: ClusterSettings) -> Iterator[BlockingConnection]:
     with contextlib.ExitStack() as stack:
         if url is None:
             refuse_built_engine(settings.model)
             with LoadingDisplay() as loading:
                 cluster = stack.enter_context(EmbeddedCluster(settings, loading))
-            connection = Connection(cluster.grpc_url, cluster.access)
+            connection = BlockingConnection(cluster.grpc_url, cluster.access)
         else:
-            connection = Connection(url, client_access(settings))
+            connection = BlockingConnection(url, client_access(settings))
         yield stack.enter_context(contextlib.closing(connection))

@@ -59,7 +59,6 @@ def profile(
 ) -> None:
     """Trace one batch on a cluster of its own, and print the top operators of each phase."""
     from kvrelay.api.client import Client
-    from kvrelay.api.connection import Connection
     from kvrelay.api.engine_folders import refuse_built_engine
     from kvrelay.launch.embedded import EmbeddedCluster
     from kvrelay_common.message_dicts import to_plain
@@ -94,7 +93,7 @@ def profile(
     with contextlib.ExitStack() as stack:
         with LoadingDisplay() as loading:
             cluster = stack.enter_context(EmbeddedCluster(read_settings(**given), loading))
-        client = stack.enter_context(Client._over(Connection(cluster.grpc_url, cluster.access)))
+        client = stack.enter_context(Client._with_access(cluster.grpc_url, cluster.access))
         model = client.model_info()
         if prompt_len + output_len > model["max_model_len"]:
             raise RelayError(

@@ -115,7 +115,7 @@ class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSecti
         default=None, description="Tokens in a KV block: 16, 32, 64 or 128. Default: 16, or 128 on an NPU."
     )
     node_wait_seconds: float = Field(
-        default=30.0, ge=0, description="How long a request waits when no decode node is ready."
+        default=30.0, ge=0, description="How long a request waits when no node is ready."
     )
     max_restarts: int = Field(
         default=4,

@@ -13,7 +13,6 @@ import pytest
 
 from kvrelay import LLM, AsyncClient, Client
 from kvrelay.adapters.llm_engine import INVALID_ID, LLMEngine
-from kvrelay.api.connection import Connection
 from kvrelay_proto.errors import Reason, RelayError
 from tests.integration.adapters.llm_engines import BLOCKS, Pair, attached, fails
 from tests.support.commands import Background, kvrelay
@@ -160,7 +159,7 @@ def test_llm_reaches_its_own_cluster_whatever_name_the_certificate_has(certs, mo
         assert llm.generate(PROMPT, max_tokens=2, use_tqdm=False).outputs[0].token_ids
         unkeyed = dataclasses.replace(llm._cluster.access, api_key=None)
         with (
-            Client._over(Connection(llm._cluster.grpc_url, unkeyed)) as client,
+            Client._with_access(llm._cluster.grpc_url, unkeyed) as client,
             refused(Reason.UNAUTHENTICATED),
         ):
             client.model_info()

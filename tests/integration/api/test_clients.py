@@ -1,5 +1,6 @@
 import asyncio
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -189,6 +190,56 @@ async def test_async_cancelling(tiny_cluster):
 def test_an_async_client_outlives_its_event_loop(tiny_cluster):
     remote = AsyncClient(tiny_cluster.url)
     assert asyncio.run(remote.tokenize("a b")) == asyncio.run(remote.tokenize("a b")) != []
+
+
+def test_threads_share_a_client_and_one_closes_the_stream_of_another(client, tiny_cluster):
+    expected = client.generate(PROMPT, max_tokens=4).text
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda _: client.generate(PROMPT, max_tokens=4).text, range(16))) == {expected}
+        stream = client.stream(PROMPT, **ENDLESS)
+        next(stream)
+        reading = pool.submit(list, stream)
+        stream.close()
+        assert not any(chunk.finish_reason for chunk in reading.result())
+
+
+def test_a_blocking_client_survives_ctrl_c_and_a_fork_and_lets_its_program_exit(tiny_cluster):
+    program = """
+import os, signal, sys, threading, time
+from kvrelay import LLM, Client
+
+llm = LLM(url=sys.argv[1])
+tokens = llm.client.tokenize("a b")
+while threading.active_count() > 1:  # gRPC prepares for a fork only while no thread is inside it
+    time.sleep(0.01)
+if not (child := os.fork()):
+    signal.alarm(60)
+    os._exit(Client(sys.argv[1]).tokenize("a b") != tokens)
+assert os.waitpid(child, 0)[1] == 0
+
+def live():
+    return llm.client.status()["requests"]
+
+def interrupt():
+    while not live():
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for generate in (llm.client.generate, llm.generate):
+    try:
+        threading.Thread(target=interrupt).start()
+        generate("a", max_tokens=2000, ignore_eos=True)
+    except KeyboardInterrupt:
+        print("interrupted")
+    while live():
+        time.sleep(0.01)
+left_open = llm.client.stream("a", max_tokens=2000, ignore_eos=True)
+next(left_open)
+"""
+    before = tiny_cluster.wait_idle()["decode-0"]["generated_tokens"]
+    assert run_python("-c", program, tiny_cluster.url) == "interrupted\n" * 2
+    assert tiny_cluster.wait_idle()["decode-0"]["generated_tokens"] - before < 1999
 
 
 def test_clients_and_commands_load_neither_torch_nor_transformers(tiny_cluster):

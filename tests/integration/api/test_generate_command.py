@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from kvrelay import Client
-from kvrelay.api.client import Connection
+from kvrelay.api.blocking import BlockingConnection
 from kvrelay.api.ordered_run import OrderedRun
 from kvrelay.api.requests import generate_request
 from kvrelay.cli import generate as command
@@ -156,7 +156,7 @@ def test_a_slow_reader_bounds_what_is_read_ahead(tiny_cluster):
             taken.append(threading.current_thread())
             yield len(taken), generate_request([5], None, {"max_tokens": 1})
 
-    connection = Connection(tiny_cluster.url)
+    connection = BlockingConnection(tiny_cluster.url)
     with OrderedRun(connection, endless(), concurrency=2, on_finish=lambda: finished.append(1)) as results:
         assert [next(results)[0] for _ in range(3)] == [1, 2, 3]
         wait_until(lambda: len(finished) == 3 + 16, "the results that may be held have come")

@@ -8,7 +8,7 @@ import torch
 
 from coordinator.limits import MAX_QUEUED_REQUESTS
 from kvrelay import LLM, KvCacheConfig, RelayError, RequestOutput, SamplingParams
-from kvrelay.api.client import Connection
+from kvrelay.api.blocking import BlockingConnection
 from kvrelay.api.llm_arguments import LLMArguments
 from kvrelay.api.ordered_run import DEFAULT_CONCURRENCY
 from tests.support.clusters import wait_until
@@ -70,16 +70,16 @@ def test_one_prompt_gives_one_output_and_a_list_gives_a_list(llm, capsys):
 
 def test_a_long_list_is_fed_to_the_cluster_within_its_queue(llm, monkeypatch):
     calls, live_counts = [], []
-    start = Connection.start
+    start = BlockingConnection.start
 
     def counting_start(connection, request):
         running = start(connection, request)
-        calls.append(running.call)
+        calls.append(running)
         calls[:] = [call for call in calls if not call.done()]
         live_counts.append(len(calls))
         return running
 
-    monkeypatch.setattr(Connection, "start", counting_start)
+    monkeypatch.setattr(BlockingConnection, "start", counting_start)
     prompts = [[3 + place % 500, 3 + place // 500] for place in range(DEFAULT_CONCURRENCY + 200)]
     assert [each.prompt_token_ids for each in llm.generate(prompts, max_tokens=1)] == prompts
     assert 1 < max(live_counts) <= DEFAULT_CONCURRENCY < MAX_QUEUED_REQUESTS

@@ -1,4 +1,4 @@
-"""Which secret opens what on a coordinator, and the certificates that it shows."""
+"""The secret that each of a coordinator's services needs, and the certificates that it presents."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Access:
 
     @property
     def has_auth(self) -> bool:
-        return bool(self.operations or self.peers.lock)
+        return bool(self.operations or self.peers.auth)
 
     def recorded_at(self, port: int) -> AbstractContextManager[None]:
         """While it is entered, the owner's commands find the secrets that were made for this port."""
@@ -59,7 +59,7 @@ class Access:
 
     def auth_of_service(self, service: str) -> BearerAuth | None:
         """A service that is not named here counts as an operation."""
-        named = {"kvrelay.v1.Inference": self.inference, "kvrelay.v1.Membership": self.peers.lock}
+        named = {"kvrelay.v1.Inference": self.inference, "kvrelay.v1.Membership": self.peers.auth}
         return named.get(service, self.operations)
 
     def grpc_tls(self) -> grpc.ServerCredentials | None:

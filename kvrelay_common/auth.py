@@ -17,12 +17,12 @@ HUB_TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 SECRET_VARIABLES = (TOKEN_VARIABLE, "KVRELAY_API_KEY", "KVRELAY_ADMIN_KEY")
 _MAX_SECRET_CHARS = 1024
 
-# Stands for the key that opened the current HTTP or gRPC call. It is "" if the call needed none.
+# Identifies the key that authenticated the current HTTP or gRPC call. It is "" if the call needed none.
 caller: ContextVar[str] = ContextVar("caller", default="")
 
 
 def checked_secret(value: object, name: str) -> str:
-    """It must fit in a header. The error never repeats it."""
+    """A secret must fit in an HTTP header. The error never shows it."""
     secret = value.strip() if isinstance(value, str) else ""
     if isinstance(value, str) and not secret:
         raise StartupError(
@@ -50,7 +50,7 @@ def child_environment() -> dict[str, str]:
 
 
 class BearerAuth:
-    """Opens to an `Authorization: Bearer` header with any of its secrets."""
+    """Accepts an `Authorization: Bearer` header that has any of its secrets."""
 
     def __init__(self, secrets: Sequence[str], name: str, fix: str) -> None:
         # Comparing digests hides a secret's length too.
@@ -70,7 +70,7 @@ class BearerAuth:
         raise RelayError(Reason.UNAUTHENTICATED, f"the {self._name} is {fault}. {self._fix}")
 
 
-def token_lock(token: str | None) -> BearerAuth | None:
+def token_auth(token: str | None) -> BearerAuth | None:
     fix = f"Give every coordinator, node and manual client the same --cluster-token or {TOKEN_VARIABLE}."
     return BearerAuth([token], "cluster token", fix) if token else None
 

@@ -1,4 +1,4 @@
-"""What a caller presents, and whom it trusts."""
+"""The secrets that a gRPC caller sends, and the certificates that it trusts."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 
 from kvrelay_common import tls
-from kvrelay_common.auth import TOKEN_VARIABLE, checked_secret, secret_from_environment, token_lock
+from kvrelay_common.auth import TOKEN_VARIABLE, checked_secret, secret_from_environment, token_auth
 from kvrelay_common.secret_store import find_secret, own_address
 
 _CALL_KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
@@ -28,7 +28,7 @@ class Credentials:
     tls: grpc.ChannelCredentials | None = None
     # The name that the server's certificate must have, if not the one that is dialled.
     server_name: str | None = None
-    # The made secret that takes the place of `secret`, while the user's own process listens at the address.
+    # The name of a generated secret that replaces `secret` while the user's own process has the address.
     stored_secret: str | None = None
 
     def secret_at(self, address: str) -> str | None:
@@ -46,7 +46,7 @@ class Credentials:
         else:
             channel = library.insecure_channel(address, options=options)
         has_secret = self.secret or self.stored_secret or any(self.secret_of_service.values())
-        return _PresentingChannel(channel, self, address) if has_secret else channel
+        return _BearerChannel(channel, self, address) if has_secret else channel
 
 
 def trust_in(ca_file: str | Path | None) -> grpc.ChannelCredentials:
@@ -58,14 +58,14 @@ def trust_in(ca_file: str | Path | None) -> grpc.ChannelCredentials:
 
 
 class PeerAccess:
-    """How coordinators, nodes and manual clients know one another.
+    """How coordinators, nodes and manual clients authenticate one another.
 
-    With no token, a caller presents the made one that the user's own node or coordinator asks for.
+    With no token, a caller sends the generated one of the user's own node or coordinator.
     """
 
     def __init__(self, token: str | None = None, tls_dir: str | Path | None = None) -> None:
         self.token = None if token is None else checked_secret(token, "the cluster token")
-        self.lock = token_lock(self.token)
+        self.auth = token_auth(self.token)
         self.tls = tls.MutualTls(tls_dir) if tls_dir else None
         self.credentials = Credentials(self.token, stored_secret=None if self.token else "cluster_token")
         self.server_tls: grpc.ServerCredentials | None = None
@@ -81,8 +81,8 @@ class PeerAccess:
         return cls(secret_from_environment(TOKEN_VARIABLE), os.environ.get("KVRELAY_TLS_DIR"))
 
 
-class _PresentingChannel:
-    """gRPC's call credentials need TLS, and its interceptors slow every message of a stream."""
+class _BearerChannel:
+    """Adds the secret to each call. gRPC's call credentials need TLS, and its interceptors slow streams."""
 
     def __init__(self, channel: Any, credentials: Credentials, address: str) -> None:
         self._address = address
@@ -98,24 +98,24 @@ class _PresentingChannel:
         service, credentials = path.split("/")[1], self._credentials
         if service in credentials.secret_of_service:
             secret = credentials.secret_of_service[service]
-            return _PresentingCall(method, lambda: secret) if secret else method
-        # For each call, because a channel outlives its server, and another program may take the port.
-        return _PresentingCall(method, functools.partial(credentials.secret_at, self._address))
+            return _BearerCall(method, lambda: secret) if secret else method
+        # It is looked up for each call: a channel outlives its server, and another program may take the port.
+        return _BearerCall(method, functools.partial(credentials.secret_at, self._address))
 
-    def __enter__(self) -> _PresentingChannel:
+    def __enter__(self) -> _BearerChannel:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._channel.close()
 
-    async def __aenter__(self) -> _PresentingChannel:
+    async def __aenter__(self) -> _BearerChannel:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self._channel.close()
 
 
-class _PresentingCall:
+class _BearerCall:
     def __init__(self, method: Any, secret: Callable[[], str | None]) -> None:
         self._method = method
         self._secret = secret
@@ -125,6 +125,6 @@ class _PresentingCall:
             metadata = (("authorization", f"Bearer {secret}"), *(metadata or ()))
         return self._method(*arguments, metadata=metadata, **options)
 
-    def __getattr__(self, name: str) -> _PresentingCall:
+    def __getattr__(self, name: str) -> _BearerCall:
         """For `future` and `with_call`."""
-        return _PresentingCall(getattr(self._method, name), self._secret)
+        return _BearerCall(getattr(self._method, name), self._secret)

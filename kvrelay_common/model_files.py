@@ -47,17 +47,17 @@ def resolve_model(
     load_format: str = "auto",
     weights: bool = True,
     token: str | None = None,
-    vet: Callable[[Path], None] | None = None,
+    preflight: Callable[[Path], None] | None = None,
 ) -> Path:
     """The folder for a folder, a preset or a hub name, downloading what is needed and not cached.
 
-    Without `token`, the hub's client uses HF_TOKEN or its stored login. `vet` is given the small files before
-    any weights are downloaded, and may raise.
+    Without `token`, the hub's client uses HF_TOKEN or its stored login. `preflight` is given the small files
+    before any weights are downloaded, and may raise.
     """
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = _preset(name, load_format, weights) or _from_hub(
-            name, revision, weights and load_format != "dummy", token, vet
+            name, revision, weights and load_format != "dummy", token, preflight
         )
     if load_format != "dummy" and weights:
         _refuse_adapter(folder)
@@ -175,7 +175,11 @@ def _preset(name: str, load_format: str, weights: bool) -> Path | None:
 
 
 def _from_hub(
-    name: str, revision: str | None, weights: bool, token: str | None, vet: Callable[[Path], None] | None
+    name: str,
+    revision: str | None,
+    weights: bool,
+    token: str | None,
+    preflight: Callable[[Path], None] | None,
 ) -> Path:
     folder = _download(name, revision, _TEXT_FILES, token)
     if not weights or not (folder / "config.json").is_file():
@@ -186,8 +190,8 @@ def _from_hub(
         _download(name, commit_of(folder), [chosen], token)
     if _has_weights(folder):
         return folder
-    if vet:
-        vet(folder)
+    if preflight:
+        preflight(folder)
     # By commit, since the branch may move meanwhile. A single file wins over an index that lies beside it.
     if not chosen:
         _download(name, commit_of(folder), [_WEIGHTS, _INDEX], token)

@@ -18,8 +18,8 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvrelay_common.auth import BearerAuth, caller
 from kvrelay_common.credentials import Credentials
-from kvrelay_common.rpc_auth import AuthInterceptor, AuthOfService
 from kvrelay_common.tracing import caller_traceparent
 from kvrelay_proto.errors import REASON_METADATA, Reason, RelayError, StartupError
 
@@ -28,12 +28,21 @@ log = logging.getLogger(__name__)
 # When the Inference call that is being served runs out of time, on time.monotonic()'s clock.
 call_deadline: ContextVar[float] = ContextVar("call_deadline", default=math.inf)
 
-# Logits and prompt scores make replies far larger than gRPC's default of 4 MiB.
+# Logits and prompt logprobs make replies far larger than gRPC's default of 4 MiB.
 UNLIMITED = -1
 # Status text travels in a header, and gRPC drops the status if that is over 8 KiB once escaped.
 _MAX_STATUS_BYTES = 2000
 _PENDING_CALLS = 2**16
 _FREE_PORT_TRIES = 8
+
+# Gives the authentication that a service needs, by the service's full name.
+AuthOfService = Callable[[str], BearerAuth | None]
+
+_OPEN_SERVICES = (
+    "grpc.health.v1.Health",
+    "grpc.reflection.v1.ServerReflection",
+    "grpc.reflection.v1alpha.ServerReflection",
+)
 
 # These end a connection whose other end is frozen or cut off, which TCP alone would keep for hours.
 _PINGS = (
@@ -245,3 +254,28 @@ def _handler(method: descriptor.MethodDescriptor, function: Callable[..., Awaita
         request_deserializer=parse if method.client_streaming else parse_or_refuse,
         response_serializer=message_factory.GetMessageClass(method.output_type).SerializeToString,
     )
+
+
+class AuthInterceptor(grpc.aio.ServerInterceptor):
+    """Refuses a call that lacks its secret, before any of the request is parsed."""
+
+    def __init__(self, auth_of: AuthOfService) -> None:
+        self._auth_of = auth_of
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        service = handler_call_details.method.removeprefix("/").rpartition("/")[0]
+        auth = None if service in _OPEN_SERVICES else self._auth_of(service)
+        offered = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
+        try:
+            # gRPC runs the handler in this task, or in one that it starts from here.
+            caller.set(auth.admit(offered.encode(errors="replace")) if auth else "")
+        except RelayError as error:
+            return _refusal(error)
+        return await continuation(handler_call_details)
+
+
+def _refusal(error: RelayError) -> Any:
+    async def refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        await context.abort(error.reason.grpc_code, error.message, ((REASON_METADATA, error.reason.name),))
+
+    return grpc.stream_stream_rpc_method_handler(refuse)

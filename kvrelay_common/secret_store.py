@@ -1,7 +1,7 @@
-"""The secrets that kvrelay makes for a user, in files that only that user can read.
+"""The secrets that kvrelay generates for a user, in files that only that user can read.
 
-`secrets.json` lasts, so a cluster has the same secrets after a restart. A process that asks for made secrets
-also keeps a record of them under its address, and holds a lock on that record while it listens. Callers
+`secrets.json` lasts, so a cluster has the same secrets after a restart. A process that requires generated
+secrets keeps a record of them under its address, and holds a lock on that record while it listens. Callers
 take secrets only from locked records, so whatever takes the port later is sent none.
 """
 
@@ -31,7 +31,7 @@ from kvrelay_proto.errors import StartupError
 log = logging.getLogger(__name__)
 
 _VERSION = 1
-# It tells a made secret from one that the user gave, which is never written down.
+# This marks a generated secret. One that the user gave is never written to a file.
 _MADE_PREFIX = "kvr_made_"
 _SEED_FILE = "secrets.json"
 _SEED_OF_THIS_PROCESS = secrets.token_hex(32)
@@ -53,7 +53,7 @@ def local_token() -> str:
 
 @contextlib.contextmanager
 def recorded(host: str, port: int, **named: str | None) -> Iterator[None]:
-    """Lets the user's other processes find the made secrets among `named`. The port must be bound."""
+    """Lets the user's other processes find the generated secrets among `named`. The port must be bound."""
     made = {name: secret for name, secret in named.items() if is_made(secret)}
     with contextlib.ExitStack() as stack:
         if made and (folder := _writable_folder()):
@@ -67,7 +67,7 @@ def recorded(host: str, port: int, **named: str | None) -> Iterator[None]:
 
 
 def find_secret(address: str, name: str) -> str | None:
-    """The made secret that the user's own process at IP:PORT asks for, if one listens there now."""
+    """The generated secret that the user's own process at IP:PORT asks for, if one listens there now."""
     return _record_at(address).get(name)
 
 

@@ -59,7 +59,7 @@ def trusting(ca_file: str | Path | None, flag: str, *, as_server: bool = False) 
 
 
 class MutualTls:
-    """What coordinators and nodes show to, and demand of, one another."""
+    """The certificate that coordinators and nodes present to one another, and the CA that must sign it."""
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser()
@@ -71,9 +71,9 @@ class MutualTls:
             self.identity.load_into(context, "--tls-dir")
         self.ca_pem = (self.folder / CA_FILE).read_bytes()
         self.identity_pem = self.identity.pem()
-        self._rehearse()
+        self._check_handshake()
 
-    def _rehearse(self) -> None:
+    def _check_handshake(self) -> None:
         """A handshake with itself finds a certificate that has expired or is another CA's."""
         there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
         caller = self.dialling.wrap_bio(back, there, server_hostname=MEMBER_NAME)

@@ -23,10 +23,10 @@ __all__ = ["ModelRunner", "ModelRunnerCpp", "SamplingConfig"]
 
 _AnyRunner = TypeVar("_AnyRunner", bound="_Runner")
 
-# Arguments of from_dir that tune TensorRT's engine, and cannot change an answer.
+# Arguments of from_dir that tune TensorRT's engine, and cannot change the output.
 _WITHOUT_EFFECT = (
     *("debug_mode", "lora_ckpt_source", "gpu_weights_percent", "stream", "use_gpu_direct_storage"),
-    *("kv_cache_enable_block_reuse", "enable_chunked_context", "multi_block_mode", "use_runtime_defaults"),
+    *("enable_chunked_context", "multi_block_mode", "use_runtime_defaults"),
     *("enable_context_fmha_fp32_acc", "is_orchestrator_mode", "mm_embedding_offloading"),
     "fail_fast_on_attention_window_too_large",
 )
@@ -34,10 +34,12 @@ _WITHOUT_EFFECT = (
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "rank": (0,),
     "lora_dir": ([],),
-    "max_beam_width": (1,),
+    "max_beam_padded_length": (1,),
     "sink_token_length": (0,),
     "device_ids": ([0],),
-    **dict.fromkeys(("is_enc_dec", "gather_generation_logits", "use_variable_beam_width_search"), (False,)),
+    **dict.fromkeys(
+        ("is_enc_dec", "gather_generation_logits", "use_variable_beam_padded_length_search"), (False,)
+    ),
     **dict.fromkeys(("max_attention_window_size", "cross_kv_cache_fraction", "logits_processor_map"), ()),
     **dict.fromkeys(("medusa_choices", "lookahead_config", "eagle_choices", "eagle_posterior_threshold"), ()),
     "eagle_use_dynamic_tree": (False,),
@@ -57,7 +59,7 @@ class _OverLimitError(InvalidInputError, RuntimeError):
 class _Runner:
     _DEFAULTS: ClassVar[Mapping[str, Any]]
 
-    max_beam_width = 1
+    max_beam_padded_length = 1
     gather_context_logits = False
     gather_generation_logits = False
 
@@ -85,6 +87,7 @@ class _Runner:
         max_output_len: int | None = None,
         kv_cache_free_gpu_memory_fraction: float | None = None,
         max_tokens_in_paged_kv_cache: int | None = None,
+        kv_cache_enable_block_reuse: bool | None = None,
         cuda_graph_mode: bool | None = None,
         url: str | None = None,
         **arguments: Any,
@@ -113,6 +116,7 @@ class _Runner:
                 },
                 **settings,
             }
+        settings.setdefault("kv_cache_config", {})["enable_block_reuse"] = kv_cache_enable_block_reuse
         llm = LLM._for_adapter(engine_dir, url, LLMArguments(settings, spellings), needs_text=False)
         return cls(llm, **limits)
 
@@ -124,7 +128,7 @@ class _Runner:
         streaming: bool = False,
         **arguments: Any,
     ) -> Any:
-        """An int32 tensor [batch, sequences, length]: each prompt, its answer, then `end_id` as padding.
+        """An int32 tensor [batch, sequences, length]: each prompt, its output, then `end_id` as padding.
 
         With `return_dict` it is the "output_ids" of a dict. With `streaming`, these are yielded as they grow.
         """
@@ -138,16 +142,16 @@ class _Runner:
         new_tokens = params.max_tokens or 0
         self._check_limits(len(prompts), longest, new_tokens)
         end_ids = self._eos_token_ids if params.end_id is None else [params.end_id]
-        width = self._width(longest + new_tokens)
+        padded_length = self._padded_length(longest + new_tokens)
 
         def results() -> Iterator[Any]:
             batch = Batch(self.llm, plans, end_ids, end_ids[0] if end_ids else params.pad_id or 0)
             with contextlib.closing(batch.steps()) as steps:
                 for _ in steps:
                     if streaming:
-                        yield batch.tensors(width, asked)
+                        yield batch.tensors(padded_length, asked)
             if not streaming:
-                yield batch.tensors(width, asked)
+                yield batch.tensors(padded_length, asked)
 
         return results() if streaming else next(results())
 
@@ -160,7 +164,7 @@ class _Runner:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _width(self, longest_sequence: int) -> int:
+    def _padded_length(self, longest_sequence: int) -> int:
         return longest_sequence
 
     @classmethod
@@ -204,7 +208,7 @@ class ModelRunnerCpp(_Runner):
 
     _DEFAULTS: ClassVar[Mapping[str, Any]] = {"max_new_tokens": 1}
 
-    def _width(self, longest_sequence: int) -> int:
+    def _padded_length(self, longest_sequence: int) -> int:
         return self.max_seq_len
 
 

@@ -31,7 +31,7 @@ _UNSUPPORTED = ("chat_template", "is_embedding_model", "kw_args", "lora_adapter"
 class PARunner:
     """Starts a cluster for `model_path`, or joins the one at `url`. `settings` are those of `LLM`.
 
-    Under torchrun, rank 0 starts a node that is `world_size` ranks wide, and every rank gets its answers.
+    Under torchrun, rank 0 starts a node of `world_size` ranks, and every rank gets its outputs.
     """
 
     def __init__(

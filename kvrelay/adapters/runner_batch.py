@@ -33,28 +33,28 @@ class OutputIds(torch.Tensor):
 
 
 class _Sequence:
-    """One answer, ended where the runners end it: before the end token, or after a stop word."""
+    """One choice, ended where the runners end it: before the end token, or after a stop word."""
 
-    def __init__(self, answer: CompletionOutput, plan: PromptPlan, end_ids: Sequence[int]) -> None:
+    def __init__(self, choice: CompletionOutput, plan: PromptPlan, end_ids: Sequence[int]) -> None:
         self.token_ids: list[int] = []
         self.log_probs: list[float] = []
         self.ended = False
-        self._answer = answer
+        self._choice = choice
         self._plan = plan
         self._end_ids = end_ids
 
     def catch_up(self) -> None:
-        answer, tokens = self._answer, self.token_ids
-        while not self.ended and len(tokens) < answer.length:
+        choice, tokens = self._choice, self.token_ids
+        while not self.ended and len(tokens) < choice.length:
             place = len(tokens)
-            token_id = answer.token_ids[place]
-            if token_id in self._end_ids and answer.finish_reason == "stop" and place == answer.length - 1:
+            token_id = choice.token_ids[place]
+            if token_id in self._end_ids and choice.finish_reason == "stop" and place == choice.length - 1:
                 break
             tokens.append(token_id)
-            if answer.logprobs:
-                self.log_probs.append(answer.logprobs[place][token_id].logprob)
+            if choice.logprobs:
+                self.log_probs.append(choice.logprobs[place][token_id].logprob)
             self.ended = any(tokens[-len(word) :] == word for word in self._plan.stop_words)
-        self.ended |= answer.finish_reason is not None
+        self.ended |= choice.finish_reason is not None
 
 
 class Batch:
@@ -63,7 +63,7 @@ class Batch:
         self._padding = padding
         self._pending = [llm.generate_async(plan.token_ids, plan.params, streaming=True) for plan in plans]
         self._sequences = [
-            [_Sequence(answer, plan, end_ids) for answer in pending.outputs]
+            [_Sequence(choice, plan, end_ids) for choice in pending.outputs]
             for pending, plan in zip(self._pending, plans, strict=True)
         ]
 
@@ -84,10 +84,10 @@ class Batch:
             for pending in self._pending:
                 pending.abort()
 
-    def tensors(self, width: int, asked: Mapping[str, Any]) -> Any:
+    def tensors(self, padded_length: int, asked: Mapping[str, Any]) -> Any:
         shape = (len(self._plans), self._plans[0].sequences)
         longest = max(len(sequence.log_probs) for each in self._sequences for sequence in each)
-        output_ids = torch.full((*shape, width), self._padding, dtype=torch.int32)
+        output_ids = torch.full((*shape, padded_length), self._padding, dtype=torch.int32)
         lengths = torch.zeros(shape, dtype=torch.int32)
         log_probs = torch.zeros((*shape, longest), dtype=torch.float32)
         for row, (plan, sequences) in enumerate(zip(self._plans, self._sequences, strict=True)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from kvrelay.api.errors import invalid, shown
 from kvrelay.api.failover import Urls
 from kvrelay.api.llm_arguments import LLMArguments
 from kvrelay.api.ordered_run import OrderedRun, PromptProgress
-from kvrelay.api.pending import Inbox, PendingOutput, Readers
+from kvrelay.api.pending import ChunkQueue, PendingOutput, StreamReaders
 from kvrelay.api.prompts import Chat, Prompt, split_chat
 from kvrelay.api.requests import generate_request
 from kvrelay.api.results import RequestOutput
@@ -75,6 +76,7 @@ class LLM:
         if not isinstance(model, str | os.PathLike | None) or (model is None and url is None):
             raise invalid("give the model as a Hugging Face name or a folder, or a cluster's url.", "model")
         name = None if model is None else os.fspath(model)
+        self._reuses_blocks = arguments.reuses_blocks
         self._cluster: EmbeddedCluster | None = None
         inherited = {
             each: os.environ.get(f"KVRELAY_{each.upper()}")
@@ -106,7 +108,7 @@ class LLM:
             self.client = Client(urls, **self._settings.model_dump(include=set(CLIENT_SETTINGS)))
         self.url: str = ",".join(urls) if isinstance(urls, list | tuple) else str(urls)
         self._connection = self.client._connection
-        self._readers = Readers(self._connection)
+        self._readers = StreamReaders(self._connection)
         served = self.client.model_info()
         self._source: str = served["source"]
         if name is None:
@@ -132,7 +134,7 @@ class LLM:
         for place, (prompt, params, salt) in enumerate(zip(prompts, each_params, salts, strict=True)):
             try:
                 work.append(
-                    (place, _request(prompt, params, options | ({"cache_salt": salt} if salt else {})))
+                    (place, self._request(prompt, params, options | ({"cache_salt": salt} if salt else {})))
                 )
             except RelayError as error:
                 raise _placed(error, place, is_batch) from None
@@ -156,11 +158,11 @@ class LLM:
         **options: Any,
     ) -> PendingOutput:
         """Returns at once. Iterate the output, await it, or call its `result`, `aresult` or `abort`."""
-        request = _request(inputs, sampling_params, options)
+        request = self._request(inputs, sampling_params, options)
         self._connection.check_open()
-        inbox = Inbox(request)
-        self._readers.submit(inbox)
-        return PendingOutput(request, inbox, streaming, self)
+        chunks = ChunkQueue(request)
+        self._readers.submit(chunks)
+        return PendingOutput(request, chunks, streaming, self)
 
     def chat(
         self,
@@ -212,10 +214,14 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-
-def _request(prompt: Prompt, params: Any, options: Mapping[str, Any]) -> inference_pb2.GenerateRequest:
-    asked = {k: v for k, v in options.items() if v is not None or k not in _UNSUPPORTED_IN_GENERATE}
-    return generate_request(prompt, params, asked)
+    def _request(
+        self, prompt: Prompt, params: Any, options: Mapping[str, Any]
+    ) -> inference_pb2.GenerateRequest:
+        asked = {k: v for k, v in options.items() if v is not None or k not in _UNSUPPORTED_IN_GENERATE}
+        request = generate_request(prompt, params, asked)
+        if not self._reuses_blocks:
+            request.cache_salt = uuid.uuid4().hex
+        return request
 
 
 def _as_batch(inputs: Any) -> tuple[list[Any], bool]:

@@ -21,14 +21,14 @@ _SETTING_OF = {
     "kv_cache_config.tokens_per_block": "block_size",
     "kv_cache_config.free_gpu_memory_fraction": "gpu_memory_utilization",
 }
-# These tune TensorRT-LLM's own engine, and cannot change an answer.
+# These tune TensorRT-LLM's own engine, and cannot change the output.
 _WITHOUT_EFFECT = frozenset(
     {
         *("attn_backend", "build_config", "cache_transceiver_config", "cuda_graph_config", "fast_build"),
         *("disable_overlap_scheduler", "enable_autotuner", "enable_build_cache", "enable_chunked_prefill"),
         *("enable_iter_perf_stats", "max_input_len", "print_iter_log", "scheduler_config", "workspace"),
         *("skip_tokenizer_init", "stream_interval", "trust_remote_code", "guided_decoding_backend"),
-        *("kv_cache_config.enable_block_reuse", "kv_cache_config.enable_partial_reuse"),
+        "kv_cache_config.enable_partial_reuse",
         *("kv_cache_config.host_cache_size", "kv_cache_config.event_buffer_max_size"),
     }
 )
@@ -58,8 +58,9 @@ class KvCacheConfig:
     # Taken as gpu_memory_utilization, which counts the weights too.
     free_gpu_memory_fraction: float | None = None
     dtype: str = "auto"
-    # These have no effect. To keep requests from sharing blocks, give them different cache salts.
+    # False gives each request a cache salt of its own, so that it shares no blocks.
     enable_block_reuse: bool = True
+    # These have no effect.
     enable_partial_reuse: bool = True
     host_cache_size: int | None = None
     event_buffer_max_size: int = 0
@@ -77,6 +78,7 @@ class LLMArguments:
             del given["backend"]
         if given.get("kv_cache_config.dtype") == "auto":  # its default, which must not contradict ours
             del given["kv_cache_config.dtype"]
+        self.reuses_blocks = given.pop("kv_cache_config.enable_block_reuse", None) in (None, True)
         pool_tokens = given.pop("kv_cache_config.max_tokens", None)
         for name, value in given.items():
             if name not in _NEUTRAL and (name in ClusterSettings.model_fields or name in _SETTING_OF):
@@ -86,8 +88,10 @@ class LLMArguments:
         if pool_tokens is not None:
             if not isinstance(pool_tokens, int) or pool_tokens < 1:
                 raise invalid(f"kv_cache_config.max_tokens is {shown(pool_tokens)}. It must be at least 1.")
+            from kvrelay.launch.placement import block_size_on  # slow to import, and seldom needed here
+
             settings = self.settings()
-            block_size = settings.block_size or (128 if settings.device == "npu" else 16)
+            block_size = block_size_on(settings.device, settings)
             self._set("kv_blocks", "kv_cache_config.max_tokens", -(-pool_tokens // block_size))
 
     def settings(self, **more: Any) -> ClusterSettings:
@@ -97,7 +101,7 @@ class LLMArguments:
             raise invalid(self.reworded(str(error))) from None
 
     def names(self) -> list[str]:
-        """Those that ask for something. TensorRT-LLM's scripts pass a width of 1 as a matter of course."""
+        """Those that ask for something. TensorRT-LLM's scripts pass a tensor-parallel size of 1 routinely."""
         asking = (name for name, value in self.values.items() if (name, value) != ("tensor_parallel_size", 1))
         return [self._spellings.get(setting, setting) for setting in asking]
 

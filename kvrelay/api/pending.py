@@ -16,7 +16,7 @@ from kvrelay.api.results import Chunk, RequestOutput, add_chunk, blank_output_fi
 from kvrelay_proto.v1 import inference_pb2
 
 
-class Inbox:
+class ChunkQueue:
     """Carries one request's chunks from the thread that reads them to whoever waits, on any loop."""
 
     def __init__(self, request: inference_pb2.GenerateRequest) -> None:
@@ -27,7 +27,7 @@ class Inbox:
         self._stream: Stream | None = None
         self._chunks: list[Chunk] = []
         self._changed = threading.Condition()
-        self._sleepers: list[asyncio.Future[None]] = []
+        self._waiters: list[asyncio.Future[None]] = []
 
     def fill(self, connection: BlockingConnection) -> None:
         """Blocks until the request ends."""
@@ -65,9 +65,9 @@ class Inbox:
         with self._changed:
             if self._chunks or self.ended:
                 return
-            sleeper = asyncio.get_running_loop().create_future()
-            self._sleepers.append(sleeper)
-        await sleeper
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiters.append(waiter)
+        await waiter
 
     def _end(self, error: Exception | None = None) -> None:
         with self._changed:
@@ -79,29 +79,29 @@ class Inbox:
 
     def _wake(self) -> None:
         self._changed.notify_all()
-        while self._sleepers:
-            sleeper = self._sleepers.pop()
+        while self._waiters:
+            waiter = self._waiters.pop()
             with contextlib.suppress(RuntimeError):  # its loop has closed
-                sleeper.get_loop().call_soon_threadsafe(_resolve, sleeper)
+                waiter.get_loop().call_soon_threadsafe(_resolve, waiter)
 
 
-def _resolve(sleeper: asyncio.Future[None]) -> None:
-    if not sleeper.done():
-        sleeper.set_result(None)
+def _resolve(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
 
 
-class Readers:
-    """Fills a bounded number of inboxes at a time. A ThreadPoolExecutor would hold up the program's exit."""
+class StreamReaders:
+    """Fills a bounded number of queues at a time. A ThreadPoolExecutor would hold up the program's exit."""
 
     def __init__(self, connection: BlockingConnection) -> None:
         self._connection = connection
-        self._waiting: deque[Inbox] = deque()
+        self._waiting: deque[ChunkQueue] = deque()
         self._threads = 0
         self._lock = threading.Lock()
 
-    def submit(self, inbox: Inbox) -> None:
+    def submit(self, chunk_queue: ChunkQueue) -> None:
         with self._lock:
-            self._waiting.append(inbox)
+            self._waiting.append(chunk_queue)
             if self._threads < DEFAULT_CONCURRENCY:
                 threading.Thread(target=self._read, name="kvrelay-reader", daemon=True).start()
                 self._threads += 1
@@ -112,47 +112,47 @@ class Readers:
                 if not self._waiting:
                     self._threads -= 1
                     return
-                inbox = self._waiting.popleft()
-            inbox.fill(self._connection)
+                chunk_queue = self._waiting.popleft()
+            chunk_queue.fill(self._connection)
 
 
 class PendingOutput(RequestOutput):
     """A RequestOutput that fills in as it is iterated or awaited, and never between two steps."""
 
     def __init__(
-        self, request: inference_pb2.GenerateRequest, inbox: Inbox, streaming: bool, owner: object
+        self, request: inference_pb2.GenerateRequest, chunk_queue: ChunkQueue, streaming: bool, llm: object
     ) -> None:
         super().__init__(**blank_output_fields(request))
         self.streaming = streaming
-        self._inbox = inbox
-        # An embedded cluster stops when its LLM is collected.
-        self._owner = owner
+        self._queue = chunk_queue
+        # This keeps the LLM alive, because an embedded cluster stops when its LLM is collected.
+        self._llm = llm
 
     @property
     def done(self) -> bool:
         """Whether `result` would return or raise at once."""
-        return self.finished or self._inbox.ended
+        return self.finished or self._queue.ended
 
     def abort(self) -> None:
-        """Unfinished answers keep the tokens that have come, and end as "cancelled"."""
-        self._inbox.abort()
+        """Unfinished choices keep the tokens that have come, and end as "cancelled"."""
+        self._queue.abort()
 
     def aborted(self) -> bool:
-        return self._inbox.aborted
+        return self._queue.aborted
 
     def result(self, timeout: float | None = None) -> PendingOutput:
         """After TimeoutError the request goes on, and can be waited for again."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while not self.finished:
-            if not self._inbox.wait(None if deadline is None else deadline - time.monotonic()):
+            if not self._queue.wait(None if deadline is None else deadline - time.monotonic()):
                 raise TimeoutError(f"the request did not finish in {timeout} s. It is still running.")
-            self._take_in()
+            self._update()
         return self
 
     async def aresult(self) -> PendingOutput:
         while not self.finished:
-            await self._inbox.arrival()
-            self._take_in()
+            await self._queue.arrival()
+            self._update()
         return self
 
     def __await__(self) -> Generator[Any, None, PendingOutput]:
@@ -166,9 +166,9 @@ class PendingOutput(RequestOutput):
             raise StopIteration
         if not self.streaming:
             return self.result()
-        self._inbox.wait(None)
+        self._queue.wait(None)
         mark_seen(self)
-        return self._take_in()
+        return self._update()
 
     def __aiter__(self) -> AsyncIterator[PendingOutput]:
         return self
@@ -178,23 +178,23 @@ class PendingOutput(RequestOutput):
             raise StopAsyncIteration
         if not self.streaming:
             return await self.aresult()
-        await self._inbox.arrival()
+        await self._queue.arrival()
         mark_seen(self)
-        return self._take_in()
+        return self._update()
 
     # By identity, so that these can be dict keys and be given to asyncio.gather.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def _take_in(self) -> PendingOutput:
-        chunks, ended = self._inbox.take()
+    def _update(self) -> PendingOutput:
+        chunks, ended = self._queue.take()
         for chunk in chunks:
             add_chunk(self, chunk)
         if ended and not self.finished:
-            if self._inbox.error is None:
-                for answer in self.outputs:
-                    answer.finish_reason = answer.finish_reason or "cancelled"
+            if self._queue.error is None:
+                for choice in self.outputs:
+                    choice.finish_reason = choice.finish_reason or "cancelled"
                 self.finished = True
             elif not chunks:  # what came before a failure is delivered first
-                raise self._inbox.error
+                raise self._queue.error
         return self

@@ -30,7 +30,7 @@ class Usage:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Route:
-    """The way that a request took. inference.proto describes each field."""
+    """The nodes that served a request, and its timings. inference.proto describes each field."""
 
     prompt_node: str
     decode_node: str
@@ -50,13 +50,13 @@ class Route:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Chunk:
-    """What is new in one answer of a stream."""
+    """What is new in one choice of a stream."""
 
     index: int
     text: str
     token_ids: list[int]
     logprobs: TokenLogprobs
-    # In an answer's last chunk.
+    # In a choice's last chunk.
     finish_reason: str | None
     stop_reason: str | int | None
     # In the stream's first chunk.
@@ -69,7 +69,7 @@ class Chunk:
 
 @dataclass
 class CompletionOutput:
-    """One answer. In a stream it accumulates, and the `_diff` properties give the last step."""
+    """One choice. In a stream it accumulates, and the `_diff` properties give the last step."""
 
     index: int
     text: str = ""
@@ -108,7 +108,7 @@ class CompletionOutput:
 
 @dataclass(kw_only=True)
 class RequestOutput:
-    """One prompt's answers."""
+    """One prompt's choices."""
 
     request_id: str
     # None for token ids and for a chat.
@@ -123,7 +123,7 @@ class RequestOutput:
 
     @property
     def text(self) -> str:
-        """The first answer's text."""
+        """The first choice's text."""
         return self.outputs[0].text
 
 
@@ -164,14 +164,15 @@ def read_result(
 
 
 def add_chunk(output: RequestOutput, chunk: Chunk) -> None:
-    answer = output.outputs[chunk.index]
-    answer.text += chunk.text
-    answer.token_ids += chunk.token_ids
-    answer.finish_reason, answer.stop_reason = chunk.finish_reason, chunk.stop_reason
+    choice = output.outputs[chunk.index]
+    choice.text += chunk.text
+    choice.token_ids += chunk.token_ids
+    choice.finish_reason, choice.stop_reason = chunk.finish_reason, chunk.stop_reason
     if chunk.logprobs:
-        answer.logprobs += chunk.logprobs
-        answer.cumulative_logprob = (answer.cumulative_logprob or 0) + sum(
-            scores[token_id].logprob for token_id, scores in zip(chunk.token_ids, chunk.logprobs, strict=True)
+        choice.logprobs += chunk.logprobs
+        choice.cumulative_logprob = (choice.cumulative_logprob or 0) + sum(
+            logprobs[token_id].logprob
+            for token_id, logprobs in zip(chunk.token_ids, chunk.logprobs, strict=True)
         )
     if chunk.prompt_token_ids:
         _set_prompt(output, chunk.prompt_token_ids, chunk.prompt_logprobs)
@@ -181,14 +182,14 @@ def add_chunk(output: RequestOutput, chunk: Chunk) -> None:
 
 def mark_seen(output: RequestOutput) -> None:
     """Starts a new step for the `_diff` properties."""
-    for answer in output.outputs:
-        answer._seen_text, answer._seen_tokens = len(answer.text), len(answer.token_ids)
+    for choice in output.outputs:
+        choice._seen_text, choice._seen_tokens = len(choice.text), len(choice.token_ids)
 
 
 def _set_prompt(output: RequestOutput, token_ids: list[int], logprobs: TokenLogprobs) -> None:
     output.prompt_token_ids = token_ids
-    for answer in output.outputs:
-        answer.prompt_logprobs = logprobs
+    for choice in output.outputs:
+        choice.prompt_logprobs = logprobs
 
 
 def _read_fields(kind: type, message: object) -> Any:

@@ -55,7 +55,7 @@ _INSTEAD = {
 
 @dataclasses.dataclass(kw_only=True)
 class GuidedDecodingParams:
-    """Holds the answer to a grammar. Give one of these."""
+    """Constrains the output to a grammar. Give one of these."""
 
     __pydantic_config__ = ConfigDict(extra="forbid", revalidate_instances="always")
 
@@ -77,7 +77,7 @@ _Alternatives = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROB_ALTERNATIVES)]
 
 
 class SamplingParams(BaseModel):
-    """Decoding is greedy unless temperature, top_k, top_p or min_p asks for draws.
+    """Decoding is greedy unless temperature, top_k, top_p or min_p asks for sampling.
 
     An option that is None has no effect: the model's generation_config.json does not fill it in.
     """

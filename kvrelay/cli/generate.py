@@ -18,8 +18,8 @@ from kvrelay.api.ordered_run import DEFAULT_CONCURRENCY, OrderedRun, PromptProgr
 from kvrelay.api.prompts import Chat
 from kvrelay.api.requests import generate_request
 from kvrelay.api.sampling_params import SamplingParams
-from kvrelay.cli.answer_display import AnswerDisplay
 from kvrelay.cli.options import client_access, with_settings
+from kvrelay.cli.output_display import OutputDisplay
 from kvrelay.cli.prompt_files import Entry, count_entries, read_entries
 from kvrelay.launch.display import LoadingDisplay
 from kvrelay.launch.embedded import EmbeddedCluster
@@ -93,7 +93,7 @@ def generate(
     if bool(prompts) == (file is not None):
         raise invalid('give either prompts, as in `kvrelay generate "Once upon a time"`, or --input FILE.')
 
-    display = AnswerDisplay(as_json, "standard input" if str(file) == "-" else str(file))
+    display = OutputDisplay(as_json, "standard input" if str(file) == "-" else str(file))
     if file is not None:
         work = ((entry, _request(entry, params, chat)) for entry in read_entries(file, input_format))
         _run_file(file, work, url, settings, concurrency, display)
@@ -118,7 +118,7 @@ def _run_file(
     url: str | None,
     settings: ClusterSettings,
     concurrency: int,
-    display: AnswerDisplay,
+    display: OutputDisplay,
 ) -> None:
     # No cluster starts until a line needs one.
     for first in work:

@@ -76,7 +76,9 @@ def profile(
     # All that can be wrong is checked before a model is loaded.
     read_options(options)
     if options.phase == "decode" and output_len == 1:
-        raise RelayError(Reason.BAD_REQUEST, "prefill draws the only token. Raise --output-len for --decode.")
+        raise RelayError(
+            Reason.BAD_REQUEST, "prefill samples the only token. Raise --output-len for --decode."
+        )
     params = _sampling_params(
         max_tokens=output_len,
         temperature=temperature,
@@ -126,8 +128,8 @@ def _sampling_params(**options: Any) -> SamplingParams:
 
 def _run_batch(client: Client, size: int, length: int, vocab: int, params: SamplingParams, name: str) -> None:
     """Each prompt has a salt of its own, so that none is answered from the prefix cache."""
-    draws = random.Random(name)
-    prompts = [draws.choices(range(vocab), k=length) for _ in range(size)]
+    rng = random.Random(name)
+    prompts = [rng.choices(range(vocab), k=length) for _ in range(size)]
     streams = [client.stream(each, params, cache_salt=f"{name} {n}") for n, each in enumerate(prompts)]
     for stream in streams:
         for _ in stream:

@@ -1,4 +1,4 @@
-"""`kvrelay secrets` and `kvrelay dashboard`: the made secrets, for programs that cannot find them."""
+"""`kvrelay secrets` and `kvrelay dashboard`: print generated secrets, for programs that cannot find them."""
 
 from __future__ import annotations
 

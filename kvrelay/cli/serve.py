@@ -117,10 +117,9 @@ def node(
 
     from kvrelay.launch.node_process import run_node
     from kvrelay.launch.placement import engine_settings, host_settings, node_devices
-    from kvrelay.launch.preflight import fetch_model
+    from kvrelay.launch.preflight import check_parallel_sizes, fetch_model
     from kvrelay.launch.process import configure_logging, run_until_signal
     from kvrelay.launch.requirements import require
-    from kvrelay.launch.widths import check_widths
     from kvrelay_common.credentials import PeerAccess
     from kvrelay_common.rpc import listen
     from node_runtime.hardware.host_limits import usable_cores
@@ -161,7 +160,7 @@ def node(
         log.info("%s", progress or f"listening on {address}")
 
     async def main() -> None:
-        await asyncio.to_thread(check_widths, settings, [host.role])
+        await asyncio.to_thread(check_parallel_sizes, settings, [host.role])
         folder = await asyncio.to_thread(fetch_model, settings)
         await run_node(folder, engine.replace(threads=threads), host, report)
 

@@ -1,7 +1,7 @@
 """Child processes that cannot outlive their parent.
 
-A child reads its orders as one line of JSON on stdin, reports in lines of JSON on stdout, and exits when
-stdin closes, which the system does for a parent however it dies. An empty line asks it to exit too.
+A child reads its arguments (`orders`) as one line of JSON on stdin, and reports in lines of JSON on stdout.
+It exits at an empty line or when stdin closes, which happens however the parent dies.
 """
 
 from __future__ import annotations

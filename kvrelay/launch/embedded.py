@@ -16,8 +16,8 @@ from kvrelay_common.settings.cluster import SECRET_SETTINGS, ClusterSettings, as
 from kvrelay_common.tls import Identity
 from kvrelay_proto.errors import StartupError
 
-# An embedded cluster must not clash with one that is being served, nor talk over its program.
-_UNOBTRUSIVE = {"port": 0, "grpc_port": 0, "log_level": "warning"}
+# An embedded cluster takes free ports and logs little, so that it does not disturb its program.
+_DEFAULTS = {"port": 0, "grpc_port": 0, "log_level": "warning"}
 
 
 class EmbeddedCluster:
@@ -26,7 +26,7 @@ class EmbeddedCluster:
     def __init__(
         self, settings: ClusterSettings, progress: Progress | None = None, nodes: bool = True
     ) -> None:
-        given = _UNOBTRUSIVE | settings.model_dump(exclude_unset=True)
+        given = _DEFAULTS | settings.model_dump(exclude_unset=True)
         ports = {"port": given["port"], "grpc_port": given["grpc_port"]}
         settings = with_made_secrets(settings.model_copy(update=ports))
         orders = {
@@ -57,7 +57,7 @@ class EmbeddedCluster:
         self.access = ClientAccess(api_key, settings.admin_key, pinned_certificate=certificate)
         self.cluster_token = settings.cluster_token
         self.credentials = self.access.credentials(secure=bool(certificate))
-        # Somebody must read on, or a full pipe would stop the cluster.
+        # The reports must still be read, or a full pipe would block the cluster.
         threading.Thread(target=lambda: all(reports), name="kvrelay-cluster", daemon=True).start()
 
     def close(self) -> None:

@@ -37,9 +37,9 @@ def start_node(folder: Path, plan: NodePlan, log_level: str) -> Child:
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class _Kept:
+class _LocalNode:
     plan: NodePlan
-    keeper: asyncio.Task[None] | None = None
+    task: asyncio.Task[None] | None = None
     child: Child | None = None  # None while no process runs
     retired: bool = False
     failure: str = ""  # it stays while the node is tried again, until that joins
@@ -57,40 +57,40 @@ class LocalNodes:
         coordinator: str,
     ) -> None:
         self._folder = folder
-        self._roster = registry
+        self._registry = registry
         self._settings = settings
         self._progress = progress
         self._coordinator = coordinator
-        self._nodes: dict[str, _Kept] = {}
+        self._nodes: dict[str, _LocalNode] = {}
         self._used_ids: set[str] = set()  # never used again, so that logs and metrics stay apart
         self._node_bytes = _PROCESS_BYTES
         self._started = False
 
     def start(self, plan: NodePlan) -> None:
-        node = self._nodes[plan.host.node_id] = _Kept(plan)
+        node = self._nodes[plan.host.node_id] = _LocalNode(plan)
         self._used_ids.add(plan.host.node_id)
         self._launch(node, "")
-        node.keeper = asyncio.create_task(self._keep_alive(node))
+        node.task = asyncio.create_task(self._keep_alive(node))
 
     async def until_ready(self) -> None:
-        """Raises StartupError if a node exits first: what cannot start once is not tried again."""
+        """Raises StartupError if a node exits first: a node that fails at start-up is not restarted."""
         waiting = set(self._nodes)
         while waiting:
             for node in self._nodes.values():
                 if node.failure:
                     raise StartupError(f"{node.plan.host.node_id} did not start: {node.failure}")
-            for member in self._roster.clients.values():
-                if member.ready and member.id in waiting:
-                    waiting.remove(member.id)
-                    self._progress(member.id, "ready")
+            for client in self._registry.clients.values():
+                if client.ready and client.id in waiting:
+                    waiting.remove(client.id)
+                    self._progress(client.id, "ready")
             waiting &= set(self._nodes)
             await asyncio.sleep(0.02)
         self._started = True
 
     def stop_restarting(self) -> None:
         for node in self._nodes.values():
-            if node.keeper:
-                node.keeper.cancel()
+            if node.task:
+                node.task.cancel()
 
     def stop(self) -> None:
         """Blocks until every node has gone."""
@@ -106,9 +106,9 @@ class LocalNodes:
             WantedNode(
                 node_id,
                 node.plan.host.role,
-                bool(node.failure) and node_id not in self._roster.clients,
+                bool(node.failure) and node_id not in self._registry.clients,
                 node.failure,
-                suits=self._settings.roles_of_width(node.plan.engine.tensor_parallel_size),
+                suits=self._settings.roles_with_parallel_size(node.plan.engine.tensor_parallel_size),
             )
             for node_id, node in self._nodes.items()
             if not node.retired
@@ -122,13 +122,13 @@ class LocalNodes:
                 f"this machine has no room for another {role} node. Ask for fewer, "
                 "serve with a smaller --kv-blocks, or use more machines with --ray-address.",
             )
-        members = self._roster.clients
+        clients = self._registry.clients
         node_id = next(
             name
             for index in itertools.count()
-            if (name := f"{role}-{index}") not in self._used_ids and name not in members
+            if (name := f"{role}-{index}") not in self._used_ids and name not in clients
         )
-        taken = {member.info.cluster_id for member in members.values()}
+        taken = {client.info.cluster_id for client in clients.values()}
         taken |= {node.plan.host.cluster_id or 0 for node in self._nodes.values()}
         cluster_id = next(number for number in itertools.count(len(self._used_ids)) if number not in taken)
         own = {"role": role, "join": (self._coordinator,), "node_id": node_id, "cluster_id": cluster_id}
@@ -148,15 +148,15 @@ class LocalNodes:
 
     async def remove(self, node_id: str) -> None:
         if node := self._nodes.get(node_id):
-            if node.keeper:
-                node.keeper.cancel()
+            if node.task:
+                node.task.cancel()
             if node.child:
                 await asyncio.to_thread(node.child.stop)
             self._nodes.pop(node_id, None)
 
     def _share(self, role: str) -> Share | None:
-        members = self._roster.clients
-        for memory in (member.load.memory for member in members.values()):
+        clients = self._registry.clients
+        for memory in (client.load.memory for client in clients.values()):
             # A CPU pool takes its pages only as they are written.
             needed = max(memory.held, memory.weights + memory.kv_pool + _PROCESS_BYTES)
             self._node_bytes = max(self._node_bytes, needed)
@@ -164,25 +164,25 @@ class LocalNodes:
             name: node.plan.engine for name, node in self._nodes.items() if node.child or not node.failure
         }
         ranks = [(name, device) for name, engine in engines.items() for device in engine.rank_devices]
-        loading = [device for name, device in ranks if name not in members]
+        loading = [device for name, device in ranks if name not in clients]
         return share_for_another(
             self._settings.for_pool(role), [device for _, device in ranks], loading, self._node_bytes
         )
 
-    def _launch(self, node: _Kept, note: str) -> None:
+    def _launch(self, node: _LocalNode, note: str) -> None:
         host = node.plan.host
         node.child = start_node(self._folder, node.plan, self._settings.log_level)
         if not node.failure:
-            self._roster.expect(host.node_id, host.role, host.host, node.child.pid, note)
+            self._registry.expect(host.node_id, host.role, host.host, node.child.pid, note)
 
-    async def _keep_alive(self, node: _Kept) -> None:
+    async def _keep_alive(self, node: _LocalNode) -> None:
         node_id, crashes, tries, has_served = node.plan.host.node_id, 0, 0, False
         while node.child:
             report, served_seconds = await self._watch(node, node.child)
             node.child.stop()
             node.child, reason = None, report["exited"]
             if self._started and (report["status"] == 0 or node.retired):
-                self._roster.note_exit(node_id, reason if report["status"] else "drained")
+                self._registry.note_exit(node_id, reason if report["status"] else "drained")
                 del self._nodes[node_id]
                 return
             crashes, tries = (1, 0) if served_seconds >= STEADY_SECONDS else (crashes + 1, tries)
@@ -196,16 +196,16 @@ class LocalNodes:
                 pause, tries = pause_after_failure(tries), tries + 1
                 if self._started:
                     log.error("%s has failed, and is tried again in %g s: %s", node_id, pause, reason)
-                self._roster.note_exit(node_id, node.failure, "failed")
+                self._registry.note_exit(node_id, node.failure, "failed")
             else:
                 pause = pause_after(crashes)
                 log.warning("%s has stopped, and restarts in %g s: %s", node_id, pause, reason)
-                self._roster.note_exit(node_id, reason)
+                self._registry.note_exit(node_id, reason)
             await asyncio.sleep(pause)
             self._launch(node, f"restarted because {reason}")
 
-    async def _watch(self, node: _Kept, child: Child) -> tuple[Report, float]:
-        """Returns the child's last report, and for how long it was a member."""
+    async def _watch(self, node: _LocalNode, child: Child) -> tuple[Report, float]:
+        """Returns the child's last report, and for how long it was registered."""
         loop, node_id = asyncio.get_running_loop(), node.plan.host.node_id
         exited: asyncio.Future[Report] = loop.create_future()
 
@@ -222,7 +222,7 @@ class LocalNodes:
         threading.Thread(target=forward_reports, name=f"kvrelay-{node_id}", daemon=True).start()
         served = absent = 0.0
         while not (await asyncio.wait([exited], timeout=_CHECK_SECONDS))[0]:
-            if node_id in self._roster.clients:
+            if node_id in self._registry.clients:
                 served, absent, node.failure = served + _CHECK_SECONDS, 0.0, ""
             elif served and (absent := absent + _CHECK_SECONDS) >= FROZEN_SECONDS:
                 child.kill()

@@ -11,9 +11,9 @@ from typing import Any
 
 from kvrelay.launch.child import Parent
 from kvrelay.launch.importing import lasting_imports
+from kvrelay.launch.preflight import check_parallel_size
 from kvrelay.launch.process import configure_logging, on_sigterm, run_until_signal, settle_in
 from kvrelay.launch.rank_process import start_workers
-from kvrelay.launch.widths import check_width
 from kvrelay_common.built_engines import is_engine_model
 from kvrelay_common.secret_store import recorded
 from kvrelay_common.tracing import exporting_traces
@@ -30,7 +30,7 @@ async def run_node(
         if engine.tensor_parallel_size == 1:
             await _serve(folder, engine, host, report)
             return
-        check_width(folder, engine.tensor_parallel_size)
+        check_parallel_size(folder, engine.tensor_parallel_size)
         # Before this process imports torch, so that all ranks do so at once.
         async with start_workers(folder, engine, host) as workers:
             await workers.supervise(_serve(folder, engine, host, report, workers))

@@ -63,15 +63,15 @@ def device_name(settings: ClusterSettings, index: int = 0) -> str:
 
 def node_devices(settings: ClusterSettings, first: int = 0) -> tuple[str, ...]:
     """One for each rank of a node with a pool's `settings`, from the card at `first` on."""
-    width, gpus = settings.tensor_parallel_size, usable_gpus(settings)
-    if 0 < gpus < width and not _may_share_cards(settings):
+    size, gpus = settings.tensor_parallel_size, usable_gpus(settings)
+    if 0 < gpus < size and not _may_share_cards(settings):
         kind = "NPU" if settings.device == "npu" else "GPU"
         trial = " To try it out on shared cards, slowly, add --enforce-eager." if kind == "GPU" else ""
         raise StartupError(
-            f"a node of {width} ranks needs {width} {kind}s, and this machine shows {gpus}. "
+            f"a node of {size} ranks needs {size} {kind}s, and this machine shows {gpus}. "
             f"Lower --tensor-parallel-size, or the pool's own.{trial}"
         )
-    return tuple(device_name(settings, first + rank) for rank in range(width))
+    return tuple(device_name(settings, first + rank) for rank in range(size))
 
 
 def device_memory(device: str) -> tuple[int, int]:
@@ -83,13 +83,13 @@ def device_memory(device: str) -> tuple[int, int]:
 
 
 def pool_sizes(settings: ClusterSettings, gpus: int) -> tuple[int, int]:
-    """Prompt and decode nodes. One card is not split unasked, because taking turns on it is slower."""
+    """Prompt and decode nodes. One GPU gets no prompt node by default, because sharing it is slower."""
     prompt, decode = settings.prompt_nodes, settings.decode_nodes
-    prompt_width, decode_width = map(settings.width_of, ("prompt", "decode"))
+    prompt_size, decode_size = map(settings.parallel_size_of, ("prompt", "decode"))
     if prompt is None:
-        fitting = max(0, gpus - (decode or 1) * decode_width) // prompt_width
-        prompt = 1 if not gpus else fitting if decode else min(fitting, max(1, gpus // 2 // prompt_width))
-    return prompt, decode or max(1, (gpus - prompt * prompt_width) // decode_width)
+        fitting = max(0, gpus - (decode or 1) * decode_size) // prompt_size
+        prompt = 1 if not gpus else fitting if decode else min(fitting, max(1, gpus // 2 // prompt_size))
+    return prompt, decode or max(1, (gpus - prompt * prompt_size) // decode_size)
 
 
 def engine_settings(settings: ClusterSettings, device: str, *others: str) -> EngineSettings:
@@ -154,25 +154,25 @@ def share_for_another(
 
     `loading` has those of the ranks that have yet to take their memory, about `node_bytes` each.
     """
-    width, gpus = settings.tensor_parallel_size, usable_gpus(settings)
+    size, gpus = settings.tensor_parallel_size, usable_gpus(settings)
     places: list[tuple[str, int]] = []  # for one rank each, with the bytes that it may take
     for device in sorted((device_name(settings, index) for index in range(gpus or 1)), key=running.count):
         # Only a process that has loaded torch_npu can see what is free on an NPU.
         unseen = running if device.startswith("npu") else loading
         spare = _memory_for(device, settings) - node_bytes * unseen.count(device)
-        ranks = math.ceil(width / (gpus or 1)) if not gpus or _may_share_cards(settings) else 1
+        ranks = math.ceil(size / (gpus or 1)) if not gpus or _may_share_cards(settings) else 1
         # Without --kv-blocks, a node on an accelerator has taken all of it.
         has_room = (device == "cpu" or settings.kv_blocks) and spare >= node_bytes * ranks
         if device not in running or has_room:
             places += [(device, spare // ranks)] * ranks
-    if len(places) < width:
+    if len(places) < size:
         return None
-    devices, spares = zip(*places[:width], strict=True)
-    return Share(devices, min(spares), threads=max(1, usable_cores() // (len(running) + width)))
+    devices, spares = zip(*places[:size], strict=True)
+    return Share(devices, min(spares), threads=max(1, usable_cores() // (len(running) + size)))
 
 
 def _may_share_cards(settings: ClusterSettings) -> bool:
-    """Ranks on one GPU sum over Gloo, which no CUDA graph can capture. Gloo cannot read an NPU."""
+    """Ranks on one GPU all-reduce over Gloo, which no CUDA graph can capture. Gloo cannot read an NPU."""
     return settings.enforce_eager and settings.device != "npu"
 
 

@@ -1,4 +1,4 @@
-"""Refuses a model that no node could run, before its weights are downloaded.
+"""Refuses a model or a tensor-parallel size that no node could run, before the weights are downloaded.
 
 A child process reads the configuration, because that may take torch and transformers' model code.
 """
@@ -8,12 +8,15 @@ from __future__ import annotations
 import functools
 import gc
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from kvrelay.launch.child import Child, Parent
 from kvrelay_common.model_files import resolve_model
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
+from node_runtime.models.config import is_fused, read_config
+from node_runtime.models.shard import Shard
 from node_runtime.settings import EngineSettings
 
 
@@ -23,11 +26,11 @@ def fetch_model(settings: ClusterSettings, weights: bool = True) -> Path:
         revision=settings.revision,
         load_format=settings.load_format,
         weights=weights,
-        vet=functools.partial(vet_model, settings),
+        preflight=functools.partial(check_model, settings),
     )
 
 
-def vet_model(settings: ClusterSettings, folder: Path) -> None:
+def check_model(settings: ClusterSettings, folder: Path) -> None:
     if settings.backend != "native":
         return
     engine = {name: getattr(settings, name) for name in ("device", "quantization", "kv_cache_dtype")}
@@ -41,11 +44,35 @@ def vet_model(settings: ClusterSettings, folder: Path) -> None:
         raise StartupError(refusals[0])
 
 
+def check_parallel_size(folder: Path, size: int, flag: str = "--tensor-parallel-size") -> None:
+    if not is_fused(folder):
+        raise StartupError(
+            f"{flag} is {size}, but only fused models (see docs/reference/models.md) can be divided. "
+            "Leave it out."
+        )
+    config = read_config(folder)
+    try:
+        Shard.of(config, 0, size)
+    except StartupError as error:
+        raise StartupError(f"{flag} is {size}, but {error}") from None
+
+
+def check_parallel_sizes(
+    settings: ClusterSettings, roles: Iterable[str] = ("prompt", "decode"), folder: Path | None = None
+) -> None:
+    """Without a `folder`, it blocks while it fetches the model's small files."""
+    for role in roles:
+        if (size := settings.parallel_size_of(role)) > 1:
+            folder = folder or resolve_model(
+                settings.model, revision=settings.revision, load_format=settings.load_format, weights=False
+            )
+            check_parallel_size(folder, size, settings.parallel_size_flag(role))
+
+
 def main() -> None:
     parent = Parent()
     parent.when_gone(lambda: os._exit(0))
     gc.disable()  # the process only imports, reads a file and exits
-    from node_runtime.models.config import is_fused, read_config
 
     folder = Path(parent.orders["folder"])
     try:

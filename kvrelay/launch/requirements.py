@@ -76,9 +76,9 @@ def _require_trtllm(settings: ClusterSettings, nodes: bool) -> None:
     if settings.kv_transport not in ("auto", "nixl"):
         raise StartupError("--backend trtllm moves KV with its own NIXL. Leave --kv-transport out.")
     for role in ("prompt", "decode"):
-        if settings.width_of(role) > 1:
+        if settings.parallel_size_of(role) > 1:
             raise StartupError(
-                f"--backend trtllm runs a node on one GPU. Leave {settings.width_flag(role)} out, "
+                f"--backend trtllm runs a node on one GPU. Leave {settings.parallel_size_flag(role)} out, "
                 "or use --backend native."
             )
     _check_guards(settings, TRTLLM.flag, "--backend native")

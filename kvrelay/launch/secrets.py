@@ -1,4 +1,4 @@
-"""Decides which secrets a cluster is made, when it is not given them."""
+"""Generates the secrets that a cluster needs and was not given."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ def with_made_secrets(settings: _Settings) -> _Settings:
             f"everyone who can reach the port, give only a token, in {TOKEN_VARIABLE} or --cluster-token."
         )
     on_ray = isinstance(settings, ServeSettings) and settings.ray_address and settings.deployment
-    # The same after a restart, so that browsers, Prometheus and nodes can keep what they have.
+    # They are the same after a restart, so that browsers, Prometheus and nodes can keep what they have.
     cluster = f"deployment {on_ray}" if on_ray else f"port {settings.port or secrets.token_hex(8)}"
     made = {}
     if not settings.cluster_token:
-        # One that reaches other machines or Ray's users must open none of the user's other clusters.
+        # A token that other machines or Ray's users see must not be valid for the user's other clusters.
         made["cluster_token"] = (
             local_token() if is_local and not on_ray else make_secret(f"cluster token of {cluster}")
         )

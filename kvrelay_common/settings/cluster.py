@@ -147,16 +147,16 @@ class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSecti
 
     def for_pool(self, role: str) -> ClusterSettings:
         own = self.pools.of(role).model_dump(exclude_none=True, exclude={"resources"})
-        return self.model_copy(update=own | {"tensor_parallel_size": self.width_of(role)})
+        return self.model_copy(update=own | {"tensor_parallel_size": self.parallel_size_of(role)})
 
-    def width_of(self, role: str) -> int:
+    def parallel_size_of(self, role: str) -> int:
         own = self.prompt_tensor_parallel_size if role == "prompt" else self.decode_tensor_parallel_size
         return own or self.tensor_parallel_size
 
-    def roles_of_width(self, width: int) -> tuple[str, ...]:
-        return tuple(role for role in ("prompt", "decode") if self.width_of(role) == width)
+    def roles_with_parallel_size(self, size: int) -> tuple[str, ...]:
+        return tuple(role for role in ("prompt", "decode") if self.parallel_size_of(role) == size)
 
-    def width_flag(self, role: str) -> str:
+    def parallel_size_flag(self, role: str) -> str:
         own = f"{role}_tensor_parallel_size"
         return flag_of(own if getattr(self, own) else "tensor_parallel_size")
 

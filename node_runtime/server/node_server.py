@@ -56,7 +56,7 @@ class NodeServer:
             settings.port or settings.ports,
             "--port" if settings.port else "--port-range",
             pings=True,
-            auth_of=(lambda service: peers.lock) if peers.lock else None,
+            auth_of=(lambda service: peers.auth) if peers.auth else None,
             tls=peers.server_tls,
         )
 

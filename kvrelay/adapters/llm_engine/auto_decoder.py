@@ -39,7 +39,7 @@ class AutoDecoder(Decoder):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self._calls: dict[int, Call] = {}  # all that are unanswered, by request
+        self._calls: dict[int, Call] = {}  # all that are unfinished, by request
         self._waiting: list[Call] = []
         self._ready: list[Call] = []
         self._closed = False
@@ -66,7 +66,7 @@ class AutoDecoder(Decoder):
     def complete(self, req_id: int) -> None:
         with self.changed:
             if call := self._calls.get(req_id):
-                self._answer(call, already_completed(req_id))
+                self._finish(call, already_completed(req_id))
             super().complete(req_id)
 
     def close(self) -> None:
@@ -74,10 +74,10 @@ class AutoDecoder(Decoder):
         with self.changed:
             self._closed = True
             for call in list(self._calls.values()):
-                self._answer(call, finalized())
+                self._finish(call, finalized())
             self.changed.notify_all()
 
-    def _answer(self, call: Call, outcome: Sample | LLMException) -> None:
+    def _finish(self, call: Call, outcome: Sample | LLMException) -> None:
         with self.changed:
             if self._calls.get(call.req_id) is call:
                 del self._calls[call.req_id]
@@ -96,7 +96,7 @@ class AutoDecoder(Decoder):
                     self._ready.append(call)
                     self.changed.notify_all()
             except LLMException as error:
-                self._answer(call, error)
+                self._finish(call, error)
 
     def _next_to_admit(self) -> tuple[Call, int] | None:
         with self.changed:
@@ -113,13 +113,13 @@ class AutoDecoder(Decoder):
         try:
             self._node.check()
         except LLMException as error:
-            self._answer(call, error)
+            self._finish(call, error)
         if call.deadline and time.monotonic() > call.deadline:
             message = (
                 f"no slot came free for request {call.req_id}. "
                 f"Complete a request, or raise {BATCH_SIZE} or {REQUEST_WAIT}."
             )
-            self._answer(call, LLMException(message, LLMStatusCode.LLM_WAIT_PROC_TIMEOUT))
+            self._finish(call, LLMException(message, LLMStatusCode.LLM_WAIT_PROC_TIMEOUT))
 
     def _step_calls(self) -> None:
         while True:
@@ -139,14 +139,14 @@ class AutoDecoder(Decoder):
             samples = self.step(rows, calls[0].sampling, calls[0].return_logits)
         except NumericOverflow as error:
             for call in calls:
-                self._answer(call, error) if call.req_id in error.req_ids else self._step([call])
+                self._finish(call, error) if call.req_id in error.req_ids else self._step([call])
         except LLMException as error:
             for call in calls:
                 if len(calls) > 1 and error.status_code in _PER_REQUEST_ERRORS:
                     self._step([call])
                 else:
-                    self._answer(call, error)
+                    self._finish(call, error)
         else:
-            with self.changed:  # answered under one lock, so that their next calls may share a step again
+            with self.changed:  # finished under one lock, so that their next calls may share a step again
                 for call, sample in zip(calls, samples, strict=True):
-                    self._answer(call, sample)
+                    self._finish(call, sample)

@@ -27,7 +27,7 @@ def check_callback(callback: object) -> None:
 
 class Callbacks:
     def __init__(self) -> None:
-        # Never shut down, since finalizing answers calls too. The threads end when it is collected.
+        # Never shut down, since finalizing also runs callbacks. The threads end when it is collected.
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="kvrelay-engine-callback")
 
     def follow(self, future: Future[Sample], callback: Callback) -> None:

@@ -132,7 +132,7 @@ class LLMEngine:
         sampling: Sampler = None,
         return_logits: bool = False,
     ) -> LLMOutputs:
-        """Computes one prompt, or in manual mode a list, and returns the first token of each answer."""
+        """Computes one prompt, or in manual mode a list, and returns the first token of each."""
         prefill = self._prefill_worker(model_id, "RunPrompt")
         options = prefill.model.options
         is_batch = isinstance(req, list | tuple)
@@ -249,7 +249,7 @@ class LLMEngine:
         return self._role(model_id).model.status()
 
     def fetch_llm_engine_queue_status(self) -> int:
-        """The prompts, and auto mode's steps, that have no answer yet."""
+        """The prompts, and auto mode's steps, that have not finished."""
         return sum(
             role.queued for role in self._live_roles() if isinstance(role, PrefillWorker | AutoDecoder)
         )

@@ -30,7 +30,7 @@ _REMEMBERED_COMPLETIONS = 8192
 
 
 class CompletedIds:
-    """The latest ids that the caller has completed. Its owner locks it."""
+    """The latest ids that the caller has completed. It has no lock of its own."""
 
     def __init__(self) -> None:
         self._ids: OrderedDict[int, None] = OrderedDict()

@@ -1,4 +1,4 @@
-"""A coordinator's process on Ray. Its Provisioner passes each call to the supervisor, through its keeper."""
+"""A coordinator's process on Ray. Its Provisioner passes each call to the supervisor, through its actor."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from typing import Any
 from coordinator.cluster.provisioner import WantedNode
 from coordinator.cluster.registry import NodeRegistry
 from kvrelay.launch.child import Parent, Report
-from kvrelay.launch.cluster_process import make_coordinator, until_terminated
 from kvrelay.launch.importing import lasting_imports
+from kvrelay.launch.local_cluster import make_coordinator, until_terminated
 from kvrelay.launch.process import configure_logging, run_until_signal, settle_in
 from kvrelay_common.settings.cluster import ServeSettings
 from kvrelay_proto.errors import Reason, RelayError
@@ -27,21 +27,21 @@ _REPORT_SECONDS = 5.0
 
 
 class RayNodes:
-    """A Provisioner. It remembers nothing that matters, so coordinators can restart and be several."""
+    """A Provisioner. It keeps no state of its own, so each of several coordinators may restart."""
 
     waits_for_room = True
 
     def __init__(self, parent: Parent, registry: NodeRegistry) -> None:
         self._parent = parent
-        self._roster = registry
+        self._registry = registry
         self._numbers = itertools.count()
-        self._answers: dict[int, asyncio.Future[Report]] = {}
+        self._replies: dict[int, asyncio.Future[Report]] = {}
         self._nodes: dict[str, Report] = {}
-        self._listed: dict[str, tuple[Any, ...]] = {}  # as the roster was last told
+        self._listed: dict[str, tuple[Any, ...]] = {}  # as the registry was last told
 
-    def take(self, answer: Report) -> None:
-        if (waiting := self._answers.get(answer["call"])) and not waiting.done():
-            waiting.set_result(answer)
+    def take(self, reply: Report) -> None:
+        if (waiting := self._replies.get(reply["call"])) and not waiting.done():
+            waiting.set_result(reply)
 
     async def wanted(self) -> list[WantedNode]:
         await self._refresh()
@@ -52,7 +52,7 @@ class RayNodes:
                 failed=node["state"] == "failed",
                 reason=node["reason"],
                 pending=node["state"] == "pending",
-                suits=tuple(node.get("suits", ("prompt", "decode"))),
+                suits=tuple(node["suits"]),
             )
             for node in self._nodes.values()
             if not node["retired"]
@@ -82,27 +82,27 @@ class RayNodes:
             except RelayError:
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def follow_roster(self, own_id: str) -> None:
+    async def follow_registry(self, own_id: str) -> None:
         def members() -> dict[str, bool]:
-            return {name: member.ready for name, member in self._roster.clients.items()}
+            return {name: member.ready for name, member in self._registry.clients.items()}
 
         while True:
-            self._list_the_absent()
+            self._list_unregistered()
             reported = members()
             with contextlib.suppress(RelayError):
                 await self._call("note_members", own_id, reported)
             if members() == reported:
-                await self._roster.changed(_REPORT_SECONDS)
+                await self._registry.changed(_REPORT_SECONDS)
 
     async def _refresh(self, serial: int = 0) -> int:
         view = await self._call("watch", serial)
         self._nodes = {each["id"]: each for each in view["processes"] if each["role"] != "coordinator"}
-        self._list_the_absent()
+        self._list_unregistered()
         return int(view["serial"])
 
-    def _list_the_absent(self) -> None:
-        """Of a member, the roster knows more than Ray does."""
-        registry = self._roster
+    def _list_unregistered(self) -> None:
+        """Tells the registry about nodes that have not joined. It knows more than Ray about the others."""
+        registry = self._registry
         for node_id in self._listed.keys() - self._nodes.keys() - registry.clients.keys():
             del self._listed[node_id]
             registry.unlist(node_id)
@@ -119,17 +119,17 @@ class RayNodes:
 
     async def _call(self, method: str, *arguments: object) -> Any:
         number = next(self._numbers)
-        self._answers[number] = asyncio.get_running_loop().create_future()
+        self._replies[number] = asyncio.get_running_loop().create_future()
         try:
             self._parent.report(call=number, method=method, arguments=arguments)
-            answer = await asyncio.wait_for(self._answers[number], _CALL_SECONDS)
+            reply = await asyncio.wait_for(self._replies[number], _CALL_SECONDS)
         except asyncio.TimeoutError:
-            answer = {"failure": f"no answer in {_CALL_SECONDS:g} s"}
+            reply = {"failure": f"no reply in {_CALL_SECONDS:g} s"}
         finally:
-            del self._answers[number]
-        if "failure" in answer:
-            raise RelayError(Reason.NOT_SERVING, f"the supervisor on Ray failed: {answer['failure']}")
-        return answer["result"]
+            del self._replies[number]
+        if "failure" in reply:
+            raise RelayError(Reason.NOT_SERVING, f"the supervisor on Ray failed: {reply['failure']}")
+        return reply["result"]
 
 
 async def _serve(parent: Parent, settings: ServeSettings) -> None:
@@ -140,21 +140,21 @@ async def _serve(parent: Parent, settings: ServeSettings) -> None:
     nodes, loop = RayNodes(parent, coordinator.registry), asyncio.get_running_loop()
     parent.when_gone(
         lambda: os.kill(os.getpid(), signal.SIGINT),
-        lambda answer: loop.call_soon_threadsafe(nodes.take, answer),
+        lambda reply: loop.call_soon_threadsafe(nodes.take, reply),
     )
     parent.report(url=coordinator.url, grpc_address=coordinator.grpc_address)
     parent.report(progress="loading the tokenizer")
     async with contextlib.AsyncExitStack() as stack:
         with lasting_imports():  # of transformers
             await stack.enter_async_context(coordinator.serve(nodes))
-        duties = asyncio.gather(nodes.follow_supervisor(), nodes.follow_roster(parent.orders["id"]))
+        tasks = asyncio.gather(nodes.follow_supervisor(), nodes.follow_registry(parent.orders["id"]))
         try:
             settle_in()
             parent.report(serving=True)
             await until_terminated(coordinator)
         finally:
-            duties.cancel()
-            await asyncio.gather(duties, return_exceptions=True)
+            tasks.cancel()
+            await asyncio.gather(tasks, return_exceptions=True)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.launch.placement import pool_sizes
-from kvrelay.launch.widths import check_widths
+from kvrelay.launch.preflight import check_parallel_sizes
 from kvrelay_common.auth import is_loopback
 from kvrelay_common.model_files import commit_of, resolve_model
 from kvrelay_common.settings.cluster import PATH_SETTINGS, ServeSettings
@@ -22,9 +22,9 @@ COORDINATOR = "coordinator"
 # Ray's name for each device.
 ACCELERATORS = {"cuda": "GPU", "npu": "NPU"}
 _FOR_EACH_RANK = ("CPU", "GPU", "NPU", "memory")
-# Ray gives each host one unit of a resource that names it. A sliver of that chooses the host.
-_SLIVER = 0.001
-ON_THE_HEAD = {"node:__internal_head__": _SLIVER}
+# Ray gives each host one unit of a resource that names it. Asking for a fraction of it selects the host.
+_HOST_FRACTION = 0.001
+ON_THE_HEAD = {"node:__internal_head__": _HOST_FRACTION}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class Host:
 
 @dataclass(frozen=True)
 class DeploymentSpec:
-    """It reaches actors as an argument, because Ray shows their variables in its dashboard and logs."""
+    """Actors get it as an argument, because Ray shows their environment in its dashboard and logs."""
 
     # Plain values, so that an actor that restarts after an upgrade can read them.
     values: dict[str, Any] = field(repr=False)
@@ -54,14 +54,16 @@ class DeploymentSpec:
             # Tied to an address, so that clients and nodes find it there after any restart.
             address = self.addresses[number % len(self.addresses)]
             wanted = settings.coordinator_resources or (
-                {f"node:{address}": _SLIVER} if number else ON_THE_HEAD
+                {f"node:{address}": _HOST_FRACTION} if number else ON_THE_HEAD
             )
         else:
             accelerator = {ACCELERATORS[settings.device]: 1.0} if settings.device in ACCELERATORS else {}
             wanted = {"CPU": 1.0, **accelerator, **settings.pools.of(role).resources}
             # One bundle for all of a node's ranks, because Ray never divides a bundle between hosts.
             wanted |= {
-                name: wanted[name] * settings.width_of(role) for name in _FOR_EACH_RANK if name in wanted
+                name: wanted[name] * settings.parallel_size_of(role)
+                for name in _FOR_EACH_RANK
+                if name in wanted
             }
         return {name: amount for name, amount in wanted.items() if amount}
 
@@ -75,7 +77,7 @@ class DeploymentSpec:
         return host
 
 
-def draw_up(settings: ServeSettings, hosts: Sequence[Host]) -> DeploymentSpec:
+def make_spec(settings: ServeSettings, hosts: Sequence[Host]) -> DeploymentSpec:
     """Blocks while it asks the hub which commit the revision is."""
     hosts = sorted(hosts, key=lambda host: not ON_THE_HEAD.keys() <= host.total.keys())
     addresses = tuple(dict.fromkeys(host.address for host in hosts))
@@ -87,26 +89,26 @@ def draw_up(settings: ServeSettings, hosts: Sequence[Host]) -> DeploymentSpec:
     source, commit = _pinned_model(settings)
     folder = Path(source)
     if folder.is_dir() or not folder.is_absolute():  # a folder that only other hosts have is checked there
-        check_widths(settings, ["prompt"] * bool(prompt) + ["decode"])
+        check_parallel_sizes(settings, ["prompt"] * bool(prompt) + ["decode"])
     values = settings.model_dump(exclude_unset=True)
     values |= {name: str(Path(values[name]).absolute()) for name in PATH_SETTINGS if values.get(name)}
     values |= {"device": device, "prompt_nodes": prompt, "decode_nodes": decode, "revision": commit}
     hub_variables = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
-    blueprint = DeploymentSpec(values, hub_variables, source, addresses)
+    spec = DeploymentSpec(values, hub_variables, source, addresses)
     for role in ("prompt", "decode", COORDINATOR):
-        bundle = blueprint.bundle(role)
+        bundle = spec.bundle(role)
         if not bundle:
             raise StartupError(f"the resources of a {role} process are all 0. Ray needs some to place it.")
         if role != COORDINATOR and device in ACCELERATORS and ACCELERATORS[device] not in bundle:
             raise StartupError(f"pools.{role}.resources has no {ACCELERATORS[device]}. Add --device cpu.")
-        if role != COORDINATOR and (width := settings.width_of(role)) > 1:
+        if role != COORDINATOR and (size := settings.parallel_size_of(role)) > 1:
             name = ACCELERATORS.get(device, "")
-            if bundle.get(name, width) != width:
+            if bundle.get(name, size) != size:
                 raise StartupError(
-                    f"each of a {role} node's {width} ranks needs a whole {name}. "
+                    f"each of a {role} node's {size} ranks needs a whole {name}. "
                     f"Leave {name} out of pools.{role}.resources."
                 )
-    return blueprint
+    return spec
 
 
 def shortage(bundle: Resources, hosts: Sequence[Host]) -> str:

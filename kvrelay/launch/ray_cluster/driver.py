@@ -12,7 +12,7 @@ import ray
 
 from kvrelay.launch.process import Progress, on_sigterm
 from kvrelay.launch.ray_cluster import records
-from kvrelay.launch.ray_cluster.deployment_spec import COORDINATOR, ON_THE_HEAD, DeploymentSpec, draw_up
+from kvrelay.launch.ray_cluster.deployment_spec import COORDINATOR, ON_THE_HEAD, DeploymentSpec, make_spec
 from kvrelay.launch.ray_cluster.resources import SUPERVISOR, DeploymentResources, hosts, namespace_of
 from kvrelay.launch.ray_cluster.supervisor import Supervisor
 from kvrelay_common.settings.cluster import ServeSettings
@@ -21,7 +21,7 @@ from kvrelay_proto.errors import StartupError
 log = logging.getLogger(__name__)
 
 # After this long without an answer, the supervisor is not waited for.
-_ANSWER_SECONDS = 20.0
+_REPLY_SECONDS = 20.0
 
 
 async def run_on_ray(
@@ -35,7 +35,7 @@ async def run_on_ray(
     if name in records.deployments():
         raise _name_taken(name)
     progress("ray", f"looking up {settings.model}")
-    supervisor = _start_supervisor(await asyncio.to_thread(draw_up, settings, hosts()))
+    supervisor = _start_supervisor(await asyncio.to_thread(make_spec, settings, hosts()))
     progress("ray", "ready")
     stays = False
     try:
@@ -52,7 +52,7 @@ async def run_on_ray(
             await _until_terminated(supervisor)
             await _wind_down(supervisor, finish_streams=True)
     except _Removed:
-        stays = True  # whoever removes it does all of that, and its name may be in use again
+        stays = True  # `down` does the clean-up, and the name may be in use again
         log.info("the deployment %r has been removed", name)
     finally:
         if not stays:
@@ -61,15 +61,15 @@ async def run_on_ray(
 
 async def remove(deployment: str, finish_streams: bool) -> None:
     """Ends the deployment's processes and frees its resources, also if its supervisor does not answer."""
-    holdings = DeploymentResources(deployment)
-    if supervisor := holdings.find(SUPERVISOR):
+    resources = DeploymentResources(deployment)
+    if supervisor := resources.find(SUPERVISOR):
         await _wind_down(supervisor, finish_streams)
         ray.kill(supervisor)
-    holdings.release_all()
+    resources.release_all()
 
 
 class _Removed(Exception):
-    """By `kvrelay down`."""
+    """`kvrelay down` has removed the deployment."""
 
 
 def _name_taken(name: str) -> StartupError:
@@ -79,9 +79,9 @@ def _name_taken(name: str) -> StartupError:
     )
 
 
-def _start_supervisor(blueprint: DeploymentSpec) -> Any:
-    name = blueprint.settings.deployment
-    leash = ray.util.placement_group([ON_THE_HEAD])
+def _start_supervisor(spec: DeploymentSpec) -> Any:
+    name = spec.settings.deployment
+    driver_group = ray.util.placement_group([ON_THE_HEAD])
     options = {
         "name": SUPERVISOR,
         "namespace": namespace_of(name),
@@ -92,7 +92,7 @@ def _start_supervisor(blueprint: DeploymentSpec) -> Any:
         "max_task_retries": -1,
     }
     try:
-        return ray.remote(Supervisor).options(**options).remote(blueprint, leash)
+        return ray.remote(Supervisor).options(**options).remote(spec, driver_group)
     except ray.exceptions.ActorAlreadyExistsError:
         raise _name_taken(name) from None
 
@@ -113,7 +113,7 @@ async def _watch(supervisor: Any, serial: int) -> dict[str, Any]:
 
 
 async def _until_started(supervisor: Any, progress: Progress, detach: bool) -> list[dict[str, Any]]:
-    """Waits for all that Ray has room for. Only a command that stays waits for what serving needs, too."""
+    """Waits for each process that Ray has room for and, without `detach`, for a decode node in any case."""
     serial, shown = 0, dict[str, str]()
     while True:
         view = await _watch(supervisor, serial)
@@ -152,5 +152,5 @@ async def _until_terminated(supervisor: Any) -> None:
 
 async def _wind_down(supervisor: Any, finish_streams: bool) -> None:
     with contextlib.suppress(ray.exceptions.RayError, asyncio.TimeoutError):
-        await asyncio.wait_for(supervisor.watch.remote(), _ANSWER_SECONDS)
+        await asyncio.wait_for(supervisor.watch.remote(), _REPLY_SECONDS)
         await supervisor.wind_down.remote(finish_streams)

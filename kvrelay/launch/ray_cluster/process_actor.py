@@ -20,7 +20,7 @@ import ray
 from kvrelay.launch.child import Child, Report
 from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan, engine_settings, host_settings
-from kvrelay.launch.preflight import vet_model
+from kvrelay.launch.preflight import check_model
 from kvrelay.launch.ray_cluster.deployment_spec import ACCELERATORS, COORDINATOR, DeploymentSpec
 from kvrelay.launch.ray_cluster.records import Process, load_weights_digest, save_weights_digest
 from kvrelay.launch.ray_cluster.resources import SUPERVISOR, DeploymentResources
@@ -69,11 +69,11 @@ class ProcessActor:
                 await asyncio.wait_for(self._changed.wait(), WATCH_SECONDS)
         return self._run
 
-    async def start(self, blueprint: DeploymentSpec, process: Process, join: tuple[str, ...]) -> None:
+    async def start(self, spec: DeploymentSpec, process: Process, join: tuple[str, ...]) -> None:
         if self._run.phase in ("idle", "exited"):
             self._run = dataclasses.replace(self._idle, join=join)
-            self._note(phase="starting", progress=f"fetching {blueprint.settings.model}")
-            self._spawn(self._run_child(blueprint, process))
+            self._update(phase="starting", progress=f"fetching {spec.settings.model}")
+            self._spawn(self._run_child(spec, process))
 
     async def terminate(self) -> None:
         """Asks for an orderly end, and waits for it."""
@@ -89,23 +89,23 @@ class ProcessActor:
         if self._child:
             await asyncio.to_thread(self._child.stop)
         elif self._run.phase == "starting":
-            self._note(phase="exited", why_exited="it was stopped", status=0)
+            self._update(phase="exited", why_exited="it was stopped", status=0)
 
     async def kill(self) -> None:
         if self._child:
             self._child.kill()
 
-    async def _run_child(self, blueprint: DeploymentSpec, process: Process) -> None:
+    async def _run_child(self, spec: DeploymentSpec, process: Process) -> None:
         try:
-            folder = await asyncio.to_thread(_fetch, blueprint, process.role)
+            folder = await asyncio.to_thread(_fetch, spec, process.role)
             _regain_priority()
             launch = self._start_coordinator if process.role == COORDINATOR else self._start_node
-            child = self._child = launch(blueprint, process, folder)
+            child = self._child = launch(spec, process, folder)
         except Exception as error:
             cause = str(error) if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
-            self._note(phase="exited", why_exited=cause, status=1)
+            self._update(phase="exited", why_exited=cause, status=1)
             return
-        self._note(pid=child.pid)
+        self._update(pid=child.pid)
         loop = asyncio.get_running_loop()
 
         def forward_reports() -> None:
@@ -114,8 +114,8 @@ class ProcessActor:
 
         threading.Thread(target=forward_reports, name="kvrelay-reports", daemon=True).start()
 
-    def _start_node(self, blueprint: DeploymentSpec, process: Process, folder: Path) -> Child:
-        settings = blueprint.settings.for_pool(process.role)
+    def _start_node(self, spec: DeploymentSpec, process: Process, folder: Path) -> Child:
+        settings = spec.settings.for_pool(process.role)
         engine = engine_settings(settings, *assigned_devices(settings.device, process.width))
         share = min(1.0, process.bundle.get(ACCELERATORS.get(settings.device, ""), 1.0))
         engine = engine.replace(
@@ -128,19 +128,19 @@ class ProcessActor:
             join=self._run.join,
             node_id=process.id,
             cluster_id=process.number,
-            host=blueprint.node_address(self._address),
+            host=spec.node_address(self._address),
         )
         return start_node(folder, NodePlan(engine, host), settings.log_level)
 
-    def _start_coordinator(self, blueprint: DeploymentSpec, process: Process, folder: Path) -> Child:
-        settings = blueprint.settings
-        blueprint.node_address(self._address)  # nodes could not reach it on another host's loopback
+    def _start_coordinator(self, spec: DeploymentSpec, process: Process, folder: Path) -> Child:
+        settings = spec.settings
+        spec.node_address(self._address)  # nodes could not reach it on another host's loopback
         self._supervisor = DeploymentResources(settings.deployment).find(SUPERVISOR)
         if process.url:  # it keeps even ports that were chosen as free ones
             ports = [int(each.rpartition(":")[2]) for each in (process.url, process.grpc_address)]
         else:
             ports = [port and port + process.number for port in (settings.port, settings.grpc_port)]
-        values = blueprint.values | {"port": ports[0], "grpc_port": ports[1]}
+        values = spec.values | {"port": ports[0], "grpc_port": ports[1]}
         orders = {
             "id": process.id,
             "folder": str(folder),
@@ -157,19 +157,19 @@ class ProcessActor:
         elif "weights_digest" in report:
             save_weights_digest(self._deployment, report["weights_digest"])
         elif "progress" in report:
-            self._note(progress=report["progress"])
+            self._update(progress=report["progress"])
         elif "url" in report:
             parts = urllib.parse.urlsplit(report["url"])
             host = self._address if self._listens_everywhere else str(parts.hostname)
             grpc_port = int(report["grpc_address"].rpartition(":")[2])
             url = f"{parts.scheme}://{join_address(host, parts.port or 0)}"
-            self._note(url=url, grpc_address=join_address(host, grpc_port))
+            self._update(url=url, grpc_address=join_address(host, grpc_port))
         elif "address" in report or "serving" in report:
-            self._note(phase="up")
+            self._update(phase="up")
         elif "exited" in report:
             child.stop()
             self._child = None
-            self._note(phase="exited", why_exited=report["exited"], status=report["status"])
+            self._update(phase="exited", why_exited=report["exited"], status=report["status"])
 
     async def _relay(self, child: Child, call: Report) -> None:
         """A coordinator reaches the supervisor through its parent, and so never loads Ray."""
@@ -180,7 +180,7 @@ class ProcessActor:
         # A frozen child's full pipe must not stop this actor.
         await asyncio.to_thread(child.tell, {"call": call["call"], **answer})
 
-    def _note(self, **changes: Any) -> None:
+    def _update(self, **changes: Any) -> None:
         self._run = dataclasses.replace(self._run, **changes)
         self._changed.set()
         self._changed = asyncio.Event()
@@ -191,12 +191,12 @@ class ProcessActor:
         task.add_done_callback(self._tasks.discard)
 
 
-def assigned_devices(kind: str, width: int) -> list[str]:
+def assigned_devices(kind: str, size: int) -> list[str]:
     """The cards that Ray gave this actor, one a rank, by their places among those that the child will see."""
     if kind not in ACCELERATORS:
-        return [kind] * width
+        return [kind] * size
     name = ACCELERATORS[kind]
-    cards = map(str, ray.get_runtime_context().get_accelerator_ids()[name][:width])
+    cards = map(str, ray.get_runtime_context().get_accelerator_ids()[name][:size])
     visible = os.environ.get(_VISIBLE_DEVICES[name])
     return [f"{kind}:{visible.split(',').index(card) if visible else card}" for card in cards]
 
@@ -207,18 +207,18 @@ def _regain_priority() -> None:
         os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, os.getppid()))
 
 
-def _fetch(blueprint: DeploymentSpec, role: str) -> Path:
-    """The hub's client locks each file, so a host's keepers share one download."""
-    settings, variables = blueprint.settings, dict(blueprint.hub_variables)
+def _fetch(spec: DeploymentSpec, role: str) -> Path:
+    """The hub's client locks each file, so a host's actors share one download."""
+    settings, variables = spec.settings, dict(spec.hub_variables)
     weights = role != COORDINATOR
     require(settings.for_pool(role) if weights else settings, nodes=weights)
     token = variables.pop("HF_TOKEN", None)  # in the environment, children would inherit it
     os.environ.update(variables, HF_HUB_DISABLE_PROGRESS_BARS="1")  # before the client's import reads them
     return resolve_model(
-        blueprint.source,
+        spec.source,
         revision=settings.revision,
         load_format=settings.load_format,
         weights=weights,
         token=token,
-        vet=functools.partial(vet_model, settings.for_pool(role)) if weights else None,
+        preflight=functools.partial(check_model, settings.for_pool(role)) if weights else None,
     )

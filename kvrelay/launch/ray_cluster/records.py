@@ -12,7 +12,7 @@ from kvrelay_proto.errors import StartupError
 
 _VERSION = 1
 _STORE = b"kvrelay"
-# Apart from the record, because keepers write it, also while the supervisor is away.
+# This is kept apart from the record, because process actors write it even while the supervisor is down.
 _DIGEST_STORE = b"kvrelay-weights-v1"
 
 
@@ -34,7 +34,7 @@ class Process:
     retired: bool = False
     url: str = ""  # of a coordinator
     grpc_address: str = ""
-    width: int = 1  # a node's ranks. Like its bundle, they stay the same when its role changes
+    width: int = 1  # a node's tensor-parallel size, which stays the same when its role changes
 
 
 @dataclass(slots=True)

@@ -61,7 +61,7 @@ class DeploymentResources:
         except ValueError:
             return ray.util.placement_group([process.bundle], name=name, lifetime="detached")
 
-    def keeper(self, kind: type, process: records.Process) -> Any:
+    def actor(self, kind: type, process: records.Process) -> Any:
         options = actor_options(process.bundle) | {
             "name": process.id,
             "namespace": self._namespace,

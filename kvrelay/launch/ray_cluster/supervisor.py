@@ -31,19 +31,19 @@ _LOST = "Ray lost its actor or its host"
 
 
 class Supervisor:
-    def __init__(self, blueprint: DeploymentSpec, leash: PlacementGroup) -> None:
-        """Ray removes `leash` when the command ends, however it ends. Unless detached, all goes with it."""
-        self._blueprint = blueprint
-        self._settings = settings = blueprint.settings
+    def __init__(self, spec: DeploymentSpec, driver_group: PlacementGroup) -> None:
+        """Ray removes `driver_group` when the command ends. A deployment that is not detached ends too."""
+        self._spec = spec
+        self._settings = settings = spec.settings
         configure_logging(SUPERVISOR, settings.log_level, settings.log_format)
-        # Ray warns that removing a keeper's placement group ends it for good, which is what is wanted.
+        # Ray warns that removing an actor's placement group ends it for good, which is what is wanted.
         logging.getLogger("ray.actor").setLevel(logging.ERROR)
-        self._leash = leash
-        self._holdings = DeploymentResources(settings.deployment)
+        self._driver_group = driver_group
+        self._resources = DeploymentResources(settings.deployment)
         self._record = records.load(settings.deployment) or Record()
         self._processes = self._record.processes
-        self._keepers: dict[str, Any] = {}
-        self._duties: dict[str, asyncio.Task[None]] = {}
+        self._actors: dict[str, Any] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
         self._members: dict[str, dict[str, bool]] = {}  # each coordinator's, and whether they are ready
         self._absent_seconds: dict[str, float] = {}
         self._retired_seconds: dict[str, float] = {}
@@ -52,15 +52,15 @@ class Supervisor:
         self._serial = time.time_ns()  # differs from any that a caller had before a restart
         self._changed = asyncio.Event()
         if not self._processes:
-            records.erase(settings.deployment)  # a keeper of the last one may have saved its digest late
+            records.erase(settings.deployment)  # the previous deployment may have saved its digest late
             prompt, decode = settings.prompt_nodes or 0, settings.decode_nodes or 1
             # If resources are short, one decode node can serve alone.
             roles = [COORDINATOR] * settings.coordinators + ["decode"] + ["prompt"] * prompt
             for role in roles + ["decode"] * (decode - 1):
-                self._enlist(role)
+                self._add_process(role)
             self._publish()
         for process in self._processes.values():
-            self._look_after(process)
+            self._supervise(process)
         self._ticking = asyncio.ensure_future(self._tick())
 
     async def watch(self, serial: int = 0) -> dict[str, Any]:
@@ -86,26 +86,26 @@ class Supervisor:
     async def add(self, role: str, ticket: str) -> str:
         process = next((each for each in self._processes.values() if each.ticket == ticket), None)
         if not process:
-            process = self._enlist(role)
-            self._note(process, ticket=ticket)
-            self._look_after(process)
+            process = self._add_process(role)
+            self._update(process, ticket=ticket)
+            self._supervise(process)
         return process.id
 
     async def has_room(self, role: str) -> bool:
-        return not shortage(self._blueprint.bundle(role), hosts())
+        return not shortage(self._spec.bundle(role), hosts())
 
     async def set_role(self, node_id: str, role: str) -> None:
         if node := self._node(node_id):
-            self._note(node, role=role)
+            self._update(node, role=role)
 
     async def retire(self, node_id: str) -> None:
         if node := self._node(node_id):
-            self._note(node, retired=True)
+            self._update(node, retired=True)
 
     async def remove(self, node_id: str) -> None:
         if node := self._node(node_id):
-            if duty := self._duties.pop(node_id, None):
-                duty.cancel()
+            if task := self._tasks.pop(node_id, None):
+                task.cancel()
             await self._forget(node)
 
     async def detach(self) -> None:
@@ -116,40 +116,43 @@ class Supervisor:
         """Stops every process. The caller then releases what the deployment holds."""
         self._record.closing = True
         self._publish()
-        for duty in self._duties.values():
-            duty.cancel()
+        for task in self._tasks.values():
+            task.cancel()
         for process in self._processes.values():
-            if process.state == "up" and (keeper := self._holdings.find(process.id)):
-                self._keepers[process.id] = keeper
+            if process.state == "up" and (actor := self._resources.find(process.id)):
+                self._actors[process.id] = actor
         coordinators = [each.id for each in self._coordinators()]
         if finish_streams:
             seconds = self._settings.drain_seconds + _CALL_SECONDS
-            await asyncio.gather(*(self._ask(each, "terminate", seconds) for each in coordinators))
-        for names in (coordinators, list(self._keepers)):
-            await asyncio.gather(*(self._ask(each, "stop") for each in names))
+            await asyncio.gather(*(self._call_actor(each, "terminate", seconds) for each in coordinators))
+        for names in (coordinators, list(self._actors)):
+            await asyncio.gather(*(self._call_actor(each, "stop") for each in names))
         self._publish()  # ends the last watches, which Ray would otherwise report as failed
 
     def _describe(self, process: Process) -> dict[str, Any]:
         view = dataclasses.asdict(process)
-        view |= {"ready": self._is_ready(process), "suits": self._settings.roles_of_width(process.width)}
+        view |= {
+            "ready": self._is_ready(process),
+            "suits": self._settings.roles_with_parallel_size(process.width),
+        }
         if process.id in self._failures:
             view |= {"state": "failed", "reason": self._failures[process.id]}
         return view
 
-    def _enlist(self, role: str) -> Process:
+    def _add_process(self, role: str) -> Process:
         added = self._record.ever_added
         index = added.get(role, 0)
         number = index if role == COORDINATOR else added.get("prompt", 0) + added.get("decode", 0)
         added[role] = index + 1
-        process = Process(f"{role}-{index}", role, number, self._blueprint.bundle(role, number))
+        process = Process(f"{role}-{index}", role, number, self._spec.bundle(role, number))
         if role != COORDINATOR:
-            process.width = self._settings.width_of(role)
+            process.width = self._settings.parallel_size_of(role)
         self._processes[process.id] = process
         return process
 
-    def _look_after(self, process: Process) -> None:
+    def _supervise(self, process: Process) -> None:
         if not self._record.closing:
-            self._duties[process.id] = asyncio.ensure_future(self._keep_running(process))
+            self._tasks[process.id] = asyncio.ensure_future(self._keep_running(process))
 
     async def _keep_running(self, process: Process) -> None:
         """A failed node gives its resources back, and asks for them again after a long pause."""
@@ -165,7 +168,7 @@ class Supervisor:
             self._publish()
             await asyncio.sleep(pause_after_failure(tries))
             tries += 1
-            self._note(process, state="dead")
+            self._update(process, state="dead")
 
     async def _run_until_failed(self, process: Process) -> None:
         while process.state != "failed":
@@ -179,10 +182,10 @@ class Supervisor:
                     cause = str(error).strip().splitlines()[-1]
                     self._fail(process, f"its actor did not start ({cause}). Install kvrelay on every host.")
                     continue
-                self._keepers.pop(process.id, None)
+                self._actors.pop(process.id, None)
                 if process.state == "up":
                     log.warning("%s has stopped: %s", process.id, _LOST)
-                    self._note(process, state="dead", reason=_LOST)
+                    self._update(process, state="dead", reason=_LOST)
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             except Exception as error:  # such as a bundle that Ray refuses
@@ -192,43 +195,43 @@ class Supervisor:
                 await self._forget(process)
                 return
             await self._after_exit(process, run, served_seconds)
-        self._keepers.pop(process.id, None)
-        self._holdings.release(process.id)
+        self._actors.pop(process.id, None)
+        self._resources.release(process.id)
 
     async def _until_placed(self, process: Process) -> None:
-        group, began = self._holdings.group(process), time.monotonic()
+        group, began = self._resources.group(process), time.monotonic()
         while group_state(group) not in ("CREATED", "REMOVED"):
             is_slow = time.monotonic() - began > _PLACING_SECONDS
             if is_slow and (reason := shortage(process.bundle, hosts())):
-                self._note(process, state="pending", reason=reason, host="", pid=0)
+                self._update(process, state="pending", reason=reason, host="", pid=0)
             await asyncio.sleep(_TICK_SECONDS if is_slow else _RETRY_SECONDS)
         if process.state == "pending":
-            self._note(process, state="starting", reason="")
+            self._update(process, state="starting", reason="")
 
     async def _follow(self, process: Process) -> tuple[Run, float]:
         """Starts the process unless it runs. Returns how it ended, and for how long it was up."""
-        keeper = self._keepers[process.id] = self._holdings.keeper(ProcessActor, process)
-        run = await keeper.watch.remote(None)
+        actor = self._actors[process.id] = self._resources.actor(ProcessActor, process)
+        run = await actor.watch.remote(None)
         if run.phase == "idle" or (run.phase == "exited" and process.state == "dead"):
             if process.retired:
                 return run, 0.0
             while process.role != COORDINATOR and not self._join_list():
                 await self._changed.wait()
-            await keeper.start.remote(self._blueprint, process, self._join_list())
+            await actor.start.remote(self._spec, process, self._join_list())
             reason = f"restarted because {process.reason}" if process.state == "dead" else ""
-            self._note(process, state="starting", reason=reason)
-            run = await keeper.watch.remote(None)
+            self._update(process, state="starting", reason=reason)
+            run = await actor.watch.remote(None)
         up_at = None
         while run.phase in ("starting", "up"):
-            self._note(process, state=run.phase, progress=run.progress, host=run.host, pid=run.pid)
+            self._update(process, state=run.phase, progress=run.progress, host=run.host, pid=run.pid)
             if run.url:
-                self._note(process, url=run.url, grpc_address=run.grpc_address)
+                self._update(process, url=run.url, grpc_address=run.grpc_address)
             if run.phase == "up":
                 up_at = up_at or time.monotonic()
-                self._note(process, has_served=process.has_served or process.role == COORDINATOR, reason="")
+                self._update(process, has_served=process.has_served or process.role == COORDINATOR, reason="")
             if process.role != COORDINATOR and set(run.join).isdisjoint(self._join_list()):
-                await keeper.stop.remote()  # every coordinator that it knows has moved
-            run = await keeper.watch.remote(run)
+                await actor.stop.remote()  # every coordinator that it knows has moved
+            run = await actor.watch.remote(run)
         return run, time.monotonic() - up_at if up_at else 0.0
 
     async def _after_exit(self, process: Process, run: Run, served_seconds: float) -> None:
@@ -249,21 +252,21 @@ class Supervisor:
         else:
             pause = pause_after(crashes)
             log.warning("%s has stopped, and restarts in %g s: %s", process.id, pause, reason)
-            self._note(process, state="dead", reason=reason, crashes=crashes)
+            self._update(process, state="dead", reason=reason, crashes=crashes)
             await asyncio.sleep(pause)
 
     def _fail(self, process: Process, reason: str) -> None:
         if any(each.has_served for each in self._processes.values() if each.role != COORDINATOR):
             log.error("%s has failed: %s", process.id, reason)
-        self._note(process, state="failed", reason=reason)
+        self._update(process, state="failed", reason=reason)
 
     async def _forget(self, node: Process) -> None:
         if node.state in ("starting", "up"):
-            await self._ask(node.id, "stop")
-        self._holdings.release(node.id)
+            await self._call_actor(node.id, "stop")
+        self._resources.release(node.id)
         for table in (
             self._processes,
-            self._keepers,
+            self._actors,
             self._failures,
             self._absent_seconds,
             self._retired_seconds,
@@ -272,35 +275,35 @@ class Supervisor:
         self._publish()
 
     async def _tick(self) -> None:
-        """Time is counted in ticks, so that nobody is blamed for this actor's own stalls."""
-        while self._record.detached or group_state(self._leash) != "REMOVED":
+        """Time is counted in ticks, so that a stall of this actor does not make nodes look silent."""
+        while self._record.detached or group_state(self._driver_group) != "REMOVED":
             await asyncio.sleep(_TICK_SECONDS)
             if not self._record.closing:
                 nodes = [each for each in self._processes.values() if each.role != COORDINATOR]
                 await asyncio.gather(*map(self._check, nodes))
         await self.wind_down(finish_streams=False)
-        self._holdings.release_all()
-        self._holdings.release(SUPERVISOR)
+        self._resources.release_all()
+        self._resources.release(SUPERVISOR)
 
     async def _check(self, node: Process) -> None:
-        witnesses = [self._members.get(each.id) for each in self._coordinators() if each.state == "up"]
-        views = [members for members in witnesses if members is not None]
+        reported = [self._members.get(each.id) for each in self._coordinators() if each.state == "up"]
+        views = [members for members in reported if members is not None]
         is_absent = node.state == "up" and views and not any(node.id in members for members in views)
         absent = self._absent_seconds.get(node.id, 0.0) + _TICK_SECONDS if is_absent else 0.0
         self._absent_seconds[node.id] = absent
         if absent >= FROZEN_SECONDS:
             self._frozen.add(node.id)
-            await self._ask(node.id, "kill")
+            await self._call_actor(node.id, "kill")
         if node.retired:  # the coordinator that retired it may have died before it could drain it
             retired = self._retired_seconds[node.id] = self._retired_seconds.get(node.id, 0.0) + _TICK_SECONDS
             if retired > self._settings.for_pool(node.role).drain_seconds + _CALL_SECONDS:
                 await self.remove(node.id)
 
-    async def _ask(self, process_id: str, method: str, seconds: float = _CALL_SECONDS) -> None:
-        """A keeper that cannot be reached has lost its child too, or is about to be killed."""
-        if keeper := self._keepers.get(process_id):
+    async def _call_actor(self, process_id: str, method: str, seconds: float = _CALL_SECONDS) -> None:
+        """An actor that cannot be reached has lost its child too, or is about to be killed."""
+        if actor := self._actors.get(process_id):
             with contextlib.suppress(ray.exceptions.RayError, asyncio.TimeoutError):
-                await asyncio.wait_for(getattr(keeper, method).remote(), seconds)
+                await asyncio.wait_for(getattr(actor, method).remote(), seconds)
 
     def _node(self, node_id: str) -> Process | None:
         process = self._processes.get(node_id)
@@ -319,7 +322,7 @@ class Supervisor:
             return process.state == "up"
         return all(self._members.get(each.id, {}).get(process.id) for each in self._coordinators())
 
-    def _note(self, process: Process, **changes: Any) -> None:
+    def _update(self, process: Process, **changes: Any) -> None:
         if any(getattr(process, name) != value for name, value in changes.items()):
             for name, value in changes.items():
                 setattr(process, name, value)

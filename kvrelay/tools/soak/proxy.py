@@ -19,8 +19,7 @@ import grpc
 from kvrelay.launch.child import Parent, Report
 from kvrelay.launch.process import run_until_signal, settle_in
 from kvrelay_common.credentials import PeerAccess
-from kvrelay_common.rpc import UNLIMITED, join_address, open_channel
-from kvrelay_common.rpc_auth import AuthInterceptor
+from kvrelay_common.rpc import UNLIMITED, AuthInterceptor, join_address, open_channel
 from kvrelay_proto.v1 import node_pb2, requests_pb2
 from node_runtime.server.registration import join_target
 from node_runtime.settings import HostSettings
@@ -73,7 +72,7 @@ class Proxy(grpc.GenericRpcHandler):
         self._node: grpc.aio.Channel | None = None
         self._node_pid = 0
         # It presents the cluster's token, so it must ask for it too.
-        auth = AuthInterceptor(lambda service: peers.lock)
+        auth = AuthInterceptor(lambda service: peers.auth)
         self._server = grpc.aio.server(handlers=[self], interceptors=[auth], options=_SERVER_OPTIONS)
         address = join_address(_HOST, 0)
         if peers.server_tls:

@@ -8,6 +8,7 @@ import torch
 
 from coordinator.limits import MAX_QUEUED_REQUESTS
 from kvrelay import LLM, KvCacheConfig, RelayError, RequestOutput, SamplingParams
+from kvrelay.adapters.model_runner import ModelRunner
 from kvrelay.api.blocking import BlockingConnection
 from kvrelay.api.llm_arguments import LLMArguments
 from kvrelay.api.ordered_run import DEFAULT_CONCURRENCY
@@ -168,6 +169,18 @@ def test_shutdown_ends_requests_and_leaves_a_joined_cluster_running(llm, tiny_cl
         with pytest.raises(RelayError, match="was closed"):
             call("a")
     assert tiny_cluster.status()["serving"]
+
+
+@pytest.mark.parametrize("reuse", [True, False])
+def test_block_reuse_can_be_turned_off(tiny_cluster, reuse):
+    prompt = [201 + reuse] * 40
+    with (
+        LLM(url=tiny_cluster.url, kv_cache_config=KvCacheConfig(enable_block_reuse=reuse)) as llm,
+        ModelRunner.from_dir(url=tiny_cluster.url, kv_cache_enable_block_reuse=reuse) as runner,
+    ):
+        llm.generate(prompt, max_tokens=2)
+        again = llm.generate(prompt, max_tokens=2), runner.llm.generate_async(prompt, max_tokens=2).result()
+    assert [each.usage.cached_tokens for each in again] == [32 * reuse] * 2
 
 
 def test_tensorrt_llm_arguments_become_settings():

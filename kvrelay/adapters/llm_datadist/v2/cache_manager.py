@@ -15,12 +15,11 @@ from kvrelay.adapters.llm_datadist.arguments import (
     invalid,
     tensors_of_layers,
 )
-from kvrelay.adapters.llm_datadist.cache_table import CacheTable, lookup_of
 from kvrelay.adapters.llm_datadist.configs import Settings
-from kvrelay.adapters.llm_datadist.layerwise import TENSORS_PER_LAYER, Destination, send_layers
-from kvrelay.adapters.llm_datadist.link_manager import LinkManager
 from kvrelay.adapters.llm_datadist.memory import CacheDesc
-from kvrelay.adapters.llm_datadist.planning import CacheView, plan
+from kvrelay.adapters.llm_datadist.v2.cache_table import CacheTable, lookup_of
+from kvrelay.adapters.llm_datadist.v2.layerwise import TENSORS_PER_LAYER, Destination, send_layers
+from kvrelay.adapters.llm_datadist.v2.link_manager import LinkManager
 from kvrelay.adapters.llm_datadist.v2.llm_types import (
     NO_ID,
     UNREGISTERED,
@@ -35,6 +34,7 @@ from kvrelay.adapters.llm_datadist.v2.llm_types import (
     TransferConfig,
     TransferWithCacheKeyConfig,
 )
+from kvrelay.adapters.llm_datadist.v2.planning import CacheView, plan
 from kvrelay_proto.v1.datadist_pb2 import CacheLookup, CacheSelection
 from node_runtime.kv_transfer.transports import LocalCopier, TransportError
 

@@ -17,10 +17,10 @@ from kvrelay.adapters.llm_datadist.configs import (
     listen_address,
     parse_options,
 )
-from kvrelay.adapters.llm_datadist.link_manager import LinkManager
 from kvrelay.adapters.llm_datadist.memory import CacheDesc
 from kvrelay.adapters.llm_datadist.status import first_failure
 from kvrelay.adapters.llm_datadist.v2.cache_manager import CacheManager, finalized
+from kvrelay.adapters.llm_datadist.v2.link_manager import LinkManager
 from kvrelay.adapters.llm_datadist.v2.llm_types import Cache
 
 log = logging.getLogger(__name__)

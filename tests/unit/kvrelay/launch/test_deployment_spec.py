@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvrelay.launch.ray_cluster.deployment_spec import Host, draw_up, shortage
+from kvrelay.launch.ray_cluster.deployment_spec import Host, make_spec, shortage
 from kvrelay_common.settings.cluster import ServeSettings
 from kvrelay_proto.errors import StartupError
 
@@ -11,7 +11,7 @@ WORKERS = [Host(f"10.0.0.{number}", {"CPU": 8, "GPU": 4}, {"CPU": 1, "GPU": 1}) 
 
 
 def drawn(hosts=(*WORKERS, HEAD), **settings):
-    return draw_up(ServeSettings(**{"model": "/models/m", "host": "0.0.0.0", **settings}), hosts)
+    return make_spec(ServeSettings(**{"model": "/models/m", "host": "0.0.0.0", **settings}), hosts)
 
 
 def test_the_clusters_gpus_are_divided_between_the_pools():

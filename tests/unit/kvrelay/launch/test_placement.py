@@ -39,7 +39,7 @@ def numbers(devices):
 def test_a_pools_own_width_comes_first():
     settings = read_settings(tensor_parallel_size="2", prompt_tensor_parallel_size=4)
     assert [settings.for_pool(role).tensor_parallel_size for role in ("prompt", "decode")] == [4, 2]
-    assert [settings.roles_of_width(width) for width in (1, 2, 4)] == [(), ("decode",), ("prompt",)]
+    assert [settings.roles_with_parallel_size(width) for width in (1, 2, 4)] == [(), ("decode",), ("prompt",)]
 
 
 @pytest.mark.parametrize(

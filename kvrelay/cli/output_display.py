@@ -1,4 +1,4 @@
-"""Writes what `kvrelay generate` produced: answers to stdout, and routes and errors to stderr."""
+"""Writes what `kvrelay generate` produced: text to stdout, and routes and errors to stderr."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kvrelay.launch.display import console, show_error
 from kvrelay_proto.errors import RelayError
 
 
-class AnswerDisplay:
+class OutputDisplay:
     def __init__(self, as_json: bool, source: str) -> None:
         self.failures = 0
         self._as_json = as_json
@@ -26,7 +26,7 @@ class AnswerDisplay:
             sys.stdout.reconfigure(errors="backslashreplace")
 
     def show_stream(self, entry: Entry, stream: Stream, continues_prompt: bool) -> None:
-        # Only a person needs the prompt again. A pipe gets the answer alone.
+        # Only a person needs the prompt again. A pipe gets only the generated text.
         lead = entry.prompt if continues_prompt and sys.stdout.isatty() else ""
         for place, chunk in enumerate(stream):
             if place == 0:
@@ -34,7 +34,7 @@ class AnswerDisplay:
             print(chunk.text, end="", flush=True)
         print(flush=True)
         assert chunk.route and chunk.usage
-        _show_route(chunk.route, chunk.usage, chunk.finish_reason, answers=1)
+        _show_route(chunk.route, chunk.usage, chunk.finish_reason, choices=1)
 
     def show(self, entry: Entry, result: RequestOutput | RelayError) -> None:
         if isinstance(result, RelayError):
@@ -45,8 +45,8 @@ class AnswerDisplay:
             is_utf8 = sys.stdout.encoding.lower().replace("-", "") == "utf8"
             print(json.dumps(_record(entry, result), ensure_ascii=not is_utf8), flush=True)
         elif isinstance(result, RequestOutput):
-            for answer in result.outputs:
-                print(f">>> {_heading(entry)}\n{answer.text}\n", flush=True)
+            for choice in result.outputs:
+                print(f">>> {_heading(entry)}\n{choice.text}\n", flush=True)
             if not entry.line and result.route and result.usage:
                 _show_route(result.route, result.usage, result.outputs[0].finish_reason, len(result.outputs))
 
@@ -67,22 +67,22 @@ def _record(entry: Entry, result: RequestOutput | RelayError) -> dict[str, Any]:
         record["error"] = result.message
     else:
         assert result.route and result.usage
-        record |= _answer_record(result.outputs[0])
+        record |= _choice_record(result.outputs[0])
         record |= {"route": dataclasses.asdict(result.route), "usage": dataclasses.asdict(result.usage)}
         if len(result.outputs) > 1:
-            record["outputs"] = [_answer_record(answer) for answer in result.outputs]
+            record["outputs"] = [_choice_record(choice) for choice in result.outputs]
     return record | {name: value for name in ("line", "id") if (value := getattr(entry, name)) is not None}
 
 
-def _answer_record(answer: CompletionOutput) -> dict[str, Any]:
-    record = {name: getattr(answer, name) for name in ("text", "token_ids", "finish_reason")}
+def _choice_record(choice: CompletionOutput) -> dict[str, Any]:
+    record = {name: getattr(choice, name) for name in ("text", "token_ids", "finish_reason")}
     for name in ("logprobs", "prompt_logprobs"):
-        if positions := getattr(answer, name):
-            record[name] = [{token: score.logprob for token, score in each.items()} for each in positions]
+        if positions := getattr(choice, name):
+            record[name] = [{token: entry.logprob for token, entry in each.items()} for each in positions]
     return record
 
 
-def _show_route(route: Route, usage: Usage, finish_reason: str | None, answers: int) -> None:
+def _show_route(route: Route, usage: Usage, finish_reason: str | None, choices: int) -> None:
     prefill = f"{_count(usage.prompt_tokens, 'token')} on {route.prompt_node or route.decode_node}"
     if 0 < (head := route.prompt_node_tokens) < usage.prompt_tokens:
         tail = f"{usage.prompt_tokens - head:,} on {route.decode_node}"
@@ -94,9 +94,9 @@ def _show_route(route: Route, usage: Usage, finish_reason: str | None, answers: 
     else:
         transfer = f"no KV moved: {route.reason if route.decode_node else 'the first token ended the answer'}"
     decode = f"{_count(usage.completion_tokens, 'token')} on {route.decode_node or route.prompt_node}"
-    # The prefill gave each answer its first token.
-    if route.decode_ms and usage.completion_tokens > answers:
-        decode += f", {(usage.completion_tokens - answers) / route.decode_ms * 1000:,.1f} tokens/s"
+    # The prefill gave each choice its first token.
+    if route.decode_ms and usage.completion_tokens > choices:
+        decode += f", {(usage.completion_tokens - choices) / route.decode_ms * 1000:,.1f} tokens/s"
     if finish_reason == "length":
         decode += ", ended by --max-tokens"
     nodes = " -> ".join(node for node in (route.prompt_node, route.decode_node) if node)

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 import torch
 
-from kvrelay.adapters.llm_datadist.cache_table import CacheTable
 from kvrelay.adapters.llm_datadist.configs import Settings
-from kvrelay.adapters.llm_datadist.link_stream import LinkStream
 from kvrelay.adapters.llm_datadist.memory import Storage
-from kvrelay.adapters.llm_datadist.planning import CacheView, plan
 from kvrelay.adapters.llm_datadist.status import LLMException, LLMStatusCode
+from kvrelay.adapters.llm_datadist.v2.cache_table import CacheTable
+from kvrelay.adapters.llm_datadist.v2.link_stream import LinkStream
 from kvrelay.adapters.llm_datadist.v2.llm_types import Cache
+from kvrelay.adapters.llm_datadist.v2.planning import CacheView, plan
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1.datadist_pb2 import CacheLookup, CacheOffer, CacheSelection
 from kvrelay_proto.v1.datadist_pb2 import DataDistMessage as Message

@@ -7,10 +7,9 @@ import logging
 from collections.abc import Sequence
 
 from kvrelay.adapters.llm_datadist.arguments import check_type, integer, integers, invalid, tensors_of_layers
-from kvrelay.adapters.llm_datadist.cache_table import lookup_of
-from kvrelay.adapters.llm_datadist.link_manager import LinkManager
-from kvrelay.adapters.llm_datadist.planning import CacheView
 from kvrelay.adapters.llm_datadist.status import LLMException, LLMStatusCode
+from kvrelay.adapters.llm_datadist.v2.cache_table import lookup_of
+from kvrelay.adapters.llm_datadist.v2.link_manager import LinkManager
 from kvrelay.adapters.llm_datadist.v2.llm_types import (
     BlocksCacheKey,
     Cache,
@@ -19,6 +18,7 @@ from kvrelay.adapters.llm_datadist.v2.llm_types import (
     TransferConfig,
     TransferWithCacheKeyConfig,
 )
+from kvrelay.adapters.llm_datadist.v2.planning import CacheView
 from kvrelay_proto.v1.datadist_pb2 import CacheLookup, CacheSelection
 
 log = logging.getLogger(__name__)

@@ -53,9 +53,9 @@ class LinkStream:
                         if reply := self._replies.pop(message.call_id, None):
                             reply.put(message)
                 elif may_block(message):
-                    threading.Thread(target=self._answer, args=(message, handler), daemon=True).start()
+                    threading.Thread(target=self._reply, args=(message, handler), daemon=True).start()
                 else:
-                    self._answer(message, handler)
+                    self._reply(message, handler)
         except grpc.RpcError:
             log.info("the link to %s has ended", self._peer)
         finally:
@@ -113,7 +113,7 @@ class LinkStream:
                 if error.status_code is LLMStatusCode.LLM_TIMEOUT:
                     raise
 
-    def _answer(self, request: Message, handler: Callable[[Message], CacheOffer | None]) -> None:
+    def _reply(self, request: Message, handler: Callable[[Message], CacheOffer | None]) -> None:
         reply = Message(call_id=request.call_id, is_reply=True)
         try:
             if offer := handler(request):

@@ -17,11 +17,11 @@ from typing import Any
 import grpc
 
 from kvrelay.adapters.llm_datadist.arguments import invalid
-from kvrelay.adapters.llm_datadist.cache_table import CacheTable
 from kvrelay.adapters.llm_datadist.configs import Settings
-from kvrelay.adapters.llm_datadist.link import Link
-from kvrelay.adapters.llm_datadist.link_stream import LinkStream, MessageQueue
 from kvrelay.adapters.llm_datadist.status import LLMException, LLMStatusCode
+from kvrelay.adapters.llm_datadist.v2.cache_table import CacheTable
+from kvrelay.adapters.llm_datadist.v2.link import Link
+from kvrelay.adapters.llm_datadist.v2.link_stream import LinkStream, MessageQueue
 from kvrelay_common import rpc
 from kvrelay_common.auth import BearerAuth
 from kvrelay_common.secret_store import local_token, recorded
@@ -91,7 +91,7 @@ class LinkManager:
         if cluster_id == self._cluster_id:
             raise invalid(f"cluster {cluster_id} cannot link to itself")
         with self._change_of(cluster_id):
-            if self._answers(self._find(cluster_id, dialled=True)):
+            if self._responds(self._find(cluster_id, dialled=True)):
                 raise LLMException(f"cluster {cluster_id} is already linked", LLMStatusCode.LLM_ALREADY_LINK)
             deadline = time.monotonic() + timeout
             # Redialling lets two processes start together, without agreeing on which is ready first.
@@ -197,11 +197,11 @@ class LinkManager:
             on_failure.pop_all()
 
     def _accept(
-        self, host: str, lock: BearerAuth, requests: Iterator[Message], context: grpc.ServicerContext
+        self, host: str, auth: BearerAuth, requests: Iterator[Message], context: grpc.ServicerContext
     ) -> Iterator[Message]:
         outgoing: MessageQueue = queue.SimpleQueue()
         try:
-            lock.admit(str(dict(context.invocation_metadata()).get("authorization", "")).encode())
+            auth.admit(str(dict(context.invocation_metadata()).get("authorization", "")).encode())
             hello = next(requests, Message()).hello
             self._check_hello(hello)
             peer_host = hello.host or _peer_host(context)
@@ -222,7 +222,7 @@ class LinkManager:
                 Reason.INCOMPATIBLE, f"it is cluster {self._cluster_id}, not {hello.expected_cluster_id}"
             )
         # A peer whose host crashed left its old link open, and must not be locked out by it.
-        if self._answers(self._find(hello.cluster_id, dialled=False)):
+        if self._responds(self._find(hello.cluster_id, dialled=False)):
             raise RelayError(
                 Reason.INCOMPATIBLE, f"another cluster with the id {hello.cluster_id} is linked to it"
             )
@@ -250,7 +250,7 @@ class LinkManager:
         return None
 
     @staticmethod
-    def _answers(link: Link | None) -> bool:
+    def _responds(link: Link | None) -> bool:
         if link:
             with contextlib.suppress(LLMException):
                 link.ping()

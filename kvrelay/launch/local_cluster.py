@@ -1,0 +1,81 @@
+"""Runs a coordinator in this process, with or without local nodes as its children."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvrelay.launch.importing import lasting_imports
+from kvrelay.launch.local_nodes import LocalNodes
+from kvrelay.launch.placement import node_devices, plan_nodes, pool_sizes, usable_gpus
+from kvrelay.launch.preflight import check_parallel_sizes, fetch_model
+from kvrelay.launch.process import Progress, on_sigterm, settle_in
+from kvrelay.launch.requirements import require
+from kvrelay_common.settings.cluster import ClusterSettings
+
+if TYPE_CHECKING:
+    from coordinator.server import Coordinator
+
+
+def check_coordinator(settings: ClusterSettings) -> None:
+    """Checks the secrets and ports now, so that a mistake does not wait for a download."""
+    from coordinator.access import Access
+    from kvrelay_common.rpc import listen
+
+    Access(settings)
+    listen(settings.host, settings.port, "--port").close()
+    listen(settings.host, settings.grpc_port, "--grpc-port").close()
+
+
+def make_coordinator(settings: ClusterSettings, folder: Path) -> Coordinator:
+    with lasting_imports():
+        from coordinator.server import Coordinator
+
+    return Coordinator(folder, settings)
+
+
+async def until_terminated(coordinator: Coordinator) -> None:
+    """Returns after SIGTERM, once the live streams have ended."""
+    terminated = asyncio.Event()
+    on_sigterm(terminated.set)
+    await terminated.wait()
+    await coordinator.finish_streams()
+
+
+async def run_cluster(
+    settings: ClusterSettings, progress: Progress, on_ready: Callable[[str, str], object], nodes: bool = True
+) -> None:
+    """Serves until cancelled. `on_ready` is given the HTTP URL and the gRPC address."""
+
+    for role in ("prompt", "decode"):
+        require(settings.for_pool(role), nodes)
+    check_coordinator(settings)
+    if nodes:
+        roles = ["prompt"] * bool(pool_sizes(settings, usable_gpus(settings))[0]) + ["decode"]
+        for role in roles:
+            node_devices(settings.for_pool(role))
+        await asyncio.to_thread(check_parallel_sizes, settings, roles)
+
+    progress("coordinator", f"fetching {settings.model}")
+    folder = await asyncio.to_thread(fetch_model, settings, nodes)
+    coordinator = make_coordinator(settings, folder)
+    if not nodes:
+        coordinator.registry.expect_rejoins()
+    local = LocalNodes(folder, coordinator.registry, settings, progress, coordinator.grpc_address)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.callback(local.stop)
+        for plan in plan_nodes(settings, coordinator.grpc_address) if nodes else ():
+            local.start(plan)
+        await asyncio.sleep(0)  # the nodes start loading now
+        progress("coordinator", "loading the tokenizer")
+        with lasting_imports():  # of transformers
+            await stack.enter_async_context(coordinator.serve(local if nodes else None))
+        stack.callback(local.stop_restarting)
+        settle_in()
+        progress("coordinator", "ready")
+        await local.until_ready()
+        on_ready(coordinator.url, coordinator.grpc_address)
+        await until_terminated(coordinator)

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
-from node_runtime.engine.core import Engine
 from node_runtime.engine.sessions import Request, Session
 from node_runtime.scheduler.output import SamplingSpec
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
+
+if TYPE_CHECKING:
+    from node_runtime.engine.core import Engine
 
 
 class _Row(NamedTuple):

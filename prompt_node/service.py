@@ -1,40 +1,25 @@
-"""The prompt role's part of the Node service."""
+"""The prompt role's part of the Node service, for every back end."""
 
 from __future__ import annotations
 
-from kvrelay_proto.block_hash import prompt_digest
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
-from node_runtime.scheduler.sequence import Purpose
-from node_runtime.server.node import Node, Role, inventoried
+from node_runtime.server.node import Node, Role
 from prompt_node.policy import PromptPolicy
-from prompt_node.prefixes import PinnedPrefixes
 
 
 class PromptService:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._engine = node.engine
-        self._prefixes = PinnedPrefixes(node)
+        self._backend = node.backend
 
-    @inventoried
     async def run_prompt(self, call: node_pb2.RunPromptRequest) -> node_pb2.RunPromptReply:
         self._node.require_role(common_pb2.ROLE_PROMPT)
-        engine = self._engine
-        if call.HasField("sampling"):
-            choices = engine.validator.first_choices(call.choices)
-            (sequence,) = engine.validator.choices(Purpose.PREFILL, call.prompt, call.sampling, choices)
-        else:
-            sequence = engine.validator.sequence(Purpose.PREFILL, call.prompt)
-        request = engine.open(call.ticket, [sequence])
-        if call.lend:
-            request.prompt_digest = prompt_digest(sequence.root_key, sequence.tokens)
-            engine.lend(request, self._node.lease_seconds)
-            request.lent_prompt = call.prompt if request.session.quota else None
+        self._backend.prefill(call)
         return node_pb2.RunPromptReply()
 
     async def find_prompt(self, call: node_pb2.FindPromptRequest) -> node_pb2.LentPrompt:
-        engine = self._engine
+        engine = self._backend.manual_engine()
         session = engine.manual_sessions.get(call.cluster_id)
         request = session and session.requests.get(call.request_id)
         if not request or not request.lease or request.lease.ended:
@@ -51,13 +36,13 @@ class PromptService:
         )
         return node_pb2.LentPrompt(ticket=ticket, prompt=request.lent_prompt)
 
-    # A decode node pins prefixes too: what it has need not be pulled.
+    # These two are served in either role, because a decode node need not pull a prefix that it has.
 
     async def preload_prefix(self, prefix: node_pb2.Prefix) -> node_pb2.PreloadPrefixReply:
-        return node_pb2.PreloadPrefixReply(pinned_blocks=await self._prefixes.preload(prefix))
+        return node_pb2.PreloadPrefixReply(pinned_blocks=await self._backend.preload_prefix(prefix))
 
     async def release_prefix(self, call: node_pb2.ReleasePrefixRequest) -> node_pb2.ReleasePrefixReply:
-        self._prefixes.release(call.owner, call.prefix_id)
+        self._backend.release_prefix(call.owner, call.prefix_id)
         return node_pb2.ReleasePrefixReply()
 
 

@@ -5,21 +5,24 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any
 
+from decode_node.service import DECODE_ROLE
 from kvrelay.launch.child import Parent
 from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.preflight import check_parallel_size
 from kvrelay.launch.process import configure_logging, on_sigterm, run_until_signal, settle_in
 from kvrelay.launch.rank_process import start_workers
 from kvrelay_common.built_engines import is_engine_model
+from kvrelay_common.rpc import join_address
 from kvrelay_common.secret_store import recorded
 from kvrelay_common.tracing import exporting_traces
 from kvrelay_proto.errors import StartupError
 from node_runtime.distributed.workers import Workers
+from node_runtime.engine.backend import StartBackend
+from node_runtime.server.app import host_node
 from node_runtime.settings import EngineSettings, HostSettings
+from prompt_node.service import PROMPT_ROLE
 
 
 async def run_node(
@@ -31,7 +34,7 @@ async def run_node(
             await _serve(folder, engine, host, report)
             return
         check_parallel_size(folder, engine.tensor_parallel_size)
-        # Before this process imports torch, so that all ranks do so at once.
+        # The workers start before this process imports torch, so that all ranks import it at once.
         async with start_workers(folder, engine, host) as workers:
             await workers.supervise(_serve(folder, engine, host, report, workers))
 
@@ -43,9 +46,8 @@ async def _serve(
     report: Callable[..., None],
     workers: Workers | None = None,
 ) -> None:
-    from kvrelay_common.rpc import join_address
-
-    async with _host(folder, engine, host, lambda phrase: report(progress=phrase), workers) as hosted:
+    backend = _backend(folder, engine, lambda phrase: report(progress=phrase), workers)
+    async with host_node(folder, backend, host, (PROMPT_ROLE, DECODE_ROLE)) as hosted:
         on_sigterm(hosted.node.drain)
         settle_in()
         info = hosted.node.info
@@ -54,33 +56,27 @@ async def _serve(
             await hosted.run()
 
 
-def _host(
-    folder: Path,
-    engine: EngineSettings,
-    host: HostSettings,
-    progress: Callable[[str], None],
-    workers: Workers | None,
-) -> AbstractAsyncContextManager[Any]:
+def _backend(
+    folder: Path, engine: EngineSettings, progress: Callable[[str], None], workers: Workers | None
+) -> StartBackend:
+    """Each back end is imported only if it is used, because the two need different libraries."""
     if engine.backend == "trtllm":
-        from node_runtime.backends.trtllm.host import host_trtllm_node
+        from node_runtime.backends.trtllm.backend import trtllm_backend
 
-        return host_trtllm_node(folder, engine, host, progress)
+        return trtllm_backend(folder, engine, progress)
     if is_engine_model(folder):
         raise StartupError("the model is a built engine, which only TensorRT-LLM runs. Add --backend trtllm.")
     progress("importing torch")
     with lasting_imports():
-        from decode_node.service import DECODE_ROLE
-        from node_runtime.server.app import host_node
+        from node_runtime.backends.native import native_backend
         from node_runtime.server.rank_worker import load_rank_zero
-        from prompt_node.service import PROMPT_ROLE
 
-    load = functools.partial(load_rank_zero, folder, engine, progress, workers)
-    return host_node(folder, load, host, (PROMPT_ROLE, DECODE_ROLE), workers)
+    return native_backend(functools.partial(load_rank_zero, folder, engine, progress, workers), workers)
 
 
 def main() -> None:
     parent = Parent()
-    # The pool's shared memory has no name, so there is nothing to clean up that exiting does not.
+    # Exiting cleans everything up, because the pool's shared memory has no name.
     parent.when_gone(lambda: os._exit(0))
     orders = parent.orders
     if orders.get("from_main_thread"):  # any other thread may end while its program goes on

@@ -1,4 +1,4 @@
-"""The processes of a node's further ranks. They are children of rank 0, and cannot outlive it."""
+"""The worker processes of a node's other ranks. They are children of rank 0, and cannot outlive it."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ async def start_workers(folder: Path, engine: EngineSettings, host: HostSettings
             _start(folder, engine.for_rank(rank), host, rendezvous.fileno())
             for rank in range(1, engine.tensor_parallel_size)
         ]
-        async with Workers.connect(workers, rendezvous.fileno()) as led:
-            yield led
+        async with Workers.connect(workers, rendezvous.fileno()) as connected:
+            yield connected
 
 
 def _start(folder: Path, engine: EngineSettings, host: HostSettings, rendezvous_file: int) -> Worker:
@@ -64,7 +64,7 @@ def _start(folder: Path, engine: EngineSettings, host: HostSettings, rendezvous_
     return Worker(engine.rank, child.pid, engine.device, ours, why_ended, child.kill)
 
 
-async def _follow(parent: Parent, engine: EngineSettings, host: HostSettings) -> None:
+async def _run(parent: Parent, engine: EngineSettings, host: HostSettings) -> None:
     # A supervisor may signal all of a node's processes, and rank 0 needs this one while it drains.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, lambda: None)
@@ -83,7 +83,7 @@ def main() -> None:
     engine, host = EngineSettings(**parent.orders["engine"]), HostSettings(**parent.orders["host"])
     name = f"{host.node_id or host.role} rank {engine.rank}"
     configure_logging(name, parent.orders["log_level"], host.log_format)
-    run_until_signal(_follow(parent, engine, host), lambda error: parent.report(error=error))
+    run_until_signal(_run(parent, engine, host), lambda error: parent.report(error=error))
 
 
 if __name__ == "__main__":

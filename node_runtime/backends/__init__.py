@@ -1,1 +1,1 @@
-"""Back ends: what runs a node's requests. The native one is `node_runtime.engine.core`."""
+"""The implementations of Backend: the native engine, and TensorRT-LLM."""

@@ -1,1 +1,1 @@
-"""Runs requests for the sessions that own them: the back-end interface, and the native engine."""
+"""The native engine, the sessions that every back end keeps, and the Backend interface."""

@@ -96,6 +96,7 @@ class Engine(SessionManager):
         self.kv_bytes_sent = 0
         self.kv_bytes_received = 0
         self.blocks_being_pinned = 0
+        self._step_finished = asyncio.Event()
         self._lending: set[Request] = set()
         # Sequences that computed NaN, until it is known whether they or the device are at fault.
         self._overflowed: list[Sequence] = []
@@ -225,6 +226,12 @@ class Engine(SessionManager):
         if all(sequence.state is State.ENDED for sequence in request.sequences):
             self.end(request)
 
+    async def wait_for_writes(self, sequences: list[Sequence]) -> None:
+        """Returns once no step in flight writes the blocks of any of them."""
+        while any(each.writers for each in sequences):
+            self._step_finished.clear()
+            await self._step_finished.wait()
+
     def check_fit(self, sequences: list[Sequence], quota: Quota | None = None) -> None:
         """Refuses what could not finish even alone, since it would block the queue for ever."""
         room = (quota.blocks if quota else self.automatic_blocks) * self.pool.block_size
@@ -338,6 +345,7 @@ class Engine(SessionManager):
                 self.masks.forget(sequence)
 
     def _deliver(self, outcome: Outcome, result: ModelRunnerOutput) -> None:
+        self._step_finished.set()
         request: Request
         for sequence in outcome.failed:
             self.end(sequence.request, _no_token_error())

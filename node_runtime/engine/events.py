@@ -1,4 +1,4 @@
-"""What a node has yet to tell one session. It goes out as one message, however many steps it covers."""
+"""The events that a node has yet to send to one session. All that are queued go out as one message."""
 
 from __future__ import annotations
 
@@ -60,12 +60,12 @@ class EventQueue:
         self._filled.set()
 
     def add_cache_changes(self, changes: dict[bytes, bool]) -> None:
-        """These wait for the next token or heartbeat."""
+        """They are sent with the next token or heartbeat."""
         for key, cached in changes.items():
             note_change(self._cache_changes, key, cached)
 
     def add_costs(self, costs: StepCosts) -> None:
-        """These wait for the next token or heartbeat."""
+        """They are sent with the next token or heartbeat."""
         self._event.costs.CopyFrom(costs)
 
     def add_prefixes(self, prefixes: Iterable[Prefix]) -> None:
@@ -74,11 +74,11 @@ class EventQueue:
 
     def add_inventory(self, inventory: Inventory) -> None:
         self._event.inventory.CopyFrom(inventory)
-        self._event.inventory.SetInParent()  # an empty one is news too
+        self._event.inventory.SetInParent()  # an empty inventory must be sent too
         self._filled.set()
 
     def add_load(self, load: NodeLoad) -> None:
-        """With no news, every second heartbeat is left out, because a coordinator may have many nodes."""
+        """If nothing has changed, every second heartbeat is skipped, to spare a coordinator of many nodes."""
         if load == self._last_load and not self._cache_changes:
             self._last_load = None
             return
@@ -91,7 +91,7 @@ class EventQueue:
         self._filled.set()
 
     async def take(self) -> NodeEvent | None:
-        """Waits until there is news. None means that the outbox has been closed."""
+        """Waits until there is something to send. Returns None once the queue is closed."""
         await self._filled.wait()
         if self._closed:
             return None

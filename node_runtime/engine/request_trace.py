@@ -1,4 +1,4 @@
-"""What a node tells of one request: its spans, and log lines under the id that its client knows."""
+"""One request's spans and log lines on a node, under the id that its client knows."""
 
 from __future__ import annotations
 

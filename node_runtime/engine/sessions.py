@@ -1,14 +1,20 @@
-"""Whose each request is. A request lives only as long as its session stays attached."""
+"""The clients that are attached to a node, and their requests. Every back end keeps them the same way.
+
+A session is one Attach call, by a coordinator or a manual client. Its id is the wire's `owner` field.
+When a session ends, so do its requests.
+"""
 
 from __future__ import annotations
 
 import abc
 import asyncio
+import contextlib
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.engine.events import EventQueue
@@ -21,7 +27,7 @@ T = TypeVar("T")
 
 # Twice what one coordinator can send.
 MAX_WAITING = 8192
-# A completion overtakes its start by moments, so only the latest need be remembered.
+# A CompleteRequest may arrive just before the call that starts its request, so the latest are remembered.
 _REMEMBERED_COMPLETIONS = 8192
 
 
@@ -39,14 +45,14 @@ class Request:
     lent_prompt: node_pb2.Prompt | None = None  # kept for FindPrompt, if the session is manual
     stepped: asyncio.Future[tuple[int, bytes] | RelayError] | None = None  # its last manual step
     ended: bool = False
-    # While it is only a reservation: for how long its session has shown no interest in it.
+    # While it is only a reservation: the time since its session last used or renewed it.
     unrenewed_seconds: float | None = None
     # Set when its staging, its lease or `ended` may have changed.
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Awaits work that is to stop when the request ends."""
+        """Awaits `work`, which is cancelled if the request ends first."""
         task = asyncio.create_task(work)
         task.add_done_callback(lambda done: done.cancelled() or done.exception())  # the caller may be gone
         self.tasks.add(task)
@@ -58,6 +64,12 @@ class Request:
         if task.cancelled():
             raise completed_error(self.id)
         return task.result()
+
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        """Checks `condition` again each time that `changed` is set."""
+        while not condition():
+            self.changed.clear()
+            await self.changed.wait()
 
 
 class Session:
@@ -97,14 +109,44 @@ class Session:
 
 
 class SessionManager(abc.ABC):
+    """The base of every back end's engine."""
+
     def __init__(self, epoch: int) -> None:
         self.epoch = epoch
+        self.epoch_ended = asyncio.Event()
         self.draining = False
         self._sessions: dict[int, Session] = {}
 
     @abc.abstractmethod
     def end(self, request: Request, failure: RelayError | None = None) -> None:
         """Frees all that the request holds, at whatever stage it is."""
+
+    @abc.abstractmethod
+    def load(self) -> node_pb2.NodeLoad: ...
+
+    @abc.abstractmethod
+    def tick(self) -> None:
+        """Sends each session a heartbeat."""
+
+    def take_new_epoch(self) -> None:
+        """Ends every session, request and lease of the old epoch."""
+        self.epoch = new_epoch()
+        self.epoch_ended.set()
+        self.epoch_ended = asyncio.Event()
+        for session in self.sessions:
+            self.detach(session)
+
+    @contextlib.contextmanager
+    def track_call(self, ticket: node_pb2.Ticket) -> Iterator[None]:
+        """Lists a running call in its session's inventory, so that a slow call is not taken as lost."""
+        calls, key = self.session(ticket.owner).calls, (ticket.request_id, ticket.attempt)
+        calls[key] += 1
+        try:
+            yield
+        finally:
+            calls[key] -= 1
+            if not calls[key]:
+                del calls[key]
 
     def detach(self, session: Session) -> None:
         if self._sessions.get(session.epoch) is session:
@@ -116,7 +158,7 @@ class SessionManager(abc.ABC):
         session.events.close()
 
     def expire_reservations(self, elapsed: float, limit: float) -> None:
-        """Call on a timer. A manual client's reservations come out of its own quota, so they last."""
+        """Called on a timer. A manual client's reservations use its own quota, so they never expire."""
         for session in self.sessions:
             for request in [] if session.quota else list(session.requests.values()):
                 if request.unrenewed_seconds is None:
@@ -145,7 +187,7 @@ class SessionManager(abc.ABC):
         return self.session(ticket.owner).find(ticket.request_id, ticket.attempt)
 
     def _new_session(self, session_id: int, node_epoch: int) -> Session:
-        """Ends the caller's earlier attachment. The new one is not listed yet."""
+        """Ends any earlier session with this id. The caller registers the new one."""
         self._check_epoch(node_epoch)
         if self.draining:
             raise RelayError(Reason.NOT_SERVING, "the node is draining. Use another.")
@@ -156,7 +198,7 @@ class SessionManager(abc.ABC):
         return Session(session_id)
 
     def _new_request(self, ticket: node_pb2.Ticket) -> Request:
-        """Lists a new attempt, in place of any earlier one."""
+        """Registers a new attempt at a request, and ends any earlier attempt."""
         if self.find(ticket):
             raise RelayError(
                 Reason.DUPLICATE_REQUEST, f"request {ticket.request_id} is live here already. Use a new id."

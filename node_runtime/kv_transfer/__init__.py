@@ -1,1 +1,1 @@
-"""Moving a request's KV between nodes: links, and the two ends of a lease."""
+"""Moves KV blocks between nodes: connector, sender and receiver, link, block reader, then a transport."""

@@ -1,7 +1,7 @@
 """KvExport.Read between nodes on one host: the same messages, on a Unix socket.
 
-gRPC passes a message through several threads at each end, and their wake-ups outlast a hand-off's copy.
-Here one event loop wakes the other. It is still the lender that confirms, after the copy.
+gRPC passes a message through several threads at each end, and waking them takes longer than a hand-off's
+copy. With a socket, one event loop wakes the other directly.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ from node_runtime.kv_transfer.transports.connection import is_with_another_user
 
 log = logging.getLogger(__name__)
 
-# A frame's kind and length. The reader's first is the secret, and a failure is the lender's last.
+# A frame's kind and length. The receiver sends the secret first, and the sender may end with a failure.
 _PREFIX = struct.Struct("<BI")
 _SECRET, _MESSAGE, _FAILURE = range(3)
-_MAX_READER_BYTES = 1 << 20
-_MAX_LENDER_BYTES = 64 << 20
+_MAX_RECEIVER_BYTES = 1 << 20
+_MAX_SENDER_BYTES = 64 << 20
 _SECRET_SECONDS = 5.0
 
 _Send = Callable[[node_pb2.LenderMessage], Awaitable[None]]
@@ -36,7 +36,7 @@ _SendNow = Callable[[node_pb2.LenderMessage], None]
 ServeRead = Callable[[AsyncIterator[node_pb2.ReaderMessage], _Send, _SendNow], Awaitable[None]]
 
 
-class _Wire:
+class _Framing:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
@@ -48,12 +48,12 @@ class _Wire:
         return self._writer.is_closing() or self._reader.at_eof()
 
     def send(self, kind: int, payload: bytes) -> None:
-        """Never waits: what a frozen peer leaves unread is bounded by one lease's offers."""
+        """Never waits. A frozen peer can leave at most one lease's offers unread."""
         if not self._writer.is_closing():
             self._writer.write(_PREFIX.pack(kind, len(payload)) + payload)
 
     async def receive(self, max_bytes: int) -> tuple[int, bytes] | None:
-        """None once the peer has gone, or has sent what is no frame."""
+        """Returns None once the peer has gone, or has sent an invalid frame."""
         with contextlib.suppress(asyncio.IncompleteReadError, OSError):
             kind, length = _PREFIX.unpack(await self._reader.readexactly(_PREFIX.size))
             if length <= max_bytes:
@@ -65,24 +65,24 @@ class _Wire:
 
 
 class SocketCall:
-    """The reader's end, which is used like a gRPC call."""
+    """The receiver's end, which is used like a gRPC call."""
 
     def __init__(self, stream: socket.socket, secret: bytes) -> None:
         self._stream: socket.socket | None = stream  # until the first write hands it to the loop
         self._secret = secret
-        self._wire: _Wire | None = None
+        self._framing: _Framing | None = None
 
     async def write(self, message: node_pb2.ReaderMessage) -> None:
         if stream := self._stream:
             self._stream = None
-            with contextlib.suppress(OSError):  # the next read says so
-                self._wire = _Wire(*await asyncio.open_unix_connection(sock=stream))
-                self._wire.send(_SECRET, self._secret)
-        if self._wire:
-            self._wire.send(_MESSAGE, message.SerializeToString())
+            with contextlib.suppress(OSError):  # the next read reports it
+                self._framing = _Framing(*await asyncio.open_unix_connection(sock=stream))
+                self._framing.send(_SECRET, self._secret)
+        if self._framing:
+            self._framing.send(_MESSAGE, message.SerializeToString())
 
     async def read(self) -> node_pb2.LenderMessage:
-        frame = await self._wire.receive(_MAX_LENDER_BYTES) if self._wire else None
+        frame = await self._framing.receive(_MAX_SENDER_BYTES) if self._framing else None
         if not frame:
             raise RelayError(Reason.NOT_SERVING, "its lease socket was closed.")
         kind, payload = frame
@@ -92,10 +92,10 @@ class SocketCall:
         return node_pb2.LenderMessage.FromString(payload)
 
     def done(self) -> bool:
-        return self._wire.is_closed if self._wire else not self._stream
+        return self._framing.is_closed if self._framing else not self._stream
 
     def cancel(self) -> None:
-        if held := self._stream or self._wire:
+        if held := self._stream or self._framing:
             held.close()
         self._stream = None
 
@@ -108,7 +108,7 @@ def open_call(place: node_pb2.LeaseSocket) -> SocketCall | None:
             stream = socket.socket(socket.AF_UNIX)
             stream.setblocking(False)
             stream.connect(place.path)
-            # Anyone may take the name of a lender that has died.
+            # Any user may bind the name of a sender that has died.
             if not is_with_another_user(stream):
                 return SocketCall(stream, place.secret)
     if stream:
@@ -122,12 +122,12 @@ async def serve_lease_socket(serve_read: ServeRead) -> AsyncIterator[node_pb2.Le
     place = node_pb2.LeaseSocket(
         path=f"\0kvrelay-{secrets.token_hex(16)}".encode(), secret=secrets.token_bytes(32)
     )
-    calls: dict[asyncio.Task[None], _Wire] = {}
+    calls: dict[asyncio.Task[None], _Framing] = {}
 
     def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        wire = _Wire(reader, writer)
-        call = asyncio.create_task(_attend(wire, place.secret, serve_read))
-        calls[call] = wire
+        framing = _Framing(reader, writer)
+        call = asyncio.create_task(_serve_call(framing, place.secret, serve_read))
+        calls[call] = framing
         call.add_done_callback(lambda ended: calls.pop(ended).close())
 
     server = None
@@ -147,20 +147,20 @@ async def serve_lease_socket(serve_read: ServeRead) -> AsyncIterator[node_pb2.Le
         await asyncio.gather(*calls, return_exceptions=True)
 
 
-async def _attend(wire: _Wire, secret: bytes, serve_read: ServeRead) -> None:
+async def _serve_call(framing: _Framing, secret: bytes, serve_read: ServeRead) -> None:
     async def messages() -> AsyncIterator[node_pb2.ReaderMessage]:
         with contextlib.suppress(DecodeError):
-            while frame := await wire.receive(_MAX_READER_BYTES):
+            while frame := await framing.receive(_MAX_RECEIVER_BYTES):
                 yield node_pb2.ReaderMessage.FromString(frame[1])
 
     def send_now(message: node_pb2.LenderMessage) -> None:
-        wire.send(_MESSAGE, message.SerializeToString())
+        framing.send(_MESSAGE, message.SerializeToString())
 
     async def send(message: node_pb2.LenderMessage) -> None:
         send_now(message)
 
     try:
-        first = await asyncio.wait_for(wire.receive(len(secret)), _SECRET_SECONDS)
+        first = await asyncio.wait_for(framing.receive(len(secret)), _SECRET_SECONDS)
         if not first or not hmac.compare_digest(first[1], secret):
             raise RelayError(Reason.UNAUTHENTICATED, "the lease socket was given a wrong secret.")
         await serve_read(messages(), send, send_now)
@@ -170,7 +170,7 @@ async def _attend(wire: _Wire, secret: bytes, serve_read: ServeRead) -> None:
     except RelayError as error:
         failure = error
     except Exception as error:
-        log.exception("following a lease failed")
+        log.exception("serving a lease failed")
         failure = RelayError(Reason.INTERNAL_ERROR, f"Read failed: {type(error).__name__}")
     report = node_pb2.RequestFailure(reason=failure.reason.number, message=failure.message)
-    wire.send(_FAILURE, report.SerializeToString())
+    framing.send(_FAILURE, report.SerializeToString())

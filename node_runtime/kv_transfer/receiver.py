@@ -1,4 +1,4 @@
-"""The reader's end of a lease: copies blocks into staging as they are offered, then asks if they count."""
+"""The receiving end of a hand-off: copies blocks as they are offered, then has the read confirmed."""
 
 from __future__ import annotations
 
@@ -10,60 +10,49 @@ from typing import Any
 import grpc
 
 from kvrelay_common.rpc import relay_errors
-from kvrelay_proto.block_hash import prompt_digest
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.engine.core import Engine
-from node_runtime.kv_transfer.links import Link
+from node_runtime.kv_transfer.link import Link
 from node_runtime.scheduler.sequence import Sequence, State
 
 # A long read is cut into pieces, so that renewals show progress and other pulls get their turn.
 _PIECE_BYTES = 512 << 20
-_RENEWALS_A_TERM = 4
+_RENEWALS_PER_LEASE = 4
 
 
 class KVReceiver:
-    def __init__(self, engine: Engine, link: Link, staging: Sequence, silence_seconds: float) -> None:
+    def __init__(
+        self, engine: Engine, link: Link, staging: Sequence, claim: node_pb2.Claim, silence_seconds: float
+    ) -> None:
         self._engine = engine
         self._link = link
         self._staging = staging
-        self._first_block = staging.computed // engine.pool.block_size
-        self._targets = staging.blocks[self._first_block :]
+        self._claim = claim
+        self._targets = staging.blocks[claim.first_block :]
         self._copied = 0
         self._silence_seconds = silence_seconds
         self._writing = asyncio.Lock()
         self._renewer: asyncio.Task[None] | None = None
 
-    async def run(self, source: node_pb2.Ticket) -> node_pb2.PullKvReply:
-        """On any failure the staging stays reserved, and what was copied into it counts for nothing."""
-        trace, began = self._staging.request.trace, time.monotonic()
+    async def run(self) -> node_pb2.PullKvReply:
+        """After a failure the staging stays reserved, and whatever was copied into it is ignored."""
+        call = self._link.take_call()
         try:
-            pulled = await self._read(source)
-        except RelayError as error:
-            trace.note_failed_pull(began, error)
-            raise
-        trace.note_pull(began, pulled)
-        return pulled
-
-    async def _read(self, source: node_pb2.Ticket) -> node_pb2.PullKvReply:
-        digest = prompt_digest(self._staging.root_key, self._staging.tokens)
-        claim = node_pb2.Claim(ticket=source, first_block=self._first_block, prompt_digest=digest)
-        call = self._link.calls.take()
-        try:
-            await self._send(call, node_pb2.ReaderMessage(claim=claim))
-            self._engine.scheduler.prepare_keys(self._staging)  # while the claim travels
+            await self._send(call, node_pb2.ReaderMessage(claim=self._claim))
+            self._engine.scheduler.prepare_keys(self._staging)  # hash them while the claim is on its way
             busy_seconds = await self._copy_offers(call)
             kv_bytes, began = self._copied * self._link.block_bytes, time.monotonic()
             await self._send(call, node_pb2.ReaderMessage(confirm=kv_bytes))
             while not (await self._receive(call)).confirmed:
-                pass  # answers to earlier renewals
+                pass  # these are replies to earlier renewals
         except BaseException:
             call.cancel()
             raise
         finally:
             if self._renewer:
                 self._renewer.cancel()
-        self._link.calls.give_back(call)
+        self._link.give_back(call)
         self._engine.scheduler.confirm(self._staging)
         self._engine.kv_bytes_received += kv_bytes
         transfer_ms = (busy_seconds + time.monotonic() - began) * 1000
@@ -78,7 +67,9 @@ class KVReceiver:
             offer = await self._receive(call)
             if not self._renewer:
                 self._silence_seconds = max(self._silence_seconds, offer.lease_seconds)
-                self._renewer = asyncio.create_task(self._renew(call, offer.lease_seconds / _RENEWALS_A_TERM))
+                self._renewer = asyncio.create_task(
+                    self._renew(call, offer.lease_seconds / _RENEWALS_PER_LEASE)
+                )
             blocks, complete, began = list(offer.blocks), offer.complete, time.monotonic()
             offered = self._copied + len(blocks)
             if offered > len(self._targets) or (complete and offered < len(self._targets)):
@@ -103,7 +94,7 @@ class KVReceiver:
         self._copied += len(blocks)
 
     def _end_write(self, copy: asyncio.Future[None]) -> None:
-        copy.exception()  # whoever still waits gets it through the shield
+        copy.exception()  # marks it as retrieved, in case the receiver has been cancelled
         self._engine.scheduler.end_write(self._staging)
         if self._staging.ended:  # its blocks are free now
             self._engine.steps.wake()
@@ -123,11 +114,11 @@ class KVReceiver:
         if self._staging.state is not State.RESERVED:
             raise asyncio.CancelledError  # before Python 3.12, wait_for can swallow the real one
         if message is grpc.aio.EOF or message.ended:  # type: ignore[attr-defined]
-            raise lease_ended(self._staging.request.id)
+            raise lease_ended_error(self._staging.request.id)
         return message
 
     async def _send(self, call: Any, message: node_pb2.ReaderMessage) -> None:
-        """A call that has ended says why at the next read."""
+        """If the call has ended, the next read reports why."""
         async with self._writing:
             if message.HasField("confirm") and self._renewer:
                 self._renewer.cancel()  # the next message on this call belongs to another lease
@@ -140,7 +131,7 @@ class KVReceiver:
             await self._send(call, node_pb2.ReaderMessage(renew=self._copied))
 
 
-def lease_ended(request_id: int) -> RelayError:
+def lease_ended_error(request_id: int) -> RelayError:
     return RelayError(
         Reason.LEASE_ENDED,
         f"the lease on request {request_id} ended before the read was confirmed. "

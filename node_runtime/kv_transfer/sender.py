@@ -1,4 +1,4 @@
-"""The KvExport service: offers a request's blocks as they are finished, and vouches for the read."""
+"""The sending end of a hand-off, which is the KvExport service: offers blocks, and confirms the read."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from kvrelay_proto.v1 import node_pb2
 from node_runtime.engine.core import Engine
 from node_runtime.engine.sessions import Request
 from node_runtime.kv_cache.lease import Lease
-from node_runtime.kv_transfer.receiver import lease_ended
+from node_runtime.kv_transfer.receiver import lease_ended_error
 
 SendOffer = Callable[[node_pb2.LenderMessage], Awaitable[None]]
 SendNow = Callable[[node_pb2.LenderMessage], None]
@@ -24,10 +24,9 @@ class KVSender:
     async def open(
         self, request: node_pb2.OpenExportRequest, send: Callable[[node_pb2.ExportedPool], Awaitable[None]]
     ) -> None:
-        self._pool.epoch = epoch = self._engine.epoch
+        self._pool.epoch, epoch_ended = self._engine.epoch, self._engine.epoch_ended
         await send(self._pool)
-        while self._engine.epoch == epoch:
-            await asyncio.sleep(1)
+        await epoch_ended.wait()
 
     async def read(
         self,
@@ -35,7 +34,7 @@ class KVSender:
         send: SendOffer,
         send_now: SendNow | None = None,
     ) -> None:
-        """With `send_now`, a chunk is offered as its step lands, before the next one is planned."""
+        """With `send_now`, a chunk is offered as its step finishes, before the next is scheduled."""
         messages = aiter(messages)
         async for message in messages:
             if not await self._serve(message.claim, messages, send, send_now):
@@ -48,27 +47,28 @@ class KVSender:
         send: SendOffer,
         send_now: SendNow | None,
     ) -> bool:
-        """Follows one lease to its end, and says whether that was a confirmation."""
+        """Serves one read of a lease. Returns whether it was confirmed."""
         request, lease = self._claim(claim)
-        reading = _Reading(request, lease, claim.first_block)
+        read = _Read(request, lease, claim.first_block)
         if send_now:
-            lease.on_offer = lambda: reading.offer_now(send_now)
-        listener = asyncio.create_task(reading.listen(messages))
+            lease.on_offer = lambda: read.offer_now(send_now)
+        listener = asyncio.create_task(read.listen(messages))
         try:
-            await reading.offer(send)
-            self._engine.kv_bytes_sent += reading.confirmed_bytes or 0
-            # Freeing the blocks takes as long as the answer's way, so it is done once that has left.
-            asyncio.get_running_loop().call_soon(self._close, request, lease)
-            confirmed = reading.confirmed_bytes is not None
+            await read.offer(send)
+            self._engine.kv_bytes_sent += read.confirmed_bytes or 0
+            # The blocks are freed after the reply has been sent, because freeing them would delay it.
+            asyncio.get_running_loop().call_soon(self._close, request, lease, read)
+            confirmed = read.confirmed_bytes is not None
             await send(node_pb2.LenderMessage(confirmed=confirmed, ended=not confirmed))
             await listener
             return confirmed
         finally:
             listener.cancel()
-            self._close(request, lease)
+            self._close(request, lease, read)
 
-    def _close(self, request: Request, lease: Lease) -> None:
-        lease.end()
+    def _close(self, request: Request, lease: Lease, read: _Read) -> None:
+        if read.ends_lease:
+            lease.end()
         self._engine.settle(request)
         self._engine.steps.wake()
 
@@ -87,13 +87,22 @@ class KVSender:
                 f"the source computed another prompt for request {request_id}. "
                 "Give RunPrompt and ReserveKv the same tokens and cache_salt.",
             )
-        if not request.lease.claim(claim.first_block):
-            raise lease_ended(request_id)
+        if not (request.lease.holds() if _is_manual(request) else request.lease.claim(claim.first_block)):
+            raise lease_ended_error(request_id)
         return request, request.lease
 
 
-class _Reading:
-    """One reader's call. The offers alone write to it, and `listen` alone reads."""
+def _is_manual(request: Request) -> bool:
+    """A manual client's lease lasts until a read is confirmed or the client completes the request.
+
+    Its blocks count against the client's quota, so it needs no deadline, and readers neither claim nor
+    renew it. A read that fails therefore leaves it unbroken, and can be tried again.
+    """
+    return request.session.quota is not None
+
+
+class _Read:
+    """One read of a lease. Only the offers write to its call, and only `listen` reads from it."""
 
     def __init__(self, request: Request, lease: Lease, first_block: int) -> None:
         self.confirmed_bytes: int | None = None
@@ -101,27 +110,33 @@ class _Reading:
         self._lease = lease
         self._first_block = self._offered = first_block
         self._told_complete = False
-        self._owes_answer = True
+        self._owes_reply = True
+        self._is_over = False
+
+    @property
+    def ends_lease(self) -> bool:
+        return self.confirmed_bytes is not None or not _is_manual(self._request)
 
     async def offer(self, send: SendOffer) -> None:
-        """Returns once the read has been confirmed, or the lease has ended."""
-        while not self._lease.ended and self.confirmed_bytes is None:
+        """Returns once the read has been confirmed or has failed, or the lease has ended."""
+        while not (self._lease.ended or self._is_over):
             self._request.changed.clear()
-            if news := self._take_news():
-                await send(news)
-            await self._request.changed.wait()
+            if offer := self._next_offer():
+                await send(offer)
+            else:
+                await self._request.changed.wait()
 
     def offer_now(self, send_now: SendNow) -> None:
-        if news := self._take_news():
-            send_now(news)
+        if not self._is_over and (offer := self._next_offer()):
+            send_now(offer)
 
-    def _take_news(self) -> node_pb2.LenderMessage | None:
+    def _next_offer(self) -> node_pb2.LenderMessage | None:
         lease = self._lease
         blocks = lease.blocks[self._offered :]
-        if not (blocks or lease.complete != self._told_complete or self._owes_answer):
+        if not (blocks or lease.complete != self._told_complete or self._owes_reply):
             return None
         self._offered += len(blocks)
-        self._told_complete, self._owes_answer = lease.complete, False
+        self._told_complete, self._owes_reply = lease.complete, False
         return node_pb2.LenderMessage(blocks=blocks, complete=lease.complete, lease_seconds=lease.seconds)
 
     async def listen(self, messages: AsyncIterator[node_pb2.ReaderMessage]) -> None:
@@ -131,10 +146,12 @@ class _Reading:
                     if self._lease.is_whole():
                         self.confirmed_bytes = message.confirm
                     return
-                self._lease.renew(self._first_block + message.renew)
-                self._owes_answer = True  # so that the reader can tell a slow prefill from a dead node
+                if self._lease.claimed:
+                    self._lease.renew(self._first_block + message.renew)
+                self._owes_reply = True  # so that the reader can tell a slow prefill from a dead node
                 self._request.changed.set()
         finally:
-            if self.confirmed_bytes is None:
+            self._is_over = True
+            if self.confirmed_bytes is None and self.ends_lease:
                 self._lease.end()
             self._request.changed.set()

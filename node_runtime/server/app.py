@@ -1,129 +1,122 @@
-"""Puts a native node together: loads the model, exports the pool, serves gRPC and joins its coordinators."""
+"""Runs a node on any back end: serves gRPC, joins the coordinators, sends heartbeats and drains."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import os
+import socket
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from kvrelay_proto.epochs import new_epoch
-from kvrelay_proto.v1 import common_pb2, node_pb2, profiling_pb2
-from node_runtime.distributed.workers import Workers
-from node_runtime.engine.core import Engine, Runner
-from node_runtime.kv_transfer.lease_socket import serve_lease_socket
-from node_runtime.kv_transfer.links import Links, LocalPool
-from node_runtime.kv_transfer.sender import KVSender
-from node_runtime.kv_transfer.transports import Exporter, Region
-from node_runtime.profiling.service import NodeProfiler
-from node_runtime.server.block_usage import HOLDERS_SERVICE, Holders, native_holding
+from kvrelay_common.auth import require_token_off_loopback
+from kvrelay_common.credentials import PeerAccess
+from kvrelay_common.model_files import config_fingerprint, tokenizer_fingerprint
+from kvrelay_common.rpc import RpcServer
+from kvrelay_proto import PROTOCOL_VERSION, RELEASE
+from kvrelay_proto.v1 import common_pb2, node_pb2, requests_pb2
+from node_runtime.engine.backend import Backend, StartBackend
+from node_runtime.server.election_store import ELECTION_SERVICE, ElectionStore
 from node_runtime.server.node import Node, Role
-from node_runtime.server.node_server import NodeServer
-from node_runtime.server.service import NativeCommonCalls
-from node_runtime.settings import HostSettings
-from node_runtime.step_costs.cost_estimator import CostEstimator
-from node_runtime.step_costs.fit import StepFit
-from node_runtime.step_costs.hardware import describe_hardware
-from node_runtime.step_costs.probing import probe_costs
-from node_runtime.worker.model_runner import ModelRunner
+from node_runtime.server.registration import join_target, stay_joined
+from node_runtime.server.service import CommonService
+from node_runtime.settings import HEARTBEAT_SECONDS, HostSettings
 
-
-class PooledRunner(Runner, Protocol):
-    """A runner, with what other nodes need to read its pool."""
-
-    region: Region
-    array_blocks: int
-    device_name: str
+# This is several times the interval at which a coordinator renews its reservations.
+MIN_RESERVATION_SECONDS = 10.0
 
 
 @dataclass(frozen=True, slots=True)
 class HostedNode:
     node: Node
-    runner: PooledRunner
-    run: Callable[[], Coroutine[Any, Any, None]]  # as Duties.run
+    _heartbeats: asyncio.Task[None]
+    _joins: list[asyncio.Task[None]]
+
+    async def run(self) -> None:
+        """Returns when the node has drained. Raises if a coordinator refuses it or the back end fails."""
+        watched: set[asyncio.Future[Any]] = {self.node.backend.failure, self._heartbeats, *self._joins}
+        while not self._heartbeats.done():
+            done, watched = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
+            for each in done:
+                if error := each.result():
+                    raise error
 
 
 @contextlib.asynccontextmanager
 async def host_node(
-    folder: Path,
-    load_runner: Callable[[], PooledRunner],
-    settings: HostSettings,
-    kits: Sequence[Role],
-    workers: Workers | None = None,
+    folder: Path, start_backend: StartBackend, settings: HostSettings, roles: Sequence[Role]
 ) -> AsyncIterator[HostedNode]:
-    """Serves every kit's calls, and schedules by the policy of the one that `settings` names."""
-    role = common_pb2.Role.Value(f"ROLE_{settings.role.upper()}")
-    serving = NodeServer(folder, settings)
-    server, peers = serving.rpc, serving.peers
-    async with contextlib.AsyncExitStack() as stack:
-        device_thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-device")
-        stack.callback(device_thread.shutdown, wait=False, cancel_futures=True)
-        runner = await asyncio.get_running_loop().run_in_executor(device_thread, load_runner)
-        exporter = Exporter(runner.region, settings.host, settings.kv_transport, peers.tls, settings.ports)
-        stack.callback(exporter.close)
-
-        kit = next(each for each in kits if each.role == role)
-        costs, hardware = None, node_pb2.NodeInfo()
-        if isinstance(runner, ModelRunner):
-            fit, hardware = await asyncio.get_running_loop().run_in_executor(device_thread, _measure, runner)
-            costs = CostEstimator(fit, settings.itl_slo_ms)
-        vocabulary = runner.vocabulary if isinstance(runner, ModelRunner) else None
-        engine = Engine(runner, device_thread, kit.policy, new_epoch(), costs, vocabulary)
-        stack.callback(engine.steps.close)
-        if engine.masks and runner.device_name != "cpu":
-            engine.masks.server.start()  # a CPU node spares its cores and memory until a grammar comes
-        info = serving.describe(
-            epoch=engine.epoch,
-            backend="native",
-            layout=runner.layout,
-            device=runner.device_name,
-            max_model_len=runner.max_model_len,
-            max_num_seqs=runner.max_num_seqs,
-        )
-        info.MergeFrom(hardware)
-        links = Links(
-            LocalPool(runner.layout, runner.array_blocks, runner.region),
-            settings.kv_transport,
-            settings.silence_seconds,
-            engine.steps.marks,
-            peers,
-            workers,
-        )
-        node = Node(info, engine, links, settings.lease_seconds, {each.role: each.policy for each in kits})
-        node.set_role(kit.role)
-        exported = node_pb2.ExportedPool(
-            layout=runner.layout,
-            array_blocks=runner.array_blocks,
-            endpoints=exporter.endpoints,
-        )
-        if workers:
-            exported.other_ranks.extend(await workers.pools())
-            info.ranks.extend([node_pb2.Rank(pid=info.pid, device=info.device), *workers.ranks])
-        lender = KVSender(engine, exported)
-        if lease_socket := await stack.enter_async_context(serve_lease_socket(lender.read)):
-            exported.lease_socket.CopyFrom(lease_socket)
-        services = node_pb2.DESCRIPTOR.services_by_name
-        server.add(services["Node"], NativeCommonCalls(node), *(each.calls(node) for each in kits))
-        server.add(services["KvExport"], lender)
-        server.add(HOLDERS_SERVICE, Holders(engine, native_holding))
-        profiler = NodeProfiler(info, engine.steps.marks, device_thread, settings.profiler_dir)
-        stack.push_async_callback(profiler.close)
-        server.add(profiling_pb2.DESCRIPTOR.services_by_name["NodeProfiling"], profiler)
-        duties = await serving.start(node, engine.steps, stack)
-        yield HostedNode(node, runner, duties.run)
-
-
-def _measure(runner: ModelRunner) -> tuple[StepFit, node_pb2.NodeInfo]:
-    """The first fit of the node's costs, and what a router must know besides."""
-    hardware = describe_hardware(runner.device_name, runner.max_num_batched_tokens, runner.layout.width)
-    return probe_costs(runner, hardware), node_pb2.NodeInfo(
-        hardware=hardware.name,
-        device_id=hardware.device_id,
-        device_share=hardware.device_share,
-        max_num_batched_tokens=runner.max_num_batched_tokens,
-        pipeline_depth=runner.pipeline_depth,
-        padded_sizes=hardware.padded_sizes,
+    """Serves the calls of all `roles`, and starts in the one that `settings` names."""
+    require_token_off_loopback(settings.host, settings.cluster_token)
+    peers = PeerAccess(settings.cluster_token, settings.tls_dir)
+    coordinators = [join_target(each, settings, peers) for each in settings.join]
+    # The port is bound before the model is loaded, so that a port in use is reported at once.
+    server = RpcServer(
+        settings.host,
+        settings.port or settings.ports,
+        "--port" if settings.port else "--port-range",
+        pings=True,
+        auth_of=(lambda service: peers.auth) if peers.auth else None,
+        tls=peers.server_tls,
     )
+    role = common_pb2.ROLE_PROMPT if settings.role == "prompt" else common_pb2.ROLE_DECODE
+    policy = next(each.policy for each in roles if each.role == role)
+    async with contextlib.AsyncExitStack() as stack:
+        backend = await stack.enter_async_context(start_backend(settings, peers, role, policy))
+        node = Node(backend, roles)
+        node.info.MergeFrom(_describe(folder, settings, server.port))
+        node.info.role, node.info.epoch = role, node.engine.epoch
+
+        common = CommonService(node)
+        role_services = [each.service(node) for each in roles]
+        server.add(node_pb2.DESCRIPTOR.services_by_name["Node"], common, *role_services)
+        server.add(requests_pb2.DESCRIPTOR.services_by_name["NodeHolders"], common)
+        server.add(ELECTION_SERVICE, ElectionStore())
+        for service, implementer in backend.services.items():
+            server.add(service, implementer)
+        await server.start()
+        stack.push_async_callback(server.stop)
+
+        naming = asyncio.Lock()
+        joins = [
+            asyncio.create_task(stay_joined(node, address, naming, credentials))
+            for address, credentials in coordinators
+        ]
+        heartbeats = asyncio.create_task(_send_heartbeats(backend, settings))
+        for task in (heartbeats, *joins):
+            stack.callback(task.cancel)
+        yield HostedNode(node, heartbeats, joins)
+
+
+def _describe(folder: Path, settings: HostSettings, port: int) -> node_pb2.NodeInfo:
+    host = socket.gethostname() if settings.host in ("0.0.0.0", "::") else settings.host
+    return node_pb2.NodeInfo(
+        id=settings.node_id,
+        cluster_id=settings.cluster_id,
+        host=settings.advertise_host or host,
+        port=port,
+        pid=os.getpid(),
+        protocol_version=PROTOCOL_VERSION,
+        version=RELEASE,
+        tokenizer_fingerprint=tokenizer_fingerprint(folder),
+        config_fingerprint=config_fingerprint(folder),
+    )
+
+
+async def _send_heartbeats(backend: Backend, settings: HostSettings) -> None:
+    """Returns when a drain is over. Time is counted in ticks, so time spent frozen does not count."""
+    engine, drained_for = backend.engine, 0.0
+    while drained_for < settings.drain_seconds or not engine.draining:
+        backend.check_progress(HEARTBEAT_SECONDS, settings.stall_seconds)
+        engine.expire_reservations(
+            HEARTBEAT_SECONDS, max(3 * settings.lease_seconds, MIN_RESERVATION_SECONDS)
+        )
+        engine.tick()
+        if engine.draining:
+            # A coordinator detaches once it has the last token. A manual client stays attached.
+            if not any(session.requests or not session.quota for session in engine.sessions):
+                return
+            drained_for += HEARTBEAT_SECONDS
+        await asyncio.sleep(HEARTBEAT_SECONDS)

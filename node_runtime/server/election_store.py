@@ -1,4 +1,4 @@
-"""The NodeBoard service: the coordinators of a node leave notes for each other here."""
+"""The NodeBoard service: a small store on each node, through which coordinators elect a leader."""
 
 from __future__ import annotations
 

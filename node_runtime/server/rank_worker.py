@@ -1,4 +1,4 @@
-"""A rank other than 0: it loads its shard, runs the plans that it is sent, and moves its own heads' KV."""
+"""The ranks of a node. Each worker loads its shard, runs the steps of rank 0, and copies its own KV."""
 
 from __future__ import annotations
 
@@ -15,8 +15,7 @@ from kvrelay_proto.v1.node_pb2 import ExportedPool
 from node_runtime.distributed.channels import Channel, RankSockets, receive_plans
 from node_runtime.distributed.group import RankGroup
 from node_runtime.distributed.workers import CAUSE_SECONDS, RanksDisconnected, Workers
-from node_runtime.kv_transfer.block_reading import LocalPool
-from node_runtime.kv_transfer.rank_link import LinkEnd, RankLink
+from node_runtime.kv_transfer.block_reader import BlockReader, LocalPool, open_block_reader
 from node_runtime.kv_transfer.transports import Exporter
 from node_runtime.profiling.marks import Marks
 from node_runtime.settings import HEARTBEAT_SECONDS, EngineSettings, HostSettings
@@ -35,18 +34,18 @@ def load_rank_zero(
 
 
 class RankCalls:
-    """What rank 0 may ask. It numbers the links."""
+    """The calls that rank 0 makes on a worker. Rank 0 chooses the links' numbers."""
 
-    def __init__(self, pool: ExportedPool, end: LinkEnd) -> None:
+    def __init__(self, pool: ExportedPool, local: LocalPool) -> None:
         self._pool = pool
-        self._end = end
-        self._links: dict[int, asyncio.Task[RankLink]] = {}
+        self._local = local
+        self._links: dict[int, asyncio.Task[BlockReader]] = {}
 
     async def pool(self) -> bytes:
         return self._pool.SerializeToString()
 
     async def link(self, number: int, peer: bytes, address: str) -> tuple[list[str], int]:
-        opening = asyncio.to_thread(RankLink, self._end, ExportedPool.FromString(peer), address)
+        opening = open_block_reader(self._local, ExportedPool.FromString(peer), address)
         self._links[number] = asyncio.create_task(opening)
         link = await self._links[number]
         return link.transports, link.block_bytes
@@ -82,43 +81,44 @@ async def run_worker(
     with contextlib.ExitStack() as stack:
         stack.callback(channel.close)
         stack.callback(device_thread.shutdown, wait=False)
-        stack.callback(asyncio.create_task(_pulse(channel)).cancel)
+        stack.callback(asyncio.create_task(_send_heartbeats(channel)).cancel)
         try:
             runner = await loop.run_in_executor(device_thread, load)
             tls = PeerAccess(host.cluster_token, host.tls_dir).tls
             exporter = Exporter(runner.region, host.host, host.kv_transport, tls, host.ports)
             stack.callback(exporter.close)
             layout, blocks = runner.layout, runner.array_blocks
-            local = LocalPool(layout, blocks, runner.region)
+            local = LocalPool(
+                layout, blocks, runner.region, host.kv_transport, host.silence_seconds, tls, Marks()
+            )
             calls = RankCalls(
-                ExportedPool(layout=layout, array_blocks=blocks, endpoints=exporter.endpoints),
-                LinkEnd(local, host.kv_transport, host.silence_seconds, tls, Marks()),
+                ExportedPool(layout=layout, array_blocks=blocks, endpoints=exporter.endpoints), local
             )
             on_loaded()
-            duties: list[asyncio.Future[None]] = [
+            tasks: list[asyncio.Future[None]] = [
                 loop.run_in_executor(device_thread, run_plans, runner),
-                asyncio.create_task(_answer_calls(channel, calls)),
+                asyncio.create_task(_serve_calls(channel, calls)),
             ]
-            for duty in duties:
-                stack.callback(duty.cancel)
-            await next(asyncio.as_completed(duties))
+            for task in tasks:
+                stack.callback(task.cancel)
+            await next(asyncio.as_completed(tasks))
         except RanksDisconnected:
             await asyncio.sleep(CAUSE_SECONDS)  # so that rank 0 blames the rank that failed first
             raise
 
 
-async def _pulse(channel: Channel) -> None:
+async def _send_heartbeats(channel: Channel) -> None:
     while True:
         channel.send()
         await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
-async def _answer_calls(channel: Channel, calls: RankCalls) -> None:
-    """Calls run side by side. One that fails unexpectedly ends the rank."""
+async def _serve_calls(channel: Channel, calls: RankCalls) -> None:
+    """Calls run concurrently. One that fails unexpectedly ends the rank."""
     running: set[asyncio.Task[None]] = set()
     fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def answer(call: int, method: str, *arguments: Any) -> None:
+    async def serve(call: int, method: str, *arguments: Any) -> None:
         try:
             channel.send(call, await getattr(calls, method)(*arguments), None)
         except RelayError as error:
@@ -129,7 +129,7 @@ async def _answer_calls(channel: Channel, calls: RankCalls) -> None:
             channel.close()
 
     async for message in channel.messages():
-        running.add(task := asyncio.create_task(answer(*message)))
+        running.add(task := asyncio.create_task(serve(*message)))
         task.add_done_callback(running.discard)
     if fault.done():
         fault.result()

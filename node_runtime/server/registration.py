@@ -12,21 +12,21 @@ from kvrelay_common.credentials import Credentials, PeerAccess, trust_in
 from kvrelay_common.rpc import open_channel, relay_errors
 from kvrelay_proto.errors import Reason, RelayError, StartupError
 from kvrelay_proto.v1 import node_pb2_grpc
-from node_runtime.server.node import AnyNode
+from node_runtime.server.node import Node
 from node_runtime.settings import HostSettings
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.2
 _FAILURES_TO_WARN = 10
-# Trying again cannot mend these, unless the node has been a member and so is set up rightly.
+# These mean a wrong set-up, unless the node has joined before. In that case it tries again.
 _SET_UP_FAULTS = (Reason.DUPLICATE_NODE, Reason.LINK_FAILED, Reason.BAD_REQUEST)
 _LASTING_FAULTS = (Reason.INCOMPATIBLE, Reason.UNAUTHENTICATED)
 _TLS_FIX = "Give the node the coordinator's --tls-dir, or the CA of its --ssl-certfile as --ssl-ca-certs."
 
 
 def join_target(coordinator: str, settings: HostSettings, peers: PeerAccess) -> tuple[str, Credentials]:
-    """The address to dial, and what to present there."""
+    """The address to connect to, and the credentials to use there."""
     address, credentials = _target(coordinator, settings, peers)
     if not settings.trusts_join_addresses:
         # The node waits for a coordinator that has gone, and another user may take that port meanwhile.
@@ -46,11 +46,11 @@ def _target(coordinator: str, settings: HostSettings, peers: PeerAccess) -> tupl
 
 
 async def stay_joined(
-    node: AnyNode, coordinator: str, naming: asyncio.Lock, credentials: Credentials | None = None
+    node: Node, coordinator: str, naming: asyncio.Lock, credentials: Credentials | None = None
 ) -> None:
     """Returns when the node drains. Raises StartupError if the coordinator refuses it.
 
-    A node without an id holds `naming` until it has one, so that two coordinators do not give it two.
+    A node without an id holds `naming` while it joins, so that only one coordinator gives it an id.
     """
     info, has_joined, failures = node.info, False, 0
     may_be_renamed = not info.id

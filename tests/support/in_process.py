@@ -17,6 +17,7 @@ from kvrelay_common.rpc import join_address, open_channel, relay_errors
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import admin_pb2_grpc, inference_pb2, inference_pb2_grpc
+from node_runtime.backends.native import native_backend
 from node_runtime.server.app import host_node
 from node_runtime.settings import EngineSettings, HostSettings
 from node_runtime.worker.model_runner import ModelRunner
@@ -88,7 +89,7 @@ class Gate:
 
 class LocalNode:
     def __init__(self, hosted, stack):
-        self.hosted, self.runner, self.engine = hosted, hosted.runner, hosted.node.engine
+        self.hosted, self.runner, self.engine = hosted, hosted.node.engine.runner, hosted.node.engine
         self.info = hosted.node.info
         self.address = join_address(self.info.host, self.info.port)
         self.role = "prompt" if self.info.role == PROMPT_ROLE.role else "decode"
@@ -111,7 +112,7 @@ class LocalNode:
         await until(lambda: self.is_idle, "the node has given everything back")
 
     def reader_of(self, source):
-        return self.hosted.node.links._entries[source.info.epoch].opened.result()._ranks.own.readers[0]
+        return self.hosted.node.links._entries[source.info.epoch].opened.result().reader.readers[0]
 
 
 class Lab:
@@ -130,7 +131,7 @@ class Lab:
         stack = await self._stack.enter_async_context(contextlib.AsyncExitStack())
         hosting = host_node(
             folder,
-            lambda: runner or ModelRunner(folder, engine),
+            native_backend(lambda: runner or ModelRunner(folder, engine)),
             HostSettings(role=role, **host),
             (PROMPT_ROLE, DECODE_ROLE),
         )

@@ -9,6 +9,7 @@ import tempfile
 from decode_node.service import DECODE_ROLE
 from kvrelay.launch.rank_process import start_workers
 from kvrelay_proto.layout import block_bytes
+from node_runtime.backends.native import native_backend
 from node_runtime.distributed.channels import RankSockets
 from node_runtime.distributed.workers import Worker, Workers
 from node_runtime.server.app import host_node
@@ -49,7 +50,7 @@ async def tensor_parallel_node(lab, role, width, workers=start_workers, **settin
 
     async def serve(led):
         load = functools.partial(load_rank_zero, folder, engine, lambda phrase: None, led)
-        async with host_node(folder, load, host, (PROMPT_ROLE, DECODE_ROLE), led) as node:
+        async with host_node(folder, native_backend(load, led), host, (PROMPT_ROLE, DECODE_ROLE)) as node:
             hosted.set_result(node)
             await node.run()
 

@@ -1,4 +1,4 @@
-"""A node whose requests TensorRT-LLM runs. It has met only a stand-in for the library, never a GPU.
+"""The TensorRT-LLM back end. It has been run only against a stand-in for the library, never on a GPU.
 
-`library` makes every call into TensorRT-LLM, and `host` puts the node together.
+`backend` implements the Backend interface, and `library` makes every call into TensorRT-LLM.
 """

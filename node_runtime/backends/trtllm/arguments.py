@@ -12,10 +12,10 @@ from node_runtime.scheduler.sequence import Sequence
 from node_runtime.settings import EngineSettings, HostSettings
 
 _DEFAULT_SEQS, _DEFAULT_STEP_TOKENS = 256, 8192
-# Without --max-model-len. Buffers for a whole context of 128k tokens could outweigh the pool.
+# Used without --max-model-len. Buffers for a whole context of 128k tokens could outweigh the pool.
 _DEFAULT_HAND_OFF_TOKENS = 8192
 _TRANSFER_BUFFERS = 2  # one to send and one to receive, whatever the role
-# Of what the weights and those buffers leave of a node's memory. The rest is for a step's work.
+# The pool's share of the memory that the weights and those buffers leave. The rest is for activations.
 _POOL_SHARE = 0.85
 
 
@@ -41,7 +41,7 @@ def refuse_fp8_flags(settings: EngineSettings) -> None:
         )
 
 
-def settle_limits(model: Model, settings: EngineSettings, host: HostSettings) -> Limits:
+def resolve_limits(model: Model, settings: EngineSettings, host: HostSettings) -> Limits:
     build = model.build
     if build and host.role == "prompt":
         # The transfer time-out is enforced by the library's PyTorch executor, which engines do not use.
@@ -80,7 +80,7 @@ def llm_arguments(
     if settings.kv_blocks:
         pool["max_tokens"] = settings.kv_blocks * settings.block_size
     if settings.memory_budget_bytes:
-        # Not max_gpu_total_bytes, which the library heeds only if a model's layers differ in their windows.
+        # Not max_gpu_total_bytes, which the library obeys only if a model's layers differ in their windows.
         fitting = _pool_tokens(model, limits, settings.memory_budget_bytes)
         pool["max_tokens"] = min(pool.get("max_tokens", fitting), fitting)
     arguments: dict[str, Any] = {
@@ -107,7 +107,7 @@ def llm_arguments(
             kv_transfer_timeout_ms=round(limits.transfer_seconds * 1000),
         ),
         "disable_overlap_scheduler": role == "prompt",
-        # The default sampler draws every request from one generator, and ignores a request's seed.
+        # The default sampler uses one generator for all requests, and ignores a request's seed.
         "sampler_type": "TRTLLMSampler",
         "enable_iter_perf_stats": True,
     }
@@ -126,16 +126,16 @@ def _pool_tokens(model: Model, limits: Limits, budget: int) -> int:
     return blocks * limits.block_size
 
 
-def sampling_arguments(answer: Sequence, up_to: int, repeated: int = 0) -> dict[str, Any]:
-    """For a run that takes the answer up to `up_to` tokens, and begins by repeating `repeated` of them."""
-    spec = answer.sampling
+def sampling_arguments(sequence: Sequence, up_to: int, repeated: int = 0) -> dict[str, Any]:
+    """For a run that takes the choice up to `up_to` tokens, and begins by repeating `repeated` of them."""
+    spec = sequence.sampling
     assert spec is not None
     stops, banned = sorted(spec.stop_token_ids), [token_id for token_id, _ in spec.logit_bias]
-    if stops and answer.generated < spec.min_tokens:
-        # The library's own min_tokens holds back only end_id, so this run bans the stops and ends early.
+    if stops and sequence.generated < spec.min_tokens:
+        # The library's own min_tokens suppresses only end_id, so this run bans the stops and ends early.
         stops, banned, up_to = [], [*banned, *stops], min(up_to, spec.min_tokens)
     arguments: dict[str, Any] = {
-        "max_tokens": up_to - answer.generated + repeated,
+        "max_tokens": up_to - sequence.generated + repeated,
         "stop_token_ids": stops or None,
         "bad_token_ids": banned or None,
         "repetition_penalty": spec.repetition_penalty,
@@ -147,11 +147,11 @@ def sampling_arguments(answer: Sequence, up_to: int, repeated: int = 0) -> dict[
         "top_k": spec.top_k or None,
         "top_p": spec.top_p,  # even 1: with neither this nor top_k, the sampler is greedy
         "min_p": spec.min_p or None,
-        "seed": _run_seed(spec.seed, answer.choice, answer.generated),
+        "seed": _run_seed(spec.seed, sequence.choice, sequence.generated),
     }
 
 
 def _run_seed(seed: int, choice: int, position: int) -> int:
-    """Each run starts its generator anew, so with one seed the second token would reuse the first's draw."""
+    """Each run restarts its generator, so with one seed two runs would get the same random numbers."""
     digest = hashlib.sha256(f"{seed} {choice} {position}".encode()).digest()
     return int.from_bytes(digest[:8], "little") >> 1

@@ -29,7 +29,7 @@ _INSTALL = (
 
 
 class Run:
-    """One request in the library. Its output accumulates, and this gives it out piece by piece."""
+    """One request in the library. The library accumulates its output, and this returns the new part."""
 
     def __init__(self, library: Library, result: Any) -> None:
         self._library = library
@@ -86,7 +86,7 @@ class Run:
 
 
 class Library:
-    """Making one takes minutes, and belongs on a thread. `submit` and a Run belong on the event loop."""
+    """Create it on a thread, because that takes minutes. Use `submit` and each Run on the event loop."""
 
     def __init__(
         self,
@@ -97,10 +97,10 @@ class Library:
         progress: Callable[[str], object],
     ) -> None:
         self.live: set[Run] = set()
-        self.progress = 0  # grows while the library is getting on
+        self.progress = 0  # grows while the library makes progress
         self.on_fault: Callable[[NodeFault], object] = lambda fault: None
         os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")
-        _show_only(settings.device)
+        _select_gpu(settings.device)
         progress("importing TensorRT-LLM")
         self.version = usable_release()
         self._api = _imported("tensorrt_llm.llmapi")
@@ -125,7 +125,7 @@ class Library:
             raise self.translated(error) from None
 
     def submit_context(self, tokens: Iterable[int], salt: str, sampling: dict[str, Any]) -> Run:
-        """Prefills, draws one token, and keeps the KV until it is fetched or the transfer times out."""
+        """Prefills, samples one token, and keeps the KV until it is fetched or the transfer times out."""
         params = self._api.DisaggregatedParams(request_type="context_only")
         return self.submit(tokens, salt, sampling, streaming=False, disaggregated_params=params)
 
@@ -191,7 +191,7 @@ def _imported(name: str) -> Any:
         raise StartupError(f"TensorRT-LLM cannot be imported ({_cause(error)}). {_INSTALL}") from None
 
 
-def _show_only(device: str) -> None:
+def _select_gpu(device: str) -> None:
     """The library takes the first visible GPU."""
     if index := int(device.partition(":")[2] or 0):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -199,6 +199,6 @@ def _show_only(device: str) -> None:
 
 
 def _cause(error: BaseException) -> str:
-    """The worker process's error is chained to one that says only that there was one."""
+    """The library wraps its worker process's error in one that gives no detail."""
     error = error.__cause__ or error
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -41,7 +41,7 @@ class Model:
     dtype: str
     max_positions: int
     weight_bytes: int
-    settings: Mapping[str, Any]  # all but the weights that decides what it computes
+    settings: Mapping[str, Any]  # everything but the weights that decides what it computes
     digests: WeightDigests
     build: BuildLimits | None
 

@@ -1,4 +1,4 @@
-"""Preloaded prefixes, as far as the library allows: it cannot pin blocks, only evict them last."""
+"""Preloaded prefixes. The library cannot pin blocks, so they get the priority that is evicted last."""
 
 from __future__ import annotations
 
@@ -9,23 +9,20 @@ from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.backends.trtllm import support
 from node_runtime.backends.trtllm.engine import TrtllmEngine
-from node_runtime.backends.trtllm.peers import Peers
 from node_runtime.scheduler.sequence import Purpose
-from node_runtime.server.node import BaseNode
 
 _HIGHEST_PRIORITY, _DEFAULT_PRIORITY = 100, 35
 
 
-class PrefixCalls:
-    def __init__(self, node: BaseNode[TrtllmEngine, Peers]) -> None:
-        self._info = node.info
-        self._engine = node.engine
+class RetainedPrefixes:
+    def __init__(self, engine: TrtllmEngine, info: node_pb2.NodeInfo) -> None:
+        self._info = info
+        self._engine = engine
         self._prefixes: dict[int, node_pb2.Prefix] = {}  # loaded, or being loaded
         # A release must not overtake its own preload, nor the next preload the release.
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
-    async def preload_prefix(self, prefix: node_pb2.Prefix) -> node_pb2.PreloadPrefixReply:
-        """The preload goes on if the caller stops waiting."""
+    async def preload(self, prefix: node_pb2.Prefix) -> None:
         engine = self._engine
         if prefix.owner:
             raise support.unsupported(support.MANUAL_CLIENTS)
@@ -48,19 +45,17 @@ class PrefixCalls:
             )
         self._prefixes[prefix.prefix_id] = prefix
         await asyncio.shield(engine.spawn(self._load(prefix)))
-        return node_pb2.PreloadPrefixReply()
 
-    async def release_prefix(self, call: node_pb2.ReleasePrefixRequest) -> node_pb2.ReleasePrefixReply:
-        if call.owner or call.prefix_id not in self._prefixes:
-            raise RelayError(Reason.UNKNOWN_PREFIX, f"prefix {call.prefix_id} is not loaded.")
-        prefix = self._prefixes.pop(call.prefix_id)
-        self._list([each for each in self._info.prefixes if each.prefix_id != call.prefix_id])
+    def release(self, session_id: int, prefix_id: int) -> None:
+        if session_id or prefix_id not in self._prefixes:
+            raise RelayError(Reason.UNKNOWN_PREFIX, f"prefix {prefix_id} is not loaded.")
+        prefix = self._prefixes.pop(prefix_id)
+        self._publish([each for each in self._info.prefixes if each.prefix_id != prefix_id])
         self._engine.spawn(self._unload(prefix))
-        return node_pb2.ReleasePrefixReply()
 
     async def _load(self, prefix: node_pb2.Prefix) -> None:
         try:
-            async with self._turn:
+            async with self._lock:
                 await self._touch(prefix, _HIGHEST_PRIORITY)
         except RelayError:
             if self._prefixes.get(prefix.prefix_id) is prefix:
@@ -68,13 +63,13 @@ class PrefixCalls:
             raise
         if self._prefixes.get(prefix.prefix_id) is not prefix:
             raise RelayError(Reason.REQUEST_CANCELLED, f"prefix {prefix.prefix_id} was released meanwhile.")
-        self._list([*self._info.prefixes, prefix])
+        self._publish([*self._info.prefixes, prefix])
 
     async def _unload(self, prefix: node_pb2.Prefix) -> None:
-        """Using a block again sets its priority anew. Prefixes that share a first block then take it back."""
+        """Resets the blocks' priority, and then raises it again for prefixes that share any of them."""
         start = slice(self._engine.limits.block_size)
         with contextlib.suppress(RelayError):
-            async with self._turn:
+            async with self._lock:
                 await self._touch(prefix, _DEFAULT_PRIORITY)
                 for other in list(self._prefixes.values()):
                     if other.token_ids[start] == prefix.token_ids[start]:
@@ -82,14 +77,14 @@ class PrefixCalls:
 
     async def _touch(self, prefix: node_pb2.Prefix, priority: int) -> None:
         engine = self._engine
-        claim = engine.room.claim(1, engine.blocks_for(len(prefix.token_ids) + 1), 0)
+        allocation = engine.admission.allocate(1, engine.blocks_for(len(prefix.token_ids) + 1), 0)
         try:
-            await claim.granted.wait()
+            await allocation.granted.wait()
             await engine.library.touch(prefix.token_ids, prefix.cache_salt, priority)
         finally:
-            engine.room.release(claim)
+            engine.admission.release(allocation)
 
-    def _list(self, prefixes: list[node_pb2.Prefix]) -> None:
+    def _publish(self, prefixes: list[node_pb2.Prefix]) -> None:
         listed = node_pb2.PrefixList(prefixes=prefixes).prefixes
         del self._info.prefixes[:]
         self._info.prefixes.extend(listed)

@@ -1,12 +1,8 @@
-"""What this back end declares that it cannot do, and the errors for asking."""
+"""The features that this back end declares as unsupported, and the errors for requests that use them."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
-from typing import Any, NoReturn
-
-from google.protobuf import descriptor
+from typing import NoReturn
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.features import unsupported_error
@@ -18,7 +14,7 @@ _SAMPLING_OPTIONS = (
     "prompt_logprobs",
     "grammars",
     "logit_bias",
-    # The library's two count the prompt's tokens as well, and kvrelay's only the answer's.
+    # The library's two penalties count the prompt's tokens too, and kvrelay's only the generated ones.
     "presence_penalty",
     "frequency_penalty",
     "top_k above 1024",  # its sampler would silently lower that
@@ -29,15 +25,18 @@ PARTIAL_SPLITS = "partial splits"
 MOVING_KV = "moving KV in a drain"
 # Declared only by a node that runs such an engine.
 PREFIXES = "prefixes on an engine without paged context attention"
-_FEATURE_OF_CALL = {
-    "SetRole": "role switches",
-    "StepDecoder": MANUAL_CLIENTS,
-    "FindPrompt": MANUAL_CLIENTS,
-    "Open": "links with native nodes",
-    "StartRecording": "profiling",
-    "StopRecording": "profiling",
-}
-UNSUPPORTED = (*_SAMPLING_OPTIONS, PARTIAL_SPLITS, MOVING_KV, *dict.fromkeys(_FEATURE_OF_CALL.values()))
+ROLE_SWITCHES = "role switches"
+_NATIVE_LINKS = "links with native nodes"
+_PROFILING = "profiling"
+UNSUPPORTED = (
+    *_SAMPLING_OPTIONS,
+    PARTIAL_SPLITS,
+    MOVING_KV,
+    ROLE_SWITCHES,
+    MANUAL_CLIENTS,
+    _NATIVE_LINKS,
+    _PROFILING,
+)
 
 
 def unsupported(feature: str, reason: Reason = Reason.BAD_REQUEST) -> RelayError:
@@ -45,17 +44,13 @@ def unsupported(feature: str, reason: Reason = Reason.BAD_REQUEST) -> RelayError
 
 
 class RefusedCalls:
-    """Serves each call of a service that none of `implementers` has, with an error that says why."""
+    """Serves the native back end's KvExport and NodeProfiling services, with errors that say why."""
 
-    def __init__(self, service: descriptor.ServiceDescriptor, *implementers: object) -> None:
-        for method in service.methods:
-            name = re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
-            if not any(hasattr(each, name) for each in implementers):
-                setattr(self, name, _refusal(_FEATURE_OF_CALL.get(method.name, method.name)))
+    async def open(self, *arguments: object) -> NoReturn:
+        raise unsupported(_NATIVE_LINKS)
 
+    async def start_recording(self, *arguments: object) -> NoReturn:
+        raise unsupported(_PROFILING)
 
-def _refusal(feature: str) -> Callable[..., Any]:
-    async def refuse(*arguments: object) -> NoReturn:
-        raise unsupported(feature)
-
-    return refuse
+    read = open
+    stop_recording = start_recording

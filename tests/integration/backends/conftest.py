@@ -2,9 +2,12 @@ import contextlib
 
 import pytest
 
+from decode_node.service import DECODE_ROLE
 from kvrelay_common.rpc import join_address
-from node_runtime.backends.trtllm.host import host_trtllm_node
+from node_runtime.backends.trtllm.backend import trtllm_backend
+from node_runtime.server.app import host_node
 from node_runtime.settings import EngineSettings, HostSettings
+from prompt_node.service import PROMPT_ROLE
 from tests.integration.backends.libraries import assert_greedy, model_for, stand_in_imported
 from tests.support.in_process import until
 
@@ -25,7 +28,7 @@ class TrtllmNode:
         def is_idle():
             load, executor = self.load, self.executor
             held = executor and executor.transceiver and executor.transceiver.held
-            return not (load.blocks.in_use or load.running or load.waiting or self.engine.holdings or held)
+            return not (load.blocks.in_use or load.running or load.waiting or self.engine.resources or held)
 
         await until(is_idle, "the node has given everything back")
 
@@ -47,12 +50,13 @@ class Rig:
         settings = {"block_size": 32, "kv_blocks": 32, "max_num_batched_tokens": 64, **settings}
         if self.backend == "native":
             return await self.lab.node(role, folder, **settings)
-        host = {name: settings.pop(name) for name in HostSettings.__slots__ if name in settings}
+        host = {name: settings.pop(name) for name in HostSettings.model_fields if name in settings}
         if self.lab.coordinator:
             host.setdefault("join", (self.lab.coordinator.grpc_address,))
         engine = EngineSettings(backend="trtllm", device="cuda:0", **settings)
         stack = await self._stack.enter_async_context(contextlib.AsyncExitStack())
-        hosting = host_trtllm_node(folder or self.lab.folder, engine, HostSettings(role=role, **host))
+        folder, roles = folder or self.lab.folder, (PROMPT_ROLE, DECODE_ROLE)
+        hosting = host_node(folder, trtllm_backend(folder, engine), HostSettings(role=role, **host), roles)
         node = TrtllmNode(await stack.enter_async_context(hosting), stack)
         if host.get("join"):
             await self.lab.joined(node)

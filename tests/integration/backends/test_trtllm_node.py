@@ -11,8 +11,8 @@ from kvrelay_common.built_engines import engine_model
 from kvrelay_common.rpc import open_channel
 from kvrelay_proto.errors import NodeFault, Reason, StartupError
 from kvrelay_proto.v1 import admin_pb2, backend_pb2, backend_pb2_grpc, node_pb2
+from node_runtime.backends.trtllm.admission import AdmissionQueue
 from node_runtime.backends.trtllm.model import read_model
-from node_runtime.backends.trtllm.room import Room
 from tests.integration.backends.hand_offs import LONG, PROMPT, hand_off_up_to, tokens_of
 from tests.integration.backends.libraries import LIBRARIES, REAL, stand_in_imported, write_engine
 from tests.support.in_process import refused, until
@@ -68,14 +68,14 @@ async def test_calls_that_it_cannot_serve_name_what_it_declares(rig):
 @on_either
 async def test_a_hand_off_that_finds_no_room_in_time_asks_for_no_kv(rig):
     prompt_node, decode_node, source, reader = await rig.driven_pair({"lease_seconds": 0.05})
-    taken = decode_node.engine.room.claim(1, decode_node.load.blocks.total - 3, 0)
+    taken = decode_node.engine.admission.allocate(1, decode_node.load.blocks.total - 3, 0)
     with refused(Reason.LEASE_ENDED, "before the decode node had room"):
         ticket, prompt = reader.ticket(1), node_pb2.Prompt(token_ids=PROMPT)
         await reader.call("ReserveKv", ticket=ticket, prompt=prompt)
         sampling = node_pb2.SamplingSpec(max_tokens=LONG)
         await source.call("RunPrompt", ticket=source.ticket(1), prompt=prompt, sampling=sampling, lend=True)
         await reader.call("PullKv", ticket=ticket, source=source.ticket(1))
-    decode_node.engine.room.release(taken)
+    decode_node.engine.admission.release(taken)
     await reader.call("CompleteRequest", ticket=ticket)
     await asyncio.gather(prompt_node.idle(), decode_node.idle())
     assert decode_node.load.kv_bytes_received == 0
@@ -84,11 +84,13 @@ async def test_a_hand_off_that_finds_no_room_in_time_asks_for_no_kv(rig):
 @on_either
 async def test_room_is_reserved_for_the_whole_answer(rig):
     prompt_node, decode_node = await rig.pair()
-    taken = decode_node.engine.room.claim(1, decode_node.load.blocks.total - 3, 0)  # the prompt alone fits
+    taken = decode_node.engine.admission.allocate(
+        1, decode_node.load.blocks.total - 3, 0
+    )  # the prompt alone fits
     call = asyncio.ensure_future(rig.lab.greedy(PROMPT, 40))
     await until(lambda: decode_node.load.waiting, "it waits for room")
     assert prompt_node.load.prefill_tokens == 0
-    decode_node.engine.room.release(taken)
+    decode_node.engine.admission.release(taken)
     route = (await call).route
     assert (route.attempts, route.decode_prefill_tokens) == (1, 0)
 
@@ -237,7 +239,7 @@ async def test_a_node_keeps_to_what_its_engine_was_built_for(rig, tmp_path, monk
     rig.assert_greedy([5] * 80, tokens_of(await rig.lab.greedy([5] * 80, 4, min_tokens=2)), 4)
     with refused(Reason.TOO_LONG, "81 tokens, and the engine takes 80"):
         await rig.lab.greedy([5] * 81, 4)
-    with refused(Reason.TOO_LONG, "80 tokens and 2 of the answer's"):
+    with refused(Reason.TOO_LONG, "80 tokens and 2 generated ones"):
         await rig.lab.greedy([5] * 80, 4, min_tokens=2, stop_token_ids=[9])
     with refused(Reason.BAD_REQUEST, "does not support prefixes"):
         await rig.lab.admin.PreloadPrefix(admin_pb2.PreloadPrefixRequest(token_ids=PROMPT))
@@ -263,12 +265,12 @@ def test_the_stand_in_has_the_real_names_and_defaults(backend):
 
 
 def test_room_is_granted_by_priority_and_then_in_order():
-    room = Room(slots=4, blocks=10)
-    first, large, small = room.claim(1, 6, 0), room.claim(1, 8, 0), room.claim(1, 1, 0)
-    urgent = room.claim(1, 2, -1)
+    room = AdmissionQueue(slots=4, blocks=10)
+    first, large, small = room.allocate(1, 6, 0), room.allocate(1, 8, 0), room.allocate(1, 1, 0)
+    urgent = room.allocate(1, 2, -1)
     assert [each.granted.is_set() for each in (first, large, small, urgent)] == [True, False, False, True]
     room.release(first)
     assert (large.granted.is_set(), small.granted.is_set()) == (True, False)
     for claim in (small, large, urgent, urgent):
         room.release(claim)
-    assert (room.running, room.waiting, room.claim(4, 10, 0).granted.is_set()) == (0, 0, True)
+    assert (room.running, room.waiting, room.allocate(4, 10, 0).granted.is_set()) == (0, 0, True)

@@ -10,7 +10,7 @@ from coordinator.dispatch.attempt import Attempt
 from coordinator.dispatch.request_state import RequestState
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import admin_pb2, node_pb2
-from node_runtime.server import node_server
+from node_runtime.server import app as node_app
 from tests.support.clusters import greedy_request
 from tests.support.in_process import collect, random_prompt, refused, until
 from tests.support.simulated_device import VOCAB, SimulatedRunner, expected_answer
@@ -102,7 +102,7 @@ async def test_a_request_that_the_node_has_dropped_unannounced_goes_on(lab):
 
 
 async def test_a_slow_hand_off_is_not_taken_for_a_lost_one(lab, monkeypatch):
-    monkeypatch.setattr(node_server, "MIN_RESERVATION_SECONDS", 0.3)
+    monkeypatch.setattr(node_app, "MIN_RESERVATION_SECONDS", 0.3)
     await lab.start_coordinator()
     prompt_node, decode = await add(lab, "prompt"), await add(lab, "decode", lease_seconds=0.1)
     decode.hosted.node.links.silence_seconds = 60
@@ -137,7 +137,7 @@ async def test_inventories_that_are_read_late_do_not_condemn_a_newer_ticket():
 
 
 async def test_a_reservation_that_nobody_uses_expires(lab, monkeypatch):
-    monkeypatch.setattr(node_server, "MIN_RESERVATION_SECONDS", 0.3)
+    monkeypatch.setattr(node_app, "MIN_RESERVATION_SECONDS", 0.3)
     node = await add(lab, "decode", lease_seconds=0.1)
     driver = await lab.driver(node)
     await driver.call("ReserveKv", ticket=driver.ticket(1), prompt={"token_ids": prompt_of(0)})

@@ -7,7 +7,7 @@ import pytest
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
-from node_runtime.kv_transfer import lease_calls, lease_socket, sender
+from node_runtime.kv_transfer import lease_socket, link, sender
 from node_runtime.kv_transfer.receiver import KVReceiver
 from tests.integration.node.test_node_service import Pair
 from tests.support.in_process import random_prompt, refused, until
@@ -15,41 +15,41 @@ from tests.support.in_process import random_prompt, refused, until
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the socket")
 
 
-def calls_of(pair):
-    return pair.d.hosted.node.links.get(pair.d.engine.session(pair.reader.owner), pair.p.info.epoch).calls
+def link_of(pair):
+    return pair.d.hosted.node.links.get(pair.d.engine.session(pair.reader.owner), pair.p.info.epoch)
 
 
 @pytest.mark.parametrize("peer", ["near", "asked for tcp", "in another container", "another user's"])
 async def test_the_socket_is_used_again_and_again_where_it_can_be_and_grpc_elsewhere(lab, monkeypatch, peer):
     if peer == "in another container":
         nowhere = node_pb2.LeaseSocket(path=b"\0kvrelay-test-unbound")
-        monkeypatch.setattr(lease_calls, "open_call", lambda place: lease_socket.open_call(nowhere))
+        monkeypatch.setattr(link, "open_call", lambda place: lease_socket.open_call(nowhere))
     monkeypatch.setattr(lease_socket, "is_with_another_user", lambda stream: peer == "another user's")
     pair, received = await Pair.start(lab, kv_transport="tcp" if peer == "asked for tcp" else "auto"), 0
     for number in range(2):
         await pair.offer(number, random_prompt(40, number))
         received += (await pair.pull(number)).kv_bytes
-    (call,) = calls_of(pair)._idle
+    (call,) = link_of(pair)._idle_calls
     assert isinstance(call, lease_socket.SocketCall) == (peer == "near")
     assert pair.p.load.kv_bytes_sent == pair.d.load.kv_bytes_received == received > 0
     await pair.p.idle()
 
 
 @pytest.mark.parametrize("fate", ["cancelled", "lent anew", "new epoch", "gone", "frozen"])
-async def test_a_read_counts_for_nothing_if_the_lender_falters_after_the_last_offer(lab, monkeypatch, fate):
+async def test_a_read_is_discarded_if_the_sender_fails_after_the_last_offer(lab, monkeypatch, fate):
     pair, tokens = await Pair.start(lab), random_prompt(30, 0)
     await pair.offer(0, random_prompt(20, 0))
     counted = (await pair.pull(0)).kv_bytes  # its "confirmed" must not vouch for the next on that call
     cached = set(pair.d.engine.pool.cached_keys)
-    assert isinstance(calls_of(pair)._idle[0], lease_socket.SocketCall)
+    assert isinstance(link_of(pair)._idle_calls[0], lease_socket.SocketCall)
     if fate == "frozen":
 
         async def deaf(*_):
             await asyncio.Event().wait()
 
-        monkeypatch.setattr(sender._Reading, "listen", deaf)
+        monkeypatch.setattr(sender._Read, "listen", deaf)
     pulls, run = [], KVReceiver.run
-    monkeypatch.setattr(KVReceiver, "run", lambda pull, source: pulls.append(pull) or run(pull, source))
+    monkeypatch.setattr(KVReceiver, "run", lambda pull: pulls.append(pull) or run(pull))
     copy = lab.gate(pair.d.reader_of(pair.p), "read")
     await pair.offer(1, tokens)
     pull = pair.pull(1)
@@ -73,17 +73,17 @@ async def test_a_read_counts_for_nothing_if_the_lender_falters_after_the_last_of
     assert pair.p.load.kv_bytes_sent == pair.d.load.kv_bytes_received == counted
 
 
-async def test_each_chunk_is_offered_once_and_within_the_landing_of_its_step(lab, monkeypatch):
-    pair, events, send = await Pair.start(lab), [], sender._Reading.offer_now
+async def test_each_chunk_is_offered_once_and_as_its_step_finishes(lab, monkeypatch):
+    pair, events, send = await Pair.start(lab), [], sender._Read.offer_now
     steps, update_from_output = lab.gate(pair.p.runner, "launch"), pair.p.engine.scheduler.update_from_output
 
     def watched(reading, send_now):
         send(reading, lambda offer: (events.append((len(offer.blocks), offer.complete)), send_now(offer)))
 
-    monkeypatch.setattr(sender._Reading, "offer_now", watched)
+    monkeypatch.setattr(sender._Read, "offer_now", watched)
     pair.p.engine.scheduler.update_from_output = lambda *step: (
         update_from_output(*step),
-        events.append("landed"),
+        events.append("updated"),
     )[0]
     await pair.offer(1, random_prompt(40, 0))
     pull = pair.pull(1)
@@ -91,10 +91,10 @@ async def test_each_chunk_is_offered_once_and_within_the_landing_of_its_step(lab
     assert not events
     steps.open()
     await pull
-    assert events == [(2, False), "landed", (1, True), "landed"]
+    assert events == [(2, False), "updated", (1, True), "updated"]
 
 
-async def test_only_a_reader_with_the_secret_is_served_and_it_learns_of_the_lenders_end():
+async def test_only_a_reader_with_the_secret_is_served_and_it_learns_of_the_senders_end():
     heard = []
 
     async def serve(messages, send, send_now):

@@ -8,7 +8,9 @@ import pytest
 from kvrelay.tools.node_driver import attach_to
 from kvrelay_proto.errors import Reason
 from kvrelay_proto.layout import block_bytes
-from node_runtime.kv_transfer import rank_link
+from kvrelay_proto.v1.node_pb2 import ManualClient
+from node_runtime.kv_transfer import block_reader
+from node_runtime.kv_transfer.transports import TransportError
 from tests.support.in_process import random_prompt, refused, until
 from tests.support.reference import greedy_tokens
 from tests.support.tiny_models import tiny_model
@@ -18,10 +20,10 @@ SAMPLING = {"max_tokens": 6}
 
 class Pair:
     @classmethod
-    async def start(cls, lab, **settings):
+    async def start(cls, lab, manual=None, **settings):
         self = cls()
         self.p, self.d = await lab.node("prompt", **settings), await lab.node("decode", **settings)
-        self.source, self.reader = await lab.driver(self.p), await lab.driver(self.d)
+        self.source, self.reader = await lab.driver(self.p, manual), await lab.driver(self.d, manual)
         await self.reader.link(self.source)
         return self
 
@@ -90,13 +92,13 @@ async def test_finished_chunks_are_pulled_while_later_ones_compute(lab):
 
 
 async def test_an_idle_node_copies_at_once_when_it_knows_that_to_be_brief(lab, monkeypatch):
-    monkeypatch.setattr(rank_link, "_STEADY_TRANSPORT", "shm")
+    monkeypatch.setattr(block_reader, "_INLINE_TRANSPORT", "shm")
     pair, threads = await Pair.start(lab), []
     reader = pair.d.reader_of(pair.p)
     read = reader.read
     reader.read = lambda *pages: (read(*pages), threads.append(threading.current_thread()))
     for number, brief in enumerate((1e9, 1e9, 0), start=1):  # the first copy shows the link's rate
-        monkeypatch.setattr(rank_link, "_BRIEF_SECONDS", brief)
+        monkeypatch.setattr(block_reader, "_INLINE_SECONDS", brief)
         await pair.offer(number, random_prompt(16, number))
         assert (await pair.pull(number)).kv_bytes == block_bytes(pair.d.info.layout)
         await pair.reader.call("CompleteRequest", ticket=pair.reader.ticket(number))
@@ -137,7 +139,7 @@ async def test_a_cancelled_transfer_keeps_its_blocks_until_it_stops_writing(lab)
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
-async def test_a_read_that_outlives_its_lease_counts_for_nothing(lab, transport):
+async def test_a_read_that_outlives_its_lease_is_discarded(lab, transport):
     pair = await Pair.start(lab, lease_seconds=0.2, kv_transport=transport)
     copy = lab.gate(pair.d.reader_of(pair.p), "read")
     prefill = lab.gate(pair.p.runner, "launch")
@@ -153,6 +155,61 @@ async def test_a_read_that_outlives_its_lease_counts_for_nothing(lab, transport)
         await pair.reader.call("MergeKv", ticket=pair.reader.ticket(1))
     assert not pair.d.engine.pool.cached_keys
     assert pair.d.load.kv_bytes_received == pair.p.load.kv_bytes_sent == 0
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])  # the lease goes by its socket, or by gRPC
+@pytest.mark.parametrize("fault", ["the link breaks", "the caller hangs up"])
+async def test_a_manual_pull_that_fails_in_mid_copy_can_be_tried_again(lab, transport, fault):
+    pair = await Pair.start(lab, ManualClient(cluster_id=5), kv_transport=transport)
+    tokens, reader = random_prompt(40, 9), pair.d.reader_of(pair.p)
+    read = reader.read
+
+    def fail(*pages):
+        raise TransportError("connection reset")
+
+    reader.read = fail
+    copy = lab.gate(reader, "read")
+    await pair.offer(1, tokens)
+    first = await pair.source.next_token(1)
+    pull = pair.pull(1)
+    await copy.reached()
+    (staging,) = pair.d.requests
+    if fault == "the caller hangs up":
+        pull.cancel()
+        await until(lambda: not staging.tasks, "the node has stopped the pull")
+        with refused(Reason.DUPLICATE_REQUEST, "being pulled"):  # the copy still writes its blocks
+            await pair.pull(1)
+        copy.open()
+        await until(lambda: not staging.sequences[0].writers, "the copy has stopped")
+    else:
+        copy.open()
+        with refused(Reason.LINK_FAILED, "connection reset"):
+            await pull
+    reader.read = read
+
+    await pair.source.call("FindPrompt", cluster_id=5, request_id=1)
+    assert (await pair.pull(1)).kv_bytes == 3 * block_bytes(pair.d.info.layout)
+    await pair.reader.call("MergeKv", ticket=pair.reader.ticket(1))
+    rows = [{"request_id": 1, "token_id": first.token_id}]
+    stepped = await pair.reader.call("StepDecoder", owner=pair.reader.owner, rows=rows)
+    assert [first.token_id, *stepped.token_ids] == greedy_tokens(lab.folder, tokens, 2)
+    await pair.p.idle()  # the pull that succeeded has consumed the KV
+
+
+async def test_a_manual_read_is_discarded_if_its_prompt_is_completed_meanwhile(lab):
+    pair = await Pair.start(lab, ManualClient(cluster_id=5))
+    copy = lab.gate(pair.d.reader_of(pair.p), "read")
+    await pair.offer(1, random_prompt(30, 10))
+    pull = pair.pull(1)
+    await copy.reached()
+    await pair.source.call("CompleteRequest", ticket=pair.source.ticket(1))
+    await pair.p.idle()
+    copy.open()
+    with refused(Reason.LEASE_ENDED):
+        await pull
+    with refused(Reason.KV_NOT_FOUND):
+        await pair.pull(1)
+    assert not pair.d.engine.pool.cached_keys
 
 
 async def test_an_unclaimed_lease_expires_with_no_traffic(lab):
@@ -228,8 +285,8 @@ async def test_bad_input_is_refused_and_the_node_goes_on(lab):
         (Reason.BAD_REQUEST, "temperature", run(temperature=float("nan"))),
         (Reason.BAD_REQUEST, "logit_bias", run(logit_bias={1: float("nan")})),
         (Reason.BAD_REQUEST, "max-num-seqs", run(continuations=[{"choice": n} for n in range(3)])),
-        (Reason.TOO_LONG, "room for 64.*--kv-blocks", run([5] * 60)),
-        (Reason.TOO_LONG, "limit of 64", run([5] * 59)),
+        (Reason.TOO_LONG, "length is 64 tokens on this node.*--kv-blocks", run([5] * 60)),
+        (Reason.TOO_LONG, "length is 64 tokens, but", run([5] * 59)),
     ]:
         with refused(reason, words):
             await call
@@ -249,7 +306,7 @@ async def test_a_completion_that_overtakes_its_start_is_remembered(lab):
     assert node.load.running + node.load.waiting == 1
 
 
-async def test_an_owner_takes_its_requests_and_links_when_it_goes(lab):
+async def test_a_sessions_requests_and_links_end_with_it(lab):
     pair = await Pair.start(lab)
     await pair.offer(1, random_prompt(20, 8))
     async with attach_to(pair.d.address) as visitor:

@@ -12,7 +12,7 @@ from kvrelay_common.message_dicts import to_plain
 from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.layout import ASCEND_ORDER, block_bytes
 from kvrelay_proto.v1 import profiling_pb2, profiling_pb2_grpc
-from node_runtime.kv_transfer import block_reading
+from node_runtime.kv_transfer import block_reader
 from tests.integration.node.test_overflow import assert_only_overflows_fail
 from tests.integration.npu.rig import TOLERANCE, model
 from tests.support.clusters import SMOLLM
@@ -46,7 +46,7 @@ def assert_scores_match(prompt, choice):
     [("npu:0", f"npu:{npu.device_count() - 1}"), ("npu:0", "cpu"), ("cpu", "npu:0")],
 )
 async def test_kv_is_handed_over_and_nothing_is_recomputed(lab, monkeypatch, source, target):
-    monkeypatch.setattr(block_reading, "_BATCH_BYTES", 300_000)  # two blocks, so three take two batches
+    monkeypatch.setattr(block_reader, "_BATCH_BYTES", 300_000)  # two blocks, so three take two batches
     prompt_node, decode = await pair(lab, source, target, max_num_batched_tokens=400)
     orders = [node.info.layout.page_order for node in (prompt_node, decode)]
     assert orders == [ASCEND_ORDER if device != "cpu" else "" for device in (source, target)]

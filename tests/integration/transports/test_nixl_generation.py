@@ -36,7 +36,7 @@ async def test_blocks_stay_in_use_until_a_read_from_a_frozen_node_has_stopped(la
         assert (clean.route.transport, clean.route.decode_prefill_tokens) == ("nixl", 0)
 
         (entry,) = decode.hosted.node.links._entries.values()
-        reader, in_use_at_the_end = entry.opened.result()._ranks.own.readers[0], []
+        reader, in_use_at_the_end = entry.opened.result().reader.readers[0], []
         read = reader.read
 
         def read_from_a_frozen_node(*arguments):

@@ -22,6 +22,7 @@ from kvrelay.tools.bench.coordinator.script import token_at
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.layout import LAYOUT_VERSION, block_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse
+from node_runtime.backends.native import native_backend
 from node_runtime.kv_transfer.transports import allocate_region
 from node_runtime.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from node_runtime.server.app import host_node
@@ -101,7 +102,8 @@ async def _serve(parent: Parent, orders: dict[str, Any]) -> None:
     parent.when_gone(lambda: loop.call_soon_threadsafe(stopped.set))
     runner = MockRunner(**orders["runner"])
     host = HostSettings(role=orders["role"], join=(orders["coordinator"],))
-    async with host_node(Path(orders["folder"]), lambda: runner, host, (PROMPT_ROLE, DECODE_ROLE)) as hosted:
+    backend = native_backend(lambda: runner)
+    async with host_node(Path(orders["folder"]), backend, host, (PROMPT_ROLE, DECODE_ROLE)) as hosted:
         settle_in()
         parent.report(address=join_address(hosted.node.info.host, hosted.node.info.port))
         await stopped.wait()

@@ -6,10 +6,10 @@ from kvrelay.api.llm_arguments import KvCacheConfig, LLMArguments
 from kvrelay.launch.placement import engine_settings
 from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto.errors import StartupError
-from node_runtime.backends.trtllm.host import host_trtllm_node
+from node_runtime.backends.trtllm.backend import trtllm_backend
 from node_runtime.platforms.base import Device
 from node_runtime.platforms.cpu.device import CpuDevice
-from node_runtime.settings import EngineSettings, HostSettings
+from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.tiny_models import tiny_model
 
@@ -44,5 +44,4 @@ async def test_devices_and_back_ends_without_fp8_refuse_by_name(change, flag):
     with pytest.raises(StartupError, match=f"{flag} cannot run on .* no FP8 kernels"):
         ModelRunner(tiny_model(), settings, device=WithoutFp8(settings))
     with pytest.raises(StartupError, match=f"{flag} is not supported by --backend trtllm"):
-        async with host_trtllm_node(tiny_model(), settings, HostSettings(role="decode")):
-            pass
+        trtllm_backend(tiny_model(), settings)

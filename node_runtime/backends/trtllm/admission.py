@@ -1,4 +1,4 @@
-"""Holds work back until the library has room for it.
+"""Admission control: queues work until the library has slots and blocks for it.
 
 The library sets aside a request's blocks up to max_tokens, and queues what does not fit. A hand-off that
 waited in that queue could ask for KV that the prompt node has since freed, so the waiting is done here.
@@ -11,12 +11,12 @@ import heapq
 import itertools
 from dataclasses import dataclass, field
 
-# Ahead of any request's own priority, which has 32 bits.
+# This comes before any request's own priority, which has 32 bits.
 URGENT = -(2**32)
 
 
 @dataclass(order=True, slots=True)
-class Claim:
+class Allocation:
     priority: int
     arrival: int
     slots: int = field(compare=False)
@@ -29,33 +29,33 @@ class Claim:
         return self.blocks if self.granted.is_set() and not self.released else 0
 
 
-class Room:
-    """Grants claims strictly by priority and arrival, so that small ones cannot starve a large one."""
+class AdmissionQueue:
+    """Grants allocations strictly by priority and arrival, so that small ones cannot starve a large one."""
 
     def __init__(self, slots: int, blocks: int) -> None:
         self.running = 0
         self.waiting = 0
         self._free_slots, self._free_blocks = slots, blocks
-        self._queue: list[Claim] = []
+        self._queue: list[Allocation] = []
         self._arrivals = itertools.count()
 
-    def claim(self, slots: int, blocks: int, priority: int) -> Claim:
-        claim = Claim(priority, next(self._arrivals), slots, blocks)
-        heapq.heappush(self._queue, claim)
+    def allocate(self, slots: int, blocks: int, priority: int) -> Allocation:
+        allocation = Allocation(priority, next(self._arrivals), slots, blocks)
+        heapq.heappush(self._queue, allocation)
         self.waiting += slots
         self._grant()
-        return claim
+        return allocation
 
-    def release(self, claim: Claim) -> None:
-        if claim.released:
+    def release(self, allocation: Allocation) -> None:
+        if allocation.released:
             return
-        claim.released = True
-        if claim.granted.is_set():
-            self.running -= claim.slots
-            self._free_slots += claim.slots
-            self._free_blocks += claim.blocks
+        allocation.released = True
+        if allocation.granted.is_set():
+            self.running -= allocation.slots
+            self._free_slots += allocation.slots
+            self._free_blocks += allocation.blocks
         else:
-            self.waiting -= claim.slots
+            self.waiting -= allocation.slots
         self._grant()
 
     def _grant(self) -> None:

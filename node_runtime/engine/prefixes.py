@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
-from node_runtime.engine.core import overflow_error
+from node_runtime.engine.core import Engine, overflow_error
 from node_runtime.engine.sessions import Session, over_quota_error
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
-from node_runtime.server.node import Node
 
 
 @dataclass(eq=False, slots=True)
@@ -22,9 +21,9 @@ class _Pin:
 
 
 class PinnedPrefixes:
-    def __init__(self, node: Node) -> None:
-        self._info = node.info
-        self._engine = node.engine
+    def __init__(self, engine: Engine, info: node_pb2.NodeInfo) -> None:
+        self._info = info
+        self._engine = engine
         self._pins: dict[int, dict[int, _Pin]] = {0: {}}  # by session, then by id; 0 is the cluster
 
     async def preload(self, prefix: node_pb2.Prefix) -> int:

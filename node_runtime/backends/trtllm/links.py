@@ -8,16 +8,16 @@ import grpc
 
 from kvrelay_common.credentials import PeerAccess
 from kvrelay_common.rpc import open_channel, relay_errors
-from kvrelay_proto import layout
-from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import backend_pb2_grpc, node_pb2, node_pb2_grpc
+from node_runtime.engine.backend import check_peer, incompatible_error, not_linked_error, unreachable_error
 from node_runtime.engine.sessions import Session
 
 TRANSPORT = "trtllm-nixl"
 _CONNECT_SECONDS = 10.0
 
 
-class Peers:
+class TrtllmLinks:
     def __init__(self, info: node_pb2.NodeInfo, access: PeerAccess) -> None:
         self._info = info
         self._access = access
@@ -48,7 +48,7 @@ class Peers:
 
     def _channel(self, session: Session, peer_epoch: int) -> grpc.aio.Channel:
         if (session, peer_epoch) not in self._channels:
-            raise RelayError(Reason.NOT_LINKED, "there is no link to that node. Call Link first.")
+            raise not_linked_error()
         return self._channels[session, peer_epoch]
 
     def _close(self, channel: grpc.aio.Channel) -> None:
@@ -62,16 +62,7 @@ class Peers:
                 describe = node_pb2_grpc.NodeStub(channel).Describe
                 peer = await describe(node_pb2.DescribeRequest(), timeout=_CONNECT_SECONDS)
         except RelayError as error:
-            raise RelayError(
-                Reason.LINK_FAILED,
-                f"cannot link to {address} ({error}). Check its --advertise-host and the firewall.",
-            ) from None
-        if peer.epoch != peer_epoch:
-            raise RelayError(Reason.STALE_EPOCH, f"{address} has restarted. Call Describe for its new epoch.")
-        difference = layout.mismatch(self._info.layout, peer.layout)
+            raise unreachable_error(address, str(error)) from None
         if peer.backend != self._info.backend:
-            difference = f"back end is {peer.backend or 'native'}, not {self._info.backend}"
-        if difference:
-            raise RelayError(
-                Reason.INCOMPATIBLE, f"the KV at {address} cannot be used here: its {difference}."
-            )
+            raise incompatible_error(address, f"back end is {peer.backend}, not {self._info.backend}")
+        check_peer(address, peer.epoch, peer_epoch, self._info.layout, peer.layout)

@@ -1,4 +1,4 @@
-"""Follows the library's own count of its blocks, and notices when it stops getting on."""
+"""Reads the library's count of its blocks on a timer, and notices when the library stalls."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FIRST_COUNT_SECONDS = 60.0
 _ONE_TOKEN = (0,)
 
 
-class PoolWatch:
+class PoolMonitor:
     def __init__(self, library: Library, transfer_seconds: float) -> None:
         self.total = 0
         self.in_use = 0
@@ -47,15 +47,15 @@ class PoolWatch:
             await asyncio.sleep(_POLL_SECONDS)
             try:
                 await self._read()
-                # One more step after the time is up, however late this turn is.
+                # Run one more step after the time is up, even if this iteration is late.
                 owed, was_owed = time.monotonic() < self._held_until, owed
                 if self.in_use and not self._library.live and (owed or was_owed):
                     await self._library.touch(_ONE_TOKEN)
-            except Exception as error:  # a library that has stopped is found by its requests
+            except Exception as error:  # if the library has stopped, its requests report that
                 log.debug("cannot count the library's blocks: %s", error)
 
     def is_stalled(self, elapsed: float, limit: float) -> bool:
-        """A request may rightly wait for a transfer, or for blocks that one holds, until that times out."""
+        """The limit is extended by the transfer time-out, for which a healthy request may have to wait."""
         library = self._library
         stalled = library.live and library.progress == self._seen_progress
         self._seen_progress = library.progress

@@ -1,4 +1,4 @@
-"""Streams an answer with nothing but gRPC stubs, as a client in any language would.
+"""Streams a completion with nothing but gRPC stubs, as a client in any language would.
 
     kvrelay serve HuggingFaceTB/SmolLM2-135M-Instruct
     python examples/grpc_stubs.py [HOST:GRPC_PORT]

@@ -31,6 +31,6 @@ for _ in range(2):
         return_dict=True,
         output_sequence_lengths=True,
     )
-    # The ids are [batch, sequences, length]: the prompt, the answer, then padding.
+    # The ids are [batch, sequences, length]: the prompt, the output, then padding.
     answer_ids = result["output_ids"][0, 0, prompt_ids.shape[1] : result["sequence_lengths"][0, 0]]
     print(f"{tokenizer.decode(answer_ids)!r} ({len(answer_ids)} tokens)")

@@ -171,7 +171,7 @@ class _AsyncioChannels:
 
     async def sleep(self, seconds: float | None, until: Future[Any] | None = None) -> None:
         waited = asyncio.wrap_future(until) if until else asyncio.get_running_loop().create_future()
-        with contextlib.suppress(Exception):  # the time is up, or `until` failed, which its owner will see
+        with contextlib.suppress(Exception):  # the time is up, or `until` failed, which the caller will see
             await asyncio.wait_for(waited, seconds)
 
     async def close(self) -> None:

@@ -172,5 +172,5 @@ class SamplingParams(BaseModel):
 
 
 def asks_nothing(value: object, neutral: tuple[object, ...]) -> bool:
-    # Not `in` alone, which a tensor would answer with a tensor.
+    # The type is checked first, because comparing a tensor gives a tensor.
     return value is None or (isinstance(value, int | float | str | list) and value in neutral)

@@ -74,7 +74,7 @@ def generate(
 ) -> None:
     """Generate text, and show the route that it took."""
     url = _chosen_url(context, url)
-    params = _sampling_params(
+    params = sampling_params_of_flags(
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=top_k,
@@ -176,7 +176,8 @@ def _chosen_url(context: typer.Context, url: str | None) -> str | None:
     return None if flags else url
 
 
-def _sampling_params(**options: Any) -> SamplingParams:
+def sampling_params_of_flags(**options: Any) -> SamplingParams:
+    """Its errors name flags."""
     try:
         return SamplingParams(**options)
     except RelayError as error:

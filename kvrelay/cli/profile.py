@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from kvrelay.cli.generate import sampling_params_of_flags
 from kvrelay.cli.options import AsJson, with_settings
 from kvrelay.launch.display import LoadingDisplay, console
-from kvrelay_common.settings.cluster import ClusterSettings, flag_of, read_settings
+from kvrelay_common.settings.cluster import ClusterSettings, read_settings
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:
@@ -79,7 +80,9 @@ def profile(
         raise RelayError(
             Reason.BAD_REQUEST, "prefill samples the only token. Raise --output-len for --decode."
         )
-    params = _sampling_params(
+    params = sampling_params_of_flags(
+        ignore_eos=True,
+        seed=0,
         max_tokens=output_len,
         temperature=temperature,
         top_p=top_p,
@@ -116,18 +119,8 @@ def profile(
         raise RelayError(Reason.INTERNAL_ERROR, f"only {len(traces)} of {len(nodes)} nodes wrote a trace.")
 
 
-def _sampling_params(**options: Any) -> SamplingParams:
-    from kvrelay.api.sampling_params import SamplingParams
-
-    try:
-        return SamplingParams(ignore_eos=True, seed=0, **options)
-    except RelayError as error:
-        name = error.field or ""
-        raise RelayError(error.reason, error.message.replace(name, flag_of(name), 1)) from None
-
-
 def _run_batch(client: Client, size: int, length: int, vocab: int, params: SamplingParams, name: str) -> None:
-    """Each prompt has a salt of its own, so that none is answered from the prefix cache."""
+    """Each prompt has a salt of its own, so that none is served from the prefix cache."""
     rng = random.Random(name)
     prompts = [rng.choices(range(vocab), k=length) for _ in range(size)]
     streams = [client.stream(each, params, cache_salt=f"{name} {n}") for n, each in enumerate(prompts)]

@@ -80,19 +80,19 @@ def _describe(cluster: dict[str, Any]) -> RenderableType:
     )
     notes = [f"{node['id']} is {node['state']}: {node['reason']}" for node in nodes if node["reason"]]
     for node in nodes:
-        if ranks := [f"{rank['device']} (pid {rank['pid']})" for rank in node.get("ranks", ())]:
+        if ranks := [f"{rank['device']} (pid {rank['pid']})" for rank in node["ranks"]]:
             notes.append(f"{node['id']} has {len(ranks)} ranks: {', '.join(ranks)}")
     for node in nodes:
         for source, how in sorted(node["links"].items()):
-            if speed := node.get("link_speeds", {}).get(source):
+            if speed := node["link_speeds"].get(source):
                 how += f", {speed['bytes_per_second'] / 1e9:.2f} GB/s"
                 how += f" after {speed['latency_seconds'] * 1000:.1f} ms"
             notes.append(f"{source} -> {node['id']}: {how}")
     if errors := [
-        f"{node['id']} {node['cost_error']:.0%}" for node in nodes if node.get("cost_error") is not None
+        f"{node['id']} {node['cost_error']:.0%}" for node in nodes if node["cost_error"] is not None
     ]:
         notes.append(f"Median error of predicted step times: {', '.join(errors)}")
-    if limited := next((node for node in nodes if node.get("unsupported")), None):
+    if limited := next((node for node in nodes if node["unsupported"]), None):
         notes.append(
             f"The {limited['backend']} back end does not support: {', '.join(limited['unsupported'])}"
         )

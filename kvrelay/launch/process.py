@@ -48,7 +48,7 @@ def configure_logging(name: str, level: str, log_format: str = "text") -> None:
 
 
 def settle_in() -> None:
-    """Call once loaded: the collector then skips all that start-up made, and its pauses stay short."""
+    """Call it after loading. The garbage collector then skips start-up's objects, and pauses less."""
     gc.collect()
     gc.freeze()
     sys.setswitchinterval(_SWITCH_SECONDS)

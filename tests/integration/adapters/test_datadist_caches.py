@@ -31,12 +31,12 @@ from tests.integration.adapters.datadist_clusters import (
 from tests.support.clusters import wait_until
 
 HOST_POOL = CacheDesc(6, POOL.shape, DataType.DT_FLOAT, Placement.HOST)
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
-def device(request):
-    return request.param
+@pytest.fixture
+def device():
+    """tests/hardware runs the same cases on CUDA."""
+    return "cpu"
 
 
 @pytest.fixture

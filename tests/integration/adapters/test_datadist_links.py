@@ -80,15 +80,6 @@ def test_blocks_go_both_ways_between_processes(remote, asked, used):
         assert round_trip(decoder) == used
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_blocks_go_both_ways_with_a_cuda_process():
-    with prompt_process("cuda") as (_, info):
-        for device, transport in [("cuda", "cuda-ipc"), ("cpu", "tcp")]:
-            with cluster(DECODER, device=device) as decoder:
-                decoder.link_clusters([info], 30_000)
-                assert round_trip(decoder) == transport
-
-
 def test_a_frozen_peer_times_out_and_never_acts_on_the_push_that_failed(remote):
     process, info = remote
     with cluster(DECODER, sync_kv_timeout=1000) as decoder:

@@ -15,7 +15,6 @@ import time
 import grpc
 import psutil
 import pytest
-import torch
 from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
@@ -372,17 +371,3 @@ def test_made_secrets_and_the_weights_digest_outlive_the_coordinator_and_every_n
 def test_two_gpu_actors_of_a_host_take_different_cards_and_see_both(site):
     seen = sorted(site.ray.call("devices_of_gpu_actors", 2))
     assert seen == [["cuda:0", "5,7"], ["cuda:1", "5,7"]]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_gpu_actors_of_a_host_hand_kv_over_by_cuda_ipc():
-    cards = min(2, torch.cuda.device_count())
-    pools = {role: {"resources": {"GPU": cards / 2}} for role in ("prompt", "decode")}
-    with LoopbackRay([{"CPU": 2, "GPU": cards}]) as ray, SmallHub(tiny_model()) as hub:
-        site = Site(ray, hub)
-        flags = ("--device", "cuda", "--coordinators", 1, "--decode-nodes", 1, "--pools", pools, "--detach")
-        cluster = ClusterHandle(*re.search(SERVING, site.run("serve", *site.flags, *flags)).groups())
-        route = cluster.greedy(PROMPT, 8).route
-        assert route.kv_bytes and not route.decode_prefill_tokens
-        assert cluster.nodes()["decode-0"]["links"] == {"prompt-0": "cuda-ipc"}
-        site.run("down", *site.flags)

@@ -1,7 +1,7 @@
 """StepDecoder: one token for each of a manual client's merged requests, with inputs of its choosing.
 
-A client nearly always feeds back the token that it was given. On a device that takes steps ahead, the
-node bets on that and computes the next step while the answer travels; another token undoes the bet.
+A client nearly always feeds back the token that it was given. On a device that overlaps steps, that token is
+computed as a draft while the reply travels. If the client feeds another token, the draft is rolled back.
 """
 
 from __future__ import annotations
@@ -20,6 +20,34 @@ if TYPE_CHECKING:
     from node_runtime.engine.core import Engine
 
 
+@dataclasses.dataclass(eq=False, slots=True)
+class _SteppedSequence(Sequence):
+    """The client has fed it the tokens before `draft_start`, and only the client ends it."""
+
+    result_owed: bool = False  # another row failed, so the client did not get its last step's result
+
+    def finish_reason(self, token: int, position: int) -> node_pb2.Finish:
+        return node_pb2.FINISH_NONE
+
+    def expects(self, token: int, sampling: SamplingSpec) -> bool:
+        """Whether this is the step that the model runner is set up for."""
+        draft = self.tokens[self.draft_start : self.draft_start + 1]
+        return sampling == self.sampling and draft.tolist() == [token]
+
+    def feed(self, token: int, sampling: SamplingSpec, ahead: bool) -> None:
+        """With `ahead`, the token sampled from this one is computed too.
+
+        No step may be in flight if the token is unexpected.
+        """
+        if not self.expects(token, sampling):
+            del self.tokens[self.draft_start :]
+            self.tokens.append(token)
+            self.computed = self.scheduled = self.draft_start
+            self.sampling, self.slot_loaded, self.kv.changed_from = sampling, False, 0
+        self.draft_start += 1
+        self.compute_up_to(self.draft_start + ahead)
+
+
 class _Row(NamedTuple):
     request: Request
     token: int
@@ -27,16 +55,25 @@ class _Row(NamedTuple):
 
     @property
     def sequence(self) -> Sequence:
+        """The merged staging, until the request's first step."""
         return self.request.sequences[-1]
+
+    @property
+    def stepped(self) -> _SteppedSequence | None:
+        return self.sequence if isinstance(self.sequence, _SteppedSequence) else None
+
+    @property
+    def is_repeat(self) -> bool:
+        return self.stepped is not None and self.stepped.result_owed
 
     @property
     def length(self) -> int:
         """With this row's token."""
-        return (self.sequence.fed or len(self.sequence.tokens)) + 1
+        return (self.stepped.draft_start if self.stepped else len(self.sequence.tokens)) + 1
 
     @property
     def is_expected(self) -> bool:
-        return self.sequence.expects(self.token, self.sampling)
+        return self.stepped is not None and self.stepped.expects(self.token, self.sampling)
 
 
 async def step(engine: Engine, call: node_pb2.StepDecoderRequest) -> node_pb2.StepDecoderReply:
@@ -46,19 +83,22 @@ async def step(engine: Engine, call: node_pb2.StepDecoderRequest) -> node_pb2.St
     """
     session = engine.session(call.owner)
     rows = _read_rows(engine, session, call)
-    while any(row.sequence.writers and not (row.is_expected or row.sequence.unanswered) for row in rows):
-        await asyncio.sleep(0.001)  # a lost bet is still on the device
+    while drafting := [
+        row.sequence for row in rows if row.sequence.writers and not (row.is_expected or row.is_repeat)
+    ]:
+        await engine.wait_for_writes(drafting)  # a step in flight is computing another token
         rows = _read_rows(engine, session, call)
-    fresh = [row for row in rows if not row.sequence.unanswered]
+    fresh = [row for row in rows if not row.is_repeat]
     ahead = _check_blocks(engine, session, fresh)
     for row in fresh:
-        sequence = _stepper(engine, row)
-        engine.scheduler.feed(sequence, row.token, row.sampling, ahead)
+        sequence = row.stepped or _start(engine, row)
+        sequence.feed(row.token, row.sampling, ahead)
+        engine.kv_cache.grow(sequence.kv, sequence.final_length)
         result = row.request.stepped = asyncio.get_running_loop().create_future()
-        if len(sequence.tokens) > sequence.fed:
-            result.set_result((sequence.tokens[sequence.fed], b""))
+        if len(sequence.tokens) > sequence.draft_start:
+            result.set_result((sequence.tokens[sequence.draft_start], b""))
     engine.steps.wake()
-    sequences = [row.sequence for row in rows]
+    sequences = [row.stepped for row in rows if row.stepped]
     results = [row.request.stepped for row in rows if row.request.stepped]
     outcomes = [each.result() if each.done() else await asyncio.shield(each) for each in results]
     reply, failure = node_pb2.StepDecoderReply(), None
@@ -70,7 +110,7 @@ async def step(engine: Engine, call: node_pb2.StepDecoderRequest) -> node_pb2.St
         if call.sampling.return_logits:
             reply.logits.append(outcome[1])
     for sequence in sequences:
-        sequence.unanswered = failure is not None
+        sequence.result_owed = failure is not None
     if failure:
         raise failure
     return reply
@@ -96,8 +136,9 @@ def _read_rows(engine: Engine, session: Session, call: node_pb2.StepDecoderReque
     ]
     for row in rows:
         sequence = row.sequence
-        if sequence.unanswered:
-            if (row.token, row.sampling) != (token := sequence.tokens[sequence.fed - 1], sequence.sampling):
+        if row.is_repeat:
+            token = sequence.tokens[sequence.draft_start - 1]
+            if (row.token, row.sampling) != (token, sequence.sampling):
                 raise RelayError(
                     Reason.BAD_REQUEST,
                     f"request {row.request.id} took token {token} in a step in which another request failed. "
@@ -126,9 +167,7 @@ def _check_blocks(engine: Engine, session: Session, rows: list[_Row]) -> bool:
     """Returns whether to compute a step ahead: for all rows or none, so that they stay in one batch."""
 
     def missing(extra: int) -> int:
-        return sum(
-            max(0, engine.pool.blocks_for(row.length + extra) - len(row.sequence.blocks)) for row in rows
-        )
+        return sum(engine.kv_cache.blocks_to_grow(row.sequence.kv, row.length + extra) for row in rows)
 
     ahead = engine.runner.pipeline_depth > 1 and all(
         row.is_expected and not row.sampling.return_logits and row.length < engine.runner.max_model_len
@@ -137,20 +176,22 @@ def _check_blocks(engine: Engine, session: Session, rows: list[_Row]) -> bool:
     if not missing(ahead):
         return ahead
     assert session.quota
-    free = min(session.quota.free_blocks, engine.pool.available)
+    free = min(session.quota.free_blocks, engine.kv_cache.available)
     if missing(0) > free:
         raise RelayError(
             Reason.NO_FREE_BLOCKS,
             f"the step needs {missing(0)} more blocks, and {free} are free. Complete a request.",
         )
-    return ahead and missing(1) + session.quota.slots <= free  # a bet never takes the last blocks
+    # A draft never takes the last block that each slot could need.
+    return ahead and missing(1) + session.quota.slots * engine.kv_cache.blocks_for(1) <= free
 
 
-def _stepper(engine: Engine, row: _Row) -> Sequence:
-    merged = row.sequence
-    if merged.purpose is not Purpose.STEP:
-        length = merged.prompt_length
-        stepper = Sequence(Purpose.STEP, merged.tokens[:], length, merged.root_key, fed=length)
-        engine.adopt(row.request, [stepper])
-        engine.scheduler.start(merged, [stepper])
-    return row.sequence
+def _start(engine: Engine, row: _Row) -> _SteppedSequence:
+    merged, length = row.sequence, row.sequence.prompt_length
+    sequence = _SteppedSequence(
+        Purpose.STEP, merged.tokens[:], length, merged.root_key, draft_start=length, computed=length
+    )
+    engine.adopt(row.request, [sequence])
+    engine.scheduler.fork(merged, sequence, length)
+    engine.scheduler.end(merged)
+    return sequence

@@ -1,8 +1,6 @@
-"""How a decode node schedules: running streams come first, and prompts ride along."""
+"""How a decode node schedules: running streams come first, and prompts get what is left of each step."""
 
 from __future__ import annotations
-
-from node_runtime.scheduler.sequence import Sequence
 
 
 class DecodePolicy:
@@ -11,7 +9,3 @@ class DecodePolicy:
 
     def headroom(self, active: int) -> int:
         return active  # one more block each, so that an admission is not undone by the next step
-
-    def victim(self, generating: list[Sequence]) -> Sequence:
-        """The least urgent, and of those the newest, which has the least to recompute."""
-        return max(generating, key=lambda sequence: sequence.rank)

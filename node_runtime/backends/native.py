@@ -102,7 +102,7 @@ class NativeBackend(Backend):
 
     def decode_merged(self, request: Request, call: node_pb2.RunDecoderRequest) -> None:
         engine, sequences, (merged,) = self.engine, self._sequences(call), request.sequences
-        engine.check_fit(sequences, request.session.quota)
+        engine.capacity.check_fit(sequences, request.session.quota)
         _check_continues(merged, sequences)
         engine.adopt(request, sequences)
         engine.scheduler.start(merged, sequences)
@@ -114,7 +114,7 @@ class NativeBackend(Backend):
         }
         for sequence, merged in merged_kv.items():
             _check_continues(merged, [sequence])
-        engine.check_fit(sequences, engine.session(call.ticket.owner).quota)
+        engine.capacity.check_fit(sequences, engine.session(call.ticket.owner).quota)
         request = engine.open(call.ticket, [each for each in sequences if each not in merged_kv])
         engine.adopt(request, list(merged_kv))
         for sequence, merged in merged_kv.items():
@@ -159,7 +159,7 @@ class NativeBackend(Backend):
     def block_usage(self, request: Request) -> tuple[str, int]:
         blocks = set(request.lease.blocks if request.lease else ())
         for sequence in request.sequences:
-            blocks.update(sequence.blocks)
+            blocks.update(sequence.kv.blocks)
         states = {sequence.state for sequence in request.sequences} - {State.ENDED}
         if State.RUNNING in states:
             return "running", len(blocks)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
-from node_runtime.engine.core import Engine, overflow_error
+from node_runtime.engine.core import Engine
+from node_runtime.engine.overflow import overflow_error
 from node_runtime.engine.sessions import Session, over_quota_error
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
 
@@ -37,29 +38,30 @@ class PinnedPrefixes:
             )
         prompt = node_pb2.Prompt(token_ids=prefix.token_ids, cache_salt=prefix.cache_salt)
         sequence = engine.validator.sequence(Purpose.PREFILL, prompt)
-        engine.check_fit([sequence], quota)
+        engine.capacity.check_fit([sequence], quota)
         pin, computed = _Pin(sequence), asyncio.Event()
-        set_aside = 0 if quota else sequence.prompt_length // engine.pool.block_size
+        kv_cache, length = engine.kv_cache, sequence.prompt_length
+        set_aside = 0 if quota else kv_cache.blocks_for(length - length % kv_cache.block_size)
         if quota:
-            sequence.quota = quota
-            quota.holders += [sequence, pin]
+            engine.scheduler.charge(sequence, quota)
+            quota.holders.append(pin)
         else:
-            engine.check_can_set_aside(set_aside)
+            engine.capacity.check_can_set_aside(set_aside)
 
         def watch(sequence: Sequence) -> None:
             if sequence.state is State.RUNNING and sequence.computed == sequence.prompt_length:
-                pin.blocks, pin.loaded = engine.scheduler.pin(sequence), True
+                pin.blocks, pin.loaded = kv_cache.pin(sequence), True
                 if not session:
                     self._info.prefixes.append(prefix)
                     self._tell_sessions()
             elif sequence.ended:
-                engine.blocks_being_pinned -= set_aside
+                engine.capacity.blocks_being_pinned -= set_aside
                 if (sequence.over_quota or sequence.overflowed) and pins.get(prefix.prefix_id) is pin:
                     pins.pop(prefix.prefix_id).ended = True
                 computed.set()
 
         pins[prefix.prefix_id], sequence.watcher = pin, watch
-        engine.blocks_being_pinned += set_aside
+        engine.capacity.blocks_being_pinned += set_aside
         engine.scheduler.add(sequence)
         engine.steps.wake()
         await computed.wait()
@@ -86,7 +88,7 @@ class PinnedPrefixes:
 
     def _unpin(self, pin: _Pin) -> None:
         self._engine.scheduler.end(pin.sequence)
-        self._engine.pool.unpin(pin.blocks)
+        self._engine.kv_cache.unpin(pin.blocks)
         pin.blocks, pin.ended = [], True
         self._engine.steps.wake()
 

@@ -1,6 +1,6 @@
 """Carries plans from the scheduler to the device, and results back.
 
-The scheduler lives on the event loop, so a cancellation or a lease is answered in the middle of a step,
+The scheduler lives on the event loop, so a cancellation or a lease is handled in the middle of a step,
 and nothing needs a lock. The device has two threads, which see only plans and results: one launches
 a step while the other waits for the one before.
 """
@@ -18,7 +18,7 @@ from typing import Protocol
 from kvrelay_proto.errors import NodeFault
 from node_runtime.grammar.mask_pool import MaskPool
 from node_runtime.profiling.marks import Marks
-from node_runtime.scheduler.batch import Outcome, ScheduledBatch
+from node_runtime.scheduler.batch import ScheduledBatch, StepOutcome
 from node_runtime.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from node_runtime.scheduler.scheduler import Scheduler
 from node_runtime.step_costs.cost_estimator import CostEstimator
@@ -34,7 +34,7 @@ class StepRunner(Protocol):
 
     @property
     def layers_run(self) -> int:
-        """Any number that grows while a step is getting on."""
+        """Any number that grows while a step makes progress."""
 
     def launch(self, plan: SchedulerOutput) -> PendingStep: ...
 
@@ -45,7 +45,7 @@ class StepLoop:
         scheduler: Scheduler,
         runner: StepRunner,
         device_thread: Executor,
-        deliver: Callable[[Outcome, ModelRunnerOutput], None],
+        deliver: Callable[[StepOutcome, ModelRunnerOutput], None],
         costs: CostEstimator | None = None,
         masks: MaskPool | None = None,
     ) -> None:
@@ -66,7 +66,7 @@ class StepLoop:
         self._progress = 0, 0
         self.stalled_seconds = 0.0
         self.marks = Marks()
-        # After a failed step the KV cannot be trusted, so the node must go.
+        # After a failed step the KV cannot be trusted, so the node must end.
         self.failure: asyncio.Future[BaseException] = self._loop.create_future()
         threading.Thread(target=self._collect, name="kvrelay-collect", daemon=True).start()
 
@@ -78,7 +78,7 @@ class StepLoop:
 
     def check_progress(self, elapsed: float, limit: float) -> None:
         """Call on a timer. Fails the loop if a step has shown no progress for `limit` seconds."""
-        progress = self._scheduler.totals.steps, self._runner.layers_run
+        progress = self._scheduler.counters.steps, self._runner.layers_run
         stalled = self._scheduler.in_flight and progress == self._progress
         self._progress, self.stalled_seconds = progress, self.stalled_seconds + elapsed if stalled else 0.0
         if self.stalled_seconds >= limit and not self.failure.done():
@@ -117,10 +117,10 @@ class StepLoop:
         self._advance()
         if self._costs and batch.rows:  # once the tokens and the next step are on their way
             self._loop.call_soon(
-                self._guarded, self._learn, self._costs, batch.plan, launched_at, finished_at
+                self._guarded, self._observe_cost, self._costs, batch.plan, launched_at, finished_at
             )
 
-    def _learn(
+    def _observe_cost(
         self, costs: CostEstimator, plan: SchedulerOutput, launched_at: float, finished_at: float
     ) -> None:
         """A step that was launched behind another has the device only from that one's end."""

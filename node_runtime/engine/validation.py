@@ -24,7 +24,7 @@ class RequestValidator:
         self._max_num_seqs = max_num_seqs
 
     def sequence(self, purpose: Purpose, prompt: node_pb2.Prompt, choices: int = 1) -> Sequence:
-        """A sequence that draws nothing, with slots for `choices` answers."""
+        """A sequence that samples nothing, with slots for that many choices."""
         if not prompt.token_ids:
             raise _bad("the prompt is empty. Give at least one token.")
         self._check_choices(choices)
@@ -33,7 +33,7 @@ class RequestValidator:
         return Sequence(purpose, tokens, len(tokens), root, prompt.priority, slots_wanted=choices)
 
     def first_choices(self, count: int) -> list[node_pb2.Continuation]:
-        """Answers 0 and up, none of them begun."""
+        """Choices 0 and up, none of them begun."""
         self._check_choices(count)
         return [node_pb2.Continuation(choice=choice) for choice in range(count or 1)]
 
@@ -44,7 +44,7 @@ class RequestValidator:
         sampling: node_pb2.SamplingSpec,
         continuations: Iterable[node_pb2.Continuation],
     ) -> list[Sequence]:
-        """A sequence for each answer that has begun, and one, with siblings, for all that have not."""
+        """A sequence for each choice that has begun, and one, with siblings, for all that have not."""
         base, spec = self.sequence(purpose, prompt), self.sampling(sampling)
         generated = {each.choice: self.tokens(each.token_ids) for each in continuations}
         self._check_choices(len(generated))
@@ -75,7 +75,7 @@ class RequestValidator:
     def _check_choices(self, choices: int) -> None:
         if choices > self._max_num_seqs:
             raise _bad(
-                f"{choices} answers do not fit a batch of {self._max_num_seqs}. "
+                f"{choices} choices do not fit a batch of {self._max_num_seqs}. "
                 "Ask for fewer, or raise --max-num-seqs."
             )
 

@@ -1,27 +1,30 @@
-"""Reference-counted KV blocks, with a prefix cache in whichever of them nobody holds."""
+"""Reference-counted KV blocks, which all cache groups share. Free blocks double as the prefix cache."""
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, KeysView, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from kvrelay_proto.v1.common_pb2 import BlockCounts
 
 
 class BlockPool:
-    def __init__(self, total: int, block_size: int) -> None:
+    def __init__(self, total: int, block_size: int, groups: int = 1) -> None:
         self.total = total
         self.block_size = block_size
-        self._holders = [0] * total
+        self._ref_counts = [0] * total
         self._free = list(reversed(range(total)))
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # the next to go is first
-        self._block_of: dict[bytes, int] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # the first is evicted next
+        self._caches: list[dict[bytes, int]] = [{} for _ in range(groups)]  # each group's blocks, by key
         self._key_of: dict[int, bytes] = {}
+        self._group_of = [0] * total  # of a cached block
         self._pins: Counter[int] = Counter()
         self._changes: dict[bytes, bool] = {}
         self._tainted: set[int] = set()  # held, and may contain NaN
-        self._dirty: list[int] = []  # released since, and not free until they have been zeroed
+        self._dirty: list[int] = []  # tainted and released, but not free until they are zeroed
 
     @property
     def available(self) -> int:
@@ -32,8 +35,9 @@ class BlockPool:
         return len(self._pins)
 
     @property
-    def cached_keys(self) -> KeysView[bytes]:
-        return self._block_of.keys()
+    def cached_keys(self) -> Collection[bytes]:
+        """The keys for which every group has a block."""
+        return functools.reduce(operator.and_, (cache.keys() for cache in self._caches))
 
     def counts(self) -> BlockCounts:
         return BlockCounts(
@@ -45,27 +49,24 @@ class BlockPool:
             in_use=self.total - self.available - self.pinned,
         )
 
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
-
     def allocate(self, count: int) -> list[int]:
         """Takes blocks to write, evicting cached ones last. The caller has checked `available`."""
         blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
         for block in blocks:
-            self._holders[block] = 1
+            self._ref_counts[block] = 1
         return blocks
 
     def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            if not self._holders[block]:
+            if not self._ref_counts[block]:
                 del self._evictable[block]
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
 
     def release(self, blocks: Sequence[int]) -> None:
         # Tail first, so that a prefix outlives the blocks that depend on it.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
             if block in self._key_of:
                 self._evictable[block] = None
@@ -76,45 +77,41 @@ class BlockPool:
                 self._free.append(block)
 
     def taint(self, blocks: Iterable[int]) -> None:
-        """A kernel that reads whole pages would pass their NaN to the next owner, even at a weight of 0."""
+        """A kernel that reads whole pages would pass their NaN to the next user, even at a weight of 0."""
         self._tainted.update(blocks)
 
     def take_dirty(self) -> list[int]:
         """Holds the tainted blocks that everyone has released. Zero them, and then release them."""
         blocks, self._dirty = self._dirty, []
         for block in blocks:
-            self._holders[block] = 1
+            self._ref_counts[block] = 1
         return blocks
 
-    def match(self, keys: Iterable[bytes]) -> list[int]:
-        """The cached blocks for as many leading keys as have one. They are not held yet."""
-        blocks = []
-        for key in keys:
-            block = self._block_of.get(key)
-            if block is None:
-                break
-            blocks.append(block)
-        return blocks
+    def lookup(self, group: int, keys: Iterable[bytes]) -> Iterator[int | None]:
+        """The group's cached block for each key, or None. The blocks are not held yet."""
+        return map(self._caches[group].get, keys)
 
-    def unheld(self, blocks: Iterable[int]) -> int:
+    def count_unheld(self, blocks: Iterable[int]) -> int:
         """How far `available` falls if these are held."""
-        return sum(not self._holders[block] for block in blocks)
+        return sum(not self._ref_counts[block] for block in blocks)
 
     def freed_by(self, holdings: Iterable[Iterable[int]]) -> set[int]:
         """The blocks that become available if all of these are released."""
         releases = Counter(itertools.chain.from_iterable(holdings))
-        return {block for block, count in releases.items() if self._holders[block] == count}
+        return {block for block, count in releases.items() if self._ref_counts[block] == count}
 
-    def publish(self, block: int, key: bytes) -> None:
+    def cache(self, group: int, block: int, key: bytes) -> None:
         """Caches a full, written block, which makes it read-only. The first block for a key stays."""
         self._tainted.discard(block)  # every position has been written again
-        if key not in self._block_of:
-            self._block_of[key] = block
-            self._key_of[block] = key
-            note_change(self._changes, key, True)
+        cache = self._caches[group]
+        if key not in cache:
+            cache[key] = block
+            self._key_of[block], self._group_of[block] = key, group
+            if self._is_in_every_group(key):
+                note_change(self._changes, key, True)
 
     def is_writable(self, block: int) -> bool:
-        return self._holders[block] == 1 and block not in self._key_of
+        return self._ref_counts[block] == 1 and block not in self._key_of
 
     def pin(self, blocks: Sequence[int]) -> None:
         self.hold(blocks)
@@ -125,16 +122,21 @@ class BlockPool:
         self.release(blocks)
 
     def take_changes(self) -> dict[bytes, bool]:
-        """The keys that have entered (True) or left the cache since the last call."""
+        """The keys that have entered (True) or left `cached_keys` since the last call."""
         changes, self._changes = self._changes, {}
         return changes
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
         key = self._key_of.pop(block)
-        del self._block_of[key]
-        note_change(self._changes, key, False)
+        if self._is_in_every_group(key):
+            note_change(self._changes, key, False)
+        del self._caches[self._group_of[block]][key]
         return block
+
+    def _is_in_every_group(self, key: bytes) -> bool:
+        """For a key that at least one group has."""
+        return len(self._caches) == 1 or all(key in cache for cache in self._caches)
 
 
 def note_change(changes: dict[bytes, bool], key: bytes, cached: bool) -> None:

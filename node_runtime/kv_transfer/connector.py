@@ -74,7 +74,7 @@ class HandOffConnector(KVConnector[PeerMatch]):
         link = self._links.get(sequence.request.session, source.node_epoch)
         claim = node_pb2.Claim(
             ticket=source,
-            first_block=sequence.computed // self._engine.pool.block_size,
+            first_block=sequence.computed // self._engine.kv_cache.block_size,
             prompt_digest=prompt_digest(sequence.root_key, sequence.tokens),
         )
         return PeerMatch(link, claim)
@@ -91,4 +91,4 @@ class HandOffConnector(KVConnector[PeerMatch]):
         engine, tokens = self._engine, sequence.computed
         request.prompt_digest = prompt_digest(sequence.root_key, sequence.tokens[:tokens])
         lease = engine.lend(request, self._lease_seconds)
-        lease.offer(sequence.blocks[: engine.pool.blocks_for(tokens)], complete=True)
+        lease.offer(sequence.kv, tokens, complete=True)

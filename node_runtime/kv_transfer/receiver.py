@@ -29,7 +29,8 @@ class KVReceiver:
         self._link = link
         self._staging = staging
         self._claim = claim
-        self._targets = staging.blocks[claim.first_block :]
+        (table,) = staging.kv.tables  # a layout on the wire has one cache group
+        self._targets = table[claim.first_block :]
         self._copied = 0
         self._silence_seconds = silence_seconds
         self._writing = asyncio.Lock()
@@ -40,7 +41,7 @@ class KVReceiver:
         call = self._link.take_call()
         try:
             await self._send(call, node_pb2.ReaderMessage(claim=self._claim))
-            self._engine.scheduler.prepare_keys(self._staging)  # hash them while the claim is on its way
+            self._engine.kv_cache.hash_blocks(self._staging)  # hash them while the claim is on its way
             busy_seconds = await self._copy_offers(call)
             kv_bytes, began = self._copied * self._link.block_bytes, time.monotonic()
             await self._send(call, node_pb2.ReaderMessage(confirm=kv_bytes))

@@ -132,7 +132,8 @@ class _Read:
 
     def _next_offer(self) -> node_pb2.LenderMessage | None:
         lease = self._lease
-        blocks = lease.blocks[self._offered :]
+        (table,) = lease.tables  # a layout on the wire has one cache group
+        blocks = table[self._offered :]
         if not (blocks or lease.complete != self._told_complete or self._owes_reply):
             return None
         self._offered += len(blocks)

@@ -1,1 +1,1 @@
-"""Who computes what, and in which blocks. No tensors, no I/O, and the clock is given."""
+"""Decides which sequences compute which tokens in each step. It has no tensors, no I/O and no clock."""

@@ -14,23 +14,22 @@ _NO_SAMPLING = SamplingSpec()
 
 @dataclass(slots=True)
 class ScheduledBatch:
-    """Results are matched to these sequences, never to slots, which may change hands meanwhile."""
+    """Results are matched to these sequences, never to slots, which may be given to others meanwhile."""
 
     planned_at: float
     plan: SchedulerOutput = field(default_factory=SchedulerOutput)
     rows: list[Sequence] = field(default_factory=list)
-    sampled_sequences: list[Sequence] = field(default_factory=list)  # by draw
-    forks: list[Sequence] = field(default_factory=list)  # drawers that have no row of their own
-    copy_sources: list[int] = field(default_factory=list)  # held until the step has landed
+    sampled_sequences: list[Sequence] = field(default_factory=list)  # one a sample
+    forks: list[Sequence] = field(default_factory=list)  # sampled sequences that have no row of their own
 
     def add_row(self, sequence: Sequence, count: int) -> None:
-        plan, slot = self.plan, sequence.slots[0]
+        plan, slot, kv = self.plan, sequence.slots[0], sequence.kv
         if not sequence.slot_loaded:
             self._load(sequence)
-        if sequence.blocks_loaded < len(sequence.blocks):
-            index = sequence.blocks_loaded
-            plan.block_writes.append(BlockWrite(slot, index, sequence.blocks[index:]))
-            sequence.blocks_loaded = len(sequence.blocks)
+        if (index := kv.changed_from) is not None:
+            for group, table in enumerate(kv.tables):
+                plan.block_writes.append(BlockWrite(slot, index, table[index:], group))
+            kv.changed_from = None
         if sequence.prefill and sequence.scores_prompt and sequence.scheduled < sequence.prompt_length - 1:
             plan.scored_rows.append(len(self.rows))
         plan.slots.append(slot)
@@ -41,7 +40,7 @@ class ScheduledBatch:
         sequence.writers += 1
 
     def add_sample(self, sequence: Sequence) -> None:
-        """Draws from the row added last."""
+        """Samples from the row added last."""
         self.plan.sample_rows.append(len(self.rows) - 1)
         self.plan.sample_slots.append(sequence.slots[0])
         self.sampled_sequences.append(sequence)
@@ -63,20 +62,20 @@ class ScheduledBatch:
 
 class NewToken(NamedTuple):
     sequence: Sequence
-    position: int  # in its answer
+    position: int  # among its choice's generated tokens
     token_id: int
     finish: Finish
     sample_index: int  # where the step's result has its log probabilities and logits
 
 
 @dataclass(slots=True)
-class Outcome:
-    """What a landed step means for the requests' owners."""
+class StepOutcome:
+    """What a finished step means for the requests."""
 
     tokens: list[NewToken] = field(default_factory=list)
     prefills: list[tuple[Sequence, Prefill]] = field(default_factory=list)
-    # With the place in the prompt of the first token scored.
+    # Each with the prompt position of its first log probability.
     prompt_logprobs: list[tuple[Sequence, int, list[Logprob]]] = field(default_factory=list)
-    failed: list[Sequence] = field(default_factory=list)  # ended, since they had no token to draw
+    failed: list[Sequence] = field(default_factory=list)  # ended, since they had no token to sample
     overflowed: list[Sequence] = field(default_factory=list)  # now FAILED
     has_sound_row: bool = False  # whether any row was free of NaN and infinity

@@ -1,4 +1,4 @@
-"""Divides a step's room among the prompts, which come in the order in which they are to be served."""
+"""Chunked prefill: divides a step's token budget among prompts, which are given in the order of service."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ Chunks = list[tuple[Sequence, int]]
 
 # Without a cost model: up to about this many tokens a GPU's step is bound by memory.
 _UNMEASURED_STEP_TOKENS = 512
-# A prompt's last chunk shares its step with at most this many times its own tokens.
-_MOST_COMPANY = 8
+# A step that finishes a prompt has at most this many times the tokens of that last chunk.
+_MAX_STEP_TO_CHUNK = 8
 _RECENT_STEPS = 128
-# Once prompts take this share of the room that steps have, bursts are spread, if that delays them little.
+# Once prompts use this share of the token budget, a burst is spread over steps, if that delays it little.
 _BUSY_SHARE = 0.6
 _SPREAD_SECONDS = 0.5
 
 
-class Step(NamedTuple):
+class DecodeLoad(NamedTuple):
     """What a step holds before any prompt joins it."""
 
-    most_tokens: int
+    max_tokens: int
     rows: int  # that are decoding
     context: int  # the tokens that those read
     token_budget: TokenBudget | None  # None if the node's costs are not known
@@ -45,18 +45,20 @@ class RecentTokens:
         self._mean += tokens / _RECENT_STEPS
 
 
-def ride_along_budget(step: Step) -> int:
-    """The most prompt tokens that a step can take without holding its streams up."""
+def mixed_prefill_budget(step: DecodeLoad) -> int:
+    """The most prompt tokens that a step can take without delaying its streams too much."""
     if step.token_budget:
-        return step.token_budget.prompt_tokens(step.rows, step.context, step.most_tokens)
+        return step.token_budget.prompt_tokens(step.rows, step.context, step.max_tokens)
     if not step.rows:
-        return step.most_tokens
-    mixed = min(_UNMEASURED_STEP_TOKENS, step.most_tokens // 4)
-    return min(max(mixed - step.rows, mixed // 2, 1), step.most_tokens - step.rows)
+        return step.max_tokens
+    mixed = min(_UNMEASURED_STEP_TOKENS, step.max_tokens // 4)
+    return min(max(mixed - step.rows, mixed // 2, 1), step.max_tokens - step.rows)
 
 
-def mixed_prefill(step: Step, prompts: list[Sequence], budget: int, backlog: int, usual: float) -> Chunks:
-    """Chunks that keep the step within its pace.
+def mixed_prefill(
+    step: DecodeLoad, prompts: list[Sequence], budget: int, backlog: int, usual: float
+) -> Chunks:
+    """Chunks that keep the step within its time limit.
 
     `backlog` counts the queued prompts' tokens too, and `usual` is what recent steps have carried.
     """
@@ -75,21 +77,21 @@ def mixed_prefill(step: Step, prompts: list[Sequence], budget: int, backlog: int
         if costs.gemm_seconds(costs.padded(step.rows + tokens)) + attention <= spare:
             return chunks
         # The budget allowed for no attention, which grows with a chunk's place in its prompt.
-        smaller = token_budget.prompt_tokens(step.rows, step.context, step.most_tokens, attention / tokens)
+        smaller = token_budget.prompt_tokens(step.rows, step.context, step.max_tokens, attention / tokens)
         if smaller >= budget:
             return chunks
         budget = smaller
 
 
 def fill_alone(prompts: list[Sequence], budget: int, least: int) -> Chunks:
-    """For a step that no stream waits for. A short prompt's first token does, so it may end at `least`."""
-    return _fill(prompts, min(budget, max(1, _MOST_COMPANY * prompts[0].gap // least) * least))
+    """Chunks for a step with no streams. It shrinks, down to `least`, so that a short prompt ends sooner."""
+    return _fill(prompts, min(budget, max(1, _MAX_STEP_TO_CHUNK * prompts[0].gap // least) * least))
 
 
 def _even_share(
-    step: Step, token_budget: TokenBudget, first_gap: int, budget: int, backlog: int, usual: float
+    step: DecodeLoad, token_budget: TokenBudget, first_gap: int, budget: int, backlog: int, usual: float
 ) -> int:
-    """Full steps followed by empty ones would leave the arithmetic of the empty ones unused."""
+    """Spreads the backlog evenly, since a step with no prompt tokens leaves the device's arithmetic idle."""
     if backlog > budget:
         budget = token_budget.thrifty_tokens(step.rows, step.context, budget)
     steps = -(-backlog // budget)

@@ -1,8 +1,8 @@
 """The messages between the scheduler and the model runner: integers in, tokens out.
 
-The runner keeps a row of tokens and a row of blocks for each batch slot, so a plan names only what has
-changed. It writes each token that it draws into the slot's row. The next plan can therefore compute
-that token before the scheduler has learnt what it is.
+The runner keeps the tokens and the block tables of each batch slot, so a step names only what has changed.
+It appends each sampled token to the slot's tokens. The next step can therefore compute that token before
+the scheduler has learnt what it is.
 """
 
 from __future__ import annotations
@@ -11,17 +11,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-# Drawn in place of a token when the request's bans or grammar allow none.
+# Sampled in place of a token when the request's bans or grammar allow none.
 NO_TOKEN = -1
-# Drawn when the model's scores hold NaN or infinity.
+# Sampled when the logits hold NaN or infinity.
 BAD_LOGITS = -2
-# Stands for a draw whose grammar mask came too late. The row is computed again in a later step.
+# Stands for a sample whose grammar mask came too late. The row is computed again in a later step.
 MASK_LATE = -3
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingSpec:
-    """How one request's tokens are drawn. Each default has no effect, and temperature 0 is greedy."""
+    """How one request's tokens are sampled. Each default has no effect, and temperature 0 is greedy."""
 
     temperature: float = 0.0
     top_k: int = 0
@@ -51,7 +51,7 @@ class SlotLoad(NamedTuple):
 
 
 class BlockWrite(NamedTuple):
-    """Sets entries of a slot's block table, from `index` on."""
+    """Sets entries of a slot's block table for one cache group, from `index` on."""
 
     slot: int
     index: int  # type: ignore[assignment]
@@ -61,7 +61,7 @@ class BlockWrite(NamedTuple):
 
 @dataclass(slots=True)
 class SchedulerOutput:
-    """One forward pass. The runner applies the fields in the order in which they stand."""
+    """The plan for one forward pass. The runner applies the fields in the order in which they stand."""
 
     loads: list[SlotLoad] = field(default_factory=list)
     block_writes: list[BlockWrite] = field(default_factory=list)
@@ -74,24 +74,24 @@ class SchedulerOutput:
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
 
-    # One entry a draw: sample from the last position of a row, with a slot's settings, and store the
-    # token at the next position of that slot. Several answers draw their first token from one row.
+    # One entry a sample: sample from the last position of a row, with a slot's settings, and store the
+    # token at the next position of that slot. Several choices sample their first token from one row.
     sample_rows: list[int] = field(default_factory=list)
     sample_slots: list[int] = field(default_factory=list)
 
-    # Rows in which each position also scores the prompt token that follows it.
+    # Rows in which each position also gives the log probability of the next prompt token.
     scored_rows: list[int] = field(default_factory=list)
 
     # Blocks that may hold NaN, and are filled with zeros. No row of this plan uses them.
     zeroed_blocks: list[int] = field(default_factory=list)
 
-    # Gives the grammars' masks by draw, one bit a token. It may wait, so it is called as late as possible.
-    # A draw that has a grammar and gets no mask gives NO_TOKEN.
+    # Gives the grammars' masks by sample, one bit a token. It may wait, so it is called as late as possible.
+    # A sample that has a grammar and gets no mask gives NO_TOKEN.
     masks: Callable[[], dict[int, bytes]] | None = None
 
 
 class Logprob(NamedTuple):
-    """A token's log probability under the model's own scores, and the likeliest tokens, best first."""
+    """A token's log probability under the model's own logits, and the likeliest tokens, best first."""
 
     token_id: int
     logprob: float
@@ -103,10 +103,10 @@ class Logprob(NamedTuple):
 class ModelRunnerOutput:
     """What a plan produced. By the time that it exists, the plan's KV is written in every layer."""
 
-    tokens: list[int]  # one a draw
-    logprobs: dict[int, Logprob] = field(default_factory=dict)  # by draw
-    logits: dict[int, bytes] = field(default_factory=dict)  # by draw, as little-endian float32
+    tokens: list[int]  # one a sample
+    logprobs: dict[int, Logprob] = field(default_factory=dict)  # by sample
+    logits: dict[int, bytes] = field(default_factory=dict)  # by sample, as little-endian float32
     # By row: the prompt's tokens from position start + 1 on, as far as the row and the prompt reach.
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
-    # Rows that computed NaN or infinity at any position. Nothing that they wrote or drew may be used.
+    # Rows that computed NaN or infinity at any position. Nothing that they wrote or sampled may be used.
     overflowed_rows: set[int] = field(default_factory=set)

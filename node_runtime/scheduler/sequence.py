@@ -1,23 +1,25 @@
-"""One run of tokens and the KV computed for it so far."""
+"""One run of tokens, and how much of its KV has been computed."""
 
 from __future__ import annotations
 
 import enum
+import sys
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvrelay_common.cost_model.token_budget import PATIENCE
+from kvrelay_proto.v1.node_pb2 import FINISH_LENGTH, FINISH_NONE, FINISH_STOP, Finish
+from node_runtime.kv_cache.manager import SequenceKV
 from node_runtime.scheduler.output import SamplingSpec
-from node_runtime.scheduler.quota import Quota
 
 
 class Purpose(enum.Enum):
-    GENERATE = enum.auto()  # compute the tokens, then draw more until a stop
-    PREFILL = enum.auto()  # compute the tokens, draw at most one, and end
-    STEP = enum.auto()  # compute each token that it is fed, and draw one that is only a suggestion
-    STAGE = enum.auto()  # compute nothing: hold blocks and slots for KV from elsewhere
+    GENERATE = enum.auto()  # compute the tokens, then sample more until a stop
+    PREFILL = enum.auto()  # compute the tokens, sample at most one, and end
+    STEP = enum.auto()  # compute each token that the caller feeds it, and sample a suggestion for the next
+    STAGE = enum.auto()  # compute nothing: hold blocks and slots for KV from another node
 
 
 class State(enum.Enum):
@@ -32,7 +34,7 @@ class State(enum.Enum):
 
 @dataclass(slots=True)
 class Prefill:
-    """An account of catching up with the known tokens."""
+    """What it took to compute a sequence's known tokens."""
 
     cached_tokens: int
     computed_tokens: int = 0
@@ -47,43 +49,39 @@ class Sequence:
     prompt_length: int
     root_key: bytes
     priority: int = 0
-    sampling: SamplingSpec | None = None  # None draws nothing
+    sampling: SamplingSpec | None = None  # None samples nothing
     max_tokens: int = 0
     choice: int = 0
-    # Other answers to the same prompt. They wait here, and fork off when it has been computed.
+    # The other choices for the same prompt. They wait here, and fork when it has been computed.
     siblings: list[Sequence] = field(default_factory=list)
-    # Batch slots to hold: its own, and one for each answer that will fork from it.
+    # Batch slots to hold: its own, and one for each choice that will fork from it.
     slots_wanted: int = 1
-    quota: Quota | None = None  # None for automatic work
+    keeps_order: bool = False  # it is served by its arrival, however short or long it is
+    # Tokens from this position on are drafts. They are computed, but not cached, and cannot fail it.
+    draft_start: int = sys.maxsize
     # Called when it is admitted or confirmed, when a chunk of its prefill is written, and when it ends.
     watcher: Callable[[Sequence], None] | None = None
-    request: Any = None  # the caller's, never looked at
+    request: Any = None  # for the caller; the scheduler never reads it
     # With a grammar: the number of generated tokens that its newest mask follows, or -1 before the first.
     masked: int | None = None
     # Whether its masks come quickly enough for it to join a step before its mask has come.
     masks_keep_up: bool = False
 
     # The rest belongs to the scheduler.
+    kv: SequenceKV = field(default_factory=SequenceKV)
     state: State = State.WAITING
     arrival: int = 0
     tokens_before: int = 0  # uncached prompt tokens that had come to the node before it
-    queued_tokens: int = 0  # its own, when it was queued
+    queued_tokens: int = 0  # its own uncached tokens, when it was queued
     blocks_wanted: int = 0  # while it waits, the available blocks that it would take, as last counted
     delayed_from: int | None = None  # the step since which only those that passed it have kept it waiting
     slots: list[int] = field(default_factory=list)
-    blocks: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)
+    slot_loaded: bool = False  # whether the model runner has its tokens and sampling settings
     computed: int = 0  # tokens whose KV is written
-    scheduled: int = 0  # the same, once the steps in flight have landed
+    scheduled: int = 0  # the same, once the steps in flight have finished
     pending_tokens: int = 0  # tokens that steps in flight will add
-    published: int = 0  # leading blocks that the prefix cache has been offered
     writers: int = 0  # steps and transfers in flight that write its blocks
-    shares_tail: bool = False  # the next block that it writes may belong to others too
-    slot_loaded: bool = False
-    blocks_loaded: int = 0  # leading entries of the runner's block table that are right
     prefill: Prefill | None = None
-    fed: int = 0  # in manual steps, the tokens that the client has given; later ones are only suggested
-    unanswered: bool = False  # its client has not had the result of its last manual step
     # Why it was ended.
     over_quota: bool = False
     overflowed: bool = False
@@ -105,38 +103,50 @@ class Sequence:
 
     @property
     def final_length(self) -> int:
-        """The most tokens that it will hold KV for. The last one drawn is never computed."""
+        """The most tokens that it will hold KV for. The last one sampled is never computed."""
         return self.prompt_length + max(self.sample_limit - 1, 0)
 
     @property
     def gap(self) -> int:
-        """Tokens that are known, or being drawn, and that no step has been given yet."""
+        """Tokens that are known, or being sampled, and that no step has been given yet."""
         return min(len(self.tokens) + self.pending_tokens, self.final_length) - self.scheduled
 
     @property
     def awaits_mask(self) -> bool:
-        """Whether it must sit the next step out."""
+        """Whether it must skip the next step, because its grammar's mask is not ready."""
         if self.masked is None or self.masks_keep_up:
             return False
         return self.masked != self.generated + self.pending_tokens
 
     @property
     def scores_prompt(self) -> bool:
+        """Whether it has yet to give its prompt's log probabilities."""
         return self.sampling is not None and self.sampling.prompt_logprobs is not None and self.generated == 0
 
-    def expects(self, token: int, sampling: SamplingSpec) -> bool:
-        """Whether a manual client's next step is the one that the runner is set up for."""
-        return sampling == self.sampling and self.tokens[self.fed : self.fed + 1].tolist() == [token]
-
     @property
-    def rank(self) -> tuple[int, int]:
-        """Lower is preempted later."""
-        return self.priority, self.arrival
+    def reusable_tokens(self) -> int:
+        """The most that a prefix hit may cover. The other positions are computed for their logits."""
+        return 0 if self.scores_prompt else len(self.tokens) - (self.sampling is not None)
 
     @property
     def turn(self) -> tuple[int, int, int]:
         """Lower is admitted and computed sooner: the shortest first, but only so far ahead of its arrival."""
         left = self.queued_tokens if self.state is State.WAITING else self.gap
-        # A manual client keeps its own order, and an answer that has begun has a reader waiting.
-        patience = 0 if self.quota or self.generated else PATIENCE * left
+        # A stream that has begun has a reader waiting, so nothing that came later passes it.
+        patience = 0 if self.keeps_order or self.generated else PATIENCE * left
         return self.priority, self.tokens_before + patience, self.arrival
+
+    def finish_reason(self, token: int, position: int) -> Finish:
+        """Whether `token`, at that position among the generated tokens, is its last."""
+        assert self.sampling is not None
+        if token in self.sampling.stop_token_ids:
+            return FINISH_STOP
+        return FINISH_LENGTH if position + 1 >= self.max_tokens else FINISH_NONE
+
+    def compute_up_to(self, length: int) -> None:
+        """Sets `final_length`."""
+        self.max_tokens = length - self.prompt_length + 1
+
+    def notify(self) -> None:
+        if self.watcher:
+            self.watcher(self)

@@ -14,6 +14,7 @@ from kvrelay_proto.layout import block_bytes, pool_shape
 from kvrelay_proto.v1.node_pb2 import ExpertUse, MemoryUse
 from node_runtime.distributed.group import RankGroup
 from node_runtime.grammar.worker_client import Vocabulary
+from node_runtime.kv_cache.spec import layout_groups
 from node_runtime.memory.region import allocate_region
 from node_runtime.models.config import ModelConfig, is_fused, read_config
 from node_runtime.models.transformers.architecture import read_architecture
@@ -161,6 +162,7 @@ class ModelRunner:
         )
         if self._ranks:
             self.num_blocks = self._ranks.all_reduce_min(self.num_blocks)
+        self.cache_groups = layout_groups(self.layout)
         self.array_blocks = self.num_blocks + device.spare_blocks
         self.max_model_len = min(self.max_model_len, self.num_blocks * self.layout.block_size)
         progress("allocating the KV pool")

@@ -70,10 +70,11 @@ def audit(node):
     engine, counts = node.engine, node.engine.pool.counts()
     assert counts.free + counts.cached + counts.pinned + counts.in_use == counts.total
     scheduler = engine.scheduler
-    live = [*scheduler.running, *scheduler.staging, *(each.lease for each in node.requests if each.lease)]
+    live = [each.kv for each in (*scheduler.running, *scheduler.staging)]
+    live += [each.lease for each in node.requests if each.lease]
     held = Counter(block for holder in live for block in holder.blocks)
-    assert all(engine.pool._holders[block] >= times for block, times in held.items())
-    assert sum(holders > 0 for holders in engine.pool._holders) == counts.in_use + counts.pinned
+    assert all(engine.pool._ref_counts[block] >= times for block, times in held.items())
+    assert sum(holders > 0 for holders in engine.pool._ref_counts) == counts.in_use + counts.pinned
 
 
 @pytest.mark.parametrize("seed", range(4))

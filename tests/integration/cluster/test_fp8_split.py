@@ -49,7 +49,7 @@ async def test_logits_lose_no_more_than_fp8s_rounding_loses_in_transformers(lab,
     def swap_in_another_block():
         (staging,) = decode.engine.scheduler.staging
         pool = decode.runner.region.bytes.view(decode.info.layout.layers, decode.runner.array_blocks, -1)
-        pool[:, staging.blocks[0]] = pool[:, staging.blocks[1]]
+        pool[:, staging.kv.blocks[0]] = pool[:, staging.kv.blocks[1]]
         pool.sum().item()  # waits for the device
 
     async def error_ratio(length, *damage):

@@ -101,7 +101,7 @@ async def test_logits_are_within_twice_transformers_own_error(lab, tmp_path, mod
                 pool = decode.runner.region.bytes.view(
                     decode.info.layout.layers, decode.runner.array_blocks, -1
                 )
-                pool[:, staging.blocks[2]] = pool[:, staging.blocks[3]]
+                pool[:, staging.kv.blocks[2]] = pool[:, staging.kv.blocks[3]]
                 pool.sum().item()  # waits for the device
 
             damaged = await through_the_split(

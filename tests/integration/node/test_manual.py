@@ -132,7 +132,7 @@ async def test_steps_taken_ahead_are_undone_when_the_client_feeds_another_token(
         for token, text in zip(reply.token_ids, stepped.values(), strict=True):
             assert [token] == expected_answer(text, 0, 1)
             text.append(token if draw.random() < 0.9 else draw.randrange(VOCAB))
-        was_ahead |= any(each.scheduled > each.fed for each in nodes[1].engine.scheduler.running)
+        was_ahead |= any(each.scheduled > each.draft_start for each in nodes[1].engine.scheduler.running)
         await asyncio.sleep(draw.choice((0, 0, 0.01)))
     assert was_ahead
     for number in texts:

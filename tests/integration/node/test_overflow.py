@@ -167,5 +167,5 @@ async def test_a_prefix_that_overflows_is_not_pinned_and_its_id_stays_free(lab, 
     with refused(Reason.NUMERIC_OVERFLOW):
         await driver.call("PreloadPrefix", prefix_id=1, token_ids=with_outlier(20))
     await node.idle()
-    assert not node.engine.pool.cached_keys and not node.engine.blocks_being_pinned
+    assert not node.engine.pool.cached_keys and not node.engine.capacity.blocks_being_pinned
     assert (await driver.call("PreloadPrefix", prefix_id=1, token_ids=SOUND)).pinned_blocks == 6

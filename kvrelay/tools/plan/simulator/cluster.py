@@ -79,8 +79,8 @@ class SimulatedCluster:
         self.clock.run()
         record = self.record
         record.seconds = self.clock.now + self.setup.profile.request_seconds / 2
-        record.preemptions = sum(node.scheduler.totals.preemptions for node in self.nodes.values())
-        record.steps = sum(node.scheduler.totals.steps for node in self.nodes.values())
+        record.preemptions = sum(node.scheduler.counters.preemptions for node in self.nodes.values())
+        record.steps = sum(node.scheduler.counters.steps for node in self.nodes.values())
         if ports := min(self._layout.prompt_nodes, self._layout.decode_nodes):
             busy_seconds = sum(self.nodes[view].busy_seconds for view in self._prompt_views)
             record.busy["prompt"] = min(1.0, busy_seconds / len(self._prompt_views) / record.seconds)
@@ -143,11 +143,11 @@ class SimulatedCluster:
         demand = RoutingRequest(request.prompt_tokens, request.output_tokens, 1, list(map(short_key, keys)))
         placement = self._router.place(demand, self._prompt_views, self._decode_views)
         assert placement, "the request can never fit"
-        trip = SimulatedRequest(self, arrival, tokens, keys, placement)
+        simulated = SimulatedRequest(self, arrival, tokens, keys, placement)
         if arrival.judged:
             self.record.lead_in_seconds = min(self.record.lead_in_seconds, self.clock.now)
             if not self._concurrency:  # or else requests cannot pile up
-                self._recent.append(trip)
+                self._recent.append(simulated)
         self._live += 1
         self.record.most_live_requests = max(self.record.most_live_requests, self._live)
         if not self._beating:

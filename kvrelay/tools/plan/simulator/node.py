@@ -1,4 +1,4 @@
-"""A node whose device only lets time pass. It plans and lands steps in the order of the real step loop."""
+"""A node whose device only lets time pass. It schedules and finishes steps in the real step loop's order."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ from typing import NamedTuple
 from coordinator.routing.node_view import NodeView
 from kvrelay.tools.plan.setup import Setup
 from kvrelay.tools.plan.simulator.clock import Clock
-from kvrelay.tools.plan.simulator.fast_forward import CRUISE_TOKEN, FastForwardScheduler
+from kvrelay.tools.plan.simulator.fast_forward import SIMULATED_TOKEN, FastForwardScheduler
 from kvrelay.tools.plan.simulator.record import Record
 from kvrelay_common.cost_model.model import StepLoad
 from kvrelay_proto.block_hash import short_key
-from node_runtime.kv_cache.block_pool import BlockPool
+from node_runtime.kv_cache.manager import KVCacheManager
+from node_runtime.kv_cache.spec import CacheGroup, FullAttentionSpec
 from node_runtime.scheduler.batch import ScheduledBatch
 from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.policy import Policy
 
 _ROUNDING_SECONDS = 1e-9
+# A profile gives the pool's size and a token's bytes, so only the kind of cache matters here.
+_CACHE_GROUPS = [CacheGroup(FullAttentionSpec(kv_heads=1, head_dim=1, dtype="bfloat16"), layers=(0,))]
 
 
-class _Coast(NamedTuple):
+class _SkippedSteps(NamedTuple):
     """A run of uneventful steps. Each reads a little more KV than the last."""
 
     start: float
@@ -45,9 +48,10 @@ class SimulatedNode:
     def __init__(self, view: NodeView, policy: Policy, setup: Setup, clock: Clock, record: Record) -> None:
         profile = setup.profile
         self.view = view
-        self.pool = BlockPool(setup.kv_blocks, setup.block_size)
+        self.kv_cache = KVCacheManager(_CACHE_GROUPS, setup.kv_blocks, setup.block_size)
+        self.pool = self.kv_cache.pool
         self.scheduler = FastForwardScheduler(
-            self.pool, policy, profile.max_num_seqs, profile.step_tokens, clock.read, view.token_budget
+            self.kv_cache, policy, profile.max_num_seqs, profile.step_tokens, clock.read, view.token_budget
         )
         self.busy_seconds = 0.0
         # When its port has sent, and received, all that has been asked of it.
@@ -57,29 +61,33 @@ class SimulatedNode:
         self._costs = profile.costs
         self._depth = profile.pipeline_depth
         self._turnaround = profile.turnaround_seconds
-        self._flying: deque[tuple[float, ScheduledBatch | None]] = deque()  # uneventful steps have no batch
-        self._coast: _Coast | None = None
+        self._in_flight: deque[tuple[float, ScheduledBatch | None]] = (
+            deque()
+        )  # uneventful steps have no batch
+        self._skipping: _SkippedSteps | None = None
         self._alarm = math.inf
 
     def wake(self) -> None:
         """Call after any change that may let more work run, but never from within the scheduler."""
-        now, flying, scheduler = self._clock.now, self._flying, self.scheduler
-        if self._coast:
-            self._leave_coast(self._coast, now)
-        while flying and flying[0][0] <= now:
-            if batch := flying.popleft()[1]:
+        now, in_flight, scheduler = self._clock.now, self._in_flight, self.scheduler
+        if self._skipping:
+            self._stop_skipping(self._skipping, now)
+        while in_flight and in_flight[0][0] <= now:
+            if batch := in_flight.popleft()[1]:
                 self._update_from_output(batch)
-        while len(flying) < self._depth:
-            start = flying[-1][0] if flying else now
+        while len(in_flight) < self._depth:
+            start = in_flight[-1][0] if in_flight else now
             if steps := scheduler.uneventful_steps():
-                streams = len(scheduler.cruising)
-                seconds = self._costs.step_seconds(streams, streams, scheduler.cruising_context)
+                streams = len(scheduler.forwarded)
+                seconds = self._costs.step_seconds(streams, streams, scheduler.forwarded_context)
                 seconds += self._turnaround
                 if steps > self._depth and not scheduler.in_flight:
-                    self._coast = _Coast(start, seconds, streams * self._costs.context_seconds, steps)
-                    self._set_alarm(self._coast.end_of(steps - self._depth + 1))
+                    self._skipping = _SkippedSteps(
+                        start, seconds, streams * self._costs.context_seconds, steps
+                    )
+                    self._set_alarm(self._skipping.end_of(steps - self._depth + 1))
                     return
-                scheduler.coast(1)
+                scheduler.skip_steps(1)
                 batch = None
             elif batch := scheduler.schedule():
                 streams, seconds = self._price(batch)
@@ -87,11 +95,10 @@ class SimulatedNode:
                 break
             self.busy_seconds += seconds
             self._record.note_gaps(seconds, streams)
-            flying.append((start + seconds, batch))
-        if scheduler.waiting:
-            scheduler.admit_staging()
-        if flying:
-            self._set_alarm(flying[0][0])
+            in_flight.append((start + seconds, batch))
+        scheduler.admit_staging()
+        if in_flight:
+            self._set_alarm(in_flight[0][0])
 
     def report_load(self) -> None:
         """A heartbeat."""
@@ -99,18 +106,20 @@ class SimulatedNode:
         self.view.take_heartbeat(pool.total, pool.total - pool.available, self.view.max_num_seqs)
 
     def _price(self, batch: ScheduledBatch) -> tuple[int, float]:
-        """The gaps that the step makes, and its time. A stream's first gap is timed by itself."""
+        """The streams whose inter-token gap is this step, and its time. First gaps are timed elsewhere."""
         tokens, rows, context, pairs = StepLoad.of(batch.plan.starts, batch.plan.counts)
-        cruisers, their_context = self.scheduler.last_cruisers
-        seconds = self._costs.step_seconds(tokens + cruisers, rows + cruisers, context + their_context, pairs)
-        streams = cruisers
+        forwarded, their_context = self.scheduler.last_forwarded
+        seconds = self._costs.step_seconds(
+            tokens + forwarded, rows + forwarded, context + their_context, pairs
+        )
+        streams = forwarded
         for sequence in batch.sampled_sequences:
             streams += len(sequence.tokens) + sequence.pending_tokens > sequence.prompt_length + 2
         return streams, seconds + self._turnaround
 
     def _update_from_output(self, batch: ScheduledBatch) -> None:
         outcome = self.scheduler.update_from_output(
-            batch, ModelRunnerOutput([CRUISE_TOKEN] * len(batch.sampled_sequences))
+            batch, ModelRunnerOutput([SIMULATED_TOKEN] * len(batch.sampled_sequences))
         )
         if changes := self.pool.take_changes():
             keys = self.view.cached_keys
@@ -122,26 +131,26 @@ class SimulatedNode:
             if token.position < 2 or token.finish:
                 token.sequence.request.on_token(token)
 
-    def _leave_coast(self, coast: _Coast, now: float) -> None:
-        """Takes the steps that a real node would have planned by now."""
-        self._coast, flying = None, self._flying
-        while flying and flying[0][0] <= now:
-            flying.popleft()
-        landed = coast.steps_by(now)
-        planned = min(coast.steps, landed + self._depth - len(flying))
-        self.scheduler.coast(planned)
-        for step in range(landed + 1, planned + 1):
-            flying.append((coast.end_of(step), None))
-        seconds = coast.end_of(planned) - coast.start
+    def _stop_skipping(self, skipped: _SkippedSteps, now: float) -> None:
+        """Takes the steps that a real node would have scheduled by now."""
+        self._skipping, in_flight = None, self._in_flight
+        while in_flight and in_flight[0][0] <= now:
+            in_flight.popleft()
+        finished = skipped.steps_by(now)
+        scheduled = min(skipped.steps, finished + self._depth - len(in_flight))
+        self.scheduler.skip_steps(scheduled)
+        for step in range(finished + 1, scheduled + 1):
+            in_flight.append((skipped.end_of(step), None))
+        seconds = skipped.end_of(scheduled) - skipped.start
         self.busy_seconds += seconds
-        self._record.note_gaps(seconds / planned, planned * len(self.scheduler.cruising))
+        self._record.note_gaps(seconds / scheduled, scheduled * len(self.scheduler.forwarded))
 
     def _set_alarm(self, moment: float) -> None:
         if moment != self._alarm:
             self._alarm = moment
-            self._clock.at(moment, self._ring)
+            self._clock.at(moment, self._on_alarm)
 
-    def _ring(self) -> None:
+    def _on_alarm(self) -> None:
         if self._clock.now == self._alarm:
             self._alarm = math.inf
             self.wake()

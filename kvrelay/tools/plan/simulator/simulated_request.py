@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from coordinator.routing.node_view import Work
 from coordinator.routing.router import Placement
-from kvrelay.tools.plan.simulator.fast_forward import CRUISE_TOKEN
+from kvrelay.tools.plan.simulator.fast_forward import SIMULATED_TOKEN
 from kvrelay.tools.plan.simulator.node import SimulatedNode
 from kvrelay.tools.plan.simulator.record import Cause
 from kvrelay.tools.plan.simulator.traffic import Arrival
 from node_runtime.kv_cache.lease import Lease
+from node_runtime.kv_cache.manager import SequenceKV
 from node_runtime.scheduler.batch import NewToken
 from node_runtime.scheduler.output import SamplingSpec
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence
@@ -41,10 +42,10 @@ class SimulatedRequest:
         self._head = placement.head_tokens
         self._prompt = cluster.nodes[placement.prompt] if placement.prompt else None
         self._decode = cluster.nodes[placement.decode] if placement.decode else None
-        self._engaged: dict[SimulatedNode, Work] = {}
+        self._work_on: dict[SimulatedNode, Work] = {}
         for node, work in (self._prompt, placement.prompt_work), (self._decode, placement.decode_work):
             if node:
-                self._engaged[node] = work
+                self._work_on[node] = work
                 node.view.add(work)
         self._sent_at = self._reserved_at = self._clock.now
         self._first_token_at = self._started_at = 0.0
@@ -62,7 +63,7 @@ class SimulatedRequest:
         self._clock.after(setup.profile.request_seconds / 2, first_call)
 
     def miss_if_waiting(self) -> None:
-        """Past the deadline. What holds it up shows now, and a hopeless run need not wait for its token."""
+        """Call past the deadline. The cause is visible now, and a failed run need not wait for the token."""
         if not self._first_token_at and not self._is_late:
             self._is_late = True
             self._cluster.judge(self._why_late())
@@ -76,9 +77,9 @@ class SimulatedRequest:
         if self._prompt and self._head < len(self._tokens):
             sequence = self._head_only(Purpose.PREFILL)
         else:
-            sequence = self._answer(Purpose.PREFILL if self._prompt else Purpose.GENERATE)
+            sequence = self._choice(Purpose.PREFILL if self._prompt else Purpose.GENERATE)
         if self._staging:
-            self._lease = Lease(node.pool, math.inf, self._clock.read)
+            self._lease = Lease(node.kv_cache, math.inf, self._clock.read)
             sequence.watcher = self._on_chunk
         node.scheduler.add(sequence)
         node.wake()
@@ -102,14 +103,14 @@ class SimulatedRequest:
         assert lease and source and reader
         lease.follow(prefill)
         setup, now = self._cluster.setup, self._clock.now
-        if len(lease.blocks) > self._pulled_blocks:
+        if lease.num_blocks > self._pulled_blocks:
             # Not whole blocks, which may be larger here than they really are.
-            tokens = min(len(lease.blocks) * setup.block_size, prefill.prompt_length)
+            tokens = min(lease.num_blocks * setup.block_size, prefill.prompt_length)
             size = (tokens - self._pulled_blocks * setup.block_size) * setup.profile.kv_bytes_per_token
             seconds = size / setup.link.bytes_per_second
             source.sent_by = max(now, source.sent_by) + seconds
             reader.received_by = max(now, reader.received_by) + seconds
-            self._pulled_blocks, self._pulled_by = len(lease.blocks), max(source.sent_by, reader.received_by)
+            self._pulled_blocks, self._pulled_by = lease.num_blocks, max(source.sent_by, reader.received_by)
             self._cluster.record.kv_bytes += size
         if lease.complete:
             prefill.watcher = None
@@ -119,27 +120,27 @@ class SimulatedRequest:
     def _merge_and_start(self) -> None:
         assert self._lease and self._staging and self._prompt and self._decode
         self._lease.end()
-        self._disengage(self._prompt)
-        self._engaged[self._decode] = self._decode.view.finish_hand_off(self._engaged[self._decode])
+        self._remove_work(self._prompt)
+        self._work_on[self._decode] = self._decode.view.finish_hand_off(self._work_on[self._decode])
         if self._prompt.scheduler.waiting:
             self._prompt.wake()
-        scheduler, answer = self._decode.scheduler, self._answer(Purpose.GENERATE)
+        scheduler, choice = self._decode.scheduler, self._choice(Purpose.GENERATE)
         if self._first_token_at:
-            answer.tokens.append(CRUISE_TOKEN)
+            choice.tokens.append(SIMULATED_TOKEN)
         scheduler.confirm(self._staging)
         scheduler.merge(self._staging)
-        scheduler.start(self._staging, [answer])
+        scheduler.start(self._staging, [choice])
         self._started_at = self._clock.now
         self._decode.wake()
 
     # What the nodes report
 
     def on_prefill(self, node: SimulatedNode, prefill: Prefill) -> None:
-        self._engaged[node] = node.view.finish_prefill(self._engaged[node])
+        self._work_on[node] = node.view.finish_prefill(self._work_on[node])
         self._computed_tokens += prefill.computed_tokens
 
     def on_token(self, token: NewToken) -> None:
-        """The first two and the last."""
+        """Is called for the first two tokens and the last."""
         now, cluster = self._clock.now, self._cluster
         if token.position == 0:
             if self._arrival.judged:
@@ -159,8 +160,8 @@ class SimulatedRequest:
 
     def _finish(self, gaps: int) -> None:
         cluster = self._cluster
-        for node in list(self._engaged):
-            self._disengage(node)
+        for node in list(self._work_on):
+            self._remove_work(node)
         if self._clock.now >= cluster.record.lead_in_seconds:
             cluster.record.output_tokens += gaps + 1
         if self._arrival.judged:
@@ -183,7 +184,7 @@ class SimulatedRequest:
             return Cause.PROMPT_POOL
         scheduler = decode.scheduler
         # A hand-off keeps its room on the decode node while it waits for the prompt node or the link.
-        if len(scheduler.staging) > len(scheduler.running) + len(scheduler.cruising):
+        if len(scheduler.staging) > len(scheduler.running) + len(scheduler.forwarded):
             source, token_seconds = self._prompt, self._cluster.setup.profile.costs.token_seconds
             backlog = max(decode.received_by, source.sent_by if source else 0) - now
             queued = source.view.queue_load * token_seconds if source else 0
@@ -195,7 +196,7 @@ class SimulatedRequest:
     def _root_key(self) -> bytes:
         return root_key_of(self._arrival)
 
-    def _answer(self, purpose: Purpose) -> Sequence:
+    def _choice(self, purpose: Purpose) -> Sequence:
         return Sequence(
             purpose,
             self._tokens[:],
@@ -204,17 +205,17 @@ class SimulatedRequest:
             sampling=_GREEDY,
             max_tokens=self._arrival.request.output_tokens,
             request=self,
-            keys=self._keys[:],  # hashed once, for the router and both nodes
+            kv=SequenceKV(self._keys[:]),  # hashed once, for the router and both nodes
         )
 
     def _head_only(self, purpose: Purpose) -> Sequence:
         keys = self._keys[: self._head // self._cluster.setup.block_size]
         return Sequence(
-            purpose, self._tokens[: self._head], self._head, self._root_key, request=self, keys=keys
+            purpose, self._tokens[: self._head], self._head, self._root_key, request=self, kv=SequenceKV(keys)
         )
 
-    def _disengage(self, node: SimulatedNode) -> None:
-        node.view.remove(self._engaged.pop(node))
+    def _remove_work(self, node: SimulatedNode) -> None:
+        node.view.remove(self._work_on.pop(node))
 
 
 def root_key_of(arrival: Arrival) -> bytes:

@@ -1,25 +1,28 @@
 from array import array
 
-from node_runtime.kv_cache.block_pool import BlockPool
+import pytest
+
 from node_runtime.kv_cache.lease import STALL_TERMS, Lease
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
+from tests.support.simulated_device import kv_cache_of
 
 
 class Loan:
     """A lease of 10 s on a prompt of 10 tokens in blocks of 4."""
 
-    def __init__(self):
+    def __init__(self, groups=1):
         self.now = 0.0
-        self.pool = BlockPool(8, 4)
-        self.lease = Lease(self.pool, 10, lambda: self.now)
+        self.kv_cache = kv_cache_of(8, 4, groups)
+        self.pool = self.kv_cache.pool
+        self.lease = Lease(self.kv_cache, 10, lambda: self.now)
         self.sequence = Sequence(Purpose.PREFILL, array("I", range(10)), 10, b"", state=State.RUNNING)
-        self.sequence.blocks = self.pool.allocate(3)
+        self.kv_cache.allocate(self.sequence.kv, 10, self.kv_cache.find_hit(self.sequence, 0))
 
     def compute(self, tokens):
         self.sequence.computed = tokens
         self.lease.follow(self.sequence)
         if tokens == 10:
-            self.pool.release(self.sequence.blocks)
+            self.kv_cache.free(self.sequence.kv)
         return self
 
     def holds_at(self, now):
@@ -27,10 +30,13 @@ class Loan:
         return self.lease.holds()
 
 
-def test_only_finished_blocks_are_offered():
-    loan = Loan()
-    assert [len(loan.compute(tokens).lease.blocks) for tokens in (3, 7, 8, 10)] == [0, 1, 2, 3]
-    assert loan.pool.counts().in_use == 3
+@pytest.mark.parametrize("groups", [1, 2])
+def test_only_finished_blocks_are_offered(groups):
+    loan = Loan(groups)
+    tables = loan.sequence.kv.tables
+    for tokens, finished in (3, 0), (7, 1), (8, 2), (10, 3):
+        assert loan.compute(tokens).lease.tables == [table[:finished] for table in tables]
+    assert loan.pool.counts().in_use == 3 * groups
     assert loan.lease.claim(0) and loan.lease.is_whole()
     loan.lease.end()
     assert loan.pool.counts().in_use == 0

@@ -3,16 +3,16 @@ import random
 import pytest
 
 from decode_node.policy import DecodePolicy
-from node_runtime.scheduler.scheduler import PASSER_GRACE_STEPS
+from node_runtime.scheduler.admission import PASSER_GRACE_STEPS
 from node_runtime.scheduler.sequence import Purpose, State
 from prompt_node.policy import PromptPolicy
+from tests.support.scheduler_rig import B, Rig, family, sequence_for, staging_for
 from tests.support.simulated_device import VOCAB, expected_answer
-from tests.unit.node_runtime.scheduler.test_scheduler import B, Rig, answer, family, staging_for
 
 # On 8 slots and 200 blocks, none of these fits beside a stream with a prompt of 50 blocks.
 LARGE = {
     "slots": lambda: family([2], 2, n=8),
-    "blocks": lambda: answer([2] * 160 * B, 2),
+    "blocks": lambda: sequence_for([2] * 160 * B, 2),
     "staged slots": lambda: staging_for([2], n=8),
     "staged blocks": lambda: staging_for([2] * 160 * B),
 }
@@ -29,11 +29,11 @@ def steps_until(rig, condition, most):
 
 def blocked_by_a_stream(large, max_tokens=150, depth=1):
     rig = Rig(blocks=200, step_tokens=1024, depth=depth)
-    stream = rig.add(answer([1] * 50 * B, max_tokens))
+    stream = rig.add(sequence_for([1] * 50 * B, max_tokens))
     rig.step()
     rig.add(large)
     # So many tokens arrive after it that being shorter is no longer a reason to go first.
-    rig.scheduler.end(rig.add(answer([3] * 8 * len(large.tokens), 1)))
+    rig.scheduler.end(rig.add(sequence_for([3] * 8 * len(large.tokens), 1)))
     rig.step()
     assert large.state is State.WAITING
     return rig, stream
@@ -43,7 +43,7 @@ def blocked_by_a_stream(large, max_tokens=150, depth=1):
 def test_small_requests_pass_for_as_long_as_older_work_blocks_a_large_one(kind):
     rig, stream = blocked_by_a_stream(large := LARGE[kind]())
     for number in range(30):
-        small = rig.add(answer([4, number], 3))
+        small = rig.add(sequence_for([4, number], 3))
         steps_until(rig, lambda small=small: small.ended, 5)
         staging = rig.add(staging_for([5, number]))
         rig.scheduler.admit_staging()
@@ -58,13 +58,13 @@ def test_a_steady_flow_of_small_requests_does_not_starve_a_large_one(kind, stage
     rig, stream = blocked_by_a_stream(large := LARGE[kind](), max_tokens=20)
     flow = []
     for number in range(30):
-        flow.append(rig.add(staging_for([4, number]) if staged else answer([4, number], 4)))
+        flow.append(rig.add(staging_for([4, number]) if staged else sequence_for([4, number], 4)))
         rig.scheduler.admit_staging()
         if staged and number >= 4:
             rig.scheduler.end(flow[number - 4])
         rig.step()
     assert stream.ended and large.state is not State.WAITING
-    assert rig.scheduler.totals.preemptions == 0
+    assert rig.scheduler.counters.preemptions == 0
 
 
 @pytest.mark.parametrize("depth", [1, 2])
@@ -72,12 +72,12 @@ def test_a_steady_flow_of_small_requests_does_not_starve_a_large_one(kind, stage
 @pytest.mark.parametrize("kind", LARGE)
 def test_a_long_stream_that_passed_gives_way_and_at_once_if_it_is_less_urgent(kind, priority, depth):
     rig, stream = blocked_by_a_stream(large := LARGE[kind](), max_tokens=10, depth=depth)
-    passer = rig.add(answer([4] * 45 * B, 160, priority=priority))
+    passer = rig.add(sequence_for([4] * 45 * B, 160, priority=priority))
     steps_until(rig, lambda: stream.ended, 20)
     assert passer.generated
     waited = steps_until(rig, lambda: large.state is not State.WAITING, PASSER_GRACE_STEPS + 4)
     assert waited <= 3 if priority else waited >= PASSER_GRACE_STEPS
-    assert not passer.ended and rig.scheduler.totals.preemptions == 1
+    assert not passer.ended and rig.scheduler.counters.preemptions == 1
     rig.scheduler.end(large)
     rig.run()
     assert rig.streams[passer] == expected_answer([4] * 45 * B, 0, 160)
@@ -93,13 +93,13 @@ def test_the_most_urgent_passes_first():
 
 def test_blocks_lent_by_passers_do_not_starve_a_large_prefill():
     rig = Rig(blocks=20, step_tokens=256, policy=PromptPolicy())
-    large, lent = rig.add(answer([2] * 19 * B, 1, purpose=Purpose.PREFILL)), [rig.pool.allocate(2)]
-    rig.scheduler.end(rig.add(answer([3] * 8 * 19 * B, 1)))
+    large, lent = rig.add(sequence_for([2] * 19 * B, 1, purpose=Purpose.PREFILL)), [rig.pool.allocate(2)]
+    rig.scheduler.end(rig.add(sequence_for([3] * 8 * 19 * B, 1)))
     for number in range(4):
-        small = rig.add(answer([4, number] * B, 1, purpose=Purpose.PREFILL))
+        small = rig.add(sequence_for([4, number] * B, 1, purpose=Purpose.PREFILL))
         rig.launch()
-        rig.pool.hold(small.blocks)
-        lent.append(small.blocks[:])
+        rig.pool.hold(small.kv.blocks)
+        lent.append(small.kv.blocks)
         rig.step()
         rig.pool.release(lent.pop(0))
     assert large.ended
@@ -110,8 +110,8 @@ def test_a_full_queue_hides_no_small_request_and_is_not_searched_at_every_step(k
     rig, _ = blocked_by_a_stream(LARGE[kind]())
     for _ in range(300):
         rig.add(LARGE[kind]())
-    rig.scheduler.end(rig.add(answer([3] * 8 * 160 * B, 1)))
-    small = rig.add(answer([4], 2))
+    rig.scheduler.end(rig.add(sequence_for([3] * 8 * 160 * B, 1)))
+    small = rig.add(sequence_for([4], 2))
     steps_until(rig, lambda: small.ended, 4)
     rig.step()
     for sequence in rig.scheduler.waiting[1:]:
@@ -124,10 +124,10 @@ def test_a_full_queue_hides_no_small_request_and_is_not_searched_at_every_step(k
 @pytest.mark.parametrize("step_tokens", [1, 2, 4])
 def test_more_streams_than_a_step_has_tokens_take_turns_and_let_prompts_in(step_tokens, depth):
     rig = Rig(blocks=400, slots=12, step_tokens=step_tokens, depth=depth)
-    streams = [rig.add(answer([number], 100)) for number in range(10)]
+    streams = [rig.add(sequence_for([number], 100)) for number in range(10)]
     steps_until(rig, lambda: all(each.generated for each in streams), 30)
     before = [each.generated for each in streams]
-    late = rig.add(answer([20] * 12, 1))
+    late = rig.add(sequence_for([20] * 12, 1))
     steps_until(rig, lambda: late.ended, 30)
     for _ in range(20):
         rig.step()
@@ -140,36 +140,36 @@ def test_more_streams_than_a_step_has_tokens_take_turns_and_let_prompts_in(step_
 
 @pytest.mark.parametrize("seed", range(80))
 def test_every_request_ends_though_new_ones_never_stop_coming(seed, monkeypatch):
-    monkeypatch.setattr("node_runtime.scheduler.scheduler.PASSER_GRACE_STEPS", 4)
-    draw = random.Random(seed)
+    monkeypatch.setattr("node_runtime.scheduler.admission.PASSER_GRACE_STEPS", 4)
+    rng = random.Random(seed)
     blocks, slots, policy = (
-        draw.choice([12, 40]),
-        draw.choice([4, 8]),
-        draw.choice([DecodePolicy, PromptPolicy]),
+        rng.choice([12, 40]),
+        rng.choice([4, 8]),
+        rng.choice([DecodePolicy, PromptPolicy]),
     )
-    rig = Rig(blocks, slots, draw.choice([3, 32]), draw.choice([1, 2]), policy())
+    rig = Rig(blocks, slots, rng.choice([3, 32]), rng.choice([1, 2]), policy(), 1 + seed % 2)
     scheduler, staged, live, watched = rig.scheduler, {}, [], {}
 
     def submit(length, max_tokens, n, priority):
-        prompt = [draw.randrange(VOCAB) for _ in range(length)]
-        answers = [answer(prompt, max_tokens, choice, priority=priority) for choice in range(n)]
-        answers[0].siblings, answers[0].slots_wanted = answers[1:], n
-        if draw.random() < 0.4:
+        prompt = [rng.randrange(VOCAB) for _ in range(length)]
+        choices = [sequence_for(prompt, max_tokens, choice, priority=priority) for choice in range(n)]
+        choices[0].siblings, choices[0].slots_wanted = choices[1:], n
+        if rng.random() < 0.4:
             staging = staging_for(prompt, n)
             staging.priority = priority
-            staged[rig.add(staging)] = answers[0]
+            staged[rig.add(staging)] = choices[0]
         else:
-            rig.add(answers[0])
-        return dict.fromkeys(answers, prompt)
+            rig.add(choices[0])
+        return dict.fromkeys(choices, prompt)
 
     for step in range(6000):
         live = [each for each in live if not each.ended]
         if len(live) < 5:
-            live += submit(draw.randrange(1, 6), draw.choice([2, 5, 30]), 1, draw.randrange(2))
+            live += submit(rng.randrange(1, 6), rng.choice([2, 5, 30]), 1, rng.randrange(2))
         if step < 40 and step % 5 == 0:
-            length = draw.choice([2, blocks * B - 6])
-            watched |= submit(length, draw.randrange(1, 7), draw.choice([1, slots]), 0)
-        for staging in [each for each in staged if each.state is State.RESERVED and draw.random() < 0.3]:
+            length = rng.choice([2, blocks * B - 6])
+            watched |= submit(length, rng.randrange(1, 7), rng.choice([1, slots]), 0)
+        for staging in [each for each in staged if each.state is State.RESERVED and rng.random() < 0.3]:
             rig.fill(staging)
             scheduler.confirm(staging)
             scheduler.merge(staging)

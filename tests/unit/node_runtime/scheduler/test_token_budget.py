@@ -12,22 +12,22 @@ import pytest
 from decode_node.policy import DecodePolicy
 from kvrelay_common.cost_model.model import StepLoad
 from kvrelay_common.cost_model.token_budget import PATIENCE, TokenBudget
-from node_runtime.kv_cache.block_pool import BlockPool
 from node_runtime.scheduler.output import ModelRunnerOutput, SamplingSpec
 from node_runtime.scheduler.scheduler import Scheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence
 from prompt_node.policy import PromptPolicy
 from tests.support.h100_costs import H100_COSTS
+from tests.support.simulated_device import kv_cache_of
 
 
 class Node:
     def __init__(self, policy=None, itl=0.03, costs=H100_COSTS):
         self.now, self.costs = 0.0, costs
-        pool = BlockPool(8000, 64)
+        kv_cache = kv_cache_of(8000, 64)
         self.scheduler = Scheduler(
-            pool, policy or DecodePolicy(), 256, 8192, lambda: self.now, TokenBudget(costs, itl)
+            kv_cache, policy or DecodePolicy(), 256, 8192, lambda: self.now, TokenBudget(costs, itl)
         )
-        self.flying, self.plans, self.times = deque(), [], defaultdict(list)
+        self.in_flight, self.plans, self.times = deque(), [], defaultdict(list)
         self._numbers = itertools.count()
 
     def add(self, tokens, max_tokens=1, priority=0, purpose=Purpose.GENERATE):
@@ -39,9 +39,9 @@ class Node:
 
     def step(self):
         """Returns the sequences that have finished."""
-        while len(self.flying) < 2 and (batch := self.scheduler.schedule()):
-            self.flying.append(batch)
-        batch = self.flying.popleft()
+        while len(self.in_flight) < 2 and (batch := self.scheduler.schedule()):
+            self.in_flight.append(batch)
+        batch = self.in_flight.popleft()
         self.plans.append(batch.plan)
         self.now += self.costs.step_seconds(*StepLoad.of(batch.plan.starts, batch.plan.counts))
         tokens = self.scheduler.update_from_output(
@@ -71,11 +71,11 @@ def test_an_idle_node_takes_a_prompt_in_one_step():
 
 
 @pytest.mark.parametrize("itl", [0.015, 0.03, 0.1])
-def test_no_gap_passes_the_target_whatever_prompts_ride_along(itl):
-    node, draw = Node(itl=itl), random.Random(itl)
+def test_no_gap_passes_the_target_whatever_prompts_share_the_steps(itl):
+    node, rng = Node(itl=itl), random.Random(itl)
     for _ in range(300):
-        if draw.random() < 0.15:
-            node.add(draw.choice([5, 300, 2000, 20000]), draw.randrange(1, 60))
+        if rng.random() < 0.15:
+            node.add(rng.choice([5, 300, 2000, 20000]), rng.randrange(1, 60))
         if not node.scheduler.running:
             node.add(100, 300)
         node.step()
@@ -88,12 +88,12 @@ def test_full_steps_have_sizes_that_suit_the_kernels():
         node.add(30, 500)
     node.step()
     node.finish(node.add(20000))
-    riding = [size for size in node.sizes[1:] if size > 7][:-1]
-    assert all(size % (128 if size > 512 else 32) == 0 for size in riding)
-    assert riding[0] == 1024 and riding[-1] <= 512  # attention grows along the prompt
+    mixed = [size for size in node.sizes[1:] if size > 7][:-1]
+    assert all(size % (128 if size > 512 else 32) == 0 for size in mixed)
+    assert mixed[0] == 1024 and mixed[-1] <= 512  # attention grows along the prompt
 
 
-def test_a_backlog_rides_in_the_cheapest_steps_unless_they_would_slow_it():
+def test_a_backlog_runs_in_the_cheapest_steps_unless_they_would_slow_it():
     costs = dataclasses.replace(H100_COSTS, curve_tokens=(1, 1024, 8192), curve_seconds=(0.006, 0.02, 0.18))
 
     def first_step(streams, context, tokens):

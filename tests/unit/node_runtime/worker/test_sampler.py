@@ -35,15 +35,15 @@ def runner():
 def processed_by_transformers(logits, spec):
     from transformers.generation import logits_process as steps
 
-    history, logprobs = torch.tensor([PROMPT + GENERATED]), logits.clone()
+    history, logits = torch.tensor([PROMPT + GENERATED]), logits.clone()
     if spec.logit_bias:
-        logprobs = steps.SequenceBiasLogitsProcessor({(token,): bias for token, bias in spec.logit_bias})(
-            history, logprobs
+        logits = steps.SequenceBiasLogitsProcessor({(token,): bias for token, bias in spec.logit_bias})(
+            history, logits
         )
-    logprobs = steps.RepetitionPenaltyLogitsProcessor(spec.repetition_penalty)(history, logprobs)
+    logits = steps.RepetitionPenaltyLogitsProcessor(spec.repetition_penalty)(history, logits)
     # transformers lacks these two, so they follow OpenAI's formula.
     counts = torch.bincount(torch.tensor(GENERATED), minlength=VOCAB)
-    logprobs = logprobs - counts * spec.frequency_penalty - (counts > 0) * spec.presence_penalty
+    logits = logits - counts * spec.frequency_penalty - (counts > 0) * spec.presence_penalty
     later = [
         steps.TemperatureLogitsWarper(spec.temperature),
         steps.TopKLogitsWarper(spec.top_k or VOCAB),
@@ -55,7 +55,7 @@ def processed_by_transformers(logits, spec):
             0,
             steps.MinNewTokensLengthLogitsProcessor(len(PROMPT), spec.min_tokens, list(spec.stop_token_ids)),
         )
-    return steps.LogitsProcessorList(later)(history, logprobs)[0]
+    return steps.LogitsProcessorList(later)(history, logits)[0]
 
 
 @pytest.mark.parametrize(

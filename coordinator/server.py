@@ -92,7 +92,9 @@ class Coordinator:
             settings.node_wait_seconds,
             monitor.timelines,
         )
-        membership = Membership(registry, prefixes, dispatcher.migrate_requests, self._access.peers)
+        membership = Membership(
+            registry, prefixes, dispatcher.migrate_requests, dispatcher.output.flush, self._access.peers
+        )
         generator = self._generator = RequestProcessor(
             text,
             dispatcher,

@@ -81,6 +81,18 @@ def start_span(service: str, name: str, parent: str) -> Span:
     return Span(traceparent, tracer, span if span.is_recording() else None)
 
 
+def remote_span(service: str, traceparent: str) -> Span:
+    """Stands for a span that `start_span` began elsewhere, so that children can be added to it."""
+    tracer = _tracers.get(service)
+    if tracer is None:
+        return Span(traceparent)
+    from opentelemetry.trace import get_current_span
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    span = get_current_span(TraceContextTextMapPropagator().extract({"traceparent": traceparent}))
+    return Span(traceparent, tracer, span if span.get_span_context().trace_flags.sampled else None)
+
+
 @contextlib.contextmanager
 def exporting_traces(instance: str, endpoint: str | None) -> Iterator[None]:
     """Sends this process's spans to `endpoint`, if there is one, and the last of them on the way out."""

@@ -50,8 +50,8 @@ class RequestsService:
             raise bad_request("request_id is empty. `kvrelay requests` lists the ids.", "request_id")
         found = self._live_requests_named(call.request_id)
         if len(found) > 1:
-            origins = {id(each.origin) for each in found}
-            handles = [each.handle for each in self._timelines.live if id(each.origin) in origins]
+            origins = {each.origin for each in found}
+            handles = [each.handle for each in self._timelines.live if each.origin in origins]
             raise bad_request(
                 f"{len(found)} live requests, of different API keys, have the id {quoted(call.request_id)}. "
                 f"Give a handle instead, as `kvrelay requests --json` lists them: {', '.join(handles[:8])}.",
@@ -63,10 +63,10 @@ class RequestsService:
 
     def _live_requests_named(self, name: str) -> list[OutputStream]:
         """A handle comes first, so that a client's choice of id cannot redirect an operator's cancel."""
-        live = [each for each in self._generator.live() if not each.origin.outcome]
+        live = [each for each in self._generator.live() if not each.outcome]
         if self._timelines.is_handle(name):
             origin = next((each.origin for each in self._timelines.live if each.handle == name), None)
-            return [each for each in live if each.origin is origin]
+            return [each for each in live if each.origin == origin]
         for prefix in _REPLY_ID_PREFIXES:
             if found := [each for each in live if each.request_id == name.removeprefix(prefix)]:
                 return found

@@ -30,9 +30,11 @@ class Membership:
         registry: NodeRegistry,
         prefixes: PrefixCatalog,
         migrate_requests: Callable[[NodeClient], Awaitable[None]],
+        after_tokens: Callable[[], None],
         peers: PeerAccess | None = None,
     ) -> None:
         self._migrate_requests = migrate_requests
+        self._after_tokens = after_tokens
         self._peers = peers or PeerAccess()
         self._registry = registry
         self._prefixes = prefixes
@@ -53,6 +55,7 @@ class Membership:
         client.dial(self._peers.credentials)
         self._prefixes.follow(client)
         client.on_role = self._on_role_change
+        client.after_tokens = self._after_tokens
         try:
             client.spawn(client.listen())
             client.spawn(self._prepare(client, send))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import math
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, Protocol
 
 from coordinator.cluster.admission import AdmissionWindow
 from coordinator.cluster.reconciler import Reconciler
+from coordinator.job import internal_error
 from coordinator.routing.node_view import NodeView
 from kvrelay_common.cost_model.link_meter import LinkMeter
 from kvrelay_common.cost_model.messages import decode_token_budget
@@ -19,8 +19,6 @@ from kvrelay_common.rpc import join_address, open_channel, relay_errors
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.layout import token_bytes
 from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
-
-log = logging.getLogger(__name__)
 
 # What a call gives when it, or its answer, did not get through.
 LOST_CALL_REASONS = (Reason.NOT_SERVING, Reason.REQUEST_CANCELLED, Reason.TIMED_OUT)
@@ -80,6 +78,8 @@ class NodeClient:
             None
         )
         self.on_role: Callable[[NodeClient], None] = lambda client: None
+        # Called once the handlers have had all the tokens of a message.
+        self.after_tokens: Callable[[], None] = lambda: None
         self.lost = asyncio.Event()
         self.loss_reason = ""
         self.loss_cause: Reason | None = None
@@ -207,9 +207,10 @@ class NodeClient:
         return RelayError(Reason.NOT_SERVING, f"node {self.id} was lost: {self.loss_reason}")
 
     def _take(self, event: node_pb2.NodeEvent) -> None:
+        """Repeated fields are sliced, because that is quicker than iterating over them."""
         self.silent_seconds = 0.0
-        self.view.cached_keys.difference_update(event.evicted_keys)
-        self.view.cached_keys.update(event.cached_keys)
+        self.view.cached_keys.difference_update(event.evicted_keys[:])
+        self.view.cached_keys.update(event.cached_keys[:])
         if event.HasField("costs"):
             with contextlib.suppress(ValueError):  # routing can do without
                 self.view.take_token_budget(decode_token_budget(event.costs, self.info))
@@ -222,28 +223,41 @@ class NodeClient:
                 self.on_role(self)
         if event.HasField("prefixes"):
             self.on_prefixes(self, event.prefixes.prefixes)
-        for scores in event.prompt_scores:
-            if handler := self._tenant(scores.request_id, scores.attempt):
+        for scores in event.prompt_scores[:]:
+            if handler := self._handler(scores.request_id, scores.attempt):
                 _tell(handler, handler.on_prompt_logprobs, scores)
-        for report in event.prefills:
-            if handler := self._tenant(report.request_id, report.attempt):
+        for report in event.prefills[:]:
+            if handler := self._handler(report.request_id, report.attempt):
                 _tell(handler, handler.on_prefill, self, report)
-        batch = event.tokens
-        logprobs = batch.logprobs or None
-        columns = batch.request_ids, batch.attempts, batch.choices, batch.indices, batch.token_ids
-        for row, (request_id, attempt, choice, index, token_id, finish) in enumerate(
-            zip(*columns, batch.finishes, strict=True)
-        ):
-            if handler := self._tenant(request_id, attempt):
-                logprob = logprobs.get(row) if logprobs else None
-                _tell(handler, handler.on_token, choice, index, token_id, finish, logprob)
-        for failure in event.failures:
-            if handler := self._tenant(failure.request_id, failure.attempt):
+        if event.tokens.request_ids:
+            self._take_tokens(event.tokens)
+        for failure in event.failures[:]:
+            if handler := self._handler(failure.request_id, failure.attempt):
                 handler.fail(RelayError(Reason.numbered(failure.reason), failure.message))
         if event.HasField("inventory"):
             self.reconciler.take_inventory(event.inventory)
 
-    def _tenant(self, request_id: int, attempt: int) -> RequestHandler | None:
+    def _take_tokens(self, batch: node_pb2.TokenBatch) -> None:
+        """The loop runs for every token, so it does the work of `_handler` and `_tell` itself."""
+        handlers, logprobs = self.handlers, batch.logprobs or None
+        columns = (
+            batch.request_ids[:],
+            batch.attempts[:],
+            batch.choices[:],
+            batch.indices[:],
+            batch.token_ids[:],
+        )
+        for row, (request_id, attempt, choice, index, token_id, finish) in enumerate(
+            zip(*columns, batch.finishes[:], strict=True)
+        ):
+            if (handler := handlers.get(request_id)) and handler.number == attempt:
+                try:
+                    handler.on_token(choice, index, token_id, finish, logprobs.get(row) if logprobs else None)
+                except Exception as error:
+                    handler.fail(internal_error(error))
+        self.after_tokens()
+
+    def _handler(self, request_id: int, attempt: int) -> RequestHandler | None:
         handler = self.handlers.get(request_id)
         return handler if handler and handler.number == attempt else None
 
@@ -256,14 +270,6 @@ class NodeClient:
             blocks_in_use=load.blocks.in_use,
             max_num_seqs=self.info.max_num_seqs - load.manual_slots,
         )
-
-
-def internal_error(error: Exception) -> RelayError:
-    """Logs a fault of kvrelay's own, and gives the error that ends the request which met it."""
-    log.error("a request failed unexpectedly", exc_info=error)
-    return RelayError(
-        Reason.INTERNAL_ERROR, f"the coordinator failed with {type(error).__name__}. Its log has the cause."
-    )
 
 
 def _tell(handler: RequestHandler, method: Callable[..., None], *news: object) -> None:

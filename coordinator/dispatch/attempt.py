@@ -10,8 +10,9 @@ from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Protocol
 
 from coordinator.cluster.links import relink
-from coordinator.cluster.node_client import NodeClient, internal_error
+from coordinator.cluster.node_client import NodeClient
 from coordinator.dispatch.request_state import RequestState
+from coordinator.job import internal_error
 from coordinator.observability.counters import Counters
 from coordinator.routing.node_view import Work
 from coordinator.routing.request import RoutingRequest
@@ -178,31 +179,38 @@ class Attempt:
         finish: node_pb2.Finish,
         logprob: common_pb2.TokenLogprob | None,
     ) -> None:
-        request, state = self._request, self.state
+        request = self._request
         if finish == node_pb2.FINISH_LENGTH and self._has_outgrown_node(index):
-            if (
-                request.commit(choice, index, token_id, node_pb2.FINISH_NONE, logprob)
-                and not request.open_choices
-            ):
-                self._end(None)
+            request.commit(choice, index, token_id, node_pb2.FINISH_NONE, logprob)
             self.withdraw()
             return
-        choice_ended = request.commit(choice, index, token_id, finish, logprob)
-        if choice_ended and not request.open_choices:
-            self._finish(ended_by_node=bool(finish))
-        elif state is State.DECODING:
-            if choice_ended and not finish and self._decode:
-                self._decode.reconciler.complete((self._ids[self._decode], self.number), choice)
-        elif state is State.MIGRATING:
-            self._token_arrived.set()
-        elif request.has_first_tokens:
-            self._prompt_node_done.set()
+        request.commit(choice, index, token_id, finish, logprob)
+        if not request.open_choices:
+            self._finish(ended_by_node=True)
+        elif self.state is not State.DECODING:
+            self._wake_waiter()
+
+    def on_choice_aborted(self, choice: int) -> None:
+        """The front end has ended a choice that the node would have gone on with."""
+        if not self._request.open_choices:
+            self._finish(ended_by_node=False)
+        elif self.state is not State.DECODING:
+            self._wake_waiter()
+        elif self._decode:
+            self._decode.reconciler.complete((self._ids[self._decode], self.number), choice)
 
     def fail(self, error: RelayError) -> None:
         if self.is_queued:
             self.withdraw()
         else:
             self._end(error)
+
+    def _wake_waiter(self) -> None:
+        """A hand-off and a migration both wait for the tokens of the node that they leave."""
+        if self.state is State.MIGRATING:
+            self._token_arrived.set()
+        elif self._request.has_first_tokens:
+            self._prompt_node_done.set()
 
     def _has_outgrown_node(self, index: int) -> bool:
         """Whether the choice ended only at this node's limit, and another node could take it further."""
@@ -369,7 +377,7 @@ class Attempt:
         self._held.add((client, request_id))
         client.reconciler.want((request_id, self.number), lambda: self._on_missing(client))
         ticket, origin = client.ticket(request_id, self.number), self._request.job.origin
-        ticket.label, ticket.traceparent = origin.request_id, origin.span.traceparent
+        ticket.label, ticket.traceparent = origin.request_id, origin.traceparent
         return ticket
 
     async def _call(self, client: NodeClient, method: Callable[[Any], Any], call: Any) -> Any:

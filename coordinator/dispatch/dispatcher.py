@@ -5,22 +5,33 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
+from collections.abc import Callable, Sequence
 
-from coordinator.cluster.node_client import NodeClient, internal_error
+from coordinator.cluster.node_client import NodeClient
 from coordinator.cluster.prefixes import PrefixCatalog
 from coordinator.cluster.registry import NodeRegistry
-from coordinator.dispatch.attempt import Attempt
+from coordinator.dispatch.attempt import Attempt, State
 from coordinator.dispatch.migration import migrate_requests
+from coordinator.dispatch.output_queue import OutputQueue
 from coordinator.dispatch.request_state import RequestState
 from coordinator.dispatch.retries import HAND_OFF_FAILURES, NODE_FAILURES, SUSPECTS_AT_ONCE, Failures
-from coordinator.job import Job, JobListener, RunningJob, outcome_of
+from coordinator.job import (
+    AbortChoice,
+    AbortJob,
+    Ack,
+    FrontendMessage,
+    Job,
+    JobEnd,
+    OutputBatch,
+    internal_error,
+)
 from coordinator.limits import MAX_QUEUED_REQUESTS
 from coordinator.observability.timeline import Timelines
 from coordinator.routing.node_view import NodeView
 from coordinator.routing.router import Placement, Router, RoutingRequest
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.features import check_sampling
-from kvrelay_proto.v1 import node_pb2
+from kvrelay_proto.v1 import inference_pb2, node_pb2
 from kvrelay_proto.v1.common_pb2 import ROLE_DECODE, ROLE_PROMPT
 
 log = logging.getLogger(__name__)
@@ -31,6 +42,8 @@ _HEARTBEAT_LAG_SECONDS = 0.25
 
 
 class Dispatcher:
+    """The JobRunner of coordinator/job.py."""
+
     def __init__(
         self,
         registry: NodeRegistry,
@@ -44,17 +57,14 @@ class Dispatcher:
         self.router = router
         self.timelines = timelines
         self.node_wait_seconds = node_wait_seconds
-        self.live: set[_Dispatch] = set()
+        self.output = OutputQueue()
+        self.live: dict[int, _Dispatch] = {}  # by job id
         self.request_ids = itertools.count(1)
         self.routing_turn = asyncio.Semaphore(_ROUTED_IN_TURN)
         self.suspects_turns = {deaths: asyncio.Semaphore(count) for deaths, count in SUSPECTS_AT_ONCE.items()}
         self._prefixes = prefixes
         self._asked_limit = max_model_len
         self._rebalancing = asyncio.create_task(self._rebalance())
-
-    @property
-    def serving(self) -> bool:
-        return self.registry.serving
 
     @property
     def max_model_len(self) -> int:
@@ -68,7 +78,43 @@ class Dispatcher:
     def prefix(self, prefix_id: int) -> node_pb2.Prefix:
         return self._prefixes.get(prefix_id)
 
-    def submit(self, job: Job, listener: JobListener) -> RunningJob:
+    def connect(self, deliver: Callable[[OutputBatch], None]) -> None:
+        self.output.deliver = deliver
+
+    def send(self, messages: Sequence[FrontendMessage]) -> None:
+        for message in messages:
+            if isinstance(message, Ack):
+                self.output.acknowledge()
+            elif isinstance(message, Job):
+                self._accept_or_refuse(message)
+            elif isinstance(message, AbortChoice):
+                self._abort_choice(message)
+            else:
+                self._abort_job(message)
+        self.output.flush()
+
+    def _abort_job(self, abort: AbortJob) -> None:
+        self.output.end_timeline(abort.job_id, abort.outcome)
+        if dispatch := self.live.get(abort.job_id):
+            dispatch.release()
+
+    def _abort_choice(self, abort: AbortChoice) -> None:
+        # The node may have finished the choice, or the whole job, after the stop string.
+        if timeline := self.output.timelines.get(abort.job_id):
+            timeline.truncate(abort.choice, abort.length)
+        if dispatch := self.live.get(abort.job_id):
+            dispatch.abort_choice(abort.choice)
+
+    def _accept_or_refuse(self, job: Job) -> None:
+        try:
+            self._start(job)
+        except Exception as error:
+            refusal = error if isinstance(error, RelayError) else internal_error(error)
+            self.output.add_end(JobEnd(job.id, inference_pb2.Route(), refusal))
+        else:
+            self.output.batch.accepted_job_ids.append(job.id)
+
+    def _start(self, job: Job) -> None:
         if self.registry.closing:
             raise _shutting_down()
         if self.registry.live_requests >= MAX_QUEUED_REQUESTS:
@@ -77,7 +123,7 @@ class Dispatcher:
             )
         # A node would refuse too, but by then a stream has begun with status 200.
         check_sampling(job.sampling, self.registry.backend, self.registry.unsupported)
-        return _Dispatch(self, job, listener)
+        self.live[job.id] = _Dispatch(self, job)
 
     def place(self, routing_request: RoutingRequest) -> tuple[Placement | None, dict[NodeView, NodeClient]]:
         """A routing decision, and the client of each node in it."""
@@ -90,8 +136,9 @@ class Dispatcher:
 
     def close(self) -> None:
         self._rebalancing.cancel()
-        for dispatch in list(self.live):
-            dispatch.fail(_shutting_down())
+        for dispatch in list(self.live.values()):
+            dispatch.end(_shutting_down())
+        self.output.flush()
 
     async def _rebalance(self) -> None:
         """Routes the queued requests again when a node has come, or takes no more work."""
@@ -119,54 +166,56 @@ class Dispatcher:
 class _Dispatch:
     """One job's series of attempts."""
 
-    def __init__(self, dispatcher: Dispatcher, job: Job, listener: JobListener) -> None:
+    def __init__(self, dispatcher: Dispatcher, job: Job) -> None:
         self._dispatcher = dispatcher
         self._registry = dispatcher.registry
-        self._listener = listener
-        self._request = RequestState(next(dispatcher.request_ids), job, listener, dispatcher.timelines)
-        self._timeline = self._request.timeline
+        self._request = RequestState(
+            next(dispatcher.request_ids), job, dispatcher.output, dispatcher.timelines
+        )
+        self._timeline = dispatcher.output.timelines[job.id] = self._request.timeline
         self._attempt: Attempt | None = None
         self._waiting: asyncio.Task[None] | None = None
         self._may_split = True
         self._failures = Failures()
         self._live = True
-        try:
-            if job.resumed or not self._begin():
-                if self._registry.ready(ROLE_DECODE) and (refusal := self._refusal()):
-                    raise refusal
-                self._begin_later()
-        except Exception as error:
-            self._timeline.end(outcome_of(error) if isinstance(error, RelayError) else "internal_error")
-            raise
+        if job.resumed or not self._begin():
+            if self._registry.ready(ROLE_DECODE) and (refusal := self._refusal()):
+                raise refusal
+            if job.resumed:
+                self._request.resume()
+            self._begin_later()
         self._registry.live_requests += 1
-        dispatcher.live.add(self)
 
-    def cancel(self) -> None:
-        if self._live:
-            self._live = False
-            self._timeline.end(self._request.job.origin.outcome or "cancelled")
-            self._registry.live_requests -= 1
-            self._dispatcher.live.remove(self)
-            if self._attempt:
-                self._attempt.abandon()
-            if self._waiting:
-                self._waiting.cancel()
-            self._attempt = self._waiting = None
+    def release(self) -> None:
+        """Frees all that the job holds, and tells the front end nothing."""
+        self._live = False
+        self._registry.live_requests -= 1
+        del self._dispatcher.live[self._request.job.id]
+        if self._attempt:
+            self._attempt.abandon()
+        if self._waiting:
+            self._waiting.cancel()
+        self._attempt = self._waiting = None
 
-    def fail(self, error: RelayError) -> None:
+    def end(self, error: RelayError | None) -> None:
         if self._live:
-            self._timeline.end(outcome_of(error))
-            self.cancel()
-            self._listener.on_error(error)
+            self.release()
+            route = inference_pb2.Route()
+            route.CopyFrom(self._request.route)  # the timeline keeps the original
+            self._dispatcher.output.add_end(JobEnd(self._request.job.id, route, error))
+
+    def abort_choice(self, choice: int) -> None:
+        if choice not in self._request.open_choices:
+            return
+        self._request.close_choice(choice)
+        if self._attempt and self._attempt.state is not State.ENDED:
+            self._attempt.on_choice_aborted(choice)
+        elif not self._request.open_choices:
+            self.end(None)
 
     def on_attempt_end(self, error: RelayError | None) -> None:
-        if error is None:
-            self._timeline.end("finished")
-            self.cancel()
-            self._listener.on_done(self._request.route)
-            return
-        if not self._is_worth_retrying(error):
-            self.fail(error)
+        if error is None or not self._is_worth_retrying(error):
+            self.end(error)
             return
         assert self._attempt
         job, is_hand_off = self._request.job, error.reason in HAND_OFF_FAILURES
@@ -174,7 +223,7 @@ class _Dispatch:
             self._failures.clear()
         self._failures.add(error, self._attempt.nodes)
         self._request.expect_progress()
-        log.info("request %r goes on after: %s", job.request_id, error, extra=job.origin.log_fields)
+        log.info("request %r goes on after: %s", job.origin.request_id, error, extra=job.origin.log_fields)
         self._attempt.note_recovery("handoff" if is_hand_off else "node")
         self._may_split &= not is_hand_off
         self._begin_later()
@@ -223,9 +272,9 @@ class _Dispatch:
             try:
                 await self._begin_in_turn()
             except RelayError as error:
-                self.fail(error)
+                self.end(error)
             except Exception as error:
-                self.fail(internal_error(error))
+                self.end(internal_error(error))
 
         if self._waiting:
             self._waiting.cancel()
@@ -233,9 +282,6 @@ class _Dispatch:
 
     async def _begin_in_turn(self) -> None:
         self._timeline.enter("queue")
-        if not self._request.begun and self._request.replay():
-            self.on_attempt_end(None)
-            return
         await asyncio.sleep(self._failures.pause_seconds)
         self._failures.check()
         if turn := self._dispatcher.suspects_turns.get(self._failures.deaths):

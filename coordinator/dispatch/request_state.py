@@ -6,7 +6,8 @@ import asyncio
 import time
 from array import array
 
-from coordinator.job import Job, JobListener
+from coordinator.dispatch.output_queue import OutputQueue
+from coordinator.job import Job, PromptResult
 from coordinator.observability.timeline import Timeline, Timelines
 from coordinator.routing.request import RoutingRequest
 from kvrelay_proto.block_hash import TOKEN_TYPECODE, extend_keys, root_key, short_key
@@ -18,7 +19,7 @@ _PROGRESS_TOKENS = 4
 
 
 class RequestState:
-    def __init__(self, request_id: int, job: Job, listener: JobListener, timelines: Timelines) -> None:
+    def __init__(self, request_id: int, job: Job, output: OutputQueue, timelines: Timelines) -> None:
         self.request_id = request_id  # as the nodes know it
         self.job = job
         self.route = inference_pb2.Route()
@@ -27,7 +28,7 @@ class RequestState:
         self.open_choices: dict[int, list[int]] = {choice: [] for choice in range(job.choices)}
         self.progressed = asyncio.Event()  # since `expect_progress`
         self._progress_goals: dict[int, int] = {}  # by choice: the length that it has yet to reach
-        self._listener = listener
+        self._output = output
         self._keys: list[int] | None = None
         self._arrived_at = time.monotonic()
         self._cached_tokens = 0
@@ -55,27 +56,37 @@ class RequestState:
         token_id: int,
         finish: node_pb2.Finish,
         logprob: common_pb2.TokenLogprob | None,
-        is_new: bool = True,
-    ) -> bool:
-        """Takes a token if it is the choice's next. Returns whether that has ended the choice."""
+    ) -> None:
+        """Takes a token if it is the choice's next, and queues it for the front end."""
         tokens = self.open_choices.get(choice)
         if tokens is None or index != len(tokens):
-            return False
+            return
+        batch = self._output.batch
         if not self.begun:
             self.begun = True
-            self._listener.on_prompt(self._cached_tokens, self._prompt_logprobs)
+            batch.prompts.append(PromptResult(self.job.id, self._cached_tokens, self._prompt_logprobs))
             self._prompt_logprobs = []
         tokens.append(token_id)
-        if is_new:
-            self.timeline.note_token(choice)
-        has_ended = self._listener.on_token(choice, token_id, logprob, finish) or bool(finish)
-        if has_ended:
-            del self.open_choices[choice]
-        if (goals := self._progress_goals) and (has_ended or len(tokens) == goals.get(choice)):
-            goals.pop(choice, None)
-            if not goals:
-                self.progressed.set()
-        return has_ended
+        batch.tokens.append((self.job.id, choice, index, token_id, finish, logprob))
+        if finish:
+            self.close_choice(choice)
+        elif self._progress_goals and len(tokens) == self._progress_goals.get(choice):
+            self._note_progress(choice)
+
+    def close_choice(self, choice: int) -> None:
+        del self.open_choices[choice]
+        if choice in self._progress_goals:
+            self._note_progress(choice)
+
+    def resume(self) -> None:
+        """Starts from the tokens that another coordinator committed. The front end has them already."""
+        self.begun = True
+        self.open_choices = {choice: list(tokens) for choice, tokens in self.job.resumed.items()}
+
+    def _note_progress(self, choice: int) -> None:
+        del self._progress_goals[choice]
+        if not self._progress_goals:
+            self.progressed.set()
 
     def expect_progress(self) -> None:
         self.progressed.clear()
@@ -103,18 +114,6 @@ class RequestState:
     @property
     def has_first_tokens(self) -> bool:
         return all(self.open_choices.values())
-
-    def replay(self) -> bool:
-        """Commits a resumed job's tokens again, without logprobs. Returns whether they end every choice."""
-        sampling = self.job.sampling
-        stops = set(sampling.stop_token_ids)
-        for choice, tokens in self.job.resumed.items():
-            for index, token_id in enumerate(tokens):
-                last = node_pb2.FINISH_LENGTH if index + 1 >= sampling.max_tokens else node_pb2.FINISH_NONE
-                finish = node_pb2.FINISH_STOP if token_id in stops else last
-                if self.commit(choice, index, token_id, finish, None, is_new=False):
-                    break
-        return not self.open_choices
 
     def routing_request(self, layout: node_pb2.KvLayout, may_split: bool) -> RoutingRequest:
         prompt = self.job.prompt

@@ -1,4 +1,4 @@
-"""Turns one prompt's tokens into the text of its answers."""
+"""Turns the dispatcher's batches of tokens into text, and ends choices at their stop strings."""
 
 from __future__ import annotations
 
@@ -6,22 +6,36 @@ from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from coordinator.bad_input import bad_request
 from coordinator.frontend.chat.reply_format import THINK_CLOSE, ReplyFormat, Thinking
 from coordinator.frontend.detokenizer import ChatDetokenizer, Detokenizer
 from coordinator.frontend.stop_strings import ReasoningStopScanner, StopScanner, StopStrings
 from coordinator.frontend.tokenizer import ModelText
+from coordinator.job import (
+    AbortChoice,
+    AbortJob,
+    Ack,
+    FrontendMessage,
+    Job,
+    JobRunner,
+    OutputBatch,
+    internal_error,
+)
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
 
 # Keeps a slow reader's replies quick to encode, and far below gRPC's default message limit.
 _MAX_TOKENS_IN_DELTA = 256
+# A node samples a token even for a max_tokens of 0. The client never saw it, so any id will do.
+_UNSHOWN_TOKEN = (0,)
+_ACK = Ack()
 
 
 @dataclass(slots=True)
 class Delta:
-    """What is new in one answer."""
+    """What is new in one choice."""
 
-    prompt: OutputProcessor
+    prompt: PromptOutput
     # Counted over all of the request's prompts.
     index: int
     is_first: bool
@@ -34,14 +48,73 @@ class Delta:
     is_open: bool = True
 
 
-class Outbox(Protocol):
+class DeltaSink(Protocol):
+    """The OutputStream of the request that a job belongs to."""
+
+    def on_accepted(self) -> None: ...
+
     def post(self, delta: Delta) -> None: ...
 
     def count_unread(self, tokens: int) -> None: ...
 
-    def prompt_done(self) -> None: ...
+    def on_choices_finished(self) -> None: ...
+
+    def on_job_end(self) -> None: ...
 
     def fail(self, error: RelayError) -> None: ...
+
+
+class OutputProcessor:
+    """The front end's side of coordinator/job.py, for all of its requests."""
+
+    def __init__(self, runner: JobRunner) -> None:
+        self._runner = runner
+        self._prompts: dict[int, PromptOutput] = {}  # by job id
+        # Set while a batch is processed. These aborts follow its Ack, so that its tokens are counted.
+        self._deferred: list[AbortJob] | None = None
+        runner.connect(self._process)
+
+    def submit(self, job: Job, prompt: PromptOutput) -> None:
+        self._prompts[job.id] = prompt
+        self._runner.send([job])
+
+    def abort(self, job_ids: Sequence[int], outcome: str) -> None:
+        aborts = [AbortJob(each, outcome) for each in job_ids if self._prompts.pop(each, None)]
+        if self._deferred is not None:
+            self._deferred += aborts
+        elif aborts:
+            self._runner.send(aborts)
+
+    def _process(self, batch: OutputBatch) -> None:
+        """Whatever was on its way to a job or a choice that has ended here is dropped."""
+        prompts = self._prompts
+        replies: list[FrontendMessage] = []
+        deferred = self._deferred = []
+        for job_id in batch.accepted_job_ids:
+            if prompt := prompts.get(job_id):
+                prompt.sink.on_accepted()
+        for result in batch.prompts:
+            if prompt := prompts.get(result.job_id):
+                prompt.cached_tokens, prompt.logprobs = result.cached_tokens, result.logprobs
+        for job_id, choice, index, token_id, finish, logprob in batch.tokens:
+            if prompt := prompts.get(job_id):
+                try:
+                    if prompt.add_token(choice, token_id, finish, logprob) and not finish:
+                        replies.append(AbortChoice(job_id, choice, index + 1))
+                except Exception as error:  # it must not cost the batch's other requests their tokens
+                    prompt.sink.fail(internal_error(error))
+        for end in batch.ends:
+            if not (prompt := prompts.pop(end.job_id, None)):
+                continue
+            if end.error and prompt.open_choices:
+                prompt.sink.fail(end.error)
+                continue
+            if end.error:  # it came from tokens after the stop strings, so the client has lost nothing
+                replies.append(AbortJob(end.job_id, "finished"))
+            prompt.route = end.route
+            prompt.sink.on_job_end()
+        self._deferred = None
+        self._runner.send([*replies, _ACK, *deferred])
 
 
 class TextRules:
@@ -83,92 +156,126 @@ class TextRules:
         return ReasoningStopScanner(self._stops, self._reasoning_stops, self.include_stop, self._thinking)
 
 
-class _Answer:
-    __slots__ = ("delta", "detokenizer", "length", "scanner")
+class _Choice:
+    __slots__ = ("delta", "detokenizer", "is_finished", "length", "scanner")
 
     def __init__(self, rules: TextRules) -> None:
         self.detokenizer = rules.detokenizer()
         self.scanner = rules.scanner()
         self.length = 0
+        self.is_finished = False
         self.delta: Delta | None = None
 
 
-class OutputProcessor:
-    """The JobListener of one prompt. A token joins its answer's last delta if that is still unread."""
+class PromptOutput:
+    """The choices of one job. A token joins its choice's last delta if that is still unread."""
 
     def __init__(
-        self, outbox: Outbox, rules: TextRules, token_ids: Sequence[int], echo: str, indices: range
+        self, sink: DeltaSink, rules: TextRules, token_ids: Sequence[int], echo: str, indices: range
     ) -> None:
+        self.sink = sink
         self.token_ids = token_ids
         self.echo = echo
         self.cached_tokens = 0
         self.logprobs: Sequence[common_pb2.TokenLogprob] = ()
         self.route = inference_pb2.Route()
-        self._outbox = outbox
+        self.open_choices = len(indices)
         self._rules = rules
         self._indices = indices
-        self._answers = [_Answer(rules) for _ in indices]
+        self._choices = [_Choice(rules) for _ in indices]
 
     @property
     def completion_tokens(self) -> int:
-        return sum(answer.length for answer in self._answers)
+        return sum(choice.length for choice in self._choices)
 
-    def forget_answers(self) -> None:
-        self._answers.clear()
+    def forget_choices(self) -> None:
+        self._choices.clear()
 
-    def on_prompt(self, cached_tokens: int, logprobs: Sequence[common_pb2.TokenLogprob]) -> None:
-        self.cached_tokens = cached_tokens
-        self.logprobs = logprobs
-
-    def on_token(
-        self, choice: int, token_id: int, logprob: common_pb2.TokenLogprob | None, finish: node_pb2.Finish
+    def add_token(
+        self, number: int, token_id: int, finish: node_pb2.Finish, logprob: common_pb2.TokenLogprob | None
     ) -> bool:
-        rules = self._rules
-        answer = self._answers[choice]
-        delta = answer.delta
+        """Returns whether this token has ended the choice."""
+        choice = self._choices[number]
+        if choice.is_finished:
+            return False
+        delta = choice.delta
         if delta is None or not delta.is_open or len(delta.token_ids) >= _MAX_TOKENS_IN_DELTA:
             is_first = delta is None
-            delta = answer.delta = Delta(self, self._indices[choice], is_first, self.echo if is_first else "")
-            self._outbox.post(delta)
+            delta = choice.delta = Delta(self, self._indices[number], is_first, self.echo if is_first else "")
+            self.sink.post(delta)
+        if not self._rules.prompt_only:
+            delta.token_ids.append(token_id)
+            if logprob is None:
+                self.sink.count_unread(1)
+            else:
+                # A copy, because the original keeps the node's whole message alive.
+                delta.logprobs.append(common_pb2.TokenLogprob.FromString(logprob.SerializeToString()))
+                self.sink.count_unread(1 + len(logprob.top_token_ids))
+        self._detokenize(choice, delta, token_id, finish)
+        if delta.finish_reason:
+            self._finish(choice)
+        return choice.is_finished
+
+    def replay(self, resume: inference_pb2.Resume, spec: node_pb2.SamplingSpec) -> dict[int, list[int]]:
+        """Detokenizes the tokens that the client has, which restores held-back text and partial characters.
+
+        Returns the tokens of each choice that goes on.
+        """
+        self.cached_tokens = resume.cached_tokens
+        going_on: dict[int, list[int]] = {number: [] for number in range(len(self._choices))}
+        stop_token_ids = set(spec.stop_token_ids)
+        for received in resume.answers:
+            choice, token_ids = self._choices[received.index], list(received.token_ids or _UNSHOWN_TOKEN)
+            # The client has this delta's text, so it is never posted, and new tokens must not join it.
+            delta = choice.delta = Delta(self, received.index, is_first=False, is_open=False)
+            for length, token_id in enumerate(token_ids, start=1):
+                finish = node_pb2.FINISH_LENGTH if length >= spec.max_tokens else node_pb2.FINISH_NONE
+                if token_id in stop_token_ids:
+                    finish = node_pb2.FINISH_STOP
+                delta.text = ""
+                self._detokenize(choice, delta, token_id, finish)
+                if delta.finish_reason and not (received.finished and length == len(token_ids)):
+                    raise bad_request(
+                        f"the tokens of choice {received.index} in resume.answers end it, but it is given as "
+                        "going on. Send the same request, with the tokens as they came, and set finished if "
+                        "it had ended.",
+                        "resume.answers",
+                    )
+            if received.finished:
+                self._finish(choice)
+                del going_on[received.index]
+            else:
+                going_on[received.index] = token_ids
+        return going_on
+
+    def _detokenize(self, choice: _Choice, delta: Delta, token_id: int, finish: node_pb2.Finish) -> None:
+        """Adds the token's text to the delta, and the finish reason if the choice ends with it."""
+        rules = self._rules
         if rules.prompt_only:
             delta.finish_reason = "length"
-            return True
-
-        answer.length += 1
-        delta.token_ids.append(token_id)
-        if logprob is None:
-            self._outbox.count_unread(1)
-        else:
-            # A copy, because the original keeps the node's whole message alive.
-            delta.logprobs.append(common_pb2.TokenLogprob.FromString(logprob.SerializeToString()))
-            self._outbox.count_unread(1 + len(logprob.top_token_ids))
-
+            return
+        choice.length += 1
         at_stop_token = finish == node_pb2.FINISH_STOP
-        text = "" if at_stop_token and not rules.include_stop else answer.detokenizer.add(token_id)
+        text = "" if at_stop_token and not rules.include_stop else choice.detokenizer.add(token_id)
         if finish:
-            text += answer.detokenizer.flush()
-        if scanner := answer.scanner:
-            may_stop = answer.length > rules.min_tokens
+            text += choice.detokenizer.flush()
+        if scanner := choice.scanner:
+            may_stop = choice.length > rules.min_tokens
             text = scanner.add(text, may_stop)
             if token_id in rules.hidden_tokens and scanner.match is None and not at_stop_token:
                 text += scanner.add(rules.hidden_tokens[token_id], may_stop, is_hidden=True)
             if finish and scanner.match is None:
                 text += scanner.flush(may_stop)
             if scanner.match is not None:
-                delta.text += text
                 delta.finish_reason, delta.stop_reason = "stop", scanner.match
-                return True
         delta.text += text
-        if not finish:
-            return False
-        delta.finish_reason = "stop" if at_stop_token else "length"
-        if at_stop_token and token_id not in rules.unnamed_stops:
-            delta.stop_reason = token_id
-        return True
+        if finish and not delta.finish_reason:
+            delta.finish_reason = "stop" if at_stop_token else "length"
+            if at_stop_token and token_id not in rules.unnamed_stops:
+                delta.stop_reason = token_id
 
-    def on_done(self, route: inference_pb2.Route) -> None:
-        self.route = route
-        self._outbox.prompt_done()
-
-    def on_error(self, error: RelayError) -> None:
-        self._outbox.fail(error)
+    def _finish(self, choice: _Choice) -> None:
+        choice.is_finished = True
+        self.open_choices -= 1
+        if not self.open_choices:
+            self.sink.on_choices_finished()

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from coordinator import limits
 from coordinator.frontend.admission import Reservation
 from coordinator.frontend.chat.reply_format import PLAIN
-from coordinator.frontend.output_processor import Delta, OutputProcessor
+from coordinator.frontend.output_processor import Delta, OutputProcessor, PromptOutput
 from coordinator.frontend.write_limiter import WriteLimiter
-from coordinator.job import Origin, RunningJob, outcome_of
+from coordinator.job import Job, Origin, outcome_of
 from kvrelay_common.rpc import call_deadline
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import inference_pb2, node_pb2
@@ -30,24 +30,33 @@ class OutputStream:
     """Collects the deltas of all of a request's answers for one reader, who must close it."""
 
     def __init__(
-        self, origin: Origin, reservation: Reservation, on_close: Callable[[Origin], object]
+        self,
+        origin: Origin,
+        processor: OutputProcessor,
+        reservation: Reservation,
+        on_close: Callable[[str], object],
     ) -> None:
+        """`on_close` is given the outcome."""
         self.origin = origin
+        self.outcome = ""  # set by whatever ends the request first
         self.reservation = reservation
         self.request_id = origin.request_id
         self.reply_format = PLAIN
-        self.prompts: list[OutputProcessor] = []
+        self.prompts: list[PromptOutput] = []
         self.error: RelayError | None = None
         # The last prompt's, with its seed and max_tokens settled.
         self.spec: node_pb2.SamplingSpec | None = None
+        self._loop = asyncio.get_running_loop()
         self._deadline: asyncio.TimerHandle | None = None
         self._call_deadline = call_deadline.get()
-        self._on_close: Callable[[Origin], object] | None = on_close
+        self._on_close: Callable[[str], object] | None = on_close
         self._stage: asyncio.Task[Any] | None = None
         self._check: Callable[[list[int]], Awaitable[None]] | None = None
         self._unchecked: dict[int, list[int]] = {}
-        self._jobs: list[RunningJob] = []
-        self._prompts_done = 0
+        self._processor = processor
+        self._job_ids: list[int] = []
+        # How many jobs have been accepted, have finished all their choices, and have had their JobEnd.
+        self._jobs_accepted = self._jobs_finished = self._jobs_ended = 0
         self._unread: deque[Delta] = deque()
         self._unread_tokens = 0
         self._turnstile: WriteLimiter | None = None
@@ -56,7 +65,7 @@ class OutputStream:
     @property
     def finished(self) -> bool:
         """Whether every answer has ended and been read."""
-        return not self._unread and self._prompts_done == len(self.prompts)
+        return not self._unread and self._jobs_ended == len(self.prompts)
 
     def usage(self) -> inference_pb2.Usage:
         return inference_pb2.Usage(
@@ -79,16 +88,33 @@ class OutputStream:
             raise self.error
         return result
 
+    def submit(self, job: Job) -> None:
+        """Its PromptOutput must be in `prompts`. Raises if the request has failed."""
+        if self.error is not None:
+            raise self.error
+        self._job_ids.append(job.id)
+        self._processor.submit(job, self.prompts[job.prompt_index])
+
+    async def until_accepted(self) -> None:
+        """Raises if a job is refused, so that the client gets an error status and not a broken stream."""
+        while self._jobs_accepted < len(self.prompts):
+            if self.error is not None:
+                raise self.error
+            await self._next_wake()
+
     async def read(self, turnstile: WriteLimiter | None = None) -> list[Delta]:
         """Waits for deltas. A failure is raised after those that came before it."""
-        if self.error is not None or self._prompts_done == len(self.prompts):
+        if self.error is not None or self._jobs_ended == len(self.prompts):
             await asyncio.sleep(0)  # a reader that is catching up must not keep the loop to itself
         else:
             self._turnstile = turnstile
-            self._reader = asyncio.get_running_loop().create_future()
+            self._reader = self._loop.create_future()
             if self._unread:
                 self._call_reader(self._unread[0])
             await self._reader
+        # The last delta is sent with the route, which comes later if a stop string has ended the job.
+        while self._jobs_ended < self._jobs_finished == len(self.prompts) and self.error is None:
+            await self._next_wake()
         if self.error is not None and not self._unread:
             raise self.error
         deltas, tokens = [], 0
@@ -120,7 +146,7 @@ class OutputStream:
                 try:
                     await check(self._unchecked.pop(delta.index))
                 except RelayError as error:
-                    self.origin.outcome = outcome_of(error)  # the nodes may have finished already
+                    self.outcome = outcome_of(error)  # the nodes may have finished already
                     self.fail(error)
                     raise
 
@@ -150,7 +176,7 @@ class OutputStream:
         self.fail(RelayError(Reason.REQUEST_CANCELLED, "the request was cancelled."))
 
     def fail_after(self, seconds: float, error: RelayError) -> None:
-        self._deadline = asyncio.get_running_loop().call_later(seconds, self.fail, error)
+        self._deadline = self._loop.call_later(seconds, self.fail, error)
 
     def close(self) -> None:
         """Stops whatever still runs, and frees the request's id."""
@@ -158,22 +184,25 @@ class OutputStream:
             self._deadline.cancel()
         is_late = time.monotonic() + _DEADLINE_SLACK_SECONDS >= self._call_deadline
         self.note_outcome("timed_out" if is_late else "cancelled")
-        self._cancel_jobs()
+        self._processor.abort(self._job_ids, self.outcome)
         self.reservation.release()
         # These all point back here or at each other, and would wait for the cycle collector.
         for prompt in self.prompts:
-            prompt.forget_answers()
+            prompt.forget_choices()
         self.prompts, self.error = [], None
         self._unread.clear()
         if self._on_close is not None:
-            self._on_close(self.origin)
+            self._on_close(self.outcome)
             self._on_close = None
 
     def note_outcome(self, outcome: str) -> None:
-        self.origin.outcome = self.origin.outcome or outcome
+        self.outcome = self.outcome or outcome
 
-    def add_job(self, job: RunningJob) -> None:
-        self._jobs.append(job)
+    # The DeltaSink of its jobs
+
+    def on_accepted(self) -> None:
+        self._jobs_accepted += 1
+        self._wake()
 
     def post(self, delta: Delta) -> None:
         if not self._unread or delta.is_first:
@@ -182,17 +211,19 @@ class OutputStream:
 
     def count_unread(self, tokens: int) -> None:
         self._unread_tokens += tokens
-        if self._unread_tokens > limits.MAX_UNREAD_TOKENS >= self._unread_tokens - tokens:
+        if self._unread_tokens > limits.MAX_UNREAD_TOKENS:
             message = (
                 f"the client fell {limits.MAX_UNREAD_TOKENS} tokens behind. Read the stream as it comes."
             )
-            # Not at once: the job is in the middle of delivering a token.
-            asyncio.get_running_loop().call_soon(self.fail, RelayError(Reason.OVERLOADED, message))
+            self.fail(RelayError(Reason.OVERLOADED, message))
 
-    def prompt_done(self) -> None:
-        self._prompts_done += 1
+    def on_choices_finished(self) -> None:
+        self._jobs_finished += 1
+
+    def on_job_end(self) -> None:
+        self._jobs_ended += 1
         self.reservation.release_prompts(1)
-        if self._prompts_done == len(self.prompts):
+        if self._jobs_ended == len(self.prompts):
             self.note_outcome("finished")
         self._wake()
 
@@ -200,7 +231,7 @@ class OutputStream:
         if self.error is None:
             self.error = error
             self.note_outcome(outcome_of(error))
-            self._cancel_jobs()
+            self._processor.abort(self._job_ids, self.outcome)
             self.reservation.release_prompts()
             if self._stage is not None:
                 self._stage.cancel()
@@ -213,10 +244,9 @@ class OutputStream:
             self.fail(error)
             raise
 
-    def _cancel_jobs(self) -> None:
-        jobs, self._jobs = self._jobs, []
-        for job in jobs:
-            job.cancel()
+    def _next_wake(self) -> asyncio.Future[None]:
+        self._reader = self._loop.create_future()
+        return self._reader
 
     def _call_reader(self, delta: Delta) -> None:
         """An answer's first token never waits at the turnstile."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import itertools
+import time
 import uuid
 from collections.abc import Callable, Sequence
 
@@ -13,7 +15,7 @@ from coordinator.bad_input import bad_request, check_count, quoted
 from coordinator.frontend.admission import Capacity, ReplySize, Reservation
 from coordinator.frontend.grammar.cache import Grammars
 from coordinator.frontend.offload import INLINE_SIZE, offload
-from coordinator.frontend.output_processor import OutputProcessor, TextRules
+from coordinator.frontend.output_processor import OutputProcessor, PromptOutput, TextRules
 from coordinator.frontend.output_stream import OutputStream
 from coordinator.frontend.prompts import (
     Prompt,
@@ -24,11 +26,10 @@ from coordinator.frontend.prompts import (
     read_prompt,
     source_size,
 )
-from coordinator.frontend.resuming import Replay, settle_as_before
-from coordinator.frontend.sampling import choice_count, shared_spec, spec_for_prompt
+from coordinator.frontend.sampling import apply_resume, choice_count, shared_spec, spec_for_prompt
 from coordinator.frontend.tokenizer import ModelText
-from coordinator.job import Job, JobListener, JobRunner, Origin, outcome_of
-from kvrelay_common.tracing import COORDINATOR, caller_traceparent, start_span
+from coordinator.job import Job, JobRunner, Origin, outcome_of
+from kvrelay_common.tracing import COORDINATOR, Span, caller_traceparent, start_span
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import inference_pb2, node_pb2
 
@@ -45,14 +46,17 @@ class RequestProcessor:
         runner: JobRunner,
         model_names: str | Sequence[str],
         model_source: str,
-        on_end: Callable[[Origin], object] = lambda origin: None,
+        on_end: Callable[[Origin, str], object] = lambda origin, outcome: None,
     ) -> None:
+        """`on_end` is told the outcome of each request, refused ones too."""
         self._on_end = on_end
         self.text = text
         self.model_names = (model_names,) if isinstance(model_names, str) else (*dict.fromkeys(model_names),)
         # Requests may use any of the names, and replies give the first.
         self.model_name = self.model_names[0]
         self._runner = runner
+        self._outputs = OutputProcessor(runner)
+        self._numbers = itertools.count(1)  # for requests and jobs
         self._model_source = model_source
         self._grammars = Grammars(text)
         self._capacity = Capacity()
@@ -114,9 +118,11 @@ class RequestProcessor:
             )
         chat = request.chat if request.HasField("chat") else None
         sources = batch or [only_source(request.prompt, request.prompt_token_ids, chat)]
-        origin = Origin(request_id, start_span(COORDINATOR, "request", caller_traceparent.get()))
+        span = start_span(COORDINATOR, "request", caller_traceparent.get())
+        origin = Origin(next(self._numbers), request_id, span.traceparent, time.monotonic())
         key = caller.get(), request_id
-        generation = OutputStream(origin, Reservation(self._capacity), functools.partial(self._forget, key))
+        on_close = functools.partial(self._forget, key, span)
+        generation = OutputStream(origin, self._outputs, Reservation(self._capacity), on_close)
         self._live[key] = generation
         if timeout is not None:  # the time runs while a prompt is tokenized or a grammar compiled, too
             generation.fail_after(timeout, _timed_out(timeout))
@@ -131,11 +137,11 @@ class RequestProcessor:
             raise
         return generation
 
-    def _forget(self, key: tuple[str, str], origin: Origin) -> None:
-        del self._live[key]
-        error = "" if origin.outcome in ("finished", "cancelled") else origin.outcome
-        origin.span.end(error, request_id=origin.request_id, model=self.model_name, outcome=origin.outcome)
-        self._on_end(origin)
+    def _forget(self, key: tuple[str, str], span: Span, outcome: str) -> None:
+        origin = self._live.pop(key).origin
+        error = "" if outcome in ("finished", "cancelled") else outcome
+        span.end(error, request_id=origin.request_id, model=self.model_name, outcome=outcome)
+        self._on_end(origin, outcome)
 
     async def prompt_ids(self, text: str, token_ids: Sequence[int]) -> list[int]:
         """The ids that a request with this text, or with these ids, would run."""
@@ -185,7 +191,7 @@ class RequestProcessor:
     ) -> None:
         has_default_limit = not request.sampling.HasField("max_tokens")
         if resumes := request.HasField("resume"):
-            settle_as_before(request, self.text.vocab_size)
+            apply_resume(request, self.text.vocab_size)
         sampling = request.sampling
         choices = choice_count(sampling)
         check_count("prompt", len(sources), limits.MAX_PROMPTS, "prompts")
@@ -206,7 +212,7 @@ class RequestProcessor:
         generation.reservation.take_prompts(len(sources))
 
         def prepare(source: PromptSource) -> tuple[Prompt, node_pb2.Prompt]:
-            if generation.origin.outcome:  # a thread cannot be interrupted, so it looks between prompts
+            if generation.outcome:  # a thread cannot be interrupted, so it looks between prompts
                 raise RelayError(Reason.REQUEST_CANCELLED, "the request was cancelled.")
             prompt = self._prepare_prompt(request, source, prefix.token_ids, max_model_len)
             salt = request.cache_salt or prefix.cache_salt
@@ -239,30 +245,30 @@ class RequestProcessor:
         )
 
         rules = TextRules(sampling, self.text, reply_format, bool(shared.grammar))
-        jobs: list[tuple[Job, JobListener]] = []
+        jobs: list[Job] = []
         for place, (prompt, message) in enumerate(prepared):
             spec = spec_for_prompt(
                 shared, sampling, self.text, len(prompt.token_ids), max_model_len, reply_size.most_tokens
             )
-            job_id = f"{generation.request_id}-{place}" if len(prepared) > 1 else generation.request_id
             generation.spec = spec
             indices = range(place * choices, (place + 1) * choices)
             echo = (prompt.text or "") if sampling.echo else ""
+            output = PromptOutput(generation, rules, message.token_ids, echo, indices)
+            generation.prompts.append(output)
+            resumed = {}
             if resumes:
+                _check_same_prompt(request.resume, len(message.token_ids))
                 spec.ClearField("prompt_logprobs")  # the client has them
-                replay = Replay(request.resume, generation, rules, message.token_ids, echo, indices)
-                answers, resumed = replay.answers, replay.tokens
-            else:
-                answers, resumed = OutputProcessor(generation, rules, message.token_ids, echo, indices), {}
-            job = Job(job_id, message, spec, choices, resumed, generation.origin, place, has_default_limit)
-            jobs.append((job, replay if resumes else answers))
-            generation.prompts.append(answers)
-        for place, (job, listener) in enumerate(jobs, start=1):
-            if generation.error is not None:
-                raise generation.error
-            generation.add_job(self._runner.submit(job, listener))
-            if place % _SUBMITS_IN_TURN == 0:
+                resumed = output.replay(request.resume, spec)
+            job_id = next(self._numbers)
+            jobs.append(
+                Job(job_id, generation.origin, place, message, spec, choices, has_default_limit, resumed)
+            )
+        for count, job in enumerate(jobs, start=1):
+            generation.submit(job)
+            if count % _SUBMITS_IN_TURN == 0:
                 await asyncio.sleep(0)
+        await generation.until_accepted()
 
     def _prepare_prompt(
         self,
@@ -292,6 +298,15 @@ def _timed_out(seconds: float) -> RelayError:
         f"the request did not finish within its timeout of {seconds:g} s. Raise it, or ask for fewer tokens.",
         "timeout",
     )
+
+
+def _check_same_prompt(resume: inference_pb2.Resume, prompt_tokens: int) -> None:
+    if prompt_tokens != resume.prompt_tokens:
+        raise bad_request(
+            f"the prompt has {prompt_tokens} tokens here, and had {resume.prompt_tokens} when the "
+            "stream began. Send the same request, to a coordinator of the same model.",
+            "resume.prompt_tokens",
+        )
 
 
 def _empty_prompt() -> RelayError:

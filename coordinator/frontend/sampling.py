@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 from coordinator import limits
@@ -107,6 +108,41 @@ def spec_for_prompt(
         spec.min_tokens = spec.max_tokens
     spec.seed = sampling.seed if sampling.HasField("seed") else secrets.randbits(64)
     return spec
+
+
+def apply_resume(request: inference_pb2.GenerateRequest, vocab_size: int) -> None:
+    """Checks `resume`, and fills in the first coordinator's defaults, which could differ here."""
+    resume, sampling = request.resume, request.sampling
+    if not resume.max_tokens or not resume.prompt_tokens:
+        raise bad_request("resume is incomplete. Copy it from the broken call's first reply.", "resume")
+    if not sampling.HasField("seed"):
+        sampling.seed = resume.seed
+    if not sampling.HasField("max_tokens"):
+        sampling.max_tokens = resume.max_tokens
+    if request.truncate_prompt_tokens == -1:
+        request.truncate_prompt_tokens = min(resume.prompt_tokens, limits.MAX_TOKENIZED_TOKENS)
+    check_range("resume.cached_tokens", resume.cached_tokens, 0, resume.prompt_tokens)
+    _check_received(resume.answers, choice_count(sampling), sampling.max_tokens, vocab_size)
+
+
+def _check_received(
+    answers: Sequence[inference_pb2.ReceivedAnswer], choices: int, max_tokens: int, vocab_size: int
+) -> None:
+    field = "resume.answers"
+    check_count(field, len(answers), choices)
+    check_count(
+        field, sum(len(answer.token_ids) for answer in answers), limits.MAX_TOKENIZED_TOKENS, "tokens"
+    )
+    if not answers or len({answer.index for answer in answers}) < len(answers):
+        raise bad_request(f"{field} must list each answer that has had a reply, once.", field)
+    for answer in answers:
+        check_range(f"{field}.index", answer.index, 0, choices - 1)
+        check_count(f"{field}.token_ids", len(answer.token_ids), max_tokens, "tokens")
+        check_token_ids(f"{field}.token_ids", answer.token_ids, vocab_size)
+        if max_tokens and not answer.token_ids:
+            raise bad_request(f"answer {answer.index} in {field} has no tokens. Leave it out.", field)
+    if sum(answer.finished for answer in answers) == choices:
+        raise bad_request(f"all of {field} are finished, so nothing is left to resume.", field)
 
 
 def _check_stop_strings(sampling: inference_pb2.Sampling) -> None:

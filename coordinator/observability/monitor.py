@@ -89,13 +89,12 @@ class Monitor:
     async def next_sample(self) -> None:
         await self._sampled.wait()
 
-    def count_request(self, origin: Origin) -> None:
+    def count_request(self, origin: Origin, outcome: str) -> None:
         """Call once for each request that has ended, refused ones too."""
-        outcome = origin.outcome
         self.outcomes[outcome] = self.outcomes.get(outcome, 0) + 1
         self._ended[outcome] += 1
         if outcome not in outcomes.NOT_ERRORS:
-            log_failure(origin, is_ours=outcome not in (*outcomes.INVALID, *outcomes.LIMITS))
+            log_failure(origin, outcome, is_ours=outcome not in (*outcomes.INVALID, *outcomes.LIMITS))
 
     async def run(self) -> None:
         while True:

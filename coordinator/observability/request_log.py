@@ -44,13 +44,13 @@ def log_job(describe: Callable[[], requests_pb2.RequestInfo]) -> None:
     )
 
 
-def log_failure(origin: Origin, is_ours: bool) -> None:
+def log_failure(origin: Origin, outcome: str, is_ours: bool) -> None:
     """An error's message may quote the request, so only the reason is given."""
     log.log(
         logging.WARNING if is_ours else logging.INFO,
         "request %r %s: %s",
         origin.request_id,
         "failed" if is_ours else "was refused or ran out of time",
-        origin.outcome,
-        extra={**origin.log_fields, "outcome": origin.outcome},
+        outcome,
+        extra={**origin.log_fields, "outcome": outcome},
     )

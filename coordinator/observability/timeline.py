@@ -11,6 +11,7 @@ from time import monotonic, time
 from coordinator.job import Job
 from coordinator.observability.counters import Counters, CountersByNode
 from coordinator.observability.request_log import log_job
+from kvrelay_common.tracing import COORDINATOR, remote_span
 from kvrelay_proto.v1 import inference_pb2, node_pb2, requests_pb2
 
 RECENT_REQUESTS = 100
@@ -89,7 +90,9 @@ class Timeline:
         self._max_tokens = job.sampling.max_tokens * job.choices
         self._is_resumed = bool(job.resumed)
         self._prefilled_on = timelines.counters.coordinator
+        self._span = remote_span(COORDINATOR, job.origin.traceparent)
         self._token_at = [0.0] * job.choices
+        self._counted_lengths = [job.sampling.max_tokens] * job.choices
         self._observe_gap = timelines.counters.coordinator.token_gaps.observe
         timelines.live[self] = None
 
@@ -131,9 +134,15 @@ class Timeline:
         reader.transfer_seconds += pulled.transfer_ms / 1000
         self._timelines.link_bytes[source, reader.node] += pulled.kv_bytes
 
-    def note_token(self, choice: int) -> None:
+    def truncate(self, choice: int, length: int) -> None:
+        """The client does not get the choice's later tokens, so `note_token` will not count them."""
+        self._counted_lengths[choice] = length
+
+    def note_token(self, choice: int, index: int, now: float) -> None:
         """This runs for every token."""
-        now, before = monotonic(), self._token_at[choice]
+        if index >= self._counted_lengths[choice]:
+            return
+        before = self._token_at[choice]
         self._token_at[choice] = now
         self.generated_tokens += 1
         if before:
@@ -161,7 +170,7 @@ class Timeline:
             request_id=self.origin.request_id,
             handle=self.handle,
             prompt_index=self.prompt_index,
-            trace_id=self.origin.span.trace_id,
+            trace_id=self.origin.trace_id,
             state=self.outcome or self.phases[-1].name,
             arrived_at=time() - (now - arrived_at),
             age_ms=(until - arrived_at) * 1000,
@@ -186,6 +195,6 @@ class Timeline:
         phase = self.phases[-1]
         phase.place.phases[phase.name].observe(until - phase.started_at)
         self._timelines.spend(phase, until)
-        self.origin.span.add_child(
+        self._span.add_child(
             phase.name, phase.started_at, until, pool=phase.place.pool, node=phase.place.node
         )

@@ -16,7 +16,7 @@ from coordinator.frontend.grpc import InferenceService
 from coordinator.frontend.http.app import create_app
 from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.frontend.tokenizer import ModelText
-from coordinator.job import Job, JobListener
+from coordinator.job import AbortChoice, AbortJob, Job, JobEnd, OutputBatch, PromptResult
 from kvrelay_common.rpc import RpcServer
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
@@ -38,7 +38,7 @@ def scripted_logprob(token_id: int, alternatives: int) -> common_pb2.TokenLogpro
 
 
 class ScriptedRunner:
-    serving = True
+    """A JobRunner that gives each choice one token of its script in each turn of the loop."""
 
     def __init__(self, text: ModelText) -> None:
         self._text = text
@@ -48,6 +48,8 @@ class ScriptedRunner:
         self.max_model_len = MAX_MODEL_LEN
         self.jobs: list[Job] = []
         self.tasks: list[asyncio.Task] = []
+        self.abort_outcomes: list[str] = []
+        self._running: dict[int, tuple[asyncio.Task, dict[int, list[int]]]] = {}
         self.prefixes: dict[int, node_pb2.Prefix] = {}
         self.room_for_jobs = limits.MAX_QUEUED_REQUESTS
         # When the script runs out, a job fails with this, or else hangs.
@@ -74,33 +76,54 @@ class ScriptedRunner:
             raise RelayError(Reason.UNKNOWN_PREFIX, f"no prefix has the id {prefix_id}.", "prefix_id")
         return self.prefixes[prefix_id]
 
-    def submit(self, job: Job, listener: JobListener) -> asyncio.Task:
-        if len(self.jobs) >= self.room_for_jobs:
-            raise RelayError(Reason.OVERLOADED, "the queue is full.")
-        self.jobs.append(job)
-        self.tasks.append(asyncio.create_task(self._run(job, listener)))
-        return self.tasks[-1]
+    def connect(self, deliver: Callable[[OutputBatch], None]) -> None:
+        self._deliver = deliver
 
-    async def _run(self, job: Job, listener: JobListener) -> None:
+    def send(self, messages) -> None:
+        for message in messages:
+            if isinstance(message, Job):
+                self._start(message)
+            elif isinstance(message, AbortChoice) and message.job_id in self._running:
+                del self._running[message.job_id][1][message.choice]
+            elif isinstance(message, AbortJob) and message.job_id in self._running:
+                self.abort_outcomes.append(message.outcome)
+                self._running.pop(message.job_id)[0].cancel()
+
+    def _start(self, job: Job) -> None:
+        if len(self.jobs) >= self.room_for_jobs:
+            self._end(job, RelayError(Reason.OVERLOADED, "the queue is full."))
+            return
+        scripts = {choice: self._scripts[choice % len(self._scripts)] for choice in range(job.choices)}
+        self.jobs.append(job)
+        self.tasks.append(asyncio.create_task(self._run(job, scripts)))
+        self._running[job.id] = self.tasks[-1], scripts
+        self._deliver(OutputBatch(accepted_job_ids=[job.id]))
+
+    def _end(self, job: Job, error: RelayError | None = None) -> None:
+        self._running.pop(job.id, None)
+        self._deliver(OutputBatch(ends=[JobEnd(job.id, ROUTE, error)]))
+
+    async def _run(self, job: Job, scripts: dict[int, list[int]]) -> None:
         spec = job.sampling
         scored = job.prompt.token_ids[1:] if spec.HasField("prompt_logprobs") else []
-        listener.on_prompt(CACHED_TOKENS, [scripted_logprob(each, spec.prompt_logprobs) for each in scored])
-        live = {choice: self._scripts[choice % len(self._scripts)] for choice in range(job.choices)}
-        for place in range(spec.max_tokens):
+        logprobs = [scripted_logprob(each, spec.prompt_logprobs) for each in scored]
+        self._deliver(OutputBatch(prompts=[PromptResult(job.id, CACHED_TOKENS, logprobs)]))
+        for index in range(spec.max_tokens):
             await asyncio.sleep(0)
-            for choice, script in list(live.items()):
-                if place == len(script):
-                    return listener.on_error(self.failure) if self.failure else await asyncio.Future()
-                token = script[place]
-                finish = node_pb2.FINISH_LENGTH if place + 1 == spec.max_tokens else node_pb2.FINISH_NONE
+            for choice, script in list(scripts.items()):
+                if index == len(script):
+                    return self._end(job, self.failure) if self.failure else await asyncio.Future()
+                token = script[index]
+                finish = node_pb2.FINISH_LENGTH if index + 1 == spec.max_tokens else node_pb2.FINISH_NONE
                 if token in spec.stop_token_ids:
                     finish = node_pb2.FINISH_STOP
+                if finish:
+                    del scripts[choice]
                 logprob = scripted_logprob(token, spec.logprobs) if spec.HasField("logprobs") else None
-                if listener.on_token(choice, token, logprob, finish) or finish:
-                    del live[choice]
-            if not live:
+                self._deliver(OutputBatch(tokens=[(job.id, choice, index, token, finish, logprob)]))
+            if not scripts:
                 break
-        return listener.on_done(ROUTE)
+        return self._end(job)
 
 
 class ScriptedServer:

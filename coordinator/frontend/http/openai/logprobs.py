@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from coordinator.frontend.detokenizer import Detokenizer
-from coordinator.frontend.output_processor import OutputProcessor
+from coordinator.frontend.output_processor import PromptOutput
 from coordinator.frontend.tokenizer import ModelText
 from kvrelay_proto.v1.common_pb2 import TokenLogprob
 
@@ -56,7 +56,7 @@ def chat_logprobs(entries: Sequence[TokenLogprob], names: TokenNames) -> dict[st
     return {"content": content}
 
 
-def prompt_logprobs(prompt: OutputProcessor, names: TokenNames) -> Iterator[dict[int, Any] | None]:
+def prompt_logprobs(prompt: PromptOutput, names: TokenNames) -> Iterator[dict[int, Any] | None]:
     """vLLM's shape. The rank of a token that is not among the alternatives is not known."""
     yield None
     for entry in prompt.logprobs:
@@ -78,7 +78,7 @@ class CompletionLogprobs:
         self._detokenizer = Detokenizer(shown_bytes)
         self._offset = 0
 
-    def write(self, entries: Sequence[TokenLogprob], echoed: OutputProcessor | None) -> dict[str, Any]:
+    def write(self, entries: Sequence[TokenLogprob], echoed: PromptOutput | None) -> dict[str, Any]:
         """Each result must be encoded before the next one, which goes on from its offsets."""
 
         def scored() -> Iterator[TokenLogprob | None]:
@@ -93,7 +93,7 @@ class CompletionLogprobs:
             "text_offset": self._offsets(entries, echoed),
         }
 
-    def _offsets(self, entries: Sequence[TokenLogprob], echoed: OutputProcessor | None) -> Iterator[int]:
+    def _offsets(self, entries: Sequence[TokenLogprob], echoed: PromptOutput | None) -> Iterator[int]:
         if echoed is not None:
             token_bytes = self._names.token_bytes
             spelt = b"".join(map(token_bytes.__getitem__, echoed.token_ids)).decode(errors="replace")

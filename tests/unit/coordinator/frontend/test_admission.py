@@ -194,7 +194,7 @@ def test_a_passed_grpc_deadline_counts_as_timed_out(server, stub):
     with pytest.raises(grpc.RpcError):
         stub.GenerateUnary(GenerateRequest(prompt="a"), timeout=1)
     eventually(lambda: not server.generator.live_requests)
-    assert [job.origin.outcome for job in server.runner.jobs] == ["cancelled", "timed_out"]
+    assert server.runner.abort_outcomes == ["cancelled", "timed_out"]
 
 
 async def test_each_key_has_its_own_request_ids(generator, runner):

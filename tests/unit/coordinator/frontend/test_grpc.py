@@ -36,7 +36,7 @@ def test_a_stream_and_a_unary_call_agree(server, stub):
         assert "".join(part.text for part in parts) == whole.text
         assert [each.token_id for part in parts for each in part.logprobs] == whole.token_ids
         assert [part.finish_reason for part in parts] == [""] * (len(parts) - 1) + ["stop"]
-    assert replies[0].request_id == server.runner.jobs[0].request_id
+    assert replies[0].request_id == server.runner.jobs[0].origin.request_id
     assert replies[0].prompt_token_ids == result.prompt_token_ids == [5, 6]
     assert len(replies[0].prompt_logprobs) == len(result.prompt_logprobs) == 1
     assert [reply for reply in replies if reply.HasField("usage")] == replies[-1:]

@@ -14,7 +14,7 @@ MAX_JSON_STRINGS_AND_CONTAINERS = 2**17
 MAX_PROMPTS = 1024
 MAX_CHOICES = 128
 # Prompts times n.
-MAX_ANSWERS = 4096
+MAX_CHOICES_OVER_PROMPTS = 4096
 MAX_MESSAGES = 8192
 MAX_TOOLS = 512
 # For tokenizing and detokenizing, which the context length does not bound.

@@ -30,7 +30,7 @@ from coordinator.frontend.grpc import InferenceService
 from coordinator.frontend.http.app import create_app
 from coordinator.frontend.http.auth import AuthMiddleware
 from coordinator.frontend.request_processor import RequestProcessor
-from coordinator.frontend.tokenizer import ModelText
+from coordinator.frontend.tokenizer import ModelTokenizer
 from coordinator.limits import MAX_BODY_BYTES
 from coordinator.observability.monitor import Monitor
 from coordinator.routing.router import Router
@@ -81,7 +81,7 @@ class Coordinator:
     @contextlib.asynccontextmanager
     async def _serve(self, provisioner: Provisioner | None) -> AsyncIterator[None]:
         settings, registry = self._settings, self.registry
-        text = await asyncio.to_thread(ModelText, self._folder)
+        tokenizer = await asyncio.to_thread(ModelTokenizer, self._folder)
         prefixes = PrefixCatalog(registry)
         monitor = self.monitor = Monitor(registry, settings.ttft_slo_ms, settings.itl_slo_ms, settings.split)
         dispatcher = self.dispatcher = Dispatcher(
@@ -95,8 +95,8 @@ class Coordinator:
         membership = Membership(
             registry, prefixes, dispatcher.migrate_requests, dispatcher.output.flush, self._access.peers
         )
-        generator = self._generator = RequestProcessor(
-            text,
+        processor = self._processor = RequestProcessor(
+            tokenizer,
             dispatcher,
             settings.model_names,
             settings.model,
@@ -107,19 +107,19 @@ class Coordinator:
         if settings.autoscale or settings.autoscale_dry_run:
             autoscaler = Autoscaler(Rules.of(settings), monitor, scaler, provisioner, self.grpc_address)
         admin = AdminService(
-            registry, prefixes, scaler, generator, monitor, settings.split, self.grpc_address, autoscaler
+            registry, prefixes, scaler, processor, monitor, settings.split, self.grpc_address, autoscaler
         )
         profiling = ProfilingService(registry)
-        requests = RequestsService(registry, monitor.timelines, generator)
+        requests = RequestsService(registry, monitor.timelines, processor)
 
-        self._grpc.add(_INFERENCE, InferenceService(generator))
+        self._grpc.add(_INFERENCE, InferenceService(processor))
         self._grpc.add(admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin)
         self._grpc.add(node_pb2.DESCRIPTOR.services_by_name["Membership"], membership)
         self._grpc.add(profiling_pb2.DESCRIPTOR.services_by_name["Profiling"], profiling)
         self._grpc.add(requests_pb2.DESCRIPTOR.services_by_name["Requests"], requests)
         await self._grpc.start(unready=_NEEDS_NODES)
 
-        app = create_app(generator)
+        app = create_app(processor)
         app.user_middleware.append(
             Middleware(AuthMiddleware, self._access)
         )  # last, so that refusals have ids
@@ -156,7 +156,7 @@ class Coordinator:
         self.registry.close()
         deadline = time.monotonic() + self._settings.drain_seconds
         while True:
-            idle = not self._generator.live_requests
+            idle = not self._processor.live_requests
             await asyncio.sleep(0.1)  # also lets the last bytes of an answer leave
             if idle or time.monotonic() > deadline:
                 return

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from coordinator.bad_input import bad_request, quoted
 from coordinator.cluster.node_client import NodeClient
 from coordinator.cluster.registry import NodeRegistry
-from coordinator.frontend.http.openai.errors import validation_error
+from coordinator.frontend.http.errors import validation_error
 from kvrelay_common.message_dicts import to_plain
 from kvrelay_common.rpc import open_channel, relay_errors
 from kvrelay_proto.errors import Reason, RelayError

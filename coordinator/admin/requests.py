@@ -27,10 +27,10 @@ _REPLY_ID_PREFIXES = ("", "cmpl-", "chatcmpl-")
 
 
 class RequestsService:
-    def __init__(self, registry: NodeRegistry, timelines: Timelines, generator: RequestProcessor) -> None:
+    def __init__(self, registry: NodeRegistry, timelines: Timelines, processor: RequestProcessor) -> None:
         self._registry = registry
         self._timelines = timelines
-        self._generator = generator
+        self._processor = processor
 
     async def list_requests(self, call: requests_pb2.ListRequestsRequest) -> requests_pb2.ListRequestsReply:
         limit, live = call.limit or None, list(self._timelines.live)
@@ -57,13 +57,13 @@ class RequestsService:
                 f"Give a handle instead, as `kvrelay requests --json` lists them: {', '.join(handles[:8])}.",
                 "request_id",
             )
-        for generation in found:
-            generation.cancel()
+        for stream in found:
+            stream.cancel()
         return inference_pb2.CancelReply(cancelled=bool(found))
 
     def _live_requests_named(self, name: str) -> list[OutputStream]:
         """A handle comes first, so that a client's choice of id cannot redirect an operator's cancel."""
-        live = [each for each in self._generator.live() if not each.outcome]
+        live = [each for each in self._processor.live() if not each.outcome]
         if self._timelines.is_handle(name):
             origin = next((each.origin for each in self._timelines.live if each.handle == name), None)
             return [each for each in live if each.origin == origin]

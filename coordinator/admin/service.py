@@ -32,7 +32,7 @@ class AdminService:
         registry: NodeRegistry,
         prefixes: PrefixCatalog,
         scaler: Scaler,
-        generator: RequestProcessor,
+        processor: RequestProcessor,
         monitor: Monitor,
         split: str,
         grpc_address: str,
@@ -42,7 +42,7 @@ class AdminService:
         self.grpc_address = grpc_address
         self._prefixes = prefixes
         self._scaler = scaler
-        self._generator = generator
+        self._processor = processor
         self._monitor = monitor
         self._split = split
         self._autoscaler = autoscaler
@@ -57,7 +57,7 @@ class AdminService:
             node.managed = node.id in managed
         counts = Counter(node.role for node in wanted if not node.failed)
         status = admin_pb2.ClusterStatus(
-            model=self._generator.model_name,
+            model=self._processor.model_name,
             serving=self.registry.serving,
             split=self._split,
             requests=self.registry.live_requests,
@@ -93,7 +93,7 @@ class AdminService:
             return describe_with_load(await self._scaler.replace(request.node_id))
 
     async def preload_prefix(self, request: admin_pb2.PreloadPrefixRequest) -> admin_pb2.PrefixInfo:
-        token_ids = await self._generator.prompt_ids(request.text, request.token_ids)
+        token_ids = await self._processor.prompt_ids(request.text, request.token_ids)
         prefix_id = request.prefix_id if request.HasField("prefix_id") else None
         return await self._prefixes.preload(prefix_id, token_ids, request.cache_salt)
 

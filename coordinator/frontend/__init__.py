@@ -1,1 +1,1 @@
-"""The one path from a request to its answers, which HTTP and gRPC share."""
+"""The front end: it turns HTTP and gRPC requests into jobs, and the jobs' tokens into replies."""

@@ -74,7 +74,7 @@ class ReplySize:
             per_prompt_token += limits.REPLY_BYTES_PER_LOGPROB * (1 + sampling.prompt_logprobs)
         if sampling.HasField("logprobs"):
             per_token += limits.REPLY_BYTES_PER_LOGPROB * (1 + sampling.logprobs)
-        # Every answer repeats its prompt's part.
+        # Every choice repeats its prompt's part.
         self.prompt_bytes = per_prompt_token * sum(prompt_lengths) * choices
         # A stream's new tokens leave as they come, so it can be of any length.
         self._bytes_per_position = 0 if is_streamed else per_token * len(prompt_lengths) * choices
@@ -96,7 +96,7 @@ class ReplySize:
         if self.prompt_bytes + self._bytes_per_position <= limits.MAX_REPLY_BYTES:
             raise bad_request(f"{cause} Stream it, or lower max_tokens to {self.most_tokens}.", "max_tokens")
         raise bad_request(
-            f"{cause} Each answer repeats its prompt's text, ids or logprobs. Send fewer prompts at a time, "
+            f"{cause} Each choice repeats its prompt's text, ids or logprobs. Send fewer prompts at a time, "
             "or lower n or logprobs.",
             "prompt",
         )

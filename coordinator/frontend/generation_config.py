@@ -8,19 +8,24 @@ from typing import Any
 
 from coordinator import limits
 
-# The lowest and highest value of each number that is honoured.
-_NUMBERS = {
+# The lowest and highest value of each sampling option that a model may give a default for.
+SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 100),
     "top_k": (-1, 2**31 - 1),
-    "top_p": (1e-9, 1),
+    "top_p": (0, 1),
     "min_p": (0, 1),
     "repetition_penalty": (0.01, 100),
+}
+# Nodes compute in float32, where less could round to 0, which keeps every token.
+LEAST_TOP_P = 1e-9
+_NUMBERS = SAMPLING_RANGES | {
+    "top_p": (LEAST_TOP_P, 1),
     "max_new_tokens": (1, math.inf),
     "max_length": (1, math.inf),
     "min_new_tokens": (0, math.inf),
     "min_length": (0, math.inf),
 }
-# Keys that change transformers' answer and that no node implements, with the value at which each is off.
+# Keys that change transformers' output and that no node implements, with the value at which each is off.
 _UNSUPPORTED: dict[str, object] = {
     "begin_suppress_tokens": [],
     "constraints": [],
@@ -53,7 +58,7 @@ _UNSET_MAX_LENGTH = 20
 
 
 class GenerationDefaults:
-    """Sorts the keys into those that are honoured, and those in `ignored`, which would change the answer."""
+    """Sorts the keys into those that are honoured, and those in `ignored`, which would change the output."""
 
     def __init__(self, config: Mapping[str, Any], vocab_size: int, eos_token_ids: tuple[int, ...]) -> None:
         given = {key: value for key, value in config.items() if value is not None}

@@ -1,4 +1,4 @@
-"""The gRPC front: the Inference service of inference.proto."""
+"""The Inference service of inference.proto."""
 
 from __future__ import annotations
 
@@ -18,43 +18,43 @@ _WRITES_PER_SECOND = 7000
 
 
 class InferenceService:
-    def __init__(self, generator: RequestProcessor) -> None:
-        self._generator = generator
-        self._turnstile = WriteLimiter(_WRITES_PER_SECOND)
+    def __init__(self, processor: RequestProcessor) -> None:
+        self._processor = processor
+        self._write_limiter = WriteLimiter(_WRITES_PER_SECOND)
 
     async def generate(
         self,
         request: inference_pb2.GenerateRequest,
         send: Callable[[inference_pb2.GenerateReply], Awaitable[None]],
     ) -> None:
-        with contextlib.closing(await self._generator.start(request, is_streamed=True)) as generation:
-            (prompt,) = generation.prompts
+        with contextlib.closing(await self._processor.start(request, is_streamed=True)) as stream:
+            (prompt,) = stream.prompts
             is_first = True
-            while not generation.finished:
-                deltas = await generation.read(self._turnstile)
+            while not stream.finished:
+                deltas = await stream.read(self._write_limiter)
                 for delta in deltas:
                     reply = _reply(delta)
                     if is_first:
                         is_first = False
-                        reply.request_id = generation.request_id
+                        reply.request_id = stream.request_id
                         if not request.HasField("resume"):
-                            _add_opening(reply, generation, request.return_prompt_token_ids)
-                    if delta.finish_reason and delta is deltas[-1] and generation.finished:
-                        reply.usage.CopyFrom(generation.usage())
+                            _add_opening(reply, stream, request.return_prompt_token_ids)
+                    if delta.finish_reason and delta is deltas[-1] and stream.finished:
+                        reply.usage.CopyFrom(stream.usage())
                         reply.route.CopyFrom(prompt.route)
                     await send(reply)
 
     async def generate_unary(self, request: inference_pb2.GenerateRequest) -> inference_pb2.GenerateResult:
         if request.HasField("resume"):
             raise bad_request("only Generate takes resume. Call that, or leave it out.", "resume")
-        with contextlib.closing(await self._generator.start(request)) as generation:
-            (prompt,) = generation.prompts
-            answers = await generation.read_whole()
+        with contextlib.closing(await self._processor.start(request)) as stream:
+            (prompt,) = stream.prompts
+            choices = await stream.read_whole()
             return inference_pb2.GenerateResult(
-                request_id=generation.request_id,
-                text=answers[0].text,
-                choices=[_reply(answer) for answer in answers],
-                usage=generation.usage(),
+                request_id=stream.request_id,
+                text=choices[0].text,
+                choices=[_reply(choice) for choice in choices],
+                usage=stream.usage(),
                 route=prompt.route,
                 prompt_token_ids=prompt.token_ids if request.return_prompt_token_ids else (),
                 prompt_logprobs=prompt.logprobs,
@@ -63,25 +63,25 @@ class InferenceService:
     async def cancel(self, request: inference_pb2.CancelRequest) -> inference_pb2.CancelReply:
         if not request.request_id:
             raise bad_request("request_id is empty. Give the id of the request to cancel.", "request_id")
-        return inference_pb2.CancelReply(cancelled=self._generator.cancel_own(request.request_id))
+        return inference_pb2.CancelReply(cancelled=self._processor.cancel_own(request.request_id))
 
     async def tokenize(self, request: inference_pb2.TokenizeRequest) -> inference_pb2.TokenizeReply:
         source = only_source(request.prompt, (), request.chat if request.HasField("chat") else None)
         add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
         return inference_pb2.TokenizeReply(
-            token_ids=await self._generator.tokenize(source, add_special_tokens)
+            token_ids=await self._processor.tokenize(source, add_special_tokens)
         )
 
     async def detokenize(self, request: inference_pb2.DetokenizeRequest) -> inference_pb2.DetokenizeReply:
-        text = await self._generator.detokenize(request.token_ids, request.skip_special_tokens)
+        text = await self._processor.detokenize(request.token_ids, request.skip_special_tokens)
         return inference_pb2.DetokenizeReply(text=text)
 
     async def get_model(self, request: inference_pb2.GetModelRequest) -> inference_pb2.ModelInfo:
-        return self._generator.model_info()
+        return self._processor.model_info()
 
 
-def _add_opening(reply: inference_pb2.GenerateReply, generation: OutputStream, with_prompt_ids: bool) -> None:
-    (prompt,), spec = generation.prompts, generation.spec
+def _add_opening(reply: inference_pb2.GenerateReply, stream: OutputStream, with_prompt_ids: bool) -> None:
+    (prompt,), spec = stream.prompts, stream.spec
     assert spec is not None
     reply.prompt_logprobs.extend(prompt.logprobs)
     if with_prompt_ids:

@@ -8,9 +8,14 @@ from typing import Protocol
 
 from coordinator.bad_input import bad_request
 from coordinator.frontend.chat.reply_format import THINK_CLOSE, ReplyFormat, Thinking
-from coordinator.frontend.detokenizer import ChatDetokenizer, Detokenizer
-from coordinator.frontend.stop_strings import ReasoningStopScanner, StopScanner, StopStrings
-from coordinator.frontend.tokenizer import ModelText
+from coordinator.frontend.detokenizer import (
+    ChatDetokenizer,
+    Detokenizer,
+    ReasoningStopScanner,
+    StopScanner,
+    StopStrings,
+)
+from coordinator.frontend.tokenizer import ModelTokenizer
 from coordinator.job import (
     AbortChoice,
     AbortJob,
@@ -121,32 +126,36 @@ class TextRules:
     """What a request says about turning tokens into text, read once from its message."""
 
     def __init__(
-        self, sampling: inference_pb2.Sampling, text: ModelText, reply: ReplyFormat, has_grammar: bool
+        self,
+        sampling: inference_pb2.Sampling,
+        tokenizer: ModelTokenizer,
+        reply: ReplyFormat,
+        has_grammar: bool,
     ) -> None:
-        self._text = text
+        self._tokenizer = tokenizer
         self._skip_special = sampling.skip_special_tokens or not sampling.HasField("skip_special_tokens")
         self._thinking = reply.thinking
-        # A grammar holds the tokens' very bytes to its rules, and an echo needs the space that follows it.
+        # A grammar constrains the tokens' exact bytes, and an echo needs the space that follows it.
         self._decodes_alone = reply.is_new_message and not has_grammar and not sampling.echo
-        # The model's own stop strings could end an answer before it fits its grammar.
-        strings = sampling.stop or ([] if has_grammar else text.defaults.stop_strings)
+        # The model's own stop strings could end a choice before it fits its grammar.
+        strings = sampling.stop or ([] if has_grammar else tokenizer.defaults.stop_strings)
         self._stops = StopStrings(strings) if strings else None
         self._reasoning_stops = None
         if strings and reply.thinking is not Thinking.OFF:
-            # These are no ordinary words: they mark the end of the reasoning, or of the model's turn.
-            marks = set(strings).intersection(text.special_tokens.values())
+            # Inside reasoning, only a stop string that ends the reasoning or the model's turn applies.
+            marks = set(strings).intersection(tokenizer.special_tokens.values())
             self._reasoning_stops = StopStrings(marks.union(each for each in strings if THINK_CLOSE in each))
-        self.hidden_tokens = text.special_tokens if self._skip_special else {}
+        self.hidden_tokens = tokenizer.special_tokens if self._skip_special else {}
         self.include_stop = sampling.include_stop_str_in_output
         self.min_tokens = sampling.min_tokens
         self.prompt_only = sampling.HasField("max_tokens") and sampling.max_tokens == 0
-        self.unnamed_stops = frozenset(text.eos_token_ids).difference(sampling.stop_token_ids)
+        self.unnamed_stops = frozenset(tokenizer.eos_token_ids).difference(sampling.stop_token_ids)
 
     def detokenizer(self) -> Detokenizer | ChatDetokenizer:
         if not self._decodes_alone:
-            return Detokenizer(self._text.token_bytes(self._skip_special))
+            return Detokenizer(self._tokenizer.token_bytes(self._skip_special))
         stop_characters = self._stops.characters if self._stops else frozenset()
-        return ChatDetokenizer(self._text, self._skip_special, stop_characters)
+        return ChatDetokenizer(self._tokenizer, self._skip_special, stop_characters)
 
     def scanner(self) -> StopScanner | ReasoningStopScanner | None:
         if self._stops is None:

@@ -1,4 +1,4 @@
-"""A live request, as the front that reads it sees it."""
+"""A live request's output, which an HTTP response or a gRPC call reads."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ from kvrelay_proto.v1 import inference_pb2, node_pb2
 
 T = TypeVar("T")
 
-# Bounds the time that a front spends encoding before the loop gets a turn.
+# Bounds the time that a reader spends encoding before the loop gets a turn.
 _MAX_TOKENS_IN_READ = 512
 # A gRPC client hangs up at its deadline, which comes a little before the server's copy of it.
 _DEADLINE_SLACK_SECONDS = 0.1
 
 
 class OutputStream:
-    """Collects the deltas of all of a request's answers for one reader, who must close it."""
+    """Collects the deltas of all of a request's choices for one reader, who must close it."""
 
     def __init__(
         self,
         origin: Origin,
-        processor: OutputProcessor,
+        output_processor: OutputProcessor,
         reservation: Reservation,
         on_close: Callable[[str], object],
     ) -> None:
@@ -53,18 +53,18 @@ class OutputStream:
         self._stage: asyncio.Task[Any] | None = None
         self._check: Callable[[list[int]], Awaitable[None]] | None = None
         self._unchecked: dict[int, list[int]] = {}
-        self._processor = processor
+        self._output_processor = output_processor
         self._job_ids: list[int] = []
         # How many jobs have been accepted, have finished all their choices, and have had their JobEnd.
         self._jobs_accepted = self._jobs_finished = self._jobs_ended = 0
         self._unread: deque[Delta] = deque()
         self._unread_tokens = 0
-        self._turnstile: WriteLimiter | None = None
+        self._write_limiter: WriteLimiter | None = None
         self._reader: asyncio.Future[None] | None = None
 
     @property
     def finished(self) -> bool:
-        """Whether every answer has ended and been read."""
+        """Whether every choice has ended and been read."""
         return not self._unread and self._jobs_ended == len(self.prompts)
 
     def usage(self) -> inference_pb2.Usage:
@@ -93,7 +93,7 @@ class OutputStream:
         if self.error is not None:
             raise self.error
         self._job_ids.append(job.id)
-        self._processor.submit(job, self.prompts[job.prompt_index])
+        self._output_processor.submit(job, self.prompts[job.prompt_index])
 
     async def until_accepted(self) -> None:
         """Raises if a job is refused, so that the client gets an error status and not a broken stream."""
@@ -102,12 +102,12 @@ class OutputStream:
                 raise self.error
             await self._next_wake()
 
-    async def read(self, turnstile: WriteLimiter | None = None) -> list[Delta]:
+    async def read(self, write_limiter: WriteLimiter | None = None) -> list[Delta]:
         """Waits for deltas. A failure is raised after those that came before it."""
         if self.error is not None or self._jobs_ended == len(self.prompts):
             await asyncio.sleep(0)  # a reader that is catching up must not keep the loop to itself
         else:
-            self._turnstile = turnstile
+            self._write_limiter = write_limiter
             self._reader = self._loop.create_future()
             if self._unread:
                 self._call_reader(self._unread[0])
@@ -130,12 +130,12 @@ class OutputStream:
             await self._check_finished(self._check, deltas)
         return deltas
 
-    def check_answers(
+    def check_outputs(
         self, check: Callable[[list[int]], Awaitable[None]], resumed: Sequence[inference_pb2.ReceivedAnswer]
     ) -> None:
-        """An answer's end is read only once `check` has passed its tokens."""
+        """A choice's end is read only once `check` has passed its tokens."""
         self._check = check
-        self._unchecked = {answer.index: list(answer.token_ids) for answer in resumed}
+        self._unchecked = {choice.index: list(choice.token_ids) for choice in resumed}
 
     async def _check_finished(
         self, check: Callable[[list[int]], Awaitable[None]], deltas: list[Delta]
@@ -151,26 +151,26 @@ class OutputStream:
                     raise
 
     async def read_whole(self) -> list[Delta]:
-        """Each answer as one delta, by index."""
-        answers: dict[int, Delta] = {}
+        """Each choice as one delta, by index."""
+        choices: dict[int, Delta] = {}
         texts: dict[int, list[str]] = {}
         while not self.finished:
             for delta in await self.read():
                 texts.setdefault(delta.index, []).append(delta.text)
-                answer = answers.setdefault(delta.index, delta)
+                choice = choices.setdefault(delta.index, delta)
                 if logprobs := delta.logprobs:
                     count = len(logprobs) * (1 + len(logprobs[0].top_token_ids))
-                    self._hold(count * limits.REPLY_BYTES_PER_LOGPROB)
-                    if answer is delta or not answer.logprobs:
+                    self._reserve(count * limits.REPLY_BYTES_PER_LOGPROB)
+                    if choice is delta or not choice.logprobs:
                         # In one message they take a fraction of the memory of separate ones.
-                        answer.logprobs = inference_pb2.GenerateReply().logprobs
-                    answer.logprobs.extend(logprobs)
-                if answer is not delta:
-                    answer.token_ids += delta.token_ids
-                    answer.finish_reason, answer.stop_reason = delta.finish_reason, delta.stop_reason
-        for index, answer in answers.items():
-            answer.text = "".join(texts[index])
-        return [answers[index] for index in sorted(answers)]
+                        choice.logprobs = inference_pb2.GenerateReply().logprobs
+                    choice.logprobs.extend(logprobs)
+                if choice is not delta:
+                    choice.token_ids += delta.token_ids
+                    choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
+        for index, choice in choices.items():
+            choice.text = "".join(texts[index])
+        return [choices[index] for index in sorted(choices)]
 
     def cancel(self) -> None:
         self.fail(RelayError(Reason.REQUEST_CANCELLED, "the request was cancelled."))
@@ -184,7 +184,7 @@ class OutputStream:
             self._deadline.cancel()
         is_late = time.monotonic() + _DEADLINE_SLACK_SECONDS >= self._call_deadline
         self.note_outcome("timed_out" if is_late else "cancelled")
-        self._processor.abort(self._job_ids, self.outcome)
+        self._output_processor.abort(self._job_ids, self.outcome)
         self.reservation.release()
         # These all point back here or at each other, and would wait for the cycle collector.
         for prompt in self.prompts:
@@ -231,13 +231,13 @@ class OutputStream:
         if self.error is None:
             self.error = error
             self.note_outcome(outcome_of(error))
-            self._processor.abort(self._job_ids, self.outcome)
+            self._output_processor.abort(self._job_ids, self.outcome)
             self.reservation.release_prompts()
             if self._stage is not None:
                 self._stage.cancel()
             self._wake()
 
-    def _hold(self, reply_bytes: int) -> None:
+    def _reserve(self, reply_bytes: int) -> None:
         try:
             self.reservation.take_reply_bytes(reply_bytes)
         except RelayError as error:
@@ -249,11 +249,11 @@ class OutputStream:
         return self._reader
 
     def _call_reader(self, delta: Delta) -> None:
-        """An answer's first token never waits at the turnstile."""
-        if self._turnstile is None or delta.is_first:
+        """A choice's first token never waits for the write limiter."""
+        if self._write_limiter is None or delta.is_first:
             self._wake()
         elif self._reader is not None and not self._reader.done():
-            self._turnstile.admit(self._reader)
+            self._write_limiter.admit(self._reader)
 
     def _wake(self) -> None:
         if self._reader is not None and not self._reader.done():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from coordinator.bad_input import bad_request
 from coordinator.frontend.chat.reply_format import PLAIN, ReplyFormat
-from coordinator.frontend.tokenizer import ModelText
+from coordinator.frontend.tokenizer import ModelTokenizer
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import inference_pb2
 
@@ -47,40 +47,42 @@ def too_long(count: int | str, limit: int) -> RelayError:
     return RelayError(
         Reason.TOO_LONG,
         # Clients such as LiteLLM know this error by OpenAI's opening words.
-        f"This model's maximum context length is {limit} tokens, the answer included. "
+        f"This model's maximum context length is {limit} tokens, the completion included. "
         f"The prompt has {count} tokens. Shorten it.",
         "prompt",
     )
 
 
-def read_prompt(text: ModelText, source: PromptSource, add_special_tokens: bool | None, limit: int) -> Prompt:
-    """Blocks. Raises TOO_LONG if there are more than `limit` tokens."""
+def read_prompt(
+    tokenizer: ModelTokenizer, source: PromptSource, add_special_tokens: bool | None, limit: int
+) -> Prompt:
+    """This may take seconds. It raises TOO_LONG if there are more than `limit` tokens."""
     reply_format = PLAIN
     if add_special_tokens is None:
         add_special_tokens = isinstance(source, str)
     if isinstance(source, inference_pb2.Chat):
-        source, reply_format = text.chat_template.render(source)
-    if isinstance(source, str) and text.surely_longer_than(source, limit):
+        source, reply_format = tokenizer.chat_template.render(source)
+    if isinstance(source, str) and tokenizer.surely_longer_than(source, limit):
         raise too_long(f"more than {limit}", limit)
-    token_ids = text.encode(source, add_special_tokens) if isinstance(source, str) else source
+    token_ids = tokenizer.encode(source, add_special_tokens) if isinstance(source, str) else source
     if len(token_ids) > limit:
         raise too_long(len(token_ids), limit)
     token_ids = list(token_ids)
-    check_token_ids("prompt", token_ids, text.vocab_size)
+    check_token_ids("prompt", token_ids, tokenizer.vocab_size)
     return Prompt(token_ids, source if isinstance(source, str) else None, reply_format)
 
 
-def after_prefix(text: ModelText, prefix: Sequence[int], prompt: Prompt) -> Prompt:
+def after_prefix(tokenizer: ModelTokenizer, prefix: Sequence[int], prompt: Prompt) -> Prompt:
     """The prompt with the prefix before it, unless it begins with the prefix already."""
     prefix = list(prefix)
-    head, body = _without_bos(text, prefix), _without_bos(text, prompt.token_ids)
+    head, body = _without_bos(tokenizer, prefix), _without_bos(tokenizer, prompt.token_ids)
     if body[: len(head)] == head:
         return Prompt(prefix + body[len(head) :], prompt.text, prompt.reply_format)
     # A text can begin with the prefix and yet differ in the token that spans the prefix's end.
-    if prompt.text is not None and text.decode(body).startswith(text.decode(head)):
+    if prompt.text is not None and tokenizer.decode(body).startswith(tokenizer.decode(head)):
         return prompt
     return Prompt(prefix + body, None, prompt.reply_format)
 
 
-def _without_bos(text: ModelText, token_ids: list[int]) -> list[int]:
-    return token_ids[1:] if token_ids[:1] == [text.bos_token_id] else token_ids
+def _without_bos(tokenizer: ModelTokenizer, token_ids: list[int]) -> list[int]:
+    return token_ids[1:] if token_ids[:1] == [tokenizer.bos_token_id] else token_ids

@@ -13,7 +13,7 @@ from coordinator import limits
 from coordinator.access import caller
 from coordinator.bad_input import bad_request, check_count, quoted
 from coordinator.frontend.admission import Capacity, ReplySize, Reservation
-from coordinator.frontend.grammar.cache import Grammars
+from coordinator.frontend.grammar.cache import GrammarCache
 from coordinator.frontend.offload import INLINE_SIZE, offload
 from coordinator.frontend.output_processor import OutputProcessor, PromptOutput, TextRules
 from coordinator.frontend.output_stream import OutputStream
@@ -27,7 +27,7 @@ from coordinator.frontend.prompts import (
     source_size,
 )
 from coordinator.frontend.sampling import apply_resume, choice_count, shared_spec, spec_for_prompt
-from coordinator.frontend.tokenizer import ModelText
+from coordinator.frontend.tokenizer import ModelTokenizer
 from coordinator.job import Job, JobRunner, Origin, outcome_of
 from kvrelay_common.tracing import COORDINATOR, Span, caller_traceparent, start_span
 from kvrelay_proto.errors import Reason, RelayError
@@ -42,7 +42,7 @@ _SIZE_OF_ANY_PROMPT = 32
 class RequestProcessor:
     def __init__(
         self,
-        text: ModelText,
+        tokenizer: ModelTokenizer,
         runner: JobRunner,
         model_names: str | Sequence[str],
         model_source: str,
@@ -50,7 +50,7 @@ class RequestProcessor:
     ) -> None:
         """`on_end` is told the outcome of each request, refused ones too."""
         self._on_end = on_end
-        self.text = text
+        self.tokenizer = tokenizer
         self.model_names = (model_names,) if isinstance(model_names, str) else (*dict.fromkeys(model_names),)
         # Requests may use any of the names, and replies give the first.
         self.model_name = self.model_names[0]
@@ -58,7 +58,7 @@ class RequestProcessor:
         self._outputs = OutputProcessor(runner)
         self._numbers = itertools.count(1)  # for requests and jobs
         self._model_source = model_source
-        self._grammars = Grammars(text)
+        self._grammars = GrammarCache(tokenizer)
         self._capacity = Capacity()
         # By caller and request id: each key has its own ids, so none can find or cancel another's.
         self._live: dict[tuple[str, str], OutputStream] = {}
@@ -67,8 +67,8 @@ class RequestProcessor:
         return inference_pb2.ModelInfo(
             name=self.model_name,
             max_model_len=self._runner.max_model_len,
-            vocab_size=self.text.vocab_size,
-            eos_token_ids=self.text.eos_token_ids,
+            vocab_size=self.tokenizer.vocab_size,
+            eos_token_ids=self.tokenizer.eos_token_ids,
             source=self._model_source,
         )
 
@@ -94,10 +94,10 @@ class RequestProcessor:
         return (caller.get(), request_id) in self._live
 
     def cancel_own(self, request_id: str) -> bool:
-        generation = self._live.get((caller.get(), request_id))
-        if generation is not None:
-            generation.cancel()
-        return generation is not None
+        stream = self._live.get((caller.get(), request_id))
+        if stream is not None:
+            stream.cancel()
+        return stream is not None
 
     async def start(
         self,
@@ -106,7 +106,7 @@ class RequestProcessor:
         timeout: float | None = None,
         is_streamed: bool = False,
     ) -> OutputStream:
-        """Starts all of a request or none of it. `batch` stands in for the request's one prompt."""
+        """Starts all of a request or none of it. `batch`, if given, replaces the request's prompt."""
         self.check_model(request.model)
         check_count("request_id", len(request.request_id), limits.MAX_REQUEST_ID_CHARS, "characters")
         request_id = request.request_id or uuid.uuid4().hex
@@ -122,20 +122,18 @@ class RequestProcessor:
         origin = Origin(next(self._numbers), request_id, span.traceparent, time.monotonic())
         key = caller.get(), request_id
         on_close = functools.partial(self._forget, key, span)
-        generation = OutputStream(origin, self._outputs, Reservation(self._capacity), on_close)
-        self._live[key] = generation
+        stream = OutputStream(origin, self._outputs, Reservation(self._capacity), on_close)
+        self._live[key] = stream
         if timeout is not None:  # the time runs while a prompt is tokenized or a grammar compiled, too
-            generation.fail_after(timeout, _timed_out(timeout))
+            stream.fail_after(timeout, _timed_out(timeout))
         try:
-            await self._submit(generation, request, sources, is_streamed)
+            await self._submit(stream, request, sources, is_streamed)
         except BaseException as error:
             if isinstance(error, Exception):
-                generation.note_outcome(
-                    outcome_of(error) if isinstance(error, RelayError) else "internal_error"
-                )
-            generation.close()
+                stream.note_outcome(outcome_of(error) if isinstance(error, RelayError) else "internal_error")
+            stream.close()
             raise
-        return generation
+        return stream
 
     def _forget(self, key: tuple[str, str], span: Span, outcome: str) -> None:
         origin = self._live.pop(key).origin
@@ -149,14 +147,14 @@ class RequestProcessor:
         if not source:
             raise _empty_prompt()
         return (
-            await offload(source_size(source), lambda: read_prompt(self.text, source, None, limit))
+            await offload(source_size(source), lambda: read_prompt(self.tokenizer, source, None, limit))
         ).token_ids
 
     async def tokenize(self, source: PromptSource, add_special_tokens: bool | None) -> list[int]:
         limit = limits.MAX_TOKENIZED_TOKENS
         try:
             prompt = await offload(
-                source_size(source), lambda: read_prompt(self.text, source, add_special_tokens, limit)
+                source_size(source), lambda: read_prompt(self.tokenizer, source, add_special_tokens, limit)
             )
         except RelayError as error:
             if error.reason is not Reason.TOO_LONG:
@@ -170,8 +168,8 @@ class RequestProcessor:
         check_count("tokens", len(token_ids), limits.MAX_TOKENIZED_TOKENS)
 
         def decode() -> str:
-            check_token_ids("tokens", token_ids, self.text.vocab_size)
-            return self.text.decode(token_ids, skip_special_tokens)
+            check_token_ids("tokens", token_ids, self.tokenizer.vocab_size)
+            return self.tokenizer.decode(token_ids, skip_special_tokens)
 
         return await offload(len(token_ids), decode)
 
@@ -184,20 +182,22 @@ class RequestProcessor:
 
     async def _submit(
         self,
-        generation: OutputStream,
+        stream: OutputStream,
         request: inference_pb2.GenerateRequest,
         sources: Sequence[PromptSource],
         is_streamed: bool,
     ) -> None:
         has_default_limit = not request.sampling.HasField("max_tokens")
         if resumes := request.HasField("resume"):
-            apply_resume(request, self.text.vocab_size)
+            apply_resume(request, self.tokenizer.vocab_size)
         sampling = request.sampling
         choices = choice_count(sampling)
         check_count("prompt", len(sources), limits.MAX_PROMPTS, "prompts")
-        check_count("prompt", len(sources) * choices, limits.MAX_ANSWERS, "answers (prompts times n)")
+        check_count(
+            "prompt", len(sources) * choices, limits.MAX_CHOICES_OVER_PROMPTS, "choices (prompts times n)"
+        )
         check_count("cache_salt", len(request.cache_salt), limits.MAX_CACHE_SALT_CHARS, "characters")
-        shared = shared_spec(sampling, self.text)
+        shared = shared_spec(sampling, self.tokenizer)
         prefix = (
             self._runner.prefix(request.prefix_id) if request.HasField("prefix_id") else node_pb2.Prefix()
         )
@@ -208,11 +208,11 @@ class RequestProcessor:
             "tokens of prefix over all its prompts",
         )
         max_model_len = self._max_model_len()
-        # All at once, or batches that arrive together could fill the queue with halves of each.
-        generation.reservation.take_prompts(len(sources))
+        # All prompts are admitted at once, or two batches could each fill half of the queue and both fail.
+        stream.reservation.take_prompts(len(sources))
 
         def prepare(source: PromptSource) -> tuple[Prompt, node_pb2.Prompt]:
-            if generation.outcome:  # a thread cannot be interrupted, so it looks between prompts
+            if stream.outcome:  # a thread cannot be interrupted, so it looks between prompts
                 raise RelayError(Reason.REQUEST_CANCELLED, "the request was cancelled.")
             prompt = self._prepare_prompt(request, source, prefix.token_ids, max_model_len)
             salt = request.cache_salt or prefix.cache_salt
@@ -222,21 +222,21 @@ class RequestProcessor:
 
         size = sum(source_size(source) + len(prefix.token_ids) + _SIZE_OF_ANY_PROMPT for source in sources)
         preparing = offload(size, lambda: [prepare(source) for source in sources])
-        prepared = await (preparing if size <= INLINE_SIZE else generation.run_stage(preparing))
-        reply_format = generation.reply_format = prepared[0][0].reply_format
+        prepared = await (preparing if size <= INLINE_SIZE else stream.run_stage(preparing))
+        reply_format = stream.reply_format = prepared[0][0].reply_format
 
         reply_size = ReplySize(request, [len(each.token_ids) for each, _ in prepared], choices, is_streamed)
-        # An answer that cannot fit the context gets that error instead.
+        # A max_tokens that cannot fit the context gets that error instead, further on.
         least = max(1, sampling.min_tokens) if has_default_limit else sampling.max_tokens
         reply_size.check(least if least < max_model_len else 0)
-        generation.reservation.take_reply_bytes(reply_size.prompt_bytes)
+        stream.reservation.take_reply_bytes(reply_size.prompt_bytes)
 
         if sampling.HasField("constraint") or reply_format.tools:
             compiling = self._grammars.compile(sampling.constraint, reply_format)
-            grammar = await generation.run_stage(compiling)
+            grammar = await stream.run_stage(compiling)
             shared.grammar = grammar.serialised
             if grammar.check is not None:
-                generation.check_answers(grammar.check, request.resume.answers)
+                stream.check_outputs(grammar.check, request.resume.answers)
         check_count(
             "prompt",
             len(sources) * shared.ByteSize(),
@@ -244,31 +244,29 @@ class RequestProcessor:
             "bytes of grammar over all its prompts",
         )
 
-        rules = TextRules(sampling, self.text, reply_format, bool(shared.grammar))
+        rules = TextRules(sampling, self.tokenizer, reply_format, bool(shared.grammar))
         jobs: list[Job] = []
         for place, (prompt, message) in enumerate(prepared):
             spec = spec_for_prompt(
-                shared, sampling, self.text, len(prompt.token_ids), max_model_len, reply_size.most_tokens
+                shared, sampling, self.tokenizer, len(prompt.token_ids), max_model_len, reply_size.most_tokens
             )
-            generation.spec = spec
+            stream.spec = spec
             indices = range(place * choices, (place + 1) * choices)
             echo = (prompt.text or "") if sampling.echo else ""
-            output = PromptOutput(generation, rules, message.token_ids, echo, indices)
-            generation.prompts.append(output)
+            output = PromptOutput(stream, rules, message.token_ids, echo, indices)
+            stream.prompts.append(output)
             resumed = {}
             if resumes:
                 _check_same_prompt(request.resume, len(message.token_ids))
                 spec.ClearField("prompt_logprobs")  # the client has them
                 resumed = output.replay(request.resume, spec)
             job_id = next(self._numbers)
-            jobs.append(
-                Job(job_id, generation.origin, place, message, spec, choices, has_default_limit, resumed)
-            )
+            jobs.append(Job(job_id, stream.origin, place, message, spec, choices, has_default_limit, resumed))
         for count, job in enumerate(jobs, start=1):
-            generation.submit(job)
+            stream.submit(job)
             if count % _SUBMITS_IN_TURN == 0:
                 await asyncio.sleep(0)
-        await generation.until_accepted()
+        await stream.until_accepted()
 
     def _prepare_prompt(
         self,
@@ -280,15 +278,15 @@ class RequestProcessor:
         keep = _tokens_to_keep(request, max_model_len)
         add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
         limit = max_model_len if keep is None else limits.MAX_TOKENIZED_TOKENS
-        prompt = read_prompt(self.text, source, add_special_tokens, limit)
+        prompt = read_prompt(self.tokenizer, source, add_special_tokens, limit)
         if keep is not None and len(prompt.token_ids) > keep:
             prompt = Prompt(prompt.token_ids[-keep:], None, prompt.reply_format)
         if prefix:
-            prompt = after_prefix(self.text, prefix, prompt)
+            prompt = after_prefix(self.tokenizer, prefix, prompt)
         elif not source or not prompt.token_ids:
             raise _empty_prompt()
         if request.sampling.echo and prompt.text is None:
-            return Prompt(prompt.token_ids, self.text.decode(prompt.token_ids), prompt.reply_format)
+            return Prompt(prompt.token_ids, self.tokenizer.decode(prompt.token_ids), prompt.reply_format)
         return prompt
 
 

@@ -32,7 +32,11 @@ def parse_json(source: bytes | str, name: str) -> Any:
 
 
 def _check_shape(data: bytes, name: str) -> None:
-    """Measures the document without building it. NumPy releases the GIL, and no JSON parser does."""
+    """Measures the document without building it. NumPy releases the GIL, and no JSON parser does.
+
+    The body limit alone is not enough. pydantic's parser holds the GIL, and so stops every stream, for
+    about 2 s on 8 MiB of nested empty arrays, but for about 0.1 s on a document within these limits.
+    """
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _ALL_BUT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')

@@ -1,4 +1,4 @@
-"""What the coordinator reads from a model's folder: all but the weights."""
+"""Loads a model's tokenizer, chat template and sampling defaults from its folder."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SLICE_CHARS = 2**15
 _TOKENS_PER_CUT = 64
 
 
-class ModelText:
+class ModelTokenizer:
     """A model's tokenizer, chat template and sampling defaults. Any thread may use it."""
 
     def __init__(self, folder: Path) -> None:
@@ -53,7 +53,7 @@ class ModelText:
         self.defaults = GenerationDefaults(generation, vocab_size, self.eos_token_ids)
         if self.defaults.ignored:
             log.warning(
-                "%s sets %s, which kvrelay does not apply. Answers may differ from transformers' generate().",
+                "%s sets %s, which kvrelay does not apply. Output may differ from transformers' generate().",
                 generation_file.name,
                 ", ".join(sorted(self.defaults.ignored)),
             )

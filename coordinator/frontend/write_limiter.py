@@ -1,4 +1,4 @@
-"""Shares out a front's writes among its streams."""
+"""Limits the rate of writes over all streams of a protocol."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Real HTTP and gRPC fronts over a runner that says what it is told to."""
+"""The real front end, on HTTP and gRPC, over a runner that says what it is told to."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from coordinator import limits
 from coordinator.frontend.grpc import InferenceService
 from coordinator.frontend.http.app import create_app
 from coordinator.frontend.request_processor import RequestProcessor
-from coordinator.frontend.tokenizer import ModelText
+from coordinator.frontend.tokenizer import ModelTokenizer
 from coordinator.job import AbortChoice, AbortJob, Job, JobEnd, OutputBatch, PromptResult
 from kvrelay_common.rpc import RpcServer
 from kvrelay_proto.errors import Reason, RelayError
@@ -40,8 +40,8 @@ def scripted_logprob(token_id: int, alternatives: int) -> common_pb2.TokenLogpro
 class ScriptedRunner:
     """A JobRunner that gives each choice one token of its script in each turn of the loop."""
 
-    def __init__(self, text: ModelText) -> None:
-        self._text = text
+    def __init__(self, tokenizer: ModelTokenizer) -> None:
+        self._tokenizer = tokenizer
         self.reset()
 
     def reset(self) -> None:
@@ -56,11 +56,12 @@ class ScriptedRunner:
         self.failure: RelayError | None = None
         self.say("Hello there.")
 
-    def say(self, *answers: str | Sequence[int], then_end: bool = True) -> None:
-        """Choice i gives answers[i], going round."""
-        end = self._text.eos_token_ids[:1] if then_end else ()
+    def say(self, *outputs: str | Sequence[int], then_end: bool = True) -> None:
+        """Choice i gives outputs[i], going round."""
+        end = self._tokenizer.eos_token_ids[:1] if then_end else ()
         self._scripts = [
-            [*(self._text.encode(each, False) if isinstance(each, str) else each), *end] for each in answers
+            [*(self._tokenizer.encode(each, False) if isinstance(each, str) else each), *end]
+            for each in outputs
         ]
 
     @property
@@ -69,7 +70,7 @@ class ScriptedRunner:
 
     @property
     def last_prompt(self) -> str:
-        return self._text.decode(self.jobs[-1].prompt.token_ids)
+        return self._tokenizer.decode(self.jobs[-1].prompt.token_ids)
 
     def prefix(self, prefix_id: int) -> node_pb2.Prefix:
         if prefix_id not in self.prefixes:
@@ -129,11 +130,11 @@ class ScriptedRunner:
 class ScriptedServer:
     """Serves from a thread of its own, on loopback ports, until it is closed."""
 
-    def __init__(self, text: ModelText, names: Sequence[str] = (MODEL,)) -> None:
-        self.text = text
-        self.runner = ScriptedRunner(text)
-        self.generator = RequestProcessor(text, self.runner, names, "scripted/source")
-        self.app = create_app(self.generator)
+    def __init__(self, tokenizer: ModelTokenizer, names: Sequence[str] = (MODEL,)) -> None:
+        self.tokenizer = tokenizer
+        self.runner = ScriptedRunner(tokenizer)
+        self.processor = RequestProcessor(tokenizer, self.runner, names, "scripted/source")
+        self.app = create_app(self.processor)
         self._socket = socket.create_server(("127.0.0.1", 0))
         self.port = self._socket.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
@@ -144,7 +145,7 @@ class ScriptedServer:
 
     async def _serve(self) -> None:
         rpc = RpcServer("127.0.0.1", 0, "--grpc-port", max_request_bytes=limits.MAX_BODY_BYTES)
-        rpc.add(inference_pb2.DESCRIPTOR.services_by_name["Inference"], InferenceService(self.generator))
+        rpc.add(inference_pb2.DESCRIPTOR.services_by_name["Inference"], InferenceService(self.processor))
         self.grpc_address = f"127.0.0.1:{rpc.port}"
         await rpc.start()
         await self._http.serve([self._socket])

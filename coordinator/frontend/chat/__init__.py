@@ -1,1 +1,1 @@
-"""The served model's text: its tokenizer, its chat template and the formats of its replies."""
+"""Chat templates, tools, and the formats in which models write reasoning and tool calls."""

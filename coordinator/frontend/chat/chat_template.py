@@ -73,9 +73,7 @@ class ChatTemplate:
                 tokenize=False,
                 **variables,
             )
-        except (
-            Exception
-        ) as error:  # a template is a program, and fails in any way on input it does not expect
+        except Exception as error:  # a template is a program, and can fail in any way
             raise bad_request(
                 f"the model's chat template refused the conversation: {quoted(str(error), 300)}", "messages"
             ) from None

@@ -1,4 +1,4 @@
-"""Separates a reply's reasoning, answer and tool calls as it streams.
+"""Separates a reply's reasoning, content and tool calls as it streams.
 
 The result does not depend on how the text is cut into pieces, so a streamed reply equals a whole one.
 """
@@ -81,7 +81,7 @@ class ReplyParser:
         self._call_is_named = False
         self._in_arguments = False
         self._state: Callable[[], bool] = {
-            Thinking.OFF: self._answer_start,
+            Thinking.OFF: self._content_start,
             Thinking.MAY_OPEN: self._before_reasoning,
             Thinking.OPEN: self._reasoning_start,
         }[reply_format.thinking]
@@ -132,7 +132,7 @@ class ReplyParser:
         opens = self._starts_with(THINK_OPEN)
         if opens:
             self._skip_through(THINK_OPEN)
-        return opens is not None and self._go(self._reasoning_start if opens else self._answer_start)
+        return opens is not None and self._go(self._reasoning_start if opens else self._content_start)
 
     def _reasoning_start(self) -> bool:
         self._unread = self._unread.lstrip("\n")
@@ -146,13 +146,13 @@ class ReplyParser:
         return self._go(self._after_reasoning)
 
     def _after_reasoning(self) -> bool:
-        # Only the blank line that templates put here: a grammar's answer may start with one of its own.
+        # Only the blank line that templates put here: a grammar's output may start with one of its own.
         if self._unread in ("", "\n") and not self._ended:
             return False
         self._unread = self._unread.removeprefix("\n").removeprefix("\n")
-        return self._go(self._answer_start)
+        return self._go(self._content_start)
 
-    def _answer_start(self) -> bool:
+    def _content_start(self) -> bool:
         if not self._format.tools:
             return self._go(self._plain_content)
         return self._go(self._content_or_tag if self._tagged else self._before_call)
@@ -230,10 +230,10 @@ class ReplyParser:
 
     def _between_calls(self) -> bool:
         self._unread = self._unread.lstrip()
-        return bool(self._unread) and self._go(self._answer_start)
+        return bool(self._unread) and self._go(self._content_start)
 
     def _is_tool(self, name: str) -> bool:
-        # Without tags, only a known name tells a call from an answer in JSON.
+        # Without tags, only a known name tells a call from content in JSON.
         return self._tagged or any(tool.name == name for tool in self._format.tools)
 
     def _start_call(self, name: str, arguments: str) -> None:

@@ -1,4 +1,4 @@
-"""Gets a request's grammar, compiled once and apart from the streams."""
+"""Compiles each grammar once, in another process, and remembers the most recent ones."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from coordinator.frontend.chat.reply_format import (
 )
 from coordinator.frontend.grammar.compiler_pool import CompilerPool, Outcome
 from coordinator.frontend.strict_json import parse_json
-from coordinator.frontend.tokenizer import ModelText
+from coordinator.frontend.tokenizer import ModelTokenizer
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import inference_pb2
 
@@ -35,9 +35,9 @@ _Key = tuple[bytes, str]
 
 @dataclass(frozen=True, slots=True)
 class Grammar:
-    # Empty if the answer is free.
+    # Empty if the output is unconstrained.
     serialised: str = ""
-    # Set if the grammar admits answers that break the schema. It takes a whole answer's tokens, and raises.
+    # Set if the grammar admits outputs that break the schema. It takes a whole output's tokens, and raises.
     check: Callable[[Sequence[int]], Awaitable[None]] | None = None
 
 
@@ -47,16 +47,16 @@ class _Compilation:
     requests: int = 0
 
 
-class Grammars:
-    def __init__(self, text: ModelText) -> None:
-        self._text = text
-        tag_ids = {tag: text.token_id(tag) for tag in MARKERS}
+class GrammarCache:
+    def __init__(self, tokenizer: ModelTokenizer) -> None:
+        self._tokenizer = tokenizer
+        tag_ids = {tag: tokenizer.token_id(tag) for tag in MARKERS}
         self._tag_ids = {
             tag: token_id for tag in (THINK_CLOSE, CALL_OPEN) if (token_id := tag_ids[tag]) is not None
         }
         # Serialised now, because that holds the GIL for too long to do beside live streams.
-        greeting = text.tokenizer_json(), next(iter(text.eos_token_ids), None), tag_ids
-        self._pool = CompilerPool(pickle.dumps(greeting))
+        setup = tokenizer.tokenizer_json(), next(iter(tokenizer.eos_token_ids), None), tag_ids
+        self._pool = CompilerPool(pickle.dumps(setup))
         self._compiled: OrderedDict[_Key, Outcome] = OrderedDict()
         self._compiling: dict[_Key, _Compilation] = {}
 
@@ -64,7 +64,7 @@ class Grammars:
         """Cancelling this ends the compilation, unless another request waits for the same one."""
         if not (_kind(constraint) or reply.call_required or any(tool.strict for tool in reply.tools)):
             return Grammar()
-        if not self._text.eos_token_ids:
+        if not self._tokenizer.eos_token_ids:
             raise bad_request("structured output needs an end-of-text token, which this model lacks.")
         check_count("the schema or grammar", constraint.ByteSize(), limits.MAX_GRAMMAR_BYTES, "bytes")
         if reply.call_required and not all(tool.strict for tool in reply.tools):
@@ -113,25 +113,25 @@ class Grammars:
         needs_check: bool,
         token_ids: Sequence[int],
     ) -> None:
-        table = self._text.token_bytes(skip_special_tokens=True)
-        answer = b"".join([table[token_id] for token_id in token_ids]).decode(errors="replace")
-        # A grammar knows a tag by its token. One spelled in pieces opens a call or an answer that is free.
-        was_free = any(answer.count(tag) > token_ids.count(each) for tag, each in self._tag_ids.items())
+        table = self._tokenizer.token_bytes(skip_special_tokens=True)
+        output = b"".join([table[token_id] for token_id in token_ids]).decode(errors="replace")
+        # A grammar knows a tag only by its token, so text after a tag spelled in pieces was unconstrained.
+        was_free = any(output.count(tag) > token_ids.count(each) for tag, each in self._tag_ids.items())
         if not (needs_check or was_free):
             return
 
         def make_task() -> dict[str, Any]:
-            return {**_task(constraint, reply), "answer": answer, "was_free": was_free}
+            return {**_task(constraint, reply), "output": output, "was_free": was_free}
 
-        # The answer is paid for, and the limit on live requests bounds how many wait.
+        # The tokens are generated already, so this is never refused. The limit on requests bounds it.
         outcome = await self._pool.run(make_task, size=0, may_refuse=False)
         if "error" in outcome:
             raise bad_request(
-                f"the answer cannot be checked against its schema: {_shortened(outcome['error'])}"
+                f"the output cannot be checked against its schema: {_shortened(outcome['error'])}"
             )
         if outcome["violation"]:
             raise bad_request(
-                "the model's answer broke a rule of the schema that no grammar can enforce "
+                "the model's output broke a rule of the schema that no grammar can enforce "
                 f"({_shortened(outcome['violation'])}). Try another seed, "
                 "state the rule in the prompt, or take it out of the schema."
             )

@@ -1,4 +1,4 @@
-"""Validates a finished answer against the keywords of its schema that no grammar can enforce."""
+"""Validates a finished output against the keywords of its schema that no grammar can enforce."""
 
 from __future__ import annotations
 

@@ -33,9 +33,9 @@ _CANCEL_POLL_SECONDS = 0.02
 
 
 class CompilerPool:
-    def __init__(self, greeting: bytes) -> None:
-        """`greeting` is the first message for each process, pickled."""
-        self._quick, self._slow = _Queue(_Process(greeting)), _Queue(_Process(greeting))
+    def __init__(self, setup: bytes) -> None:
+        """`setup` is the first message for each process, pickled."""
+        self._quick, self._slow = _Queue(_Process(setup)), _Queue(_Process(setup))
 
     async def run(self, make_task: Callable[[], Any], size: int, may_refuse: bool = True) -> Outcome:
         """Cancelling this ends the task, whether it waits or runs. `make_task` is called on a thread."""
@@ -105,8 +105,8 @@ class _Queue:
 class _Process:
     """One grammar_process, started when it is first needed and again after it dies."""
 
-    def __init__(self, greeting: bytes) -> None:
-        self._greeting = greeting
+    def __init__(self, setup: bytes) -> None:
+        self._setup = setup
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._stop: Callable[[], object] = lambda: None
 
@@ -118,7 +118,7 @@ class _Process:
         process, connection = self._running
         try:
             if is_new:
-                connection.send_bytes(self._greeting)
+                connection.send_bytes(self._setup)
             connection.send((work.seconds, task))
             while not connection.poll(_CANCEL_POLL_SECONDS):
                 if work.cancelled.is_set():

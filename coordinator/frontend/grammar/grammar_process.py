@@ -2,7 +2,7 @@
 
 Its standard input is a multiprocessing connection. It receives the tokenizer, then one task at a time, which
 it runs in a fork, so that ending a task does not lose the tokenizer. None cancels the task in hand. It
-answers each task with a dict, and exits when the connection closes.
+replies to each task with a dict, and exits when the connection closes.
 """
 
 from __future__ import annotations
@@ -40,9 +40,9 @@ def _perform(vocabulary: LLTokenizer, tag_ids: dict[str, int | None], task: dict
     kind, value, reply = task["kind"], task["value"], task["reply"]
     writer = GrammarWriter(vocabulary, tag_ids)
     try:
-        if "answer" in task:
+        if "output" in task:
             schema = {"json_schema": value, "json_object": {"type": "object"}}.get(kind)
-            return {"violation": find_violation(schema, reply, task["answer"], task["was_free"])}
+            return {"violation": find_violation(schema, reply, task["output"], task["was_free"])}
         grammar = writer.write(kind, value, reply)
     except RecursionError:
         return _TOO_DEEP

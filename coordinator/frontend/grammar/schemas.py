@@ -1,7 +1,7 @@
 """Rewrites a JSON schema into the keywords that llguidance enforces.
 
 A rewrite may admit fewer values than the original. Where it admits more, it sets `needs_check`, and each
-finished answer is then validated against the original.
+finished output is then validated against the original.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Writes the llguidance grammar that holds an answer to a constraint or to tool calls."""
+"""Writes the llguidance grammar for a request's constraint and tool calls."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _ANY_OBJECT = {"type": "object"}
 
 
 class GrammarWriter:
-    """Writes one grammar. `needs_check` then says whether it admits answers that break a schema."""
+    """Writes one grammar. `needs_check` then says whether it admits outputs that break a schema."""
 
     def __init__(self, vocabulary: LLTokenizer, tag_ids: dict[str, int | None]) -> None:
         self._vocabulary = vocabulary
@@ -40,12 +40,12 @@ class GrammarWriter:
         """`kind` names a field of Constraint, and `value` is that field as JSON."""
         parts = {}
         if kind and not reply.call_required:
-            parts["answer"] = (
+            parts["output"] = (
                 self._schema_grammar(value) if kind == "json_schema" else _constraint_grammar(kind, value)
             )
             if not reply.tools and reply.thinking is Thinking.OFF:
-                return json.dumps({"grammars": [parts["answer"]]})
-        rules = [*self._start_rules(reply.thinking), *self._reply_rules(reply, has_answer=bool(parts))]
+                return json.dumps({"grammars": [parts["output"]]})
+        rules = [*self._start_rules(reply.thinking), *self._reply_rules(reply, has_constraint=bool(parts))]
         # A grammar for each schema keeps "#/$defs/..." pointing where its author meant.
         parts |= {f"arguments_{place}": self._arguments(tool) for place, tool in enumerate(reply.tools)}
         named = [{**part, "name": name} for name, part in parts.items()]
@@ -79,9 +79,9 @@ class GrammarWriter:
         opening = thought if thinking is Thinking.OPEN else f"({self._tag(THINK_OPEN)} {thought})?"
         return [f"start: {opening} reply", self._text_through("thought", THINK_CLOSE)]
 
-    def _reply_rules(self, reply: ReplyFormat, has_answer: bool) -> list[str]:
+    def _reply_rules(self, reply: ReplyFormat, has_constraint: bool) -> list[str]:
         if not reply.tools:
-            return ["reply: @answer"]
+            return ["reply: @output"]
         tagged = reply.call_style is CallStyle.TAGGED
         member = "arguments" if tagged else "parameters"
         heads = (f'{{"name": "{tool.name}", "{member}": ' for tool in reply.tools)
@@ -95,8 +95,8 @@ class GrammarWriter:
         rules.append(f"calls: {rest} {further if reply.parallel_calls else ''}")
         if reply.call_required:
             return [*rules, f"reply: {opening} calls"]
-        if has_answer:
-            return [*rules, f"reply: {opening} calls | @answer"]
+        if has_constraint:
+            return [*rules, f"reply: {opening} calls | @output"]
         if tagged:
             return [*rules, "reply: preamble calls | TEXT", self._text_through("preamble", CALL_OPEN)]
         return [*rules, r"reply: calls | /\s*[^{\s](?s:.*)/"]

@@ -7,20 +7,20 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from coordinator.bad_input import quoted
+from coordinator.frontend.http.errors import error_response, validation_error
 from coordinator.frontend.http.middleware import RequestMiddleware
-from coordinator.frontend.http.openai.errors import error_response, validation_error
-from coordinator.frontend.http.openai.routes import InferenceRoutes
+from coordinator.frontend.http.openai.routes import OpenAIRoutes
 from coordinator.frontend.request_processor import RequestProcessor
 from kvrelay_proto.errors import Reason, RelayError
 
 _REASON_OF_STATUS = {408: Reason.TIMED_OUT, 413: Reason.TOO_LARGE, 429: Reason.OVERLOADED}
 
 
-def create_app(generator: RequestProcessor) -> FastAPI:
+def create_app(processor: RequestProcessor) -> FastAPI:
     """Routes that are added later get request ids, the body limit and OpenAI's errors too."""
     # FastAPI's own documentation pages load their scripts from another site.
     app = FastAPI(title="kvrelay", openapi_url=None)
-    app.router.routes.extend(InferenceRoutes(generator).routes())
+    app.router.routes.extend(OpenAIRoutes(processor).routes())
     app.add_middleware(RequestMiddleware)
 
     @app.exception_handler(RelayError)

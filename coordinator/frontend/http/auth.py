@@ -1,4 +1,4 @@
-"""Refuses HTTP requests that lack their key, or that another site's page makes of a keyless cluster."""
+"""Checks each HTTP request's key. A cluster with no key refuses calls from other sites' pages instead."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import urllib.parse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from coordinator.access import Access, caller
-from coordinator.frontend.http.openai.errors import error_response
+from coordinator.frontend.http.errors import error_response
 from kvrelay_proto.errors import Reason, RelayError
 
-# A path that is named in none of these counts as an operation.
+# A path that is in none of these lists needs the admin key.
 _OPEN_PATHS = ("/health", "/")
 # The dashboard's files hold no data, and a browser cannot send a key for them.
 _OPEN_PREFIX = "/dashboard/"
@@ -40,9 +40,9 @@ class AuthMiddleware:
             return None
         headers = dict(scope["headers"])
         is_inference = path.startswith(_INFERENCE_PREFIX) or path in _INFERENCE_PATHS
-        if lock := access.inference if is_inference else access.operations:
+        if auth := access.inference if is_inference else access.operations:
             try:
-                caller.set(lock.admit(headers.get(b"authorization")))
+                caller.set(auth.admit(headers.get(b"authorization")))
             except RelayError as error:
                 return error
             return None
@@ -65,7 +65,7 @@ def _is_from_another_site(method: str | None, headers: dict[bytes, bytes]) -> bo
         return origin.partition(b"://")[2].lower() != headers.get(b"host", b"?").lower()
     if headers.get(b"sec-fetch-site", b"none") in (b"none", b"same-origin"):
         return False
-    # Following a link changes nothing, and the page that had the link cannot read the answer.
+    # Following a link changes nothing, and the page that had the link cannot read the reply.
     return not (method == "GET" and headers.get(b"sec-fetch-dest") == b"document")
 
 

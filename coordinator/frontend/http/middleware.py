@@ -1,4 +1,4 @@
-"""What every HTTP request gets: an id, a limit on its body, and an answer even if its route crashes."""
+"""What every HTTP request gets: an id, a limit on its body, and a reply even if its route crashes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coordinator import limits
-from coordinator.frontend.http.openai.errors import error_response, internal_error
+from coordinator.frontend.http.errors import error_response, internal_error
 from kvrelay_common.tracing import caller_traceparent
 
 log = logging.getLogger(__name__)

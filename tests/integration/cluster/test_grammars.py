@@ -30,7 +30,7 @@ def cluster(tiny_cluster):
     tiny_cluster.wait_idle()
 
 
-def answers(cluster, **options):
+def outputs(cluster, **options):
     body = {"prompt": "Answer:", "max_tokens": 99, "temperature": 1, "seed": 0, "n": 4, **options}
     reply = call(cluster.url, COMPLETIONS, body)
     assert reply.status == 200, reply.body
@@ -54,9 +54,9 @@ def answers(cluster, **options):
     ids=["schema", "regex", "choice", "grammar", "min_tokens", "ignore_eos"],
 )
 def test_a_random_model_is_held_to_the_grammar_split_or_not(cluster, tiny_unsplit_cluster, options, is_valid):
-    texts = answers(cluster, **options)
+    texts = outputs(cluster, **options)
     assert all(map(is_valid, texts)), texts
-    assert answers(tiny_unsplit_cluster, **options) == texts
+    assert outputs(tiny_unsplit_cluster, **options) == texts
 
 
 @pytest.mark.parametrize("regex", ["7", "x7"])
@@ -97,7 +97,7 @@ def test_a_disconnect_stops_the_nodes(smollm_cluster, stream):
     before = generated()
     body = {"prompt": "Once", "max_tokens": 2000, "ignore_eos": True, "stream": stream}
     connection = send(smollm_cluster.url, COMPLETIONS, body)
-    wait_until(lambda: generated() > before + 2, "the answer has begun")
+    wait_until(lambda: generated() > before + 2, "the output has begun")
     connection.close()
     smollm_cluster.wait_idle()
     assert generated() < before + 1000

@@ -60,7 +60,7 @@ def assert_same(ours, theirs):
 
 async def test_a_stream_is_resumed_wherever_it_is_cut(lab):
     nodes = await lab.pair()
-    cuts_with_an_answer_finished = cuts_with_text_held_back = 0
+    cuts_with_a_choice_finished = cuts_with_text_held_back = 0
     for kind, options in KINDS.items():
         fields = {"max_tokens": 20, "return_prompt_token_ids": True, **options}
         request = greedy_request(random_prompt(40, kind), **fields)
@@ -70,9 +70,9 @@ async def test_a_stream_is_resumed_wherever_it_is_cut(lab):
         for cut in range(1, len(replies), 1 + len(replies) // 10):
             had = replies[:cut]
             assert_same(await joined(had, lab.inference.Generate(resumed(request, had))), undisturbed)
-            cuts_with_an_answer_finished += any(reply.finish_reason for reply in had)
+            cuts_with_a_choice_finished += any(reply.finish_reason for reply in had)
             cuts_with_text_held_back += kind == "stop strings" and not had[-1].text
-    assert cuts_with_an_answer_finished and cuts_with_text_held_back
+    assert cuts_with_a_choice_finished and cuts_with_text_held_back
     for node in nodes:
         await node.idle()
 

@@ -1,1 +1,1 @@
-"""The HTTP front: OpenAI's API, with vLLM's extensions."""
+"""OpenAI's API, with vLLM's extensions."""

@@ -1,9 +1,8 @@
-"""The JSON bodies that the routes accept. Types are checked here, and ranges on the shared path."""
+"""The JSON bodies that the routes accept. Types are checked here, and ranges in frontend/sampling.py."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
@@ -11,17 +10,12 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    ValidationError,
     field_validator,
     model_validator,
 )
-from starlette.requests import Request
 
 from coordinator import limits
 from coordinator.bad_input import bad_request, quoted
-from coordinator.frontend.http.openai.errors import validation_error
-from coordinator.frontend.offload import offload
-from coordinator.frontend.strict_json import parse_json
 
 T = TypeVar("T")
 
@@ -36,7 +30,7 @@ Signed = Annotated[int, Field(ge=-(2**31), lt=2**31), BeforeValidator(_whole)]
 Items = Annotated[list[T], Field(fail_fast=True)]
 TokenIds = Items[Annotated[int, Field(ge=0, lt=2**31)]]
 
-# These describe the request or tune another server, and cannot change the answer.
+# These describe the request or tune another server, and cannot change the output.
 _HARMLESS = frozenset(
     {
         "user",
@@ -86,7 +80,7 @@ _INSTEAD = {"functions": "tools", "function_call": "tool_choice", "bad_words": "
 
 
 class Body(BaseModel):
-    """Null means unset. An unknown member is refused, because it may be meant to change the answer."""
+    """Null means unset. An unknown member is refused, because it may be meant to change the output."""
 
     model_config = ConfigDict(strict=True)
     ignores_unknown: ClassVar[bool] = False
@@ -225,21 +219,3 @@ class DetokenizeBody(Body):
     model: str = ""
     tokens: TokenIds
     skip_special_tokens: bool = False
-
-
-B = TypeVar("B", bound=Body)
-
-
-async def read_body(request: Request, shape: type[B], translate: Callable[[B], T]) -> tuple[B, T]:
-    """The body and its translation, both made off the loop if the body is large."""
-    data = await request.body()
-
-    def read() -> tuple[B, T]:
-        try:
-            body = shape.model_validate(parse_json(data, "the request body"))
-        except ValidationError as error:
-            raise validation_error(error.errors(include_input=False)) from None
-        return body, translate(body)
-
-    # Parsing a byte is far quicker than tokenizing one.
-    return await offload(len(data) // 8, read, len(data))

@@ -11,7 +11,7 @@ from typing import Any
 
 from coordinator.frontend.detokenizer import Detokenizer
 from coordinator.frontend.output_processor import PromptOutput
-from coordinator.frontend.tokenizer import ModelText
+from coordinator.frontend.tokenizer import ModelTokenizer
 from kvrelay_proto.v1.common_pb2 import TokenLogprob
 
 # JSON has no infinity, and this is what OpenAI sends for it.
@@ -27,8 +27,8 @@ def _alternatives(entry: TokenLogprob) -> Iterable[tuple[int, float]]:
 
 
 class TokenNames:
-    def __init__(self, text: ModelText, as_ids: bool) -> None:
-        self.token_bytes = text.token_bytes()
+    def __init__(self, tokenizer: ModelTokenizer, as_ids: bool) -> None:
+        self.token_bytes = tokenizer.token_bytes()
         self._as_ids = as_ids
 
     def __call__(self, token_id: int) -> str:
@@ -71,7 +71,7 @@ def prompt_logprobs(prompt: PromptOutput, names: TokenNames) -> Iterator[dict[in
 
 
 class CompletionLogprobs:
-    """Writes one answer's log probabilities, keeping count of where each token starts in its text."""
+    """Writes one choice's log probabilities, keeping count of where each token starts in its text."""
 
     def __init__(self, names: TokenNames, shown_bytes: Sequence[bytes]) -> None:
         self._names = names

@@ -1,15 +1,14 @@
-"""The inference routes."""
+"""The routes of OpenAI's API, and vLLM's /tokenize and /detokenize."""
 
 from __future__ import annotations
 
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pydantic_core import to_json
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
@@ -22,12 +21,11 @@ from coordinator.frontend.http.openai.bodies import (
     DetokenizeBody,
     GenerationBody,
     TokenizeBody,
-    read_body,
 )
-from coordinator.frontend.http.openai.chat_writer import ChatWriter
-from coordinator.frontend.http.openai.completion_writer import CompletionWriter
-from coordinator.frontend.http.openai.generation_response import GenerationResponse, disconnection
 from coordinator.frontend.http.openai.logprobs import TokenNames
+from coordinator.frontend.http.openai.replies import ChatWriter, CompletionWriter
+from coordinator.frontend.http.request import read_body, until_disconnect
+from coordinator.frontend.http.response import GenerationResponse
 from coordinator.frontend.offload import offload
 from coordinator.frontend.prompts import PromptSource
 from coordinator.frontend.request_processor import RequestProcessor
@@ -37,62 +35,34 @@ from coordinator.frontend.write_limiter import WriteLimiter
 _WRITES_PER_SECOND = 10_000
 
 
-Endpoint = Callable[[Request], Awaitable[Response]]
-
-
-def _until_disconnect(endpoint: Endpoint) -> Endpoint:
-    """Cancels the endpoint, in whatever stage it is, if its client leaves. The server would let it run."""
-
-    async def watched(http: Request) -> Response:
-        await http.body()
-        task = asyncio.current_task()
-        assert task is not None
-
-        async def watch() -> None:
-            await disconnection(http.receive)
-            task.cancel()
-
-        watcher = asyncio.create_task(watch())
-        try:
-            return await endpoint(http)
-        except asyncio.CancelledError:
-            if watcher.done():
-                raise ClientDisconnect from None
-            raise
-        finally:
-            watcher.cancel()
-
-    return watched
-
-
-class InferenceRoutes:
+class OpenAIRoutes:
     """Plain Starlette routes, because FastAPI would parse a body of any size on the event loop."""
 
-    def __init__(self, generator: RequestProcessor) -> None:
-        self._generator = generator
-        self._template = generator.text.chat_template
-        self._turnstile = WriteLimiter(_WRITES_PER_SECOND)
-        self._encoding_turn = asyncio.Lock()
+    def __init__(self, processor: RequestProcessor) -> None:
+        self._processor = processor
+        self._template = processor.tokenizer.chat_template
+        self._write_limiter = WriteLimiter(_WRITES_PER_SECOND)
+        self._encoding_lock = asyncio.Lock()
         self._started_at = int(time.time())
 
     def routes(self) -> list[Route]:
         return [
-            Route("/v1/chat/completions", _until_disconnect(self._chat), methods=["POST"]),
-            Route("/v1/completions", _until_disconnect(self._complete), methods=["POST"]),
+            Route("/v1/chat/completions", until_disconnect(self._chat), methods=["POST"]),
+            Route("/v1/completions", until_disconnect(self._complete), methods=["POST"]),
             Route("/v1/models", self._list_models),
             Route("/v1/models/{name:path}", self._get_model),
-            Route("/tokenize", _until_disconnect(self._tokenize), methods=["POST"]),
-            Route("/detokenize", _until_disconnect(self._detokenize), methods=["POST"]),
+            Route("/tokenize", until_disconnect(self._tokenize), methods=["POST"]),
+            Route("/detokenize", until_disconnect(self._detokenize), methods=["POST"]),
         ]
 
     async def _complete(self, http: Request) -> Response:
         body, translated = await read_body(http, CompletionBody, translation.completion_request)
         request, prompts = translated
         request.request_id = self._request_id(http, body)
-        generation = await self._generator.start(request, prompts, body.timeout, body.stream)
-        writer = CompletionWriter(self._generator, generation, body)
+        stream = await self._processor.start(request, prompts, body.timeout, body.stream)
+        writer = CompletionWriter(self._processor, stream, body)
         return GenerationResponse(
-            generation, writer, self._turnstile if body.stream else None, self._encoding_turn
+            stream, writer, self._write_limiter if body.stream else None, self._encoding_lock
         )
 
     async def _chat(self, http: Request) -> Response:
@@ -100,10 +70,10 @@ class InferenceRoutes:
             http, ChatBody, lambda body: translation.chat_request(body, self._template)
         )
         request.request_id = self._request_id(http, body)
-        generation = await self._generator.start(request, timeout=body.timeout, is_streamed=body.stream)
-        writer = ChatWriter(self._generator, generation, body)
+        stream = await self._processor.start(request, timeout=body.timeout, is_streamed=body.stream)
+        writer = ChatWriter(self._processor, stream, body)
         return GenerationResponse(
-            generation, writer, self._turnstile if body.stream else None, self._encoding_turn
+            stream, writer, self._write_limiter if body.stream else None, self._encoding_lock
         )
 
     def _request_id(self, http: Request, body: GenerationBody) -> str:
@@ -111,22 +81,22 @@ class InferenceRoutes:
             if not PLAIN_REQUEST_ID.fullmatch(body.request_id):
                 raise bad_request("request_id may have up to 128 letters, digits and _.:/=+@-.", "request_id")
             http.state.request_id = body.request_id
-        elif self._generator.is_live(http.state.request_id):
+        elif self._processor.is_live(http.state.request_id):
             # Proxies give one X-Request-Id to a retry, or to all the calls of a trace.
             return f"{http.state.request_id}-{secrets.token_hex(8)}"
         return http.state.request_id
 
     async def _list_models(self, http: Request) -> Response:
-        models = [self._model(name) for name in self._generator.model_names]
+        models = [self._model(name) for name in self._processor.model_names]
         return JSONResponse({"object": "list", "data": models})
 
     async def _get_model(self, http: Request) -> Response:
-        name = http.path_params["name"] or self._generator.model_name
-        self._generator.check_model(name)
+        name = http.path_params["name"] or self._processor.model_name
+        self._processor.check_model(name)
         return JSONResponse(self._model(name))
 
     def _model(self, name: str) -> dict[str, Any]:
-        info = self._generator.model_info()
+        info = self._processor.model_info()
         return {
             "id": name,
             "object": "model",
@@ -138,10 +108,10 @@ class InferenceRoutes:
 
     async def _tokenize(self, http: Request) -> Response:
         body, source = await read_body(http, TokenizeBody, self._text_to_tokenize)
-        self._generator.check_model(body.model)
-        token_ids = await self._generator.tokenize(source, body.add_special_tokens)
-        reply = {"count": len(token_ids), "max_model_len": self._generator.model_info().max_model_len}
-        names = TokenNames(self._generator.text, as_ids=False)
+        self._processor.check_model(body.model)
+        token_ids = await self._processor.tokenize(source, body.add_special_tokens)
+        reply = {"count": len(token_ids), "max_model_len": self._processor.model_info().max_model_len}
+        names = TokenNames(self._processor.tokenizer, as_ids=False)
 
         def encode() -> bytes:
             strings = [names(token_id) for token_id in token_ids] if body.return_token_strs else None
@@ -155,6 +125,6 @@ class InferenceRoutes:
         return translation.chat_message(body, self._template) if body.prompt is None else body.prompt
 
     async def _detokenize(self, http: Request) -> Response:
-        body, _ = await read_body(http, DetokenizeBody, lambda body: self._generator.check_model(body.model))
-        text = await self._generator.detokenize(body.tokens, body.skip_special_tokens)
+        body, _ = await read_body(http, DetokenizeBody, lambda body: self._processor.check_model(body.model))
+        text = await self._processor.detokenize(body.tokens, body.skip_special_tokens)
         return Response(to_json({"prompt": text}), media_type="application/json")

@@ -1,9 +1,13 @@
-"""Translates HTTP bodies into the messages of the gRPC front, whose path they then take."""
+"""Translates HTTP bodies into the messages of inference.proto, the one internal form of a request."""
 
 from __future__ import annotations
 
+import functools
 import json
-from typing import Any
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+from pydantic import BaseModel
 
 from coordinator import limits
 from coordinator.bad_input import bad_request, check_count, check_range, quoted
@@ -19,38 +23,13 @@ from kvrelay_proto.v1 import inference_pb2
 
 _DEFAULT_COMPLETION_TOKENS = 16
 _RANDOM_SEED = -1
-_SAME_NAME_IN_REQUEST = (
-    "model",
-    "priority",
-    "cache_salt",
-    "prefix_id",
-    "add_special_tokens",
-    "truncate_prompt_tokens",
-)
-_SAME_NAME_IN_CHAT = ("add_generation_prompt", "continue_final_message", "parallel_tool_calls")
-_SAME_NAME_IN_SAMPLING = (
-    "n",
-    "min_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "prompt_logprobs",
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-    "include_stop_str_in_output",
-    "skip_special_tokens",
-)
+
+M = TypeVar("M", bound=Message)
 
 
 def completion_request(body: CompletionBody) -> tuple[inference_pb2.GenerateRequest, list[PromptSource]]:
     request = _request(body)
     sampling = request.sampling
-    sampling.echo = body.echo
     # An explicit null asks for no limit, as it does of vLLM.
     if "max_tokens" not in body.model_fields_set and not sampling.HasField("max_tokens"):
         sampling.max_tokens = max(_DEFAULT_COMPLETION_TOKENS, body.min_tokens)
@@ -74,11 +53,13 @@ def chat_request(body: ChatBody, template: ChatTemplate) -> inference_pb2.Genera
 
 def chat_message(body: Conversation, template: ChatTemplate) -> inference_pb2.Chat:
     check_count("messages", len(body.messages), limits.MAX_MESSAGES)
-    chat = inference_pb2.Chat(
+    chat = _copy_fields(
+        body,
+        inference_pb2.Chat,
         messages=[_message(message, f"messages[{place}]") for place, message in enumerate(body.messages)],
         template_kwargs_json=_json_or_empty(_template_variables(body, template)),
         tools_json=_json_or_empty(body.tools),
-        **_members(body, _SAME_NAME_IN_CHAT),
+        tool_choice=None,
     )
     match body.tool_choice:
         case None:
@@ -101,22 +82,32 @@ def _request(body: GenerationBody) -> inference_pb2.GenerateRequest:
         raise bad_request("best_of is supported only when it equals n.", "best_of")
     if body.stream and body.prompt_logprobs is not None:
         raise bad_request("prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
-    sampling = inference_pb2.Sampling(
+    sampling = _copy_fields(
+        body,
+        inference_pb2.Sampling,
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         seed=None if body.seed is None or body.seed == _RANDOM_SEED else body.seed % 2**64,
         logit_bias=_logit_bias(body.logit_bias or {}),
         constraint=_constraint(body),
-        **_members(body, _SAME_NAME_IN_SAMPLING),
+        logprobs=None,  # a count in one route, and a flag in the other
     )
-    return inference_pb2.GenerateRequest(
+    return _copy_fields(
+        body,
+        inference_pb2.GenerateRequest,
         sampling=sampling,
         return_prompt_token_ids=body.return_token_ids,
-        **_members(body, _SAME_NAME_IN_REQUEST),
+        prompt=None,  # there may be several, so they travel beside the message
     )
 
 
-def _members(body: object, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(body, name)) is not None}
+def _copy_fields(body: BaseModel, message: type[M], **translated: Any) -> M:
+    """A field that is not in `translated` takes the body's member of the same name. None leaves it unset."""
+    return message(**{name: getattr(body, name) for name in _shared_names(type(body), message)} | translated)
+
+
+@functools.cache
+def _shared_names(body: type[BaseModel], message: type[Message]) -> set[str]:
+    return body.model_fields.keys() & set(message.DESCRIPTOR.fields_by_name)
 
 
 def _prompts(prompt: object) -> list[PromptSource]:

@@ -1,4 +1,4 @@
-"""Each key of generation_config.json that changes the answer is honoured, or named at start."""
+"""Each key of generation_config.json that changes the output is honoured, or named at start."""
 
 import contextlib
 import json
@@ -7,21 +7,21 @@ import math
 import pytest
 
 from coordinator.frontend.request_processor import RequestProcessor
-from coordinator.frontend.tokenizer import ModelText
+from coordinator.frontend.tokenizer import ModelTokenizer
 from kvrelay_proto.v1.inference_pb2 import GenerateRequest
 from tests.support.model_folders import write_sentencepiece_style
 from tests.support.scripted import MODEL, ScriptedRunner
 
 
 async def run(folder, **sampling):
-    """The spec that a node gets, and the text of a scripted answer."""
-    text = ModelText(folder)
+    """The spec that a node gets, and the text of a scripted choice."""
+    text = ModelTokenizer(folder)
     runner = ScriptedRunner(text)
     runner.say("one two")
     request = GenerateRequest(prompt_token_ids=[5, 6, 7], sampling=sampling)
-    with contextlib.closing(await RequestProcessor(text, runner, MODEL, MODEL).start(request)) as generation:
-        (answer,) = await generation.read_whole()
-    return runner.jobs[0].sampling, answer.text
+    with contextlib.closing(await RequestProcessor(text, runner, MODEL, MODEL).start(request)) as stream:
+        (choice,) = await stream.read_whole()
+    return runner.jobs[0].sampling, choice.text
 
 
 async def test_do_sample_false_is_greedy_unless_a_temperature_is_given(tmp_path):

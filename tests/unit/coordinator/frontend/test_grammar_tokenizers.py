@@ -6,7 +6,7 @@ import pytest
 from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from coordinator.frontend.tokenizer import ModelText
+from coordinator.frontend.tokenizer import ModelTokenizer
 from kvrelay_common.grammar_tokenizer import grammar_tokenizer
 from kvrelay_proto.errors import RelayError
 from tests.support.model_folders import write_sentencepiece_style
@@ -54,7 +54,7 @@ def byte_fallback(folder):
 @pytest.mark.parametrize("write", [vocab_and_merges, tokens_added_by_the_config, metaspace, byte_fallback])
 def test_a_node_and_the_coordinator_agree_with_the_text(tmp_path, write):
     write(tmp_path)
-    text = ModelText(tmp_path)
+    text = ModelTokenizer(tmp_path)
     end = text.eos_token_ids[0]
     on_node, on_coordinator = grammar_tokenizer(tmp_path, end), grammar_tokenizer(text.tokenizer_json(), end)
     assert on_node.vocab_size == on_coordinator.vocab_size

@@ -11,7 +11,6 @@ import uuid
 from typing import Annotated, Literal
 
 import jsonschema
-import openai
 import pydantic
 import pytest
 from llguidance import LLMatcher, LLTokenizer
@@ -21,8 +20,6 @@ from coordinator.frontend.chat.reply_format import PLAIN, ReplyFormat, Tool
 from coordinator.frontend.grammar.checks import find_violation, violation
 from coordinator.frontend.grammar.patterns import without_look_around
 from coordinator.frontend.grammar.writer import GrammarWriter
-from tests.support.http_calls import CHAT, HELLO, call
-from tests.support.scripted import MODEL
 
 BYTES = LLTokenizer("byte")
 
@@ -225,65 +222,3 @@ def test_a_rewritten_pattern_is_exact_when_it_says_so_and_never_stricter():
         for text in ("".join(chance.choices("abc", k=chance.randrange(5))) for _ in range(10)):
             wanted, got = bool(re.search(pattern, text)), all(re.search(each, text) for each in patterns)
             assert got == wanted or (got and not exact), (pattern, patterns, text)
-
-
-UNUSABLE = {
-    "keyword": ({"properties": {"a": {"not": {"type": "null"}}}}, "'not'"),
-    "reference": ({"properties": {"a": {"$ref": "#/$defs/lost"}}}, "points to nothing"),
-    "type": ({"properties": {"a": {"type": "str"}}}, "str"),
-    "root": ({"type": "dict"}, "schema of an object"),
-    "malformed": ({"properties": ["a"]}, "$.properties"),
-    "pattern": ({"properties": {"a": matching("(")}}, "not a regex"),
-    "unsatisfiable": ({"properties": {"a": False}, "required": ["a"]}, "unsatisfiable"),
-    "huge": ({"description": "a " * 2**17, "type": "object"}, "limit"),
-}
-
-
-@pytest.mark.parametrize(("schema", "cause"), UNUSABLE.values(), ids=UNUSABLE)
-def test_only_a_strict_tool_fails_a_request(server, monkeypatch, schema, cause):
-    monkeypatch.setattr(server.runner, "max_model_len", 2**18)
-
-    def ask(strict, tool_choice):
-        functions = [{"name": "f", "parameters": schema, "strict": strict}, {"name": "g", "strict": True}]
-        tools = [{"type": "function", "function": each} for each in functions]
-        return call(server.url, CHAT, {"messages": HELLO, "tools": tools, "tool_choice": tool_choice})
-
-    for tool_choice in ("auto", "required", {"type": "function", "function": {"name": "f"}}):
-        assert ask(False, tool_choice).status == 200
-    assert cause in ask(True, "auto").error["message"]
-
-
-@pytest.mark.parametrize(
-    ("options", "tag", "said"),
-    [
-        (
-            {"tools": [{"function": {"name": "f", "parameters": having("a"), "strict": True}}]},
-            "<tool_call>",
-            '\n{"name": "f", "arguments": %s}\n</tool_call>',
-        ),
-        ({"guided_json": having("a"), "chat_template_kwargs": {"open_thinking": True}}, "</think>", "%s"),
-    ],
-)
-def test_a_tag_spelled_in_pieces_does_not_escape_the_schema(serve, model_text, options, tag, said):
-    server, text = serve("qwen"), model_text("qwen")
-
-    def status(document):
-        pieces = ("<", tag[1:], said % document)
-        server.runner.say([each for piece in pieces for each in text.encode(piece, False)])
-        return call(server.url, CHAT, {"messages": HELLO, **options}).status
-
-    assert [status(each) for each in ('{"a": 1}', '{"b": 1}', '{"a": one}')] == [200, 400, 400]
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_an_answer_that_breaks_a_checked_rule_is_an_error(server, client, stream):
-    def finish_reason(said):
-        server.runner.say(said)
-        reply = client.chat.completions.create(
-            model=MODEL, messages=HELLO, stream=stream, extra_body={"guided_json": written_for(set[int])}
-        )
-        return (list(reply)[-1] if stream else reply).choices[0].finish_reason
-
-    assert finish_reason("[1, 2]") == "stop"
-    with pytest.raises(openai.APIError, match="uniqueItems"):
-        finish_reason("[1, 1]")

@@ -1,4 +1,4 @@
-"""Reasoning and tool calls are told from the answer, however the text is cut."""
+"""Reasoning and tool calls are told from the content, however the text is cut."""
 
 import itertools
 

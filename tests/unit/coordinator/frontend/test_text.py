@@ -1,20 +1,20 @@
 """Loading a model's text, detokenising and stop strings."""
 
 import json
-import subprocess
-import sys
+import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coordinator.frontend.detokenizer import Detokenizer
-from coordinator.frontend.stop_strings import StopScanner, StopStrings
+from coordinator.frontend.chat.reply_format import ReplyFormat, Thinking
+from coordinator.frontend.chat.reply_parser import ReplyParser
+from coordinator.frontend.detokenizer import Detokenizer, ReasoningStopScanner, StopScanner, StopStrings
 from coordinator.frontend.strict_json import parse_json
-from coordinator.frontend.tokenizer import ModelText
+from coordinator.frontend.tokenizer import ModelTokenizer
 from kvrelay_proto.errors import RelayError, StartupError
 from tests.support.model_folders import write_sentencepiece_style
-from tests.support.tiny_models import tiny_model
+from tests.support.model_tokenizers import model_tokenizer
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 short_text = st.text("ab\n好", max_size=4)
@@ -28,32 +28,32 @@ def pieces(text, token_ids):
 @pytest.mark.parametrize("style", ["smollm", "llama"])
 @seeded
 @given(st.text(st.sampled_from(" the你好龘👩‍👧é\n") | st.characters(codec="utf-8", exclude_characters="▁")))
-def test_any_text_streams_whole(model_text, style, original):
-    text = model_text(style)
+def test_any_text_streams_whole(style, original):
+    text = model_tokenizer(style)
     token_ids = text.encode("a" + original, False)
     assert "".join(pieces(text, token_ids)) == text.decode(token_ids)
 
 
 @seeded
 @given(st.lists(st.integers(0, 400) | st.integers(0, 49151), max_size=30))
-def test_any_tokens_give_the_tokenizers_own_text(model_text, token_ids):
-    text = model_text("smollm")
+def test_any_tokens_give_the_tokenizers_own_text(token_ids):
+    text = model_tokenizer("smollm")
     assert "".join(pieces(text, token_ids)) == text.decode(token_ids)
 
 
-def test_a_character_is_sent_with_its_last_byte(model_text):
-    text = model_text("llama")
+def test_a_character_is_sent_with_its_last_byte():
+    text = model_tokenizer("llama")
     assert pieces(text, text.encode("龘", False)) == ["", "", "龘", ""]
     assert pieces(text, text.encode("龘", False)[:2]) == ["", "", "\ufffd"]
 
 
-def test_an_answer_keeps_the_space_that_joins_it_to_its_prompt(model_text):
-    text = model_text("llama")
+def test_a_choice_keeps_the_space_that_joins_it_to_its_prompt():
+    text = model_tokenizer("llama")
     assert pieces(text, text.encode(" the", False)) == [" the", ""]
 
 
-def test_ids_that_pad_the_vocabulary_have_no_text(model_text):
-    text = model_text("llama")
+def test_ids_that_pad_the_vocabulary_have_no_text():
+    text = model_tokenizer("llama")
     assert pieces(text, [text.vocab_size - 1]) == ["", ""]
 
 
@@ -89,7 +89,9 @@ def test_nesting_is_counted_outside_strings_only(string, depth):
 
 
 def test_generation_config_gives_ends_and_defaults(tmp_path):
-    text = ModelText(write_sentencepiece_style(tmp_path, None, eos_token_id=[7, 9], top_k=20, top_p=None))
+    text = ModelTokenizer(
+        write_sentencepiece_style(tmp_path, None, eos_token_id=[7, 9], top_k=20, top_p=None)
+    )
     assert text.eos_token_ids == (7, 9, 2)
     assert text.defaults.numbers == {"top_k": 20}
 
@@ -108,13 +110,41 @@ def test_an_unusable_folder_names_its_fault(tmp_path, file, content, named):
     path = write_sentencepiece_style(tmp_path, None) / file
     path.unlink() if content is None else path.write_text(content)
     with pytest.raises(StartupError, match=named):
-        ModelText(tmp_path)
+        ModelTokenizer(tmp_path)
 
 
-def test_a_coordinator_reads_its_tokenizer_without_loading_torch():
-    program = (
-        "import sys, pathlib; from coordinator.frontend.tokenizer import ModelText;"
-        "print(ModelText(pathlib.Path(sys.argv[1])).vocab_size, 'torch' in sys.modules)"
-    )
-    done = subprocess.run([sys.executable, "-c", program, tiny_model()], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("512 False\n", "")
+def test_hidden_text_is_never_sent_and_shown_text_is_never_lost():
+    rng = random.Random(0)
+    for _ in range(3000):
+        stops = ["".join(rng.choices("abXY", k=rng.randint(2, 4))) for _ in range(2)]
+        scanner, sent, shown, whole = StopScanner(StopStrings(stops), False), "", "", ""
+        for piece in rng.choices(["a", "b", "ab", "XY"], k=8):
+            sent += scanner.add(piece, is_hidden=piece.isupper())
+            shown, whole = shown + piece * piece.islower(), whole + piece
+            if any(stop in shown or stop in whole for stop in stops):
+                assert scanner.match in stops
+            if scanner.match:
+                assert shown.startswith(sent) and not any(stop in sent for stop in stops)
+                break
+        else:
+            assert sent + scanner.flush() == shown
+
+
+@pytest.mark.parametrize("thinking", [Thinking.MAY_OPEN, Thinking.OPEN])
+def test_a_stop_cuts_only_what_the_parser_calls_content(thinking):
+    rng = random.Random(0)
+
+    def parse(text):
+        return ReplyParser(ReplyFormat(thinking)).add(text, is_last=True)
+
+    for _ in range(3000):
+        reply = "".join(rng.choices(["<think>", "</think>", "\n", "a", "b", "<"], k=rng.randrange(10)))
+        stop, step = rng.choice(["\n", "\n\n", "a", "ab"]), rng.randint(1, 5)
+        scanner, sent = ReasoningStopScanner(StopStrings([stop]), StopStrings([]), False, thinking), ""
+        for start in range(0, len(reply), step):
+            if scanner.match is None:
+                sent += scanner.add(reply[start : start + step])
+        if scanner.match is None:
+            sent += scanner.flush()
+        assert parse(sent).reasoning == parse(reply).reasoning
+        assert parse(sent).content == parse(reply).content.partition(stop)[0]

@@ -8,10 +8,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import PreTrainedTokenizerFast
 
 from coordinator.frontend.detokenizer import ChatDetokenizer
-from coordinator.frontend.tokenizer import ModelText
+from coordinator.frontend.tokenizer import ModelTokenizer
 from kvrelay_common.tokenizer import load_tokenizer
 from kvrelay_proto.errors import StartupError
-from tests.support.http_calls import CHAT, COMPLETIONS, HELLO, call
 
 WORDS = ["a", "b", ".", ",", "'", "n", "t", "s", "'s", "n't", "'ve", "re", "好"]
 PIECES = [*WORDS, "▁", "▁▁", "a▁b", *(f"▁{word}" for word in WORDS)]
@@ -86,7 +85,7 @@ def write(folder, tokenizer, model_type="llama", **settings):
 )
 def test_a_chats_pieces_join_to_transformers_text(tmp_path, kind, cleans_up):
     folder = write(tmp_path, KINDS[kind](), clean_up_tokenization_spaces=cleans_up)
-    text, reference = ModelText(folder), PreTrainedTokenizerFast.from_pretrained(folder)
+    text, reference = ModelTokenizer(folder), PreTrainedTokenizerFast.from_pretrained(folder)
     rng = random.Random(0)
     for _ in range(1500):
         # Few different tokens at a time, so that runs of bytes and of spaces are common.
@@ -100,7 +99,9 @@ def test_a_chats_pieces_join_to_transformers_text(tmp_path, kind, cleans_up):
 
 
 def test_cleaning_up_is_never_applied_to_bpe(tmp_path):
-    assert not ModelText(write(tmp_path, byte_level(), clean_up_tokenization_spaces=True)).cleans_up_spaces
+    assert not ModelTokenizer(
+        write(tmp_path, byte_level(), clean_up_tokenization_spaces=True)
+    ).cleans_up_spaces
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,7 @@ def test_a_byte_level_file_outranks_the_declared_class(tmp_path, model_type, dec
     folder = write(tmp_path, tokenizer, model_type, tokenizer_class=declared)
     if has_tekken:
         (folder / "tekken.json").write_text("{}")
-    text, sentence = ModelText(folder), "Good day.\n 好 12"
+    text, sentence = ModelTokenizer(folder), "Good day.\n 好 12"
     assert text.encode(sentence, True) == tokenizer.encode(sentence).ids
     assert b"".join(text.token_bytes()[each] for each in text.encode(sentence, False)).decode() == sentence
 
@@ -145,7 +146,7 @@ def prepends_space():
 @pytest.mark.parametrize("declared", ["GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer", None])
 def test_no_class_rebuilds_the_file(tmp_path, make, declared):
     tokenizer, sentence = make(), " a 1</s>b e\u0301"
-    text = ModelText(write(tmp_path, tokenizer, tokenizer_class=declared, add_bos_token=True))
+    text = ModelTokenizer(write(tmp_path, tokenizer, tokenizer_class=declared, add_bos_token=True))
     assert text.encode(sentence, True) == tokenizer.encode(sentence).ids
 
 
@@ -154,7 +155,7 @@ def test_no_class_rebuilds_the_file(tmp_path, make, declared):
     [(byte_level, "GPT2Tokenizer", True, b" a b"), (prepends_space, "LlamaTokenizer", False, b"a b")],
 )
 def test_a_stated_prefix_space_overrules_the_file(tmp_path, make, declared, stated, decoded):
-    text = ModelText(write(tmp_path, make(), tokenizer_class=declared, add_prefix_space=stated))
+    text = ModelTokenizer(write(tmp_path, make(), tokenizer_class=declared, add_prefix_space=stated))
     assert b"".join(text.token_bytes()[each] for each in text.encode("a b", False)) == decoded
 
 
@@ -169,18 +170,4 @@ def test_tokens_that_are_left_to_the_class_are_named(tmp_path):
 def test_a_tokenizer_that_cannot_be_streamed_is_refused(tmp_path):
     tokenizer = tokenizer_of(models.BPE(numbered(["a", "a</w>"]), []), decoders.BPEDecoder())
     with pytest.raises(StartupError, match="BPEDecoder"):
-        ModelText(write(tmp_path, tokenizer))
-
-
-def test_only_a_new_message_loses_its_opening_space(serve):
-    server = serve("llama")
-    server.runner.say(" the end")
-
-    def chat(**options):
-        return call(server.url, CHAT, {"messages": HELLO, **options})
-
-    assert chat().json["choices"][0]["message"]["content"] == "the end"
-    assert "".join(each["choices"][0]["delta"]["content"] for each in chat(stream=True).events) == "the end"
-    assert chat(continue_final_message=True).json["choices"][0]["message"]["content"] == " the end"
-    assert chat(guided_regex=" the end").json["choices"][0]["message"]["content"] == " the end"
-    assert call(server.url, COMPLETIONS, {"prompt": "a"}).json["choices"][0]["text"] == " the end"
+        ModelTokenizer(write(tmp_path, tokenizer))

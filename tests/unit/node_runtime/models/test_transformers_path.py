@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from coordinator.frontend.tokenizer import ModelText
+from coordinator.frontend.tokenizer import ModelTokenizer
 from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import block_bytes
@@ -115,7 +115,7 @@ async def test_the_split_gives_transformers_tokens(lab, kind):
 async def test_gpt2_with_its_real_weights(lab):
     folder = resolve_model("openai-community/gpt2")
     text = "The Eiffel Tower is a wrought-iron tower on the Champ de Mars. It stands in the French city of"
-    prompt = ModelText(folder).encode(text, add_special_tokens=True)
+    prompt = ModelTokenizer(folder).encode(text, add_special_tokens=True)
     tokens = await split_twice(lab, folder, prompt, 8, kv_blocks=72)
     assert tokens == expected_logits(folder, prompt, tokens).argmax(-1).tolist()
     reference.cache_clear()
@@ -124,10 +124,10 @@ async def test_gpt2_with_its_real_weights(lab):
 def test_the_coordinator_reads_a_multimodal_config(tmp_path):
     folder = edited(generic_model("gemma3"), tmp_path)
     (folder / "generation_config.json").unlink()
-    text = ModelText(folder)
+    text = ModelTokenizer(folder)
     assert (text.vocab_size, text.eos_token_ids) == (VOCAB_SIZE, (EOS_TOKEN_ID, 0))
     # As published, Gemma 3's config.json leaves the vocabulary's size to transformers' default.
-    assert ModelText(edited(folder, tmp_path / "bare", text_config={})).vocab_size == 262208
+    assert ModelTokenizer(edited(folder, tmp_path / "bare", text_config={})).vocab_size == 262208
 
 
 def test_longrope_ends_where_its_frequencies_would_change():

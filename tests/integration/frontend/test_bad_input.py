@@ -41,7 +41,7 @@ VALID = {
         (COMPLETIONS, {"prompt": [5] * (MAX_MODEL_LEN - 1)}, "lower max_tokens to 1"),
         (COMPLETIONS, {"prompt": "word " * 10**6}, f"more than {MAX_MODEL_LEN}"),
         (COMPLETIONS, {"prompt": ["a"] * (limits.MAX_PROMPTS + 1)}, str(limits.MAX_PROMPTS)),
-        (COMPLETIONS, {"prompt": ["a"] * 100, "n": 100}, str(limits.MAX_ANSWERS)),
+        (COMPLETIONS, {"prompt": ["a"] * 100, "n": 100}, str(limits.MAX_CHOICES_OVER_PROMPTS)),
         (COMPLETIONS, {"max_tokens": 0}, "max_tokens"),
         (COMPLETIONS, {"max_tokens": -1}, "max_tokens"),
         (COMPLETIONS, {"max_tokens": "2"}, "max_tokens"),

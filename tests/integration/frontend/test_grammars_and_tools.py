@@ -84,11 +84,11 @@ def test_what_a_grammar_admits(serve, style, options, admitted, refused):
     server = serve(style)
     reply = call(server.url, CHAT, {"messages": HELLO, **options})
     assert reply.status == 200, reply.body
-    vocabulary = llguidance.LLTokenizer(server.text.tokenizer_json(), eos_token=2, slices=[])
+    vocabulary = llguidance.LLTokenizer(server.tokenizer.tokenizer_json(), eos_token=2, slices=[])
 
     def admits(text):
         matcher = llguidance.LLMatcher(vocabulary, server.runner.jobs[0].sampling.grammar, log_level=0)
-        return matcher.consume_tokens(server.text.encode(text, False)) and matcher.is_accepting()
+        return matcher.consume_tokens(server.tokenizer.encode(text, False)) and matcher.is_accepting()
 
     assert [text for text in admitted + refused if admits(text)] == admitted
 

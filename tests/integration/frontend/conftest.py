@@ -1,51 +1,22 @@
 from __future__ import annotations
 
-import functools
-from pathlib import Path
-
 import grpc
 import openai
 import pytest
-from huggingface_hub import snapshot_download
 
-from coordinator.frontend.tokenizer import ModelText
 from kvrelay_proto.v1 import inference_pb2_grpc
-from tests.support import model_folders
+from tests.support.model_tokenizers import model_tokenizer
 from tests.support.scripted import ScriptedServer
-
-_SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_TEMPLATES = {
-    "qwen": model_folders.QWEN_STYLE_TEMPLATE,
-    "llama": model_folders.LLAMA_STYLE_TEMPLATE,
-    "unknown": model_folders.UNKNOWN_STYLE_TEMPLATE,
-    "base": None,
-}
-
-
-@pytest.fixture(scope="session")
-def model_text(tmp_path_factory):
-    """Loads "smollm", or a generated tokenizer with one of the templates above."""
-
-    @functools.cache
-    def load(style: str) -> ModelText:
-        if style == "smollm":
-            return ModelText(
-                Path(snapshot_download(_SMOLLM, allow_patterns=["*config.json", "tokenizer.json"]))
-            )
-        folder = tmp_path_factory.mktemp(style)
-        return ModelText(model_folders.write_sentencepiece_style(folder, _TEMPLATES[style]))
-
-    return load
 
 
 @pytest.fixture(scope="module")
-def serve(model_text):
+def serve():
     """Gives the scripted server for a style of model, with its runner reset."""
     servers: dict[str, ScriptedServer] = {}
 
     def get(style: str) -> ScriptedServer:
         if style not in servers:
-            servers[style] = ScriptedServer(model_text(style))
+            servers[style] = ScriptedServer(model_tokenizer(style))
         servers[style].runner.reset()
         return servers[style]
 

@@ -8,14 +8,15 @@ import pytest
 from coordinator import limits
 from coordinator.frontend.chat.reply_format import PLAIN
 from coordinator.frontend.grammar import compiler_pool
-from coordinator.frontend.grammar.cache import Grammars
+from coordinator.frontend.grammar.cache import GrammarCache
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1.inference_pb2 import Constraint
+from tests.support.model_tokenizers import model_tokenizer
 
 
 @pytest.fixture(scope="module")
-def grammars(model_text):
-    return Grammars(model_text("base"))
+def grammars():
+    return GrammarCache(model_tokenizer("base"))
 
 
 @pytest.fixture

@@ -10,46 +10,47 @@ import pytest
 from coordinator import limits
 from coordinator.access import caller
 from coordinator.frontend.grpc import InferenceService
-from coordinator.frontend.http.openai import generation_response
+from coordinator.frontend.http import response
 from coordinator.frontend.offload import HUGE_SIZE, offload
 from coordinator.frontend.request_processor import RequestProcessor
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1.inference_pb2 import CancelRequest, GenerateRequest
 from tests.support.http_calls import CHAT, COMPLETIONS, HELLO, call, send
 from tests.support.in_process import refused
+from tests.support.model_tokenizers import model_tokenizer
 from tests.support.scripted import MAX_MODEL_LEN, MODEL, ScriptedRunner, ScriptedServer, eventually
 
 ECHOED = {"prompt": [[7] * 300] * 2, "n": 2, "echo": True, "logprobs": 20, "return_token_ids": True}
 
 
 @pytest.fixture
-def runner(model_text):
-    return ScriptedRunner(model_text("llama"))
+def runner():
+    return ScriptedRunner(model_tokenizer("llama"))
 
 
 @pytest.fixture
-def generator(model_text, runner):
-    return RequestProcessor(model_text("llama"), runner, MODEL, MODEL)
+def processor(runner):
+    return RequestProcessor(model_tokenizer("llama"), runner, MODEL, MODEL)
 
 
-async def test_batches_are_admitted_whole_and_the_rest_is_not_tokenized(generator, runner, monkeypatch):
+async def test_batches_are_admitted_whole_and_the_rest_is_not_tokenized(processor, runner, monkeypatch):
     runner.say("", then_end=False)
-    encoded, encode = [], generator.text.encode
-    monkeypatch.setattr(generator.text, "encode", lambda *given: encoded.append(1) or encode(*given))
-    starts = (generator.start(GenerateRequest(), ["a"] * limits.MAX_PROMPTS) for _ in range(40))
+    encoded, encode = [], processor.tokenizer.encode
+    monkeypatch.setattr(processor.tokenizer, "encode", lambda *given: encoded.append(1) or encode(*given))
+    starts = (processor.start(GenerateRequest(), ["a"] * limits.MAX_PROMPTS) for _ in range(40))
     results = await asyncio.gather(*starts, return_exceptions=True)
     assert {error.reason for error in results[4:]} == {Reason.OVERLOADED}
     assert len(runner.jobs) == len(encoded) == limits.MAX_QUEUED_REQUESTS
-    for generation in results[:4]:
-        generation.close()
-    assert generator._capacity.prompts == 0
+    for stream in results[:4]:
+        stream.close()
+    assert processor._capacity.prompts == 0
 
 
-async def test_a_finished_prompt_leaves_the_queue_before_it_is_read(generator, runner, monkeypatch):
+async def test_a_finished_prompt_leaves_the_queue_before_it_is_read(processor, runner, monkeypatch):
     monkeypatch.setattr(limits, "MAX_QUEUED_REQUESTS", 1)
-    with contextlib.closing(await generator.start(GenerateRequest(prompt="a"))):
+    with contextlib.closing(await processor.start(GenerateRequest(prompt="a"))):
         await runner.tasks[0]
-        (await generator.start(GenerateRequest(prompt="a"))).close()
+        (await processor.start(GenerateRequest(prompt="a"))).close()
     assert len(runner.jobs) == 2
 
 
@@ -79,7 +80,7 @@ def test_a_request_that_ends_stops_its_compilation(server, stub, monkeypatch, ho
         finally:
             stages.append("stopped")
 
-    monkeypatch.setattr(server.generator._grammars, "compile", compile_forever)
+    monkeypatch.setattr(server.processor._grammars, "compile", compile_forever)
     if how == "grpc":
         request = GenerateRequest(prompt="a", sampling={"constraint": {"regex": "a"}})
         end = stub.GenerateUnary.future(request).cancel
@@ -91,24 +92,24 @@ def test_a_request_that_ends_stops_its_compilation(server, stub, monkeypatch, ho
         assert stub.Cancel(CancelRequest(request_id="slow")).cancelled
         assert connection.getresponse().status == 499
     end()
-    eventually(lambda: stages == ["began", "stopped"] and not server.generator.live_requests)
+    eventually(lambda: stages == ["began", "stopped"] and not server.processor.live_requests)
     assert not server.runner.jobs
 
 
-async def test_a_cancelled_batch_is_tokenized_no_further(generator, monkeypatch):
+async def test_a_cancelled_batch_is_tokenized_no_further(processor, monkeypatch):
     released, calls = threading.Event(), []
     monkeypatch.setattr(
-        generator.text,
+        processor.tokenizer,
         "encode",
         lambda *_: calls.append(threading.current_thread()) or (released.wait(30) and [5]),
     )
-    starting = asyncio.create_task(generator.start(GenerateRequest(), ["a" * 100] * 100))
+    starting = asyncio.create_task(processor.start(GenerateRequest(), ["a" * 100] * 100))
     await asyncio.to_thread(eventually, lambda: calls)
     starting.cancel()
     await asyncio.wait([starting])
     released.set()
     await asyncio.sleep(0.05)
-    assert (len(calls), generator.live_requests) == (1, 0)
+    assert (len(calls), processor.live_requests) == (1, 0)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -126,33 +127,33 @@ def test_a_reply_over_the_limit_is_refused_before_the_work(server, stream, optio
     assert not server.runner.jobs
 
 
-async def test_new_tokens_count_only_in_a_whole_reply(generator, runner):
+async def test_new_tokens_count_only_in_a_whole_reply(processor, runner):
     request = GenerateRequest(prompt="a", sampling={"n": 128, "logprobs": 20, "max_tokens": 4000})
     with refused(Reason.BAD_REQUEST, "lower max_tokens to 1032"):
-        await InferenceService(generator).generate_unary(request)
-    (await generator.start(request, is_streamed=True)).close()
+        await InferenceService(processor).generate_unary(request)
+    (await processor.start(request, is_streamed=True)).close()
     request.sampling.ClearField("max_tokens")
     for is_streamed in (False, True):
-        (await generator.start(request, is_streamed=is_streamed)).close()
+        (await processor.start(request, is_streamed=is_streamed)).close()
     assert [job.sampling.max_tokens for job in runner.jobs] == [4000, 1032, MAX_MODEL_LEN - 2]
     assert [job.has_default_limit for job in runner.jobs] == [False, True, True]
 
 
-async def test_large_replies_share_a_budget_that_small_ones_pass(generator, runner, monkeypatch):
+async def test_large_replies_share_a_budget_that_small_ones_pass(processor, runner, monkeypatch):
     monkeypatch.setattr(limits, "MAX_HELD_REPLY_BYTES", 1_100_000)
     large = GenerateRequest(prompt_token_ids=[7] * 1000, sampling={"prompt_logprobs": 20})
     growing = GenerateRequest(prompt="a", sampling={"logprobs": 20})
-    service = InferenceService(generator)
-    with contextlib.closing(await generator.start(large)):
+    service = InferenceService(processor)
+    with contextlib.closing(await processor.start(large)):
         with refused(Reason.OVERLOADED, "large replies"):
-            await generator.start(large)
+            await processor.start(large)
         runner.say("b" * 200)
         assert len((await service.generate_unary(growing)).choices[0].logprobs) == 201
         runner.say("b" * 500)
         with refused(Reason.OVERLOADED, "large replies"):
             await service.generate_unary(growing)
     assert len((await service.generate_unary(growing)).choices[0].logprobs) == 501
-    assert generator._capacity.reply_bytes == 0
+    assert processor._capacity.reply_bytes == 0
 
 
 @pytest.mark.parametrize(
@@ -168,12 +169,12 @@ def test_a_reply_in_parts_equals_one_encoded_at_once(server, monkeypatch, path, 
 
     def choices():
         reply = call(server.url, path, body)
-        assert "content-length" not in reply.headers or generation_response.INLINE_SIZE == 2**40
+        assert "content-length" not in reply.headers or response.INLINE_SIZE == 2**40
         chunks = reply.events if body.get("stream") else [reply.json]
         return [(chunk["choices"], chunk.get("prompt_logprobs"), chunk.get("usage")) for chunk in chunks]
 
     in_parts = choices()
-    monkeypatch.setattr(generation_response, "INLINE_SIZE", 2**40)
+    monkeypatch.setattr(response, "INLINE_SIZE", 2**40)
     assert in_parts == choices()
 
 
@@ -182,8 +183,8 @@ def test_a_large_reply_that_is_not_read_delays_nobody_and_is_dropped(server, mon
     with contextlib.closing(send(server.url, COMPLETIONS, {**ECHOED, "n": 128})):
         eventually(lambda: len(server.runner.jobs) == 2)
         assert call(server.url, COMPLETIONS, {"prompt": "a"}).status == 200
-        eventually(lambda: not server.generator.live_requests)
-    assert server.generator._capacity.reply_bytes == 0
+        eventually(lambda: not server.processor.live_requests)
+    assert server.processor._capacity.reply_bytes == 0
 
 
 def test_a_passed_grpc_deadline_counts_as_timed_out(server, stub):
@@ -193,28 +194,28 @@ def test_a_passed_grpc_deadline_counts_as_timed_out(server, stub):
     left.cancel()
     with pytest.raises(grpc.RpcError):
         stub.GenerateUnary(GenerateRequest(prompt="a"), timeout=1)
-    eventually(lambda: not server.generator.live_requests)
+    eventually(lambda: not server.processor.live_requests)
     assert server.runner.abort_outcomes == ["cancelled", "timed_out"]
 
 
-async def test_each_key_has_its_own_request_ids(generator, runner):
+async def test_each_key_has_its_own_request_ids(processor, runner):
     runner.say("", then_end=False)
     request, cancel = GenerateRequest(prompt="a", request_id="same"), CancelRequest(request_id="same")
-    service = InferenceService(generator)
+    service = InferenceService(processor)
     caller.set("ann")
-    with contextlib.closing(await generator.start(request)) as anns:
+    with contextlib.closing(await processor.start(request)) as anns:
         with refused(Reason.DUPLICATE_REQUEST):
-            await generator.start(request)
+            await processor.start(request)
         caller.set("bob")
-        assert not generator.is_live("same") and not (await service.cancel(cancel)).cancelled
-        with contextlib.closing(await generator.start(request)) as bobs:
+        assert not processor.is_live("same") and not (await service.cancel(cancel)).cancelled
+        with contextlib.closing(await processor.start(request)) as bobs:
             assert (await service.cancel(cancel)).cancelled
             assert isinstance(bobs.error, RelayError) and anns.error is None
-            assert generator.live() == [anns, bobs]
+            assert processor.live() == [anns, bobs]
 
 
-def test_every_served_name_works(model_text):
-    server = ScriptedServer(model_text("llama"), ["first", "org/second"])
+def test_every_served_name_works():
+    server = ScriptedServer(model_tokenizer("llama"), ["first", "org/second"])
     with contextlib.closing(server):
         assert [each["id"] for each in call(server.url, "/v1/models").json["data"]] == ["first", "org/second"]
         assert call(server.url, "/v1/models/org/second").json["id"] == "org/second"

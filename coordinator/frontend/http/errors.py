@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""The server's error replies. Every route uses OpenAI's shape for them, the admin routes too."""
 
 from __future__ import annotations
 

@@ -120,7 +120,7 @@ def test_usage_comes_last_or_in_every_chunk(server):
     ],
 )
 def test_stops(server, stream, options, text, finish_reason, stop_reason):
-    assert server.text.encode(" two", False) == [827]
+    assert server.tokenizer.encode(" two", False) == [827]
     server.runner.say("one two three one")
     reply = call(server.url, COMPLETIONS, {"prompt": "a", "stream": stream, **options})
     choices = [each["choices"][0] for each in (reply.events if stream else [reply.json])]
@@ -172,7 +172,7 @@ def test_vllms_token_ids_and_prompt_logprobs(server):
     }
     (choice,) = call(server.url, COMPLETIONS, body).json["choices"]
     assert choice["prompt_token_ids"] == [5, 6]
-    assert server.text.decode(choice["token_ids"]) == "Hello there.<|im_end|>"
+    assert server.tokenizer.decode(choice["token_ids"]) == "Hello there.<|im_end|>"
     assert choice["prompt_logprobs"] == [
         None,
         {"6": {"logprob": -0.5, "rank": 1, "decoded_token": "token_id:6"}},

@@ -15,56 +15,57 @@ from coordinator.frontend.write_limiter import WriteLimiter
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1.inference_pb2 import GenerateRequest
 from tests.support.http_calls import CHAT, COMPLETIONS, HELLO, call, send
+from tests.support.model_tokenizers import model_tokenizer
 from tests.support.scripted import MODEL, ScriptedRunner, eventually
 
 
 @pytest.fixture
-def runner(model_text):
-    return ScriptedRunner(model_text("llama"))
+def runner():
+    return ScriptedRunner(model_tokenizer("llama"))
 
 
 @pytest.fixture
-def generator(model_text, runner):
-    return RequestProcessor(model_text("llama"), runner, MODEL, MODEL)
+def processor(runner):
+    return RequestProcessor(model_tokenizer("llama"), runner, MODEL, MODEL)
 
 
-async def test_a_reader_that_is_behind_gets_few_bounded_deltas(generator, runner):
+async def test_a_reader_that_is_behind_gets_few_bounded_deltas(processor, runner):
     runner.say("b" * 1000)
-    with contextlib.closing(await generator.start(GenerateRequest(prompt="a"))) as generation:
+    with contextlib.closing(await processor.start(GenerateRequest(prompt="a"))) as stream:
         await runner.tasks[0]
         deltas = []
-        while not generation.finished:
-            deltas += await generation.read()
+        while not stream.finished:
+            deltas += await stream.read()
     assert [len(delta.token_ids) for delta in deltas] == [256, 256, 256, 233]
     assert "".join(delta.text for delta in deltas) == "b" * 1000
 
 
-async def test_a_reader_that_never_reads_loses_its_job(generator, runner, monkeypatch):
+async def test_a_reader_that_never_reads_loses_its_job(processor, runner, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNREAD_TOKENS", 100)
     runner.say("b" * 1000)
-    with contextlib.closing(await generator.start(GenerateRequest(prompt="a"))) as generation:
+    with contextlib.closing(await processor.start(GenerateRequest(prompt="a"))) as stream:
         await asyncio.wait(runner.tasks)
         assert runner.tasks[0].cancelled()
-        assert generation.usage().completion_tokens < 110
+        assert stream.usage().completion_tokens < 110
         with pytest.raises(RelayError, match="100 tokens behind"):
-            await generation.read_whole()
+            await stream.read_whole()
 
 
-async def test_a_reader_that_keeps_up_has_no_such_limit(generator, runner, monkeypatch):
+async def test_a_reader_that_keeps_up_has_no_such_limit(processor, runner, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNREAD_TOKENS", 100)
     runner.say("b" * 1000)
     request = GenerateRequest(prompt="a", sampling={"logprobs": 2})
-    with contextlib.closing(await generator.start(request)) as generation:
-        (answer,) = await generation.read_whole()
+    with contextlib.closing(await processor.start(request)) as stream:
+        (answer,) = await stream.read_whole()
     assert answer.text == "b" * 1000
 
 
-async def test_the_turnstile_admits_a_burst_and_then_the_rest_in_order():
-    turnstile = WriteLimiter(writes_per_second=100, burst=2)
+async def test_the_write_limiter_admits_a_burst_and_then_the_rest_in_order():
+    write_limiter = WriteLimiter(writes_per_second=100, burst=2)
     turns = [asyncio.get_running_loop().create_future() for _ in range(8)]
     order = []
     for place, turn in enumerate(turns):
-        turnstile.admit(turn)
+        write_limiter.admit(turn)
         turn.add_done_callback(lambda turn, place=place: turn.cancelled() or order.append(place))
     assert turns[1].done()
     assert turns[6].cancel()
@@ -72,12 +73,12 @@ async def test_the_turnstile_admits_a_burst_and_then_the_rest_in_order():
     assert order == [0, 1, 2, 3, 4, 5, 7]
 
 
-async def test_first_and_last_tokens_pass_a_closed_turnstile(generator, runner):
+async def test_first_and_last_tokens_pass_a_closed_write_limiter(processor, runner):
     runner.say("b" * 50)
-    turnstile = WriteLimiter(writes_per_second=0, burst=0)
-    with contextlib.closing(await generator.start(GenerateRequest(prompt="a"))) as generation:
-        reads = [await generation.read(turnstile), await generation.read(turnstile)]
-        assert generation.finished
+    write_limiter = WriteLimiter(writes_per_second=0, burst=0)
+    with contextlib.closing(await processor.start(GenerateRequest(prompt="a"))) as stream:
+        reads = [await stream.read(write_limiter), await stream.read(write_limiter)]
+        assert stream.finished
     assert "".join(delta.text for deltas in reads for delta in deltas) == "b" * 50
 
 
@@ -88,7 +89,7 @@ def test_a_disconnect_cancels_every_job(server, stream, said):
     connection = send(server.url, COMPLETIONS, {"prompt": ["a", "b"], "stream": stream, "request_id": "gone"})
     eventually(lambda: server.runner.running == 2)
     connection.close()
-    eventually(lambda: server.runner.running == 0 and not server.generator.is_live("gone"))
+    eventually(lambda: server.runner.running == 0 and not server.processor.is_live("gone"))
 
 
 def test_an_http_client_that_stops_reading_gets_an_error_event(server, monkeypatch):
@@ -100,12 +101,12 @@ def test_an_http_client_that_stops_reading_gets_an_error_event(server, monkeypat
         assert b"tokens behind" in connection.getresponse().read()[-400:]
 
 
-async def test_a_closed_generation_is_freed_without_the_cycle_collector(generator, runner):
+async def test_a_closed_stream_is_freed_without_the_cycle_collector(processor, runner):
     gc.disable()
     try:
-        with contextlib.closing(await generator.start(GenerateRequest(prompt="a"))) as generation:
-            await generation.read_whole()
-            prompt = weakref.ref(generation.prompts[0])
+        with contextlib.closing(await processor.start(GenerateRequest(prompt="a"))) as stream:
+            await stream.read_whole()
+            prompt = weakref.ref(stream.prompts[0])
         assert prompt() is None
     finally:
         gc.enable()
@@ -134,8 +135,8 @@ def test_others_are_served_during_slow_work(server, monkeypatch, slow_step):
         return wait_then_work
 
     owner, name = {
-        "tokenizing": (server.text, "encode"),
-        "rendering": (server.text.chat_template, "render"),
+        "tokenizing": (server.tokenizer, "encode"),
+        "rendering": (server.tokenizer.chat_template, "render"),
         "compiling": (cache, "_task"),
     }[slow_step]
     monkeypatch.setattr(owner, name, held_once(getattr(owner, name)))

@@ -1,4 +1,4 @@
-"""Sends a generation to an HTTP client, and ends it if the client leaves."""
+"""Sends a request's output to an HTTP client, whole or streamed, and cancels it if the client leaves."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
-from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from coordinator import limits
-from coordinator.frontend.http.openai.errors import error_body, internal_error
-from coordinator.frontend.http.openai.reply_writer import ReplyWriter, json_pieces
+from coordinator.frontend.http.errors import internal_error
+from coordinator.frontend.http.request import disconnection
 from coordinator.frontend.offload import INLINE_SIZE
 from coordinator.frontend.output_processor import Delta
 from coordinator.frontend.output_stream import OutputStream
@@ -26,11 +26,10 @@ log = logging.getLogger(__name__)
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    # Or nginx holds the events back.
+    # Without this, nginx holds the events back.
     (b"x-accel-buffering", b"no"),
 )
 _JSON_HEADERS = ((b"content-type", b"application/json"),)
-_DONE = b"data: [DONE]\n\n"
 # Writing one log probability takes as long as tokenizing this many characters.
 _SIZE_OF_LOGPROB = 3
 # How long a large reply may keep the event loop at a time.
@@ -39,52 +38,63 @@ _TURN_SECONDS = 0.001
 _PART_BYTES = 2**18
 
 
-async def disconnection(receive: Receive) -> None:
-    """Returns when the client has left. The request's body must have been read."""
-    while (await receive())["type"] != "http.disconnect":
-        pass
+class ReplyEncoder(Protocol):
+    """One protocol's encoding of one request's reply. The `_pieces` forms give the same bytes in parts."""
+
+    # Whether a choice's first delta comes with the prompt's text or ids.
+    repeats_prompt: bool
+    end_of_stream: bytes
+
+    def whole(self, choices: Sequence[Delta]) -> bytes: ...
+
+    def whole_pieces(self, choices: Sequence[Delta]) -> Iterator[bytes]: ...
+
+    def events(self, deltas: Sequence[Delta], is_last: bool) -> bytes: ...
+
+    def event_pieces(self, deltas: Sequence[Delta], is_last: bool) -> Iterator[bytes]: ...
+
+    def error_event(self, error: RelayError) -> bytes: ...
 
 
 class GenerationResponse(Response):
-    """Streams if it is given a turnstile. All large replies share `encoding_turn`."""
+    """Streams if it is given a write limiter. Large replies take turns at `encoding_lock`."""
 
     def __init__(
         self,
-        generation: OutputStream,
-        writer: ReplyWriter,
-        turnstile: WriteLimiter | None,
-        encoding_turn: asyncio.Lock,
+        stream: OutputStream,
+        writer: ReplyEncoder,
+        write_limiter: WriteLimiter | None,
+        encoding_lock: asyncio.Lock,
     ) -> None:
         super().__init__()
-        self._generation = generation
+        self._stream = stream
         self._writer = writer
-        self._turnstile = turnstile
-        self._encoding_turn = encoding_turn
+        self._write_limiter = write_limiter
+        self._encoding_lock = encoding_lock
         self._client_has_left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
         try:
-            if self._turnstile is not None:
-                await self._stream(send, self._turnstile)
+            if self._write_limiter is not None:
+                await self._send_stream(send, self._write_limiter)
             else:
                 await self._send_whole(scope, receive, send)
         finally:
             watcher.cancel()
-            self._generation.close()
+            self._stream.close()
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
         await disconnection(receive)
         self._client_has_left = True
-        self._generation.cancel()
+        self._stream.cancel()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answers = await self._generation.read_whole()
-        reply = self._writer.whole(answers)
-        if self._encoding_work(answers) <= INLINE_SIZE:
-            body = to_json(reply)
+        choices = await self._stream.read_whole()
+        if self._encoding_work(choices) <= INLINE_SIZE:
+            body = self._writer.whole(choices)
         else:
-            pieces = json_pieces(reply)
+            pieces = self._writer.whole_pieces(choices)
             body = await self._encode_part(pieces)
             if len(body) >= _PART_BYTES:
                 await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
@@ -94,10 +104,10 @@ class GenerationResponse(Response):
         await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _encode_part(self, pieces: Iterator[bytes]) -> bytes:
-        """Fewer than _PART_BYTES only at the end. A thread would fight the streams for the GIL instead."""
+        """Only the last part is under _PART_BYTES. A thread would compete with the streams for the GIL."""
         part = bytearray()
         while len(part) < _PART_BYTES:
-            async with self._encoding_turn:
+            async with self._encoding_lock:
                 await asyncio.sleep(0)
                 if self._client_has_left:
                     raise ClientDisconnect
@@ -131,13 +141,13 @@ class GenerationResponse(Response):
                     work += _SIZE_OF_LOGPROB * len(entries) * (1 + len(entries[0].top_token_ids))
         return work
 
-    async def _stream(self, send: Send, turnstile: WriteLimiter) -> None:
-        generation, writer = self._generation, self._writer
+    async def _send_stream(self, send: Send, write_limiter: WriteLimiter) -> None:
+        stream, writer = self._stream, self._writer
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while True:
-                deltas = await generation.read(turnstile)
-                is_last = generation.finished
+                deltas = await stream.read(write_limiter)
+                is_last = stream.finished
                 if self._encoding_work(deltas) <= INLINE_SIZE:
                     events = writer.events(deltas, is_last)
                 else:
@@ -146,14 +156,10 @@ class GenerationResponse(Response):
                     break
                 await send({"type": "http.response.body", "body": events, "more_body": True})
         except RelayError as error:
-            events = _error_event(error)
+            events = writer.error_event(error)
         except ClientDisconnect:
             raise
         except Exception:
-            log.exception("request %s failed", generation.request_id, extra=generation.origin.log_fields)
-            events = _error_event(internal_error(generation.request_id))
-        await send({"type": "http.response.body", "body": events + _DONE})
-
-
-def _error_event(error: RelayError) -> bytes:
-    return b"data: %b\n\n" % to_json(error_body(error))
+            log.exception("request %s failed", stream.request_id, extra=stream.origin.log_fields)
+            events = writer.error_event(internal_error(stream.request_id))
+        await send({"type": "http.response.body", "body": events + writer.end_of_stream})

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from coordinator.frontend.tokenizer import ModelText
+from coordinator.frontend.tokenizer import ModelTokenizer
 from kvrelay_proto.v1 import inference_pb2, node_pb2
 from tests.support.http_calls import CHAT, COMPLETIONS, HELLO, call
 from tests.support.model_folders import write_sentencepiece_style
@@ -40,7 +40,7 @@ def test_http_and_grpc_give_nodes_the_same_job(server, stub):
     for job in (over_http, server.runner.jobs[1]):
         assert job.sampling == node_pb2.SamplingSpec(**passed_on, stop_token_ids=[2, 77])
         assert job.prompt == node_pb2.Prompt(
-            token_ids=[*server.text.encode("one two", True)], priority=-4, cache_salt="tenant"
+            token_ids=[*server.tokenizer.encode("one two", True)], priority=-4, cache_salt="tenant"
         )
         assert job.choices == 3
 
@@ -65,7 +65,7 @@ def test_generation_config_fills_only_what_is_unset(tmp_path):
     folder = write_sentencepiece_style(
         tmp_path, None, temperature=0.5, top_k=20, top_p=0.75, max_new_tokens=40
     )
-    server = ScriptedServer(ModelText(folder))
+    server = ScriptedServer(ModelTokenizer(folder))
     try:
         spec = job_for(server, {"prompt": "a", "max_tokens": None}).sampling
         assert (spec.temperature, spec.top_k, spec.top_p, spec.max_tokens) == (0.5, 20, 0.75, 40)
@@ -129,10 +129,26 @@ def test_truncation_keeps_the_prompts_end(server):
 )
 def test_a_prefix_comes_once_before_the_prompt(serve, style, prefix, body, expected):
     server = serve(style)
-    server.runner.prefixes[0] = node_pb2.Prefix(token_ids=server.text.encode(prefix, True), cache_salt="salt")
+    server.runner.prefixes[0] = node_pb2.Prefix(
+        token_ids=server.tokenizer.encode(prefix, True), cache_salt="salt"
+    )
     job = job_for(server, {**body, "prefix_id": 0}, CHAT if "messages" in body else COMPLETIONS)
     assert (server.runner.last_prompt, job.prompt.cache_salt) == (expected, "salt")
 
 
 def test_an_unknown_prefix_is_not_found(server):
     assert call(server.url, COMPLETIONS, {"prompt": "a", "prefix_id": 0}).status == 404
+
+
+def test_only_a_new_message_loses_its_opening_space(serve):
+    server = serve("llama")
+    server.runner.say(" the end")
+
+    def chat(**options):
+        return call(server.url, CHAT, {"messages": HELLO, **options})
+
+    assert chat().json["choices"][0]["message"]["content"] == "the end"
+    assert "".join(each["choices"][0]["delta"]["content"] for each in chat(stream=True).events) == "the end"
+    assert chat(continue_final_message=True).json["choices"][0]["message"]["content"] == " the end"
+    assert chat(guided_regex=" the end").json["choices"][0]["message"]["content"] == " the end"
+    assert call(server.url, COMPLETIONS, {"prompt": "a"}).json["choices"][0]["text"] == " the end"

@@ -1,13 +1,8 @@
 """Stop strings beside special tokens, reasoning and tool calls."""
 
-import random
-
 import grpc
 import pytest
 
-from coordinator.frontend.chat.reply_format import ReplyFormat, Thinking
-from coordinator.frontend.chat.reply_parser import ReplyParser
-from coordinator.frontend.stop_strings import ReasoningStopScanner, StopScanner, StopStrings
 from kvrelay_proto.v1 import inference_pb2, inference_pb2_grpc
 from tests.support.http_calls import CHAT, COMPLETIONS, HELLO, call
 
@@ -37,46 +32,9 @@ def test_stops_see_special_tokens(serve, stream, stop, options, text):
     assert choices[-1]["stop_reason"] == (None if text == "yesuser" else stop)
 
 
-def test_hidden_text_is_never_sent_and_shown_text_is_never_lost():
-    rng = random.Random(0)
-    for _ in range(3000):
-        stops = ["".join(rng.choices("abXY", k=rng.randint(2, 4))) for _ in range(2)]
-        scanner, sent, shown, whole = StopScanner(StopStrings(stops), False), "", "", ""
-        for piece in rng.choices(["a", "b", "ab", "XY"], k=8):
-            sent += scanner.add(piece, is_hidden=piece.isupper())
-            shown, whole = shown + piece * piece.islower(), whole + piece
-            if any(stop in shown or stop in whole for stop in stops):
-                assert scanner.match in stops
-            if scanner.match:
-                assert shown.startswith(sent) and not any(stop in sent for stop in stops)
-                break
-        else:
-            assert sent + scanner.flush() == shown
-
-
-@pytest.mark.parametrize("thinking", [Thinking.MAY_OPEN, Thinking.OPEN])
-def test_a_stop_cuts_only_what_the_parser_calls_content(thinking):
-    rng = random.Random(0)
-
-    def parse(text):
-        return ReplyParser(ReplyFormat(thinking)).add(text, is_last=True)
-
-    for _ in range(3000):
-        reply = "".join(rng.choices(["<think>", "</think>", "\n", "a", "b", "<"], k=rng.randrange(10)))
-        stop, step = rng.choice(["\n", "\n\n", "a", "ab"]), rng.randint(1, 5)
-        scanner, sent = ReasoningStopScanner(StopStrings([stop]), StopStrings([]), False, thinking), ""
-        for start in range(0, len(reply), step):
-            if scanner.match is None:
-                sent += scanner.add(reply[start : start + step])
-        if scanner.match is None:
-            sent += scanner.flush()
-        assert parse(sent).reasoning == parse(reply).reasoning
-        assert parse(sent).content == parse(reply).content.partition(stop)[0]
-
-
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("stop", "content"), [("\n\n", "four"), ("two", "four\n\nmore"), ("</think>", "")])
-def test_stops_apply_to_a_chats_answer(serve, stream, stop, content):
+def test_stops_apply_to_a_chats_content(serve, stream, stop, content):
     server = serve("qwen")
     server.runner.say(REASONED)
     reply = call(server.url, CHAT, {"messages": HELLO, "stop": stop, "stream": stream, "n": 2})
@@ -93,7 +51,7 @@ def test_a_grpc_chat_ends_at_the_stops_own_token(serve):
     request = inference_pb2.GenerateRequest(chat={"messages": HELLO}, sampling={"stop": ["\n\n"]})
     with grpc.insecure_channel(server.grpc_address, options=[("grpc.enable_http_proxy", 0)]) as channel:
         (choice,) = inference_pb2_grpc.InferenceStub(channel).GenerateUnary(request).choices
-    assert server.text.decode(choice.token_ids) == choice.text + "\n\n" == REASONED.removesuffix("more")
+    assert server.tokenizer.decode(choice.token_ids) == choice.text + "\n\n" == REASONED.removesuffix("more")
 
 
 @pytest.mark.parametrize(("stop", "finish_reason"), [("ris", "stop"), ("</tool_call>", "tool_calls")])

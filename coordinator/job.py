@@ -1,7 +1,7 @@
 """The messages between a front end, which works with text, and the dispatcher, which works with token ids.
 
 A front end sends jobs and aborts. The dispatcher sends output batches, and the front end acknowledges
-each. All of them are plain data that can be pickled, and each direction keeps its order.
+those that have tokens or ends. All are plain data that can be pickled, and each direction keeps its order.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
@@ -17,8 +17,7 @@ from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+class Origin(NamedTuple):
     """The client's request, which has a job for each of its prompts."""
 
     # Tells apart requests of different API keys that have the same request_id.
@@ -37,8 +36,7 @@ class Origin:
         return {"request_id": self.request_id, "trace_id": self.trace_id}
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
+class Job(NamedTuple):
     """One prompt of a validated request, with every default filled in, the seed included."""
 
     id: int
@@ -53,16 +51,14 @@ class Job:
     resumed: Mapping[int, Sequence[int]]
 
 
-@dataclass(frozen=True, slots=True)
-class AbortJob:
+class AbortJob(NamedTuple):
     """Frees all that the job holds. No JobEnd follows. It does no harm if the job has ended."""
 
     job_id: int
     outcome: str
 
 
-@dataclass(frozen=True, slots=True)
-class AbortChoice:
+class AbortChoice(NamedTuple):
     """Ends a choice at a stop string. Its tokens after the first `length` are not counted."""
 
     job_id: int
@@ -71,7 +67,7 @@ class AbortChoice:
 
 
 class Ack:
-    """The front end has processed the next batch, and has sent every AbortChoice that it caused.
+    """The front end has processed the next batch of tokens or ends, and has sent its AbortChoices.
 
     Only then does the dispatcher know which of the batch's tokens to count in metrics and logs.
     """
@@ -80,12 +76,11 @@ class Ack:
 FrontendMessage = Job | AbortJob | AbortChoice | Ack
 
 # The job's id, the choice, the token's index in the choice, its id, whether it is the last, its logprob.
-# There is one for every token, and a tuple is the cheapest thing to build.
+# There is one for every token, and a plain tuple is the cheapest thing to build.
 Token = tuple[int, int, int, int, "node_pb2.Finish", common_pb2.TokenLogprob | None]
 
 
-@dataclass(frozen=True, slots=True)
-class PromptResult:
+class PromptResult(NamedTuple):
     """Comes once, in the batch of the job's first token. A resumed job has none."""
 
     job_id: int
@@ -93,8 +88,7 @@ class PromptResult:
     logprobs: Sequence[common_pb2.TokenLogprob]
 
 
-@dataclass(frozen=True, slots=True)
-class JobEnd:
+class JobEnd(NamedTuple):
     """The last that is heard of a job, and all that is heard of a refused one."""
 
     job_id: int

@@ -28,10 +28,12 @@ class OutputQueue:
     def flush(self) -> None:
         """The front end may reply during this call, so call it only when no attempt is in mid-change."""
         batch = self.batch
-        if batch.tokens or batch.accepted_job_ids or batch.ends:
-            self.batch = OutputBatch()
+        if batch.tokens or batch.ends:
             self._unacknowledged.append((batch, time.monotonic()))
-            self.deliver(batch)
+        elif not batch.accepted_job_ids:
+            return
+        self.batch = OutputBatch()
+        self.deliver(batch)
 
     def acknowledge(self) -> None:
         batch, sent_at = self._unacknowledged.popleft()

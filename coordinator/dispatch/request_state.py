@@ -118,7 +118,7 @@ class RequestState:
     def routing_request(self, layout: node_pb2.KvLayout, may_split: bool) -> RoutingRequest:
         prompt = self.job.prompt
         if self._keys is None:
-            tokens, size = array(TOKEN_TYPECODE, prompt.token_ids), layout.block_size
+            tokens, size = array(TOKEN_TYPECODE, prompt.token_ids[:]), layout.block_size
             keys: list[bytes] = []
             extend_keys(keys, root_key(layout, prompt.cache_salt), tokens, size, len(tokens) // size)
             self._keys = [short_key(key) for key in keys]

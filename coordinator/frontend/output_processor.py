@@ -93,11 +93,13 @@ class OutputProcessor:
     def _process(self, batch: OutputBatch) -> None:
         """Whatever was on its way to a job or a choice that has ended here is dropped."""
         prompts = self._prompts
-        replies: list[FrontendMessage] = []
-        deferred = self._deferred = []
         for job_id in batch.accepted_job_ids:
             if prompt := prompts.get(job_id):
                 prompt.sink.on_accepted()
+        if not (batch.tokens or batch.ends):
+            return
+        replies: list[FrontendMessage] = []
+        deferred = self._deferred = []
         for result in batch.prompts:
             if prompt := prompts.get(result.job_id):
                 prompt.cached_tokens, prompt.logprobs = result.cached_tokens, result.logprobs
@@ -149,7 +151,7 @@ class TextRules:
         self.include_stop = sampling.include_stop_str_in_output
         self.min_tokens = sampling.min_tokens
         self.prompt_only = sampling.HasField("max_tokens") and sampling.max_tokens == 0
-        self.unnamed_stops = frozenset(tokenizer.eos_token_ids).difference(sampling.stop_token_ids)
+        self.unnamed_stops = frozenset(tokenizer.eos_token_ids).difference(sampling.stop_token_ids[:])
 
     def detokenizer(self) -> Detokenizer | ChatDetokenizer:
         if not self._decodes_alone:

@@ -67,7 +67,7 @@ def read_prompt(
     token_ids = tokenizer.encode(source, add_special_tokens) if isinstance(source, str) else source
     if len(token_ids) > limit:
         raise too_long(len(token_ids), limit)
-    token_ids = list(token_ids)
+    token_ids = list(token_ids[:])  # slicing a repeated field is quicker than iterating over it
     check_token_ids("prompt", token_ids, tokenizer.vocab_size)
     return Prompt(token_ids, source if isinstance(source, str) else None, reply_format)
 

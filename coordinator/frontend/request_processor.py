@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import functools
 import itertools
+import secrets
 import time
-import uuid
 from collections.abc import Callable, Sequence
 
 from coordinator import limits
@@ -109,7 +109,7 @@ class RequestProcessor:
         """Starts all of a request or none of it. `batch`, if given, replaces the request's prompt."""
         self.check_model(request.model)
         check_count("request_id", len(request.request_id), limits.MAX_REQUEST_ID_CHARS, "characters")
-        request_id = request.request_id or uuid.uuid4().hex
+        request_id = request.request_id or secrets.token_hex(16)
         if self.is_live(request_id):
             raise RelayError(
                 Reason.DUPLICATE_REQUEST,

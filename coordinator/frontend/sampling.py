@@ -45,6 +45,7 @@ def shared_spec(sampling: inference_pb2.Sampling, tokenizer: ModelTokenizer) -> 
     check_range("presence_penalty", sampling.presence_penalty, -2, 2)
     check_range("frequency_penalty", sampling.frequency_penalty, -2, 2)
     _check_stop_strings(sampling)
+    biases = tokenizer.defaults.logit_bias | _biases(sampling, tokenizer.vocab_size)
     spec = node_pb2.SamplingSpec(
         temperature=temperature if temperature >= _LEAST_TEMPERATURE else 0,
         top_k=top_k if 0 < top_k < tokenizer.vocab_size else 0,
@@ -53,7 +54,7 @@ def shared_spec(sampling: inference_pb2.Sampling, tokenizer: ModelTokenizer) -> 
         repetition_penalty=setting("repetition_penalty", 1),
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
-        logit_bias=tokenizer.defaults.logit_bias | _biases(sampling, tokenizer.vocab_size),
+        logit_bias=biases or None,
         stop_token_ids=_stop_token_ids(sampling, tokenizer),
         min_tokens=sampling.min_tokens,
     )
@@ -61,8 +62,8 @@ def shared_spec(sampling: inference_pb2.Sampling, tokenizer: ModelTokenizer) -> 
         if sampling.HasField(name):
             check_range(name, getattr(sampling, name), 0, limits.MAX_LOGPROB_ALTERNATIVES)
             setattr(spec, name, min(getattr(sampling, name), tokenizer.vocab_size))
-    check_count("logit_bias", len(spec.logit_bias), limits.MAX_BIASED_TOKENS, "entries, with the model's own")
-    banned = {token_id for token_id, bias in spec.logit_bias.items() if bias == -math.inf}
+    check_count("logit_bias", len(biases), limits.MAX_BIASED_TOKENS, "entries, with the model's own")
+    banned = {token_id for token_id, bias in biases.items() if bias == -math.inf}
     if len(banned.union(spec.stop_token_ids if spec.min_tokens else ())) == tokenizer.vocab_size:
         raise bad_request("no token is left to choose. Ban fewer.", "banned_token_ids")
     return spec
@@ -148,7 +149,7 @@ def _check_received(
 
 def _check_stop_strings(sampling: inference_pb2.Sampling) -> None:
     check_count("stop", len(sampling.stop), limits.MAX_STOP_STRINGS, "strings")
-    for string in sampling.stop:
+    for string in sampling.stop[:]:
         if not string:
             raise bad_request("stop has an empty string, which would end every choice at once.", "stop")
         check_count("stop", len(string), limits.MAX_STOP_STRING_CHARS, "characters in one string")
@@ -156,13 +157,16 @@ def _check_stop_strings(sampling: inference_pb2.Sampling) -> None:
 
 def _stop_token_ids(sampling: inference_pb2.Sampling, tokenizer: ModelTokenizer) -> list[int]:
     check_count("stop_token_ids", len(sampling.stop_token_ids), limits.MAX_STOP_TOKEN_IDS)
-    check_token_ids("stop_token_ids", sampling.stop_token_ids, tokenizer.vocab_size)
+    given = sampling.stop_token_ids[:]
+    check_token_ids("stop_token_ids", given, tokenizer.vocab_size)
     ends = () if sampling.ignore_eos else tokenizer.eos_token_ids
-    return list(dict.fromkeys((*ends, *sampling.stop_token_ids)))
+    return list(dict.fromkeys((*ends, *given)))
 
 
 def _biases(sampling: inference_pb2.Sampling, vocab_size: int) -> dict[int, float]:
     banned = sampling.banned_token_ids
+    if not (banned or sampling.logit_bias):
+        return {}
     check_count("logit_bias", len(sampling.logit_bias), limits.MAX_BIASED_TOKENS)
     check_count("banned_token_ids", len(banned), limits.MAX_BIASED_TOKENS - len(sampling.logit_bias))
     biases = dict(sampling.logit_bias)

@@ -108,7 +108,7 @@ class ScriptedRunner:
         spec = job.sampling
         scored = job.prompt.token_ids[1:] if spec.HasField("prompt_logprobs") else []
         logprobs = [scripted_logprob(each, spec.prompt_logprobs) for each in scored]
-        self._deliver(OutputBatch(prompts=[PromptResult(job.id, CACHED_TOKENS, logprobs)]))
+        prompts = [PromptResult(job.id, CACHED_TOKENS, logprobs)]
         for index in range(spec.max_tokens):
             await asyncio.sleep(0)
             for choice, script in list(scripts.items()):
@@ -121,7 +121,8 @@ class ScriptedRunner:
                 if finish:
                     del scripts[choice]
                 logprob = scripted_logprob(token, spec.logprobs) if spec.HasField("logprobs") else None
-                self._deliver(OutputBatch(tokens=[(job.id, choice, index, token, finish, logprob)]))
+                self._deliver(OutputBatch([], prompts, [(job.id, choice, index, token, finish, logprob)]))
+                prompts = []
             if not scripts:
                 break
         return self._end(job)

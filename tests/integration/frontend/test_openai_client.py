@@ -70,13 +70,13 @@ async def test_any_script_streams_whole_to_the_async_client(serve, style):
 
 
 @pytest.mark.parametrize("prompt", [["a b", "c"], [[5, 6], [7]], ["a b", [7]]])
-def test_a_batch_numbers_its_answers_by_prompt_then_choice(server, client, prompt):
+def test_a_batch_numbers_its_choices_by_prompt_then_choice(server, client, prompt):
     server.runner.say("one", "two")
     reply = client.completions.create(model=MODEL, prompt=prompt, n=2)
     assert [(each.index, each.text) for each in reply.choices] == list(enumerate(["one", "two"] * 2))
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 8)
     first, second = server.runner.jobs
-    assert first.request_id != second.request_id
+    assert first.id != second.id and first.origin == second.origin
     assert first.sampling.seed != second.sampling.seed
 
 

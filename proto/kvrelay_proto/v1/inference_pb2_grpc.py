@@ -70,7 +70,7 @@ class InferenceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request, context):
-        """Streams one prompt's answer. Ending the call, or its deadline passing, cancels the work.
+        """Streams one prompt's output. Ending the call, or its deadline passing, cancels the work.
 
         INVALID_ARGUMENT: an empty or over-long prompt, an id outside the vocabulary, a bad option.
         NOT_FOUND: an unknown model or prefix_id.
@@ -79,13 +79,15 @@ class InferenceServicer(object):
         UNAVAILABLE: no node can serve it.
         CANCELLED: Cancel named it.
         DEADLINE_EXCEEDED: the call's deadline passed.
+        OUT_OF_RANGE: the request's tokens make the model compute NaN or infinity.
+        INTERNAL: a fault in kvrelay.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GenerateUnary(self, request, context):
-        """Generate, with the whole answer in one reply. It has the same status codes.
+        """Generate, with the whole output in one reply. It has the same status codes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

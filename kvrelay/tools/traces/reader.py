@@ -10,7 +10,7 @@ import logging
 import math
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,17 +51,17 @@ def read_trace(path: Path, limit: int | None = None) -> list[TraceRequest]:
     """The file's first `limit` requests, in order of arrival. The rest of the file is not read."""
     try:
         with open_text(path) as file:
-            requests, empty_lines = _read(file, limit)
+            requests, notes = _read(file, limit)
     except TraceError as error:
         place = f"{path}, line {error.line}" if error.line else path
         raise RelayError(Reason.BAD_REQUEST, f"{place}: {error}") from None
-    if empty_lines:
-        rows = "1 row" if len(empty_lines) == 1 else f"{len(empty_lines):,} rows"
-        _log.warning("%s: left out %s of zero tokens, starting at line %d.", path, rows, empty_lines[0])
+    for note in notes:
+        _log.warning("%s: %s", path, note)
     return requests
 
 
-def _read(file: Iterator[str], limit: int | None) -> tuple[list[TraceRequest], Sequence[int]]:
+def _read(file: Iterator[str], limit: int | None) -> tuple[list[TraceRequest], list[str]]:
+    """The requests, and notes on what was assumed or left out."""
     # Joined files have a byte-order mark inside, and DOS ends a file with Ctrl-Z.
     lines = (line.strip("\ufeff\x1a\n") for line in file)
     head = list(itertools.islice(lines, _HEAD_LINES))
@@ -71,7 +71,7 @@ def _read(file: Iterator[str], limit: int | None) -> tuple[list[TraceRequest], S
         _csv_rows(head, lines) if start is None else _json_rows(itertools.chain(head[start:], lines), start)
     )
     _, prompt_name, output_name = _JSON_MEMBERS if is_json else _CSV_COLUMNS
-    # A trace can have millions of rows, so columns are kept as arrays, and equal numbers share one object.
+    # A trace can have millions of rows, so columns are kept as arrays.
     times, prompts, outputs, empty_lines = TimeColumn(), array("i"), array("i"), array("q")
     pieces: list[tuple[int, ...]] = []
     for line, time_name, (time, prompt_cell, output_cell), hashes in rows:
@@ -88,15 +88,19 @@ def _read(file: Iterator[str], limit: int | None) -> tuple[list[TraceRequest], S
     if not prompts:
         raise TraceError(None, "it has no requests" + (", only rows of zero tokens." if empty_lines else "."))
     seconds = array("d", times.seconds(is_json))
-    del times
-    shared = functools.cache(int)
+    notes = [times.assumption] if times.assumption else []
+    if empty_lines:
+        left_out = "1 row" if len(empty_lines) == 1 else f"{len(empty_lines):,} rows"
+        notes.append(f"left out {left_out} of zero tokens, starting at line {empty_lines[0]}.")
+    del times  # its cells are freed before the requests are made
+    shared = functools.cache(int)  # equal lengths share one object
     first, piece_tokens = min(seconds), _TOKENS_A_HASH if is_json else 0
     requests = [
         TraceRequest(moment - first, shared(prompt), shared(output), ids, piece_tokens)
         for moment, prompt, output, ids in zip(seconds, prompts, outputs, pieces, strict=True)
     ]
     requests.sort(key=lambda request: request.arrival)
-    return requests, empty_lines
+    return requests, notes
 
 
 def _find(names: list[str], wanted: tuple[str, ...]) -> dict[str, int]:

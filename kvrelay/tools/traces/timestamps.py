@@ -65,6 +65,7 @@ class TimeColumn:
     """One spelling, unit and date order holds for a whole column, so it is read once it is complete."""
 
     def __init__(self) -> None:
+        self.assumption: str | None = None  # what the cells could not show, for the user to know
         self._name = ""
         self._lines = array("q")
         self._cells: list[str] = []
@@ -146,6 +147,11 @@ class TimeColumn:
             if moment is None:
                 raise self._error(row, "Write a time like the other rows'.")
             seconds.append((moment.replace(tzinfo=None) - _DEFAULTS[0]).total_seconds())
+        if not has_hours and len(seconds) > 1:
+            self.assumption = (
+                "its timestamps have no hours, so neighbouring rows are taken to be under 5 minutes apart. "
+                "If it has lulls of whole hours, export the dates in full."
+            )
         if has_hours and seconds == sorted(seconds):
             return seconds
         # A longer step could as well have gone the other way round the clock, or round it again.

@@ -154,3 +154,10 @@ def test_a_row_takes_little_memory(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 250 * rows
     finally:
         tracemalloc.stop()
+
+
+def test_timestamps_without_hours_say_what_was_assumed(tmp_path, caplog):
+    file = tmp_path / "excel.csv"
+    file.write_text("TIMESTAMP,ContextTokens,GeneratedTokens\n59:58.5,10,2\n00:01.0,10,2\n")
+    assert [request.arrival for request in read_trace(file)] == [0, 2.5]
+    assert f"{file}: its timestamps have no hours" in caplog.text

@@ -28,7 +28,7 @@ def _option(text: str, *names: str, **bounds: Any) -> Any:
 class LoadOptions:
     url: Annotated[str | None, _option("Any OpenAI-compatible server. Default: a cluster of its own.")] = None
     input_len: Annotated[int, _option("Tokens in a prompt.", min=1, max=10**7)] = 1024
-    output_len: Annotated[int, _option("Tokens in an answer.", min=1, max=10**7)] = 128
+    output_len: Annotated[int, _option("Tokens in an output.", min=1, max=10**7)] = 128
     prefix_len: Annotated[int, _option("How many of a prompt's tokens are a shared prefix.", min=0)] = 0
     prefixes: Annotated[int, _option("How many different prefixes there are.", min=1)] = 1
     concurrency: Annotated[int | None, _option("Keep this many requests going.", min=1, max=10_000)] = None

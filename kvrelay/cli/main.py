@@ -17,7 +17,7 @@ from kvrelay.cli import (
     config,
     doctor,
     generate,
-    plan_commands,
+    plan,
     pools,
     prefixes,
     profile,
@@ -56,7 +56,7 @@ for command in (
     doctor.doctor,
 ):
     app.command()(command)
-app.add_typer(plan_commands.commands, name="plan")
+app.add_typer(plan.commands, name="plan")
 app.add_typer(config.commands, name="config")
 app.add_typer(prefixes.prefix_commands, name="prefix")
 

@@ -38,7 +38,7 @@ def soak(
     *,
     settings: ClusterSettings,
 ) -> None:
-    """Kill and overload the nodes of a 2 + 2 cluster, lose their messages, and check every answer."""
+    """Kill and overload the nodes of a 2 + 2 cluster, lose their messages, and check every output."""
     import uvloop
 
     from kvrelay.tools.soak.run import Soak

@@ -1,4 +1,4 @@
-"""Drives one node by hand, through the operations that the coordinator uses."""
+"""Drives one node directly, through the operations that the coordinator uses."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class SampledToken:
 
 
 class NodeDriver:
-    """An owner on one node. `attach_to` makes one."""
+    """A session on one node. `attach_to` makes one."""
 
     def __init__(self, address: str, stub: node_pb2_grpc.NodeStub, info: node_pb2.NodeInfo) -> None:
         self.address = address

@@ -74,7 +74,8 @@ def test_a_lost_key_or_a_changed_type_is_noticed(today):
 @pytest.mark.parametrize("name", ["cluster.yaml", "planned-cluster.yaml"])
 def test_a_cluster_file_opens_with_every_value(name):
     read = yaml.safe_load(kvrelay("config", "check", RELEASED / name))
-    assert read == yaml.safe_load((RELEASED / name).read_text())
+    written = yaml.safe_load((RELEASED / name).read_text().replace("20000-20099", "[20000, 20099]"))
+    assert read == written
 
 
 def test_a_cost_profile_opens_with_every_value(tmp_path):

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 # Five heartbeats of an idle node. They come from its event loop, so a long step does not hold them up.
 SILENCE_SECONDS = 2.5
 _CHECK_SECONDS = 0.1
+_PATIENCE_IF_ALL_SILENT = 8
 _DIAL_BACK_SECONDS = 10.0
 
 
@@ -92,8 +93,13 @@ class Membership:
         """
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
-            for client in list(self._registry.clients.values()):
-                client.silent_seconds += _CHECK_SECONDS
+            clients = list(self._registry.clients.values())
+            # When all fall silent together, the cause is more likely here, and no node could take their work.
+            all_silent = len(clients) > 1 and all(
+                each.silent_seconds > SILENCE_SECONDS / 3 for each in clients
+            )
+            for client in clients:
+                client.silent_seconds += _CHECK_SECONDS / (_PATIENCE_IF_ALL_SILENT if all_silent else 1)
                 if client.silent_seconds > SILENCE_SECONDS:
                     self._registry.declare_dead(client, f"it sent nothing for {SILENCE_SECONDS:g} s")
             self._registry.tick(_CHECK_SECONDS)

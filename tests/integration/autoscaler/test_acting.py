@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import logging
 import time
+from dataclasses import replace
 
 import pytest
 
 from coordinator.autoscaler import autoscaler, leader_election
+from coordinator.autoscaler.rules import Rules
 from coordinator.cluster.provisioner import WantedNode
 from coordinator.observability import monitor
 from kvrelay_proto.errors import Reason
@@ -19,13 +21,16 @@ from tests.integration.observability.test_dashboard import expect, needs_chromiu
 from tests.support.admin_calls import scrape
 from tests.support.in_process import Lab, random_prompt, refused, until
 
-QUICK = {"autoscale": True, "autoscale_after_seconds": 0.3, "ttft_slo_ms": 50, "itl_slo_ms": 60_000}
+QUICK = {"autoscale": True, "autoscale_after_seconds": 1, "ttft_slo_ms": 50, "itl_slo_ms": 60_000}
 
 
 @pytest.fixture(autouse=True)
 def quick_beat(monkeypatch):
     for module in (autoscaler, monitor):
         monkeypatch.setattr(module, "SAMPLE_SECONDS", 0.05)
+    # Sooner than a user may set it.
+    rules_of = Rules.of
+    monkeypatch.setattr(Rules, "of", lambda settings: replace(rules_of(settings), after_seconds=0.3))
 
 
 async def status(lab):

@@ -279,6 +279,18 @@ async def test_the_coordinators_own_backlog_condemns_no_node(lab):
     assert (await lab.greedy(prompt_of(0), 3)).route.attempts == 1
 
 
+async def test_nodes_that_fall_silent_together_are_given_longer(lab):
+    await pair(lab)
+    clients = list(lab.coordinator.registry.clients.values())
+    for client in clients:
+        client._take, client.silent_seconds = lambda event: None, 2.2
+    await asyncio.sleep(0.7)
+    assert not any(client.lost.is_set() for client in clients)
+    del clients[0]._take  # this one is heard again, so the other's silence is its own
+    await clients[1].lost.wait()
+    assert not clients[0].lost.is_set()
+
+
 @pytest.mark.parametrize(("kind", "method"), [(Attempt, "_note_pull"), (RequestState, "commit")])
 async def test_an_unexpected_exception_fails_only_its_request(lab, monkeypatch, kind, method):
     nodes = await pair(lab)

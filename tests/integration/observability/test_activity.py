@@ -154,7 +154,7 @@ async def test_of_two_requests_with_one_id_an_operator_cancels_the_one_that_is_m
 
 @pytest.mark.parametrize("role", ["prompt", "decode"])
 async def test_the_only_ready_node_is_not_taken_down_for_a_replacement(lab, role):
-    launcher = await launched(lab, role, capacity=1)
+    launcher = await launched(lab, role, room=1)
     with refused(Reason.CANNOT_SCALE, "no other node could decode"):
         await lab.admin.ReplaceNode(admin_pb2.ReplaceNodeRequest(node_id="n0"))
     assert not launcher.events

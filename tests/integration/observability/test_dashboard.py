@@ -183,6 +183,8 @@ async def test_the_page_stays_true_under_the_pointer_on_a_phone_and_through_an_o
         await polls.wait()
         await route.continue_()
 
+    # However long the polls are held up, the page must not take that for an outage.
+    await page.evaluate("() => { AbortSignal.timeout = () => new AbortController().signal; }")
     await page.route("**/admin/*", delay)
     gate.open()
     await expect(page.locator("#trial-note")).to_contain_text("first in")

@@ -29,7 +29,7 @@ def gpu(epoch, streams=0, itl=0.03, cached=0, **state):
     return node(
         epoch,
         **{
-            "pace": TokenBudget(H100_COSTS, itl),
+            "token_budget": TokenBudget(H100_COSTS, itl),
             "pipeline_depth": 2,
             "token_bytes": 131072,
             "unpinned_blocks": 28000,

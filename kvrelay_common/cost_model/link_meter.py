@@ -11,8 +11,8 @@ _GUESSES = {"cuda-ipc": LinkCost(100e9, 0.001), "shm": LinkCost(4e9, 0.001), "ni
 _NETWORK_GUESS = LinkCost(2e9, 0.002)
 _SETTLED_GAIN = 0.15
 # A pull counts as at most this many times slower or faster than predicted, so that a stall moves little.
-_MOST_SURPRISE = 4.0
-_PASSES_TO_DOUBT = 200
+_MAX_ERROR_FACTOR = 4.0
+_PASSES_TO_DRIFT = 200
 
 
 class LinkMeter:
@@ -27,11 +27,11 @@ class LinkMeter:
         return cls(_GUESSES.get(transport, _NETWORK_GUESS))
 
     def observe(self, size: int, seconds: float) -> None:
-        """Blames the latency and the rate for the error, each by its share of the prediction."""
+        """Divides the error between the latency and the rate, by their shares of the prediction."""
         if not 0 < seconds < math.inf:
             return
         cost, predicted = self.cost, self.cost.seconds(size)
-        error = math.log(min(max(seconds / predicted, 1 / _MOST_SURPRISE), _MOST_SURPRISE))
+        error = math.log(min(max(seconds / predicted, 1 / _MAX_ERROR_FACTOR), _MAX_ERROR_FACTOR))
         fixed = cost.latency_seconds / predicted
         step = error * max(_SETTLED_GAIN, 3 / (3 + self._weight)) / (fixed**2 + (1 - fixed) ** 2)
         self.cost = LinkCost(
@@ -43,9 +43,9 @@ class LinkMeter:
         self._passes = 0
 
     def pass_over(self) -> None:
-        """A link that once was slow would never be tried again, so without pulls the verdict fades."""
+        """Call when another link is chosen. A slow estimate drifts to the guess, so it is tried again."""
         self._passes += 1
-        if self._passes >= _PASSES_TO_DOUBT:
+        if self._passes >= _PASSES_TO_DRIFT:
             cost, guess = self.cost, self._guess
             self.cost = LinkCost(
                 max(cost.bytes_per_second, math.sqrt(cost.bytes_per_second * guess.bytes_per_second)),

@@ -1,4 +1,4 @@
-"""A pace as it travels from a node to its owners."""
+"""A token budget as the message that a node sends its sessions."""
 
 from __future__ import annotations
 

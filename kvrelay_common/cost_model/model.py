@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 # A cost model's figures besides its curve. Only a mixture of experts has the last.
 PRICES = ("row_seconds", "context_seconds", "pair_seconds", "expert_seconds")
-# Above this many tokens, matrix kernels waste part of a tile unless the size is a multiple of the next.
+# Above this many tokens, GEMM kernels waste part of a tile unless the size is a multiple of the next.
 _FINE_TOKENS = 512
 _TILE_TOKENS = 128
 
@@ -40,10 +40,10 @@ def attention_pairs(start: int, count: int) -> float:
 
 @dataclass(frozen=True, slots=True)
 class CostModel:
-    """A step takes its matrix products, read off a curve, plus a price for each row, context token and pair.
+    """A step takes its GEMMs, read off a curve, plus a price for each row, context token and pair.
 
     The curve runs straight between its points, and on beyond the last. In a mixture of experts, one
-    sequence's tokens may choose alike, and each further row then reads experts that the curve leaves out.
+    sequence's tokens may all go to the same experts, so each further row reads experts that the curve omits.
     """
 
     curve_tokens: tuple[int, ...]
@@ -99,7 +99,7 @@ class CostModel:
         return seconds[upper - 1] + share * (seconds[upper] - seconds[upper - 1])
 
     def tokens_within(self, seconds: float, token_seconds: float = 0.0) -> float:
-        """The most tokens whose products, with `token_seconds` more for each, take no longer. It may be 0."""
+        """The most tokens whose GEMMs, with `token_seconds` more for each, take no longer. It may be 0."""
         sizes, curve = self.curve_tokens, self.curve_seconds
         above = curve[-1] + sizes[-1] * token_seconds
         if seconds >= above:
@@ -147,7 +147,7 @@ class CostModel:
 
     @property
     def token_seconds(self) -> float:
-        """One token's matrix products, in a large step."""
+        """One token's GEMMs, in a large step."""
         return self.curve_seconds[-1] / self.curve_tokens[-1]
 
 

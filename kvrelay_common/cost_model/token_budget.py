@@ -1,4 +1,4 @@
-"""How many prompt tokens a step may take while streams wait. Nodes obey it, and the router foresees it."""
+"""How many prompt tokens a step may take while streams wait. Nodes obey it, and the router predicts it."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ DEFAULT_ITL_SLO_MS = 100.0
 LEAST_MARGIN = 0.1
 # Shorter prompts pass a longer one until this many times its own tokens have arrived after it.
 PATIENCE = 8
-# Whatever the target, prompts get on by this many tokens a step.
+# Whatever the target, prompts advance by this many tokens a step.
 _LEAST_PROMPT_TOKENS = 16
-# Streams that nearly miss the target by themselves still share what rides along almost free.
+# If the streams alone nearly miss the target, a step still takes prompt tokens that cost almost nothing.
 _NEAR_TARGET_STRETCH = 1.1
 # Once they do miss it, holding prompts back saves nothing.
 _PAST_TARGET_STRETCH = 1.5
@@ -35,17 +35,17 @@ class TokenBudget:
         return max(target * (1 - self.margin), min(alone * _NEAR_TARGET_STRETCH, target))
 
     def prompt_tokens(self, rows: int, context: float, step_tokens: int, token_seconds: float = 0.0) -> int:
-        """Those that fit beside the rows, if each costs `token_seconds` on top of its matrix products."""
+        """Those that fit beside the rows, if each costs `token_seconds` on top of its GEMMs."""
         costs = self.costs
         left = self.step_limit(rows, context) - costs.rows_seconds(rows) - context * costs.context_seconds
         fitting = int(costs.tokens_within(left + rows * token_seconds, token_seconds))
         least = costs.padded(rows + _LEAST_PROMPT_TOKENS)
         return min(max(costs.good_size(min(fitting, step_tokens)), least), step_tokens) - rows
 
-    def thrifty_tokens(self, rows: int, context: float, budget: int) -> int:
+    def efficient_tokens(self, rows: int, context: float, budget: int) -> int:
         """Of up to `budget` prompt tokens, those that the device computes most cheaply, step after step.
 
-        Past the size at which the products are efficient, a larger step only keeps the streams waiting.
+        Past the size at which the GEMMs are efficient, a larger step only keeps the streams waiting.
         """
         costs, most = self.costs, rows + budget
 

@@ -32,8 +32,8 @@ from node_runtime.scheduler.sequence import Purpose, Sequence, State
 from node_runtime.settings import HostSettings
 from node_runtime.step_costs.cost_estimator import CostEstimator
 from node_runtime.step_costs.fit import StepFit
-from node_runtime.step_costs.hardware import describe_hardware
-from node_runtime.step_costs.probing import probe_costs
+from node_runtime.worker.cost_probe import probe_costs
+from node_runtime.worker.hardware_info import describe_hardware
 from node_runtime.worker.model_runner import ModelRunner
 
 
@@ -174,7 +174,7 @@ class NativeBackend(Backend):
         self._prefixes.release(session_id, prefix_id)
 
     def attach(self, call: node_pb2.AttachRequest) -> Session:
-        self.engine.heed_target(call.itl_slo_ms)
+        self.engine.set_itl_target(call.itl_slo_ms)
         return self.engine.attach(
             call.owner, call.node_epoch, call.manual if call.HasField("manual") else None
         )

@@ -136,9 +136,9 @@ class Engine(SessionManager):
             session.events.add_costs(encode_token_budget(self.costs.token_budget))
         return session
 
-    def heed_target(self, itl_slo_ms: float) -> None:
+    def set_itl_target(self, itl_slo_ms: float) -> None:
         if self.costs:
-            self.costs.heed_target(itl_slo_ms)
+            self.costs.set_itl_target(itl_slo_ms)
             self.scheduler.token_budget = self.costs.token_budget
 
     def detach(self, session: Session) -> None:

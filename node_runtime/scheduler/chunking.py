@@ -93,7 +93,7 @@ def _even_share(
 ) -> int:
     """Spreads the backlog evenly, since a step with no prompt tokens leaves the device's arithmetic idle."""
     if backlog > budget:
-        budget = token_budget.thrifty_tokens(step.rows, step.context, budget)
+        budget = token_budget.efficient_tokens(step.rows, step.context, budget)
     steps = -(-backlog // budget)
     share = max(-(-backlog // steps), first_gap if first_gap <= budget else 0)
     if usual >= _BUSY_SHARE * budget and backlog * token_budget.target_seconds <= usual * _SPREAD_SECONDS:

@@ -1,1 +1,1 @@
-"""Measures what a node's steps cost: at warm-up, and then from every step that it serves."""
+"""Fits a node's cost model to the steps that it has timed."""

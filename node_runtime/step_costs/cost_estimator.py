@@ -1,4 +1,4 @@
-"""Keeps a serving node's cost model true, and the scheduler's pace with it."""
+"""Updates a node's cost model, and so its token budget, from every step that it serves."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _JUDGED_STEPS = 256
 _REVISE_SECONDS = 0.1
 _LEAST_NOISE, _MOST_NOISE = 0.03, 0.3
 _MOST_MARGIN = 0.3
-# With fewer steps than this, the latest of them is an accident and not a percentile.
+# With fewer steps than this, the worst overrun is an outlier and not a percentile.
 _STEPS_FOR_MARGIN = 64
 
 
@@ -33,10 +33,10 @@ class CostEstimator:
         self._fit = fit
         self._has_own_target = own_target_ms is not None
         self._errors: deque[float] = deque(maxlen=_JUDGED_STEPS)
-        self._overruns: deque[float] = deque(maxlen=_JUDGED_STEPS)  # of steps in which prompts rode along
+        self._overruns: deque[float] = deque(maxlen=_JUDGED_STEPS)  # of steps with both streams and prompts
         self._unrevised_seconds = 0.0
 
-    def heed_target(self, itl_slo_ms: float) -> None:
+    def set_itl_target(self, itl_slo_ms: float) -> None:
         if 0 < itl_slo_ms < math.inf and not self._has_own_target:
             self.token_budget = TokenBudget(
                 self.token_budget.costs, itl_slo_ms / 1000, self.token_budget.margin
@@ -46,7 +46,7 @@ class CostEstimator:
         """`turnaround` is how long the device waited for this step, if it followed the last at once."""
         if turnaround is not None:
             self._turnarounds.append(turnaround)
-        # Scoring a prompt multiplies every position by the vocabulary, which the model does not price.
+        # Prompt logprobs need the logits of every position, which the cost model leaves out.
         if plan.scored_rows or seconds <= 0:
             return
         load = StepLoad.of(plan.starts, plan.counts)

@@ -25,7 +25,7 @@ def extend_keys(keys: list[bytes], root: bytes, tokens: array[int], block_size: 
 
 
 def prompt_digest(root: bytes, tokens: array[int]) -> bytes:
-    """Lets a lender and a reader check that they mean the same prompt."""
+    """Lets a sender and a receiver check that they mean the same prompt."""
     return hashlib.sha256(b"prompt" + root + tokens.tobytes()).digest()
 
 

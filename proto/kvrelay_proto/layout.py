@@ -5,7 +5,7 @@ from __future__ import annotations
 from kvrelay_proto.v1.node_pb2 import KvLayout
 
 LAYOUT_VERSION = 1
-# A layout has this version only if it needs it, so that the others still suit earlier releases.
+# The version of layouts with FP8 weights or KV. It is part of `identity`, and so of every block key.
 FP8_LAYOUT_VERSION = 2
 FP8_DTYPE = "float8_e4m3fn"
 COMPUTE_DTYPES = ("float32", "float16", "bfloat16")
@@ -58,7 +58,7 @@ def identity(layout: KvLayout) -> bytes:
 
 
 def mismatch(ours: KvLayout, theirs: KvLayout) -> str | None:
-    """Names the first field that keeps two pools from exchanging blocks. Orders and widths may differ."""
+    """Names the first field that keeps two pools from exchanging blocks. Page orders and ranks may differ."""
     if theirs.page_order not in POOL_AXES:
         return f"page_order is {theirs.page_order[:40]!r}, which this release does not know"
     if ours.quantization != theirs.quantization:

@@ -39,10 +39,10 @@ def kv_cache_of(blocks, block_size, groups=1):
 
 
 def expected_answer(prompt, choice, max_tokens, stops=()):
-    answer = []
-    while len(answer) < max_tokens and not (answer and answer[-1] in stops):
-        answer.append(_sample(kv_of([*prompt, *answer]), choice))
-    return answer
+    output = []
+    while len(output) < max_tokens and not (output and output[-1] in stops):
+        output.append(_sample(kv_of([*prompt, *output]), choice))
+    return output
 
 
 class SimulatedDevice:

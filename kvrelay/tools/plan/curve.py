@@ -12,35 +12,35 @@ from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan.curve_part import CurvePart, PartInChild
 from kvrelay.tools.plan.estimate import Estimate
-from kvrelay.tools.plan.goodput import Course, Goodput
+from kvrelay.tools.plan.goodput import Goodput, Scenario
 from kvrelay.tools.plan.run_length import judged_seconds, lead_in_seconds, longest_first_token_ms
 from kvrelay.tools.plan.setup import Layout, Setup
 from kvrelay.tools.plan.simulator.cluster import OnProgress
 
 _POINTS = 8
 _FEWEST_JUDGED = 500
-# A run is about this many requests for each node, within these seconds. Long answers lengthen it.
+# A run is about this many requests for each node, within these seconds. Long outputs lengthen it.
 _REQUESTS_A_NODE = 500
 _SHORTEST_SECONDS, _USUAL_SECONDS, _LONGEST_SECONDS = 5.0, 20.0, 60.0
 _LEAD_IN_SHARE = 0.4
-# Shorter runs are over before a process has started.
+# A shorter run would be over before a child process had started.
 _REQUESTS_WORTH_A_PROCESS = 1000
 
 
 class Curve:
-    """It is worked out from the start, if there is a core to spare."""
+    """If there is a core to spare, child processes start on it at once."""
 
     def __init__(
         self, setup: Setup, workload: Workload, estimate: Estimate, nodes: int, family: Sequence[Layout]
     ) -> None:
-        course, guess = _course(setup, workload, estimate, nodes), 0.8 * estimate.rate(nodes)
-        self.targets = course.setup.targets  # a loose first-token target would take long runs
-        layouts = list(family[:: max(1, math.ceil(len(family) / _POINTS))]) if course.workload.rate else []
+        scenario, guess = _scenario(setup, workload, estimate, nodes), 0.8 * estimate.rate(nodes)
+        self.targets = scenario.setup.targets  # a loose first-token target would take long runs
+        layouts = list(family[:: max(1, math.ceil(len(family) / _POINTS))]) if scenario.workload.rate else []
         self._count = len(layouts)
         # Always two parts, so that the results do not depend on the machine. Each starts from the middle.
         halves = layouts[: self._count // 2][::-1], layouts[self._count // 2 :]
-        self._parts = [CurvePart(course, half, guess) for half in halves if half]
-        is_apart = course.judged >= _REQUESTS_WORTH_A_PROCESS and (os.cpu_count() or 1) > 1
+        self._parts = [CurvePart(scenario, half, guess) for half in halves if half]
+        is_apart = scenario.judged >= _REQUESTS_WORTH_A_PROCESS and (os.cpu_count() or 1) > 1
         self._children = [PartInChild(part) for part in self._parts if is_apart]
 
     def points(self, on_progress: OnProgress) -> list[Goodput]:
@@ -57,14 +57,14 @@ class Curve:
             self._children.pop().close()
 
 
-def _course(setup: Setup, workload: Workload, estimate: Estimate, nodes: int) -> Course:
+def _scenario(setup: Setup, workload: Workload, estimate: Estimate, nodes: int) -> Scenario:
     affordable = min(max(_SHORTEST_SECONDS, _REQUESTS_A_NODE / estimate.rate(1)), _LONGEST_SECONDS)
     first_token_ms = min(setup.targets.first_token_ms, round(longest_first_token_ms(affordable), -2))
     targets, rate = Targets(first_token_ms, setup.targets.inter_token_ms), estimate.rate(nodes)
     usual = min(_USUAL_SECONDS, affordable)
     judged = max(_FEWEST_JUDGED, round(rate * max(usual, judged_seconds(estimate, targets))))
     lead_in = round(rate * max(_LEAD_IN_SHARE * usual, lead_in_seconds(estimate)))
-    return Course(dataclasses.replace(setup, targets=targets), _busiest(workload, judged), lead_in, judged)
+    return Scenario(dataclasses.replace(setup, targets=targets), _busiest(workload, judged), lead_in, judged)
 
 
 def _busiest(workload: Workload, count: int) -> Workload:
@@ -72,9 +72,9 @@ def _busiest(workload: Workload, count: int) -> Workload:
     requests = workload.requests
     tokens = [0, *itertools.accumulate(each.prompt_tokens + each.output_tokens for each in requests)]
 
-    def token_budget(first: int) -> float:
+    def tokens_per_second(first: int) -> float:
         seconds = requests[first + count - 1].arrival - requests[first].arrival
         return (tokens[first + count] - tokens[first]) / seconds if seconds else 0.0
 
-    first = max(range(len(requests) - count + 1), key=token_budget, default=0)
+    first = max(range(len(requests) - count + 1), key=tokens_per_second, default=0)
     return Workload(requests[first : first + count])

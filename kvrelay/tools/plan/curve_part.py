@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter
 
 from kvrelay.launch.child import Child, Parent, Report
-from kvrelay.tools.plan.goodput import Course, Goodput, GoodputFinder
+from kvrelay.tools.plan.goodput import Goodput, GoodputFinder, Scenario
 from kvrelay.tools.plan.setup import Layout
 from kvrelay.tools.plan.simulator.record import Cause
 from kvrelay_proto.errors import Reason, RelayError
@@ -21,13 +21,13 @@ _PRECISION = 1.03
 
 @dataclass(frozen=True, slots=True)
 class CurvePart:
-    course: Course
+    scenario: Scenario
     layouts: list[Layout]
     guess: float
 
     def points(self) -> Iterator[Goodput]:
         """Each search starts from its neighbour's result."""
-        finder, guess, stride_steps = GoodputFinder(self.course.probe, _PRECISION), self.guess, 2
+        finder, guess, stride_steps = GoodputFinder(self.scenario.probe, _PRECISION), self.guess, 2
         for layout in self.layouts:
             point = finder.find(layout, guess, stride_steps)
             yield dataclasses.replace(point, at_rate=None)
@@ -35,12 +35,12 @@ class CurvePart:
 
 
 class PartInChild:
-    """The child works from the start."""
+    """Runs a part in a child process, which starts on it at once."""
 
     def __init__(self, part: CurvePart) -> None:
         self._layouts = part.layouts
         self._child = Child(__name__, {})
-        self._child.tell(TypeAdapter(CurvePart).dump_python(part, mode="json"))  # too long for its orders
+        self._child.tell(TypeAdapter(CurvePart).dump_python(part, mode="json"))  # too long for its arguments
 
     def points(self) -> Iterator[Goodput]:
         for layout, report in zip(self._layouts, self._child.reports(), strict=False):

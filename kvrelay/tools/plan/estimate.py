@@ -16,7 +16,7 @@ class Estimate:
 
     prefill_seconds: float
     decode_seconds: float
-    answer_seconds: float  # for which its answer lasts, in a full batch
+    stream_seconds: float  # how long its output streams, in a full batch
 
     @classmethod
     def of(cls, setup: Setup, requests: Sequence[TraceRequest]) -> Estimate:
@@ -35,8 +35,8 @@ class Estimate:
         allowed = setup.targets.inter_token_ms / 1000
         while batch > 1 and costs.step_seconds(batch, batch, batch * context) > allowed:
             batch -= 1
-        answer = outputs / len(requests) * costs.step_seconds(batch, batch, batch * context)
-        return cls(prefill / len(requests), answer / batch, answer)
+        stream = outputs / len(requests) * costs.step_seconds(batch, batch, batch * context)
+        return cls(prefill / len(requests), stream / batch, stream)
 
     def rate(self, nodes: int) -> float:
         return nodes / (self.prefill_seconds + self.decode_seconds)

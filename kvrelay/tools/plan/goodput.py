@@ -15,7 +15,7 @@ from kvrelay.tools.plan.simulator.traffic import Loop
 
 # A search gives up this far from its guess.
 _REACH = 64
-# Bursts make goodput jagged, so a layout is the best only if it beats this many on each side.
+# Bursts make goodput noisy, so the search stops only at a layout that beats this many on each side.
 _NEIGHBOURS = 2
 
 
@@ -34,11 +34,11 @@ class Goodput:
     layout: Layout
     rate: float  # requests a second; 0 if no rate is low enough
     at_rate: Probe | None
-    gives_way: Cause | None  # just above it
+    gives_way: Cause | None  # the cause of most misses just above that rate
 
 
 @dataclass(frozen=True, slots=True)
-class Course:
+class Scenario:
     """What every layout and rate of a comparison is judged on."""
 
     setup: Setup
@@ -72,7 +72,7 @@ class GoodputFinder:
         return self._search(layout, guess, guess / _REACH, stride_steps)
 
     def best(self, family: Sequence[Layout], start: int, guess: float) -> Goodput:
-        """Climbs through a family whose neighbours are alike. A rival starts just above the best so far."""
+        """Hill-climbs through ordered layouts. Each neighbour is first tried just above the best rate."""
         place, best, tried = start, self.find(family[start], guess), {start}
         while rivals := [
             each for each in range(len(family)) if abs(each - place) <= _NEIGHBOURS and each not in tried
@@ -100,7 +100,7 @@ class GoodputFinder:
 
 
 def climb(score: Callable[[int], float], start: int, places: int, stride: int) -> int:
-    """A place below `places` that scores no less than its neighbours. `score` should remember its answers."""
+    """A place below `places` that scores no less than its neighbours. `score` should cache its results."""
     best, direction = start, -1
     while stride:
         for way in direction, -direction:

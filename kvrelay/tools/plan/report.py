@@ -116,8 +116,8 @@ class Report:
 
     def lines(self) -> Iterator[str]:
         setup, record, rate = self.setup, self.sizing.record, self.workload.rate
-        token_budget = f"{rate:,.4g} a second" if rate else "all at once"
-        yield f"Simulated: {len(self.workload.requests):,} requests, {token_budget}, for {self.subject}."
+        arrivals = f"{rate:,.4g} a second" if rate else "all at once"
+        yield f"Simulated: {len(self.workload.requests):,} requests, {arrivals}, for {self.subject}."
         if self.sizing.was_repeated:
             yield "They are sent again and again, to see whether the pools keep up."
         if self.too_long:
@@ -128,7 +128,7 @@ class Report:
         targets["mean_inter_token_ms"] = setup.targets.inter_token_ms
         for name, found in record.latencies_ms().items():
             if found:
-                figures = "".join(f" {found[rank]:>9,.1f}" for rank in ("p50", "p90", "p99"))
+                figures = "".join(f" {found[percentile]:>9,.1f}" for percentile in ("p50", "p90", "p99"))
                 target = f" {targets[name]:>9,g}" if name in targets else ""
                 yield f"{LATENCY_NAMES[name]:<22}{figures}{target}"
         if self.sizing.beyond_hardware:
@@ -174,7 +174,7 @@ class Report:
         return "# Sized by `kvrelay plan`.\n" + note * is_preset + yaml.safe_dump(settings, sort_keys=False)
 
     def _bottleneck(self) -> Cause | None:
-        """What gives way when the planned layout, or the one of the same kind in the curve, is overloaded."""
+        """What fails first when the curve's layout that is nearest to the planned one is overloaded."""
         layout, curve = self.sizing.layout, self.sizing.curve
         if not layout or not curve:
             return self.sizing.record.main_cause

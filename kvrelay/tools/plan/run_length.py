@@ -1,6 +1,6 @@
 """How long a run must be, so that it passes only at a rate that the cluster can keep up.
 
-A cluster starts with room for many answers, and its queue may grow by the first-token target unnoticed.
+A cluster starts with room for many streams, and its queue may grow by the first-token target unnoticed.
 """
 
 from __future__ import annotations
@@ -13,19 +13,19 @@ from kvrelay.tools.plan.estimate import Estimate
 from kvrelay.tools.plan.simulator.traffic import Loop, Replay, Traffic
 
 _MOST_REQUESTS = 500_000
-# These are in the time that an answer lasts.
-_ANSWERS_TO_FILL, _ANSWERS_A_RUN, _ANSWERS_A_REPLAY = 2, 3, 20
+# These are multiples of the time that a stream lasts.
+_STREAMS_TO_FILL, _STREAMS_A_RUN, _STREAMS_A_REPLAY = 2, 3, 20
 _TARGETS_A_RUN = 10
-# A size is bought, where goodputs are only compared, so it is judged on longer runs.
+# Users buy hardware by a sizing, so it gets longer runs than a comparison of goodputs does.
 _TARGETS_A_SIZING = 20
 
 
 def lead_in_seconds(estimate: Estimate) -> float:
-    return _ANSWERS_TO_FILL * estimate.answer_seconds
+    return _STREAMS_TO_FILL * estimate.stream_seconds
 
 
 def judged_seconds(estimate: Estimate, targets: Targets) -> float:
-    return max(_ANSWERS_A_RUN * estimate.answer_seconds, _TARGETS_A_RUN * targets.first_token_ms / 1000)
+    return max(_STREAMS_A_RUN * estimate.stream_seconds, _TARGETS_A_RUN * targets.first_token_ms / 1000)
 
 
 def longest_first_token_ms(run_seconds: float) -> float:
@@ -34,10 +34,10 @@ def longest_first_token_ms(run_seconds: float) -> float:
 
 
 def lasting_traffic(workload: Workload, estimate: Estimate, targets: Targets) -> Traffic:
-    """The workload once if it is long enough, or else round and round."""
+    """The workload once if it is long enough, or else repeatedly."""
     rate, count = workload.rate, len(workload.requests)
     queueing = _TARGETS_A_SIZING * targets.first_token_ms / 1000
-    if not rate or workload.seconds >= max(queueing, _ANSWERS_A_REPLAY * estimate.answer_seconds):
+    if not rate or workload.seconds >= max(queueing, _STREAMS_A_REPLAY * estimate.stream_seconds):
         return Replay(workload)
     judged = min(rate * max(queueing, judged_seconds(estimate, targets)), _MOST_REQUESTS)
     lead_in = min(rate * lead_in_seconds(estimate), _MOST_REQUESTS)

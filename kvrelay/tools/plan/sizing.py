@@ -26,7 +26,7 @@ _MOST_CURVE_NODES = 16
 # With each request alone, the cache stands in for that of many nodes.
 _POOLS_OF_CACHE = 64
 
-# Is given the name of each run, and returns what its progress is told to.
+# Is called with the name of each run, and returns the callback for that run's progress.
 Announce = Callable[[str], OnProgress]
 
 
@@ -38,7 +38,7 @@ class Sizing:
     # Whether they are missed even by requests that each have a node to themselves.
     beyond_hardware: bool
     split: str
-    # Whether the load went round and round, because it is too short to show what the pools can keep up.
+    # Whether the load was repeated, because it is too short to show what the pools can keep up.
     was_repeated: bool = False
     curve: list[Goodput] = dataclasses.field(default_factory=list)
     curve_targets: Targets | None = None

@@ -23,7 +23,7 @@ from tests.support.simulated_device import VOCAB, SimulatedRunner, expected_answ
 UNRELIABLE = ("ReserveKv", "RunPrompt", "PullKv", "MergeKv", "RunDecoder", "Reconcile", "LendKv")
 
 
-def unreliable_stub(draw):
+def unreliable_stub(rng):
     """Calls arrive late and out of order, and now and then a call or its answer is lost."""
 
     class Stub(node_pb2_grpc.NodeStub):
@@ -34,7 +34,7 @@ def unreliable_stub(draw):
 
     def unreliable(method):
         async def deliver(request, fate):
-            await asyncio.sleep(draw.choice((0, 0, 0.002, 0.02)))
+            await asyncio.sleep(rng.choice((0, 0, 0.002, 0.02)))
             with contextlib.suppress(grpc.aio.UsageError):
                 if fate >= 0.01 and (reply := await method(request)) is not None and fate >= 0.02:
                     return reply
@@ -42,7 +42,7 @@ def unreliable_stub(draw):
 
         def call(request, timeout=None):
             # A call that is on its way arrives even if its caller has given up.
-            sent = asyncio.ensure_future(deliver(request, draw.random()))
+            sent = asyncio.ensure_future(deliver(request, rng.random()))
             sent.add_done_callback(lambda done: done.cancelled() or done.exception())
             return asyncio.shield(sent)
 
@@ -54,9 +54,9 @@ def unreliable_stub(draw):
 class SplitAnywhere(Router):
     """Ends the prompt node's part at any block, whether or not the decode node has room for the rest."""
 
-    def __init__(self, draw):
+    def __init__(self, rng):
         super().__init__("always")
-        self._draw = draw
+        self._draw = rng
 
     def _settle(self, demand, way, reason):
         size = way.decode.node.block_size
@@ -79,8 +79,8 @@ def audit(node):
 
 @pytest.mark.parametrize("seed", range(4))
 async def test_every_token_arrives_once_and_every_block_comes_back(lab, monkeypatch, seed):
-    draw, nodes, faults, audits = random.Random(seed), [], [], Counter()
-    monkeypatch.setattr(node_client.node_pb2_grpc, "NodeStub", unreliable_stub(draw))
+    rng, nodes, faults, audits = random.Random(seed), [], [], Counter()
+    monkeypatch.setattr(node_client.node_pb2_grpc, "NodeStub", unreliable_stub(rng))
     monkeypatch.setattr(reconciler, "INVENTORY_SECONDS", 0.05)
     for event in ("schedule", "update_from_output", "end", "confirm", "start"):
         act = getattr(Scheduler, event)
@@ -103,24 +103,24 @@ async def test_every_token_arrives_once_and_every_block_comes_back(lab, monkeypa
 
     await lab.start_coordinator()
     if seed % 2:
-        lab.coordinator.dispatcher.router = SplitAnywhere(draw)
+        lab.coordinator.dispatcher.router = SplitAnywhere(rng)
     for role in ("prompt", "prompt", "decode", "decode"):
         await add(role)
-    stem, routes = [draw.randrange(VOCAB) for _ in range(90)], []
+    stem, routes = [rng.randrange(VOCAB) for _ in range(90)], []
 
     async def client():
         for _ in range(8):
             prompt, n, count = (
-                [*stem[: draw.randrange(90)], draw.randrange(VOCAB)],
-                draw.choice((1, 1, 3)),
-                draw.randrange(1, 90),
+                [*stem[: rng.randrange(90)], rng.randrange(VOCAB)],
+                rng.choice((1, 1, 3)),
+                rng.randrange(1, 90),
             )
             call = lab.inference.Generate(greedy_request(prompt, count, n=n, temperature=1))
             expected, got = (
                 [expected_answer(prompt, choice, count) for choice in range(n)],
                 [[] for _ in range(n)],
             )
-            hang_up_at = draw.randrange(count) if draw.random() < 0.2 else None
+            hang_up_at = rng.randrange(count) if rng.random() < 0.2 else None
             async for reply in call:
                 got[reply.index] += reply.token_ids
                 assert got[reply.index] == expected[reply.index][: len(got[reply.index])]
@@ -132,9 +132,9 @@ async def test_every_token_arrives_once_and_every_block_comes_back(lab, monkeypa
                 routes.append(reply.route)
 
     clients = asyncio.gather(*(client() for _ in range(8)))
-    while not (await asyncio.wait([clients], timeout=draw.uniform(0.1, 0.4)))[0]:
-        victim = nodes.pop(draw.randrange(len(nodes)))
-        if draw.random() < 0.5:
+    while not (await asyncio.wait([clients], timeout=rng.uniform(0.1, 0.4)))[0]:
+        victim = nodes.pop(rng.randrange(len(nodes)))
+        if rng.random() < 0.5:
             victim.hosted.node.drain()
             await victim.hosted.run()
         await victim.stop()

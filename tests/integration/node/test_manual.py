@@ -118,7 +118,7 @@ async def test_a_client_takes_its_prefixes_and_quota_when_it_goes(lab):
 
 @pytest.mark.parametrize("seed", range(3))
 async def test_steps_taken_ahead_are_undone_when_the_client_feeds_another_token(lab, seed):
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     nodes = [await lab.node(role, runner=SimulatedRunner(blocks=64)) for role in ("prompt", "decode")]
     source, reader = await manual_pair(lab, nodes, blocks=64, slots=3)
     texts = {number: random_prompt(14 + number, seed, VOCAB) for number in range(3)}
@@ -127,13 +127,13 @@ async def test_steps_taken_ahead_are_undone_when_the_client_feeds_another_token(
         await merge(source, reader, number)
     was_ahead = False
     for _ in range(80):
-        stepped = {number: text for number, text in texts.items() if number == 0 or draw.random() < 0.9}
+        stepped = {number: text for number, text in texts.items() if number == 0 or rng.random() < 0.9}
         reply = await step(reader, {number: text[-1] for number, text in stepped.items()})
         for token, text in zip(reply.token_ids, stepped.values(), strict=True):
             assert [token] == expected_answer(text, 0, 1)
-            text.append(token if draw.random() < 0.9 else draw.randrange(VOCAB))
+            text.append(token if rng.random() < 0.9 else rng.randrange(VOCAB))
         was_ahead |= any(each.scheduled > each.draft_start for each in nodes[1].engine.scheduler.running)
-        await asyncio.sleep(draw.choice((0, 0, 0.01)))
+        await asyncio.sleep(rng.choice((0, 0, 0.01)))
     assert was_ahead
     for number in texts:
         await reader.call("CompleteRequest", ticket=reader.ticket(number))

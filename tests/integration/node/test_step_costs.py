@@ -40,8 +40,8 @@ async def test_the_coordinator_follows_a_fit_that_serving_has_corrected(lab):
 
 @pytest.mark.parametrize("limits", [{"kv_blocks": 1}, {"max_num_seqs": 1}, {"max_num_batched_tokens": 1}])
 async def test_probing_keeps_within_the_smallest_limits(lab, monkeypatch, limits):
-    monkeypatch.setattr("node_runtime.step_costs.probing._SECONDS_A_WEIGHT_BYTE", 1.0)
-    monkeypatch.setattr("node_runtime.step_costs.probing._HOST_SECONDS", 60.0)
+    monkeypatch.setattr("node_runtime.worker.cost_probe._SECONDS_A_WEIGHT_BYTE", 1.0)
+    monkeypatch.setattr("node_runtime.worker.cost_probe._HOST_SECONDS", 60.0)
     await lab.start_coordinator(split="never")
     await lab.node("decode", **limits)
     result = await lab.greedy([5, 6, 7], 4)

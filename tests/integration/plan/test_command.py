@@ -80,7 +80,7 @@ def test_never_splitting_is_called_best_only_after_a_comparison(run):
 @pytest.mark.parametrize(
     "load",
     [
-        # The answers outlast the arrivals. Together they need 1.6 times the node's KV.
+        # The streams outlast the arrivals. Together they need 1.6 times the node's KV.
         "--input-len 64 --output-len 2000 --rate 3 --requests 12",
         # The node is 20% short, and its queue takes over a minute to reach the target.
         "--input-len 4096 --output-len 2 --rate 11 --requests 100 --ttft-slo-ms 10000",
@@ -147,7 +147,7 @@ def test_a_study_goes_on_from_its_cache_until_the_code_changes(run, tmp_path, mo
     first = run(f"{study} --plot study.svg").stdout
     (cell,) = json.loads(first)["cells"]
     assert cell["requests"] == 20 and cell["least_loaded"]["requests_per_s_per_gpu"] > 0
-    # Its answers are two tokens long, so a decode node that computes no prompts is nearly wasted.
+    # Its outputs are two tokens long, so a decode node that computes no prompts is nearly wasted.
     assert cell["auto"]["requests_per_s_per_gpu"] > 1.5 * cell["always"]["requests_per_s_per_gpu"] > 0
     assert "Simulated" in (tmp_path / "study.svg").read_text()
     assert run(f"{study} --seconds 1e-6").stdout == first

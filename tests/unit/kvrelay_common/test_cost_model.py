@@ -24,9 +24,9 @@ def test_a_prefill_costs_the_sum_of_its_steps():
 
 
 def test_tokens_within_undoes_the_curve():
-    draw = random.Random(0)
+    rng = random.Random(0)
     for _ in range(200):
-        tokens, extra = draw.uniform(2, 20000), draw.choice([0, 1e-5])
+        tokens, extra = rng.uniform(2, 20000), rng.choice([0, 1e-5])
         seconds = H100_COSTS.gemm_seconds(tokens) + tokens * extra
         assert H100_COSTS.tokens_within(seconds, extra) == pytest.approx(tokens)
     assert H100_COSTS.tokens_within(0.001) == 0

@@ -1,1 +1,1 @@
-"""Holds the simulator against a real cluster."""
+"""Compares the simulator with a real cluster."""

@@ -13,7 +13,7 @@ from kvrelay.tools.plan.simulator.cluster import simulate
 from kvrelay.tools.plan.simulator.traffic import Replay
 from kvrelay.tools.traces import TraceRequest
 
-# Prompt tokens, answer tokens, clients, and seconds for all the loads.
+# Prompt tokens, output tokens, clients, and seconds for all the loads.
 _ON_ACCELERATOR, _ON_CPU = (1024, 128, 64, 45), (80, 24, 8, 150)
 _ACCELERATOR_TOKEN_SECONDS = 2e-4
 _TRIAL_REQUESTS = 256
@@ -26,7 +26,7 @@ class _Shape(NamedTuple):
 
     name: str
     prompt: float
-    answer: float
+    output: float
     clients: float = 0.0  # if there are none, arrivals are Poisson
     utilisation: float = 0.0
     shares_prefixes: bool = False
@@ -44,11 +44,11 @@ _SHAPES = (
 def check_loads(setup: Setup, layout: Layout, seconds: float | None) -> Iterator[tuple[str, Workload]]:
     """Together they take about `seconds`."""
     is_fast = setup.profile.costs.token_seconds < _ACCELERATOR_TOKEN_SECONDS
-    prompt, answer, usual_clients, usual_seconds = _ON_ACCELERATOR if is_fast else _ON_CPU
+    prompt, output, usual_clients, usual_seconds = _ON_ACCELERATOR if is_fast else _ON_CPU
     # The longest request is 4.5 usual prompts and a little.
     shrink = min(1.0, setup.token_limit / (5 * prompt))
     for shape in _SHAPES:
-        lengths = shape.prompt * prompt * shrink, shape.answer * answer * shrink
+        lengths = shape.prompt * prompt * shrink, shape.output * output * shrink
         clients = max(2, round(shape.clients * usual_clients)) if shape.clients else None
         trial = Workload(_requests(shape, *lengths, _TRIAL_REQUESTS), clients or usual_clients)
         rate = _TRIAL_REQUESTS / simulate(setup, layout, Replay(trial)).seconds * (shape.utilisation or 1)
@@ -56,10 +56,10 @@ def check_loads(setup: Setup, layout: Layout, seconds: float | None) -> Iterator
         yield shape.name, Workload(_requests(shape, *lengths, count), clients).at_rate(rate)
 
 
-def _requests(shape: _Shape, prompt: float, answer: float, count: int) -> list[TraceRequest]:
-    draw, requests = random.Random(shape.name), []
-    for arrival in itertools.accumulate((draw.expovariate(1) for _ in range(count - 1)), initial=0.0):
-        lengths = (max(2, round(mean * draw.uniform(0.5, 1.5))) for mean in (prompt, answer))
-        prefix = ((draw.randrange(_PREFIXES),), int(prompt * 0.45)) if shape.shares_prefixes else ((), 0)
+def _requests(shape: _Shape, prompt: float, output: float, count: int) -> list[TraceRequest]:
+    rng, requests = random.Random(shape.name), []
+    for arrival in itertools.accumulate((rng.expovariate(1) for _ in range(count - 1)), initial=0.0):
+        lengths = (max(2, round(mean * rng.uniform(0.5, 1.5))) for mean in (prompt, output))
+        prefix = ((rng.randrange(_PREFIXES),), int(prompt * 0.45)) if shape.shares_prefixes else ((), 0)
         requests.append(TraceRequest(arrival, next(lengths), next(lengths), *prefix))
     return requests

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from coordinator.routing.node_view import NodeView
 from coordinator.routing.router import Router, RoutingRequest
@@ -11,17 +13,17 @@ from decode_node.policy import DecodePolicy
 from kvrelay.tools.plan.setup import Layout, Setup
 from kvrelay.tools.plan.simulator.clock import Clock
 from kvrelay.tools.plan.simulator.node import SimulatedNode
-from kvrelay.tools.plan.simulator.pacing import pace_of
 from kvrelay.tools.plan.simulator.record import Cause, Record
 from kvrelay.tools.plan.simulator.simulated_request import SimulatedRequest, root_key_of
 from kvrelay.tools.plan.simulator.traffic import Arrival, PromptMaker, Traffic
 from kvrelay_common.cost_model.link_meter import LinkMeter
+from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.block_hash import extend_keys, short_key
 from node_runtime.scheduler.policy import Policy
 from node_runtime.settings import HEARTBEAT_SECONDS
 from prompt_node.policy import PromptPolicy
 
-# Is told the share of a run that is done.
+# Is called with the share of a run that is done.
 OnProgress = Callable[[float], None]
 _REQUESTS_A_REPORT = 256
 
@@ -60,7 +62,7 @@ class SimulatedCluster:
         self.nodes: dict[NodeView, SimulatedNode] = {}
         self._layout = layout
         self._router = Router(layout.split, setup.targets.first_token_ms, layout.cache_aware)
-        self._pace = pace_of(setup, layout)
+        self._token_budget = _token_budget(setup, layout)
         self._prompt_views = [self._add_node(PromptPolicy()) for _ in range(layout.prompt_nodes)]
         self._decode_views = [self._add_node(DecodePolicy()) for _ in range(layout.decode_nodes)]
         for view in self._decode_views:
@@ -70,7 +72,7 @@ class SimulatedCluster:
         self._prompts = PromptMaker()
         self._stop_if, self._on_progress = stop_if, on_progress
         self._live = self._finished = 0
-        self._beating = False
+        self._has_heartbeat = False
         self._recent: deque[SimulatedRequest] = deque()  # judged, and sent within the first-token target
 
     def run(self) -> Record:
@@ -122,7 +124,7 @@ class SimulatedCluster:
             step_tokens=profile.step_tokens,
             pipeline_depth=profile.pipeline_depth,
             token_bytes=profile.kv_bytes_per_token,
-            token_budget=self._pace,
+            token_budget=self._token_budget,
             unpinned_blocks=setup.kv_blocks,
         )
         self.nodes[view] = SimulatedNode(view, policy, setup, self.clock, self.record)
@@ -150,16 +152,39 @@ class SimulatedCluster:
                 self._recent.append(simulated)
         self._live += 1
         self.record.most_live_requests = max(self.record.most_live_requests, self._live)
-        if not self._beating:
-            self._beat()
+        if not self._has_heartbeat:
+            self._heartbeat()
         if not self._concurrency:
             self._send_next()
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         for node in self.nodes.values():
             node.report_load()
         while self._recent and self._recent[0].deadline < self.clock.now:
             self._recent.popleft().miss_if_waiting()
-        self._beating = self._live > 0  # a lull then costs nothing, however long it is
-        if self._beating:
-            self.clock.after(HEARTBEAT_SECONDS, self._beat)
+        self._has_heartbeat = self._live > 0  # a lull then costs nothing, however long it is
+        if self._has_heartbeat:
+            self.clock.after(HEARTBEAT_SECONDS, self._heartbeat)
+
+
+@dataclass(frozen=True, slots=True)
+class _FixedChunks(TokenBudget):
+    """Steps of a fixed size, to compare the product's token budget with."""
+
+    chunk_tokens: int = 0  # in a step, its decoding rows included
+
+    def step_limit(self, rows: int, context: float) -> float:
+        return math.inf
+
+    def prompt_tokens(self, rows: int, context: float, step_tokens: int, token_seconds: float = 0.0) -> int:
+        return max(0, min(self.chunk_tokens, step_tokens) - rows)
+
+    def efficient_tokens(self, rows: int, context: float, budget: int) -> int:
+        return budget
+
+
+def _token_budget(setup: Setup, layout: Layout) -> TokenBudget:
+    costs, target = setup.profile.costs, setup.targets.inter_token_ms / 1000
+    if layout.chunk_tokens:
+        return _FixedChunks(costs, target, chunk_tokens=layout.chunk_tokens)
+    return TokenBudget(costs, target)

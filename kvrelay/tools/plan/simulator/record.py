@@ -24,7 +24,7 @@ class Cause(enum.Enum):
     DECODE_ROOM = "decode", "first tokens wait for KV blocks or batch slots on the decode nodes"
     DECODE_PREFILL = "decode", "first tokens wait for the decode nodes to compute their prompts"
     DECODE_STEPS = "decode", "tokens come too slowly from the decode nodes"
-    LINK = "transfer", "answers wait for their KV to cross the link"
+    LINK = "transfer", "streams wait for their KV to cross the link"
 
     def __init__(self, part: str, symptom: str) -> None:
         self.part, self.symptom = part, symptom

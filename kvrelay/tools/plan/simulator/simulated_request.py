@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from array import array
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from coordinator.routing.node_view import Work
+from coordinator.routing.node_view import NodeView, Work
 from coordinator.routing.router import Placement
+from kvrelay.tools.plan.setup import Setup
+from kvrelay.tools.plan.simulator.clock import Clock
 from kvrelay.tools.plan.simulator.fast_forward import SIMULATED_TOKEN
 from kvrelay.tools.plan.simulator.node import SimulatedNode
-from kvrelay.tools.plan.simulator.record import Cause
+from kvrelay.tools.plan.simulator.record import Cause, Record
 from kvrelay.tools.plan.simulator.traffic import Arrival
 from node_runtime.kv_cache.lease import Lease
 from node_runtime.kv_cache.manager import SequenceKV
@@ -18,17 +20,27 @@ from node_runtime.scheduler.batch import NewToken
 from node_runtime.scheduler.output import SamplingSpec
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence
 
-if TYPE_CHECKING:
-    from kvrelay.tools.plan.simulator.cluster import SimulatedCluster
-
 _GREEDY = SamplingSpec()
 _NEARLY_FULL = 0.9
+
+
+class Cluster(Protocol):
+    """What a request needs of the simulated cluster."""
+
+    setup: Setup
+    clock: Clock
+    record: Record
+    nodes: dict[NodeView, SimulatedNode]
+
+    def judge(self, miss: Cause | None) -> None: ...
+
+    def on_finished(self, arrival: Arrival) -> None: ...
 
 
 class SimulatedRequest:
     def __init__(
         self,
-        cluster: SimulatedCluster,
+        cluster: Cluster,
         arrival: Arrival,
         tokens: array[int],
         keys: list[bytes],

@@ -41,10 +41,10 @@ class Replay:
 
 @dataclass(frozen=True, slots=True)
 class Loop:
-    """A workload round and round at `rate`, so that the judged requests have traffic before and after them.
+    """A workload repeated at `rate`, so that the judged requests have traffic before and after them.
 
     Without that, a short run passes at a rate that the cluster could not keep up: it starts with room for
-    many requests, and its last answers have the nodes to themselves.
+    many requests, and its last streams have the nodes to themselves.
     """
 
     workload: Workload

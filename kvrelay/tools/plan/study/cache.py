@@ -5,51 +5,51 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
+import importlib
+import inspect
 import json
 from collections.abc import Callable
 from pathlib import Path
 
-import coordinator
-import decode_node
-import kvrelay.tools.plan
-import kvrelay_proto
-import node_runtime
-import prompt_node
-from kvrelay.tools.plan.goodput import Course, Probe
+from kvrelay.tools.plan.goodput import Probe, Scenario
 from kvrelay.tools.plan.setup import Layout
 from kvrelay.tools.plan.simulator.record import Cause
 
 # The code that a run's result depends on.
 _SOURCES = (
-    (coordinator, ("dispatch/router.py", "dispatch/forecast.py", "dispatch/shortlist.py")),
-    (coordinator, ("dispatch/demand.py", "pools/view.py")),
-    (node_runtime, ("scheduling/*.py",)),
-    (prompt_node, ("policy.py",)),
-    (decode_node, ("policy.py",)),
-    (kvrelay_proto, ("costs/model.py", "costs/pace.py", "costs/link_meter.py", "block_keys.py")),
-    (kvrelay.tools.plan, ("simulator/*.py", "goodput.py", "setup.py")),
+    "coordinator.routing",
+    "node_runtime.scheduler",
+    "node_runtime.kv_cache",
+    "prompt_node.policy",
+    "decode_node.policy",
+    "kvrelay_common.cost_model",
+    "kvrelay_proto.block_hash",
+    "kvrelay.tools.plan.simulator",
+    "kvrelay.tools.plan.goodput",
+    "kvrelay.tools.plan.setup",
 )
 
 
 def code_digest() -> str:
     digest = hashlib.sha256()
-    for package, patterns in _SOURCES:
-        for pattern in patterns:
-            for path in sorted(Path(package.__path__[0]).glob(pattern)):
-                digest.update(path.read_bytes())
+    for name in _SOURCES:
+        # An import fails if the code has moved, where a path would silently match nothing.
+        source = Path(inspect.getfile(importlib.import_module(name)))
+        for path in sorted(source.parent.rglob("*.py")) if source.name == "__init__.py" else [source]:
+            digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
 class ProbeCache:
-    """One course's runs, as lines of a file whose name is a hash of the course and the code."""
+    """One scenario's runs, as lines of a file whose name is a hash of the scenario and the code."""
 
-    def __init__(self, folder: Path, course: Course, code: str) -> None:
-        setup = course.setup
+    def __init__(self, folder: Path, scenario: Scenario, code: str) -> None:
+        setup = scenario.setup
         described = (
             code,
             json.dumps(setup.profile.model_dump(mode="json"), sort_keys=True),
             (setup.targets, setup.link, setup.block_size, setup.max_model_len),
-            (course.workload.requests, course.lead_in, course.judged),
+            (scenario.workload.requests, scenario.lead_in, scenario.judged),
         )
         self._path = folder / f"runs-1-{hashlib.sha256(repr(described).encode()).hexdigest()[:24]}.jsonl"
         self._probes: dict[str, Probe] = {}

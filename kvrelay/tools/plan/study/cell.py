@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan.estimate import Estimate
-from kvrelay.tools.plan.goodput import Course, Goodput, GoodputFinder, Probe
+from kvrelay.tools.plan.goodput import Goodput, GoodputFinder, Probe, Scenario
 from kvrelay.tools.plan.run_length import judged_seconds, lead_in_seconds
 from kvrelay.tools.plan.setup import Layout, Setup
 
@@ -20,7 +20,7 @@ _MOST_RATIOS = 32
 
 @dataclass(frozen=True, slots=True)
 class Cell:
-    never: Goodput  # with the best fixed chunk size, or with the product's own pace if that is better
+    never: Goodput  # with the best fixed chunk size, or with the product's token budget if that is better
     always: Goodput
     auto: Goodput  # it may choose to have no prompt node
     least_loaded: Goodput | None  # auto, blind to the caches. None if no prompts begin alike
@@ -31,21 +31,21 @@ class Cell:
         return self.auto.rate / rival if rival else None
 
 
-def course_for(setup: Setup, workload: Workload, nodes: int, length: float) -> Course:
+def scenario_for(setup: Setup, workload: Workload, nodes: int, length: float) -> Scenario:
     """Whole laps are judged, so that every policy and rate sees the same requests."""
     estimate, count = Estimate.of(setup, workload.requests), len(workload.requests)
     rate = estimate.rate(nodes) * length
     laps = math.ceil(rate * max(_JUDGED_SECONDS, judged_seconds(estimate, setup.targets)) / count)
     lead_in = round(rate * max(_LEAD_IN_SECONDS, lead_in_seconds(estimate)))
-    return Course(setup, workload, lead_in, laps * count)
+    return Scenario(setup, workload, lead_in, laps * count)
 
 
 def compare(
-    course: Course, nodes: int, probe: Callable[[Layout, float], Probe], smaller: Cell | None
+    scenario: Scenario, nodes: int, probe: Callable[[Layout, float], Probe], smaller: Cell | None
 ) -> Cell:
     """The searches start from the best layouts of a `smaller` cluster, if there is one."""
-    setup, finder = course.setup, GoodputFinder(probe, PRECISION)
-    estimate = Estimate.of(setup, course.workload.requests)
+    setup, finder = scenario.setup, GoodputFinder(probe, PRECISION)
+    estimate = Estimate.of(setup, scenario.workload.requests)
     origin = estimate.rate(nodes)
     hints = (smaller.never, smaller.always, smaller.auto) if smaller else (None, None, None)
     small_never, small_always, small_auto = hints
@@ -75,7 +75,7 @@ def compare(
     always = best_ratio(ratios("always"), scaled(small_always) or estimate.prompt_nodes(nodes), never.rate)
     rival = max(never.rate, always.rate)
     auto = or_unsplit(best_ratio(ratios("auto"), scaled(small_auto) or always.layout.prompt_nodes, rival))
-    if not course.workload.shares_prefixes:
+    if not scenario.workload.shares_prefixes:
         return Cell(never, always, auto, None)
     like = auto.layout.prompt_nodes or always.layout.prompt_nodes
     blind = best_ratio(ratios("auto", cache_aware=False), like, 0.8 * auto.rate)

@@ -13,11 +13,11 @@ from typing import Any
 
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
-from kvrelay.tools.plan.goodput import Course, Goodput, Probe
+from kvrelay.tools.plan.goodput import Goodput, Probe, Scenario
 from kvrelay.tools.plan.setup import Layout, set_up
 from kvrelay.tools.plan.simulator.cluster import OnProgress
 from kvrelay.tools.plan.study.cache import ProbeCache, code_digest
-from kvrelay.tools.plan.study.cell import PRECISION, Cell, compare, course_for
+from kvrelay.tools.plan.study.cell import PRECISION, Cell, compare, scenario_for
 from kvrelay.tools.traces import read_trace
 from kvrelay_common.cost_model.profile import CostProfile
 from kvrelay_proto.errors import Reason, RelayError
@@ -59,18 +59,18 @@ class Study:
             if not workload.rate:
                 fault = f"the {self.half} half of {path} has no two requests that fit and arrive apart."
                 raise RelayError(Reason.BAD_REQUEST, f"{fault} Use a longer trace.")
-            course = course_for(setup, workload, nodes, self.length)
+            scenario = scenario_for(setup, workload, nodes, self.length)
             name = f"{path.name}, {gpus} GPUs, {gap_ms:g} ms"
-            probe = _prober(course, ProbeCache(cache, course, code), name, announce, deadline)
-            cell = smaller[path, targets] = compare(course, nodes, probe, smaller.get((path, targets)))
+            probe = _prober(scenario, ProbeCache(cache, scenario, code), name, announce, deadline)
+            cell = smaller[path, targets] = compare(scenario, nodes, probe, smaller.get((path, targets)))
             yield {
                 "trace": path.name,
                 "gpus": gpus,
                 **dataclasses.asdict(targets),
                 "requests": len(workload.requests),
                 "left_out_as_too_long": len(halves[path].requests) - len(workload.requests),
-                "judged_requests": course.judged,
-                "judged_seconds": cell.auto.rate and course.judged / cell.auto.rate,
+                "judged_requests": scenario.judged,
+                "judged_seconds": cell.auto.rate and scenario.judged / cell.auto.rate,
                 "simulated_block_size": setup.block_size,
                 "lead": cell.lead,
                 **{each: _result(getattr(cell, each), gpus) for each in POLICIES},
@@ -96,13 +96,13 @@ class Study:
 
 
 def _prober(
-    course: Course, cache: ProbeCache, name: str, announce: Callable[[str], OnProgress], deadline: float
+    scenario: Scenario, cache: ProbeCache, name: str, announce: Callable[[str], OnProgress], deadline: float
 ) -> Callable[[Layout, float], Probe]:
     def run(layout: Layout, rate: float) -> Probe:
         if time.monotonic() > deadline:
             raise OutOfTime
         pools = f"{layout.split}, {layout.prompt_nodes} + {layout.decode_nodes}"
-        return course.probe(layout, rate, announce(f"{name}: {pools}, {rate:.4g} a second"))
+        return scenario.probe(layout, rate, announce(f"{name}: {pools}, {rate:.4g} a second"))
 
     return lambda layout, rate: cache.get(layout, rate, lambda: run(layout, rate))
 

@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
-from kvrelay.tools.plan.goodput import Course, GoodputFinder, Probe, climb
+from kvrelay.tools.plan.goodput import GoodputFinder, Probe, Scenario, climb
 from kvrelay.tools.plan.setup import Layout, Setup
 from kvrelay.tools.plan.simulator.cluster import SimulatedCluster, is_hopeless, simulate
 from kvrelay.tools.plan.simulator.fast_forward import FastForwardScheduler
@@ -22,8 +22,8 @@ def with_profile(setup=SETUP, **changes):
     return dataclasses.replace(setup, profile=H100_PROFILE.model_copy(update=changes))
 
 
-def poisson(count, prompt, answer, rate, prefix=0, prefixes=1):
-    return Workload.of_fixed_lengths(count, prompt, answer, prefix, prefixes).at_rate(rate)
+def poisson(count, prompt, output, rate, prefix=0, prefixes=1):
+    return Workload.of_fixed_lengths(count, prompt, output, prefix, prefixes).at_rate(rate)
 
 
 @pytest.mark.parametrize("depth", [1, 2])
@@ -78,15 +78,15 @@ def test_pulls_share_a_port():
 
 
 @pytest.mark.parametrize(
-    ("layout", "prompt", "answer", "cause"),
+    ("layout", "prompt", "output", "cause"),
     [
         (PAIR, 4000, 8, Cause.PROMPT_POOL),
         (ONE, 4000, 8, Cause.DECODE_PREFILL),
         (PAIR, 64, 900, Cause.DECODE_ROOM),
     ],
 )
-def test_an_overload_is_blamed_on_its_pool_and_stopped_early(layout, prompt, answer, cause):
-    record = simulate(SETUP, layout, Replay(poisson(600, prompt, answer, rate=100)), is_hopeless)
+def test_an_overload_is_blamed_on_its_pool_and_stopped_early(layout, prompt, output, cause):
+    record = simulate(SETUP, layout, Replay(poisson(600, prompt, output, rate=100)), is_hopeless)
     assert record.failed and record.main_cause is cause
     assert len(record.first_tokens) < 400
 
@@ -115,8 +115,8 @@ def test_the_best_layout_is_found_beyond_a_dip():
 
 
 def test_goodput_is_no_more_than_the_device_can_keep_up():
-    course = Course(SETUP, poisson(100, 2048, 1, rate=1), lead_in=100, judged=400)
-    found = GoodputFinder(course.probe, 1.02).find(ONE, guess=15)
+    scenario = Scenario(SETUP, poisson(100, 2048, 1, rate=1), lead_in=100, judged=400)
+    found = GoodputFinder(scenario.probe, 1.02).find(ONE, guess=15)
     capacity = 4 / H100_COSTS.step_seconds(8192, 4, 0, 8192 * 1024)
     # The run lasts 23 s, and a queue of 1 s is on target.
     assert 0.85 * capacity < found.rate < 1.05 * capacity

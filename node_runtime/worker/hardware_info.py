@@ -1,4 +1,4 @@
-"""What a node runs on, as far as costs and routing care."""
+"""What a node runs on, as far as it matters to step costs and routing."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ class Hardware:
     is_accelerator: bool = True
 
 
-def describe_hardware(device_name: str, step_tokens: int, width: int) -> Hardware:
+def describe_hardware(device_name: str, step_tokens: int, tensor_parallel_size: int) -> Hardware:
     """Call on the thread that runs the steps, since torch counts threads for each."""
     kind, _, index = device_name.partition(":")
-    several = f"{width} x " if width > 1 else ""
+    several = f"{tensor_parallel_size} x " if tensor_parallel_size > 1 else ""
     if kind == "cuda":
         name = torch.cuda.get_device_name(int(index))
         uuid = cuda_driver.device_uuid(int(index)).hex()
@@ -42,7 +42,7 @@ def describe_hardware(device_name: str, step_tokens: int, width: int) -> Hardwar
     return Hardware(
         f"{several}{_processor_name()}, {threads} {'thread' if threads == 1 else 'threads'}",
         _on_this_host(f"cores {cores}"),
-        min(1.0, threads * width / len(cores)),
+        min(1.0, threads * tensor_parallel_size / len(cores)),
         is_accelerator=False,
     )
 

@@ -1,4 +1,4 @@
-"""Times made-up steps before a node serves, most telling first, for as long as the model is worth."""
+"""Times synthetic steps before a node serves, the most informative first. A larger model gets more time."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from kvrelay_common.cost_model.model import CostModel, StepLoad
 from kvrelay_proto.layout import block_bytes
 from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
 from node_runtime.step_costs.fit import StepFit
-from node_runtime.step_costs.hardware import Hardware
+from node_runtime.worker.hardware_info import Hardware
 from node_runtime.worker.model_runner import ModelRunner
 from node_runtime.worker.pending_step import PendingStep
 
 _CURVE_TOKENS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1152, 1280, 2048, 4096, 8192)
 _HOST_CURVE_TOKENS = (1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192)
-# A mixture's first few tokens each read new experts, so its curve bends early.
-_MIXTURE_CURVE_TOKENS = (2, 4, 8)
+# In a mixture of experts the first few tokens each read new experts, so its curve bends early.
+_MOE_CURVE_TOKENS = (2, 4, 8)
 _ACCELERATOR_SECONDS, _HOST_SECONDS = 2.0, 0.3
 # A small model's steps are short, and it starts quickly. Probing must not undo that.
 _SECONDS_A_WEIGHT_BYTE = 1e-9
@@ -28,8 +28,8 @@ _LEAST_SECONDS = 0.01
 # A longer step hides the time that it takes to launch, so it need not run back to back.
 _LONG_STEP_SECONDS = 0.06
 _NOISE = 0.02
-# Other nodes may have been starting on the same device meanwhile.
-_DISTRUST = 0.02
+# The fit stays a little unsure, since other nodes may have been starting on the same device.
+_UNCERTAINTY_KEPT = 0.02
 
 
 def probe_costs(runner: ModelRunner, hardware: Hardware) -> StepFit:
@@ -50,7 +50,7 @@ def probe_costs(runner: ModelRunner, hardware: Hardware) -> StepFit:
         if load not in seen and time.perf_counter() + repeats * expected < deadline:
             seen.add(load)
             fit.take_probe(load, bench.time(plan, repeats), _NOISE)
-    fit.loosen(_DISTRUST)
+    fit.loosen(_UNCERTAINTY_KEPT)
     return fit
 
 
@@ -59,7 +59,7 @@ def _first_guess(runner: ModelRunner, hardware: Hardware, weights: int, seconds:
     layout, largest = runner.layout, max(2, runner.max_num_batched_tokens)
     points, ridge = (_CURVE_TOKENS, 250) if hardware.is_accelerator else (_HOST_CURVE_TOKENS, 20)
     share = runner.moe.top_k / runner.moe.num_experts if runner.moe else 0.0
-    early = _MIXTURE_CURVE_TOKENS if share else ()
+    early = _MOE_CURVE_TOKENS if share else ()
     sizes = (*sorted({size for size in (*points, *early) if size < largest}), largest)
     token_bytes = block_bytes(layout) / layout.block_size
     context_seconds = seconds * token_bytes / max(weights * (share or 1), 4096 * token_bytes)
@@ -90,7 +90,7 @@ class _Bench:
         self._rows = min(rows, runner.max_num_seqs - 1, step_tokens - 1, left)
         self._context = min(context, runner.max_model_len, left // max(1, self._rows) * size)
         # Equal tokens would all go to the same experts.
-        self._draw = np.random.default_rng(0)
+        self._rng = np.random.default_rng(0)
         self._loaded = self._blocks_used = 0
 
     def plans(self) -> Iterator[SchedulerOutput]:
@@ -127,15 +127,15 @@ class _Bench:
         )
 
     def time(self, plan: SchedulerOutput, repeats: int) -> float:
-        """From landing to landing if it is repeated, as while serving."""
+        """If it is repeated, the time is from one step's end to the next one's, as while serving."""
         self._load(max(plan.slots) + 1)
-        flying: deque[PendingStep] = deque()
+        in_flight: deque[PendingStep] = deque()
         marks = [time.perf_counter()]
         for number in range(repeats + self._runner.pipeline_depth - 1):
             if number < repeats:
-                flying.append(self._runner.launch(plan))
+                in_flight.append(self._runner.launch(plan))
             if number >= self._runner.pipeline_depth - 1:
-                flying.popleft().result()
+                in_flight.popleft().result()
                 marks.append(time.perf_counter())
         return (marks[-1] - marks[1]) / (repeats - 1) if repeats > 1 else marks[1] - marks[0]
 
@@ -144,10 +144,10 @@ class _Bench:
         for slot in range(self._loaded, slots):
             length = self._context if slot else self._length
             count = -(-length // runner.layout.block_size)
-            # The host would spend the probe on first touches of its pool, so there streams read the same.
+            # On a CPU the streams share blocks, or the probe would mostly time page faults.
             shared = count - 1 if slot and not self._is_accelerator else 0
             blocks = range(self._blocks_used, self._blocks_used + count - shared)
-            tokens = self._draw.integers(runner.vocab_size, size=length).tolist()
+            tokens = self._rng.integers(runner.vocab_size, size=length).tolist()
             plan.loads.append(SlotLoad(slot, tokens, length, SamplingSpec(), choice=0))
             plan.block_writes.append(BlockWrite(slot, 0, [*range(shared), *blocks]))
             self._loaded, self._blocks_used = slot + 1, blocks.stop

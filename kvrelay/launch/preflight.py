@@ -15,7 +15,7 @@ from kvrelay.launch.child import Child, Parent
 from kvrelay_common.model_files import resolve_model
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
-from node_runtime.models.config import is_fused, read_config
+from node_runtime.models.registry import is_fused, read_config, resolve_architecture
 from node_runtime.models.shard import Shard
 from node_runtime.settings import EngineSettings
 
@@ -76,12 +76,7 @@ def main() -> None:
 
     folder = Path(parent.orders["folder"])
     try:
-        if is_fused(folder):
-            read_config(folder)
-        else:
-            from node_runtime.models.transformers.architecture import read_architecture
-
-            read_architecture(folder).check_settings(EngineSettings(**parent.orders["engine"]))
+        resolve_architecture(folder, EngineSettings(**parent.orders["engine"]))
     except StartupError as error:
         parent.report(error=str(error))
     os._exit(0)

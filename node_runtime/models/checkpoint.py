@@ -49,17 +49,20 @@ class Checkpoint(Protocol):
         """Makes EMBEDDINGS serve as the head too, unless a different head is stored."""
 
     def unread(self) -> list[str]:
-        """The weights that no one has asked for."""
+        """The names of the weights that have not been read."""
 
     def digests(self) -> Mapping[str, str]:
-        """Of all the weights, however the files are named or sharded. Call it after the last read."""
+        """Each weight's digest, however the files are named or sharded. Call it after the last read."""
 
 
-def open_checkpoint(folder: Path, load_format: str, device: torch.device) -> Checkpoint:
+def open_checkpoint(
+    folder: Path, load_format: str, device: torch.device, reader: type[SafetensorsCheckpoint] | None = None
+) -> Checkpoint:
+    """`reader` is the class that a quantised checkpoint's files need."""
     if load_format == "dummy":
         return DummyCheckpoint(device)
     if load_format in ("auto", "safetensors"):
-        return SafetensorsCheckpoint(folder)
+        return (reader or SafetensorsCheckpoint)(folder)
     raise StartupError(f"--load-format {load_format} is not supported. Use auto or dummy.")
 
 
@@ -128,7 +131,7 @@ class SafetensorsCheckpoint:
         return {name: digests[key] for name, (_, key) in self._places.items() if not _DERIVED.search(name)}
 
     def stored(self, name: str) -> torch.Tensor:
-        """The tensor as it lies in its file."""
+        """The tensor as it is in its file."""
         self._read.add(name)
         file, key = self._places[name]
         tensor: torch.Tensor = file.get_tensor(key)
@@ -174,13 +177,15 @@ class DummyCheckpoint:
         return True
 
     def read_into(self, target: torch.Tensor, name: str, shape: tuple[int, ...], part: Index) -> None:
+        # A mixture of experts gets the same numbers under either of the names that checkpoints give it.
+        name = re.sub(r"\.mlp(?=\.gate\.weight|\.experts\.)", ".block_sparse_moe", name)
         seed = hashlib.sha256(name.encode()).digest()
         first, stride = (int.from_bytes(word, "little") % self._OFFSETS for word in (seed[:4], seed[4:8]))
         if len(shape) == 1:
             mean = 1.0 if name.endswith("norm.weight") else 0.0
             target.copy_(self._normals[first : first + shape[0]][part] * 0.1 + mean)
             return
-        # Products keep their input's variance. Sharper queries keep attention from being a plain mean.
+        # Each GEMM keeps its input's variance. Larger queries keep attention from being a plain mean.
         gain = 2.0 if "q_proj" in name else 1.0
         windows = (self._normals * (gain / shape[-1] ** 0.5)).to(target.dtype).unfold(0, shape[-1], 1)
         # An odd stride visits every offset once, so no two rows are equal.
@@ -201,7 +206,7 @@ class DummyCheckpoint:
         return []
 
     def digests(self) -> dict[str, str]:
-        return {"dummy weights": "1"}  # raise it when the numbers change
+        return {"dummy weights": "2"}  # raise it when the numbers change
 
 
 def _rows_at_a_time(target: torch.Tensor) -> int:

@@ -1,4 +1,4 @@
-"""What a forward pass reads: the rows of a step, and the tables of the slots that they name."""
+"""A step's batch on the host, and the token and block tables of the batch slots."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Rotary position embeddings and the ways in which models stretch them.
 
-The arithmetic is float32 throughout, as in transformers: a more exact angle would be another angle
-than the one that the model was trained with.
+The arithmetic is float32 throughout, as in transformers: a more exact angle would differ
+from the one that the model was trained with.
 """
 
 from __future__ import annotations

@@ -63,10 +63,10 @@ class WeightDigests:
         self._pool = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "hash-weights")
         buffers = threading.local()
         self._files = [_File(path, self._pool, buffers) for path in paths]
-        self._holders: dict[str, list[_File]] = {}
+        self._files_with: dict[str, list[_File]] = {}
         for file in self._files:
             for name in file.tensors:
-                self._holders.setdefault(name, []).append(file)
+                self._files_with.setdefault(name, []).append(file)
 
     def __enter__(self) -> WeightDigests:
         self._start()
@@ -77,7 +77,7 @@ class WeightDigests:
 
     def of(self, name: str) -> str:
         """Waits for one tensor's digest."""
-        first, *others = self._holders[name]
+        first, *others = self._files_with[name]
         for other in others:
             if other.digest(name) != first.digest(name):
                 raise StartupError(
@@ -89,15 +89,15 @@ class WeightDigests:
     def finish(self) -> dict[str, str]:
         """Each tensor's digest, provided that no file has changed since this object was made."""
         self._start()
-        digests = {name: self.of(name) for name in self._holders}
+        digests = {name: self.of(name) for name in self._files_with}
         for file in self._files:
             file.finish()
         return digests
 
     def _start(self) -> None:
         # By name, so that the embeddings and the head, which a loader compares first, are ready first.
-        for name in sorted(self._holders):
-            for file in self._holders[name]:
+        for name in sorted(self._files_with):
+            for file in self._files_with[name]:
                 file.start(name)
 
 

@@ -10,26 +10,15 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from node_runtime.models.base import Model
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.decoder import LayerKernels, Linear, Model
 from node_runtime.models.forward_batch import ForwardBatch, SlotTables
-from node_runtime.models.fp8 import Fp8Tensor
+from node_runtime.models.kernels import Kernels
 from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 
 
-class Kernels(LayerKernels, Protocol):
-    def sample(
-        self, logits: torch.Tensor, metadata: SamplingMetadata, state: LogitAdjustments, tokens: torch.Tensor
-    ) -> torch.Tensor:
-        """Draws an int32 token, NO_TOKEN or BAD_LOGITS from each of the first `len(draws)` rows of `logits`.
-
-        It leaves `logits` as they are. It counts each token in `state` and stores it in the slot's row
-        of `tokens`, where 0 stands in for those two so that a step launched ahead can still run.
-        """
-
-
 class ForwardPass(Protocol):
-    """The decoder, bound to a pool."""
+    """A model that is bound to a KV pool."""
 
     def prepare(self, progress: Callable[[str], None]) -> None:
         """Does whatever compiling, planning and capturing a step would otherwise wait for."""
@@ -38,13 +27,13 @@ class ForwardPass(Protocol):
         """The hidden state of each token, perhaps followed by padding. The next run may overwrite it."""
 
     def logits(self, hidden: torch.Tensor, tokens: np.ndarray) -> torch.Tensor:
-        """The scores after the tokens at these places in the batch, perhaps followed by padding."""
+        """The logits of the tokens at these indices in the batch, perhaps followed by padding."""
 
 
 class Device(ABC):
     torch_device: torch.device
     kernels: Kernels
-    # Steps that may be unfinished at once.
+    # How many steps may be unfinished at once.
     pipeline_depth: int
     default_max_num_seqs: int
     default_max_num_batched_tokens: int
@@ -54,19 +43,15 @@ class Device(ABC):
     page_order = ""
     # Blocks at the pool's end that the scheduler does not know, for padding rows to write to.
     spare_blocks = 0
-    # Whether not even a rehearsal may write two tokens to one place.
+    # Whether two tokens of a step must not write their KV to the same place, even in a dummy run.
     writes_each_place_once = False
 
     def check_model(self, config: ModelConfig) -> None:  # noqa: B027
         """Raises StartupError if the kernels cannot compute it."""
 
-    def fp8_obstacle(self) -> str | None:
-        """Why neither weights nor the pool can be in FP8 here, or None if both can."""
-        return "this kind of device has no FP8 kernels"
-
-    def pack_fp8(self, weight: Fp8Tensor, bias: torch.Tensor | None) -> Linear:
-        """A product that quantises each token of its input. Only for a device without an obstacle."""
-        raise NotImplementedError
+    def quantization_obstacle(self, name: str) -> str | None:
+        """Why weights or KV cannot be in this format here, or None if they can."""
+        return f"this kind of device has no {name.upper()} kernels"
 
     @abstractmethod
     def default_dtype(self, saved_dtype: str | None) -> str: ...
@@ -99,6 +84,16 @@ class Device(ABC):
     def fence(self) -> Callable[[], None]:
         """A function, for any thread, that waits for all the work queued so far."""
 
+    @abstractmethod
+    def sample(
+        self, logits: torch.Tensor, metadata: SamplingMetadata, state: LogitAdjustments, tokens: torch.Tensor
+    ) -> torch.Tensor:
+        """Samples an int32 token, NO_TOKEN or BAD_LOGITS from each of the first `len(metadata)` rows.
+
+        It leaves `logits` unchanged. It counts each token in `state` and stores it in the slot's row of
+        `tokens`. A failed sample is stored as 0, so that a step that was launched ahead can still run.
+        """
+
     # Memory, in bytes.
 
     @abstractmethod
@@ -108,15 +103,15 @@ class Device(ABC):
     def memory_for_kv(
         self, model: Model, weights: int, max_tokens: int, run_largest_step: Callable[[], None]
     ) -> int:
-        """The largest pool that fits beside all else. `run_largest_step` runs the most demanding step."""
+        """The size of the largest KV pool that fits beside the weights and a step's working memory."""
 
     @abstractmethod
     def default_pool_bytes(self, room: int, context_bytes: int, max_num_seqs: int) -> int:
-        """`context_bytes` hold one sequence of the greatest length."""
+        """`context_bytes` is the size of the KV of the longest sequence."""
 
     @abstractmethod
     def finish_start(self, run_largest_step: Callable[[], None]) -> None:
-        """Takes now whatever memory serving will need."""
+        """Reserves whatever memory serving will need."""
 
     def watch_memory(self) -> Callable[[], int]:
         """A function that gives the most memory taken since now, or 0 if the device cannot tell."""

@@ -1,4 +1,4 @@
-"""What the runner remembers about each batch slot from one plan to the next."""
+"""What the runner remembers about each batch slot from one step to the next."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class InputBatch:
         self._device = device
         blocks = np.zeros((count, math.ceil(max_len / block_size)), np.int32)
         self.tables = SlotTables(
-            # The last position's draw is stored too.
+            # The token that is sampled at the last position is stored too.
             tokens=torch.zeros(count, max_len + 1, dtype=torch.int32, device=device.torch_device),
             blocks=torch.zeros(blocks.shape, dtype=torch.int32, device=device.torch_device),
             host_blocks=blocks,
@@ -31,7 +31,7 @@ class InputBatch:
         self.wants_logits = np.zeros(count, bool)
 
     def load(self, load: SlotLoad) -> np.ndarray:
-        """All that a forward pass needs. Drawing also needs `sampler.load`, with the tokens returned."""
+        """Loads what a forward pass needs. Sampling also needs `sampler.load`, with the tokens returned."""
         tokens = np.array(load.tokens, np.int32)
         self._device.upload(tokens, into=self.tables.tokens[load.slot, : len(tokens)])
         self.specs[load.slot] = load.sampling

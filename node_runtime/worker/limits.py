@@ -7,6 +7,7 @@ import math
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import COMPUTE_DTYPES
 from node_runtime.models.config import ModelConfig
+from node_runtime.models.loader import QUANT_METHODS
 from node_runtime.platforms.base import Device
 from node_runtime.settings import EngineSettings
 
@@ -22,8 +23,10 @@ def check_settings(settings: EngineSettings) -> None:
         raise StartupError(
             f"--dtype {settings.dtype} is not supported. Use auto, {', '.join(COMPUTE_DTYPES)}."
         )
-    if settings.quantization not in (None, "fp8"):
-        raise StartupError(f"--quantization {settings.quantization} is not supported. Use fp8.")
+    if settings.quantization not in (None, *QUANT_METHODS):
+        raise StartupError(
+            f"--quantization {settings.quantization} is not supported. Use {' or '.join(QUANT_METHODS)}."
+        )
     if settings.kv_cache_dtype not in ("auto", "fp8"):
         raise StartupError(f"--kv-cache-dtype {settings.kv_cache_dtype} is not supported. Use auto or fp8.")
     for name in ("kv_blocks", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "threads"):

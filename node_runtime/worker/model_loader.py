@@ -1,4 +1,4 @@
-"""Brings a rank's model to its device, by the fused path or the generic one, and describes its KV."""
+"""Loads a rank's model onto its device, and describes the KV cache that its layers declare."""
 
 from __future__ import annotations
 
@@ -7,92 +7,145 @@ import logging
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.layout import LAYOUT_VERSION
+from kvrelay_proto.layout import FP8_LAYOUT_VERSION, LAYOUT_VERSION
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.distributed.group import RankGroup
+from node_runtime.kv_cache.spec import CacheGroup, group_layers
+from node_runtime.models.base import Model
 from node_runtime.models.checkpoint import HEAD, model_fingerprint, open_checkpoint, report_unused
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.decoder import Model
-from node_runtime.models.loading import DecoderLoader, weight_bytes
+from node_runtime.models.kv_scales import read_kv_scales, set_kv_scales
+from node_runtime.models.loader import QUANT_METHODS, WeightLoader
+from node_runtime.models.registry import FusedArchitecture
 from node_runtime.models.shard import Shard
-from node_runtime.models.transformers.architecture import Architecture
+from node_runtime.models.transformers.architecture import TransformersArchitecture
 from node_runtime.models.transformers.loading import generic_fingerprint, load_generic
 from node_runtime.platforms.base import Device
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.limits import check_weights_fit
-from node_runtime.worker.precision import Precision
 
 logger = logging.getLogger(__name__)
 
 
-class LoadedModel(NamedTuple):
-    decoder: Model
-    layout: KvLayout
+@dataclasses.dataclass(slots=True)
+class LoadedModel:
+    model: Model
+    fingerprint: str
     weight_bytes: int
+    compute_dtype: str
+    quantization: str | None = None
+    kv_scales: torch.Tensor | None = None  # of the heads of all ranks
 
+    def use_fp8_kv(self, scales: torch.Tensor) -> None:
+        self.kv_scales = scales
+        set_kv_scales(self.model, scales)
 
-class ModelLoader:
-    def __init__(
-        self, settings: EngineSettings, device: Device, config: ModelConfig, progress: Callable[[str], None]
-    ) -> None:
-        self._settings, self._device, self._config, self._progress = settings, device, config, progress
-        name = device.default_dtype(config.saved_dtype) if settings.dtype == "auto" else settings.dtype
-        self._dtype: torch.dtype = getattr(torch, name)
-
-    def fused(self, folder: Path, positions: int, ranks: RankGroup | None) -> LoadedModel:
-        settings, device, config, dtype = self._settings, self._device, self._config, self._dtype
-        shard = Shard.of(config, settings.rank, settings.tensor_parallel_size)
-        precision = Precision(folder, settings, config, device)
-        checkpoint, fp8 = precision.checkpoint, precision.fp8_loader
-        with checkpoint.hashing():
-            if config.tied_embeddings and not checkpoint.tie_head():
-                logger.info("%s differs from the embeddings, so they are not tied, as in transformers", HEAD)
-                config = dataclasses.replace(config, tied_embeddings=False)
-            check_weights_fit(device, weight_bytes(config, shard, dtype, fp8 is not None))
-            loader = DecoderLoader(config, shard, checkpoint, device.kernels, dtype, device.torch_device, fp8)
-            decoder = loader.load(positions, self._progress)
-            fingerprint = model_fingerprint(config, checkpoint)
-        if shard.rank == 0:  # the others skip some biases
-            report_unused(folder, checkpoint.unread())
-        if ranks:
-            _check_ranks_agree(ranks, fingerprint, folder)
-            decoder.join_ranks(ranks.all_reduce)
-        layout = self._layout(decoder, fingerprint)
-        precision.apply(decoder, layout)
-        return LoadedModel(decoder, layout, weight_bytes(config, shard, dtype) - precision.bytes_saved(dtype))
-
-    def generic(self, architecture: Architecture) -> LoadedModel:
-        device = self._device.torch_device
-        checkpoint = open_checkpoint(architecture.folder, self._settings.load_format, device)
-        size = architecture.parameters * self._dtype.itemsize
-        check_weights_fit(self._device, size)
-        self._progress("loading weights")
-        with checkpoint.hashing():
-            decoder = load_generic(architecture, checkpoint, self._dtype, device)
-            layout = self._layout(decoder, generic_fingerprint(architecture, checkpoint))
-        return LoadedModel(decoder, layout, size)
-
-    def _layout(self, decoder: Model, fingerprint: str) -> KvLayout:
-        config, shard = decoder.config, decoder.shard
-        return KvLayout(
+    def describe_cache(self, block_size: int, page_order: str) -> tuple[list[CacheGroup], KvLayout]:
+        """The groups that the layers declare, and the layout that tells other nodes about them."""
+        config, shard = self.model.config, self.model.shard
+        groups = group_layers(layer.cache_spec(self.compute_dtype) for layer in self.model.attention_layers)
+        if len(groups) != 1:  # a slot has one block table, and a layout describes one group
+            raise StartupError("models whose layers need different kinds of KV cache are not supported.")
+        ((spec, layers),) = groups
+        layout = KvLayout(
             version=LAYOUT_VERSION,
-            model_fingerprint=fingerprint,
-            layers=config.layers,
+            model_fingerprint=self.fingerprint,
+            layers=len(layers),
             kv_heads=config.kv_heads,
-            head_dim=config.head_dim,
-            dtype=str(self._dtype).removeprefix("torch."),
-            block_size=self._settings.block_size,
+            head_dim=spec.head_dim,
+            dtype=spec.dtype,
+            block_size=block_size,
             rank=shard.rank,
-            width=shard.width,
+            width=shard.tp_size,
             first_head=shard.kv_heads.start,
-            head_count=len(shard.kv_heads),
-            page_order=self._device.page_order,
+            head_count=spec.kv_heads,
+            page_order=page_order,
         )
+        if self.quantization:
+            layout.version, layout.quantization = FP8_LAYOUT_VERSION, self.quantization
+        if self.kv_scales is not None:
+            layout.version, layout.compute_dtype = FP8_LAYOUT_VERSION, self.compute_dtype
+            layout.kv_scales = self.kv_scales.numpy().astype("<f4").tobytes()
+        return groups, layout
+
+
+def check_quantization(
+    architecture: FusedArchitecture | TransformersArchitecture, settings: EngineSettings, device: Device
+) -> None:
+    def require(name: str, asked_by: str) -> None:
+        if obstacle := device.quantization_obstacle(name):
+            raise StartupError(
+                f"{asked_by} cannot run on {device.torch_device}: {obstacle}. Use 16 bits there."
+            )
+
+    if settings.kv_cache_dtype != "auto":
+        require(settings.kv_cache_dtype, f"--kv-cache-dtype {settings.kv_cache_dtype}")
+    if isinstance(architecture, FusedArchitecture) and (saved := architecture.saved_format):
+        require(saved, f"an {saved.upper()} checkpoint")
+    elif settings.quantization:
+        require(settings.quantization, f"--quantization {settings.quantization}")
+
+
+def load_fused(
+    architecture: FusedArchitecture,
+    settings: EngineSettings,
+    device: Device,
+    positions: int,
+    ranks: RankGroup | None,
+    progress: Callable[[str], None],
+) -> LoadedModel:
+    folder, config, saved = architecture.folder, architecture.config, architecture.saved_format
+    dtype, quantization = _compute_dtype(config, settings, device), saved or settings.quantization
+    shard = Shard.of(config, settings.rank, settings.tensor_parallel_size)
+    reader = QUANT_METHODS[saved].checkpoint_class if saved else None
+    checkpoint = open_checkpoint(folder, settings.load_format, device.torch_device, reader)
+    all_reduce = ranks.all_reduce if ranks else None
+    loader = WeightLoader(
+        checkpoint, device.kernels, getattr(torch, dtype), device.torch_device, quantization, all_reduce
+    )
+    with checkpoint.hashing():
+        if config.tied_embeddings and not checkpoint.tie_head():
+            logger.info("%s differs from the embeddings, so they are not tied, as in transformers", HEAD)
+            config = dataclasses.replace(config, tied_embeddings=False)
+        model = architecture.family(config, shard)
+        kv_scales = None
+        if settings.kv_cache_dtype == "fp8":  # first, so that its temporary tensors do not add to the peak
+            kv_scales = read_kv_scales(model, checkpoint, device.torch_device)
+        check_weights_fit(device, size := model.weight_bytes(loader))
+        model.load(loader, positions, progress)
+        fingerprint = model_fingerprint(config, checkpoint)
+    if shard.rank == 0:  # the others skip some biases
+        report_unused(folder, checkpoint.unread())
+    if ranks:
+        _check_ranks_agree(ranks, fingerprint, folder)
+    loaded = LoadedModel(model, fingerprint, size, dtype, quantization)
+    if kv_scales is not None:
+        loaded.use_fp8_kv(kv_scales)
+    return loaded
+
+
+def load_transformers(
+    architecture: TransformersArchitecture,
+    settings: EngineSettings,
+    device: Device,
+    progress: Callable[[str], None],
+) -> LoadedModel:
+    """Its KV is not in FP8 yet, whatever the settings say, because the self-check must come first."""
+    dtype = _compute_dtype(architecture.config, settings, device)
+    checkpoint = open_checkpoint(architecture.folder, settings.load_format, device.torch_device)
+    check_weights_fit(device, size := architecture.parameters * getattr(torch, dtype).itemsize)
+    progress("loading weights")
+    with checkpoint.hashing():
+        model = load_generic(architecture, checkpoint, getattr(torch, dtype), device.torch_device)
+        return LoadedModel(model, generic_fingerprint(architecture, checkpoint), size, dtype)
+
+
+def _compute_dtype(config: ModelConfig, settings: EngineSettings, device: Device) -> str:
+    return device.default_dtype(config.saved_dtype) if settings.dtype == "auto" else settings.dtype
 
 
 def _check_ranks_agree(ranks: RankGroup, fingerprint: str, folder: Path) -> None:

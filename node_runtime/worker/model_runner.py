@@ -1,4 +1,4 @@
-"""Gives a model a KV pool on its device, and runs the scheduler's plans."""
+"""Gives a model a KV pool on its device, and runs the scheduler's steps."""
 
 from __future__ import annotations
 
@@ -10,36 +10,33 @@ from pathlib import Path
 import torch
 
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.layout import block_bytes, pool_shape
+from kvrelay_proto.layout import pool_shape
 from kvrelay_proto.v1.node_pb2 import ExpertUse, MemoryUse
 from node_runtime.distributed.group import RankGroup
 from node_runtime.grammar.worker_client import Vocabulary
-from node_runtime.kv_cache.spec import layout_groups
+from node_runtime.kv_cache.spec import pool_block_bytes
 from node_runtime.memory.region import allocate_region
-from node_runtime.models.config import ModelConfig, is_fused, read_config
-from node_runtime.models.transformers.architecture import read_architecture
+from node_runtime.models.registry import FusedArchitecture, resolve_architecture
 from node_runtime.models.transformers.loading import refusing_on_failure
 from node_runtime.models.transformers.model import TransformersModel
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.selection import open_device
-from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
+from node_runtime.scheduler.output import SchedulerOutput
 from node_runtime.settings import EngineSettings
 from node_runtime.worker import limits
 from node_runtime.worker.input_batch import InputBatch
-from node_runtime.worker.launcher import StepLauncher
-from node_runtime.worker.model_loader import ModelLoader
+from node_runtime.worker.model_loader import LoadedModel, check_quantization, load_fused, load_transformers
 from node_runtime.worker.pending_step import PendingStep
-from node_runtime.worker.precision import check_fp8_pool, use_fp8_pool
-from node_runtime.worker.rank_launchers import step_launcher
 from node_runtime.worker.self_check import SelfCheck
-from node_runtime.worker.warmup import dummy_step
+from node_runtime.worker.step_launcher import StepLauncher, make_launcher
+from node_runtime.worker.warmup import dummy_step, single_token_step
 
 _SELF_CHECK_BLOCKS = 4
 _PROBE_CANDIDATES = 4
 
 
 class ModelRunner:
-    """The thread that builds it launches its plans, with at most `pipeline_depth` unfinished at once."""
+    """The thread that builds it launches its steps, with at most `pipeline_depth` unfinished at once."""
 
     def __init__(
         self,
@@ -56,15 +53,13 @@ class ModelRunner:
                 f"a shard of {settings.tensor_parallel_size} cannot run without the node's other ranks."
             )
         self._ranks = ranks
-        self._generic = None if is_fused(folder) else read_architecture(folder)
-        if self._generic:
-            self._generic.check_settings(settings)
-        config = self._generic.config if self._generic else read_config(folder)
+        self._architecture = resolve_architecture(folder, settings)
+        config = self._architecture.config
         self.max_model_len = limits.longest_sequence(settings, config)
         self._settings = settings
         self._device = device = device or open_device(settings)
         device.check_model(config)
-        check_fp8_pool(settings, device)
+        check_quantization(self._architecture, settings, device)
         self.vocabulary: Vocabulary | None = None
         if not (ranks and ranks.rank):  # only rank 0 samples
             self.vocabulary = Vocabulary.read(
@@ -80,7 +75,7 @@ class ModelRunner:
         try:
             if ranks:
                 ranks.join(device)
-            self._load(folder, config, progress)
+            self._load(progress)
             self._allocate_pool(progress)
             self._warm_up(progress)
         except RuntimeError as error:
@@ -90,7 +85,7 @@ class ModelRunner:
             raise StartupError(f"too little memory: {cause}. {device.memory_advice}") from None
 
     def launch(self, plan: SchedulerOutput) -> PendingStep:
-        """Queues a plan. It waits for nothing but the plan's masks, once the forward pass is queued."""
+        """Queues a step. It waits only for the grammar masks, and only after the forward pass is queued."""
         return self._launcher.launch(plan)
 
     @property
@@ -101,7 +96,7 @@ class ModelRunner:
         return MemoryUse(
             total=self._device.total_memory(),
             weights=self._weight_bytes,
-            kv_pool=self.array_blocks * block_bytes(self.layout),
+            kv_pool=self.array_blocks * self._block_bytes,
             held=self._device.held_memory(),
             loading_peak=self._loading_peak,
         )
@@ -113,48 +108,47 @@ class ModelRunner:
         layers_run, experts_read = self.model.expert_use.tolist()
         return ExpertUse(layers_run=layers_run, experts_read=experts_read)
 
-    def _load(self, folder: Path, config: ModelConfig, progress: Callable[[str], None]) -> None:
-        device, settings = self._device, self._settings
-        loader = ModelLoader(settings, device, config, progress)
+    def _load(self, progress: Callable[[str], None]) -> None:
+        architecture, device, settings = self._architecture, self._device, self._settings
         with device.step():
             peak = device.watch_memory()
-            self.model, self.layout, self._weight_bytes = (
-                loader.generic(self._generic)
-                if self._generic
-                else loader.fused(folder, self.max_model_len, self._ranks)
-            )
+            if isinstance(architecture, FusedArchitecture):
+                loaded = load_fused(architecture, settings, device, self.max_model_len, self._ranks, progress)
+            else:
+                loaded = load_transformers(architecture, settings, device, progress)
             self._loading_peak = peak()
-            self._slots = InputBatch(
+            self._input_batch = InputBatch(
                 device, self.max_num_seqs, self.max_model_len, settings.block_size, self.vocab_size
             )
+        self.model, self._weight_bytes = loaded.model, loaded.weight_bytes
+        self._describe_cache(loaded)
         if isinstance(self.model, TransformersModel) and settings.kv_cache_dtype == "fp8":
-            self._narrow_generic_pool(self.model, progress)
+            # FP8's rounding would hide a fault from the self-check, so that runs first, on a pool of its own.
+            self._self_check(self._bind_temporary_pool(_SELF_CHECK_BLOCKS)[0], _SELF_CHECK_BLOCKS, progress)
+            with device.step():
+                # Nothing bounds the keys and values of an unknown model, so they are stored unscaled.
+                loaded.use_fp8_kv(torch.ones(self.layout.layers, 2, self.layout.kv_heads))
+            self._describe_cache(loaded)
 
-    def _narrow_generic_pool(self, decoder: TransformersModel, progress: Callable[[str], None]) -> None:
-        """The self-check comes first, on a pool of its own, since FP8's rounding would hide a fault."""
-        device, layout = self._device, self.layout
-        with device.step():
-            size = _SELF_CHECK_BLOCKS * block_bytes(layout)
-            pool = self._as_pool(torch.zeros(size, dtype=torch.uint8, device=device.torch_device))
-            forward = device.bind(decoder, pool, self._slots.tables, self.max_num_batched_tokens)
-        self._self_check(forward, _SELF_CHECK_BLOCKS, progress)
-        with device.step():
-            # Nothing bounds the keys and values of an unknown model, so they are stored as they are.
-            use_fp8_pool(decoder, layout, torch.ones(layout.layers, 2, layout.kv_heads))
+    def _describe_cache(self, loaded: LoadedModel) -> None:
+        block_size = self._settings.block_size
+        self.cache_groups, self.layout = loaded.describe_cache(block_size, self._device.page_order)
+        self._block_bytes = pool_block_bytes(self.cache_groups, block_size)
 
     def _self_check(self, forward: ForwardPass, blocks: int, progress: Callable[[str], None]) -> None:
-        if self._generic and isinstance(self.model, TransformersModel):
+        architecture, model = self._architecture, self.model
+        if not isinstance(architecture, FusedArchitecture) and isinstance(model, TransformersModel):
             progress("comparing with transformers")
             sizes = (self.layout.block_size, blocks, self.max_num_batched_tokens, self.max_model_len)
-            with refusing_on_failure(self._generic):
-                if reason := SelfCheck(self._device, forward, self._slots, *sizes).obstacle(self.model):
-                    raise self._generic.refusal(reason)
+            with refusing_on_failure(architecture):
+                if reason := SelfCheck(self._device, forward, self._input_batch, *sizes).obstacle(model):
+                    raise architecture.refusal(reason)
 
     def _allocate_pool(self, progress: Callable[[str], None]) -> None:
-        device, one_block = self._device, block_bytes(self.layout)
+        device, one_block = self._device, self._block_bytes
         progress("measuring memory")
         room = device.memory_for_kv(
-            self.model, self._weight_bytes, self.max_num_batched_tokens, self._rehearse_without_pool
+            self.model, self._weight_bytes, self.max_num_batched_tokens, self._profile_run
         )
         room -= device.spare_blocks * one_block
         self.num_blocks = limits.count_blocks(
@@ -162,7 +156,6 @@ class ModelRunner:
         )
         if self._ranks:
             self.num_blocks = self._ranks.all_reduce_min(self.num_blocks)
-        self.cache_groups = layout_groups(self.layout)
         self.array_blocks = self.num_blocks + device.spare_blocks
         self.max_model_len = min(self.max_model_len, self.num_blocks * self.layout.block_size)
         progress("allocating the KV pool")
@@ -173,60 +166,57 @@ class ModelRunner:
         progress("warming up")
         pool = self._as_pool(self.region.bytes)
         with device.step():
-            forward = device.bind(self.model, pool, self._slots.tables, self.max_num_batched_tokens)
+            forward = device.bind(self.model, pool, self._input_batch.tables, self.max_num_batched_tokens)
             forward.prepare(progress)
         if not self.layout.kv_scales:
             self._self_check(forward, self.num_blocks, progress)
-        self._launcher = step_launcher(self._ranks, device, forward, pool, self._slots)
-        device.finish_start(functools.partial(self._rehearse_largest, self._launcher, self.num_blocks))
-        self._rehearse(self._launcher, self.num_blocks, tokens=min(2, self.max_num_batched_tokens), samples=1)
+        self._launcher = make_launcher(self._ranks, device, forward, pool, self._input_batch)
+        device.finish_start(functools.partial(self._largest_dummy_run, self._launcher, self.num_blocks))
+        self._dummy_run(
+            self._launcher, self.num_blocks, tokens=min(2, self.max_num_batched_tokens), samples=1
+        )
         self.probe_token = self._find_probe_token()
         self.launch(SchedulerOutput(copies=[(0, self.num_blocks - 1)])).result()
         self.launch(SchedulerOutput(zeroed_blocks=[0, self.num_blocks - 1])).result()
 
     def _find_probe_token(self) -> int:
-        """A prompt of one token with finite logits, by which a faulty device is told from an overflow."""
-        sound = []
+        """A one-token prompt with finite logits. Running it again tells a faulty device from an overflow."""
+        finite = []
         for part in range(_PROBE_CANDIDATES):  # all of them, since the ranks must take the same steps
             token = part * self.vocab_size // _PROBE_CANDIDATES
-            plan = SchedulerOutput(
-                [SlotLoad(0, [token], 1, SamplingSpec(), choice=0)], [BlockWrite(0, 0, [0])]
-            )
-            plan.slots, plan.starts, plan.counts, plan.sample_rows, plan.sample_slots = (
-                [0],
-                [0],
-                [1],
-                [0],
-                [0],
-            )
-            if not self.launch(plan).result().overflowed_rows:
-                sound.append(token)
-        if not sound:
+            if not self.launch(single_token_step(token)).result().overflowed_rows:
+                finite.append(token)
+        if not finite:
             raise StartupError(
                 "the model computes NaN or infinity for every prompt that was tried. Check its weights "
                 "and the device, or use --dtype bfloat16 or float32."
             )
-        return sound[0]
+        return finite[0]
 
-    def _rehearse_without_pool(self) -> None:
+    def _profile_run(self) -> None:
+        """Runs the largest step before there is a pool, so that the device can measure its memory."""
         device, tokens, blocks = self._device, self.max_num_batched_tokens, 1
         if device.writes_each_place_once:
             rows = min(self.max_num_seqs, math.ceil(tokens / self.max_model_len))
             blocks = rows + tokens // self.layout.block_size
-        with device.step():
-            size = (blocks + device.spare_blocks) * block_bytes(self.layout)
-            pool = self._as_pool(torch.zeros(size, dtype=torch.uint8, device=device.torch_device))
-            forward = device.bind(self.model, pool, self._slots.tables, tokens)
-        self._rehearse_largest(step_launcher(self._ranks, device, forward, pool, self._slots), blocks)
+        forward, pool = self._bind_temporary_pool(blocks)
+        self._largest_dummy_run(make_launcher(self._ranks, device, forward, pool, self._input_batch), blocks)
 
-    def _rehearse_largest(self, launcher: StepLauncher, blocks: int) -> None:
-        self._rehearse(launcher, blocks, self.max_num_batched_tokens, self.max_num_seqs)
+    def _largest_dummy_run(self, launcher: StepLauncher, blocks: int) -> None:
+        self._dummy_run(launcher, blocks, self.max_num_batched_tokens, self.max_num_seqs)
 
-    def _rehearse(self, launcher: StepLauncher, blocks: int, tokens: int, samples: int) -> None:
+    def _dummy_run(self, launcher: StepLauncher, blocks: int, tokens: int, samples: int) -> None:
         own_blocks = blocks if self._device.writes_each_place_once else 0
         plan = dummy_step(tokens, samples, self.max_model_len, self.layout.block_size, own_blocks)
         launcher.launch(plan).result()
 
+    def _bind_temporary_pool(self, blocks: int) -> tuple[ForwardPass, torch.Tensor]:
+        device = self._device
+        with device.step():
+            size = (blocks + device.spare_blocks) * self._block_bytes
+            pool = self._as_pool(torch.zeros(size, dtype=torch.uint8, device=device.torch_device))
+            return device.bind(self.model, pool, self._input_batch.tables, self.max_num_batched_tokens), pool
+
     def _as_pool(self, memory: torch.Tensor) -> torch.Tensor:
         numbers = memory.view(getattr(torch, self.layout.dtype))
-        return numbers.view(pool_shape(self.layout, len(memory) // block_bytes(self.layout)))
+        return numbers.view(pool_shape(self.layout, len(memory) // self._block_bytes))

@@ -1,4 +1,4 @@
-"""A step that has been launched."""
+"""A step that has been launched, and the reading of its results."""
 
 from __future__ import annotations
 
@@ -15,14 +15,16 @@ from node_runtime.worker.sampling.sampler import SampledTokens
 
 @dataclass(slots=True)
 class StepOutputs:
-    """What the device is sending to the host, in slices."""
+    """What the device is sending to the host, in chunks."""
 
     sample_rows: list[int]
     tokens: SampledTokens | None = None
     # The sum of each token's final hidden state, and the first token of each row.
     hidden_sums: tuple[np.ndarray, np.ndarray] | None = None
-    logprobs: list[tuple[list[int], PendingLogprobs]] = field(default_factory=list)  # with their draws
-    logits: list[tuple[list[int], np.ndarray]] = field(default_factory=list)  # with their draws
+    logprobs: list[tuple[list[int], PendingLogprobs]] = field(
+        default_factory=list
+    )  # with their sample indices
+    logits: list[tuple[list[int], np.ndarray]] = field(default_factory=list)  # with their sample indices
     prompt_logprobs: dict[int, list[PendingLogprobs]] = field(default_factory=dict)  # by row
 
 
@@ -46,8 +48,8 @@ class PendingStep:
             result.logprobs.update(zip(samples, logprobs.read(), strict=True))
         for samples, logits in outputs.logits:
             result.logits.update(zip(samples, (row.astype("<f4").tobytes() for row in logits), strict=True))
-        for row, slices in outputs.prompt_logprobs.items():
-            result.prompt_logprobs[row] = [logprob for each in slices for logprob in each.read()]
+        for row, chunks in outputs.prompt_logprobs.items():
+            result.prompt_logprobs[row] = [logprob for each in chunks for logprob in each.read()]
         result.overflowed_rows.update(self._overflowed_rows(result))
         return result
 

@@ -1,4 +1,4 @@
-"""Compares a generic model's packed, chunked and paged steps with transformers' own attention.
+"""Compares a TransformersModel's packed, chunked and paged steps with transformers' own attention.
 
 No list of features can foresee every model. One that mixes tokens outside attention, or that counts its
 own positions, differs here.
@@ -24,7 +24,7 @@ from node_runtime.worker.input_batch import InputBatch
 _SEQUENCES = 2
 _LENGTH = 20
 _CHUNKS = (3, 7, 1, 5, 1)
-# The allowance is this many times what one rounding of the embeddings does to the scores, and the floor.
+# The allowance is this many times what one rounding of the embeddings does to the logits, plus _FLOOR.
 _ROUNDINGS = 3
 _FLOOR = 1e-4
 # Rounding may send a token to another expert, so the worst few do not count.
@@ -35,27 +35,27 @@ _QUANTILE = 0.75
 class SelfCheck:
     device: Device
     forward: ForwardPass
-    slots: InputBatch
+    input_batch: InputBatch
     block_size: int
     blocks: int
     max_tokens: int
     max_len: int
 
-    def obstacle(self, decoder: TransformersModel) -> str | None:
+    def obstacle(self, model: TransformersModel) -> str | None:
         """Why the model cannot be served, if it cannot."""
-        count = min(_SEQUENCES, len(self.slots.specs), self.blocks)
+        count = min(_SEQUENCES, len(self.input_batch.specs), self.blocks)
         length = min(_LENGTH, self.max_len, self.blocks // count * self.block_size)
-        draw = random.Random(0)
-        prompts = [draw.choices(range(decoder.config.vocab_size), k=length) for _ in range(count)]
+        generator = random.Random(0)
+        prompts = [generator.choices(range(model.config.vocab_size), k=length) for _ in range(count)]
         # A last token far away shows whether the earlier ones depend on the longest sequence of a step.
         positions = [*range(length), self.max_len - 1]
         with self.device.step():
             theirs, jittered = (
-                torch.cat([decoder.own_logits([*each, 0], positions, jitter)[:-1].cpu() for each in prompts])
+                torch.cat([model.own_logits([*each, 0], positions, jitter)[:-1].cpu() for each in prompts])
                 for jitter in (False, True)
             )
         if not theirs.isfinite().all():
-            return f"overflows in {decoder.embeddings.dtype}, so it needs another --dtype"
+            return f"overflows in {model.embeddings.dtype}, so it needs another --dtype"
         error, allowed = (
             _distance(self._paged(prompts), theirs),
             _ROUNDINGS * _distance(jittered, theirs) + _FLOOR,
@@ -63,7 +63,7 @@ class SelfCheck:
         if error <= allowed:
             return None
         return (
-            f"failed the self-check, in which its scores over the paged cache were {error:.2%} away from "
+            f"failed the self-check, in which its logits over the paged cache were {error:.2%} away from "
             f"transformers' own, and rounding explains {allowed:.2%}"
         )
 
@@ -71,9 +71,9 @@ class SelfCheck:
         count, length = len(prompts), len(prompts[0])
         with self.device.step():
             for slot, prompt in enumerate(prompts):
-                self.slots.load(SlotLoad(slot, prompt, length, SamplingSpec(), choice=0))
+                self.input_batch.load(SlotLoad(slot, prompt, length, SamplingSpec(), choice=0))
                 blocks = range(slot, count * -(-length // self.block_size), count)
-                self.slots.write_blocks([BlockWrite(slot, 0, list(blocks))])
+                self.input_batch.write_blocks([BlockWrite(slot, 0, list(blocks))])
         pieces, places = [], []
         for batch in self._batches(count, length):
             with self.device.step():
@@ -96,7 +96,7 @@ class SelfCheck:
 
 
 def _distance(logits: Tensor, reference: Tensor) -> float:
-    """Relative to the spread of a token's scores, since adding to all of them changes nothing."""
+    """Relative to the spread of a token's logits, since adding to all of them changes nothing."""
     logits, reference = (each.float() - each.float().mean(-1, keepdim=True) for each in (logits, reference))
     return float(
         ((logits - reference).norm(dim=-1) / reference.norm(dim=-1).clamp(1e-30)).quantile(_QUANTILE)

@@ -1,4 +1,4 @@
-"""Made-up plans that take every path through a step, for measuring memory and for warming up."""
+"""Dummy steps that take every path through the runner, for measuring memory and for warming up."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _EVERY_OPTION = SamplingSpec(
 def dummy_step(
     tokens: int, samples: int, max_len: int, block_size: int, own_blocks: int = 0
 ) -> SchedulerOutput:
-    """Computes and scores up to `tokens` tokens in `samples` slots.
+    """Computes up to `tokens` tokens, with their logprobs, and samples in `samples` slots.
 
     All of them are in block 0, unless there are `own_blocks`, of which each is then used once.
     """
@@ -44,3 +44,16 @@ def dummy_step(
             plan.starts.append(0)
             plan.counts.append(count)
     return plan
+
+
+def single_token_step(token: int) -> SchedulerOutput:
+    """Samples after a prompt of one token, in slot 0 and block 0."""
+    return SchedulerOutput(
+        loads=[SlotLoad(0, [token], 1, SamplingSpec(), choice=0)],
+        block_writes=[BlockWrite(0, 0, [0])],
+        slots=[0],
+        starts=[0],
+        counts=[1],
+        sample_rows=[0],
+        sample_slots=[0],
+    )

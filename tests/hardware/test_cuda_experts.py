@@ -6,14 +6,11 @@ import pytest
 import torch
 
 from kvrelay_common.presets import PRESETS
-from node_runtime.models.checkpoint import open_checkpoint
-from node_runtime.models.config import read_config
-from node_runtime.models.experts import MoEConfig
-from node_runtime.models.loading import DecoderLoader, weight_bytes
-from node_runtime.models.shard import Shard
+from node_runtime.models.config import MoEConfig
 from node_runtime.platforms.selection import open_device
 from tests.hardware.test_cuda import CUDA, cuda_runner
-from tests.support.kernels.expert_cases import ExpertCases, plain_mixture, random_experts
+from tests.support.kernels.expert_cases import ExpertCases, plain_moe, random_experts
+from tests.support.loaded_models import build_model, weight_loader
 from tests.support.model_variants import assert_logits_match
 from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.tiny_mixtures import tiny_mixture
@@ -51,7 +48,7 @@ def test_every_tiling_is_right_repeatable_and_never_waits_for_the_device(tokens)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(first, again)
-    expected, shares = plain_mixture(moe, weights, states)
+    expected, shares = plain_moe(moe, weights, states)
     errors = (first - expected).norm(dim=1) / expected.norm(dim=1)
     assert (errors > 0.01).sum() <= tokens // 1000  # a near-tie in float32 can go either way
     assert use.tolist() == [2, 2 * int(shares.any(0).sum())]
@@ -59,11 +56,10 @@ def test_every_tiling_is_right_repeatable_and_never_waits_for_the_device(tokens)
 
 def test_loading_takes_little_more_than_the_weights(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(PRESETS["qwen3-30b-a3b"] | {"num_hidden_layers": 2}))
-    config, device = read_config(tmp_path), torch.device("cuda")
-    shard, checkpoint = Shard.of(config), open_checkpoint(tmp_path, "dummy", device)
+    model = build_model(tmp_path)
+    loader = weight_loader(tmp_path, "dummy", torch.bfloat16, "cuda", open_device(CUDA).kernels)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    loader = DecoderLoader(config, shard, checkpoint, open_device(CUDA).kernels, torch.bfloat16, device)
-    loader.load(positions=1, progress=lambda phrase: None)
-    ratio = (torch.cuda.max_memory_allocated() - before) / weight_bytes(config, shard, torch.bfloat16)
+    model.load(loader, positions=1, progress=lambda phrase: None)
+    ratio = (torch.cuda.max_memory_allocated() - before) / model.weight_bytes(loader)
     assert 1 <= ratio <= 1.15

@@ -26,7 +26,7 @@ class TestCompiled(Fp8Cases):
 
 
 @pytest.mark.parametrize("tokens", [1, 20, 48, 300])
-def test_bfloat16_products_match_the_cpu(tokens):
+def test_bfloat16_gemms_match_the_cpu(tokens):
     compare_gemms("cuda", tokens, 1024, 4096, torch.bfloat16, tolerance=8e-3)
 
 

@@ -13,6 +13,7 @@ import torch
 
 from kvrelay_common.grammar_tokenizer import grammar_tokenizer
 from node_runtime.scheduler.output import BlockWrite, Logprob, SamplingSpec, SchedulerOutput, SlotLoad
+from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.tiny_models import EOS_TOKEN_ID, tiny_model
 
@@ -60,6 +61,12 @@ def poison_pool(runner: ModelRunner) -> None:
     runner.region.bytes.fill_(0xFF)
     if runner.region.bytes.is_cuda:
         torch.cuda.synchronize()
+
+
+def cpu_runner(folder, **settings):
+    runner = ModelRunner(folder, EngineSettings(**{"threads": 1, "kv_blocks": 128, **settings}))
+    poison_pool(runner)
+    return runner
 
 
 def generate(runner: ModelRunner, answers: list[Request], chunk: int | None = None) -> list[Request]:

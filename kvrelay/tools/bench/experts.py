@@ -20,7 +20,8 @@ from kvrelay.tools.node_driver import attach_to
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse, NodeLoad
-from node_runtime.models.config import ModelConfig, is_fused, read_config
+from node_runtime.models.config import ModelConfig
+from node_runtime.models.registry import is_fused, read_config
 
 BATCH = 32
 # The tokens of each prompt and of each output.

@@ -13,7 +13,8 @@ import torch
 
 from kvrelay.launch.child import Parent
 from kvrelay.tools.bench.copy_rate import copy_rate
-from node_runtime.models.config import ModelConfig, is_fused, read_config
+from node_runtime.models.config import ModelConfig
+from node_runtime.models.registry import is_fused, read_config
 
 # cuDNN's causal attention at 16k tokens on an H100, in bf16.
 _ATTENTION_FLOPS = 600e12

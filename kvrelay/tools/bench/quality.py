@@ -17,9 +17,7 @@ from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.model_files import resolve_model
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
-from node_runtime.models.config import is_fused, read_config
-from node_runtime.models.fp8_schemes import declares_fp8
-from node_runtime.models.transformers.architecture import read_architecture
+from node_runtime.models.registry import FusedArchitecture, resolve_architecture
 from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
@@ -49,10 +47,10 @@ def figures(
     settings: ClusterSettings, text: str, most_tokens: int, announce: Callable[[str], None]
 ) -> Iterator[Figure]:
     folder = resolve_model(settings.model, revision=settings.revision, load_format=settings.load_format)
-    fused = is_fused(folder)
-    config = read_config(folder) if fused else read_architecture(folder).config
-    length = min(_PASSAGE_TOKENS, config.max_positions)
-    if settings.load_format == "dummy" or declares_fp8(folder):
+    architecture = resolve_architecture(folder)
+    fused = architecture if isinstance(architecture, FusedArchitecture) else None
+    length = min(_PASSAGE_TOKENS, architecture.config.max_positions)
+    if settings.load_format == "dummy" or (fused and fused.saved_format):
         raise StartupError("the quality suite needs a model's real weights, in 16 or 32 bits. Give --model.")
     passages = _passages(folder, text, most_tokens, length)
     engine = engine_settings(settings, device_name(settings))

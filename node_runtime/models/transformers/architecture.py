@@ -16,22 +16,44 @@ import torch
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.config import ModelConfig, check_config_file
-from node_runtime.models.fp8_schemes import check_scheme
+from node_runtime.models.quantization.schemes import saved_format
 from node_runtime.models.rope import Rope, check_rope_kept
-from node_runtime.models.transformers.refusals import TEXT_ONLY_TYPES, obstacle, refusal
 from node_runtime.settings import EngineSettings
 
 # transformers changes torch's default dtype while it builds a model, and imports lazily.
 BUILDING = threading.RLock()
 
+# Multimodal models whose text decoder runs alone.
+TEXT_ONLY_TYPES = ("gemma3",)
+
+_STATE_SPACE = "has state-space or recurrent layers"
+# Settings that are true or non-zero only in a model with the feature.
+_UNSUPPORTED_FEATURES = {
+    "is_encoder_decoder": "is an encoder-decoder",
+    "add_cross_attention": "has cross-attention",
+    "kv_lora_rank": "has latent attention",
+    "state_size": _STATE_SPACE,
+    "mamba_d_state": _STATE_SPACE,
+    "ssm_state_size": _STATE_SPACE,
+    "lru_width": _STATE_SPACE,
+    "alibi": "biases its attention with ALiBi",
+    "attention_chunk_size": "has chunked attention",
+    "attn_temperature_tuning": "scales attention by a token's place in the batch",
+    "num_kv_shared_layers": "shares keys and values between layers",
+    "use_bidirectional_attention": "attends in both directions",
+}
+# The last two are older spellings of the first.
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention", "global"}
+_GENERATING_CLASS = re.compile(r"CausalLM|LMHead|ForConditionalGeneration|Decoder$")
+
 
 @dataclass(frozen=True, slots=True)
-class Architecture:
+class TransformersArchitecture:
     folder: Path
     written: dict[str, Any]  # config.json
     model_class: Any
     text_config: Any
-    # What the configuration promises. Attention's sizes are settled by running the model.
+    # Only what config.json tells. `probe` finds attention's sizes by running the model.
     config: ModelConfig
     parameters: int
 
@@ -42,7 +64,7 @@ class Architecture:
         unsupported = {
             f"--device {settings.device}": settings.device.startswith("npu"),
             f"--tensor-parallel-size {settings.tensor_parallel_size}": settings.tensor_parallel_size > 1,
-            f"--quantization {settings.quantization}": settings.quantization == "fp8",
+            f"--quantization {settings.quantization}": settings.quantization is not None,
         }
         for option, asked in unsupported.items():
             if asked:
@@ -52,12 +74,14 @@ class Architecture:
                 )
 
 
-def read_architecture(folder: Path) -> Architecture:
+def read_architecture(folder: Path) -> TransformersArchitecture:
     written = json.loads((folder / "config.json").read_bytes())
     try:
         check_config_file(written)
-        if check_scheme(written.get("quantization_config")):
-            raise refusal(written, "is saved in FP8, which only the fused models can load")
+        if weight_format := saved_format(written):
+            raise refusal(
+                written, f"is saved in {weight_format.upper()}, which only the fused models can load"
+            )
         if reason := obstacle(written):
             raise refusal(written, reason)
         with BUILDING:
@@ -71,6 +95,34 @@ def read_architecture(folder: Path) -> Architecture:
         ) from None
 
 
+def refusal(values: Mapping[str, Any], reason: str) -> StartupError:
+    """`values` are a config.json's, and `reason` continues the words "it"."""
+    kind = values.get("model_type")
+    name = ", ".join(values.get("architectures") or ()) or kind
+    return StartupError(
+        f"the architecture {name} (model_type {kind!r}) is not supported: it {reason}. "
+        "Use a decoder with ordinary or sliding-window attention, as listed in docs/reference/models.md."
+    )
+
+
+def obstacle(values: Mapping[str, Any]) -> str | None:
+    """Why the model cannot run, if its settings tell."""
+    for key, reason in _UNSUPPORTED_FEATURES.items():
+        if values.get(key) and values[key] != "vision":  # what holds for images only does no harm
+            return f"{reason} ({key})"
+    if not values.get("is_causal", True):
+        return "attends in both directions (is_causal)"
+    kinds = values.get("layer_types") or values.get("layers_block_type") or ()
+    if others := set(map(str, kinds)) - _ATTENTION_LAYERS:
+        return f"has layers of type {', '.join(sorted(others))}"
+    classes = values.get("architectures")
+    if classes and not any(map(_GENERATING_CLASS.search, classes)):
+        return "is an encoder, or has no head that generates text"
+    if values.get("model_type") in TEXT_ONLY_TYPES:
+        return obstacle(values.get("text_config") or {})
+    return None
+
+
 def summarise(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
@@ -80,7 +132,7 @@ def build_without_weights(model_class: Any, text_config: Any, dtype: torch.dtype
         return model_class._from_config(text_config, dtype=dtype, attn_implementation="eager")
 
 
-def _ask_transformers(folder: Path, written: dict[str, Any]) -> Architecture:
+def _ask_transformers(folder: Path, written: dict[str, Any]) -> TransformersArchitecture:
     import transformers
 
     version, kind = transformers.__version__, written.get("model_type")
@@ -113,7 +165,9 @@ def _ask_transformers(folder: Path, written: dict[str, Any]) -> Architecture:
     if any(name.endswith(".sinks") for name, _ in skeleton.named_parameters()):
         raise refusal(written, "has attention sinks")
     parameters = sum(each.numel() for each in skeleton.parameters())
-    return Architecture(folder, written, model_class, text, _promised(text, written), parameters)
+    return TransformersArchitecture(
+        folder, written, model_class, text, _declared_config(text, written), parameters
+    )
 
 
 def _class_obstacle(model_class: Any, values: dict[str, Any], written: dict[str, Any]) -> str | None:
@@ -138,20 +192,21 @@ def _masked(model_class: Any) -> str:
     return model_class.config_class.__name__.removesuffix("Config") + "ForMaskedLM"
 
 
-def _promised(text: Any, written: dict[str, Any]) -> ModelConfig:
+def _declared_config(text: Any, written: dict[str, Any]) -> ModelConfig:
     def first(*names: str) -> Any:
         return next(filter(None, (getattr(text, name, None) for name in names)), None)
 
     if not (positions := first("max_position_embeddings", "max_target_positions")):
         raise refusal(written, "does not say how many positions it has")
     for rope in _ropes(getattr(text, "rope_parameters", None) or {}):
-        # Past this length longrope turns every earlier key anew, and so all that a pool holds is stale.
+        # Past this length longrope rotates all earlier keys differently, so the cached ones are stale.
         if rope.get("rope_type") == "longrope":
             key = "original_max_position_embeddings"
             positions = min(positions, rope.get(key) or first(key) or positions)
     ends = written.get("eos_token_id", first("eos_token_id"))
     inner = first("intermediate_size", "ffn_dim", "n_inner")
     return ModelConfig(
+        model_type=written["model_type"],
         vocab_size=text.vocab_size,
         hidden_size=text.hidden_size,
         intermediate_size=inner if isinstance(inner, int) else 4 * text.hidden_size,
@@ -162,11 +217,6 @@ def _promised(text: Any, written: dict[str, Any]) -> ModelConfig:
         # The model's own modules apply all of these.
         norm_epsilon=0.0,
         rope=Rope("default", 0.0),
-        qkv_bias=False,
-        output_bias=False,
-        mlp_bias=False,
-        qk_norm=False,
-        tied_embeddings=False,
         max_positions=positions,
         saved_dtype=written.get("dtype") or written.get("torch_dtype"),
         end_token_ids=(ends,) if isinstance(ends, int) else tuple(ends or ()),

@@ -1,4 +1,4 @@
-"""Gives a transformers model its weights, one copy of which is ever on the device."""
+"""Gives a transformers model its weights, with never more than one copy of them on the device."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from node_runtime.models.checkpoint import Checkpoint, DummyCheckpoint, report_u
 from node_runtime.models.transformers import interface
 from node_runtime.models.transformers.architecture import (
     BUILDING,
-    Architecture,
+    TEXT_ONLY_TYPES,
+    TransformersArchitecture,
     build_without_weights,
     summarise,
 )
 from node_runtime.models.transformers.model import TransformersModel
 from node_runtime.models.transformers.probe import probe
-from node_runtime.models.transformers.refusals import TEXT_ONLY_TYPES
 from node_runtime.models.weight_digests import fingerprint
 
 # Where multimodal checkpoints keep their text decoder.
@@ -34,7 +34,7 @@ _VISION_MODULES = {"vision_tower", "multi_modal_projector"}
 
 
 def load_generic(
-    architecture: Architecture, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
+    architecture: TransformersArchitecture, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
 ) -> TransformersModel:
     with BUILDING, _quiet(), refusing_on_failure(architecture), torch.no_grad():
         interface.register()
@@ -50,7 +50,7 @@ def load_generic(
         return TransformersModel(model, probe(architecture, model, device), dtype)
 
 
-def generic_fingerprint(architecture: Architecture, checkpoint: Checkpoint) -> str:
+def generic_fingerprint(architecture: TransformersArchitecture, checkpoint: Checkpoint) -> str:
     """Any key of the configuration may change what the model computes."""
     if getattr(architecture.text_config, "tie_word_embeddings", False):
         checkpoint.tie_head()  # a second copy of the embeddings is not another model
@@ -58,7 +58,7 @@ def generic_fingerprint(architecture: Architecture, checkpoint: Checkpoint) -> s
 
 
 @contextlib.contextmanager
-def refusing_on_failure(architecture: Architecture) -> Iterator[None]:
+def refusing_on_failure(architecture: TransformersArchitecture) -> Iterator[None]:
     try:
         yield
     except StartupError:
@@ -69,7 +69,7 @@ def refusing_on_failure(architecture: Architecture) -> Iterator[None]:
         raise architecture.refusal(f"failed in a trial run ({summarise(error)})") from error
 
 
-def _with_saved_weights(architecture: Architecture, dtype: torch.dtype) -> Any:
+def _with_saved_weights(architecture: TransformersArchitecture, dtype: torch.dtype) -> Any:
     """transformers maps the files, and knows how each model's tensors have been renamed and merged."""
     multimodal = architecture.written["model_type"] in TEXT_ONLY_TYPES
     model, report = architecture.model_class.from_pretrained(
@@ -103,7 +103,7 @@ def _with_saved_weights(architecture: Architecture, dtype: torch.dtype) -> Any:
 
 
 def _with_random_weights(
-    architecture: Architecture, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
+    architecture: TransformersArchitecture, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
 ) -> Any:
     model = build_without_weights(architecture.model_class, architecture.text_config, dtype)
     for module in model.modules():
@@ -120,8 +120,8 @@ def _with_random_weights(
             seed = f"{name}.norm.weight" if filled.dim() == 1 and name.endswith("weight") else name
             checkpoint.read_into(filled, seed, tuple(filled.shape), (slice(None),))
             made[empty] = torch.nn.Parameter(weight, requires_grad=False)
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, made[empty])
+        parent, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(parent), attribute, made[empty])
     return model
 
 

@@ -1,4 +1,4 @@
-"""A transformers model in the shape that the devices drive. A step is one row of packed tokens to it."""
+"""Wraps a transformers model as a Model. It sees a step as one sequence of packed tokens."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from node_runtime.models.decoder import Attention
+from node_runtime.models.base import ForwardContext
 from node_runtime.models.shard import Shard
 from node_runtime.models.transformers import interface
-from node_runtime.models.transformers.probe import Findings
+from node_runtime.models.transformers.probe import ProbeResult
 
 
 class _NoMoreLayers(Exception):
@@ -25,14 +25,14 @@ class TransformersModel:
     rope_table = None
     may_wait_for_device = True
 
-    def __init__(self, model: Any, findings: Findings, dtype: torch.dtype) -> None:
-        self.config = config = findings.config
+    def __init__(self, model: Any, probed: ProbeResult, dtype: torch.dtype) -> None:
+        self.config = config = probed.config
         self.shard = Shard.of(config)
         self.embeddings: Tensor = model.get_input_embeddings().weight
-        self.layers = findings.layers
+        self.attention_layers = probed.layers
         self.layers_run = 0
         self.expert_use: Tensor | None = None
-        self._model, self._body, self._body_output = model, findings.body, findings.body_output
+        self._model, self._body, self._body_output = model, probed.body, probed.body_output
         self._dtype = dtype
         self._early_ends: tuple[type[Exception], ...] = ()
         accepted = inspect.signature(self._body.forward).parameters
@@ -40,25 +40,18 @@ class TransformersModel:
         model.config._attn_implementation = interface.PAGED
 
     @torch.no_grad()
-    def forward(
-        self,
-        token_ids: Tensor,
-        attention: Attention,
-        blocks: Tensor | None = None,
-        positions: Tensor | None = None,
-    ) -> Tensor:
-        assert positions is not None
-        layers = iter(self.layers)
+    def forward(self, token_ids: Tensor, context: ForwardContext) -> Tensor:
+        layers = iter(self.attention_layers)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
             if (layer := next(layers, None)) is None:
                 raise _NoMoreLayers
             qkv = torch.cat([each[0].transpose(0, 1) for each in (query, key, value)], dim=1)
-            result = attention(layer, qkv.flatten(1).to(self._dtype).contiguous())
+            result = context.attention(layer, qkv.flatten(1).to(self._dtype).contiguous())
             self.layers_run += 1
             return result.reshape(1, len(qkv), -1, self.config.head_dim).to(value.dtype)
 
-        positions = positions.long()
+        positions = context.positions.long()
         places = {
             name: positions[None] if name == "position_ids" else positions for name in self._position_names
         }
@@ -79,12 +72,12 @@ class TransformersModel:
     def for_warm_up(self) -> TransformersModel:
         shortened = copy.copy(self)
         # Two, because the first layer of a model with experts is often dense.
-        shortened.layers, shortened._early_ends = self.layers[:2], (_NoMoreLayers,)
+        shortened.attention_layers, shortened._early_ends = self.attention_layers[:2], (_NoMoreLayers,)
         return shortened
 
     @torch.no_grad()
     def own_logits(self, token_ids: Sequence[int], positions: Sequence[int], jitter: bool = False) -> Tensor:
-        """The scores under transformers' own attention. `jitter` moves the embeddings by about a rounding."""
+        """The logits under transformers' own attention. `jitter` moves the embeddings by about a rounding."""
 
         def move(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
             noise = torch.randn(embedded.shape, generator=torch.Generator().manual_seed(0))

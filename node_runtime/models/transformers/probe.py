@@ -11,58 +11,58 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from node_runtime.models.base import AttentionLayer
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.decoder import AttentionLayer
 from node_runtime.models.transformers import interface
-from node_runtime.models.transformers.architecture import Architecture
+from node_runtime.models.transformers.architecture import TransformersArchitecture
 
 _TOKENS = 5
 _LARGEST_HEAD = 256
 _HARMLESS_TENSORS = ("position_ids", "cache_position")
 
 
-class Findings(NamedTuple):
+class ProbeResult(NamedTuple):
     config: ModelConfig
     layers: list[AttentionLayer]
     body: Any  # the module that turns tokens into final hidden states
     body_output: type
 
 
-def probe(architecture: Architecture, model: Any, device: torch.device) -> Findings:
+def probe(architecture: TransformersArchitecture, model: Any, device: torch.device) -> ProbeResult:
     from transformers import PreTrainedModel
 
-    watcher = _Watcher(architecture, device)
+    recorder = _Recorder(architecture, device)
     finished: list[tuple[Any, Any]] = []
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             if isinstance(module, PreTrainedModel) and module is not model:
                 stack.enter_context(module.register_forward_hook(lambda m, _, out: finished.append((m, out))))
         stack.enter_context(interface.implementation(model, interface.PROBING))
-        stack.enter_context(interface.attending_with(watcher.attend))
+        stack.enter_context(interface.attending_with(recorder.attend))
         ones = torch.ones(1, _TOKENS, dtype=torch.int64, device=device)
         logits = model(input_ids=ones, attention_mask=ones, use_cache=False, return_dict=True).logits
 
-    if not watcher.layers:
+    if not recorder.layers:
         raise architecture.refusal("does not use transformers' attention interface")
-    if len(watcher.sizes) > 1:
+    if len(recorder.sizes) > 1:
         raise architecture.refusal("has layers with unequal numbers or sizes of heads")
     if not finished or logits.shape != (1, _TOKENS, architecture.config.vocab_size):
-        raise architecture.refusal("does not score its vocabulary from one hidden state a token")
+        raise architecture.refusal("does not compute its logits from one hidden state a token")
     body, output = finished[-1]  # the outermost ends last
-    ((query_heads, kv_heads, head_dim),) = watcher.sizes
+    ((query_heads, kv_heads, head_dim),) = recorder.sizes
     config = dataclasses.replace(
         architecture.config,
         hidden_size=output[0].shape[-1],
         query_heads=query_heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        windows=tuple(layer.window for layer in watcher.layers),
+        windows=tuple(layer.window for layer in recorder.layers),
     )
-    return Findings(config, watcher.layers, body, type(output))
+    return ProbeResult(config, recorder.layers, body, type(output))
 
 
-class _Watcher:
-    def __init__(self, architecture: Architecture, device: torch.device) -> None:
+class _Recorder:
+    def __init__(self, architecture: TransformersArchitecture, device: torch.device) -> None:
         self._refusal = architecture.refusal
         self._window = functools.cache(lambda rule: _window(rule, architecture.config.max_positions, device))
         self.layers: list[AttentionLayer] = []
@@ -89,6 +89,8 @@ class _Watcher:
         self.layers.append(
             AttentionLayer(
                 index=len(self.layers),
+                kv_heads=key.shape[1],
+                head_dim=head_dim,
                 window=window,
                 rotates=False,
                 scale=None if options.get("scaling") is None else float(options["scaling"]),

@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import MappingProxyType
 
 import numpy as np
 import psutil
 import torch
 
 from node_runtime.hardware.host_limits import available_host_memory, usable_cores
-from node_runtime.models.decoder import Linear, Model
+from node_runtime.models.base import Model
 from node_runtime.models.forward_batch import SlotTables
-from node_runtime.models.fp8 import Fp8Tensor
+from node_runtime.models.kernels import Kernels
+from node_runtime.models.quantization.unquantized import UnquantizedMethod
 from node_runtime.platforms.base import Device, ForwardPass
+from node_runtime.platforms.cpu import single_token
 from node_runtime.platforms.cpu.forward import CpuForwardPass
-from node_runtime.platforms.cpu.fp8_linear import fp8_linear
-from node_runtime.platforms.cpu.kernels import CpuKernels
+from node_runtime.platforms.cpu.linear import pack_linear
+from node_runtime.platforms.cpu.sampler import sample_tokens
+from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 from node_runtime.settings import EngineSettings
 
 _MODEST_POOL_BYTES = 1 << 30
 _LARGEST_DEFAULT_POOL_BYTES = 4 << 30
 # Other programs share the host's memory, so a pool that nobody sized takes only a part of it.
 _DEFAULT_SHARE_OF_AVAILABLE = 0.5
+
+
+class CpuKernels(Kernels):
+    linear_kernels = MappingProxyType({UnquantizedMethod.name: pack_linear})
+
+    def add_norm(
+        self, update: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, epsilon: float
+    ) -> torch.Tensor:
+        if residual.shape[0] == 1 and residual.dtype is torch.float32:
+            return single_token.add_norm(update, residual, weight, epsilon)
+        return super().add_norm(update, residual, weight, epsilon)
 
 
 class CpuDevice(Device):
@@ -40,11 +54,9 @@ class CpuDevice(Device):
         self._total = psutil.virtual_memory().total
         torch.set_num_threads(settings.threads or usable_cores())
 
-    def fp8_obstacle(self) -> str | None:
+    def quantization_obstacle(self, name: str) -> str | None:
+        """Every format has a plain torch form."""
         return None
-
-    def pack_fp8(self, weight: Fp8Tensor, bias: torch.Tensor | None) -> Linear:
-        return functools.partial(fp8_linear, weight, bias)
 
     def default_dtype(self, saved_dtype: str | None) -> str:
         # Most CPUs multiply 16-bit matrices several times slower.
@@ -66,13 +78,18 @@ class CpuDevice(Device):
     def fence(self) -> Callable[[], None]:
         return lambda: None
 
+    def sample(
+        self, logits: torch.Tensor, metadata: SamplingMetadata, state: LogitAdjustments, tokens: torch.Tensor
+    ) -> torch.Tensor:
+        return sample_tokens(logits, metadata, state, tokens)
+
     def memory_for_weights(self) -> int:
         return self._room(held=0)
 
     def memory_for_kv(
         self, model: Model, weights: int, max_tokens: int, run_largest_step: Callable[[], None]
     ) -> int:
-        # An estimate, because the largest step takes seconds here and the pool seldom fills the room.
+        # An estimate, because the largest step takes seconds here and the pool seldom fills the memory.
         config = model.config
         activations = 4 * max_tokens * (4 * config.intermediate_size + 8 * config.hidden_size)
         return self._room(held=weights) - activations

@@ -1,4 +1,4 @@
-"""Matrix products, each with its weight in the form that this processor reads fastest."""
+"""GEMMs, each with its weight in the form that this processor reads fastest."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from node_runtime.models.decoder import Linear
+from node_runtime.models.base import Linear
 
 # oneDNN picks a weight's layout for a batch size, and this one serves small and large batches well.
 _PACKING_BATCH = 64
 _FLOAT32_ROUNDING = 2.0**-24
 _CHECKED_ELEMENTS = 1 << 16
 # FBGEMM counts a matrix's elements, padding included, in 32 bits.
-_MOST_HALVED_ELEMENTS = 1 << 30
+_MOST_FBGEMM_ELEMENTS = 1 << 30
 
 # oneDNN and its wrapper each keep a compiled kernel for the last 1,024 shapes, and every batch size is a
 # new shape: 700 MB in the end. A step needs five. Both read their variable when first used.
@@ -27,9 +27,9 @@ for _cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 
 def pack_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     if weight.dtype == torch.float32:
-        if _has_fbgemm() and weight.numel() <= _MOST_HALVED_ELEMENTS and fits_float16(weight):
-            return _halved(weight, bias)
-        # In its saved layout, a float32 weight meets a single token on one thread only.
+        if _has_fbgemm() and weight.numel() <= _MOST_FBGEMM_ELEMENTS and fits_float16(weight):
+            return _pack_float16(weight, bias)
+        # In its saved layout, torch multiplies a float32 weight by a single token on one thread only.
         if _has_onednn():
             packed = torch.ops.mkldnn._reorder_linear_weight(weight, _PACKING_BATCH)
             multiply = torch.ops.mkldnn._linear_pointwise.default
@@ -50,8 +50,8 @@ def fits_float16(weight: Tensor) -> bool:
     return True
 
 
-def _halved(weight: Tensor, bias: Tensor | None) -> Linear:
-    """Decoding waits for memory. FBGEMM reads half the bytes, and widens them to multiply in float32."""
+def _pack_float16(weight: Tensor, bias: Tensor | None) -> Linear:
+    """Decoding is memory-bound. FBGEMM reads half the bytes, and widens them to multiply in float32."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     # The overload's own call would first search its arguments, in Python, for objects that are being traced.
     multiply = torch.ops.quantized.linear_dynamic_fp16.default.op
@@ -64,12 +64,12 @@ def _is_x86() -> bool:
 
 @functools.cache
 def _has_fbgemm() -> bool:
-    """Tries it, because it depends on the processor, on torch's build and on the chosen engine."""
+    """Runs a trial GEMM, because support depends on the processor, torch's build and the engine."""
     if not _is_x86():
         return False
     states = torch.full((1, 1), 1 / 3)
     try:
-        return torch.equal(_halved(torch.ones(1, 1), None)(states), states)
+        return torch.equal(_pack_float16(torch.ones(1, 1), None)(states), states)
     except (AttributeError, RuntimeError):
         return False
 

@@ -1,6 +1,6 @@
 """The small operations of a step of one float32 token, in NumPy.
 
-Each matrix product sweeps the processor's caches, after which a call into torch takes tens of microseconds.
+Each GEMM evicts all else from the CPU's caches, after which a call into torch takes tens of microseconds.
 Such calls would be half of the step. NumPy's run through far less code.
 """
 
@@ -12,14 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from node_runtime.models.decoder import AttentionLayer, Model
+from node_runtime.models.base import AttentionLayer, Model
 
-# Beyond this many numbers of a layer's keys, torch's threads make up for its calls.
+# Beyond this many numbers of a layer's keys, torch's threads gain more than its calls cost.
 MOST_KEY_NUMBERS = 1 << 17
-
-
-def is_single_token(states: Tensor) -> bool:
-    return states.shape[0] == 1 and states.dtype is torch.float32
 
 
 def add_norm(update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -32,7 +28,7 @@ def add_norm(update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: f
 
 
 class SingleTokenAttention:
-    """`places` gives, for each window, where a layer keeps the vectors of [key or value, head, position]."""
+    """`places` has, for each window, indices into a layer's vectors: [key or value, head, position]."""
 
     def __init__(self, model: Model, pool: Tensor, position: int, places: dict[int, np.ndarray]) -> None:
         layers, _, _, self._kv_heads, _, self._head_dim = pool.shape

@@ -1,1 +1,1 @@
-"""The CUDA device: Triton kernels around cuBLAS products, replayed from CUDA graphs."""
+"""The CUDA device: Triton kernels around cuBLAS GEMMs, replayed from CUDA graphs."""

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 import triton
 
-from node_runtime.models.decoder import AttentionLayer, Model
+from node_runtime.models.base import AttentionLayer, Model
 from node_runtime.platforms.cuda.attention_kernels import decode_kernel, join_parts_kernel, prefill_kernel
 from node_runtime.platforms.cuda.layer_kernels import rotate_and_store
 from node_runtime.platforms.cuda.pdl import pdl_options
 from node_runtime.platforms.cuda.step_inputs import EXTRA_PARTS, StepInputs
 
-_SMALLEST_TILE = 16  # of a matrix product in Triton
+_SMALLEST_TILE = 16  # of a GEMM in Triton
 
 
 class Tiling(NamedTuple):
@@ -43,7 +43,7 @@ def choose_tilings(group: int, vector_bytes: int, exact: bool, fp8: bool) -> tup
     if fp8:
         # Widening takes registers, and is quickest where one warp has a tile to itself.
         return Tiling(least, 32, 1, 5), Tiling(max(least, 128), 128, 8, 3)
-    # With so few registers two prefill programs share a multiprocessor, and hide each other's waits.
+    # With so few registers two prefill programs share a multiprocessor, and hide each other's latency.
     return Tiling(least, 64, 4, 2), Tiling(max(least, 128), 64, 8, 3, registers=128)
 
 
@@ -117,7 +117,7 @@ class PagedAttention:
 
     @contextlib.contextmanager
     def _side_by_side(self, mixed: bool) -> Iterator[contextlib.AbstractContextManager[object]]:
-        """Gives a second stream for the decoding rows, which wait for memory while prompts do arithmetic."""
+        """Gives a second stream for the decoding rows, which are memory-bound while prefill is not."""
         if not (mixed and self._side_stream and torch.cuda.is_current_stream_capturing()):
             yield contextlib.nullcontext()
             return

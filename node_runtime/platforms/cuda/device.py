@@ -4,29 +4,44 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from types import MappingProxyType
 
 import numpy as np
 import torch
 
-from node_runtime.models.decoder import Decoder, Linear, Model
+from node_runtime.models.base import Model
+from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.forward_batch import SlotTables
-from node_runtime.models.fp8 import Fp8Tensor
+from node_runtime.models.kernels import Kernels
+from node_runtime.models.quantization.fp8 import Fp8Method
+from node_runtime.models.quantization.unquantized import UnquantizedMethod
 from node_runtime.platforms.base import Device, ForwardPass
+from node_runtime.platforms.cuda import layer_kernels
+from node_runtime.platforms.cuda.experts import TritonExperts
 from node_runtime.platforms.cuda.forward import TritonForwardPass
 from node_runtime.platforms.cuda.fp8_linear import Fp8Linear
-from node_runtime.platforms.cuda.kernels import TritonKernels
+from node_runtime.platforms.cuda.linear import CudaLinear
 from node_runtime.platforms.cuda.memory import CudaMemory
 from node_runtime.platforms.cuda.pinned_buffers import PinnedBuffers
+from node_runtime.platforms.cuda.sampler import sample_tokens
 from node_runtime.platforms.cuda.shapes import MOST_GRAPHED_TOKENS
+from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 from node_runtime.settings import EngineSettings
 
 # Graphs hold the pool's address, so their memory cannot be measured before the pool is sized.
 _GRAPH_BYTES_A_LAYER = 8 << 20
-# transformers' modules launch about this many kernels for each of the fused decoder's.
+# transformers' modules launch about this many kernels for each one of a fused model's.
 _UNFUSED_KERNELS = 4
 _LATE_KERNEL_BYTES = 128 << 20
 # torch takes memory from the driver in segments, the last of which are partly empty.
 _SEGMENT_SLACK_BYTES = 64 << 20
+
+
+class TritonKernels(Kernels):
+    linear_kernels = MappingProxyType({UnquantizedMethod.name: CudaLinear, Fp8Method.name: Fp8Linear})
+    expert_kernels = MappingProxyType({UnquantizedMethod.name: TritonExperts, Fp8Method.name: TritonExperts})
+    add_norm = staticmethod(layer_kernels.add_norm)
+    gated_silu = staticmethod(layer_kernels.gated_silu)
 
 
 class CudaDevice(Device):
@@ -40,7 +55,7 @@ class CudaDevice(Device):
 
     def __init__(self, settings: EngineSettings, index: int) -> None:
         self.torch_device = torch.device("cuda", index)
-        self.kernels = TritonKernels(self)
+        self.kernels = TritonKernels()
         torch.cuda.set_device(index)
         # TF32 would change float32's greedy tokens.
         torch.set_float32_matmul_precision("highest")
@@ -52,14 +67,13 @@ class CudaDevice(Device):
         self._memory = CudaMemory(self.torch_device, settings)
         self._driver_allowance = _LATE_KERNEL_BYTES
 
-    def fp8_obstacle(self) -> str | None:
+    def quantization_obstacle(self, name: str) -> str | None:
+        if name != Fp8Method.name:
+            return super().quantization_obstacle(name)
         major, minor = torch.cuda.get_device_capability(self.torch_device)
         if (major, minor) >= (8, 9):
             return None
         return f"its compute capability is {major}.{minor}, and FP8 needs 8.9 (Ada, Hopper) or later"
-
-    def pack_fp8(self, weight: Fp8Tensor, bias: torch.Tensor | None) -> Linear:
-        return Fp8Linear(weight, bias)
 
     def default_dtype(self, saved_dtype: str | None) -> str:
         has_bfloat16 = torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
@@ -99,6 +113,11 @@ class CudaDevice(Device):
 
         return wait
 
+    def sample(
+        self, logits: torch.Tensor, metadata: SamplingMetadata, state: LogitAdjustments, tokens: torch.Tensor
+    ) -> torch.Tensor:
+        return sample_tokens(self, logits, metadata, state, tokens)
+
     def memory_for_weights(self) -> int:
         return self._memory.room()
 
@@ -109,11 +128,11 @@ class CudaDevice(Device):
         graph_activations = 0
         if self._uses_graphs:
             config = model.config
-            kernels = 1 if isinstance(model, Decoder) else _UNFUSED_KERNELS
+            kernels = 1 if isinstance(model, CausalLM) else _UNFUSED_KERNELS
             self._driver_allowance += config.layers * kernels * _GRAPH_BYTES_A_LAYER
             features = 4 * len(model.shard.intermediate) + 12 * config.hidden_size
             if config.moe:
-                features += 2 * config.moe.activations(config.hidden_size, model.shard.width)
+                features += 2 * config.moe.activations(config.hidden_size, model.shard.tp_size)
             graph_activations = MOST_GRAPHED_TOKENS * features * model.embeddings.itemsize
         later = self._memory.working_bytes + graph_activations + self._driver_allowance
         return self._memory.room() - later - _SEGMENT_SLACK_BYTES

@@ -1,7 +1,7 @@
-"""Routing and grouped products for a mixture of experts. No grid depends on where tokens go.
+"""Routing and grouped GEMMs for a mixture of experts. No grid depends on where tokens go.
 
 A *pair* is a token with one of its experts, numbered token * TOP_K + rank. Each expert has a count
-and a list of its pairs. The order in a list varies between runs, but no result does: a product keeps
+and a list of its pairs. The order in a list varies between runs, but no result does: a GEMM keeps
 its rows apart, and a token's pairs are summed by rank.
 """
 
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from node_runtime.platforms.cuda.pdl import pdl_wait
 
-_LOWEST_SCORE = tl.constexpr(-1e38)
+_LOWEST_LOGIT = tl.constexpr(-1e38)
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def router_kernel(
     INPUT_TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The router's product in float32, in parts along its input, so that few tokens busy many programs."""
+    """The router's GEMM in float32. It is split along its input, so that few tokens still fill the GPU."""
     pdl_wait(PDL)
     part, experts = tl.program_id(1), tl.arange(0, EXPERT_TILE)
     rows = (tl.program_id(0).to(tl.int64) * TOKEN_TILE + tl.arange(0, TOKEN_TILE))[:, None]
@@ -78,8 +78,8 @@ def top_k_kernel(
     parts = token * PARTS + tl.arange(0, PARTS)
     logits = tl.sum(tl.load(partial_logits + parts[:, None] * EXPERT_TILE + experts[None, :]), 0)
     block = tl.load(blocks + token)
-    # NaN counts as the lowest score, so that any token chooses distinct experts and no list overflows.
-    logits = tl.where(logits > _LOWEST_SCORE, logits, _LOWEST_SCORE)
+    # NaN counts as the lowest logit, so that any token chooses distinct experts and no list overflows.
+    logits = tl.where(logits > _LOWEST_LOGIT, logits, _LOWEST_LOGIT)
     logits = tl.where(experts < EXPERTS, logits, -float("inf"))
     odds = tl.exp(logits - tl.max(logits))
     ranks = tl.full([EXPERT_TILE], -1, tl.int32)
@@ -170,7 +170,7 @@ def combine_kernel(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Sums each token's pairs by their shares. One more program counts the experts that were read."""
+    """Sums each token's pairs by their routing weights. One more program counts the experts read."""
     pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     if token == tl.num_programs(0) - 1:

@@ -9,8 +9,9 @@ import torch
 import triton
 from torch import Tensor
 
-from node_runtime.models.experts import ExpertWeights, MoEConfig
-from node_runtime.models.fp8 import Fp8Tensor
+from node_runtime.models.config import MoEConfig
+from node_runtime.models.kernels import ExpertWeights
+from node_runtime.models.quantization.fp8 import Fp8Tensor
 from node_runtime.platforms.cuda import fp8_quantize
 from node_runtime.platforms.cuda.expert_kernels import (
     combine_kernel,
@@ -29,7 +30,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# Tuned on an H100, in bf16. Up to so many pairs for the average expert: gate and up's tiling, and down's.
+# Tuned on an H100, in bf16. A row has the most pairs an average expert may get, and the two GEMMs' tilings.
 TILINGS = (
     (8, Tiling(16, 64, 128, 4, 4), Tiling(16, 64, 128, 4, 4)),
     (24, Tiling(32, 64, 128, 4, 4), Tiling(32, 64, 128, 4, 4)),
@@ -41,17 +42,17 @@ _MODEST_TILINGS = (
     (16, Tiling(16, 64, 64, 4, 2), Tiling(16, 64, 64, 4, 2)),
     (math.inf, Tiling(64, 64, 32, 4, 3), Tiling(64, 64, 32, 4, 3)),
 )
-_SCORE_TOKENS = 32
-_SCORE_WEIGHT_BYTES = 16 << 10  # of a tile
-_MOST_SCORE_PARTS = 16
-_MOST_TOKENS_SCORED_IN_PARTS = 512
-_MIX_TILE = 1024
+_ROUTER_TOKENS = 32
+_ROUTER_WEIGHT_BYTES = 16 << 10  # of a tile
+_MOST_ROUTER_PARTS = 16
+_MOST_TOKENS_ROUTED_IN_PARTS = 512
+_COMBINE_TILE = 1024
 
 
 class Routing(NamedTuple):
     counts: Tensor  # [expert], padded with zeros
     lists: Tensor  # [expert, token]
-    routing_weights: Tensor  # [token, rank]
+    routing_weights: Tensor  # [token, top_k]
 
 
 class TritonExperts:
@@ -73,18 +74,18 @@ class TritonExperts:
         inner = grouped_gemm(states, self._weights.gate_and_up, routing, first, gated=True)
         outputs = grouped_gemm(inner, self._weights.down, routing, second, gated=False)
         result = torch.empty_like(states)
-        combine_kernel[(tokens + 1, triton.cdiv(hidden, _MIX_TILE))](
+        combine_kernel[(tokens + 1, triton.cdiv(hidden, _COMBINE_TILE))](
             outputs, routing.routing_weights, blocks, routing.counts, self._use, result,
-            self._expert_tile, moe.top_k, hidden, _MIX_TILE, **pdl_options(states),
+            self._expert_tile, moe.top_k, hidden, _COMBINE_TILE, **pdl_options(states),
         )  # fmt: skip
         return result
 
     def route(self, states: Tensor, blocks: Tensor) -> Routing:
         (tokens, hidden), moe, expert_tile = states.shape, self._moe, self._expert_tile
-        input_tile = max(16, min(128, _SCORE_WEIGHT_BYTES // (expert_tile * states.itemsize)))
+        input_tile = max(16, min(128, _ROUTER_WEIGHT_BYTES // (expert_tile * states.itemsize)))
         parts = 1
-        if tokens <= _MOST_TOKENS_SCORED_IN_PARTS:
-            parts = min(_MOST_SCORE_PARTS, triton.next_power_of_2(triton.cdiv(hidden, input_tile)))
+        if tokens <= _MOST_TOKENS_ROUTED_IN_PARTS:
+            parts = min(_MOST_ROUTER_PARTS, triton.next_power_of_2(triton.cdiv(hidden, input_tile)))
         logits = states.new_empty(tokens, parts, expert_tile, dtype=torch.float32)
         routing = Routing(
             states.new_empty(expert_tile, dtype=torch.int32),
@@ -92,9 +93,9 @@ class TritonExperts:
             states.new_empty(tokens, moe.top_k, dtype=torch.float32),
         )
         sizes = (moe.num_experts, expert_tile)
-        router_kernel[(triton.cdiv(tokens, _SCORE_TOKENS), parts)](
+        router_kernel[(triton.cdiv(tokens, _ROUTER_TOKENS), parts)](
             states, self._weights.router, logits, routing.counts, tokens,
-            *sizes, hidden, parts, _SCORE_TOKENS, input_tile, **pdl_options(states),
+            *sizes, hidden, parts, _ROUTER_TOKENS, input_tile, **pdl_options(states),
         )  # fmt: skip
         top_k_kernel[(tokens,)](
             logits, blocks, *routing, *sizes, parts, moe.top_k, moe.renormalize,

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import logging
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from node_runtime.models.decoder import Model
+from node_runtime.models.base import ForwardContext, Model
 from node_runtime.models.forward_batch import ForwardBatch, SlotTables
 from node_runtime.platforms.base import Device
 from node_runtime.platforms.cuda.attention import PagedAttention
-from node_runtime.platforms.cuda.host_waits import first_wait
 from node_runtime.platforms.cuda.shapes import StepShapes, pad, padded_sizes
 from node_runtime.platforms.cuda.step_inputs import StepInputs, StepShape, count_tiles, describe, padding_only
 from node_runtime.platforms.sampling import LOGPROB_CHUNK_ROWS
@@ -50,7 +50,7 @@ class TritonForwardPass:
 
     def prepare(self, progress: Callable[[str], None]) -> None:
         self._run_padding(self._model, StepShape(tokens=1, decode_rows=1, prefill_tiles=1))
-        # cuBLAS picks and loads kernels for each size of product.
+        # cuBLAS picks and loads kernels for each size of GEMM.
         few_layers = self._model.for_warm_up()
         sizes = {*self._shapes.token_sizes, *(shape.tokens for shape in self._graphed_shapes)}
         # Largest first: in any other order torch keeps a new piece of memory for each larger size.
@@ -85,7 +85,7 @@ class TritonForwardPass:
         inputs = StepInputs.view(words, shape)
         token_ids = self._tables.tokens.view(-1).index_select(0, inputs.token_places)
         attention = functools.partial(self._attention, inputs)
-        return model.forward(token_ids, attention, inputs.blocks, inputs.positions)
+        return model.forward(token_ids, ForwardContext(attention, inputs.positions, inputs.blocks))
 
     def _run_padding(self, model: Model, shape: StepShape) -> torch.Tensor:
         return self._forward(model, self._device.upload(padding_only(shape)), shape)
@@ -94,7 +94,7 @@ class TritonForwardPass:
         if self._model.may_wait_for_device:
             for shape in (self._graphed_shapes[0], self._graphed_shapes[-1]):
                 words = self._device.upload(padding_only(shape))
-                if place := first_wait(functools.partial(self._forward, self._model, words, shape)):
+                if place := _first_host_sync(functools.partial(self._forward, self._model, words, shape)):
                     log.warning("running without CUDA graphs: the model waits for the device at %s", place)
                     return False
         return True
@@ -117,3 +117,21 @@ class TritonForwardPass:
             self._device.upload(padding_only(shape), into=captured.words)
             captured.graph.replay()
             self._graphs[shape] = captured
+
+
+def _first_host_sync(run: Callable[[], object]) -> str | None:
+    """The file and line at which `run` first waits for the device, if it does.
+
+    A graph cannot capture such a wait, and a capture that fails leaves torch's state broken.
+    """
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        # The mode holds for the whole process, so "error" would break other threads.
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    waits = (each for each in caught if "called a synchronizing" in str(each.message))
+    return next((f"{each.filename}:{each.lineno}" for each in waits), None)

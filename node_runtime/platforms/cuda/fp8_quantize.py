@@ -1,11 +1,11 @@
-"""Kernels that quantise a product's input, a token to a program: as it is, or as a norm or SiLU makes it."""
+"""Kernels that quantise a GEMM's input to FP8, alone or fused with a norm or SiLU. One program a token."""
 
 import torch
 import triton
 import triton.language as tl
 
-from node_runtime.models import fp8
-from node_runtime.models.fp8 import FP8, Fp8Tensor
+from node_runtime.models.quantization import fp8
+from node_runtime.models.quantization.fp8 import FP8, Fp8Tensor
 from node_runtime.platforms.cuda.pdl import pdl_options, pdl_wait
 
 _INVERSE_FP8_MAX = tl.constexpr(1 / fp8.FP8_MAX)
@@ -16,19 +16,19 @@ _MOST_WARPS = 16
 
 @triton.jit
 def _store_quantized(
-    row: tl.tensor, numbers: tl.tensor, scales: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr
+    row: tl.tensor, values: tl.tensor, scales: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     token, features = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     scale = tl.maximum(tl.max(tl.abs(row)), _MIN_AMAX) * _INVERSE_FP8_MAX
     tl.store(scales + token, scale)
     quantized = (row * tl.div_rn(1.0, scale)).to(tl.float8e4nv)
-    tl.store(numbers + token * SIZE + features, quantized, features < SIZE)
+    tl.store(values + token * SIZE + features, quantized, features < SIZE)
 
 
 @triton.jit
 def _quantize_kernel(
     states: tl.tensor,
-    numbers: tl.tensor,
+    values: tl.tensor,
     scales: tl.tensor,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
@@ -37,7 +37,7 @@ def _quantize_kernel(
     pdl_wait(PDL)
     features = tl.arange(0, TILE)
     row = tl.load(states + tl.program_id(0).to(tl.int64) * SIZE + features, features < SIZE, 0.0)
-    _store_quantized(row.to(tl.float32), numbers, scales, SIZE, TILE)
+    _store_quantized(row.to(tl.float32), values, scales, SIZE, TILE)
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def _add_norm_kernel(
     update: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
-    numbers: tl.tensor,
+    values: tl.tensor,
     scales: tl.tensor,
     EPSILON: tl.constexpr,
     SIZE: tl.constexpr,
@@ -64,13 +64,13 @@ def _add_norm_kernel(
         tl.store(residual + places, states, inside)
     exact = states.to(tl.float32)
     normed = exact * tl.rsqrt(tl.sum(exact * exact) / SIZE + EPSILON) * gains
-    _store_quantized(normed, numbers, scales, SIZE, TILE)
+    _store_quantized(normed, values, scales, SIZE, TILE)
 
 
 @triton.jit
 def _gated_silu_kernel(
     gate_and_up: tl.tensor,
-    numbers: tl.tensor,
+    values: tl.tensor,
     scales: tl.tensor,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
@@ -81,7 +81,7 @@ def _gated_silu_kernel(
     gates = gate_and_up + tl.program_id(0).to(tl.int64) * 2 * SIZE + features
     gate = tl.load(gates, features < SIZE, 0.0).to(tl.float32)
     up = tl.load(gates + SIZE, features < SIZE, 0.0).to(tl.float32)
-    _store_quantized(gate / (1 + tl.exp(-gate)) * up, numbers, scales, SIZE, TILE)
+    _store_quantized(gate / (1 + tl.exp(-gate)) * up, values, scales, SIZE, TILE)
 
 
 def quantize(states: torch.Tensor) -> Fp8Tensor:
@@ -105,12 +105,12 @@ def gated_silu(gate_and_up: torch.Tensor) -> Fp8Tensor:
 
 
 def _empty(*shape: int, device: torch.device) -> Fp8Tensor:
-    numbers = torch.empty(shape, dtype=FP8, device=device)
-    return Fp8Tensor(numbers, torch.empty(shape[0], dtype=torch.float32, device=device))
+    values = torch.empty(shape, dtype=FP8, device=device)
+    return Fp8Tensor(values, torch.empty(shape[0], dtype=torch.float32, device=device))
 
 
 def _row_options(result: Fp8Tensor) -> dict[str, int]:
-    size = result.numbers.shape[1]
+    size = result.values.shape[1]
     tile = 1 << (size - 1).bit_length()
     warps = max(1, min(tile // _FEATURES_A_WARP, _MOST_WARPS))
-    return {"SIZE": size, "TILE": tile, "num_warps": warps, **pdl_options(result.numbers)}
+    return {"SIZE": size, "TILE": tile, "num_warps": warps, **pdl_options(result.values)}

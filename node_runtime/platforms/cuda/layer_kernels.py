@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from node_runtime.models.decoder import AttentionLayer
+from node_runtime.models.base import AttentionLayer
 from node_runtime.platforms.cuda.pdl import pdl_options, pdl_wait
 from node_runtime.platforms.cuda.step_inputs import StepInputs
 
@@ -94,7 +94,7 @@ def gated_silu(gate_and_up: torch.Tensor) -> torch.Tensor:
 
 @triton.jit
 def _within_fp8(numbers: tl.tensor) -> tl.tensor:
-    """NaN stays, so that the draw still fails on it."""
+    """NaN stays, so that sampling still reports it."""
     return tl.clamp(numbers, -_LARGEST_FP8, _LARGEST_FP8, propagate_nan=tl.PropagateNan.ALL)
 
 

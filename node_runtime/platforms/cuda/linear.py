@@ -1,20 +1,20 @@
-"""Matrix products: cuBLAS, but for a few tokens, whose weights a plain kernel streams faster."""
+"""Unquantised GEMMs: cuBLAS, except for a few tokens, where our own kernels read the weights faster."""
 
 import torch
 import triton
 import triton.language as tl
 from torch.nn import functional
 
-from node_runtime.models.decoder import AddingLinear
+from node_runtime.models.base import AddingLinear
 from node_runtime.platforms.cuda.pdl import is_hopper, pdl_options, pdl_wait
 
 _OUTPUT_TILE = 2
 _INPUT_TILE = 2048
 _FEW_TOKENS = 32
 _FEW_TILES = (64, 256)  # outputs and inputs
-# With fewer, too few programs run to keep the memory busy.
+# With fewer outputs, too few programs run to keep the memory busy.
 _FEW_TOKENS_MIN_OUTPUTS = 4096
-# With fewer tokens, a norm finds its inputs in the cache.
+# With fewer tokens a norm finds its inputs in the cache, so adding in the GEMM gains nothing.
 _LEAST_ADDING_TOKENS = 512
 
 

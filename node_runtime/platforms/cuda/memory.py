@@ -12,7 +12,7 @@ _MIB = 1 << 20
 # The driver reports only what all processes use together. A context with cuBLAS loaded is smaller
 # than this, so whatever goes beyond it belongs to others.
 _LARGEST_CONTEXT = 800 * _MIB
-# Smaller steps carve the working memory up in other ways than the largest does.
+# Smaller steps fragment the working memory differently from the largest.
 _WORKING_MARGIN = 1.25
 # torch keeps tensors of up to 1 MiB apart from the larger ones.
 _SMALL_TENSORS_MIB = 32

@@ -1,4 +1,4 @@
-"""Lets a kernel be launched while the one before it is still running, which Hopper can do.
+"""Programmatic dependent launch (PDL): on Hopper a kernel can start while the one before it still runs.
 
 A decode step is hundreds of short kernels, so the time between them counts. A kernel that is launched with
 `pdl_options` must call `pdl_wait` before it touches memory, and before any early return.

@@ -30,7 +30,7 @@ class PinnedBuffers:
     def begin_step(self) -> None:
         self._arena = self._arenas.pop(0)
         self._arenas.append(self._arena)
-        # It has long passed, unless the caller has broken the pipeline's depth.
+        # This returns at once, unless the caller has more steps in flight than the pipeline's depth.
         self._arena.last_copy.synchronize()
         self._arena.used = 0
 

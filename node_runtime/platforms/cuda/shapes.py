@@ -13,7 +13,7 @@ _GRAPHED_PREFILL_ROWS = 32
 
 
 def padded_sizes(largest: int) -> list[int]:
-    """Fine steps while products are bound by memory, then steps that suit their tiles."""
+    """The sizes are close together while GEMMs are memory-bound, and then multiples of their tiles."""
     sizes = [1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, largest, 128)]
     return [*(size for size in sizes if size < largest), largest]
 

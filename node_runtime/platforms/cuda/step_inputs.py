@@ -27,7 +27,7 @@ TILE_WORDS = 4  # tokens, first token, slot, first position
 
 
 class StepShape(NamedTuple):
-    """How much a step has room for."""
+    """The padded sizes of a step."""
 
     tokens: int
     decode_rows: int

@@ -11,8 +11,9 @@ import torch_npu
 from torch import Tensor
 
 from kvrelay_proto.errors import StartupError
+from node_runtime.models.base import AttentionLayer
+from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.decoder import AttentionLayer, Decoder
 from node_runtime.platforms.base import Device
 
 # The operator counts a layer's keys in 32 bits.
@@ -43,7 +44,7 @@ class _Call(NamedTuple):
 
 
 class PagedAttention:
-    def __init__(self, device: Device, model: Decoder, pool: Tensor) -> None:
+    def __init__(self, device: Device, model: CausalLM, pool: Tensor) -> None:
         _, _, self.blocks, self.block_size, self.kv_heads, self.head_dim = pool.shape
         self.model = model
         self.query_heads = len(model.shard.query_heads)

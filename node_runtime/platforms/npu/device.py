@@ -8,25 +8,43 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
+import torch_npu
 from torch_npu import npu
 
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import ASCEND_ORDER
+from node_runtime.models.base import Model
+from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.decoder import Decoder, Model
 from node_runtime.models.forward_batch import SlotTables
+from node_runtime.models.kernels import Kernels
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.npu.attention import MOST_CACHE_ELEMENTS, check_heads
 from node_runtime.platforms.npu.forward import NpuForwardPass
-from node_runtime.platforms.npu.kernels import NO_EXPERTS, NpuKernels
+from node_runtime.platforms.npu.sampler import sample_tokens
+from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 from node_runtime.settings import EngineSettings
 
 # Allowances for what cannot be measured before the pool is sized: CANN's runtime with the kernels that
 # it loads later, and the graphs, which hold the pool's address.
 _RUNTIME_BYTES = 1 << 30
 _GRAPH_BYTES = 1 << 30
-# Smaller steps carve the working memory up in other ways than the largest does.
+# Smaller steps fragment the working memory differently from the largest.
 _WORKING_MARGIN = 1.25
+
+
+class NpuKernels(Kernels):
+    def add_norm(
+        self, update: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, epsilon: float
+    ) -> torch.Tensor:
+        if update is None:
+            return torch_npu.npu_rms_norm(residual, weight, epsilon)[0]
+        normed, _, total = torch_npu.npu_add_rms_norm(update, residual, weight, epsilon)
+        residual.copy_(total)
+        return normed
+
+    def gated_silu(self, gate_and_up: torch.Tensor) -> torch.Tensor:
+        return torch_npu.npu_swiglu(gate_and_up)
 
 
 class NpuDevice(Device):
@@ -46,7 +64,7 @@ class NpuDevice(Device):
         # Steps of many sizes would otherwise leave the allocator's cache in pieces.
         os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
         self.torch_device = torch.device("npu", index)
-        self.kernels = NpuKernels(self)
+        self.kernels = NpuKernels()
         npu.set_device(index)
         # CANN's prebuilt kernels take any shape. The alternative compiles one for each new shape.
         npu.set_compile_mode(jit_compile=False)
@@ -62,14 +80,16 @@ class NpuDevice(Device):
 
     def check_model(self, config: ModelConfig) -> None:
         if config.moe:
-            raise StartupError(NO_EXPERTS)
+            raise StartupError(
+                "mixtures of experts (Mixtral, Qwen3-MoE) do not run on an NPU. Use --device cuda or cpu."
+            )
         check_heads(config)
 
     def default_dtype(self, saved_dtype: str | None) -> str:
         return "float16" if saved_dtype == "float16" else "bfloat16"
 
     def bind(self, model: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
-        assert isinstance(model, Decoder)  # the others are refused at start
+        assert isinstance(model, CausalLM)  # the others are refused at start
         self._pool_bytes = pool.nbytes
         return NpuForwardPass(self, model, pool, tables, max_tokens, self._uses_graphs)
 
@@ -107,6 +127,11 @@ class NpuDevice(Device):
             event.synchronize()
 
         return wait
+
+    def sample(
+        self, logits: torch.Tensor, metadata: SamplingMetadata, state: LogitAdjustments, tokens: torch.Tensor
+    ) -> torch.Tensor:
+        return sample_tokens(self, logits, metadata, state, tokens)
 
     def memory_for_weights(self) -> int:
         return self._room()

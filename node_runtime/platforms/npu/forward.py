@@ -10,7 +10,8 @@ import numpy as np
 from torch import Tensor
 from torch_npu import npu
 
-from node_runtime.models.decoder import Decoder
+from node_runtime.models.base import ForwardContext
+from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.forward_batch import ForwardBatch, SlotTables
 from node_runtime.platforms.base import Device
 from node_runtime.platforms.npu.attention import PagedAttention, StepAttention
@@ -34,7 +35,7 @@ class NpuForwardPass:
     def __init__(
         self,
         device: Device,
-        model: Decoder,
+        model: CausalLM,
         pool: Tensor,
         tables: SlotTables,
         max_tokens: int,
@@ -90,10 +91,11 @@ class NpuForwardPass:
     def _forward(self, words: Tensor, counts: np.ndarray, kv_lengths: np.ndarray) -> Tensor:
         token_ids = self._tables.tokens.view(-1).index_select(0, words[_TOKEN_PLACES])
         block_table = self._tables.blocks.index_select(0, words[_SLOTS, : len(counts)])
+        positions = words[_POSITIONS]
         attention = StepAttention(
-            self._attention, words[_POSITIONS], words[_KV_PLACES], block_table, counts, kv_lengths
+            self._attention, positions, words[_KV_PLACES], block_table, counts, kv_lengths
         )
-        return self._model.forward(token_ids, attention)
+        return self._model.forward(token_ids, ForwardContext(attention, positions))
 
     def _capture(self, hidden: Tensor, memory: object) -> _Graph:
         rows, attention = len(hidden), self._attention
@@ -119,8 +121,8 @@ class NpuForwardPass:
 
     def _replay(self, captured: _Graph, words: np.ndarray, kv_lengths: np.ndarray) -> Tensor:
         self._device.upload(words, into=captured.words)
-        # A graph froze its lists of lengths. They are replaced from a stream of torch_npu's own, which
-        # would not wait for a replay that still reads the old ones.
+        # A graph keeps the lists of lengths that it was captured with. They are replaced on a stream of
+        # torch_npu's own, which would not wait for a replay that still reads the old ones.
         self._last_replay()
         captured.graph.update(cpu_update_input=[{"actual_seq_lengths_kv": kv_lengths.tolist()}])
         captured.graph.replay()

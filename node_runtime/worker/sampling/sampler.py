@@ -92,7 +92,7 @@ class Sampler:
             if index in masks:
                 words[mask_row] = np.frombuffer(masks[index], np.int32)
 
-        on_device = self._device.kernels.sample(
+        on_device = self._device.sample(
             logits, SamplingMetadata(settings, words), self._adjustments, self._tokens
         )
         return SampledTokens(on_device, self._device)

@@ -14,7 +14,7 @@ from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan
 from kvrelay.tools.node_driver import attach_to
 from kvrelay_common.model_files import resolve_model
-from node_runtime.models.config import read_config
+from node_runtime.models.registry import read_config
 from node_runtime.settings import EngineSettings, HostSettings
 from tests.support.in_process import random_prompt
 from tests.support.reference import all_logits, reference_model

@@ -10,8 +10,9 @@ from triton.runtime import interpreter
 
 from node_runtime.platforms.cpu.device import CpuDevice
 from node_runtime.platforms.cuda import shapes, step_inputs
+from node_runtime.platforms.cuda.device import TritonKernels
 from node_runtime.platforms.cuda.forward import TritonForwardPass
-from node_runtime.platforms.cuda.kernels import TritonKernels
+from node_runtime.platforms.cuda.sampler import sample_tokens
 from tests.support.kernels.expert_cases import ExpertCases
 from tests.support.kernels.fp8_cases import Fp8Cases
 from tests.support.kernels.triton_cases import TritonCases
@@ -52,7 +53,10 @@ class UnpreparedForwardPass(TritonForwardPass):
 class InterpretedDevice(CpuDevice):
     def __init__(self, settings):
         super().__init__(settings)
-        self.kernels = TritonKernels(self)
+        self.kernels = TritonKernels()
+
+    def sample(self, logits, metadata, state, tokens):
+        return sample_tokens(self, logits, metadata, state, tokens)
 
     def bind(self, model, pool, tables, max_tokens):
         return UnpreparedForwardPass(self, model, pool, tables, max_tokens, graphs=False)

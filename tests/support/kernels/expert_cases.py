@@ -1,14 +1,14 @@
 """Checks of the experts' Triton kernels, shared by the interpreter's tests and the GPU's."""
 
+import functools
 import math
 
 import pytest
 import torch
 
-from node_runtime.models.experts import ExpertWeights, MoEConfig
-from node_runtime.models.fp8 import Fp8Tensor, quantize
-from node_runtime.platforms.cpu.experts import CpuExperts
-from node_runtime.platforms.cpu.kernels import CpuKernels
+from node_runtime.models.config import MoEConfig
+from node_runtime.models.kernels import ExpertWeights, Kernels, TorchExperts
+from node_runtime.models.quantization.fp8 import Fp8Tensor, fp8_linear, quantize
 from tests.support.tiny_mixtures import tiny_mixture
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -33,8 +33,8 @@ def in_fp8(weights, device=DEVICE):
     return ExpertWeights(weights.router.to(device), scaled(weights.gate_and_up), scaled(weights.down))
 
 
-def plain_mixture(moe, weights, states):
-    """In float32, with every token through every expert. Also the share of each expert in each token."""
+def plain_moe(moe, weights, states):
+    """In float32, with every token through every expert. Also each token's routing weights."""
     states = states.float()
     odds = (states @ weights.router.float().T).softmax(-1)
     shares = odds * (odds >= odds.topk(moe.top_k).values[:, -1:])
@@ -54,7 +54,7 @@ class ExpertCases:
         self.compare_logits(open_triton, tiny_mixture("mixtral"), lengths=(5,), chunk=5)
 
     @pytest.mark.parametrize(
-        ("mixture", "tokens", "dtype", "tolerance"),
+        ("moe", "tokens", "dtype", "tolerance"),
         [
             (MoEConfig(5, 3, 24, renormalize=False, layers=(0,)), 26, torch.float32, 1e-5),
             (MoEConfig(40, 2, 72, renormalize=True, layers=(0,)), 6, torch.float16, 5e-3),
@@ -70,7 +70,7 @@ class ExpertCases:
         blocks = torch.tensor([0] * (tokens - 2) + [-1] * 2, dtype=torch.int32, device=DEVICE)
         result = TritonExperts(moe, weights, use)(states, blocks)
 
-        expected, shares = plain_mixture(moe, weights, states[:-3])
+        expected, shares = plain_moe(moe, weights, states[:-3])
         torch.testing.assert_close(result[:-3].float(), expected, atol=tolerance, rtol=tolerance)
         assert result[-3].isnan().all() and not result[-2:].any()
         used = {*shares.nonzero()[:, 1].tolist(), *range(moe.top_k)}  # NaN takes the first experts
@@ -85,6 +85,10 @@ class ExpertCases:
         exact = random_experts(moe, 144, torch.float16, "cpu")
         states = torch.randn(5, 144, generator=torch.Generator().manual_seed(1)).half()
         states *= torch.arange(1, 6)[:, None]  # each token needs its own scale
-        expected = CpuExperts(CpuKernels(), moe, in_fp8(exact, "cpu"), use)(states, None).float()
+        gemms = (
+            [functools.partial(fp8_linear, quantize(weight), None) for weight in stacked]
+            for stacked in (exact.gate_and_up, exact.down)
+        )
+        expected = TorchExperts(Kernels(), moe, exact.router, *gemms, use)(states, None).float()
         result = TritonExperts(moe, in_fp8(exact, DEVICE), use.to(DEVICE))(states.to(DEVICE), None).cpu()
         assert ((result - expected).norm(dim=1) < 0.03 * expected.norm(dim=1)).all()

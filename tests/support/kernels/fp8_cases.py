@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from node_runtime.models.fp8 import Fp8Tensor, quantize
-from node_runtime.platforms.cpu.fp8_linear import fp8_linear
-from node_runtime.platforms.cpu.kernels import CpuKernels
+from node_runtime.models.quantization.fp8 import Fp8Tensor, fp8_linear, quantize
+from node_runtime.platforms.cpu.device import CpuKernels
 
 
 def normal(*shape, dtype=torch.float32):
@@ -43,7 +42,7 @@ class Fp8Cases:
     """A subclass supplies the fixture `device`."""
 
     @pytest.mark.parametrize(("tokens", "inputs"), [(1, 2100), (1, 24), (3, 256), (17, 200)])
-    def test_products_match_the_cpu(self, device, tokens, inputs):
+    def test_gemms_match_the_cpu(self, device, tokens, inputs):
         compare_gemms(device, tokens, 70, inputs, torch.float32, tolerance=2e-3)
 
     def test_tokens_get_the_bytes_that_the_cpu_gives_them(self, device):
@@ -51,5 +50,5 @@ class Fp8Cases:
 
         states = normal(4, 300) * torch.tensor([[0.0], [1e-30], [1.0], [1e30]])
         ours, expected = fp8_quantize.quantize(states.to(device)), quantize(states)
-        assert torch.equal(ours.numbers.cpu().float(), expected.numbers.float())
+        assert torch.equal(ours.values.cpu().float(), expected.values.float())
         assert torch.equal(ours.scales.cpu(), expected.scales)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from node_runtime.models.decoder import AttentionLayer
+from node_runtime.models.base import AttentionLayer
 from node_runtime.platforms.cpu.device import CpuDevice
 from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN, SamplingSpec
 from node_runtime.settings import EngineSettings
@@ -75,7 +75,7 @@ class TritonCases:
         if scales := features.get("kv_scales"):
             device = "cuda" if torch.cuda.is_available() else "cpu"
             features = features | {"kv_scales": torch.tensor(scales, device=device)}
-        layer = AttentionLayer(index=0, rotates=False, **features)
+        layer = AttentionLayer(index=0, kv_heads=2, head_dim=head_dim, rotates=False, **features)
         rig = AttentionRig(layer, 2, 32, 4, 2, head_dim, torch.float16)
         for step in (([0, 1], [0, 0], [17, 3]), ([0, 1], [17, 3], [1, 11])):
             torch.testing.assert_close(rig.run(*step), rig.expected(*step), atol=4e-3, rtol=0)
@@ -86,7 +86,7 @@ class TritonCases:
         )
 
     @pytest.mark.parametrize("tokens", [2, 16, 19])
-    def test_the_product_for_a_few_tokens_matches_torch(self, tokens):
+    def test_the_gemm_for_a_few_tokens_matches_torch(self, tokens):
         from node_runtime.platforms.cuda.linear import few_tokens
 
         device, generator = "cuda" if torch.cuda.is_available() else "cpu", torch.Generator().manual_seed(0)

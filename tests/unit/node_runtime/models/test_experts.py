@@ -11,18 +11,14 @@ from safetensors.torch import load_file, save_file
 from kvrelay_common.presets import PRESETS
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.checkpoint import model_fingerprint, open_checkpoint
-from node_runtime.models.config import read_config
-from node_runtime.models.expert_loading import read_experts
-from node_runtime.models.fp8 import quantize
-from node_runtime.models.fp8_loading import Fp8Loader
-from node_runtime.models.loading import DecoderLoader, weight_bytes
+from node_runtime.models.quantization.fp8 import quantize
+from node_runtime.models.registry import read_config
 from node_runtime.models.shard import Shard
-from node_runtime.platforms.cpu.kernels import CpuKernels
+from tests.support.loaded_models import build_model, load_model, weight_loader
 from tests.support.model_variants import assert_logits_match
 from tests.support.reference import greedy_tokens, reference_model
-from tests.support.runner_driver import Request, generate, random_prompt
+from tests.support.runner_driver import Request, cpu_runner, generate, random_prompt
 from tests.support.tiny_mixtures import MIXTURES, tiny_mixture
-from tests.unit.node_runtime.models.test_models import cpu_runner
 
 CPU = torch.device("cpu")
 
@@ -76,16 +72,16 @@ def test_mixtral_has_defaults_of_its_own(tmp_path):
 def test_fp8_experts_are_each_matrix_quantised_alone(stacked, tmp_path):
     folder, model = tiny_mixture(), reference_model(tiny_mixture())
     model.save_pretrained(tmp_path, save_original_format=not stacked)
-    checkpoint, moe = open_checkpoint(tmp_path, "auto", CPU), read_config(folder).moe
-    loader = Fp8Loader(checkpoint, CPU, pack=None)
-    weights = read_experts(checkpoint, "model.layers.1", moe, 64, range(20, 40), torch.empty, loader)
+    loader = weight_loader(tmp_path, quantization="fp8")
+    _, experts = build_model(folder, rank=1, tp_size=2).layers[1].mlp.find_parts(loader.checkpoint)
+    gate_and_up, down = loader.method_for(experts[0]).read_experts(experts)
     exact = model.model.layers[1].mlp.experts
     first, second = quantize(exact.gate_up_proj[5].detach()), quantize(exact.down_proj[5].detach())
     rows = [*range(20, 40), *range(60, 80)]
-    assert torch.equal(weights.gate_and_up.numbers[5].float(), first.numbers.float()[rows])
-    assert torch.equal(weights.gate_and_up.scales[5], first.scales[rows])
-    assert torch.equal(weights.down.numbers[5].float(), second.numbers.float()[:, 20:])
-    assert torch.equal(weights.down.scales[5], second.scales)
+    assert torch.equal(gate_and_up.values[5].float(), first.values.float()[rows])
+    assert torch.equal(gate_and_up.scales[5], first.scales[rows])
+    assert torch.equal(down.values[5].float(), second.values.float()[:, 20:])
+    assert torch.equal(down.scales[5], second.scales)
 
 
 def test_an_fp8_checkpoint_equals_quantising_while_loading(tmp_path):
@@ -106,19 +102,17 @@ def test_an_fp8_checkpoint_equals_quantising_while_loading(tmp_path):
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
 def test_the_experts_of_the_ranks_add_up_to_the_whole(load_format):
-    config, checkpoint = read_config(tiny_mixture()), open_checkpoint(tiny_mixture(), load_format, CPU)
-    states = torch.randn(9, config.hidden_size, generator=torch.Generator().manual_seed(0))
+    states = torch.randn(9, 64, generator=torch.Generator().manual_seed(0))
 
-    def output(shard):
-        loader = DecoderLoader(config, shard, checkpoint, CpuKernels(), torch.float32, CPU)
-        return loader.load(positions=1, progress=lambda phrase: None).layers[1].experts(states, None)
+    def output(*shard):
+        return load_model(tiny_mixture(), *shard, load_format=load_format).layers[1].mlp.experts(states, None)
 
-    whole = output(Shard.of(config))
+    whole = output()
     assert whole.std() > 0.1
-    torch.testing.assert_close(sum(output(Shard.of(config, rank, 4)) for rank in range(4)), whole)
+    torch.testing.assert_close(sum(output(rank, 4) for rank in range(4)), whole)
 
 
-def test_a_width_must_divide_the_experts_but_not_an_unused_mlp(tmp_path):
+def test_the_tp_size_must_divide_the_experts_but_not_an_unused_mlp(tmp_path):
     config = read_config(changed(tmp_path, moe_intermediate_size=42, intermediate_size=97))
     with pytest.raises(StartupError, match=r"\[1, 2\]"):
         Shard.of(config, 0, 4)
@@ -126,14 +120,15 @@ def test_a_width_must_divide_the_experts_but_not_an_unused_mlp(tmp_path):
 
 @pytest.mark.parametrize("name", MIXTURES)
 def test_the_weights_are_counted(name):
-    config, tensors = read_config(tiny_mixture(name)), reference_model(tiny_mixture(name)).parameters()
+    folder = tiny_mixture(name)
+    tensors = reference_model(folder).parameters()
     matrices = sum(tensor.nbytes for tensor in tensors if tensor.ndim > 1)
-    assert weight_bytes(config, Shard.of(config), torch.float32) == matrices
+    assert build_model(folder).weight_bytes(weight_loader(folder)) == matrices
 
 
 def test_the_preset_has_the_published_size(tmp_path):
-    config = read_config(with_config(tmp_path, PRESETS["qwen3-30b-a3b"]))
-    assert round(weight_bytes(config, Shard.of(config), torch.bfloat16) / 2e9, 1) == 30.5
+    model = build_model(with_config(tmp_path, PRESETS["qwen3-30b-a3b"]))
+    assert round(model.weight_bytes(weight_loader(tmp_path, "dummy", torch.bfloat16)) / 2e9, 1) == 30.5
 
 
 def test_routing_is_part_of_the_fingerprint(tmp_path):

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from kvrelay_proto.errors import StartupError
-from node_runtime.models import fp8
 from node_runtime.models.checkpoint import open_checkpoint
-from node_runtime.models.fp8_loading import Fp8Loader, MatrixPart
-from node_runtime.platforms.cpu.fp8_linear import fp8_linear
+from node_runtime.models.kernels import Kernels
+from node_runtime.models.quantization import fp8
+from node_runtime.models.quantization.fp8 import fp8_linear
+from node_runtime.models.shard import MatrixPart
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.fp8_reference import (
@@ -62,10 +63,10 @@ def test_rows_of_any_size_keep_four_bits(seed):
 def test_a_rank_gets_its_part_of_the_same_numbers_piece_by_piece(monkeypatch):
     checkpoint = open_checkpoint(tiny_model(), "auto", torch.device("cpu"))
     whole = fp8.quantize(checkpoint.stored(DOWN))
-    monkeypatch.setattr(fp8, "_PIECE_ELEMENTS", 96 * 7)
-    loader = Fp8Loader(checkpoint, torch.device("cpu"), lambda weight, bias: weight)
-    part = loader.linear([MatrixPart(DOWN, (64, 96), range(10, 40), range(48, 96))], None)
-    assert torch.equal(part.numbers.float(), whole.numbers[10:40, 48:].float())
+    monkeypatch.setattr(fp8, "_LOADED_ELEMENTS", 96 * 7)
+    method = fp8.Fp8Method(checkpoint, Kernels(), torch.float32, torch.device("cpu"))
+    part = method.read([MatrixPart(DOWN, (64, 96), range(10, 40), range(48, 96))])
+    assert torch.equal(part.values.float(), whole.values[10:40, 48:].float())
     assert torch.equal(part.scales, whole.scales[10:40])
 
 

@@ -1,4 +1,4 @@
-"""The fused decoder against transformers, on the CPU."""
+"""The fused families against transformers, on the CPU."""
 
 import json
 import shutil
@@ -8,18 +8,10 @@ import torch
 
 from kvrelay_common.model_files import resolve_model
 from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
-from node_runtime.settings import EngineSettings
-from node_runtime.worker.model_runner import ModelRunner
 from tests.support.model_variants import VARIANTS, assert_logits_match, variant
 from tests.support.reference import greedy_tokens, reference_model
-from tests.support.runner_driver import WITH_LOGITS, Request, generate, poison_pool, random_prompt
+from tests.support.runner_driver import WITH_LOGITS, Request, cpu_runner, generate, random_prompt
 from tests.support.tiny_models import tiny_model
-
-
-def cpu_runner(folder, **settings):
-    runner = ModelRunner(folder, EngineSettings(**{"threads": 1, "kv_blocks": 128, **settings}))
-    poison_pool(runner)
-    return runner
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from node_runtime.models.decoder import AttentionLayer
+from node_runtime.models.base import AttentionLayer
 from node_runtime.models.forward_batch import ForwardBatch
 from node_runtime.platforms.cpu.forward import CpuForwardPass
 from node_runtime.platforms.cpu.single_token import SingleTokenAttention
@@ -14,7 +14,7 @@ from node_runtime.platforms.cpu.single_token import SingleTokenAttention
 QUERY_HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 6, 2, 8, 4
 SLOTS, POSITIONS = 3, 24
 FP8 = torch.float8_e4m3fn
-# Each step's slots, starts and counts: whole prompts, later chunks, decoding rows, and mixtures.
+# Each step's slots, starts and counts: whole prompts, later chunks, decoding rows, and both together.
 STEPS = [
     ([0], [0], [1]),
     ([0, 1], [1, 0], [8, 3]),
@@ -59,9 +59,9 @@ def expected(layer, heads, angles):
 @pytest.mark.parametrize("window", [0, 5])
 @pytest.mark.parametrize("kind", LAYERS)
 def test_attention_follows_the_layer(kind, window, tile_queries, monkeypatch):
-    monkeypatch.setattr("node_runtime.platforms.cpu.forward._TILE_QUERIES", tile_queries)
+    monkeypatch.setattr("node_runtime.models.torch_attention._TILE_QUERIES", tile_queries)
     generator = torch.Generator().manual_seed(0)
-    layer = AttentionLayer(index=1, window=window, **LAYERS[kind])
+    layer = AttentionLayer(index=1, kv_heads=KV_HEADS, head_dim=HEAD_DIM, window=window, **LAYERS[kind])
     angles = torch.randn(POSITIONS, HEAD_DIM // 2, generator=generator)
     heads = torch.randn(SLOTS, POSITIONS, QUERY_HEADS + 2 * KV_HEADS, HEAD_DIM, generator=generator)
     model = SimpleNamespace(

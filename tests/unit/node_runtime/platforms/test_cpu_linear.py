@@ -1,4 +1,4 @@
-"""However the CPU keeps a float32 weight, its products have float32's accuracy."""
+"""However the CPU keeps a float32 weight, its GEMMs have float32's accuracy."""
 
 import pytest
 import torch
@@ -29,7 +29,7 @@ WEIGHTS = {
 
 @pytest.mark.parametrize("missing", [(), ("_has_fbgemm",), ("_has_fbgemm", "_has_onednn")], ids=len)
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_products_are_as_exact_as_float32(kind, missing, monkeypatch):
+def test_gemms_are_as_exact_as_float32(kind, missing, monkeypatch):
     for name in missing:
         monkeypatch.setattr(linear, name, lambda: False)
     weight, fits = WEIGHTS[kind]

@@ -20,9 +20,9 @@ from node_runtime.step_costs.fit import StepFit
 from node_runtime.worker.cost_probe import probe_costs
 from node_runtime.worker.hardware_info import Hardware
 from tests.support.h100_costs import H100_COSTS, H100_PROFILE
+from tests.support.runner_driver import cpu_runner
 from tests.support.tiny_mixtures import tiny_mixture
 from tests.support.tiny_models import tiny_model
-from tests.unit.node_runtime.models.test_models import cpu_runner
 from tests.unit.node_runtime.scheduler.test_token_budget import Node
 
 MOE_COSTS = dataclasses.replace(H100_COSTS, expert_seconds=0.012, expert_share=1 / 16)

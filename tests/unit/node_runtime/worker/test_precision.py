@@ -38,7 +38,7 @@ def test_other_values_are_refused(name, value):
 @pytest.mark.parametrize(("change", "flag"), FLAGS)
 async def test_devices_and_back_ends_without_fp8_refuse_by_name(change, flag):
     class WithoutFp8(CpuDevice):
-        fp8_obstacle = Device.fp8_obstacle
+        quantization_obstacle = Device.quantization_obstacle
 
     settings = EngineSettings(threads=1, **change)
     with pytest.raises(StartupError, match=f"{flag} cannot run on .* no FP8 kernels"):

@@ -1,10 +1,8 @@
-"""Reads a config.json's `quantization_config`: FP8 with a scale for each tensor or channel, or a refusal."""
+"""Tells from config.json which QuantMethod reads a checkpoint, or refuses its scheme. It loads no torch."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from kvrelay_proto.errors import StartupError
@@ -18,28 +16,27 @@ def unsupported_scheme(name: str) -> StartupError:
     return StartupError(f"{name} is not supported. {_ADVICE}")
 
 
-def declares_fp8(folder: Path) -> bool:
-    """For a folder whose configuration `read_config` has accepted."""
-    return check_scheme(json.loads((folder / "config.json").read_bytes()).get("quantization_config"))
+def saved_format(written: Mapping[str, Any]) -> str | None:
+    """The QuantMethod's name, or None if the weights are not quantised.
 
-
-def check_scheme(scheme: Mapping[str, Any] | None) -> bool:
-    """Whether it quantises weights. Its lists of ignored modules go unread: each tensor's dtype tells."""
-    if not scheme:
-        return False
+    A scheme's lists of ignored modules go unread, because each tensor's dtype tells.
+    """
+    if not (scheme := written.get("quantization_config")):
+        return None
     method = _word(scheme.get("quant_method", "this"))
     if method == "compressed-tensors":
-        return _check_compressed_tensors(scheme)
+        return "fp8" if _check_compressed_tensors(scheme) else None
     if method not in ("fp8", "fbgemm-fp8"):
         raise unsupported_scheme(f"{scheme.get('quant_method', 'this')} quantisation")
     if blocks := scheme.get("weight_block_size"):
         raise unsupported_scheme(f"block-scaled FP8 (weight_block_size {blocks})")
     if _word(scheme.get("fmt", "e4m3")) != "e4m3":
         raise unsupported_scheme(f"FP8 in the format {scheme['fmt']}")
-    return True
+    return "fp8"
 
 
 def _check_compressed_tensors(scheme: Mapping[str, Any]) -> bool:
+    """Whether it quantises weights, and not only the KV."""
     if scheme.get("transform_config"):
         raise unsupported_scheme("compressed-tensors with a transform_config")
     if _word(sparsity := (scheme.get("sparsity_config") or {}).get("format", "dense")) != "dense":

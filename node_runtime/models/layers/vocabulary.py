@@ -1,0 +1,69 @@
+"""The embeddings and the head, whose vocabulary the ranks divide.
+
+Each rank gives zeros for the other ranks' tokens, so the all-reduce is exact.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from node_runtime.models.config import ModelConfig
+from node_runtime.models.layers.base import Layer
+from node_runtime.models.shard import MatrixPart, Shard
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from node_runtime.models.loader import WeightLoader
+
+
+class VocabParallelEmbedding(Layer):
+    def __init__(self, config: ModelConfig, shard: Shard, name: str) -> None:
+        self._part = _own_tokens(config, shard, name)
+
+    def weight_bytes(self, loader: WeightLoader) -> int:
+        return loader.unquantized.weight_bytes([self._part])
+
+    def load(self, loader: WeightLoader) -> None:
+        self.weight = loader.unquantized.read([self._part])
+        self._all_reduce = loader.all_reduce
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        if not self._all_reduce:
+            return self.weight.index_select(0, token_ids)
+        own = self._part.rows
+        rows = token_ids - own.start
+        nearest = rows.clamp(0, len(own) - 1)
+        states = self.weight.index_select(0, nearest).masked_fill_((nearest != rows)[:, None], 0)
+        self._all_reduce(states)
+        return states
+
+
+class ParallelLMHead(Layer):
+    def __init__(
+        self, config: ModelConfig, shard: Shard, name: str, embedding: VocabParallelEmbedding
+    ) -> None:
+        self._part = _own_tokens(config, shard, name)
+        self._tied_to = embedding if config.tied_embeddings else None
+
+    def weight_bytes(self, loader: WeightLoader) -> int:
+        return 0 if self._tied_to else loader.unquantized.weight_bytes([self._part])
+
+    def load(self, loader: WeightLoader) -> None:
+        weight = self._tied_to.weight if self._tied_to else loader.unquantized.read([self._part])
+        self._gemm = loader.unquantized.linear(weight, None)
+        self._all_reduce = loader.all_reduce
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        own_logits = self._gemm(hidden)
+        if not self._all_reduce:
+            return own_logits
+        logits = own_logits.new_zeros(len(own_logits), self._part.shape[0])
+        logits[:, self._part.slices[0]] = own_logits
+        self._all_reduce(logits)
+        return logits
+
+
+def _own_tokens(config: ModelConfig, shard: Shard, name: str) -> MatrixPart:
+    vocab_size, hidden = config.vocab_size, config.hidden_size
+    return MatrixPart(f"{name}.weight", (vocab_size, hidden), shard.vocabulary(vocab_size), range(hidden))

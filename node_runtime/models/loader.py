@@ -1,0 +1,50 @@
+"""What layers load their weights through: a checkpoint, the weight format, and the platform's kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from node_runtime.models.base import AllReduce
+from node_runtime.models.checkpoint import Checkpoint
+from node_runtime.models.kernels import Kernels
+from node_runtime.models.quantization.base import QuantMethod
+from node_runtime.models.quantization.fp8 import Fp8Method
+from node_runtime.models.quantization.unquantized import UnquantizedMethod
+from node_runtime.models.shard import MatrixPart, VectorPart
+
+QUANT_METHODS: dict[str, type[QuantMethod[Any]]] = {method.name: method for method in (Fp8Method,)}
+
+
+class WeightLoader:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        device: torch.device,
+        quantization: str | None = None,
+        all_reduce: AllReduce | None = None,
+    ) -> None:
+        """`quantization` is a key of QUANT_METHODS. `all_reduce` is None if this rank has the whole model."""
+        self.checkpoint, self.kernels, self.dtype, self.device = checkpoint, kernels, dtype, device
+        self.all_reduce = all_reduce
+        self.expert_use = torch.zeros(2, dtype=torch.int64, device=device)
+        self.unquantized = UnquantizedMethod(checkpoint, kernels, dtype, device)
+        method = QUANT_METHODS[quantization] if quantization else UnquantizedMethod
+        self._method: QuantMethod[Any] = method(checkpoint, kernels, dtype, device)
+
+    def method_for(self, parts: Sequence[MatrixPart]) -> QuantMethod[Any]:
+        """The format for a decoder layer's GEMM over these matrices."""
+        return self._method if self._method.covers(parts) else self.unquantized
+
+    def read_vector(self, parts: Sequence[VectorPart]) -> Tensor:
+        """Loads one vector that has the entries of all the parts, in order."""
+        sizes = [len(part.entries) for part in parts]
+        fused = torch.empty(sum(sizes), dtype=self.dtype, device=self.device)
+        for (name, size, entries), target in zip(parts, fused.split(sizes), strict=True):
+            self.checkpoint.read_into(target, name, (size,), (slice(entries.start, entries.stop),))
+        return fused

@@ -1,0 +1,1 @@
+"""Weight formats. Each is a QuantMethod, and `schemes` tells from config.json which one a checkpoint has."""

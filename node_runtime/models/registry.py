@@ -1,0 +1,109 @@
+"""Finds the code for a model from its config.json: one of our fused families, or else transformers' own."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kvrelay_proto.errors import StartupError
+from node_runtime.models.causal_lm import CausalLM
+from node_runtime.models.config import SILU_NAMES, ModelConfig, check_config_file
+from node_runtime.models.llama import LlamaForCausalLM
+from node_runtime.models.mistral import MistralForCausalLM
+from node_runtime.models.mixtral import MixtralForCausalLM
+from node_runtime.models.quantization.schemes import saved_format
+from node_runtime.models.qwen2 import Qwen2ForCausalLM
+from node_runtime.models.qwen3 import Qwen3ForCausalLM
+from node_runtime.models.qwen3_moe import Qwen3MoeForCausalLM
+
+if TYPE_CHECKING:
+    from node_runtime.models.transformers.architecture import TransformersArchitecture
+    from node_runtime.settings import EngineSettings
+
+# By model_type.
+FAMILIES: dict[str, type[CausalLM]] = {
+    "llama": LlamaForCausalLM,
+    "mistral": MistralForCausalLM,
+    "mixtral": MixtralForCausalLM,
+    "qwen2": Qwen2ForCausalLM,
+    "qwen3": Qwen3ForCausalLM,
+    "qwen3_moe": Qwen3MoeForCausalLM,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class FusedArchitecture:
+    folder: Path
+    family: type[CausalLM]
+    config: ModelConfig
+    saved_format: str | None  # the QuantMethod of its checkpoint, if that is quantised
+
+
+def resolve_architecture(
+    folder: Path, settings: EngineSettings | None = None
+) -> FusedArchitecture | TransformersArchitecture:
+    """Raises StartupError if the model cannot be served, or not with these settings. It needs no weights."""
+    if is_fused(folder):
+        return _read_fused(folder)
+    from node_runtime.models.transformers.architecture import read_architecture  # it imports torch
+
+    architecture = read_architecture(folder)
+    if settings:
+        architecture.check_settings(settings)
+    return architecture
+
+
+def is_fused(folder: Path) -> bool:
+    """Whether one of FAMILIES runs the model. It is true of a damaged file, which `read_config` reports."""
+    try:
+        written = json.loads((folder / "config.json").read_bytes())
+        if written["model_type"] not in FAMILIES:
+            return False
+        if written.get("per_layer_config") or not written.get("is_causal", True):
+            return False
+        rope = written.get("rope_scaling") or written.get("rope_parameters") or {}
+        other_rope = (rope.get("rope_type") or rope.get("type")) in ("dynamic", "longrope", "proportional")
+        return not other_rope and written.get("hidden_act", "silu") in SILU_NAMES
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return True
+
+
+def read_config(folder: Path) -> ModelConfig:
+    """Reads a fused model's config.json as transformers 4 or 5 would."""
+    return _read_fused(folder).config
+
+
+def _read_fused(folder: Path) -> FusedArchitecture:
+    path = folder / "config.json"
+    try:
+        written = json.loads(path.read_bytes())
+        check_config_file(written)
+        family, weight_format = _find_family(written), saved_format(written)
+        config = family.read_config(family.config_defaults | written)
+        return FusedArchitecture(folder, family, config, weight_format)
+    except KeyError as error:
+        raise StartupError(f"{path} lacks {error}. Restore it from the model.") from None
+    except (OSError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise StartupError(f"{path} cannot be read ({error}). Restore it from the model.") from None
+
+
+def _find_family(written: dict[str, Any]) -> type[CausalLM]:
+    model_type = written.get("model_type")
+    architectures = written.get("architectures") or []
+    names = [name.lower() for name in architectures]
+    stem = str(model_type).replace("_", "")
+    # transformers goes by model_type. Another class's name matters only if the model brings its code.
+    generates = (
+        not names
+        or f"{stem}forcausallm" in names
+        or ("auto_map" not in written and any(name.endswith("forcausallm") for name in names))
+        or (f"{stem}model" in names and written.get("tie_word_embeddings"))
+    )
+    if model_type not in FAMILIES or not generates:
+        raise StartupError(
+            f"the architecture {', '.join(architectures) or model_type} (model_type {model_type!r}) is not "
+            "supported. Use a causal language model, as listed in docs/reference/models.md."
+        )
+    return FAMILIES[model_type]

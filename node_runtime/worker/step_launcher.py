@@ -1,0 +1,143 @@
+"""Queues a step on the device: the updates of the input batch, the forward pass, and sampling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from node_runtime.distributed.group import RankGroup
+from node_runtime.models.forward_batch import ForwardBatch
+from node_runtime.platforms.base import Device, ForwardPass
+from node_runtime.platforms.sampling import LOGPROB_CHUNK_ROWS
+from node_runtime.scheduler.output import SchedulerOutput
+from node_runtime.worker.input_batch import InputBatch
+from node_runtime.worker.pending_step import PendingStep, StepOutputs
+from node_runtime.worker.sampling.logprobs import PendingLogprobs
+
+
+class StepLauncher:
+    def __init__(
+        self, device: Device, forward: ForwardPass, pool: torch.Tensor, input_batch: InputBatch
+    ) -> None:
+        self._device = device
+        self._forward = forward
+        self._pool = pool
+        self._input_batch = input_batch
+
+    def launch(self, plan: SchedulerOutput) -> PendingStep:
+        outputs = StepOutputs(plan.sample_rows)
+        with self._device.step():
+            loaded = [(load, self._input_batch.load(load)) for load in plan.loads]
+            self._input_batch.write_blocks(plan.block_writes)
+            for source, target in plan.copies:
+                self._device.copy_block(self._pool, source, target)
+            for block in plan.zeroed_blocks:
+                self._device.zero_block(self._pool, block)
+            if plan.slots:
+                batch = ForwardBatch(plan.slots, plan.starts, plan.counts)
+                hidden = self._forward.run(batch)
+            for load, tokens in loaded:  # after the forward pass is queued, so that the device is busy
+                self._input_batch.sampler.load(load, tokens)
+            if plan.slots:
+                # Sampling finds NaN at the sampled positions. Any others need this check.
+                if len(set(plan.sample_rows)) < batch.size:
+                    sums = hidden[: batch.size].sum(1, dtype=torch.float32)
+                    outputs.hidden_sums = self._device.download(sums), batch.first_tokens
+                for row in plan.scored_rows:
+                    outputs.prompt_logprobs[row] = list(self._prompt_logprobs(hidden, batch, row))
+                if plan.sample_rows:
+                    self._sample(hidden, batch, plan, outputs)
+            return PendingStep(outputs, self._device.fence())
+
+    def _prompt_logprobs(
+        self, hidden: torch.Tensor, batch: ForwardBatch, row: int
+    ) -> Iterator[PendingLogprobs]:
+        slot, start = int(batch.slots[row]), int(batch.starts[row])
+        top_count = self._input_batch.specs[slot].prompt_logprobs or 0
+        end = min(int(batch.ends[row]), self._input_batch.prompt_lengths[slot] - 1)
+        for first in range(start, end, LOGPROB_CHUNK_ROWS):
+            count = min(LOGPROB_CHUNK_ROWS, end - first)
+            tokens = batch.first_tokens[row] + first - start + np.arange(count)
+            logits = self._forward.logits(hidden, tokens)[:count]
+            following = self._input_batch.tables.tokens[slot, first + 1 : first + 1 + count].clone()
+            yield PendingLogprobs(self._device, logits, following, [top_count] * count)
+
+    def _sample(
+        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
+    ) -> None:
+        device, input_batch = self._device, self._input_batch
+        rows, sample_slots = np.array((plan.sample_rows, plan.sample_slots), np.int64)
+        logits = self._forward.logits(hidden, batch.first_tokens[rows] + batch.counts[rows] - 1)
+        masks = plan.masks() if plan.masks else {}
+        outputs.tokens = sampled = input_batch.sampler.sample(logits, sample_slots, batch.ends[rows], masks)
+
+        for samples, index in self._in_chunks(input_batch.wants_logprobs[sample_slots]):
+            top_counts = [input_batch.specs[plan.sample_slots[sample]].logprobs or 0 for sample in samples]
+            logprobs = PendingLogprobs(device, logits[index], sampled.on_device[index], top_counts)
+            outputs.logprobs.append((samples, logprobs))
+        for samples, index in self._in_chunks(input_batch.wants_logits[sample_slots]):
+            outputs.logits.append((samples, device.download(logits[index].float())))
+
+    def _in_chunks(self, chosen: np.ndarray) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """The indices of the chosen samples, on the host and on the device."""
+        samples = np.flatnonzero(chosen)
+        for first in range(0, len(samples), LOGPROB_CHUNK_ROWS):
+            some = samples[first : first + LOGPROB_CHUNK_ROWS]
+            yield some.tolist(), self._device.upload(some)
+
+
+class _RankLauncher(StepLauncher):
+    """All ranks compute the logits, and only rank 0 samples, so they cannot disagree.
+
+    A step's last all-reduce needs every rank, and each queues it after its KV writes. So once a step has
+    ended on rank 0, its KV is written on all ranks, and none has to report.
+    """
+
+    def __init__(
+        self,
+        ranks: RankGroup,
+        device: Device,
+        forward: ForwardPass,
+        pool: torch.Tensor,
+        input_batch: InputBatch,
+    ) -> None:
+        super().__init__(device, forward, pool, input_batch)
+        self._ranks = ranks
+
+    def launch(self, plan: SchedulerOutput) -> PendingStep:
+        self._ranks.broadcast_plan(plan)
+        pending = super().launch(plan)
+        if not plan.slots:  # no layer runs, so no all-reduce waits for the others
+            self._ranks.all_reduce_min(0)
+        return pending
+
+
+class _DriverLauncher(_RankLauncher):
+    def _sample(
+        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
+    ) -> None:
+        super()._sample(hidden, batch, plan, outputs)
+        assert outputs.tokens
+        # The other ranks add zeros. A failed sample is sent as 0, as in this rank's own table.
+        self._ranks.all_reduce(outputs.tokens.on_device[: len(plan.sample_rows)].clamp(min=0))
+
+
+class _WorkerLauncher(_RankLauncher):
+    def _sample(
+        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
+    ) -> None:
+        tokens = self._input_batch.tables.tokens
+        rows, slots = np.array((plan.sample_rows, plan.sample_slots), np.int64)
+        self._forward.logits(hidden, batch.first_tokens[rows] + batch.counts[rows] - 1)  # for rank 0
+        places = self._device.upload(slots * tokens.shape[1] + batch.ends[rows])
+        tokens.put_(places, self._ranks.all_reduce(tokens.new_zeros(len(rows))))
+
+
+def make_launcher(
+    ranks: RankGroup | None, device: Device, forward: ForwardPass, pool: torch.Tensor, input_batch: InputBatch
+) -> StepLauncher:
+    if not ranks:
+        return StepLauncher(device, forward, pool, input_batch)
+    return (_WorkerLauncher if ranks.rank else _DriverLauncher)(ranks, device, forward, pool, input_batch)

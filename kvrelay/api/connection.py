@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import grpc
 
 from kvrelay.api.admin_client import none_serves
-from kvrelay.api.errors import closed_error
+from kvrelay.api.errors import call_error, closed_error
 from kvrelay.api.failover import Coordinator, Coordinators, Tries, Urls
 from kvrelay.api.results import Chunk, RequestOutput, read_chunk, read_result
 from kvrelay_common.client_access import ClientAccess
@@ -120,7 +120,7 @@ class Connection:
     async def fail_over(self, tries: Tries, failure: grpc.RpcError | RelayError, address: str) -> None:
         """Returns when the next try is due, or raises the error that ends the call."""
         if self.channels.closed:
-            raise closed_error() from None
+            raise (failure if isinstance(failure, RelayError) else call_error(failure, address)) from None
         if seconds := tries.move_on(failure, address):
             await self.channels.sleep(seconds)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from coordinator.limits import MAX_QUEUED_REQUESTS
-from kvrelay import LLM, KvCacheConfig, RelayError, RequestOutput, SamplingParams
+from kvrelay import LLM, KvCacheConfig, Reason, RelayError, RequestOutput, SamplingParams
 from kvrelay.adapters.model_runner import ModelRunner
 from kvrelay.api.blocking import BlockingConnection
 from kvrelay.api.ordered_run import DEFAULT_CONCURRENCY
@@ -162,8 +162,9 @@ def test_shutdown_ends_requests_and_leaves_a_joined_cluster_running(llm, tiny_cl
     pending = llm.generate_async(PROMPT, ENDLESS, streaming=True)
     next(pending)
     llm.shutdown()
-    with pytest.raises(RelayError):
+    with pytest.raises(RelayError) as caught:
         pending.result()
+    assert caught.value.reason is Reason.REQUEST_CANCELLED
     for call in (llm.generate, llm.generate_async):
         with pytest.raises(RelayError, match="was closed"):
             call("a")

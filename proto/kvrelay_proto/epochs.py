@@ -1,4 +1,4 @@
-"""An epoch names one life of a process, so that messages meant for an earlier one can be refused."""
+"""An epoch identifies one run of a process, so that messages meant for an earlier run can be refused."""
 
 from __future__ import annotations
 

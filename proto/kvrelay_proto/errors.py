@@ -62,7 +62,7 @@ class Reason(enum.Enum):
 # For failures that gRPC itself raises, which carry no reason.
 _REASON_OF_CODE = {
     _Code.UNAVAILABLE: Reason.NOT_SERVING,
-    _Code.INTERNAL: Reason.NOT_SERVING,  # what it calls a connection that broke during a write
+    _Code.INTERNAL: Reason.NOT_SERVING,  # gRPC's code for a connection that broke during a write
     _Code.CANCELLED: Reason.REQUEST_CANCELLED,
     _Code.DEADLINE_EXCEEDED: Reason.TIMED_OUT,
     _Code.RESOURCE_EXHAUSTED: Reason.TOO_LARGE,

@@ -140,15 +140,15 @@ class NodeServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Describe(self, request, context):
-        """Says what the node is. It always succeeds.
+        """Describes the node. It always succeeds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Attach(self, request, context):
-        """Makes the caller an owner, and streams its tokens and the node's heartbeats. When the call
-        ends, the node drops the owner's requests and links. Attaching again ends the earlier call.
+        """Opens a session, and streams its tokens and the node's heartbeats. When the call
+        ends, the node drops the session's requests and links. Attaching again ends the earlier call.
 
         INVALID_ARGUMENT: owner is 0.
         FAILED_PRECONDITION: node_epoch is not this node's.
@@ -172,9 +172,9 @@ class NodeServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Unlink(self, request, context):
-        """Gives up the owner's use of a link. The last user's Unlink unmaps the peer's memory.
+        """Ends the session's use of a link. The last user's Unlink unmaps the peer's memory.
 
-        FAILED_PRECONDITION: the owner has no such link.
+        FAILED_PRECONDITION: the session has no such link.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -195,9 +195,9 @@ class NodeServicer(object):
 
     def ReserveKv(self, request, context):
         """Reserves staging for a prompt's KV, waiting in the node's queue until there is room.
-        Reserve before RunPrompt, so that the two pools never wait for each other. Unless the owner is
-        manual, staging expires after three times --lease-seconds, and at least 10 s, in which it had
-        no call in progress and the owner asked Reconcile for no inventory.
+        Reserve before RunPrompt, so that the two pools never wait for each other. Unless the session is
+        manual, a reservation expires if it has no call in progress and the session calls no Reconcile
+        for three times --lease-seconds, or for 10 s if that is longer.
 
         It has RunPrompt's status codes, with FAILED_PRECONDITION if this is not a decode node.
         """
@@ -207,7 +207,8 @@ class NodeServicer(object):
 
     def PullKv(self, request, context):
         """Copies the blocks that staging lacks from a linked node, each chunk as soon as it is computed.
-        It returns when the source has confirmed that its lease held to the last byte.
+        It returns when the source has confirmed that its lease lasted until the last byte was copied.
+        After a failure the reservation stays. So does the source's KV, if a manual client lent it.
 
         NOT_FOUND: nothing is reserved here, or the source holds no KV for the ticket.
         INVALID_ARGUMENT: the source computed another prompt.
@@ -240,7 +241,7 @@ class NodeServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def LendKv(self, request, context):
-        """Stops a running request and lends each answer's KV, for another node's PullKv. A request that
+        """Stops a running request and lends each choice's KV, for another node's PullKv. A request that
         has ended has no loans.
 
         ALREADY_EXISTS: a loan's id is in use.
@@ -250,8 +251,8 @@ class NodeServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """Starts the node's exit, as SIGTERM does, and returns at once. The node tells its owners, takes
-        no new ones, and exits when they have let go or --drain-seconds have passed. It always succeeds.
+        """Starts the node's exit, as SIGTERM does, and returns at once. The node tells its sessions, opens
+        no new ones, and exits when they have ended or --drain-seconds have passed. It always succeeds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -267,10 +268,10 @@ class NodeServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def StepDecoder(self, request, context):
-        """Computes one token of a manual client's choosing for each row, all in one step, and returns the
-        tokens that follow. A refused step changes nothing.
+        """Feeds each row the token that a manual client gives, all in one step, and returns the
+        tokens that are sampled next. A refused step changes nothing.
 
-        INVALID_ARGUMENT: the owner is not manual, a row repeats, an id or option is out of range, or a
+        INVALID_ARGUMENT: the session is not manual, a row repeats, an id or option is out of range, or a
         request has reached the context length.
         NOT_FOUND: a request has no merged KV.
         ALREADY_EXISTS: a request is in a step already.
@@ -291,8 +292,8 @@ class NodeServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CompleteRequest(self, request, context):
-        """Ends a request at any stage and frees what it holds. The node remembers a ticket that it has
-        not seen yet, and refuses it when it comes. It has no status codes of its own.
+        """Ends a request at any stage and frees what it holds. If the request has not arrived yet,
+        the node remembers the ticket and refuses it later. It has no status codes of its own.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -1037,10 +1038,11 @@ class KvExportServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Read(self, request_iterator, context):
-        """Follows a lease: the reader claims it, is offered blocks as they are finished, renews it while
-        it copies, and confirms it. It may then claim another. Ending the call ends the lease.
+        """Reads under a lease: the reader claims it, is offered blocks as they are computed, renews it while
+        it copies, and confirms it. It may then claim another. Ending the call ends the lease, except a
+        manual client's, which lasts until one of its readers is confirmed.
 
-        NOT_FOUND: there is no lease for the ticket, or another reader has it.
+        NOT_FOUND: there is no lease for the ticket, or another reader has claimed it.
         INVALID_ARGUMENT: the prompt's digest differs.
         FAILED_PRECONDITION: the node has restarted.
         ABORTED: the lease had run out before the claim.
@@ -1151,14 +1153,14 @@ class MembershipServicer(object):
     """
 
     def Join(self, request, context):
-        """Offers a node to the pools. The coordinator dials it back, attaches, and sends one message.
+        """Offers a node to the pools. The coordinator connects back to it, attaches, and sends one message.
         The node is a member until the call ends, and then calls again.
 
         FAILED_PRECONDITION: its protocol, back end, model, tokenizer or KV layout differs. The field is
         named.
         FAILED_PRECONDITION (STALE_EPOCH): this epoch was declared dead. The node takes a new one.
         ALREADY_EXISTS: a live node has its id or cluster_id.
-        UNAVAILABLE: its address cannot be reached, or, under mutual TLS, does not vouch for the call.
+        UNAVAILABLE: its address cannot be reached, or, under mutual TLS, is not the caller's own.
         UNAUTHENTICATED: only one end has a cluster token, or the two differ.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -93,7 +93,7 @@ async def test_min_tokens_holds_every_stop_back(rig):
         assert len(before) >= least and set(before) <= {5, 6} and last in stops
 
 
-async def test_a_seed_repeats_and_answers_differ(rig):
+async def test_a_seed_repeats_and_choices_differ(rig):
     await rig.pair()
 
     async def sample(**options):

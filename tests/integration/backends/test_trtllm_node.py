@@ -82,7 +82,7 @@ async def test_a_hand_off_that_finds_no_room_in_time_asks_for_no_kv(rig):
 
 
 @on_either
-async def test_room_is_reserved_for_the_whole_answer(rig):
+async def test_room_is_reserved_for_the_whole_output(rig):
     prompt_node, decode_node = await rig.pair()
     taken = decode_node.engine.admission.allocate(
         1, decode_node.load.blocks.total - 3, 0

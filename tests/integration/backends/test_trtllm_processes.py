@@ -104,10 +104,10 @@ def test_the_native_back_end_runs_under_them_too(monkeypatch):
     flags = ("--device", "cpu", "--split", "always", "--max-tokens", 8, "--temperature", 0, "--json")
     result = kvrelay("generate", "Hello there", "--model", tiny_model(), *flags)
     assert result.returncode == 0, result.stderr
-    answer = json.loads(result.stdout)
+    completion = json.loads(result.stdout)
     prompt = Tokenizer.from_file(str(tiny_model() / "tokenizer.json")).encode("Hello there").ids
-    assert_greedy("native", prompt, answer["token_ids"], 8)
-    assert answer["route"]["kv_bytes"] > 0
+    assert_greedy("native", prompt, completion["token_ids"], 8)
+    assert completion["route"]["kv_bytes"] > 0
 
 
 def test_requests_go_on_when_the_prompt_node_is_killed(served):
@@ -145,9 +145,9 @@ def test_llm_sends_an_engine_folder_to_the_library(backend, request, tmp_path):
         subprocess.run([sys.executable, "-c", build], check=True)
     with LLM(engine, tokenizer=model, served_model_name="built") as llm:
         output = llm.generate("Hello there", SamplingParams(max_tokens=8, temperature=0, ignore_eos=True))
-        answer = output.outputs[0]
-        assert_greedy(backend, output.prompt_token_ids, answer.token_ids, 8)
-        assert answer.text == llm.tokenizer.decode(answer.token_ids, skip_special_tokens=True)
+        completion = output.outputs[0]
+        assert_greedy(backend, output.prompt_token_ids, completion.token_ids, 8)
+        assert completion.text == llm.tokenizer.decode(completion.token_ids, skip_special_tokens=True)
 
 
 def test_a_runner_needs_no_tokenizer_and_keeps_to_the_engines_limits(stand_in, tmp_path):

@@ -44,10 +44,10 @@ async def test_a_link_that_is_given_up_while_it_connects_is_closed(lab, monkeypa
 
     monkeypatch.setattr(transports, "connect", connect)
     slow, driver = lab.gate(transports, "connect"), await lab.driver(reader)
-    links, (owner,) = reader.hosted.node.links, reader.engine.sessions
-    linking_now = asyncio.create_task(links.link(owner, source.address, source.info.epoch))
+    links, (session,) = reader.hosted.node.links, reader.engine.sessions
+    linking_now = asyncio.create_task(links.link(session, source.address, source.info.epoch))
     await slow.reached()
-    await driver.call("Unlink", owner=owner.epoch, peer_epoch=source.info.epoch)
+    await driver.call("Unlink", owner=session.epoch, peer_epoch=source.info.epoch)
     with refused(Reason.NOT_LINKED):
         await linking_now
     slow.open()

@@ -16,6 +16,7 @@ from kvrelay_common.cost_model.profile import read_profile, write_profile
 
 SUPPORT = Path(__file__).parents[1] / "support"
 RELEASED = SUPPORT / "released"
+PLANNED = ("--profile", RELEASED / "costs.json", "--itl-slo-ms", 200, "--gpus", 2)
 STAND_IN = ServerSpec(
     "stand-in", "", Path(sys.executable), "aiohttp", (str(SUPPORT / "stand_in_server.py"), "--word", "a")
 )
@@ -101,14 +102,14 @@ def test_a_checks_measurements_open_with_every_value_and_are_compared_again(tmp_
 
 
 def test_a_plan_keeps_its_keys(tmp_path):
-    flags = ("--trace", RELEASED / "trace.csv", "--rate", 150, "--gpus", 4, "-o", tmp_path / "cluster.yaml")
+    flags = ("--trace", RELEASED / "trace.csv", "--rate", 0.5, *PLANNED, "-o", tmp_path / "cluster.yaml")
     assert_same_format(json.loads(kvrelay("plan", *flags, "--json")), released("plan.json"))
     files = (tmp_path / "cluster.yaml", RELEASED / "planned-cluster.yaml")
     assert_keeps_keys(*(yaml.safe_load(file.read_text()) for file in files))
 
 
 def test_a_study_keeps_its_keys(tmp_path):
-    flags = ("--ttft-slo-ms", 200, "--itl-slo-ms", 20, "--gpus", 2, "--length", 0.02, "--cache", tmp_path)
+    flags = (*PLANNED, "--ttft-slo-ms", 2000, "--length", 0.005, "--cache", tmp_path)
     today = json.loads(kvrelay("plan", "study", RELEASED / "trace.csv", *flags, "--json"))
     assert_same_format(today, released("study.json"))
 

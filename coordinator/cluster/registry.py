@@ -98,7 +98,7 @@ class NodeRegistry:
         self._announce()
 
     def expect_rejoins(self) -> None:
-        """Lets live nodes rejoin before new ones, so that a coordinator's restart cannot change the weights."""
+        """Lets live nodes rejoin before new ones, so that a restart cannot change the weights."""
         self._rejoin_seconds_left = REJOIN_SECONDS
 
     def expect(self, node_id: str, role: str, host: str, pid: int, reason: str = "") -> None:

@@ -73,7 +73,7 @@ async def test_the_page_needs_no_key_and_its_data_does(lab):
 
 @needs_chromium
 async def test_an_operator_watches_and_steers_a_keyed_cluster_with_hostile_names(lab, page):
-    launcher = LabLauncher(lab, capacity=4)
+    launcher = LabLauncher(lab, room=4)
     await lab.start_coordinator(api_key="ap1", admin_key="adm1n", provisioner=launcher)
     await lab.node("prompt")
     decode = await lab.node("decode", node_id=HOSTILE)

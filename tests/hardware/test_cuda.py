@@ -56,42 +56,42 @@ class TestCompiled(TritonCases):
 @pytest.mark.parametrize("enforce_eager", [False, True])
 def test_float32_gives_the_greedy_tokens_of_transformers(enforce_eager):
     folder = variant("llama3 rope")
-    answers = [Request(random_prompt(length), 20) for length in (1, 15, 16, 17, 200, 1500)]
-    generate(cuda_runner(folder, enforce_eager=enforce_eager), answers)
-    assert_logits_match(folder, answers, tolerance=2e-3)
-    for answer in answers:
-        assert answer.tokens == greedy_tokens(folder, answer.prompt, 20)
+    requests = [Request(random_prompt(length), 20) for length in (1, 15, 16, 17, 200, 1500)]
+    generate(cuda_runner(folder, enforce_eager=enforce_eager), requests)
+    assert_logits_match(folder, requests, tolerance=2e-3)
+    for request in requests:
+        assert request.tokens == greedy_tokens(folder, request.prompt, 20)
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3"])
 def test_bfloat16_logits_are_close(family):
     folder = tiny_model(family, head_dim=128)
-    answers = [Request(random_prompt(length), 4) for length in (5, 130, 700)]
-    generate(cuda_runner(folder, dtype="auto"), answers, chunk=300)
-    assert_logits_match(folder, answers, tolerance=0.8)
+    requests = [Request(random_prompt(length), 4) for length in (5, 130, 700)]
+    generate(cuda_runner(folder, dtype="auto"), requests, chunk=300)
+    assert_logits_match(folder, requests, tolerance=0.8)
 
 
-def test_seeded_answers_launched_ahead_equal_those_of_the_cpu(runner):
-    def answers():
+def test_seeded_requests_launched_ahead_equal_those_of_the_cpu(runner):
+    def requests():
         specs = [dataclasses.replace(SAMPLED, seed=seed, logprobs=3, prompt_logprobs=2) for seed in range(80)]
         return [Request(random_prompt(2 + 3 * spec.seed), 5 + spec.seed % 9, spec) for spec in specs]
 
-    on_cpu = generate(ModelRunner(tiny_model(), CPU), answers())
-    for answer, expected in zip(generate(runner, answers(), chunk=150), on_cpu, strict=True):
-        assert answer.tokens == expected.tokens
-        scores = zip(
-            answer.prompt_logprobs + answer.logprobs,
+    on_cpu = generate(ModelRunner(tiny_model(), CPU), requests())
+    for request, expected in zip(generate(runner, requests(), chunk=150), on_cpu, strict=True):
+        assert request.tokens == expected.tokens
+        logprobs = zip(
+            request.prompt_logprobs + request.logprobs,
             expected.prompt_logprobs + expected.logprobs,
             strict=True,
         )
-        for ours, theirs in scores:
+        for ours, theirs in logprobs:
             assert ours.token_id == theirs.token_id
             assert [ours.logprob, *ours.top_logprobs] == pytest.approx(
                 [theirs.logprob, *theirs.top_logprobs], abs=2e-3
             )
 
 
-def test_draws_from_a_large_vocabulary_equal_those_of_the_cpu():
+def test_samples_from_a_large_vocabulary_equal_those_of_the_cpu():
     filters = [{}, {"top_k": 50}, {"top_p": 0.5}, {"min_p": 0.05}, {"top_k": 9000, "top_p": 0.8}]
     specs = [SamplingSpec(temperature=0.9, seed=seed, **each) for seed in range(12) for each in filters]
     logits = random_logits(len(specs), 128256).bfloat16()
@@ -112,7 +112,7 @@ def test_a_grammar_waits_for_the_token_launched_before(runner):
     assert NO_TOKEN not in on_cuda
 
 
-def test_nan_fails_one_draw_and_the_step_launched_after_it_still_runs(runner):
+def test_nan_fails_one_sample_and_the_step_launched_after_it_still_runs(runner):
     poison_pool(runner)
     prompt = random_prompt(20)
     loads = [SlotLoad(slot, prompt, 20, SamplingSpec(), 0) for slot in (0, 1)]

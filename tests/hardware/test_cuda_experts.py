@@ -28,9 +28,9 @@ def test_graphs_give_the_logits_of_transformers_and_compile_nothing(monkeypatch)
     folder, compiled = tiny_mixture("qwen3-moe with dense layers"), []
     runner = cuda_runner(folder, max_num_seqs=16, max_num_batched_tokens=128)
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: compiled.append(kernel))
-    answers = generate(runner, [Request(random_prompt(length), 6) for length in (1, 15, 17, 40, 300)])
+    requests = generate(runner, [Request(random_prompt(length), 6) for length in (1, 15, 17, 40, 300)])
     assert compiled == []
-    assert_logits_match(folder, answers, tolerance=2e-3)
+    assert_logits_match(folder, requests, tolerance=2e-3)
 
 
 @pytest.mark.parametrize("tokens", [1, 300, 600, 2000])

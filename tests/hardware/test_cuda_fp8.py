@@ -50,8 +50,8 @@ def test_an_8b_model_loads_within_its_weights_and_compiles_nothing_later(monkeyp
     assert use.weights == 32 * 218_103_808 + 2 * 2 * 128_256 * 4096
     assert 0.95 * use.weights < use.loading_peak <= 1.15 * use.weights
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook))
-    answers = generate(runner, [Request(random_prompt(1 + 5 * count), count) for count in range(1, 25)])
-    assert all(row.isfinite().all() for answer in answers for row in answer.logits)
+    requests = generate(runner, [Request(random_prompt(1 + 5 * count), count) for count in range(1, 25)])
+    assert all(row.isfinite().all() for request in requests for row in request.logits)
     assert not compiled
 
 

@@ -17,7 +17,7 @@ from tests.support.tiny_models import tiny_model
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-def test_graphs_capture_the_sums_of_nccl():
+def test_graphs_capture_the_all_reduces_of_nccl():
     folder, sums = tiny_model(), []
     settings = EngineSettings(
         device="cuda:0", dtype="float32", kv_blocks=64, max_num_seqs=2, max_num_batched_tokens=32
@@ -31,16 +31,16 @@ def test_graphs_capture_the_sums_of_nccl():
     with tempfile.TemporaryFile() as rendezvous:
         runner = ModelRunner(folder, settings, ranks=Counting(settings, rendezvous.fileno()))
     assert torch.distributed.get_backend() == "nccl" and any(sums)
-    for answer in generate(runner, [Request(random_prompt(length), 12) for length in (5, 40)]):
-        assert answer.tokens == greedy_tokens(folder, answer.prompt, 12)
+    for request in generate(runner, [Request(random_prompt(length), 12) for length in (5, 40)]):
+        assert request.tokens == greedy_tokens(folder, request.prompt, 12)
     del runner  # NCCL waits for the graphs that use it to go
     gc.collect()
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize(("prompt_width", "decode_width"), [(1, 2), (2, 1)])
-def test_slices_of_heads_move_by_cuda_ipc(prompt_width, decode_width):
-    widths = "--prompt-tensor-parallel-size", prompt_width, "--decode-tensor-parallel-size", decode_width
+@pytest.mark.parametrize(("prompt_tp", "decode_tp"), [(1, 2), (2, 1)])
+def test_slices_of_heads_move_by_cuda_ipc(prompt_tp, decode_tp):
+    sizes = "--prompt-tensor-parallel-size", prompt_tp, "--decode-tensor-parallel-size", decode_tp
     shared = ["--enforce-eager"] * (torch.cuda.device_count() < 2)
-    findings = doctor("--verify", "--device", "cuda", "--kv-transport", "cuda-ipc", *widths, *shared)
+    findings = doctor("--verify", "--device", "cuda", "--kv-transport", "cuda-ipc", *sizes, *shared)
     assert findings["run"]["detail"].count("+cuda:") == 1

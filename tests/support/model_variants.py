@@ -1,4 +1,4 @@
-"""Tiny models that between them use every feature of the fused decoder."""
+"""Tiny models that between them use every feature of the fused families."""
 
 from __future__ import annotations
 
@@ -70,9 +70,9 @@ def variant(name: str) -> Path:
     return tiny_model(family, **overrides)
 
 
-def assert_logits_match(folder: Path, answers: list[Request], tolerance: float = 5e-4) -> None:
-    for answer in answers:
-        expected = all_logits(folder, [*answer.prompt, *answer.tokens[:-1]])[len(answer.prompt) - 1 :]
-        logits = torch.stack(answer.logits)
+def assert_logits_match(folder: Path, requests: list[Request], tolerance: float = 5e-4) -> None:
+    for request in requests:
+        expected = all_logits(folder, [*request.prompt, *request.tokens[:-1]])[len(request.prompt) - 1 :]
+        logits = torch.stack(request.logits)
         torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
-        assert answer.tokens == logits.argmax(-1).tolist()
+        assert request.tokens == logits.argmax(-1).tolist()

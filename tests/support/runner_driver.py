@@ -69,80 +69,82 @@ def cpu_runner(folder, **settings):
     return runner
 
 
-def generate(runner: ModelRunner, answers: list[Request], chunk: int | None = None) -> list[Request]:
-    """Runs the answers together, in scattered blocks, launching as far ahead as the runner allows."""
+def generate(runner: ModelRunner, requests: list[Request], chunk: int | None = None) -> list[Request]:
+    """Runs the requests together, in scattered blocks, launching as far ahead as the runner allows."""
     free_blocks = random.Random(0).sample(range(runner.num_blocks), runner.num_blocks)
     free_slots = list(range(runner.max_num_seqs))
-    waiting, running, in_flight = deque(answers), {}, deque()
+    waiting, running, in_flight = deque(requests), {}, deque()
     while waiting or running or in_flight:
         if waiting or running:
             plan = SchedulerOutput()
             while waiting and free_slots:
-                answer, slot = waiting.popleft(), free_slots.pop()
-                running[slot] = answer
-                tokens = [*answer.prompt, *answer.resumed]
-                plan.loads.append(SlotLoad(slot, tokens, len(answer.prompt), answer.sampling, answer.choice))
+                request, slot = waiting.popleft(), free_slots.pop()
+                running[slot] = request
+                tokens = [*request.prompt, *request.resumed]
+                plan.loads.append(
+                    SlotLoad(slot, tokens, len(request.prompt), request.sampling, request.choice)
+                )
             _add_rows(plan, runner, running, free_blocks, chunk or runner.max_num_batched_tokens)
             plan.masks = functools.partial(_masks, runner, [running[s] for s in plan.sample_slots], in_flight)
             in_flight.append((runner.launch(plan), plan, [running[slot] for slot in plan.slots]))
-            for slot in [slot for slot, answer in running.items() if answer.launched == answer.count]:
+            for slot in [slot for slot, request in running.items() if request.launched == request.count]:
                 free_blocks += running.pop(slot).blocks
                 free_slots.append(slot)
         if in_flight and (len(in_flight) == runner.pipeline_depth or not (waiting or running)):
             _collect(*in_flight.popleft())
-    return answers
+    return requests
 
 
 def _masks(runner, sampled_sequences, in_flight):
     """The runner asks with the forward pass queued, when the earlier steps' tokens can be waited for."""
     constrained = {
-        sample_index: answer
-        for sample_index, answer in enumerate(sampled_sequences)
-        if answer.sampling.grammar
+        sample_index: request
+        for sample_index, request in enumerate(sampled_sequences)
+        if request.sampling.grammar
     }
     while constrained and in_flight:
         _collect(*in_flight.popleft())
     return {
         sample_index: grammar_mask(
-            answer.sampling.grammar, [*answer.resumed, *answer.tokens], runner.vocab_size
+            request.sampling.grammar, [*request.resumed, *request.tokens], runner.vocab_size
         )
-        for sample_index, answer in constrained.items()
+        for sample_index, request in constrained.items()
     }
 
 
 def _add_rows(plan, runner, running, free_blocks, chunk):
     budget, rows = runner.max_num_batched_tokens, []
-    for slot, answer in running.items():
-        if count := min(answer.known - answer.computed, chunk, budget):
-            rows.append((count, slot, answer))
+    for slot, request in running.items():
+        if count := min(request.known - request.computed, chunk, budget):
+            rows.append((count, slot, request))
             budget -= count
-    for row, (count, slot, answer) in enumerate(sorted(rows, key=lambda entry: entry[0] > 1)):
+    for row, (count, slot, request) in enumerate(sorted(rows, key=lambda entry: entry[0] > 1)):
         plan.slots.append(slot)
-        plan.starts.append(answer.computed)
+        plan.starts.append(request.computed)
         plan.counts.append(count)
-        if answer.sampling.prompt_logprobs is not None and answer.computed < len(answer.prompt):
+        if request.sampling.prompt_logprobs is not None and request.computed < len(request.prompt):
             plan.scored_rows.append(row)
-        answer.computed += count
-        held = len(answer.blocks)
-        while len(answer.blocks) * runner.layout.block_size < answer.computed:
-            answer.blocks.append(free_blocks.pop())
-        if answer.blocks[held:]:
-            plan.block_writes.append(BlockWrite(slot, held, answer.blocks[held:]))
-        if answer.computed == answer.known:
+        request.computed += count
+        held = len(request.blocks)
+        while len(request.blocks) * runner.layout.block_size < request.computed:
+            request.blocks.append(free_blocks.pop())
+        if request.blocks[held:]:
+            plan.block_writes.append(BlockWrite(slot, held, request.blocks[held:]))
+        if request.computed == request.known:
             plan.sample_rows.append(row)
             plan.sample_slots.append(slot)
-            answer.launched += 1
+            request.launched += 1
 
 
-def _collect(pending, plan, answers):
+def _collect(pending, plan, requests):
     result = pending.result()
     for row, logprobs in result.prompt_logprobs.items():
-        answers[row].prompt_logprobs += logprobs
+        requests[row].prompt_logprobs += logprobs
     for sample_index, row in enumerate(plan.sample_rows):
-        answers[row].tokens.append(result.tokens[sample_index])
+        requests[row].tokens.append(result.tokens[sample_index])
         if sample_index in result.logits:
-            answers[row].logits.append(
+            requests[row].logits.append(
                 torch.from_numpy(np.frombuffer(result.logits[sample_index], "<f4").copy())
             )
         if sample_index in result.logprobs:
-            answers[row].logprobs.append(result.logprobs[sample_index])
+            requests[row].logprobs.append(result.logprobs[sample_index])

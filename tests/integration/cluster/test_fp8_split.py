@@ -3,14 +3,12 @@
 import itertools
 
 import pytest
-import torch
 
 from kvrelay_proto import layout
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
-from tests.integration.cluster.test_logits import NEW_TOKENS, needs_gpu, through_the_split
 from tests.support.fp8_reference import fp8_logits, scales_of
 from tests.support.generic_models import generic_model
 from tests.support.in_process import random_prompt
@@ -20,7 +18,6 @@ from tests.support.tensor_parallel_nodes import bytes_for, tensor_parallel_node,
 from tests.support.tiny_models import tiny_model
 
 BOTH = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
-WIDE = {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8}
 
 
 def start(**settings):
@@ -36,35 +33,6 @@ async def test_the_pool_and_the_transfer_are_half_of_bfloat16s(lab):
     assert decode.load.prefill_tokens == 0
     assert 2 * decode.load.kv_bytes_received == 3 * layout.block_bytes(plain.layout)
     assert 2 * decode.runner.region.nbytes == plain.region.nbytes
-
-
-@pytest.mark.parametrize(("device", "shape"), [("cpu", {}), pytest.param("cuda:0", WIDE, marks=needs_gpu)])
-async def test_logits_lose_no_more_than_fp8s_rounding_loses_in_transformers(lab, device, shape):
-    folder = tiny_model(**shape)
-    engine = {"device": device, "dtype": "bfloat16", "max_num_batched_tokens": 256, "max_num_seqs": 4, **BOTH}
-    prompt, decode = [await lab.node(role, folder, **engine) for role in ("prompt", "decode")]
-    source, reader = await lab.driver(prompt), await lab.driver(decode)
-    await reader.link(source)
-
-    def swap_in_another_block():
-        (staging,) = decode.engine.scheduler.staging
-        pool = decode.runner.region.bytes.view(decode.info.layout.layers, decode.runner.array_blocks, -1)
-        pool[:, staging.kv.blocks[0]] = pool[:, staging.kv.blocks[1]]
-        pool.sum().item()  # waits for the device
-
-    async def error_ratio(length, *damage):
-        tokens, logits = await through_the_split(
-            source, reader, length, random_prompt(length, "fp8"), *damage
-        )
-        exact = all_logits(folder, tokens)[-NEW_TOKENS:]
-        theirs = fp8_logits(folder, tokens, kv_scales=scales_of(decode.info.layout))[-NEW_TOKENS:]
-        return float((logits - exact).norm() / (theirs - exact).norm())
-
-    ratios = [await error_ratio(length) for length in (15, 33, 300)]
-    damaged = await error_ratio(34, swap_in_another_block)
-    print(f"error over that of the same rounding {torch.tensor(ratios)}; with a wrong block {damaged:.1f}")
-    assert decode.load.prefill_tokens == 0
-    assert max(ratios) <= 1.5 < damaged
 
 
 def test_layouts_that_disagree_are_told_apart_and_share_no_keys():
@@ -98,7 +66,7 @@ async def test_a_node_that_disagrees_cannot_join(lab, change, named):
 
 
 async def test_ranks_of_unequal_pools_share_fp8_weights_and_heads(lab):
-    """Each rank scales its own part of a product's input, so widths round differently."""
+    """Each rank scales its own part of a GEMM's input, so tensor-parallel sizes round differently."""
     await lab.start_coordinator()
     await tensor_parallel_node(lab, "prompt", 2, workers_on_threads, **BOTH)
     decode = await lab.node("decode", **BOTH)

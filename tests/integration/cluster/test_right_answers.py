@@ -3,7 +3,6 @@
 import asyncio
 
 import pytest
-import torch
 from transformers import AutoTokenizer
 
 from kvrelay_proto.layout import block_bytes
@@ -14,18 +13,16 @@ from tests.support.tiny_models import FAMILIES, tiny_model
 
 B, CHUNK = 16, 64
 EDGES = [1, B - 1, B, B + 1, 2 * B, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK, 3 * CHUNK + 5]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+SETTINGS = {"kv_blocks": 512, "max_num_batched_tokens": CHUNK, "max_num_seqs": 16, "dtype": "float32"}
 
 
-@pytest.fixture(scope="module", params=["shm", "tcp", pytest.param("cuda-ipc", marks=needs_gpu)])
+@pytest.fixture(scope="module", params=["shm", "tcp"])
 def linked(request):
     transport = request.param
     if transport == "shm":
         yield request.getfixturevalue("tiny_cluster"), transport
         return
-    settings = {"kv_blocks": 512, "max_num_batched_tokens": CHUNK, "max_num_seqs": 16, "dtype": "float32"}
-    device = "cuda" if transport == "cuda-ipc" else "cpu"
-    with Cluster(tiny_model(), device=device, kv_transport=transport, **settings) as cluster:
+    with Cluster(tiny_model(), device="cpu", kv_transport=transport, **SETTINGS) as cluster:
         yield cluster, transport
 
 

@@ -59,22 +59,22 @@ def replays(monkeypatch):
     ],
 )
 def test_prefill_chunks_and_decode_give_the_logits_of_transformers(name):
-    answers = [Request(random_prompt(length), 4) for length in (1, 126, 300)]
-    generate(npu_runner(model(name), max_num_seqs=4), answers, chunk=100)
-    assert_logits_match(model(name), answers, TOLERANCE)
+    requests = [Request(random_prompt(length), 4) for length in (1, 126, 300)]
+    generate(npu_runner(model(name), max_num_seqs=4), requests, chunk=100)
+    assert_logits_match(model(name), requests, TOLERANCE)
 
 
 def test_decode_is_replayed_with_its_lengths_updated_and_its_padding_harmless(runner, replays):
-    answers = generate(runner, [Request(random_prompt(length), 4) for length in (1, 127, 20)])
+    requests = generate(runner, [Request(random_prompt(length), 4) for length in (1, 127, 20)])
     assert replays == [[2, 128, 21, 1], [3, 129, 22, 1], [4, 130, 23, 1]]
-    assert_logits_match(model(), answers, TOLERANCE)
+    assert_logits_match(model(), requests, TOLERANCE)
 
 
 def test_enforce_eager_captures_nothing_and_bfloat16_is_the_default(replays):
     runner = npu_runner(model("qwen3"), enforce_eager=True, dtype="auto")
-    answers = generate(runner, [Request(random_prompt(length), 3) for length in (5, 130)])
+    requests = generate(runner, [Request(random_prompt(length), 3) for length in (5, 130)])
     assert (runner.layout.dtype, replays) == ("bfloat16", [])
-    assert_logits_match(model("qwen3"), answers, tolerance=0.8)
+    assert_logits_match(model("qwen3"), requests, tolerance=0.8)
 
 
 def test_rows_that_share_a_prefix_may_name_more_blocks_than_the_pool_has(replays):
@@ -95,15 +95,15 @@ def test_rows_that_share_a_prefix_may_name_more_blocks_than_the_pool_has(replays
 def test_log_probabilities_and_a_grammar(runner):
     prompt, grammar = random_prompt(140), "start: /(ab|cd){3}[0-9]{20}/"
     spec = SamplingSpec(temperature=1.0, logprobs=2, prompt_logprobs=1, grammar=grammar)
-    (answer,) = generate(runner, [Request(prompt, 6, spec)])
-    ids = [*prompt, *answer.tokens]
+    (request,) = generate(runner, [Request(prompt, 6, spec)])
+    ids = [*prompt, *request.tokens]
     expected = all_logits(model(), ids[:-1]).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
-    scores = [each.logprob for each in answer.prompt_logprobs + answer.logprobs]
-    assert scores == pytest.approx(expected.tolist(), abs=TOLERANCE)
-    assert answer.tokens == generate(ModelRunner(model(), CPU), [Request(prompt, 6, spec)])[0].tokens
+    logprobs = [each.logprob for each in request.prompt_logprobs + request.logprobs]
+    assert logprobs == pytest.approx(expected.tolist(), abs=TOLERANCE)
+    assert request.tokens == generate(ModelRunner(model(), CPU), [Request(prompt, 6, spec)])[0].tokens
 
 
-def test_draws_equal_those_of_the_cpu():
+def test_samples_equal_those_of_the_cpu():
     options = [
         {"temperature": 0},
         {"temperature": 0, "repetition_penalty": 3.0, "presence_penalty": -2.0},
@@ -118,7 +118,7 @@ def test_draws_equal_those_of_the_cpu():
         {"grammar": "start: /[a-d]{30}/", "top_p": 0.9},
     ]
     specs = [SamplingSpec(**{"temperature": 0.9, "seed": n, **each}) for n in range(6) for each in options]
-    # Rounded scores tie, which top-k and top-p must treat alike.
+    # Rounded logits tie, which top-k and top-p must treat alike.
     steps = [random_logits(len(specs), VOCAB_SIZE, seed=step).round(decimals=1).half() for step in range(4)]
     steps[3][:2, 5] = torch.tensor([math.nan, math.inf])
     steps[3][2] = -math.inf

@@ -13,6 +13,7 @@ from node_runtime.platforms.cuda import shapes, step_inputs
 from node_runtime.platforms.cuda.device import TritonKernels
 from node_runtime.platforms.cuda.forward import TritonForwardPass
 from node_runtime.platforms.cuda.sampler import sample_tokens
+from node_runtime.worker.model_runner import ModelRunner
 from tests.support.kernels.expert_cases import ExpertCases
 from tests.support.kernels.fp8_cases import Fp8Cases
 from tests.support.kernels.triton_cases import TritonCases
@@ -68,6 +69,9 @@ class TestInterpreted(TritonCases, ExpertCases):
         # An idle program costs the interpreter milliseconds, so have fewer of them.
         monkeypatch.setattr(step_inputs, "EXTRA_PARTS", 3)
         monkeypatch.setattr(shapes, "_GRAPHED_PREFILL_ROWS", 2)
+        # A runner's warm-up steps would take longer than most cases do.
+        monkeypatch.setattr(ModelRunner, "_dummy_run", lambda *arguments, **keywords: None)
+        monkeypatch.setattr(ModelRunner, "_find_probe_token", lambda runner: 0)
         return InterpretedDevice
 
 

@@ -40,12 +40,12 @@ class TritonCases:
         settings = _CPU.replace(**{"dtype": "float32", **changes})
         runner = ModelRunner(folder, settings, device=open_triton(settings))
         poison_pool(runner)
-        answers = generate(runner, [Request(random_prompt(length), 2) for length in lengths], chunk)
+        requests = generate(runner, [Request(random_prompt(length), 2) for length in lengths], chunk)
         # The CPU goes on from the same tokens, even if rounding would have made it choose others.
-        repeats = [Request([*each.prompt, *each.tokens[:step]], 1) for each in answers for step in (0, 1)]
+        repeats = [Request([*each.prompt, *each.tokens[:step]], 1) for each in requests for step in (0, 1)]
         generate(ModelRunner(folder, _CPU), repeats)
         expected = torch.stack([repeat.logits[0] for repeat in repeats])
-        logits = torch.stack([row for answer in answers for row in answer.logits])
+        logits = torch.stack([row for request in requests for row in request.logits])
         torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
 
     @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ class TritonCases:
         )
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-    def test_draws_equal_those_of_the_cpu(self, open_triton, dtype):
+    def test_samples_equal_those_of_the_cpu(self, open_triton, dtype):
         vocab_size = 4500
         rigs = [SamplingRig(device, vocab_size, _SPECS) for device in (CpuDevice(_CPU), open_triton(_CPU))]
         logits = random_logits(1, vocab_size).to(dtype)
@@ -113,7 +113,7 @@ class TritonCases:
             assert NO_TOKEN not in sampled
         assert torch.equal(rigs[1].tokens.cpu(), rigs[0].tokens)
 
-    def test_unusable_scores_fail_only_their_own_draw(self, open_triton):
+    def test_unusable_logits_fail_only_their_own_sample(self, open_triton):
         specs = [SamplingSpec(), SamplingSpec(temperature=1.0, top_k=5, top_p=0.9, presence_penalty=1.0)] * 4
         logits = random_logits(8, 2100)
         logits[0:2, 2090], logits[2:4], logits[4:6, 5], logits[6:8, 1:] = (

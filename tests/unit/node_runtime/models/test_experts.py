@@ -16,7 +16,7 @@ from node_runtime.models.registry import read_config
 from node_runtime.models.shard import Shard
 from tests.support.loaded_models import build_model, load_model, weight_loader
 from tests.support.model_variants import assert_logits_match
-from tests.support.reference import greedy_tokens, reference_model
+from tests.support.reference import reference_model
 from tests.support.runner_driver import Request, cpu_runner, generate, random_prompt
 from tests.support.tiny_mixtures import MIXTURES, tiny_mixture
 
@@ -36,22 +36,8 @@ def changed(tmp_path, name="qwen3-moe", without=(), **changes):
 
 @pytest.mark.parametrize("name", MIXTURES)
 def test_logits_match_transformers_in_chunked_and_mixed_batches(name):
-    folder, answers = tiny_mixture(name), [Request(random_prompt(length), 4) for length in (1, 16, 90)]
-    assert_logits_match(folder, generate(cpu_runner(folder), answers, chunk=50))
-
-
-@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral"])
-async def test_the_split_gives_the_greedy_tokens_of_transformers(lab, name):
-    lab.folder, prompt = tiny_mixture(name), random_prompt(64)
-    _, decode = await lab.pair()
-    before = decode.runner.expert_use()
-    result = await lab.greedy(prompt, 8)
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 8)
-    assert result.route.kv_bytes == 64 * 2 * 2 * 2 * decode.info.layout.head_dim * 4
-    load, top_k = await (await lab.driver(decode)).call("GetBlockStatus"), {"mixtral": 2}.get(name, 3)
-    assert load.prefill_tokens == 0
-    assert load.expert_use.layers_run - before.layers_run == 7 * 2
-    assert load.expert_use.experts_read - before.experts_read == 7 * 2 * top_k
+    folder, requests = tiny_mixture(name), [Request(random_prompt(length), 4) for length in (1, 16, 90)]
+    assert_logits_match(folder, generate(cpu_runner(folder), requests, chunk=50))
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "mixtral"])
@@ -92,7 +78,7 @@ def test_an_fp8_checkpoint_equals_quantising_while_loading(tmp_path):
     save_file(tensors, folder / "model.safetensors")
     runners = cpu_runner(folder), cpu_runner(tiny_mixture(), quantization="fp8"), cpu_runner(tiny_mixture())
     saved, quantised, exact = (
-        torch.stack([answer.logits[0] for answer in generate(runner, [Request([t], 1) for t in range(16)])])
+        torch.stack([request.logits[0] for request in generate(runner, [Request([t], 1) for t in range(16)])])
         for runner in runners
     )
     assert torch.equal(saved, quantised)

@@ -33,13 +33,13 @@ def start(folder, **changes):
 
 
 def assert_matches(runner, folder, weights):
-    """A last bit of float32 now and then rounds a number the other way, so a few answers may stray."""
+    """A last bit of float32 now and then rounds a number the other way, so a few requests may stray."""
     poison_pool(runner)
     scales = scales_of(runner.layout) if runner.layout.kv_scales else None
     errors = []
-    for answer in generate(runner, [Request(random_prompt(length), 3) for length in (1, 5, 9, 17, 20)], 8):
-        expected = fp8_logits(folder, [*answer.prompt, *answer.tokens[:-1]], weights, scales)[-3:]
-        errors.append(float((torch.stack(answer.logits) - expected).norm() / expected.norm()))
+    for request in generate(runner, [Request(random_prompt(length), 3) for length in (1, 5, 9, 17, 20)], 8):
+        expected = fp8_logits(folder, [*request.prompt, *request.tokens[:-1]], weights, scales)[-3:]
+        errors.append(float((torch.stack(request.logits) - expected).norm() / expected.norm()))
     assert sorted(errors)[2] < 1e-4 and max(errors) < 0.2, errors
 
 

@@ -17,35 +17,35 @@ from tests.support.tiny_models import tiny_model
 @pytest.mark.parametrize("name", VARIANTS)
 def test_logits_match_transformers_in_chunked_and_mixed_batches(name):
     folder = variant(name)
-    answers = [Request(random_prompt(length), 6) for length in (1, 15, 16, 33, 140)]
-    assert_logits_match(folder, generate(cpu_runner(folder), answers, chunk=50))
+    requests = [Request(random_prompt(length), 6) for length in (1, 15, 16, 33, 140)]
+    assert_logits_match(folder, generate(cpu_runner(folder), requests, chunk=50))
 
 
 @pytest.mark.parametrize("block_size", [16, 32, 64, 128])
 def test_prompts_around_a_block_edge(block_size):
-    answers = [Request(random_prompt(block_size + offset), 3) for offset in (-2, -1, 0, 1)]
+    requests = [Request(random_prompt(block_size + offset), 3) for offset in (-2, -1, 0, 1)]
     runner = cpu_runner(tiny_model(), block_size=block_size)
-    assert_logits_match(tiny_model(), generate(runner, answers))
+    assert_logits_match(tiny_model(), generate(runner, requests))
 
 
 def test_rows_of_very_different_lengths_decode_together():
-    answers = [Request(random_prompt(length), 5) for length in (3, 700, 20, 650, 4)]
-    assert_logits_match(tiny_model(), generate(cpu_runner(tiny_model()), answers))
+    requests = [Request(random_prompt(length), 5) for length in (3, 700, 20, 650, 4)]
+    assert_logits_match(tiny_model(), generate(cpu_runner(tiny_model()), requests))
 
 
 def test_slots_are_reused_under_a_token_budget_below_the_slot_count():
     runner = cpu_runner(tiny_model(), max_num_seqs=4, max_num_batched_tokens=3)
-    for answer in generate(runner, [Request(random_prompt(5 + index), 4) for index in range(7)]):
-        assert answer.tokens == greedy_tokens(tiny_model(), answer.prompt, 4)
+    for request in generate(runner, [Request(random_prompt(5 + index), 4) for index in range(7)]):
+        assert request.tokens == greedy_tokens(tiny_model(), request.prompt, 4)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.1), ("bfloat16", 0.6)])
 def test_sixteen_bit_logits_are_close(dtype, tolerance):
-    answers = generate(cpu_runner(tiny_model(), dtype=dtype), [Request(random_prompt(40), 3)], chunk=30)
-    assert_logits_match(tiny_model(), answers, tolerance)
+    requests = generate(cpu_runner(tiny_model(), dtype=dtype), [Request(random_prompt(40), 3)], chunk=30)
+    assert_logits_match(tiny_model(), requests, tolerance)
 
 
-def test_answers_share_a_prompt_and_go_on_from_a_copied_block():
+def test_choices_share_a_prompt_and_go_on_from_a_copied_block():
     folder, prompt = tiny_model(), random_prompt(20)
     runner = cpu_runner(folder)
     forced = [SamplingSpec(logit_bias=((token, 100.0),)) for token in (7, 9)]
@@ -73,7 +73,7 @@ def test_answers_share_a_prompt_and_go_on_from_a_copied_block():
 def test_the_region_holds_keys_and_values_in_the_stated_layout():
     folder, prompt = tiny_model(), random_prompt(16)
     runner = cpu_runner(folder)
-    (answer,) = generate(runner, [Request(prompt, 1)])
+    (request,) = generate(runner, [Request(prompt, 1)])
     layout = runner.layout
     shape = (layout.layers, runner.array_blocks, 2, layout.head_count, layout.block_size, layout.head_dim)
     pool = runner.region.bytes.view(torch.float32).view(shape)
@@ -81,7 +81,7 @@ def test_the_region_holds_keys_and_values_in_the_stated_layout():
         cache = reference_model(folder)(torch.tensor([prompt]), use_cache=True).past_key_values
     for index, layer in enumerate(cache.layers):
         expected = torch.cat((layer.keys, layer.values))
-        torch.testing.assert_close(pool[index, answer.blocks[0]], expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(pool[index, request.blocks[0]], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["llama3 rope", "yarn rope", "qwen2 with some sliding layers"])
@@ -118,6 +118,6 @@ def test_a_real_model_gives_the_greedy_tokens_of_transformers():
         "The capital of France is",
         "Here is a short story about a lighthouse keeper and her old cat. Once",
     )
-    answers = [Request(tokenizer.encode(text).ids, 12, SamplingSpec()) for text in texts]
-    for answer in generate(cpu_runner(folder, kv_blocks=8), answers, chunk=10):
-        assert answer.tokens == greedy_tokens(folder, answer.prompt, 12)
+    requests = [Request(tokenizer.encode(text).ids, 12, SamplingSpec()) for text in texts]
+    for request in generate(cpu_runner(folder, kv_blocks=8), requests, chunk=10):
+        assert request.tokens == greedy_tokens(folder, request.prompt, 12)

@@ -1,8 +1,5 @@
 """Models that run transformers' own modules, against transformers with its own attention."""
 
-import functools
-import json
-import logging
 import shutil
 
 import pytest
@@ -10,66 +7,18 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from coordinator.frontend.tokenizer import ModelTokenizer
-from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.layout import block_bytes
-from node_runtime.settings import EngineSettings
-from node_runtime.worker.model_runner import ModelRunner
-from tests.support.generic_models import GENERIC_MODELS, config_only, generic_model, save_random_model
-from tests.support.runner_driver import Request, generate, poison_pool, random_prompt
+from tests.support.generic_models import GENERIC_MODELS, config_only, generic_model
+from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, tiny_model
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-SMALL = {"threads": 1, "kv_blocks": 64, "max_num_seqs": 4, "max_num_batched_tokens": 32}
-
-
-def start(folder, **settings):
-    runner = ModelRunner(folder, EngineSettings(**SMALL | settings))
-    poison_pool(runner)
-    return runner
-
-
-@functools.lru_cache(maxsize=2)
-def reference(folder, dtype):
-    from transformers import AutoModelForCausalLM
-
-    # Its default attention leaves out Gemma 2's cap on scores.
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
-
-
-def expected_logits(folder, prompt, tokens, dtype=torch.float32):
-    with torch.no_grad():
-        logits = reference(folder, dtype)(torch.tensor([[*prompt, *tokens[:-1]]])).logits
-    return logits[0, -len(tokens) :].float()
-
-
-def answers(runner):
-    """Together, in chunks, and from below the window to far past it."""
-    return generate(runner, [Request(random_prompt(length), 10) for length in (1, 17, 40, 90)], chunk=19)
-
-
-def assert_same_as_transformers(folder, runner):
-    for answer in answers(runner):
-        expected = expected_logits(folder, answer.prompt, answer.tokens)
-        torch.testing.assert_close(torch.stack(answer.logits), expected, atol=2e-4, rtol=1e-4)
-        assert answer.tokens == expected.argmax(-1).tolist()
-
-
-def assert_within_twice_transformers_error(folder, runner):
-    done = answers(runner)
-    exact, theirs = (
-        torch.cat([expected_logits(folder, each.prompt, each.tokens, dtype) for each in done])
-        for dtype in (torch.float32, torch.bfloat16)
-    )
-    ours = torch.stack([logits for each in done for logits in each.logits])
-    assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
-
-
-def edited(folder, target, **changes):
-    shutil.copytree(folder, target, dirs_exist_ok=True)
-    config = json.loads((folder / "config.json").read_text())
-    (target / "config.json").write_text(json.dumps(config | changes))
-    return target
+from tests.support.transformers_checks import (
+    assert_same_as_transformers,
+    assert_within_twice_transformers_error,
+    edited,
+    expected_logits,
+    run_requests,
+    start,
+)
 
 
 @pytest.mark.parametrize("kind", GENERIC_MODELS)
@@ -85,40 +34,8 @@ def test_bfloat16_is_within_twice_transformers_own_error(kind):
 @pytest.mark.parametrize(
     "changes", [{"hidden_act": "gelu"}, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}], ids=str
 )
-def test_a_llama_that_the_fused_decoder_cannot_compute_runs_too(changes):
+def test_a_llama_that_the_fused_family_cannot_compute_runs_too(changes):
     assert_same_as_transformers(tiny_model(**changes), start(tiny_model(**changes)))
-
-
-async def split_twice(lab, folder, prompt, count, **settings):
-    """Returns the tokens. The second request finds the prompt's full blocks cached."""
-    lab.folder = folder
-    source, reader = await lab.pair(**settings)
-    first = await lab.greedy(prompt, count)
-    blocks = -(-len(prompt) // 16)
-    assert first.route.kv_bytes == blocks * block_bytes(reader.info.layout)
-    assert source.load.prefill_tokens == len(prompt)
-    again = await lab.greedy(prompt, count)
-    assert again.choices[0].token_ids == first.choices[0].token_ids
-    assert again.route.kv_bytes == block_bytes(reader.info.layout)
-    assert source.load.prefill_tokens == len(prompt) + len(prompt) % 16
-    assert reader.load.prefill_tokens == 0
-    return list(first.choices[0].token_ids)
-
-
-@pytest.mark.parametrize("kind", GENERIC_MODELS)
-async def test_the_split_gives_transformers_tokens(lab, kind):
-    folder, prompt = generic_model(kind), random_prompt(70)
-    tokens = await split_twice(lab, folder, prompt, 12)
-    assert tokens == expected_logits(folder, prompt, tokens).argmax(-1).tolist()
-
-
-async def test_gpt2_with_its_real_weights(lab):
-    folder = resolve_model("openai-community/gpt2")
-    text = "The Eiffel Tower is a wrought-iron tower on the Champ de Mars. It stands in the French city of"
-    prompt = ModelTokenizer(folder).encode(text, add_special_tokens=True)
-    tokens = await split_twice(lab, folder, prompt, 8, kv_blocks=72)
-    assert tokens == expected_logits(folder, prompt, tokens).argmax(-1).tolist()
-    reference.cache_clear()
 
 
 def test_the_coordinator_reads_a_multimodal_config(tmp_path):
@@ -134,9 +51,9 @@ def test_longrope_ends_where_its_frequencies_would_change():
     folder = generic_model("phi3")
     runner = start(folder)
     assert runner.max_model_len == 128
-    (answer,) = generate(runner, [Request(random_prompt(126), 3)])
-    expected = expected_logits(folder, answer.prompt, answer.tokens)
-    torch.testing.assert_close(torch.stack(answer.logits), expected, atol=2e-4, rtol=1e-4)
+    (request,) = generate(runner, [Request(random_prompt(126), 3)])
+    expected = expected_logits(folder, request.prompt, request.tokens)
+    torch.testing.assert_close(torch.stack(request.logits), expected, atol=2e-4, rtol=1e-4)
     with pytest.raises(StartupError, match=r"--max-model-len 129 .* 128"):
         start(folder, max_model_len=129)
 
@@ -144,7 +61,7 @@ def test_longrope_ends_where_its_frequencies_would_change():
 @pytest.mark.parametrize("kind", ["gpt2", "gemma3"])
 def test_dummy_weights_are_the_same_on_every_node(tmp_path, kind):
     shutil.copy(generic_model(kind) / "config.json", tmp_path)
-    first, second = (answers(start(tmp_path, load_format="dummy"))[-1] for _ in range(2))
+    first, second = (run_requests(start(tmp_path, load_format="dummy"))[-1] for _ in range(2))
     assert torch.equal(torch.stack(first.logits), torch.stack(second.logits))
     assert first.logits[0].std() > 0.1
 
@@ -238,36 +155,3 @@ def test_the_self_check_refuses_what_no_setting_shows(monkeypatch, flaw, dtype):
         monkeypatch.setattr(Olmo2RotaryEmbedding, "forward", flawed_rope)
     with pytest.raises(StartupError, match=r"Olmo2ForCausalLM .* failed the self-check"):
         start(folder, dtype=dtype)
-
-
-@needs_gpu
-@pytest.mark.parametrize("kind", ["gpt2", "gemma3"])
-def test_cuda_graphs_match(kind, caplog):
-    assert_same_as_transformers(
-        generic_model(kind), start(generic_model(kind), device="cuda", dtype="float32")
-    )
-    assert "without CUDA graphs" not in caplog.text
-
-
-@needs_gpu
-def test_cuda_bfloat16_with_gemmas_heads(tmp_path, caplog):
-    folder = save_random_model(tmp_path, "gemma2", GENERIC_MODELS["gemma2"] | {"head_dim": 256})
-    assert_within_twice_transformers_error(folder, start(folder, device="cuda", dtype="bfloat16"))
-    assert "without CUDA graphs" not in caplog.text
-
-
-@needs_gpu
-def test_cuda_runs_a_model_that_cannot_be_captured(tmp_path, caplog):
-    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
-    folder = edited(generic_model("olmo2"), tmp_path, rope_parameters=rope)
-    with caplog.at_level(logging.WARNING):
-        assert_same_as_transformers(folder, start(folder, device="cuda", dtype="float32"))
-    assert "without CUDA graphs" in caplog.text
-
-
-@needs_gpu
-def test_cuda_holds_one_copy_of_the_weights_while_loading(tmp_path):
-    sizes = {"hidden_size": 2304, "intermediate_size": 9216, "vocab_size": 256000, "head_dim": 256}
-    folder = config_only(tmp_path, "gemma2", **GENERIC_MODELS["gemma2"] | sizes)
-    memory = start(folder, device="cuda", load_format="dummy").memory_use()
-    assert memory.weights <= memory.loading_peak <= 1.15 * memory.weights

@@ -34,7 +34,7 @@ async def cut_and_heal(lab, far_host):
     await until(lambda: "far" in members and members["far"].ready, "the far node joins")
     first_life = members["far"]
     assert list(first_life.links.values()) == ["tcp"]
-    with refused(Reason.UNAUTHENTICATED, "cluster token"):
+    with refused(Reason.UNAUTHENTICATED, "admin key"):
         await lab.admin.GetStatus(admin_pb2.GetStatusRequest())
 
     async def cut_after_five_tokens():

@@ -12,7 +12,7 @@ from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.errors import StartupError
 
 ROOT = Path(__file__).parents[3]
-PACKAGES = ("kvrelay", "coordinator", "prompt_node", "decode_node", "node_runtime", "proto")
+PACKAGES = ("kvrelay", "coordinator", "prompt_node", "decode_node", "node_runtime", "kvrelay_common", "proto")
 UNPICKLERS = ("pickle", "_pickle", "cloudpickle", "dill", "marshal", "shelve", "multiprocessing")
 
 

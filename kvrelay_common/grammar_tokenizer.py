@@ -22,7 +22,7 @@ _OLDEST_RELEASE = (1, 3)
 def grammar_tokenizer(
     source: Path | str, end_token: int | None, slices: list[str] | None = None
 ) -> LLTokenizer:
-    """`source` is a model's folder, or a loaded tokenizer as JSON. Clients may see a RelayError."""
+    """`source` is a model's folder, or a loaded tokenizer as JSON. Its errors are safe to show to clients."""
     _check_release()
     from llguidance import LLTokenizer, TokenizerWrapper
 

@@ -29,11 +29,8 @@ def shared_spec(sampling: inference_pb2.Sampling, tokenizer: ModelTokenizer) -> 
     """The part of the spec that is the same for each prompt of a request."""
 
     def setting(name: str, neutral: float) -> Any:
-        value = (
-            getattr(sampling, name)
-            if sampling.HasField(name)
-            else tokenizer.defaults.numbers.get(name, neutral)
-        )
+        default = tokenizer.defaults.numbers.get(name, neutral)
+        value = getattr(sampling, name) if sampling.HasField(name) else default
         check_range(name, value, *SAMPLING_RANGES[name])
         return value
 

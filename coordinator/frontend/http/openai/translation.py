@@ -102,12 +102,13 @@ def _request(body: GenerationBody) -> inference_pb2.GenerateRequest:
 
 def _copy_fields(body: BaseModel, message: type[M], **translated: Any) -> M:
     """A field that is not in `translated` takes the body's member of the same name. None leaves it unset."""
-    return message(**{name: getattr(body, name) for name in _shared_names(type(body), message)} | translated)
+    names = _shared_names(type(body), message.DESCRIPTOR)
+    return message(**{name: getattr(body, name) for name in names} | translated)
 
 
 @functools.cache
-def _shared_names(body: type[BaseModel], message: type[Message]) -> set[str]:
-    return body.model_fields.keys() & set(message.DESCRIPTOR.fields_by_name)
+def _shared_names(body: type[BaseModel], descriptor: Any) -> set[str]:
+    return body.model_fields.keys() & set(descriptor.fields_by_name)
 
 
 def _prompts(prompt: object) -> list[PromptSource]:

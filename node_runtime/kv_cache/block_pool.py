@@ -80,6 +80,14 @@ class BlockPool:
         """A kernel that reads whole pages would pass their NaN to the next user, even at a weight of 0."""
         self._tainted.update(blocks)
 
+    def discard(self, blocks: Iterable[int]) -> None:
+        """Takes held blocks out of the prefix cache and taints them, unless they are pinned."""
+        for block in blocks:
+            if block not in self._pins:
+                self._tainted.add(block)
+                if block in self._key_of:
+                    self._uncache(block)
+
     def take_dirty(self) -> list[int]:
         """Holds the tainted blocks that everyone has released. Zero them, and then release them."""
         blocks, self._dirty = self._dirty, []
@@ -128,11 +136,14 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
+        self._uncache(block)
+        return block
+
+    def _uncache(self, block: int) -> None:
         key = self._key_of.pop(block)
         if self._is_in_every_group(key):
             note_change(self._changes, key, False)
         del self._caches[self._group_of[block]][key]
-        return block
 
     def _is_in_every_group(self, key: bytes) -> bool:
         """For a key that at least one group has."""

@@ -159,6 +159,10 @@ class KVCacheManager:
         for table in kv.tables:
             self.pool.taint(table[start // self.block_size : self.table_length(end)])
 
+    def discard(self, kv: SequenceKV) -> None:
+        """For a sequence that computed NaN. A corrupt block that it read must not fail later requests too."""
+        self.pool.discard(kv.blocks)
+
     def take_blocks_to_zero(self) -> list[int]:
         """They stay held until `finish_step`."""
         return self.pool.take_dirty()

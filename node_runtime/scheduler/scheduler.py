@@ -418,6 +418,7 @@ class Scheduler:
             sequence, start = batch.rows[row], plan.starts[row]
             self.kv_cache.taint(sequence.kv, start, start + plan.counts[row])
             if sequence not in skipped:
+                self.kv_cache.discard(sequence.kv)
                 self._fail(sequence, outcome)
         for row, sequence, token in samples:
             if batch.rows[row].overflowed:  # a fork fails with its prompt, whichever chunk overflowed

@@ -50,7 +50,6 @@ async def assert_only_overflows_fail(lab, nodes):
     with refused(Reason.NUMERIC_OVERFLOW):  # alone, so that it takes a probe
         await lab.greedy([OUTLIER], 1)
     after = await lab.greedy(SOUND, 12)
-    assert after.usage.cached_tokens >= 32 or nodes[0].info.layout.block_size > 32
     assert (after.choices[0].token_ids, after.route.attempts) == (expected, 1)
     for node in nodes:
         await node.idle()
@@ -81,6 +80,19 @@ async def assert_a_pair_survives_overflows(lab, tmp_path, dtype, depth, **settin
     for node in nodes:
         node.runner.pipeline_depth = depth
     return await assert_only_overflows_fail(lab, nodes)
+
+
+async def test_corrupt_cached_blocks_fail_only_the_first_request_that_reads_them(lab):
+    await lab.start_coordinator(split="never")
+    node = await lab.node("decode")
+    expected = (await lab.greedy(SOUND, 4)).choices
+    await node.idle()
+    node.runner.region.bytes.view(torch.float32).mul_(2**120).mul_(2**120)  # zeros stay, the rest is infinite
+    with refused(Reason.NUMERIC_OVERFLOW):
+        await lab.greedy(SOUND, 4)
+    for cached_tokens in (0, 96):
+        result = await lab.greedy(SOUND, 4)
+        assert (result.choices, result.usage.cached_tokens) == (expected, cached_tokens)
 
 
 async def test_ranks_go_on_after_an_overflow(lab, tmp_path):

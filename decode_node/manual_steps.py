@@ -7,13 +7,14 @@ computed as a draft while the reply travels. If the client feeds another token, 
 from __future__ import annotations
 
 import asyncio
+import copy
 import dataclasses
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.engine.sessions import Request, Session
-from node_runtime.scheduler.output import SamplingSpec
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
 
 if TYPE_CHECKING:
@@ -128,7 +129,7 @@ def _read_rows(engine: Engine, session: Session, call: node_pb2.StepDecoderReque
         _Row(
             _steppable(session, row.request_id),
             token,
-            dataclasses.replace(sampling, seed=row.seed) if row.HasField("seed") else sampling,
+            _with_seed(sampling, row.seed) if row.HasField("seed") else sampling,
         )
         for row, token in zip(
             call.rows, engine.validator.tokens(row.token_id for row in call.rows), strict=True
@@ -195,3 +196,9 @@ def _start(engine: Engine, row: _Row) -> _SteppedSequence:
     engine.scheduler.fork(merged, sequence, length)
     engine.scheduler.end(merged)
     return sequence
+
+
+def _with_seed(sampling: SamplingSpec, seed: int) -> SamplingSpec:
+    seeded = copy.copy(sampling)
+    seeded.seed = seed
+    return seeded

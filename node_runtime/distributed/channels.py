@@ -11,7 +11,8 @@ from typing import Any
 
 import msgpack
 
-from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
+from node_runtime.scheduler.output import BlockWrite, SchedulerOutput, SlotLoad
 
 _NO_SAMPLING = SamplingSpec()
 _READ_BYTES = 1 << 16

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from array import array
 from collections.abc import Iterable
@@ -9,7 +10,6 @@ from collections.abc import Iterable
 from kvrelay_proto.block_hash import TOKEN_TYPECODE, root_key
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
-from node_runtime.scheduler.output import SamplingSpec
 from node_runtime.scheduler.sequence import Purpose, Sequence
 
 # The sampler's tables are this wide.
@@ -85,7 +85,8 @@ class RequestValidator:
             raise _bad(f"token id {max(tokens)} is outside the vocabulary of 0 to {self._vocab_size - 1}.")
         return tokens
 
-    def sampling(self, spec: node_pb2.SamplingSpec) -> SamplingSpec:
+    def sampling(self, spec: node_pb2.SamplingSpec) -> node_pb2.SamplingSpec:
+        """A checked copy, in which options that have no effect have one value. Nobody may change it."""
         ranges = {
             "temperature": (0, 1e6),
             "top_p": (0, 1),
@@ -99,31 +100,21 @@ class RequestValidator:
         for name, (low, high) in ranges.items():
             if not low <= getattr(spec, name) <= high:
                 raise _bad(f"{name} is {getattr(spec, name)}. It must be from {low:g} to {high:g}.")
-        biases = tuple(sorted(spec.logit_bias.items()))
-        if len(biases) > _MAX_LOGIT_BIASES or not all(bias < math.inf for _, bias in biases):
+        biases = spec.logit_bias.values()
+        if len(biases) > _MAX_LOGIT_BIASES or not all(bias < math.inf for bias in biases):
             raise _bad(
                 f"logit_bias takes at most {_MAX_LOGIT_BIASES} numbers, each finite or minus infinity."
             )
         self.tokens(spec.logit_bias)
         if spec.grammar and not spec.stop_token_ids:
             raise _bad("a grammar needs a token to end on. Give stop_token_ids.")
-        return SamplingSpec(
-            temperature=spec.temperature,
-            top_k=min(spec.top_k, self._vocab_size),
-            top_p=spec.top_p or 1.0,
-            min_p=spec.min_p,
-            seed=spec.seed,
-            repetition_penalty=spec.repetition_penalty or 1.0,
-            presence_penalty=spec.presence_penalty,
-            frequency_penalty=spec.frequency_penalty,
-            logit_bias=biases,
-            stop_token_ids=frozenset(self.tokens(spec.stop_token_ids)),
-            min_tokens=min(spec.min_tokens, spec.max_tokens),
-            logprobs=spec.logprobs if spec.HasField("logprobs") else None,
-            prompt_logprobs=spec.prompt_logprobs if spec.HasField("prompt_logprobs") else None,
-            grammar=spec.grammar,
-            return_logits=spec.return_logits,
-        )
+        self.tokens(spec.stop_token_ids)
+        checked = copy.copy(spec)
+        checked.top_k = min(spec.top_k, self._vocab_size)
+        checked.top_p = spec.top_p or 1.0
+        checked.repetition_penalty = spec.repetition_penalty or 1.0
+        checked.min_tokens = min(spec.min_tokens, spec.max_tokens)
+        return checked
 
 
 def _bad(message: str) -> RelayError:

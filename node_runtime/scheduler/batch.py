@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvrelay_proto.v1.node_pb2 import Finish
-from node_runtime.scheduler.output import BlockWrite, Logprob, SamplingSpec, SchedulerOutput, SlotLoad
+from kvrelay_proto.v1.node_pb2 import Finish, SamplingSpec
+from node_runtime.scheduler.output import BlockWrite, Logprob, SchedulerOutput, SlotLoad
 from node_runtime.scheduler.sequence import Prefill, Sequence
 
 _NO_SAMPLING = SamplingSpec()

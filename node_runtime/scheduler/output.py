@@ -11,33 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
+
 # Sampled in place of a token when the request's bans or grammar allow none.
 NO_TOKEN = -1
 # Sampled when the logits hold NaN or infinity.
 BAD_LOGITS = -2
 # Stands for a sample whose grammar mask came too late. The row is computed again in a later step.
 MASK_LATE = -3
-
-
-@dataclass(frozen=True, slots=True)
-class SamplingSpec:
-    """How one request's tokens are sampled. Each default has no effect, and temperature 0 is greedy."""
-
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int = 0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    stop_token_ids: frozenset[int] = frozenset()
-    min_tokens: int = 0
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    grammar: str = ""
-    return_logits: bool = False
 
 
 class SlotLoad(NamedTuple):

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvrelay_common.cost_model.token_budget import PATIENCE
-from kvrelay_proto.v1.node_pb2 import FINISH_LENGTH, FINISH_NONE, FINISH_STOP, Finish
+from kvrelay_proto.v1.node_pb2 import FINISH_LENGTH, FINISH_NONE, FINISH_STOP, Finish, SamplingSpec
 from node_runtime.kv_cache.manager import SequenceKV
-from node_runtime.scheduler.output import SamplingSpec
 
 
 class Purpose(enum.Enum):
@@ -68,6 +67,7 @@ class Sequence:
     masks_keep_up: bool = False
 
     # The rest belongs to the scheduler.
+    stop_token_ids: frozenset[int] = frozenset()
     kv: SequenceKV = field(default_factory=SequenceKV)
     state: State = State.WAITING
     arrival: int = 0
@@ -85,6 +85,10 @@ class Sequence:
     # Why it was ended.
     over_quota: bool = False
     overflowed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.sampling is not None:  # a set is much quicker to search than the message's list
+            self.stop_token_ids = frozenset(self.sampling.stop_token_ids)
 
     @property
     def ended(self) -> bool:
@@ -121,7 +125,7 @@ class Sequence:
     @property
     def scores_prompt(self) -> bool:
         """Whether it has yet to give its prompt's log probabilities."""
-        return self.sampling is not None and self.sampling.prompt_logprobs is not None and self.generated == 0
+        return self.sampling is not None and self.sampling.HasField("prompt_logprobs") and self.generated == 0
 
     @property
     def reusable_tokens(self) -> int:
@@ -138,8 +142,7 @@ class Sequence:
 
     def finish_reason(self, token: int, position: int) -> Finish:
         """Whether `token`, at that position among the generated tokens, is its last."""
-        assert self.sampling is not None
-        if token in self.sampling.stop_token_ids:
+        if token in self.stop_token_ids:
             return FINISH_STOP
         return FINISH_LENGTH if position + 1 >= self.max_tokens else FINISH_NONE
 

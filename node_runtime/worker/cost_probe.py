@@ -11,7 +11,8 @@ import numpy as np
 
 from kvrelay_common.cost_model.model import CostModel, StepLoad
 from kvrelay_proto.layout import block_bytes
-from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
+from node_runtime.scheduler.output import BlockWrite, SchedulerOutput, SlotLoad
 from node_runtime.step_costs.fit import StepFit
 from node_runtime.worker.hardware_info import Hardware
 from node_runtime.worker.model_runner import ModelRunner

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.models.forward_batch import SlotTables
 from node_runtime.platforms.base import Device
-from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SlotLoad
+from node_runtime.scheduler.output import BlockWrite, SlotLoad
 from node_runtime.worker.sampling.sampler import Sampler
 
 
@@ -36,7 +37,7 @@ class InputBatch:
         self._device.upload(tokens, into=self.tables.tokens[load.slot, : len(tokens)])
         self.specs[load.slot] = load.sampling
         self.prompt_lengths[load.slot] = load.prompt_length
-        self.wants_logprobs[load.slot] = load.sampling.logprobs is not None
+        self.wants_logprobs[load.slot] = load.sampling.HasField("logprobs")
         self.wants_logits[load.slot] = load.sampling.return_logits
         return tokens
 

@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.models.forward_batch import ForwardBatch
 from node_runtime.models.transformers.model import TransformersModel
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SlotLoad
+from node_runtime.scheduler.output import BlockWrite, SlotLoad
 from node_runtime.worker.input_batch import InputBatch
 
 _SEQUENCES = 2

@@ -55,7 +55,7 @@ class StepLauncher:
         self, hidden: torch.Tensor, batch: ForwardBatch, row: int
     ) -> Iterator[PendingLogprobs]:
         slot, start = int(batch.slots[row]), int(batch.starts[row])
-        top_count = self._input_batch.specs[slot].prompt_logprobs or 0
+        top_count = self._input_batch.specs[slot].prompt_logprobs
         end = min(int(batch.ends[row]), self._input_batch.prompt_lengths[slot] - 1)
         for first in range(start, end, LOGPROB_CHUNK_ROWS):
             count = min(LOGPROB_CHUNK_ROWS, end - first)
@@ -74,7 +74,7 @@ class StepLauncher:
         outputs.tokens = sampled = input_batch.sampler.sample(logits, sample_slots, batch.ends[rows], masks)
 
         for samples, index in self._in_chunks(input_batch.wants_logprobs[sample_slots]):
-            top_counts = [input_batch.specs[plan.sample_slots[sample]].logprobs or 0 for sample in samples]
+            top_counts = [input_batch.specs[plan.sample_slots[sample]].logprobs for sample in samples]
             logprobs = PendingLogprobs(device, logits[index], sampled.on_device[index], top_counts)
             outputs.logprobs.append((samples, logprobs))
         for samples, index in self._in_chunks(input_batch.wants_logits[sample_slots]):

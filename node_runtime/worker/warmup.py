@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 import math
 
-from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
+from node_runtime.scheduler.output import BlockWrite, SchedulerOutput, SlotLoad
 
 _EVERY_OPTION = SamplingSpec(
     temperature=1.0,
@@ -13,7 +14,7 @@ _EVERY_OPTION = SamplingSpec(
     top_p=0.9,
     min_p=0.01,
     repetition_penalty=1.1,
-    logit_bias=((0, 1.0),),
+    logit_bias={0: 1.0},
     logprobs=20,
     prompt_logprobs=20,
 )
@@ -31,7 +32,8 @@ def dummy_step(
         count = min(max_len, tokens - sum(plan.counts))
         if own_blocks:
             count = min(count, (own_blocks - used) * block_size)
-        spec = dataclasses.replace(_EVERY_OPTION, return_logits=slot == 0)
+        spec = copy.copy(_EVERY_OPTION)
+        spec.return_logits = slot == 0
         plan.loads.append(SlotLoad(slot, [0] * max(1, count), max(1, count), spec, choice=0))
         plan.sample_rows.append(0)
         plan.sample_slots.append(slot)

@@ -1,6 +1,5 @@
 """The CUDA device on real hardware."""
 
-import dataclasses
 import gc
 import importlib.util
 import random
@@ -9,18 +8,12 @@ import pytest
 import torch
 
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.platforms.selection import open_device
-from node_runtime.scheduler.output import (
-    BAD_LOGITS,
-    NO_TOKEN,
-    BlockWrite,
-    SamplingSpec,
-    SchedulerOutput,
-    SlotLoad,
-)
+from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN, BlockWrite, SchedulerOutput, SlotLoad
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
-from tests.support.kernels.sampling_rig import SamplingRig, random_logits
+from tests.support.kernels.sampling_rig import SamplingRig, random_logits, with_options
 from tests.support.kernels.triton_cases import TritonCases
 from tests.support.model_variants import assert_logits_match, variant
 from tests.support.reference import greedy_tokens
@@ -73,7 +66,7 @@ def test_bfloat16_logits_are_close(family):
 
 def test_seeded_requests_launched_ahead_equal_those_of_the_cpu(runner):
     def requests():
-        specs = [dataclasses.replace(SAMPLED, seed=seed, logprobs=3, prompt_logprobs=2) for seed in range(80)]
+        specs = [with_options(SAMPLED, seed=seed, logprobs=3, prompt_logprobs=2) for seed in range(80)]
         return [Request(random_prompt(2 + 3 * spec.seed), 5 + spec.seed % 9, spec) for spec in specs]
 
     on_cpu = generate(ModelRunner(tiny_model(), CPU), requests())
@@ -126,7 +119,7 @@ def test_nan_fails_one_sample_and_the_step_launched_after_it_still_runs(runner):
 
 
 def test_launching_does_not_wait_for_the_device(runner):
-    spec = dataclasses.replace(SAMPLED, logprobs=2, prompt_logprobs=2, return_logits=True)
+    spec = with_options(SAMPLED, logprobs=2, prompt_logprobs=2, return_logits=True)
     with runner._device.step():
         torch.cuda._sleep(2_000_000_000)
     busy = torch.cuda.Event()

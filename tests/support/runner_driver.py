@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from kvrelay_common.grammar_tokenizer import grammar_tokenizer
-from node_runtime.scheduler.output import BlockWrite, Logprob, SamplingSpec, SchedulerOutput, SlotLoad
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
+from node_runtime.scheduler.output import BlockWrite, Logprob, SchedulerOutput, SlotLoad
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.tiny_models import EOS_TOKEN_ID, tiny_model
@@ -122,7 +123,7 @@ def _add_rows(plan, runner, running, free_blocks, chunk):
         plan.slots.append(slot)
         plan.starts.append(request.computed)
         plan.counts.append(count)
-        if request.sampling.prompt_logprobs is not None and request.computed < len(request.prompt):
+        if request.sampling.HasField("prompt_logprobs") and request.computed < len(request.prompt):
             plan.scored_rows.append(row)
         request.computed += count
         held = len(request.blocks)

@@ -4,7 +4,7 @@ from array import array
 from collections import defaultdict, deque
 
 from decode_node.policy import DecodePolicy
-from node_runtime.scheduler.output import SamplingSpec
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.scheduler.quota import QuotaScheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence
 from tests.support.simulated_device import SimulatedDevice, kv_cache_of, kv_of

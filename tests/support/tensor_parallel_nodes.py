@@ -43,7 +43,7 @@ async def tensor_parallel_node(lab, role, width, workers=start_workers, **settin
     settings = {"kv_blocks": 64, "max_num_batched_tokens": 32, "threads": 1, **settings}
     if width == 1:
         return await lab.node(role, **settings)
-    own = {name: settings.pop(name) for name in HostSettings.__slots__ if name in settings}
+    own = {name: settings.pop(name) for name in HostSettings.model_fields if name in settings}
     host = HostSettings(role=role, join=(lab.coordinator.grpc_address,), **own)
     engine, folder = EngineSettings(tensor_parallel_size=width, **settings), lab.folder
     hosted = asyncio.get_running_loop().create_future()

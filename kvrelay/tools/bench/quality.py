@@ -17,8 +17,9 @@ from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.model_files import resolve_model
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.models.registry import FusedArchitecture, resolve_architecture
-from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
+from node_runtime.scheduler.output import BlockWrite, SchedulerOutput, SlotLoad
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 

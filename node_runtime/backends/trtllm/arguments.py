@@ -130,7 +130,7 @@ def sampling_arguments(sequence: Sequence, up_to: int, repeated: int = 0) -> dic
     """For a run that takes the choice up to `up_to` tokens, and begins by repeating `repeated` of them."""
     spec = sequence.sampling
     assert spec is not None
-    stops, banned = sorted(spec.stop_token_ids), [token_id for token_id, _ in spec.logit_bias]
+    stops, banned = sorted(sequence.stop_token_ids), sorted(spec.logit_bias)
     if stops and sequence.generated < spec.min_tokens:
         # The library's own min_tokens suppresses only end_id, so this run bans the stops and ends early.
         stops, banned, up_to = [], [*banned, *stops], min(up_to, spec.min_tokens)

@@ -7,6 +7,7 @@ import math
 import numpy as np
 import torch
 
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.platforms.base import Device
 from node_runtime.platforms.sampling import (
     COUNT_UNIT,
@@ -18,7 +19,7 @@ from node_runtime.platforms.sampling import (
     choice_key,
     sample_keys,
 )
-from node_runtime.scheduler.output import SamplingSpec, SlotLoad
+from node_runtime.scheduler.output import SlotLoad
 
 # Settings are clamped to within this factor of 1, so that no product of them overflows float32.
 _MAX_FACTOR = 1e15
@@ -115,7 +116,7 @@ class Sampler:
         flagged = np.flatnonzero(token_flags != 0)
         self._fill_row(self._adjustments.token_flags[load.slot], flagged, token_flags[flagged])
 
-        bias = {token: value for token, value in load.sampling.logit_bias if token < self._vocab_size}
+        bias = {token: value for token, value in load.sampling.logit_bias.items() if token < self._vocab_size}
         values = np.minimum(np.array(list(bias.values()), np.float32), _MAX_FACTOR)
         self._fill_row(self._adjustments.bias[load.slot], np.array(list(bias), np.int64), values)
 

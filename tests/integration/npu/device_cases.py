@@ -9,15 +9,9 @@ from torch_npu import npu
 from kvrelay.tools.doctor import probes
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import block_bytes
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.platforms.selection import open_device
-from node_runtime.scheduler.output import (
-    BAD_LOGITS,
-    NO_TOKEN,
-    BlockWrite,
-    SamplingSpec,
-    SchedulerOutput,
-    SlotLoad,
-)
+from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN, BlockWrite, SchedulerOutput, SlotLoad
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.integration.npu.rig import NPU, TOLERANCE, model, npu_runner
@@ -112,7 +106,7 @@ def test_samples_equal_those_of_the_cpu():
         {"top_p": 0.5},
         {"min_p": 0.2},
         {"temperature": 1.7, "top_k": 40, "top_p": 0.8, "min_p": 0.02},
-        {"frequency_penalty": -1.5, "logit_bias": ((3, 4.0), (9, -math.inf))},
+        {"frequency_penalty": -1.5, "logit_bias": {3: 4.0, 9: -math.inf}},
         {"min_tokens": 4, "stop_token_ids": frozenset(range(400))},
         {"min_tokens": 9, "stop_token_ids": frozenset(range(VOCAB_SIZE))},
         {"grammar": "start: /[a-d]{30}/", "top_p": 0.9},

@@ -8,7 +8,8 @@ EVERY_BATCH_SIZE = """
 import sys, pathlib, psutil
 from node_runtime.worker.model_runner import ModelRunner
 from node_runtime.settings import EngineSettings
-from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SlotLoad, SchedulerOutput
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
+from node_runtime.scheduler.output import BlockWrite, SlotLoad, SchedulerOutput
 
 runner = ModelRunner(pathlib.Path(sys.argv[1]), EngineSettings(kv_blocks=16, threads=1))
 for count in range(1, 201):

@@ -7,10 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.platforms.base import Device
-from node_runtime.scheduler.output import SamplingSpec, SlotLoad
+from node_runtime.scheduler.output import SlotLoad
 from node_runtime.worker.sampling.sampler import Sampler
 from tests.support.runner_driver import grammar_mask
+
+
+def with_options(spec: SamplingSpec, **options) -> SamplingSpec:
+    return SamplingSpec(**{field.name: value for field, value in spec.ListFields()} | options)
 
 
 def random_logits(rows: int, vocab_size: int, spread: float = 2.0, seed: int = 0) -> torch.Tensor:

@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.models.base import AttentionLayer
 from node_runtime.platforms.cpu.device import CpuDevice
-from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN, SamplingSpec
+from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.kernels.sampling_rig import SamplingRig, random_logits
@@ -27,8 +28,8 @@ _SPECS = [
     SamplingSpec(temperature=1.0, top_p=1e-60),
     SamplingSpec(repetition_penalty=1.8),
     SamplingSpec(presence_penalty=1.0, frequency_penalty=1.0),
-    SamplingSpec(logit_bias=((9, 50.0),), stop_token_ids=frozenset({9}), min_tokens=2),
-    SamplingSpec(temperature=1.0, top_k=9, logit_bias=tuple((token, -math.inf) for token in range(1024))),
+    SamplingSpec(logit_bias={9: 50.0}, stop_token_ids=frozenset({9}), min_tokens=2),
+    SamplingSpec(temperature=1.0, top_k=9, logit_bias=dict.fromkeys(range(1024), -math.inf)),
     SamplingSpec(temperature=1.0, top_k=400, grammar="start: /[a-f]{2,40}/", stop_token_ids=frozenset({2})),
 ]
 

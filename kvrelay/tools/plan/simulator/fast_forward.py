@@ -98,7 +98,7 @@ class FastForwardScheduler(Scheduler):
             and sequence.gap == 1
             and sequence.purpose is Purpose.GENERATE
             and sequence.sampling
-            and not sequence.sampling.stop_token_ids
+            and not sequence.stop_token_ids
         ):
             del self.running[sequence]
             self.forwarded[sequence] = self._step

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from kvrelay_common.model_files import resolve_model
-from node_runtime.scheduler.output import BlockWrite, SamplingSpec, SchedulerOutput, SlotLoad
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
+from node_runtime.scheduler.output import BlockWrite, SchedulerOutput, SlotLoad
 from tests.support.model_variants import VARIANTS, assert_logits_match, variant
 from tests.support.reference import greedy_tokens, reference_model
 from tests.support.runner_driver import WITH_LOGITS, Request, cpu_runner, generate, random_prompt
@@ -48,7 +49,7 @@ def test_sixteen_bit_logits_are_close(dtype, tolerance):
 def test_choices_share_a_prompt_and_go_on_from_a_copied_block():
     folder, prompt = tiny_model(), random_prompt(20)
     runner = cpu_runner(folder)
-    forced = [SamplingSpec(logit_bias=((token, 100.0),)) for token in (7, 9)]
+    forced = [SamplingSpec(logit_bias={token: 100.0}) for token in (7, 9)]
     first = SchedulerOutput(
         loads=[SlotLoad(slot, prompt, 20, forced[slot], slot) for slot in (0, 1)],
         block_writes=[BlockWrite(0, 0, [4, 5])],

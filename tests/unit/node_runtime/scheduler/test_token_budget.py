@@ -12,7 +12,8 @@ import pytest
 from decode_node.policy import DecodePolicy
 from kvrelay_common.cost_model.model import StepLoad
 from kvrelay_common.cost_model.token_budget import PATIENCE, TokenBudget
-from node_runtime.scheduler.output import ModelRunnerOutput, SamplingSpec
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
+from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.scheduler import Scheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence
 from prompt_node.policy import PromptPolicy

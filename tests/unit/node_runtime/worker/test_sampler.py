@@ -1,18 +1,18 @@
 """The sampler against transformers' logits processors, and its promises about seeds and state."""
 
-import dataclasses
 import math
 
 import numpy as np
 import pytest
 import torch
 
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.platforms.cpu.device import CpuDevice
 from node_runtime.platforms.sampling import choice_key, gumbel_noise, sample_keys
-from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN, SamplingSpec
+from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
-from tests.support.kernels.sampling_rig import SamplingRig, random_logits
+from tests.support.kernels.sampling_rig import SamplingRig, random_logits, with_options
 from tests.support.reference import all_logits
 from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.tiny_models import tiny_model
@@ -37,17 +37,17 @@ def processed_by_transformers(logits, spec):
 
     history, logits = torch.tensor([PROMPT + GENERATED]), logits.clone()
     if spec.logit_bias:
-        logits = steps.SequenceBiasLogitsProcessor({(token,): bias for token, bias in spec.logit_bias})(
-            history, logits
-        )
-    logits = steps.RepetitionPenaltyLogitsProcessor(spec.repetition_penalty)(history, logits)
+        logits = steps.SequenceBiasLogitsProcessor(
+            {(token,): bias for token, bias in spec.logit_bias.items()}
+        )(history, logits)
+    logits = steps.RepetitionPenaltyLogitsProcessor(spec.repetition_penalty or 1.0)(history, logits)
     # transformers lacks these two, so they follow OpenAI's formula.
     counts = torch.bincount(torch.tensor(GENERATED), minlength=VOCAB)
     logits = logits - counts * spec.frequency_penalty - (counts > 0) * spec.presence_penalty
     later = [
         steps.TemperatureLogitsWarper(spec.temperature),
         steps.TopKLogitsWarper(spec.top_k or VOCAB),
-        steps.TopPLogitsWarper(spec.top_p),
+        steps.TopPLogitsWarper(spec.top_p or 1.0),
         steps.MinPLogitsWarper(spec.min_p),
     ]
     if spec.min_tokens:
@@ -67,7 +67,7 @@ def processed_by_transformers(logits, spec):
         {"top_p": 0.6},
         {"min_p": 0.2},
         {"temperature": 1.6, "top_k": 12, "top_p": 0.8, "min_p": 0.05},
-        {"repetition_penalty": 2.0, "logit_bias": ((3, 2.0), (9, 3.0), (20, -math.inf))},
+        {"repetition_penalty": 2.0, "logit_bias": {3: 2.0, 9: 3.0, 20: -math.inf}},
         {"presence_penalty": -1.0, "frequency_penalty": -0.6, "top_p": 0.9},
         {"min_tokens": 7, "stop_token_ids": frozenset(range(20))},
     ],
@@ -75,7 +75,7 @@ def processed_by_transformers(logits, spec):
 )
 def test_the_distribution_is_that_of_transformers(options):
     spec, logits = SamplingSpec(**{"temperature": 1.0, **options}), random_logits(1, VOCAB, spread=1.0)
-    specs = [dataclasses.replace(spec, seed=seed) for seed in range(3000)]
+    specs = [with_options(spec, seed=seed) for seed in range(3000)]
     observed = np.bincount(rig(specs, prompt=PROMPT, generated=GENERATED).sample(logits), minlength=VOCAB)
     expected = processed_by_transformers(logits, spec).softmax(-1).numpy() * len(specs)
     assert not observed[expected == 0].any()
@@ -114,7 +114,7 @@ def test_extreme_settings_leave_the_best_token(options):
 
 
 def test_stop_tokens_are_banned_for_exactly_min_tokens():
-    spec = SamplingSpec(logit_bias=((5, 100.0),), stop_token_ids=frozenset({5, 10**6}), min_tokens=3)
+    spec = SamplingSpec(logit_bias={5: 100.0}, stop_token_ids=frozenset({5, 10**6}), min_tokens=3)
     sampler, logits = rig([spec], generated=(7,)), random_logits(1, VOCAB)
     assert [sampler.sample(logits) == [5] for _ in range(3)] == [False, False, True]
 
@@ -125,7 +125,7 @@ def test_penalties_count_the_tokens_that_have_been_sampled():
 
 
 def test_unusable_logits_fail_only_their_own_sample():
-    everything_banned = SamplingSpec(logit_bias=tuple((token, -math.inf) for token in range(VOCAB)))
+    everything_banned = SamplingSpec(logit_bias=dict.fromkeys(range(VOCAB), -math.inf))
     logits = random_logits(4, VOCAB)
     logits[0:2, 7] = math.nan
     sampler = rig([SamplingSpec(), SAMPLED, everything_banned, SamplingSpec()])
@@ -143,7 +143,7 @@ def test_a_seed_gives_the_same_tokens_alone_in_a_batch_and_when_resumed(runner):
             Request(prompt, 24, SAMPLED),
             Request(prompt, 14, SAMPLED, resumed=alone.tokens[:10]),
             Request(prompt, 24, SAMPLED, choice=1),
-            Request(prompt, 24, dataclasses.replace(SAMPLED, seed=6)),
+            Request(prompt, 24, with_options(SAMPLED, seed=6)),
         ],
         chunk=7,
     )
@@ -155,12 +155,12 @@ def test_a_seed_gives_the_same_tokens_alone_in_a_batch_and_when_resumed(runner):
 def test_a_slot_forgets_the_settings_of_its_last_sequence(runner):
     prompt = random_prompt(10)
     (before,) = generate(runner, [Request(prompt, 5, SAMPLED)])
-    generate(runner, [Request(before.tokens, 5, dataclasses.replace(SAMPLED, logit_bias=((9, 99.0),)))])
+    generate(runner, [Request(before.tokens, 5, with_options(SAMPLED, logit_bias={9: 99.0}))])
     assert generate(runner, [Request(prompt, 5, SAMPLED)])[0].tokens == before.tokens
 
 
 def test_logprobs_come_from_the_raw_logits_of_the_model(runner):
-    specs = [dataclasses.replace(SAMPLED, logprobs=count, prompt_logprobs=20 - count) for count in (0, 3, 20)]
+    specs = [with_options(SAMPLED, logprobs=count, prompt_logprobs=20 - count) for count in (0, 3, 20)]
     requests = [
         Request(random_prompt(length), 3, spec) for length, spec in zip((1, 30, 300), specs, strict=True)
     ]

@@ -8,7 +8,8 @@ from decode_node.policy import DecodePolicy
 from kvrelay.tools.plan.simulator.fast_forward import SIMULATED_TOKEN, FastForwardScheduler
 from kvrelay_common.cost_model.model import CostModel, StepLoad
 from kvrelay_common.cost_model.token_budget import TokenBudget
-from node_runtime.scheduler.output import ModelRunnerOutput, SamplingSpec
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
+from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.scheduler import Scheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence
 from tests.support.simulated_device import kv_cache_of

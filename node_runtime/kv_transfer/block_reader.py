@@ -214,7 +214,7 @@ class ConvertingBlockReader(BlockReader):
         self._received = transports.Region([torch.empty(self._batch * self.block_bytes, dtype=torch.uint8)])
         size, device = self._batch * block_bytes(local.layout), local.region.device
         try:
-            local.region.settle()  # this gives the thread an NPU's context
+            local.region.synchronize()  # this gives the thread an NPU's context
             memory = torch.empty(size, dtype=torch.uint8, pin_memory=device.type != "cpu")
         except RuntimeError as error:
             raise transports.TransportError(f"cannot pin host memory: {error}") from None

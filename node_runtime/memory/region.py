@@ -61,7 +61,7 @@ class Region:
             raise ValueError("a region of several tensors has no single view; use .parts")
         return self.parts[0]
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Waits for the work on the caller's stream, which the transports' own streams do not wait for."""
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
@@ -114,5 +114,5 @@ def allocate_region(nbytes: int, device: torch.device) -> Region:
                 error.strerror,
             )
     region = Region([torch.zeros(nbytes, dtype=torch.uint8, device=device)])
-    region.settle()
+    region.synchronize()
     return region

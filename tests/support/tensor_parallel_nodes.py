@@ -38,25 +38,27 @@ async def workers_on_threads(folder, engine, host, **their_settings):
             yield workers
 
 
-async def tensor_parallel_node(lab, role, width, workers=start_workers, **settings):
+async def tensor_parallel_node(lab, role, size, workers=start_workers, **settings):
     """As `lab.node`. The node's `life` is a task that ends as its process would."""
     settings = {"kv_blocks": 64, "max_num_batched_tokens": 32, "threads": 1, **settings}
-    if width == 1:
+    if size == 1:
         return await lab.node(role, **settings)
     own = {name: settings.pop(name) for name in HostSettings.model_fields if name in settings}
     host = HostSettings(role=role, join=(lab.coordinator.grpc_address,), **own)
-    engine, folder = EngineSettings(tensor_parallel_size=width, **settings), lab.folder
+    engine, folder = EngineSettings(tensor_parallel_size=size, **settings), lab.folder
     hosted = asyncio.get_running_loop().create_future()
 
-    async def serve(led):
-        load = functools.partial(load_rank_zero, folder, engine, lambda phrase: None, led)
-        async with host_node(folder, native_backend(load, led), host, (PROMPT_ROLE, DECODE_ROLE)) as node:
+    async def serve(connected):
+        load = functools.partial(load_rank_zero, folder, engine, lambda phrase: None, connected)
+        async with host_node(
+            folder, native_backend(load, connected), host, (PROMPT_ROLE, DECODE_ROLE)
+        ) as node:
             hosted.set_result(node)
             await node.run()
 
     async def live():
-        async with workers(folder, engine, host) as led:
-            await led.supervise(serve(led))
+        async with workers(folder, engine, host) as connected:
+            await connected.supervise(serve(connected))
 
     life = asyncio.create_task(live())
     stack = await lab._stack.enter_async_context(contextlib.AsyncExitStack())

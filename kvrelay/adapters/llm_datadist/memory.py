@@ -154,7 +154,7 @@ def wrap(desc: CacheDesc, addrs: Addresses, device: torch.device) -> Region:
     starts = sorted(region.part_addresses.tolist())
     if any(later - earlier < desc.size for earlier, later in itertools.pairwise(starts)):
         raise invalid(f"the tensors overlap, at {desc.size} bytes each. Check the addresses and the shape")
-    region.settle()
+    region.synchronize()
     return region
 
 

@@ -34,7 +34,7 @@ def _measure(transport: str, device: torch.device, pool_bytes: int, repeats: int
     orders = {"in_order": np.arange(pages), "shuffled": np.random.default_rng(0).permutation(pages)}
     local = allocate_region(pages * _PAGE_BYTES, device)
     local.bytes.fill_(1)  # so that it is resident before memory is counted
-    local.settle()
+    local.synchronize()
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(page_source(device, transport, pages, _PAGE_BYTES))
         with _growth(source, device) as samples:

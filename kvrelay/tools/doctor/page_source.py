@@ -43,7 +43,7 @@ def page_source(
     if not own_process:
         region = allocate_region(pages * page_bytes, device)
         region.bytes.copy_(torch.arange(region.nbytes // 4, dtype=torch.int32).view(torch.uint8))
-        region.settle()
+        region.synchronize()
         resident_bytes = psutil.Process().memory_info().rss
         with _warnings() as warnings:
             exporter = Exporter(region, _HOST, transport)

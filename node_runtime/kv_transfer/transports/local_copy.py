@@ -42,8 +42,8 @@ class LocalCopier:
         check_spans(target.extent, "target", spans.targets, spans.lengths)
         spans = spans.coalesced(source.extent, target.extent)
         addresses = Spans(source.addresses(spans.sources), target.addresses(spans.targets), spans.lengths)
-        source.settle()
-        target.settle()
+        source.synchronize()
+        target.synchronize()
         if source.device.type == target.device.type == "cpu":
             copy_on_host(addresses)
         elif self._kernel and self._reaches(source) and self._reaches(target):
@@ -52,7 +52,7 @@ class LocalCopier:
         else:
             for start, end, length in zip(spans.sources, spans.targets, spans.lengths, strict=True):
                 target.window(int(end), int(length)).copy_(source.window(int(start), int(length)))
-            target.settle()
+            target.synchronize()
 
     def _reaches(self, region: Region) -> bool:
         return region.device == self._device or all(part.is_pinned() for part in region.parts)

@@ -111,14 +111,14 @@ def test_frames_grow_with_the_read_as_far_as_the_exporter_offers(monkeypatch, de
     )
     source, local = (allocate_region(72 << 20, torch.device(device)) for _ in range(2))
     source.bytes.view(torch.int32).copy_(torch.arange(source.nbytes // 4))
-    source.settle()
+    source.synchronize()
     order = np.random.default_rng(0).permutation(source.nbytes // PAGE)
 
     def frames_of(endpoint, mebibytes):
         sizes.clear()
         pages = order[: (mebibytes << 20) // PAGE]
         local.bytes.zero_()
-        local.settle()
+        local.synchronize()
         with contextlib.closing(connect({"tcp": endpoint}, HOST, local, "tcp", 30)) as reader:
             reader.read(pages, np.arange(len(pages)), PAGE)
         assert torch.equal(local.bytes.view(-1, PAGE)[: len(pages)], source.bytes.view(-1, PAGE)[pages])

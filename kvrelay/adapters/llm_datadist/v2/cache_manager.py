@@ -262,12 +262,12 @@ class CacheManager:
 
     def _pull(self, key: AnyCacheKey, cache: Cache, row: int, selection: CacheSelection) -> None:
         with self._caches.using("the target cache", cache) as target:
-            target.region.settle()
+            target.region.synchronize()
             self._links.to(key.cluster_id).pull(lookup_of(key), target, row, selection)
 
     def _push(self, key: AnyCacheKey, cache: Cache, row: int, selection: CacheSelection) -> None:
         with self._caches.using("src_cache", cache) as source:
-            source.region.settle()
+            source.region.synchronize()
         _check_registered(cache)
         self._links.to(key.cluster_id).push(cache, row, lookup_of(key), selection)
 

@@ -29,7 +29,7 @@ def random_prompt(length: int, seed: int = 0, vocab_size: int = 512) -> list[int
 class Request:
     prompt: Sequence[int]
     count: int
-    sampling: SamplingSpec = WITH_LOGITS
+    sampling: SamplingSpec = field(default_factory=lambda: WITH_LOGITS)
     choice: int = 0
     resumed: Sequence[int] = ()  # tokens that were generated elsewhere
 

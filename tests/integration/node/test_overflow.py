@@ -87,7 +87,7 @@ async def test_corrupt_cached_blocks_fail_only_the_first_request_that_reads_them
     node = await lab.node("decode")
     expected = (await lab.greedy(SOUND, 4)).choices
     await node.idle()
-    node.runner.region.bytes.view(torch.float32).mul_(2**120).mul_(2**120)  # zeros stay, the rest is infinite
+    node.runner.region.bytes.view(torch.float32).mul_(1e38).mul_(1e38)  # zeros stay, the rest is infinite
     with refused(Reason.NUMERIC_OVERFLOW):
         await lab.greedy(SOUND, 4)
     for cached_tokens in (0, 96):
@@ -115,7 +115,7 @@ async def test_the_head_of_a_partial_split_is_not_lent(lab, tmp_path):
 async def test_a_node_exits_if_the_probe_fails_too_and_its_request_goes_on_elsewhere(lab):
     await lab.start_coordinator(split="never")
     sick = await lab.node("decode")
-    sick.runner.model.final_norm = sick.runner.model.final_norm * torch.nan
+    sick.runner.model.final_norm.weight = sick.runner.model.final_norm.weight * torch.nan
     call = lab.greedy(SOUND, 5)
     with pytest.raises(NodeFault, match="sound at the start"):
         await sick.hosted.run()

@@ -65,8 +65,8 @@ def test_empty_posts_give_each_node_a_trace_with_its_phases_in_order(cluster, fo
     assert end_of(pulls[-1]) <= merge["ts"] <= steps[0]["ts"]
     # No step is lost where one slice ends and the next begins.
     assert len(decode.marks("profiler pause")) > 1
-    embeddings = [each for each in decode.of("cpu_op") if each["name"] == "aten::embedding"]
-    assert all(step["ts"] <= op["ts"] <= end_of(step) for step, op in zip(steps, embeddings, strict=True))
+    lookups = [each["ts"] for each in decode.of("cpu_op") if each["name"] == "aten::index_select"]
+    assert all(any(step["ts"] <= start <= end_of(step) for start in lookups) for step in steps)
     assert not decode.of("python_function") and not decode.marks("schedule")
 
 
@@ -116,12 +116,12 @@ def test_each_option_adds_its_events(cluster, client):
 
     least = trace_with(level="level0", with_modules=True)
     assert len(least.marks("decode")) == 7 and not least.step_sizes()
-    assert "decoder.py" in python_files(least) and "step_loop.py" not in python_files(least)
+    assert "causal_lm.py" in python_files(least) and "step_loop.py" not in python_files(least)
     assert not least.of("cpu_instant_event") and "Input Dims" not in least.of("cpu_op")[0]["args"]
 
     most = trace_with(level="LEVEL2", with_stack=True, record_shapes=True, profile_memory=True)
     assert len(most.step_sizes()) == len(most.marks("deliver")) == 7 and most.marks("schedule")
-    assert {"decoder.py", "model_runner.py"} <= python_files(most)
+    assert {"causal_lm.py", "model_runner.py"} <= python_files(most)
     assert most.of("cpu_instant_event") and "Input Dims" in most.of("cpu_op")[0]["args"]
     ids = [each["args"]["Python id"] for each in most.of("python_function")]
     assert len(set(ids)) == len(ids)

@@ -102,7 +102,7 @@ def test_a_profile_that_nobody_stops_ends_at_the_size_limit(tmp_path, monkeypatc
     running.begin()
     running.cut()
     assert not running.slices
-    monkeypatch.setattr(recording, "_MOST_SLICE_BYTES", 1)
+    monkeypatch.setattr(recording, "_MAX_SLICE_BYTES", 1)
     running.cut()
     running.end()
     assert (running.truncated, len(running.slices), running.failure) == (True, 1, None)

@@ -123,8 +123,8 @@ def test_a_missing_library_is_one_line_with_the_install_command():
     result = kvrelay(
         "serve", tiny_model(), "--backend", "trtllm", "--port", 0, "--grpc-port", 0, COLUMNS="300"
     )
-    (line,) = result.stderr.splitlines()
-    assert result.returncode and 'pip install ".[trtllm]"' in line
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    assert result.returncode and 'pip install ".[trtllm]"' in result.stderr
 
 
 @pytest.fixture

@@ -81,30 +81,35 @@ def _require_trtllm(settings: ClusterSettings, nodes: bool) -> None:
                 f"--backend trtllm runs a node on one GPU. Leave {settings.parallel_size_flag(role)} out, "
                 "or use --backend native."
             )
-    _check_guards(settings, TRTLLM.flag, "--backend native")
+    _refuse_tls(settings, TRTLLM.flag, "--backend native")
     if nodes:
         TRTLLM.require()
         if not cuda_driver.device_count():
             raise StartupError(
                 "--backend trtllm needs an NVIDIA GPU, and none is visible. Use --backend native."
             )
+    _warn_of_open_ports(TRTLLM.flag, "--backend native")
 
 
 def _require_nixl(settings: ClusterSettings, nodes: bool) -> None:
     if settings.device == "npu":
         raise StartupError("--kv-transport nixl cannot move an NPU's memory. Use --kv-transport tcp.")
-    _check_guards(settings, NIXL.flag, "--kv-transport tcp")
+    _refuse_tls(settings, NIXL.flag, "--kv-transport tcp")
     if nodes:
         NIXL.require()
+    _warn_of_open_ports(NIXL.flag, "--kv-transport tcp")
 
 
-def _check_guards(settings: ClusterSettings, flag: str, alternative: str) -> None:
+def _refuse_tls(settings: ClusterSettings, flag: str, alternative: str) -> None:
     """NIXL has ports of its own, and neither TLS nor a secret."""
     if settings.tls_dir:
         raise StartupError(
             f"{flag} cannot encrypt KV or check certificates, as --tls-dir asks. "
             f"Use {alternative}, or leave --tls-dir out."
         )
+
+
+def _warn_of_open_ports(flag: str, alternative: str) -> None:
     log.warning(
         "with %s, the cluster token does not guard KV: whoever can reach a node's NIXL ports, as other users "
         "of this machine can, may read and write its memory. If that matters, use %s.",

@@ -94,7 +94,8 @@ def pool_sizes(settings: ClusterSettings, gpus: int) -> tuple[int, int]:
 
 def engine_settings(settings: ClusterSettings, device: str, *others: str) -> EngineSettings:
     """For a node with a rank on each of the devices."""
-    values = settings.values_of(EngineSection) | {"tensor_parallel_size": 1 + len(others)}
+    values = settings.values_of(EngineSection)
+    values["tensor_parallel_size"] = 1 + len(others)
     devices = (device, *others) if others else ()
     return EngineSettings(
         **values, device=device, devices=devices, block_size=block_size_on(device, settings)

@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.layout import COMPUTE_DTYPES
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.loader import QUANT_METHODS
 from node_runtime.platforms.base import Device
 from node_runtime.settings import EngineSettings
 
@@ -17,25 +15,12 @@ _MOST_DEFAULT_BLOCKS = 1 << 18
 
 
 def check_settings(settings: EngineSettings) -> None:
+    """Checks what the types of the settings leave open."""
     if settings.block_size not in BLOCK_SIZES:
         raise StartupError(f"--block-size {settings.block_size} is not supported. Use 16, 32, 64 or 128.")
-    if settings.dtype not in ("auto", *COMPUTE_DTYPES):
-        raise StartupError(
-            f"--dtype {settings.dtype} is not supported. Use auto, {', '.join(COMPUTE_DTYPES)}."
-        )
-    if settings.quantization not in (None, *QUANT_METHODS):
-        raise StartupError(
-            f"--quantization {settings.quantization} is not supported. Use {' or '.join(QUANT_METHODS)}."
-        )
-    if settings.kv_cache_dtype not in ("auto", "fp8"):
-        raise StartupError(f"--kv-cache-dtype {settings.kv_cache_dtype} is not supported. Use auto or fp8.")
-    for name in ("kv_blocks", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "threads"):
+    for name in ("max_model_len", "threads"):
         if (value := getattr(settings, name)) is not None and value < 1:
             raise StartupError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
-    if not 0 < settings.gpu_memory_utilization <= 1:
-        raise StartupError(
-            f"--gpu-memory-utilization must be above 0 and at most 1, not {settings.gpu_memory_utilization}."
-        )
 
 
 def longest_sequence(settings: EngineSettings, config: ModelConfig) -> int:

@@ -80,7 +80,9 @@ class Negated(UnquantizedMethod):
 def test_a_weight_format_needs_only_its_quant_method(monkeypatch):
     monkeypatch.setitem(QUANT_METHODS, Negated.name, Negated)
     folder = tiny_mixture("qwen3-moe with dense layers")
-    runner = cpu_runner(folder, quantization=Negated.name)
+    # model_copy does not validate, so it takes a value that --quantization does not offer.
+    settings = EngineSettings(threads=1, kv_blocks=8).model_copy(update={"quantization": Negated.name})
+    runner = ModelRunner(folder, settings)
     assert runner.layout.quantization == Negated.name
     assert_logits_match(folder, generate(runner, [Request(random_prompt(20), 2)]))
 

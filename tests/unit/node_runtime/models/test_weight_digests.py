@@ -93,7 +93,7 @@ def test_ranks_with_other_weights_are_refused(tmp_path):
         def __init__(self, theirs=()):
             self.theirs, self.own = list(theirs), []
 
-        def least(self, number):
+        def all_reduce_min(self, number):
             self.own.append(number)
             return min([number, *self.theirs[len(self.own) - 1 : len(self.own)]])
 

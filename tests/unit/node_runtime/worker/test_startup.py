@@ -45,12 +45,9 @@ def edit_weight(folder, name, change):
     ("settings", "message"),
     [
         ({"block_size": 24}, "--block-size 24 .* 16, 32, 64 or 128"),
-        ({"dtype": "int8"}, "--dtype int8"),
         ({"device": "tpu"}, "--device tpu"),
         ({"device": "cuda:99"}, "CUDA|cuda:99"),
-        ({"load_format": "gguf"}, "--load-format gguf"),
-        ({"max_num_seqs": 0}, "--max-num-seqs must be at least 1"),
-        ({"gpu_memory_utilization": 94}, "--gpu-memory-utilization"),
+        ({"threads": 0}, "--threads must be at least 1"),
         ({"tensor_parallel_size": 2}, "without the node's other ranks"),
         ({"max_model_len": 4096}, "--max-model-len 4096 .* 2048"),
         ({"max_model_len": 100, "kv_blocks": 4}, "--max-model-len 100 .* 64 tokens"),
@@ -64,6 +61,15 @@ def edit_weight(folder, name, change):
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(StartupError, match=message):
         start(**settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("dtype", "int8"), ("load_format", "gguf"), ("max_num_seqs", 0), ("gpu_memory_utilization", 94)],
+)
+def test_values_of_the_wrong_kind_never_reach_a_runner(name, value):
+    with pytest.raises(ValueError, match=name):
+        EngineSettings(**{name: value})
 
 
 @pytest.mark.parametrize(

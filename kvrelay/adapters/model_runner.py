@@ -34,12 +34,10 @@ _WITHOUT_EFFECT = (
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "rank": (0,),
     "lora_dir": ([],),
-    "max_beam_padded_length": (1,),
+    "max_beam_width": (1,),
     "sink_token_length": (0,),
     "device_ids": ([0],),
-    **dict.fromkeys(
-        ("is_enc_dec", "gather_generation_logits", "use_variable_beam_padded_length_search"), (False,)
-    ),
+    **dict.fromkeys(("is_enc_dec", "gather_generation_logits", "use_variable_beam_width_search"), (False,)),
     **dict.fromkeys(("max_attention_window_size", "cross_kv_cache_fraction", "logits_processor_map"), ()),
     **dict.fromkeys(("medusa_choices", "lookahead_config", "eagle_choices", "eagle_posterior_threshold"), ()),
     "eagle_use_dynamic_tree": (False,),
@@ -59,7 +57,7 @@ class _OverLimitError(InvalidInputError, RuntimeError):
 class _Runner:
     _DEFAULTS: ClassVar[Mapping[str, Any]]
 
-    max_beam_padded_length = 1
+    max_beam_width = 1
     gather_context_logits = False
     gather_generation_logits = False
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +45,19 @@ class ReplyFormat:
     parallel_calls: bool = True
     # Whether the reply is a message of its own. Otherwise it continues the prompt's text.
     is_new_message: bool = False
+
+    def to_json(self) -> str:
+        """Only the fields that a grammar depends on."""
+        tools = [(tool.name, tool.parameters, tool.strict) for tool in self.tools]
+        fields = (self.thinking.value, self.call_style.value, tools, self.call_required, self.parallel_calls)
+        return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, source: str) -> ReplyFormat:
+        thinking, style, tools, required, parallel = json.loads(source)
+        return cls(
+            Thinking(thinking), CallStyle(style), tuple(Tool(*each) for each in tools), required, parallel
+        )
 
 
 PLAIN = ReplyFormat()

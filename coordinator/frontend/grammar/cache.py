@@ -6,7 +6,6 @@ import asyncio
 import dataclasses
 import functools
 import json
-import pickle
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -56,7 +55,7 @@ class GrammarCache:
         }
         # Serialised now, because that holds the GIL for too long to do beside live streams.
         setup = tokenizer.tokenizer_json(), next(iter(tokenizer.eos_token_ids), None), tag_ids
-        self._pool = CompilerPool(pickle.dumps(setup))
+        self._pool = CompilerPool(json.dumps(setup).encode())
         self._compiled: OrderedDict[_Key, Outcome] = OrderedDict()
         self._compiling: dict[_Key, _Compilation] = {}
 
@@ -76,7 +75,7 @@ class GrammarCache:
         return await self._grammar(constraint, dataclasses.replace(reply, tools=tuple(tools)))
 
     async def _grammar(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> Grammar:
-        reply_json = _reply_json(reply)
+        reply_json = reply.to_json()
         check_count("tools", len(reply_json), limits.MAX_GRAMMAR_BYTES, "bytes of schemas")
         key = constraint.SerializeToString(), reply_json
         outcome = self._compiled.get(key) or await self._compile(key, lambda: _task(constraint, reply))
@@ -149,13 +148,7 @@ def _task(constraint: inference_pb2.Constraint, reply: ReplyFormat) -> dict[str,
         value = parse_json(value, "the schema")
     elif kind == "choice":
         value = list(value.values)
-    return {"kind": kind, "value": value, "reply": reply}
-
-
-def _reply_json(reply: ReplyFormat) -> str:
-    tools = [(tool.name, tool.parameters, tool.strict) for tool in reply.tools]
-    fields = (reply.thinking.value, reply.call_style.value, tools, reply.call_required, reply.parallel_calls)
-    return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
+    return {"kind": kind, "value": value, "reply": reply.to_json()}
 
 
 def _shortened(message: str) -> str:

@@ -14,10 +14,10 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from coordinator import limits
+from coordinator.frontend.grammar.channel import Channel, channel_pair, readable
 from kvrelay_common.auth import child_environment
 from kvrelay_proto.errors import Reason, RelayError
 
@@ -34,7 +34,7 @@ _CANCEL_POLL_SECONDS = 0.02
 
 class CompilerPool:
     def __init__(self, setup: bytes) -> None:
-        """`setup` is the first message for each process, pickled."""
+        """`setup` is the first message for each process, as JSON."""
         self._quick, self._slow = _Queue(_Process(setup)), _Queue(_Process(setup))
 
     async def run(self, make_task: Callable[[], Any], size: int, may_refuse: bool = True) -> Outcome:
@@ -107,7 +107,7 @@ class _Process:
 
     def __init__(self, setup: bytes) -> None:
         self._setup = setup
-        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
         self._stop: Callable[[], object] = lambda: None
 
     def run(self, work: _Work) -> Outcome:
@@ -120,7 +120,7 @@ class _Process:
             if is_new:
                 connection.send_bytes(self._setup)
             connection.send((work.seconds, task))
-            while not connection.poll(_CANCEL_POLL_SECONDS):
+            while not readable([connection], _CANCEL_POLL_SECONDS):
                 if work.cancelled.is_set():
                     connection.send(None)
                     break
@@ -129,15 +129,15 @@ class _Process:
             self._stop()
             return {"exit_status": process.wait()}
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
+    def _start(self) -> tuple[subprocess.Popen[bytes], Channel]:
         self._stop()
-        ours, theirs = Pipe()
-        with theirs:
+        ours, theirs = channel_pair()
+        with theirs.socket:
             process = subprocess.Popen(
                 [sys.executable, "-m", "coordinator.frontend.grammar.grammar_process"],
                 # A process that forks must have no other threads.
                 env={**child_environment(), "TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"},
-                stdin=theirs.fileno(),
+                stdin=theirs.socket.fileno(),
                 # Ctrl-C is for the coordinator, whose exit then closes the connection.
                 start_new_session=True,
             )
@@ -145,7 +145,7 @@ class _Process:
         return process, ours
 
 
-def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
+def _stop(process: subprocess.Popen[bytes], connection: Channel) -> None:
     if process.poll() is None:
         os.killpg(process.pid, signal.SIGKILL)  # with its fork
     process.wait()

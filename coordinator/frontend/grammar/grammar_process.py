@@ -1,6 +1,6 @@
 """The child process that compiles users' grammars, which can take llguidance minutes or overflow its stack.
 
-Its standard input is a multiprocessing connection. It receives the tokenizer, then one task at a time, which
+Its standard input is a Channel's socket. It receives the tokenizer, then one task at a time, which
 it runs in a fork, so that ending a task does not lose the tokenizer. None cancels the task in hand. It
 replies to each task with a dict, and exits when the connection closes.
 """
@@ -13,14 +13,16 @@ import os
 import re
 import resource
 import signal
+import socket
 import threading
 from collections.abc import Callable
 from functools import partial
-from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from coordinator.frontend.chat.reply_format import ReplyFormat
+from coordinator.frontend.grammar.channel import Channel, channel_pair, readable
 from coordinator.frontend.grammar.checks import find_violation
 from coordinator.frontend.grammar.writer import GrammarWriter
 from kvrelay_common.grammar_tokenizer import grammar_tokenizer
@@ -37,7 +39,7 @@ _TOO_DEEP = {"error": "its rules or references are chained too deeply. Simplify 
 
 
 def _perform(vocabulary: LLTokenizer, tag_ids: dict[str, int | None], task: dict[str, Any]) -> Outcome:
-    kind, value, reply = task["kind"], task["value"], task["reply"]
+    kind, value, reply = task["kind"], task["value"], ReplyFormat.from_json(task["reply"])
     writer = GrammarWriter(vocabulary, tag_ids)
     try:
         if "output" in task:
@@ -56,8 +58,8 @@ def _perform(vocabulary: LLTokenizer, tag_ids: dict[str, int | None], task: dict
     return {"grammar": grammar, "needs_check": writer.needs_check}
 
 
-def _in_fork(coordinator: Connection, seconds: float, work: Callable[[], Outcome]) -> Outcome:
-    reader, writer = Pipe(duplex=False)
+def _in_fork(coordinator: Channel, seconds: float, work: Callable[[], Outcome]) -> Outcome:
+    reader, writer = channel_pair()
     if (pid := os.fork()) == 0:
         try:
             coordinator.close()
@@ -68,9 +70,9 @@ def _in_fork(coordinator: Connection, seconds: float, work: Callable[[], Outcome
         finally:
             os._exit(1)
     writer.close()
-    with reader:
+    with reader.socket:
         try:
-            if reader not in wait([reader, coordinator]):
+            if reader not in readable([reader, coordinator]):
                 return {"cancelled": True}
             with contextlib.suppress(EOFError, OSError):
                 return reader.recv()
@@ -82,7 +84,7 @@ def _in_fork(coordinator: Connection, seconds: float, work: Callable[[], Outcome
     return _TOO_DEEP if -status in _STACK_OVERFLOW_SIGNALS else {"exit_status": status}
 
 
-def _serve(coordinator: Connection) -> None:
+def _serve(coordinator: Channel) -> None:
     tokenizer, end_token, tag_ids = coordinator.recv()
     try:
         vocabulary = grammar_tokenizer(tokenizer, end_token, slices=[])
@@ -101,4 +103,4 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
     with contextlib.suppress(EOFError, ConnectionError):
-        _serve(Connection(0))
+        _serve(Channel(socket.socket(fileno=0)))

@@ -105,9 +105,10 @@ def test_a_lone_node_and_an_llm_engine_are_given_an_npu(two_cards, monkeypatch):
         **dict.fromkeys(("blocks", "block_size", "max_seq_len", "slots", "cluster_id", "is_decoder")),
         settings=settings,
         device_id=1,
+        port_range=None,
         listen=("127.0.0.1", 0),
     )
-    engine = hosting._plan(options, sharers=2).engine
+    engine = hosting._plan(options, models_on_gpu=2).engine
     assert (engine.device, engine.block_size, engine.memory_budget_bytes) == ("npu:1", 128, 500)
 
 

@@ -42,7 +42,7 @@ class Access:
         if settings.admin_key and not is_made(settings.admin_key):
             self.operations = BearerAuth([settings.admin_key], "admin key", _ADMIN_KEY_FIX)
         elif settings.admin_key or api_keys or not self.is_local:
-            # The token's holders are trusted fully anyway. With neither secret, every operation is refused.
+            # The token gives full trust anyway. With neither secret, every operation is refused.
             keys = [each for each in (settings.admin_key, settings.cluster_token) if each]
             self.operations = BearerAuth(keys, "admin key", _ADMIN_KEY_FIX + _MADE_KEY_FIX)
         self._settings = settings
@@ -53,7 +53,7 @@ class Access:
         return bool(self.operations or self.peers.auth)
 
     def recorded_at(self, port: int) -> AbstractContextManager[None]:
-        """While it is entered, the owner's commands find the secrets that were made for this port."""
+        """While it is entered, the same user's commands find the secrets that were made for this port."""
         settings = self._settings
         return recorded(self.host, port, admin_key=settings.admin_key, cluster_token=settings.cluster_token)
 
@@ -63,7 +63,7 @@ class Access:
         return named.get(service, self.operations)
 
     def grpc_tls(self) -> grpc.ServerCredentials | None:
-        """Clients get the first certificate. Nodes ask for the members' name, and so get the second."""
+        """Clients get the first certificate. Nodes ask for MEMBER_NAME, and so get the second."""
         if not self.identity:
             return None
         for_nodes = [self.peers.tls.identity_pem] if self.peers.tls else []

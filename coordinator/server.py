@@ -157,7 +157,7 @@ class Coordinator:
         deadline = time.monotonic() + self._settings.drain_seconds
         while True:
             idle = not self._processor.live_requests
-            await asyncio.sleep(0.1)  # also lets the last bytes of an answer leave
+            await asyncio.sleep(0.1)  # also lets the last bytes of a response be sent
             if idle or time.monotonic() > deadline:
                 return
 

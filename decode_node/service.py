@@ -1,4 +1,4 @@
-"""The decode role's part of the Node service, for every back end.
+"""The decode role's part of the Node service, for every backend.
 
 A request that receives its KV goes from WAITING to RESERVED (ReserveKv), STAGED (PullKv) and MERGED
 (MergeKv), and then starts generating (RunDecoder). This module holds callers to that order.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kvrelay_proto.errors import StartupError
 
-# Members check one another for this name and not for an address, so one certificate fits any host.
+# Cluster processes check one another for this name, not an address, so one certificate fits any host.
 MEMBER_NAME = "member.kvrelay.invalid"
 CA_FILE = "ca.pem"
 

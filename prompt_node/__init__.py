@@ -1,1 +1,1 @@
-"""The prompt role: prefill, lend the KV, sample the first token."""
+"""The prompt role: it prefills, offers the KV to a decode node, and samples the first token."""

@@ -1,4 +1,4 @@
-"""The prompt role's part of the Node service, for every back end."""
+"""The prompt role's part of the Node service, for every backend."""
 
 from __future__ import annotations
 

@@ -55,7 +55,7 @@ _Rows = Iterable[tuple[tuple[str, ...], float]]
 
 
 class _Scrape:
-    """Is made on the event loop and collected in a thread, since histograms are most of the work."""
+    """It is built on the event loop and collected in a thread, since histograms are most of the work."""
 
     def __init__(self, monitor: Monitor, model_name: str, autoscaler: Autoscaler | None) -> None:
         monitor.catch_up()

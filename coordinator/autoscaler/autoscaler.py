@@ -44,7 +44,7 @@ class Autoscaler:
         self._election = LeaderElection(monitor.registry)
         self._candidacy = Candidacy(address, (rules.dry_run, provisioner is None, time.time()))
         self._candidacy.summary = "It is starting."
-        self._posting = asyncio.Lock()  # so that no note overtakes a later one
+        self._posting = asyncio.Lock()  # so that an older record never overwrites a newer one
         self._commands = 0  # operators' commands in progress on this coordinator
         self._is_deciding = False
         # The verdict and the policy read the same load. Its window is well under the time that a miss

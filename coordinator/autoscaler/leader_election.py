@@ -22,7 +22,7 @@ from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1.autoscaling_pb2 import BoardNote
 from kvrelay_proto.v1.autoscaling_pb2_grpc import NodeBoardStub
 
-# A coordinator whose note is older than this has gone.
+# A coordinator whose election record is older than this has gone.
 SILENCE_SECONDS = 5.0
 _ANSWER_SECONDS = 2.0
 _WITNESSES = 3
@@ -50,7 +50,7 @@ _NOTES = TypeAdapter(Candidacy)
 
 @dataclass(frozen=True, slots=True)
 class ElectionResult:
-    """The others' notes, with their times on this coordinator's clock."""
+    """The other coordinators' records, with their times on this coordinator's clock."""
 
     present: list[Candidacy]
     departed: list[Candidacy]
@@ -63,7 +63,7 @@ class LeaderElection:
         self._author = new_epoch()
 
     async def exchange(self, own: Candidacy) -> ElectionResult:
-        """Raises RelayError unless every witness has taken the note."""
+        """Raises RelayError unless every witness node has stored the record."""
         clients = (each for each in self._registry.clients.values() if each.attached.is_set())
         witnesses = sorted(clients, key=lambda each: each.info.epoch)[:_WITNESSES]
         if not witnesses:

@@ -17,7 +17,7 @@ from coordinator.autoscaler.rules import OTHER_POOL, Rules
 from coordinator.observability.diagnosis import Diagnosis, diagnose
 from coordinator.observability.load import Load
 
-# What the nodes that stay may carry: at most this load each, and this share of the last overload level.
+# After a pool shrinks, a node's load may be at most this, and this share of the last overload level.
 _COMFORTABLE = 0.6
 _BELOW_STRAIN = 0.7
 _STRAIN_SECONDS = 3600.0
@@ -95,7 +95,7 @@ class Decision:
     pool: str  # that gains the nodes, is drained, or stays short
     nodes: int
     reason: str
-    obstacle: str = ""  # why it can only hold
+    obstacle: str = ""  # why the pool cannot grow
     overload_level: float | None = None  # the load per node, if the pool misses a target
     is_loan: bool = False  # the other pool is to get a node back
 

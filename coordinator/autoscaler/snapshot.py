@@ -12,7 +12,7 @@ from coordinator.cluster.provisioner import Provisioner, WantedNode
 from coordinator.observability.counters import POOLS, pool_of
 from coordinator.observability.monitor import Monitor
 
-_FIXED_ROLE = "role switches"  # as a back end lists it among what it does not support
+_FIXED_ROLE = "role switches"  # its name in NodeInfo.unsupported
 
 
 class SnapshotTaker:

@@ -27,8 +27,8 @@ class AdmissionWindow:
         self._size = max_num_seqs + QUEUED_ON_NODE
         self._admitted: set[Admittable] = set()
         self._priorities: Counter[int] = Counter()  # of those admitted
-        self.waiting: dict[tuple[int, int], Admittable] = {}  # by rank
-        self._heap: list[tuple[int, int]] = []  # it may hold ranks that have left
+        self.waiting: dict[tuple[int, int], Admittable] = {}  # by priority and arrival
+        self._heap: list[tuple[int, int]] = []  # it may hold stale entries
 
     def enter(self, attempt: Admittable) -> None:
         self.waiting[attempt.rank] = attempt

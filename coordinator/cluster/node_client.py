@@ -20,7 +20,7 @@ from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.layout import token_bytes
 from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
 
-# What a call gives when it, or its answer, did not get through.
+# A call fails with one of these if it or its reply was lost.
 LOST_CALL_REASONS = (Reason.NOT_SERVING, Reason.REQUEST_CANCELLED, Reason.TIMED_OUT)
 # For calls that a node answers at once, and that are safe to repeat.
 CALL_SECONDS = 5.0
@@ -153,7 +153,7 @@ class NodeClient:
         try:
             await self.call_until_answered("Drain", node_pb2.DrainRequest())
         except RelayError:
-            if not self.draining.is_set():  # an idle node may have left before its answer came
+            if not self.draining.is_set():  # an idle node may have left before its reply came
                 raise
         await self.lost.wait()
         if not self.drained:
@@ -194,7 +194,7 @@ class NodeClient:
         self.window.close()
         for task in self._tasks - {asyncio.current_task()}:
             task.cancel()
-        # The queued go first, or each failure would admit one of them to another node's window, to fail too.
+        # Tell queued requests first, or each failure would admit one to another node's window, to fail too.
         for handler in sorted(self.handlers.values(), key=lambda handler: not handler.is_queued):
             handler.fail(self._loss())
 
@@ -212,7 +212,7 @@ class NodeClient:
         self.view.cached_keys.difference_update(event.evicted_keys[:])
         self.view.cached_keys.update(event.cached_keys[:])
         if event.HasField("costs"):
-            with contextlib.suppress(ValueError):  # routing can do without
+            with contextlib.suppress(ValueError):  # routing works without a cost model
                 self.view.take_token_budget(decode_token_budget(event.costs, self.info))
         if event.HasField("load"):
             self._take_load(event.load)

@@ -152,7 +152,7 @@ async def _until_pinned(client: NodeClient, prefix: node_pb2.Prefix) -> None:
                     if call is first or error.reason is not Reason.PREFIX_EXISTS:
                         raise
             if not done:
-                if prefix.prefix_id not in client.pinning:  # the node has reported it, and its answer is lost
+                if prefix.prefix_id not in client.pinning:  # the node has reported it, and its reply is lost
                     return
                 calls.add(client.spawn(client.ask("PreloadPrefix", prefix)))
     finally:

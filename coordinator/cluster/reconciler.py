@@ -1,7 +1,7 @@
 """Keeps what a node holds equal to what the coordinator wants of it, whatever messages are lost.
 
 Completions go out in batches until the node has heard them. While the node has work, it is also asked
-for an inventory now and then, which shows both its orphans and the calls that never came through.
+for an inventory now and then, which shows its orphaned requests and any lost calls.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from kvrelay_proto.v1 import node_pb2
 
 INVENTORY_SECONDS = 2.0
 _RETRY_SECONDS = 0.1
-# For so long, no inventory is asked for while the last one is still on its way.
+# How long to wait for an inventory before asking for another.
 _PATIENCE_SECONDS = 60.0
 
 TicketKey = tuple[int, int]  # the request id and the attempt
@@ -76,7 +76,7 @@ class Reconciler:
             self._has_work.set()
 
     def take_inventory(self, inventory: node_pb2.Inventory) -> None:
-        """A ticket counts as missing only in a second inventory, since an answer may be on its way.
+        """A ticket counts as missing only in a second inventory, since a reply may be on its way.
 
         The second must have been asked for after the first was read. A busy coordinator reads a node's
         stream late, and both could otherwise be older than the ticket.

@@ -41,7 +41,7 @@ class NodeRegistry:
         # It holds while there is a node or a live request.
         self.layout: node_pb2.KvLayout | None = None
         self.backend = ""  # in force with the layout
-        self.unsupported: tuple[str, ...] = ()  # by that back end
+        self.unsupported: tuple[str, ...] = ()  # by that backend
         self.live_requests = 0
         self.closing = False
         self.last_token_limit = 0  # of the decode node that came or left last

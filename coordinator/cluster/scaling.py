@@ -45,7 +45,7 @@ class Scaler:
         return bool(self._replacing)
 
     async def last_known(self, timeout: float) -> list[WantedNode]:
-        """The launcher's nodes, or its last answer if it is slow or away."""
+        """The launcher's nodes, or its last reply if it is slow or away."""
         if self._provisioner:
             with contextlib.suppress(RelayError, asyncio.TimeoutError):
                 self._known = await asyncio.wait_for(self._provisioner.wanted(), timeout)

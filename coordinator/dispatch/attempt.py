@@ -20,7 +20,7 @@ from kvrelay_common.rpc import relay_errors
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
 
-# A move that has not brought the KV over by then is given up, and the KV is computed again.
+# A migration that takes longer than this is abandoned, and the KV is recomputed.
 MOVE_SECONDS = 10.0
 
 
@@ -36,7 +36,7 @@ class State(enum.Enum):
 
 
 class AttemptListener(Protocol):
-    """Hears exactly one of the first two, unless `abandon` comes first."""
+    """Exactly one of the first two methods is called, unless `abandon` comes first."""
 
     def on_attempt_end(self, error: RelayError | None) -> None: ...
 
@@ -245,7 +245,7 @@ class Attempt:
     async def _hand_off(self, prompt: NodeClient, decode: NodeClient) -> None:
         staging = self._ticket(decode, self._ids[decode])
         self._timeline.enter("queue", self._decode_counters(decode))
-        # Decode blocks first: a finished prefill then never waits for room, holding the prompt node's.
+        # Reserve decode blocks first, so that a finished prefill never holds its blocks waiting for them.
         reservation = node_pb2.ReserveKvRequest(
             ticket=staging,
             prompt=self._head,
@@ -385,7 +385,7 @@ class Attempt:
             return await method(call)
 
     def _on_missing(self, client: NodeClient) -> None:
-        if self.state is not State.MIGRATING:  # a move uses up tickets as it goes, and has a deadline
+        if self.state is not State.MIGRATING:  # a migration changes tickets, and has its own deadline
             self._end(RelayError(Reason.NOT_SERVING, f"a message to or from {client.id} was lost."))
 
     def _forget(self, client: NodeClient, request_id: int) -> None:

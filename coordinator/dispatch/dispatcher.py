@@ -36,7 +36,7 @@ from kvrelay_proto.v1.common_pb2 import ROLE_DECODE, ROLE_PROMPT
 
 log = logging.getLogger(__name__)
 
-# When a whole queue is routed again, streams get a turn of the loop after each so many requests.
+# When a whole queue is routed again, the event loop gets a turn after each batch of this size.
 _ROUTED_IN_TURN = 32
 _HEARTBEAT_LAG_SECONDS = 0.25
 
@@ -285,7 +285,7 @@ class _Dispatch:
         await asyncio.sleep(self._failures.pause_seconds)
         self._failures.check()
         if turn := self._dispatcher.suspects_turns.get(self._failures.deaths):
-            await self._until_a_node_fits()  # here, so that the suspects' waits for a node do not add up
+            await self._until_a_node_fits()  # here, so that throttled retries wait for a node together
             async with turn:
                 await self._begin_when_a_node_fits()
                 await self._request.progressed.wait()

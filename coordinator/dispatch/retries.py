@@ -8,7 +8,7 @@ from coordinator.cluster.node_client import LOST_CALL_REASONS, NodeClient
 from kvrelay_proto.errors import Reason, RelayError
 
 # Both limits count failures in a row, with no progress in between.
-# A request that kills its nodes takes this many with it at most.
+# A request that crashes its nodes may crash at most this many.
 MAX_NODE_DEATHS = 4
 # While the nodes live, failures harm nobody. With their pauses, these take about 25 s.
 MAX_FAILED_ATTEMPTS = 30

@@ -115,7 +115,7 @@ class Monitor:
             totals = _totals(client)
             for name, now, before in zip(LOAD_TOTALS, totals, followed.totals, strict=True):
                 followed.counters.totals[name] += max(0, now - before)
-            # A heartbeat can be overtaken by a status call's answer.
+            # A heartbeat can be overtaken by a status call's reply.
             followed.totals = list(map(max, totals, followed.totals))
             self._note_changes(client, followed)
         self.counters.keep_only(self.registry.clients, time.monotonic())

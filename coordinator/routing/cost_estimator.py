@@ -30,9 +30,9 @@ _LATE_PRICE = 8.0
 _FREE_STRETCH = 1.25
 # Only the newest prefills are looked at, so that a long queue does not make each decision slow.
 _PASSABLE_PREFILLS = 256
-# A token that has no block waits for whole sequences to end.
+# The cost of a token with no free block, which must wait for sequences to end.
 MISSING_TOKEN_COST = 8
-# A token that is pulled, against one that is computed: its transfer, and a block that is not shared.
+# The cost of pulling a token, relative to computing it: its transfer, and an unshared block.
 _PULLED_TOKEN_COST = 0.25
 # With a queue on every node, a token that need not have been computed delays about this many requests.
 _BUSY_WORK_PRICE = 10.0

@@ -56,7 +56,7 @@ class NodeView:
     cached_keys: set[int] = field(default_factory=set)
     # The nodes that it can pull from, by epoch.
     sources: dict[int, LinkMeter] = field(default_factory=dict)
-    # Work sent to it and not finished. Unlike a heartbeat, this is never behind a burst.
+    # Work sent to it and not finished. Unlike a heartbeat, this does not lag during a burst.
     prefills: list[Work] = field(default_factory=list)
     prefill_tokens: int = 0
     prefill_pairs: int = 0

@@ -143,7 +143,7 @@ def _choose_split(
     if prompt and remote and not (measured and prompt.node.is_measured):
         return remote, f"a long prompt (uncached tokens: {uncached})"
 
-    # A prompt node that is too busy to compute, or that shares the device, can still lend what it has cached.
+    # A prompt node that is too busy to compute, or that shares the device, can still send what it has cached.
     cache_holder = most_cached(sources, request, more_than=max(reader.cached, prompt.cached if prompt else 0))
     partials = [
         estimator.partial(source, reader, head)
@@ -181,7 +181,7 @@ def _that_can_hold(nodes: Sequence[NodeView], request: RoutingRequest, tokens: i
 
 
 def _apart_from(decode: NodeView, sources: list[NodeView], neighbours: list[NodeView]) -> list[NodeView]:
-    """The sources whose work would not come out of the decode node's own time."""
+    """The prompt nodes that do not compete with the decode node for a device."""
     if not (device := decode.device_id):
         return sources
     taken = decode.device_share + sum(

@@ -55,9 +55,9 @@ class AdminClient:
         return self.call("GET", "/admin/status")
 
     def call(self, method: str, path: str, body: object = None, timeout: float = 30) -> dict[str, Any]:
-        """Raises RelayError for a refusal, and for anything that is not a coordinator's answer.
+        """Raises RelayError for a refusal, and for anything that is not a coordinator's reply.
 
-        A call is sent only once, because it may have taken effect even if no answer comes.
+        A call is sent only once, because it may have taken effect even if no reply comes.
         """
         url = self._urls[0] if len(self._urls) == 1 else self._first_that_answers()
         return self._call_at(url, method, path, body, timeout)

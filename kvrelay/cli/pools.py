@@ -50,7 +50,7 @@ def scale(
 def role(
     node: NodeId, new_role: Annotated[str, typer.Argument(metavar="prompt|decode")], *, admin: AdminClient
 ) -> None:
-    """Turn a node round, with no restart. It keeps its cache and its streams."""
+    """Switch a node's role, with no restart. It keeps its cache and its streams."""
     turned = admin.call("POST", _path(node, "role"), {"role": new_role}, SLOW_CALL_SECONDS)
     _say(f"{turned['id']} is a {turned['role']} node.")
 

@@ -178,7 +178,7 @@ def _coordinator_address(text: str) -> str:
 
 
 def _by_number(address: str) -> str:
-    """Made secrets are sent to no name, and the coordinator may not listen yet."""
+    """Generated secrets are never sent to a host name, and the coordinator may not listen yet."""
     return re.sub(r"(?i)^localhost:", "127.0.0.1:", own_address(address))
 
 

@@ -15,7 +15,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 def output_console() -> Console:
     output = Console(markup=False, highlight=False, emoji=False)
     if not output.is_terminal:
-        output.width = 400  # a pipe has no edge at which to cut names short
+        output.width = 400  # piped output has no width, so names are not truncated
     return output
 
 

@@ -59,7 +59,7 @@ async def _serve(
 def _backend(
     folder: Path, engine: EngineSettings, progress: Callable[[str], None], workers: Workers | None
 ) -> StartBackend:
-    """Each back end is imported only if it is used, because the two need different libraries."""
+    """Each backend is imported only if it is used, because the two need different libraries."""
     if engine.backend == "trtllm":
         from node_runtime.backends.trtllm.backend import trtllm_backend
 

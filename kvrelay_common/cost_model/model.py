@@ -9,7 +9,7 @@ from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
-# A cost model's figures besides its curve. Only a mixture of experts has the last.
+# A cost model's coefficients besides its curve. Only a mixture of experts has the last one.
 PRICES = ("row_seconds", "context_seconds", "pair_seconds", "expert_seconds")
 # Above this many tokens, GEMM kernels waste part of a tile unless the size is a multiple of the next.
 _FINE_TOKENS = 512

@@ -1,4 +1,4 @@
-"""The native back end: kvrelay's own engine, with a KV connector for hand-offs."""
+"""The native backend: kvrelay's own engine, with a KV connector for hand-offs."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The native engine, the sessions that every back end keeps, and the Backend interface."""
+"""The native engine, the sessions that every backend keeps, and the Backend interface."""

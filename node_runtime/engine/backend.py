@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class PeerLinks(Protocol):
-    """A back end's connections to the nodes that it receives KV from."""
+    """A backend's connections to the nodes that it receives KV from."""
 
     async def link(self, session: Session, address: str, peer_epoch: int) -> node_pb2.LinkReply: ...
 
@@ -40,16 +40,16 @@ class PeerLinks(Protocol):
 class Backend(abc.ABC):
     """Runs whole requests, and puts their tokens in their session's event queue.
 
-    The services have checked the node's role and the request's stage. The back end checks the rest.
+    The services have checked the node's role and the request's stage. The backend checks the rest.
     """
 
-    # The back end fills in what it knows, such as the layout and the limits. The server adds the rest.
+    # The backend fills in what it knows, such as the layout and the limits. The server adds the rest.
     info: node_pb2.NodeInfo
     engine: SessionManager
     links: PeerLinks
-    # Gets a result when the back end has failed, and the node must exit.
+    # Gets a result when the backend has failed, and the node must exit.
     failure: asyncio.Future[BaseException]
-    # The gRPC services that only this back end has, each with the object that serves it.
+    # The gRPC services that only this backend has, each with the object that serves it.
     services: Mapping[ServiceDescriptor, object]
 
     # A request's stages
@@ -113,7 +113,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def manual_engine(self) -> Engine:
-        """The engine that manual clients drive. Raises RelayError if the back end has none."""
+        """The engine that manual clients drive. Raises RelayError if the backend has none."""
 
     @abc.abstractmethod
     def step_costs(self) -> node_pb2.GetStepCostsReply: ...
@@ -127,7 +127,7 @@ class Backend(abc.ABC):
         """Called on a timer. Sets `failure` if work has made no progress for `limit` seconds."""
 
 
-# Loads the model and starts a back end, in a role and with its policy. Leaving the context stops it.
+# Loads the model and starts a backend, in a role and with its policy. Leaving the context stops it.
 StartBackend = Callable[
     [HostSettings, PeerAccess, common_pb2.Role, Policy], AbstractAsyncContextManager[Backend]
 ]

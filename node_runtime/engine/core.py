@@ -204,7 +204,7 @@ class Engine(SessionManager):
         self.steps.wake()
 
     def settle(self, request: Request) -> None:
-        """Ends a request that has nothing left to run or to lend."""
+        """Ends a request that has nothing left to run or to hand off."""
         request.changed.set()
         if any(each.over_quota and each.purpose is Purpose.PREFILL for each in request.sequences):
             self.end(request, over_quota_error())

@@ -1,7 +1,7 @@
 """Decides whether NaN or infinity in a step is the fault of the request or of the device.
 
-It is the request's once the device has computed any other row soundly. If there is no other work, a probe
-prompt that was sound at the start is run. If that fails too the node ends, and its requests go on elsewhere.
+It is the request's once the device has computed any other finite row. If there is no other work, a probe
+prompt that passed at start-up is run. If that fails too the node ends, and its requests go on elsewhere.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The clients that are attached to a node, and their requests. Every back end keeps them the same way.
+"""The clients that are attached to a node, and their requests. Every backend keeps them the same way.
 
 A session is one Attach call, by a coordinator or a manual client. Its id is the wire's `owner` field.
 When a session ends, so do its requests.
@@ -109,7 +109,7 @@ class Session:
 
 
 class SessionManager(abc.ABC):
-    """The base of every back end's engine."""
+    """The base of every backend's engine."""
 
     def __init__(self, epoch: int) -> None:
         self.epoch = epoch

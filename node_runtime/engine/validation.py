@@ -12,7 +12,7 @@ from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.scheduler.sequence import Purpose, Sequence
 
-# The sampler's tables are this wide.
+# The sampler's tables have this many columns.
 _MAX_LOGIT_BIASES = 1024
 _MAX_ALTERNATIVES = 20
 

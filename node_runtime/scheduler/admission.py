@@ -121,7 +121,7 @@ class WaitingQueue:
         return [sequence for sequence, passed in self.passers.items() if passed == first.arrival]
 
     def overdue(self, step: int, promised: int) -> Sequence | None:
-        """The first in the queue, if its passers should now be preempted for it."""
+        """The first in the queue, if the sequences that overtook it should now be preempted."""
         if not self.sequences or not (passers := self.passers_of(first := self.sequences[0])):
             return None
         if self.fit(first, promised) or not self.fit(first, promised, without=passers):

@@ -76,7 +76,7 @@ def mixed_prefill(
             attention += attention_pairs(sequence.scheduled, count) * costs.pair_seconds
         if costs.gemm_seconds(costs.padded(step.rows + tokens)) + attention <= spare:
             return chunks
-        # The budget allowed for no attention, which grows with a chunk's place in its prompt.
+        # The budget left out attention, whose cost grows with a chunk's position in its prompt.
         smaller = token_budget.prompt_tokens(step.rows, step.context, step.max_tokens, attention / tokens)
         if smaller >= budget:
             return chunks

@@ -229,7 +229,7 @@ class Scheduler:
         return gaps
 
     def _preempt_passers(self) -> bool:
-        """Admits the first in the queue in place of overdue passers. False if a step must finish first."""
+        """Admits the queue's head by preempting those that overtook it. False if a step must end first."""
         if not (first := self.queue.overdue(self._scheduled_steps, self._promised_blocks())):
             return True
         if self.in_flight:

@@ -134,9 +134,9 @@ class Sequence:
 
     @property
     def turn(self) -> tuple[int, int, int]:
-        """Lower is admitted and computed sooner: the shortest first, but only so far ahead of its arrival."""
+        """Its sort key. Shorter prompts go first, but can overtake only a bounded amount of earlier work."""
         left = self.queued_tokens if self.state is State.WAITING else self.gap
-        # A stream that has begun has a reader waiting, so nothing that came later passes it.
+        # A client is waiting for a stream that has begun, so later arrivals never overtake it.
         patience = 0 if self.keeps_order or self.generated else PATIENCE * left
         return self.priority, self.tokens_before + patience, self.arrival
 

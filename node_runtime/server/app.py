@@ -1,4 +1,4 @@
-"""Runs a node on any back end: serves gRPC, joins the coordinators, sends heartbeats and drains."""
+"""Runs a node on any backend: serves gRPC, joins the coordinators, sends heartbeats and drains."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class HostedNode:
     _joins: list[asyncio.Task[None]]
 
     async def run(self) -> None:
-        """Returns when the node has drained. Raises if a coordinator refuses it or the back end fails."""
+        """Returns when the node has drained. Raises if a coordinator refuses it or the backend fails."""
         watched: set[asyncio.Future[Any]] = {self.node.backend.failure, self._heartbeats, *self._joins}
         while not self._heartbeats.done():
             done, watched = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""A running node as its services see it: a back end, and the role in which it admits work."""
+"""A running node as its services see it: a backend, and the role in which it admits work."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The sampling options that a back end may declare in NodeInfo.unsupported, and the error for using one."""
+"""The sampling options that a backend may declare in NodeInfo.unsupported, and the error for using one."""
 
 from __future__ import annotations
 

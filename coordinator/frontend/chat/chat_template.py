@@ -126,7 +126,7 @@ class ChatTemplate:
             if message.get("tool_calls"):
                 parse_call_arguments(message, field)
             else:
-                message.pop("tool_calls", None)  # templates test for the member, not for its length
+                message.pop("tool_calls", None)  # templates test for the key, not for its length
             if "reasoning" in message:
                 message.setdefault("reasoning_content", message["reasoning"])
             messages.append(message)

@@ -20,7 +20,7 @@ class CallStyle(enum.Enum):
 
 
 class Thinking(enum.Enum):
-    """Where the prompt leaves the model."""
+    """The model's state at the end of the prompt."""
 
     OFF = enum.auto()
     MAY_OPEN = enum.auto()

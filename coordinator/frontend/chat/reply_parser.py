@@ -212,7 +212,7 @@ class ReplyParser:
 
     def _end_call(self) -> bool:
         if not self._call_is_named:
-            # Its members came in another order, so it could not be streamed.
+            # Its keys came in another order, so it could not be streamed.
             call = _whole_call(self._call_source)
             if call is None or not self._is_tool(call[0]):
                 return self._no_call()

@@ -121,7 +121,7 @@ class SchemaRewriter:
         def below(subschema: Any) -> Schema | bool:
             return self._rewrite(self._child(node, subschema))
 
-        # In the author's order, which llguidance gives to the members.
+        # In the author's order, in which llguidance generates the properties.
         out: Schema = {}
         also: list[Any] = []
         for key, value in schema.items():

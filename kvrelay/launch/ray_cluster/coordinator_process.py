@@ -22,7 +22,7 @@ from kvrelay_proto.errors import Reason, RelayError
 
 _CALL_SECONDS = 60.0
 _RETRY_SECONDS = 1.0
-# Members are reported when they change, and this often for a supervisor that has restarted.
+# Joined nodes are reported when they change, and this often for a supervisor that has restarted.
 _REPORT_SECONDS = 5.0
 
 

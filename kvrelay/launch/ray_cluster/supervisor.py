@@ -64,7 +64,7 @@ class Supervisor:
         self._ticking = asyncio.ensure_future(self._tick())
 
     async def watch(self, serial: int = 0) -> dict[str, Any]:
-        """Returns when anything has changed since the answer that had `serial`, or after a while."""
+        """Returns when anything has changed since the reply that had `serial`, or after a while."""
         if serial == self._serial:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), WATCH_SECONDS)

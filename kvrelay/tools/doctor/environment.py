@@ -1,4 +1,4 @@
-"""Finds the libraries, devices, back ends and transports that work here, and why the others do not."""
+"""Finds the libraries, devices, backends and transports that work here, and why the others do not."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs a small split generation on the chosen device, back end and transport."""
+"""Runs a small split generation on the chosen device, backend and transport."""
 
 from __future__ import annotations
 

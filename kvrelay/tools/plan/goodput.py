@@ -100,7 +100,7 @@ class GoodputFinder:
 
 
 def climb(score: Callable[[int], float], start: int, places: int, stride: int) -> int:
-    """A place below `places` that scores no less than its neighbours. `score` should cache its results."""
+    """The index, below `places`, of a local maximum of `score`, which should cache its results."""
     best, direction = start, -1
     while stride:
         for way in direction, -direction:

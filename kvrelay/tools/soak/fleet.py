@@ -38,7 +38,7 @@ class _Process:
     was_ready: bool = False
     may_exit: bool = False
     may_leave: bool = False
-    departures: int = 0  # the times that it has ceased to be a member
+    departures: int = 0  # how often it has left the cluster
     exit: Report | None = None
 
 

@@ -1,4 +1,4 @@
-"""A proxy process between the soak's coordinator and each node, and loses calls when it is told to.
+"""A proxy process between the soak's coordinator and each node, which loses calls when it is told to.
 
 A node joins its proxy, which passes the call on with its own port in place of the node's. The coordinator
 then dials the proxy. It has a process of its own so that the soak's load cannot delay heartbeats.

@@ -1,4 +1,4 @@
-"""The features that this back end declares as unsupported, and the errors for requests that use them."""
+"""The features that this backend declares as unsupported, and the errors for requests that use them."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def unsupported(feature: str, reason: Reason = Reason.BAD_REQUEST) -> RelayError
 
 
 class RefusedCalls:
-    """Serves the native back end's KvExport and NodeProfiling services, with errors that say why."""
+    """Serves the native backend's KvExport and NodeProfiling services, with errors that say why."""
 
     async def open(self, *arguments: object) -> NoReturn:
         raise unsupported(_NATIVE_LINKS)

@@ -80,7 +80,7 @@ _INSTEAD = {"functions": "tools", "function_call": "tool_choice", "bad_words": "
 
 
 class Body(BaseModel):
-    """Null means unset. An unknown member is refused, because it may be meant to change the output."""
+    """Null means unset. An unknown field is refused, because it may be meant to change the output."""
 
     model_config = ConfigDict(strict=True)
     ignores_unknown: ClassVar[bool] = False
@@ -189,7 +189,7 @@ class CompletionBody(GenerationBody):
 
 
 class Conversation(Body):
-    # Members beyond role and content are the template's to read.
+    # Fields other than role and content are passed to the template.
     messages: Items[dict[str, Any]]
     tools: Items[dict[str, Any]] | None = None
     documents: Items[dict[str, Any]] | None = None

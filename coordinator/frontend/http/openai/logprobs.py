@@ -110,7 +110,7 @@ class CompletionLogprobs:
 
     def _likeliest(self, entry: TokenLogprob) -> dict[str, float]:
         likeliest: dict[str, float] = {}
-        # Two ids can have one name, and then the likelier stands.
+        # Two ids can have one name, and then the likelier one is kept.
         for token_id, logprob in (*_alternatives(entry), (entry.token_id, _finite(entry.logprob))):
             likeliest.setdefault(self._names(token_id), logprob)
         return likeliest

@@ -64,7 +64,7 @@ class ReplyWriter(abc.ABC):
 
     @abc.abstractmethod
     def chunks(self, delta: Delta) -> list[Json]:
-        """The members, beyond the header, of each chunk that a delta makes."""
+        """The JSON fields, besides the header, of each chunk that a delta produces."""
 
     def whole_extras(self) -> Json:
         return {}

@@ -101,7 +101,7 @@ def _request(body: GenerationBody) -> inference_pb2.GenerateRequest:
 
 
 def _copy_fields(body: BaseModel, message: type[M], **translated: Any) -> M:
-    """A field that is not in `translated` takes the body's member of the same name. None leaves it unset."""
+    """A field that is not in `translated` takes the body's value of the same name. None leaves it unset."""
     names = _shared_names(type(body), message.DESCRIPTOR)
     return message(**{name: getattr(body, name) for name in names} | translated)
 

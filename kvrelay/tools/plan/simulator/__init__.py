@@ -1,1 +1,1 @@
-"""The product's router, schedulers, leases and block pools on a virtual clock."""
+"""The real router, schedulers, leases and block pools on a virtual clock."""

@@ -169,7 +169,7 @@ class SimulatedCluster:
 
 @dataclass(frozen=True, slots=True)
 class _FixedChunks(TokenBudget):
-    """Steps of a fixed size, to compare the product's token budget with."""
+    """Steps of a fixed size, to compare kvrelay's token budget with."""
 
     chunk_tokens: int = 0  # in a step, its decoding rows included
 

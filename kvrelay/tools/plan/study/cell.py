@@ -20,7 +20,7 @@ _MOST_RATIOS = 32
 
 @dataclass(frozen=True, slots=True)
 class Cell:
-    never: Goodput  # with the best fixed chunk size, or with the product's token budget if that is better
+    never: Goodput  # with the best fixed chunk size, or with kvrelay's token budget if that is better
     always: Goodput
     auto: Goodput  # it may choose to have no prompt node
     least_loaded: Goodput | None  # auto, blind to the caches. None if no prompts begin alike

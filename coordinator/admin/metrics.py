@@ -60,7 +60,7 @@ class _Scrape:
     def __init__(self, monitor: Monitor, model_name: str, autoscaler: Autoscaler | None) -> None:
         monitor.catch_up()
         self._families = [*_of_cluster(monitor, model_name), *_of_nodes(monitor), *_of_autoscaler(autoscaler)]
-        self._tallies = list(monitor.counters)
+        self._node_counters = list(monitor.counters)
         self._coordinator = monitor.counters.coordinator
 
     def collect(self) -> Iterator[Metric]:
@@ -69,13 +69,17 @@ class _Scrape:
             "time_to_first_token_seconds",
             "From a request's arrival to its first token, by the node that drew it.",
             _NODE,
-            (((each.pool, each.node), each.first_tokens) for each in self._tallies),
+            (((each.pool, each.node), each.first_tokens) for each in self._node_counters),
         )
         yield _histogram(
             "inter_token_latency_seconds",
             "Between an answer's tokens, as they reach the coordinator.",
             _NODE,
-            (((each.pool, each.node), each.token_gaps) for each in self._tallies if each.pool == "decode"),
+            (
+                ((each.pool, each.node), each.token_gaps)
+                for each in self._node_counters
+                if each.pool == "decode"
+            ),
         )
         yield _histogram(
             "phase_seconds",
@@ -83,7 +87,7 @@ class _Scrape:
             (*_NODE, "phase"),
             (
                 ((each.pool, each.node, phase), histogram)
-                for each in (self._coordinator, *self._tallies)
+                for each in (self._coordinator, *self._node_counters)
                 for phase, histogram in each.phases.items()
             ),
         )

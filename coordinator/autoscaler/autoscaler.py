@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from coordinator.autoscaler.decision_log import DecisionLog, describe
 from coordinator.autoscaler.leader_election import SILENCE_SECONDS, Candidacy, ElectionResult, LeaderElection
-from coordinator.autoscaler.policy import Decision, Policy
+from coordinator.autoscaler.policy import Decision, ScalingPolicy
 from coordinator.autoscaler.rules import OTHER_POOL, Rules
 from coordinator.autoscaler.snapshot import SnapshotTaker
 from coordinator.cluster.provisioner import Provisioner, WantedNode
@@ -39,7 +39,7 @@ class Autoscaler:
         self._events = monitor.events
         self._scaler = scaler
         self._provisioner = provisioner
-        self._policy = Policy(rules)
+        self._policy = ScalingPolicy(rules)
         self._snapshots = SnapshotTaker(monitor, provisioner, rules)
         self._election = LeaderElection(monitor.registry)
         self._candidacy = Candidacy(address, (rules.dry_run, provisioner is None, time.time()))

@@ -10,7 +10,7 @@ from coordinator.cluster.provisioner import Provisioner
 _ANSWER_SECONDS = 60.0
 
 
-class Capacity:
+class LauncherCapacity:
     def __init__(self, provisioner: Provisioner | None, settling_seconds: float) -> None:
         """A node that has left frees its device within `settling_seconds`."""
         self._provisioner = provisioner

@@ -22,7 +22,7 @@ _BREAK_SECONDS = 30.0
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class LoggedDecision:
     """The fields of AutoscalerDecision."""
 
     time: float
@@ -36,7 +36,7 @@ class Entry:
 
 class DecisionLog:
     def __init__(self, coordinator: str, events: Events, dry_run: bool) -> None:
-        self.newest_first: list[Entry] = []
+        self.newest_first: list[LoggedDecision] = []
         self.counts: Counter[tuple[str, str]] = Counter()  # of its own, by action and pool
         self._coordinator = coordinator
         self._events = events
@@ -57,14 +57,14 @@ class DecisionLog:
         log.log(logging.WARNING if action == "hold" else logging.INFO, "%s", text)
         self.counts[action, pool] += 1
         fields = action, pool, decision.nodes, text[:_LONGEST_TEXT], self._dry_run, self._coordinator
-        self.take([Entry(time.time(), *fields)])
+        self.take([LoggedDecision(time.time(), *fields)])
 
     def record_failure(self, decision: Decision, cause: str) -> None:
         self.record(
             Decision("hold", decision.pool, 0, decision.reason, f"the {decision.action} failed: {cause}")
         )
 
-    def take(self, entries: Iterable[Entry]) -> None:
+    def take(self, entries: Iterable[LoggedDecision]) -> None:
         known = set(self.newest_first)
         self.newest_first = sorted(known.union(entries), key=lambda each: -each.time)[:_KEPT_ENTRIES]
         for entry in reversed(self.newest_first):

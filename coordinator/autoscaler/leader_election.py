@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter, ValidationError
 
-from coordinator.autoscaler.decision_log import Entry
+from coordinator.autoscaler.decision_log import LoggedDecision
 from coordinator.autoscaler.policy import ScalingHistory
 from coordinator.cluster.node_client import NodeClient
 from coordinator.cluster.registry import NodeRegistry
@@ -37,7 +37,7 @@ class Candidacy:
     clock: float = 0.0  # the author's clock when it was written
     traffic: Traffic = field(default_factory=Traffic)
     history: ScalingHistory = field(default_factory=ScalingHistory)
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[LoggedDecision] = field(default_factory=list)
     summary: str = ""
     is_changing: bool = False  # a change to the pools is in progress, whoever asked for it
     command: str = ""  # the last command from an operator

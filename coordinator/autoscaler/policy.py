@@ -100,7 +100,7 @@ class Decision:
     is_loan: bool = False  # the other pool is to get a node back
 
 
-class Policy:
+class ScalingPolicy:
     def __init__(self, rules: Rules) -> None:
         self.history = ScalingHistory()
         self.finding = "No target is missed."

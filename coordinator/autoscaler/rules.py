@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from coordinator.observability.load import Targets
+from coordinator.observability.load import LatencyTargets
 from kvrelay_common.settings.cluster import ClusterSettings
 
 OTHER_POOL = {"prompt": "decode", "decode": "prompt"}
@@ -26,7 +26,7 @@ class Bounds:
 @dataclass(frozen=True, slots=True)
 class Rules:
     bounds: Mapping[str, Bounds]
-    targets: Targets
+    targets: LatencyTargets
     after_seconds: float
     idle_seconds: float
     pause_seconds: float
@@ -44,7 +44,7 @@ class Rules:
                 ),
                 "decode": Bounds(decode, decode, settings.max_decode_nodes),
             },
-            Targets(settings.ttft_slo_ms, settings.itl_slo_ms, settings.split, is_useful),
+            LatencyTargets(settings.ttft_slo_ms, settings.itl_slo_ms, settings.split, is_useful),
             settings.autoscale_after_seconds,
             settings.autoscale_idle_seconds,
             settings.autoscale_pause_seconds,

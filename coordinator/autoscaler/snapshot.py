@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from coordinator.autoscaler.capacity import Capacity
+from coordinator.autoscaler.capacity import LauncherCapacity
 from coordinator.autoscaler.policy import Pool, Snapshot
 from coordinator.autoscaler.rules import OTHER_POOL, Rules
 from coordinator.cluster.node_client import NodeClient
@@ -17,7 +17,7 @@ _FIXED_ROLE = "role switches"  # its name in NodeInfo.unsupported
 
 class SnapshotTaker:
     def __init__(self, monitor: Monitor, provisioner: Provisioner | None, rules: Rules) -> None:
-        self.capacity = Capacity(provisioner, rules.after_seconds / 2)
+        self.capacity = LauncherCapacity(provisioner, rules.after_seconds / 2)
         self._monitor = monitor
         self._registry = monitor.registry
         self._provisioner = provisioner

@@ -15,7 +15,7 @@ QUEUED_ON_NODE = 256
 
 class Admittable(Protocol):
     @property
-    def rank(self) -> tuple[int, int]:
+    def queue_order(self) -> tuple[int, int]:
         """Its priority, and its place in the order of arrival. Lower goes first."""
 
     def start(self) -> None:
@@ -31,17 +31,17 @@ class AdmissionWindow:
         self._heap: list[tuple[int, int]] = []  # it may hold stale entries
 
     def enter(self, attempt: Admittable) -> None:
-        self.waiting[attempt.rank] = attempt
-        heapq.heappush(self._heap, attempt.rank)
+        self.waiting[attempt.queue_order] = attempt
+        heapq.heappush(self._heap, attempt.queue_order)
         self._admit()
 
     def leave(self, attempt: Admittable) -> None:
         if attempt in self._admitted:
             self._admitted.remove(attempt)
-            self._priorities -= {attempt.rank[0]: 1}  # type: ignore[arg-type]
+            self._priorities -= {attempt.queue_order[0]: 1}  # type: ignore[arg-type]
             self._admit()
-        elif self.waiting.get(attempt.rank) is attempt:
-            del self.waiting[attempt.rank]
+        elif self.waiting.get(attempt.queue_order) is attempt:
+            del self.waiting[attempt.queue_order]
             if len(self._heap) > 2 * len(self.waiting):
                 self._heap = sorted(self.waiting)
 
@@ -51,13 +51,13 @@ class AdmissionWindow:
 
     def _admit(self) -> None:
         while self._heap:
-            rank = self._heap[0]
-            if rank in self.waiting and not self._has_room(rank[0]):
+            queue_order = self._heap[0]
+            if queue_order in self.waiting and not self._has_room(queue_order[0]):
                 return
             heapq.heappop(self._heap)
-            if attempt := self.waiting.pop(rank, None):
+            if attempt := self.waiting.pop(queue_order, None):
                 self._admitted.add(attempt)
-                self._priorities[rank[0]] += 1
+                self._priorities[queue_order[0]] += 1
                 attempt.start()
 
     def _has_room(self, priority: int) -> bool:

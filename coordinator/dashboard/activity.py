@@ -11,7 +11,7 @@ from typing import Any
 from coordinator.observability.counters import POOLS
 from coordinator.observability.diagnosis import QUANTILE
 from coordinator.observability.histogram import Observed, quantile
-from coordinator.observability.history import STALL_SECONDS, Sample, merged
+from coordinator.observability.history import STALL_SECONDS, Interval, merged
 from coordinator.observability.monitor import WINDOW_SAMPLES, Monitor
 from coordinator.observability.outcomes import errors_among, list_outcomes
 from kvrelay_proto import RELEASE
@@ -53,7 +53,7 @@ async def describe_activity(monitor: Monitor, since: float) -> dict[str, Any]:
     }
 
 
-def _points(samples: list[Sample], since: float) -> list[dict[str, Any]]:
+def _points(samples: list[Interval], since: float) -> list[dict[str, Any]]:
     return [
         _figures(merged(samples[max(0, end - _SAMPLES_IN_POINT) : end]))
         for end, sample in enumerate(samples, start=1)
@@ -61,7 +61,7 @@ def _points(samples: list[Sample], since: float) -> list[dict[str, Any]]:
     ]
 
 
-def _figures(sample: Sample) -> dict[str, Any]:
+def _figures(sample: Interval) -> dict[str, Any]:
     def both(name: str) -> float:
         return sum(sample.rate(pool, name) for pool in POOLS)
 

@@ -24,7 +24,7 @@ from kvrelay_proto.v1 import common_pb2, node_pb2
 MOVE_SECONDS = 10.0
 
 
-class State(enum.Enum):
+class AttemptState(enum.Enum):
     """A split request goes through HANDING_OFF, and any other through PREFILLING."""
 
     QUEUED = enum.auto()  # for a place in the node's admission window; no node has heard of it
@@ -59,9 +59,9 @@ class Attempt:
     ) -> None:
         """With fewer `head_tokens` than the prompt has, the prompt node supplies only those."""
         route, whole = request.route, request.job.prompt
-        self.state = State.QUEUED
+        self.state = AttemptState.QUEUED
         self.number = route.attempts + 1
-        self.rank = whole.priority, request.request_id
+        self.queue_order = whole.priority, request.request_id
         self.nodes = [client for client, _ in filter(None, (prompt, decode))]  # all that it has used
         self._is_partial = 0 < head_tokens < len(whole.token_ids)
         self._head = _first_tokens_of(whole, head_tokens) if self._is_partial else whole
@@ -95,13 +95,13 @@ class Attempt:
             self._timeline.enter("queue", (self._decode_counters if decode else self._prompt_counters)(gate))
 
     def start(self) -> None:
-        self.state = State.HANDING_OFF if self._prompt and self._decode else State.PREFILLING
+        self.state = AttemptState.HANDING_OFF if self._prompt and self._decode else AttemptState.PREFILLING
         self._request.route.attempts = self.number
         self._run(self._drive)
 
     def abandon(self) -> None:
         """Stops, and frees what the nodes hold."""
-        self.state = State.ENDED
+        self.state = AttemptState.ENDED
         if self._task:
             self._task.cancel()
         self._complete_all_but(None)
@@ -109,18 +109,18 @@ class Attempt:
             self._disengage(client)
 
     def withdraw(self) -> None:
-        if self.state is not State.ENDED:
+        if self.state is not AttemptState.ENDED:
             self.abandon()
             self._listener.on_attempt_withdrawn()
 
     @property
     def is_queued(self) -> bool:
-        return self.state is State.QUEUED
+        return self.state is AttemptState.QUEUED
 
     @property
     def can_move(self) -> bool:
         is_started = self._task is not None and self._task.done()
-        return self.state is State.DECODING and is_started and self._request.has_first_tokens
+        return self.state is AttemptState.DECODING and is_started and self._request.has_first_tokens
 
     def routing_request(self) -> RoutingRequest:
         assert self._decode
@@ -129,7 +129,7 @@ class Attempt:
     def move(self, target: NodeClient, work: Work) -> None:
         """Takes the running choices and their KV to another decode node."""
         assert self._decode
-        source, self.state = self._decode, State.MIGRATING
+        source, self.state = self._decode, AttemptState.MIGRATING
         # After a change of role, the target may be the node that has completed this request's prefill.
         self._ids[target] = next(self._request_ids)
         self._timeline.enter("transfer", self._decode_counters(target))
@@ -150,7 +150,7 @@ class Attempt:
     # What the nodes report
 
     def on_prefill(self, client: NodeClient, report: node_pb2.PrefillReport) -> None:
-        is_head = client is self._prompt and self.state in (State.PREFILLING, State.HANDING_OFF)
+        is_head = client is self._prompt and self.state in (AttemptState.PREFILLING, AttemptState.HANDING_OFF)
         is_tail = self._is_partial and not is_head
         self._request.note_prefill(report, is_tail)
         # Later reports follow preemptions, which count as part of decoding.
@@ -164,7 +164,7 @@ class Attempt:
         self._engaged[client] = client.view.finish_prefill(self._engaged[client])
         if not is_head:
             self._request.route.decode_prefill_tokens += report.computed_tokens
-            if self.state is State.PREFILLING:
+            if self.state is AttemptState.PREFILLING:
                 self._request.route.decode_cached_tokens = report.cached_tokens
                 self._begin_decoding()
 
@@ -187,14 +187,14 @@ class Attempt:
         request.commit(choice, index, token_id, finish, logprob)
         if not request.open_choices:
             self._finish(ended_by_node=True)
-        elif self.state is not State.DECODING:
+        elif self.state is not AttemptState.DECODING:
             self._wake_waiter()
 
     def on_choice_aborted(self, choice: int) -> None:
         """The front end has ended a choice that the node would have gone on with."""
         if not self._request.open_choices:
             self._finish(ended_by_node=False)
-        elif self.state is not State.DECODING:
+        elif self.state is not AttemptState.DECODING:
             self._wake_waiter()
         elif self._decode:
             self._decode.reconciler.complete((self._ids[self._decode], self.number), choice)
@@ -207,7 +207,7 @@ class Attempt:
 
     def _wake_waiter(self) -> None:
         """A hand-off and a migration both wait for the tokens of the node that they leave."""
-        if self.state is State.MIGRATING:
+        if self.state is AttemptState.MIGRATING:
             self._token_arrived.set()
         elif self._request.has_first_tokens:
             self._prompt_node_done.set()
@@ -322,14 +322,14 @@ class Attempt:
         await self._call(decode, decode.stub.RunDecoder, call)
 
     def _begin_decoding(self) -> None:
-        self.state, self._decode_began = State.DECODING, time.monotonic()
+        self.state, self._decode_began = AttemptState.DECODING, time.monotonic()
 
     async def _move(self, source: NodeClient, target: NodeClient) -> None:
         try:
             staged = await asyncio.wait_for(self._transfer_kv(source, target), MOVE_SECONDS)
         except asyncio.TimeoutError:
             raise RelayError(Reason.LINK_FAILED, f"the KV was not moved within {MOVE_SECONDS:g} s.") from None
-        if self.state is State.ENDED:
+        if self.state is AttemptState.ENDED:
             return  # before Python 3.12, wait_for can swallow a cancellation
         if self.routing_request().needed_tokens > target.view.token_limit:  # by the source's last tokens
             self.withdraw()
@@ -337,7 +337,7 @@ class Attempt:
         for request_id in [request_id for client, request_id in self._held if client is source]:
             self._complete(source, request_id)
         self._disengage(source)
-        self._decode, self.state = target, State.DECODING
+        self._decode, self.state = target, AttemptState.DECODING
         self._sampling = self._request.sampling_within(target.view.token_limit)
         self._request.route.moves += 1
         self._decode_counters(source).totals["moves"] += 1
@@ -385,7 +385,7 @@ class Attempt:
             return await method(call)
 
     def _on_missing(self, client: NodeClient) -> None:
-        if self.state is not State.MIGRATING:  # a migration changes tickets, and has its own deadline
+        if self.state is not AttemptState.MIGRATING:  # a migration changes tickets, and has its own deadline
             self._end(RelayError(Reason.NOT_SERVING, f"a message to or from {client.id} was lost."))
 
     def _forget(self, client: NodeClient, request_id: int) -> None:
@@ -413,12 +413,12 @@ class Attempt:
         if self._decode_began:
             self._request.route.decode_ms = (time.monotonic() - self._decode_began) * 1000
         last_node = self._decode or self._prompt
-        if last_node and ended_by_node and self.state is not State.HANDING_OFF:
+        if last_node and ended_by_node and self.state is not AttemptState.HANDING_OFF:
             self._forget(last_node, self._ids[last_node])
         self._end(None)
 
     def _end(self, error: RelayError | None) -> None:
-        if self.state is not State.ENDED:
+        if self.state is not AttemptState.ENDED:
             self.abandon()
             self._listener.on_attempt_end(error)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from coordinator.cluster.node_client import NodeClient
 from coordinator.cluster.prefixes import PrefixCatalog
 from coordinator.cluster.registry import NodeRegistry
-from coordinator.dispatch.attempt import Attempt, State
+from coordinator.dispatch.attempt import Attempt, AttemptState
 from coordinator.dispatch.migration import migrate_requests
 from coordinator.dispatch.output_queue import OutputQueue
 from coordinator.dispatch.request_state import RequestState
@@ -208,7 +208,7 @@ class _Dispatch:
         if choice not in self._request.open_choices:
             return
         self._request.close_choice(choice)
-        if self._attempt and self._attempt.state is not State.ENDED:
+        if self._attempt and self._attempt.state is not AttemptState.ENDED:
             self._attempt.on_choice_aborted(choice)
         elif not self._request.open_choices:
             self.end(None)

@@ -7,7 +7,7 @@ import asyncio
 from coordinator.cluster.links import link_all_to
 from coordinator.cluster.node_client import NodeClient
 from coordinator.cluster.registry import NodeRegistry
-from coordinator.dispatch.attempt import Attempt, State
+from coordinator.dispatch.attempt import Attempt, AttemptState
 from coordinator.routing.router import Router
 from kvrelay_proto.v1.common_pb2 import ROLE_DECODE
 
@@ -28,7 +28,7 @@ async def migrate_requests(client: NodeClient, registry: NodeRegistry, router: R
             await link_all_to(client, fresh)
             continue
         attempts = [each for each in client.handlers.values() if isinstance(each, Attempt)]
-        free_turns = _MOVES_AT_ONCE - sum(attempt.state is State.MIGRATING for attempt in attempts)
+        free_turns = _MOVES_AT_ONCE - sum(attempt.state is AttemptState.MIGRATING for attempt in attempts)
         reachable = {each.view: each for each in targets if client.info.epoch in each.view.sources}
         for attempt in attempts:
             if free_turns <= 0 or not reachable:

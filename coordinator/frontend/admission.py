@@ -10,7 +10,7 @@ from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import inference_pb2
 
 
-class Capacity:
+class FrontendCapacity:
     """What all live requests hold together."""
 
     def __init__(self) -> None:
@@ -21,7 +21,7 @@ class Capacity:
 class Reservation:
     """One request's part of the capacity. Taking more raises OVERLOADED if it is not there."""
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: FrontendCapacity) -> None:
         self._capacity = capacity
         self._prompts = 0
         self._reply_bytes = 0

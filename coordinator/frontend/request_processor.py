@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from coordinator import limits
 from coordinator.access import caller
 from coordinator.bad_input import bad_request, check_count, quoted
-from coordinator.frontend.admission import Capacity, ReplySize, Reservation
+from coordinator.frontend.admission import FrontendCapacity, ReplySize, Reservation
 from coordinator.frontend.grammar.cache import GrammarCache
 from coordinator.frontend.offload import INLINE_SIZE, offload
 from coordinator.frontend.output_processor import OutputProcessor, PromptOutput, TextRules
@@ -59,7 +59,7 @@ class RequestProcessor:
         self._numbers = itertools.count(1)  # for requests and jobs
         self._model_source = model_source
         self._grammars = GrammarCache(tokenizer)
-        self._capacity = Capacity()
+        self._capacity = FrontendCapacity()
         # By caller and request id: each key has its own ids, so none can find or cancel another's.
         self._live: dict[tuple[str, str], OutputStream] = {}
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from coordinator.observability.diagnosis import QUANTILE, Diagnosis, diagnose
 from coordinator.observability.histogram import quantile
-from coordinator.observability.history import Sample
-from coordinator.observability.load import Load, Targets
+from coordinator.observability.history import Interval
+from coordinator.observability.load import LatencyTargets, Load
 from coordinator.observability.outcomes import INVALID, errors_among, list_outcomes
 
 _FULL = 0.9
@@ -37,7 +37,7 @@ class Health:
     live_requests: int = 0
 
 
-def judge(health: Health, load: Load, targets: Targets, recent: Sample) -> Verdict:
+def judge(health: Health, load: Load, targets: LatencyTargets, recent: Interval) -> Verdict:
     """Whether a target is missed, and why, comes from `load` alone. `recent` adds figures and failures."""
     live = _requests(health.live_requests)
     if health.closing:
@@ -75,7 +75,7 @@ def judge(health: Health, load: Load, targets: Targets, recent: Sample) -> Verdi
     return Verdict("idle", "The cluster is idle.")
 
 
-def _explain_miss(found: Diagnosis, targets: Targets, recent: Sample) -> Verdict:
+def _explain_miss(found: Diagnosis, targets: LatencyTargets, recent: Interval) -> Verdict:
     figures = []
     for what, observed, target_ms in (
         ("First tokens take", recent.first_tokens, targets.ttft_slo_ms),
@@ -94,7 +94,7 @@ def _explain_miss(found: Diagnosis, targets: Targets, recent: Sample) -> Verdict
     return Verdict(pool, f"The {pool} pool is the bottleneck: {found.shortages[pool]}.", advice)
 
 
-def _advice(pool: str, recent: Sample, may_switch: bool) -> str:
+def _advice(pool: str, recent: Interval, may_switch: bool) -> str:
     if pool == "decode":
         if recent.rate("decode", "blocks_taken") >= _FULL * recent.rate("decode", "blocks") > 0:
             return "Its KV blocks are nearly all taken. Add a decode node, or raise --kv-blocks."
@@ -103,7 +103,7 @@ def _advice(pool: str, recent: Sample, may_switch: bool) -> str:
     return f"Add a {pool} node{', or switch a spare node to that role' if may_switch else ''}."
 
 
-def _preemptions(recent: Sample) -> str:
+def _preemptions(recent: Interval) -> str:
     if not recent.rate("decode", "preemptions"):
         return ""
     return "Decode nodes preempt requests for lack of KV blocks. Raise --kv-blocks."

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from coordinator.observability.load import Load, Targets
+from coordinator.observability.load import LatencyTargets, Load
 
 # A target is missed if this quantile is over it.
 QUANTILE = 0.95
@@ -32,7 +32,7 @@ class Diagnosis:
     other_stage: str = ""  # "transfer" or "coordinator", if that cause lies there
 
 
-def diagnose(load: Load, targets: Targets) -> Diagnosis:
+def diagnose(load: Load, targets: LatencyTargets) -> Diagnosis:
     traffic, ready, local_load = load.traffic, load.ready, load.local_prefill_load
     overflows = _prompts_overflow(load, targets)
     loads = {"prompt": min(traffic.busy_prompt_nodes, ready["prompt"]), "decode": load.stream_load}
@@ -86,7 +86,7 @@ def diagnose(load: Load, targets: Targets) -> Diagnosis:
     return Diagnosis({}, loads, backlogs, other_cause, other_stage)
 
 
-def _prompts_overflow(load: Load, targets: Targets) -> bool:
+def _prompts_overflow(load: Load, targets: LatencyTargets) -> bool:
     """Whether the router would give the decode nodes' prefills to a further prompt node."""
     if targets.split == "never" or not targets.allows_prompt_nodes:
         return False

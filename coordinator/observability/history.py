@@ -15,7 +15,7 @@ _KEPT_SAMPLES = 900
 
 
 @dataclass(slots=True)
-class Sample:
+class Interval:
     """What happened in one stretch of time. Levels are multiplied by `seconds`, so that samples add up."""
 
     time: float = 0.0  # at its end, in seconds since 1970
@@ -36,20 +36,20 @@ class Sample:
 
 class History:
     def __init__(self) -> None:
-        self.samples: deque[Sample] = deque(maxlen=_KEPT_SAMPLES)
+        self.samples: deque[Interval] = deque(maxlen=_KEPT_SAMPLES)
 
-    def last(self, count: int) -> Sample:
+    def last(self, count: int) -> Interval:
         """The newest samples as one."""
         return merged([self.samples[-place] for place in range(min(count, len(self.samples)), 0, -1)])
 
 
-def merged(samples: Sequence[Sample]) -> Sample:
+def merged(samples: Sequence[Interval]) -> Interval:
     amounts: Counter[tuple[str, str]] = Counter()
     outcomes: Counter[str] = Counter()
     for sample in samples:
         amounts.update(sample.amounts)
         outcomes.update(sample.outcomes)
-    return Sample(
+    return Interval(
         samples[-1].time if samples else 0.0,
         sum(each.seconds for each in samples),
         added(each.first_tokens for each in samples),

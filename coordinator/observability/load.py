@@ -10,14 +10,14 @@ from dataclasses import astuple, dataclass
 from coordinator.cluster.node_client import NodeClient
 from coordinator.cluster.registry import NodeRegistry
 from coordinator.observability.histogram import count_over
-from coordinator.observability.history import SAMPLE_SECONDS, Sample
+from coordinator.observability.history import SAMPLE_SECONDS, Interval
 from coordinator.observability.timeline import Timeline
 from coordinator.routing.router import SHORT_PROMPT_TOKENS
 from kvrelay_proto.v1.common_pb2 import ROLE_DECODE, ROLE_PROMPT
 
 
 @dataclass(frozen=True, slots=True)
-class Targets:
+class LatencyTargets:
     """The latency targets, and how requests may be routed to meet them."""
 
     ttft_slo_ms: float
@@ -65,7 +65,7 @@ class Load:
 
 
 def measure_traffic(
-    recent: Sample, live: Iterable[Timeline], registry: NodeRegistry, targets: Targets
+    recent: Interval, live: Iterable[Timeline], registry: NodeRegistry, targets: LatencyTargets
 ) -> Traffic:
     """Measures the traffic of this coordinator alone."""
     now, ttft, itl = time.monotonic(), targets.ttft_slo_ms / 1000, targets.itl_slo_ms / 1000
@@ -97,7 +97,11 @@ def measure_traffic(
 
 
 def measure_load(
-    traffic: Traffic, recent: Sample, prefill_tokens: Counter[str], registry: NodeRegistry, targets: Targets
+    traffic: Traffic,
+    recent: Interval,
+    prefill_tokens: Counter[str],
+    registry: NodeRegistry,
+    targets: LatencyTargets,
 ) -> Load:
     """`traffic` is that of all known coordinators, and `prefill_tokens` are by node."""
     prompt_nodes, decoders = registry.ready(ROLE_PROMPT), registry.ready(ROLE_DECODE)
@@ -140,7 +144,7 @@ def _stream_load(decoders: Sequence[NodeClient], streams: float, target_seconds:
     return load
 
 
-def _local_prefill_load(decoders: Sequence[NodeClient], traffic: Traffic, recent: Sample) -> float:
+def _local_prefill_load(decoders: Sequence[NodeClient], traffic: Traffic, recent: Interval) -> float:
     load = min(traffic.prefilling_locally, len(decoders))
     if decoders and all(each.view.is_measured for each in decoders):
         token_seconds = max(each.view.token_budget.costs.token_seconds for each in decoders)

@@ -16,8 +16,8 @@ from coordinator.observability.bottleneck import Health, Verdict, judge
 from coordinator.observability.counters import LOAD_TOTALS, POOLS, Counters, CountersByNode, Scales, pool_of
 from coordinator.observability.events import Events
 from coordinator.observability.histogram import added
-from coordinator.observability.history import SAMPLE_SECONDS, STALL_SECONDS, History, Sample
-from coordinator.observability.load import Load, Targets, Traffic, measure_load, measure_traffic
+from coordinator.observability.history import SAMPLE_SECONDS, STALL_SECONDS, History, Interval
+from coordinator.observability.load import LatencyTargets, Load, Traffic, measure_load, measure_traffic
 from coordinator.observability.request_log import log_failure
 from coordinator.observability.timeline import Timelines
 from kvrelay_proto.v1 import admin_pb2
@@ -51,7 +51,7 @@ class Monitor:
         self, registry: NodeRegistry, ttft_slo_ms: float, itl_slo_ms: float, split: str = "auto"
     ) -> None:
         self.registry = registry
-        self.targets = Targets(ttft_slo_ms, itl_slo_ms, split)
+        self.targets = LatencyTargets(ttft_slo_ms, itl_slo_ms, split)
         self.scales = Scales(ttft_slo_ms, itl_slo_ms)
         self.counters = CountersByNode(self.scales)
         self.timelines = Timelines(self.counters)
@@ -146,7 +146,7 @@ class Monitor:
         first_tokens = added(counters.first_tokens.take_news() for counters in self.counters)
         token_gaps = added(counters.token_gaps.take_news() for counters in self.counters)
         self.history.samples.append(
-            Sample(
+            Interval(
                 time.time(), seconds, first_tokens, token_gaps, dict(amounts), ended, self.registry.serving
             )
         )

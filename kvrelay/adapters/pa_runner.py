@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvrelay.adapters.torchrun import Job, check_ranks
+from kvrelay.adapters.torchrun import TorchrunGroup, check_ranks
 from kvrelay.api.errors import invalid, shown
 from kvrelay.api.llm import LLM
 from kvrelay.api.llm_arguments import LLMArguments
@@ -75,7 +75,7 @@ class PARunner:
                 **settings,
             }
         spellings = _SPELLINGS | ({"tensor_parallel_size": "world_size"} if world_size > 1 else {})
-        self._job = Job(rank, world_size)
+        self._job = TorchrunGroup(rank, world_size)
         self._connect(url, LLMArguments(settings, spellings))
 
     def _connect(self, url: str | None, arguments: LLMArguments) -> None:

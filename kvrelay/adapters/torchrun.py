@@ -46,7 +46,7 @@ def check_ranks(rank: object, local_rank: object, world_size: object) -> None:
         )
 
 
-class Job:
+class TorchrunGroup:
     """They meet at a Unix socket without a file, which only their own user may join."""
 
     def __init__(self, rank: int, world_size: int) -> None:

@@ -15,7 +15,7 @@ import grpc
 
 from kvrelay.api.admin_client import none_serves
 from kvrelay.api.errors import call_error, closed_error
-from kvrelay.api.failover import Coordinator, Coordinators, Tries, Urls
+from kvrelay.api.failover import CoordinatorAddress, Coordinators, Tries, Urls
 from kvrelay.api.results import Chunk, RequestOutput, read_chunk, read_result
 from kvrelay_common.client_access import ClientAccess
 from kvrelay_common.credentials import Credentials
@@ -69,7 +69,11 @@ class Connection:
         return read_result(request, await self.call(lambda to: to.inference.GenerateUnary, request, timeout))
 
     async def call(
-        self, method: Method, request: object, timeout: float | None = None, only: Coordinator | None = None
+        self,
+        method: Method,
+        request: object,
+        timeout: float | None = None,
+        only: CoordinatorAddress | None = None,
     ) -> Any:
         """For a call that is safe to repeat."""
         tries = Tries(self.coordinators, timeout, only)

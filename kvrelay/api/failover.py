@@ -38,7 +38,7 @@ def read_access(api_key: str | None, admin_key: str | None, ssl_ca_certs: FilePa
         raise invalid(str(error)) from None
 
 
-class Coordinator:
+class CoordinatorAddress:
     """One URL, and its gRPC address. Calls that need the address at the same time share one look-up."""
 
     def __init__(self, url: str, access: ClientAccess | None = None) -> None:
@@ -120,11 +120,12 @@ class Coordinators:
         if isinstance(given, list | tuple) and not given:
             raise invalid(f"the URL is {shown(urls)}. Give at least one coordinator's.", "url")
         self.all = [
-            Coordinator(url, access) for url in (given if isinstance(given, list | tuple) else [str(urls)])
+            CoordinatorAddress(url, access)
+            for url in (given if isinstance(given, list | tuple) else [str(urls)])
         ]
         self.preferred = self.all[0]
 
-    def preferred_first(self) -> list[Coordinator]:
+    def preferred_first(self) -> list[CoordinatorAddress]:
         place = self.all.index(self.preferred)
         return self.all[place:] + self.all[:place]
 
@@ -133,7 +134,7 @@ class Tries:
     """The coordinators that one call tries, in order. With `only`, it makes one try at that coordinator."""
 
     def __init__(
-        self, coordinators: Coordinators, timeout: float | None = None, only: Coordinator | None = None
+        self, coordinators: Coordinators, timeout: float | None = None, only: CoordinatorAddress | None = None
     ) -> None:
         self._coordinators = coordinators
         self._order = [only] if only else coordinators.preferred_first()
@@ -143,7 +144,7 @@ class Tries:
         self._errors_in_a_row: list[RelayError] = []
 
     @property
-    def coordinator(self) -> Coordinator:
+    def coordinator(self) -> CoordinatorAddress:
         return self._order[self._failures % len(self._order)]
 
     @property

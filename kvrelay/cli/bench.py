@@ -90,9 +90,9 @@ def bench(
     import uvloop
 
     from kvrelay.launch.placement import usable_gpus
-    from kvrelay.tools.bench.coordinator.suite import Load
+    from kvrelay.tools.bench.coordinator.suite import StreamLoad
     from kvrelay.tools.bench.figures import results
-    from kvrelay.tools.bench.suites import Run
+    from kvrelay.tools.bench.suites import BenchRun
     from kvrelay.tools.loadgen.timing import BenchError
     from kvrelay.tools.traces import read_trace
     from kvrelay_common.text_files import read_text
@@ -119,14 +119,14 @@ def bench(
             progress.remove_task(bars.pop())
             bars.append(progress.add_task(stage, total=requests))
 
-        run = Run(
+        run = BenchRun(
             settings,
             chosen,
             replayed,
             speed,
             announce,
             lambda: progress.advance(bars[0]),
-            Load(streams, stream_rate, seconds),
+            StreamLoad(streams, stream_rate, seconds),
             fleet_nodes,
             plan,
             load.url,

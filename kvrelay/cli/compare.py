@@ -22,7 +22,7 @@ from kvrelay_common.settings.cluster import DEFAULT_MODEL, read_settings
 from kvrelay_proto.errors import Reason, RelayError
 
 if TYPE_CHECKING:
-    from kvrelay.tools.bench.peers.comparison import Comparison
+    from kvrelay.tools.bench.peers.comparison import PeerComparison
     from kvrelay.tools.bench.peers.servers import ServerSpec
 
 # Each column's heading, and the test and detail that it shows.
@@ -66,8 +66,8 @@ def compare(
     """Measure kvrelay and its peers on this machine's CPU, one after another."""
     import uvloop
 
-    from kvrelay.tools.bench.peers.comparison import Comparison
-    from kvrelay.tools.bench.peers.measures import QUICK_SIZES, TESTS, Sizes
+    from kvrelay.tools.bench.peers.comparison import PeerComparison
+    from kvrelay.tools.bench.peers.measures import QUICK_SIZES, TESTS, PeerSizes
     from kvrelay.tools.bench.peers.servers import ServerSpecs
     from kvrelay_common.model_files import resolve_model
 
@@ -76,7 +76,7 @@ def compare(
     if len({file.stem for file in gguf or ()}) < len(gguf or ()):
         raise _bad("each --gguf names a row, so the files need different names.")
     chosen_tests = _among(tests.replace(",", " ").split(), list(TESTS), "test")
-    sizes, dtype = QUICK_SIZES if quick else Sizes(), read_settings(dtype=dtype).dtype
+    sizes, dtype = QUICK_SIZES if quick else PeerSizes(), read_settings(dtype=dtype).dtype
     known_specs = ServerSpecs(
         resolve_model(model), "float32" if dtype == "auto" else dtype, sizes.context, chunk_tokens
     )
@@ -92,7 +92,7 @@ def compare(
     except OSError as error:
         raise _bad(f"cannot make {output}: {error.strerror}. Give another --output.") from None
 
-    comparison = Comparison(sizes, repeats, patience, output, lambda stage: console.print(as_text(stage)))
+    comparison = PeerComparison(sizes, repeats, patience, output, lambda stage: console.print(as_text(stage)))
     settings = {
         "model": model,
         "dtype": known_specs.dtype,
@@ -140,7 +140,7 @@ def _among(asked: Sequence[str], known: list[str], kind: str, hint: str = "") ->
     return [by_lower_case[name.lower()] for name in asked] or known
 
 
-def _save(comparison: Comparison, settings: dict[str, Any], path: Path) -> None:
+def _save(comparison: PeerComparison, settings: dict[str, Any], path: Path) -> None:
     from kvrelay.tools.bench.figures import results
 
     saved = results(comparison.figures, settings, platform.processor() or platform.machine())
@@ -148,7 +148,7 @@ def _save(comparison: Comparison, settings: dict[str, Any], path: Path) -> None:
     path.write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
 
 
-def _report(comparison: Comparison, folder: Path) -> None:
+def _report(comparison: PeerComparison, folder: Path) -> None:
     found = {figure.name: figure.details for figure in comparison.figures}
     rows, notes = [], []
     texts = Counter(record.greedy_text for record in comparison.records if record.greedy_text is not None)

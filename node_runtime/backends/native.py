@@ -27,10 +27,10 @@ from node_runtime.kv_transfer.link import Links
 from node_runtime.kv_transfer.sender import KVSender
 from node_runtime.kv_transfer.transports import Exporter, Region
 from node_runtime.profiling.service import NodeProfiler
-from node_runtime.scheduler.policy import Policy
+from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
 from node_runtime.settings import HostSettings
-from node_runtime.step_costs.cost_estimator import CostEstimator
+from node_runtime.step_costs.cost_estimator import StepCostEstimator
 from node_runtime.step_costs.fit import StepFit
 from node_runtime.worker.cost_probe import probe_costs
 from node_runtime.worker.hardware_info import describe_hardware
@@ -179,7 +179,7 @@ class NativeBackend(Backend):
             call.owner, call.node_epoch, call.manual if call.HasField("manual") else None
         )
 
-    def set_role(self, role: common_pb2.Role, policy: Policy) -> None:
+    def set_role(self, role: common_pb2.Role, policy: SchedulingPolicy) -> None:
         self.engine.take_role(role, policy)
 
     def manual_engine(self) -> Engine:
@@ -222,7 +222,7 @@ def native_backend(load_runner: Callable[[], PooledRunner], workers: Workers | N
 
     @contextlib.asynccontextmanager
     async def start(
-        settings: HostSettings, peers: PeerAccess, role: common_pb2.Role, policy: Policy
+        settings: HostSettings, peers: PeerAccess, role: common_pb2.Role, policy: SchedulingPolicy
     ) -> AsyncIterator[Backend]:
         loop = asyncio.get_running_loop()
         async with contextlib.AsyncExitStack() as stack:
@@ -237,7 +237,7 @@ def native_backend(load_runner: Callable[[], PooledRunner], workers: Workers | N
             costs, vocabulary, info = None, None, _describe(runner)
             if isinstance(runner, ModelRunner):
                 fit = await loop.run_in_executor(device_thread, _measure, runner, info)
-                costs, vocabulary = CostEstimator(fit, settings.itl_slo_ms), runner.vocabulary
+                costs, vocabulary = StepCostEstimator(fit, settings.itl_slo_ms), runner.vocabulary
             engine = Engine(runner, device_thread, policy, new_epoch(), costs, vocabulary)
             stack.callback(engine.steps.close)
             engine.take_role(role, policy)

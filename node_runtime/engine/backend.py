@@ -19,7 +19,7 @@ from kvrelay_proto import layout
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
 from node_runtime.engine.sessions import Request, Session, SessionManager
-from node_runtime.scheduler.policy import Policy
+from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.sequence import State
 from node_runtime.settings import HostSettings
 
@@ -109,7 +109,7 @@ class Backend(abc.ABC):
     def attach(self, call: node_pb2.AttachRequest) -> Session: ...
 
     @abc.abstractmethod
-    def set_role(self, role: common_pb2.Role, policy: Policy) -> None: ...
+    def set_role(self, role: common_pb2.Role, policy: SchedulingPolicy) -> None: ...
 
     @abc.abstractmethod
     def manual_engine(self) -> Engine:
@@ -129,7 +129,7 @@ class Backend(abc.ABC):
 
 # Loads the model and starts a backend, in a role and with its policy. Leaving the context stops it.
 StartBackend = Callable[
-    [HostSettings, PeerAccess, common_pb2.Role, Policy], AbstractAsyncContextManager[Backend]
+    [HostSettings, PeerAccess, common_pb2.Role, SchedulingPolicy], AbstractAsyncContextManager[Backend]
 ]
 
 

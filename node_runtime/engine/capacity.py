@@ -13,7 +13,7 @@ from node_runtime.scheduler.quota import Quota, QuotaScheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence
 
 
-class Capacity:
+class NodeCapacity:
     def __init__(
         self, scheduler: QuotaScheduler, max_num_seqs: int, max_model_len: int, is_shared: Callable[[], bool]
     ) -> None:

@@ -11,7 +11,7 @@ from kvrelay_common.cost_model.messages import encode_token_budget
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
-from node_runtime.engine.capacity import Capacity
+from node_runtime.engine.capacity import NodeCapacity
 from node_runtime.engine.overflow import OverflowCheck
 from node_runtime.engine.sessions import (
     MAX_WAITING,
@@ -31,10 +31,10 @@ from node_runtime.kv_cache.manager import KVCacheManager
 from node_runtime.kv_cache.spec import CacheGroup
 from node_runtime.scheduler.batch import StepOutcome
 from node_runtime.scheduler.output import ModelRunnerOutput
-from node_runtime.scheduler.policy import Policy
+from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.quota import QuotaScheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
-from node_runtime.step_costs.cost_estimator import CostEstimator
+from node_runtime.step_costs.cost_estimator import StepCostEstimator
 
 _BUDGET_UPDATE_SECONDS = 1.0
 
@@ -61,9 +61,9 @@ class Engine(SessionManager):
         self,
         runner: Runner,
         device_thread: Executor,
-        policy: Policy,
+        policy: SchedulingPolicy,
         epoch: int,
-        costs: CostEstimator | None = None,
+        costs: StepCostEstimator | None = None,
         vocabulary: Vocabulary | None = None,
     ) -> None:
         """Without a vocabulary, as for a scripted runner, grammars have no effect."""
@@ -80,7 +80,7 @@ class Engine(SessionManager):
             time.monotonic,
             costs.token_budget if costs else None,
         )
-        self.capacity = Capacity(
+        self.capacity = NodeCapacity(
             self.scheduler,
             runner.max_num_seqs,
             runner.max_model_len,
@@ -107,7 +107,7 @@ class Engine(SessionManager):
         self._sent_budget: TokenBudget | None = None
         self._budget_sent_at = 0.0
 
-    def take_role(self, role: common_pb2.Role, policy: Policy) -> None:
+    def take_role(self, role: common_pb2.Role, policy: SchedulingPolicy) -> None:
         """Fails the queued hand-offs, or two nodes that swap roles could wait for each other."""
         if role != self._role:
             self._role, self.scheduler.policy = role, policy

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from kvrelay_proto.block_hash import TOKEN_TYPECODE
 from kvrelay_proto.errors import NodeFault, Reason, RelayError
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
-from node_runtime.engine.capacity import Capacity
+from node_runtime.engine.capacity import NodeCapacity
 from node_runtime.engine.sessions import Request
 from node_runtime.scheduler.batch import StepOutcome
 from node_runtime.scheduler.scheduler import Scheduler
@@ -24,7 +24,7 @@ class OverflowCheck:
     def __init__(
         self,
         scheduler: Scheduler,
-        capacity: Capacity,
+        capacity: NodeCapacity,
         probe_token: int,
         fail: Callable[[Request, RelayError], None],
     ) -> None:

@@ -21,7 +21,7 @@ from node_runtime.profiling.marks import Marks
 from node_runtime.scheduler.batch import ScheduledBatch, StepOutcome
 from node_runtime.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from node_runtime.scheduler.scheduler import Scheduler
-from node_runtime.step_costs.cost_estimator import CostEstimator
+from node_runtime.step_costs.cost_estimator import StepCostEstimator
 
 
 class PendingStep(Protocol):
@@ -46,7 +46,7 @@ class StepLoop:
         runner: StepRunner,
         device_thread: Executor,
         deliver: Callable[[StepOutcome, ModelRunnerOutput], None],
-        costs: CostEstimator | None = None,
+        costs: StepCostEstimator | None = None,
         masks: MaskPool | None = None,
     ) -> None:
         self._masks = masks
@@ -121,7 +121,7 @@ class StepLoop:
             )
 
     def _observe_cost(
-        self, costs: CostEstimator, plan: SchedulerOutput, launched_at: float, finished_at: float
+        self, costs: StepCostEstimator, plan: SchedulerOutput, launched_at: float, finished_at: float
     ) -> None:
         """A step that was launched behind another has the device only from that one's end."""
         began = max(launched_at, self._finished_at)

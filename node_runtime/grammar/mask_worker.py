@@ -45,7 +45,7 @@ COMPILED, INVALID, MASKS, EXITED = range(4)
 OVER_BUDGET = 0
 
 
-class Limits(NamedTuple):
+class MaskLimits(NamedTuple):
     """What a worker allows each request, in CPU seconds."""
 
     token_seconds: float
@@ -56,9 +56,9 @@ class Limits(NamedTuple):
 
 
 # A request that exceeds these moves to a dedicated worker.
-SHARED_LIMITS = Limits(0.002, 0.1, 0.2, credits_replay=False)
+SHARED_LIMITS = MaskLimits(0.002, 0.1, 0.2, credits_replay=False)
 # A request that exceeds these fails.
-DEDICATED_LIMITS = Limits(0.05, 2.0, 1.0, credits_replay=True)
+DEDICATED_LIMITS = MaskLimits(0.05, 2.0, 1.0, credits_replay=True)
 # Several times the coordinator's limit, so that what passed there passes on a slower host.
 COMPILE_SECONDS = 20.0
 
@@ -83,7 +83,7 @@ _Result = bytearray | str | int | None
 class _Budget:
     """A token bucket of CPU seconds."""
 
-    limits: Limits
+    limits: MaskLimits
     debt: float = 0.0
 
     @property
@@ -106,7 +106,7 @@ class _Row:
 
 
 class _Worker:
-    def __init__(self, tokenizer: LLTokenizer, mask_bytes: int, start: LLMatcher, limits: Limits) -> None:
+    def __init__(self, tokenizer: LLTokenizer, mask_bytes: int, start: LLMatcher, limits: MaskLimits) -> None:
         self._end_token = tokenizer.eos_token
         self._mask_bytes = mask_bytes
         self._start = start
@@ -233,7 +233,7 @@ def _work(link: socket.socket, tokenizer: LLTokenizer | RelayError, mask_bytes: 
         _refuse(link, f"the grammar is invalid: {_cause(start)}.")
         return
     link.sendall(msgpack.packb([COMPILED]))
-    worker = _Worker(tokenizer, mask_bytes, start, Limits(*limits))
+    worker = _Worker(tokenizer, mask_bytes, start, MaskLimits(*limits))
     for tasks in messages:
         began = time.thread_time()
         results = list(worker.run(tasks))

@@ -12,7 +12,7 @@ Mark = AbstractContextManager[None]
 UNRECORDED: Mark = nullcontext()
 
 
-class Listener(Protocol):
+class MarkListener(Protocol):
     def step(self, batch: ScheduledBatch) -> Mark: ...
 
     def span(self, name: str, details: dict[str, int | str]) -> Mark: ...
@@ -20,7 +20,7 @@ class Listener(Protocol):
 
 class Marks:
     def __init__(self) -> None:
-        self.listener: Listener | None = None
+        self.listener: MarkListener | None = None
 
     def step(self, batch: ScheduledBatch) -> Mark:
         """Wraps the launch of a step, on the device thread."""

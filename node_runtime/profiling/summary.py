@@ -29,7 +29,7 @@ class _Timeline:
         return str(self._marks[place]["name"])
 
 
-class Summary:
+class TraceSummary:
     """`own_events` are the marks from threads other than the device thread."""
 
     def __init__(self, own_events: list[Event]) -> None:

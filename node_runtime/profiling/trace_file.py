@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from node_runtime.profiling.npu_trace import convert_recordings
-from node_runtime.profiling.summary import LAUNCH_CATEGORIES, Event, Summary
+from node_runtime.profiling.summary import LAUNCH_CATEGORIES, Event, TraceSummary
 
 # Kernel launches, and the flow events that link them to their kernels.
 _ABOVE_LEVEL_0 = (*LAUNCH_CATEGORIES, "ac2g")
@@ -33,7 +33,7 @@ class TraceFile:
         self._own_events = [self._on_trace_clock(event) for event in own_events]
         self._described: set[tuple[object, ...]] = set()
         self._python_calls = 0
-        self.summary = Summary(self._own_events)
+        self.summary = TraceSummary(self._own_events)
 
     def write(self) -> None:
         """Writes the file atomically."""

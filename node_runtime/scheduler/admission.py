@@ -68,7 +68,7 @@ class WaitingQueue:
     def __init__(self, kv_cache: KVCacheManager, batch: RunningBatch) -> None:
         self.sequences: list[Sequence] = []  # by turn
         # Sequences admitted past one that did not fit, each with that one's arrival.
-        self.passers: dict[Sequence, int] = {}
+        self.overtakers: dict[Sequence, int] = {}
         self._kv_cache = kv_cache
         self._batch = batch
         self._num_staging = 0
@@ -118,22 +118,24 @@ class WaitingQueue:
         return hit if sequence.blocks_wanted <= blocks else None
 
     def passers_of(self, first: Sequence) -> list[Sequence]:
-        return [sequence for sequence, passed in self.passers.items() if passed == first.arrival]
+        return [sequence for sequence, passed in self.overtakers.items() if passed == first.arrival]
 
     def overdue(self, step: int, promised: int) -> Sequence | None:
         """The first in the queue, if the sequences that overtook it should now be preempted."""
-        if not self.sequences or not (passers := self.passers_of(first := self.sequences[0])):
+        if not self.sequences or not (overtakers := self.passers_of(first := self.sequences[0])):
             return None
-        if self.fit(first, promised) or not self.fit(first, promised, without=passers):
+        if self.fit(first, promised) or not self.fit(first, promised, without=overtakers):
             first.delayed_from = None
             return None
         if first.delayed_from is None:
             first.delayed_from = step
-        is_more_urgent = all(each.priority > first.priority for each in passers)
+        is_more_urgent = all(each.priority > first.priority for each in overtakers)
         if not is_more_urgent and step < first.delayed_from + PASSER_GRACE_STEPS:
             return None
         # A prefill ends by itself, and staging soon runs or ends.
-        return first if all(each.purpose is Purpose.GENERATE and not each.ended for each in passers) else None
+        return (
+            first if all(each.purpose is Purpose.GENERATE and not each.ended for each in overtakers) else None
+        )
 
     def _passing(
         self, first: Sequence, budget: PrefillBudget, promised: int
@@ -150,7 +152,7 @@ class WaitingQueue:
             is_ready = budget.allows(sequence) and not self._batch.must_wait_for_mask(sequence)
             if is_ready and (hit := self.fit(sequence, promised + kept.blocks)):
                 if kept is _NO_ROOM:
-                    self.passers[sequence] = first.arrival
+                    self.overtakers[sequence] = first.arrival
                 yield sequence, hit
                 budget.spend(sequence)
             if self._is_spent(budget):
@@ -180,10 +182,10 @@ class WaitingQueue:
             self._too_little = room
 
     def _waits_only_for_passers(self, first: Sequence, promised: int) -> bool:
-        passers = self.passers_of(first)
-        if self._batch.num_active == sum(not each.ended for each in passers):
+        overtakers = self.passers_of(first)
+        if self._batch.num_active == sum(not each.ended for each in overtakers):
             return True  # any other blocks are leased, perhaps by passers that have ended
-        return bool(passers and self.fit(first, promised, without=passers))
+        return bool(overtakers and self.fit(first, promised, without=overtakers))
 
     def _is_spent(self, budget: PrefillBudget) -> bool:
         """Once nothing more can be admitted the search stops, so that a long queue does not slow steps."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Protocol
 
 
-class Policy(Protocol):
+class SchedulingPolicy(Protocol):
     def prefill_budget(self, step_tokens: int, backlog: int) -> int:
         """The size of a step that no stream waits for, with `backlog` prompt tokens to compute."""
 

@@ -15,7 +15,7 @@ from typing import Protocol
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from node_runtime.kv_cache.manager import KVCacheManager, PrefixHit
 from node_runtime.scheduler.admission import PrefillBudget, by_turn
-from node_runtime.scheduler.policy import Policy
+from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.scheduler import Scheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
 
@@ -57,7 +57,7 @@ class QuotaScheduler(Scheduler):
     def __init__(
         self,
         kv_cache: KVCacheManager,
-        policy: Policy,
+        policy: SchedulingPolicy,
         slots: int,
         step_tokens: int,
         clock: Callable[[], float],

@@ -24,7 +24,7 @@ from node_runtime.scheduler.chunking import (
     mixed_prefill_budget,
 )
 from node_runtime.scheduler.output import MASK_LATE, NO_TOKEN, ModelRunnerOutput
-from node_runtime.scheduler.policy import Policy
+from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence, State
 
 _BACKLOG_HORIZON = 32
@@ -33,7 +33,7 @@ _preemption_order = attrgetter("priority", "arrival")
 
 
 @dataclass(slots=True)
-class Counters:
+class SchedulerStats:
     steps: int = 0
     prefill_tokens: int = 0
     generated_tokens: int = 0
@@ -46,7 +46,7 @@ class Scheduler:
     def __init__(
         self,
         kv_cache: KVCacheManager,
-        policy: Policy,
+        policy: SchedulingPolicy,
         slots: int,
         step_tokens: int,
         clock: Callable[[], float],
@@ -55,7 +55,7 @@ class Scheduler:
         self.kv_cache = kv_cache
         self.policy = policy
         self.token_budget = token_budget
-        self.counters = Counters()
+        self.counters = SchedulerStats()
         self.queue = WaitingQueue(kv_cache, self)
         self.running: dict[Sequence, None] = {}  # an ordered set
         self.staging: set[Sequence] = set()
@@ -129,8 +129,8 @@ class Scheduler:
         child.arrival, child.tokens_before = parent.arrival, parent.tokens_before
         child.state = State.RUNNING
         self.running[child] = None
-        if parent in self.queue.passers:
-            self.queue.passers[child] = self.queue.passers[parent]
+        if parent in self.queue.overtakers:
+            self.queue.overtakers[child] = self.queue.overtakers[parent]
 
     # Staging: blocks that a KV transfer fills
 
@@ -201,7 +201,7 @@ class Scheduler:
 
         Returns None if the steps in flight must finish first, since they may write a victim's blocks.
         """
-        if self.queue.passers and not self._preempt_passers():
+        if self.queue.overtakers and not self._preempt_passers():
             return None
         kv_cache = self.kv_cache
         while True:
@@ -235,9 +235,9 @@ class Scheduler:
         if self.in_flight:
             return False
         while not (hit := self.queue.fit(first, self._promised_blocks())):
-            if not (passers := self.queue.passers_of(first)):
+            if not (overtakers := self.queue.passers_of(first)):
                 return True
-            self._preempt(max(passers, key=_preemption_order))
+            self._preempt(max(overtakers, key=_preemption_order))
         self._place(first, hit)
         self.must_wait_for_mask(first)
         return True
@@ -358,7 +358,7 @@ class Scheduler:
         self.kv_cache.free(sequence.kv)
         self._free_slots += sequence.slots
         sequence.slots = []
-        self.queue.passers.pop(sequence, None)
+        self.queue.overtakers.pop(sequence, None)
 
     # A finished step
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2
 from node_runtime.engine.backend import Backend
-from node_runtime.scheduler.policy import Policy
+from node_runtime.scheduler.policy import SchedulingPolicy
 
 
 @dataclass(frozen=True, slots=True)
 class Role:
     role: common_pb2.Role
-    policy: Policy
+    policy: SchedulingPolicy
     # Makes the object whose methods serve this role's part of the Node service.
     service: Callable[[Node], object]
 

@@ -22,7 +22,7 @@ _MOST_MARGIN = 0.3
 _STEPS_FOR_MARGIN = 64
 
 
-class CostEstimator:
+class StepCostEstimator:
     def __init__(self, fit: StepFit, own_target_ms: float | None = None) -> None:
         """A target of the node's own comes before any coordinator's."""
         self.token_budget = TokenBudget(fit.model(), (own_target_ms or DEFAULT_ITL_SLO_MS) / 1000)

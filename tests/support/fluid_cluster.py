@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from coordinator.autoscaler.policy import Policy, Pool, Snapshot
+from coordinator.autoscaler.policy import Pool, ScalingPolicy, Snapshot
 from coordinator.autoscaler.rules import OTHER_POOL, Rules
 from coordinator.observability.load import Load, Traffic
 from kvrelay_common.settings.cluster import ClusterSettings
@@ -24,7 +24,7 @@ class FluidCluster:
         self.starting = {"prompt": [], "decode": []}  # when each is ready, or None while it is pending
         self.failed = Counter()
         self.rules = rules(**settings)
-        self.policy = Policy(self.rules)
+        self.policy = ScalingPolicy(self.rules)
         self.changes, self.holds = [], []
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 _LENGTH_BYTES = 8
 
 
-class Channel:
+class JsonChannel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
 
@@ -35,12 +35,12 @@ class Channel:
         return data
 
 
-def channel_pair() -> tuple[Channel, Channel]:
+def channel_pair() -> tuple[JsonChannel, JsonChannel]:
     one, other = socket.socketpair()
-    return Channel(one), Channel(other)
+    return JsonChannel(one), JsonChannel(other)
 
 
-def readable(channels: list[Channel], timeout: float | None = None) -> list[Channel]:
+def readable(channels: list[JsonChannel], timeout: float | None = None) -> list[JsonChannel]:
     with selectors.PollSelector() as selector:
         for channel in channels:
             selector.register(channel.socket, selectors.EVENT_READ, channel)

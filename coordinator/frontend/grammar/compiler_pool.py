@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from coordinator import limits
-from coordinator.frontend.grammar.channel import Channel, channel_pair, readable
+from coordinator.frontend.grammar.channel import JsonChannel, channel_pair, readable
 from kvrelay_common.auth import child_environment
 from kvrelay_proto.errors import Reason, RelayError
 
@@ -107,7 +107,7 @@ class _Process:
 
     def __init__(self, setup: bytes) -> None:
         self._setup = setup
-        self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
+        self._running: tuple[subprocess.Popen[bytes], JsonChannel] | None = None
         self._stop: Callable[[], object] = lambda: None
 
     def run(self, work: _Work) -> Outcome:
@@ -129,7 +129,7 @@ class _Process:
             self._stop()
             return {"exit_status": process.wait()}
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], Channel]:
+    def _start(self) -> tuple[subprocess.Popen[bytes], JsonChannel]:
         self._stop()
         ours, theirs = channel_pair()
         with theirs.socket:
@@ -145,7 +145,7 @@ class _Process:
         return process, ours
 
 
-def _stop(process: subprocess.Popen[bytes], connection: Channel) -> None:
+def _stop(process: subprocess.Popen[bytes], connection: JsonChannel) -> None:
     if process.poll() is None:
         os.killpg(process.pid, signal.SIGKILL)  # with its fork
     process.wait()

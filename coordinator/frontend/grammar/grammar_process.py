@@ -22,7 +22,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from coordinator.frontend.chat.reply_format import ReplyFormat
-from coordinator.frontend.grammar.channel import Channel, channel_pair, readable
+from coordinator.frontend.grammar.channel import JsonChannel, channel_pair, readable
 from coordinator.frontend.grammar.checks import find_violation
 from coordinator.frontend.grammar.writer import GrammarWriter
 from kvrelay_common.grammar_tokenizer import grammar_tokenizer
@@ -58,7 +58,7 @@ def _perform(vocabulary: LLTokenizer, tag_ids: dict[str, int | None], task: dict
     return {"grammar": grammar, "needs_check": writer.needs_check}
 
 
-def _in_fork(coordinator: Channel, seconds: float, work: Callable[[], Outcome]) -> Outcome:
+def _in_fork(coordinator: JsonChannel, seconds: float, work: Callable[[], Outcome]) -> Outcome:
     reader, writer = channel_pair()
     if (pid := os.fork()) == 0:
         try:
@@ -84,7 +84,7 @@ def _in_fork(coordinator: Channel, seconds: float, work: Callable[[], Outcome]) 
     return _TOO_DEEP if -status in _STACK_OVERFLOW_SIGNALS else {"exit_status": status}
 
 
-def _serve(coordinator: Channel) -> None:
+def _serve(coordinator: JsonChannel) -> None:
     tokenizer, end_token, tag_ids = coordinator.recv()
     try:
         vocabulary = grammar_tokenizer(tokenizer, end_token, slices=[])
@@ -103,4 +103,4 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
     with contextlib.suppress(EOFError, ConnectionError):
-        _serve(Channel(socket.socket(fileno=0)))
+        _serve(JsonChannel(socket.socket(fileno=0)))

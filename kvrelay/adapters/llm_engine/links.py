@@ -14,7 +14,7 @@ import grpc
 
 from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
 from kvrelay.adapters.llm_engine.errors import INT32_MAX, from_node, integer, invalid
-from kvrelay.adapters.llm_engine.node_client import RPC_TIMEOUT_SECONDS, NodeClient, seconds_until
+from kvrelay.adapters.llm_engine.node_client import RPC_TIMEOUT_SECONDS, ManualSession, seconds_until
 from kvrelay.adapters.llm_engine.types import ClusterInfo, host_and_port
 from kvrelay.api.errors import shown
 from kvrelay_common.rpc import join_address, open_blocking_channel
@@ -47,7 +47,7 @@ class _Peer:
 class ModelLinks:
     """One model's links. Clusters may be linked and unlinked at once, each by one thread at a time."""
 
-    def __init__(self, node: NodeClient) -> None:
+    def __init__(self, node: ManualSession) -> None:
         self._node = node
         self._peers: dict[int, _Peer] = {}
         self._lock = threading.Lock()

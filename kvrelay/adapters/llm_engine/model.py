@@ -8,7 +8,7 @@ from collections import OrderedDict
 from kvrelay.adapters.ascend_status import LLMException, LLMStatusCode
 from kvrelay.adapters.llm_engine.errors import already_completed, invalid
 from kvrelay.adapters.llm_engine.hosting import host_model
-from kvrelay.adapters.llm_engine.node_client import RPC_TIMEOUT_SECONDS, NodeClient
+from kvrelay.adapters.llm_engine.node_client import RPC_TIMEOUT_SECONDS, ManualSession
 from kvrelay.adapters.llm_engine.options import (
     BATCH_SIZE,
     BATCHES,
@@ -57,7 +57,7 @@ class Model:
             else:
                 child, address = host_model(options, models_to_come)
                 stack.callback(child.stop)
-            self.node = NodeClient(address, options.credentials)
+            self.node = ManualSession(address, options.credentials)
             stack.callback(self.node.close)
             info = self.node.describe()
             if options.node:

@@ -42,7 +42,7 @@ def resolve(future: Future[Sample], outcome: Sample | LLMException) -> bool:
     return True
 
 
-class NodeClient:
+class ManualSession:
     """Call `attach`, and always `close`."""
 
     def __init__(self, address: str, credentials: Credentials) -> None:

@@ -34,7 +34,7 @@ _VISIBLE_DEVICES = {"GPU": "CUDA_VISIBLE_DEVICES", "NPU": "ASCEND_RT_VISIBLE_DEV
 
 
 @dataclass(frozen=True)
-class Run:
+class ProcessRun:
     """One start of the child."""
 
     phase: str = "idle"  # then "starting", "up" and "exited"
@@ -52,7 +52,7 @@ class Run:
 class ProcessActor:
     def __init__(self) -> None:
         self._address = ray.util.get_node_ip_address()
-        self._idle = self._run = Run(
+        self._idle = self._run = ProcessRun(
             host=self._address, host_name=f"{socket.gethostname()} ({self._address})"
         )
         self._changed = asyncio.Event()
@@ -62,7 +62,7 @@ class ProcessActor:
         self._deployment = ""
         self._listens_everywhere = False
 
-    async def watch(self, seen: Run | None) -> Run:
+    async def watch(self, seen: ProcessRun | None) -> ProcessRun:
         """Returns when the run differs from `seen`, or after a while."""
         if self._run == seen:
             with contextlib.suppress(asyncio.TimeoutError):

@@ -38,7 +38,7 @@ class Process:
 
 
 @dataclass(slots=True)
-class Record:
+class DeploymentRecord:
     processes: dict[str, Process] = field(default_factory=dict)  # oldest first
     # By role. No id is used again, so that logs and metrics stay apart.
     ever_added: dict[str, int] = field(default_factory=dict)
@@ -46,12 +46,12 @@ class Record:
     closing: bool = False
 
 
-def save(deployment: str, record: Record) -> None:
+def save(deployment: str, record: DeploymentRecord) -> None:
     stored = json.dumps({"version": _VERSION, **dataclasses.asdict(record)})
     internal_kv._internal_kv_put(deployment, stored, namespace=_STORE)
 
 
-def load(deployment: str) -> Record | None:
+def load(deployment: str) -> DeploymentRecord | None:
     stored = internal_kv._internal_kv_get(deployment, namespace=_STORE)
     if not stored:
         return None
@@ -59,7 +59,7 @@ def load(deployment: str) -> Record | None:
     if fields.pop("version") != _VERSION:
         raise StartupError(f"another release of kvrelay deployed {deployment!r}. Run `kvrelay down` first.")
     processes = {name: Process(**each) for name, each in fields.pop("processes").items()}
-    return Record(processes, **fields)
+    return DeploymentRecord(processes, **fields)
 
 
 def save_weights_digest(deployment: str, digest: str) -> None:

@@ -15,8 +15,8 @@ from ray.util.placement_group import PlacementGroup
 from kvrelay.launch.process import configure_logging
 from kvrelay.launch.ray_cluster import records
 from kvrelay.launch.ray_cluster.deployment_spec import COORDINATOR, DeploymentSpec, shortage
-from kvrelay.launch.ray_cluster.process_actor import WATCH_SECONDS, ProcessActor, Run
-from kvrelay.launch.ray_cluster.records import Process, Record
+from kvrelay.launch.ray_cluster.process_actor import WATCH_SECONDS, ProcessActor, ProcessRun
+from kvrelay.launch.ray_cluster.records import DeploymentRecord, Process
 from kvrelay.launch.ray_cluster.resources import SUPERVISOR, DeploymentResources, group_state, hosts
 from kvrelay.launch.restarts import FROZEN_SECONDS, STEADY_SECONDS, pause_after, pause_after_failure
 
@@ -40,7 +40,7 @@ class Supervisor:
         logging.getLogger("ray.actor").setLevel(logging.ERROR)
         self._driver_group = driver_group
         self._resources = DeploymentResources(settings.deployment)
-        self._record = records.load(settings.deployment) or Record()
+        self._record = records.load(settings.deployment) or DeploymentRecord()
         self._processes = self._record.processes
         self._actors: dict[str, Any] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -208,7 +208,7 @@ class Supervisor:
         if process.state == "pending":
             self._update(process, state="starting", reason="")
 
-    async def _follow(self, process: Process) -> tuple[Run, float]:
+    async def _follow(self, process: Process) -> tuple[ProcessRun, float]:
         """Starts the process unless it runs. Returns how it ended, and for how long it was up."""
         actor = self._actors[process.id] = self._resources.actor(ProcessActor, process)
         run = await actor.watch.remote(None)
@@ -234,7 +234,7 @@ class Supervisor:
             run = await actor.watch.remote(run)
         return run, time.monotonic() - up_at if up_at else 0.0
 
-    async def _after_exit(self, process: Process, run: Run, served_seconds: float) -> None:
+    async def _after_exit(self, process: Process, run: ProcessRun, served_seconds: float) -> None:
         reason = run.why_exited or _LOST
         if process.id in self._frozen:
             self._frozen.remove(process.id)

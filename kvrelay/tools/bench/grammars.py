@@ -32,7 +32,7 @@ _SLOW = {
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class GrammarLoad:
     streams: int
     prompt: int
     output: int
@@ -41,11 +41,11 @@ class Load:
     slow_choices: int
 
 
-GPU_LOAD = Load(streams=64, prompt=256, output=128, rounds=3, slow_requests=4, slow_choices=4)
-CPU_LOAD = Load(streams=8, prompt=32, output=32, rounds=2, slow_requests=1, slow_choices=2)
+GPU_LOAD = GrammarLoad(streams=64, prompt=256, output=128, rounds=3, slow_requests=4, slow_choices=4)
+CPU_LOAD = GrammarLoad(streams=8, prompt=32, output=32, rounds=2, slow_requests=1, slow_choices=2)
 
 
-async def figures(harness: Harness, load: Load) -> AsyncIterator[Figure]:
+async def figures(harness: Harness, load: GrammarLoad) -> AsyncIterator[Figure]:
     async with harness.one_node() as (client, _, _):
         harness.announce("decoding under grammars")
         for constraint in (None, *(constraint for _, constraint in _EVERYDAY.values())):
@@ -70,7 +70,7 @@ async def figures(harness: Harness, load: Load) -> AsyncIterator[Figure]:
             yield Figure(f"grammars_beside_{name}", description, rate, "tokens/s", details=details)
 
 
-def _request(client: GrpcClient, load: Load, constraint: Constraint | None) -> GenerateRequest:
+def _request(client: GrpcClient, load: GrammarLoad, constraint: Constraint | None) -> GenerateRequest:
     request = client.request(load.prompt, load.output)
     request.sampling.temperature = 1
     if constraint:
@@ -79,7 +79,7 @@ def _request(client: GrpcClient, load: Load, constraint: Constraint | None) -> G
     return request
 
 
-async def _rate(client: GrpcClient, load: Load, constraint: Constraint | None = None) -> float:
+async def _rate(client: GrpcClient, load: GrammarLoad, constraint: Constraint | None = None) -> float:
     """Output tokens a second, prompts included, while each stream starts its next request at once."""
     requests = [_request(client, load, constraint) for _ in range(load.streams * load.rounds)]
     began = time.perf_counter()
@@ -89,7 +89,7 @@ async def _rate(client: GrpcClient, load: Load, constraint: Constraint | None = 
 
 @contextlib.asynccontextmanager
 async def _slow_requests(
-    client: GrpcClient, load: Load, constraint: Constraint
+    client: GrpcClient, load: GrammarLoad, constraint: Constraint
 ) -> AsyncIterator[list[Timing]]:
     """Keeps requests under `constraint` in flight, and sends another whenever one ends or fails."""
     timings: list[Timing] = []

@@ -26,14 +26,14 @@ from kvrelay_common.settings.cluster import ClusterSettings, as_tuple
 
 
 @dataclass(slots=True)
-class Run:
+class BenchRun:
     settings: ClusterSettings
     suites: Collection[str]
     trace: list[TraceRequest]
     speed: float
     announce: Announce
     on_finish: Callable[[], object]
-    load: coordinator.Load
+    load: coordinator.StreamLoad
     fleet_nodes: int
     load_plan: LoadPlan | None
     url: str | None

@@ -20,7 +20,7 @@ _WARM_UPS = 2
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class UserLoad:
     users: int
     prompt: int
     output: int
@@ -28,11 +28,11 @@ class Load:
     lone_prompts: int
 
 
-GPU_LOAD = Load(80, 1024, 128, rounds=6, lone_prompts=21)
-CPU_LOAD = Load(4, 64, 16, rounds=4, lone_prompts=3)
+GPU_LOAD = UserLoad(80, 1024, 128, rounds=6, lone_prompts=21)
+CPU_LOAD = UserLoad(4, 64, 16, rounds=4, lone_prompts=3)
 
 
-async def figures(harness: Harness, load: Load) -> AsyncIterator[Figure]:
+async def figures(harness: Harness, load: UserLoad) -> AsyncIterator[Figure]:
     settings = harness.settings
     async with (
         harness.one_node() as (client, cluster, _),
@@ -58,7 +58,7 @@ async def figures(harness: Harness, load: Load) -> AsyncIterator[Figure]:
         yield _steady_state(trial, load, Targets(settings.ttft_slo_ms, settings.itl_slo_ms), settings.model)
 
 
-def _steady_state(trial: Trial, load: Load, targets: Targets, model: str) -> Figure:
+def _steady_state(trial: Trial, load: UserLoad, targets: Targets, model: str) -> Figure:
     """The first round arrives as one burst, so its latencies are given apart."""
     by_sending = sorted(trial.timings, key=lambda timing: timing.sent_at)
     opening, later = (

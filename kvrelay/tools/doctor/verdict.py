@@ -43,7 +43,7 @@ def judge_transport(results: Sequence[GenerateResult], asked_for: str) -> Findin
     return Finding(GROUP, "transport", True, used)
 
 
-def judge_answers(results: Sequence[GenerateResult], expected: Sequence[Logprobs], dtype: str) -> Finding:
+def judge_choices(results: Sequence[GenerateResult], expected: Sequence[Logprobs], dtype: str) -> Finding:
     tolerance, errors = TOLERANCES[dtype], []
     for number, (result, logprobs) in enumerate(zip(results, expected, strict=True), 1):
         choice = result.choices[0]

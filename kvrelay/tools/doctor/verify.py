@@ -68,7 +68,7 @@ def _verify(settings: ClusterSettings, progress: Progress) -> Iterator[Finding]:
     on_cpu = all(node["device"] == "cpu" for node in nodes)
     # The model is saved in float16, which accelerators keep.
     dtype = settings.dtype if settings.dtype != "auto" else "float32" if on_cpu else "float16"
-    yield verdict.judge_answers(results, expected, dtype)
+    yield verdict.judge_choices(results, expected, dtype)
 
 
 def _devices(node: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan.curve_part import CurvePart, PartInChild
-from kvrelay.tools.plan.estimate import Estimate
+from kvrelay.tools.plan.estimate import LoadEstimate
 from kvrelay.tools.plan.goodput import Goodput, Scenario
 from kvrelay.tools.plan.run_length import judged_seconds, lead_in_seconds, longest_first_token_ms
 from kvrelay.tools.plan.setup import Layout, Setup
@@ -31,7 +31,7 @@ class Curve:
     """If there is a core to spare, child processes start on it at once."""
 
     def __init__(
-        self, setup: Setup, workload: Workload, estimate: Estimate, nodes: int, family: Sequence[Layout]
+        self, setup: Setup, workload: Workload, estimate: LoadEstimate, nodes: int, family: Sequence[Layout]
     ) -> None:
         scenario, guess = _scenario(setup, workload, estimate, nodes), 0.8 * estimate.rate(nodes)
         self.targets = scenario.setup.targets  # a loose first-token target would take long runs
@@ -57,7 +57,7 @@ class Curve:
             self._children.pop().close()
 
 
-def _scenario(setup: Setup, workload: Workload, estimate: Estimate, nodes: int) -> Scenario:
+def _scenario(setup: Setup, workload: Workload, estimate: LoadEstimate, nodes: int) -> Scenario:
     affordable = min(max(_SHORTEST_SECONDS, _REQUESTS_A_NODE / estimate.rate(1)), _LONGEST_SECONDS)
     first_token_ms = min(setup.targets.first_token_ms, round(longest_first_token_ms(affordable), -2))
     targets, rate = Targets(first_token_ms, setup.targets.inter_token_ms), estimate.rate(nodes)

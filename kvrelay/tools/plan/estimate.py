@@ -11,7 +11,7 @@ from kvrelay_common.cost_model.model import attention_pairs
 
 
 @dataclass(frozen=True, slots=True)
-class Estimate:
+class LoadEstimate:
     """The time that a mean request takes of a busy node, if every prefix that has been seen is cached."""
 
     prefill_seconds: float
@@ -19,7 +19,7 @@ class Estimate:
     stream_seconds: float  # how long its output streams, in a full batch
 
     @classmethod
-    def of(cls, setup: Setup, requests: Sequence[TraceRequest]) -> Estimate:
+    def of(cls, setup: Setup, requests: Sequence[TraceRequest]) -> LoadEstimate:
         profile, costs = setup.profile, setup.profile.costs
         prefill, seen = 0.0, set[int]()
         for each in requests:

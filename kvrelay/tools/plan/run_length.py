@@ -9,7 +9,7 @@ import math
 
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
-from kvrelay.tools.plan.estimate import Estimate
+from kvrelay.tools.plan.estimate import LoadEstimate
 from kvrelay.tools.plan.simulator.traffic import Loop, Replay, Traffic
 
 _MOST_REQUESTS = 500_000
@@ -20,11 +20,11 @@ _TARGETS_A_RUN = 10
 _TARGETS_A_SIZING = 20
 
 
-def lead_in_seconds(estimate: Estimate) -> float:
+def lead_in_seconds(estimate: LoadEstimate) -> float:
     return _STREAMS_TO_FILL * estimate.stream_seconds
 
 
-def judged_seconds(estimate: Estimate, targets: Targets) -> float:
+def judged_seconds(estimate: LoadEstimate, targets: Targets) -> float:
     return max(_STREAMS_A_RUN * estimate.stream_seconds, _TARGETS_A_RUN * targets.first_token_ms / 1000)
 
 
@@ -33,7 +33,7 @@ def longest_first_token_ms(run_seconds: float) -> float:
     return 1000 * run_seconds / _TARGETS_A_RUN
 
 
-def lasting_traffic(workload: Workload, estimate: Estimate, targets: Targets) -> Traffic:
+def lasting_traffic(workload: Workload, estimate: LoadEstimate, targets: Targets) -> Traffic:
     """The workload once if it is long enough, or else repeatedly."""
     rate, count = workload.rate, len(workload.requests)
     queueing = _TARGETS_A_SIZING * targets.first_token_ms / 1000

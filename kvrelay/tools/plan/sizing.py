@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan.curve import Curve
-from kvrelay.tools.plan.estimate import Estimate
+from kvrelay.tools.plan.estimate import LoadEstimate
 from kvrelay.tools.plan.goodput import Goodput, climb
 from kvrelay.tools.plan.run_length import lasting_traffic
 from kvrelay.tools.plan.setup import Layout, Setup
@@ -53,7 +53,7 @@ class Sizer:
         self._setup, self._workload, self._split = setup, workload, split
         self._budget = most_nodes
         self._announce = announce
-        self._estimate = Estimate.of(setup, workload.requests)
+        self._estimate = LoadEstimate.of(setup, workload.requests)
         self._traffic = lasting_traffic(workload, self._estimate, setup.targets)
         self._records: dict[Layout, Record] = {}
         self._curves: dict[int, Curve] = {}  # by nodes

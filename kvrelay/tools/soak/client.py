@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from kvrelay.tools.loadgen.driver import closed_loop
 from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.soak import workload
-from kvrelay.tools.soak.counters import HUNG_SECONDS, Counters
+from kvrelay.tools.soak.counters import HUNG_SECONDS, SoakCounters
 from kvrelay.tools.soak.workload import Received
 from kvrelay_proto.errors import Reason
 from kvrelay_proto.v1 import inference_pb2
@@ -29,7 +29,7 @@ class Case:
 
 
 class CheckingClient:
-    def __init__(self, client: GrpcClient, counters: Counters) -> None:
+    def __init__(self, client: GrpcClient, counters: SoakCounters) -> None:
         self._client = client
         self._counters = counters
         self._mismatches: list[tuple[Case, Received]] = []

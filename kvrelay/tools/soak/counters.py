@@ -25,7 +25,7 @@ class Halt(Exception):
 
 
 @dataclass(slots=True)
-class Counters:
+class SoakCounters:
     # Of the ordinary requests.
     finished: int = 0
     cancelled: int = 0

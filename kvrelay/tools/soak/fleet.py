@@ -21,7 +21,7 @@ from kvrelay.launch.child import Child, Report
 from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan
 from kvrelay.tools.loadgen.grpc_client import GrpcClient
-from kvrelay.tools.soak.counters import HUNG_SECONDS, Counters
+from kvrelay.tools.soak.counters import HUNG_SECONDS, SoakCounters
 from kvrelay_proto.errors import StartupError
 
 NODE_FAULTS = ("kill", "freeze", "drain", "restart")
@@ -48,7 +48,7 @@ class Fleet:
         folder: Path,
         plans: list[NodePlan],
         client: GrpcClient,
-        counters: Counters,
+        counters: SoakCounters,
         seed: int,
         log_level: str,
     ) -> None:

@@ -16,7 +16,7 @@ from coordinator.limits import MAX_PROMPTS, MAX_QUEUED_REQUESTS
 from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.soak import workload
 from kvrelay.tools.soak.client import Case, CheckingClient
-from kvrelay.tools.soak.counters import HUNG_SECONDS, Counters
+from kvrelay.tools.soak.counters import HUNG_SECONDS, SoakCounters
 from kvrelay.tools.soak.fleet import Fleet
 from kvrelay.tools.soak.proxy import LOSSES
 from kvrelay.tools.soak.tiny_model import OVERFLOW_TEXT, OVERFLOW_TOKEN
@@ -50,7 +50,7 @@ class LoadFaults:
         http: aiohttp.ClientSession,
         url: str,
         fleet: Fleet,
-        counters: Counters,
+        counters: SoakCounters,
         ordinary: list[Case],
         full_batch: int,
         rng: random.Random,

@@ -21,7 +21,7 @@ from kvrelay.tools.loadgen.driver import background_tasks, gather_or_cancel
 from kvrelay.tools.loadgen.http_client import open_session
 from kvrelay.tools.soak import workload
 from kvrelay.tools.soak.client import Case, CheckingClient
-from kvrelay.tools.soak.counters import HUNG_SECONDS, Counters, Halt
+from kvrelay.tools.soak.counters import HUNG_SECONDS, Halt, SoakCounters
 from kvrelay.tools.soak.fleet import NODE_FAULTS, Fleet
 from kvrelay.tools.soak.load_faults import LOAD_FAULTS, LoadFaults
 from kvrelay.tools.soak.tiny_model import write_tiny_model
@@ -54,10 +54,10 @@ class Soak:
         self._round = [fault for fault in NODE_FAULTS + LOAD_FAULTS if tiny or fault != "overflow"]
         distinct = workload.distinct_requests(max(8, requests // _REPEATS), self._rng)
         self._cases = [Case(f"request {number}", request) for number, request in enumerate(distinct)]
-        self._counters = Counters()
+        self._counters = SoakCounters()
         self._faults_begun = self._started = self._ended = 0
 
-    async def run(self, settings: ClusterSettings) -> Counters:
+    async def run(self, settings: ClusterSettings) -> SoakCounters:
         began = time.monotonic()
         self._progress("starting", 0)
         require(settings)

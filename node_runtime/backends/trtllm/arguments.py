@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvrelay_proto.errors import StartupError
-from node_runtime.backends.trtllm.model import Model
+from node_runtime.backends.trtllm.model import TrtllmModel
 from node_runtime.scheduler.sequence import Sequence
 from node_runtime.settings import EngineSettings, HostSettings
 
@@ -41,7 +41,7 @@ def refuse_fp8_flags(settings: EngineSettings) -> None:
         )
 
 
-def resolve_limits(model: Model, settings: EngineSettings, host: HostSettings) -> Limits:
+def resolve_limits(model: TrtllmModel, settings: EngineSettings, host: HostSettings) -> Limits:
     build = model.build
     if build and host.role == "prompt":
         # The transfer time-out is enforced by the library's PyTorch executor, which engines do not use.
@@ -70,7 +70,7 @@ def resolve_limits(model: Model, settings: EngineSettings, host: HostSettings) -
 
 
 def llm_arguments(
-    api: Any, model: Model, limits: Limits, settings: EngineSettings, role: str
+    api: Any, model: TrtllmModel, limits: Limits, settings: EngineSettings, role: str
 ) -> dict[str, Any]:
     """`api` is tensorrt_llm.llmapi."""
     pool: dict[str, Any] = {
@@ -113,7 +113,7 @@ def llm_arguments(
     }
 
 
-def _pool_tokens(model: Model, limits: Limits, budget: int) -> int:
+def _pool_tokens(model: TrtllmModel, limits: Limits, budget: int) -> int:
     buffers = _TRANSFER_BUFFERS * limits.hand_off_tokens * model.token_bytes
     spare = int((budget - model.weight_bytes - buffers) * _POOL_SHARE)
     blocks = spare // (model.token_bytes * limits.block_size)

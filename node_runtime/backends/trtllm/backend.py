@@ -34,7 +34,7 @@ from node_runtime.backends.trtllm.sender import StateSender
 from node_runtime.engine.backend import Backend, StartBackend, other_prompt_error
 from node_runtime.engine.sessions import Request, Session
 from node_runtime.engine.validation import RequestValidator
-from node_runtime.scheduler.policy import Policy
+from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
 from node_runtime.settings import EngineSettings, HostSettings
 
@@ -182,7 +182,7 @@ class TrtllmBackend(Backend):
             raise support.unsupported(support.MANUAL_CLIENTS)
         return self.engine.attach(call.owner, call.node_epoch)
 
-    def set_role(self, role: common_pb2.Role, policy: Policy) -> NoReturn:
+    def set_role(self, role: common_pb2.Role, policy: SchedulingPolicy) -> NoReturn:
         raise support.unsupported(support.ROLE_SWITCHES)
 
     def manual_engine(self) -> NoReturn:
@@ -261,7 +261,7 @@ def trtllm_backend(
 
     @contextlib.asynccontextmanager
     async def start(
-        settings: HostSettings, peers: PeerAccess, role: common_pb2.Role, policy: Policy
+        settings: HostSettings, peers: PeerAccess, role: common_pb2.Role, policy: SchedulingPolicy
     ) -> AsyncIterator[Backend]:
         """The policy is unused, because the library schedules by itself."""
         model = read_model(folder, engine_settings.dtype, engine_settings.load_format)

@@ -13,7 +13,7 @@ import msgpack
 
 from kvrelay_proto.errors import NodeFault, Reason, RelayError, StartupError
 from node_runtime.backends.trtllm.arguments import Limits, llm_arguments
-from node_runtime.backends.trtllm.model import Model
+from node_runtime.backends.trtllm.model import TrtllmModel
 from node_runtime.settings import EngineSettings
 
 # In the first candidates for 1.2.0, get_stats returns only once the steps pause. 1.3 runs no engine.
@@ -90,7 +90,7 @@ class Library:
 
     def __init__(
         self,
-        model: Model,
+        model: TrtllmModel,
         limits: Limits,
         settings: EngineSettings,
         role: str,

@@ -32,7 +32,7 @@ class BuildLimits:
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class TrtllmModel:
     path: Path
     vocab_size: int
     layers: int
@@ -78,7 +78,7 @@ class Model:
         )
 
 
-def read_model(folder: Path, dtype: str, load_format: str) -> Model:
+def read_model(folder: Path, dtype: str, load_format: str) -> TrtllmModel:
     path = folder / "config.json"
     try:
         return _parse(folder, json.loads(path.read_bytes()), dtype, load_format)
@@ -88,7 +88,7 @@ def read_model(folder: Path, dtype: str, load_format: str) -> Model:
         raise StartupError(f"{path} cannot be read ({error}). Restore it from the model.") from None
 
 
-def _parse(folder: Path, written: dict[str, Any], dtype: str, load_format: str) -> Model:
+def _parse(folder: Path, written: dict[str, Any], dtype: str, load_format: str) -> TrtllmModel:
     build = written.get("build_config")
     shape = written["pretrained_config"] if build else written
     saved_dtype = shape.get("dtype") or shape.get("torch_dtype") or "float16"
@@ -111,7 +111,7 @@ def _parse(folder: Path, written: dict[str, Any], dtype: str, load_format: str) 
         if (quantization := folder / "hf_quant_config.json").is_file():
             settings[quantization.name] = json.loads(quantization.read_bytes())
     heads = shape["num_attention_heads"]
-    return Model(
+    return TrtllmModel(
         path=path,
         vocab_size=int(shape["vocab_size"]),
         layers=int(shape["num_hidden_layers"]),

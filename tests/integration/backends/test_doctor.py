@@ -34,7 +34,7 @@ async def test_its_split_passes_the_verification(rig, tmp_path):
         str(tmp_path), verify.PROMPTS, [each.choices[0].token_ids for each in results]
     )
     assert verdict.judge_handoff(results).ok
-    assert verdict.judge_answers(results, scores, "float32").detail.startswith("64 tokens agree")
+    assert verdict.judge_choices(results, scores, "float32").detail.startswith("64 tokens agree")
 
 
 @pytest.mark.parametrize("backend", [REAL])

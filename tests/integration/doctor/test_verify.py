@@ -36,14 +36,14 @@ async def test_a_sound_split_passes_unless_another_transport_was_asked_for(run):
     results, logprobs = await run()
     blocks = sum(math.ceil(len(prompt) / 16) for prompt in verify.PROMPTS)
     assert verdict.judge_handoff(results).detail.startswith(f"{blocks * 16 * 2 * 2 * 2 * 128 * 4:,} bytes")
-    assert verdict.judge_answers(results, logprobs, "float32").detail.startswith("64 tokens agree")
+    assert verdict.judge_choices(results, logprobs, "float32").detail.startswith("64 tokens agree")
     assert verdict.judge_transport(results, "auto").ok
     assert verdict.judge_transport(results, "nixl").detail.startswith("KV went over shm, not nixl")
 
     results[1].choices[0].logprobs[0].logprob = math.nan
-    assert "The prompt node must be wrong" in verdict.judge_answers(results, logprobs, "float32").detail
+    assert "The prompt node must be wrong" in verdict.judge_choices(results, logprobs, "float32").detail
     del results[0].choices[0].token_ids[-1]
-    assert verdict.judge_answers(results, logprobs, "float32").detail == "Answer 1 has 15 tokens, not 16."
+    assert verdict.judge_choices(results, logprobs, "float32").detail == "Answer 1 has 15 tokens, not 16."
 
 
 async def test_misplaced_kv_fails_at_the_widest_tolerance_and_without_log_probabilities(run, monkeypatch):
@@ -52,7 +52,7 @@ async def test_misplaced_kv_fails_at_the_widest_tolerance_and_without_log_probab
     results, logprobs = await run()
     assert verdict.judge_handoff(results).ok
     for _ in range(2):
-        finding = verdict.judge_answers(results, logprobs, "bfloat16")
+        finding = verdict.judge_choices(results, logprobs, "bfloat16")
         assert not finding.ok and "The KV handed over" in finding.detail
         for result in results:
             result.choices[0].ClearField("logprobs")
@@ -64,7 +64,7 @@ async def test_right_answers_do_not_hide_a_failed_handoff(run, monkeypatch):
 
     monkeypatch.setattr(Reader, "read", fail)
     results, logprobs = await run()
-    assert verdict.judge_answers(results, logprobs, "float32").ok
+    assert verdict.judge_choices(results, logprobs, "float32").ok
     assert verdict.judge_handoff(results).detail.startswith("Only 0 of 4 prompts were handed over")
     assert not verdict.judge_transport([GenerateResult()], "auto").ok
 

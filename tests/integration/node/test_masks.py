@@ -193,7 +193,7 @@ async def test_a_worker_that_hangs_holds_up_no_other_request_and_goes_with_its_o
 @pytest.fixture
 def small_budget(monkeypatch):
     """A slow worker has a low priority, so on a busy machine the real budget takes long to use up."""
-    monkeypatch.setattr(mask_worker, "DEDICATED_LIMITS", mask_worker.Limits(0.005, 0.1, 0.2, True))
+    monkeypatch.setattr(mask_worker, "DEDICATED_LIMITS", mask_worker.MaskLimits(0.005, 0.1, 0.2, True))
 
 
 def pooled_workers(node):

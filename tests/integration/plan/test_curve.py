@@ -12,7 +12,7 @@ import pytest
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan import curve
-from kvrelay.tools.plan.estimate import Estimate
+from kvrelay.tools.plan.estimate import LoadEstimate
 from kvrelay.tools.plan.setup import Layout, set_up
 from kvrelay_proto.errors import RelayError
 from tests.support.h100_costs import H100_PROFILE
@@ -31,7 +31,7 @@ def begin(monkeypatch):
     def begin(in_processes):
         monkeypatch.setattr(curve, "_REQUESTS_WORTH_A_PROCESS", 0 if in_processes else 10**9)
         before = set(psutil.Process().children())
-        begun.append(curve.Curve(setup, workload, Estimate.of(setup, workload.requests), 4, family))
+        begun.append(curve.Curve(setup, workload, LoadEstimate.of(setup, workload.requests), 4, family))
         return begun[-1], set(psutil.Process().children()) - before
 
     yield begin

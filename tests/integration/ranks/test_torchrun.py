@@ -55,7 +55,7 @@ def test_every_rank_gets_the_outputs_of_one_node_that_spans_the_job():
 def on_both(monkeypatch):
     monkeypatch.setattr(torchrun, "_meetings", iter([0, 0]))
     with ThreadPoolExecutor(2) as threads:
-        jobs = list(threads.map(torchrun.Job, range(2), (2, 2)))
+        jobs = list(threads.map(torchrun.TorchrunGroup, range(2), (2, 2)))
         yield lambda act: [threads.submit(act, rank, job).exception for rank, job in enumerate(jobs)]
     for job in jobs:
         job.close()

@@ -46,7 +46,7 @@ _MOST_CLIENT_PROCESSES = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class StreamLoad:
     streams: int = 256
     rate: float = 60.0  # tokens a second, in each stream
     seconds: float = 10.0  # with every stream running
@@ -65,7 +65,7 @@ class Load:
         return max(3, min(200, round(20 * self.seconds)))
 
 
-async def run(harness: Harness, load: Load) -> list[Figure]:
+async def run(harness: Harness, load: StreamLoad) -> list[Figure]:
     """Of the settings, only the model counts, and only its tokenizer is read."""
     given = harness.settings.model_dump(include={"model", "revision", "load_format"}, exclude_unset=True)
     # With no prompt node yet, "always" leaves each prompt to the decode node.
@@ -172,7 +172,7 @@ class _MockNode:
 
 
 class _Bench:
-    def __init__(self, running: RunningCluster, folder: Path, load: Load) -> None:
+    def __init__(self, running: RunningCluster, folder: Path, load: StreamLoad) -> None:
         self._client, self._cluster, _ = running
         self.coordinator = psutil.Process(self._cluster.pid)
         self.peak_memory = 0

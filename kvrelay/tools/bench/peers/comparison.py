@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from kvrelay.tools.bench.figures import Figure
-from kvrelay.tools.bench.peers.measures import TESTS, Measurer, Reading, Sizes, medians
+from kvrelay.tools.bench.peers.measures import TESTS, Measurer, PeerSizes, Reading, medians
 from kvrelay.tools.bench.peers.servers import RunningServer, ServerSpec, installed_version, run_server
 from kvrelay.tools.loadgen.http_client import HttpClient, WrongLength, connect_http
 from kvrelay.tools.loadgen.timing import BenchError, Output, Timing
@@ -28,7 +28,7 @@ _SPARE_RUNS = 2
 
 
 @dataclass(slots=True)
-class Record:
+class PeerResults:
     """One server's part of the results."""
 
     name: str
@@ -43,18 +43,18 @@ class Record:
 
 
 @dataclass(slots=True)
-class Comparison:
-    sizes: Sizes
+class PeerComparison:
+    sizes: PeerSizes
     repeats: int
     patience_seconds: float  # for a start, and for each run of a test
     logs: Path
     announce: Callable[[str], object]
-    records: list[Record] = field(default_factory=list)
+    records: list[PeerResults] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
 
     async def add(self, spec: ServerSpec) -> None:
         """A server's failure is recorded, never raised."""
-        record = Record(spec.name, spec.description, spec.arguments, spec.environment)
+        record = PeerResults(spec.name, spec.description, spec.arguments, spec.environment)
         self.records.append(record)
         self.announce(f"{spec.name}: starting")
         try:
@@ -71,7 +71,7 @@ class Comparison:
 
     @contextlib.asynccontextmanager
     async def _serving(
-        self, spec: ServerSpec, record: Record
+        self, spec: ServerSpec, record: PeerResults
     ) -> AsyncIterator[tuple[RunningServer, Measurer]]:
         record.version = installed_version(spec)
         async with contextlib.AsyncExitStack() as stack:
@@ -95,7 +95,7 @@ class Comparison:
                 spare -= 1
         return readings
 
-    def _note(self, record: Record, test: str, readings: list[Reading]) -> None:
+    def _note(self, record: PeerResults, test: str, readings: list[Reading]) -> None:
         measure, middle = TESTS[test], medians(readings)
         details = {"server": record.name, "test": test, **middle, "runs": readings}
         title, value = measure.title.format(self.sizes), next(iter(middle.values()))

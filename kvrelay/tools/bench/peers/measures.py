@@ -27,7 +27,7 @@ _LONG_PROMPT_OUTPUT = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Sizes:
+class PeerSizes:
     short_prompt: int = 32
     answer: int = 64
     prefill_prompt: int = 1024
@@ -38,13 +38,13 @@ class Sizes:
     context: int = 4096
 
 
-QUICK_SIZES = Sizes(16, 8, 64, 3, 16, 2, 96, 1024)
+QUICK_SIZES = PeerSizes(16, 8, 64, 3, 16, 2, 96, 1024)
 
 
 class Measurer:
     """Runs the tests on one server. It sends text, which all servers take, never the same prompt twice."""
 
-    def __init__(self, client: HttpClient, members: dict[str, Any], sizes: Sizes) -> None:
+    def __init__(self, client: HttpClient, members: dict[str, Any], sizes: PeerSizes) -> None:
         self._client, self._members, self._sizes = client, members, sizes
         self._prompts = Prompts(vocab_size=2)
         self.reports_cached_tokens = False
@@ -115,7 +115,7 @@ def medians(readings: list[Reading]) -> Reading:
 class Measure:
     take: Callable[[Measurer], Awaitable[Reading]]
     unit: str
-    title: str  # a template for `Sizes`
+    title: str  # a template for `PeerSizes`
 
 
 TESTS = {

@@ -19,7 +19,7 @@ from kvrelay.tools.plan.simulator.traffic import Arrival, PromptMaker, Traffic
 from kvrelay_common.cost_model.link_meter import LinkMeter
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.block_hash import extend_keys, short_key
-from node_runtime.scheduler.policy import Policy
+from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.settings import HEARTBEAT_SECONDS
 from prompt_node.policy import PromptPolicy
 
@@ -114,7 +114,7 @@ class SimulatedCluster:
     def _stop(self) -> None:
         self.clock.after(0.0, self.clock.stop)
 
-    def _add_node(self, policy: Policy) -> NodeView:
+    def _add_node(self, policy: SchedulingPolicy) -> NodeView:
         setup, profile = self.setup, self.setup.profile
         view = NodeView(
             len(self.nodes),

@@ -17,7 +17,7 @@ from kvrelay_proto.block_hash import TOKEN_TYPECODE
 from node_runtime.kv_cache.manager import KVCacheManager
 from node_runtime.scheduler.batch import ScheduledBatch
 from node_runtime.scheduler.chunking import Chunks, DecodeLoad
-from node_runtime.scheduler.policy import Policy
+from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.scheduler import Scheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence
 
@@ -35,7 +35,7 @@ class FastForwardScheduler(Scheduler):
     def __init__(
         self,
         kv_cache: KVCacheManager,
-        policy: Policy,
+        policy: SchedulingPolicy,
         slots: int,
         step_tokens: int,
         clock: Callable[[], float],

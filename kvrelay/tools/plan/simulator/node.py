@@ -17,7 +17,7 @@ from node_runtime.kv_cache.manager import KVCacheManager
 from node_runtime.kv_cache.spec import CacheGroup, FullAttentionSpec
 from node_runtime.scheduler.batch import ScheduledBatch
 from node_runtime.scheduler.output import ModelRunnerOutput
-from node_runtime.scheduler.policy import Policy
+from node_runtime.scheduler.policy import SchedulingPolicy
 
 _ROUNDING_SECONDS = 1e-9
 # A profile gives the pool's size and a token's bytes, so only the kind of cache matters here.
@@ -45,7 +45,9 @@ class _SkippedSteps(NamedTuple):
 
 
 class SimulatedNode:
-    def __init__(self, view: NodeView, policy: Policy, setup: Setup, clock: Clock, record: Record) -> None:
+    def __init__(
+        self, view: NodeView, policy: SchedulingPolicy, setup: Setup, clock: Clock, record: Record
+    ) -> None:
         profile = setup.profile
         self.view = view
         self.kv_cache = KVCacheManager(_CACHE_GROUPS, setup.kv_blocks, setup.block_size)

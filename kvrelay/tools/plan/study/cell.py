@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvrelay.tools.loadgen.workload import Workload
-from kvrelay.tools.plan.estimate import Estimate
+from kvrelay.tools.plan.estimate import LoadEstimate
 from kvrelay.tools.plan.goodput import Goodput, GoodputFinder, Probe, Scenario
 from kvrelay.tools.plan.run_length import judged_seconds, lead_in_seconds
 from kvrelay.tools.plan.setup import Layout, Setup
@@ -33,7 +33,7 @@ class Cell:
 
 def scenario_for(setup: Setup, workload: Workload, nodes: int, length: float) -> Scenario:
     """Whole laps are judged, so that every policy and rate sees the same requests."""
-    estimate, count = Estimate.of(setup, workload.requests), len(workload.requests)
+    estimate, count = LoadEstimate.of(setup, workload.requests), len(workload.requests)
     rate = estimate.rate(nodes) * length
     laps = math.ceil(rate * max(_JUDGED_SECONDS, judged_seconds(estimate, setup.targets)) / count)
     lead_in = round(rate * max(_LEAD_IN_SECONDS, lead_in_seconds(estimate)))
@@ -45,7 +45,7 @@ def compare(
 ) -> Cell:
     """The searches start from the best layouts of a `smaller` cluster, if there is one."""
     setup, finder = scenario.setup, GoodputFinder(probe, PRECISION)
-    estimate = Estimate.of(setup, scenario.workload.requests)
+    estimate = LoadEstimate.of(setup, scenario.workload.requests)
     origin = estimate.rate(nodes)
     hints = (smaller.never, smaller.always, smaller.auto) if smaller else (None, None, None)
     small_never, small_always, small_auto = hints

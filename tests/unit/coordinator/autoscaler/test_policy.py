@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from coordinator.autoscaler.policy import Decision, Policy, Pool, Snapshot
+from coordinator.autoscaler.policy import Decision, Pool, ScalingPolicy, Snapshot
 from coordinator.observability.diagnosis import diagnose
 from coordinator.observability.load import Load, Traffic
 from tests.support.fluid_cluster import FluidCluster, rules
@@ -103,7 +103,9 @@ def test_a_pool_that_is_still_working_off_its_load_is_waited_for():
 def test_short_prompts_that_share_steps_leave_a_prompt_node_to_spare():
     traffic = Traffic(**LATE_GAPS, streams=16, on_prompt_nodes=1.5, busy_prompt_nodes=0.3)
     pools = {"prompt": Pool(2, switchable=2), "decode": Pool(1, has_room=True)}
-    decisions = map(Policy(rules()).decide, [reading_of(traffic, pools, stream_load=1)] * 10, range(10))
+    decisions = map(
+        ScalingPolicy(rules()).decide, [reading_of(traffic, pools, stream_load=1)] * 10, range(10)
+    )
     assert next(filter(None, decisions)).action == "switch"
 
 
@@ -113,7 +115,10 @@ def test_short_bursts_move_nothing():
 
 def test_a_backlog_that_is_being_worked_off_gets_no_further_node():
     def decisions(fall):
-        policy, pools = Policy(rules()), {pool: Pool(2, has_room=True) for pool in ("prompt", "decode")}
+        policy, pools = (
+            ScalingPolicy(rules()),
+            {pool: Pool(2, has_room=True) for pool in ("prompt", "decode")},
+        )
         readings = (
             reading_of(Traffic(**LATE_STARTS, on_prompt_nodes=100 * fall**now), pools) for now in range(20)
         )
@@ -133,7 +138,7 @@ def test_a_backlog_that_is_being_worked_off_gets_no_further_node():
 def test_a_pool_that_cannot_grow_says_why(lack, obstacle):
     cluster = FluidCluster(1, 1)
     vars(cluster).update(lack)
-    cluster.policy = Policy(cluster.rules)
+    cluster.policy = ScalingPolicy(cluster.rules)
     assert not cluster.run(60, DECODE_HEAVY).moves and obstacle in cluster.holds[-1]
 
 
@@ -182,7 +187,7 @@ def test_pools_outside_their_bounds_are_brought_in():
 def test_the_last_prompt_node_decodes_if_requests_wait_and_nothing_else_can():
     def decisions(**traffic):
         policy, snapshot = (
-            Policy(rules()),
+            ScalingPolicy(rules()),
             reading_of(
                 Traffic(**traffic), {"prompt": Pool(1, switchable=1), "decode": Pool()}, has_launcher=False
             ),

@@ -6,9 +6,9 @@ from dataclasses import fields
 
 import pytest
 
-from coordinator.autoscaler.policy import Policy, Pool, Snapshot
+from coordinator.autoscaler.policy import Pool, ScalingPolicy, Snapshot
 from coordinator.observability.bottleneck import Health, judge
-from coordinator.observability.history import Sample
+from coordinator.observability.history import Interval
 from coordinator.observability.load import Load, Traffic
 from tests.support.fluid_cluster import rules
 
@@ -20,7 +20,7 @@ LATE_STARTS, LATE_GAPS = {"late_first_tokens": 5}, {"late_gaps": 20}
 def verdict(traffic=CALM, outcomes=(), means=(), **health):
     amounts = {tuple(name.split("_", 1)): 10 * mean for name, mean in dict(means).items()}
     load = Load(Traffic(**traffic), {"prompt": 1, "decode": 1}, stream_load=1)
-    recent = Sample(0, 10, amounts=amounts, outcomes=Counter(outcomes))
+    recent = Interval(0, 10, amounts=amounts, outcomes=Counter(outcomes))
     return judge(Health(**health), load, RULES.targets, recent)
 
 
@@ -66,13 +66,13 @@ def test_failures_of_any_kind_are_told_unless_the_request_was_invalid():
 def test_the_verdict_and_the_autoscaler_never_disagree():
     states = set()
     for seed in range(500):
-        draw, policy = random.Random(seed), Policy(RULES)
+        draw, policy = random.Random(seed), ScalingPolicy(RULES)
         figures = {each.name: draw.choice((0, 0.5, 1, 9)) for each in fields(Traffic)}
         traffic = Traffic(**figures | {"first_tokens": 10, "gaps": 100})
         ready = {"prompt": draw.randint(0, 2), "decode": draw.randint(1, 2)}
         load = Load(traffic, ready, 2 * draw.random(), draw.random())
         policy.decide(Snapshot(load, {name: Pool(count) for name, count in ready.items()}), 0)
-        found = judge(Health(), load, RULES.targets, Sample())
+        found = judge(Health(), load, RULES.targets, Interval())
         states.add(found.state)
         assert ("Add a" in found.advice) == (f"The {found.state} pool is short" in policy.finding)
         assert ("would not help" in found.advice) == ("would not help" in policy.finding)

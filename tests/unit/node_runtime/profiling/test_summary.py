@@ -1,4 +1,4 @@
-from node_runtime.profiling.summary import Summary
+from node_runtime.profiling.summary import TraceSummary
 
 DEVICE, LINK = 1, 2
 
@@ -16,7 +16,7 @@ def event(category, name, start, length, thread=DEVICE, **arguments):
 
 
 def summed(events, own_events=()):
-    summary = Summary(list(own_events))
+    summary = TraceSummary(list(own_events))
     summary.add_slice(events)
     return {
         phase["name"]: [(each["name"], each["calls"], each["self_ms"]) for each in phase["operators"]]

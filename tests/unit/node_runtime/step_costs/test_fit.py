@@ -10,7 +10,7 @@ from kvrelay_common.cost_model.link_meter import LinkMeter
 from kvrelay_common.cost_model.model import CostModel, LinkCost, StepLoad
 from kvrelay_common.cost_model.token_budget import LEAST_MARGIN
 from node_runtime.scheduler.output import SchedulerOutput
-from node_runtime.step_costs.cost_estimator import CostEstimator
+from node_runtime.step_costs.cost_estimator import StepCostEstimator
 from node_runtime.step_costs.fit import StepFit
 from tests.support.h100_costs import H100_COSTS
 
@@ -64,7 +64,7 @@ def test_a_few_probes_mend_a_bad_guess():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_serving_corrects_the_fit_through_noise_and_stalls_and_follows_a_change_of_speed(seed):
-    estimator, rng = CostEstimator(StepFit(GUESS)), random.Random(seed)
+    estimator, rng = StepCostEstimator(StepFit(GUESS)), random.Random(seed)
 
     def noisy(seconds):
         return seconds * rng.lognormvariate(0, 0.05) + (rng.random() < 0.03) * rng.uniform(0.1, 10)
@@ -76,7 +76,7 @@ def test_serving_corrects_the_fit_through_noise_and_stalls_and_follows_a_change_
 
 
 def test_one_kind_of_step_for_a_long_time_does_not_spoil_the_others():
-    estimator, rng = CostEstimator(StepFit(GUESS)), random.Random(0)
+    estimator, rng = StepCostEstimator(StepFit(GUESS)), random.Random(0)
     serve(estimator, 300, rng, lambda seconds: seconds)
     plan = SchedulerOutput(starts=[500], counts=[1])
     for _ in range(5000):
@@ -85,7 +85,7 @@ def test_one_kind_of_step_for_a_long_time_does_not_spoil_the_others():
 
 
 def test_the_margin_grows_with_the_scatter_of_mixed_steps():
-    estimator, rng = CostEstimator(StepFit(H100_COSTS)), random.Random(0)
+    estimator, rng = StepCostEstimator(StepFit(H100_COSTS)), random.Random(0)
     serve(estimator, 300, rng, lambda seconds: seconds)
     assert estimator.token_budget.margin == LEAST_MARGIN
     serve(estimator, 600, rng, lambda seconds: seconds * rng.uniform(0.8, 1.25))

@@ -15,7 +15,7 @@ from kvrelay_common.cost_model.profile import read_profile, write_profile
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.scheduler.output import SchedulerOutput
-from node_runtime.step_costs.cost_estimator import CostEstimator
+from node_runtime.step_costs.cost_estimator import StepCostEstimator
 from node_runtime.step_costs.fit import StepFit
 from node_runtime.worker.cost_probe import probe_costs
 from node_runtime.worker.hardware_info import Hardware
@@ -37,7 +37,7 @@ def test_further_rows_read_ever_fewer_new_experts():
 
 def running_error(guess, prompt_choices):
     """On made-up steps like an H100's, in which a prompt's tokens make so many independent choices."""
-    estimator, rng, errors = CostEstimator(StepFit(guess)), random.Random(0), []
+    estimator, rng, errors = StepCostEstimator(StepFit(guess)), random.Random(0), []
     for _ in range(800):
         rows = int(2 ** rng.uniform(0, 8))
         plan = SchedulerOutput(starts=[rng.randrange(1000)] * rows, counts=[1] * rows)

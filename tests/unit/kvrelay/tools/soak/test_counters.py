@@ -1,6 +1,6 @@
 import pytest
 
-from kvrelay.tools.soak.counters import Counters
+from kvrelay.tools.soak.counters import SoakCounters
 
 FAILURES = (
     *("wrong", "lost", "hung", "blocks_leaked", "slots_leaked", "orphans"),
@@ -10,7 +10,7 @@ FAILURES = (
 
 @pytest.mark.parametrize("failure", FAILURES)
 def test_any_one_failure_fails_the_soak(failure):
-    counters = Counters()
+    counters = SoakCounters()
     assert counters.passed
     counters.fail(failure, "why")
     assert not counters.passed and counters.complaints == [f"{failure}: why"]

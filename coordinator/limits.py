@@ -11,6 +11,11 @@ MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 2**20 + 2**16
 MAX_JSON_STRINGS_AND_CONTAINERS = 2**17
 
+# In one object of a body. Each is compared with the known names.
+MAX_UNKNOWN_FIELDS = 256
+# How many names of unknown fields a coordinator logs and remembers.
+MAX_LOGGED_FIELDS = 256
+
 MAX_PROMPTS = 1024
 MAX_CHOICES = 128
 # Prompts times n.

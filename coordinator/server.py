@@ -81,7 +81,7 @@ class Coordinator:
     @contextlib.asynccontextmanager
     async def _serve(self, provisioner: Provisioner | None) -> AsyncIterator[None]:
         settings, registry = self._settings, self.registry
-        tokenizer = await asyncio.to_thread(ModelTokenizer, self._folder)
+        tokenizer = await asyncio.to_thread(ModelTokenizer, self._folder, settings)
         prefixes = PrefixCatalog(registry)
         monitor = self.monitor = Monitor(registry, settings.ttft_slo_ms, settings.itl_slo_ms, settings.split)
         dispatcher = self.dispatcher = Dispatcher(

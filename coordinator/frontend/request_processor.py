@@ -187,7 +187,7 @@ class RequestProcessor:
         sources: Sequence[PromptSource],
         is_streamed: bool,
     ) -> None:
-        has_default_limit = not request.sampling.HasField("max_tokens")
+        has_default_limit = request.fit_max_tokens or not request.sampling.HasField("max_tokens")
         if resumes := request.HasField("resume"):
             apply_resume(request, self.tokenizer.vocab_size)
         sampling = request.sampling
@@ -248,7 +248,7 @@ class RequestProcessor:
         jobs: list[Job] = []
         for place, (prompt, message) in enumerate(prepared):
             spec = spec_for_prompt(
-                shared, sampling, self.tokenizer, len(prompt.token_ids), max_model_len, reply_size.most_tokens
+                shared, request, self.tokenizer, len(prompt.token_ids), max_model_len, reply_size.most_tokens
             )
             stream.spec = spec
             indices = range(place * choices, (place + 1) * choices)

@@ -68,17 +68,19 @@ def shared_spec(sampling: inference_pb2.Sampling, tokenizer: ModelTokenizer) -> 
 
 def spec_for_prompt(
     shared: node_pb2.SamplingSpec,
-    sampling: inference_pb2.Sampling,
+    request: inference_pb2.GenerateRequest,
     tokenizer: ModelTokenizer,
     prompt_tokens: int,
     max_model_len: int,
     largest_default: int,
 ) -> node_pb2.SamplingSpec:
-    room = max_model_len - prompt_tokens
+    sampling, room = request.sampling, max_model_len - prompt_tokens
     if room < 1:
         raise too_long(prompt_tokens, max_model_len)
     if sampling.HasField("max_tokens"):
         field, needed = "max_tokens", sampling.max_tokens
+        if request.fit_max_tokens:
+            needed = min(needed, room, max(1, largest_default))
         max_tokens = needed
         if max_tokens == 0 and not (sampling.echo or sampling.HasField("prompt_logprobs")):
             raise bad_request("max_tokens must be at least 1, unless echo or prompt_logprobs is set.", field)

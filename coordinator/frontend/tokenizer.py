@@ -11,6 +11,7 @@ from typing import Any
 from coordinator.frontend.chat.chat_template import ChatTemplate
 from coordinator.frontend.chat.reply_format import MARKERS
 from coordinator.frontend.generation_config import GenerationDefaults
+from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_common.tokenizer import byte_fallback_ids, load_tokenizer, token_bytes
 from kvrelay_proto.errors import StartupError
 
@@ -25,7 +26,8 @@ _TOKENS_PER_CUT = 64
 class ModelTokenizer:
     """A model's tokenizer, chat template and sampling defaults. Any thread may use it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, settings: ClusterSettings | None = None) -> None:
+        settings = settings or ClusterSettings()
         config = _read_json(folder / "config.json")
         generation_file = folder / "generation_config.json"
         config = _with_text_settings(config)
@@ -43,6 +45,7 @@ class ModelTokenizer:
         self._tokenizer = tokenizer.backend_tokenizer
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        tokenizer.chat_template = settings.chat_template or tokenizer.chat_template
         self.chat_template = ChatTemplate(tokenizer)
 
         declared = generation.get("eos_token_id", config.get("eos_token_id"))

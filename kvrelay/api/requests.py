@@ -23,6 +23,7 @@ _SAME_NAME_IN_REQUEST = (
 _SAME_NAME_IN_SAMPLING = (
     *("max_tokens", "min_tokens", "n", "presence_penalty", "frequency_penalty", "logit_bias"),
     *("logprobs", "prompt_logprobs", "echo", "stop", "include_stop_str_in_output", "skip_special_tokens"),
+    *("allowed_token_ids", "bad_words"),
 )
 _PROFILE_OPTIONS = profiling_pb2.ProfileOptions.DESCRIPTOR.fields_by_name
 # This seed asks for a random one, as it does over HTTP.

@@ -23,7 +23,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "top_p_min": (),
     "top_p_reset_ids": (),
     "top_p_decay": (1,),
-    "bad": ([],),
     "embedding_bias": (),
     "logits_processor": ([],),
     "apply_batched_logits_processor": (False,),
@@ -39,7 +38,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "return_perf_metrics": (False, True),
 }
 _INSTEAD = {
-    "bad": "bad_token_ids",
     "banned_token_ids": "bad_token_ids",
     "embedding_bias": "logit_bias",
     "exclude_input_from_output": "echo",
@@ -100,6 +98,9 @@ class SamplingParams(BaseModel):
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     logit_bias: dict[_Count, Annotated[float, Field(ge=-100, le=100)]] | None = None
     bad_token_ids: list[_Count] | None = None
+    # TensorRT-LLM's name for it, `bad`, is taken too.
+    bad_words: Annotated[list[str] | str | None, BeforeValidator(_listed)] = None
+    allowed_token_ids: list[_Count] | None = Field(default=None, min_length=1)
     guided_decoding: GuidedDecodingParams | None = None
 
     stop: Annotated[list[str] | str | None, BeforeValidator(_listed)] = None
@@ -126,6 +127,8 @@ class SamplingParams(BaseModel):
 
     def __init__(self, /, **options: Any) -> None:
         known = type(self).model_fields
+        if (bad := options.pop("bad", None)) is not None:
+            options["bad_words"] = bad
         for name, value in options.items():
             if name not in known and not (name in _NEUTRAL and asks_nothing(value, _NEUTRAL[name])):
                 nearest = _INSTEAD.get(name) or "".join(difflib.get_close_matches(name, known, 1, 0.8))

@@ -24,6 +24,9 @@ _LAUNCHER_ONLY = ("prompt_nodes", "decode_nodes", "max_restarts")
 _COORDINATOR_ONLY = (
     "split",
     "served_model_name",
+    "chat_template",
+    "tool_call_parser",
+    "reasoning_parser",
     "port",
     "grpc_port",
     "node_wait_seconds",

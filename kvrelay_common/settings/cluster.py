@@ -32,7 +32,8 @@ PATH_SETTINGS = ("profiler_dir", "tls_dir", "ssl_certfile", "ssl_keyfile", "ssl_
 
 # The order in which the help and the schema list the settings.
 SETTING_ORDER = """
-    model revision load_format served_model_name prompt_nodes decode_nodes split pools ttft_slo_ms
+    model revision load_format served_model_name chat_template tool_call_parser reasoning_parser
+    prompt_nodes decode_nodes split pools ttft_slo_ms
     itl_slo_ms autoscale autoscale_dry_run min_prompt_nodes max_prompt_nodes min_decode_nodes
     max_decode_nodes autoscale_after_seconds autoscale_idle_seconds autoscale_pause_seconds backend device
     dtype quantization kv_cache_dtype tensor_parallel_size prompt_tensor_parallel_size
@@ -82,6 +83,15 @@ class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSecti
     revision: str | None = Field(default=None, description="The model's branch, tag or commit on the hub.")
     served_model_name: types.Names = Field(
         default=None, description="The name that requests use. Repeat it for several. Default: the model."
+    )
+    chat_template: types.Template = Field(
+        default=None, repr=False, description="A Jinja file, or its text, in place of the model's template."
+    )
+    tool_call_parser: types.ParserName = Field(
+        default=None, description="The format of tool calls, by vLLM's name. Default: the template's."
+    )
+    reasoning_parser: types.ParserName = Field(
+        default=None, description="The format of reasoning, by vLLM's name. Default: the template's."
     )
     prompt_nodes: int | None = Field(
         default=None, ge=0, le=1024, description="Default: 1 on a CPU, 0 on one GPU, half of several GPUs."

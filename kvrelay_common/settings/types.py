@@ -7,11 +7,14 @@ import functools
 import json
 import os
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, WithJsonSchema
 
 from kvrelay_common.auth import checked_secret
+from kvrelay_common.text_files import read_text
+from kvrelay_proto.errors import RelayError
 
 _PORT_RANGE = r"^([0-9]{1,5}) *[-–:] *([0-9]{1,5})$"
 _DTYPE_SPELLINGS = {
@@ -51,6 +54,28 @@ def _path(value: Any) -> Any:
 
 def _file(value: Any) -> Any:
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+
+
+def is_template_text(value: str) -> bool:
+    return "{{" in value or "{%" in value
+
+
+def _template(value: Any) -> Any:
+    """A file is read at once, because the coordinator may run on another machine."""
+    value = _path(value)
+    if not isinstance(value, str) or is_template_text(value):
+        return value
+    try:
+        text = read_text(Path(value).expanduser())
+    except RelayError as error:
+        raise ValueError(f"It must be a Jinja template or its file: {error.message.rstrip('.')}") from None
+    if not is_template_text(text):
+        raise ValueError("That file holds no Jinja template")
+    return text
+
+
+def _parser_name(value: Any) -> Any:
+    return value.strip().lower() or None if isinstance(value, str) else value
 
 
 def _secret(value: Any, info: ValidationInfo) -> str | None:
@@ -140,6 +165,8 @@ StallSeconds = Annotated[float, Field(gt=0)]
 Names = Annotated[str | tuple[str, ...] | None, BeforeValidator(_names)]
 Folder = Annotated[str | None, BeforeValidator(_path)]
 File = Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_file)]
+Template = Annotated[str | None, BeforeValidator(_template)]
+ParserName = Annotated[str | None, BeforeValidator(_parser_name)]
 Secret = Annotated[str | None, BeforeValidator(_secret)]
 Secrets = Annotated[str | tuple[str, ...] | None, BeforeValidator(_secrets)]
 PortRange = Annotated[

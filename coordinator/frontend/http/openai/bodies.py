@@ -2,103 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, field_validator
 
 from coordinator import limits
-from coordinator.bad_input import bad_request, quoted
-
-T = TypeVar("T")
-
-
-def _whole(value: object) -> object:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
-Signed = Annotated[int, Field(ge=-(2**31), lt=2**31), BeforeValidator(_whole)]
-# Without fail_fast, a million wrong items would make a million errors.
-Items = Annotated[list[T], Field(fail_fast=True)]
-TokenIds = Items[Annotated[int, Field(ge=0, lt=2**31)]]
-
-# These describe the request or tune another server, and cannot change the output.
-_HARMLESS = frozenset(
-    {
-        "user",
-        "metadata",
-        "store",
-        "service_tier",
-        "safety_identifier",
-        "session_id",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "cache_prompt",
-        "stream_interval",
-        "guided_decoding_backend",
-    }
-)
-# Options that are not supported, with the values at which they ask for nothing.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "max_tokens": (None,),
-    "suffix": ("",),
-    "use_beam_search": (False,),
-    "early_stopping": (False,),
-    "length_penalty": (1,),
-    "typical_p": (1,),
-    "no_repeat_ngram_size": (0,),
-    "spaces_between_special_tokens": (True,),
-    "truncation_side": ("left",),
-    "watermarking": (False,),
-    "bad_words": ([],),
-    "logits_processors": ([],),
-    "vllm_xargs": ({},),
-    "mm_processor_kwargs": ({},),
-    "media_io_kwargs": ({},),
-    "thinking_token_budget": (-1,),
-    "return_prompt_text": (False,),
-    "modalities": (["text"],),
-    "verbosity": ("medium",),
-    "functions": ([],),
-    "function_call": ("none",),
-    "echo": (False,),
-    "disable_fallback": (False, True),
-    "disable_any_whitespace": (False, True),
-    "disable_additional_properties": (False,),
-}
-_INSTEAD = {"functions": "tools", "function_call": "tool_choice", "bad_words": "logit_bias"}
-
-
-class Body(BaseModel):
-    """Null means unset. An unknown field is refused, because it may be meant to change the output."""
-
-    model_config = ConfigDict(strict=True)
-    ignores_unknown: ClassVar[bool] = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _settle_members(cls, members: Any) -> Any:
-        if not isinstance(members, dict):
-            return members
-        known = cls.model_fields
-        # A null max_tokens lifts the completion route's default, so it is kept.
-        given = {name: value for name, value in members.items() if value is not None or name == "max_tokens"}
-        for name in () if cls.ignores_unknown else given:
-            if name not in known and name not in _HARMLESS and given[name] not in _NEUTRAL.get(name, ()):
-                nearest = _INSTEAD.get(name) or "".join(difflib.get_close_matches(name[:80], known, 1, 0.8))
-                fix = f"Use {nearest} instead, or leave it out." if nearest else "Leave it out."
-                raise bad_request(f"the option {quoted(name)} is not supported here. {fix}", name[:80])
-        return given
+from coordinator.frontend.http.body import Body, Count, Items, Signed, TokenIds, whole
 
 
 class StreamOptions(Body):
@@ -129,7 +38,7 @@ class GenerationBody(Body):
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     priority: Signed = 0
     cache_salt: str = ""
-    prefix_id: Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_whole)] | None = None
+    prefix_id: Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(whole)] | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Signed | None = None
     return_token_ids: bool = False
@@ -140,7 +49,7 @@ class GenerationBody(Body):
     min_tokens: Count = 0
     n: Count | None = None
     best_of: Count | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(whole)] | None = None
     temperature: float | None = None
     top_k: Signed | None = None
     top_p: float | None = None
@@ -208,6 +117,7 @@ class ChatBody(GenerationBody, Conversation):
 
 
 class TokenizeBody(Conversation):
+    generates = False
     model: str = ""
     prompt: str | None = None
     messages: Items[dict[str, Any]] = Field(default_factory=list)
@@ -216,6 +126,7 @@ class TokenizeBody(Conversation):
 
 
 class DetokenizeBody(Body):
+    generates = False
     model: str = ""
     tokens: TokenIds
     skip_special_tokens: bool = False

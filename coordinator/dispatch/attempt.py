@@ -248,10 +248,10 @@ class Attempt:
         # Reserve decode blocks first, so that a finished prefill never holds its blocks waiting for them.
         reservation = node_pb2.ReserveKvRequest(
             ticket=staging,
-            prompt=self._head,
             choices=self._request.job.choices,
             max_tokens=self._sampling.max_tokens,
         )
+        reservation.prompt.CopyFrom(self._head)  # a constructor would serialise and parse it
         reserved = await self._call(decode, decode.stub.ReserveKv, reservation)
         self._timeline.note_lookup(
             self._decode_counters(decode), len(self._head.token_ids), reserved.cached_tokens
@@ -269,11 +269,11 @@ class Attempt:
         self._timeline.enter("prefill", self._prompt_counters(prompt))
         call = node_pb2.RunPromptRequest(
             ticket=self._ticket(prompt, self._ids[prompt]),
-            prompt=self._head,
             sampling=None if self._is_partial else self._sampling,
             choices=self._request.job.choices,
             lend=self._decode is not None,
         )
+        call.prompt.CopyFrom(self._head)
         await self._call(prompt, prompt.stub.RunPrompt, call)
         return call.ticket
 
@@ -314,11 +314,11 @@ class Attempt:
         ]
         call = node_pb2.RunDecoderRequest(
             ticket=self._ticket(decode, self._ids[decode]),
-            prompt=self._request.job.prompt,
             sampling=self._sampling,
             continuations=continuations,
             any_role=decode.role != common_pb2.ROLE_DECODE,
         )
+        call.prompt.CopyFrom(self._request.job.prompt)
         await self._call(decode, decode.stub.RunDecoder, call)
 
     def _begin_decoding(self) -> None:

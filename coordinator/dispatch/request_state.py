@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import time
 from array import array
+
+import numpy as np
 
 from coordinator.dispatch.output_queue import OutputQueue
 from coordinator.job import Job, PromptResult
@@ -16,6 +19,9 @@ from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
 # After a failure, each choice must gain this many tokens before the request counts as making progress.
 # A prefill gives one token by itself, even if every decode step after it kills its node.
 _PROGRESS_TOKENS = 4
+# Each turn of a conversation repeats the blocks of the last, so their keys are cached, in about 20 MB.
+_SPAN_BLOCKS = 128
+_CACHED_SPANS = 2048
 
 
 class RequestState:
@@ -118,10 +124,7 @@ class RequestState:
     def routing_request(self, layout: node_pb2.KvLayout, may_split: bool) -> RoutingRequest:
         prompt = self.job.prompt
         if self._keys is None:
-            tokens, size = array(TOKEN_TYPECODE, prompt.token_ids[:]), layout.block_size
-            keys: list[bytes] = []
-            extend_keys(keys, root_key(layout, prompt.cache_salt), tokens, size, len(tokens) // size)
-            self._keys = [short_key(key) for key in keys]
+            self._keys = _routing_keys(prompt, layout)
         return RoutingRequest(
             prompt_tokens=len(prompt.token_ids),
             max_tokens=self.job.sampling.max_tokens,
@@ -132,3 +135,24 @@ class RequestState:
             has_prompt_logprobs=self.job.sampling.HasField("prompt_logprobs") and not self.begun,
             least_tokens=self.needed_tokens if self.job.has_default_limit else None,
         )
+
+
+def _routing_keys(prompt: node_pb2.Prompt, layout: node_pb2.KvLayout) -> list[int]:
+    tokens = np.asarray(prompt.token_ids, TOKEN_TYPECODE)
+    parent, span = root_key(layout, prompt.cache_salt), _SPAN_BLOCKS * layout.block_size
+    keys: list[int] = []
+    for start in range(0, len(tokens), span):
+        # Only whole spans come again in the next turn.
+        hash_span = _span_keys if start + span <= len(tokens) else _span_keys.__wrapped__
+        span_keys, parent = hash_span(parent, tokens[start : start + span].tobytes(), layout.block_size)
+        keys += span_keys
+    return keys
+
+
+@functools.lru_cache(_CACHED_SPANS)
+def _span_keys(parent: bytes, span: bytes, block_size: int) -> tuple[array[int], bytes]:
+    """The short keys of the span's full blocks, and the parent of the next span."""
+    tokens = array(TOKEN_TYPECODE, span)
+    keys: list[bytes] = []
+    extend_keys(keys, parent, tokens, block_size, len(tokens) // block_size)
+    return array("Q", map(short_key, keys)), keys[-1] if keys else parent

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from coordinator.bad_input import bad_request
 from coordinator.frontend.chat.reply_format import PLAIN, ReplyFormat
 from coordinator.frontend.tokenizer import ModelTokenizer
@@ -16,7 +18,7 @@ PromptSource = str | Sequence[int] | inference_pb2.Chat
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    token_ids: list[int]
+    token_ids: Sequence[int]
     # As the user wrote it, if that is all that token_ids holds.
     text: str | None = None
     reply_format: ReplyFormat = PLAIN
@@ -34,7 +36,10 @@ def source_size(source: PromptSource) -> int:
 
 
 def check_token_ids(field: str, token_ids: Sequence[int], vocab_size: int) -> None:
-    for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
+    if not token_ids:
+        return
+    ids = np.asarray(token_ids)  # it reads a repeated field in place
+    for token_id in (int(ids.min()), int(ids.max())):
         if not 0 <= token_id < vocab_size:
             raise bad_request(
                 f"{field} has the token id {token_id}, outside the vocabulary of {vocab_size} "
@@ -54,7 +59,11 @@ def too_long(count: int | str, limit: int) -> RelayError:
 
 
 def read_prompt(
-    tokenizer: ModelTokenizer, source: PromptSource, add_special_tokens: bool | None, limit: int
+    tokenizer: ModelTokenizer,
+    source: PromptSource,
+    add_special_tokens: bool | None,
+    limit: int,
+    cache_salt: str = "",
 ) -> Prompt:
     """This may take seconds. It raises TOO_LONG if there are more than `limit` tokens."""
     reply_format = PLAIN
@@ -62,20 +71,24 @@ def read_prompt(
         add_special_tokens = isinstance(source, str)
     if isinstance(source, inference_pb2.Chat):
         source, reply_format = tokenizer.chat_template.render(source)
-    if isinstance(source, str) and tokenizer.surely_longer_than(source, limit):
+    text = source if isinstance(source, str) else None
+    token_ids = (
+        tokenizer.prompt_encoder.encode(source, add_special_tokens, limit, cache_salt)
+        if isinstance(source, str)
+        else source
+    )
+    if token_ids is None:
         raise too_long(f"more than {limit}", limit)
-    token_ids = tokenizer.encode(source, add_special_tokens) if isinstance(source, str) else source
     if len(token_ids) > limit:
         raise too_long(len(token_ids), limit)
-    token_ids = list(token_ids[:])  # slicing a repeated field is quicker than iterating over it
     check_token_ids("prompt", token_ids, tokenizer.vocab_size)
-    return Prompt(token_ids, source if isinstance(source, str) else None, reply_format)
+    return Prompt(token_ids, text, reply_format)
 
 
 def after_prefix(tokenizer: ModelTokenizer, prefix: Sequence[int], prompt: Prompt) -> Prompt:
     """The prompt with the prefix before it, unless it begins with the prefix already."""
     prefix = list(prefix)
-    head, body = _without_bos(tokenizer, prefix), _without_bos(tokenizer, prompt.token_ids)
+    head, body = _without_bos(tokenizer, prefix), _without_bos(tokenizer, list(prompt.token_ids[:]))
     if body[: len(head)] == head:
         return Prompt(prefix + body[len(head) :], prompt.text, prompt.reply_format)
     # A text can begin with the prefix and yet differ in the token that spans the prefix's end.

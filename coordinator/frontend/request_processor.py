@@ -146,9 +146,8 @@ class RequestProcessor:
         source, limit = only_source(text, token_ids), self._max_model_len()
         if not source:
             raise _empty_prompt()
-        return (
-            await offload(source_size(source), lambda: read_prompt(self.tokenizer, source, None, limit))
-        ).token_ids
+        prompt = await offload(source_size(source), lambda: read_prompt(self.tokenizer, source, None, limit))
+        return list(prompt.token_ids[:])
 
     async def tokenize(self, source: PromptSource, add_special_tokens: bool | None) -> list[int]:
         limit = limits.MAX_TOKENIZED_TOKENS
@@ -162,7 +161,7 @@ class RequestProcessor:
             raise RelayError(
                 Reason.TOO_LARGE, f"the text has more than {limit} tokens. Send it in parts."
             ) from None
-        return prompt.token_ids
+        return list(prompt.token_ids[:])
 
     async def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         check_count("tokens", len(token_ids), limits.MAX_TOKENIZED_TOKENS)
@@ -278,7 +277,7 @@ class RequestProcessor:
         keep = _tokens_to_keep(request, max_model_len)
         add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
         limit = max_model_len if keep is None else limits.MAX_TOKENIZED_TOKENS
-        prompt = read_prompt(self.tokenizer, source, add_special_tokens, limit)
+        prompt = read_prompt(self.tokenizer, source, add_special_tokens, limit, request.cache_salt)
         if keep is not None and len(prompt.token_ids) > keep:
             prompt = Prompt(prompt.token_ids[-keep:], None, prompt.reply_format)
         if prefix:

@@ -11,6 +11,7 @@ from typing import Any
 from coordinator.frontend.chat.chat_template import ChatTemplate
 from coordinator.frontend.chat.reply_format import MARKERS
 from coordinator.frontend.generation_config import GenerationDefaults
+from coordinator.frontend.token_cache import CachingEncoder
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_common.tokenizer import byte_fallback_ids, load_tokenizer, token_bytes
 from kvrelay_proto.errors import StartupError
@@ -18,9 +19,6 @@ from kvrelay_proto.errors import StartupError
 log = logging.getLogger(__name__)
 
 _GEMMA3_VOCAB_SIZE = 262208
-_SLICE_CHARS = 2**15
-# More tokens than cutting a text in two can add to it.
-_TOKENS_PER_CUT = 64
 
 
 class ModelTokenizer:
@@ -47,6 +45,9 @@ class ModelTokenizer:
         self._tokenizer.no_padding()
         tokenizer.chat_template = settings.chat_template or tokenizer.chat_template
         self.chat_template = ChatTemplate(tokenizer)
+
+        template = f"{tokenizer.chat_template} {tokenizer.bos_token} {tokenizer.eos_token}"
+        self.prompt_encoder = CachingEncoder(self._tokenizer, template)
 
         declared = generation.get("eos_token_id", config.get("eos_token_id"))
         ends = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
@@ -88,17 +89,6 @@ class ModelTokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike encode, the batch calls release the GIL.
         return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-
-    def surely_longer_than(self, text: str, tokens: int) -> bool:
-        """Finds that a huge text is too long without spending the time and memory to encode all of it."""
-        if len(text) <= max(tokens, _SLICE_CHARS):
-            return False
-        count = 0
-        for start in range(0, len(text), _SLICE_CHARS):
-            count += len(self.encode(text[start : start + _SLICE_CHARS], False)) - _TOKENS_PER_CUT
-            if count > tokens:
-                return True
-        return False
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._tokenizer.decode_batch([list(token_ids)], skip_special_tokens=skip_special_tokens)[0]

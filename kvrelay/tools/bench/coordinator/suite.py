@@ -1,4 +1,4 @@
-"""The `coordinator` suite: the first token when idle, and delay and memory under many streams."""
+"""The `coordinator` suite: the first token, delay and memory under many streams, and long conversations."""
 
 from __future__ import annotations
 
@@ -43,6 +43,9 @@ _IDLE_SECONDS = 0.005
 _SAMPLE_SECONDS = 0.2
 _JOIN_SECONDS = 60.0
 _MOST_CLIENT_PROCESSES = 4
+_HISTORY_TOKENS = 60_000
+_HISTORY_MESSAGES = 200
+_TURN_TOKENS = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +98,14 @@ async def run(harness: Harness, load: StreamLoad) -> list[Figure]:
         first_tokens += await bench.first_tokens(node, "split_first_token", "first token when split")
         sampled_at = node.finish()
 
+    harness.announce("extending a long conversation")
+    async with contextlib.AsyncExitStack() as stack:
+        running = await stack.enter_async_context(harness.cluster(nodes=False))
+        bench = _Bench(running, harness.model_folder(), replace(load, streams=2), 2 * _HISTORY_TOKENS)
+        for role in ("decode", "prompt"):
+            await bench.start_node(role, stack)
+        further_turn = await bench.further_turns()
+
     delays = []
     for protocol, (arrived_at, details) in loads.items():
         details = describe_delays(arrived_at, sampled_at, load.rate) | details
@@ -103,7 +114,7 @@ async def run(harness: Harness, load: StreamLoad) -> list[Figure]:
             f"p99 delay from node to client over {_PROTOCOLS[protocol]}",
         )
         delays.append(Figure(name, description, details.pop("p99_ms"), "ms", None, details))
-    return [*delays, *first_tokens, memory]
+    return [*delays, *first_tokens, memory, further_turn]
 
 
 def check_output(timing: Timing, expected: Output) -> None:
@@ -172,19 +183,22 @@ class _MockNode:
 
 
 class _Bench:
-    def __init__(self, running: RunningCluster, folder: Path, load: StreamLoad) -> None:
+    def __init__(
+        self, running: RunningCluster, folder: Path, load: StreamLoad, prompt_room: int = _PROMPT_ROOM
+    ) -> None:
         self._client, self._cluster, _ = running
         self.coordinator = psutil.Process(self._cluster.pid)
         self.peak_memory = 0
         self._folder = folder
         self._load = load
+        self._prompt_room = prompt_room
         self._script = Script(folder)
         self._streams = itertools.count(1)
 
     async def start_node(self, role: str, stack: contextlib.AsyncExitStack) -> _MockNode:
         load, script, address = self._load, self._script, self._cluster.grpc_address
         runner = {"script": script.token_ids, "vocab_size": script.vocab_size, "rate": load.rate}
-        runner |= {"streams": load.streams, "length": _PROMPT_ROOM + load.length}
+        runner |= {"streams": load.streams, "length": self._prompt_room + load.length}
         node = _MockNode(
             {"folder": str(self._folder), "role": role, "coordinator": address, "runner": runner}, stack
         )
@@ -245,6 +259,37 @@ class _Bench:
             "client_processes": len(clients.pids),
         }
         return {stream: timing.arrivals for stream, timing in timings.items()}, details | costs
+
+    async def further_turns(self) -> Figure:
+        """All of the coordinator's processor time, from reading a split chat request to ending its reply."""
+        messages: list[dict[str, str]] = []
+
+        def add(role: str, tokens: int) -> None:
+            text = self._script.output(len(messages), tokens).text
+            messages.append({"role": role, "content": f"{len(messages)}. {text}"})
+
+        async def take_turn(send: Send) -> float:
+            add("user", _TURN_TOKENS // 2)
+            stream, before = next(self._streams), sum(self.coordinator.cpu_times()[:2])
+            request = _request("chat", stream, 2) | {"messages": messages, "return_token_ids": False}
+            if error := (await send(request)).error:
+                raise BenchError(f"a turn failed: {error}")
+            add("assistant", _TURN_TOKENS // 2)
+            return sum(self.coordinator.cpu_times()[:2]) - before
+
+        for role in ("user", "assistant") * (_HISTORY_MESSAGES // 2):
+            add(role, _HISTORY_TOKENS // _HISTORY_MESSAGES)
+        async with self._endpoint("chat").connect() as send:
+            first = await take_turn(send)
+            # The clock counts hundredths of a second, so only the mean of many turns is exact.
+            further = [await take_turn(send) for _ in range(max(2, self._load.first_token_rounds // 4))]
+        return Figure(
+            "coordinator_further_turn",
+            f"Processor time for a further turn on {_HISTORY_TOKENS:,} tokens",
+            statistics.mean(further) * 1000,
+            "ms",
+            details={"first_turn_ms": first * 1000, "turns": len(further), "messages": _HISTORY_MESSAGES},
+        )
 
     def _endpoint(self, protocol: str) -> Endpoint:
         path = _HTTP_PATHS.get(protocol)

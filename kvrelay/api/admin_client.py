@@ -36,7 +36,11 @@ class AdminClient:
     @property
     def url(self) -> str:
         """Of the coordinator that is asked first."""
-        return self._urls[0].rstrip("/").removesuffix("/v1")
+        return self.urls[0]
+
+    @property
+    def urls(self) -> list[str]:
+        return [each.rstrip("/").removesuffix("/v1") for each in self._urls]
 
     def operations_key(self) -> str | None:
         return self._access.operations_key(self._address())

@@ -110,13 +110,14 @@ class OrderedRun(Generic[_Label]):
 
 
 class PromptProgress(tqdm):
-    def __init__(self, total: int | None, shown: bool = True) -> None:
+    def __init__(self, total: int | None, shown: bool = True, done: int = 0, unit: str = "prompts") -> None:
         # A log keeps every refresh, where a terminal or a notebook overwrites the last.
         is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
         super().__init__(
             total=total,
             desc="Generating",
-            unit=" prompts",
+            initial=done,
+            unit=f" {unit}",
             disable=not shown,
             # tqdm hides the bar on a terminal that reports no size, as a container's may.
             ncols=min(100, (shutil.get_terminal_size().columns or 80) - 1),

@@ -26,6 +26,15 @@ from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay_common.settings.cluster import CLIENT_SETTINGS, ClusterSettings, flag_of
 from kvrelay_proto.errors import Reason, RelayError
 
+RunningUrl = Annotated[
+    str | None,
+    typer.Option(
+        envvar="KVRELAY_URL",
+        help="Use this running cluster. Put commas between several coordinators. "
+        "Default: start one, and stop it.",
+    ),
+]
+
 
 def _sampling(description: str, *flags: str) -> Any:
     return typer.Option(*flags, help=description, rich_help_panel="Sampling (greedy by default)")
@@ -42,14 +51,7 @@ def generate(
     input_format: Annotated[
         str, typer.Option(help="text or jsonl. auto goes by the file's name and its first line.")
     ] = "auto",
-    url: Annotated[
-        str | None,
-        typer.Option(
-            envvar="KVRELAY_URL",
-            help="Use this running cluster. Put commas between several coordinators. "
-            "Default: start one, and stop it.",
-        ),
-    ] = None,
+    url: RunningUrl = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one JSON object a prompt, in order.")
     ] = False,
@@ -73,7 +75,7 @@ def generate(
     settings: ClusterSettings,
 ) -> None:
     """Generate text, and show the route that it took."""
-    url = _chosen_url(context, url)
+    url = chosen_url(context, url)
     params = sampling_params_of_flags(
         max_tokens=max_tokens,
         temperature=temperature,
@@ -157,7 +159,7 @@ def _check_still_serving(connection: BlockingConnection, entry: Entry) -> None:
     raise RelayError(Reason.NOT_SERVING, f"the cluster is not serving, so the run ends at line {entry.line}.")
 
 
-def _chosen_url(context: typer.Context, url: str | None) -> str | None:
+def chosen_url(context: typer.Context, url: str | None) -> str | None:
     """Flags win over KVRELAY_* variables, which may be meant for another command."""
 
     def is_typed(name: str) -> bool:
@@ -203,13 +205,17 @@ def _unless_error(request: Work) -> Any:
     return request
 
 
+def own_cluster(settings: ClusterSettings) -> EmbeddedCluster:
+    refuse_built_engine(settings.model)
+    with LoadingDisplay() as loading:
+        return EmbeddedCluster(settings, loading)
+
+
 @contextlib.contextmanager
 def _connect(url: str | None, settings: ClusterSettings) -> Iterator[BlockingConnection]:
     with contextlib.ExitStack() as stack:
         if url is None:
-            refuse_built_engine(settings.model)
-            with LoadingDisplay() as loading:
-                cluster = stack.enter_context(EmbeddedCluster(settings, loading))
+            cluster = stack.enter_context(own_cluster(settings))
             connection = BlockingConnection(cluster.grpc_url, cluster.access)
         else:
             connection = BlockingConnection(url, client_access(settings))

@@ -22,6 +22,7 @@ from kvrelay.cli import (
     prefixes,
     profile,
     requests,
+    run_batch,
     secrets,
     serve,
     soak,
@@ -35,6 +36,7 @@ from kvrelay_proto.errors import RelayError, StartupError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     generate.generate,
+    run_batch.run_batch,
     serve.serve,
     serve.down,
     serve.coordinator,

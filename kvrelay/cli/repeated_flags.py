@@ -11,7 +11,17 @@ import typer
 from kvrelay_proto.errors import StartupError
 
 # To keep only the last of these would lose an input, or lock a key's holder out.
-_ONLY_ONCE = ("--config", "--input", "--file", "--trace", "--url", "--admin-key", "--cluster-token")
+_ONLY_ONCE = (
+    "--config",
+    "--input",
+    "--input-file",
+    "-i",
+    "--file",
+    "--trace",
+    "--url",
+    "--admin-key",
+    "--cluster-token",
+)
 _FIXES = {"--url": "Put commas between several coordinators."}
 
 

@@ -196,7 +196,9 @@ async def burst(lab, decode, count):
 
 
 @pytest.fixture
-def small_window(monkeypatch):
+def small_window(monkeypatch, quick_inventories):
+    # On a busy machine a burst's calls arrive later than two quick inventories, and would count as lost.
+    monkeypatch.undo()
     monkeypatch.setattr(admission, "QUEUED_ON_NODE", 12 - SimulatedRunner.max_num_seqs)
 
 

@@ -77,19 +77,19 @@ class RequestsService:
             [self._registry.client(call.node_id)] if call.node_id else [*self._registry.clients.values()]
         )
         clients.sort(key=lambda client: (client.role, len(client.id), client.id))
-        return requests_pb2.ListHoldersReply(nodes=await asyncio.gather(*map(_holdings, clients)))
+        return requests_pb2.ListHoldersReply(nodes=await asyncio.gather(*map(_block_usage, clients)))
 
 
-async def _holdings(client: NodeClient) -> requests_pb2.NodeHoldings:
+async def _block_usage(client: NodeClient) -> requests_pb2.NodeHoldings:
     try:
         async with open_channel(client.address, client.credentials) as channel:
             with relay_errors():
                 ask = NodeHoldersStub(channel).GetHolders
-                holdings = await ask(requests_pb2.GetHoldersRequest(), timeout=_ASK_SECONDS)
+                usage = await ask(requests_pb2.GetHoldersRequest(), timeout=_ASK_SECONDS)
     except RelayError as error:
-        holdings = requests_pb2.NodeHoldings(error=error.message)
-    holdings.node_id = client.id
-    return holdings
+        usage = requests_pb2.NodeHoldings(error=error.message)
+    usage.node_id = client.id
+    return usage
 
 
 def requests_routes(service: RequestsService) -> APIRouter:

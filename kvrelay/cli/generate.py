@@ -62,12 +62,12 @@ def generate(
     concurrency: Annotated[
         int, typer.Option(min=1, max=2048, help="The most prompts that run at once.")
     ] = DEFAULT_CONCURRENCY,
-    max_tokens: Annotated[int, _sampling("The most tokens in an answer.")] = 128,
+    max_tokens: Annotated[int, _sampling("The most tokens in an output.")] = 128,
     temperature: Annotated[float | None, _sampling("0 is greedy. Higher is more varied.")] = None,
-    top_k: Annotated[int | None, _sampling("Draw from this many likeliest tokens.")] = None,
-    top_p: Annotated[float | None, _sampling("Draw from the likeliest tokens that add up to this.")] = None,
+    top_k: Annotated[int | None, _sampling("Sample from this many likeliest tokens.")] = None,
+    top_p: Annotated[float | None, _sampling("Sample from the likeliest tokens that add up to this.")] = None,
     min_p: Annotated[float | None, _sampling("Drop tokens below this share of the likeliest.")] = None,
-    seed: Annotated[int | None, _sampling("Make the draws repeatable.")] = None,
+    seed: Annotated[int | None, _sampling("Make sampling repeatable.")] = None,
     repetition_penalty: Annotated[float | None, _sampling("Above 1 discourages repeats.")] = None,
     stop: Annotated[list[str] | None, _sampling("End before this text. Repeat it for several.")] = None,
     ignore_eos: Annotated[bool, _sampling("Go on past the end of text.", "--ignore-eos")] = False,

@@ -116,11 +116,11 @@ class ProcessActor:
 
     def _start_node(self, spec: DeploymentSpec, process: Process, folder: Path) -> Child:
         settings = spec.settings.for_pool(process.role)
-        engine = engine_settings(settings, *assigned_devices(settings.device, process.width))
+        engine = engine_settings(settings, *assigned_devices(settings.device, process.tensor_parallel_size))
         share = min(1.0, process.bundle.get(ACCELERATORS.get(settings.device, ""), 1.0))
         engine = engine.replace(
             gpu_memory_utilization=engine.gpu_memory_utilization * share,
-            threads=max(1, math.floor(process.bundle.get("CPU", 1) / process.width)),
+            threads=max(1, math.floor(process.bundle.get("CPU", 1) / process.tensor_parallel_size)),
         )
         host = host_settings(
             settings,

@@ -34,7 +34,7 @@ class Process:
     retired: bool = False
     url: str = ""  # of a coordinator
     grpc_address: str = ""
-    width: int = 1  # a node's tensor-parallel size, which stays the same when its role changes
+    tensor_parallel_size: int = 1  # it stays the same when a node's role changes
 
 
 @dataclass(slots=True)

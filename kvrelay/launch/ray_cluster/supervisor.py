@@ -133,7 +133,7 @@ class Supervisor:
         view = dataclasses.asdict(process)
         view |= {
             "ready": self._is_ready(process),
-            "suits": self._settings.roles_with_parallel_size(process.width),
+            "suits": self._settings.roles_with_parallel_size(process.tensor_parallel_size),
         }
         if process.id in self._failures:
             view |= {"state": "failed", "reason": self._failures[process.id]}
@@ -146,7 +146,7 @@ class Supervisor:
         added[role] = index + 1
         process = Process(f"{role}-{index}", role, number, self._spec.bundle(role, number))
         if role != COORDINATOR:
-            process.width = self._settings.parallel_size_of(role)
+            process.tensor_parallel_size = self._settings.parallel_size_of(role)
         self._processes[process.id] = process
         return process
 

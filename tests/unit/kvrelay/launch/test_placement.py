@@ -1,4 +1,4 @@
-"""How widths are set, refused and given devices, here and on Ray."""
+"""How tensor-parallel sizes are set, refused and given devices, here and on Ray."""
 
 import dataclasses
 import subprocess
@@ -36,10 +36,10 @@ def numbers(devices):
     return [int(device.removeprefix("cuda:")) for device in devices]
 
 
-def test_a_pools_own_width_comes_first():
+def test_a_pools_own_size_comes_first():
     settings = read_settings(tensor_parallel_size="2", prompt_tensor_parallel_size=4)
     assert [settings.for_pool(role).tensor_parallel_size for role in ("prompt", "decode")] == [4, 2]
-    assert [settings.roles_with_parallel_size(width) for width in (1, 2, 4)] == [(), ("decode",), ("prompt",)]
+    assert [settings.roles_with_parallel_size(size) for size in (1, 2, 4)] == [(), ("decode",), ("prompt",)]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_bad_settings(settings, message):
 
 
 @pytest.mark.parametrize("command", [("serve", "--port", 0, "--grpc-port", 0), ("node", "--role", "decode")])
-def test_a_width_that_does_not_divide_the_model_is_refused_before_its_weights_are_needed(tmp_path, command):
+def test_a_size_that_does_not_divide_the_model_is_refused_before_its_weights_are_needed(tmp_path, command):
     for name in ("config.json", "tokenizer.json"):
         (tmp_path / name).write_bytes((tiny_model() / name).read_bytes())
     done = kvrelay(*command, tmp_path, "--device", "cpu", "--decode-tensor-parallel-size", 3)
@@ -125,7 +125,7 @@ def test_ray_is_asked_for_all_of_a_nodes_cards_on_one_host():
         drawn(model=str(tiny_model()), tensor_parallel_size=3)
 
 
-async def test_scaling_moves_no_node_into_a_pool_of_another_width(lab):
+async def test_scaling_moves_no_node_into_a_pool_of_another_size(lab):
     launcher = await launched(lab, "prompt", "decode")
     launcher.nodes["n0"] = dataclasses.replace(launcher.nodes["n0"], suits=("prompt",))
     await scale(lab, prompt=0, decode=2)

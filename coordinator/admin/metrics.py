@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
@@ -97,7 +98,7 @@ class _Scrape:
 def metrics_routes(monitor: Monitor, model_name: str, autoscaler: Autoscaler | None = None) -> APIRouter:
     router = APIRouter()
 
-    @router.get("/metrics")
+    @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         text = await asyncio.to_thread(generate_latest, _Scrape(monitor, model_name, autoscaler))
         return Response(text, media_type=_CONTENT_TYPE)

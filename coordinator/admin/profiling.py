@@ -13,6 +13,7 @@ from coordinator.bad_input import bad_request, quoted
 from coordinator.cluster.node_client import NodeClient
 from coordinator.cluster.registry import NodeRegistry
 from coordinator.frontend.http.errors import validation_error
+from coordinator.frontend.http.openapi import optional_body, replies_with
 from kvrelay_common.message_dicts import to_plain
 from kvrelay_common.rpc import open_channel, relay_errors
 from kvrelay_proto.errors import Reason, RelayError
@@ -152,13 +153,21 @@ async def _read(http: Request, kind: type[_Body]) -> _Body:
 def profiling_routes(profiling: ProfilingService) -> APIRouter:
     router = APIRouter()
 
-    @router.post("/start_profile")
+    @router.post(
+        "/start_profile",
+        responses=replies_with(profiling_pb2.StartProfileReply),
+        openapi_extra=optional_body(StartBody),
+    )
     async def start_profile(http: Request) -> dict[str, Any]:
         body = await _read(http, StartBody)
         request = profiling_pb2.StartProfileRequest(pool=body.pool, options=body.model_dump(exclude={"pool"}))
         return to_plain(await profiling.start_profile(request))
 
-    @router.post("/stop_profile")
+    @router.post(
+        "/stop_profile",
+        responses=replies_with(profiling_pb2.StopProfileReply),
+        openapi_extra=optional_body(StopBody),
+    )
     async def stop_profile(http: Request) -> dict[str, Any]:
         body = await _read(http, StopBody)
         return to_plain(await profiling.stop_profile(profiling_pb2.StopProfileRequest(pool=body.pool)))

@@ -12,6 +12,7 @@ from fastapi.responses import JSONResponse
 from coordinator.bad_input import bad_request, quoted
 from coordinator.cluster.node_client import NodeClient
 from coordinator.cluster.registry import NodeRegistry
+from coordinator.frontend.http.openapi import replies_with
 from coordinator.frontend.output_stream import OutputStream
 from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.observability.timeline import Timelines
@@ -95,15 +96,16 @@ async def _block_usage(client: NodeClient) -> requests_pb2.NodeHoldings:
 def requests_routes(service: RequestsService) -> APIRouter:
     router = APIRouter()
 
-    @router.get("/admin/requests")
+    @router.get("/admin/requests", responses=replies_with(requests_pb2.ListRequestsReply))
     async def list_requests(limit: Annotated[int, Query(ge=0, lt=2**32)] = 0) -> JSONResponse:
         return await _as_json(await service.list_requests(requests_pb2.ListRequestsRequest(limit=limit)))
 
-    @router.delete("/admin/requests")  # the id is in the query, since not every id survives in a path
+    # The id is in the query, since not every id survives in a path.
+    @router.delete("/admin/requests", responses=replies_with(inference_pb2.CancelReply))
     async def cancel_request(request_id: str = "") -> dict[str, Any]:
         return to_plain(await service.cancel_request(inference_pb2.CancelRequest(request_id=request_id)))
 
-    @router.get("/admin/holders")
+    @router.get("/admin/holders", responses=replies_with(requests_pb2.ListHoldersReply))
     async def list_holders(node_id: str = "") -> JSONResponse:
         return await _as_json(await service.list_holders(requests_pb2.ListHoldersRequest(node_id=node_id)))
 

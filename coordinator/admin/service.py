@@ -16,6 +16,7 @@ from coordinator.autoscaler.autoscaler import Autoscaler
 from coordinator.cluster.prefixes import PrefixCatalog
 from coordinator.cluster.registry import NodeRegistry, describe_departed, describe_with_load
 from coordinator.cluster.scaling import Scaler
+from coordinator.frontend.http.openapi import replies_with
 from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.observability.monitor import Monitor
 from kvrelay_common.message_dicts import to_plain
@@ -131,47 +132,52 @@ class RoleBody(BaseModel):
     role: Annotated[str, Field(max_length=64)]
 
 
+class Health(BaseModel):
+    serving: bool
+    grpc_port: int
+
+
 def admin_routes(admin: AdminService) -> APIRouter:
     router = APIRouter()
 
-    @router.get("/health")
+    @router.get("/health", response_model=Health, responses={503: {"model": Health}})
     async def health() -> JSONResponse:
         serving = admin.registry.serving
         # The port lets a gRPC client start from the HTTP address.
         body = {"serving": serving, "grpc_port": int(admin.grpc_address.rpartition(":")[2])}
         return JSONResponse(body, 200 if serving else 503)
 
-    @router.get("/admin/status")
+    @router.get("/admin/status", responses=replies_with(admin_pb2.ClusterStatus))
     async def status() -> dict[str, Any]:
         return to_plain(await admin.get_status(admin_pb2.GetStatusRequest()))
 
-    @router.post("/admin/nodes/{node_id:path}/drain")
+    @router.post("/admin/nodes/{node_id:path}/drain", responses=replies_with(admin_pb2.NodeStatus))
     async def drain_node(node_id: str) -> dict[str, Any]:
         return to_plain(await admin.drain_node(admin_pb2.DrainNodeRequest(node_id=node_id)))
 
-    @router.post("/admin/nodes/{node_id:path}/role")
+    @router.post("/admin/nodes/{node_id:path}/role", responses=replies_with(admin_pb2.NodeStatus))
     async def set_node_role(node_id: str, body: RoleBody) -> dict[str, Any]:
         return to_plain(
             await admin.set_node_role(admin_pb2.SetNodeRoleRequest(node_id=node_id, role=body.role))
         )
 
-    @router.post("/admin/nodes/{node_id:path}/replace")
+    @router.post("/admin/nodes/{node_id:path}/replace", responses=replies_with(admin_pb2.NodeStatus))
     async def replace_node(node_id: str) -> dict[str, Any]:
         return to_plain(await admin.replace_node(admin_pb2.ReplaceNodeRequest(node_id=node_id)))
 
-    @router.post("/admin/scale")
+    @router.post("/admin/scale", responses=replies_with(admin_pb2.ClusterStatus))
     async def scale(body: ScaleBody) -> dict[str, Any]:
         return to_plain(await admin.scale(admin_pb2.ScaleRequest(**body.model_dump())))
 
-    @router.get("/admin/prefixes")
+    @router.get("/admin/prefixes", responses=replies_with(admin_pb2.ListPrefixesReply))
     async def list_prefixes() -> dict[str, Any]:
         return to_plain(await admin.list_prefixes(admin_pb2.ListPrefixesRequest()))
 
-    @router.post("/admin/prefixes")
+    @router.post("/admin/prefixes", responses=replies_with(admin_pb2.PrefixInfo))
     async def preload_prefix(body: PreloadBody) -> dict[str, Any]:
         return to_plain(await admin.preload_prefix(admin_pb2.PreloadPrefixRequest(**body.model_dump())))
 
-    @router.delete("/admin/prefixes/{prefix_id}")
+    @router.delete("/admin/prefixes/{prefix_id}", responses=replies_with(node_pb2.ReleasePrefixReply))
     async def release_prefix(prefix_id: Annotated[int, Path(ge=0, lt=2**64)]) -> dict[str, Any]:
         return to_plain(await admin.release_prefix(node_pb2.ReleasePrefixRequest(prefix_id=prefix_id)))
 

@@ -28,7 +28,7 @@ _HEADERS = {
 
 
 def dashboard_routes(monitor: Monitor) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(include_in_schema=False)  # only the page itself relies on these routes
     folder = resources.files(__package__) / "static"
     files = {
         each.name: each.read_bytes() for each in folder.iterdir() if PurePath(each.name).suffix in _TYPES

@@ -172,6 +172,10 @@ class OutputStream:
             choice.text = "".join(texts[index])
         return [choices[index] for index in sorted(choices)]
 
+    def wake(self) -> None:
+        """Makes a `read` that is waiting return, with no deltas if there are none."""
+        self._wake()
+
     def cancel(self) -> None:
         self.fail(RelayError(Reason.REQUEST_CANCELLED, "the request was cancelled."))
 

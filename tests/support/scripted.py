@@ -54,6 +54,7 @@ class ScriptedRunner:
         self.room_for_jobs = limits.MAX_QUEUED_REQUESTS
         # When the script runs out, a job fails with this, or else hangs.
         self.failure: RelayError | None = None
+        self._turns: list[str] = []
         self.say("Hello there.")
 
     def say(self, *outputs: str | Sequence[int], then_end: bool = True) -> None:
@@ -63,6 +64,10 @@ class ScriptedRunner:
             [*(self._tokenizer.encode(each, False) if isinstance(each, str) else each), *end]
             for each in outputs
         ]
+
+    def say_in_turn(self, *outputs: str) -> None:
+        """Each of the next jobs gives the next of these."""
+        self._turns = list(outputs)
 
     @property
     def running(self) -> int:
@@ -94,6 +99,8 @@ class ScriptedRunner:
         if len(self.jobs) >= self.room_for_jobs:
             self._end(job, RelayError(Reason.OVERLOADED, "the queue is full."))
             return
+        if self._turns:
+            self.say(self._turns.pop(0))
         scripts = {choice: self._scripts[choice % len(self._scripts)] for choice in range(job.choices)}
         self.jobs.append(job)
         self.tasks.append(asyncio.create_task(self._run(job, scripts)))

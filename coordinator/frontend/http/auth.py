@@ -9,14 +9,15 @@ import urllib.parse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from coordinator.access import Access, caller
-from coordinator.frontend.http.errors import error_response
+from coordinator.frontend.http.errors import ErrorResponse
+from kvrelay_common.auth import BearerAuth
 from kvrelay_proto.errors import Reason, RelayError
 
 # A path that is in none of these lists needs the admin key.
 _OPEN_PATHS = ("/health", "/")
 # The dashboard's files hold no data, and a browser cannot send a key for them.
 _OPEN_PREFIX = "/dashboard/"
-_INFERENCE_PATHS = ("/tokenize", "/detokenize")
+_INFERENCE_PATHS = ("/tokenize", "/detokenize", "/version", "/openapi.json")
 _INFERENCE_PREFIX = "/v1/"
 
 
@@ -31,7 +32,7 @@ class AuthMiddleware:
             await self._app(scope, receive, send)
         else:
             challenge = {"www-authenticate": "Bearer"} if error.reason is Reason.UNAUTHENTICATED else None
-            await error_response(error, headers=challenge)(scope, receive, send)
+            await ErrorResponse(error, headers=challenge)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> RelayError | None:
         path, access = scope["path"], self._access
@@ -42,7 +43,7 @@ class AuthMiddleware:
         is_inference = path.startswith(_INFERENCE_PREFIX) or path in _INFERENCE_PATHS
         if auth := access.inference if is_inference else access.operations:
             try:
-                caller.set(auth.admit(headers.get(b"authorization")))
+                caller.set(_admit(auth, headers))
             except RelayError as error:
                 return error
             return None
@@ -58,6 +59,17 @@ class AuthMiddleware:
                 "or set --api-key to serve under another name.",
             )
         return None
+
+
+def _admit(auth: BearerAuth, headers: dict[bytes, bytes]) -> str:
+    """Anthropic's clients send x-api-key. Some send both headers, with a placeholder in one of them."""
+    if key := headers.get(b"x-api-key"):
+        try:
+            return auth.admit(b"Bearer " + key)
+        except RelayError:
+            if b"authorization" not in headers:
+                raise
+    return auth.admit(headers.get(b"authorization"))
 
 
 def _is_from_another_site(method: str | None, headers: dict[bytes, bytes]) -> bool:

@@ -13,13 +13,15 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coordinator import limits
-from coordinator.frontend.http.errors import error_response, internal_error
+from coordinator.frontend.http.errors import ANTHROPIC_PREFIX, ErrorResponse, internal_error
 from kvrelay_common.tracing import caller_traceparent
 
 log = logging.getLogger(__name__)
 
 # A caller's id is repeated in a header and in logs, so it is taken only if it is plain.
 PLAIN_REQUEST_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
+_ID_HEADERS = (b"x-request-id",)
+_ANTHROPIC_ID_HEADERS = (*_ID_HEADERS, b"request-id")
 
 
 class RequestMiddleware:
@@ -57,10 +59,9 @@ class RequestMiddleware:
             nonlocal started
             if not started:
                 started = True
-                message["headers"] = [
-                    *message.get("headers", ()),
-                    (b"x-request-id", state["request_id"].encode()),
-                ]
+                names = _ANTHROPIC_ID_HEADERS if scope["path"].startswith(ANTHROPIC_PREFIX) else _ID_HEADERS
+                ids = ((name, state["request_id"].encode()) for name in names)
+                message["headers"] = [*message.get("headers", ()), *ids]
             return send(message)
 
         try:
@@ -71,7 +72,7 @@ class RequestMiddleware:
             if started:
                 raise
             log.exception("request %s failed", state["request_id"], extra={"request_id": state["request_id"]})
-            await error_response(internal_error(state["request_id"]))(scope, receive, send_with_id)
+            await ErrorResponse(internal_error(state["request_id"]))(scope, receive, send_with_id)
         finally:
             self._held_body_bytes -= received_bytes
 

@@ -1,25 +1,31 @@
-"""Sends a request's output to an HTTP client, whole or streamed, and cancels it if the client leaves."""
+"""Starts any protocol's request, sends its output whole or streamed, and cancels it if its client leaves."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
+import secrets
 import time
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from coordinator import limits
+from coordinator.bad_input import bad_request
 from coordinator.frontend.http.errors import internal_error
+from coordinator.frontend.http.middleware import PLAIN_REQUEST_ID
 from coordinator.frontend.http.request import disconnection
 from coordinator.frontend.offload import INLINE_SIZE
 from coordinator.frontend.output_processor import Delta
 from coordinator.frontend.output_stream import OutputStream
+from coordinator.frontend.prompts import PromptSource
+from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.frontend.write_limiter import WriteLimiter
 from kvrelay_proto.errors import RelayError
+from kvrelay_proto.v1 import inference_pb2
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +42,10 @@ _SIZE_OF_LOGPROB = 3
 _TURN_SECONDS = 0.001
 # A reply that is complete by this size is sent in one part, with its Content-Length.
 _PART_BYTES = 2**18
+# Leaves part of the core for reading from the nodes and for new requests.
+_WRITES_PER_SECOND = 10_000
+# Agents and proxies drop a stream that is silent, as one is in a queue or during a long prefill.
+PING_SECONDS = 10.0
 
 
 class ReplyEncoder(Protocol):
@@ -55,6 +65,48 @@ class ReplyEncoder(Protocol):
 
     def error_event(self, error: RelayError) -> bytes: ...
 
+    def ping(self) -> bytes:
+        """Empty if the protocol has no pings."""
+
+
+class RequestOptions(Protocol):
+    request_id: str | None
+    timeout: float | None
+    stream: bool
+
+
+class Responder:
+    """All protocols share one, and with it the limits on writing and encoding."""
+
+    def __init__(self, processor: RequestProcessor) -> None:
+        self.processor = processor
+        self._write_limiter = WriteLimiter(_WRITES_PER_SECOND)
+        self._encoding_lock = asyncio.Lock()
+
+    async def start(
+        self,
+        http: Request,
+        options: RequestOptions,
+        request: inference_pb2.GenerateRequest,
+        batch: Sequence[PromptSource] = (),
+    ) -> OutputStream:
+        request.request_id = self._request_id(http, options.request_id)
+        return await self.processor.start(request, batch, options.timeout, options.stream)
+
+    def respond(self, stream: OutputStream, writer: ReplyEncoder, is_streamed: bool) -> Response:
+        write_limiter = self._write_limiter if is_streamed else None
+        return GenerationResponse(stream, writer, write_limiter, self._encoding_lock)
+
+    def _request_id(self, http: Request, in_body: str | None) -> str:
+        if in_body:
+            if not PLAIN_REQUEST_ID.fullmatch(in_body):
+                raise bad_request("request_id may have up to 128 letters, digits and _.:/=+@-.", "request_id")
+            http.state.request_id = in_body
+        elif self.processor.is_live(http.state.request_id):
+            # Proxies give one X-Request-Id to a retry, or to all the calls of a trace.
+            return f"{http.state.request_id}-{secrets.token_hex(8)}"
+        return http.state.request_id
+
 
 class GenerationResponse(Response):
     """Streams if it is given a write limiter. Large replies take turns at `encoding_lock`."""
@@ -72,6 +124,8 @@ class GenerationResponse(Response):
         self._write_limiter = write_limiter
         self._encoding_lock = encoding_lock
         self._client_has_left = False
+        self._ping_timer: asyncio.TimerHandle | None = None
+        self._is_ping_due = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
@@ -82,12 +136,21 @@ class GenerationResponse(Response):
                 await self._send_whole(scope, receive, send)
         finally:
             watcher.cancel()
+            if self._ping_timer is not None:
+                self._ping_timer.cancel()
             self._stream.close()
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
         await disconnection(receive)
         self._client_has_left = True
         self._stream.cancel()
+
+    def _schedule_ping(self, is_due: bool = False) -> None:
+        """The reader sends the ping itself, so that it cannot land inside another event."""
+        self._ping_timer = asyncio.get_running_loop().call_later(PING_SECONDS, self._schedule_ping, True)
+        if is_due:
+            self._is_ping_due = True
+            self._stream.wake()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         choices = await self._stream.read_whole()
@@ -144,6 +207,7 @@ class GenerationResponse(Response):
     async def _send_stream(self, send: Send, write_limiter: WriteLimiter) -> None:
         stream, writer = self._stream, self._writer
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self._schedule_ping()
         try:
             while True:
                 deltas = await stream.read(write_limiter)
@@ -154,7 +218,10 @@ class GenerationResponse(Response):
                     events = await self._send_parts(send, writer.event_pieces(deltas, is_last))
                 if is_last:
                     break
-                await send({"type": "http.response.body", "body": events, "more_body": True})
+                if self._is_ping_due:
+                    events, self._is_ping_due = events or writer.ping(), False
+                if events:
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
         except RelayError as error:
             events = writer.error_event(error)
         except ClientDisconnect:

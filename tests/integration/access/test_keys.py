@@ -19,7 +19,8 @@ from tests.support.in_process import collect, refused
 
 INFERENCE_ROUTES = [
     *(("POST", path) for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize")),
-    ("GET", "/v1/models"),
+    *(("POST", path) for path in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens")),
+    *(("GET", path) for path in ("/v1/models", "/version", "/openapi.json")),
 ]
 OPERATION_ROUTES = [
     *(("GET", path) for path in ("/admin/status", "/admin/prefixes", "/added/later")),

@@ -78,6 +78,9 @@ class ReplyWriter(abc.ABC):
     def error_event(self, error: RelayError) -> bytes:
         return b"data: %b\n\n" % to_json(error_body(error))
 
+    def ping(self) -> bytes:
+        return b""
+
     def _whole_reply(self, deltas: Sequence[Delta]) -> Json:
         """Its long arrays are generators, which `to_json` and `_json_pieces` both take."""
         choices = (self.whole_choice(delta) for delta in deltas)
@@ -123,7 +126,10 @@ class ReplyWriter(abc.ABC):
 
     def _usage(self) -> Json:
         usage = self._stream.usage()
-        return _usage_json(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+        counts = _usage_json(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+        if self._stream.reply_format.thinking is not Thinking.OFF:
+            counts["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+        return counts
 
     def _route(self) -> Json:
         route = self._stream.prompts[0].route

@@ -137,7 +137,14 @@ async def _pin(client: NodeClient, prefix: node_pb2.Prefix) -> RelayError | None
 
 async def _until_pinned(client: NodeClient, prefix: node_pb2.Prefix) -> None:
     """A preload may take any time, so its call has no deadline. It is repeated in case it was lost."""
-    first = client.spawn(client.ask("PreloadPrefix", prefix))
+
+    def send() -> asyncio.Task[object]:
+        call = client.spawn(client.ask("PreloadPrefix", prefix))
+        # Once one call has settled it, nobody reads the refusals of the others, and asyncio would log them.
+        call.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return call
+
+    first = send()
     calls = {first}
     try:
         while True:
@@ -154,7 +161,7 @@ async def _until_pinned(client: NodeClient, prefix: node_pb2.Prefix) -> None:
             if not done:
                 if prefix.prefix_id not in client.pinning:  # the node has reported it, and its reply is lost
                     return
-                calls.add(client.spawn(client.ask("PreloadPrefix", prefix)))
+                calls.add(send())
     finally:
         for call in calls:
             call.cancel()

@@ -189,9 +189,16 @@ async def test_the_page_stays_true_under_the_pointer_on_a_phone_and_through_an_o
     gate.open()
     await expect(page.locator("#trial-note")).to_contain_text("first in")
     await asyncio.gather(*(lab.greedy(random_prompt(4, seed), 1) for seed in range(14)))
+    await row.hover()  # the reply may have moved the table
+    # The page records it, because the next poll may move the table from under the pointer again.
+    await page.evaluate("""() => new MutationObserver(() => {
+        const [row, ...others] = document.querySelectorAll("#requests tr");
+        const hasButton = [...row.querySelectorAll("button")].some((each) => each.checkVisibility());
+        const state = row.querySelector("[data-part=state]").textContent;
+        if (!others.length && !hasButton && state === "finished") document.body.dataset.seen = "finished";
+    }).observe(document.body, { subtree: true, childList: true, characterData: true })""")
     polls.set()
-    await expect(row.locator("[data-part=state]")).to_have_text("finished")
-    await expect(row.get_by_role("button")).to_have_count(0)
+    await expect(page.locator("body")).to_have_attribute("data-seen", "finished")
 
     await page.mouse.move(0, 0)
     await page.set_viewport_size({"width": 360, "height": 740})

@@ -280,6 +280,11 @@ def test_addresses_and_wanted_nodes_outlive_a_coordinator_its_actor_and_the_supe
     until_ready(coordinators, 1, 2)
 
 
+def waiting_for_room(coordinator):
+    names = [name for name, node in coordinator.nodes().items() if "1 decoding" in node.get("reason", "")]
+    return names if len(names) == 1 else None
+
+
 def test_drain_scale_and_rollout_fail_no_request(site, coordinators):
     first, second = coordinators
     with steady_requests(second):
@@ -288,10 +293,13 @@ def test_drain_scale_and_rollout_fail_no_request(site, coordinators):
         assert "replaced by decode-2" in operate(second, "rollout", "decode-0")
 
         operate(first, "scale", "--decode", 3, "--no-wait")
-        wait_until(lambda: "1 decoding" in second.nodes().get("decode-4", {}).get("reason", ""), "one waits")
-        assert site.ray.call("groups")["kvrelay/kvrelay/decode-4"]["state"] == "PENDING"
+        # There is room for one of the two, and Ray may place either.
+        (waiting,) = wait_until(lambda: waiting_for_room(second), "one waits")
+        assert site.ray.call("groups")[f"kvrelay/kvrelay/{waiting}"]["state"] == "PENDING"
         operate(second, "scale", "--decode", 2)
-    assert set(until_ready(coordinators, 1, 2)) == {"prompt-0", "decode-2", "decode-3"}
+    assert set(until_ready(coordinators, 1, 2)) == {"prompt-0", "decode-2", "decode-3", "decode-4"} - {
+        waiting
+    }
     assert len(site.holdings("kvrelay")) == 5 and len(site.children("node_process")) == 3
 
 

@@ -6,7 +6,7 @@ import codecs
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
-from coordinator.frontend.chat.reply_format import THINK_CLOSE, THINK_OPEN, Thinking
+from coordinator.frontend.chat.reply_format import THINK, ReasoningFormat, Thinking
 from coordinator.frontend.tokenizer import ModelTokenizer
 
 
@@ -40,10 +40,10 @@ class ChatDetokenizer:
     """
 
     def __init__(
-        self, tokenizer: ModelTokenizer, skip_special_tokens: bool, stop_characters: frozenset[str]
+        self, tokenizer: ModelTokenizer, token_bytes: Sequence[bytes], stop_characters: frozenset[str]
     ) -> None:
         self._tokenizer = tokenizer
-        self._token_bytes = tokenizer.token_bytes(skip_special_tokens)
+        self._token_bytes = token_bytes
         self._stop_characters = stop_characters
         self._joined = Detokenizer(self._token_bytes)
         # The first tokens, until they have given some text.
@@ -210,12 +210,20 @@ class StopScanner:
 class ReasoningStopScanner:
     """A StopScanner for a reply that may open with reasoning, which has stop strings of its own.
 
-    The content begins where ReplyParser says that it does: after the closing tag and its blank line.
+    The content begins where ReplyParser says that it does: after the closing tag, and the blank line or
+    the header that follows it.
     """
 
     def __init__(
-        self, stops: StopStrings, reasoning_stops: StopStrings, include_match: bool, thinking: Thinking
+        self,
+        stops: StopStrings,
+        reasoning_stops: StopStrings,
+        include_match: bool,
+        thinking: Thinking,
+        reasoning: ReasoningFormat = THINK,
     ) -> None:
+        self._opening, self._closing = reasoning.opening.strip(), reasoning.closing
+        self._gap = reasoning.content_opening or "\n\n"
         self._content = StopScanner(stops, include_match)
         self._reasoning = StopScanner(reasoning_stops, include_match)
         self._state = thinking
@@ -223,8 +231,8 @@ class ReasoningStopScanner:
         self._undecided = ""
         # The end of the reasoning so far, which may be part of the closing tag.
         self._tail = ""
-        # How much of the blank line may still come. None until the closing tag.
-        self._newlines_left: int | None = None
+        # The part of the blank line or header that may still come. None until the closing tag.
+        self._gap_left: str | None = None
 
     @property
     def match(self) -> str | None:
@@ -234,16 +242,16 @@ class ReasoningStopScanner:
         if self._state is Thinking.OFF:
             return self._content.add(new_text, may_stop, is_hidden)
         if is_hidden:
-            is_reasoning = self._state is Thinking.OPEN and self._newlines_left is None
+            is_reasoning = self._state is Thinking.OPEN and self._gap_left is None
             text = (self._reasoning if is_reasoning else self._content).add(new_text, may_stop, is_hidden)
             return text if self.match is None else self._undecided + self._reasoning.flush() + text
         if self._state is Thinking.MAY_OPEN:
             self._undecided += new_text
             opening = self._undecided.lstrip(" \t\r\n")
-            if len(opening) < len(THINK_OPEN) and THINK_OPEN.startswith(opening):
+            if len(opening) < len(self._opening) and self._opening.startswith(opening):
                 return ""
             new_text, self._undecided = self._undecided, ""
-            self._state = Thinking.OPEN if opening.startswith(THINK_OPEN) else Thinking.OFF
+            self._state = Thinking.OPEN if opening.startswith(self._opening) else Thinking.OFF
             return self.add(new_text, may_stop)
         end = self._reasoning_length(new_text)
         text = self._reasoning.add(new_text[:end], may_stop)
@@ -257,15 +265,38 @@ class ReasoningStopScanner:
 
     def _reasoning_length(self, text: str) -> int:
         end = 0
-        if self._newlines_left is None:
+        if self._gap_left is None:
             searched = self._tail + text
-            if (place := searched.find(THINK_CLOSE)) < 0:
-                self._tail = searched[-len(THINK_CLOSE) :]
+            if (place := searched.find(self._closing)) < 0:
+                self._tail = searched[-len(self._closing) :]
                 return len(text)
-            end, self._newlines_left = place + len(THINK_CLOSE) - len(self._tail), 2
-        while self._newlines_left and text.startswith("\n", end):
-            end += 1
-            self._newlines_left -= 1
-        if end < len(text) or not self._newlines_left:
+            end, self._gap_left = place + len(self._closing) - len(self._tail), self._gap
+        while self._gap_left and text.startswith(self._gap_left[0], end):
+            end, self._gap_left = end + 1, self._gap_left[1:]
+        if end < len(text) or not self._gap_left:
             self._state = Thinking.OFF
         return end
+
+
+class ReasoningCounter:
+    """Counts the tokens of the reasoning that opens a reply, with those of its tags."""
+
+    __slots__ = ("_closing", "_is_open", "_opening", "_tail", "is_done", "tokens")
+
+    def __init__(self, thinking: Thinking, reasoning: ReasoningFormat) -> None:
+        self._opening, self._closing = reasoning.opening.strip(), reasoning.closing
+        self._is_open = thinking is Thinking.OPEN
+        self._tail = ""
+        self.is_done = thinking is Thinking.OFF
+        self.tokens = 0
+
+    def add(self, text: str, length: int) -> None:
+        """`length` is the number of the reply's tokens so far."""
+        text = self._tail + text
+        if not self._is_open:
+            self._tail = text = text.lstrip(" \t\r\n")
+            self._is_open = text.startswith(self._opening)
+            self.is_done = not (self._is_open or self._opening.startswith(text))
+        if self._is_open:
+            self.tokens, self._tail = length, text[-len(self._closing) :]
+            self.is_done = self._closing in text

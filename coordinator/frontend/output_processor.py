@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from coordinator.bad_input import bad_request
-from coordinator.frontend.chat.reply_format import THINK_CLOSE, ReplyFormat, Thinking
+from coordinator.frontend.chat.reply_format import ReplyFormat, Thinking
 from coordinator.frontend.detokenizer import (
     ChatDetokenizer,
     Detokenizer,
+    ReasoningCounter,
     ReasoningStopScanner,
     StopScanner,
     StopStrings,
@@ -135,8 +136,9 @@ class TextRules:
         has_grammar: bool,
     ) -> None:
         self._tokenizer = tokenizer
-        self._skip_special = sampling.skip_special_tokens or not sampling.HasField("skip_special_tokens")
-        self._thinking = reply.thinking
+        skips_special = sampling.skip_special_tokens or not sampling.HasField("skip_special_tokens")
+        self._token_bytes = tokenizer.token_bytes(skips_special, keep_markers=not reply.is_plain)
+        self.reply = reply
         # A grammar constrains the tokens' exact bytes, and an echo needs the space that follows it.
         self._decodes_alone = reply.is_new_message and not has_grammar and not sampling.echo
         # The model's own stop strings could end a choice before it fits its grammar.
@@ -146,33 +148,40 @@ class TextRules:
         if strings and reply.thinking is not Thinking.OFF:
             # Inside reasoning, only a stop string that ends the reasoning or the model's turn applies.
             marks = set(strings).intersection(tokenizer.special_tokens.values())
-            self._reasoning_stops = StopStrings(marks.union(each for each in strings if THINK_CLOSE in each))
-        self.hidden_tokens = tokenizer.special_tokens if self._skip_special else {}
+            closing = reply.reasoning.closing
+            self._reasoning_stops = StopStrings(marks.union(each for each in strings if closing in each))
+        self.hidden_tokens = tokenizer.special_tokens if skips_special else {}
         self.include_stop = sampling.include_stop_str_in_output
         self.min_tokens = sampling.min_tokens
         self.prompt_only = sampling.HasField("max_tokens") and sampling.max_tokens == 0
         self.unnamed_stops = frozenset(tokenizer.eos_token_ids).difference(sampling.stop_token_ids[:])
 
+    def is_hidden(self, token_id: int) -> bool:
+        return token_id in self.hidden_tokens and not self._token_bytes[token_id]
+
     def detokenizer(self) -> Detokenizer | ChatDetokenizer:
         if not self._decodes_alone:
-            return Detokenizer(self._tokenizer.token_bytes(self._skip_special))
+            return Detokenizer(self._token_bytes)
         stop_characters = self._stops.characters if self._stops else frozenset()
-        return ChatDetokenizer(self._tokenizer, self._skip_special, stop_characters)
+        return ChatDetokenizer(self._tokenizer, self._token_bytes, stop_characters)
 
     def scanner(self) -> StopScanner | ReasoningStopScanner | None:
         if self._stops is None:
             return None
         if self._reasoning_stops is None:
             return StopScanner(self._stops, self.include_stop)
-        return ReasoningStopScanner(self._stops, self._reasoning_stops, self.include_stop, self._thinking)
+        return ReasoningStopScanner(
+            self._stops, self._reasoning_stops, self.include_stop, self.reply.thinking, self.reply.reasoning
+        )
 
 
 class _Choice:
-    __slots__ = ("delta", "detokenizer", "is_finished", "length", "scanner")
+    __slots__ = ("delta", "detokenizer", "is_finished", "length", "reasoning", "scanner")
 
     def __init__(self, rules: TextRules) -> None:
         self.detokenizer = rules.detokenizer()
         self.scanner = rules.scanner()
+        self.reasoning = ReasoningCounter(rules.reply.thinking, rules.reply.reasoning)
         self.length = 0
         self.is_finished = False
         self.delta: Delta | None = None
@@ -198,6 +207,10 @@ class PromptOutput:
     @property
     def completion_tokens(self) -> int:
         return sum(choice.length for choice in self._choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning.tokens for choice in self._choices)
 
     def forget_choices(self) -> None:
         self._choices.clear()
@@ -270,10 +283,12 @@ class PromptOutput:
         text = "" if at_stop_token and not rules.include_stop else choice.detokenizer.add(token_id)
         if finish:
             text += choice.detokenizer.flush()
+        if not choice.reasoning.is_done:
+            choice.reasoning.add(text, choice.length)
         if scanner := choice.scanner:
             may_stop = choice.length > rules.min_tokens
             text = scanner.add(text, may_stop)
-            if token_id in rules.hidden_tokens and scanner.match is None and not at_stop_token:
+            if rules.is_hidden(token_id) and scanner.match is None and not at_stop_token:
                 text += scanner.add(rules.hidden_tokens[token_id], may_stop, is_hidden=True)
             if finish and scanner.match is None:
                 text += scanner.flush(may_stop)

@@ -72,6 +72,7 @@ class OutputStream:
             prompt_tokens=sum(len(prompt.token_ids) for prompt in self.prompts),
             completion_tokens=sum(prompt.completion_tokens for prompt in self.prompts),
             cached_tokens=sum(prompt.cached_tokens for prompt in self.prompts),
+            reasoning_tokens=sum(prompt.reasoning_tokens for prompt in self.prompts),
         )
 
     async def run_stage(self, work: Coroutine[Any, Any, T]) -> T:

@@ -44,7 +44,6 @@ class ModelTokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         tokenizer.chat_template = settings.chat_template or tokenizer.chat_template
-        self.chat_template = ChatTemplate(tokenizer)
 
         template = f"{tokenizer.chat_template} {tokenizer.bos_token} {tokenizer.eos_token}"
         self.prompt_encoder = CachingEncoder(self._tokenizer, template)
@@ -53,6 +52,10 @@ class ModelTokenizer:
         ends = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
         self.eos_token_ids: tuple[int, ...] = tuple(
             dict.fromkeys(each for each in ends if isinstance(each, int) and 0 <= each < vocab_size)
+        )
+        end_tokens = [self._tokenizer.id_to_token(each) for each in self.eos_token_ids]
+        self.chat_template = ChatTemplate(
+            tokenizer, end_tokens, settings.tool_call_parser, settings.reasoning_parser
         )
         self.defaults = GenerationDefaults(generation, vocab_size, self.eos_token_ids)
         if self.defaults.ignored:
@@ -69,10 +72,18 @@ class ModelTokenizer:
         self._plain_bytes = self._all_bytes.copy()
         # The text of each token that skip_special_tokens leaves out.
         self.special_tokens: dict[int, str] = {}
+        # The added tokens that are part of how this model writes calls and reasoning.
+        self.marker_ids: dict[str, int] = {}
+        markers = self.chat_template.markers()
         for token_id, token in self._tokenizer.get_added_tokens_decoder().items():
+            if token.content in markers and token.content.strip() and token_id < vocab_size:
+                self.marker_ids[token.content] = token_id
             if token.special and token.content not in MARKERS and token_id < vocab_size:
                 self._plain_bytes[token_id] = b""
                 self.special_tokens[token_id] = token.content
+        self._reply_bytes = self._plain_bytes.copy()
+        for token_id in set(self.marker_ids.values()).difference(self.eos_token_ids):
+            self._reply_bytes[token_id] = self._all_bytes[token_id]
         self.byte_fallback_ids = byte_fallback_ids(self._tokenizer)
         # Older releases of transformers clean up after BPE too, which corrupts code. Newer ones do not.
         self.cleans_up_spaces = bool(tokenizer.clean_up_tokenization_spaces) and (
@@ -93,9 +104,11 @@ class ModelTokenizer:
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._tokenizer.decode_batch([list(token_ids)], skip_special_tokens=skip_special_tokens)[0]
 
-    def token_bytes(self, skip_special_tokens: bool = False) -> Sequence[bytes]:
-        """What each token adds to a text. The tags of tool calls and reasoning are never skipped."""
-        return self._plain_bytes if skip_special_tokens else self._all_bytes
+    def token_bytes(self, skip_special_tokens: bool = False, keep_markers: bool = False) -> Sequence[bytes]:
+        """What each token adds to a text. `keep_markers` is for a reply that will be parsed."""
+        if not skip_special_tokens:
+            return self._all_bytes
+        return self._reply_bytes if keep_markers else self._plain_bytes
 
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)

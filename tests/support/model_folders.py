@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
@@ -19,7 +20,7 @@ QWEN_STYLE_TEMPLATE = """\
 {%- endif %}"""
 
 LLAMA_STYLE_TEMPLATE = """\
-{{- bos_token }}
+{{- bos_token }}{% if mood %}{{ raise_exception('no such mood') }}{% endif %}
 {%- if tools %}[system]Answer {"name": name, "parameters": values} to use {{ tools | tojson }}</s>{% endif %}
 {%- for message in messages %}
 {%- if 'tool_calls' in message and message.tool_calls | length != 1 %}{{ raise_exception('one call a turn') }}
@@ -27,12 +28,17 @@ LLAMA_STYLE_TEMPLATE = """\
 {%- endfor %}
 {%- if add_generation_prompt %}[assistant]{% endif %}"""
 
-UNKNOWN_STYLE_TEMPLATE = "{% if tools %}[FUNCTIONS]{{ tools | tojson }}{% endif %}{{ messages[-1].content }}"
+UNKNOWN_STYLE_TEMPLATE = (
+    "{% if tools %}[FUNCTIONS]{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}{{ m.content }}{% endfor %}"
+)
 
 PADDING_IDS = 8
 
 
-def write_sentencepiece_style(folder: Path, template: str | None, **generation_config: object) -> Path:
+def write_sentencepiece_style(
+    folder: Path, template: str | None, special: Sequence[str] = (), **generation_config: object
+) -> Path:
     """Like Llama 2's: spaces are "▁", a BOS is added, and unknown characters fall back to bytes."""
     merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "a"), ("▁", "▁"), ("你", "好")]
     tokens = [
@@ -50,6 +56,7 @@ def write_sentencepiece_style(folder: Path, template: str | None, **generation_c
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.add_special_tokens(["<unk>", "<s>", "</s>", "<|python_tag|>", "<tool_call>", "</tool_call>"])
     tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in ("<think>", "</think>")])
+    tokenizer.add_special_tokens(list(special))
     tokenizer.save(str(folder / "tokenizer.json"))
     files = {
         "config.json": {"vocab_size": tokenizer.get_vocab_size() + PADDING_IDS, "eos_token_id": 2},

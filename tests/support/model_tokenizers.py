@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from coordinator.frontend.tokenizer import ModelTokenizer
-from tests.support import model_folders
+from tests.support import chat_templates, model_folders
 
 _SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TEMPLATES = {
@@ -20,10 +20,12 @@ _TEMPLATES = {
 
 @functools.cache
 def model_tokenizer(style: str) -> ModelTokenizer:
-    """Loads "smollm", or a generated tokenizer with one of the templates above."""
+    """Loads "smollm", or a generated tokenizer with one of the templates above or of chat_templates.py."""
     if style == "smollm":
         return ModelTokenizer(
             Path(snapshot_download(_SMOLLM, allow_patterns=["*config.json", "tokenizer.json"]))
         )
     with tempfile.TemporaryDirectory() as folder:
-        return ModelTokenizer(model_folders.write_sentencepiece_style(Path(folder), _TEMPLATES[style]))
+        family = chat_templates.FAMILIES.get(style)
+        template, special = (family.template, family.special) if family else (_TEMPLATES[style], ())
+        return ModelTokenizer(model_folders.write_sentencepiece_style(Path(folder), template, special))

@@ -8,11 +8,7 @@ from typing import Any
 
 from coordinator import limits
 from coordinator.bad_input import bad_request, check_count, quoted
-from coordinator.frontend.chat.reply_format import CALL_CLOSE, CALL_OPEN, Tool
-from coordinator.frontend.strict_json import parse_json
-from kvrelay_proto.errors import RelayError
-
-Message = dict[str, Any]
+from coordinator.frontend.chat.reply_format import CallFormat, Tool
 
 _TOOL_NAME = re.compile(r'[^"\\\x00-\x1f]{1,256}')
 _NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -54,46 +50,31 @@ def _describes_object(parameters: Any) -> bool:
     return "object" in (named if isinstance(named, list) else [named])
 
 
-def parse_call_arguments(message: Message, field: str) -> None:
-    """OpenAI's API sends an earlier call's arguments as a string, and templates want the object."""
-    calls = message["tool_calls"]
+def check_calls(calls: object, field: str) -> None:
     for call in calls if isinstance(calls, list) else [None]:
         function = call.get("function") if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise bad_request(f"{field}.tool_calls must be an array of calls with a function.name.", field)
-        arguments = function.get("arguments") or {}
-        try:
-            function["arguments"] = parse_json(arguments, field) if isinstance(arguments, str) else arguments
-        except RelayError:
-            # A model wrote them, perhaps cut short, and the conversation must be able to go on.
-            function["arguments"] = arguments
 
 
-def with_tools_as_text(messages: list[Message], declared: list[Any]) -> list[Message]:
-    """The conversation with its tools, calls and results written into ordinary turns."""
-    rewritten = [_as_text(message) for message in messages]
-    if not declared:
-        return rewritten
+def with_optional_members(declared: list[Any]) -> list[Any]:
+    """The tools with the members that OpenAI's API lets a client leave out, and many templates need."""
+    filled = []
+    for entry in declared:
+        function = {key: value for key, value in entry["function"].items() if value is not None}
+        parameters = function.get("parameters")
+        parameters = {"type": "object", "properties": {}} | (
+            parameters if isinstance(parameters, dict) else {}
+        )
+        function = {"name": function["name"], "description": "", **function, "parameters": parameters}
+        filled.append({"type": "function", "function": function})
+    return filled
+
+
+def describe_tools(declared: list[Any], call_format: CallFormat) -> str:
     listing = "\n".join(json.dumps(entry["function"], ensure_ascii=False) for entry in declared)
-    instructions = (
+    example = call_format.write([("function_name", {"argument_name": "value"})]).strip()
+    return (
         f"You can call these functions:\n<tools>\n{listing}\n</tools>\n"
-        f"To call one, reply in this form:\n{_tagged_call('function name', {'argument name': 'value'})}"
+        f"To call one, reply in this form:\n{example}"
     )
-    if rewritten[0]["role"] == "system":
-        instructions = f"{rewritten.pop(0)['content']}\n\n{instructions}"
-    return [{"role": "system", "content": instructions}, *rewritten]
-
-
-def _as_text(message: Message) -> Message:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    if "tool_calls" not in message:
-        return message
-    functions = (call["function"] for call in message["tool_calls"])
-    parts = [message["content"], *(_tagged_call(each["name"], each["arguments"]) for each in functions)]
-    return {"role": message["role"], "content": "\n".join(filter(None, parts))}
-
-
-def _tagged_call(name: str, arguments: object) -> str:
-    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
-    return f"{CALL_OPEN}\n{call}\n{CALL_CLOSE}"

@@ -13,14 +13,7 @@ from typing import Any
 
 from coordinator import limits
 from coordinator.bad_input import bad_request, check_count
-from coordinator.frontend.chat.reply_format import (
-    CALL_OPEN,
-    MARKERS,
-    THINK_CLOSE,
-    ReplyFormat,
-    Thinking,
-    Tool,
-)
+from coordinator.frontend.chat.reply_format import ReplyFormat, Tool
 from coordinator.frontend.grammar.compiler_pool import CompilerPool, Outcome
 from coordinator.frontend.strict_json import parse_json
 from coordinator.frontend.tokenizer import ModelTokenizer
@@ -49,12 +42,8 @@ class _Compilation:
 class GrammarCache:
     def __init__(self, tokenizer: ModelTokenizer) -> None:
         self._tokenizer = tokenizer
-        tag_ids = {tag: tokenizer.token_id(tag) for tag in MARKERS}
-        self._tag_ids = {
-            tag: token_id for tag in (THINK_CLOSE, CALL_OPEN) if (token_id := tag_ids[tag]) is not None
-        }
         # Serialised now, because that holds the GIL for too long to do beside live streams.
-        setup = tokenizer.tokenizer_json(), next(iter(tokenizer.eos_token_ids), None), tag_ids
+        setup = tokenizer.tokenizer_json(), next(iter(tokenizer.eos_token_ids), None), tokenizer.marker_ids
         self._pool = CompilerPool(json.dumps(setup).encode())
         self._compiled: OrderedDict[_Key, Outcome] = OrderedDict()
         self._compiling: dict[_Key, _Compilation] = {}
@@ -86,7 +75,7 @@ class GrammarCache:
         if "error" in outcome:
             what = "tools" if reply.call_required else _kind(constraint) or "tools"
             raise bad_request(f"the {what} cannot be used: {_shortened(outcome['error'].strip())}")
-        if not (outcome["needs_check"] or reply.tools or reply.thinking is not Thinking.OFF):
+        if reply.is_plain and not outcome["needs_check"]:
             return Grammar(outcome["grammar"])
         check = functools.partial(self._check, constraint, reply, outcome["needs_check"])
         return Grammar(outcome["grammar"], check)
@@ -112,10 +101,9 @@ class GrammarCache:
         needs_check: bool,
         token_ids: Sequence[int],
     ) -> None:
-        table = self._tokenizer.token_bytes(skip_special_tokens=True)
+        table = self._tokenizer.token_bytes(skip_special_tokens=True, keep_markers=not reply.is_plain)
         output = b"".join([table[token_id] for token_id in token_ids]).decode(errors="replace")
-        # A grammar knows a tag only by its token, so text after a tag spelled in pieces was unconstrained.
-        was_free = any(output.count(tag) > token_ids.count(each) for tag, each in self._tag_ids.items())
+        was_free = self._escaped_grammar(reply, output, token_ids)
         if not (needs_check or was_free):
             return
 
@@ -134,6 +122,22 @@ class GrammarCache:
                 f"({_shortened(outcome['violation'])}). Try another seed, "
                 "state the rule in the prompt, or take it out of the schema."
             )
+
+    def _escaped_grammar(self, reply: ReplyFormat, output: str, token_ids: Sequence[int]) -> bool:
+        """Whether the parser may find a marker in text that the grammar left free."""
+        if reply.is_plain:
+            return False
+        enforced, *others = reply.call_formats
+        # A grammar knows a tag only by its token, and a model can also spell it in pieces.
+        ends_of_text = f"{reply.reasoning.closing} {enforced.trigger} {enforced.value_close} {enforced.quote}"
+        tags = ((tag, each) for tag, each in self._tokenizer.marker_ids.items() if tag in ends_of_text)
+        if any(output.count(tag) > token_ids.count(each) for tag, each in tags):
+            return True
+        # It also knows only the first of the formats that are parsed.
+        known = output.count(enforced.trigger) if enforced.trigger else 0
+        starts = {each.trigger or each.opening for each in others} - {enforced.trigger or enforced.opening}
+        is_free = any(tool.strict for tool in reply.tools) and not reply.call_required
+        return is_free and any(output.count(start) > known for start in starts)
 
 
 def _kind(constraint: inference_pb2.Constraint) -> str | None:

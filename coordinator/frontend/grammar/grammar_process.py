@@ -38,7 +38,7 @@ _REWRITTEN_PATH = re.compile(r"\s*while processing json-schema:\S*")
 _TOO_DEEP = {"error": "its rules or references are chained too deeply. Simplify it."}
 
 
-def _perform(vocabulary: LLTokenizer, tag_ids: dict[str, int | None], task: dict[str, Any]) -> Outcome:
+def _perform(vocabulary: LLTokenizer, tag_ids: dict[str, int], task: dict[str, Any]) -> Outcome:
     kind, value, reply = task["kind"], task["value"], ReplyFormat.from_json(task["reply"])
     writer = GrammarWriter(vocabulary, tag_ids)
     try:

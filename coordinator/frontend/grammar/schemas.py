@@ -38,7 +38,7 @@ _ASSERTIONS = frozenset((
     *_COPIED, *_REFUSED, "$ref", "allOf", "anyOf", "oneOf", "items", "prefixItems", "uniqueItems", "pattern",
     "format", "properties", "patternProperties", "additionalProperties", "propertyNames",
 ))  # fmt: skip
-_KEY_FORMATS = {
+KEY_FORMATS = {
     "uuid": r"^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
     "date": r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])$",
 }
@@ -236,7 +236,7 @@ class SchemaRewriter:
 
     def _limit_names(self, names: Any, out: Schema) -> None:
         rules = _keywords(names) - {"type"}
-        if _get(names, "format") not in _KEY_FORMATS:
+        if _get(names, "format") not in KEY_FORMATS:
             rules -= {"format"}
         if names is not False and not rules:
             return
@@ -255,7 +255,7 @@ class SchemaRewriter:
             out["patternProperties"] = {patterns[0]: member}
             enforced = {"pattern", "format"} if len(patterns) == 1 else set()
         elif "format" in rules:
-            out["patternProperties"] = {_KEY_FORMATS[names["format"]]: member}
+            out["patternProperties"] = {KEY_FORMATS[names["format"]]: member}
             enforced = {"format"}
         else:
             lengths = f"{names.get('minLength', 0)},{names.get('maxLength', '')}"

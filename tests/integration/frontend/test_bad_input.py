@@ -95,7 +95,7 @@ VALID = {
         (CHAT, {"top_logprobs": 2}, "logprobs to be true"),
         (CHAT, {"chat_template": "a"}, "chat_template"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "a"}}, "cannot set chat_template"),
-        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
+        (CHAT, {"reasoning_effort": "huge"}, "reasoning_effort"),
         (CHAT, {"documents": [{"text": "a"}]}, "documents"),
         (CHAT, {"functions": [{"name": "f"}]}, "Use tools"),
         (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0]"),

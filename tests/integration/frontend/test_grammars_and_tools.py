@@ -2,12 +2,13 @@
 
 import json
 
+import grpc
 import llguidance
-import openai
 import pydantic
 import pytest
 
 from coordinator import limits
+from kvrelay_proto.v1 import inference_pb2, inference_pb2_grpc
 from tests.support.http_calls import CHAT, HELLO, call
 from tests.support.scripted import MODEL
 
@@ -73,7 +74,8 @@ def bare(name="weather", arguments=OSLO):
         ("smollm", {**REQUIRED, "parallel_tool_calls": False}, [tagged()], [f"{tagged()}\n{tagged()}"]),
         ("qwen", NAMED, [tagged()], [tagged("clock", "{}"), f"{tagged()}\n{tagged()}"]),
         ("llama", REQUIRED, [bare(), f"{bare()}; {bare('clock', '{}')}"], ["Hi", bare(arguments="{}")]),
-        ("unknown", NAMED, [bare()], ["Hi"]),
+        ("unknown", NAMED, [tagged()], ["Hi"]),
+        ("llama", {**AS_SCHEMA, "tools": [CLOCK]}, [OSLO, bare("clock", "{}")], ["Hi", bare()]),
         ("qwen", STRICT, ["Hi", THOUGHT + "Wait.\n" + tagged()], [tagged(arguments="{}")]),
         ("smollm", STRICT, ["Hi", "Wait.\n" + tagged()], [tagged(arguments="{}")]),
         ("llama", STRICT, ["Hi {}", bare()], [bare(arguments="{}")]),
@@ -151,14 +153,74 @@ def test_tool_choice_none_hides_the_tools(server, client):
     assert "weather" not in server.runner.last_prompt
 
 
-def test_auto_is_refused_when_the_format_is_unknown(serve, connect):
-    with pytest.raises(openai.BadRequestError, match="Set tool_choice to required"):
-        connect(serve("unknown")).chat.completions.create(model=MODEL, messages=HELLO, tools=[WEATHER])
+def test_a_template_of_no_known_format_gets_the_tools_as_text(serve, connect):
+    server = serve("unknown")
+    server.runner.say(tagged())
+    reply = connect(server).chat.completions.create(model=MODEL, messages=HELLO, tools=[WEATHER])
+    assert reply.choices[0].message.tool_calls[0].function.arguments == OSLO
+    assert '<tools>\n{"name": "weather"' in server.runner.last_prompt
 
 
 def test_a_templates_own_refusal_is_passed_on(serve):
-    earlier = {"role": "assistant", "tool_calls": [CLOCK, CLOCK]}
-    assert "one call a turn" in call(serve("llama").url, CHAT, {"messages": [earlier]}).error["message"]
+    body = {"messages": HELLO, "chat_template_kwargs": {"mood": "odd"}}
+    assert "no such mood" in call(serve("llama").url, CHAT, body).error["message"]
+
+
+@pytest.mark.parametrize(
+    ("style", "reasoning", "rest"),
+    [
+        (
+            "harmony",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant",
+            f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{OSLO}",
+        ),
+        ("mistral", "[THINK]Hm.[/THINK]", f"[TOOL_CALLS]weather[ARGS]{OSLO}"),
+    ],
+)
+def test_markers_that_are_special_tokens_are_parsed_and_not_shown(serve, connect, style, reasoning, rest):
+    server = serve(style)
+    server.runner.say(reasoning + rest)
+    client = connect(server)
+    reply = client.chat.completions.create(model=MODEL, messages=HELLO, reasoning_effort="high", **STRICT)
+    message = reply.choices[0].message
+    assert (message.reasoning, message.content, message.tool_calls[0].function.arguments) == (
+        "Hm.",
+        None,
+        OSLO,
+    )
+    text = call(server.url, "/v1/completions", {"prompt": "a", "max_tokens": 200}).json["choices"][0]["text"]
+    assert "Hm." in text and "[" not in text and "<" not in text
+
+
+def test_a_stop_string_does_not_match_the_header_of_an_answer(serve):
+    server = serve("harmony")
+    server.runner.say(
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Go in"
+    )
+    reply = call(server.url, CHAT, {"messages": HELLO, "stop": "in"})
+    assert reply.json["choices"][0]["message"]["content"] == "Go "
+
+
+def test_a_strict_call_in_a_spelling_that_the_grammar_lacks_is_checked(serve):
+    server = serve("qwen_xml")
+    server.runner.say("<function=weather>\n<parameter=city>\nRome\n</parameter>\n</function>")
+    assert "enum at $.city" in call(server.url, CHAT, {"messages": HELLO, **STRICT}).error["message"]
+
+
+@pytest.mark.parametrize(
+    ("said", "reasoning"), [(THOUGHT + "Yes", THOUGHT.strip()), ("Yes", ""), ("<think>Hm", None)]
+)
+def test_usage_counts_reasoning_tokens(serve, said, reasoning):
+    server = serve("qwen")
+    server.runner.say(said)
+    chat = inference_pb2.Chat(messages=[inference_pb2.ChatMessage(role="user", content="Hi")])
+    with grpc.insecure_channel(server.grpc_address, options=[("grpc.enable_http_proxy", 0)]) as channel:
+        request = inference_pb2.GenerateRequest(chat=chat)
+        usage = inference_pb2_grpc.InferenceStub(channel).GenerateUnary(request).usage
+    expected = (
+        usage.completion_tokens if reasoning is None else len(server.tokenizer.encode(reasoning, False))
+    )
+    assert usage.reasoning_tokens == expected
 
 
 class Place(pydantic.BaseModel):

@@ -200,16 +200,6 @@ def _template_variables(body: Conversation, template: ChatTemplate) -> dict[str,
         if not template.mentions("documents"):
             raise bad_request("this model's chat template has no place for documents.", "documents")
         variables["documents"] = body.documents
-    if (effort := body.reasoning_effort) is not None:
-        if template.mentions("reasoning_effort"):
-            variables["reasoning_effort"] = effort
-        elif effort in ("none", "medium") and template.mentions("enable_thinking"):
-            variables["enable_thinking"] = effort != "none"
-        elif effort != "none" or template.has_reasoning:
-            raise bad_request(
-                f"this model's chat template has no reasoning_effort of {quoted(effort)}. Leave it out.",
-                "reasoning_effort",
-            )
     return variables | (body.chat_template_kwargs or {})
 
 

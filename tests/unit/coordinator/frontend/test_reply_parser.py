@@ -6,16 +6,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coordinator.frontend.chat.reply_format import CallStyle, ReplyFormat, Thinking, Tool
+from coordinator.frontend.chat.known_formats import LLAMA
+from coordinator.frontend.chat.reply_format import HERMES, ReplyFormat, Thinking, Tool
 from coordinator.frontend.chat.reply_parser import ReplyParser
 
 TOOLS = (Tool("f", {}, False), Tool("g", {}, False))
-TAGGED = ReplyFormat(Thinking.MAY_OPEN, CallStyle.TAGGED, TOOLS)
-BARE = ReplyFormat(Thinking.OFF, CallStyle.BARE, TOOLS)
+TAGGED = ReplyFormat(Thinking.MAY_OPEN, (HERMES,), TOOLS)
+BARE = ReplyFormat(Thinking.OFF, LLAMA, TOOLS)
 OPENED = ReplyFormat(Thinking.OPEN)
 SINGLE = ReplyFormat(tools=TOOLS, parallel_calls=False)
 REQUIRED = ReplyFormat(Thinking.MAY_OPEN, tools=TOOLS, call_required=True)
-REQUIRED_BARE = ReplyFormat(call_style=CallStyle.BARE, tools=TOOLS, call_required=True)
+REQUIRED_BARE = ReplyFormat(call_formats=LLAMA, tools=TOOLS, call_required=True)
 
 F = '<tool_call>\n{"name": "f", "arguments": {"a": [1, {"b": "}"}]}}\n</tool_call>'
 F_CALL = ("f", '{"a": [1, {"b": "}"}]}')

@@ -93,7 +93,7 @@ def test_a_chats_pieces_join_to_transformers_text(tmp_path, kind, cleans_up):
             range(text.vocab_size)[-15:], rng.randrange(4)
         )
         token_ids, skip = rng.choices(few, k=rng.randrange(10)), rng.random() < 0.5
-        detokenizer = ChatDetokenizer(text, skip, frozenset())
+        detokenizer = ChatDetokenizer(text, text.token_bytes(skip), frozenset())
         streamed = "".join([*map(detokenizer.add, token_ids), detokenizer.flush()])
         assert streamed == reference.decode(token_ids, skip_special_tokens=skip), token_ids
 

@@ -1,0 +1,244 @@
+"""Writes the rules for a tool's arguments in the formats that are not JSON, from its rewritten schema.
+
+Whatever such a format writes as JSON is left to llguidance. The rules here cover the keys, strings without
+quotes or escapes, and Gemma's objects and arrays.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+
+from coordinator.frontend.chat.reply_format import CallFormat
+from coordinator.frontend.grammar.lark import LarkBuilder, json_grammar, literal
+from coordinator.frontend.grammar.schemas import KEY_FORMATS, Schema
+
+_TYPES = ("string", "number", "boolean", "null", "array", "object")
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_FORMATS = {
+    **KEY_FORMATS,
+    "time": f"^{_TIME}$",
+    "date-time": f"{KEY_FORMATS['date'].removesuffix('$')}T{_TIME}$",
+    "email": r"^[\w.+-]{1,64}@([a-zA-Z0-9-]{1,63}\.){1,4}[a-zA-Z]{2,24}$",
+}
+# For a value that may also be a bare string, and so must be one lexeme with it.
+_BESIDE_STRINGS = {
+    "null": '"null"',
+    "boolean": "/true|false/",
+    "integer": "/-?(0|[1-9][0-9]*)/",
+    "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?/",
+    "array": r"/\[(?s:.*)\]/",
+    "object": r"/\{(?s:.*)\}/",
+}
+_ANY_KEY = "/[a-zA-Z_][a-zA-Z0-9_.-]{0,63}/"
+
+
+class ArgumentRules:
+    """`needs_check` says afterwards whether the rules admit arguments that break the schema."""
+
+    def __init__(self, lark: LarkBuilder, call: CallFormat, schema: Schema) -> None:
+        self._lark = lark
+        self._call = call
+        self._schema = schema
+        self._quoted: dict[str, str] = {}
+        self.needs_check = False
+
+    def arguments(self) -> str:
+        call = self._call
+        value = (
+            self._tag_value
+            if call.arguments == "tags"
+            else self._quoted_value
+            if call.quote
+            else self._python_value
+        )
+        objects = [arm for arm in self._arms(self._schema) if arm["type"] == "object"]
+        members = self._any_of([self._members(arm, value) for arm in objects])
+        if call.arguments == "tags":
+            return members
+        return f'"{{" {members} "}}"' if call.quote else f'"(" {members} ")"'
+
+    def _members(self, schema: Schema, value: Callable[[Any], str]) -> str:
+        """The listed properties in order or, if there are none, any others."""
+        lark, call = self._lark, self._call
+        self._note_unenforced(schema, "properties", "required", "additionalProperties")
+        key_open, separator = lark.marker(call.key_open), lark.marker(call.separator)
+        others, required = schema.get("additionalProperties", True), schema.get("required", [])
+        properties = schema.get("properties", {})
+        properties = properties | {key: others for key in required if key not in properties}
+        if not properties:
+            others = next(iter(schema.get("patternProperties", {}).values()), others)
+            if others is False:
+                return '""'
+            member = lark.rule(f"{key_open} {_ANY_KEY} {value(others)}")
+            return lark.rule(f"({member} ({separator} {member})*)?")
+        # From the last property back: the members from here on, as the first ones and after another.
+        first = later = '""'
+        for key in sorted(properties, key=str.lower)[::-1] if call.sorts_keys else reversed(properties):
+            if properties[key] is False and key not in required:
+                continue
+            member = lark.rule(f"{key_open} {literal(key)} {value(properties[key])}")
+            is_optional = key not in required
+            first = lark.rule(f"{member} {later}" + (f" | {first}" if is_optional else ""))
+            later = lark.rule(f"({separator} {member}){'?' if is_optional else ''} {later}")
+        return first
+
+    def _tag_value(self, schema: Any) -> str:
+        lark, call = self._lark, self._call
+        arms = self._arms(schema)
+        strings = [self._string(arm) for arm in arms if arm["type"] == "string"]
+        others = [arm for arm in arms if arm["type"] != "string"]
+        options = []
+        if strings and others and not call.json_open:
+            # The parser reads text that looks like one of the other types as that type.
+            self.needs_check |= any(
+                arm != {"type": arm["type"]} or arm["type"] == "integer" for arm in others
+            )
+            strings += [_BESIDE_STRINGS[arm["type"]] for arm in others]
+        elif others:
+            value = self._json({"anyOf": others} if strings else schema, others)
+            options.append(
+                f"{lark.marker(call.json_open or call.value_open)} {value} {lark.marker(call.value_close)}"
+            )
+        if "TEXT" in strings:
+            options.append(f"{lark.marker(call.value_open)} {lark.text_through(call.value_close.lstrip())}")
+        elif strings:
+            self.needs_check |= bool(others) and not call.json_open and others != [{"type": "null"}]
+            text = lark.text_through(call.value_close, text=lark.terminal(" | ".join(strings)))
+            options.append(f"{lark.marker(call.value_open)} {text}")
+        return self._any_of(options)
+
+    def _python_value(self, schema: Any) -> str:
+        return f"{self._lark.marker(self._call.value_open)} {self._json(schema, self._arms(schema))}"
+
+    def _quoted_value(self, schema: Any) -> str:
+        return f"{self._lark.marker(self._call.value_open)} {self._quoted_rule(schema)}"
+
+    def _quoted_rule(self, schema: Any) -> str:
+        key = json.dumps(schema)
+        if key not in self._quoted:
+            self._quoted[key] = name = self._lark.declare()
+            self._lark.define(name, self._any_of([self._quoted_arm(arm) for arm in self._arms(schema)]))
+        return self._quoted[key]
+
+    def _quoted_arm(self, arm: Schema) -> str:
+        lark, call = self._lark, self._call
+        if arm["type"] == "string":
+            return f"{lark.marker(call.quote)} {lark.text_through(call.quote, text=self._string(arm))}"
+        if arm["type"] not in ("object", "array"):
+            return lark.subgrammar(json_grammar(arm))
+        if "enum" in arm:
+            return self._any_of([lark.marker(call.write_quoted(each)) for each in arm["enum"]])
+        if arm["type"] == "object":
+            return f'"{{" {self._members(arm, self._quoted_value)} "}}"'
+        self._note_unenforced(arm, "items", "prefixItems", "minItems", "maxItems")
+        separator = lark.marker(call.separator)
+        fixed = [self._quoted_rule(each) for each in arm.get("prefixItems", [])][: arm.get("maxItems")]
+        most = len(fixed) if arm.get("items") is False else arm.get("maxItems")
+        if most == len(fixed):
+            return f'"[" {f" {separator} ".join(fixed)} "]"'
+        item = self._quoted_rule(arm.get("items", True))
+        start = fixed or [item]
+        counts = f"{max(0, arm.get('minItems', 0) - len(start))},{'' if most is None else most - len(start)}"
+        items = f" {separator} ".join(start) + (
+            "" if most == len(start) else f" ({separator} {item}){{{counts}}}"
+        )
+        return f'"[" ({items}){"" if arm.get("minItems") else "?"} "]"'
+
+    def _json(self, schema: Any, arms: list[Schema]) -> str:
+        """Also admits Python's constants, which many templates write."""
+        schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
+        if '"$ref"' in json.dumps(schema):
+            schema = {**schema, "$defs": self._schema["$defs"]}
+        constants = {"boolean": '"True" | "False"', "null": '"None"'}
+        words = [constants[arm["type"]] for arm in arms if arm["type"] in constants and "enum" not in arm]
+        return self._any_of([self._lark.subgrammar(json_grammar(schema)), *words])
+
+    def _string(self, schema: Schema) -> str:
+        """A terminal for the string's own characters."""
+        self._note_unenforced(schema, "enum", "minLength", "maxLength", "patterns", "format")
+        parts = []
+        if "enum" in schema:
+            parts.append(f"({' | '.join(map(literal, schema['enum']))})")
+        if "minLength" in schema or "maxLength" in schema:
+            parts.append(f"/(?s:.{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}})/")
+        for pattern in filter(None, [*schema.get("patterns", []), _FORMATS.get(schema.get("format", ""))]):
+            if terminal := _pattern_terminal(pattern):
+                parts.append(terminal)
+            else:
+                self.needs_check = True
+        return self._lark.terminal(" & ".join(parts)) if parts else "TEXT"
+
+    def _arms(self, schema: Any) -> list[Schema]:
+        """The schema as alternatives that each have one type, and neither references nor combinations."""
+        if not isinstance(schema, dict):
+            return self._arms({}) if schema else []
+        own = dict(schema)
+        parts = [*own.pop("allOf", [])]
+        if "$ref" in own:
+            parts.append(self._schema["$defs"][own.pop("$ref").rpartition("/")[2]])
+        choices = [self._arms(part) for part in parts]
+        if "anyOf" in own:
+            choices.append([arm for each in own.pop("anyOf") for arm in self._arms(each)])
+        arms = _by_type(own)
+        for others in choices:
+            arms = [both for one in arms for other in others if (both := self._both(one, other))]
+        return arms
+
+    def _both(self, one: Schema, other: Schema) -> Schema | None:
+        types = {one["type"], other["type"]}
+        if len(types) > 1 and types != {"integer", "number"}:
+            return None
+        both = {**one, **other, "type": min(types)}
+        for key in one.keys() & other.keys() - {"type"}:
+            if key in ("required", "patterns"):
+                both[key] = [*one[key], *other[key]]
+            elif one[key] != other[key]:
+                self.needs_check = True
+                both[key] = one[key] | other[key] if key == "properties" else both[key]
+        return both
+
+    def _note_unenforced(self, schema: Schema, *enforced: str) -> None:
+        self.needs_check |= bool(schema.keys() - {"type", *enforced})
+
+    def _any_of(self, options: list[str]) -> str:
+        if not options:
+            raise ValueError("no value fits a part of the schema.")
+        return self._lark.rule(" | ".join(options))
+
+
+def _by_type(schema: Schema) -> list[Schema]:
+    schema = {key: value for key, value in schema.items() if key not in ("$defs", "x-guidance")}
+    if "pattern" in schema:
+        schema["patterns"] = [schema.pop("pattern")]
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
+    named = schema.get("type", _TYPES)
+    arms = [{**schema, "type": each} for each in ([named] if isinstance(named, str) else named)]
+    if "enum" not in schema:
+        return arms
+    kinds = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+    for arm in arms:
+        kind = arm["type"].replace("integer", "number")
+        arm["enum"] = [each for each in schema["enum"] if kinds.get(type(each), "null") == kind]
+    return [arm for arm in arms if arm["enum"]]
+
+
+def _pattern_terminal(pattern: str) -> str | None:
+    """A schema's pattern may match any part of a string, and a terminal matches all of it."""
+    body = re.sub(r"^\^|(?<!\\)\$$", "", pattern)
+    # In "^a|b$", each anchor holds for one arm only.
+    outline = re.sub(r"\\.|\[(?:\\.|[^\]])*\]", "", body)
+    while (flatter := re.sub(r"\([^()]*\)", "", outline)) != outline:
+        outline = flatter
+    if "|" in outline and body != pattern:
+        return None
+    before, after = (
+        "" if anchored else "(?s:.*)" for anchored in (pattern[:1] == "^", not pattern.endswith(body))
+    )
+    terminal = f"/{before}({regex_to_lark(body, 'dw')}){after}/"
+    return None if LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start: {terminal}")) else terminal

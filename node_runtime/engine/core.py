@@ -310,5 +310,6 @@ class Engine(SessionManager):
 
 def _no_token_error() -> RelayError:
     return RelayError(
-        Reason.BAD_REQUEST, "the grammar and the banned tokens leave no token to choose. Loosen them."
+        Reason.BAD_REQUEST,
+        "the grammar and the banned or allowed tokens leave no token to choose. Loosen them.",
     )

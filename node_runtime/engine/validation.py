@@ -15,6 +15,7 @@ from node_runtime.scheduler.sequence import Purpose, Sequence
 # The sampler's tables have this many columns.
 _MAX_LOGIT_BIASES = 1024
 _MAX_ALTERNATIVES = 20
+_MAX_BAD_WORD_TOKENS = 4096
 
 
 class RequestValidator:
@@ -106,6 +107,10 @@ class RequestValidator:
                 f"logit_bias takes at most {_MAX_LOGIT_BIASES} numbers, each finite or minus infinity."
             )
         self.tokens(spec.logit_bias)
+        self.tokens(spec.allowed_token_ids)
+        lengths = [len(self.tokens(word.token_ids)) for word in spec.bad_words]
+        if min(lengths, default=2) < 2 or sum(lengths) > _MAX_BAD_WORD_TOKENS:
+            raise _bad(f"bad_words takes words of two tokens or more, and {_MAX_BAD_WORD_TOKENS} in all.")
         if spec.grammar and not spec.stop_token_ids:
             raise _bad("a grammar needs a token to end on. Give stop_token_ids.")
         self.tokens(spec.stop_token_ids)

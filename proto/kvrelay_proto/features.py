@@ -13,6 +13,8 @@ _ASKS_FOR: dict[str, Callable[[SamplingSpec], object]] = {
     "prompt_logprobs": lambda spec: spec.HasField("prompt_logprobs"),
     "grammars": lambda spec: spec.grammar,
     "logit_bias": lambda spec: any(bias != -math.inf for bias in spec.logit_bias.values()),  # not a ban
+    "allowed_token_ids": lambda spec: spec.allowed_token_ids,
+    "bad_words of several tokens": lambda spec: spec.bad_words,
     "presence_penalty": lambda spec: spec.presence_penalty,
     "frequency_penalty": lambda spec: spec.frequency_penalty,
     "top_k above 1024": lambda spec: spec.temperature and spec.top_k > 1024,

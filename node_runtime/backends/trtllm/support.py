@@ -14,6 +14,8 @@ _SAMPLING_OPTIONS = (
     "prompt_logprobs",
     "grammars",
     "logit_bias",
+    "allowed_token_ids",
+    "bad_words of several tokens",
     # The library's two penalties count the prompt's tokens too, and kvrelay's only the generated ones.
     "presence_penalty",
     "frequency_penalty",

@@ -20,6 +20,7 @@ from node_runtime.platforms.sampling import (
     sample_keys,
 )
 from node_runtime.scheduler.output import SlotLoad
+from node_runtime.worker.sampling.bad_words import BadWords
 
 # Settings are clamped to within this factor of 1, so that no product of them overflows float32.
 _MAX_FACTOR = 1e15
@@ -51,6 +52,7 @@ class Sampler:
             token_flags=torch.empty(slots, vocab_size, dtype=torch.int32, device=tokens.device),
             bias=torch.empty(slots, vocab_size, dtype=torch.float32, device=tokens.device),
         )
+        self._bad_words = BadWords(device, tokens, self._adjustments.bias)
         self._settings = np.zeros(slots, SAMPLE_SETTINGS)
         self._choice_keys = np.zeros(slots, np.uint64)
         self._first_stop_positions = np.zeros(slots, np.int64)
@@ -71,7 +73,9 @@ class Sampler:
         )
         penalised = settings["repetition_penalty"] != 1 or spec.presence_penalty or spec.frequency_penalty
         settings["bans_stops"] = bans_stops
-        settings["adjusted"] = bool(penalised or bans_stops or spec.logit_bias)
+        biased = spec.logit_bias or spec.allowed_token_ids or spec.bad_words
+        settings["adjusted"] = bool(penalised or bans_stops or biased)
+        self._bad_words.forget(slot)
         if settings["adjusted"]:
             self._load_adjustments(load, tokens, stop_token_ids)
 
@@ -93,6 +97,7 @@ class Sampler:
             if index in masks:
                 words[mask_row] = np.frombuffer(masks[index], np.int32)
 
+        self._bad_words.update_bias(slots, positions)
         on_device = self._device.sample(
             logits, SamplingMetadata(settings, words), self._adjustments, self._tokens
         )
@@ -118,7 +123,16 @@ class Sampler:
 
         bias = {token: value for token, value in load.sampling.logit_bias.items() if token < self._vocab_size}
         values = np.minimum(np.array(list(bias.values()), np.float32), _MAX_FACTOR)
-        self._fill_row(self._adjustments.bias[load.slot], np.array(list(bias), np.int64), values)
+        token_ids, row = np.array(list(bias), np.int64), self._adjustments.bias[load.slot]
+        if not (allowed := load.sampling.allowed_token_ids) and not load.sampling.bad_words:
+            self._fill_row(row, token_ids, values)
+            return
+        whole = np.full(self._vocab_size, -math.inf if allowed else 0, np.float32)
+        whole[allowed[:]] = 0
+        whole[token_ids] += values
+        self._device.upload(whole, into=row)
+        if load.sampling.bad_words:
+            self._bad_words.load(load, whole)
 
     def _fill_row(self, row: torch.Tensor, token_ids: np.ndarray, values: np.ndarray) -> None:
         row.zero_()

@@ -15,7 +15,7 @@ from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN, BlockWrite, Sche
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.integration.npu.rig import NPU, TOLERANCE, model, npu_runner
-from tests.support.kernels.sampling_rig import SamplingRig, random_logits
+from tests.support.kernels.sampling_rig import SamplingRig, random_logits, with_bad_words
 from tests.support.model_variants import assert_logits_match
 from tests.support.reference import all_logits
 from tests.support.runner_driver import WITH_LOGITS, Request, generate, random_prompt
@@ -112,6 +112,7 @@ def test_samples_equal_those_of_the_cpu():
         {"grammar": "start: /[a-d]{30}/", "top_p": 0.9},
     ]
     specs = [SamplingSpec(**{"temperature": 0.9, "seed": n, **each}) for n in range(6) for each in options]
+    specs += map(with_bad_words, specs[:4])
     # Rounded logits tie, which top-k and top-p must treat alike.
     steps = [random_logits(len(specs), VOCAB_SIZE, seed=step).round(decimals=1).half() for step in range(4)]
     steps[3][:2, 5] = torch.tensor([math.nan, math.inf])

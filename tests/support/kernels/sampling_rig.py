@@ -22,6 +22,12 @@ def random_logits(rows: int, vocab_size: int, spread: float = 2.0, seed: int = 0
     return torch.randn(rows, vocab_size, generator=torch.Generator().manual_seed(seed)) * spread
 
 
+def with_bad_words(spec: SamplingSpec) -> SamplingSpec:
+    """Three tokens are allowed, and none twice in a row. The bias makes one want to repeat."""
+    words = [{"token_ids": [token, token]} for token in (11, 12, 13)] + [{"token_ids": [11, 12, 11]}]
+    return with_options(spec, allowed_token_ids=[11, 12, 13], bad_words=words, logit_bias={11: 50.0})
+
+
 class SamplingRig:
     """Slot n holds the nth spec, and each slot has the same history."""
 
@@ -44,6 +50,7 @@ class SamplingRig:
             self.tokens = torch.full((len(specs), 128), -7, dtype=torch.int32, device=device.torch_device)
             self._sampler = Sampler(device, self.tokens, vocab_size)
             for slot, spec in enumerate(specs):
+                device.upload(history, into=self.tokens[slot, : len(history)])
                 self._sampler.load(SlotLoad(slot, history, len(prompt), spec, choice=0), history)
 
     def sample(self, logits: torch.Tensor) -> list[int]:

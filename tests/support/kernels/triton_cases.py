@@ -11,7 +11,7 @@ from node_runtime.platforms.cpu.device import CpuDevice
 from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
-from tests.support.kernels.sampling_rig import SamplingRig, random_logits
+from tests.support.kernels.sampling_rig import SamplingRig, random_logits, with_bad_words
 from tests.support.model_variants import variant
 from tests.support.runner_driver import Request, generate, poison_pool, random_prompt
 
@@ -27,6 +27,7 @@ _SPECS = [
     SamplingSpec(temperature=1.2, top_k=200, top_p=0.6, min_p=0.02, seed=4),
     SamplingSpec(temperature=1.0, top_p=1e-60),
     SamplingSpec(repetition_penalty=1.8),
+    with_bad_words(SamplingSpec(temperature=1.0, top_k=2)),
     SamplingSpec(presence_penalty=1.0, frequency_penalty=1.0),
     SamplingSpec(logit_bias={9: 50.0}, stop_token_ids=frozenset({9}), min_tokens=2),
     SamplingSpec(temperature=1.0, top_k=9, logit_bias=dict.fromkeys(range(1024), -math.inf)),

@@ -1,6 +1,7 @@
 """The sampler against transformers' logits processors, and its promises about seeds and state."""
 
 import math
+import random
 
 import numpy as np
 import pytest
@@ -117,6 +118,30 @@ def test_stop_tokens_are_banned_for_exactly_min_tokens():
     spec = SamplingSpec(logit_bias={5: 100.0}, stop_token_ids=frozenset({5, 10**6}), min_tokens=3)
     sampler, logits = rig([spec], generated=(7,)), random_logits(1, VOCAB)
     assert [sampler.sample(logits) == [5] for _ in range(3)] == [False, False, True]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_bad_words_and_allowed_tokens_are_those_of_transformers(seed):
+    from transformers import NoBadWordsLogitsProcessor
+
+    rng, allowed = random.Random(seed), [3, 4, 5, 6]
+    # No word ends with 6, so that some token is always left.
+    words = [
+        [[*rng.choices(allowed, k=rng.randint(1, 3)), rng.randint(3, 5)] for _ in range(n)]
+        for n in (9, 1, 30)
+    ]
+    biased = SamplingSpec(allowed_token_ids=allowed, logit_bias={4: 1.5, 9: 99.0})
+    specs = [with_options(biased, bad_words=[{"token_ids": word} for word in each]) for each in words]
+    sampler, outputs = rig([*specs, SamplingSpec()], prompt=words[0][0][:-1]), [[0] * 4 for _ in words]
+    for step in range(40):
+        logits = random_logits(1, VOCAB, seed=100 * seed + step)
+        *sampled, unrestricted = sampler.sample(logits)
+        assert unrestricted == logits.argmax()
+        logits[0, 4] += 1.5
+        for own, output, token in zip(words, outputs, sampled, strict=True):
+            left = NoBadWordsLogitsProcessor(own)(torch.tensor([output]), logits)
+            assert token == allowed[left[0, allowed].argmax()]
+            output.append(token)
 
 
 def test_penalties_count_the_tokens_that_have_been_sampled():

@@ -29,6 +29,10 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 256
 MAX_BIASED_TOKENS = 1024
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_CHARS = 128
+# Over the words of several tokens, each with and without a space. Every step compares them all.
+MAX_BAD_WORD_TOKENS = 4096
 MAX_LOGPROB_ALTERNATIVES = 20
 MAX_GRAMMAR_BYTES = 256 * 2**10
 # Of processor time, to compile one.

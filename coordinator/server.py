@@ -29,6 +29,7 @@ from coordinator.dispatch.dispatcher import Dispatcher
 from coordinator.frontend.grpc import InferenceService
 from coordinator.frontend.http.app import create_app
 from coordinator.frontend.http.auth import AuthMiddleware
+from coordinator.frontend.http.cors import InferenceCorsMiddleware
 from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.frontend.tokenizer import ModelTokenizer
 from coordinator.limits import MAX_BODY_BYTES
@@ -101,6 +102,7 @@ class Coordinator:
             settings.model_names,
             settings.model,
             monitor.count_request,
+            settings,
         )
         scaler = Scaler(registry, provisioner)
         autoscaler = None
@@ -123,6 +125,8 @@ class Coordinator:
         app.user_middleware.append(
             Middleware(AuthMiddleware, self._access)
         )  # last, so that refusals have ids
+        if settings.allowed_origins:  # first, so that a page can read refusals too
+            app.add_middleware(InferenceCorsMiddleware, settings.allowed_origins)
         app.include_router(admin_routes(admin))
         app.include_router(profiling_routes(profiling))
         app.include_router(requests_routes(requests))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import logging
@@ -30,11 +31,14 @@ _TOKENIZER_SETTINGS = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
+_TOKENIZER_FILES = [
+    *(name for form in _VOCABULARIES for name in form),
+    *("tokenizer.*.json", "chat_template.json", *_TOKENIZER_SETTINGS),
+]
 # By name, because the hub's * also matches folders, such as a Llama's original/.
 _TEXT_FILES = [
     *("config.json", "generation_config.json", "hf_quant_config.json", _INDEX, _ADAPTER),
-    *(name for form in _VOCABULARIES for name in form),
-    *("tokenizer.*.json", "chat_template.json", *_TOKENIZER_SETTINGS),
+    *_TOKENIZER_FILES,
 ]
 # These say who saved the file, not what the model computes.
 _PROVENANCE_KEYS = ("transformers_version", "_name_or_path")
@@ -45,6 +49,7 @@ def resolve_model(
     *,
     revision: str | None = None,
     load_format: str = "auto",
+    download_dir: str | None = None,
     weights: bool = True,
     token: str | None = None,
     preflight: Callable[[Path], None] | None = None,
@@ -56,8 +61,9 @@ def resolve_model(
     """
     folder = Path(name).expanduser()
     if not folder.is_dir():
+        download = functools.partial(_download, name, download_dir, token)
         folder = _preset(name, load_format, weights) or _from_hub(
-            name, revision, weights and load_format != "dummy", token, preflight
+            download, revision, weights and load_format != "dummy", preflight
         )
     if load_format != "dummy" and weights:
         _refuse_adapter(folder)
@@ -72,6 +78,28 @@ def resolve_model(
             "give the Hugging Face checkpoint that it was made from."
         )
     return folder.resolve()
+
+
+def resolve_tokenizer(name: str, revision: str | None, download_dir: str | None, token: str | None) -> Path:
+    """The folder for a folder or a hub name, which need not hold a model."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        try:
+            folder = _download(name, download_dir, token, revision, _TEXT_FILES)
+        except StartupError as error:
+            raise StartupError(
+                f"--tokenizer: {error}".replace("--revision", "--tokenizer-revision")
+            ) from None
+    if not any(any(folder.glob(pattern)) for form in _VOCABULARIES for pattern in form):
+        raise StartupError(
+            f"--tokenizer is {name}, which has no tokenizer.json. Give another, or leave it out."
+        )
+    return folder.resolve()
+
+
+def tokenizer_files(folder: Path) -> set[Path]:
+    """The entries of the folder that make up its tokenizer and chat templates."""
+    return {path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern.partition("/")[0])}
 
 
 def commit_of(folder: Path) -> str | None:
@@ -100,7 +128,7 @@ def without_provenance(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def config_fingerprint(folder: Path) -> str:
-    return _digest(json.dumps(without_provenance(_config(folder)), sort_keys=True).encode())
+    return _digest(json.dumps(without_provenance(read_config(folder)), sort_keys=True).encode())
 
 
 def tokenizer_fingerprint(folder: Path) -> str:
@@ -118,7 +146,7 @@ def tokenizer_fingerprint(folder: Path) -> str:
     return _digest(" ".join(digests).encode()) if digests else ""
 
 
-def _config(folder: Path) -> dict[str, Any]:
+def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     try:
         return {**json.loads(path.read_bytes())}
@@ -136,7 +164,7 @@ def _refuse_adapter(folder: Path) -> None:
 
 def _chosen_weights(folder: Path) -> str | None:
     """The file or index that config.json names in place of the usual ones."""
-    name = _config(folder).get("transformers_weights") if (folder / "config.json").is_file() else None
+    name = read_config(folder).get("transformers_weights") if (folder / "config.json").is_file() else None
     if name is not None and not str(name).endswith((".safetensors", ".safetensors.index.json")):
         raise StartupError(f"transformers_weights in config.json is {name!r}. Name a safetensors file.")
     return name and _inside(folder, name)
@@ -175,32 +203,33 @@ def _preset(name: str, load_format: str, weights: bool) -> Path | None:
 
 
 def _from_hub(
-    name: str,
+    download: Callable[[str | None, list[str]], Path],
     revision: str | None,
     weights: bool,
-    token: str | None,
     preflight: Callable[[Path], None] | None,
 ) -> Path:
-    folder = _download(name, revision, _TEXT_FILES, token)
+    folder = download(revision, _TEXT_FILES)
     if not weights or not (folder / "config.json").is_file():
         return folder
     _refuse_adapter(folder)
     chosen = _chosen_weights(folder)
     if chosen and chosen.endswith(".json"):
-        _download(name, commit_of(folder), [chosen], token)
+        download(commit_of(folder), [chosen])
     if _has_weights(folder):
         return folder
     if preflight:
         preflight(folder)
     # By commit, since the branch may move meanwhile. A single file wins over an index that lies beside it.
     if not chosen:
-        _download(name, commit_of(folder), [_WEIGHTS, _INDEX], token)
+        download(commit_of(folder), [_WEIGHTS, _INDEX])
     if not _has_weights(folder) and (shards := _weight_names(folder)):
-        _download(name, commit_of(folder), shards, token)
+        download(commit_of(folder), shards)
     return folder
 
 
-def _download(name: str, revision: str | None, patterns: list[str], token: str | None) -> Path:
+def _download(
+    name: str, cache: str | None, token: str | None, revision: str | None, patterns: list[str]
+) -> Path:
     from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import tqdm
 
@@ -210,17 +239,27 @@ def _download(name: str, revision: str | None, patterns: list[str], token: str |
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **{**options, "delay": 1.0, "leave": False})
 
+    if cache:
+        try:
+            Path(cache).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StartupError(f"--download-dir {cache} cannot be made: {error.strerror}.") from None
     choices = f"Give a Hugging Face name, a folder, or one of the presets {', '.join(PRESETS)}."
     try:
         try:
             return Path(
                 snapshot_download(
-                    name, revision=revision, allow_patterns=patterns, tqdm_class=DelayedBar, token=token
+                    name,
+                    revision=revision,
+                    cache_dir=cache,
+                    allow_patterns=patterns,
+                    tqdm_class=DelayedBar,
+                    token=token,
                 )
             )
         except (errors.LocalEntryNotFoundError, errors.GatedRepoError):
             # transformers caches only the small files that it reads, and then loads without the hub.
-            config = try_to_load_from_cache(name, "config.json", revision=revision)
+            config = try_to_load_from_cache(name, "config.json", cache, revision)
             if patterns is not _TEXT_FILES or not isinstance(config, str):
                 raise
             logger.warning("the hub did not give %s, so its cached files are used", name)

@@ -18,6 +18,7 @@ from coordinator.observability.counters import POOLS, pool_of
 from coordinator.observability.histogram import Histogram
 from coordinator.observability.monitor import Monitor
 from kvrelay_proto import RELEASE
+from kvrelay_proto.v1.common_pb2 import ROLE_DECODE, ROLE_PROMPT
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _NODE = ("pool", "node")
@@ -61,6 +62,7 @@ class _Scrape:
     def __init__(self, monitor: Monitor, model_name: str, autoscaler: Autoscaler | None) -> None:
         monitor.catch_up()
         self._families = [*_of_cluster(monitor, model_name), *_of_nodes(monitor), *_of_autoscaler(autoscaler)]
+        self._families += _Load(monitor).collect()
         self._node_counters = list(monitor.counters)
         self._coordinator = monitor.counters.coordinator
 
@@ -95,6 +97,39 @@ class _Scrape:
         yield from ProcessCollector(registry=None).collect()
 
 
+class _Load:
+    """What Kubernetes' inference gateway routes by, under vLLM's names, which it reads by default."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    def collect(self) -> Iterator[Metric]:
+        registry = self._monitor.registry
+        clients = registry.clients.values()
+        # A node's queue also holds the requests of other coordinators.
+        queued = self._monitor.timelines.queued() + sum(client.waiting for client in clients)
+        waiting = min(queued, registry.live_requests)
+        yield GaugeMetricFamily("vllm:num_requests_waiting", "Prompts in any queue.", waiting)
+        yield GaugeMetricFamily(
+            "vllm:num_requests_running", "The other live prompts.", registry.live_requests - waiting
+        )
+        pools = [[each.load.blocks for each in registry.ready(role)] for role in (ROLE_DECODE, ROLE_PROMPT)]
+        totals = [sum(blocks.total for blocks in pool) for pool in pools]
+        held = [sum(blocks.in_use + blocks.pinned for blocks in pool) for pool in pools]
+        yield GaugeMetricFamily(
+            "vllm:kv_cache_usage_perc",
+            "The share of the fuller pool's KV blocks that cannot be evicted, from 0 to 1.",
+            max((part / total for part, total in zip(held, totals, strict=True) if total), default=1),
+        )
+        if registry.layout and any(totals):
+            labels = {"block_size": registry.layout.block_size, "num_gpu_blocks": totals[0] or totals[1]}
+            info = GaugeMetricFamily(
+                "vllm:cache_config_info", "The decode pool's KV blocks.", labels=[*labels]
+            )
+            info.add_metric([*map(str, labels.values())], 1)
+            yield info
+
+
 def metrics_routes(monitor: Monitor, model_name: str, autoscaler: Autoscaler | None = None) -> APIRouter:
     router = APIRouter()
 
@@ -102,6 +137,11 @@ def metrics_routes(monitor: Monitor, model_name: str, autoscaler: Autoscaler | N
     async def metrics() -> Response:
         text = await asyncio.to_thread(generate_latest, _Scrape(monitor, model_name, autoscaler))
         return Response(text, media_type=_CONTENT_TYPE)
+
+    @router.get("/metrics/load")
+    async def load() -> Response:
+        """Only the gauges that a gateway polls many times a second."""
+        return Response(generate_latest(_Load(monitor)), media_type=_CONTENT_TYPE)
 
     return router
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from coordinator import limits
+from kvrelay_common.settings.cluster import ClusterSettings
+from kvrelay_proto.errors import StartupError
 
 # The lowest and highest value of each sampling option that a model may give a default for.
 SAMPLING_RANGES: dict[str, tuple[float, float]] = {
@@ -53,14 +55,37 @@ _UNSUPPORTED: dict[str, object] = {
     "typical_p": 1,
     "watermarking_config": None,
 }
+_KEYS = {
+    *_NUMBERS,
+    *_UNSUPPORTED,
+    *("do_sample", "eos_token_id", "stop_strings", "sequence_bias", "bad_words_ids", "suppress_tokens"),
+}
 # Older releases of transformers wrote this default into every config.json.
 _UNSET_MAX_LENGTH = 20
+
+
+def chosen_config(own: Mapping[str, Any], settings: ClusterSettings) -> dict[str, Any]:
+    """The model's `own`, after --generation-config and its overrides. Its end of text outlasts both."""
+    config = dict(own)
+    if (chosen := settings.generation_config) != "auto":
+        config = {key: own[key] for key in own.keys() & {"eos_token_id"}}
+        config |= chosen if isinstance(chosen, dict) else {}
+    if "temperature" in settings.override_generation_config:
+        config.pop("do_sample", None)
+    return config | settings.override_generation_config
 
 
 class GenerationDefaults:
     """Sorts the keys into those that are honoured, and those in `ignored`, which would change the output."""
 
-    def __init__(self, config: Mapping[str, Any], vocab_size: int, eos_token_ids: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        vocab_size: int,
+        eos_token_ids: tuple[int, ...],
+        settings: ClusterSettings,
+    ) -> None:
+        """`config` is what `chosen_config` returns."""
         given = {key: value for key, value in config.items() if value is not None}
         self.ignored = {key for key, off in _UNSUPPORTED.items() if given.get(key, off) != off}
         self.numbers: dict[str, float] = {}
@@ -75,6 +100,25 @@ class GenerationDefaults:
             del self.numbers["max_length"]
         self.stop_strings = self._read_stop_strings(given.get("stop_strings"))
         self.logit_bias = self._read_biases(given, vocab_size, eos_token_ids)
+        if refused := [
+            key for key in settings.override_generation_config if key in self.ignored or key not in _KEYS
+        ]:
+            raise StartupError(
+                f"--override-generation-config cannot set {', '.join(refused)} like that. It takes values in "
+                f"range for {', '.join(_NUMBERS)}. Send other options with each request."
+            )
+        # As in vLLM, a max_new_tokens that the operator chose bounds every request too.
+        is_limit = (
+            settings.generation_config != "auto" or "max_new_tokens" in settings.override_generation_config
+        )
+        self.most_tokens = int(
+            min(self.numbers.get("max_new_tokens", math.inf) if is_limit else math.inf, 2**32)
+        )
+
+    def of_sampling(self) -> dict[str, float]:
+        """Those that do not depend on the prompt, by the names of requests' options."""
+        names = {name: name for name in SAMPLING_RANGES} | {"max_new_tokens": "max_tokens"}
+        return {names[key]: value for key, value in self.numbers.items() if key in names}
 
     def max_tokens(self, prompt_tokens: int) -> float:
         # max_length counts the prompt too. One that the prompt fills is left over from a shorter context.

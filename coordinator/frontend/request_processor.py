@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import itertools
+import random
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -29,6 +30,7 @@ from coordinator.frontend.prompts import (
 from coordinator.frontend.sampling import apply_resume, choice_count, shared_spec, spec_for_prompt
 from coordinator.frontend.tokenizer import ModelTokenizer
 from coordinator.job import Job, JobRunner, Origin, outcome_of
+from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_common.tracing import COORDINATOR, Span, caller_traceparent, start_span
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import inference_pb2, node_pb2
@@ -47,8 +49,11 @@ class RequestProcessor:
         model_names: str | Sequence[str],
         model_source: str,
         on_end: Callable[[Origin, str], object] = lambda origin, outcome: None,
+        settings: ClusterSettings | None = None,
     ) -> None:
         """`on_end` is told the outcome of each request, refused ones too."""
+        self._settings = settings or ClusterSettings()
+        self._seeds = random.Random(self._settings.seed)  # for requests that give none
         self._on_end = on_end
         self.tokenizer = tokenizer
         self.model_names = (model_names,) if isinstance(model_names, str) else (*dict.fromkeys(model_names),)
@@ -70,6 +75,8 @@ class RequestProcessor:
             vocab_size=self.tokenizer.vocab_size,
             eos_token_ids=self.tokenizer.eos_token_ids,
             source=self._model_source,
+            tokenizer_source=self._settings.tokenizer,
+            sampling_defaults=self.tokenizer.defaults.of_sampling(),
         )
 
     def check_model(self, name: str | None) -> None:
@@ -197,6 +204,7 @@ class RequestProcessor:
         )
         check_count("cache_salt", len(request.cache_salt), limits.MAX_CACHE_SALT_CHARS, "characters")
         shared = shared_spec(sampling, self.tokenizer)
+        seeds = [self._seeds.getrandbits(64) for _ in sources]  # before any wait, so in order of arrival
         prefix = (
             self._runner.prefix(request.prefix_id) if request.HasField("prefix_id") else node_pb2.Prefix()
         )
@@ -215,6 +223,8 @@ class RequestProcessor:
                 raise RelayError(Reason.REQUEST_CANCELLED, "the request was cancelled.")
             prompt = self._prepare_prompt(request, source, prefix.token_ids, max_model_len)
             salt = request.cache_salt or prefix.cache_salt
+            if not self._settings.enable_prefix_caching:
+                salt = secrets.token_hex(16)  # only the prompt's own nodes and choices share its blocks
             return prompt, node_pb2.Prompt(
                 token_ids=prompt.token_ids, cache_salt=salt, priority=request.priority
             )
@@ -240,7 +250,7 @@ class RequestProcessor:
             "prompt",
             len(sources) * shared.ByteSize(),
             limits.MAX_GRAMMAR_BYTES_OVER_PROMPTS,
-            "bytes of grammar over all its prompts",
+            "bytes of grammar and token lists over all its prompts",
         )
 
         rules = TextRules(sampling, self.tokenizer, reply_format, bool(shared.grammar))
@@ -249,6 +259,7 @@ class RequestProcessor:
             spec = spec_for_prompt(
                 shared, request, self.tokenizer, len(prompt.token_ids), max_model_len, reply_size.most_tokens
             )
+            spec.seed = sampling.seed if sampling.HasField("seed") else seeds[place]
             stream.spec = spec
             indices = range(place * choices, (place + 1) * choices)
             echo = (prompt.text or "") if sampling.echo else ""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +42,11 @@ def shared_spec(sampling: inference_pb2.Sampling, tokenizer: ModelTokenizer) -> 
     check_range("frequency_penalty", sampling.frequency_penalty, -2, 2)
     _check_stop_strings(sampling)
     biases = tokenizer.defaults.logit_bias | _biases(sampling, tokenizer.vocab_size)
+    words = _bad_words(sampling, tokenizer)
+    biases |= {word[0]: -math.inf for word in words if len(word) == 1}
+    allowed = sampling.allowed_token_ids[:]
+    check_count("allowed_token_ids", len(allowed), max(tokenizer.vocab_size, limits.MAX_BIASED_TOKENS))
+    check_token_ids("allowed_token_ids", allowed, tokenizer.vocab_size)
     spec = node_pb2.SamplingSpec(
         temperature=temperature if temperature >= _LEAST_TEMPERATURE else 0,
         top_k=top_k if 0 < top_k < tokenizer.vocab_size else 0,
@@ -52,6 +56,8 @@ def shared_spec(sampling: inference_pb2.Sampling, tokenizer: ModelTokenizer) -> 
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         logit_bias=biases or None,
+        allowed_token_ids=allowed,
+        bad_words=[node_pb2.BadWord(token_ids=word) for word in words if len(word) > 1],
         stop_token_ids=_stop_token_ids(sampling, tokenizer),
         min_tokens=sampling.min_tokens,
     )
@@ -59,9 +65,15 @@ def shared_spec(sampling: inference_pb2.Sampling, tokenizer: ModelTokenizer) -> 
         if sampling.HasField(name):
             check_range(name, getattr(sampling, name), 0, limits.MAX_LOGPROB_ALTERNATIVES)
             setattr(spec, name, min(getattr(sampling, name), tokenizer.vocab_size))
-    check_count("logit_bias", len(biases), limits.MAX_BIASED_TOKENS, "entries, with the model's own")
+    check_count("logit_bias", len(biases), limits.MAX_BIASED_TOKENS, "entries, with all banned tokens")
     banned = {token_id for token_id, bias in biases.items() if bias == -math.inf}
-    if len(banned.union(spec.stop_token_ids if spec.min_tokens else ())) == tokenizer.vocab_size:
+    banned.update(spec.stop_token_ids if spec.min_tokens else ())
+    if allowed and banned.issuperset(allowed):
+        raise bad_request(
+            "all of allowed_token_ids are banned, or held back by min_tokens. Allow more.",
+            "allowed_token_ids",
+        )
+    if len(banned) == tokenizer.vocab_size:
         raise bad_request("no token is left to choose. Ban fewer.", "banned_token_ids")
     return spec
 
@@ -78,7 +90,7 @@ def spec_for_prompt(
     if room < 1:
         raise too_long(prompt_tokens, max_model_len)
     if sampling.HasField("max_tokens"):
-        field, needed = "max_tokens", sampling.max_tokens
+        field, needed = "max_tokens", min(sampling.max_tokens, tokenizer.defaults.most_tokens)
         if request.fit_max_tokens:
             needed = min(needed, room, max(1, largest_default))
         max_tokens = needed
@@ -107,7 +119,6 @@ def spec_for_prompt(
         # ignore_eos: go on for as long as the grammar allows, which then needs a token to end on.
         spec.stop_token_ids.extend(tokenizer.eos_token_ids)
         spec.min_tokens = spec.max_tokens
-    spec.seed = sampling.seed if sampling.HasField("seed") else secrets.randbits(64)
     return spec
 
 
@@ -160,6 +171,24 @@ def _stop_token_ids(sampling: inference_pb2.Sampling, tokenizer: ModelTokenizer)
     check_token_ids("stop_token_ids", given, tokenizer.vocab_size)
     ends = () if sampling.ignore_eos else tokenizer.eos_token_ids
     return list(dict.fromkeys((*ends, *given)))
+
+
+def _bad_words(sampling: inference_pb2.Sampling, tokenizer: ModelTokenizer) -> list[tuple[int, ...]]:
+    """The tokens of each word, as it starts a text and as it follows a space."""
+    field, texts = "bad_words", []
+    check_count(field, len(sampling.bad_words), limits.MAX_BAD_WORDS, "words")
+    for word in sampling.bad_words:
+        if not word:
+            raise bad_request("bad_words has an empty string. Remove it.", field)
+        check_count(field, len(word), limits.MAX_BAD_WORD_CHARS, "characters in one word")
+        texts += [bare, f" {bare}"] if (bare := word.lstrip()) else [word]
+    encoded = dict.fromkeys(tuple(tokenizer.encode(text, add_special_tokens=False)) for text in texts)
+    # A tokenizer may have tokens that the model lacks, and so never generates.
+    words = [word for word in encoded if word and max(word) < tokenizer.vocab_size]
+    check_count(
+        field, sum(len(word) for word in words if len(word) > 1), limits.MAX_BAD_WORD_TOKENS, "tokens"
+    )
+    return words
 
 
 def _biases(sampling: inference_pb2.Sampling, vocab_size: int) -> dict[int, float]:

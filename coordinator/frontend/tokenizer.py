@@ -10,7 +10,7 @@ from typing import Any
 
 from coordinator.frontend.chat.chat_template import ChatTemplate
 from coordinator.frontend.chat.reply_format import MARKERS
-from coordinator.frontend.generation_config import GenerationDefaults
+from coordinator.frontend.generation_config import GenerationDefaults, chosen_config
 from coordinator.frontend.token_cache import CachingEncoder
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_common.tokenizer import byte_fallback_ids, load_tokenizer, token_bytes
@@ -33,6 +33,7 @@ class ModelTokenizer:
             generation = _read_json(generation_file)
         else:
             generation_file, generation = folder / "config.json", config
+        generation = chosen_config(generation, settings)
         vocab_size = config.get("vocab_size")
         if not isinstance(vocab_size, int) or vocab_size < 1:
             raise StartupError(f"{folder / 'config.json'} gives no vocab_size. Is this a text model?")
@@ -57,7 +58,7 @@ class ModelTokenizer:
         self.chat_template = ChatTemplate(
             tokenizer, end_tokens, settings.tool_call_parser, settings.reasoning_parser
         )
-        self.defaults = GenerationDefaults(generation, vocab_size, self.eos_token_ids)
+        self.defaults = GenerationDefaults(generation, vocab_size, self.eos_token_ids, settings)
         if self.defaults.ignored:
             log.warning(
                 "%s sets %s, which kvrelay does not apply. Output may differ from transformers' generate().",

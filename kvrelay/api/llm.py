@@ -23,7 +23,7 @@ from kvrelay.api.sampling_params import SamplingParams
 from kvrelay.launch.display import LoadingDisplay
 from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay_common.built_engines import is_built_engine
-from kvrelay_common.model_files import resolve_model
+from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.settings.cluster import CLIENT_SETTINGS, SECRET_SETTINGS
 from kvrelay_proto.errors import RelayError, StartupError
 from kvrelay_proto.v1 import inference_pb2
@@ -89,7 +89,8 @@ class LLM:
             )
         elif name is not None:
             refuse_built_engine(name)
-            _check_tokenizer(tokenizer, name)
+            if url is None and tokenizer is not None:
+                self._settings = arguments.settings(model=name, tokenizer=_source_of(tokenizer), **inherited)
         if url is None:
             try:
                 with LoadingDisplay() as loading:
@@ -111,10 +112,19 @@ class LLM:
         self._readers = StreamReaders(self._connection)
         served = self.client.model_info()
         self._source: str = served["source"]
-        if name is None:
-            _check_tokenizer(tokenizer, self._source)
-        elif url is not None and name != served["name"] and not _same_model(name, self._source):
+        self._tokenizer_source: str = served["tokenizer_source"] or self._source
+        if url is None:
+            return
+        if name is not None and name != served["name"] and not _same_model(name, self._source):
             raise invalid(f"the cluster at {url} serves {served['name']!r}, not {name!r}.", "model")
+        if tokenizer is not None:
+            source = _source_of(tokenizer)
+            if source != name and not _same_model(source, self._tokenizer_source):
+                raise invalid(
+                    f"tokenizer is {shown(source)}, but the cluster uses {self._tokenizer_source!r}. "
+                    "Leave it out.",
+                    "tokenizer",
+                )
 
     def generate(
         self,
@@ -127,9 +137,9 @@ class LLM:
 
         `options` change fields of `sampling_params`. If a prompt fails, the rest are cancelled.
         """
-        prompts, is_batch = _as_batch(inputs)
-        each_params = _for_each("sampling_params", sampling_params, len(prompts))
-        salts = _for_each("cache_salt", options.pop("cache_salt", None), len(prompts))
+        prompts, is_batch = as_batch(inputs)
+        each_params = for_each("sampling_params", sampling_params, len(prompts))
+        salts = for_each("cache_salt", options.pop("cache_salt", None), len(prompts))
         work = []
         for place, (prompt, params, salt) in enumerate(zip(prompts, each_params, salts, strict=True)):
             try:
@@ -194,13 +204,10 @@ class LLM:
 
         from kvrelay_common.tokenizer import load_tokenizer
 
-        folder = resolve_model(
-            self._source,
-            revision=self._settings.revision,
-            load_format=self._settings.load_format,
-            weights=False,
-        )
-        return load_tokenizer(folder)
+        settings = self._settings.replace(model=self._source, tokenizer=self._tokenizer_source)
+        tokenizer = load_tokenizer(model_folder(settings, weights=False))
+        tokenizer.chat_template = settings.chat_template or tokenizer.chat_template
+        return tokenizer
 
     def shutdown(self) -> None:
         """Cancels live requests, and stops the cluster if this LLM started it."""
@@ -224,7 +231,7 @@ class LLM:
         return request
 
 
-def _as_batch(inputs: Any) -> tuple[list[Any], bool]:
+def as_batch(inputs: Any) -> tuple[list[Any], bool]:
     if hasattr(inputs, "tolist"):
         inputs = inputs.tolist()
     if isinstance(inputs, str | bytes | Mapping | Chat) or not isinstance(inputs, Iterable):
@@ -234,7 +241,7 @@ def _as_batch(inputs: Any) -> tuple[list[Any], bool]:
     return ([items], False) if is_one_prompt else (items, True)
 
 
-def _for_each(name: str, value: Any, count: int) -> Sequence[Any]:
+def for_each(name: str, value: Any, count: int) -> Sequence[Any]:
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:
@@ -250,11 +257,8 @@ def _same_model(first: str, second: str) -> bool:
     return first == second or Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
 
 
-def _check_tokenizer(tokenizer: object, model: str) -> None:
+def _source_of(tokenizer: object) -> str:
     source = getattr(tokenizer, "name_or_path", tokenizer)
-    if tokenizer is not None and not (isinstance(source, str | Path) and _same_model(str(source), model)):
-        raise invalid(
-            f"tokenizer is {shown(source)}, but the cluster uses the model's own. Leave it out, or put its "
-            "files in the model's folder.",
-            "tokenizer",
-        )
+    if not isinstance(source, str | Path) or not source:
+        raise invalid(f"tokenizer is {shown(source)}. Give a Hugging Face name or a folder.", "tokenizer")
+    return str(source)

@@ -38,7 +38,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "context_parallel_size": (1,),
     "max_beam_width": (1,),
     "tokenizer_mode": ("auto",),
-    "tokenizer_revision": (),
     "enable_lora": (False,),
     "lora_config": (),
     "quant_config": (),

@@ -29,6 +29,7 @@ from kvrelay.cli import (
     status,
 )
 from kvrelay.cli.repeated_flags import check_repeats
+from kvrelay.cli.vllm_flags import VllmFlagsCommand
 from kvrelay.launch.display import show_error
 from kvrelay_proto import RELEASE
 from kvrelay_proto.errors import RelayError, StartupError
@@ -57,7 +58,8 @@ for command in (
     calibrate.calibrate,
     doctor.doctor,
 ):
-    app.command()(command)
+    takes_vllm_flags = command in (serve.serve, serve.coordinator, serve.node)
+    app.command(cls=VllmFlagsCommand if takes_vllm_flags else None)(command)
 app.add_typer(plan.commands, name="plan")
 app.add_typer(config.commands, name="config")
 app.add_typer(prefixes.prefix_commands, name="prefix")

@@ -61,7 +61,7 @@ def with_settings(without: Collection[str] = ()) -> Callable[[_Command], _Comman
         switches = [name for name in names if kind.model_fields[name].annotation is bool]
 
         def run(config: Path | None, **values: Any) -> None:
-            given = {name: _given(name, values.pop(name)) for name in names}
+            given = {name: given_value(name, values.pop(name)) for name in names}
             given |= {name: False for name in switches if values.pop(f"no_{name}")}
             if "model" in values:
                 given["model"] = values["model"]
@@ -118,7 +118,7 @@ def with_admin_client(command: _Command) -> _Command:
     parameters += map(_flag, CLIENT_SETTINGS)
 
     def run(url: str, **values: Any) -> None:
-        settings = read_settings(**{name: _given(name, values.pop(name)) for name in CLIENT_SETTINGS})
+        settings = read_settings(**{name: given_value(name, values.pop(name)) for name in CLIENT_SETTINGS})
         command(**values, admin=AdminClient(url, client_access(settings)))
 
     return _standing_for(command, run, parameters)
@@ -137,7 +137,7 @@ def _only_if_typed(context: typer.Context, parameter: typer.CallbackParam, value
     return value if source and source.name == "COMMANDLINE" else None
 
 
-def _given(name: str, value: Any) -> Any:
+def given_value(name: str, value: Any) -> Any:
     """Reads the variables that typer would misread: it ignores empty ones, and splits lists at spaces."""
     if name in (*LIST_SETTINGS, *TABLE_SETTINGS):
         value = tuple(value) if value else None
@@ -162,6 +162,7 @@ def _flag(name: str) -> inspect.Parameter:
     is_switch, is_repeatable = field.annotation is bool, name in (*LIST_SETTINGS, *TABLE_SETTINGS)
     option = typer.Option(
         flag_of(name),
+        *(["-tp"] if name == "tensor_parallel_size" else []),
         envvar=_variable(name),
         callback=_only_if_typed if is_repeatable or name in SECRET_SETTINGS else None,
         help=field.description,

@@ -27,6 +27,11 @@ _COORDINATOR_ONLY = (
     "chat_template",
     "tool_call_parser",
     "reasoning_parser",
+    "generation_config",
+    "override_generation_config",
+    "seed",
+    "enable_prefix_caching",
+    "allowed_origins",
     "port",
     "grpc_port",
     "node_wait_seconds",
@@ -39,6 +44,7 @@ _COORDINATOR_ONLY = (
 _COORDINATOR_SETTINGS = (
     *_COORDINATOR_ONLY,
     *("revision", "load_format", "max_model_len", "host", "log_level", "drain_seconds"),
+    *("download_dir", "tokenizer", "tokenizer_revision", "hf_overrides"),
     *("ttft_slo_ms", "itl_slo_ms", "log_format", "otlp_traces_endpoint"),
     *("cluster_token", "tls_dir", "ssl_ca_certs"),
 )
@@ -46,7 +52,10 @@ _COORDINATOR_SETTINGS = (
 
 @with_settings()
 def serve(model: ModelArgument = None, *, settings: ServeSettings) -> None:
-    """Serve a model from a coordinator and its nodes, on this machine or on Ray."""
+    """Serve a model from a coordinator and its nodes, on this machine or on Ray.
+
+    It also takes the flags of `vllm serve`, such as --model: see docs/getting-started/from-vllm.md.
+    """
     if not settings.ray_address and (settings.detach or settings.coordinators > 1):
         flag = flag_of("detach" if settings.detach else "coordinators")
         raise StartupError(f"{flag} works only on Ray. Add --ray-address, or leave it out.")

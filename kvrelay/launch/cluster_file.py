@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
+from kvrelay_common.settings import vllm_options
 from kvrelay_common.settings.cluster import (
     PATH_SETTINGS,
     SECRET_SETTINGS,
@@ -16,6 +19,7 @@ from kvrelay_common.settings.cluster import (
     ServeSettings,
     explain,
 )
+from kvrelay_common.settings.types import is_template_text, names_generation_file
 from kvrelay_common.text_files import read_text
 from kvrelay_proto.errors import StartupError
 
@@ -26,6 +30,8 @@ _Place = tuple[str, ...]
 _RESOURCE_KEYS = ("resources", "coordinator_resources")
 _KEYS = ("version", *ServeSettings.model_fields)
 _DEEPEST = 4
+# The values of these stand for JSON, so their keys keep their spelling and their numbers are numbers.
+_JSON_KEYS = ("hf_overrides", "generation_config", "override_generation_config")
 # Text that is copied from a web page has these, and YAML takes them for letters.
 _NO_BREAK_SPACE = "\xa0"
 
@@ -40,8 +46,19 @@ def read_cluster_file(path: Path) -> dict[str, Any]:
             f"{document.at(('version',))}: the version is {version!r}, and this release reads "
             f"version {VERSION}. Change it, or upgrade kvrelay."
         )
-    faults = []
-    for key, value in values.items():
+    others = {key: values.pop(key) for key in list(values) if key not in _KEYS}
+    translated, refused = vllm_options.from_vllm(others)
+    faults = [
+        f"{document.at((key,))}: {vllm_options.refusal(key, key, alternative)}"
+        for key, alternative in refused.items()
+        if alternative
+    ]
+    unknown = {key: others[key] for key, alternative in refused.items() if not alternative}
+    values = _beside(path, values)
+    if "hf_overrides" in values and "hf_overrides" in translated:
+        values["hf_overrides"] = (translated["hf_overrides"], values["hf_overrides"])
+    values = translated | values
+    for key, value in (values | unknown).items():
         try:
             ServeSettings(**{key: value})
         except ValidationError as error:
@@ -52,7 +69,7 @@ def read_cluster_file(path: Path) -> dict[str, Any]:
             faults.append(f"{document.at((key,))}: {key} {str(error).partition(' ')[2]}")
     if faults:
         raise StartupError("\n".join(faults))
-    return _beside(path, values)
+    return values
 
 
 def overridden(from_file: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +97,15 @@ def json_schema() -> str:
     return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=2) + "\n"
 
 
+class _Loader(yaml.SafeLoader):
+    """Reads 1e6 as a number, as JSON does."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^-?\d+(\.\d+)?[eE][-+]?\d+$"), list("-0123456789")
+)
+
+
 class _Document:
     """Values stay text, as flags do, so that YAML cannot take the commit 0123456 for an octal number."""
 
@@ -87,7 +113,7 @@ class _Document:
         self._path = path
         self._lines: dict[_Place, int] = {}
         try:
-            self._loader = yaml.SafeLoader(read_text(path).replace(_NO_BREAK_SPACE, " "))
+            self._loader = _Loader(read_text(path).replace(_NO_BREAK_SPACE, " "))
             root = self._loader.get_single_node()
             if not isinstance(root, yaml.MappingNode):
                 raise StartupError(f"{path} has no settings. Write one a line, as in `prompt_nodes: 2`.")
@@ -106,15 +132,17 @@ class _Document:
             raise StartupError(f"{path} is not valid YAML ({cause}).") from None
 
     def at(self, place: _Place) -> str:
-        while place not in self._lines:
+        while place and place not in self._lines:
             place = place[:-1]
-        return f"{self._path}, line {self._lines[place]}"
+        return f"{self._path}, line {self._lines[place]}" if place else str(self._path)
 
     def _read(self, node: yaml.Node, place: _Place) -> Any:
         if isinstance(node, yaml.ScalarNode):
             if not node.value and place[0] in SECRET_SETTINGS:
                 return ""  # which is refused: a template that left its secret out must not open the cluster
             return None if node.tag.endswith(":null") else node.value
+        if place and (place[0] in _JSON_KEYS or place[0] in vllm_options.NAMES):
+            return self._loader.construct_object(node, deep=True)
         if len(place) >= _DEEPEST:
             raise StartupError(f"{self.at(place)}: {'.'.join(place)} must be a single value.")
         if isinstance(node, yaml.SequenceNode):
@@ -140,9 +168,15 @@ class _Document:
 
 def _beside(path: Path, values: dict[str, Any]) -> dict[str, Any]:
     """Relative paths start at the file, so that it means the same from any folder."""
-    for name in ("model", *PATH_SETTINGS):
-        if name in values and path.parent != Path():
-            found = path.parent / Path(values[name]).expanduser()
-            if name != "model" or found.is_dir():
-                values[name] = str(found)
+    for name, value in values.items():
+        if not isinstance(value, str) or not value or path.parent == Path():
+            continue
+        found = path.parent / os.path.expanduser(value)  # noqa: PTH111
+        if (
+            name in PATH_SETTINGS
+            or (name in ("model", "tokenizer") and found.is_dir())
+            or (name == "chat_template" and not is_template_text(value))
+            or (name == "generation_config" and names_generation_file(value))
+        ):
+            values[name] = str(found)
     return values

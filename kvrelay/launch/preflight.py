@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvrelay.launch.child import Child, Parent
-from kvrelay_common.model_files import resolve_model
+from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.registry import is_fused, read_config, resolve_architecture
@@ -21,13 +21,7 @@ from node_runtime.settings import EngineSettings
 
 
 def fetch_model(settings: ClusterSettings, weights: bool = True) -> Path:
-    return resolve_model(
-        settings.model,
-        revision=settings.revision,
-        load_format=settings.load_format,
-        weights=weights,
-        preflight=functools.partial(check_model, settings),
-    )
+    return model_folder(settings, weights=weights, preflight=functools.partial(check_model, settings))
 
 
 def check_model(settings: ClusterSettings, folder: Path) -> None:
@@ -63,9 +57,7 @@ def check_parallel_sizes(
     """Without a `folder`, it blocks while it fetches the model's small files."""
     for role in roles:
         if (size := settings.parallel_size_of(role)) > 1:
-            folder = folder or resolve_model(
-                settings.model, revision=settings.revision, load_format=settings.load_format, weights=False
-            )
+            folder = folder or model_folder(settings, weights=False)
             check_parallel_size(folder, size, settings.parallel_size_flag(role))
 
 

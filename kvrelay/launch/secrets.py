@@ -13,15 +13,19 @@ from kvrelay_proto.errors import StartupError
 _Settings = TypeVar("_Settings", bound=ClusterSettings)
 
 
-def with_made_secrets(settings: _Settings) -> _Settings:
-    """Operations stay open only on loopback with no API key, where inference is open too."""
-    is_local = is_loopback(settings.host)
-    if not (is_local or settings.api_key or settings.cluster_token):
+def check_reach(settings: ClusterSettings) -> None:
+    if not (is_loopback(settings.host) or settings.api_key or settings.cluster_token):
         raise StartupError(
             f"other machines could reach {settings.host}, so listening there needs a cluster token or an API "
             "key. Give clients a key in KVRELAY_API_KEY or --api-key, or listen on 127.0.0.1. To serve "
             f"everyone who can reach the port, give only a token, in {TOKEN_VARIABLE} or --cluster-token."
         )
+
+
+def with_made_secrets(settings: _Settings) -> _Settings:
+    """Operations stay open only on loopback with no API key, where inference is open too."""
+    check_reach(settings)
+    is_local = is_loopback(settings.host)
     on_ray = isinstance(settings, ServeSettings) and settings.ray_address and settings.deployment
     # They are the same after a restart, so that browsers, Prometheus and nodes can keep what they have.
     cluster = f"deployment {on_ray}" if on_ray else f"port {settings.port or secrets.token_hex(8)}"

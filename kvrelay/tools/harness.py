@@ -14,7 +14,7 @@ from kvrelay.launch.embedded import EmbeddedCluster
 from kvrelay.launch.process import Progress
 from kvrelay.tools.loadgen.grpc_client import GrpcClient, connect_grpc
 from kvrelay.tools.loadgen.timing import BenchError
-from kvrelay_common.model_files import resolve_model
+from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.settings.cluster import ClusterSettings, read_settings
 
 
@@ -61,10 +61,7 @@ class Harness:
 
     def model_folder(self) -> Path:
         """The model's folder, whose weights may not have been downloaded."""
-        settings = self.settings
-        return resolve_model(
-            settings.model, revision=settings.revision, load_format=settings.load_format, weights=False
-        )
+        return model_folder(self.settings, weights=False)
 
     def measure(self, what: str, module: str, **orders: Any) -> dict[str, Any]:
         """Runs `module` in a child process, so that its memory is free again before a node sizes its pool."""

@@ -26,13 +26,15 @@ SECRET_SETTINGS = frozenset({"cluster_token", "api_key", "admin_key"})
 # The settings that a client of a running cluster uses too.
 CLIENT_SETTINGS = ("api_key", "admin_key", "ssl_ca_certs")
 # Repeated flags make a list for the first of these, and one merged table for the second.
-LIST_SETTINGS = ("api_key", "served_model_name")
-TABLE_SETTINGS = ("pools", "coordinator_resources")
-PATH_SETTINGS = ("profiler_dir", "tls_dir", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
+LIST_SETTINGS = ("api_key", "served_model_name", "allowed_origins")
+TABLE_SETTINGS = ("pools", "coordinator_resources", "hf_overrides", "override_generation_config")
+PATH_SETTINGS = ("download_dir", "profiler_dir", "tls_dir", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 
 # The order in which the help and the schema list the settings.
 SETTING_ORDER = """
-    model revision load_format served_model_name chat_template tool_call_parser reasoning_parser
+    model revision load_format download_dir tokenizer tokenizer_revision hf_overrides served_model_name
+    chat_template tool_call_parser reasoning_parser generation_config override_generation_config seed
+    enable_prefix_caching allowed_origins
     prompt_nodes decode_nodes split pools ttft_slo_ms
     itl_slo_ms autoscale autoscale_dry_run min_prompt_nodes max_prompt_nodes min_decode_nodes
     max_decode_nodes autoscale_after_seconds autoscale_idle_seconds autoscale_pause_seconds backend device
@@ -61,7 +63,7 @@ class PoolSettings(Section):
     gpu_memory_utilization: types.MemoryFraction | None = None
     enforce_eager: bool | None = None
     max_num_seqs: types.BatchSize | None = None
-    max_num_batched_tokens: types.Count | None = None
+    max_num_batched_tokens: types.TokenCount | None = None
     kv_transport: types.Transport | None = None
     lease_seconds: types.LeaseSeconds | None = None
     stall_seconds: types.StallSeconds | None = None
@@ -81,6 +83,14 @@ class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSecti
         default=DEFAULT_MODEL, min_length=1, description="A Hugging Face name, a folder or a preset."
     )
     revision: str | None = Field(default=None, description="The model's branch, tag or commit on the hub.")
+    download_dir: types.File = Field(
+        default=None, description="Where models from the hub are kept. Default: the hub's own cache."
+    )
+    tokenizer: types.File = Field(
+        default=None, description="A Hugging Face name or a folder, in place of the model's tokenizer."
+    )
+    tokenizer_revision: str | None = Field(default=None, description="That one's branch, tag or commit.")
+    hf_overrides: types.JsonObject = Field(default={}, description="JSON that replaces keys of config.json.")
     served_model_name: types.Names = Field(
         default=None, description="The name that requests use. Repeat it for several. Default: the model."
     )
@@ -92,6 +102,22 @@ class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSecti
     )
     reasoning_parser: types.ParserName = Field(
         default=None, description="The format of reasoning, by vLLM's name. Default: the template's."
+    )
+    generation_config: types.GenerationConfig = Field(
+        default="auto",
+        description="Requests' defaults: auto (the model's), vllm (none), or another model's folder.",
+    )
+    override_generation_config: types.JsonObject = Field(
+        default={}, description="JSON that replaces some of those defaults."
+    )
+    seed: int | None = Field(
+        default=None, description="Makes the seeds of requests that give none repeatable. Default: random."
+    )
+    enable_prefix_caching: bool = Field(
+        default=True, description="Requests share KV. It is on, unless you give --no-enable-prefix-caching."
+    )
+    allowed_origins: types.Origins = Field(
+        default=(), description="Web origins that may call inference (CORS), or *. Default: none."
     )
     prompt_nodes: int | None = Field(
         default=None, ge=0, le=1024, description="Default: 1 on a CPU, 0 on one GPU, half of several GPUs."
@@ -202,10 +228,12 @@ def check_settings(kind: type[_Settings], values: Mapping[str, Any]) -> _Setting
     try:
         return kind(**{name: value for name, value in values.items() if value is not None})
     except ValidationError as error:
-        problem = error.errors()[0]
-        first, *inner = map(str, problem["loc"])
-        name = f"{'.'.join(inner)} in {flag_of(first)}" if inner else flag_of(first)
-        raise StartupError(explain(problem, name, list(kind.model_fields))) from None
+        faults: dict[str, str] = {}  # the first of each setting
+        for problem in error.errors():
+            first, *inner = map(str, problem["loc"])
+            name = f"{'.'.join(inner)} in {flag_of(first)}" if inner else flag_of(first)
+            faults.setdefault(first, explain(problem, name, list(kind.model_fields)))
+        raise StartupError("\n".join(faults.values())) from None
 
 
 def explain(problem: ErrorDetails, name: str, top_keys: Sequence[str]) -> str:
@@ -229,6 +257,10 @@ def explain(problem: ErrorDetails, name: str, top_keys: Sequence[str]) -> str:
         choices = re.findall(r"'(.+?)'", rule)
         meant = "cuda" if str(value).lower() == "gpu" else str(value)  # by its letters, it is nearest to npu
         rule += "".join(f". The nearest is {each!r}" for each in difflib.get_close_matches(meant, choices, 1))
+        if key == "quantization":
+            rule += ". A quantised checkpoint needs no flag, if docs/reference/models.md lists its format"
     # A line that is indented too far may bring a secret along.
     shown = "a table" if isinstance(value, dict) else repr(value)
+    if isinstance(value, tuple) and len(value) == 1:  # a flag that may be repeated
+        shown = repr(value[0])
     return f"{name} is {shown}. {rule.replace('Input should', 'It must').partition(', unable')[0]}."

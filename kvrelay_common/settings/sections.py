@@ -31,7 +31,7 @@ class Section(BaseModel):
 class EngineSection(Section):
     """How a node loads and runs the model."""
 
-    load_format: Annotated[Literal["auto", "dummy"], types.AnyCase] = Field(
+    load_format: types.LoadFormat = Field(
         default="auto", description="auto reads the weights; dummy makes random ones."
     )
     backend: Annotated[Literal["native", "trtllm"], types.AnyCase] = Field(
@@ -58,15 +58,14 @@ class EngineSection(Section):
         default=0.94, description="The share of a GPU's memory that its nodes use together."
     )
     enforce_eager: bool = Field(default=False, description="Use no CUDA graphs.")
-    max_model_len: int | None = Field(
+    max_model_len: types.ContextLength = Field(
         default=None,
-        ge=2,
         description="Most tokens in a prompt and its answer. Default: the model's, or the pool's.",
     )
     max_num_seqs: types.BatchSize | None = Field(
         default=None, description="Most sequences in a batch. Default: 256 on a GPU, 64 on a CPU."
     )
-    max_num_batched_tokens: types.Count | None = Field(
+    max_num_batched_tokens: types.TokenCount | None = Field(
         default=None, description="Most tokens in a step. Default: 8192 on a GPU, 512 on a CPU."
     )
 

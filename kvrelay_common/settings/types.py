@@ -74,6 +74,65 @@ def _template(value: Any) -> Any:
     return text
 
 
+def _json_object(value: Any) -> Any:
+    """A flag or variable gives it as text, and a repeated flag as a tuple of those."""
+    if isinstance(value, tuple):
+        return functools.reduce(merged, map(_json_object, value), {})
+    try:
+        # Writing a dict out finds what is not JSON, such as a date from YAML.
+        value = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f'It must be JSON, as in {{"key": 1}}: {error}') from None
+    if not isinstance(value, dict):
+        raise ValueError('It must be a JSON object, as in {"key": 1}')
+    return value
+
+
+def names_generation_file(value: Any) -> bool:
+    return isinstance(value, str) and value not in ("auto", "vllm") and not value.lstrip().startswith("{")
+
+
+def _generation_config(value: Any) -> Any:
+    """A file is read at once, because the coordinator may run on another machine."""
+    if names_generation_file(value := _path(value)):
+        path = Path(value).expanduser()
+        try:
+            value = read_text(path / "generation_config.json" if os.path.isdir(path) else path)  # noqa: PTH112
+        except RelayError as error:
+            cause = error.message.rstrip(".")
+            raise ValueError(
+                f"It must be auto, vllm or a folder with a generation_config.json: {cause}"
+            ) from None
+    return value if value in ("auto", "vllm") else _json_object(value)
+
+
+def _origins(value: Any) -> Any:
+    origins: list[Any] = []
+    for each in value if isinstance(value, list | tuple) else [value]:
+        listed = _one_or_more(each)
+        origins += listed if isinstance(listed, tuple) else str(listed).split(",")
+    origins = [str(each).strip().lower().removesuffix("/") for each in origins]
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/*]+", each) for each in origins):
+        raise ValueError("Each must be * or a scheme and a host, as in https://example.com:8080")
+    # Browsers leave the scheme's own port out.
+    return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", each) for each in origins)
+
+
+def _tokens(value: Any) -> Any:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    if isinstance(value, str) and (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", value.strip())):
+        return round(float(found[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[found[2]])
+    return value
+
+
+def _context_length(value: Any) -> Any:
+    return None if _word(value) in ("auto", "-1", -1) else _tokens(value)
+
+
+def _load_format(value: Any) -> Any:
+    return "auto" if _word(value) in ("safetensors", "hf") else _word(value)
+
+
 def _parser_name(value: Any) -> Any:
     return value.strip().lower() or None if isinstance(value, str) else value
 
@@ -120,7 +179,7 @@ def _ports(value: Any) -> tuple[int, int] | None:
 def _table(value: Any) -> Any:
     """A flag or variable gives it in YAML or JSON, and a repeated flag as a tuple of those."""
     if isinstance(value, tuple):
-        return functools.reduce(_merged, map(_table, value), {})
+        return functools.reduce(merged, map(_table, value), {})
     if not isinstance(value, str):
         return value
     import yaml
@@ -131,10 +190,10 @@ def _table(value: Any) -> Any:
         return value
 
 
-def _merged(first: Any, second: Any) -> Any:
+def merged(first: Any, second: Any) -> Any:
     if not isinstance(first, dict) or not isinstance(second, dict):
         return first if isinstance(second, dict) else second  # what is no table is kept, to be reported
-    return first | {key: _merged(first[key], each) if key in first else each for key, each in second.items()}
+    return first | {key: merged(first[key], each) if key in first else each for key, each in second.items()}
 
 
 def _ray_names(resources: dict[str, float]) -> dict[str, float]:
@@ -165,6 +224,12 @@ StallSeconds = Annotated[float, Field(gt=0)]
 Names = Annotated[str | tuple[str, ...] | None, BeforeValidator(_names)]
 Folder = Annotated[str | None, BeforeValidator(_path)]
 File = Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_file)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
+GenerationConfig = Annotated[str | dict[str, Any], BeforeValidator(_generation_config)]
+Origins = Annotated[tuple[str, ...], BeforeValidator(_origins)]
+TokenCount = Annotated[Count, BeforeValidator(_tokens)]
+ContextLength = Annotated[Annotated[int, Field(ge=2)] | None, BeforeValidator(_context_length)]
+LoadFormat = Annotated[Literal["auto", "dummy"], BeforeValidator(_load_format)]
 Template = Annotated[str | None, BeforeValidator(_template)]
 ParserName = Annotated[str | None, BeforeValidator(_parser_name)]
 Secret = Annotated[str | None, BeforeValidator(_secret)]

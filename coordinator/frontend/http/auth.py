@@ -14,11 +14,15 @@ from kvrelay_common.auth import BearerAuth
 from kvrelay_proto.errors import Reason, RelayError
 
 # A path that is in none of these lists needs the admin key.
-_OPEN_PATHS = ("/health", "/")
+_OPEN_PATHS = ("/health", "/", "/metrics/load")
 # The dashboard's files hold no data, and a browser cannot send a key for them.
 _OPEN_PREFIX = "/dashboard/"
 _INFERENCE_PATHS = ("/tokenize", "/detokenize", "/version", "/openapi.json")
 _INFERENCE_PREFIX = "/v1/"
+
+
+def is_inference_path(path: str) -> bool:
+    return path.startswith(_INFERENCE_PREFIX) or path in _INFERENCE_PATHS
 
 
 class AuthMiddleware:
@@ -40,17 +44,18 @@ class AuthMiddleware:
         if path in _OPEN_PATHS or path.startswith(_OPEN_PREFIX):
             return None
         headers = dict(scope["headers"])
-        is_inference = path.startswith(_INFERENCE_PREFIX) or path in _INFERENCE_PATHS
-        if auth := access.inference if is_inference else access.operations:
+        if auth := access.inference if is_inference_path(path) else access.operations:
             try:
                 caller.set(_admit(auth, headers))
             except RelayError as error:
                 return error
             return None
-        if _is_from_another_site(scope.get("method"), headers):
+        is_allowed = scope.get("state", {}).get("has_allowed_origin")
+        if not is_allowed and _is_from_another_site(scope.get("method"), headers):
             return RelayError(
                 Reason.FORBIDDEN,
-                "a web page from another origin may not call a cluster that has no key. Set --api-key.",
+                "a web page from another origin may not call a cluster that has no key. "
+                "Set --api-key, or list the origin in --allowed-origins.",
             )
         if access.is_local and not _cannot_be_rebound(headers.get(b"host", b"localhost"), access.host):
             return RelayError(

@@ -12,7 +12,7 @@ from typing import Any
 from kvrelay.launch.placement import pool_sizes
 from kvrelay.launch.preflight import check_parallel_sizes
 from kvrelay_common.auth import is_loopback
-from kvrelay_common.model_files import commit_of, resolve_model
+from kvrelay_common.model_files import commit_of, resolve_model, resolve_tokenizer
 from kvrelay_common.settings.cluster import PATH_SETTINGS, ServeSettings
 from kvrelay_proto.errors import StartupError
 
@@ -87,10 +87,12 @@ def make_spec(settings: ServeSettings, hosts: Sequence[Host]) -> DeploymentSpec:
     accelerators = sum(host.total.get(ACCELERATORS.get(device, ""), 0) for host in hosts)
     prompt, decode = pool_sizes(settings, int(accelerators))
     source, commit = _pinned_model(settings)
-    folder = Path(source)
-    if folder.is_dir() or not folder.is_absolute():  # a folder that only other hosts have is checked there
+    tokenizer = _pinned_tokenizer(settings)
+    folders = map(Path, (source, tokenizer.get("tokenizer") or source))
+    # A folder that only other hosts have is checked there.
+    if all(folder.is_dir() or not folder.is_absolute() for folder in folders):
         check_parallel_sizes(settings, ["prompt"] * bool(prompt) + ["decode"])
-    values = settings.model_dump(exclude_unset=True)
+    values = settings.model_dump(exclude_unset=True) | tokenizer
     values |= {name: str(Path(values[name]).absolute()) for name in PATH_SETTINGS if values.get(name)}
     values |= {"device": device, "prompt_nodes": prompt, "decode_nodes": decode, "revision": commit}
     hub_variables = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
@@ -145,11 +147,26 @@ def _pinned_model(settings: ServeSettings) -> tuple[str, str | None]:
         return str(folder.absolute()), None
     try:
         found = resolve_model(
-            settings.model, revision=settings.revision, load_format=settings.load_format, weights=False
+            settings.model,
+            revision=settings.revision,
+            load_format=settings.load_format,
+            download_dir=settings.download_dir,
+            weights=False,
         )
     except StartupError as error:
         raise StartupError(f"on {socket.gethostname()}: {error}") from None
     return settings.model, commit_of(found)
+
+
+def _pinned_tokenizer(settings: ServeSettings) -> dict[str, str | None]:
+    """The settings with which every host finds the same tokenizer."""
+    if settings.tokenizer in (None, settings.model) and not settings.tokenizer_revision:
+        return {"tokenizer": None}
+    name = settings.tokenizer or settings.model
+    if Path(name).is_dir() or Path(name).is_absolute():
+        return {"tokenizer": str(Path(name).absolute())}
+    found = resolve_tokenizer(name, settings.tokenizer_revision, settings.download_dir, None)
+    return {"tokenizer": name, "tokenizer_revision": commit_of(found)}
 
 
 def _needs_an_open_host(host: str) -> str:

@@ -25,7 +25,7 @@ from kvrelay.launch.ray_cluster.deployment_spec import ACCELERATORS, COORDINATOR
 from kvrelay.launch.ray_cluster.records import Process, load_weights_digest, save_weights_digest
 from kvrelay.launch.ray_cluster.resources import SUPERVISOR, DeploymentResources
 from kvrelay.launch.requirements import require
-from kvrelay_common.model_files import resolve_model
+from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.errors import StartupError
 
@@ -214,10 +214,8 @@ def _fetch(spec: DeploymentSpec, role: str) -> Path:
     require(settings.for_pool(role) if weights else settings, nodes=weights)
     token = variables.pop("HF_TOKEN", None)  # in the environment, children would inherit it
     os.environ.update(variables, HF_HUB_DISABLE_PROGRESS_BARS="1")  # before the client's import reads them
-    return resolve_model(
-        spec.source,
-        revision=settings.revision,
-        load_format=settings.load_format,
+    return model_folder(
+        settings.replace(model=spec.source),
         weights=weights,
         token=token,
         preflight=functools.partial(check_model, settings.for_pool(role)) if weights else None,

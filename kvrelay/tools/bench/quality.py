@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from kvrelay.launch.placement import device_name, engine_settings
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.loadgen.timing import BenchError
-from kvrelay_common.model_files import resolve_model
+from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
@@ -47,7 +47,7 @@ class _Evaluation(NamedTuple):
 def figures(
     settings: ClusterSettings, text: str, most_tokens: int, announce: Callable[[str], None]
 ) -> Iterator[Figure]:
-    folder = resolve_model(settings.model, revision=settings.revision, load_format=settings.load_format)
+    folder = model_folder(settings)
     architecture = resolve_architecture(folder)
     fused = architecture if isinstance(architecture, FusedArchitecture) else None
     length = min(_PASSAGE_TOKENS, architecture.config.max_positions)

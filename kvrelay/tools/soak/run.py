@@ -25,7 +25,7 @@ from kvrelay.tools.soak.counters import HUNG_SECONDS, Halt, SoakCounters
 from kvrelay.tools.soak.fleet import NODE_FAULTS, Fleet
 from kvrelay.tools.soak.load_faults import LOAD_FAULTS, LoadFaults
 from kvrelay.tools.soak.tiny_model import write_tiny_model
-from kvrelay_common.model_files import resolve_model
+from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.rpc import relay_errors
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import RelayError
@@ -73,7 +73,7 @@ class Soak:
         return self._counters
 
     async def _set_up(self, settings: ClusterSettings, stack: contextlib.AsyncExitStack) -> None:
-        folder = resolve_model(settings.model, revision=settings.revision, load_format=settings.load_format)
+        folder = model_folder(settings)
         harness = Harness(settings, lambda stage, requests=None: None)
         self._admin, coordinator, _ = await stack.enter_async_context(harness.cluster(nodes=False))
         self._admin.admin_timeout = HUNG_SECONDS

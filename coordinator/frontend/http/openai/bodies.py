@@ -58,6 +58,8 @@ class GenerationBody(Body):
     presence_penalty: float = 0
     frequency_penalty: float = 0
     logit_bias: Annotated[dict[str, Any], Field(max_length=limits.MAX_BIASED_TOKENS)] | None = None
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
+    bad_words: Items[str] | None = None
     prompt_logprobs: Count | None = None
     stop: Items[str] | None = None
     stop_token_ids: TokenIds | None = None
@@ -72,7 +74,7 @@ class GenerationBody(Body):
     guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", "bad_words", mode="before")
     @classmethod
     def _listed(cls, stop: object) -> object:
         return ([stop] if stop else []) if isinstance(stop, str) else stop

@@ -30,7 +30,7 @@ def test_tensorrt_llm_arguments_become_settings():
         ({"engine_dir": "other"}, "the same thing"),
         ({"pipeline_parallel_size": 2}, "raise tensor_parallel_size"),
         ({"kv_cache_config": {"dtype": "nvfp4"}}, "kv_cache_config.dtype is 'nvfp4'"),
-        ({"tokenizer": "another/tokenizer"}, "the model's own"),
+        ({"tokenizer": object()}, "a Hugging Face name or a folder"),
         ({"url": "grpc://127.0.0.1:1", "max_seq_len": 64}, "max_seq_len would start a cluster"),
         ({"url": "grpc://127.0.0.1:1", "tensor_parallel_size": 2}, "tensor_parallel_size would start"),
     ],

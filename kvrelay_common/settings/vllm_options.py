@@ -7,11 +7,13 @@ setting does the same, accepted if it asks for what kvrelay does anyway, and oth
 from __future__ import annotations
 
 import contextlib
+import difflib
 import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from kvrelay_common.settings.cluster import ServeSettings
 from kvrelay_common.settings.types import merged
 
 _ON, _OFF = (True,), (False,)
@@ -148,15 +150,20 @@ _FAMILIES = {
     r"(^|_)(mm|ec)_|media|video|prompt_embeds": _TEXT_ONLY,
     r"data_parallel|(^|_)dp_": "Use --decode-nodes for replicas, and --ray-address for several hosts.",
     r"eplb|(^|_)ep_|elastic_ep|all2all|expert_placement": "--tensor-parallel-size divides each expert.",
+    r"max_num_active_seqs": "Use --max-num-seqs.",
+    r"^cohere_|^anthropic_|fingerprint|offline_docs|info_endpoint|keep_alive|strict_level|^return_|_return_|"
+    r"trace_replay|scale_out|watermark|late_interaction": "kvrelay lacks that feature. Leave it out.",
     r"offload": _SMALLER,
     r"plugin|_cls$|class_overrides": _NO_PLUGINS,
-    r"(^|_)log(ging)?_": "Use --log-level and --log-format.",
+    r"(^|_)log(ging)?(_|$)": "Use --log-level and --log-format.",
     r"metrics|load_tracking|histogram": "/metrics is always on. Leave it out.",
     r"traces|tracing": "Use --otlp-traces-endpoint or --profiler-dir.",
     r"safetensors|loader|_load_|loading|ignore_patterns": _HF_FILES,
     r"fault_tolerance": "Requests recover from failed nodes by default. Leave it out.",
     r"backend$|_config$|mamba|ssm|cudagraph|flashinfer|numa|dbo|(^|_)d?cp_|nccl|hybrid|prefix_cach|"
-    r"partial_prefills|sliding_window|schedul|sleep|workers|^h11_|jit_|performance_mode": _TUNING,
+    r"partial_prefills|sliding_window|schedul|sleep|workers|^h11_|jit_|performance_mode|ubatch|"
+    r"distributed_timeout|cumem|_hc_|^swa_|^ir_|kv_sharing|skip_layers|match_unit|arena|gumbel|_adaptive|"
+    r"sharded_sampling|deprecated|environ": _TUNING,
 }
 _RENAMED = {"num_gpu_blocks_override": "kv_blocks"}
 # Older releases, and so many model cards, have these as flags of their own.
@@ -194,12 +201,17 @@ def from_vllm(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str
             if not (option.accepted(value) if callable(option.accepted) else value in option.accepted):
                 refused[name] = option.alternative
         else:
-            alternative = next(
-                (each for pattern, each in _FAMILIES.items() if re.search(pattern, name)), None
-            )
+            alternative = _alternative_by_family(name)
             if alternative is None or value not in (False, "", "auto", [], {}):
                 refused[name] = alternative
     return settings, refused
+
+
+def _alternative_by_family(name: str) -> str | None:
+    # A misspelt setting must not pass for an option of vLLM's, which is accepted when it is off.
+    if difflib.get_close_matches(name, ServeSettings.model_fields, 1, 0.9):
+        return None
+    return next((each for pattern, each in _FAMILIES.items() if re.search(pattern, name)), None)
 
 
 def _parsed(value: Any) -> Any:

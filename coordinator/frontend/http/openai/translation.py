@@ -191,7 +191,11 @@ def _part_text(part: object, field: str) -> str:
             | {"type": "refusal", "refusal": str(text)}
         ):
             return text
-    raise bad_request(f'{field} may have only text parts: {{"type": "text", "text": "..."}}.', field)
+    kind = part.get("type") if isinstance(part, dict) else None
+    cause = (
+        f" has a part of the type {quoted(kind, 40)}, but" if isinstance(kind, str) and kind != "text" else ""
+    )
+    raise bad_request(f'{field}{cause} may have only text parts: {{"type": "text", "text": "..."}}.', field)
 
 
 def _template_variables(body: Conversation, template: ChatTemplate) -> dict[str, Any]:

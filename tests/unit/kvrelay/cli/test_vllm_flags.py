@@ -103,6 +103,7 @@ def test_everything_that_is_wrong_is_reported_at_once(served):
     ("command", "line", "words"),
     [
         ("serve", "m --model other", "more than one model"),
+        ("serve", "m --no-enable-prefix-cachng", "The nearest is --enable-prefix-caching"),
         ("serve", "m -tp", "-tp needs a value"),
         ("serve", "m --chat-template missing.jinja", "cannot read missing.jinja"),
         ("serve", "m --generation-config missing", "auto, vllm or a folder"),

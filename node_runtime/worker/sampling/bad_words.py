@@ -21,9 +21,11 @@ class _Words:
     """One slot's words."""
 
     prompt_length: int
-    # One entry a word: its last token, that token's bias while it is not banned, and its other tokens' count.
+    # One entry for each token that ends a word: its id, its bias while it is allowed, and its words' count.
     last_tokens: np.ndarray
     own_biases: np.ndarray
+    word_counts: np.ndarray
+    # One entry a word, in the order of their last tokens: the number of its other tokens.
     prefix_lengths: np.ndarray
     # One entry for each of those other tokens: its id, and how far before the last token it stands.
     prefix_tokens: np.ndarray
@@ -39,12 +41,13 @@ class BadWords:
 
     def load(self, load: SlotLoad, bias: np.ndarray) -> None:
         """`bias` is the slot's row of the bias table."""
-        words = [word.token_ids[:] for word in load.sampling.bad_words]
-        last_tokens = np.array([word[-1] for word in words], np.int64)
+        words = sorted((word.token_ids[:] for word in load.sampling.bad_words), key=lambda word: word[-1])
+        last_tokens, word_counts = np.unique([word[-1] for word in words], return_counts=True)
         self._words[load.slot] = _Words(
             load.prompt_length,
             last_tokens,
             bias[last_tokens],
+            word_counts,
             np.array([len(word) - 1 for word in words]),
             np.array([token for word in words for token in word[:-1]], np.int32),
             np.array([distance for word in words for distance in range(len(word) - 1, 0, -1)], np.int64),
@@ -68,16 +71,21 @@ class BadWords:
                         np.where(read >= words.prompt_length, words.prefix_tokens, np.int32(-1)),
                         slot * self._bias.shape[1] + words.last_tokens,
                         words.own_biases,
+                        words.word_counts,
                         words.prefix_lengths,
                     )
                 )
         if not rows:
             return
-        *columns, prefix_lengths = map(np.concatenate, zip(*rows, strict=True))
+        *columns, word_counts, prefix_lengths = map(np.concatenate, zip(*rows, strict=True))
         token_places, expected, bias_places, own_biases = map(self._device.upload, columns)
-        word_numbers = self._device.upload(np.repeat(np.arange(len(prefix_lengths)), prefix_lengths))
-        differs = (self._tokens.view(-1).index_select(0, token_places) != expected).float()
-        differences = torch.zeros_like(own_biases).index_add_(0, word_numbers, differs)
-        bans = torch.zeros_like(own_biases).masked_fill_(differences == 0, -math.inf)
-        # The bans are added, because several words may end with one token.
-        self._bias.view(-1).index_copy_(0, bias_places, own_biases).index_add_(0, bias_places, bans)
+        differs = self._tokens.view(-1).index_select(0, token_places) != expected
+        matches = ~self._any_in_runs(differs, prefix_lengths)
+        biases = own_biases.masked_fill(self._any_in_runs(matches, word_counts), -math.inf)
+        self._bias.view(-1).index_copy_(0, bias_places, biases)
+
+    def _any_in_runs(self, flags: torch.Tensor, lengths: np.ndarray) -> torch.Tensor:
+        """Cuts the flags into runs of these lengths, and says of each run whether one is set."""
+        runs = self._device.upload(np.repeat(np.arange(len(lengths)), lengths))
+        ones = flags.float()
+        return ones.new_zeros(len(lengths)).index_add(0, runs, ones) > 0

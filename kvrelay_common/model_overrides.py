@@ -85,7 +85,7 @@ def _overridden_folder(overrides: Mapping[str, Any], tokenizer: Path | None, fol
     files = set(folder.iterdir()) - {folder / "config.json"}
     if tokenizer:
         files = (files - tokenizer_files(folder)) | tokenizer_files(tokenizer)
-    digest = hashlib.sha256(b"\0".join(map(os.fsencode, (config, *sorted(files))))).hexdigest()[:16]
+    digest = hashlib.sha256(os.fsencode("\0".join([config, *sorted(map(str, files))]))).hexdigest()[:16]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvrelay" / "overrides"
     target = cache / f"{digest}-v{_FOLDER_VERSION}"
     try:

@@ -138,7 +138,7 @@ def metrics_routes(monitor: Monitor, model_name: str, autoscaler: Autoscaler | N
         text = await asyncio.to_thread(generate_latest, _Scrape(monitor, model_name, autoscaler))
         return Response(text, media_type=_CONTENT_TYPE)
 
-    @router.get("/metrics/load")
+    @router.get("/metrics/load", response_class=PlainTextResponse)
     async def load() -> Response:
         """Only the gauges that a gateway polls many times a second."""
         return Response(generate_latest(_Load(monitor)), media_type=_CONTENT_TYPE)

@@ -17,6 +17,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from coordinator.frontend.chat.known_formats import check_parser_names
 from kvrelay.cli.options import given_value
 from kvrelay.launch.secrets import check_reach
 from kvrelay_common.presets import PRESETS
@@ -82,9 +83,14 @@ class VllmFlagsCommand(TyperCommand):
             except StartupError as error:
                 problems.append(str(error))
                 del given[name]
-        if "api_key" in given and not values["config"]:
+        settings = check_settings(ServeSettings, given)
+        try:
+            check_parser_names(settings.tool_call_parser, settings.reasoning_parser)
+        except StartupError as error:
+            problems.append(str(error))
+        if "api_key" in given and not values["config"]:  # a file could hold the key
             try:
-                check_reach(check_settings(ServeSettings, given))
+                check_reach(settings)
             except StartupError as error:
                 problems.append(str(error))
         return problems

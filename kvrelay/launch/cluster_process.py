@@ -7,6 +7,7 @@ import signal
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from coordinator.frontend.chat.known_formats import check_parser_names
 from kvrelay.launch.bounds import check_bounds
 from kvrelay.launch.child import Parent
 from kvrelay.launch.local_cluster import run_cluster
@@ -21,6 +22,7 @@ def launch(
     settings: ClusterSettings, progress: Progress, on_ready: Callable[[str, str], object], nodes: bool = True
 ) -> Coroutine[Any, Any, None]:
     """What runs the cluster, here or on Ray. Call it before the event loop starts."""
+    check_parser_names(settings.tool_call_parser, settings.reasoning_parser)
     check_bounds(settings, has_launcher=nodes)
     settings = with_made_secrets(settings)
     if not (isinstance(settings, ServeSettings) and settings.ray_address):

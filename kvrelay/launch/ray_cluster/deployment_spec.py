@@ -92,7 +92,7 @@ def make_spec(settings: ServeSettings, hosts: Sequence[Host]) -> DeploymentSpec:
     # A folder that only other hosts have is checked there.
     if all(folder.is_dir() or not folder.is_absolute() for folder in folders):
         check_parallel_sizes(settings, ["prompt"] * bool(prompt) + ["decode"])
-    values = settings.model_dump(exclude_unset=True) | tokenizer
+    values: dict[str, Any] = settings.model_dump(exclude_unset=True) | tokenizer
     values |= {name: str(Path(values[name]).absolute()) for name in PATH_SETTINGS if values.get(name)}
     values |= {"device": device, "prompt_nodes": prompt, "decode_nodes": decode, "revision": commit}
     hub_variables = {name: value for name, value in os.environ.items() if name.startswith("HF_")}

@@ -187,8 +187,8 @@ class _Line:
         for name in elsewhere:
             other = "coordinator" if "role" in self._own else "node"
             self.problems.append(
-                f"{self._typed.get(name, flag_of(name))} is not a flag of this command. "
-                f"`kvrelay serve --help` and `kvrelay {other} --help` show where it belongs."
+                f"{self._typed.get(name, flag_of(name))} is not a flag of this command. Give it to "
+                f"`kvrelay {other}` if `kvrelay {other} --help` lists it, or else use `kvrelay serve`."
             )
         for name, alternative in refused.items():
             typed = self._typed[name]

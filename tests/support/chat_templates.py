@@ -144,6 +144,16 @@ FAMILIES = {
         reasoning=_THINK,
         prompt="<think>\n",
     ),
+    "minimax_m3": Family(
+        ']<]minimax[>[<invoke name="{{ f.name }}">{{ xml(f.arguments) }}]<]minimax[>[</invoke>\n',
+        ("]<]minimax[>[", "<tool_call>", "</tool_call>"),
+        section=("]<]minimax[>[<tool_call>\n", "]<]minimax[>[</tool_call>"),
+        reasoning=("<mm:think>", "</mm:think>"),
+        macros="{% macro tag(k, v) %}]<]minimax[>[<{{ k }}>{{ xml(v) }}]<]minimax[>[</{{ k }}>{% endmacro %}"
+        "{% macro xml(v) %}{% if v is mapping %}{% for k in v %}{{ tag(k, v[k]) }}{% endfor %}"
+        "{% elif v is iterable and v is not string %}{% for x in v %}{{ tag('item', x) }}{% endfor %}"
+        "{% else %}{{ text(v) }}{% endif %}{% endmacro %}",
+    ),
     "gemma4": Family(
         "<|tool_call>call:{{ f.name }}{{ value(f.arguments) }}<tool_call|>",
         ("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),

@@ -13,14 +13,25 @@ from typing import Any
 
 import regex
 
-from coordinator.frontend.chat.reply_format import CallFormat, units
-from coordinator.frontend.chat.text_stream import Emit, Markers, Reading, TextStream, marker_pattern
+from coordinator.frontend.chat.reply_format import KEY, CallFormat, units
+from coordinator.frontend.chat.text_stream import (
+    KEY_PATTERN,
+    Emit,
+    Markers,
+    Reading,
+    TextStream,
+    marker_pattern,
+)
 from coordinator.frontend.strict_json import parse_json
 from kvrelay_proto.errors import RelayError
+
+Schema = dict[str, Any]
 
 _IN_STRING, _OUTSIDE_STRING = re.compile(r'["\\]'), re.compile(r'["{}\[\]<]')
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+# Deeper tags are read as text, which bounds the recursion.
+_MAX_TAG_DEPTH = 32
 _ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[^ux])"
 _PYTHON_STRING_ENDS = {
     # Some templates do not escape quotes, so one ends a string only where a value can end.
@@ -65,59 +76,98 @@ class TagSyntax:
         opens = f"(?P<plain>{marker_pattern(call.value_open)})"
         if call.json_open:
             opens += f"|{marker_pattern(call.json_open)}"
-        key = marker_pattern(call.separator + call.key_open) + r'(?P<key>[^\n<>"]{1,256}?)'
+        key = marker_pattern(call.separator + call.key_open) + f"(?P<key>{KEY_PATTERN})"
         self.pair = regex.compile(
             rf"\s*(?:{key}|{key.removeprefix(marker_pattern(call.separator))})(?:{opens})"
         )
-        self.is_typed = bool(call.json_open)
-        self.has_cdata = call.has_cdata
+        self.format = call
         self.padding = regex.compile(regex.escape(call.value_open[len(call.value_open.rstrip()) :]))
         self.end_padding = call.value_close[: -len(call.value_close.lstrip())]
         firsts = (each.split() for each in (call.key_open, call.separator, call.closing, call.between or ""))
         # What may follow the name or a value. A closing tag before anything else is part of its value.
         self.follower = "|".join(regex.escape(units(words[0])[0]) for words in firsts if words)
-        value_close, closing = call.value_close.strip(), call.closing.strip()
-        ends = [(value_close[0], rf"{marker_pattern(value_close)}(?P<rest>\s*(?:{self.follower}))")]
-        if len(closing.split()) > 1:  # a model may forget to close its last value
-            ends.append((closing[0], f"(?P<rest>{marker_pattern(closing)})"))
-        self.value_ends = Markers(ends)
+
+    def value_ends(self, key: str) -> Markers:
+        call = self.format
+        follower = "" if KEY in call.value_close else rf"(?P<rest>\s*(?:{self.follower}))"
+        return _value_ends(call.value_close.strip().replace(KEY, key), follower, call.closing.strip())
 
 
-def read_tags(text: TextStream, emit: Emit, syntax: TagSyntax, schema: dict[str, Any]) -> Reading[bool]:
+@functools.lru_cache(maxsize=1024)
+def _value_ends(value_close: str, follower: str, closing: str) -> Markers:
+    ends = [(value_close[0], marker_pattern(value_close) + follower)]
+    if len(closing.split()) > 1:  # a model may forget to close its last value
+        ends.append((closing[0], f"(?P<rest>{marker_pattern(closing)})"))
+    return Markers(ends)
+
+
+class TagReader:
     """The schema says which values are strings, as the text does not."""
-    emit("{")
-    comma = ""
 
-    def trim(value: str) -> str:
-        return value.removesuffix(syntax.end_padding)
+    def __init__(self, text: TextStream, emit: Emit, syntax: TagSyntax, schema: Schema) -> None:
+        self._text = text
+        self._emit = emit
+        self._syntax = syntax
+        self._root = schema
 
-    while pair := (yield from text.skip(syntax.pair)):
-        key = pair["key"].strip()
-        emit(f"{comma}{_json(key)}: ")
-        comma = ", "
+    def read(self) -> Reading[bool]:
+        return self._read_members(_alternatives([self._root], self._root), is_array=False, depth=0)
+
+    def _read_members(self, schemas: list[Schema], is_array: bool, depth: int) -> Reading[bool]:
+        text, emit, comma = self._text, self._emit, ""
+        emit("[" if is_array else "{")
+        while pair := (yield from text.skip(self._syntax.pair)):
+            key = pair["key"].strip()
+            emit(comma if is_array else f"{comma}{_json(key)}: ")
+            comma = ", "
+            members = [
+                each.get("items")
+                if is_array
+                else _member(each.get("properties"), key) or each.get("additionalProperties")
+                for each in schemas
+            ]
+            if self._syntax.format.json_open:
+                members = [{"type": "string"}] if pair["plain"] is not None else []
+            if not (yield from self._read_value(key, _alternatives(members, self._root), depth)):
+                return False
+        if text.drop_if_cut_short(self._syntax.pair):
+            return False
+        emit("]" if is_array else "}")
+        return True
+
+    def _read_value(self, key: str, schemas: list[Schema], depth: int) -> Reading[bool]:
+        text, syntax, call = self._text, self._syntax, self._syntax.format
+        types, ends = _types(schemas), syntax.value_ends(key)
+        containers = types & {"array", "object"}
         yield from text.skip(syntax.padding)
-        if syntax.is_typed:
-            types = {"string"} if pair["plain"] is not None else set()
-        else:
-            types = _property_types(schema, key)
-        is_cdata = syntax.has_cdata and (yield from text.skip(_CDATA))
+        may_nest = call.item_key and types != {"string"} and depth < _MAX_TAG_DEPTH
+        if may_nest and (child := (yield from text.peek(syntax.pair))):
+            is_array = child["key"] == call.item_key and containers != {"object"}
+            if not (yield from self._read_members(schemas, is_array, depth + 1)):
+                return False
+            return (yield from text.until(ends, len))[1] is not None
+
+        def trim(value: str) -> str:
+            return value.removesuffix(syntax.end_padding)
+
+        is_cdata = call.has_cdata and (yield from text.skip(_CDATA))
         if is_cdata or types == {"string"}:
-            emit('"')
+            self._emit('"')
             if is_cdata:
-                yield from text.until(_CDATA_END, lambda part: emit(_escaped(part)))
-            _, end, _ = yield from text.until(syntax.value_ends, lambda part: emit(_escaped(part)), trim)
+                yield from text.until(_CDATA_END, self._emit_string)
+            _, end, _ = yield from text.until(ends, self._emit_string, trim)
             value = '"'
         else:
             parts: list[str] = []
-            _, end, _ = yield from text.until(syntax.value_ends, parts.append, trim)
+            _, end, _ = yield from text.until(ends, parts.append, trim)
             value = _typed("".join(parts), types)
-        if end is None:
-            return False
-        emit(value)
-    if text.drop_if_cut_short(syntax.pair):
-        return False
-    emit("}")
-    return True
+            if value == '""' and containers and "string" not in types:
+                value = "[]" if "array" in types else "{}"
+        self._emit(value if end else "")
+        return end is not None
+
+    def _emit_string(self, part: str) -> None:
+        self._emit(_escaped(part))
 
 
 def read_keywords(text: TextStream, emit: Emit, quote: str = "") -> Reading[bool]:
@@ -204,14 +254,10 @@ def _from_python(source: str) -> str | None:
     return None if text.unread else _scalar("".join(parts))
 
 
-def _property_types(schema: dict[str, Any], key: str) -> set[str]:
-    """The JSON types that the schema allows for an argument. Empty if it does not say."""
-    members = [
-        _member(each.get("properties"), key) or each.get("additionalProperties")
-        for each in _alternatives([schema], schema)
-    ]
+def _types(schemas: list[Schema]) -> set[str]:
+    """The JSON types that the schemas allow. Empty if they do not say."""
     types: set[str] = set()
-    for each in _alternatives(members, schema):
+    for each in schemas:
         named, listed = each.get("type"), [each["const"]] if "const" in each else each.get("enum")
         types.update(
             name for name in (named if isinstance(named, list) else [named]) if isinstance(name, str)
@@ -221,9 +267,9 @@ def _property_types(schema: dict[str, Any], key: str) -> set[str]:
     return {"number" if name == "integer" else name for name in types}
 
 
-def _alternatives(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, Any]]:
+def _alternatives(schemas: list[Any], root: Schema) -> list[Schema]:
     """The schemas, and all that they refer to or combine. A tool's schema may be malformed in any way."""
-    found: dict[int, dict[str, Any]] = {}
+    found: dict[int, Schema] = {}
     while schemas:
         if not isinstance(schema := schemas.pop(), dict) or id(schema) in found:
             continue

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from coordinator.frontend.chat.reply_format import HERMES, NAME, THINK, CallFormat, ReasoningFormat
+from coordinator.frontend.chat.reply_format import HERMES, KEY, NAME, THINK, CallFormat, ReasoningFormat
 from kvrelay_proto.errors import StartupError
 
 Family = tuple[CallFormat, ...]
@@ -79,6 +79,7 @@ _INVOKE = CallFormat(
 _PYTHON = CallFormat("[", NAME, "", ", ", "]", arguments="keywords", value_open="=", separator=", ")
 _LLAMA = CallFormat("", '{"name": "{name}", "parameters": ', "}", between="; ")
 _DEEPSEEK = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+_M3 = "]<]minimax[>["
 _KIMI = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
 _KIMI_CALL = CallFormat("", "{name}:{index}<|tool_call_argument_begin|>")
 
@@ -138,6 +139,21 @@ CALL_FORMATS: dict[str, Family] = {
             _INVOKE, ("<minimax:tool_call>", "\n</minimax:tool_call>"), ('\n<invoke name="', "\n</invoke>")
         ),
     ),
+    "minimax_m3": (
+        _section(
+            CallFormat(
+                "",
+                '{name}">',
+                arguments="tags",
+                key_open=f"{_M3}<",
+                value_open=">",
+                value_close=f"{_M3}</{KEY}>",
+                item_key="item",
+            ),
+            (f"{_M3}<tool_call>", f"\n{_M3}</tool_call>"),
+            (f'\n{_M3}<invoke name="', f"{_M3}</invoke>"),
+        ),
+    ),
     "seed_oss": (
         _tagged(
             replace(_FUNCTION, value_open=">", value_close="</parameter>"),
@@ -145,7 +161,7 @@ CALL_FORMATS: dict[str, Family] = {
             "\n</function>\n</seed:tool_call>",
         ),
     ),
-    **dict.fromkeys(("qwen3_coder", "qwen3_xml", "mimo", "step3p5"), _QWEN_XML),
+    **dict.fromkeys(("qwen3_coder", "qwen3_xml", "step3p5"), _QWEN_XML),
     "glm45": _glm("\n"),
     "glm47": _glm(""),
     "gemma4": _gemma("<|tool_call>", "<tool_call|>", '<|"|>'),
@@ -186,7 +202,7 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
     **dict.fromkeys(("deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "holo2"), THINK),
     **dict.fromkeys(("kimi_k2", "mimo", "minimax_m2", "minimax_m2_append_think", "nemotron_v3"), THINK),
     **dict.fromkeys(("deepseek_v41", "minicpmv", "olmo3", "qwen3", "step3", "step3p5"), THINK),
-    "minimax_m3": ReasoningFormat("<mm:think>", "</mm:think>"),
+    "minimax_m3": ReasoningFormat("<mm:think>", "</mm:think>", closes_unopened=True),
     "hunyuan_a13b": replace(THINK, answer_tags=("<answer>", "</answer>")),
     "ernie45": replace(THINK, answer_tags=("<response>", "</response>")),
 }
@@ -194,8 +210,8 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
 # vLLM's other parsers. Their names are accepted, and leave the format to the probing.
 _PROBED_PARSERS = frozenset((
     "apertus", "cohere_command3", "cohere_command4", "deepseek_v41", "dots", "gigachat3", "hf", "hy_v3",
-    "granite_thinking_parser", "hy_v4", "inkling", "k2_horizon", "kimi_k3", "ling3", "minicpm5", "minimax_m3",
-    "muse_glimmer", "plamo3", "poolside_v1", "solar_open2", "step3",
+    "granite_thinking_parser", "hy_v4", "inkling", "k2_horizon", "kimi_k3", "ling3", "minicpm5",
+    "mimo", "muse_glimmer", "plamo3", "poolside_v1", "solar_open2", "step3",
 ))  # fmt: skip
 
 

@@ -18,6 +18,7 @@ from coordinator.frontend.chat.reply_format import (
     HERMES,
     ID,
     INDEX,
+    KEY,
     NAME,
     PLACEHOLDER,
     THINK,
@@ -48,7 +49,8 @@ TOOLS = [
 # The keys are out of order, to show whether the template sorts them.
 CALLS: list[Call] = [(_FIRST, {"zb": "Zvalueb", "za": "Zvaluea"}), (_SECOND, {"zb": "Zvaluec"})]
 _NUMBER: Call = (_FIRST, {"zc": 7531})
-_CHECK: list[Call] = [(_SECOND, {"za": "12", "zc": 3, "zd": ["a b", {"k": 1.5}], "ze": True}), CALLS[0]]
+_ARRAY: Call = (_FIRST, {"zd": [7531]})
+_CHECK: list[Call] = [(_SECOND, {"za": "12", "zc": 3, "zd": ["a b", {"k": "c"}], "ze": True}), CALLS[0]]
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
 # Reasoning goes into a list of content blocks, and under no key of the message.
 IN_BLOCKS = "content"
@@ -318,8 +320,15 @@ class _CallProbe:
             return call, [(start - 1, end + len(quote) + 1) for start, end in bounds]
         key_open = _common_end(before_key, to_next_key)
         value_close = _common_start(to_next_key.removesuffix(key_open), text[bounds[-1][1] :])
+        separator = to_next_key.removesuffix(key_open).removeprefix(value_close)
+        if one + value_open in to_next_key:  # <key>value</key>
+            start, _, key_open = to_next_key.partition(one + value_open)
+            value_close, separator = start + KEY + value_open, ""
         if not (key_open.strip() and value_open.strip() and value_close.strip()):
             raise ValueError("the arguments have no tags")
+        item = re.search(
+            rf"{re.escape(key_open.strip())}(\w+){re.escape(value_open)}7531", self.reply([_ARRAY])
+        )
         json_open = self.reply([_NUMBER]).partition("zc")[2].partition("7531")[0]
         call = replace(
             call,
@@ -329,9 +338,12 @@ class _CallProbe:
             json_open="" if json_open == value_open else json_open,
             value_close=value_close,
             has_cdata="<![CDATA[" in self.reply([(_FIRST, {"zb": "<a>\n"})]),
-            separator=to_next_key.removesuffix(key_open).removeprefix(value_close),
+            separator=separator,
+            item_key=item[1] if item else "",
         )
-        return call, [(start - len(key_open), end + len(value_close)) for start, end in bounds]
+        return call, [
+            (start - len(key_open), end + len(value_close.replace(KEY, one))) for start, end in bounds
+        ]
 
 
 def _call_start(text: str, name: str, arguments: int) -> int:

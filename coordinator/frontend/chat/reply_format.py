@@ -15,7 +15,9 @@ MARKERS = frozenset(("<think>", "</think>", "<tool_call>", "</tool_call>"))
 
 # In a format's text, these stand for the tool's name, the call's id, its number, and words without meaning.
 NAME, ID, INDEX, ANY = "{name}", "{id}", "{index}", "{any}"
-PLACEHOLDER = re.compile(r"(\{(?:name|id|index|any)\})")
+# This stands for an argument's key, in a closing tag that repeats it.
+KEY = "{key}"
+PLACEHOLDER = re.compile(r"(\{(?:name|id|index|any|key)\})")
 _UNIT = re.compile(r"\s|[<\[]?[^\s<>\[\]]+[>\]]?|.")
 
 Call = tuple[str, dict[str, Any]]
@@ -44,6 +46,8 @@ class CallFormat:
     # Replaces value_open before a value that is no string, if the format tells the two apart.
     json_open: str = ""
     value_close: str = ""
+    # Set if objects and arrays are nested tags, and not JSON. It is the key of each item of an array.
+    item_key: str = ""
     # Whether a string may stand in an XML CDATA section.
     has_cdata: bool = False
     separator: str = ""
@@ -86,13 +90,21 @@ class CallFormat:
             return self.write_quoted(arguments)
         if self.arguments == "keywords":
             return f"({self.separator.join(f'{key}={_json(value)}' for key, value in arguments.items())})"
-        pairs = (
-            (key, self.value_open + value)
-            if isinstance(value, str)
-            else (key, (self.json_open or self.value_open) + _json(value))
-            for key, value in arguments.items()
-        )
-        return self.separator.join(self.key_open + key + value + self.value_close for key, value in pairs)
+        return self._write_tags(arguments)
+
+    def _write_tags(self, members: dict[str, Any] | list[Any]) -> str:
+        pairs = []
+        for key, value in (
+            members.items() if isinstance(members, dict) else ((self.item_key, each) for each in members)
+        ):
+            if isinstance(value, str):
+                text = self.value_open + value
+            elif self.item_key and isinstance(value, dict | list):
+                text = self.value_open + self._write_tags(value)
+            else:
+                text = (self.json_open or self.value_open) + _json(value)
+            pairs.append(self.key_open + key + text + self.value_close.replace(KEY, key))
+        return self.separator.join(pairs)
 
     def write_quoted(self, value: Any) -> str:
         """A value as Gemma writes it: JSON with bare keys, and with strings that need no escapes."""

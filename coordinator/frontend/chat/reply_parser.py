@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 import regex
 
-from coordinator.frontend.chat.arguments import TagSyntax, read_json, read_keywords, read_tags
+from coordinator.frontend.chat.arguments import TagReader, TagSyntax, read_json, read_keywords
 from coordinator.frontend.chat.reply_format import CallFormat, ReasoningFormat, ReplyFormat, Thinking, units
 from coordinator.frontend.chat.text_stream import (
     NAME_CHARACTERS,
@@ -232,7 +232,7 @@ class ReplyParser:
             return False
         self._start_call(name)
         if syntax.tags:
-            reading = read_tags(text, self._add_arguments, syntax.tags, self._schemas.get(name, {}))
+            reading = TagReader(text, self._add_arguments, syntax.tags, self._schemas.get(name, {})).read()
         elif syntax.format.arguments == "keywords":
             reading = read_keywords(text, self._add_arguments, syntax.format.quote)
         else:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import regex
 
-from coordinator.frontend.chat.reply_format import ANY, ID, INDEX, NAME, PLACEHOLDER, units
+from coordinator.frontend.chat.reply_format import ANY, ID, INDEX, KEY, NAME, PLACEHOLDER, units
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -21,7 +21,13 @@ Pattern = regex.Pattern
 Match = regex.Match
 
 NAME_CHARACTERS = r'[^\s"<>\[\]{}()]'
-_PLACEHOLDERS = {ID: r"[\w-]{1,64}", INDEX: r"\d{1,9}", ANY: r"(?:[ <][^{\n]{0,64}?|(?<=>)[^{\n]{1,64}?)??"}
+KEY_PATTERN = r'[^\n<>"/][^\n<>"]{0,255}?'
+_PLACEHOLDERS = {
+    KEY: KEY_PATTERN,
+    ID: r"[\w-]{1,64}",
+    INDEX: r"\d{1,9}",
+    ANY: r"(?:[ <][^{\n]{0,64}?|(?<=>)[^{\n]{1,64}?)??",
+}
 
 
 def marker_pattern(marker: str, name: str = "") -> str:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 
-from coordinator.frontend.chat.reply_format import CallFormat
+from coordinator.frontend.chat.reply_format import KEY, CallFormat
 from coordinator.frontend.grammar.lark import LarkBuilder, json_grammar, literal
 from coordinator.frontend.grammar.schemas import KEY_FORMATS, Schema
 
@@ -34,7 +35,6 @@ _BESIDE_STRINGS = {
     "array": r"/\[(?s:.*)\]/",
     "object": r"/\{(?s:.*)\}/",
 }
-_ANY_KEY = "/[a-zA-Z_][a-zA-Z0-9_.-]{0,63}/"
 
 
 class ArgumentRules:
@@ -44,29 +44,22 @@ class ArgumentRules:
         self._lark = lark
         self._call = call
         self._schema = schema
-        self._quoted: dict[str, str] = {}
+        self._recursive: dict[str, str] = {}
         self.needs_check = False
 
     def arguments(self) -> str:
         call = self._call
-        value = (
-            self._tag_value
-            if call.arguments == "tags"
-            else self._quoted_value
-            if call.quote
-            else self._python_value
-        )
         objects = [arm for arm in self._arms(self._schema) if arm["type"] == "object"]
-        members = self._any_of([self._members(arm, value) for arm in objects])
+        members = self._any_of([self._members(arm) for arm in objects])
         if call.arguments == "tags":
             return members
         return f'"{{" {members} "}}"' if call.quote else f'"(" {members} ")"'
 
-    def _members(self, schema: Schema, value: Callable[[Any], str]) -> str:
+    def _members(self, schema: Schema) -> str:
         """The listed properties in order or, if there are none, any others."""
         lark, call = self._lark, self._call
         self._note_unenforced(schema, "properties", "required", "additionalProperties")
-        key_open, separator = lark.marker(call.key_open), lark.marker(call.separator)
+        separator = lark.marker(call.separator)
         others, required = schema.get("additionalProperties", True), schema.get("required", [])
         properties = schema.get("properties", {})
         properties = properties | {key: others for key in required if key not in properties}
@@ -74,56 +67,73 @@ class ArgumentRules:
             others = next(iter(schema.get("patternProperties", {}).values()), others)
             if others is False:
                 return '""'
-            member = lark.rule(f"{key_open} {_ANY_KEY} {value(others)}")
+            member = self._member(KEY, others)
             return lark.rule(f"({member} ({separator} {member})*)?")
         # From the last property back: the members from here on, as the first ones and after another.
         first = later = '""'
         for key in sorted(properties, key=str.lower)[::-1] if call.sorts_keys else reversed(properties):
             if properties[key] is False and key not in required:
                 continue
-            member = lark.rule(f"{key_open} {literal(key)} {value(properties[key])}")
+            member = self._member(key, properties[key])
             is_optional = key not in required
             first = lark.rule(f"{member} {later}" + (f" | {first}" if is_optional else ""))
             later = lark.rule(f"({separator} {member}){'?' if is_optional else ''} {later}")
         return first
 
-    def _tag_value(self, schema: Any) -> str:
+    def _member(self, key: str, schema: Any) -> str:
+        """KEY stands for any key."""
         lark, call = self._lark, self._call
+        if call.arguments == "tags":
+            value = self._rule_for([key, schema], lambda: self._tag_value(key, schema))
+        elif call.quote:
+            value = f"{lark.marker(call.value_open)} {self._quoted_value(schema)}"
+        else:
+            value = f"{lark.marker(call.value_open)} {self._json(schema, self._arms(schema))}"
+        return lark.rule(
+            f"{lark.marker(call.key_open)} {lark.marker(KEY) if key == KEY else literal(key)} {value}"
+        )
+
+    def _rule_for(self, subject: object, write: Callable[[], str]) -> str:
+        """One rule for each subject, so that a schema may refer to itself."""
+        key = json.dumps(subject)
+        if key not in self._recursive:
+            self._recursive[key] = name = self._lark.declare()
+            self._lark.define(name, write())
+        return self._recursive[key]
+
+    def _tag_value(self, key: str, schema: Any) -> str:
+        lark, call = self._lark, self._call
+        opening, closing = lark.marker(call.value_open), call.value_close.replace(KEY, key)
         arms = self._arms(schema)
         strings = [self._string(arm) for arm in arms if arm["type"] == "string"]
-        others = [arm for arm in arms if arm["type"] != "string"]
+        nested = [arm for arm in arms if call.item_key and arm["type"] in ("object", "array")]
+        others = [arm for arm in arms if arm["type"] != "string" and arm not in nested]
+        self.needs_check |= bool(nested) and len(arms) > 1  # an empty value may be any of them
         options = []
+        for arm in nested:
+            inner = (
+                self._members(arm)
+                if arm["type"] == "object"
+                else self._items(arm, partial(self._member, call.item_key))
+            )
+            options.append(f"{opening} {inner} {lark.marker(closing)}")
         if strings and others and not call.json_open:
             # The parser reads text that looks like one of the other types as that type.
-            self.needs_check |= any(
-                arm != {"type": arm["type"]} or arm["type"] == "integer" for arm in others
-            )
+            self.needs_check |= others != [{"type": "null"}]
             strings += [_BESIDE_STRINGS[arm["type"]] for arm in others]
         elif others:
-            value = self._json({"anyOf": others} if strings else schema, others)
-            options.append(
-                f"{lark.marker(call.json_open or call.value_open)} {value} {lark.marker(call.value_close)}"
-            )
+            value = self._json(schema if others == arms else {"anyOf": others}, others)
+            options.append(f"{lark.marker(call.json_open) or opening} {value} {lark.marker(closing)}")
         if "TEXT" in strings:
-            options.append(f"{lark.marker(call.value_open)} {lark.text_through(call.value_close.lstrip())}")
+            options.append(f"{opening} {lark.text_through(closing.lstrip())}")
         elif strings:
-            self.needs_check |= bool(others) and not call.json_open and others != [{"type": "null"}]
-            text = lark.text_through(call.value_close, text=lark.terminal(" | ".join(strings)))
-            options.append(f"{lark.marker(call.value_open)} {text}")
+            options.append(f"{opening} {lark.text_through(closing, text=lark.terminal(' | '.join(strings)))}")
         return self._any_of(options)
 
-    def _python_value(self, schema: Any) -> str:
-        return f"{self._lark.marker(self._call.value_open)} {self._json(schema, self._arms(schema))}"
-
     def _quoted_value(self, schema: Any) -> str:
-        return f"{self._lark.marker(self._call.value_open)} {self._quoted_rule(schema)}"
-
-    def _quoted_rule(self, schema: Any) -> str:
-        key = json.dumps(schema)
-        if key not in self._quoted:
-            self._quoted[key] = name = self._lark.declare()
-            self._lark.define(name, self._any_of([self._quoted_arm(arm) for arm in self._arms(schema)]))
-        return self._quoted[key]
+        return self._rule_for(
+            schema, lambda: self._any_of([self._quoted_arm(arm) for arm in self._arms(schema)])
+        )
 
     def _quoted_arm(self, arm: Schema) -> str:
         lark, call = self._lark, self._call
@@ -134,20 +144,23 @@ class ArgumentRules:
         if "enum" in arm:
             return self._any_of([lark.marker(call.write_quoted(each)) for each in arm["enum"]])
         if arm["type"] == "object":
-            return f'"{{" {self._members(arm, self._quoted_value)} "}}"'
-        self._note_unenforced(arm, "items", "prefixItems", "minItems", "maxItems")
-        separator = lark.marker(call.separator)
-        fixed = [self._quoted_rule(each) for each in arm.get("prefixItems", [])][: arm.get("maxItems")]
-        most = len(fixed) if arm.get("items") is False else arm.get("maxItems")
+            return f'"{{" {self._members(arm)} "}}"'
+        return f'"[" {self._items(arm, self._quoted_value)} "]"'
+
+    def _items(self, schema: Schema, write: Callable[[Any], str]) -> str:
+        self._note_unenforced(schema, "items", "prefixItems", "minItems", "maxItems")
+        separator, least = self._lark.marker(self._call.separator), schema.get("minItems", 0)
+        fixed = [write(each) for each in schema.get("prefixItems", [])][: schema.get("maxItems")]
+        most = len(fixed) if schema.get("items") is False else schema.get("maxItems")
         if most == len(fixed):
-            return f'"[" {f" {separator} ".join(fixed)} "]"'
-        item = self._quoted_rule(arm.get("items", True))
+            return f" {separator} ".join(fixed)
+        item = write(schema.get("items", True))
         start = fixed or [item]
-        counts = f"{max(0, arm.get('minItems', 0) - len(start))},{'' if most is None else most - len(start)}"
-        items = f" {separator} ".join(start) + (
-            "" if most == len(start) else f" ({separator} {item}){{{counts}}}"
-        )
-        return f'"[" ({items}){"" if arm.get("minItems") else "?"} "]"'
+        items = f" {separator} ".join(start)
+        if most != len(start):
+            counts = f"{max(0, least - len(start))},{'' if most is None else most - len(start)}"
+            items += f" ({separator} {item}){{{counts}}}"
+        return items if least else f"({items})?"
 
     def _json(self, schema: Any, arms: list[Schema]) -> str:
         """Also admits Python's constants, which many templates write."""

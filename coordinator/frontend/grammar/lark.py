@@ -8,11 +8,16 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from coordinator.frontend.chat.reply_format import ANY, ID, INDEX, PLACEHOLDER, units
+from coordinator.frontend.chat.reply_format import ANY, ID, INDEX, KEY, PLACEHOLDER, units
 
 # With free whitespace, a model that would rather not write what the schema demands pads for ever.
 _ONE_LINE_JSON: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_PLACEHOLDERS = {ID: "/[a-zA-Z0-9]{9}/", INDEX: "/[0-9]{1,4}/", ANY: ""}
+_PLACEHOLDERS = {
+    ID: "/[a-zA-Z0-9]{9}/",
+    INDEX: "/[0-9]{1,4}/",
+    ANY: "",
+    KEY: "/[a-zA-Z_][a-zA-Z0-9_.-]{0,63}/",
+}
 
 
 class LarkBuilder:
@@ -77,7 +82,7 @@ class LarkBuilder:
 
     def text_through(self, marker: str, trigger: str = "", text: str = "TEXT") -> str:
         """Text that matches a terminal, and then the marker. `trigger` is the start that ends the text."""
-        trigger = trigger or marker
+        trigger = trigger or marker.partition(KEY)[0]
         token = self._special_token.search(marker)
         if token and token.start() < len(trigger):
             before = self.terminal(f"{text} {literal(marker[: token.start()])}") if token.start() else text

@@ -104,6 +104,10 @@ class GrammarWriter:
         schema = self._rewritten(tool.parameters) if tool.strict else _best_effort(tool.parameters)
         if call.arguments == "json":
             return self._lark.subgrammar(json_grammar(schema))
+        if error := tool.strict and LLMatcher.validate_grammar(
+            json.dumps({"grammars": [json_grammar(schema)]})
+        ):
+            raise ValueError(error)
         rules = ArgumentRules(self._lark, call, schema)
         arguments = rules.arguments()
         self.needs_check |= tool.strict and rules.needs_check

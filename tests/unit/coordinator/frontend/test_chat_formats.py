@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from coordinator.frontend.chat.chat_template import ChatTemplate
-from coordinator.frontend.chat.known_formats import CALL_FORMATS
+from coordinator.frontend.chat.known_formats import CALL_FORMATS, REASONING_FORMATS
 from coordinator.frontend.chat.reply_format import HERMES, ReplyFormat, Thinking, Tool
 from coordinator.frontend.grammar.writer import GrammarWriter
 from kvrelay_proto.errors import StartupError
@@ -158,6 +158,42 @@ def test_a_named_format_reads_what_it_writes(name):
 def test_a_string_streams_and_stays_unclosed_if_cut_short(family):
     reply, text, _, _ = rendered_reply(family)
     assert parse(reply, [text[: text.index("if a") + 4]])[2] == [("run", '{"code": "  if a')]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "content", "arguments"),
+    [
+        (
+            "qwen3_coder",
+            "Wait.\n<function=run>\n<parameter=code>\n1\n</function>\n</tool_call>",
+            "Wait.",
+            "1",
+        ),
+        (
+            "glm47",
+            "<tool_call>run<arg_key>code</arg_key><arg_value>a</arg_value>b</arg_value></tool_call>",
+            "",
+            "a</arg_value>b",
+        ),
+        ("mistral", '[TOOL_CALLS] [{"arguments": {"code": "1"}, "name": "run"}]', "", "1"),
+        ("llama3_json", "[run(code='St John's')]", "", "St John's"),
+        (
+            "openai",
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+            '<|channel|>analysis to=functions.run code<|message|>{"code": "1"}<|call|>',
+            "Wait.",
+            "1",
+        ),
+    ],
+)
+def test_what_models_write_beside_their_templates_format(name, text, content, arguments):
+    reasoning = REASONING_FORMATS["openai_gptoss" if name == "openai" else "qwen3"]
+    reply = ReplyFormat(
+        Thinking.MAY_OPEN, CALL_FORMATS[name], (Tool("run", SCHEMA, False),), reasoning=reasoning
+    )
+    assert (
+        parsed(reply, [text]) == parsed(reply, [*text, ""]) == ("", content, [("run", {"code": arguments})])
+    )
 
 
 def matcher_for(reply, special, kind=None, value=None):

@@ -16,7 +16,14 @@ from coordinator.frontend.chat.conversation import alternating, fit, probe_suppo
 from coordinator.frontend.chat.known_formats import CALL_FORMATS, REASONING_FORMATS, check_parser_names
 from coordinator.frontend.chat.probing import QUESTION, Message, Prober, learn_calls, learn_reasoning, turn
 from coordinator.frontend.chat.reasoning_effort import EFFORTS, probe_efforts
-from coordinator.frontend.chat.reply_format import THINK, ReplyFormat, Thinking, Tool
+from coordinator.frontend.chat.reply_format import (
+    THINK,
+    CallFormat,
+    ReasoningFormat,
+    ReplyFormat,
+    Thinking,
+    Tool,
+)
 from coordinator.frontend.chat.tools import check_calls, describe_tools, read_tools, with_optional_members
 from coordinator.frontend.strict_json import parse_json
 from kvrelay_proto.v1 import inference_pb2
@@ -74,7 +81,7 @@ class ChatTemplate:
 
     def markers(self) -> str:
         """All the text that the formats of calls and reasoning have, in which to look for special tokens."""
-        formats = (*self.call_formats, self.reasoning or THINK)
+        formats: tuple[CallFormat | ReasoningFormat, ...] = (*self.call_formats, self.reasoning or THINK)
         fields = (value for each in formats for value in dataclasses.astuple(each))
         return "\n".join("\n".join(each) if isinstance(each, tuple) else str(each) for each in fields)
 

@@ -50,7 +50,10 @@ class TemplateSupport:
     results: bool
     parallel_calls: bool
     any_call_id: bool
-    content_beside_reasoning: bool
+    # gpt-oss refuses it beside reasoning. Gemma 4 puts it after the results, and ends the turn there.
+    content_beside_calls: bool
+    # Mistral refuses it. Qwen drops the reasoning so far, which changes the cached prompt.
+    user_after_results: bool
 
 
 def probe_support(
@@ -97,6 +100,8 @@ def probe_support(
     later_system = shows_later("system")
     reasoned = tool_loop(1)
     reasoned[1] = with_reasoning({**reasoned[1], "content": ANSWER}, reasoning_key or "reasoning", THOUGHT)
+    with_content, without = (prober.render(each, tools and shows_tools) for each in (reasoned, tool_loop(1)))
+    kept = [THOUGHT] if THOUGHT in with_content else []
     return TemplateSupport(
         call_format=calls.formats[0],
         call_input=calls.input,
@@ -113,7 +118,11 @@ def probe_support(
             tool_loop(2), *(["Zvaluec"] if calls.input else []), f"{_RESULT}0", f"{_RESULT}1"
         ),
         any_call_id=not results or shows(tool_loop(1, "call_" + "0" * 24), _RESULT),
-        content_beside_reasoning=not results or shows(reasoned, _RESULT),
+        content_beside_calls=not results
+        or (_RESULT in with_content and with_content.endswith(without.partition(_RESULT)[2])),
+        user_after_results=shows(
+            [*(reasoned if kept else tool_loop(1)), turn("user", "Zlast")], *kept, "Zlast"
+        ),
     )
 
 
@@ -170,6 +179,10 @@ def _fit_system(messages: list[Message], support: TemplateSupport, instructions:
     joins = False
     for message in rest:
         is_system = message["role"] in SYSTEM_ROLES
+        if is_system and leading and leading[-1]["role"] == "tool" and not support.user_after_results:
+            note = f"<system>\n{message['content']}\n</system>"
+            leading[-1] = {**leading[-1], "content": _joined(leading[-1]["content"], note)}
+            continue
         message = turn("user", message["content"]) if is_system else message
         if (is_system or joins) and message["role"] == "user" and leading and leading[-1]["role"] == "user":
             message = {**message, "content": _joined(leading.pop()["content"], message["content"])}
@@ -268,15 +281,15 @@ def _fit_results(results: list[Message], support: TemplateSupport) -> list[Messa
 
 
 def _fit_reasoning(message: Message, support: TemplateSupport) -> Message:
-    reasoning = message.get("reasoning_content") or message.get("reasoning")
-    if not (
-        reasoning and isinstance(reasoning, str) and support.reasoning_key and message["role"] == "assistant"
-    ):
+    reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+    if not (isinstance(reasoning, str) and message["role"] == "assistant"):
         return message
-    if "tool_calls" in message and not support.content_beside_reasoning:
+    if support.reasoning_key and "tool_calls" in message and not support.content_beside_calls:
         message, reasoning = {**message, "content": ""}, _joined(reasoning, message["content"])
+    if not reasoning:
+        return message
     message = {key: value for key, value in message.items() if key not in ("reasoning_content", "reasoning")}
-    return with_reasoning(message, support.reasoning_key, reasoning)
+    return with_reasoning(message, support.reasoning_key or "reasoning_content", reasoning)
 
 
 def _joined(*texts: str) -> str:

@@ -120,10 +120,8 @@ def learn_reasoning(prober: Prober) -> tuple[ReasoningFormat | None, str | None]
     prompt = prober.after_question(None, **variables)
     plain = prober.after_question(turn("assistant", ANSWER), **variables)
     header, _, ending = plain.removeprefix(prompt).partition(ANSWER)
-    opens_turn = (
-        prompt != prober.render([turn("user", QUESTION)], opens=False, **variables).partition(QUESTION)[2]
-    )
-    if not (opens_turn and plain.startswith(prompt) and "<" in header):
+    # A template without a generation prompt leaves the role's name here, which is no header of the answer.
+    if not (plain.startswith(prompt) and "<" in header and "assistant" not in header.lower()):
         header = ""
     before, _, after = shown.partition(THOUGHT)
     found = next((each for each in REASONING_FORMATS.values() if each.opening in before), None)

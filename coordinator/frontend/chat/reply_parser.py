@@ -21,7 +21,6 @@ from coordinator.frontend.chat.reply_format import CallFormat, ReasoningFormat, 
 from coordinator.frontend.chat.text_stream import (
     NAME_CHARACTERS,
     Markers,
-    Match,
     Reading,
     TextStream,
     marker_pattern,
@@ -207,7 +206,7 @@ class ReplyParser:
             self._text.unread = found[0][: found.start("rest")] + self._text.unread
         return False
 
-    def _read_calls(self, syntax: _CallSyntax, start: Match) -> Reading[bool]:
+    def _read_calls(self, syntax: _CallSyntax, start: regex.Match) -> Reading[bool]:
         """Returns false, having read nothing more, if no call follows the opening after all."""
         text = self._text
         if not (yield from self._read_call(syntax, start)):
@@ -224,7 +223,7 @@ class ReplyParser:
         yield from text.strip()
         return True
 
-    def _read_call(self, syntax: _CallSyntax, start: Match) -> Reading[bool]:
+    def _read_call(self, syntax: _CallSyntax, start: regex.Match) -> Reading[bool]:
         if syntax.format.is_object:
             return (yield from self._read_object(syntax))
         text, name = self._text, start["name"]
@@ -303,7 +302,7 @@ def _whole_call(source: str, syntax: _CallSyntax) -> tuple[str, str] | None:
     except RelayError:
         return None
     name = call.get(syntax.name_key)
-    arguments = next((call[key] for key in syntax.argument_keys if call.get(key) is not None), {})
+    arguments: object = next((call[key] for key in syntax.argument_keys if call.get(key) is not None), {})
     if not isinstance(name, str) or not isinstance(arguments, dict | str):
         return None
     return name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

@@ -11,14 +11,13 @@ from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 import regex
+from regex import Match, Pattern
 
 from coordinator.frontend.chat.reply_format import ANY, ID, INDEX, KEY, NAME, PLACEHOLDER, units
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Emit = Callable[[str], object]
-Pattern = regex.Pattern
-Match = regex.Match
 
 NAME_CHARACTERS = r'[^\s"<>\[\]{}()]'
 KEY_PATTERN = r'[^\n<>"/][^\n<>"]{0,255}?'

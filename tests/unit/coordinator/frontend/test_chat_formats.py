@@ -299,6 +299,22 @@ def test_an_agents_conversation_renders_whole_and_only_grows(source):
         assert places == sorted(places)
 
 
+def test_a_system_message_after_results_keeps_the_reasoning_that_a_users_turn_would_drop():
+    source = FAMILIES["hermes"].template.replace("in messages", "in messages if message.role != 'system'")
+    source = source.replace("if message.thinking", "if message.thinking and messages[-1].role != 'user'")
+    prompt, _ = render(load(source), *AGENT[2:7])
+    assert "Hm." in prompt and "result1\n\n<system>\nrule2\n</system>" in prompt
+
+
+def test_content_that_would_end_the_turn_after_its_calls_joins_the_reasoning():
+    ends = "{{ 'END' if messages | selectattr('tool_calls') | selectattr('content') | list }}"
+    source = FAMILIES["hermes"].template + ends
+    prompt, _ = render(
+        load(source), ASK, calling(CALLS[:1], reasoning="Hm.") | {"content": "Wait."}, result(0)
+    )
+    assert "Hm.\n\nWait.\n</think>" in prompt and prompt.endswith("(assistant)")
+
+
 def test_a_conversation_that_needs_no_fitting_renders_as_in_transformers():
     source = "{{ eos_token }}{{ documents }}{{ mood }}" + FAMILIES["hermes"].template
     messages = [turn("system", "a"), ASK, turn("assistant", "b"), turn("system", "c"), ASK]

@@ -166,10 +166,12 @@ def chosen_url(context: typer.Context, url: str | None) -> str | None:
         source = context.get_parameter_source(name)
         return source is not None and source.name == "COMMANDLINE"
 
+    # `kvrelay generate` has a --seed of its own, for its requests.
+    of_requests = ["seed"] if context.command.name == "generate" else []
     flags = [
         flag_of(name)
         for name in ClusterSettings.model_fields
-        if is_typed(name) and name not in CLIENT_SETTINGS
+        if is_typed(name) and name not in (*CLIENT_SETTINGS, *of_requests)
     ]
     if flags and is_typed("url"):
         raise invalid(

@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from coordinator.frontend.chat.reply_parser import ReplyParser
+from coordinator.frontend.chat.reply_parser import ReplyParser, TextPiece
 from coordinator.frontend.output_processor import Delta
 from coordinator.frontend.output_stream import OutputStream
 
@@ -86,9 +86,10 @@ class BlockReader:
         for start in starts:
             is_last = delta.finish_reason is not None and start == starts[-1]
             parsed = self._parser.add(delta.text[start : start + _CHARS_IN_PIECE], is_last)
-            yield from self._add(Kind.REASONING, parsed.reasoning)
-            yield from self._add(Kind.TEXT, parsed.content)
-            for piece in parsed.calls:
+            for piece in parsed.pieces:
+                if isinstance(piece, TextPiece):
+                    yield from self._add(Kind.REASONING if piece.is_reasoning else Kind.TEXT, piece.text)
+                    continue
                 if piece.name is not None:
                     yield from self._start(Kind.CALL, piece.name)
                 yield from self._add(Kind.CALL, piece.arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import logging
 import math
@@ -10,7 +11,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf import descriptor, message_factory
@@ -60,6 +61,9 @@ CHANNEL_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1000),
     *_PINGS,
 )
+_ABANDONED_CALL_SECONDS = 60.0
+
+T = TypeVar("T")
 
 
 def join_address(host: str, port: int) -> str:
@@ -87,6 +91,34 @@ def relay_errors() -> Iterator[None]:
         raise RelayError.from_rpc(error) from None
     except grpc.aio.UsageError as error:
         raise RelayError(Reason.NOT_SERVING, f"the connection is closed: {error}") from None
+
+
+def outlasting_cancellation(call: Awaitable[T]) -> asyncio.Future[T]:
+    """For a unary call that its server will soon answer anyway. Cancelling the result leaves it running.
+
+    grpc.aio leaks about a kilobyte for each call that is cancelled in flight. So the call is cancelled only
+    if it is still unanswered much later, as when it was lost.
+    """
+    answer = asyncio.ensure_future(call)
+    result: asyncio.Future[T] = answer.get_loop().create_future()
+
+    def pass_on(_: object) -> None:
+        error = None if answer.cancelled() else answer.exception()
+        if answer.cancelled() or result.done():
+            result.cancel()
+        elif error:
+            result.set_exception(error)
+        else:
+            result.set_result(answer.result())
+
+    def give_up_later(_: object) -> None:
+        if not answer.done():
+            timer = answer.get_loop().call_later(_ABANDONED_CALL_SECONDS, answer.cancel)
+            answer.add_done_callback(lambda _: timer.cancel())
+
+    answer.add_done_callback(pass_on)
+    result.add_done_callback(give_up_later)
+    return result
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

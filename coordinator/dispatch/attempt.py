@@ -16,7 +16,7 @@ from coordinator.job import internal_error
 from coordinator.observability.counters import Counters
 from coordinator.routing.node_view import Work
 from coordinator.routing.request import RoutingRequest
-from kvrelay_common.rpc import relay_errors
+from kvrelay_common.rpc import outlasting_cancellation, relay_errors
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2
 
@@ -281,8 +281,11 @@ class Attempt:
         self, reader: NodeClient, staging: node_pb2.Ticket, source: NodeClient, lent: node_pb2.Ticket
     ) -> None:
         # Sent together, so that the merge follows the pull without a round trip.
-        pull = reader.stub.PullKv(node_pb2.PullKvRequest(ticket=staging, source=lent))
-        merge = reader.stub.MergeKv(node_pb2.MergeKvRequest(ticket=staging, after_pull=True))
+        pull = outlasting_cancellation(
+            reader.stub.PullKv(node_pb2.PullKvRequest(ticket=staging, source=lent))
+        )
+        merging = node_pb2.MergeKvRequest(ticket=staging, after_pull=True)
+        merge = outlasting_cancellation(reader.stub.MergeKv(merging))
         key = staging.request_id, self.number
         try:
             with relay_errors(), reader.reconciler.calling(key):
@@ -382,7 +385,7 @@ class Attempt:
 
     async def _call(self, client: NodeClient, method: Callable[[Any], Any], call: Any) -> Any:
         with relay_errors(), client.reconciler.calling((call.ticket.request_id, self.number)):
-            return await method(call)
+            return await outlasting_cancellation(method(call))
 
     def _on_missing(self, client: NodeClient) -> None:
         if self.state is not AttemptState.MIGRATING:  # a migration changes tickets, and has its own deadline

@@ -31,6 +31,7 @@ _LOST_SHARE = 0.1
 _LOSING_SECONDS = 2.0
 _BURST_BATCH = 256
 _FULL_QUEUE_BATCHES = MAX_QUEUED_REQUESTS // _BURST_BATCH
+_NEARLY_FULL = MAX_QUEUED_REQUESTS * 3 // 4
 _ANSWERED_BURSTS = 4  # one in this many is waited for to its end
 _BURST_PROMPTS = 16  # distinct ones
 _DISCONNECTED_STREAMS = 256
@@ -186,8 +187,9 @@ class LoadFaults:
             # One batch goes through both pools. The others want one token, which keeps the soak short.
             batches = [asyncio.create_task(self._send_batch(2))]
             live, refused, more = 0, 0, _FULL_QUEUE_BATCHES + 1
-            while not refused and not all(batch.done() for batch in batches):
-                if len(batches) < 4 * _FULL_QUEUE_BATCHES:
+            # The refusal can come while the batches that were taken are still being tokenized.
+            while not (refused and live >= _NEARLY_FULL) and not all(batch.done() for batch in batches):
+                if not refused and len(batches) < 4 * _FULL_QUEUE_BATCHES:
                     batches += [asyncio.create_task(self._send_batch(1)) for _ in range(more)]
                 await asyncio.sleep(0.25)
                 live = max(live, (await self._admin.status()).requests)
@@ -200,7 +202,7 @@ class LoadFaults:
         for batch in batches:
             if not batch.cancelled():
                 batch.result()
-        return took_effect and live >= MAX_QUEUED_REQUESTS * 3 // 4
+        return took_effect and live >= _NEARLY_FULL
 
     async def _send_batch(self, tokens: int) -> bool:
         """Returns False if the queue was full."""

@@ -8,6 +8,7 @@ import pytest
 from coordinator.cluster import admission, prefixes, reconciler
 from coordinator.dispatch.attempt import Attempt
 from coordinator.dispatch.request_state import RequestState
+from kvrelay_common import rpc
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import admin_pb2, node_pb2
 from node_runtime.server import app as node_app
@@ -226,6 +227,31 @@ async def test_a_mass_disconnect_takes_few_calls_and_frees_everything(lab, small
     window = lab.coordinator.registry.clients["decode-0"].window
     assert not (window.waiting or window._admitted or window._priorities)
     assert len(nodes[1].engine.sessions[0]._completed) < 100
+
+
+async def test_an_abandoned_call_is_answered_by_its_node_because_cancelling_it_would_leak(lab):
+    _, decode = await pair(lab)
+    stub, sent = lab.coordinator.registry.clients["decode-0"].stub, []
+    real = stub.ReserveKv
+    stub.ReserveKv = lambda call: sent.append(real(call)) or sent[-1]
+    stuck = lab.gate(decode.runner, "launch")
+    calls = [lab.greedy(prompt_of(n), 3) for n in range(60)]
+    await until(lambda: len(decode.requests) == 60, "all are on the node")
+    assert not all(each.done() for each in sent)
+    for call in calls:
+        call.cancel()
+    await until(lambda: not lab.coordinator.registry.live_requests, "all have ended")
+    stuck.open()
+    await until(lambda: all(each.done() for each in sent), "the node has answered")
+    causes = [await each.details() for each in sent]
+    assert len(causes) == 60 and any(causes) and not any("Locally cancelled" in each for each in causes)
+
+
+async def test_a_lost_call_that_was_abandoned_is_cancelled_in_the_end(monkeypatch):
+    monkeypatch.setattr(rpc, "_ABANDONED_CALL_SECONDS", 0.01)
+    lost = asyncio.Future()
+    rpc.outlasting_cancellation(lost).cancel()
+    await until(lost.cancelled, "it is cancelled")
 
 
 async def test_queued_requests_go_to_a_new_node_and_lose_no_try_to_a_death(lab, small_window):

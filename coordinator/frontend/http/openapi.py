@@ -62,7 +62,8 @@ def optional_body(body: type[BaseModel]) -> Json:
 def openapi_document(app: FastAPI) -> Json:
     document = get_openapi(title=app.title, version=RELEASE, routes=app.routes)
     routes = [route for route in app.routes if isinstance(route, JsonRoute)]
-    models = [OpenAIError, AnthropicError, *(each for r in routes for each in (r.body, r.reply) if each)]
+    models: list[type[BaseModel]] = [OpenAIError, AnthropicError]
+    models += [each for route in routes for each in (route.body, route.reply) if each]
     references, definitions = models_json_schema([(each, _MODE) for each in models], ref_template=_REFERENCE)
 
     def content(model: type[BaseModel]) -> Json:

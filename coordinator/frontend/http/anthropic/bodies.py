@@ -5,7 +5,8 @@ The parts of a history are TypedDicts, which are checked several times faster th
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 from typing_extensions import NotRequired, TypedDict
@@ -168,7 +169,11 @@ class CountTokensBody(ConversationBody):
         fallbacks fallback_credit_token inference_geo user_profile_id workspace_id
         """.split()  # noqa: SIM905
     )
-    unsupported = {"container": (), "mcp_servers": ([],), "resumption": ()}  # noqa: RUF012
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "container": (),
+        "mcp_servers": ([],),
+        "resumption": (),
+    }
 
     messages: Items[Message]
     system: Texts = Field(default_factory=list)

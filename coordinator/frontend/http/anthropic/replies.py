@@ -34,7 +34,13 @@ class MessageWriter(BlockWriter):
 
     def first_events(self) -> list[Json]:
         usage = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
-        message = {**self._header, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = {
+            **self._header,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": usage,
+        }
         return [{"type": "message_start", "message": message}]
 
     def block_events(self, step: Step, block: Block, text: str) -> list[Json]:

@@ -51,7 +51,8 @@ class OpenAIRoutes:
 
     async def _complete(self, http: Request) -> Response:
         """Continues one prompt or several."""
-        body, (request, prompts) = await read_body(http, CompletionBody, translation.completion_request)
+        body, translated = await read_body(http, CompletionBody, translation.completion_request)
+        request, prompts = translated
         stream = await self._responder.start(http, body, request, prompts)
         return self._responder.respond(stream, CompletionWriter(self._processor, stream, body), body.stream)
 

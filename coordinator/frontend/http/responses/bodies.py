@@ -5,7 +5,8 @@ The parts of a history are TypedDicts, which are checked several times faster th
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from typing_extensions import NotRequired, TypedDict
@@ -227,7 +228,7 @@ class TextFormat(Part):
     type: Literal["text", "json_object", "json_schema"]
     name: str = "response"
     # "schema" would shadow a method of pydantic's.
-    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+    json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
 
@@ -243,7 +244,7 @@ class ResponsesBody(ConversationBody):
         stream_options truncation
         """.split()  # noqa: SIM905
     )
-    unsupported = {"moderation": ()}  # noqa: RUF012
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"moderation": ()}
 
     input: Annotated[Items[Item], BeforeValidator(_typed_items, json_schema_input_type=str | list[Item])]
     instructions: str | None = None

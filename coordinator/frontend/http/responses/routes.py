@@ -21,7 +21,8 @@ def responses_routes(responder: Responder) -> list[Route]:
 
     async def create_response(http: Request) -> Response:
         """Continues a conversation, in the format of OpenAI's Responses API. Nothing is stored."""
-        body, (request, catalog) = await read_body(http, ResponsesBody, responses_request)
+        body, translated = await read_body(http, ResponsesBody, responses_request)
+        request, catalog = translated
         try:
             stream = await responder.start(http, body, request)
         except RelayError as error:
@@ -35,9 +36,9 @@ def responses_routes(responder: Responder) -> list[Route]:
 
     async def count_response_tokens(http: Request) -> Response:
         """Counts the tokens of the prompt that /v1/responses would run."""
-        body, (request, _) = await read_body(http, ResponsesBody, responses_request)
+        body, chat = await read_body(http, ResponsesBody, lambda body: responses_request(body)[0].chat)
         processor.check_model(body.model)
-        count = len(await processor.tokenize(request.chat, None))
+        count = len(await processor.tokenize(chat, None))
         return JSONResponse({"object": "response.input_tokens", "input_tokens": count})
 
     return [

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from coordinator.routing.node_view import NodeView
 from coordinator.routing.request import RoutingRequest
-from kvrelay_common.cost_model.model import attention_pairs
 from kvrelay_common.cost_model.token_budget import PATIENCE, prompt_node_step
 
 # The calls that a hand-off adds, besides the pull.
@@ -166,7 +165,7 @@ class CostEstimator:
     def _on_decode_node(self, node: NodeView, start: int) -> tuple[float, float]:
         """The seconds that the prompt takes there from `start` on, and the harm to others."""
         costs, count = node.token_budget.costs, self._tokens - start
-        attention = attention_pairs(start, count) * costs.pair_seconds
+        attention = costs.pairs(start, count) * costs.pair_seconds
         if not node.streams:
             own = costs.prefill_seconds(start, count, node.step_tokens)
             added = own - costs.curve_seconds[0]
@@ -209,7 +208,7 @@ class CostEstimator:
     def _work(self, node: NodeView, start: int, count: int) -> float:
         costs = node.token_budget.costs
         return self.work_price * (
-            count * costs.token_seconds + attention_pairs(start, count) * costs.pair_seconds
+            count * costs.token_seconds + costs.pairs(start, count) * costs.pair_seconds
         )
 
 

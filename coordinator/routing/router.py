@@ -21,7 +21,6 @@ from coordinator.routing.cost_estimator import (
 )
 from coordinator.routing.node_view import NodeView, Work
 from coordinator.routing.request import RoutingRequest
-from kvrelay_common.cost_model.model import attention_pairs
 
 __all__ = ["SHORT_PROMPT_TOKENS", "Placement", "Router", "RoutingRequest"]
 
@@ -115,7 +114,9 @@ class Router:
             source, start = option.prompt.node, min(option.prompt.cached, head)
             source.last_chosen, count = turn, head - start
             blocks = -(-count // source.block_size)
-            prefill = Work(count, blocks=blocks, prefill_pairs=int(attention_pairs(start, count)))
+            prefill = Work(
+                count, blocks=blocks, prefill_pairs=int(source.token_budget.costs.pairs(start, count))
+            )
             if request.max_tokens == 1 and head == request.prompt_tokens:
                 reason = "one token needs no decode node"
                 return Placement(reason, source, prefill, head_tokens=head, first_token_seconds=seconds)
@@ -207,6 +208,6 @@ def _decode_work(
         streams=request.choices,
         context_tokens=request.prompt_tokens * request.choices,
         blocks=-(-(request.prompt_tokens - decode.cached + generated) // decode.node.block_size),
-        prefill_pairs=int(attention_pairs(start, count)),
+        prefill_pairs=int(decode.node.token_budget.costs.pairs(start, count)),
         awaited_tokens=awaited,
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from kvrelay_common.cost_model.model import CostModel
+from kvrelay_common.cost_model.model import CostModel, ReadLimit
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.v1 import node_pb2
 
@@ -19,6 +19,7 @@ def encode_token_budget(token_budget: TokenBudget) -> node_pb2.StepCosts:
         pair_seconds=costs.pair_seconds,
         expert_seconds=costs.expert_seconds,
         expert_share=costs.expert_share,
+        read_limits=[node_pb2.ReadLimit(tokens=each.tokens, share=each.share) for each in costs.read_limits],
         target_seconds=token_budget.target_seconds,
         margin=token_budget.margin,
     )
@@ -37,5 +38,6 @@ def decode_token_budget(message: node_pb2.StepCosts, info: node_pb2.NodeInfo) ->
         tuple(info.padded_sizes),
         message.expert_seconds,
         message.expert_share,
+        tuple(ReadLimit(each.tokens, each.share) for each in message.read_limits),
     )
     return TokenBudget(costs, message.target_seconds, message.margin)

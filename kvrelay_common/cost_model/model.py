@@ -14,6 +14,7 @@ PRICES = ("row_seconds", "context_seconds", "pair_seconds", "expert_seconds")
 # Above this many tokens, GEMM kernels waste part of a tile unless the size is a multiple of the next.
 _FINE_TOKENS = 512
 _TILE_TOKENS = 128
+_ROUNDING = 1e-6
 
 
 class StepLoad(NamedTuple):
@@ -21,21 +22,16 @@ class StepLoad(NamedTuple):
 
     tokens: int  # computed, in all rows
     rows: int
-    context: int  # earlier tokens whose KV the rows read
-    pairs: float = 0.0  # of a query and a key, in the rows of more than one token
-
-    @classmethod
-    def of(cls, starts: Sequence[int], counts: Sequence[int]) -> StepLoad:
-        """From a plan's rows, in which those of one token come first."""
-        pairs, row = 0.0, len(counts) - 1
-        while row >= 0 and counts[row] > 1:
-            pairs += attention_pairs(starts[row], counts[row])
-            row -= 1
-        return cls(sum(counts), len(counts), sum(starts), pairs)
+    context: int  # earlier tokens whose KV the rows read, as a mean over the layers
+    pairs: float = 0.0  # of a query and a key, in the rows of more than one token; also a mean
 
 
-def attention_pairs(start: int, count: int) -> float:
-    return count * (start + count / 2)
+@dataclass(frozen=True, slots=True)
+class ReadLimit:
+    """Some layers attend to at most `tokens` of a sequence: a sliding window, or an indexer's top-k."""
+
+    tokens: int
+    share: float  # those layers' part of a token's cached bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +40,7 @@ class CostModel:
 
     The curve runs straight between its points, and on beyond the last. In a mixture of experts, one
     sequence's tokens may all go to the same experts, so each further row reads experts that the curve omits.
+    A recurrent state is read and written once for each row, so its traffic is part of the row's price.
     """
 
     curve_tokens: tuple[int, ...]
@@ -55,6 +52,7 @@ class CostModel:
     padded_sizes: tuple[int, ...] = ()
     expert_seconds: float = 0.0  # to read all of those experts
     expert_share: float = 0.0  # of a layer's experts, that one token chooses
+    read_limits: tuple[ReadLimit, ...] = ()
 
     def __post_init__(self) -> None:
         if len(self.curve_tokens) < 2 or len(self.curve_tokens) != len(self.curve_seconds):
@@ -69,6 +67,43 @@ class CostModel:
                 raise ValueError(f"{name} must be finite and not negative")
         if not 0 <= self.expert_share <= 1:
             raise ValueError("expert_share must be from 0 to 1")
+        if not all(limit.tokens > 0 and limit.share > 0 for limit in self.read_limits):
+            raise ValueError("each of read_limits needs positive tokens and a positive share")
+        if sum(limit.share for limit in self.read_limits) > 1 + _ROUNDING:
+            raise ValueError("the shares of read_limits must add up to at most 1")
+
+    def load(self, starts: Sequence[int], counts: Sequence[int]) -> StepLoad:
+        """From a plan's rows, in which those of one token come first."""
+        pairs, row = 0.0, len(counts) - 1
+        while row >= 0 and counts[row] > 1:
+            pairs += self.pairs(starts[row], counts[row])
+            row -= 1
+        return StepLoad(sum(counts), len(counts), self.total_context(starts), pairs)
+
+    def context(self, length: float) -> float:
+        """The tokens that a row reads of a sequence of this length."""
+        read = length
+        for limit in self.read_limits:
+            if length > limit.tokens:
+                read -= limit.share * (length - limit.tokens)
+        return read
+
+    def total_context(self, lengths: Sequence[int]) -> int:
+        if not self.read_limits:
+            return sum(lengths)
+        read: float = sum(lengths)
+        for limit in self.read_limits:
+            most = limit.tokens
+            read -= limit.share * sum([length - most for length in lengths if length > most])
+        return round(read)
+
+    def pairs(self, start: float, count: float) -> float:
+        """The pairs of a query and a key in `count` tokens that follow `start` others."""
+        pairs = count * (start + count / 2)
+        for limit in self.read_limits:
+            first, last = max(0, start - limit.tokens), max(0, start + count - limit.tokens)
+            pairs -= limit.share * (last * last - first * first) / 2
+        return pairs
 
     def step_seconds(self, tokens: int, rows: int, context: float, pairs: float = 0.0) -> float:
         """The arguments are a StepLoad's."""
@@ -117,11 +152,12 @@ class CostModel:
             return 0.0
         whole, rest = divmod(count, step_tokens)
         steps = whole + (rest > 0)
+        context = self.context(start + (steps - 1) * step_tokens / 2)
         return (
             (whole and whole * self.gemm_seconds(step_tokens))
             + (rest and self.gemm_seconds(self.padded(rest)))
-            + steps * (self.row_seconds + (start + (steps - 1) * step_tokens / 2) * self.context_seconds)
-            + attention_pairs(start, count) * self.pair_seconds
+            + steps * (self.row_seconds + context * self.context_seconds)
+            + self.pairs(start, count) * self.pair_seconds
         )
 
     def padded(self, tokens: int) -> int:

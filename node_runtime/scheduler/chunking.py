@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from kvrelay_common.cost_model.model import attention_pairs
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from node_runtime.scheduler.sequence import Sequence
 
@@ -72,8 +71,8 @@ def mixed_prefill(
         tokens, attention = 0, costs.rows_seconds(step.rows + len(chunks)) - costs.rows_seconds(step.rows)
         for sequence, count in chunks:
             tokens += count
-            attention += sequence.scheduled * costs.context_seconds
-            attention += attention_pairs(sequence.scheduled, count) * costs.pair_seconds
+            attention += costs.context(sequence.scheduled) * costs.context_seconds
+            attention += costs.pairs(sequence.scheduled, count) * costs.pair_seconds
         if costs.gemm_seconds(costs.padded(step.rows + tokens)) + attention <= spare:
             return chunks
         # The budget left out attention, whose cost grows with a chunk's position in its prompt.

@@ -262,8 +262,9 @@ class Scheduler:
         return fill_alone(prefilling, budget, least=max(1, self._step_tokens // 4))
 
     def _decode_load(self, decoding: Chunks) -> DecodeLoad:
-        context = sum([sequence.scheduled for sequence, _ in decoding])
-        return DecodeLoad(self._step_tokens, len(decoding), context, self.token_budget)
+        lengths, budget = [sequence.scheduled for sequence, _ in decoding], self.token_budget
+        context = budget.costs.total_context(lengths) if budget else sum(lengths)
+        return DecodeLoad(self._step_tokens, len(decoding), context, budget)
 
     def _expects_streams(self) -> bool:
         """Whether a hand-off may start to decode during the next step."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvrelay_common.cost_model.model import CostModel, StepLoad
+from kvrelay_common.cost_model.model import CostModel
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.scheduler.output import BlockWrite, SchedulerOutput, SlotLoad
@@ -42,10 +42,11 @@ def probe_costs(runner: ModelRunner, hardware: Hardware) -> StepFit:
     first = bench.plan(tokens=1)
     seconds = bench.time(first, repeats=2 * runner.pipeline_depth - 1)
     fit = StepFit(_first_guess(runner, hardware, weights, seconds))
-    fit.take_probe(StepLoad.of(first.starts, first.counts), seconds, _NOISE)
-    seen = {StepLoad.of(first.starts, first.counts)}
+    load = fit.model().load(first.starts, first.counts)
+    fit.take_probe(load, seconds, _NOISE)
+    seen = {load}
     for plan in bench.plans():
-        load = StepLoad.of(plan.starts, plan.counts)
+        load = fit.model().load(plan.starts, plan.counts)
         expected = fit.model().step_seconds(*load)
         repeats = 3 if runner.pipeline_depth > 1 and expected < _LONG_STEP_SECONDS else 1
         if load not in seen and time.perf_counter() + repeats * expected < deadline:

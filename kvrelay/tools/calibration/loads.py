@@ -58,7 +58,7 @@ async def run_steady_load(
     share = seconds / len(batches)
     for batch in batches:
         prompt = min(int(_PREFILL_SHARE * share / costs.token_seconds / batch), longest // batch // 2, 1024)
-        step = costs.step_seconds(batch, batch, batch * prompt)
+        step = costs.step_seconds(batch, batch, batch * costs.context(prompt))
         output = min(int((1 - _PREFILL_SHARE) * share / step), longest // batch // 2)
         if min(prompt, output) >= _LEAST_TOKENS:
             await client.send_all((client.request(prompt, output) for _ in range(batch)), concurrency=batch)

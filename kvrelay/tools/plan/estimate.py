@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from kvrelay.tools.plan.setup import Setup
 from kvrelay.tools.traces import TraceRequest
-from kvrelay_common.cost_model.model import attention_pairs
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,15 +26,15 @@ class LoadEstimate:
             seen.update(each.piece_ids)
             # Short prompts share their steps.
             count = each.prompt_tokens - cached
-            prefill += count * costs.token_seconds + attention_pairs(cached, count) * costs.pair_seconds
+            prefill += count * costs.token_seconds + costs.pairs(cached, count) * costs.pair_seconds
         outputs = sum(each.output_tokens for each in requests)
         reads = sum(each.output_tokens * (each.prompt_tokens + each.output_tokens / 2) for each in requests)
         context = reads / outputs
         batch = max(1, min(profile.max_num_seqs, int(setup.kv_blocks * setup.block_size / context)))
-        allowed = setup.targets.inter_token_ms / 1000
-        while batch > 1 and costs.step_seconds(batch, batch, batch * context) > allowed:
+        read, allowed = costs.context(context), setup.targets.inter_token_ms / 1000
+        while batch > 1 and costs.step_seconds(batch, batch, batch * read) > allowed:
             batch -= 1
-        stream = outputs / len(requests) * costs.step_seconds(batch, batch, batch * context)
+        stream = outputs / len(requests) * costs.step_seconds(batch, batch, batch * read)
         return cls(prefill / len(requests), stream / batch, stream)
 
     def rate(self, nodes: int) -> float:

@@ -232,7 +232,7 @@ class InventoryEntry(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., calls: _Optional[int] = ...) -> None: ...
 
 class StepCosts(_message.Message):
-    __slots__ = ("curve_tokens", "curve_seconds", "row_seconds", "context_seconds", "pair_seconds", "target_seconds", "margin", "expert_seconds", "expert_share")
+    __slots__ = ("curve_tokens", "curve_seconds", "row_seconds", "context_seconds", "pair_seconds", "target_seconds", "margin", "expert_seconds", "expert_share", "read_limits")
     CURVE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CURVE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ROW_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -242,6 +242,7 @@ class StepCosts(_message.Message):
     MARGIN_FIELD_NUMBER: _ClassVar[int]
     EXPERT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     EXPERT_SHARE_FIELD_NUMBER: _ClassVar[int]
+    READ_LIMITS_FIELD_NUMBER: _ClassVar[int]
     curve_tokens: _containers.RepeatedScalarFieldContainer[int]
     curve_seconds: _containers.RepeatedScalarFieldContainer[float]
     row_seconds: float
@@ -251,7 +252,16 @@ class StepCosts(_message.Message):
     margin: float
     expert_seconds: float
     expert_share: float
-    def __init__(self, curve_tokens: _Optional[_Iterable[int]] = ..., curve_seconds: _Optional[_Iterable[float]] = ..., row_seconds: _Optional[float] = ..., context_seconds: _Optional[float] = ..., pair_seconds: _Optional[float] = ..., target_seconds: _Optional[float] = ..., margin: _Optional[float] = ..., expert_seconds: _Optional[float] = ..., expert_share: _Optional[float] = ...) -> None: ...
+    read_limits: _containers.RepeatedCompositeFieldContainer[ReadLimit]
+    def __init__(self, curve_tokens: _Optional[_Iterable[int]] = ..., curve_seconds: _Optional[_Iterable[float]] = ..., row_seconds: _Optional[float] = ..., context_seconds: _Optional[float] = ..., pair_seconds: _Optional[float] = ..., target_seconds: _Optional[float] = ..., margin: _Optional[float] = ..., expert_seconds: _Optional[float] = ..., expert_share: _Optional[float] = ..., read_limits: _Optional[_Iterable[_Union[ReadLimit, _Mapping]]] = ...) -> None: ...
+
+class ReadLimit(_message.Message):
+    __slots__ = ("tokens", "share")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    share: float
+    def __init__(self, tokens: _Optional[int] = ..., share: _Optional[float] = ...) -> None: ...
 
 class GetStepCostsRequest(_message.Message):
     __slots__ = ()

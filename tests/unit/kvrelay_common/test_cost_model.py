@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from kvrelay_common.cost_model.model import CostModel, StepLoad
+from kvrelay_common.cost_model.model import CostModel, ReadLimit
 from kvrelay_common.cost_model.profile import read_profile, write_profile
 from kvrelay_proto.errors import RelayError
 from tests.support.h100_costs import H100_COSTS, H100_PROFILE
@@ -11,14 +11,27 @@ from tests.support.h100_costs import H100_COSTS, H100_PROFILE
 
 def test_a_step_is_priced_by_its_padded_size_rows_context_and_pairs():
     costs = CostModel((1, 100), (1.0, 100.0), 0.5, 0.25, 0.125, padded_sizes=(1, 50, 100))
-    load = StepLoad.of(starts=[7, 9, 20], counts=[1, 1, 10])
+    load = costs.load(starts=[7, 9, 20], counts=[1, 1, 10])
     assert load == (12, 3, 36, 250)
     assert costs.step_seconds(*load) == pytest.approx(50 + 1.5 + 9 + 31.25)
     assert costs.gemm_seconds(300) == 300
 
 
+def test_windows_and_an_indexers_top_k_bound_what_their_layers_read():
+    layers = [8, 8, 8, 20, 10**9]  # the most tokens that each attends to
+    costs = CostModel((1, 100), (1.0, 100.0), read_limits=(ReadLimit(8, 0.6), ReadLimit(20, 0.2)))
+    rng = random.Random(0)
+    for _ in range(100):
+        start, count = rng.randrange(40), rng.randrange(2, 40)
+        load = costs.load([5 * start, start], [1, count])
+        context = [min(length, most) for length in (5 * start, start) for most in layers]
+        pairs = [min(token + 0.5, most) for token in range(start, start + count) for most in layers]
+        assert load.context == round(sum(context) / len(layers))
+        assert load.pairs == pytest.approx(sum(pairs) / len(layers))
+
+
 def test_a_prefill_costs_the_sum_of_its_steps():
-    steps = [StepLoad.of([start], [count]) for start, count in ((64, 2048), (2112, 2048), (4160, 100))]
+    steps = [H100_COSTS.load([start], [count]) for start, count in ((64, 2048), (2112, 2048), (4160, 100))]
     expected = sum(H100_COSTS.step_seconds(*step) for step in steps)
     assert H100_COSTS.prefill_seconds(64, 4196, 2048) == pytest.approx(expected)
 

@@ -1,8 +1,9 @@
 """Skips the scheduling of uneventful decode steps, for callers to whom the sampled tokens do not matter.
 
-A stream's step is uneventful unless it takes a new block or samples the last token. Between such events the
-stream is fast-forwarded: it is in no batch, and only counts towards each step's load. Simulating a step then
-costs as much as its events, not its rows, and a run of steps with no events costs as much as one.
+A stream's step is uneventful unless it takes a new block, outgrows a window or samples the last token.
+Between such events the stream is fast-forwarded: it is in no batch, and only counts towards each step's load.
+Simulating a step then costs as much as its events, not its rows, and a run of steps with no events costs as
+much as one.
 """
 
 from __future__ import annotations
@@ -43,8 +44,11 @@ class FastForwardScheduler(Scheduler):
     ) -> None:
         super().__init__(kv_cache, policy, slots, step_tokens, clock, token_budget)
         self.forwarded: dict[Sequence, int] = {}  # each with the first step that it skipped
-        self.forwarded_context = 0  # the KV that they read in the next step
-        self.last_forwarded = 0, 0  # their number and context in the batch scheduled last
+        self.forwarded_context = 0.0  # the KV that they read in the next step
+        self.context_growth = 0.0  # how much more they read in each later step
+        self.last_forwarded = 0, 0.0  # their number and context in the batch scheduled last
+        self._context_of: Callable[[int], float] = token_budget.costs.context if token_budget else float
+        self._read_limits = [each.tokens for each in token_budget.costs.read_limits] if token_budget else []
         self._step = 0
         self._due: list[tuple[int, int, Sequence]] = []  # a heap, by the step of each one's next event
         self._order = itertools.count()
@@ -69,7 +73,7 @@ class FastForwardScheduler(Scheduler):
     def skip_steps(self, steps: int) -> None:
         """Takes that many of the uneventful steps."""
         self._step += steps
-        self.forwarded_context += steps * len(self.forwarded)
+        self.forwarded_context += steps * self.context_growth
         self.counters.steps += steps
 
     def schedule(self) -> ScheduledBatch | None:
@@ -81,7 +85,7 @@ class FastForwardScheduler(Scheduler):
             self.in_flight += 1
         self.last_forwarded = len(self.forwarded), self.forwarded_context
         self._step += 1
-        self.forwarded_context += len(self.forwarded)
+        self.forwarded_context += self.context_growth
         return batch
 
     def end(self, sequence: Sequence) -> None:
@@ -91,6 +95,9 @@ class FastForwardScheduler(Scheduler):
 
     def _try_forwarding(self, sequence: Sequence) -> None:
         steps = min(sequence.kv.capacity, sequence.final_length - 1)
+        for limit in self._read_limits:
+            if sequence.scheduled < limit < steps:
+                steps = limit
         steps -= sequence.scheduled
         if (
             steps > 1
@@ -102,18 +109,25 @@ class FastForwardScheduler(Scheduler):
         ):
             del self.running[sequence]
             self.forwarded[sequence] = self._step
-            self.forwarded_context += sequence.scheduled
+            self.forwarded_context += self._context_of(sequence.scheduled)
+            self.context_growth += self._growth_of(sequence)
             heapq.heappush(self._due, (self._step + steps, next(self._order), sequence))
 
     def _rejoin(self, sequence: Sequence) -> None:
         steps = self._step - self.forwarded.pop(sequence)
+        self.context_growth -= self._growth_of(sequence)
         if steps:
             sequence.tokens += _ONE_TOKEN * steps
             sequence.computed = sequence.scheduled = sequence.scheduled + steps
             self.counters.generated_tokens += steps
             self.kv_cache.cache_blocks(sequence, sequence.computed)
-        self.forwarded_context -= sequence.scheduled
+        self.forwarded_context -= self._context_of(sequence.scheduled)
         self.running[sequence] = None
+
+    def _growth_of(self, sequence: Sequence) -> float:
+        if not self._read_limits:
+            return 1.0
+        return self._context_of(sequence.scheduled + 1) - self._context_of(sequence.scheduled)
 
     def _rejoin_all(self) -> None:
         self._due.clear()
@@ -134,5 +148,5 @@ class FastForwardScheduler(Scheduler):
     def _decode_load(self, decoding: Chunks) -> DecodeLoad:
         load = super()._decode_load(decoding)
         return load._replace(
-            rows=load.rows + len(self.forwarded), context=load.context + self.forwarded_context
+            rows=load.rows + len(self.forwarded), context=load.context + round(self.forwarded_context)
         )

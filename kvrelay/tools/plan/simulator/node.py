@@ -11,7 +11,6 @@ from kvrelay.tools.plan.setup import Setup
 from kvrelay.tools.plan.simulator.clock import Clock
 from kvrelay.tools.plan.simulator.fast_forward import SIMULATED_TOKEN, FastForwardScheduler
 from kvrelay.tools.plan.simulator.record import Record
-from kvrelay_common.cost_model.model import StepLoad
 from kvrelay_proto.block_hash import short_key
 from node_runtime.kv_cache.manager import KVCacheManager
 from node_runtime.kv_cache.spec import CacheGroup, FullAttentionSpec
@@ -85,7 +84,7 @@ class SimulatedNode:
                 seconds += self._turnaround
                 if steps > self._depth and not scheduler.in_flight:
                     self._skipping = _SkippedSteps(
-                        start, seconds, streams * self._costs.context_seconds, steps
+                        start, seconds, scheduler.context_growth * self._costs.context_seconds, steps
                     )
                     self._set_alarm(self._skipping.end_of(steps - self._depth + 1))
                     return
@@ -109,7 +108,7 @@ class SimulatedNode:
 
     def _price(self, batch: ScheduledBatch) -> tuple[int, float]:
         """The streams whose inter-token gap is this step, and its time. First gaps are timed elsewhere."""
-        tokens, rows, context, pairs = StepLoad.of(batch.plan.starts, batch.plan.counts)
+        tokens, rows, context, pairs = self._costs.load(batch.plan.starts, batch.plan.counts)
         forwarded, their_context = self.scheduler.last_forwarded
         seconds = self._costs.step_seconds(
             tokens + forwarded, rows + forwarded, context + their_context, pairs

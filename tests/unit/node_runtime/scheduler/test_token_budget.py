@@ -10,7 +10,6 @@ from collections import defaultdict, deque
 import pytest
 
 from decode_node.policy import DecodePolicy
-from kvrelay_common.cost_model.model import StepLoad
 from kvrelay_common.cost_model.token_budget import PATIENCE, TokenBudget
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.scheduler.output import ModelRunnerOutput
@@ -44,7 +43,7 @@ class Node:
             self.in_flight.append(batch)
         batch = self.in_flight.popleft()
         self.plans.append(batch.plan)
-        self.now += self.costs.step_seconds(*StepLoad.of(batch.plan.starts, batch.plan.counts))
+        self.now += self.costs.step_seconds(*self.costs.load(batch.plan.starts, batch.plan.counts))
         tokens = self.scheduler.update_from_output(
             batch, ModelRunnerOutput([1] * len(batch.sampled_sequences))
         ).tokens

@@ -7,7 +7,7 @@ import statistics
 import pytest
 
 from kvrelay_common.cost_model.link_meter import LinkMeter
-from kvrelay_common.cost_model.model import CostModel, LinkCost, StepLoad
+from kvrelay_common.cost_model.model import CostModel, LinkCost
 from kvrelay_common.cost_model.token_budget import LEAST_MARGIN
 from node_runtime.scheduler.output import SchedulerOutput
 from node_runtime.step_costs.cost_estimator import StepCostEstimator
@@ -36,14 +36,14 @@ def random_plan(rng):
 
 
 def true_seconds(plan):
-    return H100_COSTS.step_seconds(*StepLoad.of(plan.starts, plan.counts))
+    return H100_COSTS.step_seconds(*H100_COSTS.load(plan.starts, plan.counts))
 
 
 def unseen_error(costs, speed=1.0):
     rng = random.Random("unseen")
     plans = [random_plan(rng) for _ in range(200)]
     return statistics.median(
-        abs(costs.step_seconds(*StepLoad.of(plan.starts, plan.counts)) / (speed * true_seconds(plan)) - 1)
+        abs(costs.step_seconds(*H100_COSTS.load(plan.starts, plan.counts)) / (speed * true_seconds(plan)) - 1)
         for plan in plans
     )
 
@@ -58,7 +58,7 @@ def test_a_few_probes_mend_a_bad_guess():
     fit, rng = StepFit(GUESS), random.Random(0)
     for _ in range(16):
         plan = random_plan(rng)
-        fit.take_probe(StepLoad.of(plan.starts, plan.counts), true_seconds(plan), 0.02)
+        fit.take_probe(H100_COSTS.load(plan.starts, plan.counts), true_seconds(plan), 0.02)
     assert unseen_error(GUESS) > 0.5 and unseen_error(fit.model()) < 0.05
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from coordinator.routing.node_view import NodeView, Work
 from kvrelay_common.cost_model.messages import decode_token_budget, encode_token_budget
-from kvrelay_common.cost_model.model import CostModel, StepLoad
+from kvrelay_common.cost_model.model import CostModel
 from kvrelay_common.cost_model.profile import read_profile, write_profile
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.v1 import node_pb2
@@ -42,7 +42,7 @@ def running_error(guess, prompt_choices):
         rows = int(2 ** rng.uniform(0, 8))
         plan = SchedulerOutput(starts=[rng.randrange(1000)] * rows, counts=[1] * rows)
         plan.counts[-1] = prompt = rng.choice([1, int(2 ** rng.uniform(1, 11))])
-        load = StepLoad.of(plan.starts, plan.counts)
+        load = H100_COSTS.load(plan.starts, plan.counts)
         experts = 1 - (15 / 16) ** (rows - 1 + prompt_choices(prompt))
         seconds = 0.002 + 0.02 * experts + 1e-5 * load.tokens + 5e-8 * load.context + 1.5e-9 * load.pairs
         errors.append(abs(estimator.token_budget.costs.step_seconds(*load) / seconds - 1))

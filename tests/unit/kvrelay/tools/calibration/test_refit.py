@@ -20,7 +20,7 @@ def lone_stream(prompt):
 
 
 def mixed_steps(draw):
-    loads = [StepLoad.of(plan.starts, plan.counts) for plan in (random_plan(draw) for _ in range(600))]
+    loads = [H100_COSTS.load(plan.starts, plan.counts) for plan in (random_plan(draw) for _ in range(600))]
     return [timed(load, draw.lognormvariate(0, 0.05) + 50 * (draw.random() < 0.02)) for load in loads]
 
 

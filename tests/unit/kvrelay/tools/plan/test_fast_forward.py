@@ -6,7 +6,7 @@ import pytest
 
 from decode_node.policy import DecodePolicy
 from kvrelay.tools.plan.simulator.fast_forward import SIMULATED_TOKEN, FastForwardScheduler
-from kvrelay_common.cost_model.model import CostModel, StepLoad
+from kvrelay_common.cost_model.model import CostModel
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.scheduler.output import ModelRunnerOutput
@@ -70,7 +70,7 @@ def run(kind, seed):
             scheduler.skip_steps(steps)
             in_flight.append((len(loads), None))
         elif len(in_flight) < depth and (batch := scheduler.schedule()):
-            tokens, rows, context, pairs = StepLoad.of(batch.plan.starts, batch.plan.counts)
+            tokens, rows, context, pairs = COSTS.load(batch.plan.starts, batch.plan.counts)
             more, their_context = scheduler.last_forwarded if forwards else (0, 0)
             loads.append((tokens + more, rows + more, context + their_context, pairs))
             in_flight.append((len(loads), batch))

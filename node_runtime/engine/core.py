@@ -26,9 +26,9 @@ from node_runtime.engine.step_loop import StepLoop, StepRunner
 from node_runtime.engine.validation import RequestValidator
 from node_runtime.grammar.mask_pool import MaskPool
 from node_runtime.grammar.worker_client import Vocabulary
+from node_runtime.kv_cache.groups import CacheGroup
 from node_runtime.kv_cache.lease import Lease
 from node_runtime.kv_cache.manager import KVCacheManager
-from node_runtime.kv_cache.spec import CacheGroup
 from node_runtime.scheduler.batch import StepOutcome
 from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.policy import SchedulingPolicy
@@ -43,7 +43,7 @@ class Runner(StepRunner, Protocol):
     """What the engine needs of a loaded model."""
 
     layout: node_pb2.KvLayout
-    cache_groups: list[CacheGroup]
+    cache_groups: tuple[CacheGroup, ...]
     num_blocks: int
     vocab_size: int
     max_model_len: int

@@ -5,6 +5,7 @@ Callers speak of tokens. A count of blocks here is a count of the pool's blocks,
 
 from __future__ import annotations
 
+import functools
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from kvrelay_proto.block_hash import extend_keys
 from node_runtime.kv_cache.block_pool import BlockPool
-from node_runtime.kv_cache.spec import CacheGroup
+from node_runtime.kv_cache.groups import CacheGroup
 
 BlockTables = list[list[int]]  # one table a group
 
@@ -89,8 +90,9 @@ class KVCacheManager:
     def find_hit(self, sequence: CachedSequence, max_tokens: int) -> PrefixHit:
         length = max_tokens // self.block_size
         keys, tables = self._keys(sequence, length), []
-        for number, group in enumerate(self.groups):
-            tables.append(group.spec.longest_hit(self.pool.lookup(number, keys[:length])))
+        for number in range(len(self.groups)):
+            cached = self.pool.lookup(number, keys[:length])
+            tables.append(list(iter(functools.partial(next, cached, None), None)))
             length = len(tables[-1])
         tables = [table[:length] for table in tables]
         return PrefixHit(length * self.block_size, all_blocks(tables), tables)

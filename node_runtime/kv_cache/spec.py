@@ -1,69 +1,102 @@
-"""What each layer caches. Layers with equal specs form a group, and a sequence has one block table a group.
+"""What a layer caches. A layer has one spec for each thing that it keeps, and may have none.
 
-All groups take their blocks from one pool, so they share one memory budget and no flag divides it.
+Sizes are those of this rank. A spec also says which part of the whole layer that is, so that nodes of
+different tensor-parallel sizes can exchange it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from dataclasses import dataclass, field
 
 from kvrelay_proto.layout import DTYPE_BYTES
-from kvrelay_proto.v1.node_pb2 import KvLayout
 
 
 @dataclass(frozen=True, slots=True)
-class FullAttentionSpec:
-    """The layer keeps a key and a value for every token of a sequence."""
+class AttentionSpec:
+    """A page of keys and values."""
 
-    kv_heads: int  # on this rank
+    kv_heads: int
     head_dim: int
     dtype: str  # as stored; a key of DTYPE_BYTES
+    first_head: int = field(default=0, kw_only=True)
+    total_heads: int = field(default=0, kw_only=True)  # of the whole layer; 0 stands for `kv_heads`
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "total_heads", self.total_heads or self.kv_heads)
+
+    def page_shape(self, block_size: int) -> tuple[int, ...]:
+        return 2, self.kv_heads, block_size, self.head_dim
 
     def page_bytes(self, block_size: int) -> int:
         """The size of one block in one layer."""
-        return 2 * self.kv_heads * block_size * self.head_dim * DTYPE_BYTES[self.dtype]
+        return math.prod(self.page_shape(block_size)) * DTYPE_BYTES[self.dtype]
 
-    def longest_hit(self, cached: Iterable[int | None]) -> list[int]:
-        """The block table of the longest prefix that the layer can resume from.
-
-        `cached` gives the cached block for each of the prompt's blocks in order, or None for a miss.
-        """
-        table = []
-        for block in cached:
-            if block is None:
-                break
-            table.append(block)
-        return table
+    @property
+    def whole_token_bytes(self) -> int:
+        """One token's size in a layer that is not divided among ranks."""
+        return self.page_bytes(1) // self.kv_heads * self.total_heads
 
 
-# Full attention is the only kind of cache that the supported models need.
-CacheSpec = FullAttentionSpec
+@dataclass(frozen=True, slots=True)
+class FullAttentionSpec(AttentionSpec):
+    """The layer keeps a key and a value for every token of a sequence."""
 
 
-class CacheGroup(NamedTuple):
-    spec: CacheSpec
-    layers: tuple[int, ...]
+@dataclass(frozen=True, slots=True)
+class SlidingWindowSpec(AttentionSpec):
+    """A token attends to the last `window` tokens, itself included, so the blocks before them are freed."""
 
-    def block_bytes(self, block_size: int) -> int:
-        return len(self.layers) * self.spec.page_bytes(block_size)
-
-
-def group_layers(specs: Iterable[CacheSpec]) -> list[CacheGroup]:
-    """Takes one spec a layer. The groups are in the order of their first layers."""
-    layers: dict[CacheSpec, list[int]] = {}
-    for layer, spec in enumerate(specs):
-        layers.setdefault(spec, []).append(layer)
-    return [CacheGroup(spec, tuple(members)) for spec, members in layers.items()]
+    window: int
 
 
-def pool_block_bytes(groups: Iterable[CacheGroup], block_size: int) -> int:
-    """The size of a block in the pool. Any group may take any block, so the largest group decides."""
-    return max(group.block_bytes(block_size) for group in groups)
+@dataclass(frozen=True, slots=True)
+class VectorSpec:
+    """A page of one vector a token. All heads share it, so every rank holds the whole of it."""
+
+    dim: int
+    dtype: str
+
+    def page_shape(self, block_size: int) -> tuple[int, ...]:
+        return block_size, self.dim
+
+    def page_bytes(self, block_size: int) -> int:
+        return block_size * self.whole_token_bytes
+
+    @property
+    def whole_token_bytes(self) -> int:
+        return self.dim * DTYPE_BYTES[self.dtype]
 
 
-def layout_groups(layout: KvLayout) -> list[CacheGroup]:
-    """The groups that a layout on the wire describes: one, of full attention."""
-    spec = FullAttentionSpec(layout.head_count, layout.head_dim, layout.dtype)
-    return [CacheGroup(spec, tuple(range(layout.layers)))]
+@dataclass(frozen=True, slots=True)
+class LatentSpec(VectorSpec):
+    """Latent attention's compressed keys and values, followed by the key's rotated part."""
+
+
+@dataclass(frozen=True, slots=True)
+class IndexerSpec(VectorSpec):
+    """The keys by which sparse attention's indexer chooses tokens."""
+
+
+@dataclass(frozen=True, slots=True)
+class StateSpec:
+    """One tensor of a recurrent layer's state. Its size does not depend on the sequence's length."""
+
+    name: str  # tells a layer's tensors apart, such as "conv" and "recurrent"
+    shape: tuple[int, ...]  # ranks divide the first axis
+    dtype: str
+    # The rows of the whole layer's tensor that this rank holds, in its own order. Empty stands for all.
+    rows: tuple[range, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rows", self.rows or (range(self.shape[0]),))
+        if sum(map(len, self.rows)) != self.shape[0]:
+            raise ValueError(f"state {self.name!r} has {self.shape[0]} rows, but names {self.rows}")
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
+
+
+PagedSpec = AttentionSpec | VectorSpec
+CacheSpec = PagedSpec | StateSpec

@@ -14,7 +14,7 @@ from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import FP8_LAYOUT_VERSION, LAYOUT_VERSION
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.distributed.group import RankGroup
-from node_runtime.kv_cache.spec import CacheGroup, group_layers
+from node_runtime.kv_cache.groups import PoolPlan, plan_pool
 from node_runtime.models.base import Model
 from node_runtime.models.checkpoint import HEAD, model_fingerprint, open_checkpoint, report_unused
 from node_runtime.models.config import ModelConfig
@@ -44,13 +44,13 @@ class LoadedModel:
         self.kv_scales = scales
         set_kv_scales(self.model, scales)
 
-    def describe_cache(self, block_size: int, page_order: str) -> tuple[list[CacheGroup], KvLayout]:
+    def describe_cache(self, block_size: int, page_order: str) -> tuple[PoolPlan, KvLayout]:
         """The groups that the layers declare, and the layout that tells other nodes about them."""
         config, shard = self.model.config, self.model.shard
-        groups = group_layers(layer.cache_spec(self.compute_dtype) for layer in self.model.attention_layers)
-        if len(groups) != 1:  # a slot has one block table, and a layout describes one group
+        layers = [layer.cache_spec(self.compute_dtype) for layer in self.model.attention_layers]
+        if len(set(layers)) != 1:  # a slot has one block table, and a layout describes one group
             raise StartupError("models whose layers need different kinds of KV cache are not supported.")
-        ((spec, layers),) = groups
+        spec = layers[0]
         layout = KvLayout(
             version=LAYOUT_VERSION,
             model_fingerprint=self.fingerprint,
@@ -70,7 +70,7 @@ class LoadedModel:
         if self.kv_scales is not None:
             layout.version, layout.compute_dtype = FP8_LAYOUT_VERSION, self.compute_dtype
             layout.kv_scales = self.kv_scales.numpy().astype("<f4").tobytes()
-        return groups, layout
+        return plan_pool(enumerate(layers), block_size), layout
 
 
 def check_quantization(

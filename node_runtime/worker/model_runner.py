@@ -14,7 +14,6 @@ from kvrelay_proto.layout import pool_shape
 from kvrelay_proto.v1.node_pb2 import ExpertUse, MemoryUse
 from node_runtime.distributed.group import RankGroup
 from node_runtime.grammar.worker_client import Vocabulary
-from node_runtime.kv_cache.spec import pool_block_bytes
 from node_runtime.memory.region import allocate_region
 from node_runtime.models.registry import FusedArchitecture, resolve_architecture
 from node_runtime.models.transformers.loading import refusing_on_failure
@@ -132,8 +131,8 @@ class ModelRunner:
 
     def _describe_cache(self, loaded: LoadedModel) -> None:
         block_size = self._settings.block_size
-        self.cache_groups, self.layout = loaded.describe_cache(block_size, self._device.page_order)
-        self._block_bytes = pool_block_bytes(self.cache_groups, block_size)
+        self.pool_plan, self.layout = loaded.describe_cache(block_size, self._device.page_order)
+        self.cache_groups, self._block_bytes = self.pool_plan.groups, self.pool_plan.block_bytes
 
     def _self_check(self, forward: ForwardPass, blocks: int, progress: Callable[[str], None]) -> None:
         architecture, model = self._architecture, self.model

@@ -24,6 +24,11 @@ def extend_keys(keys: list[bytes], root: bytes, tokens: array[int], block_size: 
         keys.append(parent)
 
 
+def state_key(key: bytes) -> bytes:
+    """The key of the recurrent state that follows a block's last token."""
+    return key[::-1]
+
+
 def prompt_digest(root: bytes, tokens: array[int]) -> bytes:
     """Lets a sender and a receiver check that they mean the same prompt."""
     return hashlib.sha256(b"prompt" + root + tokens.tobytes()).digest()

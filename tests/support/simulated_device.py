@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse
+from node_runtime.kv_cache.groups import CacheGroup, layout_plan
 from node_runtime.kv_cache.manager import KVCacheManager
-from node_runtime.kv_cache.spec import FullAttentionSpec, group_layers, layout_groups
 from node_runtime.scheduler.output import ModelRunnerOutput
 
 VOCAB = 50
@@ -34,8 +34,7 @@ def kv_of(tokens, group=0):
 
 def kv_cache_of(blocks, block_size, groups=1):
     """Holds as many tokens as `blocks` would in one group."""
-    specs = [FullAttentionSpec(heads, 1, "float32") for heads in range(1, groups + 1)]
-    return KVCacheManager(group_layers(specs), blocks * groups, block_size)
+    return KVCacheManager([CacheGroup()] * groups, blocks * groups, block_size)
 
 
 def expected_answer(prompt, choice, max_tokens, stops=()):
@@ -96,7 +95,7 @@ class SimulatedRunner:
 
         shape = {"layers": 1, "kv_heads": 1, "head_count": 1, "head_dim": 1, "width": 1}
         self.layout = KvLayout(version=1, dtype="float32", block_size=16, **shape)
-        self.cache_groups = layout_groups(self.layout)
+        self.cache_groups = layout_plan(self.layout).groups
         self.num_blocks = self.array_blocks = blocks
         self.max_model_len = blocks * 16
         self.region = allocate_region(blocks * block_bytes(self.layout), torch.device("cpu"))

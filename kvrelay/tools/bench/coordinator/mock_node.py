@@ -23,7 +23,7 @@ from kvrelay_common.rpc import join_address
 from kvrelay_proto.layout import LAYOUT_VERSION, block_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse
 from node_runtime.backends.native import native_backend
-from node_runtime.kv_cache.spec import layout_groups
+from node_runtime.kv_cache.groups import layout_plan
 from node_runtime.kv_transfer.transports import allocate_region
 from node_runtime.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from node_runtime.server.app import host_node
@@ -63,7 +63,7 @@ class MockRunner:
         self.max_model_len = length
         self.max_num_seqs = streams
         self.max_num_batched_tokens = streams * length
-        self.cache_groups = layout_groups(self.layout)
+        self.cache_groups = layout_plan(self.layout).groups
         self.num_blocks = self.array_blocks = streams * (length // _BLOCK_SIZE + 2)
         self.region = allocate_region(self.num_blocks * block_bytes(self.layout), torch.device("cpu"))
         self.sampled_at: dict[int, list[float]] = defaultdict(list)  # by stream

@@ -12,15 +12,15 @@ from kvrelay.tools.plan.simulator.clock import Clock
 from kvrelay.tools.plan.simulator.fast_forward import SIMULATED_TOKEN, FastForwardScheduler
 from kvrelay.tools.plan.simulator.record import Record
 from kvrelay_proto.block_hash import short_key
+from node_runtime.kv_cache.groups import CacheGroup
 from node_runtime.kv_cache.manager import KVCacheManager
-from node_runtime.kv_cache.spec import CacheGroup, FullAttentionSpec
 from node_runtime.scheduler.batch import ScheduledBatch
 from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.policy import SchedulingPolicy
 
 _ROUNDING_SECONDS = 1e-9
 # A profile gives the pool's size and a token's bytes, so only the kind of cache matters here.
-_CACHE_GROUPS = [CacheGroup(FullAttentionSpec(kv_heads=1, head_dim=1, dtype="bfloat16"), layers=(0,))]
+_CACHE_GROUPS = [CacheGroup()]
 
 
 class _SkippedSteps(NamedTuple):

@@ -2,11 +2,8 @@ from array import array
 
 import pytest
 
-from kvrelay_proto.layout import block_bytes
-from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.kv_cache.block_pool import BlockPool
 from node_runtime.kv_cache.manager import SequenceKV
-from node_runtime.kv_cache.spec import FullAttentionSpec, group_layers, layout_groups, pool_block_bytes
 from node_runtime.scheduler.sequence import Purpose, Sequence
 from tests.support.simulated_device import kv_cache_of
 
@@ -18,18 +15,6 @@ def computed(kv_cache, tokens):
     kv_cache.allocate(sequence.kv, len(tokens), kv_cache.find_hit(sequence, len(tokens)))
     kv_cache.cache_blocks(sequence, len(tokens))
     return sequence
-
-
-def test_layers_with_equal_specs_form_a_group_and_the_largest_sizes_the_blocks():
-    wide, narrow = FullAttentionSpec(8, 64, "bfloat16"), FullAttentionSpec(2, 64, "bfloat16")
-    groups = group_layers([narrow, wide, narrow, narrow])
-    assert groups == [(narrow, (0, 2, 3)), (wide, (1,))]
-    assert pool_block_bytes(groups, 16) == 2 * 8 * 16 * 64 * 2
-
-
-def test_one_group_has_the_blocks_of_the_layout_on_the_wire():
-    layout = KvLayout(layers=3, kv_heads=8, head_count=4, head_dim=32, dtype="float16", block_size=16)
-    assert pool_block_bytes(layout_groups(layout), 16) == block_bytes(layout)
 
 
 def test_groups_take_different_blocks_from_one_budget():

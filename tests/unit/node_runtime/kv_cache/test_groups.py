@@ -1,0 +1,89 @@
+import random
+
+import pytest
+
+from kvrelay_proto.layout import block_bytes, page_bytes
+from kvrelay_proto.v1.node_pb2 import KvLayout
+from node_runtime.kv_cache.groups import layout_plan, plan_pool
+from node_runtime.kv_cache.sizes import CacheSizes
+from node_runtime.kv_cache.spec import (
+    FullAttentionSpec,
+    IndexerSpec,
+    LatentSpec,
+    SlidingWindowSpec,
+    StateSpec,
+)
+
+BF16 = "bfloat16"
+
+
+def gemma_3_27b():
+    full, window = FullAttentionSpec(16, 128, BF16), SlidingWindowSpec(16, 128, BF16, 1024)
+    return [(layer, full if layer % 6 == 5 else window) for layer in range(62)]
+
+
+def gemma_4_26b(ranks=1):
+    full = FullAttentionSpec(max(1, 2 // ranks), 512, BF16, total_heads=2)
+    window = SlidingWindowSpec(8 // ranks, 256, BF16, 1024, total_heads=8)
+    return [(layer, full if layer % 6 == 5 else window) for layer in range(30)]
+
+
+def test_one_group_has_the_blocks_of_the_layout_on_the_wire():
+    layout = KvLayout(layers=3, kv_heads=8, head_count=4, head_dim=32, dtype="float16", block_size=16)
+    plan = layout_plan(layout)
+    assert (plan.planes, plan.page_bytes, plan.block_bytes) == (3, page_bytes(layout), block_bytes(layout))
+    assert [(each.group, each.page, each.offset) for each in plan.entries] == [(0, n, 0) for n in range(3)]
+
+
+def test_latent_vectors_and_indexer_keys_share_a_table_and_waste_nothing():
+    caches = [(layer, LatentSpec(576, BF16)) for layer in range(8)] + [(0, IndexerSpec(128, BF16))]
+    plan = plan_pool(caches, 16)
+    assert len(plan.groups) == 1 and plan.block_bytes == (8 * 576 + 128) * 16 * 2
+
+
+def test_a_state_spans_blocks_of_the_attention_layers_size():
+    state = [StateSpec("conv", (10240, 3), BF16), StateSpec("recurrent", (48, 128, 128), "float32")]
+    caches = [
+        (n, each) for n in range(64) for each in (state if n % 4 < 3 else [FullAttentionSpec(4, 256, BF16)])
+    ]
+    plan = plan_pool(caches, 16)
+    assert plan.block_bytes == 1 << 20 and [group.state_blocks for group in plan.groups] == [0, 147]
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_groups_are_the_same_at_any_tensor_parallel_size(ranks):
+    def members(caches):
+        return [(each.layer, each.group) for each in plan_pool(caches, 16).entries]
+
+    assert members(gemma_4_26b(ranks)) == members(gemma_4_26b())
+
+
+def test_gemma_3_27b_holds_over_4_5_times_the_tokens_that_it_would_with_every_block_kept():
+    plan = plan_pool(gemma_3_27b(), 16)
+    blocks = 37_056 * sum(spec.page_bytes(1) for _, spec in gemma_3_27b()) // plan.block_bytes
+    sequences = blocks // CacheSizes(plan.groups, 16).blocks_held(32_000 + 1)
+    assert sequences * 32_000 >= 4.5 * 37_056
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_two_caches_of_a_group_overlap(seed):
+    rng = random.Random(seed)
+    kinds = [
+        FullAttentionSpec(rng.choice([1, 2]), 16, BF16),
+        SlidingWindowSpec(rng.choice([1, 2]), 16, BF16, 32),
+        SlidingWindowSpec(2, 16, BF16, 100),
+        LatentSpec(rng.choice([40, 64]), BF16),
+        StateSpec("recurrent", (rng.randint(1, 9), 100), "float32"),
+    ]
+    kinds = rng.sample(kinds, rng.randint(1, 5))
+    caches = [(layer, rng.choice(kinds)) for layer in range(rng.randint(1, 30))]
+    plan = plan_pool(caches, 16)
+    assert len(plan.entries) == len(caches) and all(plan.entry(*each) for each in caches)
+    for group in plan.groups:
+        end = 0
+        for entry in group.entries:
+            start = entry.page * plan.page_bytes + entry.offset
+            assert start >= end
+            end = start + (entry.spec.nbytes if group.state_blocks else entry.spec.page_bytes(16))
+            assert getattr(entry.spec, "window", 0) == group.window
+        assert end <= (group.state_blocks or 1) * plan.block_bytes

@@ -19,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 from kvrelay_common.model_files import weight_files
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.config import ModelConfig
+from node_runtime.models.shard import MatrixPart
 from node_runtime.models.weight_digests import WeightDigests, fingerprint
 
 logger = logging.getLogger(__name__)
@@ -33,11 +34,29 @@ _COPIED_ELEMENTS = 1 << 24
 _DERIVED = re.compile(r"rotary_emb\.inv_freq$")
 # Scales that a node computes for each token, or needs only for an FP8 pool.
 _OPTIONAL_SCALES = re.compile(r"\.(input|output|q|k|v|kv|prob)_scale(_ub)?$|\.activation_scale$")
+# What a text model does without: encoders of images and sound, and heads that predict further tokens.
+_OTHER_MODELS = re.compile(
+    r"^(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|(mm|multi_modal)_projector|mtp)\."
+)
+# Where some checkpoints have the text model, and the usual beginning of those names.
+_RENAMED = {
+    "model.language_model.": "model.",
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+    "backbone.embeddings.": "model.embed_tokens.",
+    "model.embeddings.weight": EMBEDDINGS,
+    "backbone.norm_f.": "model.norm.",
+    "model.norm_f.": "model.norm.",
+    "backbone.layers.": "model.layers.",
+}
 _NAMED_TENSORS = 4
 
 
 class Checkpoint(Protocol):
     def __contains__(self, name: str) -> bool: ...
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """None if the tensor is missing, or can have any shape."""
 
     def read_into(self, target: torch.Tensor, name: str, shape: tuple[int, ...], part: Index) -> None:
         """Fills `target` with a part of a tensor whose whole has `shape`."""
@@ -47,6 +66,9 @@ class Checkpoint(Protocol):
 
     def tie_head(self) -> bool:
         """Makes EMBEDDINGS serve as the head too, unless a different head is stored."""
+
+    def skip(self, prefix: str) -> None:
+        """Marks the tensors whose names begin so as ones that the model does without."""
 
     def unread(self) -> list[str]:
         """The names of the weights that have not been read."""
@@ -66,9 +88,22 @@ def open_checkpoint(
     raise StartupError(f"--load-format {load_format} is not supported. Use auto or dummy.")
 
 
+def read_matrix(checkpoint: Checkpoint, target: torch.Tensor, part: MatrixPart) -> None:
+    """Fills `target`, which is [row, column]. For a stacked part, it may be [expert, row, column]."""
+    shape: tuple[int, ...] = part.shape
+    index: Index = part.slices
+    if part.transposed:
+        target, shape, index = target.mT, shape[::-1], index[::-1]
+    if part.stacked:
+        first, count = part.stacked
+        target = target if target.ndim == 3 else target[None]
+        shape, index = (count, *shape), (slice(first, first + len(target)), *index)
+    checkpoint.read_into(target, part.name, shape, index)
+
+
 def model_fingerprint(config: ModelConfig, checkpoint: Checkpoint) -> str:
     arithmetic = dataclasses.asdict(config)
-    for name in ("max_positions", "saved_dtype", "end_token_ids"):
+    for name in ("max_positions", "saved_dtype", "end_token_ids", "mtp_layers"):
         del arithmetic[name]
     return fingerprint(arithmetic, checkpoint.digests())
 
@@ -108,6 +143,12 @@ class SafetensorsCheckpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        if name not in self:
+            return None
+        file, key = self._places[name]
+        return tuple(file.get_slice(key).get_shape())
+
     def hashing(self) -> WeightDigests:
         return self._digests
 
@@ -120,9 +161,12 @@ class SafetensorsCheckpoint:
             del self._places[HEAD]
         return True
 
+    def skip(self, prefix: str) -> None:
+        self._read.update(name for name in self._places if name.startswith(prefix))
+
     def unread(self) -> list[str]:
-        names = self._places.keys() - self._read
-        return [name for name in names if not _DERIVED.search(name) and not _OPTIONAL_SCALES.search(name)]
+        names, needless = self._places.keys() - self._read, (_DERIVED, _OPTIONAL_SCALES, _OTHER_MODELS)
+        return [name for name in names if not any(pattern.search(name) for pattern in needless)]
 
     def digests(self) -> dict[str, str]:
         digests = self._digests.finish()
@@ -196,8 +240,14 @@ class DummyCheckpoint:
         for piece, piece_offsets in zip(target.split(step), offsets[rows].split(step), strict=True):
             piece.copy_(windows[piece_offsets, columns])
 
+    def shape(self, name: str) -> None:
+        return None
+
     def hashing(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
+
+    def skip(self, prefix: str) -> None:
+        """Nothing is stored."""
 
     def tie_head(self) -> bool:
         return True
@@ -215,6 +265,9 @@ def _rows_at_a_time(target: torch.Tensor) -> int:
 
 def _usual_name(key: str) -> str:
     """transformers adds or removes one "model." where that makes a name fit."""
+    for stored, usual in _RENAMED.items():
+        if key.startswith(stored):
+            return usual + key.removeprefix(stored)
     if key.startswith(("embed_tokens.", "layers.", "norm.")):
         return f"model.{key}"
     return key.removeprefix("model.") if key.startswith(("model.model.", "model.lm_head.")) else key

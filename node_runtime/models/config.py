@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.rope import Rope, read_rope
@@ -13,6 +13,32 @@ ConfigValues = dict[str, Any]
 
 SILU_NAMES = ("silu", "swish")
 
+_Config = TypeVar("_Config", bound="ModelConfig")
+
+
+@dataclass(frozen=True, slots=True)
+class Activation:
+    """What an MLP does between its two GEMMs.
+
+    "silu" and "gelu_tanh" give f(gate) * up. "relu2" gives relu(up)^2, and has no gate. "clamped_silu" gives
+    gate * sigmoid(slope * gate) * (up + 1), with gate at most `limit` and up within `limit` of zero.
+    """
+
+    kind: Literal["silu", "gelu_tanh", "relu2", "clamped_silu"]
+    limit: float = 0.0
+    slope: float = 1.0
+
+    @property
+    def gated(self) -> bool:
+        return self.kind != "relu2"
+
+
+SILU = Activation("silu")
+_ACTIVATIONS = dict.fromkeys(SILU_NAMES, SILU) | {
+    "gelu_pytorch_tanh": Activation("gelu_tanh"),
+    "relu2": Activation("relu2"),
+}
+
 
 @dataclass(frozen=True, slots=True)
 class MoEConfig:
@@ -21,6 +47,26 @@ class MoEConfig:
     intermediate_size: int  # of one expert
     renormalize: bool  # whether the routing weights of a token's experts add up to 1
     layers: tuple[int, ...]  # the others have a dense MLP
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    # Whether each expert has a learnt bias, which affects whether it is chosen but not its weight.
+    choice_bias: bool = False
+    # A token chooses within its best `top_groups` of `groups` runs of experts. A group is as good as its
+    # best expert with softmax scores, and as its best two with sigmoid scores.
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0  # of the routing weights, after they are renormalised
+    expert_scales: bool = False  # whether each expert has a learnt factor for its routing weight too
+    activation: Activation = SILU
+    bias: bool = False  # of the router, and of both GEMMs of each expert
+    shared_size: int = 0  # the intermediate size of an MLP through which every token goes too
+    latent_size: int = 0  # of the experts' input and output, if that is not the hidden size
+
+    @property
+    def plain(self) -> bool:
+        """Whether SwiGLU experts are weighted by a softmax alone, and nothing has a bias."""
+        learnt = self.choice_bias or self.expert_scales or self.bias
+        softmax = (self.scoring, self.groups, self.scale) == ("softmax", 1, 1)
+        return softmax and self.activation == SILU and not learnt and not self.latent_size
 
     def activations(self, hidden_size: int, tp_size: int) -> int:
         """How many 16-bit numbers a layer holds for each token, on one rank."""
@@ -29,6 +75,8 @@ class MoEConfig:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelConfig:
+    """A family that needs more fields has a subclass, which `extended` makes."""
+
     model_type: str
     vocab_size: int
     hidden_size: int
@@ -44,10 +92,16 @@ class ModelConfig:
     mlp_bias: bool = False
     tied_embeddings: bool = False
     moe: MoEConfig | None = None
+    activation: Activation = SILU
+    norm_offset: float = 0.0  # norms multiply by their stored weight plus this
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_softcap: float = 0.0  # unless it is 0, a logit x becomes softcap * tanh(x / softcap)
     # The rest do not change what the model computes.
     max_positions: int
     saved_dtype: str | None
     end_token_ids: tuple[int, ...]
+    mtp_layers: int = 0  # layers for multi-token prediction, which are stored after the last and are not run
 
     @property
     def layers(self) -> int:
@@ -56,6 +110,18 @@ class ModelConfig:
     @property
     def dense_layers(self) -> int:
         return self.layers - (len(self.moe.layers) if self.moe else 0)
+
+    def extended(self, kind: type[_Config], **more: Any) -> _Config:
+        """A copy as a `kind`. The keyword arguments give that subclass's fields, and may replace others."""
+        return kind(**{field.name: getattr(self, field.name) for field in fields(self)} | more)
+
+    def divides_among(self, tp_size: int) -> bool:
+        """Whether so many ranks can each take an equal part of every layer."""
+        sizes = [self.query_heads, self.intermediate_size if self.dense_layers else 0]
+        if self.moe:
+            sizes += [self.moe.intermediate_size, self.moe.shared_size]
+        kv_heads_fit = self.kv_heads % tp_size == 0 or tp_size % self.kv_heads == 0
+        return kv_heads_fit and not any(size % tp_size for size in sizes)
 
 
 def check_config_file(written: dict[str, Any]) -> None:
@@ -73,10 +139,11 @@ def decoder_config(
     attention_bias: bool = False,
     mlp_bias: bool = False,
     moe: MoEConfig | None = None,
+    activation: Activation | None = None,
+    partial_rope: bool = False,
 ) -> ModelConfig:
     """Reads the common keys. The keyword arguments are what a family reads in its own way."""
-    if values["hidden_act"] not in SILU_NAMES:
-        raise StartupError(f"the activation {values['hidden_act']!r} is not supported, only silu.")
+    activation = activation or read_activation(values["hidden_act"])
     query_heads = read_size(values, "num_attention_heads")
     values = values | {
         "num_key_value_heads": values.get("num_key_value_heads") or query_heads,
@@ -87,7 +154,11 @@ def decoder_config(
     if read_size(values, "head_dim") % 2:
         raise ValueError("head_dim is odd")
 
-    rope, end_tokens = read_rope(values), values.get("eos_token_id")
+    rope, end_tokens = read_rope(values, partial=partial_rope), values.get("eos_token_id")
+    if (rotated := rope.rotated_features(values["head_dim"])) % 2 or not 0 < rotated <= values["head_dim"]:
+        raise ValueError(
+            f"partial_rotary_factor leaves rope {rotated} of a head's {values['head_dim']} features"
+        )
     return ModelConfig(
         model_type=values["model_type"],
         vocab_size=read_size(values, "vocab_size"),
@@ -103,10 +174,18 @@ def decoder_config(
         mlp_bias=mlp_bias,
         tied_embeddings=bool(values["tie_word_embeddings"]),
         moe=moe,
+        activation=activation,
         max_positions=max(read_size(values, "max_position_embeddings"), rope.stretched_positions),
         saved_dtype=values.get("dtype") or values.get("torch_dtype"),
         end_token_ids=(end_tokens,) if isinstance(end_tokens, int) else tuple(end_tokens or ()),
+        mtp_layers=int(values.get("num_nextn_predict_layers") or values.get("num_mtp_modules") or 0),
     )
+
+
+def read_activation(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise StartupError(f"the activation {name!r} is not supported, only {', '.join(_ACTIVATIONS)}.")
+    return _ACTIVATIONS[name]
 
 
 def read_size(values: ConfigValues, key: str) -> int:
@@ -141,11 +220,37 @@ def num_experts_key(values: ConfigValues) -> str:
 
 
 def moe_config(
-    values: ConfigValues, *, intermediate_key: str, renormalize: bool, layers: tuple[int, ...]
+    values: ConfigValues,
+    *,
+    intermediate_key: str,
+    renormalize: bool,
+    layers: tuple[int, ...],
+    experts_key: str | None = None,
+    **options: Any,
 ) -> MoEConfig | None:
-    key = num_experts_key(values)
+    """`options` are further fields of MoEConfig."""
+    key = experts_key or num_experts_key(values)
     num_experts, top_k = read_size(values, key), read_size(values, "num_experts_per_tok")
     if top_k > num_experts:
         raise ValueError(f"num_experts_per_tok is {top_k}, but {key} is only {num_experts}")
-    intermediate_size = read_size(values, intermediate_key)
-    return MoEConfig(num_experts, top_k, intermediate_size, renormalize, layers) if layers else None
+    moe = MoEConfig(num_experts, top_k, read_size(values, intermediate_key), renormalize, layers, **options)
+    if num_experts % moe.groups or (moe.groups == num_experts > 1 and moe.scoring == "sigmoid"):
+        raise ValueError(f"n_group is {moe.groups}, which does not divide {num_experts} experts into groups")
+    if not top_k <= moe.top_groups * (num_experts // moe.groups) <= num_experts:
+        raise ValueError(f"topk_group is {moe.top_groups} of {moe.groups}, for a choice of {top_k} experts")
+    return moe if layers else None
+
+
+def grouped_sigmoid_routing(values: ConfigValues) -> dict[str, Any]:
+    """The options of `moe_config` for the router of DeepSeek V3, which many families have adopted."""
+    if (scoring := values.get("scoring_func") or "sigmoid") != "sigmoid":
+        raise StartupError(f"the scoring_func {scoring!r} is not supported for this family, only sigmoid.")
+    return {
+        "experts_key": "n_routed_experts",
+        "renormalize": bool(values["norm_topk_prob"]),
+        "scoring": "sigmoid",
+        "choice_bias": True,
+        "groups": read_size(values, "n_group"),
+        "top_groups": read_size(values, "topk_group"),
+        "scale": float(values["routed_scaling_factor"]),
+    }

@@ -8,14 +8,29 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from node_runtime.models.base import Experts, Linear
-from node_runtime.models.config import MoEConfig
+from node_runtime.models.base import Linear
+from node_runtime.models.config import Activation, MoEConfig
+
+
+class ExpertVectors(NamedTuple):
+    """The small weights of an MoE layer. MoEConfig says which of them it has."""
+
+    # [expert], in float32.
+    router_bias: Tensor | None = None
+    choice_bias: Tensor | None = None
+    expert_scales: Tensor | None = None
+    # [expert, output]. Only the first rank has the second.
+    gate_and_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+
+_NO_VECTORS = ExpertVectors()
 
 
 class ExpertWeights(NamedTuple):
@@ -24,6 +39,14 @@ class ExpertWeights(NamedTuple):
     router: Tensor  # [expert, hidden]
     gate_and_up: Any  # [expert, gate's features and then up's, hidden]
     down: Any  # [expert, hidden, intermediate]
+    vectors: ExpertVectors = _NO_VECTORS
+
+
+class Experts(Protocol):
+    """A layer's router and routed experts."""
+
+    def __call__(self, states: Tensor, blocks: Tensor | None, router_states: Tensor | None = None) -> Tensor:
+        """`blocks` is ForwardContext.blocks. The router reads `router_states`, or else `states`."""
 
 
 # Takes over a weight of [output, input] and its bias.
@@ -39,6 +62,10 @@ class Kernels:
     linear_kernels: Mapping[str, LinearKernel] = MappingProxyType({})
     expert_kernels: Mapping[str, ExpertKernel] = MappingProxyType({})
 
+    def fuses_experts(self, moe: MoEConfig) -> bool:
+        """Whether `expert_kernels` can run such a layer. If not, plain torch does, outside graphs."""
+        return moe.plain
+
     def add_norm(self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Adds `update` to `residual` in place, and returns the RMS norm of the result."""
         if update is not None:
@@ -48,6 +75,25 @@ class Kernels:
     def gated_silu(self, gate_and_up: Tensor) -> Tensor:
         gate, up = gate_and_up.chunk(2, dim=-1)
         return functional.silu(gate).mul_(up)
+
+    def activate(self, activation: Activation, inner: Tensor) -> Tensor:
+        """`inner` has the gate's features, if the activation has a gate, and then up's."""
+        if activation.kind == "silu":
+            return self.gated_silu(inner)
+        if activation.kind == "relu2":
+            return inner.relu_().square_()
+        gate, up = inner.chunk(2, dim=-1)
+        if activation.kind == "gelu_tanh":
+            return functional.gelu(gate, approximate="tanh").mul_(up)
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        return (gate * activation.slope).sigmoid_().mul_(gate).mul_(up.add_(1))
+
+    def norm(self, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """The RMS norm along the last axis, of any view."""
+        return rms_norm(states, weight, epsilon)
+
+    def sigmoid_gate(self, states: Tensor, gate: Tensor) -> Tensor:
+        return states.mul_(gate.sigmoid())
 
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -63,6 +109,29 @@ def _as_tensor(number: float, device: torch.device) -> Tensor:
     return torch.tensor(number, dtype=torch.float32, device=device)
 
 
+def route(moe: MoEConfig, logits: Tensor, vectors: ExpertVectors) -> tuple[Tensor, Tensor]:
+    """Takes the router's float32 logits. Returns the weights and the numbers of each token's experts."""
+    if vectors.router_bias is not None:
+        logits = logits + vectors.router_bias
+    scores = logits.softmax(-1) if moe.scoring == "softmax" else logits.sigmoid()
+    merits = scores if vectors.choice_bias is None else scores + vectors.choice_bias
+    if moe.top_groups < moe.groups:
+        grouped = merits.unflatten(1, (moe.groups, -1))
+        group_merits = grouped.topk(1 if moe.scoring == "softmax" else 2).values.sum(-1)
+        best = group_merits.topk(moe.top_groups).indices
+        penalties = torch.full_like(group_merits, -torch.inf).scatter_(1, best, 0.0)
+        merits = (grouped + penalties[..., None]).flatten(1)
+    weights, chosen = merits.topk(moe.top_k)
+    if merits is not scores:
+        weights = scores.gather(1, chosen)
+    if moe.renormalize:
+        total = weights.sum(-1, keepdim=True)
+        weights /= total if moe.scoring == "softmax" else total + 1e-20  # sigmoids can all round to zero
+    if vectors.expert_scales is not None:
+        weights *= vectors.expert_scales[chosen]
+    return weights if moe.scale == 1 else weights * moe.scale, chosen
+
+
 class TorchExperts:
     """Runs two GEMMs for each expert that has tokens. It reads the routing on the host."""
 
@@ -74,17 +143,18 @@ class TorchExperts:
         gate_and_up: Sequence[Linear],
         down: Sequence[Linear],
         use: Tensor,
+        vectors: ExpertVectors = _NO_VECTORS,
     ) -> None:
-        self._kernels, self._moe, self._use = kernels, moe, use
+        self._moe, self._use, self._vectors = moe, use, vectors
+        self._activate = functools.partial(kernels.activate, moe.activation)
         self._router = router.float()  # rounded router logits would tie far more often
         self._gate_and_up, self._down = gate_and_up, down
 
-    def __call__(self, states: Tensor, blocks: Tensor | None) -> Tensor:
+    def __call__(self, states: Tensor, blocks: Tensor | None, router_states: Tensor | None = None) -> Tensor:
         """Padding tokens are routed like any others."""
         top_k = self._moe.top_k
-        weights, chosen = functional.linear(states.float(), self._router).softmax(-1).topk(top_k)
-        if self._moe.renormalize:
-            weights /= weights.sum(-1, keepdim=True)
+        logits = functional.linear((states if router_states is None else router_states).float(), self._router)
+        weights, chosen = route(self._moe, logits, self._vectors)
         experts, pairs = chosen.flatten().sort(stable=True)
         used, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
         self._use += self._use.new_tensor([1, len(used)])
@@ -94,6 +164,6 @@ class TorchExperts:
             used, (pairs // top_k).split(counts), weights.view(-1, 1)[pairs].split(counts), strict=True
         )
         for expert, tokens, token_weights in groups:
-            inner = self._kernels.gated_silu(self._gate_and_up[expert](states[tokens]))
+            inner = self._activate(self._gate_and_up[expert](states[tokens]))
             result.index_add_(0, tokens, self._down[expert](inner) * token_weights)
         return result.to(states.dtype)

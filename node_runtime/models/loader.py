@@ -14,7 +14,8 @@ from node_runtime.models.kernels import Kernels
 from node_runtime.models.quantization.base import QuantMethod
 from node_runtime.models.quantization.fp8 import Fp8Method
 from node_runtime.models.quantization.unquantized import UnquantizedMethod
-from node_runtime.models.shard import MatrixPart, VectorPart
+from node_runtime.models.rope import Rope
+from node_runtime.models.shard import MatrixPart, VectorPart, as_slice
 
 QUANT_METHODS: dict[str, type[QuantMethod[Any]]] = {method.name: method for method in (Fp8Method,)}
 
@@ -32,6 +33,8 @@ class WeightLoader:
         """`quantization` is a key of QUANT_METHODS. `all_reduce` is None if this rank has the whole model."""
         self.checkpoint, self.kernels, self.dtype, self.device = checkpoint, kernels, dtype, device
         self.all_reduce = all_reduce
+        self.positions = 1  # that rope tables cover
+        self._rope_tables: dict[tuple[Rope, int], Tensor] = {}
         self.expert_use = torch.zeros(2, dtype=torch.int64, device=device)
         self.unquantized = UnquantizedMethod(checkpoint, kernels, dtype, device)
         method = QUANT_METHODS[quantization] if quantization else UnquantizedMethod
@@ -41,10 +44,30 @@ class WeightLoader:
         """The format for a decoder layer's GEMM over these matrices."""
         return self._method if self._method.covers(parts) else self.unquantized
 
-    def read_vector(self, parts: Sequence[VectorPart]) -> Tensor:
+    def read_vector(self, parts: Sequence[VectorPart], dtype: torch.dtype | None = None) -> Tensor:
         """Loads one vector that has the entries of all the parts, in order."""
         sizes = [len(part.entries) for part in parts]
-        fused = torch.empty(sum(sizes), dtype=self.dtype, device=self.device)
+        fused = torch.empty(sum(sizes), dtype=dtype or self.dtype, device=self.device)
         for (name, size, entries), target in zip(parts, fused.split(sizes), strict=True):
-            self.checkpoint.read_into(target, name, (size,), (slice(entries.start, entries.stop),))
+            self.checkpoint.read_into(target, name, (size,), (as_slice(entries),))
         return fused
+
+    def read_float32(self, parts: Sequence[VectorPart]) -> Tensor:
+        return self.read_vector(parts, torch.float32)
+
+    def read_norm(self, parts: Sequence[VectorPart], offset: float) -> Tensor:
+        """A weight with an offset stays in float32, because 16 bits would round much of it away."""
+        return self.read_float32(parts).add_(offset) if offset else self.read_vector(parts)
+
+    def read_tensor(self, name: str, shape: tuple[int, ...], *part: range, exact: bool = False) -> Tensor:
+        """Loads a tensor of any shape, in float32 if `exact`. `part` selects along its first axes."""
+        own = (*map(len, part), *shape[len(part) :])
+        tensor = torch.empty(own, dtype=torch.float32 if exact else self.dtype, device=self.device)
+        self.checkpoint.read_into(tensor, name, shape, tuple(map(as_slice, part)) or (slice(None),))
+        return tensor
+
+    def rope_table(self, rope: Rope, head_dim: int) -> Tensor:
+        """Layers with the same rope share one table."""
+        if (rope, head_dim) not in self._rope_tables:
+            self._rope_tables[rope, head_dim] = rope.table(head_dim, self.positions).to(self.device)
+        return self._rope_tables[rope, head_dim]

@@ -13,7 +13,7 @@ from node_runtime.models.config import (
 )
 from node_runtime.models.layers.attention import SelfAttention
 from node_runtime.models.layers.decoder_layer import DecoderLayer
-from node_runtime.models.layers.moe import FusedMoE
+from node_runtime.models.layers.moe import FusedMoE, MoENames
 from node_runtime.models.layers.norm import RMSNorm
 
 
@@ -39,10 +39,12 @@ class MixtralForCausalLM(CausalLM):
     def decoder_layer(self, index: int, name: str) -> DecoderLayer:
         config, shard = self.config, self.shard
         # The published checkpoints have the first name, and transformers 5 may save the second.
-        moe_names = (f"{name}.block_sparse_moe", f"{name}.mlp")
+        moe_names = (
+            MoENames(f"{name}.{each}", projections=("w1", "w3", "w2")) for each in ("block_sparse_moe", "mlp")
+        )
         return DecoderLayer(
             RMSNorm(config, f"{name}.input_layernorm"),
             SelfAttention(config, shard, index, f"{name}.self_attn"),
             RMSNorm(config, f"{name}.post_attention_layernorm"),
-            FusedMoE(config, shard, moe_names, projections=("w1", "w3", "w2")),
+            FusedMoE(config, shard, *moe_names),
         )

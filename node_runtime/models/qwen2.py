@@ -11,7 +11,7 @@ from node_runtime.models.config import (
 )
 from node_runtime.models.layers.attention import SelfAttention
 from node_runtime.models.layers.decoder_layer import DecoderLayer
-from node_runtime.models.layers.mlp import GatedMLP
+from node_runtime.models.layers.mlp import DenseMLP
 from node_runtime.models.layers.norm import RMSNorm
 
 
@@ -39,5 +39,5 @@ class Qwen2ForCausalLM(CausalLM):
             RMSNorm(config, f"{name}.input_layernorm"),
             SelfAttention(config, shard, index, f"{name}.self_attn", qkv_bias=True),
             RMSNorm(config, f"{name}.post_attention_layernorm"),
-            GatedMLP(config, shard, f"{name}.mlp"),
+            DenseMLP(config, shard, f"{name}.mlp"),
         )

@@ -11,7 +11,7 @@ from node_runtime.models.config import (
 )
 from node_runtime.models.layers.attention import SelfAttention
 from node_runtime.models.layers.decoder_layer import DecoderLayer
-from node_runtime.models.layers.mlp import GatedMLP
+from node_runtime.models.layers.mlp import DenseMLP
 from node_runtime.models.layers.norm import RMSNorm
 from node_runtime.models.qwen2 import Qwen2ForCausalLM
 
@@ -36,5 +36,5 @@ class Qwen3ForCausalLM(CausalLM):
                 config, shard, index, f"{name}.self_attn", qkv_bias=bias, output_bias=bias, qk_norm=True
             ),
             RMSNorm(config, f"{name}.post_attention_layernorm"),
-            GatedMLP(config, shard, f"{name}.mlp"),
+            DenseMLP(config, shard, f"{name}.mlp"),
         )

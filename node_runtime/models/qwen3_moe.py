@@ -14,8 +14,8 @@ from node_runtime.models.config import (
 )
 from node_runtime.models.layers.attention import SelfAttention
 from node_runtime.models.layers.decoder_layer import DecoderLayer
-from node_runtime.models.layers.mlp import GatedMLP
-from node_runtime.models.layers.moe import FusedMoE
+from node_runtime.models.layers.mlp import DenseMLP
+from node_runtime.models.layers.moe import FusedMoE, MoENames
 from node_runtime.models.layers.norm import RMSNorm
 from node_runtime.models.qwen2 import Qwen2ForCausalLM
 
@@ -52,11 +52,13 @@ class Qwen3MoeForCausalLM(CausalLM):
     def decoder_layer(self, index: int, name: str) -> DecoderLayer:
         config, shard, bias = self.config, self.shard, self.config.attention_bias
         is_sparse = config.moe and index in config.moe.layers
+        # Qwen3-VL's published experts are transposed.
+        names = MoENames(f"{name}.mlp", transposed=None)
         return DecoderLayer(
             RMSNorm(config, f"{name}.input_layernorm"),
             SelfAttention(
                 config, shard, index, f"{name}.self_attn", qkv_bias=bias, output_bias=bias, qk_norm=True
             ),
             RMSNorm(config, f"{name}.post_attention_layernorm"),
-            FusedMoE(config, shard, [f"{name}.mlp"]) if is_sparse else GatedMLP(config, shard, f"{name}.mlp"),
+            FusedMoE(config, shard, names) if is_sparse else DenseMLP(config, shard, f"{name}.mlp"),
         )

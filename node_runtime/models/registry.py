@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.causal_lm import CausalLM
-from node_runtime.models.config import SILU_NAMES, ModelConfig, check_config_file
+from node_runtime.models.config import ModelConfig, check_config_file
 from node_runtime.models.llama import LlamaForCausalLM
 from node_runtime.models.mistral import MistralForCausalLM
 from node_runtime.models.mixtral import MixtralForCausalLM
@@ -31,6 +31,11 @@ FAMILIES: dict[str, type[CausalLM]] = {
     "qwen3": Qwen3ForCausalLM,
     "qwen3_moe": Qwen3MoeForCausalLM,
 }
+# Checkpoints of which the text model is served, and its model_type if their text_config names none.
+MULTIMODAL = {
+    "mistral3": "mistral",
+}
+_TIED_BY_DEFAULT = ("gemma3", "gemma4", "kimi_k25", "mistral3")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,14 +63,8 @@ def resolve_architecture(
 def is_fused(folder: Path) -> bool:
     """Whether one of FAMILIES runs the model. It is true of a damaged file, which `read_config` reports."""
     try:
-        written = json.loads((folder / "config.json").read_bytes())
-        if written["model_type"] not in FAMILIES:
-            return False
-        if written.get("per_layer_config") or not written.get("is_causal", True):
-            return False
-        rope = written.get("rope_scaling") or written.get("rope_parameters") or {}
-        other_rope = (rope.get("rope_type") or rope.get("type")) in ("dynamic", "longrope", "proportional")
-        return not other_rope and written.get("hidden_act", "silu") in SILU_NAMES
+        text = _text_config(json.loads((folder / "config.json").read_bytes()))
+        return text["model_type"] in FAMILIES and FAMILIES[text["model_type"]].runs(text)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return True
 
@@ -80,8 +79,9 @@ def _read_fused(folder: Path) -> FusedArchitecture:
     try:
         written = json.loads(path.read_bytes())
         check_config_file(written)
-        family, weight_format = _find_family(written), saved_format(written)
-        config = family.read_config(family.config_defaults | written)
+        text = _text_config(written)
+        family, weight_format = _find_family(written, text), saved_format(text)
+        config = family.read_config(family.config_defaults | text)
         return FusedArchitecture(folder, family, config, weight_format)
     except KeyError as error:
         raise StartupError(f"{path} lacks {error}. Restore it from the model.") from None
@@ -89,21 +89,38 @@ def _read_fused(folder: Path) -> FusedArchitecture:
         raise StartupError(f"{path} cannot be read ({error}). Restore it from the model.") from None
 
 
-def _find_family(written: dict[str, Any]) -> type[CausalLM]:
+def _text_config(written: dict[str, Any]) -> dict[str, Any]:
+    """The keys of the text model. A multimodal checkpoint has most of them under text_config."""
+    if written.get("model_type") not in MULTIMODAL:
+        return written
+    text = {"model_type": MULTIMODAL[written["model_type"]], **written["text_config"]}
+    for key in ("dtype", "torch_dtype", "eos_token_id", "quantization_config"):
+        if text.get(key) is None:
+            text[key] = written.get(key)
+    # Either level may tie the embeddings. That is safe, because a head that is stored is still used.
+    if written.get("tie_word_embeddings", written["model_type"] in _TIED_BY_DEFAULT):
+        text["tie_word_embeddings"] = True
+    return text
+
+
+def _find_family(written: dict[str, Any], text: dict[str, Any]) -> type[CausalLM]:
     model_type = written.get("model_type")
     architectures = written.get("architectures") or []
     names = [name.lower() for name in architectures]
+    family = FAMILIES.get(text.get("model_type", ""))
     stem = str(model_type).replace("_", "")
+    suffixes = ("forcausallm", "forconditionalgeneration") if model_type in MULTIMODAL else ("forcausallm",)
     # transformers goes by model_type. Another class's name matters only if the model brings its code.
     generates = (
         not names
-        or f"{stem}forcausallm" in names
-        or ("auto_map" not in written and any(name.endswith("forcausallm") for name in names))
+        or any(stem + suffix in names for suffix in suffixes)
+        or (family and family.__name__.lower() in names)
+        or ("auto_map" not in written and any(name.endswith(suffixes) for name in names))
         or (f"{stem}model" in names and written.get("tie_word_embeddings"))
     )
-    if model_type not in FAMILIES or not generates:
+    if not family or not generates:
         raise StartupError(
             f"the architecture {', '.join(architectures) or model_type} (model_type {model_type!r}) is not "
             "supported. Use a causal language model, as listed in docs/reference/models.md."
         )
-    return FAMILIES[model_type]
+    return family

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from kvrelay_proto.errors import StartupError
@@ -16,7 +16,7 @@ from kvrelay_proto.errors import StartupError
 if TYPE_CHECKING:  # launchers read a config, and load no torch
     import torch
 
-_KINDS = ("default", "linear", "llama3", "yarn")
+_KINDS = ("default", "linear", "llama3", "yarn", "proportional")
 _TRAINED_KEYS = ("rope_theta", "partial_rotary_factor")
 
 
@@ -32,17 +32,24 @@ class Rope:
     fast_turns: float = 0.0
     whole_dimensions: bool = True
     amplitude: float = 1.0
+    # The share of a head that turns. With "proportional" rope, it is the fastest pairs of the whole head.
+    # Otherwise it is the head's first features, which are paired and turned as a smaller head's would be.
+    share: float = 1.0
 
     @property
     def stretched_positions(self) -> int:
         """YaRN is switched on by editing a config, which keeps its old max_position_embeddings."""
         return int(self.trained_positions * self.factor) if self.kind == "yarn" else 0
 
+    def rotated_features(self, head_dim: int) -> int:
+        return head_dim if self.kind == "proportional" else int(head_dim * self.share)
+
     def table(self, head_dim: int, positions: int) -> torch.Tensor:
-        """[position, cosine or sine, head_dim / 2]."""
+        """[position, cosine or sine, rotated_features / 2]."""
         import torch
 
-        angles = torch.outer(torch.arange(positions, dtype=torch.float32), self._frequencies(head_dim))
+        frequencies = self._frequencies(self.rotated_features(head_dim))
+        angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
         return torch.stack((angles.cos(), angles.sin()), dim=1).mul_(self.amplitude)
 
     def _frequencies(self, head_dim: int) -> torch.Tensor:
@@ -57,6 +64,8 @@ class Rope:
         if self.kind == "yarn":
             kept = 1 - self._yarn_ramp(head_dim)
             return 1.0 / (self.factor * periods) * (1 - kept) + plain * kept
+        if self.kind == "proportional":
+            plain[int(self.share * head_dim // 2) :] = 0
         return plain / self.factor
 
     def _yarn_ramp(self, head_dim: int) -> torch.Tensor:
@@ -74,21 +83,33 @@ class Rope:
         )
 
 
-def read_rope(config: dict[str, Any]) -> Rope:
-    """transformers 4 writes rope_theta and rope_scaling, and 5 writes rope_parameters."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+def read_rope(config: dict[str, Any], *, partial: bool = False) -> Rope:
+    """`partial` says whether the family honours partial_rotary_factor."""
+    given = rope_parameters(config)
     kind = given.get("rope_type") or given.get("type") or "default"
     if any(isinstance(value, dict) for value in given.values()):
         raise StartupError("rope parameters that differ between layers are not supported.")
     if kind not in _KINDS:
         raise StartupError(f"{kind} rope scaling is not supported, only {', '.join(_KINDS[1:])}.")
-    if (given.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
-        raise StartupError("partial rope (partial_rotary_factor) is not supported.")
+    share = float(given.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1)
+    if share != 1 and not partial:
+        raise StartupError("partial rope (partial_rotary_factor) is not supported for this family.")
 
     theta = float(given.get("rope_theta") or config.get("rope_theta") or 10000)
-    check_rope_kept(config, {"rope_theta": theta, "partial_rotary_factor": 1})
+    check_rope_kept(config, {"rope_theta": theta, "partial_rotary_factor": share})
+    return replace(_stretched_rope(kind, theta, given, config), share=share)
+
+
+def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 4 writes rope_theta and rope_scaling, and 5 writes rope_parameters."""
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+
+def _stretched_rope(kind: str, theta: float, given: dict[str, Any], config: dict[str, Any]) -> Rope:
     if kind == "default":
         return Rope(kind, theta)
+    if kind == "proportional":
+        return Rope(kind, theta, float(given.get("factor") or 1))
     if kind == "linear":
         return Rope(kind, theta, float(given["factor"]))
 
@@ -124,12 +145,14 @@ def check_rope_kept(written: Mapping[str, Any], in_effect: Mapping[str, Any]) ->
             )
 
 
-def _yarn_amplitude(given: dict[str, Any], factor: float) -> float:
-    def magnitude(weight: float) -> float:
-        return 1.0 + 0.1 * weight * math.log(max(factor, 1.0))
+def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
+    """By how much YaRN lengthens queries and keys, to keep attention sharp over more positions."""
+    return 1.0 + 0.1 * weight * math.log(max(factor, 1.0))
 
+
+def _yarn_amplitude(given: dict[str, Any], factor: float) -> float:
     if given.get("attention_factor") is not None:
         return float(given["attention_factor"])
     if given.get("mscale") and given.get("mscale_all_dim"):
-        return magnitude(given["mscale"]) / magnitude(given["mscale_all_dim"])
-    return magnitude(1.0)
+        return yarn_magnitude(factor, given["mscale"]) / yarn_magnitude(factor, given["mscale_all_dim"])
+    return yarn_magnitude(factor)

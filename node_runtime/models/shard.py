@@ -15,8 +15,10 @@ class Shard:
     tp_size: int
     query_heads: range
     kv_heads: range  # ranks repeat a head when there are fewer heads than ranks
-    intermediate: range
-    expert_intermediate: range = range(0)
+
+    def part(self, total: int) -> range:
+        """This rank's equal part of some heads or features. Ranks repeat one if there are too few."""
+        return _part(total, self.rank, self.tp_size)
 
     def vocabulary(self, size: int) -> range:
         """The tokens whose embeddings and logits this rank has. The ranks' parts need not be equal."""
@@ -24,26 +26,27 @@ class Shard:
 
     @classmethod
     def of(cls, config: ModelConfig, rank: int = 0, tp_size: int = 1) -> Shard:
-        sizes = [each for each in range(1, config.query_heads + 1) if _divides(config, each)]
+        sizes = [each for each in range(1, config.query_heads + 1) if config.divides_among(each)]
         if tp_size not in sizes:
             raise StartupError(f"{tp_size} ranks cannot share this model. Use one of {sizes}.")
         if not 0 <= rank < tp_size:
             raise StartupError(f"rank {rank} is not one of {tp_size} ranks, which count from 0.")
-
-        def part(total: int) -> range:
-            first = rank * total // tp_size
-            return range(first, first + max(1, total // tp_size))
-
-        heads = part(config.query_heads), part(config.kv_heads)
-        expert_intermediate = part(config.moe.intermediate_size) if config.moe else range(0)
-        return cls(rank, tp_size, *heads, part(config.intermediate_size), expert_intermediate)
+        return cls(
+            rank, tp_size, *(_part(each, rank, tp_size) for each in (config.query_heads, config.kv_heads))
+        )
 
 
-def _divides(config: ModelConfig, tp_size: int) -> bool:
-    kv_heads_fit = config.kv_heads % tp_size == 0 or tp_size % config.kv_heads == 0
-    mlp_fits = not config.dense_layers or config.intermediate_size % tp_size == 0
-    experts_fit = not config.moe or config.moe.intermediate_size % tp_size == 0
-    return kv_heads_fit and config.query_heads % tp_size == 0 and mlp_fits and experts_fit
+def _part(total: int, rank: int, tp_size: int) -> range:
+    first = rank * total // tp_size
+    return range(first, first + max(1, total // tp_size))
+
+
+def features_of(heads: range, head_dim: int) -> range:
+    return range(heads.start * head_dim, heads.stop * head_dim)
+
+
+def as_slice(indices: range) -> slice:
+    return slice(indices.start, indices.stop, indices.step)
 
 
 class VectorPart(NamedTuple):
@@ -67,10 +70,11 @@ class MatrixPart(NamedTuple):
     columns: range
     # Set if the tensor stacks all of a layer's experts: this expert, and how many there are.
     stacked: tuple[int, int] | None = None
+    transposed: bool = False  # whether it is stored as [input, output]
 
     @property
     def slices(self) -> tuple[slice, slice]:
-        return slice(self.rows.start, self.rows.stop), slice(self.columns.start, self.columns.stop)
+        return as_slice(self.rows), as_slice(self.columns)
 
     @property
     def bias(self) -> VectorPart:
@@ -78,6 +82,10 @@ class MatrixPart(NamedTuple):
 
 
 class ExpertParts(NamedTuple):
-    gate: MatrixPart
+    gate: MatrixPart | None  # None if the activation has no gate
     up: MatrixPart
     down: MatrixPart
+
+    @property
+    def gate_and_up(self) -> list[MatrixPart]:
+        return [self.gate, self.up] if self.gate else [self.up]

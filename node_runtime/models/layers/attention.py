@@ -6,18 +6,22 @@ from typing import TYPE_CHECKING
 
 from node_runtime.models.base import AttentionLayer, ForwardContext
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.layers.base import Layer
+from node_runtime.models.layers.base import ResidualBranch
 from node_runtime.models.layers.linear import ColumnParallelLinear, RowParallelLinear
 from node_runtime.models.layers.norm import RMSNorm
-from node_runtime.models.shard import Shard, VectorPart
+from node_runtime.models.rope import Rope
+from node_runtime.models.shard import Shard, VectorPart, features_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from node_runtime.models.base import CacheLayer
     from node_runtime.models.loader import WeightLoader
 
 
-class SelfAttention(Layer):
+class SelfAttention(ResidualBranch):
+    """A family may set more of `layer`, such as its `scale`, or `rotates` for a model without rope."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -28,35 +32,57 @@ class SelfAttention(Layer):
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm: bool = False,
+        output_gate: bool = False,
+        rope: Rope | None = None,
     ) -> None:
-        """With `qk_norm`, each query and key head gets an RMS norm before rope."""
+        """With `qk_norm`, each query and key head gets an RMS norm before rope.
+
+        With `output_gate`, each query in q_proj is followed by a gate, whose sigmoid scales that head's
+        output. `rope` replaces the model's.
+        """
         hidden, head_dim = config.hidden_size, config.head_dim
+        queries, own_queries = config.query_heads * head_dim, features_of(shard.query_heads, head_dim)
+        kv = (config.kv_heads * head_dim, features_of(shard.kv_heads, head_dim))
+        projections = [
+            (f"{name}.q_proj", queries, own_queries),
+            (f"{name}.k_proj", *kv),
+            (f"{name}.v_proj", *kv),
+        ]
+        if output_gate:  # the gates go last, so that the rest is in the usual order
+            runs = [features_of(range(run, run + 1), head_dim) for run in features_of(shard.query_heads, 2)]
+            halves = [(f"{name}.q_proj", 2 * queries, run) for run in runs]
+            projections = [*halves[0::2], *projections[1:], *halves[1::2]]
 
-        def features(heads: int, own: range) -> tuple[int, range]:
-            return heads * head_dim, range(own.start * head_dim, own.stop * head_dim)
-
-        query, kv = features(config.query_heads, shard.query_heads), features(config.kv_heads, shard.kv_heads)
-        self.name = name
+        self.name, self._norm_offset = name, config.norm_offset
         self.qk_norm_parts = [
             VectorPart.whole(f"{name}.{kind}_norm.weight", head_dim) for kind in "qk" if qk_norm
         ]
-        self.qkv_proj = ColumnParallelLinear(
-            hidden, {f"{name}.q_proj": query, f"{name}.k_proj": kv, f"{name}.v_proj": kv}, bias=qkv_bias
-        )
+        self.qkv_proj = ColumnParallelLinear(hidden, projections, bias=qkv_bias)
         self.o_proj = RowParallelLinear(
-            shard, f"{name}.o_proj", (hidden, query[0]), query[1], bias=output_bias
+            shard, f"{name}.o_proj", (hidden, queries), own_queries, bias=output_bias
         )
         self.layer = AttentionLayer(
             index=index, kv_heads=len(shard.kv_heads), head_dim=head_dim, window=config.windows[index]
         )
+        self._gates = len(own_queries) if output_gate else 0
+        self._own_rope = rope or (config.rope if config.rope.share != 1 else None)
+
+    def cache_layers(self) -> list[CacheLayer]:
+        return [self.layer]
 
     def load(self, loader: WeightLoader) -> None:
         if self.qk_norm_parts:
-            self.layer.qk_norm = loader.read_vector(self.qk_norm_parts).view(2, -1)
+            self.layer.qk_norm = loader.read_norm(self.qk_norm_parts, self._norm_offset).view(2, -1)
+        if self._own_rope:
+            self.layer.rope_table = loader.rope_table(self._own_rope, self.layer.head_dim)
+        self._sigmoid_gate = loader.kernels.sigmoid_gate
         super().load(loader)
 
     def __call__(
         self, norm: RMSNorm, update: Tensor | None, residual: Tensor, context: ForwardContext
     ) -> Tensor | None:
         qkv = self.qkv_proj.after_norm(norm, update, residual)
-        return self.o_proj(context.attention(self.layer, qkv), residual)
+        if not self._gates:
+            return self.o_proj(context.attention(self.layer, qkv), residual)
+        attended = context.attention(self.layer, qkv[:, : -self._gates].contiguous())
+        return self.o_proj(self._sigmoid_gate(attended, qkv[:, -self._gates :]), residual)

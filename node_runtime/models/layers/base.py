@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
+    from node_runtime.models.base import CacheLayer, ForwardContext
+    from node_runtime.models.layers.norm import RMSNorm
     from node_runtime.models.loader import WeightLoader
 
 
 class Layer:
     """By default each method visits the attributes that are layers. One with weights overrides them."""
+
+    # Whether it reads values on the host, which a graph cannot capture. It is known once it is loaded.
+    may_wait_for_device = False
 
     def load(self, loader: WeightLoader) -> None:
         for layer in self._sublayers():
@@ -24,5 +32,25 @@ class Layer:
         """Equal for two loaded layers of a model if they run the same GEMM kernels."""
         return type(self), *(layer.kind() for layer in self._sublayers())
 
+    def cache_layers(self) -> list[CacheLayer]:
+        """What it keeps in the KV pool. The model numbers them."""
+        return [each for layer in self._sublayers() for each in layer.cache_layers()]
+
+    def walk(self) -> Iterator[Layer]:
+        """This layer, and all that are inside it."""
+        yield self
+        for layer in self._sublayers():
+            yield from layer.walk()
+
     def _sublayers(self) -> list[Layer]:
         return [each for each in vars(self).values() if isinstance(each, Layer)]
+
+
+class ResidualBranch(Layer, ABC):
+    """Attention, a recurrent mixer or an MLP: the f of x += f(norm(x))."""
+
+    @abstractmethod
+    def __call__(
+        self, norm: RMSNorm, update: Tensor | None, residual: Tensor, context: ForwardContext
+    ) -> Tensor | None:
+        """Adds `update` to `residual`, and returns its own. It applies `norm`, which its GEMM may fuse."""

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from node_runtime.models.base import ForwardContext
-from node_runtime.models.layers.attention import SelfAttention
-from node_runtime.models.layers.base import Layer
-from node_runtime.models.layers.mlp import GatedMLP
-from node_runtime.models.layers.moe import FusedMoE
+from node_runtime.models.layers.base import Layer, ResidualBranch
 from node_runtime.models.layers.norm import RMSNorm
 
 if TYPE_CHECKING:
@@ -19,11 +16,12 @@ if TYPE_CHECKING:
 @dataclass
 class DecoderLayer(Layer):
     attention_norm: RMSNorm
-    attention: SelfAttention
-    mlp_norm: RMSNorm
-    mlp: GatedMLP | FusedMoE
+    attention: ResidualBranch  # or a recurrent mixer; in a layer of one branch, it may be an MLP
+    mlp_norm: RMSNorm | None = None
+    mlp: ResidualBranch | None = None
 
     def __call__(self, update: Tensor | None, residual: Tensor, context: ForwardContext) -> Tensor | None:
-        # Each block applies its own norm, because its first GEMM may be fused with it.
         update = self.attention(self.attention_norm, update, residual, context)
+        if self.mlp is None or self.mlp_norm is None:
+            return update
         return self.mlp(self.mlp_norm, update, residual, context)

@@ -1,12 +1,13 @@
-"""The dense SwiGLU MLP: down(silu(gate(x)) * up(x))."""
+"""The dense MLP: down(activation(gate(x), up(x))), which is SwiGLU in most families."""
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from node_runtime.models.base import ForwardContext
-from node_runtime.models.config import ModelConfig
-from node_runtime.models.layers.base import Layer
+from node_runtime.models.config import SILU, ModelConfig
+from node_runtime.models.layers.base import ResidualBranch
 from node_runtime.models.layers.linear import ColumnParallelLinear, RowParallelLinear
 from node_runtime.models.layers.norm import RMSNorm
 from node_runtime.models.shard import Shard
@@ -14,16 +15,47 @@ from node_runtime.models.shard import Shard
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from node_runtime.models.loader import WeightLoader
 
-class GatedMLP(Layer):
-    def __init__(self, config: ModelConfig, shard: Shard, name: str, *, bias: bool = False) -> None:
-        hidden, inner, own = config.hidden_size, config.intermediate_size, shard.intermediate
-        self.gate_up_proj = ColumnParallelLinear(
-            hidden, {f"{name}.gate_proj": (inner, own), f"{name}.up_proj": (inner, own)}, bias=bias
-        )
-        self.down_proj = RowParallelLinear(shard, f"{name}.down_proj", (hidden, inner), own, bias=bias)
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+class DenseMLP(ResidualBranch):
+    def __init__(
+        self,
+        config: ModelConfig,
+        shard: Shard,
+        name: str,
+        *,
+        bias: bool = False,
+        size: int = 0,
+        projections: tuple[str, str, str] = PROJECTIONS,
+    ) -> None:
+        """`size` replaces the intermediate size. If gate and up have one name, they are its halves."""
+        hidden, inner = config.hidden_size, size or config.intermediate_size
+        own, (gate, up, down) = shard.part(inner), (f"{name}.{each}" for each in projections)
+        if not config.activation.gated:
+            first = [(up, inner, own)]
+        elif gate == up:
+            first = [(gate, 2 * inner, own), (up, 2 * inner, range(inner + own.start, inner + own.stop))]
+        else:
+            first = [(gate, inner, own), (up, inner, own)]
+        self.gate_up_proj = ColumnParallelLinear(hidden, first, bias=bias)
+        self.down_proj = RowParallelLinear(shard, down, (hidden, inner), own, bias=bias)
+        self._activation, self._is_swiglu = config.activation, config.activation == SILU
+
+    def load(self, loader: WeightLoader) -> None:
+        super().load(loader)
+        self._activate = functools.partial(loader.kernels.activate, self._activation)
 
     def __call__(
         self, norm: RMSNorm, update: Tensor | None, residual: Tensor, context: ForwardContext
     ) -> Tensor | None:
-        return self.down_proj.after_gated_silu(self.gate_up_proj.after_norm(norm, update, residual), residual)
+        inner = self.gate_up_proj.after_norm(norm, update, residual)
+        if self._is_swiglu:
+            return self.down_proj.after_gated_silu(inner, residual)
+        return self.down_proj(self._activate(inner), residual)
+
+    def own_output(self, states: Tensor) -> Tensor:
+        """This rank's term of the output, for states that are already normed."""
+        return self.down_proj.gemm(self._activate(self.gate_up_proj.gemm(states)))

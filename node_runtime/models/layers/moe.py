@@ -1,85 +1,168 @@
-"""A mixture of experts: a router sends each token through a few of a layer's many small SwiGLU MLPs."""
+"""A mixture of experts: a router sends each token through a few of a layer's many small MLPs."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from node_runtime.models.base import ForwardContext
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.layers.base import Layer
+from node_runtime.models.layers.base import ResidualBranch
+from node_runtime.models.layers.linear import ReplicatedLinear
+from node_runtime.models.layers.mlp import PROJECTIONS, DenseMLP
 from node_runtime.models.layers.norm import RMSNorm
-from node_runtime.models.shard import ExpertParts, MatrixPart, Shard
+from node_runtime.models.shard import ExpertParts, MatrixPart, Shard, VectorPart
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from node_runtime.models.checkpoint import Checkpoint
+    from node_runtime.models.kernels import ExpertVectors
     from node_runtime.models.loader import WeightLoader
 
 
-class FusedMoE(Layer):
+class MoENames(NamedTuple):
+    """How a checkpoint stores a layer's router and experts. All names follow `prefix` and a dot."""
+
+    prefix: str
+    router: str = "gate"
+    choice_bias: str = "gate.e_score_correction_bias"
+    expert_scales: str = "router.per_expert_scale"
+    # The matrices of one expert, under "experts.N".
+    projections: tuple[str, str, str] = PROJECTIONS
+    # Or else two tensors that stack all experts. Their biases have the same names, and then "_bias".
+    stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+    # Whether the stacks are [expert, input, output]. None means that their shapes tell.
+    transposed: bool | None = False
+    interleaved: bool = False  # whether the gate's and up's features alternate in the first stack
+
+
+class FusedMoE(ResidualBranch):
     """Every rank has the whole router, and its own intermediate features of every expert."""
 
     def __init__(
         self,
         config: ModelConfig,
         shard: Shard,
-        names: Sequence[str],
-        projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        *namings: MoENames,
+        shared: DenseMLP | None = None,
+        shared_gate: str | None = None,
     ) -> None:
-        """`names` are those that checkpoints give the layer. `projections` name an expert's matrices."""
+        """`namings` are the ways in which checkpoints store the layer.
+
+        Every token goes through `shared` too, whose output the sigmoid of the linear `shared_gate` scales.
+        """
         assert config.moe
-        self._moe, self._hidden, self._own = config.moe, config.hidden_size, shard.expert_intermediate
-        self._names, self._projections = names, projections
+        self._moe, self._hidden, self._namings = config.moe, config.hidden_size, namings
+        self._own, self._rank = shard.part(config.moe.intermediate_size), shard.rank
+        self.shared = shared
+        self.shared_gate = None
+        if shared_gate:
+            self.shared_gate = ReplicatedLinear(config.hidden_size, {shared_gate: 1}, quantize=False)
 
     def weight_bytes(self, loader: WeightLoader) -> int:
         router, experts = self.find_parts(loader.checkpoint)
-        parts = [part for expert in experts for part in expert]
-        return loader.unquantized.weight_bytes([router]) + loader.method_for(parts).weight_bytes(parts)
+        parts = _matrices(experts)
+        routed = loader.unquantized.weight_bytes([router]) + loader.method_for(parts).weight_bytes(parts)
+        return routed + super().weight_bytes(loader)
 
     def load(self, loader: WeightLoader) -> None:
+        from node_runtime.models.kernels import TorchExperts  # it imports torch
+
+        super().load(loader)
         router, experts = self.find_parts(loader.checkpoint)
-        method = loader.method_for([part for expert in experts for part in expert])
-        router_weight = loader.unquantized.read([router])
-        self.experts = method.experts(self._moe, router_weight, experts, loader.expert_use)
+        method = loader.method_for(_matrices(experts))
+        # A sigmoid router is saved and applied in float32, and its close scores need those bits.
+        router_weight = loader.read_tensor(router.name, router.shape, exact=self._moe.scoring == "sigmoid")
+        vectors = self._read_vectors(loader, router, experts[0])
+        self.experts = method.experts(self._moe, router_weight, experts, vectors, loader.expert_use)
+        self.may_wait_for_device = isinstance(self.experts, TorchExperts)
         self._format, self._all_reduce = method.name, loader.all_reduce
+        self._sigmoid_gate = loader.kernels.sigmoid_gate
 
     def kind(self) -> Hashable:
-        return "moe", self._format
+        return self._format, super().kind()
 
     def __call__(
         self, norm: RMSNorm, update: Tensor | None, residual: Tensor, context: ForwardContext
     ) -> Tensor | None:
-        output = self.experts(norm(update, residual), context.blocks)
+        states = norm(update, residual)
+        output = self.routed_output(states, context)
+        if self.shared:
+            shared = self.shared.own_output(states)
+            output += (
+                self._sigmoid_gate(shared, self.shared_gate.gemm(states)) if self.shared_gate else shared
+            )
         if self._all_reduce:
             self._all_reduce(output)
         return output
 
+    def routed_output(self, states: Tensor, context: ForwardContext) -> Tensor:
+        """This rank's term of the routed experts' output."""
+        return self.experts(states, context.blocks)
+
     def find_parts(self, checkpoint: Checkpoint) -> tuple[MatrixPart, list[ExpertParts]]:
         """Where the checkpoint has the router and each expert."""
-        count, hidden = self._moe.num_experts, self._hidden
-        name = next((each for each in self._names if f"{each}.gate.weight" in checkpoint), self._names[0])
-        router = MatrixPart(f"{name}.gate.weight", (count, hidden), range(count), range(hidden))
-        # transformers 5 can save all of a layer's experts in two tensors.
-        parts = self._stacked if f"{name}.experts.gate_up_proj" in checkpoint else self._separate
-        return router, [parts(f"{name}.experts", expert) for expert in range(count)]
+        count, hidden, names = self._moe.num_experts, self._hidden, self._names_in(checkpoint)
+        router = MatrixPart(
+            f"{names.prefix}.{names.router}.weight", (count, hidden), range(count), range(hidden)
+        )
+        if f"{names.prefix}.{names.stacked[0]}" not in checkpoint:
+            return router, [self._separate(names, expert) for expert in range(count)]
+        return router, [self._stacked(checkpoint, names, expert) for expert in range(count)]
 
-    def _separate(self, name: str, expert: int) -> ExpertParts:
-        inner, hidden, own = self._moe.intermediate_size, self._hidden, self._own
-        gate, up, down = (f"{name}.{expert}.{projection}.weight" for projection in self._projections)
+    def _names_in(self, checkpoint: Checkpoint) -> MoENames:
+        found = (each for each in self._namings if f"{each.prefix}.{each.router}.weight" in checkpoint)
+        return next(found, self._namings[0])
+
+    def _separate(self, names: MoENames, expert: int) -> ExpertParts:
+        inner, width, own = self._moe.intermediate_size, self._moe.latent_size or self._hidden, self._own
+        gate, up, down = (f"{names.prefix}.experts.{expert}.{each}.weight" for each in names.projections)
         return ExpertParts(
-            MatrixPart(gate, (inner, hidden), own, range(hidden)),
-            MatrixPart(up, (inner, hidden), own, range(hidden)),
-            MatrixPart(down, (hidden, inner), range(hidden), own),
+            MatrixPart(gate, (inner, width), own, range(width)) if self._moe.activation.gated else None,
+            MatrixPart(up, (inner, width), own, range(width)),
+            MatrixPart(down, (width, inner), range(width), own),
         )
 
-    def _stacked(self, name: str, expert: int) -> ExpertParts:
-        inner, hidden, own = self._moe.intermediate_size, self._hidden, self._own
-        place = (expert, self._moe.num_experts)
-        gate = MatrixPart(f"{name}.gate_up_proj", (2 * inner, hidden), own, range(hidden), place)
-        return ExpertParts(
-            gate,
-            gate._replace(rows=range(inner + own.start, inner + own.stop)),
-            MatrixPart(f"{name}.down_proj", (hidden, inner), range(hidden), own, place),
+    def _stacked(self, checkpoint: Checkpoint, names: MoENames, expert: int) -> ExpertParts:
+        inner, width, own = self._moe.intermediate_size, self._moe.latent_size or self._hidden, self._own
+        count, (first, second) = self._moe.num_experts, (f"{names.prefix}.{each}" for each in names.stacked)
+        shape = (2 * inner if self._moe.activation.gated else inner, width)
+        transposed = names.transposed
+        if transposed is None:  # one of the two stacks is not square
+            stored = checkpoint.shape(first), checkpoint.shape(second)
+            transposed = stored == ((count, *shape[::-1]), (count, inner, width))
+        up = MatrixPart(first, shape, own, range(width), (expert, count), transposed)
+        down = MatrixPart(second, (width, inner), range(width), own, (expert, count), transposed)
+        if not self._moe.activation.gated:
+            return ExpertParts(None, up, down)
+        rows = range(2 * inner)
+        halves = (rows[0::2], rows[1::2]) if names.interleaved else (rows[:inner], rows[inner:])
+        gate, up = (up._replace(rows=half[own.start : own.stop]) for half in halves)
+        return ExpertParts(gate, up, down)
+
+    def _read_vectors(self, loader: WeightLoader, router: MatrixPart, expert: ExpertParts) -> ExpertVectors:
+        import torch
+
+        from node_runtime.models.kernels import ExpertVectors
+
+        moe, count, names = self._moe, self._moe.num_experts, self._names_in(loader.checkpoint)
+
+        def of_each_expert(name: str) -> Tensor:
+            return loader.read_float32([VectorPart.whole(f"{names.prefix}.{name}", count)])
+
+        def biases(part: MatrixPart) -> Tensor:
+            return loader.read_tensor(f"{part.name}_bias", (count, part.shape[0]), range(count), part.rows)
+
+        return ExpertVectors(
+            loader.read_float32([router.bias]) if moe.bias else None,
+            of_each_expert(names.choice_bias) if moe.choice_bias else None,
+            of_each_expert(names.expert_scales) if moe.expert_scales else None,
+            torch.cat([biases(part) for part in expert.gate_and_up], 1) if moe.bias else None,
+            # The ranks' outputs are all-reduced, so only one of them adds this bias.
+            biases(expert.down) if moe.bias and not self._rank else None,
         )
+
+
+def _matrices(experts: Sequence[ExpertParts]) -> list[MatrixPart]:
+    return [part for expert in experts for part in (*expert.gate_and_up, expert.down)]

@@ -15,13 +15,19 @@ if TYPE_CHECKING:
 
 
 class RMSNorm(Layer):
-    def __init__(self, config: ModelConfig, name: str) -> None:
-        self.part = VectorPart.whole(f"{name}.weight", config.hidden_size)
-        self.epsilon = config.norm_epsilon
+    def __init__(self, config: ModelConfig, name: str, size: int = 0, epsilon: float | None = None) -> None:
+        """By default it has the model's hidden size and epsilon."""
+        self.part = VectorPart.whole(f"{name}.weight", size or config.hidden_size)
+        self.epsilon = config.norm_epsilon if epsilon is None else epsilon
+        self.offset = config.norm_offset
 
     def load(self, loader: WeightLoader) -> None:
-        self.weight = loader.read_vector([self.part])
-        self._add_norm = loader.kernels.add_norm
+        self.weight = loader.read_norm([self.part], self.offset)
+        self._add_norm, self._norm = loader.kernels.add_norm, loader.kernels.norm
 
     def __call__(self, update: Tensor | None, residual: Tensor) -> Tensor:
         return self._add_norm(update, residual, self.weight, self.epsilon)
+
+    def of(self, states: Tensor) -> Tensor:
+        """Norms a tensor other than the residual stream, which may be a view."""
+        return self._norm(states, self.weight, self.epsilon)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class VocabParallelEmbedding(Layer):
     def __init__(self, config: ModelConfig, shard: Shard, name: str) -> None:
         self._part = _own_tokens(config, shard, name)
+        self._scale = config.embedding_scale
 
     def weight_bytes(self, loader: WeightLoader) -> int:
         return loader.unquantized.weight_bytes([self._part])
@@ -27,8 +28,13 @@ class VocabParallelEmbedding(Layer):
     def load(self, loader: WeightLoader) -> None:
         self.weight = loader.unquantized.read([self._part])
         self._all_reduce = loader.all_reduce
+        self._scale = self.weight.new_tensor(self._scale).item()  # transformers rounds it to the dtype
 
     def __call__(self, token_ids: Tensor) -> Tensor:
+        states = self._look_up(token_ids)
+        return states if self._scale == 1 else states.mul_(self._scale)
+
+    def _look_up(self, token_ids: Tensor) -> Tensor:
         if not self._all_reduce:
             return self.weight.index_select(0, token_ids)
         own = self._part.rows
@@ -45,6 +51,7 @@ class ParallelLMHead(Layer):
     ) -> None:
         self._part = _own_tokens(config, shard, name)
         self._tied_to = embedding if config.tied_embeddings else None
+        self._scale, self._softcap = config.logit_scale, config.logit_softcap
 
     def weight_bytes(self, loader: WeightLoader) -> int:
         return 0 if self._tied_to else loader.unquantized.weight_bytes([self._part])
@@ -56,6 +63,10 @@ class ParallelLMHead(Layer):
 
     def __call__(self, hidden: Tensor) -> Tensor:
         own_logits = self._gemm(hidden)
+        if self._softcap:
+            own_logits.mul_(self._scale / self._softcap).tanh_().mul_(self._softcap)
+        elif self._scale != 1:
+            own_logits.mul_(self._scale)
         if not self._all_reduce:
             return own_logits
         logits = own_logits.new_zeros(len(own_logits), self._part.shape[0])

@@ -9,10 +9,10 @@ from typing import ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from node_runtime.models.base import Experts, Linear
+from node_runtime.models.base import Linear
 from node_runtime.models.checkpoint import Checkpoint, SafetensorsCheckpoint
 from node_runtime.models.config import MoEConfig
-from node_runtime.models.kernels import ExpertWeights, Kernels, TorchExperts
+from node_runtime.models.kernels import Experts, ExpertVectors, ExpertWeights, Kernels, TorchExperts
 from node_runtime.models.shard import ExpertParts, MatrixPart
 
 # A matrix on the device, in the format's own form.
@@ -59,9 +59,24 @@ class QuantMethod(ABC, Generic[Weight]):
     def linear(self, weight: Weight, bias: Tensor | None) -> Linear:
         return self.kernels.linear_kernels.get(self.name, self.torch_linear)(weight, bias)
 
-    def experts(self, moe: MoEConfig, router: Tensor, parts: Sequence[ExpertParts], use: Tensor) -> Experts:
-        stacks = self.read_experts(parts)
-        if kernel := self.kernels.expert_kernels.get(self.name):
-            return kernel(moe, ExpertWeights(router, *stacks), use)
-        gate_and_up, down = ([self.linear(each, None) for each in self.unbind(stack)] for stack in stacks)
-        return TorchExperts(self.kernels, moe, router, gate_and_up, down, use)
+    def experts(
+        self,
+        moe: MoEConfig,
+        router: Tensor,
+        parts: Sequence[ExpertParts],
+        vectors: ExpertVectors,
+        use: Tensor,
+    ) -> Experts:
+        weights = ExpertWeights(router, *self.read_experts(parts), vectors)
+        if (kernel := self.kernels.expert_kernels.get(self.name)) and self.kernels.fuses_experts(moe):
+            return kernel(moe, weights, use)
+
+        def linears(stack: Weight, biases: Tensor | None) -> list[Linear]:
+            matrices = enumerate(self.unbind(stack))
+            return [self.linear(each, None if biases is None else biases[place]) for place, each in matrices]
+
+        gemms = (
+            linears(weights.gate_and_up, vectors.gate_and_up_bias),
+            linears(weights.down, vectors.down_bias),
+        )
+        return TorchExperts(self.kernels, moe, router, *gemms, use, vectors)

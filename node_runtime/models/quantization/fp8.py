@@ -11,10 +11,10 @@ from torch import Tensor
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.base import Linear
-from node_runtime.models.checkpoint import Index, SafetensorsCheckpoint
+from node_runtime.models.checkpoint import Index, SafetensorsCheckpoint, read_matrix
 from node_runtime.models.quantization.base import QuantMethod
 from node_runtime.models.quantization.schemes import unsupported_scheme
-from node_runtime.models.shard import ExpertParts, MatrixPart
+from node_runtime.models.shard import ExpertParts, MatrixPart, as_slice
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -74,7 +74,7 @@ class Fp8Checkpoint(SafetensorsCheckpoint):
             return
         whole = self.stored_fp8(name, shape)
         values, scales = whole.values[part], whole.scales[part[0], None]
-        for rows in _row_pieces(range(len(values)), values.shape[1]):
+        for rows in map(as_slice, _row_pieces(range(len(values)), values.shape[1])):
             target[rows].copy_(values[rows].float().mul_(scales[rows]))
 
     def stored_fp8(self, name: str, shape: tuple[int, ...]) -> Fp8Tensor:
@@ -137,7 +137,7 @@ class Fp8Method(QuantMethod[Fp8Tensor]):
         def stacked(parts: list[MatrixPart]) -> Fp8Tensor:
             return Fp8Tensor(*(each.unflatten(0, (len(experts), -1)) for each in self.read(parts)))
 
-        gate_and_up = stacked([part for expert in experts for part in (expert.gate, expert.up)])
+        gate_and_up = stacked([part for expert in experts for part in expert.gate_and_up])
         return gate_and_up, stacked([expert.down for expert in experts])
 
     def unbind(self, stacked: Fp8Tensor) -> Iterable[Fp8Tensor]:
@@ -146,21 +146,16 @@ class Fp8Method(QuantMethod[Fp8Tensor]):
     def torch_linear(self, weight: Fp8Tensor, bias: Tensor | None) -> Linear:
         return functools.partial(fp8_linear, weight, bias)
 
-    def _read_rows(self, part: MatrixPart, rows: slice) -> Fp8Tensor:
+    def _read_rows(self, part: MatrixPart, rows: range) -> Fp8Tensor:
         """It reads whole rows, so that a weight has the same values at any tensor-parallel size."""
         if isinstance(self.checkpoint, Fp8Checkpoint):
             values, scales = self.checkpoint.stored_fp8(part.name, part.shape)
-            return Fp8Tensor(values[rows], scales[rows])
-        exact = torch.empty(rows.stop - rows.start, part.shape[1], dtype=torch.float32, device=self.device)
-        if part.stacked:
-            expert, count = part.stacked
-            index = (slice(expert, expert + 1), rows)
-            self.checkpoint.read_into(exact[None], part.name, (count, *part.shape), index)
-        else:
-            self.checkpoint.read_into(exact, part.name, part.shape, (rows,))
+            return Fp8Tensor(values[as_slice(rows)], scales[as_slice(rows)])
+        exact = torch.empty(len(rows), part.shape[1], dtype=torch.float32, device=self.device)
+        read_matrix(self.checkpoint, exact, part._replace(rows=rows, columns=range(part.shape[1])))
         return quantize(exact)
 
 
-def _row_pieces(rows: range, columns: int) -> Iterator[slice]:
+def _row_pieces(rows: range, columns: int) -> Iterator[range]:
     step = max(1, _LOADED_ELEMENTS // columns)
-    return (slice(first, min(first + step, rows.stop)) for first in rows[::step])
+    return (rows[first : first + step] for first in range(0, len(rows), step))

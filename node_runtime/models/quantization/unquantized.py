@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from node_runtime.models.base import Linear
+from node_runtime.models.checkpoint import read_matrix
 from node_runtime.models.quantization.base import QuantMethod
 from node_runtime.models.shard import ExpertParts, MatrixPart
 
@@ -25,19 +26,20 @@ class UnquantizedMethod(QuantMethod[Tensor]):
         sizes = [len(part.rows) for part in parts]
         fused = self._empty(sum(sizes), len(parts[0].columns))
         for part, target in zip(parts, fused.split(sizes), strict=True):
-            self.checkpoint.read_into(target, part.name, part.shape, part.slices)
+            read_matrix(self.checkpoint, target, part)
         return fused
 
     def read_experts(self, experts: Sequence[ExpertParts]) -> tuple[Tensor, Tensor]:
-        count, inner, hidden = len(experts), len(experts[0].gate.rows), len(experts[0].gate.columns)
-        gate_and_up, down = self._empty(count, 2 * inner, hidden), self._empty(count, hidden, inner)
-        for target, parts in zip((*gate_and_up.chunk(2, 1), down), zip(*experts, strict=True), strict=True):
-            if (first := parts[0]).stacked:
-                index = (slice(None), *first.slices)
-                self.checkpoint.read_into(target, first.name, (count, *first.shape), index)
+        count, (inner, hidden) = len(experts), map(len, (experts[0].up.rows, experts[0].up.columns))
+        halves = len(experts[0].gate_and_up)
+        gate_and_up, down = self._empty(count, halves * inner, hidden), self._empty(count, hidden, inner)
+        by_projection = zip(*([*expert.gate_and_up, expert.down] for expert in experts), strict=True)
+        for target, parts in zip((*gate_and_up.chunk(halves, 1), down), by_projection, strict=True):
+            if parts[0].stacked:
+                read_matrix(self.checkpoint, target, parts[0])
             else:
                 for matrix, part in zip(target, parts, strict=True):
-                    self.checkpoint.read_into(matrix, part.name, part.shape, part.slices)
+                    read_matrix(self.checkpoint, matrix, part)
         return gate_and_up, down
 
     def unbind(self, stacked: Tensor) -> Iterable[Tensor]:

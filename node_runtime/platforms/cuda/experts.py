@@ -64,13 +64,13 @@ class TritonExperts:
         tuned = is_hopper(weights.router.device) and weights.router.itemsize == 2
         self._tilings = TILINGS if tuned else _MODEST_TILINGS
 
-    def __call__(self, states: Tensor, blocks: Tensor | None) -> Tensor:
+    def __call__(self, states: Tensor, blocks: Tensor | None, router_states: Tensor | None = None) -> Tensor:
         (tokens, hidden), moe = states.shape, self._moe
         if blocks is None:
             blocks = states.new_zeros(tokens, dtype=torch.int32)
         load = tokens * moe.top_k / moe.num_experts
         first, second = next(tilings for most, *tilings in self._tilings if load <= most)
-        routing = self.route(states, blocks)
+        routing = self.route(states if router_states is None else router_states, blocks)
         inner = grouped_gemm(states, self._weights.gate_and_up, routing, first, gated=True)
         outputs = grouped_gemm(inner, self._weights.down, routing, second, gated=False)
         result = torch.empty_like(states)

@@ -89,5 +89,5 @@ def test_a_weight_format_needs_only_its_quant_method(monkeypatch):
 
 def test_the_warm_up_model_has_one_layer_of_each_kind():
     model = load_model(tiny_mixture("qwen3-moe with dense layers"))
-    assert [type(layer.mlp).__name__ for layer in model.for_warm_up().layers] == ["GatedMLP", "FusedMoE"]
+    assert [type(layer.mlp).__name__ for layer in model.for_warm_up().layers] == ["DenseMLP", "FusedMoE"]
     assert len(model.layers) == 4

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvrelay_common.cache_sizes import first_live_block
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.kv_cache.spec import CacheSpec, FullAttentionSpec, PagedSpec, SlidingWindowSpec, StateSpec
 
@@ -45,8 +46,7 @@ class CacheGroup(NamedTuple):
     state_blocks: int = 0  # unless it is 0, the table is this many blocks of recurrent state
 
     def first_live_block(self, tokens: int, block_size: int) -> int:
-        """The first table entry that is kept once `tokens` are computed. The last can be computed again."""
-        return max(0, tokens - self.window) // block_size if self.window else 0
+        return first_live_block(self.window, tokens, block_size)
 
 
 @dataclass(frozen=True, slots=True)

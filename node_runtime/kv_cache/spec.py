@@ -72,6 +72,8 @@ class VectorSpec:
 class LatentSpec(VectorSpec):
     """Latent attention's compressed keys and values, followed by the key's rotated part."""
 
+    top_k: int = field(default=0, kw_only=True)  # unless it is 0, a token reads at most so many of them
+
 
 @dataclass(frozen=True, slots=True)
 class IndexerSpec(VectorSpec):

@@ -9,6 +9,8 @@ from kvrelay_proto.layout import identity
 from kvrelay_proto.v1.node_pb2 import KvLayout
 
 TOKEN_TYPECODE = "I"
+# A state's key differs from its block's in this bit, and so do their short keys.
+STATE_BIT = 1
 
 
 def root_key(layout: KvLayout, cache_salt: str) -> bytes:
@@ -26,7 +28,7 @@ def extend_keys(keys: list[bytes], root: bytes, tokens: array[int], block_size: 
 
 def state_key(key: bytes) -> bytes:
     """The key of the recurrent state that follows a block's last token."""
-    return key[::-1]
+    return bytes([key[0] ^ STATE_BIT]) + key[1:]
 
 
 def prompt_digest(root: bytes, tokens: array[int]) -> bytes:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from kvrelay_proto.v1.node_pb2 import KvLayout
+from collections.abc import Sequence
+
+from kvrelay_proto.v1.node_pb2 import GroupLayout, KvLayout, TensorLayout
 
 LAYOUT_VERSION = 1
 # The version of layouts with FP8 weights or KV. It is part of `identity`, and so of every block key.
@@ -10,6 +12,8 @@ FP8_LAYOUT_VERSION = 2
 FP8_DTYPE = "float8_e4m3fn"
 COMPUTE_DTYPES = ("float32", "float16", "bfloat16")
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, FP8_DTYPE: 1}
+# The name of a tensor of keys and values.
+KV_TENSOR = "kv"
 
 # The values of `page_order`, each with the axes of its pool.
 ASCEND_ORDER = "ascend"
@@ -24,17 +28,43 @@ _SHARED_FIELDS = ("version", "dtype", "block_size", "layers", "kv_heads", "head_
 
 
 def page_bytes(layout: KvLayout) -> int:
-    """The size of one block in one layer: its keys and its values."""
+    """The size of one block in one plane. Without groups, that is one layer's keys and values."""
+    if layout.groups:
+        return layout.page_bytes
     return 2 * layout.head_count * layout.block_size * layout.head_dim * DTYPE_BYTES[layout.dtype]
 
 
 def block_bytes(layout: KvLayout) -> int:
-    return layout.layers * page_bytes(layout)
+    return (layout.planes or layout.layers) * page_bytes(layout)
+
+
+def groups_of(layout: KvLayout) -> Sequence[GroupLayout]:
+    """A layout that lists no groups has one, of full attention."""
+    if layout.groups:
+        return layout.groups
+    group, heads = GroupLayout(), range(layout.first_head, layout.first_head + layout.head_count)
+    for layer in range(layout.layers):
+        group.tensors.add(
+            layer=layer,
+            name=KV_TENSOR,
+            dtype=layout.dtype,
+            offset=layer * page_bytes(layout),
+            parts=2,
+            row_bytes=layout.block_size * layout.head_dim * DTYPE_BYTES[layout.dtype],
+            rows=heads,
+        )
+    return [group]
+
+
+def tensor_bytes(tensor: TensorLayout) -> int:
+    """Its size on one rank: in one block, or in a whole state."""
+    return tensor.parts * len(tensor.rows) * tensor.row_bytes
 
 
 def token_bytes(layout: KvLayout) -> int:
-    """One token's KV in all of a node's ranks."""
-    return layout.width * block_bytes(layout) // layout.block_size
+    """One token's KV in all of a node's ranks, while it is within every window."""
+    paged = (tensor for group in groups_of(layout) if not group.state_blocks for tensor in group.tensors)
+    return layout.width * sum(map(tensor_bytes, paged)) // layout.block_size
 
 
 def pool_shape(layout: KvLayout, blocks: int) -> tuple[int, ...]:
@@ -73,4 +103,11 @@ def mismatch(ours: KvLayout, theirs: KvLayout) -> str | None:
         return f"compute_dtype (--dtype) is {theirs.compute_dtype}, not {ours.compute_dtype}"
     if ours.kv_scales != theirs.kv_scales:
         return "kv_scales are not the same"
+    if list(map(_shared_part, ours.groups)) != list(map(_shared_part, theirs.groups)):
+        return "its cache groups are not the same (another kind of device, or another release)"
     return None
+
+
+def _shared_part(group: GroupLayout) -> tuple[object, ...]:
+    tensors = [(each.layer, each.name, each.dtype, each.parts, each.row_bytes) for each in group.tensors]
+    return group.window, bool(group.state_blocks), tensors

@@ -34,7 +34,7 @@ class Ticket(_message.Message):
     def __init__(self, owner: _Optional[int] = ..., node_epoch: _Optional[int] = ..., request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., traceparent: _Optional[str] = ..., label: _Optional[str] = ...) -> None: ...
 
 class KvLayout(_message.Message):
-    __slots__ = ("version", "model_fingerprint", "layers", "kv_heads", "head_dim", "dtype", "block_size", "rank", "width", "first_head", "head_count", "page_order", "quantization", "kv_scales", "compute_dtype")
+    __slots__ = ("version", "model_fingerprint", "layers", "kv_heads", "head_dim", "dtype", "block_size", "rank", "width", "first_head", "head_count", "page_order", "quantization", "kv_scales", "compute_dtype", "groups", "planes", "page_bytes")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,9 @@ class KvLayout(_message.Message):
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     KV_SCALES_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    PLANES_FIELD_NUMBER: _ClassVar[int]
+    PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     version: int
     model_fingerprint: str
     layers: int
@@ -65,7 +68,40 @@ class KvLayout(_message.Message):
     quantization: str
     kv_scales: bytes
     compute_dtype: str
-    def __init__(self, version: _Optional[int] = ..., model_fingerprint: _Optional[str] = ..., layers: _Optional[int] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., dtype: _Optional[str] = ..., block_size: _Optional[int] = ..., rank: _Optional[int] = ..., width: _Optional[int] = ..., first_head: _Optional[int] = ..., head_count: _Optional[int] = ..., page_order: _Optional[str] = ..., quantization: _Optional[str] = ..., kv_scales: _Optional[bytes] = ..., compute_dtype: _Optional[str] = ...) -> None: ...
+    groups: _containers.RepeatedCompositeFieldContainer[GroupLayout]
+    planes: int
+    page_bytes: int
+    def __init__(self, version: _Optional[int] = ..., model_fingerprint: _Optional[str] = ..., layers: _Optional[int] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., dtype: _Optional[str] = ..., block_size: _Optional[int] = ..., rank: _Optional[int] = ..., width: _Optional[int] = ..., first_head: _Optional[int] = ..., head_count: _Optional[int] = ..., page_order: _Optional[str] = ..., quantization: _Optional[str] = ..., kv_scales: _Optional[bytes] = ..., compute_dtype: _Optional[str] = ..., groups: _Optional[_Iterable[_Union[GroupLayout, _Mapping]]] = ..., planes: _Optional[int] = ..., page_bytes: _Optional[int] = ...) -> None: ...
+
+class GroupLayout(_message.Message):
+    __slots__ = ("tensors", "window", "state_blocks")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    STATE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorLayout]
+    window: int
+    state_blocks: int
+    def __init__(self, tensors: _Optional[_Iterable[_Union[TensorLayout, _Mapping]]] = ..., window: _Optional[int] = ..., state_blocks: _Optional[int] = ...) -> None: ...
+
+class TensorLayout(_message.Message):
+    __slots__ = ("layer", "name", "dtype", "offset", "parts", "row_bytes", "rows", "top_k")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    ROW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    layer: int
+    name: str
+    dtype: str
+    offset: int
+    parts: int
+    row_bytes: int
+    rows: _containers.RepeatedScalarFieldContainer[int]
+    top_k: int
+    def __init__(self, layer: _Optional[int] = ..., name: _Optional[str] = ..., dtype: _Optional[str] = ..., offset: _Optional[int] = ..., parts: _Optional[int] = ..., row_bytes: _Optional[int] = ..., rows: _Optional[_Iterable[int]] = ..., top_k: _Optional[int] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ()
@@ -813,15 +849,17 @@ class Claim(_message.Message):
     def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., first_block: _Optional[int] = ..., prompt_digest: _Optional[bytes] = ...) -> None: ...
 
 class LenderMessage(_message.Message):
-    __slots__ = ("blocks", "complete", "confirmed", "lease_seconds", "ended")
+    __slots__ = ("blocks", "complete", "confirmed", "lease_seconds", "ended", "group_blocks")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
     CONFIRMED_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    GROUP_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedScalarFieldContainer[int]
     complete: bool
     confirmed: bool
     lease_seconds: float
     ended: bool
-    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., complete: bool = ..., confirmed: bool = ..., lease_seconds: _Optional[float] = ..., ended: bool = ...) -> None: ...
+    group_blocks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., complete: bool = ..., confirmed: bool = ..., lease_seconds: _Optional[float] = ..., ended: bool = ..., group_blocks: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
+from kvrelay_common.cache_sizes import CacheSizes
 from kvrelay_proto.layout import block_bytes, page_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.kv_cache.groups import layout_plan, plan_pool
-from node_runtime.kv_cache.sizes import CacheSizes
 from node_runtime.kv_cache.spec import (
     FullAttentionSpec,
     IndexerSpec,

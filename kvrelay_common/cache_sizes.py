@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Sequence
-
-from node_runtime.kv_cache.groups import CacheGroup
+from typing import Protocol
 
 # A prefill is sure of window blocks for a chunk of this size. It takes more while the pool can spare them.
 ASSURED_CHUNK_TOKENS = 256
@@ -13,8 +12,23 @@ ASSURED_CHUNK_TOKENS = 256
 _ANY_LENGTH = 1 << 30
 
 
+class GroupShape(Protocol):
+    """A node's cache group, or its description in a layout or a cost profile."""
+
+    @property
+    def window(self) -> int: ...
+
+    @property
+    def state_blocks(self) -> int: ...
+
+
+def first_live_block(window: int, tokens: int, block_size: int) -> int:
+    """The first table entry that is kept once `tokens` are computed. The last can be computed again."""
+    return max(0, tokens - window) // block_size if window else 0
+
+
 class CacheSizes:
-    def __init__(self, groups: Sequence[CacheGroup], block_size: int) -> None:
+    def __init__(self, groups: Sequence[GroupShape], block_size: int) -> None:
         self.groups = groups
         self.block_size = block_size
         self.windows = [group.window for group in groups if group.window]
@@ -32,8 +46,10 @@ class CacheSizes:
     def blocks_held(self, tokens: int, first_block: int = 0) -> int:
         """What a sequence keeps once `tokens` are computed. Pages before `first_block` are not counted."""
         length = self.table_length(tokens)
-        firsts = (each.first_live_block(tokens, self.block_size) for each in self.groups[: self.paged_groups])
-        return self.state_blocks + sum(max(0, length - max(first, first_block)) for first in firsts)
+        blocks = self.state_blocks + self.full_groups * max(0, length - first_block)
+        for window in self.windows:
+            blocks += max(0, length - max(first_live_block(window, tokens, self.block_size), first_block))
+        return blocks
 
     def blocks_for(self, tokens: int) -> int:
         """Enough to compute `tokens` alone, while it also holds the window and the state of a prefix hit."""

@@ -1,4 +1,4 @@
-"""Copies one rank's KV heads out of a peer's blocks, over a transport.
+"""Copies one rank's share of every cache out of a peer's blocks, over a transport.
 
 The two nodes may differ in tensor-parallel size and in page order.
 """
@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -19,10 +18,19 @@ import torch
 
 from kvrelay_common.tls import MutualTls
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.layout import ASCEND_ORDER, DTYPE_BYTES, POOL_AXES, block_bytes, pool_shape
-from kvrelay_proto.v1.node_pb2 import ExportedPool, KvLayout
+from kvrelay_proto.layout import KV_TENSOR, block_bytes, groups_of, tensor_bytes
+from kvrelay_proto.v1.node_pb2 import ExportedPool, KvLayout, TensorLayout
 from node_runtime.engine.backend import unreachable_error
 from node_runtime.kv_transfer import transports
+from node_runtime.kv_transfer.copy_plan import (
+    GroupCopy,
+    Share,
+    Source,
+    choose_sources,
+    interleaves_heads,
+    plane_bytes,
+    whole,
+)
 from node_runtime.profiling.marks import Marks
 
 # Blocks are converted in batches of about this size, so a link holds twice as much host memory.
@@ -31,6 +39,8 @@ _BATCH_BYTES = 32 << 20
 # for a page fault.
 _INLINE_SECONDS = 0.003
 _INLINE_TRANSPORT = "cuda-ipc"
+
+GroupBlocks = Sequence[Sequence[int]]  # for each group, some of its blocks; for a state, all or none
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,72 +56,14 @@ class LocalPool:
     marks: Marks
 
 
-@dataclass(frozen=True, slots=True)
-class HeadSource:
-    pool: ExportedPool
-    heads: range  # the heads to read from it, numbered across the whole model
-
-
-def heads_of(layout: KvLayout) -> range:
-    return range(layout.first_head, layout.first_head + layout.head_count)
-
-
-def head_sources(own: KvLayout, peer: ExportedPool) -> list[HeadSource]:
-    """Picks the peer rank to read each head from. Readers spread over the ranks that replicate a head."""
-    pools = [peer, *peer.other_ranks]
-
-    def holder(head: int) -> int:
-        holders = [rank for rank, pool in enumerate(pools) if head in heads_of(pool.layout)]
-        if not holders:
-            raise RelayError(Reason.INCOMPATIBLE, f"none of the source's ranks holds KV head {head}.")
-        return holders[own.rank % len(holders)]
-
-    runs = [(rank, list(heads)) for rank, heads in itertools.groupby(heads_of(own), holder)]
-    return [HeadSource(pools[rank], range(heads[0], heads[-1] + 1)) for rank, heads in runs]
-
-
-class _Pages:
-    """Maps blocks to pages. A block has one contiguous page for each index of the pool's outer axes."""
-
-    def __init__(self, layout: KvLayout, array_blocks: int) -> None:
-        outer_axes = POOL_AXES[layout.page_order].index("block")
-        runs = math.prod(pool_shape(layout, array_blocks)[:outer_axes])
-        self.nbytes = block_bytes(layout) // runs
-        self._starts = np.arange(runs, dtype=np.int64)[:, None] * array_blocks
-
-    def of(self, blocks: Sequence[int]) -> np.ndarray:
-        return (self._starts + np.array(blocks, dtype=np.int64)).ravel()
-
-
-class _HeadPages(_Pages):
-    """Pages for some of a pool's heads, in the default order. Each has the keys or values of `unit` heads."""
-
-    def __init__(self, layout: KvLayout, array_blocks: int, heads: range, unit: int) -> None:
-        super().__init__(layout, array_blocks)
-        self._parts = 2 * layout.head_count // unit
-        self.nbytes //= self._parts
-        keys = (np.array(heads[::unit], dtype=np.int64) - layout.first_head) // unit
-        self._wanted = np.concatenate((keys, keys + self._parts // 2))
-
-    def of(self, blocks: Sequence[int]) -> np.ndarray:
-        return (super().of(blocks)[:, None] * self._parts + self._wanted).ravel()
-
-
-def _pages(heads: range, *pools: tuple[KvLayout, int]) -> list[_Pages]:
-    """The largest page size that can address `heads` in all of the pools."""
-    if all(heads == heads_of(layout) for layout, _ in pools):
-        return [_Pages(*pool) for pool in pools]
-    edges = [edge for layout, _ in pools for edge in (layout.head_count, heads.start - layout.first_head)]
-    return [_HeadPages(*pool, heads, math.gcd(len(heads), *edges)) for pool in pools]
-
-
 class BlockReader:
     """One rank's part of a link. It copies pages straight into place, so both pools must have one order."""
 
-    def __init__(self, local: LocalPool, sources: Sequence[HeadSource], address: str) -> None:
+    def __init__(self, local: LocalPool, sources: Sequence[Source], address: str) -> None:
         """Blocks while it connects to each source."""
         self._local = local
-        self.block_bytes = 0  # the bytes that reading one block moves
+        self._sources = sources
+        self._is_state = [bool(group.state_blocks) for group in groups_of(local.layout)]
         self.readers: list[transports.Reader] = []
         host = address.rpartition(":")[0].strip("[]")
         try:
@@ -129,20 +81,26 @@ class BlockReader:
                 raise unreachable_error(address, str(error)) from None
             raise
         self.transports = [reader.name for reader in self.readers]
+        # For each group, the bytes that reading one block moves, or the whole of a state.
+        self.group_bytes = [sum(copy.nbytes for copy in each) for each in zip(*self._copies, strict=True)]
         self._name = transport_name(self.transports)
         # Each link has its own thread, so that neither the steps nor other links wait for a slow peer.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-link")
         self._latest: asyncio.Future[None] | None = None
-        self._best_block_seconds = math.inf
+        self._best_byte_seconds = math.inf
+
+    def bytes_in(self, own_blocks: GroupBlocks, group_bytes: Sequence[int] = ()) -> int:
+        """What this rank moves to fill these blocks, or what all ranks do, given their `group_bytes`."""
+        groups = zip(own_blocks, group_bytes or self.group_bytes, self._is_state, strict=True)
+        return sum(size * (bool(blocks) if is_state else len(blocks)) for blocks, size, is_state in groups)
 
     def copy(
-        self, peer_blocks: Sequence[int], own_blocks: Sequence[int], is_idle: bool = False
+        self, peer_blocks: GroupBlocks, own_blocks: GroupBlocks, is_idle: bool = False
     ) -> asyncio.Future[None]:
         """An idle node does a short copy on the event loop, because waking two threads takes as long."""
         loop = asyncio.get_running_loop()
-        is_short = (
-            self._name == _INLINE_TRANSPORT and len(own_blocks) * self._best_block_seconds <= _INLINE_SECONDS
-        )
+        seconds = self.bytes_in(own_blocks) * self._best_byte_seconds
+        is_short = self._name == _INLINE_TRANSPORT and seconds <= _INLINE_SECONDS
         if not (is_idle and is_short and (self._latest is None or self._latest.done())):
             self._latest = loop.run_in_executor(self._thread, self._copy, peer_blocks, own_blocks)
             return self._latest
@@ -162,103 +120,144 @@ class BlockReader:
         for reader in self.readers:
             reader.close()
 
-    def _copy(self, peer_blocks: Sequence[int], own_blocks: Sequence[int]) -> None:
-        began = time.perf_counter()
+    def _copy(self, peer_blocks: GroupBlocks, own_blocks: GroupBlocks) -> None:
+        began, size = time.perf_counter(), self.bytes_in(own_blocks)
         try:
-            with self._local.marks.span(
-                "pull", transport=self._name, bytes=len(own_blocks) * self.block_bytes
-            ):
+            with self._local.marks.span("pull", transport=self._name, bytes=size):
                 self._read(peer_blocks, own_blocks)
         except transports.TransportError as error:
             raise RelayError(Reason.LINK_FAILED, f"the {self._name} transfer failed: {error}") from None
-        block_seconds = (time.perf_counter() - began) / max(1, len(own_blocks))
-        self._best_block_seconds = min(self._best_block_seconds, block_seconds)
+        self._best_byte_seconds = min(self._best_byte_seconds, (time.perf_counter() - began) / max(1, size))
 
-    def _prepare(self, sources: Sequence[HeadSource]) -> transports.Region:
-        """Works out the pages to copy, and returns the memory that the transports write to."""
+    def _prepare(self, sources: Sequence[Source]) -> transports.Region:
+        """Works out the pieces to copy, and returns the memory that the transports write to."""
+        own = self._local.layout
+        self._copies = [self._plan(each.pool.layout, own, each.shares) for each in sources]
+        return self._local.region
+
+    def _plan(self, theirs: KvLayout, ours: KvLayout, shares: list[list[Share]]) -> list[GroupCopy]:
+        return [GroupCopy(theirs, ours, *each) for each in zip(shares, self._is_state, strict=True)]
+
+    def _read(self, peer_blocks: GroupBlocks, own_blocks: GroupBlocks) -> None:
+        """All groups go in one read, which is one kernel launch or one round trip."""
         local = self._local
-        self.block_bytes = block_bytes(local.layout)
-        self._pages = [
-            _pages(each.heads, (each.pool.layout, each.pool.array_blocks), (local.layout, local.array_blocks))
-            for each in sources
-        ]
-        return local.region
-
-    def _read(self, peer_blocks: Sequence[int], own_blocks: Sequence[int]) -> None:
-        for reader, (theirs, ours) in zip(self.readers, self._pages, strict=True):
-            reader.read(theirs.of(peer_blocks), ours.of(own_blocks), ours.nbytes)
-
-
-class _SourcePages:
-    """The pages to read from one source. Packed together, they form a small pool in the source's order."""
-
-    def __init__(self, source: HeadSource) -> None:
-        theirs, self.heads = source.pool.layout, source.heads
-        # Ascend's order interleaves the heads by token, so reading all of them is cheaper than some.
-        read = heads_of(theirs) if theirs.page_order == ASCEND_ORDER else source.heads
-        (self.pages,) = _pages(read, (theirs, source.pool.array_blocks))
-        self.layout = KvLayout()
-        self.layout.CopyFrom(theirs)
-        self.layout.first_head, self.layout.head_count = read.start, len(read)
+        for reader, source, copies in zip(self.readers, self._sources, self._copies, strict=True):
+            spans = [
+                copy.spans(theirs, source.pool.array_blocks, ours, local.array_blocks)
+                for copy, theirs, ours in zip(copies, peer_blocks, own_blocks, strict=True)
+                if ours
+            ]
+            reader.read_spans(transports.Spans.joined(spans), local.region)
 
 
 class ConvertingBlockReader(BlockReader):
-    """Reads into host memory and reorders the pages there, so neither device needs a kernel for it."""
+    """Reads into host memory and reorders the pages there, so neither device needs a kernel for it.
 
-    def _prepare(self, sources: Sequence[HeadSource]) -> transports.Region:
-        local = self._local
-        self._sources = [_SourcePages(source) for source in sources]
-        self._ours = _Pages(local.layout, local.array_blocks)
-        self.block_bytes = sum(block_bytes(each.layout) for each in self._sources)
-        self._batch = max(1, _BATCH_BYTES // self.block_bytes)
-        self._received = transports.Region([torch.empty(self._batch * self.block_bytes, dtype=torch.uint8)])
-        size, device = self._batch * block_bytes(local.layout), local.region.device
+    A batch of blocks makes a small pool in the source's layout, and then one in this rank's.
+    """
+
+    def _prepare(self, sources: Sequence[Source]) -> transports.Region:
+        local, layouts = self._local, [each.pool.layout for each in sources]
+        own, groups = local.layout, groups_of(local.layout)
+        self._copies, self._plain = [], []
+        for layout, source in zip(layouts, sources, strict=True):
+            fetched = [[_fetched(layout, each) for each in group] for group in source.shares]
+            self._copies.append(self._plan(layout, layout, fetched))
+            plain = [[each for each in group if each.ours.name != KV_TENSOR] for group in source.shares]
+            self._plain.append(self._plan(layout, own, plain))
+        self._stores = self._plan(own, own, [list(map(whole, group.tensors)) for group in groups])
+        self._batch = max(1, _BATCH_BYTES // max(map(block_bytes, (own, *layouts))))
+        self._received = transports.Region([torch.empty(max(map(self._room, layouts)), dtype=torch.uint8)])
+        device = local.region.device
         try:
             local.region.synchronize()  # this gives the thread an NPU's context
-            memory = torch.empty(size, dtype=torch.uint8, pin_memory=device.type != "cpu")
+            memory = torch.empty(self._room(own), dtype=torch.uint8, pin_memory=device.type != "cpu")
         except RuntimeError as error:
             raise transports.TransportError(f"cannot pin host memory: {error}") from None
         self._converted = transports.Region([memory])
         self._copier = transports.LocalCopier(device)
         return self._received
 
-    def _read(self, peer_blocks: Sequence[int], own_blocks: Sequence[int]) -> None:
-        for first in range(0, len(own_blocks), self._batch):
-            batch = slice(first, first + self._batch)
-            count = len(own_blocks[batch])
-            for reader, source in zip(self.readers, self._sources, strict=True):
-                pages = source.pages.of(peer_blocks[batch])
-                reader.read(pages, np.arange(len(pages)), source.pages.nbytes)
-                arrived = _heads_in(self._received, source.layout, count, source.heads)
-                _heads_in(self._converted, self._local.layout, count, source.heads)[...] = arrived
-            self._store(own_blocks[batch])
+    def _room(self, layout: KvLayout) -> int:
+        return max([self._batch, *(group.state_blocks for group in layout.groups)]) * block_bytes(layout)
 
-    def _store(self, blocks: Sequence[int]) -> None:
-        targets, size = self._ours.of(blocks), self._ours.nbytes
-        spans = transports.Spans(np.arange(len(targets)) * size, targets * size, np.full(len(targets), size))
+    def _read(self, peer_blocks: GroupBlocks, own_blocks: GroupBlocks) -> None:
+        for group, (theirs, ours) in enumerate(zip(peer_blocks, own_blocks, strict=True)):
+            if not self._is_state[group]:
+                for first in range(0, len(ours), self._batch):
+                    batch = slice(first, first + self._batch)
+                    self._convert(group, theirs[batch], ours[batch])
+            elif ours:
+                self._convert(group, theirs, ours)
+
+    def _convert(self, group: int, theirs: Sequence[int], ours: Sequence[int]) -> None:
+        local, received, converted = self._local, range(len(theirs)), range(len(ours))
+        for number, (reader, source) in enumerate(zip(self.readers, self._sources, strict=True)):
+            fetch, plain = self._copies[number][group], self._plain[number][group]
+            reader.read_spans(
+                fetch.spans(theirs, source.pool.array_blocks, received, len(theirs)), self._received
+            )
+            self._copy_here(
+                plain.spans(received, len(theirs), converted, len(ours)), self._received, self._converted
+            )
+            for share in source.shares[group]:
+                if share.ours.name == KV_TENSOR:
+                    arrived = _heads(self._received, source.pool.layout, share.theirs, len(ours), share.rows)
+                    places = _heads(self._converted, local.layout, share.ours, len(ours), share.rows)
+                    for place, heads in zip(places, arrived, strict=True):
+                        place[...] = heads
+        stored = self._stores[group].spans(converted, len(ours), ours, local.array_blocks)
+        self._copy_here(stored, self._converted, local.region)
+
+    def _copy_here(
+        self, spans: transports.Spans, source: transports.Region, target: transports.Region
+    ) -> None:
         try:
-            self._copier.copy(spans, self._converted, self._local.region)
+            self._copier.copy(spans, source, target)
         except RuntimeError as error:
             raise transports.TransportError(f"a copy to the device failed: {error}") from error
 
 
-def _heads_in(region: transports.Region, layout: KvLayout, blocks: int, heads: range) -> np.ndarray:
-    """A view with the axes in the default order. It holds integers, because NumPy has no bfloat16."""
-    memory = region.bytes.numpy()[: blocks * block_bytes(layout)]
-    pool = memory.view(f"i{DTYPE_BYTES[layout.dtype]}").reshape(pool_shape(layout, blocks))
-    usual = pool.transpose([POOL_AXES[layout.page_order].index(axis) for axis in POOL_AXES[""]])
-    return usual[:, :, :, heads.start - layout.first_head : heads.stop - layout.first_head]
+def _fetched(layout: KvLayout, share: Share) -> Share:
+    """Ascend's order interleaves the heads by token, so reading all of them is cheaper than some."""
+    theirs = share.theirs
+    return whole(theirs) if interleaves_heads(layout, theirs) else Share(theirs, theirs, share.rows)
+
+
+def _heads(
+    region: transports.Region, layout: KvLayout, tensor: TensorLayout, blocks: int, heads: Sequence[int]
+) -> Iterator[np.ndarray]:
+    """Views of one layer's keys and then its values, as bytes [block, head, token, head_dim]."""
+    size, count, plane = tensor_bytes(tensor) // 2, len(tensor.rows), plane_bytes(layout)
+    pool = region.bytes.numpy()[: blocks * block_bytes(layout)].reshape(-1, blocks, plane)
+    first = heads[0] - tensor.rows[0]
+    for offset in (tensor.offset, tensor.offset + size):
+        pages = pool[offset // plane, :, offset % plane :][:, :size]
+        if interleaves_heads(layout, tensor):
+            pages = pages.reshape(blocks, layout.block_size, count, -1).swapaxes(1, 2)
+        else:
+            pages = pages.reshape(blocks, count, layout.block_size, -1)
+        yield pages[:, first : first + len(heads)]
+
+
+def _needs_converting(own: KvLayout, source: Source) -> bool:
+    theirs = source.pool.layout
+    return any(
+        interleaves_heads(own, share.ours) != interleaves_heads(theirs, share.theirs)
+        or (interleaves_heads(own, share.ours) and share.ours.rows != share.theirs.rows)
+        for group in source.shares
+        for share in group
+    )
+
+
+def _open(local: LocalPool, peer: ExportedPool, address: str) -> BlockReader:
+    sources = choose_sources(local.layout, peer)
+    converts = any(_needs_converting(local.layout, source) for source in sources)
+    return (ConvertingBlockReader if converts else BlockReader)(local, sources, address)
 
 
 async def open_block_reader(local: LocalPool, peer: ExportedPool, address: str) -> BlockReader:
-    sources, order = head_sources(local.layout, peer), local.layout.page_order
-    is_direct = all(
-        each.pool.layout.page_order == order
-        and (order != ASCEND_ORDER or heads_of(each.pool.layout) == heads_of(local.layout))
-        for each in sources
-    )
-    reader_type = BlockReader if is_direct else ConvertingBlockReader
-    connecting = asyncio.ensure_future(asyncio.to_thread(reader_type, local, sources, address))
+    connecting = asyncio.ensure_future(asyncio.to_thread(_open, local, peer, address))
     try:
         return await asyncio.shield(connecting)
     except asyncio.CancelledError:

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +18,13 @@ from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
 from node_runtime.distributed.workers import Workers, gather_all
 from node_runtime.engine.backend import check_peer, not_linked_error, unreachable_error
 from node_runtime.engine.sessions import Session
-from node_runtime.kv_transfer.block_reader import BlockReader, LocalPool, open_block_reader, transport_name
+from node_runtime.kv_transfer.block_reader import (
+    BlockReader,
+    GroupBlocks,
+    LocalPool,
+    open_block_reader,
+    transport_name,
+)
 from node_runtime.kv_transfer.lease_socket import open_call
 
 log = logging.getLogger(__name__)
@@ -40,7 +45,8 @@ class Link:
     ) -> None:
         self.reader = reader  # rank 0's
         self.transport = transport_name(reader.transports)
-        self.block_bytes = reader.block_bytes  # the bytes that all ranks move for one block
+        self.group_bytes = reader.group_bytes  # of all ranks together
+        self.peer_state_blocks = 0
         self._workers = workers
         self._id = next(_link_ids)
         self._stub = stub
@@ -51,10 +57,12 @@ class Link:
 
     async def connect(self, peer: node_pb2.ExportedPool, address: str) -> None:
         """Connects the other ranks, and chooses between the peer's lease socket and gRPC."""
+        self.peer_state_blocks = sum(group.state_blocks for group in peer.layout.groups)
         if workers := self._workers:
             others = await gather_all(workers.call_all("link", self._id, peer.SerializeToString(), address))
             self.transport = transport_name(sum((names for names, _ in others), self.reader.transports))
-            self.block_bytes += sum(size for _, size in others)
+            ranks = [self.group_bytes, *(sizes for _, sizes in others)]
+            self.group_bytes = [sum(sizes) for sizes in zip(*ranks, strict=True)]
         if self.transport in _SAME_HOST_TRANSPORTS:
             self._lease_socket = peer.lease_socket
         if trial := open_call(self._lease_socket):
@@ -76,8 +84,11 @@ class Link:
         else:
             call.cancel()
 
+    def bytes_in(self, own_blocks: GroupBlocks) -> int:
+        return self.reader.bytes_in(own_blocks, self.group_bytes)
+
     def copy(
-        self, peer_blocks: Sequence[int], own_blocks: Sequence[int], is_idle: bool = False
+        self, peer_blocks: GroupBlocks, own_blocks: GroupBlocks, is_idle: bool = False
     ) -> asyncio.Future[Any]:
         """The future is done only when no rank writes `own_blocks` any more, so never cancel it."""
         if self._closed:
@@ -85,7 +96,7 @@ class Link:
         own = self.reader.copy(peer_blocks, own_blocks, is_idle and not self._workers)
         if not self._workers:
             return own
-        others = self._workers.call_all("copy", self._id, list(peer_blocks), list(own_blocks))
+        others = self._workers.call_all("copy", self._id, peer_blocks, own_blocks)
         return asyncio.ensure_future(gather_all([own, *others]))
 
     async def close(self) -> None:

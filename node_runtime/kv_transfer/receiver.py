@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import time
 from typing import Any
 
@@ -29,9 +30,11 @@ class KVReceiver:
         self._link = link
         self._staging = staging
         self._claim = claim
-        (table,) = staging.kv.tables  # a layout on the wire has one cache group
-        self._targets = table[claim.first_block :]
-        self._copied = 0
+        # By group, the blocks that are still to be filled.
+        self._targets = [table[claim.first_block :] for table in staging.kv.tables]
+        self._paged_groups = sum(not group.state_blocks for group in engine.kv_cache.groups)
+        self._copied = 0  # of the source's blocks
+        self._copied_bytes = 0
         self._silence_seconds = silence_seconds
         self._writing = asyncio.Lock()
         self._renewer: asyncio.Task[None] | None = None
@@ -43,7 +46,7 @@ class KVReceiver:
             await self._send(call, node_pb2.ReaderMessage(claim=self._claim))
             self._engine.kv_cache.hash_blocks(self._staging)  # hash them while the claim is on its way
             busy_seconds = await self._copy_offers(call)
-            kv_bytes, began = self._copied * self._link.block_bytes, time.monotonic()
+            kv_bytes, began = self._copied_bytes, time.monotonic()
             await self._send(call, node_pb2.ReaderMessage(confirm=kv_bytes))
             while not (await self._receive(call)).confirmed:
                 pass  # these are replies to earlier renewals
@@ -62,7 +65,6 @@ class KVReceiver:
         )
 
     async def _copy_offers(self, call: Any) -> float:
-        piece = max(1, _PIECE_BYTES // self._link.block_bytes)
         busy_seconds, complete = 0.0, False
         while not complete:
             offer = await self._receive(call)
@@ -71,20 +73,46 @@ class KVReceiver:
                 self._renewer = asyncio.create_task(
                     self._renew(call, offer.lease_seconds / _RENEWALS_PER_LEASE)
                 )
-            blocks, complete, began = list(offer.blocks), offer.complete, time.monotonic()
-            offered = self._copied + len(blocks)
-            if offered > len(self._targets) or (complete and offered < len(self._targets)):
-                raise RelayError(
-                    Reason.INCOMPATIBLE, f"the source offered {offered} blocks for {len(self._targets)}."
-                )
-            for start in range(0, len(blocks), piece):
-                await self._copy(blocks[start : start + piece])
+            complete, began = offer.complete, time.monotonic()
+            for piece in self._pieces(self._offered_blocks(offer)):
+                await self._copy(piece)
             busy_seconds += time.monotonic() - began
         return busy_seconds
 
-    async def _copy(self, blocks: list[int]) -> None:
-        targets = self._targets[self._copied : self._copied + len(blocks)]
-        copy = self._link.copy(blocks, targets, not self._engine.scheduler.in_flight)
+    def _offered_blocks(self, offer: node_pb2.LenderMessage) -> list[list[int]]:
+        """By group. It refuses an offer that would overfill the staging, or leave a part of it unwritten."""
+        counts = offer.group_blocks[:]
+        if len(counts) != len(self._targets) or sum(counts) != len(offer.blocks):
+            raise RelayError(Reason.INCOMPATIBLE, "the source's offer does not match its cache groups.")
+        for group, (count, targets) in enumerate(zip(counts, self._targets, strict=True)):
+            wanted = len(targets)
+            if group >= self._paged_groups:
+                wanted = self._link.peer_state_blocks if offer.complete else 0
+            if count > wanted or (offer.complete and count < wanted):
+                fault = f"the source offered {count} blocks of cache group {group}, which lacks {wanted}."
+                raise RelayError(Reason.INCOMPATIBLE, fault)
+        bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        return [offer.blocks[start:end] for start, end in bounds]
+
+    def _pieces(self, offered: list[list[int]]) -> list[list[list[int]]]:
+        """Each piece has a slice of every group's pages. A state is not cut, and goes with the last."""
+        pages, states = offered[: self._paged_groups], offered[self._paged_groups :]
+        size = max(1, _PIECE_BYTES // max(1, sum(self._link.group_bytes[: self._paged_groups])))
+        starts = range(0, max([*map(len, pages), any(states)]), size)
+        return [
+            [blocks[start : start + size] for blocks in pages]
+            + [blocks if start == starts[-1] else [] for blocks in states]
+            for start in starts
+        ]
+
+    async def _copy(self, piece: list[list[int]]) -> None:
+        targets = []
+        for group, (blocks, left) in enumerate(zip(piece, self._targets, strict=True)):
+            # At another tensor-parallel size, a state takes another number of blocks.
+            count = len(left) if blocks and group >= self._paged_groups else len(blocks)
+            targets.append(left[:count])
+            del left[:count]
+        copy = self._link.copy(piece, targets, not self._engine.scheduler.in_flight)
         # The blocks stay in use until the copy stops, even if the request is cancelled before that.
         self._engine.scheduler.begin_write(self._staging)
         if copy.done():
@@ -92,7 +120,8 @@ class KVReceiver:
         else:
             copy.add_done_callback(self._end_write)
         await asyncio.shield(copy)
-        self._copied += len(blocks)
+        self._copied += sum(map(len, piece))
+        self._copied_bytes += self._link.bytes_in(targets)
 
     def _end_write(self, copy: asyncio.Future[None]) -> None:
         copy.exception()  # marks it as retrieved, in case the receiver has been cancelled

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from kvrelay_proto.errors import Reason, RelayError
@@ -108,7 +109,8 @@ class _Read:
         self.confirmed_bytes: int | None = None
         self._request = request
         self._lease = lease
-        self._first_block = self._offered = first_block
+        self._first_block = first_block
+        self._offered = [0] * len(lease.tables)  # the blocks of each group
         self._told_complete = False
         self._owes_reply = True
         self._is_over = False
@@ -132,13 +134,18 @@ class _Read:
 
     def _next_offer(self) -> node_pb2.LenderMessage | None:
         lease = self._lease
-        (table,) = lease.tables  # a layout on the wire has one cache group
-        blocks = table[self._offered :]
-        if not (blocks or lease.complete != self._told_complete or self._owes_reply):
+        wanted = [table[self._first_block :] for table in lease.tables]
+        fresh = [blocks[offered:] for blocks, offered in zip(wanted, self._offered, strict=True)]
+        if not (any(fresh) or lease.complete != self._told_complete or self._owes_reply):
             return None
-        self._offered += len(blocks)
+        self._offered = list(map(len, wanted))
         self._told_complete, self._owes_reply = lease.complete, False
-        return node_pb2.LenderMessage(blocks=blocks, complete=lease.complete, lease_seconds=lease.seconds)
+        return node_pb2.LenderMessage(
+            blocks=itertools.chain(*fresh),
+            group_blocks=map(len, fresh),
+            complete=lease.complete,
+            lease_seconds=lease.seconds,
+        )
 
     async def listen(self, messages: AsyncIterator[node_pb2.ReaderMessage]) -> None:
         try:

@@ -15,7 +15,7 @@ from kvrelay_proto.v1.node_pb2 import ExportedPool
 from node_runtime.distributed.channels import Channel, RankSockets, receive_plans
 from node_runtime.distributed.group import RankGroup
 from node_runtime.distributed.workers import CAUSE_SECONDS, RanksDisconnected, Workers
-from node_runtime.kv_transfer.block_reader import BlockReader, LocalPool, open_block_reader
+from node_runtime.kv_transfer.block_reader import BlockReader, GroupBlocks, LocalPool, open_block_reader
 from node_runtime.kv_transfer.transports import Exporter
 from node_runtime.profiling.marks import Marks
 from node_runtime.settings import HEARTBEAT_SECONDS, EngineSettings, HostSettings
@@ -44,13 +44,13 @@ class RankCalls:
     async def pool(self) -> bytes:
         return self._pool.SerializeToString()
 
-    async def link(self, number: int, peer: bytes, address: str) -> tuple[list[str], int]:
+    async def link(self, number: int, peer: bytes, address: str) -> tuple[list[str], list[int]]:
         opening = open_block_reader(self._local, ExportedPool.FromString(peer), address)
         self._links[number] = asyncio.create_task(opening)
         link = await self._links[number]
-        return link.transports, link.block_bytes
+        return link.transports, link.group_bytes
 
-    async def copy(self, number: int, peer_blocks: list[int], own_blocks: list[int]) -> None:
+    async def copy(self, number: int, peer_blocks: GroupBlocks, own_blocks: GroupBlocks) -> None:
         await self._links[number].result().copy(peer_blocks, own_blocks)
 
     async def unlink(self, number: int) -> None:

@@ -23,7 +23,7 @@ async def test_blocks_that_were_used_again_are_discarded(lab):
         (source,) = lab.coordinator.registry.ready(ROLE_PROMPT)
         reader, prompt = decode.reader_of(source), random_prompt(40, "expired")
         assert reader.name == "cuda-ipc"
-        copy = lab.gate(reader, "read")
+        copy = lab.gate(reader, "read_spans")
         call = lab.greedy(prompt, 10)
         await copy.reached()
         await lab.greedy(random_prompt(60, "in its place"), 1)  # it needs every block, so waits for the lease

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,13 @@ class Spans:
     sources: np.ndarray
     targets: np.ndarray
     lengths: np.ndarray
+
+    @classmethod
+    def joined(cls, parts: Sequence[Spans]) -> Spans:
+        if len(parts) == 1:
+            return parts[0]
+        columns = zip(*((each.sources, each.targets, each.lengths) for each in parts), strict=True)
+        return cls(*map(np.concatenate, columns))
 
     def __len__(self) -> int:
         return len(self.lengths)

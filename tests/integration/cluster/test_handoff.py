@@ -44,7 +44,7 @@ async def test_cancelling_at_any_stage_frees_everything(lab, stage, how):
         "reserving": lambda: lab.gate(prompt_node.runner, "launch"),
         "queued": lambda: lab.gate(prompt_node.runner, "launch"),
         "prefill": lambda: lab.gate(prompt_node.runner, "launch", passes=2),
-        "transfer": lambda: lab.gate(decode.reader_of(prompt_node), "read"),
+        "transfer": lambda: lab.gate(decode.reader_of(prompt_node), "read_spans"),
         "decode": lambda: lab.gate(decode.runner, "launch", passes=3),
     }[stage]()
     prompts = [random_prompt(100, n) for n in range({"reserving": 2, "queued": 1}.get(stage, 0))]
@@ -89,7 +89,7 @@ async def test_a_wave_of_cancellations_leaves_no_block_in_use(lab):
 
 async def test_kv_whose_lease_ended_is_recomputed(lab):
     prompt_node, decode = await lab.pair(lease_seconds=0.3)
-    copy, prompt = lab.gate(decode.reader_of(prompt_node), "read"), random_prompt(30, 2)
+    copy, prompt = lab.gate(decode.reader_of(prompt_node), "read_spans"), random_prompt(30, 2)
     call = lab.greedy(prompt, 10)
     await until(lambda: prompt_node.load.generated_tokens and prompt_node.is_idle, "the lease has expired")
     prompt_node.runner.region.bytes.fill_(0x3F)  # as if other prompts had taken the blocks

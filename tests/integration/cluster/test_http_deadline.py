@@ -33,7 +33,7 @@ def choices_before_the_timeout(stream):
 
 async def test_a_timeout_in_a_slowed_hand_off(lab):
     prompt_node, decode = await lab.pair()
-    slow = lab.gate(decode.reader_of(prompt_node), "read")
+    slow = lab.gate(decode.reader_of(prompt_node), "read_spans")
     for route in (COMPLETION, CHAT):
         status, text = await post(lab, route, timeout=0.5)
         error = json.loads(text)["error"]

@@ -58,7 +58,7 @@ async def test_a_node_dies_at_any_stage(lab, stage, kind):
     nodes = dict(zip(("prompt", "decode"), await lab.pair(), strict=True))
     role, _, moment = stage.split()
     if moment == "transfer":
-        gate = lab.gate(nodes["decode"].reader_of(nodes["prompt"]), "read")
+        gate = lab.gate(nodes["decode"].reader_of(nodes["prompt"]), "read_spans")
     else:
         gate = lab.gate(nodes[role].runner, "launch", passes=2 if moment == "prefill" else 9)
     request = greedy_request(random_prompt(100, stage), 40, **DEMANDING[kind])
@@ -245,7 +245,7 @@ async def test_a_silent_prompt_node_strands_nothing_of_a_cancelled_request(lab):
 
 async def test_a_live_lease_does_not_shield_one_that_has_expired(lab):
     prompt_node, decode = await lab.pair(lease_seconds=1)
-    source, slow = await lab.driver(prompt_node), lab.gate(decode.reader_of(prompt_node), "read")
+    source, slow = await lab.driver(prompt_node), lab.gate(decode.reader_of(prompt_node), "read_spans")
     call = lab.greedy(random_prompt(30, 0), 3)
     await slow.reached()
     prompt_node.requests[0].lease.seconds = 60
@@ -257,7 +257,10 @@ async def test_a_live_lease_does_not_shield_one_that_has_expired(lab):
 
 async def test_a_deadline_in_a_hand_off_is_an_error(lab):
     prompt_node, decode = await lab.pair()
-    slow, request = lab.gate(decode.reader_of(prompt_node), "read"), greedy_request(random_prompt(30, 0), 9)
+    slow, request = (
+        lab.gate(decode.reader_of(prompt_node), "read_spans"),
+        greedy_request(random_prompt(30, 0), 9),
+    )
     with refused(Reason.TIMED_OUT):
         await lab.inference.GenerateUnary(request, timeout=0.3)
     with refused(Reason.TIMED_OUT):
@@ -269,7 +272,7 @@ async def test_a_deadline_in_a_hand_off_is_an_error(lab):
 
 async def test_a_flooded_prompt_node_evicts_nothing_that_it_has_lent(lab):
     prompt_node, decode = await lab.pair(prompt={"kv_blocks": 8})
-    slow = lab.gate(decode.reader_of(prompt_node), "read")
+    slow = lab.gate(decode.reader_of(prompt_node), "read_spans")
     prompts = [random_prompt(40 + n, "flood") for n in range(12)]
     calls = [lab.greedy(prompt, 4) for prompt in prompts]
     await until(lambda: slow.waiting and prompt_node.load.waiting >= 5, "the pool is full of loans")

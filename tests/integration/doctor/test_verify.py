@@ -1,6 +1,7 @@
 """`kvrelay doctor --verify` passes a sound split, and fails each kind of unsound one."""
 
 import asyncio
+import dataclasses
 import math
 
 import numpy as np
@@ -47,8 +48,12 @@ async def test_a_sound_split_passes_unless_another_transport_was_asked_for(run):
 
 
 async def test_misplaced_kv_fails_at_the_widest_tolerance_and_without_log_probabilities(run, monkeypatch):
-    read = Reader.read
-    monkeypatch.setattr(Reader, "read", lambda self, pages, *rest: read(self, np.flip(pages), *rest))
+    read = Reader.read_spans
+
+    def misplace(reader, spans, target):
+        read(reader, dataclasses.replace(spans, sources=np.flip(spans.sources)), target)
+
+    monkeypatch.setattr(Reader, "read_spans", misplace)
     results, logprobs = await run()
     assert verdict.judge_handoff(results).ok
     for _ in range(2):
@@ -62,7 +67,7 @@ async def test_right_answers_do_not_hide_a_failed_handoff(run, monkeypatch):
     def fail(*arguments):
         raise TransportError("the cable is out")
 
-    monkeypatch.setattr(Reader, "read", fail)
+    monkeypatch.setattr(Reader, "read_spans", fail)
     results, logprobs = await run()
     assert verdict.judge_choices(results, logprobs, "float32").ok
     assert verdict.judge_handoff(results).detail.startswith("Only 0 of 4 prompts were handed over")

@@ -50,7 +50,7 @@ async def test_a_read_is_discarded_if_the_sender_fails_after_the_last_offer(lab,
         monkeypatch.setattr(sender._Read, "listen", deaf)
     pulls, run = [], KVReceiver.run
     monkeypatch.setattr(KVReceiver, "run", lambda pull: pulls.append(pull) or run(pull))
-    copy = lab.gate(pair.d.reader_of(pair.p), "read")
+    copy = lab.gate(pair.d.reader_of(pair.p), "read_spans")
     await pair.offer(1, tokens)
     pull = pair.pull(1)
     await copy.reached()

@@ -80,8 +80,8 @@ async def test_finished_chunks_are_pulled_while_later_ones_compute(lab):
     pair, tokens = await Pair.start(lab), random_prompt(100, 2)
     third_chunk = lab.gate(pair.p.runner, "launch", passes=2)
     reader, pages = pair.d.reader_of(pair.p), []
-    read = reader.read
-    reader.read = lambda source, target, size: (read(source, target, size), pages.append(len(source)))
+    read = reader.read_spans
+    reader.read_spans = lambda spans, target: (read(spans, target), pages.append(len(spans)))
     await pair.offer(1, tokens)
     pull = pair.pull(1)
     await until(lambda: sum(pages) == 4 * pair.d.info.layout.layers, "two chunks are copied")
@@ -95,8 +95,8 @@ async def test_an_idle_node_copies_at_once_when_it_knows_that_to_be_brief(lab, m
     monkeypatch.setattr(block_reader, "_INLINE_TRANSPORT", "shm")
     pair, threads = await Pair.start(lab), []
     reader = pair.d.reader_of(pair.p)
-    read = reader.read
-    reader.read = lambda *pages: (read(*pages), threads.append(threading.current_thread()))
+    read = reader.read_spans
+    reader.read_spans = lambda *pages: (read(*pages), threads.append(threading.current_thread()))
     for number, brief in enumerate((1e9, 1e9, 0), start=1):  # the first copy shows the link's rate
         monkeypatch.setattr(block_reader, "_INLINE_SECONDS", brief)
         await pair.offer(number, random_prompt(16, number))
@@ -108,7 +108,7 @@ async def test_an_idle_node_copies_at_once_when_it_knows_that_to_be_brief(lab, m
 
 async def test_a_stalled_transfer_does_not_stall_the_batch(lab):
     pair, tokens = await Pair.start(lab), random_prompt(20, 3)
-    copy = lab.gate(pair.d.reader_of(pair.p), "read")
+    copy = lab.gate(pair.d.reader_of(pair.p), "read_spans")
     await pair.offer(1, random_prompt(50, 3))
     pull = pair.pull(1)
     await copy.reached()
@@ -124,7 +124,7 @@ async def test_a_stalled_transfer_does_not_stall_the_batch(lab):
 
 async def test_a_cancelled_transfer_keeps_its_blocks_until_it_stops_writing(lab):
     pair = await Pair.start(lab)
-    copy = lab.gate(pair.d.reader_of(pair.p), "read")
+    copy = lab.gate(pair.d.reader_of(pair.p), "read_spans")
     await pair.offer(1, random_prompt(30, 4))
     pull = pair.pull(1)
     await copy.reached()
@@ -141,7 +141,7 @@ async def test_a_cancelled_transfer_keeps_its_blocks_until_it_stops_writing(lab)
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 async def test_a_read_that_outlives_its_lease_is_discarded(lab, transport):
     pair = await Pair.start(lab, lease_seconds=0.2, kv_transport=transport)
-    copy = lab.gate(pair.d.reader_of(pair.p), "read")
+    copy = lab.gate(pair.d.reader_of(pair.p), "read_spans")
     prefill = lab.gate(pair.p.runner, "launch")
     await pair.offer(1, random_prompt(30, 5))
     pull = pair.pull(1)
@@ -162,13 +162,13 @@ async def test_a_read_that_outlives_its_lease_is_discarded(lab, transport):
 async def test_a_manual_pull_that_fails_in_mid_copy_can_be_tried_again(lab, transport, fault):
     pair = await Pair.start(lab, ManualClient(cluster_id=5), kv_transport=transport)
     tokens, reader = random_prompt(40, 9), pair.d.reader_of(pair.p)
-    read = reader.read
+    read = reader.read_spans
 
     def fail(*pages):
         raise TransportError("connection reset")
 
-    reader.read = fail
-    copy = lab.gate(reader, "read")
+    reader.read_spans = fail
+    copy = lab.gate(reader, "read_spans")
     await pair.offer(1, tokens)
     first = await pair.source.next_token(1)
     pull = pair.pull(1)
@@ -185,7 +185,7 @@ async def test_a_manual_pull_that_fails_in_mid_copy_can_be_tried_again(lab, tran
         copy.open()
         with refused(Reason.LINK_FAILED, "connection reset"):
             await pull
-    reader.read = read
+    reader.read_spans = read
 
     await pair.source.call("FindPrompt", cluster_id=5, request_id=1)
     assert (await pair.pull(1)).kv_bytes == 3 * block_bytes(pair.d.info.layout)
@@ -198,7 +198,7 @@ async def test_a_manual_pull_that_fails_in_mid_copy_can_be_tried_again(lab, tran
 
 async def test_a_manual_read_is_discarded_if_its_prompt_is_completed_meanwhile(lab):
     pair = await Pair.start(lab, ManualClient(cluster_id=5))
-    copy = lab.gate(pair.d.reader_of(pair.p), "read")
+    copy = lab.gate(pair.d.reader_of(pair.p), "read_spans")
     await pair.offer(1, random_prompt(30, 10))
     pull = pair.pull(1)
     await copy.reached()

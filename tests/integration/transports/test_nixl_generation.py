@@ -37,7 +37,7 @@ async def test_blocks_stay_in_use_until_a_read_from_a_frozen_node_has_stopped(la
 
         (entry,) = decode.hosted.node.links._entries.values()
         reader, in_use_at_the_end = entry.opened.result().reader.readers[0], []
-        read = reader.read
+        read = reader.read_spans
 
         def read_from_a_frozen_node(*arguments):
             prompt_node.process.send_signal(signal.SIGSTOP)
@@ -49,7 +49,7 @@ async def test_blocks_stay_in_use_until_a_read_from_a_frozen_node_has_stopped(la
                 in_use_at_the_end.append(decode.load.blocks.in_use)
                 raise
 
-        began, reader.read = threading.Event(), read_from_a_frozen_node
+        began, reader.read_spans = threading.Event(), read_from_a_frozen_node
         call = lab.greedy(random_prompt(100, "cancelled"), 50)
         await until(began.is_set, "the read begins")
         call.cancel()

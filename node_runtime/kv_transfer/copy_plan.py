@@ -1,0 +1,139 @@
+"""Works out which bytes of a peer's blocks go where in this rank's, for every kind of cache.
+
+The work is done once for a link. A copy then only adds block numbers to arrays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.layout import ASCEND_ORDER, KV_TENSOR, block_bytes, groups_of, page_bytes, tensor_bytes
+from kvrelay_proto.v1.node_pb2 import ExportedPool, KvLayout, TensorLayout
+from node_runtime.kv_transfer.transports import Spans
+
+
+class Share(NamedTuple):
+    """The rows of one tensor that this rank reads from one of the peer's ranks."""
+
+    theirs: TensorLayout
+    ours: TensorLayout
+    rows: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    pool: ExportedPool
+    shares: list[list[Share]]  # by group
+
+
+def choose_sources(own: KvLayout, peer: ExportedPool) -> list[Source]:
+    """Picks the peer rank to read each row from. Readers spread over the ranks that replicate a row."""
+    pools, groups = [peer, *peer.other_ranks], groups_of(own)
+    sources = [Source(pool, [[] for _ in groups]) for pool in pools]
+    for number, peer_groups in enumerate(zip(*(groups_of(pool.layout) for pool in pools), strict=True)):
+        for ours, *theirs in zip(
+            groups[number].tensors, *(each.tensors for each in peer_groups), strict=True
+        ):
+            held = [set(tensor.rows) for tensor in theirs]
+            rows: dict[int, list[int]] = {}
+            for row in ours.rows:
+                if not (holders := [rank for rank, each in enumerate(held) if row in each]):
+                    what = "KV head" if ours.name == KV_TENSOR else f"{ours.name} row"
+                    fault = f"none of the source's ranks holds {what} {row} of layer {ours.layer}."
+                    raise RelayError(Reason.INCOMPATIBLE, fault)
+                rows.setdefault(holders[own.rank % len(holders)], []).append(row)
+            for rank, its_rows in rows.items():
+                sources[rank].shares[number].append(Share(theirs[rank], ours, its_rows))
+    return [source for source in sources if any(source.shares)]
+
+
+def plane_bytes(layout: KvLayout) -> int:
+    """A block's bytes are contiguous in pieces of this size."""
+    return page_bytes(layout) // (2 if layout.page_order == ASCEND_ORDER else 1)
+
+
+def interleaves_heads(layout: KvLayout, tensor: TensorLayout) -> bool:
+    return layout.page_order == ASCEND_ORDER and tensor.name == KV_TENSOR
+
+
+def whole(tensor: TensorLayout) -> Share:
+    """For a copy between two pools of one layout."""
+    return Share(tensor, tensor, tensor.rows)
+
+
+class _Places:
+    """Where the pieces of a copy lie in one pool."""
+
+    def __init__(self, layout: KvLayout, offsets: np.ndarray) -> None:
+        self._plane_bytes = plane_bytes(layout)
+        self._table_index, in_block = np.divmod(offsets, block_bytes(layout))
+        self._plane, self._in_page = np.divmod(in_block, self._plane_bytes)
+
+    def of(self, blocks: Sequence[int], array_blocks: int, is_state: bool) -> np.ndarray:
+        """For pages, each piece is repeated for every block. A state's blocks hold each piece once."""
+        starts = np.array(blocks, dtype=np.int64) * self._plane_bytes
+        first = self._plane * (array_blocks * self._plane_bytes) + self._in_page
+        return first + starts[self._table_index] if is_state else (first[:, None] + starts).ravel()
+
+
+class GroupCopy:
+    """The pieces that make up one block of a group, or its whole state. Padding is left out."""
+
+    def __init__(self, theirs: KvLayout, ours: KvLayout, shares: Iterable[Share], is_state: bool) -> None:
+        runs = _joined(run for share in shares for run in _runs(share))
+        pieces = list(_within_planes(runs, plane_bytes(theirs), plane_bytes(ours)))
+        sources, targets, self._lengths = np.array(pieces, dtype=np.int64).reshape(-1, 3).T
+        self._sources, self._targets = _Places(theirs, sources), _Places(ours, targets)
+        self.is_state = is_state
+        self.nbytes = int(self._lengths.sum())
+
+    def spans(
+        self, their_blocks: Sequence[int], their_array: int, our_blocks: Sequence[int], our_array: int
+    ) -> Spans:
+        """Each side's `array` is the number of blocks in a plane of its pool."""
+        return Spans(
+            self._sources.of(their_blocks, their_array, self.is_state),
+            self._targets.of(our_blocks, our_array, self.is_state),
+            self._lengths if self.is_state else np.repeat(self._lengths, len(our_blocks)),
+        )
+
+
+_Run = tuple[int, int, int]  # its start in the source's bytes, its start in the target's, and its length
+
+
+def _runs(share: Share) -> Iterator[_Run]:
+    theirs, ours = share.theirs, share.ours
+    if list(theirs.rows) == list(ours.rows) == list(share.rows):
+        yield theirs.offset, ours.offset, tensor_bytes(ours)
+        return
+    source, target = ({row: index for index, row in enumerate(each.rows)} for each in (theirs, ours))
+    for part in range(ours.parts):
+        for row in share.rows:
+            yield (
+                theirs.offset + (part * len(source) + source[row]) * ours.row_bytes,
+                ours.offset + (part * len(target) + target[row]) * ours.row_bytes,
+                ours.row_bytes,
+            )
+
+
+def _joined(runs: Iterable[_Run]) -> list[_Run]:
+    joined: list[_Run] = []
+    for source, target, length in runs:
+        if joined and (last := joined[-1])[0] + last[2] == source and last[1] + last[2] == target:
+            joined[-1] = last[0], last[1], last[2] + length
+        else:
+            joined.append((source, target, length))
+    return joined
+
+
+def _within_planes(runs: Iterable[_Run], source_plane: int, target_plane: int) -> Iterator[_Run]:
+    for source, target, length in runs:
+        while length:
+            piece = min(length, source_plane - source % source_plane, target_plane - target % target_plane)
+            yield source, target, piece
+            source, target, length = source + piece, target + piece, length - piece

@@ -7,13 +7,21 @@ flag divides it. The pool is an array of bytes with the axes [plane, block, page
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvrelay_common.cache_sizes import first_live_block
 from kvrelay_proto.v1.node_pb2 import KvLayout
-from node_runtime.kv_cache.spec import CacheSpec, FullAttentionSpec, PagedSpec, SlidingWindowSpec, StateSpec
+from node_runtime.kv_cache.spec import (
+    AttentionSpec,
+    CacheSpec,
+    FullAttentionSpec,
+    PagedSpec,
+    SlidingWindowSpec,
+    StateSpec,
+)
 
 # Packings are compared by the memory that a sequence of this length takes.
 _TYPICAL_TOKENS = 8192
@@ -91,6 +99,9 @@ def plan_pool(caches: Iterable[tuple[int, CacheSpec]], block_size: int) -> PoolP
         planes, page_bytes = max(map(len, sizes)), sizes[0][0]
     else:
         planes, page_bytes = 1, max(map(sum, sizes), default=_PAGE_BYTES_WITHOUT_ATTENTION)
+        # Attention indexes its pages by whole vectors, so a block must be a whole number of each kind.
+        specs = (spec for _, members in packed for _, spec in members if isinstance(spec, AttentionSpec))
+        page_bytes += -page_bytes % math.lcm(*(spec.page_bytes(1) // spec.kv_heads for spec in specs))
     groups = []
     for number, (window, members) in enumerate(packed):
         starts = itertools.accumulate(sizes[number], initial=0)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from kvrelay_proto.layout import FP8_DTYPE
-from node_runtime.kv_cache.spec import CacheSpec, FullAttentionSpec
+from node_runtime.kv_cache.spec import CacheSpec, FullAttentionSpec, SlidingWindowSpec
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.shard import Shard
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from node_runtime.models.kv_pool import StepCache
+
+_Backend = TypeVar("_Backend")
 
 # A GEMM that is bound to its weight and bias.
 Linear = Callable[["Tensor"], "Tensor"]
@@ -49,25 +53,45 @@ class FusingLinear(ABC):
     def after_gated_silu(self, gate_and_up: Tensor) -> Tensor: ...
 
 
+class CacheLayer(Protocol):
+    """Whatever keeps pages or a state in the pool: attention, an indexer, or a recurrent layer."""
+
+    index: int  # in Model.cache_layers
+
+    def cache_specs(self, compute_dtype: str) -> tuple[CacheSpec, ...]:
+        """One kind of page, or each tensor of a state."""
+
+
 @dataclass(slots=True, kw_only=True)
 class AttentionLayer:
     """All that the attention back end and the KV cache need to know about one layer."""
 
     index: int
     kv_heads: int  # on this rank
+    first_head: int = 0
+    total_heads: int = 0  # KV heads of the whole layer; 0 stands for `kv_heads`
     head_dim: int
     window: int  # as in ModelConfig.windows
     qk_norm: Tensor | None = None  # [query or key, head_dim]
-    rotates: bool = True  # False if the model has already applied rope
+    value_norm: bool = False  # whether each value gets an RMS norm, which has no weight
+    rotates: bool = True  # False if the model has already applied rope, or has none
+    # Replaces the model's. A table that is narrower than a head rotates only its first features.
+    rope_table: Tensor | None = None
     scale: float | None = None  # of the attention scores; None means 1 / sqrt(head_dim)
     softcap: float = 0.0  # unless it is 0, a scaled score s becomes softcap * tanh(s / softcap)
+    # For each query head, a score that takes part in the softmax and has no value.
+    sinks: Tensor | None = None
+    # If set, the layer has only queries, and reads the KV of the earlier layer whose `index` it has.
+    shares_kv: bool = False
     # Set if the KV is stored in FP8, divided by these scales: float32 [key or value, KV head].
     kv_scales: Tensor | None = None
 
-    def cache_spec(self, compute_dtype: str) -> CacheSpec:
-        """A layer with a sliding window keeps the blocks behind it too."""
+    def cache_specs(self, compute_dtype: str) -> tuple[CacheSpec, ...]:
         dtype = compute_dtype if self.kv_scales is None else FP8_DTYPE
-        return FullAttentionSpec(self.kv_heads, self.head_dim, dtype)
+        heads = {"first_head": self.first_head, "total_heads": self.total_heads}
+        if self.window:
+            return (SlidingWindowSpec(self.kv_heads, self.head_dim, dtype, self.window, **heads),)
+        return (FullAttentionSpec(self.kv_heads, self.head_dim, dtype, **heads),)
 
 
 class AttentionBackend(Protocol):
@@ -85,6 +109,17 @@ class ForwardContext:
     positions: Tensor
     # The block that gets each token's KV, or -1 for a padding token. None if no token is marked so.
     blocks: Tensor | None = None
+    # What plain torch back ends are built on. It is None inside a graph, where they cannot run.
+    cache: StepCache | None = None
+    # By the plain torch class whose work they do. A platform enters its kernels here.
+    backends: dict[Any, Any] = field(default_factory=dict)
+
+    def backend(self, plain: Callable[[StepCache], _Backend]) -> _Backend:
+        """This step's back end for a kind of layer: the platform's, or else `plain`, which is built once."""
+        if plain not in self.backends:
+            assert self.cache is not None  # a device refuses at start the layers that it cannot run
+            self.backends[plain] = plain(self.cache)
+        return self.backends[plain]
 
 
 class Model(Protocol):
@@ -100,6 +135,10 @@ class Model(Protocol):
     expert_use: Tensor | None
     # Whether `forward` may read values on the host, which a graph cannot capture.
     may_wait_for_device: bool
+
+    @property
+    def cache_layers(self) -> Sequence[CacheLayer]:
+        """All that keep something in the pool, in the order of their `index`."""
 
     @property
     def rope_table(self) -> Tensor | None:

@@ -11,7 +11,7 @@ import torch
 @dataclass(frozen=True, slots=True)
 class SlotTables:
     tokens: torch.Tensor  # [slot, position] int32
-    blocks: torch.Tensor  # [slot, index] int32
+    blocks: torch.Tensor  # [cache group, slot, index] int32
     host_blocks: np.ndarray  # what `blocks` holds once the steps launched so far have run
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.config import ModelConfig, check_config_file
+from node_runtime.models.device_support import device_obstacle
 from node_runtime.models.llama import LlamaForCausalLM
 from node_runtime.models.mistral import MistralForCausalLM
 from node_runtime.models.mixtral import MixtralForCausalLM
@@ -17,6 +18,7 @@ from node_runtime.models.quantization.schemes import saved_format
 from node_runtime.models.qwen2 import Qwen2ForCausalLM
 from node_runtime.models.qwen3 import Qwen3ForCausalLM
 from node_runtime.models.qwen3_moe import Qwen3MoeForCausalLM
+from node_runtime.models.shard import Shard
 
 if TYPE_CHECKING:
     from node_runtime.models.transformers.architecture import TransformersArchitecture
@@ -50,8 +52,20 @@ def resolve_architecture(
     folder: Path, settings: EngineSettings | None = None
 ) -> FusedArchitecture | TransformersArchitecture:
     """Raises StartupError if the model cannot be served, or not with these settings. It needs no weights."""
-    if is_fused(folder):
-        return _read_fused(folder)
+    if not is_fused(folder):
+        return _read_generic(folder, settings)
+    fused = _read_fused(folder)
+    if not settings or settings.device == "cpu":
+        return fused
+    if not (obstacle := device_obstacle(fused.family(fused.config, Shard.of(fused.config)), settings.device)):
+        return fused
+    try:
+        return _read_generic(folder, settings)
+    except StartupError:
+        raise StartupError(f"{obstacle}. Use --device cpu.") from None
+
+
+def _read_generic(folder: Path, settings: EngineSettings | None) -> TransformersArchitecture:
     from node_runtime.models.transformers.architecture import read_architecture  # it imports torch
 
     architecture = read_architecture(folder)

@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, scaled_dot_product_attention
+from torch.nn import functional
 
 from node_runtime.models.base import AttentionLayer, Model
-from node_runtime.models.forward_batch import ForwardBatch
 from node_runtime.models.kernels import rms_norm
+from node_runtime.models.kv_pool import HeadLayout, StepCache
 from node_runtime.models.quantization.fp8 import FP8, FP8_MAX
 
-# Decoding rows attend together, padded to the longest. A group's gathered KV should stay in a CPU's cache.
-_GROUP_BYTES = 8 << 20
-# Padding of this many positions costs about as much as a call for another group.
-_GROUP_PADDING = 512
+# Decoding rows attend together, padded to the longest. A call's gathered KV should stay in a CPU's cache.
+_CALL_BYTES = 8 << 20
+# Padding of this many positions costs about as much as another call.
+_CALL_PADDING = 512
 # A prompt attends in tiles of queries, each up to its own last token. This size divides well among threads.
 _TILE_QUERIES = 256
 
 
-class _Group(NamedTuple):
+class _Call(NamedTuple):
     """Rows that attend in one call: several that decode, or one that prefills."""
 
     tokens: Tensor | slice
@@ -38,74 +38,98 @@ class _Group(NamedTuple):
 
 
 class TorchAttention:
-    """The AttentionBackend for one step. `blocks` is the slots' block table."""
+    """The AttentionBackend for one step. `vectors` is the result of `KVPool.head_vectors`."""
 
-    def __init__(self, model: Model, pool: Tensor, blocks: np.ndarray, batch: ForwardBatch) -> None:
-        layers, _, _, self._kv_heads, _, self._head_dim = pool.shape
-        # Torch cannot index FP8 numbers, only their bytes.
-        stored = pool.view(torch.uint8) if pool.dtype == FP8 else pool
-        self._vectors = stored.view(layers, -1, self._head_dim)
+    def __init__(self, model: Model, cache: StepCache, vectors: dict[int, tuple[Tensor, HeadLayout]]) -> None:
         self._model = model
+        self._cache = cache
+        self._vectors = vectors
         self._query_heads = len(model.shard.query_heads)
-        self._group_size = self._query_heads // self._kv_heads
-        self._tile_tokens = max(1, _TILE_QUERIES // self._group_size)
         self._epsilon = model.config.norm_epsilon
-        self._kv_indices = partial(kv_indices, pool, blocks)
-        self._batch = batch
-        self._device = pool.device
-
-        written = self._kv_indices(batch.token_slots[:, None], batch.positions[:, None])
-        self._written = self._on_device(written.swapaxes(0, 1).ravel())
-        self._groups = {window: list(self._plan(window)) for window in set(model.config.windows)}
+        self._plans: dict[tuple[HeadLayout, int], _Plan] = {}  # by layout and window
+        self._rotations: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of a rope table
 
     def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        heads = qkv.view(len(qkv), -1, self._head_dim)
-        rotated, queries = heads[:, : -self._kv_heads], heads[:, : self._query_heads]
+        vectors, layout = self._vectors[layer.index]
+        if (plan := self._plans.get((layout, layer.window))) is None:
+            plan = _Plan(self._cache, layout, layer.window, self._query_heads, vectors.dtype)
+            self._plans[layout, layer.window] = plan
+        heads = qkv.view(len(qkv), -1, layer.head_dim)
+        rotated, queries = heads[:, : self._query_heads + layer.kv_heads], heads[:, : self._query_heads]
         if layer.qk_norm is not None:
-            for part, weight in zip((queries, rotated[:, self._query_heads :]), layer.qk_norm, strict=True):
+            for part, weight in zip((queries, rotated[:, self._query_heads :]), layer.qk_norm, strict=False):
                 part.copy_(rms_norm(part, weight, self._epsilon))
         if layer.rotates:
-            cosine, signed_sine = self._rotation
-            crossed = rotated.roll(self._head_dim // 2, -1)
-            rotated.mul_(cosine).addcmul_(crossed, signed_sine)
-
-        written = heads[:, self._query_heads :]
+            self._rotate(rotated, self._model.rope_table if layer.rope_table is None else layer.rope_table)
         if layer.kv_scales is not None:
-            written = (written / layer.kv_scales.view(-1, 1)).clamp_(-FP8_MAX, FP8_MAX)
-            written = written.to(FP8).view(torch.uint8)
-        vectors = self._vectors[layer.index]
-        vectors.index_copy_(0, self._written, written.reshape(-1, self._head_dim))
-        groups = self._groups[layer.window]
-        if len(groups) == 1:
-            return self._attend(layer, queries, vectors, groups[0])
-        output = qkv.new_empty(len(qkv), self._query_heads * self._head_dim)
-        for group in groups:
-            output[group.tokens] = self._attend(layer, queries[group.tokens], vectors, group)
+            vectors = vectors.view(torch.uint8)  # torch cannot index FP8 numbers, only their bytes
+        if not layer.shares_kv:
+            written = heads[:, self._query_heads :]
+            if layer.value_norm:
+                values = written[:, layer.kv_heads :]
+                values.copy_(functional.rms_norm(values.float(), (layer.head_dim,), eps=self._epsilon))
+            if layer.kv_scales is not None:
+                written = (written / layer.kv_scales.view(-1, 1)).clamp_(-FP8_MAX, FP8_MAX)
+                written = written.to(FP8).view(torch.uint8)
+            vectors.index_copy_(0, plan.written, written.reshape(-1, layer.head_dim))
+        return plan.attend(layer, queries, vectors)
+
+    def _rotate(self, heads: Tensor, table: Tensor | None) -> None:
+        assert table is not None
+        if id(table) not in self._rotations:
+            angles = table[self._cache.upload(self._cache.batch.positions), None]
+            cosine, sine = angles.to(heads.dtype).unbind(-2)
+            self._rotations[id(table)] = torch.cat((cosine, cosine), -1), torch.cat((-sine, sine), -1)
+        cosine, signed_sine = self._rotations[id(table)]
+        if (width := cosine.shape[-1]) < heads.shape[-1]:
+            heads = heads[..., :width]
+        crossed = heads.roll(width // 2, -1)
+        heads.mul_(cosine).addcmul_(crossed, signed_sine)
+
+
+class _Plan:
+    """A step's indices and masks for the layers that have one block table, head shape and window.
+
+    It names no position before a window, because that block may have been freed.
+    """
+
+    def __init__(
+        self, cache: StepCache, layout: HeadLayout, window: int, query_heads: int, dtype: torch.dtype
+    ) -> None:
+        self._kv_heads, self._head_dim, self._dtype = layout.kv_heads, layout.head_dim, dtype
+        self._group_size = query_heads // layout.kv_heads
+        self._tile_tokens = max(1, _TILE_QUERIES // self._group_size)
+        self._kv_indices = partial(layout.indices, cache.tables.host_blocks)
+        self._batch = batch = cache.batch
+        self._on_device = cache.upload
+        written = self._kv_indices(batch.token_slots[:, None], batch.positions[:, None])
+        self.written = self._on_device(written.swapaxes(0, 1).ravel())
+        self._calls = list(self._plan(window))
+
+    def attend(self, layer: AttentionLayer, queries: Tensor, vectors: Tensor) -> Tensor:
+        if len(self._calls) == 1:
+            return self._attend(layer, queries, vectors, self._calls[0])
+        output = queries.new_empty(len(queries), queries.shape[1] * self._head_dim)
+        for call in self._calls:
+            output[call.tokens] = self._attend(layer, queries[call.tokens], vectors, call)
         return output
 
-    @cached_property
-    def _rotation(self) -> tuple[Tensor, Tensor]:
-        assert self._model.rope_table is not None
-        angles = self._model.rope_table[self._on_device(self._batch.positions), None]
-        cosine, sine = angles.to(self._model.embeddings.dtype).unbind(-2)
-        return torch.cat((cosine, cosine), -1), torch.cat((-sine, sine), -1)
-
-    def _attend(self, layer: AttentionLayer, queries: Tensor, vectors: Tensor, group: _Group) -> Tensor:
-        shape = (group.rows, self._kv_heads, -1, self._head_dim)
-        gathered = vectors.index_select(0, group.vectors)
-        if group.values is not None:
-            weights = _weights(layer, queries.reshape(shape), gathered.view(shape), group.mask).flatten(0, 2)
-            summed = embedding_bag(group.values, vectors, mode="sum", per_sample_weights=weights)
-            return summed.view(group.rows, -1)
+    def _attend(self, layer: AttentionLayer, queries: Tensor, vectors: Tensor, call: _Call) -> Tensor:
+        shape = (call.rows, self._kv_heads, -1, self._head_dim)
+        gathered = vectors.index_select(0, call.vectors)
+        if call.values is not None:
+            weights = _weights(layer, queries.reshape(shape), gathered.view(shape), call.mask).flatten(0, 2)
+            summed = functional.embedding_bag(call.values, vectors, mode="sum", per_sample_weights=weights)
+            return summed.view(call.rows, -1)
         gathered = gathered.view(2, *shape)
         if layer.kv_scales is not None:
             scales = layer.kv_scales[:, None, :, None, None]
             gathered = gathered.view(FP8).float().mul_(scales).to(queries.dtype)
         keys, values = gathered.unbind()
-        mask = None if group.mask is None else group.mask.to(queries.dtype)
+        mask = None if call.mask is None else call.mask.to(queries.dtype)
         # A KV head's query heads are treated as further tokens, so that its KV is read once.
-        if group.decoding:
-            return _attention(layer, queries.reshape(shape), keys, values, mask).reshape(group.rows, -1)
+        if call.decoding:
+            return _attention(layer, queries.reshape(shape), keys, values, mask).reshape(call.rows, -1)
         assert mask is not None
         by_kv_head = queries.unflatten(1, (self._kv_heads, -1)).transpose(0, 1)
         output = torch.empty_like(queries, memory_format=torch.contiguous_format)
@@ -121,7 +145,7 @@ class TorchAttention:
             outputs[:, tokens] = attended[0].unflatten(1, (-1, self._group_size))
         return output.flatten(1)
 
-    def _plan(self, window: int) -> Iterator[_Group]:
+    def _plan(self, window: int) -> Iterator[_Call]:
         batch = self._batch
         firsts = np.maximum(batch.starts + 1 - window, 0) if window else np.zeros_like(batch.starts)
         lengths = batch.ends - firsts
@@ -133,11 +157,11 @@ class TorchAttention:
             mask = self._mask((positions <= last)[:, None, None]) if np.ptp(lengths[rows]) else None
             values = None
             # Few queries use each value, so copying it would cost more than summing it in place.
-            if self._vectors.dtype == torch.float32:
+            if self._dtype == torch.float32:
                 places, of_values = places.astype(np.int32).reshape(2, -1, places.shape[-1])
                 values = self._on_device(of_values.repeat(self._group_size, 0))
             gathered = self._on_device(places.ravel())
-            yield _Group(self._on_device(rows), len(rows), True, gathered, mask, values)
+            yield _Call(self._on_device(rows), len(rows), True, gathered, mask, values)
 
         for row in range(batch.decode_rows, len(batch.slots)):
             tokens = slice(batch.first_tokens[row], batch.first_tokens[row] + batch.counts[row])
@@ -146,42 +170,30 @@ class TorchAttention:
             visible = (positions <= own) & (positions > (own - window if window else -1))
             mask = self._mask(visible.repeat(self._group_size, 0))
             places = self._kv_indices(batch.slots[row], positions[None])
-            yield _Group(tokens, 1, False, self._on_device(places.ravel()), mask)
+            yield _Call(tokens, 1, False, self._on_device(places.ravel()), mask)
 
     def _similar_rows(self, lengths: np.ndarray) -> Iterator[np.ndarray]:
         """Groups the decoding rows by length. Within a group they keep their order."""
-        most_positions = _GROUP_BYTES // (2 * self._kv_heads * self._head_dim * self._vectors.element_size())
+        most_positions = _CALL_BYTES // (2 * self._kv_heads * self._head_dim * self._dtype.itemsize)
         remaining = np.argsort(-lengths)
         while len(remaining):
             longest = lengths[remaining[0]]
-            similar = int(((longest - lengths[remaining]).cumsum() <= _GROUP_PADDING).sum())
+            similar = int(((longest - lengths[remaining]).cumsum() <= _CALL_PADDING).sum())
             count = max(1, min(similar, most_positions // longest))
             yield np.sort(remaining[:count])
             remaining = remaining[count:]
 
-    def _on_device(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
-
     def _mask(self, visible: np.ndarray) -> Tensor:
         return torch.where(self._on_device(visible), 0.0, -torch.inf)
-
-
-def kv_indices(pool: Tensor, tables: np.ndarray, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Takes positions of [row, n]. Returns indices into a layer's vectors: [key or value, row, head, n]."""
-    kv_heads, block_size = pool.shape[3:5]
-    blocks = tables[slots, positions // block_size].astype(np.int64)
-    heads = np.arange(2 * kv_heads).reshape(2, 1, -1, 1)
-    first = blocks * (2 * kv_heads * block_size) + positions % block_size
-    return first[:, None] + heads * block_size
 
 
 def _attention(
     layer: AttentionLayer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
 ) -> Tensor:
     """Tensors are [row, KV head, query or position, feature]."""
-    if not layer.softcap:
-        return scaled_dot_product_attention(queries, keys, values, mask, scale=layer.scale)
-    # The fused kernel cannot cap its scores.
+    if not layer.softcap and layer.sinks is None:
+        return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=layer.scale)
+    # The fused kernel cannot cap its scores, and has no sinks.
     return (_weights(layer, queries, keys, mask) @ values.float()).to(queries.dtype)
 
 
@@ -195,4 +207,9 @@ def _weights(layer: AttentionLayer, queries: Tensor, keys: Tensor, mask: Tensor 
         scores.mul_(scale)
     if mask is not None:
         scores += mask
-    return scores.softmax(-1)
+    if layer.sinks is None:
+        return scores.softmax(-1)
+    # A KV head's queries are those of its query heads, for one token after another.
+    sinks = layer.sinks.float().view(layer.kv_heads, -1, 1)
+    sinks = sinks.repeat(1, scores.shape[2] // sinks.shape[1], 1)
+    return scores.sub_(torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks)).exp_()

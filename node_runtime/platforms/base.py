@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -14,7 +14,11 @@ from node_runtime.models.base import Model
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.forward_batch import ForwardBatch, SlotTables
 from node_runtime.models.kernels import Kernels
+from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
+
+# Blocks are copied through a temporary tensor of at most this size.
+_COPY_BYTES = 32 << 20
 
 
 class ForwardPass(Protocol):
@@ -45,6 +49,8 @@ class Device(ABC):
     spare_blocks = 0
     # Whether two tokens of a step must not write their KV to the same place, even in a dummy run.
     writes_each_place_once = False
+    # Whether attention leaves the blocks behind a window unread. If not, those blocks are never freed.
+    frees_windows = False
 
     def check_model(self, config: ModelConfig) -> None:  # noqa: B027
         """Raises StartupError if the kernels cannot compute it."""
@@ -57,8 +63,7 @@ class Device(ABC):
     def default_dtype(self, saved_dtype: str | None) -> str: ...
 
     @abstractmethod
-    def bind(self, model: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
-        """`pool` has the axes of `page_order`."""
+    def bind(self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int) -> ForwardPass: ...
 
     # Queueing work. Nothing here waits for the device.
 
@@ -74,11 +79,23 @@ class Device(ABC):
     def download(self, tensor: torch.Tensor) -> np.ndarray:
         """The array is valid from the step's next fence until `pipeline_depth` more steps have begun."""
 
-    def copy_block(self, pool: torch.Tensor, source: int, target: int) -> None:
-        pool[:, target] = pool[:, source]
+    def copy_blocks(self, pool: KVPool, pairs: Sequence[tuple[int, int]]) -> None:
+        """Each pair is a source and its target, and no block is both."""
+        if not pool.has_states:  # then there are only a few
+            for source, target in pairs:
+                pool.numbers[:, target] = pool.numbers[:, source]
+            return
+        words, most = pool.bytes.view(torch.int32), max(1, _COPY_BYTES // pool.plan.block_bytes)
+        sources, targets = self.upload(np.array(pairs, np.int64).T.copy())
+        for some_sources, some_targets in zip(sources.split(most), targets.split(most), strict=True):
+            words.index_copy_(1, some_targets, words.index_select(1, some_sources))
 
-    def zero_block(self, pool: torch.Tensor, block: int) -> None:
-        pool.view(torch.uint8)[:, block].zero_()
+    def zero_blocks(self, pool: KVPool, blocks: Sequence[int]) -> None:
+        if pool.has_states:
+            pool.bytes.view(torch.int32).index_fill_(1, self.upload(np.array(blocks, np.int64)), 0)
+            return
+        for block in blocks:
+            pool.bytes[:, block].zero_()
 
     @abstractmethod
     def fence(self) -> Callable[[], None]:

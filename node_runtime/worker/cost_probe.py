@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from kvrelay_common.cost_model.model import CostModel
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
-from node_runtime.scheduler.output import BlockWrite, SchedulerOutput, SlotLoad
+from node_runtime.scheduler.output import SchedulerOutput, SlotLoad
 from node_runtime.step_costs.fit import StepFit
 from node_runtime.worker.hardware_info import Hardware
 from node_runtime.worker.model_runner import ModelRunner
 from node_runtime.worker.pending_step import PendingStep
+from node_runtime.worker.warmup import whole_table_blocks, whole_table_tokens, whole_tables
 
 _CURVE_TOKENS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1152, 1280, 2048, 4096, 8192)
 _HOST_CURVE_TOKENS = (1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192)
@@ -85,15 +87,21 @@ class _Bench:
     def __init__(self, runner: ModelRunner, hardware: Hardware) -> None:
         self._runner = runner
         self._is_accelerator = hardware.is_accelerator
-        size, step_tokens = runner.layout.block_size, runner.max_num_batched_tokens
+        sizes, step_tokens = runner.cache_sizes, runner.max_num_batched_tokens
         longest, rows, context = (16384, 256, 1024) if hardware.is_accelerator else (1024, 8, 256)
-        self._length = min(longest, runner.max_model_len, -(-runner.num_blocks // 2) * size)
-        left = runner.num_blocks - -(-self._length // size)
-        self._rows = min(rows, runner.max_num_seqs - 1, step_tokens - 1, left)
-        self._context = min(context, runner.max_model_len, left // max(1, self._rows) * size)
+        least = whole_table_blocks(sizes, 1)
+        half = max(least, -(-runner.num_blocks // 2))
+        self._length = min(longest, runner.max_model_len, whole_table_tokens(sizes, half))
+        left = runner.num_blocks - whole_table_blocks(sizes, self._length)
+        self._rows = min(rows, runner.max_num_seqs - 1, step_tokens - 1, left // least)
+        self._context = min(
+            context, runner.max_model_len, whole_table_tokens(sizes, left // max(1, self._rows))
+        )
         # Equal tokens would all go to the same experts.
         self._rng = np.random.default_rng(0)
-        self._loaded = self._blocks_used = 0
+        self._loaded = 0
+        self._free = itertools.count()
+        self._prompt_tables: list[Sequence[int]] = []
 
     def plans(self) -> Iterator[SchedulerOutput]:
         if self._is_accelerator:
@@ -145,13 +153,17 @@ class _Bench:
         plan, runner = SchedulerOutput(), self._runner
         for slot in range(self._loaded, slots):
             length = self._context if slot else self._length
-            count = -(-length // runner.layout.block_size)
-            # On a CPU the streams share blocks, or the probe would mostly time page faults.
-            shared = count - 1 if slot and not self._is_accelerator else 0
-            blocks = range(self._blocks_used, self._blocks_used + count - shared)
             tokens = self._rng.integers(runner.vocab_size, size=length).tolist()
             plan.loads.append(SlotLoad(slot, tokens, length, SamplingSpec(), choice=0))
-            plan.block_writes.append(BlockWrite(slot, 0, [*range(shared), *blocks]))
-            self._loaded, self._blocks_used = slot + 1, blocks.stop
+            writes = whole_tables(runner.cache_sizes, slot, length, self._free)
+            if not slot:
+                self._prompt_tables = [write.blocks for write in writes]
+            elif not self._is_accelerator:
+                # On a CPU the streams share pages, or the probe would mostly time page faults.
+                for group, write in enumerate(writes[: runner.cache_sizes.paged_groups]):
+                    shared = self._prompt_tables[group][: len(write.blocks) - 1]
+                    writes[group] = write._replace(blocks=[*shared, *write.blocks[len(shared) :]])
+            plan.block_writes += writes
+            self._loaded = slot + 1
         if plan.loads:
             runner.launch(plan).result()

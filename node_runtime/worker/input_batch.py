@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from kvrelay_common.cache_sizes import CacheSizes
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.models.forward_batch import SlotTables
 from node_runtime.platforms.base import Device
@@ -16,9 +16,10 @@ from node_runtime.worker.sampling.sampler import Sampler
 
 
 class InputBatch:
-    def __init__(self, device: Device, count: int, max_len: int, block_size: int, vocab_size: int) -> None:
+    def __init__(self, device: Device, count: int, max_len: int, sizes: CacheSizes, vocab_size: int) -> None:
         self._device = device
-        blocks = np.zeros((count, math.ceil(max_len / block_size)), np.int32)
+        width = max(sizes.table_length(max_len), sizes.state_blocks)
+        blocks = np.zeros((len(sizes.groups), count, width), np.int32)
         self.tables = SlotTables(
             # The token that is sampled at the last position is stored too.
             tokens=torch.zeros(count, max_len + 1, dtype=torch.int32, device=device.torch_device),
@@ -43,10 +44,11 @@ class InputBatch:
 
     def write_blocks(self, writes: Sequence[BlockWrite]) -> None:
         host_blocks = self.tables.host_blocks
+        _, slots, width = host_blocks.shape
         entries: list[int] = []
-        for slot, index, blocks, _ in writes:
-            host_blocks[slot, index : index + len(blocks)] = blocks
-            first = slot * host_blocks.shape[1] + index
+        for slot, index, blocks, group in writes:
+            host_blocks[group, slot, index : index + len(blocks)] = blocks
+            first = (group * slots + slot) * width + index
             entries += range(first, first + len(blocks))
         if entries:
             # Read back from the host's table, so that an entry written twice has one value.

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-
+from kvrelay_common.cache_sizes import CacheSizes
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.config import ModelConfig
 from node_runtime.platforms.base import Device
@@ -26,8 +25,10 @@ def check_settings(settings: EngineSettings) -> None:
 def longest_sequence(settings: EngineSettings, config: ModelConfig) -> int:
     """The limit before the pool is sized, which may lower it."""
     if settings.max_model_len is None:
-        pool_tokens = settings.kv_blocks * settings.block_size if settings.kv_blocks else config.max_positions
-        return min(config.max_positions, pool_tokens)
+        # If every layer has a window, a sequence may be longer than the pool.
+        if not settings.kv_blocks or (config.windows and all(config.windows)):
+            return config.max_positions
+        return min(config.max_positions, settings.kv_blocks * settings.block_size)
     if settings.max_model_len > config.max_positions:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} is more than the model's {config.max_positions} "
@@ -45,30 +46,41 @@ def check_weights_fit(device: Device, weights: int) -> None:
 
 
 def count_blocks(
-    settings: EngineSettings, device: Device, room: int, block_bytes: int, max_len: int, max_num_seqs: int
+    settings: EngineSettings,
+    device: Device,
+    room: int,
+    block_bytes: int,
+    sizes: CacheSizes,
+    max_len: int,
+    max_num_seqs: int,
 ) -> int:
-    fitting = room // block_bytes
-    if fitting < 1:
+    fitting, least = room // block_bytes, sizes.blocks_for(sizes.block_size)
+    if fitting < least:
         raise StartupError(
             f"too little memory: the weights and a step's work leave no room for KV on {device.torch_device} "
-            f"({_in_units(block_bytes - room)} short). {device.memory_advice}"
+            f"({_in_units(least * block_bytes - room)} short). {device.memory_advice}"
         )
     if settings.kv_blocks and settings.kv_blocks > fitting:
         raise StartupError(
             f"--kv-blocks {settings.kv_blocks} takes {_in_units(settings.kv_blocks * block_bytes)}, but "
             f"memory is left for {fitting} blocks ({_in_units(room)}). Lower it or leave it out."
         )
-    context_blocks = math.ceil(max_len / settings.block_size)
+    if settings.kv_blocks and settings.kv_blocks < least:
+        raise StartupError(
+            f"--kv-blocks {settings.kv_blocks} is too few: even a short sequence of this model takes {least} "
+            "blocks for its layers' caches. Raise it or leave it out."
+        )
+    context_blocks = sizes.blocks_for(max_len)
     if settings.kv_blocks:
         blocks = settings.kv_blocks
     else:
         default = device.default_pool_bytes(room, context_blocks * block_bytes, max_num_seqs) // block_bytes
-        asked_for = min(context_blocks, fitting) if settings.max_model_len else 1
+        asked_for = min(context_blocks, fitting) if settings.max_model_len else least
         blocks = max(min(default, _MOST_DEFAULT_BLOCKS), asked_for)
     if settings.max_model_len and blocks < context_blocks:
         fix = "Raise --kv-blocks." if settings.kv_blocks else device.memory_advice
         raise StartupError(
-            f"--max-model-len {max_len} is more than the {blocks * settings.block_size} tokens that the KV "
+            f"--max-model-len {max_len} is more than the {sizes.tokens_in(blocks)} tokens that the KV "
             f"pool holds. Lower it, or make the pool larger: {fix[0].lower()}{fix[1:]}"
         )
     return blocks

@@ -15,6 +15,8 @@ from kvrelay_proto.layout import FP8_LAYOUT_VERSION, LAYOUT_VERSION
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.distributed.group import RankGroup
 from node_runtime.kv_cache.groups import PoolPlan, plan_pool
+from node_runtime.kv_cache.spec import AttentionSpec, CacheSpec, FullAttentionSpec, SlidingWindowSpec
+from node_runtime.kv_cache.wire_layout import add_groups
 from node_runtime.models.base import Model
 from node_runtime.models.checkpoint import HEAD, model_fingerprint, open_checkpoint, report_unused
 from node_runtime.models.config import ModelConfig
@@ -44,17 +46,20 @@ class LoadedModel:
         self.kv_scales = scales
         set_kv_scales(self.model, scales)
 
-    def describe_cache(self, block_size: int, page_order: str) -> tuple[PoolPlan, KvLayout]:
+    def describe_cache(self, block_size: int, device: Device) -> tuple[PoolPlan, KvLayout]:
         """The groups that the layers declare, and the layout that tells other nodes about them."""
         config, shard = self.model.config, self.model.shard
-        layers = [layer.cache_spec(self.compute_dtype) for layer in self.model.attention_layers]
-        if len(set(layers)) != 1:  # a slot has one block table, and a layout describes one group
-            raise StartupError("models whose layers need different kinds of KV cache are not supported.")
-        spec = layers[0]
+        caches = [
+            (layer.index, _as_kept(spec, config, device))
+            for layer in self.model.cache_layers
+            for spec in layer.cache_specs(self.compute_dtype)
+        ]
+        pages = (spec for _, spec in caches if isinstance(spec, AttentionSpec))
+        spec = next(pages, FullAttentionSpec(len(shard.kv_heads), config.head_dim, self.compute_dtype))
         layout = KvLayout(
             version=LAYOUT_VERSION,
             model_fingerprint=self.fingerprint,
-            layers=len(layers),
+            layers=len(self.model.cache_layers),
             kv_heads=config.kv_heads,
             head_dim=spec.head_dim,
             dtype=spec.dtype,
@@ -63,14 +68,27 @@ class LoadedModel:
             width=shard.tp_size,
             first_head=shard.kv_heads.start,
             head_count=spec.kv_heads,
-            page_order=page_order,
+            page_order=device.page_order,
         )
         if self.quantization:
             layout.version, layout.quantization = FP8_LAYOUT_VERSION, self.quantization
         if self.kv_scales is not None:
             layout.version, layout.compute_dtype = FP8_LAYOUT_VERSION, self.compute_dtype
             layout.kv_scales = self.kv_scales.numpy().astype("<f4").tobytes()
-        return plan_pool(enumerate(layers), block_size), layout
+        plan = plan_pool(caches, block_size)
+        add_groups(layout, plan)
+        return plan, layout
+
+
+def _as_kept(spec: CacheSpec, config: ModelConfig, device: Device) -> CacheSpec:
+    """A window whose blocks are never freed needs no group of its own."""
+    if not isinstance(spec, SlidingWindowSpec) or (
+        device.frees_windows and spec.window < config.max_positions
+    ):
+        return spec
+    return FullAttentionSpec(
+        spec.kv_heads, spec.head_dim, spec.dtype, first_head=spec.first_head, total_heads=spec.total_heads
+    )
 
 
 def check_quantization(

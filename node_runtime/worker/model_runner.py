@@ -9,12 +9,13 @@ from pathlib import Path
 
 import torch
 
+from kvrelay_common.cache_sizes import CacheSizes
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.layout import pool_shape
 from kvrelay_proto.v1.node_pb2 import ExpertUse, MemoryUse
 from node_runtime.distributed.group import RankGroup
 from node_runtime.grammar.worker_client import Vocabulary
 from node_runtime.memory.region import allocate_region
+from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.registry import FusedArchitecture, resolve_architecture
 from node_runtime.models.transformers.loading import refusing_on_failure
 from node_runtime.models.transformers.model import TransformersModel
@@ -28,9 +29,9 @@ from node_runtime.worker.model_loader import LoadedModel, check_quantization, lo
 from node_runtime.worker.pending_step import PendingStep
 from node_runtime.worker.self_check import SelfCheck
 from node_runtime.worker.step_launcher import StepLauncher, make_launcher
-from node_runtime.worker.warmup import dummy_step, single_token_step
+from node_runtime.worker.warmup import dummy_step, single_token_step, whole_table_blocks
 
-_SELF_CHECK_BLOCKS = 4
+_SELF_CHECK_BLOCKS = 4  # in each cache group
 _PROBE_CANDIDATES = 4
 
 
@@ -45,7 +46,9 @@ class ModelRunner:
         *,
         device: Device | None = None,
         ranks: RankGroup | None = None,
+        kv_blocks: Callable[[CacheSizes], int] | None = None,
     ) -> None:
+        """`kv_blocks` replaces that setting, for a caller that must first know the model's cache groups."""
         limits.check_settings(settings)
         if settings.tensor_parallel_size > 1 and not ranks:
             raise StartupError(
@@ -75,6 +78,8 @@ class ModelRunner:
             if ranks:
                 ranks.join(device)
             self._load(progress)
+            if kv_blocks:
+                self._settings = settings.replace(kv_blocks=kv_blocks(self.cache_sizes))
             self._allocate_pool(progress)
             self._warm_up(progress)
         except RuntimeError as error:
@@ -116,14 +121,15 @@ class ModelRunner:
             else:
                 loaded = load_transformers(architecture, settings, device, progress)
             self._loading_peak = peak()
+            self.model, self._weight_bytes = loaded.model, loaded.weight_bytes
+            self._describe_cache(loaded)
             self._input_batch = InputBatch(
-                device, self.max_num_seqs, self.max_model_len, settings.block_size, self.vocab_size
+                device, self.max_num_seqs, self.max_model_len, self.cache_sizes, self.vocab_size
             )
-        self.model, self._weight_bytes = loaded.model, loaded.weight_bytes
-        self._describe_cache(loaded)
         if isinstance(self.model, TransformersModel) and settings.kv_cache_dtype == "fp8":
             # FP8's rounding would hide a fault from the self-check, so that runs first, on a pool of its own.
-            self._self_check(self._bind_temporary_pool(_SELF_CHECK_BLOCKS)[0], _SELF_CHECK_BLOCKS, progress)
+            blocks = _SELF_CHECK_BLOCKS * len(self.cache_groups)
+            self._self_check(self._bind_temporary_pool(blocks)[0], blocks, progress)
             with device.step():
                 # Nothing bounds the keys and values of an unknown model, so they are stored unscaled.
                 loaded.use_fp8_kv(torch.ones(self.layout.layers, 2, self.layout.kv_heads))
@@ -131,14 +137,15 @@ class ModelRunner:
 
     def _describe_cache(self, loaded: LoadedModel) -> None:
         block_size = self._settings.block_size
-        self.pool_plan, self.layout = loaded.describe_cache(block_size, self._device.page_order)
+        self.pool_plan, self.layout = loaded.describe_cache(block_size, self._device)
         self.cache_groups, self._block_bytes = self.pool_plan.groups, self.pool_plan.block_bytes
+        self.cache_sizes = CacheSizes(self.cache_groups, block_size)
 
     def _self_check(self, forward: ForwardPass, blocks: int, progress: Callable[[str], None]) -> None:
         architecture, model = self._architecture, self.model
         if not isinstance(architecture, FusedArchitecture) and isinstance(model, TransformersModel):
             progress("comparing with transformers")
-            sizes = (self.layout.block_size, blocks, self.max_num_batched_tokens, self.max_model_len)
+            sizes = (self.cache_sizes, blocks, self.max_num_batched_tokens, self.max_model_len)
             with refusing_on_failure(architecture):
                 if reason := SelfCheck(self._device, forward, self._input_batch, *sizes).obstacle(model):
                     raise architecture.refusal(reason)
@@ -151,19 +158,19 @@ class ModelRunner:
         )
         room -= device.spare_blocks * one_block
         self.num_blocks = limits.count_blocks(
-            self._settings, device, room, one_block, self.max_model_len, self.max_num_seqs
+            self._settings, device, room, one_block, self.cache_sizes, self.max_model_len, self.max_num_seqs
         )
         if self._ranks:
             self.num_blocks = self._ranks.all_reduce_min(self.num_blocks)
         self.array_blocks = self.num_blocks + device.spare_blocks
-        self.max_model_len = min(self.max_model_len, self.num_blocks * self.layout.block_size)
+        self.max_model_len = min(self.max_model_len, self.cache_sizes.tokens_in(self.num_blocks))
         progress("allocating the KV pool")
         self.region = allocate_region(self.array_blocks * one_block, device.torch_device)
 
     def _warm_up(self, progress: Callable[[str], None]) -> None:
         device = self._device
         progress("warming up")
-        pool = self._as_pool(self.region.bytes)
+        self.pool = pool = KVPool(self.region.bytes, self.pool_plan)
         with device.step():
             forward = device.bind(self.model, pool, self._input_batch.tables, self.max_num_batched_tokens)
             forward.prepare(progress)
@@ -176,14 +183,16 @@ class ModelRunner:
         )
         self.probe_token = self._find_probe_token()
         self.launch(SchedulerOutput(copies=[(0, self.num_blocks - 1)])).result()
-        self.launch(SchedulerOutput(zeroed_blocks=[0, self.num_blocks - 1])).result()
+        # Bytes that one group has left behind may be NaN in another's dtype.
+        used = range(whole_table_blocks(self.cache_sizes, 1))
+        self.launch(SchedulerOutput(zeroed_blocks=[*used, self.num_blocks - 1])).result()
 
     def _find_probe_token(self) -> int:
         """A one-token prompt with finite logits. Running it again tells a faulty device from an overflow."""
         finite = []
         for part in range(_PROBE_CANDIDATES):  # all of them, since the ranks must take the same steps
             token = part * self.vocab_size // _PROBE_CANDIDATES
-            if not self.launch(single_token_step(token)).result().overflowed_rows:
+            if not self.launch(single_token_step(token, self.cache_sizes)).result().overflowed_rows:
                 finite.append(token)
         if not finite:
             raise StartupError(
@@ -194,10 +203,11 @@ class ModelRunner:
 
     def _profile_run(self) -> None:
         """Runs the largest step before there is a pool, so that the device can measure its memory."""
-        device, tokens, blocks = self._device, self.max_num_batched_tokens, 1
+        device, tokens, sizes = self._device, self.max_num_batched_tokens, self.cache_sizes
+        blocks = whole_table_blocks(sizes, 1)
         if device.writes_each_place_once:
             rows = min(self.max_num_seqs, math.ceil(tokens / self.max_model_len))
-            blocks = rows + tokens // self.layout.block_size
+            blocks = rows * blocks + tokens // sizes.block_size * sizes.paged_groups
         forward, pool = self._bind_temporary_pool(blocks)
         self._largest_dummy_run(make_launcher(self._ranks, device, forward, pool, self._input_batch), blocks)
 
@@ -206,16 +216,12 @@ class ModelRunner:
 
     def _dummy_run(self, launcher: StepLauncher, blocks: int, tokens: int, samples: int) -> None:
         own_blocks = blocks if self._device.writes_each_place_once else 0
-        plan = dummy_step(tokens, samples, self.max_model_len, self.layout.block_size, own_blocks)
+        plan = dummy_step(tokens, samples, self.max_model_len, self.cache_sizes, own_blocks)
         launcher.launch(plan).result()
 
-    def _bind_temporary_pool(self, blocks: int) -> tuple[ForwardPass, torch.Tensor]:
+    def _bind_temporary_pool(self, blocks: int) -> tuple[ForwardPass, KVPool]:
         device = self._device
         with device.step():
             size = (blocks + device.spare_blocks) * self._block_bytes
-            pool = self._as_pool(torch.zeros(size, dtype=torch.uint8, device=device.torch_device))
+            pool = KVPool(torch.zeros(size, dtype=torch.uint8, device=device.torch_device), self.pool_plan)
             return device.bind(self.model, pool, self._input_batch.tables, self.max_num_batched_tokens), pool
-
-    def _as_pool(self, memory: torch.Tensor) -> torch.Tensor:
-        numbers = memory.view(getattr(torch, self.layout.dtype))
-        return numbers.view(pool_shape(self.layout, len(memory) // self._block_bytes))

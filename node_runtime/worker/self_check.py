@@ -15,12 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay_common.cache_sizes import CacheSizes
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.models.forward_batch import ForwardBatch
 from node_runtime.models.transformers.model import TransformersModel
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.scheduler.output import BlockWrite, SlotLoad
+from node_runtime.scheduler.output import SlotLoad
 from node_runtime.worker.input_batch import InputBatch
+from node_runtime.worker.warmup import whole_table_tokens, whole_tables
 
 _SEQUENCES = 2
 _LENGTH = 20
@@ -37,15 +39,15 @@ class SelfCheck:
     device: Device
     forward: ForwardPass
     input_batch: InputBatch
-    block_size: int
+    sizes: CacheSizes
     blocks: int
     max_tokens: int
     max_len: int
 
     def obstacle(self, model: TransformersModel) -> str | None:
         """Why the model cannot be served, if it cannot."""
-        count = min(_SEQUENCES, len(self.input_batch.specs), self.blocks)
-        length = min(_LENGTH, self.max_len, self.blocks // count * self.block_size)
+        count = min(_SEQUENCES, len(self.input_batch.specs), self.blocks // len(self.sizes.groups))
+        length = min(_LENGTH, self.max_len, whole_table_tokens(self.sizes, self.blocks // count))
         generator = random.Random(0)
         prompts = [generator.choices(range(model.config.vocab_size), k=length) for _ in range(count)]
         # A last token far away shows whether the earlier ones depend on the longest sequence of a step.
@@ -73,8 +75,8 @@ class SelfCheck:
         with self.device.step():
             for slot, prompt in enumerate(prompts):
                 self.input_batch.load(SlotLoad(slot, prompt, length, SamplingSpec(), choice=0))
-                blocks = range(slot, count * -(-length // self.block_size), count)
-                self.input_batch.write_blocks([BlockWrite(slot, 0, list(blocks))])
+                free = itertools.count(slot, count)
+                self.input_batch.write_blocks(whole_tables(self.sizes, slot, length, free))
         pieces, places = [], []
         for batch in self._batches(count, length):
             with self.device.step():

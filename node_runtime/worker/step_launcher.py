@@ -9,6 +9,7 @@ import torch
 
 from node_runtime.distributed.group import RankGroup
 from node_runtime.models.forward_batch import ForwardBatch
+from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.sampling import LOGPROB_CHUNK_ROWS
 from node_runtime.scheduler.output import SchedulerOutput
@@ -18,9 +19,7 @@ from node_runtime.worker.sampling.logprobs import PendingLogprobs
 
 
 class StepLauncher:
-    def __init__(
-        self, device: Device, forward: ForwardPass, pool: torch.Tensor, input_batch: InputBatch
-    ) -> None:
+    def __init__(self, device: Device, forward: ForwardPass, pool: KVPool, input_batch: InputBatch) -> None:
         self._device = device
         self._forward = forward
         self._pool = pool
@@ -31,10 +30,10 @@ class StepLauncher:
         with self._device.step():
             loaded = [(load, self._input_batch.load(load)) for load in plan.loads]
             self._input_batch.write_blocks(plan.block_writes)
-            for source, target in plan.copies:
-                self._device.copy_block(self._pool, source, target)
-            for block in plan.zeroed_blocks:
-                self._device.zero_block(self._pool, block)
+            if plan.copies:
+                self._device.copy_blocks(self._pool, plan.copies)
+            if plan.zeroed_blocks:
+                self._device.zero_blocks(self._pool, plan.zeroed_blocks)
             if plan.slots:
                 batch = ForwardBatch(plan.slots, plan.starts, plan.counts)
                 hidden = self._forward.run(batch)
@@ -100,7 +99,7 @@ class _RankLauncher(StepLauncher):
         ranks: RankGroup,
         device: Device,
         forward: ForwardPass,
-        pool: torch.Tensor,
+        pool: KVPool,
         input_batch: InputBatch,
     ) -> None:
         super().__init__(device, forward, pool, input_batch)
@@ -136,7 +135,7 @@ class _WorkerLauncher(_RankLauncher):
 
 
 def make_launcher(
-    ranks: RankGroup | None, device: Device, forward: ForwardPass, pool: torch.Tensor, input_batch: InputBatch
+    ranks: RankGroup | None, device: Device, forward: ForwardPass, pool: KVPool, input_batch: InputBatch
 ) -> StepLauncher:
     if not ranks:
         return StepLauncher(device, forward, pool, input_batch)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
-import math
+import itertools
+from collections.abc import Iterator
 
+from kvrelay_common.cache_sizes import CacheSizes
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.scheduler.output import BlockWrite, SchedulerOutput, SlotLoad
 
@@ -20,27 +22,53 @@ _EVERY_OPTION = SamplingSpec(
 )
 
 
+def whole_tables(sizes: CacheSizes, slot: int, tokens: int, free: Iterator[int]) -> list[BlockWrite]:
+    """Gives a slot a state, and pages for all its tokens in every group, those behind a window too."""
+    lengths = (group.state_blocks or sizes.table_length(tokens) for group in sizes.groups)
+    return [
+        BlockWrite(slot, 0, list(itertools.islice(free, length)), group)
+        for group, length in enumerate(lengths)
+    ]
+
+
+def whole_table_blocks(sizes: CacheSizes, tokens: int) -> int:
+    """How many blocks `whole_tables` takes."""
+    return sizes.state_blocks + sizes.paged_groups * sizes.table_length(tokens)
+
+
+def whole_table_tokens(sizes: CacheSizes, blocks: int) -> int:
+    """The most tokens for which `whole_tables` takes no more than so many blocks."""
+    if not sizes.paged_groups:
+        return sizes.tokens_in(blocks + sizes.state_blocks)
+    return max(0, blocks - sizes.state_blocks) // sizes.paged_groups * sizes.block_size
+
+
 def dummy_step(
-    tokens: int, samples: int, max_len: int, block_size: int, own_blocks: int = 0
+    tokens: int, samples: int, max_len: int, sizes: CacheSizes, own_blocks: int = 0
 ) -> SchedulerOutput:
     """Computes up to `tokens` tokens, with their logprobs, and samples in `samples` slots.
 
-    All of them are in block 0, unless there are `own_blocks`, of which each is then used once.
+    All of them share one block a group and one state, unless there are `own_blocks`, of which each is then
+    used once.
     """
     plan, used = SchedulerOutput(), 0
     for slot in range(samples):
         count = min(max_len, tokens - sum(plan.counts))
         if own_blocks:
-            count = min(count, (own_blocks - used) * block_size)
+            count = min(count, whole_table_tokens(sizes, own_blocks - used))
         spec = copy.copy(_EVERY_OPTION)
         spec.return_logits = slot == 0
         plan.loads.append(SlotLoad(slot, [0] * max(1, count), max(1, count), spec, choice=0))
         plan.sample_rows.append(0)
         plan.sample_slots.append(slot)
         if count:
-            blocks = range(used, used + math.ceil(count / block_size))
-            used = blocks.stop
-            plan.block_writes.append(BlockWrite(slot, 0, list(blocks) if own_blocks else [0] * len(blocks)))
+            if own_blocks:
+                free: Iterator[int] = itertools.count(used)
+                used += whole_table_blocks(sizes, count)
+            else:
+                pages = sorted(list(range(sizes.paged_groups)) * sizes.table_length(count))
+                free = itertools.chain(pages, itertools.count(sizes.paged_groups))
+            plan.block_writes += whole_tables(sizes, slot, count, free)
             plan.scored_rows.append(len(plan.slots))
             plan.slots.append(slot)
             plan.starts.append(0)
@@ -48,11 +76,11 @@ def dummy_step(
     return plan
 
 
-def single_token_step(token: int) -> SchedulerOutput:
-    """Samples after a prompt of one token, in slot 0 and block 0."""
+def single_token_step(token: int, sizes: CacheSizes) -> SchedulerOutput:
+    """Samples after a prompt of one token, in slot 0 and the first blocks."""
     return SchedulerOutput(
         loads=[SlotLoad(0, [token], 1, SamplingSpec(), choice=0)],
-        block_writes=[BlockWrite(0, 0, [0])],
+        block_writes=whole_tables(sizes, 0, 1, itertools.count()),
         slots=[0],
         starts=[0],
         counts=[1],

@@ -40,7 +40,11 @@ class Request:
 
     computed: int = 0
     launched: int = 0
-    blocks: list[int] = field(default_factory=list)
+    tables: dict[int, list[int | None]] = field(default_factory=dict)  # by group; None was freed
+
+    @property
+    def blocks(self) -> list[int]:
+        return [block for table in self.tables.values() for block in table if block is not None]
 
     @property
     def known(self) -> int:
@@ -71,7 +75,10 @@ def cpu_runner(folder, **settings):
 
 
 def generate(runner: ModelRunner, requests: list[Request], chunk: int | None = None) -> list[Request]:
-    """Runs the requests together, in scattered blocks, launching as far ahead as the runner allows."""
+    """Runs the requests together, in scattered blocks, launching as far ahead as the runner allows.
+
+    The blocks behind a window are freed, and on the CPU they are filled with NaN.
+    """
     free_blocks = random.Random(0).sample(range(runner.num_blocks), runner.num_blocks)
     free_slots = list(range(runner.max_num_seqs))
     waiting, running, in_flight = deque(requests), {}, deque()
@@ -125,16 +132,28 @@ def _add_rows(plan, runner, running, free_blocks, chunk):
         plan.counts.append(count)
         if request.sampling.HasField("prompt_logprobs") and request.computed < len(request.prompt):
             plan.scored_rows.append(row)
+        _update_tables(plan, runner, slot, request, count, free_blocks)
         request.computed += count
-        held = len(request.blocks)
-        while len(request.blocks) * runner.layout.block_size < request.computed:
-            request.blocks.append(free_blocks.pop())
-        if request.blocks[held:]:
-            plan.block_writes.append(BlockWrite(slot, held, request.blocks[held:]))
         if request.computed == request.known:
             plan.sample_rows.append(row)
             plan.sample_slots.append(slot)
             request.launched += 1
+
+
+def _update_tables(plan, runner, slot, request, count, free_blocks):
+    size = runner.layout.block_size
+    for number, group in enumerate(runner.cache_groups):
+        table = request.tables.setdefault(number, [])
+        for index in range(group.first_live_block(request.computed + 1, size)):
+            if (block := table[index]) is not None:
+                table[index] = None
+                free_blocks.append(block)
+                if runner.device_name == "cpu":
+                    runner.pool.bytes[:, block] = 0xFF
+        missing = (group.state_blocks or -(-(request.computed + count) // size)) - len(table)
+        if added := [free_blocks.pop() for _ in range(missing)]:
+            plan.block_writes.append(BlockWrite(slot, len(table), added, number))
+            table += added
 
 
 def _collect(pending, plan, requests):

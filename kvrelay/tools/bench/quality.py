@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,9 +20,10 @@ from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.models.registry import FusedArchitecture, resolve_architecture
-from node_runtime.scheduler.output import BlockWrite, SchedulerOutput, SlotLoad
+from node_runtime.scheduler.output import SchedulerOutput, SlotLoad
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
+from node_runtime.worker.warmup import whole_table_blocks, whole_tables
 
 # The text is cut into passages of this many tokens, and each is scored without those before it.
 _PASSAGE_TOKENS = 1024
@@ -57,7 +59,6 @@ def figures(
     engine = engine_settings(settings, device_name(settings))
     engine = engine.replace(
         dtype="bfloat16" if settings.dtype == "auto" else settings.dtype,
-        kv_blocks=math.ceil(length / engine.block_size),
         max_model_len=length,
         max_num_seqs=1,
         max_num_batched_tokens=length,
@@ -110,11 +111,15 @@ def _passages(folder: Path, text: str, most_tokens: int, length: int) -> list[li
 
 
 def _score(folder: Path, settings: EngineSettings, passages: list[list[int]]) -> _Evaluation:
-    runner, scored = ModelRunner(folder, settings), []
+    length = settings.max_num_batched_tokens or 0
+    runner = ModelRunner(
+        folder, settings, kv_blocks=lambda sizes: whole_table_blocks(sizes, length) + sizes.state_blocks
+    )
+    scored = []
     for passage in passages:
         plan = SchedulerOutput(
             loads=[SlotLoad(0, passage, len(passage), SamplingSpec(prompt_logprobs=1), 0)],
-            block_writes=[BlockWrite(0, 0, range(runner.num_blocks))],
+            block_writes=whole_tables(runner.cache_sizes, 0, len(passage), itertools.count()),
             slots=[0],
             starts=[0],
             counts=[len(passage)],

@@ -29,7 +29,7 @@ class TransformersModel:
         self.config = config = probed.config
         self.shard = Shard.of(config)
         self.embeddings: Tensor = model.get_input_embeddings().weight
-        self.attention_layers = probed.layers
+        self.cache_layers = self.attention_layers = probed.layers
         self.layers_run = 0
         self.expert_use: Tensor | None = None
         self._model, self._body, self._body_output = model, probed.body, probed.body_output

@@ -14,6 +14,7 @@ from node_runtime.hardware.host_limits import available_host_memory, usable_core
 from node_runtime.models.base import Model
 from node_runtime.models.forward_batch import SlotTables
 from node_runtime.models.kernels import Kernels
+from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.quantization.unquantized import UnquantizedMethod
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.cpu import single_token
@@ -62,7 +63,7 @@ class CpuDevice(Device):
         # Most CPUs multiply 16-bit matrices several times slower.
         return "float32"
 
-    def bind(self, model: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+    def bind(self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int) -> ForwardPass:
         return CpuForwardPass(model, pool, tables)
 
     def step(self) -> AbstractContextManager[object]:

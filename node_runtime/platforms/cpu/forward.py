@@ -10,22 +10,33 @@ from torch import Tensor
 
 from node_runtime.models.base import AttentionBackend, ForwardContext, Model
 from node_runtime.models.forward_batch import ForwardBatch, SlotTables
-from node_runtime.models.torch_attention import TorchAttention, kv_indices
+from node_runtime.models.kv_pool import KVPool, StepCache
+from node_runtime.models.torch_attention import TorchAttention
 from node_runtime.platforms.cpu.single_token import MOST_KEY_NUMBERS, SingleTokenAttention
 
 
 class CpuForwardPass:
-    def __init__(self, model: Model, pool: Tensor, tables: SlotTables) -> None:
+    def __init__(self, model: Model, pool: KVPool, tables: SlotTables) -> None:
         self._model = model
         self._pool = pool
         self._tables = tables
+        self._vectors = pool.head_vectors()
+        self._arrays = {
+            layer: (vectors.numpy(), layout)
+            for layer, (vectors, layout) in self._vectors.items()
+            if vectors.dtype == torch.float32
+        }
+        # The longest context with which a step of one token attends in NumPy.
+        widest = max((layout.kv_heads * layout.head_dim for _, layout in self._arrays.values()), default=0)
+        self._most_in_numpy = MOST_KEY_NUMBERS // widest if widest else 0
 
     def prepare(self, progress: Callable[[str], None]) -> None:
         """Nothing is compiled or captured on the CPU."""
 
     def run(self, batch: ForwardBatch) -> Tensor:
         token_ids = self._tables.tokens.numpy()[batch.token_slots, batch.positions]
-        context = ForwardContext(self._attention(batch), torch.from_numpy(batch.positions))
+        cache = StepCache(self._pool, self._tables, batch, torch.from_numpy)
+        context = ForwardContext(self._attention(cache), torch.from_numpy(batch.positions), cache=cache)
         # With subclasses enabled, each GEMM on a packed weight begins with a slow search for an override.
         # NumPy need not warn of an overflow, which sampling reports.
         with torch.inference_mode(), torch._C.DisableTorchFunctionSubclass(), np.errstate(all="ignore"):
@@ -34,11 +45,7 @@ class CpuForwardPass:
     def logits(self, hidden: Tensor, tokens: np.ndarray) -> Tensor:
         return self._model.head(hidden[torch.from_numpy(tokens)])
 
-    def _attention(self, batch: ForwardBatch) -> AttentionBackend:
-        model, pool, blocks = self._model, self._pool, self._tables.host_blocks
-        end, key_numbers = int(batch.ends[0]), pool.shape[3] * pool.shape[5]
-        if len(batch.positions) > 1 or pool.dtype != torch.float32 or end * key_numbers > MOST_KEY_NUMBERS:
-            return TorchAttention(model, pool, blocks, batch)
-        every = kv_indices(pool, blocks, batch.slots[0], np.arange(end)[None])[:, 0]
-        places = {window: every[:, :, -window:] for window in set(model.config.windows)}
-        return SingleTokenAttention(model, pool, end - 1, places)
+    def _attention(self, cache: StepCache) -> AttentionBackend:
+        if cache.batch.size == 1 and cache.batch.ends[0] <= self._most_in_numpy:
+            return SingleTokenAttention(self._model, cache, self._arrays)
+        return TorchAttention(self._model, cache, self._vectors)

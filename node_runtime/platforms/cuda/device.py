@@ -13,6 +13,7 @@ from node_runtime.models.base import Model
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.forward_batch import SlotTables
 from node_runtime.models.kernels import Kernels
+from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.quantization.fp8 import Fp8Method
 from node_runtime.models.quantization.unquantized import UnquantizedMethod
 from node_runtime.platforms.base import Device, ForwardPass
@@ -79,7 +80,7 @@ class CudaDevice(Device):
         has_bfloat16 = torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
         return "bfloat16" if has_bfloat16 and saved_dtype != "float16" else "float16"
 
-    def bind(self, model: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+    def bind(self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int) -> ForwardPass:
         return TritonForwardPass(self, model, pool, tables, max_tokens, self._uses_graphs)
 
     @contextlib.contextmanager

@@ -13,6 +13,7 @@ import torch
 
 from node_runtime.models.base import ForwardContext, Model
 from node_runtime.models.forward_batch import ForwardBatch, SlotTables
+from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.base import Device
 from node_runtime.platforms.cuda.attention import PagedAttention
 from node_runtime.platforms.cuda.shapes import StepShapes, pad, padded_sizes
@@ -33,7 +34,7 @@ class TritonForwardPass:
         self,
         device: Device,
         model: Model,
-        pool: torch.Tensor,
+        pool: KVPool,
         tables: SlotTables,
         max_tokens: int,
         graphs: bool,
@@ -41,10 +42,11 @@ class TritonForwardPass:
         self._device = device
         self._model = model
         self._tables = tables
-        self._block_size = pool.shape[4]
-        self._attention = PagedAttention(model, pool, tables.blocks)
-        self._shapes = StepShapes(max_tokens, len(tables.blocks), self._attention.tile_tokens)
-        self._logit_sizes = padded_sizes(max(len(tables.blocks), LOGPROB_CHUNK_ROWS))
+        self._block_size = pool.block_size
+        pages = pool.numbers.unflatten(2, pool.pages(0).shape[1:])
+        self._attention = PagedAttention(model, pages, tables.blocks[0])
+        self._shapes = StepShapes(max_tokens, len(tables.tokens), self._attention.tile_tokens)
+        self._logit_sizes = padded_sizes(max(len(tables.tokens), LOGPROB_CHUNK_ROWS))
         self._graphed_shapes = self._shapes.graphed() if graphs else []
         self._graphs: dict[StepShape, _Graph] = {}
 

@@ -89,7 +89,7 @@ def describe(
     token_places, positions, blocks, parts, split_rows, tiles = (words[each] for each in shape.sections())
     token_places[: batch.size] = batch.token_slots * tables.tokens.shape[1] + batch.positions
     positions[: batch.size] = batch.positions
-    blocks[: batch.size] = tables.host_blocks[batch.token_slots, batch.positions // block_size]
+    blocks[: batch.size] = tables.host_blocks[0][batch.token_slots, batch.positions // block_size]
     if batch.decode_rows:
         _divide_contexts(batch, parts, split_rows)
     if batch.decode_rows < batch.size:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -18,6 +18,7 @@ from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.forward_batch import SlotTables
 from node_runtime.models.kernels import Kernels
+from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.npu.attention import MOST_CACHE_ELEMENTS, check_heads
 from node_runtime.platforms.npu.forward import NpuForwardPass
@@ -31,6 +32,11 @@ _RUNTIME_BYTES = 1 << 30
 _GRAPH_BYTES = 1 << 30
 # Smaller steps fragment the working memory differently from the largest.
 _WORKING_MARGIN = 1.25
+
+
+def _in_ascend_order(pool: KVPool) -> torch.Tensor:
+    _, _, kv_heads, block_size, head_dim = pool.pages(0).shape
+    return pool.numbers.view(pool.plan.planes, 2, pool.blocks, block_size, kv_heads, head_dim)
 
 
 class NpuKernels(Kernels):
@@ -88,19 +94,21 @@ class NpuDevice(Device):
     def default_dtype(self, saved_dtype: str | None) -> str:
         return "float16" if saved_dtype == "float16" else "bfloat16"
 
-    def bind(self, model: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+    def bind(self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int) -> ForwardPass:
         assert isinstance(model, CausalLM)  # the others are refused at start
-        self._pool_bytes = pool.nbytes
-        return NpuForwardPass(self, model, pool, tables, max_tokens, self._uses_graphs)
+        self._pool_bytes = pool.bytes.nbytes
+        return NpuForwardPass(self, model, _in_ascend_order(pool), tables, max_tokens, self._uses_graphs)
 
-    def copy_block(self, pool: torch.Tensor, source: int, target: int) -> None:
+    def copy_blocks(self, pool: KVPool, pairs: Sequence[tuple[int, int]]) -> None:
         # Each of these is one run of memory. A strided copy would be a kernel over the whole pool's view.
-        for cache in pool.flatten(0, 1).unbind():
-            cache[target].copy_(cache[source])
+        for cache in _in_ascend_order(pool).flatten(0, 1).unbind():
+            for source, target in pairs:
+                cache[target].copy_(cache[source])
 
-    def zero_block(self, pool: torch.Tensor, block: int) -> None:
-        for cache in pool.flatten(0, 1).unbind():
-            cache[block].zero_()
+    def zero_blocks(self, pool: KVPool, blocks: Sequence[int]) -> None:
+        for cache in _in_ascend_order(pool).flatten(0, 1).unbind():
+            for block in blocks:
+                cache[block].zero_()
 
     def step(self) -> AbstractContextManager[object]:
         npu.set_device(self.torch_device)

@@ -45,7 +45,7 @@ class NpuForwardPass:
         self._model = model
         self._tables = tables
         self._attention = PagedAttention(device, model, pool)
-        most = min(len(tables.blocks), max_tokens, self._attention.blocks, _GRAPH_ROWS[-1])
+        most = min(len(tables.tokens), max_tokens, self._attention.blocks, _GRAPH_ROWS[-1])
         self._graph_rows = [*(rows for rows in _GRAPH_ROWS if rows < most), most] if graphs else []
         self._graphs: list[_Graph] = []  # one for each of `_graph_rows`, once captured
         self._last_replay: Callable[[], None] = lambda: None
@@ -84,13 +84,13 @@ class NpuForwardPass:
         own = words[:, : batch.size]
         own[_TOKEN_PLACES] = batch.token_slots * self._tables.tokens.shape[1] + batch.positions
         own[_POSITIONS] = batch.positions
-        own[_KV_PLACES] = self._tables.host_blocks[batch.token_slots, indices] * block_size + offsets
+        own[_KV_PLACES] = self._tables.host_blocks[0, batch.token_slots, indices] * block_size + offsets
         own[_SLOTS, : len(batch.slots)] = batch.slots
         return words
 
     def _forward(self, words: Tensor, counts: np.ndarray, kv_lengths: np.ndarray) -> Tensor:
         token_ids = self._tables.tokens.view(-1).index_select(0, words[_TOKEN_PLACES])
-        block_table = self._tables.blocks.index_select(0, words[_SLOTS, : len(counts)])
+        block_table = self._tables.blocks[0].index_select(0, words[_SLOTS, : len(counts)])
         positions = words[_POSITIONS]
         attention = StepAttention(
             self._attention, positions, words[_KV_PLACES], block_table, counts, kv_lengths
@@ -106,7 +106,7 @@ class NpuForwardPass:
         ones = np.ones(rows, np.int64)
         self._forward(captured.words, ones, ones)  # loads the kernels, which a capture cannot
         # The workspace is sized now, so the rows are as long as they can all be.
-        longest = min(self._tables.blocks.shape[1], attention.blocks // rows) * attention.block_size
+        longest = min(self._tables.blocks.shape[2], attention.blocks // rows) * attention.block_size
         # With auto_dispatch_capture, torch_npu keeps each attention call so that `update` can reissue it.
         with npu.graph(
             captured.graph,

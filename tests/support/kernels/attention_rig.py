@@ -26,7 +26,9 @@ class AttentionRig:
             self.heads = self.heads.to(FP8).to(dtype)
         blocks = np.random.default_rng(0).permutation(slots * -(-positions // BLOCK_SIZE)).reshape(slots, -1)
         blocks = blocks.astype(np.int32)
-        self.tables = SlotTables(self.heads[:, :, 0, 0], torch.from_numpy(blocks).to(device), blocks)
+        self.tables = SlotTables(
+            self.heads[:, :, 0, 0], torch.from_numpy(blocks).to(device)[None], blocks[None]
+        )
         pool = torch.full((1, blocks.size, 2, kv_heads, BLOCK_SIZE, head_dim), torch.nan, device=device)
         model = SimpleNamespace(
             config=SimpleNamespace(norm_epsilon=1e-6),
@@ -35,7 +37,7 @@ class AttentionRig:
             embeddings=self.heads,
         )
         self.pool = pool.to(dtype if layer.kv_scales is None else FP8)
-        self.attention = PagedAttention(model, self.pool, self.tables.blocks)
+        self.attention = PagedAttention(model, self.pool, self.tables.blocks[0])
 
     def inputs(self, slots, starts, counts):
         batch, tile_tokens = ForwardBatch(slots, starts, counts), self.attention.tile_tokens

@@ -10,7 +10,7 @@ from node_runtime.platforms.cuda import step_inputs
 from node_runtime.platforms.cuda.shapes import StepShapes
 
 SLOTS, MAX_TOKENS, TILE_TOKENS = 100, 5000, 18
-TABLES = SlotTables(torch.empty(SLOTS, 0), torch.empty(0), np.ones((SLOTS, 2000), np.int32))
+TABLES = SlotTables(torch.empty(SLOTS, 0), torch.empty(0), np.ones((1, SLOTS, 2000), np.int32))
 SHAPES = StepShapes(MAX_TOKENS, SLOTS, TILE_TOKENS)
 STARTS = st.integers(0, 300) | st.integers(0, 30000)
 

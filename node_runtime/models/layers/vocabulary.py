@@ -28,7 +28,8 @@ class VocabParallelEmbedding(Layer):
     def load(self, loader: WeightLoader) -> None:
         self.weight = loader.unquantized.read([self._part])
         self._all_reduce = loader.all_reduce
-        self._scale = self.weight.new_tensor(self._scale).item()  # transformers rounds it to the dtype
+        if self._scale != 1:  # transformers rounds it to the dtype
+            self._scale = self.weight.new_empty(()).fill_(self._scale).item()
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         states = self._look_up(token_ids)

@@ -170,7 +170,9 @@ def _check_blocks(engine: Engine, session: Session, rows: list[_Row]) -> bool:
     def missing(extra: int) -> int:
         return sum(engine.kv_cache.blocks_to_grow(row.sequence.kv, row.length + extra) for row in rows)
 
-    ahead = engine.runner.pipeline_depth > 1 and all(
+    # A recurrent state cannot be rolled back.
+    may_draft = engine.runner.pipeline_depth > 1 and not engine.kv_cache.states
+    ahead = may_draft and all(
         row.is_expected and not row.sampling.return_logits and row.length < engine.runner.max_model_len
         for row in rows
     )
@@ -184,7 +186,7 @@ def _check_blocks(engine: Engine, session: Session, rows: list[_Row]) -> bool:
             f"the step needs {missing(0)} more blocks, and {free} are free. Complete a request.",
         )
     # A draft never takes the last block that each slot could need.
-    return ahead and missing(1) + session.quota.slots * engine.kv_cache.blocks_for(1) <= free
+    return ahead and missing(1) + session.quota.slots * engine.kv_cache.sizes.paged_groups <= free
 
 
 def _start(engine: Engine, row: _Row) -> _SteppedSequence:

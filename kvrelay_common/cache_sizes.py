@@ -40,8 +40,8 @@ class CacheSizes:
         return -(-tokens // self.block_size)
 
     def window_span(self, window: int) -> int:
-        """The blocks of one group that a prefill needs to go on: its window, and a chunk."""
-        return self.table_length(window + ASSURED_CHUNK_TOKENS) + 1
+        """The blocks of one group that a prefill needs to go on: its window, one behind it, and a chunk."""
+        return self.table_length(window) + 1 + self.table_length(ASSURED_CHUNK_TOKENS)
 
     def blocks_held(self, tokens: int, first_block: int = 0) -> int:
         """What a sequence keeps once `tokens` are computed. Pages before `first_block` are not counted."""
@@ -56,7 +56,7 @@ class CacheSizes:
         length = self.table_length(tokens)
         blocks = self.full_groups * length + 2 * self.state_blocks
         for window in self.windows:
-            blocks += min(length, self.table_length(window) + self.window_span(window))
+            blocks += min(length, self.table_length(window) + 1 + self.window_span(window))
         return blocks
 
     def tokens_in(self, blocks: int) -> int:

@@ -136,6 +136,10 @@ class NativeBackend(Backend):
 
     async def lend(self, call: node_pb2.LendKvRequest) -> node_pb2.LendKvReply:
         engine, reply = self.engine, node_pb2.LendKvReply()
+        if engine.kv_cache.states and (request := engine.find(call.ticket)):
+            # A step in flight takes a state beyond the tokens that are known to be computed.
+            with engine.steps.paused():
+                await engine.wait_for_writes(request.sequences)
         if not (request := engine.find(call.ticket)):
             return reply
         running = [each for each in request.sequences if each.purpose is Purpose.GENERATE and not each.ended]

@@ -63,7 +63,7 @@ class NodeCapacity:
 
     def check_fit(self, sequences: list[Sequence], quota: Quota | None = None) -> None:
         """Refuses sequences that could not finish even alone."""
-        room = self._kv_cache.tokens_in(quota.blocks if quota else self.automatic_blocks)
+        room = self._kv_cache.sizes.tokens_in(quota.blocks if quota else self.automatic_blocks)
         slots = quota.slots if quota else self.automatic_slots
         for sequence in sequences:
             if quota and sequence.purpose is Purpose.GENERATE:
@@ -101,7 +101,7 @@ class NodeCapacity:
                 "Release a prefix, ask for less, or raise --kv-blocks.",
             )
         if (at_once and blocks > scheduler.spare_blocks) or any(
-            kv_cache.blocks_for(each.final_length) > left for each in scheduler.automatic_sequences()
+            kv_cache.sizes.blocks_for(each.final_length) > left for each in scheduler.automatic_sequences()
         ):
             raise RelayError(
                 Reason.NO_FREE_BLOCKS, "live requests need those blocks. Try again when they have ended."

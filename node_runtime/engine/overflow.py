@@ -41,7 +41,8 @@ class OverflowCheck:
         if self._probe in outcome.overflowed:
             raise NodeFault("the device computed NaN or infinity for a prompt that was sound at the start")
         self._undecided += outcome.overflowed
-        can_probe = self._capacity.automatic_slots and self._capacity.automatic_blocks
+        probe_blocks = self._scheduler.kv_cache.sizes.blocks_for(1)
+        can_probe = self._capacity.automatic_slots and self._capacity.automatic_blocks >= probe_blocks
         if outcome.has_sound_row or not can_probe:
             for sequence in self._undecided:
                 if sequence.request:

@@ -40,8 +40,11 @@ class PinnedPrefixes:
         sequence = engine.validator.sequence(Purpose.PREFILL, prompt)
         engine.capacity.check_fit([sequence], quota)
         pin, computed = _Pin(sequence), asyncio.Event()
-        kv_cache, length = engine.kv_cache, sequence.prompt_length
-        set_aside = 0 if quota else kv_cache.blocks_for(length - length % kv_cache.block_size)
+        kv_cache = engine.kv_cache
+        length = sequence.prompt_length - sequence.prompt_length % kv_cache.block_size
+        if kv_cache.states:  # it is the last state that is pinned, and only whole blocks have keys
+            sequence.tokens, sequence.prompt_length = sequence.tokens[:length], length
+        set_aside = kv_cache.sizes.blocks_held(length) if length and not quota else 0
         if quota:
             engine.scheduler.charge(sequence, quota)
             quota.holders.append(pin)

@@ -8,10 +8,11 @@ a step while the other waits for the one before.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from typing import Protocol
 
@@ -63,6 +64,7 @@ class StepLoop:
             queue.SimpleQueue()
         )
         self._woken = False
+        self._pauses = 0
         self._progress = 0, 0
         self.stalled_seconds = 0.0
         self.marks = Marks()
@@ -75,6 +77,16 @@ class StepLoop:
         if not self._woken:
             self._woken = True
             self._loop.call_soon(self._guarded, self._advance)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """No step is launched meanwhile. Those in flight finish, and their results are delivered."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            self.wake()
 
     def check_progress(self, elapsed: float, limit: float) -> None:
         """Call on a timer. Fails the loop if a step has shown no progress for `limit` seconds."""
@@ -94,7 +106,8 @@ class StepLoop:
         self._woken = False
         scheduler = self._scheduler
         with self.marks.span("schedule"):
-            while scheduler.in_flight < self._runner.pipeline_depth and (batch := scheduler.schedule()):
+            depth = 0 if self._pauses else self._runner.pipeline_depth
+            while scheduler.in_flight < depth and (batch := scheduler.schedule()):
                 if self._masks:
                     self._masks.on_planned(batch)
                 self._device_thread.submit(self._launch, batch)

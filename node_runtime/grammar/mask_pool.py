@@ -114,7 +114,8 @@ class MaskPool:
                 continue
             if row := self._rows.get(sequence):
                 assert row.worker
-                row.was_late, sequence.masks_keep_up = False, row.worker.recent_seconds < window
+                keeps_up = row.worker.recent_seconds < window and token.position >= sequence.careful_until
+                row.was_late, sequence.masks_keep_up = False, keeps_up
                 row.worker.advance(row, token.token_id)
             else:  # it has just forked
                 assert sequence.sampling

@@ -6,8 +6,10 @@ import functools
 import itertools
 import operator
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 
+from kvrelay_proto.block_hash import state_key
 from kvrelay_proto.v1.common_pb2 import BlockCounts
 
 
@@ -19,6 +21,7 @@ class BlockPool:
         self._free = list(reversed(range(total)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # the first is evicted next
         self._caches: list[dict[bytes, int]] = [{} for _ in range(groups)]  # each group's blocks, by key
+        self._announced = self._caches  # those whose keys coordinators hear of
         self._key_of: dict[int, bytes] = {}
         self._group_of = [0] * total  # of a cached block
         self._pins: Counter[int] = Counter()
@@ -36,8 +39,8 @@ class BlockPool:
 
     @property
     def cached_keys(self) -> Collection[bytes]:
-        """The keys for which every group has a block."""
-        return functools.reduce(operator.and_, (cache.keys() for cache in self._caches))
+        """The keys for which every announced group has a block."""
+        return functools.reduce(operator.and_, (cache.keys() for cache in self._announced))
 
     def counts(self) -> BlockCounts:
         return BlockCounts(
@@ -95,9 +98,10 @@ class BlockPool:
             self._ref_counts[block] = 1
         return blocks
 
-    def lookup(self, group: int, keys: Iterable[bytes]) -> Iterator[int | None]:
-        """The group's cached block for each key, or None. The blocks are not held yet."""
-        return map(self._caches[group].get, keys)
+    def leading(self, group: int, keys: Iterable[bytes]) -> list[int]:
+        """The group's cached blocks for the keys, up to the first miss. They are not held yet."""
+        cache = self._caches[group]
+        return list(map(cache.__getitem__, itertools.takewhile(cache.__contains__, keys)))
 
     def count_unheld(self, blocks: Iterable[int]) -> int:
         """How far `available` falls if these are held."""
@@ -115,7 +119,7 @@ class BlockPool:
         if key not in cache:
             cache[key] = block
             self._key_of[block], self._group_of[block] = key, group
-            if self._is_in_every_group(key):
+            if self._is_announced(group, key):
                 note_change(self._changes, key, True)
 
     def is_writable(self, block: int) -> bool:
@@ -140,14 +144,83 @@ class BlockPool:
         return block
 
     def _uncache(self, block: int) -> None:
-        key = self._key_of.pop(block)
-        if self._is_in_every_group(key):
+        key, group = self._key_of.pop(block), self._group_of[block]
+        if self._is_announced(group, key):
             note_change(self._changes, key, False)
-        del self._caches[self._group_of[block]][key]
+        del self._caches[group][key]
 
-    def _is_in_every_group(self, key: bytes) -> bool:
-        """For a key that at least one group has."""
-        return len(self._caches) == 1 or all(key in cache for cache in self._caches)
+    def _is_announced(self, group: int, key: bytes) -> bool:
+        """For a key that this group has."""
+        caches = self._announced
+        return group < len(caches) and (len(caches) == 1 or all(key in cache for cache in caches))
+
+
+@dataclass(slots=True)
+class SavedState:
+    """Its blocks are held, released and evicted together."""
+
+    blocks: list[int]
+    uses: int = 0  # the sequences that have resumed from it
+    is_branch: bool = False  # prompts are known to differ after it
+
+
+class HybridBlockPool(BlockPool):
+    """For models with windows or states. It also caches saved states, and evicts demoted blocks first."""
+
+    def __init__(self, total: int, block_size: int, paged_groups: int, announced_groups: int) -> None:
+        super().__init__(total, block_size, paged_groups)
+        self.states: dict[bytes, SavedState] = {}  # by the key of the last block that each covers
+        self._announced = self._caches[:announced_groups]
+        self._state_group = paged_groups
+        self._demoted: OrderedDict[int, None] = OrderedDict()  # a part of `_evictable`
+
+    @property
+    def cached_keys(self) -> Collection[bytes]:
+        pages = super().cached_keys if self._announced else ()
+        return {*pages, *map(state_key, self.states)}
+
+    def has(self, group: int, key: bytes) -> bool:
+        return key in self._caches[group]
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        super().hold(blocks := list(blocks))
+        for block in blocks:
+            self._demoted.pop(block, None)
+
+    def demote(self, blocks: Iterable[int]) -> None:
+        """Those that nobody holds are evicted before all others, unless a hit comes first."""
+        self._demoted.update((block, None) for block in blocks if block in self._evictable)
+
+    def cache_state(self, key: bytes, blocks: list[int]) -> None:
+        """Caches held blocks, which makes them read-only. The first state for a key stays."""
+        if key not in self.states:
+            self.states[key] = SavedState(blocks[:])
+            for block in blocks:
+                self._key_of[block], self._group_of[block] = key, self._state_group
+            note_change(self._changes, state_key(key), True)
+
+    def drop_state(self, key: bytes) -> None:
+        """Takes a state out of the cache, if it is there and not pinned."""
+        if (state := self.states.get(key)) and state.blocks[0] not in self._pins:
+            self._uncache(state.blocks[0])
+
+    def _evict(self) -> int:
+        if self._demoted:
+            self._evictable.move_to_end(self._demoted.popitem(last=False)[0], last=False)
+        return super()._evict()
+
+    def _uncache(self, block: int) -> None:
+        if self._group_of[block] != self._state_group:
+            super()._uncache(block)
+            return
+        key = self._key_of[block]
+        note_change(self._changes, state_key(key), False)
+        for each in self.states.pop(key).blocks:
+            del self._key_of[each]
+            if each in self._evictable:
+                del self._evictable[each]
+                self._demoted.pop(each, None)
+                self._free.append(each)
 
 
 def note_change(changes: dict[bytes, bool], key: bytes, cached: bool) -> None:

@@ -1,60 +1,28 @@
 """Gives sequences their KV blocks: prefix hits, growth, forks and copy-on-write, in every cache group.
 
-Callers speak of tokens. A count of blocks here is a count of the pool's blocks, over all groups.
+Callers speak of tokens. A count of blocks here is a count of the pool's blocks, over all groups. This file
+handles the groups that keep every token, and calls on `windows` and `states` if the model has those.
 """
 
 from __future__ import annotations
 
-import functools
-from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
 
+from kvrelay_common.cache_sizes import CacheSizes
 from kvrelay_proto.block_hash import extend_keys
-from node_runtime.kv_cache.block_pool import BlockPool
+from node_runtime.kv_cache.block_pool import BlockPool, HybridBlockPool
 from node_runtime.kv_cache.groups import CacheGroup
-
-BlockTables = list[list[int]]  # one table a group
-
-
-def all_blocks(tables: BlockTables) -> list[int]:
-    """In the order of their tokens, so that a release frees the tail of every group first."""
-    if len(tables) == 1:
-        return tables[0][:]
-    return [block for column in zip(*tables, strict=True) for block in column]
-
-
-@dataclass(eq=False, slots=True)
-class SequenceKV:
-    """One sequence's part of the cache."""
-
-    keys: list[bytes] = field(default_factory=list)  # of its leading full blocks, as far as they are hashed
-    tables: BlockTables = field(default_factory=list)  # empty while it holds nothing
-    capacity: int = 0  # the tokens that the tables have room for
-    cached: int = 0  # the tokens of the leading blocks that the prefix cache has been offered
-    shares_tail: bool = False  # the next block that it writes may belong to other sequences too
-    changed_from: int | None = None  # the first table entry that the model runner does not have yet
-
-    @property
-    def blocks(self) -> list[int]:
-        return all_blocks(self.tables)
-
-
-class CachedSequence(Protocol):
-    """What the manager needs to know of a sequence."""
-
-    tokens: array[int]
-    root_key: bytes
-    kv: SequenceKV
-
-
-class PrefixHit(NamedTuple):
-    """The longest prefix that every group can resume from. It is valid until the next allocation."""
-
-    tokens: int
-    blocks: list[int]
-    tables: BlockTables
+from node_runtime.kv_cache.sequence_kv import (
+    BlockTables,
+    BlockWork,
+    CachedSequence,
+    PrefixHit,
+    SequenceKV,
+    all_blocks,
+    live_blocks,
+)
+from node_runtime.kv_cache.states import RecurrentStates
+from node_runtime.kv_cache.windows import SlidingWindows
 
 
 class KVCacheManager:
@@ -63,23 +31,24 @@ class KVCacheManager:
     def __init__(self, groups: Sequence[CacheGroup], num_blocks: int, block_size: int) -> None:
         self.groups = groups
         self.block_size = block_size
-        self.pool = BlockPool(num_blocks, block_size, len(groups))
-
-    # Sizes
+        self.sizes = sizes = CacheSizes(groups, block_size)
+        self.is_hybrid = sizes.full_groups < len(groups)
+        self.windows: SlidingWindows | None = None
+        self.states: RecurrentStates | None = None
+        self.pool: BlockPool
+        if self.is_hybrid:
+            announced = sizes.full_groups or sizes.paged_groups
+            self.pool = pool = HybridBlockPool(num_blocks, block_size, sizes.paged_groups, announced)
+            self.windows = SlidingWindows(sizes, pool) if sizes.windows else None
+            self.states = RecurrentStates(sizes, pool) if sizes.state_blocks else None
+        else:
+            self.pool = BlockPool(num_blocks, block_size, len(groups))
+        self._full = sizes.full_groups
+        self._paged = sizes.paged_groups
 
     @property
     def available(self) -> int:
-        return self.pool.available
-
-    def table_length(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
-
-    def blocks_for(self, tokens: int) -> int:
-        return len(self.groups) * self.table_length(tokens)
-
-    def tokens_in(self, blocks: int) -> int:
-        """The longest sequence that fits so many blocks."""
-        return blocks // len(self.groups) * self.block_size
+        return self.pool.available - self.windows.reserved if self.windows else self.pool.available
 
     # Admission
 
@@ -88,106 +57,207 @@ class KVCacheManager:
         self._keys(sequence, len(sequence.tokens) // self.block_size)
 
     def find_hit(self, sequence: CachedSequence, max_tokens: int) -> PrefixHit:
-        length = max_tokens // self.block_size
+        size, is_staging = self.block_size, sequence.is_staging
+        if is_staging and self.states:  # its state is always transferred, so something must be left to pull
+            max_tokens = min(max_tokens, len(sequence.tokens) - 1) if self._paged else 0
+        length = max_tokens // size
         keys, tables = self._keys(sequence, length), []
-        for number in range(len(self.groups)):
-            cached = self.pool.lookup(number, keys[:length])
-            tables.append(list(iter(functools.partial(next, cached, None), None)))
+        for number in range(self._full):
+            tables.append(self.pool.leading(number, keys[:length]))
             length = len(tables[-1])
+        branch = length * size if self._full else 0
+        if not is_staging:
+            length = self._longest_resumable(keys, length)
+        elif self.windows:
+            length = self.windows.longest_staged(keys, length, len(sequence.tokens))
         tables = [table[:length] for table in tables]
-        return PrefixHit(length * self.block_size, all_blocks(tables), tables)
+        if self.windows:
+            tables += self.windows.hit_tables(
+                keys, length, len(sequence.tokens) if is_staging else length * size
+            )
+        if self.states:
+            tables.append(self.states.saved(keys[length - 1]) if length and not is_staging else [])
+        return PrefixHit(length * size, all_blocks(tables), tables, branch, is_staging)
+
+    def new_blocks(self, tokens: int, hit: PrefixHit) -> int:
+        """The blocks that `allocate` takes or sets aside, besides those of the hit."""
+        blocks = self._full * self.sizes.table_length(tokens - hit.tokens)
+        if self.windows:
+            blocks += self.windows.blocks_to_allocate(tokens, hit)
+        return blocks + (self.sizes.state_blocks if tokens > hit.tokens else 0)
 
     def blocks_to_allocate(self, tokens: int, hit: PrefixHit) -> int:
         """How far `available` falls in `allocate`."""
-        return self.blocks_for(tokens - hit.tokens) + self.pool.count_unheld(hit.blocks)
+        return self.new_blocks(tokens, hit) + self.pool.count_unheld(hit.blocks)
 
     def blocks_freed_by(self, holders: Iterable[SequenceKV], kept: PrefixHit) -> int:
         """How far `available` would rise if these were freed, without the blocks of `kept`."""
-        return len(self.pool.freed_by(kv.blocks for kv in holders).difference(kept.blocks))
+        holders = list(holders)
+        freed = self.pool.freed_by(kv.blocks for kv in holders).difference(kept.blocks)
+        return len(freed) + sum(kv.reserved for kv in holders)
 
     def allocate(self, kv: SequenceKV, tokens: int, hit: PrefixHit) -> None:
-        """Holds the hit's blocks, and new blocks for the rest of `tokens`."""
+        """Holds the hit's blocks, and makes sure of blocks for the rest of `tokens`."""
         self.pool.hold(hit.blocks)
         kv.tables, kv.capacity, kv.cached, kv.changed_from = hit.tables, hit.tokens, hit.tokens, 0
+        kv.hit_tokens, kv.branch_tokens = hit.tokens, hit.branch_tokens
+        if self.windows:
+            self.windows.allocate(kv, tokens, hit)
+        if self.states:
+            self.states.allocate(kv, tokens)
         self.grow(kv, tokens)
 
     def fork(self, parent: SequenceKV, child: SequenceKV, tokens: int) -> None:
-        """Shares the KV of the parent's first `tokens`. Either one copies a shared block before writing."""
-        length = self.table_length(tokens)
-        child.tables = [table[:length] for table in parent.tables]
-        self.pool.hold(child.blocks)
+        """Shares the KV of the parent's first `tokens`. Either one copies a shared block before writing.
+
+        A state is shared as it is, so it must be that of exactly `tokens`.
+        """
+        length = self.sizes.table_length(tokens)
+        child.tables = [table[:length] for table in parent.tables[: self._paged]]
         child.keys = parent.keys[:]
         child.capacity, child.changed_from = length * self.block_size, 0
         child.cached = min(parent.cached, tokens - tokens % self.block_size)
+        child.hit_tokens, child.branch_tokens = parent.hit_tokens, parent.branch_tokens
+        if self.windows:
+            self.windows.fork(parent, child)
+        if self.states:
+            self.states.fork(parent, child)
+        self.pool.hold(child.blocks)
         parent.shares_tail = child.shares_tail = True
 
     def free(self, kv: SequenceKV) -> None:
-        self.pool.release(kv.blocks)
+        blocks = kv.blocks
+        if self.windows and kv.windows:
+            self.windows.free(kv)
+        if self.states and kv.state:
+            self.states.free(kv)
+        self.pool.release(blocks)
         kv.tables, kv.capacity, kv.cached, kv.shares_tail = [], 0, 0, False
 
     # Steps
 
     def blocks_to_grow(self, kv: SequenceKV, tokens: int) -> int:
-        return self.blocks_for(tokens - kv.capacity) if tokens > kv.capacity else 0
+        if tokens <= kv.capacity:
+            return 0
+        blocks = self._full * self.sizes.table_length(tokens - kv.capacity)
+        return blocks + self.windows.blocks_to_grow(kv, tokens) if self.windows else blocks
 
     def grow(self, kv: SequenceKV, tokens: int) -> None:
         if tokens > kv.capacity:
-            more = self.table_length(tokens - kv.capacity)
-            for table in kv.tables:
+            more = self.sizes.table_length(tokens - kv.capacity)
+            for table in kv.tables[: self._full]:
                 table += self.pool.allocate(more)
             if kv.changed_from is None:
                 kv.changed_from = kv.capacity // self.block_size
             kv.capacity += more * self.block_size
+            if self.windows:
+                self.windows.grow(kv, tokens)
+
+    def fit_chunk(self, sequence: CachedSequence, count: int, spare: Callable[[], int]) -> int:
+        """For a hybrid model: how many of `count` tokens the next row may have, which may be none.
+
+        `spare` counts the blocks that nothing else needs.
+        """
+        end = sequence.scheduled + count
+        if self.states:
+            end = self.states.chunk_end(sequence, end)
+        if self.windows:
+            end = self.windows.extend(sequence.kv, end, spare)
+        return end - sequence.scheduled
+
+    def prepare_row(
+        self, sequence: CachedSequence, count: int, work: BlockWork, spare: Callable[[], int]
+    ) -> None:
+        """For a hybrid model: readies the windows and the state for the sequence's next `count` tokens."""
+        kv, start, size = sequence.kv, sequence.scheduled, self.block_size
+        end = start + count
+        if self.windows and not start % size:  # a stream's next block; a chunk has its blocks already
+            self.windows.extend(kv, end, spare)
+        if self.states:
+            self.states.prepare_row(sequence, work, spare)
+            # The block may have held a state, whose bytes can read as NaN in a kernel that loads whole pages.
+            if end % size and end - end % size >= start:
+                work.zeroed += [table[end // size] for table in kv.tables[: self._paged]]
 
     def blocks_to_copy(self, kv: SequenceKV, position: int) -> int:
-        return len(self._shared_tables(kv, position)) if kv.shares_tail else 0
+        return len(self._shared_entries(kv, position)) if kv.shares_tail else 0
 
-    def copy_on_write(self, kv: SequenceKV, position: int) -> list[tuple[int, int]]:
-        """Makes `position` writable, and returns the (source, target) blocks that the step must copy first.
-
-        The sources stay held until `finish_step`.
-        """
-        index, copies = position // self.block_size, []
-        for table in self._shared_tables(kv, position):
+    def copy_on_write(self, kv: SequenceKV, position: int, work: BlockWork) -> None:
+        """Makes `position` and the state writable, by copies that the step makes first."""
+        for table, index in self._shared_entries(kv, position):
             (target,) = self.pool.allocate(1)
-            copies.append((table[index], target))
+            work.copies.append((table[index], target))
+            work.held.append(table[index])
             table[index] = target
             kv.changed_from = index if kv.changed_from is None else min(kv.changed_from, index)
         kv.shares_tail = False
-        return copies
+
+    def take_table_changes(self, kv: SequenceKV) -> list[tuple[int, list[int], int]]:
+        """The table entries that the model runner lacks: the first index, the blocks and the group."""
+        index, kv.changed_from = kv.changed_from or 0, None
+        if not self.is_hybrid:
+            return [(index, table[index:], group) for group, table in enumerate(kv.tables)]
+        firsts = [(group, index) for group in range(self._full)]
+        if self.windows:
+            firsts += self.windows.take_changes(kv, index)
+        if self.states and not index:
+            firsts.append((self._paged, 0))
+        return [(first, blocks, group) for group, first in firsts if (blocks := kv.tables[group][first:])]
 
     def taint(self, kv: SequenceKV, start: int, end: int) -> None:
         """These positions may hold NaN, so their blocks are zeroed before anyone else gets them."""
-        for table in kv.tables:
-            self.pool.taint(table[start // self.block_size : self.table_length(end)])
+        for table in kv.tables[: self._paged]:
+            self.pool.taint(table[start // self.block_size : self.sizes.table_length(end)])
 
     def discard(self, kv: SequenceKV) -> None:
         """For a sequence that computed NaN. A corrupt block that it read must not fail later requests too."""
         self.pool.discard(kv.blocks)
+        if self.windows:
+            self.windows.discard(kv)
+        if self.states:
+            self.states.discard(kv)
 
-    def take_blocks_to_zero(self) -> list[int]:
-        """They stay held until `finish_step`."""
-        return self.pool.take_dirty()
+    def zero_dirty_blocks(self, work: BlockWork) -> None:
+        """Has the step zero the tainted blocks that everyone has released."""
+        work.zeroed += (blocks := self.pool.take_dirty())
+        work.held += blocks
 
-    def finish_step(self, copies: list[tuple[int, int]], zeroed: list[int]) -> None:
-        self.pool.release([source for source, _ in copies] + zeroed)
+    def finish_step(self, work: BlockWork) -> None:
+        """Call it once failed rows have had `computed` set back, and before their sequences are freed."""
+        if self.states:
+            for save in work.saves:
+                self.states.finish_save(save)
+        self.pool.release(work.held)
 
     # The prefix cache
 
     def cache_blocks(self, sequence: CachedSequence, tokens: int) -> None:
-        """Offers the prefix cache the full blocks among the first `tokens`, whose KV must be final."""
+        """Offers the prefix cache the full blocks among the first `tokens`, whose KV must be final.
+
+        Windows move on to there.
+        """
         kv, size = sequence.kv, self.block_size
         first, full = kv.cached // size, tokens // size
         if full > first:
             keys = self._keys(sequence, full)
-            for group, table in enumerate(kv.tables):
+            for group, table in enumerate(kv.tables[: self._full]):
                 for index in range(first, full):
                     self.pool.cache(group, table[index], keys[index])
             kv.cached = full * size
+            if self.windows:
+                self.windows.slide(kv, tokens, sequence.prompt_length)
+            if self.states:
+                self.states.advance(sequence, tokens)
 
     def pin(self, sequence: CachedSequence) -> list[int]:
-        """Pins a computed sequence's full blocks, or the equal blocks that the cache had first."""
-        sequence.kv.cached = 0  # such an equal block may have been evicted since
+        """Pins a computed sequence's full blocks, or the equal blocks that the cache had first.
+
+        With states, the sequence must end at a block's edge.
+        """
+        kv = sequence.kv
+        kv.cached = 0  # such an equal block may have been evicted since
+        if kv.windows:
+            kv.windows.cached = 0
         self.cache_blocks(sequence, len(sequence.tokens))
         blocks = self.find_hit(sequence, len(sequence.tokens)).blocks
         self.pool.pin(blocks)
@@ -196,11 +266,28 @@ class KVCacheManager:
     def unpin(self, blocks: list[int]) -> None:
         self.pool.unpin(blocks)
 
+    # Hand-offs
+
+    def blocks_from(self, tables: BlockTables, first_block: int) -> BlockTables:
+        """What a hand-off moves in each group: the live pages from `first_block` on, and the whole state."""
+        pages = [live_blocks(table, first_block) for table in tables[: self._paged]]
+        return pages + [table[:] for table in tables[self._paged :]]
+
     def _keys(self, sequence: CachedSequence, blocks: int) -> list[bytes]:
         extend_keys(sequence.kv.keys, sequence.root_key, sequence.tokens, self.block_size, blocks)
         return sequence.kv.keys
 
-    def _shared_tables(self, kv: SequenceKV, position: int) -> BlockTables:
-        if position >= kv.capacity:
-            return []
-        return [table for table in kv.tables if not self.pool.is_writable(table[position // self.block_size])]
+    def _longest_resumable(self, keys: list[bytes], length: int) -> int:
+        """The state and every window must be cached at the same block."""
+        while True:
+            if self.states:
+                length = self.states.longest_resumable(keys, length)
+            if not self.windows or (bound := self.windows.longest_resumable(keys, length)) == length:
+                return length
+            length = bound
+
+    def _shared_entries(self, kv: SequenceKV, position: int) -> list[tuple[list[int], int]]:
+        index, is_writable = position // self.block_size, self.pool.is_writable
+        entries = [(table, index) for table in kv.tables[: self._paged] if index < len(table)]
+        entries += [(table, at) for table in kv.tables[self._paged :] for at in range(len(table))]
+        return [(table, at) for table, at in entries if not is_writable(table[at])]

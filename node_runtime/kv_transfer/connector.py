@@ -91,4 +91,4 @@ class HandOffConnector(KVConnector[PeerMatch]):
         engine, tokens = self._engine, sequence.computed
         request.prompt_digest = prompt_digest(sequence.root_key, sequence.tokens[:tokens])
         lease = engine.lend(request, self._lease_seconds)
-        lease.offer(sequence.kv, tokens, complete=True)
+        lease.offer(sequence.kv, tokens, total=tokens)

@@ -155,7 +155,7 @@ class _Read:
                         self.confirmed_bytes = message.confirm
                     return
                 if self._lease.claimed:
-                    self._lease.renew(self._first_block + message.renew)
+                    self._lease.renew(message.renew)
                 self._owes_reply = True  # so that the reader can tell a slow prefill from a dead node
                 self._request.changed.set()
         finally:

@@ -11,7 +11,8 @@ from collections.abc import Collection, Iterator
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
-from node_runtime.kv_cache.manager import KVCacheManager, PrefixHit
+from node_runtime.kv_cache.manager import KVCacheManager
+from node_runtime.kv_cache.sequence_kv import PrefixHit
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
 
 PASSER_GRACE_STEPS = 128
@@ -75,7 +76,7 @@ class WaitingQueue:
         self._too_little = _NO_ROOM  # nothing that is queued fits this, which saves a search at each step
 
     def add(self, sequence: Sequence) -> None:
-        sequence.blocks_wanted = self._kv_cache.blocks_for(sequence.queued_tokens)
+        sequence.blocks_wanted = self._kv_cache.sizes.blocks_held(sequence.queued_tokens)
         sequence.delayed_from = None
         self._too_little = _NO_ROOM
         bisect.insort(self.sequences, sequence, key=by_turn)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvrelay_proto.v1.node_pb2 import Finish, SamplingSpec
+from node_runtime.kv_cache.sequence_kv import BlockWork
 from node_runtime.scheduler.output import BlockWrite, Logprob, SchedulerOutput, SlotLoad
 from node_runtime.scheduler.sequence import Prefill, Sequence
 
@@ -21,18 +22,21 @@ class ScheduledBatch:
     rows: list[Sequence] = field(default_factory=list)
     sampled_sequences: list[Sequence] = field(default_factory=list)  # one a sample
     forks: list[Sequence] = field(default_factory=list)  # sampled sequences that have no row of their own
+    work: BlockWork = field(init=False)  # it shares its lists with the plan
+
+    def __post_init__(self) -> None:
+        self.work = BlockWork(self.plan.copies, self.plan.zeroed_blocks)
+
+    def write_tables(self, sequence: Sequence, changes: list[tuple[int, list[int], int]]) -> None:
+        self.plan.block_writes += [BlockWrite(sequence.slots[0], *change) for change in changes]
 
     def add_row(self, sequence: Sequence, count: int) -> None:
-        plan, slot, kv = self.plan, sequence.slots[0], sequence.kv
+        plan = self.plan
         if not sequence.slot_loaded:
             self._load(sequence)
-        if (index := kv.changed_from) is not None:
-            for group, table in enumerate(kv.tables):
-                plan.block_writes.append(BlockWrite(slot, index, table[index:], group))
-            kv.changed_from = None
         if sequence.prefill and sequence.scores_prompt and sequence.scheduled < sequence.prompt_length - 1:
             plan.scored_rows.append(len(self.rows))
-        plan.slots.append(slot)
+        plan.slots.append(sequence.slots[0])
         plan.starts.append(sequence.scheduled)
         plan.counts.append(count)
         self.rows.append(sequence)

@@ -32,7 +32,10 @@ class SlotLoad(NamedTuple):
 
 
 class BlockWrite(NamedTuple):
-    """Sets entries of a slot's block table for one cache group, from `index` on."""
+    """Sets entries of a slot's block table for one cache group, from `index` on.
+
+    Entries that fall behind a window are not cleared. Their blocks may hold anything, and must not be read.
+    """
 
     slot: int
     index: int  # type: ignore[assignment]
@@ -46,11 +49,14 @@ class SchedulerOutput:
 
     loads: list[SlotLoad] = field(default_factory=list)
     block_writes: list[BlockWrite] = field(default_factory=list)
-    # (source, target): a shared block is copied, in every layer, before it is written.
+    # (source, target), in every layer: a shared block before it is written, or a state to save or resume.
+    # No block is both a source and a target.
     copies: list[tuple[int, int]] = field(default_factory=list)
+    # Blocks that may hold NaN, and are filled with zeros.
+    zeroed_blocks: list[int] = field(default_factory=list)
 
     # One row a sequence: compute positions start to start + count of the slot's tokens.
-    # Rows with a count of 1 come first.
+    # Rows with a count of 1 come first. A row advances its state in place, from zero if its start is 0.
     slots: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
@@ -62,9 +68,6 @@ class SchedulerOutput:
 
     # Rows in which each position also gives the log probability of the next prompt token.
     scored_rows: list[int] = field(default_factory=list)
-
-    # Blocks that may hold NaN, and are filled with zeros. No row of this plan uses them.
-    zeroed_blocks: list[int] = field(default_factory=list)
 
     # Gives the grammars' masks by sample, one bit a token. It may wait, so it is called as late as possible.
     # A sample that has a grammar and gets no mask gives NO_TOKEN.

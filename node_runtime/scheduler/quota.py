@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvrelay_common.cost_model.token_budget import TokenBudget
-from node_runtime.kv_cache.manager import KVCacheManager, PrefixHit
+from node_runtime.kv_cache.manager import KVCacheManager
+from node_runtime.kv_cache.sequence_kv import PrefixHit
 from node_runtime.scheduler.admission import PrefillBudget, by_turn
 from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.scheduler import Scheduler
@@ -39,12 +40,17 @@ class Quota:
 
     def held_blocks(self) -> set[int]:
         self.holders = [holder for holder in self.holders if not holder.ended]
-        tables = (table for sequence in self.sequences for table in sequence.kv.tables)
-        return set().union(*tables, *(holder.blocks for holder in self.holders))
+        own = (sequence.kv.blocks for sequence in self.sequences)
+        return set().union(*own, *(holder.blocks for holder in self.holders))
+
+    @property
+    def reserved_blocks(self) -> int:
+        return sum(sequence.kv.reserved for sequence in self.sequences)
 
     @property
     def free_blocks(self) -> int:
-        return self.blocks - len(self.held_blocks())
+        """A prefill's windows may briefly go beyond the quota, into blocks that nothing else needs."""
+        return max(0, self.blocks - len(self.held_blocks()) - self.reserved_blocks)
 
     @property
     def free_slots(self) -> int:
@@ -147,7 +153,10 @@ class QuotaScheduler(Scheduler):
             return None
         kv_cache, tokens = self.kv_cache, len(sequence.tokens)
         hit = kv_cache.find_hit(sequence, sequence.reusable_tokens)
-        held = len(quota.held_blocks().union(hit.blocks))
-        sequence.over_quota = held + kv_cache.blocks_for(tokens - hit.tokens) > quota.blocks
-        has_room = kv_cache.blocks_to_allocate(tokens, hit) <= kv_cache.available - promised
-        return hit if has_room and not sequence.over_quota else None
+        held = len(quota.held_blocks().union(hit.blocks)) + quota.reserved_blocks
+        if held + kv_cache.new_blocks(tokens, hit) > quota.blocks:
+            # A hybrid model's prefill gives some of its blocks back by itself.
+            is_prefilling = any(each.prefill and each in self.running for each in quota.sequences)
+            sequence.over_quota = not (kv_cache.is_hybrid and is_prefilling)
+            return None
+        return hit if kv_cache.blocks_to_allocate(tokens, hit) <= kv_cache.available - promised else None

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from kvrelay_common.cost_model.token_budget import TokenBudget
-from node_runtime.kv_cache.manager import KVCacheManager, PrefixHit
+from node_runtime.kv_cache.manager import KVCacheManager
+from node_runtime.kv_cache.sequence_kv import PrefixHit
 from node_runtime.scheduler.admission import PrefillBudget, WaitingQueue, by_turn
 from node_runtime.scheduler.batch import NewToken, ScheduledBatch, StepOutcome
 from node_runtime.scheduler.chunking import (
@@ -28,6 +29,8 @@ from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence, State
 
 _BACKLOG_HORIZON = 32
+# A late mask costs a model with states a recomputation, so the stream then waits for this many masks.
+_CAREFUL_TOKENS = 64
 # The least urgent is preempted first, and of those the newest, which has the least to recompute.
 _preemption_order = attrgetter("priority", "arrival")
 
@@ -89,7 +92,7 @@ class Scheduler:
         return len(self.running) + len(self.staging)
 
     def headroom(self, active: int) -> int:
-        return self.policy.headroom(active) * len(self.kv_cache.groups)
+        return self.policy.headroom(active) * self.kv_cache.sizes.paged_groups
 
     def must_wait_for_mask(self, sequence: Sequence) -> bool:
         """Asks for the mask if so. A sequence takes no room until its grammar is compiled and replayed."""
@@ -161,6 +164,9 @@ class Scheduler:
         """Runs sequences that begin with the merged tokens, in its blocks and slots."""
         for sequence in sequences:
             # Without a first token, the last position is computed again for its logits.
+            if self.kv_cache.states and len(sequence.tokens) == merged.computed:
+                self.add(sequence)  # a state cannot step back, so it starts from the prefix cache
+                continue
             sequence.computed = min(merged.computed, len(sequence.tokens) - 1)
             self.fork(merged, sequence, sequence.computed)
             if sequence.generated == 0 or sequence.gap > 1:
@@ -174,8 +180,8 @@ class Scheduler:
         """The next step, or None if there is nothing to run until a step finishes or work arrives."""
         batch = ScheduledBatch(self._clock())
         # Zeroing has a step of its own, so that no sequence is preempted for the blocks that it frees.
-        if blocks := self.kv_cache.take_blocks_to_zero():
-            batch.plan.zeroed_blocks = blocks
+        self.kv_cache.zero_dirty_blocks(batch.work)
+        if batch.work.zeroed:
             self.in_flight += 1
             return batch
         gaps = self._make_room()
@@ -187,6 +193,9 @@ class Scheduler:
         chunks = []
         if prefilling or self.waiting:
             chunks = self._choose_chunks(decoding[: self._max_streams_beside_prompts()], prefilling)
+            if self.kv_cache.is_hybrid:
+                fit, spare = self.kv_cache.fit_chunk, self._unneeded_blocks
+                chunks = [(each, count) for each, most in chunks if (count := fit(each, most, spare))]
         if self._streams_take_turns:
             self._take_turns(decoding, self._step_tokens - sum(count for _, count in chunks))
         for sequence, count in decoding + sorted(chunks, key=lambda chunk: chunk[1] > 1):
@@ -289,8 +298,13 @@ class Scheduler:
                 self.running[sequence] = self.running.pop(sequence)
 
     def _add_row(self, batch: ScheduledBatch, sequence: Sequence, count: int) -> None:
-        if sequence.kv.shares_tail:
-            batch.plan.copies += self.kv_cache.copy_on_write(sequence.kv, sequence.scheduled)
+        kv_cache, kv = self.kv_cache, sequence.kv
+        if kv_cache.is_hybrid:  # first, so that a state is not saved from the target of a copy
+            kv_cache.prepare_row(sequence, count, batch.work, self._unneeded_blocks)
+        if kv.shares_tail:
+            kv_cache.copy_on_write(kv, sequence.scheduled, batch.work)
+        if kv.changed_from is not None:
+            batch.write_tables(sequence, kv_cache.take_table_changes(kv))
         batch.add_row(sequence, count)
         if sequence.sampling and sequence.scheduled == len(sequence.tokens) + sequence.pending_tokens:
             batch.add_sample(sequence)
@@ -325,6 +339,10 @@ class Scheduler:
         """Blocks that the next step will take for copy-on-write."""
         sharing = (each for each in self.running if each.kv.shares_tail)
         return sum(self.kv_cache.blocks_to_copy(each.kv, each.scheduled) for each in sharing)
+
+    def _unneeded_blocks(self) -> int:
+        """Blocks that a step may borrow, for a longer chunk or a saved state."""
+        return self.spare_blocks - self._promised_blocks()
 
     def _place(self, sequence: Sequence, hit: PrefixHit) -> bool:
         """Gives a queued sequence slots, and blocks for its known tokens. Returns whether it needs a step."""
@@ -371,6 +389,8 @@ class Scheduler:
         self.counters.steps += 1
         # First, so that what these rows wrote is neither cached nor leased.
         skipped = self._drop_bad_rows(batch, result, outcome)
+        if batch.work.held:
+            kv_cache.finish_step(batch.work)
         for row, logprobs in result.prompt_logprobs.items():
             if batch.rows[row].state is State.RUNNING:
                 outcome.prompt_logprobs.append((batch.rows[row], plan.starts[row] + 1, logprobs))
@@ -389,8 +409,10 @@ class Scheduler:
                 outcome.tokens.append(self._append(sequence, token, index))
         for sequence in itertools.chain(batch.rows, batch.forks):
             self.end_write(sequence)
-        if plan.copies or plan.zeroed_blocks:
-            kv_cache.finish_step(plan.copies, plan.zeroed_blocks)
+        for sequence in skipped:  # its row will be computed again, but its state has moved on
+            if sequence.kv.state and sequence.state is State.RUNNING and not sequence.writers:
+                sequence.careful_until = sequence.generated + _CAREFUL_TOKENS
+                self._preempt(sequence)
         self.counters.generated_tokens += len(outcome.tokens)
         return outcome
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from kvrelay_common.cost_model.token_budget import PATIENCE
 from kvrelay_proto.v1.node_pb2 import FINISH_LENGTH, FINISH_NONE, FINISH_STOP, Finish, SamplingSpec
-from node_runtime.kv_cache.manager import SequenceKV
+from node_runtime.kv_cache.sequence_kv import SequenceKV
 
 
 class Purpose(enum.Enum):
@@ -65,6 +65,7 @@ class Sequence:
     masked: int | None = None
     # Whether its masks come quickly enough for it to join a step before its mask has come.
     masks_keep_up: bool = False
+    careful_until: int = 0  # until it has generated so many tokens, it waits for every mask
 
     # The rest belongs to the scheduler.
     stop_token_ids: frozenset[int] = frozenset()
@@ -93,6 +94,14 @@ class Sequence:
     @property
     def ended(self) -> bool:
         return self.state is State.ENDED
+
+    @property
+    def is_staging(self) -> bool:
+        return self.purpose is Purpose.STAGE
+
+    @property
+    def samples(self) -> bool:
+        return self.sampling is not None
 
     @property
     def generated(self) -> int:

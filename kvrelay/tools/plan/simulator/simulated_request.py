@@ -16,7 +16,7 @@ from kvrelay.tools.plan.simulator.record import Cause, Record
 from kvrelay.tools.plan.simulator.traffic import Arrival
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.kv_cache.lease import Lease
-from node_runtime.kv_cache.manager import SequenceKV
+from node_runtime.kv_cache.sequence_kv import SequenceKV
 from node_runtime.scheduler.batch import NewToken
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence
 

@@ -3,7 +3,7 @@ from array import array
 import pytest
 
 from node_runtime.kv_cache.block_pool import BlockPool
-from node_runtime.kv_cache.manager import SequenceKV
+from node_runtime.kv_cache.sequence_kv import BlockWork, SequenceKV
 from node_runtime.scheduler.sequence import Purpose, Sequence
 from tests.support.simulated_device import kv_cache_of
 
@@ -21,7 +21,7 @@ def test_groups_take_different_blocks_from_one_budget():
     kv_cache = kv_cache_of(4, B, groups=2)
     first, second = computed(kv_cache, range(10)).kv.tables
     assert len(first) == len(second) == 3 and not set(first) & set(second)
-    assert kv_cache.available == 2 and kv_cache.tokens_in(kv_cache.available) == B
+    assert kv_cache.available == 2 and kv_cache.sizes.tokens_in(kv_cache.available) == B
 
 
 @pytest.mark.parametrize("short_group", [0, 1])
@@ -52,9 +52,11 @@ def test_a_fork_copies_the_shared_tail_of_every_group():
     parent, child = computed(kv_cache, range(6)).kv, SequenceKV()
     kv_cache.fork(parent, child, 6)
     assert kv_cache.blocks_to_copy(child, 6) == 2
-    copies = kv_cache.copy_on_write(child, 6)
-    assert copies == [(ours[1], theirs[1]) for ours, theirs in zip(parent.tables, child.tables, strict=True)]
-    kv_cache.finish_step(copies, [])
+    kv_cache.copy_on_write(child, 6, work := BlockWork())
+    assert work.copies == [
+        (ours[1], theirs[1]) for ours, theirs in zip(parent.tables, child.tables, strict=True)
+    ]
+    kv_cache.finish_step(work)
     assert kv_cache.blocks_to_copy(parent, 6) == 0 and kv_cache.available == 2
 
 
@@ -73,9 +75,9 @@ def test_an_overflow_has_the_written_blocks_of_every_group_zeroed():
     tails = {table[1] for table in kv.tables}
     kv_cache.taint(kv, 4, 6)
     kv_cache.free(kv)
-    zeroed = kv_cache.take_blocks_to_zero()
-    assert set(zeroed) == tails and kv_cache.available == 4
-    kv_cache.finish_step([], zeroed)
+    kv_cache.zero_dirty_blocks(work := BlockWork())
+    assert set(work.zeroed) == tails and kv_cache.available == 4
+    kv_cache.finish_step(work)
     assert kv_cache.available == 6
 
 

@@ -12,12 +12,12 @@ from coordinator.cluster.admission import AdmissionWindow
 from coordinator.cluster.reconciler import Reconciler
 from coordinator.job import internal_error
 from coordinator.routing.node_view import NodeView
+from kvrelay_common.cost_model.cache_shape import group_sizes
 from kvrelay_common.cost_model.link_meter import LinkMeter
 from kvrelay_common.cost_model.messages import decode_token_budget
 from kvrelay_common.credentials import Credentials
 from kvrelay_common.rpc import join_address, open_channel, relay_errors
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.layout import token_bytes
 from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
 
 # A call fails with one of these if it or its reply was lost.
@@ -281,12 +281,17 @@ def _tell(handler: RequestHandler, method: Callable[..., None], *news: object) -
 
 
 def _first_view(info: node_pb2.NodeInfo) -> NodeView:
-    view = NodeView(info.epoch, info.layout.block_size, info.max_model_len, info.max_num_seqs)
+    view = NodeView(
+        info.epoch,
+        info.layout.block_size,
+        info.max_model_len,
+        info.max_num_seqs,
+        groups=group_sizes(info.layout),
+    )
     if info.hardware:
         view.hardware, view.device_id, view.device_share = info.hardware, info.device_id, info.device_share
         view.step_tokens, view.pipeline_depth = (
             max(1, info.max_num_batched_tokens),
             max(1, info.pipeline_depth),
         )
-        view.token_bytes = token_bytes(info.layout)
     return view

@@ -135,10 +135,8 @@ def _stream_load(decoders: Sequence[NodeClient], streams: float, target_seconds:
         shares = [rows / max(1, view.max_num_seqs), blocks / max(1, view.unpinned_blocks)]
         if view.is_measured and rows > 1:
             costs, batch = view.token_budget.costs, min(round(rows), view.max_num_seqs)
-            alone, step = (
-                costs.step_seconds(1, 1, 0),
-                costs.step_seconds(batch, batch, blocks * view.block_size),
-            )
+            context = view.context_of(view.cache.tokens_held(round(blocks), batch), batch)
+            alone, step = costs.step_seconds(1, 1, 0), costs.step_seconds(batch, batch, context)
             shares.append((step - alone) / max(target_seconds - alone, alone))
         load += max(shares)
     return load

@@ -39,7 +39,7 @@ _BUSY_WORK_PRICE = 10.0
 
 class Candidate(NamedTuple):
     node: NodeView
-    cached: int  # leading tokens of the prompt
+    cached: int  # leading tokens of the prompt that it need not compute, or need not pull if it is to pull
 
 
 def price_of_work(nodes: Sequence[NodeView]) -> float:
@@ -66,10 +66,11 @@ def cheapest(
         # To match the best so far it must have this much cached, which one look-up rules out for most.
         if (needed_tokens := tokens - (best_cost / token_seconds - load) / weight - 1e-6) > 0:
             last = math.ceil(needed_tokens / node.block_size) - 1
-            if last >= len(keys) or keys[last] not in node.cached_keys:
+            if last >= len(keys) or (keys[last] not in node.cached_keys and node.cache.full_groups):
                 continue
-        cached = node.cached_blocks(keys) * node.block_size
-        missing = max(0, tokens - cached - node.spare_blocks * node.block_size)
+        blocks = node.resumable_blocks(keys, tokens) if computes else node.cached_blocks(keys)
+        cached = blocks * node.block_size
+        missing = node.missing_tokens(tokens, cached)
         cost = (load + weight * (tokens - cached) + MISSING_TOKEN_COST * missing) * token_seconds
         if cost < best_cost or (cost == best_cost and node.last_chosen < best.last_chosen):
             best, best_cost, best_cached = node, cost, cached
@@ -83,7 +84,8 @@ def most_cached(nodes: Sequence[NodeView], request: RoutingRequest, more_than: i
     for node in nodes:
         if blocks >= len(keys):
             break
-        if keys[blocks] in node.cached_keys and (found := node.cached_blocks(keys)) > blocks:
+        may_have_more = keys[blocks] in node.cached_keys or not node.cache.full_groups
+        if may_have_more and (found := node.resumable_blocks(keys, request.prompt_tokens)) > blocks:
             best, blocks = node, found
     return Candidate(best, blocks * size) if best else None
 
@@ -140,14 +142,22 @@ class CostEstimator:
         """The splits worth trying: after a cached head, and before a tail that adds no time to a step."""
         node, tokens = decode.node, self._tokens
         # The tail's blocks are not reserved, so there must be no doubt that it gets them.
-        lacking = tokens - decode.cached > (node.spare_blocks - node.streams) * node.block_size
-        if lacking or self._request.has_prompt_logprobs:
+        if node.missing_tokens(tokens, decode.cached, node.streams) or self._request.has_prompt_logprobs:
             return set()
         heads = [min(prompt.cached, tokens - 1)]
         if computes:
             heads.append(min(tokens - _free_tokens(node) + node.block_size, tokens) - 1)
         aligned = (head - head % node.block_size for head in heads)
-        return {head for head in aligned if decode.cached < head < tokens}
+        # Before the state that the prompt node has saved, it would have to compute the head again.
+        least = max(self.resumable(decode) + 1, prompt.cached if node.cache.state_blocks else 0)
+        return {head for head in aligned if least <= head < tokens}
+
+    def resumable(self, reader: Candidate) -> int:
+        """The tokens that the node which is to pull would not have to compute by itself."""
+        node = reader.node
+        if not node.cache.state_blocks:
+            return reader.cached
+        return node.resumable_blocks(self._request.keys, self._tokens) * node.block_size
 
     def _cost(self, seconds: float, delay_to_others: float, decode: NodeView) -> float:
         streams = (
@@ -159,8 +169,8 @@ class CostEstimator:
 
     def _wait_for_room(self, decode: Candidate) -> float:
         node = decode.node
-        missing = self._tokens - decode.cached - node.spare_blocks * node.block_size
-        return MISSING_TOKEN_COST * max(0, missing) * node.token_budget.costs.token_seconds
+        missing = node.missing_tokens(self._tokens, decode.cached)
+        return MISSING_TOKEN_COST * missing * node.token_budget.costs.token_seconds
 
     def _on_decode_node(self, node: NodeView, start: int) -> tuple[float, float]:
         """The seconds that the prompt takes there from `start` on, and the harm to others."""
@@ -195,13 +205,14 @@ class CostEstimator:
         began = _wait(node, count, step)
         computed = arrived = began + own
         if meter := decode.node.sources.get(node.epoch):
-            link, size, pulled = meter.cost, decode.node.token_bytes, max(0, head - decode.cached)
+            link, cache = meter.cost, decode.node.cache
             # Bytes flow once there are some that the reader lacks, and the last chunk's only after its step.
             unsent = min(count, max(0, decode.cached - start) + chunk)
             flowing = began + (own * unsent / count if count and start <= decode.cached else 0.0)
             arrived = _HAND_OFF_SECONDS + max(
-                flowing + link.seconds(pulled * size),
-                computed + link.seconds(min(pulled, count, chunk) * size),
+                flowing + link.seconds(cache.bytes_moved(decode.cached, head, head)),
+                computed
+                + link.seconds(cache.bytes_moved(max(decode.cached, start, head - chunk), head, head)),
             )
         return computed, arrived, own * _queue_price(node, count) + self._work(node, start, count)
 

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kvrelay_common.cost_model.cache_shape import CacheShape, GroupSize
 from kvrelay_common.cost_model.link_meter import LinkMeter
 from kvrelay_common.cost_model.model import CostModel
 from kvrelay_common.cost_model.token_budget import TokenBudget
+from kvrelay_proto.block_hash import STATE_BIT
 
 # For a node that reports no costs: roughly a mid-sized model on a GPU. Only the proportions matter.
 _NOMINAL_BUDGET = TokenBudget(CostModel((1, 256, 8192), (0.006, 0.008, 0.18), context_seconds=4e-8))
@@ -43,7 +47,7 @@ class NodeView:
     max_num_seqs: int
     step_tokens: int = 8192
     pipeline_depth: int = 1
-    token_bytes: int = 0  # of KV
+    groups: tuple[GroupSize, ...] = (GroupSize(),)
     # Nodes with the same `hardware` count as equally fast, whatever noise their fits have.
     hardware: str = ""
     # Nodes with the same `device_id` compete once their shares add up to more than 1.
@@ -67,6 +71,7 @@ class NodeView:
     last_chosen: int = 0
 
     # These follow from the rest. They are kept, because a decision reads them on every node.
+    cache: CacheShape = field(init=False)
     token_limit: int = field(init=False)  # the longest sequence that it could finish alone
     spare_blocks: int = field(init=False)
     queue_load: float = field(init=False)  # its prefills, in prompt tokens' worth of time
@@ -75,8 +80,11 @@ class NodeView:
     read_tokens: int = field(init=False)  # the context of such a step
     pressure: float = field(init=False)  # how much of the target, the batch or the pool its streams take
     slowdown: float = field(init=False)  # how many times longer a prefill takes beside its streams
+    _pool_tokens: Callable[[int], int] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.cache = CacheShape(self.groups, self.block_size)
+        self._pool_tokens = functools.lru_cache(maxsize=1)(self.cache.tokens_in)
         self.recompute()
 
     @property
@@ -87,11 +95,43 @@ class NodeView:
         return tokens <= self.token_limit and choices <= self.max_num_seqs
 
     def cached_blocks(self, keys: list[int]) -> int:
-        """A node evicts a prompt's last blocks first, so a binary search finds the end of what it has."""
+        """The leading blocks whose pages need not be moved to it.
+
+        A node evicts a prompt's last blocks first, so a binary search finds the end of what it has.
+        """
         cached = self.cached_keys
+        if not self.cache.full_groups:
+            return self._last_cached_window(keys)
         if not keys or keys[0] not in cached:
             return 0
         return bisect.bisect_left(keys, True, key=lambda key: key not in cached)
+
+    def resumable_blocks(self, keys: list[int], tokens: int) -> int:
+        """The leading blocks that it need not compute. A recurrent state must have been saved after them."""
+        blocks = self.cached_blocks(keys)
+        if not self.cache.state_blocks:
+            return blocks
+        cached, most = self.cached_keys, min(blocks, (tokens - 1) // self.block_size)
+        return next((count for count in range(most, 0, -1) if keys[count - 1] ^ STATE_BIT in cached), 0)
+
+    def missing_tokens(self, tokens: int, cached: int, kept_blocks: int = 0) -> int:
+        """The tokens of a new prompt for which it has no room, if each group keeps some blocks spare."""
+        cache = self.cache
+        if cache.is_plain:
+            return max(0, tokens - cached - (self.spare_blocks - kept_blocks) * self.block_size)
+        groups = max(1, cache.paged_groups)
+        blocks = cache.blocks_held(tokens, cached // self.block_size) + groups * kept_blocks
+        return max(0, blocks - self.spare_blocks) * self.block_size // groups
+
+    def _last_cached_window(self, keys: list[int]) -> int:
+        """With windows alone, a prompt's first blocks are evicted first, and the last window is enough."""
+        if not self.cache.windows:
+            return len(keys)
+        cached, stride = self.cached_keys, max(1, self.cache.windows[0] // self.block_size)
+        for last in (*range(len(keys) - 1, 0, -stride), 0) if keys else ():
+            if keys[last] in cached:
+                return bisect.bisect_left(keys, True, last, key=lambda key: key not in cached)
+        return 0
 
     def add(self, work: Work, times: int = 1) -> None:
         if work.prefill_tokens:
@@ -139,10 +179,15 @@ class NodeView:
         self.token_budget = token_budget
         self.recompute()
 
+    def context_of(self, tokens: int, streams: int) -> int:
+        """What a step reads of streams that have so many tokens together. Only their mean is known."""
+        costs = self.token_budget.costs
+        return int(streams * costs.context(tokens / streams)) if costs.read_limits else tokens
+
     def recompute(self) -> None:
         token_budget, costs = self.token_budget, self.token_budget.costs
         token_seconds = costs.token_seconds
-        self.token_limit = min(self.max_model_len, self.unpinned_blocks * self.block_size)
+        self.token_limit = min(self.max_model_len, self._pool_tokens(self.unpinned_blocks))
         self.spare_blocks = self.unpinned_blocks - max(self.blocks_in_use, self.claimed_blocks)
         self.queue_load = self.prefill_tokens + self.prefill_pairs * costs.pair_seconds / token_seconds
         if self.streams <= 0:
@@ -151,9 +196,10 @@ class NodeView:
             return
         rows = max(1, min(self.streams, self.max_num_seqs, self.step_tokens - 1))
         # Only the heartbeat shows how far the sequences have grown. A prompt in the queue is not read yet.
-        held = max(self.context_tokens, self.blocks_in_use * self.block_size)
+        held = max(self.context_tokens, self.cache.tokens_held(self.blocks_in_use, self.streams))
         unread = self.prefill_tokens + int((1 - _ARRIVING_SHARE) * self.awaited_tokens)
-        context = self.read_tokens = max(0, held - unread)
+        context = self.read_tokens = self.context_of(max(0, held - unread), self.streams)
+        held = self.context_of(held, self.streams)
         self.decode_seconds = costs.step_seconds(rows, rows, context)
         mixed_tokens = max(1, token_budget.prompt_tokens(rows, context, self.step_tokens))
         self.slowdown = max(

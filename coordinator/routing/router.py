@@ -95,7 +95,10 @@ class Router:
         def has_room(node: NodeView) -> bool:
             tokens = request.prompt_tokens + request.generated_tokens
             # Each choice has a partial block and one to grow into; each stream there needs one too.
-            blocks = tokens // node.block_size + 2 * request.choices + node.streams
+            cache = node.cache
+            blocks = cache.paged_groups * (2 * request.choices + node.streams)
+            blocks += cache.full_groups * (tokens // node.block_size)
+            blocks += request.choices * cache.blocks_apart(tokens)
             return node.streams + request.choices <= node.max_num_seqs and blocks <= node.spare_blocks
 
         able = _that_can_hold(decode_nodes, request, request.needed_tokens)
@@ -113,7 +116,7 @@ class Router:
         if option.prompt:
             source, start = option.prompt.node, min(option.prompt.cached, head)
             source.last_chosen, count = turn, head - start
-            blocks = -(-count // source.block_size)
+            blocks = source.cache.blocks_held(head, start // source.block_size)
             prefill = Work(
                 count, blocks=blocks, prefill_pairs=int(source.token_budget.costs.pairs(start, count))
             )
@@ -121,7 +124,7 @@ class Router:
                 reason = "one token needs no decode node"
                 return Placement(reason, source, prefill, head_tokens=head, first_token_seconds=seconds)
         decode.node.last_chosen = turn
-        work = _decode_work(decode, request, max(head, decode.cached), awaited=head)
+        work = _decode_work(decode, request, head or decode.cached, awaited=head)
         return Placement(reason, source, prefill, decode.node, work, head, seconds)
 
 
@@ -145,7 +148,8 @@ def _choose_split(
         return remote, f"a long prompt (uncached tokens: {uncached})"
 
     # A prompt node that is too busy to compute, or that shares the device, can still send what it has cached.
-    cache_holder = most_cached(sources, request, more_than=max(reader.cached, prompt.cached if prompt else 0))
+    known = max(estimator.resumable(reader), prompt.cached if prompt else 0)
+    cache_holder = most_cached(sources, request, more_than=known)
     partials = [
         estimator.partial(source, reader, head)
         for source in (prompt, cache_holder)
@@ -202,12 +206,13 @@ def _decode_work(
     decode: Candidate, request: RoutingRequest, start: int, generated: int = 0, awaited: int = 0
 ) -> Work:
     """The work of a decode node that computes the prompt from `start` on."""
-    count = request.prompt_tokens - start
+    count, cache = request.prompt_tokens - start, decode.node.cache
+    blocks = cache.blocks_held(request.prompt_tokens + generated, decode.cached // cache.block_size)
     return Work(
         prefill_tokens=count,
         streams=request.choices,
         context_tokens=request.prompt_tokens * request.choices,
-        blocks=-(-(request.prompt_tokens - decode.cached + generated) // decode.node.block_size),
+        blocks=blocks + (request.choices - 1) * cache.state_blocks,
         prefill_pairs=int(decode.node.token_budget.costs.pairs(start, count)),
         awaited_tokens=awaited,
     )

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from kvrelay_common.cost_model.cache_shape import GroupSize
 from kvrelay_common.cost_model.model import PRICES, CostModel
 from kvrelay_proto.errors import Reason, RelayError
 
-PROFILE_VERSION = 1
+# Version 2 adds cache_groups and read_limits. A profile that needs neither is still written as version 1.
+PROFILE_VERSION = 2
 # No device is outside these, and a simulation's arithmetic would overflow.
 _LEAST_SECONDS, _MOST_SECONDS = 1e-9, 1e6
+_MOST_BYTES = 1e15
 _ADVICE = "`kvrelay calibrate` writes one."
 
 
@@ -29,6 +33,7 @@ class CostProfile(BaseModel):
     block_size: int = Field(ge=1)
     kv_blocks: int = Field(ge=1)
     kv_bytes_per_token: int = Field(ge=1)
+    cache_groups: tuple[GroupSize, ...] = ()  # none stands for one of full attention
     max_model_len: int = Field(ge=1)
     max_num_seqs: int = Field(ge=1)
     step_tokens: int = Field(ge=1)
@@ -40,6 +45,24 @@ class CostProfile(BaseModel):
     # As a fraction, on steps that the fit had not seen. None if the profile was not measured.
     median_error: float | None = Field(None, ge=0)
     costs: CostModel
+
+    @property
+    def groups(self) -> tuple[GroupSize, ...]:
+        return self.cache_groups or (GroupSize(self.kv_bytes_per_token),)
+
+    @field_validator("cache_groups")
+    @classmethod
+    def _check_groups(cls, groups: tuple[GroupSize, ...]) -> tuple[GroupSize, ...]:
+        for group in groups:
+            if not all(0 <= figure <= _MOST_BYTES for figure in dataclasses.astuple(group)):
+                raise ValueError(f"a group's figures must be from 0 to {_MOST_BYTES:g}")
+            is_pages = group.token_bytes and not (group.state_bytes or group.state_blocks)
+            is_state = group.state_bytes and group.state_blocks and not (group.token_bytes or group.window)
+            if not (is_pages or is_state):
+                raise ValueError("give a group token_bytes, or else both state_bytes and state_blocks")
+        if sum(bool(group.state_blocks) for group in groups) > 1:
+            raise ValueError("only one group may hold a state")
+        return tuple(sorted(groups, key=lambda group: (group.state_blocks, group.window)))
 
     @field_validator("costs")
     @classmethod
@@ -56,6 +79,9 @@ class CostProfile(BaseModel):
 
 def write_profile(profile: CostProfile, path: Path) -> None:
     content = {"version": PROFILE_VERSION, **profile.model_dump(mode="json")}
+    if not (profile.cache_groups or profile.costs.read_limits):
+        content["version"] = 1
+        del content["cache_groups"], content["costs"]["read_limits"]
     try:
         path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
     except OSError as error:
@@ -66,9 +92,9 @@ def read_profile(path: Path) -> CostProfile:
     content = _read_json(path)
     if not isinstance(content, dict) or "version" not in content or "costs" not in content:
         raise _bad(f"{path} is not a cost profile: it needs `version` and `costs`. {_ADVICE}")
-    if (version := content.pop("version")) not in (PROFILE_VERSION, str(PROFILE_VERSION)):
+    if (version := content.pop("version")) not in (1, "1", PROFILE_VERSION, str(PROFILE_VERSION)):
         raise _bad(
-            f"{path} is a cost profile of version {version!r}, and this release reads version "
+            f"{path} is a cost profile of version {version!r}, and this release reads versions 1 and "
             f"{PROFILE_VERSION}. Upgrade kvrelay, or run `kvrelay calibrate` again."
         )
     try:

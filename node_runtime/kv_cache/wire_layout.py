@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from kvrelay_proto.layout import KV_TENSOR
+from kvrelay_proto.layout import INDEXER_TENSOR, KV_TENSOR, LATENT_TENSOR
 from kvrelay_proto.v1.node_pb2 import KvLayout, TensorLayout
 from node_runtime.kv_cache.groups import CacheEntry, PoolPlan
 from node_runtime.kv_cache.spec import AttentionSpec, FullAttentionSpec, LatentSpec, StateSpec
@@ -32,8 +32,8 @@ def _describe(entry: CacheEntry, plan: PoolPlan) -> TensorLayout:
         tensor.row_bytes = spec.page_bytes(plan.block_size) // (2 * spec.kv_heads)
         tensor.rows.extend(range(spec.first_head, spec.first_head + spec.kv_heads))
     else:
-        tensor.name, tensor.row_bytes = "indexer", spec.page_bytes(plan.block_size)
+        tensor.name, tensor.row_bytes = INDEXER_TENSOR, spec.page_bytes(plan.block_size)
         tensor.rows.append(0)
         if isinstance(spec, LatentSpec):
-            tensor.name, tensor.top_k = "latent", spec.top_k
+            tensor.name, tensor.top_k = LATENT_TENSOR, spec.top_k
     return tensor

@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from kvrelay_common.cost_model.cache_shape import group_sizes, read_limits
 from kvrelay_common.cost_model.model import CostModel
-from kvrelay_proto.layout import block_bytes
+from kvrelay_proto.layout import LATENT_TENSOR, token_bytes
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.scheduler.output import SchedulerOutput, SlotLoad
 from node_runtime.step_costs.fit import StepFit
@@ -65,19 +66,23 @@ def _first_guess(runner: ModelRunner, hardware: Hardware, weights: int, seconds:
     share = runner.moe.top_k / runner.moe.num_experts if runner.moe else 0.0
     early = _MOE_CURVE_TOKENS if share else ()
     sizes = (*sorted({size for size in (*points, *early) if size < largest}), largest)
-    token_bytes = block_bytes(layout) / layout.block_size
-    context_seconds = seconds * token_bytes / max(weights * (share or 1), 4096 * token_bytes)
+    paged_bytes = max(1, token_bytes(layout)) / layout.width
+    state_bytes = sum(group.state_bytes for group in group_sizes(layout)) / layout.width
+    byte_seconds = seconds / max(weights * (share or 1), 4096 * paged_bytes, 4 * state_bytes)
+    # About four query heads share a key and a value, and many more share a latent vector.
+    is_latent = any(tensor.name == LATENT_TENSOR for group in layout.groups for tensor in group.tensors)
+    context_seconds = paged_bytes * byte_seconds
     return CostModel(
         sizes,
         tuple(seconds * math.hypot(1, size / ridge) for size in sizes),
-        row_seconds=seconds / ridge / 5,
+        row_seconds=seconds / ridge / 5 + 2 * state_bytes * byte_seconds,  # a state is read and written
         context_seconds=context_seconds,
-        # About four query heads share a key and a value.
-        pair_seconds=6 * context_seconds / ridge,
+        pair_seconds=(24 if is_latent else 6) * context_seconds / ridge,
         padded_sizes=hardware.padded_sizes,
         # The weights that one token leaves unread, less those that a prompt's tokens read by themselves.
         expert_seconds=share and seconds * (1 / share - 1) / 4,
         expert_share=share,
+        read_limits=read_limits(layout),
     )
 
 

@@ -12,8 +12,8 @@ FP8_LAYOUT_VERSION = 2
 FP8_DTYPE = "float8_e4m3fn"
 COMPUTE_DTYPES = ("float32", "float16", "bfloat16")
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, FP8_DTYPE: 1}
-# The name of a tensor of keys and values.
-KV_TENSOR = "kv"
+# The names of the tensors that are kept for each token.
+KV_TENSOR, LATENT_TENSOR, INDEXER_TENSOR = "kv", "latent", "indexer"
 
 # The values of `page_order`, each with the axes of its pool.
 ASCEND_ORDER = "ascend"

@@ -10,6 +10,7 @@ from kvrelay.tools.calibration.loads import run_lone_streams, run_mixed_load, ru
 from kvrelay.tools.calibration.refit import Timed, profile_costs
 from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.loadgen.timing import BenchError
+from kvrelay_common.cost_model.cache_shape import CacheShape, group_sizes
 from kvrelay_common.cost_model.messages import decode_token_budget
 from kvrelay_common.cost_model.model import CostModel, StepLoad
 from kvrelay_common.cost_model.profile import CostProfile
@@ -78,7 +79,8 @@ async def measure_profile(
             seconds = seconds or min(
                 max(_DEFAULT_STEPS * first.curve_seconds[0], _LEAST_SECONDS), _MOST_SECONDS
             )
-            longest = max(2, min(info.max_model_len, status.blocks.total * info.layout.block_size // 2))
+            room = CacheShape(group_sizes(info.layout), info.layout.block_size).tokens_in(status.blocks.total)
+            longest = max(2, min(info.max_model_len, room // 2))
             load = client, first, longest, info.max_num_seqs
 
             announce("fitting to a mixed load")
@@ -112,7 +114,8 @@ async def measure_profile(
         devices=info.layout.width,
         block_size=info.layout.block_size,
         kv_blocks=status.blocks.total,
-        kv_bytes_per_token=token_bytes(info.layout),
+        kv_bytes_per_token=max(1, token_bytes(info.layout)),
+        cache_groups=group_sizes(info.layout) if info.layout.groups else (),
         max_model_len=info.max_model_len,
         max_num_seqs=info.max_num_seqs,
         step_tokens=info.max_num_batched_tokens,

@@ -30,7 +30,7 @@ class LoadEstimate:
         outputs = sum(each.output_tokens for each in requests)
         reads = sum(each.output_tokens * (each.prompt_tokens + each.output_tokens / 2) for each in requests)
         context = reads / outputs
-        batch = max(1, min(profile.max_num_seqs, int(setup.kv_blocks * setup.block_size / context)))
+        batch = max(1, min(profile.max_num_seqs, int(setup.kv_blocks / _blocks_held(setup, context))))
         read, allowed = costs.context(context), setup.targets.inter_token_ms / 1000
         while batch > 1 and costs.step_seconds(batch, batch, batch * read) > allowed:
             batch -= 1
@@ -43,3 +43,10 @@ class LoadEstimate:
     def prompt_nodes(self, nodes: int) -> int:
         """Of two nodes or more, if every request is split."""
         return min(max(1, round(self.rate(nodes) * self.prefill_seconds)), nodes - 1)
+
+
+def _blocks_held(setup: Setup, tokens: float) -> float:
+    """By a stream of this length, without rounding to whole blocks."""
+    cache = setup.cache
+    kept = cache.full_groups * tokens + sum(min(window, tokens) for window in cache.windows)
+    return kept / setup.block_size + cache.state_blocks

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.traces import TraceRequest
+from kvrelay_common.cost_model.cache_shape import CacheShape, GroupSize
 from kvrelay_common.cost_model.model import LinkCost
 from kvrelay_common.cost_model.profile import CostProfile
 from kvrelay_proto.errors import Reason, RelayError
@@ -16,6 +17,7 @@ from kvrelay_proto.errors import Reason, RelayError
 _CALL_SECONDS = 0.001
 _BLOCKS_A_REQUEST = 8
 _BLOCKS_A_POOL = 512
+_BLOCKS_A_WINDOW_OR_STATE = 8
 _LARGEST_BLOCK = 512
 
 
@@ -32,8 +34,23 @@ class Setup:
         return self.profile.kv_blocks * self.profile.block_size // self.block_size
 
     @property
+    def groups(self) -> tuple[GroupSize, ...]:
+        """A state takes fewer of the simulation's larger blocks."""
+        scale = self.profile.block_size / self.block_size
+        return tuple(
+            replace(group, state_blocks=max(1, round(group.state_blocks * scale)))
+            if group.state_blocks
+            else group
+            for group in self.profile.groups
+        )
+
+    @property
+    def cache(self) -> CacheShape:
+        return CacheShape(self.groups, self.block_size)
+
+    @property
     def token_limit(self) -> int:
-        return min(self.max_model_len, self.kv_blocks * self.block_size)
+        return min(self.max_model_len, self.cache.tokens_in(self.kv_blocks))
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +102,9 @@ def _coarse_block_size(profile: CostProfile, requests: Sequence[TraceRequest]) -
     """A simulation's time goes with the number of blocks, so long requests get larger ones."""
     mean = sum(each.prompt_tokens + each.output_tokens for each in requests) / len(requests)
     largest = min(mean / _BLOCKS_A_REQUEST, profile.kv_blocks * profile.block_size / _BLOCKS_A_POOL)
+    for group in profile.groups:
+        if tokens := group.window or group.state_blocks * profile.block_size:
+            largest = min(largest, tokens / _BLOCKS_A_WINDOW_OR_STATE)
     size = profile.block_size
     while 2 * size <= min(largest, _LARGEST_BLOCK):
         size *= 2

@@ -7,6 +7,7 @@ from kvrelay_common.cost_model.model import CostModel, ReadLimit
 from kvrelay_common.cost_model.profile import read_profile, write_profile
 from kvrelay_proto.errors import RelayError
 from tests.support.h100_costs import H100_COSTS, H100_PROFILE
+from tests.support.hybrid_costs import STATE_PROFILE, WINDOW_PROFILE
 
 
 def test_a_step_is_priced_by_its_padded_size_rows_context_and_pairs():
@@ -59,10 +60,21 @@ def test_a_profile_reads_back_however_it_was_saved(tmp_path, encoding):
     assert read_profile(path) == H100_PROFILE
 
 
+@pytest.mark.parametrize(("profile", "version"), [(H100_PROFILE, 1), (WINDOW_PROFILE, 2), (STATE_PROFILE, 2)])
+def test_only_a_profile_that_an_older_release_would_misread_has_the_new_version(tmp_path, profile, version):
+    write_profile(profile, path := tmp_path / "profile.json")
+    assert read_profile(path) == profile
+    assert json.loads(path.read_text())["version"] == version
+    assert ("cache_groups" in path.read_text()) == (version == 2)
+
+
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        (lambda content: content.update(version=2), "version 2"),
+        (lambda content: content.update(version=3), "version 3"),
+        (lambda content: content.update(cache_groups=[{"window": 8}]), "give a group token_bytes"),
+        (lambda content: content.update(cache_groups=[{"token_bytes": -1}]), "must be from 0"),
+        (lambda content: content["costs"].update(read_limits=[{"tokens": 8, "share": 2}]), "at most 1"),
         (lambda content: content.pop("costs"), "not a cost profile"),
         (lambda content: content.pop("kv_blocks"), "kv_blocks: field required"),
         (lambda content: content.update(step_tokens=0), "step_tokens: input should be greater"),

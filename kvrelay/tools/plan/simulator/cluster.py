@@ -123,7 +123,7 @@ class SimulatedCluster:
             profile.max_num_seqs,
             step_tokens=profile.step_tokens,
             pipeline_depth=profile.pipeline_depth,
-            token_bytes=profile.kv_bytes_per_token,
+            groups=setup.groups,
             token_budget=self._token_budget,
             unpinned_blocks=setup.kv_blocks,
         )

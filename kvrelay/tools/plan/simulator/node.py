@@ -19,8 +19,6 @@ from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.policy import SchedulingPolicy
 
 _ROUNDING_SECONDS = 1e-9
-# A profile gives the pool's size and a token's bytes, so only the kind of cache matters here.
-_CACHE_GROUPS = [CacheGroup()]
 
 
 class _SkippedSteps(NamedTuple):
@@ -49,7 +47,8 @@ class SimulatedNode:
     ) -> None:
         profile = setup.profile
         self.view = view
-        self.kv_cache = KVCacheManager(_CACHE_GROUPS, setup.kv_blocks, setup.block_size)
+        groups = [CacheGroup(window=each.window, state_blocks=each.state_blocks) for each in view.groups]
+        self.kv_cache = KVCacheManager(groups, setup.kv_blocks, setup.block_size)
         self.pool = self.kv_cache.pool
         self.scheduler = FastForwardScheduler(
             self.kv_cache, policy, profile.max_num_seqs, profile.step_tokens, clock.read, view.token_budget

@@ -118,7 +118,8 @@ class SimulatedRequest:
         if lease.num_blocks > self._pulled_blocks:
             # Not whole blocks, which may be larger here than they really are.
             tokens = min(lease.num_blocks * setup.block_size, prefill.prompt_length)
-            size = (tokens - self._pulled_blocks * setup.block_size) * setup.profile.kv_bytes_per_token
+            start = self._pulled_blocks * setup.block_size
+            size = reader.view.cache.bytes_moved(start, tokens, prefill.prompt_length)
             seconds = size / setup.link.bytes_per_second
             source.sent_by = max(now, source.sent_by) + seconds
             reader.received_by = max(now, reader.received_by) + seconds

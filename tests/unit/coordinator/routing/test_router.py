@@ -6,10 +6,13 @@ import pytest
 from coordinator.routing.cost_estimator import price_of_work
 from coordinator.routing.node_view import NodeView, Work
 from coordinator.routing.router import Router, RoutingRequest
+from kvrelay_common.cost_model.cache_shape import GroupSize
 from kvrelay_common.cost_model.link_meter import LinkMeter
 from kvrelay_common.cost_model.model import LinkCost
 from kvrelay_common.cost_model.token_budget import TokenBudget
+from kvrelay_proto.block_hash import short_key, state_key
 from tests.support.h100_costs import H100_COSTS
+from tests.support.hybrid_costs import STATE_GROUPS, WINDOW, WINDOW_COSTS, WINDOW_GROUPS
 
 KEYS = list(range(2000))
 LONG = RoutingRequest(prompt_tokens=1600, max_tokens=10, choices=1, keys=KEYS[:100])
@@ -31,7 +34,7 @@ def gpu(epoch, streams=0, itl=0.03, cached=0, **state):
         **{
             "token_budget": TokenBudget(H100_COSTS, itl),
             "pipeline_depth": 2,
-            "token_bytes": 131072,
+            "groups": (GroupSize(131072),),
             "unpinned_blocks": 28000,
         }
         | {"streams": streams, "context_tokens": 1000 * streams, "cached_keys": set(KEYS[: cached // 16])}
@@ -240,3 +243,78 @@ def test_any_placement_covers_the_prompt_once_and_its_work_can_be_taken_back():
     assert kinds == {0, 1, 2}
     assert not any(view.prefills or view.queue_load or view.stream_load for view in prompts + decodes)
     assert not any(view.awaited_tokens for view in decodes)
+
+
+# Models with windows or recurrent states
+
+HASHES = [number.to_bytes(32, "little") for number in range(0, 4000, 2)]
+HASHED_KEYS = list(map(short_key, HASHES))
+
+
+def hashed_prompt(tokens, **fields):
+    demand = prompt_of(tokens, **fields)
+    demand.keys[:] = HASHED_KEYS[: len(demand.keys)]
+    return demand
+
+
+def keys_of(pages, *states):
+    return {
+        *HASHED_KEYS[: pages // 16],
+        *(short_key(state_key(HASHES[tokens // 16 - 1])) for tokens in states),
+    }
+
+
+def test_a_prompt_goes_where_a_state_is_saved_and_is_pulled_where_its_pages_are():
+    prompts = [node(1, groups=STATE_GROUPS, cached_keys=keys_of(1600))]
+    prompts.append(node(2, groups=STATE_GROUPS, cached_keys=keys_of(1024, 512, 800, 1200)))
+    decodes = [node(3, groups=STATE_GROUPS), node(4, groups=STATE_GROUPS, cached_keys=keys_of(1504))]
+    placement = Router("always").place(hashed_prompt(1600), prompts, decodes)
+    assert (placement.prompt.epoch, placement.prompt_work.prefill_tokens) == (2, 800)
+    assert (placement.decode.epoch, placement.decode_work.blocks) == (4, 6 + 144)
+
+
+def test_a_decode_node_with_the_pages_fetches_only_the_state_of_a_cached_head():
+    source = gpu(1, groups=STATE_GROUPS, cached_keys=keys_of(8000, 7808), queued=[8000] * 10)
+    reader = gpu(3, groups=STATE_GROUPS, cached_keys=keys_of(8000))
+    placement = Router("auto").place(hashed_prompt(8000), [source], [reader])
+    assert (placement.head_tokens, placement.decode_work.prefill_tokens) == (7808, 192)
+
+
+def test_a_state_that_is_slow_to_move_keeps_a_short_prompt_on_the_decode_node():
+    def head_tokens(groups):
+        return auto(
+            400, gpu(1, groups=groups), gpu(3, 200, 0.1, groups=groups, link=SLOW, unpinned_blocks=60000)
+        )
+
+    assert head_tokens(STATE_GROUPS[:1]).head_tokens > head_tokens(STATE_GROUPS).head_tokens == 0
+
+
+def test_a_pool_holds_a_longer_sequence_when_windows_are_freed():
+    long, full = hashed_prompt(9600), (GroupSize(),) * 4
+    assert chosen([], [node(3, groups=full)], long) is None
+    placement = Router("never").place(long, [], [node(3, groups=WINDOW_GROUPS)])
+    assert placement.decode_work.blocks == (9600 + 3 * WINDOW) // 16
+
+
+@pytest.mark.parametrize(("spare", "moves"), [(150, False), (160, True)])
+def test_a_stream_moves_only_where_its_state_fits(spare, moves):
+    target = node(3, groups=STATE_GROUPS, blocks_in_use=1000 - spare)
+    assert bool(Router("auto").place_move(hashed_prompt(100), [target])) == moves
+
+
+@pytest.mark.parametrize("length", [320, 4096])
+def test_the_context_of_a_step_follows_from_the_blocks_in_use(length):
+    windowed = gpu(3, groups=WINDOW_GROUPS, token_budget=TokenBudget(WINDOW_COSTS))
+    recurrent = gpu(4, groups=STATE_GROUPS)
+    for view in windowed, recurrent:
+        view.add(Work(streams=10, context_tokens=100))
+        view.take_heartbeat(28000, 10 * view.cache.blocks_held(length), 256)
+    assert recurrent.read_tokens == 10 * length
+    assert windowed.read_tokens == 10 * (length + 3 * min(length, WINDOW)) // 4
+
+
+def test_with_windows_alone_the_last_window_is_a_hit():
+    groups = (GroupSize(1, WINDOW),)
+    nodes = [node(3, groups=groups), node(4, [100], groups=groups, cached_keys=set(HASHED_KEYS[40:90]))]
+    placement = Router("never").place(hashed_prompt(1600), [], nodes)
+    assert (placement.decode.epoch, placement.decode_work.prefill_tokens) == (4, 160)

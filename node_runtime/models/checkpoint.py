@@ -36,7 +36,7 @@ _DERIVED = re.compile(r"rotary_emb\.inv_freq$")
 _OPTIONAL_SCALES = re.compile(r"\.(input|output|q|k|v|kv|prob)_scale(_ub)?$|\.activation_scale$")
 # What a text model does without: encoders of images and sound, and heads that predict further tokens.
 _OTHER_MODELS = re.compile(
-    r"^(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|(mm|multi_modal)_projector|mtp)\."
+    r"^(model\.)?(visual|(vision|audio)_tower|vision_embedder|embed_(vision|audio)|(mm|multi_modal)_projector|mtp)\."
 )
 # Where some checkpoints have the text model, and the usual beginning of those names.
 _RENAMED = {
@@ -50,6 +50,8 @@ _RENAMED = {
     "backbone.layers.": "model.layers.",
 }
 _NAMED_TENSORS = 4
+# Vectors that scale features, and so are near 1 in dummy weights.
+_GAINS = re.compile(r"(norm(_\d)?\.weight|layer_scalar|router\.(per_expert_)?scale)$")
 
 
 class Checkpoint(Protocol):
@@ -226,7 +228,7 @@ class DummyCheckpoint:
         seed = hashlib.sha256(name.encode()).digest()
         first, stride = (int.from_bytes(word, "little") % self._OFFSETS for word in (seed[:4], seed[4:8]))
         if len(shape) == 1:
-            mean = 1.0 if name.endswith("norm.weight") else 0.0
+            mean = 1.0 if _GAINS.search(name) else 0.0
             target.copy_(self._normals[first : first + shape[0]][part] * 0.1 + mean)
             return
         # Each GEMM keeps its input's variance. Larger queries keep attention from being a plain mean.

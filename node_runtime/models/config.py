@@ -214,6 +214,17 @@ def windows_by_layer_type(values: ConfigValues, *, slides: bool, first_sliding: 
     return tuple(windows[0] if kind == "sliding_attention" else 0 for kind in kinds)
 
 
+def periodic_windows(values: ConfigValues, *, period: int) -> tuple[int, ...]:
+    """Without layer_types, the last of every `period` layers is full, and the others have sliding_window."""
+    if values.get("layer_types") is None:
+        numbers = range(1, read_size(values, "num_hidden_layers") + 1)
+        kinds = ["sliding_attention" if number % period else "full_attention" for number in numbers]
+        values = values | {"layer_types": kinds}
+    if "sliding_attention" in values["layer_types"]:
+        read_size(values, "sliding_window")
+    return windows_by_layer_type(values, slides=True, first_sliding=0)
+
+
 def num_experts_key(values: ConfigValues) -> str:
     """transformers accepts two spellings."""
     return "num_experts" if "num_experts" in values else "num_local_experts"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kvrelay_proto.errors import StartupError
+from node_runtime.kv_cache.spec import StateSpec
 from node_runtime.models.base import Model
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.checkpoint import Checkpoint, SafetensorsCheckpoint
@@ -18,18 +19,24 @@ _SAVED_NAMES = ("{}_scale", "attn.{}_scale", "{0}_proj.{0}_scale", "{}_proj.outp
 
 
 def read_kv_scales(model: CausalLM, checkpoint: Checkpoint, device: torch.device) -> Tensor:
-    """Returns float32 on the host: [layer, key or value, KV head], with the heads of all ranks."""
-    kv_heads = model.config.kv_heads
+    """Returns float32 on the host: [layer that writes KV, key or value, KV head].
+
+    It has the heads of all ranks. A layer that has fewer than the others is padded with ones.
+    """
     # A subclass may compute its keys and values in a way that the bounds do not cover.
     layers = [(each.attention_norm, each.attention) for each in model.layers]
-    plain = [(norm, attention) for norm, attention in layers if type(attention) is SelfAttention]
-    if len(plain) != len(model.cache_layers):
+    plain = [
+        (norm, each) for norm, each in layers if type(each) is SelfAttention and not each.layer.shares_kv
+    ]
+    specs = [spec for layer in model.cache_layers for spec in layer.cache_specs("float32")]
+    if not plain or len(plain) != sum(not isinstance(spec, StateSpec) for spec in specs):
         raise StartupError(
-            f"--kv-cache-dtype fp8 is not supported for {model.config.model_type}, whose layers cache more "
-            "than plain keys and values. Leave it out."
+            f"--kv-cache-dtype fp8 is not supported for {model.config.model_type}, whose layers do not cache "
+            "plain keys and values. Leave it out."
         )
 
     def scales(norm: RMSNorm, attention: SelfAttention, kind: str) -> Tensor:
+        kv_heads = attention.layer.total_heads
         if isinstance(checkpoint, SafetensorsCheckpoint):
             for name in (f"{attention.name}.{pattern.format(kind)}" for pattern in _SAVED_NAMES):
                 if name in checkpoint and (saved := saved_scales(checkpoint, name, kv_heads)).all():
@@ -38,15 +45,19 @@ def read_kv_scales(model: CausalLM, checkpoint: Checkpoint, device: torch.device
         # Devices round the bound differently, but still arrive at the same power of two.
         return (bounds.clamp(min=MIN_AMAX) / FP8_MAX).log2().ceil().exp2().float()
 
-    return torch.stack([torch.stack([scales(*layer, kind) for kind in "kv"]) for layer in plain])
+    result = torch.ones(len(plain), 2, max(attention.layer.total_heads for _, attention in plain))
+    for own, (norm, attention) in zip(result, plain, strict=True):
+        own[:, : attention.layer.total_heads] = torch.stack([scales(norm, attention, kind) for kind in "kv"])
+    return result
 
 
 def set_kv_scales(model: Model, scales: Tensor) -> None:
     """Gives each layer the scales of this rank's heads, after which it stores its KV in FP8."""
-    heads = model.shard.kv_heads
-    own = scales[..., heads.start : heads.stop].to(model.embeddings.device)
+    writers = [layer.index for layer in model.attention_layers if not layer.shares_kv]
+    by_index = dict(zip(writers, scales.to(model.embeddings.device), strict=True))
     for layer in model.attention_layers:
-        layer.kv_scales = own[layer.index].clone()
+        own = by_index[layer.index][:, layer.first_head : layer.first_head + layer.kv_heads]
+        layer.kv_scales = own.clone(memory_format=torch.contiguous_format)
 
 
 def _bounds(
@@ -71,6 +82,8 @@ def _bounds(
     if kind == "k" and attention.qk_norm_parts:
         name, head_dim, _ = attention.qk_norm_parts[1]
         return (read(name, head_dim).add_(norm.offset).abs().max().double() * head_dim**0.5).expand(kv_heads)
+    if kind == "v" and attention.layer.value_norm:
+        return torch.full((kv_heads,), attention.layer.head_dim**0.5, dtype=torch.float64)
     projection = next(part for part in attention.qkv_proj.parts if part.name.endswith(f".{kind}_proj.weight"))
     outputs, hidden = projection.shape
     rows = read(projection.name, outputs, hidden).mul_(read(norm.part.name, hidden).add_(norm.offset))

@@ -11,6 +11,9 @@ from kvrelay_proto.errors import StartupError
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.config import ModelConfig, check_config_file
 from node_runtime.models.device_support import device_obstacle
+from node_runtime.models.gemma3 import Gemma3ForCausalLM
+from node_runtime.models.gemma4 import Gemma4ForCausalLM, Gemma4UnifiedForCausalLM
+from node_runtime.models.gpt_oss import GptOssForCausalLM
 from node_runtime.models.llama import LlamaForCausalLM
 from node_runtime.models.mistral import MistralForCausalLM
 from node_runtime.models.mixtral import MixtralForCausalLM
@@ -26,6 +29,10 @@ if TYPE_CHECKING:
 
 # By model_type.
 FAMILIES: dict[str, type[CausalLM]] = {
+    "gemma3_text": Gemma3ForCausalLM,
+    "gemma4_text": Gemma4ForCausalLM,
+    "gemma4_unified_text": Gemma4UnifiedForCausalLM,
+    "gpt_oss": GptOssForCausalLM,
     "llama": LlamaForCausalLM,
     "mistral": MistralForCausalLM,
     "mixtral": MixtralForCausalLM,
@@ -35,9 +42,12 @@ FAMILIES: dict[str, type[CausalLM]] = {
 }
 # Checkpoints of which the text model is served, and its model_type if their text_config names none.
 MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
 }
-_TIED_BY_DEFAULT = ("gemma3", "gemma4", "kimi_k25", "mistral3")
+_TIED_BY_DEFAULT = ("gemma3", "gemma4", "gemma4_unified", "kimi_k25", "mistral3")
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +117,7 @@ def _text_config(written: dict[str, Any]) -> dict[str, Any]:
     """The keys of the text model. A multimodal checkpoint has most of them under text_config."""
     if written.get("model_type") not in MULTIMODAL:
         return written
-    text = {"model_type": MULTIMODAL[written["model_type"]], **written["text_config"]}
+    text = {"model_type": MULTIMODAL[written["model_type"]], **(written.get("text_config") or {})}
     for key in ("dtype", "torch_dtype", "eos_token_id", "quantization_config"):
         if text.get(key) is None:
             text[key] = written.get(key)

@@ -98,7 +98,7 @@ def test_the_fingerprint_follows_settings_and_weights(tmp_path):
         ("gemma3_text", {"use_bidirectional_attention": True}, "both directions"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("bloom", {}, "attention interface"),
-        ("gpt_oss", {"num_hidden_layers": 2}, "attention sinks"),
+        ("gpt_oss", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "attention sinks"),
         ("llama4_text", {}, "chunked attention"),
         ("gemma3n_text", {}, "shares keys and values"),
         ("homemade", {"auto_map": {"AutoConfig": "own.Config"}}, "own code is never run"),

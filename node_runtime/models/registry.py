@@ -14,13 +14,17 @@ from node_runtime.models.device_support import device_obstacle
 from node_runtime.models.gemma3 import Gemma3ForCausalLM
 from node_runtime.models.gemma4 import Gemma4ForCausalLM, Gemma4UnifiedForCausalLM
 from node_runtime.models.gpt_oss import GptOssForCausalLM
+from node_runtime.models.granite_moe_hybrid import GraniteMoeHybridForCausalLM
 from node_runtime.models.llama import LlamaForCausalLM
 from node_runtime.models.mistral import MistralForCausalLM
 from node_runtime.models.mixtral import MixtralForCausalLM
+from node_runtime.models.nemotron_h import NemotronHForCausalLM
 from node_runtime.models.quantization.schemes import saved_format
 from node_runtime.models.qwen2 import Qwen2ForCausalLM
 from node_runtime.models.qwen3 import Qwen3ForCausalLM
+from node_runtime.models.qwen3_5 import Qwen3_5ForCausalLM, Qwen3_5MoeForCausalLM
 from node_runtime.models.qwen3_moe import Qwen3MoeForCausalLM
+from node_runtime.models.qwen3_next import Qwen3NextForCausalLM
 from node_runtime.models.shard import Shard
 
 if TYPE_CHECKING:
@@ -33,12 +37,17 @@ FAMILIES: dict[str, type[CausalLM]] = {
     "gemma4_text": Gemma4ForCausalLM,
     "gemma4_unified_text": Gemma4UnifiedForCausalLM,
     "gpt_oss": GptOssForCausalLM,
+    "granitemoehybrid": GraniteMoeHybridForCausalLM,
     "llama": LlamaForCausalLM,
     "mistral": MistralForCausalLM,
     "mixtral": MixtralForCausalLM,
+    "nemotron_h": NemotronHForCausalLM,
     "qwen2": Qwen2ForCausalLM,
     "qwen3": Qwen3ForCausalLM,
+    "qwen3_5_moe_text": Qwen3_5MoeForCausalLM,
+    "qwen3_5_text": Qwen3_5ForCausalLM,
     "qwen3_moe": Qwen3MoeForCausalLM,
+    "qwen3_next": Qwen3NextForCausalLM,
 }
 # Checkpoints of which the text model is served, and its model_type if their text_config names none.
 MULTIMODAL = {
@@ -46,6 +55,8 @@ MULTIMODAL = {
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 _TIED_BY_DEFAULT = ("gemma3", "gemma4", "gemma4_unified", "kimi_k25", "mistral3")
 

@@ -88,7 +88,7 @@ def test_the_fingerprint_follows_settings_and_weights(tmp_path):
     [
         ("mamba", {}, "state-space"),
         ("jamba", {}, "state-space"),
-        ("qwen3_next", {}, "linear_attention"),
+        ("minimax", {}, "linear_attention"),
         ("deepseek_v3", {}, "latent attention"),
         ("t5", {}, "encoder-decoder"),
         ("bert", {}, "is an encoder"),

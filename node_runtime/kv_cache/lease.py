@@ -57,6 +57,10 @@ class Lease:
     def blocks(self) -> list[int]:
         return all_blocks(self.tables)
 
+    def blocks_to_copy(self, first_block: int) -> BlockTables:
+        """By group, for a reader that has the pages before `first_block`. Each list grows only at its end."""
+        return self._kv_cache.blocks_from(self.tables, first_block)
+
     def follow(self, sequence: LeasedPrefill) -> None:
         """Offers the blocks that the prefill has finished since the last call."""
         if self.ended or self.complete:
@@ -128,4 +132,4 @@ class Lease:
             self.tables, self.num_blocks = [[] for _ in self.tables], 0
 
     def _count_offered(self) -> None:
-        self._to_copy = sum(map(len, self._kv_cache.blocks_from(self.tables, self._first_block)))
+        self._to_copy = sum(map(len, self.blocks_to_copy(self._first_block)))

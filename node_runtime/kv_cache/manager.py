@@ -226,6 +226,7 @@ class KVCacheManager:
         """Call it once failed rows have had `computed` set back, and before their sequences are freed."""
         if self.states:
             for save in work.saves:
+                self._keys(save.sequence, save.position // self.block_size)
                 self.states.finish_save(save)
         self.pool.release(work.held)
 

@@ -31,7 +31,7 @@ class KVReceiver:
         self._staging = staging
         self._claim = claim
         # By group, the blocks that are still to be filled.
-        self._targets = [table[claim.first_block :] for table in staging.kv.tables]
+        self._targets = engine.kv_cache.blocks_from(staging.kv.tables, claim.first_block)
         self._paged_groups = sum(not group.state_blocks for group in engine.kv_cache.groups)
         self._copied = 0  # of the source's blocks
         self._copied_bytes = 0

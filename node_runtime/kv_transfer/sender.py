@@ -134,7 +134,7 @@ class _Read:
 
     def _next_offer(self) -> node_pb2.LenderMessage | None:
         lease = self._lease
-        wanted = [table[self._first_block :] for table in lease.tables]
+        wanted = lease.blocks_to_copy(self._first_block)
         fresh = [blocks[offered:] for blocks, offered in zip(wanted, self._offered, strict=True)]
         if not (any(fresh) or lease.complete != self._told_complete or self._owes_reply):
             return None

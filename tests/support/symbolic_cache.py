@@ -1,0 +1,168 @@
+"""A device without tensors for every kind of cache group, which checks each block that a row reads.
+
+A page's cell names its group and the prefix that ends at its token. Each cell of a state names its part and
+the prefix that the state covers. So a stale, freed, overwritten or over-advanced block fails an assertion.
+"""
+
+from array import array
+from collections import Counter, defaultdict, deque
+
+from decode_node.policy import DecodePolicy
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
+from node_runtime.kv_cache.groups import CacheGroup
+from node_runtime.kv_cache.manager import KVCacheManager
+from node_runtime.scheduler.output import ModelRunnerOutput
+from node_runtime.scheduler.quota import QuotaScheduler
+from node_runtime.scheduler.sequence import Purpose, Sequence
+
+VOCAB, B = 1000, 16
+FULL, STATE = CacheGroup(), CacheGroup(state_blocks=3)
+KINDS = {
+    "full": (FULL,),
+    "windows": (FULL, CacheGroup(window=24), CacheGroup(window=64)),
+    "windows only": (CacheGroup(window=40),),
+    "states": (FULL, STATE),
+    "states only": (STATE,),
+    "everything": (FULL, FULL, CacheGroup(window=32), STATE),
+}
+
+
+def prefixes(tokens, known=(0,)):
+    """Entry n stands for the first n tokens."""
+    hashes = list(known)
+    for token in tokens:
+        hashes.append(hash((hashes[-1], token)))
+    return hashes
+
+
+def answer(prompt, choice, max_tokens, stops=()):
+    output, prefix = [], prefixes(prompt)[-1]
+    while len(output) < max_tokens and not (output and output[-1] in stops):
+        output.append(hash((prefix, -1 - choice)) % VOCAB)
+        prefix = hash((prefix, output[-1]))
+    return output
+
+
+def request(prompt, max_tokens, n=1, purpose=Purpose.GENERATE, begun=(), first_choice=0, stops=()):
+    spec = SamplingSpec(stop_token_ids=stops)
+    first, *others = [
+        Sequence(purpose, array("I", [*prompt, *begun]), len(prompt), b"root", 0, spec, max_tokens, choice)
+        for choice in range(first_choice, first_choice + n)
+    ]
+    first.siblings, first.slots_wanted = others, n
+    return first
+
+
+def unsampled(purpose, tokens, slots=1):
+    return Sequence(purpose, array("I", tokens), len(tokens), b"root", slots_wanted=slots)
+
+
+class SymbolicDevice:
+    def __init__(self, groups, blocks):
+        self.groups = groups
+        self.pool = [[None] * B for _ in range(blocks)]
+        self._prefixes, self._tables, self._choices = {}, {}, {}
+
+    def run(self, plan):
+        assert plan.counts == sorted(plan.counts, key=lambda count: count > 1) and all(plan.counts)
+        assert len(set(plan.slots)) == len(plan.slots)
+        assert not {source for source, _ in plan.copies} & {target for _, target in plan.copies}
+        for load in plan.loads:
+            self._prefixes[load.slot], self._choices[load.slot] = prefixes(load.tokens), load.choice
+            self._tables[load.slot] = defaultdict(dict)
+        for slot, index, blocks, group in plan.block_writes:
+            assert all(block >= 0 for block in blocks)
+            self._tables[slot][group].update(enumerate(blocks, index))
+        for source, target in plan.copies:
+            self.pool[target] = self.pool[source][:]
+        for block in plan.zeroed_blocks:
+            self.pool[block] = [None] * B
+        for slot, start, count in zip(plan.slots, plan.starts, plan.counts, strict=True):
+            for number, group in enumerate(self.groups):
+                compute = self._advance_state if group.state_blocks else self._attend
+                compute(number, self._tables[slot][number], self._prefixes[slot], start, start + count)
+        tokens = []
+        for row, slot in zip(plan.sample_rows, plan.sample_slots, strict=True):
+            end = plan.starts[row] + plan.counts[row]
+            hashes = self._prefixes[slot]
+            tokens.append(hash((hashes[end], -1 - self._choices[slot])) % VOCAB)
+            hashes[end:] = prefixes(tokens[-1:], hashes[end : end + 1])
+        return ModelRunnerOutput(tokens)
+
+    def _attend(self, number, table, hashes, start, end):
+        window = self.groups[number].window
+        first = max(0, start - window + 1) if window else 0
+        for last in (*range(first - first % B + B - 1, start, B), *range(max(first, start - 1), start)):
+            assert self.pool[table[last // B]][last % B] == (number, hashes[last + 1])
+        for at in range(start, end):
+            self.pool[table[at // B]][at % B] = number, hashes[at + 1]
+        last_cell = self.pool[table[(end - 1) // B]][-1]
+        assert last_cell is None or len(last_cell) == 2, "a state's bytes would be read as a page's"
+
+    def _advance_state(self, number, table, hashes, start, end):
+        for part in range(self.groups[number].state_blocks):
+            assert not start or self.pool[table[part]] == [("state", part, hashes[start])] * B
+            self.pool[table[part]] = [("state", part, hashes[end])] * B
+
+
+class SymbolicNode:
+    """With `eager`, a step runs as it is launched. Otherwise it runs at the last moment, as it finishes."""
+
+    def __init__(self, groups, blocks, slots=8, step_tokens=512, depth=2, policy=None, eager=False):
+        self.kv_cache = KVCacheManager(groups, blocks, B)
+        self.pool = self.kv_cache.pool
+        self.scheduler = QuotaScheduler(self.kv_cache, policy or DecodePolicy(), slots, step_tokens, float)
+        self.device = SymbolicDevice(groups, blocks)
+        self.depth, self.eager, self.in_flight = depth, eager, deque()
+        self.streams, self.announced = defaultdict(list), set()
+
+    def add(self, sequence):
+        self.scheduler.add(sequence)
+        return sequence
+
+    def launch(self):
+        while len(self.in_flight) < self.depth and (batch := self.scheduler.schedule()):
+            self.in_flight.append((batch, self.device.run(batch.plan) if self.eager else None))
+        self.scheduler.admit_staging()
+
+    def finish(self, spoil=lambda batch, result: None):
+        batch, result = self.in_flight.popleft()
+        spoil(batch, result := result or self.device.run(batch.plan))
+        outcome = self.scheduler.update_from_output(batch, result)
+        for token in outcome.tokens:
+            self.streams[token.sequence].append(token.token_id)
+        return outcome
+
+    def run(self, until=lambda: False):
+        while not until() and (self.launch() or self.in_flight):
+            self.finish()
+
+    def ask(self, prompt, max_tokens=1):
+        """Returns the answer, and how many of the prompt's tokens were computed."""
+        before, sequence = self.scheduler.counters.prefill_tokens, self.add(request(prompt, max_tokens))
+        self.run()
+        assert self.streams[sequence] == answer(prompt, 0, max_tokens)
+        return self.streams[sequence], self.scheduler.counters.prefill_tokens - before
+
+    def pull(self, staging, source, lease):
+        """Copies what a hand-off moves, and returns the number of blocks."""
+        first = staging.computed // B
+        offered = source.kv_cache.blocks_from(lease.tables, first)
+        for theirs, ours in zip(offered, self.kv_cache.blocks_from(staging.kv.tables, first), strict=True):
+            for from_block, to_block in zip(theirs, ours, strict=True):
+                self.device.pool[to_block] = source.device.pool[from_block][:]
+        return sum(map(len, offered))
+
+    def audit(self, sequences, holdings=()):
+        """Every reference is accounted for, every reserve is covered, and the cache's events are true."""
+        held = Counter(block for sequence in sequences for block in sequence.kv.blocks)
+        for blocks in (*holdings, *(batch.work.held for batch, _ in self.in_flight)):
+            held.update(blocks)
+        assert held == {block: count for block, count in enumerate(self.pool._ref_counts) if count}
+        assert self.pool.available + len(held) + len(self.pool._dirty) == self.pool.total
+        assert (
+            0 <= self.kv_cache.available == self.pool.available - sum(each.kv.reserved for each in sequences)
+        )
+        for key, cached in self.pool.take_changes().items():
+            (self.announced.add if cached else self.announced.remove)(key)
+        assert self.announced == set(self.pool.cached_keys)

@@ -41,6 +41,7 @@ _OTHER_MODELS = re.compile(
 # Where some checkpoints have the text model, and the usual beginning of those names.
 _RENAMED = {
     "model.language_model.": "model.",
+    "language_model.model.blocks.": "model.layers.",  # as transformers saves Kimi K2.5
     "language_model.model.": "model.",
     "language_model.lm_head.": "lm_head.",
     "backbone.embeddings.": "model.embed_tokens.",
@@ -229,7 +230,9 @@ class DummyCheckpoint:
         first, stride = (int.from_bytes(word, "little") % self._OFFSETS for word in (seed[:4], seed[4:8]))
         if len(shape) == 1:
             mean = 1.0 if _GAINS.search(name) else 0.0
-            target.copy_(self._normals[first : first + shape[0]][part] * 0.1 + mean)
+            # A trained router's bias balances its experts, and a large random one would do the opposite.
+            spread = 0.01 if name.endswith("e_score_correction_bias") else 0.1
+            target.copy_(self._normals[first : first + shape[0]][part] * spread + mean)
             return
         # Each GEMM keeps its input's variance. Larger queries keep attention from being a plain mean.
         gain = 2.0 if "q_proj" in name else 1.0

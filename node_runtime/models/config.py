@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar
 
@@ -194,6 +196,16 @@ def read_size(values: ConfigValues, key: str) -> int:
     return values[key]
 
 
+def require_values(values: ConfigValues, **expected: object) -> None:
+    """Refuses the keys of a model's own code that transformers ignores, unless they say what it does."""
+    for key, value in expected.items():
+        if values.get(key) not in (None, value):
+            raise StartupError(
+                f"config.json's {key} is {json.dumps(values[key])}, but only {json.dumps(value)} is "
+                f"supported for {values['model_type']}."
+            )
+
+
 def equal_windows(values: ConfigValues, *, slides: bool) -> tuple[int, ...]:
     """Every layer has sliding_window if `slides`, and otherwise none has a window."""
     window = read_size(values, "sliding_window") if slides and values["sliding_window"] is not None else 0
@@ -225,6 +237,19 @@ def periodic_windows(values: ConfigValues, *, period: int) -> tuple[int, ...]:
     return windows_by_layer_type(values, slides=True, first_sliding=0)
 
 
+def layers_of_type(
+    values: ConfigValues, key: str, kinds: Sequence[str], wanted: str, other: str
+) -> tuple[int, ...]:
+    """`kinds` gives each layer's type, as `key` does in config.json."""
+    if len(kinds) != (layers := read_size(values, "num_hidden_layers")):
+        raise ValueError(f"{key} has {len(kinds)} entries for {layers} layers")
+    if unknown := set(kinds) - {wanted, other}:
+        raise StartupError(
+            f"config.json's {key} has {min(unknown)!r}. Only {wanted} and {other} are supported."
+        )
+    return tuple(layer for layer, kind in enumerate(kinds) if kind == wanted)
+
+
 def num_experts_key(values: ConfigValues) -> str:
     """transformers accepts two spellings."""
     return "num_experts" if "num_experts" in values else "num_local_experts"
@@ -254,8 +279,7 @@ def moe_config(
 
 def grouped_sigmoid_routing(values: ConfigValues) -> dict[str, Any]:
     """The options of `moe_config` for the router of DeepSeek V3, which many families have adopted."""
-    if (scoring := values.get("scoring_func") or "sigmoid") != "sigmoid":
-        raise StartupError(f"the scoring_func {scoring!r} is not supported for this family, only sigmoid.")
+    require_values(values, scoring_func="sigmoid", topk_method="noaux_tc")
     return {
         "experts_key": "n_routed_experts",
         "renormalize": bool(values["norm_topk_prob"]),

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from node_runtime.models.base import Linear
+from node_runtime.models.base import AllReduce, Linear
 from node_runtime.models.config import Activation, MoEConfig
 
 
@@ -91,6 +91,26 @@ class Kernels:
     def norm(self, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """The RMS norm along the last axis, of any view."""
         return rms_norm(states, weight, epsilon)
+
+    def norm_runs(
+        self,
+        states: Tensor,
+        weights: Sequence[Tensor],
+        epsilon: float,
+        all_reduce: AllReduce | None,
+        ranks: int,
+    ) -> None:
+        """RMS-norms the leading runs of features in place, one for each weight.
+
+        Each rank has an equal part of a run, which it may share with equally many others.
+        """
+        sizes = [len(weight) for weight in weights]
+        runs = states[:, : sum(sizes)].split(sizes, 1)
+        squares = torch.stack([run.float().square().mean(1, keepdim=True) for run in runs])
+        if all_reduce:
+            all_reduce(squares)
+        for run, scale, weight in zip(runs, (squares / ranks + epsilon).rsqrt_(), weights, strict=True):
+            run.mul_(scale).mul_(weight)
 
     def sigmoid_gate(self, states: Tensor, gate: Tensor) -> Tensor:
         return states.mul_(gate.sigmoid())

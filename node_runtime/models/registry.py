@@ -10,12 +10,19 @@ from typing import TYPE_CHECKING, Any
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.config import ModelConfig, check_config_file
+from node_runtime.models.deepseek_v2 import DeepseekV2ForCausalLM
+from node_runtime.models.deepseek_v3 import DeepseekV3ForCausalLM
+from node_runtime.models.deepseek_v32 import DeepseekV32ForCausalLM
 from node_runtime.models.device_support import device_obstacle
 from node_runtime.models.gemma3 import Gemma3ForCausalLM
 from node_runtime.models.gemma4 import Gemma4ForCausalLM, Gemma4UnifiedForCausalLM
+from node_runtime.models.glm4_moe import Glm4MoeForCausalLM
+from node_runtime.models.glm4_moe_lite import Glm4MoeLiteForCausalLM
+from node_runtime.models.glm_moe_dsa import GlmMoeDsaForCausalLM
 from node_runtime.models.gpt_oss import GptOssForCausalLM
 from node_runtime.models.granite_moe_hybrid import GraniteMoeHybridForCausalLM
 from node_runtime.models.llama import LlamaForCausalLM
+from node_runtime.models.minimax_m2 import MiniMaxM2ForCausalLM
 from node_runtime.models.mistral import MistralForCausalLM
 from node_runtime.models.mixtral import MixtralForCausalLM
 from node_runtime.models.nemotron_h import NemotronHForCausalLM
@@ -25,6 +32,7 @@ from node_runtime.models.qwen3 import Qwen3ForCausalLM
 from node_runtime.models.qwen3_5 import Qwen3_5ForCausalLM, Qwen3_5MoeForCausalLM
 from node_runtime.models.qwen3_moe import Qwen3MoeForCausalLM
 from node_runtime.models.qwen3_next import Qwen3NextForCausalLM
+from node_runtime.models.qwen3_vl import Qwen3VLForCausalLM, Qwen3VLMoeForCausalLM
 from node_runtime.models.shard import Shard
 
 if TYPE_CHECKING:
@@ -33,12 +41,20 @@ if TYPE_CHECKING:
 
 # By model_type.
 FAMILIES: dict[str, type[CausalLM]] = {
+    "deepseek_v2": DeepseekV2ForCausalLM,
+    "deepseek_v3": DeepseekV3ForCausalLM,
+    "deepseek_v32": DeepseekV32ForCausalLM,
     "gemma3_text": Gemma3ForCausalLM,
     "gemma4_text": Gemma4ForCausalLM,
     "gemma4_unified_text": Gemma4UnifiedForCausalLM,
+    "glm4_moe": Glm4MoeForCausalLM,
+    "glm4_moe_lite": Glm4MoeLiteForCausalLM,
+    "glm_moe_dsa": GlmMoeDsaForCausalLM,
     "gpt_oss": GptOssForCausalLM,
     "granitemoehybrid": GraniteMoeHybridForCausalLM,
+    "kimi_k2": DeepseekV3ForCausalLM,
     "llama": LlamaForCausalLM,
+    "minimax_m2": MiniMaxM2ForCausalLM,
     "mistral": MistralForCausalLM,
     "mixtral": MixtralForCausalLM,
     "nemotron_h": NemotronHForCausalLM,
@@ -48,15 +64,20 @@ FAMILIES: dict[str, type[CausalLM]] = {
     "qwen3_5_text": Qwen3_5ForCausalLM,
     "qwen3_moe": Qwen3MoeForCausalLM,
     "qwen3_next": Qwen3NextForCausalLM,
+    "qwen3_vl_moe_text": Qwen3VLMoeForCausalLM,
+    "qwen3_vl_text": Qwen3VLForCausalLM,
 }
 # Checkpoints of which the text model is served, and its model_type if their text_config names none.
 MULTIMODAL = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "kimi_k25": "deepseek_v3",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
 }
 _TIED_BY_DEFAULT = ("gemma3", "gemma4", "gemma4_unified", "kimi_k25", "mistral3")
 

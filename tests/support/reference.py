@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ import torch
 
 @functools.lru_cache(maxsize=4)
 def reference_model(folder: Path, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Any:
-    from transformers import AutoModelForCausalLM, GenerationConfig
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
+    is_multimodal = "vision_config" in json.loads((folder / "config.json").read_bytes())
+    loader = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    model = loader.from_pretrained(folder, dtype=dtype).to(device).eval()
     # The checkpoint's own settings would end the text early or change its scores.
     model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
     return model

@@ -89,7 +89,7 @@ def test_the_fingerprint_follows_settings_and_weights(tmp_path):
         ("mamba", {}, "state-space"),
         ("jamba", {}, "state-space"),
         ("minimax", {}, "linear_attention"),
-        ("deepseek_v3", {}, "latent attention"),
+        ("youtu", {}, "latent attention"),
         ("t5", {}, "encoder-decoder"),
         ("bert", {}, "is an encoder"),
         ("gemma2", {"architectures": ["Gemma2ForSequenceClassification"]}, "no head that generates"),

@@ -67,6 +67,16 @@ def token_bytes(layout: KvLayout) -> int:
     return layout.width * sum(map(tensor_bytes, paged)) // layout.block_size
 
 
+def hand_off_bytes(layout: KvLayout, tokens: int, cached: int = 0) -> int:
+    """What a reader's ranks pull of a prompt: the state, and the live pages after the `cached` tokens."""
+    total, size = 0, layout.block_size
+    for group in groups_of(layout):
+        first = max(cached, tokens - group.window if group.window else 0) // size
+        count = 1 if group.state_blocks else -(-tokens // size) - first
+        total += count * sum(map(tensor_bytes, group.tensors))
+    return layout.width * total
+
+
 def pool_shape(layout: KvLayout, blocks: int) -> tuple[int, ...]:
     sizes = {
         "layer": layout.layers,

@@ -21,9 +21,11 @@ from kvrelay.adapters.llm_engine.options import (
 )
 from kvrelay.adapters.llm_engine.sampling import Sampling, read_sampling
 from kvrelay.adapters.llm_engine.types import LLMModelStatus
+from kvrelay_common.cache_sizes import CacheSizes
 from kvrelay_common.model_files import config_fingerprint, resolve_model
 from kvrelay_common.rpc import join_address
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.layout import groups_of
 from kvrelay_proto.v1 import common_pb2, node_pb2
 
 _REMEMBERED_COMPLETIONS = 8192
@@ -64,6 +66,7 @@ class Model:
                 _check_running_node(info, options)
             self._attach()
             self.close = stack.pop_all().close
+        self._sizes = CacheSizes(groups_of(info.layout), info.layout.block_size)
         self.max_seq_len = min(options.max_seq_len or info.max_model_len, info.max_model_len)
         # The token that follows a prompt needs a position too.
         self.max_prompt_len = min(options.max_prompt_len or self.max_seq_len, self.max_seq_len - 1)
@@ -81,7 +84,7 @@ class Model:
 
     def status(self) -> LLMModelStatus:
         quota = self._load(self.node.owner).quota
-        longest = min(-(-self.max_prompt_len // quota.size), quota.total)
+        longest = min(self._sizes.blocks_for(self.max_prompt_len), quota.total)
         return LLMModelStatus(quota.free, quota.total, quota.size, quota.free // max(longest, 1))
 
     def _load(self, owner: int) -> node_pb2.NodeLoad:

@@ -18,7 +18,7 @@ from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.loadgen.timing import BenchError, Timing, require_success
 from kvrelay.tools.node_driver import attach_to
 from kvrelay_common.rpc import join_address
-from kvrelay_proto.layout import block_bytes
+from kvrelay_proto.layout import groups_of, tensor_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout, MemoryUse, NodeLoad
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.registry import is_fused, read_config
@@ -90,6 +90,19 @@ async def decode(client: GrpcClient, prompt: int, output: int) -> Decoding:
     )
 
 
+def _cache_traffic(layout: KvLayout, config: ModelConfig, context: float) -> float:
+    """The bytes that one stream's step reads of its pages, and reads and writes of its state."""
+    total = 0.0
+    for group in groups_of(layout):
+        for tensor in group.tensors:
+            if group.state_blocks:
+                total += 2 * tensor_bytes(tensor)
+            else:
+                read = min(config.windows[tensor.layer] or tensor.top_k or context, context)
+                total += read * tensor_bytes(tensor) / layout.block_size
+    return total
+
+
 def figures(decoding: Decoding, config: ModelConfig, device: str) -> list[Figure]:
     """Call it when the node has gone, because the copy needs the device to itself."""
     bytes_a_second = copy_rate(torch.device(device))
@@ -100,11 +113,10 @@ def figures(decoding: Decoding, config: ModelConfig, device: str) -> list[Figure
     one_expert = len(moe.layers) * 3 * moe.intermediate_size * config.hidden_size
     one_expert *= 1 if layout.quantization else itemsize
     unread_embeddings = 0 if config.tied_embeddings else config.vocab_size * config.hidden_size * itemsize
-    attended = sum(min(window or decoding.context, decoding.context) for window in config.windows)
     step_bytes = {
         "expert_bytes": round(decoding.experts_a_layer * one_expert),
         "other_weight_bytes": decoding.memory.weights - moe.num_experts * one_expert - unread_embeddings,
-        "kv_bytes": round(BATCH * attended * block_bytes(layout) / layout.layers / layout.block_size),
+        "kv_bytes": round(BATCH * _cache_traffic(layout, config, decoding.context)),
     }
     details: dict[str, float | str] = {
         "experts_a_layer": decoding.experts_a_layer,

@@ -13,8 +13,9 @@ from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.node_driver import NodeDriver, attach_to
+from kvrelay_common.cache_sizes import CacheSizes
 from kvrelay_common.rpc import join_address
-from kvrelay_proto.layout import block_bytes
+from kvrelay_proto.layout import groups_of, hand_off_bytes
 from kvrelay_proto.v1 import admin_pb2, node_pb2
 
 GPU_TOKENS = 8192
@@ -37,7 +38,8 @@ async def pull_and_merge(client: GrpcClient, sizes: Sizes) -> list[Figure]:
     nodes = {node.role: node for node in await client.idle_nodes()}
     count, numbers, figures = 1 + 3 * sizes.repeats, itertools.count(), []
     # As a manual client, so that the first prompts are still held when the last has been computed.
-    quota = node_pb2.ManualClient(blocks=count * -(-sizes.handoff // nodes["prompt"].blocks.size))
+    blocks = await blocks_for(nodes["prompt"], sizes.handoff)
+    quota = node_pb2.ManualClient(blocks=count * blocks)
     async with (
         attach_to(_address(nodes["prompt"]), quota) as sender,
         attach_to(_address(nodes["decode"])) as receiver,
@@ -135,8 +137,7 @@ async def _hand_off(sender: NodeDriver, receiver: NodeDriver, number: int, token
     await sender.next_token(number)
     await receiver.call("CompleteRequest", ticket=target)
     prefill, layout = sender.last_prefill, receiver.info.layout
-    blocks = -(-len(token_ids) // layout.block_size)
-    expected = blocks * block_bytes(layout) * layout.kv_heads // layout.head_count
+    expected = hand_off_bytes(layout, len(token_ids))
     if (prefill.computed_tokens, pulled.kv_bytes) != (len(token_ids), expected):
         raise BenchError(
             f"{prefill.computed_tokens} tokens of {len(token_ids)} were computed, and "
@@ -145,6 +146,13 @@ async def _hand_off(sender: NodeDriver, receiver: NodeDriver, number: int, token
     if not (prefill.ended_at and merged.merged_at):
         raise BenchError("these nodes do not say when a prefill and a merge end. Use the native back end.")
     return _Run(prefill.prefill_ms, (merged.merged_at - prefill.ended_at) * 1000, pulled)
+
+
+async def blocks_for(node: admin_pb2.NodeStatus, tokens: int) -> int:
+    """What one sequence needs of the node's pool, in all cache groups."""
+    async with attach_to(_address(node)) as driver:
+        layout = driver.info.layout
+    return CacheSizes(groups_of(layout), layout.block_size).blocks_for(tokens)
 
 
 def _address(node: admin_pb2.NodeStatus) -> str:

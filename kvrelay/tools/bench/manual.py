@@ -10,6 +10,7 @@ import time
 from kvrelay.adapters.llm_engine import INVALID_ID, ClusterInfo, LLMEngine, LLMException, LLMReq
 from kvrelay.tools.bench.engine import Sizes
 from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.bench.handoff import blocks_for
 from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.rpc import join_address
@@ -23,10 +24,12 @@ async def manual_decoding(client: GrpcClient, sizes: Sizes) -> list[Figure]:
     """The three kinds of run take turns, after one round that warms up."""
     nodes = {node.role: node for node in await client.idle_nodes()}
     runs: dict[str, list[float]] = {"automatic": [], "manual": [], "manual_alone": []}
+    spare = 2 * nodes["decode"].blocks.size  # a node does not step ahead into a quota's last blocks
+    blocks = await blocks_for(nodes["decode"], sizes.single_in + sizes.single_out + spare)
     try:
         with LLMEngine(_PROMPT_CLUSTER) as prompter, LLMEngine(_DECODER_CLUSTER) as decoder:
-            prompter.llm_engine_initialize(None, _options("Prompt", nodes["prompt"], sizes))
-            decoder.llm_engine_initialize(None, _options("Decoder", nodes["decode"], sizes))
+            prompter.llm_engine_initialize(None, _options("Prompt", nodes["prompt"], blocks))
+            decoder.llm_engine_initialize(None, _options("Decoder", nodes["decode"], blocks))
             peer = ClusterInfo(_PROMPT_CLUSTER, remote_ip_infos=prompter.listen_ip_infos)
             if failure := decoder.link_clusters([peer])[0]:
                 raise BenchError(f"the engines did not link: {failure!s}.")
@@ -66,9 +69,7 @@ async def manual_decoding(client: GrpcClient, sizes: Sizes) -> list[Figure]:
     ]
 
 
-def _options(role: str, node: admin_pb2.NodeStatus, sizes: Sizes) -> dict[str, object]:
-    blocks_each = -(-(sizes.single_in + sizes.single_out) // node.blocks.size)
-    blocks_each += 2  # a node does not step ahead into a quota's last blocks
+def _options(role: str, node: admin_pb2.NodeStatus, blocks_each: int) -> dict[str, object]:
     return {
         "llm.Role": role,
         "llm.batch_mode": "manual",

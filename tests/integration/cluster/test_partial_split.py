@@ -4,11 +4,10 @@ import asyncio
 
 import pytest
 
-from coordinator.routing.cost_estimator import Candidate, CostEstimator
 from coordinator.routing.router import Router
 from kvrelay_proto.layout import token_bytes
 from kvrelay_proto.v1 import admin_pb2
-from tests.support.fixed_costs import believe_slow_nodes
+from tests.support.fixed_costs import SplitAtHead, believe_slow_nodes
 from tests.support.in_process import random_prompt, until
 from tests.support.reference import greedy_tokens
 
@@ -16,21 +15,9 @@ PROMPT = random_prompt(150, "partial")
 HEAD = 96
 
 
-class SplitAtHead(Router):
-    """The split point does not hang on this machine's timings."""
-
-    def place(self, demand, prompt_nodes, decode_nodes):
-        if not (prompt_nodes and demand.may_split):
-            return super().place(demand, prompt_nodes, decode_nodes)
-        nodes = (
-            Candidate(view, view.cached_blocks(demand.keys) * 16) for view in (*prompt_nodes, *decode_nodes)
-        )
-        return self._settle(demand, CostEstimator(demand, 1).partial(*nodes, HEAD), "partial")
-
-
 async def split_pair(lab, **settings):
     nodes = await lab.pair(**settings)
-    lab.coordinator.dispatcher.router = SplitAtHead("auto")
+    lab.coordinator.dispatcher.router = SplitAtHead(HEAD)
     return nodes
 
 

@@ -11,8 +11,9 @@ from kvrelay_proto.errors import NodeFault, Reason, StartupError
 from kvrelay_proto.v1.node_pb2 import ManualClient
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
-from tests.integration.cluster.test_partial_split import HEAD, SplitAtHead
+from tests.integration.cluster.test_partial_split import HEAD
 from tests.integration.node.test_manual import merge, prompt, step
+from tests.support.fixed_costs import SplitAtHead
 from tests.support.in_process import random_prompt, refused, until
 from tests.support.overflowing_model import OUTLIER, overflowing_model
 from tests.support.reference import greedy_tokens
@@ -105,7 +106,7 @@ async def test_ranks_go_on_after_an_overflow(lab, tmp_path):
 async def test_the_head_of_a_partial_split_is_not_lent(lab, tmp_path):
     lab.folder = overflowing_model(tmp_path / "model")
     source, reader = await lab.pair()
-    lab.coordinator.dispatcher.router = SplitAtHead("auto")
+    lab.coordinator.dispatcher.router = SplitAtHead(HEAD)
     with refused(Reason.NUMERIC_OVERFLOW):
         await lab.greedy(with_outlier(HEAD - 1) + SOUND[:26], 4)
     await asyncio.gather(source.idle(), reader.idle())

@@ -10,8 +10,9 @@ from kvrelay_proto.errors import NodeFault
 from kvrelay_proto.v1 import admin_pb2
 from node_runtime.distributed import group
 from node_runtime.server import rank_worker
-from tests.integration.cluster.test_partial_split import HEAD, SplitAtHead
+from tests.integration.cluster.test_partial_split import HEAD
 from tests.support.clusters import greedy_request
+from tests.support.fixed_costs import SplitAtHead
 from tests.support.in_process import random_prompt, until
 from tests.support.reference import greedy_tokens
 from tests.support.tensor_parallel_nodes import bytes_for, tensor_parallel_node, workers_on_threads
@@ -68,7 +69,7 @@ async def test_experts_are_divided_too(lab):
 
 async def test_a_partial_split_between_unequal_pools(lab):
     _, decode = await pair(lab, 1, 2)
-    lab.coordinator.dispatcher.router = SplitAtHead("auto")
+    lab.coordinator.dispatcher.router = SplitAtHead(HEAD)
     prompt = random_prompt(HEAD + 30, "partial")
     result = await lab.greedy(prompt, 6)
     assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 6)

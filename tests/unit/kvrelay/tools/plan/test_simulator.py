@@ -13,6 +13,7 @@ from kvrelay.tools.plan.simulator.traffic import Loop, Replay
 from kvrelay.tools.traces import TraceRequest
 from kvrelay_common.cost_model.model import LinkCost
 from tests.support.h100_costs import H100_COSTS, H100_PROFILE
+from tests.support.hybrid_costs import STATE_BYTES, STATE_PROFILE, TOKEN_BYTES, WINDOW, WINDOW_PROFILE
 
 SETUP = Setup(H100_PROFILE, Targets(1000, 20), LinkCost(50e9, 0.001), 64, 32768)
 ONE, PAIR = Layout(0, 1, "never"), Layout(1, 1, "always")
@@ -38,14 +39,25 @@ def test_a_lone_request_takes_the_sum_of_its_steps(depth):
 
 
 @pytest.mark.parametrize("layout", [Layout(0, 2, "never"), Layout(1, 2, "always"), Layout(1, 2, "auto")])
-@pytest.mark.parametrize("depth", [1, 2])
-def test_skipping_steps_changes_no_latency(layout, depth, monkeypatch):
-    setup, traffic = with_profile(pipeline_depth=depth), Replay(poisson(60, 700, 90, rate=30))
+@pytest.mark.parametrize(
+    ("depth", "profile", "prompt"),
+    [
+        (1, H100_PROFILE, 700),
+        (2, H100_PROFILE, 700),
+        (2, WINDOW_PROFILE, WINDOW - 40),
+        (2, STATE_PROFILE, 700),
+    ],
+    ids=["one step", "two steps", "windows", "states"],
+)
+def test_skipping_steps_changes_no_latency(layout, depth, profile, prompt, monkeypatch):
+    setup = dataclasses.replace(SETUP, profile=profile.model_copy(update={"pipeline_depth": depth}))
+    traffic = Replay(poisson(60, prompt, 90, rate=30))
     fast = simulate(setup, layout, traffic)
     monkeypatch.setattr(FastForwardScheduler, "uneventful_steps", lambda self: 0)
     slow = simulate(setup, layout, traffic)
-    assert sorted(fast.first_tokens) == pytest.approx(sorted(slow.first_tokens))
-    assert sorted(fast.mean_gaps) == pytest.approx(sorted(slow.mean_gaps))
+    # A scheduled step rounds its mean context to whole tokens.
+    assert sorted(fast.first_tokens) == pytest.approx(sorted(slow.first_tokens), rel=1e-4)
+    assert sorted(fast.mean_gaps) == pytest.approx(sorted(slow.mean_gaps), rel=1e-4)
     assert fast.steps == slow.steps
 
 
@@ -125,3 +137,33 @@ def test_goodput_is_no_more_than_the_device_can_keep_up():
 @pytest.mark.parametrize("peak", [0, 7, 30, 62])
 def test_climbing_finds_the_peak(peak):
     assert climb(lambda place: -abs(place - peak), 20, 63, 4) == peak
+
+
+@pytest.mark.parametrize(
+    ("profile", "moved"),
+    [(WINDOW_PROFILE, (4096 + 3 * WINDOW) * TOKEN_BYTES), (STATE_PROFILE, 4096 * TOKEN_BYTES + STATE_BYTES)],
+    ids=["windows", "states"],
+)
+def test_a_hand_off_moves_what_is_live_and_a_step_reads_it(profile, moved):
+    setup = dataclasses.replace(SETUP, profile=profile)
+    traffic = Replay(Workload([TraceRequest(0, 4096, 300)]))
+    assert simulate(setup, PAIR, traffic).kv_bytes == moved
+    gaps = [profile.costs.step_seconds(1, 1, profile.costs.context(length)) for length in range(4096, 4395)]
+    assert simulate(setup, ONE, traffic).mean_gaps[0] == pytest.approx(sum(gaps) / 299, rel=1e-4)
+
+
+def test_a_shared_prefix_hits_only_once_a_state_is_saved_after_it():
+    traffic = Replay(poisson(6, 3000, 4, rate=0.1, prefix=2048))
+    plain, recurrent = (
+        simulate(dataclasses.replace(SETUP, profile=profile), PAIR, traffic).cached_tokens
+        for profile in (H100_PROFILE, STATE_PROFILE)
+    )
+    assert (plain, recurrent) == (5 * 2048, 4 * 2048)
+
+
+@pytest.mark.parametrize("profile", [WINDOW_PROFILE, STATE_PROFILE], ids=["windows", "states"])
+@pytest.mark.parametrize("layout", [ONE, PAIR], ids=["unsplit", "split"])
+def test_a_tight_pool_of_several_groups_preempts_and_finishes(profile, layout):
+    setup = dataclasses.replace(SETUP, profile=profile.model_copy(update={"kv_blocks": 1200}))
+    record = simulate(setup, layout, Replay(poisson(20, 200, 1500, rate=100)))
+    assert record.preemptions and len(record.mean_gaps) == 20

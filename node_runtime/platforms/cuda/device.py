@@ -131,7 +131,7 @@ class CudaDevice(Device):
             config = model.config
             kernels = 1 if isinstance(model, CausalLM) else _UNFUSED_KERNELS
             self._driver_allowance += config.layers * kernels * _GRAPH_BYTES_A_LAYER
-            features = 4 * len(model.shard.intermediate) + 12 * config.hidden_size
+            features = 4 * len(model.shard.part(config.intermediate_size)) + 12 * config.hidden_size
             if config.moe:
                 features += 2 * config.moe.activations(config.hidden_size, model.shard.tp_size)
             graph_activations = MOST_GRAPHED_TOKENS * features * model.embeddings.itemsize

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -55,6 +56,8 @@ class FusedMoE(ResidualBranch):
         assert config.moe
         self._moe, self._hidden, self._namings = config.moe, config.hidden_size, namings
         self._own, self._rank = shard.part(config.moe.intermediate_size), shard.rank
+        # Some checkpoints store a sigmoid router in float32, whose bits its close scores need.
+        self._float32_router = config.moe.scoring == "sigmoid"
         self.shared = shared
         self.shared_gate = None
         if shared_gate:
@@ -63,8 +66,8 @@ class FusedMoE(ResidualBranch):
     def weight_bytes(self, loader: WeightLoader) -> int:
         router, experts = self.find_parts(loader.checkpoint)
         parts = _matrices(experts)
-        routed = loader.unquantized.weight_bytes([router]) + loader.method_for(parts).weight_bytes(parts)
-        return routed + super().weight_bytes(loader)
+        router_bytes = math.prod(router.shape) * (4 if self._float32_router else loader.dtype.itemsize)
+        return router_bytes + loader.method_for(parts).weight_bytes(parts) + super().weight_bytes(loader)
 
     def load(self, loader: WeightLoader) -> None:
         from node_runtime.models.kernels import TorchExperts  # it imports torch
@@ -72,8 +75,7 @@ class FusedMoE(ResidualBranch):
         super().load(loader)
         router, experts = self.find_parts(loader.checkpoint)
         method = loader.method_for(_matrices(experts))
-        # A sigmoid router is saved and applied in float32, and its close scores need those bits.
-        router_weight = loader.read_tensor(router.name, router.shape, exact=self._moe.scoring == "sigmoid")
+        router_weight = loader.read_tensor(router.name, router.shape, exact=self._float32_router)
         vectors = self._read_vectors(loader, router, experts[0])
         self.experts = method.experts(self._moe, router_weight, experts, vectors, loader.expert_use)
         self.may_wait_for_device = isinstance(self.experts, TorchExperts)

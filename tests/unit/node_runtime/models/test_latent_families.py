@@ -199,6 +199,15 @@ def test_an_fp8_checkpoint_equals_quantising_while_loading(tmp_path):
     assert torch.equal(saved, quantised)
 
 
+def test_glm_4_5_takes_fp8_kv():
+    runners = (cpu_runner(latent_variant("glm-4.5"), kv_cache_dtype=each) for each in ("auto", "fp8"))
+    exact, rounded = (
+        torch.stack([request.logits[0] for request in generate(runner, requests(*range(2, 40, 4), count=1))])
+        for runner in runners
+    )
+    assert 0 < ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.15
+
+
 @pytest.mark.parametrize("name", ["deepseek v3", "minimax m2"])
 def test_fp8_kv_is_refused_by_name(name):
     with pytest.raises(StartupError, match=f"--kv-cache-dtype fp8 .* {VARIANTS[name]['model_type']}"):

@@ -1,9 +1,11 @@
-"""The sizes of latent attention, and of the indexer that makes it sparse."""
+"""Describes latent attention and its indexer: their sizes, and what a back end needs of each layer."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from node_runtime.kv_cache.spec import CacheSpec, IndexerSpec, LatentSpec
 from node_runtime.models.config import (
     ConfigValues,
     ModelConfig,
@@ -14,6 +16,12 @@ from node_runtime.models.config import (
     require_values,
 )
 from node_runtime.models.rope import rope_parameters, yarn_magnitude
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The norms inside the layer have this epsilon whatever rms_norm_eps says, as in transformers.
+INNER_EPSILON = 1e-6
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +44,34 @@ class LatentConfig(ModelConfig):
     attention_scale: float
     interleaved_rope: bool  # whether rope pairs neighbours, instead of a head's two halves
     indexer: IndexerConfig | None = None
+
+
+@dataclass(slots=True, eq=False)
+class LatentLayer:
+    """All that a back end and the KV cache need to know about one layer of latent attention."""
+
+    config: LatentConfig
+    index: int = 0
+    kv_norm: Tensor = field(init=False)  # the weight of the latent's RMS norm
+    kv_up: Tensor = field(init=False)  # kv_b_proj: [head, key's features and then value's, kv_rank]
+    rope_table: Tensor = field(init=False)
+
+    def cache_specs(self, compute_dtype: str) -> tuple[CacheSpec, ...]:
+        top_k = self.config.indexer.top_k if self.config.indexer else 0
+        return (LatentSpec(self.config.kv_rank + self.config.head_dim, compute_dtype, top_k=top_k),)
+
+
+@dataclass(slots=True, eq=False)
+class IndexerLayer:
+    """All that a back end and the KV cache need to know about one layer's indexer."""
+
+    config: IndexerConfig
+    index: int = 0
+    key_norm: Tensor = field(init=False)  # the weight and the bias of the keys' layer norm
+    rope_table: Tensor = field(init=False)
+
+    def cache_specs(self, compute_dtype: str) -> tuple[CacheSpec, ...]:
+        return (IndexerSpec(self.config.head_dim, compute_dtype),)
 
 
 def latent_config(values: ConfigValues, moe: MoEConfig | None, *, interleaved_rope: bool) -> LatentConfig:

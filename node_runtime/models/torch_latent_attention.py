@@ -16,8 +16,7 @@ from torch.nn.functional import layer_norm, scaled_dot_product_attention
 from node_runtime.models.base import CacheLayer
 from node_runtime.models.kernels import rms_norm
 from node_runtime.models.kv_pool import StepCache
-from node_runtime.models.latent_config import LatentConfig
-from node_runtime.models.layers.latent_attention import INNER_EPSILON, IndexerLayer, LatentLayer
+from node_runtime.models.latent_config import INNER_EPSILON, IndexerLayer, LatentConfig, LatentLayer
 
 # Work is cut into pieces whose temporary tensors have about this many numbers, whatever the context's length.
 _PIECE_NUMBERS = 1 << 23

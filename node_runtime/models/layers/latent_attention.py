@@ -6,12 +6,10 @@ then the part of the key that rotates, which all heads share. Ranks divide the h
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from node_runtime.kv_cache.spec import CacheSpec, IndexerSpec, LatentSpec
 from node_runtime.models.base import CacheLayer, ForwardContext
-from node_runtime.models.latent_config import IndexerConfig, LatentConfig
+from node_runtime.models.latent_config import INNER_EPSILON, IndexerLayer, LatentConfig, LatentLayer
 from node_runtime.models.layers.base import Layer, ResidualBranch
 from node_runtime.models.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
 from node_runtime.models.layers.norm import RMSNorm
@@ -21,37 +19,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from node_runtime.models.loader import WeightLoader
-
-# The norms inside the layer have this epsilon whatever rms_norm_eps says, as in transformers.
-INNER_EPSILON = 1e-6
-
-
-@dataclass(slots=True, eq=False)
-class LatentLayer:
-    """All that a back end and the KV cache need to know about one layer of latent attention."""
-
-    config: LatentConfig
-    index: int = 0
-    kv_norm: Tensor = field(init=False)  # the weight of the latent's RMS norm
-    kv_up: Tensor = field(init=False)  # kv_b_proj: [head, key's features and then value's, kv_rank]
-    rope_table: Tensor = field(init=False)
-
-    def cache_specs(self, compute_dtype: str) -> tuple[CacheSpec, ...]:
-        top_k = self.config.indexer.top_k if self.config.indexer else 0
-        return (LatentSpec(self.config.kv_rank + self.config.head_dim, compute_dtype, top_k=top_k),)
-
-
-@dataclass(slots=True, eq=False)
-class IndexerLayer:
-    """All that a back end and the KV cache need to know about one layer's indexer."""
-
-    config: IndexerConfig
-    index: int = 0
-    key_norm: Tensor = field(init=False)  # the weight and the bias of the keys' layer norm
-    rope_table: Tensor = field(init=False)
-
-    def cache_specs(self, compute_dtype: str) -> tuple[CacheSpec, ...]:
-        return (IndexerSpec(self.config.head_dim, compute_dtype),)
 
 
 class LatentAttention(ResidualBranch):

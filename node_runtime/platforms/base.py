@@ -49,8 +49,6 @@ class Device(ABC):
     spare_blocks = 0
     # Whether two tokens of a step must not write their KV to the same place, even in a dummy run.
     writes_each_place_once = False
-    # Whether attention leaves the blocks behind a window unread. If not, those blocks are never freed.
-    frees_windows = False
 
     def check_model(self, config: ModelConfig) -> None:  # noqa: B027
         """Raises StartupError if the kernels cannot compute it."""

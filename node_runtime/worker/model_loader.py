@@ -46,11 +46,11 @@ class LoadedModel:
         self.kv_scales = scales
         set_kv_scales(self.model, scales)
 
-    def describe_cache(self, block_size: int, device: Device) -> tuple[PoolPlan, KvLayout]:
+    def describe_cache(self, block_size: int, page_order: str) -> tuple[PoolPlan, KvLayout]:
         """The groups that the layers declare, and the layout that tells other nodes about them."""
         config, shard = self.model.config, self.model.shard
         caches = [
-            (layer.index, _as_kept(spec, config, device))
+            (layer.index, _as_kept(spec, config))
             for layer in self.model.cache_layers
             for spec in layer.cache_specs(self.compute_dtype)
         ]
@@ -68,7 +68,7 @@ class LoadedModel:
             width=shard.tp_size,
             first_head=shard.kv_heads.start,
             head_count=spec.kv_heads,
-            page_order=device.page_order,
+            page_order=page_order,
         )
         if self.quantization:
             layout.version, layout.quantization = FP8_LAYOUT_VERSION, self.quantization
@@ -80,11 +80,9 @@ class LoadedModel:
         return plan, layout
 
 
-def _as_kept(spec: CacheSpec, config: ModelConfig, device: Device) -> CacheSpec:
-    """A window whose blocks are never freed needs no group of its own."""
-    if not isinstance(spec, SlidingWindowSpec) or (
-        device.frees_windows and spec.window < config.max_positions
-    ):
+def _as_kept(spec: CacheSpec, config: ModelConfig) -> CacheSpec:
+    """A window that no sequence outgrows needs no group of its own."""
+    if not isinstance(spec, SlidingWindowSpec) or spec.window < config.max_positions:
         return spec
     return FullAttentionSpec(
         spec.kv_heads, spec.head_dim, spec.dtype, first_head=spec.first_head, total_heads=spec.total_heads

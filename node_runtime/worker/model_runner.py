@@ -137,7 +137,7 @@ class ModelRunner:
 
     def _describe_cache(self, loaded: LoadedModel) -> None:
         block_size = self._settings.block_size
-        self.pool_plan, self.layout = loaded.describe_cache(block_size, self._device)
+        self.pool_plan, self.layout = loaded.describe_cache(block_size, self._device.page_order)
         self.cache_groups, self._block_bytes = self.pool_plan.groups, self.pool_plan.block_bytes
         self.cache_sizes = CacheSizes(self.cache_groups, block_size)
 

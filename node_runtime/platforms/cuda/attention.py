@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 import triton
 
 from node_runtime.models.base import AttentionLayer, Model
+from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.cuda.attention_kernels import decode_kernel, join_parts_kernel, prefill_kernel
 from node_runtime.platforms.cuda.layer_kernels import rotate_and_store
 from node_runtime.platforms.cuda.pdl import pdl_options
@@ -48,11 +49,16 @@ def choose_tilings(group: int, vector_bytes: int, exact: bool, fp8: bool) -> tup
 
 
 class PagedAttention:
-    def __init__(self, model: Model, pool: torch.Tensor, block_table: torch.Tensor) -> None:
-        _, _, _, self._kv_heads, block_size, self._head_dim = pool.shape
+    def __init__(self, model: Model, kv_pool: KVPool, block_tables: torch.Tensor) -> None:
+        """All layers have the same heads, so each one's pages are contiguous."""
         self._model = model
-        self._pages = pool.unbind()
-        self._block_table = block_table
+        # By layer: its pages, its cache group, and that group's block table.
+        self._caches = {
+            layer: (kv_pool.pages(layer), kv_pool.group(layer), block_tables[kv_pool.group(layer)])
+            for layer in kv_pool.entries
+        }
+        pool, _, block_table = self._caches[0]
+        _, _, self._kv_heads, block_size, self._head_dim = pool.shape
         self._query_heads = len(model.shard.query_heads)
         group = self._query_heads // self._kv_heads
         self._dim_tile = max(_SMALLEST_TILE, triton.next_power_of_2(self._head_dim))
@@ -82,12 +88,17 @@ class PagedAttention:
             pool.new_empty(partial_heads, dtype=torch.float32),
         )
 
-    def __call__(self, inputs: StepInputs, layer: AttentionLayer, qkv: torch.Tensor) -> torch.Tensor:
-        model, shape, pages = self._model, inputs.shape, self._pages[layer.index]
+    def __call__(
+        self, by_group: Sequence[StepInputs], layer: AttentionLayer, qkv: torch.Tensor
+    ) -> torch.Tensor:
+        """The cache groups' inputs differ only in `blocks`."""
+        pages, group, block_table = self._caches[layer.index]
+        model, inputs = self._model, by_group[group]
+        shape = inputs.shape
         rotate_and_store(qkv, pages, inputs, layer, model.rope_table, model.config.norm_epsilon)
         # The rows of padding tokens stay unwritten. No later operation mixes rows.
         result = qkv.new_empty(shape.tokens, self._query_heads * self._head_dim)
-        sources = (qkv, pages, self._block_table, layer.kv_scales)
+        sources = (qkv, pages, block_table, layer.kv_scales)
         scoring = {
             "WINDOW": layer.window,
             "SOFTCAP": layer.softcap,

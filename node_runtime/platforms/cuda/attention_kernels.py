@@ -57,10 +57,14 @@ def _attend(
     scale = _LOG2_E * (SOFTCAP if SOFTCAP > 0 else score_factor)
     values_offset: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
     dims = tl.arange(0, queries.shape[1])[None, :]
+    if MASKED and WINDOW:
+        oldest = tl.min(query_positions, 0) + 1 - WINDOW
     for first in range(begin, end, KEY_TILE):
         positions = first + tl.arange(0, KEY_TILE)
         # What lies past the end may be NaN, which a weight of 0 would not hide, so it is never read.
         written = positions < end if MASKED else tl.full([KEY_TILE], True, tl.int1)
+        if MASKED and WINDOW:
+            written &= positions >= oldest  # an earlier block may have been freed
         readable = written[:, None] & (dims < HEAD_DIM)
         blocks = tl.load(block_row + positions // BLOCK_SIZE, written, 0).to(tl.int64)
         places = (

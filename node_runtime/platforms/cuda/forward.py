@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 import warnings
@@ -43,8 +44,7 @@ class TritonForwardPass:
         self._model = model
         self._tables = tables
         self._block_size = pool.block_size
-        pages = pool.numbers.unflatten(2, pool.pages(0).shape[1:])
-        self._attention = PagedAttention(model, pages, tables.blocks[0])
+        self._attention = PagedAttention(model, pool, tables.blocks)
         self._shapes = StepShapes(max_tokens, len(tables.tokens), self._attention.tile_tokens)
         self._logit_sizes = padded_sizes(max(len(tables.tokens), LOGPROB_CHUNK_ROWS))
         self._graphed_shapes = self._shapes.graphed() if graphs else []
@@ -86,8 +86,21 @@ class TritonForwardPass:
     def _forward(self, model: Model, words: torch.Tensor, shape: StepShape) -> torch.Tensor:
         inputs = StepInputs.view(words, shape)
         token_ids = self._tables.tokens.view(-1).index_select(0, inputs.token_places)
-        attention = functools.partial(self._attention, inputs)
+        attention = functools.partial(self._attention, self._by_group(inputs))
         return model.forward(token_ids, ForwardContext(attention, inputs.positions, inputs.blocks))
+
+    def _by_group(self, inputs: StepInputs) -> list[StepInputs]:
+        """The host gives the first cache group's `blocks`. The device looks up those of any others."""
+        groups, _, width = self._tables.blocks.shape
+        if groups == 1:
+            return [inputs]
+        slots = inputs.token_places // self._tables.tokens.shape[1]
+        entries, is_padding = slots * width + inputs.positions // self._block_size, inputs.blocks < 0
+        others = (table.view(-1).index_select(0, entries) for table in self._tables.blocks[1:])
+        return [
+            inputs,
+            *(dataclasses.replace(inputs, blocks=each.masked_fill_(is_padding, -1)) for each in others),
+        ]
 
     def _run_padding(self, model: Model, shape: StepShape) -> torch.Tensor:
         return self._forward(model, self._device.upload(padding_only(shape)), shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from kvrelay_proto.errors import StartupError
 from node_runtime.models.base import AttentionLayer
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.config import ModelConfig
+from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.base import Device
 
 # The operator counts a layer's keys in 32 bits.
@@ -34,6 +35,20 @@ def check_heads(config: ModelConfig) -> None:
         )
 
 
+def in_ascend_order(pool: KVPool) -> Tensor:
+    """[plane, key or value, block, token, head, dim]. All layers have the same heads."""
+    _, _, kv_heads, block_size, head_dim = pool.pages(0).shape
+    return pool.numbers.view(pool.plan.planes, 2, pool.blocks, block_size, kv_heads, head_dim)
+
+
+class GroupInputs(NamedTuple):
+    """One cache group's part of a step. A window's table and lengths begin at its first live block."""
+
+    places: Tensor  # one a token
+    block_table: Tensor
+    kv_lengths: np.ndarray
+
+
 class _Call(NamedTuple):
     """Rows that attend together. The operator reads their lengths on the host."""
 
@@ -44,11 +59,13 @@ class _Call(NamedTuple):
 
 
 class PagedAttention:
-    def __init__(self, device: Device, model: CausalLM, pool: Tensor) -> None:
-        _, _, self.blocks, self.block_size, self.kv_heads, self.head_dim = pool.shape
+    def __init__(self, device: Device, model: CausalLM, pool: KVPool) -> None:
+        planes = in_ascend_order(pool)
+        _, _, self.blocks, self.block_size, self.kv_heads, self.head_dim = planes.shape
         self.model = model
         self.query_heads = len(model.shard.query_heads)
-        self._caches = [layer.unbind() for layer in pool.unbind()]
+        self._caches = {entry.layer: planes[entry.page].unbind() for entry in pool.plan.entries}
+        self.groups = [pool.group(layer.index) for layer in model.attention_layers]  # one a layer
         self._mask = device.upload(np.triu(np.ones((_MASK_SIDE, _MASK_SIDE), np.int8), 1))
 
     def calls_for(self, kv_lengths: np.ndarray) -> Iterator[slice]:
@@ -89,19 +106,17 @@ class PagedAttention:
 
 
 class StepAttention:
-    """`positions` and `places` have an entry a token, and the other arguments one a row."""
+    """`positions` has an entry a token, and `counts` one a row."""
 
     def __init__(
         self,
         paged: PagedAttention,
         positions: Tensor,
-        places: Tensor,
-        block_table: Tensor,
         counts: np.ndarray,
-        kv_lengths: np.ndarray,
+        groups: Sequence[GroupInputs],
     ) -> None:
         self._paged = paged
-        self._places = places
+        self._groups = groups
         model = paged.model
         # npu_rotary_mul is specified for factors within [-1, 1], so YaRN's amplitude is applied after it.
         self._amplitude = model.config.rope.amplitude
@@ -112,14 +127,16 @@ class StepAttention:
             torch.cat((half, half), -1).to(model.embeddings.dtype).view(1, -1, 1, paged.head_dim)
             for half in halves.unbind(1)
         )
-        self._calls = []
-        for rows in paged.calls_for(kv_lengths):
+        self._calls = [list(self._plan(counts, group)) for group in groups]
+
+    def _plan(self, counts: np.ndarray, group: GroupInputs) -> Iterator[_Call]:
+        for rows in self._paged.calls_for(group.kv_lengths):
             first, ends = int(counts[: rows.start].sum()), counts[rows].cumsum().tolist()
             tokens = slice(first, first + ends[-1])
-            self._calls.append(_Call(tokens, block_table[rows], ends, kv_lengths[rows].tolist()))
+            yield _Call(tokens, group.block_table[rows], ends, group.kv_lengths[rows].tolist())
 
     def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        paged = self._paged
+        paged, group = self._paged, self._paged.groups[layer.index]
         heads = qkv.view(len(qkv), -1, paged.head_dim)
         queries, keys, values = (
             part.contiguous() for part in heads.split((paged.query_heads, paged.kv_heads, paged.kv_heads), 1)
@@ -129,8 +146,8 @@ class StepAttention:
             queries = torch_npu.npu_rms_norm(queries, layer.qk_norm[0], epsilon)[0]
             keys = torch_npu.npu_rms_norm(keys, layer.qk_norm[1], epsilon)[0]
         queries = self._rotate(queries)
-        paged.store(layer, self._rotate(keys), values, self._places)
-        outputs = [paged.attend(layer, queries, call) for call in self._calls]
+        paged.store(layer, self._rotate(keys), values, self._groups[group].places)
+        outputs = [paged.attend(layer, queries, call) for call in self._calls[group]]
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1)
 
     def _rotate(self, heads: Tensor) -> Tensor:

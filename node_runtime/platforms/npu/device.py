@@ -20,7 +20,7 @@ from node_runtime.models.forward_batch import SlotTables
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.platforms.npu.attention import MOST_CACHE_ELEMENTS, check_heads
+from node_runtime.platforms.npu.attention import MOST_CACHE_ELEMENTS, check_heads, in_ascend_order
 from node_runtime.platforms.npu.forward import NpuForwardPass
 from node_runtime.platforms.npu.sampler import sample_tokens
 from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
@@ -32,11 +32,6 @@ _RUNTIME_BYTES = 1 << 30
 _GRAPH_BYTES = 1 << 30
 # Smaller steps fragment the working memory differently from the largest.
 _WORKING_MARGIN = 1.25
-
-
-def _in_ascend_order(pool: KVPool) -> torch.Tensor:
-    _, _, kv_heads, block_size, head_dim = pool.pages(0).shape
-    return pool.numbers.view(pool.plan.planes, 2, pool.blocks, block_size, kv_heads, head_dim)
 
 
 class NpuKernels(Kernels):
@@ -82,7 +77,7 @@ class NpuDevice(Device):
         self._stream = npu.Stream(self.torch_device)
         self._total: int = npu.mem_get_info(self.torch_device)[1]
         self._budget = settings.memory_budget_bytes or int(settings.gpu_memory_utilization * self._total)
-        self._pool_bytes = 0
+        self._pool_bytes = self._planes = 0
 
     def check_model(self, config: ModelConfig) -> None:
         if config.moe:
@@ -96,17 +91,17 @@ class NpuDevice(Device):
 
     def bind(self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int) -> ForwardPass:
         assert isinstance(model, CausalLM)  # the others are refused at start
-        self._pool_bytes = pool.bytes.nbytes
-        return NpuForwardPass(self, model, _in_ascend_order(pool), tables, max_tokens, self._uses_graphs)
+        self._pool_bytes, self._planes = pool.bytes.nbytes, pool.plan.planes
+        return NpuForwardPass(self, model, pool, tables, max_tokens, self._uses_graphs)
 
     def copy_blocks(self, pool: KVPool, pairs: Sequence[tuple[int, int]]) -> None:
         # Each of these is one run of memory. A strided copy would be a kernel over the whole pool's view.
-        for cache in _in_ascend_order(pool).flatten(0, 1).unbind():
+        for cache in in_ascend_order(pool).flatten(0, 1).unbind():
             for source, target in pairs:
                 cache[target].copy_(cache[source])
 
     def zero_blocks(self, pool: KVPool, blocks: Sequence[int]) -> None:
-        for cache in _in_ascend_order(pool).flatten(0, 1).unbind():
+        for cache in in_ascend_order(pool).flatten(0, 1).unbind():
             for block in blocks:
                 cache[block].zero_()
 
@@ -153,7 +148,7 @@ class NpuDevice(Device):
         working = int((peak - self._pool_bytes) * _WORKING_MARGIN)
         npu.empty_cache()
         room = self._room() - working - (_GRAPH_BYTES if self._uses_graphs else 0)
-        return min(room, 2 * model.config.layers * MOST_CACHE_ELEMENTS * model.embeddings.itemsize)
+        return min(room, 2 * self._planes * MOST_CACHE_ELEMENTS * model.embeddings.itemsize)
 
     def default_pool_bytes(self, room: int, context_bytes: int, max_num_seqs: int) -> int:
         return room

@@ -64,6 +64,14 @@ def test_decode_is_replayed_with_its_lengths_updated_and_its_padding_harmless(ru
     assert_logits_match(model(), requests, TOLERANCE)
 
 
+def test_a_window_outlives_its_blocks_and_the_operator_gets_only_the_live_ones(replays):
+    folder, request = model("mistral"), Request(random_prompt(700), 3)
+    runner = npu_runner(folder, kv_blocks=5, max_num_seqs=1)
+    replays.clear()
+    assert_logits_match(folder, generate(runner, [request], chunk=100), TOLERANCE)
+    assert replays == [[701 - 5 * 128], [702 - 5 * 128]]
+
+
 def test_enforce_eager_captures_nothing_and_bfloat16_is_the_default(replays):
     runner = npu_runner(model("qwen3"), enforce_eager=True, dtype="auto")
     requests = generate(runner, [Request(random_prompt(length), 3) for length in (5, 130)])

@@ -17,12 +17,12 @@ async def split_twice(lab, folder, prompt, count, **settings):
     lab.folder = folder
     source, reader = await lab.pair(**settings)
     first = await lab.greedy(prompt, count)
-    blocks = -(-len(prompt) // 16)
-    assert first.route.kv_bytes == blocks * block_bytes(reader.info.layout)
+    sizes, one_block = reader.runner.cache_sizes, block_bytes(reader.info.layout)
+    assert first.route.kv_bytes == sizes.blocks_held(len(prompt)) * one_block
     assert source.load.prefill_tokens == len(prompt)
     again = await lab.greedy(prompt, count)
     assert again.choices[0].token_ids == first.choices[0].token_ids
-    assert again.route.kv_bytes == block_bytes(reader.info.layout)
+    assert again.route.kv_bytes == len(sizes.groups) * one_block
     assert source.load.prefill_tokens == len(prompt) + len(prompt) % 16
     assert reader.load.prefill_tokens == 0
     return list(first.choices[0].token_ids)
@@ -51,7 +51,9 @@ async def test_a_mixture_of_experts_gives_transformers_tokens(lab, name):
     before = decode.runner.expert_use()
     result = await lab.greedy(prompt, 8)
     assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 8)
-    assert result.route.kv_bytes == 64 * 2 * 2 * 2 * decode.info.layout.head_dim * 4
+    live_tokens = 16 * decode.runner.cache_sizes.blocks_held(64)
+    assert live_tokens == (48 if name == "mixtral" else 64)  # the first has a window
+    assert result.route.kv_bytes == live_tokens * 2 * 2 * 2 * decode.info.layout.head_dim * 4
     load, top_k = await (await lab.driver(decode)).call("GetBlockStatus"), {"mixtral": 2}.get(name, 3)
     assert load.prefill_tokens == 0
     assert load.expert_use.layers_run - before.layers_run == 7 * 2

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from node_runtime.kv_cache.groups import plan_pool
 from node_runtime.models.forward_batch import ForwardBatch, SlotTables
+from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.cuda.attention import PagedAttention
 from node_runtime.platforms.cuda.step_inputs import StepInputs, StepShape, count_tiles, describe
 
@@ -29,15 +31,18 @@ class AttentionRig:
         self.tables = SlotTables(
             self.heads[:, :, 0, 0], torch.from_numpy(blocks).to(device)[None], blocks[None]
         )
-        pool = torch.full((1, blocks.size, 2, kv_heads, BLOCK_SIZE, head_dim), torch.nan, device=device)
+        plan = plan_pool([(0, *layer.cache_specs(str(dtype).removeprefix("torch.")))], BLOCK_SIZE)
+        pool = KVPool(
+            torch.full((blocks.size * plan.block_bytes,), 0xFF, dtype=torch.uint8, device=device), plan
+        )
         model = SimpleNamespace(
             config=SimpleNamespace(norm_epsilon=1e-6),
             shard=SimpleNamespace(query_heads=range(query_heads)),
             rope_table=None,
             embeddings=self.heads,
         )
-        self.pool = pool.to(dtype if layer.kv_scales is None else FP8)
-        self.attention = PagedAttention(model, self.pool, self.tables.blocks[0])
+        self.pool = pool
+        self.attention = PagedAttention(model, pool, self.tables.blocks)
 
     def inputs(self, slots, starts, counts):
         batch, tile_tokens = ForwardBatch(slots, starts, counts), self.attention.tile_tokens
@@ -47,7 +52,10 @@ class AttentionRig:
 
     def run(self, slots, starts, counts):
         inputs, heads = self.inputs(slots, starts, counts)
-        return self.attention(inputs, self.layer, heads.flatten(1)).double()
+        for slot, start in zip(slots, starts, strict=True):
+            freed = self.pool.plan.groups[0].first_live_block(start + 1, BLOCK_SIZE)
+            self.pool.bytes[:, self.tables.blocks[0, slot, :freed]] = 0xFF
+        return self.attention([inputs], self.layer, heads.flatten(1)).double()
 
     def expected(self, slots, starts, counts):
         return torch.cat([self._exact(*row) for row in zip(slots, starts, counts, strict=True)])

@@ -81,6 +81,14 @@ class TritonCases:
         for step in (([0, 1], [0, 0], [17, 3]), ([0, 1], [17, 3], [1, 11])):
             torch.testing.assert_close(rig.run(*step), rig.expected(*step), atol=4e-3, rtol=0)
 
+    def test_a_window_reads_no_freed_block(self):
+        from tests.support.kernels.attention_rig import AttentionRig
+
+        layer = AttentionLayer(index=0, kv_heads=1, head_dim=16, window=9, rotates=False)
+        rig = AttentionRig(layer, 2, 48, 2, 1, 16, torch.float16)
+        for step in (([0, 1], [0, 0], [24, 26]), ([0, 1], [24, 26], [1, 20])):
+            torch.testing.assert_close(rig.run(*step), rig.expected(*step), atol=4e-3, rtol=0)
+
     def test_a_single_token_matches_the_cpu(self, open_triton):
         self.compare_logits(
             open_triton, variant("llama with biases and tied embeddings"), lengths=(2,), chunk=1

@@ -67,8 +67,10 @@ def test_dummy_weights_are_the_same_on_every_node(tmp_path, kind):
 
 
 def test_the_smallest_node_passes_its_self_check():
-    runner = start(generic_model("gemma2"), kv_blocks=1, max_num_seqs=1, max_num_batched_tokens=1)
+    runner = start(generic_model("gemma2"), kv_blocks=2, max_num_seqs=1, max_num_batched_tokens=1)
     assert runner.max_model_len == 16
+    with pytest.raises(StartupError, match=r"--kv-blocks 1 is too few: .* takes 2 blocks"):
+        start(generic_model("gemma2"), kv_blocks=1)
 
 
 def test_the_fingerprint_follows_settings_and_weights(tmp_path):

@@ -9,7 +9,8 @@ import torch
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.registry import FusedArchitecture, read_config, resolve_architecture
 from node_runtime.settings import EngineSettings
-from tests.support.generic_models import config_only
+from tests.support.generic_models import config_only, generic_model
+from tests.support.model_variants import assert_logits_match, variant
 from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.saved_models import saved_model, tensor_names
 from tests.support.transformers_checks import (
@@ -123,3 +124,18 @@ def test_a_gemma_3_that_the_family_cannot_compute_takes_the_generic_path():
     folder = saved_model(VARIANTS["gemma3"] | {"text_config": text})
     assert not isinstance(resolve_architecture(folder), FusedArchitecture)
     assert_same_as_transformers(folder, start(folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "windows"), [("mistral", [40]), ("qwen2 with some sliding layers", [0, 24])]
+)
+def test_a_sequence_outgrows_a_pool_that_could_not_keep_all_its_blocks(name, windows):
+    folder, request = variant(name), Request(random_prompt(500), 3)
+    runner = start(folder, kv_blocks=24 if all(windows) else 54)
+    assert [group.window for group in runner.cache_groups] == windows
+    assert runner.num_blocks * 16 // len(windows) < 503 <= runner.max_model_len
+    assert_logits_match(folder, generate(runner, [request]))
+
+
+def test_the_generic_path_frees_its_windows_too():
+    assert [group.window for group in start(generic_model("gemma2")).cache_groups] == [0, 24]

@@ -26,7 +26,7 @@ from node_runtime.models.minimax_m2 import MiniMaxM2ForCausalLM
 from node_runtime.models.mistral import MistralForCausalLM
 from node_runtime.models.mixtral import MixtralForCausalLM
 from node_runtime.models.nemotron_h import NemotronHForCausalLM
-from node_runtime.models.quantization.schemes import saved_format
+from node_runtime.models.quantization.schemes import check_modelopt_file, saved_format
 from node_runtime.models.qwen2 import Qwen2ForCausalLM
 from node_runtime.models.qwen3 import Qwen3ForCausalLM
 from node_runtime.models.qwen3_5 import Qwen3_5ForCausalLM, Qwen3_5MoeForCausalLM
@@ -137,6 +137,8 @@ def _read_fused(folder: Path) -> FusedArchitecture:
         check_config_file(written)
         text = _text_config(written)
         family, weight_format = _find_family(written, text), saved_format(text)
+        if not weight_format:
+            check_modelopt_file(folder)
         config = family.read_config(family.config_defaults | text)
         return FusedArchitecture(folder, family, config, weight_format)
     except KeyError as error:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from kvrelay_proto.errors import StartupError
@@ -33,6 +35,19 @@ def saved_format(written: Mapping[str, Any]) -> str | None:
     if _word(scheme.get("fmt", "e4m3")) != "e4m3":
         raise unsupported_scheme(f"FP8 in the format {scheme['fmt']}")
     return "fp8"
+
+
+def check_modelopt_file(folder: Path) -> None:
+    """ModelOpt may declare its scheme only in a file of its own, as it does for Nemotron 3."""
+    if not (path := folder / "hf_quant_config.json").is_file():
+        return
+    try:
+        written = json.loads(path.read_bytes())
+        algorithm = written.get("quantization", written).get("quant_algo")
+    except (OSError, ValueError, AttributeError) as error:
+        raise StartupError(f"{path} cannot be read ({error}). Restore it from the model.") from None
+    if algorithm:
+        raise unsupported_scheme(f"modelopt quantisation ({algorithm} in {path.name})")
 
 
 def _check_compressed_tensors(scheme: Mapping[str, Any]) -> bool:

@@ -12,12 +12,14 @@ from node_runtime.models.base import ForwardContext
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.config import ConfigValues, ModelConfig, decoder_config, moe_config, read_size
 from node_runtime.models.hybrid_config import (
+    CHECKED_BY_FAMILY,
     NO_ROPE,
     RECURRENT,
     HybridConfig,
     RecurrentConfig,
     read_layer_types,
     read_step_limits,
+    require_activation,
 )
 from node_runtime.models.layers.attention import SelfAttention
 from node_runtime.models.layers.base import ResidualBranch
@@ -63,7 +65,12 @@ class GraniteMoeHybridForCausalLM(CausalLM):
     config: GraniteConfig
 
     @classmethod
+    def runs(cls, written: ConfigValues) -> bool:
+        return super().runs(written | CHECKED_BY_FAMILY)
+
+    @classmethod
     def read_config(cls, values: ConfigValues) -> ModelConfig:
+        require_activation(values, "hidden_act")
         count = read_size(values, "num_hidden_layers")
         kinds = values.get("layers_block_type") or values.get("layer_types") or [RECURRENT] * count
         layer_types, shared_size = (

@@ -1,18 +1,27 @@
-"""The configuration of a model that mixes recurrent layers with attention."""
+"""The configuration of a model that mixes recurrent layers with attention, and of one such layer."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from kvrelay_proto.errors import StartupError
-from node_runtime.models.config import ConfigValues, ModelConfig
+from node_runtime.kv_cache.spec import StateSpec
+from node_runtime.models.base import AllReduce
+from node_runtime.models.config import SILU_NAMES, ConfigValues, ModelConfig
+from node_runtime.models.shard import features_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 RECURRENT, ATTENTION = "linear_attention", "full_attention"
 _OLDER_LAYER_TYPES = {"mamba": RECURRENT, "attention": ATTENTION}
 # Hides the rope in the config.json of a model whose attention has none.
 NO_ROPE = dict.fromkeys(("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"))
+# The generic path has no recurrent layers, so a family takes any rope or activation, and refuses it by name.
+CHECKED_BY_FAMILY = NO_ROPE | {"hidden_act": "silu"}
 _LARGEST_FLOAT32 = 3.4e38
 
 
@@ -49,6 +58,57 @@ class HybridConfig(ModelConfig):
             if sizes.value_heads % tp_size or not key_heads_fit:
                 return False
         return ModelConfig.divides_among(self, tp_size)
+
+
+@dataclass(slots=True, kw_only=True)
+class RecurrentLayer:
+    """All that a recurrent back end and the KV cache need to know about one layer. Weights are float32."""
+
+    index: int = 0
+    config: RecurrentConfig
+    # Those of this rank. Ranks repeat a key head when there are fewer than ranks.
+    key_heads: range
+    value_heads: range
+    norm_epsilon: float
+    conv_weight: Tensor = field(init=False)  # [tap, channel]; the channels are the queries, keys and values
+    conv_bias: Tensor | None = None
+    # [value head]. A token decays the state by exp(decay_rate * softplus(its rate + step_bias)).
+    decay_rate: Tensor = field(init=False)
+    step_bias: Tensor = field(init=False)
+    skip: Tensor | None = None  # Mamba's D, by which a value is added to its own output
+    norm_weight: Tensor = field(init=False)
+    all_reduce: AllReduce | None = None  # set if one norm covers the heads of several ranks
+
+    @property
+    def qkv_sizes(self) -> list[int]:
+        keys = len(self.key_heads) * self.config.key_dim
+        return [keys, keys, len(self.value_heads) * self.config.value_dim]
+
+    def channels(self, order: str = "qkv") -> list[range]:
+        """This rank's queries, keys and values, in a tensor that has those of all ranks in that order."""
+        config = self.config
+        keys = config.key_heads * config.key_dim, features_of(self.key_heads, config.key_dim)
+        values = config.value_heads * config.value_dim, features_of(self.value_heads, config.value_dim)
+        parts, first = {}, 0
+        for kind in order:
+            size, own = values if kind == "v" else keys
+            parts[kind] = range(first + own.start, first + own.stop)
+            first += size
+        return [parts[kind] for kind in "qkv"]
+
+    def cache_specs(self, compute_dtype: str) -> tuple[StateSpec, StateSpec]:
+        config = self.config
+        history = (sum(self.qkv_sizes), config.conv_width - 1)
+        matrices = (len(self.value_heads), config.value_dim, config.key_dim)
+        return (
+            StateSpec("conv", history, compute_dtype, tuple(self.channels())),
+            StateSpec("recurrent", matrices, "float32", (self.value_heads,)),
+        )
+
+
+def require_activation(values: ConfigValues, key: str, names: Sequence[str] = SILU_NAMES) -> None:
+    if (name := values.get(key) or names[0]) not in names:
+        raise StartupError(f"the {key} {name!r} is not supported, only {names[0]}.")
 
 
 def read_layer_types(written: Sequence[str], count: int, *others: str) -> tuple[str, ...]:

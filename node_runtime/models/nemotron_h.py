@@ -8,11 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvrelay_proto.errors import StartupError
 from node_runtime.models.base import ForwardContext
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.config import (
-    SILU_NAMES,
     ConfigValues,
     ModelConfig,
     MoEConfig,
@@ -24,12 +22,14 @@ from node_runtime.models.config import (
 )
 from node_runtime.models.hybrid_config import (
     ATTENTION,
+    CHECKED_BY_FAMILY,
     NO_ROPE,
     RECURRENT,
     HybridConfig,
     RecurrentConfig,
     read_layer_types,
     read_step_limits,
+    require_activation,
 )
 from node_runtime.models.layers.attention import SelfAttention
 from node_runtime.models.layers.base import ResidualBranch
@@ -71,9 +71,7 @@ class NemotronHForCausalLM(CausalLM):
         "max_position_embeddings": 4096,
         "hybrid_override_pattern": "ME*-",
         "layer_norm_epsilon": 1e-5,
-        "mlp_hidden_act": "relu2",
         "mlp_bias": False,
-        "mamba_hidden_act": "silu",
         "mamba_num_heads": 128,
         "mamba_head_dim": 64,
         "n_groups": 8,
@@ -93,11 +91,14 @@ class NemotronHForCausalLM(CausalLM):
     config: NemotronHConfig
 
     @classmethod
+    def runs(cls, written: ConfigValues) -> bool:
+        return super().runs(written | CHECKED_BY_FAMILY)
+
+    @classmethod
     def read_config(cls, values: ConfigValues) -> ModelConfig:
         values = values | {key: values[older] for older, key in _OLDER_KEYS.items() if older in values}
-        for key, known in (("mamba_hidden_act", SILU_NAMES), ("mlp_hidden_act", ("relu2",))):
-            if values[key] not in known:
-                raise StartupError(f"the {key} {values[key]!r} is not supported, only {known[0]}.")
+        require_activation(values, "mamba_hidden_act")
+        require_activation(values, "mlp_hidden_act", ["relu2"])
         kinds = values.get("layers_block_type") or [
             _PATTERN.get(letter, letter) for letter in values["hybrid_override_pattern"]
         ]

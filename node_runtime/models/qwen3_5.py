@@ -6,10 +6,8 @@ position for each axis of an image. For text the three are equal, which makes it
 
 from __future__ import annotations
 
-from kvrelay_proto.errors import StartupError
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.config import (
-    SILU_NAMES,
     ConfigValues,
     ModelConfig,
     MoEConfig,
@@ -19,10 +17,12 @@ from node_runtime.models.config import (
 )
 from node_runtime.models.hybrid_config import (
     ATTENTION,
+    CHECKED_BY_FAMILY,
     RECURRENT,
     HybridConfig,
     RecurrentConfig,
     read_layer_types,
+    require_activation,
 )
 from node_runtime.models.layers.attention import SelfAttention
 from node_runtime.models.layers.base import ResidualBranch
@@ -54,9 +54,13 @@ class Qwen3_5ForCausalLM(CausalLM):
     interleaved_projections = False
 
     @classmethod
+    def runs(cls, written: ConfigValues) -> bool:
+        return super().runs(written | CHECKED_BY_FAMILY)
+
+    @classmethod
     def read_config(cls, values: ConfigValues) -> ModelConfig:
-        if (gate := values.get("output_gate_type") or "silu") not in SILU_NAMES:
-            raise StartupError(f"the output_gate_type {gate!r} is not supported, only swish.")
+        require_activation(values, "hidden_act")
+        require_activation(values, "output_gate_type")
         count, kinds = read_size(values, "num_hidden_layers"), values.get("layer_types")
         if kinds is None:
             interval = read_size(values, "full_attention_interval")

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from node_runtime.models.hybrid_config import RecurrentLayer
 from node_runtime.models.kernels import rms_norm
 from node_runtime.models.kv_pool import StepCache
-from node_runtime.models.layers.recurrent import RecurrentLayer
 
 # Within a chunk a prompt's tokens attend to each other, and only between chunks do they go through the state.
 _CHUNK_TOKENS = 64

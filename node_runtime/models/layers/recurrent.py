@@ -6,12 +6,10 @@ description. Mamba's C, B and x are the queries, keys and values, and its groups
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from node_runtime.kv_cache.spec import StateSpec
-from node_runtime.models.base import AllReduce, CacheLayer, ForwardContext
-from node_runtime.models.hybrid_config import HybridConfig, RecurrentConfig
+from node_runtime.models.base import CacheLayer, ForwardContext
+from node_runtime.models.hybrid_config import HybridConfig, RecurrentLayer
 from node_runtime.models.layers.base import ResidualBranch
 from node_runtime.models.layers.linear import ColumnParallelLinear, RowParallelLinear
 from node_runtime.models.layers.norm import RMSNorm
@@ -24,52 +22,6 @@ if TYPE_CHECKING:
 
 # As ColumnParallelLinear takes them: a matrix, its number of rows, and some of those rows.
 _Projections = list[tuple[str, int, range]]
-
-
-@dataclass(slots=True, kw_only=True)
-class RecurrentLayer:
-    """All that a recurrent back end and the KV cache need to know about one layer. Weights are float32."""
-
-    index: int = 0
-    config: RecurrentConfig
-    # Those of this rank. Ranks repeat a key head when there are fewer than ranks.
-    key_heads: range
-    value_heads: range
-    norm_epsilon: float
-    conv_weight: Tensor = field(init=False)  # [tap, channel]; the channels are the queries, keys and values
-    conv_bias: Tensor | None = None
-    # [value head]. A token decays the state by exp(decay_rate * softplus(its rate + step_bias)).
-    decay_rate: Tensor = field(init=False)
-    step_bias: Tensor = field(init=False)
-    skip: Tensor | None = None  # Mamba's D, by which a value is added to its own output
-    norm_weight: Tensor = field(init=False)
-    all_reduce: AllReduce | None = None  # set if one norm covers the heads of several ranks
-
-    @property
-    def qkv_sizes(self) -> list[int]:
-        keys = len(self.key_heads) * self.config.key_dim
-        return [keys, keys, len(self.value_heads) * self.config.value_dim]
-
-    def channels(self, order: str = "qkv") -> list[range]:
-        """This rank's queries, keys and values, in a tensor that has those of all ranks in that order."""
-        config = self.config
-        keys = config.key_heads * config.key_dim, features_of(self.key_heads, config.key_dim)
-        values = config.value_heads * config.value_dim, features_of(self.value_heads, config.value_dim)
-        parts, first = {}, 0
-        for kind in order:
-            size, own = values if kind == "v" else keys
-            parts[kind] = _shifted(own, first)
-            first += size
-        return [parts[kind] for kind in "qkv"]
-
-    def cache_specs(self, compute_dtype: str) -> tuple[StateSpec, StateSpec]:
-        config = self.config
-        history = (sum(self.qkv_sizes), config.conv_width - 1)
-        matrices = (len(self.value_heads), config.value_dim, config.key_dim)
-        return (
-            StateSpec("conv", history, compute_dtype, tuple(self.channels())),
-            StateSpec("recurrent", matrices, "float32", (self.value_heads,)),
-        )
 
 
 class _RecurrentMixer(ResidualBranch):

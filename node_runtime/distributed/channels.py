@@ -76,7 +76,7 @@ def pack_plan(plan: SchedulerOutput) -> bytes:
     loads = [(load.slot, list(load.tokens), load.prompt_length) for load in plan.loads]
     writes = [(slot, index, list(blocks), group) for slot, index, blocks, group in plan.block_writes]
     rows = plan.slots, plan.starts, plan.counts, plan.sample_rows, plan.sample_slots, plan.scored_rows
-    return msgpack.packb((loads, writes, plan.copies, *rows, plan.zeroed_blocks))
+    return msgpack.packb((loads, writes, plan.copies, plan.zeroed_blocks, *rows))
 
 
 def receive_plans(source: socket.socket) -> Iterator[SchedulerOutput]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from kvrelay_proto.layout import DTYPE_BYTES
 
@@ -102,3 +103,12 @@ class StateSpec:
 
 PagedSpec = AttentionSpec | VectorSpec
 CacheSpec = PagedSpec | StateSpec
+
+
+class CacheLayer(Protocol):
+    """Whatever keeps pages or a state in the pool: attention, an indexer, or a recurrent layer."""
+
+    index: int  # in Model.cache_layers
+
+    def cache_specs(self, compute_dtype: str) -> tuple[CacheSpec, ...]:
+        """One kind of page, or each tensor of a state."""

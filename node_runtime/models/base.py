@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from kvrelay_proto.layout import FP8_DTYPE
-from node_runtime.kv_cache.spec import CacheSpec, FullAttentionSpec, SlidingWindowSpec
+from node_runtime.kv_cache.spec import CacheLayer, CacheSpec, FullAttentionSpec, SlidingWindowSpec
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.shard import Shard
 
@@ -51,15 +51,6 @@ class FusingLinear(ABC):
 
     @abstractmethod
     def after_gated_silu(self, gate_and_up: Tensor) -> Tensor: ...
-
-
-class CacheLayer(Protocol):
-    """Whatever keeps pages or a state in the pool: attention, an indexer, or a recurrent layer."""
-
-    index: int  # in Model.cache_layers
-
-    def cache_specs(self, compute_dtype: str) -> tuple[CacheSpec, ...]:
-        """One kind of page, or each tensor of a state."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -145,5 +145,8 @@ def _ropes(values: ConfigValues) -> tuple[ConfigValues, ConfigValues]:
     """For windows and for full attention. transformers 4 writes three keys in place of rope_parameters."""
     given = values.get("rope_parameters") or {}
     window = {"rope_theta": values.get("rope_local_base_freq", 1e4), **(given.get("sliding_attention") or {})}
-    full = {"rope_theta": values.get("rope_theta", 1e6), **(given.get("full_attention") or {})}
+    full = {
+        "rope_theta": values.get("rope_theta", 1e6),
+        **(given.get("full_attention") or {"rope_type": "default"}),
+    }
     return window, full | (values.get("rope_scaling") or {})

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
     from node_runtime.models.loader import WeightLoader
 
-_ROPES = {
+_ROPES: ConfigValues = {
     "sliding_attention": {"rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }

@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from node_runtime.kv_cache.groups import CacheEntry, PoolPlan
-from node_runtime.kv_cache.spec import AttentionSpec, StateSpec
-from node_runtime.models.base import CacheLayer
+from node_runtime.kv_cache.spec import AttentionSpec, CacheLayer, StateSpec
 from node_runtime.models.forward_batch import ForwardBatch, SlotTables
 
 # Some of a batch's rows, as an index into its arrays.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, scaled_dot_product_attention
 
-from node_runtime.models.base import CacheLayer
+from node_runtime.kv_cache.spec import CacheLayer
 from node_runtime.models.kernels import rms_norm
 from node_runtime.models.kv_pool import StepCache
 from node_runtime.models.latent_config import INNER_EPSILON, IndexerLayer, LatentConfig, LatentLayer

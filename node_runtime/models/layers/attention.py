@@ -15,7 +15,7 @@ from node_runtime.models.shard import Shard, VectorPart, features_of
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from node_runtime.models.base import CacheLayer
+    from node_runtime.kv_cache.spec import CacheLayer
     from node_runtime.models.loader import WeightLoader
 
 

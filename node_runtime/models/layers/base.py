@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from node_runtime.models.base import CacheLayer, ForwardContext
+    from node_runtime.kv_cache.spec import CacheLayer
+    from node_runtime.models.base import ForwardContext
     from node_runtime.models.layers.norm import RMSNorm
     from node_runtime.models.loader import WeightLoader
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from node_runtime.models.base import CacheLayer, ForwardContext
+from node_runtime.kv_cache.spec import CacheLayer
+from node_runtime.models.base import ForwardContext
 from node_runtime.models.latent_config import INNER_EPSILON, IndexerLayer, LatentConfig, LatentLayer
 from node_runtime.models.layers.base import Layer, ResidualBranch
 from node_runtime.models.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear

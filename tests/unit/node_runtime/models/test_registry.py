@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from node_runtime.kv_cache.spec import FullAttentionSpec
+from node_runtime.kv_cache.spec import FullAttentionSpec, SlidingWindowSpec
 from node_runtime.models import registry
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.loader import QUANT_METHODS
@@ -40,7 +40,8 @@ def test_a_model_is_checked_and_built_without_torch():
 @pytest.mark.parametrize(("kv_cache_dtype", "stored"), [("auto", "float32"), ("fp8", "float8_e4m3fn")])
 def test_the_pool_is_sized_from_what_the_layers_declare(kv_cache_dtype, stored):
     runner = cpu_runner(variant("qwen3 with layer types"), kv_blocks=5, kv_cache_dtype=kv_cache_dtype)
-    assert [entry.spec for entry in runner.pool_plan.entries] == [FullAttentionSpec(2, 32, stored)] * 2
+    specs = [FullAttentionSpec(2, 32, stored), SlidingWindowSpec(2, 32, stored, 24)]
+    assert [entry.spec for entry in runner.pool_plan.entries] == specs
     assert runner.region.nbytes == 5 * runner.pool_plan.block_bytes
 
 

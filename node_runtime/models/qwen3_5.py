@@ -25,8 +25,7 @@ from node_runtime.models.hybrid_config import (
     require_activation,
 )
 from node_runtime.models.layers.attention import SelfAttention
-from node_runtime.models.layers.base import ResidualBranch
-from node_runtime.models.layers.decoder_layer import DecoderLayer
+from node_runtime.models.layers.decoder_layer import DecoderLayer, ResidualBranch
 from node_runtime.models.layers.mlp import DenseMLP
 from node_runtime.models.layers.moe import FusedMoE, MoENames
 from node_runtime.models.layers.norm import RMSNorm

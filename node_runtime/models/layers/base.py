@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from node_runtime.kv_cache.spec import CacheLayer
-    from node_runtime.models.base import ForwardContext
-    from node_runtime.models.layers.norm import RMSNorm
     from node_runtime.models.loader import WeightLoader
 
 
@@ -45,13 +40,3 @@ class Layer:
 
     def _sublayers(self) -> list[Layer]:
         return [each for each in vars(self).values() if isinstance(each, Layer)]
-
-
-class ResidualBranch(Layer, ABC):
-    """Attention, a recurrent mixer or an MLP: the f of x += f(norm(x))."""
-
-    @abstractmethod
-    def __call__(
-        self, norm: RMSNorm, update: Tensor | None, residual: Tensor, context: ForwardContext
-    ) -> Tensor | None:
-        """Adds `update` to `residual`, and returns its own. It applies `norm`, which its GEMM may fuse."""

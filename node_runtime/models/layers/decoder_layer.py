@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from node_runtime.models.base import ForwardContext
-from node_runtime.models.layers.base import Layer, ResidualBranch
+from node_runtime.models.layers.base import Layer
 from node_runtime.models.layers.norm import RMSNorm
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+class ResidualBranch(Layer, ABC):
+    """Attention, a recurrent mixer or an MLP: the f of x += f(norm(x))."""
+
+    @abstractmethod
+    def __call__(
+        self, norm: RMSNorm, update: Tensor | None, residual: Tensor, context: ForwardContext
+    ) -> Tensor | None:
+        """Adds `update` to `residual`, and returns its own. It applies `norm`, which its GEMM may fuse."""
 
 
 @dataclass

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from node_runtime.kv_cache.spec import CacheLayer
 from node_runtime.models.base import ForwardContext
 from node_runtime.models.latent_config import INNER_EPSILON, IndexerLayer, LatentConfig, LatentLayer
-from node_runtime.models.layers.base import Layer, ResidualBranch
+from node_runtime.models.layers.base import Layer
+from node_runtime.models.layers.decoder_layer import ResidualBranch
 from node_runtime.models.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
 from node_runtime.models.layers.norm import RMSNorm
 from node_runtime.models.shard import MatrixPart, Shard, VectorPart, features_of

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from node_runtime.models.base import ForwardContext
 from node_runtime.models.config import SILU, ModelConfig
-from node_runtime.models.layers.base import ResidualBranch
+from node_runtime.models.layers.decoder_layer import ResidualBranch
 from node_runtime.models.layers.linear import ColumnParallelLinear, RowParallelLinear
 from node_runtime.models.layers.norm import RMSNorm
 from node_runtime.models.shard import Shard

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from node_runtime.models.base import ForwardContext
 from node_runtime.models.config import ModelConfig
-from node_runtime.models.layers.base import ResidualBranch
+from node_runtime.models.layers.decoder_layer import ResidualBranch
 from node_runtime.models.layers.linear import ReplicatedLinear
 from node_runtime.models.layers.mlp import PROJECTIONS, DenseMLP
 from node_runtime.models.layers.norm import RMSNorm

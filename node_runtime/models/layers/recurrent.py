@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from node_runtime.kv_cache.spec import CacheLayer
 from node_runtime.models.base import ForwardContext
 from node_runtime.models.hybrid_config import HybridConfig, RecurrentLayer
-from node_runtime.models.layers.base import ResidualBranch
+from node_runtime.models.layers.decoder_layer import ResidualBranch
 from node_runtime.models.layers.linear import ColumnParallelLinear, RowParallelLinear
 from node_runtime.models.layers.norm import RMSNorm
 from node_runtime.models.shard import Shard, VectorPart, features_of

@@ -160,7 +160,9 @@ class SavedState:
     """Its blocks are held, released and evicted together."""
 
     blocks: list[int]
-    uses: int = 0  # the sequences that have resumed from it
+    turn_key: bytes  # a longer prompt that has this block is taken for the conversation's next turn
+    # The index and key of a block near the end of the last prompt that resumed from it.
+    resumed_by: tuple[int, bytes] | None = None
     is_branch: bool = False  # prompts are known to differ after it
 
 
@@ -170,6 +172,7 @@ class HybridBlockPool(BlockPool):
     def __init__(self, total: int, block_size: int, paged_groups: int, announced_groups: int) -> None:
         super().__init__(total, block_size, paged_groups)
         self.states: dict[bytes, SavedState] = {}  # by the key of the last block that each covers
+        self._turns: dict[bytes, set[bytes]] = {}  # the keys of states, by their `turn_key`
         self._announced = self._caches[:announced_groups]
         self._state_group = paged_groups
         self._demoted: OrderedDict[int, None] = OrderedDict()  # a part of `_evictable`
@@ -191,13 +194,18 @@ class HybridBlockPool(BlockPool):
         """Those that nobody holds are evicted before all others, unless a hit comes first."""
         self._demoted.update((block, None) for block in blocks if block in self._evictable)
 
-    def cache_state(self, key: bytes, blocks: list[int]) -> None:
+    def cache_state(self, key: bytes, blocks: list[int], turn_key: bytes) -> None:
         """Caches held blocks, which makes them read-only. The first state for a key stays."""
         if key not in self.states:
-            self.states[key] = SavedState(blocks[:])
+            self.states[key] = SavedState(blocks[:], turn_key)
+            self._turns.setdefault(turn_key, set()).add(key)
             for block in blocks:
                 self._key_of[block], self._group_of[block] = key, self._state_group
             note_change(self._changes, state_key(key), True)
+
+    def states_of_turns(self, keys: Iterable[bytes]) -> list[bytes]:
+        """The keys of the states whose `turn_key` is among `keys`."""
+        return [state for key in keys if key in self._turns for state in sorted(self._turns[key])]
 
     def drop_state(self, key: bytes) -> None:
         """Takes a state out of the cache, if it is there and not pinned."""
@@ -215,7 +223,11 @@ class HybridBlockPool(BlockPool):
             return
         key = self._key_of[block]
         note_change(self._changes, state_key(key), False)
-        for each in self.states.pop(key).blocks:
+        state = self.states.pop(key)
+        self._turns[state.turn_key].remove(key)
+        if not self._turns[state.turn_key]:
+            del self._turns[state.turn_key]
+        for each in state.blocks:
             del self._key_of[each]
             if each in self._evictable:
                 del self._evictable[each]

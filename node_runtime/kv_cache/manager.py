@@ -168,7 +168,10 @@ class KVCacheManager:
     def prepare_row(
         self, sequence: CachedSequence, count: int, work: BlockWork, spare: Callable[[], int]
     ) -> None:
-        """For a hybrid model: readies the windows and the state for the sequence's next `count` tokens."""
+        """For a hybrid model: readies the windows and the state for the sequence's next `count` tokens.
+
+        A single token needs this only at the start of a block.
+        """
         kv, start, size = sequence.kv, sequence.scheduled, self.block_size
         end = start + count
         if self.windows and not start % size:  # a stream's next block; a chunk has its blocks already

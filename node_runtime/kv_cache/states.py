@@ -6,6 +6,8 @@ large as the pages of thousands of tokens, so it is saved only where a later pro
 - near the end of the prompt, for a next turn whose template differs there or drops the reasoning;
 - at intervals in the answer, of which the latest is kept, for a next turn that repeats the answer;
 - where the prompt left cached pages that had no state, which shows that prompts branch there.
+
+Once a later turn has saved a state, those of the earlier turns are the first blocks to be evicted.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from kvrelay_common.cache_sizes import CacheSizes
-from node_runtime.kv_cache.block_pool import HybridBlockPool
+from node_runtime.kv_cache.block_pool import HybridBlockPool, SavedState
 from node_runtime.kv_cache.sequence_kv import BlockWork, CachedSequence, PendingSave, SequenceKV, StateKV
 
 # A prompt's state is saved this far before its end. The rest takes a step of its own, and a long prompt
@@ -50,7 +52,7 @@ class RecurrentStates:
         if saved := kv.tables[-1]:
             state.saved_at = kv.hit_tokens
             state.resumed_key = state.prompt_key = kv.keys[kv.hit_tokens // self._block_size - 1]
-            self._pool.states[state.resumed_key].uses += 1
+            self._note_use(self._pool.states[state.resumed_key], kv.keys, self._turn_block(tokens))
         if tokens > kv.hit_tokens:
             state.resume_from, kv.tables[-1] = saved, self._pool.allocate(self._blocks)
 
@@ -104,16 +106,16 @@ class RecurrentStates:
             return
         kv, pool = sequence.kv, self._pool
         state, key = _state_of(kv), kv.keys[position // self._block_size - 1]
-        pool.cache_state(key, blocks)
+        turn = self._turn_block(sequence.prompt_length)
         if position >= sequence.prompt_length:
+            pool.cache_state(key, blocks, turn_key=kv.keys[turn])
             state.stream_saves.append((position, key))
-            return
-        if position == kv.branch_tokens:
-            pool.states[key].is_branch = True
-        # The turn before this one has been superseded, unless other prompts resume from it too.
-        elif (older := pool.states.get(state.resumed_key or b"")) and older.uses == 1 and not older.is_branch:
-            pool.demote(older.blocks)
-        state.prompt_key = key
+        else:
+            pool.cache_state(key, blocks, turn_key=key)
+            pool.states[key].is_branch |= position == kv.branch_tokens
+            state.prompt_key = key
+        if len(state.stream_saves) <= 1:
+            self._demote_earlier_turns(kv.keys[:turn], kept=state.prompt_key)
 
     def advance(self, sequence: CachedSequence, tokens: int) -> None:
         """Call it when the first `tokens` are final, and have filled another block."""
@@ -121,11 +123,30 @@ class RecurrentStates:
         saves = _state_of(kv).stream_saves
         if len(saves) > 1 and tokens >= saves[1][0] + _OVERLAP:
             _, key = saves.pop(0)
-            if key in pool.states and not pool.states[key].uses:
+            if key in pool.states and not pool.states[key].resumed_by:
                 pool.drop_state(key)
         is_last = tokens == len(sequence.tokens) and not (sequence.samples or sequence.is_staging)
         if is_last and not tokens % self._block_size:  # no step writes it again, so it needs no copy
-            pool.cache_state(kv.keys[tokens // self._block_size - 1], kv.tables[-1])
+            key = kv.keys[tokens // self._block_size - 1]
+            pool.cache_state(key, kv.tables[-1], turn_key=key)
+
+    def _turn_block(self, prompt_length: int) -> int:
+        """The index of the prompt's last block that the next turn is expected to repeat."""
+        return max(0, (prompt_length - _LEAST_TAIL) // self._block_size - 1)
+
+    def _note_use(self, saved: SavedState, keys: list[bytes], turn: int) -> None:
+        """Two prompts that resume from one state branch after it, unless one continues the other."""
+        if saved.resumed_by:
+            index, key = saved.resumed_by
+            saved.is_branch |= keys[index : index + 1] != [key]
+        saved.resumed_by = turn, keys[turn]
+
+    def _demote_earlier_turns(self, keys: list[bytes], kept: bytes | None) -> None:
+        """The conversation has moved on from their states, unless other prompts resume from those too."""
+        for key in self._pool.states_of_turns(keys):
+            saved = self._pool.states[key]
+            if key != kept and not saved.is_branch:
+                self._pool.demote(saved.blocks)
 
     def _is_due(self, sequence: CachedSequence) -> bool:
         start, state = sequence.scheduled, _state_of(sequence.kv)

@@ -7,7 +7,7 @@ have their last block, a block enters the prefix cache only as it is freed.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kvrelay_common.cache_sizes import CacheSizes, first_live_block
 from node_runtime.kv_cache.block_pool import HybridBlockPool
@@ -107,23 +107,26 @@ class SlidingWindows:
     def slide(self, kv: SequenceKV, tokens: int, prompt_length: int) -> None:
         """Frees the blocks that no position from `tokens` on reads. No step in flight starts before it."""
         windows, pool, missing = _windows_of(kv), self._pool, self._missing(kv, kv.capacity)
-        reserve = windows.reserve[:]
-        # One more block stays, for a next turn that leaves out the last tokens, such as a stop string.
-        for at, end in enumerate(self._firsts(tokens - self._block_size)):
-            number, first = self._numbers[at], windows.first[at]
-            if end <= first:
-                continue
-            behind = kv.tables[number][first:end]
-            reserve[at] = min(reserve[at] + sum(map(pool.is_writable, behind)), self._spans[at], missing)
-            self._cache(kv, at, end)
-            pool.release(behind)
-            if self._evicts_early:
-                pool.demote(self._unlikely_to_hit(kv, number, range(first, end), prompt_length))
-            kv.tables[number][first:end] = [NO_BLOCK] * len(behind)
-            windows.first[at] = end
-        self._set_reserve(kv, reserve)
         if not missing:
             self._cache_live(kv)
+        reserve, freed, unlikely = windows.reserve[:], [], []
+        # One more block stays, for a next turn that leaves out the last tokens, such as a stop string.
+        for at, end in enumerate(self._firsts(tokens - self._block_size)):
+            table, first = kv.tables[self._numbers[at]], windows.first[at]
+            if end <= first:
+                continue
+            behind = table[first:end]
+            if missing:
+                reserve[at] = min(reserve[at] + sum(map(pool.is_writable, behind)), self._spans[at], missing)
+                self._cache(kv, at, end)
+            if self._evicts_early:
+                unlikely += self._unlikely_to_hit(kv, at, range(first, end), prompt_length)
+            freed += behind
+            table[first:end] = [NO_BLOCK] * len(behind)
+            windows.first[at] = end
+        pool.release(freed)
+        pool.demote(unlikely)
+        self._set_reserve(kv, reserve)
 
     def free(self, kv: SequenceKV) -> None:
         """A prefill that was cut short can go on from the window at which it stopped."""
@@ -135,15 +138,18 @@ class SlidingWindows:
         """Keeps `free` from caching its blocks."""
         _windows_of(kv).cached = len(kv.keys)
 
-    def _unlikely_to_hit(self, kv: SequenceKV, number: int, indices: range, prompt_length: int) -> list[int]:
+    def _unlikely_to_hit(self, kv: SequenceKV, at: int, indices: range, prompt_length: int) -> list[int]:
         """Later prompts resume where this one did, where it branched, or near its end.
 
         Other blocks are evicted first, or one long prompt's windows would push many prompts out of the cache.
         """
-        window, size = self._sizes.groups[number].window, self._block_size
-        ends = (kv.hit_tokens, 0), (kv.branch_tokens, 0), (prompt_length, _PROMPT_MARGIN)
-        kept = [range(first_live_block(window, end - margin, size), end // size) for end, margin in ends]
-        return [kv.tables[number][index] for index in indices if not any(index in each for each in kept)]
+        table, size = kv.tables[self._numbers[at]], self._block_size
+        unlikely: Sequence[int] = indices
+        for end, margin in (kv.hit_tokens, 0), (kv.branch_tokens, 0), (prompt_length, _PROMPT_MARGIN):
+            if indices.start < end // size:
+                kept = range(first_live_block(self._sizes.windows[at], end - margin, size), end // size)
+                unlikely = [index for index in unlikely if index not in kept]
+        return [table[index] for index in unlikely]
 
     def _cache_live(self, kv: SequenceKV) -> None:
         windows, end = _windows_of(kv), kv.cached // self._block_size

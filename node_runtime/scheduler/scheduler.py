@@ -299,7 +299,8 @@ class Scheduler:
 
     def _add_row(self, batch: ScheduledBatch, sequence: Sequence, count: int) -> None:
         kv_cache, kv = self.kv_cache, sequence.kv
-        if kv_cache.is_hybrid:  # first, so that a state is not saved from the target of a copy
+        # This comes first, so that a state is not saved from the target of a copy.
+        if kv_cache.is_hybrid and (count > 1 or not sequence.scheduled % kv_cache.block_size):
             kv_cache.prepare_row(sequence, count, batch.work, self._unneeded_blocks)
         if kv.shares_tail:
             kv_cache.copy_on_write(kv, sequence.scheduled, batch.work)

@@ -4,12 +4,15 @@ A page's cell names its group and the prefix that ends at its token. Each cell o
 the prefix that the state covers. So a stale, freed, overwritten or over-advanced block fails an assertion.
 """
 
+import math
+import random
 from array import array
 from collections import Counter, defaultdict, deque
 
 from decode_node.policy import DecodePolicy
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.kv_cache.groups import CacheGroup
+from node_runtime.kv_cache.lease import Lease
 from node_runtime.kv_cache.manager import KVCacheManager
 from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.quota import QuotaScheduler
@@ -25,6 +28,10 @@ KINDS = {
     "states only": (STATE,),
     "everything": (FULL, FULL, CacheGroup(window=32), STATE),
 }
+
+
+def words(count, seed=0):
+    return random.Random(f"{count} {seed}").choices(range(VOCAB), k=count)
 
 
 def prefixes(tokens, known=(0,)):
@@ -166,3 +173,24 @@ class SymbolicNode:
         for key, cached in self.pool.take_changes().items():
             (self.announced.add if cached else self.announced.remove)(key)
         assert self.announced == set(self.pool.cached_keys)
+
+
+def hand_off(source, target, prompt, max_tokens):
+    """Returns the answer, and the blocks that moved."""
+    staging = target.add(unsampled(Purpose.STAGE, prompt))
+    target.launch()
+    prefill, lease = (
+        request(prompt, max_tokens, purpose=Purpose.PREFILL),
+        Lease(source.kv_cache, math.inf, float),
+    )
+    prefill.watcher = lease.follow
+    source.add(prefill)
+    source.run()
+    moved = target.pull(staging, source, lease)
+    lease.end()
+    target.scheduler.confirm(staging)
+    stream = request(prompt, max_tokens, begun=source.streams[prefill])
+    target.scheduler.start(staging, [stream])
+    target.run()
+    assert stream.tokens[len(prompt) :].tolist() == answer(prompt, 0, max_tokens)
+    return answer(prompt, 0, max_tokens), moved

@@ -2,10 +2,11 @@ import random
 
 import pytest
 
-from kvrelay_common.cache_sizes import CacheSizes
+from decode_node.policy import DecodePolicy
 from kvrelay_proto.layout import block_bytes, page_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.kv_cache.groups import layout_plan, plan_pool
+from node_runtime.kv_cache.manager import KVCacheManager
 from node_runtime.kv_cache.spec import (
     FullAttentionSpec,
     IndexerSpec,
@@ -13,6 +14,10 @@ from node_runtime.kv_cache.spec import (
     SlidingWindowSpec,
     StateSpec,
 )
+from node_runtime.scheduler.output import ModelRunnerOutput
+from node_runtime.scheduler.scheduler import Scheduler
+from node_runtime.scheduler.sequence import Purpose
+from tests.support.symbolic_cache import request, unsampled
 
 BF16 = "bfloat16"
 
@@ -58,11 +63,19 @@ def test_groups_are_the_same_at_any_tensor_parallel_size(ranks):
     assert members(gemma_4_26b(ranks)) == members(gemma_4_26b())
 
 
-def test_gemma_3_27b_holds_over_4_5_times_the_tokens_that_it_would_with_every_block_kept():
+def test_six_streams_of_32000_tokens_run_in_the_pool_that_held_37056_tokens_of_gemma_3_27b():
     plan = plan_pool(gemma_3_27b(), 16)
     blocks = 37_056 * sum(spec.page_bytes(1) for _, spec in gemma_3_27b()) // plan.block_bytes
-    sequences = blocks // CacheSizes(plan.groups, 16).blocks_held(32_000 + 1)
-    assert sequences * 32_000 >= 4.5 * 37_056
+    scheduler = Scheduler(KVCacheManager(plan.groups, blocks, 16), DecodePolicy(), 8, 8192, float)
+    for number in range(6):
+        scheduler.add(staging := unsampled(Purpose.STAGE, [number] * 32_000))
+        scheduler.admit_staging()
+        scheduler.confirm(staging)
+        scheduler.start(staging, [request(staging.tokens, 200, begun=[0])])
+    for _ in range(100):
+        batch = scheduler.schedule()
+        scheduler.update_from_output(batch, ModelRunnerOutput([0] * len(batch.sampled_sequences)))
+    assert len(scheduler.running) == 6 and not scheduler.counters.preemptions
 
 
 @pytest.mark.parametrize("seed", range(40))

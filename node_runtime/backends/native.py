@@ -145,6 +145,8 @@ class NativeBackend(Backend):
         running = [each for each in request.sequences if each.purpose is Purpose.GENERATE and not each.ended]
         for sequence in running:
             kv_tokens = sequence.computed if sequence.choice in call.loan_ids else 0
+            if kv_tokens and not engine.kv_cache.can_lend(sequence.kv, kv_tokens):
+                kv_tokens = 0
             reply.loans.add(choice=sequence.choice, generated_tokens=sequence.generated, kv_tokens=kv_tokens)
             if kv_tokens:
                 ticket = node_pb2.Ticket()
@@ -152,7 +154,7 @@ class NativeBackend(Backend):
                 ticket.request_id = call.loan_ids[sequence.choice]
                 self._connector.save_computed(engine.open(ticket, []), sequence)
         engine.end(request)
-        # A step in flight still writes to the last block, which would fail a transfer's checksum.
+        # A step in flight still writes to the last block, and may have yet to copy it from a shared one.
         await engine.wait_for_writes(running)
         return reply
 

@@ -272,6 +272,10 @@ class KVCacheManager:
 
     # Hand-offs
 
+    def can_lend(self, kv: SequenceKV, tokens: int) -> bool:
+        """False for merged KV that stepped back by a token, if its windows then began in an earlier block."""
+        return not self.windows or self.windows.holds_windows_at(kv, tokens)
+
     def blocks_from(self, tables: BlockTables, first_block: int) -> BlockTables:
         """What a hand-off moves in each group: the live pages from `first_block` on, and the whole state."""
         pages = [live_blocks(table, first_block) for table in tables[: self._paged]]

@@ -7,6 +7,7 @@ have their last block, a block enters the prefix cache only as it is freed.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 
 from kvrelay_common.cache_sizes import CacheSizes, first_live_block
@@ -93,6 +94,9 @@ class SlidingWindows:
         if kv.changed_from is None:
             kv.changed_from = kv.capacity // self._block_size  # the other groups have not changed
         return min(tokens, len(tables[0]) * self._block_size)
+
+    def holds_windows_at(self, kv: SequenceKV, tokens: int) -> bool:
+        return all(map(operator.le, _windows_of(kv).first, self._firsts(tokens)))
 
     def take_changes(self, kv: SequenceKV, changed_from: int) -> list[tuple[int, int]]:
         """Each group's number, with the first entry that the model runner needs."""

@@ -1,8 +1,11 @@
 """What windows hold, and what they leave in the prefix cache."""
 
+import math
+
 import pytest
 
 from kvrelay_common.cache_sizes import CacheSizes
+from node_runtime.kv_cache.lease import Lease
 from node_runtime.scheduler.quota import Quota
 from node_runtime.scheduler.sequence import Purpose, State
 from tests.support.symbolic_cache import KINDS, B, SymbolicNode, answer, hand_off, request, unsampled, words
@@ -72,3 +75,19 @@ def test_a_quota_that_fits_one_prefill_runs_them_in_turn_beside_automatic_work(k
     assert staging.state is State.RESERVED
     node.run()
     assert [node.streams[each] for each in streams] == [answer(words(600, seed), 0, 300) for seed in range(2)]
+
+
+def test_merged_kv_that_steps_back_out_of_its_window_is_lent_only_after_its_first_step():
+    source, node, prompt = SymbolicNode(WINDOWS, 200), SymbolicNode(WINDOWS, 200), words(10 * B)
+    staging, prefill = node.add(unsampled(Purpose.STAGE, prompt)), unsampled(Purpose.PREFILL, prompt)
+    lease = Lease(source.kv_cache, math.inf, float)
+    prefill.watcher = lease.follow
+    source.add(prefill)
+    source.run()
+    node.launch()
+    node.pull(staging, source, lease)
+    node.scheduler.confirm(staging)
+    node.scheduler.start(staging, [stream := request(prompt, 5)])
+    assert not node.kv_cache.can_lend(stream.kv, stream.computed)
+    node.run(until=lambda: stream.generated)
+    assert node.kv_cache.can_lend(stream.kv, stream.computed) and node.streams[stream] == answer(prompt, 0, 1)

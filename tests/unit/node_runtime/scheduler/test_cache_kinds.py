@@ -117,6 +117,7 @@ class Cluster:
         streams = [
             each for each in source.scheduler.running if each.computed and each.samples and not each.siblings
         ]
+        streams = [each for each in streams if source.kv_cache.can_lend(each.kv, each.computed)]
         if not streams:
             return
         stream, lease = self.rng.choice(streams), self.lease_on(source)
@@ -125,6 +126,8 @@ class Cluster:
         prompt, begun = stream.tokens[: stream.prompt_length], stream.tokens[stream.prompt_length :]
         rest = request(prompt, stream.max_tokens, begun=begun, first_choice=stream.choice, stops=STOPS)
         self.cancel(source, stream)
+        while stream.writers:  # as LendKv does before it replies
+            self.finish(source)
         self.hand_offs.append([staging, source, None, lease, [rest]])
         target.launch()
         if staging.state is State.WAITING:

@@ -15,6 +15,7 @@ from kvrelay_common.cost_model.token_budget import TokenBudget
 from node_runtime.kv_cache.manager import KVCacheManager
 from node_runtime.kv_cache.sequence_kv import PrefixHit
 from node_runtime.scheduler.admission import PrefillBudget, WaitingQueue, by_turn
+from node_runtime.scheduler.bad_rows import drop_bad_rows
 from node_runtime.scheduler.batch import NewToken, ScheduledBatch, StepOutcome
 from node_runtime.scheduler.chunking import (
     Chunks,
@@ -24,7 +25,7 @@ from node_runtime.scheduler.chunking import (
     mixed_prefill,
     mixed_prefill_budget,
 )
-from node_runtime.scheduler.output import MASK_LATE, NO_TOKEN, ModelRunnerOutput
+from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence, State
 
@@ -389,7 +390,7 @@ class Scheduler:
         self.in_flight -= 1
         self.counters.steps += 1
         # First, so that what these rows wrote is neither cached nor leased.
-        skipped = self._drop_bad_rows(batch, result, outcome)
+        skipped = drop_bad_rows(self, batch, result, outcome)
         if batch.work.held:
             kv_cache.finish_step(batch.work)
         for row, logprobs in result.prompt_logprobs.items():
@@ -416,48 +417,6 @@ class Scheduler:
                 self._preempt(sequence)
         self.counters.generated_tokens += len(outcome.tokens)
         return outcome
-
-    def _drop_bad_rows(
-        self, batch: ScheduledBatch, result: ModelRunnerOutput, outcome: StepOutcome
-    ) -> set[Sequence]:
-        """Stops the sequences whose rows have failed. Returns those that go on as if they had had no row."""
-        plan, overflowed, skipped = batch.plan, result.overflowed_rows, set[Sequence]()
-        outcome.has_sound_row = len(overflowed) < len(batch.rows)
-        if not (overflowed or batch.forks or min(result.tokens, default=0) < 0):
-            return skipped
-        samples = list(zip(plan.sample_rows, batch.sampled_sequences, result.tokens, strict=True))
-        for row, sequence, token in samples:
-            if sequence.state is not State.RUNNING:
-                continue
-            if token == MASK_LATE:  # a step that was launched behind this one is then late too
-                sequence.masks_keep_up = False
-            elif plan.starts[row] >= sequence.draft_start and (token < 0 or row in overflowed):
-                sequence.compute_up_to(sequence.draft_start)  # it fails only if that draft is accepted
-            else:
-                continue
-            sequence.scheduled = sequence.computed
-            sequence.pending_tokens -= 1
-            skipped.add(sequence)
-        for row in overflowed:
-            sequence, start = batch.rows[row], plan.starts[row]
-            self.kv_cache.taint(sequence.kv, start, start + plan.counts[row])
-            if sequence not in skipped:
-                self.kv_cache.discard(sequence.kv)
-                self._fail(sequence, outcome)
-        for row, sequence, token in samples:
-            if batch.rows[row].overflowed:  # a fork fails with its prompt, whichever chunk overflowed
-                self._fail(sequence, outcome)
-            elif token == NO_TOKEN and sequence.state is State.RUNNING and sequence not in skipped:
-                outcome.failed.append(sequence)
-                self.end(sequence)
-        return skipped
-
-    def _fail(self, sequence: Sequence, outcome: StepOutcome) -> None:
-        """Its watcher is not called yet, so that no lease ends before the request knows the cause."""
-        if sequence.state is State.RUNNING:
-            del self.running[sequence]
-            sequence.state, sequence.overflowed, sequence.computed = State.FAILED, True, 0
-            outcome.overflowed.append(sequence)
 
     def _finish_chunk(
         self, sequence: Sequence, prefill: Prefill, count: int, began: float, outcome: StepOutcome

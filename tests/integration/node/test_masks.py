@@ -19,11 +19,13 @@ from tokenizers import Tokenizer
 from kvrelay_common.rpc import relay_errors
 from kvrelay_proto.errors import Reason, RelayError
 from node_runtime.grammar import mask_pool, mask_worker, worker_client
-from node_runtime.grammar.step_masks import StepMasks
+from node_runtime.grammar.step_masks import StepMasks, StepsInFlight
 from node_runtime.scheduler.output import MASK_LATE
 from tests.support.clusters import greedy_request
 from tests.support.in_process import random_prompt, refused, until
+from tests.support.recurrent_variants import VARIANTS
 from tests.support.reference import greedy_tokens
+from tests.support.saved_models import saved_model
 from tests.support.tiny_models import tiny_model
 
 STOP = 0  # not the tokenizer's own end of text
@@ -166,6 +168,25 @@ async def assert_disturbances_change_no_token(lab, monkeypatch, device):
         worker.kill()
     assert await together == expected
     assert late and node.load.preemptions
+    await node.idle()
+
+
+async def test_a_late_mask_restarts_a_recurrent_stream_from_its_saved_state(lab, monkeypatch):
+    node, driver = await decode_node(lab, saved_model(VARIANTS["qwen3.5"]), kv_blocks=256)
+    monkeypatch.setattr(sys.modules[__name__], "PROMPT", random_prompt(170, 0))
+    grammar = regex("([a-m]{3}[0-9][n-z]){40}")
+    expected, computed = await run(driver, grammar, seed=1), node.load.prefill_tokens
+
+    def late_if_launched_ahead(batch, on_planned=node.engine.masks.on_planned):
+        on_planned(batch)
+        if batch.rows[0].pending_tokens > 1:
+            batch.plan.masks.late_samples.append(0)
+
+    node.runner.pipeline_depth = 2
+    monkeypatch.setattr(StepsInFlight, "window_seconds", 60)  # so that every worker counts as quick
+    monkeypatch.setattr(node.engine.masks, "on_planned", late_if_launched_ahead)
+    assert await run(driver, grammar, seed=1) == expected
+    assert node.load.preemptions == 1 and node.load.prefill_tokens - computed < 170
     await node.idle()
 
 

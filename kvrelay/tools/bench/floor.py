@@ -80,7 +80,9 @@ def _seconds(work: Callable[[], object]) -> float:
 
 def config_with_floor(folder: Path) -> ModelConfig | None:
     """A generic model's GEMMs are unknown. A mixture's depend on its routing: see the experts suite."""
-    return config if is_fused(folder) and not (config := read_config(folder)).moe else None
+    config = read_config(folder) if is_fused(folder) else None
+    # A family with a config class of its own has other GEMMs or caches than those counted here.
+    return config if type(config) is ModelConfig and not config.moe else None
 
 
 def main() -> None:

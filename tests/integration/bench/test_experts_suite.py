@@ -36,3 +36,4 @@ def test_dense_and_generic_models_are_refused(tmp_path):
 def test_only_a_dense_fused_model_has_the_tables_floor(tmp_path):
     assert config_with_floor(tiny_model()).hidden_size == 64
     assert config_with_floor(tiny_mixture()) is config_with_floor(config_only(tmp_path, "gpt2")) is None
+    assert config_with_floor(config_only(tmp_path, "gemma3_text")) is None

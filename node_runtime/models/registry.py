@@ -9,14 +9,31 @@ from typing import TYPE_CHECKING, Any
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.causal_lm import CausalLM
-from node_runtime.models.config import SILU_NAMES, ModelConfig, check_config_file
+from node_runtime.models.config import ModelConfig, check_config_file
+from node_runtime.models.deepseek_v2 import DeepseekV2ForCausalLM
+from node_runtime.models.deepseek_v3 import DeepseekV3ForCausalLM
+from node_runtime.models.deepseek_v32 import DeepseekV32ForCausalLM
+from node_runtime.models.device_support import device_obstacle
+from node_runtime.models.gemma3 import Gemma3ForCausalLM
+from node_runtime.models.gemma4 import Gemma4ForCausalLM, Gemma4UnifiedForCausalLM
+from node_runtime.models.glm4_moe import Glm4MoeForCausalLM
+from node_runtime.models.glm4_moe_lite import Glm4MoeLiteForCausalLM
+from node_runtime.models.glm_moe_dsa import GlmMoeDsaForCausalLM
+from node_runtime.models.gpt_oss import GptOssForCausalLM
+from node_runtime.models.granite_moe_hybrid import GraniteMoeHybridForCausalLM
 from node_runtime.models.llama import LlamaForCausalLM
+from node_runtime.models.minimax_m2 import MiniMaxM2ForCausalLM
 from node_runtime.models.mistral import MistralForCausalLM
 from node_runtime.models.mixtral import MixtralForCausalLM
-from node_runtime.models.quantization.schemes import saved_format
+from node_runtime.models.nemotron_h import NemotronHForCausalLM
+from node_runtime.models.quantization.schemes import check_modelopt_file, saved_format
 from node_runtime.models.qwen2 import Qwen2ForCausalLM
 from node_runtime.models.qwen3 import Qwen3ForCausalLM
+from node_runtime.models.qwen3_5 import Qwen3_5ForCausalLM, Qwen3_5MoeForCausalLM
 from node_runtime.models.qwen3_moe import Qwen3MoeForCausalLM
+from node_runtime.models.qwen3_next import Qwen3NextForCausalLM
+from node_runtime.models.qwen3_vl import Qwen3VLForCausalLM, Qwen3VLMoeForCausalLM
+from node_runtime.models.shard import Shard
 
 if TYPE_CHECKING:
     from node_runtime.models.transformers.architecture import TransformersArchitecture
@@ -24,13 +41,45 @@ if TYPE_CHECKING:
 
 # By model_type.
 FAMILIES: dict[str, type[CausalLM]] = {
+    "deepseek_v2": DeepseekV2ForCausalLM,
+    "deepseek_v3": DeepseekV3ForCausalLM,
+    "deepseek_v32": DeepseekV32ForCausalLM,
+    "gemma3_text": Gemma3ForCausalLM,
+    "gemma4_text": Gemma4ForCausalLM,
+    "gemma4_unified_text": Gemma4UnifiedForCausalLM,
+    "glm4_moe": Glm4MoeForCausalLM,
+    "glm4_moe_lite": Glm4MoeLiteForCausalLM,
+    "glm_moe_dsa": GlmMoeDsaForCausalLM,
+    "gpt_oss": GptOssForCausalLM,
+    "granitemoehybrid": GraniteMoeHybridForCausalLM,
+    "kimi_k2": DeepseekV3ForCausalLM,
     "llama": LlamaForCausalLM,
+    "minimax_m2": MiniMaxM2ForCausalLM,
     "mistral": MistralForCausalLM,
     "mixtral": MixtralForCausalLM,
+    "nemotron_h": NemotronHForCausalLM,
     "qwen2": Qwen2ForCausalLM,
     "qwen3": Qwen3ForCausalLM,
+    "qwen3_5_moe_text": Qwen3_5MoeForCausalLM,
+    "qwen3_5_text": Qwen3_5ForCausalLM,
     "qwen3_moe": Qwen3MoeForCausalLM,
+    "qwen3_next": Qwen3NextForCausalLM,
+    "qwen3_vl_moe_text": Qwen3VLMoeForCausalLM,
+    "qwen3_vl_text": Qwen3VLForCausalLM,
 }
+# Checkpoints of which the text model is served, and its model_type if their text_config names none.
+MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "kimi_k25": "deepseek_v3",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
+}
+_TIED_BY_DEFAULT = ("gemma3", "gemma4", "gemma4_unified", "kimi_k25", "mistral3")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +94,20 @@ def resolve_architecture(
     folder: Path, settings: EngineSettings | None = None
 ) -> FusedArchitecture | TransformersArchitecture:
     """Raises StartupError if the model cannot be served, or not with these settings. It needs no weights."""
-    if is_fused(folder):
-        return _read_fused(folder)
+    if not is_fused(folder):
+        return _read_generic(folder, settings)
+    fused = _read_fused(folder)
+    if not settings or settings.device == "cpu":
+        return fused
+    if not (obstacle := device_obstacle(fused.family(fused.config, Shard.of(fused.config)), settings.device)):
+        return fused
+    try:
+        return _read_generic(folder, settings)
+    except StartupError:
+        raise StartupError(f"{obstacle}. Use --device cpu.") from None
+
+
+def _read_generic(folder: Path, settings: EngineSettings | None) -> TransformersArchitecture:
     from node_runtime.models.transformers.architecture import read_architecture  # it imports torch
 
     architecture = read_architecture(folder)
@@ -58,14 +119,8 @@ def resolve_architecture(
 def is_fused(folder: Path) -> bool:
     """Whether one of FAMILIES runs the model. It is true of a damaged file, which `read_config` reports."""
     try:
-        written = json.loads((folder / "config.json").read_bytes())
-        if written["model_type"] not in FAMILIES:
-            return False
-        if written.get("per_layer_config") or not written.get("is_causal", True):
-            return False
-        rope = written.get("rope_scaling") or written.get("rope_parameters") or {}
-        other_rope = (rope.get("rope_type") or rope.get("type")) in ("dynamic", "longrope", "proportional")
-        return not other_rope and written.get("hidden_act", "silu") in SILU_NAMES
+        text = _text_config(json.loads((folder / "config.json").read_bytes()))
+        return text["model_type"] in FAMILIES and FAMILIES[text["model_type"]].runs(text)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return True
 
@@ -80,8 +135,11 @@ def _read_fused(folder: Path) -> FusedArchitecture:
     try:
         written = json.loads(path.read_bytes())
         check_config_file(written)
-        family, weight_format = _find_family(written), saved_format(written)
-        config = family.read_config(family.config_defaults | written)
+        text = _text_config(written)
+        family, weight_format = _find_family(written, text), saved_format(text)
+        if not weight_format:
+            check_modelopt_file(folder)
+        config = family.read_config(family.config_defaults | text)
         return FusedArchitecture(folder, family, config, weight_format)
     except KeyError as error:
         raise StartupError(f"{path} lacks {error}. Restore it from the model.") from None
@@ -89,21 +147,38 @@ def _read_fused(folder: Path) -> FusedArchitecture:
         raise StartupError(f"{path} cannot be read ({error}). Restore it from the model.") from None
 
 
-def _find_family(written: dict[str, Any]) -> type[CausalLM]:
+def _text_config(written: dict[str, Any]) -> dict[str, Any]:
+    """The keys of the text model. A multimodal checkpoint has most of them under text_config."""
+    if written.get("model_type") not in MULTIMODAL:
+        return written
+    text = {"model_type": MULTIMODAL[written["model_type"]], **(written.get("text_config") or {})}
+    for key in ("dtype", "torch_dtype", "eos_token_id", "quantization_config"):
+        if text.get(key) is None:
+            text[key] = written.get(key)
+    # Either level may tie the embeddings. That is safe, because a head that is stored is still used.
+    if written.get("tie_word_embeddings", written["model_type"] in _TIED_BY_DEFAULT):
+        text["tie_word_embeddings"] = True
+    return text
+
+
+def _find_family(written: dict[str, Any], text: dict[str, Any]) -> type[CausalLM]:
     model_type = written.get("model_type")
     architectures = written.get("architectures") or []
     names = [name.lower() for name in architectures]
+    family = FAMILIES.get(text.get("model_type", ""))
     stem = str(model_type).replace("_", "")
+    suffixes = ("forcausallm", "forconditionalgeneration") if model_type in MULTIMODAL else ("forcausallm",)
     # transformers goes by model_type. Another class's name matters only if the model brings its code.
     generates = (
         not names
-        or f"{stem}forcausallm" in names
-        or ("auto_map" not in written and any(name.endswith("forcausallm") for name in names))
+        or any(stem + suffix in names for suffix in suffixes)
+        or (family and family.__name__.lower() in names)
+        or ("auto_map" not in written and any(name.endswith(suffixes) for name in names))
         or (f"{stem}model" in names and written.get("tie_word_embeddings"))
     )
-    if model_type not in FAMILIES or not generates:
+    if not family or not generates:
         raise StartupError(
             f"the architecture {', '.join(architectures) or model_type} (model_type {model_type!r}) is not "
             "supported. Use a causal language model, as listed in docs/reference/models.md."
         )
-    return FAMILIES[model_type]
+    return family

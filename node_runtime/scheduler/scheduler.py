@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from kvrelay_common.cost_model.token_budget import TokenBudget
-from node_runtime.kv_cache.manager import KVCacheManager, PrefixHit
+from node_runtime.kv_cache.manager import KVCacheManager
+from node_runtime.kv_cache.sequence_kv import PrefixHit
 from node_runtime.scheduler.admission import PrefillBudget, WaitingQueue, by_turn
+from node_runtime.scheduler.bad_rows import drop_bad_rows
 from node_runtime.scheduler.batch import NewToken, ScheduledBatch, StepOutcome
 from node_runtime.scheduler.chunking import (
     Chunks,
@@ -23,11 +25,13 @@ from node_runtime.scheduler.chunking import (
     mixed_prefill,
     mixed_prefill_budget,
 )
-from node_runtime.scheduler.output import MASK_LATE, NO_TOKEN, ModelRunnerOutput
+from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence, State
 
 _BACKLOG_HORIZON = 32
+# A late mask costs a model with states a recomputation, so the stream then waits for this many masks.
+_CAREFUL_TOKENS = 64
 # The least urgent is preempted first, and of those the newest, which has the least to recompute.
 _preemption_order = attrgetter("priority", "arrival")
 
@@ -89,7 +93,7 @@ class Scheduler:
         return len(self.running) + len(self.staging)
 
     def headroom(self, active: int) -> int:
-        return self.policy.headroom(active) * len(self.kv_cache.groups)
+        return self.policy.headroom(active) * self.kv_cache.sizes.paged_groups
 
     def must_wait_for_mask(self, sequence: Sequence) -> bool:
         """Asks for the mask if so. A sequence takes no room until its grammar is compiled and replayed."""
@@ -161,6 +165,9 @@ class Scheduler:
         """Runs sequences that begin with the merged tokens, in its blocks and slots."""
         for sequence in sequences:
             # Without a first token, the last position is computed again for its logits.
+            if self.kv_cache.states and len(sequence.tokens) == merged.computed:
+                self.add(sequence)  # a state cannot step back, so it starts from the prefix cache
+                continue
             sequence.computed = min(merged.computed, len(sequence.tokens) - 1)
             self.fork(merged, sequence, sequence.computed)
             if sequence.generated == 0 or sequence.gap > 1:
@@ -174,8 +181,8 @@ class Scheduler:
         """The next step, or None if there is nothing to run until a step finishes or work arrives."""
         batch = ScheduledBatch(self._clock())
         # Zeroing has a step of its own, so that no sequence is preempted for the blocks that it frees.
-        if blocks := self.kv_cache.take_blocks_to_zero():
-            batch.plan.zeroed_blocks = blocks
+        self.kv_cache.zero_dirty_blocks(batch.work)
+        if batch.work.zeroed:
             self.in_flight += 1
             return batch
         gaps = self._make_room()
@@ -187,6 +194,9 @@ class Scheduler:
         chunks = []
         if prefilling or self.waiting:
             chunks = self._choose_chunks(decoding[: self._max_streams_beside_prompts()], prefilling)
+            if self.kv_cache.is_hybrid:
+                fit, spare = self.kv_cache.fit_chunk, self._unneeded_blocks
+                chunks = [(each, count) for each, most in chunks if (count := fit(each, most, spare))]
         if self._streams_take_turns:
             self._take_turns(decoding, self._step_tokens - sum(count for _, count in chunks))
         for sequence, count in decoding + sorted(chunks, key=lambda chunk: chunk[1] > 1):
@@ -262,8 +272,9 @@ class Scheduler:
         return fill_alone(prefilling, budget, least=max(1, self._step_tokens // 4))
 
     def _decode_load(self, decoding: Chunks) -> DecodeLoad:
-        context = sum([sequence.scheduled for sequence, _ in decoding])
-        return DecodeLoad(self._step_tokens, len(decoding), context, self.token_budget)
+        lengths, budget = [sequence.scheduled for sequence, _ in decoding], self.token_budget
+        context = budget.costs.total_context(lengths) if budget else sum(lengths)
+        return DecodeLoad(self._step_tokens, len(decoding), context, budget)
 
     def _expects_streams(self) -> bool:
         """Whether a hand-off may start to decode during the next step."""
@@ -288,8 +299,14 @@ class Scheduler:
                 self.running[sequence] = self.running.pop(sequence)
 
     def _add_row(self, batch: ScheduledBatch, sequence: Sequence, count: int) -> None:
-        if sequence.kv.shares_tail:
-            batch.plan.copies += self.kv_cache.copy_on_write(sequence.kv, sequence.scheduled)
+        kv_cache, kv = self.kv_cache, sequence.kv
+        # This comes first, so that a state is not saved from the target of a copy.
+        if kv_cache.is_hybrid and (count > 1 or not sequence.scheduled % kv_cache.block_size):
+            kv_cache.prepare_row(sequence, count, batch.work, self._unneeded_blocks)
+        if kv.shares_tail:
+            kv_cache.copy_on_write(kv, sequence.scheduled, batch.work)
+        if kv.changed_from is not None:
+            batch.write_tables(sequence, kv_cache.take_table_changes(kv))
         batch.add_row(sequence, count)
         if sequence.sampling and sequence.scheduled == len(sequence.tokens) + sequence.pending_tokens:
             batch.add_sample(sequence)
@@ -324,6 +341,10 @@ class Scheduler:
         """Blocks that the next step will take for copy-on-write."""
         sharing = (each for each in self.running if each.kv.shares_tail)
         return sum(self.kv_cache.blocks_to_copy(each.kv, each.scheduled) for each in sharing)
+
+    def _unneeded_blocks(self) -> int:
+        """Blocks that a step may borrow, for a longer chunk or a saved state."""
+        return self.spare_blocks - self._promised_blocks()
 
     def _place(self, sequence: Sequence, hit: PrefixHit) -> bool:
         """Gives a queued sequence slots, and blocks for its known tokens. Returns whether it needs a step."""
@@ -369,7 +390,9 @@ class Scheduler:
         self.in_flight -= 1
         self.counters.steps += 1
         # First, so that what these rows wrote is neither cached nor leased.
-        skipped = self._drop_bad_rows(batch, result, outcome)
+        skipped = drop_bad_rows(self, batch, result, outcome)
+        if batch.work.held:
+            kv_cache.finish_step(batch.work)
         for row, logprobs in result.prompt_logprobs.items():
             if batch.rows[row].state is State.RUNNING:
                 outcome.prompt_logprobs.append((batch.rows[row], plan.starts[row] + 1, logprobs))
@@ -388,52 +411,12 @@ class Scheduler:
                 outcome.tokens.append(self._append(sequence, token, index))
         for sequence in itertools.chain(batch.rows, batch.forks):
             self.end_write(sequence)
-        if plan.copies or plan.zeroed_blocks:
-            kv_cache.finish_step(plan.copies, plan.zeroed_blocks)
+        for sequence in skipped:  # its row will be computed again, but its state has moved on
+            if sequence.kv.state and sequence.state is State.RUNNING and not sequence.writers:
+                sequence.careful_until = sequence.generated + _CAREFUL_TOKENS
+                self._preempt(sequence)
         self.counters.generated_tokens += len(outcome.tokens)
         return outcome
-
-    def _drop_bad_rows(
-        self, batch: ScheduledBatch, result: ModelRunnerOutput, outcome: StepOutcome
-    ) -> set[Sequence]:
-        """Stops the sequences whose rows have failed. Returns those that go on as if they had had no row."""
-        plan, overflowed, skipped = batch.plan, result.overflowed_rows, set[Sequence]()
-        outcome.has_sound_row = len(overflowed) < len(batch.rows)
-        if not (overflowed or batch.forks or min(result.tokens, default=0) < 0):
-            return skipped
-        samples = list(zip(plan.sample_rows, batch.sampled_sequences, result.tokens, strict=True))
-        for row, sequence, token in samples:
-            if sequence.state is not State.RUNNING:
-                continue
-            if token == MASK_LATE:  # a step that was launched behind this one is then late too
-                sequence.masks_keep_up = False
-            elif plan.starts[row] >= sequence.draft_start and (token < 0 or row in overflowed):
-                sequence.compute_up_to(sequence.draft_start)  # it fails only if that draft is accepted
-            else:
-                continue
-            sequence.scheduled = sequence.computed
-            sequence.pending_tokens -= 1
-            skipped.add(sequence)
-        for row in overflowed:
-            sequence, start = batch.rows[row], plan.starts[row]
-            self.kv_cache.taint(sequence.kv, start, start + plan.counts[row])
-            if sequence not in skipped:
-                self.kv_cache.discard(sequence.kv)
-                self._fail(sequence, outcome)
-        for row, sequence, token in samples:
-            if batch.rows[row].overflowed:  # a fork fails with its prompt, whichever chunk overflowed
-                self._fail(sequence, outcome)
-            elif token == NO_TOKEN and sequence.state is State.RUNNING and sequence not in skipped:
-                outcome.failed.append(sequence)
-                self.end(sequence)
-        return skipped
-
-    def _fail(self, sequence: Sequence, outcome: StepOutcome) -> None:
-        """Its watcher is not called yet, so that no lease ends before the request knows the cause."""
-        if sequence.state is State.RUNNING:
-            del self.running[sequence]
-            sequence.state, sequence.overflowed, sequence.computed = State.FAILED, True, 0
-            outcome.overflowed.append(sequence)
 
     def _finish_chunk(
         self, sequence: Sequence, prefill: Prefill, count: int, began: float, outcome: StepOutcome

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kvrelay_common.cost_model.model import CostModel, StepLoad
-from kvrelay_proto.layout import block_bytes
+from kvrelay_common.cost_model.cache_shape import group_sizes, read_limits
+from kvrelay_common.cost_model.model import CostModel
+from kvrelay_proto.layout import LATENT_TENSOR, token_bytes
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
-from node_runtime.scheduler.output import BlockWrite, SchedulerOutput, SlotLoad
+from node_runtime.scheduler.output import SchedulerOutput, SlotLoad
 from node_runtime.step_costs.fit import StepFit
 from node_runtime.worker.hardware_info import Hardware
 from node_runtime.worker.model_runner import ModelRunner
 from node_runtime.worker.pending_step import PendingStep
+from node_runtime.worker.warmup import whole_table_blocks, whole_table_tokens, whole_tables
 
 _CURVE_TOKENS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1152, 1280, 2048, 4096, 8192)
 _HOST_CURVE_TOKENS = (1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192)
@@ -42,10 +45,11 @@ def probe_costs(runner: ModelRunner, hardware: Hardware) -> StepFit:
     first = bench.plan(tokens=1)
     seconds = bench.time(first, repeats=2 * runner.pipeline_depth - 1)
     fit = StepFit(_first_guess(runner, hardware, weights, seconds))
-    fit.take_probe(StepLoad.of(first.starts, first.counts), seconds, _NOISE)
-    seen = {StepLoad.of(first.starts, first.counts)}
+    load = fit.model().load(first.starts, first.counts)
+    fit.take_probe(load, seconds, _NOISE)
+    seen = {load}
     for plan in bench.plans():
-        load = StepLoad.of(plan.starts, plan.counts)
+        load = fit.model().load(plan.starts, plan.counts)
         expected = fit.model().step_seconds(*load)
         repeats = 3 if runner.pipeline_depth > 1 and expected < _LONG_STEP_SECONDS else 1
         if load not in seen and time.perf_counter() + repeats * expected < deadline:
@@ -62,19 +66,23 @@ def _first_guess(runner: ModelRunner, hardware: Hardware, weights: int, seconds:
     share = runner.moe.top_k / runner.moe.num_experts if runner.moe else 0.0
     early = _MOE_CURVE_TOKENS if share else ()
     sizes = (*sorted({size for size in (*points, *early) if size < largest}), largest)
-    token_bytes = block_bytes(layout) / layout.block_size
-    context_seconds = seconds * token_bytes / max(weights * (share or 1), 4096 * token_bytes)
+    paged_bytes = max(1, token_bytes(layout)) / layout.width
+    state_bytes = sum(group.state_bytes for group in group_sizes(layout)) / layout.width
+    byte_seconds = seconds / max(weights * (share or 1), 4096 * paged_bytes, 4 * state_bytes)
+    # About four query heads share a key and a value, and many more share a latent vector.
+    is_latent = any(tensor.name == LATENT_TENSOR for group in layout.groups for tensor in group.tensors)
+    context_seconds = paged_bytes * byte_seconds
     return CostModel(
         sizes,
         tuple(seconds * math.hypot(1, size / ridge) for size in sizes),
-        row_seconds=seconds / ridge / 5,
+        row_seconds=seconds / ridge / 5 + 2 * state_bytes * byte_seconds,  # a state is read and written
         context_seconds=context_seconds,
-        # About four query heads share a key and a value.
-        pair_seconds=6 * context_seconds / ridge,
+        pair_seconds=(24 if is_latent else 6) * context_seconds / ridge,
         padded_sizes=hardware.padded_sizes,
         # The weights that one token leaves unread, less those that a prompt's tokens read by themselves.
         expert_seconds=share and seconds * (1 / share - 1) / 4,
         expert_share=share,
+        read_limits=read_limits(layout),
     )
 
 
@@ -84,15 +92,21 @@ class _Bench:
     def __init__(self, runner: ModelRunner, hardware: Hardware) -> None:
         self._runner = runner
         self._is_accelerator = hardware.is_accelerator
-        size, step_tokens = runner.layout.block_size, runner.max_num_batched_tokens
+        sizes, step_tokens = runner.cache_sizes, runner.max_num_batched_tokens
         longest, rows, context = (16384, 256, 1024) if hardware.is_accelerator else (1024, 8, 256)
-        self._length = min(longest, runner.max_model_len, -(-runner.num_blocks // 2) * size)
-        left = runner.num_blocks - -(-self._length // size)
-        self._rows = min(rows, runner.max_num_seqs - 1, step_tokens - 1, left)
-        self._context = min(context, runner.max_model_len, left // max(1, self._rows) * size)
+        least = whole_table_blocks(sizes, 1)
+        half = max(least, -(-runner.num_blocks // 2))
+        self._length = min(longest, runner.max_model_len, whole_table_tokens(sizes, half))
+        left = runner.num_blocks - whole_table_blocks(sizes, self._length)
+        self._rows = min(rows, runner.max_num_seqs - 1, step_tokens - 1, left // least)
+        self._context = min(
+            context, runner.max_model_len, whole_table_tokens(sizes, left // max(1, self._rows))
+        )
         # Equal tokens would all go to the same experts.
         self._rng = np.random.default_rng(0)
-        self._loaded = self._blocks_used = 0
+        self._loaded = 0
+        self._free = itertools.count()
+        self._prompt_tables: list[Sequence[int]] = []
 
     def plans(self) -> Iterator[SchedulerOutput]:
         if self._is_accelerator:
@@ -144,13 +158,17 @@ class _Bench:
         plan, runner = SchedulerOutput(), self._runner
         for slot in range(self._loaded, slots):
             length = self._context if slot else self._length
-            count = -(-length // runner.layout.block_size)
-            # On a CPU the streams share blocks, or the probe would mostly time page faults.
-            shared = count - 1 if slot and not self._is_accelerator else 0
-            blocks = range(self._blocks_used, self._blocks_used + count - shared)
             tokens = self._rng.integers(runner.vocab_size, size=length).tolist()
             plan.loads.append(SlotLoad(slot, tokens, length, SamplingSpec(), choice=0))
-            plan.block_writes.append(BlockWrite(slot, 0, [*range(shared), *blocks]))
-            self._loaded, self._blocks_used = slot + 1, blocks.stop
+            writes = whole_tables(runner.cache_sizes, slot, length, self._free)
+            if not slot:
+                self._prompt_tables = [write.blocks for write in writes]
+            elif not self._is_accelerator:
+                # On a CPU the streams share pages, or the probe would mostly time page faults.
+                for group, write in enumerate(writes[: runner.cache_sizes.paged_groups]):
+                    shared = self._prompt_tables[group][: len(write.blocks) - 1]
+                    writes[group] = write._replace(blocks=[*shared, *write.blocks[len(shared) :]])
+            plan.block_writes += writes
+            self._loaded = slot + 1
         if plan.loads:
             runner.launch(plan).result()

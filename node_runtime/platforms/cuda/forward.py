@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 import warnings
@@ -13,6 +14,7 @@ import torch
 
 from node_runtime.models.base import ForwardContext, Model
 from node_runtime.models.forward_batch import ForwardBatch, SlotTables
+from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.base import Device
 from node_runtime.platforms.cuda.attention import PagedAttention
 from node_runtime.platforms.cuda.shapes import StepShapes, pad, padded_sizes
@@ -33,7 +35,7 @@ class TritonForwardPass:
         self,
         device: Device,
         model: Model,
-        pool: torch.Tensor,
+        pool: KVPool,
         tables: SlotTables,
         max_tokens: int,
         graphs: bool,
@@ -41,10 +43,10 @@ class TritonForwardPass:
         self._device = device
         self._model = model
         self._tables = tables
-        self._block_size = pool.shape[4]
+        self._block_size = pool.block_size
         self._attention = PagedAttention(model, pool, tables.blocks)
-        self._shapes = StepShapes(max_tokens, len(tables.blocks), self._attention.tile_tokens)
-        self._logit_sizes = padded_sizes(max(len(tables.blocks), LOGPROB_CHUNK_ROWS))
+        self._shapes = StepShapes(max_tokens, len(tables.tokens), self._attention.tile_tokens)
+        self._logit_sizes = padded_sizes(max(len(tables.tokens), LOGPROB_CHUNK_ROWS))
         self._graphed_shapes = self._shapes.graphed() if graphs else []
         self._graphs: dict[StepShape, _Graph] = {}
 
@@ -84,8 +86,21 @@ class TritonForwardPass:
     def _forward(self, model: Model, words: torch.Tensor, shape: StepShape) -> torch.Tensor:
         inputs = StepInputs.view(words, shape)
         token_ids = self._tables.tokens.view(-1).index_select(0, inputs.token_places)
-        attention = functools.partial(self._attention, inputs)
+        attention = functools.partial(self._attention, self._by_group(inputs))
         return model.forward(token_ids, ForwardContext(attention, inputs.positions, inputs.blocks))
+
+    def _by_group(self, inputs: StepInputs) -> list[StepInputs]:
+        """The host gives the first cache group's `blocks`. The device looks up those of any others."""
+        groups, _, width = self._tables.blocks.shape
+        if groups == 1:
+            return [inputs]
+        slots = inputs.token_places // self._tables.tokens.shape[1]
+        entries, is_padding = slots * width + inputs.positions // self._block_size, inputs.blocks < 0
+        others = (table.view(-1).index_select(0, entries) for table in self._tables.blocks[1:])
+        return [
+            inputs,
+            *(dataclasses.replace(inputs, blocks=each.masked_fill_(is_padding, -1)) for each in others),
+        ]
 
     def _run_padding(self, model: Model, shape: StepShape) -> torch.Tensor:
         return self._forward(model, self._device.upload(padding_only(shape)), shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -18,8 +18,9 @@ from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.forward_batch import SlotTables
 from node_runtime.models.kernels import Kernels
+from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.platforms.npu.attention import MOST_CACHE_ELEMENTS, check_heads
+from node_runtime.platforms.npu.attention import MOST_CACHE_ELEMENTS, check_heads, in_ascend_order
 from node_runtime.platforms.npu.forward import NpuForwardPass
 from node_runtime.platforms.npu.sampler import sample_tokens
 from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
@@ -76,7 +77,7 @@ class NpuDevice(Device):
         self._stream = npu.Stream(self.torch_device)
         self._total: int = npu.mem_get_info(self.torch_device)[1]
         self._budget = settings.memory_budget_bytes or int(settings.gpu_memory_utilization * self._total)
-        self._pool_bytes = 0
+        self._pool_bytes = self._planes = 0
 
     def check_model(self, config: ModelConfig) -> None:
         if config.moe:
@@ -88,19 +89,21 @@ class NpuDevice(Device):
     def default_dtype(self, saved_dtype: str | None) -> str:
         return "float16" if saved_dtype == "float16" else "bfloat16"
 
-    def bind(self, model: Model, pool: torch.Tensor, tables: SlotTables, max_tokens: int) -> ForwardPass:
+    def bind(self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int) -> ForwardPass:
         assert isinstance(model, CausalLM)  # the others are refused at start
-        self._pool_bytes = pool.nbytes
+        self._pool_bytes, self._planes = pool.bytes.nbytes, pool.plan.planes
         return NpuForwardPass(self, model, pool, tables, max_tokens, self._uses_graphs)
 
-    def copy_block(self, pool: torch.Tensor, source: int, target: int) -> None:
+    def copy_blocks(self, pool: KVPool, pairs: Sequence[tuple[int, int]]) -> None:
         # Each of these is one run of memory. A strided copy would be a kernel over the whole pool's view.
-        for cache in pool.flatten(0, 1).unbind():
-            cache[target].copy_(cache[source])
+        for cache in in_ascend_order(pool).flatten(0, 1).unbind():
+            for source, target in pairs:
+                cache[target].copy_(cache[source])
 
-    def zero_block(self, pool: torch.Tensor, block: int) -> None:
-        for cache in pool.flatten(0, 1).unbind():
-            cache[block].zero_()
+    def zero_blocks(self, pool: KVPool, blocks: Sequence[int]) -> None:
+        for cache in in_ascend_order(pool).flatten(0, 1).unbind():
+            for block in blocks:
+                cache[block].zero_()
 
     def step(self) -> AbstractContextManager[object]:
         npu.set_device(self.torch_device)
@@ -145,7 +148,7 @@ class NpuDevice(Device):
         working = int((peak - self._pool_bytes) * _WORKING_MARGIN)
         npu.empty_cache()
         room = self._room() - working - (_GRAPH_BYTES if self._uses_graphs else 0)
-        return min(room, 2 * model.config.layers * MOST_CACHE_ELEMENTS * model.embeddings.itemsize)
+        return min(room, 2 * self._planes * MOST_CACHE_ELEMENTS * model.embeddings.itemsize)
 
     def default_pool_bytes(self, room: int, context_bytes: int, max_num_seqs: int) -> int:
         return room

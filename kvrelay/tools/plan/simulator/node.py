@@ -11,17 +11,14 @@ from kvrelay.tools.plan.setup import Setup
 from kvrelay.tools.plan.simulator.clock import Clock
 from kvrelay.tools.plan.simulator.fast_forward import SIMULATED_TOKEN, FastForwardScheduler
 from kvrelay.tools.plan.simulator.record import Record
-from kvrelay_common.cost_model.model import StepLoad
 from kvrelay_proto.block_hash import short_key
+from node_runtime.kv_cache.groups import CacheGroup
 from node_runtime.kv_cache.manager import KVCacheManager
-from node_runtime.kv_cache.spec import CacheGroup, FullAttentionSpec
 from node_runtime.scheduler.batch import ScheduledBatch
 from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.policy import SchedulingPolicy
 
 _ROUNDING_SECONDS = 1e-9
-# A profile gives the pool's size and a token's bytes, so only the kind of cache matters here.
-_CACHE_GROUPS = [CacheGroup(FullAttentionSpec(kv_heads=1, head_dim=1, dtype="bfloat16"), layers=(0,))]
 
 
 class _SkippedSteps(NamedTuple):
@@ -50,7 +47,8 @@ class SimulatedNode:
     ) -> None:
         profile = setup.profile
         self.view = view
-        self.kv_cache = KVCacheManager(_CACHE_GROUPS, setup.kv_blocks, setup.block_size)
+        groups = [CacheGroup(window=each.window, state_blocks=each.state_blocks) for each in view.groups]
+        self.kv_cache = KVCacheManager(groups, setup.kv_blocks, setup.block_size)
         self.pool = self.kv_cache.pool
         self.scheduler = FastForwardScheduler(
             self.kv_cache, policy, profile.max_num_seqs, profile.step_tokens, clock.read, view.token_budget
@@ -85,7 +83,7 @@ class SimulatedNode:
                 seconds += self._turnaround
                 if steps > self._depth and not scheduler.in_flight:
                     self._skipping = _SkippedSteps(
-                        start, seconds, streams * self._costs.context_seconds, steps
+                        start, seconds, scheduler.context_growth * self._costs.context_seconds, steps
                     )
                     self._set_alarm(self._skipping.end_of(steps - self._depth + 1))
                     return
@@ -109,7 +107,7 @@ class SimulatedNode:
 
     def _price(self, batch: ScheduledBatch) -> tuple[int, float]:
         """The streams whose inter-token gap is this step, and its time. First gaps are timed elsewhere."""
-        tokens, rows, context, pairs = StepLoad.of(batch.plan.starts, batch.plan.counts)
+        tokens, rows, context, pairs = self._costs.load(batch.plan.starts, batch.plan.counts)
         forwarded, their_context = self.scheduler.last_forwarded
         seconds = self._costs.step_seconds(
             tokens + forwarded, rows + forwarded, context + their_context, pairs

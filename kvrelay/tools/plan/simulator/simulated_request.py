@@ -16,7 +16,7 @@ from kvrelay.tools.plan.simulator.record import Cause, Record
 from kvrelay.tools.plan.simulator.traffic import Arrival
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.kv_cache.lease import Lease
-from node_runtime.kv_cache.manager import SequenceKV
+from node_runtime.kv_cache.sequence_kv import SequenceKV
 from node_runtime.scheduler.batch import NewToken
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence
 
@@ -118,7 +118,8 @@ class SimulatedRequest:
         if lease.num_blocks > self._pulled_blocks:
             # Not whole blocks, which may be larger here than they really are.
             tokens = min(lease.num_blocks * setup.block_size, prefill.prompt_length)
-            size = (tokens - self._pulled_blocks * setup.block_size) * setup.profile.kv_bytes_per_token
+            start = self._pulled_blocks * setup.block_size
+            size = reader.view.cache.bytes_moved(start, tokens, prefill.prompt_length)
             seconds = size / setup.link.bytes_per_second
             source.sent_by = max(now, source.sent_by) + seconds
             reader.received_by = max(now, reader.received_by) + seconds

@@ -2,11 +2,8 @@ from array import array
 
 import pytest
 
-from kvrelay_proto.layout import block_bytes
-from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.kv_cache.block_pool import BlockPool
-from node_runtime.kv_cache.manager import SequenceKV
-from node_runtime.kv_cache.spec import FullAttentionSpec, group_layers, layout_groups, pool_block_bytes
+from node_runtime.kv_cache.sequence_kv import BlockWork, SequenceKV
 from node_runtime.scheduler.sequence import Purpose, Sequence
 from tests.support.simulated_device import kv_cache_of
 
@@ -20,23 +17,11 @@ def computed(kv_cache, tokens):
     return sequence
 
 
-def test_layers_with_equal_specs_form_a_group_and_the_largest_sizes_the_blocks():
-    wide, narrow = FullAttentionSpec(8, 64, "bfloat16"), FullAttentionSpec(2, 64, "bfloat16")
-    groups = group_layers([narrow, wide, narrow, narrow])
-    assert groups == [(narrow, (0, 2, 3)), (wide, (1,))]
-    assert pool_block_bytes(groups, 16) == 2 * 8 * 16 * 64 * 2
-
-
-def test_one_group_has_the_blocks_of_the_layout_on_the_wire():
-    layout = KvLayout(layers=3, kv_heads=8, head_count=4, head_dim=32, dtype="float16", block_size=16)
-    assert pool_block_bytes(layout_groups(layout), 16) == block_bytes(layout)
-
-
 def test_groups_take_different_blocks_from_one_budget():
     kv_cache = kv_cache_of(4, B, groups=2)
     first, second = computed(kv_cache, range(10)).kv.tables
     assert len(first) == len(second) == 3 and not set(first) & set(second)
-    assert kv_cache.available == 2 and kv_cache.tokens_in(kv_cache.available) == B
+    assert kv_cache.available == 2 and kv_cache.sizes.tokens_in(kv_cache.available) == B
 
 
 @pytest.mark.parametrize("short_group", [0, 1])
@@ -67,9 +52,11 @@ def test_a_fork_copies_the_shared_tail_of_every_group():
     parent, child = computed(kv_cache, range(6)).kv, SequenceKV()
     kv_cache.fork(parent, child, 6)
     assert kv_cache.blocks_to_copy(child, 6) == 2
-    copies = kv_cache.copy_on_write(child, 6)
-    assert copies == [(ours[1], theirs[1]) for ours, theirs in zip(parent.tables, child.tables, strict=True)]
-    kv_cache.finish_step(copies, [])
+    kv_cache.copy_on_write(child, 6, work := BlockWork())
+    assert work.copies == [
+        (ours[1], theirs[1]) for ours, theirs in zip(parent.tables, child.tables, strict=True)
+    ]
+    kv_cache.finish_step(work)
     assert kv_cache.blocks_to_copy(parent, 6) == 0 and kv_cache.available == 2
 
 
@@ -88,9 +75,9 @@ def test_an_overflow_has_the_written_blocks_of_every_group_zeroed():
     tails = {table[1] for table in kv.tables}
     kv_cache.taint(kv, 4, 6)
     kv_cache.free(kv)
-    zeroed = kv_cache.take_blocks_to_zero()
-    assert set(zeroed) == tails and kv_cache.available == 4
-    kv_cache.finish_step([], zeroed)
+    kv_cache.zero_dirty_blocks(work := BlockWork())
+    assert set(work.zeroed) == tails and kv_cache.available == 4
+    kv_cache.finish_step(work)
     assert kv_cache.available == 6
 
 

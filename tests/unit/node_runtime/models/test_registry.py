@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from node_runtime.kv_cache.spec import CacheGroup, FullAttentionSpec, pool_block_bytes
+from node_runtime.kv_cache.spec import FullAttentionSpec, SlidingWindowSpec
 from node_runtime.models import registry
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.loader import QUANT_METHODS
@@ -40,8 +40,9 @@ def test_a_model_is_checked_and_built_without_torch():
 @pytest.mark.parametrize(("kv_cache_dtype", "stored"), [("auto", "float32"), ("fp8", "float8_e4m3fn")])
 def test_the_pool_is_sized_from_what_the_layers_declare(kv_cache_dtype, stored):
     runner = cpu_runner(variant("qwen3 with layer types"), kv_blocks=5, kv_cache_dtype=kv_cache_dtype)
-    assert runner.cache_groups == [CacheGroup(FullAttentionSpec(2, 32, stored), (0, 1))]
-    assert runner.region.nbytes == 5 * pool_block_bytes(runner.cache_groups, 16)
+    specs = [FullAttentionSpec(2, 32, stored), SlidingWindowSpec(2, 32, stored, 24)]
+    assert [entry.spec for entry in runner.pool_plan.entries] == specs
+    assert runner.region.nbytes == 5 * runner.pool_plan.block_bytes
 
 
 @pytest.mark.parametrize("folder", [variant, tiny_mixture], ids=["dense", "moe"])
@@ -89,5 +90,5 @@ def test_a_weight_format_needs_only_its_quant_method(monkeypatch):
 
 def test_the_warm_up_model_has_one_layer_of_each_kind():
     model = load_model(tiny_mixture("qwen3-moe with dense layers"))
-    assert [type(layer.mlp).__name__ for layer in model.for_warm_up().layers] == ["GatedMLP", "FusedMoE"]
+    assert [type(layer.mlp).__name__ for layer in model.for_warm_up().layers] == ["DenseMLP", "FusedMoE"]
     assert len(model.layers) == 4

@@ -67,8 +67,10 @@ def test_dummy_weights_are_the_same_on_every_node(tmp_path, kind):
 
 
 def test_the_smallest_node_passes_its_self_check():
-    runner = start(generic_model("gemma2"), kv_blocks=1, max_num_seqs=1, max_num_batched_tokens=1)
+    runner = start(generic_model("gemma2"), kv_blocks=2, max_num_seqs=1, max_num_batched_tokens=1)
     assert runner.max_model_len == 16
+    with pytest.raises(StartupError, match=r"--kv-blocks 1 is too few: .* takes 2 blocks"):
+        start(generic_model("gemma2"), kv_blocks=1)
 
 
 def test_the_fingerprint_follows_settings_and_weights(tmp_path):
@@ -88,8 +90,8 @@ def test_the_fingerprint_follows_settings_and_weights(tmp_path):
     [
         ("mamba", {}, "state-space"),
         ("jamba", {}, "state-space"),
-        ("qwen3_next", {}, "linear_attention"),
-        ("deepseek_v3", {}, "latent attention"),
+        ("minimax", {}, "linear_attention"),
+        ("youtu", {}, "latent attention"),
         ("t5", {}, "encoder-decoder"),
         ("bert", {}, "is an encoder"),
         ("gemma2", {"architectures": ["Gemma2ForSequenceClassification"]}, "no head that generates"),
@@ -98,7 +100,7 @@ def test_the_fingerprint_follows_settings_and_weights(tmp_path):
         ("gemma3_text", {"use_bidirectional_attention": True}, "both directions"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("bloom", {}, "attention interface"),
-        ("gpt_oss", {"num_hidden_layers": 2}, "attention sinks"),
+        ("gpt_oss", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "attention sinks"),
         ("llama4_text", {}, "chunked attention"),
         ("gemma3n_text", {}, "shares keys and values"),
         ("homemade", {"auto_map": {"AutoConfig": "own.Config"}}, "own code is never run"),

@@ -17,8 +17,10 @@ from tests.support.reference import all_logits, reference_model
 NEW_TOKENS = 8
 
 
-async def through_the_split(source, reader, number, tokens, between_pull_and_merge=lambda: None):
-    prompt, sampling = {"token_ids": tokens}, {"max_tokens": NEW_TOKENS, "return_logits": True}
+async def through_the_split(
+    source, reader, number, tokens, between_pull_and_merge=lambda: None, count=NEW_TOKENS
+):
+    prompt, sampling = {"token_ids": tokens}, {"max_tokens": count, "return_logits": True}
     ticket, lent = reader.ticket(number), source.ticket(number)
     await reader.call("ReserveKv", ticket=ticket, prompt=prompt)
     await source.call("RunPrompt", ticket=lent, prompt=prompt, sampling=sampling, lend=True)
@@ -28,7 +30,7 @@ async def through_the_split(source, reader, number, tokens, between_pull_and_mer
     sampled = [await source.next_token(number)]
     first = [{"token_ids": [sampled[0].token_id]}]
     await reader.call("RunDecoder", ticket=ticket, prompt=prompt, sampling=sampling, continuations=first)
-    sampled += [await reader.next_token(number) for _ in range(NEW_TOKENS - 1)]
+    sampled += [await reader.next_token(number) for _ in range(count - 1)]
     logits = torch.from_numpy(np.stack([np.frombuffer(token.logits, "<f4") for token in sampled]))
     return [*tokens, *(token.token_id for token in sampled[:-1])], logits
 

@@ -35,8 +35,10 @@ def processor(runner):
 
 async def test_batches_are_admitted_whole_and_the_rest_is_not_tokenized(processor, runner, monkeypatch):
     runner.say("", then_end=False)
-    encoded, encode = [], processor.tokenizer.encode
-    monkeypatch.setattr(processor.tokenizer, "encode", lambda *given: encoded.append(1) or encode(*given))
+    encoded, encode = [], processor.tokenizer.prompt_encoder.encode
+    monkeypatch.setattr(
+        processor.tokenizer.prompt_encoder, "encode", lambda *given: encoded.append(1) or encode(*given)
+    )
     starts = (processor.start(GenerateRequest(), ["a"] * limits.MAX_PROMPTS) for _ in range(40))
     results = await asyncio.gather(*starts, return_exceptions=True)
     assert {error.reason for error in results[4:]} == {Reason.OVERLOADED}
@@ -99,7 +101,7 @@ def test_a_request_that_ends_stops_its_compilation(server, stub, monkeypatch, ho
 async def test_a_cancelled_batch_is_tokenized_no_further(processor, monkeypatch):
     released, calls = threading.Event(), []
     monkeypatch.setattr(
-        processor.tokenizer,
+        processor.tokenizer.prompt_encoder,
         "encode",
         lambda *_: calls.append(threading.current_thread()) or (released.wait(30) and [5]),
     )

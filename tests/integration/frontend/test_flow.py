@@ -135,7 +135,7 @@ def test_others_are_served_during_slow_work(server, monkeypatch, slow_step):
         return wait_then_work
 
     owner, name = {
-        "tokenizing": (server.tokenizer, "encode"),
+        "tokenizing": (server.tokenizer.prompt_encoder, "encode"),
         "rendering": (server.tokenizer.chat_template, "render"),
         "compiling": (cache, "_task"),
     }[slow_step]

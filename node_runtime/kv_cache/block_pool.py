@@ -27,7 +27,7 @@ class BlockPool:
         self._pins: Counter[int] = Counter()
         self._changes: dict[bytes, bool] = {}
         self._tainted: set[int] = set()  # held, and may contain NaN
-        self._dirty: list[int] = []  # tainted and released, but not free until they are zeroed
+        self.dirty: list[int] = []  # tainted and released, but not free until they are zeroed
 
     @property
     def available(self) -> int:
@@ -75,7 +75,7 @@ class BlockPool:
                 self._evictable[block] = None
             elif block in self._tainted:
                 self._tainted.remove(block)
-                self._dirty.append(block)
+                self.dirty.append(block)
             else:
                 self._free.append(block)
 
@@ -93,7 +93,7 @@ class BlockPool:
 
     def take_dirty(self) -> list[int]:
         """Holds the tainted blocks that everyone has released. Zero them, and then release them."""
-        blocks, self._dirty = self._dirty, []
+        blocks, self.dirty = self.dirty, []
         for block in blocks:
             self._ref_counts[block] = 1
         return blocks

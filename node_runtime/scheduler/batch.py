@@ -22,10 +22,13 @@ class ScheduledBatch:
     rows: list[Sequence] = field(default_factory=list)
     sampled_sequences: list[Sequence] = field(default_factory=list)  # one a sample
     forks: list[Sequence] = field(default_factory=list)  # sampled sequences that have no row of their own
-    work: BlockWork = field(init=False)  # it shares its lists with the plan
+    work: BlockWork | None = None  # most steps have none
 
-    def __post_init__(self) -> None:
-        self.work = BlockWork(self.plan.copies, self.plan.zeroed_blocks)
+    def block_work(self) -> BlockWork:
+        """The copies and zeroings that are added to it enter the plan."""
+        if self.work is None:
+            self.work = BlockWork(self.plan.copies, self.plan.zeroed_blocks)
+        return self.work
 
     def write_tables(self, sequence: Sequence, changes: list[tuple[int, list[int], int]]) -> None:
         self.plan.block_writes += [BlockWrite(sequence.slots[0], *change) for change in changes]

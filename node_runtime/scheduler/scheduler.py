@@ -67,6 +67,7 @@ class Scheduler:
         # Sequences that only a mask keeps from running. The caller asks for those masks, and clears this.
         self.masks_wanted: dict[Sequence, None] = {}
         self._free_slots = list(reversed(range(slots)))
+        self._is_hybrid = kv_cache.is_hybrid
         self._step_tokens = step_tokens
         self._streams_take_turns = slots > step_tokens
         self._clock = clock
@@ -181,8 +182,8 @@ class Scheduler:
         """The next step, or None if there is nothing to run until a step finishes or work arrives."""
         batch = ScheduledBatch(self._clock())
         # Zeroing has a step of its own, so that no sequence is preempted for the blocks that it frees.
-        self.kv_cache.zero_dirty_blocks(batch.work)
-        if batch.work.zeroed:
+        if self.kv_cache.pool.dirty:
+            self.kv_cache.zero_dirty_blocks(batch.block_work())
             self.in_flight += 1
             return batch
         gaps = self._make_room()
@@ -194,7 +195,7 @@ class Scheduler:
         chunks = []
         if prefilling or self.waiting:
             chunks = self._choose_chunks(decoding[: self._max_streams_beside_prompts()], prefilling)
-            if self.kv_cache.is_hybrid:
+            if self._is_hybrid:
                 fit, spare = self.kv_cache.fit_chunk, self._unneeded_blocks
                 chunks = [(each, count) for each, most in chunks if (count := fit(each, most, spare))]
         if self._streams_take_turns:
@@ -299,14 +300,14 @@ class Scheduler:
                 self.running[sequence] = self.running.pop(sequence)
 
     def _add_row(self, batch: ScheduledBatch, sequence: Sequence, count: int) -> None:
-        kv_cache, kv = self.kv_cache, sequence.kv
+        kv = sequence.kv
         # This comes first, so that a state is not saved from the target of a copy.
-        if kv_cache.is_hybrid and (count > 1 or not sequence.scheduled % kv_cache.block_size):
-            kv_cache.prepare_row(sequence, count, batch.work, self._unneeded_blocks)
+        if self._is_hybrid and (count > 1 or not sequence.scheduled % self.kv_cache.block_size):
+            self.kv_cache.prepare_row(sequence, count, batch.block_work(), self._unneeded_blocks)
         if kv.shares_tail:
-            kv_cache.copy_on_write(kv, sequence.scheduled, batch.work)
+            self.kv_cache.copy_on_write(kv, sequence.scheduled, batch.block_work())
         if kv.changed_from is not None:
-            batch.write_tables(sequence, kv_cache.take_table_changes(kv))
+            batch.write_tables(sequence, self.kv_cache.take_table_changes(kv))
         batch.add_row(sequence, count)
         if sequence.sampling and sequence.scheduled == len(sequence.tokens) + sequence.pending_tokens:
             batch.add_sample(sequence)
@@ -391,7 +392,7 @@ class Scheduler:
         self.counters.steps += 1
         # First, so that what these rows wrote is neither cached nor leased.
         skipped = drop_bad_rows(self, batch, result, outcome)
-        if batch.work.held:
+        if batch.work:
             kv_cache.finish_step(batch.work)
         for row, logprobs in result.prompt_logprobs.items():
             if batch.rows[row].state is State.RUNNING:

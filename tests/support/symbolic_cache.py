@@ -163,10 +163,10 @@ class SymbolicNode:
     def audit(self, sequences, holdings=()):
         """Every reference is accounted for, every reserve is covered, and the cache's events are true."""
         held = Counter(block for sequence in sequences for block in sequence.kv.blocks)
-        for blocks in (*holdings, *(batch.work.held for batch, _ in self.in_flight)):
+        for blocks in (*holdings, *(batch.work.held for batch, _ in self.in_flight if batch.work)):
             held.update(blocks)
         assert held == {block: count for block, count in enumerate(self.pool._ref_counts) if count}
-        assert self.pool.available + len(held) + len(self.pool._dirty) == self.pool.total
+        assert self.pool.available + len(held) + len(self.pool.dirty) == self.pool.total
         assert (
             0 <= self.kv_cache.available == self.pool.available - sum(each.kv.reserved for each in sequences)
         )

@@ -167,7 +167,8 @@ def _constraint(body: GenerationBody) -> inference_pb2.Constraint | None:
     return inference_pb2.Constraint(**{kind: value})
 
 
-def _message(message: dict[str, Any], field: str) -> inference_pb2.ChatMessage:
+def _message(message: dict[str, Any], field: str) -> dict[str, str]:
+    """The fields of a ChatMessage. Protobuf would serialise and parse a finished one to add it."""
     extra = {name: value for name, value in message.items() if value is not None}
     role, content = extra.pop("role", None), extra.pop("content", None)
     if not isinstance(role, str):
@@ -180,7 +181,7 @@ def _message(message: dict[str, Any], field: str) -> inference_pb2.ChatMessage:
         content = ""
     elif not isinstance(content, str):
         raise bad_request(f"{field}.content must be a string or an array of text parts.", f"{field}.content")
-    return inference_pb2.ChatMessage(role=role, content=content, extra_json=_json_or_empty(extra))
+    return {"role": role, "content": content, "extra_json": _json_or_empty(extra)}
 
 
 def _part_text(part: object, field: str) -> str:

@@ -14,6 +14,7 @@ import torch
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the same cases run compiled on this machine's GPU")
 def test_the_interpreted_kernels_match_the_cpu():
     cases = Path(__file__).with_name("interpreted_kernels.py")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(cases)]
+    plugins = ("-p", "no:cacheprovider", "-p", "tests.support.kernels.cached_types")
+    command = [sys.executable, "-m", "pytest", "-q", *plugins, str(cases)]
     run = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-2000:]

@@ -67,7 +67,7 @@ class Gate:
     """Stands in front of a blocking function, and lets calls through only as the test allows."""
 
     def __init__(self, owner, name, passes=0):
-        self.waiting = False
+        self.waiting = self._is_open = False
         self._passes = threading.Semaphore(passes)
         function = getattr(owner, name)
 
@@ -76,12 +76,16 @@ class Gate:
             if self.waiting:
                 self._passes.acquire()
                 self.waiting = False
+            if self._is_open:
+                self._passes.release()
             return function(*arguments)
 
         setattr(owner, name, gated)
 
     def open(self):
-        self._passes.release(1_000_000)
+        """From now on each call gives its pass back. Releasing a million would take half a second."""
+        self._is_open = True
+        self._passes.release(100)  # more than there are threads
 
     async def reached(self):
         await until(lambda: self.waiting, "a call reaches the gate")

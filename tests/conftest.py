@@ -1,6 +1,8 @@
 """Clusters that the whole run shares. Leave each as you found it: no node killed, no prefix pinned."""
 
+import atexit
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -8,14 +10,22 @@ import tempfile
 
 # Workers and nodes outnumber the cores, and an idle thread of torch's would otherwise spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the other workers have the other cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
-import torch  # noqa: F401  (before any coordinator, which would load transformers without it)
-from hypothesis import HealthCheck, settings
 
-from kvrelay.launch.process import OWN_PACKAGES
-from tests.support.clusters import SMOLLM, Cluster
-from tests.support.tiny_models import tiny_model
+from kvrelay.launch.importing import lasting_imports
+
+with lasting_imports():
+    import torch  # noqa: F401  (before any coordinator, which would load transformers without it)
+    from hypothesis import HealthCheck, settings
+
+    from kvrelay.launch.process import OWN_PACKAGES
+    from tests.support.clusters import SMOLLM, Cluster
+    from tests.support.tiny_models import tiny_model
+
+atexit.register(gc.unfreeze)  # or Triton's bindings would report the frozen objects as leaks
 
 # The secrets that clusters make stay out of the real home.
 STATE_HOME = tempfile.TemporaryDirectory(prefix="kvrelay-state-")
@@ -27,6 +37,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules and tests stay to the end, so the garbage collector need never go over them."""
+    with lasting_imports():
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

@@ -16,10 +16,12 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def wait_until(condition, what, seconds=60):
     """Returns the condition's first true value. The limit only ends a hang; it times nothing."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"gave up waiting until {what}"
+        # A long wait is for a process to start, which needs the cores that asking for a status takes.
+        time.sleep(0.02 if waited < 1 else 0.15)
     return value
 
 

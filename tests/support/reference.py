@@ -25,10 +25,22 @@ def reference_model(folder: Path, dtype: torch.dtype = torch.float32, device: st
 
 def greedy_tokens(folder: Path, prompt_ids: Sequence[int], count: int) -> list[int]:
     """The next `count` tokens in float32. An end-of-text token ends nothing."""
-    prompt = torch.tensor([list(prompt_ids)])
-    model = reference_model(folder)
-    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count)
+    return list(_generated(folder, tuple(prompt_ids), count))
+
+
+@functools.cache
+def _generated(folder: Path, prompt_ids: tuple[int, ...], count: int) -> list[int]:
+    prompt, model = torch.tensor([prompt_ids]), reference_model(folder)
+    with torch.inference_mode():
+        output = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count)
     return output[0, len(prompt_ids) :].tolist()
+
+
+def assert_greedy(folder: Path, prompt_ids: Sequence[int], tokens: Sequence[int], count: int) -> None:
+    """Checks as much as `greedy_tokens` would, in one forward pass and not one for each token."""
+    assert len(tokens) == count, f"{len(tokens)} tokens came, and not {count}"
+    best = all_logits(folder, [*prompt_ids, *tokens][:-1])[len(prompt_ids) - 1 :].argmax(-1).tolist()
+    assert list(tokens) == best, f"{list(tokens)} came, where transformers chooses {best}"
 
 
 def all_logits(

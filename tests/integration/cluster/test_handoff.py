@@ -9,7 +9,7 @@ from kvrelay_proto.errors import Reason
 from kvrelay_proto.v1 import inference_pb2
 from tests.support.clusters import greedy_request
 from tests.support.in_process import random_prompt, refused, until
-from tests.support.reference import greedy_tokens
+from tests.support.reference import assert_greedy, greedy_tokens
 
 
 async def test_one_token_reserves_nothing_on_a_decode_node(lab):
@@ -18,7 +18,7 @@ async def test_one_token_reserves_nothing_on_a_decode_node(lab):
     decode.engine.open = lambda *arguments: opened.append(arguments)
     prompt = random_prompt(40, 0)
     result = await lab.greedy(prompt, 1)
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 1)
+    assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 1)
     assert (result.choices[0].finish_reason, result.route.decode_node, result.route.kv_bytes) == (
         "length",
         "",
@@ -95,7 +95,7 @@ async def test_kv_whose_lease_ended_is_recomputed(lab):
     prompt_node.runner.region.bytes.fill_(0x3F)  # as if other prompts had taken the blocks
     copy.open()
     result = await call
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 10)
+    assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 10)
     assert (result.route.attempts, result.route.kv_bytes, result.route.decode_prefill_tokens) == (2, 0, 31)
     await decode.idle()
 
@@ -104,7 +104,7 @@ async def test_a_prompt_too_large_for_the_prompt_node_is_computed_by_the_decode_
     await lab.pair(prompt={"kv_blocks": 4})
     prompt = random_prompt(100, 3)
     result = await lab.greedy(prompt, 5)
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 5)
+    assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 5)
     assert (result.route.prompt_node, result.route.decode_prefill_tokens) == ("", 100)
 
 

@@ -9,7 +9,7 @@ from kvrelay_proto.layout import token_bytes
 from kvrelay_proto.v1 import admin_pb2
 from tests.support.fixed_costs import SplitAtHead, believe_slow_nodes
 from tests.support.in_process import random_prompt, until
-from tests.support.reference import greedy_tokens
+from tests.support.reference import assert_greedy
 
 PROMPT = random_prompt(150, "partial")
 HEAD = 96
@@ -32,7 +32,7 @@ async def test_each_node_computes_its_part_once(lab, transport, max_tokens):
     prompt, decode = nodes = await split_pair(lab, kv_transport=transport)
     result = await lab.greedy(PROMPT, max_tokens)
     route = result.route
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, PROMPT, max_tokens)
+    assert_greedy(lab.folder, PROMPT, result.choices[0].token_ids, max_tokens)
     assert (route.prompt_node_tokens, route.decode_prefill_tokens, route.attempts) == (HEAD, 150 - HEAD, 1)
     assert route.kv_bytes == decode.load.kv_bytes_received == HEAD * token_bytes(decode.info.layout)
     assert (prompt.load.prefill_tokens, decode.load.prefill_tokens) == (HEAD, 150 - HEAD)
@@ -75,7 +75,7 @@ async def test_the_answer_outlives_the_prompt_node(lab, steps_before):
     await until(lambda: "prompt-0" not in lab.coordinator.registry.clients, "it is missed")
     stalled.open()
     result = await call
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, PROMPT, 6)
+    assert_greedy(lab.folder, PROMPT, result.choices[0].token_ids, 6)
     expected = (2, 150) if steps_before else (1, 150 - HEAD)
     assert (result.route.attempts, decode.load.prefill_tokens) == expected
     await assert_all_given_back(lab, [decode])
@@ -96,7 +96,7 @@ async def test_auto_borrows_a_cached_head_from_a_node_on_the_same_device(lab, mo
     route = result.route
     assert route.reason.startswith("partial (96 of 150 tokens from the prompt node, which are cached there)")
     assert "share a device" in route.reason and route.predicted_ttft_ms > 540
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, PROMPT, 4)
+    assert_greedy(lab.folder, PROMPT, result.choices[0].token_ids, 4)
     assert route.kv_bytes == HEAD * token_bytes(decode.info.layout) and result.usage.cached_tokens == HEAD
     assert (prompt.load.prefill_tokens, decode.load.prefill_tokens) == (HEAD, 150 - HEAD)
     status = {node.id: node for node in (await lab.admin.GetStatus(admin_pb2.GetStatusRequest())).nodes}

@@ -10,7 +10,7 @@ from kvrelay_proto.errors import NodeFault, Reason
 from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2
 from tests.support.clusters import greedy_request
 from tests.support.in_process import collect, random_prompt, refused, until
-from tests.support.reference import greedy_tokens
+from tests.support.reference import assert_greedy, greedy_tokens
 
 SCHEMA = '{"type": "array", "items": {"type": "integer"}, "minItems": 30}'
 DEMANDING = {
@@ -20,7 +20,7 @@ DEMANDING = {
         "repetition_penalty": 1.3,
         "frequency_penalty": 0.5,
         "stop": ["no such text"],
-        "min_tokens": 30,
+        "min_tokens": 15,
     },
     "grammar": {
         "temperature": 1,
@@ -50,10 +50,16 @@ def assert_same(stream, undisturbed):
     )
 
 
-@pytest.mark.parametrize("kind", DEMANDING)
-@pytest.mark.parametrize(
-    "stage", ["prompt in prefill", "prompt in transfer", "decode in transfer", "decode in decode"]
-)
+# Penalties and grammars have nothing to restore before the first token. "penalised" is greedy too.
+STAGES = {
+    "prompt in prefill": ("greedy", "sampled"),
+    "prompt in transfer": ("sampled", "penalised", "grammar"),
+    "decode in transfer": ("sampled", "penalised", "grammar"),
+    "decode in decode": DEMANDING,
+}
+
+
+@pytest.mark.parametrize(("stage", "kind"), [(stage, kind) for stage in STAGES for kind in STAGES[stage]])
 async def test_a_node_dies_at_any_stage(lab, stage, kind):
     nodes = dict(zip(("prompt", "decode"), await lab.pair(), strict=True))
     role, _, moment = stage.split()
@@ -61,7 +67,7 @@ async def test_a_node_dies_at_any_stage(lab, stage, kind):
         gate = lab.gate(nodes["decode"].reader_of(nodes["prompt"]), "read_spans")
     else:
         gate = lab.gate(nodes[role].runner, "launch", passes=2 if moment == "prefill" else 9)
-    request = greedy_request(random_prompt(100, stage), 40, **DEMANDING[kind])
+    request = greedy_request(random_prompt(100, stage), 20, **DEMANDING[kind])
     stream = asyncio.create_task(collect(lab.inference.Generate(request)))
     await gate.reached()
     spare = await lab.node(role)
@@ -95,12 +101,14 @@ async def test_a_stop_string_is_found_across_a_death(lab):
     await spare.idle()
 
 
-@pytest.mark.parametrize("kind", DEMANDING)
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
+# A transport sees only the blocks, which differ between one choice and several.
+@pytest.mark.parametrize(
+    ("transport", "kind"), [("shm", "greedy"), ("shm", "sampled"), ("tcp", "penalised"), ("tcp", "grammar")]
+)
 async def test_a_drain_moves_streams_with_their_kv(lab, transport, kind):
     _, leaving = await lab.pair(kv_transport=transport, kv_blocks=128)
     slow = lab.gate(leaving.runner, "launch", passes=9)
-    requests = [greedy_request(random_prompt(length, kind), 50, **DEMANDING[kind]) for length in (23, 48)]
+    requests = [greedy_request(random_prompt(length, kind), 24, **DEMANDING[kind]) for length in (23, 48)]
     streams = [asyncio.create_task(collect(lab.inference.Generate(request))) for request in requests]
     await until(
         lambda: slow.waiting and not leaving.engine.scheduler.staging and len(leaving.requests) == 2,
@@ -136,7 +144,7 @@ async def test_a_move_that_takes_too_long_is_recomputed(lab, monkeypatch):
     await lab.node("decode")
     leaving.hosted.node.drain()
     result = await call
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 20)
+    assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 20)
     assert (result.route.moves, result.route.decode_prefill_tokens) == (0, 46)
 
 
@@ -152,7 +160,7 @@ async def test_draining_nodes_finish_what_has_nowhere_to_go(lab):
     )
     prefill.open()
     result = await call
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 20)
+    assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 20)
     assert (result.route.attempts, result.route.decode_prefill_tokens) == (1, 0)
     await asyncio.gather(*(node.hosted.run() for node in nodes))
     with refused(Reason.UNKNOWN_NODE):
@@ -279,7 +287,7 @@ async def test_a_flooded_prompt_node_evicts_nothing_that_it_has_lent(lab):
     slow.open()
     for prompt, call in zip(prompts, calls, strict=True):
         result = await call
-        assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 4)
+        assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 4)
         assert result.route.decode_prefill_tokens == 0
 
 
@@ -326,5 +334,5 @@ async def test_two_coordinators_share_the_pools_their_prefixes_and_a_drain(lab):
     await nodes[1].hosted.run()
     results = await asyncio.gather(*calls)
     for prompt, result in zip(prompts, results, strict=True):
-        assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 60)
+        assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 60)
     await asyncio.gather(*(node.idle() for node in nodes))

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from kvrelay_proto.layout import block_bytes
 from tests.support.clusters import Cluster, greedy_request
 from tests.support.in_process import random_prompt
-from tests.support.reference import greedy_tokens
+from tests.support.reference import assert_greedy
 from tests.support.tiny_models import FAMILIES, tiny_model
 
 B, CHUNK = 16, 64
@@ -32,7 +32,7 @@ def bytes_a_block(cluster):
 
 
 def check(cluster, transport, prompt, result, count, warm):
-    assert list(result.choices[0].token_ids) == greedy_tokens(cluster.folder, prompt, count)
+    assert_greedy(cluster.folder, prompt, result.choices[0].token_ids, count)
     route, held = result.route, len(prompt) // B if warm else 0
     assert (route.prompt_node, route.decode_node, route.transport) == ("prompt-0", "decode-0", transport)
     assert route.kv_bytes == (-(-len(prompt) // B) - held) * bytes_a_block(cluster)
@@ -84,7 +84,7 @@ async def test_each_family_and_block_size(lab, family, block_size):
     for length in (block_size - 1, block_size, 2 * block_size + 1):
         prompt = random_prompt(length, family)
         result = await lab.greedy(prompt, 12)
-        assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 12)
+        assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 12)
         assert result.route.kv_bytes == -(-length // block_size) * block_bytes(decode.info.layout)
     assert decode.load.prefill_tokens == 0
 
@@ -96,7 +96,7 @@ async def test_after_preemption(lab, split):
     prompts = [random_prompt(10 + 5 * index, "tight") for index in range(10)]
     results = await asyncio.gather(*(lab.greedy(p, 90, priority=-n % 3) for n, p in enumerate(prompts)))
     for prompt, result in zip(prompts, results, strict=True):
-        assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 90)
+        assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 90)
         assert bool(result.route.kv_bytes) == (split == "always")
     assert decode.load.preemptions > 0
     await asyncio.gather(prompt_node.idle(), decode.idle())

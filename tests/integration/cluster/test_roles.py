@@ -8,7 +8,7 @@ from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1 import admin_pb2, common_pb2
 from tests.support.clusters import greedy_request
 from tests.support.in_process import collect, random_prompt, refused, until
-from tests.support.reference import greedy_tokens
+from tests.support.reference import assert_greedy, greedy_tokens
 
 
 def turn(lab, node_id, role):
@@ -33,13 +33,13 @@ async def test_two_busy_nodes_swap_and_keep_their_streams_and_caches(lab):
     assert (turned.role, turned.state, turned.running) == ("prompt", "ready", 1)
     steps.open()
     result = await stream
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 40)
+    assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 40)
     assert (result.route.attempts, result.route.decode_node) == (1, "decode-0")
 
     longer = prompt + random_prompt(32, "more")
     result = await lab.greedy(longer, 8)
     route = result.route
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, longer, 8)
+    assert_greedy(lab.folder, longer, result.choices[0].token_ids, 8)
     assert (route.prompt_node, route.decode_node, route.attempts) == ("decode-0", "prompt-0", 1)
     assert (result.usage.cached_tokens, route.decode_cached_tokens) == (64, 64)
     assert (route.kv_bytes, route.decode_prefill_tokens) == (2 * block_bytes(first.info.layout), 0)

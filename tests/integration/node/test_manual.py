@@ -10,7 +10,7 @@ from kvrelay.tools.node_driver import attach_to
 from kvrelay_proto.errors import Reason
 from kvrelay_proto.v1.node_pb2 import ManualClient
 from tests.support.in_process import random_prompt, refused, until
-from tests.support.reference import greedy_tokens, next_logits
+from tests.support.reference import assert_greedy, greedy_tokens, next_logits
 from tests.support.simulated_device import VOCAB, SimulatedRunner, expected_answer
 
 
@@ -98,9 +98,9 @@ async def test_manual_and_automatic_work_never_wait_for_each_other(lab):
     calls = [lab.greedy(each, 100) for each in prompts]
     for _ in range(100):
         text += (await step(reader, {1: text[-1]})).token_ids
-    assert text[20:] == greedy_tokens(lab.folder, text[:20], 101)
+    assert_greedy(lab.folder, text[:20], text[20:], 101)
     for each, call in zip(prompts, calls, strict=True):
-        assert list((await call).choices[0].token_ids) == greedy_tokens(lab.folder, each, 100)
+        assert_greedy(lab.folder, each, (await call).choices[0].token_ids, 100)
     assert (await lab.greedy([5] * 250, 6)).usage.completion_tokens == 6
 
 

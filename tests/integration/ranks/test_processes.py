@@ -12,7 +12,7 @@ from kvrelay_proto.errors import NodeFault
 from kvrelay_proto.v1 import admin_pb2
 from tests.support.clusters import SMOLLM
 from tests.support.in_process import random_prompt, until
-from tests.support.reference import greedy_tokens
+from tests.support.reference import assert_greedy
 from tests.support.tensor_parallel_nodes import bytes_for, tensor_parallel_node
 
 NEW_TOKENS = 10
@@ -45,7 +45,7 @@ async def test_greedy_tokens_through_a_drain_and_a_kill(lab, model, prompt_size,
     await until(lambda: all(request.lease for request in decode.requests), "the KV is lent")
     slow.open()
     result = await call
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, first, NEW_TOKENS)
+    assert_greedy(lab.folder, first, result.choices[0].token_ids, NEW_TOKENS)
     assert (result.route.moves, result.route.attempts, (await drained).reason) == (1, 1, "drained")
     assert decode.load.prefill_tokens == successor.load.prefill_tokens == 0
     assert successor.load.kv_bytes_received == bytes_for(successor, len(first) + 3)
@@ -64,5 +64,5 @@ async def test_greedy_tokens_through_a_drain_and_a_kill(lab, model, prompt_size,
         await victim.life
     assert not any(map(psutil.pid_exists, pids))
     result = await call
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, second, NEW_TOKENS)
+    assert_greedy(lab.folder, second, result.choices[0].token_ids, NEW_TOKENS)
     assert result.route.attempts == 2

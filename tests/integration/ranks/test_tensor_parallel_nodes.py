@@ -14,7 +14,7 @@ from tests.integration.cluster.test_partial_split import HEAD
 from tests.support.clusters import greedy_request
 from tests.support.fixed_costs import SplitAtHead
 from tests.support.in_process import random_prompt, until
-from tests.support.reference import greedy_tokens
+from tests.support.reference import assert_greedy
 from tests.support.tensor_parallel_nodes import bytes_for, tensor_parallel_node, workers_on_threads
 from tests.support.tiny_mixtures import tiny_mixture
 from tests.support.tiny_models import tiny_model
@@ -41,7 +41,7 @@ async def pair(lab, prompt_size, decode_size, **settings):
 
 async def assert_split_is_right(lab, decode, prompt=PROMPT, cached=0):
     result = await lab.greedy(prompt, 6)
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 6)
+    assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 6)
     assert result.route.kv_bytes == bytes_for(decode, len(prompt) - cached)
     assert (result.route.decode_prefill_tokens, result.route.attempts) == (0, 1)
     return result.route
@@ -72,7 +72,7 @@ async def test_a_partial_split_between_unequal_pools(lab):
     lab.coordinator.dispatcher.router = SplitAtHead(HEAD)
     prompt = random_prompt(HEAD + 30, "partial")
     result = await lab.greedy(prompt, 6)
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 6)
+    assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 6)
     assert (result.route.kv_bytes, result.route.decode_prefill_tokens) == (bytes_for(decode, HEAD), 30)
 
 
@@ -125,7 +125,7 @@ async def test_all_ranks_take_the_smallest_pool(lab):
     prompts = [random_prompt(30, each) for each in range(3)]
     results = await asyncio.gather(*(lab.greedy(prompt, 40) for prompt in prompts))
     for prompt, result in zip(prompts, results, strict=True):
-        assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 40)
+        assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 40)
     assert node.load.preemptions
 
 

@@ -8,7 +8,7 @@ from kvrelay_proto.layout import block_bytes
 from node_runtime.kv_transfer.transports import TransportError
 from tests.support.commands import Background
 from tests.support.in_process import random_prompt, until
-from tests.support.reference import greedy_tokens
+from tests.support.reference import assert_greedy, greedy_tokens
 from tests.support.ucx import choose_path
 
 
@@ -16,7 +16,7 @@ async def test_a_split_generation_gives_the_reference_tokens(lab, ucx_path):
     prompt_node, decode = await lab.pair(kv_transport="nixl")
     prompt = random_prompt(100, ucx_path)
     result = await lab.greedy(prompt, 12)
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 12)
+    assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 12)
     route, expected_bytes = result.route, 7 * block_bytes(decode.runner.layout)
     assert (route.transport, route.attempts, route.decode_prefill_tokens) == ("nixl", 1, 0)
     assert route.kv_bytes == decode.load.kv_bytes_received == expected_bytes

@@ -10,7 +10,7 @@ from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.scheduler.output import BlockWrite, SchedulerOutput, SlotLoad
 from tests.support.model_variants import VARIANTS, assert_logits_match, variant
-from tests.support.reference import greedy_tokens, reference_model
+from tests.support.reference import assert_greedy, greedy_tokens, reference_model
 from tests.support.runner_driver import WITH_LOGITS, Request, cpu_runner, generate, random_prompt
 from tests.support.tiny_models import tiny_model
 
@@ -121,4 +121,4 @@ def test_a_real_model_gives_the_greedy_tokens_of_transformers():
     )
     requests = [Request(tokenizer.encode(text).ids, 12, SamplingSpec()) for text in texts]
     for request in generate(cpu_runner(folder, kv_blocks=8), requests, chunk=10):
-        assert request.tokens == greedy_tokens(folder, request.prompt, 12)
+        assert_greedy(folder, request.prompt, request.tokens, 12)

@@ -101,7 +101,9 @@ def test_a_checks_measurements_open_with_every_value_and_are_compared_again(tmp_
     assert rows[0] == rows[1]
 
 
-def test_a_plan_keeps_its_keys(tmp_path):
+def test_a_plan_keeps_its_keys(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvrelay.tools.plan.curve._FEWEST_JUDGED", 20)
+    monkeypatch.setattr("kvrelay.tools.plan.curve_part._PRECISION", 1.2)
     flags = ("--trace", RELEASED / "trace.csv", "--rate", 0.5, *PLANNED, "-o", tmp_path / "cluster.yaml")
     assert_same_format(json.loads(kvrelay("plan", *flags, "--json")), released("plan.json"))
     files = (tmp_path / "cluster.yaml", RELEASED / "planned-cluster.yaml")

@@ -13,13 +13,14 @@ from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.layout import ASCEND_ORDER, block_bytes
 from kvrelay_proto.v1 import profiling_pb2, profiling_pb2_grpc
 from node_runtime.kv_transfer import block_reader
+from node_runtime.worker.model_runner import ModelRunner
 from tests.integration.node.test_overflow import assert_only_overflows_fail
 from tests.integration.npu.rig import TOLERANCE, model
 from tests.support.clusters import SMOLLM
 from tests.support.in_process import random_prompt
 from tests.support.overflowing_model import overflowing_model
 from tests.support.profile_traces import Trace, phases_of
-from tests.support.reference import all_logits, greedy_tokens
+from tests.support.reference import all_logits, assert_greedy
 
 ALIKE = {"dtype": "float16", "block_size": 128, "kv_blocks": 12, "max_num_seqs": 2}
 
@@ -67,7 +68,10 @@ async def test_kv_is_handed_over_and_nothing_is_recomputed(lab, monkeypatch, sou
     await decode.idle()
 
 
-async def test_the_real_model_gives_the_tokens_of_transformers_through_the_split(lab):
+async def test_the_real_model_gives_the_tokens_of_transformers_through_the_split(lab, monkeypatch):
+    # These steps of the start cost more than all the rest, and the tiny models take them.
+    monkeypatch.setattr(ModelRunner, "_largest_dummy_run", lambda *arguments: None)
+    monkeypatch.setattr(ModelRunner, "_find_probe_token", lambda runner: 0)
     lab.folder = resolve_model(SMOLLM)
     small = {"kv_blocks": 4, "max_model_len": 256, "max_num_seqs": 1, "max_num_batched_tokens": 80}
     await lab.pair(**ALIKE | small, device="npu:0")
@@ -75,7 +79,7 @@ async def test_the_real_model_gives_the_tokens_of_transformers_through_the_split
     prompt = Tokenizer.from_file(str(lab.folder / "tokenizer.json")).encode(text).ids
     assert 128 < len(prompt) <= 160  # two blocks, and two chunks
     result = await lab.greedy(prompt, 8)
-    assert list(result.choices[0].token_ids) == greedy_tokens(lab.folder, prompt, 8)
+    assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 8)
     route, one_block = result.route, 30 * 2 * 128 * 3 * 64 * 2
     assert (route.transport, route.kv_bytes, route.decode_prefill_tokens) == ("tcp", 2 * one_block, 0)
 

@@ -24,6 +24,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("kvrelay.tools.plan.curve._FEWEST_JUDGED", 50)
     monkeypatch.setattr("kvrelay.tools.plan.curve._USUAL_SECONDS", 2.5)
+    monkeypatch.setattr("kvrelay.tools.plan.curve_part._PRECISION", 1.1)
     monkeypatch.setattr("kvrelay.tools.plan.study.cell._JUDGED_SECONDS", 1)
     monkeypatch.setattr("kvrelay.tools.plan.run_length._TARGETS_A_RUN", 3)
     write_profile(H100_PROFILE, tmp_path / "h100.json")

@@ -11,6 +11,7 @@ from typing import Any
 
 import uvicorn
 from starlette.middleware import Middleware
+from starlette.types import ASGIApp
 
 from coordinator.access import Access
 from coordinator.admin.metrics import metrics_routes
@@ -121,17 +122,7 @@ class Coordinator:
         self._grpc.add(requests_pb2.DESCRIPTOR.services_by_name["Requests"], requests)
         await self._grpc.start(unready=_NEEDS_NODES)
 
-        app = create_app(processor)
-        app.user_middleware.append(
-            Middleware(AuthMiddleware, self._access)
-        )  # last, so that refusals have ids
-        if settings.allowed_origins:  # first, so that a page can read refusals too
-            app.add_middleware(InferenceCorsMiddleware, settings.allowed_origins)
-        app.include_router(admin_routes(admin))
-        app.include_router(profiling_routes(profiling))
-        app.include_router(requests_routes(requests))
-        app.include_router(metrics_routes(monitor, settings.model_names[0], autoscaler))
-        app.include_router(dashboard_routes(monitor))
+        app = self._make_app(admin, profiling, requests, autoscaler)
         # Longer than clients keep an idle connection, or one could be closed just as it is reused.
         options: dict[str, Any] = {"lifespan": "off", "ws": "none", "timeout_keep_alive": 75}
         if identity := self._access.identity:
@@ -154,6 +145,25 @@ class Coordinator:
             self._records.close()  # before the ports are free for another program
             http.should_exit = http.force_exit = True
             await asyncio.gather(http_task, self._grpc.stop(grace=0.1))
+
+    def _make_app(
+        self,
+        admin: AdminService,
+        profiling: ProfilingService,
+        requests: RequestsService,
+        autoscaler: Autoscaler | None,
+    ) -> ASGIApp:
+        settings, app = self._settings, create_app(self._processor)
+        # Last, so that refusals have ids.
+        app.user_middleware.append(Middleware(AuthMiddleware, self._access))
+        if settings.allowed_origins:  # first, so that a page can read refusals too
+            app.add_middleware(InferenceCorsMiddleware, settings.allowed_origins)
+        app.include_router(admin_routes(admin))
+        app.include_router(profiling_routes(profiling))
+        app.include_router(requests_routes(requests))
+        app.include_router(metrics_routes(self.monitor, settings.model_names[0], autoscaler))
+        app.include_router(dashboard_routes(self.monitor))
+        return app
 
     async def finish_streams(self) -> None:
         """Refuses new requests, and returns when the live ones have been answered or the time is up."""

@@ -5,6 +5,7 @@ They speak real gRPC and use the real transports, and start in a fraction of a s
 
 import asyncio
 import contextlib
+import functools
 import random
 import threading
 
@@ -119,6 +120,17 @@ class LocalNode:
         return self.hosted.node.links._entries[source.info.epoch].opened.result().reader.readers[0]
 
 
+class _LabCoordinator(Coordinator):
+    def _make_app(self, *services):
+        """At the first HTTP request, which most tests never send. The routes take most of the start."""
+        make = functools.cache(functools.partial(super()._make_app, *services))
+
+        async def app(scope, receive, send):
+            await make()(scope, receive, send)
+
+        return app
+
+
 class Lab:
     def __init__(self, stack):
         self.folder = tiny_model()
@@ -155,7 +167,7 @@ class Lab:
 
     async def start_coordinator(self, provisioner=None, **settings):
         settings = ClusterSettings(model="tiny", **{"port": 0, "grpc_port": 0, "split": "always", **settings})
-        self.coordinator = Coordinator(self.folder, settings)
+        self.coordinator = _LabCoordinator(self.folder, settings)
         stack = await self._stack.enter_async_context(contextlib.AsyncExitStack())
         await stack.enter_async_context(self.coordinator.serve(provisioner))
         self.stop_coordinator = stack.aclose

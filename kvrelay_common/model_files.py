@@ -66,7 +66,7 @@ def resolve_model(
             download, revision, weights and load_format != "dummy", preflight
         )
     if load_format != "dummy" and weights:
-        _refuse_adapter(folder)
+        refuse_adapter(folder)
     if not (folder / "config.json").is_file():
         raise StartupError(
             f"{name} has no config.json. Give a Hugging Face model's name, or the folder that holds "
@@ -109,7 +109,7 @@ def commit_of(folder: Path) -> str | None:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that transformers would load. Any others, such as consolidated.safetensors, do not count."""
-    _refuse_adapter(folder)
+    refuse_adapter(folder)
     if not (names := _weight_names(folder)):
         raise StartupError(
             f"{folder} has no {_WEIGHTS} or {_INDEX}. "
@@ -154,7 +154,7 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise StartupError(f"{path} is not a JSON object ({error}). Restore it from the model.") from None
 
 
-def _refuse_adapter(folder: Path) -> None:
+def refuse_adapter(folder: Path) -> None:
     if (folder / _ADAPTER).exists():
         raise StartupError(
             f"{folder} holds an adapter ({_ADAPTER}), which is not supported. Merge it into the weights with "
@@ -211,7 +211,7 @@ def _from_hub(
     folder = download(revision, _TEXT_FILES)
     if not weights or not (folder / "config.json").is_file():
         return folder
-    _refuse_adapter(folder)
+    refuse_adapter(folder)
     chosen = _chosen_weights(folder)
     if chosen and chosen.endswith(".json"):
         download(commit_of(folder), [chosen])

@@ -16,19 +16,34 @@ from kvrelay.cli.options import AsJson, with_settings
 from kvrelay.launch.display import console, show_error
 from kvrelay.tools.doctor import findings as reporting
 from kvrelay.tools.doctor.findings import Finding
-from kvrelay_common.settings.cluster import ClusterSettings
+from kvrelay_common.settings.cluster import ClusterSettings, flag_of, read_settings
+from kvrelay_proto.errors import StartupError
 
 _SETTINGS = {
     *("backend", "device", "kv_transport", "dtype", "block_size"),
     *("gpu_memory_utilization", "enforce_eager", "log_level"),
     *("tensor_parallel_size", "prompt_tensor_parallel_size", "decode_tensor_parallel_size"),
 }
+# These describe a model, so only --model heeds them.
+_MODEL_SETTINGS = {
+    *("revision", "download_dir", "hf_overrides", "load_format"),
+    *("quantization", "kv_cache_dtype", "max_model_len"),
+}
 _NAME_COLUMNS = 19
 _UNWRAPPED_COLUMNS = 10_000
 
 
-@with_settings(without=set(ClusterSettings.model_fields) - _SETTINGS)
+@with_settings(without=set(ClusterSettings.model_fields) - _SETTINGS - _MODEL_SETTINGS)
 def doctor(
+    context: typer.Context,
+    # KVRELAY_MODEL and a cluster file's model do not count: with those, the machine is still checked.
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL",
+            help="Check a model instead: a hub name, a preset, a folder or a config.json.",
+        ),
+    ] = None,
     verify: Annotated[
         bool, typer.Option("--verify", help="Check a small split generation against the CPU reference.")
     ] = False,
@@ -37,6 +52,15 @@ def doctor(
     settings: ClusterSettings,
 ) -> None:
     """Show the devices, libraries and transports that work here, and why the others do not."""
+    if model is not None:
+        if verify:
+            raise StartupError("--verify runs a small model of its own. Leave out either it or --model.")
+        _check_model(settings, as_json)
+        return
+    for name in sorted(_MODEL_SETTINGS):
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+            raise StartupError(f"{flag_of(name)} describes a model. Add --model, or leave it out.")
+    settings = read_settings(**settings.model_dump(include=_SETTINGS, exclude_unset=True))
     with console.status("checking") as status:
         if verify:
             from kvrelay.tools.doctor.verify import verify as run
@@ -55,6 +79,23 @@ def doctor(
     if failures:
         names = ", ".join(finding.name for finding in failures)
         show_error(f"the verification failed: {names}." if verify else f"needed, but not working: {names}.")
+        raise typer.Exit(1)
+
+
+def _check_model(settings: ClusterSettings, as_json: bool) -> None:
+    from kvrelay.tools.doctor.model_source import check_model
+
+    with console.status("checking"):
+        report = check_model(settings)
+    failures = [finding for finding in report.findings if finding.detail == report.refusal]
+    if as_json:
+        print(
+            json.dumps(reporting.as_json(report.findings, ok=not report.refusal) | {"model": report.figures})
+        )
+    else:
+        _print(report.findings, failures)
+    if report.refusal:
+        show_error(f"{settings.model} cannot be served. {report.refusal}")
         raise typer.Exit(1)
 
 

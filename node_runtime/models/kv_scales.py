@@ -18,11 +18,8 @@ from node_runtime.models.quantization.fp8 import FP8_MAX, MIN_AMAX, saved_scales
 _SAVED_NAMES = ("{}_scale", "attn.{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale", "kv_scale")
 
 
-def read_kv_scales(model: CausalLM, checkpoint: Checkpoint, device: torch.device) -> Tensor:
-    """Returns float32 on the host: [layer that writes KV, key or value, KV head].
-
-    It has the heads of all ranks. A layer that has fewer than the others is padded with ones.
-    """
+def scaled_layers(model: CausalLM) -> list[tuple[RMSNorm, SelfAttention]]:
+    """The layers that write KV, each with the norm before it. It refuses a model whose KV cannot be FP8."""
     # A subclass may compute its keys and values in a way that the bounds do not cover.
     layers = [(each.attention_norm, each.attention) for each in model.layers]
     plain = [
@@ -34,6 +31,15 @@ def read_kv_scales(model: CausalLM, checkpoint: Checkpoint, device: torch.device
             f"--kv-cache-dtype fp8 is not supported for {model.config.model_type}, whose layers do not cache "
             "plain keys and values. Leave it out."
         )
+    return plain
+
+
+def read_kv_scales(model: CausalLM, checkpoint: Checkpoint, device: torch.device) -> Tensor:
+    """Returns float32 on the host: [layer that writes KV, key or value, KV head].
+
+    It has the heads of all ranks. A layer that has fewer than the others is padded with ones.
+    """
+    plain = scaled_layers(model)
 
     def scales(norm: RMSNorm, attention: SelfAttention, kind: str) -> Tensor:
         kv_heads = attention.layer.total_heads

@@ -9,6 +9,7 @@ from typing import Any
 
 FORMAT = "kvrelay-doctor"
 VERSION = 1
+_FIRST_WORDS = ("a", "an", "the", "unknown", "mixtures", "layers")
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,24 @@ class Finding:
     ok: bool
     # What was found. If it is not ok: the cause, and what to do.
     detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class ModelReport:
+    findings: list[Finding]
+    refusal: str | None  # the detail of the finding that keeps the model from being served
+    # What the findings say, for programs.
+    figures: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def refusing(cls, cause: object, *more: Finding) -> ModelReport:
+        return cls([Finding("model", "configuration", False, sentence(cause)), *more], sentence(cause))
+
+
+def sentence(cause: object) -> str:
+    """An error's message as a finding's detail. A name that begins it keeps its spelling."""
+    text = str(cause)
+    return text[0].upper() + text[1:] if text.partition(" ")[0] in _FIRST_WORDS else text
 
 
 def as_json(findings: Sequence[Finding], ok: bool) -> dict[str, Any]:

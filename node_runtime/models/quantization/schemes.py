@@ -25,11 +25,14 @@ def saved_format(written: Mapping[str, Any]) -> str | None:
     """
     if not (scheme := written.get("quantization_config")):
         return None
-    method = _word(scheme.get("quant_method", "this"))
+    # Early releases of ModelOpt name only themselves.
+    name = scheme.get("quant_method") or (scheme.get("producer") or {}).get("name", "this")
+    method = _word(name)
     if method == "compressed-tensors":
         return "fp8" if _check_compressed_tensors(scheme) else None
     if method not in ("fp8", "fbgemm-fp8"):
-        raise unsupported_scheme(f"{scheme.get('quant_method', 'this')} quantisation")
+        algorithm = f" ({scheme['quant_algo']})" if scheme.get("quant_algo") else ""
+        raise unsupported_scheme(f"{name} quantisation{algorithm}")
     if blocks := scheme.get("weight_block_size"):
         raise unsupported_scheme(f"block-scaled FP8 (weight_block_size {blocks})")
     if _word(scheme.get("fmt", "e4m3")) != "e4m3":

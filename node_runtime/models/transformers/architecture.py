@@ -16,7 +16,7 @@ import torch
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.config import ModelConfig, check_config_file
-from node_runtime.models.quantization.schemes import saved_format
+from node_runtime.models.quantization.schemes import check_modelopt_file, saved_format
 from node_runtime.models.rope import Rope, check_rope_kept
 from node_runtime.settings import EngineSettings
 
@@ -82,6 +82,7 @@ def read_architecture(folder: Path) -> TransformersArchitecture:
             raise refusal(
                 written, f"is saved in {weight_format.upper()}, which only the fused models can load"
             )
+        check_modelopt_file(folder)
         if reason := obstacle(written):
             raise refusal(written, reason)
         with BUILDING:

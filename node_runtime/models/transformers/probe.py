@@ -64,6 +64,8 @@ def probe(architecture: TransformersArchitecture, model: Any, device: torch.devi
 class _Recorder:
     def __init__(self, architecture: TransformersArchitecture, device: torch.device) -> None:
         self._refusal = architecture.refusal
+        if device.type == "meta":  # a model without weights has no values, but its masks' rules need some
+            device = torch.device("cpu")
         self._window = functools.cache(lambda rule: _window(rule, architecture.config.max_positions, device))
         self.layers: list[AttentionLayer] = []
         self.sizes: set[tuple[int, int, int]] = set()

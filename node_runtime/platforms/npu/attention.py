@@ -10,10 +10,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from kvrelay_proto.errors import StartupError
 from node_runtime.models.base import AttentionLayer
 from node_runtime.models.causal_lm import CausalLM
-from node_runtime.models.config import ModelConfig
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.base import Device
 
@@ -23,16 +21,6 @@ MOST_CACHE_ELEMENTS = 2**31 - 1
 # Both modes line a row's last query up with its last key, and take one fixed triangle for any length.
 _CAUSAL, _BAND = 3, 4
 _MASK_SIDE = 2048
-_LARGEST_GROUP = 64
-
-
-def check_heads(config: ModelConfig) -> None:
-    group, size = config.query_heads // config.kv_heads, config.head_dim
-    if group > _LARGEST_GROUP or not (size in (64, 128) or (group > 1 and size % 16 == 0 and size <= 256)):
-        raise StartupError(
-            f"an NPU cannot attend with heads of {size} in groups of {group}. It takes heads of 64 or 128, "
-            f"or multiples of 16 up to 256 in groups of 2 to {_LARGEST_GROUP}. Use another model or device."
-        )
 
 
 def in_ascend_order(pool: KVPool) -> Tensor:

@@ -11,7 +11,6 @@ import torch
 import torch_npu
 from torch_npu import npu
 
-from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import ASCEND_ORDER
 from node_runtime.models.base import Model
 from node_runtime.models.causal_lm import CausalLM
@@ -20,8 +19,9 @@ from node_runtime.models.forward_batch import SlotTables
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.platforms.npu.attention import MOST_CACHE_ELEMENTS, check_heads, in_ascend_order
+from node_runtime.platforms.npu.attention import MOST_CACHE_ELEMENTS, in_ascend_order
 from node_runtime.platforms.npu.forward import NpuForwardPass
+from node_runtime.platforms.npu.limits import check_npu_model
 from node_runtime.platforms.npu.sampler import sample_tokens
 from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 from node_runtime.settings import EngineSettings
@@ -80,11 +80,7 @@ class NpuDevice(Device):
         self._pool_bytes = self._planes = 0
 
     def check_model(self, config: ModelConfig) -> None:
-        if config.moe:
-            raise StartupError(
-                "mixtures of experts (Mixtral, Qwen3-MoE) do not run on an NPU. Use --device cuda or cpu."
-            )
-        check_heads(config)
+        check_npu_model(config)
 
     def default_dtype(self, saved_dtype: str | None) -> str:
         return "float16" if saved_dtype == "float16" else "bfloat16"

@@ -1,0 +1,94 @@
+"""Builds a model without weights, as a node would, and reads off the memory of its weights and cache."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from kvrelay_common.cache_sizes import CacheSizes
+from kvrelay_proto.errors import StartupError
+from node_runtime.models.base import Model
+from node_runtime.models.checkpoint import DummyCheckpoint
+from node_runtime.models.kernels import Kernels
+from node_runtime.models.kv_scales import scaled_layers
+from node_runtime.models.loader import WeightLoader
+from node_runtime.models.registry import FusedArchitecture
+from node_runtime.models.shard import Shard
+from node_runtime.models.transformers import interface
+from node_runtime.models.transformers.architecture import TransformersArchitecture, build_without_weights
+from node_runtime.models.transformers.model import TransformersModel
+from node_runtime.models.transformers.probe import probe
+from node_runtime.settings import EngineSettings
+from node_runtime.worker.model_loader import LoadedModel
+
+Architecture = FusedArchitecture | TransformersArchitecture
+
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True, slots=True)
+class Cache:
+    """One rank's pool. Its figures include the padding of the pool's blocks."""
+
+    sizes: CacheSizes
+    block_bytes: int
+
+    @property
+    def token_bytes(self) -> int:
+        return self.sizes.full_groups * self.block_bytes // self.sizes.block_size
+
+    @property
+    def sequence_bytes(self) -> int:
+        """What does not grow with a sequence once it has filled its windows: those, and its states."""
+        windows = sum(map(self.sizes.table_length, self.sizes.windows))
+        return (windows + self.sizes.state_blocks) * self.block_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class RankSizes:
+    weight_bytes: int
+    cache: Cache | None  # None for a generic model that cannot be tried without its weights
+
+
+def rank_sizes(architecture: Architecture, engine: EngineSettings, dtype: str) -> RankSizes:
+    """Raises StartupError for whatever a node would find while it built the model."""
+    model: Model | None
+    if isinstance(architecture, FusedArchitecture):
+        shard = Shard.of(architecture.config, 0, engine.tensor_parallel_size)
+        model = fused = architecture.family(architecture.config, shard)
+        if engine.kv_cache_dtype == "fp8":
+            scaled_layers(fused)
+        quantization = architecture.saved_format or engine.quantization
+        loader = WeightLoader(_no_checkpoint(), Kernels(), getattr(torch, dtype), _META, quantization)
+        weight_bytes = fused.weight_bytes(loader)
+    else:
+        model = _probed(architecture, getattr(torch, dtype))
+        weight_bytes = architecture.parameters * getattr(torch, dtype).itemsize
+    if model is None:
+        return RankSizes(weight_bytes, None)
+    if engine.kv_cache_dtype == "fp8":
+        for layer in model.attention_layers:
+            layer.kv_scales = torch.empty(0)  # having scales is what makes a layer's cache FP8
+    plan, _ = LoadedModel(model, "", weight_bytes, dtype).describe_cache(engine.block_size, "")
+    return RankSizes(weight_bytes, Cache(CacheSizes(plan.groups, engine.block_size), plan.block_bytes))
+
+
+@functools.cache
+def _no_checkpoint() -> DummyCheckpoint:
+    return DummyCheckpoint(_META)
+
+
+def _probed(architecture: TransformersArchitecture, dtype: torch.dtype) -> TransformersModel | None:
+    """A node's trial run, on tensors that have shapes but no values."""
+    interface.register()
+    # In bfloat16, because that is the only dtype in which grouped GEMMs of experts take such tensors.
+    model = build_without_weights(architecture.model_class, architecture.text_config, torch.bfloat16).eval()
+    try:
+        with torch.no_grad():
+            return TransformersModel(model, probe(architecture, model, _META), dtype)
+    except StartupError:
+        raise
+    except Exception:  # its code reads a value, as dynamic rope does, and raises what it likes
+        return None

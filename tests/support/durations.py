@@ -1,6 +1,7 @@
 """Orders the tests by their recorded durations, so that parallel workers end together."""
 
 import json
+import math
 from collections import Counter
 from pathlib import Path
 
@@ -20,9 +21,9 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A folder stays on one worker, where its tests share clusters. The longest folders go first."""
+    """A folder stays on one worker, where its tests share clusters. New and long folders go first."""
     seconds = json.loads(RECORD.read_text())
-    items.sort(key=lambda item: -seconds.get(folder_of(item.nodeid), 0))
+    items.sort(key=lambda item: -seconds.get(folder_of(item.nodeid), math.inf))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(folder_of(item.nodeid).replace("/", ".")))
 

@@ -14,7 +14,8 @@ from node_runtime.scheduler.output import BlockWrite, SlotLoad, SchedulerOutput
 runner = ModelRunner(pathlib.Path(sys.argv[1]), EngineSettings(kv_blocks=16, threads=1))
 for count in range(1, 201):
     load, table = SlotLoad(0, [5] * count, count, SamplingSpec(), 0), BlockWrite(0, 0, range(16))
-    runner.launch(SchedulerOutput([load], [table], [], [0], [0], [count], [0], [0])).result()
+    step = dict(slots=[0], starts=[0], counts=[count], sample_rows=[0], sample_slots=[0])
+    runner.launch(SchedulerOutput(loads=[load], block_writes=[table], **step)).result()
     if count in (40, 200):
         print(psutil.Process().memory_info().rss >> 20)
 """

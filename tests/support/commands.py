@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import psutil
+from typer.testing import CliRunner
 
+from kvrelay.cli.main import app
 from tests.support.clusters import ClusterHandle
 
 COMMAND = [sys.executable, "-m", "kvrelay"]
@@ -15,6 +17,13 @@ COMMAND = [sys.executable, "-m", "kvrelay"]
 def kvrelay(*arguments, **variables):
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=200)
+
+
+def kvrelay_here(*arguments):
+    """The output of a command that must succeed. It runs in this process, which saves most of a second."""
+    run = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert run.exit_code == 0, run.output
+    return run.stdout
 
 
 def is_gone(process):

@@ -17,7 +17,7 @@ from kvrelay.launch import placement
 from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto.errors import Reason, StartupError
 from tests.support.clusters import wait_until
-from tests.support.commands import Background, is_gone, kvrelay
+from tests.support.commands import Background, is_gone, kvrelay, kvrelay_here
 from tests.support.in_process import refused
 from tests.support.reference import greedy_tokens
 from tests.support.tiny_models import tiny_model
@@ -83,12 +83,12 @@ def test_status_and_prefix(tiny_cluster, tmp_path):
     url, saved = ("--url", tiny_cluster.url), tmp_path / "prefix.txt"
     text = "You answer [bold]briefly[/bold].\nYou never guess, and you say when you do not know.\n"
     saved.write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
-    from_file = json.loads(kvrelay("prefix", "preload", "--file", saved, "--id", 40, "--json", *url).stdout)
-    assert "41" in kvrelay("prefix", "preload", text, "--id", 41, *url).stdout
+    from_file = json.loads(kvrelay_here("prefix", "preload", "--file", saved, "--id", 40, "--json", *url))
+    assert "41" in kvrelay_here("prefix", "preload", text, "--id", 41, *url)
     listed = json.loads(kvrelay("prefix", "list", "--json", KVRELAY_URL=tiny_cluster.url).stdout)["prefixes"]
     assert listed == [from_file, from_file | {"prefix_id": 41}]
 
-    nodes = json.loads(kvrelay("status", "--json", *url).stdout)["nodes"]
+    nodes = json.loads(kvrelay_here("status", "--json", *url))["nodes"]
     assert [(node["id"], node["role"], node["state"]) for node in nodes] == [
         ("prompt-0", "prompt", "ready"),
         ("decode-0", "decode", "ready"),
@@ -98,7 +98,9 @@ def test_status_and_prefix(tiny_cluster, tmp_path):
         assert all(type(node[key]) is int for key in ("pid", "running", "waiting", "kv_bytes_sent"))
     assert "prompt-0 -> decode-0: shm" in kvrelay("status", *url).stdout
 
-    assert [kvrelay("prefix", "release", number, *url).returncode for number in (40, 41, 41)] == [0, 0, 1]
+    for number in (40, 41):
+        kvrelay_here("prefix", "release", number, *url)
+    assert kvrelay("prefix", "release", 41, *url).returncode == 1
     assert [node["blocks"]["pinned"] for node in tiny_cluster.wait_idle().values()] == [0, 0]
 
 

@@ -10,6 +10,8 @@ from tests.support.tiny_models import tiny_model
 def test_every_token_of_every_stream_is_timed_over_each_protocol(monkeypatch):
     monkeypatch.setattr(suite, "_LEAST_SHARE_OFFERED", 0)  # a busy machine cannot keep the rate
     monkeypatch.setattr(suite, "usable_cores", lambda: 2)
+    monkeypatch.setattr(suite, "_HISTORY_TOKENS", 6000)
+    monkeypatch.setattr(suite, "_HISTORY_MESSAGES", 20)
     size = ("--streams", "3", "--stream-rate", "10", "--seconds", "1")
     command = ["bench", "coordinator", "--model", str(tiny_model()), *size, "--json"]
     run = CliRunner().invoke(app, command, catch_exceptions=False)

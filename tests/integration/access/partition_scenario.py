@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import signal
 import sys
@@ -12,13 +13,14 @@ from tests.integration.access.namespaces import FAR_ADDRESS, NEAR_ADDRESS, on, s
 from tests.support.clusters import greedy_request
 from tests.support.commands import COMMAND
 from tests.support.in_process import Lab, collect, random_prompt, refused, until
-from tests.support.reference import greedy_tokens
 
 TOKEN = "the cluster's token"
 TOKENS = 300
+REQUESTS = [(random_prompt(70, 0), TOKENS), (random_prompt(70, 1), 8)]
 
 
-async def cut_and_heal(lab, far_host):
+async def cut_and_heal(lab, far_host, references):
+    """The references come from the test, whose process has transformers' models loaded already."""
     near = {"host": NEAR_ADDRESS, "cluster_token": TOKEN}
     await lab.start_coordinator(cluster_token=TOKEN, host=NEAR_ADDRESS)
     members = lab.coordinator.registry.clients
@@ -28,8 +30,6 @@ async def cut_and_heal(lab, far_host):
         *("--join", lab.coordinator.grpc_address, "--device", "cpu", "--kv-blocks", "64", "--threads", "1"),
         env=os.environ | {"KVRELAY_CLUSTER_TOKEN": TOKEN},
     )
-    prompt = random_prompt(70, 0)
-    reference = greedy_tokens(lab.folder, prompt, TOKENS)
     source = await lab.node("prompt", **near)
     await until(lambda: "far" in members and members["far"].ready, "the far node joins")
     first_life = members["far"]
@@ -39,7 +39,7 @@ async def cut_and_heal(lab, far_host):
 
     async def cut_after_five_tokens():
         received, is_cut = 0, False
-        async for reply in lab.inference.Generate(greedy_request(prompt, TOKENS)):
+        async for reply in lab.inference.Generate(greedy_request(*REQUESTS[0])):
             yield reply
             received += len(reply.token_ids)
             if received >= 5 and not is_cut:
@@ -52,7 +52,7 @@ async def cut_and_heal(lab, far_host):
 
     spares = []
     result = await collect(cut_after_five_tokens())
-    assert result.choices[0].token_ids == reference
+    assert result.choices[0].token_ids == references[0]
     assert result.usage.completion_tokens == TOKENS
     assert result.route.decode_node == "near"
     assert "sent nothing" in first_life.loss_reason and far.returncode is None
@@ -64,9 +64,8 @@ async def cut_and_heal(lab, far_host):
     await spares[0].idle()
     await spares[0].stop()
     await until(lambda: "near" not in members, "the near decode node has left")
-    prompt = random_prompt(70, 1)
-    result = await lab.greedy(prompt, 8)
-    assert result.choices[0].token_ids == greedy_tokens(lab.folder, prompt, 8)
+    result = await lab.greedy(*REQUESTS[1])
+    assert result.choices[0].token_ids == references[1]
     assert result.route.decode_node == "far" and result.route.prompt_node == source.info.id
     await until(
         lambda: not (second_life.load.blocks.in_use or second_life.load.running or second_life.load.waiting),
@@ -79,7 +78,7 @@ async def cut_and_heal(lab, far_host):
 
 async def main():
     async with contextlib.AsyncExitStack() as stack:
-        await cut_and_heal(Lab(stack), sys.argv[1])
+        await cut_and_heal(Lab(stack), sys.argv[1], json.loads(sys.argv[2]))
     print("healed")
 
 

@@ -1,5 +1,6 @@
 """Clusters on addresses other than loopback, which exist only inside the test's own namespaces."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.integration.access.namespaces import NEAR_ADDRESS, on, two_hosts
+from tests.integration.access.partition_scenario import REQUESTS
 from tests.support.commands import COMMAND
+from tests.support.reference import greedy_tokens
 from tests.support.tiny_models import tiny_model
 
 
@@ -25,6 +28,7 @@ def test_a_stream_outlives_a_cut_link_and_the_node_comes_back_clean(hosts, tmp_p
         "-m",
         "tests.integration.access.partition_scenario",
         hosts.far,
+        json.dumps([greedy_tokens(tiny_model(), *request) for request in REQUESTS]),
     ]
     log = tmp_path / "log"
     with log.open("w") as output:  # a pipe would stay open for as long as the far node lives

@@ -22,6 +22,7 @@ _Branch = TypeVar("_Branch", bound=Layer)
 class _ParallelLinear(Layer):
     def __init__(self, parts: Sequence[MatrixPart], has_bias: bool, quantize: bool = True) -> None:
         self.parts, self.has_bias, self._quantize = parts, has_bias, quantize
+        self.shape = sum(len(part.rows) for part in parts), len(parts[0].columns)
 
     def weight_bytes(self, loader: WeightLoader) -> int:
         return self._method(loader).weight_bytes(self.parts)
@@ -34,7 +35,7 @@ class _ParallelLinear(Layer):
         self._fusing = self.gemm if isinstance(self.gemm, FusingLinear) else None
 
     def kind(self) -> Hashable:
-        return self._format, sum(len(part.rows) for part in self.parts), len(self.parts[0].columns)
+        return self._format, *self.shape
 
     def _method(self, loader: WeightLoader) -> QuantMethod[Any]:
         return loader.method_for(self.parts) if self._quantize else loader.unquantized

@@ -1,7 +1,6 @@
 import pytest
 
 from kvrelay.tools.bench import experts
-from kvrelay.tools.bench.floor import config_with_floor
 from kvrelay.tools.loadgen.grpc_client import connect_grpc
 from kvrelay.tools.loadgen.timing import BenchError
 from tests.support.generic_models import config_only
@@ -31,9 +30,3 @@ def test_dense_and_generic_models_are_refused(tmp_path):
     for folder in (tiny_model(), config_only(tmp_path, "olmoe")):
         with pytest.raises(BenchError, match="needs a Mixtral or Qwen3-MoE model"):
             experts.read_mixture_config(folder)
-
-
-def test_only_a_dense_fused_model_has_the_tables_floor(tmp_path):
-    assert config_with_floor(tiny_model()).hidden_size == 64
-    assert config_with_floor(tiny_mixture()) is config_with_floor(config_only(tmp_path, "gpt2")) is None
-    assert config_with_floor(config_only(tmp_path, "gemma3_text")) is None

@@ -106,6 +106,10 @@ class RecurrentLayer:
         )
 
 
+def recurrent_config(config: ModelConfig) -> RecurrentConfig | None:
+    return config.recurrent if isinstance(config, HybridConfig) else None
+
+
 def require_activation(values: ConfigValues, key: str, names: Sequence[str] = SILU_NAMES) -> None:
     if (name := values.get(key) or names[0]) not in names:
         raise StartupError(f"the {key} {name!r} is not supported, only {names[0]}.")

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 import triton
 
+from node_runtime.kv_cache.spec import AttentionSpec
 from node_runtime.models.base import AttentionLayer, Model
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.cuda.attention_kernels import decode_kernel, join_parts_kernel, prefill_kernel
 from node_runtime.platforms.cuda.layer_kernels import rotate_and_store
-from node_runtime.platforms.cuda.pdl import pdl_options
+from node_runtime.platforms.cuda.pdl import is_hopper, pdl_options
 from node_runtime.platforms.cuda.step_inputs import EXTRA_PARTS, StepInputs
 
 _SMALLEST_TILE = 16  # of a GEMM in Triton
@@ -36,9 +37,16 @@ class Tiling(NamedTuple):
         }
 
 
-def choose_tilings(group: int, vector_bytes: int, exact: bool, fp8: bool) -> tuple[Tiling, Tiling]:
-    """For decoding and for prefilling. float32 and wide heads need smaller tiles to fit shared memory."""
+def choose_tilings(
+    group: int, vector_bytes: int, exact: bool, fp8: bool, roomy: bool = False
+) -> tuple[Tiling, Tiling]:
+    """For decoding and for prefilling. float32 and wide heads need smaller tiles to fit shared memory.
+
+    With `roomy`, 16-bit heads of 256 get tiles that need all of Hopper's.
+    """
     least = max(_SMALLEST_TILE, triton.next_power_of_2(group))
+    if roomy and vector_bytes == 512 and not (exact or fp8):
+        return Tiling(least, 64, 4, 2), Tiling(max(least, 128), 64, 8, 3)
     if exact or vector_bytes > 256:
         return Tiling(least, 32, 4, 1), Tiling(max(least, 32), 32, 4, 1)
     if fp8:
@@ -54,17 +62,22 @@ class PagedAttention:
         self._model = model
         # By layer: its pages, its cache group, and that group's block table.
         self._caches = {
-            layer: (kv_pool.pages(layer), kv_pool.group(layer), block_tables[kv_pool.group(layer)])
-            for layer in kv_pool.entries
+            layer: (kv_pool.pages(layer), group, block_tables[group])
+            for layer, spec, group, _, _ in kv_pool.plan.entries
+            if isinstance(spec, AttentionSpec)
         }
-        pool, _, block_table = self._caches[0]
+        pool, _, block_table = next(iter(self._caches.values()))
         _, _, self._kv_heads, block_size, self._head_dim = pool.shape
         self._query_heads = len(model.shard.query_heads)
         group = self._query_heads // self._kv_heads
         self._dim_tile = max(_SMALLEST_TILE, triton.next_power_of_2(self._head_dim))
         dtype = model.embeddings.dtype
         decode, prefill = choose_tilings(
-            group, self._dim_tile * dtype.itemsize, dtype == torch.float32, pool.dtype != dtype
+            group,
+            self._dim_tile * dtype.itemsize,
+            dtype == torch.float32,
+            pool.dtype != dtype,
+            roomy=kv_pool.has_states and is_hopper(pool.device),
         )
         self.tile_tokens = prefill.queries // group
 
@@ -95,7 +108,8 @@ class PagedAttention:
         pages, group, block_table = self._caches[layer.index]
         model, inputs = self._model, by_group[group]
         shape = inputs.shape
-        rotate_and_store(qkv, pages, inputs, layer, model.rope_table, model.config.norm_epsilon)
+        rope_table = model.rope_table if layer.rope_table is None else layer.rope_table
+        rotate_and_store(qkv, pages, inputs, layer, rope_table, model.config.norm_epsilon)
         # The rows of padding tokens stay unwritten. No later operation mixes rows.
         result = qkv.new_empty(shape.tokens, self._query_heads * self._head_dim)
         sources = (qkv, pages, block_table, layer.kv_scales)

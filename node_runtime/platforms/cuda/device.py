@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import MappingProxyType
 
 import numpy as np
@@ -12,12 +12,14 @@ import torch
 from node_runtime.models.base import Model
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.forward_batch import SlotTables
+from node_runtime.models.hybrid_config import RecurrentLayer
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.quantization.fp8 import Fp8Method
 from node_runtime.models.quantization.unquantized import UnquantizedMethod
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.platforms.cuda import layer_kernels
+from node_runtime.platforms.cuda import layer_kernels, recurrent
+from node_runtime.platforms.cuda.block_kernels import fill_blocks
 from node_runtime.platforms.cuda.experts import TritonExperts
 from node_runtime.platforms.cuda.forward import TritonForwardPass
 from node_runtime.platforms.cuda.fp8_linear import Fp8Linear
@@ -43,6 +45,7 @@ class TritonKernels(Kernels):
     expert_kernels = MappingProxyType({UnquantizedMethod.name: TritonExperts, Fp8Method.name: TritonExperts})
     add_norm = staticmethod(layer_kernels.add_norm)
     gated_silu = staticmethod(layer_kernels.gated_silu)
+    sigmoid_gate = staticmethod(layer_kernels.sigmoid_gate)
 
 
 class CudaDevice(Device):
@@ -102,6 +105,18 @@ class CudaDevice(Device):
     def download(self, tensor: torch.Tensor) -> np.ndarray:
         return self._pinned.incoming(tensor)
 
+    def copy_blocks(self, pool: KVPool, pairs: Sequence[tuple[int, int]]) -> None:
+        if pool.has_states:
+            fill_blocks(pool, self.upload(np.array(pairs, np.int64)))
+        else:
+            super().copy_blocks(pool, pairs)
+
+    def zero_blocks(self, pool: KVPool, blocks: Sequence[int]) -> None:
+        if pool.has_states:
+            fill_blocks(pool, self.upload(np.array(blocks, np.int64)))
+        else:
+            super().zero_blocks(pool, blocks)
+
     def fence(self) -> Callable[[], None]:
         # A blocking event lets the waiting thread sleep instead of spinning on a core.
         event = torch.cuda.Event(blocking=True)
@@ -134,6 +149,8 @@ class CudaDevice(Device):
             features = 4 * len(model.shard.part(config.intermediate_size)) + 12 * config.hidden_size
             if config.moe:
                 features += 2 * config.moe.activations(config.hidden_size, model.shard.tp_size)
+            mixers = (each for each in model.cache_layers if isinstance(each, RecurrentLayer))
+            features += max(map(recurrent.working_features, mixers), default=0)
             graph_activations = MOST_GRAPHED_TOKENS * features * model.embeddings.itemsize
         later = self._memory.working_bytes + graph_activations + self._driver_allowance
         return self._memory.room() - later - _SEGMENT_SLACK_BYTES

@@ -12,13 +12,23 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from node_runtime.models.base import ForwardContext, Model
+from node_runtime.models.base import AttentionLayer, ForwardContext, Model
 from node_runtime.models.forward_batch import ForwardBatch, SlotTables
+from node_runtime.models.hybrid_config import recurrent_config
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.base import Device
 from node_runtime.platforms.cuda.attention import PagedAttention
+from node_runtime.platforms.cuda.recurrent import PagedRecurrence
 from node_runtime.platforms.cuda.shapes import StepShapes, pad, padded_sizes
-from node_runtime.platforms.cuda.step_inputs import StepInputs, StepShape, count_tiles, describe, padding_only
+from node_runtime.platforms.cuda.step_inputs import (
+    StateRuns,
+    StepInputs,
+    StepShape,
+    count_tiles,
+    describe,
+    describe_runs,
+    padding_only,
+)
 from node_runtime.platforms.sampling import LOGPROB_CHUNK_ROWS
 
 log = logging.getLogger(__name__)
@@ -44,14 +54,19 @@ class TritonForwardPass:
         self._model = model
         self._tables = tables
         self._block_size = pool.block_size
-        self._attention = PagedAttention(model, pool, tables.blocks)
-        self._shapes = StepShapes(max_tokens, len(tables.tokens), self._attention.tile_tokens)
+        self._paged_groups = len(pool.plan.groups) - pool.has_states
+        self._attention = PagedAttention(model, pool, tables.blocks) if model.attention_layers else None
+        sizes = recurrent_config(model.config)
+        self._recurrence = sizes and PagedRecurrence(sizes, model.embeddings.dtype, pool, tables.blocks)
+        self._chunk_tokens = self._recurrence.tiling.tokens if self._recurrence else 0
+        self._tile_tokens = self._attention.tile_tokens if self._attention else self._chunk_tokens
+        self._shapes = StepShapes(max_tokens, len(tables.tokens), self._tile_tokens, self._chunk_tokens)
         self._logit_sizes = padded_sizes(max(len(tables.tokens), LOGPROB_CHUNK_ROWS))
         self._graphed_shapes = self._shapes.graphed() if graphs else []
         self._graphs: dict[StepShape, _Graph] = {}
 
     def prepare(self, progress: Callable[[str], None]) -> None:
-        self._run_padding(self._model, StepShape(tokens=1, decode_rows=1, prefill_tiles=1))
+        self._run_padding(self._model, self._shapes.exactly(1, decode_rows=1, prefill_tiles=1, chunks=1))
         # cuBLAS picks and loads kernels for each size of GEMM.
         few_layers = self._model.for_warm_up()
         sizes = {*self._shapes.token_sizes, *(shape.tokens for shape in self._graphed_shapes)}
@@ -66,9 +81,12 @@ class TritonForwardPass:
             self._capture()
 
     def run(self, batch: ForwardBatch) -> torch.Tensor:
-        tile_tokens = self._attention.tile_tokens
-        shape = self._shapes.holding(batch.size, batch.decode_rows, count_tiles(batch, tile_tokens))
+        tile_tokens, chunk_tokens = self._tile_tokens, self._chunk_tokens
+        chunks = chunk_tokens and count_tiles(batch, chunk_tokens)
+        shape = self._shapes.holding(batch.size, batch.decode_rows, count_tiles(batch, tile_tokens), chunks)
         words = describe(batch, shape, self._tables, self._block_size, tile_tokens)
+        if chunk_tokens:
+            describe_runs(batch, shape, words, chunk_tokens)
         if (captured := self._graphs.get(shape)) is None:
             return self._forward(self._model, self._device.upload(words), shape)
         self._device.upload(words, into=captured.words)
@@ -86,17 +104,24 @@ class TritonForwardPass:
     def _forward(self, model: Model, words: torch.Tensor, shape: StepShape) -> torch.Tensor:
         inputs = StepInputs.view(words, shape)
         token_ids = self._tables.tokens.view(-1).index_select(0, inputs.token_places)
-        attention = functools.partial(self._attention, self._by_group(inputs))
-        return model.forward(token_ids, ForwardContext(attention, inputs.positions, inputs.blocks))
+        attention = functools.partial(self._attend, self._by_group(inputs))
+        context = ForwardContext(attention, inputs.positions, inputs.blocks)
+        if self._recurrence:
+            context.backends.update(self._recurrence.backends(StateRuns.view(words, shape)))
+        return model.forward(token_ids, context)
+
+    def _attend(self, by_group: list[StepInputs], layer: AttentionLayer, qkv: torch.Tensor) -> torch.Tensor:
+        assert self._attention
+        return self._attention(by_group, layer, qkv)
 
     def _by_group(self, inputs: StepInputs) -> list[StepInputs]:
         """The host gives the first cache group's `blocks`. The device looks up those of any others."""
-        groups, _, width = self._tables.blocks.shape
-        if groups == 1:
+        groups, width = self._paged_groups, self._tables.blocks.shape[2]
+        if groups <= 1:
             return [inputs]
         slots = inputs.token_places // self._tables.tokens.shape[1]
         entries, is_padding = slots * width + inputs.positions // self._block_size, inputs.blocks < 0
-        others = (table.view(-1).index_select(0, entries) for table in self._tables.blocks[1:])
+        others = (table.view(-1).index_select(0, entries) for table in self._tables.blocks[1:groups])
         return [
             inputs,
             *(dataclasses.replace(inputs, blocks=each.masked_fill_(is_padding, -1)) for each in others),

@@ -93,6 +93,35 @@ def gated_silu(gate_and_up: torch.Tensor) -> torch.Tensor:
 
 
 @triton.jit
+def _sigmoid_gate_kernel(
+    states: tl.tensor,
+    gate: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    ONE_GATE: tl.constexpr,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    pdl_wait(PDL)
+    token, features = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    places, inside = states + token * SIZE + features, features < SIZE
+    if ONE_GATE:
+        gates = tl.load(gate + token * GATE_STRIDE).to(tl.float32)
+    else:
+        gates = tl.load(gate + token * GATE_STRIDE + features, inside, 0.0).to(tl.float32)
+    tl.store(places, tl.load(places, inside, 0.0).to(tl.float32) / (1 + tl.exp(-gates)), inside)
+
+
+def sigmoid_gate(states: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    """`gate` may be a view, and may have one feature for all."""
+    tokens, size = states.shape
+    _sigmoid_gate_kernel[(tokens, -(-size // _SILU_TILE))](
+        states, gate, gate.stride(0), gate.shape[1] == 1, size, _SILU_TILE, **pdl_options(states)
+    )
+    return states
+
+
+@triton.jit
 def _within_fp8(numbers: tl.tensor) -> tl.tensor:
     """NaN stays, so that sampling still reports it."""
     return tl.clamp(numbers, -_LARGEST_FP8, _LARGEST_FP8, propagate_nan=tl.PropagateNan.ALL)
@@ -111,12 +140,16 @@ def _rotate_and_store_kernel(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
     HALF_TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program takes one token's KV head: a tile of its query heads, then its key, then its value."""
+    """One program takes one token's KV head: a tile of its query heads, then its key, then its value.
+
+    Rope turns each of a head's first PAIRS features with the one that is PAIRS further on.
+    """
     pdl_wait(PDL)
     token, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     half: tl.constexpr = HEAD_DIM // 2
@@ -124,32 +157,36 @@ def _rotate_and_store_kernel(
     is_query, is_value = members < GROUP, members == GROUP + 1
     inside = (members < GROUP + 2) & (dims < half)
     heads = tl.where(is_query, kv_head * GROUP + members, members * KV_HEADS + kv_head)
-    source = qkv + (token.to(tl.int64) * (GROUP + 2) * KV_HEADS + heads) * HEAD_DIM + dims
+    if half == PAIRS:
+        firsts, gap = dims, half
+    else:  # the other features are paired as well, and turn by no angle
+        firsts, gap = tl.where(dims < PAIRS, dims, dims + PAIRS), tl.where(dims < PAIRS, PAIRS, half - PAIRS)
+    source = qkv + (token.to(tl.int64) * (GROUP + 2) * KV_HEADS + heads) * HEAD_DIM + firsts
 
     position, block = tl.load(positions + token), tl.load(blocks + token)
     first = tl.load(source, inside, 0.0).to(tl.float32)
-    second = tl.load(source + half, inside, 0.0).to(tl.float32)
+    second = tl.load(source + gap, inside, 0.0).to(tl.float32)
     if qk_norm is not None:
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / HEAD_DIM + EPSILON)[:, None]
-        gains = qk_norm + tl.where(is_query, 0, HEAD_DIM) + dims
+        gains = qk_norm + tl.where(is_query, 0, HEAD_DIM) + firsts
         first *= tl.where(is_value, 1.0, scale * tl.load(gains, inside, 0.0))
-        second *= tl.where(is_value, 1.0, scale * tl.load(gains + half, inside, 0.0))
+        second *= tl.where(is_value, 1.0, scale * tl.load(gains + gap, inside, 0.0))
     if rope_table is not None:
-        angles = rope_table + position.to(tl.int64) * HEAD_DIM + dims
-        cosine = tl.where(is_value, 1.0, tl.load(angles, dims < half, 0.0))
-        sine = tl.where(is_value, 0.0, tl.load(angles + half, dims < half, 0.0))
+        angles = rope_table + position.to(tl.int64) * (2 * PAIRS) + dims
+        cosine = tl.where(is_value, 1.0, tl.load(angles, dims < PAIRS, 0.0 if half == PAIRS else 1.0))
+        sine = tl.where(is_value, 0.0, tl.load(angles + PAIRS, dims < PAIRS, 0.0))
         first, second = first * cosine - second * sine, second * cosine + first * sine
 
     tl.store(source, first, inside & is_query)
-    tl.store(source + half, second, inside & is_query)
+    tl.store(source + gap, second, inside & is_query)
     if kv_scales is not None:
         kv_scale = tl.load(kv_scales + tl.where(is_value, KV_HEADS, 0) + kv_head)
         first, second = _within_fp8(first / kv_scale), _within_fp8(second / kv_scale)
     page_head = (block.to(tl.int64) * 2 + members - GROUP) * KV_HEADS + kv_head
-    target = pages + (page_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_DIM + dims
+    target = pages + (page_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_DIM + firsts
     stored = inside & (tl.where(is_query, -1, block) >= 0)
     tl.store(target, first, stored)
-    tl.store(target + half, second, stored)
+    tl.store(target + gap, second, stored)
 
 
 def rotate_and_store(
@@ -163,19 +200,21 @@ def rotate_and_store(
     """Norms and rotates the queries in place, and writes the keys and values to one layer's pages."""
     tokens, features = qkv.shape
     _, _, kv_heads, block_size, head_dim = pages.shape
+    rope_table = rope_table if layer.rotates else None
     members = features // (kv_heads * head_dim)
     _rotate_and_store_kernel[(tokens * kv_heads,)](
         qkv,
         pages,
         inputs.positions,
         inputs.blocks,
-        rope_table if layer.rotates else None,
+        rope_table,
         layer.qk_norm,
         layer.kv_scales,
         EPSILON=epsilon,
         KV_HEADS=kv_heads,
         GROUP=members - 2,
         HEAD_DIM=head_dim,
+        PAIRS=head_dim // 2 if rope_table is None else rope_table.shape[-1],
         BLOCK_SIZE=block_size,
         HEAD_TILE=triton.next_power_of_2(members),
         HALF_TILE=triton.next_power_of_2(head_dim // 2),

@@ -23,28 +23,37 @@ def pad(size: int, sizes: list[int]) -> int:
 
 
 class StepShapes:
-    def __init__(self, max_tokens: int, max_rows: int, tile_tokens: int) -> None:
+    def __init__(self, max_tokens: int, max_rows: int, tile_tokens: int, chunk_tokens: int = 0) -> None:
+        """`chunk_tokens` is the size of the recurrent layers' chunks, if the model has such layers."""
         self.token_sizes = padded_sizes(max_tokens)
         self._decode_sizes = padded_sizes(min(max_rows, max_tokens))
         self._mixed_sizes = [size for size in self.token_sizes if size >= min(16, max_tokens)]
         self._max_rows = max_rows
         self._tile_tokens = tile_tokens
+        self._chunk_tokens = chunk_tokens
 
     def graphed(self) -> list[StepShape]:
         """Largest first, so that the later graphs reuse its memory."""
-        decoding = [StepShape(size, size, 0) for size in self._decode_sizes]
+        decoding = [self.exactly(size, size, 0, 0) for size in self._decode_sizes]
         mixed = [self._mixed(size) for size in self._mixed_sizes if size <= MOST_GRAPHED_TOKENS]
         return sorted(decoding + mixed, reverse=True)
 
-    def holding(self, tokens: int, decode_rows: int, prefill_tiles: int) -> StepShape:
+    def holding(self, tokens: int, decode_rows: int, prefill_tiles: int, chunks: int = 0) -> StepShape:
         if not prefill_tiles:
             size = pad(tokens, self._decode_sizes)
-            return StepShape(size, size, 0)
+            return self.exactly(size, size, 0, 0)
         shape = self._mixed(pad(tokens, self._mixed_sizes))
-        if shape.tokens <= MOST_GRAPHED_TOKENS and prefill_tiles <= shape.prefill_tiles:
+        fits = prefill_tiles <= shape.prefill_tiles and chunks <= shape.state_chunks
+        if shape.tokens <= MOST_GRAPHED_TOKENS and fits:
             return shape
-        return StepShape(shape.tokens, decode_rows, prefill_tiles)
+        return self.exactly(shape.tokens, decode_rows, prefill_tiles, chunks)
+
+    def exactly(self, tokens: int, decode_rows: int, prefill_tiles: int, chunks: int) -> StepShape:
+        if self._chunk_tokens:
+            return StepShape(tokens, decode_rows, prefill_tiles, decode_rows, chunks)
+        return StepShape(tokens, decode_rows, prefill_tiles)
 
     def _mixed(self, tokens: int) -> StepShape:
-        tiles = tokens // self._tile_tokens + min(tokens, _GRAPHED_PREFILL_ROWS)
-        return StepShape(tokens, min(tokens, self._max_rows), tiles)
+        rows = min(tokens, _GRAPHED_PREFILL_ROWS)
+        chunks = self._chunk_tokens and tokens // self._chunk_tokens + rows
+        return self.exactly(tokens, min(tokens, self._max_rows), tokens // self._tile_tokens + rows, chunks)

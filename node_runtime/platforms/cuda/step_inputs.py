@@ -24,6 +24,7 @@ _SHORTEST_PART = 128
 PART_WORDS = 6  # context length, token, slot, part, parts, the first part's place among partial results
 SPLIT_WORDS = 3  # parts, token, the first part's place among partial results
 TILE_WORDS = 4  # tokens, first token, slot, first position
+RUN_WORDS = 6  # tokens left in the row, first token, slot, first position, rows in the list, chunk's number
 
 
 class StepShape(NamedTuple):
@@ -32,6 +33,9 @@ class StepShape(NamedTuple):
     tokens: int
     decode_rows: int
     prefill_tiles: int
+    # The lengths of the lists in StateRuns, for a model that has recurrent layers.
+    state_steps: int = 0
+    state_chunks: int = 0
 
     @property
     def parts(self) -> int:
@@ -48,9 +52,18 @@ class StepShape(NamedTuple):
         starts = itertools.accumulate((-(-size // 4) * 4 for size in sizes), initial=0)
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
 
+    def state_sections(self) -> tuple[slice, slice]:
+        """Where each field of StateRuns lies, after those of StepInputs."""
+        steps = -(-self.sections()[-1].stop // 4) * 4
+        chunks = steps + -(-self.state_steps * RUN_WORDS // 4) * 4
+        return (
+            slice(steps, steps + self.state_steps * RUN_WORDS),
+            slice(chunks, chunks + self.state_chunks * RUN_WORDS),
+        )
+
     @property
     def words(self) -> int:
-        return self.sections()[-1].stop
+        return (self.state_sections() if self.state_steps or self.state_chunks else self.sections())[-1].stop
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +81,17 @@ class StepInputs:
     @classmethod
     def view(cls, words: torch.Tensor, shape: StepShape) -> StepInputs:
         return cls(shape, *(words[section] for section in shape.sections()))
+
+
+class StateRuns(NamedTuple):
+    """The recurrent layers' work, as views of the same array. In each list the rows' first runs lead."""
+
+    steps: torch.Tensor  # one for each decoding row
+    chunks: torch.Tensor  # of the prefilling rows
+
+    @classmethod
+    def view(cls, words: torch.Tensor, shape: StepShape) -> StateRuns:
+        return cls(*(words[section] for section in shape.state_sections()))
 
 
 def count_tiles(batch: ForwardBatch, tile_tokens: int) -> int:
@@ -95,6 +119,37 @@ def describe(
     if batch.decode_rows < batch.size:
         _tile_prefills(batch, tiles, tile_tokens)
     return words
+
+
+def describe_runs(batch: ForwardBatch, shape: StepShape, words: np.ndarray, chunk_tokens: int) -> None:
+    """Adds the lists of StateRuns to what `describe` has made."""
+    steps, chunks = (words[section] for section in shape.state_sections())
+    if count := batch.decode_rows:
+        rows = np.arange(count)
+        _write_entries(
+            steps,
+            batch.counts[rows],
+            rows,
+            batch.slots[rows],
+            batch.starts[rows],
+            np.full(count, count),
+            rows,
+        )
+    if batch.decode_rows < batch.size:
+        prefilling = np.arange(batch.decode_rows, len(batch.slots))
+        rows, chunk = _spread(prefilling, -(-batch.counts[prefilling] // chunk_tokens))
+        # The longest row's scan starts first.
+        order = np.lexsort((-batch.counts[rows], chunk > 0))
+        rows, done = rows[order], chunk[order] * chunk_tokens
+        _write_entries(
+            chunks,
+            batch.counts[rows] - done,
+            batch.first_tokens[rows] + done,
+            batch.slots[rows],
+            batch.starts[rows] + done,
+            np.full(len(rows), len(prefilling)),
+            order,
+        )
 
 
 def _divide_contexts(batch: ForwardBatch, parts: np.ndarray, split_rows: np.ndarray) -> None:

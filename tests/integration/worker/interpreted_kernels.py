@@ -16,6 +16,7 @@ from node_runtime.platforms.cuda.sampler import sample_tokens
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.kernels.expert_cases import ExpertCases
 from tests.support.kernels.fp8_cases import Fp8Cases
+from tests.support.kernels.recurrent_cases import RecurrentCases
 from tests.support.kernels.triton_cases import TritonCases
 
 # The interpreter computes with NumPy, which warns about the infinities that the kernels rely on.
@@ -63,7 +64,7 @@ class InterpretedDevice(CpuDevice):
         return UnpreparedForwardPass(self, model, pool, tables, max_tokens, graphs=False)
 
 
-class TestInterpreted(TritonCases, ExpertCases):
+class TestInterpreted(TritonCases, ExpertCases, RecurrentCases):
     @pytest.fixture
     def open_triton(self, monkeypatch):
         # An idle program costs the interpreter milliseconds, so have fewer of them.

@@ -226,7 +226,19 @@ def test_a_scheme_that_only_the_file_of_modelopt_declares_is_refused_by_name(enc
         read_config(tmp_path)
 
 
-@pytest.mark.parametrize("device", ["cuda", "npu"])
-def test_a_device_without_kernels_refuses_recurrent_layers_by_name(device, tmp_path):
-    with pytest.raises(StartupError, match="recurrent layers"):
-        resolve_architecture(with_config(tmp_path, VARIANTS["nemotron-h"]), EngineSettings(device=device))
+@pytest.mark.parametrize(("device", "missing"), [("cuda", "has: experts other"), ("npu", "recurrent layers")])
+def test_a_device_refuses_by_name_what_it_has_no_kernels_for(device, missing, tmp_path):
+    with pytest.raises(StartupError, match=missing):
+        resolve_architecture(with_config(tmp_path, VARIANTS["nemotron 3"]), EngineSettings(device=device))
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "nemotron-h", "granite 4 with experts"])
+def test_cuda_takes_the_fused_path(name, tmp_path):
+    folder = with_config(tmp_path, VARIANTS[name])
+    assert resolve_architecture(folder, EngineSettings(device="cuda")).config.recurrent
+
+
+def test_cuda_refuses_a_state_that_is_too_wide_for_its_kernels(tmp_path):
+    folder = with_config(tmp_path, VARIANTS["nemotron-h"] | {"ssm_state_size": 512})
+    with pytest.raises(StartupError, match="recurrent keys of over 256 features"):
+        resolve_architecture(folder, EngineSettings(device="cuda"))

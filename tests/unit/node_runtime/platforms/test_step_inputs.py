@@ -15,6 +15,32 @@ SHAPES = StepShapes(MAX_TOKENS, SLOTS, TILE_TOKENS)
 STARTS = st.integers(0, 300) | st.integers(0, 30000)
 
 
+@settings(deadline=None, max_examples=30)
+@given(st.integers(0, 50), st.lists(st.tuples(STARTS, st.integers(1, 120)), min_size=1, max_size=40))
+def test_the_recurrent_layers_runs_cover_the_batch(decoding, others):
+    starts, counts = zip(*[(7, 1)] * decoding, *others, strict=True)
+    batch = ForwardBatch(list(range(len(starts))), list(starts), list(counts))
+    tiles, chunks = (step_inputs.count_tiles(batch, size) for size in (TILE_TOKENS, 32))
+    shape = StepShapes(MAX_TOKENS, SLOTS, TILE_TOKENS, 32).holding(
+        batch.size, batch.decode_rows, tiles, chunks
+    )
+    words = step_inputs.describe(batch, shape, TABLES, 16, TILE_TOKENS)
+    before = words[: shape.sections()[-1].stop].copy()
+    step_inputs.describe_runs(batch, shape, words, 32)
+    assert (words[: len(before)] == before).all()
+
+    covered = []
+    for section in shape.state_sections():
+        assert section.start % 4 == 0
+        runs = [run for run in words[section].reshape(-1, step_inputs.RUN_WORDS).tolist() if run[0]]
+        for index, (left, token, slot, position, rows, _) in enumerate(runs):
+            assert (index < rows) == (position == starts[slot])
+            assert position + left == batch.ends[slot]
+            covered += [(token + n, slot, position + n) for n in range(min(left, 32))]
+        assert [run[5] for run in sorted(runs, key=lambda run: run[1])] == list(range(len(runs)))
+    assert sorted(covered) == list(zip(range(batch.size), batch.token_slots, batch.positions, strict=True))
+
+
 @settings(deadline=None, max_examples=150)
 @given(
     st.lists(STARTS, min_size=1, max_size=60), st.lists(st.tuples(STARTS, st.integers(2, 120)), max_size=40)

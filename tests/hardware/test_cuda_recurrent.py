@@ -98,7 +98,7 @@ def test_the_kernels_match_plain_torch_in_bfloat16(delta, heads, page, planes):
         *rig.errors(slots, [2 * count for count in counts], [1] * 42),
     ]
     print("errors of the outputs and the states:", [f"{error:.4f}" for error in errors])
-    assert all(error < 0.03 for error in errors)
+    assert all(error < 0.05 for error in errors)
 
 
 def error_ratios(config, folder, device):

@@ -56,7 +56,11 @@ class ModelTokenizer:
         )
         end_tokens = [self._tokenizer.id_to_token(each) for each in self.eos_token_ids]
         self.chat_template = ChatTemplate(
-            tokenizer, end_tokens, settings.tool_call_parser, settings.reasoning_parser
+            tokenizer,
+            end_tokens,
+            settings.tool_call_parser,
+            settings.reasoning_parser,
+            settings.default_chat_template_kwargs,
         )
         self.defaults = GenerationDefaults(generation, vocab_size, self.eos_token_ids, settings)
         if self.defaults.ignored:

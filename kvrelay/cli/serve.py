@@ -25,6 +25,7 @@ _COORDINATOR_ONLY = (
     "split",
     "served_model_name",
     "chat_template",
+    "default_chat_template_kwargs",
     "tool_call_parser",
     "reasoning_parser",
     "generation_config",

@@ -139,7 +139,7 @@ class _Line:
                 return
             value = self._left.pop(0)
         else:
-            value = " ".join(self._values()) or "true"
+            value = self._other_value(name)
         if keys:
             value = _nested(keys, value)
         if name == "model":
@@ -173,6 +173,14 @@ class _Line:
         while self._left and self._left[0] != "--" and not _FLAG.match(self._left[0]):
             values.append(self._left.pop(0))
         return values
+
+    def _other_value(self, name: str) -> str:
+        """A word after an accepted value is the model. A flag that is refused may have any number."""
+        first, *others = self._values() or ["true"]
+        _, refused = vllm_options.from_vllm({name: first})
+        if not refused:
+            self._left[:0] = others
+        return first
 
     def _translate_others(self) -> None:
         elsewhere = [name for name in self._others if name in ServeSettings.model_fields]

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from kvrelay_common.settings import vllm_options
 from kvrelay_common.settings.cluster import (
+    JSON_SETTINGS,
     PATH_SETTINGS,
     SECRET_SETTINGS,
     SETTING_ORDER,
@@ -31,7 +32,7 @@ _RESOURCE_KEYS = ("resources", "coordinator_resources")
 _KEYS = ("version", *ServeSettings.model_fields)
 _DEEPEST = 4
 # The values of these stand for JSON, so their keys keep their spelling and their numbers are numbers.
-_JSON_KEYS = ("hf_overrides", "generation_config", "override_generation_config")
+_JSON_KEYS = ("generation_config", *JSON_SETTINGS)
 # Text that is copied from a web page has these, and YAML takes them for letters.
 _NO_BREAK_SPACE = "\xa0"
 

@@ -27,14 +27,15 @@ SECRET_SETTINGS = frozenset({"cluster_token", "api_key", "admin_key"})
 CLIENT_SETTINGS = ("api_key", "admin_key", "ssl_ca_certs")
 # Repeated flags make a list for the first of these, and one merged table for the second.
 LIST_SETTINGS = ("api_key", "served_model_name", "allowed_origins")
-TABLE_SETTINGS = ("pools", "coordinator_resources", "hf_overrides", "override_generation_config")
+JSON_SETTINGS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
+TABLE_SETTINGS = ("pools", "coordinator_resources", *JSON_SETTINGS)
 PATH_SETTINGS = ("download_dir", "profiler_dir", "tls_dir", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 
 # The order in which the help and the schema list the settings.
 SETTING_ORDER = """
     model revision load_format download_dir tokenizer tokenizer_revision hf_overrides served_model_name
-    chat_template tool_call_parser reasoning_parser generation_config override_generation_config seed
-    enable_prefix_caching allowed_origins
+    chat_template default_chat_template_kwargs tool_call_parser reasoning_parser generation_config
+    override_generation_config seed enable_prefix_caching allowed_origins
     prompt_nodes decode_nodes split pools ttft_slo_ms
     itl_slo_ms autoscale autoscale_dry_run min_prompt_nodes max_prompt_nodes min_decode_nodes
     max_decode_nodes autoscale_after_seconds autoscale_idle_seconds autoscale_pause_seconds backend device
@@ -96,6 +97,9 @@ class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSecti
     )
     chat_template: types.Template = Field(
         default=None, repr=False, description="A Jinja file, or its text, in place of the model's template."
+    )
+    default_chat_template_kwargs: types.JsonObject = Field(
+        default={}, description="JSON with the template's variables, for requests that do not set them."
     )
     tool_call_parser: types.ParserName = Field(
         default=None, description="The format of tool calls, by vLLM's name. Default: the template's."

@@ -89,7 +89,6 @@ _OPTIONS = (
     | _options("code_revision", (), "A model's own code is never run. Leave it out.")
     | _options("model_impl", ("auto",), "kvrelay uses transformers' modules where it has none. Leave it out.")
     | _options("chat_template_content_format", ("auto", "string"), "Content is a string. Leave it out.")
-    | _options("default_chat_template_kwargs", ({},), "Send chat_template_kwargs with each request.")
     | _options("trust_request_chat_template", _OFF, "Give the server its template with --chat-template.")
     | _options("response_role", ("assistant",))
     | _options("return_tokens_as_token_ids", _OFF, "Send return_tokens_as_token_ids with each request.")

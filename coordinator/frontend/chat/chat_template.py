@@ -7,7 +7,7 @@ import inspect
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from coordinator import limits
@@ -26,6 +26,7 @@ from coordinator.frontend.chat.reply_format import (
 )
 from coordinator.frontend.chat.tools import check_calls, describe_tools, read_tools, with_optional_members
 from coordinator.frontend.strict_json import parse_json
+from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1 import inference_pb2
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class ChatTemplate:
         end_tokens: Sequence[str] = (),
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
+        default_variables: Mapping[str, Any] | None = None,
     ) -> None:
         """`end_tokens` are the texts of the tokens that end a reply."""
         check_parser_names(tool_call_parser, reasoning_parser)
@@ -52,6 +54,11 @@ class ChatTemplate:
         # As variables these would reach transformers itself, and one of them replaces the template.
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
+        self._defaults = dict(default_variables or {})
+        if reserved := self._reserved.intersection(self._defaults):
+            raise StartupError(
+                f"--default-chat-template-kwargs cannot set {min(reserved)}, which is no template variable."
+            )
         self._special_tokens = tokenizer.special_tokens_map
 
         prober = Prober(self._apply, self._source, end_tokens)
@@ -132,7 +139,7 @@ class ChatTemplate:
         template = _compile_jinja_template(self._tokenizer.get_chat_template(None, variables["tools"]))
         return template.render({"documents": None, **self._special_tokens, **variables, "messages": messages})
 
-    def _render_fitted(self, messages: list[Message], declared: list[Any], **options: Any) -> str:
+    def _render_fitted(self, messages: list[Message], declared: list[Any], /, **options: Any) -> str:
         refusal = ""
         for fitted, shown in self._fittings(messages, declared):
             try:
@@ -229,7 +236,12 @@ class ChatTemplate:
                 f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {quoted(chat.reasoning_effort)}.",
                 "reasoning_effort",
             )
-        return self._efforts.get(chat.reasoning_effort, {}) | variables
+        if not chat.reasoning_effort:
+            return self._defaults | variables
+        # An effort also lifts a default that it has no value for, as a high one does a budget.
+        decided = {name for each in self._efforts.values() for name in each}
+        defaults = {name: value for name, value in self._defaults.items() if name not in decided}
+        return defaults | self._efforts[chat.reasoning_effort] | variables
 
 
 def _choose_tools(chat: inference_pb2.Chat, tools: tuple[Tool, ...]) -> tuple[tuple[Tool, ...], bool]:

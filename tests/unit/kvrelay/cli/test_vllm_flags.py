@@ -48,6 +48,12 @@ def served(monkeypatch):
             "m --served-model-name a b --api-key k l --seed 0",
             {"served_model_name": ("a", "b"), "api_key": ("k", "l"), "seed": 0},
         ),
+        ("--uvicorn-log-level warning m", {}),
+        ("--rope-theta 1e6 m", {"hf_overrides": {"rope_theta": 1e6}}),
+        (
+            """m --default-chat-template-kwargs '{"enable_thinking": false}'""",
+            {"default_chat_template_kwargs": {"enable_thinking": False}},
+        ),
         ("--api-key k m", {"api_key": "k"}),
         ("--served-model-name a b --model m", {"served_model_name": ("a", "b")}),
         ("m --no-enable_prefix_caching", {"enable_prefix_caching": False}),

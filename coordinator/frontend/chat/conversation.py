@@ -48,6 +48,8 @@ class TemplateSupport:
     system_before_results: bool
     later_system: bool
     results: bool
+    # Gemma 4 drops a result that does not follow its call, and gpt-oss refuses it.
+    lone_results: bool
     parallel_calls: bool
     any_call_id: bool
     # gpt-oss refuses it beside reasoning. Gemma 4 puts it after the results, and ends the turn there.
@@ -114,6 +116,7 @@ def probe_support(
         system_before_results=not results or shows([rule, *tool_loop(1)], _RULE),
         later_system=later_system,
         results=results,
+        lone_results=shows([question, tool_loop(1)[-1]], _RESULT),
         parallel_calls=shows(
             tool_loop(2), *(["Zvaluec"] if calls.input else []), f"{_RESULT}0", f"{_RESULT}1"
         ),
@@ -202,8 +205,8 @@ def _fit_calls(messages: list[Message], support: TemplateSupport) -> list[Messag
         else:
             while end < len(messages) and messages[end]["role"] == "tool":
                 end += 1
-            if message["role"] == "tool":  # its call is no longer in the conversation
-                fitted += _fit_results(messages[place:end], support)
+            if message["role"] == "tool":  # its call is gone, or another message came between
+                fitted += _fit_results(messages[place:end], support.results and support.lone_results)
             else:
                 fitted += _fit_exchange(message, messages[place + 1 : end], call_count, support)
                 call_count += len(message["tool_calls"])
@@ -237,10 +240,8 @@ def _fit_exchange(
             ]
             written = support.call_format.write(functions, first_index).lstrip("\n")
             part["content"] = "\n".join(filter(None, (part["content"], written)))
-        fitted += [
-            part,
-            *_fit_results([each for some in answers[start : start + step] for each in some], support),
-        ]
+        own_results = [each for some in answers[start : start + step] for each in some]
+        fitted += [part, *_fit_results(own_results, support.results)]
     return fitted
 
 
@@ -272,8 +273,8 @@ def _as_object(arguments: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"arguments": value}
 
 
-def _fit_results(results: list[Message], support: TemplateSupport) -> list[Message]:
-    if support.results or not results:
+def _fit_results(results: list[Message], is_supported: bool) -> list[Message]:
+    if is_supported or not results:
         return results
     return [
         turn("user", "\n".join(f"<tool_response>\n{each['content']}\n</tool_response>" for each in results))

@@ -109,6 +109,8 @@ class ArgumentRules:
         nested = [arm for arm in arms if call.item_key and arm["type"] in ("object", "array")]
         others = [arm for arm in arms if arm["type"] != "string" and arm not in nested]
         self.needs_check |= bool(nested) and len(arms) > 1  # an empty value may be any of them
+        if nested and "TEXT" in strings and not lark.has_special_token(call.key_open):
+            return f"{opening} {self._text_or_tags(closing)}"
         options = []
         for arm in nested:
             inner = (
@@ -129,6 +131,17 @@ class ArgumentRules:
         elif strings:
             options.append(f"{opening} {lark.text_through(closing, text=lark.terminal(' | '.join(strings)))}")
         return self._any_of(options)
+
+    def _text_or_tags(self, closing: str) -> str:
+        """Any value, and its closing tag.
+
+        The lexer cannot back out of free text, so one lexeme reads to the next tag, opening or closing.
+        """
+        lark, call = self._lark, self._call
+        first = self._rule_for([KEY, True], lambda: self._tag_value(KEY, True))
+        children = f"{lark.marker(KEY)} {first} {self._member(KEY, True)}* {lark.marker(closing)}"
+        end = lark.marker(closing.removeprefix(call.key_open))
+        return f"{lark.text_through(call.key_open)} ({end} | {children})"
 
     def _quoted_value(self, schema: Any) -> str:
         return self._rule_for(

@@ -54,6 +54,9 @@ class LarkBuilder:
         """A grammar for each schema keeps "#/$defs/..." pointing where its author meant."""
         return "@" + self._subgrammars.setdefault(json.dumps(grammar), f"part_{len(self._subgrammars)}")
 
+    def has_special_token(self, text: str) -> bool:
+        return self._special_token.search(text) is not None
+
     def marker(self, text: str) -> str:
         """Each character is a lexeme, as the lexer cannot back out of a longer one that starts alike."""
         items: list[str] = []

@@ -255,6 +255,21 @@ def test_whatever_a_required_call_may_be_fits_its_schema(family, as_tokens):
         jsonschema.validate(arguments, SCHEMA)
 
 
+@pytest.mark.parametrize("as_tokens", [True, False])
+def test_nested_tags_may_hold_an_object_of_any_shape(as_tokens):
+    either = {"anyOf": [{"type": "string"}, {"type": "object", "properties": {"a": {"type": "string"}}}]}
+    schema = {"type": "object", "properties": {"free": {"type": "object"}, "either": either}}
+    tools = [{"type": "function", "function": {"name": "run", "parameters": schema}}]
+    _, reply = render(load("minimax_m3"), tools=tools, tool_choice="required")
+    reply = dataclasses.replace(reply, thinking=Thinking.OFF)
+    admits = matcher_for(reply, FAMILIES["minimax_m3"].special if as_tokens else ())[2]
+    for value in ("a < b]", {"a": "b"}):
+        calls = [("run", {"free": {"k": {"l": [value, 1], "m": ""}, "n": value}, "either": value})]
+        text = reply.call_formats[0].write(calls)
+        assert admits(text) and parsed(reply, [text])[2] == calls
+        assert not admits(text.replace("</free>", "</other>"))
+
+
 AGENT = [
     turn("system", "rule0"),
     turn("developer", "rule1"),
@@ -297,6 +312,12 @@ def test_an_agents_conversation_renders_whole_and_only_grows(source):
     ):
         places = [prompts[-1].index(word) for word in words.split()]
         assert places == sorted(places)
+
+
+def test_a_result_without_its_call_is_kept():
+    kept = "message.role != 'tool' or messages | selectattr('tool_calls') | list"
+    template = load(FAMILIES["hermes"].template.replace("in messages", f"in messages if {kept}"))
+    assert "result0" in render(template, result(0), ASK)[0]
 
 
 def test_a_system_message_after_results_keeps_the_reasoning_that_a_users_turn_would_drop():
@@ -359,6 +380,20 @@ def test_reasoning_effort_uses_what_the_template_has(source, endings):
         prompt, reply = render(load(source), tools=[], reasoning_effort=effort)
         assert prompt.endswith(ending)
         assert (reply.thinking is Thinking.OPEN) == (ending == "<think>")
+
+
+def test_a_requests_variables_and_effort_override_the_default_ones():
+    source = with_template(PLAIN_TURNS + "{{ mood }} {{ thinking_budget | default(-1) }}")
+    template = ChatTemplate(source, default_variables={"mood": "calm", "thinking_budget": 7})
+    for options, ending in (
+        ({}, "calm 7"),
+        ({"template_kwargs_json": '{"mood": "odd", "declared": 1}'}, "odd 7"),
+        ({"reasoning_effort": "minimal"}, "calm 512"),
+        ({"reasoning_effort": "max"}, "calm -1"),
+    ):
+        assert render(template, tools=[], **options)[0].endswith(ending)
+    with pytest.raises(StartupError, match="cannot set chat_template"):
+        ChatTemplate(source, default_variables={"chat_template": "x"})
 
 
 def test_the_parser_settings_override_the_template():

@@ -76,7 +76,8 @@ _OUTPUT_OPTIONS = (
     | _options("use_beam_search early_stopping watermarking echo logprobs ignore_eos no_stop_trim", False)
     | _options("include_stop_str_in_output disable_additional_properties background", False)
     | _options("return_prompt_text return_token_offsets return_hidden_states return_token_ids", False)
-    | _options("spaces_between_special_tokens skip_special_tokens", True)
+    | _options("skip_special_tokens", True)
+    | _options("spaces_between_special_tokens", True, False)  # none are ever added
     | _options("stop stop_sequences stop_strings stop_regex stop_token_ids", "", [])
     | _options("bad_words bad_words_ids banned_token_ids logits_processors logprob_token_ids", [])
     | _options("logit_bias vllm_xargs kv_transfer_params structured_outputs sampling_params", {})

@@ -19,7 +19,6 @@ _SAME_NAME = (
 )
 # Options that are not supported, with the values besides None at which they ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "spaces_between_special_tokens": (True,),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
     "prompt_logprob_token_ids": (),
@@ -40,6 +39,8 @@ class StructuredOutputsParams:
     grammar: str | None = None
     json_object: bool | None = None
     disable_any_whitespace: bool = False
+    # Older releases chose the engine of the grammar here. It is always llguidance.
+    backend: str | None = None
     # These three are not supported.
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
@@ -97,9 +98,9 @@ class SamplingParams:
     output_kind: object = None
     stream_interval: int | None = None
     skip_clone: bool = False
+    spaces_between_special_tokens: bool = True  # none are ever added
 
     # These are not supported.
-    spaces_between_special_tokens: bool = True
     logits_processors: object = None
     logprob_token_ids: object = None
     prompt_logprob_token_ids: object = None

@@ -203,7 +203,7 @@ def test_a_failure_in_mid_stream_is_an_error_event(server):
         ({"mcp_servers": [{"name": "a"}]}, 400, "mcp_servers"),
         ({"resumption": {"type": "a"}}, 400, "resumption"),
         ({"stop": ["a"]}, 400, "stop_sequences"),
-        ({"max_tokens": 0}, 400, "max_tokens"),
+        ({"max_tokens": -1}, 400, "max_tokens"),
     ],
 )
 def test_refusals_have_anthropic_s_shape(server, options, status, words):
@@ -225,3 +225,10 @@ def test_errors_from_outside_the_route_have_that_shape_too(server, monkeypatch):
         reply = call(server.url, path, body)
         validated(anthropic.types.ErrorResponse, reply.json)
         assert (reply.status, reply.error["type"]) == (status, kind)
+
+
+def test_no_tokens_only_warm_the_cache(server, stream):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 0, "stream": stream}
+    message = create(server.url, MESSAGES, body)
+    assert (message["content"], message["stop_reason"]) == ([], "max_tokens")
+    assert server.runner.jobs[-1].sampling.max_tokens == 1

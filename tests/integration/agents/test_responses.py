@@ -263,3 +263,13 @@ def test_bad_requests_are_refused_with_the_fix(server, options, words):
     reply = call(server.url, RESPONSES, {"input": "Hello", "stream": True, **options})
     assert reply.status == 400 and words in reply.error["message"] and len(json.dumps(reply.error)) < 500
     assert not server.runner.jobs
+
+
+def test_instructions_need_no_input(server):
+    create(server.url, RESPONSES, {"instructions": "Say hello."})
+    assert "[system]Say hello." in server.runner.last_prompt
+
+
+def test_a_bare_reference_is_told_to_send_the_item(server):
+    reply = call(server.url, RESPONSES, {"input": [{"id": "msg_1"}]})
+    assert reply.status == 400 and "Send each item whole" in reply.json["error"]["message"]

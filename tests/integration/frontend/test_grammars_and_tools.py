@@ -4,6 +4,7 @@ import json
 
 import grpc
 import llguidance
+import openai
 import pydantic
 import pytest
 
@@ -144,6 +145,20 @@ def test_a_call_that_is_cut_short_ends_with_length(server, client):
     server.runner.say(tagged())
     reply = client.chat.completions.create(model=MODEL, messages=HELLO, max_tokens=20, **REQUIRED)
     assert reply.choices[0].finish_reason == "length"
+
+
+def test_allowed_tools_hide_the_others(server, client):
+    def ask(allowed):
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [allowed]}}
+        client.chat.completions.create(
+            model=MODEL, messages=HELLO, tools=[WEATHER, CLOCK], tool_choice=choice
+        )
+
+    ask(CLOCK)
+    prompt = server.runner.last_prompt
+    assert CLOCK["function"]["name"] in prompt and "weather" not in prompt
+    with pytest.raises(openai.BadRequestError, match="not in tools"):
+        ask({"type": "function", "function": {"name": "other"}})
 
 
 def test_tool_choice_none_hides_the_tools(server, client):

@@ -27,9 +27,11 @@ class MessageWriter(BlockWriter):
         self._shows_thinking = body.thinking is None or body.thinking.display != "omitted"
         self._eager_tools = {tool.name for tool in body.tools if tool.eager_input_streaming}
         self._stop_sequences = body.stop_sequences
+        # Such a request only fills the prefix cache. It runs for one token, which is left out.
+        self._is_warm_up = body.max_tokens == 0
 
     def whole_reply(self) -> Json:
-        content = [self._content(block) for block in self._reader.blocks]
+        content = [self._content(block) for block in self._reader.blocks if not self._is_warm_up]
         return {**self._header, "content": content, **self._stop(), **self._totals()}
 
     def first_events(self) -> list[Json]:
@@ -44,6 +46,8 @@ class MessageWriter(BlockWriter):
         return [{"type": "message_start", "message": message}]
 
     def block_events(self, step: Step, block: Block, text: str) -> list[Json]:
+        if self._is_warm_up:
+            return []
         index = block.index
         if step is Step.START:
             content = self._content(block) | ({"signature": ""} if block.kind is Kind.REASONING else {})

@@ -38,7 +38,7 @@ def messages_request(body: bodies.MessagesBody) -> inference_pb2.GenerateRequest
     output_format = body.output_config.format or body.output_format
     return body.generate_request(
         chat_message(body),
-        max_tokens=body.max_tokens,
+        max_tokens=1 if body.max_tokens == 0 else body.max_tokens,
         stop=body.stop_sequences,
         constraint=output_format and schema_constraint(output_format.json_schema),
     )

@@ -68,13 +68,30 @@ def chat_message(body: Conversation, template: ChatTemplate) -> inference_pb2.Ch
             chat.tool_choice = choice
         case {"function": {"name": str(name)}} if name:
             chat.required_tool = name
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
+            chat.tool_choice = mode
+            chat.tools_json = _json_or_empty(_allowed_tools(body.tools or [], allowed))
         case _:
             raise bad_request(
-                "tool_choice must be auto, none, required or "
+                "tool_choice must be auto, none, required, of the type allowed_tools, or "
                 '{"type": "function", "function": {"name": ...}}.',
                 "tool_choice",
             )
     return chat
+
+
+def _allowed_tools(tools: list[dict[str, Any]], allowed: list[object]) -> list[dict[str, Any]]:
+    names = set(map(_function_name, allowed))
+    if unknown := names.difference(map(_function_name, tools)):
+        raise bad_request(f"tool_choice names {quoted(min(unknown))}, which is not in tools.", "tool_choice")
+    return [tool for tool in tools if _function_name(tool) in names]
+
+
+def _function_name(tool: object) -> str:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    return ""
 
 
 def _request(body: GenerationBody) -> inference_pb2.GenerateRequest:

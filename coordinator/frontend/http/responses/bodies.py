@@ -207,14 +207,14 @@ Item = Annotated[
 
 
 def _typed_items(items: object) -> object:
-    """A string is one message of the user's, and a message may leave out its type."""
+    """A string is one message of the user's, and a message or a reference may leave out its type."""
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
     if not isinstance(items, list):
         return items
     return [
-        item | {"type": "message"}
-        if isinstance(item, dict) and "role" in item and not item.get("type")
+        item | {"type": "message" if "role" in item else "item_reference"}
+        if isinstance(item, dict) and not item.get("type") and ("role" in item or "id" in item)
         else item
         for item in items
     ]
@@ -246,7 +246,9 @@ class ResponsesBody(ConversationBody):
     )
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"moderation": ()}
 
-    input: Annotated[Items[Item], BeforeValidator(_typed_items, json_schema_input_type=str | list[Item])]
+    input: Annotated[Items[Item], BeforeValidator(_typed_items, json_schema_input_type=str | list[Item])] = (
+        Field(default_factory=list)
+    )
     instructions: str | None = None
     tools: Items[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = "auto"

@@ -59,3 +59,8 @@ def test_an_unsupported_option_is_refused_only_where_it_would_change_the_answer(
             CompletionBody(prompt="a", **option)
     assert CompletionBody(prompt="a", typical_p=1.0, tools=[]) == CompletionBody(prompt="a")
     assert TokenizeBody(**CHAT, temperature=0.5, max_tokens=None) == TokenizeBody(**CHAT)
+
+
+def test_asking_for_no_spaces_between_special_tokens_is_accepted():
+    body = ChatBody.model_validate({"messages": [], "spaces_between_special_tokens": False})
+    assert body.model_fields_set == {"messages"}

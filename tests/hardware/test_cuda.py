@@ -125,7 +125,8 @@ def test_launching_does_not_wait_for_the_device(runner):
     busy = torch.cuda.Event()
     busy.record(runner._device._stream)
     load = SlotLoad(0, random_prompt(20), 20, spec, 0)
-    plan = SchedulerOutput([load], [BlockWrite(0, 0, [0, 1])], [(5, 6)], [0], [0], [20], [0], [0], [0])
+    rows = {name: [0] for name in ("slots", "starts", "sample_rows", "sample_slots", "scored_rows")}
+    plan = SchedulerOutput([load], [BlockWrite(0, 0, [0, 1])], [(5, 6)], counts=[20], **rows)
     pending = runner.launch(plan)
     assert not busy.query()
     assert len(pending.result().prompt_logprobs[0]) == 19

@@ -26,5 +26,5 @@ def test_every_token_of_every_stream_is_timed_over_each_protocol(monkeypatch):
             added = figures.pop(f"{name}_{protocol}")
             times = added["details"]
             assert added["value"] == times["through_coordinator_ms"] - times["from_node_directly_ms"]
-    assert list(figures) == ["memory_growth", "further_turn"]
+    assert list(figures) == ["memory_growth", "further_turn", "split_further_turn"]
     assert figures["further_turn"]["details"]["turns"] == 5

@@ -90,8 +90,9 @@ def test_a_child_that_hangs_is_given_up(libraries):
 def test_only_what_the_flags_ask_for_fails_the_command(monkeypatch, capsys):
     found = [Finding("devices", "cpu", True, "x86_64"), Finding("devices", "npu", False, "Run [red]this.")]
     monkeypatch.setattr(environment, "check_environment", lambda: found)
-    command.doctor.__wrapped__(settings=read_settings())
+    context = typer.Context(typer.core.TyperCommand("doctor"))
+    command.doctor.__wrapped__(context, settings=read_settings())
     assert capsys.readouterr().out.split() == "Devices ok cpu x86_64 no npu Run [red]this.".split()  # noqa: SIM905
     with pytest.raises(typer.Exit):
-        command.doctor.__wrapped__(settings=read_settings(device="npu"))
+        command.doctor.__wrapped__(context, settings=read_settings(device="npu"))
     assert "FAILED npu" in capsys.readouterr().out

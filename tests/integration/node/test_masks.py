@@ -106,7 +106,7 @@ async def test_a_failed_grammar_gives_its_own_cause(lab):
             await run(driver, grammar)
     with refused(Reason.BAD_REQUEST, "cannot go on after 1 tokens.*doesn't satisfy the grammar"):
         await run(driver, regex("[0-9]+"), [300])
-    with refused(Reason.BAD_REQUEST, "banned tokens"):
+    with refused(Reason.BAD_REQUEST, "banned or allowed tokens"):
         only = (await run(driver, regex("7")))[0]
         await run(driver, regex("7"), logit_bias={only: float("-inf")})
     await node.idle()

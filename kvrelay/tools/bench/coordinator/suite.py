@@ -102,9 +102,10 @@ async def run(harness: Harness, load: StreamLoad) -> list[Figure]:
     async with contextlib.AsyncExitStack() as stack:
         running = await stack.enter_async_context(harness.cluster(nodes=False))
         bench = _Bench(running, harness.model_folder(), replace(load, streams=2), 2 * _HISTORY_TOKENS)
-        for role in ("decode", "prompt"):
-            await bench.start_node(role, stack)
-        further_turn = await bench.further_turns()
+        await bench.start_node("decode", stack)
+        turns = [await bench.further_turns("further_turn", "")]
+        await bench.start_node("prompt", stack)
+        turns.append(await bench.further_turns("split_further_turn", ", when split"))
 
     delays = []
     for protocol, (arrived_at, details) in loads.items():
@@ -114,7 +115,7 @@ async def run(harness: Harness, load: StreamLoad) -> list[Figure]:
             f"p99 delay from node to client over {_PROTOCOLS[protocol]}",
         )
         delays.append(Figure(name, description, details.pop("p99_ms"), "ms", None, details))
-    return [*delays, *first_tokens, memory, further_turn]
+    return [*delays, *first_tokens, memory, *turns]
 
 
 def check_output(timing: Timing, expected: Output) -> None:
@@ -260,13 +261,13 @@ class _Bench:
         }
         return {stream: timing.arrivals for stream, timing in timings.items()}, details | costs
 
-    async def further_turns(self) -> Figure:
-        """All of the coordinator's processor time, from reading a split chat request to ending its reply."""
+    async def further_turns(self, name: str, how: str) -> Figure:
+        """All of the coordinator's processor time, from reading a chat request to ending its reply."""
         messages: list[dict[str, str]] = []
 
         def add(role: str, tokens: int) -> None:
             text = self._script.output(len(messages), tokens).text
-            messages.append({"role": role, "content": f"{len(messages)}. {text}"})
+            messages.append({"role": role, "content": f"{name} {len(messages)}. {text}"})
 
         async def take_turn(send: Send) -> float:
             add("user", _TURN_TOKENS // 2)
@@ -284,8 +285,8 @@ class _Bench:
             # The clock counts hundredths of a second, so only the mean of many turns is exact.
             further = [await take_turn(send) for _ in range(max(2, self._load.first_token_rounds // 4))]
         return Figure(
-            "coordinator_further_turn",
-            f"Processor time for a further turn on {_HISTORY_TOKENS:,} tokens",
+            f"coordinator_{name}",
+            f"Processor time for a further turn on {_HISTORY_TOKENS:,} tokens{how}",
             statistics.mean(further) * 1000,
             "ms",
             details={"first_turn_ms": first * 1000, "turns": len(further), "messages": _HISTORY_MESSAGES},

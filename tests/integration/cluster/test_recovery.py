@@ -50,16 +50,10 @@ def assert_same(stream, undisturbed):
     )
 
 
-# Penalties and grammars have nothing to restore before the first token. "penalised" is greedy too.
-STAGES = {
-    "prompt in prefill": ("greedy", "sampled"),
-    "prompt in transfer": ("sampled", "penalised", "grammar"),
-    "decode in transfer": ("sampled", "penalised", "grammar"),
-    "decode in decode": DEMANDING,
-}
-
-
-@pytest.mark.parametrize(("stage", "kind"), [(stage, kind) for stage in STAGES for kind in STAGES[stage]])
+@pytest.mark.parametrize("kind", DEMANDING)
+@pytest.mark.parametrize(
+    "stage", ["prompt in prefill", "prompt in transfer", "decode in transfer", "decode in decode"]
+)
 async def test_a_node_dies_at_any_stage(lab, stage, kind):
     nodes = dict(zip(("prompt", "decode"), await lab.pair(), strict=True))
     role, _, moment = stage.split()
@@ -101,10 +95,8 @@ async def test_a_stop_string_is_found_across_a_death(lab):
     await spare.idle()
 
 
-# A transport sees only the blocks, which differ between one choice and several.
-@pytest.mark.parametrize(
-    ("transport", "kind"), [("shm", "greedy"), ("shm", "sampled"), ("tcp", "penalised"), ("tcp", "grammar")]
-)
+@pytest.mark.parametrize("kind", DEMANDING)
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
 async def test_a_drain_moves_streams_with_their_kv(lab, transport, kind):
     _, leaving = await lab.pair(kv_transport=transport, kv_blocks=128)
     slow = lab.gate(leaving.runner, "launch", passes=9)

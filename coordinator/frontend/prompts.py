@@ -71,12 +71,13 @@ def read_prompt(
         add_special_tokens = isinstance(source, str)
     if isinstance(source, inference_pb2.Chat):
         source, reply_format = tokenizer.chat_template.render(source)
-    text = source if isinstance(source, str) else None
-    token_ids = (
-        tokenizer.prompt_encoder.encode(source, add_special_tokens, limit, cache_salt)
-        if isinstance(source, str)
-        else source
-    )
+    text: str | None = None
+    token_ids: Sequence[int] | None
+    if isinstance(source, str):
+        text = source
+        token_ids = tokenizer.prompt_encoder.encode(source, add_special_tokens, limit, cache_salt)
+    else:
+        token_ids = source
     if token_ids is None:
         raise too_long(f"more than {limit}", limit)
     if len(token_ids) > limit:

@@ -1,0 +1,108 @@
+"""How a node divides the model and its requests among ranks, and what each rank holds.
+
+A node has `data` replicas, each with a scheduler and a KV cache of its own. A replica has `pipeline` stages,
+which each run some of the layers, and a stage has `tensor` ranks, which each hold some of the heads.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvrelay_proto.errors import StartupError
+
+
+class RankPlace(NamedTuple):
+    replica: int
+    stage: int
+    tensor_rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class ParallelLayout:
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+    # A stage's ranks in all replicas share its experts. With this, each holds some of them whole.
+    # Without it, each holds a part of every one.
+    expert_parallel: bool = False
+    hosts: int = 1
+
+    def __str__(self) -> str:
+        sizes = {"data": self.data, "pipeline": self.pipeline, "tensor": self.tensor}
+        text = " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "one rank"
+        return text + " with experts" * self.expert_parallel + f" on {self.hosts} hosts" * (self.hosts > 1)
+
+    @property
+    def ranks(self) -> int:
+        return self.data * self.replica_ranks
+
+    @property
+    def replica_ranks(self) -> int:
+        return self.pipeline * self.tensor
+
+    @property
+    def expert_ranks(self) -> int:
+        """How many ranks share one layer's experts."""
+        return self.data * self.tensor
+
+    @property
+    def host_ranks(self) -> int:
+        return self.ranks // self.hosts
+
+    def place(self, rank: int) -> RankPlace:
+        """A replica's first rank schedules and samples, so it is in the last stage, which has the logits."""
+        replica, within = divmod(rank, self.replica_ranks)
+        stages_after, tensor_rank = divmod(within, self.tensor)
+        return RankPlace(replica, self.pipeline - 1 - stages_after, tensor_rank)
+
+    def ranks_on(self, host: int) -> range:
+        return range(host * self.host_ranks, (host + 1) * self.host_ranks)
+
+    def stage_layers(self, layers: int, starts: Sequence[int] | None = None) -> list[range]:
+        """Each stage's layers, as evenly as it can be if stages may begin only at the layers `starts`.
+
+        The last stage gets no more than any other, since it also runs the head.
+        """
+        left = list(range(1, layers) if starts is None else filter(None, starts))
+        if len(left) < self.pipeline - 1:
+            raise StartupError(f"this model's layers make at most {len(left) + 1} pipeline stages.")
+        edges = [0]
+        for stage in range(1, self.pipeline):
+            even, choices = -(-stage * layers // self.pipeline), len(left) - (self.pipeline - 1 - stage)
+            edges.append(min((abs(start - even), start) for start in left[:choices])[1])
+            left = left[left.index(edges[-1]) + 1 :]
+        return [range(*each) for each in itertools.pairwise([*edges, layers])]
+
+    def own_experts(self, rank: int, count: int) -> range:
+        """The experts of which the rank holds the whole or a part."""
+        if not self.expert_parallel:
+            return range(count)
+        index = self._expert_rank(rank)
+        return range(index * count // self.expert_ranks, (index + 1) * count // self.expert_ranks)
+
+    def own_expert_features(self, rank: int, size: int) -> range:
+        """The intermediate features that the rank holds of each of its experts."""
+        if self.expert_parallel:
+            return range(size)
+        index, share = self._expert_rank(rank), size // self.expert_ranks
+        return range(index * share, (index + 1) * share)
+
+    def check_hosts(self) -> None:
+        """Raises StartupError if the ranks cannot be divided among the hosts."""
+        if self.ranks % self.hosts:
+            raise StartupError(
+                f"--nnodes is {self.hosts}, but so many hosts cannot take equal shares of a node of "
+                f"{self.ranks} rank{'s' * (self.ranks > 1)}. Change it, or the parallel sizes."
+            )
+        if self.data > 1 and self.data % self.hosts:
+            raise StartupError(
+                f"--nnodes {self.hosts} with --data-parallel-size {self.data} would put one replica on "
+                "several hosts, which is not supported. Make the data-parallel size 1, or a multiple of it."
+            )
+
+    def _expert_rank(self, rank: int) -> int:
+        place = self.place(rank)
+        return place.replica * self.tensor + place.tensor_rank

@@ -6,10 +6,11 @@ The two nodes may differ in tensor-parallel size and in page order.
 from __future__ import annotations
 
 import asyncio
+import bisect
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -18,7 +19,15 @@ import torch
 
 from kvrelay_common.tls import MutualTls
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.layout import KV_TENSOR, block_bytes, groups_of, tensor_bytes
+from kvrelay_proto.layout import (
+    ASCEND_ORDER,
+    KV_TENSOR,
+    LATENT_TENSOR,
+    array_spans,
+    block_bytes,
+    groups_of,
+    plane_edges,
+)
 from kvrelay_proto.v1.node_pb2 import ExportedPool, KvLayout, TensorLayout
 from node_runtime.engine.backend import unreachable_error
 from node_runtime.kv_transfer import transports
@@ -28,7 +37,6 @@ from node_runtime.kv_transfer.copy_plan import (
     Source,
     choose_sources,
     interleaves_heads,
-    plane_bytes,
     whole,
 )
 from node_runtime.profiling.marks import Marks
@@ -39,6 +47,8 @@ _BATCH_BYTES = 32 << 20
 # for a page fault.
 _INLINE_SECONDS = 0.003
 _INLINE_TRANSPORT = "cuda-ipc"
+# The tensors whose bytes depend on the page order.
+_REORDERED = (KV_TENSOR, LATENT_TENSOR)
 
 GroupBlocks = Sequence[Sequence[int]]  # for each group, some of its blocks; for a state, all or none
 
@@ -163,7 +173,7 @@ class ConvertingBlockReader(BlockReader):
         for layout, source in zip(layouts, sources, strict=True):
             fetched = [[_fetched(layout, each) for each in group] for group in source.shares]
             self._copies.append(self._plan(layout, layout, fetched))
-            plain = [[each for each in group if each.ours.name != KV_TENSOR] for group in source.shares]
+            plain = [[each for each in group if each.ours.name not in _REORDERED] for group in source.shares]
             self._plain.append(self._plan(layout, own, plain))
         self._stores = self._plan(own, own, [list(map(whole, group.tensors)) for group in groups])
         self._batch = max(1, _BATCH_BYTES // max(map(block_bytes, (own, *layouts))))
@@ -175,6 +185,8 @@ class ConvertingBlockReader(BlockReader):
         except RuntimeError as error:
             raise transports.TransportError(f"cannot pin host memory: {error}") from None
         self._converted = transports.Region([memory])
+        self._arrived = [_HostPool(self._received, layout) for layout in layouts]
+        self._reordered = _HostPool(self._converted, own)
         self._copier = transports.LocalCopier(device)
         return self._received
 
@@ -201,11 +213,11 @@ class ConvertingBlockReader(BlockReader):
                 plain.spans(received, len(theirs), converted, len(ours)), self._received, self._converted
             )
             for share in source.shares[group]:
-                if share.ours.name == KV_TENSOR:
-                    arrived = _heads(self._received, source.pool.layout, share.theirs, len(ours), share.rows)
-                    places = _heads(self._converted, local.layout, share.ours, len(ours), share.rows)
-                    for place, heads in zip(places, arrived, strict=True):
-                        place[...] = heads
+                if share.ours.name in _REORDERED:
+                    arrived = self._arrived[number].arrays(share.theirs, len(ours), share.rows)
+                    places = self._reordered.arrays(share.ours, len(ours), share.rows)
+                    for place, array in zip(places, arrived, strict=True):
+                        place[...] = array
         stored = self._stores[group].spans(converted, len(ours), ours, local.array_blocks)
         self._copy_here(stored, self._converted, local.region)
 
@@ -224,26 +236,38 @@ def _fetched(layout: KvLayout, share: Share) -> Share:
     return whole(theirs) if interleaves_heads(layout, theirs) else Share(theirs, theirs, share.rows)
 
 
-def _heads(
-    region: transports.Region, layout: KvLayout, tensor: TensorLayout, blocks: int, heads: Sequence[int]
-) -> Iterator[np.ndarray]:
-    """Views of one layer's keys and then its values, as bytes [block, head, token, head_dim]."""
-    size, count, plane = tensor_bytes(tensor) // 2, len(tensor.rows), plane_bytes(layout)
-    pool = region.bytes.numpy()[: blocks * block_bytes(layout)].reshape(-1, blocks, plane)
-    first = heads[0] - tensor.rows[0]
-    for offset in (tensor.offset, tensor.offset + size):
-        pages = pool[offset // plane, :, offset % plane :][:, :size]
-        if interleaves_heads(layout, tensor):
-            pages = pages.reshape(blocks, layout.block_size, count, -1).swapaxes(1, 2)
+class _HostPool:
+    """A batch of blocks in host memory, which lie as in a pool of that many."""
+
+    def __init__(self, region: transports.Region, layout: KvLayout) -> None:
+        self._bytes, self._layout, self._edges = region.bytes.numpy(), layout, plane_edges(layout)
+
+    def arrays(self, tensor: TensorLayout, blocks: int, rows: Sequence[int]) -> list[np.ndarray]:
+        """Views of a tensor's two arrays, with the same axes in either order: [block, row, token, byte]."""
+        tokens, count, spans = self._layout.block_size, len(tensor.rows), array_spans(self._layout, tensor)
+        if self._layout.page_order == ASCEND_ORDER:
+            views = [
+                self._of(span, blocks).reshape(blocks, tokens, count, -1).swapaxes(1, 2) for span in spans
+            ]
+        elif tensor.name == KV_TENSOR:
+            views = [self._of(span, blocks).reshape(blocks, count, tokens, -1) for span in spans]
         else:
-            pages = pages.reshape(blocks, count, layout.block_size, -1)
-        yield pages[:, first : first + len(heads)]
+            vectors = self._of(range(spans[0].start, spans[1].stop), blocks).reshape(blocks, 1, tokens, -1)
+            views = np.split(vectors, [len(spans[0]) // tokens], axis=3)
+        first = rows[0] - tensor.rows[0]
+        return [view[:, first : first + len(rows)] for view in views]
+
+    def _of(self, span: range, blocks: int) -> np.ndarray:
+        plane = bisect.bisect_right(self._edges, span.start)
+        start, end = self._edges[plane - 1 : plane + 1]
+        pieces = self._bytes[start * blocks : end * blocks].reshape(blocks, -1)
+        return pieces[:, span.start - start : span.stop - start]
 
 
 def _needs_converting(own: KvLayout, source: Source) -> bool:
     theirs = source.pool.layout
     return any(
-        interleaves_heads(own, share.ours) != interleaves_heads(theirs, share.theirs)
+        (share.ours.name in _REORDERED and own.page_order != theirs.page_order)
         or (interleaves_heads(own, share.ours) and share.ours.rows != share.theirs.rows)
         for group in source.shares
         for share in group

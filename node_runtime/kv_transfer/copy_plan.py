@@ -5,6 +5,7 @@ The work is done once for a link. A copy then only adds block numbers to arrays.
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.layout import ASCEND_ORDER, KV_TENSOR, block_bytes, groups_of, page_bytes, tensor_bytes
+from kvrelay_proto.layout import ASCEND_ORDER, KV_TENSOR, groups_of, plane_edges, tensor_bytes
 from kvrelay_proto.v1.node_pb2 import ExportedPool, KvLayout, TensorLayout
 from node_runtime.kv_transfer.transports import Spans
 
@@ -52,11 +53,6 @@ def choose_sources(own: KvLayout, peer: ExportedPool) -> list[Source]:
     return [source for source in sources if any(source.shares)]
 
 
-def plane_bytes(layout: KvLayout) -> int:
-    """A block's bytes are contiguous in pieces of this size."""
-    return page_bytes(layout) // (2 if layout.page_order == ASCEND_ORDER else 1)
-
-
 def interleaves_heads(layout: KvLayout, tensor: TensorLayout) -> bool:
     return layout.page_order == ASCEND_ORDER and tensor.name == KV_TENSOR
 
@@ -70,15 +66,19 @@ class _Places:
     """Where the pieces of a copy lie in one pool."""
 
     def __init__(self, layout: KvLayout, offsets: np.ndarray) -> None:
-        self._plane_bytes = plane_bytes(layout)
-        self._table_index, in_block = np.divmod(offsets, block_bytes(layout))
-        self._plane, self._in_page = np.divmod(in_block, self._plane_bytes)
+        edges = np.array(plane_edges(layout), dtype=np.int64)
+        self._table_index, in_block = np.divmod(offsets, edges[-1])
+        planes = edges.searchsorted(in_block, side="right") - 1
+        self._plane_start, self._stride = edges[planes], np.diff(edges)[planes]
+        self._in_plane = in_block - self._plane_start
 
     def of(self, blocks: Sequence[int], array_blocks: int, is_state: bool) -> np.ndarray:
         """For pages, each piece is repeated for every block. A state's blocks hold each piece once."""
-        starts = np.array(blocks, dtype=np.int64) * self._plane_bytes
-        first = self._plane * (array_blocks * self._plane_bytes) + self._in_page
-        return first + starts[self._table_index] if is_state else (first[:, None] + starts).ravel()
+        table = np.array(blocks, dtype=np.int64)
+        first = self._plane_start * array_blocks + self._in_plane
+        if is_state:
+            return first + table[self._table_index] * self._stride
+        return (first[:, None] + self._stride[:, None] * table).ravel()
 
 
 class GroupCopy:
@@ -86,7 +86,7 @@ class GroupCopy:
 
     def __init__(self, theirs: KvLayout, ours: KvLayout, shares: Iterable[Share], is_state: bool) -> None:
         runs = _joined(run for share in shares for run in _runs(share))
-        pieces = list(_within_planes(runs, plane_bytes(theirs), plane_bytes(ours)))
+        pieces = list(_within_planes(runs, plane_edges(theirs), plane_edges(ours)))
         sources, targets, self._lengths = np.array(pieces, dtype=np.int64).reshape(-1, 3).T
         self._sources, self._targets = _Places(theirs, sources), _Places(ours, targets)
         self.is_state = is_state
@@ -131,9 +131,14 @@ def _joined(runs: Iterable[_Run]) -> list[_Run]:
     return joined
 
 
-def _within_planes(runs: Iterable[_Run], source_plane: int, target_plane: int) -> Iterator[_Run]:
+def _within_planes(runs: Iterable[_Run], source_edges: list[int], target_edges: list[int]) -> Iterator[_Run]:
     for source, target, length in runs:
         while length:
-            piece = min(length, source_plane - source % source_plane, target_plane - target % target_plane)
+            piece = min(length, _left_in_plane(source, source_edges), _left_in_plane(target, target_edges))
             yield source, target, piece
             source, target, length = source + piece, target + piece, length - piece
+
+
+def _left_in_plane(offset: int, edges: list[int]) -> int:
+    in_block = offset % edges[-1]
+    return edges[bisect.bisect_right(edges, in_block)] - in_block

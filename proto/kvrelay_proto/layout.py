@@ -19,7 +19,7 @@ KV_TENSOR, LATENT_TENSOR, INDEXER_TENSOR = "kv", "latent", "indexer"
 ASCEND_ORDER = "ascend"
 POOL_AXES = {
     "": ("layer", "block", "key or value", "head", "token", "dim"),
-    # Ascend's operators take a layer's keys and its values as two arrays.
+    # Ascend's operators take a layer's keys and its values as two arrays. See `plane_edges`.
     ASCEND_ORDER: ("layer", "key or value", "block", "token", "head", "dim"),
 }
 
@@ -59,6 +59,38 @@ def groups_of(layout: KvLayout) -> Sequence[GroupLayout]:
 def tensor_bytes(tensor: TensorLayout) -> int:
     """Its size on one rank: in one block, or in a whole state."""
     return tensor.parts * len(tensor.rows) * tensor.row_bytes
+
+
+def array_spans(layout: KvLayout, tensor: TensorLayout) -> list[range]:
+    """The bytes of a block that each of a paged tensor's arrays has in Ascend's order.
+
+    They are the keys and the values, or the latents and their `layout.head_dim` rotated features.
+    """
+    start, end = tensor.offset, tensor.offset + tensor_bytes(tensor)
+    if tensor.name == KV_TENSOR:
+        middle = (start + end) // 2
+    elif tensor.name == LATENT_TENSOR:
+        middle = end - layout.block_size * layout.head_dim * DTYPE_BYTES[tensor.dtype]
+    else:
+        return [range(start, end)]
+    return [range(start, middle), range(middle, end)]
+
+
+def plane_edges(layout: KvLayout) -> list[int]:
+    """Where a block's bytes are cut. A pool has every block's first piece, then their second, and so on.
+
+    Ascend's order cuts between all arrays, except where the cut would divide another group's.
+    """
+    if layout.page_order != ASCEND_ORDER:
+        return list(range(0, block_bytes(layout) + 1, page_bytes(layout)))
+    paged = (tensor for group in groups_of(layout) if not group.state_blocks for tensor in group.tensors)
+    spans = sorted((span.start, span.stop) for tensor in paged for span in array_spans(layout, tensor))
+    edges, end = {0, block_bytes(layout)}, 0
+    for start, stop in spans:
+        if start >= end:
+            edges.add(start)
+        end = max(end, stop)
+    return sorted(edges | {end})
 
 
 def token_bytes(layout: KvLayout) -> int:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay_proto.errors import RelayError
-from kvrelay_proto.layout import ASCEND_ORDER, mismatch
+from kvrelay_proto.layout import ASCEND_ORDER, mismatch, plane_edges
 from kvrelay_proto.v1.node_pb2 import ExportedPool, KvLayout
 from node_runtime.kv_cache.groups import plan_pool
 from node_runtime.kv_cache.spec import (
@@ -31,7 +31,7 @@ from node_runtime.profiling.marks import Marks
 
 BLOCKS, BLOCK_SIZE = 64, 3
 # Each letter is a layer: full, window, a wider full head, latent, sparse or recurrent.
-EVEN_MODELS, UNEVEN_MODELS = ["ff", "ww", "wwfwwf", "rrfrf"], ["wwFwwF", "ll", "sls", "rrlr", "rr"]
+MODELS = ["ff", "ww", "wwfwwf", "rrfrf", "wwFwwF", "ll", "sls", "rrlr", "rr"]
 
 
 class CountingReader(Reader):
@@ -102,9 +102,13 @@ class Rank:
                     numbers = numbers.swapaxes(1, 2) if is_ascend else numbers
                 else:
                     numbers = numbered(number, index, (BLOCK_SIZE, spec.dim))
+                    if is_ascend and isinstance(spec, LatentSpec):  # the last two features rotate
+                        numbers = np.append(numbers[:, :-2], numbers[:, -2:])
                 pool[page, block, offset // 4 :][: numbers.size] = numbers.ravel()
         if is_ascend:
-            pool = pool.reshape(plan.planes, BLOCKS, 2, -1).swapaxes(1, 2).copy()
+            cuts = np.array(plane_edges(self.layout)[1:-1], int) // 4
+            planes = np.split(pool.swapaxes(0, 1).reshape(BLOCKS, -1), cuts, axis=1)
+            pool = np.concatenate(planes, axis=None)
         return Region.of(torch.from_numpy(pool))
 
     def tables(self, blocks, counts):
@@ -129,10 +133,10 @@ def exported(ranks):
 
 
 @settings(max_examples=150, deadline=None)
-@given(st.data(), st.sampled_from(EVEN_MODELS + UNEVEN_MODELS), st.sampled_from([1, 2, 6, 12]), st.randoms())
+@given(st.data(), st.sampled_from(MODELS), st.sampled_from([1, 2, 6, 12]), st.randoms())
 def test_a_rank_reads_its_rows_and_nothing_else(data, model, heads, rng):
     sizes = st.sampled_from([each for each in (1, 2, 3, 4, 6, 12) if not heads % each or not each % heads])
-    orders = st.sampled_from(["", "", ASCEND_ORDER] if model in EVEN_MODELS else [""])
+    orders = st.sampled_from(["", "", ASCEND_ORDER])
     their_size, their_order, tp_size = data.draw(sizes), data.draw(orders), data.draw(sizes)
     ranks = [Rank(model, heads, their_size, rank, their_order) for rank in range(their_size)]
     own, peer = Rank(model, heads, tp_size, rng.randrange(tp_size), data.draw(orders)), exported(ranks)
@@ -162,6 +166,15 @@ def test_a_rank_reads_its_rows_and_nothing_else(data, model, heads, rng):
     moved = sum(reader.moved for reader in read.readers)
     assert moved == read.bytes_in(ours)
     assert their_order == ASCEND_ORDER or moved == 4 * expected.view(torch.float32).count_nonzero()
+
+
+@pytest.mark.parametrize(
+    ("model", "features"),
+    [("ff", [2, 2, 2, 2]), ("rf", [2, 2]), ("ll", [7, 2, 7, 2]), ("sl", [7, 2, 2, 7, 2])],
+)
+def test_ascends_order_gives_each_array_a_plane(model, features):
+    edges = plane_edges(Rank(model, 1, 1, 0, ASCEND_ORDER).layout)
+    assert np.diff(edges).tolist() == [4 * BLOCK_SIZE * each for each in features]
 
 
 @pytest.mark.parametrize(("model", "heads"), [("ff", 2), ("ll", 1)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,8 @@ from node_runtime.models.rope import Rope, read_rope
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from node_runtime.models.loader import WeightLoader
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GemmaConfig(ModelConfig):
@@ -33,7 +36,7 @@ class GemmaConfig(ModelConfig):
 
 
 class GemmaDecoderLayer(DecoderLayer):
-    """x += norm(attention(norm(x))), and then x += norm(mlp(norm(x)))."""
+    """x += norm(attention(norm(x))), and then x += norm(mlp(norm(x))). It leaves no update pending."""
 
     mlp_norm: RMSNorm
     mlp: DenseMLP
@@ -44,22 +47,29 @@ class GemmaDecoderLayer(DecoderLayer):
             RMSNorm(config, f"{name}.input_layernorm"),
             returning_update(attention),
             RMSNorm(config, f"{name}.pre_feedforward_layernorm"),
-            returning_update(mlp),
+            mlp,
         )
         self.attention_output_norm = RMSNorm(config, f"{name}.post_attention_layernorm")
         self.mlp_output_norm = RMSNorm(config, f"{name}.post_feedforward_layernorm")
 
-    def __call__(self, update: Tensor | None, residual: Tensor, context: ForwardContext) -> Tensor:
+    def load(self, loader: WeightLoader) -> None:
+        super().load(loader)
+        self.norm_add, self._all_reduce = loader.kernels.norm_add, loader.all_reduce
+        self.after_attention = self.attention_output_norm.of_output(before=[self.mlp_norm])
+        self.after_mlp = self.mlp_output_norm.of_output()
+
+    def __call__(self, update: Tensor | None, residual: Tensor, context: ForwardContext) -> None:
         attended = self.attention(self.attention_norm, update, residual, context)
         assert attended is not None
-        return self.mlp_output_norm.of(
-            self.feed_forward(self.attention_output_norm.of(attended), residual, context)
-        )
+        outputs = self.feed_forward(self.norm_add([attended], residual, self.after_attention), context)
+        if self._all_reduce:
+            for output in outputs:
+                self._all_reduce(output)
+        self.norm_add(outputs, residual, self.after_mlp)
 
-    def feed_forward(self, update: Tensor, residual: Tensor, context: ForwardContext) -> Tensor:
-        output = self.mlp(self.mlp_norm, update, residual, context)
-        assert output is not None
-        return output
+    def feed_forward(self, normed: Sequence[Tensor], context: ForwardContext) -> list[Tensor]:
+        """Takes what `after_attention` gives, and returns this rank's part of what `after_mlp` takes."""
+        return [self.mlp.own_output(normed[0])]
 
 
 class Gemma3ForCausalLM(CausalLM):

@@ -7,7 +7,7 @@ own, and the last layers read earlier layers' keys and values.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, cast
 
 from kvrelay_proto.errors import StartupError
@@ -63,12 +63,6 @@ class _Experts(FusedMoE):
         super().load(loader)
         self.router_norm.weight = self.router_norm.weight.float() * self._hidden**-0.5
 
-    def of(self, residual: Tensor, context: ForwardContext) -> Tensor:
-        output = self.experts(self.input_norm.of(residual), context.blocks, self.router_norm.of(residual))
-        if self._all_reduce:
-            self._all_reduce(output)
-        return self.output_norm.of(output)
-
 
 class Gemma4DecoderLayer(GemmaDecoderLayer):
     attention: SelfAttention
@@ -101,23 +95,33 @@ class Gemma4DecoderLayer(GemmaDecoderLayer):
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
-        self._scalar = loader.read_vector([VectorPart.whole(f"{self._name}.layer_scalar", 1)])
         if self.attention.layer.shares_kv:  # checkpoints may hold weights for the KV that it does not compute
             for unused in ("k_proj", "v_proj", "k_norm"):
                 loader.checkpoint.skip(f"{self.attention.name}.{unused}.")
+        if experts := self.experts:
+            input_norms = [self.mlp_norm, experts.input_norm, experts.router_norm]
+            self.after_attention = self.attention_output_norm.of_output(before=input_norms)
+            self.after_mlp = self.mlp_output_norm.of_output(
+                terms=[self.dense_output_norm, experts.output_norm]
+            )
+        scalar = loader.read_vector([VectorPart.whole(f"{self._name}.layer_scalar", 1)])
+        if self.embedding_gate:
+            self._after_gate = self.embedding_gate.norm.of_output()._replace(factor=scalar)
+        else:
+            self.after_mlp = self.after_mlp._replace(factor=scalar)
 
-    def feed_forward(self, update: Tensor, residual: Tensor, context: ForwardContext) -> Tensor:
-        dense = super().feed_forward(update, residual, context)
-        if not self.experts:
-            return dense
-        return self.dense_output_norm.of(dense).add_(self.experts.of(residual, context))
+    def feed_forward(self, normed: Sequence[Tensor], context: ForwardContext) -> list[Tensor]:
+        outputs = super().feed_forward(normed, context)
+        if self.experts:
+            _, states, router_states = normed
+            outputs.append(self.experts.experts(states, context.blocks, router_states))
+        return outputs
 
     def advance(self, residual: Tensor, layer_embeddings: Tensor | None, context: ForwardContext) -> None:
-        """Changes `residual` in place. It leaves no update pending, because it ends by scaling the sum."""
-        residual += self(None, residual, context)
+        """Runs the whole layer, which changes `residual` in place."""
+        self(None, residual, context)
         if self.embedding_gate and layer_embeddings is not None:
-            residual += self.embedding_gate(residual, layer_embeddings)
-        residual *= self._scalar
+            self.norm_add([self.embedding_gate(residual, layer_embeddings)], residual, self._after_gate)
 
 
 class Gemma4ForCausalLM(CausalLM):

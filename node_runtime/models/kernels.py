@@ -42,6 +42,16 @@ class ExpertWeights(NamedTuple):
     vectors: ExpertVectors = _NO_VECTORS
 
 
+class OutputNorms(NamedTuple):
+    """The norms around an addition to the residual, in a family that norms its branches' outputs."""
+
+    weight: Tensor  # of the update's norm
+    epsilon: float
+    term_weights: tuple[Tensor, ...] = ()  # if the update is a sum of normed terms, one for each
+    next_weights: tuple[Tensor, ...] = ()  # of the norms that read the new residual
+    factor: Tensor | None = None  # one number, which scales the new residual
+
+
 class Experts(Protocol):
     """A layer's router and routed experts."""
 
@@ -72,6 +82,17 @@ class Kernels:
             residual += update
         return rms_norm(residual, weight, epsilon)
 
+    def norm_add(self, updates: Sequence[Tensor], residual: Tensor, norms: OutputNorms) -> Sequence[Tensor]:
+        """Adds the normed update to `residual` in place. Returns a norm of that for each next weight."""
+        update = updates[0]
+        if norms.term_weights:
+            terms = zip(updates, norms.term_weights, strict=True)
+            update = functools.reduce(Tensor.add_, (self.norm(*term, norms.epsilon) for term in terms))
+        residual += self.norm(update, norms.weight, norms.epsilon)
+        if norms.factor is not None:
+            residual *= norms.factor
+        return [self.norm(residual, weight, norms.epsilon) for weight in norms.next_weights]
+
     def gated_silu(self, gate_and_up: Tensor) -> Tensor:
         gate, up = gate_and_up.chunk(2, dim=-1)
         return functional.silu(gate).mul_(up)
@@ -82,7 +103,12 @@ class Kernels:
             return self.gated_silu(inner)
         if activation.kind == "relu2":
             return inner.relu_().square_()
-        gate, up = inner.chunk(2, dim=-1)
+        return self.apply_gate(activation, *inner.chunk(2, dim=-1))
+
+    def apply_gate(self, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+        """A gated activation, of any two views."""
+        if activation.kind == "silu":
+            return functional.silu(gate).mul_(up)
         if activation.kind == "gelu_tanh":
             return functional.gelu(gate, approximate="tanh").mul_(up)
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
@@ -114,6 +140,10 @@ class Kernels:
 
     def sigmoid_gate(self, states: Tensor, gate: Tensor) -> Tensor:
         return states.mul_(gate.sigmoid())
+
+    def soft_cap(self, logits: Tensor, scale: float, cap: float) -> None:
+        """Each x becomes cap * tanh(scale * x / cap)."""
+        logits.mul_(scale / cap).tanh_().mul_(cap)
 
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -47,10 +47,10 @@ class LayerEmbeddingGate(Layer):
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
-        self._activate = functools.partial(loader.kernels.activate, self._activation)
+        self._apply_gate = functools.partial(loader.kernels.apply_gate, self._activation)
 
     def __call__(self, residual: Tensor, layer_embeddings: Tensor) -> Tensor:
-        import torch  # launchers build a model's layers, and load no torch
-
-        gate_and_up = torch.cat((self.gate.gemm(residual), layer_embeddings[:, self._index]), 1)
-        return self.norm.of(self.projection.gemm(self._activate(gate_and_up)))
+        """The caller applies `norm`, together with the addition."""
+        return self.projection.gemm(
+            self._apply_gate(self.gate.gemm(residual), layer_embeddings[:, self._index])
+        )

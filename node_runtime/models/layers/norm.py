@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from node_runtime.models.config import ModelConfig
@@ -11,6 +12,7 @@ from node_runtime.models.shard import VectorPart
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from node_runtime.models.kernels import OutputNorms
     from node_runtime.models.loader import WeightLoader
 
 
@@ -31,3 +33,10 @@ class RMSNorm(Layer):
     def of(self, states: Tensor) -> Tensor:
         """Norms a tensor other than the residual stream, which may be a view."""
         return self._norm(states, self.weight, self.epsilon)
+
+    def of_output(self, *, terms: Sequence[RMSNorm] = (), before: Sequence[RMSNorm] = ()) -> OutputNorms:
+        """As the norm of a branch's output, with the loaded norms that `Kernels.norm_add` fuses with it."""
+        from node_runtime.models.kernels import OutputNorms  # it imports torch
+
+        term_weights, next_weights = (tuple(norm.weight for norm in norms) for norms in (terms, before))
+        return OutputNorms(self.weight, self.epsilon, term_weights, next_weights)

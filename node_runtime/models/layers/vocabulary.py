@@ -60,12 +60,12 @@ class ParallelLMHead(Layer):
     def load(self, loader: WeightLoader) -> None:
         weight = self._tied_to.weight if self._tied_to else loader.unquantized.read([self._part])
         self._gemm = loader.unquantized.linear(weight, None)
-        self._all_reduce = loader.all_reduce
+        self._all_reduce, self._soft_cap = loader.all_reduce, loader.kernels.soft_cap
 
     def __call__(self, hidden: Tensor) -> Tensor:
         own_logits = self._gemm(hidden)
         if self._softcap:
-            own_logits.mul_(self._scale / self._softcap).tanh_().mul_(self._softcap)
+            self._soft_cap(own_logits, self._scale, self._softcap)
         elif self._scale != 1:
             own_logits.mul_(self._scale)
         if not self._all_reduce:

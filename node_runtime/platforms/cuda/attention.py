@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
-from node_runtime.kv_cache.spec import AttentionSpec
 from node_runtime.models.base import AttentionLayer, Model
+from node_runtime.models.forward_batch import SlotTables
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.cuda.attention_kernels import decode_kernel, join_parts_kernel, prefill_kernel
 from node_runtime.platforms.cuda.layer_kernels import rotate_and_store
@@ -18,6 +18,8 @@ from node_runtime.platforms.cuda.pdl import is_hopper, pdl_options
 from node_runtime.platforms.cuda.step_inputs import EXTRA_PARTS, StepInputs
 
 _SMALLEST_TILE = 16  # of a GEMM in Triton
+# A decoding row with so short a window takes less time than the launch that would join its parts.
+_LONGEST_UNSPLIT_WINDOW = 128
 
 
 class Tiling(NamedTuple):
@@ -38,15 +40,17 @@ class Tiling(NamedTuple):
 
 
 def choose_tilings(
-    group: int, vector_bytes: int, exact: bool, fp8: bool, roomy: bool = False
+    group: int, vector_bytes: int, exact: bool, fp8: bool, hopper: bool
 ) -> tuple[Tiling, Tiling]:
-    """For decoding and for prefilling. float32 and wide heads need smaller tiles to fit shared memory.
-
-    With `roomy`, 16-bit heads of 256 get tiles that need all of Hopper's.
-    """
+    """For decoding and for prefilling. float32 and wide heads need smaller tiles to fit shared memory."""
     least = max(_SMALLEST_TILE, triton.next_power_of_2(group))
-    if roomy and vector_bytes == 512 and not (exact or fp8):
-        return Tiling(least, 64, 4, 2), Tiling(max(least, 128), 64, 8, 3)
+    if hopper and vector_bytes > 256 and not (exact or fp8):
+        if vector_bytes == 512:
+            return Tiling(least, 64, 4, 2), Tiling(max(least, 128), 64, 8, 3)
+        if vector_bytes == 1024 and least <= 64:
+            return Tiling(least, 32, 4, 3), Tiling(64, 32, 8, 3)
+    if vector_bytes > 1024:
+        return Tiling(least, 16, 4, 1), Tiling(least, 16, 4, 1)
     if exact or vector_bytes > 256:
         return Tiling(least, 32, 4, 1), Tiling(max(least, 32), 32, 4, 1)
     if fp8:
@@ -56,89 +60,106 @@ def choose_tilings(
     return Tiling(least, 64, 4, 2), Tiling(max(least, 128), 64, 8, 3, registers=128)
 
 
-class PagedAttention:
-    def __init__(self, model: Model, kv_pool: KVPool, block_tables: torch.Tensor) -> None:
-        """All layers have the same heads, so each one's pages are contiguous."""
-        self._model = model
-        # By layer: its pages, its cache group, and that group's block table.
-        self._caches = {
-            layer: (kv_pool.pages(layer), group, block_tables[group])
-            for layer, spec, group, _, _ in kv_pool.plan.entries
-            if isinstance(spec, AttentionSpec)
-        }
-        pool, _, block_table = next(iter(self._caches.values()))
-        _, _, self._kv_heads, block_size, self._head_dim = pool.shape
-        self._query_heads = len(model.shard.query_heads)
-        group = self._query_heads // self._kv_heads
-        self._dim_tile = max(_SMALLEST_TILE, triton.next_power_of_2(self._head_dim))
-        dtype = model.embeddings.dtype
-        decode, prefill = choose_tilings(
-            group,
-            self._dim_tile * dtype.itemsize,
-            dtype == torch.float32,
-            pool.dtype != dtype,
-            roomy=kv_pool.has_states and is_hopper(pool.device),
-        )
-        self.tile_tokens = prefill.queries // group
+class _LayerPlan(NamedTuple):
+    """What all launches on one layer's pages have in common."""
 
+    pages: torch.Tensor
+    block_table: torch.Tensor
+    sizes: dict[str, Any]
+    decode: Tiling
+    prefill: Tiling
+
+    @property
+    def tile_tokens(self) -> int:
+        return int(self.prefill.queries // self.sizes["GROUP"])
+
+
+class PagedAttention:
+    def __init__(self, model: Model, kv_pool: KVPool, tables: SlotTables) -> None:
+        self._model = model
+        self._slot_tokens = tables.tokens.shape[1]
+        self._query_heads = len(model.shard.query_heads)
+        self._plans = {
+            layer.index: self._plan(kv_pool.pages(layer.index), tables.blocks[kv_pool.group(layer.index)])
+            for layer in model.attention_layers
+        }
+        self.tile_tokens = max(plan.tile_tokens for plan in self._plans.values())
+        memory, widest = kv_pool.bytes, max(layer.head_dim for layer in model.attention_layers)
+        self._side_stream = torch.cuda.Stream(memory.device) if memory.is_cuda else None
+        partial_heads = (len(tables.tokens) + EXTRA_PARTS, self._query_heads)
+        self._partials = (
+            memory.new_empty(*partial_heads, widest, dtype=torch.float32),
+            memory.new_empty(partial_heads, dtype=torch.float32),
+        )
+
+    def _plan(self, pages: torch.Tensor, block_table: torch.Tensor) -> _LayerPlan:
+        _, _, kv_heads, block_size, head_dim = pages.shape
+        group, dtype = self._query_heads // kv_heads, self._model.embeddings.dtype
+        dim_tile = max(_SMALLEST_TILE, triton.next_power_of_2(head_dim))
         sizes = {
-            "KV_HEADS": self._kv_heads,
+            "KV_HEADS": kv_heads,
             "GROUP": group,
-            "HEAD_DIM": self._head_dim,
-            "DIM_TILE": self._dim_tile,
+            "HEAD_DIM": head_dim,
+            "DIM_TILE": dim_tile,
             "BLOCK_SIZE": block_size,
+            "BLOCK_STRIDE": pages.stride(0),
             "TABLE_WIDTH": block_table.shape[1],
-            **pdl_options(pool),
+            **pdl_options(pages),
             # Launched early, their long programs would be spread unevenly over a device that is still busy.
             "launch_pdl": False,
         }
-        self._decode_options = {**sizes, **decode.options()}
-        self._prefill_options = {**sizes, **prefill.options()}
-        self._side_stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
-        partial_heads = (len(block_table) + EXTRA_PARTS, self._query_heads)
-        self._partials = (
-            pool.new_empty(*partial_heads, self._head_dim, dtype=torch.float32),
-            pool.new_empty(partial_heads, dtype=torch.float32),
+        tilings = choose_tilings(
+            group,
+            dim_tile * dtype.itemsize,
+            dtype == torch.float32,
+            pages.dtype != dtype,
+            is_hopper(pages.device),
         )
+        return _LayerPlan(pages, block_table, sizes, *tilings)
 
-    def __call__(
-        self, by_group: Sequence[StepInputs], layer: AttentionLayer, qkv: torch.Tensor
-    ) -> torch.Tensor:
-        """The cache groups' inputs differ only in `blocks`."""
-        pages, group, block_table = self._caches[layer.index]
-        model, inputs = self._model, by_group[group]
-        shape = inputs.shape
+    def __call__(self, inputs: StepInputs, layer: AttentionLayer, qkv: torch.Tensor) -> torch.Tensor:
+        model, plan, shape = self._model, self._plans[layer.index], inputs.shape
         rope_table = model.rope_table if layer.rope_table is None else layer.rope_table
-        rotate_and_store(qkv, pages, inputs, layer, rope_table, model.config.norm_epsilon)
+        rotate_and_store(
+            qkv, plan.pages, plan.block_table, self._slot_tokens, inputs, layer, rope_table,
+            model.config.norm_epsilon,
+        )  # fmt: skip
         # The rows of padding tokens stay unwritten. No later operation mixes rows.
-        result = qkv.new_empty(shape.tokens, self._query_heads * self._head_dim)
-        sources = (qkv, pages, block_table, layer.kv_scales)
-        scoring = {
+        result = qkv.new_empty(shape.tokens, self._query_heads * layer.head_dim)
+        self.attend(inputs, layer, qkv, result)
+        return result
+
+    def attend(
+        self, inputs: StepInputs, layer: AttentionLayer, qkv: torch.Tensor, result: torch.Tensor
+    ) -> None:
+        """The queries are rotated, and the step's keys and values are in the pool."""
+        plan, shape = self._plans[layer.index], inputs.shape
+        sources = (qkv, plan.pages, plan.block_table, layer.kv_scales, layer.sinks)
+        constants = {
+            "TOKEN_STRIDE": qkv.shape[1],
             "WINDOW": layer.window,
             "SOFTCAP": layer.softcap,
-            "SCALE": layer.scale or self._head_dim**-0.5,
+            "SCALE": layer.scale or layer.head_dim**-0.5,
+            **plan.sizes,
         }
         with self._side_by_side(bool(shape.decode_rows and shape.prefill_tiles)) as aside:
             if shape.decode_rows:
+                splits = not 0 < layer.window <= _LONGEST_UNSPLIT_WINDOW
                 with aside:
-                    decode_kernel[(shape.parts * self._kv_heads,)](
-                        *sources, inputs.parts, result, *self._partials, **scoring, **self._decode_options
-                    )
-                    join_parts_kernel[(shape.split_rows * self._query_heads,)](
-                        inputs.split_rows,
-                        result,
-                        *self._partials,
-                        self._query_heads,
-                        self._head_dim,
-                        self._dim_tile,
-                        num_warps=1,
-                        **pdl_options(qkv),
-                    )
+                    decode_kernel[(shape.parts * layer.kv_heads,)](
+                        *sources, inputs.parts, result, *self._partials,
+                        SPLITS=splits, **constants, **plan.decode.options(),
+                    )  # fmt: skip
+                    if splits:
+                        join_parts_kernel[(shape.split_rows * self._query_heads,)](
+                            inputs.split_rows, result, *self._partials, self._query_heads, layer.head_dim,
+                            plan.sizes["DIM_TILE"], num_warps=1, **pdl_options(qkv),
+                        )  # fmt: skip
             if shape.prefill_tiles:
-                prefill_kernel[(shape.prefill_tiles * self._kv_heads,)](
-                    *sources, inputs.tiles, result, **scoring, **self._prefill_options
+                pieces = triton.cdiv(self.tile_tokens, plan.tile_tokens)
+                prefill_kernel[(shape.prefill_tiles * pieces * layer.kv_heads,)](
+                    *sources, inputs.tiles, result, PIECES=pieces, **constants, **plan.prefill.options()
                 )
-        return result
 
     @contextlib.contextmanager
     def _side_by_side(self, mixed: bool) -> Iterator[contextlib.AbstractContextManager[object]]:

@@ -31,6 +31,16 @@ def _prepare(
 
 
 @triton.jit
+def _first_softmax(sinks: tl.tensor, heads: tl.tensor, counts_sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The peak and the total of a softmax that has seen no position yet. A sink is a score with no value."""
+    peak, total = tl.full(heads.shape, _LOWEST, tl.float32), tl.zeros(heads.shape, tl.float32)
+    if sinks is not None:
+        peak = tl.maximum(peak, tl.load(sinks + heads, counts_sink, _LOWEST) * _LOG2_E)
+        total += counts_sink.to(tl.float32)
+    return peak, total
+
+
+@triton.jit
 def _attend(
     queries: tl.tensor,
     query_positions: tl.tensor,
@@ -45,6 +55,7 @@ def _attend(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     KEY_TILE: tl.constexpr,
@@ -67,9 +78,7 @@ def _attend(
             written &= positions >= oldest  # an earlier block may have been freed
         readable = written[:, None] & (dims < HEAD_DIM)
         blocks = tl.load(block_row + positions // BLOCK_SIZE, written, 0).to(tl.int64)
-        places = (
-            head_pages + (blocks * (2 * values_offset) + positions % BLOCK_SIZE * HEAD_DIM)[:, None] + dims
-        )
+        places = head_pages + (blocks * BLOCK_STRIDE + positions % BLOCK_SIZE * HEAD_DIM)[:, None] + dims
         keys = tl.load(places, readable, 0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if SOFTCAP > 0:
@@ -96,28 +105,37 @@ def decode_kernel(
     pages: tl.tensor,
     block_table: tl.tensor,
     kv_scales: tl.tensor,
+    sinks: tl.tensor,
     parts: tl.tensor,
     result: tl.tensor,
     partial_outputs: tl.tensor,
     partial_log_totals: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     SCALE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program attends from one token's KV head over one part of its context."""
+    """One program attends from one token's KV head over one part of its context.
+
+    Unless it SPLITS, a row's first part is all of it.
+    """
     pdl_wait(PDL)
     kv_head, entry = tl.program_id(0) % KV_HEADS, parts + tl.program_id(0) // KV_HEADS * _PART_WORDS
     length, token, slot = tl.load(entry), tl.load(entry + 1).to(tl.int64), tl.load(entry + 2).to(tl.int64)
     part, part_count, first_place = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
+    if not SPLITS:
+        length, part_count = tl.where(part == 0, length, 0), 1
     if length == 0:
         return
     oldest = tl.maximum(length - WINDOW, 0) // KEY_TILE * KEY_TILE if WINDOW else 0
@@ -127,14 +145,15 @@ def decode_kernel(
     members, dims = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
     heads = kv_head * GROUP + members
     inside = (members < GROUP)[:, None] & (dims < HEAD_DIM)
-    queries = tl.load(qkv + (token * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD_DIM + dims, inside, 0.0)
+    queries = tl.load(qkv + token * TOKEN_STRIDE + heads[:, None] * HEAD_DIM + dims, inside, 0.0)
     queries, score_factor, output_factor = _prepare(queries, kv_scales, kv_head, KV_HEADS, SCALE)
+    peak, total = _first_softmax(sinks, heads, members < tl.where(part == 0, GROUP, 0))
     output, peak, total = _attend(
         queries,
         tl.zeros([QUERY_TILE], tl.int32) + length - 1,
         tl.zeros([QUERY_TILE, DIM_TILE], tl.float32),
-        tl.full([QUERY_TILE], _LOWEST, tl.float32),
-        tl.zeros([QUERY_TILE], tl.float32),
+        peak,
+        total,
         pages + kv_head * BLOCK_SIZE * HEAD_DIM,
         block_table + slot * TABLE_WIDTH,
         begin,
@@ -143,6 +162,7 @@ def decode_kernel(
         KV_HEADS,
         HEAD_DIM,
         BLOCK_SIZE,
+        BLOCK_STRIDE,
         WINDOW,
         SOFTCAP,
         KEY_TILE,
@@ -198,37 +218,45 @@ def prefill_kernel(
     pages: tl.tensor,
     block_table: tl.tensor,
     kv_scales: tl.tensor,
+    sinks: tl.tensor,
     tiles: tl.tensor,
     result: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     SCALE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    PIECES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program attends from one KV head of a run of a sequence's tokens."""
+    """One program attends from one KV head of a run of a sequence's tokens.
+
+    All layers have one list of tiles. A layer that fits fewer tokens in a program takes each in PIECES.
+    """
     pdl_wait(PDL)
-    kv_head, entry = tl.program_id(0) % KV_HEADS, tiles + tl.program_id(0) // KV_HEADS * _TILE_WORDS
-    count, first_token = tl.load(entry), tl.load(entry + 1).to(tl.int64)
-    slot, first_position = tl.load(entry + 2).to(tl.int64), tl.load(entry + 3)
-    if count == 0:
+    kv_head, piece = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    entry, skipped = tiles + piece // PIECES * _TILE_WORDS, piece % PIECES * (QUERY_TILE // GROUP)
+    count = tl.minimum(tl.load(entry) - skipped, QUERY_TILE // GROUP)
+    first_token, slot = tl.load(entry + 1).to(tl.int64) + skipped, tl.load(entry + 2).to(tl.int64)
+    first_position = tl.load(entry + 3) + skipped
+    if count <= 0:
         return
     rows, dims = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
     tokens, heads = first_token + rows // GROUP, kv_head * GROUP + rows % GROUP
     inside = (rows < count * GROUP)[:, None] & (dims < HEAD_DIM)
-    queries = tl.load(qkv + (tokens * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD_DIM + dims, inside, 0.0)
+    queries = tl.load(qkv + (tokens * TOKEN_STRIDE + heads * HEAD_DIM)[:, None] + dims, inside, 0.0)
     queries, score_factor, output_factor = _prepare(queries, kv_scales, kv_head, KV_HEADS, SCALE)
     positions = first_position + tl.minimum(rows // GROUP, count - 1)
     output = tl.zeros([QUERY_TILE, DIM_TILE], tl.float32)
-    peak = tl.full([QUERY_TILE], _LOWEST, tl.float32)
-    total = tl.zeros([QUERY_TILE], tl.float32)
+    peak, total = _first_softmax(sinks, heads, rows < count * GROUP)
 
     # Three stretches: the window's far edge, the tiles that every query sees, and the diagonal.
     end = first_position + count
@@ -250,6 +278,7 @@ def prefill_kernel(
             KV_HEADS,
             HEAD_DIM,
             BLOCK_SIZE,
+            BLOCK_STRIDE,
             WINDOW,
             SOFTCAP,
             KEY_TILE,

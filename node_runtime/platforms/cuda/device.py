@@ -11,6 +11,7 @@ import torch
 
 from node_runtime.models.base import Model
 from node_runtime.models.causal_lm import CausalLM
+from node_runtime.models.config import MoEConfig
 from node_runtime.models.forward_batch import SlotTables
 from node_runtime.models.hybrid_config import RecurrentLayer
 from node_runtime.models.kernels import Kernels
@@ -18,7 +19,7 @@ from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.quantization.fp8 import Fp8Method
 from node_runtime.models.quantization.unquantized import UnquantizedMethod
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.platforms.cuda import layer_kernels, recurrent
+from node_runtime.platforms.cuda import layer_kernels, norm_kernels, recurrent
 from node_runtime.platforms.cuda.block_kernels import fill_blocks
 from node_runtime.platforms.cuda.experts import TritonExperts
 from node_runtime.platforms.cuda.forward import TritonForwardPass
@@ -43,9 +44,18 @@ _SEGMENT_SLACK_BYTES = 64 << 20
 class TritonKernels(Kernels):
     linear_kernels = MappingProxyType({UnquantizedMethod.name: CudaLinear, Fp8Method.name: Fp8Linear})
     expert_kernels = MappingProxyType({UnquantizedMethod.name: TritonExperts, Fp8Method.name: TritonExperts})
-    add_norm = staticmethod(layer_kernels.add_norm)
+    add_norm = staticmethod(norm_kernels.add_norm)
+    norm_add = staticmethod(norm_kernels.norm_add)
+    norm = staticmethod(norm_kernels.norm)
+    norm_runs = staticmethod(norm_kernels.norm_runs)
+    activate = staticmethod(layer_kernels.activate)
+    apply_gate = staticmethod(layer_kernels.apply_gate)
+    soft_cap = staticmethod(layer_kernels.soft_cap)
     gated_silu = staticmethod(layer_kernels.gated_silu)
     sigmoid_gate = staticmethod(layer_kernels.sigmoid_gate)
+
+    def fuses_experts(self, moe: MoEConfig) -> bool:
+        return True
 
 
 class CudaDevice(Device):

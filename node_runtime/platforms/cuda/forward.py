@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import logging
 import warnings
@@ -54,8 +53,7 @@ class TritonForwardPass:
         self._model = model
         self._tables = tables
         self._block_size = pool.block_size
-        self._paged_groups = len(pool.plan.groups) - pool.has_states
-        self._attention = PagedAttention(model, pool, tables.blocks) if model.attention_layers else None
+        self._attention = PagedAttention(model, pool, tables) if model.attention_layers else None
         sizes = recurrent_config(model.config)
         self._recurrence = sizes and PagedRecurrence(sizes, model.embeddings.dtype, pool, tables.blocks)
         self._chunk_tokens = self._recurrence.tiling.tokens if self._recurrence else 0
@@ -104,28 +102,15 @@ class TritonForwardPass:
     def _forward(self, model: Model, words: torch.Tensor, shape: StepShape) -> torch.Tensor:
         inputs = StepInputs.view(words, shape)
         token_ids = self._tables.tokens.view(-1).index_select(0, inputs.token_places)
-        attention = functools.partial(self._attend, self._by_group(inputs))
+        attention = functools.partial(self._attend, inputs)
         context = ForwardContext(attention, inputs.positions, inputs.blocks)
         if self._recurrence:
             context.backends.update(self._recurrence.backends(StateRuns.view(words, shape)))
         return model.forward(token_ids, context)
 
-    def _attend(self, by_group: list[StepInputs], layer: AttentionLayer, qkv: torch.Tensor) -> torch.Tensor:
+    def _attend(self, inputs: StepInputs, layer: AttentionLayer, qkv: torch.Tensor) -> torch.Tensor:
         assert self._attention
-        return self._attention(by_group, layer, qkv)
-
-    def _by_group(self, inputs: StepInputs) -> list[StepInputs]:
-        """The host gives the first cache group's `blocks`. The device looks up those of any others."""
-        groups, width = self._paged_groups, self._tables.blocks.shape[2]
-        if groups <= 1:
-            return [inputs]
-        slots = inputs.token_places // self._tables.tokens.shape[1]
-        entries, is_padding = slots * width + inputs.positions // self._block_size, inputs.blocks < 0
-        others = (table.view(-1).index_select(0, entries) for table in self._tables.blocks[1:groups])
-        return [
-            inputs,
-            *(dataclasses.replace(inputs, blocks=each.masked_fill_(is_padding, -1)) for each in others),
-        ]
+        return self._attention(inputs, layer, qkv)
 
     def _run_padding(self, model: Model, shape: StepShape) -> torch.Tensor:
         return self._forward(model, self._device.upload(padding_only(shape)), shape)

@@ -18,6 +18,7 @@ from tests.support.kernels.expert_cases import ExpertCases
 from tests.support.kernels.fp8_cases import Fp8Cases
 from tests.support.kernels.recurrent_cases import RecurrentCases
 from tests.support.kernels.triton_cases import TritonCases
+from tests.support.kernels.window_cases import WindowCases
 
 # The interpreter computes with NumPy, which warns about the infinities that the kernels rely on.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -64,7 +65,7 @@ class InterpretedDevice(CpuDevice):
         return UnpreparedForwardPass(self, model, pool, tables, max_tokens, graphs=False)
 
 
-class TestInterpreted(TritonCases, ExpertCases, RecurrentCases):
+class TestInterpreted(TritonCases, ExpertCases, RecurrentCases, WindowCases):
     @pytest.fixture
     def open_triton(self, monkeypatch):
         # An idle program costs the interpreter milliseconds, so have fewer of them.

@@ -40,9 +40,10 @@ class AttentionRig:
             shard=SimpleNamespace(query_heads=range(query_heads)),
             rope_table=None,
             embeddings=self.heads,
+            attention_layers=[layer],
         )
         self.pool = pool
-        self.attention = PagedAttention(model, pool, self.tables.blocks)
+        self.attention = PagedAttention(model, pool, self.tables)
 
     def inputs(self, slots, starts, counts):
         batch, tile_tokens = ForwardBatch(slots, starts, counts), self.attention.tile_tokens
@@ -55,7 +56,7 @@ class AttentionRig:
         for slot, start in zip(slots, starts, strict=True):
             freed = self.pool.plan.groups[0].first_live_block(start + 1, BLOCK_SIZE)
             self.pool.bytes[:, self.tables.blocks[0, slot, :freed]] = 0xFF
-        return self.attention([inputs], self.layer, heads.flatten(1)).double()
+        return self.attention(inputs, self.layer, heads.flatten(1)).double()
 
     def expected(self, slots, starts, counts):
         return torch.cat([self._exact(*row) for row in zip(slots, starts, counts, strict=True)])
@@ -74,4 +75,6 @@ class AttentionRig:
         positions = torch.arange(end, device=self.device)
         distances = positions[start:, None] - positions
         scores.masked_fill_((distances < 0) | (distances >= (layer.window or end)), -torch.inf)
-        return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1)
+        if layer.sinks is not None:
+            scores = torch.cat((scores, layer.sinks.double()[:, None, None].expand(-1, count, 1)), 2)
+        return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :end], values).flatten(1)

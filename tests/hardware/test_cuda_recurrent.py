@@ -101,7 +101,7 @@ def test_the_kernels_match_plain_torch_in_bfloat16(delta, heads, page, planes):
     assert all(error < 0.05 for error in errors)
 
 
-def error_ratios(config, folder, device):
+def error_ratios(config, folder, device, lengths=(1, 15, 100, 600)):
     """For each prompt and then for all: our distance from float32, over that of transformers in bf16."""
     import transformers
 
@@ -120,7 +120,7 @@ def error_ratios(config, folder, device):
     sizes = {"kv_blocks": 2048, "max_num_batched_tokens": 384, "max_num_seqs": 8}
     runner = ModelRunner(folder, EngineSettings(device=device, dtype="bfloat16", **sizes))
     poison_pool(runner)
-    requests = [Request(random_prompt(length), NEW_TOKENS) for length in (1, 15, 100, 600)]
+    requests = [Request(random_prompt(length), NEW_TOKENS) for length in lengths]
     generate(runner, requests, chunk=300)
     ours = torch.stack([torch.stack(request.logits) for request in requests])
     assert device == "cpu" or runner._launcher._forward._graphs

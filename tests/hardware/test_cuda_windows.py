@@ -1,4 +1,4 @@
-"""Gemma, gpt-oss, GLM-4.5 and MiniMax M2: their kernels, and their logits with graphs, at published shapes."""
+"""Gemma, gpt-oss, GLM-4.5 and MiniMax M2 at published shapes: their kernels, and their logits with graphs."""
 
 import pytest
 import torch
@@ -103,7 +103,10 @@ def test_attention_matches_float64(query_heads, kv_heads, head_dim, window, sink
     layer = AttentionLayer(index=0, kv_heads=kv_heads, head_dim=head_dim, window=window, rotates=False)
     layer.sinks = torch.linspace(-2, 8, query_heads, device="cuda") if sinks else None
     layer.kv_scales = torch.full((2, kv_heads), 0.5, device="cuda") if fp8 else None
-    rig, slots = AttentionRig(layer, 5, 1900, query_heads, kv_heads, head_dim, torch.bfloat16), [0, 1, 2, 3, 4]
+    rig, slots = (
+        AttentionRig(layer, 5, 1900, query_heads, kv_heads, head_dim, torch.bfloat16),
+        [0, 1, 2, 3, 4],
+    )
     first = [1, 1300, 127, 1500, 1100]
     for step in ((slots, [0] * 5, first), (slots, first, [1, 1, 2, 333, 17])):
         ours, exact = rig.run(*step), rig.expected(*step)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from kvrelay_proto.layout import FP8_DTYPE
 from node_runtime.kv_cache.spec import CacheSpec, IndexerSpec, LatentSpec
 from node_runtime.models.config import (
     ConfigValues,
@@ -55,10 +56,13 @@ class LatentLayer:
     kv_norm: Tensor = field(init=False)  # the weight of the latent's RMS norm
     kv_up: Tensor = field(init=False)  # kv_b_proj: [head, key's features and then value's, kv_rank]
     rope_table: Tensor = field(init=False)
+    # Set if the cache is in FP8, divided by these scales: float32 [rotated key or latent, 1].
+    kv_scales: Tensor | None = None
 
     def cache_specs(self, compute_dtype: str) -> tuple[CacheSpec, ...]:
+        dtype = compute_dtype if self.kv_scales is None else FP8_DTYPE
         top_k = self.config.indexer.top_k if self.config.indexer else 0
-        return (LatentSpec(self.config.kv_rank + self.config.head_dim, compute_dtype, top_k=top_k),)
+        return (LatentSpec(self.config.kv_rank + self.config.head_dim, dtype, top_k=top_k),)
 
 
 @dataclass(slots=True, eq=False)

@@ -17,6 +17,7 @@ from node_runtime.kv_cache.spec import CacheLayer
 from node_runtime.models.kernels import rms_norm
 from node_runtime.models.kv_pool import StepCache
 from node_runtime.models.latent_config import INNER_EPSILON, IndexerLayer, LatentConfig, LatentLayer
+from node_runtime.models.quantization.fp8 import FP8_MAX
 
 # Work is cut into pieces whose temporary tensors have about this many numbers, whatever the context's length.
 _PIECE_NUMBERS = 1 << 23
@@ -101,6 +102,8 @@ class TorchLatentAttention(_VectorBackend):
         latents[:, :rank] = rms_norm(latents[:, :rank], layer.kv_norm, INNER_EPSILON)
         for rotated in (queries[..., config.nope_dim :], latents[:, None, rank:]):
             self._rotate(rotated, layer.rope_table, config.interleaved_rope)
+        if layer.kv_scales is not None:
+            latents = (latents / _feature_scales(layer)).clamp_(-FP8_MAX, FP8_MAX)
         self._cache.write(layer, latents)
 
         output = queries.new_empty(*queries.shape[:2], config.value_dim)
@@ -112,6 +115,20 @@ class TorchLatentAttention(_VectorBackend):
                 layer, self._cache.pages(layer), rows, queries[rows.tokens], own_choice
             )
         return output.flatten(1)
+
+
+def _feature_scales(layer: LatentLayer) -> Tensor:
+    assert layer.kv_scales is not None
+    key_scale, latent_scale = layer.kv_scales
+    return torch.cat((latent_scale.expand(layer.config.kv_rank), key_scale.expand(layer.config.head_dim)))
+
+
+def _vectors(layer: LatentLayer, pages: Tensor, blocks: Tensor, offsets: Tensor) -> Tensor:
+    """Some cached vectors, in the model's dtype."""
+    if layer.kv_scales is None:
+        return pages[blocks, offsets]
+    stored = pages.view(torch.uint8)[blocks, offsets].view(pages.dtype)  # torch cannot index FP8 numbers
+    return stored.to(layer.kv_up.dtype).mul_(_feature_scales(layer))
 
 
 def expands_heads(config: LatentConfig, queries: int, length: int) -> bool:
@@ -134,7 +151,7 @@ def _absorbed(
     key_up, value_up = layer.kv_up.split((config.nope_dim, config.value_dim), 1)
     width = pages.shape[-1]
     if chosen is None:
-        context, numbers = pages[rows.blocks, rows.offsets], heads * max(rows.length, width)
+        context, numbers = _vectors(layer, pages, rows.blocks, rows.offsets), heads * max(rows.length, width)
     else:
         numbers = max(chosen.shape[-1], heads) * max(heads, width)
     outputs = []
@@ -147,7 +164,7 @@ def _absorbed(
                 visible = visible.repeat_interleave(heads, 1)
         else:  # each query has vectors of its own
             places = chosen[:, tile].clamp(min=0).flatten(1)
-            vectors = pages[rows.blocks.gather(1, places), rows.offsets.gather(1, places)]
+            vectors = _vectors(layer, pages, rows.blocks.gather(1, places), rows.offsets.gather(1, places))
             vectors, visible = (
                 vectors.view(-1, chosen.shape[-1], width),
                 chosen[:, tile].flatten(0, 1)[:, None] >= 0,
@@ -171,7 +188,8 @@ def _expanded(
 ) -> Tensor:
     """Derives the keys and values of one row's whole context, for a few heads at a time."""
     config, heads = layer.config, queries.shape[2]
-    latents, rotated = pages[rows.blocks[0], rows.offsets[0]].split((config.kv_rank, config.head_dim), -1)
+    context = _vectors(layer, pages, rows.blocks[0], rows.offsets[0])
+    latents, rotated = context.split((config.kv_rank, config.head_dim), -1)
     output = queries.new_empty(*queries.shape[:3], config.value_dim)
     step = max(1, _PIECE_NUMBERS // (rows.length * max(layer.kv_up.shape[1], _TILE_QUERIES)))
     for some in (slice(first, first + step) for first in range(0, heads, step)):

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from kvrelay_proto.errors import StartupError
-from kvrelay_proto.layout import FP8_LAYOUT_VERSION, LAYOUT_VERSION
+from kvrelay_proto.layout import FP8_DTYPE, FP8_LAYOUT_VERSION, LAYOUT_VERSION
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.distributed.group import RankGroup
 from node_runtime.kv_cache.groups import PoolPlan, plan_pool
@@ -55,7 +55,8 @@ class LoadedModel:
             for spec in layer.cache_specs(self.compute_dtype)
         ]
         pages = (spec for _, spec in caches if isinstance(spec, AttentionSpec))
-        spec = next(pages, FullAttentionSpec(len(shard.kv_heads), config.head_dim, self.compute_dtype))
+        dtype = self.compute_dtype if self.kv_scales is None else FP8_DTYPE
+        spec = next(pages, FullAttentionSpec(len(shard.kv_heads), config.head_dim, dtype))
         layout = KvLayout(
             version=LAYOUT_VERSION,
             model_fingerprint=self.fingerprint,

@@ -9,10 +9,11 @@ import torch
 
 from kvrelay_common.cache_sizes import CacheSizes
 from kvrelay_proto.errors import StartupError
-from node_runtime.models.base import Model
+from node_runtime.models.base import AttentionLayer, Model
 from node_runtime.models.checkpoint import DummyCheckpoint
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_scales import scaled_layers
+from node_runtime.models.latent_config import LatentLayer
 from node_runtime.models.loader import WeightLoader
 from node_runtime.models.registry import FusedArchitecture
 from node_runtime.models.shard import Shard
@@ -69,8 +70,9 @@ def rank_sizes(architecture: Architecture, engine: EngineSettings, dtype: str) -
     if model is None:
         return RankSizes(weight_bytes, None)
     if engine.kv_cache_dtype == "fp8":
-        for layer in model.attention_layers:
-            layer.kv_scales = torch.empty(0)  # having scales is what makes a layer's cache FP8
+        for layer in model.cache_layers:
+            if isinstance(layer, AttentionLayer | LatentLayer):
+                layer.kv_scales = torch.empty(0)  # having scales is what makes a layer's cache FP8
     plan, _ = LoadedModel(model, "", weight_bytes, dtype).describe_cache(engine.block_size, "")
     return RankSizes(weight_bytes, Cache(CacheSizes(plan.groups, engine.block_size), plan.block_bytes))
 

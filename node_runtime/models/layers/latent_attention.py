@@ -46,7 +46,7 @@ class LatentAttention(ResidualBranch):
         if config.indexer and index in config.indexer.layers:
             self.indexer = Indexer(config, f"{name}.indexer")
 
-        self._kv_norm = VectorPart.whole(f"{name}.kv_a_layernorm.weight", config.kv_rank)
+        self.kv_norm_part = VectorPart.whole(f"{name}.kv_a_layernorm.weight", config.kv_rank)
         outputs, own = by_head(config.nope_dim + config.value_dim)
         self._kv_up = MatrixPart(
             f"{name}.kv_b_proj.weight", (outputs, config.kv_rank), own, range(config.kv_rank)
@@ -65,7 +65,7 @@ class LatentAttention(ResidualBranch):
 
         super().load(loader)
         layer, config = self.layer, self.layer.config
-        layer.kv_norm = loader.read_vector([self._kv_norm])
+        layer.kv_norm = loader.read_vector([self.kv_norm_part])
         # It is never quantised, because decoding multiplies by its transpose, one head at a time.
         layer.kv_up = loader.unquantized.read([self._kv_up]).unflatten(
             0, (-1, config.nope_dim + config.value_dim)

@@ -10,10 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.models import device_support, torch_latent_attention
+from node_runtime.models.kv_pool import StepCache
+from node_runtime.models.latent_config import LatentLayer
 from node_runtime.models.quantization.fp8 import quantize
 from node_runtime.models.registry import read_config, resolve_architecture
 from node_runtime.models.shard import Shard
 from node_runtime.settings import EngineSettings
+from tests.support.fp8_reference import FP8, rounded
 from tests.support.latent_variants import INDEX_TOP_K, VARIANTS, latent_variant
 from tests.support.loaded_models import build_model, weight_loader
 from tests.support.model_variants import assert_logits_match
@@ -208,10 +211,32 @@ def test_glm_4_5_takes_fp8_kv():
     assert 0 < ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.15
 
 
-@pytest.mark.parametrize("name", ["deepseek v3", "minimax m2"])
-def test_fp8_kv_is_refused_by_name(name):
-    with pytest.raises(StartupError, match=f"--kv-cache-dtype fp8 .* {VARIANTS[name]['model_type']}"):
-        cpu_runner(latent_variant(name), kv_cache_dtype="fp8")
+@pytest.mark.parametrize("name", ["deepseek v2", "glm-5.2"])
+def test_an_fp8_latent_cache_only_rounds_what_is_written(name, monkeypatch):
+    def logits(runner):
+        done = generate(runner, requests(3, 40, 70), chunk=37)
+        return torch.stack([request.logits[0] for request in done])
+
+    plain, runner = (cpu_runner(latent_variant(name), kv_cache_dtype=each) for each in ("auto", "fp8"))
+    exact, ours, write = logits(plain), logits(runner), StepCache.write
+
+    def write_rounded(cache, layer, vectors):
+        if isinstance(layer, LatentLayer):
+            assert runner.pool.pages(layer.index).dtype == FP8
+            key, latent = runner.model.cache_layers[layer.index].kv_scales
+            scales = torch.cat((latent.expand(32), key.expand(8)))
+            assert 16 < (vectors / scales).abs().max() < 448
+            vectors = rounded(vectors, scales)
+        write(cache, layer, vectors)
+
+    monkeypatch.setattr(StepCache, "write", write_rounded)
+    torch.testing.assert_close(ours, logits(plain))
+    assert not torch.allclose(ours, exact, atol=1e-3)
+
+
+def test_fp8_kv_is_refused_by_name():
+    with pytest.raises(StartupError, match=r"--kv-cache-dtype fp8 .* minimax_m2"):
+        cpu_runner(latent_variant("minimax m2"), kv_cache_dtype="fp8")
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,10 @@ from node_runtime.models.base import AttentionLayer, ForwardContext, Model
 from node_runtime.models.forward_batch import ForwardBatch, SlotTables
 from node_runtime.models.hybrid_config import recurrent_config
 from node_runtime.models.kv_pool import KVPool
+from node_runtime.models.latent_config import LatentConfig
 from node_runtime.platforms.base import Device
 from node_runtime.platforms.cuda.attention import PagedAttention
+from node_runtime.platforms.cuda.latent import LatentStep, PagedLatentAttention
 from node_runtime.platforms.cuda.recurrent import PagedRecurrence
 from node_runtime.platforms.cuda.shapes import StepShapes, pad, padded_sizes
 from node_runtime.platforms.cuda.step_inputs import (
@@ -58,6 +60,11 @@ class TritonForwardPass:
         self._recurrence = sizes and PagedRecurrence(sizes, model.embeddings.dtype, pool, tables.blocks)
         self._chunk_tokens = self._recurrence.tiling.tokens if self._recurrence else 0
         self._tile_tokens = self._attention.tile_tokens if self._attention else self._chunk_tokens
+        self._latent = None
+        if isinstance(config := model.config, LatentConfig):
+            heads, dtype = len(model.shard.query_heads), model.embeddings.dtype
+            self._latent = PagedLatentAttention(config, heads, dtype, pool, tables, max_tokens, device.upload)
+            self._tile_tokens = max_tokens  # it divides its own work
         self._shapes = StepShapes(max_tokens, len(tables.tokens), self._tile_tokens, self._chunk_tokens)
         self._logit_sizes = padded_sizes(max(len(tables.tokens), LOGPROB_CHUNK_ROWS))
         self._graphed_shapes = self._shapes.graphed() if graphs else []
@@ -85,8 +92,10 @@ class TritonForwardPass:
         words = describe(batch, shape, self._tables, self._block_size, tile_tokens)
         if chunk_tokens:
             describe_runs(batch, shape, words, chunk_tokens)
-        if (captured := self._graphs.get(shape)) is None:
-            return self._forward(self._model, self._device.upload(words), shape)
+        captured = None if self._latent and self._latent.needs_host(batch) else self._graphs.get(shape)
+        latent = self._latent and self._latent.plan(batch, shape, graphed=captured is not None)
+        if captured is None:
+            return self._forward(self._model, self._device.upload(words), shape, latent)
         self._device.upload(words, into=captured.words)
         captured.graph.replay()
         return captured.hidden
@@ -99,13 +108,17 @@ class TritonForwardPass:
         padded[: len(tokens)] = tokens
         return self._model.head(hidden.index_select(0, self._device.upload(padded)))
 
-    def _forward(self, model: Model, words: torch.Tensor, shape: StepShape) -> torch.Tensor:
+    def _forward(
+        self, model: Model, words: torch.Tensor, shape: StepShape, latent: LatentStep | None
+    ) -> torch.Tensor:
         inputs = StepInputs.view(words, shape)
         token_ids = self._tables.tokens.view(-1).index_select(0, inputs.token_places)
         attention = functools.partial(self._attend, inputs)
         context = ForwardContext(attention, inputs.positions, inputs.blocks)
         if self._recurrence:
             context.backends.update(self._recurrence.backends(StateRuns.view(words, shape)))
+        if self._latent and latent:
+            context.backends.update(self._latent.backends(inputs, latent))
         return model.forward(token_ids, context)
 
     def _attend(self, inputs: StepInputs, layer: AttentionLayer, qkv: torch.Tensor) -> torch.Tensor:
@@ -113,13 +126,13 @@ class TritonForwardPass:
         return self._attention(inputs, layer, qkv)
 
     def _run_padding(self, model: Model, shape: StepShape) -> torch.Tensor:
-        return self._forward(model, self._device.upload(padding_only(shape)), shape)
+        latent = self._latent and self._latent.plan_padding(shape, graphed=False)
+        return self._forward(model, self._device.upload(padding_only(shape)), shape, latent)
 
     def _can_capture(self) -> bool:
         if self._model.may_wait_for_device:
             for shape in (self._graphed_shapes[0], self._graphed_shapes[-1]):
-                words = self._device.upload(padding_only(shape))
-                if place := _first_host_sync(functools.partial(self._forward, self._model, words, shape)):
+                if place := _first_host_sync(functools.partial(self._run_padding, self._model, shape)):
                     log.warning("running without CUDA graphs: the model waits for the device at %s", place)
                     return False
         return True
@@ -132,10 +145,11 @@ class TritonForwardPass:
         memory = torch.cuda.graph_pool_handle()
         for shape in self._graphed_shapes:
             captured = _Graph(torch.cuda.CUDAGraph(), all_words[: shape.words], all_hidden[: shape.tokens])
+            latent = self._latent and self._latent.plan_padding(shape, graphed=True)
             # torch.cuda.graph() would collect garbage and empty the allocator's cache for every graph.
             captured.graph.capture_begin(memory, capture_error_mode="thread_local")
             try:
-                captured.hidden.copy_(self._forward(self._model, captured.words, shape))
+                captured.hidden.copy_(self._forward(self._model, captured.words, shape, latent))
             finally:
                 captured.graph.capture_end()
             # The first replay sends a graph to the device, which takes time and memory.

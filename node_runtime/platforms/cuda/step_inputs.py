@@ -137,7 +137,7 @@ def describe_runs(batch: ForwardBatch, shape: StepShape, words: np.ndarray, chun
         )
     if batch.decode_rows < batch.size:
         prefilling = np.arange(batch.decode_rows, len(batch.slots))
-        rows, chunk = _spread(prefilling, -(-batch.counts[prefilling] // chunk_tokens))
+        rows, chunk = spread(prefilling, -(-batch.counts[prefilling] // chunk_tokens))
         # The longest row's scan starts first.
         order = np.lexsort((-batch.counts[rows], chunk > 0))
         rows, done = rows[order], chunk[order] * chunk_tokens
@@ -158,7 +158,7 @@ def _divide_contexts(batch: ForwardBatch, parts: np.ndarray, split_rows: np.ndar
     counts = -(-lengths // longest_part)
     # The longest work starts first, so that the device does not end on it alone.
     order = np.argsort(-lengths // counts)
-    rows, part = _spread(order, counts[order])
+    rows, part = spread(order, counts[order])
     first_places = np.arange(len(rows)) - part
     _write_entries(parts, lengths[rows], rows, batch.slots[rows], part, counts[rows], first_places)
     second_parts = np.flatnonzero(part == 1)
@@ -167,7 +167,7 @@ def _divide_contexts(batch: ForwardBatch, parts: np.ndarray, split_rows: np.ndar
 
 def _tile_prefills(batch: ForwardBatch, tiles: np.ndarray, tile_tokens: int) -> None:
     prefilling = np.arange(batch.decode_rows, len(batch.slots))
-    rows, tile = _spread(prefilling, -(-batch.counts[prefilling] // tile_tokens))
+    rows, tile = spread(prefilling, -(-batch.counts[prefilling] // tile_tokens))
     # A row's tiles stay together, to share its KV in the cache, and the longest work starts first.
     order = np.lexsort((-tile, rows, -batch.ends[rows]))
     rows, offsets = rows[order], tile[order] * tile_tokens
@@ -177,7 +177,7 @@ def _tile_prefills(batch: ForwardBatch, tiles: np.ndarray, tile_tokens: int) -> 
     )
 
 
-def _spread(rows: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def spread(rows: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Repeats each row by its count, and numbers the repeats from 0."""
     repeated = rows.repeat(counts)
     return repeated, np.arange(len(repeated)) - (counts.cumsum() - counts).repeat(counts)

@@ -16,6 +16,7 @@ from node_runtime.platforms.cuda.sampler import sample_tokens
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.kernels.expert_cases import ExpertCases
 from tests.support.kernels.fp8_cases import Fp8Cases
+from tests.support.kernels.latent_cases import LatentCases
 from tests.support.kernels.recurrent_cases import RecurrentCases
 from tests.support.kernels.triton_cases import TritonCases
 from tests.support.kernels.window_cases import WindowCases
@@ -48,6 +49,20 @@ def lean_interpreter(monkeypatch):
     monkeypatch.setattr(builder, "options", options)
 
 
+@pytest.fixture(autouse=True)
+def rounding_as_a_gpu(monkeypatch):
+    """The interpreter loses the carry when it rounds to FP8."""
+    convert = interpreter._convert_float
+
+    def convert_as_a_gpu(numbers, source, target, rounding):
+        if (source, target) != (tl.float32, tl.float8e4nv):
+            return convert(numbers, source, target, rounding)
+        exact = torch.from_numpy(np.array(numbers).view(np.float32))
+        return exact.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert_as_a_gpu)
+
+
 class UnpreparedForwardPass(TritonForwardPass):
     def prepare(self, progress):
         """The interpreter has nothing to compile, and would take long over every size."""
@@ -65,7 +80,7 @@ class InterpretedDevice(CpuDevice):
         return UnpreparedForwardPass(self, model, pool, tables, max_tokens, graphs=False)
 
 
-class TestInterpreted(TritonCases, ExpertCases, RecurrentCases, WindowCases):
+class TestInterpreted(TritonCases, ExpertCases, RecurrentCases, WindowCases, LatentCases):
     @pytest.fixture
     def open_triton(self, monkeypatch):
         # An idle program costs the interpreter milliseconds, so have fewer of them.
@@ -79,15 +94,5 @@ class TestInterpreted(TritonCases, ExpertCases, RecurrentCases, WindowCases):
 
 class TestInterpretedFp8(Fp8Cases):
     @pytest.fixture
-    def device(self, monkeypatch):
-        convert = interpreter._convert_float
-
-        def convert_as_a_gpu(numbers, source, target, rounding):
-            """The interpreter loses the carry when it rounds to FP8."""
-            if (source, target) != (tl.float32, tl.float8e4nv):
-                return convert(numbers, source, target, rounding)
-            exact = torch.from_numpy(np.array(numbers).view(np.float32))
-            return exact.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
-
-        monkeypatch.setattr(interpreter, "_convert_float", convert_as_a_gpu)
+    def device(self):
         return "cpu"

@@ -45,7 +45,7 @@ _GEMMA = {
     "rms_norm_eps": 1e-6,
 }
 
-# Of a multimodal model, a preset is the text model. None is quantised.
+# Of a multimodal model, a preset is the text model. None is quantised, unless --quantization says so.
 PRESETS: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": {
         **_SHARED,
@@ -243,6 +243,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
+PRESETS["gpt-oss-120b"] = PRESETS["gpt-oss-20b"] | {"num_hidden_layers": 36, "num_local_experts": 128}
+
 # With dummy weights these hub names need nothing but their shape, and some of them are gated.
 HUB_NAMES = {
     "meta-llama/llama-3.1-8b": "llama-3.1-8b",
@@ -256,6 +258,7 @@ HUB_NAMES = {
     "google/gemma-4-26b-a4b": "gemma-4-26b-a4b",
     "google/gemma-4-26b-a4b-it": "gemma-4-26b-a4b",
     "openai/gpt-oss-20b": "gpt-oss-20b",
+    "openai/gpt-oss-120b": "gpt-oss-120b",
     "nvidia/nvidia-nemotron-3-nano-30b-a3b-bf16": "nemotron-3-nano",
 }
 

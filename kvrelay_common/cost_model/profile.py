@@ -27,7 +27,7 @@ class CostProfile(BaseModel):
     model: str
     hardware: str
     dtype: str
-    quantization: Literal["fp8"] | None = None
+    quantization: str | None = None
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     devices: int = Field(1, ge=1)  # that one node takes
     block_size: int = Field(ge=1)

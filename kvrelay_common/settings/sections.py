@@ -43,7 +43,7 @@ class EngineSection(Section):
     )
     quantization: types.Quantization = Field(
         default=None,
-        description="fp8 quantises weights as they load, and activations. Default: as the checkpoint is.",
+        description="Quantises 16-bit weights as they load: fp8, fp8-block, mxfp4, nvfp4 or int4.",
     )
     kv_cache_dtype: types.KvCacheDtype = Field(
         default="auto", description="auto keeps KV in --dtype; fp8 keeps a byte for each number."

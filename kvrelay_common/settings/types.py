@@ -211,7 +211,7 @@ AnyCase = BeforeValidator(_word)
 FromYaml = BeforeValidator(_table)
 
 Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
-Quantization = Annotated[Literal["fp8"] | None, BeforeValidator(_fp8)]
+Quantization = Annotated[Literal["fp8", "fp8-block", "mxfp4", "nvfp4", "int4"] | None, BeforeValidator(_fp8)]
 KvCacheDtype = Annotated[Literal["auto", "fp8"], BeforeValidator(_fp8)]
 BlockSize = Annotated[Literal[16, 32, 64, 128] | None, BeforeValidator(_number)]
 Transport = Annotated[Literal["auto", "cuda-ipc", "shm", "tcp", "nixl"], AnyCase]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import logging
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -32,8 +33,8 @@ _FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 _COPIED_ELEMENTS = 1 << 24
 # Rope's frequencies, which old releases of transformers saved. They follow from config.json.
 _DERIVED = re.compile(r"rotary_emb\.inv_freq$")
-# Scales that a node computes for each token, or needs only for an FP8 pool.
-_OPTIONAL_SCALES = re.compile(r"\.(input|output|q|k|v|kv|prob)_scale(_ub)?$|\.activation_scale$")
+# Scales of activations, which not every format uses, and of KV, which only an FP8 pool needs.
+_OPTIONAL_SCALES = re.compile(r"[._](input(_global)?|output|q|k|v|kv|prob|activation)_scale(_ub)?$")
 # What a text model does without: encoders of images and sound, and heads that predict further tokens.
 _OTHER_MODELS = re.compile(
     r"^(model\.)?(visual|(vision|audio)_tower|vision_embedder|embed_(vision|audio)|(mm|multi_modal)_projector|mtp)\."
@@ -50,6 +51,7 @@ _RENAMED = {
     "model.norm_f.": "model.norm.",
     "backbone.layers.": "model.layers.",
 }
+_EXPERT = re.compile(r"\.experts\.\d+\.")
 _NAMED_TENSORS = 4
 # Vectors that scale features, and so are near 1 in dummy weights.
 _GAINS = re.compile(r"(norm(_\d)?\.weight|layer_scalar|router\.(per_expert_)?scale)$")
@@ -81,9 +83,9 @@ class Checkpoint(Protocol):
 
 
 def open_checkpoint(
-    folder: Path, load_format: str, device: torch.device, reader: type[SafetensorsCheckpoint] | None = None
+    folder: Path, load_format: str, device: torch.device, reader: Callable[[Path], Checkpoint] | None = None
 ) -> Checkpoint:
-    """`reader` is the class that a quantised checkpoint's files need."""
+    """`reader` opens a quantised checkpoint's files."""
     if load_format == "dummy":
         return DummyCheckpoint(device)
     if load_format in ("auto", "safetensors"):
@@ -127,7 +129,7 @@ class SafetensorsCheckpoint:
     """Maps the files, so that a tensor goes from the page cache straight to its place."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._paths = weight_files(folder)
         self._digests = WeightDigests(self._paths)
         # By a tensor's usual name: its file, and its name there.
@@ -173,8 +175,8 @@ class SafetensorsCheckpoint:
 
     def digests(self) -> dict[str, str]:
         digests = self._digests.finish()
-        if weight_files(self._folder) != self._paths:  # the generic path lets transformers find them anew
-            raise StartupError(f"{self._folder} changed while it was loading. Start the node again.")
+        if weight_files(self.folder) != self._paths:  # the generic path lets transformers find them anew
+            raise StartupError(f"{self.folder} changed while it was loading. Start the node again.")
         return {name: digests[key] for name, (_, key) in self._places.items() if not _DERIVED.search(name)}
 
     def stored(self, name: str) -> torch.Tensor:
@@ -186,7 +188,7 @@ class SafetensorsCheckpoint:
 
     def read_into(self, target: torch.Tensor, name: str, shape: tuple[int, ...], part: Index) -> None:
         if name not in self:
-            raise StartupError(f"the weights in {self._folder} lack {name}, which config.json calls for.")
+            raise StartupError(f"the weights in {self.folder} lack {name}, which config.json calls for.")
         file, key = self._places[name]
         stored = file.get_slice(key)
         if stored.get_dtype() not in _FLOAT_TYPES:
@@ -196,7 +198,7 @@ class SafetensorsCheckpoint:
             )
         if tuple(stored.get_shape()) != shape:
             raise StartupError(
-                f"{name} in {self._folder} has the shape {stored.get_shape()}, "
+                f"{name} in {self.folder} has the shape {stored.get_shape()}, "
                 f"but config.json calls for {list(shape)}."
             )
         source = self.stored(name)[part]
@@ -266,6 +268,23 @@ class DummyCheckpoint:
 
 def _rows_at_a_time(target: torch.Tensor) -> int:
     return max(1, _COPIED_ELEMENTS * len(target) // target.numel())
+
+
+def module_names(weight: str) -> tuple[str, ...]:
+    """The names by which a configuration may call the module that has this weight. Experts are all alike."""
+    return _module_names(_EXPERT.sub(".experts.0.", weight).removesuffix(".weight"))
+
+
+@functools.cache
+def _module_names(module: str) -> tuple[str, ...]:
+    forms = [f"{module}.", re.sub(r"\.experts\.(gate_)?(?=[a-z])", ".experts.0.", f"{module}.")]
+    renamed = [
+        stored + form.removeprefix(usual)
+        for form in forms
+        for stored, usual in _RENAMED.items()
+        if form.startswith(usual)
+    ]
+    return tuple(dict.fromkeys(name.removesuffix(".") for name in (*forms, *renamed)))
 
 
 def _usual_name(key: str) -> str:

@@ -59,10 +59,11 @@ class Experts(Protocol):
         """`blocks` is ForwardContext.blocks. The router reads `router_states`, or else `states`."""
 
 
-# Takes over a weight of [output, input] and its bias.
-LinearKernel = Callable[[Any, Tensor | None], Linear]
-# Takes over a layer's weights. Each call of the result adds to the tensor, which is Model.expert_use.
-ExpertKernel = Callable[[MoEConfig, ExpertWeights, Tensor], Experts]
+# A kernel takes over the weights, and may repack them. If it returns None, the plain torch form runs.
+# This one takes a weight of [output, input] and its bias.
+LinearKernel = Callable[[Any, Tensor | None], Linear | None]
+# This one takes a layer's weights. Each call of the result adds to the tensor, which is Model.expert_use.
+ExpertKernel = Callable[[MoEConfig, ExpertWeights, Tensor], Experts | None]
 
 
 class Kernels:

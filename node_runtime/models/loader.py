@@ -8,16 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvrelay_proto.errors import StartupError
 from node_runtime.models.base import AllReduce
-from node_runtime.models.checkpoint import Checkpoint
+from node_runtime.models.checkpoint import Checkpoint, module_names
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.quantization.base import QuantMethod
-from node_runtime.models.quantization.fp8 import Fp8Method
+from node_runtime.models.quantization.fp4 import Mxfp4Method, Nvfp4Method
+from node_runtime.models.quantization.fp8 import BlockFp8Method, Fp8Method, Fp8WeightsMethod, StaticFp8Method
+from node_runtime.models.quantization.int4 import Int4Method
+from node_runtime.models.quantization.mixed import MixedMethod
+from node_runtime.models.quantization.saved import QuantizedCheckpoint
+from node_runtime.models.quantization.schemes import UNQUANTIZED, QuantConfig, Scheme
 from node_runtime.models.quantization.unquantized import UnquantizedMethod
 from node_runtime.models.rope import Rope
 from node_runtime.models.shard import MatrixPart, VectorPart, as_slice
 
-QUANT_METHODS: dict[str, type[QuantMethod[Any]]] = {method.name: method for method in (Fp8Method,)}
+QUANT_METHODS: dict[str, type[QuantMethod[Any]]] = {
+    method.name: method
+    for method in (
+        Fp8Method,
+        StaticFp8Method,
+        Fp8WeightsMethod,
+        BlockFp8Method,
+        Mxfp4Method,
+        Nvfp4Method,
+        Int4Method,
+    )
+}
 
 
 class WeightLoader:
@@ -27,22 +44,47 @@ class WeightLoader:
         kernels: Kernels,
         dtype: torch.dtype,
         device: torch.device,
-        quantization: str | None = None,
+        quantization: QuantConfig | None = None,
         all_reduce: AllReduce | None = None,
     ) -> None:
-        """`quantization` is a key of QUANT_METHODS. `all_reduce` is None if this rank has the whole model."""
+        """`all_reduce` is None if this rank has the whole model."""
         self.checkpoint, self.kernels, self.dtype, self.device = checkpoint, kernels, dtype, device
         self.all_reduce = all_reduce
         self.positions = 1  # that rope tables cover
         self._rope_tables: dict[tuple[Rope, int], Tensor] = {}
         self.expert_use = torch.zeros(2, dtype=torch.int64, device=device)
         self.unquantized = UnquantizedMethod(checkpoint, kernels, dtype, device)
-        method = QUANT_METHODS[quantization] if quantization else UnquantizedMethod
-        self._method: QuantMethod[Any] = method(checkpoint, kernels, dtype, device)
+        self._quantization = quantization
+        self._saved = checkpoint if isinstance(checkpoint, QuantizedCheckpoint) else None
+        self._methods: dict[Scheme, QuantMethod[Any]] = {UNQUANTIZED: self.unquantized}
+        self._mixed = MixedMethod(self.unquantized, self._method_of)
 
     def method_for(self, parts: Sequence[MatrixPart]) -> QuantMethod[Any]:
-        """The format for a decoder layer's GEMM over these matrices."""
-        return self._method if self._method.covers(parts) else self.unquantized
+        """The format for a GEMM over these matrices, or for all of a layer's experts."""
+        if not self._quantization:
+            return self.unquantized
+        first, *others = set(map(self._method_of, parts))
+        return self._mixed if others else first
+
+    def _method_of(self, part: MatrixPart) -> QuantMethod[Any]:
+        assert self._quantization
+        scheme = (
+            self._saved.scheme(part)
+            if self._saved
+            else self._quantization.scheme_for(*module_names(part.name))
+        )
+        if scheme not in self._methods:
+            arguments = self.checkpoint, self.kernels, self.dtype, self.device, scheme, self._saved
+            self._methods[scheme] = QUANT_METHODS[scheme.format](*arguments)
+        method, own = self._methods[scheme], part.columns
+        if part.shape[1] % (multiple := method.column_multiple):  # quantisers skip such a matrix too
+            return self.unquantized
+        if own.start % multiple or own.stop % multiple:
+            raise StartupError(
+                f"{part.name} is in {method.name}, which ranks can divide only into multiples of {multiple} "
+                f"inputs, not {len(own)}. Use a smaller --tensor-parallel-size."
+            )
+        return method
 
     def read_vector(self, parts: Sequence[VectorPart], dtype: torch.dtype | None = None) -> Tensor:
         """Loads one vector that has the entries of all the parts, in order."""

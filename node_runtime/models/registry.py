@@ -26,7 +26,7 @@ from node_runtime.models.minimax_m2 import MiniMaxM2ForCausalLM
 from node_runtime.models.mistral import MistralForCausalLM
 from node_runtime.models.mixtral import MixtralForCausalLM
 from node_runtime.models.nemotron_h import NemotronHForCausalLM
-from node_runtime.models.quantization.schemes import check_modelopt_file, saved_format
+from node_runtime.models.quantization.schemes import QuantConfig, read_quant_config
 from node_runtime.models.qwen2 import Qwen2ForCausalLM
 from node_runtime.models.qwen3 import Qwen3ForCausalLM
 from node_runtime.models.qwen3_5 import Qwen3_5ForCausalLM, Qwen3_5MoeForCausalLM
@@ -87,7 +87,13 @@ class FusedArchitecture:
     folder: Path
     family: type[CausalLM]
     config: ModelConfig
-    saved_format: str | None  # the QuantMethod of its checkpoint, if that is quantised
+    saved_quantization: QuantConfig | None
+
+    def quantization(self, asked: str | None) -> QuantConfig | None:
+        """How its weights are kept. A quantised checkpoint ignores --quantization, which is `asked`."""
+        if self.saved_quantization or not asked:
+            return self.saved_quantization
+        return QuantConfig.on_load(asked, has_experts=bool(self.config.moe))
 
 
 def resolve_architecture(
@@ -136,11 +142,9 @@ def _read_fused(folder: Path) -> FusedArchitecture:
         written = json.loads(path.read_bytes())
         check_config_file(written)
         text = _text_config(written)
-        family, weight_format = _find_family(written, text), saved_format(text)
-        if not weight_format:
-            check_modelopt_file(folder)
+        family, quantization = _find_family(written, text), read_quant_config(folder, text)
         config = family.read_config(family.config_defaults | text)
-        return FusedArchitecture(folder, family, config, weight_format)
+        return FusedArchitecture(folder, family, config, quantization)
     except KeyError as error:
         raise StartupError(f"{path} lacks {error}. Restore it from the model.") from None
     except (OSError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:

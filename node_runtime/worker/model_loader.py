@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import zlib
 from collections.abc import Callable
@@ -18,10 +19,11 @@ from node_runtime.kv_cache.groups import PoolPlan, plan_pool
 from node_runtime.kv_cache.spec import AttentionSpec, CacheSpec, FullAttentionSpec, SlidingWindowSpec
 from node_runtime.kv_cache.wire_layout import add_groups
 from node_runtime.models.base import Model
-from node_runtime.models.checkpoint import HEAD, model_fingerprint, open_checkpoint, report_unused
+from node_runtime.models.checkpoint import HEAD, Checkpoint, model_fingerprint, open_checkpoint, report_unused
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.kv_scales import read_kv_scales, set_kv_scales
-from node_runtime.models.loader import QUANT_METHODS, WeightLoader
+from node_runtime.models.loader import WeightLoader
+from node_runtime.models.quantization.saved import QuantizedCheckpoint
 from node_runtime.models.registry import FusedArchitecture
 from node_runtime.models.shard import Shard
 from node_runtime.models.transformers.architecture import TransformersArchitecture
@@ -101,10 +103,17 @@ def check_quantization(
 
     if settings.kv_cache_dtype != "auto":
         require(settings.kv_cache_dtype, f"--kv-cache-dtype {settings.kv_cache_dtype}")
-    if isinstance(architecture, FusedArchitecture) and (saved := architecture.saved_format):
-        require(saved, f"an {saved.upper()} checkpoint")
+    if isinstance(architecture, FusedArchitecture) and (saved := architecture.saved_quantization):
+        for name in saved.formats:
+            require(name, f"a checkpoint in {name.upper()}")
     elif settings.quantization:
         require(settings.quantization, f"--quantization {settings.quantization}")
+
+
+def open_weights(architecture: FusedArchitecture, load_format: str, device: torch.device) -> Checkpoint:
+    saved = architecture.saved_quantization
+    reader = functools.partial(QuantizedCheckpoint, config=saved) if saved else None
+    return open_checkpoint(architecture.folder, load_format, device, reader)
 
 
 def load_fused(
@@ -115,11 +124,13 @@ def load_fused(
     ranks: RankGroup | None,
     progress: Callable[[str], None],
 ) -> LoadedModel:
-    folder, config, saved = architecture.folder, architecture.config, architecture.saved_format
-    dtype, quantization = _compute_dtype(config, settings, device), saved or settings.quantization
+    folder, config = architecture.folder, architecture.config
+    dtype, quantization = (
+        _compute_dtype(config, settings, device),
+        architecture.quantization(settings.quantization),
+    )
     shard = Shard.of(config, settings.rank, settings.tensor_parallel_size)
-    reader = QUANT_METHODS[saved].checkpoint_class if saved else None
-    checkpoint = open_checkpoint(folder, settings.load_format, device.torch_device, reader)
+    checkpoint = open_weights(architecture, settings.load_format, device.torch_device)
     all_reduce = ranks.all_reduce if ranks else None
     loader = WeightLoader(
         checkpoint, device.kernels, getattr(torch, dtype), device.torch_device, quantization, all_reduce
@@ -139,7 +150,7 @@ def load_fused(
         report_unused(folder, checkpoint.unread())
     if ranks:
         _check_ranks_agree(ranks, fingerprint, folder)
-    loaded = LoadedModel(model, fingerprint, size, dtype, quantization)
+    loaded = LoadedModel(model, fingerprint, size, dtype, quantization.name if quantization else None)
     if kv_scales is not None:
         loaded.use_fp8_kv(kv_scales)
     return loaded

@@ -53,7 +53,7 @@ def figures(
     architecture = resolve_architecture(folder)
     fused = architecture if isinstance(architecture, FusedArchitecture) else None
     length = min(_PASSAGE_TOKENS, architecture.config.max_positions)
-    if settings.load_format == "dummy" or (fused and fused.saved_format):
+    if settings.load_format == "dummy" or (fused and fused.saved_quantization):
         raise StartupError("the quality suite needs a model's real weights, in 16 or 32 bits. Give --model.")
     passages = _passages(folder, text, most_tokens, length)
     engine = engine_settings(settings, device_name(settings))

@@ -109,7 +109,7 @@ async def measure_profile(
         model=model,
         hardware=info.hardware,
         dtype=info.layout.compute_dtype or info.layout.dtype,
-        quantization="fp8" if info.layout.quantization else None,
+        quantization=info.layout.quantization or None,
         kv_cache_dtype="fp8" if info.layout.dtype == FP8_DTYPE else "auto",
         devices=info.layout.width,
         block_size=info.layout.block_size,

@@ -97,8 +97,9 @@ class _Target:
 
     def describe(self) -> str:
         whole = self._sizes(1)
-        fp8 = getattr(self._architecture, "saved_format", None) or self._engine.quantization
-        dtype = f"{self._dtype} with {fp8.upper()} weights" if fp8 else self._dtype
+        fused = self._architecture if isinstance(self._architecture, FusedArchitecture) else None
+        quantization = fused and fused.quantization(self._engine.quantization)
+        dtype = f"{self._dtype} with {quantization.name.upper()} weights" if quantization else self._dtype
         text = f"{self._path} path, in {dtype}. Weights: {_in_units(whole.weight_bytes)}. "
         if not whole.cache:
             return text + "Its attention and cache are known only once a node has tried its weights."

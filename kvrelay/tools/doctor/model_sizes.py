@@ -61,7 +61,7 @@ def rank_sizes(architecture: Architecture, engine: EngineSettings, dtype: str) -
         model = fused = architecture.family(architecture.config, shard)
         if engine.kv_cache_dtype == "fp8":
             scaled_layers(fused)
-        quantization = architecture.saved_format or engine.quantization
+        quantization = architecture.quantization(engine.quantization)
         loader = WeightLoader(_no_checkpoint(), Kernels(), getattr(torch, dtype), _META, quantization)
         weight_bytes = fused.weight_bytes(loader)
     else:

@@ -55,11 +55,11 @@ class ParallelLMHead(Layer):
         self._scale, self._softcap = config.logit_scale, config.logit_softcap
 
     def weight_bytes(self, loader: WeightLoader) -> int:
-        return 0 if self._tied_to else loader.unquantized.weight_bytes([self._part])
+        return 0 if self._tied_to else loader.method_for([self._part]).weight_bytes([self._part])
 
     def load(self, loader: WeightLoader) -> None:
-        weight = self._tied_to.weight if self._tied_to else loader.unquantized.read([self._part])
-        self._gemm = loader.unquantized.linear(weight, None)
+        method = loader.unquantized if self._tied_to else loader.method_for([self._part])
+        self._gemm = method.linear(self._tied_to.weight if self._tied_to else method.read([self._part]), None)
         self._all_reduce, self._soft_cap = loader.all_reduce, loader.kernels.soft_cap
 
     def __call__(self, hidden: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Weight formats. Each is a QuantMethod, and `schemes` tells from config.json which one a checkpoint has."""
+"""Weight formats. Each is a QuantMethod. `schemes` reads their configurations, and `saved` their files."""

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import ClassVar, Generic, TypeVar
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from node_runtime.models.base import Linear
-from node_runtime.models.checkpoint import Checkpoint, SafetensorsCheckpoint
+from node_runtime.models.checkpoint import Checkpoint
 from node_runtime.models.config import MoEConfig
 from node_runtime.models.kernels import Experts, ExpertVectors, ExpertWeights, Kernels, TorchExperts
+from node_runtime.models.quantization.schemes import UNQUANTIZED, Scheme
 from node_runtime.models.shard import ExpertParts, MatrixPart
+
+if TYPE_CHECKING:
+    from node_runtime.models.quantization.saved import QuantizedCheckpoint
 
 # A matrix on the device, in the format's own form.
 Weight = TypeVar("Weight")
@@ -22,19 +27,30 @@ Weight = TypeVar("Weight")
 class QuantMethod(ABC, Generic[Weight]):
     """Loads, shards, sizes and applies one weight format, for linears and for experts."""
 
-    # Its value of --quantization, and its key in a platform's tables of kernels.
+    # The `format` of its schemes, and its key in a platform's tables of kernels.
     name: ClassVar[str]
-    # Reads files that are saved in this format. Its `read_into` must dequantise.
-    checkpoint_class: ClassVar[type[SafetensorsCheckpoint]] = SafetensorsCheckpoint
 
     def __init__(
-        self, checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, device: torch.device
+        self,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        device: torch.device,
+        scheme: Scheme = UNQUANTIZED,
+        saved: QuantizedCheckpoint | None = None,
     ) -> None:
+        """`saved` is the checkpoint again, if its files are quantised."""
         self.checkpoint, self.kernels, self.dtype, self.device = checkpoint, kernels, dtype, device
+        self.scheme, self.saved = scheme, saved
 
-    def covers(self, parts: Sequence[MatrixPart]) -> bool:
-        """Whether a GEMM over these matrices runs in this format. If not, they are loaded unquantised."""
-        return True
+    @property
+    def column_multiple(self) -> int:
+        """A rank's inputs must begin and end at a multiple of this."""
+        return 1
+
+    def kind(self, parts: Sequence[MatrixPart]) -> Hashable:
+        """Equal for two GEMMs of one shape if they run the same kernels."""
+        return replace(self.scheme, act_order=bool(self.scheme.act_order))
 
     @abstractmethod
     def weight_bytes(self, parts: Sequence[MatrixPart]) -> int:
@@ -57,7 +73,8 @@ class QuantMethod(ABC, Generic[Weight]):
         """The GEMM in plain torch, for a platform that has no kernel for this format."""
 
     def linear(self, weight: Weight, bias: Tensor | None) -> Linear:
-        return self.kernels.linear_kernels.get(self.name, self.torch_linear)(weight, bias)
+        kernel = self.kernels.linear_kernels.get(self.name)
+        return (kernel(weight, bias) if kernel else None) or self.torch_linear(weight, bias)
 
     def experts(
         self,
@@ -68,8 +85,9 @@ class QuantMethod(ABC, Generic[Weight]):
         use: Tensor,
     ) -> Experts:
         weights = ExpertWeights(router, *self.read_experts(parts), vectors)
-        if (kernel := self.kernels.expert_kernels.get(self.name)) and self.kernels.fuses_experts(moe):
-            return kernel(moe, weights, use)
+        kernel = self.kernels.expert_kernels.get(self.name)
+        if kernel and self.kernels.fuses_experts(moe) and (fused := kernel(moe, weights, use)):
+            return fused
 
         def linears(stack: Weight, biases: Tensor | None) -> list[Linear]:
             matrices = enumerate(self.unbind(stack))

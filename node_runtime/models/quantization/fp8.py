@@ -1,34 +1,40 @@
-"""FP8 (e4m3) weights with a scale for each output channel. A GEMM quantises each token of its input."""
+"""FP8 (e4m3) weights, with a scale for each output channel or block. Most forms quantise activations too."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.base import Linear
-from node_runtime.models.checkpoint import Index, SafetensorsCheckpoint, read_matrix
-from node_runtime.models.quantization.base import QuantMethod
-from node_runtime.models.quantization.schemes import unsupported_scheme
-from node_runtime.models.shard import ExpertParts, MatrixPart, as_slice
+from node_runtime.models.checkpoint import SafetensorsCheckpoint
+from node_runtime.models.quantization import schemes
+from node_runtime.models.quantization.packed import (
+    MIN_AMAX,
+    PackedMethod,
+    PackedWeight,
+    in_groups,
+    regroup,
+    row_pieces,
+    scale_groups,
+    widening_linear,
+)
+from node_runtime.models.shard import MatrixPart, as_slice
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
-# Gives a row of zeros a scale whose inverse is finite.
-MIN_AMAX = 1e-20
 
-# A weight is loaded a few rows at a time, so that it is never on the device in a wider dtype.
-_LOADED_ELEMENTS = 1 << 21
-# The plain GEMM widens a weight in pieces that stay in a CPU's cache.
-_WIDENED_ELEMENTS = 1 << 19
 # float16 has an exponent bias of 15, and e4m3 of 7.
 _WIDENING_LOSS = 2.0**8
-# Both multiply the values, whatever the second's name suggests.
-_SCALE_SUFFIXES = ("_scale", "_scale_inv")
+# Dummy weights keep activations near 1.
+_DUMMY_INPUT_SCALE = 1 / 8
 
 
 class Fp8Tensor(NamedTuple):
@@ -38,21 +44,95 @@ class Fp8Tensor(NamedTuple):
     scales: Tensor  # float32
 
 
+class StaticFp8Weight(NamedTuple):
+    weight: Fp8Tensor
+    # float32 [1]: the scale of every token. It is the largest of all fused matrices and stacked experts.
+    input_scale: Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockFp8Weight(PackedWeight):
+    """`scales` has a float32 for each block of `block` rows and columns. The last blocks may be partial."""
+
+    block: tuple[int, int]
+    power_of_two: bool = False  # whether the activations' scales are rounded up to one
+
+    per_byte: ClassVar[int] = 1
+
+    @classmethod
+    def quantize(
+        cls, matrix: Tensor, block: tuple[int, int] = schemes.FP8_BLOCK.block, power_of_two: bool = False
+    ) -> BlockFp8Weight:
+        (height, width), (outputs, inputs) = block, matrix.shape[-2:]
+        groups = in_groups(matrix.float(), width)
+        scales = _scales_for(
+            in_groups(groups.abs().amax(-1).mT, height).amax(-1).mT, power_of_two
+        ).contiguous()
+        inverses = scales.reciprocal().repeat_interleave(height, -2)[..., :outputs, :, None]
+        return cls((groups * inverses).flatten(-2)[..., :inputs].to(FP8), scales, block, power_of_two)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        (height, width), scales = self.block, self.scales * _WIDENING_LOSS
+        if height > 1:
+            scales = scales.repeat_interleave(height, -2)[..., : self.shape[0], :]
+        return scale_groups(_widened(self.values), scales, width).to(dtype)
+
+    def rows(self, some: slice) -> BlockFp8Weight:
+        blocks = torch.arange(*some.indices(self.shape[0]), device=self.scales.device) // self.block[0]
+        return BlockFp8Weight(self.values[some], self.scales[blocks], (1, self.block[1]), self.power_of_two)
+
+    def columns(self, own: range) -> BlockFp8Weight:
+        """If a rank's share of a block begins or ends inside it, narrower blocks repeat its scale."""
+        height, width = self.block
+        if self.scales.shape[-1] == 1:
+            finer, scales = (width if len(own) == self.shape[1] else len(own)), self.scales
+        else:
+            finer = math.gcd(width, own.start)
+            scales = regroup(self.scales, width, own, finer)
+        return BlockFp8Weight(self.values[:, as_slice(own)], scales, (height, finer), self.power_of_two)
+
+
+def exponent_above(numbers: Tensor) -> Tensor:
+    """The biased exponent, as int32, of the least power of two that is at least each float32."""
+    return (numbers.view(torch.int32) + 0x7FFFFF) >> 23
+
+
+def _scales_for(largest: Tensor, power_of_two: bool = False) -> Tensor:
+    scales = largest.clamp(min=MIN_AMAX).mul_(1 / FP8_MAX)
+    return (exponent_above(scales) << 23).view(torch.float32) if power_of_two else scales
+
+
 def quantize(rows: Tensor) -> Fp8Tensor:
     """Each row's largest magnitude becomes FP8_MAX."""
     exact = rows.float()
-    scales = exact.abs().amax(-1).clamp_(min=MIN_AMAX).mul_(1 / FP8_MAX)
+    scales = _scales_for(exact.abs().amax(-1))
     return Fp8Tensor((exact * scales.reciprocal()[:, None]).to(FP8), scales)
 
 
 def fp8_linear(weight: Fp8Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
     """The GEMM for a device without FP8 instructions: it widens both sides to float32."""
-    values, scales = quantize(states)
-    tokens = values.float()
-    pieces = weight.values.split(max(1, _WIDENED_ELEMENTS // weight.values.shape[1]))
-    result = torch.cat([tokens @ _widened(piece).t() for piece in pieces], 1)
-    result.mul_(scales[:, None] * _WIDENING_LOSS).mul_(weight.scales)
-    return (result if bias is None else result.add_(bias)).to(states.dtype)
+    return _multiply(quantize(states), weight, bias).to(states.dtype)
+
+
+def static_fp8_linear(weight: StaticFp8Weight, bias: Tensor | None, states: Tensor) -> Tensor:
+    values = (states.float() / weight.input_scale).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
+    return _multiply(Fp8Tensor(values, weight.input_scale), weight.weight, bias).to(states.dtype)
+
+
+def block_fp8_linear(weight: BlockFp8Weight, bias: Tensor | None, states: Tensor) -> Tensor:
+    """Each token has a scale for each run of features that a block of the weight spans."""
+    groups = in_groups(states.float(), weight.block[1])
+    scales = _scales_for(groups.abs().amax(-1, keepdim=True), weight.power_of_two)
+    rounded = (groups / scales).to(FP8).float().mul_(scales).flatten(1)[:, : states.shape[1]]
+    return widening_linear(weight, bias, rounded).to(states.dtype)
+
+
+def _multiply(states: Fp8Tensor, weight: Fp8Tensor, bias: Tensor | None) -> Tensor:
+    tokens, (outputs, inputs) = states.values.float(), weight.values.shape
+    pieces = (weight.values[as_slice(rows)] for rows in row_pieces(range(outputs), inputs, tokens.device))
+    result = torch.cat([functional.linear(tokens, _widened(piece)) for piece in pieces], 1)
+    result.mul_(states.scales[:, None] * _WIDENING_LOSS).mul_(weight.scales)
+    return result if bias is None else result.add_(bias)
 
 
 def _widened(values: Tensor) -> Tensor:
@@ -61,84 +141,52 @@ def _widened(values: Tensor) -> Tensor:
     return bits.view(torch.float16).float()
 
 
-class Fp8Checkpoint(SafetensorsCheckpoint):
-    """Safetensors files in which some matrices are FP8, each beside its scales."""
-
-    def holds_fp8(self, name: str) -> bool:
-        return name in self and self.stored(name).dtype == FP8
-
-    def read_into(self, target: Tensor, name: str, shape: tuple[int, ...], part: Index) -> None:
-        """Dequantises an FP8 matrix, for a GEMM that does not run in FP8."""
-        if not self.holds_fp8(name):
-            super().read_into(target, name, shape, part)
-            return
-        whole = self.stored_fp8(name, shape)
-        values, scales = whole.values[part], whole.scales[part[0], None]
-        for rows in map(as_slice, _row_pieces(range(len(values)), values.shape[1])):
-            target[rows].copy_(values[rows].float().mul_(scales[rows]))
-
-    def stored_fp8(self, name: str, shape: tuple[int, ...]) -> Fp8Tensor:
-        """A whole matrix as it is in its file. A scale for the tensor is repeated for each channel."""
-        values = self.stored(name)
-        if values.shape != shape or len(shape) != 2:
-            raise StartupError(
-                f"{name} in {self._folder} is FP8 of the shape {list(values.shape)}, "
-                f"but config.json calls for {list(shape)}, and only matrices may be FP8."
-            )
-        scale_name = next((name + suffix for suffix in _SCALE_SUFFIXES if name + suffix in self), None)
-        if scale_name is None:
-            raise StartupError(f"the weights in {self._folder} lack {name}_scale. Download them again.")
-        return Fp8Tensor(values, saved_scales(self, scale_name, len(values)))
-
-
 def saved_scales(checkpoint: SafetensorsCheckpoint, name: str, count: int) -> Tensor:
     """Reads `count` float32 scales from a tensor that has either as many or one."""
     stored = checkpoint.stored(name)
     if stored.numel() != 1 and not stored.numel() == len(stored) == count:
-        raise unsupported_scheme(f"block-scaled FP8 ({name} has the shape {list(stored.shape)})")
+        raise StartupError(f"{name} has the shape {list(stored.shape)}, but must hold 1 or {count} scales.")
     scales = stored.float().flatten()
     if not stored.is_floating_point() or not (scales.isfinite() & (scales >= 0)).all():
         raise StartupError(f"{name} holds no valid scales. Download the model again.")
     return scales.expand(count)
 
 
-class Fp8Method(QuantMethod[Fp8Tensor]):
-    """Keeps an FP8 checkpoint's own values and scales, and quantises any other checkpoint as it loads."""
+class Fp8WeightsMethod(PackedMethod[BlockFp8Weight]):
+    """Activations stay in the model's dtype."""
 
-    name = "fp8"
-    checkpoint_class = Fp8Checkpoint
-
-    def covers(self, parts: Sequence[MatrixPart]) -> bool:
-        """What an FP8 checkpoint leaves unquantised stays so, and so does whatever is fused with it."""
-        checkpoint = self.checkpoint
-        return not isinstance(checkpoint, Fp8Checkpoint) or all(
-            checkpoint.holds_fp8(part.name) and not part.stacked for part in parts
-        )
+    name = schemes.FP8_WEIGHTS.format
 
     def weight_bytes(self, parts: Sequence[MatrixPart]) -> int:
         return sum(len(part.rows) * len(part.columns) for part in parts)
 
-    def read(self, parts: Sequence[MatrixPart]) -> Fp8Tensor:
-        outputs = sum(len(part.rows) for part in parts)
-        fused = Fp8Tensor(
-            torch.empty(outputs, len(parts[0].columns), dtype=FP8, device=self.device),
-            torch.empty(outputs, dtype=torch.float32, device=self.device),
-        )
-        filled = 0
-        for part in parts:
-            for rows in _row_pieces(part.rows, part.shape[1]):
-                values, scales = self._read_rows(part, rows)
-                places = slice(filled, filled := filled + len(values))
-                fused.values[places].copy_(values[:, part.slices[1]])
-                fused.scales[places].copy_(scales)
-        return fused
+    def quantize(self, matrix: Tensor) -> BlockFp8Weight:
+        height, width = self.scheme.block
+        return BlockFp8Weight.quantize(matrix, (height, width or matrix.shape[1]), self.scheme.power_of_two)
 
-    def read_experts(self, experts: Sequence[ExpertParts]) -> tuple[Fp8Tensor, Fp8Tensor]:
-        def stacked(parts: list[MatrixPart]) -> Fp8Tensor:
-            return Fp8Tensor(*(each.unflatten(0, (len(experts), -1)) for each in self.read(parts)))
+    def finish(self, weight: BlockFp8Weight, parts: Sequence[MatrixPart], experts: int = 0) -> object:
+        """Blocks get the greatest height at which each lies within one of the checkpoint's."""
+        own = [part.rows for part in parts[: len(parts) // (experts or 1)]]
+        edges = [*(rows.start for rows in own), *map(len, own[:-1])]
+        height = math.gcd(self.scheme.block[0], *edges) if own[0].step == 1 else 1
+        scales = weight.scales[..., ::height, :].contiguous()
+        return dataclasses.replace(weight, scales=scales, block=(height, weight.block[1]))
 
-        gate_and_up = stacked([part for expert in experts for part in expert.gate_and_up])
-        return gate_and_up, stacked([expert.down for expert in experts])
+
+class BlockFp8Method(Fp8WeightsMethod):
+    name = schemes.FP8_BLOCK.format
+
+    def torch_linear(self, weight: BlockFp8Weight, bias: Tensor | None) -> Linear:
+        return functools.partial(block_fp8_linear, weight, bias)
+
+
+class Fp8Method(Fp8WeightsMethod):
+    """A scale for each output channel, which repeats a tensor's, and one for each token."""
+
+    name = schemes.FP8_DYNAMIC.format
+
+    def finish(self, weight: BlockFp8Weight, parts: Sequence[MatrixPart], experts: int = 0) -> Fp8Tensor:
+        return Fp8Tensor(weight.values, weight.scales[..., 0])
 
     def unbind(self, stacked: Fp8Tensor) -> Iterable[Fp8Tensor]:
         return (Fp8Tensor(*each) for each in zip(*stacked, strict=True))
@@ -146,16 +194,21 @@ class Fp8Method(QuantMethod[Fp8Tensor]):
     def torch_linear(self, weight: Fp8Tensor, bias: Tensor | None) -> Linear:
         return functools.partial(fp8_linear, weight, bias)
 
-    def _read_rows(self, part: MatrixPart, rows: range) -> Fp8Tensor:
-        """It reads whole rows, so that a weight has the same values at any tensor-parallel size."""
-        if isinstance(self.checkpoint, Fp8Checkpoint):
-            values, scales = self.checkpoint.stored_fp8(part.name, part.shape)
-            return Fp8Tensor(values[as_slice(rows)], scales[as_slice(rows)])
-        exact = torch.empty(len(rows), part.shape[1], dtype=torch.float32, device=self.device)
-        read_matrix(self.checkpoint, exact, part._replace(rows=rows, columns=range(part.shape[1])))
-        return quantize(exact)
 
+class StaticFp8Method(Fp8WeightsMethod):
+    """As Fp8Method, but all tokens have the scale that the checkpoint's calibration found."""
 
-def _row_pieces(rows: range, columns: int) -> Iterator[range]:
-    step = max(1, _LOADED_ELEMENTS // columns)
-    return (rows[first : first + step] for first in range(0, len(rows), step))
+    name = schemes.FP8_STATIC.format
+
+    def finish(
+        self, weight: BlockFp8Weight, parts: Sequence[MatrixPart], experts: int = 0
+    ) -> StaticFp8Weight:
+        scale = max(map(self.saved.input_scale, parts)) if self.saved else _DUMMY_INPUT_SCALE
+        input_scale = torch.full((1,), max(scale, MIN_AMAX), dtype=torch.float32, device=self.device)
+        return StaticFp8Weight(Fp8Tensor(weight.values, weight.scales[..., 0]), input_scale)
+
+    def unbind(self, stacked: StaticFp8Weight) -> Iterable[StaticFp8Weight]:
+        return (stacked._replace(weight=Fp8Tensor(*each)) for each in zip(*stacked.weight, strict=True))
+
+    def torch_linear(self, weight: StaticFp8Weight, bias: Tensor | None) -> Linear:
+        return functools.partial(static_fp8_linear, weight, bias)

@@ -16,7 +16,7 @@ import torch
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.config import ModelConfig, check_config_file
-from node_runtime.models.quantization.schemes import check_modelopt_file, saved_format
+from node_runtime.models.quantization.schemes import read_quant_config
 from node_runtime.models.rope import Rope, check_rope_kept
 from node_runtime.settings import EngineSettings
 
@@ -78,11 +78,8 @@ def read_architecture(folder: Path) -> TransformersArchitecture:
     written = json.loads((folder / "config.json").read_bytes())
     try:
         check_config_file(written)
-        if weight_format := saved_format(written):
-            raise refusal(
-                written, f"is saved in {weight_format.upper()}, which only the fused models can load"
-            )
-        check_modelopt_file(folder)
+        if saved := read_quant_config(folder, written):
+            raise refusal(written, f"is saved in {saved.name.upper()}, which only the fused models can load")
         if reason := obstacle(written):
             raise refusal(written, reason)
         with BUILDING:

@@ -1,14 +1,12 @@
 """FP8 on the CPU: the numbers, the runner against transformers, and checkpoints."""
 
-import re
-
 import pytest
 import torch
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.checkpoint import open_checkpoint
 from node_runtime.models.kernels import Kernels
-from node_runtime.models.quantization import fp8
+from node_runtime.models.quantization import fp8, packed
 from node_runtime.models.quantization.fp8 import fp8_linear
 from node_runtime.models.shard import MatrixPart
 from node_runtime.settings import EngineSettings
@@ -63,7 +61,7 @@ def test_rows_of_any_size_keep_four_bits(seed):
 def test_a_rank_gets_its_part_of_the_same_numbers_piece_by_piece(monkeypatch):
     checkpoint = open_checkpoint(tiny_model(), "auto", torch.device("cpu"))
     whole = fp8.quantize(checkpoint.stored(DOWN))
-    monkeypatch.setattr(fp8, "_LOADED_ELEMENTS", 96 * 7)
+    monkeypatch.setattr(packed, "_CPU_PIECE_ELEMENTS", 96 * 7)
     method = fp8.Fp8Method(checkpoint, Kernels(), torch.float32, torch.device("cpu"))
     part = method.read([MatrixPart(DOWN, (64, 96), range(10, 40), range(48, 96))])
     assert torch.equal(part.values.float(), whole.values[10:40, 48:].float())
@@ -91,10 +89,7 @@ def test_derived_scales_are_powers_of_two_that_use_the_range_and_never_saturate(
 @pytest.mark.parametrize(
     ("scheme", "form"),
     [
-        (
-            {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]},
-            {"per_channel": False, "extra": {DOWN.replace("weight", "input_scale"): torch.tensor(0.1)}},
-        ),
+        ({"quant_method": "fp8", "ignored_layers": ["lm_head"]}, {"per_channel": False}),
         ({"quant_method": "FP8", "weight_block_size": None}, {"per_channel": False, "suffix": "_scale_inv"}),
         (compressed_tensors(), {}),
         (compressed_tensors("tensor"), {"per_channel": False}),
@@ -110,13 +105,19 @@ def test_a_checkpoint_loads_with_its_own_numbers_and_scales(tmp_path, scheme, fo
     assert_matches(runner, tiny_model("qwen2"), lambda name, weight: (meant.get(name, weight), name in meant))
 
 
-def test_what_is_fused_with_an_ignored_projection_is_widened(tmp_path):
+def test_what_is_fused_with_an_ignored_projection_stays_in_fp8(tmp_path):
     meant = save_in_fp8(tiny_model(), tmp_path, compressed_tensors(), ignored=("k_proj",))
-    assert_matches(
-        start(tmp_path, quantization="fp8"),
-        tiny_model(),
-        lambda name, weight: (meant.get(name, weight), not re.search(r"\.[qkv]_proj", name)),
-    )
+    runner = start(tmp_path, quantization="int4")
+    assert_matches(runner, tiny_model(), lambda name, weight: (meant.get(name, weight), name in meant))
+
+
+def test_a_checkpoint_of_weights_only_leaves_activations_alone(tmp_path):
+    scheme = compressed_tensors()
+    scheme["config_groups"]["group_0"]["input_activations"] = None
+    meant = save_in_fp8(tiny_model(), tmp_path, scheme)
+    runner = start(tmp_path)
+    assert runner.layout.quantization == "fp8-weights"
+    assert_matches(runner, tiny_model(), lambda name, weight: (meant[name], False))
 
 
 def test_a_checkpoints_kv_scales_are_used_and_saturate(tmp_path):
@@ -137,18 +138,16 @@ def test_a_checkpoints_kv_scales_are_used_and_saturate(tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "extra", "words"),
     [
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, {}, r"block-scaled FP8 \(weight_block"),
+        ({"quant_method": "fp8", "weight_block_size": [128]}, {}, r"blocks of \[128\]"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, {}, "format e5m2"),
         ({"quant_method": "modelopt"}, {}, "modelopt quantisation"),
-        (compressed_tensors("block"), {}, "block-scaled FP8 for weights"),
-        (compressed_tensors(None, group_size=128), {}, "group-scaled"),
         (compressed_tensors(type="int"), {}, "weights to int8"),
         (compressed_tensors(num_bits=4), {}, "weights to float4"),
         (compressed_tensors(symmetric=False), {}, "zero points"),
-        (compressed_tensors() | {"config_groups": {"W4A16": ["Linear"]}}, {}, "W4A16"),
+        (compressed_tensors() | {"config_groups": {"W8A8": ["Linear"]}}, {}, "W8A8"),
         (compressed_tensors() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, {}, "sparse-24"),
         (compressed_tensors() | {"transform_config": {"config_groups": {"u": {}}}}, {}, "transform_config"),
-        ({"quant_method": "fp8"}, {f"{DOWN}_scale": torch.ones(8, 8)}, r"block-scaled.*\[8, 8\]"),
+        ({"quant_method": "fp8"}, {f"{DOWN}_scale": torch.ones(7, 8)}, r"\[7, 8\], which does not fit"),
         ({"quant_method": "fp8"}, {f"{DOWN}_scale": None}, "lack .*down_proj.weight_scale"),
         ({"quant_method": "fp8"}, {f"{DOWN}_scale": torch.tensor(torch.nan)}, "no valid scales"),
         ({"quant_method": "fp8"}, {DOWN: torch.ones(64, 96).to(torch.float8_e5m2)}, "F8_E5M2"),

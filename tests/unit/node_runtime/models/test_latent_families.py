@@ -284,7 +284,7 @@ def test_the_tp_size_must_divide_the_heads_and_the_experts(tmp_path):
         ("deepseek v3.2", {"index_head_dim": 4}, "index_head_dim is 4"),
         (
             "deepseek v3.2",
-            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [8, 8]}},
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [8, 0]}},
             "block",
         ),
         ("glm-5.2", {"indexer_types": ["shared", "full", "full", "full"]}, "first layer has no indexer"),

@@ -218,8 +218,8 @@ def test_a_scheme_that_only_the_file_of_modelopt_declares_is_refused_by_name(enc
         json.dumps({"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}), encoding
     )
     assert read_config(tmp_path).model_type == "nemotron_h"
-    path.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}), encoding)
-    with pytest.raises(StartupError, match=r"modelopt quantisation \(NVFP4 in hf_quant_config.json\)"):
+    path.write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}), encoding)
+    with pytest.raises(StartupError, match="ModelOpt's W4A8_AWQ quantisation"):
         read_config(tmp_path)
     path.write_text("[]", encoding)
     with pytest.raises(StartupError, match=r"hf_quant_config\.json cannot be read"):

@@ -95,7 +95,7 @@ def test_the_fingerprint_follows_settings_and_weights(tmp_path):
         ("t5", {}, "encoder-decoder"),
         ("bert", {}, "is an encoder"),
         ("gemma2", {"architectures": ["Gemma2ForSequenceClassification"]}, "no head that generates"),
-        ("gemma2", {"quantization_config": {"quant_method": "gptq"}}, "gptq quantisation"),
+        ("gemma2", {"quantization_config": {"quant_method": "hqq"}}, "hqq quantisation"),
         ("gemma2", {"quantization_config": {"quant_method": "fp8"}}, "saved in FP8"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "both directions"),
         ("falcon", {"alibi": True}, "ALiBi"),

@@ -77,7 +77,7 @@ def test_values_of_the_wrong_kind_never_reach_a_runner(name, value):
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq quantisation"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq quantisation"),
         ({"rope_scaling": {"type": "spiral", "factor": 2.0}}, "spiral rope"),
         ({"rope_scaling": {"type": "llama3"}}, "lacks '.*factor'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -112,8 +112,8 @@ def test_this_machines_cards_decide_only_if_their_kind_is_asked_for(tmp_path, mo
 @pytest.mark.parametrize(
     ("changes", "flags", "cause"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "awq quantisation"),
-        ({"quantization_config": {"producer": {"name": "modelopt"}, "quant_algo": "FP8"}}, {}, "modelopt"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, "hqq quantisation"),
+        ({"quantization_config": {"quant_algo": "MXFP8"}}, {}, "ModelOpt's MXFP8"),
         ({"model_type": "made_up"}, {}, "unknown to transformers"),
         ({"num_hidden_layers": 0}, {}, "my.json cannot be read"),
         ({}, {"max_model_len": 200_000}, "131072 positions"),
@@ -128,10 +128,10 @@ def test_a_refusal_says_why(changes, flags, cause, tmp_path):
 def test_modelopts_own_file_counts(config, tmp_path):
     file = written(tmp_path, config | {"num_hidden_layers": 1}, "llama-NVFP4_config.json")
     assert "Put its hf_quant_config.json beside it" in judged(file).refusal
-    own = written(tmp_path, {"quantization": {"quant_algo": "NVFP4"}}, "llama-NVFP4_hf_quant_config.json")
+    own = written(tmp_path, {"quantization": {"quant_algo": "NVFP4_AWQ"}}, "llama-NVFP4_hf_quant_config.json")
     for given in (file, own):
         report = judged(given)
-        assert "NVFP4 in hf_quant_config.json" in report.refusal
+        assert "ModelOpt's NVFP4_AWQ" in report.refusal
         assert "could be served" in detail(report, "16-bit copy")
 
 

@@ -26,7 +26,6 @@ class Feature(Enum):
     OWN_SCALE = "an attention scale of its own"
     UNEQUAL_HEADS = "heads that differ by layer"
     NORM_OFFSET = "norms that add one to their weights"
-    OTHER_EXPERTS = "experts other than SwiGLU behind a plain softmax"
 
 
 # By the kind of device. The CPU runs the plain torch form of everything.
@@ -41,7 +40,6 @@ _SUPPORTED = {
         Feature.SHARED_KV,
         Feature.OWN_ROPE,
         Feature.UNEQUAL_HEADS,
-        Feature.OTHER_EXPERTS,
         Feature.RECURRENT,
     },
     "npu": set(),
@@ -66,7 +64,6 @@ def features(model: CausalLM) -> set[Feature]:
         Feature.OWN_SCALE: any(each.scale is not None for each in layers),
         Feature.UNEQUAL_HEADS: len({(each.kv_heads, each.head_dim) for each in layers}) > 1,
         Feature.NORM_OFFSET: bool(config.norm_offset),
-        Feature.OTHER_EXPERTS: bool(config.moe and not config.moe.plain),
     }
     return found | {feature for feature, is_present in present.items() if is_present}
 

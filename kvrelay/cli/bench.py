@@ -70,6 +70,15 @@ def bench(
         ),
     ] = None,
     speed: Annotated[float, typer.Option(min=0.001, help="Replay this many times faster.")] = 1.0,
+    batch: Annotated[
+        list[int] | None, typer.Option(min=1, max=4096, help="Decode only this many streams. Repeatable.")
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(min=64, max=10**7, help="The tokens of context in a batch of 2 or more.")
+    ] = None,
+    prompt_len: Annotated[
+        list[int] | None, typer.Option(min=2, max=10**7, help="Prefill only prompts this long. Repeatable.")
+    ] = None,
     streams: Annotated[int, typer.Option(min=1, max=2048, help="Streams in the coordinator suite.")] = 256,
     stream_rate: Annotated[float, typer.Option(min=1, max=1000, help="Tokens a second in each.")] = 60.0,
     seconds: Annotated[float, typer.Option(min=0.1, max=600, help="How long they all run together.")] = 10.0,
@@ -91,13 +100,18 @@ def bench(
 
     from kvrelay.launch.placement import usable_gpus
     from kvrelay.tools.bench.coordinator.suite import StreamLoad
+    from kvrelay.tools.bench.engine import Cases
     from kvrelay.tools.bench.figures import results
     from kvrelay.tools.bench.suites import BenchRun
     from kvrelay.tools.loadgen.timing import BenchError
     from kvrelay.tools.traces import read_trace
     from kvrelay_common.text_files import read_text
 
-    chosen = _choose(suites, trace, load)
+    named = {"decode": batch or context, "prefill": prompt_len}
+    chosen = _choose(suites or [suite for suite, given in named.items() if given], trace, load)
+    if unused := [suite for suite, given in named.items() if given and suite not in chosen]:
+        flags = "--batch and --context are" if unused[0] == "decode" else "--prompt-len is"
+        raise RelayError(Reason.BAD_REQUEST, f"{flags} for the {unused[0]} suite. Name it too.")
     if ("quality" in chosen) != bool(corpus):
         raise RelayError(Reason.BAD_REQUEST, "the quality suite and --corpus FILE go together. Give both.")
     if chosen == {"quality"}:
@@ -131,6 +145,8 @@ def bench(
             plan,
             load.url,
             ray_address,
+            Cases(batch or (), context, prompt_len or ()),
+            lambda line: console.print(line, markup=False),
             users_model,
             experts_model,
             corpus=read_text(corpus) if corpus else "",

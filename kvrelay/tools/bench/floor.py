@@ -1,12 +1,11 @@
-"""The floor of a step on a GPU: its GEMMs alone, the cache and state that it moves at the rate of a plain
-copy, and its prompt attention at the best rate known. A child process.
-"""
+"""Counts what a model's steps cannot do without, and times that on the device. A child process."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,18 +13,24 @@ import torch
 
 from kvrelay.launch.child import Parent
 from kvrelay.tools.bench.copy_rate import copy_rate
+from kvrelay.tools.bench.engine import Floor
 from node_runtime.kv_cache.spec import AttentionSpec, IndexerSpec, LatentSpec, StateSpec
 from node_runtime.models.causal_lm import CausalLM
+from node_runtime.models.checkpoint import DummyCheckpoint
+from node_runtime.models.kernels import Kernels
 from node_runtime.models.layers.attention import SelfAttention
 from node_runtime.models.layers.latent_attention import Indexer, LatentAttention
 from node_runtime.models.layers.linear import ColumnParallelLinear, RowParallelLinear
+from node_runtime.models.layers.moe import FusedMoE
+from node_runtime.models.loader import WeightLoader
 from node_runtime.models.registry import FusedArchitecture, is_fused, resolve_architecture
 from node_runtime.models.shard import Shard
 
 # cuDNN's causal attention at 16k tokens on an H100, in bf16.
 _ATTENTION_FLOPS = 600e12
-_RUNS = 15
+_FEWEST_RUNS, _MOST_RUNS = 3, 15
 _LONG_ENOUGH_SECONDS = 1.5
+_LARGE_GEMM = 8192
 
 
 class _Attention(NamedTuple):
@@ -35,14 +40,27 @@ class _Attention(NamedTuple):
 
 
 class StepWork:
-    """What a step of a dense model cannot do without, counted from the model's layers."""
+    """What a step cannot do without, counted from the model's layers."""
 
-    def __init__(self, model: CausalLM, dtype: str) -> None:
-        self.gemm_shapes: list[tuple[int, int]] = []
+    def __init__(self, model: CausalLM, dtype: str, quantization: str | None = None) -> None:
+        self.config, self.dtype, self.quantization = model.config, getattr(torch, dtype), quantization
+        meta = torch.device("meta")
+        loader = WeightLoader(DummyCheckpoint(meta), Kernels(), self.dtype, meta, quantization)
+        self.gemm_shapes: list[tuple[int, int]] = []  # of all but the head and the routed experts
+        # The head is read whole, even if it is the embeddings too.
+        self.weight_bytes = self.config.vocab_size * self.config.hidden_size * self.dtype.itemsize
+        self.expert_bytes = self.expert_flops = 0  # of one expert in every layer, for one token
         self._attentions: list[_Attention] = []
         for layer in (each for outer in model.layers for each in outer.walk()):
             if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
                 self.gemm_shapes.append(layer.shape)
+                self.weight_bytes += layer.weight_bytes(loader)
+            elif isinstance(layer, FusedMoE):
+                router, (expert, *_) = layer.find_parts(loader.checkpoint)
+                self._add_unquantized(*router.shape)
+                parts = [*expert.gate_and_up, expert.down]
+                self.expert_bytes += loader.method_for(parts).weight_bytes(parts)
+                self.expert_flops += sum(2 * len(part.rows) * len(part.columns) for part in parts)
             elif isinstance(layer, SelfAttention):
                 (spec,) = layer.layer.cache_specs(dtype)
                 assert isinstance(spec, AttentionSpec)
@@ -51,9 +69,7 @@ class StepWork:
             elif isinstance(layer, LatentAttention):
                 (spec,), sizes = layer.layer.cache_specs(dtype), layer.layer.config
                 assert isinstance(spec, LatentSpec)
-                self.gemm_shapes.append(
-                    (sizes.query_heads * (sizes.nope_dim + sizes.value_dim), sizes.kv_rank)
-                )
+                self._add_unquantized(sizes.query_heads * (sizes.nope_dim + sizes.value_dim), sizes.kv_rank)
                 flops = 2 * sizes.query_heads * (sizes.nope_dim + sizes.head_dim + sizes.value_dim)
                 self._attentions.append(_Attention(spec.page_bytes(1), flops, spec.top_k))
             elif isinstance(layer, Indexer):
@@ -64,6 +80,10 @@ class StepWork:
                 )
         specs = (spec for layer in model.cache_layers for spec in layer.cache_specs(dtype))
         self._state_bytes = sum(spec.nbytes for spec in specs if isinstance(spec, StateSpec))
+
+    def _add_unquantized(self, outputs: int, inputs: int) -> None:
+        self.gemm_shapes.append((outputs, inputs))
+        self.weight_bytes += outputs * inputs * self.dtype.itemsize
 
     def cache_bytes(self, context: int, new: int) -> int:
         """Of one sequence. A token reads its pages, and reads and writes its state. A prompt writes one."""
@@ -81,66 +101,97 @@ class StepWork:
             for each, tokens in zip(self._attentions, unread, strict=True)
         )
 
+    def floor(self, sequences: int, context: int, new: int, bytes_a_second: float) -> Floor:
+        """All of a step's floor that needs no GEMM to be timed."""
+        moe = self.config.moe
+        return Floor(
+            bytes_a_second,
+            self.weight_bytes,
+            sequences * self.cache_bytes(context, new),
+            self.expert_bytes,
+            min(moe.num_experts, sequences * new * moe.top_k) if moe else 0,
+            sequences * self.attention_flops(new) / _ATTENTION_FLOPS,
+        )
 
-class _Floors:
-    def __init__(self, model: CausalLM, dtype: str) -> None:
-        self._config = config = model.config
-        dtype = "bfloat16" if dtype == "auto" else dtype
-        self._work, self._dtype = StepWork(model, dtype), getattr(torch, dtype)
-        self._matrices = [self._random(*shape) for shape in self._work.gemm_shapes]
+
+class _Gemms:
+    """Times a step's GEMMs in cuBLAS."""
+
+    def __init__(self, work: StepWork) -> None:
+        self._work, config = work, work.config
+        self._matrices = [self._random(*shape) for shape in work.gemm_shapes]
         self._head = self._random(config.vocab_size, config.hidden_size)
-        self._bytes_a_second = copy_rate(torch.device("cuda"))
+        self._expert_seconds = 0.0  # for each token
+        if config.moe:
+            square = self._random(_LARGE_GEMM, _LARGE_GEMM)
+            flops_a_second = 2 * _LARGE_GEMM**3 / _seconds(lambda: square @ square.t())
+            self._expert_seconds = config.moe.top_k * work.expert_flops / flops_a_second
 
-    def seconds(self, sequences: int, context: int, new: int) -> float:
-        config = self._config
-        inputs = {size: self._random(sequences * new, size) for size in {m.shape[1] for m in self._matrices}}
+    def add_to(self, floor: Floor, sequences: int, new: int) -> Floor:
+        tokens, hidden = sequences * new, self._work.config.hidden_size
+        inputs = {
+            size: self._random(tokens, size) for size in {hidden, *(m.shape[1] for m in self._matrices)}
+        }
 
-        def gemms() -> None:
-            for matrix in self._matrices:
+        def gemms(matrices: Iterable[torch.Tensor]) -> None:
+            for matrix in matrices:
                 torch.nn.functional.linear(inputs[matrix.shape[1]], matrix)
-            torch.nn.functional.linear(inputs[config.hidden_size][:sequences], self._head)
+            torch.nn.functional.linear(inputs[hidden][:sequences], self._head)
 
-        gemms()
+        gemms({matrix.shape: matrix for matrix in self._matrices}.values())  # cuBLAS loads its kernels
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            gemms()
-        cache = self._work.cache_bytes(context, new) / self._bytes_a_second
-        return _seconds(graph.replay) + sequences * (
-            cache + self._work.attention_flops(new) / _ATTENTION_FLOPS
+            gemms(self._matrices)
+        return dataclasses.replace(
+            floor, gemm_seconds=_seconds(graph.replay), expert_gemm_seconds=tokens * self._expert_seconds
         )
 
     def _random(self, rows: int, columns: int) -> torch.Tensor:
         # Not zeros, which draw less power and so run faster than real weights.
-        return torch.empty(rows, columns, dtype=self._dtype, device="cuda").normal_(std=0.02)
+        return torch.empty(rows, columns, dtype=self._work.dtype, device="cuda").normal_(std=0.02)
 
 
 def _seconds(work: Callable[[], object]) -> float:
+    """The first third of the runs warm the device up."""
     times: list[float] = []
-    while len(times) < _RUNS and (len(times) < _RUNS // 2 or sum(times) < _LONG_ENOUGH_SECONDS):
+    while len(times) < (_MOST_RUNS if sum(times) < _LONG_ENOUGH_SECONDS else _FEWEST_RUNS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         work()
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) / 1000)
-    return statistics.median(times[3:])
+    return statistics.median(times[len(times) // 3 :])
 
 
-def model_with_floor(folder: Path) -> CausalLM | None:
-    """A generic model's GEMMs are unknown. A mixture's depend on its routing: see the experts suite."""
+def work_of(
+    folder: Path, dtype: str, quantization: str | None = None, fp8_kv: bool = False
+) -> StepWork | None:
+    """None for a generic model, whose GEMMs are unknown."""
     fused = resolve_architecture(folder) if is_fused(folder) else None
-    if not isinstance(fused, FusedArchitecture) or fused.config.moe:
+    if not isinstance(fused, FusedArchitecture):
         return None
-    return fused.family(fused.config, Shard.of(fused.config))
+    model = fused.family(fused.config, Shard.of(fused.config))
+    for layer in model.attention_layers if fp8_kv else ():
+        layer.kv_scales = torch.empty(0)  # having scales is what makes a layer's cache FP8
+    return StepWork(model, dtype, fused.saved_format or quantization)
 
 
 def main() -> None:
     parent = Parent()
     parent.when_gone(lambda: os._exit(0))
-    model, steps = model_with_floor(Path(parent.orders["folder"])), parent.orders["steps"]
-    floors = _Floors(model, parent.orders["dtype"]) if model else None
-    seconds = [floors.seconds(*step) if floors else None for step in steps]
-    parent.report(device=torch.cuda.get_device_name(), seconds=seconds)
+    orders = parent.orders
+    on_gpu = orders["on_gpu"]
+    dtype = orders["dtype"] if orders["dtype"] != "auto" else "bfloat16" if on_gpu else "float32"
+    work = work_of(Path(orders["folder"]), dtype, orders["quantization"], orders["fp8_kv"])
+    floors = []
+    if work:
+        bytes_a_second = copy_rate(torch.device("cuda" if on_gpu else "cpu"))
+        gemms = _Gemms(work) if on_gpu and not work.quantization else None
+        for sequences, context, new in orders["steps"]:
+            floor = work.floor(sequences, context, new, bytes_a_second)
+            floors.append(dataclasses.asdict(gemms.add_to(floor, sequences, new) if gemms else floor))
+    parent.report(device=torch.cuda.get_device_name() if on_gpu else None, floors=floors)
 
 
 if __name__ == "__main__":

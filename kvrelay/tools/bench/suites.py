@@ -11,7 +11,17 @@ from dataclasses import dataclass
 from kvrelay.launch.placement import device_name, usable_gpus
 from kvrelay.launch.process import make_room_for_connections
 from kvrelay.launch.requirements import require
-from kvrelay.tools.bench import autoscale, engine, fp8, grammars, ray_overhead, recovery, scaling, users
+from kvrelay.tools.bench import (
+    autoscale,
+    engine,
+    experts,
+    fp8,
+    grammars,
+    ray_overhead,
+    recovery,
+    scaling,
+    users,
+)
 from kvrelay.tools.bench.coordinator import suite as coordinator
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.bench.load import LoadPlan, LoadSuites
@@ -38,6 +48,8 @@ class BenchRun:
     load_plan: LoadPlan | None
     url: str | None
     ray_address: str
+    cases: engine.Cases
+    warn: Callable[[str], object]
     users_model: str | None = None
     experts_model: str | None = None
     corpus: str = ""
@@ -49,10 +61,10 @@ class BenchRun:
         if "transports" in suites:
             require(self.settings.model_copy(update={"kv_transport": "nixl"}))
         harness = Harness(self.settings, self.announce, self.on_finish)
-        table = Table(harness, suites, on_gpu)
+        table = Table(harness, suites, on_gpu, self.cases, self.warn)
         table.measure_references()
         self.device = table.device or self.device
-        if {"prefill", "handoff", "manual", "trace", "memory"} & set(suites):
+        if table.splits_prefill or {"handoff", "manual", "trace", "memory"} & set(suites):
             async with harness.split() as (client, cluster, _):
                 async for figure in table.on_split_cluster(client):
                     yield figure
@@ -121,10 +133,8 @@ class BenchRun:
             for figure in datadist.figures():
                 yield figure
         if "experts" in suites:
-            from kvrelay.tools.bench import experts  # it loads torch
-
             mixed = harness.changed(model=self.experts_model or self.settings.model)
-            for figure in await experts.run(mixed, on_gpu):
+            for figure in await experts.run(mixed, table.sizes, on_gpu):
                 yield figure
             self.device = figure.details.get("card", self.device)
         if "transports" in suites:

@@ -2,20 +2,58 @@
 
 import json
 
-from kvrelay.tools.bench.floor import StepWork, model_with_floor
+import pytest
+
+from kvrelay.tools.bench import floor
+from kvrelay.tools.bench.engine import Floor
+from kvrelay_common.presets import PRESETS
 from tests.support import latent_variants, recurrent_variants
 from tests.support.generic_models import config_only
 from tests.support.saved_models import TINY
 
 
-def work_of(folder, config):
+def work_of(folder, config, **options):
     (folder / "config.json").write_text(json.dumps(config))
-    return StepWork(model_with_floor(folder), "bfloat16")
+    return floor.work_of(folder, "bfloat16", **options)
 
 
-def test_only_a_dense_fused_model_has_a_floor(tmp_path):
-    assert model_with_floor(config_only(tmp_path, "gpt2")) is None
-    assert model_with_floor(config_only(tmp_path, "mixtral")) is None
+def test_a_generic_model_has_no_floor(tmp_path):
+    assert floor.work_of(config_only(tmp_path, "gpt2"), "bfloat16") is None
+
+
+@pytest.mark.parametrize(
+    ("preset", "total", "active"),
+    [
+        ("qwen3.5-35b-a3b", 34.2, 2.9),
+        ("glm-4.7-flash", 29.6, 3.6),
+        ("gemma-4-26b-a4b", 25.2, 3.8),
+        ("gpt-oss-20b", 20.3, 3.6),
+        ("nemotron-3-nano", 31.2, 3.2),
+    ],
+)
+def test_a_token_reads_its_own_experts_and_all_other_weights(tmp_path, preset, total, active):
+    """In billions of parameters, without the embeddings unless the head is tied to them."""
+    work = work_of(tmp_path, PRESETS[preset])
+    one, many = (work.floor(sequences, 1, 1, 2e9) for sequences in (1, 1000))
+    read = [(each.weight_bytes + each.most_experts * each.expert_bytes) / 2e9 for each in (many, one)]
+    assert read == pytest.approx([total, active], abs=0.06)
+    assert work.expert_flops == work.expert_bytes
+
+
+def test_fp8_halves_the_experts_and_the_cache(tmp_path):
+    config = TINY | {"model_type": "mixtral"}
+    plain, fp8 = work_of(tmp_path, config), work_of(tmp_path, config, quantization="fp8", fp8_kv=True)
+    assert plain.expert_bytes == 2 * fp8.expert_bytes == 2 * 3 * 96 * 64 * 2
+    assert plain.cache_bytes(100, 1) == 2 * fp8.cache_bytes(100, 1)
+
+
+def test_experts_take_the_longer_of_their_bytes_and_their_arithmetic():
+    parts = Floor(10, 100, 30, 20, 8, attention_seconds=1, gemm_seconds=12, expert_gemm_seconds=5)
+    assert (parts.seconds(2), parts.seconds(8), parts.copy_seconds(2)) == (
+        12 + 5 + 3 + 1,
+        12 + 16 + 3 + 1,
+        17,
+    )
 
 
 def test_full_attention_reads_everything_and_a_window_its_own_tokens(tmp_path):

@@ -118,6 +118,7 @@ class Table:
         return GPU_TOKENS if self._on_gpu else self.sizes.handoff
 
     def _compared(self, figure: Figure, step: engine.Step) -> Figure:
+        figure.details["step"] = list(step)
         if step in self._transformers:
             (sequences, _, new), seconds = step, self._transformers[step]
             figure.details["transformers"] = sequences * new / seconds if seconds else "out of memory"

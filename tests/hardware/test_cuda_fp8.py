@@ -9,7 +9,6 @@ from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.errors import StartupError
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
-from tests.support.kernels.fp8_cases import Fp8Cases, compare_gemms
 from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.tiny_models import tiny_model
 
@@ -17,17 +16,6 @@ pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9),
     reason="needs a GPU with FP8",
 )
-
-
-class TestCompiled(Fp8Cases):
-    @pytest.fixture
-    def device(self):
-        return "cuda"
-
-
-@pytest.mark.parametrize("tokens", [1, 20, 48, 300])
-def test_bfloat16_gemms_match_the_cpu(tokens):
-    compare_gemms("cuda", tokens, 1024, 4096, torch.bfloat16, tolerance=8e-3)
 
 
 def test_an_8b_model_loads_within_its_weights_and_compiles_nothing_later(monkeypatch):

@@ -23,10 +23,10 @@ from node_runtime.platforms.cuda import layer_kernels, norm_kernels, recurrent
 from node_runtime.platforms.cuda.block_kernels import fill_blocks
 from node_runtime.platforms.cuda.experts import TritonExperts
 from node_runtime.platforms.cuda.forward import TritonForwardPass
-from node_runtime.platforms.cuda.fp8_linear import Fp8Linear
 from node_runtime.platforms.cuda.linear import CudaLinear
 from node_runtime.platforms.cuda.memory import CudaMemory
 from node_runtime.platforms.cuda.pinned_buffers import PinnedBuffers
+from node_runtime.platforms.cuda.quantized_linear import DEQUANTIZED_BYTES, LINEAR_KERNELS, WeightOnlyLinear
 from node_runtime.platforms.cuda.sampler import sample_tokens
 from node_runtime.platforms.cuda.shapes import MOST_GRAPHED_TOKENS
 from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
@@ -42,7 +42,7 @@ _SEGMENT_SLACK_BYTES = 64 << 20
 
 
 class TritonKernels(Kernels):
-    linear_kernels = MappingProxyType({UnquantizedMethod.name: CudaLinear, Fp8Method.name: Fp8Linear})
+    linear_kernels = MappingProxyType({UnquantizedMethod.name: CudaLinear, **LINEAR_KERNELS})
     expert_kernels = MappingProxyType({UnquantizedMethod.name: TritonExperts, Fp8Method.name: TritonExperts})
     add_norm = staticmethod(norm_kernels.add_norm)
     norm_add = staticmethod(norm_kernels.norm_add)
@@ -82,12 +82,11 @@ class CudaDevice(Device):
         self._driver_allowance = _LATE_KERNEL_BYTES
 
     def quantization_obstacle(self, name: str) -> str | None:
-        if name != Fp8Method.name:
-            return super().quantization_obstacle(name)
+        least, cards = ((8, 9), "8.9 (Ada, Hopper)") if name.startswith("fp8") else ((8, 0), "8.0 (Ampere)")
         major, minor = torch.cuda.get_device_capability(self.torch_device)
-        if (major, minor) >= (8, 9):
+        if (major, minor) >= least:
             return None
-        return f"its compute capability is {major}.{minor}, and FP8 needs 8.9 (Ada, Hopper) or later"
+        return f"its compute capability is {major}.{minor}, and {name.upper()} needs {cards} or later"
 
     def default_dtype(self, saved_dtype: str | None) -> str:
         has_bfloat16 = torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
@@ -162,6 +161,10 @@ class CudaDevice(Device):
             mixers = (each for each in model.cache_layers if isinstance(each, RecurrentLayer))
             features += max(map(recurrent.working_features, mixers), default=0)
             graph_activations = MOST_GRAPHED_TOKENS * features * model.embeddings.itemsize
+            layers = model.layers if isinstance(model, CausalLM) else []
+            gemms = (getattr(each, "gemm", None) for layer in layers for each in layer.walk())
+            if any(isinstance(gemm, WeightOnlyLinear) for gemm in gemms):
+                graph_activations += DEQUANTIZED_BYTES
         later = self._memory.working_bytes + graph_activations + self._driver_allowance
         return self._memory.room() - later - _SEGMENT_SLACK_BYTES
 

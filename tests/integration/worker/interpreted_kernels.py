@@ -15,8 +15,8 @@ from node_runtime.platforms.cuda.forward import TritonForwardPass
 from node_runtime.platforms.cuda.sampler import sample_tokens
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.kernels.expert_cases import ExpertCases
-from tests.support.kernels.fp8_cases import Fp8Cases
 from tests.support.kernels.latent_cases import LatentCases
+from tests.support.kernels.linear_cases import LinearCases
 from tests.support.kernels.recurrent_cases import RecurrentCases
 from tests.support.kernels.triton_cases import TritonCases
 from tests.support.kernels.window_cases import WindowCases
@@ -92,7 +92,7 @@ class TestInterpreted(TritonCases, ExpertCases, RecurrentCases, WindowCases, Lat
         return InterpretedDevice
 
 
-class TestInterpretedFp8(Fp8Cases):
+class TestInterpretedLinears(LinearCases):
     @pytest.fixture
     def device(self):
         return "cpu"

@@ -1,0 +1,263 @@
+"""The kernels of quantised linears: two for a single token, one on tensor cores, and one that dequantises.
+
+A decode step is bound by reading weights, which depend on no earlier kernel. These kernels therefore begin to
+read them before `pdl_wait`, while the norm or activation before them still runs.
+"""
+
+import triton
+import triton.language as tl
+
+from node_runtime.platforms.cuda.gemm_tile import RUN, block_scales, gemm_tile, weight_tile
+from node_runtime.platforms.cuda.pdl import pdl_wait
+
+# The inputs whose weights a thread loads at once.
+FP8_LOAD, INT4_LOAD = tl.constexpr(16), tl.constexpr(32)
+
+
+@triton.jit
+def _prefetch(
+    weight: tl.tuple, first_row: tl.tensor, rows: tl.tensor, first: tl.tensor, INPUTS: tl.constexpr
+) -> None:
+    """Asks for INPUTS weights of each row in the L2 cache. Thread i takes row i. It needs Hopper."""
+    bits: tl.constexpr = 8 if weight.kind == "fp8" else 16 if weight.kind == "plain" else 4
+    stride: tl.constexpr = (
+        (weight.inputs + RUN - 1) // RUN * (RUN // 2) if bits == 4 else weight.inputs * bits // 8
+    )
+    if stride % 16 == 0:
+        start = weight.data.to(tl.pointer_type(tl.int8)) + first_row * stride + first * bits // 8
+        size = tl.minimum(INPUTS * bits // 8, stride - first * bits // 8)
+        tl.inline_asm_elementwise(
+            """{
+            .reg .pred own; .reg .u64 place;
+            mov.u32 $0, %tid.x;
+            setp.lt.s32 own, $0, $2;
+            mad.wide.u32 place, $0, $3, $1;
+            @own cp.async.bulk.prefetch.L2.global [place], $4;
+            }""",
+            "=&r,l,r,r,r",
+            [start.to(tl.int64), rows.to(tl.int32), tl.full([], stride, tl.int32), size],
+            tl.int32,
+            False,
+            1,
+        )
+
+
+@triton.jit
+def _finish_token(
+    sums: tl.tensor,
+    weight: tl.tuple,
+    bias: tl.tensor,
+    result: tl.tensor,
+    outputs: tl.tensor,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    if weight.row_scales is not None:
+        sums *= tl.load(weight.row_scales + outputs, outputs < OUTPUTS)
+    if bias is not None:
+        sums += tl.load(bias + outputs, outputs < OUTPUTS).to(tl.float32)
+    tl.store(result + outputs, sums, outputs < OUTPUTS)
+
+
+@triton.jit
+def fp8_token_kernel(
+    weight: tl.tuple,
+    states: tl.tensor,
+    state_scales: tl.tensor,
+    bias: tl.tensor,
+    result: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Streams a few rows through plain multiplications. They lie in one block, if the weight has blocks."""
+    first_output = tl.program_id(0).to(tl.int64) * OUTPUT_TILE
+    outputs = first_output + tl.arange(0, OUTPUT_TILE)
+    rows = weight.data + tl.minimum(outputs, OUTPUTS - 1)[:, None] * weight.inputs
+    if PDL and PREFETCH:
+        _prefetch(weight, first_output, tl.minimum(OUTPUTS - first_output, OUTPUT_TILE), 0, PREFETCH)
+    # A thread adds up what it loads at once. Fewer sums leave registers for more programs.
+    runs: tl.constexpr = INPUT_TILE // FP8_LOAD
+    sums = tl.zeros([OUTPUT_TILE, runs], tl.float32)
+    for first in range(0, weight.inputs, INPUT_TILE):
+        inputs, starts = first + tl.arange(0, INPUT_TILE)[None, :], first + tl.arange(0, runs) * FP8_LOAD
+        inside = (
+            inputs < weight.inputs if weight.inputs % INPUT_TILE else tl.full([1, INPUT_TILE], True, tl.int1)
+        )
+        # A step reads each weight once, so the cache is better spent on anything else.
+        weights = tl.load(rows + inputs, inside, 0.0, eviction_policy="evict_first")
+        if weight.scales is not None:
+            scales = block_scales(weight, first_output, starts)
+        pdl_wait(PDL)
+        products = weights.to(tl.float32) * tl.load(states + inputs, inside, 0.0).to(tl.float32)
+        products = tl.sum(tl.reshape(products, [OUTPUT_TILE, runs, FP8_LOAD]), 2)
+        if weight.scales is not None:
+            if state_scales is not None:
+                scales *= tl.load(state_scales + tl.minimum(starts, weight.inputs - 1) // weight.group)
+            products *= scales[None, :]
+        sums += products
+    totals = tl.sum(sums, 1)
+    if state_scales is not None and weight.scales is None:
+        totals *= tl.load(state_scales)
+    _finish_token(totals, weight, bias, result, outputs, OUTPUTS)
+
+
+@triton.jit
+def _times_nibble(words: tl.tensor, NIBBLE: tl.constexpr, numbers: tl.tensor) -> tl.tensor:
+    """2**-59 times the product, in two instructions a weight where converting it would take four.
+
+    Any of the lower six nibbles, masked in place, is a float32: its value times 2**-149 and 16 a place.
+    """
+    place: tl.constexpr = NIBBLE if NIBBLE < 6 else NIBBLE - 2
+    masked = words >> 4 * (NIBBLE - place) & 15 << 4 * place
+    return masked.to(tl.float32, bitcast=True) * (numbers * 2.0 ** (90 - 4 * place))
+
+
+@triton.jit
+def int4_token_kernel(
+    weight: tl.tuple,
+    states: tl.tensor,
+    bias: tl.tensor,
+    result: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The inputs and the groups are whole runs. The zero points are taken off after the products."""
+    first_output = tl.program_id(0).to(tl.int64) * OUTPUT_TILE
+    outputs = first_output + tl.arange(0, OUTPUT_TILE)
+    rows = tl.minimum(outputs, OUTPUTS - 1)[:, None]
+    if PDL and PREFETCH:
+        _prefetch(weight, first_output, tl.minimum(OUTPUTS - first_output, OUTPUT_TILE), 0, PREFETCH)
+    threads: tl.constexpr = INPUT_TILE // INT4_LOAD
+    groups: tl.constexpr = (weight.inputs + weight.group - 1) // weight.group
+    even_groups: tl.constexpr = groups + groups % 2  # rows of 16-bit numbers are padded to whole words
+    row_scales = weight.scales + rows * (
+        groups if weight.scales.dtype.element_ty == tl.float32 else even_groups
+    )
+    sums = tl.zeros([OUTPUT_TILE, threads], tl.float32)
+    for first in range(0, weight.inputs, INPUT_TILE):
+        places, members = first // 8 + tl.arange(0, threads * 4)[None, :], tl.arange(0, threads * 4)[None, :]
+        starts = first + members // 8 * RUN
+        if weight.inputs % INPUT_TILE:
+            inside = starts < weight.inputs
+        else:
+            inside = tl.full([1, threads * 4], True, tl.int1)
+        words = tl.load(
+            weight.data + rows * (weight.inputs // 8) + places, inside, 0, eviction_policy="evict_first"
+        )
+        own_groups = tl.minimum(
+            (first + tl.arange(0, threads)[None, :] * INT4_LOAD) // weight.group, groups - 1
+        )
+        scales = tl.load(row_scales + own_groups)
+        zeros = 8 if weight.zeros is None else tl.load(weight.zeros + rows * even_groups + own_groups)
+        pdl_wait(PDL)
+        halves = tl.split(tl.reshape(words, [OUTPUT_TILE, threads * 2, 2]))
+        products, totals = (
+            tl.zeros([OUTPUT_TILE, threads * 2], tl.float32),
+            tl.zeros([1, threads * 2], tl.float32),
+        )
+        for half in tl.static_range(2):
+            for place in tl.static_range(4):
+                numbers = tl.load(states + starts + members % 8 + (32 * half + 8 * place), inside, 0.0)
+                even, odd = tl.split(tl.reshape(numbers.to(tl.float32), [1, threads * 2, 2]))
+                totals += even + odd
+                products += _times_nibble(halves[half], place, even)
+                products += _times_nibble(halves[half], place + 4, odd)
+        own_products = tl.sum(tl.reshape(products, [OUTPUT_TILE, threads, 2]), 2) * 2.0**59
+        sums += (own_products - zeros * tl.sum(tl.reshape(totals, [1, threads, 2]), 2)) * scales.to(
+            tl.float32
+        )
+    _finish_token(tl.sum(sums, 1), weight, bias, result, outputs, OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def tiled_kernel(
+    weight: tl.tuple,
+    states: tl.tensor,
+    state_scales: tl.tensor,
+    bias: tl.tensor,
+    result: tl.tensor,
+    partial_sums: tl.tensor,
+    arrivals: tl.tensor,
+    tokens: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    TOKEN_TILE: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+    PARTS: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """PARTS programs share a tile's inputs (split-K), and the last to arrive adds up their sums.
+
+    It adds them in a fixed order, so that the result never varies, and it sets `arrivals` back to zero.
+    """
+    first_output, part = tl.program_id(1).to(tl.int64) * OUTPUT_TILE, tl.program_id(2) if PARTS > 1 else 0
+    if PDL and PREFETCH:
+        first = part * ((weight.inputs + INPUT_TILE - 1) // INPUT_TILE) // PARTS * INPUT_TILE
+        count = tl.where(tl.program_id(0) == 0, tl.minimum(OUTPUTS - first_output, OUTPUT_TILE), 0)
+        _prefetch(weight, first_output, count, first, PREFETCH)
+    pdl_wait(PDL)
+    outputs = first_output + tl.arange(0, OUTPUT_TILE)
+    rows = tl.program_id(0).to(tl.int64) * TOKEN_TILE + tl.arange(0, TOKEN_TILE)
+    read_outputs, read_rows = tl.minimum(outputs, OUTPUTS - 1), tl.minimum(rows, tokens - 1)
+    one_block: tl.constexpr = weight.block_rows % OUTPUT_TILE == 0
+    sums = gemm_tile(
+        weight,
+        read_outputs,
+        states,
+        state_scales,
+        read_rows,
+        rows < tokens,
+        INPUT_TILE,
+        STAGES,
+        part,
+        PARTS,
+        one_block,
+    )
+    places = rows[None, :] * OUTPUTS + outputs[:, None]
+    stored = (rows[None, :] < tokens) & (outputs[:, None] < OUTPUTS)
+    if bias is not None:
+        sums += tl.where(part == 0, tl.load(bias + read_outputs).to(tl.float32), 0.0)[:, None]
+    if PARTS == 1:
+        tl.store(result + places, sums, stored)
+    else:
+        tl.store(partial_sums + part * tokens * OUTPUTS + places, sums, stored)
+        tl.debug_barrier()  # all threads have stored before one of them says so
+        arrived = arrivals + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        if tl.atomic_add(arrived, 1) == PARTS - 1:
+            total = tl.load(partial_sums + places, stored, cache_modifier=".cg")
+            for other in tl.static_range(1, PARTS):
+                total += tl.load(
+                    partial_sums + other * tokens * OUTPUTS + places, stored, cache_modifier=".cg"
+                )
+            tl.store(result + places, total, stored)
+            tl.store(arrived, 0)
+
+
+@triton.jit(do_not_specialize=["first_row", "count"])
+def dequantize_kernel(
+    weight: tl.tuple,
+    result: tl.tensor,
+    first_row: tl.tensor,
+    count: tl.tensor,
+    ROW_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+) -> None:
+    """Writes `count` of the weight's rows in the result's dtype."""
+    own = tl.program_id(1).to(tl.int64) * ROW_TILE + tl.arange(0, ROW_TILE)
+    rows, first = first_row + tl.minimum(own, count - 1), tl.program_id(0) * INPUT_TILE
+    tile = weight_tile(weight, rows, first, INPUT_TILE, result.dtype.element_ty)
+    if weight.row_scales is not None:
+        tile = tile.to(tl.float32) * tl.load(weight.row_scales + rows)[:, None]
+    inputs = first + tl.arange(0, INPUT_TILE)[None, :]
+    tl.store(
+        result + own[:, None] * weight.inputs + inputs,
+        tile,
+        (own[:, None] < count) & (inputs < weight.inputs),
+    )

@@ -15,14 +15,17 @@ from kvrelay.launch.child import Parent
 from kvrelay.tools.bench.copy_rate import copy_rate
 from kvrelay.tools.bench.engine import Floor
 from node_runtime.kv_cache.spec import AttentionSpec, IndexerSpec, LatentSpec, StateSpec
+from node_runtime.models.base import AttentionLayer
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.checkpoint import DummyCheckpoint
 from node_runtime.models.kernels import Kernels
+from node_runtime.models.latent_config import LatentLayer
 from node_runtime.models.layers.attention import SelfAttention
 from node_runtime.models.layers.latent_attention import Indexer, LatentAttention
 from node_runtime.models.layers.linear import ColumnParallelLinear, RowParallelLinear
 from node_runtime.models.layers.moe import FusedMoE
 from node_runtime.models.loader import WeightLoader
+from node_runtime.models.quantization.schemes import QuantConfig
 from node_runtime.models.registry import FusedArchitecture, is_fused, resolve_architecture
 from node_runtime.models.shard import Shard
 
@@ -42,13 +45,14 @@ class _Attention(NamedTuple):
 class StepWork:
     """What a step cannot do without, counted from the model's layers."""
 
-    def __init__(self, model: CausalLM, dtype: str, quantization: str | None = None) -> None:
+    def __init__(self, model: CausalLM, dtype: str, quantization: QuantConfig | None = None) -> None:
         self.config, self.dtype, self.quantization = model.config, getattr(torch, dtype), quantization
         meta = torch.device("meta")
         loader = WeightLoader(DummyCheckpoint(meta), Kernels(), self.dtype, meta, quantization)
         self.gemm_shapes: list[tuple[int, int]] = []  # of all but the head and the routed experts
         # The head is read whole, even if it is the embeddings too.
-        self.weight_bytes = self.config.vocab_size * self.config.hidden_size * self.dtype.itemsize
+        embeddings = self.config.vocab_size * self.config.hidden_size * self.dtype.itemsize
+        self.weight_bytes = model.head.weight_bytes(loader) or embeddings
         self.expert_bytes = self.expert_flops = 0  # of one expert in every layer, for one token
         self._attentions: list[_Attention] = []
         for layer in (each for outer in model.layers for each in outer.walk()):
@@ -172,9 +176,10 @@ def work_of(
     if not isinstance(fused, FusedArchitecture):
         return None
     model = fused.family(fused.config, Shard.of(fused.config))
-    for layer in model.attention_layers if fp8_kv else ():
-        layer.kv_scales = torch.empty(0)  # having scales is what makes a layer's cache FP8
-    return StepWork(model, dtype, fused.saved_format or quantization)
+    for layer in model.cache_layers:
+        if fp8_kv and isinstance(layer, AttentionLayer | LatentLayer):
+            layer.kv_scales = torch.empty(0)  # having scales is what makes a layer's cache FP8
+    return StepWork(model, dtype, fused.quantization(quantization))
 
 
 def main() -> None:

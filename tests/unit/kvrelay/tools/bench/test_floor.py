@@ -43,7 +43,8 @@ def test_a_token_reads_its_own_experts_and_all_other_weights(tmp_path, preset, t
 def test_fp8_halves_the_experts_and_the_cache(tmp_path):
     config = TINY | {"model_type": "mixtral"}
     plain, fp8 = work_of(tmp_path, config), work_of(tmp_path, config, quantization="fp8", fp8_kv=True)
-    assert plain.expert_bytes == 2 * fp8.expert_bytes == 2 * 3 * 96 * 64 * 2
+    assert plain.expert_bytes == 2 * 3 * 96 * 64 * 2
+    assert 0.5 <= fp8.expert_bytes / plain.expert_bytes < 0.55  # with their scales
     assert plain.cache_bytes(100, 1) == 2 * fp8.cache_bytes(100, 1)
 
 

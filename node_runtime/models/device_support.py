@@ -28,7 +28,7 @@ class Feature(Enum):
     NORM_OFFSET = "norms that add one to their weights"
 
 
-# By the kind of device. The CPU runs the plain torch form of everything.
+# By the kind of device. The CPU and the NPU run everything.
 _SUPPORTED = {
     "cuda": {
         Feature.NO_ROPE,
@@ -42,7 +42,6 @@ _SUPPORTED = {
         Feature.UNEQUAL_HEADS,
         Feature.RECURRENT,
     },
-    "npu": set(),
 }
 _CACHE_FEATURES = {LatentSpec: Feature.LATENT, IndexerSpec: Feature.SPARSE, StateSpec: Feature.RECURRENT}
 

@@ -157,7 +157,7 @@ def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 @functools.cache
 def _as_tensor(number: float, device: torch.device) -> Tensor:
-    return torch.tensor(number, dtype=torch.float32, device=device)
+    return torch.full((), number, dtype=torch.float32, device=device)
 
 
 def route(moe: MoEConfig, logits: Tensor, vectors: ExpertVectors) -> tuple[Tensor, Tensor]:

@@ -82,6 +82,9 @@ class KVPool:
 class StepCache:
     """The pool, as one step's batch sees it. Plain torch back ends are built on this."""
 
+    # Decoding rows advance together. The copy of their states should stay in a CPU's cache.
+    state_bytes_at_once = 8 << 20
+
     def __init__(
         self, pool: KVPool, tables: SlotTables, batch: ForwardBatch, upload: Callable[[np.ndarray], Tensor]
     ) -> None:
@@ -117,16 +120,13 @@ class StepCache:
 
     def read_state(self, layer: CacheLayer, rows: Rows) -> list[Tensor]:
         """Copies of a layer's state: [row, *shape] for each of its specs. A new sequence's is zero."""
-        is_new = self.batch.starts[rows] == 0
-        new_rows = self.upload(np.flatnonzero(is_new)) if is_new.any() else None
-        states = []
+        count, states = len(self.batch.slots[rows]), []
         for entry in self.pool.entries[layer.index]:
             spec = entry.spec
             assert isinstance(spec, StateSpec)
             pages, places = self._state_pages(entry, spec, rows)
-            state = pages.index_select(0, places).view(len(is_new), -1)[:, : math.prod(spec.shape)]
-            if new_rows is not None:
-                state.index_fill_(0, new_rows, 0)
+            state = pages.index_select(0, places).view(count, -1)[:, : math.prod(spec.shape)]
+            self._clear_new(state, rows)
             states.append(state.unflatten(1, spec.shape))
         return states
 
@@ -139,6 +139,10 @@ class StepCache:
             if unused := -numbers.shape[1] % pages.shape[1]:
                 numbers = functional.pad(numbers, (0, unused))
             pages.index_copy_(0, places, numbers.reshape(-1, pages.shape[1]))
+
+    def _clear_new(self, state: Tensor, rows: Rows) -> None:
+        if (is_new := self.batch.starts[rows] == 0).any():
+            state.index_fill_(0, self.upload(np.flatnonzero(is_new)), 0)
 
     def _state_pages(self, entry: CacheEntry, spec: StateSpec, rows: Rows) -> tuple[Tensor, Tensor]:
         """All of the pool's pages, and the indices of those that hold the rows' states."""

@@ -21,8 +21,6 @@ from node_runtime.models.kv_pool import StepCache
 
 # Within a chunk a prompt's tokens attend to each other, and only between chunks do they go through the state.
 _CHUNK_TOKENS = 64
-# Decoding rows advance together. The copy of a group's states should stay in a CPU's cache.
-_GROUP_BYTES = 8 << 20
 # What decays further is lost in rounding anyway, and would become subnormal, which a CPU multiplies slowly.
 _LEAST_LOG_DECAY = -30.0
 _UNIT_LENGTH_EPSILON = 1e-6
@@ -145,7 +143,8 @@ class _TorchRecurrence(ABC):
     def _groups(self, layer: RecurrentLayer) -> Iterator[tuple[slice, slice]]:
         """Rows that advance in one call, and their tokens: several rows that decode, or one other."""
         batch, config = self._cache.batch, layer.config
-        most = max(1, _GROUP_BYTES // (4 * len(layer.value_heads) * config.value_dim * config.key_dim))
+        state_bytes = 4 * len(layer.value_heads) * config.value_dim * config.key_dim
+        most = max(1, self._cache.state_bytes_at_once // state_bytes)
         for first in range(0, batch.decode_rows, most):
             rows = slice(first, min(first + most, batch.decode_rows))
             yield rows, rows

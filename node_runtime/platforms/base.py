@@ -10,6 +10,8 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from kvrelay_proto.v1.node_pb2 import KvLayout
+from node_runtime.kv_cache.groups import PoolPlan
 from node_runtime.models.base import Model
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.forward_batch import ForwardBatch, SlotTables
@@ -59,6 +61,10 @@ class Device(ABC):
 
     @abstractmethod
     def default_dtype(self, saved_dtype: str | None) -> str: ...
+
+    def view_pool(self, memory: torch.Tensor, plan: PoolPlan, layout: KvLayout) -> KVPool:
+        """Views of flat bytes in this device's page order."""
+        return KVPool(memory, plan)
 
     @abstractmethod
     def bind(self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int) -> ForwardPass: ...

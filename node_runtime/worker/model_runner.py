@@ -170,7 +170,7 @@ class ModelRunner:
     def _warm_up(self, progress: Callable[[str], None]) -> None:
         device = self._device
         progress("warming up")
-        self.pool = pool = KVPool(self.region.bytes, self.pool_plan)
+        self.pool = pool = device.view_pool(self.region.bytes, self.pool_plan, self.layout)
         with device.step():
             forward = device.bind(self.model, pool, self._input_batch.tables, self.max_num_batched_tokens)
             forward.prepare(progress)
@@ -223,5 +223,6 @@ class ModelRunner:
         device = self._device
         with device.step():
             size = (blocks + device.spare_blocks) * self._block_bytes
-            pool = KVPool(torch.zeros(size, dtype=torch.uint8, device=device.torch_device), self.pool_plan)
+            memory = torch.zeros(size, dtype=torch.uint8, device=device.torch_device)
+            pool = device.view_pool(memory, self.pool_plan, self.layout)
             return device.bind(self.model, pool, self._input_batch.tables, self.max_num_batched_tokens), pool

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
-import torch_npu
 from torch_npu import npu
 
 from kvrelay_proto.layout import ASCEND_ORDER
+from kvrelay_proto.v1.node_pb2 import KvLayout
+from node_runtime.kv_cache.groups import PoolPlan
 from node_runtime.models.base import Model
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.forward_batch import SlotTables
-from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.platforms.npu.attention import MOST_CACHE_ELEMENTS, in_ascend_order
 from node_runtime.platforms.npu.forward import NpuForwardPass
+from node_runtime.platforms.npu.kernels import NpuKernels
 from node_runtime.platforms.npu.limits import check_npu_model
+from node_runtime.platforms.npu.pool import AscendPool
 from node_runtime.platforms.npu.sampler import sample_tokens
 from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 from node_runtime.settings import EngineSettings
@@ -32,20 +34,6 @@ _RUNTIME_BYTES = 1 << 30
 _GRAPH_BYTES = 1 << 30
 # Smaller steps fragment the working memory differently from the largest.
 _WORKING_MARGIN = 1.25
-
-
-class NpuKernels(Kernels):
-    def add_norm(
-        self, update: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, epsilon: float
-    ) -> torch.Tensor:
-        if update is None:
-            return torch_npu.npu_rms_norm(residual, weight, epsilon)[0]
-        normed, _, total = torch_npu.npu_add_rms_norm(update, residual, weight, epsilon)
-        residual.copy_(total)
-        return normed
-
-    def gated_silu(self, gate_and_up: torch.Tensor) -> torch.Tensor:
-        return torch_npu.npu_swiglu(gate_and_up)
 
 
 class NpuDevice(Device):
@@ -77,7 +65,7 @@ class NpuDevice(Device):
         self._stream = npu.Stream(self.torch_device)
         self._total: int = npu.mem_get_info(self.torch_device)[1]
         self._budget = settings.memory_budget_bytes or int(settings.gpu_memory_utilization * self._total)
-        self._pool_bytes = self._planes = 0
+        self._pool_bytes, self._most_pool_bytes = 0, math.inf
 
     def check_model(self, config: ModelConfig) -> None:
         check_npu_model(config)
@@ -85,21 +73,25 @@ class NpuDevice(Device):
     def default_dtype(self, saved_dtype: str | None) -> str:
         return "float16" if saved_dtype == "float16" else "bfloat16"
 
+    def view_pool(self, memory: torch.Tensor, plan: PoolPlan, layout: KvLayout) -> KVPool:
+        pool = AscendPool(memory, plan, layout)
+        self._pool_bytes, self._most_pool_bytes = memory.nbytes, pool.most_bytes()
+        return pool
+
     def bind(self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int) -> ForwardPass:
-        assert isinstance(model, CausalLM)  # the others are refused at start
-        self._pool_bytes, self._planes = pool.bytes.nbytes, pool.plan.planes
-        return NpuForwardPass(self, model, pool, tables, max_tokens, self._uses_graphs)
+        assert isinstance(model, CausalLM) and isinstance(pool, AscendPool)  # others are refused at start
+        graphs = self._uses_graphs and not model.may_wait_for_device
+        return NpuForwardPass(self, model, pool, tables, max_tokens, graphs)
 
     def copy_blocks(self, pool: KVPool, pairs: Sequence[tuple[int, int]]) -> None:
-        # Each of these is one run of memory. A strided copy would be a kernel over the whole pool's view.
-        for cache in in_ascend_order(pool).flatten(0, 1).unbind():
-            for source, target in pairs:
-                cache[target].copy_(cache[source])
+        sources, targets = self.upload(np.array(pairs, np.int64).T.copy())
+        for words in _plane_words(pool):
+            words.index_copy_(0, targets, words.index_select(0, sources))
 
     def zero_blocks(self, pool: KVPool, blocks: Sequence[int]) -> None:
-        for cache in in_ascend_order(pool).flatten(0, 1).unbind():
-            for block in blocks:
-                cache[block].zero_()
+        targets = self.upload(np.array(blocks, np.int64))
+        for words in _plane_words(pool):
+            words.index_copy_(0, targets, words.new_zeros(len(targets), words.shape[1]))
 
     def step(self) -> AbstractContextManager[object]:
         npu.set_device(self.torch_device)
@@ -144,7 +136,7 @@ class NpuDevice(Device):
         working = int((peak - self._pool_bytes) * _WORKING_MARGIN)
         npu.empty_cache()
         room = self._room() - working - (_GRAPH_BYTES if self._uses_graphs else 0)
-        return min(room, 2 * self._planes * MOST_CACHE_ELEMENTS * model.embeddings.itemsize)
+        return int(min(room, self._most_pool_bytes))
 
     def default_pool_bytes(self, room: int, context_bytes: int, max_num_seqs: int) -> int:
         return room
@@ -161,3 +153,8 @@ class NpuDevice(Device):
     def _room(self) -> int:
         free: int = npu.mem_get_info(self.torch_device)[0]
         return min(self._budget - self.held_memory(), free) - _RUNTIME_BYTES
+
+
+def _plane_words(pool: KVPool) -> list[torch.Tensor]:
+    assert isinstance(pool, AscendPool)
+    return [plane.view(torch.int32) for plane in pool.planes]

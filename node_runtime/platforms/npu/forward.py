@@ -13,24 +13,30 @@ from torch_npu import npu
 from node_runtime.models.base import ForwardContext
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.forward_batch import ForwardBatch, SlotTables
-from node_runtime.models.kv_pool import KVPool
+from node_runtime.models.torch_latent_attention import TorchIndexer, TorchLatentAttention
 from node_runtime.platforms.base import Device
-from node_runtime.platforms.npu.attention import GroupInputs, PagedAttention, StepAttention
+from node_runtime.platforms.npu.attention import NpuAttention
+from node_runtime.platforms.npu.latent_attention import NpuIndexer, NpuLatentAttention
+from node_runtime.platforms.npu.paging import MASK_SIDE, GroupInputs, PagedStep, StepInputs, rows_per_call
+from node_runtime.platforms.npu.pool import AscendPool, NpuStepCache
 
 # Few, because each graph takes streams and events, of which a card has a fixed number. No gap is wider
 # than the spare block, to which the padding writes.
 _GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
-# A step is described in one array. Its first two lines have an entry a token. Each cache group has two more:
-# where each token's KV goes, and each row's slot or, in a window, the place of its first live table entry.
-_TOKEN_PLACES, _POSITIONS = 0, 1
-_KV_PLACES, _TABLE_PLACES = slice(2, None, 2), slice(3, None, 2)
+# A step is described in one array. Its first two lines have an entry a token, and the next four one a row.
+_LINES = 6
+_TOKEN_PLACES, _POSITIONS, _STARTS, _ENDS, _QUERY_ENDS, _STATE_SLOTS = range(_LINES)
+# Each group of pages has two more: where each token's KV goes, and each row's slot or, in a window, the
+# place of its first live table entry.
+_KV_PLACES, _TABLE_PLACES = slice(_LINES, None, 2), slice(_LINES + 1, None, 2)
 
 
 class _Graph(NamedTuple):
     graph: Any
     words: Tensor
     hidden: Tensor
+    groups_attended: list[int]
 
 
 class NpuForwardPass:
@@ -38,18 +44,21 @@ class NpuForwardPass:
         self,
         device: Device,
         model: CausalLM,
-        pool: KVPool,
+        pool: AscendPool,
         tables: SlotTables,
         max_tokens: int,
         graphs: bool,
     ) -> None:
         self._device = device
         self._model = model
+        self._pool = pool
         self._tables = tables
-        self._attention = PagedAttention(device, model, pool)
-        self._windows = np.array([[group.window] for group in pool.plan.groups])
+        self._mask = device.upload(np.triu(np.ones((MASK_SIDE, MASK_SIDE), np.int8), 1))
+        self._rope_amplitudes: dict[int, float] = {}
+        windows = [group.window for group in pool.plan.groups if not group.state_blocks]
+        self._windows = np.array(windows, np.int64)[:, None]
         self._columns = device.upload(np.arange(tables.blocks.shape[2], dtype=np.int32))
-        most = min(len(tables.tokens), max_tokens, self._attention.blocks, _GRAPH_ROWS[-1])
+        most = min(len(tables.tokens), max_tokens, pool.blocks, _GRAPH_ROWS[-1])
         self._graph_rows = [*(rows for rows in _GRAPH_ROWS if rows < most), most] if graphs else []
         self._graphs: list[_Graph] = []  # one for each of `_graph_rows`, once captured
         self._last_replay: Callable[[], None] = lambda: None
@@ -65,13 +74,13 @@ class NpuForwardPass:
 
     def run(self, batch: ForwardBatch) -> Tensor:
         place = bisect.bisect_left(self._graph_rows, batch.size)
-        kv_lengths = batch.ends - self._first_live_blocks(batch) * self._attention.block_size  # [group, row]
+        kv_lengths = batch.ends - self._first_live_blocks(batch) * self._pool.block_size  # [group, row]
         if batch.decode_rows == batch.size and place < len(self._graphs):
             rows = self._graph_rows[place]
             padded = np.pad(kv_lengths, ((0, 0), (0, rows - batch.size)), constant_values=1)
-            if all(len(list(self._attention.calls_for(each))) == 1 for each in padded):
+            if all(len(list(rows_per_call(each, self._pool))) == 1 for each in padded):
                 return self._replay(self._graphs[place], self._describe(batch, rows), padded)
-        return self._forward(self._device.upload(self._describe(batch, batch.size)), batch.counts, kv_lengths)
+        return self._forward(self._device.upload(self._describe(batch, batch.size)), batch, kv_lengths)[0]
 
     def logits(self, hidden: Tensor, tokens: np.ndarray) -> Tensor:
         return self._model.head(hidden.index_select(0, self._device.upload(tokens)))
@@ -79,37 +88,51 @@ class NpuForwardPass:
     def _first_live_blocks(self, batch: ForwardBatch) -> np.ndarray:
         """[group, row]. The operator reads all of a table, so it gets none of the freed entries."""
         first_positions = np.maximum(batch.starts + 1 - self._windows, 0) * (self._windows > 0)
-        return first_positions // self._attention.block_size
+        return first_positions // self._pool.block_size
 
     def _padding(self, tokens: int, first: int = 0) -> np.ndarray:
         """From `first` on, each row writes to the spare block, and reads one position of slot 0."""
-        words = np.zeros((2 + 2 * len(self._windows), tokens), np.int32)
-        spare = (self._attention.blocks - 1) * self._attention.block_size
+        words = np.zeros((_LINES + 2 * len(self._windows), tokens), np.int32)
+        words[_ENDS], words[_QUERY_ENDS], words[_STATE_SLOTS] = 1, np.arange(tokens) + 1, -1
+        spare = (self._pool.blocks - 1) * self._pool.block_size
         words[_KV_PLACES, first:] = spare + np.arange(tokens - first)
         return words
 
     def _describe(self, batch: ForwardBatch, tokens: int) -> np.ndarray:
-        words, block_size = self._padding(tokens, batch.size), self._attention.block_size
-        indices, offsets = np.divmod(batch.positions, block_size)
-        own = words[:, : batch.size]
-        own[_TOKEN_PLACES] = batch.token_slots * self._tables.tokens.shape[1] + batch.positions
-        own[_POSITIONS] = batch.positions
-        own[_KV_PLACES] = self._tables.host_blocks[:, batch.token_slots, indices] * block_size + offsets
-        entries = batch.slots * len(self._columns) + self._first_live_blocks(batch)
-        own[_TABLE_PLACES, : len(batch.slots)] = np.where(self._windows > 0, entries, batch.slots)
+        words, block_size = self._padding(tokens, batch.size), self._pool.block_size
+        by_token, by_row = words[:, : batch.size], words[:, : len(batch.slots)]
+        by_token[_TOKEN_PLACES] = batch.token_slots * self._tables.tokens.shape[1] + batch.positions
+        by_token[_POSITIONS] = batch.positions
+        by_row[_STARTS:_LINES] = batch.starts, batch.ends, batch.counts.cumsum(), batch.slots
+        if paged := len(self._windows):
+            indices, offsets = np.divmod(batch.positions, block_size)
+            blocks = self._tables.host_blocks[:paged, batch.token_slots, indices]
+            by_token[_KV_PLACES] = blocks * block_size + offsets
+            entries = batch.slots * len(self._columns) + self._first_live_blocks(batch)
+            by_row[_TABLE_PLACES] = np.where(self._windows > 0, entries, batch.slots)
         return words
 
-    def _forward(self, words: Tensor, counts: np.ndarray, kv_lengths: np.ndarray) -> Tensor:
+    def _forward(
+        self, words: Tensor, batch: ForwardBatch, kv_lengths: np.ndarray
+    ) -> tuple[Tensor, list[int]]:
+        """Returns the hidden states and PagedStep.groups_attended."""
         token_ids = self._tables.tokens.view(-1).index_select(0, words[_TOKEN_PLACES])
-        positions = words[_POSITIONS]
+        positions, by_row = words[_POSITIONS], words[:, : len(batch.slots)]
         groups = [
             GroupInputs(
-                words[2 + 2 * group], self._block_table(group, words[3 + 2 * group, : len(counts)]), lengths
+                words[_KV_PLACES][group], self._block_table(group, by_row[_TABLE_PLACES][group]), lengths
             )
             for group, lengths in enumerate(kv_lengths)
         ]
-        attention = StepAttention(self._attention, positions, counts, groups)
-        return self._model.forward(token_ids, ForwardContext(attention, positions))
+        inputs = StepInputs(batch, positions, by_row[_QUERY_ENDS], by_row[_ENDS], groups)
+        step = PagedStep(self._pool, inputs, self._mask, self._rope_amplitudes)
+        context = ForwardContext(
+            NpuAttention(self._model, step),
+            positions,
+            cache=self._states(by_row, batch) if self._pool.has_states else None,
+            backends={TorchLatentAttention: NpuLatentAttention(step), TorchIndexer: NpuIndexer(step)},
+        )
+        return self._model.forward(token_ids, context), step.groups_attended
 
     def _block_table(self, group: int, places: Tensor) -> Tensor:
         table = self._tables.blocks[group]
@@ -119,25 +142,32 @@ class NpuForwardPass:
         entries = (places[:, None] + self._columns).clamp(0, table.numel() - 1)
         return table.view(-1).index_select(0, entries.view(-1)).view(entries.shape)
 
+    def _states(self, by_row: Tensor, batch: ForwardBatch) -> NpuStepCache:
+        pool, slots = self._pool, by_row[_STATE_SLOTS]
+        table = self._tables.blocks[-1].index_select(0, slots.clamp(min=0))
+        table = table[:, : pool.plan.groups[-1].state_blocks].masked_fill(slots[:, None] < 0, pool.blocks - 1)
+        return NpuStepCache(pool, self._tables, batch, self._device.upload, table, by_row[_STARTS] == 0)
+
     def _capture(self, hidden: Tensor, memory: object) -> _Graph:
-        rows, attention = len(hidden), self._attention
+        rows, pool, graph = len(hidden), self._pool, npu.NPUGraph()
         # Before serving, any place may be written, and a whole graph of padding outgrows the spare block.
         padding = self._padding(rows)
         padding[_KV_PLACES] = np.arange(rows)
-        captured = _Graph(npu.NPUGraph(), self._device.upload(padding), hidden)
+        words, batch = self._device.upload(padding), ForwardBatch([0] * rows, [0] * rows, [1] * rows)
         ones = np.ones((len(self._windows), rows), np.int64)
-        self._forward(captured.words, ones[0], ones)  # loads the kernels, which a capture cannot
+        _, groups_attended = self._forward(words, batch, ones)  # loads the kernels, which a capture cannot
         # The workspace is sized now, so the rows are as long as they can all be.
-        longest = min(self._tables.blocks.shape[2], attention.blocks // rows) * attention.block_size
+        longest = min(self._tables.blocks.shape[2], pool.blocks // rows) * pool.block_size
         # With auto_dispatch_capture, torch_npu keeps each attention call so that `update` can reissue it.
         with npu.graph(
-            captured.graph,
+            graph,
             pool=memory,
             stream=npu.current_stream(),
             auto_dispatch_capture=True,
             capture_error_mode="thread_local",
         ):
-            hidden.copy_(self._forward(captured.words, ones[0], ones * longest))
+            hidden.copy_(self._forward(words, batch, ones * longest)[0])
+        captured = _Graph(graph, words, hidden, groups_attended)
         self._replay(captured, padding, ones)
         return captured
 
@@ -146,10 +176,8 @@ class NpuForwardPass:
         # A graph keeps the lists of lengths that it was captured with. They are replaced on a stream of
         # torch_npu's own, which would not wait for a replay that still reads the old ones.
         self._last_replay()
-        updates = [{"actual_seq_lengths_kv": each} for each in kv_lengths.tolist()]
-        if len(updates) > 1:  # one update serves all layers, or else each has its own
-            updates = [updates[group] for group in self._attention.groups]
-        captured.graph.update(cpu_update_input=updates)
+        updates = [{"actual_seq_kvlen": each} for each in kv_lengths.tolist()]
+        captured.graph.update(cpu_update_input=[updates[group] for group in captured.groups_attended])
         captured.graph.replay()
         self._last_replay = self._device.fence()
         return captured.hidden

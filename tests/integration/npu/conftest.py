@@ -28,7 +28,9 @@ def _variables(kind):
 
 
 def _run_cases(variables, *files):
-    paths = [str(Path(__file__).with_name(f"{name}_cases.py")) for name in ("device", "handoff", *files)]
+    paths = [
+        str(Path(__file__).with_name(f"{name}_cases.py")) for name in ("device", "family", "handoff", *files)
+    ]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *paths]
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
@@ -61,3 +63,18 @@ def cases_run(npu_kind, request):
 @pytest.fixture
 def calls_made(stand_in_run):
     return json.loads(stand_in_run[1].read_text())
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """For the cases: the lengths that a graph's first attention call is given, in each replay."""
+    from torch_npu import npu
+
+    given, update = [], npu.NPUGraph.update
+
+    def watched(graph, cpu_update_input):
+        given.append(next((each["actual_seq_kvlen"] for each in cpu_update_input), None))
+        update(graph, cpu_update_input)
+
+    monkeypatch.setattr(npu.NPUGraph, "update", watched)
+    return given

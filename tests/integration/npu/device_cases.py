@@ -29,19 +29,6 @@ def runner():
     return npu_runner(model())
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    """The lists of lengths that graphs are given, one for each replay."""
-    given, update = [], npu.NPUGraph.update
-
-    def watched(graph, cpu_update_input):
-        given.append(cpu_update_input[0]["actual_seq_lengths_kv"])
-        update(graph, cpu_update_input)
-
-    monkeypatch.setattr(npu.NPUGraph, "update", watched)
-    return given
-
-
 @pytest.mark.parametrize(
     "name",
     [

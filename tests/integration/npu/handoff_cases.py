@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 from tokenizers import Tokenizer
 from torch_npu import npu
 
@@ -15,12 +14,12 @@ from kvrelay_proto.v1 import profiling_pb2, profiling_pb2_grpc
 from node_runtime.kv_transfer import block_reader
 from node_runtime.worker.model_runner import ModelRunner
 from tests.integration.node.test_overflow import assert_only_overflows_fail
-from tests.integration.npu.rig import TOLERANCE, model
+from tests.integration.npu.rig import assert_scores_match, model
 from tests.support.clusters import SMOLLM
 from tests.support.in_process import random_prompt
 from tests.support.overflowing_model import overflowing_model
 from tests.support.profile_traces import Trace, phases_of
-from tests.support.reference import all_logits, assert_greedy
+from tests.support.reference import assert_greedy
 
 ALIKE = {"dtype": "float16", "block_size": 128, "kv_blocks": 12, "max_num_seqs": 2}
 
@@ -33,13 +32,6 @@ async def pair(lab, prompt_device, decode_device, **settings):
         {"device": decode_device, "kv_blocks": 9},
         **ALIKE | {"max_num_batched_tokens": 256} | settings,
     )
-
-
-def assert_scores_match(prompt, choice):
-    tokens = list(choice.token_ids)
-    expected = all_logits(model(), [*prompt, *tokens[:-1]])[len(prompt) - 1 :].log_softmax(-1)
-    scores = torch.tensor([each.logprob for each in choice.logprobs])
-    torch.testing.assert_close(scores, expected[range(len(tokens)), tokens], atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -55,14 +47,14 @@ async def test_kv_is_handed_over_and_nothing_is_recomputed(lab, monkeypatch, sou
 
     prompt = random_prompt(300, 0)
     result = await lab.greedy(prompt, 5, logprobs=0)
-    assert_scores_match(prompt, result.choices[0])
+    assert_scores_match(lab.folder, prompt, result.choices[0])
     assert (result.route.kv_bytes, result.route.decode_prefill_tokens) == (3 * one_block, 0)
 
     # Block keys are the same in both orders. The two answers share a partial block, which is copied.
     longer = [*prompt, *random_prompt(20, 1)]
     result = await lab.greedy(longer, 4, logprobs=0, n=2, temperature=1.0, seed=1)
     for choice in result.choices:
-        assert_scores_match(longer, choice)
+        assert_scores_match(lab.folder, longer, choice)
     assert (result.route.kv_bytes, result.route.decode_prefill_tokens) == (one_block, 0)
     await prompt_node.idle()
     await decode.idle()

@@ -1,10 +1,12 @@
 """What the cases share. Importing it loads torch_npu, whether real or the stand-in."""
 
+import torch
 import torch_npu
 
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.model_variants import VARIANTS
+from tests.support.reference import all_logits
 from tests.support.tiny_models import tiny_model
 
 NPU = EngineSettings(
@@ -31,3 +33,11 @@ def npu_runner(folder, **changes):
     runner.region.bytes.fill_(0xFF)  # NaN, so that reading what nothing wrote shows
     torch_npu.npu.current_stream().synchronize()
     return runner
+
+
+def assert_scores_match(folder, prompt, choice, greedy=False):
+    tokens = list(choice.token_ids)
+    expected = all_logits(folder, [*prompt, *tokens[:-1]])[len(prompt) - 1 :].log_softmax(-1)
+    scores = torch.tensor([each.logprob for each in choice.logprobs])
+    torch.testing.assert_close(scores, expected[range(len(tokens)), tokens], atol=TOLERANCE, rtol=0)
+    assert not greedy or tokens == expected.argmax(-1).tolist()

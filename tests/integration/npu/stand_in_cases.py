@@ -39,10 +39,10 @@ def attention_arguments():
         "key": zeros(4, 128, 128),
         "value": zeros(4, 128, 128),
         "atten_mask": torch.ones(2048, 2048, dtype=torch.int8).triu(1).to("npu"),
-        "actual_seq_lengths": [2, 5],
-        "actual_seq_lengths_kv": [100, 120],
+        "actual_seq_qlen": [2, 5],
+        "actual_seq_kvlen": [100, 120],
         "block_table": zeros(2, 1, dtype=torch.int32),
-        "num_heads": 4,
+        "num_query_heads": 4,
         "num_key_value_heads": 2,
         "input_layout": "TND",
         "sparse_mode": 3,
@@ -52,21 +52,56 @@ def attention_arguments():
 
 def test_attention_refuses_wrong_layouts_dtypes_block_sizes_and_lengths():
     right = attention_arguments()
-    assert torch_npu.npu_fused_infer_attention_score(**right)[0].shape == (5, 4, 64)
+    assert torch_npu.npu_fused_infer_attention_score_v2(**right)[0].shape == (5, 4, 64)
     for words, wrong in {
         r"\[block, token, head \* dim\]": dict.fromkeys(("key", "value"), zeros(4, 2, 128, 64)),
         "contiguous": {"key": zeros(4, 2, 128, 128)[:, 0]},
         "float16 or bfloat16": {name: right[name].float() for name in ("query", "key", "value")},
         "block size": {"block_size": 16},
-        "cumulative": {"actual_seq_lengths": [2, 3]},
-        "each row's own": {"actual_seq_lengths_kv": [100, 220]},
-        "on the host": {"actual_seq_lengths": zeros(2, dtype=torch.int64)},
+        "cumulative": {"actual_seq_qlen": [2, 3]},
+        "each row's own": {"actual_seq_kvlen": [100, 220]},
+        "on the host": {"actual_seq_qlen": zeros(2, dtype=torch.int64)},
         "int32": {"block_table": right["block_table"].long()},
         "on one NPU": {"block_table": right["block_table"].cpu()},
         "above the diagonal": {"atten_mask": 1 - right["atten_mask"]},
+        "a sink needs bfloat16": {"learnable_sink": zeros(4)},
+        "latents need": {"query_rope": zeros(5, 4, 64)},
+        "head size for TND": {"query": zeros(5, 4, 512)},
     }.items():
         with pytest.raises(RuntimeError, match=words):
-            torch_npu.npu_fused_infer_attention_score(**right | wrong)
+            torch_npu.npu_fused_infer_attention_score_v2(**right | wrong)
+
+
+def test_latent_attention_refuses_other_heads_and_sizes():
+    def attend(heads=4, latent=512, rotated=64):
+        cache = zeros(4, 128, latent)
+        own = {"query": zeros(5, heads, latent), "key": cache, "value": cache, "num_query_heads": heads}
+        own |= {"query_rope": zeros(5, heads, rotated), "key_rope": zeros(4, 128, rotated)}
+        torch_npu.npu_fused_infer_attention_score_v2(
+            **attention_arguments() | own | {"num_key_value_heads": 1}
+        )
+
+    attend()
+    for words, wrong in {
+        "power of two": {"heads": 20},
+        "512": {"latent": 256},
+        "64": {"rotated": 32},
+    }.items():
+        with pytest.raises(RuntimeError, match=words):
+            attend(**wrong)
+
+
+def test_the_experts_operators_refuse_small_groups_and_wrong_dtypes():
+    with pytest.raises(RuntimeError, match="more than 2 experts"):
+        torch_npu.npu_moe_gating_top_k(zeros(1, 8), 2, group_count=4)
+    with pytest.raises(RuntimeError, match="int32"):
+        torch_npu.npu_moe_init_routing_v2(zeros(1, 8), zeros(1, 2, dtype=torch.int64))
+    rows, stack, bias = ([zeros(*shape, dtype=torch.bfloat16)] for shape in ((1, 8), (2, 8, 8), (2, 8)))
+    options = {"split_item": 2, "group_type": 0, "group_list_type": 1}
+    with pytest.raises(RuntimeError, match=r"bias must be torch\.float32"):
+        torch_npu.npu_grouped_matmul(
+            rows, stack, bias=bias, group_list=zeros(2, dtype=torch.int64), **options
+        )
 
 
 def test_the_scatter_refuses_the_default_mode_and_padding_slots():
@@ -90,7 +125,7 @@ def test_a_copy_arrives_only_when_waited_for_and_a_running_graph_cannot_be_updat
 
     graph, arguments = npu.NPUGraph(), attention_arguments()
     with npu.graph(graph, auto_dispatch_capture=True):
-        torch_npu.npu_fused_infer_attention_score(**arguments)
+        torch_npu.npu_fused_infer_attention_score_v2(**arguments)
     with pytest.raises(RuntimeError, match="wait for its update"):
         graph.replay()
     graph.update([{}])

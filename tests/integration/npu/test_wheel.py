@@ -25,7 +25,10 @@ TAKES = {
     "float": {"float", "int"},
     "int": {"int"},
     "str": {"str"},
+    "bool": {"bool"},
     "SymInt[]": {"int[]"},
+    "int[2]": {"int[]"},
+    "Tensor[]": {"Tensor[]"},
 }
 NO_WHEEL = f"needs the wheel: pip download --no-deps --dest {FOLDER} torch-npu"
 
@@ -103,13 +106,19 @@ def test_each_call_of_an_operator_fits_its_schema(wheel, calls_made):
         given = dict(zip(ordered, by_position, strict=False)) | dict(by_name)
         assert {each for each in declared if declared[each].default is None} <= given.keys(), name
         for argument, kind in given.items():
-            assert kind in TAKES[str(declared[argument].type).removesuffix("?")], (name, argument)
+            taken = str(declared[argument].type)
+            assert kind in TAKES[taken.removesuffix("?")] or (kind, taken[-1]) == ("NoneType", "?"), (
+                name,
+                argument,
+            )
         assert results == len(schema.returns), name
 
 
 def test_the_stand_ins_operators_have_the_real_order_and_defaults(wheel):
-    operators = _definitions((STAND_IN / "torch_npu/operators.py").read_text())
+    operators = _definitions("".join(path.read_text() for path in STAND_IN.glob("torch_npu/*.py")))
     for name, function in ((name, node) for name, node in operators.items() if name.startswith("npu_")):
+        if isinstance(function, ast.Assign):
+            continue
         real, ours = wheel.schema(name).arguments, function.args
         ordered = [each.arg for each in ours.args]
         assert ordered == [each.name for each in real.flat_positional][: len(ordered)]
@@ -125,6 +134,7 @@ def test_torchs_own_operators_have_npu_kernels(wheel, calls_made):
     native = set(re.findall(r"(?m)^(?:- |[- ] func: )([\w.]+)(?:\(|$)", wheel.sections["supported"]))
     needed = {name for name, is_view, is_composite in calls_made["aten"] if not (is_view or is_composite)}
     assert {"mm", "argmax"} <= needed
+    needed -= {"diag_embed"}  # torch makes it of zeros and a copy, on any device
     # Structured operators are listed by the overload that writes to `out`.
     assert not {name for name in needed if not {name, f"{name}.out", f"{name}_out"} & native}
 

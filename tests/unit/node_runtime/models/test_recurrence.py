@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import normalize
 
 from node_runtime.models import torch_recurrence
+from node_runtime.models.kv_pool import StepCache
 from node_runtime.models.torch_recurrence import Tokens, chunked_scan, recurrent_step
 from tests.support.model_variants import assert_logits_match
 from tests.support.recurrent_variants import VARIANTS
@@ -69,7 +70,7 @@ def test_padding_tokens_and_other_rows_leave_a_state_alone(name, monkeypatch):
         return output[:-3]
 
     monkeypatch.setattr(torch_recurrence._TorchRecurrence, "__call__", padded)
-    monkeypatch.setattr(torch_recurrence, "_GROUP_BYTES", 13_000)  # two rows' states
+    monkeypatch.setattr(StepCache, "state_bytes_at_once", 13_000)  # two rows' states
     folder = saved_model(VARIANTS[name])
     requests = [Request(random_prompt(length), 3) for length in (1, 2, 3, 4, 5, 30)]
     assert_logits_match(folder, generate(cpu_runner(folder), requests, chunk=11))

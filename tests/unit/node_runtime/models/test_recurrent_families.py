@@ -226,10 +226,10 @@ def test_a_scheme_that_only_the_file_of_modelopt_declares_is_refused_by_name(enc
         read_config(tmp_path)
 
 
-@pytest.mark.parametrize(("device", "missing"), [("npu", "recurrent layers")])
-def test_a_device_refuses_by_name_what_it_has_no_kernels_for(device, missing, tmp_path):
-    with pytest.raises(StartupError, match=missing):
-        resolve_architecture(with_config(tmp_path, VARIANTS["nemotron 3"]), EngineSettings(device=device))
+def test_a_device_refuses_by_name_what_it_has_no_kernels_for(tmp_path):
+    folder = with_config(tmp_path, VARIANTS["nemotron 3"] | {"ssm_state_size": 512})
+    with pytest.raises(StartupError, match="recurrent keys of over 256"):
+        resolve_architecture(folder, EngineSettings(device="cuda"))
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "nemotron-h", "granite 4 with experts"])

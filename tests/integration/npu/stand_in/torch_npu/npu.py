@@ -16,8 +16,8 @@ from torch_npu.state import require
 
 _CARDS = 2
 _CARD_BYTES = 4 << 30
-_ATTENTION = "npu_fused_infer_attention_score"
-_UPDATABLE = {"actual_seq_lengths", "actual_seq_lengths_kv"}
+_ATTENTION = "npu_fused_infer_attention_score_v2"
+_UPDATABLE = {"actual_seq_qlen", "actual_seq_kvlen"}
 
 config = types.SimpleNamespace()
 _default_streams = {}
@@ -196,3 +196,11 @@ def _is_in_bad_fork():
 
 def manual_seed_all(seed):
     """torch.manual_seed calls it on every device."""
+
+
+def get_rng_state(device="npu"):
+    """torch.random.fork_rng calls this and the next."""
+
+
+def set_rng_state(new_state, device="npu"):
+    """No random numbers are made on the device."""

@@ -1,22 +1,19 @@
 """torch_npu's fused operators, computed from their documented meaning and held to their documented limits."""
 
 import functools
-import itertools
-import math
 
 import torch
 
 from torch_npu import state, tensors
 from torch_npu.state import require
 
-_HALVES = (torch.float16, torch.bfloat16)
-_UNLIMITED = 2**31 - 1
-_TRIANGLE = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
+HALVES = [torch.float16, torch.bfloat16]  # a case that needs exact answers adds float32
 
 
-def _operator(function=None, *, in_place=False):
+def operator(function=None, *, in_place=False):
+    """Tensors in lists are left to the operator, which may take them transposed."""
     if function is None:
-        return functools.partial(_operator, in_place=in_place)
+        return functools.partial(operator, in_place=in_place)
 
     @functools.wraps(function)
     def call(*arguments, **options):
@@ -27,6 +24,8 @@ def _operator(function=None, *, in_place=False):
             f"{function.__name__} takes only contiguous tensors",
         )
         result = tensors.launch(function.__name__, function, arguments, options, device, in_place)
+        if function.__name__.endswith("_"):
+            result = arguments[0]
         results = 0 if result is None else len(result) if isinstance(result, tuple) else 1
         kinds = tuple(map(_kind, arguments)), tuple((name, _kind(value)) for name, value in options.items())
         state.operator_calls.add((function.__name__, *kinds, results))
@@ -41,12 +40,12 @@ def _kind(value):
     return "Tensor" if isinstance(value, torch.Tensor) else type(value).__name__
 
 
-@_operator
+@operator
 def npu_rms_norm(self, gamma, epsilon=1e-6):
     return _rms_norm(self, gamma, epsilon)
 
 
-@_operator
+@operator
 def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
     require((x1.shape, x1.dtype) == (x2.shape, x2.dtype), "the addends must have one shape and dtype")
     total = x1 + x2
@@ -60,14 +59,30 @@ def _rms_norm(states, gamma, epsilon):
     return (states.float() * inverse * gamma.float()).to(states.dtype), inverse
 
 
-@_operator
+@operator
 def npu_swiglu(self, dim=-1):
     require(self.shape[dim] % 2 == 0, "the axis must split in two")
     first, second = self.float().chunk(2, dim)
     return (first * first.sigmoid() * second).to(self.dtype)
 
 
-@_operator
+@operator
+def npu_geglu(self, dim=-1, approximate=1, activate_left=False):
+    require(self.shape[dim] % 2 == 0, "the axis must split in two")
+    gate, other = self.float().chunk(2, dim)[:: 1 if activate_left else -1]
+    activated = torch.nn.functional.gelu(gate, approximate=("none", "tanh")[approximate])
+    return (activated * other).to(self.dtype), activated.to(self.dtype)
+
+
+@operator
+def npu_clipped_swiglu(x, *, alpha=1.702, limit=7.0, bias=1.0, interleaved=True):
+    require(x.dim() > 1 and x.shape[-1] % 2 == 0, "the last of several axes must split in two")
+    gate, other = x.float().unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.float().chunk(2, -1)
+    gate = gate.clamp(max=limit)
+    return (gate * (alpha * gate).sigmoid() * (other.clamp(-limit, limit) + bias)).to(x.dtype)
+
+
+@operator
 def npu_rotary_mul(self, r1, r2, rotary_mode="half"):
     require(rotary_mode == "half", "only the half mode is imitated")
     require(self.dim() == 4 and self.shape[3] % 2 == 0 and self.shape[3] < 896, "the input must be BSND")
@@ -80,7 +95,7 @@ def npu_rotary_mul(self, r1, r2, rotary_mode="half"):
     return (r1.float() * self.float() + r2.float() * torch.cat((-second, first), -1)).to(self.dtype)
 
 
-@_operator(in_place=True)
+@operator(in_place=True)
 def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_NZ"):
     require(cache_mode in ("Norm", None), "these caches are not in the NZ layout that the mode says")
     require(slot_mapping.dtype in (torch.int32, torch.int64), "slot_mapping must be int32 or int64")
@@ -94,81 +109,10 @@ def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, *,
         slots[slot_mapping.long()] = new
 
 
-@_operator
-def npu_fused_infer_attention_score(
-    query,
-    key,
-    value,
-    *,
-    atten_mask=None,
-    actual_seq_lengths=None,
-    actual_seq_lengths_kv=None,
-    block_table=None,
-    num_heads=1,
-    scale=1.0,
-    pre_tokens=_UNLIMITED,
-    next_tokens=_UNLIMITED,
-    input_layout="BSH",
-    num_key_value_heads=0,
-    sparse_mode=0,
-    block_size=0,
-):
-    require(input_layout == "TND" and block_table is not None, "only paged TND attention is imitated")
-    kv_heads = num_key_value_heads or num_heads
-    _check_tensors(query, key, value, num_heads, kv_heads, block_size)
-    _check_mask(atten_mask, sparse_mode)
-    counts = _check_lengths(query, key, block_table, actual_seq_lengths, actual_seq_lengths_kv)
-    before, after = (pre_tokens, next_tokens) if sparse_mode == 4 else (_UNLIMITED, 0)
-
-    outputs = []
-    for queries, blocks, length in zip(query.split(counts), block_table, actual_seq_lengths_kv, strict=True):
-        blocks = blocks[: math.ceil(length / block_size)].long()
-        require(blocks.min() >= 0 and blocks.max() < len(key), "a block is out of range")
-        keys, values = (
-            cache[blocks].view(-1, kv_heads, query.shape[2])[:length].float() for cache in (key, value)
-        )
-        scores = torch.einsum("qhgd,khd->hgqk", queries.float().unflatten(1, (kv_heads, -1)), keys) * scale
-        behind = torch.arange(length - len(queries), length)[:, None] - torch.arange(length)
-        weights = scores.masked_fill((behind > before) | (-behind > after), -math.inf).softmax(-1)
-        outputs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2))
-    return torch.cat(outputs).to(query.dtype).contiguous(), torch.zeros(1)
-
-
-def _check_tensors(query, key, value, heads, kv_heads, block_size):
-    require(query.dtype == key.dtype == value.dtype in _HALVES, "attention takes float16 or bfloat16")
-    require(query.dim() == 3 and query.shape[1] == heads, "the query must be [token, head, dim]")
-    require(heads % kv_heads == 0 and heads // kv_heads <= 64, "KV heads must serve equal groups of up to 64")
-    size = query.shape[2]
-    require(size in (64, 128) or (heads > kv_heads and size % 16 == 0 and size <= 256), "wrong head size")
-    require(block_size == 128, "the block size must be 128")
-    require(
-        key.shape == value.shape and key.shape[1:] == (block_size, kv_heads * size),
-        "a cache must be [block, token, head * dim]",
-    )
-    require(key.numel() <= _UNLIMITED, "a cache has too many elements")
-
-
-def _check_mask(mask, sparse_mode):
-    require(sparse_mode in (3, 4), "only the causal and band modes are imitated")
-    require(mask is not None and mask.dtype in (torch.bool, torch.int8, torch.uint8), "a mask must be given")
-    # Comparing 4 MB in every call would be most of the stand-in's time.
-    if getattr(mask, "checked_version", None) != mask._version:
-        require(mask.to(torch.int8).equal(_TRIANGLE), "the mask is 2048 x 2048, with ones above the diagonal")
-        mask.checked_version = mask._version
-
-
-def _check_lengths(query, cache, block_table, query_ends, kv_lengths):
-    for lengths in (query_ends, kv_lengths):
-        require(
-            isinstance(lengths, list) and all(type(each) is int for each in lengths),
-            "lengths must be lists of integers on the host",
-        )
-    require(block_table.dtype == torch.int32 and block_table.dim() == 2, "block_table must be 2-D int32")
-    require(len(query_ends) == len(kv_lengths) == len(block_table), "each row needs its lengths and blocks")
-    counts = [end - start for start, end in itertools.pairwise([0, *query_ends])]
-    require(min(counts) > 0 and query_ends[-1] == len(query), "query lengths must be cumulative")
-    require(all(map(int.__le__, counts, kv_lengths)), "a row has more queries than keys")
-    blocks = [math.ceil(length / cache.shape[1]) for length in kv_lengths]
-    require(max(blocks) <= block_table.shape[1], "KV lengths must be each row's own, and fit its blocks")
-    require(sum(blocks) <= len(cache), "the rows name more blocks than the cache has")
-    return counts
+@operator(in_place=True)
+def npu_scatter_nd_update_(self, indices, updates):
+    require(indices.dim() == 2 and indices.shape[1] == 1, "only indices into the first axis are imitated")
+    require(indices.dtype in (torch.int32, torch.int64), "indices must be int32 or int64")
+    require((updates.shape, updates.dtype) == ((len(indices), *self.shape[1:]), self.dtype), "wrong updates")
+    require(indices.min() >= 0 and indices.max() < len(self), "an index is out of range")
+    self[indices[:, 0].long()] = updates

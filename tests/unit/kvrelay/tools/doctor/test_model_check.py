@@ -117,7 +117,7 @@ def test_this_machines_cards_decide_only_if_their_kind_is_asked_for(tmp_path, mo
         ({"model_type": "made_up"}, {}, "unknown to transformers"),
         ({"num_hidden_layers": 0}, {}, "my.json cannot be read"),
         ({}, {"max_model_len": 200_000}, "131072 positions"),
-        ({}, {"hf_overrides": {"head_dim": 512}, "device": "npu"}, "heads of 512"),
+        ({}, {"hf_overrides": {"head_dim": 1024}, "device": "npu"}, "heads of 1024"),
     ],
 )
 def test_a_refusal_says_why(changes, flags, cause, tmp_path):

@@ -108,7 +108,11 @@ def test_attention_matches_float64(query_heads, kv_heads, head_dim, window, sink
         [0, 1, 2, 3, 4],
     )
     first = [1, 1300, 127, 1500, 1100]
-    for step in ((slots, [0] * 5, first), (slots, first, [1, 1, 2, 333, 17])):
+    for step in (
+        (slots, [0] * 5, first),
+        (slots, first, [1, 1, 2, 333, 17]),
+        ([1, 3], [1301, 1833], [40, 5]),
+    ):
         ours, exact = rig.run(*step), rig.expected(*step)
         assert ((ours - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.01
 

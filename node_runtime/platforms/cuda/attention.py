@@ -8,11 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+from torch import Tensor
 
 from node_runtime.models.base import AttentionLayer, Model
 from node_runtime.models.forward_batch import SlotTables
 from node_runtime.models.kv_pool import KVPool
-from node_runtime.platforms.cuda.attention_kernels import decode_kernel, join_parts_kernel, prefill_kernel
+from node_runtime.platforms.cuda.attention_kernels import (
+    TILE_PARTS,
+    decode_kernel,
+    join_parts_kernel,
+    join_tiles_kernel,
+    prefill_kernel,
+)
 from node_runtime.platforms.cuda.layer_kernels import rotate_and_store
 from node_runtime.platforms.cuda.pdl import is_hopper, pdl_options
 from node_runtime.platforms.cuda.step_inputs import EXTRA_PARTS, StepInputs
@@ -20,6 +27,9 @@ from node_runtime.platforms.cuda.step_inputs import EXTRA_PARTS, StepInputs
 _SMALLEST_TILE = 16  # of a GEMM in Triton
 # A decoding row with so short a window takes less time than the launch that would join its parts.
 _LONGEST_UNSPLIT_WINDOW = 128
+# A smaller step may have too few prefill tiles to fill the device, and then splits their contexts.
+_LEAST_UNSPLIT_TOKENS = 512
+_JOINED_FEATURES = 1024  # by one program
 
 
 class Tiling(NamedTuple):
@@ -63,15 +73,21 @@ def choose_tilings(
 class _LayerPlan(NamedTuple):
     """What all launches on one layer's pages have in common."""
 
-    pages: torch.Tensor
-    block_table: torch.Tensor
-    sizes: dict[str, Any]
+    pages: Tensor
+    block_table: Tensor
+    constants: dict[str, Any]
     decode: Tiling
     prefill: Tiling
 
     @property
     def tile_tokens(self) -> int:
-        return int(self.prefill.queries // self.sizes["GROUP"])
+        return int(self.prefill.queries // self.constants["GROUP"])
+
+
+def _new_partials(like: Tensor, vectors: int, head_dim: int) -> tuple[Tensor, Tensor]:
+    """For parts of contexts: each query head's output, and the logarithm of its softmax's total."""
+    outputs = like.new_empty(vectors, head_dim, dtype=torch.float32)
+    return outputs, outputs.new_empty(vectors)
 
 
 class PagedAttention:
@@ -79,24 +95,18 @@ class PagedAttention:
         self._model = model
         self._slot_tokens = tables.tokens.shape[1]
         self._query_heads = len(model.shard.query_heads)
-        self._plans = {
-            layer.index: self._plan(kv_pool.pages(layer.index), tables.blocks[kv_pool.group(layer.index)])
-            for layer in model.attention_layers
-        }
+        self._plans = {layer.index: self._plan(layer, kv_pool, tables) for layer in model.attention_layers}
         self.tile_tokens = max(plan.tile_tokens for plan in self._plans.values())
         memory, widest = kv_pool.bytes, max(layer.head_dim for layer in model.attention_layers)
         self._side_stream = torch.cuda.Stream(memory.device) if memory.is_cuda else None
-        partial_heads = (len(tables.tokens) + EXTRA_PARTS, self._query_heads)
-        self._partials = (
-            memory.new_empty(*partial_heads, widest, dtype=torch.float32),
-            memory.new_empty(partial_heads, dtype=torch.float32),
-        )
+        self._partials = _new_partials(memory, (len(tables.tokens) + EXTRA_PARTS) * self._query_heads, widest)
 
-    def _plan(self, pages: torch.Tensor, block_table: torch.Tensor) -> _LayerPlan:
+    def _plan(self, layer: AttentionLayer, kv_pool: KVPool, tables: SlotTables) -> _LayerPlan:
+        pages, block_table = kv_pool.pages(layer.index), tables.blocks[kv_pool.group(layer.index)]
         _, _, kv_heads, block_size, head_dim = pages.shape
         group, dtype = self._query_heads // kv_heads, self._model.embeddings.dtype
         dim_tile = max(_SMALLEST_TILE, triton.next_power_of_2(head_dim))
-        sizes = {
+        constants = {
             "KV_HEADS": kv_heads,
             "GROUP": group,
             "HEAD_DIM": head_dim,
@@ -104,6 +114,9 @@ class PagedAttention:
             "BLOCK_SIZE": block_size,
             "BLOCK_STRIDE": pages.stride(0),
             "TABLE_WIDTH": block_table.shape[1],
+            "WINDOW": layer.window,
+            "SOFTCAP": layer.softcap,
+            "SCALE": layer.scale or head_dim**-0.5,
             **pdl_options(pages),
             # Launched early, their long programs would be spread unevenly over a device that is still busy.
             "launch_pdl": False,
@@ -115,9 +128,9 @@ class PagedAttention:
             pages.dtype != dtype,
             is_hopper(pages.device),
         )
-        return _LayerPlan(pages, block_table, sizes, *tilings)
+        return _LayerPlan(pages, block_table, constants, *tilings)
 
-    def __call__(self, inputs: StepInputs, layer: AttentionLayer, qkv: torch.Tensor) -> torch.Tensor:
+    def __call__(self, inputs: StepInputs, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         model, plan, shape = self._model, self._plans[layer.index], inputs.shape
         rope_table = model.rope_table if layer.rope_table is None else layer.rope_table
         rotate_and_store(
@@ -129,37 +142,49 @@ class PagedAttention:
         self.attend(inputs, layer, qkv, result)
         return result
 
-    def attend(
-        self, inputs: StepInputs, layer: AttentionLayer, qkv: torch.Tensor, result: torch.Tensor
-    ) -> None:
+    def attend(self, inputs: StepInputs, layer: AttentionLayer, qkv: Tensor, result: Tensor) -> None:
         """The queries are rotated, and the step's keys and values are in the pool."""
-        plan, shape = self._plans[layer.index], inputs.shape
-        sources = (qkv, plan.pages, plan.block_table, layer.kv_scales, layer.sinks)
-        constants = {
-            "TOKEN_STRIDE": qkv.shape[1],
-            "WINDOW": layer.window,
-            "SOFTCAP": layer.softcap,
-            "SCALE": layer.scale or layer.head_dim**-0.5,
-            **plan.sizes,
-        }
+        shape = inputs.shape
         with self._side_by_side(bool(shape.decode_rows and shape.prefill_tiles)) as aside:
             if shape.decode_rows:
-                splits = not 0 < layer.window <= _LONGEST_UNSPLIT_WINDOW
                 with aside:
-                    decode_kernel[(shape.parts * layer.kv_heads,)](
-                        *sources, inputs.parts, result, *self._partials,
-                        SPLITS=splits, **constants, **plan.decode.options(),
-                    )  # fmt: skip
-                    if splits:
-                        join_parts_kernel[(shape.split_rows * self._query_heads,)](
-                            inputs.split_rows, result, *self._partials, self._query_heads, layer.head_dim,
-                            plan.sizes["DIM_TILE"], num_warps=1, **pdl_options(qkv),
-                        )  # fmt: skip
+                    self._decode(inputs, layer, qkv, result)
             if shape.prefill_tiles:
-                pieces = triton.cdiv(self.tile_tokens, plan.tile_tokens)
-                prefill_kernel[(shape.prefill_tiles * pieces * layer.kv_heads,)](
-                    *sources, inputs.tiles, result, PIECES=pieces, **constants, **plan.prefill.options()
-                )
+                self._prefill(inputs, layer, qkv, result)
+
+    def _decode(self, inputs: StepInputs, layer: AttentionLayer, qkv: Tensor, result: Tensor) -> None:
+        plan, shape = self._plans[layer.index], inputs.shape
+        splits = not 0 < layer.window <= _LONGEST_UNSPLIT_WINDOW
+        decode_kernel[(shape.parts * layer.kv_heads,)](
+            qkv, plan.pages, plan.block_table, layer.kv_scales, layer.sinks, inputs.parts, result,
+            *self._partials, TOKEN_STRIDE=qkv.shape[1], SPLITS=splits, **plan.constants,
+            **plan.decode.options(),
+        )  # fmt: skip
+        if splits:
+            join_parts_kernel[(shape.split_rows * self._query_heads,)](
+                inputs.split_rows, result, *self._partials, self._query_heads, layer.head_dim,
+                plan.constants["DIM_TILE"], num_warps=1, **pdl_options(qkv),
+            )  # fmt: skip
+
+    def _prefill(self, inputs: StepInputs, layer: AttentionLayer, qkv: Tensor, result: Tensor) -> None:
+        plan, tiles = self._plans[layer.index], inputs.shape.prefill_tiles
+        tile_heads = self.tile_tokens * self._query_heads
+        parts, partials = 0, self._partials
+        if inputs.shape.tokens < _LEAST_UNSPLIT_TOKENS and not 0 < layer.window <= _LONGEST_UNSPLIT_WINDOW:
+            parts, partials = TILE_PARTS, _new_partials(qkv, TILE_PARTS * tile_heads, layer.head_dim)
+        pieces = triton.cdiv(self.tile_tokens, plan.tile_tokens)
+        prefill_kernel[(max(tiles, parts) * pieces * layer.kv_heads,)](
+            qkv, plan.pages, plan.block_table, layer.kv_scales, layer.sinks, inputs.tiles, tiles, parts,
+            result, *partials, TOKEN_STRIDE=qkv.shape[1], TILE_TOKENS=self.tile_tokens, **plan.constants,
+            **plan.prefill.options(),
+        )  # fmt: skip
+        if parts:
+            dim_tile = plan.constants["DIM_TILE"]
+            head_tile = max(1, _JOINED_FEATURES // dim_tile)
+            join_tiles_kernel[(triton.cdiv(tile_heads, head_tile), min(tiles, parts // 2))](
+                inputs.tiles, tiles, parts, result, *partials, self._query_heads, layer.head_dim, dim_tile,
+                layer.window, self.tile_tokens, head_tile, **pdl_options(qkv),
+            )  # fmt: skip
 
     @contextlib.contextmanager
     def _side_by_side(self, mixed: bool) -> Iterator[contextlib.AbstractContextManager[object]]:

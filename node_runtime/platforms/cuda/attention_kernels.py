@@ -11,6 +11,10 @@ _SPLIT_WORDS = tl.constexpr(step_inputs.SPLIT_WORDS)
 _TILE_WORDS = tl.constexpr(step_inputs.TILE_WORDS)
 _MOST_PARTS = tl.constexpr(step_inputs.EXTRA_PARTS)
 _PARTS_AT_A_TIME = tl.constexpr(16)
+# A step with few prefill tiles splits their contexts, into at most so many parts in all.
+TILE_PARTS = 32
+_TILE_PARTS = tl.constexpr(TILE_PARTS)
+_SHORTEST_TILE_PART = tl.constexpr(256)
 # Finite, so that a row which has seen no position yet gives weights of 0 and not NaN.
 _LOWEST = tl.constexpr(-1e30)
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -213,6 +217,20 @@ def join_parts_kernel(
 
 
 @triton.jit
+def _most_tile_parts(tiles: tl.tensor, tile_count: tl.tensor, all_parts: tl.tensor) -> tl.tensor:
+    """The step's real tiles, which lead the list, share `all_parts` equally."""
+    entries = tl.arange(0, _TILE_PARTS)
+    real = tl.sum((tl.load(tiles + entries * _TILE_WORDS, entries < tile_count, 0) > 0).to(tl.int32))
+    return tl.maximum(all_parts // tl.maximum(real, 1), 1)
+
+
+@triton.jit
+def _tile_parts(entry: tl.tensor, most_parts: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    earlier = tl.minimum(tl.load(entry + 3), WINDOW) if WINDOW else tl.load(entry + 3)
+    return tl.minimum(earlier // _SHORTEST_TILE_PART + 1, most_parts)
+
+
+@triton.jit(do_not_specialize=["tile_count", "all_parts"])
 def prefill_kernel(
     qkv: tl.tensor,
     pages: tl.tensor,
@@ -220,7 +238,11 @@ def prefill_kernel(
     kv_scales: tl.tensor,
     sinks: tl.tensor,
     tiles: tl.tensor,
+    tile_count: tl.tensor,
+    all_parts: tl.tensor,
     result: tl.tensor,
+    partial_outputs: tl.tensor,
+    partial_log_totals: tl.tensor,
     TOKEN_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -234,35 +256,46 @@ def prefill_kernel(
     SCALE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
-    PIECES: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program attends from one KV head of a run of a sequence's tokens.
+    """One program attends from one KV head of a run of a sequence's tokens, over one part of their context.
 
-    All layers have one list of tiles. A layer that fits fewer tokens in a program takes each in PIECES.
+    All layers have one list of tiles. A layer that fits fewer tokens in a program takes each tile in pieces.
     """
     pdl_wait(PDL)
+    piece_tokens: tl.constexpr = QUERY_TILE // GROUP
+    pieces: tl.constexpr = (TILE_TOKENS + piece_tokens - 1) // piece_tokens
     kv_head, piece = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    entry, skipped = tiles + piece // PIECES * _TILE_WORDS, piece % PIECES * (QUERY_TILE // GROUP)
-    count = tl.minimum(tl.load(entry) - skipped, QUERY_TILE // GROUP)
+    place, skipped = piece // pieces, piece % pieces * piece_tokens
+    most_parts = _most_tile_parts(tiles, tile_count, all_parts)
+    if place // most_parts >= tile_count:
+        return
+    entry, part = tiles + place // most_parts * _TILE_WORDS, place % most_parts
+    count = tl.minimum(tl.load(entry) - skipped, piece_tokens)
+    part_count = _tile_parts(entry, most_parts, WINDOW)
     first_token, slot = tl.load(entry + 1).to(tl.int64) + skipped, tl.load(entry + 2).to(tl.int64)
     first_position = tl.load(entry + 3) + skipped
-    if count <= 0:
+    if count <= 0 or part >= part_count:
         return
     rows, dims = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
-    tokens, heads = first_token + rows // GROUP, kv_head * GROUP + rows % GROUP
+    tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
     inside = (rows < count * GROUP)[:, None] & (dims < HEAD_DIM)
-    queries = tl.load(qkv + (tokens * TOKEN_STRIDE + heads * HEAD_DIM)[:, None] + dims, inside, 0.0)
-    queries, score_factor, output_factor = _prepare(queries, kv_scales, kv_head, KV_HEADS, SCALE)
-    positions = first_position + tl.minimum(rows // GROUP, count - 1)
+    sources = qkv + first_token * TOKEN_STRIDE + (tokens * TOKEN_STRIDE + heads * HEAD_DIM)[:, None] + dims
+    queries, score_factor, output_factor = _prepare(
+        tl.load(sources, inside, 0.0), kv_scales, kv_head, KV_HEADS, SCALE
+    )
+    positions = first_position + tl.minimum(tokens, count - 1)
     output = tl.zeros([QUERY_TILE, DIM_TILE], tl.float32)
-    peak, total = _first_softmax(sinks, heads, rows < count * GROUP)
+    peak, total = _first_softmax(sinks, heads, rows < tl.where(part == 0, count * GROUP, 0))
 
     # Three stretches: the window's far edge, the tiles that every query sees, and the diagonal.
     end = first_position + count
     diagonal = (first_position + 1) // KEY_TILE * KEY_TILE
     oldest = tl.maximum(first_position + 1 - WINDOW, 0) // KEY_TILE * KEY_TILE if WINDOW else 0
     shared = tl.minimum(tl.cdiv(tl.maximum(end - WINDOW, 0), KEY_TILE) * KEY_TILE, diagonal) if WINDOW else 0
+    span = tl.cdiv(end - oldest, part_count * KEY_TILE) * KEY_TILE
+    begin = oldest + part * span
     for stretch in tl.static_range(0 if WINDOW else 1, 3):
         output, peak, total = _attend(
             queries,
@@ -272,8 +305,8 @@ def prefill_kernel(
             total,
             pages + kv_head * BLOCK_SIZE * HEAD_DIM,
             block_table + slot * TABLE_WIDTH,
-            oldest if stretch == 0 else (shared if stretch == 1 else diagonal),
-            shared if stretch == 0 else (diagonal if stretch == 1 else end),
+            tl.maximum(begin, oldest if stretch == 0 else (shared if stretch == 1 else diagonal)),
+            tl.minimum(begin + span, shared if stretch == 0 else (diagonal if stretch == 1 else end)),
             score_factor,
             KV_HEADS,
             HEAD_DIM,
@@ -284,5 +317,60 @@ def prefill_kernel(
             KEY_TILE,
             MASKED=stretch != 1,
         )
-    places = result + (tokens * GROUP * KV_HEADS + heads)[:, None] * HEAD_DIM + dims
-    tl.store(places, output * (output_factor / total)[:, None], inside)
+    # A query may see nothing of a part.
+    total = tl.where(total == 0, 1.0, total)
+    output *= (output_factor / total)[:, None]
+    vectors = tokens * GROUP * KV_HEADS + heads
+    if part_count == 1:
+        tl.store(
+            result + (first_token * GROUP * KV_HEADS + vectors)[:, None] * HEAD_DIM + dims, output, inside
+        )
+    else:
+        vectors += (place * TILE_TOKENS + skipped) * GROUP * KV_HEADS
+        tl.store(partial_outputs + vectors[:, None] * HEAD_DIM + dims, output, inside)
+        tl.store(partial_log_totals + vectors, peak + tl.log2(total), rows < count * GROUP)
+
+
+@triton.jit(do_not_specialize=["tile_count", "all_parts"])
+def join_tiles_kernel(
+    tiles: tl.tensor,
+    tile_count: tl.tensor,
+    all_parts: tl.tensor,
+    result: tl.tensor,
+    partial_outputs: tl.tensor,
+    partial_log_totals: tl.tensor,
+    QUERY_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program joins a few query heads of a prefill tile whose context was split."""
+    pdl_wait(PDL)
+    entry = tiles + tl.program_id(1) * _TILE_WORDS
+    most_parts = _most_tile_parts(tiles, tile_count, all_parts)
+    real_heads, part_count = tl.load(entry) * QUERY_HEADS, _tile_parts(entry, most_parts, WINDOW)
+    if tl.program_id(0) * HEAD_TILE >= real_heads or part_count == 1:
+        return
+    heads = tl.minimum(tl.program_id(0) * HEAD_TILE + tl.arange(0, HEAD_TILE), real_heads - 1)
+    part_stride: tl.constexpr = TILE_TOKENS * QUERY_HEADS
+    firsts = (tl.program_id(1) * most_parts * part_stride + heads)[None, :]
+    every_part, dims = tl.arange(0, _TILE_PARTS)[:, None], tl.arange(0, DIM_TILE)
+    log_totals = tl.load(
+        partial_log_totals + firsts + every_part * part_stride, every_part < part_count, float("-inf")
+    )
+    peak = tl.max(log_totals, 0)[None, :]
+    joined = tl.zeros([HEAD_TILE, DIM_TILE], tl.float32)
+    for first in range(0, part_count, 8):
+        parts = first + tl.arange(0, 8)[:, None]
+        places, is_real = firsts + parts * part_stride, parts < part_count
+        weights = tl.exp2(tl.load(partial_log_totals + places, is_real, float("-inf")) - peak)
+        outputs = partial_outputs + places[:, :, None] * HEAD_DIM + dims
+        joined += tl.sum(
+            tl.load(outputs, is_real[:, :, None] & (dims < HEAD_DIM), 0.0) * weights[:, :, None], 0
+        )
+    joined /= tl.sum(tl.exp2(log_totals - peak), 0)[:, None]
+    places = (tl.load(entry + 1).to(tl.int64) * QUERY_HEADS + heads)[:, None] * HEAD_DIM + dims
+    tl.store(result + places, joined, (dims < HEAD_DIM)[None, :])

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from node_runtime.platforms.cpu.device import CpuDevice
-from node_runtime.platforms.cuda import shapes, step_inputs
+from node_runtime.platforms.cuda import attention, shapes, step_inputs
 from node_runtime.platforms.cuda.device import TritonKernels
 from node_runtime.platforms.cuda.forward import TritonForwardPass
 from node_runtime.platforms.cuda.sampler import sample_tokens
@@ -85,6 +85,7 @@ class TestInterpreted(TritonCases, ExpertCases, RecurrentCases, WindowCases, Lat
     def open_triton(self, monkeypatch):
         # An idle program costs the interpreter milliseconds, so have fewer of them.
         monkeypatch.setattr(step_inputs, "EXTRA_PARTS", 3)
+        monkeypatch.setattr(attention, "TILE_PARTS", 2)
         monkeypatch.setattr(shapes, "_GRAPHED_PREFILL_ROWS", 2)
         # A runner's warm-up steps would take longer than most cases do.
         monkeypatch.setattr(ModelRunner, "_dummy_run", lambda *arguments, **keywords: None)

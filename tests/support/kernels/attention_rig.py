@@ -51,6 +51,13 @@ class AttentionRig:
         words = torch.from_numpy(describe(batch, shape, self.tables, BLOCK_SIZE, tile_tokens))
         return StepInputs.view(words.to(self.device), shape), self.heads[batch.token_slots, batch.positions]
 
+    def fill(self, slot, tokens):
+        """Stores the slot's first keys and values, which is quicker than attending from them."""
+        positions = torch.arange(tokens, device=self.device)
+        blocks = self.tables.blocks[0, slot, positions // BLOCK_SIZE]
+        kv = self.heads[slot, :tokens, self.query_heads :].unflatten(1, (2, -1))
+        self.pool.pages(0)[blocks, :, :, positions % BLOCK_SIZE] = kv
+
     def run(self, slots, starts, counts):
         inputs, heads = self.inputs(slots, starts, counts)
         for slot, start in zip(slots, starts, strict=True):

@@ -54,6 +54,16 @@ class WindowCases:
         for step in (([0], [0], [35]), ([0], [35], [1])):
             torch.testing.assert_close(rig.run(*step), rig.expected(*step), atol=1e-5, rtol=0)
 
+    @pytest.mark.parametrize("window", [0, 280])
+    def test_short_chunks_split_a_long_context(self, window):
+        from tests.support.kernels.attention_rig import AttentionRig
+
+        sinks = torch.tensor([5.0, 0.0, 1.0], device=DEVICE)
+        layer = AttentionLayer(index=0, kv_heads=1, head_dim=16, window=window, rotates=False, sinks=sinks)
+        rig, step = AttentionRig(layer, 2, 580, 3, 1, 16, torch.float16), ([0, 1], [530, 0], [45, 3])
+        rig.fill(0, 530)
+        torch.testing.assert_close(rig.run(*step), rig.expected(*step), atol=2e-3, rtol=0)
+
     @pytest.mark.parametrize("kind", ["silu", "gelu_tanh", "relu2", "clamped_silu"])
     def test_activations_match_plain_torch(self, kind):
         activation, inner = Activation(kind, limit=1.5, slope=1.702), random_tensor(3, 48) * 4

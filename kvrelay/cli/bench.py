@@ -42,6 +42,7 @@ _SUITES = (
     "grammars",
     "quality",
     "experts",
+    "kernels",
 )
 _LOAD_REQUESTS = 100
 _GPU_MODEL = {"model": "llama-3.1-8b", "load_format": "dummy"}
@@ -88,6 +89,10 @@ def bench(
     ] = "auto",
     corpus: Annotated[Path | None, typer.Option(help="A file of prose for the quality suite.")] = None,
     corpus_tokens: Annotated[int, typer.Option(min=2, help="How many of its tokens to score.")] = 6144,
+    rows: Annotated[
+        list[str] | None,
+        typer.Option(help="Rows of the kernels suite, such as experts or 'linear/fp8*/32'. Repeatable."),
+    ] = None,
     output: Annotated[Path | None, typer.Option(help="Save the results here, as JSON.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the results here, as PNG, SVG or PDF.")] = None,
     as_json: AsJson = False,
@@ -98,10 +103,11 @@ def bench(
     """Measure kvrelay or any OpenAI-compatible server. On a GPU, the default is Llama-3.1-8B's shape."""
     import uvloop
 
-    from kvrelay.launch.placement import usable_gpus
+    from kvrelay.launch.placement import device_name, usable_gpus
     from kvrelay.tools.bench.coordinator.suite import StreamLoad
     from kvrelay.tools.bench.engine import Cases
     from kvrelay.tools.bench.figures import results
+    from kvrelay.tools.bench.kernels.cases import select
     from kvrelay.tools.bench.suites import BenchRun
     from kvrelay.tools.loadgen.timing import BenchError
     from kvrelay.tools.traces import read_trace
@@ -114,6 +120,13 @@ def bench(
         raise RelayError(Reason.BAD_REQUEST, f"{flags} for the {unused[0]} suite. Name it too.")
     if ("quality" in chosen) != bool(corpus):
         raise RelayError(Reason.BAD_REQUEST, "the quality suite and --corpus FILE go together. Give both.")
+    if rows and "kernels" not in chosen:
+        raise RelayError(
+            Reason.BAD_REQUEST, "--rows is for the kernels suite. Name it, or leave the flag out."
+        )
+    kernel_rows = select(rows or []) if "kernels" in chosen else []
+    if kernel_rows and not device_name(settings).startswith("cuda"):
+        raise RelayError(Reason.BAD_REQUEST, "the kernels suite times CUDA kernels. Run it on an NVIDIA GPU.")
     if chosen == {"quality"}:
         settings = read_settings(**{"model": _QUALITY_MODEL} | settings.model_dump(exclude_unset=True))
     users_model = experts_model = None
@@ -151,6 +164,7 @@ def bench(
             experts_model,
             corpus=read_text(corpus) if corpus else "",
             corpus_tokens=corpus_tokens,
+            kernel_rows=kernel_rows,
         )
 
         def saved() -> dict[str, Any]:
@@ -203,7 +217,11 @@ def _choose(suites: list[str] | None, trace: Path | None, load: LoadOptions) -> 
 
 def _lines(figure: Figure) -> Iterator[str]:
     against = f", {figure.of_floor:.2f} of the floor ({_number(figure.floor)})" if figure.floor else ""
-    yield f"{figure.description}: {_number(figure.value)} {figure.unit}{against}"
+    headline = f"{figure.description}: {_number(figure.value)} {figure.unit}{against}"
+    if figure.remark:
+        yield f"{headline}, {figure.remark}"
+        return
+    yield headline
     for name, detail in figure.details.items():
         yield f"    {name}: {_number(detail)}"
 

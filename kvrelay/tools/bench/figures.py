@@ -27,6 +27,8 @@ class Figure:
     details: dict[str, Any] = field(default_factory=dict)
     # Lists of equal length, for plots.
     curves: dict[str, list[float]] = field(default_factory=dict)
+    # If it is set, it is printed on the figure's line in place of the details.
+    remark: str = ""
 
     @property
     def of_floor(self) -> float | None:

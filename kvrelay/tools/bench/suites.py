@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import platform
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from kvrelay.launch.placement import device_name, usable_gpus
@@ -24,6 +24,7 @@ from kvrelay.tools.bench import (
 )
 from kvrelay.tools.bench.coordinator import suite as coordinator
 from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.bench.kernels.cases import Case
 from kvrelay.tools.bench.load import LoadPlan, LoadSuites
 from kvrelay.tools.bench.manual import manual_decoding
 from kvrelay.tools.bench.replay import replay
@@ -54,6 +55,7 @@ class BenchRun:
     experts_model: str | None = None
     corpus: str = ""
     corpus_tokens: int = 0
+    kernel_rows: Sequence[tuple[Case, list[int]]] = ()
     device: str = platform.processor() or platform.machine()
 
     async def figures(self) -> AsyncIterator[Figure]:
@@ -137,6 +139,12 @@ class BenchRun:
             for figure in await experts.run(mixed, table.sizes, on_gpu):
                 yield figure
             self.device = figure.details.get("card", self.device)
+        if "kernels" in suites:
+            from kvrelay.tools.bench.kernels import suite as kernels  # it loads torch
+
+            self.device = kernels.open_card(device_name(self.settings))
+            for figure in kernels.figures(self.kernel_rows, self.announce):
+                yield figure
         if "transports" in suites:
             from kvrelay.tools.bench import transports  # it loads torch
 

@@ -77,11 +77,13 @@ def fp8_token_kernel(
     rows = weight.data + tl.minimum(outputs, OUTPUTS - 1)[:, None] * weight.inputs
     if PDL and PREFETCH:
         _prefetch(weight, first_output, tl.minimum(OUTPUTS - first_output, OUTPUT_TILE), 0, PREFETCH)
-    # A thread adds up what it loads at once. Fewer sums leave registers for more programs.
-    runs: tl.constexpr = INPUT_TILE // FP8_LOAD
+    # A thread adds up the run of inputs that it loads at once. Fewer sums leave registers for more programs.
+    run: tl.constexpr = FP8_LOAD * 8 // states.dtype.element_ty.primitive_bitwidth
+    runs: tl.constexpr = INPUT_TILE // run
     sums = tl.zeros([OUTPUT_TILE, runs], tl.float32)
     for first in range(0, weight.inputs, INPUT_TILE):
-        inputs, starts = first + tl.arange(0, INPUT_TILE)[None, :], first + tl.arange(0, runs) * FP8_LOAD
+        inputs = tl.max_contiguous(first + tl.arange(0, INPUT_TILE), run)[None, :]
+        starts = first + tl.arange(0, runs) * run
         inside = (
             inputs < weight.inputs if weight.inputs % INPUT_TILE else tl.full([1, INPUT_TILE], True, tl.int1)
         )
@@ -91,7 +93,7 @@ def fp8_token_kernel(
             scales = block_scales(weight, first_output, starts)
         pdl_wait(PDL)
         products = weights.to(tl.float32) * tl.load(states + inputs, inside, 0.0).to(tl.float32)
-        products = tl.sum(tl.reshape(products, [OUTPUT_TILE, runs, FP8_LOAD]), 2)
+        products = tl.sum(tl.reshape(products, [OUTPUT_TILE, runs, run]), 2)
         if weight.scales is not None:
             if state_scales is not None:
                 scales *= tl.load(state_scales + tl.minimum(starts, weight.inputs - 1) // weight.group)

@@ -72,8 +72,7 @@ class PagedRecurrence:
             self.step(layer, delta, mixed, rates, output, runs.steps)
         if len(runs.chunks):
             self.convolve(layer, qkv, mixed, runs.chunks, self.tiling.tokens)
-            prepared = self.prepare_chunks(layer, delta, mixed, rates, runs.chunks)
-            self.scan(layer, delta, mixed, prepared, output, runs.chunks)
+            self.scan(layer, delta, mixed, rates, output, runs.chunks)
         self.gated_norm(layer, delta, output, gate)
         return output
 
@@ -117,7 +116,7 @@ class PagedRecurrence:
             **self._pdl,
         )
 
-    def prepare_chunks(
+    def _prepare_chunks(
         self, layer: RecurrentLayer, delta: bool, mixed: Tensor, rates: Tensor, runs: Tensor
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         tokens, heads, chunk = len(mixed), len(layer.value_heads), self.tiling.tokens
@@ -140,15 +139,9 @@ class PagedRecurrence:
         return prepared
 
     def scan(
-        self,
-        layer: RecurrentLayer,
-        delta: bool,
-        mixed: Tensor,
-        prepared: tuple[Tensor, Tensor | None, Tensor],
-        output: Tensor,
-        runs: Tensor,
+        self, layer: RecurrentLayer, delta: bool, mixed: Tensor, rates: Tensor, output: Tensor, runs: Tensor
     ) -> None:
-        tiling = self.tiling
+        tiling, prepared = self.tiling, self._prepare_chunks(layer, delta, mixed, rates, runs)
         tile = min(tiling.values, _tile(layer.config.value_dim))
         scan_kernel[(_head_tiles(layer, tile), min(len(runs) // RUN_WORDS, _SCAN_LANES))](
             mixed,

@@ -13,7 +13,7 @@ from node_runtime.models.config import ModelConfig, check_config_file
 from node_runtime.models.deepseek_v2 import DeepseekV2ForCausalLM
 from node_runtime.models.deepseek_v3 import DeepseekV3ForCausalLM
 from node_runtime.models.deepseek_v32 import DeepseekV32ForCausalLM
-from node_runtime.models.device_support import device_obstacle
+from node_runtime.models.device_support import check_device
 from node_runtime.models.gemma3 import Gemma3ForCausalLM
 from node_runtime.models.gemma4 import Gemma4ForCausalLM, Gemma4UnifiedForCausalLM
 from node_runtime.models.glm4_moe import Glm4MoeForCausalLM
@@ -33,7 +33,6 @@ from node_runtime.models.qwen3_5 import Qwen3_5ForCausalLM, Qwen3_5MoeForCausalL
 from node_runtime.models.qwen3_moe import Qwen3MoeForCausalLM
 from node_runtime.models.qwen3_next import Qwen3NextForCausalLM
 from node_runtime.models.qwen3_vl import Qwen3VLForCausalLM, Qwen3VLMoeForCausalLM
-from node_runtime.models.shard import Shard
 
 if TYPE_CHECKING:
     from node_runtime.models.transformers.architecture import TransformersArchitecture
@@ -103,14 +102,9 @@ def resolve_architecture(
     if not is_fused(folder):
         return _read_generic(folder, settings)
     fused = _read_fused(folder)
-    if not settings or settings.device == "cpu":
-        return fused
-    if not (obstacle := device_obstacle(fused.family(fused.config, Shard.of(fused.config)), settings.device)):
-        return fused
-    try:
-        return _read_generic(folder, settings)
-    except StartupError:
-        raise StartupError(f"{obstacle}. Use --device cpu.") from None
+    if settings:
+        check_device(fused.config, settings.device)
+    return fused
 
 
 def _read_generic(folder: Path, settings: EngineSettings | None) -> TransformersArchitecture:

@@ -16,10 +16,11 @@ from node_runtime.models.forward_batch import SlotTables
 from node_runtime.models.hybrid_config import RecurrentLayer
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_pool import KVPool
+from node_runtime.models.latent_config import LatentConfig
 from node_runtime.models.quantization.fp8 import Fp8Method
 from node_runtime.models.quantization.unquantized import UnquantizedMethod
 from node_runtime.platforms.base import Device, ForwardPass
-from node_runtime.platforms.cuda import layer_kernels, norm_kernels, recurrent
+from node_runtime.platforms.cuda import latent, layer_kernels, norm_kernels, recurrent
 from node_runtime.platforms.cuda.block_kernels import fill_blocks
 from node_runtime.platforms.cuda.experts import TritonExperts
 from node_runtime.platforms.cuda.forward import TritonForwardPass
@@ -161,6 +162,9 @@ class CudaDevice(Device):
             mixers = (each for each in model.cache_layers if isinstance(each, RecurrentLayer))
             features += max(map(recurrent.working_features, mixers), default=0)
             graph_activations = MOST_GRAPHED_TOKENS * features * model.embeddings.itemsize
+            if isinstance(config, LatentConfig):
+                heads, itemsize = len(model.shard.query_heads), model.embeddings.itemsize
+                graph_activations += latent.working_bytes(config, heads, MOST_GRAPHED_TOKENS, itemsize)
             layers = model.layers if isinstance(model, CausalLM) else []
             gemms = (getattr(each, "gemm", None) for layer in layers for each in layer.walk())
             if any(isinstance(gemm, WeightOnlyLinear) for gemm in gemms):

@@ -73,8 +73,8 @@ def choose_tilings(config: LatentConfig, heads: int, exact: bool, fp8: bool, hop
         return Tilings(Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1))
     if not hopper or (config.kv_rank, config.head_dim) != (512, 64):
         return Tilings(Tiling(16, 32, 4, 1, occupancy=2), Tiling(32, 32, 8, 1), Tiling(64, 32, 4, 1))
-    wide = Tiling(64, 64, 8, 1 if fp8 else 3, ahead=2)
-    narrow = Tiling(_tile(heads), 64, 4, 3, key_axis=0, ahead=2)
+    wide = Tiling(64, 64, 8, 1 if fp8 else 2, ahead=2)
+    narrow = Tiling(_tile(heads), 64, 4, 2, key_axis=0, ahead=2)
     return Tilings(narrow if heads <= 32 else wide, wide, Tiling(128, 64, 8, 2))
 
 
@@ -112,6 +112,8 @@ class AbsorbedAttention:
         most_tiles: int,
         like: Tensor,
     ) -> None:
+        if config.indexer:  # Triton shares the stages between loading the cache slots and their vectors
+            tiling = tiling._replace(stages=2 * tiling.stages - 1)
         self._config, self._heads, self._tiling = config, heads, tiling
         self._queries = tile_tokens * heads
         self._lanes = -(-self._queries // tiling.queries)

@@ -156,6 +156,27 @@ def _cached(
 
 
 @triton.jit
+def _consecutive(
+    pages: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+) -> tl.tensor:
+    """The same for a tile of positions. With each block as a scalar, most of an address is a constant."""
+    members, starts = tl.arange(0, KEY_TILE), tl.zeros([KEY_TILE], tl.int64)
+    for run in tl.static_range(0, KEY_TILE, BLOCK_SIZE):
+        block = tl.load(row + tl.minimum(first + run, end - 1) // BLOCK_SIZE).to(tl.int64)
+        starts = tl.where(members >= run, block * PAGE_STRIDE, starts)
+    if BLOCK_SIZE > KEY_TILE:
+        starts += first % BLOCK_SIZE * WIDTH
+    return pages + starts + members % BLOCK_SIZE * WIDTH
+
+
+@triton.jit
 def _prefetch(
     pages: tl.tensor,
     row: tl.tensor,
@@ -280,12 +301,16 @@ def absorbed_kernel(
                     KEY_TILE,
                     THREADS,
                 )
-            # What lies past the end may be NaN, which a weight of 0 would not hide, so the last key repeats.
-            vectors = _cached(
-                pages, row, tl.minimum(keys, end - 1), TOP_K > 0, RANK + ROPE, BLOCK_SIZE, PAGE_STRIDE
-            )
-            latents = _columns(vectors[:, None], 0, RANK, RANK_TILE).to(plain.dtype)
-            shared = _columns(vectors[:, None], RANK, RANK + ROPE, ROPE_TILE).to(plain.dtype)
+            if chosen is None:
+                vectors = _consecutive(pages, row, first, end, RANK + ROPE, BLOCK_SIZE, PAGE_STRIDE, KEY_TILE)
+            else:
+                vectors = _cached(
+                    pages, row, tl.minimum(keys, end - 1), True, RANK + ROPE, BLOCK_SIZE, PAGE_STRIDE
+                )
+            # What lies past the end may be NaN, which a weight of 0 would not hide, so it is never read.
+            written = (keys < end)[:, None] if chosen is None else tl.full([KEY_TILE, 1], True, tl.int1)
+            latents = tl.load(vectors[:, None] + features, written & (features < RANK), 0.0).to(plain.dtype)
+            shared = tl.load(vectors[:, None] + RANK + turned, written & (turned < ROPE), 0.0).to(plain.dtype)
             if KEY_AXIS == 0:
                 scores = tl.dot(shared, rotary, input_precision="ieee")
             else:

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay_proto.errors import StartupError
-from node_runtime.models import device_support, torch_latent_attention
+from node_runtime.models import torch_latent_attention
 from node_runtime.models.kv_pool import StepCache
 from node_runtime.models.latent_config import LatentLayer
 from node_runtime.models.quantization.fp8 import quantize
@@ -256,11 +256,11 @@ def test_ranks_give_the_same_logits(name, tp_size):
         assert_logits_match(latent_variant(name), generate(runner, requests(1, 60, count=2), chunk=50))
 
 
-@pytest.mark.parametrize("device", ["cuda", "npu"])
-def test_a_device_without_their_kernels_refuses_these_layers_by_name(device, tmp_path, monkeypatch):
-    monkeypatch.setitem(device_support._SUPPORTED, device, set())
-    with pytest.raises(StartupError, match=f"--device {device} .* latent attention; sparse attention"):
-        resolve_architecture(configured("glm-5.2", tmp_path), EngineSettings(device=device))
+def test_cuda_refuses_only_sizes_beyond_its_kernels(tmp_path):
+    on_cuda = EngineSettings(device="cuda:1")
+    assert resolve_architecture(configured("glm-5.2", tmp_path), on_cuda).config.indexer
+    with pytest.raises(StartupError, match=r"--device cuda .* a latent of over 512 features"):
+        resolve_architecture(configured("glm-5.2", tmp_path, kv_lora_rank=1024), on_cuda)
 
 
 def test_the_tp_size_must_divide_the_heads_and_the_experts(tmp_path):

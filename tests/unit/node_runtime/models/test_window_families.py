@@ -8,7 +8,6 @@ import torch
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.registry import FusedArchitecture, read_config, resolve_architecture
-from node_runtime.settings import EngineSettings
 from tests.support.generic_models import config_only, generic_model
 from tests.support.model_variants import assert_logits_match, variant
 from tests.support.runner_driver import Request, generate, random_prompt
@@ -109,14 +108,6 @@ def test_missing_keys_have_transformers_defaults(tmp_path, kind):
 def test_a_gemma_4_that_cannot_run_is_refused_by_name(tmp_path, changes, reason):
     with pytest.raises(StartupError, match=reason):
         resolve_architecture(config_only(tmp_path, "gemma4_text", **GEMMA4 | changes))
-
-
-def test_a_device_without_a_familys_kernels_takes_the_generic_path_or_refuses(monkeypatch):
-    monkeypatch.setattr("node_runtime.models.device_support._SUPPORTED", {"cuda": set()})
-    on_cuda = EngineSettings(device="cuda")
-    assert not isinstance(resolve_architecture(saved_model(VARIANTS["gemma3"]), on_cuda), FusedArchitecture)
-    with pytest.raises(StartupError, match=r"--device cuda has no kernels .* gpt_oss has: attention sinks"):
-        resolve_architecture(saved_model(VARIANTS["gpt_oss"]), on_cuda)
 
 
 def test_a_gemma_3_that_the_family_cannot_compute_takes_the_generic_path():

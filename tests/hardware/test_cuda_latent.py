@@ -1,0 +1,110 @@
+"""Latent and sparse attention's kernels, and their families' logits with CUDA graphs, at published shapes."""
+
+import pytest
+import torch
+
+from node_runtime.platforms.selection import open_device
+from tests.hardware.test_cuda_recurrent import error_ratios
+from tests.support.kernels.latent_cases import LatentCases, latent_rig
+from tests.support.saved_models import TINY
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+_YARN = {"type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
+# A dense layer, and one with experts. Few and narrow experts make the checkpoints quick to save.
+_LAYERS = {
+    **TINY,
+    "max_position_embeddings": 8192,
+    "first_k_dense_replace": 1,
+    "intermediate_size": 1024,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+}
+_GLM_HEADS = {"qk_nope_head_dim": 192, "v_head_dim": 256}
+_DEEPSEEK_HEADS = {
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "rope_scaling": _YARN | {"mscale_all_dim": 1.0, "mscale": 1.0},
+}
+_GROUPS = {"n_group": 4, "topk_group": 2}
+_INDEXER = {"index_head_dim": 128, "index_topk": 2048}
+
+
+def _shape(model_type, architecture, hidden, heads, query_rank, **more):
+    names = {"model_type": model_type, "architectures": [f"{architecture}ForCausalLM"]}
+    sizes = {"hidden_size": hidden, "num_attention_heads": heads, "num_key_value_heads": heads}
+    return _LAYERS | names | sizes | {"q_lora_rank": query_rank, **more}
+
+
+SHAPES = {
+    "glm-4.7-flash": _shape("glm4_moe_lite", "Glm4MoeLite", 2048, 20, 768, **_GLM_HEADS),
+    "deepseek-v2-lite": _shape("deepseek_v2", "DeepseekV2", 2048, 16, None, **_DEEPSEEK_HEADS),
+    "deepseek-v3": _shape("deepseek_v3", "DeepseekV3", 7168, 128, 1536, **_DEEPSEEK_HEADS, **_GROUPS),
+    "deepseek-v3.2": _shape(
+        "deepseek_v32",
+        "DeepseekV32",
+        7168,
+        128,
+        1536,
+        **_DEEPSEEK_HEADS,
+        **_GROUPS,
+        **_INDEXER,
+        index_n_heads=64,
+    ),
+    "glm-5.2": _shape(
+        "glm_moe_dsa",
+        "GlmMoeDsa",
+        6144,
+        64,
+        2048,
+        **_GLM_HEADS,
+        **_INDEXER,
+        index_n_heads=32,
+        indexer_types=["full", "shared"],
+    ),
+}
+
+
+class TestSmallShapes(LatentCases):
+    @pytest.fixture
+    def open_triton(self):
+        return lambda settings: open_device(settings.replace(device="cuda:0"))
+
+
+@pytest.mark.parametrize(
+    ("name", "heads", "fp8"),
+    [
+        ("glm-4.7-flash", 20, False),
+        ("deepseek-v3", 128, False),
+        ("deepseek-v3", 16, True),
+        ("deepseek-v3.2", 16, False),
+        ("glm-5.2", 64, True),
+    ],
+)
+def test_the_kernels_match_plain_torch_in_bfloat16(name, heads, fp8):
+    rig = latent_rig(SHAPES[name] | {"num_attention_heads": heads}, torch.bfloat16, 8, 9216, fp8)
+    slots, counts = list(range(8)), [1, 1, 2, 64, 65, 700, 2040, 4000]
+    more = [1, 1, 1, 3, 129, 2, 20, 4500]  # the last context takes two pieces
+    ends = [count + added for count, added in zip(counts, more, strict=True)]
+    errors = [
+        rig.error(slots, [0] * 8, counts, graphed=False, padding=3),
+        rig.error(slots, counts, more, graphed=False),
+        rig.error(slots, ends, [1] * 8, padding=8),
+        rig.error(slots, [end + 1 for end in ends], [1, 1, 1, 1, 200, 2, 3, 7], padding=5),
+    ]
+    print("errors:", [f"{error:.4f}" for error in errors])
+    assert all(error < (0.06 if fp8 else 0.02) for error in errors)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_logits_are_within_twice_transformers_own_error(name, tmp_path):
+    lengths = (1, 100, 2040, 2900) if "index_topk" in SHAPES[name] else (1, 15, 100, 1900)
+    each, together = error_ratios(SHAPES[name], tmp_path, "cuda:0", lengths)
+    print(f"error over transformers' own {each}, together {together:.2f}")
+    # Rounding sends a few tokens to another expert, here and in transformers. One prompt has too few of them.
+    assert together <= 2

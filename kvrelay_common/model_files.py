@@ -90,11 +90,15 @@ def resolve_tokenizer(name: str, revision: str | None, download_dir: str | None,
             raise StartupError(
                 f"--tokenizer: {error}".replace("--revision", "--tokenizer-revision")
             ) from None
-    if not any(any(folder.glob(pattern)) for form in _VOCABULARIES for pattern in form):
+    if not has_vocabulary(folder):
         raise StartupError(
             f"--tokenizer is {name}, which has no tokenizer.json. Give another, or leave it out."
         )
     return folder.resolve()
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for form in _VOCABULARIES for pattern in form)
 
 
 def tokenizer_files(folder: Path) -> set[Path]:

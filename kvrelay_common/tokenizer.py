@@ -6,13 +6,17 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
 
+from kvrelay_common.kimi_tokenizer import is_kimi, kimi_tokenizer
+from kvrelay_common.model_files import tokenizer_files
 from kvrelay_proto.errors import StartupError
 
 _BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -80,7 +84,8 @@ def _without_torch() -> Iterator[None]:
 def load_tokenizer(folder: Path) -> Any:
     fix = "The model needs a tokenizer.json, and its own code is never run."
     try:
-        tokenizer = _from_pretrained(folder)
+        with _with_tokenizer_json(folder) as readable:
+            tokenizer = _from_pretrained(readable)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise StartupError(f"cannot load the tokenizer in {folder}: {cause} {fix}") from None
@@ -94,6 +99,22 @@ def load_tokenizer(folder: Path) -> Any:
             "neighbours. kvrelay streams byte-level BPE, SentencePiece and WordPiece tokenizers."
         )
     return tokenizer
+
+
+@contextlib.contextmanager
+def _with_tokenizer_json(folder: Path) -> Iterator[Path]:
+    """The folder itself, or for Kimi a copy of its tokenizer's files with one that is built from them."""
+    if (folder / "tokenizer.json").exists() or not is_kimi(
+        settings := _read(folder / "tokenizer_config.json")
+    ):
+        yield folder
+        return
+    letters = {byte: letter for letter, byte in _BYTE_OF_LETTER.items()}
+    with tempfile.TemporaryDirectory(prefix="kvrelay-tokenizer-") as scratch:
+        kimi_tokenizer(folder, settings, letters).save(f"{scratch}/tokenizer.json")
+        for path in tokenizer_files(folder):
+            (shutil.copytree if path.is_dir() else shutil.copyfile)(path, Path(scratch, path.name))
+        yield Path(scratch)
 
 
 def _from_pretrained(folder: Path) -> Any:

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from kvrelay.launch.placement import device_name, engine_settings
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.loadgen.timing import BenchError
+from kvrelay_common.grammar_tokenizer import tokenizer_json
 from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
@@ -93,9 +94,7 @@ def figures(
 
 
 def _passages(folder: Path, text: str, most_tokens: int, length: int) -> list[list[int]]:
-    if not (file := folder / "tokenizer.json").is_file():
-        raise StartupError(f"the quality suite needs {file}, which is missing.")
-    tokenizer = Tokenizer.from_str(file.read_text("utf-8-sig"))
+    tokenizer = Tokenizer.from_str(tokenizer_json(folder))
     tokenizer.no_truncation()
     tokenizer.no_padding()
     # Some models, such as Llama 3, expect a special token at the start of every text.

@@ -18,6 +18,7 @@ from kvrelay.tools.doctor.findings import Finding, ModelReport, sentence
 from kvrelay.tools.doctor.model_devices import KINDS, Card, find_devices
 from kvrelay.tools.doctor.model_sizes import Architecture, RankSizes, rank_sizes
 from kvrelay.tools.doctor.model_source import CONFIG, MODELOPT_CONFIG
+from kvrelay.tools.doctor.tokenizer_check import check_tokenizer
 from kvrelay_common.model_files import read_config
 from kvrelay_common.settings.cluster import ClusterSettings, read_settings
 from kvrelay_proto.errors import StartupError
@@ -42,11 +43,12 @@ def judge_model(folder: Path, settings: ClusterSettings) -> ModelReport:
         architecture = resolve_architecture(folder)
         _check_name(folder, settings)
         limits.longest_sequence(engine_settings(settings, "cpu"), architecture.config)
+        tokenizer = check_tokenizer(folder)
     except StartupError as error:
         return ModelReport.refusing(
             _as_given(error, folder, settings), *_unquantised(folder, settings, devices)
         )
-    findings = [Finding("model", "configuration", True, _summary(architecture))]
+    findings = [Finding("model", "configuration", True, _summary(architecture)), tokenizer]
     figures: dict[str, Any] = {"model_type": architecture.config.model_type, "devices": {}, "cards": {}}
     targets, verdicts = {}, {}
     for kind in KINDS:

@@ -16,7 +16,7 @@ from kvrelay_common.cost_model.cache_shape import group_sizes
 from kvrelay_common.cost_model.link_meter import LinkMeter
 from kvrelay_common.cost_model.messages import decode_token_budget
 from kvrelay_common.credentials import Credentials
-from kvrelay_common.rpc import join_address, open_channel, relay_errors
+from kvrelay_common.rpc import join_address, open_channel, outlasting_cancellation, relay_errors
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
 
@@ -120,12 +120,16 @@ class NodeClient:
     async def ask(
         self, method: str, request: object, timeout: float | None = None, service: type | None = None
     ) -> Any:
-        """A unary call for callers that outlive the node. gRPC would cancel them when the channel closes."""
+        """A unary call for callers that outlive the node. gRPC would cancel them when the channel closes.
+
+        A call with a timeout ends by itself, so it outlasts its caller. Only cancelling can end the others.
+        """
 
         async def call() -> Any:
             stub = service(self._channel) if service else self.stub
             with relay_errors():
-                return await getattr(stub, method)(request, timeout=timeout)
+                sent = getattr(stub, method)(request, timeout=timeout)
+                return await (sent if timeout is None else outlasting_cancellation(sent))
 
         task = self.spawn(call())
         try:

@@ -247,6 +247,22 @@ async def test_an_abandoned_call_is_answered_by_its_node_because_cancelling_it_w
     assert len(causes) == 60 and any(causes) and not any("Locally cancelled" in each for each in causes)
 
 
+async def test_a_question_with_a_timeout_outlasts_its_caller_too(lab):
+    await pair(lab)
+    client, sent = lab.coordinator.registry.clients["decode-0"], []
+    real = client.stub.Describe
+
+    def send_and_lose_the_caller(request, timeout):
+        sent.append(real(request, timeout=timeout))
+        asking.cancel()
+        return sent[0]
+
+    client.stub.Describe = send_and_lose_the_caller
+    asking = asyncio.create_task(client.ask("Describe", node_pb2.DescribeRequest(), 60))
+    await until(lambda: sent and sent[0].done(), "the node has answered")
+    assert asking.cancelled() and (await sent[0]).id == "decode-0"
+
+
 async def test_a_lost_call_that_was_abandoned_is_cancelled_in_the_end(monkeypatch):
     monkeypatch.setattr(rpc, "_ABANDONED_CALL_SECONDS", 0.01)
     lost = asyncio.Future()

@@ -6,10 +6,11 @@ import asyncio
 import dataclasses
 import functools
 import json
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from cachetools import LRUCache
 
 from coordinator import limits
 from coordinator.bad_input import bad_request, check_count
@@ -45,7 +46,7 @@ class GrammarCache:
         # Serialised now, because that holds the GIL for too long to do beside live streams.
         setup = tokenizer.tokenizer_json(), next(iter(tokenizer.eos_token_ids), None), tokenizer.marker_ids
         self._pool = CompilerPool(json.dumps(setup).encode())
-        self._compiled: OrderedDict[_Key, Outcome] = OrderedDict()
+        self._compiled: LRUCache[_Key, Outcome] = LRUCache(_REMEMBERED_GRAMMARS)
         self._compiling: dict[_Key, _Compilation] = {}
 
     async def compile(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> Grammar:
@@ -69,9 +70,6 @@ class GrammarCache:
         key = constraint.SerializeToString(), reply_json
         outcome = self._compiled.get(key) or await self._compile(key, lambda: _task(constraint, reply))
         self._compiled[key] = outcome
-        self._compiled.move_to_end(key)
-        if len(self._compiled) > _REMEMBERED_GRAMMARS:
-            self._compiled.popitem(last=False)
         if "error" in outcome:
             what = "tools" if reply.call_required else _kind(constraint) or "tools"
             raise bad_request(f"the {what} cannot be used: {_shortened(outcome['error'].strip())}")

@@ -15,8 +15,9 @@ from kvrelay.launch.child import Child, Parent
 from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
-from node_runtime.models.registry import is_fused, read_config, resolve_architecture
+from node_runtime.models.registry import FusedArchitecture, is_fused, read_config, resolve_architecture
 from node_runtime.models.shard import Shard
+from node_runtime.platforms.npu.limits import check_npu_model
 from node_runtime.settings import EngineSettings
 
 
@@ -61,14 +62,25 @@ def check_parallel_sizes(
             check_parallel_size(folder, size, settings.parallel_size_flag(role))
 
 
+def _check_device(folder: Path, settings: EngineSettings) -> None:
+    architecture = resolve_architecture(folder, settings)
+    if settings.device.startswith("npu"):
+        check_npu_model(architecture.config)
+    if not isinstance(architecture, FusedArchitecture):
+        import torch
+
+        from node_runtime.models.transformers.loading import trial_without_weights
+
+        trial_without_weights(architecture, torch.bfloat16)
+
+
 def main() -> None:
     parent = Parent()
     parent.when_gone(lambda: os._exit(0))
     gc.disable()  # the process only imports, reads a file and exits
 
-    folder = Path(parent.orders["folder"])
     try:
-        resolve_architecture(folder, EngineSettings(**parent.orders["engine"]))
+        _check_device(Path(parent.orders["folder"]), EngineSettings(**parent.orders["engine"]))
     except StartupError as error:
         parent.report(error=str(error))
     os._exit(0)

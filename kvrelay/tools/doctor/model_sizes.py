@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 
 from kvrelay_common.cache_sizes import CacheSizes
-from kvrelay_proto.errors import StartupError
 from node_runtime.models.base import AttentionLayer, Model
 from node_runtime.models.checkpoint import DummyCheckpoint
 from node_runtime.models.kernels import Kernels
@@ -17,10 +16,8 @@ from node_runtime.models.latent_config import LatentLayer
 from node_runtime.models.loader import WeightLoader
 from node_runtime.models.registry import FusedArchitecture
 from node_runtime.models.shard import Shard
-from node_runtime.models.transformers import interface
-from node_runtime.models.transformers.architecture import TransformersArchitecture, build_without_weights
-from node_runtime.models.transformers.model import TransformersModel
-from node_runtime.models.transformers.probe import probe
+from node_runtime.models.transformers.architecture import TransformersArchitecture
+from node_runtime.models.transformers.loading import trial_without_weights
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_loader import LoadedModel
 
@@ -65,7 +62,7 @@ def rank_sizes(architecture: Architecture, engine: EngineSettings, dtype: str) -
         loader = WeightLoader(_no_checkpoint(), Kernels(), getattr(torch, dtype), _META, quantization)
         weight_bytes = fused.weight_bytes(loader)
     else:
-        model = _probed(architecture, getattr(torch, dtype))
+        model = trial_without_weights(architecture, getattr(torch, dtype))
         weight_bytes = architecture.parameters * getattr(torch, dtype).itemsize
     if model is None:
         return RankSizes(weight_bytes, None)
@@ -80,17 +77,3 @@ def rank_sizes(architecture: Architecture, engine: EngineSettings, dtype: str) -
 @functools.cache
 def _no_checkpoint() -> DummyCheckpoint:
     return DummyCheckpoint(_META)
-
-
-def _probed(architecture: TransformersArchitecture, dtype: torch.dtype) -> TransformersModel | None:
-    """A node's trial run, on tensors that have shapes but no values."""
-    interface.register()
-    # In bfloat16, because that is the only dtype in which grouped GEMMs of experts take such tensors.
-    model = build_without_weights(architecture.model_class, architecture.text_config, torch.bfloat16).eval()
-    try:
-        with torch.no_grad():
-            return TransformersModel(model, probe(architecture, model, _META), dtype)
-    except StartupError:
-        raise
-    except Exception:  # its code reads a value, as dynamic rope does, and raises what it likes
-        return None

@@ -41,6 +41,7 @@ def load_generic(
         if isinstance(checkpoint, DummyCheckpoint):
             model = _with_random_weights(architecture, checkpoint, dtype, device)
         else:
+            trial_without_weights(architecture, dtype)
             model = _with_saved_weights(architecture, dtype)
             if device.type == "cpu":
                 # transformers leaves tensors mapped, so a file that is written over would change the model.
@@ -48,6 +49,22 @@ def load_generic(
                     tensor.data = tensor.data.clone()
         model.to(device).eval().requires_grad_(False)
         return TransformersModel(model, probe(architecture, model, device), dtype)
+
+
+def trial_without_weights(
+    architecture: TransformersArchitecture, dtype: torch.dtype
+) -> TransformersModel | None:
+    """Refuses what the trial run would, on tensors that have only shapes. None means it cannot tell."""
+    interface.register()
+    # In bfloat16, because that is the only dtype in which grouped GEMMs of experts take such tensors.
+    model = build_without_weights(architecture.model_class, architecture.text_config, torch.bfloat16).eval()
+    try:
+        with torch.no_grad():
+            return TransformersModel(model, probe(architecture, model, torch.device("meta")), dtype)
+    except StartupError:
+        raise
+    except Exception:  # its code reads a value, as dynamic rope does, and raises what it likes
+        return None
 
 
 def generic_fingerprint(architecture: TransformersArchitecture, checkpoint: Checkpoint) -> str:

@@ -7,7 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from coordinator.frontend.tokenizer import ModelTokenizer
+from kvrelay.launch import preflight
 from kvrelay_proto.errors import StartupError
+from node_runtime.settings import EngineSettings
 from tests.support.generic_models import GENERIC_MODELS, config_only, generic_model
 from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, tiny_model
@@ -157,3 +159,17 @@ def test_the_self_check_refuses_what_no_setting_shows(monkeypatch, flaw, dtype):
         monkeypatch.setattr(Olmo2RotaryEmbedding, "forward", flawed_rope)
     with pytest.raises(StartupError, match=r"Olmo2ForCausalLM .* failed the self-check"):
         start(folder, dtype=dtype)
+
+
+def test_what_only_a_trial_run_shows_is_refused_before_weights_are_read(monkeypatch):
+    monkeypatch.setattr("node_runtime.models.transformers.probe._LARGEST_HEAD", 8)
+    monkeypatch.delattr("node_runtime.models.transformers.loading._with_saved_weights")
+    with pytest.raises(StartupError, match="heads of"):
+        start(generic_model("olmo2"))
+
+
+@pytest.mark.parametrize(("kind", "device"), [("olmo2", "cuda"), ("llama", "npu")])
+def test_heads_that_a_device_lacks_are_refused_before_any_download(tmp_path, kind, device):
+    folder = config_only(tmp_path, kind, head_dim=1024)
+    with pytest.raises(StartupError, match="heads of 1024"):
+        preflight._check_device(folder, EngineSettings(device=device))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from types import MappingProxyType
 
 import numpy as np
 import psutil
@@ -15,10 +15,12 @@ from node_runtime.models.base import Model
 from node_runtime.models.forward_batch import SlotTables
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_pool import KVPool
+from node_runtime.models.quantization.int4 import Int4Method
 from node_runtime.models.quantization.unquantized import UnquantizedMethod
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.cpu import single_token
 from node_runtime.platforms.cpu.forward import CpuForwardPass
+from node_runtime.platforms.cpu.int4_linear import pack_int4
 from node_runtime.platforms.cpu.linear import pack_linear
 from node_runtime.platforms.cpu.sampler import sample_tokens
 from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
@@ -31,7 +33,10 @@ _DEFAULT_SHARE_OF_AVAILABLE = 0.5
 
 
 class CpuKernels(Kernels):
-    linear_kernels = MappingProxyType({UnquantizedMethod.name: pack_linear})
+    def __init__(self, exact: bool = True) -> None:
+        """Unless `exact`, a GEMM with 4-bit integers takes its input in 16 bits, as on a GPU."""
+        int4 = functools.partial(pack_int4, exact=exact)
+        self.linear_kernels = {UnquantizedMethod.name: pack_linear, Int4Method.name: int4}
 
     def add_norm(
         self, update: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, epsilon: float
@@ -49,7 +54,7 @@ class CpuDevice(Device):
 
     def __init__(self, settings: EngineSettings) -> None:
         self.torch_device = torch.device("cpu")
-        self.kernels = CpuKernels()
+        self.kernels = CpuKernels(exact=settings.dtype in ("float32", "float16"))
         self._budget = settings.memory_budget_bytes
         self._process = psutil.Process()
         self._total = psutil.virtual_memory().total

@@ -1,9 +1,13 @@
 """However the CPU keeps a float32 weight, its GEMMs have float32's accuracy."""
 
+import dataclasses
+
 import pytest
 import torch
 
-from node_runtime.platforms.cpu import linear
+from node_runtime.models.quantization import packed
+from node_runtime.models.quantization.int4 import Int4Weight
+from node_runtime.platforms.cpu import int4_linear, linear
 
 
 def random(*shape):
@@ -45,3 +49,26 @@ def test_gemms_are_as_exact_as_float32(kind, missing, monkeypatch):
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_broken_weight_is_not_rounded_to_a_sound_one(value):
     assert not linear.pack_linear(with_one(value), None)(random(1, 600))[0, -1].isfinite()
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "group", "zero_points", "reordered"),
+    [((208, 256), 128, False, False), ((144, 480), 128, True, True), ((30, 100), 100, True, False)],
+)
+def test_4_bit_integers_are_multiplied_packed(shape, group, zero_points, reordered, exact, monkeypatch):
+    monkeypatch.setattr(packed, "_CPU_PIECE_ELEMENTS", 1)
+    monkeypatch.setattr(int4_linear, "_WIDENED_ELEMENTS", 40_000)
+    random = torch.Generator().manual_seed(0)
+    weight = Int4Weight.quantize(torch.randn(shape, generator=random), group, zero_points)
+    order = torch.randperm(shape[1], generator=random).int() if reordered else torch.arange(shape[1])
+    matrix, bias = weight.dequantize(), torch.randn(shape[0], generator=random)
+    linear = int4_linear.pack_int4(
+        dataclasses.replace(weight, order=order if reordered else None), bias, exact=exact
+    )
+    rounds = not exact and shape[0] % 16 == 0
+    for tokens in (1, 3, 9):
+        states = torch.randn(tokens, shape[1] + 1, generator=random)[:, 1:]
+        expected = states[:, order] @ matrix.T + bias
+        error = (linear(states) - expected).norm() / expected.norm()
+        assert 1e-4 < error < 5e-3 if rounds else error < 1e-6

@@ -31,6 +31,7 @@ EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 _COPIED_ELEMENTS = 1 << 24
+_MOST_MAPPED_BYTES = 8 << 20
 # Rope's frequencies, which old releases of transformers saved. They follow from config.json.
 _DERIVED = re.compile(r"rotary_emb\.inv_freq$")
 # Scales of activations, which not every format uses, and of KV, which only an FP8 pool needs.
@@ -65,6 +66,9 @@ class Checkpoint(Protocol):
 
     def read_into(self, target: torch.Tensor, name: str, shape: tuple[int, ...], part: Index) -> None:
         """Fills `target` with a part of a tensor whose whole has `shape`."""
+
+    def release(self) -> None:
+        """Unmaps what has been read, whose pages would otherwise count as this process's memory."""
 
     def hashing(self) -> contextlib.AbstractContextManager[object]:
         """Hashes the weights in the background, while the block loads them."""
@@ -133,15 +137,13 @@ class SafetensorsCheckpoint:
         self._paths = weight_files(folder)
         self._digests = WeightDigests(self._paths)
         # By a tensor's usual name: its file, and its name there.
-        self._places: dict[str, tuple[Any, str]] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         self._read: set[str] = set()
+        self._files: dict[Path, Any] = {}
+        self._mapped_bytes = 0
         for path in self._paths:
-            try:
-                file = safe_open(path, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"{path} cannot be read ({error}). Download it again.") from None
-            for key in file.keys():  # noqa: SIM118
-                _, first = self._places.setdefault(_usual_name(key), (file, key))
+            for key in self._file(path).keys():  # noqa: SIM118
+                _, first = self._places.setdefault(_usual_name(key), (path, key))
                 if first != key and self._digests.of(first) != self._digests.of(key):
                     raise StartupError(f"{folder} stores both {first} and {key}, which differ. Remove one.")
 
@@ -149,16 +151,15 @@ class SafetensorsCheckpoint:
         return name in self._places
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        if name not in self:
-            return None
-        file, key = self._places[name]
-        return tuple(file.get_slice(key).get_shape())
+        return tuple(self._header(name).get_shape()) if name in self._places else None
 
     def hashing(self) -> WeightDigests:
         return self._digests
 
     def tie_head(self) -> bool:
         if HEAD in self:
+            if HEAD not in self._places:  # it is packed
+                return False
             # Of two tied tensors, a checkpoint may keep either or both.
             _, embeddings = self._places.setdefault(EMBEDDINGS, self._places[HEAD])
             if self._digests.of(embeddings) != self._digests.of(self._places[HEAD][1]):
@@ -182,15 +183,19 @@ class SafetensorsCheckpoint:
     def stored(self, name: str) -> torch.Tensor:
         """The tensor as it is in its file."""
         self._read.add(name)
-        file, key = self._places[name]
-        tensor: torch.Tensor = file.get_tensor(key)
+        path, key = self._places[name]
+        tensor: torch.Tensor = self._file(path).get_tensor(key)
+        self._mapped_bytes += tensor.nbytes
         return tensor
 
+    def release(self) -> None:
+        if self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self._files, self._mapped_bytes = {}, 0
+
     def read_into(self, target: torch.Tensor, name: str, shape: tuple[int, ...], part: Index) -> None:
-        if name not in self:
+        if name not in self._places:
             raise StartupError(f"the weights in {self.folder} lack {name}, which config.json calls for.")
-        file, key = self._places[name]
-        stored = file.get_slice(key)
+        stored = self._header(name)
         if stored.get_dtype() not in _FLOAT_TYPES:
             raise StartupError(
                 f"{name} is quantised to {stored.get_dtype()}, which is not supported. "
@@ -206,6 +211,18 @@ class SafetensorsCheckpoint:
         rows = _rows_at_a_time(target)
         for piece, source_piece in zip(target.split(rows), source.split(rows), strict=True):
             piece.copy_(source_piece)
+
+    def _header(self, name: str) -> Any:
+        path, key = self._places[name]
+        return self._file(path).get_slice(key)
+
+    def _file(self, path: Path) -> Any:
+        if path not in self._files:
+            try:
+                self._files[path] = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"{path} cannot be read ({error}). Download it again.") from None
+        return self._files[path]
 
 
 class DummyCheckpoint:
@@ -252,6 +269,9 @@ class DummyCheckpoint:
 
     def hashing(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
+
+    def release(self) -> None:
+        """Nothing is mapped."""
 
     def skip(self, prefix: str) -> None:
         """Nothing is stored."""

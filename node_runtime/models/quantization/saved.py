@@ -78,6 +78,10 @@ class QuantizedCheckpoint(SafetensorsCheckpoint):
             exact = weight.rows(rows).dequantize()
             target[rows].copy_((exact if order is None else exact[:, order.argsort()])[:, columns])
 
+    def release(self) -> None:
+        self._last = None
+        super().release()
+
     def unread(self) -> list[str]:
         """AutoGPTQ gives every layer a bias, which is zero if the model has none."""
         return [name for name in super().unread() if not name.endswith(".bias") or self.stored(name).any()]

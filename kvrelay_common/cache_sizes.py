@@ -39,6 +39,10 @@ class CacheSizes:
     def table_length(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
+    def entry_blocks(self, group: int) -> int:
+        """The blocks that one key stands for in a group."""
+        return self.groups[group].state_blocks or 1
+
     def window_span(self, window: int) -> int:
         """The blocks of one group that a prefill needs to go on: its window, one behind it, and a chunk."""
         return self.table_length(window) + 1 + self.table_length(ASSURED_CHUNK_TOKENS)

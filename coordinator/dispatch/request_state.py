@@ -48,6 +48,10 @@ class RequestState:
             self.route.prefill_ms += report.prefill_ms
         else:
             self._cached_tokens = report.cached_tokens
+            self.route.host_cached_tokens, self.route.disk_cached_tokens = (
+                report.host_tokens,
+                report.disk_tokens,
+            )
             self.route.prefill_ms = report.prefill_ms
             self.route.queue_ms = max(0.0, (time.monotonic() - self._arrived_at) * 1000 - report.prefill_ms)
 

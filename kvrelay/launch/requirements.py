@@ -60,12 +60,27 @@ def require(settings: ClusterSettings, nodes: bool = True) -> None:
     """Raises StartupError. With `nodes` false, no node runs here, so what only they need is not asked for."""
     if settings.otlp_traces_endpoint:
         OTEL.require()
+    _check_tiers(settings)
     if settings.backend == "trtllm":  # it moves KV by itself, with the NIXL that it brings
         _require_trtllm(settings, nodes)
     elif settings.kv_transport == "nixl":
         _require_nixl(settings, nodes)
     if nodes and settings.device == "npu":
         NPU.require()
+
+
+def _check_tiers(settings: ClusterSettings) -> None:
+    if settings.disk_cache_gib and not settings.disk_cache_dir:
+        raise StartupError("--disk-cache-gib bounds the folder of --disk-cache-dir. Give that too.")
+    if settings.disk_cache_dir and not settings.enable_prefix_caching:
+        raise StartupError(
+            "--disk-cache-dir would store KV that no request may use, with --no-enable-prefix-caching. "
+            "Leave one of them out."
+        )
+    has_host = any(settings.for_pool(role).host_cache_gib for role in ("prompt", "decode"))
+    if settings.backend == "trtllm" and (has_host or settings.disk_cache_dir):
+        flag = "--host-cache-gib" if has_host else "--disk-cache-dir"
+        raise StartupError(f"--backend trtllm has no cache tiers. Leave {flag} out, or use --backend native.")
 
 
 def _require_trtllm(settings: ClusterSettings, nodes: bool) -> None:

@@ -29,7 +29,15 @@ CLIENT_SETTINGS = ("api_key", "admin_key", "ssl_ca_certs")
 LIST_SETTINGS = ("api_key", "served_model_name", "allowed_origins")
 JSON_SETTINGS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
 TABLE_SETTINGS = ("pools", "coordinator_resources", *JSON_SETTINGS)
-PATH_SETTINGS = ("download_dir", "profiler_dir", "tls_dir", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
+PATH_SETTINGS = (
+    "download_dir",
+    "disk_cache_dir",
+    "profiler_dir",
+    "tls_dir",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "ssl_ca_certs",
+)
 
 # The order in which the help and the schema list the settings.
 SETTING_ORDER = """
@@ -41,7 +49,8 @@ SETTING_ORDER = """
     max_decode_nodes autoscale_after_seconds autoscale_idle_seconds autoscale_pause_seconds backend device
     dtype quantization kv_cache_dtype tensor_parallel_size prompt_tensor_parallel_size
     decode_tensor_parallel_size block_size kv_blocks gpu_memory_utilization enforce_eager max_model_len
-    max_num_seqs max_num_batched_tokens kv_transport lease_seconds profiler_dir node_wait_seconds
+    max_num_seqs max_num_batched_tokens host_cache_gib disk_cache_dir disk_cache_gib
+    kv_transport lease_seconds profiler_dir node_wait_seconds
     drain_seconds stall_seconds max_restarts host port grpc_port port_range log_level log_format
     otlp_traces_endpoint cluster_token api_key admin_key tls_dir ssl_certfile ssl_keyfile ssl_ca_certs
     ray_address deployment detach coordinators coordinator_resources
@@ -65,6 +74,7 @@ class PoolSettings(Section):
     enforce_eager: bool | None = None
     max_num_seqs: types.BatchSize | None = None
     max_num_batched_tokens: types.TokenCount | None = None
+    host_cache_gib: float | None = Field(default=None, ge=0)
     kv_transport: types.Transport | None = None
     lease_seconds: types.LeaseSeconds | None = None
     stall_seconds: types.StallSeconds | None = None

@@ -71,11 +71,23 @@ class EngineSection(Section):
 
 
 class NodeSection(Section):
-    """How a node transfers KV, and watches and profiles its steps."""
+    """How a node transfers and stores KV, and watches and profiles its steps."""
 
     kv_transport: types.Transport = Field(
         default="auto",
         description="auto, cuda-ipc, shm, tcp or nixl. A link that cannot use it falls back to tcp.",
+    )
+    host_cache_gib: float | None = Field(
+        default=None,
+        ge=0,
+        description="Host memory a node for KV that its pool evicts. 0 is none. "
+        "Default: none on a CPU, and otherwise its card's part of a quarter of the host's.",
+    )
+    disk_cache_dir: types.File = Field(
+        default=None, description="A folder that keeps KV for a host's nodes, across restarts. Default: none."
+    )
+    disk_cache_gib: float | None = Field(
+        default=None, gt=0, description="The most that the folder holds. Default: 100."
     )
     lease_seconds: types.LeaseSeconds = Field(
         default=10.0, description="How long a prompt node keeps KV for a reader that has gone quiet."

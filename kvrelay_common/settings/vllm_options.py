@@ -113,11 +113,9 @@ _OPTIONS = (
     | _options("kv_transfer_config kv_events_config", (), _BUILT_IN_SPLIT)
     | _options("kv_cache_memory_bytes", (), "Use --kv-blocks or --gpu-memory-utilization.")
     | _options("calculate_kv_scales", _OFF, "--kv-cache-dtype fp8 finds its scales itself. Leave it out.")
-    | _options("swap_space", (0,), "A preempted sequence is computed again, never swapped. Leave it out.")
-    | _options("preemption_mode", ("recompute",), "A preempted sequence is computed again. Leave it out.")
-    | _options(
-        "kv_offloading_size kv_offloading_backend", (), "KV stays on the nodes' devices. Leave it out."
-    )
+    | _options("swap_space", (0,), "Use --host-cache-gib, which preempted sequences swap to as well.")
+    | _options("preemption_mode", ("recompute", "swap"), "The cheaper of the two is used. Leave it out.")
+    | _options("kv_offloading_backend", ("native",), "Use --host-cache-gib and --disk-cache-dir.")
     | _options("cpu_offload_gb offload_group_size", (0,), _SMALLER)
     | _options("quantization_config", (), "Use --quantization fp8, or a checkpoint that is quantised.")
     | _options("limit_mm_per_prompt", _no_media, _TEXT_ONLY)
@@ -164,7 +162,7 @@ _FAMILIES = {
     r"distributed_timeout|cumem|_hc_|^swa_|^ir_|kv_sharing|skip_layers|match_unit|arena|gumbel|_adaptive|"
     r"sharded_sampling|deprecated|environ": _TUNING,
 }
-_RENAMED = {"num_gpu_blocks_override": "kv_blocks"}
+_RENAMED = {"num_gpu_blocks_override": "kv_blocks", "kv_offloading_size": "host_cache_gib"}
 # Older releases, and so many model cards, have these as flags of their own.
 _CONFIG_KEYS = ("rope_scaling", "rope_theta")
 

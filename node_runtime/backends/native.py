@@ -25,6 +25,7 @@ from node_runtime.kv_transfer.connector import HandOffConnector, KVConnector
 from node_runtime.kv_transfer.lease_socket import serve_lease_socket
 from node_runtime.kv_transfer.link import Links
 from node_runtime.kv_transfer.sender import KVSender
+from node_runtime.kv_transfer.tiers.connector import open_tiers
 from node_runtime.kv_transfer.transports import Exporter, Region
 from node_runtime.profiling.service import NodeProfiler
 from node_runtime.scheduler.policy import SchedulingPolicy
@@ -167,7 +168,7 @@ class NativeBackend(Backend):
         for sequence in request.sequences:
             blocks.update(sequence.kv.blocks)
         states = {sequence.state for sequence in request.sequences} - {State.ENDED}
-        if State.RUNNING in states:
+        if states & {State.RUNNING, State.LOADING}:
             return "running", len(blocks)
         if states - {State.WAITING}:
             return "staging", len(blocks)
@@ -269,6 +270,7 @@ def native_backend(load_runner: Callable[[], PooledRunner], workers: Workers | N
                 engine.steps.marks,
             )
             links = Links(local, peers, workers)
+            await stack.enter_async_context(open_tiers(engine, local, workers, settings))
 
             profiler = NodeProfiler(info, engine.steps.marks, device_thread, settings.profiler_dir)
             stack.push_async_callback(profiler.close)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Callable, Collection
 from concurrent.futures import Executor
 from typing import Protocol
 
@@ -26,9 +27,12 @@ from node_runtime.engine.step_loop import StepLoop, StepRunner
 from node_runtime.engine.validation import RequestValidator
 from node_runtime.grammar.mask_pool import MaskPool
 from node_runtime.grammar.worker_client import Vocabulary
+from node_runtime.kv_cache.block_pool import Entry
 from node_runtime.kv_cache.groups import CacheGroup
 from node_runtime.kv_cache.lease import Lease
 from node_runtime.kv_cache.manager import KVCacheManager
+from node_runtime.kv_cache.sequence_kv import IN_POOL, ON_DISK, ON_HOST
+from node_runtime.kv_cache.tiers import TierCopy
 from node_runtime.scheduler.batch import StepOutcome
 from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.policy import SchedulingPolicy
@@ -101,9 +105,10 @@ class Engine(SessionManager):
         self._role = common_pb2.ROLE_UNSPECIFIED
         self.kv_bytes_sent = 0
         self.kv_bytes_received = 0
+        self.describe_tiers: Callable[[node_pb2.NodeLoad], None] = lambda load: None
         self._lending: set[Request] = set()
         self._overflow = OverflowCheck(self.scheduler, self.capacity, runner.probe_token, self.end)
-        self._step_finished = asyncio.Event()
+        self._write_finished = asyncio.Event()
         self._sent_budget: TokenBudget | None = None
         self._budget_sent_at = 0.0
 
@@ -131,6 +136,9 @@ class Engine(SessionManager):
             session.quota, session.cluster_id = self.capacity.grant_quota(manual), manual.cluster_id
         self._sessions[session_id] = session
         session.events.add_cache_changes(dict.fromkeys(self.pool.cached_keys, True))
+        if tiers := self.kv_cache.tiers:
+            for tier in (ON_HOST, ON_DISK):
+                session.events.add_cache_changes(dict.fromkeys(tiers.keys(tier), True), tier)
         session.events.add_load(self.load())
         if self.costs:
             session.events.add_costs(encode_token_budget(self.costs.token_budget))
@@ -214,18 +222,23 @@ class Engine(SessionManager):
             self.end(request)
 
     async def wait_for_writes(self, sequences: list[Sequence]) -> None:
-        """Returns once no step in flight writes their blocks, even if they have ended."""
+        """Returns once no step or load in flight writes their blocks, even if they have ended."""
         while any(sequence.writers for sequence in sequences):
-            self._step_finished.clear()
-            await self._step_finished.wait()
+            self._write_finished.clear()
+            await self._write_finished.wait()
+
+    def finish_copy(self, copy: TierCopy, seconds: float, failed: Collection[Entry] = ()) -> None:
+        self.scheduler.finish_copy(copy, seconds, failed)
+        self._write_finished.set()
+        self.steps.wake()
 
     # Reporting
 
     def load(self) -> node_pb2.NodeLoad:
         scheduler, counters = self.scheduler, self.scheduler.counters
-        return node_pb2.NodeLoad(
+        load = node_pb2.NodeLoad(
             blocks=self.pool.counts(),
-            running=len(scheduler.running) + len(scheduler.staging),
+            running=len(scheduler.running) + len(scheduler.staging) + len(scheduler.loading),
             waiting=len(scheduler.waiting),
             steps=counters.steps,
             kv_bytes_sent=self.kv_bytes_sent,
@@ -240,7 +253,10 @@ class Engine(SessionManager):
             stalled_seconds=self.steps.stalled_seconds,
             manual_blocks=self.capacity.manual_blocks,
             manual_slots=self.capacity.manual_slots,
+            cached_tokens=counters.cached_tokens,
         )
+        self.describe_tiers(load)
+        return load
 
     def tick(self) -> None:
         """Expires leases and sends heartbeats. It runs on a timer, so neither waits for traffic."""
@@ -287,7 +303,7 @@ class Engine(SessionManager):
             if request := sequence.request:  # a prefix belongs to no request
                 request.session.events.add_prefill(request.id, request.attempt, prefill)
                 request.trace.note_prefill(prefill)
-        self._step_finished.set()
+        self._write_finished.set()
         self._send_cache_changes()
 
     def _send_token_budget(self) -> None:
@@ -303,9 +319,12 @@ class Engine(SessionManager):
                 session.events.add_costs(costs)
 
     def _send_cache_changes(self) -> None:
-        if changes := self.pool.take_changes():
-            for session in self._sessions.values():
-                session.events.add_cache_changes(changes)
+        by_tier = {IN_POOL: self.pool.take_changes()}
+        if tiers := self.kv_cache.tiers:
+            by_tier |= {tier: tiers.take_changes(tier) for tier in (ON_HOST, ON_DISK)}
+        for tier, changes in by_tier.items():
+            for session in self._sessions.values() if changes else ():
+                session.events.add_cache_changes(changes, tier)
 
 
 def _no_token_error() -> RelayError:

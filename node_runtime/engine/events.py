@@ -11,6 +11,7 @@ from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1.common_pb2 import TokenLogprob
 from kvrelay_proto.v1.node_pb2 import Inventory, NodeEvent, NodeLoad, Prefix, PrefixList, StepCosts
 from node_runtime.kv_cache.block_pool import note_change
+from node_runtime.kv_cache.sequence_kv import IN_POOL, ON_HOST
 from node_runtime.scheduler.batch import NewToken
 from node_runtime.scheduler.output import Logprob, ModelRunnerOutput
 from node_runtime.scheduler.sequence import Prefill
@@ -20,7 +21,7 @@ class EventQueue:
     def __init__(self) -> None:
         self._event = NodeEvent()
         self._rows: list[tuple[int, int, int, int, int, int]] = []
-        self._cache_changes: dict[bytes, bool] = {}
+        self._cache_changes: dict[int, dict[bytes, bool]] = {}  # by tier
         self._filled = asyncio.Event()
         self._closed = False
         self._last_load: NodeLoad | None = None
@@ -41,6 +42,8 @@ class EventQueue:
             request_id=request_id,
             attempt=attempt,
             cached_tokens=prefill.cached_tokens,
+            host_tokens=prefill.host_tokens,
+            disk_tokens=prefill.disk_tokens,
             computed_tokens=prefill.computed_tokens,
             prefill_ms=prefill.seconds * 1000,
             ended_at=prefill.started_at and prefill.started_at + prefill.seconds,
@@ -59,10 +62,11 @@ class EventQueue:
         )
         self._filled.set()
 
-    def add_cache_changes(self, changes: dict[bytes, bool]) -> None:
+    def add_cache_changes(self, changes: dict[bytes, bool], tier: int = IN_POOL) -> None:
         """They are sent with the next token or heartbeat."""
+        unsent = self._cache_changes.setdefault(tier, {})
         for key, cached in changes.items():
-            note_change(self._cache_changes, key, cached)
+            note_change(unsent, key, cached)
 
     def add_costs(self, costs: StepCosts) -> None:
         """They are sent with the next token or heartbeat."""
@@ -79,7 +83,7 @@ class EventQueue:
 
     def add_load(self, load: NodeLoad) -> None:
         """If nothing has changed, every second heartbeat is skipped, to spare a coordinator of many nodes."""
-        if load == self._last_load and not self._cache_changes:
+        if load == self._last_load and not any(self._cache_changes.values()):
             self._last_load = None
             return
         self._last_load = load
@@ -110,10 +114,12 @@ class EventQueue:
             for column, values in zip(columns, zip(*self._rows, strict=True), strict=True):
                 column.extend(values)
             self._rows.clear()
-        if changes := self._cache_changes:
-            event.cached_keys.extend(short_key(key) for key, cached in changes.items() if cached)
-            event.evicted_keys.extend(short_key(key) for key, cached in changes.items() if not cached)
-            changes.clear()
+        while self._cache_changes:
+            tier, changes = self._cache_changes.popitem()
+            keys = event if tier == IN_POOL else event.host_cache if tier == ON_HOST else event.disk_cache
+            if changes:
+                keys.cached_keys.extend(short_key(key) for key, cached in changes.items() if cached)
+                keys.evicted_keys.extend(short_key(key) for key, cached in changes.items() if not cached)
         return event
 
 

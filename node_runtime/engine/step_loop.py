@@ -68,6 +68,9 @@ class StepLoop:
         self._progress = 0, 0
         self.stalled_seconds = 0.0
         self.marks = Marks()
+        self.on_scheduled: Callable[[], None] | None = (
+            None  # after each turn of scheduling, with or without a step
+        )
         # After a failed step the KV cannot be trusted, so the node must end.
         self.failure: asyncio.Future[BaseException] = self._loop.create_future()
         threading.Thread(target=self._collect, name="kvrelay-collect", daemon=True).start()
@@ -115,6 +118,8 @@ class StepLoop:
             if self._masks and scheduler.masks_wanted:
                 self._masks.start(scheduler.masks_wanted)
                 scheduler.masks_wanted.clear()
+            if self.on_scheduled:
+                self.on_scheduled()
 
     def _update_from_output(
         self, batch: ScheduledBatch, result: ModelRunnerOutput, launched_at: float, finished_at: float

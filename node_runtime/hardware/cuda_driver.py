@@ -11,6 +11,7 @@ from typing import Any
 
 IPC_HANDLE_BYTES = 64
 _IPC_LAZY_ENABLE_PEER_ACCESS = 1
+_REGISTER_PORTABLE_AND_MAPPED = 3
 _READ_IN_STREAM_ORDER = 1
 _PREFER_OVERLAP_WITH_COMPUTE = 1
 
@@ -42,6 +43,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
     "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
     "cuMemGetAddressRange_v2": (POINTER(c_uint64), POINTER(c_size_t), c_uint64),
+    "cuMemHostRegister_v2": (c_void_p, c_size_t, c_uint),
+    "cuMemHostUnregister": (c_void_p,),
     "cuIpcGetMemHandle": (POINTER(_IpcHandle), c_uint64),
     "cuIpcOpenMemHandle_v2": (POINTER(c_uint64), _IpcHandle, c_uint),
     "cuIpcCloseMemHandle": (c_uint64,),
@@ -130,6 +133,17 @@ def allocation_of(index: int, address: int) -> tuple[int, int]:
     with _primary_context(index):
         _call("cuMemGetAddressRange_v2", byref(start), byref(size), address)
     return start.value, size.value
+
+
+def pin_host_memory(index: int, address: int, size: int) -> None:
+    """Unlike torch's allocator, it pins any size exactly, and memory that has been touched already."""
+    with _primary_context(index):
+        _call("cuMemHostRegister_v2", address, size, _REGISTER_PORTABLE_AND_MAPPED)
+
+
+def unpin_host_memory(index: int, address: int) -> None:
+    with _primary_context(index):
+        _call("cuMemHostUnregister", address)
 
 
 def export_allocation(index: int, start: int) -> bytes:

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
+_DEVICES = Path("/dev")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 # The limit, the use, and the statistic for file cache that can be dropped: cgroup v2, then v1.
@@ -30,6 +31,17 @@ def available_host_memory() -> int:
                 statistics = dict(zip(words[::2], words[1::2], strict=False))
                 available = min(available, limit[0] - use[0] + int(statistics.get(droppable, 0)))
     return max(0, available)
+
+
+def host_memory_limit() -> int:
+    """All the bytes that this process and the others of its container may have."""
+    files = (group / names[0] for group in _enclosing_cgroups("memory") for names in _MEMORY_FILES)
+    return min([psutil.virtual_memory().total, *(limit for file in files for limit in _numbers(file))])
+
+
+def accelerator_count() -> int:
+    """The GPUs or NPUs that share that memory, even those that CUDA_VISIBLE_DEVICES hides. At least 1."""
+    return max(1, sum(len(list(_DEVICES.glob(f"{name}[0-9]*"))) for name in ("nvidia", "davinci")))
 
 
 def usable_cores() -> int:

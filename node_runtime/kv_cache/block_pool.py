@@ -6,24 +6,37 @@ import functools
 import itertools
 import operator
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from kvrelay_proto.block_hash import state_key
+from kvrelay_proto.block_hash import state_key, window_key
 from kvrelay_proto.v1.common_pb2 import BlockCounts
+from node_runtime.kv_cache.eviction import EvictionOrder
+
+# Names what a cache holds: a group's number and a key. That is one block, or all the blocks of a state.
+Entry = tuple[int, bytes]
 
 
 class BlockPool:
+    """The device's blocks, or the host tier's."""
+
     def __init__(self, total: int, block_size: int, groups: int = 1) -> None:
         self.total = total
         self.block_size = block_size
         self._ref_counts = [0] * total
         self._free = list(reversed(range(total)))
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # the first is evicted next
+        # A cached block that nobody holds is in one of these four, which are evicted in this order.
+        self._demoted: OrderedDict[int, None] = OrderedDict()  # not worth saving
+        self._saved: OrderedDict[int, int] = OrderedDict()  # in the host tier; with its time of last use
+        self._saving: OrderedDict[int, int] = OrderedDict()
+        self._order: EvictionOrder[int] = EvictionOrder()
         self._caches: list[dict[bytes, int]] = [{} for _ in range(groups)]  # each group's blocks, by key
         self._announced = self._caches  # those whose keys coordinators hear of
         self._key_of: dict[int, bytes] = {}
         self._group_of = [0] * total  # of a cached block
+        self.versions = [0] * total  # a block's number changes when it leaves the cache
+        self.on_cached: Callable[[Entry], None] | None = None
+        self.on_saved_hit: Callable[[Entry], None] | None = None  # the host tier's copy is then a duplicate
         self._pins: Counter[int] = Counter()
         self._changes: dict[bytes, bool] = {}
         self._tainted: set[int] = set()  # held, and may contain NaN
@@ -31,7 +44,20 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._evictable)
+        return self.expendable + len(self._saving) + len(self._order)
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
+    def expendable(self) -> int:
+        """The blocks that can be allocated before any is evicted that the host tier should get first."""
+        return len(self._free) + len(self._demoted) + len(self._saved)
+
+    @property
+    def saving(self) -> int:
+        return len(self._saving)
 
     @property
     def pinned(self) -> int:
@@ -46,11 +72,17 @@ class BlockPool:
         return BlockCounts(
             size=self.block_size,
             total=self.total,
-            free=len(self._free),
-            cached=len(self._evictable),
+            free=self.free,
+            cached=self.available - self.free,
             pinned=self.pinned,
             in_use=self.total - self.available - self.pinned,
         )
+
+    def grow(self, total: int) -> None:
+        self._free[:0] = reversed(range(self.total, total))
+        for by_block in (self._ref_counts, self._group_of, self.versions):
+            by_block += [0] * (total - self.total)
+        self.total = total
 
     def allocate(self, count: int) -> list[int]:
         """Takes blocks to write, evicting cached ones last. The caller has checked `available`."""
@@ -60,24 +92,48 @@ class BlockPool:
         return blocks
 
     def hold(self, blocks: Iterable[int]) -> None:
+        """Holding a block that nobody held counts as a hit on it."""
+        order = self._order
         for block in blocks:
             if not self._ref_counts[block]:
-                del self._evictable[block]
+                if block not in order:
+                    if self.on_saved_hit and block in self._saved:
+                        self.on_saved_hit((self._group_of[block], self._key_of[block]))
+                    self._unqueue(block)
+                order.use(block)
             self._ref_counts[block] += 1
 
-    def release(self, blocks: Sequence[int]) -> None:
-        # Tail first, so that a prefix outlives the blocks that depend on it.
+    def release(self, blocks: Sequence[int], is_chain: bool = True) -> None:
+        """The last are evicted first, so that a prefix outlives the blocks that depend on it.
+
+        `is_chain` says that they are one sequence's, in the order of their tokens.
+        """
+        cached = []
         for block in reversed(blocks):
             self._ref_counts[block] -= 1
             if self._ref_counts[block]:
                 continue
             if block in self._key_of:
-                self._evictable[block] = None
+                cached.append(block)
             elif block in self._tainted:
                 self._tainted.remove(block)
                 self.dirty.append(block)
             else:
                 self._free.append(block)
+        if cached:
+            self._order.add(reversed(cached), is_chain)
+
+    def refresh(self, blocks: Iterable[int]) -> None:
+        """Those that nobody holds count as just used, but not as hit."""
+        for block in blocks:
+            self._order.refresh(block)
+
+    def demote(self, blocks: Iterable[int]) -> None:
+        """Cached ones that nobody holds are evicted first, and are not saved, unless a hit comes before."""
+        for block in blocks:
+            if block in self._order:
+                self._order.discard(block)
+                self._demoted[block] = None
 
     def taint(self, blocks: Iterable[int]) -> None:
         """A kernel that reads whole pages would pass their NaN to the next user, even at a weight of 0."""
@@ -98,10 +154,21 @@ class BlockPool:
             self._ref_counts[block] = 1
         return blocks
 
+    def has(self, group: int, key: bytes) -> bool:
+        return key in self._caches[group]
+
     def leading(self, group: int, keys: Iterable[bytes]) -> list[int]:
         """The group's cached blocks for the keys, up to the first miss. They are not held yet."""
         cache = self._caches[group]
         return list(map(cache.__getitem__, itertools.takewhile(cache.__contains__, keys)))
+
+    def blocks_of(self, group: int, key: bytes) -> list[int]:
+        """An entry's blocks, or none if it is not cached."""
+        block = self._caches[group].get(key)
+        return [] if block is None else [block]
+
+    def is_demoted(self, block: int) -> bool:
+        return block in self._demoted
 
     def count_unheld(self, blocks: Iterable[int]) -> int:
         """How far `available` falls if these are held."""
@@ -119,8 +186,20 @@ class BlockPool:
         if key not in cache:
             cache[key] = block
             self._key_of[block], self._group_of[block] = key, group
-            if self._is_announced(group, key):
-                note_change(self._changes, key, True)
+            self._announce(group, key, True)
+            if not group:
+                self._order.note_cached(block, key)
+            if self.on_cached:
+                self.on_cached((group, key))
+
+    def cache_entry(self, group: int, key: bytes, blocks: list[int]) -> None:
+        self.cache(group, blocks[0], key)
+
+    def drop(self, group: int, key: bytes) -> None:
+        """Takes an entry out of the cache, if it is there and not pinned."""
+        if (blocks := self.blocks_of(group, key)) and blocks[0] not in self._pins:
+            self._uncache(blocks[0])
+            self._free_unheld(blocks[:1])
 
     def is_writable(self, block: int) -> bool:
         return self._ref_counts[block] == 1 and block not in self._key_of
@@ -138,21 +217,59 @@ class BlockPool:
         changes, self._changes = self._changes, {}
         return changes
 
+    # Saving to the host tier. A block stays cached and evictable meanwhile, so a save holds nothing up.
+
+    def start_saving(self) -> tuple[Entry, list[int]] | None:
+        """The next entry to be evicted of those that are not saved or being saved, with its blocks."""
+        if not self._order:
+            return None
+        first, used_at = self._order.pop()
+        entry = self._group_of[first], self._key_of[first]
+        for block in (blocks := self.blocks_of(*entry)):
+            if not self._ref_counts[block]:
+                self._unqueue(block)
+                self._saving[block] = used_at
+        return entry, blocks
+
+    def finish_saving(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if block in self._saving:
+                self._saved[block] = self._saving.pop(block)
+
     def _evict(self) -> int:
-        block, _ = self._evictable.popitem(last=False)
+        if self._demoted:
+            block, _ = self._demoted.popitem(last=False)
+        else:
+            leaving = self._saved or self._saving
+            block, used_at = leaving.popitem(last=False) if leaving else self._order.pop()
+            if not self._group_of[block]:  # one group's history decides for the whole chain
+                self._order.note_evicted(self._key_of[block], used_at, self.total)
         self._uncache(block)
         return block
 
+    def _unqueue(self, block: int) -> None:
+        self._order.discard(block)
+        for queue in (self._demoted, self._saved, self._saving):
+            queue.pop(block, None)
+
+    def _free_unheld(self, uncached: Iterable[int]) -> None:
+        for block in uncached:
+            self._unqueue(block)
+            if not self._ref_counts[block]:
+                self._free.append(block)
+
     def _uncache(self, block: int) -> None:
         key, group = self._key_of.pop(block), self._group_of[block]
-        if self._is_announced(group, key):
-            note_change(self._changes, key, False)
+        self._announce(group, key, False)
         del self._caches[group][key]
+        self._order.discard(block)
+        self.versions[block] += 1
 
-    def _is_announced(self, group: int, key: bytes) -> bool:
+    def _announce(self, group: int, key: bytes, cached: bool) -> None:
         """For a key that this group has."""
         caches = self._announced
-        return group < len(caches) and (len(caches) == 1 or all(key in cache for cache in caches))
+        if group < len(caches) and (len(caches) == 1 or all(key in cache for cache in caches)):
+            note_change(self._changes, key, cached)
 
 
 @dataclass(slots=True)
@@ -167,7 +284,7 @@ class SavedState:
 
 
 class HybridBlockPool(BlockPool):
-    """For models with windows or states. It also caches saved states, and evicts demoted blocks first."""
+    """For models with windows or states. It also caches saved states."""
 
     def __init__(self, total: int, block_size: int, paged_groups: int, announced_groups: int) -> None:
         super().__init__(total, block_size, paged_groups)
@@ -175,24 +292,28 @@ class HybridBlockPool(BlockPool):
         self._turns: dict[bytes, set[bytes]] = {}  # the keys of states, by their `turn_key`
         self._announced = self._caches[:announced_groups]
         self._state_group = paged_groups
-        self._demoted: OrderedDict[int, None] = OrderedDict()  # a part of `_evictable`
+        # Beside full groups, the widest window's keys are announced apart, since its blocks go sooner.
+        self._window_group = paged_groups - 1 if announced_groups < paged_groups else None
 
     @property
     def cached_keys(self) -> Collection[bytes]:
         pages = super().cached_keys if self._announced else ()
-        return {*pages, *map(state_key, self.states)}
+        windows = () if self._window_group is None else self._caches[self._window_group]
+        return {*pages, *map(window_key, windows), *map(state_key, self.states)}
 
     def has(self, group: int, key: bytes) -> bool:
-        return key in self._caches[group]
+        return key in (self.states if group == self._state_group else self._caches[group])
 
-    def hold(self, blocks: Iterable[int]) -> None:
-        super().hold(blocks := list(blocks))
-        for block in blocks:
-            self._demoted.pop(block, None)
+    def blocks_of(self, group: int, key: bytes) -> list[int]:
+        if group != self._state_group:
+            return super().blocks_of(group, key)
+        return self.states[key].blocks[:] if key in self.states else []
 
-    def demote(self, blocks: Iterable[int]) -> None:
-        """Those that nobody holds are evicted before all others, unless a hit comes first."""
-        self._demoted.update((block, None) for block in blocks if block in self._evictable)
+    def cache_entry(self, group: int, key: bytes, blocks: list[int]) -> None:
+        if group == self._state_group:
+            self.cache_state(key, blocks, turn_key=key)
+        else:
+            self.cache(group, blocks[0], key)
 
     def cache_state(self, key: bytes, blocks: list[int], turn_key: bytes) -> None:
         """Caches held blocks, which makes them read-only. The first state for a key stays."""
@@ -202,22 +323,26 @@ class HybridBlockPool(BlockPool):
             for block in blocks:
                 self._key_of[block], self._group_of[block] = key, self._state_group
             note_change(self._changes, state_key(key), True)
+            if not self._state_group:
+                self._order.note_cached(blocks[0], key)
+            if self.on_cached:
+                self.on_cached((self._state_group, key))
 
     def states_of_turns(self, keys: Iterable[bytes]) -> list[bytes]:
         """The keys of the states whose `turn_key` is among `keys`."""
         return [state for key in keys if key in self._turns for state in sorted(self._turns[key])]
 
     def drop_state(self, key: bytes) -> None:
-        """Takes a state out of the cache, if it is there and not pinned."""
-        if (state := self.states.get(key)) and state.blocks[0] not in self._pins:
-            self._uncache(state.blocks[0])
+        self.drop(self._state_group, key)
 
-    def _evict(self) -> int:
-        if self._demoted:
-            self._evictable.move_to_end(self._demoted.popitem(last=False)[0], last=False)
-        return super()._evict()
+    def _announce(self, group: int, key: bytes, cached: bool) -> None:
+        if group == self._window_group:
+            note_change(self._changes, window_key(key), cached)
+        else:
+            super()._announce(group, key, cached)
 
     def _uncache(self, block: int) -> None:
+        """A state's other blocks go with this one."""
         if self._group_of[block] != self._state_group:
             super()._uncache(block)
             return
@@ -229,10 +354,9 @@ class HybridBlockPool(BlockPool):
             del self._turns[state.turn_key]
         for each in state.blocks:
             del self._key_of[each]
-            if each in self._evictable:
-                del self._evictable[each]
-                self._demoted.pop(each, None)
-                self._free.append(each)
+            self.versions[each] += 1
+        self._order.discard(block)
+        self._free_unheld(each for each in state.blocks if each != block)
 
 
 def note_change(changes: dict[bytes, bool], key: bytes, cached: bool) -> None:

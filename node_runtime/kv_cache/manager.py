@@ -13,15 +13,19 @@ from kvrelay_proto.block_hash import extend_keys
 from node_runtime.kv_cache.block_pool import BlockPool, HybridBlockPool
 from node_runtime.kv_cache.groups import CacheGroup
 from node_runtime.kv_cache.sequence_kv import (
+    ON_DISK,
+    ON_HOST,
     BlockTables,
     BlockWork,
     CachedSequence,
     PrefixHit,
+    PrefixLookup,
     SequenceKV,
     all_blocks,
     live_blocks,
 )
 from node_runtime.kv_cache.states import RecurrentStates
+from node_runtime.kv_cache.tiers import CacheTiers
 from node_runtime.kv_cache.windows import SlidingWindows
 
 
@@ -35,16 +39,26 @@ class KVCacheManager:
         self.is_hybrid = sizes.full_groups < len(groups)
         self.windows: SlidingWindows | None = None
         self.states: RecurrentStates | None = None
-        self.pool: BlockPool
-        if self.is_hybrid:
-            announced = sizes.full_groups or sizes.paged_groups
-            self.pool = pool = HybridBlockPool(num_blocks, block_size, sizes.paged_groups, announced)
+        self.tiers: CacheTiers | None = None
+        self.pool = pool = self._new_pool(num_blocks)
+        if isinstance(pool, HybridBlockPool):
             self.windows = SlidingWindows(sizes, pool) if sizes.windows else None
             self.states = RecurrentStates(sizes, pool) if sizes.state_blocks else None
-        else:
-            self.pool = BlockPool(num_blocks, block_size, len(groups))
         self._full = sizes.full_groups
         self._paged = sizes.paged_groups
+
+    def add_tiers(self, has_host: bool, disk_batch_blocks: int = 0) -> CacheTiers:
+        """The host tier starts with no blocks, and grows. Without `disk_batch_blocks` there is no disk."""
+        host = self._new_pool(0) if has_host else None
+        self.tiers = CacheTiers(self.sizes, self.pool, host, disk_batch_blocks)
+        return self.tiers
+
+    def _new_pool(self, blocks: int) -> BlockPool:
+        sizes = self.sizes
+        if not self.is_hybrid:
+            return BlockPool(blocks, self.block_size, sizes.paged_groups)
+        announced = sizes.full_groups or sizes.paged_groups
+        return HybridBlockPool(blocks, self.block_size, sizes.paged_groups, announced)
 
     @property
     def available(self) -> int:
@@ -57,31 +71,47 @@ class KVCacheManager:
         self._keys(sequence, len(sequence.tokens) // self.block_size)
 
     def find_hit(self, sequence: CachedSequence, max_tokens: int) -> PrefixHit:
+        """In the pool and its tiers. Staging is not loaded from the disk, because that can fail."""
+        if not self.tiers:
+            return self._find_hit(self.pool, sequence, max_tokens)
+        hit = self._find_hit(self.tiers.lookup(not sequence.is_staging), sequence, max_tokens)
+        blocks = hit.blocks
+        if min(blocks, default=0) >= 0:
+            return hit
+        return hit._replace(
+            blocks=[block for block in blocks if block >= 0],
+            host_blocks=blocks.count(ON_HOST),
+            disk_blocks=blocks.count(ON_DISK),
+        )
+
+    def _find_hit(self, cached: PrefixLookup, sequence: CachedSequence, max_tokens: int) -> PrefixHit:
         size, is_staging = self.block_size, sequence.is_staging
         if is_staging and self.states:  # its state is always transferred, so something must be left to pull
             max_tokens = min(max_tokens, len(sequence.tokens) - 1) if self._paged else 0
         length = max_tokens // size
         keys, tables = self._keys(sequence, length), []
         for number in range(self._full):
-            tables.append(self.pool.leading(number, keys[:length]))
+            tables.append(cached.leading(number, keys[:length]))
             length = len(tables[-1])
         branch = length * size if self._full else 0
         if not is_staging:
-            length = self._longest_resumable(keys, length)
+            length = self._longest_resumable(cached, keys, length)
         elif self.windows:
-            length = self.windows.longest_staged(keys, length, len(sequence.tokens))
+            length = self.windows.longest_staged(cached, keys, length, len(sequence.tokens))
         tables = [table[:length] for table in tables]
         if self.windows:
             tables += self.windows.hit_tables(
-                keys, length, len(sequence.tokens) if is_staging else length * size
+                cached, keys, length, len(sequence.tokens) if is_staging else length * size
             )
         if self.states:
-            tables.append(self.states.saved(keys[length - 1]) if length and not is_staging else [])
+            tables.append(
+                cached.blocks_of(self._paged, keys[length - 1]) if length and not is_staging else []
+            )
         return PrefixHit(length * size, all_blocks(tables), tables, branch, is_staging)
 
     def new_blocks(self, tokens: int, hit: PrefixHit) -> int:
-        """The blocks that `allocate` takes or sets aside, besides those of the hit."""
-        blocks = self._full * self.sizes.table_length(tokens - hit.tokens)
+        """The blocks that `allocate` takes or sets aside, besides the hit's that are in the pool."""
+        blocks = hit.blocks_to_load + self._full * self.sizes.table_length(tokens - hit.tokens)
         if self.windows:
             blocks += self.windows.blocks_to_allocate(tokens, hit)
         return blocks + (self.sizes.state_blocks if tokens > hit.tokens else 0)
@@ -97,8 +127,10 @@ class KVCacheManager:
         return len(freed) + sum(kv.reserved for kv in holders)
 
     def allocate(self, kv: SequenceKV, tokens: int, hit: PrefixHit) -> None:
-        """Holds the hit's blocks, and makes sure of blocks for the rest of `tokens`."""
+        """Holds the hit's blocks, has those in a tier loaded, and makes sure of blocks for the rest."""
         self.pool.hold(hit.blocks)
+        if self.tiers and hit.blocks_to_load:
+            self.tiers.load(kv, hit)
         kv.tables, kv.capacity, kv.cached, kv.changed_from = hit.tables, hit.tokens, hit.tokens, 0
         kv.hit_tokens, kv.branch_tokens = hit.tokens, hit.branch_tokens
         if self.windows:
@@ -127,6 +159,8 @@ class KVCacheManager:
 
     def free(self, kv: SequenceKV) -> None:
         blocks = kv.blocks
+        if self.tiers:
+            self.tiers.note_use(kv)
         if self.windows and kv.windows:
             self.windows.free(kv)
         if self.states and kv.state:
@@ -152,6 +186,11 @@ class KVCacheManager:
             kv.capacity += more * self.block_size
             if self.windows:
                 self.windows.grow(kv, tokens)
+
+    def blocks_for_chunk(self, count: int) -> int:
+        """The most that a hybrid model's chunk takes for its windows and for saving its state."""
+        sizes = self.sizes
+        return len(sizes.windows) * sizes.table_length(count) + sizes.state_blocks
 
     def fit_chunk(self, sequence: CachedSequence, count: int, spare: Callable[[], int]) -> int:
         """For a hybrid model: how many of `count` tokens the next row may have, which may be none.
@@ -215,6 +254,8 @@ class KVCacheManager:
     def discard(self, kv: SequenceKV) -> None:
         """For a sequence that computed NaN. A corrupt block that it read must not fail later requests too."""
         self.pool.discard(kv.blocks)
+        if self.tiers:
+            self.tiers.discard(kv)
         if self.windows:
             self.windows.discard(kv)
         if self.states:
@@ -263,7 +304,7 @@ class KVCacheManager:
         if kv.windows:
             kv.windows.cached = 0
         self.cache_blocks(sequence, len(sequence.tokens))
-        blocks = self.find_hit(sequence, len(sequence.tokens)).blocks
+        blocks = self._find_hit(self.pool, sequence, len(sequence.tokens)).blocks
         self.pool.pin(blocks)
         return blocks
 
@@ -285,12 +326,12 @@ class KVCacheManager:
         extend_keys(sequence.kv.keys, sequence.root_key, sequence.tokens, self.block_size, blocks)
         return sequence.kv.keys
 
-    def _longest_resumable(self, keys: list[bytes], length: int) -> int:
+    def _longest_resumable(self, cached: PrefixLookup, keys: list[bytes], length: int) -> int:
         """The state and every window must be cached at the same block."""
         while True:
             if self.states:
-                length = self.states.longest_resumable(keys, length)
-            if not self.windows or (bound := self.windows.longest_resumable(keys, length)) == length:
+                length = self.states.longest_resumable(cached, keys, length)
+            if not self.windows or (bound := self.windows.longest_resumable(cached, keys, length)) == length:
                 return length
             length = bound
 

@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 BlockTables = list[list[int]]  # one table a group
 # Stands in a table for each block behind a window, so that a position's entry stays where it was.
 NO_BLOCK = -1
+# Where an entry is cached. The last two also stand in a hit's tables, for blocks that must be loaded.
+IN_POOL, ON_HOST, ON_DISK = 0, -2, -3
 
 
 def live_blocks(table: list[int], first: int = 0) -> list[int]:
@@ -90,6 +92,16 @@ class CachedSequence(Protocol):
     def samples(self) -> bool: ...
 
 
+class PrefixLookup(Protocol):
+    """Where a hit is looked for: in the pool alone, or in its tiers too."""
+
+    def has(self, group: int, key: bytes) -> bool: ...
+
+    def leading(self, group: int, keys: list[bytes]) -> list[int]: ...
+
+    def blocks_of(self, group: int, key: bytes) -> list[int]: ...
+
+
 class PrefixHit(NamedTuple):
     """The longest prefix that every group can resume from. It is valid until the next allocation.
 
@@ -97,11 +109,21 @@ class PrefixHit(NamedTuple):
     """
 
     tokens: int
-    blocks: list[int]
+    blocks: list[int]  # those that are in the pool
     tables: BlockTables
     # How far the groups that keep every token match. Beyond `tokens`, a window or a state was missing.
     branch_tokens: int = 0
     is_staging: bool = False
+    host_blocks: int = 0
+    disk_blocks: int = 0
+
+    @property
+    def blocks_to_load(self) -> int:
+        return self.host_blocks + self.disk_blocks
+
+    def tokens_of(self, blocks: int) -> int:
+        """So many blocks' share of its tokens."""
+        return blocks and self.tokens * blocks // (len(self.blocks) + self.blocks_to_load)
 
 
 class PendingSave(NamedTuple):

@@ -16,7 +16,14 @@ from collections.abc import Callable
 
 from kvrelay_common.cache_sizes import CacheSizes
 from node_runtime.kv_cache.block_pool import HybridBlockPool, SavedState
-from node_runtime.kv_cache.sequence_kv import BlockWork, CachedSequence, PendingSave, SequenceKV, StateKV
+from node_runtime.kv_cache.sequence_kv import (
+    BlockWork,
+    CachedSequence,
+    PendingSave,
+    PrefixLookup,
+    SequenceKV,
+    StateKV,
+)
 
 # A prompt's state is saved this far before its end. The rest takes a step of its own, and a long prompt
 # leaves enough for that step to be as efficient as the others.
@@ -35,16 +42,13 @@ class RecurrentStates:
         self._pool = pool
         self._block_size = sizes.block_size
         self._blocks = sizes.state_blocks
+        self._group = sizes.paged_groups
 
-    def longest_resumable(self, keys: list[bytes], length: int) -> int:
+    def longest_resumable(self, cached: PrefixLookup, keys: list[bytes], length: int) -> int:
         """The longest prefix, of up to `length` blocks, whose state is saved."""
-        states = self._pool.states
-        while length and keys[length - 1] not in states:
+        while length and not cached.has(self._group, keys[length - 1]):
             length -= 1
         return length
-
-    def saved(self, key: bytes) -> list[int]:
-        return self._pool.states[key].blocks[:]
 
     def allocate(self, kv: SequenceKV, tokens: int) -> None:
         """The last table is the hit's saved state, if any. A sequence with tokens to compute gets its own."""
@@ -52,7 +56,8 @@ class RecurrentStates:
         if saved := kv.tables[-1]:
             state.saved_at = kv.hit_tokens
             state.resumed_key = state.prompt_key = kv.keys[kv.hit_tokens // self._block_size - 1]
-            self._note_use(self._pool.states[state.resumed_key], kv.keys, self._turn_block(tokens))
+            if resumed := self._pool.states.get(state.resumed_key):  # or else a tier has it
+                self._note_use(resumed, kv.keys, self._turn_block(tokens))
         if tokens > kv.hit_tokens:
             state.resume_from, kv.tables[-1] = saved, self._pool.allocate(self._blocks)
 
@@ -69,8 +74,7 @@ class RecurrentStates:
         state = _state_of(kv)
         for key in (state.prompt_key, *(key for _, key in state.stream_saves)):
             if saved := self._pool.states.get(key or b""):
-                self._pool.hold(saved.blocks)
-                self._pool.release(saved.blocks)
+                self._pool.refresh(saved.blocks)
         kv.state = None
 
     def discard(self, kv: SequenceKV) -> None:

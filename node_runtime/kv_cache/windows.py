@@ -12,7 +12,14 @@ from collections.abc import Callable, Sequence
 
 from kvrelay_common.cache_sizes import CacheSizes, first_live_block
 from node_runtime.kv_cache.block_pool import HybridBlockPool
-from node_runtime.kv_cache.sequence_kv import NO_BLOCK, BlockTables, PrefixHit, SequenceKV, WindowKV
+from node_runtime.kv_cache.sequence_kv import (
+    NO_BLOCK,
+    BlockTables,
+    PrefixHit,
+    PrefixLookup,
+    SequenceKV,
+    WindowKV,
+)
 
 # The next turn may differ from a prompt in so many of its last tokens, and still find its window.
 _PROMPT_MARGIN = 64
@@ -31,25 +38,25 @@ class SlidingWindows:
 
     # Prefix hits. Lengths are in blocks.
 
-    def longest_resumable(self, keys: list[bytes], length: int) -> int:
+    def longest_resumable(self, cached: PrefixLookup, keys: list[bytes], length: int) -> int:
         """`length` if every window that ends there is cached, or else a bound on the longest such prefix."""
         for number, first in zip(self._numbers, self._firsts(length * self._block_size), strict=True):
             for index in reversed(range(first, length)):
-                if not self._pool.has(number, keys[index]):
+                if not cached.has(number, keys[index]):
                     return index
         return length
 
-    def longest_staged(self, keys: list[bytes], length: int, tokens: int) -> int:
+    def longest_staged(self, cached: PrefixLookup, keys: list[bytes], length: int, tokens: int) -> int:
         """The longest prefix, up to `length`, that lacks no block of the windows at `tokens`."""
         firsts = self._firsts(tokens)
         for number, first in zip(self._numbers, firsts, strict=True):
-            length = min(length, first + len(self._pool.leading(number, keys[first:length])))
+            length = min(length, first + len(cached.leading(number, keys[first:length])))
         return length if self._sizes.full_groups or length > min(firsts) else 0
 
-    def hit_tables(self, keys: list[bytes], length: int, tokens: int) -> BlockTables:
+    def hit_tables(self, cached: PrefixLookup, keys: list[bytes], length: int, tokens: int) -> BlockTables:
         """The cached blocks before `length` of the windows at `tokens`."""
         return [
-            [NO_BLOCK] * first + self._pool.leading(number, keys[first:length])
+            [NO_BLOCK] * first + cached.leading(number, keys[first:length])
             for number, first in zip(self._numbers, self._firsts(tokens), strict=True)
         ]
 

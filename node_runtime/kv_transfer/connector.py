@@ -41,7 +41,7 @@ class KVConnector(abc.ABC, Generic[Match]):
 
     def is_loading(self, sequence: Sequence) -> bool:
         """A load that was cancelled still counts until its last copy has stopped writing."""
-        return sequence in self._loading or sequence.writers > 0
+        return sequence in self._loading or sequence.writers > sequence.loads
 
     @abc.abstractmethod
     def save(self, request: Request, sequence: Sequence) -> None:

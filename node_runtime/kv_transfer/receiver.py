@@ -57,9 +57,10 @@ class KVReceiver:
             if self._renewer:
                 self._renewer.cancel()
         self._link.give_back(call)
+        transfer_ms = (busy_seconds + time.monotonic() - began) * 1000
+        await self._engine.wait_for_writes([self._staging])  # a part of its hit may come from the host tier
         self._engine.scheduler.confirm(self._staging)
         self._engine.kv_bytes_received += kv_bytes
-        transfer_ms = (busy_seconds + time.monotonic() - began) * 1000
         return node_pb2.PullKvReply(
             kv_bytes=kv_bytes, transport=self._link.transport, transfer_ms=transfer_ms
         )

@@ -134,9 +134,10 @@ class WaitingQueue:
         if not is_more_urgent and step < first.delayed_from + PASSER_GRACE_STEPS:
             return None
         # A prefill ends by itself, and staging soon runs or ends.
-        return (
-            first if all(each.purpose is Purpose.GENERATE and not each.ended for each in overtakers) else None
+        are_streams = (
+            each.purpose is Purpose.GENERATE and not (each.ended or each.loads) for each in overtakers
         )
+        return first if all(are_streams) else None
 
     def _passing(
         self, first: Sequence, budget: PrefillBudget, promised: int

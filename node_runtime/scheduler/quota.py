@@ -81,7 +81,7 @@ class QuotaScheduler(Scheduler):
         sequence.keeps_order = True
 
     def automatic_sequences(self) -> Iterator[Sequence]:
-        live = itertools.chain(self.queue.sequences, self.running, self.staging)
+        live = itertools.chain(self.queue.sequences, self.running, self.staging, self.loading)
         return (sequence for sequence in live if sequence not in self._quota_of)
 
     @property
@@ -98,7 +98,9 @@ class QuotaScheduler(Scheduler):
 
     @property
     def num_active(self) -> int:
-        manual = sum(each in self.running or each in self.staging for each in self._quota_of)
+        manual = sum(
+            each in self.running or each in self.staging or each in self.loading for each in self._quota_of
+        )
         return super().num_active - manual
 
     def _expects_streams(self) -> bool:
@@ -119,7 +121,8 @@ class QuotaScheduler(Scheduler):
 
     def _free(self, sequence: Sequence) -> None:
         super()._free(sequence)
-        if quota := self._quota_of.pop(sequence, None):  # for good, since it is never preempted
+        # It is never preempted, but it is queued again if a load from the disk fails.
+        if sequence.state is not State.LOADING and (quota := self._quota_of.pop(sequence, None)):
             quota.sequences.remove(sequence)
 
     def _admit(self, budget: int, prefilling: list[Sequence]) -> list[Sequence]:
@@ -156,7 +159,7 @@ class QuotaScheduler(Scheduler):
         held = len(quota.held_blocks().union(hit.blocks)) + quota.reserved_blocks
         if held + kv_cache.new_blocks(tokens, hit) > quota.blocks:
             # A hybrid model's prefill gives some of its blocks back by itself.
-            is_prefilling = any(each.prefill and each in self.running for each in quota.sequences)
+            is_prefilling = any(each.prefill and not each.ended for each in quota.sequences)
             sequence.over_quota = not (kv_cache.is_hybrid and is_prefilling)
             return None
         return hit if kv_cache.blocks_to_allocate(tokens, hit) <= kv_cache.available - promised else None

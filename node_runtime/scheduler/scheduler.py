@@ -7,13 +7,15 @@ The waiting queue decides who joins the batch, and the KV cache manager finds th
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from operator import attrgetter
 
 from kvrelay_common.cost_model.token_budget import TokenBudget
+from node_runtime.kv_cache.block_pool import Entry
 from node_runtime.kv_cache.manager import KVCacheManager
-from node_runtime.kv_cache.sequence_kv import PrefixHit
+from node_runtime.kv_cache.sequence_kv import PrefixHit, SequenceKV
+from node_runtime.kv_cache.tiers import TierCopy
 from node_runtime.scheduler.admission import PrefillBudget, WaitingQueue, by_turn
 from node_runtime.scheduler.bad_rows import drop_bad_rows
 from node_runtime.scheduler.batch import NewToken, ScheduledBatch, StepOutcome
@@ -42,6 +44,7 @@ class SchedulerStats:
     prefill_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    cached_tokens: int = 0  # in the pool or a tier
 
 
 class Scheduler:
@@ -63,10 +66,12 @@ class Scheduler:
         self.queue = WaitingQueue(kv_cache, self)
         self.running: dict[Sequence, None] = {}  # an ordered set
         self.staging: set[Sequence] = set()
+        self.loading: set[Sequence] = set()
         self.in_flight = 0
         # Sequences that only a mask keeps from running. The caller asks for those masks, and clears this.
         self.masks_wanted: dict[Sequence, None] = {}
         self._free_slots = list(reversed(range(slots)))
+        self._loads: dict[SequenceKV, Sequence] = {}  # staging's too, and those of ended sequences
         self._is_hybrid = kv_cache.is_hybrid
         self._step_tokens = step_tokens
         self._streams_take_turns = slots > step_tokens
@@ -91,7 +96,7 @@ class Scheduler:
     @property
     def num_active(self) -> int:
         """The admitted sequences, which compete for the spare blocks."""
-        return len(self.running) + len(self.staging)
+        return len(self.running) + len(self.staging) + len(self.loading)
 
     def headroom(self, active: int) -> int:
         return self.policy.headroom(active) * self.kv_cache.sizes.paged_groups
@@ -119,6 +124,7 @@ class Scheduler:
             self._dequeue(sequence)
         self.running.pop(sequence, None)
         self.staging.discard(sequence)
+        self.loading.discard(sequence)
         sequence.state = State.ENDED
         if not sequence.writers:
             self._free(sequence)
@@ -176,6 +182,33 @@ class Scheduler:
             self.must_wait_for_mask(sequence)
         self.end(merged)
 
+    # The tiers
+
+    def finish_copy(self, copy: TierCopy, seconds: float, failed: Collection[Entry] = ()) -> None:
+        """A sequence whose load has failed is queued again, and then hits what did load."""
+        assert self.kv_cache.tiers
+        self.kv_cache.tiers.finish(copy, seconds, failed)
+        if not copy.kv:
+            return
+        sequence = self._loads[copy.kv]
+        sequence.loads -= 1
+        if failed:
+            sequence.prefill = None
+        self.end_write(sequence)
+        if sequence.loads:
+            return
+        del self._loads[copy.kv]
+        if sequence.state is State.LOADING:
+            self.loading.remove(sequence)
+            if sequence.prefill:
+                self._run(sequence, sequence.prefill)
+            else:
+                self._requeue(sequence)
+
+    def _has_room_now(self, blocks: int) -> bool:
+        """Whether taking these blocks evicts nothing that is on its way to the host tier."""
+        return not (tiers := self.kv_cache.tiers) or tiers.make_room(blocks)
+
     # Scheduling a step
 
     def schedule(self) -> ScheduledBatch | None:
@@ -196,6 +229,8 @@ class Scheduler:
         if prefilling or self.waiting:
             chunks = self._choose_chunks(decoding[: self._max_streams_beside_prompts()], prefilling)
             if self._is_hybrid:
+                if not self._has_room_now(sum(self.kv_cache.blocks_for_chunk(count) for _, count in chunks)):
+                    chunks = []
                 fit, spare = self.kv_cache.fit_chunk, self._unneeded_blocks
                 chunks = [(each, count) for each, most in chunks if (count := fit(each, most, spare))]
         if self._streams_take_turns:
@@ -210,7 +245,8 @@ class Scheduler:
     def _make_room(self) -> list[tuple[Sequence, int]] | None:
         """Gives each running sequence blocks for its gap, preempting if need be, and returns the gaps.
 
-        Returns None if the steps in flight must finish first, since they may write a victim's blocks.
+        Returns None if the steps in flight must finish first, since they may write a victim's blocks, or if
+        the victim's blocks are being swapped out.
         """
         if self.queue.overtakers and not self._preempt_passers():
             return None
@@ -235,6 +271,8 @@ class Scheduler:
             # A prefill has had all its blocks since its admission, and may have leased some.
             streams = [each for each in self.running if each.purpose is Purpose.GENERATE]
             self._preempt(max(streams, key=_preemption_order))
+        if needed and not self._has_room_now(needed):
+            return None
         for kv, _, end in needy:
             kv_cache.grow(kv, end)
         return gaps
@@ -335,8 +373,20 @@ class Scheduler:
 
     def _admit(self, budget: int, prefilling: list[Sequence]) -> list[Sequence]:
         """Returns those of the admitted sequences that have tokens to compute."""
-        admissible = self.queue.admissible(PrefillBudget(budget, prefilling), self._promised_blocks())
-        return [sequence for sequence, hit in admissible if self._place(sequence, hit)]
+        admitted, kv_cache = [], self.kv_cache
+        for sequence, hit in self.queue.admissible(
+            PrefillBudget(budget, prefilling), self._promised_blocks()
+        ):
+            if tiers := kv_cache.tiers:
+                if tiers.is_being_loaded(hit, sequence.kv.keys):
+                    self.queue.overtakers.pop(sequence, None)
+                    continue
+                if not tiers.make_room(kv_cache.new_blocks(len(sequence.tokens), hit), hit, sequence.kv.keys):
+                    self.queue.overtakers.pop(sequence, None)
+                    break
+            if self._place(sequence, hit):
+                admitted.append(sequence)
+        return admitted
 
     def _promised_blocks(self) -> int:
         """Blocks that the next step will take for copy-on-write."""
@@ -351,30 +401,55 @@ class Scheduler:
         """Gives a queued sequence slots, and blocks for its known tokens. Returns whether it needs a step."""
         self.kv_cache.allocate(sequence.kv, len(sequence.tokens), hit)
         sequence.slots = [self._free_slots.pop() for _ in range(sequence.slots_wanted)]
-        sequence.computed = sequence.scheduled = hit.tokens
         self._dequeue(sequence)
-        if sequence.purpose is Purpose.STAGE:
+        if hit.blocks_to_load:
+            self._loads[sequence.kv] = sequence
+            sequence.loads = bool(hit.host_blocks) + bool(hit.disk_blocks)
+            sequence.writers += sequence.loads
+        if sequence.purpose is Purpose.STAGE:  # its load runs beside its transfer
+            sequence.computed = sequence.scheduled = hit.tokens
             sequence.state = State.RESERVED
             self.staging.add(sequence)
             sequence.notify()
             return False
+        host_tokens, disk_tokens = map(hit.tokens_of, (hit.host_blocks, hit.disk_blocks))
+        sequence.prefill = Prefill(hit.tokens, host_tokens=host_tokens, disk_tokens=disk_tokens)
+        if sequence.loads:
+            sequence.state = State.LOADING
+            self.loading.add(sequence)
+            return False
+        self._run(sequence, sequence.prefill)
+        return not sequence.ended
+
+    def _run(self, sequence: Sequence, prefill: Prefill) -> None:
+        sequence.computed = sequence.scheduled = prefill.cached_tokens
         sequence.state = State.RUNNING
-        sequence.prefill = Prefill(cached_tokens=hit.tokens)
         self.running[sequence] = None
+        self.counters.cached_tokens += prefill.cached_tokens
+        if tiers := self.kv_cache.tiers:
+            tiers.count_hit(prefill.host_tokens, prefill.disk_tokens)
         sequence.notify()
         if not sequence.gap:
             self.end(sequence)  # it samples nothing, and all of it was cached
-        return not sequence.ended
 
     def _preempt(self, sequence: Sequence) -> None:
+        """Its blocks stay cached, so the host tier saves them before they are evicted: that is the swap."""
         del self.running[sequence]
+        blocks, tokens, tiers = sequence.kv.blocks, sequence.computed, self.kv_cache.tiers
+        self._requeue(sequence)
+        if tiers and self.token_budget:
+            recomputing = self.token_budget.costs.prefill_seconds(0, tokens, self._step_tokens)
+            if recomputing < tiers.swap_seconds(len(blocks)):
+                self.kv_cache.pool.demote(reversed(blocks))
+        self.counters.preemptions += 1
+
+    def _requeue(self, sequence: Sequence) -> None:
         self._free(sequence)
         sequence.state = State.WAITING
         sequence.computed = sequence.scheduled = 0
         sequence.slot_loaded = sequence.masks_keep_up = False
         self._count_uncached(sequence)
         self._enqueue(sequence)
-        self.counters.preemptions += 1
 
     def _free(self, sequence: Sequence) -> None:
         self.kv_cache.free(sequence.kv)

@@ -26,6 +26,7 @@ class State(enum.Enum):
     RESERVED = enum.auto()  # staging whose blocks may still be written
     STAGED = enum.auto()  # staging whose blocks are confirmed
     MERGED = enum.auto()  # in the batch, waiting for its first token
+    LOADING = enum.auto()  # admitted, and waiting for the part of its prefix hit that is in a tier
     RUNNING = enum.auto()
     FAILED = enum.auto()  # it computed NaN or infinity, and only waits to be ended
     ENDED = enum.auto()
@@ -39,6 +40,9 @@ class Prefill:
     computed_tokens: int = 0
     started_at: float | None = None
     seconds: float = 0.0
+    # Of the cached tokens, those that were loaded from each tier.
+    host_tokens: int = 0
+    disk_tokens: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -82,6 +86,7 @@ class Sequence:
     scheduled: int = 0  # the same, once the steps in flight have finished
     pending_tokens: int = 0  # tokens that steps in flight will add
     writers: int = 0  # steps and transfers in flight that write its blocks
+    loads: int = 0  # of those, the copies from a tier
     prefill: Prefill | None = None
     # Why it was ended.
     over_quota: bool = False

@@ -16,6 +16,7 @@ from node_runtime.distributed.channels import Channel, RankSockets, receive_plan
 from node_runtime.distributed.group import RankGroup
 from node_runtime.distributed.workers import CAUSE_SECONDS, RanksDisconnected, Workers
 from node_runtime.kv_transfer.block_reader import BlockReader, GroupBlocks, LocalPool, open_block_reader
+from node_runtime.kv_transfer.tiers.rank_tiers import RankTiers
 from node_runtime.kv_transfer.transports import Exporter
 from node_runtime.profiling.marks import Marks
 from node_runtime.settings import HEARTBEAT_SECONDS, EngineSettings, HostSettings
@@ -40,6 +41,7 @@ class RankCalls:
         self._pool = pool
         self._local = local
         self._links: dict[int, asyncio.Task[BlockReader]] = {}
+        self._tiers = RankTiers(local)
 
     async def pool(self) -> bytes:
         return self._pool.SerializeToString()
@@ -52,6 +54,9 @@ class RankCalls:
 
     async def copy(self, number: int, peer_blocks: GroupBlocks, own_blocks: GroupBlocks) -> None:
         await self._links[number].result().copy(peer_blocks, own_blocks)
+
+    async def tiers(self, method: str, *arguments: object) -> object:
+        return await getattr(self._tiers, method)(*arguments)
 
     async def unlink(self, number: int) -> None:
         with contextlib.suppress(RelayError):  # it never opened

@@ -9,8 +9,8 @@ from kvrelay_proto.layout import identity
 from kvrelay_proto.v1.node_pb2 import KvLayout
 
 TOKEN_TYPECODE = "I"
-# A state's key differs from its block's in this bit, and so do their short keys.
-STATE_BIT = 1
+# The key of a state, or of a window's block, differs from its block's in one bit. So do their short keys.
+STATE_BIT, WINDOW_BIT = 1, 2
 
 
 def root_key(layout: KvLayout, cache_salt: str) -> bytes:
@@ -29,6 +29,11 @@ def extend_keys(keys: list[bytes], root: bytes, tokens: array[int], block_size: 
 def state_key(key: bytes) -> bytes:
     """The key of the recurrent state that follows a block's last token."""
     return bytes([key[0] ^ STATE_BIT]) + key[1:]
+
+
+def window_key(key: bytes) -> bytes:
+    """The key under which coordinators hear that a block's sliding windows are cached."""
+    return bytes([key[0] ^ WINDOW_BIT]) + key[1:]
 
 
 def prompt_digest(root: bytes, tokens: array[int]) -> bytes:

@@ -14,6 +14,7 @@ from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.kv_cache.groups import CacheGroup
 from node_runtime.kv_cache.lease import Lease
 from node_runtime.kv_cache.manager import KVCacheManager
+from node_runtime.kv_cache.sequence_kv import ON_DISK, ON_HOST
 from node_runtime.scheduler.output import ModelRunnerOutput
 from node_runtime.scheduler.quota import QuotaScheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence
@@ -121,7 +122,37 @@ class SymbolicNode:
         self.scheduler = QuotaScheduler(self.kv_cache, policy or DecodePolicy(), slots, step_tokens, float)
         self.device = SymbolicDevice(groups, blocks)
         self.depth, self.eager, self.in_flight = depth, eager, deque()
-        self.streams, self.announced = defaultdict(list), set()
+        self.streams, self.announced = defaultdict(list), defaultdict(set)
+        self.tiers, self.copies, self.host = None, deque(), {}
+
+    def with_tiers(self, host_blocks=0, disk=None):
+        """`disk` is a dictionary that nodes may share. An entry that a test removes from it fails to load."""
+        self.tiers, self.disk = self.kv_cache.add_tiers(host_blocks > 0, 0 if disk is None else 40), disk
+        if host_blocks:
+            self.tiers.host.grow(host_blocks)
+        return self
+
+    def finish_copy(self):
+        """The bytes move at the last moment, when a save's blocks are likeliest to have been reused."""
+        copy, tiers, pool, failed = self.copies.popleft(), self.tiers, self.device.pool, set()
+        if copy.tier == ON_HOST:
+            for block, host_block in zip(copy.blocks, copy.host_blocks, strict=True):
+                if copy.kv:
+                    pool[block] = self.host[host_block][:]
+                else:
+                    self.host[host_block] = pool[block][:]
+        else:
+            parts = zip(copy.entries, tiers.parts(copy.entries, copy.blocks), strict=True)
+            for number, (entry, (blocks,)) in enumerate(parts):
+                if not copy.kv and tiers.unchanged(copy)[number]:
+                    self.disk[entry] = [pool[block][:] for block in blocks]
+                elif copy.kv and entry not in self.disk:
+                    failed.add(entry)
+                elif copy.kv:
+                    for block, cells in zip(blocks, self.disk[entry], strict=True):
+                        pool[block] = cells[:]
+            tiers.update_disk((entry, True) for entry in self.disk)
+        self.scheduler.finish_copy(copy, 1e-9, failed)
 
     def add(self, sequence):
         self.scheduler.add(sequence)
@@ -131,6 +162,8 @@ class SymbolicNode:
         while len(self.in_flight) < self.depth and (batch := self.scheduler.schedule()):
             self.in_flight.append((batch, self.device.run(batch.plan) if self.eager else None))
         self.scheduler.admit_staging()
+        if self.tiers:
+            self.copies += self.tiers.take_copies()
 
     def finish(self, spoil=lambda batch, result: None):
         batch, result = self.in_flight.popleft()
@@ -141,8 +174,11 @@ class SymbolicNode:
         return outcome
 
     def run(self, until=lambda: False):
-        while not until() and (self.launch() or self.in_flight):
-            self.finish()
+        while not until() and (self.launch() or self.in_flight or self.copies):
+            if self.copies:
+                self.finish_copy()
+            else:
+                self.finish()
 
     def ask(self, prompt, max_tokens=1):
         """Returns the answer, and how many of the prompt's tokens were computed."""
@@ -170,9 +206,16 @@ class SymbolicNode:
         assert (
             0 <= self.kv_cache.available == self.pool.available - sum(each.kv.reserved for each in sequences)
         )
-        for key, cached in self.pool.take_changes().items():
-            (self.announced.add if cached else self.announced.remove)(key)
-        assert self.announced == set(self.pool.cached_keys)
+        views = {"pool": (self.pool.take_changes(), self.pool.cached_keys)}
+        if tiers := self.tiers:
+            views |= {tier: (tiers.take_changes(tier), tiers.keys(tier)) for tier in (ON_HOST, ON_DISK)}
+        if host := tiers and tiers.host:
+            copied = {block for copy in self.copies for block in copy.host_blocks}
+            assert tiers._copies or host.available + len(copied) == host.total
+        for tier, (changes, keys) in views.items():
+            for key, cached in changes.items():
+                (self.announced[tier].add if cached else self.announced[tier].remove)(key)
+            assert self.announced[tier] == set(keys)
 
 
 def hand_off(source, target, prompt, max_tokens):

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 # What one Triton program copies. It is small so that a short read still uses the whole device.
 PIECE_BYTES = 64 << 10
+# A copy engine takes spans one by one, so spans that are shorter on average go to the kernel.
+MIN_COPY_ENGINE_SPAN_BYTES = 8 << 10
 
 _compiling = threading.Lock()
 
@@ -144,7 +146,7 @@ def _batch_copies_on(stream: torch.cuda.Stream) -> BatchCopies | None:
             copies = BatchCopies(stream.device.index, stream.cuda_stream)
             _self_test(EngineCopier(stream, copies), stream)
         except (CudaDriverError, TransportError) as error:
-            log.info("TCP frames will be copied by a kernel: %s", error)
+            log.info("copies to and from the host will use a kernel: %s", error)
             return None
     return copies
 

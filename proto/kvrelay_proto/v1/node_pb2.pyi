@@ -202,7 +202,7 @@ class ManualClient(_message.Message):
     def __init__(self, cluster_id: _Optional[int] = ..., blocks: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class NodeEvent(_message.Message):
-    __slots__ = ("tokens", "prefills", "prompt_scores", "failures", "load", "cached_keys", "evicted_keys", "prefixes", "costs", "inventory")
+    __slots__ = ("tokens", "prefills", "prompt_scores", "failures", "load", "cached_keys", "evicted_keys", "prefixes", "costs", "inventory", "host_cache", "disk_cache")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILLS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
@@ -213,6 +213,8 @@ class NodeEvent(_message.Message):
     PREFIXES_FIELD_NUMBER: _ClassVar[int]
     COSTS_FIELD_NUMBER: _ClassVar[int]
     INVENTORY_FIELD_NUMBER: _ClassVar[int]
+    HOST_CACHE_FIELD_NUMBER: _ClassVar[int]
+    DISK_CACHE_FIELD_NUMBER: _ClassVar[int]
     tokens: TokenBatch
     prefills: _containers.RepeatedCompositeFieldContainer[PrefillReport]
     prompt_scores: _containers.RepeatedCompositeFieldContainer[PromptScores]
@@ -223,7 +225,17 @@ class NodeEvent(_message.Message):
     prefixes: PrefixList
     costs: StepCosts
     inventory: Inventory
-    def __init__(self, tokens: _Optional[_Union[TokenBatch, _Mapping]] = ..., prefills: _Optional[_Iterable[_Union[PrefillReport, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[PromptScores, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RequestFailure, _Mapping]]] = ..., load: _Optional[_Union[NodeLoad, _Mapping]] = ..., cached_keys: _Optional[_Iterable[int]] = ..., evicted_keys: _Optional[_Iterable[int]] = ..., prefixes: _Optional[_Union[PrefixList, _Mapping]] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ..., inventory: _Optional[_Union[Inventory, _Mapping]] = ...) -> None: ...
+    host_cache: TierKeys
+    disk_cache: TierKeys
+    def __init__(self, tokens: _Optional[_Union[TokenBatch, _Mapping]] = ..., prefills: _Optional[_Iterable[_Union[PrefillReport, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[PromptScores, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RequestFailure, _Mapping]]] = ..., load: _Optional[_Union[NodeLoad, _Mapping]] = ..., cached_keys: _Optional[_Iterable[int]] = ..., evicted_keys: _Optional[_Iterable[int]] = ..., prefixes: _Optional[_Union[PrefixList, _Mapping]] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ..., inventory: _Optional[_Union[Inventory, _Mapping]] = ..., host_cache: _Optional[_Union[TierKeys, _Mapping]] = ..., disk_cache: _Optional[_Union[TierKeys, _Mapping]] = ...) -> None: ...
+
+class TierKeys(_message.Message):
+    __slots__ = ("cached_keys", "evicted_keys")
+    CACHED_KEYS_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_KEYS_FIELD_NUMBER: _ClassVar[int]
+    cached_keys: _containers.RepeatedScalarFieldContainer[int]
+    evicted_keys: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, cached_keys: _Optional[_Iterable[int]] = ..., evicted_keys: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReconcileRequest(_message.Message):
     __slots__ = ("owner", "node_epoch", "completions", "inventory")
@@ -370,20 +382,24 @@ class TokenBatch(_message.Message):
     def __init__(self, request_ids: _Optional[_Iterable[int]] = ..., attempts: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[int]] = ..., indices: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., finishes: _Optional[_Iterable[_Union[Finish, str]]] = ..., logprobs: _Optional[_Mapping[int, _common_pb2.TokenLogprob]] = ..., logits: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class PrefillReport(_message.Message):
-    __slots__ = ("request_id", "attempt", "cached_tokens", "computed_tokens", "prefill_ms", "ended_at")
+    __slots__ = ("request_id", "attempt", "cached_tokens", "computed_tokens", "prefill_ms", "ended_at", "host_tokens", "disk_tokens")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_MS_FIELD_NUMBER: _ClassVar[int]
     ENDED_AT_FIELD_NUMBER: _ClassVar[int]
+    HOST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DISK_TOKENS_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     attempt: int
     cached_tokens: int
     computed_tokens: int
     prefill_ms: float
     ended_at: float
-    def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., prefill_ms: _Optional[float] = ..., ended_at: _Optional[float] = ...) -> None: ...
+    host_tokens: int
+    disk_tokens: int
+    def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., prefill_ms: _Optional[float] = ..., ended_at: _Optional[float] = ..., host_tokens: _Optional[int] = ..., disk_tokens: _Optional[int] = ...) -> None: ...
 
 class PromptScores(_message.Message):
     __slots__ = ("request_id", "attempt", "position", "logprobs")
@@ -410,7 +426,7 @@ class RequestFailure(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., reason: _Optional[_Union[_common_pb2.Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class NodeLoad(_message.Message):
-    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory", "manual_blocks", "manual_slots", "quota", "draining", "stalled_seconds", "role", "expert_use", "cost_error")
+    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory", "manual_blocks", "manual_slots", "quota", "draining", "stalled_seconds", "role", "expert_use", "cost_error", "cached_tokens", "host_cache", "disk_cache")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -429,6 +445,9 @@ class NodeLoad(_message.Message):
     ROLE_FIELD_NUMBER: _ClassVar[int]
     EXPERT_USE_FIELD_NUMBER: _ClassVar[int]
     COST_ERROR_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HOST_CACHE_FIELD_NUMBER: _ClassVar[int]
+    DISK_CACHE_FIELD_NUMBER: _ClassVar[int]
     blocks: _common_pb2.BlockCounts
     running: int
     waiting: int
@@ -447,7 +466,10 @@ class NodeLoad(_message.Message):
     role: _common_pb2.Role
     expert_use: ExpertUse
     cost_error: float
-    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., quota: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., draining: bool = ..., stalled_seconds: _Optional[float] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., expert_use: _Optional[_Union[ExpertUse, _Mapping]] = ..., cost_error: _Optional[float] = ...) -> None: ...
+    cached_tokens: int
+    host_cache: _common_pb2.TierUse
+    disk_cache: _common_pb2.TierUse
+    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., quota: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., draining: bool = ..., stalled_seconds: _Optional[float] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., expert_use: _Optional[_Union[ExpertUse, _Mapping]] = ..., cost_error: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., host_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ..., disk_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ...) -> None: ...
 
 class ExpertUse(_message.Message):
     __slots__ = ("layers_run", "experts_read")

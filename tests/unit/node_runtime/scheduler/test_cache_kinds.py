@@ -20,8 +20,8 @@ SEEDS = int(os.environ.get("KVRELAY_TEST_SEEDS", "6"))
 class Cluster:
     """Plays the engine's and the coordinator's parts."""
 
-    def __init__(self, groups, rng):
-        self.rng = rng
+    def __init__(self, groups, rng, has_tiers):
+        self.rng, self.disk = rng, {}
         self.least = least = CacheSizes(groups, B).blocks_for(LONGEST)
 
         def node(**options):
@@ -32,6 +32,9 @@ class Cluster:
             )
 
         self.prompt, self.decode = self.nodes = node(policy=PromptPolicy()), node()
+        for each in self.nodes if has_tiers else ():
+            host_blocks = rng.choice([0, 2, least // 2, 4 * least, 4 * least])
+            each.with_tiers(host_blocks, self.disk if not host_blocks or rng.random() < 0.5 else None)
         self.sequences = {each: [] for each in self.nodes}
         self.leases = {each: [] for each in self.nodes}
         self.pins = {each: [] for each in self.nodes}
@@ -98,7 +101,7 @@ class Cluster:
                 prefill.watcher = hand_off[3].follow
                 self.add(source, prefill)
                 continue
-            elif not lease.complete:
+            elif not lease.complete or staging.loads:
                 continue
             else:
                 moved = target.pull(staging, source, lease)
@@ -151,7 +154,12 @@ class Cluster:
 
     def cancel(self, node=None, victim=None):
         node = node or self.rng.choice(self.nodes)
-        live = [*node.scheduler.running, *node.scheduler.waiting, *node.scheduler.staging]
+        live = [
+            *node.scheduler.running,
+            *node.scheduler.waiting,
+            *node.scheduler.staging,
+            *node.scheduler.loading,
+        ]
         if victim or live:
             victim = victim or self.rng.choice(sorted(live, key=self.sequences[node].index))
             self.cut_short.update((victim, *victim.siblings))
@@ -161,8 +169,14 @@ class Cluster:
         for node in self.nodes:
             for _ in range(self.rng.choice([0, 1, 1, 8])):
                 node.launch()
+                while node.copies and self.rng.random() < 0.6:
+                    node.finish_copy()
                 if node.in_flight:
                     self.finish(node, faults=True)
+
+    def damage_disk(self):
+        for entry in self.rng.sample(list(self.disk), min(3, len(self.disk))):
+            del self.disk[entry]
 
     def finish(self, node, faults=False):
         def spoil(batch, result):
@@ -193,7 +207,9 @@ class Cluster:
             for node in self.nodes:
                 queued = len(node.scheduler.waiting)
                 node.launch()
-                busy |= bool(node.in_flight) or queued != len(node.scheduler.waiting)
+                busy |= bool(node.in_flight or node.copies) or queued != len(node.scheduler.waiting)
+                if node.copies:
+                    node.finish_copy()
                 if node.in_flight:
                     self.finish(node)
             if not busy:
@@ -205,7 +221,7 @@ class Cluster:
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_any_mix_of_work_reads_only_right_blocks_and_gives_them_all_back(seed, kind):
     rng = random.Random(f"{kind} {seed}")
-    cluster = Cluster(KINDS[kind], rng)
+    cluster = Cluster(KINDS[kind], rng, has_tiers=seed % 2)
     events = {
         cluster.submit: 2,
         cluster.advance_hand_offs: 4,
@@ -213,6 +229,7 @@ def test_any_mix_of_work_reads_only_right_blocks_and_gives_them_all_back(seed, k
         cluster.migrate: 0.6,
         cluster.pin: 0.4,
         cluster.cancel: 0.4,
+        cluster.damage_disk: 0.4,
     }
     for event in rng.choices(list(events), list(events.values()), k=160):
         event()

@@ -1,5 +1,6 @@
 """Mixtures of experts on real hardware."""
 
+import dataclasses
 import json
 
 import pytest
@@ -16,6 +17,7 @@ from tests.support.kernels.expert_cases import (
     NEMOTRON,
     SIGMOID,
     ExpertCases,
+    QuantizedRig,
     mixture,
     plain_experts,
     plain_routing,
@@ -145,6 +147,30 @@ def test_every_tiling_is_right_repeatable_and_never_waits_for_the_device(name):
         torch.testing.assert_close(shares[agrees], expected_shares[agrees], atol=0, rtol=1e-3)
         expected = plain_experts(moe, weights, states, shares, chosen)
         assert ((first - expected).norm(dim=1) < 0.01 * expected.norm(dim=1)).all(), tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("fp8 blocks", "qwen3.5-35b-a3b"),
+        ("mxfp4", "gpt-oss-20b"),
+        ("nvfp4", "nemotron-3-nano"),
+        ("int4", "kimi-k2"),
+        ("fp8", "gemma-4-26b-a4b"),
+        ("fp8 blocks", "gemma-4-26b-a4b"),
+        ("fp8 static", "nemotron-3-super"),
+        ("fp8 weights", "deepseek-v3"),
+        ("int4 zero points", "qwen3.5-35b-a3b"),
+    ],
+)
+def test_every_tiling_is_right_in_each_format(name, layer):
+    moe, hidden = LAYERS[layer]
+    moe = dataclasses.replace(moe, num_experts=32, top_k=4, groups=1, top_groups=1)
+    rig = QuantizedRig(name, moe, hidden, torch.bfloat16)
+    errors = [rig.error(tokens) for tokens in (1, 13, 160, 400, 1200, 2400)]
+    print("errors:", [f"{error:.4f}" for error in errors])
+    # Rounding to bf16 first sends some inputs of the second GEMM to the next FP8 value.
+    assert all(error < (0.04 if name.startswith("fp8") else 0.012) for error in errors)
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -8,11 +8,14 @@ expert. It finds them in `chosen` if the step's tokens fit one tile, and otherwi
 import triton
 import triton.language as tl
 
+from node_runtime.platforms.cuda.gemm_tile import gemm_tile
+from node_runtime.platforms.cuda.layer_kernels import activated
 from node_runtime.platforms.cuda.pdl import pdl_wait
 
 # A tile of weights has runs of so many gate rows and up rows in turn. A thread of the tensor cores holds
 # sums that are 8 rows apart, so it has both operands of the activation.
 _RUN = tl.constexpr(8)
+_WIDE_TILE = tl.constexpr(64)  # pairs
 
 
 @triton.jit
@@ -85,40 +88,39 @@ def _listed_pairs(
 
 
 @triton.jit
-def _activate(sums: tl.tensor, KIND: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr) -> tl.tensor:
-    """KIND, LIMIT and SLOPE are an Activation's fields. With a gate, half as many rows come back."""
-    if KIND == "relu2":
-        positive = tl.maximum(sums, 0.0)
-        result = positive * positive
-    else:
-        runs = tl.reshape(sums, [sums.shape[0] // (2 * _RUN), 2, _RUN, sums.shape[1]])
-        gate, up = tl.split(tl.reshape(tl.permute(runs, 0, 2, 3, 1), [sums.shape[0] // 2, sums.shape[1], 2]))
-        if KIND == "clamped_silu":
-            gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT) + 1
-            inner = SLOPE * gate
-        elif KIND == "gelu_tanh":
-            inner = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)  # 1 + tanh(x) = 2 sigmoid(2x)
-        else:
-            inner = gate
-        result = gate * tl.sigmoid(inner) * up
-    return result
+def _product(
+    weight: tl.tuple,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    states: tl.tensor,
+    state_scales: tl.tensor,
+    columns: tl.tensor,
+    live: tl.tensor,
+    INPUT_TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+    ONE_BLOCK: tl.constexpr,
+) -> tl.tensor:
+    # Skipping the idle columns saves bandwidth in a narrow tile, but only costs instructions in a wide one.
+    wanted = live if columns.shape[0] < _WIDE_TILE else None
+    sums = gemm_tile(
+        weight, rows, states, state_scales, columns, wanted, INPUT_TILE, STAGES, ONE_BLOCK=ONE_BLOCK
+    )
+    if bias is not None:
+        sums += tl.load(bias + rows).to(tl.float32)[:, None]
+    return sums
 
 
 @triton.jit
-def _load_inputs(
-    pointers: tl.tensor, wanted: tl.tensor, inputs: tl.tensor, INPUTS: tl.constexpr, INPUT_TILE: tl.constexpr
-) -> tl.tensor:
-    if INPUTS % INPUT_TILE:
-        wanted &= inputs < INPUTS
-    return tl.load(pointers + inputs, wanted, 0.0)
+def _gate_and_up(sums: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    runs = tl.reshape(sums, [sums.shape[0] // (2 * _RUN), 2, _RUN, sums.shape[1]])
+    return tl.split(tl.reshape(tl.permute(runs, 0, 2, 3, 1), [sums.shape[0] // 2, sums.shape[1], 2]))
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def grouped_gemm_kernel(
     states: tl.tensor,
     state_scales: tl.tensor,
-    weights: tl.tensor,
-    weight_scales: tl.tensor,
+    weight: tl.tuple,
     bias: tl.tensor,
     chosen: tl.tensor,
     counts: tl.tensor,
@@ -130,13 +132,14 @@ def grouped_gemm_kernel(
     TOP_K: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     SLOPE: tl.constexpr,
     PAIR_TILE: tl.constexpr,
     ROW_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+    APART: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A tile of one expert's pairs, times a tile of its ROWS rows. `result` has a row for each pair.
@@ -156,33 +159,28 @@ def grouped_gemm_kernel(
     columns = pairs if ACTIVATION is None else pairs // TOP_K
 
     output_tile: tl.constexpr = ROW_TILE * OUTPUTS // ROWS
-    lanes = tl.arange(0, ROW_TILE)
-    if ROWS == OUTPUTS:
-        rows = tl.minimum(row_tile * ROW_TILE + lanes, ROWS - 1)
-    else:
-        features = row_tile * output_tile + lanes // (2 * _RUN) * _RUN + lanes % _RUN
-        rows = tl.minimum(features, OUTPUTS - 1) + lanes // _RUN % 2 * OUTPUTS
-    rows = expert.to(tl.int64) * ROWS + rows
-
-    # The weights are on the left, where Hopper wants 64 rows. The right may have as few as 16 pairs.
-    sums = tl.zeros([ROW_TILE, PAIR_TILE], tl.float32)
-    everywhere = tl.full([ROW_TILE, 1], True, tl.int1)
-    for first in range(0, INPUTS, INPUT_TILE):
-        inputs = first + tl.arange(0, INPUT_TILE)
-        left = _load_inputs(weights + rows[:, None] * INPUTS, everywhere, inputs[None, :], INPUTS, INPUT_TILE)
-        right = _load_inputs(
-            states + columns[None, :] * INPUTS, live[None, :], inputs[:, None], INPUTS, INPUT_TILE
+    outputs, first_row = row_tile * output_tile + tl.arange(0, output_tile), expert.to(tl.int64) * ROWS
+    if ROWS == OUTPUTS or APART:
+        one_block: tl.constexpr = weight.block_rows % output_tile == 0 and OUTPUTS % output_tile == 0
+        rows = first_row + tl.minimum(outputs, OUTPUTS - 1)
+        gate = _product(
+            weight, bias, rows, states, state_scales, columns, live, INPUT_TILE, STAGES, one_block
         )
-        sums = tl.dot(left, right, sums, input_precision="ieee")
-    if weight_scales is not None:
-        sums *= tl.load(weight_scales + rows)[:, None] * tl.load(state_scales + columns)[None, :]
-
-    if bias is not None:
-        sums += tl.load(bias + rows).to(tl.float32)[:, None]
-    if ACTIVATION is not None:
-        sums = _activate(sums, ACTIVATION, LIMIT, SLOPE)
-    outputs = (row_tile * output_tile + tl.arange(0, output_tile))[:, None]
-    tl.store(result + pairs[None, :] * OUTPUTS + outputs, sums, live[None, :] & (outputs < OUTPUTS))
+        up = gate
+        if ROWS != OUTPUTS:
+            rows += OUTPUTS
+            up = _product(
+                weight, bias, rows, states, state_scales, columns, live, INPUT_TILE, STAGES, one_block
+            )
+    else:
+        lanes = tl.arange(0, ROW_TILE)
+        features = row_tile * output_tile + lanes // (2 * _RUN) * _RUN + lanes % _RUN
+        rows = first_row + tl.minimum(features, OUTPUTS - 1) + lanes // _RUN % 2 * OUTPUTS
+        both = _product(weight, bias, rows, states, state_scales, columns, live, INPUT_TILE, STAGES, False)
+        gate, up = _gate_and_up(both)
+    sums = up if ACTIVATION is None else activated(gate, up, ACTIVATION, LIMIT, SLOPE)
+    inside = live[None, :] & (outputs[:, None] < OUTPUTS)
+    tl.store(result + pairs[None, :] * OUTPUTS + outputs[:, None], sums, inside)
     if use is not None and row_tile + earlier_pairs == 0:
         tl.atomic_add(use + 1, 1, sem="relaxed")
 

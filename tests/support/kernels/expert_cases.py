@@ -1,6 +1,6 @@
 """Checks of the experts' Triton kernels, shared by the interpreter's tests and the GPU's."""
 
-import functools
+import dataclasses
 import math
 
 import pytest
@@ -8,8 +8,10 @@ import torch
 from torch.nn import functional
 
 from node_runtime.models.config import Activation, MoEConfig
-from node_runtime.models.kernels import ExpertVectors, ExpertWeights, Kernels, TorchExperts, route
-from node_runtime.models.quantization.fp8 import Fp8Tensor, fp8_linear, quantize
+from node_runtime.models.kernels import ExpertVectors, ExpertWeights, Kernels, route
+from node_runtime.models.quantization.fp8 import BlockFp8Weight, Fp8Tensor, StaticFp8Weight
+from node_runtime.models.quantization.packed import widening_linear
+from tests.support.kernels.linear_cases import FORMATS
 from tests.support.tiny_mixtures import tiny_mixture
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -47,32 +49,75 @@ def random_experts(moe, hidden, dtype, device=DEVICE):
     return ExpertWeights(router, normal(rows, hidden), normal(hidden, inner), vectors)
 
 
-def triton_experts(moe, weights):
+def triton_experts(moe, weights, key="unquantized"):
     """Also the counters that they add to."""
-    from node_runtime.platforms.cuda.experts import TritonExperts
+    from node_runtime.platforms.cuda.experts import EXPERT_KERNELS
 
     use = torch.zeros(2, dtype=torch.int64, device=DEVICE)
-    return TritonExperts(moe, weights, use), use
+    return EXPERT_KERNELS[key](moe, weights, use), use
 
 
-def in_fp8(weights, device=DEVICE):
-    def scaled(stacked):
-        rows = quantize(stacked.flatten(0, 1))
-        return Fp8Tensor(*(each.unflatten(0, (len(stacked), -1)).to(device) for each in rows))
+def _stacked(matrices):
+    first = matrices[0]
+    if isinstance(first, StaticFp8Weight):
+        return first._replace(weight=_stacked([each.weight for each in matrices]))
+    if isinstance(first, Fp8Tensor):
+        return Fp8Tensor(*map(torch.stack, zip(*matrices, strict=True)))
+    tensors = {name: torch.stack([each.tensors()[name] for each in matrices]) for name in first.tensors()}
+    return dataclasses.replace(first, **tensors)
 
-    return ExpertWeights(weights.router.to(device), scaled(weights.gate_and_up), scaled(weights.down))
+
+def _widened_linear(weight, bias, states):
+    weight = weight.weight if isinstance(weight, StaticFp8Weight) else weight
+    if isinstance(weight, Fp8Tensor):
+        weight = BlockFp8Weight(weight.values, weight.scales[:, None], (1, weight.values.shape[1]))
+    return widening_linear(weight, bias, states)
+
+
+class QuantizedRig:
+    """Experts in one of FORMATS. Rows and columns differ in size, so that a scale in the wrong place shows."""
+
+    def __init__(self, name, moe, hidden, dtype):
+        key, quantize, self._linear = FORMATS[name]
+        weights = random_experts(moe, hidden, dtype)
+
+        def quantized(stack):
+            rows, columns = (torch.arange(size, device=DEVICE) for size in stack.shape[1:])
+            sizes = (rows[:, None] / 37).sin() + (columns / 29).cos()
+            return [quantize(each.float() * (sizes / 2).exp()) for each in stack]
+
+        stacks = {"gate_and_up": quantized(weights.gate_and_up), "down": quantized(weights.down)}
+        self._moe, self._hidden, self._dtype, self._weights = moe, hidden, dtype, weights._replace(**stacks)
+        packed = weights._replace(**{each: _stacked(matrices) for each, matrices in stacks.items()})
+        self.experts, _ = triton_experts(moe, packed, key)
+        self._is_fp8 = key.startswith("fp8")
+
+    def error(self, tokens):
+        """That of the worst token."""
+        moe, states = self._moe, random_states(tokens, self._hidden, self._dtype)
+        routing = self.experts.route(states, None)
+        tiling = self.experts.down.tiling(tokens * moe.top_k / moe.num_experts, states)
+        linear = _widened_linear if self._is_fp8 and tiling.widens else self._linear
+        expected = plain_experts(moe, self._weights, states, *routing, linear)
+        return float(
+            ((self.experts.run(states, *routing) - expected).norm(dim=1) / expected.norm(dim=1)).max()
+        )
 
 
 def plain_routing(moe, weights, states):
     return route(moe, states.float() @ weights.router.float().T, weights.vectors)
 
 
-def plain_experts(moe, weights, states, shares, chosen):
+def _float_linear(weight, bias, states):
+    return functional.linear(states, weight.float(), bias)
+
+
+def plain_experts(moe, weights, states, shares, chosen, linear=_float_linear):
     """In float32, one expert at a time."""
 
     def gemm(inputs, stack, biases, expert):
         bias = None if biases is None else biases[expert].float()
-        return functional.linear(inputs, stack[expert].float(), bias)
+        return linear(stack[expert], bias, inputs)
 
     result = torch.zeros_like(states, dtype=torch.float32)
     for expert in chosen.unique().tolist():
@@ -143,17 +188,13 @@ class ExpertCases:
         assert expected.any()
         torch.testing.assert_close(result, expected)
 
-    def test_fp8_experts_match_the_cpu(self, monkeypatch):
-        if DEVICE == "cpu":  # the interpreter rounds to FP8 otherwise than a GPU does
-            monkeypatch.setattr("node_runtime.platforms.cuda.fp8_quantize.quantize", quantize)
-        moe, use = mixture(4, 2, 80), torch.zeros(2, dtype=torch.int64)
-        exact = random_experts(moe, 144, torch.float16, "cpu")
-        states = torch.randn(5, 144, generator=torch.Generator().manual_seed(1)).half()
-        states *= torch.arange(1, 6)[:, None]  # each token needs its own scale
-        gemms = (
-            [functools.partial(fp8_linear, quantize(weight), None) for weight in stacked]
-            for stacked in (exact.gate_and_up, exact.down)
-        )
-        expected = TorchExperts(Kernels(), moe, exact.router, *gemms, use)(states, None).float()
-        result = triton_experts(moe, in_fp8(exact, DEVICE))[0](states.to(DEVICE), None).cpu()
-        assert ((result - expected).norm(dim=1) < 0.03 * expected.norm(dim=1)).all()
+    @pytest.mark.parametrize("name", FORMATS)
+    def test_experts_in_every_format_match_plain_torch(self, name):
+        assert QuantizedRig(name, mixture(3, 2, 96, **GPT_OSS), 192, torch.float32).error(1) < 5e-3
+
+    @pytest.mark.parametrize("options", [{"widens": True}, {"apart": True}])
+    def test_the_other_ways_of_block_fp8_experts_match_plain_torch(self, monkeypatch, options):
+        from node_runtime.platforms.cuda.experts import GroupedGemm, Tiling
+
+        monkeypatch.setattr(GroupedGemm, "tiling", lambda *arguments: Tiling(64, 128, 128, 1, **options))
+        assert QuantizedRig("fp8 blocks", mixture(2, 1, 192), 256, torch.float32).error(3) < 5e-3

@@ -75,7 +75,7 @@ def _widened_linear(weight, bias, states):
 
 
 class QuantizedRig:
-    """Experts in one of FORMATS. Rows and columns differ in size, so that a scale in the wrong place shows."""
+    """Experts in one of FORMATS. Rows and columns differ in size, so that a misplaced scale shows."""
 
     def __init__(self, name, moe, hidden, dtype):
         key, quantize, self._linear = FORMATS[name]

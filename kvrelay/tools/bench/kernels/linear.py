@@ -16,7 +16,7 @@ from node_runtime.models.quantization.packed import PackedWeight
 from node_runtime.models.quantization.unquantized import UnquantizedMethod
 from node_runtime.platforms.cuda.device import TritonKernels
 
-_QUANTIZE: dict[str, Callable[[torch.Tensor], Any]] = {
+QUANTIZE: dict[str, Callable[[torch.Tensor], Any]] = {
     "fp8": fp8.quantize,
     "fp8-block": fp8.BlockFp8Weight.quantize,
     "fp8-weights": lambda matrix: fp8.BlockFp8Weight.quantize(matrix, (1, matrix.shape[1])),
@@ -33,7 +33,7 @@ def prepare(case: Case, device: torch.device) -> Instance:
     if case.format == "bf16":
         name, weight_bytes = UnquantizedMethod.name, weight.nbytes
     else:
-        name, weight = case.format, _QUANTIZE[case.format](weight)
+        name, weight = case.format, QUANTIZE[case.format](weight)
         tensors = weight.tensors().values() if isinstance(weight, PackedWeight) else weight
         weight_bytes = sum(each.nbytes for each in tensors)
     linear = TritonKernels.linear_kernels[name](weight, None)

@@ -175,9 +175,9 @@ def test_every_tiling_is_right_in_each_format(name, layer):
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_logits_are_within_twice_transformers_own_error(name, tmp_path):
-    each, together = error_ratios(SHAPES[name], tmp_path, "cuda:0")
+    # Rounding sends a few tokens to another expert, here and in transformers, so it takes many prompts.
+    each, together = error_ratios(SHAPES[name], tmp_path, "cuda:0", lengths=(1, 100, 600, *range(15, 32)))
     print(f"error over transformers' own {each}, together {together:.2f}")
-    # Rounding sends a few tokens to another expert, here and in transformers. One prompt has too few of them.
     assert together <= 2
 
 

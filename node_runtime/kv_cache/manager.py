@@ -46,6 +46,7 @@ class KVCacheManager:
             self.states = RecurrentStates(sizes, pool) if sizes.state_blocks else None
         self._full = sizes.full_groups
         self._paged = sizes.paged_groups
+        self._fork_reserves = 0
 
     def add_tiers(self, has_host: bool, disk_batch_blocks: int = 0) -> CacheTiers:
         """The host tier starts with no blocks, and grows. Without `disk_batch_blocks` there is no disk."""
@@ -62,7 +63,7 @@ class KVCacheManager:
 
     @property
     def available(self) -> int:
-        return self.pool.available - self.windows.reserved if self.windows else self.pool.available
+        return self.pool.available - self._fork_reserves - (self.windows.reserved if self.windows else 0)
 
     # Admission
 
@@ -139,6 +140,15 @@ class KVCacheManager:
             self.states.allocate(kv, tokens)
         self.grow(kv, tokens)
 
+    def blocks_to_fork(self, choices: int) -> int:
+        """What the first step of so many choices copies, if that includes a state for each."""
+        return choices * (self.sizes.state_blocks + self._paged) if self.states and choices > 1 else 0
+
+    def reserve_for_forks(self, kv: SequenceKV, blocks: int) -> None:
+        """Sets so many blocks aside until it forks. From then on, `blocks_to_copy` counts them."""
+        self._fork_reserves += blocks - kv.fork_reserve
+        kv.fork_reserve = blocks
+
     def fork(self, parent: SequenceKV, child: SequenceKV, tokens: int) -> None:
         """Shares the KV of the parent's first `tokens`. Either one copies a shared block before writing.
 
@@ -155,10 +165,12 @@ class KVCacheManager:
         if self.states:
             self.states.fork(parent, child)
         self.pool.hold(child.blocks)
+        self.reserve_for_forks(parent, 0)
         parent.shares_tail = child.shares_tail = True
 
     def free(self, kv: SequenceKV) -> None:
         blocks = kv.blocks
+        self.reserve_for_forks(kv, 0)
         if self.tiers:
             self.tiers.note_use(kv)
         if self.windows and kv.windows:

@@ -60,6 +60,7 @@ class SequenceKV:
     changed_from: int | None = None  # the first table entry that the model runner does not have yet
     hit_tokens: int = 0  # as in PrefixHit
     branch_tokens: int = 0
+    fork_reserve: int = 0  # blocks that are set aside for the copies that its choices will make
     windows: WindowKV | None = None
     state: StateKV | None = None
 
@@ -71,6 +72,10 @@ class SequenceKV:
     @property
     def reserved(self) -> int:
         """Blocks that are set aside for it, besides those that it holds."""
+        return self.fork_reserve + self.window_reserve
+
+    @property
+    def window_reserve(self) -> int:
         return sum(self.windows.reserve) if self.windows else 0
 
 

@@ -82,7 +82,7 @@ class SlidingWindows:
         child.windows = WindowKV(windows.first[:], [0] * len(windows.first), cached)
 
     def blocks_to_grow(self, kv: SequenceKV, tokens: int) -> int:
-        return sum(self._grown_reserve(kv, tokens)) - kv.reserved
+        return sum(self._grown_reserve(kv, tokens)) - kv.window_reserve
 
     def grow(self, kv: SequenceKV, tokens: int) -> None:
         self._set_reserve(kv, self._grown_reserve(kv, tokens))
@@ -142,7 +142,7 @@ class SlidingWindows:
     def free(self, kv: SequenceKV) -> None:
         """A prefill that was cut short can go on from the window at which it stopped."""
         self._cache_live(kv)
-        self.reserved -= kv.reserved
+        self.reserved -= kv.window_reserve
         kv.windows = None
 
     def discard(self, kv: SequenceKV) -> None:
@@ -189,7 +189,7 @@ class SlidingWindows:
         return self._reserve_for(self._missing(kv, tokens))
 
     def _set_reserve(self, kv: SequenceKV, reserve: list[int]) -> None:
-        self.reserved += sum(reserve) - kv.reserved
+        self.reserved += sum(reserve) - kv.window_reserve
         _windows_of(kv).reserve = reserve
 
 

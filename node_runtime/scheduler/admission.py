@@ -108,12 +108,16 @@ class WaitingQueue:
 
     def fit(self, sequence: Sequence, promised: int, without: Collection[Sequence] = ()) -> PrefixHit | None:
         """The sequence's prefix hit if there is room for it, once those of `without` have left."""
-        slots, blocks = self._room(promised, leaving=sum(not each.ended for each in without))
+        leaving = sum(not each.ended for each in without)
+        slots, blocks = self._room(promised, leaving)
         if sequence.slots_wanted > slots + sum(len(each.slots) for each in without):
             return None
         kv_cache = self._kv_cache
         hit = kv_cache.find_hit(sequence, sequence.reusable_tokens)
         sequence.blocks_wanted = kv_cache.blocks_to_allocate(len(sequence.tokens), hit)
+        # Alone, it starts in any case. Choices whose states do not all fit the pool then take turns.
+        if self._batch.num_active > leaving:
+            sequence.blocks_wanted += kv_cache.blocks_to_fork(sequence.computing_choices)
         if without and sequence.blocks_wanted > blocks:
             blocks += kv_cache.blocks_freed_by((each.kv for each in without), kept=hit)
         return hit if sequence.blocks_wanted <= blocks else None

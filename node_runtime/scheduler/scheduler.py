@@ -400,6 +400,8 @@ class Scheduler:
     def _place(self, sequence: Sequence, hit: PrefixHit) -> bool:
         """Gives a queued sequence slots, and blocks for its known tokens. Returns whether it needs a step."""
         self.kv_cache.allocate(sequence.kv, len(sequence.tokens), hit)
+        if for_forks := self.kv_cache.blocks_to_fork(sequence.computing_choices):
+            self.kv_cache.reserve_for_forks(sequence.kv, max(0, min(for_forks, self._unneeded_blocks())))
         sequence.slots = [self._free_slots.pop() for _ in range(sequence.slots_wanted)]
         self._dequeue(sequence)
         if hit.blocks_to_load:

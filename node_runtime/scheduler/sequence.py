@@ -120,6 +120,11 @@ class Sequence:
         return 1 if self.purpose is Purpose.PREFILL else self.max_tokens
 
     @property
+    def computing_choices(self) -> int:
+        """How many choices will compute on its KV here. A first token is only sampled from its logits."""
+        return self.slots_wanted if self.is_staging or self.sample_limit > 1 else 1
+
+    @property
     def final_length(self) -> int:
         """The most tokens that it will hold KV for. The last one sampled is never computed."""
         return self.prompt_length + max(self.sample_limit - 1, 0)

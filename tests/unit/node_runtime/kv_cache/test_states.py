@@ -111,3 +111,25 @@ def test_a_corrupt_saved_state_fails_only_one_request():
     node.scheduler.end(victim)
     assert not node.pool.states and node.ask(prompt)[1] == 200
     assert saved not in node.pool.states.values()
+
+
+def test_admission_keeps_room_for_the_states_of_all_choices():
+    # A prompt takes 7 pages and a state of 3 blocks, and each of four choices copies a page and the state.
+    node = SymbolicNode(STATES, blocks=10 + 4 * 4 + 2, slots=16)
+    family = node.add(request(prompt := words(100), 3, n=4))
+    choices, others = (
+        [family, *family.siblings],
+        [node.add(request(words(100, seed), 9)) for seed in range(3)],
+    )
+    node.run(until=lambda: node.audit([*choices, *others]))
+    assert [node.streams[each] for each in choices] == [answer(prompt, choice, 3) for choice in range(4)]
+    assert all(each.ended for each in others) and not node.scheduler.counters.preemptions
+
+
+def test_choices_take_turns_if_the_pool_cannot_hold_all_their_states():
+    node = SymbolicNode(STATES, blocks=14)
+    family = node.add(request(prompt := words(100), 3, n=6))
+    choices = [family, *family.siblings]
+    node.run()
+    assert [node.streams[each] for each in choices] == [answer(prompt, choice, 3) for choice in range(6)]
+    assert node.kv_cache.available == node.pool.total

@@ -93,6 +93,7 @@ def test_each_family_gives_the_logits_of_transformers_by_its_operators(name, cal
     replays.clear()
     assert_logits_match(folder, generate(runner, [Request(random_prompt(3), 2)]), TOLERANCE)
     assert (called.keys(), len(replays)) == (FAMILIES[name][1], 1)
+    assert not runner.moe or runner.expert_use().experts_read
 
 
 @pytest.mark.skipif(not hasattr(torch_npu, "state"), reason="only the stand-in can attend in float32")

@@ -34,6 +34,10 @@ class NpuTensor(torch.Tensor):
     def __repr__(self):
         return f"NpuTensor({self.hidden!r})"
 
+    def tolist(self):
+        require(not state.thread.graph, "a capture cannot wait for a value")
+        return self.hidden.tolist()
+
     @classmethod
     def __torch_dispatch__(cls, function, types, arguments=(), options=None):
         options = dict(options or {})

@@ -24,6 +24,12 @@ class EngineSettings(EngineSection):
     def rank_devices(self) -> tuple[str, ...]:
         return self.devices or (self.device,) * self.tensor_parallel_size
 
+    @property
+    def pool_tokens(self) -> int | None:
+        """The most tokens that the pool can hold in every layer, if a setting gives its size."""
+        blocks = self.kv_blocks or (self.kv_tokens and -(-self.kv_tokens // self.block_size))
+        return blocks and blocks * self.block_size
+
     def for_rank(self, rank: int) -> EngineSettings:
         return self.replace(rank=rank, device=self.rank_devices[rank])
 

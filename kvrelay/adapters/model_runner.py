@@ -45,7 +45,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 _SPELLINGS = {
     "max_model_len": "max_input_len + max_output_len",
-    "kv_blocks": "max_tokens_in_paged_kv_cache",
+    "kv_tokens": "max_tokens_in_paged_kv_cache",
     "gpu_memory_utilization": "kv_cache_free_gpu_memory_fraction",
 }
 

@@ -17,6 +17,7 @@ _SETTING_OF = {
     "max_batch_size": "max_num_seqs",
     "max_seq_len": "max_model_len",
     "max_num_tokens": "max_num_batched_tokens",
+    "kv_cache_config.max_tokens": "kv_tokens",
     "kv_cache_config.dtype": "kv_cache_dtype",
     "kv_cache_config.tokens_per_block": "block_size",
     "kv_cache_config.free_gpu_memory_fraction": "gpu_memory_utilization",
@@ -78,20 +79,14 @@ class LLMArguments:
         if given.get("kv_cache_config.dtype") == "auto":  # its default, which must not contradict ours
             del given["kv_cache_config.dtype"]
         self.reuses_blocks = given.pop("kv_cache_config.enable_block_reuse", None) in (None, True)
-        pool_tokens = given.pop("kv_cache_config.max_tokens", None)
         for name, value in given.items():
             if name not in _NEUTRAL and (name in ClusterSettings.model_fields or name in _SETTING_OF):
                 self._set(_SETTING_OF.get(name, name), name, value)
             elif name not in _WITHOUT_EFFECT:
                 _check_neutral(name, value)
-        if pool_tokens is not None:
-            if not isinstance(pool_tokens, int) or pool_tokens < 1:
-                raise invalid(f"kv_cache_config.max_tokens is {shown(pool_tokens)}. It must be at least 1.")
-            from kvrelay.launch.placement import block_size_on  # slow to import, and seldom needed here
-
-            settings = self.settings()
-            block_size = block_size_on(settings.device, settings)
-            self._set("kv_blocks", "kv_cache_config.max_tokens", -(-pool_tokens // block_size))
+        if {"kv_tokens", "kv_blocks"} <= self.values.keys():
+            both = " and ".join(self._spellings[each] for each in ("kv_blocks", "kv_tokens"))
+            raise invalid(f"{both} set the same thing. Give one of them.")
 
     def settings(self, **more: Any) -> ClusterSettings:
         try:

@@ -19,7 +19,7 @@ _TIGHT = {
     "decode_nodes": 2,
     "split": "always",
     "dtype": "float32",
-    "kv_blocks": 32,
+    "kv_tokens": 512,
     "max_num_seqs": 64,
     "max_num_batched_tokens": 64,
     "log_level": "error",

@@ -162,8 +162,10 @@ def share_for_another(
         unseen = running if device.startswith("npu") else loading
         spare = _memory_for(device, settings) - node_bytes * unseen.count(device)
         ranks = math.ceil(size / (gpus or 1)) if not gpus or _may_share_cards(settings) else 1
-        # Without --kv-blocks, a node on an accelerator has taken all of it.
-        has_room = (device == "cpu" or settings.kv_blocks) and spare >= node_bytes * ranks
+        # Without --kv-blocks or --kv-tokens, a node on an accelerator has taken all of it.
+        has_room = (
+            device == "cpu" or settings.kv_blocks or settings.kv_tokens
+        ) and spare >= node_bytes * ranks
         if device not in running or has_room:
             places += [(device, spare // ranks)] * ranks
     if len(places) < size:

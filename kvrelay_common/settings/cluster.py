@@ -48,8 +48,8 @@ SETTING_ORDER = """
     itl_slo_ms autoscale autoscale_dry_run min_prompt_nodes max_prompt_nodes min_decode_nodes
     max_decode_nodes autoscale_after_seconds autoscale_idle_seconds autoscale_pause_seconds backend device
     dtype quantization kv_cache_dtype tensor_parallel_size prompt_tensor_parallel_size
-    decode_tensor_parallel_size block_size kv_blocks gpu_memory_utilization enforce_eager max_model_len
-    max_num_seqs max_num_batched_tokens host_cache_gib disk_cache_dir disk_cache_gib
+    decode_tensor_parallel_size block_size kv_blocks kv_tokens gpu_memory_utilization enforce_eager
+    max_model_len max_num_seqs max_num_batched_tokens host_cache_gib disk_cache_dir disk_cache_gib
     kv_transport lease_seconds profiler_dir node_wait_seconds
     drain_seconds stall_seconds max_restarts host port grpc_port port_range log_level log_format
     otlp_traces_endpoint cluster_token api_key admin_key tls_dir ssl_certfile ssl_keyfile ssl_ca_certs

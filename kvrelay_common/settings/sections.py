@@ -54,6 +54,9 @@ class EngineSection(Section):
     kv_blocks: types.Count | None = Field(
         default=None, description="KV blocks a node. Default: from free memory."
     )
+    kv_tokens: types.Count | None = Field(
+        default=None, description="Tokens that a node's KV cache holds, unless --kv-blocks is given."
+    )
     gpu_memory_utilization: types.MemoryFraction = Field(
         default=0.94, description="The share of a GPU's memory that its nodes use together."
     )

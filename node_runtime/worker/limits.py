@@ -26,9 +26,9 @@ def longest_sequence(settings: EngineSettings, config: ModelConfig) -> int:
     """The limit before the pool is sized, which may lower it."""
     if settings.max_model_len is None:
         # If every layer has a window, a sequence may be longer than the pool.
-        if not settings.kv_blocks or (config.windows and all(config.windows)):
+        if not settings.pool_tokens or (config.windows and all(config.windows)):
             return config.max_positions
-        return min(config.max_positions, settings.kv_blocks * settings.block_size)
+        return min(config.max_positions, settings.pool_tokens)
     if settings.max_model_len > config.max_positions:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} is more than the model's {config.max_positions} "
@@ -73,12 +73,22 @@ def count_blocks(
     context_blocks = sizes.blocks_for(max_len)
     if settings.kv_blocks:
         blocks = settings.kv_blocks
+    elif tokens := settings.kv_tokens:
+        # Short sequences keep their tokens in every group, and each has a state, as far as memory goes.
+        pages = sizes.paged_groups * sizes.table_length(tokens)
+        if (needed := pages + 2 * sizes.state_blocks) > fitting:
+            raise StartupError(
+                f"--kv-tokens {tokens} takes {_in_units(needed * block_bytes)}, but only {_in_units(room)} "
+                "of memory is left. Lower it or leave it out."
+            )
+        blocks = min(fitting, pages + (max_num_seqs + 1) * sizes.state_blocks)
     else:
         default = device.default_pool_bytes(room, context_blocks * block_bytes, max_num_seqs) // block_bytes
         asked_for = min(context_blocks, fitting) if settings.max_model_len else least
         blocks = max(min(default, _MOST_DEFAULT_BLOCKS), asked_for)
     if settings.max_model_len and blocks < context_blocks:
-        fix = "Raise --kv-blocks." if settings.kv_blocks else device.memory_advice
+        flag = "--kv-blocks" if settings.kv_blocks else "--kv-tokens"
+        fix = f"Raise {flag}." if settings.pool_tokens else device.memory_advice
         raise StartupError(
             f"--max-model-len {max_len} is more than the {sizes.tokens_in(blocks)} tokens that the KV "
             f"pool holds. Lower it, or make the pool larger: {fix[0].lower()}{fix[1:]}"

@@ -16,7 +16,7 @@ from kvrelay.tools.loadgen.timing import BenchError, Timing, errors_of
 # One node is free to change roles. The bounds leave room, should the autoscaler add nodes instead.
 _CLUSTER = {"prompt_nodes": 1, "decode_nodes": 2, "max_prompt_nodes": 4, "max_decode_nodes": 4}
 # Small batches let a few users fill a decode node.
-_DEFAULTS = {"split": "always", "max_num_seqs": 8, "kv_blocks": 1024, "ttft_slo_ms": 1000, "itl_slo_ms": 500}
+_DEFAULTS = {"split": "always", "max_num_seqs": 8, "kv_tokens": 16384, "ttft_slo_ms": 1000, "itl_slo_ms": 500}
 _SHORT_PROMPT = 8
 _LONGEST_OUTPUT = 1024
 _MOST_USERS = 256

@@ -52,7 +52,7 @@ def resolve_limits(model: TrtllmModel, settings: EngineSettings, host: HostSetti
             f"{model.max_positions} positions. Lower it."
         )
     block_size = build.block_size if build else settings.block_size
-    pool_tokens = settings.kv_blocks * settings.block_size if settings.kv_blocks else model.max_positions
+    pool_tokens = settings.pool_tokens or model.max_positions
     longest = prompt = settings.max_model_len or min(model.max_positions, pool_tokens)
     seqs = settings.max_num_seqs or _DEFAULT_SEQS
     step_tokens = max(settings.max_num_batched_tokens or _DEFAULT_STEP_TOKENS, block_size)
@@ -77,8 +77,8 @@ def llm_arguments(
         "enable_block_reuse": model.reuses_blocks,
         "free_gpu_memory_fraction": min(settings.gpu_memory_utilization, 0.99),
     }
-    if settings.kv_blocks:
-        pool["max_tokens"] = settings.kv_blocks * settings.block_size
+    if settings.pool_tokens:
+        pool["max_tokens"] = settings.pool_tokens
     if settings.memory_budget_bytes:
         # Not max_gpu_total_bytes, which the library obeys only if a model's layers differ in their windows.
         fitting = _pool_tokens(model, limits, settings.memory_budget_bytes)

@@ -72,7 +72,7 @@ def choose_tilings(config: LatentConfig, heads: int, exact: bool, fp8: bool, hop
     if exact:
         return Tilings(Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1))
     if not hopper or (config.kv_rank, config.head_dim) != (512, 64):
-        return Tilings(Tiling(16, 32, 4, 1, occupancy=2), Tiling(32, 32, 8, 1), Tiling(64, 32, 4, 1))
+        return Tilings(Tiling(16, 32, 4, 1, occupancy=2), Tiling(32, 16, 8, 1), Tiling(64, 32, 4, 1))
     wide = Tiling(64, 64, 8, 1 if fp8 else 2, ahead=2)
     narrow = Tiling(_tile(heads), 64, 4, 2, key_axis=0, ahead=2)
     return Tilings(narrow if heads <= 32 else wide, wide, Tiling(128, 64, 8, 2))

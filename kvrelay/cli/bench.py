@@ -38,6 +38,7 @@ _SUITES = (
     "datadist",
     "manual",
     "transports",
+    "caches",
     "fp8",
     "grammars",
     "quality",

@@ -150,27 +150,7 @@ class FamilyChecks:
             )
 
     async def corrupted(self):
-        """The whole logits are right, and wrong once any one kind of tensor in any one group is damaged."""
-        groups = enumerate(groups_of(self.layout))
-        kinds = sorted({(number, tensor.name) for number, group in groups for tensor in group.tensors})
-        async with attach_to(self.source.address) as source, attach_to(self.decode.address) as reader:
-            await reader.link(source)
-            run = await through_the_split(source, reader, 0, random_prompt(SHORT, "sound"), count=3)
-            assert_logits(self.folder, *run)
-            for number, kind in enumerate(kinds, start=1):
-                prompt = random_prompt(SHORT, kind)
-                tokens, logits = await through_the_split(
-                    source,
-                    reader,
-                    number,
-                    prompt,
-                    lambda kind=kind: negate_staged(self.decode, *kind),
-                    count=3,
-                )
-                assert_logits(self.folder, prompt, logits[:1])  # the prompt node's
-                with pytest.raises(AssertionError):
-                    assert_logits(self.folder, tokens, logits)
-                    print(f"damage to {kind} went unnoticed")
+        await check_damage_is_noticed(self.folder, self.source.address, self.decode)
 
     async def through_llm_engine(self):
         """PullKv, MergeKv and manual steps, in which the caller also feeds tokens that were not sampled."""
@@ -254,6 +234,29 @@ def blocks_taken(node, leaving):
     kv_cache.pool.release(blocks)
 
 
+async def check_damage_is_noticed(folder, source_address, decode):
+    """The whole logits are right, and wrong once any one kind of tensor in any one group is damaged.
+
+    Returns the transport, and the number of hand-offs.
+    """
+    groups = enumerate(groups_of(decode.info.layout))
+    kinds = sorted({(number, tensor.name) for number, group in groups for tensor in group.tensors})
+    async with attach_to(source_address) as source, attach_to(decode.address) as reader:
+        link = await reader.link(source)
+        run = await through_the_split(source, reader, 0, random_prompt(SHORT, "sound"), count=3)
+        assert_logits(folder, *run)
+        for number, kind in enumerate(kinds, start=1):
+            prompt = random_prompt(SHORT, kind)
+            tokens, logits = await through_the_split(
+                source, reader, number, prompt, lambda kind=kind: negate_staged(decode, *kind), count=3
+            )
+            assert_logits(folder, prompt, logits[:1])  # the prompt node's
+            with pytest.raises(AssertionError):
+                assert_logits(folder, tokens, logits)
+                print(f"damage to {kind} went unnoticed")
+    return link.transport, 1 + len(kinds)
+
+
 def negate_staged(node, number, name):
     """Flips the sign of one group's tensors of that name, in the blocks that have just been pulled."""
     layout, (staging,) = node.info.layout, node.engine.scheduler.staging
@@ -266,4 +269,5 @@ def negate_staged(node, number, name):
         if tensor.name == name:
             signs[tensor.offset // 4 :][: tensor_bytes(tensor) // 4] = -1
     with torch.inference_mode():
-        pool[:, blocks] *= signs.view(-1, len(pool), pool.shape[2]).transpose(0, 1)
+        pool[:, blocks] *= signs.view(-1, len(pool), pool.shape[2]).transpose(0, 1).to(pool.device)
+    pool[0, 0, 0].item()  # waits for the device

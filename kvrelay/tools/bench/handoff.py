@@ -1,15 +1,19 @@
-"""The `handoff` and `tcp` suites: a whole KV transfer, and the part of one that outlasts its prefill."""
+"""The `handoff`, `tcp` and `caches` suites: a whole KV transfer, and the part that outlasts its prefill."""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
+import json
 import statistics
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import Any
 
 from kvrelay.tools.bench.engine import Sizes
 from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.harness import Harness
 from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay.tools.node_driver import NodeDriver, attach_to
@@ -21,6 +25,19 @@ from kvrelay_proto.v1 import admin_pb2, node_pb2
 GPU_TOKENS = 8192
 # The first run opens connections and touches memory for the first time.
 _WARM_UPS = 1
+
+# A preset for each kind of cache. It is narrowed to fit a card twice, but keeps all its layers and heads, so
+# that its cache has the published size.
+_NARROWED = {"hidden_size": 1024, "intermediate_size": 1024}
+_FEW_EXPERTS = _NARROWED | {"n_routed_experts": 4, "moe_intermediate_size": 256}
+_GLM_5 = {"model_type": "glm_moe_dsa", "architectures": ["GlmMoeDsaForCausalLM"], "num_hidden_layers": 78}
+CACHES: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "full": ("Llama-3.1-8B", "llama-3.1-8b", _NARROWED),
+    "window": ("Gemma-3-27B", "gemma-3-27b", _NARROWED),
+    "latent": ("GLM-4.7-Flash", "glm-4.7-flash", _FEW_EXPERTS),
+    "indexer": ("GLM-5", "glm-4.7-flash", _FEW_EXPERTS | _GLM_5),
+    "state": ("Qwen3.5-27B", "qwen3.5-27b", _NARROWED),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +104,36 @@ async def _prefill(
     return number
 
 
+async def every_cache(harness: Harness, tokens: int) -> AsyncIterator[Figure]:
+    """The hand-off left for each of CACHES. The user's --hf-overrides apply after theirs."""
+    for kind, (owner, preset, overrides) in CACHES.items():
+        overrides = overrides | harness.settings.hf_overrides
+        narrowed = harness.changed(model=preset, load_format="dummy", hf_overrides=overrides)
+        async with narrowed.with_defaults(max_model_len=2 * tokens).split() as (client, _, _):
+            harness.announce(f"handing over the cache of {owner}")
+            figure = await handoff_left(client, tokens)
+        figure.name += f"_{kind}"
+        figure.description += f", with the cache of {owner}"
+        yield labelled(figure, narrowed)
+
+
+def labelled(figure: Figure, harness: Harness) -> Figure:
+    """Says so if the model was changed, as it may have been to fit a card twice."""
+    if overrides := harness.settings.hf_overrides:
+        figure.description += ", on a changed model"
+        figure.details["hf_overrides"] = json.dumps(overrides)
+    return figure
+
+
+def cache_kinds(layout: node_pb2.KvLayout) -> list[str]:
+    kinds = {
+        "state" if group.state_blocks else "window" if group.window else tensor.name
+        for group in groups_of(layout)
+        for tensor in group.tensors
+    }
+    return sorted(kinds)
+
+
 async def handoff_left(client: GrpcClient, tokens: int, repeats: int = 5) -> Figure:
     """From the prefill's last step finishing to the KV being confirmed and merged, by the nodes' own clocks.
 
@@ -118,6 +165,7 @@ async def handoff_left(client: GrpcClient, tokens: int, repeats: int = 5) -> Fig
             "prefill_ms": prefill_ms,
             "of_prefill": left_ms / prefill_ms,
             "transport": pulled.transport,
+            "caches": ", ".join(cache_kinds(receiver.info.layout)),
             "kv_bytes": pulled.kv_bytes,
             "copy_and_confirm_ms": statistics.median(run.pulled.transfer_ms for run in runs),
         },

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Collection
 
 from kvrelay.tools.bench import engine
 from kvrelay.tools.bench.figures import Figure
-from kvrelay.tools.bench.handoff import GPU_TOKENS, handoff_left, pull_and_merge
+from kvrelay.tools.bench.handoff import GPU_TOKENS, every_cache, handoff_left, labelled, pull_and_merge
 from kvrelay.tools.harness import Harness
 from kvrelay.tools.loadgen.grpc_client import GrpcClient
 
@@ -52,8 +52,8 @@ class Table:
         if "handoff" in self._suites:
             self._harness.announce("handing over")
             for figure in await pull_and_merge(client, sizes):
-                yield figure
-            yield await handoff_left(client, self._handoff_tokens)
+                yield labelled(figure, self._harness)
+            yield labelled(await handoff_left(client, self._handoff_tokens), self._harness)
 
     async def on_own_clusters(self) -> AsyncIterator[Figure]:
         if "tcp" in self._suites:
@@ -61,6 +61,9 @@ class Table:
                 self._harness.announce("handing over")
                 figure = await handoff_left(client, self._handoff_tokens)
                 figure.name += "_tcp"
+                yield labelled(figure, self._harness)
+        if "caches" in self._suites:
+            async for figure in every_cache(self._harness, self._handoff_tokens):
                 yield figure
         if {"start", "decode", "memory"} & set(self._suites) or self._prefills_unsplit:
             harness = engine.for_decoding(self._harness)

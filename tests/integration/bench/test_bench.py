@@ -1,6 +1,11 @@
+import asyncio
 import json
 import statistics
 
+from kvrelay.tools.bench import handoff
+from kvrelay.tools.harness import Harness
+from kvrelay_common.presets import PRESETS
+from kvrelay_common.settings.cluster import read_settings
 from tests.support.commands import kvrelay
 from tests.support.tiny_models import tiny_model
 
@@ -49,3 +54,20 @@ def test_the_engine_suites_and_a_trace_give_versioned_figures(tmp_path):
     assert replayed["value"] == 1 and "9000" in replayed["details"]["first_errors"][0]
     assert (replayed["details"]["output_tokens"], replayed["details"]["blocks_left_in_use"]) == (6, 0)
     assert all(figure["description"] in run.stdout for figure in figures.values())
+
+
+def test_the_caches_suite_says_which_model_it_changed_and_how(monkeypatch):
+    sparse = {"num_hidden_layers": 2, "num_attention_heads": 2, "q_lora_rank": 16, "index_n_heads": 2}
+    tiny = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32, **sparse}
+    assert {preset for _, preset, _ in handoff.CACHES.values()} <= PRESETS.keys()
+    monkeypatch.setattr(handoff, "CACHES", {"indexer": handoff.CACHES["indexer"]})
+    harness = Harness(read_settings(device="cpu", dtype="float32", hf_overrides=tiny), lambda *_: None)
+
+    async def measure():
+        return [figure async for figure in handoff.every_cache(harness, 64)]
+
+    (figure,) = asyncio.run(measure())
+    assert figure.name == "handoff_left_indexer" and figure.description.endswith("GLM-5, on a changed model")
+    details = figure.details
+    assert (details["caches"], details["kv_bytes"]) == ("indexer, latent", 64 * 2 * (576 + 128) * 4)
+    assert json.loads(details["hf_overrides"])["hidden_size"] == 32

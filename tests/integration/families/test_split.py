@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import pytest
 
-from kvrelay_proto.layout import groups_of
+from kvrelay.tools.bench.handoff import cache_kinds
 from kvrelay_proto.v1 import admin_pb2
 from node_runtime.distributed import group
 from tests.support import latent_variants, recurrent_variants, window_variants
@@ -38,14 +38,6 @@ CASES = [
 ]
 
 
-def kinds_in(layout):
-    return {
-        "state" if each.state_blocks else "window" if each.window else tensor.name
-        for each in groups_of(layout)
-        for tensor in each.tensors
-    }
-
-
 def checkpoint(name):
     return saved_model(CONFIGS[name]) if name in CONFIGS else variant(name)
 
@@ -53,7 +45,7 @@ def checkpoint(name):
 @pytest.mark.parametrize(("name", "kinds", "transport"), CASES)
 async def test_every_way_through_the_split(lab, name, kinds, transport):
     checks = await FamilyChecks.start(lab, checkpoint(name), kv_transport=transport)
-    assert kinds_in(checks.layout) == set(kinds.split())
+    assert cache_kinds(checks.layout) == kinds.split()
     await checks.run(every_feature=name == FAMILIES[kinds][0] and kinds != "kv")
 
 

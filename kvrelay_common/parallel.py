@@ -12,6 +12,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvrelay_proto.errors import StartupError
+from kvrelay_proto.v1 import node_pb2
+
+_REPLICA_MARK = ".dp"
+
+
+def replica_id(node_id: str, replica: int) -> str:
+    """The name under which a node's replica joins the cluster. The first has the node's own."""
+    return f"{node_id}{_REPLICA_MARK}{replica}" if replica else node_id
+
+
+def node_id_of(name: str, replica: int) -> str:
+    return name.removesuffix(replica_id("", replica))
 
 
 class RankPlace(NamedTuple):
@@ -29,6 +41,12 @@ class ParallelLayout:
     # Without it, each holds a part of every one.
     expert_parallel: bool = False
     hosts: int = 1
+
+    @classmethod
+    def from_message(cls, message: node_pb2.ParallelLayout) -> ParallelLayout:
+        if not message.tensor:  # a node of one rank sends none
+            return cls()
+        return cls(message.tensor, message.pipeline, message.data, message.expert_parallel, message.hosts)
 
     def __str__(self) -> str:
         sizes = {"data": self.data, "pipeline": self.pipeline, "tensor": self.tensor}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import socket
+
 from kvrelay_common.settings.sections import DEFAULT_BLOCK_SIZE, EngineSection, NodeSection, ServerSection
 
 HEARTBEAT_SECONDS = 0.25
@@ -13,7 +15,7 @@ class EngineSettings(EngineSection):
     """None leaves a choice to the device or the model."""
 
     device: str = "cpu"  # "cpu", "cuda:N" or "npu:N"
-    devices: tuple[str, ...] = ()  # one for each rank, or none if all ranks are on `device`
+    devices: tuple[str, ...] = ()  # one for each rank on this host, or none if all ranks are on `device`
     rank: int = 0
     block_size: int = DEFAULT_BLOCK_SIZE
     threads: int | None = None
@@ -22,7 +24,11 @@ class EngineSettings(EngineSection):
 
     @property
     def rank_devices(self) -> tuple[str, ...]:
-        return self.devices or (self.device,) * self.tensor_parallel_size
+        return self.devices or (self.device,) * self.layout.host_ranks
+
+    @property
+    def shares_devices(self) -> bool:
+        return len(set(self.rank_devices)) < self.layout.host_ranks
 
     @property
     def pool_tokens(self) -> int | None:
@@ -31,7 +37,7 @@ class EngineSettings(EngineSection):
         return blocks and blocks * self.block_size
 
     def for_rank(self, rank: int) -> EngineSettings:
-        return self.replace(rank=rank, device=self.rank_devices[rank])
+        return self.replace(rank=rank, device=self.rank_devices[rank % self.layout.host_ranks])
 
 
 class HostSettings(NodeSection, ServerSection):
@@ -46,6 +52,14 @@ class HostSettings(NodeSection, ServerSection):
     itl_slo_ms: float | None = None  # None takes the coordinator's
     # False if the user gave no token. The node then sends a generated one only to its user's coordinators.
     trusts_join_addresses: bool = True
+    # For a node that spans hosts: this one's number, and where the others join the first.
+    node_rank: int = 0
+    master_addr: str = ""
+    master_port: int = 0
+
+    @property
+    def advertised_host(self) -> str:
+        return self.advertise_host or (socket.gethostname() if self.host in ("0.0.0.0", "::") else self.host)
 
     @property
     def silence_seconds(self) -> float:

@@ -87,7 +87,9 @@ class AdminService:
     async def set_node_role(self, request: admin_pb2.SetNodeRoleRequest) -> admin_pb2.NodeStatus:
         async with self._by_hand("role"):
             client = await self._scaler.set_role(request.node_id, request.role.strip().lower())
-        return describe_with_load(client)
+        status = describe_with_load(client)
+        status.note = await self._scaler.note_on_layout(client)
+        return status
 
     async def replace_node(self, request: admin_pb2.ReplaceNodeRequest) -> admin_pb2.NodeStatus:
         async with self._by_hand("rollout"):

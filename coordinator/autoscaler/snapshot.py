@@ -33,14 +33,14 @@ class SnapshotTaker:
 
     def switchable(self, pool: str, wanted: Sequence[WantedNode]) -> list[NodeClient]:
         """Its nodes that could join the other pool, the least busy first."""
-        other, clients = OTHER_POOL[pool], self._registry.clients.values()
+        other, clients = OTHER_POOL[pool], self._nodes()
         suits: Mapping[str, tuple[str, ...]] = {each.id: each.suits for each in wanted}
-        parallel_sizes = {len(each.info.ranks) or 1 for each in clients if pool_of(each) == other}
+        layouts = {each.layout for each in clients if pool_of(each) == other}
 
         def fits(client: NodeClient) -> bool:
             if client.id in suits:
                 return other in suits[client.id]
-            return not parallel_sizes or (len(client.info.ranks) or 1) in parallel_sizes
+            return not layouts or client.layout in layouts
 
         able = [
             each
@@ -50,12 +50,16 @@ class SnapshotTaker:
         ]
         return sorted(able, key=lambda each: each.load.running + each.waiting)
 
+    def _nodes(self) -> list[NodeClient]:
+        """A node's first data-parallel replica stands for it."""
+        return [each for each in self._registry.clients.values() if not each.replica]
+
     def _pool(self, name: str, wanted: Sequence[WantedNode]) -> Pool:
         clients, kept = (
             self._registry.clients,
             [each for each in wanted if each.role == name and not each.failed],
         )
-        own = [each for each in clients.values() if pool_of(each) == name]
+        own = [each for each in self._nodes() if pool_of(each) == name]
         ready, draining = sum(each.ready for each in own), sum(each.draining.is_set() for each in own)
         absent = [each for each in kept if each.id not in clients]
         return Pool(

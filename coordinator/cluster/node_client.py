@@ -1,4 +1,4 @@
-"""The coordinator's connection to one life of one node."""
+"""The coordinator's connection to one life of one node, or of one of its data-parallel replicas."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from kvrelay_common.cost_model.cache_shape import group_sizes
 from kvrelay_common.cost_model.link_meter import LinkMeter
 from kvrelay_common.cost_model.messages import decode_token_budget
 from kvrelay_common.credentials import Credentials
+from kvrelay_common.parallel import ParallelLayout, node_id_of
 from kvrelay_common.rpc import join_address, open_channel, outlasting_cancellation, relay_errors
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2, node_pb2_grpc
@@ -56,12 +57,15 @@ class NodeClient:
     def __init__(self, info: node_pb2.NodeInfo, owner: int, itl_slo_ms: float = 0.0) -> None:
         self.info = info
         self.id = info.id
+        self.layout, self.replica = ParallelLayout.from_message(info.parallel), info.parallel.replica
+        self.node_id = node_id_of(info.id, self.replica)  # by which its launcher knows it
         self.role = info.role
         self.owner = owner
         self.address = join_address(info.host, info.port)
         self.view = _first_view(info)
         self.load = node_pb2.NodeLoad()
         self.ready = False
+        self.can_serve = False  # it is ready once all of its node's replicas can
         self.silent_seconds = 0.0
         self.handlers: dict[int, RequestHandler] = {}  # by request id
         self.changed = asyncio.Event()  # set when a request has left it

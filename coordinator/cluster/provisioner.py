@@ -16,7 +16,7 @@ class WantedNode:
     # Why it has failed, or what it waits for, such as a GPU.
     reason: str = ""
     pending: bool = False  # it has no resources yet, and may never get them
-    # The pools whose nodes have its tensor-parallel size. Scaling moves it into no other.
+    # The pools whose nodes have its parallel layout. Scaling moves it into no other.
     suits: tuple[str, ...] = ("prompt", "decode")
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from coordinator.bad_input import quoted
 from coordinator.cluster.node_client import NodeClient
+from kvrelay_common.parallel import ParallelLayout, node_id_of, replica_id
 from kvrelay_proto import PROTOCOL_VERSION, layout
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import admin_pb2, common_pb2, node_pb2
@@ -73,6 +74,11 @@ class NodeRegistry:
             )
         return self.clients[node_id]
 
+    def replicas_of(self, client: NodeClient) -> list[NodeClient]:
+        """Those of its node's data-parallel replicas that have joined, itself included, in order."""
+        others = [each for each in self._same_node(client.info) if each is not client]
+        return sorted([client, *others], key=lambda each: each.replica)
+
     def decoders(self) -> list[NodeClient]:
         """The ready decode nodes. While there is none, the prompt nodes take over."""
         decode_nodes = self.ready(common_pb2.ROLE_DECODE)
@@ -117,8 +123,10 @@ class NodeRegistry:
 
     def unlist(self, node_id: str) -> None:
         """Removes a node from the status after it has left as it was asked to."""
-        self._absent.pop(node_id, None)
-        self._died_at.pop(node_id, None)
+        for name, status in list(self._absent.items()):
+            if node_id_of(name, status.replica) == node_id:
+                del self._absent[name]
+                self._died_at.pop(name, None)
 
     def declare_dead(self, client: NodeClient, reason: str) -> None:
         """Declares a node dead. If it lives after all, it must come back under a new epoch."""
@@ -149,7 +157,10 @@ class NodeRegistry:
                 Reason.INCOMPATIBLE,
                 f"its {difference}. Start it with the same model and flags as the rest of the cluster.",
             )
-        info.id = info.id or self._free_id(ROLE_NAMES[info.role])
+        if not info.id:
+            joined = self._same_node(info)
+            node_id = joined[0].node_id if joined else self._free_id(ROLE_NAMES[info.role])
+            info.id = replica_id(node_id, info.parallel.replica)
         for other in list(self.clients.values()):
             if other.info.epoch == info.epoch or (other.info.host, other.info.port) == (info.host, info.port):
                 self.remove(other, "it joined again")
@@ -172,13 +183,13 @@ class NodeRegistry:
 
     def update(self, client: NodeClient) -> None:
         """Call when a node has its links and prefixes, and when it changes its role or starts to drain."""
-        client.ready = not (client.lost.is_set() or client.draining.is_set())
+        self._set_can_serve(client, not (client.lost.is_set() or client.draining.is_set()))
         self._prompt_nodes_may_decode |= client.role == common_pb2.ROLE_DECODE
         self._note_limit(client)
         self._announce()
 
     def suspend(self, client: NodeClient) -> None:
-        client.ready = False
+        self._set_can_serve(client, False)
         self._announce()
 
     def remove(self, client: NodeClient, reason: str) -> None:
@@ -188,6 +199,9 @@ class NodeRegistry:
             self._note_limit(client)
             self._list_absent(describe_departed(client))
             self._announce()
+            if not client.drained:  # the others cannot step without it
+                for other in self._same_node(client.info):
+                    self.remove(other, f"its replica {client.id} was lost")
 
     def statuses(self) -> list[admin_pb2.NodeStatus]:
         statuses = [*self._absent.values(), *map(describe_with_load, self.clients.values())]
@@ -202,6 +216,19 @@ class NodeRegistry:
             if self._seconds_without_decode_node > FIRST_DECODE_NODE_SECONDS:
                 self._prompt_nodes_may_decode = True
                 self._announce()
+
+    def _same_node(self, info: node_pb2.NodeInfo) -> list[NodeClient]:
+        if info.parallel.data <= 1:
+            return []
+        return [
+            each for each in self.clients.values() if each.info.parallel.node_key == info.parallel.node_key
+        ]
+
+    def _set_can_serve(self, client: NodeClient, can_serve: bool) -> None:
+        client.can_serve, replicas = can_serve, self.replicas_of(client)
+        ready = sum(each.can_serve and not each.lost.is_set() for each in replicas) == client.layout.data
+        for each in replicas:
+            each.ready = ready
 
     def _forget_the_long_dead(self) -> None:
         for node_id, died_at in list(self._died_at.items()):
@@ -240,7 +267,10 @@ class NodeRegistry:
         return None
 
     def _free_id(self, role: str) -> str:
-        taken = {*self.clients, *(each.id for each in self._absent.values() if each.state != "dead")}
+        taken = {
+            *(each.node_id for each in self.clients.values()),
+            *(each.id for each in self._absent.values() if each.state != "dead"),
+        }
         return next(name for index in itertools.count() if (name := f"{role}-{index}") not in taken)
 
 
@@ -260,6 +290,8 @@ def _describe(client: NodeClient) -> admin_pb2.NodeStatus:
         cluster_id=info.cluster_id if info.HasField("cluster_id") else None,
         device=info.device,
         ranks=info.ranks,
+        layout="" if client.layout == ParallelLayout() else str(client.layout),
+        replica=client.replica,
         hardware=info.hardware,
         version=info.version,
         backend=info.backend,

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine, Iterable, Mapping
 from typing import Any, TypeVar
 
 from coordinator.bad_input import quoted
@@ -79,8 +79,8 @@ class Scaler:
     async def drain(self, client: NodeClient) -> None:
         """Drains a node, and tells the launcher not to restart it."""
         if self._provisioner:
-            await self._provisioner.retire(client.id)
-        await client.drain()
+            await self._provisioner.retire(client.node_id)
+        await self._drain_replicas(client)
 
     async def set_role(self, node_id: str, role: str) -> NodeClient:
         if role not in _ROLES:
@@ -96,8 +96,26 @@ class Scaler:
 
         return await asyncio.shield(self._spawn(switch()))
 
+    async def note_on_layout(self, client: NodeClient) -> str:
+        """What a switch of its role could not change, if the node is unlike those of its new pool."""
+        role = ROLE_NAMES[client.role]
+        wanted = next(
+            (each for each in await self.last_known(_CHECK_SECONDS) if each.id == client.node_id), None
+        )
+        others = {each.layout for each in self._registry.ready(client.role)} - {client.layout}
+        if role in wanted.suits if wanted else not others:
+            return ""
+        pool = f", and the pool's other nodes have {' or '.join(sorted(map(str, others)))}" if others else ""
+        fix = f"run `kvrelay rollout {client.node_id}`" if wanted else "start it again with the pool's flags"
+        return (
+            f"It keeps its layout ({client.layout}){pool}. It serves in that layout, and KV crosses any two. "
+            f"Taking the {role} pool's layout means loading the weights again: {fix}."
+        )
+
     async def replace(self, node_id: str) -> NodeClient:
         launcher = self._launcher()
+        if client := self._registry.clients.get(node_id):
+            node_id = client.node_id
         self._replacing = node_id
 
         async def replace() -> NodeClient:
@@ -176,7 +194,9 @@ class Scaler:
 
         def burden(node: WantedNode) -> tuple[bool, int]:
             client = self._registry.clients.get(node.id)
-            return (client.ready, len(client.handlers)) if client else (False, -1)
+            if not client:
+                return False, -1
+            return client.ready, sum(len(each.handlers) for each in self._registry.replicas_of(client))
 
         return [node.id for node in sorted(pool, key=burden, reverse=True)][::-1]
 
@@ -193,16 +213,18 @@ class Scaler:
             raise RelayError(
                 Reason.CANNOT_SCALE, f"{client.id} is starting or draining. Choose a ready node."
             )
-        if role == "prompt" and self._registry.ready(ROLE_DECODE) == [client]:
+        replicas = self._registry.replicas_of(client)
+        if role == "prompt" and _node_ids(self._registry.ready(ROLE_DECODE)) == {client.node_id}:
             raise RelayError(
                 Reason.CANNOT_SCALE,
-                f"{client.id} is the last decode node, and the pool may not be left empty. "
+                f"{client.node_id} is the last decode node, and the pool may not be left empty. "
                 "Add another, or switch a prompt node's role, first.",
             )
-        await client.call_until_answered("SetRole", node_pb2.SetRoleRequest(role=_ROLES[role]))
+        request = node_pb2.SetRoleRequest(role=_ROLES[role])
+        await asyncio.gather(*(each.call_until_answered("SetRole", request) for each in replicas))
         if self._provisioner:
-            await self._provisioner.set_role(client.id, role)
-        while not (client.ready and client.role == _ROLES[role]):
+            await self._provisioner.set_role(client.node_id, role)
+        while not all(each.ready and each.role == _ROLES[role] for each in replicas):
             if client.lost.is_set() or client.draining.is_set():
                 raise RelayError(Reason.NOT_SERVING, f"{client.id} left while it changed its role.")
             await self._registry.changed(_CHECK_SECONDS)
@@ -226,7 +248,7 @@ class Scaler:
                 f"{pending.id} is {pending.reason}, and could take the room that a replacement needs. "
                 "Wait until it serves, or withdraw it with `kvrelay scale`.",
             )
-        if [client.id for client in self._registry.clients.values() if client.ready] == [node_id]:
+        if _node_ids(each for each in self._registry.clients.values() if each.ready) == {node_id}:
             raise _no_cover(node_id)
         stand_in = await self._cover_for(node_id)
         await launcher.retire(node_id)
@@ -238,7 +260,7 @@ class Scaler:
 
     async def _cover_for(self, node_id: str) -> NodeClient | None:
         """A prompt node decodes while the last decode node is away."""
-        if [client.id for client in self._registry.ready(ROLE_DECODE)] != [node_id]:
+        if _node_ids(self._registry.ready(ROLE_DECODE)) != {node_id}:
             return None
         for client in self._registry.ready(ROLE_PROMPT):
             if await self._try_switch(client.id, "decode"):
@@ -268,10 +290,13 @@ class Scaler:
     async def _drain_and_remove(self, launcher: Provisioner, node_id: str) -> None:
         if client := self._registry.clients.get(node_id):
             with contextlib.suppress(RelayError):  # it was lost, so its requests have gone on elsewhere
-                await client.drain()
+                await self._drain_replicas(client)
         await launcher.remove(node_id)
         self._registry.note_exit(node_id, "it was removed")
         self._registry.unlist(node_id)
+
+    async def _drain_replicas(self, client: NodeClient) -> None:
+        await asyncio.gather(*(each.drain() for each in self._registry.replicas_of(client)))
 
     def _spawn(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
         task = asyncio.create_task(work)
@@ -283,6 +308,10 @@ class Scaler:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.warning("the pools were not changed as asked: %s", error)
+
+
+def _node_ids(clients: Iterable[NodeClient]) -> set[str]:
+    return {client.node_id for client in clients}
 
 
 def _no_cover(node_id: str) -> RelayError:

@@ -35,7 +35,6 @@ _WITHOUT_EFFECT = frozenset(
 )
 # Not supported, with the values besides None at which they ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "pipeline_parallel_size": (1,),
     "context_parallel_size": (1,),
     "max_beam_width": (1,),
     "tokenizer_mode": ("auto",),
@@ -95,8 +94,12 @@ class LLMArguments:
             raise invalid(self.reworded(str(error))) from None
 
     def names(self) -> list[str]:
-        """Those that ask for something. TensorRT-LLM's scripts pass a tensor-parallel size of 1 routinely."""
-        asking = (name for name, value in self.values.items() if (name, value) != ("tensor_parallel_size", 1))
+        """Those that ask for something. TensorRT-LLM's scripts pass parallel sizes of 1 routinely."""
+        asking = (
+            name
+            for name, value in self.values.items()
+            if not (name.endswith("_parallel_size") and value == 1)
+        )
         return [self._spellings.get(setting, setting) for setting in asking]
 
     def reworded(self, message: str) -> str:

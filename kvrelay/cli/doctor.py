@@ -12,17 +12,21 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kvrelay.cli.host_flags import DEFAULT_MASTER_PORT, MasterAddr, MasterPort, NodeRank, check_host_flags
 from kvrelay.cli.options import AsJson, with_settings
 from kvrelay.launch.display import console, show_error
 from kvrelay.tools.doctor import findings as reporting
 from kvrelay.tools.doctor.findings import Finding
 from kvrelay_common.settings.cluster import ClusterSettings, flag_of, read_settings
+from kvrelay_common.settings.sections import LAYOUT_SETTINGS
 from kvrelay_proto.errors import StartupError
 
+_NETWORK_SETTINGS = {"host", "cluster_token", "port_range"}
 _SETTINGS = {
     *("backend", "device", "kv_transport", "dtype", "block_size"),
     *("gpu_memory_utilization", "enforce_eager", "log_level"),
-    *("tensor_parallel_size", "prompt_tensor_parallel_size", "decode_tensor_parallel_size"),
+    *(pool + name for name in LAYOUT_SETTINGS if name != "nnodes" for pool in ("", "prompt_", "decode_")),
+    *("nnodes", *_NETWORK_SETTINGS),
 }
 # These describe a model, so only --model heeds them.
 _MODEL_SETTINGS = {
@@ -47,6 +51,9 @@ def doctor(
     verify: Annotated[
         bool, typer.Option("--verify", help="Check a small split generation against the CPU reference.")
     ] = False,
+    node_rank: NodeRank = 0,
+    master_addr: MasterAddr = "",
+    master_port: MasterPort = DEFAULT_MASTER_PORT,
     as_json: AsJson = False,
     *,
     settings: ClusterSettings,
@@ -60,12 +67,17 @@ def doctor(
     for name in sorted(_MODEL_SETTINGS):
         if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
             raise StartupError(f"{flag_of(name)} describes a model. Add --model, or leave it out.")
-    settings = read_settings(**settings.model_dump(include=_SETTINGS, exclude_unset=True))
+    # On one host, it listens only on loopback, whatever the variables of a cluster say.
+    heeded = _SETTINGS if settings.nnodes > 1 else _SETTINGS - _NETWORK_SETTINGS
+    settings = read_settings(**settings.model_dump(include=heeded, exclude_unset=True))
     with console.status("checking") as status:
         if verify:
+            from kvrelay.tools.doctor.several_hosts import HostPlace
             from kvrelay.tools.doctor.verify import verify as run
 
-            findings = list(run(settings, lambda who, what: status.update(Text(f"{who}: {what}"))))
+            check_host_flags(settings, node_rank, master_addr)
+            place = HostPlace(node_rank, master_addr, master_port)
+            findings = list(run(settings, lambda who, what: status.update(Text(f"{who}: {what}")), place))
             failures = [finding for finding in findings if not finding.ok]
         else:
             from kvrelay.tools.doctor.environment import check_environment, faults

@@ -43,6 +43,13 @@ _Config = Annotated[
     typer.Option(envvar="KVRELAY_CONFIG", metavar="FILE", help="A cluster file. Flags and variables win."),
 ]
 
+_SWITCH_TYPES = (bool, bool | None)
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+}
+
 _Command = Callable[..., None]
 
 
@@ -58,7 +65,7 @@ def with_settings(without: Collection[str] = ()) -> Callable[[_Command], _Comman
         own = _parameters(command, without="settings")
         kind = hints["settings"]
         names = sorted(kind.model_fields.keys() - {*without, *hints}, key=SETTING_ORDER.index)
-        switches = [name for name in names if kind.model_fields[name].annotation is bool]
+        switches = [name for name in names if kind.model_fields[name].annotation in _SWITCH_TYPES]
 
         def run(config: Path | None, **values: Any) -> None:
             given = {name: given_value(name, values.pop(name)) for name in names}
@@ -159,10 +166,10 @@ def _off_flag(name: str) -> inspect.Parameter:
 def _flag(name: str) -> inspect.Parameter:
     """Values stay text until pydantic reads them, so a bad one gets the same message from any source."""
     field = ServeSettings.model_fields[name]
-    is_switch, is_repeatable = field.annotation is bool, name in (*LIST_SETTINGS, *TABLE_SETTINGS)
+    is_switch, is_repeatable = field.annotation in _SWITCH_TYPES, name in (*LIST_SETTINGS, *TABLE_SETTINGS)
     option = typer.Option(
         flag_of(name),
-        *(["-tp"] if name == "tensor_parallel_size" else []),
+        *_SHORT_FLAGS.get(name, ()),
         envvar=_variable(name),
         callback=_only_if_typed if is_repeatable or name in SECRET_SETTINGS else None,
         help=field.description,

@@ -50,9 +50,9 @@ def scale(
 def role(
     node: NodeId, new_role: Annotated[str, typer.Argument(metavar="prompt|decode")], *, admin: AdminClient
 ) -> None:
-    """Switch a node's role, with no restart. It keeps its cache and its streams."""
+    """Switch a node's role, with no restart. It keeps its cache, its streams and its parallel layout."""
     turned = admin.call("POST", _path(node, "role"), {"role": new_role}, SLOW_CALL_SECONDS)
-    _say(f"{turned['id']} is a {turned['role']} node.")
+    _say(f"{turned['id']} is a {turned['role']} node. {turned.get('note', '')}".strip())
 
 
 @with_admin_client

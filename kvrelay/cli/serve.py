@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from kvrelay.cli.host_flags import DEFAULT_MASTER_PORT, MasterAddr, MasterPort, NodeRank, check_host_flags
 from kvrelay.cli.options import ModelArgument, with_settings
 from kvrelay.launch.display import LoadingDisplay, announce, show_error
 from kvrelay_common.auth import SECRET_VARIABLES, require_token_off_loopback
@@ -124,13 +125,16 @@ def node(
         int | None,
         typer.Option(envvar="KVRELAY_THREADS", min=1, help="CPU threads a rank. Default: one a core in all."),
     ] = None,
+    node_rank: NodeRank = 0,
+    master_addr: MasterAddr = "",
+    master_port: MasterPort = DEFAULT_MASTER_PORT,
     settings: ClusterSettings,
 ) -> None:
-    """Run one prompt or decode node."""
+    """Run one prompt or decode node, or one host's part of it."""
 
     from kvrelay.launch.node_process import run_node
     from kvrelay.launch.placement import engine_settings, host_settings, node_devices
-    from kvrelay.launch.preflight import check_parallel_sizes, fetch_model
+    from kvrelay.launch.preflight import check_layouts, fetch_model
     from kvrelay.launch.process import configure_logging, run_until_signal
     from kvrelay.launch.requirements import require
     from kvrelay_common.credentials import PeerAccess
@@ -142,6 +146,7 @@ def node(
     _require_model(settings)
     _forget_secret_variables()
     settings = settings.for_pool(role.lower())
+    check_host_flags(settings, node_rank, master_addr)
     coordinators = tuple(_coordinator_address(each) for listed in join or () for each in listed.split(","))
     token = settings.cluster_token
     if not token:
@@ -158,13 +163,16 @@ def node(
         host=settings.host,
         port=port,
         advertise_host=advertise_host,
+        node_rank=node_rank,
+        master_addr=master_addr,
+        master_port=master_port,
     )
     configure_logging(node_id or host.role, settings.log_level, settings.log_format)
     # What can fail at once must not wait for a download.
     require(settings)
     engine = engine_settings(settings, *node_devices(settings))
-    if engine.tensor_parallel_size > 1:
-        threads = threads or max(1, usable_cores() // engine.tensor_parallel_size)
+    if engine.layout.ranks > 1:
+        threads = threads or max(1, usable_cores() // engine.layout.host_ranks)
     require_token_off_loopback(settings.host, settings.cluster_token)
     PeerAccess(settings.cluster_token, settings.tls_dir)
     listen(settings.host, port, "--port").close()
@@ -173,7 +181,7 @@ def node(
         log.info("%s", progress or f"listening on {address}")
 
     async def main() -> None:
-        await asyncio.to_thread(check_parallel_sizes, settings, [host.role])
+        await asyncio.to_thread(check_layouts, settings, [host.role])
         folder = await asyncio.to_thread(fetch_model, settings)
         await run_node(folder, engine.replace(threads=threads), host, report)
 

@@ -80,7 +80,9 @@ def _describe(cluster: dict[str, Any]) -> RenderableType:
     )
     notes = [f"{node['id']} is {node['state']}: {node['reason']}" for node in nodes if node["reason"]]
     for node in nodes:
-        if ranks := [f"{rank['device']} (pid {rank['pid']})" for rank in node["ranks"]]:
+        if node.get("layout") and not node["replica"]:
+            notes.append(f"{node['id']} has the layout {node['layout']}")
+        if ranks := list(map(_rank_text, node["ranks"])):
             notes.append(f"{node['id']} has {len(ranks)} ranks: {', '.join(ranks)}")
     for node in nodes:
         for source, how in sorted(node["links"].items()):
@@ -105,6 +107,10 @@ def _describe(cluster: dict[str, Any]) -> RenderableType:
     if verdict := cluster.get("verdict"):
         lines.append(f"{verdict['sentence']} {verdict['advice']}".strip())
     return Group(*map(as_text, lines), table(headings, rows), *map(as_text, notes))
+
+
+def _rank_text(rank: dict[str, Any]) -> str:
+    return f"{rank['device']} (pid {rank['pid']}{' on ' + rank['host'] if rank.get('host') else ''})"
 
 
 def _autoscaler_lines(autoscaler: dict[str, Any]) -> list[str]:

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.local_nodes import LocalNodes
 from kvrelay.launch.placement import node_devices, plan_nodes, pool_sizes, usable_gpus
-from kvrelay.launch.preflight import check_parallel_sizes, fetch_model
+from kvrelay.launch.preflight import check_layouts, fetch_model
 from kvrelay.launch.process import Progress, on_sigterm, settle_in
 from kvrelay.launch.requirements import require
 from kvrelay_common.settings.cluster import ClusterSettings
+from kvrelay_proto.errors import StartupError
 
 if TYPE_CHECKING:
     from coordinator.server import Coordinator
@@ -56,8 +57,12 @@ async def run_cluster(
     if nodes:
         roles = ["prompt"] * bool(pool_sizes(settings, usable_gpus(settings))[0]) + ["decode"]
         for role in roles:
+            if settings.layout_of(role).hosts > 1:
+                raise StartupError(
+                    "--nnodes needs other hosts. Add --ray-address, or start `kvrelay node` on each."
+                )
             node_devices(settings.for_pool(role))
-        await asyncio.to_thread(check_parallel_sizes, settings, roles)
+        await asyncio.to_thread(check_layouts, settings, roles)
 
     progress("coordinator", f"fetching {settings.model}")
     folder = await asyncio.to_thread(fetch_model, settings, nodes)

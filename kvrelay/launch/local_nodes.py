@@ -108,7 +108,7 @@ class LocalNodes:
                 node.plan.host.role,
                 bool(node.failure) and node_id not in self._registry.clients,
                 node.failure,
-                suits=self._settings.roles_with_parallel_size(node.plan.engine.tensor_parallel_size),
+                suits=self._settings.roles_with_layout(node.plan.engine.layout),
             )
             for node_id, node in self._nodes.items()
             if not node.retired

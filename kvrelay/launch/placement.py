@@ -12,9 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.secret_store import local_token
 from kvrelay_common.settings.cluster import ClusterSettings
-from kvrelay_common.settings.sections import DEFAULT_BLOCK_SIZE, EngineSection, NodeSection, ServerSection
+from kvrelay_common.settings.sections import (
+    DEFAULT_BLOCK_SIZE,
+    EngineSection,
+    NodeSection,
+    ServerSection,
+    layout_values,
+)
 from kvrelay_proto.errors import StartupError
 from node_runtime.hardware import cuda_driver, npu_probe
 from node_runtime.hardware.host_limits import available_host_memory, usable_cores
@@ -62,14 +69,15 @@ def device_name(settings: ClusterSettings, index: int = 0) -> str:
 
 
 def node_devices(settings: ClusterSettings, first: int = 0) -> tuple[str, ...]:
-    """One for each rank of a node with a pool's `settings`, from the card at `first` on."""
-    size, gpus = settings.tensor_parallel_size, usable_gpus(settings)
+    """One for each of this host's ranks of a node with a pool's `settings`, from the card at `first` on."""
+    settings.layout.check_hosts()
+    size, gpus = settings.layout.host_ranks, usable_gpus(settings)
     if 0 < gpus < size and not _may_share_cards(settings):
         kind = "NPU" if settings.device == "npu" else "GPU"
         trial = " To try it out on shared cards, slowly, add --enforce-eager." if kind == "GPU" else ""
         raise StartupError(
-            f"a node of {size} ranks needs {size} {kind}s, and this machine shows {gpus}. "
-            f"Lower --tensor-parallel-size, or the pool's own.{trial}"
+            f"a node of {settings.layout.ranks} ranks ({settings.layout}) needs {size} {kind}s here, and "
+            f"this machine shows {gpus}. Lower the parallel sizes, or add hosts with --nnodes.{trial}"
         )
     return tuple(device_name(settings, first + rank) for rank in range(size))
 
@@ -85,7 +93,7 @@ def device_memory(device: str) -> tuple[int, int]:
 def pool_sizes(settings: ClusterSettings, gpus: int) -> tuple[int, int]:
     """Prompt and decode nodes. One GPU gets no prompt node by default, because sharing it is slower."""
     prompt, decode = settings.prompt_nodes, settings.decode_nodes
-    prompt_size, decode_size = map(settings.parallel_size_of, ("prompt", "decode"))
+    prompt_size, decode_size = (settings.layout_of(role).ranks for role in ("prompt", "decode"))
     if prompt is None:
         fitting = max(0, gpus - (decode or 1) * decode_size) // prompt_size
         prompt = 1 if not gpus else fitting if decode else min(fitting, max(1, gpus // 2 // prompt_size))
@@ -93,9 +101,10 @@ def pool_sizes(settings: ClusterSettings, gpus: int) -> tuple[int, int]:
 
 
 def engine_settings(settings: ClusterSettings, device: str, *others: str) -> EngineSettings:
-    """For a node with a rank on each of the devices."""
+    """For a node with the layout of `settings` and a rank on each device. One device makes it one rank."""
     values = settings.values_of(EngineSection)
-    values["tensor_parallel_size"] = 1 + len(others)
+    if not others and settings.layout.host_ranks > 1:
+        values |= layout_values(ParallelLayout())
     devices = (device, *others) if others else ()
     return EngineSettings(
         **values, device=device, devices=devices, block_size=block_size_on(device, settings)
@@ -117,11 +126,12 @@ def host_settings(settings: ClusterSettings, **own: Any) -> HostSettings:
 
 
 def plan_nodes(settings: ClusterSettings, coordinator: str) -> list[NodePlan]:
+    """For nodes that span hosts, it plans this host's ranks."""
     gpus = usable_gpus(settings)
     prompt, decode = pool_sizes(settings, gpus)
     nodes = [("prompt", index) for index in range(prompt)] + [("decode", index) for index in range(decode)]
     pools = [settings.for_pool(role) for role, _ in nodes]
-    *firsts, ranks = itertools.accumulate((pool.tensor_parallel_size for pool in pools), initial=0)
+    *firsts, ranks = itertools.accumulate((pool.layout.host_ranks for pool in pools), initial=0)
     devices = list(map(node_devices, pools, firsts))
     sharers, cores = Counter(itertools.chain(*devices)), usable_cores()
     plans = []
@@ -155,7 +165,7 @@ def share_for_another(
 
     `loading` has those of the ranks that have yet to take their memory, about `node_bytes` each.
     """
-    size, gpus = settings.tensor_parallel_size, usable_gpus(settings)
+    size, gpus = settings.layout.ranks, usable_gpus(settings)
     places: list[tuple[str, int]] = []  # for one rank each, with the bytes that it may take
     for device in sorted((device_name(settings, index) for index in range(gpus or 1)), key=running.count):
         # Only a process that has loaded torch_npu can see what is free on an NPU.
@@ -175,7 +185,7 @@ def share_for_another(
 
 
 def _may_share_cards(settings: ClusterSettings) -> bool:
-    """Ranks on one GPU all-reduce over Gloo, which no CUDA graph can capture. Gloo cannot read an NPU."""
+    """Ranks on one GPU work together over Gloo, which no CUDA graph can capture. Gloo cannot read an NPU."""
     return settings.enforce_eager and settings.device != "npu"
 
 

@@ -1,4 +1,4 @@
-"""Refuses a model or a tensor-parallel size that no node could run, before the weights are downloaded.
+"""Refuses a model or a parallel layout that no node could run, before the weights are downloaded.
 
 A child process reads the configuration, because that may take torch and transformers' model code.
 """
@@ -13,6 +13,7 @@ from pathlib import Path
 
 from kvrelay.launch.child import Child, Parent
 from kvrelay_common.model_overrides import model_folder
+from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.registry import FusedArchitecture, is_fused, read_config, resolve_architecture
@@ -39,27 +40,32 @@ def check_model(settings: ClusterSettings, folder: Path) -> None:
         raise StartupError(refusals[0])
 
 
-def check_parallel_size(folder: Path, size: int, flag: str = "--tensor-parallel-size") -> None:
+def check_layout(folder: Path, layout: ParallelLayout, flags: str = "") -> None:
+    """`flags` are those with which the user asked for the layout."""
+    layout.check_hosts()
+    if layout == ParallelLayout():
+        return
+    flags = flags or f"the layout {layout}"
     if not is_fused(folder):
         raise StartupError(
-            f"{flag} is {size}, but only fused models (see docs/reference/models.md) can be divided. "
-            "Leave it out."
+            f"{flags} cannot be used, because only fused models (see docs/reference/models.md) can be "
+            "divided. Leave it out, and add nodes for more replicas."
         )
     config = read_config(folder)
     try:
-        Shard.of(config, 0, size)
+        Shard.in_layout(config, layout)
     except StartupError as error:
-        raise StartupError(f"{flag} is {size}, but {error}") from None
+        raise StartupError(f"{flags} cannot be used: {error}") from None
 
 
-def check_parallel_sizes(
+def check_layouts(
     settings: ClusterSettings, roles: Iterable[str] = ("prompt", "decode"), folder: Path | None = None
 ) -> None:
     """Without a `folder`, it blocks while it fetches the model's small files."""
     for role in roles:
-        if (size := settings.parallel_size_of(role)) > 1:
+        if (layout := settings.layout_of(role)) != ParallelLayout():
             folder = folder or model_folder(settings, weights=False)
-            check_parallel_size(folder, size, settings.parallel_size_flag(role))
+            check_layout(folder, layout, settings.layout_flags(role))
 
 
 def _check_device(folder: Path, settings: EngineSettings) -> None:

@@ -1,4 +1,4 @@
-"""The worker processes of a node's other ranks. They are children of rank 0, and cannot outlive it."""
+"""The processes of a node's other ranks. None can outlive the process that started it."""
 
 from __future__ import annotations
 
@@ -8,50 +8,40 @@ import logging
 import os
 import signal
 import sys
-import tempfile
 import threading
-from collections.abc import AsyncIterator
 from pathlib import Path
 
 from kvrelay.launch.child import Child, Parent
 from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.process import configure_logging, engine_variables, run_until_signal, settle_in
 from kvrelay_proto.errors import StartupError
-from node_runtime.distributed.channels import RankSockets
-from node_runtime.distributed.workers import Worker, Workers
+from node_runtime.distributed.channels import RankSockets, Rendezvous
+from node_runtime.distributed.workers import Worker
 from node_runtime.settings import EngineSettings, HostSettings
 
 
-@contextlib.asynccontextmanager
-async def start_workers(folder: Path, engine: EngineSettings, host: HostSettings) -> AsyncIterator[Workers]:
-    """Call it on the main thread: the system kills them when the thread that started them ends."""
+def start_rank(folder: Path, engine: EngineSettings, host: HostSettings, rendezvous: Rendezvous) -> Worker:
+    """Call it on the main thread: the system kills the rank when the thread that started it ends."""
     if sys.platform != "linux":
-        raise StartupError("a node of several ranks needs Linux. Leave --tensor-parallel-size out.")
-    with tempfile.TemporaryFile() as rendezvous:
-        workers = [
-            _start(folder, engine.for_rank(rank), host, rendezvous.fileno())
-            for rank in range(1, engine.tensor_parallel_size)
-        ]
-        async with Workers.connect(workers, rendezvous.fileno()) as connected:
-            yield connected
-
-
-def _start(folder: Path, engine: EngineSettings, host: HostSettings, rendezvous_file: int) -> Worker:
+        raise StartupError("a node of several ranks needs Linux. Leave the parallel sizes out.")
     loop, (ours, theirs) = asyncio.get_running_loop(), RankSockets.pair()
+    if rendezvous.host:  # only rank 0 listens there
+        rendezvous = rendezvous._replace(descriptor=None)
     orders = {
         "folder": str(folder),
         "engine": engine.model_dump(),
         "host": host.model_dump(),
         "log_level": logging.getLevelName(logging.getLogger("kvrelay").getEffectiveLevel()).lower(),
         "sockets": theirs.descriptors,
-        "rendezvous_file": rendezvous_file,
+        "rendezvous": rendezvous,
+        "from_main_thread": True,
     }
+    # A replica's first rank serves as a node does.
+    module = "rank_process" if engine.rank % engine.layout.replica_ranks else "node_process"
+    shared = [] if rendezvous.descriptor is None else [rendezvous.descriptor]
     with contextlib.closing(theirs):
         child = Child(
-            "kvrelay.launch.rank_process",
-            orders,
-            engine_variables(engine),
-            [*theirs.descriptors, rendezvous_file],
+            f"kvrelay.launch.{module}", orders, engine_variables(engine), [*theirs.descriptors, *shared]
         )
     why_ended: asyncio.Future[str] = loop.create_future()
 
@@ -65,15 +55,15 @@ def _start(folder: Path, engine: EngineSettings, host: HostSettings, rendezvous_
 
 
 async def _run(parent: Parent, engine: EngineSettings, host: HostSettings) -> None:
-    # A supervisor may signal all of a node's processes, and rank 0 needs this one while it drains.
+    # A supervisor may signal all of a node's processes, and the node needs this one while it drains.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, lambda: None)
     with lasting_imports():
         from node_runtime.server.rank_worker import run_worker
 
     orders = parent.orders
-    sockets = RankSockets.inherited(orders["sockets"])
-    await run_worker(Path(orders["folder"]), engine, host, sockets, orders["rendezvous_file"], settle_in)
+    sockets, rendezvous = RankSockets.inherited(orders["sockets"]), Rendezvous(*orders["rendezvous"])
+    await run_worker(Path(orders["folder"]), engine, host, sockets, rendezvous, settle_in)
 
 
 def main() -> None:

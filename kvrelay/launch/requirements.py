@@ -7,6 +7,7 @@ import logging
 import sys
 from dataclasses import dataclass
 
+from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
 from node_runtime.hardware import cuda_driver
@@ -91,9 +92,9 @@ def _require_trtllm(settings: ClusterSettings, nodes: bool) -> None:
     if settings.kv_transport not in ("auto", "nixl"):
         raise StartupError("--backend trtllm moves KV with its own NIXL. Leave --kv-transport out.")
     for role in ("prompt", "decode"):
-        if settings.parallel_size_of(role) > 1:
+        if settings.layout_of(role) != ParallelLayout():
             raise StartupError(
-                f"--backend trtllm runs a node on one GPU. Leave {settings.parallel_size_flag(role)} out, "
+                f"--backend trtllm runs a node on one GPU. Leave {settings.layout_flags(role)} out, "
                 "or use --backend native."
             )
     _refuse_tls(settings, TRTLLM.flag, "--backend native")

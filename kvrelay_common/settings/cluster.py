@@ -10,8 +10,10 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field, ValidationError
 from pydantic_core import ErrorDetails
 
+from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings import types
 from kvrelay_common.settings.sections import (
+    LAYOUT_SETTINGS,
     AutoscalerSection,
     EngineSection,
     NodeSection,
@@ -48,7 +50,10 @@ SETTING_ORDER = """
     itl_slo_ms autoscale autoscale_dry_run min_prompt_nodes max_prompt_nodes min_decode_nodes
     max_decode_nodes autoscale_after_seconds autoscale_idle_seconds autoscale_pause_seconds backend device
     dtype quantization kv_cache_dtype tensor_parallel_size prompt_tensor_parallel_size
-    decode_tensor_parallel_size block_size kv_blocks kv_tokens gpu_memory_utilization enforce_eager
+    decode_tensor_parallel_size pipeline_parallel_size prompt_pipeline_parallel_size
+    decode_pipeline_parallel_size data_parallel_size prompt_data_parallel_size decode_data_parallel_size
+    enable_expert_parallel prompt_enable_expert_parallel decode_enable_expert_parallel nnodes
+    block_size kv_blocks kv_tokens gpu_memory_utilization enforce_eager
     max_model_len max_num_seqs max_num_batched_tokens host_cache_gib disk_cache_dir disk_cache_gib
     kv_transport lease_seconds profiler_dir node_wait_seconds
     drain_seconds stall_seconds max_restarts host port grpc_port port_range log_level log_format
@@ -62,6 +67,10 @@ def as_tuple(value: str | Sequence[str] | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys([value] if isinstance(value, str) else value)) if value else ()
 
 
+def _for_one_pool(role: str, name: str) -> Any:
+    return Field(default=None, description=f"The same for {role} nodes. Default: {flag_of(name)}.")
+
+
 class PoolSettings(Section):
     """What may differ between the pools. Each key takes the place of the cluster's."""
 
@@ -69,6 +78,7 @@ class PoolSettings(Section):
         default={},
         description="What Ray reserves for a node, besides or in place of 1 CPU and 1 GPU or NPU a rank.",
     )
+    nnodes: types.TensorParallelSize | None = None
     kv_blocks: types.Count | None = None
     gpu_memory_utilization: types.MemoryFraction | None = None
     enforce_eager: bool | None = None
@@ -155,12 +165,22 @@ class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSecti
     device: Annotated[Literal["auto", "cpu", "cuda", "npu"], types.AnyCase] = Field(
         default="auto", description="auto, cpu, cuda or npu."
     )
-    prompt_tensor_parallel_size: types.TensorParallelSize | None = Field(
-        default=None, description="The same for prompt nodes. Default: --tensor-parallel-size."
+    prompt_tensor_parallel_size: types.TensorParallelSize | None = _for_one_pool(
+        "prompt", "tensor_parallel_size"
     )
-    decode_tensor_parallel_size: types.TensorParallelSize | None = Field(
-        default=None, description="The same for decode nodes. Default: --tensor-parallel-size."
+    decode_tensor_parallel_size: types.TensorParallelSize | None = _for_one_pool(
+        "decode", "tensor_parallel_size"
     )
+    prompt_pipeline_parallel_size: types.TensorParallelSize | None = _for_one_pool(
+        "prompt", "pipeline_parallel_size"
+    )
+    decode_pipeline_parallel_size: types.TensorParallelSize | None = _for_one_pool(
+        "decode", "pipeline_parallel_size"
+    )
+    prompt_data_parallel_size: types.TensorParallelSize | None = _for_one_pool("prompt", "data_parallel_size")
+    decode_data_parallel_size: types.TensorParallelSize | None = _for_one_pool("decode", "data_parallel_size")
+    prompt_enable_expert_parallel: bool | None = _for_one_pool("prompt", "enable_expert_parallel")
+    decode_enable_expert_parallel: bool | None = _for_one_pool("decode", "enable_expert_parallel")
     block_size: types.BlockSize = Field(
         default=None, description="Tokens in a KV block: 16, 32, 64 or 128. Default: 16, or 128 on an NPU."
     )
@@ -197,18 +217,23 @@ class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSecti
 
     def for_pool(self, role: str) -> ClusterSettings:
         own = self.pools.of(role).model_dump(exclude_none=True, exclude={"resources"})
-        return self.model_copy(update=own | {"tensor_parallel_size": self.parallel_size_of(role)})
+        layout = {name: getattr(self, f"{role}_{name}", None) for name in LAYOUT_SETTINGS}
+        return self.model_copy(update=own | {name: each for name, each in layout.items() if each is not None})
 
-    def parallel_size_of(self, role: str) -> int:
-        own = self.prompt_tensor_parallel_size if role == "prompt" else self.decode_tensor_parallel_size
-        return own or self.tensor_parallel_size
+    def layout_of(self, role: str) -> ParallelLayout:
+        return self.for_pool(role).layout
 
-    def roles_with_parallel_size(self, size: int) -> tuple[str, ...]:
-        return tuple(role for role in ("prompt", "decode") if self.parallel_size_of(role) == size)
+    def roles_with_layout(self, layout: ParallelLayout) -> tuple[str, ...]:
+        return tuple(role for role in ("prompt", "decode") if self.layout_of(role) == layout)
 
-    def parallel_size_flag(self, role: str) -> str:
-        own = f"{role}_tensor_parallel_size"
-        return flag_of(own if getattr(self, own) else "tensor_parallel_size")
+    def layout_flags(self, role: str) -> str:
+        """Those that ask for a pool's layout, with their values, as the user would have typed them."""
+        pool, flags = self.for_pool(role), []
+        for name in LAYOUT_SETTINGS:
+            if (value := getattr(pool, name)) != EngineSection.model_fields[name].default:
+                flag = flag_of(f"{role}_{name}" if getattr(self, f"{role}_{name}", None) else name)
+                flags.append(flag if value is True else f"{flag} {value}")
+        return " ".join(flags)
 
 
 class ServeSettings(ClusterSettings):

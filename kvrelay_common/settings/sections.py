@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings import types
 
 DEFAULT_BLOCK_SIZE = 16
 
+# The settings that make a node's ParallelLayout, in the order of its fields.
+LAYOUT_SETTINGS = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "data_parallel_size",
+    "enable_expert_parallel",
+    "nnodes",
+)
+
 _Section = TypeVar("_Section", bound="Section")
+
+
+def layout_values(layout: ParallelLayout) -> dict[str, Any]:
+    return dict(zip(LAYOUT_SETTINGS, dataclasses.astuple(layout), strict=True))
 
 
 class Section(BaseModel):
@@ -49,7 +64,20 @@ class EngineSection(Section):
         default="auto", description="auto keeps KV in --dtype; fp8 keeps a byte for each number."
     )
     tensor_parallel_size: types.TensorParallelSize = Field(
-        default=1, description="Devices that share a node's model, or processes on a CPU."
+        default=1, description="Devices that share each layer, or processes on a CPU."
+    )
+    pipeline_parallel_size: types.TensorParallelSize = Field(
+        default=1, description="Stages that each run some of the layers, on devices of their own."
+    )
+    data_parallel_size: types.TensorParallelSize = Field(
+        default=1,
+        description="Replicas in a node, each with its own requests and KV. They share the experts.",
+    )
+    enable_expert_parallel: bool = Field(
+        default=False, description="Give each device whole experts, instead of a part of every expert."
+    )
+    nnodes: types.TensorParallelSize = Field(
+        default=1, description="Hosts that one node spans, on Ray or with `kvrelay node --node-rank`."
     )
     kv_blocks: types.Count | None = Field(
         default=None, description="KV blocks a node. Default: from free memory."
@@ -71,6 +99,10 @@ class EngineSection(Section):
     max_num_batched_tokens: types.TokenCount | None = Field(
         default=None, description="Most tokens in a step. Default: 8192 on a GPU, 512 on a CPU."
     )
+
+    @property
+    def layout(self) -> ParallelLayout:
+        return ParallelLayout(*(getattr(self, name) for name in LAYOUT_SETTINGS))
 
 
 class NodeSection(Section):

@@ -19,7 +19,7 @@ from kvrelay_common.settings.types import merged
 _ON, _OFF = (True,), (False,)
 _EITHER = (True, False)
 _LEAVE_OUT = "Leave it out."
-_ADD_NODES = "Use --tensor-parallel-size for a larger model, or --decode-nodes for more replicas."
+_ADD_NODES = "Use --tensor-parallel-size or --pipeline-parallel-size, or --decode-nodes for more replicas."
 _TUNING = "It tunes vLLM's own engine, and has no counterpart here. Leave it out."
 _TEXT_ONLY = "kvrelay serves text only. Leave it out."
 _GENERATES = "kvrelay only generates text, and has no embeddings, scores or classes."
@@ -99,13 +99,11 @@ _OPTIONS = (
     | _options("guided_decoding_backend", ("auto", "guidance"), "Grammars use llguidance. Leave it out.")
     | _options("structured_outputs_config", _only_llguidance, "Grammars use llguidance. Leave it out.")
     | _options("tool_server", (), "The client runs the tools. Leave it out.")
-    | _options("pipeline_parallel_size", (1,), _ADD_NODES)
     | _options("decode_context_parallel_size prefill_context_parallel_size", (1,), _ADD_NODES)
-    | _options("data_parallel_size", (1,), "Use --decode-nodes: each node is a replica.")
-    | _options("enable_expert_parallel", _OFF, "--tensor-parallel-size divides each expert. Leave it out.")
     | _options("distributed_executor_backend", ("mp", "uni"), "To run on Ray, use --ray-address auto.")
-    | _options("nnodes", (1,), "Use --ray-address, or start `kvrelay node --join` on each host.")
-    | _options("node_rank master_addr master_port", (), "Start `kvrelay node --join` on each host.")
+    | _options(
+        "node_rank master_addr master_port", (), "Give it to `kvrelay node`, on each of the node's hosts."
+    )
     | _options("headless", _OFF, "Run `kvrelay node --join`.")
     | _options("api_server_count", (1,), "Use --coordinators on Ray, or start several `kvrelay coordinator`.")
     | _options("device_ids", (), "Set CUDA_VISIBLE_DEVICES.")
@@ -145,8 +143,8 @@ _FAMILIES = {
     r"lora": "Merge the adapter into the weights, with PEFT's merge_and_unload().",
     r"(^|_)spec(ulative)?_|ngram_prompt": "kvrelay has no speculative decoding. Leave it out.",
     r"(^|_)(mm|ec)_|media|video|prompt_embeds": _TEXT_ONLY,
-    r"data_parallel|(^|_)dp_": "Use --decode-nodes for replicas, and --ray-address for several hosts.",
-    r"eplb|(^|_)ep_|elastic_ep|all2all|expert_placement": "--tensor-parallel-size divides each expert.",
+    r"data_parallel|(^|_)dp_": "--data-parallel-size is enough, with --nnodes for several hosts.",
+    r"eplb|(^|_)ep_|elastic_ep|all2all|expert_placement": "--enable-expert-parallel has no options here.",
     r"max_num_active_seqs": "Use --max-num-seqs.",
     r"^cohere_|^anthropic_|fingerprint|offline_docs|info_endpoint|keep_alive|strict_level|^return_|_return_|"
     r"trace_replay|scale_out|watermark|late_interaction": "kvrelay lacks that feature. Leave it out.",

@@ -15,7 +15,7 @@ from kvrelay_common.credentials import PeerAccess
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, node_pb2, profiling_pb2
-from node_runtime.distributed.workers import Workers
+from node_runtime.distributed.node_ranks import NodeRanks
 from node_runtime.engine.backend import Backend, StartBackend, being_pulled_error, other_prompt_error
 from node_runtime.engine.core import Engine, Runner
 from node_runtime.engine.prefixes import PinnedPrefixes
@@ -224,8 +224,9 @@ def _check_continues(merged: Sequence, sequences: list[Sequence]) -> None:
         raise RelayError(Reason.BAD_REQUEST, "merged KV cannot give prompt_logprobs. Ask RunPrompt for them.")
 
 
-def native_backend(load_runner: Callable[[], PooledRunner], workers: Workers | None = None) -> StartBackend:
-    """`load_runner` is called on the device thread. `workers` are the node's other ranks, if it has any."""
+def native_backend(load_runner: Callable[[], PooledRunner], ranks: NodeRanks | None = None) -> StartBackend:
+    """`load_runner` is called on the device thread. `ranks` is the rest of the node, if it has any."""
+    workers, stages = (ranks.workers, ranks.settings.pipeline_parallel_size) if ranks else (None, 1)
 
     @contextlib.asynccontextmanager
     async def start(
@@ -244,8 +245,9 @@ def native_backend(load_runner: Callable[[], PooledRunner], workers: Workers | N
             costs, vocabulary, info = None, None, _describe(runner)
             if isinstance(runner, ModelRunner):
                 fit = await loop.run_in_executor(device_thread, _measure, runner, info)
-                costs, vocabulary = StepCostEstimator(fit, settings.itl_slo_ms), runner.vocabulary
-            engine = Engine(runner, device_thread, policy, new_epoch(), costs, vocabulary)
+                step_slo_ms = settings.itl_slo_ms and settings.itl_slo_ms / stages
+                costs, vocabulary = StepCostEstimator(fit, step_slo_ms), runner.vocabulary
+            engine = Engine(runner, device_thread, policy, new_epoch(), costs, vocabulary, stages)
             stack.callback(engine.steps.close)
             engine.take_role(role, policy)
             if engine.masks and runner.device_name != "cpu":
@@ -257,6 +259,8 @@ def native_backend(load_runner: Callable[[], PooledRunner], workers: Workers | N
             if workers:
                 exported.other_ranks.extend(await workers.pools())
                 info.ranks.extend([node_pb2.Rank(pid=os.getpid(), device=info.device), *workers.ranks])
+            if ranks and isinstance(runner, ModelRunner):
+                _step_with_ranks(engine, runner, ranks, info)
             sender = KVSender(engine, exported)
             if lease_socket := await stack.enter_async_context(serve_lease_socket(sender.read)):
                 exported.lease_socket.CopyFrom(lease_socket)
@@ -284,6 +288,16 @@ def native_backend(load_runner: Callable[[], PooledRunner], workers: Workers | N
     return start
 
 
+def _step_with_ranks(engine: Engine, runner: ModelRunner, ranks: NodeRanks, info: node_pb2.NodeInfo) -> None:
+    info.parallel.CopyFrom(ranks.describe())
+    info.layout.CopyFrom(runner.node_layout)
+    ranks.on_loaded()
+    engine.steps.send_ahead = runner.send_ahead
+    if runner.steps_in_lockstep:
+        engine.steps.lockstep, ranks.replicas.on_steps_wanted = ranks.replicas, engine.steps.wake
+        engine.steps.wake()  # another replica may have started already
+
+
 def _describe(runner: PooledRunner) -> node_pb2.NodeInfo:
     return node_pb2.NodeInfo(
         backend="native",
@@ -296,7 +310,7 @@ def _describe(runner: PooledRunner) -> node_pb2.NodeInfo:
 
 def _measure(runner: ModelRunner, info: node_pb2.NodeInfo) -> StepFit:
     """Times some steps for the first fit of the cost model, and adds what the router needs to `info`."""
-    hardware = describe_hardware(runner.device_name, runner.max_num_batched_tokens, runner.layout.width)
+    hardware = describe_hardware(runner.device_name, runner.max_num_batched_tokens, runner.parallel)
     info.hardware = hardware.name
     info.device_id = hardware.device_id
     info.device_share = hardware.device_share

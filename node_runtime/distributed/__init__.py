@@ -1,1 +1,1 @@
-"""Tensor parallelism within a node. Rank 0 schedules and samples, and the workers run its steps."""
+"""A node of several ranks. The first rank of each replica schedules and samples, and its workers follow."""

@@ -1,4 +1,4 @@
-"""The sockets between rank 0 and a worker, and their messages. The sockets have no address to connect to."""
+"""The sockets between two ranks, and their messages. The sockets have no address to connect to."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -15,7 +15,16 @@ from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.scheduler.output import BlockWrite, SchedulerOutput, SlotLoad
 
 _NO_SAMPLING = SamplingSpec()
-_READ_BYTES = 1 << 16
+READ_BYTES = 1 << 16
+
+
+class Rendezvous(NamedTuple):
+    """Where a node's ranks meet: in an unnamed file, or across hosts at an address of the first."""
+
+    node_key: int  # random, and new each time that the node starts
+    descriptor: int | None  # of the file, or for rank 0 of the socket that listens at the address
+    host: str = ""
+    port: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,11 +67,15 @@ class Channel:
         if not self._writer.is_closing():
             self._writer.write(msgpack.packb(message))
 
+    def notify(self, *message: object) -> None:
+        """Sends a message that is neither a call nor a reply, and so has no call's number."""
+        self.send(None, *message)
+
     async def messages(self) -> AsyncIterator[list[Any]]:
         """Yields each message until the other end closes."""
         unpacker = msgpack.Unpacker()
         with contextlib.suppress(ConnectionError):
-            while received := await self._reader.read(_READ_BYTES):
+            while received := await self._reader.read(READ_BYTES):
                 unpacker.feed(received)
                 for message in unpacker:
                     yield message
@@ -76,18 +89,22 @@ def pack_plan(plan: SchedulerOutput) -> bytes:
     loads = [(load.slot, list(load.tokens), load.prompt_length) for load in plan.loads]
     writes = [(slot, index, list(blocks), group) for slot, index, blocks, group in plan.block_writes]
     rows = plan.slots, plan.starts, plan.counts, plan.sample_rows, plan.sample_slots, plan.scored_rows
-    return msgpack.packb((loads, writes, plan.copies, plan.zeroed_blocks, *rows))
+    return msgpack.packb(
+        (loads, writes, plan.copies, plan.zeroed_blocks, *rows, plan.sampled_tokens, plan.is_idle)
+    )
 
 
 def receive_plans(source: socket.socket) -> Iterator[SchedulerOutput]:
-    """Yields each step as it arrives, until rank 0 closes the socket."""
+    """Yields each step as it arrives, until the socket is closed."""
     unpacker = msgpack.Unpacker(max_buffer_size=0)
-    while received := source.recv(_READ_BYTES):
+    while received := source.recv(READ_BYTES):
         unpacker.feed(received)
-        for loads, writes, copies, *rows in unpacker:
+        for loads, writes, copies, *rows, sampled_tokens, is_idle in unpacker:
             yield SchedulerOutput(
                 [SlotLoad(slot, tokens, length, _NO_SAMPLING, 0) for slot, tokens, length in loads],
                 [BlockWrite(*write) for write in writes],
                 [(source_block, target_block) for source_block, target_block in copies],
                 *rows,
+                sampled_tokens=sampled_tokens,
+                is_idle=is_idle,
             )

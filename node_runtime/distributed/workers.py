@@ -1,4 +1,4 @@
-"""Rank 0's handle on the node's other ranks. It sends them steps and calls, and fails if one of them does."""
+"""One rank's handle on some others. It sends them steps and calls, and fails if one of them does."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvrelay_common.parallel import replica_id
 from kvrelay_proto.errors import NodeFault, Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
-from node_runtime.distributed.channels import Channel, RankSockets, pack_plan
+from node_runtime.distributed.channels import Channel, RankSockets, Rendezvous, pack_plan
 from node_runtime.scheduler.output import SchedulerOutput
-from node_runtime.settings import HEARTBEAT_SECONDS
+from node_runtime.settings import HEARTBEAT_SECONDS, EngineSettings, HostSettings
 
 # Heartbeats come from a worker's event loop, so a long step does not delay them. Loading libraries may.
 _SILENCE_SECONDS = 5.0
@@ -36,25 +37,53 @@ class Worker:
     sockets: RankSockets
     why_ended: asyncio.Future[str]
     kill: Callable[[], object]
+    host: str = ""  # if it is not rank 0's
+    is_sent_plans: bool = True  # False if its host passes on those that another rank is sent
     silent_seconds: float = 0.0
     replies: dict[int, asyncio.Future[Any]] = field(default_factory=dict)  # by call
 
 
+StartRank = Callable[[EngineSettings, HostSettings, Rendezvous], Worker]
+
+
+def settings_of_rank(
+    engine: EngineSettings, host: HostSettings, rank: int
+) -> tuple[EngineSettings, HostSettings]:
+    """The first rank of each replica joins the coordinators, under a name and at a port of its own."""
+    replica, is_worker = divmod(rank, engine.layout.replica_ranks)
+    if not is_worker:
+        host = host.replace(
+            node_id=host.node_id and replica_id(host.node_id, replica), cluster_id=None, port=0
+        )
+    return engine.for_rank(rank), host
+
+
+async def send_heartbeats(channel: Channel) -> None:
+    while True:
+        channel.send()
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
 class Workers:
-    def __init__(self, workers: Sequence[Worker], channels: Sequence[Channel], rendezvous_file: int) -> None:
-        self.rendezvous_file = rendezvous_file
+    """It is false if it has none."""
+
+    def __init__(self, workers: Sequence[Worker], channels: Sequence[Channel]) -> None:
+        self.failure: asyncio.Future[NodeFault] = asyncio.get_running_loop().create_future()
+        self.on_notice: Callable[..., None] = lambda *notice: None
         self._workers = workers
         self._channels = channels
         self._calls = itertools.count()
         self._silence_limit = _LOADING_SILENCE_SECONDS
-        self._failure: asyncio.Future[NodeFault] = asyncio.get_running_loop().create_future()
+
+    def __len__(self) -> int:
+        return len(self._workers)
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def connect(cls, workers: Sequence[Worker], rendezvous_file: int) -> AsyncIterator[Workers]:
+    async def connect(cls, workers: Sequence[Worker]) -> AsyncIterator[Workers]:
         """When the context exits, all of the workers have ended."""
         channels = [await Channel.over(each.sockets.calls) for each in workers]
-        connected = cls(workers, channels, rendezvous_file)
+        connected = cls(workers, channels)
         tasks = [
             asyncio.create_task(each)
             for each in (connected._check_heartbeats(), *map(connected._listen, workers, channels))
@@ -67,53 +96,45 @@ class Workers:
             connected._fail("the node is stopping")
             for channel in channels:
                 channel.close()
-            await asyncio.wait([each.why_ended for each in workers], timeout=_SILENCE_SECONDS)
+            if workers:
+                await asyncio.wait([each.why_ended for each in workers], timeout=_SILENCE_SECONDS)
             for worker in workers:
                 worker.sockets.plans.close()
 
     @property
     def ranks(self) -> list[node_pb2.Rank]:
-        return [node_pb2.Rank(pid=each.pid, device=each.device) for each in self._workers]
-
-    async def supervise(self, work: Awaitable[None]) -> None:
-        """Awaits `work`. If a worker is lost first, cancels the work and raises NodeFault with the cause."""
-        task = asyncio.ensure_future(work)
-        either: set[asyncio.Future[Any]] = {task, self._failure}
-        try:
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if task.done() and isinstance(task.exception(), RanksDisconnected):
-                await asyncio.wait([self._failure], timeout=CAUSE_SECONDS)
-            if self._failure.done():
-                raise self._failure.result()
-            task.result()
-        finally:
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
+        return [node_pb2.Rank(pid=each.pid, device=each.device, host=each.host) for each in self._workers]
 
     def send_plan(self, plan: SchedulerOutput) -> None:
-        """Call it on the device thread."""
+        """It blocks, so never call it on the event loop."""
         packed = pack_plan(plan)
-        for worker in self._workers:
+        for worker in reversed(self._workers):  # the first stage first
             try:
-                worker.sockets.plans.sendall(packed)
+                if worker.is_sent_plans:
+                    worker.sockets.plans.sendall(packed)
             except OSError as error:
                 raise RanksDisconnected(f"rank {worker.rank} takes no more steps: {error}") from None
 
     async def pools(self) -> list[node_pb2.ExportedPool]:
         """Returns each worker's KV pool, once all have loaded."""
-        pools = [node_pb2.ExportedPool.FromString(each) for each in await gather_all(self.call_all("pool"))]
+        return [node_pb2.ExportedPool.FromString(each) for each in await gather_all(self.call_all("pool"))]
+
+    def expect_prompt_heartbeats(self) -> None:
         self._silence_limit = _SILENCE_SECONDS
         for worker in self._workers:
             worker.silent_seconds = 0.0
-        return pools
+
+    def notify_all(self, *notice: object) -> None:
+        for channel in self._channels:
+            channel.notify(*notice)
 
     def call_all(self, method: str, *arguments: object) -> list[asyncio.Future[Any]]:
         """Calls a method of each rank's `RankCalls`. The replies come in order of rank."""
         call, replies = next(self._calls), []
         for worker, channel in zip(self._workers, self._channels, strict=True):
             replies.append(reply := asyncio.get_running_loop().create_future())
-            if self._failure.done():
-                reply.set_exception(RelayError(Reason.LINK_FAILED, str(self._failure.result())))
+            if self.failure.done():
+                reply.set_exception(RelayError(Reason.LINK_FAILED, str(self.failure.result())))
             else:
                 worker.replies[call] = reply
                 channel.send(call, method, *arguments)
@@ -122,13 +143,17 @@ class Workers:
     async def _listen(self, worker: Worker, channel: Channel) -> None:
         async for message in channel.messages():
             worker.silent_seconds = 0.0
-            if message and (reply := worker.replies.pop(message[0], None)) and not reply.done():
+            if message and message[0] is None:
+                self.on_notice(*message[1:])
+            elif message and (reply := worker.replies.pop(message[0], None)) and not reply.done():
                 _, result, reason = message
                 if reason:
                     reply.set_exception(RelayError(Reason[reason], f"rank {worker.rank}: {result}"))
                 else:
                     reply.set_result(result)
-        self._fail(f"rank {worker.rank} failed: {await asyncio.shield(worker.why_ended)}")
+        # Another host reports one cause for all of its ranks.
+        who = f"the host {worker.host}" if worker.host else f"rank {worker.rank}"
+        self._fail(f"{who} failed: {await asyncio.shield(worker.why_ended)}")
 
     async def _check_heartbeats(self) -> None:
         """Counts time in ticks, so that no worker is blamed if the whole node was frozen."""
@@ -140,10 +165,10 @@ class Workers:
                     self._fail(f"rank {worker.rank} was silent for {self._silence_limit:g} s")
 
     def _fail(self, cause: str) -> None:
-        """Kills every worker, which also frees rank 0 from a collective that waits for them."""
-        if self._failure.done():
+        """Kills every worker, which also frees this rank from a collective that waits for them."""
+        if self.failure.done():
             return
-        self._failure.set_result(NodeFault(cause))
+        self.failure.set_result(NodeFault(cause))
         for worker in self._workers:
             worker.kill()
             while worker.replies:

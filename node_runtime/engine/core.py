@@ -69,6 +69,7 @@ class Engine(SessionManager):
         epoch: int,
         costs: StepCostEstimator | None = None,
         vocabulary: Vocabulary | None = None,
+        stages: int = 1,
     ) -> None:
         """Without a vocabulary, as for a scripted runner, grammars have no effect."""
         super().__init__(epoch)
@@ -83,6 +84,7 @@ class Engine(SessionManager):
             runner.max_num_batched_tokens,
             time.monotonic,
             costs.token_budget if costs else None,
+            stages,
         )
         self.capacity = NodeCapacity(
             self.scheduler,
@@ -146,7 +148,7 @@ class Engine(SessionManager):
 
     def set_itl_target(self, itl_slo_ms: float) -> None:
         if self.costs:
-            self.costs.set_itl_target(itl_slo_ms)
+            self.costs.set_itl_target(itl_slo_ms / self.scheduler.stages)  # a token passes through all
             self.scheduler.token_budget = self.costs.token_budget
 
     def detach(self, session: Session) -> None:

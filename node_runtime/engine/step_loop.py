@@ -17,6 +17,7 @@ from concurrent.futures import Executor
 from typing import Protocol
 
 from kvrelay_proto.errors import NodeFault
+from node_runtime.distributed.replicas import Replicas
 from node_runtime.grammar.mask_pool import MaskPool
 from node_runtime.profiling.marks import Marks
 from node_runtime.scheduler.batch import ScheduledBatch, StepOutcome
@@ -66,6 +67,11 @@ class StepLoop:
         self._woken = False
         self._pauses = 0
         self._progress = 0, 0
+        self._idle_in_flight = 0
+        # Set if the node's replicas share experts, so that each must take part in every step of the others.
+        self.lockstep: Replicas | None = None
+        # Set if earlier pipeline stages can start on a plan before the device thread gets to it.
+        self.send_ahead: Callable[[SchedulerOutput], None] | None = None
         self.stalled_seconds = 0.0
         self.marks = Marks()
         self.on_scheduled: Callable[[], None] | None = (
@@ -83,7 +89,7 @@ class StepLoop:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """No step is launched meanwhile. Those in flight finish, and their results are delivered."""
+        """No step is scheduled meanwhile. Those in flight finish, and their results are delivered."""
         self._pauses += 1
         try:
             yield
@@ -109,10 +115,12 @@ class StepLoop:
         self._woken = False
         scheduler = self._scheduler
         with self.marks.span("schedule"):
-            depth = 0 if self._pauses else self._runner.pipeline_depth
-            while scheduler.in_flight < depth and (batch := scheduler.schedule()):
-                if self._masks:
-                    self._masks.on_planned(batch)
+            depth = self._runner.pipeline_depth
+            while scheduler.in_flight + self._idle_in_flight < depth and (batch := self._next_batch()):
+                if self.lockstep and (batch.rows or batch.plan.is_idle):
+                    self.lockstep.count_step(has_tokens=bool(batch.rows))
+                if self.send_ahead:
+                    self.send_ahead(batch.plan)
                 self._device_thread.submit(self._launch, batch)
             scheduler.admit_staging()
             if self._masks and scheduler.masks_wanted:
@@ -121,9 +129,24 @@ class StepLoop:
             if self.on_scheduled:
                 self.on_scheduled()
 
+    def _next_batch(self) -> ScheduledBatch | None:
+        if not self._pauses and (batch := self._scheduler.schedule()):
+            if self._masks:
+                self._masks.on_planned(batch)
+            return batch
+        if not (self.lockstep and self.lockstep.owes_step):
+            return None
+        self._idle_in_flight += 1
+        return ScheduledBatch(time.monotonic(), SchedulerOutput(is_idle=True))
+
     def _update_from_output(
         self, batch: ScheduledBatch, result: ModelRunnerOutput, launched_at: float, finished_at: float
     ) -> None:
+        if batch.plan.is_idle:
+            self._idle_in_flight -= 1
+            self._finished_at, self._follows_at_once = finished_at, False
+            self._advance()
+            return
         with self.marks.span("deliver"):
             if self._masks:
                 self._masks.mark_late_samples(batch, result)
@@ -133,7 +156,9 @@ class StepLoop:
                 self._last_finish = finished_at
             self._deliver(outcome, result)
         self._advance()
-        if self._costs and batch.rows:  # once the tokens and the next step are on their way
+        if result.was_held_up:  # its time says nothing about its cost
+            self._finished_at = finished_at
+        elif self._costs and batch.rows:  # once the tokens and the next step are on their way
             self._loop.call_soon(
                 self._guarded, self._observe_cost, self._costs, batch.plan, launched_at, finished_at
             )
@@ -141,9 +166,14 @@ class StepLoop:
     def _observe_cost(
         self, costs: StepCostEstimator, plan: SchedulerOutput, launched_at: float, finished_at: float
     ) -> None:
-        """A step that was launched behind another has the device only from that one's end."""
-        began = max(launched_at, self._finished_at)
-        costs.observe(plan, finished_at - began, began - self._finished_at if self._follows_at_once else None)
+        """A step that was launched behind another has the device only from that one's end.
+
+        In a pipeline, a step's cost is its time in one stage.
+        """
+        before_last_stage = (finished_at - launched_at) * (1 - 1 / self._scheduler.stages)
+        began = max(launched_at + before_last_stage, self._finished_at)
+        pause = max(0.0, launched_at - self._finished_at) if self._follows_at_once else None
+        costs.observe(plan, finished_at - began, pause)
         self._finished_at, self._follows_at_once = finished_at, self._scheduler.in_flight > 0
         self._scheduler.token_budget = costs.token_budget
 

@@ -6,9 +6,10 @@ flag divides it. The pool is an array of bytes with the axes [plane, block, page
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -91,14 +92,63 @@ def plan_pool(caches: Iterable[tuple[int, CacheSpec]], block_size: int) -> PoolP
         else:
             window = spec.window if isinstance(spec, SlidingWindowSpec) else 0
             by_window.setdefault(window, []).append((layer, spec))
-    packed = _best_packing(by_window) if by_window else []
+    return _place(_best_packing(by_window) if by_window else [], states, block_size)
+
+
+def plan_stages(whole: PoolPlan, stages: Sequence[Collection[int]]) -> list[PoolPlan]:
+    """Each pipeline stage's pool, given the numbers of its layers.
+
+    One scheduler keeps the tables of all stages. So each has every group, perhaps with no entries, and a
+    state takes as many blocks on all.
+    """
+    plans = []
+    for layers in stages:
+        own = [
+            [(each.layer, each.spec) for each in group.entries if each.layer in layers]
+            for group in whole.groups
+        ]
+        packed = [
+            (group.window, [(layer, spec) for layer, spec in members if not isinstance(spec, StateSpec)])
+            for group, members in zip(whole.groups, own, strict=True)
+            if not group.state_blocks
+        ]
+        states = [(layer, spec) for layer, spec in own[-1] if isinstance(spec, StateSpec)]
+        share = -(-whole.planes // len(stages)), whole.page_bytes
+        plans.append(_place(packed, states, whole.block_size, share))
+    if not whole.groups[-1].state_blocks:
+        return plans
+    state_blocks, paged = (
+        max(plan.groups[-1].state_blocks for plan in plans if plan.groups),
+        len(whole.groups) - 1,
+    )
+    return [
+        dataclasses.replace(
+            plan,
+            groups=(
+                *plan.groups[:paged],
+                (*plan.groups, CacheGroup())[paged]._replace(state_blocks=state_blocks),
+            ),
+        )
+        for plan in plans
+    ]
+
+
+def _place(
+    packed: list[tuple[int, list[_Paged]]],
+    states: list[tuple[int, StateSpec]],
+    block_size: int,
+    without_pages: tuple[int, int] = (1, _PAGE_BYTES_WITHOUT_ATTENTION),
+) -> PoolPlan:
+    """`without_pages` is the planes and the page size of a pool that holds only states."""
     sizes = [[spec.page_bytes(block_size) for _, spec in members] for _, members in packed]
     # Pages of one size get a plane each, which makes each layer's pages one contiguous array.
     is_even = len(set(itertools.chain(*sizes))) == 1
-    if is_even:
-        planes, page_bytes = max(map(len, sizes)), sizes[0][0]
+    if not any(sizes):
+        planes, page_bytes = without_pages
+    elif is_even:
+        planes, page_bytes = max(map(len, sizes)), max(sizes)[0]
     else:
-        planes, page_bytes = 1, max(map(sum, sizes), default=_PAGE_BYTES_WITHOUT_ATTENTION)
+        planes, page_bytes = 1, max(map(sum, sizes))
         # Attention indexes its pages by whole vectors, so a block must be a whole number of each kind.
         specs = (spec for _, members in packed for _, spec in members if isinstance(spec, AttentionSpec))
         page_bytes += -page_bytes % math.lcm(*(spec.page_bytes(1) // spec.kv_heads for spec in specs))
@@ -156,4 +206,7 @@ def _runs(members: Sequence[_Paged], room: int) -> list[list[_Paged]]:
             left = room
         runs[-1].append((layer, spec))
         left -= spec.whole_token_bytes
-    return runs
+    if len({spec.whole_token_bytes for _, spec in members}) > 1:
+        return runs
+    # Equal caches are dealt in turn, so that a pipeline stage has its share of each group.
+    return [list(members[first :: len(runs)]) for first in range(len(runs))]

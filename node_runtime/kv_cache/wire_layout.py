@@ -13,7 +13,11 @@ from node_runtime.kv_cache.spec import AttentionSpec, FullAttentionSpec, LatentS
 def add_groups(layout: KvLayout, plan: PoolPlan) -> None:
     """Adds nothing if all layers have one kind of full attention, which the other fields describe."""
     specs = {entry.spec for entry in plan.entries}
-    if len(plan.groups) == len(specs) == 1 and isinstance(specs.pop(), FullAttentionSpec):
+    if (
+        not layout.is_stage
+        and len(plan.groups) == len(specs) == 1
+        and isinstance(specs.pop(), FullAttentionSpec)
+    ):
         return
     layout.planes, layout.page_bytes = plan.planes, plan.page_bytes
     for group in plan.groups:

@@ -1,6 +1,6 @@
 """Copies one rank's share of every cache out of a peer's blocks, over a transport.
 
-The two nodes may differ in tensor-parallel size and in page order.
+The two nodes may differ in parallel layout and in page order.
 """
 
 from __future__ import annotations
@@ -82,7 +82,12 @@ class BlockReader:
                 endpoints = dict(source.pool.endpoints)
                 self.readers.append(
                     transports.connect(
-                        endpoints, host, target, local.transport, local.silence_seconds, local.tls
+                        endpoints,
+                        source.pool.host or host,
+                        target,
+                        local.transport,
+                        local.silence_seconds,
+                        local.tls,
                     )
                 )
         except Exception as error:
@@ -155,9 +160,10 @@ class BlockReader:
             spans = [
                 copy.spans(theirs, source.pool.array_blocks, ours, local.array_blocks)
                 for copy, theirs, ours in zip(copies, peer_blocks, own_blocks, strict=True)
-                if ours
+                if ours and copy.nbytes
             ]
-            reader.read_spans(transports.Spans.joined(spans), local.region)
+            if spans:  # a stage may have nothing in these groups
+                reader.read_spans(transports.Spans.joined(spans), local.region)
 
 
 class ConvertingBlockReader(BlockReader):
@@ -204,8 +210,12 @@ class ConvertingBlockReader(BlockReader):
 
     def _convert(self, group: int, theirs: Sequence[int], ours: Sequence[int]) -> None:
         local, received, converted = self._local, range(len(theirs)), range(len(ours))
+        if not self._stores[group].nbytes:
+            return
         for number, (reader, source) in enumerate(zip(self.readers, self._sources, strict=True)):
             fetch, plain = self._copies[number][group], self._plain[number][group]
+            if not fetch.nbytes:
+                continue
             reader.read_spans(
                 fetch.spans(theirs, source.pool.array_blocks, received, len(theirs)), self._received
             )

@@ -6,7 +6,7 @@ The work is done once for a link. A copy then only adds block numbers to arrays.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ class Share(NamedTuple):
 
     theirs: TensorLayout
     ours: TensorLayout
-    rows: Sequence[int]
+    rows: MutableSequence[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,20 +36,25 @@ def choose_sources(own: KvLayout, peer: ExportedPool) -> list[Source]:
     """Picks the peer rank to read each row from. Readers spread over the ranks that replicate a row."""
     pools, groups = [peer, *peer.other_ranks], groups_of(own)
     sources = [Source(pool, [[] for _ in groups]) for pool in pools]
-    for number, peer_groups in enumerate(zip(*(groups_of(pool.layout) for pool in pools), strict=True)):
-        for ours, *theirs in zip(
-            groups[number].tensors, *(each.tensors for each in peer_groups), strict=True
-        ):
-            held = [set(tensor.rows) for tensor in theirs]
-            rows: dict[int, list[int]] = {}
+    held: dict[tuple[int, int, str], list[tuple[int, TensorLayout, set[int]]]] = {}
+    for rank, pool in enumerate(pools):
+        for number, group in enumerate(groups_of(pool.layout)):
+            for tensor in group.tensors:
+                held.setdefault((number, tensor.layer, tensor.name), []).append(
+                    (rank, tensor, set(tensor.rows))
+                )
+    for number, group in enumerate(groups):
+        for ours in group.tensors:
+            of_layer, shares = held.get((number, ours.layer, ours.name), []), dict[int, Share]()
             for row in ours.rows:
-                if not (holders := [rank for rank, each in enumerate(held) if row in each]):
+                if not (holders := [(rank, theirs) for rank, theirs, rows in of_layer if row in rows]):
                     what = "KV head" if ours.name == KV_TENSOR else f"{ours.name} row"
                     fault = f"none of the source's ranks holds {what} {row} of layer {ours.layer}."
                     raise RelayError(Reason.INCOMPATIBLE, fault)
-                rows.setdefault(holders[own.rank % len(holders)], []).append(row)
-            for rank, its_rows in rows.items():
-                sources[rank].shares[number].append(Share(theirs[rank], ours, its_rows))
+                rank, theirs = holders[own.rank % len(holders)]
+                shares.setdefault(rank, Share(theirs, ours, [])).rows.append(row)
+            for rank, share in shares.items():
+                sources[rank].shares[number].append(share)
     return [source for source in sources if any(source.shares)]
 
 

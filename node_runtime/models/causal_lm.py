@@ -7,10 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
 
+from kvrelay_proto.errors import StartupError
 from node_runtime.models.base import AttentionLayer, ForwardContext
 from node_runtime.models.config import SILU_NAMES, ConfigValues, ModelConfig
 from node_runtime.models.layers.decoder_layer import DecoderLayer
+from node_runtime.models.layers.moe import FusedMoE
 from node_runtime.models.layers.norm import RMSNorm
+from node_runtime.models.layers.stage import NoHead, StageInput, StageOutput
 from node_runtime.models.layers.vocabulary import ParallelLMHead, VocabParallelEmbedding
 from node_runtime.models.rope import rope_parameters
 from node_runtime.models.shard import Shard
@@ -18,9 +21,11 @@ from node_runtime.models.shard import Shard
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from node_runtime.kv_cache.spec import CacheLayer
     from node_runtime.models.loader import WeightLoader
 
 _PROGRESS_PARTS = 4
+_EMBEDDINGS = "model.embed_tokens"
 
 
 class CausalLM(ABC):
@@ -39,7 +44,10 @@ class CausalLM(ABC):
         "tie_word_embeddings": False,
     }
     may_wait_for_device = False
-    embeddings: Tensor
+    embed_tokens: VocabParallelEmbedding | StageInput
+    final_norm: RMSNorm | StageOutput
+    head: ParallelLMHead | NoHead
+    embeddings: Tensor  # in a later pipeline stage, where the stage before puts its output
     rope_table: Tensor
     expert_use: Tensor | None
 
@@ -61,15 +69,45 @@ class CausalLM(ABC):
 
     def __init__(self, config: ModelConfig, shard: Shard) -> None:
         self.config, self.shard = config, shard
-        self.embed_tokens = VocabParallelEmbedding(config, shard, "model.embed_tokens")
+        self.embed_tokens = VocabParallelEmbedding(config, shard, _EMBEDDINGS)
         self.layers = [self.decoder_layer(index, f"model.layers.{index}") for index in range(config.layers)]
         self.final_norm = RMSNorm(config, "model.norm")
         self.head = ParallelLMHead(config, shard, "lm_head", self.embed_tokens)
-        self.cache_layers = [each for layer in self.layers for each in layer.cache_layers()]
+        self.cache_layers = self.cache_layers_of(range(config.layers))
         for index, cache_layer in enumerate(self.cache_layers):
             cache_layer.index = index
         self.attention_layers = [each for each in self.cache_layers if isinstance(each, AttentionLayer)]
         self.layers_run = 0
+
+    def cache_layers_of(self, layers: range) -> list[CacheLayer]:
+        return [each for index in layers for each in self.layers[index].cache_layers()]
+
+    def for_stage(self, max_tokens: int) -> CausalLM:
+        """This rank's pipeline stage, which shares its layers with this model. Call it before `load`."""
+        config, shard = self.config, self.shard
+        if len(shard.stages) == 1:
+            return self
+        if not all(map(self.cache_layers_of, shard.stages)):
+            raise StartupError("a pipeline stage would have no layer with a cache. Use fewer stages.")
+        stage, own = copy.copy(self), shard.stages[shard.stage]
+        stage.layers, stage.cache_layers = self.layers[own.start : own.stop], self.cache_layers_of(own)
+        indices = {each.index for each in stage.cache_layers}
+        stage.attention_layers = [each for each in self.attention_layers if each.index in indices]
+        if own.start:
+            stage.embed_tokens = StageInput(max_tokens, config.hidden_size)
+        if own.stop < config.layers:
+            stage.final_norm, stage.head = StageOutput(), NoHead()
+        elif config.tied_embeddings:  # the first stage has them, so this one reads a copy
+            stage.head = ParallelLMHead(config, shard, _EMBEDDINGS, None)
+        return stage
+
+    def run_idle(self) -> None:
+        """Takes part in a step of the other replicas, which need this rank's experts."""
+        for layer in self.layers:
+            for each in layer.walk():
+                if isinstance(each, FusedMoE):
+                    each.run_idle()
+            self.layers_run += 1
 
     def forward(self, token_ids: Tensor, context: ForwardContext) -> Tensor:
         """With several ranks, all must call `forward` and `head` alike, and each gets the whole result."""

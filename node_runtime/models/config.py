@@ -117,6 +117,10 @@ class ModelConfig:
         """A copy as a `kind`. The keyword arguments give that subclass's fields, and may replace others."""
         return kind(**{field.name: getattr(self, field.name) for field in fields(self)} | more)
 
+    def stage_starts(self) -> Sequence[int]:
+        """The layers at which a pipeline stage may begin, since they need only the residual from before."""
+        return range(self.layers)
+
     def divides_among(self, tp_size: int) -> bool:
         """Whether so many ranks can each take an equal part of every layer."""
         sizes = [self.query_heads, self.intermediate_size if self.dense_layers else 0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,14 @@ class SlotTables:
     tokens: torch.Tensor  # [slot, position] int32
     blocks: torch.Tensor  # [cache group, slot, index] int32
     host_blocks: np.ndarray  # what `blocks` holds once the steps launched so far have run
+
+
+class StepSize(NamedTuple):
+    """What replicas that step together must know of each other's steps."""
+
+    tokens: int
+    prefill_rows: int
+    avoids_graph: int = False  # 1 if the step is quicker outside a graph
 
 
 class ForwardBatch:
@@ -29,3 +38,5 @@ class ForwardBatch:
         self.positions = np.arange(self.size) + (self.starts - self.first_tokens).repeat(self.counts)
         # The leading rows that compute one token each.
         self.decode_rows = len(slots) if self.size == len(slots) else int((self.counts > 1).argmax())
+        # Set if replicas step together: the most that any of them has.
+        self.largest_step: StepSize | None = None

@@ -42,6 +42,11 @@ class Gemma4Config(GemmaConfig):
     mlp_sizes: tuple[int, ...]
     layer_embedding_size: int
 
+    def stage_starts(self) -> Sequence[int]:
+        """Every layer's own embedding is made from the model's, which only the first stage has."""
+        later = range(1, 0 if self.layer_embedding_size else self.layers)
+        return [0, *(layer for layer in later if min(self.kv_sources[layer:]) >= layer)]
+
     def divides_among(self, tp_size: int) -> bool:
         heads_fit = all(count % tp_size == 0 or tp_size % count == 0 for count, _ in self.heads)
         return (

@@ -58,6 +58,12 @@ class Experts(Protocol):
     def __call__(self, states: Tensor, blocks: Tensor | None, router_states: Tensor | None = None) -> Tensor:
         """`blocks` is ForwardContext.blocks. The router reads `router_states`, or else `states`."""
 
+    def route(self, states: Tensor, blocks: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The float32 weights and the numbers of each token's experts. A padding token may get -1."""
+
+    def run(self, states: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        """`chosen` numbers the experts that this rank holds, from 0. Any other number is skipped."""
+
 
 # A kernel takes over the weights, and may repack them. If it returns None, the plain torch form runs.
 # This one takes a weight of [output, input] and its bias.
@@ -202,19 +208,25 @@ class TorchExperts:
         self._gate_and_up, self._down = gate_and_up, down
 
     def __call__(self, states: Tensor, blocks: Tensor | None, router_states: Tensor | None = None) -> Tensor:
+        return self.run(states, *self.route(states if router_states is None else router_states, blocks))
+
+    def route(self, states: Tensor, blocks: Tensor | None) -> tuple[Tensor, Tensor]:
         """Padding tokens are routed like any others."""
+        return route(self._moe, functional.linear(states.float(), self._router), self._vectors)
+
+    def run(self, states: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         top_k = self._moe.top_k
-        logits = functional.linear((states if router_states is None else router_states).float(), self._router)
-        weights, chosen = route(self._moe, logits, self._vectors)
         experts, pairs = chosen.flatten().sort(stable=True)
-        used, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
+        numbers, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
+        used = {number for number in numbers if 0 <= number < len(self._down)}
         self._use += self._use.new_tensor([1, len(used)])
 
         result = torch.zeros_like(states, dtype=torch.float32)
         groups = zip(
-            used, (pairs // top_k).split(counts), weights.view(-1, 1)[pairs].split(counts), strict=True
+            numbers, (pairs // top_k).split(counts), weights.view(-1, 1)[pairs].split(counts), strict=True
         )
         for expert, tokens, token_weights in groups:
-            inner = self._activate(self._gate_and_up[expert](states[tokens]))
-            result.index_add_(0, tokens, self._down[expert](inner) * token_weights)
+            if expert in used:
+                inner = self._activate(self._gate_and_up[expert](states[tokens]))
+                result.index_add_(0, tokens, self._down[expert](inner) * token_weights)
         return result.to(states.dtype)

@@ -70,11 +70,14 @@ def read_kv_scales(model: CausalLM, checkpoint: Checkpoint, device: torch.device
 
 
 def set_kv_scales(model: Model, scales: Tensor) -> None:
-    """Gives each layer the scales of this rank's heads, after which it stores its KV in FP8."""
+    """Gives each layer the scales of this rank's heads, after which it stores its KV in FP8.
+
+    `scales` must be on the model's device.
+    """
     writers = [layer.index for layer in model.attention_layers if not layer.shares_kv]
     latents = [layer for layer in model.cache_layers if isinstance(layer, LatentLayer)]
     indices = sorted(writers + [layer.index for layer in latents])
-    by_index = dict(zip(indices, scales.to(model.embeddings.device), strict=True))
+    by_index = dict(zip(indices, scales, strict=True))
     for latent in latents:
         latent.kv_scales = by_index[latent.index][:, :1].clone(memory_format=torch.contiguous_format)
     for layer in model.attention_layers:

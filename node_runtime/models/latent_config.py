@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -45,6 +46,9 @@ class LatentConfig(ModelConfig):
     attention_scale: float
     interleaved_rope: bool  # whether rope pairs neighbours, instead of a head's two halves
     indexer: IndexerConfig | None = None
+
+    def stage_starts(self) -> Sequence[int]:
+        return self.indexer.layers if self.indexer else range(self.layers)
 
 
 @dataclass(slots=True, eq=False)

@@ -69,6 +69,11 @@ class SchedulerOutput:
     # Rows in which each position also gives the log probability of the next prompt token.
     scored_rows: list[int] = field(default_factory=list)
 
+    # For earlier pipeline stages, which cannot see the sampler: (slot, position, token). Applied first.
+    sampled_tokens: list[tuple[int, int, int]] = field(default_factory=list)
+    # It has nothing else. The replica runs its experts for the node's other replicas.
+    is_idle: bool = False
+
     # Gives the grammars' masks by sample, one bit a token. It may wait, so it is called as late as possible.
     # A sample that has a grammar and gets no mask gives NO_TOKEN.
     masks: Callable[[], dict[int, bytes]] | None = None
@@ -94,3 +99,5 @@ class ModelRunnerOutput:
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     # Rows that computed NaN or infinity at any position. Nothing that they wrote or sampled may be used.
     overflowed_rows: set[int] = field(default_factory=set)
+    # Whether another replica's far larger step decided how long it took.
+    was_held_up: bool = False

@@ -68,8 +68,9 @@ class QuotaScheduler(Scheduler):
         step_tokens: int,
         clock: Callable[[], float],
         token_budget: TokenBudget | None = None,
+        stages: int = 1,
     ) -> None:
-        super().__init__(kv_cache, policy, slots, step_tokens, clock, token_budget)
+        super().__init__(kv_cache, policy, slots, step_tokens, clock, token_budget, stages)
         self.quotas: set[Quota] = set()
         self._quota_of: dict[Sequence, Quota] = {}
         self._manual_queue: list[Sequence] = []  # by turn

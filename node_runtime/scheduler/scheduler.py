@@ -58,7 +58,10 @@ class Scheduler:
         step_tokens: int,
         clock: Callable[[], float],
         token_budget: TokenBudget | None = None,
+        stages: int = 1,
     ) -> None:
+        """With several pipeline `stages`, a stream's next step is scheduled only once it has its token."""
+        self.stages = stages
         self.kv_cache = kv_cache
         self.policy = policy
         self.token_budget = token_budget
@@ -225,6 +228,8 @@ class Scheduler:
         # A prefill whose first token is being sampled is a stream already.
         decoding = [(each, 1) for each, gap in gaps if gap == 1 and (not each.prefill or each.pending_tokens)]
         prefilling = [each for each, gap in gaps if gap > 1 or (each.prefill and not each.pending_tokens)]
+        if self.stages > 1:  # the streams are divided among steps, so that every stage has one to run
+            self._take_turns(decoding, -(-(len(decoding) + self._streams_in_flight()) // self.stages))
         chunks = []
         if prefilling or self.waiting:
             chunks = self._choose_chunks(decoding[: self._max_streams_beside_prompts()], prefilling)
@@ -253,6 +258,8 @@ class Scheduler:
         kv_cache = self.kv_cache
         while True:
             gaps = [(each, gap) for each in self.running if (gap := each.gap) and not each.awaits_mask]
+            if self.stages > 1:
+                gaps = [(each, gap) for each, gap in gaps if not each.pending_tokens]
             needy = [
                 (each.kv, each.scheduled, each.scheduled + gap)
                 for each, gap in gaps
@@ -316,8 +323,11 @@ class Scheduler:
         return DecodeLoad(self._step_tokens, len(decoding), context, budget)
 
     def _expects_streams(self) -> bool:
-        """Whether a hand-off may start to decode during the next step."""
-        return bool(self.staging)
+        """Whether a hand-off may start to decode during the next step, or streams will queue behind it."""
+        return bool(self.staging) or (self.stages > 1 and self._streams_in_flight() > 0)
+
+    def _streams_in_flight(self) -> int:
+        return sum(each.pending_tokens > 0 and each.purpose is not Purpose.PREFILL for each in self.running)
 
     def _backlog(self, prefilling: list[Sequence]) -> int:
         """Prompt tokens still to compute. A long queue is counted only as far as it matters."""

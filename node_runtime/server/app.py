@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import socket
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from kvrelay_common.model_files import config_fingerprint, tokenizer_fingerprint
 from kvrelay_common.rpc import RpcServer
 from kvrelay_proto import PROTOCOL_VERSION, RELEASE
 from kvrelay_proto.v1 import common_pb2, node_pb2, requests_pb2
+from node_runtime.distributed.replicas import Replicas
 from node_runtime.engine.backend import Backend, StartBackend
 from node_runtime.server.election_store import ELECTION_SERVICE, ElectionStore
 from node_runtime.server.node import Node, Role
@@ -46,9 +46,16 @@ class HostedNode:
 
 @contextlib.asynccontextmanager
 async def host_node(
-    folder: Path, start_backend: StartBackend, settings: HostSettings, roles: Sequence[Role]
+    folder: Path,
+    start_backend: StartBackend,
+    settings: HostSettings,
+    roles: Sequence[Role],
+    replicas: Replicas | None = None,
 ) -> AsyncIterator[HostedNode]:
-    """Serves the calls of all `roles`, and starts in the one that `settings` names."""
+    """Serves the calls of all `roles`, and starts in the one that `settings` names.
+
+    With `replicas`, the node drains and leaves together with its other replicas and hosts.
+    """
     require_token_off_loopback(settings.host, settings.cluster_token)
     peers = PeerAccess(settings.cluster_token, settings.tls_dir)
     coordinators = [join_target(each, settings, peers) for each in settings.join]
@@ -68,6 +75,9 @@ async def host_node(
         node = Node(backend, roles)
         node.info.MergeFrom(_describe(folder, settings, server.port))
         node.info.role, node.info.epoch = role, node.engine.epoch
+        if replicas:
+            node.on_drain, replicas.on_drain = replicas.drain, node.drain
+            node.engine.draining = replicas.draining
 
         common = CommonService(node)
         role_services = [each.service(node) for each in roles]
@@ -84,18 +94,17 @@ async def host_node(
             asyncio.create_task(stay_joined(node, address, naming, credentials))
             for address, credentials in coordinators
         ]
-        heartbeats = asyncio.create_task(_send_heartbeats(backend, settings))
+        heartbeats = asyncio.create_task(_live(backend, settings, replicas))
         for task in (heartbeats, *joins):
             stack.callback(task.cancel)
         yield HostedNode(node, heartbeats, joins)
 
 
 def _describe(folder: Path, settings: HostSettings, port: int) -> node_pb2.NodeInfo:
-    host = socket.gethostname() if settings.host in ("0.0.0.0", "::") else settings.host
     return node_pb2.NodeInfo(
         id=settings.node_id,
         cluster_id=settings.cluster_id,
-        host=settings.advertise_host or host,
+        host=settings.advertised_host,
         port=port,
         pid=os.getpid(),
         protocol_version=PROTOCOL_VERSION,
@@ -103,6 +112,12 @@ def _describe(folder: Path, settings: HostSettings, port: int) -> node_pb2.NodeI
         tokenizer_fingerprint=tokenizer_fingerprint(folder),
         config_fingerprint=config_fingerprint(folder),
     )
+
+
+async def _live(backend: Backend, settings: HostSettings, replicas: Replicas | None) -> None:
+    await _send_heartbeats(backend, settings)
+    if replicas:
+        await replicas.leave_together()
 
 
 async def _send_heartbeats(backend: Backend, settings: HostSettings) -> None:

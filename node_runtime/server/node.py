@@ -25,6 +25,7 @@ class Node:
         self.info = backend.info
         self.engine = backend.engine
         self.links = backend.links
+        self.on_drain: Callable[[], None] = lambda: None
         self._policies = {each.role: each.policy for each in roles}
 
     def set_role(self, role: common_pb2.Role) -> None:
@@ -42,6 +43,7 @@ class Node:
     def drain(self) -> None:
         self.engine.draining = True
         self.engine.tick()  # tells the sessions at once
+        self.on_drain()
 
     def take_new_epoch(self) -> None:
         """Drops all work, after a coordinator has declared the node dead."""

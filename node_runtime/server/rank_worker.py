@@ -1,4 +1,4 @@
-"""The ranks of a node. Each worker loads its shard, runs the steps of rank 0, and copies its own KV."""
+"""A replica's ranks. Each worker loads its shard, runs the first rank's steps, and copies its own KV."""
 
 from __future__ import annotations
 
@@ -12,30 +12,32 @@ from typing import Any
 from kvrelay_common.credentials import PeerAccess
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1.node_pb2 import ExportedPool
-from node_runtime.distributed.channels import Channel, RankSockets, receive_plans
+from node_runtime.distributed.channels import Channel, RankSockets, Rendezvous, receive_plans
 from node_runtime.distributed.group import RankGroup
-from node_runtime.distributed.workers import CAUSE_SECONDS, RanksDisconnected, Workers
+from node_runtime.distributed.node_ranks import NodeRanks
+from node_runtime.distributed.workers import CAUSE_SECONDS, RanksDisconnected, send_heartbeats
 from node_runtime.kv_transfer.block_reader import BlockReader, GroupBlocks, LocalPool, open_block_reader
 from node_runtime.kv_transfer.tiers.rank_tiers import RankTiers
 from node_runtime.kv_transfer.transports import Exporter
 from node_runtime.profiling.marks import Marks
-from node_runtime.settings import HEARTBEAT_SECONDS, EngineSettings, HostSettings
+from node_runtime.settings import EngineSettings, HostSettings
 from node_runtime.worker.model_runner import ModelRunner
 
 
-def load_rank_zero(
-    folder: Path, settings: EngineSettings, progress: Callable[[str], None], workers: Workers | None
+def load_first_rank(
+    folder: Path, settings: EngineSettings, progress: Callable[[str], None], ranks: NodeRanks | None
 ) -> ModelRunner:
-    if not workers:
+    if not ranks:
         return ModelRunner(folder, settings, progress)
-    ranks = RankGroup(settings, workers.rendezvous_file)
-    runner = ModelRunner(folder, settings, progress, ranks=ranks)
-    ranks.broadcast_plan = workers.send_plan
+    group = RankGroup(settings, ranks.rendezvous)
+    runner = ModelRunner(folder, settings, progress, ranks=group)
+    if ranks.workers:
+        group.broadcast_plan = ranks.workers.send_plan
     return runner
 
 
 class RankCalls:
-    """The calls that rank 0 makes on a worker. Rank 0 chooses the links' numbers."""
+    """The calls that a replica's first rank makes on a worker. That rank chooses the links' numbers."""
 
     def __init__(self, pool: ExportedPool, local: LocalPool) -> None:
         self._pool = pool
@@ -68,15 +70,15 @@ async def run_worker(
     engine: EngineSettings,
     host: HostSettings,
     sockets: RankSockets,
-    rendezvous_file: int,
+    rendezvous: Rendezvous,
     on_loaded: Callable[[], None],
 ) -> None:
-    """Returns when rank 0 hangs up."""
+    """Returns when the replica's first rank hangs up."""
     loop, channel = asyncio.get_running_loop(), await Channel.over(sockets.calls)
     device_thread = ThreadPoolExecutor(1, thread_name_prefix="kvrelay-device")
 
     def load() -> ModelRunner:
-        return ModelRunner(folder, engine, ranks=RankGroup(engine, rendezvous_file))
+        return ModelRunner(folder, engine, ranks=RankGroup(engine, rendezvous))
 
     def run_plans(runner: ModelRunner) -> None:
         with sockets.plans:
@@ -86,7 +88,7 @@ async def run_worker(
     with contextlib.ExitStack() as stack:
         stack.callback(channel.close)
         stack.callback(device_thread.shutdown, wait=False)
-        stack.callback(asyncio.create_task(_send_heartbeats(channel)).cancel)
+        stack.callback(asyncio.create_task(send_heartbeats(channel)).cancel)
         try:
             runner = await loop.run_in_executor(device_thread, load)
             tls = PeerAccess(host.cluster_token, host.tls_dir).tls
@@ -96,8 +98,10 @@ async def run_worker(
             local = LocalPool(
                 layout, blocks, runner.region, host.kv_transport, host.silence_seconds, tls, Marks()
             )
+            own_host = host.advertised_host if host.node_rank else ""
             calls = RankCalls(
-                ExportedPool(layout=layout, array_blocks=blocks, endpoints=exporter.endpoints), local
+                ExportedPool(layout=layout, array_blocks=blocks, endpoints=exporter.endpoints, host=own_host),
+                local,
             )
             on_loaded()
             tasks: list[asyncio.Future[None]] = [
@@ -110,12 +114,6 @@ async def run_worker(
         except RanksDisconnected:
             await asyncio.sleep(CAUSE_SECONDS)  # so that rank 0 blames the rank that failed first
             raise
-
-
-async def _send_heartbeats(channel: Channel) -> None:
-    while True:
-        channel.send()
-        await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
 async def _serve_calls(channel: Channel, calls: RankCalls) -> None:

@@ -52,7 +52,9 @@ def probe_costs(runner: ModelRunner, hardware: Hardware) -> StepFit:
         load = fit.model().load(plan.starts, plan.counts)
         expected = fit.model().step_seconds(*load)
         repeats = 3 if runner.pipeline_depth > 1 and expected < _LONG_STEP_SECONDS else 1
-        if load not in seen and time.perf_counter() + repeats * expected < deadline:
+        is_late = time.perf_counter() + repeats * expected >= deadline
+        repeats, skips = runner.most_in_replicas(repeats, is_late or load in seen)  # they step together
+        if not skips:
             seen.add(load)
             fit.take_probe(load, bench.time(plan, repeats), _NOISE)
     fit.loosen(_UNCERTAINTY_KEPT)
@@ -144,6 +146,10 @@ class _Bench:
     def time(self, plan: SchedulerOutput, repeats: int) -> float:
         """If it is repeated, the time is from one step's end to the next one's, as while serving."""
         self._load(max(plan.slots) + 1)
+        if (stages := self._runner.parallel.pipeline) > 1:  # a step's cost is its time in one stage
+            began = time.perf_counter()
+            self._runner.launch(plan).result()
+            return (time.perf_counter() - began) / stages
         in_flight: deque[PendingStep] = deque()
         marks = [time.perf_counter()]
         for number in range(repeats + self._runner.pipeline_depth - 1):

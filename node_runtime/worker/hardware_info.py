@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from kvrelay_common.parallel import ParallelLayout
 from node_runtime.hardware import cuda_driver
 from node_runtime.hardware.host_identity import this_host
 from node_runtime.platforms.cuda.shapes import padded_sizes
@@ -24,10 +25,12 @@ class Hardware:
     is_accelerator: bool = True
 
 
-def describe_hardware(device_name: str, step_tokens: int, tensor_parallel_size: int) -> Hardware:
+def describe_hardware(device_name: str, step_tokens: int, layout: ParallelLayout) -> Hardware:
     """Call on the thread that runs the steps, since torch counts threads for each."""
     kind, _, index = device_name.partition(":")
-    several = f"{tensor_parallel_size} x " if tensor_parallel_size > 1 else ""
+    several = f"{layout.tensor} x " if layout.tensor > 1 else ""
+    if layout != ParallelLayout(layout.tensor):  # nodes with one name are taken to have the same costs
+        several = f"{layout}: "
     if kind == "cuda":
         name = torch.cuda.get_device_name(int(index))
         uuid = cuda_driver.device_uuid(int(index)).hex()
@@ -42,7 +45,7 @@ def describe_hardware(device_name: str, step_tokens: int, tensor_parallel_size: 
     return Hardware(
         f"{several}{_processor_name()}, {threads} {'thread' if threads == 1 else 'threads'}",
         _on_this_host(f"cores {cores}"),
-        min(1.0, threads * tensor_parallel_size / len(cores)),
+        min(1.0, threads * min(layout.replica_ranks, layout.host_ranks) / len(cores)),
         is_accelerator=False,
     )
 

@@ -42,6 +42,13 @@ class InputBatch:
         self.wants_logits[load.slot] = load.sampling.return_logits
         return tokens
 
+    def write_tokens(self, writes: Sequence[tuple[int, int, int]]) -> None:
+        """Takes (slot, position, token). Of two writes to one place, the later counts."""
+        table = self.tables.tokens
+        latest = {slot * table.shape[1] + position: token for slot, position, token in writes}
+        places, tokens = np.array(list(latest), np.int64), np.array(list(latest.values()), np.int32)
+        table.put_(self._device.upload(places), self._device.upload(tokens))
+
     def write_blocks(self, writes: Sequence[BlockWrite]) -> None:
         host_blocks = self.tables.host_blocks
         _, slots, width = host_blocks.shape

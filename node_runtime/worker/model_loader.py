@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -15,10 +16,11 @@ from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import FP8_DTYPE, FP8_LAYOUT_VERSION, LAYOUT_VERSION
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.distributed.group import RankGroup
-from node_runtime.kv_cache.groups import PoolPlan, plan_pool
+from node_runtime.kv_cache.groups import PoolPlan, plan_pool, plan_stages
 from node_runtime.kv_cache.spec import AttentionSpec, CacheSpec, FullAttentionSpec, SlidingWindowSpec
 from node_runtime.kv_cache.wire_layout import add_groups
 from node_runtime.models.base import Model
+from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.checkpoint import HEAD, Checkpoint, model_fingerprint, open_checkpoint, report_unused
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.kv_scales import read_kv_scales, set_kv_scales
@@ -43,26 +45,23 @@ class LoadedModel:
     compute_dtype: str
     quantization: str | None = None
     kv_scales: torch.Tensor | None = None  # of the heads of all ranks
+    whole: CausalLM | None = None  # with the layers of all pipeline stages, if there are several
 
     def use_fp8_kv(self, scales: torch.Tensor) -> None:
         self.kv_scales = scales
-        set_kv_scales(self.model, scales)
+        set_kv_scales(self.whole or self.model, scales.to(self.model.embeddings.device))
 
     def describe_cache(self, block_size: int, page_order: str) -> tuple[PoolPlan, KvLayout]:
         """The groups that the layers declare, and the layout that tells other nodes about them."""
         config, shard = self.model.config, self.model.shard
-        caches = [
-            (layer.index, _as_kept(spec, config))
-            for layer in self.model.cache_layers
-            for spec in layer.cache_specs(self.compute_dtype)
-        ]
+        caches = self._caches()
         pages = (spec for _, spec in caches if isinstance(spec, AttentionSpec))
         dtype = self.compute_dtype if self.kv_scales is None else FP8_DTYPE
         spec = next(pages, FullAttentionSpec(len(shard.kv_heads), config.head_dim, dtype))
         layout = KvLayout(
             version=LAYOUT_VERSION,
             model_fingerprint=self.fingerprint,
-            layers=len(self.model.cache_layers),
+            layers=len((self.whole or self.model).cache_layers),
             kv_heads=config.kv_heads,
             head_dim=spec.head_dim,
             dtype=spec.dtype,
@@ -79,8 +78,30 @@ class LoadedModel:
             layout.version, layout.compute_dtype = FP8_LAYOUT_VERSION, self.compute_dtype
             layout.kv_scales = self.kv_scales.numpy().astype("<f4").tobytes()
         plan = plan_pool(caches, block_size)
+        if whole := self.whole:
+            stages = [{each.index for each in whole.cache_layers_of(layers)} for layers in shard.stages]
+            plan, layout.is_stage = plan_stages(plan, stages)[shard.stage], True
         add_groups(layout, plan)
         return plan, layout
+
+    def describe_node_cache(self, plan: PoolPlan, layout: KvLayout) -> KvLayout:
+        """Takes the results of `describe_cache`. Returns a layout that has the layers of all stages."""
+        if not self.whole:
+            return layout
+        described = copy.copy(layout)
+        for name in ("is_stage", "groups", "planes", "page_bytes"):
+            described.ClearField(name)
+        add_groups(described, plan_pool(self._caches(), plan.block_size))
+        for group, own in zip(described.groups, plan.groups, strict=False):
+            group.state_blocks = own.state_blocks
+        return described
+
+    def _caches(self) -> list[tuple[int, CacheSpec]]:
+        return [
+            (layer.index, _as_kept(spec, self.model.config))
+            for layer in (self.whole or self.model).cache_layers
+            for spec in layer.cache_specs(self.compute_dtype)
+        ]
 
 
 def _as_kept(spec: CacheSpec, config: ModelConfig) -> CacheSpec:
@@ -129,28 +150,32 @@ def load_fused(
         _compute_dtype(config, settings, device),
         architecture.quantization(settings.quantization),
     )
-    shard = Shard.of(config, settings.rank, settings.tensor_parallel_size)
+    shard = Shard.in_layout(config, settings.layout, settings.rank)
     checkpoint = open_weights(architecture, settings.load_format, device.torch_device)
-    all_reduce = ranks.all_reduce if ranks else None
+    all_reduce = ranks.all_reduce if ranks and ranks.divides_layers else None
     loader = WeightLoader(
         checkpoint, device.kernels, getattr(torch, dtype), device.torch_device, quantization, all_reduce
     )
+    if ranks and ranks.exchanges_tokens:
+        loader.token_exchange = ranks
     with checkpoint.hashing():
         if config.tied_embeddings and not checkpoint.tie_head():
             logger.info("%s differs from the embeddings, so they are not tied, as in transformers", HEAD)
             config = dataclasses.replace(config, tied_embeddings=False)
-        model = architecture.family(config, shard)
+        whole = architecture.family(config, shard)
+        model = whole.for_stage(settings.max_num_batched_tokens or 0)
         kv_scales = None
         if settings.kv_cache_dtype == "fp8":  # first, so that its temporary tensors do not add to the peak
-            kv_scales = read_kv_scales(model, checkpoint, device.torch_device)
+            kv_scales = read_kv_scales(whole, checkpoint, device.torch_device)
         check_weights_fit(device, size := model.weight_bytes(loader))
         model.load(loader, positions, progress)
         fingerprint = model_fingerprint(config, checkpoint)
-    if shard.rank == 0:  # the others skip some biases
+    if not settings.rank and shard.reads_every_tensor:
         report_unused(folder, checkpoint.unread())
     if ranks:
         _check_ranks_agree(ranks, fingerprint, folder)
     loaded = LoadedModel(model, fingerprint, size, dtype, quantization.name if quantization else None)
+    loaded.whole = None if model is whole else whole
     if kv_scales is not None:
         loaded.use_fp8_kv(kv_scales)
     return loaded
@@ -178,8 +203,8 @@ def _compute_dtype(config: ModelConfig, settings: EngineSettings, device: Device
 
 def _check_ranks_agree(ranks: RankGroup, fingerprint: str, folder: Path) -> None:
     """Each rank reads the files for itself, and they may have been replaced in between."""
-    number = zlib.crc32(fingerprint.encode()) >> 1  # ranks exchange int32
-    if ranks.all_reduce_min(number) != -ranks.all_reduce_min(-number):
+    number = zlib.crc32(fingerprint.encode())
+    if sum(ranks.least_in_node(number, -number)):  # the least and the greatest differ
         raise StartupError(
             f"the node's ranks loaded different weights from {folder}. Give them the same files, and start "
             "the node again."

@@ -15,6 +15,7 @@ from kvrelay_proto.v1.node_pb2 import ExpertUse, MemoryUse
 from node_runtime.distributed.group import RankGroup
 from node_runtime.grammar.worker_client import Vocabulary
 from node_runtime.memory.region import allocate_region
+from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.registry import FusedArchitecture, resolve_architecture
 from node_runtime.models.transformers.loading import refusing_on_failure
@@ -27,8 +28,9 @@ from node_runtime.worker import limits
 from node_runtime.worker.input_batch import InputBatch
 from node_runtime.worker.model_loader import LoadedModel, check_quantization, load_fused, load_transformers
 from node_runtime.worker.pending_step import PendingStep
+from node_runtime.worker.rank_launcher import PipelineDriverLauncher, launcher_class
 from node_runtime.worker.self_check import SelfCheck
-from node_runtime.worker.step_launcher import StepLauncher, make_launcher
+from node_runtime.worker.step_launcher import StepLauncher
 from node_runtime.worker.warmup import dummy_step, single_token_step, whole_table_blocks
 
 _SELF_CHECK_BLOCKS = 4  # in each cache group
@@ -50,10 +52,9 @@ class ModelRunner:
     ) -> None:
         """`kv_blocks` replaces that setting, for a caller that must first know the model's cache groups."""
         limits.check_settings(settings)
-        if settings.tensor_parallel_size > 1 and not ranks:
-            raise StartupError(
-                f"a shard of {settings.tensor_parallel_size} cannot run without the node's other ranks."
-            )
+        self.parallel = settings.layout
+        if self.parallel.ranks > 1 and not ranks:
+            raise StartupError(f"a shard of {self.parallel.ranks} cannot run without the node's other ranks.")
         self._ranks = ranks
         self._architecture = resolve_architecture(folder, settings)
         config = self._architecture.config
@@ -63,7 +64,7 @@ class ModelRunner:
         device.check_model(config)
         check_quantization(self._architecture, settings, device)
         self.vocabulary: Vocabulary | None = None
-        if not (ranks and ranks.rank):  # only rank 0 samples
+        if not (ranks and ranks.is_worker):  # only a replica's first rank samples
             self.vocabulary = Vocabulary.read(
                 folder, config.vocab_size, next(iter(config.end_token_ids), None)
             )
@@ -71,12 +72,12 @@ class ModelRunner:
         self.vocab_size = config.vocab_size
         self.moe = config.moe
         self.device_name = str(device.torch_device)
-        self.pipeline_depth = device.pipeline_depth
+        self.pipeline_depth = device.pipeline_depth + self.parallel.pipeline - 1
         self.max_num_seqs = settings.max_num_seqs or device.default_max_num_seqs
         self.max_num_batched_tokens = settings.max_num_batched_tokens or device.default_max_num_batched_tokens
         try:
             if ranks:
-                ranks.join(device)
+                ranks.join(device, has_experts=config.moe is not None)
             self._load(progress)
             if kv_blocks:
                 self._settings = settings.replace(kv_blocks=kv_blocks(self.cache_sizes))
@@ -91,6 +92,23 @@ class ModelRunner:
     def launch(self, plan: SchedulerOutput) -> PendingStep:
         """Queues a step. It waits only for the grammar masks, and only after the forward pass is queued."""
         return self._launcher.launch(plan)
+
+    @property
+    def steps_in_lockstep(self) -> bool:
+        return bool(self._ranks and self._ranks.exchanges_tokens)
+
+    @property
+    def send_ahead(self) -> Callable[[SchedulerOutput], None] | None:
+        """With pipeline stages, a function for any thread that gives them a plan before it is launched."""
+        return self._launcher.send_ahead if isinstance(self._launcher, PipelineDriverLauncher) else None
+
+    def most_in_replicas(self, *numbers: int) -> list[int]:
+        """Lets replicas that step together take one decision. All must call it, on the launching thread."""
+        return (
+            self._ranks.most_in_replicas(*numbers)
+            if self._ranks and self.steps_in_lockstep
+            else list(numbers)
+        )
 
     @property
     def layers_run(self) -> int:
@@ -117,7 +135,8 @@ class ModelRunner:
         with device.step():
             peak = device.watch_memory()
             if isinstance(architecture, FusedArchitecture):
-                loaded = load_fused(architecture, settings, device, self.max_model_len, self._ranks, progress)
+                limited = settings.replace(max_num_batched_tokens=self.max_num_batched_tokens)
+                loaded = load_fused(architecture, limited, device, self.max_model_len, self._ranks, progress)
             else:
                 loaded = load_transformers(architecture, settings, device, progress)
             self._loading_peak = peak()
@@ -138,6 +157,7 @@ class ModelRunner:
     def _describe_cache(self, loaded: LoadedModel) -> None:
         block_size = self._settings.block_size
         self.pool_plan, self.layout = loaded.describe_cache(block_size, self._device.page_order)
+        self.node_layout = loaded.describe_node_cache(self.pool_plan, self.layout)
         self.cache_groups, self._block_bytes = self.pool_plan.groups, self.pool_plan.block_bytes
         self.cache_sizes = CacheSizes(self.cache_groups, block_size)
 
@@ -161,7 +181,7 @@ class ModelRunner:
             self._settings, device, room, one_block, self.cache_sizes, self.max_model_len, self.max_num_seqs
         )
         if self._ranks:
-            self.num_blocks = self._ranks.all_reduce_min(self.num_blocks)
+            (self.num_blocks,) = self._ranks.least_in_node(self.num_blocks)
         self.array_blocks = self.num_blocks + device.spare_blocks
         self.max_model_len = min(self.max_model_len, self.cache_sizes.tokens_in(self.num_blocks))
         progress("allocating the KV pool")
@@ -176,7 +196,7 @@ class ModelRunner:
             forward.prepare(progress)
         if not self.layout.kv_scales:
             self._self_check(forward, self.num_blocks, progress)
-        self._launcher = make_launcher(self._ranks, device, forward, pool, self._input_batch)
+        self._launcher = self._make_launcher(forward, pool)
         device.finish_start(functools.partial(self._largest_dummy_run, self._launcher, self.num_blocks))
         self._dummy_run(
             self._launcher, self.num_blocks, tokens=min(2, self.max_num_batched_tokens), samples=1
@@ -186,6 +206,13 @@ class ModelRunner:
         # Bytes that one group has left behind may be NaN in another's dtype.
         used = range(whole_table_blocks(self.cache_sizes, 1))
         self.launch(SchedulerOutput(zeroed_blocks=[*used, self.num_blocks - 1])).result()
+
+    def _make_launcher(self, forward: ForwardPass, pool: KVPool) -> StepLauncher:
+        parts = self._device, forward, pool, self._input_batch
+        if not self._ranks:
+            return StepLauncher(*parts)
+        assert isinstance(self.model, CausalLM)  # the others are refused at start
+        return launcher_class(self._ranks)(self._ranks, self.model, *parts)
 
     def _find_probe_token(self) -> int:
         """A one-token prompt with finite logits. Running it again tells a faulty device from an overflow."""
@@ -209,7 +236,7 @@ class ModelRunner:
             rows = min(self.max_num_seqs, math.ceil(tokens / self.max_model_len))
             blocks = rows * blocks + tokens // sizes.block_size * sizes.paged_groups
         forward, pool = self._bind_temporary_pool(blocks)
-        self._largest_dummy_run(make_launcher(self._ranks, device, forward, pool, self._input_batch), blocks)
+        self._largest_dummy_run(self._make_launcher(forward, pool), blocks)
 
     def _largest_dummy_run(self, launcher: StepLauncher, blocks: int) -> None:
         self._dummy_run(launcher, blocks, self.max_num_batched_tokens, self.max_num_seqs)

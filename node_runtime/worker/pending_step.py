@@ -26,12 +26,14 @@ class StepOutputs:
     )  # with their sample indices
     logits: list[tuple[list[int], np.ndarray]] = field(default_factory=list)  # with their sample indices
     prompt_logprobs: dict[int, list[PendingLogprobs]] = field(default_factory=dict)  # by row
+    was_held_up: bool = False
 
 
 class PendingStep:
     def __init__(self, outputs: StepOutputs, wait: Callable[[], None]) -> None:
         self._outputs = outputs
         self._wait = wait
+        self.on_result: Callable[[ModelRunnerOutput], None] = lambda result: None
         self._result: ModelRunnerOutput | None = None
 
     def result(self) -> ModelRunnerOutput:
@@ -39,11 +41,14 @@ class PendingStep:
         if self._result is None:
             self._wait()
             self._result = self._read()
+            self.on_result(self._result)
         return self._result
 
     def _read(self) -> ModelRunnerOutput:
         outputs = self._outputs
-        result = ModelRunnerOutput(outputs.tokens.all() if outputs.tokens else [])
+        result = ModelRunnerOutput(
+            outputs.tokens.all() if outputs.tokens else [], was_held_up=outputs.was_held_up
+        )
         for samples, logprobs in outputs.logprobs:
             result.logprobs.update(zip(samples, logprobs.read(), strict=True))
         for samples, logits in outputs.logits:

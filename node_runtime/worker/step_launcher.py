@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from node_runtime.distributed.group import RankGroup
 from node_runtime.models.forward_batch import ForwardBatch
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.base import Device, ForwardPass
@@ -28,6 +27,8 @@ class StepLauncher:
     def launch(self, plan: SchedulerOutput) -> PendingStep:
         outputs = StepOutputs(plan.sample_rows)
         with self._device.step():
+            if plan.sampled_tokens:
+                self._input_batch.write_tokens(plan.sampled_tokens)
             loaded = [(load, self._input_batch.load(load)) for load in plan.loads]
             self._input_batch.write_blocks(plan.block_writes)
             if plan.copies:
@@ -36,7 +37,9 @@ class StepLauncher:
                 self._device.zero_blocks(self._pool, plan.zeroed_blocks)
             if plan.slots:
                 batch = ForwardBatch(plan.slots, plan.starts, plan.counts)
-                hidden = self._forward.run(batch)
+                hidden = self._run_forward(batch, outputs)
+            else:
+                self._run_without_rows(plan)
             for load, tokens in loaded:  # after the forward pass is queued, so that the device is busy
                 self._input_batch.sampler.load(load, tokens)
             if plan.slots:
@@ -49,6 +52,12 @@ class StepLauncher:
                 if plan.sample_rows:
                     self._sample(hidden, batch, plan, outputs)
             return PendingStep(outputs, self._device.fence())
+
+    def _run_forward(self, batch: ForwardBatch, outputs: StepOutputs) -> torch.Tensor:
+        return self._forward.run(batch)
+
+    def _run_without_rows(self, plan: SchedulerOutput) -> None:
+        """A node of one rank has nothing more to do."""
 
     def _prompt_logprobs(
         self, hidden: torch.Tensor, batch: ForwardBatch, row: int
@@ -85,58 +94,3 @@ class StepLauncher:
         for first in range(0, len(samples), LOGPROB_CHUNK_ROWS):
             some = samples[first : first + LOGPROB_CHUNK_ROWS]
             yield some.tolist(), self._device.upload(some)
-
-
-class _RankLauncher(StepLauncher):
-    """All ranks compute the logits, and only rank 0 samples, so they cannot disagree.
-
-    A step's last all-reduce needs every rank, and each queues it after its KV writes. So once a step has
-    ended on rank 0, its KV is written on all ranks, and none has to report.
-    """
-
-    def __init__(
-        self,
-        ranks: RankGroup,
-        device: Device,
-        forward: ForwardPass,
-        pool: KVPool,
-        input_batch: InputBatch,
-    ) -> None:
-        super().__init__(device, forward, pool, input_batch)
-        self._ranks = ranks
-
-    def launch(self, plan: SchedulerOutput) -> PendingStep:
-        self._ranks.broadcast_plan(plan)
-        pending = super().launch(plan)
-        if not plan.slots:  # no layer runs, so no all-reduce waits for the others
-            self._ranks.all_reduce_min(0)
-        return pending
-
-
-class _DriverLauncher(_RankLauncher):
-    def _sample(
-        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
-    ) -> None:
-        super()._sample(hidden, batch, plan, outputs)
-        assert outputs.tokens
-        # The other ranks add zeros. A failed sample is sent as 0, as in this rank's own table.
-        self._ranks.all_reduce(outputs.tokens.on_device[: len(plan.sample_rows)].clamp(min=0))
-
-
-class _WorkerLauncher(_RankLauncher):
-    def _sample(
-        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
-    ) -> None:
-        tokens = self._input_batch.tables.tokens
-        rows, slots = np.array((plan.sample_rows, plan.sample_slots), np.int64)
-        self._forward.logits(hidden, batch.first_tokens[rows] + batch.counts[rows] - 1)  # for rank 0
-        places = self._device.upload(slots * tokens.shape[1] + batch.ends[rows])
-        tokens.put_(places, self._ranks.all_reduce(tokens.new_zeros(len(rows))))
-
-
-def make_launcher(
-    ranks: RankGroup | None, device: Device, forward: ForwardPass, pool: KVPool, input_batch: InputBatch
-) -> StepLauncher:
-    if not ranks:
-        return StepLauncher(device, forward, pool, input_batch)
-    return (_WorkerLauncher if ranks.rank else _DriverLauncher)(ranks, device, forward, pool, input_batch)

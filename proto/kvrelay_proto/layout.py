@@ -145,11 +145,24 @@ def mismatch(ours: KvLayout, theirs: KvLayout) -> str | None:
         return f"compute_dtype (--dtype) is {theirs.compute_dtype}, not {ours.compute_dtype}"
     if ours.kv_scales != theirs.kv_scales:
         return "kv_scales are not the same"
-    if list(map(_shared_part, ours.groups)) != list(map(_shared_part, theirs.groups)):
+    if not _same_groups(ours, theirs):
         return "its cache groups are not the same (another kind of device, or another release)"
     return None
 
 
-def _shared_part(group: GroupLayout) -> tuple[object, ...]:
-    tensors = [(each.layer, each.name, each.dtype, each.parts, each.row_bytes) for each in group.tensors]
-    return group.window, bool(group.state_blocks), tensors
+def _same_groups(ours: KvLayout, theirs: KvLayout) -> bool:
+    """A pipeline stage is compared in the tensors that both have."""
+    if not (ours.groups or theirs.groups):
+        return True
+    kinds = [[(each.window, bool(each.state_blocks)) for each in groups_of(side)] for side in (ours, theirs)]
+    own, other = _tensors(ours), _tensors(theirs)
+    compared = own.keys() & other.keys() if ours.is_stage or theirs.is_stage else own.keys() | other.keys()
+    return kinds[0] == kinds[1] and all(own.get(key) == other.get(key) for key in compared)
+
+
+def _tensors(layout: KvLayout) -> dict[tuple[int, str], tuple[object, ...]]:
+    return {
+        (each.layer, each.name): (number, each.dtype, each.parts, each.row_bytes)
+        for number, group in enumerate(groups_of(layout))
+        for each in group.tensors
+    }

@@ -6,6 +6,7 @@ import tempfile
 import pytest
 import torch
 
+from node_runtime.distributed.channels import Rendezvous
 from node_runtime.distributed.group import RankGroup
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
@@ -29,7 +30,9 @@ def test_graphs_capture_the_all_reduces_of_nccl():
             return super().all_reduce(tensor)
 
     with tempfile.TemporaryFile() as rendezvous:
-        runner = ModelRunner(folder, settings, ranks=Counting(settings, rendezvous.fileno()))
+        group = Counting(settings, Rendezvous(0, rendezvous.fileno()))
+        group.divides_layers = True
+        runner = ModelRunner(folder, settings, ranks=group)
     assert torch.distributed.get_backend() == "nccl" and any(sums)
     for request in generate(runner, [Request(random_prompt(length), 12) for length in (5, 40)]):
         assert request.tokens == greedy_tokens(folder, request.prompt, 12)

@@ -4,70 +4,90 @@ import asyncio
 import contextlib
 import functools
 import os
-import tempfile
 
 from decode_node.service import DECODE_ROLE
-from kvrelay.launch.rank_process import start_workers
+from kvrelay.launch.rank_process import start_rank
 from kvrelay_proto.layout import block_bytes
 from node_runtime.backends.native import native_backend
 from node_runtime.distributed.channels import RankSockets
-from node_runtime.distributed.workers import Worker, Workers
+from node_runtime.distributed.node_ranks import start_node_ranks, start_replica_ranks
+from node_runtime.distributed.workers import Worker
 from node_runtime.server.app import host_node
-from node_runtime.server.rank_worker import load_rank_zero, run_worker
+from node_runtime.server.rank_worker import load_first_rank, run_worker
 from node_runtime.settings import EngineSettings, HostSettings
 from prompt_node.service import PROMPT_ROLE
-from tests.support.in_process import LocalNode
+from tests.support.in_process import LocalNode, until
+
+# The replicas that run in this process, by their node's key and their rank.
+_HOSTED = {}
 
 
-@contextlib.asynccontextmanager
-async def workers_on_threads(folder, engine, host, **their_settings):
-    """They start in a moment, where a process takes seconds."""
-
-    def start(rank):
-        ours, theirs = RankSockets.pair()
-        own = engine.for_rank(rank).replace(**their_settings)
-        task = asyncio.create_task(run_worker(folder, own, host, theirs, rendezvous.fileno(), lambda: None))
-        ended = asyncio.get_running_loop().create_future()
-        task.add_done_callback(lambda _: ended.set_result(task.cancelled() or str(task.exception())))
-        return Worker(rank, os.getpid(), own.device, ours, ended, task.cancel)
-
-    with tempfile.TemporaryFile() as rendezvous:
-        async with Workers.connect(
-            [*map(start, range(1, engine.tensor_parallel_size))], rendezvous.fileno()
-        ) as workers:
-            yield workers
+async def _serve(folder, engine, host, ranks):
+    load = functools.partial(load_first_rank, folder, engine, lambda phrase: None, ranks)
+    roles, key = (PROMPT_ROLE, DECODE_ROLE), (ranks.rendezvous.node_key, engine.rank)
+    async with host_node(folder, native_backend(load, ranks), host, roles, ranks.replicas) as _HOSTED[key]:
+        try:
+            await _HOSTED[key].run()
+        finally:
+            del _HOSTED[key]
 
 
-async def tensor_parallel_node(lab, role, size, workers=start_workers, **settings):
-    """As `lab.node`. The node's `life` is a task that ends as its process would."""
+def workers_on_threads(folder, engine, host, rendezvous, **their_settings):
+    """Starts a rank in a moment, where a process takes seconds."""
+    (ours, theirs), engine = RankSockets.pair(), engine.replace(**their_settings)
+
+    async def run_replica():
+        start = functools.partial(workers_on_threads, folder)
+        async with start_replica_ranks(engine, host, start, theirs, rendezvous) as ranks:
+            await ranks.supervise(_serve(folder, engine, host, ranks))
+            await asyncio.Event().wait()
+
+    is_worker = engine.rank % engine.layout.replica_ranks
+    task = asyncio.create_task(
+        run_worker(folder, engine, host, theirs, rendezvous, lambda: None) if is_worker else run_replica()
+    )
+    ended = asyncio.get_running_loop().create_future()
+    task.add_done_callback(lambda _: ended.set_result(task.cancelled() or str(task.exception())))
+    return Worker(engine.rank, os.getpid(), engine.device, ours, ended, task.cancel)
+
+
+async def tensor_parallel_node(lab, role, size, workers=start_rank, **settings):
+    """As `lab.node`, in any layout. The node's `life` is a task that ends as its process would.
+
+    Its `replicas` are those that run in this process, itself first.
+    """
     settings = {"kv_blocks": 64, "max_num_batched_tokens": 32, "threads": 1, **settings}
-    if size == 1:
-        return await lab.node(role, **settings)
     own = {name: settings.pop(name) for name in HostSettings.model_fields if name in settings}
-    host = HostSettings(role=role, join=(lab.coordinator.grpc_address,), **own)
     engine, folder = EngineSettings(tensor_parallel_size=size, **settings), lab.folder
-    hosted = asyncio.get_running_loop().create_future()
-
-    async def serve(connected):
-        load = functools.partial(load_rank_zero, folder, engine, lambda phrase: None, connected)
-        async with host_node(
-            folder, native_backend(load, connected), host, (PROMPT_ROLE, DECODE_ROLE)
-        ) as node:
-            hosted.set_result(node)
-            await node.run()
+    if engine.layout.ranks == 1:
+        return await lab.node(role, **settings, **own)
+    host, keys = HostSettings(role=role, join=(lab.coordinator.grpc_address,), **own), []
 
     async def live():
-        async with workers(folder, engine, host) as connected:
-            await connected.supervise(serve(connected))
+        async with start_node_ranks(engine, host, functools.partial(workers, folder)) as ranks:
+            keys.append(ranks.rendezvous.node_key)
+            await ranks.supervise(_serve(folder, engine, host, ranks))
 
     life = asyncio.create_task(live())
     stack = await lab._stack.enter_async_context(contextlib.AsyncExitStack())
     stack.push_async_callback(asyncio.gather, life, return_exceptions=True)
     stack.callback(life.cancel)
-    await next(asyncio.as_completed([hosted, life]))
-    node = LocalNode(hosted.result(), stack)
-    node.life = life
+    await until(lambda: life.done() or (keys and (keys[0], 0) in _HOSTED), "the node has loaded")
+    if life.done():
+        life.result()
+    node = LocalNode(_HOSTED[keys[0], 0], stack)
     await lab.joined(node)
+    others = sorted(rank for key, rank in _HOSTED if key == keys[0] and rank)
+    node.life, node.replicas = life, [node, *(LocalNode(_HOSTED[keys[0], rank], stack) for rank in others)]
+
+    def is_at_rest():
+        """A thread that waits for another replica's step could not be ended."""
+        loops = [each.engine.steps for each in node.replicas]
+        return life.done() or not any(
+            each.lockstep and (each.lockstep.owes_step or each._idle_in_flight) for each in loops
+        )
+
+    stack.push_async_callback(until, is_at_rest, "the replicas have taken their last steps")
     return node
 
 

@@ -5,6 +5,7 @@ import queue
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+from node_runtime.distributed.channels import Rendezvous
 from node_runtime.distributed.group import RankGroup
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
@@ -19,7 +20,7 @@ def cpu_ranks(folder, tp_size, **settings):
 
     def load(rank):
         own = engine.for_rank(rank)
-        runner = ModelRunner(folder, own, ranks=(group := RankGroup(own, rendezvous.fileno())))
+        runner = ModelRunner(folder, own, ranks=(group := RankGroup(own, Rendezvous(0, rendezvous.fileno()))))
         poison_pool(runner)
         return runner, group
 

@@ -13,7 +13,7 @@ from kvrelay.adapters.llm_engine.options import BLOCKS, PORT_RANGE, ModelOptions
 from kvrelay.launch.child import Child
 from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan, device_memory, engine_settings, node_devices, usable_gpus
-from kvrelay.launch.preflight import check_parallel_sizes, fetch_model
+from kvrelay.launch.preflight import check_layouts, fetch_model
 from kvrelay.launch.requirements import require
 from kvrelay_common.auth import require_token_off_loopback
 from kvrelay_common.secret_store import local_token
@@ -39,7 +39,7 @@ def host_model(options: ModelOptions, models_to_come: int) -> tuple[Child, str]:
     try:
         require_token_off_loopback(options.listen[0], settings.cluster_token)
         plan = _plan(options, models_on_gpu=1 + models_to_come)
-        check_parallel_sizes(settings)
+        check_layouts(settings)
         folder: Path = fetch_model(settings)
     except StartupError as error:
         raise invalid(_with_option_names(str(error))) from None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.launch.placement import pool_sizes
-from kvrelay.launch.preflight import check_parallel_sizes
+from kvrelay.launch.preflight import check_layouts
 from kvrelay_common.auth import is_loopback
 from kvrelay_common.model_files import commit_of, resolve_model, resolve_tokenizer
 from kvrelay_common.settings.cluster import PATH_SETTINGS, ServeSettings
@@ -59,9 +59,9 @@ class DeploymentSpec:
         else:
             accelerator = {ACCELERATORS[settings.device]: 1.0} if settings.device in ACCELERATORS else {}
             wanted = {"CPU": 1.0, **accelerator, **settings.pools.of(role).resources}
-            # One bundle for all of a node's ranks, because Ray never divides a bundle between hosts.
+            # One bundle for a host's ranks, because Ray never divides a bundle between hosts.
             wanted |= {
-                name: wanted[name] * settings.parallel_size_of(role)
+                name: wanted[name] * settings.layout_of(role).host_ranks
                 for name in _FOR_EACH_RANK
                 if name in wanted
             }
@@ -83,6 +83,8 @@ def make_spec(settings: ServeSettings, hosts: Sequence[Host]) -> DeploymentSpec:
     addresses = tuple(dict.fromkeys(host.address for host in hosts))
     if len(addresses) > 1 and is_loopback(settings.host):
         raise StartupError(_needs_an_open_host(settings.host))
+    for role in ("prompt", "decode"):
+        settings.layout_of(role).check_hosts()
     device = _device(settings, hosts)
     accelerators = sum(host.total.get(ACCELERATORS.get(device, ""), 0) for host in hosts)
     prompt, decode = pool_sizes(settings, int(accelerators))
@@ -91,7 +93,7 @@ def make_spec(settings: ServeSettings, hosts: Sequence[Host]) -> DeploymentSpec:
     folders = map(Path, (source, tokenizer.get("tokenizer") or source))
     # A folder that only other hosts have is checked there.
     if all(folder.is_dir() or not folder.is_absolute() for folder in folders):
-        check_parallel_sizes(settings, ["prompt"] * bool(prompt) + ["decode"])
+        check_layouts(settings, ["prompt"] * bool(prompt) + ["decode"])
     values: dict[str, Any] = settings.model_dump(exclude_unset=True) | tokenizer
     values |= {name: str(Path(values[name]).absolute()) for name in PATH_SETTINGS if values.get(name)}
     values |= {"device": device, "prompt_nodes": prompt, "decode_nodes": decode, "revision": commit}
@@ -103,20 +105,24 @@ def make_spec(settings: ServeSettings, hosts: Sequence[Host]) -> DeploymentSpec:
             raise StartupError(f"the resources of a {role} process are all 0. Ray needs some to place it.")
         if role != COORDINATOR and device in ACCELERATORS and ACCELERATORS[device] not in bundle:
             raise StartupError(f"pools.{role}.resources has no {ACCELERATORS[device]}. Add --device cpu.")
-        if role != COORDINATOR and (size := settings.parallel_size_of(role)) > 1:
+        if role != COORDINATOR and (layout := settings.layout_of(role)).ranks > 1:
             name = ACCELERATORS.get(device, "")
-            if bundle.get(name, size) != size:
+            if bundle.get(name, layout.host_ranks) != layout.host_ranks:
                 raise StartupError(
-                    f"each of a {role} node's {size} ranks needs a whole {name}. "
+                    f"each of a {role} node's {layout.ranks} ranks needs a whole {name}. "
                     f"Leave {name} out of pools.{role}.resources."
                 )
     return spec
 
 
-def shortage(bundle: Resources, hosts: Sequence[Host]) -> str:
-    """What keeps a bundle from being placed now. Empty if a host has room."""
-    if any(all(host.free.get(name, 0) >= amount for name, amount in bundle.items()) for host in hosts):
+def shortage(bundle: Resources, hosts: Sequence[Host], count: int = 1) -> str:
+    """What keeps a bundle from being placed on each of `count` hosts now. Empty if there is room."""
+    roomy = sum(all(host.free.get(name, 0) >= amount for name, amount in bundle.items()) for host in hosts)
+    if roomy >= count:
         return ""
+    together = " and ".join(f"{amount:g} {name}" for name, amount in bundle.items())
+    if count > 1:
+        return f"waiting for Ray to supply {together} on each of {count} hosts (there is room on {roomy})"
     lacking = []
     for name, amount in bundle.items():
         if any(host.free.get(name, 0) >= amount for host in hosts):
@@ -127,8 +133,7 @@ def shortage(bundle: Resources, hosts: Sequence[Host]) -> str:
         else:
             on_one_host = " on one host" if free >= amount else ""
             lacking.append(f"{amount:g} {name}{on_one_host} (the cluster has {total:g}, with {free:g} free)")
-    together = " and ".join(f"{amount:g} {name}" for name, amount in bundle.items()) + " on one host"
-    return f"waiting for Ray to supply {' and '.join(lacking) or together}"
+    return f"waiting for Ray to supply {' and '.join(lacking) or together + ' on one host'}"
 
 
 def _device(settings: ServeSettings, hosts: Sequence[Host]) -> str:

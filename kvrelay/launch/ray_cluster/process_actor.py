@@ -1,4 +1,4 @@
-"""The actor that runs one coordinator or node as its child. The supervisor decides when."""
+"""The actor that runs a coordinator, or one host's part of a node. The supervisor decides when."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from kvrelay.launch.ray_cluster.resources import SUPERVISOR, DeploymentResources
 from kvrelay.launch.requirements import require
 from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.rpc import join_address
+from kvrelay_common.settings.sections import layout_values
 from kvrelay_proto.errors import StartupError
 
 WATCH_SECONDS = 5.0
@@ -43,6 +44,9 @@ class ProcessRun:
     host_name: str = ""  # for messages
     pid: int = 0
     join: tuple[str, ...] = ()  # of a node
+    # Of a node that spans hosts: this one's number, and where the others join the first.
+    node_rank: int = 0
+    master: tuple[str, int] | None = None
     url: str = ""  # of a coordinator
     grpc_address: str = ""
     why_exited: str = ""
@@ -59,7 +63,7 @@ class ProcessActor:
         self._child: Child | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._supervisor: Any = None
-        self._deployment = ""
+        self._deployment = self._node_address = ""
         self._listens_everywhere = False
 
     async def watch(self, seen: ProcessRun | None) -> ProcessRun:
@@ -69,9 +73,16 @@ class ProcessActor:
                 await asyncio.wait_for(self._changed.wait(), WATCH_SECONDS)
         return self._run
 
-    async def start(self, spec: DeploymentSpec, process: Process, join: tuple[str, ...]) -> None:
+    async def start(
+        self,
+        spec: DeploymentSpec,
+        process: Process,
+        join: tuple[str, ...],
+        node_rank: int = 0,
+        master: tuple[str, int] | None = None,
+    ) -> None:
         if self._run.phase in ("idle", "exited"):
-            self._run = dataclasses.replace(self._idle, join=join)
+            self._run = dataclasses.replace(self._idle, join=join, node_rank=node_rank, master=master)
             self._update(phase="starting", progress=f"fetching {spec.settings.model}")
             self._spawn(self._run_child(spec, process))
 
@@ -115,20 +126,26 @@ class ProcessActor:
         threading.Thread(target=forward_reports, name="kvrelay-reports", daemon=True).start()
 
     def _start_node(self, spec: DeploymentSpec, process: Process, folder: Path) -> Child:
-        settings = spec.settings.for_pool(process.role)
-        engine = engine_settings(settings, *assigned_devices(settings.device, process.tensor_parallel_size))
+        settings = spec.settings.for_pool(process.role).replace(**layout_values(process.layout))
+        ranks, address = process.layout.host_ranks, spec.node_address(self._address)
+        engine = engine_settings(settings, *assigned_devices(settings.device, ranks))
         share = min(1.0, process.bundle.get(ACCELERATORS.get(settings.device, ""), 1.0))
         engine = engine.replace(
             gpu_memory_utilization=engine.gpu_memory_utilization * share,
-            threads=max(1, math.floor(process.bundle.get("CPU", 1) / process.tensor_parallel_size)),
+            threads=max(1, math.floor(process.bundle.get("CPU", 1) / ranks)),
         )
+        master_addr, master_port = self._run.master or (address, 0)
+        self._node_address = address
         host = host_settings(
             settings,
             role=process.role,
             join=self._run.join,
             node_id=process.id,
             cluster_id=process.number,
-            host=spec.node_address(self._address),
+            host=address,
+            node_rank=self._run.node_rank,
+            master_addr=master_addr,
+            master_port=master_port,
         )
         return start_node(folder, NodePlan(engine, host), settings.log_level)
 
@@ -156,6 +173,8 @@ class ProcessActor:
             self._spawn(self._relay(child, report))
         elif "weights_digest" in report:
             save_weights_digest(self._deployment, report["weights_digest"])
+        elif "master_port" in report:
+            self._update(master=(self._node_address, report["master_port"]), progress=report["progress"])
         elif "progress" in report:
             self._update(progress=report["progress"])
         elif "url" in report:

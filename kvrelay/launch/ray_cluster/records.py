@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from ray.experimental import internal_kv
 
+from kvrelay_common.parallel import ParallelLayout
+from kvrelay_common.settings.sections import LAYOUT_SETTINGS
 from kvrelay_proto.errors import StartupError
 
 _VERSION = 1
@@ -21,7 +23,7 @@ class Process:
     id: str
     role: str  # "coordinator", "prompt" or "decode"
     number: int  # a node's cluster id, or a coordinator's place
-    bundle: dict[str, float]
+    bundle: dict[str, float]  # on each of its hosts
     # The call that added it. Ray repeats a call that the supervisor's death cut short.
     ticket: str = ""
     state: str = "starting"  # or "pending" (it lacks resources), "up", "dead" or "failed"
@@ -34,7 +36,16 @@ class Process:
     retired: bool = False
     url: str = ""  # of a coordinator
     grpc_address: str = ""
-    tensor_parallel_size: int = 1  # it stays the same when a node's role changes
+    # A node's layout, which stays the same when its role changes.
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    nnodes: int = 1
+
+    @property
+    def layout(self) -> ParallelLayout:
+        return ParallelLayout(*(getattr(self, name) for name in LAYOUT_SETTINGS))
 
 
 @dataclass(slots=True)

@@ -59,16 +59,18 @@ class DeploymentResources:
         try:
             return ray.util.get_placement_group(name)
         except ValueError:
-            return ray.util.placement_group([process.bundle], name=name, lifetime="detached")
+            bundles = [process.bundle] * process.nnodes
+            return ray.util.placement_group(bundles, "STRICT_SPREAD", name=name, lifetime="detached")
 
-    def actor(self, kind: type, process: records.Process) -> Any:
+    def actor(self, kind: type, process: records.Process, node_rank: int = 0) -> Any:
+        """A node has one on each of its hosts. Removing its group ends them all."""
         options = actor_options(process.bundle) | {
-            "name": process.id,
+            "name": f"{process.id}/host-{node_rank}" if node_rank else process.id,
             "namespace": self._namespace,
             "get_if_exists": True,
             "lifetime": "detached",
             "max_restarts": -1,
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group(process), 0),
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group(process), node_rank),
         }
         return ray.remote(kind).options(**options).remote()
 

@@ -15,10 +15,12 @@ from ray.util.placement_group import PlacementGroup
 from kvrelay.launch.process import configure_logging
 from kvrelay.launch.ray_cluster import records
 from kvrelay.launch.ray_cluster.deployment_spec import COORDINATOR, DeploymentSpec, shortage
+from kvrelay.launch.ray_cluster.further_hosts import FurtherHosts
 from kvrelay.launch.ray_cluster.process_actor import WATCH_SECONDS, ProcessActor, ProcessRun
 from kvrelay.launch.ray_cluster.records import DeploymentRecord, Process
 from kvrelay.launch.ray_cluster.resources import SUPERVISOR, DeploymentResources, group_state, hosts
 from kvrelay.launch.restarts import FROZEN_SECONDS, STEADY_SECONDS, pause_after, pause_after_failure
+from kvrelay_common.settings.sections import layout_values
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +94,7 @@ class Supervisor:
         return process.id
 
     async def has_room(self, role: str) -> bool:
-        return not shortage(self._spec.bundle(role), hosts())
+        return not shortage(self._spec.bundle(role), hosts(), self._settings.layout_of(role).hosts)
 
     async def set_role(self, node_id: str, role: str) -> None:
         if node := self._node(node_id):
@@ -133,7 +135,7 @@ class Supervisor:
         view = dataclasses.asdict(process)
         view |= {
             "ready": self._is_ready(process),
-            "suits": self._settings.roles_with_parallel_size(process.tensor_parallel_size),
+            "suits": self._settings.roles_with_layout(process.layout),
         }
         if process.id in self._failures:
             view |= {"state": "failed", "reason": self._failures[process.id]}
@@ -144,9 +146,8 @@ class Supervisor:
         index = added.get(role, 0)
         number = index if role == COORDINATOR else added.get("prompt", 0) + added.get("decode", 0)
         added[role] = index + 1
-        process = Process(f"{role}-{index}", role, number, self._spec.bundle(role, number))
-        if role != COORDINATOR:
-            process.tensor_parallel_size = self._settings.parallel_size_of(role)
+        layout = {} if role == COORDINATOR else layout_values(self._settings.layout_of(role))
+        process = Process(f"{role}-{index}", role, number, self._spec.bundle(role, number), **layout)
         self._processes[process.id] = process
         return process
 
@@ -202,7 +203,7 @@ class Supervisor:
         group, began = self._resources.group(process), time.monotonic()
         while group_state(group) not in ("CREATED", "REMOVED"):
             is_slow = time.monotonic() - began > _PLACING_SECONDS
-            if is_slow and (reason := shortage(process.bundle, hosts())):
+            if is_slow and (reason := shortage(process.bundle, hosts(), process.nnodes)):
                 self._update(process, state="pending", reason=reason, host="", pid=0)
             await asyncio.sleep(_TICK_SECONDS if is_slow else _RETRY_SECONDS)
         if process.state == "pending":
@@ -222,17 +223,21 @@ class Supervisor:
             self._update(process, state="starting", reason=reason)
             run = await actor.watch.remote(None)
         up_at = None
-        while run.phase in ("starting", "up"):
-            self._update(process, state=run.phase, progress=run.progress, host=run.host, pid=run.pid)
-            if run.url:
-                self._update(process, url=run.url, grpc_address=run.grpc_address)
-            if run.phase == "up":
-                up_at = up_at or time.monotonic()
-                self._update(process, has_served=process.has_served or process.role == COORDINATOR, reason="")
-            if process.role != COORDINATOR and set(run.join).isdisjoint(self._join_list()):
-                await actor.stop.remote()  # every coordinator that it knows has moved
-            run = await actor.watch.remote(run)
-        return run, time.monotonic() - up_at if up_at else 0.0
+        async with FurtherHosts(self._resources, self._spec, process, actor) as further:
+            while run.phase in ("starting", "up"):
+                self._update(process, state=run.phase, progress=run.progress, host=run.host, pid=run.pid)
+                if run.url:
+                    self._update(process, url=run.url, grpc_address=run.grpc_address)
+                if run.phase == "up":
+                    up_at = up_at or time.monotonic()
+                    self._update(
+                        process, has_served=process.has_served or process.role == COORDINATOR, reason=""
+                    )
+                if process.role != COORDINATOR and set(run.join).isdisjoint(self._join_list()):
+                    await actor.stop.remote()  # every coordinator that it knows has moved
+                further.join(run)
+                run = await actor.watch.remote(run)
+        return further.failed_run or run, time.monotonic() - up_at if up_at else 0.0
 
     async def _after_exit(self, process: Process, run: ProcessRun, served_seconds: float) -> None:
         reason = run.why_exited or _LOST

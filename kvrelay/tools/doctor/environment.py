@@ -54,7 +54,7 @@ def check_environment() -> Iterator[Finding]:
 def faults(findings: Sequence[Finding], settings: ClusterSettings) -> list[Finding]:
     """The failures that would keep a cluster with these settings from running as asked."""
     needed = {"torch", *_REQUIRED, "cpu", "tcp", settings.device, settings.backend, settings.kv_transport}
-    if max(map(settings.parallel_size_of, ("prompt", "decode"))) > 1:
+    if any(settings.layout_of(role).ranks > 1 for role in ("prompt", "decode")):
         needed.add("ranks")
     return [finding for finding in findings if not finding.ok and finding.name in needed]
 

@@ -20,7 +20,9 @@ from kvrelay.tools.doctor.model_sizes import Architecture, RankSizes, rank_sizes
 from kvrelay.tools.doctor.model_source import CONFIG, MODELOPT_CONFIG
 from kvrelay.tools.doctor.tokenizer_check import check_tokenizer
 from kvrelay_common.model_files import read_config
+from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings.cluster import ClusterSettings, read_settings
+from kvrelay_common.settings.sections import layout_values
 from kvrelay_proto.errors import StartupError
 from node_runtime.hardware.npu_probe import check_npu_settings
 from node_runtime.models.registry import FusedArchitecture, resolve_architecture
@@ -33,6 +35,7 @@ from node_runtime.worker.model_loader import check_quantization
 _WORKING_BYTES = {"fused": 3 << 30, "generic": 7 << 30}
 # Without --max-model-len, a layout must have room for a sequence of this length.
 _USEFUL_TOKENS = 8192
+_ONE_RANK = ParallelLayout()
 _MOST_RANKS = 64
 _NAMED_FORMAT = re.compile(r"-(NVFP4|MXFP[48]|FP[48]|AWQ|GPTQ|INT[48])(_config\.json)?$", re.IGNORECASE)
 
@@ -84,21 +87,24 @@ class _Target:
 
     def __init__(self, folder: Path, settings: ClusterSettings, kind: str, device: Device) -> None:
         self._engine = engine = engine_settings(settings, kind)
-        self._asked_ranks = sorted(set(map(settings.parallel_size_of, ("prompt", "decode"))))
+        self._asked = sorted(
+            set(map(settings.layout_of, ("prompt", "decode"))), key=lambda each: (each.ranks, str(each))
+        )
         if kind == "npu":
             check_npu_settings(engine.dtype, engine.block_size, engine.enforce_eager)
-        largest = engine.replace(tensor_parallel_size=self._asked_ranks[-1])
+        largest = engine.replace(**layout_values(self._asked[-1]))
         self._architecture = architecture = resolve_architecture(folder, largest)
         device.check_model(architecture.config)
         check_quantization(architecture, engine, device)
         self._dtype = _dtype(architecture, settings, device)
         self._path = "fused" if isinstance(architecture, FusedArchitecture) else "generic"
         self._sizes = functools.cache(self._rank_sizes)
-        for ranks in self._asked_ranks:
-            self._sizes(ranks)
+        for layout in self._asked:
+            layout.check_hosts()
+            self._sizes(layout)
 
     def describe(self) -> str:
-        whole = self._sizes(1)
+        whole = self._sizes(_ONE_RANK)
         fused = self._architecture if isinstance(self._architecture, FusedArchitecture) else None
         quantization = fused and fused.quantization(self._engine.quantization)
         dtype = f"{self._dtype} with {quantization.name.upper()} weights" if quantization else self._dtype
@@ -109,7 +115,7 @@ class _Target:
         return text + f"Cache: {_in_units(whole.cache.token_bytes)} a token{fixed}."
 
     def figures(self) -> dict[str, Any]:
-        whole = self._sizes(1)
+        whole = self._sizes(_ONE_RANK)
         return {
             "path": self._path,
             "dtype": self._dtype,
@@ -123,53 +129,54 @@ class _Target:
         positions, allowed = self._architecture.config.max_positions, self._allowed_ranks()
         tokens = self._engine.max_model_len or min(positions, _USEFUL_TOKENS)
         fewest = self._fewest_ranks(card, tokens)
-        asked = self._asked_ranks[0] if self._asked_ranks[-1] > 1 else None
-        ranks = asked or fewest
-        if not ranks or not self._holds(card, ranks, tokens):
+        layout = self._asked[0] if self._asked[-1].ranks > 1 else ParallelLayout(fewest or allowed[-1])
+        ranks = layout.ranks
+        if not self._holds(card, layout, tokens):
             if fewest:
                 fix = f"Use --tensor-parallel-size {fewest}."
             elif self._path == "generic":
                 fix = "The generic path cannot divide a model among cards."
             else:
                 fix = f"The model allows at most {allowed[-1]} ranks."
-            held = (
-                f"The weights and a sequence of {tokens:,} tokens do not fit {_cards(ranks or allowed[-1])}"
-            )
+            held = f"The weights and a sequence of {tokens:,} tokens do not fit {_cards(ranks)}"
             return Finding("cards", card.name, False, f"{held}. {fix}"), fewest
-        sizes = self._sizes(ranks)
-        text = f"{_cards(ranks)} a node" + (f" (--tensor-parallel-size {ranks})" if ranks > 1 else "")
+        sizes, how = (
+            self._sizes(layout),
+            f"--tensor-parallel-size {ranks}" if ranks == layout.tensor else layout,
+        )
+        text = f"{_cards(ranks)} a node" + (f" ({how})" if ranks > 1 else "")
         text += f", with {_in_units(sizes.weight_bytes)} of weights and about "
-        text += f"{_in_units(self._room(card, ranks))} of cache" + (" on each." if ranks > 1 else ".")
-        if sizes.cache and not self._holds(card, ranks, positions):
-            longest = sizes.cache.sizes.tokens_in(self._room(card, ranks) // sizes.cache.block_bytes)
+        text += f"{_in_units(self._room(card, layout))} of cache" + (" on each." if ranks > 1 else ".")
+        if sizes.cache and not self._holds(card, layout, positions):
+            longest = sizes.cache.sizes.tokens_in(self._room(card, layout) // sizes.cache.block_bytes)
             text += f" A sequence can have about {round(longest, -2):,} of the model's {positions:,} tokens"
             text += f", or all on {_cards(more)}." if (more := self._fewest_ranks(card, positions)) else "."
-        enough = card.count is None or card.count >= max(ranks, self._asked_ranks[-1])
+        enough = card.count is None or card.count >= max(each.host_ranks for each in (layout, *self._asked))
         if card.count is not None:
             text += f" This machine has {'' if enough else 'only '}{card.count}."
         if not runs:
             text = f"It does not run on {card.kind}. By memory alone: {text}"
         return Finding("cards", card.name, runs and enough, text), fewest
 
-    def _rank_sizes(self, ranks: int) -> RankSizes:
-        return rank_sizes(self._architecture, self._engine.replace(tensor_parallel_size=ranks), self._dtype)
+    def _rank_sizes(self, layout: ParallelLayout) -> RankSizes:
+        return rank_sizes(self._architecture, self._engine.replace(**layout_values(layout)), self._dtype)
 
     def _allowed_ranks(self) -> list[int]:
         config = self._architecture.config
         return list(filter(config.divides_among, range(1, min(config.query_heads, _MOST_RANKS) + 1)))
 
     def _fewest_ranks(self, card: Card, tokens: int) -> int | None:
-        least = self._sizes(1).weight_bytes / card.memory_bytes
+        least = self._sizes(_ONE_RANK).weight_bytes / card.memory_bytes
         enough = (ranks for ranks in self._allowed_ranks() if ranks >= least)
-        return next((ranks for ranks in enough if self._holds(card, ranks, tokens)), None)
+        return next((ranks for ranks in enough if self._holds(card, ParallelLayout(ranks), tokens)), None)
 
-    def _room(self, card: Card, ranks: int) -> int:
+    def _room(self, card: Card, layout: ParallelLayout) -> int:
         budget = int(card.memory_bytes * self._engine.gpu_memory_utilization)
-        return budget - _WORKING_BYTES[self._path] - self._sizes(ranks).weight_bytes
+        return budget - _WORKING_BYTES[self._path] - self._sizes(layout).weight_bytes
 
-    def _holds(self, card: Card, ranks: int, tokens: int) -> bool:
-        cache = self._sizes(ranks).cache
-        return self._room(card, ranks) > (cache.sizes.blocks_for(tokens) * cache.block_bytes if cache else 0)
+    def _holds(self, card: Card, layout: ParallelLayout, tokens: int) -> bool:
+        cache = self._sizes(layout).cache
+        return self._room(card, layout) > (cache.sizes.blocks_for(tokens) * cache.block_bytes if cache else 0)
 
 
 def _dtype(architecture: Architecture, settings: ClusterSettings, device: Device) -> str:

@@ -51,26 +51,29 @@ class RankSizes:
 
 
 def rank_sizes(architecture: Architecture, engine: EngineSettings, dtype: str) -> RankSizes:
-    """Raises StartupError for whatever a node would find while it built the model."""
+    """Those of rank 0. Raises StartupError for whatever a node would find while it built the model."""
     model: Model | None
+    whole = None
     if isinstance(architecture, FusedArchitecture):
-        shard = Shard.of(architecture.config, 0, engine.tensor_parallel_size)
-        model = fused = architecture.family(architecture.config, shard)
+        shard = Shard.in_layout(architecture.config, engine.layout)
+        fused = architecture.family(architecture.config, shard)
+        model = stage = fused.for_stage(max_tokens=0)
+        whole = None if stage is fused else fused
         if engine.kv_cache_dtype == "fp8":
             scaled_layers(fused)
         quantization = architecture.quantization(engine.quantization)
         loader = WeightLoader(_no_checkpoint(), Kernels(), getattr(torch, dtype), _META, quantization)
-        weight_bytes = fused.weight_bytes(loader)
+        weight_bytes = stage.weight_bytes(loader)
     else:
         model = trial_without_weights(architecture, getattr(torch, dtype))
         weight_bytes = architecture.parameters * getattr(torch, dtype).itemsize
     if model is None:
         return RankSizes(weight_bytes, None)
     if engine.kv_cache_dtype == "fp8":
-        for layer in model.cache_layers:
+        for layer in (whole or model).cache_layers:
             if isinstance(layer, AttentionLayer | LatentLayer):
                 layer.kv_scales = torch.empty(0)  # having scales is what makes a layer's cache FP8
-    plan, _ = LoadedModel(model, "", weight_bytes, dtype).describe_cache(engine.block_size, "")
+    plan, _ = LoadedModel(model, "", weight_bytes, dtype, whole=whole).describe_cache(engine.block_size, "")
     return RankSizes(weight_bytes, Cache(CacheSizes(plan.groups, engine.block_size), plan.block_bytes))
 
 

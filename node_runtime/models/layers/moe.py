@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from node_runtime.models.checkpoint import Checkpoint
-    from node_runtime.models.kernels import ExpertVectors
+    from node_runtime.models.kernels import Experts, ExpertVectors
     from node_runtime.models.loader import WeightLoader
 
 
@@ -39,7 +39,7 @@ class MoENames(NamedTuple):
 
 
 class FusedMoE(ResidualBranch):
-    """Every rank has the whole router, and its own intermediate features of every expert."""
+    """Every rank has the whole router, and some of the experts or some features of every expert."""
 
     def __init__(
         self,
@@ -55,7 +55,8 @@ class FusedMoE(ResidualBranch):
         """
         assert config.moe
         self._moe, self._hidden, self._namings = config.moe, config.hidden_size, namings
-        self._own, self._rank = shard.part(config.moe.intermediate_size), shard.rank
+        self._shard, self._own_experts = shard, shard.experts(config.moe.num_experts)
+        self._own = shard.expert_features(config.moe.intermediate_size)
         # Some checkpoints store a sigmoid router in float32, whose bits its close scores need.
         self._float32_router = config.moe.scoring == "sigmoid"
         self.shared = shared
@@ -70,15 +71,23 @@ class FusedMoE(ResidualBranch):
         return router_bytes + loader.method_for(parts).weight_bytes(parts) + super().weight_bytes(loader)
 
     def load(self, loader: WeightLoader) -> None:
-        from node_runtime.models.kernels import TorchExperts  # it imports torch
+        from node_runtime.models.kernels import TorchExperts  # these import torch
+        from node_runtime.models.parallel_experts import ParallelExperts
 
         super().load(loader)
         router, experts = self.find_parts(loader.checkpoint)
         method = loader.method_for(_matrices(experts))
         router_weight = loader.read_tensor(router.name, router.shape, exact=self._float32_router)
         vectors = self._read_vectors(loader, router, experts[0])
-        self.experts = method.experts(self._moe, router_weight, experts, vectors, loader.expert_use)
-        self.may_wait_for_device = isinstance(self.experts, TorchExperts)
+        own = method.experts(self._moe, router_weight, experts, vectors, loader.expert_use)
+        self.may_wait_for_device = isinstance(own, TorchExperts)
+        self.experts: Experts | ParallelExperts = own
+        if loader.token_exchange or len(experts) < self._moe.num_experts:
+            no_states = router_weight.new_empty(0, self._moe.latent_size or self._hidden, dtype=loader.dtype)
+            self.experts = parallel = ParallelExperts(
+                own, self._moe, self._shard, loader.token_exchange, no_states
+            )
+            self.run_idle = parallel.run_idle
         self._format, self._all_reduce = method.name, loader.all_reduce
         self._sigmoid_gate = loader.kernels.sigmoid_gate
 
@@ -104,14 +113,14 @@ class FusedMoE(ResidualBranch):
         return self.experts(states, context.blocks)
 
     def find_parts(self, checkpoint: Checkpoint) -> tuple[MatrixPart, list[ExpertParts]]:
-        """Where the checkpoint has the router and each expert."""
+        """Where the checkpoint has the router, and each of this rank's experts."""
         count, hidden, names = self._moe.num_experts, self._hidden, self._names_in(checkpoint)
         router = MatrixPart(
             f"{names.prefix}.{names.router}.weight", (count, hidden), range(count), range(hidden)
         )
         if f"{names.prefix}.{names.stacked[0]}" not in checkpoint:
-            return router, [self._separate(names, expert) for expert in range(count)]
-        return router, [self._stacked(checkpoint, names, expert) for expert in range(count)]
+            return router, [self._separate(names, expert) for expert in self._own_experts]
+        return router, [self._stacked(checkpoint, names, expert) for expert in self._own_experts]
 
     def _names_in(self, checkpoint: Checkpoint) -> MoENames:
         found = (each for each in self._namings if f"{each.prefix}.{each.router}.weight" in checkpoint)
@@ -154,15 +163,17 @@ class FusedMoE(ResidualBranch):
             return loader.read_float32([VectorPart.whole(f"{names.prefix}.{name}", count)])
 
         def biases(part: MatrixPart) -> Tensor:
-            return loader.read_tensor(f"{part.name}_bias", (count, part.shape[0]), range(count), part.rows)
+            return loader.read_tensor(
+                f"{part.name}_bias", (count, part.shape[0]), self._own_experts, part.rows
+            )
 
         return ExpertVectors(
             loader.read_float32([router.bias]) if moe.bias else None,
             of_each_expert(names.choice_bias) if moe.choice_bias else None,
             of_each_expert(names.expert_scales) if moe.expert_scales else None,
             torch.cat([biases(part) for part in expert.gate_and_up], 1) if moe.bias else None,
-            # The ranks' outputs are all-reduced, so only one of them adds this bias.
-            biases(expert.down) if moe.bias and not self._rank else None,
+            # The outputs of the ranks that share an expert are summed, so only one of them adds this bias.
+            biases(expert.down) if moe.bias and not self._own.start else None,
         )
 
 

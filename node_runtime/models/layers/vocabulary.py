@@ -48,7 +48,7 @@ class VocabParallelEmbedding(Layer):
 
 class ParallelLMHead(Layer):
     def __init__(
-        self, config: ModelConfig, shard: Shard, name: str, embedding: VocabParallelEmbedding
+        self, config: ModelConfig, shard: Shard, name: str, embedding: VocabParallelEmbedding | None
     ) -> None:
         self._part = _own_tokens(config, shard, name)
         self._tied_to = embedding if config.tied_embeddings else None

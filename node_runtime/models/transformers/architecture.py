@@ -64,6 +64,7 @@ class TransformersArchitecture:
         unsupported = {
             f"--device {settings.device}": settings.device.startswith("npu"),
             f"--tensor-parallel-size {settings.tensor_parallel_size}": settings.tensor_parallel_size > 1,
+            f"the layout {settings.layout}": settings.layout.ranks > settings.tensor_parallel_size,
             f"--quantization {settings.quantization}": settings.quantization is not None,
         }
         for option, asked in unsupported.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from types import MappingProxyType
 
@@ -17,12 +18,12 @@ from node_runtime.models.hybrid_config import RecurrentLayer
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.latent_config import LatentConfig
-from node_runtime.models.quantization.fp8 import Fp8Method
+from node_runtime.models.parallel_experts import MOST_RECEIVED_TOKENS
 from node_runtime.models.quantization.unquantized import UnquantizedMethod
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.cuda import latent, layer_kernels, norm_kernels, recurrent
 from node_runtime.platforms.cuda.block_kernels import fill_blocks
-from node_runtime.platforms.cuda.experts import TritonExperts
+from node_runtime.platforms.cuda.experts import EXPERT_KERNELS
 from node_runtime.platforms.cuda.forward import TritonForwardPass
 from node_runtime.platforms.cuda.linear import CudaLinear
 from node_runtime.platforms.cuda.memory import CudaMemory
@@ -44,7 +45,7 @@ _SEGMENT_SLACK_BYTES = 64 << 20
 
 class TritonKernels(Kernels):
     linear_kernels = MappingProxyType({UnquantizedMethod.name: CudaLinear, **LINEAR_KERNELS})
-    expert_kernels = MappingProxyType({UnquantizedMethod.name: TritonExperts, Fp8Method.name: TritonExperts})
+    expert_kernels = MappingProxyType(EXPERT_KERNELS)
     add_norm = staticmethod(norm_kernels.add_norm)
     norm_add = staticmethod(norm_kernels.norm_add)
     norm = staticmethod(norm_kernels.norm)
@@ -78,7 +79,7 @@ class CudaDevice(Device):
             torch.set_num_threads(settings.threads)
         self._uses_graphs = not settings.enforce_eager
         self._stream = torch.cuda.Stream(self.torch_device)
-        self._pinned = PinnedBuffers(self.pipeline_depth + 1)
+        self._pinned = PinnedBuffers(self.pipeline_depth + settings.pipeline_parallel_size)
         self._memory = CudaMemory(self.torch_device, settings)
         self._driver_allowance = _LATE_KERNEL_BYTES
 
@@ -155,10 +156,15 @@ class CudaDevice(Device):
         if self._uses_graphs:
             config = model.config
             kernels = 1 if isinstance(model, CausalLM) else _UNFUSED_KERNELS
-            self._driver_allowance += config.layers * kernels * _GRAPH_BYTES_A_LAYER
+            self._driver_allowance += (
+                len(model.shard.stages[model.shard.stage]) * kernels * _GRAPH_BYTES_A_LAYER
+            )
             features = 4 * len(model.shard.part(config.intermediate_size)) + 12 * config.hidden_size
             if config.moe:
-                features += 2 * config.moe.activations(config.hidden_size, model.shard.tp_size)
+                layout = model.shard.layout  # the experts get other replicas' tokens too
+                received = min(layout.data, math.ceil(MOST_RECEIVED_TOKENS / MOST_GRAPHED_TOKENS))
+                sharers = 1 if layout.expert_parallel else layout.expert_ranks
+                features += (1 + received) * config.moe.activations(config.hidden_size, sharers)
             mixers = (each for each in model.cache_layers if isinstance(each, RecurrentLayer))
             features += max(map(recurrent.working_features, mixers), default=0)
             graph_activations = MOST_GRAPHED_TOKENS * features * model.embeddings.itemsize

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from node_runtime.models.base import AttentionLayer, ForwardContext, Model
-from node_runtime.models.forward_batch import ForwardBatch, SlotTables
+from node_runtime.models.forward_batch import ForwardBatch, SlotTables, StepSize
 from node_runtime.models.hybrid_config import recurrent_config
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.latent_config import LatentConfig
@@ -89,16 +89,34 @@ class TritonForwardPass:
         tile_tokens, chunk_tokens = self._tile_tokens, self._chunk_tokens
         chunks = chunk_tokens and count_tiles(batch, chunk_tokens)
         shape = self._shapes.holding(batch.size, batch.decode_rows, count_tiles(batch, tile_tokens), chunks)
+        if largest := batch.largest_step:  # NCCL needs all ranks to replay the same graph, or none
+            shared = self._shapes.shared(largest)
+            captured = shared and self._graphs.get(shared)
+            shape = shared if shared and captured else shape
+        else:
+            captured = None if self.avoids_graph(batch) else self._graphs.get(shape)
         words = describe(batch, shape, self._tables, self._block_size, tile_tokens)
         if chunk_tokens:
             describe_runs(batch, shape, words, chunk_tokens)
-        captured = None if self._latent and self._latent.needs_host(batch) else self._graphs.get(shape)
         latent = self._latent and self._latent.plan(batch, shape, graphed=captured is not None)
         if captured is None:
             return self._forward(self._model, self._device.upload(words), shape, latent)
         self._device.upload(words, into=captured.words)
         captured.graph.replay()
         return captured.hidden
+
+    def avoids_graph(self, batch: ForwardBatch) -> bool:
+        return bool(self._latent and self._latent.needs_host(batch))
+
+    def replay_idle(self, largest: StepSize) -> bool:
+        """Replays the graph that the other replicas do, on padding. False if they replay none."""
+        if (shape := self._shapes.shared(largest)) is None or shape not in self._graphs:
+            return False
+        if self._latent:
+            self._latent.plan_padding(shape, graphed=True)
+        self._device.upload(padding_only(shape), into=self._graphs[shape].words)
+        self._graphs[shape].graph.replay()
+        return True
 
     def logits(self, hidden: torch.Tensor, tokens: np.ndarray) -> torch.Tensor:
         rows = pad(len(tokens), self._logit_sizes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 
+from node_runtime.models.forward_batch import StepSize
 from node_runtime.platforms.cuda.step_inputs import StepShape
 
 # A larger step keeps the device busy for longer than the host needs to launch the next.
@@ -47,6 +48,14 @@ class StepShapes:
         if shape.tokens <= MOST_GRAPHED_TOKENS and fits:
             return shape
         return self.exactly(shape.tokens, decode_rows, prefill_tiles, chunks)
+
+    def shared(self, largest: StepSize) -> StepShape | None:
+        """A graphed shape that holds the step of each replica, if there is one."""
+        if not largest.prefill_rows:
+            return self.holding(largest.tokens, largest.tokens, 0)
+        tokens = pad(largest.tokens, self._mixed_sizes)
+        fits = tokens <= MOST_GRAPHED_TOKENS and largest.prefill_rows <= _GRAPHED_PREFILL_ROWS
+        return self._mixed(tokens) if fits and not largest.avoids_graph else None
 
     def exactly(self, tokens: int, decode_rows: int, prefill_tiles: int, chunks: int) -> StepShape:
         if self._chunk_tokens:

@@ -34,7 +34,7 @@ class Ticket(_message.Message):
     def __init__(self, owner: _Optional[int] = ..., node_epoch: _Optional[int] = ..., request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., traceparent: _Optional[str] = ..., label: _Optional[str] = ...) -> None: ...
 
 class KvLayout(_message.Message):
-    __slots__ = ("version", "model_fingerprint", "layers", "kv_heads", "head_dim", "dtype", "block_size", "rank", "width", "first_head", "head_count", "page_order", "quantization", "kv_scales", "compute_dtype", "groups", "planes", "page_bytes")
+    __slots__ = ("version", "model_fingerprint", "layers", "kv_heads", "head_dim", "dtype", "block_size", "rank", "width", "first_head", "head_count", "page_order", "quantization", "kv_scales", "compute_dtype", "groups", "planes", "page_bytes", "is_stage")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,7 @@ class KvLayout(_message.Message):
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     PLANES_FIELD_NUMBER: _ClassVar[int]
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IS_STAGE_FIELD_NUMBER: _ClassVar[int]
     version: int
     model_fingerprint: str
     layers: int
@@ -71,7 +72,8 @@ class KvLayout(_message.Message):
     groups: _containers.RepeatedCompositeFieldContainer[GroupLayout]
     planes: int
     page_bytes: int
-    def __init__(self, version: _Optional[int] = ..., model_fingerprint: _Optional[str] = ..., layers: _Optional[int] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., dtype: _Optional[str] = ..., block_size: _Optional[int] = ..., rank: _Optional[int] = ..., width: _Optional[int] = ..., first_head: _Optional[int] = ..., head_count: _Optional[int] = ..., page_order: _Optional[str] = ..., quantization: _Optional[str] = ..., kv_scales: _Optional[bytes] = ..., compute_dtype: _Optional[str] = ..., groups: _Optional[_Iterable[_Union[GroupLayout, _Mapping]]] = ..., planes: _Optional[int] = ..., page_bytes: _Optional[int] = ...) -> None: ...
+    is_stage: bool
+    def __init__(self, version: _Optional[int] = ..., model_fingerprint: _Optional[str] = ..., layers: _Optional[int] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., dtype: _Optional[str] = ..., block_size: _Optional[int] = ..., rank: _Optional[int] = ..., width: _Optional[int] = ..., first_head: _Optional[int] = ..., head_count: _Optional[int] = ..., page_order: _Optional[str] = ..., quantization: _Optional[str] = ..., kv_scales: _Optional[bytes] = ..., compute_dtype: _Optional[str] = ..., groups: _Optional[_Iterable[_Union[GroupLayout, _Mapping]]] = ..., planes: _Optional[int] = ..., page_bytes: _Optional[int] = ..., is_stage: bool = ...) -> None: ...
 
 class GroupLayout(_message.Message):
     __slots__ = ("tensors", "window", "state_blocks")
@@ -108,7 +110,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class NodeInfo(_message.Message):
-    __slots__ = ("id", "cluster_id", "epoch", "role", "host", "port", "pid", "protocol_version", "version", "layout", "tokenizer_fingerprint", "config_fingerprint", "device", "max_model_len", "max_num_seqs", "prefixes", "manual_cluster_ids", "backend", "unsupported", "ranks", "hardware", "device_id", "device_share", "max_num_batched_tokens", "pipeline_depth", "padded_sizes", "has_served")
+    __slots__ = ("id", "cluster_id", "epoch", "role", "host", "port", "pid", "protocol_version", "version", "layout", "tokenizer_fingerprint", "config_fingerprint", "device", "max_model_len", "max_num_seqs", "prefixes", "manual_cluster_ids", "backend", "unsupported", "ranks", "parallel", "hardware", "device_id", "device_share", "max_num_batched_tokens", "pipeline_depth", "padded_sizes", "has_served")
     ID_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +131,7 @@ class NodeInfo(_message.Message):
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    PARALLEL_FIELD_NUMBER: _ClassVar[int]
     HARDWARE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_ID_FIELD_NUMBER: _ClassVar[int]
     DEVICE_SHARE_FIELD_NUMBER: _ClassVar[int]
@@ -156,6 +159,7 @@ class NodeInfo(_message.Message):
     backend: str
     unsupported: _containers.RepeatedScalarFieldContainer[str]
     ranks: _containers.RepeatedCompositeFieldContainer[Rank]
+    parallel: ParallelLayout
     hardware: str
     device_id: str
     device_share: float
@@ -163,15 +167,35 @@ class NodeInfo(_message.Message):
     pipeline_depth: int
     padded_sizes: _containers.RepeatedScalarFieldContainer[int]
     has_served: bool
-    def __init__(self, id: _Optional[str] = ..., cluster_id: _Optional[int] = ..., epoch: _Optional[int] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., tokenizer_fingerprint: _Optional[str] = ..., config_fingerprint: _Optional[str] = ..., device: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ..., manual_cluster_ids: _Optional[_Iterable[int]] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., hardware: _Optional[str] = ..., device_id: _Optional[str] = ..., device_share: _Optional[float] = ..., max_num_batched_tokens: _Optional[int] = ..., pipeline_depth: _Optional[int] = ..., padded_sizes: _Optional[_Iterable[int]] = ..., has_served: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., cluster_id: _Optional[int] = ..., epoch: _Optional[int] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., tokenizer_fingerprint: _Optional[str] = ..., config_fingerprint: _Optional[str] = ..., device: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ..., manual_cluster_ids: _Optional[_Iterable[int]] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., parallel: _Optional[_Union[ParallelLayout, _Mapping]] = ..., hardware: _Optional[str] = ..., device_id: _Optional[str] = ..., device_share: _Optional[float] = ..., max_num_batched_tokens: _Optional[int] = ..., pipeline_depth: _Optional[int] = ..., padded_sizes: _Optional[_Iterable[int]] = ..., has_served: bool = ...) -> None: ...
 
 class Rank(_message.Message):
-    __slots__ = ("pid", "device")
+    __slots__ = ("pid", "device", "host")
     PID_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
     pid: int
     device: str
-    def __init__(self, pid: _Optional[int] = ..., device: _Optional[str] = ...) -> None: ...
+    host: str
+    def __init__(self, pid: _Optional[int] = ..., device: _Optional[str] = ..., host: _Optional[str] = ...) -> None: ...
+
+class ParallelLayout(_message.Message):
+    __slots__ = ("tensor", "pipeline", "data", "expert_parallel", "hosts", "replica", "node_key")
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_PARALLEL_FIELD_NUMBER: _ClassVar[int]
+    HOSTS_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    NODE_KEY_FIELD_NUMBER: _ClassVar[int]
+    tensor: int
+    pipeline: int
+    data: int
+    expert_parallel: bool
+    hosts: int
+    replica: int
+    node_key: int
+    def __init__(self, tensor: _Optional[int] = ..., pipeline: _Optional[int] = ..., data: _Optional[int] = ..., expert_parallel: bool = ..., hosts: _Optional[int] = ..., replica: _Optional[int] = ..., node_key: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("id",)
@@ -830,7 +854,7 @@ class OpenExportRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ExportedPool(_message.Message):
-    __slots__ = ("epoch", "layout", "array_blocks", "endpoints", "lease_socket", "other_ranks")
+    __slots__ = ("epoch", "layout", "array_blocks", "endpoints", "lease_socket", "other_ranks", "host")
     class EndpointsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -844,13 +868,15 @@ class ExportedPool(_message.Message):
     ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
     LEASE_SOCKET_FIELD_NUMBER: _ClassVar[int]
     OTHER_RANKS_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     layout: KvLayout
     array_blocks: int
     endpoints: _containers.ScalarMap[str, bytes]
     lease_socket: LeaseSocket
     other_ranks: _containers.RepeatedCompositeFieldContainer[ExportedPool]
-    def __init__(self, epoch: _Optional[int] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., array_blocks: _Optional[int] = ..., endpoints: _Optional[_Mapping[str, bytes]] = ..., lease_socket: _Optional[_Union[LeaseSocket, _Mapping]] = ..., other_ranks: _Optional[_Iterable[_Union[ExportedPool, _Mapping]]] = ...) -> None: ...
+    host: str
+    def __init__(self, epoch: _Optional[int] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., array_blocks: _Optional[int] = ..., endpoints: _Optional[_Mapping[str, bytes]] = ..., lease_socket: _Optional[_Union[LeaseSocket, _Mapping]] = ..., other_ranks: _Optional[_Iterable[_Union[ExportedPool, _Mapping]]] = ..., host: _Optional[str] = ...) -> None: ...
 
 class LeaseSocket(_message.Message):
     __slots__ = ("path", "secret")

@@ -28,7 +28,7 @@ def test_tensorrt_llm_arguments_become_settings():
         ({"max_batch_size": 0}, "^max_batch_size is 0"),
         ({"max_batch_size": 2, "max_num_seqs": 3}, "the same thing"),
         ({"engine_dir": "other"}, "the same thing"),
-        ({"pipeline_parallel_size": 2}, "raise tensor_parallel_size"),
+        ({"context_parallel_size": 2}, "raise tensor_parallel_size"),
         ({"kv_cache_config": {"dtype": "nvfp4"}}, "kv_cache_config.dtype is 'nvfp4'"),
         ({"tokenizer": object()}, "a Hugging Face name or a folder"),
         ({"url": "grpc://127.0.0.1:1", "max_seq_len": 64}, "max_seq_len would start a cluster"),

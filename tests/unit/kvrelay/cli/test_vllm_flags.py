@@ -34,6 +34,10 @@ def served(monkeypatch):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
+        (
+            "m -pp 2 -dp 4 -ep",
+            {"pipeline_parallel_size": 2, "data_parallel_size": 4, "enable_expert_parallel": True},
+        ),
         ("--model m -tp 2", {"tensor_parallel_size": 2}),
         ("-tp=4 --model=m -q fp8", {"tensor_parallel_size": 4, "quantization": "fp8"}),
         ("m --tensor-parallel 2 --max_model_len=32K", {"tensor_parallel_size": 2, "max_model_len": 32768}),
@@ -41,7 +45,7 @@ def served(monkeypatch):
             "m --max-model-len -1 --max-num-batched-tokens 8k",
             {"max_model_len": None, "max_num_batched_tokens": 8000},
         ),
-        ("--trust-remote-code m --enable-chunked-prefill True -pp 1 -dp 1 --no-enable-lora", {}),
+        ("--trust-remote-code m --enable-chunked-prefill True -dcp 1 --no-enable-lora", {}),
         ("m --disable-log-requests --limit-mm-per-prompt.image 0 --distributed-executor-backend mp", {}),
         ("m --enable-auto-tool-choice --tool-call-parser hermes", {"tool_call_parser": "hermes"}),
         (
@@ -82,7 +86,7 @@ def test_a_line_is_read_as_vllm_reads_it(served, line, expected):
 
 
 def test_everything_that_is_wrong_is_reported_at_once(served):
-    line = """m --enable-lora --lora-modules a=b c=d -pp 2 -O3 --speculative-config.method ngram
+    line = """m --enable-lora --lora-modules a=b c=d -dcp 2 -O3 --speculative-config.method ngram
         --hf-token hf_secret --no-enable-chunked-prefill --max-num-sesq 4
         --kv-cache-dtype fp8_e5m2 --hf-overrides {1} --host 0.0.0.0"""
     with pytest.raises(StartupError) as caught:
@@ -91,7 +95,7 @@ def test_everything_that_is_wrong_is_reported_at_once(served):
     expected = [
         ("--enable-lora", "merge_and_unload"),
         ("--lora-modules", "merge_and_unload"),
-        ("-pp", "--tensor-parallel-size"),
+        ("-dcp", "--tensor-parallel-size"),
         ("-O", "--enforce-eager"),
         ("--speculative-config", "Leave it out"),
         ("--hf-token", "HF_TOKEN"),

@@ -9,6 +9,7 @@ import pytest
 from kvrelay.launch import placement
 from kvrelay.launch.ray_cluster.deployment_spec import shortage
 from kvrelay.launch.requirements import require
+from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto.errors import StartupError
 from tests.integration.cluster.test_scaling import launched, scale
@@ -39,7 +40,11 @@ def numbers(devices):
 def test_a_pools_own_size_comes_first():
     settings = read_settings(tensor_parallel_size="2", prompt_tensor_parallel_size=4)
     assert [settings.for_pool(role).tensor_parallel_size for role in ("prompt", "decode")] == [4, 2]
-    assert [settings.roles_with_parallel_size(size) for size in (1, 2, 4)] == [(), ("decode",), ("prompt",)]
+    assert [settings.roles_with_layout(ParallelLayout(size)) for size in (1, 2, 4)] == [
+        (),
+        ("decode",),
+        ("prompt",),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +53,10 @@ def test_a_pools_own_size_comes_first():
         ({"tensor_parallel_size": 0}, "--tensor-parallel-size is 0"),
         ({"decode_tensor_parallel_size": "two"}, "--decode-tensor-parallel-size is 'two'"),
         ({"pools": {"decode": {"tensor_parallel_size": 2}}}, "Set decode_tensor_parallel_size at the top"),
-        ({"backend": "trtllm", "prompt_tensor_parallel_size": 2}, "Leave --prompt-tensor-parallel-size out"),
+        (
+            {"backend": "trtllm", "prompt_tensor_parallel_size": 2},
+            "Leave --prompt-tensor-parallel-size 2 out",
+        ),
     ],
 )
 def test_bad_settings(settings, message):
@@ -62,7 +70,7 @@ def test_a_size_that_does_not_divide_the_model_is_refused_before_its_weights_are
         (tmp_path / name).write_bytes((tiny_model() / name).read_bytes())
     done = kvrelay(*command, tmp_path, "--device", "cpu", "--decode-tensor-parallel-size", 3)
     assert done.returncode == 1
-    assert "--decode-tensor-parallel-size is 3" in done.stderr and "[1, 2, 4]" in done.stderr
+    assert "--decode-tensor-parallel-size 3 cannot be used" in done.stderr and "[1, 2, 4]" in done.stderr
 
 
 def test_the_check_loads_no_torch():
@@ -107,7 +115,7 @@ def test_a_new_node_needs_a_free_card_for_every_rank(cards):
 
 def test_ranks_share_a_card_only_without_graphs(cards):
     cards(1)
-    with pytest.raises(StartupError, match="2 ranks needs 2 GPUs, and this machine shows 1"):
+    with pytest.raises(StartupError, match="needs 2 GPUs here, and this machine shows 1"):
         placement.plan_nodes(read_settings(tensor_parallel_size=2), "")
     (plan,) = placement.plan_nodes(read_settings(tensor_parallel_size=2, enforce_eager=True), "")
     assert (numbers(plan.engine.rank_devices), plan.engine.memory_budget_bytes) == ([0, 0], 450)

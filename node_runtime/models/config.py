@@ -63,13 +63,6 @@ class MoEConfig:
     shared_size: int = 0  # the intermediate size of an MLP through which every token goes too
     latent_size: int = 0  # of the experts' input and output, if that is not the hidden size
 
-    @property
-    def plain(self) -> bool:
-        """Whether SwiGLU experts are weighted by a softmax alone, and nothing has a bias."""
-        learnt = self.choice_bias or self.expert_scales or self.bias
-        softmax = (self.scoring, self.groups, self.scale) == ("softmax", 1, 1)
-        return softmax and self.activation == SILU and not learnt and not self.latent_size
-
     def activations(self, hidden_size: int, tp_size: int) -> int:
         """How many 16-bit numbers a layer holds for each token, on one rank."""
         return self.top_k * (self.intermediate_size // tp_size + hidden_size) + 4 * self.num_experts

@@ -81,7 +81,7 @@ class Kernels:
 
     def fuses_experts(self, moe: MoEConfig) -> bool:
         """Whether `expert_kernels` can run such a layer. If not, plain torch does, outside graphs."""
-        return moe.plain
+        return True
 
     def add_norm(self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Adds `update` to `residual` in place, and returns the RMS norm of the result."""

@@ -12,7 +12,6 @@ import torch
 
 from node_runtime.models.base import Model
 from node_runtime.models.causal_lm import CausalLM
-from node_runtime.models.config import MoEConfig
 from node_runtime.models.forward_batch import SlotTables
 from node_runtime.models.hybrid_config import RecurrentLayer
 from node_runtime.models.kernels import Kernels
@@ -55,9 +54,6 @@ class TritonKernels(Kernels):
     soft_cap = staticmethod(layer_kernels.soft_cap)
     gated_silu = staticmethod(layer_kernels.gated_silu)
     sigmoid_gate = staticmethod(layer_kernels.sigmoid_gate)
-
-    def fuses_experts(self, moe: MoEConfig) -> bool:
-        return True
 
 
 class CudaDevice(Device):

@@ -32,6 +32,8 @@ async def pair_in(lab, name, layouts, **settings):
     lab.folder = checkpoint(name)
     await lab.start_coordinator()
     pools = zip(("prompt", "decode"), layouts, strict=True)
+    if "device" in settings:  # two threads of one process cannot capture graphs at once
+        return [await node_in(lab, role, layout, **settings) for role, layout in pools]
     return await asyncio.gather(*(node_in(lab, role, layout, **settings) for role, layout in pools))
 
 

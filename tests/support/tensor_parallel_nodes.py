@@ -22,7 +22,7 @@ from tests.support.in_process import LocalNode, until
 _HOSTED = {}
 
 
-async def _serve(folder, engine, host, ranks):
+async def serve_replica(folder, engine, host, ranks):
     load = functools.partial(load_first_rank, folder, engine, lambda phrase: None, ranks)
     roles, key = (PROMPT_ROLE, DECODE_ROLE), (ranks.rendezvous.node_key, engine.rank)
     async with host_node(folder, native_backend(load, ranks), host, roles, ranks.replicas) as _HOSTED[key]:
@@ -39,7 +39,7 @@ def workers_on_threads(folder, engine, host, rendezvous, **their_settings):
     async def run_replica():
         start = functools.partial(workers_on_threads, folder)
         async with start_replica_ranks(engine, host, start, theirs, rendezvous) as ranks:
-            await ranks.supervise(_serve(folder, engine, host, ranks))
+            await ranks.supervise(serve_replica(folder, engine, host, ranks))
             await asyncio.Event().wait()
 
     is_worker = engine.rank % engine.layout.replica_ranks
@@ -66,7 +66,7 @@ async def tensor_parallel_node(lab, role, size, workers=start_rank, **settings):
     async def live():
         async with start_node_ranks(engine, host, functools.partial(workers, folder)) as ranks:
             keys.append(ranks.rendezvous.node_key)
-            await ranks.supervise(_serve(folder, engine, host, ranks))
+            await ranks.supervise(serve_replica(folder, engine, host, ranks))
 
     life = asyncio.create_task(live())
     stack = await lab._stack.enter_async_context(contextlib.AsyncExitStack())

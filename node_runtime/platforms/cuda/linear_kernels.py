@@ -82,13 +82,15 @@ def fp8_token_kernel(
     runs: tl.constexpr = INPUT_TILE // run
     sums = tl.zeros([OUTPUT_TILE, runs], tl.float32)
     for first in range(0, weight.inputs, INPUT_TILE):
-        inputs = tl.max_contiguous(first + tl.arange(0, INPUT_TILE), run)[None, :]
+        inputs = first + tl.arange(0, INPUT_TILE)[None, :]
         starts = first + tl.arange(0, runs) * run
         inside = (
             inputs < weight.inputs if weight.inputs % INPUT_TILE else tl.full([1, INPUT_TILE], True, tl.int1)
         )
         # A step reads each weight once, so the cache is better spent on anything else.
-        weights = tl.load(rows + inputs, inside, 0.0, eviction_policy="evict_first")
+        weights = tl.load(
+            tl.max_contiguous(rows + inputs, [1, run]), inside, 0.0, eviction_policy="evict_first"
+        )
         if weight.scales is not None:
             scales = block_scales(weight, first_output, starts)
         pdl_wait(PDL)
@@ -186,7 +188,7 @@ def tiled_kernel(
     partial_sums: tl.tensor,
     arrivals: tl.tensor,
     tokens: tl.tensor,
-    OUTPUTS: tl.constexpr,
+    width: tl.tensor,
     TOKEN_TILE: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
@@ -202,12 +204,12 @@ def tiled_kernel(
     first_output, part = tl.program_id(1).to(tl.int64) * OUTPUT_TILE, tl.program_id(2) if PARTS > 1 else 0
     if PDL and PREFETCH:
         first = part * ((weight.inputs + INPUT_TILE - 1) // INPUT_TILE) // PARTS * INPUT_TILE
-        count = tl.where(tl.program_id(0) == 0, tl.minimum(OUTPUTS - first_output, OUTPUT_TILE), 0)
+        count = tl.where(tl.program_id(0) == 0, tl.minimum(width - first_output, OUTPUT_TILE), 0)
         _prefetch(weight, first_output, count, first, PREFETCH)
     pdl_wait(PDL)
     outputs = first_output + tl.arange(0, OUTPUT_TILE)
     rows = tl.program_id(0).to(tl.int64) * TOKEN_TILE + tl.arange(0, TOKEN_TILE)
-    read_outputs, read_rows = tl.minimum(outputs, OUTPUTS - 1), tl.minimum(rows, tokens - 1)
+    read_outputs, read_rows = tl.minimum(outputs, width - 1), tl.minimum(rows, tokens - 1)
     one_block: tl.constexpr = weight.block_rows % OUTPUT_TILE == 0
     sums = gemm_tile(
         weight,
@@ -222,22 +224,20 @@ def tiled_kernel(
         PARTS,
         one_block,
     )
-    places = rows[None, :] * OUTPUTS + outputs[:, None]
-    stored = (rows[None, :] < tokens) & (outputs[:, None] < OUTPUTS)
+    places = rows[None, :] * width + outputs[:, None]
+    stored = (rows[None, :] < tokens) & (outputs[:, None] < width)
     if bias is not None:
         sums += tl.where(part == 0, tl.load(bias + read_outputs).to(tl.float32), 0.0)[:, None]
     if PARTS == 1:
         tl.store(result + places, sums, stored)
     else:
-        tl.store(partial_sums + part * tokens * OUTPUTS + places, sums, stored)
+        tl.store(partial_sums + part * tokens * width + places, sums, stored)
         tl.debug_barrier()  # all threads have stored before one of them says so
         arrived = arrivals + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
         if tl.atomic_add(arrived, 1) == PARTS - 1:
             total = tl.load(partial_sums + places, stored, cache_modifier=".cg")
             for other in tl.static_range(1, PARTS):
-                total += tl.load(
-                    partial_sums + other * tokens * OUTPUTS + places, stored, cache_modifier=".cg"
-                )
+                total += tl.load(partial_sums + other * tokens * width + places, stored, cache_modifier=".cg")
             tl.store(result + places, total, stored)
             tl.store(arrived, 0)
 

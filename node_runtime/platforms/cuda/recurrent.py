@@ -22,6 +22,7 @@ _SMALLEST_TILE = 16  # of a GEMM in Triton
 # The numbers that one program takes.
 _STEP_TILE = 1024
 _NORM_TILE = 2048
+_CHUNK_REGISTERS = 168  # so that three programs fit a multiprocessor
 _STEP_CHANNELS, _CHUNK_CHANNELS = 256, 64
 # So many of a batch's rows get programs of their own, which fills the device. The others follow in those.
 _STEP_LANES, _SCAN_LANES = 16, 4
@@ -134,6 +135,7 @@ class PagedRecurrence:
             **_rate_options(layer, rates),
             **self._head_options(layer, delta),
             LEVELS=chunk.bit_length() - 1,
+            maxnreg=_CHUNK_REGISTERS,
             **self._pdl,
         )
         return prepared

@@ -1,7 +1,8 @@
 """The recurrent layers' convolution, one-token step and gated norm. models/torch_recurrence.py has the maths.
 
 A state lies in pages that its slot's table names, and the kernels update it there. DELTA selects the gated
-delta rule, and otherwise a layer is Mamba2.
+delta rule, and otherwise a layer is Mamba2. No kernel just before them writes the runs, the tables or the
+states, so they follow that chain of loads before `pdl_wait`.
 """
 
 import triton
@@ -11,7 +12,7 @@ from node_runtime.platforms.cuda import step_inputs
 from node_runtime.platforms.cuda.pdl import pdl_wait
 
 _RUN_WORDS = tl.constexpr(step_inputs.RUN_WORDS)
-_UNIT_LENGTH_EPSILON = tl.constexpr(1e-6)
+UNIT_LENGTH_EPSILON = tl.constexpr(1e-6)
 
 
 @triton.jit
@@ -108,9 +109,9 @@ def read_rates(
 
 
 @triton.jit
-def inverse_lengths(vectors: tl.tensor) -> tl.tensor:
+def _inverse_lengths(vectors: tl.tensor) -> tl.tensor:
     exact = vectors.to(tl.float32)
-    return tl.rsqrt(tl.sum(exact * exact, 1) + _UNIT_LENGTH_EPSILON)
+    return tl.rsqrt(tl.sum(exact * exact, 1) + UNIT_LENGTH_EPSILON)
 
 
 @triton.jit(do_not_specialize=["first_page", "pool_blocks"])
@@ -139,10 +140,10 @@ def convolution_kernel(
 
     Only a row's first run reads the history, so it also writes the next one, from the row's last inputs.
     """
-    pdl_wait(PDL)
     left, token, slot, position = read_run(runs, tl.program_id(1))
     begins_row = tl.program_id(1) < count_rows(runs)
     if left == 0:
+        pdl_wait(PDL)
         return
     tokens = tl.arange(0, TOKEN_TILE)[:, None]
     channels = tl.program_id(0) * CHANNEL_TILE + tl.arange(0, CHANNEL_TILE)[None, :]
@@ -153,13 +154,8 @@ def convolution_kernel(
     sums = tl.zeros([TOKEN_TILE, CHANNEL_TILE], tl.float32)
     if bias is not None:
         sums += tl.load(bias + channels, own, 0.0)
-    for tap in tl.static_range(HISTORY + 1):
-        sources = tokens + (tap - HISTORY)
-        numbers = tl.load(inputs + sources * QKV_STRIDE, inside & (sources >= earliest), 0.0)
-        sums += numbers.to(tl.float32) * tl.load(weight + tap * CHANNELS + channels, own, 0.0)
-
+    block_row, resumes = block_table + slot.to(tl.int64) * TABLE_WIDTH, tl.where(own, position, 0) > 0
     if begins_row:
-        block_row, resumes = block_table + slot.to(tl.int64) * TABLE_WIDTH, tl.where(own, position, 0) > 0
         for entry in tl.static_range(HISTORY):
             place = pool + _pool_indices(
                 block_row, first_page, pool_blocks, channels * HISTORY + entry, own, PAGE, PLANES
@@ -169,6 +165,13 @@ def convolution_kernel(
                 term = old * tl.load(weight + old_tap * CHANNELS + channels, own, 0.0)
                 sums += tl.where(tokens == entry - old_tap, term, 0.0)
 
+    pdl_wait(PDL)
+    for tap in tl.static_range(HISTORY + 1):
+        sources = tokens + (tap - HISTORY)
+        numbers = tl.load(inputs + sources * QKV_STRIDE, inside & (sources >= earliest), 0.0)
+        sums += numbers.to(tl.float32) * tl.load(weight + tap * CHANNELS + channels, own, 0.0)
+
+    if begins_row:
         # A row that is shorter than the history leaves some of the old entries in it.
         entries = tl.arange(0, HISTORY_TILE)[:, None]
         targets, stays = channels * HISTORY + entries, entries + left < HISTORY
@@ -220,7 +223,6 @@ def step_kernel(
 
     The grid's second axis shares out the batch's rows, so that a graph's unused rows start no programs.
     """
-    pdl_wait(PDL)
     tiles: tl.constexpr = (VALUE_DIM + VALUE_TILE - 1) // VALUE_TILE
     all_keys: tl.constexpr = KEY_HEADS * KEY_DIM
     head, first_feature = tl.program_id(0) // tiles, tl.program_id(0) % tiles * VALUE_TILE
@@ -238,6 +240,7 @@ def step_kernel(
         )  # fmt: skip
         resumes = tl.where(own_rows, position, 0) > 0
         state = tl.load(places, resumes & own_columns, 0.0, eviction_policy="evict_first")
+        pdl_wait(PDL)
         vectors = mixed + token * (2 * all_keys + HEADS * VALUE_DIM)
         query = tl.load(vectors + key_features, own_columns, 0.0).to(tl.float32)
         key = tl.load(vectors + all_keys + key_features, own_columns, 0.0).to(tl.float32)
@@ -249,8 +252,8 @@ def step_kernel(
 
         state *= tl.exp(log_decay)
         if DELTA:
-            query *= inverse_lengths(query)[:, None] * KEY_DIM**-0.5
-            key *= inverse_lengths(key)[:, None]
+            query *= _inverse_lengths(query)[:, None] * KEY_DIM**-0.5
+            key *= _inverse_lengths(key)[:, None]
             value -= tl.sum(state * key, 1)[:, None]
         state += gain * value * key
         result = tl.sum(state * query, 1)[:, None]
@@ -259,6 +262,7 @@ def step_kernel(
         tl.debug_barrier()  # several threads read each number of a tile that is smaller than the program
         tl.store(places, state, own_rows & own_columns)
         tl.store(output + token * (HEADS * VALUE_DIM) + rows, result, own_rows)
+    pdl_wait(PDL)
 
 
 @triton.jit

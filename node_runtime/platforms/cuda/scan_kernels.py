@@ -2,49 +2,63 @@
 
 `chunk_kernel` does all that needs no state, for every chunk at once. `scan_kernel` then takes each row's
 chunks in turn with the state in registers, so a state is read and written once however long the row is. With
-a chunk's tokens as the columns of Q, K and V, and the state S before it:
+a chunk's tokens as the rows of Q, K and V, and the state S before it as [key, value]:
 
-    U = (V - S K recall) corrections^T    (in Mamba2, U = V)
-    output = S Q read + U scores^T
-    S = decay S + U write K^T
+    U = corrections (gain V - recall K S)    (in Mamba2, U = V)
+    output = read Q S + scores U
+    S = decay S + K^T write U
 
-`recall`, `read` and `write` are a factor for each token. They hold the decays, and the lengths of the delta
-rule's queries and keys, which are therefore never rounded again.
+`gain`, `recall`, `read` and `write` are a factor for each token. They hold the decays, and the lengths of the
+delta rule's queries and keys, which are therefore never rounded again.
 """
+
+import math
 
 import triton
 import triton.language as tl
 
 from node_runtime.platforms.cuda.pdl import pdl_wait
 from node_runtime.platforms.cuda.recurrent_kernels import (
+    UNIT_LENGTH_EPSILON,
     chunk_number,
     count_rows,
-    inverse_lengths,
     matrix_places,
     read_rates,
     read_run,
 )
 
-FACTORS = 4  # they lie as [chunk, head, factor, token]
+FACTORS = 5  # they lie as [chunk, head, factor, token]
 _FACTORS = tl.constexpr(FACTORS)
-_READ, _WRITE, _DECAY, _RECALL = (tl.constexpr(place) for place in range(FACTORS))
+_READ, _WRITE, _DECAY, _RECALL, _GAIN = (tl.constexpr(place) for place in range(FACTORS))
 # What decays further is lost in rounding anyway, and would take the digits of the running sum with it.
 _LEAST_LOG_DECAY = tl.constexpr(-30.0)
+_NEVER = tl.constexpr(-math.inf)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def _invert(lower: tl.tensor, rows: tl.tensor, columns: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
-    """The inverse of 1 + `lower`, which is strictly lower triangular, by joining ever larger diagonal blocks.
+def _invert(
+    lower: tl.tensor, rows: tl.tensor, columns: tl.tensor, LEVELS: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The inverse of 1 - `lower`, which is strictly lower triangular, by joining ever larger diagonal blocks.
 
     For the delta rule no number here exceeds 1. The terms of a power series would grow when keys repeat.
     """
-    apart = rows ^ columns
-    inverse = (tl.where(apart == 0, 1.0, 0.0) - tl.where(apart == 1, lower, 0.0)).to(lower.dtype)
+    inverse = tl.where(rows == columns, 1.0, tl.where(rows >> 1 == columns >> 1, lower, 0.0))
+    lower = lower.to(DTYPE)
     for level in tl.static_range(1, LEVELS):
-        corners = tl.where(apart >> level == 1, lower, 0.0).to(lower.dtype)
-        half = tl.dot(inverse, corners, input_precision="ieee").to(lower.dtype)
-        inverse = (inverse - tl.dot(half, inverse, input_precision="ieee")).to(lower.dtype)
+        rounded = inverse.to(DTYPE)
+        half = tl.dot(rounded, lower, input_precision="ieee")
+        # What the product adds outside the joined blocks is dropped, and so is what lies within the old ones.
+        joined = tl.dot(half.to(DTYPE), rounded, input_precision="ieee")
+        inverse = tl.where((rows ^ columns) >> level == 1, joined, inverse)
     return inverse
+
+
+@triton.jit
+def _inverse_lengths(products: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Takes the products of some vectors with each other."""
+    return tl.rsqrt(tl.sum(tl.where(rows == columns, products, 0.0), 1) + UNIT_LENGTH_EPSILON)
 
 
 @triton.jit
@@ -88,34 +102,38 @@ def chunk_kernel(
     log_decays, gains = read_rates(
         token_rates, own, head, decay_rate, step_bias, HEADS, LEAST_STEP, MOST_STEP, DELTA
     )
-    log_decays = tl.where(own, tl.maximum(log_decays, _LEAST_LOG_DECAY), 0.0)
+    log_decays = tl.where(own, tl.maximum(log_decays, _LEAST_LOG_DECAY) * _LOG2_E, 0.0)
     so_far, total = tl.cumsum(log_decays, 0), tl.sum(log_decays, 0)
     # The decay from each column's token to each row's.
-    between = tl.where(rows >= columns, tl.exp(tl.minimum(so_far[:, None] - so_far[None, :], 0.0)), 0.0)
-    products = tl.dot(queries, tl.trans(keys), input_precision="ieee") * between
+    between = tl.exp2(tl.where(rows >= columns, so_far[:, None] - so_far[None, :], _NEVER))
 
     places = (token * HEADS + head) * chunk + (rows * (HEADS * chunk) + columns)
     token_factors = (
         factors + (chunk_number(runs, tl.program_id(1)) * HEADS + head) * (_FACTORS * chunk) + tokens
     )
-    from_start, to_end = tl.exp(so_far), tl.exp(tl.minimum(total - so_far, 0.0))
-    tl.store(token_factors + _DECAY * chunk, tl.zeros([chunk], tl.float32) + tl.exp(total))
+    from_start, to_end = tl.exp2(so_far), tl.exp2(tl.minimum(total - so_far, 0.0))
+    tl.store(token_factors + _DECAY * chunk, tl.zeros([chunk], tl.float32) + tl.exp2(total))
     if DELTA:
-        query_scales, key_scales = inverse_lengths(queries) * KEY_DIM**-0.5, inverse_lengths(keys)
-        tl.store(scores + places, products * query_scales[:, None] * key_scales[None, :], rows < left)
+        query_products = tl.dot(queries, tl.trans(queries), input_precision="ieee")
+        query_scales = _inverse_lengths(query_products, rows, columns) * KEY_DIM**-0.5
+        key_products = tl.dot(keys, tl.trans(keys), input_precision="ieee")
+        key_scales = _inverse_lengths(key_products, rows, columns)
+        between *= key_scales[None, :]
+        products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        tl.store(scores + places, products * between * query_scales[:, None], rows < left)
         tl.store(token_factors + _READ * chunk, from_start * query_scales)
         tl.store(token_factors + _WRITE * chunk, to_end * key_scales)
-        tl.store(token_factors + _RECALL * chunk, from_start * key_scales)
+        tl.store(token_factors + _RECALL * chunk, from_start * key_scales * gains)
+        tl.store(token_factors + _GAIN * chunk, gains)
         # Each u depends on the chunk's earlier ones, which makes a triangular system of equations.
-        system = tl.dot(keys, tl.trans(keys), input_precision="ieee") * between
-        system = tl.where(rows > columns, system * (gains * key_scales)[:, None] * key_scales[None, :], 0.0)
-        if keys.dtype != tl.float32:
-            system = system.to(tl.float16)  # it has three more digits than bfloat16
-        inverse = _invert(system, rows, columns, LEVELS)
-        tl.store(corrections + places, inverse.to(tl.float32) * gains[None, :], rows < left)
+        system = tl.where(rows == columns, 0.0, key_products * between * -(gains * key_scales)[:, None])
+        # float16 has three more digits than bfloat16.
+        narrow: tl.constexpr = tl.float32 if keys.dtype == tl.float32 else tl.float16
+        tl.store(corrections + places, _invert(system, rows, columns, LEVELS, narrow), rows < left)
     else:
+        products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         skips = tl.where(rows == columns, tl.load(skip + head), 0.0)
-        tl.store(scores + places, products * gains[None, :] + skips, rows < left)
+        tl.store(scores + places, products * between * gains[None, :] + skips, rows < left)
         tl.store(token_factors + _READ * chunk, from_start)
         tl.store(token_factors + _WRITE * chunk, to_end * gains)
 
@@ -148,8 +166,8 @@ def scan_kernel(
 ) -> None:
     """One program takes some rows of one head's matrix through all the tokens of a batch's row.
 
-    In each product the left operand is what the program has computed, which can so stay in registers. The
-    grid's second axis shares out the batch's rows.
+    The tokens are the rows of each product, so that a thread needs the factors of only two. The grid's second
+    axis shares out the batch's rows.
     """
     pdl_wait(PDL)
     tiles: tl.constexpr = (VALUE_DIM + VALUE_TILE - 1) // VALUE_TILE
@@ -163,6 +181,7 @@ def scan_kernel(
     rows, own_columns = first_row + features, columns < KEY_DIM
     own_rows = features < (VALUE_DIM - first_feature if VALUE_DIM % VALUE_TILE else VALUE_TILE)
     query_places = down * channels + head // (HEADS // KEY_HEADS) * KEY_DIM + columns
+    value_places = down * channels + tl.trans(rows)
     pair_places = (down * HEADS + head) * CHUNK + across
     for index in range(tl.program_id(1), count_rows(runs), tl.num_programs(1)):
         count, first_token, slot, position = read_run(runs, index)
@@ -171,40 +190,39 @@ def scan_kernel(
             pool, block_row, first_page, pool_blocks, first_row, own_rows, columns,
             KEY_DIM, VALUE_DIM, VALUE_TILE, PAGE, PLANES,
         )  # fmt: skip
-        state = tl.load(places, (tl.where(own_rows, position, 0) > 0) & own_columns, 0.0)
+        state = tl.trans(tl.load(places, (tl.where(own_rows, position, 0) > 0) & own_columns, 0.0))
         row_factors = factors + (chunk_number(runs, index) * HEADS + head) * (_FACTORS * CHUNK)
         # With the stages named here, the loads that feed no product are made ahead as well.
         for chunk in tl.range(tl.cdiv(count, CHUNK), num_stages=STAGES):
             token, left = first_token + chunk * CHUNK, count - chunk * CHUNK
             vectors, pairs = mixed + token * channels, token * (HEADS * CHUNK)
-            own_factors, own_values = (
-                row_factors + chunk * (HEADS * _FACTORS * CHUNK),
-                (across < left) & own_rows,
-            )
+            own_factors = row_factors + chunk * (HEADS * _FACTORS * CHUNK)
+            own_values = (down < left) & tl.trans(own_rows)
             decay = tl.load(own_factors + _DECAY * CHUNK)
             keys = tl.load(vectors + all_keys + query_places, (down < left) & own_columns, 0.0)
-            added = tl.load(vectors + 2 * all_keys + (across * channels + rows), own_values, 0.0)
+            added = tl.load(vectors + 2 * all_keys + value_places, own_values, 0.0)
             rounded = state.to(keys.dtype)
             if DELTA:
-                recalled = tl.dot(rounded, tl.trans(keys), input_precision="ieee")
-                recalled *= tl.load(own_factors + _RECALL * CHUNK + tokens)[None, :]
-                missing = (added.to(tl.float32) - recalled).to(keys.dtype)
+                recalled = tl.dot(keys, rounded, input_precision="ieee")
+                recalled *= tl.load(own_factors + _RECALL * CHUNK + tokens)[:, None]
+                gains = tl.load(own_factors + _GAIN * CHUNK + tokens)[:, None]
+                missing = (added.to(tl.float32) * gains - recalled).to(keys.dtype)
                 solution = tl.load(corrections + pairs + pair_places, down < left, 0.0)
-                added = tl.dot(missing, tl.trans(solution), input_precision="ieee").to(keys.dtype)
+                added = tl.dot(solution, missing, input_precision="ieee")
 
+            written = added.to(tl.float32) * tl.load(own_factors + _WRITE * CHUNK + tokens)[:, None]
+            written, added = written.to(keys.dtype), added.to(keys.dtype)
             queries = tl.load(vectors + query_places, (down < left) & own_columns, 0.0)
-            result = tl.dot(rounded, tl.trans(queries), input_precision="ieee")
-            result *= tl.load(own_factors + _READ * CHUNK + tokens)[None, :]
+            result = tl.dot(queries, rounded, input_precision="ieee")
+            result *= tl.load(own_factors + _READ * CHUNK + tokens)[:, None]
             weights = tl.load(scores + pairs + pair_places, down < left, 0.0)
-            result = tl.dot(added, tl.trans(weights), result, input_precision="ieee")
-            tl.store(output + token * all_values + (across * all_values + rows), result, own_values)
-
-            written = added.to(tl.float32) * tl.load(own_factors + _WRITE * CHUNK + tokens)[None, :]
-            state = tl.dot(written.to(keys.dtype), keys, state * decay, input_precision="ieee")
+            result = tl.dot(weights, added, result, input_precision="ieee")
+            state = tl.dot(tl.trans(keys), written, state * decay, input_precision="ieee")
+            tl.store(output + token * all_values + (down * all_values + tl.trans(rows)), result, own_values)
         # Looking the places up again is cheaper than keeping them in registers.
         places = matrix_places(
             pool, block_row, first_page, pool_blocks, first_row, own_rows, columns,
             KEY_DIM, VALUE_DIM, VALUE_TILE, PAGE, PLANES,
         )  # fmt: skip
         tl.debug_barrier()  # several threads read each number of a tile that is smaller than the program
-        tl.store(places, state, own_rows & own_columns)
+        tl.store(places, tl.trans(state), own_rows & own_columns)

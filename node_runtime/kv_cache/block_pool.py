@@ -32,6 +32,7 @@ class BlockPool:
         self._order: EvictionOrder[int] = EvictionOrder()
         self._caches: list[dict[bytes, int]] = [{} for _ in range(groups)]  # each group's blocks, by key
         self._announced = self._caches  # those whose keys coordinators hear of
+        self._unannounced = range(0)  # the groups of whose keys they hear nothing
         self._key_of: dict[int, bytes] = {}
         self._group_of = [0] * total  # of a cached block
         self.versions = [0] * total  # a block's number changes when it leaves the cache
@@ -108,10 +109,19 @@ class BlockPool:
 
         `is_chain` says that they are one sequence's, in the order of their tokens.
         """
-        cached = []
-        for block in reversed(blocks):
-            self._ref_counts[block] -= 1
-            if self._ref_counts[block]:
+        if cached := self._drop_references(reversed(blocks)):
+            self._order.add(reversed(cached), is_chain)
+
+    def release_demoted(self, blocks: Sequence[int]) -> None:
+        """Does `release` and then `demote`, in less time."""
+        self._demoted.update(dict.fromkeys(self._drop_references(blocks)))
+
+    def _drop_references(self, blocks: Iterable[int]) -> list[int]:
+        """Returns the cached ones that nobody holds any more."""
+        counts, cached = self._ref_counts, []
+        for block in blocks:
+            counts[block] -= 1
+            if counts[block]:
                 continue
             if block in self._key_of:
                 cached.append(block)
@@ -120,8 +130,7 @@ class BlockPool:
                 self.dirty.append(block)
             else:
                 self._free.append(block)
-        if cached:
-            self._order.add(reversed(cached), is_chain)
+        return cached
 
     def refresh(self, blocks: Iterable[int]) -> None:
         """Those that nobody holds count as just used, but not as hit."""
@@ -181,12 +190,18 @@ class BlockPool:
 
     def cache(self, group: int, block: int, key: bytes) -> None:
         """Caches a full, written block, which makes it read-only. The first block for a key stays."""
-        self._tainted.discard(block)  # every position has been written again
-        cache = self._caches[group]
-        if key not in cache:
+        self.cache_in_groups(group, (block,), key)
+
+    def cache_in_groups(self, first_group: int, blocks: Sequence[int], key: bytes) -> None:
+        """The same for one block of each group from `first_group` on."""
+        self._tainted.difference_update(blocks)  # every position has been written again
+        for group, block in enumerate(blocks, first_group):
+            if key in (cache := self._caches[group]):
+                continue
             cache[key] = block
             self._key_of[block], self._group_of[block] = key, group
-            self._announce(group, key, True)
+            if group not in self._unannounced:
+                self._announce(group, key, True)
             if not group:
                 self._order.note_cached(block, key)
             if self.on_cached:
@@ -260,7 +275,8 @@ class BlockPool:
 
     def _uncache(self, block: int) -> None:
         key, group = self._key_of.pop(block), self._group_of[block]
-        self._announce(group, key, False)
+        if group not in self._unannounced:
+            self._announce(group, key, False)
         del self._caches[group][key]
         self._order.discard(block)
         self.versions[block] += 1
@@ -268,7 +284,7 @@ class BlockPool:
     def _announce(self, group: int, key: bytes, cached: bool) -> None:
         """For a key that this group has."""
         caches = self._announced
-        if group < len(caches) and (len(caches) == 1 or all(key in cache for cache in caches)):
+        if len(caches) == 1 or all(key in cache for cache in caches):
             note_change(self._changes, key, cached)
 
 
@@ -294,6 +310,7 @@ class HybridBlockPool(BlockPool):
         self._state_group = paged_groups
         # Beside full groups, the widest window's keys are announced apart, since its blocks go sooner.
         self._window_group = paged_groups - 1 if announced_groups < paged_groups else None
+        self._unannounced = range(announced_groups, paged_groups - 1)
 
     @property
     def cached_keys(self) -> Collection[bytes]:

@@ -30,10 +30,12 @@ def all_blocks(tables: BlockTables) -> list[int]:
 class WindowKV:
     """A sequence's progress in the window groups. Their tables have one length, and grow chunk by chunk."""
 
-    first: list[int]  # each group's first entry that holds a block
+    # These two have a value for each size of window.
+    first: list[int]  # the first entry that holds a block
     reserve: list[int]  # the blocks that are set aside for each group's next chunks
     cached: int  # the entries that the prefix cache has been offered
     written: int = 0  # the entries that the model runner has
+    reserved: int = 0  # the reserves of all groups together
 
 
 @dataclass(slots=True)
@@ -76,7 +78,7 @@ class SequenceKV:
 
     @property
     def window_reserve(self) -> int:
-        return sum(self.windows.reserve) if self.windows else 0
+        return self.windows.reserved if self.windows else 0
 
 
 class CachedSequence(Protocol):

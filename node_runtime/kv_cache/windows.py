@@ -7,8 +7,10 @@ have their last block, a block enters the prefix cache only as it is freed.
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 from kvrelay_common.cache_sizes import CacheSizes, first_live_block
 from node_runtime.kv_cache.block_pool import HybridBlockPool
@@ -25,6 +27,14 @@ from node_runtime.kv_cache.sequence_kv import (
 _PROMPT_MARGIN = 64
 
 
+class _Window(NamedTuple):
+    """The groups that have one size of window. They move together, so a step works out their bounds once."""
+
+    tokens: int
+    groups: range
+    span: int  # as in CacheSizes.window_span
+
+
 class SlidingWindows:
     def __init__(self, sizes: CacheSizes, pool: HybridBlockPool) -> None:
         self.reserved = 0  # for all sequences
@@ -32,7 +42,12 @@ class SlidingWindows:
         self._pool = pool
         self._block_size = sizes.block_size
         self._numbers = range(sizes.full_groups, sizes.paged_groups)
-        self._spans = [sizes.window_span(window) for window in sizes.windows]
+        self._windows: list[_Window] = []
+        for window, equal in itertools.groupby(sizes.windows):
+            first = sizes.full_groups + sizes.windows.index(window)
+            groups = range(first, first + len(list(equal)))
+            self._windows.append(_Window(window, groups, sizes.window_span(window)))
+        self._group_counts = [len(window.groups) for window in self._windows]
         # Otherwise a hit depends on windows alone, or on where states are saved, and any block may serve one.
         self._evicts_early = sizes.full_groups > 0 and not sizes.state_blocks
 
@@ -40,7 +55,7 @@ class SlidingWindows:
 
     def longest_resumable(self, cached: PrefixLookup, keys: list[bytes], length: int) -> int:
         """`length` if every window that ends there is cached, or else a bound on the longest such prefix."""
-        for number, first in zip(self._numbers, self._firsts(length * self._block_size), strict=True):
+        for number, first in self._by_group(self._firsts(length * self._block_size)):
             for index in reversed(range(first, length)):
                 if not cached.has(number, keys[index]):
                     return index
@@ -49,7 +64,7 @@ class SlidingWindows:
     def longest_staged(self, cached: PrefixLookup, keys: list[bytes], length: int, tokens: int) -> int:
         """The longest prefix, up to `length`, that lacks no block of the windows at `tokens`."""
         firsts = self._firsts(tokens)
-        for number, first in zip(self._numbers, firsts, strict=True):
+        for number, first in self._by_group(firsts):
             length = min(length, first + len(cached.leading(number, keys[first:length])))
         return length if self._sizes.full_groups or length > min(firsts) else 0
 
@@ -57,7 +72,7 @@ class SlidingWindows:
         """The cached blocks before `length` of the windows at `tokens`."""
         return [
             [NO_BLOCK] * first + cached.leading(number, keys[first:length])
-            for number, first in zip(self._numbers, self._firsts(tokens), strict=True)
+            for number, first in self._by_group(self._firsts(tokens))
         ]
 
     # Taking blocks
@@ -66,7 +81,7 @@ class SlidingWindows:
         length = self._sizes.table_length(tokens)
         if hit.is_staging:
             return sum(length - len(hit.tables[number]) for number in self._numbers)
-        return sum(self._reserve_for(length - hit.tokens // self._block_size))
+        return self._total(self._reserve_for(length - hit.tokens // self._block_size))
 
     def allocate(self, kv: SequenceKV, tokens: int, hit: PrefixHit) -> None:
         """Staging gets the last window at once. Any other sequence gets its reserve from `grow`."""
@@ -82,7 +97,7 @@ class SlidingWindows:
         child.windows = WindowKV(windows.first[:], [0] * len(windows.first), cached)
 
     def blocks_to_grow(self, kv: SequenceKV, tokens: int) -> int:
-        return sum(self._grown_reserve(kv, tokens)) - kv.window_reserve
+        return self._total(self._grown_reserve(kv, tokens)) - kv.window_reserve
 
     def grow(self, kv: SequenceKV, tokens: int) -> None:
         self._set_reserve(kv, self._grown_reserve(kv, tokens))
@@ -96,8 +111,9 @@ class SlidingWindows:
         if wanted > (assured := min(reserve)):
             wanted = min(wanted, assured + max(0, spare()) // len(tables))
         self._set_reserve(kv, [max(0, each - wanted) for each in reserve])
-        for table in tables:
-            table += self._pool.allocate(wanted)
+        blocks = self._pool.allocate(wanted * len(tables))
+        for table, block in zip(itertools.cycle(tables), blocks):
+            table.append(block)
         if kv.changed_from is None:
             kv.changed_from = kv.capacity // self._block_size  # the other groups have not changed
         return min(tokens, len(tables[0]) * self._block_size)
@@ -109,9 +125,7 @@ class SlidingWindows:
         """Each group's number, with the first entry that the model runner needs."""
         windows = _windows_of(kv)
         index, windows.written = min(changed_from, windows.written), len(kv.tables[self._numbers[0]])
-        return [
-            (number, max(index, first)) for number, first in zip(self._numbers, windows.first, strict=True)
-        ]
+        return self._by_group([max(index, first) for first in windows.first])
 
     # Giving them up
 
@@ -120,24 +134,30 @@ class SlidingWindows:
         windows, pool, missing = _windows_of(kv), self._pool, self._missing(kv, kv.capacity)
         if not missing:
             self._cache_live(kv)
-        reserve, freed, unlikely = windows.reserve[:], [], []
+        reserve = windows.reserve[:]
+        likely: list[int] = []
+        unlikely: list[int] = []
         # One more block stays, for a next turn that leaves out the last tokens, such as a stop string.
         for at, end in enumerate(self._firsts(tokens - self._block_size)):
-            table, first = kv.tables[self._numbers[at]], windows.first[at]
+            window, first = self._windows[at], windows.first[at]
             if end <= first:
                 continue
-            behind = table[first:end]
+            tables = kv.tables[window.groups.start : window.groups.stop]
             if missing:
-                reserve[at] = min(reserve[at] + sum(map(pool.is_writable, behind)), self._spans[at], missing)
+                own = min(sum(map(pool.is_writable, table[first:end])) for table in tables)
+                reserve[at] = min(reserve[at] + own, window.span, missing)
                 self._cache(kv, at, end)
-            if self._evicts_early:
-                unlikely += self._unlikely_to_hit(kv, at, range(first, end), prompt_length)
-            freed += behind
-            table[first:end] = [NO_BLOCK] * len(behind)
+            kept = self._likely_to_hit(kv, window, range(first, end), prompt_length)
+            for index in range(first, end):
+                freed = likely if index in kept else unlikely
+                for table in tables:
+                    freed.append(table[index])
+                    table[index] = NO_BLOCK
             windows.first[at] = end
-        pool.release(freed)
-        pool.demote(unlikely)
-        self._set_reserve(kv, reserve)
+        pool.release(likely)
+        pool.release_demoted(unlikely)
+        if missing:
+            self._set_reserve(kv, reserve)
 
     def free(self, kv: SequenceKV) -> None:
         """A prefill that was cut short can go on from the window at which it stopped."""
@@ -149,32 +169,39 @@ class SlidingWindows:
         """Keeps `free` from caching its blocks."""
         _windows_of(kv).cached = len(kv.keys)
 
-    def _unlikely_to_hit(self, kv: SequenceKV, at: int, indices: range, prompt_length: int) -> list[int]:
+    def _likely_to_hit(self, kv: SequenceKV, window: _Window, indices: range, prompt_length: int) -> set[int]:
         """Later prompts resume where this one did, where it branched, or near its end.
 
         Other blocks are evicted first, or one long prompt's windows would push many prompts out of the cache.
         """
-        table, size = kv.tables[self._numbers[at]], self._block_size
-        unlikely: Sequence[int] = indices
+        if not self._evicts_early:
+            return set(indices)
+        size, kept = self._block_size, set[int]()
         for end, margin in (kv.hit_tokens, 0), (kv.branch_tokens, 0), (prompt_length, _PROMPT_MARGIN):
             if indices.start < end // size:
-                kept = range(first_live_block(self._sizes.windows[at], end - margin, size), end // size)
-                unlikely = [index for index in unlikely if index not in kept]
-        return [table[index] for index in unlikely]
+                first = first_live_block(window.tokens, end - margin, size)
+                kept.update(range(max(first, indices.start), min(end // size, indices.stop)))
+        return kept
 
     def _cache_live(self, kv: SequenceKV) -> None:
         windows, end = _windows_of(kv), kv.cached // self._block_size
-        for at in range(len(self._numbers)):
+        for at in range(len(self._windows)):
             self._cache(kv, at, end)
         windows.cached = max(windows.cached, end)
 
     def _cache(self, kv: SequenceKV, at: int, end: int) -> None:
-        windows, number = _windows_of(kv), self._numbers[at]
+        windows, groups = _windows_of(kv), self._windows[at].groups
+        tables = kv.tables[groups.start : groups.stop]
         for index in range(max(windows.cached, windows.first[at]), end):
-            self._pool.cache(number, kv.tables[number][index], kv.keys[index])
+            self._pool.cache_in_groups(groups.start, [table[index] for table in tables], kv.keys[index])
 
     def _firsts(self, tokens: int) -> list[int]:
-        return [first_live_block(window, tokens, self._block_size) for window in self._sizes.windows]
+        return [first_live_block(window.tokens, tokens, self._block_size) for window in self._windows]
+
+    def _by_group(self, by_window: list[int]) -> list[tuple[int, int]]:
+        """Each group's number, with its window's value."""
+        pairs = zip(self._windows, by_window, strict=True)
+        return [(number, value) for window, value in pairs for number in window.groups]
 
     def _tables(self, kv: SequenceKV) -> BlockTables:
         return kv.tables[self._numbers.start : self._numbers.stop]
@@ -183,14 +210,18 @@ class SlidingWindows:
         return self._sizes.table_length(tokens) - len(kv.tables[self._numbers[0]])
 
     def _reserve_for(self, missing: int) -> list[int]:
-        return [min(span, missing) for span in self._spans]
+        return [min(window.span, missing) for window in self._windows]
 
     def _grown_reserve(self, kv: SequenceKV, tokens: int) -> list[int]:
         return self._reserve_for(self._missing(kv, tokens))
 
+    def _total(self, reserve: list[int]) -> int:
+        return sum(map(operator.mul, reserve, self._group_counts))
+
     def _set_reserve(self, kv: SequenceKV, reserve: list[int]) -> None:
-        self.reserved += sum(reserve) - kv.window_reserve
-        _windows_of(kv).reserve = reserve
+        windows, total = _windows_of(kv), self._total(reserve)
+        self.reserved += total - windows.reserved
+        windows.reserve, windows.reserved = reserve, total
 
 
 def _windows_of(kv: SequenceKV) -> WindowKV:

@@ -1,12 +1,19 @@
 """Latent and sparse attention's kernels, and their families' logits with CUDA graphs, at published shapes."""
 
+import json
+import shutil
+
 import pytest
 import torch
 
 from node_runtime.platforms.selection import open_device
+from node_runtime.settings import EngineSettings
+from node_runtime.worker.model_runner import ModelRunner
 from tests.hardware.test_cuda_recurrent import error_ratios
 from tests.support.kernels.latent_cases import LatentCases, latent_rig
+from tests.support.runner_driver import Request, generate, poison_pool, random_prompt
 from tests.support.saved_models import TINY
+from tests.support.tiny_models import tiny_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -108,3 +115,25 @@ def test_logits_are_within_twice_transformers_own_error(name, tmp_path):
     print(f"error over transformers' own {each}, together {together:.2f}")
     # Rounding sends a few tokens to another expert, here and in transformers. One prompt has too few of them.
     assert together <= 2
+
+
+@pytest.mark.parametrize("name", ["glm-4.7-flash", "glm-5.2"])
+def test_nothing_is_compiled_or_allocated_while_serving(name, tmp_path, monkeypatch):
+    import triton
+
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[name]))
+    shutil.copy(tiny_model() / "tokenizer.json", tmp_path)
+    sizes = {"kv_blocks": 2048, "max_num_batched_tokens": 2048, "max_num_seqs": 8}
+    runner = ModelRunner(
+        tmp_path, EngineSettings(device="cuda:0", dtype="bfloat16", load_format="dummy", **sizes)
+    )
+    poison_pool(runner)
+    compiled, held = [], runner.memory_use().held
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **kernel: compiled.append(kernel["repr"])
+    )
+    for lengths, chunk in [((1,), 1), ((2, 17, 300), 129), ((8000, 3, 1500), 2048), ((8000, 40), 1200)]:
+        done = generate(runner, [Request(random_prompt(length), 3) for length in lengths], chunk)
+        assert all(torch.stack(request.logits).isfinite().all() for request in done)
+    assert compiled == []
+    assert runner.memory_use().held <= held

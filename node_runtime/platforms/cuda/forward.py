@@ -98,7 +98,7 @@ class TritonForwardPass:
         words = describe(batch, shape, self._tables, self._block_size, tile_tokens)
         if chunk_tokens:
             describe_runs(batch, shape, words, chunk_tokens)
-        latent = self._latent and self._latent.plan(batch, shape, graphed=captured is not None)
+        latent = self._latent.plan(batch, shape, graphed=captured is not None) if self._latent else None
         if captured is None:
             return self._forward(self._model, self._device.upload(words), shape, latent)
         self._device.upload(words, into=captured.words)
@@ -144,7 +144,7 @@ class TritonForwardPass:
         return self._attention(inputs, layer, qkv)
 
     def _run_padding(self, model: Model, shape: StepShape) -> torch.Tensor:
-        latent = self._latent and self._latent.plan_padding(shape, graphed=False)
+        latent = self._latent.plan_padding(shape, graphed=False) if self._latent else None
         return self._forward(model, self._device.upload(padding_only(shape)), shape, latent)
 
     def _can_capture(self) -> bool:
@@ -163,7 +163,7 @@ class TritonForwardPass:
         memory = torch.cuda.graph_pool_handle()
         for shape in self._graphed_shapes:
             captured = _Graph(torch.cuda.CUDAGraph(), all_words[: shape.words], all_hidden[: shape.tokens])
-            latent = self._latent and self._latent.plan_padding(shape, graphed=True)
+            latent = self._latent.plan_padding(shape, graphed=True) if self._latent else None
             # torch.cuda.graph() would collect garbage and empty the allocator's cache for every graph.
             captured.graph.capture_begin(memory, capture_error_mode="thread_local")
             try:

@@ -286,8 +286,8 @@ class PagedLatentAttention:
             key_up, value_up = layer.kv_up.split((config.nope_dim, config.value_dim), 1)
             few = count <= _FEW_TOKENS
             _head_gemm(queries, key_up, scratch, count, few)
-            for attention, tiles in step.absorbed:
-                attention(queries, scratch, cache, chosen, tiles)
+            for attention, most_tiles in step.absorbed:
+                attention(queries, scratch, cache, chosen, most_tiles)
             attended = scratch[: count * heads * config.kv_rank].view(count, heads, -1)
             _head_gemm(attended, value_up.mT, result, count, few)
         if step.pieces:

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from kvrelay.tools.bench.figures import Figure, rounded
-from kvrelay.tools.bench.kernels import experts, latent, linear, recurrent
+from kvrelay.tools.bench.kernels import attention, experts, latent, linear, recurrent
 from kvrelay.tools.bench.kernels.cases import Case, Instance, Workload
 from kvrelay.tools.bench.kernels.comparison import summary
 from kvrelay.tools.harness import Announce
 
 _PREPARE: dict[str, Callable[[Case, torch.device], Instance]] = {
+    "attention": attention.prepare,
     "latent": latent.prepare,
     "linear": linear.prepare,
     "experts": experts.prepare,

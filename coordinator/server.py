@@ -93,9 +93,15 @@ class Coordinator:
             settings.max_model_len,
             settings.node_wait_seconds,
             monitor.timelines,
+            settings.enable_prefix_caching,
         )
         membership = Membership(
-            registry, prefixes, dispatcher.migrate_requests, dispatcher.output.flush, self._access.peers
+            registry,
+            prefixes,
+            dispatcher.hot_prefixes.warm_up,
+            dispatcher.migrate_requests,
+            dispatcher.output.flush,
+            self._access.peers,
         )
         processor = self._processor = RequestProcessor(
             tokenizer,

@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from coordinator.autoscaler.autoscaler import STATES, Autoscaler
 from coordinator.autoscaler.decision_log import ACTIONS
 from coordinator.cluster.node_client import NodeClient
-from coordinator.observability.counters import POOLS, pool_of
+from coordinator.observability.counters import POOLS, TIERS, pool_of
 from coordinator.observability.histogram import Histogram
 from coordinator.observability.monitor import Monitor
 from kvrelay_proto import RELEASE
@@ -31,12 +31,14 @@ _TOTALS = {
     "steps": ("steps", "Forward passes."),
     "prefill_tokens": ("prefill_tokens", "Tokens computed as a prefill, recomputed ones included."),
     "generated_tokens": ("generated_tokens", "Tokens drawn."),
-    "preemptions": ("preemptions", "Sequences that gave up their KV blocks, to be computed again."),
+    "preemptions": ("preemptions", "Sequences that gave up their KV blocks, to be loaded or computed again."),
     "kv_bytes_sent": ("kv_sent_bytes", "KV that other nodes have read from this one."),
     "kv_bytes_received": ("kv_received_bytes", "KV that this node has read from others."),
     "transfer_bytes": ("kv_transfer_bytes", "KV that this node has read for this coordinator's requests."),
     "prefix_queried_tokens": ("prefix_queried_tokens", "Prompt tokens looked up in the prefix cache."),
     "prefix_hit_tokens": ("prefix_hit_tokens", "Prompt tokens found in the prefix cache."),
+    "fetched_tokens": ("fetched_tokens", "Prompt tokens that this node has fetched from others' caches."),
+    "disk_cache.failed_blocks": ("disk_cache_failed_blocks", "Blocks that could not be written or read."),
     "moves": ("moves", "Requests that left this node with their KV while it drained."),
 }
 _LEVELS: dict[str, tuple[str, Callable[[NodeClient], float]]] = {
@@ -222,6 +224,23 @@ def _of_nodes(monitor: Monitor) -> Iterator[Metric]:
         ),
     )
     yield _gauge(
+        "cache_tier_bytes",
+        "What each of the node's tiers holds, and may hold.",
+        (*_NODE, "tier", "state"),
+        (
+            ((*node, tier, state), getattr(use, f"{state}_bytes"))
+            for node, client in clients
+            for tier, use in zip(TIERS, (client.load.host_cache, client.load.disk_cache), strict=True)
+            for state in (("used", "total") if use.total_bytes else ())
+        ),
+    )
+    yield _counter(
+        "cache_hit_tokens",
+        "Tokens that the node did not compute, by where it found them. Fetched ones are found in the pool.",
+        (*_NODE, "tier"),
+        (((*node, tier), tokens) for node, each in counters for tier, tokens in _hits_by_tier(each.totals)),
+    )
+    yield _gauge(
         "cost_model_error_ratio",
         "The median relative error of the node's predictions of its recent steps' times.",
         _NODE,
@@ -247,6 +266,11 @@ def _of_nodes(monitor: Monitor) -> Iterator[Metric]:
             for cause in ("node", "handoff")
         ),
     )
+
+
+def _hits_by_tier(totals: Counter[str]) -> list[tuple[str, int]]:
+    loaded = [(tier, totals[f"{tier}_cache.hit_tokens"]) for tier in TIERS]
+    return [("pool", totals["cached_tokens"] - sum(tokens for _, tokens in loaded)), *loaded]
 
 
 def _histogram(

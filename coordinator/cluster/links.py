@@ -1,4 +1,7 @@
-"""Keeps every decode node linked to every prompt node, so that no request waits for a link."""
+"""Keeps every decode node linked to every prompt node, so that no hand-off waits for a link.
+
+Any other link is opened by the first drain or fetch that needs it.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +34,13 @@ async def link_all_to(source: NodeClient, readers: Iterable[NodeClient]) -> None
     await asyncio.gather(*(_link(reader, source) for reader in readers))
 
 
+async def link_once(reader: NodeClient, source: NodeClient) -> bool:
+    """Whether there is a link, after one try if there has been none."""
+    if source not in reader.links:
+        await asyncio.wait([reader.spawn(_link(reader, source))])  # it goes on if the caller gives up
+    return source.info.epoch in reader.view.sources
+
+
 def relink(reader: NodeClient, source: NodeClient) -> None:
     """Reopens a link that a request has found broken. No other request is sent over it meanwhile."""
     if reader.view.sources.pop(source.info.epoch, None):
@@ -41,6 +51,7 @@ def unlink_departed(departed: NodeClient, clients: list[NodeClient]) -> None:
     for reader in clients:
         if reader.links.pop(departed, None):
             reader.view.sources.pop(departed.info.epoch, None)
+            reader.view.unreachable.discard(departed.info.epoch)
             reader.spawn(_unlink(reader, departed))
 
 
@@ -54,12 +65,14 @@ async def _link(reader: NodeClient, source: NodeClient) -> None:
             if not reader.links.get(source, "").startswith("failed"):
                 log.warning("%s cannot pull from %s: %s", reader.id, source.id, error)
             reader.links[source] = f"failed: {error}"
+            reader.view.unreachable.add(source.info.epoch)
             reader.spawn(_link_later(reader, source))
         return
     if source.lost.is_set():
         await _unlink(reader, source)
     else:
         reader.links[source] = reply.transport
+        reader.view.unreachable.discard(source.info.epoch)
         reader.view.sources.setdefault(source.info.epoch, LinkMeter.for_transport(reply.transport))
 
 

@@ -30,10 +30,12 @@ class Membership:
         self,
         registry: NodeRegistry,
         prefixes: PrefixCatalog,
+        warm_up: Callable[[NodeClient], Awaitable[None]],
         migrate_requests: Callable[[NodeClient], Awaitable[None]],
         after_tokens: Callable[[], None],
         peers: PeerAccess | None = None,
     ) -> None:
+        self._warm_up = warm_up
         self._migrate_requests = migrate_requests
         self._after_tokens = after_tokens
         self._peers = peers or PeerAccess()
@@ -137,6 +139,7 @@ class Membership:
         client.prepared.set()
         self._registry.update(client)
         log.info("%r is ready at %s", client.id, client.address)
+        await self._warm_up(client)
 
     def _on_role_change(self, client: NodeClient) -> None:
         """The node gets no work until it has the links that its new role needs."""

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from coordinator.cluster.admission import AdmissionWindow
 from coordinator.cluster.reconciler import Reconciler
@@ -26,6 +26,10 @@ LOST_CALL_REASONS = (Reason.NOT_SERVING, Reason.REQUEST_CANCELLED, Reason.TIMED_
 # For calls that a node answers at once, and that are safe to repeat.
 CALL_SECONDS = 5.0
 _RETRY_SECONDS = 0.1
+# An event, a load and a view each have these fields.
+_TIERS: tuple[Literal["host_cache", "disk_cache"], ...] = ("host_cache", "disk_cache")
+# By the kind of device: what two nodes on one machine use, unless they are told otherwise.
+_LOCAL_TRANSPORTS = {"cuda": "cuda-ipc", "cpu": "shm"}
 
 
 class RequestHandler(Protocol):
@@ -219,6 +223,10 @@ class NodeClient:
         self.silent_seconds = 0.0
         self.view.cached_keys.difference_update(event.evicted_keys[:])
         self.view.cached_keys.update(event.cached_keys[:])
+        for name in _TIERS:
+            if event.HasField(name):
+                keys = getattr(event, name)
+                getattr(self.view, name).update(keys.cached_keys[:], keys.evicted_keys[:])
         if event.HasField("costs"):
             with contextlib.suppress(ValueError):  # routing works without a cost model
                 self.view.take_token_budget(decode_token_budget(event.costs, self.info))
@@ -273,6 +281,9 @@ class NodeClient:
         self.load = load
         if load.draining:
             self.draining.set()
+        for name in _TIERS:
+            if rate := getattr(load, name).load_bytes_per_second:
+                getattr(self.view, name).bytes_per_second = rate
         self.view.take_heartbeat(
             unpinned_blocks=max(0, load.blocks.total - load.blocks.pinned - load.manual_blocks),
             blocks_in_use=load.blocks.in_use,
@@ -296,6 +307,9 @@ def _first_view(info: node_pb2.NodeInfo) -> NodeView:
         info.max_num_seqs,
         groups=group_sizes(info.layout),
     )
+    if info.backend == "native":
+        view.machine = info.host
+        view.local_transport = _LOCAL_TRANSPORTS.get(info.device.partition(":")[0], "tcp")
     if info.hardware:
         view.hardware, view.device_id, view.device_share = info.hardware, info.device_id, info.device_share
         view.step_tokens, view.pipeline_depth = (

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Protocol
 
+from coordinator.cluster.fetch import fetch_prefix
 from coordinator.cluster.links import relink
 from coordinator.cluster.node_client import NodeClient
 from coordinator.dispatch.request_state import RequestState
@@ -56,8 +57,12 @@ class Attempt:
         decode: tuple[NodeClient, Work] | None,
         listener: AttemptListener,
         head_tokens: int = 0,
+        peer: tuple[NodeClient, int] | None = None,
     ) -> None:
-        """With fewer `head_tokens` than the prompt has, the prompt node supplies only those."""
+        """With fewer `head_tokens` than the prompt has, the prompt node supplies only those.
+
+        With `peer`, the first of the two nodes begins by fetching so many tokens from that node's cache.
+        """
         route, whole = request.route, request.job.prompt
         self.state = AttemptState.QUEUED
         self.number = route.attempts + 1
@@ -71,6 +76,7 @@ class Attempt:
         self._request_ids = request_ids
         self._prompt = prompt and prompt[0]
         self._decode = decode and decode[0]
+        self._peer = peer
         self._listener = listener
         self._sampling = (
             request.sampling_within(decode[0].view.token_limit) if decode else request.job.sampling
@@ -233,6 +239,8 @@ class Attempt:
         self._task = asyncio.create_task(guarded())
 
     async def _drive(self) -> None:
+        if self._peer:
+            await self._fetch(self.nodes[0], *self._peer)
         if self._prompt and self._decode:
             await self._hand_off(self._prompt, self._decode)
         elif self._prompt:
@@ -241,6 +249,18 @@ class Attempt:
             phase = "decode" if self._prompt and not self._is_partial else "prefill"
             self._timeline.enter(phase, self._decode_counters(self._decode))
             await self._run_decoder(self._decode, {})
+
+    async def _fetch(self, reader: NodeClient, source: NodeClient, tokens: int) -> None:
+        request, counters = (
+            self._request,
+            (self._prompt_counters if self._prompt else self._decode_counters)(reader),
+        )
+        self._timeline.enter("transfer", counters)
+        head = _first_tokens_of(request.job.prompt, tokens)
+        if fetched := await fetch_prefix(reader, source, head, next(self._request_ids)):
+            request.route.peer_node = source.id
+            request.route.peer_cached_tokens += fetched.gained_tokens
+            self._timeline.note_transfer(source.id, counters, fetched.pull)
 
     async def _hand_off(self, prompt: NodeClient, decode: NodeClient) -> None:
         staging = self._ticket(decode, self._ids[decode])

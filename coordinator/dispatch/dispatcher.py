@@ -7,6 +7,7 @@ import itertools
 import logging
 from collections.abc import Callable, Sequence
 
+from coordinator.cluster.hot_prefixes import HotPrefixes
 from coordinator.cluster.node_client import NodeClient
 from coordinator.cluster.prefixes import PrefixCatalog
 from coordinator.cluster.registry import NodeRegistry
@@ -52,6 +53,7 @@ class Dispatcher:
         max_model_len: int | None,
         node_wait_seconds: float,
         timelines: Timelines,
+        shares_prefixes: bool = True,
     ) -> None:
         self.registry = registry
         self.router = router
@@ -60,6 +62,8 @@ class Dispatcher:
         self.output = OutputQueue()
         self.live: dict[int, _Dispatch] = {}  # by job id
         self.request_ids = itertools.count(1)
+        self.hot_prefixes = HotPrefixes(registry, self.request_ids)
+        self.shares_prefixes = shares_prefixes
         self.routing_turn = asyncio.Semaphore(_ROUTED_IN_TURN)
         self.suspects_turns = {deaths: asyncio.Semaphore(count) for deaths, count in SUSPECTS_AT_ONCE.items()}
         self._prefixes = prefixes
@@ -132,7 +136,10 @@ class Dispatcher:
         return self.router.place(routing_request, list(prompts), list(decodes)), prompts | decodes
 
     async def migrate_requests(self, client: NodeClient) -> None:
+        """Releases a draining node, once its streams and its hot prefixes have gone to others."""
         await migrate_requests(client, self.registry, self.router)
+        await self.hot_prefixes.pass_on(client)
+        self.registry.remove(client, "drained")
 
     def close(self) -> None:
         self._rebalancing.cancel()
@@ -196,6 +203,8 @@ class _Dispatch:
         if self._waiting:
             self._waiting.cancel()
         self._attempt = self._waiting = None
+        if (request := self._request).begun and request.keys and self._dispatcher.shares_prefixes:
+            self._dispatcher.hot_prefixes.note(request.job.prompt, request.keys, request.cached_tokens)
 
     def end(self, error: RelayError | None) -> None:
         if self._live:
@@ -264,6 +273,7 @@ class _Dispatch:
             (clients[placement.decode], placement.decode_work) if placement.decode else None,
             self,
             placement.head_tokens,
+            (clients[placement.peer], placement.peer_tokens) if placement.peer else None,
         )
         return True
 

@@ -1,4 +1,4 @@
-"""Migrates the streams of a draining node to other nodes, and then releases it."""
+"""Migrates the streams of a draining node to other nodes."""
 
 from __future__ import annotations
 
@@ -42,4 +42,3 @@ async def migrate_requests(client: NodeClient, registry: NodeRegistry, router: R
         timer = asyncio.get_running_loop().call_later(_CHECK_SECONDS, client.changed.set)
         await client.changed.wait()
         timer.cancel()
-    registry.remove(client, "drained")

@@ -35,9 +35,9 @@ class RequestState:
         self.progressed = asyncio.Event()  # since `expect_progress`
         self._progress_goals: dict[int, int] = {}  # by choice: the length that it has yet to reach
         self._output = output
-        self._keys: list[int] | None = None
+        self.keys: list[int] | None = None
         self._arrived_at = time.monotonic()
-        self._cached_tokens = 0
+        self.cached_tokens = 0
         self._prompt_logprobs: list[common_pb2.TokenLogprob] = []
 
     def note_prefill(self, report: node_pb2.PrefillReport, is_tail: bool = False) -> None:
@@ -47,7 +47,7 @@ class RequestState:
         if is_tail:
             self.route.prefill_ms += report.prefill_ms
         else:
-            self._cached_tokens = report.cached_tokens
+            self.cached_tokens = report.cached_tokens
             self.route.host_cached_tokens, self.route.disk_cached_tokens = (
                 report.host_tokens,
                 report.disk_tokens,
@@ -74,7 +74,7 @@ class RequestState:
         batch = self._output.batch
         if not self.begun:
             self.begun = True
-            batch.prompts.append(PromptResult(self.job.id, self._cached_tokens, self._prompt_logprobs))
+            batch.prompts.append(PromptResult(self.job.id, self.cached_tokens, self._prompt_logprobs))
             self._prompt_logprobs = []
         tokens.append(token_id)
         batch.tokens.append((self.job.id, choice, index, token_id, finish, logprob))
@@ -127,13 +127,13 @@ class RequestState:
 
     def routing_request(self, layout: node_pb2.KvLayout, may_split: bool) -> RoutingRequest:
         prompt = self.job.prompt
-        if self._keys is None:
-            self._keys = _routing_keys(prompt, layout)
+        if self.keys is None:
+            self.keys = _routing_keys(prompt, layout)
         return RoutingRequest(
             prompt_tokens=len(prompt.token_ids),
             max_tokens=self.job.sampling.max_tokens,
             choices=len(self.open_choices),
-            keys=self._keys,
+            keys=self.keys,
             may_split=may_split and not self.begun,
             generated_tokens=sum(map(len, self.open_choices.values())),
             has_prompt_logprobs=self.job.sampling.HasField("prompt_logprobs") and not self.begun,

@@ -11,6 +11,7 @@ from coordinator.cluster.registry import ROLE_NAMES
 from coordinator.observability.histogram import Histogram, Scale
 
 POOLS = ("prompt", "decode")
+TIERS = ("host", "disk")
 # The fields of NodeLoad that count up through one life of a node.
 LOAD_TOTALS = (
     "steps",
@@ -19,11 +20,16 @@ LOAD_TOTALS = (
     "preemptions",
     "kv_bytes_sent",
     "kv_bytes_received",
+    "cached_tokens",
+    "fetched_tokens",
+    "host_cache.hit_tokens",
+    "disk_cache.hit_tokens",
+    "disk_cache.failed_blocks",
 )
 
 _PHASES = {
     "coordinator": ("prepare", "queue"),
-    "prompt": ("queue", "prefill"),
+    "prompt": ("queue", "prefill", "transfer"),
     "decode": ("queue", "prefill", "transfer", "decode"),
 }
 # A node that has gone keeps its series for a last few scrapes, but only so many nodes do.

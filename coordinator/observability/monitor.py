@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import operator
 import time
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from kvrelay_proto.v1.common_pb2 import ROLE_DECODE
 
 # The dashboard's figures cover this many samples.
 WINDOW_SAMPLES = 10
+_read_totals = operator.attrgetter(*LOAD_TOTALS)
 
 
 @dataclass(slots=True)
@@ -192,4 +194,4 @@ class Monitor:
 
 
 def _totals(client: NodeClient) -> list[int]:
-    return [getattr(client.load, name) for name in LOAD_TOTALS]
+    return list(_read_totals(client.load))

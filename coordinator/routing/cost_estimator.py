@@ -35,11 +35,39 @@ MISSING_TOKEN_COST = 8
 _PULLED_TOKEN_COST = 0.25
 # With a queue on every node, a token that need not have been computed delays about this many requests.
 _BUSY_WORK_PRICE = 10.0
+# A fetch's two calls, besides the pull.
+_FETCH_SECONDS = 0.002
+# What a fetched token costs beside its transfer, relative to computing it: the cluster then keeps it twice.
+_FETCHED_TOKEN_COST = 0.05
 
 
 class Candidate(NamedTuple):
     node: NodeView
     cached: int  # leading tokens of the prompt that it need not compute, or need not pull if it is to pull
+    brought: int = 0  # of those, the tokens that must first come into its pool, from a tier or from `source`
+    seconds: float = 0.0  # that this takes
+    source: NodeView | None = None
+
+    @property
+    def in_pool(self) -> int:
+        return self.cached - self.brought
+
+
+def _candidate(node: NodeView, keys: list[int], blocks: int) -> Candidate:
+    return Candidate(node, blocks * node.block_size, *node.load_of(keys, blocks))
+
+
+def _fetching(own: Candidate, peer: Candidate, weight: float) -> Candidate:
+    """The candidate with what the peer has beyond it, if a fetch costs less than `weight` times computing."""
+    node, count, costs = own.node, peer.cached - own.cached, own.node.token_budget.costs
+    if count <= 0 or not node.local_transport or peer.node.epoch in node.unreachable:
+        return own
+    size = node.cache.bytes_moved(own.cached, peer.cached, peer.cached)
+    seconds = _FETCH_SECONDS + peer.seconds + node.link_from(peer.node).seconds(size)
+    computing = count * costs.token_seconds + costs.pairs(own.cached, count) * costs.pair_seconds
+    if seconds >= (weight - _FETCHED_TOKEN_COST) * computing:
+        return own
+    return Candidate(node, peer.cached, own.brought + count, own.seconds + seconds, peer.node)
 
 
 def price_of_work(nodes: Sequence[NodeView]) -> float:
@@ -49,11 +77,18 @@ def price_of_work(nodes: Sequence[NodeView]) -> float:
 
 
 def cheapest(
-    nodes: Sequence[NodeView], request: RoutingRequest, computes: bool, work_price: float = 0.0
+    nodes: Sequence[NodeView],
+    request: RoutingRequest,
+    computes: bool,
+    work_price: float = 0.0,
+    peer: Candidate | None = None,
 ) -> Candidate:
-    """The best node to compute the prompt, or else to pull it. Nodes of equal cost take turns."""
+    """The best node to compute the prompt, or else to pull it. Nodes of equal cost take turns.
+
+    A node that computes may first fetch the prefix that `peer` has.
+    """
     keys, tokens = request.keys, request.prompt_tokens
-    best, best_cost, best_cached = nodes[0], math.inf, 0
+    best, best_cost = Candidate(nodes[0], 0), math.inf
     hardware, token_seconds = None, 0.0
     speeds: dict[str, float] = {}
     for node in nodes:
@@ -64,17 +99,20 @@ def cheapest(
         load = node.stream_load + weight * node.queue_load
         weight += work_price
         # To match the best so far it must have this much cached, which one look-up rules out for most.
-        if (needed_tokens := tokens - (best_cost / token_seconds - load) / weight - 1e-6) > 0:
+        needed_tokens = tokens - (best_cost / token_seconds - load) / weight - 1e-6
+        if needed_tokens > (max(0.0, peer.cached - _FETCH_SECONDS / token_seconds / weight) if peer else 0):
             last = math.ceil(needed_tokens / node.block_size) - 1
-            if last >= len(keys) or (keys[last] not in node.cached_keys and node.cache.full_groups):
+            if last >= len(keys) or not _may_have(node, keys[last]):
                 continue
         blocks = node.resumable_blocks(keys, tokens) if computes else node.cached_blocks(keys)
-        cached = blocks * node.block_size
-        missing = node.missing_tokens(tokens, cached)
-        cost = (load + weight * (tokens - cached) + MISSING_TOKEN_COST * missing) * token_seconds
-        if cost < best_cost or (cost == best_cost and node.last_chosen < best.last_chosen):
-            best, best_cost, best_cached = node, cost, cached
-    return Candidate(best, best_cached)
+        own = _candidate(node, keys, blocks)
+        option = _fetching(own, peer, weight) if peer else own
+        fetched, missing = option.cached - own.cached, node.missing_tokens(tokens, option.in_pool)
+        cost = load + weight * (tokens - option.cached) + _FETCHED_TOKEN_COST * fetched
+        cost = (cost + MISSING_TOKEN_COST * missing) * token_seconds + (option.seconds if computes else 0.0)
+        if cost < best_cost or (cost == best_cost and node.last_chosen < best.node.last_chosen):
+            best, best_cost = option, cost
+    return best
 
 
 def most_cached(nodes: Sequence[NodeView], request: RoutingRequest, more_than: int) -> Candidate | None:
@@ -84,10 +122,14 @@ def most_cached(nodes: Sequence[NodeView], request: RoutingRequest, more_than: i
     for node in nodes:
         if blocks >= len(keys):
             break
-        may_have_more = keys[blocks] in node.cached_keys or not node.cache.full_groups
+        may_have_more = _may_have(node, keys[blocks])
         if may_have_more and (found := node.resumable_blocks(keys, request.prompt_tokens)) > blocks:
             best, blocks = node, found
-    return Candidate(best, blocks * size) if best else None
+    return _candidate(best, keys, blocks) if best else None
+
+
+def _may_have(node: NodeView, key: int) -> bool:
+    return key in node.cached_keys or node.may_have_in_tier(key) or not node.cache.full_groups
 
 
 class Estimate(NamedTuple):
@@ -110,7 +152,7 @@ class CostEstimator:
 
     def local(self, decode: Candidate) -> Estimate:
         seconds, delay_to_others = self._on_decode_node(decode.node, min(decode.cached, self._tokens - 1))
-        seconds += self._wait_for_room(decode)
+        seconds += self._wait_for_room(decode) + decode.seconds
         return Estimate(self._cost(seconds, delay_to_others, decode.node), seconds, seconds, decode)
 
     def remote(self, prompt: Candidate, decode: Candidate) -> Estimate:
@@ -142,7 +184,7 @@ class CostEstimator:
         """The splits worth trying: after a cached head, and before a tail that adds no time to a step."""
         node, tokens = decode.node, self._tokens
         # The tail's blocks are not reserved, so there must be no doubt that it gets them.
-        if node.missing_tokens(tokens, decode.cached, node.streams) or self._request.has_prompt_logprobs:
+        if node.missing_tokens(tokens, decode.in_pool, node.streams) or self._request.has_prompt_logprobs:
             return set()
         heads = [min(prompt.cached, tokens - 1)]
         if computes:
@@ -155,8 +197,6 @@ class CostEstimator:
     def resumable(self, reader: Candidate) -> int:
         """The tokens that the node which is to pull would not have to compute by itself."""
         node = reader.node
-        if not node.cache.state_blocks:
-            return reader.cached
         return node.resumable_blocks(self._request.keys, self._tokens) * node.block_size
 
     def _cost(self, seconds: float, delay_to_others: float, decode: NodeView) -> float:
@@ -169,7 +209,7 @@ class CostEstimator:
 
     def _wait_for_room(self, decode: Candidate) -> float:
         node = decode.node
-        missing = node.missing_tokens(self._tokens, decode.cached)
+        missing = node.missing_tokens(self._tokens, decode.in_pool)
         return MISSING_TOKEN_COST * missing * node.token_budget.costs.token_seconds
 
     def _on_decode_node(self, node: NodeView, start: int) -> tuple[float, float]:
@@ -202,7 +242,7 @@ class CostEstimator:
         count, chunk = head - start, prompt_node_step(node.step_tokens)
         own = costs.prefill_seconds(start, count, chunk) * node.slowdown
         step = costs.gemm_seconds(min(node.prefill_tokens, chunk)) if node.prefills else 0.0
-        began = _wait(node, count, step)
+        began = prompt.seconds + _wait(node, count, step)
         computed = arrived = began + own
         if meter := decode.node.sources.get(node.epoch):
             link, cache = meter.cost, decode.node.cache
@@ -213,6 +253,7 @@ class CostEstimator:
                 flowing + link.seconds(cache.bytes_moved(decode.cached, head, head)),
                 computed
                 + link.seconds(cache.bytes_moved(max(decode.cached, start, head - chunk), head, head)),
+                decode.seconds,
             )
         return computed, arrived, own * _queue_price(node, count) + self._work(node, start, count)
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
+from coordinator.routing.cache_index import KeyUnion, TierIndex
+from kvrelay_common.cache_sizes import first_live_block
 from kvrelay_common.cost_model.cache_shape import CacheShape, GroupSize
 from kvrelay_common.cost_model.link_meter import LinkMeter
-from kvrelay_common.cost_model.model import CostModel
+from kvrelay_common.cost_model.model import CostModel, LinkCost
 from kvrelay_common.cost_model.token_budget import TokenBudget
-from kvrelay_proto.block_hash import STATE_BIT
+from kvrelay_proto.block_hash import STATE_BIT, WINDOW_BIT
 
 # For a node that reports no costs: roughly a mid-sized model on a GPU. Only the proportions matter.
 _NOMINAL_BUDGET = TokenBudget(CostModel((1, 256, 8192), (0.006, 0.008, 0.18), context_seconds=4e-8))
@@ -23,6 +25,8 @@ _CROWDED = 0.7
 _CROWDING_WEIGHT = 20
 # Of the KV that is still to come from prompt nodes, about this share is read in a new prompt's steps.
 _ARRIVING_SHARE = 0.5
+# Bytes a second, until a node has timed a load.
+_HOST_RATE_GUESS, _DISK_RATE_GUESS = 25e9, 3e9
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,13 +57,20 @@ class NodeView:
     # Nodes with the same `device_id` compete once their shares add up to more than 1.
     device_id: str = ""
     device_share: float = 1.0
+    # Nodes with the same `machine` fetch prefixes from each other over `local_transport`. A node that has
+    # none takes no part in fetches.
+    machine: str = ""
+    local_transport: str = ""
     # As the node last reported them.
     token_budget: TokenBudget = _NOMINAL_BUDGET
     unpinned_blocks: int = 0
     blocks_in_use: int = 0
-    cached_keys: set[int] = field(default_factory=set)
-    # The nodes that it can pull from, by epoch.
+    cached_keys: set[int] = field(default_factory=set)  # in its pool
+    host_cache: TierIndex = field(default_factory=lambda: TierIndex(_HOST_RATE_GUESS))
+    disk_cache: TierIndex = field(default_factory=lambda: TierIndex(_DISK_RATE_GUESS))
+    # The nodes that it can pull from, by epoch, and those that it has failed to link to.
     sources: dict[int, LinkMeter] = field(default_factory=dict)
+    unreachable: set[int] = field(default_factory=set)
     # Work sent to it and not finished. Unlike a heartbeat, this does not lag during a burst.
     prefills: list[Work] = field(default_factory=list)
     prefill_tokens: int = 0
@@ -94,25 +105,47 @@ class NodeView:
     def can_hold(self, tokens: int, choices: int) -> bool:
         return tokens <= self.token_limit and choices <= self.max_num_seqs
 
-    def cached_blocks(self, keys: list[int]) -> int:
-        """The leading blocks whose pages need not be moved to it.
+    def may_have_in_tier(self, key: int) -> bool:
+        host, disk = self.host_cache, self.disk_cache
+        return key in host.keys or key in disk.keys or bool(key & (host.mask | disk.mask))
 
-        A node evicts a prompt's last blocks first, so a binary search finds the end of what it has.
-        """
-        cached = self.cached_keys
-        if not self.cache.full_groups:
-            return self._last_cached_window(keys)
-        if not keys or keys[0] not in cached:
-            return 0
-        return bisect.bisect_left(keys, True, key=lambda key: key not in cached)
+    def cached_blocks(self, keys: list[int]) -> int:
+        """The leading blocks whose pages need not be moved to it. A hand-off does not use its disk."""
+        return self._leading_blocks(keys, self._keys_with(self.host_cache))
 
     def resumable_blocks(self, keys: list[int], tokens: int) -> int:
-        """The leading blocks that it need not compute. A recurrent state must have been saved after them."""
-        blocks = self.cached_blocks(keys)
-        if not self.cache.state_blocks:
+        """The leading blocks that it need not compute. Its windows and its state must be cached there too."""
+        cached = self._keys_with(self.host_cache, self.disk_cache)
+        blocks, cache, size = self._leading_blocks(keys, cached), self.cache, self.block_size
+        has_windows = cache.windows and cache.full_groups
+        if not (cache.state_blocks or has_windows):
             return blocks
-        cached, most = self.cached_keys, min(blocks, (tokens - 1) // self.block_size)
-        return next((count for count in range(most, 0, -1) if keys[count - 1] ^ STATE_BIT in cached), 0)
+        for count in range(min(blocks, (tokens - 1) // size), 0, -1):
+            if cache.state_blocks and keys[count - 1] ^ STATE_BIT not in cached:
+                continue
+            ends = (count - 1, first_live_block(cache.windows[-1], count * size, size)) if has_windows else ()
+            if all(keys[index] ^ WINDOW_BIT in cached for index in ends):
+                return count
+        return 0
+
+    def load_of(self, keys: list[int], blocks: int) -> tuple[int, float]:
+        """Of so many leading blocks that it has, the tokens that its tiers must load, and the seconds."""
+        if not (blocks and (self.host_cache.keys or self.disk_cache.keys)):
+            return 0, 0.0
+        size, moved = self.block_size, self.cache.bytes_moved
+        end = blocks * size
+        in_pool = min(end, self._leading_blocks(keys, self.cached_keys) * size)
+        on_host = min(end, self.cached_blocks(keys) * size)
+        seconds = 0.0
+        for tier, start, stop in (self.host_cache, in_pool, on_host), (self.disk_cache, on_host, end):
+            seconds += moved(start, stop, end) / tier.bytes_per_second if start < stop else 0.0
+        return end - in_pool, seconds
+
+    def link_from(self, source: NodeView) -> LinkCost:
+        """A link that is not open yet is judged by the one in the other direction, or else guessed."""
+        meter = self.sources.get(source.epoch) or source.sources.get(self.epoch)
+        is_local = (self.machine, self.local_transport) == (source.machine, source.local_transport)
+        return (meter or LinkMeter.for_transport(self.local_transport if is_local else "tcp")).cost
 
     def missing_tokens(self, tokens: int, cached: int, kept_blocks: int = 0) -> int:
         """The tokens of a new prompt for which it has no room, if each group keeps some blocks spare."""
@@ -123,11 +156,26 @@ class NodeView:
         blocks = cache.blocks_held(tokens, cached // self.block_size) + groups * kept_blocks
         return max(0, blocks - self.spare_blocks) * self.block_size // groups
 
-    def _last_cached_window(self, keys: list[int]) -> int:
+    def _keys_with(self, *tiers: TierIndex) -> set[int] | KeyUnion:
+        used = [tier for tier in tiers if tier.keys]
+        return KeyUnion(self.cached_keys, used) if used else self.cached_keys
+
+    def _leading_blocks(self, keys: list[int], cached: set[int] | KeyUnion) -> int:
+        """A node evicts a prompt's last blocks first, so a binary search finds the end of what it has."""
+        if not self.cache.full_groups:
+            return self._last_cached_window(keys, cached)
+        in_pool, blocks = self.cached_keys, 0
+        if keys and keys[0] in in_pool:
+            blocks = bisect.bisect_left(keys, True, key=lambda key: key not in in_pool)
+        if isinstance(cached, set) or cached.lacks(keys, blocks):
+            return blocks
+        return bisect.bisect_left(range(len(keys)), True, blocks, key=functools.partial(cached.lacks, keys))
+
+    def _last_cached_window(self, keys: list[int], cached: Container[int]) -> int:
         """With windows alone, a prompt's first blocks are evicted first, and the last window is enough."""
         if not self.cache.windows:
             return len(keys)
-        cached, stride = self.cached_keys, max(1, self.cache.windows[0] // self.block_size)
+        stride = max(1, self.cache.windows[0] // self.block_size)
         for last in (*range(len(keys) - 1, 0, -stride), 0) if keys else ():
             if keys[last] in cached:
                 return bisect.bisect_left(keys, True, last, key=lambda key: key not in cached)

@@ -6,8 +6,9 @@ One pass over each pool picks a few candidates, and the cost of each split among
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -33,7 +34,7 @@ _NO_WORK = Work()
 _by_cost = attrgetter("cost")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Placement:
     reason: str
     prompt: NodeView | None = None
@@ -43,6 +44,9 @@ class Placement:
     # The leading tokens that the prompt node supplies. If that is not all, the decode node computes the rest.
     head_tokens: int = 0
     first_token_seconds: float | None = None  # as predicted, if the nodes report their costs
+    # The node from which the first of the two fetches a prefix, before it computes, and that prefix's tokens.
+    peer: NodeView | None = None
+    peer_tokens: int = 0
 
 
 class Router:
@@ -63,6 +67,11 @@ class Router:
             return None
         price = price_of_work(prompt_nodes if prompt_nodes and self.split != "never" else able)
         estimator = CostEstimator(request, self._ttft_seconds, price)
+        lenders = [node for node in (*prompt_nodes, *decode_nodes) if node.local_transport]
+        peer = most_cached(lenders, request, more_than=0) if len(lenders) > 1 else None
+        best_to_compute = functools.partial(
+            cheapest, request=request, computes=True, work_price=price, peer=peer
+        )
         if self.split == "never":
             reason = "--split never"
         elif not request.may_split:
@@ -76,18 +85,20 @@ class Router:
                 links = reader.node.sources
                 sources = [node for node in sources if node.epoch in links]
             if sources and self.split == "always":
-                remote = estimator.remote(cheapest(sources, request, computes=True, work_price=price), reader)
+                remote = estimator.remote(best_to_compute(sources), reader)
                 return self._settle(request, remote, "--split always")
             if sources:
-                local = estimator.local(cheapest(able, request, computes=True, work_price=price))
+                # What one of these has cached, it supplies in a partial split.
+                local = estimator.local(
+                    best_to_compute(able, peer=None if peer and peer.node in sources else peer)
+                )
                 neighbours = [*prompt_nodes, *decode_nodes]
                 return self._settle(
-                    request, *_choose_split(request, estimator, local, reader, sources, neighbours)
+                    request,
+                    *_choose_split(request, estimator, local, reader, sources, neighbours, best_to_compute),
                 )
             reason = "no prompt node is linked and large enough"
-        return self._settle(
-            request, estimator.local(cheapest(able, request, computes=True, work_price=price)), reason
-        )
+        return self._settle(request, estimator.local(best_to_compute(able)), reason)
 
     def place_move(self, request: RoutingRequest, decode_nodes: Sequence[NodeView]) -> Placement | None:
         """Places a running request. Its stream pauses meanwhile, so the node must have room at once."""
@@ -112,20 +123,27 @@ class Router:
         turn, decode, head = next(self._turns), option.decode, option.head
         measured = decode.node.is_measured and (not option.prompt or option.prompt.node.is_measured)
         seconds = option.first_token_seconds if measured else None
-        source, prefill = None, _NO_WORK
+        first = option.prompt or decode
+        placement = Placement(
+            reason,
+            head_tokens=head,
+            first_token_seconds=seconds,
+            peer=first.source,
+            peer_tokens=min(first.cached, head or first.cached) if first.source else 0,
+        )
         if option.prompt:
             source, start = option.prompt.node, min(option.prompt.cached, head)
             source.last_chosen, count = turn, head - start
-            blocks = source.cache.blocks_held(head, start // source.block_size)
-            prefill = Work(
-                count, blocks=blocks, prefill_pairs=int(source.token_budget.costs.pairs(start, count))
-            )
+            blocks = source.cache.blocks_held(head, min(option.prompt.in_pool, head) // source.block_size)
+            pairs = int(source.token_budget.costs.pairs(start, count))
+            placement.prompt, placement.prompt_work = source, Work(count, blocks=blocks, prefill_pairs=pairs)
             if request.max_tokens == 1 and head == request.prompt_tokens:
-                reason = "one token needs no decode node"
-                return Placement(reason, source, prefill, head_tokens=head, first_token_seconds=seconds)
+                placement.reason = "one token needs no decode node"
+                return placement
         decode.node.last_chosen = turn
-        work = _decode_work(decode, request, head or decode.cached, awaited=head)
-        return Placement(reason, source, prefill, decode.node, work, head, seconds)
+        placement.decode = decode.node
+        placement.decode_work = _decode_work(decode, request, head or decode.cached, awaited=head)
+        return placement
 
 
 def _choose_split(
@@ -135,6 +153,7 @@ def _choose_split(
     reader: Candidate,
     sources: list[NodeView],
     neighbours: list[NodeView],
+    best_to_compute: Callable[[Sequence[NodeView]], Candidate],
 ) -> tuple[Estimate, str]:
     """The best of local, remote and partial prefill, and why."""
     uncached = request.prompt_tokens - local.decode.cached
@@ -142,7 +161,7 @@ def _choose_split(
     if uncached <= (_TINY_PROMPT_TOKENS if measured else SHORT_PROMPT_TOKENS):
         return local, f"a short prompt (uncached tokens: {uncached})"
     apart = _apart_from(reader.node, sources, neighbours) if measured else sources
-    prompt = cheapest(apart, request, computes=True, work_price=estimator.work_price) if apart else None
+    prompt = best_to_compute(apart) if apart else None
     remote = prompt and estimator.remote(prompt, reader)
     if prompt and remote and not (measured and prompt.node.is_measured):
         return remote, f"a long prompt (uncached tokens: {uncached})"
@@ -207,7 +226,7 @@ def _decode_work(
 ) -> Work:
     """The work of a decode node that computes the prompt from `start` on."""
     count, cache = request.prompt_tokens - start, decode.node.cache
-    blocks = cache.blocks_held(request.prompt_tokens + generated, decode.cached // cache.block_size)
+    blocks = cache.blocks_held(request.prompt_tokens + generated, decode.in_pool // cache.block_size)
     return Work(
         prefill_tokens=count,
         streams=request.choices,

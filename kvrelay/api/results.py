@@ -46,6 +46,10 @@ class Route:
     attempts: int
     prompt_node_tokens: int = 0
     predicted_ttft_ms: float = 0.0
+    host_cached_tokens: int = 0
+    disk_cached_tokens: int = 0
+    peer_node: str = ""
+    peer_cached_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

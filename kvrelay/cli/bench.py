@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from kvrelay.cli.load_options import LoadOptions
+from kvrelay.cli.load_options import AGENT_FLAGS, LoadOptions
 from kvrelay.cli.options import AsJson, with_flags_of, with_settings
 from kvrelay.cli.result_files import check_files, write_text
 from kvrelay.launch.display import console
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from kvrelay.tools.bench.figures import Figure
 
 _DEFAULT_SUITES = ("decode", "prefill", "handoff", "memory")
-_LOAD_SUITES = ("load", "goodput")
+_LOAD_SUITES = ("load", "goodput", "agents")
 _TABLE_SUITES = ("decode", "prefill", "handoff", "tcp", "start", "users", "transformers")
 _SUITES = (
     *_DEFAULT_SUITES,
@@ -43,6 +43,7 @@ _SUITES = (
     "grammars",
     "quality",
     "experts",
+    "tiers",
     "kernels",
 )
 _LOAD_REQUESTS = 100
@@ -196,7 +197,9 @@ def bench(
 
 def _choose(suites: list[str] | None, trace: Path | None, load: LoadOptions) -> set[str]:
     load_flags = load.changed()
-    default = ("load",) if load_flags else () if trace else _DEFAULT_SUITES
+    agent_flags = [name for name in load_flags if name in AGENT_FLAGS]
+    unused_by_agents = [name for name in load_flags if name in ("rate", "prefix_len", "prefixes")]
+    default = ("agents",) if agent_flags else ("load",) if load_flags else () if trace else _DEFAULT_SUITES
     chosen = {suite.lower() for suite in suites or default}
     if "table" in chosen:
         chosen = chosen - {"table"} | set(_TABLE_SUITES)
@@ -209,6 +212,11 @@ def _choose(suites: list[str] | None, trace: Path | None, load: LoadOptions) -> 
         fault = "transformers is measured beside the decode or the prefill suite. Name one of them too."
     elif load.url and others:
         fault = f"the {min(others)} suite starts a cluster of its own. With --url, choose load or goodput."
+    elif agent_flags and "agents" not in chosen:
+        fault = f"{flag_of(agent_flags[0])} is for the agents suite. Name it, or leave that out."
+    elif chosen == {"agents"} and (unused_by_agents or trace):
+        flag = flag_of(unused_by_agents[0]) if unused_by_agents else "--trace"
+        fault = f"agents make their own prompts and set their own pace. Leave {flag} out."
     elif load_flags and chosen == others:
         fault = f"{flag_of(load_flags[0])} is for the load and goodput suites. Name one, or leave it out."
     else:

@@ -1,4 +1,4 @@
-"""The flags of `kvrelay bench load` and `goodput`, and the plan that they make."""
+"""The flags of `kvrelay bench load`, `goodput` and `agents`, and the plan that they make."""
 
 from __future__ import annotations
 
@@ -18,21 +18,28 @@ if TYPE_CHECKING:
     from kvrelay.tools.traces import TraceRequest
 
 _LENGTHS = ("input_len", "output_len", "prefix_len", "prefixes")
+AGENT_FLAGS = ("turns", "turn_len", "pause")
+_AGENTS = 16
 
 
 def _option(text: str, *names: str, **bounds: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="The load and goodput suites", **bounds)
+    return typer.Option(*names, help=text, rich_help_panel="The load, goodput and agents suites", **bounds)
 
 
 @dataclass(frozen=True, slots=True)
 class LoadOptions:
     url: Annotated[str | None, _option("Any OpenAI-compatible server. Default: a cluster of its own.")] = None
-    input_len: Annotated[int, _option("Tokens in a prompt.", min=1, max=10**7)] = 1024
+    input_len: Annotated[int, _option("Tokens in a prompt, or an agent's first.", min=1, max=10**7)] = 1024
     output_len: Annotated[int, _option("Tokens in an output.", min=1, max=10**7)] = 128
     prefix_len: Annotated[int, _option("How many of a prompt's tokens are a shared prefix.", min=0)] = 0
     prefixes: Annotated[int, _option("How many different prefixes there are.", min=1)] = 1
-    concurrency: Annotated[int | None, _option("Keep this many requests going.", min=1, max=10_000)] = None
+    concurrency: Annotated[
+        int | None, _option("Keep this many requests or agents going.", min=1, max=10_000)
+    ] = None
     rate: Annotated[float | None, _option("Requests a second. Default: 1, or the trace's.", min=0.001)] = None
+    turns: Annotated[int, _option("An agent's turns after its first.", min=1, max=10_000)] = 8
+    turn_len: Annotated[int, _option("New tokens in each of those.", min=1, max=10**7)] = 256
+    pause: Annotated[float, _option("An agent's mean seconds between turns.", min=0, max=3600)] = 1.0
     sampling: Annotated[str, _option('JSON to add to each request, such as {"top_p": 0.9}.')] = "{}"
     text: Annotated[bool, _option("Send words, for a server that takes no token ids.", "--text")] = False
     vocab_size: Annotated[int, _option("With --url, token ids stay below this.", min=2, max=10**7)] = 32_000
@@ -44,6 +51,7 @@ class LoadOptions:
         self, settings: ClusterSettings, count: int, trace: list[TraceRequest], trace_name: str, speed: float
     ) -> LoadPlan:
         from kvrelay.tools.bench.load import LoadPlan
+        from kvrelay.tools.loadgen.agents import AgentLoad
         from kvrelay.tools.loadgen.http_client import BodyOptions
         from kvrelay.tools.loadgen.summary import Targets
         from kvrelay.tools.loadgen.workload import Workload
@@ -62,6 +70,14 @@ class LoadOptions:
             description,
             Targets(settings.ttft_slo_ms, settings.itl_slo_ms),
             BodyOptions(self.vocab_size, self.text, self._sampling()),
+            AgentLoad(
+                self.concurrency or _AGENTS,
+                self.turns,
+                self.input_len,
+                self.turn_len,
+                self.output_len,
+                self.pause,
+            ),
         )
 
     def _check(self, has_trace: bool, speed: float) -> None:
@@ -69,6 +85,8 @@ class LoadOptions:
             raise _bad("--concurrency, --rate and --speed each set the pace. Give only one.")
         if not math.isfinite(self.rate or speed):
             raise _bad("the pace must be a finite number. To send all at once, use --concurrency.")
+        if math.isnan(self.pause):
+            raise _bad("--pause must be a number of seconds.")
         if has_trace and (lengths := [name for name in self.changed() if name in _LENGTHS]):
             raise _bad(f"a trace has its own lengths and prefixes. Leave {flag_of(lengths[0])} out.")
         if self.prefix_len >= self.input_len:

@@ -20,6 +20,7 @@ _TIGHT = {
     "split": "always",
     "dtype": "float32",
     "kv_tokens": 512,
+    "host_cache_gib": 0.03,
     "max_num_seqs": 64,
     "max_num_batched_tokens": 64,
     "log_level": "error",

@@ -90,6 +90,7 @@ def _describe(cluster: dict[str, Any]) -> RenderableType:
                 how += f", {speed['bytes_per_second'] / 1e9:.2f} GB/s"
                 how += f" after {speed['latency_seconds'] * 1000:.1f} ms"
             notes.append(f"{source} -> {node['id']}: {how}")
+    notes += filter(None, map(_cache_line, nodes))
     if errors := [
         f"{node['id']} {node['cost_error']:.0%}" for node in nodes if node["cost_error"] is not None
     ]:
@@ -111,6 +112,19 @@ def _describe(cluster: dict[str, Any]) -> RenderableType:
 
 def _rank_text(rank: dict[str, Any]) -> str:
     return f"{rank['device']} (pid {rank['pid']}{' on ' + rank['host'] if rank.get('host') else ''})"
+
+
+def _cache_line(node: dict[str, Any]) -> str:
+    """Empty for a node that has only its pool, and has had no hit."""
+    tiers = {name: use for name in ("host", "disk") if (use := node[f"{name}_cache"])}
+    in_pool = node["cached_tokens"] - sum(use["hit_tokens"] for use in tiers.values())
+    parts = [f"{in_pool:,} tokens in its pool"]
+    for name, use in tiers.items():
+        size = f"{use['used_bytes'] / 2**30:.3g} of {use['total_bytes'] / 2**30:.3g} GiB"
+        failures = f", {use['failed_blocks']:,} blocks failed" if use["failed_blocks"] else ""
+        parts.append(f"{use['hit_tokens']:,} on the {name} ({size}{failures})")
+    fetched = f". It has fetched {node['fetched_tokens']:,} from peers" if node["fetched_tokens"] else ""
+    return f"{node['id']} has hit {', '.join(parts)}{fetched}" if tiers or in_pool or fetched else ""
 
 
 def _autoscaler_lines(autoscaler: dict[str, Any]) -> list[str]:

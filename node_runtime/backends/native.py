@@ -14,7 +14,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from kvrelay_common.credentials import PeerAccess
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.v1 import common_pb2, node_pb2, profiling_pb2
+from kvrelay_proto.v1 import common_pb2, node_pb2, prefix_fetch_pb2, profiling_pb2
 from node_runtime.distributed.node_ranks import NodeRanks
 from node_runtime.engine.backend import Backend, StartBackend, being_pulled_error, other_prompt_error
 from node_runtime.engine.core import Engine, Runner
@@ -24,6 +24,7 @@ from node_runtime.kv_transfer.block_reader import LocalPool
 from node_runtime.kv_transfer.connector import HandOffConnector, KVConnector
 from node_runtime.kv_transfer.lease_socket import serve_lease_socket
 from node_runtime.kv_transfer.link import Links
+from node_runtime.kv_transfer.prefix_fetch import PrefixFetchService
 from node_runtime.kv_transfer.sender import KVSender
 from node_runtime.kv_transfer.tiers.connector import open_tiers
 from node_runtime.kv_transfer.transports import Exporter, Region
@@ -278,11 +279,14 @@ def native_backend(load_runner: Callable[[], PooledRunner], ranks: NodeRanks | N
 
             profiler = NodeProfiler(info, engine.steps.marks, device_thread, settings.profiler_dir)
             stack.push_async_callback(profiler.close)
+            connector = HandOffConnector(engine, links, settings.lease_seconds)
             services = {
+                prefix_fetch_pb2.DESCRIPTOR.services_by_name["PrefixFetch"]: PrefixFetchService(
+                    engine, connector
+                ),
                 node_pb2.DESCRIPTOR.services_by_name["KvExport"]: sender,
                 profiling_pb2.DESCRIPTOR.services_by_name["NodeProfiling"]: profiler,
             }
-            connector = HandOffConnector(engine, links, settings.lease_seconds)
             yield NativeBackend(info, engine, links, connector, services)
 
     return start

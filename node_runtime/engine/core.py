@@ -107,6 +107,7 @@ class Engine(SessionManager):
         self._role = common_pb2.ROLE_UNSPECIFIED
         self.kv_bytes_sent = 0
         self.kv_bytes_received = 0
+        self.fetched_tokens = 0
         self.describe_tiers: Callable[[node_pb2.NodeLoad], None] = lambda load: None
         self._lending: set[Request] = set()
         self._overflow = OverflowCheck(self.scheduler, self.capacity, runner.probe_token, self.end)
@@ -256,6 +257,7 @@ class Engine(SessionManager):
             manual_blocks=self.capacity.manual_blocks,
             manual_slots=self.capacity.manual_slots,
             cached_tokens=counters.cached_tokens,
+            fetched_tokens=self.fetched_tokens,
         )
         self.describe_tiers(load)
         return load

@@ -132,6 +132,11 @@ class BlockPool:
                 self._free.append(block)
         return cached
 
+    def count_hit(self, held: Iterable[int]) -> None:
+        for block in held:
+            if block in self._key_of:
+                self._order.use(block)
+
     def refresh(self, blocks: Iterable[int]) -> None:
         """Those that nobody holds count as just used, but not as hit."""
         for block in blocks:

@@ -73,9 +73,11 @@ class KVCacheManager:
 
     def find_hit(self, sequence: CachedSequence, max_tokens: int) -> PrefixHit:
         """In the pool and its tiers. Staging is not loaded from the disk, because that can fail."""
+        is_staging = sequence.is_staging
         if not self.tiers:
-            return self._find_hit(self.pool, sequence, max_tokens)
-        hit = self._find_hit(self.tiers.lookup(not sequence.is_staging), sequence, max_tokens)
+            return self._find_hit(self.pool, sequence, max_tokens, is_staging)
+        cached = self.tiers.lookup(with_disk=not (is_staging or sequence.kv.skips_disk))
+        hit = self._find_hit(cached, sequence, max_tokens, is_staging)
         blocks = hit.blocks
         if min(blocks, default=0) >= 0:
             return hit
@@ -85,8 +87,10 @@ class KVCacheManager:
             disk_blocks=blocks.count(ON_DISK),
         )
 
-    def _find_hit(self, cached: PrefixLookup, sequence: CachedSequence, max_tokens: int) -> PrefixHit:
-        size, is_staging = self.block_size, sequence.is_staging
+    def _find_hit(
+        self, cached: PrefixLookup, sequence: CachedSequence, max_tokens: int, is_staging: bool
+    ) -> PrefixHit:
+        size = self.block_size
         if is_staging and self.states:  # its state is always transferred, so something must be left to pull
             max_tokens = min(max_tokens, len(sequence.tokens) - 1) if self._paged else 0
         length = max_tokens // size
@@ -316,7 +320,7 @@ class KVCacheManager:
         if kv.windows:
             kv.windows.cached = 0
         self.cache_blocks(sequence, len(sequence.tokens))
-        blocks = self._find_hit(self.pool, sequence, len(sequence.tokens)).blocks
+        blocks = self._find_hit(self.pool, sequence, len(sequence.tokens), is_staging=False).blocks
         self.pool.pin(blocks)
         return blocks
 
@@ -324,6 +328,20 @@ class KVCacheManager:
         self.pool.unpin(blocks)
 
     # Hand-offs
+
+    def resumable_tokens(self, sequence: CachedSequence) -> int:
+        """How far it could resume without a transfer, even if it is staging."""
+        cached = self.tiers.lookup(with_disk=True) if self.tiers else self.pool
+        return self._find_hit(cached, sequence, len(sequence.tokens), is_staging=False).tokens
+
+    def keep_fetched(self, staging: CachedSequence) -> None:
+        """For confirmed staging that ends at a block's edge and will not run. A hit on it comes next."""
+        kv = staging.kv
+        if self.states:
+            self.pool.cache_entry(
+                self._paged, kv.keys[len(staging.tokens) // self.block_size - 1], kv.tables[-1]
+            )
+        self.pool.count_hit(kv.blocks)
 
     def can_lend(self, kv: SequenceKV, tokens: int) -> bool:
         """False for merged KV that stepped back by a token, if its windows then began in an earlier block."""

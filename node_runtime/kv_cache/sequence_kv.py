@@ -63,6 +63,7 @@ class SequenceKV:
     hit_tokens: int = 0  # as in PrefixHit
     branch_tokens: int = 0
     fork_reserve: int = 0  # blocks that are set aside for the copies that its choices will make
+    skips_disk: bool = False  # computing is much quicker than loading from there
     windows: WindowKV | None = None
     state: StateKV | None = None
 

@@ -25,6 +25,9 @@ _AHEAD_SHARE = 4
 # A step that lacks saved blocks waits for one copy of this size, which takes a GPU about 3 ms.
 _SAVE_BLOCKS = 64
 _MOST_WAITING_USES = 64
+# A load leaves the device to other sequences, so it may take longer than computing, by a factor and a margin.
+_SLOW_DISK_FACTOR, _SLOW_DISK_SECONDS = 2, 0.25
+_SLOW_DISK_RECOVERY = 0.95
 
 
 @dataclass(eq=False, slots=True)
@@ -154,6 +157,16 @@ class CacheTiers:
             return False
         wanted = itertools.chain(self._entries_in(hit, keys, ON_HOST), self._entries_in(hit, keys, ON_DISK))
         return not self._loading.isdisjoint(wanted)
+
+    def gives_up_disk(self, blocks: int, computing_seconds: float) -> bool:
+        """Whether loading would take too long. The estimate then improves, so the disk is tried again."""
+        stats = self.stats[ON_DISK]
+        if (
+            is_slow := blocks * stats.load_seconds
+            > _SLOW_DISK_FACTOR * computing_seconds + _SLOW_DISK_SECONDS
+        ):
+            stats.load_seconds *= _SLOW_DISK_RECOVERY
+        return is_slow
 
     def count_hit(self, host_tokens: int, disk_tokens: int) -> None:
         self.stats[ON_HOST].hit_tokens += host_tokens

@@ -7,6 +7,7 @@ The waiting queue decides who joins the batch, and the KV cache manager finds th
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from operator import attrgetter
@@ -152,6 +153,12 @@ class Scheduler:
         """Staging takes no part in a step, so it need not wait for the next one to be scheduled."""
         if self.waiting:
             self._admit(budget=0, prefilling=[])
+
+    def admit_at_once(self, sequence: Sequence) -> bool:
+        """For a queued sequence that is all cached, and so delays nobody. False if there is no room."""
+        if hit := self.queue.fit(sequence, self._promised_blocks()):
+            self._place(sequence, hit)
+        return hit is not None
 
     def begin_write(self, sequence: Sequence) -> None:
         sequence.writers += 1
@@ -372,8 +379,17 @@ class Scheduler:
     # Joining and leaving the batch
 
     def _count_uncached(self, sequence: Sequence) -> None:
-        hit = self.kv_cache.find_hit(sequence, sequence.reusable_tokens)
+        hit, tiers = self.kv_cache.find_hit(sequence, sequence.reusable_tokens), self.kv_cache.tiers
+        if tiers and hit.disk_blocks:
+            start = hit.tokens - hit.tokens_of(hit.disk_blocks)
+            if tiers.gives_up_disk(hit.disk_blocks, self._prefill_seconds(start, hit.tokens)):
+                sequence.kv.skips_disk = True
+                hit = self.kv_cache.find_hit(sequence, sequence.reusable_tokens)
         sequence.queued_tokens = len(sequence.tokens) - hit.tokens
+
+    def _prefill_seconds(self, start: int, end: int) -> float:
+        budget = self.token_budget
+        return budget.costs.prefill_seconds(start, end - start, self._step_tokens) if budget else math.inf
 
     def _enqueue(self, sequence: Sequence) -> None:
         self.queue.add(sequence)
@@ -449,10 +465,8 @@ class Scheduler:
         del self.running[sequence]
         blocks, tokens, tiers = sequence.kv.blocks, sequence.computed, self.kv_cache.tiers
         self._requeue(sequence)
-        if tiers and self.token_budget:
-            recomputing = self.token_budget.costs.prefill_seconds(0, tokens, self._step_tokens)
-            if recomputing < tiers.swap_seconds(len(blocks)):
-                self.kv_cache.pool.demote(reversed(blocks))
+        if tiers and self._prefill_seconds(0, tokens) < tiers.swap_seconds(len(blocks)):
+            self.kv_cache.pool.demote(reversed(blocks))
         self.counters.preemptions += 1
 
     def _requeue(self, sequence: Sequence) -> None:

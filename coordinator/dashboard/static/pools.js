@@ -2,7 +2,7 @@
 
 import { drain, scale, switchRole } from "./controls.js";
 import { KeyedList, byId, fromTemplate, partsOf, setText } from "./dom.js";
-import { count, plural } from "./format.js";
+import { count, percent, plural } from "./format.js";
 
 const OTHER = { prompt: "decode", decode: "prompt" };
 const FEWEST = { prompt: 0, decode: 1 };
@@ -85,6 +85,18 @@ export class Pool {
 const needsAttention = (node) =>
   GONE.includes(node.state) || Object.values(node.links).some((transport) => transport.startsWith("failed"));
 
+/** The tokens that a node has found in each tier. A node with only its pool needs no such line. */
+function hitsOf(node) {
+  const tiers = Object.entries({ host: node.host_cache, disk: node.disk_cache }).filter(([, use]) => use);
+  if (!tiers.length && !node.fetched_tokens) return "";
+  const inPool = tiers.reduce((left, [, use]) => left - use.hit_tokens, node.cached_tokens);
+  return [
+    `Cache hits: ${count(inPool)} pool`,
+    ...tiers.map(([name, use]) => `${count(use.hit_tokens)} ${name} (${percent(use.used_bytes / use.total_bytes)} full)`),
+    `${count(node.fetched_tokens)} fetched from peers`,
+  ].join(" · ");
+}
+
 function showNode(parts, node, tokensPerSecond) {
   const { blocks } = node;
   const device = node.ranks?.length ? `${node.ranks.length} ranks from ${node.device}` : node.device;
@@ -104,6 +116,8 @@ function showNode(parts, node, tokensPerSecond) {
   setText(parts.generated, count(tokensPerSecond.generated));
   setText(parts.taken, count(blocks.in_use));
   setText(parts.total, count(blocks.total));
+  setText(parts.hits, hitsOf(node));
+  parts.hits.hidden = !parts.hits.textContent;
   parts.queue.classList.toggle("queued", node.waiting > 0);
   const troubles = [
     node.reason,

@@ -1,4 +1,4 @@
-"""The `load` and `goodput` suites."""
+"""The `load`, `goodput` and `agents` suites."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass
 
 from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.loadgen.agents import AgentLoad, run_agents
 from kvrelay.tools.loadgen.goodput import ENOUGH, GoodputSearch
 from kvrelay.tools.loadgen.http_client import BodyOptions, HttpClient
-from kvrelay.tools.loadgen.summary import Summary, Targets
-from kvrelay.tools.loadgen.timing import BenchError
+from kvrelay.tools.loadgen.summary import Summary, Targets, Trial
+from kvrelay.tools.loadgen.timing import BenchError, errors_of
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.traces import TraceRequest
 
@@ -26,6 +27,7 @@ class LoadPlan:
     description: str
     targets: Targets
     options: BodyOptions
+    agents: AgentLoad
 
 
 class LoadSuites:
@@ -48,6 +50,20 @@ class LoadSuites:
             yield await self._load()
         if "goodput" in suites:
             yield await self._goodput()
+        if "agents" in suites:
+            yield await self._agents()
+
+    async def _agents(self) -> Figure:
+        agents, limit = self._plan.agents, self._client.max_model_len
+        if limit and agents.longest_tokens > limit:
+            raise BenchError(
+                f"a history would reach {agents.longest_tokens} tokens, and the server takes {limit}. "
+                "Lower --input-len, --turns or --turn-len."
+            )
+        self._announce("running agents", agents.agents * (1 + agents.turns))
+        trial = await run_agents(self._client, agents, self._plan.options)
+        self._require_answers(trial)
+        return agents_figure(agents, trial, self._plan.targets)
 
     async def _load(self) -> Figure:
         workload = self._workload
@@ -89,11 +105,13 @@ class LoadSuites:
     async def _trial(self, stage: str, workload: Workload) -> Summary:
         self._announce(stage, len(workload.requests))
         trial = await self._client.run(workload, self._plan.options)
-        summary = Summary(trial, self._plan.targets)
-        if len(summary.errors) == len(workload.requests):
-            fix = likely_fix(summary.errors[0], self._plan.options.as_text)
-            raise BenchError(f"the server failed every request: {summary.errors[0]}{fix}")
-        return summary
+        self._require_answers(trial)
+        return Summary(trial, self._plan.targets)
+
+    def _require_answers(self, trial: Trial) -> None:
+        if len(errors := errors_of(trial.timings)) == len(trial.timings):
+            fix = likely_fix(errors[0], self._plan.options.as_text)
+            raise BenchError(f"the server failed every request: {errors[0]}{fix}")
 
     def _conditions(self) -> dict[str, object]:
         return {
@@ -101,6 +119,14 @@ class LoadSuites:
             "targets": dataclasses.asdict(self._plan.targets),
             "model": self._client.model,
         }
+
+
+def agents_figure(agents: AgentLoad, trial: Trial, targets: Targets) -> Figure:
+    summary = Summary(trial, targets)
+    details = summary.details() | {"prompt_tokens": sum(each.prompt_tokens or 0 for each in trial.timings)}
+    return Figure(
+        "agents", f"Output for {agents}", summary.output_rate, "tokens/s", None, details, summary.curves()
+    )
 
 
 def likely_fix(error: str, as_text: bool) -> str:

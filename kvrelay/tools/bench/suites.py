@@ -145,6 +145,11 @@ class BenchRun:
             self.device = kernels.open_card(device_name(self.settings))
             for figure in kernels.figures(self.kernel_rows, self.announce):
                 yield figure
+        if "tiers" in suites:
+            from kvrelay.tools.bench import tiers  # it loads torch
+
+            async for figure in tiers.figures(harness, tiers.GPU_LOAD if on_gpu else tiers.CPU_LOAD):
+                yield figure
         if "transports" in suites:
             from kvrelay.tools.bench import transports  # it loads torch
 

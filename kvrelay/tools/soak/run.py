@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import random
 import tempfile
 import time
@@ -40,6 +41,8 @@ _CANCELLED_SHARE = 5  # one in this many
 _REPEATS = 10  # of each distinct request, so that caches are hit too
 _SETTLE_SECONDS = 30.0
 _PROBE_ROUNDS = 20
+_DISK_GIB = 0.1
+_DAMAGED_FILES = 4  # at each fault
 
 
 class Soak:
@@ -55,17 +58,30 @@ class Soak:
         distinct = workload.distinct_requests(max(8, requests // _REPEATS), self._rng)
         self._cases = [Case(f"request {number}", request) for number, request in enumerate(distinct)]
         self._counters = SoakCounters()
+        self._own_disk: Path | None = None  # a folder that the user gave is never damaged
         self._faults_begun = self._started = self._ended = 0
 
     async def run(self, settings: ClusterSettings) -> SoakCounters:
         began = time.monotonic()
         self._progress("starting", 0)
+        if settings.backend != "native":
+            settings = settings.replace(host_cache_gib=None)
         require(settings)
         async with contextlib.AsyncExitStack() as stack:
             if self._tiny:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvrelay-soak-")))
                 write_tiny_model(folder, settings.dtype)
                 settings = settings.model_copy(update={"model": str(folder)})
+            if (
+                settings.backend == "native"
+                and settings.enable_prefix_caching
+                and not settings.disk_cache_dir
+            ):
+                self._own_disk = Path(
+                    stack.enter_context(tempfile.TemporaryDirectory(prefix="kvrelay-soak-"))
+                )
+                gib = settings.disk_cache_gib or _DISK_GIB
+                settings = settings.replace(disk_cache_dir=str(self._own_disk), disk_cache_gib=gib)
             await self._set_up(settings, stack)
             with contextlib.suppress(Halt):
                 await _run_until(self._fleet.broken, self._soak())
@@ -147,12 +163,22 @@ class Soak:
         while moves_streams and self._started - self._ended > _CONCURRENCY // 4:
             await asyncio.sleep(0.01)
         next_turn.set()
+        self._damage_disk()
         if victim:
             await self._fleet.inject(victim, fault, self._rng)
         elif not await self._load_faults.cause(fault):
             self._counters.fail("faults_missed", f"{fault} did not take effect")
             return
         self._counters.faults[fault] += 1
+
+    def _damage_disk(self) -> None:
+        """Overwrites a byte in some of the disk tier's files. Its journal may be among them."""
+        files = sorted(each for each in self._own_disk.rglob("*") if each.is_file()) if self._own_disk else []
+        for file in self._rng.sample(files, min(_DAMAGED_FILES, len(files))):
+            with contextlib.suppress(FileNotFoundError), file.open("r+b") as stream:
+                stream.seek(stream.seek(0, os.SEEK_END) // 2)
+                stream.write(b"?")
+                self._counters.effects["files_damaged"] += 1
 
     # Ordinary requests
 
@@ -181,6 +207,8 @@ class Soak:
             counters.finished += not received.cancelled
             counters.recovered += received.route.attempts > 1
             counters.moved += received.route.moves > 0
+            for tier in ("host", "disk", "peer"):
+                counters.effects[f"{tier}_hits"] += getattr(received.route, f"{tier}_cached_tokens") > 0
 
     # Leaks
 

@@ -82,7 +82,7 @@ class Verdict(_message.Message):
     def __init__(self, state: _Optional[str] = ..., sentence: _Optional[str] = ..., advice: _Optional[str] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "reason", "host", "port", "pid", "cluster_id", "device", "version", "running", "waiting", "kv_bytes_sent", "kv_bytes_received", "blocks", "steps", "prefill_tokens", "generated_tokens", "preemptions", "memory", "links", "manual_blocks", "manual_slots", "stalled_seconds", "backend", "unsupported", "managed", "ranks", "hardware", "cost_error", "link_speeds", "layout", "replica", "note")
+    __slots__ = ("id", "role", "state", "reason", "host", "port", "pid", "cluster_id", "device", "version", "running", "waiting", "kv_bytes_sent", "kv_bytes_received", "blocks", "steps", "prefill_tokens", "generated_tokens", "preemptions", "memory", "links", "manual_blocks", "manual_slots", "stalled_seconds", "backend", "unsupported", "managed", "ranks", "hardware", "cost_error", "link_speeds", "cached_tokens", "host_cache", "disk_cache", "fetched_tokens", "layout", "replica", "note")
     class LinksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +128,10 @@ class NodeStatus(_message.Message):
     HARDWARE_FIELD_NUMBER: _ClassVar[int]
     COST_ERROR_FIELD_NUMBER: _ClassVar[int]
     LINK_SPEEDS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HOST_CACHE_FIELD_NUMBER: _ClassVar[int]
+    DISK_CACHE_FIELD_NUMBER: _ClassVar[int]
+    FETCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
@@ -162,10 +166,14 @@ class NodeStatus(_message.Message):
     hardware: str
     cost_error: float
     link_speeds: _containers.MessageMap[str, LinkSpeed]
+    cached_tokens: int
+    host_cache: _common_pb2.TierUse
+    disk_cache: _common_pb2.TierUse
+    fetched_tokens: int
     layout: str
     replica: int
     note: str
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., cluster_id: _Optional[int] = ..., device: _Optional[str] = ..., version: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., steps: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[_node_pb2.MemoryUse, _Mapping]] = ..., links: _Optional[_Mapping[str, str]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., managed: bool = ..., ranks: _Optional[_Iterable[_Union[_node_pb2.Rank, _Mapping]]] = ..., hardware: _Optional[str] = ..., cost_error: _Optional[float] = ..., link_speeds: _Optional[_Mapping[str, LinkSpeed]] = ..., layout: _Optional[str] = ..., replica: _Optional[int] = ..., note: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., cluster_id: _Optional[int] = ..., device: _Optional[str] = ..., version: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., steps: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[_node_pb2.MemoryUse, _Mapping]] = ..., links: _Optional[_Mapping[str, str]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., managed: bool = ..., ranks: _Optional[_Iterable[_Union[_node_pb2.Rank, _Mapping]]] = ..., hardware: _Optional[str] = ..., cost_error: _Optional[float] = ..., link_speeds: _Optional[_Mapping[str, LinkSpeed]] = ..., cached_tokens: _Optional[int] = ..., host_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ..., disk_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ..., fetched_tokens: _Optional[int] = ..., layout: _Optional[str] = ..., replica: _Optional[int] = ..., note: _Optional[str] = ...) -> None: ...
 
 class LinkSpeed(_message.Message):
     __slots__ = ("bytes_per_second", "latency_seconds", "pulls")

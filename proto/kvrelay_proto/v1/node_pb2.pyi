@@ -450,7 +450,7 @@ class RequestFailure(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., reason: _Optional[_Union[_common_pb2.Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class NodeLoad(_message.Message):
-    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory", "manual_blocks", "manual_slots", "quota", "draining", "stalled_seconds", "role", "expert_use", "cost_error", "cached_tokens", "host_cache", "disk_cache")
+    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory", "manual_blocks", "manual_slots", "quota", "draining", "stalled_seconds", "role", "expert_use", "cost_error", "cached_tokens", "host_cache", "disk_cache", "fetched_tokens")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -472,6 +472,7 @@ class NodeLoad(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HOST_CACHE_FIELD_NUMBER: _ClassVar[int]
     DISK_CACHE_FIELD_NUMBER: _ClassVar[int]
+    FETCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     blocks: _common_pb2.BlockCounts
     running: int
     waiting: int
@@ -493,7 +494,8 @@ class NodeLoad(_message.Message):
     cached_tokens: int
     host_cache: _common_pb2.TierUse
     disk_cache: _common_pb2.TierUse
-    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., quota: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., draining: bool = ..., stalled_seconds: _Optional[float] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., expert_use: _Optional[_Union[ExpertUse, _Mapping]] = ..., cost_error: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., host_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ..., disk_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ...) -> None: ...
+    fetched_tokens: int
+    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., quota: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., draining: bool = ..., stalled_seconds: _Optional[float] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., expert_use: _Optional[_Union[ExpertUse, _Mapping]] = ..., cost_error: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., host_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ..., disk_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ..., fetched_tokens: _Optional[int] = ...) -> None: ...
 
 class ExpertUse(_message.Message):
     __slots__ = ("layers_run", "experts_read")

@@ -5,6 +5,7 @@ import pytest
 from aiohttp import web
 
 from kvrelay.tools.bench.load import LoadPlan, LoadSuites
+from kvrelay.tools.loadgen.agents import AgentLoad
 from kvrelay.tools.loadgen.http_client import BodyOptions, connect_http
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.timing import BenchError
@@ -14,6 +15,7 @@ from kvrelay_proto.errors import RelayError
 from tests.support.commands import kvrelay
 
 LOOSE = Targets(1e6, 1e6)
+AGENTS = AgentLoad(agents=2, turns=3, first_tokens=20, added_tokens=4, output_tokens=5, pause_seconds=0.001)
 
 
 def test_a_running_server_is_loaded_with_a_traces_prefixes(tiny_cluster, tmp_path):
@@ -67,7 +69,7 @@ async def peer():
     async def load(suite="load", model="other", text=False, members=None, **changes):
         habits.update(changes)
         workload = Workload.of_fixed_lengths(6, 40, 5, 0, 1).at_rate(500)
-        plan = LoadPlan(workload, "six", LOOSE, BodyOptions(1000, text, members or {"top_k": 3}))
+        plan = LoadPlan(workload, "six", LOOSE, BodyOptions(1000, text, members or {"top_k": 3}), AGENTS)
         async with connect_http(f"127.0.0.1:{runner.addresses[0][1]}", model, ClientAccess()) as server:
             bench = LoadSuites(server, plan, lambda *_: None)
             return [figure async for figure in bench.figures([suite])][0], bodies[1:]  # noqa: RUF015
@@ -104,6 +106,14 @@ async def test_failures_of_a_peer_are_counted_and_the_rest_goes_on(peer):
 async def test_a_run_that_measured_something_else_is_void(peer, habit, words):
     with pytest.raises(BenchError, match=words):
         await peer(**habit)
+
+
+@pytest.mark.parametrize("text", [False, True])
+async def test_each_turn_of_an_agent_extends_its_last(peer, text):
+    figure, bodies = await peer("agents", text=text)
+    prompts = [body["prompt"].split() if text else body["prompt"] for body in bodies]
+    assert sorted(map(len, prompts)) == [20, 20, 29, 29, 38, 38, 47, 47] and figure.details["requests"] == 6
+    assert all(prompt[:-9] in prompts for prompt in prompts[2:])
 
 
 async def test_a_peer_needs_neither_ignore_eos_nor_usage(peer):

@@ -26,6 +26,7 @@ def test_a_short_soak_with_every_kind_of_fault_passes():
     assert all(effects[f"calls_{way}"] for way in LOSSES)
     assert effects["burst_answered"] >= 3072 and effects["burst_refused"] and effects["abandoned"] >= 2048
     assert (effects["overflows_failed_alone"], effects["slow_grammars_ended"]) == (4, 1)
+    assert effects["host_hits"] and effects["disk_hits"] and effects["files_damaged"]
     assert effects["large_n_answers"] == 3 * 64
 
 

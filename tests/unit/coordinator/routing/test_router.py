@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from coordinator.routing import cache_index
 from coordinator.routing.cost_estimator import price_of_work
 from coordinator.routing.node_view import NodeView, Work
 from coordinator.routing.router import Router, RoutingRequest
@@ -10,7 +11,7 @@ from kvrelay_common.cost_model.cache_shape import GroupSize
 from kvrelay_common.cost_model.link_meter import LinkMeter
 from kvrelay_common.cost_model.model import LinkCost
 from kvrelay_common.cost_model.token_budget import TokenBudget
-from kvrelay_proto.block_hash import short_key, state_key
+from kvrelay_proto.block_hash import short_key, state_key, window_key
 from tests.support.h100_costs import H100_COSTS
 from tests.support.hybrid_costs import STATE_GROUPS, WINDOW, WINDOW_COSTS, WINDOW_GROUPS
 
@@ -247,7 +248,7 @@ def test_any_placement_covers_the_prompt_once_and_its_work_can_be_taken_back():
 
 # Models with windows or recurrent states
 
-HASHES = [number.to_bytes(32, "little") for number in range(0, 4000, 2)]
+HASHES = [number.to_bytes(32, "little") for number in range(0, 8000, 4)]
 HASHED_KEYS = list(map(short_key, HASHES))
 
 
@@ -318,3 +319,50 @@ def test_with_windows_alone_the_last_window_is_a_hit():
     nodes = [node(3, groups=groups), node(4, [100], groups=groups, cached_keys=set(HASHED_KEYS[40:90]))]
     placement = Router("never").place(hashed_prompt(1600), [], nodes)
     assert (placement.decode.epoch, placement.decode_work.prefill_tokens) == (4, 160)
+
+
+def test_pages_whose_windows_have_been_evicted_are_no_hit():
+    windows = {short_key(window_key(each)) for each in HASHES[80 - WINDOW // 16 : 80]}
+    view = node(3, groups=WINDOW_GROUPS, cached_keys=keys_of(1600))
+    assert view.resumable_blocks(HASHED_KEYS[:100], 1601) == 0
+    view.host_cache.update(windows, ())
+    assert view.resumable_blocks(HASHED_KEYS[:100], 1601) == 80
+
+
+def test_a_faster_tier_is_preferred_and_its_load_is_predicted():
+    nodes = [gpu(3), gpu(4), gpu(5, cached=8000), gpu(6, cached=16000)]
+    nodes[1].disk_cache.update(KEYS[:1000], ())
+    nodes[1].disk_cache.bytes_per_second = 10e9
+    nodes[2].host_cache.update(KEYS[500:1000], ())
+    placements = [Router("never").place(prompt_of(16010), [], nodes[:count]) for count in (4, 3, 2, 1)]
+    assert [each.decode.epoch for each in placements] == [6, 5, 4, 3]
+    in_pool, half_on_host, on_disk, _ = (each.first_token_seconds for each in placements)
+    assert (half_on_host - in_pool, on_disk - in_pool) == pytest.approx((0.042, 0.21), rel=0.01)
+    assert [each.decode_work.blocks for each in placements] == [1, 501, 1001, 1001]
+
+
+@pytest.mark.parametrize(
+    ("queued", "machine", "expected"),
+    [([], "a", (3, None)), ([8000] * 4, "a", (4, 3)), ([8000] * 4, "b", (4, None))],
+    ids=["to the cache", "the cache comes to it", "recomputed, since the network is slow"],
+)
+def test_a_request_and_a_cache_meet_in_the_cheapest_way(queued, machine, expected):
+    holder = gpu(3, cached=16000, queued=queued, machine="a", local_transport="cuda-ipc")
+    other = gpu(4, machine=machine, local_transport="cuda-ipc")
+    placement = Router("never").place(prompt_of(16100), [], [other, holder])
+    assert (placement.decode.epoch, placement.peer and placement.peer.epoch) == expected
+    if placement.peer:
+        assert (placement.peer_tokens, placement.decode_work.prefill_tokens) == (16000, 100)
+        other.unreachable.add(3)
+        assert not Router("never").place(prompt_of(16100), [], [other, holder]).peer
+
+
+def test_a_large_tier_is_known_by_a_bounded_sample_that_never_overstates_a_hit(monkeypatch):
+    monkeypatch.setattr(cache_index, "MOST_KEYS", 1000)
+    rng, view = random.Random(0), gpu(3)
+    prompts = [[rng.getrandbits(64) for _ in range(1000)] for _ in range(10)]
+    for keys in prompts:
+        view.disk_cache.update(keys, keys[:0])
+        view.disk_cache.update((), keys[700:])
+    assert len(view.disk_cache.keys) <= 1000
+    assert all(640 < view.resumable_blocks(keys, 16001) <= 700 for keys in prompts)

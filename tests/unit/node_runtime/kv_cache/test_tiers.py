@@ -79,6 +79,14 @@ def test_a_lost_file_costs_the_tokens_from_there_on(kind):
     reader.audit([])
 
 
+def test_a_disk_that_is_much_slower_than_the_model_is_passed_over_for_a_while():
+    node, cycle = small_node("full").with_tiers(disk={}), documents(3)
+    hits_in(node, cycle)
+    node.scheduler.token_budget = TokenBudget(CostModel((1, 512), (1e-4, 1e-3)))
+    node.tiers.stats[ON_DISK].load_seconds = 0.02
+    assert (hits_in(node, cycle[:2]), hits_in(node, cycle * 4) > 0) == (0, True)
+
+
 def test_steps_go_on_during_a_load_and_equal_requests_share_it():
     node, (prompt, *others) = SymbolicNode(KINDS["full"], 60).with_tiers(200), documents(4)
     hits_in(node, [prompt, *others])

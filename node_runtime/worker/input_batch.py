@@ -53,12 +53,14 @@ class InputBatch:
         host_blocks = self.tables.host_blocks
         _, slots, width = host_blocks.shape
         entries: list[int] = []
+        written: list[int] = []
         for slot, index, blocks, group in writes:
-            host_blocks[group, slot, index : index + len(blocks)] = blocks
             first = (group * slots + slot) * width + index
             entries += range(first, first + len(blocks))
+            written += blocks
         if entries:
-            # Read back from the host's table, so that an entry written twice has one value.
             changed = np.array(entries, np.int64)
+            host_blocks.put(changed, written)
+            # Read back from the host's table, so that an entry written twice has one value.
             values = self._device.upload(host_blocks.ravel()[changed])
             self.tables.blocks.put_(self._device.upload(changed), values)

@@ -23,7 +23,7 @@ _BLOCK_SIZE = 16
 def prepare(case: Case, device: torch.device) -> Instance:
     heads, kv_heads, head_dim = (case.shape[name] for name in ("heads", "kv_heads", "head_dim"))
     layer = AttentionLayer(index=0, kv_heads=kv_heads, head_dim=head_dim, window=case.shape.get("window", 0))
-    plan = plan_pool([(0, *layer.cache_specs("bfloat16"))], _BLOCK_SIZE)
+    plan = plan_pool([(0, spec) for spec in layer.cache_specs("bfloat16")], _BLOCK_SIZE)
     normal = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
     shard = SimpleNamespace(query_heads=range(heads))
     model = cast(Model, SimpleNamespace(shard=shard, embeddings=normal(1), attention_layers=[layer]))

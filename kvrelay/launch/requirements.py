@@ -78,6 +78,11 @@ def _check_tiers(settings: ClusterSettings) -> None:
             "--disk-cache-dir would store KV that no request may use, with --no-enable-prefix-caching. "
             "Leave one of them out."
         )
+    layouts = map(settings.layout_of, ("prompt", "decode"))
+    if settings.disk_cache_dir and any(each.ranks // each.hosts % each.replica_ranks for each in layouts):
+        raise StartupError(
+            "--disk-cache-dir needs each replica's ranks on one host. Leave it out, or lower --nnodes."
+        )
     has_host = any(settings.for_pool(role).host_cache_gib for role in ("prompt", "decode"))
     if settings.backend == "trtllm" and (has_host or settings.disk_cache_dir):
         flag = "--host-cache-gib" if has_host else "--disk-cache-dir"

@@ -60,11 +60,13 @@ class EvictionOrder(Generic[Item]):
             del queue[item]
         self._next_queue[item] = self._reused
 
-    def refresh(self, item: Item) -> None:
-        """Makes it as recent as the last item added, without counting a hit."""
+    def refresh(self, item: Item, is_hit: bool = False) -> None:
+        """Makes an item that is here as recent as the last one added."""
         if (queue := self._queue_of.get(item)) is not None:
+            del queue[item]
+            queue = self._queue_of[item] = self._reused if is_hit else queue
+            self._now += is_hit
             queue[item] = self._now
-            queue.move_to_end(item)
 
     def discard(self, item: Item) -> None:
         self._next_queue.pop(item, None)

@@ -48,6 +48,10 @@ class DiskUse(NamedTuple):
     entries: list[Entry]
     hits: int  # so many of the first were cached before it
 
+    def tail_first(self) -> list[tuple[Entry, bool]]:
+        """In the order in which they should be evicted, each with whether it was a hit."""
+        return [(entry, index < self.hits) for index, entry in enumerate(self.entries)][::-1]
+
 
 @dataclass(slots=True)
 class TierStats:

@@ -26,8 +26,7 @@ class PrefixFetchService:
             raise RelayError(
                 Reason.KV_NOT_FOUND, f"only {hit.tokens} of the prompt's tokens are cached here."
             )
-        sequence.tokens, sequence.prompt_length = sequence.tokens[: hit.tokens], hit.tokens
-        sequence.slots_wanted = int(hit.disk_blocks > 0)  # it computes only what a damaged file costs
+        sequence.shorten_to(hit)
         request = engine.open(call.ticket, [sequence])
         self._connector.save(request, sequence)
         if not engine.scheduler.admit_at_once(sequence):

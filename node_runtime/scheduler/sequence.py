@@ -11,7 +11,7 @@ from typing import Any
 
 from kvrelay_common.cost_model.token_budget import PATIENCE
 from kvrelay_proto.v1.node_pb2 import FINISH_LENGTH, FINISH_NONE, FINISH_STOP, Finish, SamplingSpec
-from node_runtime.kv_cache.sequence_kv import SequenceKV
+from node_runtime.kv_cache.sequence_kv import PrefixHit, SequenceKV
 
 
 class Purpose(enum.Enum):
@@ -168,6 +168,11 @@ class Sequence:
     def compute_up_to(self, length: int) -> None:
         """Sets `final_length`."""
         self.max_tokens = length - self.prompt_length + 1
+
+    def shorten_to(self, hit: PrefixHit) -> None:
+        """For lending a cached prefix. It needs a slot only to compute what the disk may fail to give."""
+        self.tokens, self.prompt_length = self.tokens[: hit.tokens], hit.tokens
+        self.slots_wanted = int(hit.disk_blocks > 0)
 
     def notify(self) -> None:
         if self.watcher:

@@ -77,9 +77,9 @@ class DiskIndex:
     def update(self, uses: Sequence[DiskUse] = (), drops: Iterable[Entry] = ()) -> None:
         """Hears from the other nodes, and tells them which entries have been used or found damaged."""
         records: list[_Record] = [
-            (_Action.HIT if index < use.hits else _Action.REFRESH, (self._digest, entry), 0)
+            (_Action.HIT if is_hit else _Action.REFRESH, (self._digest, entry), 0)
             for use in uses
-            for index, entry in reversed(list(enumerate(use.entries)))  # so that tails are evicted first
+            for entry, is_hit in use.tail_first()
         ]
         names = [(self._digest, entry) for entry in drops]
         self._catch_up()
@@ -158,10 +158,7 @@ class DiskIndex:
             self.used -= self._sizes.pop(name)
             order.discard(name)
         else:
-            if action == _Action.HIT:
-                order.use(name)
-                order.add([name])
-            order.refresh(name)
+            order.refresh(name, action == _Action.HIT)
             return
         self._reserved_at.pop(name, None)
         if name[0] == self._digest:

@@ -88,8 +88,8 @@ class BlockCopier:
         pool, to_pool = self._local.region, self._to_pool
         in_pool = self._starts * self._local.array_blocks + np.outer(blocks, self._lengths)
         on_host = self._starts + np.array(host_blocks, np.int64)[:, None] * self._block_bytes
-        places = (on_host.ravel(), in_pool.ravel()) if to_pool else (in_pool.ravel(), on_host.ravel())
-        spans = Spans(*places, np.tile(self._lengths, len(blocks)))
+        sources, targets = (on_host, in_pool) if to_pool else (in_pool, on_host)
+        spans = Spans(sources.ravel(), targets.ravel(), np.tile(self._lengths, len(blocks)))
         source, target = (host, pool) if to_pool else (pool, host)
         if not self._turns:
             self._copier.copy(spans, source, target)

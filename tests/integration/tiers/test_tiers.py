@@ -14,7 +14,7 @@ from node_runtime.kv_transfer.tiers import disk_files
 from tests.integration.families.test_split import checkpoint
 from tests.support.family_checks import BLOCK, LONG, SCORED, SETTINGS, STATE_TAIL, assert_right
 from tests.support.in_process import random_prompt, until
-from tests.support.tensor_parallel_nodes import tensor_parallel_node, workers_on_threads
+from tests.support.layouts import node_in
 from tests.support.tiny_models import tiny_model
 
 HOST = {"host_cache_gib": 0.05}
@@ -45,10 +45,10 @@ async def written(node):
     await until(lambda: not node.engine.kv_cache.tiers.has_unwritten, "the disk has everything")
 
 
-async def single_node(lab, size=1, **settings):
+async def single_node(lab, layout="", **settings):
     if not lab.coordinator:
         await lab.start_coordinator(split="never")
-    return await tensor_parallel_node(lab, "decode", size, workers_on_threads, **SETTINGS | settings)
+    return await node_in(lab, "decode", layout, **settings)
 
 
 async def stop(lab, node):
@@ -61,9 +61,9 @@ def entry_files(folder):
     return sorted(folder.glob("*/*/*/*"))
 
 
-async def assert_both_tiers_serve(lab, folder, size=1, **settings):
+async def assert_both_tiers_serve(lab, folder, layout="", **settings):
     settings |= HOST | {"disk_cache_dir": str(folder)}
-    node, prompt = await single_node(lab, size, **settings), random_prompt(LONG, "tiers")
+    node, prompt = await single_node(lab, layout, **settings), random_prompt(LONG, "tiers")
     assert (await ask(lab, prompt)).usage.cached_tokens == 0
     await written(node)
     await until(lambda: node.engine.kv_cache.tiers.host.total, "the host tier has memory")
@@ -73,18 +73,20 @@ async def assert_both_tiers_serve(lab, folder, size=1, **settings):
     assert (await ask(lab, prompt, cache_salt="another tenant")).usage.cached_tokens == 0
     await stop(lab, node)
 
-    node = await single_node(lab, size, **settings)
+    node = await single_node(lab, layout, **settings)
     result = await ask(lab, prompt)
     assert result.route.disk_cached_tokens == result.usage.cached_tokens >= LONG - STATE_TAIL
     assert node.load.disk_cache.hit_tokens == node.load.cached_tokens == result.usage.cached_tokens
     assert (await ask(lab, prompt, cache_salt="a third")).usage.cached_tokens == 0
 
 
-@pytest.mark.parametrize(("name", "size"), [*((name, 1) for name in FAMILIES), ("qwen3.5", 2)], ids=str)
-async def test_both_tiers_serve_every_kind_of_cache(lab, tmp_path, monkeypatch, name, size):
+@pytest.mark.parametrize(
+    ("name", "layout"), [*((name, "") for name in FAMILIES), ("qwen3.5", "t2"), ("gemma3", "p2")], ids=str
+)
+async def test_both_tiers_serve_every_kind_of_cache(lab, tmp_path, monkeypatch, name, layout):
     monkeypatch.setattr(group, "_JOIN_TIMEOUT", timedelta(seconds=60))
     lab.folder = checkpoint(name)
-    await assert_both_tiers_serve(lab, tmp_path, size)
+    await assert_both_tiers_serve(lab, tmp_path, layout)
 
 
 async def test_a_cycle_larger_than_the_pool_hits_on_both_sides_of_the_split(lab):

@@ -68,3 +68,17 @@ def test_a_library_that_is_there_is_not_imported_and_neither_is_torch(tmp_path):
         "require(read_settings(device='npu')); require(read_settings(kv_transport='nixl'))"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"disk_cache_gib": 1}, "Give that too"),
+        ({"disk_cache_dir": "kv", "enable_prefix_caching": False}, "no request may use"),
+        ({"backend": "trtllm", "pools": {"decode": {"host_cache_gib": 1}}}, "no cache tiers"),
+        ({"disk_cache_dir": "kv", "tensor_parallel_size": 2, "nnodes": 2}, "on one host"),
+    ],
+)
+def test_tiers_that_cannot_work_are_refused(given, words):
+    with pytest.raises(StartupError, match=words):
+        require(read_settings(**given))

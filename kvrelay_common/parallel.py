@@ -85,6 +85,8 @@ class ParallelLayout:
         The last stage gets no more than any other, since it also runs the head.
         """
         left = list(range(1, layers) if starts is None else filter(None, starts))
+        if self.pipeline > 1 and not left:
+            raise StartupError("this model cannot be cut into pipeline stages. Use tensor parallelism.")
         if len(left) < self.pipeline - 1:
             raise StartupError(f"this model's layers make at most {len(left) + 1} pipeline stages.")
         edges = [0]

@@ -47,6 +47,7 @@ class Pool:
     switchable: int = 0  # ready, and able to take the other role
     removable: int = 0  # by the launcher
     has_room: bool = False  # for one more, now
+    replicas: float = 1.0  # data-parallel ones, in its average node. Loads are measured in these
 
     @property
     def size(self) -> int:
@@ -192,7 +193,8 @@ class ScalingPolicy:
     def _for_shortage(self, name: str, snapshot: Snapshot, found: Diagnosis, now: float) -> Decision | None:
         pool, bounds, after = snapshot.pools[name], self._rules.bounds[name], self._rules.after_seconds
         if self._lasted[name, "short"] >= after and name in found.shortages:
-            reason, overload_level = found.shortages[name], min(1.0, found.loads[name] / max(1, pool.ready))
+            load = found.loads[name] / pool.replicas
+            reason, overload_level = found.shortages[name], min(1.0, load / max(1, pool.ready))
             wanted = min(_step(pool.ready), bounds.ceiling - pool.size)
         elif self._lasted[name, "small"] >= after:
             reason, overload_level = (
@@ -282,7 +284,7 @@ class ScalingPolicy:
             count = min(_step(pool.ready), self._spare(name, snapshot, found, now), pool.removable)
             reason = (
                 f"it has had a node to spare for {idle:.0f} s, "
-                f"and has work for {found.loads[name]:.1f} of its {pool.ready}"
+                f"and has work for {found.loads[name] / pool.replicas:.1f} of its {pool.ready}"
             )
             return Decision("drain", name, count, reason)
         return None
@@ -294,7 +296,7 @@ class ScalingPolicy:
         own, limit = self.history.pools[name], _COMFORTABLE
         if own.grew_at is not None and now - own.grew_at < _STRAIN_SECONDS:
             limit = min(limit, _BELOW_STRAIN * own.overload_level)
-        needed = math.ceil(found.loads[name] / max(limit, 1e-6))
+        needed = math.ceil(found.loads[name] / snapshot.pools[name].replicas / max(limit, 1e-6))
         return max(0, snapshot.pools[name].ready - max(needed, self._rules.bounds[name].kept))
 
     def _keep_seconds(self, name: str) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Mapping, Sequence
 
 from coordinator.autoscaler.capacity import LauncherCapacity
@@ -71,4 +72,5 @@ class SnapshotTaker:
             switchable=len(self.switchable(name, wanted)),
             removable=max(0, len(kept) - (name == "decode")),
             has_room=self.capacity.is_likely(name),
+            replicas=statistics.fmean([each.layout.data for each in own] or [1]),
         )

@@ -79,6 +79,15 @@ class NodeRegistry:
         others = [each for each in self._same_node(client.info) if each is not client]
         return sorted([client, *others], key=lambda each: each.replica)
 
+    def live_nodes(self) -> dict[str, bool]:
+        """The ids of the nodes that are known to run, and whether each is ready.
+
+        A node's first replica speaks for it, since the others outlive its freezing. But it may be the first
+        to have drained.
+        """
+        speakers = (each for each in self.clients.values() if not each.replica or each.draining.is_set())
+        return {each.node_id: each.ready for each in speakers}
+
     def decoders(self) -> list[NodeClient]:
         """The ready decode nodes. While there is none, the prompt nodes take over."""
         decode_nodes = self.ready(common_pb2.ROLE_DECODE)

@@ -222,7 +222,7 @@ class LocalNodes:
         threading.Thread(target=forward_reports, name=f"kvrelay-{node_id}", daemon=True).start()
         served = absent = 0.0
         while not (await asyncio.wait([exited], timeout=_CHECK_SECONDS))[0]:
-            if node_id in self._registry.clients:
+            if node_id in self._registry.live_nodes():
                 served, absent, node.failure = served + _CHECK_SECONDS, 0.0, ""
             elif served and (absent := absent + _CHECK_SECONDS) >= FROZEN_SECONDS:
                 child.kill()

@@ -79,7 +79,7 @@ def _check_tiers(settings: ClusterSettings) -> None:
             "Leave one of them out."
         )
     layouts = map(settings.layout_of, ("prompt", "decode"))
-    if settings.disk_cache_dir and any(each.ranks // each.hosts % each.replica_ranks for each in layouts):
+    if settings.disk_cache_dir and any(each.replica_ranks > each.host_ranks for each in layouts):
         raise StartupError(
             "--disk-cache-dir needs each replica's ranks on one host. Leave it out, or lower --nnodes."
         )

@@ -138,7 +138,11 @@ class OtherHosts:
     ) -> None:
         messages = aiter(messages)
         hello = (await anext(messages)).hello
-        self._check(hello)
+        try:
+            self._check(hello)
+        except RelayError as error:
+            log.warning("refused the host %r: %s", hello.host[:100], error)
+            raise
         tunnel = self._tunnels[hello.node_rank] = _Tunnel()
         welcome = hosts_pb2.HostWelcome(
             node_key=self.rendezvous.node_key,
@@ -162,7 +166,7 @@ class OtherHosts:
                 fault = f"its {name} is {theirs.get(name)}, not {ours}. Give every host the same flags."
                 raise RelayError(Reason.INCOMPATIBLE, fault)
         if hello.node_rank in self._tunnels or not 0 < hello.node_rank < self._engine.nnodes:
-            fault = f"--node-rank {hello.node_rank} is taken. Give each host its own."
+            fault = f"--node-rank {hello.node_rank} is taken or too high. Give each host its own."
             raise RelayError(Reason.DUPLICATE_NODE, fault)
 
     async def _read(

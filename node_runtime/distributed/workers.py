@@ -29,7 +29,7 @@ class RanksDisconnected(NodeFault):
 
 @dataclass(eq=False, slots=True)
 class Worker:
-    """A rank other than 0, as described by whoever started it."""
+    """Another rank, as described by whoever started it."""
 
     rank: int
     pid: int

@@ -52,7 +52,9 @@ class ParallelExperts:
         held = shard.experts_of_replicas(moe.num_experts)
         self._replicas = len(held)
         edges = [[each.start for each in held], [each.stop for each in held]]
-        self._starts, self._stops = no_states.new_tensor(edges, dtype=torch.int32).view(2, -1, 1, 1)
+        self._starts, self._stops = (
+            torch.tensor(edges, dtype=torch.int32).to(no_states.device).view(2, -1, 1, 1)
+        )
 
     def __call__(self, states: Tensor, blocks: Tensor | None, router_states: Tensor | None = None) -> Tensor:
         weights, chosen = self._experts.route(states if router_states is None else router_states, blocks)
@@ -93,7 +95,7 @@ class ParallelExperts:
         chosen = rows[:, -self._top_k :]
         is_wanted = ((chosen >= self._starts) & (chosen < self._stops)).any(2)  # [replica, token]
         counts = is_wanted.sum(1, dtype=torch.int32)
-        sent_rows, received_rows = torch.stack([counts, exchange.all_to_all(counts)]).tolist()
+        sent_rows, received_rows = torch.stack([counts, exchange.all_to_all(counts)]).cpu().tolist()
         replicas, tokens = is_wanted.nonzero(as_tuple=True)
         received = exchange.all_to_all(rows.index_select(0, tokens), sent_rows, received_rows)
         # Adding the terms as they came would need atomics, whose order changes the rounding.

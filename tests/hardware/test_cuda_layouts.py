@@ -1,7 +1,6 @@
 """Pipelines, replicas and experts on CUDA. All but the last test need only one card."""
 
 import gc
-import itertools
 import tempfile
 
 import pytest
@@ -9,33 +8,20 @@ import torch
 
 from kvrelay.launch.rank_process import start_rank
 from node_runtime.distributed.channels import Rendezvous
-from node_runtime.distributed.group import RankGroup
-from node_runtime.models.forward_batch import StepSize
 from node_runtime.scheduler.output import SchedulerOutput
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.support.doctor_command import doctor
 from tests.support.family_checks import LONG, SHORT, FamilyChecks
 from tests.support.in_process import random_prompt
-from tests.support.layouts import checkpoint, pair_in, swap_roles
+from tests.support.layouts import WithImaginedReplicas, checkpoint, pair_in, swap_roles
 from tests.support.reference import greedy_tokens
 from tests.support.runner_driver import Request, generate
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-class WithImaginedReplicas(RankGroup):
-    """A world of one, whose steps are padded as if other replicas had these in turn."""
-
-    others = (StepSize(0, 0), StepSize(4, 0), StepSize(40, 2), StepSize(3, 1, avoids_graph=1))
-
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.exchanges_tokens, self.calls, self._others = True, [], itertools.cycle(self.others)
-
-    def most_in_replicas(self, *numbers):
-        return list(map(max, numbers, next(self._others)))
-
+class OverNccl(WithImaginedReplicas):
     def all_gather(self, own):
         self.calls.append("captured" if torch.cuda.is_current_stream_capturing() else "padded")
         return super().all_gather(own)
@@ -52,7 +38,7 @@ def test_graphs_capture_the_exchange_of_tokens_over_nccl(name):
         device="cuda:0", dtype="float32", kv_blocks=512, max_num_seqs=4, max_num_batched_tokens=48
     )
     with tempfile.TemporaryFile() as rendezvous:
-        group = WithImaginedReplicas(settings, Rendezvous(0, rendezvous.fileno()))
+        group = OverNccl(settings, Rendezvous(0, rendezvous.fileno()))
         runner = ModelRunner(folder, settings, ranks=group)
     try:
         assert torch.distributed.get_backend() == "nccl" and "captured" in group.calls

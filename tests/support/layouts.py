@@ -1,14 +1,30 @@
 """Lab nodes in a parallel layout that is written as in "d2 t2 experts"."""
 
 import asyncio
+import itertools
 
 from kvrelay_proto.v1 import admin_pb2
+from node_runtime.distributed.group import RankGroup
+from node_runtime.models.forward_batch import StepSize
 from tests.integration.families import test_split
 from tests.support.family_checks import SETTINGS
 from tests.support.tensor_parallel_nodes import tensor_parallel_node, workers_on_threads
 from tests.support.tiny_mixtures import MIXTURES, tiny_mixture
 
 FLAGS = {"t": "tensor_parallel_size", "p": "pipeline_parallel_size", "d": "data_parallel_size"}
+
+
+class WithImaginedReplicas(RankGroup):
+    """A world of one, whose steps are padded as if other replicas had these in turn."""
+
+    others = (StepSize(0, 0), StepSize(4, 0), StepSize(40, 2), StepSize(3, 1, avoids_graph=1))
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.exchanges_tokens, self.calls, self._others = True, [], itertools.cycle(self.others)
+
+    def most_in_replicas(self, *numbers):
+        return list(map(max, numbers, next(self._others)))
 
 
 def checkpoint(name):

@@ -32,11 +32,11 @@ def staging_for(prompt, n=1):
 class Rig:
     """Steps run when they finish, the latest moment that a real device could run them."""
 
-    def __init__(self, blocks=32, slots=8, step_tokens=16, depth=1, policy=None, groups=1):
+    def __init__(self, blocks=32, slots=8, step_tokens=16, depth=1, policy=None, groups=1, stages=1):
         self.kv_cache = kv_cache_of(blocks, B, groups)
         self.pool = self.kv_cache.pool
         self.scheduler = QuotaScheduler(
-            self.kv_cache, policy or DecodePolicy(), slots, step_tokens, lambda: 0.0
+            self.kv_cache, policy or DecodePolicy(), slots, step_tokens, lambda: 0.0, stages=stages
         )
         self.device = SimulatedDevice(self.pool.total, B)
         self.depth, self.in_flight, self.plans = depth, deque(), []

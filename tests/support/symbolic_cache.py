@@ -119,7 +119,10 @@ class SymbolicNode:
     def __init__(self, groups, blocks, slots=8, step_tokens=512, depth=2, policy=None, eager=False):
         self.kv_cache = KVCacheManager(groups, blocks, B)
         self.pool = self.kv_cache.pool
-        self.scheduler = QuotaScheduler(self.kv_cache, policy or DecodePolicy(), slots, step_tokens, float)
+        stages = max(1, depth - 1)  # only a pipeline has more than two steps in flight
+        self.scheduler = QuotaScheduler(
+            self.kv_cache, policy or DecodePolicy(), slots, step_tokens, float, stages=stages
+        )
         self.device = SymbolicDevice(groups, blocks)
         self.depth, self.eager, self.in_flight = depth, eager, deque()
         self.streams, self.announced = defaultdict(list), defaultdict(set)

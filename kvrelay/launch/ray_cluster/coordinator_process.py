@@ -83,15 +83,12 @@ class RayNodes:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def follow_registry(self, own_id: str) -> None:
-        def members() -> dict[str, bool]:
-            return {name: member.ready for name, member in self._registry.clients.items()}
-
         while True:
             self._list_unregistered()
-            reported = members()
+            reported = self._registry.live_nodes()
             with contextlib.suppress(RelayError):
                 await self._call("note_members", own_id, reported)
-            if members() == reported:
+            if self._registry.live_nodes() == reported:
                 await self._registry.changed(_REPORT_SECONDS)
 
     async def _refresh(self, serial: int = 0) -> int:

@@ -15,6 +15,7 @@ from kvrelay_common.cost_model.messages import decode_token_budget
 from kvrelay_common.cost_model.model import CostModel, StepLoad
 from kvrelay_common.cost_model.profile import CostProfile
 from kvrelay_common.credentials import PeerAccess
+from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.rpc import join_address, open_channel, relay_errors
 from kvrelay_proto.layout import FP8_DTYPE, token_bytes
 from kvrelay_proto.v1 import node_pb2, node_pb2_grpc
@@ -67,7 +68,7 @@ async def measure_profile(
     announce: Callable[[str], object] = lambda stage: None,
 ) -> Calibration:
     """For a cluster that is otherwise idle, and that sends whole requests to its one decode node."""
-    (status,) = (node for node in await client.nodes() if node.role == "decode")
+    (status,) = (node for node in await client.nodes() if node.role == "decode" and not node.replica)
     address = join_address(status.host, status.port)
     async with open_channel(address, (peers or PeerAccess()).credentials) as channel:
         node = node_pb2_grpc.NodeStub(channel)
@@ -100,7 +101,7 @@ async def measure_profile(
     if not steps:
         raise BenchError(f"the node finished no step in {seconds * 0.25:g} s. Raise --seconds.")
     costs = profile_costs(first, mixed, steady, lone)
-    (status,) = (node for node in await client.nodes() if node.role == "decode")
+    (status,) = (node for node in await client.nodes() if node.role == "decode" and not node.replica)
     kinds = {"all": steps} | {
         kind: [step for step in steps if _kind(step.load) == kind] for kind in ("mixed", "decode", "prefill")
     }
@@ -111,7 +112,7 @@ async def measure_profile(
         dtype=info.layout.compute_dtype or info.layout.dtype,
         quantization=info.layout.quantization or None,
         kv_cache_dtype="fp8" if info.layout.dtype == FP8_DTYPE else "auto",
-        devices=info.layout.width,
+        devices=ParallelLayout.from_message(info.parallel).ranks,
         block_size=info.layout.block_size,
         kv_blocks=status.blocks.total,
         kv_bytes_per_token=max(1, token_bytes(info.layout)),

@@ -51,11 +51,11 @@ class RankSizes:
 
 
 def rank_sizes(architecture: Architecture, engine: EngineSettings, dtype: str) -> RankSizes:
-    """Those of rank 0. Raises StartupError for whatever a node would find while it built the model."""
+    """Raises StartupError for whatever a node would find while it built the model."""
     model: Model | None
     whole = None
     if isinstance(architecture, FusedArchitecture):
-        shard = Shard.in_layout(architecture.config, engine.layout)
+        shard = Shard.in_layout(architecture.config, engine.layout, engine.rank)
         fused = architecture.family(architecture.config, shard)
         model = stage = fused.for_stage(max_tokens=0)
         whole = None if stage is fused else fused

@@ -80,9 +80,7 @@ class NpuDevice(Device):
 
     def bind(self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int) -> ForwardPass:
         assert isinstance(model, CausalLM) and isinstance(pool, AscendPool)  # others are refused at start
-        # Replicas that exchange tokens would all have to replay one graph, whatever their own rows are.
-        in_lockstep = model.shard.layout.data > 1 and model.config.moe
-        graphs = self._uses_graphs and not model.may_wait_for_device and not in_lockstep
+        graphs = self._uses_graphs and not model.may_wait_for_device
         return NpuForwardPass(self, model, pool, tables, max_tokens, graphs)
 
     def copy_blocks(self, pool: KVPool, pairs: Sequence[tuple[int, int]]) -> None:

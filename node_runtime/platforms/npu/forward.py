@@ -12,7 +12,7 @@ from torch_npu import npu
 
 from node_runtime.models.base import ForwardContext
 from node_runtime.models.causal_lm import CausalLM
-from node_runtime.models.forward_batch import ForwardBatch, SlotTables
+from node_runtime.models.forward_batch import ForwardBatch, SlotTables, StepSize
 from node_runtime.models.torch_latent_attention import TorchIndexer, TorchLatentAttention
 from node_runtime.platforms.base import Device
 from node_runtime.platforms.npu.attention import NpuAttention
@@ -59,6 +59,8 @@ class NpuForwardPass:
         self._windows = np.array(windows, np.int64)[:, None]
         self._columns = device.upload(np.arange(tables.blocks.shape[2], dtype=np.int32))
         most = min(len(tables.tokens), max_tokens, pool.blocks, _GRAPH_ROWS[-1])
+        if model.shard.layout.data > 1:  # an idle replica's whole step is padding
+            most = min(most, pool.block_size)
         self._graph_rows = [*(rows for rows in _GRAPH_ROWS if rows < most), most] if graphs else []
         self._graphs: list[_Graph] = []  # one for each of `_graph_rows`, once captured
         self._last_replay: Callable[[], None] = lambda: None
@@ -73,17 +75,41 @@ class NpuForwardPass:
         self._graphs = [self._capture(hidden[:rows], memory) for rows in reversed(self._graph_rows)][::-1]
 
     def run(self, batch: ForwardBatch) -> Tensor:
-        place = bisect.bisect_left(self._graph_rows, batch.size)
-        kv_lengths = batch.ends - self._first_live_blocks(batch) * self._pool.block_size  # [group, row]
-        if batch.decode_rows == batch.size and place < len(self._graphs):
-            rows = self._graph_rows[place]
-            padded = np.pad(kv_lengths, ((0, 0), (0, rows - batch.size)), constant_values=1)
-            if all(len(list(rows_per_call(each, self._pool))) == 1 for each in padded):
-                return self._replay(self._graphs[place], self._describe(batch, rows), padded)
+        kv_lengths = self._kv_lengths(batch, len(batch.slots))
+        size = batch.largest_step or StepSize(batch.size, len(batch.slots) - batch.decode_rows)
+        if captured := self._graph_for(size):
+            rows = len(captured.hidden)
+            if self._takes_one_call(padded := self._kv_lengths(batch, rows)):
+                return self._replay(captured, self._describe(batch, rows), padded)
         return self._forward(self._device.upload(self._describe(batch, batch.size)), batch, kv_lengths)[0]
+
+    def avoids_graph(self, batch: ForwardBatch) -> bool:
+        """Replicas that step together decide this before they know which graph they will share."""
+        rows = max(len(batch.slots), *self._graph_rows[-1:], 0)
+        return not self._takes_one_call(self._kv_lengths(batch, rows))
+
+    def replay_idle(self, largest: StepSize) -> bool:
+        """Replays the graph that the other replicas do, on padding. False if they replay none."""
+        if captured := self._graph_for(largest):
+            rows = len(captured.hidden)
+            self._replay(captured, self._padding(rows), np.ones((len(self._windows), rows), np.int64))
+        return captured is not None
 
     def logits(self, hidden: Tensor, tokens: np.ndarray) -> Tensor:
         return self._model.head(hidden.index_select(0, self._device.upload(tokens)))
+
+    def _graph_for(self, size: StepSize) -> _Graph | None:
+        place = bisect.bisect_left(self._graph_rows, size.tokens)
+        fits = place < len(self._graphs) and not (size.prefill_rows or size.avoids_graph)
+        return self._graphs[place] if fits else None
+
+    def _kv_lengths(self, batch: ForwardBatch, rows: int) -> np.ndarray:
+        """[group, row], padded to so many rows."""
+        lengths = batch.ends - self._first_live_blocks(batch) * self._pool.block_size
+        return np.pad(lengths, ((0, 0), (0, rows - len(batch.slots))), constant_values=1)
+
+    def _takes_one_call(self, kv_lengths: np.ndarray) -> bool:
+        return all(len(list(rows_per_call(each, self._pool))) == 1 for each in kv_lengths)
 
     def _first_live_blocks(self, batch: ForwardBatch) -> np.ndarray:
         """[group, row]. The operator reads all of a table, so it gets none of the freed entries."""

@@ -7,8 +7,10 @@ import math
 import numpy as np
 import pytest
 
+from kvrelay.launch.preflight import check_layout
 from kvrelay.tools.doctor import random_model, verdict, verify
 from kvrelay.tools.doctor.reference import reference_logprobs
+from kvrelay_common.parallel import ParallelLayout
 from kvrelay_proto.v1.inference_pb2 import GenerateResult
 from node_runtime.kv_transfer.transports import Reader, TransportError
 from tests.support.doctor_command import doctor
@@ -77,3 +79,23 @@ async def test_right_answers_do_not_hide_a_failed_handoff(run, monkeypatch):
 def test_what_cannot_start_fails_with_its_cause():
     findings = doctor("--verify", "--device", "npu", "--kv-transport", "nixl", ok=False)
     assert findings["run"]["detail"].endswith("Use --kv-transport tcp.")
+
+
+async def test_the_model_grows_to_fit_any_layout_and_its_routing_survives_rounding(lab, tmp_path):
+    layouts = [
+        ParallelLayout(3, 4),
+        ParallelLayout(2, data=5),
+        ParallelLayout(8, data=4, expert_parallel=True),
+    ]
+    random_model.write_model(tmp_path, layouts[:2])
+    for layout in layouts[:2]:
+        check_layout(tmp_path, layout)
+
+    random_model.write_model(tmp_path, layouts[2:])
+    check_layout(tmp_path, layouts[2])
+    lab.folder = tmp_path
+    await lab.pair(max_num_batched_tokens=256, max_num_seqs=4, dtype="bfloat16")
+    prompts = verify.PROMPTS[2:]
+    results = await asyncio.to_thread(verify.generate, lab.coordinator.grpc_address, True, prompts)
+    logprobs = reference_logprobs(str(tmp_path), prompts, [each.choices[0].token_ids for each in results])
+    assert verdict.judge_choices(results, logprobs, "bfloat16").ok

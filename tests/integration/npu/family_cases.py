@@ -9,13 +9,17 @@ import torch_npu
 
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import hand_off_bytes
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
+from node_runtime.distributed.channels import Rendezvous
 from node_runtime.models.config import Activation, MoEConfig
 from node_runtime.models.kernels import ExpertVectors, ExpertWeights, Kernels, TorchExperts
 from node_runtime.platforms.npu import latent_attention
 from node_runtime.platforms.selection import open_device
+from node_runtime.scheduler.output import SchedulerOutput
 from node_runtime.worker import model_runner
 from tests.integration.npu.rig import NPU, TOLERANCE, assert_scores_match, npu_runner
 from tests.support import latent_variants, recurrent_variants, window_variants
+from tests.support.layouts import WithImaginedReplicas
 from tests.support.model_variants import assert_logits_match
 from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.saved_models import saved_model
@@ -210,3 +214,35 @@ def test_sizes_that_the_operators_lack_are_refused_before_loading(tmp_path, name
     (tmp_path / "config.json").write_text(json.dumps(config_of(name, **changes)))
     with pytest.raises(StartupError, match=words):
         model_runner.ModelRunner(tmp_path, NPU)
+
+
+class WithoutHccl(WithImaginedReplicas):
+    """The collectives of a world of one, which the stand-in can capture."""
+
+    def join(self, device, has_experts):
+        self._previous_stage = self._next_stage = self._flag = None
+
+    def least_in_node(self, *numbers):
+        return numbers
+
+    def all_gather(self, own):
+        return own.clone()
+
+    def reduce_scatter(self, terms, own):
+        own.copy_(terms)
+
+    def all_to_all(self, sent, *rows):
+        return sent.clone()
+
+
+def test_a_replica_replays_the_graph_of_the_largest_step_even_when_idle(replays, monkeypatch):
+    monkeypatch.setattr("node_runtime.platforms.npu.forward._GRAPH_ROWS", (1, 4))
+    folder, group = checkpoint("qwen3.5-moe"), WithoutHccl(NPU, Rendezvous(0, None))
+    runner = model_runner.ModelRunner(folder, NPU.replace(kv_blocks=64), ranks=group)
+    replays.clear()
+    for _ in group.others:
+        runner.launch(SchedulerOutput(is_idle=True)).result()
+    assert replays == [[1] * 4]
+    request = Request(random_prompt(20), 9, SamplingSpec(return_logits=True))
+    assert_logits_match(folder, generate(runner, [request]), TOLERANCE)
+    assert sorted(map(len, replays[1:])) == [1, 1, 4, 4]

@@ -10,7 +10,16 @@ from kvrelay_proto.v1 import admin_pb2
 from kvrelay_proto.v1.common_pb2 import ROLE_PROMPT
 from node_runtime.distributed import group
 from node_runtime.models import parallel_experts
-from tests.support.family_checks import HOT, LONG, SCORED, SETTINGS, SHORT, FamilyChecks, assert_right
+from tests.integration.tiers.test_tiers import evict_pool
+from tests.support.family_checks import (
+    HOT,
+    LONG,
+    SCORED,
+    SETTINGS,
+    SHORT,
+    FamilyChecks,
+    assert_right,
+)
 from tests.support.in_process import random_prompt, refused, until
 from tests.support.layouts import checkpoint, node_in, pair_in, set_role, swap_roles
 
@@ -109,11 +118,26 @@ async def test_each_replica_is_a_place_of_its_own_and_they_leave_together(lab):
     await gate.reached()
     idle.hosted.node.drain()
     await until(lambda: busy.engine.draining and not idle.engine.sessions, "the idle replica has drained")
+    await until(lambda: len(lab.coordinator.registry.clients) == 1, "it has left")
+    assert lab.coordinator.registry.live_nodes() == {"decode-0": False}  # or its launcher would kill it
     gate.open()
     result = await call
     assert_right(lab.folder, prompt, result, 8)
     assert result.route.attempts == 1
     await node.life
+
+
+async def test_a_pipeline_keeps_fp8_kv_and_reloads_it_from_the_host_tier(lab):
+    lab.folder, prompt = checkpoint("gemma3"), random_prompt(LONG, "tiers")
+    await lab.start_coordinator()
+    await node_in(lab, "decode", "t1", kv_cache_dtype="fp8")
+    expected = (await lab.greedy(prompt, 4, cache_salt="unsplit")).choices[0].token_ids
+    source = await node_in(lab, "prompt", "p2", kv_cache_dtype="fp8", host_cache_gib=0.05)
+    for is_cached in (False, True):
+        result = await lab.greedy(prompt, 4)
+        assert result.choices[0].token_ids == expected and result.route.kv_bytes
+        assert bool(source.load.host_cache.hit_tokens) == is_cached
+        await evict_pool(source)
 
 
 async def test_a_role_switch_says_that_the_layout_stays(lab):

@@ -22,7 +22,9 @@ from kvrelay_proto.errors import RelayError
 from tests.integration.ray.loopback_ray import LoopbackRay
 from tests.support.clusters import ClusterHandle, greedy_request, wait_until
 from tests.support.commands import COMMAND, is_gone
+from tests.support.reference import greedy_tokens
 from tests.support.small_hub import GATED_MODEL, MODEL, TOKEN, SmallHub
+from tests.support.tiny_mixtures import tiny_mixture
 from tests.support.tiny_models import tiny_model
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
@@ -374,6 +376,29 @@ def test_made_secrets_and_the_weights_digest_outlive_the_coordinator_and_every_n
     finally:
         cluster.channel.close()
         site.run("down", *site.flags, "--deployment", "weights", "--now")
+
+
+def test_a_node_spans_two_ray_hosts_and_restarts_whole_when_a_far_rank_dies(site):
+    flags = ("--deployment", "wide", "--coordinators", 1, "--prompt-nodes", 0, "--decode-nodes", 1)
+    layout = ("--data-parallel-size", 2, "--nnodes", 2, "--pools", "{decode: {resources: {decoding: 0}}}")
+    output = site.run("serve", tiny_mixture(), *site.flags, *flags, *layout, "--split", "never", "--detach")
+    cluster = ClusterHandle(*re.findall(SERVING, output)[0])
+    try:
+        expected = greedy_tokens(tiny_mixture(), PROMPT, 8)
+        first, far = (psutil.Process(cluster.nodes()[name]["pid"]) for name in ("decode-0", "decode-0.dp1"))
+        raylets = [next(each for each in rank.parents() if each.name() == "raylet") for rank in (first, far)]
+        assert raylets[0] != raylets[1] and answer(cluster) == expected
+        far.kill()
+        wait_until(lambda: is_gone(first), "the first host's rank has gone too")
+        assert "rank 1: it was killed" in wait_until(
+            lambda: cluster.nodes()["decode-0"]["reason"].partition("failed: ")[2], "the cause is shown"
+        )
+        until_ready([cluster], prompt=0, decode=2)
+        assert answer(cluster) == expected
+    finally:
+        cluster.channel.close()
+        site.run("down", *site.flags, "--deployment", "wide", "--now")
+    wait_until(lambda: not site.holdings("wide") and not site.children("node_process"), "nothing is left")
 
 
 def test_two_gpu_actors_of_a_host_take_different_cards_and_see_both(site):

@@ -13,7 +13,12 @@ import yaml
 from kvrelay.cli.main import app
 from kvrelay.launch import node_process
 from kvrelay.launch.cluster_file import json_schema, read_cluster_file
+from kvrelay.launch.placement import engine_settings
+from kvrelay.launch.preflight import check_layout
+from kvrelay.launch.ray_cluster.deployment_spec import ACCELERATORS, DeploymentSpec
+from kvrelay.tools.doctor.model_sizes import rank_sizes
 from kvrelay_common.settings.cluster import ServeSettings
+from node_runtime.models.registry import resolve_architecture
 
 DEPLOY = Path(__file__).parents[3] / "deploy"
 CLUSTER_FILES = [*sorted(DEPLOY.glob("clusters/*.yaml")), DEPLOY / "kuberay/cluster.yaml"]
@@ -44,6 +49,51 @@ def test_the_schema_is_fresh():
 def test_every_cluster_file_loads_and_fits_the_schema(path):
     jsonschema.validate(load(path), json.loads(json_schema()))
     assert {"model", "prompt_nodes", "decode_nodes"} <= settings_in(path).model_fields_set
+
+
+QWEN3_235B = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 4096,
+    "num_hidden_layers": 94,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "moe_intermediate_size": 1536,
+    "max_position_embeddings": 40960,
+}
+# The family's defaults are this model's sizes.
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "max_position_embeddings": 163840,
+    "quantization_config": {
+        "quant_method": "fp8",
+        "weight_block_size": [128, 128],
+        "activation_scheme": "dynamic",
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "card_gib"),
+    [("deepseek-v3-h200", DEEPSEEK_V3, 139), ("qwen3-235b-ascend", QWEN3_235B, 60)],
+)
+def test_a_large_mixture_fills_four_hosts_and_leaves_each_card_room_for_kv(tmp_path, name, config, card_gib):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    settings, hosts = settings_in(f"clusters/{name}.yaml"), 0
+    spec = DeploymentSpec(settings.model_dump(exclude_unset=True), {}, settings.model, ("head",))
+    for role, nodes in (("prompt", settings.prompt_nodes), ("decode", settings.decode_nodes)):
+        pool = settings.for_pool(role)
+        check_layout(tmp_path, pool.layout)
+        assert spec.bundle(role) == {"CPU": 32, ACCELERATORS[settings.device]: 8}
+        hosts += nodes * pool.nnodes
+        engine = engine_settings(pool, *[settings.device] * 8)
+        architecture = resolve_architecture(tmp_path, engine)
+        for rank in range(0, pool.layout.replica_ranks, pool.layout.tensor):  # one of each stage
+            sizes = rank_sizes(architecture, engine.replace(rank=rank), "bfloat16")
+            kv_bytes = 4 * sizes.cache.sizes.blocks_for(settings.max_model_len) * sizes.cache.block_bytes
+            assert 20 * 2**30 < sizes.weight_bytes < 0.8 * card_gib * 2**30 - kv_bytes
+    assert hosts == 4
 
 
 def test_kuberay_pods_are_probed_outlast_a_drain_and_have_room_for_nodes():

@@ -54,3 +54,9 @@ def test_secrets_stay_out_of_its_text(monkeypatch):
 )
 def test_a_shortage_names_what_is_missing(bundle, lacking):
     assert shortage(bundle, [HEAD, *WORKERS]).removeprefix("waiting for Ray to supply ") == lacking
+
+
+def test_a_node_that_spans_hosts_waits_for_room_on_each():
+    hosts = [Host(name, {"GPU": 8}, {"GPU": free}) for name, free in (("a", 8), ("b", 7), ("c", 8))]
+    assert not shortage({"GPU": 8}, hosts, 2)
+    assert shortage({"GPU": 8}, hosts, 3).endswith("8 GPU on each of 3 hosts (there is room on 2)")

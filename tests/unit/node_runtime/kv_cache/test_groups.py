@@ -5,7 +5,7 @@ import pytest
 from decode_node.policy import DecodePolicy
 from kvrelay_proto.layout import block_bytes, page_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout
-from node_runtime.kv_cache.groups import layout_plan, plan_pool
+from node_runtime.kv_cache.groups import layout_plan, plan_pool, plan_stages
 from node_runtime.kv_cache.manager import KVCacheManager
 from node_runtime.kv_cache.spec import (
     FullAttentionSpec,
@@ -100,3 +100,20 @@ def test_no_two_caches_of_a_group_overlap(seed):
             end = start + (entry.spec.nbytes if group.state_blocks else entry.spec.page_bytes(16))
             assert getattr(entry.spec, "window", 0) == group.window
         assert end <= (group.state_blocks or 1) * plan.block_bytes
+
+
+def test_each_pipeline_stage_has_every_group_and_a_share_of_a_block():
+    whole = plan_pool(gemma_3_27b(), 16)
+    stages = plan_stages(whole, [range(31), range(31, 62)])
+    assert [plan.planes for plan in (whole, *stages)] == [5, 3, 3]
+    for group, *parts in zip(whole.groups, *(plan.groups for plan in stages), strict=True):
+        assert [each.layer for part in parts for each in part.entries] == [
+            each.layer for each in group.entries
+        ]
+
+
+def test_a_state_takes_as_many_blocks_on_every_stage_even_on_one_that_has_none():
+    state, pages = StateSpec("recurrent", (8, 64, 64), "float32"), FullAttentionSpec(4, 64, BF16)
+    stages = plan_stages(plan_pool(enumerate([state, state, state, pages, pages]), 16), [[0, 1], [2, 3], [4]])
+    assert [[group.state_blocks for group in plan.groups] for plan in stages] == [[0, 16]] * 3
+    assert [[len(group.entries) for group in plan.groups] for plan in stages] == [[0, 2], [1, 1], [1, 0]]

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from kvrelay_common.parallel import ParallelLayout
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.registry import read_config
 from node_runtime.models.shard import Shard
+from tests.support.layouts import checkpoint
 from tests.support.loaded_models import load_model
 from tests.support.model_variants import variant
 from tests.support.tiny_models import tiny_model
@@ -52,3 +54,18 @@ def test_ranks_divide_a_vocabulary_of_any_size(load_format):
 def test_a_tp_size_that_does_not_divide_the_model_is_refused_with_those_that_do():
     with pytest.raises(StartupError, match=r"3 ranks .* \[1, 2, 4\]"):
         Shard.of(read_config(variant("llama")), 0, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "words"),
+    [
+        ("llama", ParallelLayout(2, expert_parallel=True), "has no experts"),
+        ("llama", ParallelLayout(pipeline=3), "at most 2 pipeline stages"),
+        ("qwen3-moe", ParallelLayout(data=13, expert_parallel=True), "13 ranks cannot each hold some of 12"),
+        ("qwen3-moe", ParallelLayout(data=3), "40 features. Add --enable-expert-parallel"),
+        ("gemma4_shared_kv", ParallelLayout(pipeline=2), "cannot be cut into pipeline stages"),
+    ],
+)
+def test_a_layout_that_does_not_fit_the_model_is_refused_with_the_reason(name, layout, words):
+    with pytest.raises(StartupError, match=words):
+        Shard.in_layout(read_config(checkpoint(name)), layout)

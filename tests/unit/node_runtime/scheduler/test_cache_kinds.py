@@ -26,7 +26,7 @@ class Cluster:
 
         def node(**options):
             blocks, step_tokens = least * rng.choice([1, 1, 2, 6]), rng.choice([48, 200, 1024])
-            depth, eager = rng.choice([1, 2, 2]), rng.random() < 0.5
+            depth, eager = rng.choice([1, 2, 2, 3, 5]), rng.random() < 0.5
             return SymbolicNode(
                 groups, blocks, rng.choice([3, 8]), step_tokens, depth, eager=eager, **options
             )

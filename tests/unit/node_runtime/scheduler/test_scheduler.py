@@ -189,3 +189,20 @@ def test_a_step_that_gave_no_token_fails_its_sequence_and_caches_nothing():
     outcome = rig.scheduler.update_from_output(rig.scheduler.schedule(), ModelRunnerOutput([NO_TOKEN]))
     assert outcome.failed == [sequence] and not outcome.tokens and not rig.pool.cached_keys
     rig.assert_idle()
+
+
+def test_a_pipeline_has_a_chunk_or_a_share_of_the_streams_in_each_stage():
+    rig = Rig(blocks=128, depth=3, stages=3)
+    rig.add(sequence_for(range(60), max_tokens=1))
+    rig.launch()
+    assert [plan.starts for plan in rig.plans] == [[0], [16], [32]]
+    rig.run()
+
+    streams = [rig.add(sequence_for([first, 1], max_tokens=20)) for first in range(6)]
+    for _ in range(8):
+        rig.step()
+    rig.launch()
+    assert [len(batch.rows) for batch in rig.in_flight] == [2, 2, 2]
+    assert all(stream.pending_tokens == 1 for stream in streams)
+    rig.run()
+    rig.assert_idle()

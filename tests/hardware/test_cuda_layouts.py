@@ -62,7 +62,7 @@ async def test_ranks_that_share_a_card(lab, name, layout, eager):
     """They talk over Gloo. A pipeline's exchanges are outside its graphs, so it can still replay them."""
     settings = {"device": "cuda:0", "max_num_seqs": 4, "memory_budget_bytes": 2 << 30, "enforce_eager": eager}
     first, second = await pair_in(lab, name, (layout, "t1"), workers=start_rank, **settings)
-    await FamilyChecks(lab, first, second, kv_transport="cuda-ipc").split(random_prompt(LONG, "there"), 4)
+    await FamilyChecks(lab, first, second).split(random_prompt(LONG, "there"), 4)
     await swap_roles(lab, first, second)
     for length in (LONG, SHORT):
         await FamilyChecks(lab, second, first).split(random_prompt(length, "back"), 20)

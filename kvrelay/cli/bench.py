@@ -77,7 +77,7 @@ def bench(
         list[int] | None, typer.Option(min=1, max=4096, help="Decode only this many streams. Repeatable.")
     ] = None,
     context: Annotated[
-        int | None, typer.Option(min=64, max=10**7, help="The tokens of context in a batch of 2 or more.")
+        int | None, typer.Option(min=64, max=10**7, help="Tokens of context: in a batch, or in recovery.")
     ] = None,
     prompt_len: Annotated[
         list[int] | None, typer.Option(min=2, max=10**7, help="Prefill only prompts this long. Repeatable.")
@@ -117,6 +117,8 @@ def bench(
 
     named = {"decode": batch or context, "prefill": prompt_len}
     chosen = _choose(suites or [suite for suite, given in named.items() if given], trace, load)
+    if "recovery" in chosen and not batch:
+        del named["decode"]
     if unused := [suite for suite, given in named.items() if given and suite not in chosen]:
         flags = "--batch and --context are" if unused[0] == "decode" else "--prompt-len is"
         raise RelayError(Reason.BAD_REQUEST, f"{flags} for the {unused[0]} suite. Name it too.")

@@ -8,7 +8,8 @@ import torch
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.kv_transfer.block_reader import LocalPool
-from node_runtime.kv_transfer.tiers.host_blocks import BlockCopier, allocate_host
+from node_runtime.kv_transfer.tiers import host_blocks
+from node_runtime.kv_transfer.tiers.host_blocks import allocate_host, block_copier
 from node_runtime.memory.region import Region, allocate_region
 from node_runtime.profiling.marks import Marks
 from tests.integration.families.test_split import checkpoint
@@ -21,8 +22,10 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 CUDA = {"device": "cuda:0", "enforce_eager": True}
 
 
-@pytest.mark.parametrize("heads", [8, 1], ids=["by the copy engines", "by the kernel"])
-def test_scattered_blocks_go_to_the_host_and_back(heads):
+@pytest.mark.parametrize(("heads", "is_old_driver"), [(8, False), (1, False), (8, True)])
+def test_scattered_blocks_go_to_the_host_and_back(heads, is_old_driver, monkeypatch):
+    if is_old_driver:
+        monkeypatch.setattr(host_blocks, "engine_copier", lambda stream: None)
     device, count, rng = torch.device("cuda:0"), 200, random.Random(0)
     layout = KvLayout(layers=32, head_count=heads, head_dim=64, dtype="bfloat16", block_size=16)
     region = allocate_region(count * block_bytes(layout), device)
@@ -31,8 +34,8 @@ def test_scattered_blocks_go_to_the_host_and_back(heads):
     host = Region([allocate_host(count // 2 * block_bytes(layout), device) for _ in range(2)])
     sources, places, targets = (rng.sample(range(count), 150) for _ in range(3))
     torch.cuda.synchronize()
-    BlockCopier(local, to_pool=False).copy(sources, host, places)
-    BlockCopier(local, to_pool=True).copy(targets, host, places)
+    block_copier(local, to_pool=False).copy(sources, host, places)
+    block_copier(local, to_pool=True).copy(targets, host, places)
     before[:, targets] = before[:, sources]
     assert torch.equal(pool, before)
 

@@ -33,7 +33,8 @@ async def pause_after_kill(client: GrpcClient, context: int, output: int, repeat
         pauses.append(_longest_gap_ms(timing))
         await _until_replaced(client, victim)
     description = f"Pause after a decode node is killed, {context:,} tokens of context"
-    return Figure("pause_after_kill", description, statistics.median(pauses), "ms", details={"runs": pauses})
+    details = {"runs": pauses, "fetched_tokens": timing.route.peer_cached_tokens}
+    return Figure("pause_after_kill", description, statistics.median(pauses), "ms", details=details)
 
 
 async def pause_in_drain(client: GrpcClient, context: int, output: int) -> Figure:

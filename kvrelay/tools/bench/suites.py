@@ -104,6 +104,7 @@ class BenchRun:
                     yield figure
         if "recovery" in suites:
             context, output, kills = (1000, 200, 3) if on_gpu else (200, 100, 1)
+            context = self.cases.context or context
             async with harness.split(decode_nodes=2) as (client, _, _):
                 self.announce("killing and draining nodes")
                 yield await scaling.role_switch(client, context, output)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import mmap
 import weakref
 from collections.abc import Sequence
@@ -20,15 +21,15 @@ from node_runtime.hardware import cuda_driver
 from node_runtime.kv_transfer.block_reader import LocalPool
 from node_runtime.kv_transfer.transports import LocalCopier, Region, Spans, TransportError
 from node_runtime.kv_transfer.transports.cuda_copy import (
-    MIN_COPY_ENGINE_SPAN_BYTES,
-    EngineCopier,
+    PIECE_BYTES,
     KernelCopier,
     cuda_errors,
     engine_copier,
 )
 
-# The driver prepares one batch of so many spans while the device copies the one before.
-_BATCH_SPANS = 2048
+_STAGING_BYTES = 32 << 20
+# So many batches are queued at once, because the thread may wait a while for the GIL between two.
+_BATCHES_AHEAD = 4
 
 
 def allocate_host(nbytes: int, device: torch.device) -> torch.Tensor:
@@ -73,30 +74,67 @@ class BlockCopier:
         self._to_pool = to_pool
         edges = np.array(plane_edges(local.layout), np.int64)
         self._starts, self._lengths, self._block_bytes = edges[:-1], np.diff(edges), int(edges[-1])
-        self._turns: Sequence[EngineCopier | KernelCopier] = ()
-        if (device := local.region.device).type != "cuda":
-            self._copier = LocalCopier(device)
-            return
-        stream, has_long_spans = _stream(device, to_pool), self._lengths.mean() >= MIN_COPY_ENGINE_SPAN_BYTES
-        self._turns = [
-            (has_long_spans and engine_copier(stream)) or KernelCopier(device, 8 * _BATCH_SPANS, stream)
-            for _ in range(2)
-        ]
+        self._prepare(local.region.device)
 
     def copy(self, blocks: Sequence[int], host: Region, host_blocks: Sequence[int]) -> None:
         """Returns when the bytes have arrived."""
-        pool, to_pool = self._local.region, self._to_pool
         in_pool = self._starts * self._local.array_blocks + np.outer(blocks, self._lengths)
-        on_host = self._starts + np.array(host_blocks, np.int64)[:, None] * self._block_bytes
-        sources, targets = (on_host, in_pool) if to_pool else (in_pool, on_host)
-        spans = Spans(sources.ravel(), targets.ravel(), np.tile(self._lengths, len(blocks)))
-        source, target = (host, pool) if to_pool else (pool, host)
-        if not self._turns:
-            self._copier.copy(spans, source, target)
-            return
-        spans = Spans(source.addresses(spans.sources), target.addresses(spans.targets), spans.lengths)
+        self._copy(in_pool, host, np.array(host_blocks, np.int64) * self._block_bytes)
+
+    def _prepare(self, device: torch.device) -> None:
+        self._copier = LocalCopier(device)
+
+    def _copy(self, in_pool: np.ndarray, host: Region, on_host: np.ndarray) -> None:
+        """Takes the offset of each block's pieces in the pool, and of each block on the host."""
+        pool = self._local.region
+        self._copier.copy(self._pieces(in_pool, on_host), *((host, pool) if self._to_pool else (pool, host)))
+
+    def _pieces(self, in_pool: np.ndarray, whole_blocks: np.ndarray) -> Spans:
+        outside = (whole_blocks[:, None] + self._starts).ravel()
+        return self._spans(in_pool.ravel(), outside, np.tile(self._lengths, len(whole_blocks)))
+
+    def _spans(self, on_device: np.ndarray, outside: np.ndarray, lengths: np.ndarray) -> Spans:
+        return Spans(outside, on_device, lengths) if self._to_pool else Spans(on_device, outside, lengths)
+
+
+class _CudaBlockCopier(BlockCopier):
+    """Whole blocks cross the bus on a copy engine, and a short kernel moves their pieces within the device.
+
+    A copy engine takes over a microsecond for each span, so single pages would not fill the bus. A kernel
+    that crossed the bus would keep the multiprocessors from the model, so only old drivers get one.
+    """
+
+    def _prepare(self, device: torch.device) -> None:
+        stream, size = _stream(device, self._to_pool), self._block_bytes
+        self._batch = count = max(1, _STAGING_BYTES // size)
+        pieces = count * (len(self._lengths) + size // PIECE_BYTES)
+        self._turns = [
+            (KernelCopier(device, pieces, stream), engine_copier(stream)) for _ in range(_BATCHES_AHEAD)
+        ]
+        with cuda_errors(), torch.cuda.stream(stream):
+            self._staging = torch.empty(count * size, dtype=torch.uint8, device=device)
+        self._staged = self._staging.data_ptr() + size * np.arange(count)
+
+    def _copy(self, in_pool: np.ndarray, host: Region, on_host: np.ndarray) -> None:
+        """The stream runs the batches in order, so they can share one staging buffer."""
+        in_pool, on_host = self._local.region.addresses(in_pool), host.addresses(on_host)
         with contextlib.ExitStack() as stack:
-            for copier in self._turns:
+            for copier in filter(None, itertools.chain(*self._turns)):
                 stack.callback(copier.wait)
-            for number, batch in enumerate(spans.batches(_BATCH_SPANS)):
-                self._turns[number % 2].start(batch)
+            starts = range(0, len(on_host), self._batch)
+            for start, (kernel, engine) in zip(starts, itertools.cycle(self._turns)):
+                pages, blocks = in_pool[start : start + self._batch], on_host[start : start + self._batch]
+                if not engine:
+                    kernel.start(self._pieces(pages, blocks))
+                    continue
+                staged = self._staged[: len(blocks)]
+                crossing = self._spans(staged, blocks, np.full_like(blocks, self._block_bytes))
+                if self._to_pool:
+                    engine.start(crossing)
+                kernel.start(self._pieces(pages, staged))
+                if not self._to_pool:
+                    engine.start(crossing)
+
+
+def block_copier(local: LocalPool, to_pool: bool) -> BlockCopier:
+    return (_CudaBlockCopier if local.region.device.type == "cuda" else BlockCopier)(local, to_pool)

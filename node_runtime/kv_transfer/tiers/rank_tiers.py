@@ -15,13 +15,13 @@ from kvrelay_proto.layout import block_bytes
 from node_runtime.hardware.host_limits import available_host_memory, host_memory_limit
 from node_runtime.kv_transfer.block_reader import LocalPool
 from node_runtime.kv_transfer.tiers.disk_files import RankFiles, rank_digest
-from node_runtime.kv_transfer.tiers.host_blocks import BlockCopier, allocate_host
+from node_runtime.kv_transfer.tiers.host_blocks import BlockCopier, allocate_host, block_copier
 from node_runtime.kv_transfer.transports import Region, TransportError
 
 log = logging.getLogger(__name__)
 
-# The host tier is pinned in pieces of about this size.
-_SEGMENT_BYTES = 256 << 20
+# The host tier is pinned in pieces of about this size, each of which keeps the driver busy for about 10 ms.
+_SEGMENT_BYTES = 64 << 20
 # It stops growing when only this share of the host's memory is left.
 _SPARED_SHARE = 0.1
 _READERS = 4
@@ -37,7 +37,7 @@ class _Buffer:
     def __init__(self, local: LocalPool, blocks: int, to_pool: bool) -> None:
         self._block_bytes = block_bytes(local.layout)
         self._region = Region([allocate_host(blocks * self._block_bytes, local.region.device)])
-        self._copier = BlockCopier(local, to_pool)
+        self._copier = block_copier(local, to_pool)
 
     def view(self, first: int, count: int) -> memoryview:
         return self._region.bytes.numpy().data[
@@ -86,7 +86,7 @@ class RankTiers:
         size = capacity // count
         try:
             if not self._host_copiers:
-                self._host_copiers = {each: BlockCopier(self._local, each) for each in (False, True)}
+                self._host_copiers = {each: block_copier(self._local, each) for each in (False, True)}
             while len(segments) * size < blocks and len(segments) < count:
                 left = available_host_memory() - size * self._block_bytes
                 if device.type != "cpu" and left < _SPARED_SHARE * host_memory_limit():

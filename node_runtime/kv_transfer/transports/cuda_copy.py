@@ -23,8 +23,6 @@ log = logging.getLogger(__name__)
 
 # What one Triton program copies. It is small so that a short read still uses the whole device.
 PIECE_BYTES = 64 << 10
-# A copy engine takes spans one by one, so spans that are shorter on average go to the kernel.
-MIN_COPY_ENGINE_SPAN_BYTES = 8 << 10
 
 _compiling = threading.Lock()
 

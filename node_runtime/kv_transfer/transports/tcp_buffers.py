@@ -13,7 +13,6 @@ import torch
 
 from node_runtime.kv_transfer.transports.connection import Connection
 from node_runtime.kv_transfer.transports.cuda_copy import (
-    MIN_COPY_ENGINE_SPAN_BYTES,
     PIECE_BYTES,
     KernelCopier,
     cuda_errors,
@@ -27,6 +26,8 @@ from node_runtime.memory.region import Region
 # Each frame makes the connections' threads exchange the GIL several times, which limits their total rate.
 # Large frames keep that from limiting a GPU.
 _CUDA_FRAME_BYTES = 16 << 20
+# A copy engine takes spans one by one, so a frame whose spans are shorter on average goes to the kernel.
+_MIN_COPY_ENGINE_SPAN_BYTES = 8 << 10
 
 # The offsets and lengths of the spans in one data frame.
 Frame = tuple[np.ndarray, np.ndarray]
@@ -86,7 +87,7 @@ class _CudaFrameBuffer:
     def start(self, region: Region, offsets: np.ndarray, lengths: np.ndarray, *, outgoing: bool) -> None:
         on_device, on_host = region.addresses(offsets), self._memory.addresses(starts_of(lengths))
         self._copier = (
-            self._engine if lengths.sum() >= len(lengths) * MIN_COPY_ENGINE_SPAN_BYTES else self._kernel
+            self._engine if lengths.sum() >= len(lengths) * _MIN_COPY_ENGINE_SPAN_BYTES else self._kernel
         )
         self._copier.start(
             Spans(on_device, on_host, lengths) if outgoing else Spans(on_host, on_device, lengths)

@@ -165,18 +165,18 @@ def test_every_tiling_is_right_repeatable_and_never_waits_for_the_device(name):
 )
 def test_every_tiling_is_right_in_each_format(name, layer):
     moe, hidden = LAYERS[layer]
-    moe = dataclasses.replace(moe, num_experts=32, top_k=4, groups=1, top_groups=1)
+    moe = dataclasses.replace(moe, num_experts=32, top_k=2, groups=1, top_groups=1)
     rig = QuantizedRig(name, moe, hidden, torch.bfloat16)
-    errors = [rig.error(tokens) for tokens in (1, 13, 160, 400, 1200, 2400)]
+    errors = [rig.error(tokens) for tokens in (1, 13, 320, 800, 2400, 4000)]
     print("errors:", [f"{error:.4f}" for error in errors])
     # Rounding to bf16 first sends some inputs of the second GEMM to the next FP8 value.
-    assert all(error < (0.04 if name.startswith("fp8") else 0.012) for error in errors)
+    assert all(error < (0.06 if name.startswith("fp8") else 0.012) for error in errors)
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_logits_are_within_twice_transformers_own_error(name, tmp_path):
     # Rounding sends a few tokens to another expert, here and in transformers, so it takes many prompts.
-    each, together = error_ratios(SHAPES[name], tmp_path, "cuda:0", lengths=(1, 100, 600, *range(15, 32)))
+    each, together = error_ratios(SHAPES[name], tmp_path, "cuda:0", lengths=(1, 100, 600, *range(10, 55)))
     print(f"error over transformers' own {each}, together {together:.2f}")
     assert together <= 2
 

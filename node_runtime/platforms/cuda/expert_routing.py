@@ -23,6 +23,7 @@ class RouterTiling(NamedTuple):
 
 # By the most tokens in a step.
 ROUTER_TILINGS = (
+    (16, RouterTiling(16, 16, 256, 8)),
     (128, RouterTiling(16, 32, 256, 8)),
     (1024, RouterTiling(32, 64, 64, 4)),
     (float("inf"), RouterTiling(64, 64, 64, 1)),
@@ -58,11 +59,14 @@ def _router_kernel(
         down, across = inputs[:, None], inputs[None, :]
         vectors = tl.load(states + rows * HIDDEN + down, (rows < tokens) & (down < HIDDEN), 0.0)
         weights = tl.load(router + experts * HIDDEN + across, (experts < EXPERTS) & (across < HIDDEN), 0.0)
-        rounded = weights.to(vectors.dtype)
-        logits = tl.dot(rounded, vectors, logits, input_precision="ieee")
-        if weights.dtype != vectors.dtype:
-            # The tensor cores take a float32 weight as the sum of two 16-bit ones.
-            logits = tl.dot((weights - rounded.to(tl.float32)).to(vectors.dtype), vectors, logits)
+        if weights.dtype == vectors.dtype:
+            logits = tl.dot(weights, vectors, logits, input_precision="ieee")
+        else:
+            # The tensor cores take a float32 weight as the sum of two 16-bit ones. Adding the product apart
+            # makes Triton wait for it. Triton 3.6 would otherwise overwrite its operands' registers too soon.
+            high = weights.to(vectors.dtype)
+            low = (weights - high.to(tl.float32)).to(vectors.dtype)
+            logits += tl.dot(high, vectors, tl.dot(low, vectors))
     places = (rows * PARTS + part) * EXPERTS + experts
     tl.store(partial_logits + places, logits, (rows < tokens) & (experts < EXPERTS))
 

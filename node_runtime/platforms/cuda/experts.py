@@ -32,34 +32,36 @@ class Tiling(NamedTuple):
     apart: bool = False  # whether gate and up have a loop each, in which all rows share their block scales
 
 
-# Tuned on an H100. A row has the most pairs that an average expert may get, and the two GEMMs' tilings.
+# Tuned on an H200. A row has the most pairs that an average expert may get, and the two GEMMs' tilings.
 _Tilings = tuple[tuple[float, Tiling, Tiling], ...]
 _UNQUANTIZED: _Tilings = (
-    (0.25, Tiling(16, 64, 128, 5), Tiling(16, 64, 128, 4)),
-    (8, Tiling(16, 128, 128, 4), Tiling(16, 64, 128, 4)),
+    (1 / 16, Tiling(16, 32, 256, 4, 2), Tiling(16, 64, 128, 4)),
+    (8, Tiling(16, 64, 128, 4), Tiling(16, 128, 128, 3)),
     (24, Tiling(32, 128, 128, 4), Tiling(32, 64, 128, 4)),
     (56, Tiling(64, 128, 64, 4), Tiling(64, 64, 64, 4)),
-    (math.inf, Tiling(128, 256, 64, 4, 8), Tiling(128, 128, 64, 3, 8)),
+    (math.inf, Tiling(128, 256, 64, 4, 8), Tiling(128, 128, 64, 3)),
 )
+_WIDENING = (1 / 16, Tiling(16, 32, 256, 4, 2, widens=True), Tiling(16, 64, 128, 4, widens=True))
 _ROW_FP8: _Tilings = (
-    (0.25, Tiling(16, 64, 256, 4, widens=True), Tiling(16, 64, 128, 4, widens=True)),
-    (8, Tiling(16, 64, 256, 4), Tiling(16, 64, 128, 4)),
-    (24, Tiling(32, 64, 256, 4), Tiling(32, 64, 128, 4)),
+    _WIDENING,
+    (8, Tiling(16, 64, 256, 4), Tiling(16, 128, 128, 4)),
+    (24, Tiling(32, 64, 256, 4), Tiling(32, 128, 128, 4)),
     (56, Tiling(64, 128, 128, 4), Tiling(64, 64, 128, 4)),
-    (math.inf, Tiling(128, 256, 128, 4, 8), Tiling(128, 128, 128, 3, 8)),
+    (math.inf, Tiling(128, 256, 128, 4, 8), Tiling(128, 128, 128, 3)),
 )
 _BLOCK_FP8: _Tilings = (
-    (0.25, Tiling(16, 64, 256, 4, widens=True), Tiling(16, 64, 128, 4, widens=True)),
-    (8, Tiling(16, 64, 128, 4), Tiling(16, 64, 128, 4)),
-    (24, Tiling(32, 64, 128, 4), Tiling(32, 64, 128, 4)),
-    (math.inf, Tiling(64, 256, 128, 3, apart=True), Tiling(64, 128, 128, 3)),
+    _WIDENING,
+    (8, Tiling(16, 64, 128, 4), Tiling(16, 128, 128, 4)),
+    (24, Tiling(32, 64, 128, 4), Tiling(32, 128, 128, 4)),
+    (56, Tiling(64, 256, 128, 3, apart=True), Tiling(64, 128, 128, 3)),
+    (math.inf, Tiling(128, 256, 128, 4, 8, apart=True), Tiling(64, 128, 128, 3)),
 )
 _WEIGHTS_ONLY: _Tilings = (
-    (0.25, Tiling(16, 64, 256, 4), Tiling(16, 64, 256, 4)),
-    (8, Tiling(16, 64, 128, 4), Tiling(16, 64, 128, 4)),
-    (24, Tiling(32, 128, 128, 3), Tiling(32, 128, 128, 3)),
+    (1 / 8, Tiling(16, 64, 256, 4), Tiling(16, 64, 256, 6)),
+    (16, Tiling(16, 64, 128, 4), Tiling(16, 64, 128, 4)),
+    (28, Tiling(32, 64, 128, 4), Tiling(32, 64, 128, 4)),
     (56, Tiling(64, 128, 64, 4), Tiling(64, 128, 64, 4)),
-    (192, Tiling(128, 128, 64, 4, 8), Tiling(128, 128, 64, 4, 8)),
+    (192, Tiling(128, 128, 64, 3), Tiling(128, 128, 64, 3)),
     (math.inf, Tiling(256, 128, 64, 4, 8), Tiling(256, 128, 64, 4, 8)),
 )
 # These fit any device's shared memory, even in float32.

@@ -99,9 +99,9 @@ class QuantizedRig:
         tiling = self.experts.down.tiling(tokens * moe.top_k / moe.num_experts, states)
         linear = _widened_linear if self._is_fp8 and tiling.widens else self._linear
         expected = plain_experts(moe, self._weights, states, *routing, linear)
-        return float(
-            ((self.experts.run(states, *routing) - expected).norm(dim=1) / expected.norm(dim=1)).max()
-        )
+        result = self.experts.run(states, *routing)
+        assert DEVICE == "cpu" or torch.equal(result, self.experts.run(states, *routing))  # no race
+        return float(((result - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
 def plain_routing(moe, weights, states):

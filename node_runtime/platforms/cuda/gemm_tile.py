@@ -20,6 +20,8 @@ _LEFT_ROWS = tl.constexpr(64)
 RUN = tl.constexpr(64)
 # Triton does not swizzle packed words in shared memory. Rows of more words would meet in the same banks.
 _SEGMENT_WORDS = tl.constexpr(16)
+_FMA_FLOAT16 = tl.constexpr("fma.rn.f16x2 $0, $1, $2, $3;")
+_FMA_BFLOAT16 = tl.constexpr("fma.rn.bf16x2 $0, $1, $2, $3;")
 
 
 @triton.jit
@@ -120,12 +122,8 @@ def _scale_pairs(pairs: tl.tensor, offsets: tl.tensor, scales: tl.tensor, DTYPE:
         numbers *= scales[:, :, None]
     else:
         # Triton would work on the halves one by one.
-        if tl.float16 == DTYPE:
-            fma: tl.constexpr = "fma.rn.f16x2 $0, $1, $2, $3;"
-            ones = tl.full([1, 1], 0x3C003C00, tl.int32)
-        else:
-            fma: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
-            ones = tl.full([1, 1], 0x3F803F80, tl.int32)
+        fma: tl.constexpr = _FMA_FLOAT16 if tl.float16 == DTYPE else _FMA_BFLOAT16
+        ones = tl.full([1, 1], 0x3C003C00 if tl.float16 == DTYPE else 0x3F803F80, tl.int32)
         if offsets is not None:
             pairs = tl.inline_asm_elementwise(fma, "=r,r,r,r", [pairs, ones, offsets], tl.int32, True, 1)
         zeros = tl.zeros([1, 1], tl.int32)
@@ -212,6 +210,15 @@ def weight_tile(
                 tile *= block_scales(weight, rows[:, None], first + tl.arange(0, INPUT_TILE)[None, :])
             tile = tile.to(DTYPE)
     return tile
+
+
+@triton.jit
+def _wait_for_tensor_cores() -> None:
+    """Hopper's tensor cores read unpacked weights from registers while the program goes on.
+
+    Triton 3.6 lets the next turn of a loop overwrite those registers too early, which gives wrong sums.
+    """
+    tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
@@ -306,6 +313,8 @@ def gemm_tile(
                 )
             else:
                 sums = tl.dot(weights, tl.trans(vectors), sums, input_precision="ieee")
+            if weight.on_hopper and weight.data.dtype.element_ty != vectors.dtype:
+                _wait_for_tensor_cores()
         if weight.row_scales is not None:
             sums *= tl.load(weight.row_scales + rows)[:, None]
         if state_scales is not None:

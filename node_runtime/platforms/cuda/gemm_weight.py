@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -25,6 +25,7 @@ from node_runtime.models.quantization.fp8 import FP8, BlockFp8Weight, Fp8Tensor,
 from node_runtime.models.quantization.int4 import Int4Weight
 from node_runtime.platforms.cuda.fp8_quantize import PER_TOKEN, InputScheme
 from node_runtime.platforms.cuda.gemm_tile import RUN, SMALLEST_FP8_DOT
+from node_runtime.platforms.cuda.pdl import is_hopper
 
 _RUN_BYTES = RUN.value // 2
 # A weight is repacked so many bytes at a time, which bounds the memory that loading takes.
@@ -42,6 +43,7 @@ class GemmWeight(NamedTuple):
     inputs: tl.constexpr
     group: tl.constexpr  # 0 without `scales`; a power of two in 4 bits
     block_rows: tl.constexpr
+    on_hopper: tl.constexpr
 
 
 def _gemm_weight(
@@ -55,12 +57,12 @@ def _gemm_weight(
     group: int = 0,
     block_rows: int = 1,
 ) -> GemmWeight:
-    constants = map(tl.constexpr, (kind, inputs, group, block_rows))
+    constants = map(tl.constexpr, (kind, inputs, group, block_rows, is_hopper(values.device)))
     return GemmWeight(values, scales, zeros, row_scales, *constants)
 
 
 @functools.singledispatch
-def repack(weight: Tensor) -> GemmWeight:
+def repack(weight: Any) -> GemmWeight:
     """Takes over a matrix, or a stack of them, and may reorder its bytes."""
     return _gemm_weight("plain", weight.flatten(0, -2), weight.shape[-1])
 
@@ -115,6 +117,7 @@ def _repack_mxfp4(weight: Mxfp4Weight) -> GemmWeight:
 @repack.register
 def _repack_nvfp4(weight: Nvfp4Weight) -> GemmWeight:
     whole = _repack_fp4(weight.values, weight.scales, 16, lambda codes: codes.view(FP8).float())
+    assert whole.row_scales is not None
     return whole._replace(row_scales=whole.row_scales * weight.row_scales.flatten())
 
 

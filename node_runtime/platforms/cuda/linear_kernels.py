@@ -122,6 +122,7 @@ def _times_nibble(words: tl.tensor, NIBBLE: tl.constexpr, numbers: tl.tensor) ->
 def int4_token_kernel(
     weight: tl.tuple,
     states: tl.tensor,
+    state_scales: tl.tensor,
     bias: tl.tensor,
     result: tl.tensor,
     OUTPUTS: tl.constexpr,

@@ -51,22 +51,17 @@ class SingleToken(NamedTuple):
         return weight.kind == "fp8" and (not group or in_one_block)
 
     def __call__(self, operands: Operands, arrivals: Tensor) -> None:
-        weight, states, _, bias, result = operands
-        outputs = len(weight.data)
+        weight, outputs = operands.weight, operands.result.shape[1]
         if weight.kind == "int4":
-            kernel, run, tensors = (
-                linear_kernels.int4_token_kernel,
-                linear_kernels.INT4_LOAD,
-                (weight, states, bias, result),
-            )
+            kernel, run = linear_kernels.int4_token_kernel, linear_kernels.INT4_LOAD
         else:
-            kernel, run, tensors = linear_kernels.fp8_token_kernel, linear_kernels.FP8_LOAD, operands
+            kernel, run = linear_kernels.fp8_token_kernel, linear_kernels.FP8_LOAD
         warp_inputs = _WARP * run.value
         warps = min(self.warps, 1 << ((weight.inputs.value - 1) // warp_inputs).bit_length())
         kernel[(-(-outputs // self.outputs),)](
-            *(*tensors, outputs, self.outputs, warps * warp_inputs, self.prefetch),
+            *(*operands, outputs, self.outputs, warps * warp_inputs, self.prefetch),
             num_warps=warps,
-            **pdl_options(result),
+            **pdl_options(operands.result),
         )
 
 

@@ -7,14 +7,15 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from kvrelay_common.cost_model.cache_shape import GroupSize
+from kvrelay_common.cost_model.cache_shape import CacheShape, GroupSize
 from kvrelay_common.cost_model.model import PRICES, CostModel
+from kvrelay_common.parallel import ParallelLayout
 from kvrelay_proto.errors import Reason, RelayError
 
-# Version 2 adds cache_groups and read_limits. A profile that needs neither is still written as version 1.
-PROFILE_VERSION = 2
+# Version 2 adds cache_groups and read_limits, and 3 a layout. A file gets the first version that holds it.
+PROFILE_VERSION = 3
 # No device is outside these, and a simulation's arithmetic would overflow.
 _LEAST_SECONDS, _MOST_SECONDS = 1e-9, 1e6
 _MOST_BYTES = 1e15
@@ -22,6 +23,8 @@ _ADVICE = "`kvrelay calibrate` writes one."
 
 
 class CostProfile(BaseModel):
+    """Its cache and limits are those of one replica, and its costs those of a replica's slowest stage."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     model: str
@@ -30,6 +33,8 @@ class CostProfile(BaseModel):
     quantization: str | None = None
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     devices: int = Field(1, ge=1)  # that one node takes
+    layout: ParallelLayout | None = None  # None stands for tensor parallelism over all of them
+    weight_bytes: int = Field(default=0, ge=0)  # on its fullest device; only a priced profile has this
     block_size: int = Field(ge=1)
     kv_blocks: int = Field(ge=1)
     kv_bytes_per_token: int = Field(ge=1)
@@ -43,12 +48,43 @@ class CostProfile(BaseModel):
     # From the end of one step to the start of the next, if they cannot overlap (a pipeline_depth of 1).
     turnaround_seconds: float = Field(0.0, ge=0, le=_MOST_SECONDS)
     # As a fraction, on steps that the fit had not seen. None if the profile was not measured.
-    median_error: float | None = Field(None, ge=0)
+    median_error: float | None = Field(default=None, ge=0)
     costs: CostModel
+    # The part of each of curve_seconds that replicas share, which goes with the mean of their tokens.
+    shared_seconds: tuple[float, ...] = ()
 
     @property
     def groups(self) -> tuple[GroupSize, ...]:
         return self.cache_groups or (GroupSize(self.kv_bytes_per_token),)
+
+    @property
+    def parallel(self) -> ParallelLayout:
+        return self.layout or ParallelLayout(tensor=self.devices)
+
+    @property
+    def is_priced(self) -> bool:
+        """Whether it was calculated from the model's configuration, and not measured."""
+        return self.weight_bytes > 0
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether the replicas step together, as those that share experts do."""
+        return self.parallel.data > 1 and bool(self.shared_seconds or self.costs.expert_share)
+
+    @property
+    def tokens_held(self) -> int:
+        """The longest sequence that the pool holds."""
+        return CacheShape(self.groups, self.block_size).tokens_in(self.kv_blocks)
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> CostProfile:
+        layout, shared, curve = self.parallel, self.shared_seconds, self.costs.curve_seconds
+        if min(layout.tensor, layout.pipeline, layout.data, layout.hosts) < 1 or layout.ranks != self.devices:
+            raise ValueError("the layout's sizes must be positive, and their product must be `devices`")
+        is_part = len(shared) == len(curve) and all(0 <= a < b for a, b in zip(shared, curve, strict=True))
+        if shared and not is_part:
+            raise ValueError("shared_seconds must have a part of each of curve_seconds")
+        return self
 
     @field_validator("cache_groups")
     @classmethod
@@ -79,9 +115,12 @@ class CostProfile(BaseModel):
 
 def write_profile(profile: CostProfile, path: Path) -> None:
     content = {"version": PROFILE_VERSION, **profile.model_dump(mode="json")}
-    if not (profile.cache_groups or profile.costs.read_limits):
-        content["version"] = 1
-        del content["cache_groups"], content["costs"]["read_limits"]
+    if not profile.layout:
+        content["version"] = 2
+        del content["layout"], content["weight_bytes"], content["shared_seconds"]
+        if not (profile.cache_groups or profile.costs.read_limits):
+            content["version"] = 1
+            del content["cache_groups"], content["costs"]["read_limits"]
     try:
         path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
     except OSError as error:
@@ -92,16 +131,19 @@ def read_profile(path: Path) -> CostProfile:
     content = _read_json(path)
     if not isinstance(content, dict) or "version" not in content or "costs" not in content:
         raise _bad(f"{path} is not a cost profile: it needs `version` and `costs`. {_ADVICE}")
-    if (version := content.pop("version")) not in (1, "1", PROFILE_VERSION, str(PROFILE_VERSION)):
+    if str(version := content.pop("version")).removesuffix(".0") not in map(
+        str, range(1, PROFILE_VERSION + 1)
+    ):
         raise _bad(
-            f"{path} is a cost profile of version {version!r}, and this release reads versions 1 and "
+            f"{path} is a cost profile of version {version!r}, and this release reads versions 1 to "
             f"{PROFILE_VERSION}. Upgrade kvrelay, or run `kvrelay calibrate` again."
         )
     try:
         return CostProfile.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
-        place, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        place = ".".join(map(str, first["loc"])) or "layout"
+        problem = first["msg"].removeprefix("Value error, ")
         raise _bad(f"{path}: {place}: {problem[0].lower()}{problem[1:]}.") from None
 
 

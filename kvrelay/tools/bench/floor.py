@@ -7,27 +7,16 @@ import os
 import statistics
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from kvrelay.launch.child import Parent
 from kvrelay.tools.bench.copy_rate import copy_rate
 from kvrelay.tools.bench.engine import Floor
-from node_runtime.kv_cache.spec import AttentionSpec, IndexerSpec, LatentSpec, StateSpec
-from node_runtime.models.base import AttentionLayer
+from kvrelay.tools.model_operations import ModelOperations, without_weights
 from node_runtime.models.causal_lm import CausalLM
-from node_runtime.models.checkpoint import DummyCheckpoint
-from node_runtime.models.kernels import Kernels
-from node_runtime.models.latent_config import LatentLayer
-from node_runtime.models.layers.attention import SelfAttention
-from node_runtime.models.layers.latent_attention import Indexer, LatentAttention
-from node_runtime.models.layers.linear import ColumnParallelLinear, RowParallelLinear
-from node_runtime.models.layers.moe import FusedMoE
-from node_runtime.models.loader import WeightLoader
 from node_runtime.models.quantization.schemes import QuantConfig
 from node_runtime.models.registry import FusedArchitecture, is_fused, resolve_architecture
-from node_runtime.models.shard import Shard
 
 # cuDNN's causal attention at 16k tokens on an H100, in bf16.
 _ATTENTION_FLOPS = 600e12
@@ -36,58 +25,21 @@ _LONG_ENOUGH_SECONDS = 1.5
 _LARGE_GEMM = 8192
 
 
-class _Attention(NamedTuple):
-    token_bytes: int
-    pair_flops: int  # for one query and one key
-    most_tokens: int  # that a query reads, or 0 for all
-
-
 class StepWork:
     """What a step cannot do without, counted from the model's layers."""
 
     def __init__(self, model: CausalLM, dtype: str, quantization: QuantConfig | None = None) -> None:
         self.config, self.dtype, self.quantization = model.config, getattr(torch, dtype), quantization
-        meta = torch.device("meta")
-        loader = WeightLoader(DummyCheckpoint(meta), Kernels(), self.dtype, meta, quantization)
-        self.gemm_shapes: list[tuple[int, int]] = []  # of all but the head and the routed experts
-        # The head is read whole, even if it is the embeddings too.
-        embeddings = self.config.vocab_size * self.config.hidden_size * self.dtype.itemsize
-        self.weight_bytes = model.head.weight_bytes(loader) or embeddings
-        self.expert_bytes = self.expert_flops = 0  # of one expert in every layer, for one token
-        self._attentions: list[_Attention] = []
-        for layer in (each for outer in model.layers for each in outer.walk()):
-            if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
-                self.gemm_shapes.append(layer.shape)
-                self.weight_bytes += layer.weight_bytes(loader)
-            elif isinstance(layer, FusedMoE):
-                router, (expert, *_) = layer.find_parts(loader.checkpoint)
-                self._add_unquantized(*router.shape)
-                parts = [*expert.gate_and_up, expert.down]
-                self.expert_bytes += loader.method_for(parts).weight_bytes(parts)
-                self.expert_flops += sum(2 * len(part.rows) * len(part.columns) for part in parts)
-            elif isinstance(layer, SelfAttention):
-                (spec,) = layer.layer.cache_specs(dtype)
-                assert isinstance(spec, AttentionSpec)
-                flops = 4 * model.config.query_heads * spec.head_dim
-                self._attentions.append(_Attention(spec.page_bytes(1), flops, layer.layer.window))
-            elif isinstance(layer, LatentAttention):
-                (spec,), sizes = layer.layer.cache_specs(dtype), layer.layer.config
-                assert isinstance(spec, LatentSpec)
-                self._add_unquantized(sizes.query_heads * (sizes.nope_dim + sizes.value_dim), sizes.kv_rank)
-                flops = 2 * sizes.query_heads * (sizes.nope_dim + sizes.head_dim + sizes.value_dim)
-                self._attentions.append(_Attention(spec.page_bytes(1), flops, spec.top_k))
-            elif isinstance(layer, Indexer):
-                (spec,) = layer.layer.cache_specs(dtype)
-                assert isinstance(spec, IndexerSpec)
-                self._attentions.append(
-                    _Attention(spec.page_bytes(1), 2 * layer.layer.config.heads * spec.dim, 0)
-                )
-        specs = (spec for layer in model.cache_layers for spec in layer.cache_specs(dtype))
-        self._state_bytes = sum(spec.nbytes for spec in specs if isinstance(spec, StateSpec))
-
-    def _add_unquantized(self, outputs: int, inputs: int) -> None:
-        self.gemm_shapes.append((outputs, inputs))
-        self.weight_bytes += outputs * inputs * self.dtype.itemsize
+        operations = ModelOperations(model, dtype, quantization)
+        gemms = [each for layer in operations.layers for each in layer.gemms]
+        experts = [layer.expert for layer in operations.layers if layer.expert]
+        self.gemm_shapes = [(each.outputs, each.inputs) for each in gemms]  # not the head's or the experts'
+        self.weight_bytes = sum(each.weight_bytes for each in (*gemms, operations.head))
+        # Of one expert in every layer, for one token.
+        self.expert_bytes = sum(each.weight_bytes for each in experts)
+        self.expert_flops = sum(each.token_flops for each in experts)
+        self._attentions = [each for layer in operations.layers for each in layer.attentions]
+        self._state_bytes = sum(each.state_bytes for layer in operations.layers for each in layer.recurrences)
 
     def cache_bytes(self, context: int, new: int) -> int:
         """Of one sequence. A token reads its pages, and reads and writes its state. A prompt writes one."""
@@ -101,7 +53,7 @@ class StepWork:
             return 0
         unread = (max(0, new - (each.most_tokens or new)) for each in self._attentions)
         return sum(
-            each.pair_flops * (new**2 - tokens**2) / 2
+            each.prefill_flops * (new**2 - tokens**2) / 2
             for each, tokens in zip(self._attentions, unread, strict=True)
         )
 
@@ -175,11 +127,7 @@ def work_of(
     fused = resolve_architecture(folder) if is_fused(folder) else None
     if not isinstance(fused, FusedArchitecture):
         return None
-    model = fused.family(fused.config, Shard.of(fused.config))
-    for layer in model.cache_layers:
-        if fp8_kv and isinstance(layer, AttentionLayer | LatentLayer):
-            layer.kv_scales = torch.empty(0)  # having scales is what makes a layer's cache FP8
-    return StepWork(model, dtype, fused.quantization(quantization))
+    return StepWork(without_weights(fused, 1, fp8_kv), dtype, fused.quantization(quantization))
 
 
 def main() -> None:

@@ -106,13 +106,15 @@ async def measure_profile(
         kind: [step for step in steps if _kind(step.load) == kind] for kind in ("mixed", "decode", "prefill")
     }
     errors = {kind: _errors(costs, some) for kind, some in kinds.items() if some}
+    parallel = ParallelLayout.from_message(info.parallel)
     profile = CostProfile(
         model=model,
         hardware=info.hardware,
         dtype=info.layout.compute_dtype or info.layout.dtype,
         quantization=info.layout.quantization or None,
         kv_cache_dtype="fp8" if info.layout.dtype == FP8_DTYPE else "auto",
-        devices=ParallelLayout.from_message(info.parallel).ranks,
+        devices=parallel.ranks,
+        layout=None if parallel == ParallelLayout(tensor=parallel.ranks) else parallel,
         block_size=info.layout.block_size,
         kv_blocks=status.blocks.total,
         kv_bytes_per_token=max(1, token_bytes(info.layout)),

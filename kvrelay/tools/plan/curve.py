@@ -14,7 +14,7 @@ from kvrelay.tools.plan.curve_part import CurvePart, PartInChild
 from kvrelay.tools.plan.estimate import LoadEstimate
 from kvrelay.tools.plan.goodput import Goodput, Scenario
 from kvrelay.tools.plan.run_length import judged_seconds, lead_in_seconds, longest_first_token_ms
-from kvrelay.tools.plan.setup import Layout, Setup
+from kvrelay.tools.plan.setup import PoolSizes, Setup
 from kvrelay.tools.plan.simulator.cluster import OnProgress
 
 _POINTS = 8
@@ -31,14 +31,15 @@ class Curve:
     """If there is a core to spare, child processes start on it at once."""
 
     def __init__(
-        self, setup: Setup, workload: Workload, estimate: LoadEstimate, nodes: int, family: Sequence[Layout]
+        self, setup: Setup, workload: Workload, estimate: LoadEstimate, gpus: int, family: Sequence[PoolSizes]
     ) -> None:
-        scenario, guess = _scenario(setup, workload, estimate, nodes), 0.8 * estimate.rate(nodes)
+        scenario, guess = _scenario(setup, workload, estimate, gpus), 0.8 * estimate.rate(gpus)
+        self.gpus = gpus
         self.targets = scenario.setup.targets  # a loose first-token target would take long runs
-        layouts = list(family[:: max(1, math.ceil(len(family) / _POINTS))]) if scenario.workload.rate else []
-        self._count = len(layouts)
+        family = list(family[:: max(1, math.ceil(len(family) / _POINTS))]) if scenario.workload.rate else []
+        self._count = len(family)
         # Always two parts, so that the results do not depend on the machine. Each starts from the middle.
-        halves = layouts[: self._count // 2][::-1], layouts[self._count // 2 :]
+        halves = family[: self._count // 2][::-1], family[self._count // 2 :]
         self._parts = [CurvePart(scenario, half, guess) for half in halves if half]
         is_apart = scenario.judged >= _REQUESTS_WORTH_A_PROCESS and (os.cpu_count() or 1) > 1
         self._children = [PartInChild(part) for part in self._parts if is_apart]
@@ -50,24 +51,25 @@ class Curve:
             for point in part.points():
                 points.append(point)
                 on_progress(len(points) / self._count)
-        return sorted(points, key=lambda point: point.layout.prompt_nodes)
+        return sorted(points, key=lambda point: point.pools.prompt_nodes)
 
     def close(self) -> None:
         while self._children:
             self._children.pop().close()
 
 
-def _scenario(setup: Setup, workload: Workload, estimate: LoadEstimate, nodes: int) -> Scenario:
-    affordable = min(max(_SHORTEST_SECONDS, _REQUESTS_A_NODE / estimate.rate(1)), _LONGEST_SECONDS)
+def _scenario(setup: Setup, workload: Workload, estimate: LoadEstimate, gpus: int) -> Scenario:
+    node_rate = estimate.rate(setup.profile.devices)
+    affordable = min(max(_SHORTEST_SECONDS, _REQUESTS_A_NODE / node_rate), _LONGEST_SECONDS)
     first_token_ms = min(setup.targets.first_token_ms, round(longest_first_token_ms(affordable), -2))
-    targets, rate = Targets(first_token_ms, setup.targets.inter_token_ms), estimate.rate(nodes)
+    targets, rate = Targets(first_token_ms, setup.targets.inter_token_ms), estimate.rate(gpus)
     usual = min(_USUAL_SECONDS, affordable)
     judged = max(_FEWEST_JUDGED, round(rate * max(usual, judged_seconds(estimate, targets))))
     lead_in = round(rate * max(_LEAD_IN_SHARE * usual, lead_in_seconds(estimate)))
-    return Scenario(dataclasses.replace(setup, targets=targets), _busiest(workload, judged), lead_in, judged)
+    return Scenario(dataclasses.replace(setup, targets=targets), busiest(workload, judged), lead_in, judged)
 
 
-def _busiest(workload: Workload, count: int) -> Workload:
+def busiest(workload: Workload, count: int) -> Workload:
     """The `count` requests in a row that bring the most tokens a second."""
     requests = workload.requests
     tokens = [0, *itertools.accumulate(each.prompt_tokens + each.output_tokens for each in requests)]

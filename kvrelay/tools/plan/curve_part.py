@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from kvrelay.launch.child import Child, Parent, Report
 from kvrelay.tools.plan.goodput import Goodput, GoodputFinder, Scenario
-from kvrelay.tools.plan.setup import Layout
+from kvrelay.tools.plan.setup import PoolSizes
 from kvrelay.tools.plan.simulator.record import Cause
 from kvrelay_proto.errors import Reason, RelayError
 
@@ -22,14 +22,14 @@ _PRECISION = 1.03
 @dataclass(frozen=True, slots=True)
 class CurvePart:
     scenario: Scenario
-    layouts: list[Layout]
+    family: list[PoolSizes]
     guess: float
 
     def points(self) -> Iterator[Goodput]:
         """Each search starts from its neighbour's result."""
         finder, guess, stride_steps = GoodputFinder(self.scenario.probe, _PRECISION), self.guess, 2
-        for layout in self.layouts:
-            point = finder.find(layout, guess, stride_steps)
+        for pools in self.family:
+            point = finder.find(pools, guess, stride_steps)
             yield dataclasses.replace(point, at_rate=None)
             guess, stride_steps = point.rate or guess, 1
 
@@ -38,15 +38,15 @@ class PartInChild:
     """Runs a part in a child process, which starts on it at once."""
 
     def __init__(self, part: CurvePart) -> None:
-        self._layouts = part.layouts
+        self._family = part.family
         self._child = Child(__name__, {})
         self._child.tell(TypeAdapter(CurvePart).dump_python(part, mode="json"))  # too long for its arguments
 
     def points(self) -> Iterator[Goodput]:
-        for layout, report in zip(self._layouts, self._child.reports(), strict=False):
+        for pools, report in zip(self._family, self._child.reports(), strict=False):
             if ending := report.get("exited"):
                 raise RelayError(Reason.INTERNAL_ERROR, f"a simulation's process has died: {ending}.")
-            yield Goodput(layout, report["rate"], None, report["gives_way"] and Cause[report["gives_way"]])
+            yield Goodput(pools, report["rate"], None, report["gives_way"] and Cause[report["gives_way"]])
 
     def close(self) -> None:
         self._child.kill()

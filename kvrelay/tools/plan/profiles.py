@@ -24,3 +24,17 @@ def find_profile(name: str) -> CostProfile:
     raise RelayError(
         Reason.BAD_REQUEST, f"there is no profile {name!r}. Give a file from `kvrelay calibrate`{names}."
     )
+
+
+def find_pool_profiles(decode: str, prompt: str | None) -> list[CostProfile]:
+    """The decode nodes' profile, and then the prompt nodes' if they have their own."""
+    profiles = [find_profile(name) for name in (decode, prompt) if name]
+    for key in ("model", "dtype", "quantization", "kv_cache_dtype", "block_size"):
+        first, last = getattr(profiles[0], key), getattr(profiles[-1], key)
+        if first != last:
+            raise RelayError(
+                Reason.BAD_REQUEST,
+                f"KV cannot pass between these nodes: {key} is {first} in --profile and {last} in "
+                "--prompt-profile. Calibrate both with the same settings.",
+            )
+    return profiles

@@ -1,14 +1,15 @@
-"""What a simulation is given: the hardware and the targets, and one way to divide the nodes."""
+"""What a simulation is given: each pool's nodes and the targets, and how many nodes each pool has."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from kvrelay.tools.loadgen.goodput import ENOUGH
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.traces import TraceRequest
-from kvrelay_common.cost_model.cache_shape import CacheShape, GroupSize
 from kvrelay_common.cost_model.model import LinkCost
 from kvrelay_common.cost_model.profile import CostProfile
 from kvrelay_proto.errors import Reason, RelayError
@@ -22,39 +23,7 @@ _LARGEST_BLOCK = 512
 
 
 @dataclass(frozen=True, slots=True)
-class Setup:
-    profile: CostProfile
-    targets: Targets
-    link: LinkCost  # each node's port, in each direction. The latency is that of a call
-    block_size: int
-    max_model_len: int
-
-    @property
-    def kv_blocks(self) -> int:
-        return self.profile.kv_blocks * self.profile.block_size // self.block_size
-
-    @property
-    def groups(self) -> tuple[GroupSize, ...]:
-        """A state takes fewer of the simulation's larger blocks."""
-        scale = self.profile.block_size / self.block_size
-        return tuple(
-            replace(group, state_blocks=max(1, round(group.state_blocks * scale)))
-            if group.state_blocks
-            else group
-            for group in self.profile.groups
-        )
-
-    @property
-    def cache(self) -> CacheShape:
-        return CacheShape(self.groups, self.block_size)
-
-    @property
-    def token_limit(self) -> int:
-        return min(self.max_model_len, self.cache.tokens_in(self.kv_blocks))
-
-
-@dataclass(frozen=True, slots=True)
-class Layout:
+class PoolSizes:
     prompt_nodes: int
     decode_nodes: int
     split: str
@@ -63,7 +32,7 @@ class Layout:
     cache_aware: bool = True
 
     @classmethod
-    def of(cls, nodes: int, prompt_nodes: int, split: str) -> Layout:
+    def of(cls, nodes: int, prompt_nodes: int, split: str) -> PoolSizes:
         return cls(prompt_nodes, nodes - prompt_nodes, split if prompt_nodes else "never")
 
     @property
@@ -71,41 +40,114 @@ class Layout:
         return self.prompt_nodes + self.decode_nodes
 
 
-def set_up(
-    profile: CostProfile,
-    asked: Workload,
-    targets: Targets,
-    link_gbps: float,
-    max_model_len: int | None = None,
-    block_size: int | None = None,
-) -> tuple[Setup, Workload]:
-    """Also gives the requests that a node could finish."""
-    if max_model_len and max_model_len > profile.max_model_len:
-        raise RelayError(
-            Reason.BAD_REQUEST,
-            f"--max-model-len {max_model_len} is more than the profile's {profile.max_model_len}. Lower it.",
-        )
-    limit = max_model_len or profile.max_model_len
-    size = block_size or _coarse_block_size(profile, asked.within(limit).requests or asked.requests)
-    setup = Setup(profile, targets, LinkCost(link_gbps * 1e9 / 8, _CALL_SECONDS), size, limit)
-    workload = asked.within(setup.token_limit)
-    if not workload.requests:
-        raise RelayError(
-            Reason.TOO_LONG,
-            f"every request is longer than the {setup.token_limit:,} tokens that a node can take, "
-            "so no size can serve them.",
-        )
-    return setup, workload
+@dataclass(frozen=True, slots=True)
+class Setup:
+    profile: CostProfile  # of the decode nodes, and of prompt nodes that have none of their own
+    targets: Targets
+    link: LinkCost  # each GPU's port, in each direction. The latency is that of a call
+    block_size: int
+    max_model_len: int
+    prompt_profile: CostProfile | None = None
+    on_target: float = ENOUGH  # the share of requests that must meet the targets
+
+    @property
+    def prompt(self) -> CostProfile:
+        """A prompt node's profile, in the simulation's blocks."""
+        return _in_blocks_of(self.prompt_profile or self.profile, self.block_size)
+
+    @property
+    def decode(self) -> CostProfile:
+        return _in_blocks_of(self.profile, self.block_size)
+
+    @property
+    def token_limit(self) -> int:
+        return min(self.max_model_len, self.decode.tokens_held)
+
+    @property
+    def gpu_step(self) -> int:
+        """The number of GPUs in any pools is a multiple of this."""
+        return math.gcd(*self.node_gpus)
+
+    def gpus(self, pools: PoolSizes) -> int:
+        prompt, decode = self.node_gpus
+        return pools.prompt_nodes * prompt + pools.decode_nodes * decode
+
+    def fewest_gpus(self, split: str) -> int:
+        return self.gpus(PoolSizes(int(split == "always"), 1, split))
+
+    def family(self, gpus: int, split: str) -> list[PoolSizes]:
+        """All pools that leave no room for a further node in so many GPUs, by their prompt nodes."""
+        prompt, decode = self.node_gpus
+        family = [PoolSizes(0, gpus // decode, "never")] if split != "always" and gpus >= decode else []
+        for count in range(1, (gpus - decode) // prompt + 1) if split != "never" else ():
+            decode_nodes, spare = divmod(gpus - count * prompt, decode)
+            if spare < prompt:
+                family.append(PoolSizes(count, decode_nodes, split))
+        return family
+
+    @property
+    def node_gpus(self) -> tuple[int, int]:
+        """Those of a prompt node and of a decode node."""
+        return (self.prompt_profile or self.profile).devices, self.profile.devices
 
 
-def _coarse_block_size(profile: CostProfile, requests: Sequence[TraceRequest]) -> int:
+@dataclass(frozen=True, slots=True)
+class Conditions:
+    """What the user asks of any nodes."""
+
+    targets: Targets
+    link_gbps: float
+    max_model_len: int | None = None
+    block_size: int | None = None
+    on_target: float = ENOUGH
+
+    def set_up(
+        self, asked: Workload, decode: CostProfile, prompt: CostProfile | None = None
+    ) -> tuple[Setup, Workload]:
+        """Also gives the requests that a node could finish."""
+        profiles = [decode, prompt] if prompt else [decode]
+        longest = min(each.max_model_len for each in profiles)
+        if self.max_model_len and self.max_model_len > longest:
+            raise RelayError(
+                Reason.BAD_REQUEST,
+                f"--max-model-len {self.max_model_len} is more than the profile's {longest}. Lower it.",
+            )
+        limit = self.max_model_len or longest
+        size = self.block_size or _coarse_block_size(profiles, asked.within(limit).requests or asked.requests)
+        link = LinkCost(self.link_gbps * 1e9 / 8, _CALL_SECONDS)
+        setup = Setup(decode, self.targets, link, size, limit, prompt, self.on_target)
+        workload = asked.within(setup.token_limit)
+        if not workload.requests:
+            raise RelayError(
+                Reason.TOO_LONG,
+                f"every request is longer than the {setup.token_limit:,} tokens that a node can take, "
+                "so no size can serve them.",
+            )
+        return setup, workload
+
+
+def _in_blocks_of(profile: CostProfile, size: int) -> CostProfile:
+    scale = profile.block_size / size
+    groups = tuple(
+        replace(group, state_blocks=max(1, round(group.state_blocks * scale)))
+        if group.state_blocks
+        else group
+        for group in profile.groups
+    )
+    blocks = profile.kv_blocks * profile.block_size // size
+    return profile.model_copy(update={"block_size": size, "kv_blocks": blocks, "cache_groups": groups})
+
+
+def _coarse_block_size(profiles: Sequence[CostProfile], requests: Sequence[TraceRequest]) -> int:
     """A simulation's time goes with the number of blocks, so long requests get larger ones."""
-    mean = sum(each.prompt_tokens + each.output_tokens for each in requests) / len(requests)
-    largest = min(mean / _BLOCKS_A_REQUEST, profile.kv_blocks * profile.block_size / _BLOCKS_A_POOL)
-    for group in profile.groups:
-        if tokens := group.window or group.state_blocks * profile.block_size:
-            largest = min(largest, tokens / _BLOCKS_A_WINDOW_OR_STATE)
-    size = profile.block_size
+    largest = sum(each.prompt_tokens + each.output_tokens for each in requests) / len(requests)
+    largest /= _BLOCKS_A_REQUEST
+    for profile in profiles:
+        largest = min(largest, profile.kv_blocks * profile.block_size / _BLOCKS_A_POOL)
+        for group in profile.groups:
+            if tokens := group.window or group.state_blocks * profile.block_size:
+                largest = min(largest, tokens / _BLOCKS_A_WINDOW_OR_STATE)
+    size = profiles[0].block_size
     while 2 * size <= min(largest, _LARGEST_BLOCK):
         size *= 2
     return size

@@ -13,10 +13,11 @@ from kvrelay.tools.plan.curve import Curve
 from kvrelay.tools.plan.estimate import LoadEstimate
 from kvrelay.tools.plan.goodput import Goodput, climb
 from kvrelay.tools.plan.run_length import lasting_traffic
-from kvrelay.tools.plan.setup import Layout, Setup
+from kvrelay.tools.plan.setup import PoolSizes, Setup
 from kvrelay.tools.plan.simulator.cluster import OnProgress, is_decided, is_hopeless, simulate
 from kvrelay.tools.plan.simulator.record import Cause, Record
 from kvrelay.tools.plan.simulator.traffic import Loop, Replay
+from kvrelay_common.cost_model.profile import CostProfile
 
 MOST_NODES = 1024
 # The goodput curve is for the planned pools. Small ones have few ratios, so it is then for more nodes.
@@ -32,8 +33,9 @@ Announce = Callable[[str], OnProgress]
 
 @dataclass(frozen=True, slots=True)
 class Sizing:
+    setup: Setup
     # None if no size meets the targets. The record is then that of the nearest miss.
-    layout: Layout | None
+    pools: PoolSizes | None
     record: Record
     # Whether they are missed even by requests that each have a node to themselves.
     beyond_hardware: bool
@@ -43,129 +45,158 @@ class Sizing:
     curve: list[Goodput] = dataclasses.field(default_factory=list)
     curve_targets: Targets | None = None
     # Pools that were simulated in place of a search.
-    given: Layout | None = None
+    given: PoolSizes | None = None
+
+    @property
+    def gpus(self) -> int | None:
+        return self.setup.gpus(self.pools) if self.pools else None
 
 
 class Sizer:
+    """A size counts GPUs in steps of `Setup.gpu_step`, so it counts nodes if the pools' are alike."""
+
     def __init__(
-        self, setup: Setup, workload: Workload, split: str, most_nodes: int | None, announce: Announce
+        self, setup: Setup, workload: Workload, split: str, most_gpus: int | None, announce: Announce
     ) -> None:
         self._setup, self._workload, self._split = setup, workload, split
-        self._budget = most_nodes
+        self._step = setup.gpu_step
+        self._node_size = max(setup.node_gpus) // self._step
+        self._budget = most_gpus and most_gpus // self._step
+        self._limit = min(filter(None, (self._budget, MOST_NODES * self._node_size)))
         self._announce = announce
         self._estimate = LoadEstimate.of(setup, workload.requests)
         self._traffic = lasting_traffic(workload, self._estimate, setup.targets)
-        self._records: dict[Layout, Record] = {}
-        self._curves: dict[int, Curve] = {}  # by nodes
+        self._records: dict[PoolSizes, Record] = {}
+        self._curve: Curve | None = None
 
     def size(self, with_curve: bool = True) -> Sizing:
         try:
             return self._search(with_curve)
         finally:
-            self._end_curves()
+            self._end_curve()
 
-    def try_out(self, layout: Layout) -> Sizing:
-        record = self._replay(layout, lambda record: False)
-        return dataclasses.replace(self._sizing(layout if record.passed else None, record), given=layout)
+    def try_out(self, pools: PoolSizes) -> Sizing:
+        record = self._replay(pools, lambda record: False)
+        return dataclasses.replace(self._sizing(pools if record.passed else None, record), given=pools)
+
+    def why_not(self, largest: PoolSizes | None) -> Sizing:
+        """For a load that no pools have served: whether the hardware or the budget is the reason."""
+        if not (alone := self._each_alone()).passed or not largest:
+            return Sizing(self._setup, None, alone, True, self._split)
+        record = self._replay(largest, is_hopeless)
+        return self._sizing(largest if record.passed else None, record)
 
     def _search(self, with_curve: bool) -> Sizing:
-        limit = min(self._budget or MOST_NODES, MOST_NODES)
-        nodes = min(limit, max(1, math.ceil((self._workload.rate or 0) / self._estimate.rate(1))))
-        roomier = min(self._budget, _CURVE_NODES_IN_BUDGET) if self._budget else _CURVE_NODES
-        if with_curve and nodes <= roomier:
+        limit, needed = self._limit, (self._workload.rate or 0) / self._estimate.rate(self._step)
+        size = min(limit, max(self._setup.fewest_gpus(self._split) // self._step, math.ceil(needed)))
+        roomier = _CURVE_NODES * self._node_size
+        if self._budget:
+            roomier = min(self._budget, _CURVE_NODES_IN_BUDGET * self._node_size)
+        if with_curve and size <= roomier:
             self._begin_curve(roomier)  # probably the one that is wanted, so it is found beside the search
-        layout, too_few = self._passing_layout(nodes), 0
-        if not layout and not (alone := self._each_alone()).passed:
-            return Sizing(None, alone, True, self._split)
-        while not layout and nodes < limit:
-            too_few, nodes = nodes, min(limit, math.ceil(nodes * (2 if too_few else 1.25)))
-            layout = self._passing_layout(nodes)
-        if not (layout := layout or self._passing_if_always_split(limit)):
+        pools, too_small = self._passing(size), 0
+        if not pools and not (alone := self._each_alone()).passed:
+            return Sizing(self._setup, None, alone, True, self._split)
+        while not pools and size < limit:
+            too_small, size = size, min(limit, math.ceil(size * (2 if too_small else 1.25)))
+            pools = self._passing(size)
+        if not (pools := pools or self._passing_if_always_split(limit)):
             nearest = self._nearest_miss(limit)
             assert nearest
-            curve = self._curve(limit) if with_curve and limit < MOST_NODES else []
+            curve = self._points(limit) if with_curve and limit == self._budget else []
             return self._sizing(None, self._replay(nearest, lambda record: False), curve)
-        while layout.nodes - too_few > 1:
-            nodes = (too_few + layout.nodes) // 2 if too_few else layout.nodes * 3 // 4
-            if smaller := self._passing_layout(nodes):
-                layout = smaller
-            else:
-                too_few = nodes
-        while smaller := self._passing_if_always_split(layout.nodes - 1):
-            layout = smaller
-        curve = self._curve(max(layout.nodes, roomier)) if with_curve else []
-        # Of the layouts of this size that pass, the one with the most to spare.
+        pools = self._shrunk(pools, too_small)
+        curve = self._points(max(self._size_of(pools), roomier)) if with_curve else []
+        # Of the pools of this size that pass, those with the most to spare.
         for point in sorted(curve, key=lambda each: -each.rate)[:2]:
-            if point.layout.nodes == layout.nodes and self._record(point.layout).passed:
-                layout = point.layout
+            if self._size_of(point.pools) == self._size_of(pools) and self._record(point.pools).passed:
+                pools = point.pools
                 break
-        return self._sizing(layout, self._records[layout], curve)
+        return self._sizing(pools, self._records[pools], curve)
 
-    def _sizing(self, layout: Layout | None, record: Record, curve: Sequence[Goodput] = ()) -> Sizing:
-        targets = self._curves[curve[0].layout.nodes].targets if curve else None
+    def _shrunk(self, pools: PoolSizes, too_small: int) -> PoolSizes:
+        while (large := self._size_of(pools)) - too_small > 1:
+            size = (too_small + large) // 2 if too_small else large * 3 // 4
+            if smaller := self._passing(size):
+                pools = smaller
+            else:
+                too_small = size
+        while smaller := self._passing_if_always_split(self._size_of(pools) - 1):
+            pools = smaller
+        return pools
+
+    def _size_of(self, pools: PoolSizes) -> int:
+        return self._setup.gpus(pools) // self._step
+
+    def _family(self, size: int, split: str | None = None) -> list[PoolSizes]:
+        return self._setup.family(size * self._step, split or self._split)
+
+    def _sizing(self, pools: PoolSizes | None, record: Record, curve: Sequence[Goodput] = ()) -> Sizing:
+        targets = self._curve.targets if curve and self._curve else None
         was_repeated = isinstance(self._traffic, Loop)
-        return Sizing(layout, record, False, self._split, was_repeated, list(curve), targets)
+        return Sizing(self._setup, pools, record, False, self._split, was_repeated, list(curve), targets)
 
-    def _passing_if_always_split(self, nodes: int) -> Layout | None:
+    def _passing_if_always_split(self, size: int) -> PoolSizes | None:
         """`auto` leaves some prompt tokens to the decode nodes. That may be why their steps are slow."""
-        nearest = self._nearest_miss(nodes)
+        nearest = self._nearest_miss(size)
         may_help = not nearest or self._records[nearest].main_cause is Cause.DECODE_STEPS
-        return self._passing_layout(nodes, "always") if self._split == "auto" and may_help else None
+        return self._passing(size, "always") if self._split == "auto" and may_help else None
 
-    def _nearest_miss(self, nodes: int) -> Layout | None:
-        tried = (each for each in self._records if each.nodes == nodes)
+    def _nearest_miss(self, size: int) -> PoolSizes | None:
+        tried = (each for each in self._family(size) + self._family(size, "always") if each in self._records)
         return max(tried, key=lambda each: self._records[each].on_target, default=None)
 
-    def _passing_layout(self, nodes: int, split: str | None = None) -> Layout | None:
-        family = _family(nodes, split or self._split)
+    def _passing(self, size: int, split: str | None = None) -> PoolSizes | None:
+        family = self._family(size, split)
 
         def score(place: int) -> float:
             """A run that was nearer to passing got further before it was stopped."""
             passed = any(self._records[each].passed for each in family if each in self._records)
             return 0 if passed else self._record(family[place]).on_target
 
-        if family:
+        if family and (len(family) == 1 or not family[0].prompt_nodes):
             score(0)
         if len(family) > 1:
-            start = self._estimate.prompt_nodes(nodes) - family[0].prompt_nodes
-            climb(score, start, len(family), max(1, nodes // 8))
+            climb(
+                score, self._estimate.best_place(self._setup, family), len(family), max(1, len(family) // 8)
+            )
         return next((each for each in family if each in self._records and self._records[each].passed), None)
 
-    def _record(self, layout: Layout) -> Record:
-        if layout not in self._records:
-            self._records[layout] = self._replay(layout, is_hopeless)
-        return self._records[layout]
+    def _record(self, pools: PoolSizes) -> Record:
+        if pools not in self._records:
+            self._records[pools] = self._replay(pools, is_hopeless)
+        return self._records[pools]
 
-    def _replay(self, layout: Layout, stop_if: Callable[[Record], bool]) -> Record:
-        on_progress = self._announce(f"replaying on {layout.prompt_nodes} + {layout.decode_nodes} nodes")
-        return simulate(self._setup, layout, self._traffic, stop_if, on_progress)
+    def _replay(self, pools: PoolSizes, stop_if: Callable[[Record], bool]) -> Record:
+        on_progress = self._announce(f"replaying on {pools.prompt_nodes} + {pools.decode_nodes} nodes")
+        return simulate(self._setup, pools, self._traffic, stop_if, on_progress)
 
     def _each_alone(self) -> Record:
-        profile = self._setup.profile
-        roomy = profile.model_copy(update={"kv_blocks": profile.kv_blocks * _POOLS_OF_CACHE})
-        setup = dataclasses.replace(self._setup, profile=roomy) if self._workload.shares_prefixes else None
+        def roomy(profile: CostProfile) -> CostProfile:
+            return profile.model_copy(update={"kv_blocks": profile.kv_blocks * _POOLS_OF_CACHE})
+
+        setup = self._setup
+        if self._workload.shares_prefixes:
+            setup = dataclasses.replace(
+                setup, profile=roomy(setup.decode), prompt_profile=roomy(setup.prompt)
+            )
         traffic = Replay(Workload(self._workload.requests, concurrency=1))
         on_progress = self._announce("replaying one request at a time")
-        layout = Layout(1, 1, "always") if self._split == "always" else Layout(0, 1, "never")
-        return simulate(setup or self._setup, layout, traffic, is_decided, on_progress)
+        is_split = self._split == "always" or (self._split == "auto" and self._setup.prompt_profile)
+        pools = PoolSizes(1, 1, self._split) if is_split else PoolSizes(0, 1, "never")
+        return simulate(setup, pools, traffic, is_decided, on_progress)
 
-    def _begin_curve(self, nodes: int) -> Curve:
-        if nodes not in self._curves:
-            self._end_curves()
-            self._curves[nodes] = Curve(
-                self._setup, self._workload, self._estimate, nodes, _family(nodes, self._split)
-            )
-        return self._curves[nodes]
+    def _begin_curve(self, size: int) -> Curve:
+        gpus = size * self._step
+        if not self._curve or self._curve.gpus != gpus:
+            self._end_curve()
+            self._curve = Curve(self._setup, self._workload, self._estimate, gpus, self._family(size))
+        return self._curve
 
-    def _curve(self, nodes: int) -> list[Goodput]:
-        curve = self._begin_curve(min(nodes, _MOST_CURVE_NODES))
+    def _points(self, size: int) -> list[Goodput]:
+        curve = self._begin_curve(min(size, _MOST_CURVE_NODES * self._node_size))
         return curve.points(self._announce("finding the goodput of each ratio"))
 
-    def _end_curves(self) -> None:
-        while self._curves:
-            self._curves.popitem()[1].close()
-
-
-def _family(nodes: int, split: str) -> list[Layout]:
-    counts = {"never": range(1), "always": range(1, nodes), "auto": range(nodes)}[split]
-    return [Layout.of(nodes, count, split) for count in counts]
+    def _end_curve(self) -> None:
+        if self._curve:
+            self._curve.close()

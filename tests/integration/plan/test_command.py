@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from kvrelay.tools.plan.study import cache
 from kvrelay_common.cost_model.profile import write_profile
 from kvrelay_common.settings.cluster import ServeSettings
 from kvrelay_proto.errors import RelayError, StartupError
-from tests.support.h100_costs import H100_PROFILE
+from tests.support.h100_costs import H100_COSTS, H100_PROFILE
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 # A node computes 8.9 such prompts a second.
@@ -57,6 +58,26 @@ def test_always_splitting_is_chosen_where_it_saves_a_node(run, tmp_path, budget)
     load = f"--input-len 512 --output-len 256 --rate 10 --itl-slo-ms 10 --no-curve {budget}"
     assert "are 1 prompt node and 4 decode nodes, with --split always." in run(f"{load} -o c.yaml").stdout
     assert read_cluster_file(tmp_path / "c.yaml")["split"] == "always"
+
+
+def test_each_pool_may_have_its_own_profile(run, tmp_path):
+    costs = dataclasses.replace(
+        H100_COSTS, curve_seconds=tuple(each / 3 for each in H100_COSTS.curve_seconds)
+    )
+    wide = H100_PROFILE.model_copy(update={"devices": 4, "costs": costs, "step_tokens": 4096})
+    write_profile(wide, tmp_path / "wide.json")
+    load = f"{LONG_PROMPTS} --rate 30 --requests 100 --split always --no-curve --json"
+    found = json.loads(run(f"{load} --prompt-profile wide.json -o c.yaml").stdout)
+    assert (found["prompt_nodes"], found["decode_nodes"], found["gpus"]) == (2, 1, 9)
+    settings = ServeSettings(**read_cluster_file(tmp_path / "c.yaml"))
+    assert (settings.prompt_tensor_parallel_size, settings.tensor_parallel_size) == (4, 1)
+    assert settings.pools.prompt.max_num_batched_tokens == 4096
+
+
+def test_a_higher_share_on_target_takes_more_gpus(run):
+    load = f"{LONG_PROMPTS} --rate 8.5 --requests 200 --split never --no-curve --json"
+    half, all_ = (json.loads(run(f"{load} --on-target {share}").stdout) for share in (0.5, 1))
+    assert (half["gpus"], all_["gpus"], all_["share_on_target"]) == (1, 2, 1)
 
 
 def test_a_light_trace_is_never_split_and_long_requests_are_counted_apart(run, tmp_path):
@@ -127,8 +148,12 @@ def test_a_target_beyond_the_hardware_is_named(run, flag):
         (f"{LONG_PROMPTS} --rate 1 -o missing/cluster.yaml", "cannot write"),
         (f"{LONG_PROMPTS} --rate 1 --decode-nodes 2", "give both"),
         (f"{LONG_PROMPTS} --rate 1 --prompt-nodes 2 --decode-nodes 1 --split never", "uses no prompt node"),
+        (f"{LONG_PROMPTS} --rate 1 --on-target 90", "such as 0.9"),
+        (f"{LONG_PROMPTS} --rate 1 --gpu h200", "--gpu needs --model"),
+        (f"{LONG_PROMPTS} --rate 1 --model qwen3-8b", "Give only one"),
+        (f"{LONG_PROMPTS} --rate 1 --prompt-profile h100-qwen3-8b", "KV cannot pass"),
         ("--gpus 2 study a --ttft-slo-ms 1", "--gpus stands before `study`"),
-        ("study a b c --ttft-slo-ms 1 --ttft-slo-ms 2", "once for each of the 3 traces"),
+        ("study a b c --ttft-slo-ms 1 --ttft-slo-ms 2", "once for each of the 3 loads"),
     ],
 )
 def test_bad_flags_are_refused(run, line, words):

@@ -13,7 +13,7 @@ from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan import curve
 from kvrelay.tools.plan.estimate import LoadEstimate
-from kvrelay.tools.plan.setup import Layout, set_up
+from kvrelay.tools.plan.setup import Conditions, PoolSizes
 from kvrelay_proto.errors import RelayError
 from tests.support.h100_costs import H100_PROFILE
 
@@ -25,8 +25,8 @@ def begin(monkeypatch):
     monkeypatch.setattr(curve, "judged_seconds", lambda estimate, targets: 1)
     monkeypatch.setattr(curve.os, "cpu_count", lambda: 2)
     asked = Workload.of_fixed_lengths(40, 4096, 2, 0, 1).at_rate(10)
-    setup, workload = set_up(H100_PROFILE, asked, Targets(400, 50), 400)
-    family, begun = [Layout.of(4, count, "always") for count in (1, 2, 3)], []
+    setup, workload = Conditions(Targets(400, 50), 400).set_up(asked, H100_PROFILE)
+    family, begun = [PoolSizes.of(4, count, "always") for count in (1, 2, 3)], []
 
     def begin(in_processes):
         monkeypatch.setattr(curve, "_REQUESTS_WORTH_A_PROCESS", 0 if in_processes else 10**9)

@@ -71,7 +71,7 @@ def test_only_a_profile_that_an_older_release_would_misread_has_the_new_version(
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        (lambda content: content.update(version=3), "version 3"),
+        (lambda content: content.update(version=4), "version 4"),
         (lambda content: content.update(cache_groups=[{"window": 8}]), "give a group token_bytes"),
         (lambda content: content.update(cache_groups=[{"token_bytes": -1}]), "must be from 0"),
         (lambda content: content["costs"].update(read_limits=[{"tokens": 8, "share": 2}]), "at most 1"),

@@ -13,7 +13,7 @@ from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan.check.comparison import exact_setup
 from kvrelay.tools.plan.check.loads import check_loads
 from kvrelay.tools.plan.check.measurements import MeasuredLoad, Measurements
-from kvrelay.tools.plan.setup import Layout
+from kvrelay.tools.plan.setup import PoolSizes
 from kvrelay_common.cost_model.link_meter import LinkMeter
 from kvrelay_common.cost_model.profile import CostProfile
 from kvrelay_common.credentials import PeerAccess
@@ -27,7 +27,7 @@ async def measure_cluster(
     settings = harness.settings
     async with harness.cluster() as (client, _, _):
         roles = [node.role for node in await client.nodes()]
-        layout = Layout.of(len(roles), roles.count("prompt"), settings.split)
+        pools = PoolSizes.of(len(roles), roles.count("prompt"), settings.split)
         if not profile:
             # The node that is left keeps its share of the machine, which a cluster of one would not.
             await client.scale(0, 1, _RESIZE_SECONDS)
@@ -35,14 +35,14 @@ async def measure_cluster(
             profile = (
                 await measure_profile(client, settings.model, peers, announce=harness.announce)
             ).profile
-            await client.scale(layout.prompt_nodes, layout.decode_nodes, _RESIZE_SECONDS)
+            await client.scale(pools.prompt_nodes, pools.decode_nodes, _RESIZE_SECONDS)
         first = await client.send(client.request(min(512, profile.max_model_len // 2), 4))
         link = LinkMeter.for_transport(first.route.transport).cost
         targets, loads = Targets(settings.ttft_slo_ms, settings.itl_slo_ms), []
-        for name, workload in list(check_loads(exact_setup(profile, targets, link), layout, seconds)):
+        for name, workload in list(check_loads(exact_setup(profile, targets, link), pools, seconds)):
             harness.announce(name, len(workload.requests))
             loads.append(await _measure(client, name, workload))
-    return Measurements(profile=profile, layout=layout, targets=targets, link=link, loads=loads)
+    return Measurements(profile=profile, layout=pools, targets=targets, link=link, loads=loads)
 
 
 async def _measure(client: GrpcClient, name: str, workload: Workload) -> MeasuredLoad:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvrelay.tools.loadgen.workload import Workload
-from kvrelay.tools.plan.setup import Layout, Setup
+from kvrelay.tools.plan.setup import PoolSizes, Setup
 from kvrelay.tools.plan.simulator.cluster import simulate
 from kvrelay.tools.plan.simulator.traffic import Replay
 from kvrelay.tools.traces import TraceRequest
@@ -41,7 +41,7 @@ _SHAPES = (
 )
 
 
-def check_loads(setup: Setup, layout: Layout, seconds: float | None) -> Iterator[tuple[str, Workload]]:
+def check_loads(setup: Setup, pools: PoolSizes, seconds: float | None) -> Iterator[tuple[str, Workload]]:
     """Together they take about `seconds`."""
     is_fast = setup.profile.costs.token_seconds < _ACCELERATOR_TOKEN_SECONDS
     prompt, output, usual_clients, usual_seconds = _ON_ACCELERATOR if is_fast else _ON_CPU
@@ -51,7 +51,7 @@ def check_loads(setup: Setup, layout: Layout, seconds: float | None) -> Iterator
         lengths = shape.prompt * prompt * shrink, shape.output * output * shrink
         clients = max(2, round(shape.clients * usual_clients)) if shape.clients else None
         trial = Workload(_requests(shape, *lengths, _TRIAL_REQUESTS), clients or usual_clients)
-        rate = _TRIAL_REQUESTS / simulate(setup, layout, Replay(trial)).seconds * (shape.utilisation or 1)
+        rate = _TRIAL_REQUESTS / simulate(setup, pools, Replay(trial)).seconds * (shape.utilisation or 1)
         count = max(_FEWEST_REQUESTS, round(rate * (seconds or usual_seconds) / len(_SHAPES)))
         yield shape.name, Workload(_requests(shape, *lengths, count), clients).at_rate(rate)
 

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvrelay.tools.loadgen.summary import Targets
-from kvrelay.tools.plan.setup import Layout
+from kvrelay.tools.plan.setup import PoolSizes
 from kvrelay.tools.traces import TraceRequest
 from kvrelay_common.cost_model.model import LinkCost
 from kvrelay_common.cost_model.profile import CostProfile
@@ -31,7 +31,7 @@ class Measurements(BaseModel):
     format: Literal["kvrelay-check"] = "kvrelay-check"
     version: Literal[1] = 1
     profile: CostProfile
-    layout: Layout
+    layout: PoolSizes
     targets: Targets
     link: LinkCost
     loads: list[MeasuredLoad]

@@ -10,13 +10,16 @@ from dataclasses import dataclass
 from coordinator.routing.node_view import NodeView
 from coordinator.routing.router import Router, RoutingRequest
 from decode_node.policy import DecodePolicy
-from kvrelay.tools.plan.setup import Layout, Setup
+from kvrelay.tools.plan.setup import PoolSizes, Setup
 from kvrelay.tools.plan.simulator.clock import Clock
 from kvrelay.tools.plan.simulator.node import SimulatedNode
 from kvrelay.tools.plan.simulator.record import Cause, Record
+from kvrelay.tools.plan.simulator.replica import SimulatedReplica
 from kvrelay.tools.plan.simulator.simulated_request import SimulatedRequest, root_key_of
 from kvrelay.tools.plan.simulator.traffic import Arrival, PromptMaker, Traffic
 from kvrelay_common.cost_model.link_meter import LinkMeter
+from kvrelay_common.cost_model.model import LinkCost
+from kvrelay_common.cost_model.profile import CostProfile
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.block_hash import extend_keys, short_key
 from node_runtime.scheduler.policy import SchedulingPolicy
@@ -30,13 +33,13 @@ _REQUESTS_A_REPORT = 256
 
 def simulate(
     setup: Setup,
-    layout: Layout,
+    pools: PoolSizes,
     traffic: Traffic,
     stop_if: Callable[[Record], bool] = lambda record: False,
     on_progress: OnProgress = lambda share: None,
 ) -> Record:
     """Runs until every judged request has ended, or `stop_if` says so. Each must fit `setup.token_limit`."""
-    return SimulatedCluster(setup, layout, traffic, stop_if, on_progress).run()
+    return SimulatedCluster(setup, pools, traffic, stop_if, on_progress).run()
 
 
 def is_decided(record: Record) -> bool:
@@ -51,22 +54,25 @@ class SimulatedCluster:
     def __init__(
         self,
         setup: Setup,
-        layout: Layout,
+        pools: PoolSizes,
         traffic: Traffic,
         stop_if: Callable[[Record], bool],
         on_progress: OnProgress,
     ) -> None:
         self.setup = setup
         self.clock = Clock()
-        self.record = Record(traffic.judged)
-        self.nodes: dict[NodeView, SimulatedNode] = {}
-        self._layout = layout
-        self._router = Router(layout.split, setup.targets.first_token_ms, layout.cache_aware)
-        self._token_budget = _token_budget(setup, layout)
-        self._prompt_views = [self._add_node(PromptPolicy()) for _ in range(layout.prompt_nodes)]
-        self._decode_views = [self._add_node(DecodePolicy()) for _ in range(layout.decode_nodes)]
+        self.record = Record(traffic.judged, setup.on_target)
+        self.replicas: dict[NodeView, SimulatedReplica] = {}
+        self._pools = pools
+        self._router = Router(pools.split, setup.targets.first_token_ms, pools.cache_aware)
+        self._prompt_nodes, self._prompt_views = self._add_pool(
+            PromptPolicy, setup.prompt, pools.prompt_nodes
+        )
+        _, self._decode_views = self._add_pool(DecodePolicy, setup.decode, pools.decode_nodes)
+        ports = min(setup.prompt.parallel.replica_ranks, setup.decode.parallel.replica_ranks)
+        link = LinkCost(ports * setup.link.bytes_per_second, setup.link.latency_seconds)
         for view in self._decode_views:
-            view.sources = {source.epoch: LinkMeter(setup.link) for source in self._prompt_views}
+            view.sources = {source.epoch: LinkMeter(link) for source in self._prompt_views}
         self._arrivals = traffic.arrivals()
         self._concurrency = traffic.concurrency
         self._prompts = PromptMaker()
@@ -81,11 +87,16 @@ class SimulatedCluster:
         self.clock.run()
         record = self.record
         record.seconds = self.clock.now + self.setup.profile.request_seconds / 2
-        record.preemptions = sum(node.scheduler.counters.preemptions for node in self.nodes.values())
-        record.steps = sum(node.scheduler.counters.steps for node in self.nodes.values())
-        if ports := min(self._layout.prompt_nodes, self._layout.decode_nodes):
-            busy_seconds = sum(self.nodes[view].busy_seconds for view in self._prompt_views)
-            record.busy["prompt"] = min(1.0, busy_seconds / len(self._prompt_views) / record.seconds)
+        counters = [replica.scheduler.counters for replica in self.replicas.values()]
+        record.preemptions = sum(each.preemptions for each in counters)
+        record.steps = sum(each.steps for each in counters)
+        if self._prompt_nodes:
+            busy_seconds = sum(node.busy_seconds for node in self._prompt_nodes)
+            record.busy["prompt"] = min(1.0, busy_seconds / len(self._prompt_nodes) / record.seconds)
+            ports = min(
+                sum(self.replicas[view].ports for view in pool)
+                for pool in (self._prompt_views, self._decode_views)
+            )
             link_seconds = record.kv_bytes / self.setup.link.bytes_per_second
             record.busy["link"] = min(1.0, link_seconds / ports / record.seconds)
         return record
@@ -114,21 +125,37 @@ class SimulatedCluster:
     def _stop(self) -> None:
         self.clock.after(0.0, self.clock.stop)
 
-    def _add_node(self, policy: SchedulingPolicy) -> NodeView:
-        setup, profile = self.setup, self.setup.profile
+    def _add_pool(
+        self, policy: Callable[[], SchedulingPolicy], profile: CostProfile, count: int
+    ) -> tuple[list[SimulatedNode], list[NodeView]]:
+        budget = _token_budget(profile, self.setup, self._pools)
+        replicas = [
+            self._add_replica(policy(), profile, budget) for _ in range(count * profile.parallel.data)
+        ]
+        together = profile.parallel.data if profile.in_lockstep else 1
+        nodes = [
+            SimulatedNode(replicas[first : first + together], profile, self.clock, self.record)
+            for first in range(0, len(replicas), together)
+        ]
+        return nodes, [replica.view for replica in replicas]
+
+    def _add_replica(
+        self, policy: SchedulingPolicy, profile: CostProfile, token_budget: TokenBudget
+    ) -> SimulatedReplica:
         view = NodeView(
-            len(self.nodes),
-            setup.block_size,
-            setup.max_model_len,
+            len(self.replicas),
+            profile.block_size,
+            self.setup.max_model_len,
             profile.max_num_seqs,
             step_tokens=profile.step_tokens,
             pipeline_depth=profile.pipeline_depth,
-            groups=setup.groups,
-            token_budget=self._token_budget,
-            unpinned_blocks=setup.kv_blocks,
+            groups=profile.groups,
+            hardware=str(profile.parallel),
+            token_budget=token_budget,
+            unpinned_blocks=profile.kv_blocks,
         )
-        self.nodes[view] = SimulatedNode(view, policy, setup, self.clock, self.record)
-        return view
+        replica = self.replicas[view] = SimulatedReplica(view, policy, profile, self.clock)
+        return replica
 
     def _send_next(self) -> None:
         arrival = next(self._arrivals, None)
@@ -151,6 +178,7 @@ class SimulatedCluster:
             if not self._concurrency:  # or else requests cannot pile up
                 self._recent.append(simulated)
         self._live += 1
+        self.record.effort += 1
         self.record.most_live_requests = max(self.record.most_live_requests, self._live)
         if not self._has_heartbeat:
             self._heartbeat()
@@ -158,8 +186,8 @@ class SimulatedCluster:
             self._send_next()
 
     def _heartbeat(self) -> None:
-        for node in self.nodes.values():
-            node.report_load()
+        for replica in self.replicas.values():
+            replica.report_load()
         while self._recent and self._recent[0].deadline < self.clock.now:
             self._recent.popleft().miss_if_waiting()
         self._has_heartbeat = self._live > 0  # a lull then costs nothing, however long it is
@@ -183,8 +211,8 @@ class _FixedChunks(TokenBudget):
         return budget
 
 
-def _token_budget(setup: Setup, layout: Layout) -> TokenBudget:
-    costs, target = setup.profile.costs, setup.targets.inter_token_ms / 1000
-    if layout.chunk_tokens:
-        return _FixedChunks(costs, target, chunk_tokens=layout.chunk_tokens)
+def _token_budget(profile: CostProfile, setup: Setup, pools: PoolSizes) -> TokenBudget:
+    costs, target = profile.costs, setup.targets.inter_token_ms / 1000 / profile.parallel.pipeline
+    if pools.chunk_tokens:
+        return _FixedChunks(costs, target, chunk_tokens=pools.chunk_tokens)
     return TokenBudget(costs, target)

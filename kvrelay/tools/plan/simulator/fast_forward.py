@@ -13,6 +13,7 @@ import itertools
 from array import array
 from collections.abc import Callable
 
+from kvrelay_common.cost_model.model import StepLoad
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.block_hash import TOKEN_TYPECODE
 from node_runtime.kv_cache.manager import KVCacheManager
@@ -30,7 +31,8 @@ _ONE_TOKEN = array(TOKEN_TYPECODE, [SIMULATED_TOKEN])
 class FastForwardScheduler(Scheduler):
     """Before each step, ask for `uneventful_steps`. Then `skip_steps`, or `schedule` one.
 
-    A stream's first two tokens, and its last, are always in a batch.
+    A stream's first two tokens, and its last, are always in a batch. With several `stages`, a stream is in
+    one of every so many steps.
     """
 
     def __init__(
@@ -41,12 +43,13 @@ class FastForwardScheduler(Scheduler):
         step_tokens: int,
         clock: Callable[[], float],
         token_budget: TokenBudget | None = None,
+        stages: int = 1,
     ) -> None:
-        super().__init__(kv_cache, policy, slots, step_tokens, clock, token_budget)
+        super().__init__(kv_cache, policy, slots, step_tokens, clock, token_budget, stages)
         self.forwarded: dict[Sequence, int] = {}  # each with the first step that it skipped
-        self.forwarded_context = 0.0  # the KV that they read in the next step
-        self.context_growth = 0.0  # how much more they read in each later step
-        self.last_forwarded = 0, 0.0  # their number and context in the batch scheduled last
+        self.forwarded_context = 0.0  # the KV that they read for their next tokens
+        self.context_growth = 0.0  # how much that grows with each step
+        self.last_forwarded = StepLoad(0, 0, 0)  # their part of the batch scheduled last
         self._context_of: Callable[[int], float] = token_budget.costs.context if token_budget else float
         self._read_limits = [each.tokens for each in token_budget.costs.read_limits] if token_budget else []
         self._step = 0
@@ -70,6 +73,12 @@ class FastForwardScheduler(Scheduler):
             return 0
         return due[0][0] - self._step
 
+    def forwarded_load(self) -> StepLoad:
+        """The fast-forwarded streams' part of the next step."""
+        streams = len(self.forwarded)
+        rows = -(-streams // self.stages)
+        return StepLoad(rows, rows, streams and round(self.forwarded_context * rows / streams))
+
     def skip_steps(self, steps: int) -> None:
         """Takes that many of the uneventful steps."""
         self._step += steps
@@ -83,7 +92,7 @@ class FastForwardScheduler(Scheduler):
                 return None
             batch = ScheduledBatch(self._clock())
             self.in_flight += 1
-        self.last_forwarded = len(self.forwarded), self.forwarded_context
+        self.last_forwarded = self.forwarded_load()
         self._step += 1
         self.forwarded_context += self.context_growth
         return batch
@@ -111,23 +120,24 @@ class FastForwardScheduler(Scheduler):
             self.forwarded[sequence] = self._step
             self.forwarded_context += self._context_of(sequence.scheduled)
             self.context_growth += self._growth_of(sequence)
-            heapq.heappush(self._due, (self._step + steps, next(self._order), sequence))
+            heapq.heappush(self._due, (self._step + steps * self.stages, next(self._order), sequence))
 
     def _rejoin(self, sequence: Sequence) -> None:
-        steps = self._step - self.forwarded.pop(sequence)
-        self.context_growth -= self._growth_of(sequence)
+        steps, since_token = divmod(self._step - self.forwarded.pop(sequence), self.stages)
+        growth = self._growth_of(sequence)
+        self.context_growth -= growth
         if steps:
             sequence.tokens += _ONE_TOKEN * steps
             sequence.computed = sequence.scheduled = sequence.scheduled + steps
             self.counters.generated_tokens += steps
             self.kv_cache.cache_blocks(sequence, sequence.computed)
-        self.forwarded_context -= self._context_of(sequence.scheduled)
+        self.forwarded_context -= self._context_of(sequence.scheduled) + since_token * growth
         self.running[sequence] = None
 
     def _growth_of(self, sequence: Sequence) -> float:
         if not self._read_limits:
-            return 1.0
-        return self._context_of(sequence.scheduled + 1) - self._context_of(sequence.scheduled)
+            return 1 / self.stages
+        return (self._context_of(sequence.scheduled + 1) - self._context_of(sequence.scheduled)) / self.stages
 
     def _rejoin_all(self) -> None:
         self._due.clear()
@@ -146,7 +156,5 @@ class FastForwardScheduler(Scheduler):
             super()._preempt(sequence)
 
     def _decode_load(self, decoding: Chunks) -> DecodeLoad:
-        load = super()._decode_load(decoding)
-        return load._replace(
-            rows=load.rows + len(self.forwarded), context=load.context + round(self.forwarded_context)
-        )
+        load, forwarded = super()._decode_load(decoding), self.forwarded_load()
+        return load._replace(rows=load.rows + forwarded.rows, context=load.context + forwarded.context)

@@ -35,6 +35,7 @@ class Record:
     """Counts are of judged requests. Gaps, shares of time and peaks are of the whole run."""
 
     judged: int
+    enough: float = ENOUGH  # the share that must be on target
     on_target: int = 0
     misses: Counter[Cause] = field(default_factory=Counter)
     missed: int = 0
@@ -51,6 +52,8 @@ class Record:
     preemptions: int = 0
     steps: int = 0
     most_live_requests: int = 0
+    # What the run took to simulate, in about milliseconds. Unlike a clock, it is the same on every machine.
+    effort: float = 0.0
     # The mean share of time that prompt nodes, and the smaller pool's ports, were at work.
     busy: dict[str, float] = field(default_factory=dict)
 
@@ -64,7 +67,7 @@ class Record:
 
     @property
     def needed(self) -> int:
-        return math.ceil(round(ENOUGH * self.judged, 6))
+        return math.ceil(round(self.enough * self.judged, 6))
 
     @property
     def share_on_target(self) -> float:

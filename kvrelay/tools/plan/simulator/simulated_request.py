@@ -11,8 +11,8 @@ from coordinator.routing.router import Placement
 from kvrelay.tools.plan.setup import Setup
 from kvrelay.tools.plan.simulator.clock import Clock
 from kvrelay.tools.plan.simulator.fast_forward import SIMULATED_TOKEN
-from kvrelay.tools.plan.simulator.node import SimulatedNode
 from kvrelay.tools.plan.simulator.record import Cause, Record
+from kvrelay.tools.plan.simulator.replica import SimulatedReplica
 from kvrelay.tools.plan.simulator.traffic import Arrival
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.kv_cache.lease import Lease
@@ -30,7 +30,7 @@ class Cluster(Protocol):
     setup: Setup
     clock: Clock
     record: Record
-    nodes: dict[NodeView, SimulatedNode]
+    replicas: dict[NodeView, SimulatedReplica]
 
     def judge(self, miss: Cause | None) -> None: ...
 
@@ -52,9 +52,9 @@ class SimulatedRequest:
         self._arrival = arrival
         self._tokens, self._keys = tokens, keys
         self._head = placement.head_tokens
-        self._prompt = cluster.nodes[placement.prompt] if placement.prompt else None
-        self._decode = cluster.nodes[placement.decode] if placement.decode else None
-        self._work_on: dict[SimulatedNode, Work] = {}
+        self._prompt = cluster.replicas[placement.prompt] if placement.prompt else None
+        self._decode = cluster.replicas[placement.decode] if placement.decode else None
+        self._work_on: dict[SimulatedReplica, Work] = {}
         for node, work in (self._prompt, placement.prompt_work), (self._decode, placement.decode_work):
             if node:
                 self._work_on[node] = work
@@ -121,8 +121,8 @@ class SimulatedRequest:
             start = self._pulled_blocks * setup.block_size
             size = reader.view.cache.bytes_moved(start, tokens, prefill.prompt_length)
             seconds = size / setup.link.bytes_per_second
-            source.sent_by = max(now, source.sent_by) + seconds
-            reader.received_by = max(now, reader.received_by) + seconds
+            source.sent_by = max(now, source.sent_by) + seconds / source.ports
+            reader.received_by = max(now, reader.received_by) + seconds / reader.ports
             self._pulled_blocks, self._pulled_by = lease.num_blocks, max(source.sent_by, reader.received_by)
             self._cluster.record.kv_bytes += size
         if lease.complete:
@@ -148,7 +148,7 @@ class SimulatedRequest:
 
     # What the nodes report
 
-    def on_prefill(self, node: SimulatedNode, prefill: Prefill) -> None:
+    def on_prefill(self, node: SimulatedReplica, prefill: Prefill) -> None:
         self._work_on[node] = node.view.finish_prefill(self._work_on[node])
         self._computed_tokens += prefill.computed_tokens
 
@@ -198,9 +198,9 @@ class SimulatedRequest:
         scheduler = decode.scheduler
         # A hand-off keeps its room on the decode node while it waits for the prompt node or the link.
         if len(scheduler.staging) > len(scheduler.running) + len(scheduler.forwarded):
-            source, token_seconds = self._prompt, self._cluster.setup.profile.costs.token_seconds
+            source = self._prompt
             backlog = max(decode.received_by, source.sent_by if source else 0) - now
-            queued = source.view.queue_load * token_seconds if source else 0
+            queued = source.view.queue_load * source.costs.token_seconds if source else 0
             return Cause.LINK if backlog > queued else Cause.PROMPT_POOL
         is_full = not scheduler.spare_slots or decode.pool.available < (1 - _NEARLY_FULL) * decode.pool.total
         return Cause.DECODE_ROOM if is_full or self._prompt else Cause.DECODE_PREFILL
@@ -227,7 +227,7 @@ class SimulatedRequest:
             purpose, self._tokens[: self._head], self._head, self._root_key, request=self, kv=SequenceKV(keys)
         )
 
-    def _remove_work(self, node: SimulatedNode) -> None:
+    def _remove_work(self, node: SimulatedReplica) -> None:
         node.view.remove(self._work_on.pop(node))
 
 

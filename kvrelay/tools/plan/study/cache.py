@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kvrelay.tools.plan.goodput import Probe, Scenario
-from kvrelay.tools.plan.setup import Layout
+from kvrelay.tools.plan.setup import PoolSizes
 from kvrelay.tools.plan.simulator.record import Cause
 
 # The code that a run's result depends on.
@@ -47,8 +47,8 @@ class ProbeCache:
         setup = scenario.setup
         described = (
             code,
-            json.dumps(setup.profile.model_dump(mode="json"), sort_keys=True),
-            (setup.targets, setup.link, setup.block_size, setup.max_model_len),
+            [each.model_dump_json() for each in (setup.prompt, setup.decode)],
+            (setup.targets, setup.on_target, setup.link, setup.max_model_len),
             (scenario.workload.requests, scenario.lead_in, scenario.judged),
         )
         self._path = folder / f"runs-1-{hashlib.sha256(repr(described).encode()).hexdigest()[:24]}.jsonl"
@@ -58,8 +58,8 @@ class ProbeCache:
                 key, (passed, cause, *shares) = json.loads(line)
                 self._probes[key] = Probe(passed, cause and Cause[cause], *shares)
 
-    def get(self, layout: Layout, rate: float, run: Callable[[], Probe]) -> Probe:
-        key = f"{dataclasses.astuple(layout)} at {rate:.6g}"
+    def get(self, pools: PoolSizes, rate: float, run: Callable[[], Probe]) -> Probe:
+        key = f"{dataclasses.astuple(pools)} at {rate:.6g}"
         if key not in self._probes:
             probe = self._probes[key] = run()
             fields = probe.passed, probe.cause and probe.cause.name, probe.cached_share, probe.split_share

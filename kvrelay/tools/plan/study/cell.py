@@ -1,87 +1,128 @@
-"""One trace on one number of nodes, with one pair of targets: each policy at its best."""
+"""One load on one number of GPUs, with one pair of targets: each policy at its best."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
 
-from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan.estimate import LoadEstimate
 from kvrelay.tools.plan.goodput import Goodput, GoodputFinder, Probe, Scenario
 from kvrelay.tools.plan.run_length import judged_seconds, lead_in_seconds
-from kvrelay.tools.plan.setup import Layout, Setup
+from kvrelay.tools.plan.setup import PoolSizes, Setup
+from kvrelay.tools.plan.shortlist import Shortlist
 
-PRECISION = 1.01
 _LEAD_IN_SECONDS, _JUDGED_SECONDS = 10.0, 20.0  # at least
-_CHUNK_TOKENS = (128, 256, 384, 512, 640, 768, 1024, 1152, 1536, 2048, 4096, 8192)
 _MOST_RATIOS = 32
+_CHUNK_TOKENS = (64, 128, 256, 384, 512, 640, 768, 1024, 1152, 1536, 2048, 4096, 8192)
+
+# Runs a scenario on some pools at a rate.
+Prober = Callable[[Scenario, PoolSizes, float], Probe]
+
+
+class Best(NamedTuple):
+    setup: Setup
+    goodput: Goodput
+
+    @property
+    def rate(self) -> float:
+        return self.goodput.rate
+
+
+@dataclass(frozen=True, slots=True)
+class Contest:
+    """Finds the highest goodput on some GPUs. Every run is judged on the same whole laps of the load."""
+
+    scenario: Scenario
+    gpus: int
+    probe: Prober
+    precision: float
+    origin: float  # the estimated rate, from which all searches take their grid of rates
+
+    @classmethod
+    def of(
+        cls, shortlist: Shortlist, gpus: int, probe: Prober, precision: float, length: float = 1.0
+    ) -> Contest:
+        setup, workload = (shortlist.split or shortlist.unsplit)[0], shortlist.workload
+        estimate = LoadEstimate.of(setup, workload.requests)
+        rate = estimate.rate(gpus)
+        judged = length * rate * max(_JUDGED_SECONDS, judged_seconds(estimate, setup.targets))
+        lead_in = round(length * rate * max(_LEAD_IN_SECONDS, lead_in_seconds(estimate)))
+        lap = len(workload.requests)
+        scenario = Scenario(setup, workload, lead_in, lap * math.ceil(judged / lap))
+        return cls(scenario, gpus, probe, precision, rate)
+
+    def best_pools(
+        self,
+        setups: Sequence[Setup],
+        split: str,
+        rival: Best | None = None,
+        cache_aware: bool = True,
+        guess: float = 0.0,
+    ) -> Best | None:
+        """The best ratio of the best setup, or else `rival` if none beats it."""
+        for setup in setups:
+            family = [
+                each for each in setup.family(self.gpus, split) if each.prompt_nodes or split == "never"
+            ]
+            family = [dataclasses.replace(each, cache_aware=cache_aware) for each in family]
+            if family := family[:: max(1, len(family) // _MOST_RATIOS)]:
+                estimate = LoadEstimate.of(setup, self.scenario.workload.requests)
+                rival = self.best_in(setup, family, estimate.best_place(setup, family), rival, guess)
+        return rival
+
+    def best_in(
+        self,
+        setup: Setup,
+        family: Sequence[PoolSizes],
+        start: int,
+        rival: Best | None = None,
+        guess: float = 0.0,
+    ) -> Best:
+        scenario = dataclasses.replace(self.scenario, setup=setup)
+        finder = GoodputFinder(lambda pools, rate: self.probe(scenario, pools, rate), self.precision)
+        guess = finder.on_grid(guess or 0.8 * self.origin, self.origin)
+        found = finder.best(family, start, guess, rival.rate if rival else 0.0)
+        return rival if rival and rival.rate >= found.rate else Best(setup, found)
 
 
 @dataclass(frozen=True, slots=True)
 class Cell:
-    never: Goodput  # with the best fixed chunk size, or with kvrelay's token budget if that is better
-    always: Goodput
-    auto: Goodput  # it may choose to have no prompt node
-    least_loaded: Goodput | None  # auto, blind to the caches. None if no prompts begin alike
+    never: Best  # with the best fixed chunk size, or with kvrelay's token budget if that is better
+    always: Best | None  # None if the GPUs hold only one node
+    auto: Best  # it may choose to have no prompt node
+    least_loaded: Best | None  # auto, blind to the caches, if it was asked for and some prompts begin alike
 
     @property
     def lead(self) -> float | None:
-        rival = max(self.never.rate, self.always.rate)
+        rival = max(self.never.rate, self.always.rate if self.always else 0.0)
         return self.auto.rate / rival if rival else None
 
 
-def scenario_for(setup: Setup, workload: Workload, nodes: int, length: float) -> Scenario:
-    """Whole laps are judged, so that every policy and rate sees the same requests."""
-    estimate, count = LoadEstimate.of(setup, workload.requests), len(workload.requests)
-    rate = estimate.rate(nodes) * length
-    laps = math.ceil(rate * max(_JUDGED_SECONDS, judged_seconds(estimate, setup.targets)) / count)
-    lead_in = round(rate * max(_LEAD_IN_SECONDS, lead_in_seconds(estimate)))
-    return Scenario(setup, workload, lead_in, laps * count)
+def compare(contest: Contest, shortlist: Shortlist, with_least_loaded: bool) -> Cell:
+    def auto(cache_aware: bool, guess: float) -> Best | None:
+        split = contest.best_pools(shortlist.split, "auto", None, cache_aware, guess)
+        return contest.best_pools(shortlist.unsplit, "never", split, cache_aware, guess)
+
+    paced = contest.best_pools(shortlist.unsplit, "never")
+    assert paced
+    chunked = (_best_chunks(contest, setup, paced.rate) for setup in shortlist.unsplit)
+    never = max(paced, *chunked, key=attrgetter("rate"))
+    always = contest.best_pools(shortlist.split, "always", guess=never.rate)
+    best = auto(True, always.rate if always else never.rate) or paced
+    is_blind_too = with_least_loaded and shortlist.workload.shares_prefixes
+    return Cell(never, always, best, auto(False, 0.8 * best.rate) if is_blind_too else None)
 
 
-def compare(
-    scenario: Scenario, nodes: int, probe: Callable[[Layout, float], Probe], smaller: Cell | None
-) -> Cell:
-    """The searches start from the best layouts of a `smaller` cluster, if there is one."""
-    setup, finder = scenario.setup, GoodputFinder(probe, PRECISION)
-    estimate = LoadEstimate.of(setup, scenario.workload.requests)
-    origin = estimate.rate(nodes)
-    hints = (smaller.never, smaller.always, smaller.auto) if smaller else (None, None, None)
-    small_never, small_always, small_auto = hints
-
-    def best_ratio(family: list[Layout], like: float, rate: float) -> Goodput:
-        start = min(range(len(family)), key=lambda place: abs(family[place].prompt_nodes - like))
-        return finder.best(family, start, finder.on_grid(rate or origin, origin))
-
-    def scaled(hint: Goodput | None) -> float:
-        return hint.layout.prompt_nodes * nodes / hint.layout.nodes if hint else 0
-
-    def ratios(split: str, cache_aware: bool = True) -> list[Layout]:
-        step = max(1, nodes // _MOST_RATIOS)
-        counts = range(step, nodes, step)
-        return [Layout(each, nodes - each, split, cache_aware=cache_aware) for each in counts]
-
-    def or_unsplit(found: Goodput, cache_aware: bool = True) -> Goodput:
-        unsplit = finder.challenge(Layout(0, nodes, "never", cache_aware=cache_aware), found.rate, origin)
-        return unsplit if unsplit.rate > found.rate else found
-
-    chunked = [Layout(0, nodes, "never", size) for size in _CHUNK_TOKENS if size <= setup.profile.step_tokens]
-    chunked = chunked or [Layout(0, nodes, "never", setup.profile.step_tokens)]
-    size = (small_never and small_never.layout.chunk_tokens) or _chunk_on_target(setup)
-    start = min(range(len(chunked)), key=lambda place: abs((chunked[place].chunk_tokens or 0) - size))
-    never = finder.best(chunked, start, finder.on_grid(0.8 * origin, origin))
-    never = or_unsplit(never)
-    always = best_ratio(ratios("always"), scaled(small_always) or estimate.prompt_nodes(nodes), never.rate)
-    rival = max(never.rate, always.rate)
-    auto = or_unsplit(best_ratio(ratios("auto"), scaled(small_auto) or always.layout.prompt_nodes, rival))
-    if not scenario.workload.shares_prefixes:
-        return Cell(never, always, auto, None)
-    like = auto.layout.prompt_nodes or always.layout.prompt_nodes
-    blind = best_ratio(ratios("auto", cache_aware=False), like, 0.8 * auto.rate)
-    return Cell(never, always, auto, or_unsplit(blind, cache_aware=False))
-
-
-def _chunk_on_target(setup: Setup) -> float:
-    """With a third of the step left for reading KV."""
-    return setup.profile.costs.tokens_within(setup.targets.inter_token_ms / 1000 * 2 / 3)
+def _best_chunks(contest: Contest, setup: Setup, guess: float) -> Best:
+    profile = setup.profile
+    sizes = [size for size in _CHUNK_TOKENS if size <= profile.step_tokens] or [profile.step_tokens]
+    # The search starts where a third of the step is left for reading KV.
+    step_seconds = setup.targets.inter_token_ms / 1000 / profile.parallel.pipeline
+    on_target = profile.costs.tokens_within(step_seconds * 2 / 3)
+    start = min(range(len(sizes)), key=lambda place: abs(sizes[place] - on_target))
+    family = [PoolSizes(0, contest.gpus // profile.devices, "never", size) for size in sizes]
+    return contest.best_in(setup, family, start, guess=guess)

@@ -6,20 +6,21 @@ import dataclasses
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
-from kvrelay.tools.plan.goodput import Goodput, Probe, Scenario
-from kvrelay.tools.plan.setup import Layout, set_up
-from kvrelay.tools.plan.simulator.cluster import OnProgress
+from kvrelay.tools.plan.goodput import Probe, Scenario
+from kvrelay.tools.plan.report import layout_name
+from kvrelay.tools.plan.setup import Conditions, PoolSizes
+from kvrelay.tools.plan.shortlist import Nodes
+from kvrelay.tools.plan.sizing import Announce
 from kvrelay.tools.plan.study.cache import ProbeCache, code_digest
-from kvrelay.tools.plan.study.cell import PRECISION, Cell, compare, scenario_for
+from kvrelay.tools.plan.study.cell import Best, Contest, Prober, compare
 from kvrelay.tools.traces import read_trace
-from kvrelay_common.cost_model.profile import CostProfile
 from kvrelay_proto.errors import Reason, RelayError
 
 _FORMAT, _VERSION = "kvrelay-study", 1
@@ -30,48 +31,53 @@ class OutOfTime(Exception):
     """The runs so far are in the cache."""
 
 
+class Load(NamedTuple):
+    name: str
+    workload: Workload
+    first_token_ms: float
+
+
+def half_of(path: Path, half: str, most: int | None) -> Workload:
+    """`half` is "first" or "second". Only its first `most` requests are kept."""
+    requests = read_trace(path)
+    middle = (len(requests) + 1) // 2
+    return Workload((requests[:middle] if half == "first" else requests[middle:] or requests)[:most])
+
+
 @dataclass(frozen=True, slots=True)
 class Study:
-    profile: CostProfile
-    traces: Sequence[tuple[Path, float]]  # each with its first-token target, in ms
+    nodes: Nodes
+    conditions: Conditions  # each cell replaces the targets
+    loads: Sequence[Load]
     gpus: Sequence[int]
     inter_token_ms: Sequence[float]
-    half: str  # "first" or "second"
-    max_model_len: int | None
-    link_gbps: float
-    block_size: int | None = None
-    length: float = 1.0  # of each run, as a multiple of the usual
+    half: str
+    length: float  # of each run, as a multiple of the usual
+    precision: float
+    with_least_loaded: bool
 
-    def rows(
-        self, cache: Path, announce: Callable[[str], OnProgress], seconds: float = math.inf
-    ) -> Iterator[dict[str, Any]]:
+    def rows(self, cache: Path, announce: Announce, seconds: float = math.inf) -> Iterator[dict[str, Any]]:
         """Raises OutOfTime in place of starting a run after `seconds`."""
         code, deadline = code_digest(), time.monotonic() + seconds
-        halves = {path: self._half_of(path) for path, _ in self.traces}
-        smaller: dict[object, Cell] = {}
-        for gpus, (path, first_token_ms), gap_ms in itertools.product(
-            sorted(self.gpus), self.traces, self.inter_token_ms
-        ):
-            targets, nodes = Targets(first_token_ms, gap_ms), gpus // self.profile.devices
-            setup, workload = set_up(
-                self.profile, halves[path], targets, self.link_gbps, self.max_model_len, self.block_size
-            )
-            if not workload.rate:
-                fault = f"the {self.half} half of {path} has no two requests that fit and arrive apart."
+        for gpus, load, gap_ms in itertools.product(sorted(self.gpus), self.loads, self.inter_token_ms):
+            targets = Targets(load.first_token_ms, gap_ms)
+            conditions = dataclasses.replace(self.conditions, targets=targets)
+            shortlist = self.nodes.shortlist(conditions, load.workload, gpus, fills_gpus=True)
+            if not (workload := shortlist.workload).rate:
+                fault = f"the {self.half} half of {load.name} has no two requests that fit and arrive apart."
                 raise RelayError(Reason.BAD_REQUEST, f"{fault} Use a longer trace.")
-            scenario = scenario_for(setup, workload, nodes, self.length)
-            name = f"{path.name}, {gpus} GPUs, {gap_ms:g} ms"
-            probe = _prober(scenario, ProbeCache(cache, scenario, code), name, announce, deadline)
-            cell = smaller[path, targets] = compare(scenario, nodes, probe, smaller.get((path, targets)))
+            probe = _prober(cache, code, f"{load.name}, {gpus} GPUs, {gap_ms:g} ms", announce, deadline)
+            contest = Contest.of(shortlist, gpus, probe, self.precision, self.length)
+            cell, judged = compare(contest, shortlist, self.with_least_loaded), contest.scenario.judged
             yield {
-                "trace": path.name,
+                "trace": load.name,
                 "gpus": gpus,
                 **dataclasses.asdict(targets),
                 "requests": len(workload.requests),
-                "left_out_as_too_long": len(halves[path].requests) - len(workload.requests),
-                "judged_requests": scenario.judged,
-                "judged_seconds": cell.auto.rate and scenario.judged / cell.auto.rate,
-                "simulated_block_size": setup.block_size,
+                "left_out_as_too_long": len(load.workload.requests) - len(workload.requests),
+                "judged_requests": judged,
+                "judged_seconds": cell.auto.rate and judged / cell.auto.rate,
+                "simulated_block_size": cell.auto.setup.block_size,
                 "lead": cell.lead,
                 **{each: _result(getattr(cell, each), gpus) for each in POLICIES},
             }
@@ -82,39 +88,43 @@ class Study:
             "version": _VERSION,
             "simulated": True,
             "half": self.half,
-            "precision": PRECISION,
-            "max_model_len": self.max_model_len,
-            "link_gbps": self.link_gbps,
+            "precision": self.precision,
+            "on_target": self.conditions.on_target,
+            "max_model_len": self.conditions.max_model_len,
+            "link_gbps": self.conditions.link_gbps,
             "cells": rows,
-            "profile": self.profile.model_dump(mode="json"),
+            "profile": self.nodes.profiles[0].model_dump(mode="json"),
         }
 
-    def _half_of(self, path: Path) -> Workload:
-        requests = read_trace(path)
-        middle = (len(requests) + 1) // 2
-        return Workload(requests[:middle] if self.half == "first" else requests[middle:] or requests)
+
+def _prober(folder: Path, code: str, name: str, announce: Announce, deadline: float) -> Prober:
+    caches: dict[int, ProbeCache] = {}
+
+    def probe(scenario: Scenario, pools: PoolSizes, rate: float) -> Probe:
+        def run() -> Probe:
+            if time.monotonic() > deadline:
+                raise OutOfTime
+            counts = f"{pools.split}, {pools.prompt_nodes} + {pools.decode_nodes}"
+            return scenario.probe(pools, rate, announce(f"{name}: {counts}, {rate:.4g} a second"))
+
+        if (key := id(scenario.setup)) not in caches:
+            caches[key] = ProbeCache(folder, scenario, code)
+        return caches[key].get(pools, rate, run)
+
+    return probe
 
 
-def _prober(
-    scenario: Scenario, cache: ProbeCache, name: str, announce: Callable[[str], OnProgress], deadline: float
-) -> Callable[[Layout, float], Probe]:
-    def run(layout: Layout, rate: float) -> Probe:
-        if time.monotonic() > deadline:
-            raise OutOfTime
-        pools = f"{layout.split}, {layout.prompt_nodes} + {layout.decode_nodes}"
-        return scenario.probe(layout, rate, announce(f"{name}: {pools}, {rate:.4g} a second"))
-
-    return lambda layout, rate: cache.get(layout, rate, lambda: run(layout, rate))
-
-
-def _result(found: Goodput | None, gpus: int) -> dict[str, Any] | None:
-    if not found:
+def _result(best: Best | None, gpus: int) -> dict[str, Any] | None:
+    if not best:
         return None
+    setup, found = best
     return {
         "requests_per_s_per_gpu": found.rate / gpus,
-        "prompt_nodes": found.layout.prompt_nodes,
-        "decode_nodes": found.layout.decode_nodes,
-        "chunk_tokens": found.layout.chunk_tokens,
+        "prompt_nodes": found.pools.prompt_nodes,
+        "decode_nodes": found.pools.decode_nodes,
+        "prompt_layout": layout_name(setup.prompt.parallel),
+        "decode_layout": layout_name(setup.decode.parallel),
+        "chunk_tokens": found.pools.chunk_tokens,
         "cached_share": found.at_rate and found.at_rate.cached_share,
         "split_share": found.at_rate and found.at_rate.split_share,
         "gives_way": found.gives_way and found.gives_way.name.lower(),
@@ -128,9 +138,13 @@ def table_row(row: dict[str, Any]) -> list[str]:
     def shown(policy: str) -> str:
         if not (found := row[policy]):
             return ""
-        how = found["chunk_tokens"] or "paced"
-        if policy != "never":
-            how = f"{found['prompt_nodes']} + {found['decode_nodes']}"
+        prompt, decode = (
+            f"{found[f'{role}_nodes']} {found[f'{role}_layout']}".strip() if found[f"{role}_nodes"] else "0"
+            for role in ("prompt", "decode")
+        )
+        how = f"{prompt} + {decode}"
+        if policy == "never":
+            how = f"{decode}, " * bool(found["decode_layout"]) + str(found["chunk_tokens"] or "paced")
         return f"{found['requests_per_s_per_gpu']:.3g} ({how})"
 
     lead = f"{row['lead']:.2f}" if row["lead"] is not None else ""

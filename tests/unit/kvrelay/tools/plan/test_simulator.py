@@ -5,18 +5,26 @@ import pytest
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan.goodput import GoodputFinder, Probe, Scenario, climb
-from kvrelay.tools.plan.setup import Layout, Setup
+from kvrelay.tools.plan.setup import PoolSizes, Setup
 from kvrelay.tools.plan.simulator.cluster import SimulatedCluster, is_hopeless, simulate
 from kvrelay.tools.plan.simulator.fast_forward import FastForwardScheduler
 from kvrelay.tools.plan.simulator.record import Cause
 from kvrelay.tools.plan.simulator.traffic import Loop, Replay
 from kvrelay.tools.traces import TraceRequest
 from kvrelay_common.cost_model.model import LinkCost
+from kvrelay_common.parallel import ParallelLayout
 from tests.support.h100_costs import H100_COSTS, H100_PROFILE
 from tests.support.hybrid_costs import STATE_BYTES, STATE_PROFILE, TOKEN_BYTES, WINDOW, WINDOW_PROFILE
 
 SETUP = Setup(H100_PROFILE, Targets(1000, 20), LinkCost(50e9, 0.001), 64, 32768)
-ONE, PAIR = Layout(0, 1, "never"), Layout(1, 1, "always")
+ONE, PAIR = PoolSizes(0, 1, "never"), PoolSizes(1, 1, "always")
+
+
+SHARED = tuple(each / 2 for each in H100_COSTS.curve_seconds)
+LOCKSTEP = H100_PROFILE.model_copy(
+    update={"devices": 2, "layout": ParallelLayout(data=2), "shared_seconds": SHARED}
+)
+PIPELINE = H100_PROFILE.model_copy(update={"devices": 3, "layout": ParallelLayout(pipeline=3)})
 
 
 def with_profile(setup=SETUP, **changes):
@@ -38,7 +46,9 @@ def test_a_lone_request_takes_the_sum_of_its_steps(depth):
     assert (record.steps, sum(record.gap_bins.values())) == (300, 299)
 
 
-@pytest.mark.parametrize("layout", [Layout(0, 2, "never"), Layout(1, 2, "always"), Layout(1, 2, "auto")])
+@pytest.mark.parametrize(
+    "pools", [PoolSizes(0, 2, "never"), PoolSizes(1, 2, "always"), PoolSizes(1, 2, "auto")]
+)
 @pytest.mark.parametrize(
     ("depth", "profile", "prompt"),
     [
@@ -46,15 +56,16 @@ def test_a_lone_request_takes_the_sum_of_its_steps(depth):
         (2, H100_PROFILE, 700),
         (2, WINDOW_PROFILE, WINDOW - 40),
         (2, STATE_PROFILE, 700),
+        (2, LOCKSTEP, 700),
     ],
-    ids=["one step", "two steps", "windows", "states"],
+    ids=["one step", "two steps", "windows", "states", "lockstep"],
 )
-def test_skipping_steps_changes_no_latency(layout, depth, profile, prompt, monkeypatch):
+def test_skipping_steps_changes_no_latency(pools, depth, profile, prompt, monkeypatch):
     setup = dataclasses.replace(SETUP, profile=profile.model_copy(update={"pipeline_depth": depth}))
     traffic = Replay(poisson(60, prompt, 90, rate=30))
-    fast = simulate(setup, layout, traffic)
+    fast = simulate(setup, pools, traffic)
     monkeypatch.setattr(FastForwardScheduler, "uneventful_steps", lambda self: 0)
-    slow = simulate(setup, layout, traffic)
+    slow = simulate(setup, pools, traffic)
     # A scheduled step rounds its mean context to whole tokens.
     assert sorted(fast.first_tokens) == pytest.approx(sorted(slow.first_tokens), rel=1e-4)
     assert sorted(fast.mean_gaps) == pytest.approx(sorted(slow.mean_gaps), rel=1e-4)
@@ -66,12 +77,14 @@ def test_a_crowded_cluster_serves_everything_and_gives_everything_back(split):
     requests = poisson(80, 1500, 400, rate=60, prefix=1024, prefixes=3).requests
     requests[5::7] = [dataclasses.replace(each, output_tokens=1) for each in requests[5::7]]
     setup, traffic = with_profile(kv_blocks=500), Replay(Workload(requests))
-    cluster = SimulatedCluster(setup, Layout(1, 2, split), traffic, lambda record: False, lambda share: None)
+    cluster = SimulatedCluster(
+        setup, PoolSizes(1, 2, split), traffic, lambda record: False, lambda share: None
+    )
     record = cluster.run()
     assert record.output_tokens == sum(each.output_tokens for each in requests)
     assert record.on_target + record.missed == 80
     assert record.preemptions and record.cached_tokens
-    for view, node in cluster.nodes.items():
+    for view, node in cluster.replicas.items():
         assert (node.pool.counts().in_use, view.streams, view.prefill_tokens, view.claimed_blocks) == (0,) * 4
 
 
@@ -84,21 +97,21 @@ def test_a_cached_prefix_is_neither_computed_nor_sent_again():
 
 def test_pulls_share_a_port():
     setup = dataclasses.replace(SETUP, link=LinkCost(1024 * H100_PROFILE.kv_bytes_per_token, 0.001))
-    record = simulate(setup, Layout(1, 4, "always"), Replay(Workload([TraceRequest(0, 1024, 2)] * 4)))
+    record = simulate(setup, PoolSizes(1, 4, "always"), Replay(Workload([TraceRequest(0, 1024, 2)] * 4)))
     assert sorted(record.mean_gaps) == pytest.approx([1, 2, 3, 4], abs=0.1)
     assert record.misses == {Cause.LINK: 4}
 
 
 @pytest.mark.parametrize(
-    ("layout", "prompt", "output", "cause"),
+    ("pools", "prompt", "output", "cause"),
     [
         (PAIR, 4000, 8, Cause.PROMPT_POOL),
         (ONE, 4000, 8, Cause.DECODE_PREFILL),
         (PAIR, 64, 900, Cause.DECODE_ROOM),
     ],
 )
-def test_an_overload_is_blamed_on_its_pool_and_stopped_early(layout, prompt, output, cause):
-    record = simulate(SETUP, layout, Replay(poisson(600, prompt, output, rate=100)), is_hopeless)
+def test_an_overload_is_blamed_on_its_pool_and_stopped_early(pools, prompt, output, cause):
+    record = simulate(SETUP, pools, Replay(poisson(600, prompt, output, rate=100)), is_hopeless)
     assert record.failed and record.main_cause is cause
     assert len(record.first_tokens) < 400
 
@@ -121,9 +134,9 @@ def test_a_lead_in_does_not_thin_the_throughput():
 
 def test_the_best_layout_is_found_beyond_a_dip():
     limits = [3, 5, 4, 7, 6, 8, 1, 1]
-    finder = GoodputFinder(lambda layout, rate: Probe(rate <= limits[layout.prompt_nodes], None, 0, 0), 1.01)
-    best = finder.best([Layout.of(8, count, "auto") for count in range(8)], start=1, guess=5)
-    assert best.layout.prompt_nodes == 5 and 8 / 1.011 < best.rate <= 8
+    finder = GoodputFinder(lambda pools, rate: Probe(rate <= limits[pools.prompt_nodes], None, 0, 0), 1.01)
+    best = finder.best([PoolSizes.of(8, count, "auto") for count in range(8)], start=1, guess=5)
+    assert best.pools.prompt_nodes == 5 and 8 / 1.011 < best.rate <= 8
 
 
 def test_goodput_is_no_more_than_the_device_can_keep_up():
@@ -162,8 +175,38 @@ def test_a_shared_prefix_hits_only_once_a_state_is_saved_after_it():
 
 
 @pytest.mark.parametrize("profile", [WINDOW_PROFILE, STATE_PROFILE], ids=["windows", "states"])
-@pytest.mark.parametrize("layout", [ONE, PAIR], ids=["unsplit", "split"])
-def test_a_tight_pool_of_several_groups_preempts_and_finishes(profile, layout):
+@pytest.mark.parametrize("pools", [ONE, PAIR], ids=["unsplit", "split"])
+def test_a_tight_pool_of_several_groups_preempts_and_finishes(profile, pools):
     setup = dataclasses.replace(SETUP, profile=profile.model_copy(update={"kv_blocks": 1200}))
-    record = simulate(setup, layout, Replay(poisson(20, 200, 1500, rate=100)))
+    record = simulate(setup, pools, Replay(poisson(20, 200, 1500, rate=100)))
     assert record.preemptions and len(record.mean_gaps) == 20
+
+
+def test_a_prefill_on_one_replica_holds_up_the_streams_of_another():
+    def longest_gap_ms(profile):
+        traffic = Replay(Workload([TraceRequest(0, 64, 200), TraceRequest(0.2, 4096, 1)]))
+        return simulate(dataclasses.replace(SETUP, profile=profile), ONE, traffic).latencies_ms()[
+            "inter_token_ms"
+        ]["max"]
+
+    apart = LOCKSTEP.model_copy(update={"shared_seconds": ()})
+    step = H100_COSTS.step_seconds(4096, 1, 0, 4096 * 2048)
+    # The experts' half of the step is shared with a replica that has one token.
+    shared = step - (H100_COSTS.gemm_seconds(4096) - H100_COSTS.gemm_seconds(2048)) / 2
+    assert longest_gap_ms(LOCKSTEP) == pytest.approx(1000 * shared, rel=0.01)
+    assert longest_gap_ms(apart) == pytest.approx(1000 * H100_COSTS.gemm_seconds(1), rel=0.01)
+
+
+def test_a_pipeline_overlaps_a_prompts_chunks_but_not_a_streams_tokens():
+    traffic = Replay(Workload([TraceRequest(0, 8192, 300)]))
+    setup = dataclasses.replace(SETUP, profile=PIPELINE.model_copy(update={"step_tokens": 1024}))
+    record = simulate(setup, ONE, traffic)
+    chunks = [H100_COSTS.step_seconds(1024, 1, at, H100_COSTS.pairs(at, 1024)) for at in range(0, 8192, 1024)]
+    assert record.first_tokens[0] == pytest.approx(sum(chunks) + 2 * chunks[-1] + PIPELINE.request_seconds)
+    assert record.mean_gaps[0] == pytest.approx(3 * H100_COSTS.step_seconds(1, 1, 8192 + 150), rel=0.05)
+
+
+def test_a_family_fills_its_gpus_with_nodes_of_two_sizes():
+    setup = dataclasses.replace(SETUP, profile=LOCKSTEP, prompt_profile=PIPELINE)
+    counts = [(each.prompt_nodes, each.decode_nodes) for each in setup.family(12, "auto")]
+    assert counts == [(0, 6), (1, 4), (2, 3), (3, 1)]

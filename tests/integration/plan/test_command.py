@@ -75,7 +75,7 @@ def test_each_pool_may_have_its_own_profile(run, tmp_path):
 
 
 def test_a_higher_share_on_target_takes_more_gpus(run):
-    load = f"{LONG_PROMPTS} --rate 8.5 --requests 200 --split never --no-curve --json"
+    load = f"{LONG_PROMPTS} --rate 7 --requests 200 --ttft-slo-ms 400 --split never --no-curve --json"
     half, all_ = (json.loads(run(f"{load} --on-target {share}").stdout) for share in (0.5, 1))
     assert (half["gpus"], all_["gpus"], all_["share_on_target"]) == (1, 2, 1)
 

@@ -84,16 +84,19 @@ class TestSmallShapes(LatentCases):
 
 
 @pytest.mark.parametrize(
-    ("name", "heads", "fp8"),
+    ("name", "heads", "fp8", "plain"),
     [
-        ("glm-4.7-flash", 20, False),
-        ("deepseek-v3", 128, False),
-        ("deepseek-v3", 16, True),
-        ("deepseek-v3.2", 16, False),
-        ("glm-5.2", 64, True),
+        ("glm-4.7-flash", 20, False, False),
+        ("deepseek-v3", 128, False, False),
+        ("deepseek-v3", 16, True, False),
+        ("deepseek-v3.2", 16, False, False),
+        ("glm-5.2", 64, True, False),
+        ("glm-4.7-flash", 20, False, True),  # the kernels of other cards
     ],
 )
-def test_the_kernels_match_plain_torch_in_bfloat16(name, heads, fp8):
+def test_the_kernels_match_plain_torch_in_bfloat16(name, heads, fp8, plain, monkeypatch):
+    if plain:
+        monkeypatch.setattr("node_runtime.platforms.cuda.latent_launchers.runs_gluon", lambda device: False)
     rig = latent_rig(SHAPES[name] | {"num_attention_heads": heads}, torch.bfloat16, 8, 9216, fp8)
     slots, counts = list(range(8)), [1, 1, 2, 64, 65, 700, 2040, 4000]
     more = [1, 1, 1, 3, 129, 2, 20, 4500]  # the last context takes two pieces

@@ -51,8 +51,10 @@ def store_kernel(
     heads, pairs = tl.arange(0, HEAD_TILE)[:, None], tl.arange(0, PAIR_TILE)[None, :]
     own, is_pair = queries + (token * HEADS + heads) * DIM, pairs < PAIRS
     angles = rope_table + position.to(tl.int64) * (2 * PAIRS)
-    key_first, key_second = rotated(target, is_pair, angles, PAIRS, INTERLEAVED)
-    first, second = rotated(own, is_pair & (heads < HEADS), angles, PAIRS, INTERLEAVED)
+    key_first, key_second = rotated(
+        target + tl.zeros([1, 1], tl.int32), 1, angles, PAIRS, PAIR_TILE, INTERLEAVED
+    )
+    first, second = rotated(own, HEADS, angles, PAIRS, PAIR_TILE, INTERLEAVED)
     tl.debug_barrier()
     tl.store(target + pairs, key_first, is_pair)
     tl.store(target + PAIRS + pairs, key_second, is_pair)

@@ -15,7 +15,6 @@ _PART_WORDS = tl.constexpr(latent_plan.PART_WORDS)
 _SPLIT_WORDS = tl.constexpr(latent_plan.SPLIT_WORDS)
 _RUN_WORDS = tl.constexpr(latent_plan.RUN_WORDS)
 _TILE_WORDS = tl.constexpr(latent_plan.TILE_WORDS)
-_PARTS_AT_A_TIME = tl.constexpr(16)
 # Finite, so that a query which has seen no position yet gives weights of 0 and not NaN.
 _LOWEST = tl.constexpr(-1e30)
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -24,13 +23,22 @@ _LARGEST_FP8 = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
 
 @triton.jit
 def rotated(
-    vectors: tl.tensor, inside: tl.tensor, angles: tl.tensor, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
+    vectors: tl.tensor,
+    count: tl.constexpr,
+    angles: tl.tensor,
+    PAIRS: tl.constexpr,
+    PAIR_TILE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Reads and turns the pairs of each vector. Returns their first and their second members."""
-    pairs = tl.arange(0, inside.shape[1])[None, :]
-    firsts = vectors + (2 * pairs if INTERLEAVED else pairs)
-    first = tl.load(firsts, inside, 0.0).to(tl.float32)
-    second = tl.load(firsts + (1 if INTERLEAVED else PAIRS), inside, 0.0).to(tl.float32)
+    """Reads and turns the pairs of the first `count` in a column of vectors. Returns their two members."""
+    pairs, exists = tl.arange(0, PAIR_TILE)[None, :], tl.arange(0, vectors.shape[0])[:, None] < count
+    if INTERLEAVED:
+        features = tl.arange(0, 2 * PAIR_TILE)[None, :]
+        whole = tl.load(vectors + features, exists & (features < 2 * PAIRS), 0.0).to(tl.float32)
+        first, second = tl.split(tl.reshape(whole, [vectors.shape[0], PAIR_TILE, 2]))
+    else:
+        first = tl.load(vectors + pairs, exists & (pairs < PAIRS), 0.0).to(tl.float32)
+        second = tl.load(vectors + PAIRS + pairs, exists & (pairs < PAIRS), 0.0).to(tl.float32)
     cosine = tl.load(angles + pairs, pairs < PAIRS, 0.0)
     sine = tl.load(angles + PAIRS + pairs, pairs < PAIRS, 0.0)
     return first * cosine - second * sine, second * cosine + first * sine
@@ -81,8 +89,9 @@ def store_kernel(
     source, own = latents + token * LATENTS_STRIDE, queries + (token * HEADS + heads) * (NOPE + ROPE) + NOPE
     latent = tl.load(source + features, features < RANK, 0.0).to(tl.float32)
     gains = tl.load(kv_norm + features, features < RANK, 0.0).to(tl.float32)
-    key_first, key_second = rotated(source + RANK, is_pair, angles, ROPE // 2, INTERLEAVED)
-    first, second = rotated(own, is_pair & (heads < HEADS), angles, ROPE // 2, INTERLEAVED)
+    key = source + tl.full([1, 1], RANK, tl.int32)
+    key_first, key_second = rotated(key, 1, angles, ROPE // 2, ROPE_TILE // 2, INTERLEAVED)
+    first, second = rotated(own, HEADS, angles, ROPE // 2, ROPE_TILE // 2, INTERLEAVED)
     latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + EPSILON) * gains
 
     target = pages + block.to(tl.int64) * PAGE_STRIDE + position % BLOCK_SIZE * (RANK + ROPE)
@@ -137,93 +146,19 @@ def _columns(rows: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, TILE: tl.c
 
 
 @triton.jit
-def _cached(
-    pages: tl.tensor,
-    row: tl.tensor,
-    keys: tl.tensor,
-    SPARSE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-) -> tl.tensor:
-    """Where some keys' vectors lie. `row` is a sequence's blocks, or if SPARSE a token's cache slots."""
-    if SPARSE:
-        cache_slots = tl.load(row + keys)
-        blocks, offsets = cache_slots // BLOCK_SIZE, cache_slots % BLOCK_SIZE
-    else:
-        blocks, offsets = tl.load(row + keys // BLOCK_SIZE), keys % BLOCK_SIZE
-    return pages + (blocks.to(tl.int64) * PAGE_STRIDE + offsets * WIDTH)
-
-
-@triton.jit
-def _consecutive(
-    pages: tl.tensor,
-    row: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-    KEY_TILE: tl.constexpr,
-) -> tl.tensor:
-    """The same for a tile of positions. With each block as a scalar, most of an address is a constant."""
-    members, starts = tl.arange(0, KEY_TILE), tl.zeros([KEY_TILE], tl.int64)
-    for run in tl.static_range(0, KEY_TILE, BLOCK_SIZE):
-        block = tl.load(row + tl.minimum(first + run, end - 1) // BLOCK_SIZE).to(tl.int64)
-        starts = tl.where(members >= run, block * PAGE_STRIDE, starts)
-    if BLOCK_SIZE > KEY_TILE:
-        starts += first % BLOCK_SIZE * WIDTH
-    return pages + starts + members % BLOCK_SIZE * WIDTH
-
-
-@triton.jit
-def _prefetch(
-    pages: tl.tensor,
-    row: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    SPARSE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-    KEY_TILE: tl.constexpr,
-    THREADS: tl.constexpr,
-) -> None:
-    """Has Hopper's copy engine bring a tile of keys into the L2 cache, one thread for each contiguous run.
-
-    Shared memory holds too few tiles for Triton to load one while it multiplies another.
-    """
-    run: tl.constexpr = 1 if SPARSE else 16
-    spacing: tl.constexpr = THREADS * run // KEY_TILE
-    threads = tl.arange(0, THREADS)
-    keys = first + threads // spacing * run
-    vectors = _cached(pages, row, tl.minimum(keys, end - 1), SPARSE, WIDTH, BLOCK_SIZE, PAGE_STRIDE)
-    size = run * WIDTH * (pages.dtype.element_ty.primitive_bitwidth // 8)
-    tl.inline_asm_elementwise(
-        "{.reg .pred p; setp.ne.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;}",
-        "=r,l,r",
-        [vectors, tl.where((threads % spacing == 0) & (keys < end), size, 0)],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@triton.jit
 def absorbed_kernel(
     queries: tl.tensor,
     folded: tl.tensor,
     pages: tl.tensor,
     kv_scales: tl.tensor,
-    block_table: tl.tensor,
-    chosen: tl.tensor,
+    rows: tl.tensor,
     first_parts: tl.tensor,
     parts: tl.tensor,
     partial_outputs: tl.tensor,
     partial_log_totals: tl.tensor,
     SCALE: tl.constexpr,
-    TOP_K: tl.constexpr,
-    TABLE_WIDTH: tl.constexpr,
+    ROW_WIDTH: tl.constexpr,
+    SPARSE: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
     NOPE: tl.constexpr,
@@ -235,21 +170,15 @@ def absorbed_kernel(
     PAGE_STRIDE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
-    KEY_AXIS: tl.constexpr,
-    AHEAD: tl.constexpr,
-    THREADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Attends to the cached vectors themselves, and replaces each of the `folded` queries by its output.
 
     Every head of a tile's tokens is a query, and the grid's first axis divides those. Its second divides
-    the parts. With `chosen`, a tile is one token, and its context is the cache slots in its row of that.
-
-    Hopper's tensor cores take 64 rows at a time. With fewer queries, a KEY_AXIS of 0 transposes both
-    products, so that their rows are keys and features.
+    the parts. `rows` is the block table. If SPARSE, it is each token's chosen cache slots instead, and a tile
+    is one token.
     """
     pdl_wait(PDL)
-    QUERY_AXIS: tl.constexpr = 1 - KEY_AXIS
     members = tl.program_id(0) * QUERY_TILE + tl.arange(0, QUERY_TILE)
     features, turned = tl.arange(0, RANK_TILE)[None, :], tl.arange(0, ROPE_TILE)[None, :]
     scale, output_factor = SCALE * _LOG2_E, 1.0
@@ -260,91 +189,50 @@ def absorbed_kernel(
     for part in range(tl.load(first_parts + tl.program_id(1)), tl.load(first_parts + tl.program_id(1) + 1)):
         entry = parts + part * _PART_WORDS
         count, token, slot = tl.load(entry), tl.load(entry + 1).to(tl.int64), tl.load(entry + 2).to(tl.int64)
-        position, place = tl.load(entry + 3), tl.load(entry + 6)
-        begin, end = tl.multiple_of(tl.load(entry + 4), KEY_TILE), tl.load(entry + 5)
-        row = block_table + slot * TABLE_WIDTH if chosen is None else chosen + token * TOP_K
-        for tile in tl.static_range(AHEAD):
-            _prefetch(
-                pages,
-                row,
-                begin + tile * KEY_TILE,
-                end,
-                TOP_K > 0,
-                RANK + ROPE,
-                BLOCK_SIZE,
-                PAGE_STRIDE,
-                KEY_TILE,
-                THREADS,
-            )
-        rows, is_query = (token * HEADS + members)[:, None], (members < count * HEADS)[:, None]
-        plain = tl.load(folded + rows * RANK + features, is_query & (features < RANK), 0.0)
-        rotary = tl.load(queries + rows * (NOPE + ROPE) + NOPE + turned, is_query & (turned < ROPE), 0.0)
+        position, begin = tl.load(entry + 3), tl.load(entry + 4)
+        end, place = tl.load(entry + 5), tl.load(entry + 6)
+        row, last = (
+            rows + (token if SPARSE else slot) * ROW_WIDTH,
+            tl.minimum(position + members // HEADS, end - 1),
+        )
+        own, is_query = (token * HEADS + members)[:, None], (members < count * HEADS)[:, None]
+        plain = tl.load(folded + own * RANK + features, is_query & (features < RANK), 0.0)
+        rotary = tl.load(queries + own * (NOPE + ROPE) + NOPE + turned, is_query & (turned < ROPE), 0.0)
         if kv_scales is not None and plain.dtype == tl.bfloat16:
             plain, rotary = plain.to(tl.float16), rotary.to(tl.float16)  # FP8 widens to this at once
         output = tl.zeros([QUERY_TILE, RANK_TILE], tl.float32)
-        if KEY_AXIS == 0:
-            plain, rotary, output = tl.trans(plain), tl.trans(rotary), tl.trans(output)
         peak, total = tl.full([QUERY_TILE], _LOWEST, tl.float32), tl.zeros([QUERY_TILE], tl.float32)
 
         for first in range(begin, end, KEY_TILE):
             keys = first + tl.arange(0, KEY_TILE)
-            if AHEAD:
-                _prefetch(
-                    pages,
-                    row,
-                    first + AHEAD * KEY_TILE,
-                    end,
-                    TOP_K > 0,
-                    RANK + ROPE,
-                    BLOCK_SIZE,
-                    PAGE_STRIDE,
-                    KEY_TILE,
-                    THREADS,
-                )
-            if chosen is None:
-                vectors = _consecutive(pages, row, first, end, RANK + ROPE, BLOCK_SIZE, PAGE_STRIDE, KEY_TILE)
-            else:
-                vectors = _cached(
-                    pages, row, tl.minimum(keys, end - 1), True, RANK + ROPE, BLOCK_SIZE, PAGE_STRIDE
-                )
-            # What lies past the end may be NaN, which a weight of 0 would not hide, so it is never read.
-            written = (keys < end)[:, None] if chosen is None else tl.full([KEY_TILE, 1], True, tl.int1)
-            latents = tl.load(vectors[:, None] + features, written & (features < RANK), 0.0).to(plain.dtype)
-            shared = tl.load(vectors[:, None] + RANK + turned, written & (turned < ROPE), 0.0).to(plain.dtype)
-            if KEY_AXIS == 0:
-                scores = tl.dot(shared, rotary, input_precision="ieee")
-            else:
-                scores = tl.dot(rotary, tl.trans(shared), input_precision="ieee")
+            # What lies past the end may be NaN, which a weight of 0 would not hide, so the last key repeats.
+            read = tl.minimum(keys, end - 1)
+            if SPARSE:
+                read = tl.load(row + read)
+            blocks = read // BLOCK_SIZE if SPARSE else tl.load(row + read // BLOCK_SIZE)
+            vectors = (pages + (blocks.to(tl.int64) * PAGE_STRIDE + read % BLOCK_SIZE * (RANK + ROPE)))[
+                :, None
+            ]
+            latents = _columns(vectors, 0, RANK, RANK_TILE).to(plain.dtype)
+            shared = _columns(vectors, RANK, RANK + ROPE, ROPE_TILE).to(plain.dtype)
+            scores = tl.dot(rotary, tl.trans(shared), input_precision="ieee")
             if kv_scales is not None:
                 scores *= key_factor
-            if KEY_AXIS == 0:
-                scores = tl.dot(latents, plain, scores, input_precision="ieee")
-            else:
-                scores = tl.dot(plain, tl.trans(latents), scores, input_precision="ieee")
-            visible = tl.expand_dims(keys < end, QUERY_AXIS)
-            if TILE_TOKENS > 1:
-                own_positions = tl.expand_dims(position + members // HEADS, KEY_AXIS)
-                visible &= tl.expand_dims(keys, QUERY_AXIS) <= own_positions
-            scores = tl.where(visible, scores * scale, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, KEY_AXIS))
-            weights, decay = tl.exp2(scores - tl.expand_dims(new_peak, KEY_AXIS)), tl.exp2(peak - new_peak)
-            output *= tl.expand_dims(decay, KEY_AXIS)
-            if KEY_AXIS == 0:
-                output = tl.dot(tl.trans(latents), weights.to(plain.dtype), output, input_precision="ieee")
-            else:
-                output = tl.dot(weights.to(plain.dtype), latents, output, input_precision="ieee")
-            peak, total = new_peak, total * decay + tl.sum(weights, KEY_AXIS)
+            scores = tl.dot(plain, tl.trans(latents), scores, input_precision="ieee")
+            scores = tl.where(keys[None, :] <= last[:, None], scores * scale, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+            output = tl.dot(weights.to(plain.dtype), latents, output * decay[:, None], input_precision="ieee")
+            peak, total = new_peak, total * decay + tl.sum(weights, 1)
 
         total = tl.where(total == 0, 1.0, total)  # a part may lie wholly after a query
-        output = (output * tl.expand_dims(output_factor / total, KEY_AXIS)).to(folded.dtype.element_ty)
-        if KEY_AXIS == 0:
-            output = tl.trans(output)
-        places = place * (TILE_TOKENS * HEADS) + members
+        output *= (output_factor / total)[:, None]
         if place < 0:
             targets = folded + token * (HEADS * RANK)
         else:
             targets = partial_outputs + place * (TILE_TOKENS * HEADS * RANK)
-            tl.store(partial_log_totals + places, peak + tl.log2(total), members < count * HEADS)
+            own_logs = partial_log_totals + place * (TILE_TOKENS * HEADS) + members
+            tl.store(own_logs, peak + tl.log2(total), members < count * HEADS)
         tl.store(targets + members[:, None] * RANK + features, output, is_query & (features < RANK))
 
 
@@ -357,10 +245,11 @@ def join_kernel(
     TILE_TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
-    RANK_TILE: tl.constexpr,
+    PART_TILE: tl.constexpr,
+    FEATURE_TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program joins the parts of one query, in a tile whose context was split."""
+    """One program joins the parts of some features of one query, in a tile whose context was split."""
     pdl_wait(PDL)
     member, entry = tl.program_id(0), splits + tl.program_id(1) * _SPLIT_WORDS
     count, token = tl.load(entry), tl.load(entry + 1).to(tl.int64)
@@ -368,15 +257,14 @@ def join_kernel(
     if member >= count * HEADS:
         return
     # Each row of these keeps a softmax of its own, so that threads meet only after the loop.
-    features, lanes = tl.arange(0, RANK_TILE), tl.arange(0, _PARTS_AT_A_TIME)[:, None]
-    joined = tl.zeros([_PARTS_AT_A_TIME, RANK_TILE], tl.float32)
-    peak = tl.full([_PARTS_AT_A_TIME, 1], _LOWEST, tl.float32)
-    total = tl.zeros([_PARTS_AT_A_TIME, 1], tl.float32)
-    for first in range(0, part_count, _PARTS_AT_A_TIME):
-        places, exists = (
-            (first_place + first + lanes) * (TILE_TOKENS * HEADS) + member,
-            first + lanes < part_count,
-        )
+    features = tl.program_id(2) * FEATURE_TILE + tl.arange(0, FEATURE_TILE)
+    lanes = tl.arange(0, PART_TILE)[:, None]
+    joined = tl.zeros([PART_TILE, FEATURE_TILE], tl.float32)
+    peak = tl.full([PART_TILE, 1], _LOWEST, tl.float32)
+    total = tl.zeros([PART_TILE, 1], tl.float32)
+    for first in range(0, part_count, PART_TILE):
+        exists = first + lanes < part_count
+        places = (first_place + first + lanes) * (TILE_TOKENS * HEADS) + member
         log_totals = tl.load(partial_log_totals + places, exists, float("-inf"))
         outputs = tl.load(partial_outputs + places * RANK + features, exists & (features < RANK), 0.0)
         new_peak = tl.maximum(peak, log_totals)

@@ -24,6 +24,11 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
+def runs_gluon(device: torch.device) -> bool:
+    """Whether the hopper_* kernels can be imported and run. Gluon's interface is not stable yet."""
+    return is_hopper(device) and triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+
+
 def pdl_options(tensor: torch.Tensor) -> dict[str, bool]:
     """The options for a launch on the tensor's device."""
     return dict.fromkeys(("PDL", "launch_pdl"), is_hopper(tensor.device))

@@ -38,15 +38,11 @@ class LatentCases:
         TritonCases().compare_logits(open_triton, saved_model(_MODELS[name]), lengths=(1, 7), chunk=5)
 
     @pytest.mark.parametrize(
-        ("key_axis", "dtype", "fp8", "tolerance"),
-        [(0, torch.float32, False, 1e-5), (1, torch.float16, True, 0.03)],
+        ("dtype", "fp8", "tolerance"),
+        [(torch.float32, False, 1e-5), (torch.float16, True, 0.03)],
         ids=["float32", "fp8"],
     )
-    def test_absorbed_rows_match_plain_torch(self, monkeypatch, key_axis, dtype, fp8, tolerance):
-        from node_runtime.platforms.cuda import latent
-
-        tilings = latent.Tilings(*[latent.Tiling(16, 16, 4, 1, key_axis)] * 3)
-        monkeypatch.setattr(latent, "choose_tilings", lambda *_: tilings)
+    def test_absorbed_rows_match_plain_torch(self, dtype, fp8, tolerance):
         rig = latent_rig(VARIANTS["glm-4.7-flash"] | {"num_attention_heads": 3}, dtype, 3, 48, fp8)
         errors = [
             rig.error([2, 0, 1], [0, 0, 0], [1, 19, 2], padding=1),
@@ -56,9 +52,9 @@ class LatentCases:
 
     @pytest.mark.parametrize(("fp8", "tolerance"), [(False, 1e-5), (True, 0.03)], ids=["float32", "fp8"])
     def test_expanded_rows_resume_from_piece_to_piece(self, monkeypatch, fp8, tolerance):
-        from node_runtime.platforms.cuda import latent, latent_plan
+        from node_runtime.platforms.cuda import latent, latent_launchers, latent_plan
 
-        for module in (latent, latent_plan):
+        for module in (latent_launchers, latent_plan):
             monkeypatch.setattr(module, "RUN_TOKENS", 16)
         monkeypatch.setattr(latent, "_PIECE_TOKENS", 32)
         monkeypatch.setattr(latent, "_ABSORBED_COST", 100)

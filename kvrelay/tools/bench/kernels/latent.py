@@ -17,6 +17,7 @@ from node_runtime.models.forward_batch import ForwardBatch, SlotTables
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.latent_config import LatentLayer
 from node_runtime.platforms.cuda.latent import PagedLatentAttention
+from node_runtime.platforms.cuda.latent_launchers import LatentCache
 from node_runtime.platforms.cuda.step_inputs import StepInputs, StepShape, count_tiles, describe
 
 _BLOCK_SIZE = 16
@@ -51,11 +52,14 @@ def prepare(case: Case, device: torch.device) -> Instance:
             expanded = normal(tokens, heads, config.nope_dim + config.value_dim)
             result, log_totals = normal(tokens, heads, config.value_dim), normal(tokens, heads).float()
             tensors = (queries, latents, expanded, tiles, result, log_totals)
-            attend = functools.partial(attention.attend_expanded, *tensors)
+            attend = functools.partial(attention.expanded.attend, *tensors)
             moved = sum(each.nbytes for each in tensors)
             flops = heads * tokens * length * (queries.shape[2] + config.value_dim)
         else:
-            folded, cache = normal(tokens, heads, config.kv_rank), (pool.pages(0), None, tables.blocks[0])
+            folded, cache = (
+                normal(tokens, heads, config.kv_rank),
+                LatentCache(pool.pages(0), None, tables.blocks[0]),
+            )
             attend = functools.partial(attention.decode, queries, folded, cache, None, tokens)
             moved = pool.bytes.nbytes + 2 * folded.nbytes
             flops = 2 * heads * tokens * length * (width + config.kv_rank)

@@ -107,8 +107,7 @@ class ParallelLayout:
         """The intermediate features that the rank holds of each of its experts."""
         if self.expert_parallel:
             return range(size)
-        index, share = self._expert_rank(rank), size // self.expert_ranks
-        return range(index * share, (index + 1) * share)
+        return own_features(size, self._expert_rank(rank), self.expert_ranks)
 
     def check_hosts(self) -> None:
         """Raises StartupError if the ranks cannot be divided among the hosts."""
@@ -126,3 +125,13 @@ class ParallelLayout:
     def _expert_rank(self, rank: int) -> int:
         place = self.place(rank)
         return place.replica * self.tensor + place.tensor_rank
+
+
+def own_features(size: int, rank: int, ranks: int) -> range:
+    """A rank's part of an MLP's intermediate features.
+
+    4-bit weights share a scale along runs of up to 32, so parts are unequal if that keeps those whole.
+    """
+    run = 32 if size % 32 == 0 and size >= 32 * ranks else 1
+    first, last = (-(-edge * (size // run) // ranks) * run for edge in (rank, rank + 1))
+    return range(first, last)

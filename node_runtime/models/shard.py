@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from kvrelay_common.parallel import ParallelLayout
+from kvrelay_common.parallel import ParallelLayout, own_features
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.config import ModelConfig
 
@@ -43,8 +43,12 @@ class Shard:
             for rank in range(self.global_rank % step, self.layout.ranks, step)
         ]
 
+    def features(self, size: int) -> range:
+        """This rank's part of a dense MLP's intermediate features."""
+        return own_features(size, self.rank, self.tp_size)
+
     def part(self, total: int) -> range:
-        """This rank's equal part of some heads or features. Ranks repeat one if there are too few."""
+        """This rank's equal part of some heads. Ranks repeat one if there are too few."""
         return _part(total, self.rank, self.tp_size)
 
     def vocabulary(self, size: int) -> range:

@@ -33,7 +33,7 @@ class DenseMLP(ResidualBranch):
     ) -> None:
         """`size` replaces the intermediate size. If gate and up have one name, they are its halves."""
         hidden, inner = config.hidden_size, size or config.intermediate_size
-        own, (gate, up, down) = shard.part(inner), (f"{name}.{each}" for each in projections)
+        own, (gate, up, down) = shard.features(inner), (f"{name}.{each}" for each in projections)
         if not config.activation.gated:
             first = [(up, inner, own)]
         elif gate == up:

@@ -119,6 +119,8 @@ class FusedMoE(ResidualBranch):
             f"{names.prefix}.{names.router}.weight", (count, hidden), range(count), range(hidden)
         )
         if f"{names.prefix}.{names.stacked[0]}" not in checkpoint:
+            if f"{names.prefix}.experts.0.{PROJECTIONS[-1]}.weight" in checkpoint:
+                names = names._replace(projections=PROJECTIONS)  # llmcompressor renames Mixtral's w1 to w3
             return router, [self._separate(names, expert) for expert in self._own_experts]
         return router, [self._stacked(checkpoint, names, expert) for expert in self._own_experts]
 

@@ -45,7 +45,7 @@ _GEMMA = {
     "rms_norm_eps": 1e-6,
 }
 
-# Of a multimodal model, a preset is the text model. None is quantised, unless --quantization says so.
+# Of a multimodal model, a preset is the text model. Any can take --quantization.
 PRESETS: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": {
         **_SHARED,
@@ -244,6 +244,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 PRESETS["gpt-oss-120b"] = PRESETS["gpt-oss-20b"] | {"num_hidden_layers": 36, "num_local_experts": 128}
+_MXFP4_EXPERTS = {"quant_method": "mxfp4", "modules_to_not_convert": ["self_attn"]}
+for _name in ("gpt-oss-20b", "gpt-oss-120b"):  # as they are published
+    PRESETS[f"{_name}-mxfp4"] = PRESETS[_name] | {"quantization_config": _MXFP4_EXPERTS}
 
 # With dummy weights these hub names need nothing but their shape, and some of them are gated.
 HUB_NAMES = {
@@ -257,8 +260,8 @@ HUB_NAMES = {
     "google/gemma-3-27b-it": "gemma-3-27b",
     "google/gemma-4-26b-a4b": "gemma-4-26b-a4b",
     "google/gemma-4-26b-a4b-it": "gemma-4-26b-a4b",
-    "openai/gpt-oss-20b": "gpt-oss-20b",
-    "openai/gpt-oss-120b": "gpt-oss-120b",
+    "openai/gpt-oss-20b": "gpt-oss-20b-mxfp4",
+    "openai/gpt-oss-120b": "gpt-oss-120b-mxfp4",
     "nvidia/nvidia-nemotron-3-nano-30b-a3b-bf16": "nemotron-3-nano",
 }
 

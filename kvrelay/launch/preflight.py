@@ -16,9 +16,15 @@ from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
-from node_runtime.models.registry import FusedArchitecture, is_fused, read_config, resolve_architecture
+from node_runtime.models.registry import (
+    FusedArchitecture,
+    check_quantization,
+    is_fused,
+    read_config,
+    resolve_architecture,
+)
 from node_runtime.models.shard import Shard
-from node_runtime.platforms.npu.limits import check_npu_model
+from node_runtime.platforms.npu.limits import check_npu_model, npu_quantization_obstacle
 from node_runtime.settings import EngineSettings
 
 
@@ -30,7 +36,7 @@ def check_model(settings: ClusterSettings, folder: Path) -> None:
     if settings.backend != "native":
         return
     engine = {name: getattr(settings, name) for name in ("device", "quantization", "kv_cache_dtype")}
-    child = Child(__name__, {"folder": str(folder), "engine": engine})
+    child = Child(__name__, {"folder": str(folder), "engine": engine, "is_local": not settings.ray_address})
     try:
         # If the child merely fails, the node is left to say why.
         refusals = [report["error"] for report in child.reports() if "error" in report]
@@ -68,10 +74,23 @@ def check_layouts(
             check_layout(folder, layout, settings.layout_flags(role))
 
 
-def _check_device(folder: Path, settings: EngineSettings) -> None:
+def _gpu_obstacle(name: str) -> str | None:
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    from node_runtime.platforms.cuda.device import cuda_quantization_obstacle
+
+    return cuda_quantization_obstacle(name, torch.device("cuda"))
+
+
+def _check_device(folder: Path, settings: EngineSettings, is_local: bool) -> None:
     architecture = resolve_architecture(folder, settings)
     if settings.device.startswith("npu"):
         check_npu_model(architecture.config)
+        check_quantization(architecture, settings, "npu", npu_quantization_obstacle)
+    elif is_local and settings.device != "cpu":
+        check_quantization(architecture, settings, "cuda", _gpu_obstacle)
     if not isinstance(architecture, FusedArchitecture):
         import torch
 
@@ -86,7 +105,11 @@ def main() -> None:
     gc.disable()  # the process only imports, reads a file and exits
 
     try:
-        _check_device(Path(parent.orders["folder"]), EngineSettings(**parent.orders["engine"]))
+        _check_device(
+            Path(parent.orders["folder"]),
+            EngineSettings(**parent.orders["engine"]),
+            parent.orders["is_local"],
+        )
     except StartupError as error:
         parent.report(error=str(error))
     os._exit(0)

@@ -124,13 +124,15 @@ class CausalLM(ABC):
         config, loader.positions = self.config, positions
         for index in range(config.layers, config.layers + config.mtp_layers):
             loader.checkpoint.skip(f"model.layers.{index}.")
+        # These are the largest matrices, so what loading them takes for a while should not come on top.
+        for outer in (self.embed_tokens, self.head, self.final_norm):
+            outer.load(loader)
+            loader.checkpoint.release()
         for part in range(_PROGRESS_PARTS):
             progress(f"loading weights {part + 1}/{_PROGRESS_PARTS}")
             first, last = (len(self.layers) * edge // _PROGRESS_PARTS for edge in (part, part + 1))
             for layer in self.layers[first:last]:
                 layer.load(loader)
-        for outer in (self.embed_tokens, self.head, self.final_norm):
-            outer.load(loader)
         self.embeddings = self.embed_tokens.weight
         self.rope_table = loader.rope_table(config.rope, config.head_dim)
         self.expert_use = loader.expert_use if config.moe else None

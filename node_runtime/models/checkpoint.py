@@ -143,7 +143,7 @@ class SafetensorsCheckpoint:
         self._mapped_bytes = 0
         for path in self._paths:
             for key in self._file(path).keys():  # noqa: SIM118
-                _, first = self._places.setdefault(_usual_name(key), (path, key))
+                _, first = self._places.setdefault(usual_name(key), (path, key))
                 if first != key and self._digests.of(first) != self._digests.of(key):
                     raise StartupError(f"{folder} stores both {first} and {key}, which differ. Remove one.")
 
@@ -307,7 +307,7 @@ def _module_names(module: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name.removesuffix(".") for name in (*forms, *renamed)))
 
 
-def _usual_name(key: str) -> str:
+def usual_name(key: str) -> str:
     """transformers adds or removes one "model." where that makes a name fit."""
     for stored, usual in _RENAMED.items():
         if key.startswith(stored):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -105,6 +106,27 @@ def resolve_architecture(
     if settings:
         check_device(fused.config, settings.device)
     return fused
+
+
+def check_quantization(
+    architecture: FusedArchitecture | TransformersArchitecture,
+    settings: EngineSettings,
+    device: object,
+    obstacle_to: Callable[[str], str | None],
+) -> None:
+    """`obstacle_to` says why `device` cannot run a format, if it cannot."""
+
+    def require(name: str, asked_by: str) -> None:
+        if obstacle := obstacle_to(name):
+            raise StartupError(f"{asked_by} cannot run on {device}: {obstacle}. Use 16 bits there.")
+
+    if settings.kv_cache_dtype != "auto":
+        require(settings.kv_cache_dtype, f"--kv-cache-dtype {settings.kv_cache_dtype}")
+    if isinstance(architecture, FusedArchitecture) and (saved := architecture.saved_quantization):
+        for name in saved.formats:
+            require(name, f"a checkpoint in {name.upper()}")
+    elif settings.quantization:
+        require(settings.quantization, f"--quantization {settings.quantization}")
 
 
 def _read_generic(folder: Path, settings: EngineSettings | None) -> TransformersArchitecture:

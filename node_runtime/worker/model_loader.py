@@ -113,24 +113,6 @@ def _as_kept(spec: CacheSpec, config: ModelConfig) -> CacheSpec:
     )
 
 
-def check_quantization(
-    architecture: FusedArchitecture | TransformersArchitecture, settings: EngineSettings, device: Device
-) -> None:
-    def require(name: str, asked_by: str) -> None:
-        if obstacle := device.quantization_obstacle(name):
-            raise StartupError(
-                f"{asked_by} cannot run on {device.torch_device}: {obstacle}. Use 16 bits there."
-            )
-
-    if settings.kv_cache_dtype != "auto":
-        require(settings.kv_cache_dtype, f"--kv-cache-dtype {settings.kv_cache_dtype}")
-    if isinstance(architecture, FusedArchitecture) and (saved := architecture.saved_quantization):
-        for name in saved.formats:
-            require(name, f"a checkpoint in {name.upper()}")
-    elif settings.quantization:
-        require(settings.quantization, f"--quantization {settings.quantization}")
-
-
 def open_weights(architecture: FusedArchitecture, load_format: str, device: torch.device) -> Checkpoint:
     saved = architecture.saved_quantization
     reader = functools.partial(QuantizedCheckpoint, config=saved) if saved else None

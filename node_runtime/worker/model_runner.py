@@ -17,7 +17,7 @@ from node_runtime.grammar.worker_client import Vocabulary
 from node_runtime.memory.region import allocate_region
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.kv_pool import KVPool
-from node_runtime.models.registry import FusedArchitecture, resolve_architecture
+from node_runtime.models.registry import FusedArchitecture, check_quantization, resolve_architecture
 from node_runtime.models.transformers.loading import refusing_on_failure
 from node_runtime.models.transformers.model import TransformersModel
 from node_runtime.platforms.base import Device, ForwardPass
@@ -26,7 +26,7 @@ from node_runtime.scheduler.output import SchedulerOutput
 from node_runtime.settings import EngineSettings
 from node_runtime.worker import limits
 from node_runtime.worker.input_batch import InputBatch
-from node_runtime.worker.model_loader import LoadedModel, check_quantization, load_fused, load_transformers
+from node_runtime.worker.model_loader import LoadedModel, load_fused, load_transformers
 from node_runtime.worker.pending_step import PendingStep
 from node_runtime.worker.rank_launcher import PipelineDriverLauncher, launcher_class
 from node_runtime.worker.self_check import SelfCheck
@@ -62,7 +62,7 @@ class ModelRunner:
         self._settings = settings
         self._device = device = device or open_device(settings)
         device.check_model(config)
-        check_quantization(self._architecture, settings, device)
+        check_quantization(self._architecture, settings, device.torch_device, device.quantization_obstacle)
         self.vocabulary: Vocabulary | None = None
         if not (ranks and ranks.is_worker):  # only a replica's first rank samples
             self.vocabulary = Vocabulary.read(

@@ -17,7 +17,7 @@ from kvrelay.launch.placement import engine_settings
 from kvrelay.tools.doctor.findings import Finding, ModelReport, sentence
 from kvrelay.tools.doctor.model_devices import KINDS, Card, find_devices
 from kvrelay.tools.doctor.model_sizes import Architecture, RankSizes, rank_sizes
-from kvrelay.tools.doctor.model_source import CONFIG, MODELOPT_CONFIG
+from kvrelay.tools.doctor.model_source import CONFIG
 from kvrelay.tools.doctor.tokenizer_check import check_tokenizer
 from kvrelay_common.model_files import read_config
 from kvrelay_common.parallel import ParallelLayout
@@ -25,10 +25,10 @@ from kvrelay_common.settings.cluster import ClusterSettings, read_settings
 from kvrelay_common.settings.sections import layout_values
 from kvrelay_proto.errors import StartupError
 from node_runtime.hardware.npu_probe import check_npu_settings
-from node_runtime.models.registry import FusedArchitecture, resolve_architecture
+from node_runtime.models.quantization.schemes import MODELOPT_CONFIG
+from node_runtime.models.registry import FusedArchitecture, check_quantization, resolve_architecture
 from node_runtime.platforms.base import Device
 from node_runtime.worker import limits
-from node_runtime.worker.model_loader import check_quantization
 
 # What a rank holds beside its weights and its pool: the driver's context, graphs and a step's work.
 # A node measures it. The first is what the shipped H100 profiles leave, at the default size of a step.
@@ -95,7 +95,7 @@ class _Target:
         largest = engine.replace(**layout_values(self._asked[-1]))
         self._architecture = architecture = resolve_architecture(folder, largest)
         device.check_model(architecture.config)
-        check_quantization(architecture, engine, device)
+        check_quantization(architecture, engine, device.torch_device, device.quantization_obstacle)
         self._dtype = _dtype(architecture, settings, device)
         self._path = "fused" if isinstance(architecture, FusedArchitecture) else "generic"
         self._sizes = functools.cache(self._rank_sizes)
@@ -201,7 +201,7 @@ def _check_name(folder: Path, settings: ClusterSettings) -> None:
     if named and is_partial_copy and settings.load_format != "dummy" and not _without_scheme(folder):
         raise StartupError(
             f"the model's name says {named[1]}, but its configuration declares no quantisation, so its "
-            f"weights may be in a format that kvrelay lacks. Put its {MODELOPT_CONFIG} beside it, or give "
+            f"format and size are unknown. Put its {MODELOPT_CONFIG} beside it, or give "
             "its name on the hub."
         )
 

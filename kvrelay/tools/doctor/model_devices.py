@@ -13,7 +13,7 @@ from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.config import ModelConfig
 from node_runtime.platforms.base import Device
-from node_runtime.platforms.npu.limits import check_npu_model
+from node_runtime.platforms.npu.limits import check_npu_model, npu_quantization_obstacle
 from node_runtime.platforms.selection import open_device
 
 KINDS = ("cpu", "cuda", "npu")
@@ -42,7 +42,7 @@ class _AbsentDevice:
             check_npu_model(config)
 
     def quantization_obstacle(self, name: str) -> str | None:
-        return None if self.torch_device == "cuda" else f"this kind of device has no {name.upper()} kernels"
+        return npu_quantization_obstacle(name) if self.torch_device == "npu" else None
 
     def default_dtype(self, saved_dtype: str | None) -> str:
         return "float16" if saved_dtype == "float16" else "bfloat16"

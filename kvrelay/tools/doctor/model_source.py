@@ -15,8 +15,9 @@ from kvrelay_common.model_files import refuse_adapter
 from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
+from node_runtime.models.quantization.schemes import MODELOPT_CONFIG
 
-CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
+CONFIG = "config.json"
 _PATIENCE_SECONDS = 120.0
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,11 +17,17 @@ from node_runtime.models.kernels import Experts, ExpertVectors, ExpertWeights, K
 from node_runtime.models.quantization.schemes import UNQUANTIZED, Scheme
 from node_runtime.models.shard import ExpertParts, MatrixPart
 
-if TYPE_CHECKING:
-    from node_runtime.models.quantization.saved import QuantizedCheckpoint
-
 # A matrix on the device, in the format's own form.
 Weight = TypeVar("Weight")
+
+
+class SavedWeights(Protocol):
+    """A checkpoint whose files are quantised."""
+
+    def packed(self, part: MatrixPart) -> Any:
+        """The whole matrix, as the PackedWeight of its format."""
+
+    def input_scale(self, part: MatrixPart) -> float: ...
 
 
 class QuantMethod(ABC, Generic[Weight]):
@@ -37,7 +43,7 @@ class QuantMethod(ABC, Generic[Weight]):
         dtype: torch.dtype,
         device: torch.device,
         scheme: Scheme = UNQUANTIZED,
-        saved: QuantizedCheckpoint | None = None,
+        saved: SavedWeights | None = None,
     ) -> None:
         """`saved` is the checkpoint again, if its files are quantised."""
         self.checkpoint, self.kernels, self.dtype, self.device = checkpoint, kernels, dtype, device

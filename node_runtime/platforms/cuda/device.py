@@ -56,6 +56,14 @@ class TritonKernels(Kernels):
     sigmoid_gate = staticmethod(layer_kernels.sigmoid_gate)
 
 
+def cuda_quantization_obstacle(name: str, device: torch.device) -> str | None:
+    least, cards = ((8, 9), "8.9 (Ada, Hopper)") if name.startswith("fp8") else ((8, 0), "8.0 (Ampere)")
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) >= least:
+        return None
+    return f"its compute capability is {major}.{minor}, and {name.upper()} needs {cards} or later"
+
+
 class CudaDevice(Device):
     pipeline_depth = 2
     default_max_num_seqs = 256
@@ -80,11 +88,7 @@ class CudaDevice(Device):
         self._driver_allowance = _LATE_KERNEL_BYTES
 
     def quantization_obstacle(self, name: str) -> str | None:
-        least, cards = ((8, 9), "8.9 (Ada, Hopper)") if name.startswith("fp8") else ((8, 0), "8.0 (Ampere)")
-        major, minor = torch.cuda.get_device_capability(self.torch_device)
-        if (major, minor) >= least:
-            return None
-        return f"its compute capability is {major}.{minor}, and {name.upper()} needs {cards} or later"
+        return cuda_quantization_obstacle(name, self.torch_device)
 
     def default_dtype(self, saved_dtype: str | None) -> str:
         has_bfloat16 = torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
@@ -155,7 +159,7 @@ class CudaDevice(Device):
             self._driver_allowance += (
                 len(model.shard.stages[model.shard.stage]) * kernels * _GRAPH_BYTES_A_LAYER
             )
-            features = 4 * len(model.shard.part(config.intermediate_size)) + 12 * config.hidden_size
+            features = 4 * len(model.shard.features(config.intermediate_size)) + 12 * config.hidden_size
             if config.moe:
                 layout = model.shard.layout  # the experts get other replicas' tokens too
                 received = min(layout.data, math.ceil(MOST_RECEIVED_TOKENS / MOST_GRAPHED_TOKENS))

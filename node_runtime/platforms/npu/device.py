@@ -22,7 +22,7 @@ from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.npu.forward import NpuForwardPass
 from node_runtime.platforms.npu.kernels import NpuKernels
-from node_runtime.platforms.npu.limits import check_npu_model
+from node_runtime.platforms.npu.limits import check_npu_model, npu_quantization_obstacle
 from node_runtime.platforms.npu.pool import AscendPool
 from node_runtime.platforms.npu.sampler import sample_tokens
 from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
@@ -69,6 +69,9 @@ class NpuDevice(Device):
 
     def check_model(self, config: ModelConfig) -> None:
         check_npu_model(config)
+
+    def quantization_obstacle(self, name: str) -> str | None:
+        return npu_quantization_obstacle(name)
 
     def default_dtype(self, saved_dtype: str | None) -> str:
         return "float16" if saved_dtype == "float16" else "bfloat16"

@@ -12,11 +12,15 @@ from torch.nn import functional
 
 from node_runtime.models.config import Activation, MoEConfig
 from node_runtime.models.kernels import ExpertWeights, Kernels, route
+from node_runtime.models.quantization.packed import PackedWeight, row_pieces
+from node_runtime.models.quantization.schemes import INT4, MXFP4, NVFP4
 from node_runtime.models.quantization.unquantized import UnquantizedMethod
+from node_runtime.models.shard import as_slice
 
 _MOST_EXPERTS = 1024  # that one grouped GEMM takes
 # The router's operator pads each group to a multiple of 32 experts, and takes so many in all.
 _MOST_PADDED_EXPERTS = 2048
+_WIDENED_OUTPUTS = 32  # a piece of a packed stack has a multiple of so many
 _COUNTS = 1  # a list of groups gives each one's size, and not a running total
 _BY_TOKEN = 2  # no token is dropped, and a token's places are adjacent in their list
 
@@ -31,7 +35,10 @@ def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 class NpuKernels(Kernels):
     def __init__(self) -> None:
-        self.expert_kernels = {UnquantizedMethod.name: self._unquantized_experts}
+        self.expert_kernels = {
+            UnquantizedMethod.name: self._unquantized_experts,
+            **{each.format: self._packed_experts for each in (INT4, MXFP4, NVFP4)},
+        }
 
     def fuses_experts(self, moe: MoEConfig) -> bool:
         return 1 < moe.num_experts <= _MOST_EXPERTS
@@ -64,6 +71,35 @@ class NpuKernels(Kernels):
             _grouped_gemm(weights.down),
         )
         return NpuExperts(self, moe, weights, len(weights.down), *gemms, use)
+
+    def _packed_experts(self, moe: MoEConfig, weights: ExpertWeights, use: Tensor) -> NpuExperts | None:
+        if getattr(weights.down, "order", None) is not None:
+            return None
+        gemms = (
+            functools.partial(_widening_gemm, weights.gate_and_up, weights.vectors.gate_and_up_bias),
+            functools.partial(_widening_gemm, weights.down, None),
+        )
+        return NpuExperts(self, moe, weights, len(weights.down.values), *gemms, use)
+
+
+def _widening_gemm(stack: PackedWeight, bias: Tensor | None, rows: Tensor, counts: Tensor) -> Tensor:
+    """Widens a few outputs of every expert at a time, or only of each row's expert if that is less."""
+    (outputs, inputs), experts = stack.shape, None
+    if len(rows) < len(counts):
+        places = torch.arange(len(rows), device=rows.device)
+        experts = (places[:, None] >= counts.cumsum(0)).sum(1).clamp_(max=len(counts) - 1)
+        counts = torch.ones_like(experts)
+
+    def own(some: slice, tensor: Tensor) -> Tensor:
+        return tensor[:, some].contiguous() if experts is None else tensor[:, some].index_select(0, experts)
+
+    results = []
+    for some in map(
+        as_slice, row_pieces(range(outputs), inputs * len(counts), rows.device, _WIDENED_OUTPUTS)
+    ):
+        matrices = stack.map(functools.partial(own, some)).dequantize(rows.dtype)
+        results.append(_grouped_gemm(matrices, None if bias is None else own(some, bias))(rows, counts))
+    return torch.cat(results, 1)
 
 
 def _grouped_gemm(stack: Tensor, bias: Tensor | None = None) -> GroupedGemm:

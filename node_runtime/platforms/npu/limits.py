@@ -18,6 +18,11 @@ def fits_ragged_layout(group: int, head_dim: int) -> bool:
     return head_dim in (64, 128) or (group > 1 and head_dim % 16 == 0 and head_dim <= 256)
 
 
+def npu_quantization_obstacle(name: str) -> str | None:
+    """The 4-bit formats are kept as bytes, and widened by plain operators."""
+    return "an NPU has no FP8 dtype" if name.startswith("fp8") else None
+
+
 def check_npu_model(config: ModelConfig) -> None:
     if obstacle := _latent_obstacle(config) if isinstance(config, LatentConfig) else _heads_obstacle(config):
         raise StartupError(f"an NPU cannot attend with {obstacle}. Use another model or device.")

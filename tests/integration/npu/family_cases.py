@@ -21,7 +21,7 @@ from tests.integration.npu.rig import NPU, TOLERANCE, assert_scores_match, npu_r
 from tests.support import latent_variants, recurrent_variants, window_variants
 from tests.support.layouts import WithImaginedReplicas
 from tests.support.model_variants import assert_logits_match
-from tests.support.runner_driver import Request, generate, random_prompt
+from tests.support.runner_driver import Request, cpu_runner, generate, random_prompt
 from tests.support.saved_models import saved_model
 
 CONFIGS = latent_variants.VARIANTS | recurrent_variants.VARIANTS | window_variants.VARIANTS
@@ -114,6 +114,20 @@ def test_chunks_and_padded_graphs_are_exact_past_every_window_and_top_k(name, re
     requests = [Request(random_prompt(length), count) for length, count in ((1, 4), (127, 3), (150, 3))]
     assert_logits_match(folder, generate(runner, requests, chunk=100), tolerance=2e-3)
     assert len(replays) == 2  # of three rows and one of padding
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"), [("glm-4.5", "int4"), ("gpt_oss", "mxfp4"), ("minimax m2", "nvfp4")]
+)
+def test_weights_in_4_bits_give_the_logits_of_the_cpu(name, flag):
+    folder = checkpoint(name)
+    runners = npu_runner(folder, quantization=flag, max_num_seqs=1), cpu_runner(folder, quantization=flag)
+    ours, expected = (
+        torch.stack(generate(each, [Request(random_prompt(9), 2)])[0].logits) for each in runners
+    )
+    torch.testing.assert_close(ours, expected, atol=TOLERANCE, rtol=0)
+    with pytest.raises(StartupError, match="an NPU has no FP8 dtype"):
+        npu_runner(folder, quantization="fp8-block")
 
 
 def test_in_bfloat16_the_operator_takes_the_sinks(called):

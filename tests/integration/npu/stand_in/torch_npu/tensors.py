@@ -24,6 +24,7 @@ class NpuTensor(torch.Tensor):
     @staticmethod
     def __new__(cls, hidden, device):
         require(hidden.dtype != torch.float64, "an NPU has no float64")
+        require(hidden.itemsize > 1 or not hidden.is_floating_point(), "an NPU has no 8-bit floats")
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, hidden.shape, hidden.stride(), hidden.storage_offset(), dtype=hidden.dtype, device=device
         )

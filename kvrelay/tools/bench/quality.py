@@ -56,7 +56,7 @@ def figures(
     length = min(_PASSAGE_TOKENS, architecture.config.max_positions)
     if settings.load_format == "dummy" or (fused and fused.saved_quantization):
         raise StartupError("the quality suite needs a model's real weights, in 16 or 32 bits. Give --model.")
-    passages = _passages(folder, text, most_tokens, length)
+    passages = read_passages(folder, text, most_tokens, length)
     engine = engine_settings(settings, device_name(settings))
     engine = engine.replace(
         dtype="bfloat16" if settings.dtype == "auto" else settings.dtype,
@@ -70,7 +70,7 @@ def figures(
         announce(f"scoring the text with {words}")
         gc.collect()  # the runner before this one gives its memory back
         own = engine.replace(quantization=quantization, kv_cache_dtype=kv_dtype)
-        return _score(folder, own, passages)
+        return score_passages(folder, own, passages)
 
     plain = score(engine.dtype, None, "auto")
     count = len(plain.logprobs)
@@ -93,7 +93,7 @@ def figures(
         )
 
 
-def _passages(folder: Path, text: str, most_tokens: int, length: int) -> list[list[int]]:
+def read_passages(folder: Path, text: str, most_tokens: int, length: int) -> list[list[int]]:
     tokenizer = Tokenizer.from_str(tokenizer_json(folder))
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -109,7 +109,7 @@ def _passages(folder: Path, text: str, most_tokens: int, length: int) -> list[li
     return passages
 
 
-def _score(folder: Path, settings: EngineSettings, passages: list[list[int]]) -> _Evaluation:
+def score_passages(folder: Path, settings: EngineSettings, passages: list[list[int]]) -> _Evaluation:
     length = settings.max_num_batched_tokens or 0
     runner = ModelRunner(
         folder, settings, kv_blocks=lambda sizes: whole_table_blocks(sizes, length) + sizes.state_blocks

@@ -103,18 +103,29 @@ def test_attention_matches_float64(query_heads, kv_heads, head_dim, window, sink
     layer = AttentionLayer(index=0, kv_heads=kv_heads, head_dim=head_dim, window=window, rotates=False)
     layer.sinks = torch.linspace(-2, 8, query_heads, device="cuda") if sinks else None
     layer.kv_scales = torch.full((2, kv_heads), 0.5, device="cuda") if fp8 else None
-    rig, slots = (
-        AttentionRig(layer, 5, 1900, query_heads, kv_heads, head_dim, torch.bfloat16),
-        [0, 1, 2, 3, 4],
-    )
-    first = [1, 1300, 127, 1500, 1100]
-    for step in (
+    assert_close_to_float64(AttentionRig(layer, 5, 1900, query_heads, kv_heads, head_dim, torch.bfloat16))
+
+
+@pytest.mark.parametrize(("block_size", "window"), [(32, 200), (128, 0)])
+def test_attention_takes_larger_blocks_and_float16(monkeypatch, block_size, window):
+    from tests.support.kernels import attention_rig
+
+    monkeypatch.setattr(attention_rig, "BLOCK_SIZE", block_size)
+    layer = AttentionLayer(index=0, kv_heads=4, head_dim=128, window=window, rotates=False)
+    assert_close_to_float64(attention_rig.AttentionRig(layer, 5, 1900, 28, 4, 128, torch.float16))
+
+
+def assert_close_to_float64(rig):
+    """Whole prompts, then a mixed step, and then chunks so short that they split their contexts."""
+    slots, first = [0, 1, 2, 3, 4], [1, 1300, 127, 1504, 1100]
+    steps = (
         (slots, [0] * 5, first),
         (slots, first, [1, 1, 2, 333, 17]),
-        ([1, 3], [1301, 1833], [40, 5]),
-    ):
+        ([1, 3, 2], [1301, 1837, 129], [9, 5, 3]),
+    )
+    for step in steps:
         ours, exact = rig.run(*step), rig.expected(*step)
-        assert ((ours - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.01
+        assert ((ours - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.01, step
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -29,7 +29,12 @@ _SMALLEST_TILE = 16  # of a GEMM in Triton
 _LONGEST_UNSPLIT_WINDOW = 128
 # A smaller step may have too few prefill tiles to fill the device, and then splits their contexts.
 _LEAST_UNSPLIT_TOKENS = 512
-_JOINED_FEATURES = 1024  # by one program
+_JOINED_FEATURES = 512  # by one program
+# Gluon's interface is not stable yet, so other releases of Triton get the plain prefill kernel.
+_HAS_GLUON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+# The Hopper kernel's query tile, and its key tile for each size of head.
+_HOPPER_QUERIES = 128
+_HOPPER_KEYS = {64: 128, 128: 128, 256: 64}
 
 
 class Tiling(NamedTuple):
@@ -50,15 +55,19 @@ class Tiling(NamedTuple):
 
 
 def choose_tilings(
-    group: int, vector_bytes: int, exact: bool, fp8: bool, hopper: bool
+    kv_heads: int, group: int, vector_bytes: int, exact: bool, fp8: bool, hopper: bool
 ) -> tuple[Tiling, Tiling]:
     """For decoding and for prefilling. float32 and wide heads need smaller tiles to fit shared memory."""
     least = max(_SMALLEST_TILE, triton.next_power_of_2(group))
-    if hopper and vector_bytes > 256 and not (exact or fp8):
+    if hopper and not (exact or fp8) and least <= 64:
+        # Few KV heads make few programs, each of which must then keep more reads in flight.
+        deep = Tiling(least, 32, 4, 5)
+        if vector_bytes == 128:
+            return Tiling(least, 128, 4, 2), Tiling(128, 64, 8, 3, registers=128)
         if vector_bytes == 512:
-            return Tiling(least, 64, 4, 2), Tiling(max(least, 128), 64, 8, 3)
-        if vector_bytes == 1024 and least <= 64:
-            return Tiling(least, 32, 4, 3), Tiling(64, 32, 8, 3)
+            return deep if kv_heads < 8 else Tiling(least, 32, 2, 3), Tiling(128, 64, 8, 3)
+        if vector_bytes == 1024:
+            return deep, Tiling(64, 32, 8, 2)
     if vector_bytes > 1024:
         return Tiling(least, 16, 4, 1), Tiling(least, 16, 4, 1)
     if exact or vector_bytes > 256:
@@ -78,10 +87,15 @@ class _LayerPlan(NamedTuple):
     constants: dict[str, Any]
     decode: Tiling
     prefill: Tiling
+    hopper_pages: Any = None  # `pages` for TMA, if the Hopper kernel prefills this layer
 
     @property
     def tile_tokens(self) -> int:
         return int(self.prefill.queries // self.constants["GROUP"])
+
+
+def _has_short_window(layer: AttentionLayer) -> bool:
+    return 0 < layer.window <= _LONGEST_UNSPLIT_WINDOW
 
 
 def _new_partials(like: Tensor, vectors: int, head_dim: int) -> tuple[Tensor, Tensor]:
@@ -98,6 +112,16 @@ class PagedAttention:
         self._plans = {layer.index: self._plan(layer, kv_pool, tables) for layer in model.attention_layers}
         self.tile_tokens = max(plan.tile_tokens for plan in self._plans.values())
         memory, widest = kv_pool.bytes, max(layer.head_dim for layer in model.attention_layers)
+        if _HAS_GLUON and is_hopper(memory.device):
+            from node_runtime.platforms.cuda import hopper_prefill
+
+            self._hopper_kernel = hopper_prefill.hopper_prefill_kernel
+            self._multiprocessors = torch.cuda.get_device_properties(memory.device).multi_processor_count
+            for layer in filter(self._suits_hopper_kernel, model.attention_layers):
+                plan = self._plans[layer.index]
+                self._plans[layer.index] = plan._replace(
+                    hopper_pages=hopper_prefill.describe_pages(plan.pages)
+                )
         self._side_stream = torch.cuda.Stream(memory.device) if memory.is_cuda else None
         self._partials = _new_partials(memory, (len(tables.tokens) + EXTRA_PARTS) * self._query_heads, widest)
 
@@ -122,6 +146,7 @@ class PagedAttention:
             "launch_pdl": False,
         }
         tilings = choose_tilings(
+            kv_heads,
             group,
             dim_tile * dtype.itemsize,
             dtype == torch.float32,
@@ -129,6 +154,16 @@ class PagedAttention:
             is_hopper(pages.device),
         )
         return _LayerPlan(pages, block_table, constants, *tilings)
+
+    def _suits_hopper_kernel(self, layer: AttentionLayer) -> bool:
+        """With a short window, the plain kernel's smaller tiles of keys waste less."""
+        plan = self._plans[layer.index]
+        return (
+            plan.pages.itemsize == 2
+            and plan.constants["BLOCK_SIZE"] <= _HOPPER_KEYS.get(layer.head_dim, 0)
+            and (plan.prefill.queries, plan.tile_tokens) == (_HOPPER_QUERIES, self.tile_tokens)
+            and not (layer.softcap or _has_short_window(layer))
+        )
 
     def __call__(self, inputs: StepInputs, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         model, plan, shape = self._model, self._plans[layer.index], inputs.shape
@@ -154,7 +189,7 @@ class PagedAttention:
 
     def _decode(self, inputs: StepInputs, layer: AttentionLayer, qkv: Tensor, result: Tensor) -> None:
         plan, shape = self._plans[layer.index], inputs.shape
-        splits = not 0 < layer.window <= _LONGEST_UNSPLIT_WINDOW
+        splits = not _has_short_window(layer)
         decode_kernel[(shape.parts * layer.kv_heads,)](
             qkv, plan.pages, plan.block_table, layer.kv_scales, layer.sinks, inputs.parts, result,
             *self._partials, TOKEN_STRIDE=qkv.shape[1], SPLITS=splits, **plan.constants,
@@ -169,16 +204,26 @@ class PagedAttention:
     def _prefill(self, inputs: StepInputs, layer: AttentionLayer, qkv: Tensor, result: Tensor) -> None:
         plan, tiles = self._plans[layer.index], inputs.shape.prefill_tiles
         tile_heads = self.tile_tokens * self._query_heads
-        parts, partials = 0, self._partials
-        if inputs.shape.tokens < _LEAST_UNSPLIT_TOKENS and not 0 < layer.window <= _LONGEST_UNSPLIT_WINDOW:
-            parts, partials = TILE_PARTS, _new_partials(qkv, TILE_PARTS * tile_heads, layer.head_dim)
-        pieces = triton.cdiv(self.tile_tokens, plan.tile_tokens)
-        prefill_kernel[(max(tiles, parts) * pieces * layer.kv_heads,)](
-            qkv, plan.pages, plan.block_table, layer.kv_scales, layer.sinks, inputs.tiles, tiles, parts,
-            result, *partials, TOKEN_STRIDE=qkv.shape[1], TILE_TOKENS=self.tile_tokens, **plan.constants,
-            **plan.prefill.options(),
-        )  # fmt: skip
-        if parts:
+        parts = (
+            TILE_PARTS if inputs.shape.tokens < _LEAST_UNSPLIT_TOKENS and not _has_short_window(layer) else 0
+        )
+        if plan.hopper_pages:
+            parts = min(parts, self._multiprocessors // layer.kv_heads)
+        partials = _new_partials(qkv, parts * tile_heads, layer.head_dim) if parts > 1 else self._partials
+        work = (inputs.tiles, tiles, parts, result, *partials)
+        if plan.hopper_pages:
+            shared = ("KV_HEADS", "GROUP", "HEAD_DIM", "BLOCK_SIZE", "TABLE_WIDTH", "WINDOW", "SCALE")
+            self._hopper_kernel[(min(max(tiles, parts) * layer.kv_heads, self._multiprocessors),)](
+                qkv, plan.hopper_pages, plan.block_table, layer.sinks, *work, TOKEN_STRIDE=qkv.shape[1],
+                KEY_TILE=_HOPPER_KEYS[layer.head_dim], **{name: plan.constants[name] for name in shared},
+            )  # fmt: skip
+        else:
+            pieces = triton.cdiv(self.tile_tokens, plan.tile_tokens)
+            prefill_kernel[(max(tiles, parts) * pieces * layer.kv_heads,)](
+                qkv, plan.pages, plan.block_table, layer.kv_scales, layer.sinks, *work, **plan.constants,
+                TOKEN_STRIDE=qkv.shape[1], TILE_TOKENS=self.tile_tokens, **plan.prefill.options(),
+            )  # fmt: skip
+        if parts > 1:
             dim_tile = plan.constants["DIM_TILE"]
             head_tile = max(1, _JOINED_FEATURES // dim_tile)
             join_tiles_kernel[(triton.cdiv(tile_heads, head_tile), min(tiles, parts // 2))](

@@ -16,8 +16,8 @@ TILE_PARTS = 32
 _TILE_PARTS = tl.constexpr(TILE_PARTS)
 _SHORTEST_TILE_PART = tl.constexpr(256)
 # Finite, so that a row which has seen no position yet gives weights of 0 and not NaN.
-_LOWEST = tl.constexpr(-1e30)
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOWEST = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -37,9 +37,9 @@ def _prepare(
 @triton.jit
 def _first_softmax(sinks: tl.tensor, heads: tl.tensor, counts_sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The peak and the total of a softmax that has seen no position yet. A sink is a score with no value."""
-    peak, total = tl.full(heads.shape, _LOWEST, tl.float32), tl.zeros(heads.shape, tl.float32)
+    peak, total = tl.full(heads.shape, LOWEST, tl.float32), tl.zeros(heads.shape, tl.float32)
     if sinks is not None:
-        peak = tl.maximum(peak, tl.load(sinks + heads, counts_sink, _LOWEST) * _LOG2_E)
+        peak = tl.maximum(peak, tl.load(sinks + heads, counts_sink, LOWEST) * LOG2_E)
         total += counts_sink.to(tl.float32)
     return peak, total
 
@@ -69,7 +69,7 @@ def _attend(
 
     Unless MASKED, they must be whole tiles that every query sees.
     """
-    scale = _LOG2_E * (SOFTCAP if SOFTCAP > 0 else score_factor)
+    scale = LOG2_E * (SOFTCAP if SOFTCAP > 0 else score_factor)
     values_offset: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
     dims = tl.arange(0, queries.shape[1])[None, :]
     if MASKED and WINDOW:
@@ -225,7 +225,7 @@ def _most_tile_parts(tiles: tl.tensor, tile_count: tl.tensor, all_parts: tl.tens
 
 
 @triton.jit
-def _tile_parts(entry: tl.tensor, most_parts: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+def tile_parts(entry: tl.tensor, most_parts: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     earlier = tl.minimum(tl.load(entry + 3), WINDOW) if WINDOW else tl.load(entry + 3)
     return tl.minimum(earlier // _SHORTEST_TILE_PART + 1, most_parts)
 
@@ -273,7 +273,7 @@ def prefill_kernel(
         return
     entry, part = tiles + place // most_parts * _TILE_WORDS, place % most_parts
     count = tl.minimum(tl.load(entry) - skipped, piece_tokens)
-    part_count = _tile_parts(entry, most_parts, WINDOW)
+    part_count = tile_parts(entry, most_parts, WINDOW)
     first_token, slot = tl.load(entry + 1).to(tl.int64) + skipped, tl.load(entry + 2).to(tl.int64)
     first_position = tl.load(entry + 3) + skipped
     if count <= 0 or part >= part_count:
@@ -351,26 +351,24 @@ def join_tiles_kernel(
     pdl_wait(PDL)
     entry = tiles + tl.program_id(1) * _TILE_WORDS
     most_parts = _most_tile_parts(tiles, tile_count, all_parts)
-    real_heads, part_count = tl.load(entry) * QUERY_HEADS, _tile_parts(entry, most_parts, WINDOW)
+    real_heads, part_count = tl.load(entry) * QUERY_HEADS, tile_parts(entry, most_parts, WINDOW)
     if tl.program_id(0) * HEAD_TILE >= real_heads or part_count == 1:
         return
-    heads = tl.minimum(tl.program_id(0) * HEAD_TILE + tl.arange(0, HEAD_TILE), real_heads - 1)
-    part_stride: tl.constexpr = TILE_TOKENS * QUERY_HEADS
-    firsts = (tl.program_id(1) * most_parts * part_stride + heads)[None, :]
-    every_part, dims = tl.arange(0, _TILE_PARTS)[:, None], tl.arange(0, DIM_TILE)
-    log_totals = tl.load(
-        partial_log_totals + firsts + every_part * part_stride, every_part < part_count, float("-inf")
-    )
-    peak = tl.max(log_totals, 0)[None, :]
-    joined = tl.zeros([HEAD_TILE, DIM_TILE], tl.float32)
-    for first in range(0, part_count, 8):
-        parts = first + tl.arange(0, 8)[:, None]
-        places, is_real = firsts + parts * part_stride, parts < part_count
-        weights = tl.exp2(tl.load(partial_log_totals + places, is_real, float("-inf")) - peak)
-        outputs = partial_outputs + places[:, :, None] * HEAD_DIM + dims
-        joined += tl.sum(
-            tl.load(outputs, is_real[:, :, None] & (dims < HEAD_DIM), 0.0) * weights[:, :, None], 0
+    # The axes are [head, part, feature]. Triton gives the warps the first, so each sums its own parts.
+    heads = tl.minimum(tl.program_id(0) * HEAD_TILE + tl.arange(0, HEAD_TILE), real_heads - 1)[:, None, None]
+    dims = tl.arange(0, DIM_TILE)[None, None, :]
+    joined, total = tl.zeros([HEAD_TILE, 1, DIM_TILE], tl.float32), tl.zeros([HEAD_TILE, 1, 1], tl.float32)
+    peak = tl.full([HEAD_TILE, 1, 1], LOWEST, tl.float32)
+    for first in range(0, part_count, _PARTS_AT_A_TIME):
+        parts = first + tl.arange(0, _PARTS_AT_A_TIME)[None, :, None]
+        vectors = (tl.program_id(1) * most_parts + parts) * TILE_TOKENS * QUERY_HEADS + heads
+        log_totals = tl.load(partial_log_totals + vectors, parts < part_count, float("-inf"))
+        outputs = tl.load(
+            partial_outputs + vectors * HEAD_DIM + dims, (parts < part_count) & (dims < HEAD_DIM), 0.0
         )
-    joined /= tl.sum(tl.exp2(log_totals - peak), 0)[:, None]
-    places = (tl.load(entry + 1).to(tl.int64) * QUERY_HEADS + heads)[:, None] * HEAD_DIM + dims
-    tl.store(result + places, joined, (dims < HEAD_DIM)[None, :])
+        new_peak = tl.maximum(peak, tl.max(log_totals, 1, keep_dims=True))
+        weights, decay, peak = tl.exp2(log_totals - new_peak), tl.exp2(peak - new_peak), new_peak
+        joined = joined * decay + tl.sum(outputs * weights, 1, keep_dims=True)
+        total = total * decay + tl.sum(weights, 1, keep_dims=True)
+    places = (tl.load(entry + 1).to(tl.int64) * QUERY_HEADS + heads) * HEAD_DIM + dims
+    tl.store(result + places, joined / total, dims < HEAD_DIM)

@@ -14,7 +14,7 @@ from kvrelay.cli.plan.options import bad, check_positive
 from kvrelay.cli.result_files import check_files, write_text
 from kvrelay.cli.tables import as_text
 from kvrelay.launch.display import console
-from kvrelay_common.settings.cluster import read_settings
+from kvrelay_common.settings.cluster import flag_of, read_settings
 
 if TYPE_CHECKING:
     from kvrelay.tools.loadgen.workload import Workload
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # With --model and no load at all, it plans for these lengths, on at least one host.
 _USUAL_INPUT, _USUAL_OUTPUT, _USUAL_GPUS = 4000, 500, 8
 _REQUESTS_A_LAP = 500
+_MOST_TIER_GIB = 100_000
 
 
 def plan(
@@ -55,6 +56,10 @@ def plan(
     split: Annotated[str, typer.Option(help="auto, always or never.")] = "auto",
     max_model_len: options.MaxModelLen = None,
     block_size: options.BlockSize = None,
+    host_cache_gib: Annotated[
+        float | None, typer.Option(help="Each node's host tier. Default: 64 a GPU with --model.")
+    ] = None,
+    disk_cache_gib: Annotated[float, typer.Option(help="Each host's disk tier, for 8 GPUs.")] = 0,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write a cluster file here.")] = None,
     plot: options.Plot = None,
     curve: Annotated[bool, typer.Option(help="With a profile, also find each ratio's goodput.")] = True,
@@ -67,7 +72,7 @@ def plan(
     from kvrelay.tools.loadgen.summary import Targets
     from kvrelay.tools.plan.report import Report
     from kvrelay.tools.plan.search import Plan, Planner
-    from kvrelay.tools.plan.setup import Conditions, PoolSizes
+    from kvrelay.tools.plan.setup import Conditions, PoolSizes, TierSizes
     from kvrelay.tools.plan.sizing import Sizer
 
     settings = read_settings(
@@ -85,6 +90,10 @@ def plan(
         raise bad("--split never uses no prompt node. Give --prompt-nodes 0, or another --split.")
     check_positive(rate=rate, speed=speed, link_gbps=link_gbps)
     options.check_share(on_target)
+    tiers = TierSizes(host_cache_gib, disk_cache_gib)
+    for name, gib in tiers._asdict().items():
+        if gib is not None and not 0 <= gib <= _MOST_TIER_GIB:
+            raise bad(f"{flag_of(name)} is {gib:g}. It must be from 0 to {_MOST_TIER_GIB:,}.")
     check_files(output, plot)
     fills_gpus = bool(not trace and not rate and (gpus or model))
     if model and fills_gpus and not (input_len or output_len):
@@ -117,7 +126,7 @@ def plan(
     if fills_gpus and not gpus:
         gpus = max(_USUAL_GPUS, nodes.fewest_gpus("always"))
     targets = Targets(settings.ttft_slo_ms, settings.itl_slo_ms)
-    conditions = Conditions(targets, link_gbps, max_model_len, block_size, on_target)
+    conditions = Conditions(targets, link_gbps, max_model_len, block_size, on_target, tiers)
     shortlist = nodes.shortlist(conditions, asked, gpus, fills_gpus)
     with options.progress_bar() as announce:
         if model or fills_gpus:

@@ -21,6 +21,7 @@ from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.presets import PRESETS
 from kvrelay_common.settings.sections import layout_values
 
+_DISK_CACHE_DIR = "kv-cache"  # beside the cluster file
 _FORMAT, _VERSION = "kvrelay-plan", 1
 _BAR_WIDTH = 32
 _PARTS = {"prompt": "the prompt pool", "decode": "the decode pool", "transfer": "the link"}
@@ -81,6 +82,8 @@ class Report:
             "busy": record.busy,
             "split_share": record.split_requests / len(record.first_tokens),
             "cached_share": record.cached_tokens / record.prompt_tokens,
+            "cached_shares": record.cached_shares(),
+            **setup.tiers._asdict(),
             "preemptions": record.preemptions,
             "output_tokens_per_s": record.output_rate,
             "most_live_requests": record.most_live_requests,
@@ -167,6 +170,11 @@ class Report:
         yield from ("", f"On target: {record.share_on_target:.1%} of requests.")
         if self.output_a_gpu:
             yield f"Each GPU generates {self.output_a_gpu:,.0f} tokens a second."
+        if record.cached_tokens:
+            places = ", ".join(
+                f"{place} {share:.0%}" for place, share in record.cached_shares().items() if share
+            )
+            yield f"{record.cached_tokens / record.prompt_tokens:.0%} of prompt tokens are cached: {places}."
         if busy := record.busy:
             yield f"The prompt nodes are busy {busy['prompt']:.0%} of the time, and links {busy['link']:.0%}."
         if cause := self._bottleneck():
@@ -203,6 +211,8 @@ class Report:
             "max_model_len": setup.token_limit,
             "max_num_seqs": profile.max_num_seqs,
             "max_num_batched_tokens": profile.step_tokens,
+            **{key: gib for key, gib in setup.tiers._asdict().items() if gib},
+            **({"disk_cache_dir": _DISK_CACHE_DIR} if setup.tiers.disk_cache_gib else {}),
         }
         for role, its_profile, _ in self._pools():
             own = {

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from kvrelay.tools.loadgen.goodput import ENOUGH
 from kvrelay.tools.loadgen.summary import Targets
@@ -20,6 +21,8 @@ _BLOCKS_A_REQUEST = 8
 _BLOCKS_A_POOL = 512
 _BLOCKS_A_WINDOW_OR_STATE = 8
 _LARGEST_BLOCK = 512
+# A GPU's part of a quarter of the 2 TiB that a host of eight usually has.
+_DEFAULT_HOST_GIB = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,14 @@ class PoolSizes:
         return self.prompt_nodes + self.decode_nodes
 
 
+class TierSizes(NamedTuple):
+    host_cache_gib: float | None = 0.0  # of each replica; None stands for what a node takes by default
+    disk_cache_gib: float = 0.0  # of each host
+
+    def host_bytes(self, gpus: int) -> int:
+        return int(2**30 * (_DEFAULT_HOST_GIB * gpus if self.host_cache_gib is None else self.host_cache_gib))
+
+
 @dataclass(frozen=True, slots=True)
 class Setup:
     profile: CostProfile  # of the decode nodes, and of prompt nodes that have none of their own
@@ -49,6 +60,7 @@ class Setup:
     max_model_len: int
     prompt_profile: CostProfile | None = None
     on_target: float = ENOUGH  # the share of requests that must meet the targets
+    tiers: TierSizes = field(default_factory=TierSizes)
 
     @property
     def prompt(self) -> CostProfile:
@@ -100,6 +112,7 @@ class Conditions:
     max_model_len: int | None = None
     block_size: int | None = None
     on_target: float = ENOUGH
+    tiers: TierSizes = field(default_factory=TierSizes)
 
     def set_up(
         self, asked: Workload, decode: CostProfile, prompt: CostProfile | None = None
@@ -115,7 +128,14 @@ class Conditions:
         limit = self.max_model_len or longest
         size = self.block_size or _coarse_block_size(profiles, asked.within(limit).requests or asked.requests)
         link = LinkCost(self.link_gbps * 1e9 / 8, _CALL_SECONDS)
-        setup = Setup(decode, self.targets, link, size, limit, prompt, self.on_target)
+        # A measured profile says nothing of its host, and a tier without reuse would only slow the search.
+        has_default = decode.is_priced and asked.shares_prefixes
+        tiers = (
+            self.tiers
+            if has_default
+            else self.tiers._replace(host_cache_gib=self.tiers.host_cache_gib or 0.0)
+        )
+        setup = Setup(decode, self.targets, link, size, limit, prompt, self.on_target, tiers)
         workload = asked.within(setup.token_limit)
         if not workload.requests:
             raise RelayError(

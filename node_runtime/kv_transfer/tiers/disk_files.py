@@ -16,10 +16,9 @@ import struct
 from collections.abc import Iterable
 from pathlib import Path
 
-import xxhash
-
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.kv_cache.block_pool import Entry
+from node_runtime.kv_transfer.transports.frames import checksum_of
 
 FORMAT_VERSION = 1
 DIGEST_BYTES = 16
@@ -100,5 +99,5 @@ class RankFiles:
 
     def _header(self, entry: Entry, payload: memoryview) -> bytes:
         group, key = entry
-        checksum = xxhash.xxh3_64_intdigest(payload)
+        checksum = checksum_of([payload])
         return _HEADER.pack(_MAGIC, FORMAT_VERSION, group, self._digest, key, len(payload), checksum)

@@ -16,6 +16,7 @@ from kvrelay.tools.plan.simulator.node import SimulatedNode
 from kvrelay.tools.plan.simulator.record import Cause, Record
 from kvrelay.tools.plan.simulator.replica import SimulatedReplica
 from kvrelay.tools.plan.simulator.simulated_request import SimulatedRequest, root_key_of
+from kvrelay.tools.plan.simulator.tiers import SimulatedDisk, SimulatedTiers
 from kvrelay.tools.plan.simulator.traffic import Arrival, PromptMaker, Traffic
 from kvrelay_common.cost_model.link_meter import LinkMeter
 from kvrelay_common.cost_model.model import LinkCost
@@ -29,6 +30,7 @@ from prompt_node.policy import PromptPolicy
 # Is called with the share of a run that is done.
 OnProgress = Callable[[float], None]
 _REQUESTS_A_REPORT = 256
+_GPUS_A_HOST = 8
 
 
 def simulate(
@@ -64,6 +66,8 @@ class SimulatedCluster:
         self.record = Record(traffic.judged, setup.on_target)
         self.replicas: dict[NodeView, SimulatedReplica] = {}
         self._pools = pools
+        self._gpus = 0
+        self._disks: dict[tuple[int, str], SimulatedDisk] = {}  # by host and layout
         self._router = Router(pools.split, setup.targets.first_token_ms, pools.cache_aware)
         self._prompt_nodes, self._prompt_views = self._add_pool(
             PromptPolicy, setup.prompt, pools.prompt_nodes
@@ -71,8 +75,9 @@ class SimulatedCluster:
         _, self._decode_views = self._add_pool(DecodePolicy, setup.decode, pools.decode_nodes)
         ports = min(setup.prompt.parallel.replica_ranks, setup.decode.parallel.replica_ranks)
         link = LinkCost(ports * setup.link.bytes_per_second, setup.link.latency_seconds)
-        for view in self._decode_views:
-            view.sources = {source.epoch: LinkMeter(link) for source in self._prompt_views}
+        sources = {view.epoch: LinkMeter(link) for view in self.replicas}
+        for view in self.replicas:
+            view.sources = sources
         self._arrivals = traffic.arrivals()
         self._concurrency = traffic.concurrency
         self._prompts = PromptMaker()
@@ -151,10 +156,18 @@ class SimulatedCluster:
             pipeline_depth=profile.pipeline_depth,
             groups=profile.groups,
             hardware=str(profile.parallel),
+            local_transport="tcp",  # any name will do, since all links are open
             token_budget=token_budget,
             unpinned_blocks=profile.kv_blocks,
         )
         replica = self.replicas[view] = SimulatedReplica(view, policy, profile, self.clock)
+        sizes = self.setup.tiers
+        host_bytes, disk_bytes = sizes.host_bytes(replica.ports), int(sizes.disk_cache_gib * 2**30)
+        if host_bytes or disk_bytes:
+            place = self._gpus // _GPUS_A_HOST, view.hardware
+            disk = self._disks.setdefault(place, SimulatedDisk(disk_bytes)) if disk_bytes else None
+            replica.tiers = SimulatedTiers(replica.scheduler, view, profile, host_bytes, disk, self.clock)
+        self._gpus += replica.ports
         return replica
 
     def _send_next(self) -> None:

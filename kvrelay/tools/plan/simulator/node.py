@@ -77,7 +77,7 @@ class SimulatedNode:
         while len(in_flight) < self._depth and self._launch(in_flight[-1][0] if in_flight else now):
             pass
         for replica in self._replicas:
-            replica.scheduler.admit_staging()
+            replica.after_scheduling()
         if in_flight and not self._skipping:
             self._set_alarm(in_flight[0][0])
 

@@ -44,6 +44,8 @@ class Record:
     gap_bins: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    # Of those, the tokens that came from the "host", the "disk" or a "peer".
+    brought_tokens: Counter[str] = field(default_factory=Counter)
     output_tokens: int = 0  # of all requests that ended after the lead-in
     split_requests: int = 0
     seconds: float = 0.0
@@ -77,6 +79,12 @@ class Record:
     @property
     def output_rate(self) -> float:
         return self.output_tokens / (self.seconds - self.lead_in_seconds)
+
+    def cached_shares(self) -> dict[str, float]:
+        """Of the prompt tokens, by where they were found."""
+        brought = {place: self.brought_tokens[place] for place in ("host", "disk", "peer")}
+        places = {"pool": max(0, self.cached_tokens - sum(brought.values())), **brought}
+        return {place: tokens / self.prompt_tokens for place, tokens in places.items()}
 
     @property
     def main_cause(self) -> Cause | None:

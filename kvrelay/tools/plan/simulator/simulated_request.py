@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from array import array
+from collections import Counter
+from collections.abc import Callable
 from typing import Protocol
 
 from coordinator.routing.node_view import NodeView, Work
@@ -11,6 +14,7 @@ from coordinator.routing.router import Placement
 from kvrelay.tools.plan.setup import Setup
 from kvrelay.tools.plan.simulator.clock import Clock
 from kvrelay.tools.plan.simulator.fast_forward import SIMULATED_TOKEN
+from kvrelay.tools.plan.simulator.fetch import SimulatedFetch
 from kvrelay.tools.plan.simulator.record import Cause, Record
 from kvrelay.tools.plan.simulator.replica import SimulatedReplica
 from kvrelay.tools.plan.simulator.traffic import Arrival
@@ -71,7 +75,12 @@ class SimulatedRequest:
         self._lease: Lease | None = None
         self._pulled_blocks = 0  # with those that the decode node had cached
         self._pulled_by = 0.0
-        first_call = self._reserve if self._prompt and self._decode else self._run
+        self._brought: Counter[str] = Counter()
+        first_call: Callable[[], None] = self._begin
+        if placement.peer and (reader := self._prompt or self._decode):
+            source = cluster.replicas[placement.peer]
+            fetch = SimulatedFetch(reader, source, self._head_only, setup.link, self._clock, self._on_fetched)
+            first_call = functools.partial(fetch.start, placement.peer_tokens)
         self._clock.after(setup.profile.request_seconds / 2, first_call)
 
     def miss_if_waiting(self) -> None:
@@ -82,12 +91,23 @@ class SimulatedRequest:
 
     # The calls
 
+    def _on_fetched(self, tokens: int, size: int) -> None:
+        self._brought["peer"] = tokens
+        self._cluster.record.kv_bytes += size
+        self._begin()
+
+    def _begin(self) -> None:
+        if self._prompt and self._decode:
+            self._reserve()
+        else:
+            self._run()
+
     def _run(self) -> None:
         """RunPrompt, or RunDecoder for a request that is not split."""
         node = self._prompt or self._decode
         assert node
         if self._prompt and self._head < len(self._tokens):
-            sequence = self._head_only(Purpose.PREFILL)
+            sequence = self._head_only(Purpose.PREFILL, self._head)
         else:
             sequence = self._choice(Purpose.PREFILL if self._prompt else Purpose.GENERATE)
         if self._staging:
@@ -98,7 +118,7 @@ class SimulatedRequest:
 
     def _reserve(self) -> None:
         assert self._decode
-        self._staging = self._head_only(Purpose.STAGE)
+        self._staging = self._head_only(Purpose.STAGE, self._head)
         self._staging.watcher = self._on_reserved
         self._decode.scheduler.add(self._staging)
         self._decode.wake()
@@ -120,15 +140,15 @@ class SimulatedRequest:
             tokens = min(lease.num_blocks * setup.block_size, prefill.prompt_length)
             start = self._pulled_blocks * setup.block_size
             size = reader.view.cache.bytes_moved(start, tokens, prefill.prompt_length)
-            seconds = size / setup.link.bytes_per_second
-            source.sent_by = max(now, source.sent_by) + seconds / source.ports
-            reader.received_by = max(now, reader.received_by) + seconds / reader.ports
-            self._pulled_blocks, self._pulled_by = lease.num_blocks, max(source.sent_by, reader.received_by)
+            self._pulled_blocks = lease.num_blocks
+            self._pulled_by = reader.pull(source, size / setup.link.bytes_per_second)
             self._cluster.record.kv_bytes += size
         if lease.complete:
             prefill.watcher = None
             # The last offer, the confirmation there and back, the reply, and RunDecoder.
-            self._clock.at(max(now, self._pulled_by) + 2.5 * self._call_seconds, self._merge_and_start)
+            self._clock.at(
+                max(now, self._pulled_by, reader.loaded_by) + 2.5 * self._call_seconds, self._merge_and_start
+            )
 
     def _merge_and_start(self) -> None:
         assert self._lease and self._staging and self._prompt and self._decode
@@ -151,6 +171,7 @@ class SimulatedRequest:
     def on_prefill(self, node: SimulatedReplica, prefill: Prefill) -> None:
         self._work_on[node] = node.view.finish_prefill(self._work_on[node])
         self._computed_tokens += prefill.computed_tokens
+        self._brought.update(host=prefill.host_tokens, disk=prefill.disk_tokens)
 
     def on_token(self, token: NewToken) -> None:
         """Is called for the first two tokens and the last."""
@@ -162,6 +183,7 @@ class SimulatedRequest:
                 record.first_tokens.append(seconds)
                 record.prompt_tokens += length
                 record.cached_tokens += max(0, length - self._computed_tokens)
+                record.brought_tokens += self._brought
                 record.split_requests += self._prompt is not None
                 if now > self.deadline:
                     self.miss_if_waiting()
@@ -221,10 +243,10 @@ class SimulatedRequest:
             kv=SequenceKV(self._keys[:]),  # hashed once, for the router and both nodes
         )
 
-    def _head_only(self, purpose: Purpose) -> Sequence:
-        keys = self._keys[: self._head // self._cluster.setup.block_size]
+    def _head_only(self, purpose: Purpose, tokens: int) -> Sequence:
+        keys = self._keys[: tokens // self._cluster.setup.block_size]
         return Sequence(
-            purpose, self._tokens[: self._head], self._head, self._root_key, request=self, kv=SequenceKV(keys)
+            purpose, self._tokens[:tokens], tokens, self._root_key, request=self, kv=SequenceKV(keys)
         )
 
     def _remove_work(self, node: SimulatedReplica) -> None:

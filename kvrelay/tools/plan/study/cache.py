@@ -48,7 +48,7 @@ class ProbeCache:
         described = (
             code,
             [each.model_dump_json() for each in (setup.prompt, setup.decode)],
-            (setup.targets, setup.on_target, setup.link, setup.max_model_len),
+            (setup.targets, setup.on_target, setup.link, setup.max_model_len, setup.tiers),
             (scenario.workload.requests, scenario.lead_in, scenario.judged),
         )
         self._path = folder / f"runs-1-{hashlib.sha256(repr(described).encode()).hexdigest()[:24]}.jsonl"

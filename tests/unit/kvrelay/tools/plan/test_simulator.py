@@ -5,7 +5,7 @@ import pytest
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan.goodput import GoodputFinder, Probe, Scenario, climb
-from kvrelay.tools.plan.setup import PoolSizes, Setup
+from kvrelay.tools.plan.setup import PoolSizes, Setup, TierSizes
 from kvrelay.tools.plan.simulator.cluster import SimulatedCluster, is_hopeless, simulate
 from kvrelay.tools.plan.simulator.fast_forward import FastForwardScheduler
 from kvrelay.tools.plan.simulator.record import Cause
@@ -210,3 +210,26 @@ def test_a_family_fills_its_gpus_with_nodes_of_two_sizes():
     setup = dataclasses.replace(SETUP, profile=LOCKSTEP, prompt_profile=PIPELINE)
     counts = [(each.prompt_nodes, each.decode_nodes) for each in setup.family(12, "auto")]
     assert counts == [(0, 6), (1, 4), (2, 3), (3, 1)]
+
+
+@pytest.mark.parametrize(
+    "profile", [H100_PROFILE, WINDOW_PROFILE, STATE_PROFILE], ids=["full", "window", "state"]
+)
+@pytest.mark.parametrize(("tiers", "place"), [(TierSizes(40), "host"), (TierSizes(0, 40), "disk")])
+@pytest.mark.parametrize("pools", [ONE, PAIR], ids=["unsplit", "split"])
+def test_documents_that_exceed_the_pool_come_from_a_tier(profile, tiers, place, pools):
+    setup = dataclasses.replace(SETUP, profile=profile.model_copy(update={"kv_blocks": 1500}), tiers=tiers)
+    requests = [TraceRequest(2.0 * number, 4096, 3, (number % 8,), 4096) for number in range(24)]
+    with_tier, without = (
+        simulate(each, pools, Replay(Workload(requests)))
+        for each in (setup, dataclasses.replace(setup, tiers=TierSizes()))
+    )
+    assert with_tier.cached_tokens >= 16 * (4096 - 256) > without.cached_tokens
+    assert with_tier.cached_shares()[place] > 0.1
+    assert place == "disk" or max(with_tier.first_tokens[8:]) < min(with_tier.first_tokens[:8]) / 3
+
+
+def test_a_burst_on_one_prefix_spreads_by_fetching_it():
+    requests = [TraceRequest(3.0 * bool(number), 9000, 3, (0,), 8192) for number in range(25)]
+    record = simulate(SETUP, PoolSizes(0, 3, "never"), Replay(Workload(requests)))
+    assert record.cached_tokens == 24 * 8192 and record.brought_tokens["peer"] >= 2 * 8192

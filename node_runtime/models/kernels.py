@@ -145,6 +145,12 @@ class Kernels:
         for run, scale, weight in zip(runs, (squares / ranks + epsilon).rsqrt_(), weights, strict=True):
             run.mul_(scale).mul_(weight)
 
+    def overlapped(
+        self, states: Tensor, first: Callable[[Tensor], Tensor], second: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Applies two functions that only read `states`. A device may run them at the same time."""
+        return first(states), second(states)
+
     def sigmoid_gate(self, states: Tensor, gate: Tensor) -> Tensor:
         return states.mul_(gate.sigmoid())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -89,7 +90,7 @@ class FusedMoE(ResidualBranch):
             )
             self.run_idle = parallel.run_idle
         self._format, self._all_reduce = method.name, loader.all_reduce
-        self._sigmoid_gate = loader.kernels.sigmoid_gate
+        self._kernels = loader.kernels
 
     def kind(self) -> Hashable:
         return self._format, super().kind()
@@ -98,12 +99,12 @@ class FusedMoE(ResidualBranch):
         self, norm: RMSNorm, update: Tensor | None, residual: Tensor, context: ForwardContext
     ) -> Tensor | None:
         states = norm(update, residual)
-        output = self.routed_output(states, context)
         if self.shared:
-            shared = self.shared.own_output(states)
-            output += (
-                self._sigmoid_gate(shared, self.shared_gate.gemm(states)) if self.shared_gate else shared
-            )
+            routed = functools.partial(self.routed_output, context=context)
+            output, shared = self._kernels.overlapped(states, routed, self._shared_output)
+            output += shared
+        else:
+            output = self.routed_output(states, context)
         if self._all_reduce:
             self._all_reduce(output)
         return output
@@ -111,6 +112,13 @@ class FusedMoE(ResidualBranch):
     def routed_output(self, states: Tensor, context: ForwardContext) -> Tensor:
         """This rank's term of the routed experts' output."""
         return self.experts(states, context.blocks)
+
+    def _shared_output(self, states: Tensor) -> Tensor:
+        assert self.shared
+        output = self.shared.own_output(states)
+        return (
+            self._kernels.sigmoid_gate(output, self.shared_gate.gemm(states)) if self.shared_gate else output
+        )
 
     def find_parts(self, checkpoint: Checkpoint) -> tuple[MatrixPart, list[ExpertParts]]:
         """Where the checkpoint has the router, and each of this rank's experts."""

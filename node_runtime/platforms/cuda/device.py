@@ -30,6 +30,7 @@ from node_runtime.platforms.cuda.pinned_buffers import PinnedBuffers
 from node_runtime.platforms.cuda.quantized_linear import DEQUANTIZED_BYTES, LINEAR_KERNELS, WeightOnlyLinear
 from node_runtime.platforms.cuda.sampler import sample_tokens
 from node_runtime.platforms.cuda.shapes import MOST_GRAPHED_TOKENS
+from node_runtime.platforms.cuda.side_stream import overlapped
 from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 from node_runtime.settings import EngineSettings
 
@@ -53,6 +54,7 @@ class TritonKernels(Kernels):
     apply_gate = staticmethod(layer_kernels.apply_gate)
     soft_cap = staticmethod(layer_kernels.soft_cap)
     gated_silu = staticmethod(layer_kernels.gated_silu)
+    overlapped = staticmethod(overlapped)
     sigmoid_gate = staticmethod(layer_kernels.sigmoid_gate)
 
 

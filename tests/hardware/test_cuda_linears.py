@@ -1,4 +1,4 @@
-"""The quantised linears in every format, with each GEMM that a number of tokens can choose."""
+"""The linears in every format, with each GEMM that a number of tokens can choose."""
 
 import pytest
 import torch

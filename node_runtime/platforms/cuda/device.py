@@ -18,16 +18,15 @@ from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.latent_config import LatentConfig
 from node_runtime.models.parallel_experts import MOST_RECEIVED_TOKENS
-from node_runtime.models.quantization.unquantized import UnquantizedMethod
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.cuda import latent, layer_kernels, norm_kernels, recurrent
 from node_runtime.platforms.cuda.block_kernels import fill_blocks
 from node_runtime.platforms.cuda.experts import EXPERT_KERNELS
 from node_runtime.platforms.cuda.forward import TritonForwardPass
-from node_runtime.platforms.cuda.linear import CudaLinear
+from node_runtime.platforms.cuda.gemms import DEQUANTIZED_BYTES
+from node_runtime.platforms.cuda.linear import LINEAR_KERNELS, CudaLinear
 from node_runtime.platforms.cuda.memory import CudaMemory
 from node_runtime.platforms.cuda.pinned_buffers import PinnedBuffers
-from node_runtime.platforms.cuda.quantized_linear import DEQUANTIZED_BYTES, LINEAR_KERNELS, WeightOnlyLinear
 from node_runtime.platforms.cuda.sampler import sample_tokens
 from node_runtime.platforms.cuda.shapes import MOST_GRAPHED_TOKENS
 from node_runtime.platforms.cuda.side_stream import overlapped
@@ -44,7 +43,7 @@ _SEGMENT_SLACK_BYTES = 64 << 20
 
 
 class TritonKernels(Kernels):
-    linear_kernels = MappingProxyType({UnquantizedMethod.name: CudaLinear, **LINEAR_KERNELS})
+    linear_kernels = MappingProxyType(LINEAR_KERNELS)
     expert_kernels = MappingProxyType(EXPERT_KERNELS)
     add_norm = staticmethod(norm_kernels.add_norm)
     norm_add = staticmethod(norm_kernels.norm_add)
@@ -175,7 +174,7 @@ class CudaDevice(Device):
                 graph_activations += latent.working_bytes(config, heads, MOST_GRAPHED_TOKENS, itemsize)
             layers = model.layers if isinstance(model, CausalLM) else []
             gemms = (getattr(each, "gemm", None) for layer in layers for each in layer.walk())
-            if any(isinstance(gemm, WeightOnlyLinear) for gemm in gemms):
+            if any(isinstance(gemm, CudaLinear) and gemm.dequantizes for gemm in gemms):
                 graph_activations += DEQUANTIZED_BYTES
         later = self._memory.working_bytes + graph_activations + self._driver_allowance
         return self._memory.room() - later - _SEGMENT_SLACK_BYTES

@@ -1,136 +1,170 @@
-"""Unquantised GEMMs: cuBLAS, except for a few tokens, where our own kernels read the weights faster."""
+"""Linears in every weight format, and the GEMM that each takes for a number of tokens."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
 
 import torch
-import triton
-import triton.language as tl
-from torch.nn import functional
+from torch import Tensor
 
-from node_runtime.models.base import AddingLinear
-from node_runtime.platforms.cuda.pdl import is_hopper, pdl_options, pdl_wait
+from node_runtime.models.base import AddingLinear, FusingLinear, Linear
+from node_runtime.models.quantization import schemes
+from node_runtime.models.quantization.int4 import Int4Weight
+from node_runtime.platforms.cuda import fp8_quantize
+from node_runtime.platforms.cuda.fp8_quantize import InputScheme
+from node_runtime.platforms.cuda.gemm_weight import GemmWeight, input_scheme, repack
+from node_runtime.platforms.cuda.gemms import (
+    MOST_SPLIT_TILES,
+    Cublas,
+    Gemm,
+    Operands,
+    Problem,
+    ScaledMm,
+    SingleToken,
+    Tiled,
+)
 
-_OUTPUT_TILE = 2
-_INPUT_TILE = 2048
-_FEW_TOKENS = 32
-_FEW_TILES = (64, 256)  # outputs and inputs
-# With fewer outputs, too few programs run to keep the memory busy.
-_FEW_TOKENS_MIN_OUTPUTS = 4096
 # With fewer tokens a norm finds its inputs in the cache, so adding in the GEMM gains nothing.
 _LEAST_ADDING_TOKENS = 512
 
-
-@triton.jit
-def _single_token_kernel(
-    states: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    result: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUT_TILE: tl.constexpr,
-    INPUT_TILE: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    pdl_wait(PDL)
-    outputs = tl.program_id(0).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
-    rows = weight + tl.minimum(outputs, OUTPUTS - 1)[:, None] * INPUTS
-    products = tl.zeros([OUTPUT_TILE, INPUT_TILE], tl.float32)
-    for first in range(0, INPUTS, INPUT_TILE):
-        inputs = first + tl.arange(0, INPUT_TILE)[None, :]
-        inside = inputs < INPUTS if INPUTS % INPUT_TILE else tl.full([1, INPUT_TILE], True, tl.int1)
-        # A step reads each weight once, so the cache is better spent on anything else.
-        weights = tl.load(rows + inputs, inside, 0.0, eviction_policy="evict_first")
-        products += weights.to(tl.float32) * tl.load(states + inputs, inside, 0.0).to(tl.float32)
-    sums = tl.sum(products, 1)
-    if bias is not None:
-        sums += tl.load(bias + outputs, outputs < OUTPUTS, 0.0).to(tl.float32)
-    tl.store(result + outputs, sums, outputs < OUTPUTS)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _few_tokens_kernel(
-    states: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    result: tl.tensor,
-    tokens: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    TOKEN_TILE: tl.constexpr,
-    OUTPUT_TILE: tl.constexpr,
-    INPUT_TILE: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    pdl_wait(PDL)
-    outputs = tl.program_id(0).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
-    rows, inputs = tl.arange(0, TOKEN_TILE), tl.arange(0, INPUT_TILE)
-    weights = weight + outputs[:, None] * INPUTS + inputs[None, :]
-    vectors = states + tl.minimum(rows, tokens - 1)[None, :] * INPUTS + inputs[:, None]
-    sums = tl.zeros([OUTPUT_TILE, TOKEN_TILE], tl.float32)
-    for first in range(0, INPUTS, INPUT_TILE):
-        sums = tl.dot(tl.load(weights + first, eviction_policy="evict_first"), tl.load(vectors + first), sums)
-    if bias is not None:
-        sums += tl.load(bias + outputs).to(tl.float32)[:, None]
-    tl.store(result + rows[None, :] * OUTPUTS + outputs[:, None], sums, rows[None, :] < tokens)
+# Most tokens, most outputs, and the GEMM for them. The first row that fits is taken.
+_Choices = tuple[tuple[float, float, Gemm], ...]
+_ANY = math.inf
+# These were measured on Hopper, with 16-bit results.
+_FEW_TOKENS: _Choices = (
+    (16, _ANY, Tiled(tokens=16, outputs=64, inputs=256)),
+    (32, _ANY, Tiled(tokens=32, outputs=64, inputs=256)),
+)
+_UNQUANTIZED: _Choices = (
+    (1, 256, SingleToken(outputs=1, warps=16)),
+    (1, _ANY, SingleToken(outputs=2, warps=4)),
+    *_FEW_TOKENS,
+    (_ANY, _ANY, Cublas()),
+)
+_FEW_FP8_TOKENS: _Choices = (
+    (1, _ANY, SingleToken(outputs=4, warps=2)),
+    *_FEW_TOKENS,
+    (64, 8192, Tiled(tokens=64, outputs=64, inputs=256)),
+)
+_ROW_FP8: _Choices = (
+    *_FEW_FP8_TOKENS,
+    (128, 8192, Tiled(tokens=128, outputs=64, inputs=256, parts=1)),
+    (_ANY, _ANY, ScaledMm()),
+    (_ANY, _ANY, Tiled(tokens=128, outputs=128, inputs=128, warps=8, stages=6, parts=1)),
+)
+_BLOCK_FP8: _Choices = (
+    *_FEW_FP8_TOKENS,
+    (128, 4096, Tiled(tokens=64, outputs=64, inputs=256)),
+    (_ANY, _ANY, ScaledMm()),
+    (_ANY, _ANY, Tiled(tokens=64, outputs=128, inputs=128, stages=4)),
+)
+_WEIGHTS_ONLY: _Choices = (
+    (1, _ANY, SingleToken(outputs=8, warps=2)),
+    *_FEW_TOKENS,
+    (128, 8192, Tiled(tokens=64, outputs=64, inputs=256, stages=3)),
+    (64, _ANY, Tiled(tokens=64, outputs=128, inputs=256, warps=8, stages=3)),
+    (512, _ANY, Tiled(tokens=128, outputs=128, inputs=128, warps=8, stages=4)),
+    (_ANY, _ANY, Cublas()),
+)
+# These fit the shared memory of other cards, and of float32.
+_ONE_TOKEN = (1, _ANY, SingleToken(outputs=4, warps=4))
+_NARROW = (16, _ANY, Tiled(tokens=16, outputs=64, inputs=128, stages=3, parts=1))
+_WIDE = Tiled(tokens=64, outputs=128, inputs=64, stages=2, parts=1)
+_OTHERWISE: dict[_Choices, _Choices] = {
+    _UNQUANTIZED: (_ONE_TOKEN, (_ANY, _ANY, Cublas())),
+    _ROW_FP8: (_ONE_TOKEN, _NARROW, (_ANY, _ANY, ScaledMm()), (_ANY, _ANY, _WIDE)),
+    _BLOCK_FP8: (_ONE_TOKEN, _NARROW, (_ANY, _ANY, _WIDE)),
+    _WEIGHTS_ONLY: (_ONE_TOKEN, _NARROW, (256, _ANY, _WIDE), (_ANY, _ANY, Cublas())),
+}
 
 
-class CudaLinear(AddingLinear):
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        self._weight, self._bias = weight, bias
+class _ChoosingLinear:
+    quantizes_states = False
 
-    def __call__(self, states: torch.Tensor) -> torch.Tensor:
-        return linear(self._weight, self._bias, states)
+    def __init__(self, weight: GemmWeight, bias: Tensor | None, choices: _Choices) -> None:
+        self._weight, self._bias, self._choices = weight, bias, choices
+        self._arrivals = weight.data.new_zeros(MOST_SPLIT_TILES, dtype=torch.int32)
+        self._chosen: dict[tuple[int, torch.dtype], Gemm] = {}
 
-    def add_to(self, residual: torch.Tensor, states: torch.Tensor) -> torch.Tensor | None:
-        if self._bias is not None or states.shape[0] < _LEAST_ADDING_TOKENS:
+    def choose(self, tokens: int, dtype: torch.dtype) -> Gemm:
+        if (tokens, dtype) not in self._chosen:
+            weight = self._weight
+            problem = Problem(weight, tokens, dtype, 1 if self.quantizes_states else dtype.itemsize)
+            tuned = weight.on_hopper and dtype.itemsize == 2
+            fitted = (
+                gemm.fit(problem)
+                for most_tokens, most_outputs, gemm in (self._choices if tuned else _OTHERWISE[self._choices])
+                if tokens <= most_tokens and len(weight.data) <= most_outputs
+            )
+            self._chosen[tokens, dtype] = next(gemm for gemm in fitted if gemm is not None)
+        return self._chosen[tokens, dtype]
+
+    def _multiply(self, states: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+        result = states.new_empty(len(states), len(self._weight.data), dtype=dtype)
+        gemm = self.choose(len(states), dtype)
+        gemm(Operands(self._weight, states, scales, self._bias, result), self._arrivals)
+        return result
+
+
+class CudaLinear(_ChoosingLinear, AddingLinear):
+    """The input keeps its dtype, whatever the weight's format."""
+
+    def __init__(self, weight: Any, bias: Tensor | None) -> None:
+        self.dequantizes = not isinstance(weight, Tensor)
+        super().__init__(repack(weight), bias, _WEIGHTS_ONLY if self.dequantizes else _UNQUANTIZED)
+        self._order = weight.order if isinstance(weight, Int4Weight) else None
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self._multiply(self._ordered(states), None, states.dtype)
+
+    def add_to(self, residual: Tensor, states: Tensor) -> Tensor | None:
+        gains = self._bias is None and len(states) >= _LEAST_ADDING_TOKENS
+        if not (gains and isinstance(self.choose(len(states), states.dtype), Cublas)):
             return self(states)
-        residual.addmm_(states, self._weight.t())
+        Cublas(adds=True)(Operands(self._weight, self._ordered(states), None, None, residual), self._arrivals)
         return None
 
-
-def linear(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Tensor) -> torch.Tensor:
-    if states.shape[0] == 1:
-        return _single_token(weight, bias, states)
-    if states.shape[0] <= _FEW_TOKENS and _suits_few_tokens(weight):
-        return few_tokens(weight, bias, states)
-    return functional.linear(states, weight, bias)
+    def _ordered(self, states: Tensor) -> Tensor:
+        return states.contiguous() if self._order is None else states.index_select(1, self._order)
 
 
-def few_tokens(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Tensor) -> torch.Tensor:
-    (outputs, inputs), tokens = weight.shape, states.shape[0]
-    result = states.new_empty(tokens, outputs)
-    _few_tokens_kernel[(outputs // _FEW_TILES[0],)](
-        states.contiguous(),
-        weight,
-        bias,
-        result,
-        tokens,
-        outputs,
-        inputs,
-        max(16, triton.next_power_of_2(tokens)),
-        *_FEW_TILES,
-        num_stages=4,
-        **pdl_options(states),
-    )
-    return result
+class Fp8Linear(_ChoosingLinear, FusingLinear):
+    """Both sides are FP8."""
+
+    quantizes_states = True
+
+    def __init__(self, weight: Any, bias: Tensor | None, scheme: InputScheme) -> None:
+        super().__init__(repack(weight), bias, _BLOCK_FP8 if scheme.group else _ROW_FP8)
+        self._scheme = scheme
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self._multiply(*fp8_quantize.quantize(states, self._scheme_for(states)), states.dtype)
+
+    def after_add_norm(
+        self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float
+    ) -> Tensor:
+        states = fp8_quantize.add_norm(update, residual, weight, epsilon, self._scheme_for(residual))
+        return self._multiply(*states, residual.dtype)
+
+    def after_gated_silu(self, gate_and_up: Tensor) -> Tensor:
+        states = fp8_quantize.gated_silu(gate_and_up, self._scheme_for(gate_and_up))
+        return self._multiply(*states, gate_and_up.dtype)
+
+    def _scheme_for(self, states: Tensor) -> InputScheme:
+        for_cublas = bool(self._scheme.group) and isinstance(self.choose(len(states), states.dtype), ScaledMm)
+        return self._scheme._replace(group_major=for_cublas)
 
 
-def _suits_few_tokens(weight: torch.Tensor) -> bool:
-    """The tiles were tuned on Hopper, and need its shared memory."""
-    return (
-        is_hopper(weight.device)
-        and weight.itemsize == 2
-        and not any(size % tile for size, tile in zip(weight.shape, _FEW_TILES, strict=True))
-        and weight.shape[0] >= _FEW_TOKENS_MIN_OUTPUTS
-    )
+def _fp8_linear(weight: Any, bias: Tensor | None) -> Linear:
+    scheme = input_scheme(weight)
+    return Fp8Linear(weight, bias, scheme) if scheme else CudaLinear(weight, bias)
 
 
-def _single_token(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Tensor) -> torch.Tensor:
-    outputs, inputs = weight.shape
-    input_tile = min(_INPUT_TILE, triton.next_power_of_2(inputs))
-    # Short rows are taken several at a time, so that a program always has as much to read.
-    output_tile = _OUTPUT_TILE * _INPUT_TILE // input_tile
-    result = states.new_empty(1, outputs)
-    _single_token_kernel[(triton.cdiv(outputs, output_tile),)](
-        states, weight, bias, result, outputs, inputs, output_tile, input_tile, **pdl_options(states)
-    )
-    return result
+LINEAR_KERNELS = {
+    **{each.format: _fp8_linear for each in (schemes.FP8_DYNAMIC, schemes.FP8_STATIC, schemes.FP8_BLOCK)},
+    **{
+        each.format: CudaLinear
+        for each in (schemes.UNQUANTIZED, schemes.FP8_WEIGHTS, schemes.MXFP4, schemes.NVFP4, schemes.INT4)
+    },
+}

@@ -1,7 +1,7 @@
-"""The kernels of quantised linears: two for a single token, one on tensor cores, and one that dequantises.
+"""The kernels of linears: two for a single token, one on tensor cores, and one that dequantises.
 
-A decode step is bound by reading weights, which depend on no earlier kernel. These kernels therefore begin to
-read them before `pdl_wait`, while the norm or activation before them still runs.
+No kernel writes weights, so those for a single token load their first ones before `pdl_wait`, while the norm
+or activation before them still runs.
 """
 
 import triton
@@ -10,36 +10,8 @@ import triton.language as tl
 from node_runtime.platforms.cuda.gemm_tile import RUN, block_scales, gemm_tile, weight_tile
 from node_runtime.platforms.cuda.pdl import pdl_wait
 
-# The inputs whose weights a thread loads at once.
-FP8_LOAD, INT4_LOAD = tl.constexpr(16), tl.constexpr(32)
-
-
-@triton.jit
-def _prefetch(
-    weight: tl.tuple, first_row: tl.tensor, rows: tl.tensor, first: tl.tensor, INPUTS: tl.constexpr
-) -> None:
-    """Asks for INPUTS weights of each row in the L2 cache. Thread i takes row i. It needs Hopper."""
-    bits: tl.constexpr = 8 if weight.kind == "fp8" else 16 if weight.kind == "plain" else 4
-    stride: tl.constexpr = (
-        (weight.inputs + RUN - 1) // RUN * (RUN // 2) if bits == 4 else weight.inputs * bits // 8
-    )
-    if stride % 16 == 0:
-        start = weight.data.to(tl.pointer_type(tl.int8)) + first_row * stride + first * bits // 8
-        size = tl.minimum(INPUTS * bits // 8, stride - first * bits // 8)
-        tl.inline_asm_elementwise(
-            """{
-            .reg .pred own; .reg .u64 place;
-            mov.u32 $0, %tid.x;
-            setp.lt.s32 own, $0, $2;
-            mad.wide.u32 place, $0, $3, $1;
-            @own cp.async.bulk.prefetch.L2.global [place], $4;
-            }""",
-            "=&r,l,r,r,r",
-            [start.to(tl.int64), rows.to(tl.int32), tl.full([], stride, tl.int32), size],
-            tl.int32,
-            False,
-            1,
-        )
+# The inputs that a thread takes in each turn of a single token's loop.
+THREAD_INPUTS, INT4_THREAD_INPUTS = tl.constexpr(16), tl.constexpr(32)
 
 
 @triton.jit
@@ -59,7 +31,7 @@ def _finish_token(
 
 
 @triton.jit
-def fp8_token_kernel(
+def single_token_kernel(
     weight: tl.tuple,
     states: tl.tensor,
     state_scales: tl.tensor,
@@ -68,17 +40,14 @@ def fp8_token_kernel(
     OUTPUTS: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Streams a few rows through plain multiplications. They lie in one block, if the weight has blocks."""
     first_output = tl.program_id(0).to(tl.int64) * OUTPUT_TILE
     outputs = first_output + tl.arange(0, OUTPUT_TILE)
     rows = weight.data + tl.minimum(outputs, OUTPUTS - 1)[:, None] * weight.inputs
-    if PDL and PREFETCH:
-        _prefetch(weight, first_output, tl.minimum(OUTPUTS - first_output, OUTPUT_TILE), 0, PREFETCH)
     # A thread adds up the run of inputs that it loads at once. Fewer sums leave registers for more programs.
-    run: tl.constexpr = FP8_LOAD * 8 // states.dtype.element_ty.primitive_bitwidth
+    run: tl.constexpr = 128 // states.dtype.element_ty.primitive_bitwidth
     runs: tl.constexpr = INPUT_TILE // run
     sums = tl.zeros([OUTPUT_TILE, runs], tl.float32)
     for first in range(0, weight.inputs, INPUT_TILE):
@@ -128,16 +97,12 @@ def int4_token_kernel(
     OUTPUTS: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The inputs and the groups are whole runs. The zero points are taken off after the products."""
-    first_output = tl.program_id(0).to(tl.int64) * OUTPUT_TILE
-    outputs = first_output + tl.arange(0, OUTPUT_TILE)
+    outputs = tl.program_id(0).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     rows = tl.minimum(outputs, OUTPUTS - 1)[:, None]
-    if PDL and PREFETCH:
-        _prefetch(weight, first_output, tl.minimum(OUTPUTS - first_output, OUTPUT_TILE), 0, PREFETCH)
-    threads: tl.constexpr = INPUT_TILE // INT4_LOAD
+    threads: tl.constexpr = INPUT_TILE // INT4_THREAD_INPUTS
     groups: tl.constexpr = (weight.inputs + weight.group - 1) // weight.group
     even_groups: tl.constexpr = groups + groups % 2  # rows of 16-bit numbers are padded to whole words
     row_scales = weight.scales + rows * (
@@ -155,7 +120,7 @@ def int4_token_kernel(
             weight.data + rows * (weight.inputs // 8) + places, inside, 0, eviction_policy="evict_first"
         )
         own_groups = tl.minimum(
-            (first + tl.arange(0, threads)[None, :] * INT4_LOAD) // weight.group, groups - 1
+            (first + tl.arange(0, threads)[None, :] * INT4_THREAD_INPUTS) // weight.group, groups - 1
         )
         scales = tl.load(row_scales + own_groups)
         zeros = 8 if weight.zeros is None else tl.load(weight.zeros + rows * even_groups + own_groups)
@@ -195,20 +160,15 @@ def tiled_kernel(
     INPUT_TILE: tl.constexpr,
     STAGES: tl.constexpr,
     PARTS: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """PARTS programs share a tile's inputs (split-K), and the last to arrive adds up their sums.
 
     It adds them in a fixed order, so that the result never varies, and it sets `arrivals` back to zero.
     """
-    first_output, part = tl.program_id(1).to(tl.int64) * OUTPUT_TILE, tl.program_id(2) if PARTS > 1 else 0
-    if PDL and PREFETCH:
-        first = part * ((weight.inputs + INPUT_TILE - 1) // INPUT_TILE) // PARTS * INPUT_TILE
-        count = tl.where(tl.program_id(0) == 0, tl.minimum(width - first_output, OUTPUT_TILE), 0)
-        _prefetch(weight, first_output, count, first, PREFETCH)
     pdl_wait(PDL)
-    outputs = first_output + tl.arange(0, OUTPUT_TILE)
+    part = tl.program_id(2) if PARTS > 1 else 0
+    outputs = tl.program_id(1).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     rows = tl.program_id(0).to(tl.int64) * TOKEN_TILE + tl.arange(0, TOKEN_TILE)
     read_outputs, read_rows = tl.minimum(outputs, width - 1), tl.minimum(rows, tokens - 1)
     one_block: tl.constexpr = weight.block_rows % OUTPUT_TILE == 0

@@ -1,11 +1,13 @@
-"""The quantised linears against their plain torch forms, shared by the interpreter's tests and the GPU's."""
+"""The linears against their plain torch forms, shared by the interpreter's tests and the GPU's."""
 
 import copy
 import dataclasses
+import random
 from functools import partial
 
 import pytest
 import torch
+from torch.nn import functional
 
 from node_runtime.models.base import FusingLinear
 from node_runtime.models.kernels import Kernels
@@ -32,6 +34,11 @@ def _int4(matrix, group, zero_points=False, scales=torch.bfloat16, reordered=Fal
 
 # A format's key in `linear_kernels`, what quantises a matrix, and the plain torch form.
 FORMATS = {
+    "unquantized": (
+        "unquantized",
+        torch.clone,
+        lambda weight, bias, states: functional.linear(states, weight, bias),
+    ),
     "fp8": ("fp8", fp8.quantize, fp8.fp8_linear),
     "fp8 static": ("fp8-static", _static_fp8, fp8.static_fp8_linear),
     "fp8 blocks": ("fp8-block", fp8.BlockFp8Weight.quantize, fp8.block_fp8_linear),
@@ -76,6 +83,7 @@ class LinearRig:
         weight = quantize(self._normal(outputs, inputs) * (sizes / 2).exp() / inputs**0.5)
         bias = self._normal(outputs).to(dtype) if biased else None
         self._plain = partial(plain, copy.deepcopy(weight), bias.float() if biased else None)
+        weight = weight.to(dtype) if key == "unquantized" else weight
         self.linear = TritonKernels.linear_kernels[key](weight, bias)
 
     def errors(self, tokens, fused=True):
@@ -110,19 +118,39 @@ class LinearCases:
 
     @pytest.mark.parametrize("name", ["fp8 blocks", "int4 zero points"])
     def test_programs_that_share_a_tile_add_up_their_sums_every_time(self, device, monkeypatch, name):
-        from node_runtime.platforms.cuda.quantized_linear import Tiled
+        from node_runtime.platforms.cuda.gemms import Tiled
 
         rig = LinearRig(name, 136, 512, torch.float32, device)
-        monkeypatch.setattr(rig.linear, "choose", lambda *sizes: Tiled(64, 128, 128, 2, parts=3))
+        monkeypatch.setattr(rig.linear, "choose", lambda *sizes: Tiled(64, 128, 128, 2, parts=2))
         errors = [*rig.errors(2, fused=False), *rig.errors(3, fused=False)]
         assert all(error < 4e-3 for error in errors), errors
 
     @pytest.mark.parametrize("name", ["nvfp4", "int4 act-order"])
     def test_many_tokens_meet_a_weight_that_is_dequantised_in_pieces(self, device, monkeypatch, name):
-        monkeypatch.setattr("node_runtime.platforms.cuda.quantized_linear.DEQUANTIZED_BYTES", 80_000)
-        monkeypatch.setattr("node_runtime.platforms.cuda.quantized_linear._DEQUANTIZED_TILE", (128, 128))
+        monkeypatch.setattr("node_runtime.platforms.cuda.gemms.DEQUANTIZED_BYTES", 80_000)
+        monkeypatch.setattr("node_runtime.platforms.cuda.gemms._DEQUANTIZED_TILE", (128, 128))
         errors = LinearRig(name, 260, 96, torch.float32, device).errors(600)
         assert all(error < 1e-5 for error in errors), errors
+
+    def test_fitted_tiles_cover_the_inputs_and_fit_shared_memory(self, monkeypatch):
+        from node_runtime.platforms.cuda import gemms, linear
+        from node_runtime.platforms.cuda.gemm_weight import repack
+
+        monkeypatch.setattr(gemms, "_multiprocessors", lambda device: 132)
+        generator = random.Random(0)
+        for _ in range(300):
+            outputs, inputs = (
+                generator.randrange(1, 1 << generator.randrange(4, 19)),
+                8 * generator.randrange(1, 4096),
+            )
+            weight = repack(torch.empty(outputs, inputs, dtype=torch.bfloat16, device="meta"))
+            most_tokens, _, tiled = generator.choice(
+                [row for row in linear._UNQUANTIZED if isinstance(row[2], gemms.Tiled)]
+            )
+            tiled = tiled.fit(gemms.Problem(weight, most_tokens, torch.bfloat16, 2))
+            assert -(-inputs // tiled.inputs) % tiled.parts == 0
+            assert tiled.parts == 1 or -(-outputs // tiled.outputs) <= gemms.MOST_SPLIT_TILES
+            assert 0 < tiled.stages * tiled.inputs * 2 * (tiled.outputs + tiled.tokens) < 227 << 10
 
     def test_a_stack_of_partial_blocks_keeps_each_matrixs_scales(self):
         from node_runtime.platforms.cuda.gemm_weight import repack

@@ -95,18 +95,6 @@ class TritonCases:
             open_triton, variant("llama with biases and tied embeddings"), lengths=(2,), chunk=1
         )
 
-    @pytest.mark.parametrize("tokens", [2, 16, 19])
-    def test_the_gemm_for_a_few_tokens_matches_torch(self, tokens):
-        from node_runtime.platforms.cuda.linear import few_tokens
-
-        device, generator = "cuda" if torch.cuda.is_available() else "cpu", torch.Generator().manual_seed(0)
-        weight, bias, states = (
-            torch.randn(shape, generator=generator).half() for shape in ((128, 512), (128,), (tokens, 512))
-        )
-        result = few_tokens(weight.to(device), bias.to(device), states.to(device)).cpu().float()
-        expected = torch.nn.functional.linear(states.float(), weight.float(), bias.float())
-        torch.testing.assert_close(result, expected, atol=0.01, rtol=1e-3)
-
     def test_float16_is_close_to_the_cpu(self, open_triton):
         self.compare_logits(
             open_triton, variant("qwen3"), lengths=(3, 70), chunk=66, tolerance=0.1, dtype="float16"

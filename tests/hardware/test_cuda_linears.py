@@ -5,7 +5,7 @@ import torch
 
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
-from tests.support.kernels.linear_cases import FORMATS, LinearCases, LinearRig
+from tests.support.kernels.linear_cases import LINEAR_FORMATS, LinearCases, LinearRig
 from tests.support.runner_driver import Request, cpu_runner, generate, poison_pool, random_prompt
 from tests.support.tiny_models import tiny_model
 
@@ -27,7 +27,7 @@ def check(rig, sizes, tolerance):
     assert all(error < tolerance for error in errors.values()), errors
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", LINEAR_FORMATS)
 def test_bfloat16_matches_plain_torch(name):
     check(LinearRig(name, 2048, 4096, torch.bfloat16, "cuda"), (1, 2, 32, 48, 128, 301, 1024, 16384), 0.012)
 

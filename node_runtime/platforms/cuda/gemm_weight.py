@@ -80,8 +80,9 @@ def _repack_static_fp8(weight: StaticFp8Weight) -> GemmWeight:
 
 @repack.register
 def _repack_block_fp8(weight: BlockFp8Weight) -> GemmWeight:
-    (outputs, inputs), (block_rows, group), scales = weight.values.shape[-2:], weight.block, weight.scales
-    if scales.shape[-1] == 1 and group >= inputs and block_rows == 1:
+    (outputs, inputs), block_rows, scales = weight.shape, weight.block[0], weight.scales
+    group = _kernel_group(weight.block[1], inputs)
+    if block_rows == 1 and group >= inputs:
         return _repack_fp8(Fp8Tensor(weight.values, scales))
     if weight.values.ndim > 2 and outputs % block_rows:  # a block must not reach into the next matrix
         rows = math.gcd(outputs, block_rows)
@@ -95,7 +96,8 @@ def _repack_block_fp8(weight: BlockFp8Weight) -> GemmWeight:
 @repack.register
 def _repack_int4(weight: Int4Weight) -> GemmWeight:
     inputs = 2 * weight.values.shape[-1]
-    group = 1 << (inputs - 1).bit_length() if weight.group >= inputs else weight.group & -weight.group
+    group = _kernel_group(weight.group, inputs)
+    group &= -group  # the largest power of two that divides it
 
     def regrouped(table: Tensor) -> Tensor:
         if group < weight.group < inputs:
@@ -135,6 +137,11 @@ def _repack_fp4(values: Tensor, scales: Tensor, group: int, decode: Callable[[Te
     return _gemm_weight("fp4", words, inputs, scales=_padded(scales, 4), row_scales=row_scales, group=group)
 
 
+def _kernel_group(group: int, inputs: int) -> int:
+    """A group that spans the row is rounded up to a power of two that tensor cores take."""
+    return group if group < inputs else max(1 << (inputs - 1).bit_length(), SMALLEST_FP8_DOT.value)
+
+
 def _reordered(values: Tensor) -> Tensor:
     values = _padded(values.flatten(0, -2), _RUN_BYTES)
     for piece in values.view(-1, _RUN_BYTES).split(_PIECE_BYTES // _RUN_BYTES):
@@ -156,9 +163,18 @@ def input_scheme(weight: object) -> InputScheme | None:
     if isinstance(weight, StaticFp8Weight):
         return InputScheme(static_scale=weight.input_scale)
     if isinstance(weight, BlockFp8Weight):
-        group = weight.block[1]
-        if weight.block[0] == 1 and group >= weight.values.shape[-1]:
+        group = _kernel_group(weight.block[1], weight.shape[1])
+        if weight.block[0] == 1 and group >= weight.shape[1]:
             return InputScheme(power_of_two=weight.power_of_two)
-        if group >= SMALLEST_FP8_DOT.value and group.bit_count() == 1:
+        if not _is_odd(group):
             return InputScheme(group, weight.power_of_two)
     return None
+
+
+def has_odd_blocks(weight: GemmWeight) -> bool:
+    """Such FP8 blocks need a scale for each weight of a tile, which few tiles have the shared memory for."""
+    return weight.kind == "fp8" and weight.scales is not None and _is_odd(weight.group.value)
+
+
+def _is_odd(group: int) -> bool:
+    return group < SMALLEST_FP8_DOT.value or group.bit_count() > 1

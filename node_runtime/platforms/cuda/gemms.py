@@ -10,7 +10,7 @@ from torch import Tensor
 
 from node_runtime.platforms.cuda import linear_kernels
 from node_runtime.platforms.cuda.gemm_tile import RUN
-from node_runtime.platforms.cuda.gemm_weight import GemmWeight
+from node_runtime.platforms.cuda.gemm_weight import GemmWeight, has_odd_blocks
 from node_runtime.platforms.cuda.pdl import pdl_options
 
 # cuBLAS gets at most so much of a dequantised weight at a time.
@@ -18,13 +18,14 @@ DEQUANTIZED_BYTES = 128 << 20
 _DEQUANTIZED_TILE = (16, 256)
 _CUBLAS_BLOCK = 128
 _WARP = 32
-MOST_SPLIT_TILES = 512
+MOST_SPLIT_PROGRAMS = 512
 
 # Hopper's rates a microsecond. One multiprocessor cannot read or unpack much more than its share.
 _MEMORY_BYTES = 3e6
 _MULTIPROCESSOR_BYTES, _MULTIPROCESSOR_WEIGHTS = 32e3, 36e3
+_OVERLAP = 1.25  # It is so much faster with several programs, which hide each other's waits.
 _SHARED_BYTES = 228 << 10
-_RESERVED_SHARED_BYTES = 4 << 10  # of each program, for the driver and for scales
+_RESERVED_SHARED_BYTES = 2 << 10  # of each program
 _LEAST_STAGES, _MOST_STAGES = 3, 8
 _MOST_RESIDENT = 5
 _LEAST_ROW_BYTES = 128  # of a tile of weights
@@ -87,7 +88,7 @@ def _warp_inputs(weight: GemmWeight) -> int:
 
 
 class Tiled(NamedTuple):
-    """On tensor cores, for any format, shape and dtype. On Hopper, `fit` can choose the last two numbers."""
+    """On tensor cores, for any shape and dtype. On Hopper, `fit` can choose the last two numbers."""
 
     tokens: int
     outputs: int
@@ -96,12 +97,14 @@ class Tiled(NamedTuple):
     stages: int = 0
     parts: int = 0  # so many programs share a tile's inputs
 
-    def fit(self, problem: Problem) -> Tiled:
+    def fit(self, problem: Problem) -> Tiled | None:
         weight, fitted = problem.weight, self
+        if has_odd_blocks(weight):
+            return None
         tiles = -(-problem.tokens // self.tokens) * -(-len(weight.data) // self.outputs)
         if not self.parts:
             input_tiles = -(-weight.inputs.value // self.inputs)
-            most = max(4, 256 // self.tokens) if tiles <= MOST_SPLIT_TILES else 1
+            most = min(max(4, 256 // self.tokens), max(1, MOST_SPLIT_PROGRAMS // tiles))
             splits = (self._replace(parts=count) for count in range(1, most + 1) if input_tiles % count == 0)
             fitted = min(splits, key=lambda split: split._microseconds(weight, tiles))
         return fitted if self.stages else fitted._with_stages(problem, tiles)
@@ -115,7 +118,8 @@ class Tiled(NamedTuple):
         rate = min(
             _MULTIPROCESSOR_WEIGHTS / (1 + self.tokens / 128), _MULTIPROCESSOR_BYTES / _weight_bytes(weight)
         )
-        busiest = self._resident(weight, tiles) * self.outputs * weight.inputs.value / self.parts / rate
+        turns = max(1, self._resident(weight, tiles) / _OVERLAP)
+        busiest = turns * self.outputs * weight.inputs.value / self.parts / rate
         adding = 0.8 + self.parts * self.tokens / 80 if self.parts > 1 else 0
         return max(busiest, weight.data.nbytes / _MEMORY_BYTES) + adding
 
@@ -127,6 +131,10 @@ class Tiled(NamedTuple):
         weight_bytes, resident = _weight_bytes(problem.weight), self._resident(problem.weight, tiles)
         room = _SHARED_BYTES // (resident if resident <= _MOST_RESIDENT else 2) - _RESERVED_SHARED_BYTES
         inputs, input_bytes = self.inputs, self.outputs * weight_bytes + self.tokens * problem.state_bytes
+        if problem.weight.kind == "fp8" and problem.weight.scales is not None:
+            input_bytes += (
+                4 * (self.outputs + self.tokens) / min(problem.weight.group.value, _LEAST_ROW_BYTES)
+            )
         while inputs * input_bytes * _LEAST_STAGES > room and inputs * weight_bytes > _LEAST_ROW_BYTES:
             inputs //= 2
         stages = min(max(int(room / (inputs * input_bytes)), _LEAST_STAGES), _MOST_STAGES)

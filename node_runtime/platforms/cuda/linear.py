@@ -15,7 +15,7 @@ from node_runtime.platforms.cuda import fp8_quantize
 from node_runtime.platforms.cuda.fp8_quantize import InputScheme
 from node_runtime.platforms.cuda.gemm_weight import GemmWeight, input_scheme, repack
 from node_runtime.platforms.cuda.gemms import (
-    MOST_SPLIT_TILES,
+    MOST_SPLIT_PROGRAMS,
     Cublas,
     Gemm,
     Operands,
@@ -84,7 +84,7 @@ class _ChoosingLinear:
 
     def __init__(self, weight: GemmWeight, bias: Tensor | None, choices: _Choices) -> None:
         self._weight, self._bias, self._choices = weight, bias, choices
-        self._arrivals = weight.data.new_zeros(MOST_SPLIT_TILES, dtype=torch.int32)
+        self._arrivals = weight.data.new_zeros(MOST_SPLIT_PROGRAMS, dtype=torch.int32)
         self._chosen: dict[tuple[int, torch.dtype], Gemm] = {}
 
     def choose(self, tokens: int, dtype: torch.dtype) -> Gemm:

@@ -34,11 +34,6 @@ def _int4(matrix, group, zero_points=False, scales=torch.bfloat16, reordered=Fal
 
 # A format's key in `linear_kernels`, what quantises a matrix, and the plain torch form.
 FORMATS = {
-    "unquantized": (
-        "unquantized",
-        torch.clone,
-        lambda weight, bias, states: functional.linear(states, weight, bias),
-    ),
     "fp8": ("fp8", fp8.quantize, fp8.fp8_linear),
     "fp8 static": ("fp8-static", _static_fp8, fp8.static_fp8_linear),
     "fp8 blocks": ("fp8-block", fp8.BlockFp8Weight.quantize, fp8.block_fp8_linear),
@@ -65,6 +60,13 @@ FORMATS = {
     "int4 act-order": ("int4", partial(_int4, group=96, zero_points=True, reordered=True), int4_linear),
     "int4 channels": ("int4", partial(_int4, group=0, scales=torch.float32), int4_linear),
 }
+LINEAR_FORMATS = FORMATS | {
+    "unquantized": (
+        "unquantized",
+        torch.clone,
+        lambda weight, bias, states: functional.linear(states, weight, bias),
+    )
+}
 
 
 def normal(*shape, device="cpu"):
@@ -77,7 +79,7 @@ class LinearRig:
     def __init__(self, name, outputs, inputs, dtype, device, biased=True):
         from node_runtime.platforms.cuda.device import TritonKernels  # it imports Triton
 
-        key, quantize, plain = FORMATS[name]
+        key, quantize, plain = LINEAR_FORMATS[name]
         self._inputs, self._dtype, self._normal = inputs, dtype, partial(normal, device=device)
         sizes = self._normal(outputs, 1) + self._normal(-(-inputs // 16)).repeat_interleave(16)[:inputs]
         weight = quantize(self._normal(outputs, inputs) * (sizes / 2).exp() / inputs**0.5)
@@ -110,7 +112,7 @@ class LinearRig:
 class LinearCases:
     """A subclass supplies the fixture `device`."""
 
-    @pytest.mark.parametrize("name", FORMATS)
+    @pytest.mark.parametrize("name", LINEAR_FORMATS)
     def test_every_format_matches_plain_torch(self, device, name):
         rig = LinearRig(name, 20, 192 if "int4" in name else 160, torch.float32, device)
         errors = [*rig.errors(1), *rig.errors(2, fused=False)]
@@ -149,7 +151,7 @@ class LinearCases:
             )
             tiled = tiled.fit(gemms.Problem(weight, most_tokens, torch.bfloat16, 2))
             assert -(-inputs // tiled.inputs) % tiled.parts == 0
-            assert tiled.parts == 1 or -(-outputs // tiled.outputs) <= gemms.MOST_SPLIT_TILES
+            assert tiled.parts == 1 or -(-outputs // tiled.outputs) <= gemms.MOST_SPLIT_PROGRAMS
             assert 0 < tiled.stages * tiled.inputs * 2 * (tiled.outputs + tiled.tokens) < 227 << 10
 
     def test_a_stack_of_partial_blocks_keeps_each_matrixs_scales(self):

@@ -99,12 +99,10 @@ def receive_plans(source: socket.socket) -> Iterator[SchedulerOutput]:
     unpacker = msgpack.Unpacker(max_buffer_size=0)
     while received := source.recv(READ_BYTES):
         unpacker.feed(received)
-        for loads, writes, copies, *rows, sampled_tokens, is_idle in unpacker:
+        for loads, writes, copies, *rest in unpacker:
             yield SchedulerOutput(
                 [SlotLoad(slot, tokens, length, _NO_SAMPLING, 0) for slot, tokens, length in loads],
                 [BlockWrite(*write) for write in writes],
                 [(source_block, target_block) for source_block, target_block in copies],
-                *rows,
-                sampled_tokens=sampled_tokens,
-                is_idle=is_idle,
+                *rest,
             )

@@ -15,6 +15,8 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+import grpc
+
 from kvrelay_common.auth import require_token_off_loopback
 from kvrelay_common.credentials import PeerAccess
 from kvrelay_common.rpc import RpcServer, join_address, listen, open_channel, relay_errors
@@ -247,10 +249,8 @@ async def run_host(
             stack.callback(worker.kill)
             await tunnel.carry("calls", worker.rank, worker.sockets.calls)
             await tunnel.carry("plans", worker.rank, worker.sockets.plans)
-        for work in (tunnel.write_to(call.write), *(_report_end(each, tunnel) for each in workers)):
-            task = asyncio.create_task(work)
-            stack.push_async_callback(asyncio.gather, task, return_exceptions=True)
-            stack.callback(task.cancel)
+        for work in (_write_until_ended(call, tunnel), *(_report_end(each, tunnel) for each in workers)):
+            stack.callback(asyncio.create_task(work).cancel)
         on_joined(lambda: tunnel.send(drain=True))
         if cause := await _follow(call, tunnel):
             raise NodeFault(f"the node has failed: {cause}")
@@ -281,6 +281,11 @@ async def _join(
             if (failures := failures + 1) == _RETRIES_TO_WARN:
                 log.warning("waiting for the node's first host at %s: %s", address, error)
         await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _write_until_ended(call: Any, tunnel: _Tunnel) -> None:
+    with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):  # the read says why
+        await tunnel.write_to(call.write)
 
 
 async def _follow(call: Any, tunnel: _Tunnel) -> str:

@@ -12,6 +12,7 @@ import secrets
 import tempfile
 from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass
+from typing import Any
 
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.distributed.channels import Channel, RankSockets, Rendezvous
@@ -59,7 +60,8 @@ class NodeRanks:
         task = asyncio.ensure_future(work)
         failures = [self.workers.failure, self._other_replicas.failure]
         try:
-            await asyncio.wait([task, *failures], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [task, *failures]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if task.done() and isinstance(task.exception(), RanksDisconnected):
                 await asyncio.wait(failures, timeout=CAUSE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             for failure in failures:

@@ -29,7 +29,8 @@ def _variables(kind):
 
 def _run_cases(variables, *files):
     paths = [
-        str(Path(__file__).with_name(f"{name}_cases.py")) for name in ("device", "family", "handoff", *files)
+        str(Path(__file__).with_name(f"{name}_cases.py"))
+        for name in ("device", "family", "handoff", "layout", *files)
     ]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *paths]
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)

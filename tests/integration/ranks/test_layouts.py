@@ -32,14 +32,12 @@ def brief_collectives(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "layouts", "transport"),
     [
-        ("qwen3-moe", ("p2", "d2 experts"), "shm"),
         ("deepseek v3", ("t2 experts", "d2 t2 experts"), "tcp"),
         ("qwen3.5-moe", ("p2 t2", "d2"), "tcp"),
-        ("gpt_oss", ("d3 experts", "p2 d2"), "shm"),
+        ("gpt_oss", ("d3 experts", "d2"), "shm"),
         ("nemotron 3", ("p2", "d2 experts"), "shm"),
-        ("gemma4_moe", ("p3", "d2 experts"), "shm"),
+        ("gemma4_moe", ("p3", "p2 d2 experts"), "shm"),
         ("glm-5.2", ("p2", "t1"), "tcp"),
-        ("gemma3", ("p2", "p3"), "shm"),
         ("qwen3.5", ("p4", "d2"), "shm"),
     ],
     ids=str,

@@ -1,6 +1,7 @@
-"""Whatever the tensor-parallel sizes and page orders, each rank gets its own rows of the right blocks."""
+"""Whatever the layouts and page orders, each rank gets its own rows of the right blocks."""
 
 import asyncio
+import itertools
 import math
 from unittest import mock
 
@@ -10,10 +11,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvrelay_common.parallel import ParallelLayout
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.layout import ASCEND_ORDER, mismatch, plane_edges
 from kvrelay_proto.v1.node_pb2 import ExportedPool, KvLayout
-from node_runtime.kv_cache.groups import plan_pool
+from node_runtime.kv_cache.groups import plan_pool, plan_stages
 from node_runtime.kv_cache.spec import (
     AttentionSpec,
     FullAttentionSpec,
@@ -53,7 +55,7 @@ class CountingReader(Reader):
 class Rank:
     """A pool in which each number says whose it is, written as the worker lays it out."""
 
-    def __init__(self, model, heads, tp_size, rank, order=""):
+    def __init__(self, model, heads, tp_size, rank, order="", stages=1, stage=0):
         own, values = share(heads, tp_size, rank), share(12, tp_size, rank)
         place = {"first_head": own.start, "total_heads": heads}
         conv_rows = own, range(heads + values.start, heads + values.stop)
@@ -70,6 +72,11 @@ class Rank:
         }
         caches = [(layer, spec) for layer, kind in enumerate(model) for spec in specs[kind]]
         self.plan = plan_pool(caches, BLOCK_SIZE)
+        self.numbers = {(each.layer, each.spec): number for number, each in enumerate(self.plan.entries)}
+        if stages > 1:
+            self.plan = plan_stages(self.plan, ParallelLayout(pipeline=stages).stage_layers(len(model)))[
+                stage
+            ]
         self.layout = KvLayout(
             layers=len(model),
             kv_heads=heads,
@@ -81,13 +88,15 @@ class Rank:
             rank=rank,
             width=tp_size,
             page_order=order,
+            is_stage=stages > 1,
         )
         add_groups(self.layout, self.plan)
 
     def region(self, tables):
         plan, is_ascend = self.plan, self.layout.page_order == ASCEND_ORDER
         pool = np.zeros((plan.planes, BLOCKS, plan.page_bytes // 4), np.float32)
-        for number, (_, spec, group, page, offset) in enumerate(plan.entries):
+        for layer, spec, group, page, offset in plan.entries:
+            number = self.numbers[layer, spec]
             if isinstance(spec, StateSpec):
                 rows = [row for run in spec.rows for row in run]
                 numbers = numbered(number, 0, (64, spec.shape[1]))[rows].ravel()
@@ -132,14 +141,19 @@ def exported(ranks):
     return first
 
 
-@settings(max_examples=150, deadline=None)
+@settings(max_examples=250, deadline=None)
 @given(st.data(), st.sampled_from(MODELS), st.sampled_from([1, 2, 6, 12]), st.randoms())
 def test_a_rank_reads_its_rows_and_nothing_else(data, model, heads, rng):
     sizes = st.sampled_from([each for each in (1, 2, 3, 4, 6, 12) if not heads % each or not each % heads])
     orders = st.sampled_from(["", "", ASCEND_ORDER])
     their_size, their_order, tp_size = data.draw(sizes), data.draw(orders), data.draw(sizes)
-    ranks = [Rank(model, heads, their_size, rank, their_order) for rank in range(their_size)]
-    own, peer = Rank(model, heads, tp_size, rng.randrange(tp_size), data.draw(orders)), exported(ranks)
+    their_stages, stages = (data.draw(st.integers(1, min(3, len(model)))) for _ in range(2))
+    places = itertools.product(range(their_stages), range(their_size))
+    ranks = [Rank(model, heads, their_size, rank, their_order, their_stages, stage) for stage, rank in places]
+    own = Rank(
+        model, heads, tp_size, rng.randrange(tp_size), data.draw(orders), stages, rng.randrange(stages)
+    )
+    peer = exported(ranks)
     assert mismatch(own.layout, peer.layout) is None
     counts = [rng.randrange(group == 0, 5) for group in range(len(own.plan.groups))]
     shuffled = np.random.default_rng(rng.randrange(100)).permutation(BLOCKS).tolist()
@@ -149,7 +163,8 @@ def test_a_rank_reads_its_rows_and_nothing_else(data, model, heads, rng):
     sources = iter(choose_sources(own.layout, peer))
 
     def connect(endpoints, host, target, *options):
-        return CountingReader(ranks[next(sources).pool.layout.rank].region(theirs), target)
+        layout = next(sources).pool.layout
+        return CountingReader(next(each for each in ranks if each.layout == layout).region(theirs), target)
 
     async def copy():
         opened = await open_block_reader(local, peer, "peer:1")

@@ -13,6 +13,7 @@ from kvrelay_proto.errors import Reason, RelayError
 
 # A row of so many tokens is one prompt. A smaller one has as many decoding sequences.
 PREFILL_TOKENS = 4096
+PEERS_CARD = "H100 80GB HBM3"
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,14 +39,12 @@ def figures(rows: Sequence[tuple[Case, list[int]]], announce: Announce) -> Itera
     torch.manual_seed(0)
     measured = []
     for case, sizes in rows:
-        if case.kernel not in _PREPARE:
-            continue
         instances: list[Instance] = []
         for tokens in sizes:
             announce(case.row_name(tokens))
             measured.append(_measure(case, tokens, instances, device))
             yield measured[-1]
-    yield from summary(measured)
+    yield from summary(measured, torch.cuda.get_device_name())
 
 
 @torch.inference_mode()
@@ -67,7 +65,7 @@ def _measure(case: Case, tokens: int, instances: list[Instance], device: torch.d
     if peers:
         best = min(peers, key=peers.__getitem__)
         details["ratio"] = microseconds / peers[best]
-        remark = f"{details['ratio']:.2f} times {best}'s {rounded(peers[best])} on an H100"
+        remark = f"{details['ratio']:.2f} times {best}'s {rounded(peers[best])}"
     name = case.row_name(tokens)
     return Figure(name, name, microseconds, "µs", details=details, remark=remark)
 

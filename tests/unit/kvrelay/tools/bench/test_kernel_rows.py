@@ -29,7 +29,9 @@ def test_the_means_keep_decode_and_prefill_apart_and_leave_out_rows_without_a_pe
         {"tokens": 1},
     ]
     rows = [Figure(f"row{place}", "", 1, "µs", details=each) for place, each in enumerate(details)]
-    decode, prefill, worst = summary(rows)
+    decode, prefill, worst = summary(rows, "NVIDIA H100 80GB HBM3")
     assert (decode.value, prefill.value, worst.value) == pytest.approx((1, 2, 4))
     assert "row1" in worst.description
-    assert not list(summary(rows[3:]))
+    assert not worst.remark
+    assert all("H200" in figure.remark for figure in summary(rows, "NVIDIA H200"))
+    assert not list(summary(rows[3:], "NVIDIA H200"))

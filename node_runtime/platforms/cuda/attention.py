@@ -21,7 +21,7 @@ from node_runtime.platforms.cuda.attention_kernels import (
     prefill_kernel,
 )
 from node_runtime.platforms.cuda.layer_kernels import rotate_and_store
-from node_runtime.platforms.cuda.pdl import is_hopper, pdl_options
+from node_runtime.platforms.cuda.pdl import is_hopper, pdl_options, runs_gluon
 from node_runtime.platforms.cuda.step_inputs import EXTRA_PARTS, StepInputs
 
 _SMALLEST_TILE = 16  # of a GEMM in Triton
@@ -30,8 +30,6 @@ _LONGEST_UNSPLIT_WINDOW = 128
 # A smaller step may have too few prefill tiles to fill the device, and then splits their contexts.
 _LEAST_UNSPLIT_TOKENS = 512
 _JOINED_FEATURES = 512  # by one program
-# Gluon's interface is not stable yet, so other releases of Triton get the plain prefill kernel.
-_HAS_GLUON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 # The Hopper kernel's query tile, and its key tile for each size of head.
 _HOPPER_QUERIES = 128
 _HOPPER_KEYS = {64: 128, 128: 128, 256: 64}
@@ -112,7 +110,7 @@ class PagedAttention:
         self._plans = {layer.index: self._plan(layer, kv_pool, tables) for layer in model.attention_layers}
         self.tile_tokens = max(plan.tile_tokens for plan in self._plans.values())
         memory, widest = kv_pool.bytes, max(layer.head_dim for layer in model.attention_layers)
-        if _HAS_GLUON and is_hopper(memory.device):
+        if runs_gluon(memory.device):
             from node_runtime.platforms.cuda import hopper_prefill
 
             self._hopper_kernel = hopper_prefill.hopper_prefill_kernel

@@ -16,8 +16,8 @@ TILE_PARTS = 32
 _TILE_PARTS = tl.constexpr(TILE_PARTS)
 _SHORTEST_TILE_PART = tl.constexpr(256)
 # Finite, so that a row which has seen no position yet gives weights of 0 and not NaN.
-LOWEST = tl.constexpr(-1e30)
-LOG2_E = tl.constexpr(1.4426950408889634)
+_LOWEST = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -37,9 +37,9 @@ def _prepare(
 @triton.jit
 def _first_softmax(sinks: tl.tensor, heads: tl.tensor, counts_sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The peak and the total of a softmax that has seen no position yet. A sink is a score with no value."""
-    peak, total = tl.full(heads.shape, LOWEST, tl.float32), tl.zeros(heads.shape, tl.float32)
+    peak, total = tl.full(heads.shape, _LOWEST, tl.float32), tl.zeros(heads.shape, tl.float32)
     if sinks is not None:
-        peak = tl.maximum(peak, tl.load(sinks + heads, counts_sink, LOWEST) * LOG2_E)
+        peak = tl.maximum(peak, tl.load(sinks + heads, counts_sink, _LOWEST) * _LOG2_E)
         total += counts_sink.to(tl.float32)
     return peak, total
 
@@ -69,7 +69,7 @@ def _attend(
 
     Unless MASKED, they must be whole tiles that every query sees.
     """
-    scale = LOG2_E * (SOFTCAP if SOFTCAP > 0 else score_factor)
+    scale = _LOG2_E * (SOFTCAP if SOFTCAP > 0 else score_factor)
     values_offset: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
     dims = tl.arange(0, queries.shape[1])[None, :]
     if MASKED and WINDOW:
@@ -358,7 +358,7 @@ def join_tiles_kernel(
     heads = tl.minimum(tl.program_id(0) * HEAD_TILE + tl.arange(0, HEAD_TILE), real_heads - 1)[:, None, None]
     dims = tl.arange(0, DIM_TILE)[None, None, :]
     joined, total = tl.zeros([HEAD_TILE, 1, DIM_TILE], tl.float32), tl.zeros([HEAD_TILE, 1, 1], tl.float32)
-    peak = tl.full([HEAD_TILE, 1, 1], LOWEST, tl.float32)
+    peak = tl.full([HEAD_TILE, 1, 1], _LOWEST, tl.float32)
     for first in range(0, part_count, _PARTS_AT_A_TIME):
         parts = first + tl.arange(0, _PARTS_AT_A_TIME)[None, :, None]
         vectors = (tl.program_id(1) * most_parts + parts) * TILE_TOKENS * QUERY_HEADS + heads

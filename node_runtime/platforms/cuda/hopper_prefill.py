@@ -13,18 +13,23 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from node_runtime.platforms.cuda import attention_kernels, step_inputs
-from node_runtime.platforms.cuda.attention_kernels import LOG2_E, LOWEST, tile_parts
+from node_runtime.platforms.cuda.attention_kernels import tile_parts
+from node_runtime.platforms.cuda.hopper_parts import (
+    BOX_FEATURES,
+    LOG2_E,
+    LOWEST,
+    ROWS,
+    STAGES,
+    SWIZZLED,
+    as_operand,
+    new_barriers,
+    softmax_step,
+    start_load,
+    start_tma_load,
+)
 
-_ROWS = gl.constexpr(64)  # of a warpgroup
-_STAGES = gl.constexpr(2)
-_BOX_FEATURES = gl.constexpr(64)  # the 128 bytes that TMA swizzles
-_SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 _TILE_WORDS = gl.constexpr(step_inputs.TILE_WORDS)
 _TILE_PARTS = gl.constexpr(attention_kernels.TILE_PARTS)
-# Triton 3.6 has the longer name, which later releases refuse.
-_start_load, _start_tma_load = (
-    getattr(each, "async_load", None) or each.async_copy_global_to_shared for each in (async_copy, tma)
-)
 _Shared = gl.shared_memory_descriptor
 
 
@@ -32,7 +37,7 @@ def describe_pages(pages: torch.Tensor) -> TensorDescriptor:
     """For TMA, with the axes [block, key or value and head, token, feature]."""
     heads = pages.flatten(1, 2)
     layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
-    return TensorDescriptor.from_tensor(heads, [1, 1, heads.shape[2], _BOX_FEATURES.value], layout)
+    return TensorDescriptor.from_tensor(heads, [1, 1, heads.shape[2], BOX_FEATURES.value], layout)
 
 
 @gluon.jit
@@ -67,16 +72,16 @@ def _copy_tile(
     step: gl.tensor,
 ) -> None:  # fmt: skip
     buffers, full, empty = ring
-    stage = step % _STAGES
+    stage = step % STAGES
     buffer = buffers.index(stage)
     block_size: gl.constexpr = buffer.shape[0] // len(blocks)
     head_dim: gl.constexpr = buffer.shape[1]
-    mbarrier.wait(empty.index(stage), (step // _STAGES + 1) % 2)
+    mbarrier.wait(empty.index(stage), (step // STAGES + 1) % 2)
     mbarrier.expect(full.index(stage), len(blocks) * block_size * head_dim * 2)
     for page in gl.static_range(len(blocks)):
-        for feature in gl.static_range(0, head_dim, _BOX_FEATURES):
-            box = buffer.slice(page * block_size, block_size).slice(feature, _BOX_FEATURES, dim=1)
-            _start_tma_load(pages, [blocks[page], head, offsets[page], feature], full.index(stage), box)
+        for feature in gl.static_range(0, head_dim, BOX_FEATURES):
+            box = buffer.slice(page * block_size, block_size).slice(feature, BOX_FEATURES, dim=1)
+            start_tma_load(pages, [blocks[page], head, offsets[page], feature], full.index(stage), box)
 
 
 @gluon.jit
@@ -121,7 +126,7 @@ def _row_places(
 ) -> gl.tuple:  # fmt: skip
     """Where a warpgroup's queries or outputs lie, and which of its rows are real."""
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    rows = HALF * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, layout))[:, None]
+    rows = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
     dims = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, layout))[None, :]
     first = base + gl.load(entry + 1).to(gl.int64) * TOKEN_STRIDE + kv_head * GROUP * HEAD_DIM
     return first + (rows // GROUP * TOKEN_STRIDE + rows % GROUP * HEAD_DIM + dims), rows < count * GROUP
@@ -134,7 +139,7 @@ def _start_queries(
 ) -> None:  # fmt: skip
     kv_head, _, entry, count = _work(work_list, turn, KV_HEADS)
     places, inside = _row_places(qkv, kv_head, entry, count, HALF, TOKEN_STRIDE, GROUP, buffers.shape[2])
-    _start_load(buffers.index(turn % buffers.shape[0]), places, inside)
+    start_load(buffers.index(turn % buffers.shape[0]), places, inside)
     async_copy.commit_group()
 
 
@@ -162,34 +167,19 @@ def _masked_at_end(
 
 
 @gluon.jit
-def _softmax(scores: gl.tensor, peak: gl.tensor, total: gl.tensor, SCALE: gl.constexpr) -> gl.tuple:
-    """Returns the weights, the factor for all that came before, and the new peak and total."""
-    new_peak = gl.maximum(peak, gl.max(scores, 1) * SCALE)
-    weights, decay = gl.exp2(scores * SCALE - new_peak[:, None]), gl.exp2(peak - new_peak)
-    return weights, decay, new_peak, total * decay + gl.sum(weights, 1)
-
-
-@gluon.jit
-def _as_operand(weights: gl.tensor, dtype: gl.constexpr, output_layout: gl.constexpr) -> gl.tensor:
-    """The move keeps the compiler from putting off the rounding, for which it would lack registers."""
-    rounded = gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, output_layout, 2))
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [rounded], rounded.dtype, False, pack=2)
-
-
-@gluon.jit
 def _filled(ring: gl.tuple, step: gl.tensor) -> _Shared:
-    mbarrier.wait(ring[1].index(step % _STAGES), step // _STAGES % 2)
-    return ring[0].index(step % _STAGES)
+    mbarrier.wait(ring[1].index(step % STAGES), step // STAGES % 2)
+    return ring[0].index(step % STAGES)
 
 
 @gluon.jit
 def _release(ring: gl.tuple, step: gl.tensor) -> None:
-    mbarrier.arrive(ring[2].index(step % _STAGES))
+    mbarrier.arrive(ring[2].index(step % STAGES))
 
 
 @gluon.jit
 def _start_scores(queries: _Shared, keys: _Shared, layout: gl.constexpr) -> hopper.warpgroup_mma_accumulator:
-    unused = gl.full([_ROWS, keys.shape[0]], 0, gl.float32, layout)
+    unused = gl.full([ROWS, keys.shape[0]], 0, gl.float32, layout)
     return hopper.warpgroup_mma(queries, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
@@ -209,7 +199,7 @@ def _attend(
     score_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEY_TILE, 16])
     output_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, head_dim, 16])
     by_output: gl.constexpr = gl.SliceLayout(1, output_layout)
-    rows, most_parts = HALF * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, score_layout)), work_list[2]
+    rows, most_parts = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, score_layout)), work_list[2]
 
     turn, step = 0, 0
     _start_queries(query_buffers, qkv, work_list, turn, HALF, TOKEN_STRIDE, KV_HEADS, GROUP)
@@ -231,8 +221,8 @@ def _attend(
         scores = hopper.warpgroup_mma_wait(0, deps=[pending_scores])
         _release(keys, step)
         scores = _masked_at_end(scores, positions - first, first_position + count - first, BLOCK_SIZE, WINDOW)
-        weights, decay, peak, total = _softmax(scores, peak, total, SCALE)
-        output = gl.zeros([_ROWS, head_dim], gl.float32, output_layout)
+        weights, decay, peak, total = softmax_step(scores, peak, total, SCALE)
+        output = gl.zeros([ROWS, head_dim], gl.float32, output_layout)
 
         # Three stretches: the diagonal, the keys that every query sees, and the window's far edge.
         diagonal = gl.maximum((first_position + 1) // KEY_TILE * KEY_TILE, begin)
@@ -240,14 +230,14 @@ def _attend(
         for stretch in gl.static_range(3 if WINDOW else 2):
             while first - KEY_TILE >= (diagonal if stretch == 0 else (shared if stretch == 1 else begin)):
                 first -= KEY_TILE
-                operand = _as_operand(weights, queries.dtype, output_layout)
+                operand = as_operand(weights, queries.dtype, output_layout)
                 pending_scores = _start_scores(queries, _filled(keys, step + 1), score_layout)
                 pending_output = hopper.warpgroup_mma(operand, _filled(values, step), output, is_async=True)
                 scores = hopper.warpgroup_mma_wait(1, deps=[pending_scores])
                 _release(keys, step + 1)
                 if stretch != 1:
                     scores = _masked(scores, positions - first + 1 - WINDOW, positions - first, WINDOW)
-                weights, decay, peak, total = _softmax(scores, peak, total, SCALE)
+                weights, decay, peak, total = softmax_step(scores, peak, total, SCALE)
                 # This wait is already over. Its loop keeps ptxas from moving the next one before the softmax.
                 _filled(values, step)
                 output = hopper.warpgroup_mma_wait(0, deps=[pending_output])
@@ -255,7 +245,7 @@ def _attend(
                 output *= gl.convert_layout(decay, by_output)[:, None]
                 step += 1
 
-        operand = _as_operand(weights, queries.dtype, output_layout)
+        operand = as_operand(weights, queries.dtype, output_layout)
         pending_output = hopper.warpgroup_mma(operand, _filled(values, step), output, is_async=True)
         is_whole = tile_parts(entry, most_parts, WINDOW) == 1
         places, inside = _row_places(result, kv_head, entry, count, HALF, result_stride, GROUP, head_dim)
@@ -270,7 +260,7 @@ def _attend(
             queries.store(output.to(queries.dtype))
             gl.store(places, queries.load(places.type.layout), inside)
         else:
-            tokens = place * (2 * _ROWS // GROUP) + rows // GROUP
+            tokens = place * (2 * ROWS // GROUP) + rows // GROUP
             vectors, is_real = tokens * query_heads + kv_head * GROUP + rows % GROUP, rows < count * GROUP
             gl.store(partial_log_totals + vectors, peak + gl.log2(total), is_real)
             starts = gl.convert_layout(vectors, by_output)[:, None] * head_dim
@@ -285,12 +275,8 @@ def _attend(
 @gluon.jit
 def _new_ring(dtype: gl.constexpr, KEY_TILE: gl.constexpr, HEAD_DIM: gl.constexpr) -> gl.tuple:
     """Buffers for keys or for values, with barriers that say when each is full, and when it is empty."""
-    full = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(_STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=2)
-    return gl.allocate_shared_memory(dtype, [_STAGES, KEY_TILE, HEAD_DIM], _SWIZZLED), full, empty
+    buffers = gl.allocate_shared_memory(dtype, [STAGES, KEY_TILE, HEAD_DIM], SWIZZLED)
+    return buffers, new_barriers(1), new_barriers(2)
 
 
 @gluon.jit(do_not_specialize=["tile_count", "all_parts"])
@@ -309,8 +295,8 @@ def hopper_prefill_kernel(
     keys, values = _new_ring(dtype, KEY_TILE, HEAD_DIM), _new_ring(dtype, KEY_TILE, HEAD_DIM)
     # Where shared memory has room, the next tile's queries arrive during this one.
     query_stages: gl.constexpr = 2 if HEAD_DIM <= 128 else 1
-    upper = gl.allocate_shared_memory(dtype, [query_stages, _ROWS, HEAD_DIM], _SWIZZLED)
-    lower = gl.allocate_shared_memory(dtype, [query_stages, _ROWS, HEAD_DIM], _SWIZZLED)
+    upper = gl.allocate_shared_memory(dtype, [query_stages, ROWS, HEAD_DIM], SWIZZLED)
+    lower = gl.allocate_shared_memory(dtype, [query_stages, ROWS, HEAD_DIM], SWIZZLED)
     hopper.fence_async_shared()
     tensors = qkv, result, partial_outputs, partial_log_totals
     scale: gl.constexpr = SCALE * LOG2_E

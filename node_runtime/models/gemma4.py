@@ -100,6 +100,7 @@ class Gemma4DecoderLayer(GemmaDecoderLayer):
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
+        self._overlapped = loader.kernels.overlapped
         if self.attention.layer.shares_kv:  # checkpoints may hold weights for the KV that it does not compute
             for unused in ("k_proj", "v_proj", "k_norm"):
                 loader.checkpoint.skip(f"{self.attention.name}.{unused}.")
@@ -116,11 +117,13 @@ class Gemma4DecoderLayer(GemmaDecoderLayer):
             self.after_mlp = self.after_mlp._replace(factor=scalar)
 
     def feed_forward(self, normed: Sequence[Tensor], context: ForwardContext) -> list[Tensor]:
-        outputs = super().feed_forward(normed, context)
-        if self.experts:
-            _, states, router_states = normed
-            outputs.append(self.experts.experts(states, context.blocks, router_states))
-        return outputs
+        if not self.experts:
+            return super().feed_forward(normed, context)
+        experts, (dense_input, expert_input, router_input) = self.experts.experts, normed
+        routed, dense = self._overlapped(
+            dense_input, lambda _: experts(expert_input, context.blocks, router_input), self.mlp.own_output
+        )
+        return [dense, routed]
 
     def advance(self, residual: Tensor, layer_embeddings: Tensor | None, context: ForwardContext) -> None:
         """Runs the whole layer, which changes `residual` in place."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +20,7 @@ from node_runtime.platforms.cuda.attention_kernels import (
 )
 from node_runtime.platforms.cuda.layer_kernels import rotate_and_store
 from node_runtime.platforms.cuda.pdl import is_hopper, pdl_options, runs_gluon
+from node_runtime.platforms.cuda.side_stream import side_by_side
 from node_runtime.platforms.cuda.step_inputs import EXTRA_PARTS, StepInputs
 
 _SMALLEST_TILE = 16  # of a GEMM in Triton
@@ -120,7 +119,6 @@ class PagedAttention:
                 self._plans[layer.index] = plan._replace(
                     hopper_pages=hopper_prefill.describe_pages(plan.pages)
                 )
-        self._side_stream = torch.cuda.Stream(memory.device) if memory.is_cuda else None
         self._partials = _new_partials(memory, (len(tables.tokens) + EXTRA_PARTS) * self._query_heads, widest)
 
     def _plan(self, layer: AttentionLayer, kv_pool: KVPool, tables: SlotTables) -> _LayerPlan:
@@ -178,7 +176,8 @@ class PagedAttention:
     def attend(self, inputs: StepInputs, layer: AttentionLayer, qkv: Tensor, result: Tensor) -> None:
         """The queries are rotated, and the step's keys and values are in the pool."""
         shape = inputs.shape
-        with self._side_by_side(bool(shape.decode_rows and shape.prefill_tiles)) as aside:
+        # Decoding is memory-bound, and prefill is not.
+        with side_by_side(qkv.device, bool(shape.decode_rows and shape.prefill_tiles)) as aside:
             if shape.decode_rows:
                 with aside:
                     self._decode(inputs, layer, qkv, result)
@@ -228,13 +227,3 @@ class PagedAttention:
                 inputs.tiles, tiles, parts, result, *partials, self._query_heads, layer.head_dim, dim_tile,
                 layer.window, self.tile_tokens, head_tile, **pdl_options(qkv),
             )  # fmt: skip
-
-    @contextlib.contextmanager
-    def _side_by_side(self, mixed: bool) -> Iterator[contextlib.AbstractContextManager[object]]:
-        """Gives a second stream for the decoding rows, which are memory-bound while prefill is not."""
-        if not (mixed and self._side_stream and torch.cuda.is_current_stream_capturing()):
-            yield contextlib.nullcontext()
-            return
-        self._side_stream.wait_stream(torch.cuda.current_stream())
-        yield torch.cuda.stream(self._side_stream)
-        torch.cuda.current_stream().wait_stream(self._side_stream)

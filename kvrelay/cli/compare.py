@@ -53,6 +53,9 @@ def compare(
     ] = None,
     model: Annotated[str, typer.Option(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
     dtype: Annotated[str, typer.Option(help="For every server but llama-cpp-python.")] = "float32",
+    quantization: Annotated[
+        str | None, typer.Option(help="Adds a row for kvrelay with such weights, as in kvrelay-int4.")
+    ] = None,
     tests: Annotated[str, typer.Option(help="Which to run.")] = "decode,prefill,clients,gap",
     repeats: Annotated[int, typer.Option(min=1, max=100, help="Each figure is the median of this many.")] = 3,
     chunk_tokens: Annotated[int, typer.Option(min=16, help="A step's tokens in the chunked rows.")] = 64,
@@ -81,7 +84,7 @@ def compare(
         resolve_model(model), "float32" if dtype == "auto" else dtype, sizes.context, chunk_tokens
     )
     known = [
-        *known_specs.kvrelay(),
+        *known_specs.kvrelay(read_settings(quantization=quantization).quantization),
         *(known_specs.vllm(vllm.absolute(), compile_vllm) if vllm else ()),
         *(known_specs.transformers(transformers.absolute()) if transformers else ()),
         *(known_specs.llama_cpp(llama_cpp.absolute(), gguf) if llama_cpp and gguf else ()),

@@ -69,12 +69,16 @@ class ServerSpecs:
     context_tokens: int
     chunk_tokens: int
 
-    def kvrelay(self) -> Iterator[ServerSpec]:
-        options = ("--device", "cpu", "--dtype", self.dtype, "--max-model-len", str(self.context_tokens))
-        serve = ("-m", "kvrelay", "serve", str(self.model), "--grpc-port", "0", *options)
+    def kvrelay(self, quantization: str | None = None) -> Iterator[ServerSpec]:
+        options = ("--device", "cpu", "--max-model-len", str(self.context_tokens))
+        any_dtype = ("-m", "kvrelay", "serve", str(self.model), "--grpc-port", "0", *options)
+        serve = (*any_dtype, "--dtype", self.dtype)
         python, never = Path(sys.executable), ("--prompt-nodes", "0", "--split", "never")
         one_node = ServerSpec("kvrelay", "one node, --split never", python, "kvrelay", serve + never)
         yield one_node
+        if quantization:
+            arguments = (*any_dtype, *never, "--quantization", quantization)
+            yield ServerSpec(f"kvrelay-{quantization}", "one node, quantised", python, "kvrelay", arguments)
         # Like the peers' defaults, this puts throughput before the time between tokens.
         no_target = ("--itl-slo-ms", "60000")
         yield one_node.variant("unbounded", "one node, no inter-token target", *no_target, tests=_TOGETHER)

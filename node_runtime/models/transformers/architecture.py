@@ -79,10 +79,10 @@ def read_architecture(folder: Path) -> TransformersArchitecture:
     written = json.loads((folder / "config.json").read_bytes())
     try:
         check_config_file(written)
-        if saved := read_quant_config(folder, written):
-            raise refusal(written, f"is saved in {saved.name.upper()}, which only the fused models can load")
         if reason := obstacle(written):
             raise refusal(written, reason)
+        if saved := read_quant_config(folder, written):
+            raise refusal(written, f"is saved in {saved.name.upper()}, which only the fused models can load")
         with BUILDING:
             return _ask_transformers(folder, written)
     except StartupError:

@@ -223,9 +223,9 @@ class TorchExperts:
     def run(self, states: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         top_k = self._moe.top_k
         experts, pairs = chosen.flatten().sort(stable=True)
-        numbers, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
+        numbers, counts = (each.tolist() for each in experts.cpu().unique_consecutive(return_counts=True))
         used = {number for number in numbers if 0 <= number < len(self._down)}
-        self._use += self._use.new_tensor([1, len(used)])
+        self._use += torch.tensor([1, len(used)]).to(self._use.device)
 
         result = torch.zeros_like(states, dtype=torch.float32)
         groups = zip(

@@ -117,9 +117,11 @@ def test_chunks_and_padded_graphs_are_exact_past_every_window_and_top_k(name, re
 
 
 @pytest.mark.parametrize(
-    ("name", "flag"), [("glm-4.5", "int4"), ("gpt_oss", "mxfp4"), ("minimax m2", "nvfp4")]
+    ("name", "flag"),
+    [("glm-4.5", "int4"), ("gpt_oss", "mxfp4"), ("minimax m2", "nvfp4"), ("qwen3-vl-moe", "nvfp4")],
 )
 def test_weights_in_4_bits_give_the_logits_of_the_cpu(name, flag):
+    """The last has experts of two formats, because NVFP4 cannot take its 24 intermediate features."""
     folder = checkpoint(name)
     runners = npu_runner(folder, quantization=flag, max_num_seqs=1), cpu_runner(folder, quantization=flag)
     ours, expected = (

@@ -135,6 +135,7 @@ def test_torchs_own_operators_have_npu_kernels(wheel, calls_made):
     needed = {name for name, is_view, is_composite in calls_made["aten"] if not (is_view or is_composite)}
     assert {"mm", "argmax"} <= needed
     needed -= {"diag_embed"}  # torch makes it of zeros and a copy, on any device
+    needed = {"index_add" if name == "index_add_" else name for name in needed}  # torch delegates it so
     # Structured operators are listed by the overload that writes to `out`.
     assert not {name for name in needed if not {name, f"{name}.out", f"{name}_out"} & native}
 

@@ -17,6 +17,7 @@ from typing import Any
 from kvrelay_common.atomic_folders import draft_of
 from kvrelay_common.model_files import read_config, resolve_model, resolve_tokenizer, tokenizer_files
 from kvrelay_common.settings.cluster import ClusterSettings
+from kvrelay_common.settings.speculation import SpeculativeConfig
 from kvrelay_proto.errors import StartupError
 
 _FOLDER_VERSION = 1
@@ -45,7 +46,25 @@ def model_folder(
         token=token,
         preflight=preflight and (lambda small_files: preflight(overridden(small_files))),
     )
+    if weights and (speculative := SpeculativeConfig.read(settings.speculative_config)).drafter:
+        drafter_folder(speculative, settings.load_format, settings.download_dir, token)  # once for all nodes
     return overridden(folder)
+
+
+def drafter_folder(
+    config: SpeculativeConfig, load_format: str, download_dir: str | None, token: str | None = None
+) -> Path:
+    assert config.drafter
+    try:
+        return resolve_model(
+            config.drafter,
+            revision=config.revision,
+            load_format=load_format,
+            download_dir=download_dir,
+            token=token,
+        )
+    except StartupError as error:
+        raise StartupError(f"the model in --speculative-config cannot be used: {error}") from None
 
 
 def overridden_config(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -31,6 +31,8 @@ _TOTALS = {
     "steps": ("steps", "Forward passes."),
     "prefill_tokens": ("prefill_tokens", "Tokens computed as a prefill, recomputed ones included."),
     "generated_tokens": ("generated_tokens", "Tokens drawn."),
+    "drafted_tokens": ("drafted_tokens", "Drafts that speculative decoding has verified."),
+    "accepted_tokens": ("accepted_tokens", "Drafts that were accepted, each of which spared a step."),
     "preemptions": ("preemptions", "Sequences that gave up their KV blocks, to be loaded or computed again."),
     "kv_bytes_sent": ("kv_sent_bytes", "KV that other nodes have read from this one."),
     "kv_bytes_received": ("kv_received_bytes", "KV that this node has read from others."),

@@ -45,6 +45,8 @@ class RequestHandler(Protocol):
 
     def on_prompt_logprobs(self, scores: node_pb2.PromptScores) -> None: ...
 
+    def on_drafts(self, drafts: node_pb2.VerifiedDrafts) -> None: ...
+
     def on_token(
         self,
         choice: int,
@@ -245,6 +247,9 @@ class NodeClient:
         for report in event.prefills[:]:
             if handler := self._handler(report.request_id, report.attempt):
                 _tell(handler, handler.on_prefill, self, report)
+        for drafts in event.drafts[:]:
+            if handler := self._handler(drafts.request_id, drafts.attempt):
+                _tell(handler, handler.on_drafts, drafts)
         if event.tokens.request_ids:
             self._take_tokens(event.tokens)
         for failure in event.failures[:]:

@@ -77,6 +77,7 @@ def _figures(sample: Interval) -> dict[str, Any]:
         "generated_tokens": both("generated_tokens"),
         "kv_bytes": both("transfer_bytes"),
         "prefix_hits": both("prefix_hit_tokens") / queried if queried else None,
+        "accepted_drafts": both("accepted_tokens") / drafted if (drafted := both("drafted_tokens")) else None,
         "coordinator_waiting": sample.rate("coordinator", "queue"),
         **{f"{pool}_waiting": sample.rate(pool, "waiting") for pool in POOLS},
     }

@@ -177,6 +177,10 @@ class Attempt:
     def on_prompt_logprobs(self, scores: node_pb2.PromptScores) -> None:
         self._request.note_prompt_logprobs(scores)
 
+    def on_drafts(self, drafts: node_pb2.VerifiedDrafts) -> None:
+        self._request.route.drafted_tokens += drafts.drafted
+        self._request.route.accepted_tokens += drafts.accepted
+
     def on_token(
         self,
         choice: int,

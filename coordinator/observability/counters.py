@@ -17,6 +17,8 @@ LOAD_TOTALS = (
     "steps",
     "prefill_tokens",
     "generated_tokens",
+    "drafted_tokens",
+    "accepted_tokens",
     "preemptions",
     "kv_bytes_sent",
     "kv_bytes_received",

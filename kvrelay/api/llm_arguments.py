@@ -41,7 +41,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "enable_lora": (False,),
     "lora_config": (),
     "quant_config": (),
-    "speculative_config": (),
     "gather_generation_logits": (False,),
     "kv_cache_config.max_attention_window": (),
     "kv_cache_config.sink_token_length": (0,),

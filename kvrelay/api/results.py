@@ -50,6 +50,8 @@ class Route:
     disk_cached_tokens: int = 0
     peer_node: str = ""
     peer_cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

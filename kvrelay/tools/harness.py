@@ -16,6 +16,7 @@ from kvrelay.tools.loadgen.grpc_client import GrpcClient, connect_grpc
 from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.settings.cluster import ClusterSettings, read_settings
+from kvrelay_common.settings.speculation import NO_SPECULATION
 
 
 class Announce(Protocol):
@@ -54,7 +55,11 @@ class Harness:
         """Without `nodes` it starts only a coordinator. By default, its progress is announced."""
         launched_at = time.perf_counter()
         progress = progress or (lambda who, what: self.announce(f"{who}: {what}"))
-        with EmbeddedCluster(self.settings, progress, nodes) as cluster:
+        # Synthetic prompts repeat themselves, so drafts would flatter a benchmark that did not ask for them.
+        settings = self.settings.replace(
+            speculative_config=self.settings.speculative_config or NO_SPECULATION
+        )
+        with EmbeddedCluster(settings, progress, nodes) as cluster:
             async with connect_grpc(cluster.grpc_address, cluster.credentials) as client:
                 client.on_finish = self.on_finish
                 yield RunningCluster(client, cluster, launched_at)

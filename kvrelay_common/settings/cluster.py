@@ -29,7 +29,12 @@ SECRET_SETTINGS = frozenset({"cluster_token", "api_key", "admin_key"})
 CLIENT_SETTINGS = ("api_key", "admin_key", "ssl_ca_certs")
 # Repeated flags make a list for the first of these, and one merged table for the second.
 LIST_SETTINGS = ("api_key", "served_model_name", "allowed_origins")
-JSON_SETTINGS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
+JSON_SETTINGS = (
+    "hf_overrides",
+    "override_generation_config",
+    "default_chat_template_kwargs",
+    "speculative_config",
+)
 TABLE_SETTINGS = ("pools", "coordinator_resources", *JSON_SETTINGS)
 PATH_SETTINGS = (
     "download_dir",
@@ -54,7 +59,8 @@ SETTING_ORDER = """
     decode_pipeline_parallel_size data_parallel_size prompt_data_parallel_size decode_data_parallel_size
     enable_expert_parallel prompt_enable_expert_parallel decode_enable_expert_parallel nnodes
     block_size kv_blocks kv_tokens gpu_memory_utilization enforce_eager
-    max_model_len max_num_seqs max_num_batched_tokens host_cache_gib disk_cache_dir disk_cache_gib
+    max_model_len max_num_seqs max_num_batched_tokens speculative_config
+    host_cache_gib disk_cache_dir disk_cache_gib
     kv_transport lease_seconds profiler_dir node_wait_seconds
     drain_seconds stall_seconds max_restarts host port grpc_port port_range log_level log_format
     otlp_traces_endpoint cluster_token api_key admin_key tls_dir ssl_certfile ssl_keyfile ssl_ca_certs

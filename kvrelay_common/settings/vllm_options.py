@@ -141,7 +141,7 @@ _OPTIONS = (
 # vLLM's many further options, by the first pattern that their names match.
 _FAMILIES = {
     r"lora": "Merge the adapter into the weights, with PEFT's merge_and_unload().",
-    r"(^|_)spec(ulative)?_|ngram_prompt": "kvrelay has no speculative decoding. Leave it out.",
+    r"(^|_)spec(ulative)?_|ngram_prompt": "Use --speculative-config.",
     r"(^|_)(mm|ec)_|media|video|prompt_embeds": _TEXT_ONLY,
     r"data_parallel|(^|_)dp_": "--data-parallel-size is enough, with --nnodes for several hosts.",
     r"eplb|(^|_)ep_|elastic_ep|all2all|expert_placement": "--enable-expert-parallel has no options here.",

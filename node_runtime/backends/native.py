@@ -243,12 +243,15 @@ def native_backend(load_runner: Callable[[], PooledRunner], ranks: NodeRanks | N
             )
             stack.callback(exporter.close)
 
-            costs, vocabulary, info = None, None, _describe(runner)
+            costs, vocabulary, speculation, info = None, None, None, _describe(runner)
             if isinstance(runner, ModelRunner):
                 fit = await loop.run_in_executor(device_thread, _measure, runner, info)
                 step_slo_ms = settings.itl_slo_ms and settings.itl_slo_ms / stages
                 costs, vocabulary = StepCostEstimator(fit, step_slo_ms), runner.vocabulary
-            engine = Engine(runner, device_thread, policy, new_epoch(), costs, vocabulary, stages)
+                speculation = runner.speculation
+            engine = Engine(
+                runner, device_thread, policy, new_epoch(), costs, vocabulary, stages, speculation
+            )
             stack.callback(engine.steps.close)
             engine.take_role(role, policy)
             if engine.masks and runner.device_name != "cpu":

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
-from node_runtime.scheduler.output import BlockWrite, SchedulerOutput, SlotLoad
+from node_runtime.scheduler.output import BlockWrite, Drafts, SchedulerOutput, SlotLoad
 
 _NO_SAMPLING = SamplingSpec()
 READ_BYTES = 1 << 16
@@ -89,8 +89,9 @@ def pack_plan(plan: SchedulerOutput) -> bytes:
     loads = [(load.slot, list(load.tokens), load.prompt_length) for load in plan.loads]
     writes = [(slot, index, list(blocks), group) for slot, index, blocks, group in plan.block_writes]
     rows = plan.slots, plan.starts, plan.counts, plan.sample_rows, plan.sample_slots, plan.scored_rows
+    drafts = [(row, *each) for row, each in plan.drafts.items()]
     return msgpack.packb(
-        (loads, writes, plan.copies, plan.zeroed_blocks, *rows, plan.sampled_tokens, plan.is_idle)
+        (loads, writes, plan.copies, plan.zeroed_blocks, *rows, plan.sampled_tokens, plan.is_idle, drafts)
     )
 
 
@@ -99,10 +100,11 @@ def receive_plans(source: socket.socket) -> Iterator[SchedulerOutput]:
     unpacker = msgpack.Unpacker(max_buffer_size=0)
     while received := source.recv(READ_BYTES):
         unpacker.feed(received)
-        for loads, writes, copies, *rest in unpacker:
+        for loads, writes, copies, *rest, drafts in unpacker:
             yield SchedulerOutput(
                 [SlotLoad(slot, tokens, length, _NO_SAMPLING, 0) for slot, tokens, length in loads],
                 [BlockWrite(*write) for write in writes],
                 [(source_block, target_block) for source_block, target_block in copies],
                 *rest,
+                drafts={row: Drafts(*each) for row, *each in drafts},
             )

@@ -34,10 +34,11 @@ from node_runtime.kv_cache.manager import KVCacheManager
 from node_runtime.kv_cache.sequence_kv import IN_POOL, ON_DISK, ON_HOST
 from node_runtime.kv_cache.tiers import TierCopy
 from node_runtime.scheduler.batch import StepOutcome
-from node_runtime.scheduler.output import ModelRunnerOutput
+from node_runtime.scheduler.output import ModelRunnerOutput, Speculation
 from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.quota import QuotaScheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
+from node_runtime.scheduler.speculation import Speculator
 from node_runtime.step_costs.cost_estimator import StepCostEstimator
 
 _BUDGET_UPDATE_SECONDS = 1.0
@@ -70,6 +71,7 @@ class Engine(SessionManager):
         costs: StepCostEstimator | None = None,
         vocabulary: Vocabulary | None = None,
         stages: int = 1,
+        speculation: Speculation | None = None,
     ) -> None:
         """Without a vocabulary, as for a scripted runner, grammars have no effect."""
         super().__init__(epoch)
@@ -86,6 +88,8 @@ class Engine(SessionManager):
             costs.token_budget if costs else None,
             stages,
         )
+        if speculation:
+            self.scheduler.speculator = Speculator(speculation, self.kv_cache, runner.pipeline_depth > 1)
         self.capacity = NodeCapacity(
             self.scheduler,
             runner.max_num_seqs,
@@ -259,6 +263,8 @@ class Engine(SessionManager):
             cached_tokens=counters.cached_tokens,
             fetched_tokens=self.fetched_tokens,
         )
+        if speculator := scheduler.speculator:
+            load.drafted_tokens, load.accepted_tokens = speculator.drafted_tokens, speculator.accepted_tokens
         self.describe_tiers(load)
         return load
 
@@ -295,6 +301,9 @@ class Engine(SessionManager):
         for sequence, position, logprobs in outcome.prompt_logprobs:
             request = sequence.request
             request.session.events.add_prompt_scores(request.id, request.attempt, position, logprobs)
+        for sequence, drafted, accepted in outcome.verified:
+            request = sequence.request
+            request.session.events.add_drafts(request.id, request.attempt, drafted, accepted)
         for token in outcome.tokens:
             request = token.sequence.request
             if not request or request.ended:  # a probe belongs to no request

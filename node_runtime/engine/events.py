@@ -37,6 +37,9 @@ class EventQueue:
             self._event.tokens.logits[row] = result.logits[token.sample_index]
         self._filled.set()
 
+    def add_drafts(self, request_id: int, attempt: int, drafted: int, accepted: int) -> None:
+        self._event.drafts.add(request_id=request_id, attempt=attempt, drafted=drafted, accepted=accepted)
+
     def add_prefill(self, request_id: int, attempt: int, prefill: Prefill) -> None:
         self._event.prefills.add(
             request_id=request_id,

@@ -136,6 +136,9 @@ class StepLoop:
             return batch
         if not (self.lockstep and self.lockstep.owes_step):
             return None
+        speculator = self._scheduler.speculator
+        if speculator and speculator.is_verifying and self._scheduler.in_flight:
+            return None  # an idle step now would leave its streams only every other step
         self._idle_in_flight += 1
         return ScheduledBatch(time.monotonic(), SchedulerOutput(is_idle=True))
 
@@ -173,7 +176,11 @@ class StepLoop:
         before_last_stage = (finished_at - launched_at) * (1 - 1 / self._scheduler.stages)
         began = max(launched_at + before_last_stage, self._finished_at)
         pause = max(0.0, launched_at - self._finished_at) if self._follows_at_once else None
-        costs.observe(plan, finished_at - began, pause)
+        seconds = finished_at - began
+        if plan.drafts and (speculator := self._scheduler.speculator):
+            seconds = speculator.observe_step(plan, costs.token_budget.costs, seconds, pause)
+            pause = None
+        costs.observe(plan, seconds, pause)
         self._finished_at, self._follows_at_once = finished_at, self._scheduler.in_flight > 0
         self._scheduler.token_budget = costs.token_budget
 

@@ -14,9 +14,10 @@ from typing import Any
 
 from kvrelay_proto.errors import Reason, RelayError
 from node_runtime.grammar import mask_worker
+from node_runtime.grammar.draft_masks import DraftMasks
 from node_runtime.grammar.mask_worker import COMPILED, INVALID, MASKS, OVER_BUDGET
 from node_runtime.grammar.step_masks import StepMasks, StepsInFlight
-from node_runtime.grammar.worker_client import ForkServer, GrammarRow, Vocabulary, WorkerClient
+from node_runtime.grammar.worker_client import ForkServer, GrammarRow, RowResult, Vocabulary, WorkerClient
 from node_runtime.scheduler.batch import NewToken, ScheduledBatch
 from node_runtime.scheduler.output import MASK_LATE, ModelRunnerOutput
 from node_runtime.scheduler.sequence import Sequence, State
@@ -48,6 +49,7 @@ class MaskPool:
         self._workers: dict[str, list[WorkerClient]] = {}  # by grammar
         self._idle: dict[WorkerClient, None] = {}  # an ordered set, oldest first
         self._steps = StepsInFlight()
+        self._draft_masks: DraftMasks | None = None  # a step with drafts is the only one in flight
 
     def close(self) -> None:
         self._steps.release_all()
@@ -91,6 +93,8 @@ class MaskPool:
                 wanted[sample_index] = row, plan.starts[index] + plan.counts[index] - sequence.prompt_length
         plan.masks = masks = StepMasks(wanted, len(wanted) == len(plan.sample_rows)) if wanted else None
         self._steps.add(masks)
+        if masks and any(plan.sample_rows[sample_index] in plan.drafts for sample_index in wanted):
+            plan.draft_masks = self._draft_masks = DraftMasks(wanted, self._steps.patience(masks))
 
     def mark_late_samples(self, batch: ScheduledBatch, result: ModelRunnerOutput) -> None:
         """Call it before the scheduler is updated with the result."""
@@ -102,6 +106,7 @@ class MaskPool:
 
     def on_finished(self, tokens: list[NewToken], seconds: float) -> None:
         """Call it after the scheduler's update, with the step's new tokens and its time on the device."""
+        self._draft_masks = None
         if self._steps.finish_oldest(seconds):
             self._advance(tokens)
         self._steps.start_deadline()
@@ -194,9 +199,11 @@ class MaskPool:
         else:
             self._on_exit(worker, *fields)
         self._steps.release_complete()
+        if self._draft_masks:
+            self._draft_masks.release_if_complete()
 
-    def _take_masks(self, worker: WorkerClient, results: list[tuple[GrammarRow, int, Any]]) -> None:
-        for row, position, result in results:
+    def _take_masks(self, worker: WorkerClient, results: list[RowResult]) -> None:
+        for row, position, result, forced in results:
             if row.worker is not worker:  # an earlier result has moved or ended its request
                 continue
             if result == OVER_BUDGET and not worker.is_dedicated:
@@ -205,9 +212,13 @@ class MaskPool:
                 self._fail_rows([row], Reason.BAD_REQUEST, _too_slow_message())
             elif isinstance(result, str):
                 self._fail_rows([row], Reason.BAD_REQUEST, result)
+            elif isinstance(result, list):
+                row.preview = position, *result
             else:
                 row.latest = position, result or row.latest[1]
                 row.sequence.masked = position
+                if forced:
+                    row.sequence.forced = position, forced
                 if not row.sequence.masks_keep_up:
                     self._wake()
 

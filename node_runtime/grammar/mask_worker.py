@@ -5,11 +5,12 @@ grammar hundreds of milliseconds, and because a thread cannot be stopped. A fork
 once, and forks a worker for each socket that the node sends it. A worker serves one grammar, in msgpack:
 
     node:    [grammar, limits], then lists of [OPEN, row, request, tokens, stop tokens, min_tokens],
-             [ADVANCE, row, token] and [CLOSE, row]
-    worker:  [COMPILED] or [INVALID, cause], then for each list [MASKS, CPU seconds, [[row, result]]]
+             [ADVANCE, row, token, ...], [PREVIEW, row, draft, ...] and [CLOSE, row]
+    worker:  [COMPILED] or [INVALID, cause], then for each list [MASKS, CPU seconds, [[row, result, forced]]]
     server:  [EXITED, signal or 0], once the worker has gone
 
 A result is a mask, None if that equals the row's last mask, OVER_BUDGET, or the text of an error.
+That of a preview is [drafts, the mask after each]. `forced` has the tokens that the grammar forces next.
 Every limit is in CPU time, so a busy machine fails no grammar.
 """
 
@@ -28,7 +29,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -40,7 +41,7 @@ from kvrelay_proto.errors import RelayError
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-OPEN, ADVANCE, CLOSE = range(3)
+OPEN, ADVANCE, PREVIEW, CLOSE = range(4)
 COMPILED, INVALID, MASKS, EXITED = range(4)
 OVER_BUDGET = 0
 
@@ -76,7 +77,7 @@ _SLICES = [
 _MAX_CAUSE_LENGTH = 300
 _READ_BYTES = 1 << 16
 
-_Result = bytearray | str | int | None
+_Result = bytearray | str | int | tuple[list[int], list[bytearray]] | None
 
 
 @dataclass(slots=True)
@@ -103,6 +104,7 @@ class _Row:
     min_tokens: int
     generated: int = 0
     mask: bytearray | None = None
+    forced: list[int] = field(default_factory=list)
 
 
 class _Worker:
@@ -115,19 +117,22 @@ class _Worker:
         # A dedicated worker lowers its priority once it is too slow for a shared one.
         self._normal_priority = _Budget(SHARED_LIMITS) if limits != SHARED_LIMITS else None
 
-    def run(self, tasks: list[list[Any]]) -> Iterator[tuple[int, _Result]]:
+    def run(self, tasks: list[list[Any]]) -> Iterator[tuple[int, _Result, list[int]]]:
         for kind, number, *arguments in tasks:
             if kind == CLOSE:
                 del self._rows[number]
             elif kind == ADVANCE:
-                yield number, self._advance(self._rows[number], arguments)
+                row = self._rows[number]
+                yield number, self._advance(row, arguments), row.forced
+            elif kind == PREVIEW:
+                yield number, (arguments, self._preview(self._rows[number], arguments)), []
             else:
                 request, tokens, stop_token_ids, min_tokens = arguments
                 budgets = (row.budget for row in self._rows.values() if row.request == request)
                 budget = next(budgets, None) or _Budget(self._limits)
                 row = _Row(self._start.deep_copy(), request, budget, stop_token_ids, min_tokens)
                 self._rows[number] = row
-                yield number, self._advance(row, tokens)
+                yield number, self._advance(row, tokens), row.forced
 
     def _advance(self, row: _Row, tokens: list[int]) -> _Result:
         matcher, budget, mask = row.matcher, row.budget, None
@@ -141,6 +146,7 @@ class _Worker:
                 row.generated += 1
             if count >= len(tokens):
                 mask = self._mask(row)
+                row.forced = matcher.compute_ff_tokens() if mask.count(0) == len(mask) - 1 else []
             seconds = time.thread_time() - began
             budget.spend(seconds, tokens=int(mask is not None or self._limits.credits_replay))
             self._lower_priority_if_slow(seconds)
@@ -153,6 +159,24 @@ class _Worker:
             return None
         row.mask = mask
         return mask
+
+    def _preview(self, row: _Row, drafts: list[int]) -> list[bytearray]:
+        """It works on a copy, because not every grammar can roll back, and a draft must fail no request."""
+        ahead, masks, budget = replace(row, matcher=row.matcher.deep_copy()), list[bytearray](), row.budget
+        for token in drafts:
+            if budget.debt > self._limits.burst_seconds / 2:
+                break
+            signal.setitimer(signal.ITIMER_PROF, budget.remaining + self._limits.grace_seconds)
+            began = time.thread_time()
+            if not ahead.matcher.try_consume_tokens([token]):
+                break
+            ahead.generated += 1
+            mask = self._mask(ahead)
+            budget.spend(time.thread_time() - began)
+            if ahead.matcher.is_error():
+                break
+            masks.append(mask)
+        return masks
 
     def _lower_priority_if_slow(self, token_seconds: float) -> None:
         if budget := self._normal_priority:

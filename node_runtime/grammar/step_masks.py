@@ -93,10 +93,13 @@ class StepsInFlight:
         if not self._steps or not (masks := self._steps[0]):
             return
         masks.release_if_complete()
-        seconds = self.window_seconds
+        self._deadline = asyncio.get_running_loop().call_later(self.patience(masks), masks.release)
+
+    def patience(self, masks: StepMasks) -> float:
+        """The seconds for which a step waits for them."""
         if masks.all_constrained:
-            seconds = max(_ALL_CONSTRAINED_WINDOWS * seconds, _MIN_ALL_CONSTRAINED_SECONDS)
-        self._deadline = asyncio.get_running_loop().call_later(seconds, masks.release)
+            return max(_ALL_CONSTRAINED_WINDOWS * self.window_seconds, _MIN_ALL_CONSTRAINED_SECONDS)
+        return self.window_seconds
 
     def release_complete(self) -> None:
         for masks in filter(None, self._steps):

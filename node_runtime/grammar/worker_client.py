@@ -21,7 +21,7 @@ import msgpack
 from kvrelay_common.auth import child_environment
 from kvrelay_common.grammar_tokenizer import tokenizer_json
 from node_runtime.grammar import mask_worker
-from node_runtime.grammar.mask_worker import ADVANCE, CLOSE, COMPILED, EXITED, MASKS, OPEN
+from node_runtime.grammar.mask_worker import ADVANCE, CLOSE, COMPILED, EXITED, MASKS, OPEN, PREVIEW
 from node_runtime.scheduler.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -57,15 +57,20 @@ class GrammarRow:
     worker: WorkerClient | None = None
     # The number of generated tokens that the newest mask follows, and that mask. The device thread reads it.
     latest: tuple[int, bytes] = (-1, b"")
+    # The same number for its newest preview, that one's drafts, and the mask after each.
+    preview: tuple[int, list[int], list[bytes]] = (-1, [], [])
     was_late: bool = False
     restarts: int = 0
+
+
+RowResult = tuple[GrammarRow, int, Any, list[int]]
 
 
 class WorkerClient(asyncio.Protocol):
     """One worker process, which serves one grammar. Tasks are queued until `flush`.
 
     `on_message` gets the client and each of the worker's messages. For MASKS, its only field is a list of
-    (row, position, result), without the rows that have left the worker meanwhile.
+    (row, position, result, forced), without the rows that have left the worker meanwhile.
     """
 
     def __init__(
@@ -110,7 +115,14 @@ class WorkerClient(asyncio.Protocol):
         )
 
     def advance(self, row: GrammarRow, token_id: int) -> None:
-        self._tasks.append([ADVANCE, row.number, token_id])
+        """A step's tokens for one row share a task, since only the last needs a mask."""
+        if self._tasks and self._tasks[-1][:2] == [ADVANCE, row.number]:
+            self._tasks[-1].append(token_id)
+        else:
+            self._tasks.append([ADVANCE, row.number, token_id])
+
+    def preview(self, row: GrammarRow, drafts: list[int]) -> None:
+        self._tasks.append([PREVIEW, row.number, *drafts])
 
     def remove(self, row: GrammarRow) -> None:
         del self.rows[row.number]
@@ -163,12 +175,12 @@ class WorkerClient(asyncio.Protocol):
                 fields = [self._match_results(*fields)]
             self._on_message(self, kind, *fields)
 
-    def _match_results(self, seconds: float, results: list[list[Any]]) -> list[tuple[GrammarRow, int, Any]]:
+    def _match_results(self, seconds: float, results: list[list[Any]]) -> list[RowResult]:
         if positions := self._awaited.popleft():
             self.recent_seconds = max(seconds, self.recent_seconds / 2)
         return [
-            (self.rows[number], position, result)
-            for (number, result), position in zip(results, positions, strict=True)
+            (self.rows[number], position, result, forced)
+            for (number, result, forced), position in zip(results, positions, strict=True)
             if number in self.rows
         ]
 

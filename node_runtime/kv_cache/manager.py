@@ -220,6 +220,17 @@ class KVCacheManager:
             end = self.windows.extend(sequence.kv, end, spare)
         return end - sequence.scheduled
 
+    def fit_drafts(self, sequence: CachedSequence, count: int, may_take: Callable[[int], bool]) -> int:
+        """Takes blocks for as many of `count` drafts as it can, after the next token. Returns how many."""
+        kv, first = sequence.kv, sequence.scheduled + 1
+        if kv.shares_tail:
+            return 0
+        end = self.states.drafts_end(sequence, first + count) if self.states else first + count
+        if end > kv.capacity and not may_take(self.blocks_to_grow(kv, end)):
+            end = kv.capacity
+        self.grow(kv, end)
+        return max(0, (self.windows.extend(kv, end, lambda: 0) if self.windows else end) - first)
+
     def prepare_row(
         self, sequence: CachedSequence, count: int, work: BlockWork, spare: Callable[[], int]
     ) -> None:

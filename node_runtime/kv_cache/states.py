@@ -88,6 +88,11 @@ class RecurrentStates:
         places = self._places(sequence)
         return min([end, *(place for place in places if place > sequence.scheduled)])
 
+    def drafts_end(self, sequence: CachedSequence, end: int) -> int:
+        """Drafts stop at the block's edge where a stream is due to save, or it might step over them all."""
+        due = _state_of(sequence.kv).saved_at + _STREAM_INTERVAL
+        return min(end, self._edge_from(max(due, sequence.scheduled + 1)))
+
     def prepare_row(self, sequence: CachedSequence, work: BlockWork, spare: Callable[[], int]) -> None:
         """Saving is optional, so it takes only `spare` blocks, and nothing waits for it."""
         kv, start = sequence.kv, sequence.scheduled

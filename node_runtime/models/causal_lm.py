@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from node_runtime.kv_cache.spec import CacheLayer
+    from node_runtime.models.feature_tap import FeatureTap
     from node_runtime.models.loader import WeightLoader
 
 _PROGRESS_PARTS = 4
@@ -50,6 +51,7 @@ class CausalLM(ABC):
     embeddings: Tensor  # in a later pipeline stage, where the stage before puts its output
     rope_table: Tensor
     expert_use: Tensor | None
+    tap: FeatureTap | None = None  # set if a drafter reads its hidden states
 
     @classmethod
     def runs(cls, written: ConfigValues) -> bool:
@@ -112,10 +114,19 @@ class CausalLM(ABC):
     def forward(self, token_ids: Tensor, context: ForwardContext) -> Tensor:
         """With several ranks, all must call `forward` and `head` alike, and each gets the whole result."""
         update, residual = None, self.embed_tokens(token_ids)
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
+            if self.tap:
+                self.tap.before_layer(index, update, residual)
             update = layer(update, residual, context)
             self.layers_run += 1
-        return self.final_norm(update, residual)
+        return self._final_hidden(update, residual)
+
+    def _final_hidden(self, update: Tensor | None, residual: Tensor) -> Tensor:
+        if not self.tap:
+            return self.final_norm(update, residual)
+        self.tap.before_layer(len(self.layers), update, residual)
+        self.tap.after_final_norm(hidden := self.final_norm(update, residual))
+        return hidden
 
     def weight_bytes(self, loader: WeightLoader) -> int:
         return sum(layer.weight_bytes(loader) for layer in (self.embed_tokens, *self.layers, self.head))

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+
+_NO_ROWS = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +30,7 @@ class StepSize(NamedTuple):
 class ForwardBatch:
     """A step's sequences, and their tokens laid end to end."""
 
-    def __init__(self, slots: list[int], starts: list[int], counts: list[int]) -> None:
+    def __init__(self, slots: ArrayLike, starts: ArrayLike, counts: ArrayLike) -> None:
         # One entry a row.
         self.slots, self.starts, self.counts = np.array((slots, starts, counts), dtype=np.int64)
         self.ends = self.starts + self.counts
@@ -37,6 +40,12 @@ class ForwardBatch:
         self.size = len(self.token_slots)
         self.positions = np.arange(self.size) + (self.starts - self.first_tokens).repeat(self.counts)
         # The leading rows that compute one token each.
-        self.decode_rows = len(slots) if self.size == len(slots) else int((self.counts > 1).argmax())
+        self.decode_rows = self.size if self.size == len(self.slots) else int((self.counts > 1).argmax())
         # Set if replicas step together: the most that any of them has.
         self.largest_step: StepSize | None = None
+        # Rows whose tokens after the first are drafts. Their states wait for `ForwardPass.advance_states`.
+        self.draft_rows = _NO_ROWS
+        # Whether every row is a stream's, of a few tokens at most. A device may have shapes for such steps.
+        self.has_short_rows = False
+        # Whether attention only stores keys and values, and its results are not used.
+        self.only_stores = False

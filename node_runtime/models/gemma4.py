@@ -211,10 +211,12 @@ class Gemma4ForCausalLM(CausalLM):
     def forward(self, token_ids: Tensor, context: ForwardContext) -> Tensor:
         residual = self.embed_tokens(token_ids)
         layer_embeddings = self.layer_embeddings(token_ids, residual) if self.layer_embeddings else None
-        for layer in self._gemma_layers():
+        for index, layer in enumerate(self._gemma_layers()):
+            if self.tap:
+                self.tap.before_layer(index, None, residual)
             layer.advance(residual, layer_embeddings, context)
             self.layers_run += 1
-        return self.final_norm(None, residual)
+        return self._final_hidden(None, residual)
 
     def _gemma_layers(self) -> list[Gemma4DecoderLayer]:
         return cast("list[Gemma4DecoderLayer]", self.layers)

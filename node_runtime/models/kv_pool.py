@@ -94,6 +94,14 @@ class StepCache:
         self.block_size = pool.block_size
         self.upload = upload
         self._written: dict[int, tuple[Tensor, Tensor]] = {}  # by group
+        # Each advances one layer's state in one of the batch's `draft_rows`, which it gives the number of.
+        self.held_back: list[tuple[int, Callable[[Tensor], None]]] = []
+
+    def advance_states(self, accepted: Tensor) -> None:
+        """As in ForwardPass."""
+        for number, advance in self.held_back:
+            advance(accepted[number : number + 1].long() + 1)
+        self.held_back.clear()
 
     def pages(self, layer: CacheLayer) -> Tensor:
         return self.pool.pages(layer.index)

@@ -72,7 +72,7 @@ class TorchAttention:
                 written = (written / layer.kv_scales.view(-1, 1)).clamp_(-FP8_MAX, FP8_MAX)
                 written = written.to(FP8).view(torch.uint8)
             vectors.index_copy_(0, plan.written, written.reshape(-1, layer.head_dim))
-        return plan.attend(layer, queries, vectors)
+        return queries.flatten(1) if self._cache.batch.only_stores else plan.attend(layer, queries, vectors)
 
     def _rotate(self, heads: Tensor, table: Tensor | None) -> None:
         assert table is not None
@@ -104,7 +104,7 @@ class _Plan:
         self._on_device = cache.upload
         written = self._kv_indices(batch.token_slots[:, None], batch.positions[:, None])
         self.written = self._on_device(written.swapaxes(0, 1).ravel())
-        self._calls = list(self._plan(window))
+        self._calls = [] if batch.only_stores else list(self._plan(window))
 
     def attend(self, layer: AttentionLayer, queries: Tensor, vectors: Tensor) -> Tensor:
         if len(self._calls) == 1:
@@ -151,7 +151,7 @@ class _Plan:
         lengths = batch.ends - firsts
         for rows in self._similar_rows(lengths[: batch.decode_rows]):
             positions = firsts[rows, None] + np.arange(lengths[rows].max())
-            last = batch.starts[rows, None]
+            last = batch.ends[rows, None] - 1
             # Padding repeats the last position, because what lies beyond it may be NaN.
             places = self._kv_indices(batch.slots[rows, None], np.minimum(positions, last))
             mask = self._mask((positions <= last)[:, None, None]) if np.ptp(lengths[rows]) else None

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -119,6 +120,7 @@ class _TorchRecurrence(ABC):
         head's decay. Tokens beyond the batch's own are padding, which touches no state.
         """
         output = gate.new_zeros(gate.shape, dtype=torch.float32)
+        draft_rows = self._cache.batch.draft_rows.tolist()
         for rows, own in self._groups(layer):
             history, states = self._cache.read_state(layer, rows)
             inputs = qkv[own].unflatten(0, (len(states), -1))
@@ -134,11 +136,30 @@ class _TorchRecurrence(ABC):
                 outputs = recurrent_step(tokens, matrices)
             else:
                 outputs = chunked_scan(tokens, matrices[0])
-            self._cache.write_state(layer, rows, (history, states))
+            if rows.start in draft_rows:
+                advance = partial(self._advance, layer, rows, inputs, tokens)
+                self._cache.held_back.append((draft_rows.index(rows.start), advance))
+            else:
+                self._cache.write_state(layer, rows, (history, states))
             if layer.skip is not None:
                 outputs.addcmul_(values, layer.skip.view(len(layer.key_heads), -1, 1))
             output[own] = outputs.flatten(1)
         return self._gated_norm(layer, output, functional.silu(gate.float())).to(gate.dtype)
+
+    def _advance(
+        self, layer: RecurrentLayer, row: slice, inputs: Tensor, tokens: Tokens, count: Tensor
+    ) -> None:
+        """Advances a row's state by its first `count` tokens, without reading that number on the host."""
+        history, states = self._cache.read_state(layer, row)
+        window = torch.cat((history, inputs.mT), 2)
+        history = window.index_select(2, count + torch.arange(history.shape[2], device=count.device))
+        is_rejected = torch.arange(inputs.shape[1], device=count.device) >= count
+        kept = (
+            each if each is None else each.masked_fill(is_rejected.view(-1, *[1] * (each.ndim - 1)), 0)
+            for each in tokens
+        )
+        chunked_scan(Tokens._make(kept), states[0].unflatten(0, (len(layer.key_heads), -1)))
+        self._cache.write_state(layer, row, (history, states))
 
     def _groups(self, layer: RecurrentLayer) -> Iterator[tuple[slice, slice]]:
         """Rows that advance in one call, and their tokens: several rows that decode, or one other."""

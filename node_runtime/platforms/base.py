@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -23,6 +23,18 @@ from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 _COPY_BYTES = 32 << 20
 
 
+class StepKinds(NamedTuple):
+    """The steps for which a forward pass prepares. It runs others too, but perhaps more slowly."""
+
+    most_drafts: int = 0  # of a row
+    most_verified: int = 0  # the tokens of a step with short rows
+    most_rows: int = 0  # if a step can have more rows than there are slots
+    only_stores: bool = False  # as in ForwardBatch, for every step
+    # Which of them it replays from graphs.
+    graphs_streams: bool = True
+    graphs_prompts: bool = True
+
+
 class ForwardPass(Protocol):
     """A model that is bound to a KV pool."""
 
@@ -34,6 +46,9 @@ class ForwardPass(Protocol):
 
     def logits(self, hidden: torch.Tensor, tokens: np.ndarray) -> torch.Tensor:
         """The logits of the tokens at these indices in the batch, perhaps followed by padding."""
+
+    def advance_states(self, batch: ForwardBatch, accepted: torch.Tensor) -> None:
+        """Takes the last batch's `draft_rows` over their first tokens and so many drafts each."""
 
 
 class Device(ABC):
@@ -67,7 +82,9 @@ class Device(ABC):
         return KVPool(memory, plan)
 
     @abstractmethod
-    def bind(self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int) -> ForwardPass: ...
+    def bind(
+        self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int, kinds: StepKinds
+    ) -> ForwardPass: ...
 
     # Queueing work. Nothing here waits for the device.
 

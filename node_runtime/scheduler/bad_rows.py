@@ -31,6 +31,9 @@ def drop_bad_rows(
             continue
         if token == MASK_LATE:  # a step that was launched behind this one is then late too
             sequence.masks_keep_up = False
+        elif row in overflowed and row in plan.drafts:  # the row alone may well be sound
+            sequence.drafts_overflowed, sequence.slot_loaded = True, False
+            sequence.kv.changed_from = 0
         elif plan.starts[row] >= sequence.draft_start and (token < 0 or row in overflowed):
             sequence.compute_up_to(sequence.draft_start)  # it fails only if that draft is accepted
         else:
@@ -38,9 +41,10 @@ def drop_bad_rows(
         sequence.scheduled = sequence.computed
         sequence.pending_tokens -= 1
         skipped.add(sequence)
+    counts = plan.counts_with_drafts
     for row in overflowed:
         sequence, start = batch.rows[row], plan.starts[row]
-        scheduler.kv_cache.taint(sequence.kv, start, start + plan.counts[row])
+        scheduler.kv_cache.taint(sequence.kv, start, start + counts[row])
         if sequence not in skipped:
             scheduler.kv_cache.discard(sequence.kv)
             _fail(scheduler, sequence, outcome)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvrelay_proto.v1.node_pb2 import Finish, SamplingSpec
 from node_runtime.kv_cache.sequence_kv import BlockWork
-from node_runtime.scheduler.output import BlockWrite, Logprob, SchedulerOutput, SlotLoad
+from node_runtime.scheduler.output import BlockWrite, Drafts, Logprob, SchedulerOutput, SlotLoad
 from node_runtime.scheduler.sequence import Prefill, Sequence
 
 _NO_SAMPLING = SamplingSpec()
@@ -33,8 +33,10 @@ class ScheduledBatch:
     def write_tables(self, sequence: Sequence, changes: list[tuple[int, list[int], int]]) -> None:
         self.plan.block_writes += [BlockWrite(sequence.slots[0], *change) for change in changes]
 
-    def add_row(self, sequence: Sequence, count: int) -> None:
+    def add_row(self, sequence: Sequence, count: int, drafts: Drafts | None = None) -> None:
         plan = self.plan
+        if drafts:
+            plan.drafts[len(self.rows)] = drafts
         if not sequence.slot_loaded:
             self._load(sequence)
         if sequence.prefill and sequence.scores_prompt and sequence.scheduled < sequence.prompt_length - 1:
@@ -83,6 +85,7 @@ class StepOutcome:
     prefills: list[tuple[Sequence, Prefill]] = field(default_factory=list)
     # Each with the prompt position of its first log probability.
     prompt_logprobs: list[tuple[Sequence, int, list[Logprob]]] = field(default_factory=list)
+    verified: list[tuple[Sequence, int, int]] = field(default_factory=list)  # with drafted and accepted
     failed: list[Sequence] = field(default_factory=list)  # ended, since they had no token to sample
     overflowed: list[Sequence] = field(default_factory=list)  # now FAILED
     has_sound_row: bool = False  # whether any row was free of NaN and infinity

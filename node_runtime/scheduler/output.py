@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvrelay_common.settings.speculation import LOOKUPS
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 
 # Sampled in place of a token when the request's bans or grammar allow none.
@@ -43,6 +44,36 @@ class BlockWrite(NamedTuple):
     group: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Speculation:
+    """How a model runner speculates."""
+
+    method: str
+    most_drafts: int  # of a row
+    most_verified: int  # a step with drafts has at most so many samples
+    step_tokens: int
+    adaptive: bool = True
+    least_match: int = 2  # for a lookup
+    # What a drafter's pass reads, as a share of what the model does, and how many drafts it gives a row.
+    pass_share: float = 0.0
+    drafts_a_pass: int = 1
+
+    @property
+    def has_drafter(self) -> bool:
+        return self.method not in LOOKUPS
+
+    def drafting_share(self, depth: int) -> float:
+        """The time for so many drafts a row, as a share of a step without them."""
+        return -(-depth // self.drafts_a_pass) * self.pass_share
+
+
+class Drafts(NamedTuple):
+    """Guesses at the tokens that follow a row's own. The row computes them too, and samples after each."""
+
+    length: int
+    tokens: list[int]  # if it is empty, the runner's drafter makes them
+
+
 @dataclass(slots=True)
 class SchedulerOutput:
     """The plan for one forward pass. The runner applies the fields in the order in which they stand."""
@@ -69,6 +100,10 @@ class SchedulerOutput:
     # Rows in which each position also gives the log probability of the next prompt token.
     scored_rows: list[int] = field(default_factory=list)
 
+    # By row, for rows of one token that sample. They follow the streams that have none. Such a row's state
+    # advances only over the drafts that are accepted, and its pages beyond those hold nothing of use.
+    drafts: dict[int, Drafts] = field(default_factory=dict, kw_only=True)
+
     # For earlier pipeline stages, which cannot see the sampler: (slot, position, token). Applied first.
     sampled_tokens: list[tuple[int, int, int]] = field(default_factory=list)
     # It has nothing else. The replica runs its experts for the node's other replicas.
@@ -77,6 +112,15 @@ class SchedulerOutput:
     # Gives the grammars' masks by sample, one bit a token. It may wait, so it is called as late as possible.
     # A sample that has a grammar and gets no mask gives NO_TOKEN.
     masks: Callable[[], dict[int, bytes]] | None = None
+    # Takes the drafts of rows with a grammar, by sample. Gives the mask after each, as far as it has them.
+    draft_masks: Callable[[dict[int, list[int]]], dict[int, list[bytes]]] | None = None
+
+    @property
+    def counts_with_drafts(self) -> list[int]:
+        counts = self.counts[:] if self.drafts else self.counts
+        for row, drafts in self.drafts.items():
+            counts[row] += drafts.length
+        return counts
 
 
 class Logprob(NamedTuple):
@@ -93,6 +137,8 @@ class ModelRunnerOutput:
     """What a plan produced. By the time that it exists, the plan's KV is written in every layer."""
 
     tokens: list[int]  # one a sample
+    # By the sample of a row with drafts: the sample and the token that follow each accepted draft.
+    accepted: dict[int, list[tuple[int, int]]] = field(default_factory=dict, kw_only=True)
     logprobs: dict[int, Logprob] = field(default_factory=dict)  # by sample
     logits: dict[int, bytes] = field(default_factory=dict)  # by sample, as little-endian float32
     # By row: the prompt's tokens from position start + 1 on, as far as the row and the prompt reach.

@@ -28,9 +28,10 @@ from node_runtime.scheduler.chunking import (
     mixed_prefill,
     mixed_prefill_budget,
 )
-from node_runtime.scheduler.output import ModelRunnerOutput
+from node_runtime.scheduler.output import Drafts, ModelRunnerOutput
 from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence, State
+from node_runtime.scheduler.speculation import Speculator
 
 _BACKLOG_HORIZON = 32
 # A late mask costs a model with states a recomputation, so the stream then waits for this many masks.
@@ -66,6 +67,7 @@ class Scheduler:
         self.kv_cache = kv_cache
         self.policy = policy
         self.token_budget = token_budget
+        self.speculator: Speculator | None = None
         self.counters = SchedulerStats()
         self.queue = WaitingQueue(kv_cache, self)
         self.running: dict[Sequence, None] = {}  # an ordered set
@@ -130,6 +132,8 @@ class Scheduler:
         self.staging.discard(sequence)
         self.loading.discard(sequence)
         sequence.state = State.ENDED
+        if self.speculator:
+            self.speculator.forget(sequence)
         if not sequence.writers:
             self._free(sequence)
         for sibling in sequence.siblings:
@@ -223,6 +227,9 @@ class Scheduler:
 
     def schedule(self) -> ScheduledBatch | None:
         """The next step, or None if there is nothing to run until a step finishes or work arrives."""
+        speculator = self.speculator
+        if speculator and self.in_flight and speculator.must_wait(self.running, self.token_budget):
+            return None
         batch = ScheduledBatch(self._clock())
         # Zeroing has a step of its own, so that no sequence is preempted for the blocks that it frees.
         if self.kv_cache.pool.dirty:
@@ -247,8 +254,10 @@ class Scheduler:
                 chunks = [(each, count) for each, most in chunks if (count := fit(each, most, spare))]
         if self._streams_take_turns:
             self._take_turns(decoding, self._step_tokens - sum(count for _, count in chunks))
+        may_take = None if self.in_flight else self._may_borrow
+        drafts = speculator.draft(decoding, chunks, self.token_budget, may_take) if speculator else {}
         for sequence, count in decoding + sorted(chunks, key=lambda chunk: chunk[1] > 1):
-            self._add_row(batch, sequence, count)
+            self._add_row(batch, sequence, count, drafts.get(sequence))
         if not batch.rows:
             return None
         self.in_flight += 1
@@ -354,16 +363,16 @@ class Scheduler:
             for sequence, _ in decoding:
                 self.running[sequence] = self.running.pop(sequence)
 
-    def _add_row(self, batch: ScheduledBatch, sequence: Sequence, count: int) -> None:
-        kv = sequence.kv
+    def _add_row(self, batch: ScheduledBatch, sequence: Sequence, count: int, drafts: Drafts | None) -> None:
+        kv, written = sequence.kv, count + drafts.length if drafts else count
         # This comes first, so that a state is not saved from the target of a copy.
-        if self._is_hybrid and (count > 1 or not sequence.scheduled % self.kv_cache.block_size):
-            self.kv_cache.prepare_row(sequence, count, batch.block_work(), self._unneeded_blocks)
+        if self._is_hybrid and (written > 1 or not sequence.scheduled % self.kv_cache.block_size):
+            self.kv_cache.prepare_row(sequence, written, batch.block_work(), self._unneeded_blocks)
         if kv.shares_tail:
             self.kv_cache.copy_on_write(kv, sequence.scheduled, batch.block_work())
         if kv.changed_from is not None:
             batch.write_tables(sequence, self.kv_cache.take_table_changes(kv))
-        batch.add_row(sequence, count)
+        batch.add_row(sequence, count, drafts)
         if sequence.sampling and sequence.scheduled == len(sequence.tokens) + sequence.pending_tokens:
             batch.add_sample(sequence)
             if sequence.siblings:
@@ -422,6 +431,9 @@ class Scheduler:
     def _unneeded_blocks(self) -> int:
         """Blocks that a step may borrow, for a longer chunk or a saved state."""
         return self.spare_blocks - self._promised_blocks()
+
+    def _may_borrow(self, blocks: int) -> bool:
+        return blocks <= self._unneeded_blocks() and self._has_room_now(blocks)
 
     def _place(self, sequence: Sequence, hit: PrefixHit) -> bool:
         """Gives a queued sequence slots, and blocks for its known tokens. Returns whether it needs a step."""
@@ -511,6 +523,9 @@ class Scheduler:
         for index, (sequence, token) in enumerate(zip(batch.sampled_sequences, result.tokens, strict=True)):
             if sequence.state is State.RUNNING and sequence not in skipped:
                 outcome.tokens.append(self._append(sequence, token, index))
+                if self.speculator and index in result.accepted:
+                    drafts = plan.drafts[plan.sample_rows[index]]
+                    self.speculator.accept(sequence, drafts, result.accepted[index], self._append, outcome)
         for sequence in itertools.chain(batch.rows, batch.forks):
             self.end_write(sequence)
         for sequence in skipped:  # its row will be computed again, but its state has moved on

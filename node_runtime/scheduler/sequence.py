@@ -70,6 +70,8 @@ class Sequence:
     # Whether its masks come quickly enough for it to join a step before its mask has come.
     masks_keep_up: bool = False
     careful_until: int = 0  # until it has generated so many tokens, it waits for every mask
+    # The number of generated tokens after which its grammar last forced some, and those tokens.
+    forced: tuple[int, list[int]] = (0, [])
 
     # The rest belongs to the scheduler.
     stop_token_ids: frozenset[int] = frozenset()
@@ -88,6 +90,7 @@ class Sequence:
     writers: int = 0  # steps and transfers in flight that write its blocks
     loads: int = 0  # of those, the copies from a tier
     prefill: Prefill | None = None
+    drafts_overflowed: bool = False  # it gets no more, since one of them computed NaN or infinity
     # Why it was ended.
     over_quota: bool = False
     overflowed: bool = False

@@ -49,7 +49,7 @@ class StepCostEstimator:
         # Prompt logprobs need the logits of every position, which the cost model leaves out.
         if plan.scored_rows or seconds <= 0:
             return
-        load = self.token_budget.costs.load(plan.starts, plan.counts)
+        load = self.token_budget.costs.load(plan.starts, plan.counts_with_drafts)
         predicted = self.token_budget.costs.step_seconds(*load)
         self._steps.append((load, seconds))
         self._timed_steps += 1

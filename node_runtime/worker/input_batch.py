@@ -20,9 +20,10 @@ class InputBatch:
         self._device = device
         width = max(sizes.table_length(max_len), sizes.state_blocks)
         blocks = np.zeros((len(sizes.groups), count, width), np.int32)
+        # The token that is sampled at the last position is stored too. A drafter's view begins a word later.
+        tokens = torch.zeros(count * (max_len + 1) + 1, dtype=torch.int32, device=device.torch_device)
         self.tables = SlotTables(
-            # The token that is sampled at the last position is stored too.
-            tokens=torch.zeros(count, max_len + 1, dtype=torch.int32, device=device.torch_device),
+            tokens=tokens[:-1].view(count, -1),
             blocks=torch.zeros(blocks.shape, dtype=torch.int32, device=device.torch_device),
             host_blocks=blocks,
         )

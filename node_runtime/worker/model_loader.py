@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import logging
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -17,7 +17,13 @@ from kvrelay_proto.layout import FP8_DTYPE, FP8_LAYOUT_VERSION, LAYOUT_VERSION
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.distributed.group import RankGroup
 from node_runtime.kv_cache.groups import PoolPlan, plan_pool, plan_stages
-from node_runtime.kv_cache.spec import AttentionSpec, CacheSpec, FullAttentionSpec, SlidingWindowSpec
+from node_runtime.kv_cache.spec import (
+    AttentionSpec,
+    CacheLayer,
+    CacheSpec,
+    FullAttentionSpec,
+    SlidingWindowSpec,
+)
 from node_runtime.kv_cache.wire_layout import add_groups
 from node_runtime.models.base import Model
 from node_runtime.models.causal_lm import CausalLM
@@ -46,6 +52,7 @@ class LoadedModel:
     quantization: str | None = None
     kv_scales: torch.Tensor | None = None  # of the heads of all ranks
     whole: CausalLM | None = None  # with the layers of all pipeline stages, if there are several
+    drafter_caches: Sequence[CacheLayer] = ()
 
     def use_fp8_kv(self, scales: torch.Tensor) -> None:
         self.kv_scales = scales
@@ -61,7 +68,7 @@ class LoadedModel:
         layout = KvLayout(
             version=LAYOUT_VERSION,
             model_fingerprint=self.fingerprint,
-            layers=len((self.whole or self.model).cache_layers),
+            layers=len((self.whole or self.model).cache_layers) + len(self.drafter_caches),
             kv_heads=config.kv_heads,
             head_dim=spec.head_dim,
             dtype=spec.dtype,
@@ -97,16 +104,22 @@ class LoadedModel:
         return described
 
     def _caches(self) -> list[tuple[int, CacheSpec]]:
+        # A drafter may lag behind the model, so it keeps the tokens behind its window too.
+        owners = (
+            ((self.whole or self.model).cache_layers, self.model.config.max_positions),
+            (self.drafter_caches, 0),
+        )
         return [
-            (layer.index, _as_kept(spec, self.model.config))
-            for layer in (self.whole or self.model).cache_layers
+            (layer.index, _as_kept(spec, positions))
+            for layers, positions in owners
+            for layer in layers
             for spec in layer.cache_specs(self.compute_dtype)
         ]
 
 
-def _as_kept(spec: CacheSpec, config: ModelConfig) -> CacheSpec:
+def _as_kept(spec: CacheSpec, positions: int) -> CacheSpec:
     """A window that no sequence outgrows needs no group of its own."""
-    if not isinstance(spec, SlidingWindowSpec) or spec.window < config.max_positions:
+    if not isinstance(spec, SlidingWindowSpec) or spec.window < positions:
         return spec
     return FullAttentionSpec(
         spec.kv_heads, spec.head_dim, spec.dtype, first_head=spec.first_head, total_heads=spec.total_heads

@@ -20,9 +20,9 @@ from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.registry import FusedArchitecture, check_quantization, resolve_architecture
 from node_runtime.models.transformers.loading import refusing_on_failure
 from node_runtime.models.transformers.model import TransformersModel
-from node_runtime.platforms.base import Device, ForwardPass
+from node_runtime.platforms.base import Device, ForwardPass, StepKinds
 from node_runtime.platforms.selection import open_device
-from node_runtime.scheduler.output import SchedulerOutput
+from node_runtime.scheduler.output import SchedulerOutput, Speculation
 from node_runtime.settings import EngineSettings
 from node_runtime.worker import limits
 from node_runtime.worker.input_batch import InputBatch
@@ -30,8 +30,10 @@ from node_runtime.worker.model_loader import LoadedModel, load_fused, load_trans
 from node_runtime.worker.pending_step import PendingStep
 from node_runtime.worker.rank_launcher import PipelineDriverLauncher, launcher_class
 from node_runtime.worker.self_check import SelfCheck
+from node_runtime.worker.speculation.loading import SpeculationLoader, choose_method
+from node_runtime.worker.speculation.proposers import Binding, Proposer
 from node_runtime.worker.step_launcher import StepLauncher
-from node_runtime.worker.warmup import dummy_step, single_token_step, whole_table_blocks
+from node_runtime.worker.warmup import dummy_drafts, dummy_step, single_token_step, whole_table_blocks
 
 _SELF_CHECK_BLOCKS = 4  # in each cache group
 _PROBE_CANDIDATES = 4
@@ -63,6 +65,9 @@ class ModelRunner:
         self._device = device = device or open_device(settings)
         device.check_model(config)
         check_quantization(self._architecture, settings, device.torch_device, device.quantization_obstacle)
+        self._method = choose_method(folder, settings, progress)
+        self.speculation: Speculation | None = None
+        self._bind_proposer: Callable[[Binding], Proposer] | None = None
         self.vocabulary: Vocabulary | None = None
         if not (ranks and ranks.is_worker):  # only a replica's first rank samples
             self.vocabulary = Vocabulary.read(
@@ -134,11 +139,14 @@ class ModelRunner:
         architecture, device, settings = self._architecture, self._device, self._settings
         with device.step():
             peak = device.watch_memory()
+            limited = settings.replace(max_num_batched_tokens=self.max_num_batched_tokens)
             if isinstance(architecture, FusedArchitecture):
-                limited = settings.replace(max_num_batched_tokens=self.max_num_batched_tokens)
                 loaded = load_fused(architecture, limited, device, self.max_model_len, self._ranks, progress)
             else:
                 loaded = load_transformers(architecture, settings, device, progress)
+            if self._method and self.max_num_batched_tokens > 1:
+                loader = SpeculationLoader(limited, device, self._ranks, self.max_model_len, progress)
+                self.speculation, self._bind_proposer = loader.load(self._method, loaded)
             self._loading_peak = peak()
             self.model, self._weight_bytes = loaded.model, loaded.weight_bytes
             self._describe_cache(loaded)
@@ -192,11 +200,14 @@ class ModelRunner:
         progress("warming up")
         self.pool = pool = device.view_pool(self.region.bytes, self.pool_plan, self.layout)
         with device.step():
-            forward = device.bind(self.model, pool, self._input_batch.tables, self.max_num_batched_tokens)
+            forward = self._bind(pool)
             forward.prepare(progress)
         if not self.layout.kv_scales:
             self._self_check(forward, self.num_blocks, progress)
         self._launcher = self._make_launcher(forward, pool)
+        if self._launcher.proposer:
+            with device.step():
+                self._launcher.proposer.prepare(progress)
         device.finish_start(functools.partial(self._largest_dummy_run, self._launcher, self.num_blocks))
         self._dummy_run(
             self._launcher, self.num_blocks, tokens=min(2, self.max_num_batched_tokens), samples=1
@@ -207,12 +218,27 @@ class ModelRunner:
         used = range(whole_table_blocks(self.cache_sizes, 1))
         self.launch(SchedulerOutput(zeroed_blocks=[*used, self.num_blocks - 1])).result()
 
+    def _bind(self, pool: KVPool) -> ForwardPass:
+        speculation = self.speculation
+        kinds = StepKinds(speculation.most_drafts, speculation.most_verified) if speculation else StepKinds()
+        return self._device.bind(
+            self.model, pool, self._input_batch.tables, self.max_num_batched_tokens, kinds
+        )
+
     def _make_launcher(self, forward: ForwardPass, pool: KVPool) -> StepLauncher:
-        parts = self._device, forward, pool, self._input_batch
-        if not self._ranks:
-            return StepLauncher(*parts)
-        assert isinstance(self.model, CausalLM)  # the others are refused at start
-        return launcher_class(self._ranks)(self._ranks, self.model, *parts)
+        device, tables = self._device, self._input_batch.tables
+        parts = device, forward, pool, self._input_batch
+        if self._ranks:
+            assert isinstance(self.model, CausalLM)  # the others are refused at start
+            launcher: StepLauncher = launcher_class(self._ranks)(self._ranks, self.model, *parts)
+        else:
+            launcher = StepLauncher(*parts)
+        if self.speculation and self._bind_proposer:
+            with device.step():
+                launcher.proposer = self._bind_proposer(
+                    Binding(device, self.model, pool, tables, self.speculation)
+                )
+        return launcher
 
     def _find_probe_token(self) -> int:
         """A one-token prompt with finite logits. Running it again tells a faulty device from an overflow."""
@@ -242,9 +268,10 @@ class ModelRunner:
         self._dummy_run(launcher, blocks, self.max_num_batched_tokens, self.max_num_seqs)
 
     def _dummy_run(self, launcher: StepLauncher, blocks: int, tokens: int, samples: int) -> None:
-        own_blocks = blocks if self._device.writes_each_place_once else 0
-        plan = dummy_step(tokens, samples, self.max_model_len, self.cache_sizes, own_blocks)
-        launcher.launch(plan).result()
+        sizes = self.max_model_len, self.cache_sizes, blocks if self._device.writes_each_place_once else 0
+        launcher.launch(dummy_step(tokens, samples, *sizes)).result()
+        if self.speculation and (plan := dummy_drafts(self.speculation, tokens, samples, *sizes)).drafts:
+            launcher.launch(plan).result()
 
     def _bind_temporary_pool(self, blocks: int) -> tuple[ForwardPass, KVPool]:
         device = self._device
@@ -252,4 +279,4 @@ class ModelRunner:
             size = (blocks + device.spare_blocks) * self._block_bytes
             memory = torch.zeros(size, dtype=torch.uint8, device=device.torch_device)
             pool = device.view_pool(memory, self.pool_plan, self.layout)
-            return device.bind(self.model, pool, self._input_batch.tables, self.max_num_batched_tokens), pool
+            return self._bind(pool), pool

@@ -19,6 +19,9 @@ class StepOutputs:
 
     sample_rows: list[int]
     tokens: SampledTokens | None = None
+    # With drafts: their rows' samples, as in StepSamples.grid, and how many of each row's are accepted.
+    verified: tuple[np.ndarray, np.ndarray] | None = None
+    sent_drafts: SampledTokens | None = None
     # The sum of each token's final hidden state, and the first token of each row.
     hidden_sums: tuple[np.ndarray, np.ndarray] | None = None
     logprobs: list[tuple[list[int], PendingLogprobs]] = field(
@@ -56,6 +59,11 @@ class PendingStep:
         for row, chunks in outputs.prompt_logprobs.items():
             result.prompt_logprobs[row] = [logprob for each in chunks for logprob in each.read()]
         result.overflowed_rows.update(self._overflowed_rows(result))
+        if outputs.verified:
+            (grid, accepted), tokens = outputs.verified, result.tokens
+            for (first, *after), count in zip(grid.tolist(), accepted.tolist(), strict=True):
+                result.accepted[first] = [(sample, tokens[sample]) for sample in after[:count]]
+            del tokens[grid[0, 1] :]  # the plan's own samples come first
         return result
 
     def _overflowed_rows(self, result: ModelRunnerOutput) -> Iterator[int]:

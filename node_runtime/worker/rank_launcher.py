@@ -18,6 +18,7 @@ from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from node_runtime.worker.input_batch import InputBatch
 from node_runtime.worker.pending_step import PendingStep, StepOutputs
+from node_runtime.worker.speculation.verifier import StepSamples
 from node_runtime.worker.step_launcher import StepLauncher
 
 
@@ -93,6 +94,21 @@ class DriverLauncher(RankLauncher):
             # The other ranks add zeros. A failed sample is sent as 0, as in this rank's own table.
             self._ranks.all_reduce(outputs.tokens.on_device[: len(plan.sample_rows)].clamp(min=0))
 
+    def _verify(
+        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
+    ) -> torch.Tensor:
+        accepted = super()._verify(hidden, batch, plan, outputs)
+        assert outputs.tokens
+        if self._ranks.divides_layers:
+            self._ranks.all_reduce(torch.cat((outputs.tokens.on_device.clamp(min=0), accepted)))
+        return accepted
+
+    def _draft(self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray) -> torch.Tensor:
+        drafts = super()._draft(logits, slots, positions)
+        if self._ranks.divides_layers:
+            self._ranks.all_reduce(drafts.clamp(min=0))
+        return drafts
+
 
 class PipelineDriverLauncher(DriverLauncher):
     """The earlier stages get sampled tokens through the host, with a later plan.
@@ -136,11 +152,26 @@ class WorkerLauncher(RankLauncher):
     def _sample(
         self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
     ) -> None:
-        tokens = self._input_batch.tables.tokens
         rows, slots = np.array((plan.sample_rows, plan.sample_slots), np.int64)
         self._forward.logits(hidden, batch.first_tokens[rows] + batch.counts[rows] - 1)  # for the driver
-        places = self._device.upload(slots * tokens.shape[1] + batch.ends[rows])
-        tokens.put_(places, self._ranks.all_reduce(tokens.new_zeros(len(rows))))
+        self._receive_tokens(slots, batch.ends[rows])
+
+    def _verify(
+        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
+    ) -> torch.Tensor:
+        samples = StepSamples(plan, batch)
+        self._forward.logits(hidden, samples.tokens)
+        return self._receive_tokens(samples.slots, samples.positions, len(plan.drafts))[len(samples.slots) :]
+
+    def _draft(self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray) -> torch.Tensor:
+        return self._receive_tokens(slots, positions)
+
+    def _receive_tokens(self, slots: np.ndarray, positions: np.ndarray, more: int = 0) -> torch.Tensor:
+        """Stores the driver's samples. Returns them, and then so many more numbers that came with them."""
+        tokens = self._input_batch.tables.tokens
+        received = self._ranks.all_reduce(tokens.new_zeros(len(slots) + more))
+        tokens.put_(self._device.upload(slots * tokens.shape[1] + positions), received[: len(slots)])
+        return received
 
 
 class StageLauncher(RankLauncher):

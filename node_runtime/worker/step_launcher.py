@@ -15,6 +15,9 @@ from node_runtime.scheduler.output import SchedulerOutput
 from node_runtime.worker.input_batch import InputBatch
 from node_runtime.worker.pending_step import PendingStep, StepOutputs
 from node_runtime.worker.sampling.logprobs import PendingLogprobs
+from node_runtime.worker.sampling.sampler import SampledTokens
+from node_runtime.worker.speculation.proposers import Proposer
+from node_runtime.worker.speculation.verifier import StepSamples, Verifier
 
 
 class StepLauncher:
@@ -23,6 +26,8 @@ class StepLauncher:
         self._forward = forward
         self._pool = pool
         self._input_batch = input_batch
+        self.verifier = Verifier(device, input_batch)
+        self.proposer: Proposer | None = None
 
     def launch(self, plan: SchedulerOutput) -> PendingStep:
         outputs = StepOutputs(plan.sample_rows)
@@ -35,8 +40,12 @@ class StepLauncher:
                 self._device.copy_blocks(self._pool, plan.copies)
             if plan.zeroed_blocks:
                 self._device.zero_blocks(self._pool, plan.zeroed_blocks)
+            if self.proposer:
+                self.proposer.begin_step(plan)
             if plan.slots:
-                batch = ForwardBatch(plan.slots, plan.starts, plan.counts)
+                batch = ForwardBatch(plan.slots, plan.starts, plan.counts_with_drafts)
+                if plan.drafts:
+                    self._write_drafts(plan, batch, outputs)
                 hidden = self._run_forward(batch, outputs)
             else:
                 self._run_without_rows(plan)
@@ -44,14 +53,39 @@ class StepLauncher:
                 self._input_batch.sampler.load(load, tokens)
             if plan.slots:
                 # Sampling finds NaN at the sampled positions. Any others need this check.
-                if len(set(plan.sample_rows)) < batch.size:
+                if len(set(plan.sample_rows)) < sum(plan.counts):
                     sums = hidden[: batch.size].sum(1, dtype=torch.float32)
                     outputs.hidden_sums = self._device.download(sums), batch.first_tokens
                 for row in plan.scored_rows:
                     outputs.prompt_logprobs[row] = list(self._prompt_logprobs(hidden, batch, row))
-                if plan.sample_rows:
+                if plan.drafts:
+                    accepted = self._verify(hidden, batch, plan, outputs)
+                    self._forward.advance_states(batch, accepted)
+                elif plan.sample_rows:
                     self._sample(hidden, batch, plan, outputs)
+                if self.proposer:
+                    self.proposer.end_step(batch)
             return PendingStep(outputs, self._device.fence())
+
+    def _write_drafts(self, plan: SchedulerOutput, batch: ForwardBatch, outputs: StepOutputs) -> None:
+        """Puts them into the table of tokens, from which the forward pass reads."""
+        batch.draft_rows, batch.has_short_rows = np.array(list(plan.drafts)), max(plan.counts) == 1
+        given = [
+            (plan.slots[row], position, token)
+            for row, drafts in plan.drafts.items()
+            for position, token in enumerate(drafts.tokens, plan.starts[row] + 1)
+        ]
+        if given:
+            self._input_batch.write_tokens(given)
+        if rows := [row for row, drafts in plan.drafts.items() if not drafts.tokens]:
+            assert self.proposer
+            self.proposer.propose(batch.slots[rows], batch.starts[rows], batch.counts[rows] - 1, self._draft)
+            self._input_batch.sampler.uncount_drafts()
+        if plan.draft_masks:
+            outputs.sent_drafts = self.verifier.send_drafts(batch)
+
+    def _draft(self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray) -> torch.Tensor:
+        return self._input_batch.sampler.sample_drafts(logits, slots, positions)
 
     def _run_forward(self, batch: ForwardBatch, outputs: StepOutputs) -> torch.Tensor:
         return self._forward.run(batch)
@@ -75,15 +109,33 @@ class StepLauncher:
     def _sample(
         self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
     ) -> None:
-        device, input_batch = self._device, self._input_batch
         rows, sample_slots = np.array((plan.sample_rows, plan.sample_slots), np.int64)
         logits = self._forward.logits(hidden, batch.first_tokens[rows] + batch.counts[rows] - 1)
         masks = plan.masks() if plan.masks else {}
-        outputs.tokens = sampled = input_batch.sampler.sample(logits, sample_slots, batch.ends[rows], masks)
+        outputs.tokens = self._input_batch.sampler.sample(logits, sample_slots, batch.ends[rows], masks)
+        self._send_scores(logits, outputs.tokens.on_device, sample_slots, outputs)
 
+    def _verify(
+        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
+    ) -> torch.Tensor:
+        """Samples in a step with drafts. Returns how many of each row's are accepted."""
+        samples = StepSamples(plan, batch)
+        logits = self._forward.logits(hidden, samples.tokens)
+        masks = self.verifier.masks(plan, samples, outputs.sent_drafts)
+        sampled, accepted = self.verifier.verify(logits, samples, masks)
+        outputs.sample_rows, outputs.tokens = samples.rows.tolist(), SampledTokens(sampled, self._device)
+        outputs.verified = samples.grid, self._device.download(accepted)
+        self._send_scores(logits, sampled, samples.slots, outputs)
+        return accepted
+
+    def _send_scores(
+        self, logits: torch.Tensor, sampled: torch.Tensor, sample_slots: np.ndarray, outputs: StepOutputs
+    ) -> None:
+        """Sends log probabilities and logits to the host, for the requests that asked."""
+        device, input_batch = self._device, self._input_batch
         for samples, index in self._in_chunks(input_batch.wants_logprobs[sample_slots]):
-            top_counts = [input_batch.specs[plan.sample_slots[sample]].logprobs for sample in samples]
-            logprobs = PendingLogprobs(device, logits[index], sampled.on_device[index], top_counts)
+            top_counts = [input_batch.specs[sample_slots[sample]].logprobs for sample in samples]
+            logprobs = PendingLogprobs(device, logits[index], sampled[index], top_counts)
             outputs.logprobs.append((samples, logprobs))
         for samples, index in self._in_chunks(input_batch.wants_logits[sample_slots]):
             outputs.logits.append((samples, device.download(logits[index].float())))

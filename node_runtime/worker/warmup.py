@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from kvrelay_common.cache_sizes import CacheSizes
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
-from node_runtime.scheduler.output import BlockWrite, SchedulerOutput, SlotLoad
+from node_runtime.scheduler.output import BlockWrite, Drafts, SchedulerOutput, SlotLoad, Speculation
 
 _EVERY_OPTION = SamplingSpec(
     temperature=1.0,
@@ -73,6 +73,25 @@ def dummy_step(
             plan.slots.append(slot)
             plan.starts.append(0)
             plan.counts.append(count)
+    return plan
+
+
+def dummy_drafts(
+    speculation: Speculation, tokens: int, slots: int, max_len: int, sizes: CacheSizes, own_blocks: int = 0
+) -> SchedulerOutput:
+    """Verifies as many drafts as fit `tokens`, in rows that begin at position 1."""
+    tokens = min(tokens, speculation.most_verified)
+    row_tokens = min(speculation.most_drafts + 1, tokens, max_len - 1)
+    rows = min(slots, tokens // row_tokens)
+    plan = dummy_step(rows * (row_tokens + 1), rows, row_tokens + 1, sizes, own_blocks)
+    lengths = [count - 2 for count in plan.counts if count > 2]
+    plan.drafts = {
+        row: Drafts(length, [] if speculation.has_drafter else [0] * length)
+        for row, length in enumerate(lengths)
+    }
+    plan.slots = plan.sample_slots = plan.sample_rows = list(plan.drafts)
+    plan.starts = plan.counts = [1] * len(lengths)
+    plan.scored_rows = []
     return plan
 
 

@@ -80,6 +80,8 @@ class ClusterHandle:
 class Cluster(ClusterHandle):
     def __init__(self, model, nodes=True, **settings):
         settings = {"device": "cpu", "prompt_nodes": 1, "decode_nodes": 1, "split": "always", **settings}
+        # Tiny models repeat themselves, and tests count their steps and chunks, or stop them in mid-stream.
+        settings.setdefault("speculative_config", {"method": "none"})
         self.model = str(model)
         self.folder = resolve_model(self.model, load_format=settings.get("load_format", "auto"))
         self.embedded = EmbeddedCluster(read_settings(model=self.model, **settings), nodes=nodes)

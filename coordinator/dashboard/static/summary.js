@@ -21,6 +21,7 @@ const FIGURES = [
   ["Failed", (recent) => percent(recent.requests ? recent.failures / recent.requests : null)],
   ["Output tokens/s", (recent) => count(recent.generated_tokens)],
   ["Prefix hits", (recent) => percent(recent.prefix_hits)],
+  ["Drafts accepted", (recent) => percent(recent.accepted_drafts)],
 ];
 
 export class Summary {

@@ -17,7 +17,7 @@ from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.quantization.int4 import Int4Method
 from node_runtime.models.quantization.unquantized import UnquantizedMethod
-from node_runtime.platforms.base import Device, ForwardPass
+from node_runtime.platforms.base import Device, ForwardPass, StepKinds
 from node_runtime.platforms.cpu import single_token
 from node_runtime.platforms.cpu.forward import CpuForwardPass
 from node_runtime.platforms.cpu.int4_linear import pack_int4
@@ -68,7 +68,9 @@ class CpuDevice(Device):
         # Most CPUs multiply 16-bit matrices several times slower.
         return "float32"
 
-    def bind(self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int) -> ForwardPass:
+    def bind(
+        self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int, kinds: StepKinds
+    ) -> ForwardPass:
         return CpuForwardPass(model, pool, tables)
 
     def step(self) -> AbstractContextManager[object]:

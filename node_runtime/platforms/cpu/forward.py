@@ -35,7 +35,7 @@ class CpuForwardPass:
 
     def run(self, batch: ForwardBatch) -> Tensor:
         token_ids = self._tables.tokens.numpy()[batch.token_slots, batch.positions]
-        cache = StepCache(self._pool, self._tables, batch, torch.from_numpy)
+        self._cache = cache = StepCache(self._pool, self._tables, batch, torch.from_numpy)
         context = ForwardContext(self._attention(cache), torch.from_numpy(batch.positions), cache=cache)
         # With subclasses enabled, each GEMM on a packed weight begins with a slow search for an override.
         # NumPy need not warn of an overflow, which sampling reports.
@@ -44,6 +44,10 @@ class CpuForwardPass:
 
     def logits(self, hidden: Tensor, tokens: np.ndarray) -> Tensor:
         return self._model.head(hidden[torch.from_numpy(tokens)])
+
+    def advance_states(self, batch: ForwardBatch, accepted: Tensor) -> None:
+        with torch.inference_mode():
+            self._cache.advance_states(accepted)
 
     def _attention(self, cache: StepCache) -> AttentionBackend:
         if cache.batch.size == 1 and cache.batch.ends[0] <= self._most_in_numpy:

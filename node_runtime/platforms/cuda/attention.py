@@ -32,6 +32,8 @@ _JOINED_FEATURES = 512  # by one program
 # The Hopper kernel's query tile, and its key tile for each size of head.
 _HOPPER_QUERIES = 128
 _HOPPER_KEYS = {64: 128, 128: 128, 256: 64}
+# A row with drafts attends in pieces of up to so many queries a KV head, each of which reads its context.
+_DRAFT_QUERIES = 32
 
 
 class Tiling(NamedTuple):
@@ -90,6 +92,12 @@ class _LayerPlan(NamedTuple):
     def tile_tokens(self) -> int:
         return int(self.prefill.queries // self.constants["GROUP"])
 
+    def decode_tiling(self, row_tokens: int) -> Tiling:
+        queries = triton.next_power_of_2(row_tokens * self.constants["GROUP"])
+        if queries <= self.decode.queries:
+            return self.decode
+        return self.decode._replace(queries=queries, warps=4, stages=min(self.decode.stages, 2))
+
 
 def _has_short_window(layer: AttentionLayer) -> bool:
     return 0 < layer.window <= _LONGEST_UNSPLIT_WINDOW
@@ -102,7 +110,10 @@ def _new_partials(like: Tensor, vectors: int, head_dim: int) -> tuple[Tensor, Te
 
 
 class PagedAttention:
-    def __init__(self, model: Model, kv_pool: KVPool, tables: SlotTables) -> None:
+    def __init__(
+        self, model: Model, kv_pool: KVPool, tables: SlotTables, most_drafts: int = 0, most_rows: int = 0
+    ) -> None:
+        """`most_rows` is for steps that have more decoding rows than there are slots."""
         self._model = model
         self._slot_tokens = tables.tokens.shape[1]
         self._query_heads = len(model.shard.query_heads)
@@ -119,7 +130,13 @@ class PagedAttention:
                 self._plans[layer.index] = plan._replace(
                     hopper_pages=hopper_prefill.describe_pages(plan.pages)
                 )
-        self._partials = _new_partials(memory, (len(tables.tokens) + EXTRA_PARTS) * self._query_heads, widest)
+        fitting = (
+            min(_DRAFT_QUERIES, plan.prefill.queries) // plan.constants["GROUP"]
+            for plan in self._plans.values()
+        )
+        self.row_tokens = max(1, min(most_drafts + 1, *fitting))
+        parts = max(len(tables.tokens), most_rows) + EXTRA_PARTS
+        self._partials = _new_partials(memory, parts * self.row_tokens * self._query_heads, widest)
 
     def _plan(self, layer: AttentionLayer, kv_pool: KVPool, tables: SlotTables) -> _LayerPlan:
         pages, block_table = kv_pool.pages(layer.index), tables.blocks[kv_pool.group(layer.index)]
@@ -186,16 +203,16 @@ class PagedAttention:
 
     def _decode(self, inputs: StepInputs, layer: AttentionLayer, qkv: Tensor, result: Tensor) -> None:
         plan, shape = self._plans[layer.index], inputs.shape
-        splits = not _has_short_window(layer)
+        splits, row_tokens = not _has_short_window(layer), shape.row_tokens or 1
         decode_kernel[(shape.parts * layer.kv_heads,)](
             qkv, plan.pages, plan.block_table, layer.kv_scales, layer.sinks, inputs.parts, result,
-            *self._partials, TOKEN_STRIDE=qkv.shape[1], SPLITS=splits, **plan.constants,
-            **plan.decode.options(),
+            *self._partials, TOKEN_STRIDE=qkv.shape[1], SPLITS=splits, ROW_TOKENS=row_tokens,
+            **plan.constants, **plan.decode_tiling(row_tokens).options(),
         )  # fmt: skip
         if splits:
-            join_parts_kernel[(shape.split_rows * self._query_heads,)](
+            join_parts_kernel[(shape.split_rows * row_tokens * self._query_heads,)](
                 inputs.split_rows, result, *self._partials, self._query_heads, layer.head_dim,
-                plan.constants["DIM_TILE"], num_warps=1, **pdl_options(qkv),
+                plan.constants["DIM_TILE"], row_tokens, num_warps=1, **pdl_options(qkv),
             )  # fmt: skip
 
     def _prefill(self, inputs: StepInputs, layer: AttentionLayer, qkv: Tensor, result: Tensor) -> None:

@@ -10,6 +10,7 @@ _PART_WORDS = tl.constexpr(step_inputs.PART_WORDS)
 _SPLIT_WORDS = tl.constexpr(step_inputs.SPLIT_WORDS)
 _TILE_WORDS = tl.constexpr(step_inputs.TILE_WORDS)
 _MOST_PARTS = tl.constexpr(step_inputs.EXTRA_PARTS)
+_COUNT_UNIT = tl.constexpr(step_inputs.COUNT_UNIT)
 _PARTS_AT_A_TIME = tl.constexpr(16)
 # A step with few prefill tiles splits their contexts, into at most so many parts in all.
 TILE_PARTS = 32
@@ -104,6 +105,15 @@ def _attend(
 
 
 @triton.jit
+def _read_tokens(word: tl.tensor, ROW_TOKENS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A decoding row's first token, and how many it has."""
+    token, count = tl.load(word), 1
+    if ROW_TOKENS > 1:
+        token, count = token % _COUNT_UNIT, token // _COUNT_UNIT + 1
+    return token.to(tl.int64), count
+
+
+@triton.jit
 def decode_kernel(
     qkv: tl.tensor,
     pages: tl.tensor,
@@ -128,33 +138,37 @@ def decode_kernel(
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     SPLITS: tl.constexpr,
+    ROW_TOKENS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program attends from one token's KV head over one part of its context.
+    """One program attends from one KV head of a row's token, or of its few, over one part of its context.
 
     Unless it SPLITS, a row's first part is all of it.
     """
     pdl_wait(PDL)
     kv_head, entry = tl.program_id(0) % KV_HEADS, parts + tl.program_id(0) // KV_HEADS * _PART_WORDS
-    length, token, slot = tl.load(entry), tl.load(entry + 1).to(tl.int64), tl.load(entry + 2).to(tl.int64)
+    length, slot = tl.load(entry), tl.load(entry + 2).to(tl.int64)
+    token, count = _read_tokens(entry + 1, ROW_TOKENS)
     part, part_count, first_place = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
     if not SPLITS:
         length, part_count = tl.where(part == 0, length, 0), 1
     if length == 0:
         return
-    oldest = tl.maximum(length - WINDOW, 0) // KEY_TILE * KEY_TILE if WINDOW else 0
+    oldest = tl.maximum(length - count + 1 - WINDOW, 0) // KEY_TILE * KEY_TILE if WINDOW else 0
     span = tl.cdiv(length - oldest, part_count * KEY_TILE) * KEY_TILE
     begin = oldest + part * span
 
     members, dims = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
-    heads = kv_head * GROUP + members
-    inside = (members < GROUP)[:, None] & (dims < HEAD_DIM)
-    queries = tl.load(qkv + token * TOKEN_STRIDE + heads[:, None] * HEAD_DIM + dims, inside, 0.0)
+    later = tl.minimum(members // GROUP, count - 1) if ROW_TOKENS > 1 else 0  # tokens after the first
+    heads = kv_head * GROUP + members - later * GROUP
+    inside = (members < count * GROUP)[:, None] & (dims < HEAD_DIM)
+    sources = qkv + token * TOKEN_STRIDE + (later * TOKEN_STRIDE + heads * HEAD_DIM)[:, None] + dims
+    queries = tl.load(sources, inside, 0.0)
     queries, score_factor, output_factor = _prepare(queries, kv_scales, kv_head, KV_HEADS, SCALE)
-    peak, total = _first_softmax(sinks, heads, members < tl.where(part == 0, GROUP, 0))
+    peak, total = _first_softmax(sinks, heads, members < tl.where(part == 0, count * GROUP, 0))
     output, peak, total = _attend(
         queries,
-        tl.zeros([QUERY_TILE], tl.int32) + length - 1,
+        tl.zeros([QUERY_TILE], tl.int32) + length - count + later,
         tl.zeros([QUERY_TILE, DIM_TILE], tl.float32),
         peak,
         total,
@@ -175,12 +189,13 @@ def decode_kernel(
     # A part may be empty.
     total = tl.where(total == 0, 1.0, total)
     output *= (output_factor / total)[:, None]
+    vectors = later * GROUP * KV_HEADS + heads
     if part_count == 1:
-        tl.store(result + (token * GROUP * KV_HEADS + heads)[:, None] * HEAD_DIM + dims, output, inside)
+        tl.store(result + (token * GROUP * KV_HEADS + vectors)[:, None] * HEAD_DIM + dims, output, inside)
     else:
-        places = (first_place + part) * GROUP * KV_HEADS + heads
+        places = (first_place + part) * ROW_TOKENS * GROUP * KV_HEADS + vectors
         tl.store(partial_outputs + places[:, None] * HEAD_DIM + dims, output, inside)
-        tl.store(partial_log_totals + places, peak + tl.log2(total), members < GROUP)
+        tl.store(partial_log_totals + places, peak + tl.log2(total), members < count * GROUP)
 
 
 @triton.jit
@@ -192,23 +207,26 @@ def join_parts_kernel(
     QUERY_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
+    ROW_TOKENS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program joins one query head of a row whose context was split."""
+    """One program joins one query head of one token of a row whose context was split."""
     pdl_wait(PDL)
-    head, entry = tl.program_id(0) % QUERY_HEADS, split_rows + tl.program_id(0) // QUERY_HEADS * _SPLIT_WORDS
-    part_count, token, first_place = tl.load(entry), tl.load(entry + 1).to(tl.int64), tl.load(entry + 2)
-    if part_count == 0:
+    row_heads: tl.constexpr = ROW_TOKENS * QUERY_HEADS
+    head, entry = tl.program_id(0) % row_heads, split_rows + tl.program_id(0) // row_heads * _SPLIT_WORDS
+    part_count, first_place = tl.load(entry), tl.load(entry + 2)
+    token, count = _read_tokens(entry + 1, ROW_TOKENS)
+    if part_count == 0 or head >= count * QUERY_HEADS:
         return
-    head_logs = partial_log_totals + first_place * QUERY_HEADS + head
+    head_logs = partial_log_totals + first_place * row_heads + head
     every_part, dims = tl.arange(0, _MOST_PARTS), tl.arange(0, DIM_TILE)
-    log_totals = tl.load(head_logs + every_part * QUERY_HEADS, every_part < part_count, float("-inf"))
+    log_totals = tl.load(head_logs + every_part * row_heads, every_part < part_count, float("-inf"))
     peak = tl.max(log_totals)
     joined = tl.zeros([DIM_TILE], tl.float32)
     for first in range(0, part_count, _PARTS_AT_A_TIME):
         parts = first + tl.arange(0, _PARTS_AT_A_TIME)[:, None]
-        weights = tl.exp2(tl.load(head_logs + parts * QUERY_HEADS, parts < part_count, float("-inf")) - peak)
-        outputs = partial_outputs + ((first_place + parts) * QUERY_HEADS + head) * HEAD_DIM + dims[None, :]
+        weights = tl.exp2(tl.load(head_logs + parts * row_heads, parts < part_count, float("-inf")) - peak)
+        outputs = partial_outputs + ((first_place + parts) * row_heads + head) * HEAD_DIM + dims[None, :]
         joined += tl.sum(
             tl.load(outputs, (parts < part_count) & (dims < HEAD_DIM)[None, :], 0.0) * weights, 0
         )

@@ -18,7 +18,7 @@ from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.latent_config import LatentConfig
 from node_runtime.models.parallel_experts import MOST_RECEIVED_TOKENS
-from node_runtime.platforms.base import Device, ForwardPass
+from node_runtime.platforms.base import Device, ForwardPass, StepKinds
 from node_runtime.platforms.cuda import latent, layer_kernels, norm_kernels, recurrent
 from node_runtime.platforms.cuda.block_kernels import fill_blocks
 from node_runtime.platforms.cuda.experts import EXPERT_KERNELS
@@ -34,7 +34,7 @@ from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 from node_runtime.settings import EngineSettings
 
 # Graphs hold the pool's address, so their memory cannot be measured before the pool is sized.
-_GRAPH_BYTES_A_LAYER = 8 << 20
+_GRAPH_BYTES_A_LAYER = 11 << 20
 # transformers' modules launch about this many kernels for each one of a fused model's.
 _UNFUSED_KERNELS = 4
 _LATE_KERNEL_BYTES = 128 << 20
@@ -95,8 +95,10 @@ class CudaDevice(Device):
         has_bfloat16 = torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
         return "bfloat16" if has_bfloat16 and saved_dtype != "float16" else "float16"
 
-    def bind(self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int) -> ForwardPass:
-        return TritonForwardPass(self, model, pool, tables, max_tokens, self._uses_graphs)
+    def bind(
+        self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int, kinds: StepKinds
+    ) -> ForwardPass:
+        return TritonForwardPass(self, model, pool, tables, max_tokens, kinds, self._uses_graphs)
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:

@@ -16,11 +16,12 @@ from node_runtime.models.forward_batch import ForwardBatch, SlotTables, StepSize
 from node_runtime.models.hybrid_config import recurrent_config
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.latent_config import LatentConfig
-from node_runtime.platforms.base import Device
+from node_runtime.platforms.base import Device, StepKinds
 from node_runtime.platforms.cuda.attention import PagedAttention
 from node_runtime.platforms.cuda.latent import LatentStep, PagedLatentAttention
 from node_runtime.platforms.cuda.recurrent import PagedRecurrence
 from node_runtime.platforms.cuda.shapes import StepShapes, pad, padded_sizes
+from node_runtime.platforms.cuda.state_rollback import StateRollback
 from node_runtime.platforms.cuda.step_inputs import (
     StateRuns,
     StepInputs,
@@ -49,15 +50,25 @@ class TritonForwardPass:
         pool: KVPool,
         tables: SlotTables,
         max_tokens: int,
+        kinds: StepKinds,
         graphs: bool,
     ) -> None:
         self._device = device
+        self._kinds = kinds
         self._model = model
         self._tables = tables
         self._block_size = pool.block_size
-        self._attention = PagedAttention(model, pool, tables) if model.attention_layers else None
+        rows = max(len(tables.tokens), kinds.most_rows)
+        self._attention = None
+        if model.attention_layers:
+            self._attention = PagedAttention(
+                model, pool, tables, kinds.most_drafts, max(rows, kinds.most_verified)
+            )
         sizes = recurrent_config(model.config)
         self._recurrence = sizes and PagedRecurrence(sizes, model.embeddings.dtype, pool, tables.blocks)
+        self._rollback = None
+        if self._recurrence and kinds.most_verified:
+            self._rollback = StateRollback(device, self._recurrence, kinds.most_verified)
         self._chunk_tokens = self._recurrence.tiling.tokens if self._recurrence else 0
         self._tile_tokens = self._attention.tile_tokens if self._attention else self._chunk_tokens
         self._latent = None
@@ -65,20 +76,28 @@ class TritonForwardPass:
             heads, dtype = len(model.shard.query_heads), model.embeddings.dtype
             self._latent = PagedLatentAttention(config, heads, dtype, pool, tables, max_tokens, device.upload)
             self._tile_tokens = max_tokens  # it divides its own work
-        self._shapes = StepShapes(max_tokens, len(tables.tokens), self._tile_tokens, self._chunk_tokens)
-        self._logit_sizes = padded_sizes(max(len(tables.tokens), LOGPROB_CHUNK_ROWS))
-        self._graphed_shapes = self._shapes.graphed() if graphs else []
+        short = kinds.most_verified, self._attention.row_tokens if self._attention else 1
+        self._shapes = StepShapes(max_tokens, rows, self._tile_tokens, self._chunk_tokens, *short)
+        self._logit_sizes = padded_sizes(max(rows, kinds.most_verified, LOGPROB_CHUNK_ROWS))
+        self._graphed_shapes = (
+            self._shapes.graphed(kinds.graphs_prompts) if graphs and kinds.graphs_streams else []
+        )
         self._graphs: dict[StepShape, _Graph] = {}
 
     def prepare(self, progress: Callable[[str], None]) -> None:
-        self._run_padding(self._model, self._shapes.exactly(1, decode_rows=1, prefill_tiles=1, chunks=1))
+        if not self._kinds.only_stores:
+            self._run_padding(self._model, self._shapes.exactly(1, decode_rows=1, prefill_tiles=1, chunks=1))
+        if self._kinds.most_verified:
+            self._run_padding(self._model, self._shapes.short(2))
+        if self._rollback:
+            self._rollback.prepare(None)
         # cuBLAS picks and loads kernels for each size of GEMM.
         few_layers = self._model.for_warm_up()
         sizes = {*self._shapes.token_sizes, *(shape.tokens for shape in self._graphed_shapes)}
         # Largest first: in any other order torch keeps a new piece of memory for each larger size.
         for tokens in sorted(sizes, reverse=True):
             hidden = self._run_padding(few_layers, StepShape(tokens, 0, 0))
-        for rows in self._logit_sizes:
+        for rows in () if self._kinds.only_stores else self._logit_sizes:
             self.logits(hidden, np.zeros(rows, np.int64))
         if self._graphed_shapes and self._can_capture():
             torch.cuda.empty_cache()  # graphs cannot use what torch has kept
@@ -87,18 +106,18 @@ class TritonForwardPass:
 
     def run(self, batch: ForwardBatch) -> torch.Tensor:
         tile_tokens, chunk_tokens = self._tile_tokens, self._chunk_tokens
-        chunks = chunk_tokens and count_tiles(batch, chunk_tokens)
-        shape = self._shapes.holding(batch.size, batch.decode_rows, count_tiles(batch, tile_tokens), chunks)
+        shape = self._shape_of(batch)
         if largest := batch.largest_step:  # NCCL needs all ranks to replay the same graph, or none
             shared = self._shapes.shared(largest)
             captured = shared and self._graphs.get(shared)
             shape = shared if shared and captured else shape
         else:
-            captured = None if self.avoids_graph(batch) else self._graphs.get(shape)
+            captured = self._graphs.get(shape) if shape.row_tokens or not self.avoids_graph(batch) else None
         words = describe(batch, shape, self._tables, self._block_size, tile_tokens)
         if chunk_tokens:
             describe_runs(batch, shape, words, chunk_tokens)
-        latent = self._latent.plan(batch, shape, graphed=captured is not None) if self._latent else None
+        is_fixed = captured is not None or batch.only_stores  # then no row expands
+        latent = self._latent.plan(batch, shape, graphed=is_fixed) if self._latent else None
         if captured is None:
             return self._forward(self._model, self._device.upload(words), shape, latent)
         self._device.upload(words, into=captured.words)
@@ -106,7 +125,13 @@ class TritonForwardPass:
         return captured.hidden
 
     def avoids_graph(self, batch: ForwardBatch) -> bool:
-        return bool(self._latent and self._latent.needs_host(batch))
+        """Whether it cannot replay a graph that is for prompts."""
+        holds_back = self._rollback and len(batch.draft_rows)
+        return bool(holds_back or (self._latent and self._latent.needs_host(batch)))
+
+    def advance_states(self, batch: ForwardBatch, accepted: torch.Tensor) -> None:
+        if self._rollback:
+            self._rollback.advance(batch, accepted)
 
     def replay_idle(self, largest: StepSize) -> bool:
         """Replays the graph that the other replicas do, on padding. False if they replay none."""
@@ -126,6 +151,16 @@ class TritonForwardPass:
         padded[: len(tokens)] = tokens
         return self._model.head(hidden.index_select(0, self._device.upload(padded)))
 
+    def _shape_of(self, batch: ForwardBatch) -> StepShape:
+        if batch.has_short_rows:
+            return self._shapes.short(batch.size)
+        if batch.only_stores:
+            return StepShape(pad(batch.size, self._shapes.token_sizes), 0, 0)
+        chunks = self._chunk_tokens and count_tiles(batch, self._chunk_tokens)
+        return self._shapes.holding(
+            batch.size, batch.decode_rows, count_tiles(batch, self._tile_tokens), chunks
+        )
+
     def _forward(
         self, model: Model, words: torch.Tensor, shape: StepShape, latent: LatentStep | None
     ) -> torch.Tensor:
@@ -133,7 +168,9 @@ class TritonForwardPass:
         token_ids = self._tables.tokens.view(-1).index_select(0, inputs.token_places)
         attention = functools.partial(self._attend, inputs)
         context = ForwardContext(attention, inputs.positions, inputs.blocks)
-        if self._recurrence:
+        if self._rollback and shape.row_tokens:
+            context.backends.update(self._rollback.backends(StateRuns.view(words, shape).steps))
+        elif self._recurrence:
             context.backends.update(self._recurrence.backends(StateRuns.view(words, shape)))
         if self._latent and latent:
             context.backends.update(self._latent.backends(inputs, latent))
@@ -174,6 +211,8 @@ class TritonForwardPass:
             self._device.upload(padding_only(shape), into=captured.words)
             captured.graph.replay()
             self._graphs[shape] = captured
+        if self._rollback:
+            self._rollback.prepare(memory)
 
 
 def _first_host_sync(run: Callable[[], object]) -> str | None:

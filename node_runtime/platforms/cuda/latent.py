@@ -146,7 +146,11 @@ class PagedLatentAttention:
             decodes = rows < batch.decode_rows
             lists = [
                 (self.decode, rows[decodes], shape.decode_rows),
-                (self._prefill, rows[~decodes], shape.tokens if shape.prefill_tiles else 0),
+                (
+                    self._prefill,
+                    rows[~decodes],
+                    shape.tokens if shape.prefill_tiles or shape.row_tokens else 0,
+                ),
             ]
         else:
             lists = [(self.decode, rows, shape.tokens)]

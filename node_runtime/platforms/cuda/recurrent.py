@@ -77,7 +77,15 @@ class PagedRecurrence:
         self.gated_norm(layer, delta, output, gate)
         return output
 
-    def convolve(self, layer: RecurrentLayer, qkv: Tensor, mixed: Tensor, runs: Tensor, tokens: int) -> None:
+    def convolve(
+        self,
+        layer: RecurrentLayer,
+        qkv: Tensor,
+        mixed: Tensor,
+        runs: Tensor,
+        tokens: int,
+        holds_back: bool = False,
+    ) -> None:
         channels, history = qkv.shape[1], layer.config.conv_width - 1
         tile = _STEP_CHANNELS if tokens == 1 else _CHUNK_CHANNELS
         convolution_kernel[(-(-channels // tile), len(runs) // RUN_WORDS)](
@@ -93,11 +101,20 @@ class PagedRecurrence:
             HISTORY_TILE=triton.next_power_of_2(history),
             TOKEN_TILE=tokens,
             CHANNEL_TILE=tile,
+            HOLDS_BACK=holds_back,
             **self._pdl,
         )
 
     def step(
-        self, layer: RecurrentLayer, delta: bool, mixed: Tensor, rates: Tensor, output: Tensor, runs: Tensor
+        self,
+        layer: RecurrentLayer,
+        delta: bool,
+        mixed: Tensor,
+        rates: Tensor,
+        output: Tensor,
+        runs: Tensor,
+        several: bool = False,
+        holds_back: bool = False,
     ) -> None:
         tile = min(_STEP_TILE // self._key_tile, _tile(layer.config.value_dim))
         step_kernel[(_head_tiles(layer, tile), min(len(runs) // RUN_WORDS, _STEP_LANES))](
@@ -112,6 +129,8 @@ class PagedRecurrence:
             **_rate_options(layer, rates),
             **self._head_options(layer, delta),
             VALUE_TILE=tile,
+            SEVERAL=several,
+            HOLDS_BACK=holds_back,
             num_warps=1,  # so that no sum crosses warps
             num_stages=1,
             **self._pdl,

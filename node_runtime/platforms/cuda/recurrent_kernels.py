@@ -134,11 +134,13 @@ def convolution_kernel(
     HISTORY_TILE: tl.constexpr,
     TOKEN_TILE: tl.constexpr,
     CHANNEL_TILE: tl.constexpr,
+    HOLDS_BACK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program convolves some channels of one run, and applies SiLU.
 
     Only a row's first run reads the history, so it also writes the next one, from the row's last inputs.
+    If it HOLDS_BACK, it does that only for rows of one token.
     """
     left, token, slot, position = read_run(runs, tl.program_id(1))
     begins_row = tl.program_id(1) < count_rows(runs)
@@ -171,7 +173,7 @@ def convolution_kernel(
         numbers = tl.load(inputs + sources * QKV_STRIDE, inside & (sources >= earliest), 0.0)
         sums += numbers.to(tl.float32) * tl.load(weight + tap * CHANNELS + channels, own, 0.0)
 
-    if begins_row:
+    if begins_row & (left == 1) if HOLDS_BACK else begins_row:
         # A row that is shorter than the history leaves some of the old entries in it.
         entries = tl.arange(0, HISTORY_TILE)[:, None]
         targets, stays = channels * HISTORY + entries, entries + left < HISTORY
@@ -217,10 +219,13 @@ def step_kernel(
     KEY_TILE: tl.constexpr,
     VALUE_TILE: tl.constexpr,
     DELTA: tl.constexpr,
+    SEVERAL: tl.constexpr,
+    HOLDS_BACK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program advances some rows of one head's matrix by one token. It reads and writes them once.
+    """One program advances some rows of one head's matrix by one token, or by SEVERAL in turn.
 
+    It reads and writes them once. If it HOLDS_BACK, it writes them only for rows of one token.
     The grid's second axis shares out the batch's rows, so that a graph's unused rows start no programs.
     """
     tiles: tl.constexpr = (VALUE_DIM + VALUE_TILE - 1) // VALUE_TILE
@@ -232,7 +237,7 @@ def step_kernel(
     own_rows = features < (VALUE_DIM - first_feature if VALUE_DIM % VALUE_TILE else VALUE_TILE)
     key_features = head // (HEADS // KEY_HEADS) * KEY_DIM + columns
     for index in range(tl.program_id(1), count_rows(runs), tl.num_programs(1)):
-        left, token, slot, position = read_run(runs, index)
+        left, first_token, slot, position = read_run(runs, index)
         block_row = block_table + slot.to(tl.int64) * TABLE_WIDTH
         places = matrix_places(
             pool, block_row, first_page, pool_blocks, first_row, own_rows, columns,
@@ -241,27 +246,30 @@ def step_kernel(
         resumes = tl.where(own_rows, position, 0) > 0
         state = tl.load(places, resumes & own_columns, 0.0, eviction_policy="evict_first")
         pdl_wait(PDL)
-        vectors = mixed + token * (2 * all_keys + HEADS * VALUE_DIM)
-        query = tl.load(vectors + key_features, own_columns, 0.0).to(tl.float32)
-        key = tl.load(vectors + all_keys + key_features, own_columns, 0.0).to(tl.float32)
-        value = tl.load(vectors + 2 * all_keys + rows, own_rows, 0.0).to(tl.float32)
-        token_rates = rates + token * RATES_STRIDE
-        log_decay, gain = read_rates(
-            token_rates, left > 0, head, decay_rate, step_bias, HEADS, LEAST_STEP, MOST_STEP, DELTA
-        )
+        for offset in range(left if SEVERAL else 1):
+            token = first_token + offset
+            vectors = mixed + token * (2 * all_keys + HEADS * VALUE_DIM)
+            query = tl.load(vectors + key_features, own_columns, 0.0).to(tl.float32)
+            key = tl.load(vectors + all_keys + key_features, own_columns, 0.0).to(tl.float32)
+            value = tl.load(vectors + 2 * all_keys + rows, own_rows, 0.0).to(tl.float32)
+            token_rates = rates + token * RATES_STRIDE
+            log_decay, gain = read_rates(
+                token_rates, left > 0, head, decay_rate, step_bias, HEADS, LEAST_STEP, MOST_STEP, DELTA
+            )
 
-        state *= tl.exp(log_decay)
-        if DELTA:
-            query *= _inverse_lengths(query)[:, None] * KEY_DIM**-0.5
-            key *= _inverse_lengths(key)[:, None]
-            value -= tl.sum(state * key, 1)[:, None]
-        state += gain * value * key
-        result = tl.sum(state * query, 1)[:, None]
-        if not DELTA:
-            result += tl.load(skip + head) * value
+            state *= tl.exp(log_decay)
+            if DELTA:
+                query *= _inverse_lengths(query)[:, None] * KEY_DIM**-0.5
+                key *= _inverse_lengths(key)[:, None]
+                value -= tl.sum(state * key, 1)[:, None]
+            state += gain * value * key
+            result = tl.sum(state * query, 1)[:, None]
+            if not DELTA:
+                result += tl.load(skip + head) * value
+            tl.store(output + token * (HEADS * VALUE_DIM) + rows, result, own_rows)
         tl.debug_barrier()  # several threads read each number of a tile that is smaller than the program
-        tl.store(places, state, own_rows & own_columns)
-        tl.store(output + token * (HEADS * VALUE_DIM) + rows, result, own_rows)
+        if left == 1 if HOLDS_BACK else True:
+            tl.store(places, state, own_rows & own_columns)
     pdl_wait(PDL)
 
 

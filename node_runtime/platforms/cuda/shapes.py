@@ -24,20 +24,39 @@ def pad(size: int, sizes: list[int]) -> int:
 
 
 class StepShapes:
-    def __init__(self, max_tokens: int, max_rows: int, tile_tokens: int, chunk_tokens: int = 0) -> None:
-        """`chunk_tokens` is the size of the recurrent layers' chunks, if the model has such layers."""
+    def __init__(
+        self,
+        max_tokens: int,
+        max_rows: int,
+        tile_tokens: int,
+        chunk_tokens: int = 0,
+        most_short: int = 0,
+        row_tokens: int = 1,
+    ) -> None:
+        """`chunk_tokens` is the size of the recurrent layers' chunks, if the model has such layers.
+
+        A step of short rows has up to `most_short` tokens, and `row_tokens` is as in StepShape.
+        """
+        self._row_tokens = row_tokens
         self.token_sizes = padded_sizes(max_tokens)
         self._decode_sizes = padded_sizes(min(max_rows, max_tokens))
         self._mixed_sizes = [size for size in self.token_sizes if size >= min(16, max_tokens)]
+        self._short_sizes = [size for size in self.token_sizes if 1 < size <= most_short]
         self._max_rows = max_rows
         self._tile_tokens = tile_tokens
         self._chunk_tokens = chunk_tokens
 
-    def graphed(self) -> list[StepShape]:
+    def graphed(self, prompts: bool = True) -> list[StepShape]:
         """Largest first, so that the later graphs reuse its memory."""
         decoding = [self.exactly(size, size, 0, 0) for size in self._decode_sizes]
-        mixed = [self._mixed(size) for size in self._mixed_sizes if size <= MOST_GRAPHED_TOKENS]
-        return sorted(decoding + mixed, reverse=True)
+        mixed = [self._mixed(size) for size in self._mixed_sizes if prompts and size <= MOST_GRAPHED_TOKENS]
+        return sorted([*decoding, *mixed, *map(self.short, self._short_sizes)], reverse=True)
+
+    def short(self, tokens: int) -> StepShape:
+        """For streams with their drafts."""
+        size = pad(tokens, self._short_sizes)
+        pieces, rows = min(size, self._max_rows + size // self._row_tokens), min(size, self._max_rows)
+        return StepShape(size, pieces, 0, rows if self._chunk_tokens else 0, 0, self._row_tokens)
 
     def holding(self, tokens: int, decode_rows: int, prefill_tiles: int, chunks: int = 0) -> StepShape:
         if not prefill_tiles:

@@ -19,12 +19,15 @@ from node_runtime.models.forward_batch import ForwardBatch, SlotTables
 # which fills the device when the batch is small or one context is much the longest.
 EXTRA_PARTS = 64
 _SHORTEST_PART = 128
+_TILES_TOGETHER = 4
 
 # The words of an entry in each list.
 PART_WORDS = 6  # context length, token, slot, part, parts, the first part's place among partial results
 SPLIT_WORDS = 3  # parts, token, the first part's place among partial results
 TILE_WORDS = 4  # tokens, first token, slot, first position
 RUN_WORDS = 6  # tokens left in the row, first token, slot, first position, rows in the list, chunk's number
+# Where a part may have several tokens, the word of its token has this added for each further one.
+COUNT_UNIT = 1 << 16
 
 
 class StepShape(NamedTuple):
@@ -36,6 +39,8 @@ class StepShape(NamedTuple):
     # The lengths of the lists in StateRuns, for a model that has recurrent layers.
     state_steps: int = 0
     state_chunks: int = 0
+    # Unless it is 0, every row attends as a decoding one does, in pieces of up to so many tokens.
+    row_tokens: int = 0
 
     @property
     def parts(self) -> int:
@@ -114,8 +119,17 @@ def describe(
     token_places[: batch.size] = batch.token_slots * tables.tokens.shape[1] + batch.positions
     positions[: batch.size] = batch.positions
     blocks[: batch.size] = tables.host_blocks[0][batch.token_slots, batch.positions // block_size]
-    if batch.decode_rows:
-        _divide_contexts(batch, parts, split_rows)
+    if batch.only_stores:
+        return words
+    if shape.row_tokens:
+        rows, piece = spread(np.arange(len(batch.slots)), -(-batch.counts // shape.row_tokens))
+        done = piece * shape.row_tokens
+        counts = np.minimum(batch.counts[rows] - done, shape.row_tokens)
+        tokens = batch.first_tokens[rows] + done + (counts - 1) * COUNT_UNIT
+        _divide_contexts(batch.starts[rows] + done + counts, tokens, batch.slots[rows], parts, split_rows)
+        return words
+    if count := batch.decode_rows:
+        _divide_contexts(batch.ends[:count], batch.first_tokens, batch.slots, parts, split_rows)
     if batch.decode_rows < batch.size:
         _tile_prefills(batch, tiles, tile_tokens)
     return words
@@ -124,18 +138,9 @@ def describe(
 def describe_runs(batch: ForwardBatch, shape: StepShape, words: np.ndarray, chunk_tokens: int) -> None:
     """Adds the lists of StateRuns to what `describe` has made."""
     steps, chunks = (words[section] for section in shape.state_sections())
-    if count := batch.decode_rows:
-        rows = np.arange(count)
-        _write_entries(
-            steps,
-            batch.counts[rows],
-            rows,
-            batch.slots[rows],
-            batch.starts[rows],
-            np.full(count, count),
-            rows,
-        )
-    if batch.decode_rows < batch.size:
+    if count := len(batch.slots) if shape.row_tokens else batch.decode_rows:
+        describe_steps(batch, np.arange(count), steps)
+    if count < len(batch.slots):
         prefilling = np.arange(batch.decode_rows, len(batch.slots))
         rows, chunk = spread(prefilling, -(-batch.counts[prefilling] // chunk_tokens))
         # The longest row's scan starts first.
@@ -152,24 +157,31 @@ def describe_runs(batch: ForwardBatch, shape: StepShape, words: np.ndarray, chun
         )
 
 
-def _divide_contexts(batch: ForwardBatch, parts: np.ndarray, split_rows: np.ndarray) -> None:
-    lengths = batch.ends[: batch.decode_rows]
+def describe_steps(batch: ForwardBatch, rows: np.ndarray, runs: np.ndarray) -> None:
+    """Lists rows that go through their states token by token."""
+    columns = batch.counts[rows], batch.first_tokens[rows], batch.slots[rows], batch.starts[rows]
+    _write_entries(runs, *columns, np.full(len(rows), len(rows)), rows)
+
+
+def _divide_contexts(
+    lengths: np.ndarray, tokens: np.ndarray, slots: np.ndarray, parts: np.ndarray, split_rows: np.ndarray
+) -> None:
     longest_part = max(_SHORTEST_PART, -(-int(lengths.sum()) // EXTRA_PARTS))
     counts = -(-lengths // longest_part)
     # The longest work starts first, so that the device does not end on it alone.
     order = np.argsort(-lengths // counts)
     rows, part = spread(order, counts[order])
     first_places = np.arange(len(rows)) - part
-    _write_entries(parts, lengths[rows], rows, batch.slots[rows], part, counts[rows], first_places)
+    _write_entries(parts, lengths[rows], tokens[rows], slots[rows], part, counts[rows], first_places)
     second_parts = np.flatnonzero(part == 1)
-    _write_entries(split_rows, counts[rows[second_parts]], rows[second_parts], second_parts - 1)
+    _write_entries(split_rows, counts[rows[second_parts]], tokens[rows[second_parts]], second_parts - 1)
 
 
 def _tile_prefills(batch: ForwardBatch, tiles: np.ndarray, tile_tokens: int) -> None:
     prefilling = np.arange(batch.decode_rows, len(batch.slots))
     rows, tile = spread(prefilling, -(-batch.counts[prefilling] // tile_tokens))
-    # A row's tiles stay together, to share its KV in the cache, and the longest work starts first.
-    order = np.lexsort((-tile, rows, -batch.ends[rows]))
+    # The longest work starts first. Runs of a row's tiles stay together, to share its KV in the cache.
+    order = np.lexsort((-tile, rows, -((batch.starts[rows] // tile_tokens + tile) // _TILES_TOGETHER)))
     rows, offsets = rows[order], tile[order] * tile_tokens
     counts = np.minimum(batch.counts[rows] - offsets, tile_tokens)
     _write_entries(

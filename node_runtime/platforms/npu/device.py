@@ -19,7 +19,7 @@ from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.forward_batch import SlotTables
 from node_runtime.models.kv_pool import KVPool
-from node_runtime.platforms.base import Device, ForwardPass
+from node_runtime.platforms.base import Device, ForwardPass, StepKinds
 from node_runtime.platforms.npu.forward import NpuForwardPass
 from node_runtime.platforms.npu.kernels import NpuKernels
 from node_runtime.platforms.npu.limits import check_npu_model, npu_quantization_obstacle
@@ -81,7 +81,9 @@ class NpuDevice(Device):
         self._pool_bytes, self._most_pool_bytes = memory.nbytes, pool.most_bytes()
         return pool
 
-    def bind(self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int) -> ForwardPass:
+    def bind(
+        self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int, kinds: StepKinds
+    ) -> ForwardPass:
         assert isinstance(model, CausalLM) and isinstance(pool, AscendPool)  # others are refused at start
         graphs = self._uses_graphs and not model.may_wait_for_device
         return NpuForwardPass(self, model, pool, tables, max_tokens, graphs)

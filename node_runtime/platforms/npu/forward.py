@@ -98,6 +98,10 @@ class NpuForwardPass:
     def logits(self, hidden: Tensor, tokens: np.ndarray) -> Tensor:
         return self._model.head(hidden.index_select(0, self._device.upload(tokens)))
 
+    def advance_states(self, batch: ForwardBatch, accepted: Tensor) -> None:
+        if self._cache:
+            self._cache.advance_states(accepted)
+
     def _graph_for(self, size: StepSize) -> _Graph | None:
         place = bisect.bisect_left(self._graph_rows, size.tokens)
         fits = place < len(self._graphs) and not (size.prefill_rows or size.avoids_graph)
@@ -152,10 +156,11 @@ class NpuForwardPass:
         ]
         inputs = StepInputs(batch, positions, by_row[_QUERY_ENDS], by_row[_ENDS], groups)
         step = PagedStep(self._pool, inputs, self._mask, self._rope_amplitudes)
+        self._cache = self._states(by_row, batch) if self._pool.has_states else None
         context = ForwardContext(
             NpuAttention(self._model, step),
             positions,
-            cache=self._states(by_row, batch) if self._pool.has_states else None,
+            cache=self._cache,
             backends={TorchLatentAttention: NpuLatentAttention(step), TorchIndexer: NpuIndexer(step)},
         )
         return self._model.forward(token_ids, context), step.groups_attended

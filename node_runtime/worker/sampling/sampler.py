@@ -24,6 +24,7 @@ from node_runtime.worker.sampling.bad_words import BadWords
 
 # Settings are clamped to within this factor of 1, so that no product of them overflows float32.
 _MAX_FACTOR = 1e15
+_NO_MASKS = np.zeros((0, 0), np.int32)
 
 
 class SampledTokens:
@@ -56,6 +57,7 @@ class Sampler:
         self._settings = np.zeros(slots, SAMPLE_SETTINGS)
         self._choice_keys = np.zeros(slots, np.uint64)
         self._first_stop_positions = np.zeros(slots, np.int64)
+        self._counted_drafts: list[tuple[np.ndarray, torch.Tensor]] = []  # with their slots
 
     def load(self, load: SlotLoad, tokens: np.ndarray) -> None:
         """Rebuilds a slot's sampling state from its tokens."""
@@ -83,13 +85,12 @@ class Sampler:
         self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray, masks: dict[int, bytes]
     ) -> SampledTokens:
         """`masks` is by sample index. It never waits for the device."""
-        settings = self._settings[slots]
-        may_stop = positions >= self._first_stop_positions[slots]
-        settings["position"] = positions
-        settings["bans_stops"] &= ~may_stop
-        if settings["temperature"].any():
-            settings["key"] = sample_keys(self._choice_keys[slots], positions)
+        return SampledTokens(self.sample_on_device(logits, slots, positions, masks), self._device)
 
+    def sample_on_device(
+        self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray, masks: dict[int, bytes]
+    ) -> torch.Tensor:
+        settings = self._settings_at(slots, positions)
         constrained = np.flatnonzero(settings["mask_row"] >= 0)
         words = np.zeros((len(constrained), math.ceil(self._vocab_size / 32)), np.int32)
         for mask_row, index in enumerate(constrained.tolist()):
@@ -98,10 +99,48 @@ class Sampler:
                 words[mask_row] = np.frombuffer(masks[index], np.int32)
 
         self._bad_words.update_bias(slots, positions)
-        on_device = self._device.sample(
-            logits, SamplingMetadata(settings, words), self._adjustments, self._tokens
+        return self._device.sample(logits, SamplingMetadata(settings, words), self._adjustments, self._tokens)
+
+    def sample_drafts(self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray) -> torch.Tensor:
+        """A drafter gets the noise that the model will get, so the two agree as far as their logits do.
+
+        It gets the penalties too, which count these tokens until `uncount_drafts`.
+        """
+        settings = self._settings_at(slots, positions)
+        settings["mask_row"] = -1
+        self._bad_words.update_bias(slots, positions)
+        drafts = self._device.sample(
+            logits, SamplingMetadata(settings, _NO_MASKS), self._adjustments, self._tokens
         )
-        return SampledTokens(on_device, self._device)
+        if settings["adjusted"].any():
+            self._counted_drafts.append((slots, drafts))
+        return drafts
+
+    def uncount_drafts(self) -> None:
+        if self._counted_drafts:
+            by_pass, drafts = zip(*self._counted_drafts, strict=True)
+            slots, self._counted_drafts = np.concatenate(by_pass), []
+            self.uncount(
+                slots, torch.cat(drafts), self._device.upload(self._settings["adjusted"][slots]) != 0
+            )
+
+    def is_adjusted(self, slots: np.ndarray) -> np.ndarray:
+        """Whether a slot's samples count the tokens before them."""
+        return self._settings["adjusted"][slots] != 0
+
+    def uncount(self, slots: np.ndarray, tokens: torch.Tensor, is_undone: torch.Tensor) -> None:
+        """Takes back what sampling counted for some of its tokens."""
+        places = self._device.upload(slots * self._vocab_size) + tokens.clamp(min=0)
+        counted = (is_undone & (tokens >= 0)).int() * -COUNT_UNIT
+        self._adjustments.token_flags.view(-1).index_add_(0, places, counted)
+
+    def _settings_at(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        settings = self._settings[slots]
+        settings["position"] = positions
+        settings["bans_stops"] &= positions < self._first_stop_positions[slots]
+        if settings["temperature"].any():
+            settings["key"] = sample_keys(self._choice_keys[slots], positions)
+        return settings
 
     def _copy_settings(self, spec: SamplingSpec, settings: np.void) -> None:
         settings["temperature"] = _clamp(spec.temperature) if spec.temperature > 0 else 0

@@ -235,7 +235,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ...) -> None: ...
 
 class Route(_message.Message):
-    __slots__ = ("prompt_node", "decode_node", "transport", "kv_bytes", "queue_ms", "prefill_ms", "transfer_ms", "decode_ms", "reason", "decode_cached_tokens", "decode_prefill_tokens", "attempts", "moves", "prompt_node_tokens", "predicted_ttft_ms", "host_cached_tokens", "disk_cached_tokens", "peer_node", "peer_cached_tokens")
+    __slots__ = ("prompt_node", "decode_node", "transport", "kv_bytes", "queue_ms", "prefill_ms", "transfer_ms", "decode_ms", "reason", "decode_cached_tokens", "decode_prefill_tokens", "attempts", "moves", "prompt_node_tokens", "predicted_ttft_ms", "host_cached_tokens", "disk_cached_tokens", "peer_node", "peer_cached_tokens", "drafted_tokens", "accepted_tokens")
     PROMPT_NODE_FIELD_NUMBER: _ClassVar[int]
     DECODE_NODE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
@@ -255,6 +255,8 @@ class Route(_message.Message):
     DISK_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PEER_NODE_FIELD_NUMBER: _ClassVar[int]
     PEER_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     prompt_node: str
     decode_node: str
     transport: str
@@ -274,7 +276,9 @@ class Route(_message.Message):
     disk_cached_tokens: int
     peer_node: str
     peer_cached_tokens: int
-    def __init__(self, prompt_node: _Optional[str] = ..., decode_node: _Optional[str] = ..., transport: _Optional[str] = ..., kv_bytes: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., reason: _Optional[str] = ..., decode_cached_tokens: _Optional[int] = ..., decode_prefill_tokens: _Optional[int] = ..., attempts: _Optional[int] = ..., moves: _Optional[int] = ..., prompt_node_tokens: _Optional[int] = ..., predicted_ttft_ms: _Optional[float] = ..., host_cached_tokens: _Optional[int] = ..., disk_cached_tokens: _Optional[int] = ..., peer_node: _Optional[str] = ..., peer_cached_tokens: _Optional[int] = ...) -> None: ...
+    drafted_tokens: int
+    accepted_tokens: int
+    def __init__(self, prompt_node: _Optional[str] = ..., decode_node: _Optional[str] = ..., transport: _Optional[str] = ..., kv_bytes: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., reason: _Optional[str] = ..., decode_cached_tokens: _Optional[int] = ..., decode_prefill_tokens: _Optional[int] = ..., attempts: _Optional[int] = ..., moves: _Optional[int] = ..., prompt_node_tokens: _Optional[int] = ..., predicted_ttft_ms: _Optional[float] = ..., host_cached_tokens: _Optional[int] = ..., disk_cached_tokens: _Optional[int] = ..., peer_node: _Optional[str] = ..., peer_cached_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...
 
 class CancelRequest(_message.Message):
     __slots__ = ("request_id",)

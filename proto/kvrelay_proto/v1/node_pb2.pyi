@@ -226,10 +226,11 @@ class ManualClient(_message.Message):
     def __init__(self, cluster_id: _Optional[int] = ..., blocks: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class NodeEvent(_message.Message):
-    __slots__ = ("tokens", "prefills", "prompt_scores", "failures", "load", "cached_keys", "evicted_keys", "prefixes", "costs", "inventory", "host_cache", "disk_cache")
+    __slots__ = ("tokens", "prefills", "prompt_scores", "drafts", "failures", "load", "cached_keys", "evicted_keys", "prefixes", "costs", "inventory", "host_cache", "disk_cache")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILLS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     CACHED_KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -242,6 +243,7 @@ class NodeEvent(_message.Message):
     tokens: TokenBatch
     prefills: _containers.RepeatedCompositeFieldContainer[PrefillReport]
     prompt_scores: _containers.RepeatedCompositeFieldContainer[PromptScores]
+    drafts: _containers.RepeatedCompositeFieldContainer[VerifiedDrafts]
     failures: _containers.RepeatedCompositeFieldContainer[RequestFailure]
     load: NodeLoad
     cached_keys: _containers.RepeatedScalarFieldContainer[int]
@@ -251,7 +253,7 @@ class NodeEvent(_message.Message):
     inventory: Inventory
     host_cache: TierKeys
     disk_cache: TierKeys
-    def __init__(self, tokens: _Optional[_Union[TokenBatch, _Mapping]] = ..., prefills: _Optional[_Iterable[_Union[PrefillReport, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[PromptScores, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RequestFailure, _Mapping]]] = ..., load: _Optional[_Union[NodeLoad, _Mapping]] = ..., cached_keys: _Optional[_Iterable[int]] = ..., evicted_keys: _Optional[_Iterable[int]] = ..., prefixes: _Optional[_Union[PrefixList, _Mapping]] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ..., inventory: _Optional[_Union[Inventory, _Mapping]] = ..., host_cache: _Optional[_Union[TierKeys, _Mapping]] = ..., disk_cache: _Optional[_Union[TierKeys, _Mapping]] = ...) -> None: ...
+    def __init__(self, tokens: _Optional[_Union[TokenBatch, _Mapping]] = ..., prefills: _Optional[_Iterable[_Union[PrefillReport, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[PromptScores, _Mapping]]] = ..., drafts: _Optional[_Iterable[_Union[VerifiedDrafts, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[RequestFailure, _Mapping]]] = ..., load: _Optional[_Union[NodeLoad, _Mapping]] = ..., cached_keys: _Optional[_Iterable[int]] = ..., evicted_keys: _Optional[_Iterable[int]] = ..., prefixes: _Optional[_Union[PrefixList, _Mapping]] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ..., inventory: _Optional[_Union[Inventory, _Mapping]] = ..., host_cache: _Optional[_Union[TierKeys, _Mapping]] = ..., disk_cache: _Optional[_Union[TierKeys, _Mapping]] = ...) -> None: ...
 
 class TierKeys(_message.Message):
     __slots__ = ("cached_keys", "evicted_keys")
@@ -405,6 +407,18 @@ class TokenBatch(_message.Message):
     logits: _containers.ScalarMap[int, bytes]
     def __init__(self, request_ids: _Optional[_Iterable[int]] = ..., attempts: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[int]] = ..., indices: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., finishes: _Optional[_Iterable[_Union[Finish, str]]] = ..., logprobs: _Optional[_Mapping[int, _common_pb2.TokenLogprob]] = ..., logits: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
+class VerifiedDrafts(_message.Message):
+    __slots__ = ("request_id", "attempt", "drafted", "accepted")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    attempt: int
+    drafted: int
+    accepted: int
+    def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., drafted: _Optional[int] = ..., accepted: _Optional[int] = ...) -> None: ...
+
 class PrefillReport(_message.Message):
     __slots__ = ("request_id", "attempt", "cached_tokens", "computed_tokens", "prefill_ms", "ended_at", "host_tokens", "disk_tokens")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -450,7 +464,7 @@ class RequestFailure(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., reason: _Optional[_Union[_common_pb2.Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class NodeLoad(_message.Message):
-    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory", "manual_blocks", "manual_slots", "quota", "draining", "stalled_seconds", "role", "expert_use", "cost_error", "cached_tokens", "host_cache", "disk_cache", "fetched_tokens")
+    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory", "manual_blocks", "manual_slots", "quota", "draining", "stalled_seconds", "role", "expert_use", "cost_error", "cached_tokens", "host_cache", "disk_cache", "fetched_tokens", "drafted_tokens", "accepted_tokens")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -473,6 +487,8 @@ class NodeLoad(_message.Message):
     HOST_CACHE_FIELD_NUMBER: _ClassVar[int]
     DISK_CACHE_FIELD_NUMBER: _ClassVar[int]
     FETCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     blocks: _common_pb2.BlockCounts
     running: int
     waiting: int
@@ -495,7 +511,9 @@ class NodeLoad(_message.Message):
     host_cache: _common_pb2.TierUse
     disk_cache: _common_pb2.TierUse
     fetched_tokens: int
-    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., quota: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., draining: bool = ..., stalled_seconds: _Optional[float] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., expert_use: _Optional[_Union[ExpertUse, _Mapping]] = ..., cost_error: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., host_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ..., disk_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ..., fetched_tokens: _Optional[int] = ...) -> None: ...
+    drafted_tokens: int
+    accepted_tokens: int
+    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., quota: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., draining: bool = ..., stalled_seconds: _Optional[float] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., expert_use: _Optional[_Union[ExpertUse, _Mapping]] = ..., cost_error: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., host_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ..., disk_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ..., fetched_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...
 
 class ExpertUse(_message.Message):
     __slots__ = ("layers_run", "experts_read")

@@ -14,6 +14,7 @@ from node_runtime.platforms.cuda.device import TritonKernels
 from node_runtime.platforms.cuda.forward import TritonForwardPass
 from node_runtime.platforms.cuda.sampler import sample_tokens
 from node_runtime.worker.model_runner import ModelRunner
+from tests.support.kernels.draft_cases import DraftCases
 from tests.support.kernels.expert_cases import ExpertCases
 from tests.support.kernels.latent_cases import LatentCases
 from tests.support.kernels.linear_cases import LinearCases
@@ -76,11 +77,11 @@ class InterpretedDevice(CpuDevice):
     def sample(self, logits, metadata, state, tokens):
         return sample_tokens(self, logits, metadata, state, tokens)
 
-    def bind(self, model, pool, tables, max_tokens):
-        return UnpreparedForwardPass(self, model, pool, tables, max_tokens, graphs=False)
+    def bind(self, model, pool, tables, max_tokens, kinds):
+        return UnpreparedForwardPass(self, model, pool, tables, max_tokens, kinds, graphs=False)
 
 
-class TestInterpreted(TritonCases, ExpertCases, RecurrentCases, WindowCases, LatentCases):
+class TestInterpreted(TritonCases, ExpertCases, RecurrentCases, WindowCases, LatentCases, DraftCases):
     @pytest.fixture
     def open_triton(self, monkeypatch):
         # An idle program costs the interpreter milliseconds, so have fewer of them.

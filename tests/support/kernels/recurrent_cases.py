@@ -12,7 +12,7 @@ from tests.support.saved_models import saved_model
 _ODD = {"key_heads": 1, "key_dim": 24, "value_heads": 2, "value_dim": 12, "conv_width": 4}
 _MAMBA = {"key_heads": 2, "key_dim": 16, "value_heads": 2, "value_dim": 8, "conv_bias": True}
 # With few heads, since each is a program to the interpreter.
-_HYBRIDS = {
+HYBRIDS = {
     "gated delta net": VARIANTS["qwen3.5 text with biases and tied embeddings"]
     | {
         "num_hidden_layers": 2,
@@ -36,9 +36,9 @@ def recurrence_rig(sizes, *arguments, **keywords):
 class RecurrentCases:
     """A subclass supplies the fixture `open_triton`, as for TritonCases."""
 
-    @pytest.mark.parametrize("name", _HYBRIDS)
+    @pytest.mark.parametrize("name", HYBRIDS)
     def test_recurrent_models_match_the_cpu(self, open_triton, name):
-        TritonCases().compare_logits(open_triton, saved_model(_HYBRIDS[name]), lengths=(1, 7), chunk=5)
+        TritonCases().compare_logits(open_triton, saved_model(HYBRIDS[name]), lengths=(1, 7), chunk=5)
 
     @pytest.mark.parametrize(
         ("sizes", "delta", "dtype", "tolerance"),

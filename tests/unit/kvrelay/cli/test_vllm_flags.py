@@ -86,7 +86,7 @@ def test_a_line_is_read_as_vllm_reads_it(served, line, expected):
 
 
 def test_everything_that_is_wrong_is_reported_at_once(served):
-    line = """m --enable-lora --lora-modules a=b c=d -dcp 2 -O3 --speculative-config.method ngram
+    line = """m --enable-lora --lora-modules a=b c=d -dcp 2 -O3 --speculative-model m
         --hf-token hf_secret --no-enable-chunked-prefill --max-num-sesq 4
         --kv-cache-dtype fp8_e5m2 --hf-overrides {1} --host 0.0.0.0"""
     with pytest.raises(StartupError) as caught:
@@ -97,7 +97,7 @@ def test_everything_that_is_wrong_is_reported_at_once(served):
         ("--lora-modules", "merge_and_unload"),
         ("-dcp", "--tensor-parallel-size"),
         ("-O", "--enforce-eager"),
-        ("--speculative-config", "Leave it out"),
+        ("--speculative-model", "Use --speculative-config"),
         ("--hf-token", "HF_TOKEN"),
         ("--no-enable-chunked-prefill", "--max-num-batched-tokens"),
         ("--max-num-sesq", "--max-num-seqs"),

@@ -1,0 +1,1 @@
+"""Small models that draft tokens from a target model's hidden states."""

@@ -1,0 +1,143 @@
+"""Speculative decoding through the coordinator and the split. Every answer is that of plain decoding."""
+
+import asyncio
+import json
+
+import pytest
+
+from kvrelay_proto.v1 import admin_pb2
+from node_runtime.grammar.step_masks import StepsInFlight
+from tests.integration.families.test_split import checkpoint
+from tests.support.family_checks import SETTINGS, assert_right
+from tests.support.in_process import random_prompt
+from tests.support.layouts import pair_in
+from tests.support.tiny_models import tiny_model
+
+SUFFIX = {"method": "suffix", "adaptive": False, "num_speculative_tokens": 6}
+PROMPT = random_prompt(37, "speculation")
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "destination_station": {"enum": ["north", "south"]},
+        "reserved_seats": {"type": "boolean"},
+    },
+    "required": ["destination_station", "reserved_seats"],
+    "additionalProperties": False,
+}
+OPTIONS = [
+    {"logprobs": 3},
+    {"temperature": 1.2, "seed": 1, "n": 3, "top_k": 20},
+    {"temperature": 0.8, "seed": 2, "frequency_penalty": 0.5, "repetition_penalty": 1.2, "min_tokens": 9},
+    {"allowed_token_ids": range(70, 76), "bad_words": ["ef", "fgh"]},
+    {"temperature": 1.0, "seed": 3, "constraint": {"regex": "([a-f]{2} ){30}"}, "ignore_eos": False},
+]
+
+
+def drafted_by(folder):
+    return {"method": "draft_model", "model": str(folder), "adaptive": False, "num_speculative_tokens": 4}
+
+
+def texts(result):
+    return [(list(each.token_ids), each.text, each.finish_reason) for each in result.choices]
+
+
+def acceptance(result):
+    return result.route.accepted_tokens, result.route.drafted_tokens
+
+
+def wait_for_masks(node):
+    """A busy machine would otherwise lose the drafts whose masks come late."""
+    node.engine.masks._steps.__class__ = type("Patient", (StepsInFlight,), {"window_seconds": 60.0})
+
+
+@pytest.mark.parametrize("config", [SUFFIX, drafted_by(tiny_model())], ids=["suffix", "draft model"])
+async def test_every_option_gives_the_plain_text(lab, config):
+    nodes = await lab.pair(**SETTINGS, speculative_config=config)
+    wait_for_masks(decode := nodes[1])
+    speculator, decode.engine.scheduler.speculator = decode.engine.scheduler.speculator, None
+    plain = [await lab.greedy(PROMPT, 40, **options) for options in OPTIONS]
+    tokens, text = plain[0].choices[0].token_ids, plain[0].choices[0].text
+    stops = [{"stop_token_ids": [tokens[17]]}, {"stop": [text[len(text) // 2 :][:3]]}]
+    plain += [await lab.greedy(PROMPT, 40, **options) for options in stops]
+    assert not any(each.route.drafted_tokens for each in plain)
+
+    decode.engine.scheduler.speculator = speculator
+    for options, expected in zip([*OPTIONS, *stops], plain, strict=True):
+        for _ in range(1 + (config is SUFFIX)):  # the second finds the first one's answer
+            result = await lab.greedy(PROMPT, 40, **options)
+            assert texts(result) == texts(expected)
+            assert result.usage.completion_tokens == expected.usage.completion_tokens
+        assert result.route.accepted_tokens > 1, options
+    assert_right(lab.folder, PROMPT, await lab.greedy(PROMPT, 40, logprobs=3), 40)
+    await asyncio.gather(*(node.idle() for node in nodes))
+    assert decode.load.drafted_tokens > decode.load.accepted_tokens > 100
+
+
+async def test_another_salt_s_answers_are_never_drafted_and_forced_tokens_are(lab):
+    _, decode = await lab.pair(**SETTINGS, speculative_config=SUFFIX | {"prompt_lookup_min": 6})
+    wait_for_masks(decode)
+    first, other, again = [await lab.greedy(PROMPT, 30, cache_salt=salt) for salt in ("a", "b", "a")]
+    assert acceptance(first) == acceptance(other) == (0, 0) and again.route.accepted_tokens > 20
+    # What was accepted is cached as any other token is.
+    turn = [*PROMPT, *again.choices[0].token_ids, 7]
+    result = await lab.greedy(turn, 2, logprobs=1, cache_salt="a")
+    assert_right(lab.folder, turn, result, 2)
+    assert result.route.decode_cached_tokens == 64
+
+    result = await lab.greedy(PROMPT, 200, constraint={"json_schema": json.dumps(SCHEMA)}, ignore_eos=False)
+    assert list(json.loads(result.choices[0].text)) == SCHEMA["required"]
+    assert result.route.accepted_tokens > 8
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gpt_oss"])
+async def test_a_stream_with_drafts_survives_a_drain_and_a_kill(lab, name):
+    lab.folder, settings = checkpoint(name), SETTINGS | {"speculative_config": SUFFIX}
+    _, decode = await lab.pair(**settings)
+    for leaves in ("drain", "kill"):
+        await lab.greedy(PROMPT, 60)
+        gate, before = lab.gate(decode.runner, "launch", passes=3), decode.load.accepted_tokens
+        call = lab.greedy(PROMPT, 60, logprobs=2)
+        await gate.reached()
+        assert decode.load.accepted_tokens > before
+        leaving, decode = decode, await lab.node("decode", **settings)
+        if leaves == "drain":
+            backend = leaving.hosted.node.backend
+            backend.lend = lambda call, gate=gate, lend=backend.lend: gate.open() or lend(call)
+            await lab.admin.DrainNode(admin_pb2.DrainNodeRequest(node_id=leaving.info.id))
+        else:
+            await leaving.stop()
+            gate.open()
+        assert_right(lab.folder, PROMPT, result := await call, 60)
+        assert (result.route.moves, result.route.attempts) == ((1, 1) if leaves == "drain" else (0, 2))
+
+
+async def test_a_draft_model_s_cache_travels_and_is_tiered(lab):
+    """The model drafts for itself, so any entry that its cache lacked would show as a rejected draft."""
+    settings = SETTINGS | {
+        "speculative_config": drafted_by(lab.folder),
+        "host_cache_gib": 0.01,
+        "kv_blocks": 16,
+    }
+    settings["max_model_len"] = 256
+    source, decode = await lab.pair(**settings)
+    prompt = random_prompt(150, "travels")
+    cold = await lab.greedy(prompt, 32)
+    assert cold.route.kv_bytes and not cold.route.decode_prefill_tokens
+    assert acceptance(cold) == (24, 24)
+    for other in range(2):
+        await lab.greedy(random_prompt(200, other), 2)
+    reloaded = await lab.greedy(prompt, 32)
+    assert reloaded.route.host_cached_tokens and source.load.host_cache.loaded_bytes
+    assert (texts(reloaded), acceptance(reloaded)) == (texts(cold), acceptance(cold))
+    await decode.idle()
+
+
+@pytest.mark.parametrize("layouts", [("t1", "d2 experts"), ("p2", "t2")], ids=str)
+async def test_parallel_layouts(lab, layouts):
+    source, decode = await pair_in(lab, "qwen3.5-moe", layouts, speculative_config=SUFFIX)
+    assert (source.runner.speculation is None) == ("p2" in layouts)
+    for _ in range(2):
+        results = await asyncio.gather(*(lab.greedy(PROMPT, 24, logprobs=1) for _ in range(3)))
+    for result in results:
+        assert_right(lab.folder, PROMPT, result, 24)
+    assert sum(each.load.accepted_tokens for each in decode.replicas) > 20

@@ -1,0 +1,86 @@
+"""Runs a model runner under the real scheduler, with drafts that are right up to a random place."""
+
+import random
+from array import array
+from collections import deque
+
+from decode_node.policy import DecodePolicy
+from kvrelay_proto.v1.node_pb2 import SamplingSpec
+from node_runtime.kv_cache.manager import KVCacheManager
+from node_runtime.scheduler.draft_lengths import Offer
+from node_runtime.scheduler.scheduler import Scheduler
+from node_runtime.scheduler.sequence import Purpose, Sequence
+from node_runtime.scheduler.speculation import Speculator
+from tests.support.runner_driver import random_prompt
+
+LOOKUP = {"method": "ngram", "adaptive": False}
+GREEDY = SamplingSpec(logprobs=2)
+SEEDED = SamplingSpec(temperature=1.5, top_p=0.9, seed=3, logprobs=0)
+PENALISED = SamplingSpec(
+    temperature=0.7, seed=4, frequency_penalty=0.8, repetition_penalty=1.3, allowed_token_ids=range(3, 15)
+)
+PENALISED.bad_words.add(token_ids=[4, 5])
+PENALISED.bad_words.add(token_ids=[6, 7, 8])
+
+
+class Oracle(Speculator):
+    """Knows each stream's answer. Some rows get no drafts, and most others a wrong one somewhere."""
+
+    def __init__(self, answers, *arguments):
+        super().__init__(*arguments)
+        self._answers, self._random = answers, random.Random(0)
+
+    def _offers(self, sequences):
+        offers = {}
+        for sequence in sequences:
+            most = min(self.speculation.most_drafts, sequence.final_length - sequence.scheduled - 1)
+            drafts = self._answers[sequence.request][sequence.generated :][: self._random.randint(0, most)]
+            if (wrong := self._random.randrange(2 * len(drafts) + 1)) < len(drafts):
+                drafts[wrong] ^= 1
+            if drafts and sequence.slot_loaded:
+                offers[sequence] = Offer([1.0] * len(drafts), drafts)
+        return offers
+
+
+def run_streams(runner, requests, count, speculator=None):
+    """Takes (prompt, sampling). Returns each one's tokens and log probabilities, and the speculator.
+
+    `speculator` is called with what a Speculator takes.
+    """
+    kv_cache = KVCacheManager(runner.cache_groups, runner.num_blocks, runner.layout.block_size)
+    scheduler = Scheduler(kv_cache, DecodePolicy(), runner.max_num_seqs, runner.max_num_batched_tokens, float)
+    if speculator:
+        scheduler.speculator = speculator(runner.speculation, kv_cache, runner.pipeline_depth > 1)
+    for number, (prompt, spec) in enumerate(requests):
+        tokens = array("I", prompt)
+        scheduler.add(
+            Sequence(Purpose.GENERATE, tokens, len(prompt), b"root", 0, spec, count, request=number)
+        )
+    answers, scores, in_flight = [[] for _ in requests], [[] for _ in requests], deque()
+    while True:
+        while len(in_flight) < runner.pipeline_depth and (batch := scheduler.schedule()):
+            in_flight.append((batch, runner.launch(batch.plan)))
+        if not in_flight:
+            return answers, scores, scheduler.speculator
+        batch, pending = in_flight.popleft()
+        for token in scheduler.update_from_output(batch, result := pending.result()).tokens:
+            answers[token.sequence.request].append(token.token_id)
+            if logprob := result.logprobs.get(token.sample_index):
+                scores[token.sequence.request].append(logprob.logprob)
+
+
+def mixed_requests(lengths):
+    specs = (GREEDY, PENALISED, SEEDED)
+    return [(random_prompt(length, place), specs[place % 3]) for place, length in enumerate(lengths)]
+
+
+def assert_same_text(runner, plain, requests, count, speculator=None):
+    """`plain` answers without drafts. The speculator, which it returns, is an Oracle by default."""
+    expected, expected_scores, _ = run_streams(plain, requests, count)
+    speculator = speculator or (lambda *arguments: Oracle(expected, *arguments))
+    answers, scores, speculator = run_streams(runner, requests, count, speculator)
+    assert answers == expected and all(len(each) == count for each in answers)
+    for ours, theirs in zip(scores, expected_scores, strict=True):
+        assert all(abs(one - other) < 2e-3 for one, other in zip(ours, theirs, strict=True))
+    assert speculator.drafted_tokens
+    return speculator

@@ -44,6 +44,7 @@ _SUITES = (
     "quality",
     "experts",
     "tiers",
+    "speculation",
     "kernels",
 )
 _LOAD_REQUESTS = 100
@@ -82,6 +83,10 @@ def bench(
     prompt_len: Annotated[
         list[int] | None, typer.Option(min=2, max=10**7, help="Prefill only prompts this long. Repeatable.")
     ] = None,
+    accepted_length: Annotated[
+        float,
+        typer.Option(min=1, max=16, help="Tokens a step that the speculation suite forces on dummy weights."),
+    ] = 3.0,
     streams: Annotated[int, typer.Option(min=1, max=2048, help="Streams in the coordinator suite.")] = 256,
     stream_rate: Annotated[float, typer.Option(min=1, max=1000, help="Tokens a second in each.")] = 60.0,
     seconds: Annotated[float, typer.Option(min=0.1, max=600, help="How long they all run together.")] = 10.0,
@@ -117,7 +122,7 @@ def bench(
 
     named = {"decode": batch or context, "prefill": prompt_len}
     chosen = _choose(suites or [suite for suite, given in named.items() if given], trace, load)
-    if "recovery" in chosen and not batch:
+    if "speculation" in chosen or ("recovery" in chosen and not batch):
         del named["decode"]
     if unused := [suite for suite, given in named.items() if given and suite not in chosen]:
         flags = "--batch and --context are" if unused[0] == "decode" else "--prompt-len is"
@@ -169,6 +174,7 @@ def bench(
             corpus=read_text(corpus) if corpus else "",
             corpus_tokens=corpus_tokens,
             kernel_rows=kernel_rows,
+            accepted_length=accepted_length,
         )
 
         def saved() -> dict[str, Any]:

@@ -99,6 +99,10 @@ class ModelRunner:
         return self._launcher.launch(plan)
 
     @property
+    def launcher(self) -> StepLauncher:
+        return self._launcher
+
+    @property
     def steps_in_lockstep(self) -> bool:
         return bool(self._ranks and self._ranks.exchanges_tokens)
 

@@ -34,9 +34,10 @@ class Oracle(Speculator):
         offers = {}
         for sequence in sequences:
             most = min(self.speculation.most_drafts, sequence.final_length - sequence.scheduled - 1)
-            drafts = self._answers[sequence.request][sequence.generated :][: self._random.randint(0, most)]
-            if (wrong := self._random.randrange(2 * len(drafts) + 1)) < len(drafts):
-                drafts[wrong] ^= 1
+            length = self._random.randint(most // 2, most) * (self._random.random() < 0.8)
+            drafts = self._answers[sequence.request][sequence.generated :][:length]
+            if drafts and (not self.drafted_tokens or self._random.random() < 0.7):
+                drafts[self._random.randrange(len(drafts) // 3, len(drafts))] ^= 1
             if drafts and sequence.slot_loaded:
                 offers[sequence] = Offer([1.0] * len(drafts), drafts)
         return offers

@@ -271,7 +271,7 @@ def assert_drafts_as_published(runner, drafter, requests, count, plain=None, tol
 
     answers = run_streams(plain or runner, requests, count)[0]
     texts = {tuple(prompt): [*prompt, *answer] for (prompt, _), answer in zip(requests, answers, strict=True)}
-    proposer, table, noted = runner._launcher.proposer, runner._input_batch.tables.tokens, []
+    proposer, table, noted = runner.launcher.proposer, runner._input_batch.tables.tokens, []
     propose = proposer.propose
 
     def noting(slots, starts, lengths, sample):

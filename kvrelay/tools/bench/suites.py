@@ -55,6 +55,7 @@ class BenchRun:
     experts_model: str | None = None
     corpus: str = ""
     corpus_tokens: int = 0
+    accepted_length: float = 3.0
     kernel_rows: Sequence[tuple[Case, list[int]]] = ()
     device: str = platform.processor() or platform.machine()
 
@@ -150,6 +151,15 @@ class BenchRun:
             from kvrelay.tools.bench import tiers  # it loads torch
 
             async for figure in tiers.figures(harness, tiers.GPU_LOAD if on_gpu else tiers.CPU_LOAD):
+                yield figure
+        if "speculation" in suites:
+            from kvrelay.tools.bench import speculation  # it loads torch
+
+            batches, context = ((1, 64), 1152) if on_gpu else ((1, 8), 64)
+            cases = speculation.Cases(
+                self.cases.batches or batches, self.cases.context or context, self.accepted_length
+            )
+            async for figure in speculation.figures(self.settings, cases, self.announce):
                 yield figure
         if "transports" in suites:
             from kvrelay.tools.bench import transports  # it loads torch

@@ -52,7 +52,11 @@ def wait_for_masks(node):
 
 @pytest.mark.parametrize("config", [SUFFIX, drafted_by(tiny_model())], ids=["suffix", "draft model"])
 async def test_every_option_gives_the_plain_text(lab, config):
-    nodes = await lab.pair(**SETTINGS, speculative_config=config)
+    await check_every_option(lab, config)
+
+
+async def check_every_option(lab, config, **settings):
+    nodes = await lab.pair(**SETTINGS, **settings, speculative_config=config)
     wait_for_masks(decode := nodes[1])
     speculator, decode.engine.scheduler.speculator = decode.engine.scheduler.speculator, None
     plain = [await lab.greedy(PROMPT, 40, **options) for options in OPTIONS]

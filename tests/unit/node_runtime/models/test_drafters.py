@@ -70,7 +70,7 @@ def test_drafts_as_published(name):
 def test_ranks_share_a_drafter(name):
     drafter = DRAFTERS[name]()
     with cpu_ranks(drafter.target, 2, speculative_config=config_for(drafter), **SETTINGS) as runner:
-        assert_drafts_as_published(runner, drafter, REQUESTS[:2], 5)
+        assert_drafts_as_published(runner, drafter, REQUESTS[:2], 8)
 
 
 def test_the_default_is_the_mtp_head_if_it_is_whole_and_else_lookup(caplog):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from kvrelay_proto.layout import FP8_DTYPE
 from node_runtime.kv_cache.spec import CacheLayer, CacheSpec, FullAttentionSpec, SlidingWindowSpec
-from node_runtime.models.config import ModelConfig
+from node_runtime.models.config import Activation, ModelConfig
 from node_runtime.models.shard import Shard
 
 if TYPE_CHECKING:
@@ -36,6 +36,16 @@ class AddingLinear(ABC):
     @abstractmethod
     def add_to(self, residual: Tensor, states: Tensor) -> Tensor | None:
         """Returns None if it added the result, and otherwise the result."""
+
+
+class ActivatingLinear(ABC):
+    """A GEMM of gate and up that can apply the activation itself, which pays only for some sizes."""
+
+    @abstractmethod
+    def activates(self, tokens: int) -> bool: ...
+
+    @abstractmethod
+    def activated(self, states: Tensor, activation: Activation) -> Tensor: ...
 
 
 class FusingLinear(ABC):

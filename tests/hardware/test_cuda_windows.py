@@ -5,6 +5,8 @@ import torch
 
 from kvrelay_common.presets import PRESETS
 from node_runtime.models.base import AttentionLayer
+from node_runtime.models.config import Activation
+from node_runtime.models.kernels import Kernels
 from node_runtime.platforms.selection import open_device
 from tests.hardware.test_cuda_recurrent import error_ratios
 from tests.support.kernels.triton_cases import TritonCases
@@ -134,3 +136,20 @@ def test_logits_are_within_twice_transformers_own_error(name, tmp_path):
     print(f"error over transformers' own {each}, together {together:.2f}")
     # Rounding sends a few tokens to another expert, here and in transformers. One prompt has too few of them.
     assert (together if name in _MIXTURES else each.max()) <= 2
+
+
+@pytest.mark.parametrize(("activation", "tokens"), [("silu", 2048), ("gelu_tanh", 3001)])
+def test_a_long_prompts_mlp_gives_what_short_ones_give(activation, tokens):
+    from node_runtime.platforms.cuda.linear import CudaLinear
+    from node_runtime.platforms.cuda.pdl import is_hopper
+
+    weight, states = (torch.randn(rows, 4096, device="cuda").bfloat16() for rows in (2 * 14336, tokens))
+    linear, activation = CudaLinear(weight / 64, None), Activation(activation)
+    if not is_hopper(weight.device):
+        pytest.skip("needs Hopper")
+    assert linear.activates(tokens) and not linear.activates(1280)
+    fused, apart = (
+        linear.activated(states, activation),
+        Kernels().activate(activation, linear(states).float()),
+    )
+    assert ((fused - apart).norm(dim=1) / apart.norm(dim=1)).max() < 0.01

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from node_runtime.models.base import ForwardContext
+from node_runtime.models.base import ActivatingLinear, ForwardContext
 from node_runtime.models.config import SILU, ModelConfig
 from node_runtime.models.layers.decoder_layer import ResidualBranch
 from node_runtime.models.layers.linear import ColumnParallelLinear, RowParallelLinear
@@ -47,10 +47,16 @@ class DenseMLP(ResidualBranch):
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
         self._activate = functools.partial(loader.kernels.activate, self._activation)
+        gemm = self.gate_up_proj.gemm
+        self._activating = gemm if self._activation.gated and isinstance(gemm, ActivatingLinear) else None
 
     def __call__(
         self, norm: RMSNorm, update: Tensor | None, residual: Tensor, context: ForwardContext
     ) -> Tensor | None:
+        if self._activating and self._activating.activates(residual.shape[0]):
+            return self.down_proj(
+                self._activating.activated(norm(update, residual), self._activation), residual
+            )
         inner = self.gate_up_proj.after_norm(norm, update, residual)
         if self._is_swiglu:
             return self.down_proj.after_gated_silu(inner, residual)
@@ -58,4 +64,6 @@ class DenseMLP(ResidualBranch):
 
     def own_output(self, states: Tensor) -> Tensor:
         """This rank's term of the output, for states that are already normed."""
+        if self._activating and self._activating.activates(states.shape[0]):
+            return self.down_proj.gemm(self._activating.activated(states, self._activation))
         return self.down_proj.gemm(self._activate(self.gate_up_proj.gemm(states)))

@@ -19,7 +19,7 @@ from node_runtime.platforms.cuda.attention_kernels import (
     prefill_kernel,
 )
 from node_runtime.platforms.cuda.layer_kernels import rotate_and_store
-from node_runtime.platforms.cuda.pdl import is_hopper, pdl_options, runs_gluon
+from node_runtime.platforms.cuda.pdl import is_hopper, multiprocessors, pdl_options, runs_gluon
 from node_runtime.platforms.cuda.side_stream import side_by_side
 from node_runtime.platforms.cuda.step_inputs import EXTRA_PARTS, StepInputs
 
@@ -124,7 +124,6 @@ class PagedAttention:
             from node_runtime.platforms.cuda import hopper_prefill
 
             self._hopper_kernel = hopper_prefill.hopper_prefill_kernel
-            self._multiprocessors = torch.cuda.get_device_properties(memory.device).multi_processor_count
             for layer in filter(self._suits_hopper_kernel, model.attention_layers):
                 plan = self._plans[layer.index]
                 self._plans[layer.index] = plan._replace(
@@ -222,12 +221,12 @@ class PagedAttention:
             TILE_PARTS if inputs.shape.tokens < _LEAST_UNSPLIT_TOKENS and not _has_short_window(layer) else 0
         )
         if plan.hopper_pages:
-            parts = min(parts, self._multiprocessors // layer.kv_heads)
+            parts = min(parts, multiprocessors(qkv.device) // layer.kv_heads)
         partials = _new_partials(qkv, parts * tile_heads, layer.head_dim) if parts > 1 else self._partials
         work = (inputs.tiles, tiles, parts, result, *partials)
         if plan.hopper_pages:
             shared = ("KV_HEADS", "GROUP", "HEAD_DIM", "BLOCK_SIZE", "TABLE_WIDTH", "WINDOW", "SCALE")
-            self._hopper_kernel[(min(max(tiles, parts) * layer.kv_heads, self._multiprocessors),)](
+            self._hopper_kernel[(min(max(tiles, parts) * layer.kv_heads, multiprocessors(qkv.device)),)](
                 qkv, plan.hopper_pages, plan.block_table, layer.sinks, *work, TOKEN_STRIDE=qkv.shape[1],
                 KEY_TILE=_HOPPER_KEYS[layer.head_dim], **{name: plan.constants[name] for name in shared},
             )  # fmt: skip

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from node_runtime.models.base import AddingLinear, FusingLinear, Linear
+from node_runtime.models.base import ActivatingLinear, AddingLinear, FusingLinear, Linear
+from node_runtime.models.config import Activation
 from node_runtime.models.quantization import schemes
 from node_runtime.models.quantization.int4 import Int4Weight
 from node_runtime.platforms.cuda import fp8_quantize
 from node_runtime.platforms.cuda.fp8_quantize import InputScheme
+from node_runtime.platforms.cuda.gated_gemm import gated_gemm, suits_gated_gemm
 from node_runtime.platforms.cuda.gemm_weight import GemmWeight, input_scheme, repack
 from node_runtime.platforms.cuda.gemms import (
     MOST_SPLIT_PROGRAMS,
@@ -107,7 +109,7 @@ class _ChoosingLinear:
         return result
 
 
-class CudaLinear(_ChoosingLinear, AddingLinear):
+class CudaLinear(_ChoosingLinear, AddingLinear, ActivatingLinear):
     """The input keeps its dtype, whatever the weight's format."""
 
     def __init__(self, weight: Any, bias: Tensor | None) -> None:
@@ -124,6 +126,12 @@ class CudaLinear(_ChoosingLinear, AddingLinear):
             return self(states)
         Cublas(adds=True)(Operands(self._weight, self._ordered(states), None, None, residual), self._arrivals)
         return None
+
+    def activates(self, tokens: int) -> bool:
+        return not self.dequantizes and self._bias is None and suits_gated_gemm(tokens, self._weight.data)
+
+    def activated(self, states: Tensor, activation: Activation) -> Tensor:
+        return gated_gemm(states.contiguous(), self._weight.data, activation)
 
     def _ordered(self, states: Tensor) -> Tensor:
         return states.contiguous() if self._order is None else states.index_select(1, self._order)

@@ -24,6 +24,11 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 def runs_gluon(device: torch.device) -> bool:
     """Whether the hopper_* kernels can be imported and run. Gluon's interface is not stable yet."""
     return is_hopper(device) and triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))

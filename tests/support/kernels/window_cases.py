@@ -71,6 +71,21 @@ class WindowCases:
         expected = Kernels().activate(activation, inner.clone())
         torch.testing.assert_close(triton_kernels().activate(activation, inner), expected, equal_nan=True)
 
+    @pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
+    def test_an_mlp_activates_in_its_first_gemm(self, monkeypatch, kind):
+        from node_runtime.platforms.cuda import gated_gemm
+
+        if DEVICE == "cuda" and not gated_gemm.is_hopper(torch.device(DEVICE)):
+            pytest.skip("needs Hopper")
+        monkeypatch.setattr(gated_gemm, "multiprocessors", lambda device: 3)
+        states, weight = (
+            random_tensor(140, 72, dtype=torch.half),
+            random_tensor(272, 72, dtype=torch.half) / 8,
+        )
+        expected = Kernels().activate(Activation(kind), states.float() @ weight.float().T)
+        result = gated_gemm.gated_gemm(states, weight, Activation(kind))
+        torch.testing.assert_close(result.float(), expected, atol=1e-3, rtol=1e-3)
+
     def test_the_soft_cap_matches_plain_torch(self):
         logits = random_tensor(2, 1100) ** 3 * 100
         Kernels().soft_cap(expected := logits.clone(), 0.5, 30.0)

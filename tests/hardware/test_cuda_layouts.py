@@ -56,7 +56,7 @@ def test_graphs_capture_the_exchange_of_tokens_over_nccl(name):
 
 @pytest.mark.parametrize(
     ("name", "layout", "eager"),
-    [("qwen3.5-moe", "p2", False), ("gpt_oss", "p2", False), ("deepseek v3", "d2 experts", True)],
+    [("qwen3.5-moe", "p2", False), ("gemma3", "p2", False), ("deepseek v3", "d2 experts", True)],
 )
 async def test_ranks_that_share_a_card(lab, name, layout, eager):
     """They talk over Gloo. A pipeline's exchanges are outside its graphs, so it can still replay them."""

@@ -230,10 +230,7 @@ class ScalingPolicy:
                 return None
             no_switch = f"the {other} pool grew lately, and keeps its nodes for now"
         elif spare > 0:
-            no_switch = (
-                f"no spare {other} node can take the role "
-                "(its tensor-parallel size differs, or its role is fixed)"
-            )
+            no_switch = f"no spare {other} node can take the role (its layout differs, or its role is fixed)"
         else:
             may_free_up = donor.switchable and donor.ready > self._rules.bounds[other].kept
             if may_free_up and other not in found.shortages and 0 < self._lasted[name, "short"] < 2 * after:

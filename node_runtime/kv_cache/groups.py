@@ -83,7 +83,7 @@ class PoolPlan:
 
 
 def plan_pool(caches: Iterable[tuple[int, CacheSpec]], block_size: int) -> PoolPlan:
-    """Takes each cache with the number of its layer. The groups are the same at any tensor-parallel size."""
+    """Takes each cache with the number of its layer. The groups are the same in any parallel layout."""
     by_window: dict[int, list[_Paged]] = {}
     states = []
     for layer, spec in caches:

@@ -109,7 +109,7 @@ class KVReceiver:
     async def _copy(self, piece: list[list[int]]) -> None:
         targets = []
         for group, (blocks, left) in enumerate(zip(piece, self._targets, strict=True)):
-            # At another tensor-parallel size, a state takes another number of blocks.
+            # In another parallel layout, a state takes another number of blocks.
             count = len(left) if blocks and group >= self._paged_groups else len(blocks)
             targets.append(left[:count])
             del left[:count]

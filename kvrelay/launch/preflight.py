@@ -14,7 +14,7 @@ from pathlib import Path
 from kvrelay.launch.child import Child, Parent
 from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.parallel import ParallelLayout
-from kvrelay_common.settings.cluster import ClusterSettings
+from kvrelay_common.settings.cluster import ClusterSettings, ServeSettings
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.registry import (
     FusedArchitecture,
@@ -36,7 +36,8 @@ def check_model(settings: ClusterSettings, folder: Path) -> None:
     if settings.backend != "native":
         return
     engine = {name: getattr(settings, name) for name in ("device", "quantization", "kv_cache_dtype")}
-    child = Child(__name__, {"folder": str(folder), "engine": engine, "is_local": not settings.ray_address})
+    on_ray = isinstance(settings, ServeSettings) and settings.ray_address
+    child = Child(__name__, {"folder": str(folder), "engine": engine, "is_local": not on_ray})
     try:
         # If the child merely fails, the node is left to say why.
         refusals = [report["error"] for report in child.reports() if "error" in report]

@@ -20,6 +20,7 @@ from kvrelay_common.settings.sections import (
     Section,
     ServerSection,
 )
+from kvrelay_common.settings.speculation import SpeculativeConfig
 from kvrelay_common.settings.types import flag_of
 from kvrelay_proto.errors import StartupError
 
@@ -223,8 +224,31 @@ class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSecti
 
     def for_pool(self, role: str) -> ClusterSettings:
         own = self.pools.of(role).model_dump(exclude_none=True, exclude={"resources"})
-        layout = {name: getattr(self, f"{role}_{name}", None) for name in LAYOUT_SETTINGS}
-        return self.model_copy(update=own | {name: each for name, each in layout.items() if each is not None})
+        if self._pools_differ_in_mtp():
+            own["speculative_config"] = self.speculative_config | {"method": "ngram"}
+        return self.model_copy(update=own | self._layout_values(role))
+
+    def _layout_values(self, role: str) -> dict[str, Any]:
+        own = {name: getattr(self, f"{role}_{name}", None) for name in LAYOUT_SETTINGS}
+        return {name: each for name, each in own.items() if each is not None}
+
+    def _pools_differ_in_mtp(self) -> bool:
+        """Whether only one pool might load an MTP head by default, and so have another cache."""
+        is_default = SpeculativeConfig.read(self.speculative_config).is_default
+        return (
+            is_default
+            and self.load_format != "dummy"
+            and any(
+                len(
+                    {
+                        self._layout_values(role).get(name, getattr(self, name)) > 1
+                        for role in ("prompt", "decode")
+                    }
+                )
+                > 1
+                for name in ("pipeline_parallel_size", "data_parallel_size")
+            )
+        )
 
     def layout_of(self, role: str) -> ParallelLayout:
         return self.for_pool(role).layout

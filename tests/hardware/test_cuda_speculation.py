@@ -84,3 +84,9 @@ def test_drafts_as_published(name):
 async def test_every_option_through_the_split(lab):
     config = through_the_split.drafted_by(tiny_model())
     await through_the_split.check_every_option(lab, config, device="cuda:0", max_num_seqs=4)
+
+
+@pytest.mark.parametrize("name", ["qwen3-vl", "qwen3.5", "deepseek v3"])
+async def test_the_default(lab, name):
+    lab.folder = checkpoint(name)
+    await through_the_split.check_the_default(lab, device="cuda:0", max_num_seqs=4)

@@ -18,6 +18,7 @@ from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.grammar_tokenizer import tokenizer_json
 from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.settings.cluster import ClusterSettings
+from kvrelay_common.settings.speculation import NO_SPECULATION
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.models.registry import FusedArchitecture, resolve_architecture
@@ -64,6 +65,7 @@ def figures(
         max_num_seqs=1,
         max_num_batched_tokens=length,
         enforce_eager=True,
+        speculative_config=NO_SPECULATION,
     )
 
     def score(words: str, quantization: str | None, kv_dtype: str) -> _Evaluation:

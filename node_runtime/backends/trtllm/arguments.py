@@ -6,6 +6,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
+from kvrelay_common.settings.speculation import SpeculativeConfig
 from kvrelay_proto.errors import StartupError
 from node_runtime.backends.trtllm.model import TrtllmModel
 from node_runtime.scheduler.sequence import Sequence
@@ -32,7 +33,10 @@ class Limits:
     transfer_seconds: float
 
 
-def refuse_fp8_flags(settings: EngineSettings) -> None:
+def refuse_native_flags(settings: EngineSettings) -> None:
+    speculative = SpeculativeConfig.read(settings.speculative_config)
+    if not speculative.is_default and speculative.method != "none":
+        raise StartupError("--speculative-config is not supported by --backend trtllm. Leave it out.")
     if settings.quantization or settings.kv_cache_dtype != "auto":
         flag = "--quantization" if settings.quantization else "--kv-cache-dtype"
         raise StartupError(

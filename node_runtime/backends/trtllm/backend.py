@@ -23,7 +23,7 @@ from kvrelay_proto.errors import NodeFault, Reason, RelayError, StartupError
 from kvrelay_proto.v1 import backend_pb2, backend_pb2_grpc, common_pb2, node_pb2, profiling_pb2
 from node_runtime.backends.trtllm import support
 from node_runtime.backends.trtllm.admission import Allocation
-from node_runtime.backends.trtllm.arguments import Limits, refuse_fp8_flags, resolve_limits
+from node_runtime.backends.trtllm.arguments import Limits, refuse_native_flags, resolve_limits
 from node_runtime.backends.trtllm.engine import TrtllmEngine
 from node_runtime.backends.trtllm.library import Library
 from node_runtime.backends.trtllm.links import TRANSPORT, TrtllmLinks
@@ -257,7 +257,7 @@ async def _claim(
 def trtllm_backend(
     folder: Path, engine_settings: EngineSettings, progress: Callable[[str], object] = lambda phrase: None
 ) -> StartBackend:
-    refuse_fp8_flags(engine_settings)
+    refuse_native_flags(engine_settings)
 
     @contextlib.asynccontextmanager
     async def start(

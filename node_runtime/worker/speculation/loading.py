@@ -22,6 +22,7 @@ from node_runtime.models.base import AttentionLayer
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.checkpoint import open_checkpoint
 from node_runtime.models.config import ModelConfig
+from node_runtime.models.device_support import check_device
 from node_runtime.models.drafters.mtp import mtp_names
 from node_runtime.models.drafters.registry import build_drafter, check_method
 from node_runtime.models.feature_tap import FeatureTap
@@ -95,16 +96,40 @@ def choose_method(folder: Path, settings: EngineSettings, progress: Callable[[st
         raise StartupError(f"--speculative-config cannot use a drafter {obstacle}. Use the method ngram.")
     if config.drafter:
         progress("fetching the drafter")
+        target_folder = folder
         folder = drafter_folder(config, settings.load_format, settings.download_dir)
         method = check_method(method, folder)
+        _check_fit(method, folder, target_folder, settings)
     elif obstacle := _mtp_obstacle(folder, settings):
         raise StartupError(f"--speculative-config asks for mtp, but {obstacle}. Use another method.")
     return Choice(config, method, folder)
 
 
-def _mtp_obstacle(folder: Path, settings: EngineSettings) -> str | None:
+def _check_fit(method: str, folder: Path, target_folder: Path, settings: EngineSettings) -> None:
+    """By the configurations, so that a wrong drafter is refused before the model takes minutes to load."""
+    architecture = _fused(target_folder)
+    target = architecture.family(architecture.config, Shard.in_layout(architecture.config, settings.layout))
+    try:
+        if method == "draft_model":
+            Shard.of(_draft_architecture(folder, target, settings).config, 0, target.shard.tp_size)
+        else:
+            build_drafter(method, folder, target)
+    except StartupError as error:
+        raise _refusal(error) from None
+
+
+def _refusal(cause: StartupError) -> StartupError:
+    return StartupError(f"the drafter in --speculative-config cannot be used: {cause}")
+
+
+def _fused(folder: Path) -> FusedArchitecture:
     architecture = resolve_architecture(folder)
     assert isinstance(architecture, FusedArchitecture)
+    return architecture
+
+
+def _mtp_obstacle(folder: Path, settings: EngineSettings) -> str | None:
+    architecture = _fused(folder)
     if not (names := mtp_names(architecture.family, architecture.config)):
         return "this family of models has no MTP head that kvrelay runs"
     if architecture.config.moe and settings.data_parallel_size > 1:
@@ -162,7 +187,7 @@ class SpeculationLoader:
                 drafter = self._drafter(choice, target)
         except StartupError as error:
             if not config.is_default:
-                raise StartupError(f"the drafter in --speculative-config cannot be used: {error}") from None
+                raise _refusal(error) from None
             logger.warning("ngram drafts in place of the MTP head, which cannot be used: %s", error)
             return dataclasses.replace(speculation, method="ngram"), None
         _place_caches(drafter.cache_layers, loaded)
@@ -205,8 +230,7 @@ class SpeculationLoader:
         self._drafter_progress("loading weights")
         drafter, is_own = build_drafter(choice.method, choice.folder, target), choice.method == "mtp"
         if is_own:
-            architecture = resolve_architecture(choice.folder)
-            assert isinstance(architecture, FusedArchitecture)
+            architecture = _fused(choice.folder)
             checkpoint = open_weights(architecture, settings.load_format, like.device)
             quantization = architecture.quantization(settings.quantization)
         else:
@@ -247,8 +271,7 @@ class SpeculationLoader:
 def _draft_architecture(folder: Path, target: CausalLM, settings: EngineSettings) -> FusedArchitecture:
     if not is_fused(folder):
         raise StartupError("it is not a fused model. Choose one from docs/reference/models.md.")
-    architecture = resolve_architecture(folder, settings)
-    assert isinstance(architecture, FusedArchitecture)
+    architecture = _fused(folder)
     config, vocab_size = architecture.config, target.config.vocab_size
     if abs(config.vocab_size - vocab_size) > _MOST_PADDING:
         raise StartupError(
@@ -258,6 +281,7 @@ def _draft_architecture(folder: Path, target: CausalLM, settings: EngineSettings
         raise StartupError("it has recurrent layers. Choose one with attention alone, or the method mtp.")
     if config.moe and settings.data_parallel_size > 1:
         raise StartupError("its experts would make the replicas draft together. Choose a dense one.")
+    check_device(config, settings.device)
     return architecture
 
 

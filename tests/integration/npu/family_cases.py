@@ -21,8 +21,10 @@ from tests.integration.npu.rig import NPU, TOLERANCE, assert_scores_match, npu_r
 from tests.support import latent_variants, recurrent_variants, window_variants
 from tests.support.layouts import WithImaginedReplicas
 from tests.support.model_variants import assert_logits_match
+from tests.support.reference import all_logits
 from tests.support.runner_driver import Request, cpu_runner, generate, random_prompt
 from tests.support.saved_models import saved_model
+from tests.support.speculation import GREEDY, LOOKUP, PENALISED, Oracle, run_streams
 
 CONFIGS = latent_variants.VARIANTS | recurrent_variants.VARIANTS | window_variants.VARIANTS
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
@@ -262,3 +264,14 @@ def test_a_replica_replays_the_graph_of_the_largest_step_even_when_idle(replays,
     request = Request(random_prompt(20), 9, SamplingSpec(return_logits=True))
     assert_logits_match(folder, generate(runner, [request]), TOLERANCE)
     assert sorted(map(len, replays[1:])) == [1, 1, 4, 4]
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "glm-5.2"])
+def test_drafts_are_verified_and_rolled_back(name):
+    runner = npu_runner(folder := checkpoint(name), speculative_config=LOOKUP)
+    requests = [(random_prompt(120), GREEDY), (random_prompt(9), PENALISED)]
+    expected = run_streams(runner, requests, 16)[0]
+    answers, scores, speculator = run_streams(runner, requests, 16, lambda *parts: Oracle(expected, *parts))
+    assert 0 < speculator.accepted_tokens < speculator.drafted_tokens
+    exact = all_logits(folder, [*requests[0][0], *answers[0][:-1]])[-16:].log_softmax(-1)
+    assert (torch.tensor(scores[0]) - exact[range(16), answers[0]]).abs().median() < TOLERANCE / 4

@@ -5,13 +5,17 @@ import json
 
 import pytest
 
+from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.v1 import admin_pb2
 from node_runtime.grammar.step_masks import StepsInFlight
 from tests.integration.families.test_split import checkpoint
 from tests.support.family_checks import SETTINGS, assert_right
+from tests.support.h100_costs import H100_COSTS
 from tests.support.in_process import random_prompt
 from tests.support.layouts import pair_in
+from tests.support.tiny_drafters import config_for
 from tests.support.tiny_models import tiny_model
+from tests.unit.node_runtime.models.test_drafters import DRAFTERS
 
 SUFFIX = {"method": "suffix", "adaptive": False, "num_speculative_tokens": 6}
 PROMPT = random_prompt(37, "speculation")
@@ -28,7 +32,7 @@ OPTIONS = [
     {"logprobs": 3},
     {"temperature": 1.2, "seed": 1, "n": 3, "top_k": 20},
     {"temperature": 0.8, "seed": 2, "frequency_penalty": 0.5, "repetition_penalty": 1.2, "min_tokens": 9},
-    {"allowed_token_ids": range(70, 76), "bad_words": ["ef", "fgh"]},
+    {"allowed_token_ids": range(70, 76), "bad_words": ["df", "fgh"]},
     {"temperature": 1.0, "seed": 3, "constraint": {"regex": "([a-f]{2} ){30}"}, "ignore_eos": False},
 ]
 
@@ -134,6 +138,73 @@ async def test_a_draft_model_s_cache_travels_and_is_tiered(lab):
     assert reloaded.route.host_cached_tokens and source.load.host_cache.loaded_bytes
     assert (texts(reloaded), acceptance(reloaded)) == (texts(cold), acceptance(cold))
     await decode.idle()
+
+
+@pytest.mark.parametrize(
+    ("name", "kv_cache_dtype"), [("eagle3", "fp8"), ("qwen3.5", "auto"), ("dspark", "auto")]
+)
+async def test_a_drafter_drafts_the_same_after_a_hand_off_a_hit_and_a_kill(lab, name, kv_cache_dtype):
+    """Random weights are never accepted, so the drafts themselves are compared."""
+    drafter, drafts = DRAFTERS[name](), {}
+    settings = SETTINGS | {"speculative_config": config_for(drafter), "kv_cache_dtype": kv_cache_dtype}
+    lab.folder, prompt = drafter.target, random_prompt(170, "drafter")
+
+    async def decode_node():
+        node = await lab.node("decode", **settings)
+        sampler = node.runner._input_batch.sampler
+
+        def noting(logits, slots, positions, sample=sampler.sample_drafts):
+            drafts.setdefault(int(positions[0]), logits[0].topk(3).indices.tolist())
+            return sample(logits, slots, positions)
+
+        sampler.sample_drafts = noting
+        return node
+
+    async def ask(**fields):
+        drafts.clear()
+        return await lab.greedy(prompt, 12, **fields), dict(drafts)
+
+    await lab.start_coordinator()
+    dying = await decode_node()
+    alone, expected = await ask(cache_salt="alone")
+    assert not alone.route.kv_bytes and len(expected) > 8
+    await lab.node("prompt", **settings)
+    for is_cached in (False, True):
+        result, found = await ask()
+        assert (texts(result), found) == (texts(alone), expected)
+        assert result.route.kv_bytes and bool(result.usage.cached_tokens) == is_cached
+
+    gate = lab.gate(dying.runner, "launch", passes=1)
+    asking = asyncio.ensure_future(ask())
+    await gate.reached()
+    await decode_node()
+    await dying.stop()
+    result, found = await asking
+    assert (texts(result), result.route.attempts) == (texts(alone), 2)
+    # The new node begins two tokens later. From there on, each position is first drafted at the same depth.
+    late = range(min(found) + 5, max(found) + 1)
+    assert late and all(found[position] == expected[position] for position in late)
+
+
+async def test_the_default_follows_a_text_that_repeats_itself(lab):
+    await check_the_default(lab)
+
+
+async def check_the_default(lab, **settings):
+    await lab.start_coordinator()
+    node = await lab.node("decode", **SETTINGS, **settings, speculative_config={})
+    # Whether drafts pay must not depend on how busy the machine was while the node timed its steps.
+    node.engine.steps._costs, node.engine.scheduler.token_budget = None, TokenBudget(H100_COSTS)
+    cycle = {
+        "allowed_token_ids": [70, 72, 73],
+        "bad_words": ["dd", "dg", "fd", "ff", "gf", "gg"],
+        "logprobs": 2,
+    }
+    prompts = [random_prompt(length, "default") for length in (20, 70, 33)]
+    results = await asyncio.gather(*(lab.greedy(prompt, 90, **cycle) for prompt in prompts))
+    for prompt, result in zip(prompts, results, strict=True):
+        assert_right(lab.folder, prompt, result, 90, greedy=False)
+        assert "dfg" * 29 in result.choices[0].text and result.route.accepted_tokens > 50
 
 
 @pytest.mark.parametrize("layouts", [("t1", "d2 experts"), ("p2", "t2")], ids=str)

@@ -19,6 +19,7 @@ import psutil
 from kvrelay.tools.bench.peers.measures import TESTS
 from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.auth import child_environment
+from kvrelay_common.settings.speculation import NO_SPECULATION
 from node_runtime.hardware.host_limits import usable_cores
 
 _ALONE = ("decode", "prefill")
@@ -70,7 +71,8 @@ class ServerSpecs:
     chunk_tokens: int
 
     def kvrelay(self, quantization: str | None = None) -> Iterator[ServerSpec]:
-        options = ("--device", "cpu", "--max-model-len", str(self.context_tokens))
+        options: tuple[str, ...] = ("--device", "cpu", "--max-model-len", str(self.context_tokens))
+        options += ("--speculative-config", json.dumps(NO_SPECULATION))  # as the others have none by default
         any_dtype = ("-m", "kvrelay", "serve", str(self.model), "--grpc-port", "0", *options)
         serve = (*any_dtype, "--dtype", self.dtype)
         python, never = Path(sys.executable), ("--prompt-nodes", "0", "--split", "never")

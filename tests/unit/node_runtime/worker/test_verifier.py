@@ -5,6 +5,7 @@ import pytest
 from node_runtime.scheduler.draft_lengths import Offer
 from node_runtime.scheduler.speculation import Speculator
 from tests.integration.families.test_split import checkpoint
+from tests.support.generic_models import generic_model
 from tests.support.overflowing_model import OUTLIER, overflowing_model
 from tests.support.runner_driver import cpu_runner
 from tests.support.speculation import LOOKUP, assert_same_text, mixed_requests, run_streams
@@ -28,6 +29,11 @@ def test_every_rank_rolls_back(name):
     with cpu_ranks(checkpoint(name), 2, speculative_config=LOOKUP, **SETTINGS) as runner:
         speculator = assert_same_text(runner, runner, REQUESTS, 24)
     assert 0 < speculator.accepted_tokens < speculator.drafted_tokens
+
+
+def test_a_model_on_the_generic_path():
+    runner = cpu_runner(generic_model("olmo2"), speculative_config=LOOKUP, **SETTINGS)
+    assert assert_same_text(runner, runner, REQUESTS, 24).accepted_tokens
 
 
 def test_quantised_weights():

@@ -1,0 +1,171 @@
+"""Drafts in the scheduler: the blocks that a row reads, how many drafts it gets, and what lookup finds."""
+
+import random
+from array import array
+
+import pytest
+
+from kvrelay_common.cost_model.token_budget import TokenBudget
+from node_runtime.scheduler.draft_lengths import Offer, StepPrices, choose_lengths
+from node_runtime.scheduler.lookup import AnswerHistory, Lookup
+from node_runtime.scheduler.output import Speculation
+from node_runtime.scheduler.sequence import Purpose
+from node_runtime.scheduler.speculation import Speculator
+from tests.support.h100_costs import H100_COSTS
+from tests.support.symbolic_cache import (
+    KINDS,
+    VOCAB,
+    B,
+    SymbolicDevice,
+    SymbolicNode,
+    answer,
+    prefixes,
+    request,
+    words,
+)
+
+BUDGET = TokenBudget(H100_COSTS)
+EAGLE = Speculation("eagle3", most_drafts=4, most_verified=256, step_tokens=2048, pass_share=0.05)
+NGRAM = Speculation("ngram", most_drafts=15, most_verified=256, step_tokens=2048)
+
+
+class DraftingDevice(SymbolicDevice):
+    """Its drafter is right with one chance for each draft. A rejected one leaves a wrong cell in its page."""
+
+    def __init__(self, groups, blocks, chance):
+        super().__init__(groups, blocks)
+        self.chance, self.plans, self._random = chance, [], random.Random(0)
+
+    def run(self, plan):
+        self.plans.append(plan)
+        self._lengths = {
+            id(table): drafts.length
+            for row, drafts in plan.drafts.items()
+            for table in self._tables[plan.slots[row]].values()
+        }
+        result = super().run(plan)
+        for row, (length, _) in plan.drafts.items():
+            slot, sample = plan.slots[row], plan.sample_rows.index(row)
+            hashes, accepted = self._prefixes[slot], result.accepted.setdefault(sample, [])
+            for position in range(plan.starts[row] + 1, plan.starts[row] + 1 + length):
+                if self._random.random() >= self.chance or plan.drafts[row].tokens:
+                    break
+                for number, group in enumerate(self.groups):
+                    compute = self._advance_state if group.state_blocks else self._attend
+                    compute(number, self._tables[slot][number], hashes, position, position + 1)
+                token = hash((hashes[-1], -1 - self._choices[slot])) % VOCAB
+                hashes[-1:] = prefixes([token], hashes[-1:])
+                accepted.append((-1, token))
+        return result
+
+    def _attend(self, number, table, hashes, start, end):
+        for position in range(end, end + self._lengths.pop(id(table), 0)):
+            self.pool[table[position // B]][position % B] = number, None
+        super()._attend(number, table, hashes, start, end)
+
+
+def drafting_node(kind="full", blocks=4000, chance=0.8, speculation=EAGLE, budget=None, slots=8):
+    node = SymbolicNode(KINDS[kind], blocks, slots, speculation.step_tokens)
+    node.device = DraftingDevice(KINDS[kind], blocks, chance)
+    node.scheduler.speculator = Speculator(speculation, node.kv_cache, overlaps=True)
+    node.scheduler.token_budget = budget
+    return node
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(3))
+def test_random_work_in_a_tight_pool_reads_only_accepted_tokens(kind, seed):
+    chance, speculation = random.Random(seed), Speculation("eagle3", 15, 40, 64)
+    node = drafting_node(
+        kind, blocks=KINDS[kind][-1].state_blocks * 4 + 30 * len(KINDS[kind]), speculation=speculation
+    )
+    prompts, expected = [words(chance.randint(1, 90), seed)], {}
+    for _ in range(10):
+        prompt, count = chance.choice(prompts)[:200] + words(chance.randint(0, 9)), chance.randint(1, 120)
+        stops = chance.sample(answer(prompt, 0, count), chance.random() < 0.4)
+        first = request(prompt, count, n=chance.choice((1, 1, 3)), stops=stops)
+        expected |= {each: answer(prompt, each.choice, count, stops) for each in (first, *first.siblings)}
+        prompts.append(prompt + expected[node.add(first)])  # a further turn, which hits what was accepted
+        for _ in range(chance.randint(0, 30)):
+            node.launch()
+            assert not any(batch.plan.drafts for batch, _ in node.in_flight) or len(node.in_flight) == 1
+            node.audit(expected)
+            if node.in_flight:
+                node.finish()
+    node.run()
+    assert node.streams == expected and not node.pool.counts().in_use
+    assert 50 < node.scheduler.speculator.accepted_tokens < node.scheduler.speculator.drafted_tokens
+
+
+def test_a_stream_that_steps_over_block_edges_still_saves_its_state():
+    node, prompt = drafting_node("states", chance=1, speculation=Speculation("mtp", 15, 256, 512)), words(21)
+    text, _ = node.ask(prompt, 600)
+    assert node.scheduler.counters.steps < 50
+    assert node.ask([*prompt, *text, 1])[1] == len(prompt) + 601 - 512
+
+
+def test_manual_steps_get_no_drafts():
+    node = drafting_node()
+    node.add(request(words(9), 20, purpose=Purpose.STEP))
+    node.run()
+    assert not node.scheduler.speculator.drafted_tokens
+
+
+def gain(node, streams, count, prompt=None):
+    """Against plain decoding, by the cost model, with a pause after each step that has drafts."""
+    for number in range(streams):
+        node.add(request(prompt or words(200, number), count))
+    node.run()
+    speculation, seconds, tokens, plain = node.scheduler.speculator.speculation, 0, 0, 0
+    for plan in (each for each in node.device.plans if each.counts == [1] * streams):
+        prices = StepPrices(BUDGET, speculation, streams, sum(plan.starts), 0, pause=3e-4 + streams * 8e-6)
+        lengths = [each.length for each in plan.drafts.values()]
+        seconds += prices.seconds(sum(lengths), max(lengths, default=0) * speculation.has_drafter)
+        tokens, plain = tokens + streams, plain + prices.seconds()
+    return (1 + node.scheduler.speculator.accepted_tokens / tokens) * plain / seconds
+
+
+@pytest.mark.parametrize("streams", [1, 16])
+def test_drafts_stop_when_none_is_accepted_and_resume_when_some_are(streams):
+    node = drafting_node(chance=0, budget=BUDGET, slots=streams, speculation=EAGLE)
+    assert gain(node, streams, 300) > 0.98
+    node.device.chance, node.device.plans = 0.8, []
+    assert gain(node, streams, 600) > 1.3
+
+
+def test_lookup_spends_nothing_on_matches_that_keep_failing():
+    every_pair_leads_elsewhere = [token for first in range(VOCAB) for token in (first, 0)]
+    speculation = Speculation("ngram", 15, 256, 2048, least_match=1)
+    node = drafting_node(chance=0, budget=BUDGET, speculation=speculation)
+    assert gain(node, 1, 300, every_pair_leads_elsewhere) > 0.995
+    assert node.scheduler.speculator.drafted_tokens < 20
+
+
+def test_the_likeliest_drafts_get_the_room_within_the_inter_token_target():
+    def lengths(offers, rows=2, prompt_tokens=0, target=0.1, room=200):
+        prices = StepPrices(TokenBudget(H100_COSTS, target), NGRAM, rows, 1000 * rows, prompt_tokens, 3e-4)
+        return choose_lengths([Offer([each] * 8, [1] * 8) for each in offers], room, prices)
+
+    assert lengths([0.9, 0.02]) == [8, 0]
+    assert lengths([0.9, 0.6], room=6) == [5, 1]
+    assert lengths([0.9], rows=200) == [0]  # one stream's gain is less than the pause of all
+    assert 20 + sum(lengths([0.9] * 20, rows=20)) == 176  # a size to which the device pads
+    assert 0 < sum(lengths([0.9] * 20, rows=20, target=0.008)) < 100
+    assert lengths([0.9] * 2, prompt_tokens=510, target=0.014) == [0, 0]
+
+
+def proposal(tokens, history=None, least=2):
+    lookup = Lookup(array("I", tokens))
+    lookup.search(least, history)
+    return lookup.propose(4)[0]
+
+
+def test_lookup_takes_the_longest_match_and_of_those_the_most_frequent():
+    assert proposal([1, 2, 3, 4, 9, 2, 3, 5, 8, 1, 2, 3]) == [4, 9, 2, 3]
+    assert proposal([1, 2, 6, 10, 1, 2, 6, 11, 1, 2, 7, 12, 1, 2]) == [6, 11, 1, 2]
+    assert proposal([5, 6, 5, 6]) == [5, 6, 5, 6]
+    assert proposal([1, 2, 3, 2]) == proposal([1]) == [] != proposal([1, 2, 3, 2], least=1)
+    history = AnswerHistory()
+    for salt, tokens in ((b"a", [1, 2, 3, 4]), (b"a", [7, 8]), (b"b", [1, 2, 5])):
+        history.add(salt, array("I", tokens), prompt_length=2)
+    assert [proposal([1, 2], history.of(salt)) for salt in (b"a", b"b", b"c")] == [[3, 4], [5], []]

@@ -238,7 +238,7 @@ def _of_nodes(monitor: Monitor) -> Iterator[Metric]:
     )
     yield _counter(
         "cache_hit_tokens",
-        "Tokens that the node did not compute, by where it found them. Fetched ones are found in the pool.",
+        "Tokens that the node neither computed nor was handed, by where it found them.",
         (*_NODE, "tier"),
         (((*node, tier), tokens) for node, each in counters for tier, tokens in _hits_by_tier(each.totals)),
     )

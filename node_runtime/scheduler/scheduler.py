@@ -7,7 +7,6 @@ The waiting queue decides who joins the batch, and the KV cache manager finds th
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from operator import attrgetter
@@ -15,7 +14,7 @@ from operator import attrgetter
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from node_runtime.kv_cache.block_pool import Entry
 from node_runtime.kv_cache.manager import KVCacheManager
-from node_runtime.kv_cache.sequence_kv import PrefixHit, SequenceKV
+from node_runtime.kv_cache.sequence_kv import PrefixHit
 from node_runtime.kv_cache.tiers import TierCopy
 from node_runtime.scheduler.admission import PrefillBudget, WaitingQueue, by_turn
 from node_runtime.scheduler.bad_rows import drop_bad_rows
@@ -32,6 +31,7 @@ from node_runtime.scheduler.output import Drafts, ModelRunnerOutput
 from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence, State
 from node_runtime.scheduler.speculation import Speculator
+from node_runtime.scheduler.tier_scheduling import TierScheduling
 
 _BACKLOG_HORIZON = 32
 # A late mask costs a model with states a recomputation, so the stream then waits for this many masks.
@@ -77,7 +77,7 @@ class Scheduler:
         # Sequences that only a mask keeps from running. The caller asks for those masks, and clears this.
         self.masks_wanted: dict[Sequence, None] = {}
         self._free_slots = list(reversed(range(slots)))
-        self._loads: dict[SequenceKV, Sequence] = {}  # staging's too, and those of ended sequences
+        self._tiers = TierScheduling(kv_cache, step_tokens, lambda: self.token_budget)
         self._is_hybrid = kv_cache.is_hybrid
         self._step_tokens = step_tokens
         self._streams_take_turns = slots > step_tokens
@@ -200,28 +200,15 @@ class Scheduler:
 
     def finish_copy(self, copy: TierCopy, seconds: float, failed: Collection[Entry] = ()) -> None:
         """A sequence whose load has failed is queued again, and then hits what did load."""
-        assert self.kv_cache.tiers
-        self.kv_cache.tiers.finish(copy, seconds, failed)
-        if not copy.kv:
+        if not (sequence := self._tiers.finish(copy, seconds, failed)):
             return
-        sequence = self._loads[copy.kv]
-        sequence.loads -= 1
-        if failed:
-            sequence.prefill = None
         self.end_write(sequence)
-        if sequence.loads:
-            return
-        del self._loads[copy.kv]
-        if sequence.state is State.LOADING:
+        if sequence.state is State.LOADING and not sequence.loads:
             self.loading.remove(sequence)
             if sequence.prefill:
                 self._run(sequence, sequence.prefill)
             else:
                 self._requeue(sequence)
-
-    def _has_room_now(self, blocks: int) -> bool:
-        """Whether taking these blocks evicts nothing that is on its way to the host tier."""
-        return not (tiers := self.kv_cache.tiers) or tiers.make_room(blocks)
 
     # Scheduling a step
 
@@ -248,7 +235,9 @@ class Scheduler:
         if prefilling or self.waiting:
             chunks = self._choose_chunks(decoding[: self._max_streams_beside_prompts()], prefilling)
             if self._is_hybrid:
-                if not self._has_room_now(sum(self.kv_cache.blocks_for_chunk(count) for _, count in chunks)):
+                if not self._tiers.has_room_now(
+                    sum(self.kv_cache.blocks_for_chunk(count) for _, count in chunks)
+                ):
                     chunks = []
                 fit, spare = self.kv_cache.fit_chunk, self._unneeded_blocks
                 chunks = [(each, count) for each, most in chunks if (count := fit(each, most, spare))]
@@ -294,7 +283,7 @@ class Scheduler:
             # A prefill has had all its blocks since its admission, and may have leased some.
             streams = [each for each in self.running if each.purpose is Purpose.GENERATE]
             self._preempt(max(streams, key=_preemption_order))
-        if needed and not self._has_room_now(needed):
+        if needed and not self._tiers.has_room_now(needed):
             return None
         for kv, _, end in needy:
             kv_cache.grow(kv, end)
@@ -388,17 +377,7 @@ class Scheduler:
     # Joining and leaving the batch
 
     def _count_uncached(self, sequence: Sequence) -> None:
-        hit, tiers = self.kv_cache.find_hit(sequence, sequence.reusable_tokens), self.kv_cache.tiers
-        if tiers and hit.disk_blocks:
-            start = hit.tokens - hit.tokens_of(hit.disk_blocks)
-            if tiers.gives_up_disk(hit.disk_blocks, self._prefill_seconds(start, hit.tokens)):
-                sequence.kv.skips_disk = True
-                hit = self.kv_cache.find_hit(sequence, sequence.reusable_tokens)
-        sequence.queued_tokens = len(sequence.tokens) - hit.tokens
-
-    def _prefill_seconds(self, start: int, end: int) -> float:
-        budget = self.token_budget
-        return budget.costs.prefill_seconds(start, end - start, self._step_tokens) if budget else math.inf
+        sequence.queued_tokens = len(sequence.tokens) - self._tiers.first_hit(sequence).tokens
 
     def _enqueue(self, sequence: Sequence) -> None:
         self.queue.add(sequence)
@@ -408,18 +387,14 @@ class Scheduler:
 
     def _admit(self, budget: int, prefilling: list[Sequence]) -> list[Sequence]:
         """Returns those of the admitted sequences that have tokens to compute."""
-        admitted, kv_cache = [], self.kv_cache
-        for sequence, hit in self.queue.admissible(
-            PrefillBudget(budget, prefilling), self._promised_blocks()
-        ):
-            if tiers := kv_cache.tiers:
-                if tiers.is_being_loaded(hit, sequence.kv.keys):
-                    self.queue.overtakers.pop(sequence, None)
-                    continue
-                if not tiers.make_room(kv_cache.new_blocks(len(sequence.tokens), hit), hit, sequence.kv.keys):
-                    self.queue.overtakers.pop(sequence, None)
-                    break
-            if self._place(sequence, hit):
+        admitted, promised = [], self._promised_blocks()
+        for sequence, hit in self.queue.admissible(PrefillBudget(budget, prefilling), promised):
+            if self._tiers.awaits_another_load(sequence, hit):
+                self.queue.overtakers.pop(sequence, None)
+            elif not self._tiers.has_room_for(sequence, hit):
+                self.queue.overtakers.pop(sequence, None)
+                break
+            elif self._place(sequence, hit):
                 admitted.append(sequence)
         return admitted
 
@@ -433,7 +408,7 @@ class Scheduler:
         return self.spare_blocks - self._promised_blocks()
 
     def _may_borrow(self, blocks: int) -> bool:
-        return blocks <= self._unneeded_blocks() and self._has_room_now(blocks)
+        return blocks <= self._unneeded_blocks() and self._tiers.has_room_now(blocks)
 
     def _place(self, sequence: Sequence, hit: PrefixHit) -> bool:
         """Gives a queued sequence slots, and blocks for its known tokens. Returns whether it needs a step."""
@@ -442,18 +417,16 @@ class Scheduler:
             self.kv_cache.reserve_for_forks(sequence.kv, max(0, min(for_forks, self._unneeded_blocks())))
         sequence.slots = [self._free_slots.pop() for _ in range(sequence.slots_wanted)]
         self._dequeue(sequence)
-        if hit.blocks_to_load:
-            self._loads[sequence.kv] = sequence
-            sequence.loads = bool(hit.host_blocks) + bool(hit.disk_blocks)
-            sequence.writers += sequence.loads
+        self._tiers.begin_load(sequence, hit)
+        host_tokens, disk_tokens = map(hit.tokens_of, (hit.host_blocks, hit.disk_blocks))
+        prefill = Prefill(hit.tokens, host_tokens=host_tokens, disk_tokens=disk_tokens)
         if sequence.purpose is Purpose.STAGE:  # its load runs beside its transfer
-            sequence.computed = sequence.scheduled = hit.tokens
+            self._take_hit(sequence, prefill)
             sequence.state = State.RESERVED
             self.staging.add(sequence)
             sequence.notify()
             return False
-        host_tokens, disk_tokens = map(hit.tokens_of, (hit.host_blocks, hit.disk_blocks))
-        sequence.prefill = Prefill(hit.tokens, host_tokens=host_tokens, disk_tokens=disk_tokens)
+        sequence.prefill = prefill
         if sequence.loads:
             sequence.state = State.LOADING
             self.loading.add(sequence)
@@ -461,24 +434,26 @@ class Scheduler:
         self._run(sequence, sequence.prefill)
         return not sequence.ended
 
-    def _run(self, sequence: Sequence, prefill: Prefill) -> None:
+    def _take_hit(self, sequence: Sequence, prefill: Prefill) -> None:
         sequence.computed = sequence.scheduled = prefill.cached_tokens
+        if sequence.slots:  # or else it only moves a prefix between two caches
+            self.counters.cached_tokens += prefill.cached_tokens
+            if tiers := self.kv_cache.tiers:
+                tiers.count_hit(prefill.host_tokens, prefill.disk_tokens)
+
+    def _run(self, sequence: Sequence, prefill: Prefill) -> None:
+        self._take_hit(sequence, prefill)
         sequence.state = State.RUNNING
         self.running[sequence] = None
-        self.counters.cached_tokens += prefill.cached_tokens
-        if tiers := self.kv_cache.tiers:
-            tiers.count_hit(prefill.host_tokens, prefill.disk_tokens)
         sequence.notify()
         if not sequence.gap:
             self.end(sequence)  # it samples nothing, and all of it was cached
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Its blocks stay cached, so the host tier saves them before they are evicted: that is the swap."""
         del self.running[sequence]
-        blocks, tokens, tiers = sequence.kv.blocks, sequence.computed, self.kv_cache.tiers
+        blocks, tokens = sequence.kv.blocks, sequence.computed
         self._requeue(sequence)
-        if tiers and self._prefill_seconds(0, tokens) < tiers.swap_seconds(len(blocks)):
-            self.kv_cache.pool.demote(reversed(blocks))
+        self._tiers.swap_or_drop(blocks, tokens)
         self.counters.preemptions += 1
 
     def _requeue(self, sequence: Sequence) -> None:

@@ -33,7 +33,7 @@ _COPY_BYTES = 256 << 20
 @dataclass(frozen=True, slots=True)
 class TierLoad:
     kv_blocks: int  # unless --kv-blocks is given
-    host_cache_gib: float  # unless --host-cache-gib is given
+    host_cache_gib: float  # unless --host-cache-gib is given; the documents and the agents fit together
     document: int
     question: int
     turns: int
@@ -45,7 +45,7 @@ class TierLoad:
     new_rounds: int
 
 
-GPU_LOAD = TierLoad(8192, 24, 16_000, 32, 3, 256, 64, 0.2, 4096, 16, 4)
+GPU_LOAD = TierLoad(8192, 48, 16_000, 32, 2, 256, 64, 0.2, 4096, 16, 4)
 CPU_LOAD = TierLoad(64, 0.25, 240, 8, 2, 16, 8, 0.01, 128, 4, 4)
 
 

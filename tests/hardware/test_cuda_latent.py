@@ -18,15 +18,16 @@ from tests.support.tiny_models import tiny_model
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 _YARN = {"type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
-# A dense layer, and one with experts. Few and narrow experts make the checkpoints quick to save.
+# A dense layer, and one with experts. Few and narrow experts make the checkpoints quick to save. Every
+# token takes them all, or a near tie that rounding decides otherwise would outweigh attention's error.
 _LAYERS = {
     **TINY,
     "max_position_embeddings": 8192,
     "first_k_dense_replace": 1,
     "intermediate_size": 1024,
     "moe_intermediate_size": 256,
-    "n_routed_experts": 16,
-    "num_experts_per_tok": 4,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 8,
     "n_group": 1,
     "topk_group": 1,
     "kv_lora_rank": 512,
@@ -38,7 +39,6 @@ _DEEPSEEK_HEADS = {
     "v_head_dim": 128,
     "rope_scaling": _YARN | {"mscale_all_dim": 1.0, "mscale": 1.0},
 }
-_GROUPS = {"n_group": 4, "topk_group": 2}
 _INDEXER = {"index_head_dim": 128, "index_topk": 2048}
 
 
@@ -51,7 +51,7 @@ def _shape(model_type, architecture, hidden, heads, query_rank, **more):
 SHAPES = {
     "glm-4.7-flash": _shape("glm4_moe_lite", "Glm4MoeLite", 2048, 20, 768, **_GLM_HEADS),
     "deepseek-v2-lite": _shape("deepseek_v2", "DeepseekV2", 2048, 16, None, **_DEEPSEEK_HEADS),
-    "deepseek-v3": _shape("deepseek_v3", "DeepseekV3", 7168, 128, 1536, **_DEEPSEEK_HEADS, **_GROUPS),
+    "deepseek-v3": _shape("deepseek_v3", "DeepseekV3", 7168, 128, 1536, **_DEEPSEEK_HEADS),
     "deepseek-v3.2": _shape(
         "deepseek_v32",
         "DeepseekV32",
@@ -59,7 +59,6 @@ SHAPES = {
         128,
         1536,
         **_DEEPSEEK_HEADS,
-        **_GROUPS,
         **_INDEXER,
         index_n_heads=64,
     ),
@@ -116,8 +115,8 @@ def test_logits_are_within_twice_transformers_own_error(name, tmp_path):
     lengths = (1, 100, 2040, 2900) if "index_topk" in SHAPES[name] else (1, 15, 100, 1900)
     each, together = error_ratios(SHAPES[name], tmp_path, "cuda:0", lengths)
     print(f"error over transformers' own {each}, together {together:.2f}")
-    # Rounding sends a few tokens to another expert, here and in transformers. One prompt has too few of them.
-    assert together <= 2
+    # Past the top-k, rounding changes the last few of an indexer's choices, here and in transformers.
+    assert together <= 2 and (each[:-1] if "index_topk" in SHAPES[name] else each).max() <= 2
 
 
 @pytest.mark.parametrize("name", ["glm-4.7-flash", "glm-5.2"])

@@ -36,26 +36,30 @@ _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
-def _own_parts(first_parts):
+def _own_parts(first_parts: gl.tensor) -> gl.tuple:
     return gl.load(first_parts + gl.program_id(1)), gl.load(first_parts + gl.program_id(1) + 1)
 
 
 @gluon.jit
-def _columns(SIZE: gl.constexpr, layout: gl.constexpr):
+def _columns(SIZE: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
     return gl.arange(0, SIZE, gl.SliceLayout(0, layout))[None, :]
 
 
 @gluon.jit
-def _cache_slots(row, keys, end, SPARSE: gl.constexpr, BLOCK_SIZE: gl.constexpr):
+def _cache_slots(
+    row: gl.tensor, keys: gl.tensor, end: gl.tensor, SPARSE: gl.constexpr, BLOCK_SIZE: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
     """`row` is a sequence's blocks, or if SPARSE a token's cache slots."""
     return gl.load(row + (keys if SPARSE else keys // BLOCK_SIZE), keys < end, 0)
 
 
 @gluon.jit
 def _gather(
-    pages, rows, first_parts, parts, latents, rotated, full, empty,
-    ROW_WIDTH: gl.constexpr, SPARSE: gl.constexpr, BLOCK_SIZE: gl.constexpr, PAGE_STRIDE: gl.constexpr,
-):  # fmt: skip
+    pages: gl.tensor, rows: gl.tensor, first_parts: gl.tensor, parts: gl.tensor,
+    latents: gl.shared_memory_descriptor, rotated: gl.shared_memory_descriptor,
+    full: gl.shared_memory_descriptor, empty: gl.shared_memory_descriptor, ROW_WIDTH: gl.constexpr,
+    SPARSE: gl.constexpr, BLOCK_SIZE: gl.constexpr, PAGE_STRIDE: gl.constexpr,
+) -> None:  # fmt: skip
     members, step = gl.arange(0, KEY_TILE, gl.SliceLayout(1, _VECTORS)), 0
     first_part, end_part = _own_parts(first_parts)
     for part in range(first_part, end_part):
@@ -94,15 +98,9 @@ def _gather(
 
 @gluon.jit
 def _store_half(
-    output,
-    factors,
-    entry,
-    folded,
-    partial_outputs,
-    FIRST: gl.constexpr,
-    HEADS: gl.constexpr,
-    QUERIES: gl.constexpr,
-):
+    output: gl.tensor, factors: gl.tensor, entry: gl.tensor, folded: gl.tensor, partial_outputs: gl.tensor,
+    FIRST: gl.constexpr, HEADS: gl.constexpr, QUERIES: gl.constexpr,
+) -> None:  # fmt: skip
     count, token, place = gl.load(entry), gl.load(entry + 1).to(gl.int64), gl.load(entry + 6)
     members = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, _OUTPUTS))[:, None]
     targets = folded + token * (HEADS * RANK) if place < 0 else partial_outputs + place * (QUERIES * RANK)
@@ -112,10 +110,13 @@ def _store_half(
 
 @gluon.jit
 def _score_and_sum(
-    queries, folded, kv_scales, first_parts, parts, partial_outputs, partial_log_totals,
-    latents, rotated, full, empty, handed, handing, plain, rotary,
-    SCALE: gl.constexpr, TILE_TOKENS: gl.constexpr, HEADS: gl.constexpr, NOPE: gl.constexpr,
-):  # fmt: skip
+    queries: gl.tensor, folded: gl.tensor, kv_scales: gl.tensor, first_parts: gl.tensor, parts: gl.tensor,
+    partial_outputs: gl.tensor, partial_log_totals: gl.tensor, latents: gl.shared_memory_descriptor,
+    rotated: gl.shared_memory_descriptor, full: gl.shared_memory_descriptor,
+    empty: gl.shared_memory_descriptor, handed: gl.tuple, handing: gl.shared_memory_descriptor,
+    plain: gl.shared_memory_descriptor, rotary: gl.shared_memory_descriptor, SCALE: gl.constexpr,
+    TILE_TOKENS: gl.constexpr, HEADS: gl.constexpr, NOPE: gl.constexpr,
+) -> None:  # fmt: skip
     weight_buffer, decay_buffer, factor_buffer = handed
     by_output: gl.constexpr = gl.SliceLayout(1, _OUTPUTS)
     members = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, _SCORES))
@@ -195,9 +196,10 @@ def _score_and_sum(
 
 @gluon.jit
 def _sum(
-    folded, first_parts, parts, partial_outputs, latents, empty, handed, handing,
-    TILE_TOKENS: gl.constexpr, HEADS: gl.constexpr,
-):  # fmt: skip
+    folded: gl.tensor, first_parts: gl.tensor, parts: gl.tensor, partial_outputs: gl.tensor,
+    latents: gl.shared_memory_descriptor, empty: gl.shared_memory_descriptor, handed: gl.tuple,
+    handing: gl.shared_memory_descriptor, TILE_TOKENS: gl.constexpr, HEADS: gl.constexpr,
+) -> None:  # fmt: skip
     weight_buffer, decay_buffer, factor_buffer = handed
     by_output: gl.constexpr = gl.SliceLayout(1, _OUTPUTS)
     step = 0
@@ -224,11 +226,12 @@ def _sum(
 
 @gluon.jit
 def hopper_absorbed_kernel(
-    queries, folded, pages, kv_scales, rows, first_parts, parts, partial_outputs, partial_log_totals,
+    queries: gl.tensor, folded: gl.tensor, pages: gl.tensor, kv_scales: gl.tensor, rows: gl.tensor,
+    first_parts: gl.tensor, parts: gl.tensor, partial_outputs: gl.tensor, partial_log_totals: gl.tensor,
     SCALE: gl.constexpr, ROW_WIDTH: gl.constexpr, SPARSE: gl.constexpr, TILE_TOKENS: gl.constexpr,
     HEADS: gl.constexpr, NOPE: gl.constexpr, BLOCK_SIZE: gl.constexpr, PAGE_STRIDE: gl.constexpr,
     PDL: gl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     fp8: gl.constexpr = kv_scales is not None
     dtype: gl.constexpr = gl.float16 if fp8 else queries.dtype.element_ty  # FP8 widens to this at once
     latents = gl.allocate_shared_memory(dtype, [STAGES, KEY_TILE, RANK], SWIZZLED)

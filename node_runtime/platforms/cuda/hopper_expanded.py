@@ -8,7 +8,7 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from node_runtime.platforms.cuda import latent_plan
@@ -34,12 +34,14 @@ def boxes_of(tensor: torch.Tensor, rows: int) -> TensorDescriptor:
 
 
 @gluon.jit
-def _turns(tile_count, HEADS: gl.constexpr):
+def _turns(tile_count: gl.tensor, HEADS: gl.constexpr) -> gl.tensor:
     return gl.cdiv(tile_count * HEADS, gl.num_programs(0))
 
 
 @gluon.jit
-def _work(tiles, tile_count, turn, HEADS: gl.constexpr, TOGETHER: gl.constexpr):
+def _work(
+    tiles: gl.tensor, tile_count: gl.tensor, turn: gl.tensor, HEADS: gl.constexpr, TOGETHER: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
     """This program's head and tile in one turn, and how many keys it reads, which may be none.
 
     TOGETHER heads at a time go through the tiles, longest first, so every other turn deals in reverse.
@@ -53,9 +55,11 @@ def _work(tiles, tile_count, turn, HEADS: gl.constexpr, TOGETHER: gl.constexpr):
 
 @gluon.jit
 def _copy(
-    query_boxes, context, expanded, tiles, tile_count, queries, keys, values, barriers,
+    query_boxes: tma.tensor_descriptor, context: tma.tensor_descriptor, expanded: tma.tensor_descriptor,
+    tiles: gl.tensor, tile_count: gl.tensor, queries: gl.shared_memory_descriptor,
+    keys: gl.shared_memory_descriptor, values: gl.shared_memory_descriptor, barriers: gl.tuple,
     HEADS: gl.constexpr, TOGETHER: gl.constexpr, RANK: gl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Copies each tile's queries, and then its keys and values from the last backwards."""
     query_full, query_empty, key_full, key_empty, value_full, value_empty = barriers
     BOXES: gl.constexpr = keys.shape[0] // STAGES
@@ -98,7 +102,10 @@ def _copy(
 
 
 @gluon.jit
-def _start_scores(queries, keys, full, step, HALF: gl.constexpr, layout: gl.constexpr):
+def _start_scores(
+    queries: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor,
+    full: gl.shared_memory_descriptor, step: gl.tensor, HALF: gl.constexpr, layout: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
     BOXES: gl.constexpr = keys.shape[0] // STAGES
     mbarrier.wait(full.index(step % STAGES), step // STAGES % 2)
     scores = gl.full([ROWS, keys.shape[1]], 0, gl.float32, layout)
@@ -112,22 +119,27 @@ def _start_scores(queries, keys, full, step, HALF: gl.constexpr, layout: gl.cons
 
 
 @gluon.jit
-def _start_output(weights, values, full, step, output):
+def _start_output(
+    weights: gl.tensor, values: gl.shared_memory_descriptor, full: gl.shared_memory_descriptor,
+    step: gl.tensor, output: gl.tensor,
+) -> gl.tensor:  # fmt: skip
     mbarrier.wait(full.index(step % STAGES), step // STAGES % 2)
     return hopper.warpgroup_mma(weights, values.index(step % STAGES), output, is_async=True)
 
 
 @gluon.jit
-def _up_to(scores, last):
+def _up_to(scores: gl.tensor, last: gl.tensor) -> gl.tensor:
     columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
     return gl.where(columns <= last[:, None], scores, float("-inf"))
 
 
 @gluon.jit
 def _attend(
-    tiles, tile_count, result, log_totals, queries, keys, values, barriers,
-    HALF: gl.constexpr, SCALE: gl.constexpr, HEADS: gl.constexpr, TOGETHER: gl.constexpr,
-):  # fmt: skip
+    tiles: gl.tensor, tile_count: gl.tensor, result: gl.tensor, log_totals: gl.tensor,
+    queries: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor,
+    values: gl.shared_memory_descriptor, barriers: gl.tuple, HALF: gl.constexpr, SCALE: gl.constexpr,
+    HEADS: gl.constexpr, TOGETHER: gl.constexpr,
+) -> None:  # fmt: skip
     """One warpgroup's work on one HALF of each tile's queries."""
     query_full, query_empty, key_full, key_empty, value_full, value_empty = barriers
     KEY_TILE: gl.constexpr = keys.shape[1]
@@ -196,10 +208,11 @@ def _attend(
 
 @gluon.jit(do_not_specialize=["tile_count"])
 def hopper_expanded_kernel(
-    query_boxes, context, expanded, tiles, tile_count, result, log_totals,
-    SCALE: gl.constexpr, HEADS: gl.constexpr, TOGETHER: gl.constexpr, NOPE: gl.constexpr, RANK: gl.constexpr,
-    VALUE: gl.constexpr, KEY_TILE: gl.constexpr,
-):  # fmt: skip
+    query_boxes: tma.tensor_descriptor, context: tma.tensor_descriptor, expanded: tma.tensor_descriptor,
+    tiles: gl.tensor, tile_count: gl.tensor, result: gl.tensor, log_totals: gl.tensor, SCALE: gl.constexpr,
+    HEADS: gl.constexpr, TOGETHER: gl.constexpr, NOPE: gl.constexpr, RANK: gl.constexpr, VALUE: gl.constexpr,
+    KEY_TILE: gl.constexpr,
+) -> None:  # fmt: skip
     dtype: gl.constexpr = result.dtype.element_ty
     boxes: gl.constexpr = NOPE // BOX_FEATURES + 1
     queries = gl.allocate_shared_memory(dtype, [2 * boxes, ROWS, BOX_FEATURES], SWIZZLED)

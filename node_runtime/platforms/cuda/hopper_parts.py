@@ -18,7 +18,7 @@ meet = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 @gluon.jit
-def new_barriers(arrivals: gl.constexpr):
+def new_barriers(arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
     barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(barriers.index(stage), count=arrivals)
@@ -26,7 +26,7 @@ def new_barriers(arrivals: gl.constexpr):
 
 
 @gluon.jit
-def softmax_step(scores, peak, total, scale):
+def softmax_step(scores: gl.tensor, peak: gl.tensor, total: gl.tensor, scale: gl.tensor) -> gl.tuple:
     """Returns the weights, the factor for all that came before, and the new peak and total."""
     new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
     weights, decay = gl.exp2(scores * scale - new_peak[:, None]), gl.exp2(peak - new_peak)
@@ -34,7 +34,7 @@ def softmax_step(scores, peak, total, scale):
 
 
 @gluon.jit
-def as_operand(weights, dtype: gl.constexpr, output_layout: gl.constexpr):
+def as_operand(weights: gl.tensor, dtype: gl.constexpr, output_layout: gl.constexpr) -> gl.tensor:
     """The move keeps the compiler from putting off the rounding, for which it would lack registers."""
     rounded = gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, output_layout, 2))
     return gl.inline_asm_elementwise(

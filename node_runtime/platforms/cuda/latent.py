@@ -35,8 +35,6 @@ from node_runtime.platforms.cuda.step_inputs import StepInputs, StepShape
 
 # So many tokens of context are expanded at a time.
 _PIECE_TOKENS = 8192
-# The absorbed kernel takes about so many times as long as the others over a multiplication.
-_ABSORBED_COST = 1.5
 # A step leaves its graph if expanding saves a layer so many multiplications, which take about as long as the
 # host needs to launch that layer.
 _LAUNCH_MULTIPLICATIONS = 1e11
@@ -134,7 +132,7 @@ class PagedLatentAttention:
         config = self._config
         pairs = batch.counts * (batch.starts + (batch.counts + 1) / 2)
         absorbed, expanded = 2 * config.kv_rank, config.nope_dim + config.value_dim
-        saved = pairs * (_ABSORBED_COST * (absorbed + config.head_dim) - expanded - config.head_dim)
+        saved = pairs * (absorbed - expanded)
         saved -= batch.starts * config.kv_rank * expanded
         may_expand = batch.counts > 1
         if config.indexer:

@@ -15,7 +15,7 @@ from node_runtime.platforms.cuda.pdl import pdl_options, runs_gluon
 
 _SMALLEST_TILE = 16  # of a GEMM in Triton
 # The parts, features and warps of a program that joins. A few tiles have many parts each.
-_JOIN_FEW, _JOIN_MANY = (32, 128, 4), (4, 512, 2)
+_JOIN_FEW, _JOIN_MANY = (64, 64, 4), (4, 512, 2)
 _FEW_TILES = 8
 _GATHER_FEATURES = 64
 # Heads whose expanded keys fit the L2 cache together run side by side.

@@ -57,7 +57,7 @@ class LatentCases:
         for module in (latent_launchers, latent_plan):
             monkeypatch.setattr(module, "RUN_TOKENS", 16)
         monkeypatch.setattr(latent, "_PIECE_TOKENS", 32)
-        monkeypatch.setattr(latent, "_ABSORBED_COST", 100)
+        monkeypatch.setattr(latent.PagedLatentAttention, "_savings", lambda _, batch: batch.counts - 1)
         sizes = {"num_attention_heads": 1, "qk_nope_head_dim": 24}
         rig = latent_rig(VARIANTS["deepseek v3"] | sizes, torch.float32, 2, 48, fp8)
         errors = [

@@ -11,7 +11,7 @@ from torch import Tensor
 from node_runtime.models.latent_config import LatentConfig
 from node_runtime.platforms.cuda import latent_kernels as kernels
 from node_runtime.platforms.cuda.latent_plan import RUN_TOKENS, RUN_WORDS, TILE_WORDS, PartLists
-from node_runtime.platforms.cuda.pdl import pdl_options, runs_gluon
+from node_runtime.platforms.cuda.pdl import multiprocessors, pdl_options, runs_gluon
 
 _SMALLEST_TILE = 16  # of a GEMM in Triton
 # The parts, features and warps of a program that joins. A few tiles have many parts each.
@@ -247,9 +247,7 @@ def layer_sizes(config: LatentConfig, heads: int, pages: Tensor) -> dict[str, in
 
 
 def _processors(device: torch.device) -> int:
-    if device.type != "cuda":
-        return _INTERPRETED_PROCESSORS
-    return torch.cuda.get_device_properties(device).multi_processor_count
+    return multiprocessors(device) if device.type == "cuda" else _INTERPRETED_PROCESSORS
 
 
 def _tile(size: int) -> int:

@@ -101,6 +101,7 @@ SHAPES = {
         "num_key_value_heads": 8,
         "head_dim": 128,
         "rotary_dim": 64,
+        "partial_rotary_factor": 0.5,  # transformers 5.17 ignores rotary_dim
         "intermediate_size": 192,
         "num_local_experts": 256,
         "num_experts_per_tok": 8,

@@ -18,7 +18,8 @@ from node_runtime.models.quantization.fp8 import StaticFp8Weight
 from node_runtime.models.quantization.int4 import Int4Weight
 from node_runtime.platforms.cuda import expert_routing, fp8_quantize
 from node_runtime.platforms.cuda.expert_kernels import combine_kernel, grouped_gemm_kernel, list_pairs_kernel
-from node_runtime.platforms.cuda.gemm_weight import input_scheme, repack
+from node_runtime.platforms.cuda.fp8_quantize import InputScheme
+from node_runtime.platforms.cuda.gemm_weight import GemmWeight, has_odd_blocks, input_scheme, repack
 from node_runtime.platforms.cuda.pdl import is_hopper, pdl_options
 
 
@@ -56,18 +57,27 @@ _BLOCK_FP8: _Tilings = (
     (56, Tiling(64, 256, 128, 3, apart=True), Tiling(64, 128, 128, 3)),
     (math.inf, Tiling(128, 256, 128, 4, 8, apart=True), Tiling(64, 128, 128, 3)),
 )
+_FP4: _Tilings = (
+    (1 / 8, Tiling(16, 64, 256, 4), Tiling(16, 64, 256, 6)),
+    (16, Tiling(16, 64, 128, 3), Tiling(16, 64, 256, 3)),
+    (28, Tiling(32, 64, 128, 4), Tiling(32, 64, 128, 4)),
+    (56, Tiling(64, 128, 64, 4), Tiling(64, 128, 64, 4)),
+    (192, Tiling(128, 128, 128, 3), Tiling(128, 128, 128, 3)),
+    (math.inf, Tiling(128, 128, 128, 3), Tiling(256, 128, 128, 3, 8)),
+)
+# For 4-bit integers, and for FP8 weights whose inputs are never quantised.
 _WEIGHTS_ONLY: _Tilings = (
     (1 / 8, Tiling(16, 64, 256, 4), Tiling(16, 64, 256, 6)),
-    (16, Tiling(16, 64, 128, 4), Tiling(16, 64, 128, 4)),
+    (16, Tiling(16, 64, 256, 3), Tiling(16, 128, 128, 3)),
     (28, Tiling(32, 64, 128, 4), Tiling(32, 64, 128, 4)),
     (56, Tiling(64, 128, 64, 4), Tiling(64, 128, 64, 4)),
     (192, Tiling(128, 128, 64, 3), Tiling(128, 128, 64, 3)),
     (math.inf, Tiling(256, 128, 64, 4, 8), Tiling(256, 128, 64, 4, 8)),
 )
-# These fit any device's shared memory, even in float32.
+# These fit any device's shared memory, in any format and dtype.
 _MODEST: _Tilings = (
     (16, Tiling(16, 64, 64, 2), Tiling(16, 64, 64, 2)),
-    (math.inf, Tiling(64, 64, 32, 3), Tiling(64, 64, 32, 3)),
+    (math.inf, Tiling(64, 64, 64, 2), Tiling(64, 64, 64, 2)),
 )
 # So many tokens fit every tiling's pairs, and need no lists.
 _FEW_TOKENS = 16
@@ -99,6 +109,14 @@ def _values(stack: Any) -> Tensor:
     return stack if isinstance(stack, Tensor) else stack.values
 
 
+def _tuned_tilings(weight: GemmWeight, scheme: InputScheme | None) -> _Tilings:
+    if has_odd_blocks(weight):
+        return _MODEST
+    if scheme:
+        return _BLOCK_FP8 if scheme.group else _ROW_FP8
+    return {"plain": _UNQUANTIZED, "fp4": _FP4}.get(weight.kind.value, _WEIGHTS_ONLY)
+
+
 class GroupedGemm:
     """One of a layer's two GEMMs, over a stack of matrices in any format."""
 
@@ -110,10 +128,7 @@ class GroupedGemm:
         self._scheme = None if weights_only else input_scheme(stack)
         self._order = stack.order if isinstance(stack, Int4Weight) else None
         self._weight, self._bias, self._activation = repack(stack), bias, activation
-        if self._scheme:
-            self._tuned = _BLOCK_FP8 if self._scheme.group else _ROW_FP8
-        else:
-            self._tuned = _UNQUANTIZED if isinstance(stack, Tensor) else _WEIGHTS_ONLY
+        self._tuned = _tuned_tilings(self._weight, self._scheme)
 
     def tiling(self, load: float, states: Tensor) -> Tiling:
         """`load` is the number of pairs that an average expert gets."""

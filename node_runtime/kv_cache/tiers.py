@@ -223,9 +223,11 @@ class CacheTiers:
         if host := self.host:
             ahead = sizes.paged_groups * sizes.table_length(_AHEAD_TOKENS)
             ahead = min(ahead, pool.total // _AHEAD_SHARE, host.total // _AHEAD_SHARE) + sizes.state_blocks
-            # It waits until a whole copy is due, or else each new block would cause one.
-            if (lacking := ahead - pool.expendable - pool.saving) >= min(_SAVE_BLOCKS, ahead // _AHEAD_SHARE):
-                self._save_to_host(host, lacking)
+            lacking = ahead - pool.expendable - pool.saving
+            # It waits until a whole copy is due, or else each new block would cause one. Preparing many
+            # copies at once would keep the GIL from the thread that is launching a step.
+            if lacking >= min(_SAVE_BLOCKS, ahead // _AHEAD_SHARE) and pool.saving <= _SAVE_BLOCKS:
+                self._save_to_host(host, lacking, one_copy=True)
         if self._unwritten and not self._is_writing:
             self._save_to_disk()
         copies, self._copies = self._copies, []
@@ -328,7 +330,7 @@ class CacheTiers:
             host.release(copy.host_blocks)
             host.demote(reversed(copy.host_blocks))  # the pool has them now
 
-    def _save_to_host(self, host: BlockPool, count: int) -> None:
+    def _save_to_host(self, host: BlockPool, count: int, one_copy: bool = False) -> None:
         pool, copy = self._pool, TierCopy(ON_HOST)
         least = max(1, min(host.total, self._sizes.state_blocks))
         while count > 0 and host.available >= least and (victim := pool.start_saving()):
@@ -342,6 +344,8 @@ class CacheTiers:
             self._add_to_save(copy, entry, blocks)
             copy.host_blocks += host.allocate(len(blocks))
             if len(copy.blocks) >= _SAVE_BLOCKS:
+                if one_copy:
+                    break
                 self._copies.append(copy)
                 copy = TierCopy(ON_HOST)
         if copy.blocks:

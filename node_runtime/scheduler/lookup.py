@@ -19,6 +19,9 @@ _EVEN_ODDS_LENGTH = 3
 _MOST_CHANCE = 0.97
 _PRIOR_HITS = 2.0
 _MEMORY = 0.97
+_LONG_MATCH = 6
+# A stream whose short matches fare so badly searches only every few tokens.
+_POOR_SCALE, _POOR_SEARCH_TOKENS = 0.3, 3
 # Earlier answers are kept for so many cache salts, up to so many tokens each.
 _KEPT_SALTS, _KEPT_TOKENS = 64, 1 << 16
 _SEPARATOR = 2**32 - 1
@@ -43,28 +46,50 @@ class AnswerHistory:
         return self._texts.get(root_key)
 
 
+class _Record:
+    """How a stream's recent predictions have fared, against what the lengths of their matches promised."""
+
+    __slots__ = ("_expected", "_hits", "scale")
+
+    def __init__(self) -> None:
+        self._hits = self._expected = _PRIOR_HITS
+        self.scale = 1.0
+
+    def add(self, length: int, is_hit: bool) -> None:
+        self._hits = self._hits * _MEMORY + is_hit
+        self._expected = self._expected * _MEMORY + length / (length + _EVEN_ODDS_LENGTH)
+        self.scale = self._hits / self._expected
+
+
 class Lookup:
     """One stream's match. `tokens` is the sequence's own array, which grows."""
 
-    __slots__ = ("_expected", "_hits", "_length", "_next", "_seen", "_tokens", "source")
+    __slots__ = ("_length", "_next", "_records", "_seen", "_tokens", "source")
 
     def __init__(self, tokens: array[int]) -> None:
         self.source: array[int] | None = None  # the text that it is following
         self._tokens = tokens
         self._seen = self._next = self._length = 0
-        self._hits = self._expected = 0.0
+        # For short matches and for long ones, so that a passage of prose does not discredit a later copy.
+        self._records = _Record(), _Record()
+
+    @property
+    def chance(self) -> float:
+        """That its next prediction is right."""
+        return self._chance(self._length) if self.source else 0.0
 
     def follow(self) -> None:
         """Scores the match against the tokens that have come since, and drops it if one differs."""
         while self.source and self._seen < len(self._tokens):
             is_hit = self.source[self._next] == self._tokens[self._seen]
-            self._hits = self._hits * _MEMORY + is_hit
-            self._expected = self._expected * _MEMORY + self._length / (self._length + _EVEN_ODDS_LENGTH)
+            self._records[self._length >= _LONG_MATCH].add(self._length, is_hit)
             self._seen, self._next, self._length = self._seen + 1, self._next + 1, self._length + 1
             if not is_hit:
                 self.source = None
 
     def search(self, least: int, history: array[int] | None) -> None:
+        if self._records[0].scale < _POOR_SCALE and len(self._tokens) < self._seen + _POOR_SEARCH_TOKENS:
+            return
         suffix = self._tokens[-_LONGEST_SEARCHED:].tolist()
         self.source, self._seen, self._length = None, len(self._tokens), min(least, _LONGEST_SEARCHED) - 1
         for text in filter(None, (self._tokens, history)):
@@ -81,9 +106,11 @@ class Lookup:
             drafts = (drafts * most)[:most]
         elif _SEPARATOR in drafts:
             del drafts[drafts.index(_SEPARATOR) :]
-        scale = (self._hits + _PRIOR_HITS) / (self._expected + _PRIOR_HITS)
-        lengths = range(self._length, self._length + len(drafts))
-        return drafts, [min(scale * each / (each + _EVEN_ODDS_LENGTH), _MOST_CHANCE) for each in lengths]
+        return drafts, list(map(self._chance, range(self._length, self._length + len(drafts))))
+
+    def _chance(self, length: int) -> float:
+        scale = self._records[length >= _LONG_MATCH].scale
+        return min(scale * length / (length + _EVEN_ODDS_LENGTH), _MOST_CHANCE)
 
 
 def _longest_match(text: array[int], suffix: list[int]) -> tuple[int, int]:

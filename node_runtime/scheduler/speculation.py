@@ -21,6 +21,8 @@ from node_runtime.scheduler.sequence import Purpose, Sequence
 
 # A grammar forces text, which the model may still divide into other tokens.
 _FORCED_CHANCE = 0.95
+# No step gains from a less likely match, so it is not even priced.
+_LEAST_LOOKUP_CHANCE = 0.15
 # In a larger batch the streams take turns to search, so that lookup costs a step little however large it is.
 _SEARCHES_A_STEP = 8
 # The device's wait between two steps that do not overlap, until it has been measured to be longer.
@@ -192,6 +194,7 @@ class Speculator:
     def _offers(self, sequences: list[Sequence]) -> dict[Sequence, Offer]:
         speculation, offers = self.speculation, {}
         has_drafter, prior = speculation.has_drafter, self._acceptance.chance(_FIRST_ACCEPTANCE)
+        least_chance = _LEAST_LOOKUP_CHANCE * speculation.adaptive
         turns = -(-len(sequences) // _SEARCHES_A_STEP)
         for place, sequence in enumerate(sequences, self._steps):
             if not (stream := self._streams.get(sequence) or self._begin(sequence)):
@@ -202,7 +205,7 @@ class Speculator:
                 if not (lookup.source or place % turns):
                     history = self._history and self._history.of(sequence.root_key)
                     lookup.search(speculation.least_match, history)
-                if not lookup.source and sequence.masked is None:
+                if lookup.chance <= least_chance and sequence.masked is None:
                     continue
             most = min(speculation.most_drafts, sequence.final_length - sequence.scheduled - 1)
             if most <= 0 or not _may_draft(sequence, stream):

@@ -23,6 +23,7 @@ from node_runtime.platforms.cuda import latent, layer_kernels, norm_kernels, rec
 from node_runtime.platforms.cuda.block_kernels import fill_blocks
 from node_runtime.platforms.cuda.experts import EXPERT_KERNELS
 from node_runtime.platforms.cuda.forward import TritonForwardPass
+from node_runtime.platforms.cuda.gated_gemm import unfused_bytes
 from node_runtime.platforms.cuda.gemms import DEQUANTIZED_BYTES
 from node_runtime.platforms.cuda.linear import LINEAR_KERNELS, CudaLinear
 from node_runtime.platforms.cuda.memory import CudaMemory
@@ -155,6 +156,8 @@ class CudaDevice(Device):
         self, model: Model, weights: int, max_tokens: int, run_largest_step: Callable[[], None]
     ) -> int:
         self._memory.measure(run_largest_step)
+        if inner := len(model.shard.features(model.config.intermediate_size)):
+            self._memory.working_bytes += unfused_bytes(inner, max_tokens, self.torch_device)
         graph_activations = 0
         if self._uses_graphs:
             config = model.config

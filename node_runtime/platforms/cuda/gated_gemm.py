@@ -3,6 +3,7 @@
 It multiplies about as fast as cuBLAS, and saves writing and reading the gate's and up's features.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -55,20 +56,22 @@ def _gated_gemm_kernel(
 def suits_gated_gemm(tokens: int, weight: Tensor) -> bool:
     """The tiles fit only 16-bit numbers, and TMA needs rows of whole 16 bytes."""
     outputs, inputs = len(weight) // 2, weight.shape[1]
-    return (
-        tokens >= _BAND.value * _TOKEN_TILE
-        and is_hopper(weight.device)
-        and weight.itemsize == 2
-        and not (outputs % 8 or inputs % 8)
-        and _count_tiles(tokens, outputs) >= _LEAST_WAVES * multiprocessors(weight.device)
-    )
+    fits = is_hopper(weight.device) and weight.itemsize == 2 and not (outputs % 8 or inputs % 8)
+    return fits and tokens >= _least_tokens(outputs, weight.device)
+
+
+def unfused_bytes(outputs: int, max_tokens: int, device: torch.device) -> int:
+    """What a step needs for its gates and ups if it is just too small for this kernel, unlike the largest."""
+    if not is_hopper(device) or max_tokens < (tokens := _least_tokens(outputs, device)):
+        return 0
+    return tokens * 2 * outputs * torch.bfloat16.itemsize
 
 
 def gated_gemm(states: Tensor, weight: Tensor, activation: Activation) -> Tensor:
     """`weight` has the gate's rows, and then up's."""
     (tokens, inputs), outputs = states.shape, len(weight) // 2
     result = states.new_empty(tokens, outputs)
-    _gated_gemm_kernel[(min(_count_tiles(tokens, outputs), multiprocessors(states.device)),)](
+    _gated_gemm_kernel[(multiprocessors(states.device),)](
         TensorDescriptor.from_tensor(states, [_TOKEN_TILE, _INPUT_TILE]),
         TensorDescriptor.from_tensor(weight.view(2, outputs, inputs), [2, _OUTPUT_TILE, _INPUT_TILE]),
         TensorDescriptor.from_tensor(result, [_TOKEN_TILE, _OUTPUT_TILE]),
@@ -78,5 +81,6 @@ def gated_gemm(states: Tensor, weight: Tensor, activation: Activation) -> Tensor
     return result
 
 
-def _count_tiles(tokens: int, outputs: int) -> int:
-    return -(-tokens // _TOKEN_TILE) * -(-outputs // _OUTPUT_TILE)
+def _least_tokens(outputs: int, device: torch.device) -> int:
+    columns = -(-outputs // _OUTPUT_TILE)
+    return _TOKEN_TILE * max(_BAND.value, -(-_LEAST_WAVES * multiprocessors(device) // columns))

@@ -5,6 +5,8 @@ warpgroups each attend from half of a tile's rows, and compute one softmax while
 Triton's interpreter cannot run Gluon, so only tests/hardware checks its results.
 """
 
+from typing import TypeAlias
+
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -30,7 +32,7 @@ from node_runtime.platforms.cuda.hopper_parts import (
 
 _TILE_WORDS = gl.constexpr(step_inputs.TILE_WORDS)
 _TILE_PARTS = gl.constexpr(attention_kernels.TILE_PARTS)
-_Shared = gl.shared_memory_descriptor
+_Shared: TypeAlias = gl.shared_memory_descriptor
 
 
 def describe_pages(pages: torch.Tensor) -> TensorDescriptor:

@@ -111,8 +111,8 @@ def _copy_pages(
                 tokens = gl.maximum(gl.minimum(first_position + count - start, BLOCK_SIZE), 0)
                 if WINDOW:
                     tokens = gl.where(start + BLOCK_SIZE > first_position + 1 - WINDOW, tokens, 0)
-                blocks += (gl.load(block_row + start // BLOCK_SIZE, tokens > 0, 0),)
-                offsets += (tokens - BLOCK_SIZE,)
+                blocks += (gl.load(block_row + start // BLOCK_SIZE, tokens > 0, 0),)  # type: ignore[assignment]
+                offsets += (tokens - BLOCK_SIZE,)  # type: ignore[assignment]
             _copy_tile(pages, blocks, offsets, kv_head, keys, step)
             _copy_tile(pages, blocks, offsets, KV_HEADS + kv_head, values, step)
             first, step = first - KEY_TILE, step + 1

@@ -23,7 +23,7 @@ MOST_SPLIT_PROGRAMS = 512
 # Hopper's rates a microsecond. One multiprocessor cannot read or unpack much more than its share.
 _MEMORY_BYTES = 3e6
 _MULTIPROCESSOR_BYTES, _MULTIPROCESSOR_WEIGHTS = 32e3, 36e3
-_OVERLAP = 1.25  # It is so much faster with several programs, which hide each other's waits.
+_OVERLAP = 1.25  # its gain from running several programs, which hide each other's waits
 _SHARED_BYTES = 228 << 10
 _RESERVED_SHARED_BYTES = 2 << 10  # of each program
 _LEAST_STAGES, _MOST_STAGES = 3, 8
@@ -95,7 +95,7 @@ class Tiled(NamedTuple):
     inputs: int
     warps: int = 4
     stages: int = 0
-    parts: int = 0  # so many programs share a tile's inputs
+    parts: int = 0  # at most so many programs share a tile's inputs, equally
 
     def fit(self, problem: Problem) -> Tiled | None:
         weight, fitted = problem.weight, self
@@ -103,11 +103,16 @@ class Tiled(NamedTuple):
             return None
         tiles = -(-problem.tokens // self.tokens) * -(-len(weight.data) // self.outputs)
         if not self.parts:
-            input_tiles = -(-weight.inputs.value // self.inputs)
+            input_tiles = self._input_tiles(weight)
             most = min(max(4, 256 // self.tokens), max(1, MOST_SPLIT_PROGRAMS // tiles))
             splits = (self._replace(parts=count) for count in range(1, most + 1) if input_tiles % count == 0)
             fitted = min(splits, key=lambda split: split._microseconds(weight, tiles))
-        return fitted if self.stages else fitted._with_stages(problem, tiles)
+        if not self.stages:
+            fitted = fitted._with_stages(problem, tiles)
+        return fitted._replace(parts=math.gcd(fitted.parts, fitted._input_tiles(weight)))
+
+    def _input_tiles(self, weight: GemmWeight) -> int:
+        return -(-weight.inputs.value // self.inputs)
 
     def _resident(self, weight: GemmWeight, tiles: int) -> int:
         """The programs of the busiest multiprocessor."""
@@ -138,9 +143,7 @@ class Tiled(NamedTuple):
         while inputs * input_bytes * _LEAST_STAGES > room and inputs * weight_bytes > _LEAST_ROW_BYTES:
             inputs //= 2
         stages = min(max(int(room / (inputs * input_bytes)), _LEAST_STAGES), _MOST_STAGES)
-        # Smaller tiles leave the inputs divisible unless the last one was partial.
-        parts = math.gcd(self.parts, -(-problem.weight.inputs.value // inputs))
-        return self._replace(inputs=inputs, stages=stages, parts=parts)
+        return self._replace(inputs=inputs, stages=stages)
 
     def __call__(self, operands: Operands, arrivals: Tensor) -> None:
         result = operands.result

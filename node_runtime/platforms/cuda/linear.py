@@ -10,6 +10,7 @@ from torch import Tensor
 
 from node_runtime.models.base import ActivatingLinear, AddingLinear, FusingLinear, Linear
 from node_runtime.models.config import Activation
+from node_runtime.models.kernels import LinearKernel
 from node_runtime.models.quantization import schemes
 from node_runtime.models.quantization.int4 import Int4Weight
 from node_runtime.platforms.cuda import fp8_quantize
@@ -39,9 +40,11 @@ _FEW_TOKENS: _Choices = (
     (32, _ANY, Tiled(tokens=32, outputs=64, inputs=256)),
 )
 _UNQUANTIZED: _Choices = (
-    (1, 256, SingleToken(outputs=1, warps=16)),
     (1, _ANY, SingleToken(outputs=2, warps=4)),
-    *_FEW_TOKENS,
+    (16, 16384, Tiled(tokens=16, outputs=64, inputs=256)),
+    (16, _ANY, Tiled(tokens=16, outputs=64, inputs=256, stages=4, parts=1)),
+    (32, 16384, Tiled(tokens=32, outputs=64, inputs=256)),
+    (32, _ANY, Tiled(tokens=32, outputs=64, inputs=256, stages=4, parts=1)),
     (_ANY, _ANY, Cublas()),
 )
 _FEW_FP8_TOKENS: _Choices = (
@@ -65,8 +68,9 @@ _WEIGHTS_ONLY: _Choices = (
     (1, _ANY, SingleToken(outputs=8, warps=2)),
     *_FEW_TOKENS,
     (128, 8192, Tiled(tokens=64, outputs=64, inputs=256, stages=3)),
-    (64, _ANY, Tiled(tokens=64, outputs=128, inputs=256, warps=8, stages=3)),
-    (512, _ANY, Tiled(tokens=128, outputs=128, inputs=128, warps=8, stages=4)),
+    (64, _ANY, Tiled(tokens=64, outputs=128, inputs=256, warps=8, stages=3, parts=1)),
+    (256, 4096, Tiled(tokens=128, outputs=128, inputs=128, warps=8, stages=4, parts=2)),
+    (256, _ANY, Tiled(tokens=128, outputs=128, inputs=128, warps=8, stages=4, parts=1)),
     (_ANY, _ANY, Cublas()),
 )
 # These fit the shared memory of other cards, and of float32.
@@ -169,7 +173,7 @@ def _fp8_linear(weight: Any, bias: Tensor | None) -> Linear:
     return Fp8Linear(weight, bias, scheme) if scheme else CudaLinear(weight, bias)
 
 
-LINEAR_KERNELS = {
+LINEAR_KERNELS: dict[str, LinearKernel] = {
     **{each.format: _fp8_linear for each in (schemes.FP8_DYNAMIC, schemes.FP8_STATIC, schemes.FP8_BLOCK)},
     **{
         each.format: CudaLinear

@@ -1,7 +1,7 @@
 """The kernels of linears: two for a single token, one on tensor cores, and one that dequantises.
 
-No kernel writes weights, so those for a single token load their first ones before `pdl_wait`, while the norm
-or activation before them still runs.
+No kernel writes weights, so those for a single token load their first quantised ones before `pdl_wait`, while
+the norm or activation before them still runs. For 16-bit weights the plain order is faster.
 """
 
 import triton
@@ -43,11 +43,13 @@ def single_token_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """Streams a few rows through plain multiplications. They lie in one block, if the weight has blocks."""
+    pdl_wait(PDL and weight.kind == "plain")
     first_output = tl.program_id(0).to(tl.int64) * OUTPUT_TILE
     outputs = first_output + tl.arange(0, OUTPUT_TILE)
     rows = weight.data + tl.minimum(outputs, OUTPUTS - 1)[:, None] * weight.inputs
-    # A thread adds up the run of inputs that it loads at once. Fewer sums leave registers for more programs.
-    run: tl.constexpr = 128 // states.dtype.element_ty.primitive_bitwidth
+    loaded: tl.constexpr = 128 // states.dtype.element_ty.primitive_bitwidth  # by a thread at once
+    # In FP8 a thread adds up what it has loaded. Fewer sums leave registers for more programs.
+    run: tl.constexpr = loaded if weight.kind == "fp8" else 1
     runs: tl.constexpr = INPUT_TILE // run
     sums = tl.zeros([OUTPUT_TILE, runs], tl.float32)
     for first in range(0, weight.inputs, INPUT_TILE):
@@ -58,11 +60,11 @@ def single_token_kernel(
         )
         # A step reads each weight once, so the cache is better spent on anything else.
         weights = tl.load(
-            tl.max_contiguous(rows + inputs, [1, run]), inside, 0.0, eviction_policy="evict_first"
+            tl.max_contiguous(rows + inputs, [1, loaded]), inside, 0.0, eviction_policy="evict_first"
         )
         if weight.scales is not None:
             scales = block_scales(weight, first_output, starts)
-        pdl_wait(PDL)
+        pdl_wait(PDL and weight.kind != "plain")
         products = weights.to(tl.float32) * tl.load(states + inputs, inside, 0.0).to(tl.float32)
         products = tl.sum(tl.reshape(products, [OUTPUT_TILE, runs, run]), 2)
         if weight.scales is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from node_runtime.platforms.cuda import linear_kernels
 from node_runtime.platforms.cuda.gemm_tile import RUN
 from node_runtime.platforms.cuda.gemm_weight import GemmWeight, has_odd_blocks
-from node_runtime.platforms.cuda.pdl import pdl_options
+from node_runtime.platforms.cuda.pdl import multiprocessors, pdl_options
 
 # cuBLAS gets at most so much of a dequantised weight at a time.
 DEQUANTIZED_BYTES = 128 << 20
@@ -116,7 +116,7 @@ class Tiled(NamedTuple):
 
     def _resident(self, weight: GemmWeight, tiles: int) -> int:
         """The programs of the busiest multiprocessor."""
-        return -(-tiles * self.parts // _multiprocessors(weight.data.device))
+        return -(-tiles * self.parts // multiprocessors(weight.data.device))
 
     def _microseconds(self, weight: GemmWeight, tiles: int) -> float:
         """An estimate. Splitting the inputs evens out the load, but adding up the parts takes time."""
@@ -162,10 +162,6 @@ class Tiled(NamedTuple):
 
 def _weight_bytes(weight: GemmWeight) -> float:
     return 0.5 if weight.data.dtype == torch.int32 else weight.data.itemsize
-
-
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 class ScaledMm(NamedTuple):

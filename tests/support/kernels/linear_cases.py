@@ -138,7 +138,7 @@ class LinearCases:
         from node_runtime.platforms.cuda import gemms, linear
         from node_runtime.platforms.cuda.gemm_weight import repack
 
-        monkeypatch.setattr(gemms, "_multiprocessors", lambda device: 132)
+        monkeypatch.setattr(gemms, "multiprocessors", lambda device: 132)
         generator = random.Random(0)
         for _ in range(300):
             outputs, inputs = (

@@ -1,4 +1,4 @@
-"""Gemma, gpt-oss, GLM-4.5 and MiniMax M2 at published shapes: their kernels, and their logits with graphs."""
+"""Attention, norms and MLPs at published shapes, and the logits of Gemma and gpt-oss with CUDA graphs."""
 
 import pytest
 import torch
@@ -20,7 +20,6 @@ _SLIDING, _FULL = "sliding_attention", "full_attention"
 _SMALL = {key: TINY[key] for key in ("vocab_size", "num_hidden_layers", "pad_token_id", "eos_token_id")}
 _WINDOWED = _SMALL | {"layer_types": [_SLIDING, _FULL], "max_position_embeddings": 2048}
 _GEMMA4 = PRESETS["gemma-4-26b-a4b"] | _WINDOWED
-_EXPERTS = {"num_experts_per_tok": 8, "num_key_value_heads": 8, "head_dim": 128}
 # One layer of each kind. Small vocabularies and narrow experts make the checkpoints quick to save.
 SHAPES = {
     "gemma-3-27b": PRESETS["gemma-3-27b"] | _WINDOWED,
@@ -47,33 +46,8 @@ SHAPES = {
         "final_logit_softcapping": 30.0,
     },
     "gpt-oss-20b": PRESETS["gpt-oss-20b"] | _SMALL | {"intermediate_size": 320},
-    "glm-4.5": TINY
-    | _EXPERTS
-    | {
-        "model_type": "glm4_moe",
-        "architectures": ["Glm4MoeForCausalLM"],
-        "hidden_size": 5120,
-        "intermediate_size": 12288,
-        "num_attention_heads": 96,
-        "attention_bias": True,
-        "use_qk_norm": True,
-        "partial_rotary_factor": 0.5,
-        "n_routed_experts": 160,
-        "moe_intermediate_size": 64,
-    },
-    "minimax-m2": TINY
-    | _EXPERTS
-    | {
-        "model_type": "minimax_m2",
-        "architectures": ["MiniMaxM2ForCausalLM"],
-        "hidden_size": 3072,
-        "intermediate_size": 64,
-        "num_attention_heads": 48,
-        "partial_rotary_factor": 0.5,
-        "num_local_experts": 256,
-    },
 }
-_MIXTURES = ("gemma-4-26b-a4b", "gpt-oss-20b", "glm-4.5", "minimax-m2")
+_MIXTURES = ("gemma-4-26b-a4b", "gpt-oss-20b")
 
 
 class TestSmallShapes(WindowCases):

@@ -11,6 +11,9 @@ from typing import NamedTuple
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from node_runtime.scheduler.output import Speculation
 
+# Beyond about so many tokens a step is bound by arithmetic, and a draft costs as much as a stream.
+MOST_VERIFIED = 256
+_PAUSE_SECONDS, _PAUSE_SECONDS_A_ROW = 3e-4, 8e-6
 # The cost model is not exact, so drafts must promise this much.
 _LEAST_GAIN = 1.05
 _LEAST_SURVIVAL = 0.03
@@ -40,6 +43,11 @@ class StepPrices(NamedTuple):
         if depth:
             seconds += self.speculation.drafting_share(depth) * costs.step_seconds(rows, rows, context)
         return seconds + self.pause if drafts else seconds
+
+
+def least_pause(rows: int) -> float:
+    """An accelerator's wait between two steps that do not overlap, unless a longer one is measured."""
+    return _PAUSE_SECONDS + rows * _PAUSE_SECONDS_A_ROW
 
 
 def choose_lengths(offers: Sequence[Offer], room: int, prices: StepPrices | None) -> list[int]:

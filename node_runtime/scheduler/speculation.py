@@ -14,7 +14,7 @@ from kvrelay_common.cost_model.token_budget import TokenBudget
 from node_runtime.kv_cache.manager import KVCacheManager
 from node_runtime.scheduler.batch import NewToken, StepOutcome
 from node_runtime.scheduler.chunking import Chunks
-from node_runtime.scheduler.draft_lengths import Offer, StepPrices, choose_lengths
+from node_runtime.scheduler.draft_lengths import Offer, StepPrices, choose_lengths, least_pause
 from node_runtime.scheduler.lookup import AnswerHistory, Lookup
 from node_runtime.scheduler.output import Drafts, SchedulerOutput, Speculation
 from node_runtime.scheduler.sequence import Purpose, Sequence
@@ -25,8 +25,6 @@ _FORCED_CHANCE = 0.95
 _LEAST_LOOKUP_CHANCE = 0.15
 # In a larger batch the streams take turns to search, so that lookup costs a step little however large it is.
 _SEARCHES_A_STEP = 8
-# The device's wait between two steps that do not overlap, until it has been measured to be longer.
-_LEAST_PAUSE_SECONDS, _PAUSE_SECONDS_A_ROW = 3e-4, 8e-6
 _MOST_SKIPPED_WAITS = 32
 # A drafter that does not pay is tried again, on a few streams, for this share of the time.
 _PROBE_SHARE, _PROBED_STREAMS = 0.005, 8
@@ -147,7 +145,7 @@ class Speculator:
     ) -> float:
         """Takes the time of a step with drafts and the device's wait for it. Returns the model's own time."""
         if pause is not None:
-            pause = min(pause, 2 * max(self._pause, _LEAST_PAUSE_SECONDS))  # an outlier counts little
+            pause = min(pause, 2 * max(self._pause, least_pause(0)))  # an outlier counts little
             self._pause += (1 - _PAUSE_MEMORY) * (pause - self._pause)
         if not (depth := max(0 if each.tokens else each.length for each in plan.drafts.values())):
             return seconds
@@ -172,7 +170,7 @@ class Speculator:
         if budget and speculation.adaptive:
             rows, context = len(streams), budget.costs.total_context([each.scheduled for each in streams])
             self._pause *= 1 - _PROBE_SHARE  # or one slow spell would end drafting, and so its measuring
-            pause = self._overlaps * max(self._pause, _LEAST_PAUSE_SECONDS + rows * _PAUSE_SECONDS_A_ROW)
+            pause = self._overlaps * max(self._pause, least_pause(rows))
             prices = StepPrices(budget, speculation, rows, context, prompt_tokens, pause)
         lengths = choose_lengths(list(offers.values()), room, prices)
         if prices and speculation.has_drafter and not (any(lengths) or prompt_tokens):

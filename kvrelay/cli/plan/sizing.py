@@ -60,6 +60,10 @@ def plan(
         float | None, typer.Option(help="Each node's host tier. Default: 64 a GPU with --model.")
     ] = None,
     disk_cache_gib: Annotated[float, typer.Option(help="Each host's disk tier, for 8 GPUs.")] = 0,
+    draft_acceptance: Annotated[
+        float, typer.Option(help="Plan for speculation: a draft's chance, if those before it were accepted.")
+    ] = 0,
+    drafter_cost: Annotated[float, typer.Option(help="A drafter's pass, as a share of a step.")] = 0.05,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write a cluster file here.")] = None,
     plot: options.Plot = None,
     curve: Annotated[bool, typer.Option(help="With a profile, also find each ratio's goodput.")] = True,
@@ -72,7 +76,7 @@ def plan(
     from kvrelay.tools.loadgen.summary import Targets
     from kvrelay.tools.plan.report import Report
     from kvrelay.tools.plan.search import Plan, Planner
-    from kvrelay.tools.plan.setup import Conditions, PoolSizes, TierSizes
+    from kvrelay.tools.plan.setup import Conditions, Drafting, PoolSizes, TierSizes
     from kvrelay.tools.plan.sizing import Sizer
 
     settings = read_settings(
@@ -94,6 +98,10 @@ def plan(
     for name, gib in tiers._asdict().items():
         if gib is not None and not 0 <= gib <= _MOST_TIER_GIB:
             raise bad(f"{flag_of(name)} is {gib:g}. It must be from 0 to {_MOST_TIER_GIB:,}.")
+    drafting = Drafting(draft_acceptance, drafter_cost)
+    for name, share in drafting._asdict().items():
+        if not 0 <= share <= 1:
+            raise bad(f"{flag_of(name)} is {share:g}. It must be a share from 0 to 1.")
     check_files(output, plot)
     fills_gpus = bool(not trace and not rate and (gpus or model))
     if model and fills_gpus and not (input_len or output_len):
@@ -126,7 +134,7 @@ def plan(
     if fills_gpus and not gpus:
         gpus = max(_USUAL_GPUS, nodes.fewest_gpus("always"))
     targets = Targets(settings.ttft_slo_ms, settings.itl_slo_ms)
-    conditions = Conditions(targets, link_gbps, max_model_len, block_size, on_target, tiers)
+    conditions = Conditions(targets, link_gbps, max_model_len, block_size, on_target, tiers, drafting)
     shortlist = nodes.shortlist(conditions, asked, gpus, fills_gpus)
     with options.progress_bar() as announce:
         if model or fills_gpus:

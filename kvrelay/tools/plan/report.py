@@ -84,6 +84,7 @@ class Report:
             "cached_share": record.cached_tokens / record.prompt_tokens,
             "cached_shares": record.cached_shares(),
             **setup.tiers._asdict(),
+            **setup.drafting._asdict(),
             "preemptions": record.preemptions,
             "output_tokens_per_s": record.output_rate,
             "most_live_requests": record.most_live_requests,

@@ -11,9 +11,12 @@ from kvrelay.tools.loadgen.goodput import ENOUGH
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.traces import TraceRequest
-from kvrelay_common.cost_model.model import LinkCost
+from kvrelay_common.cost_model.model import LinkCost, StepLoad
 from kvrelay_common.cost_model.profile import CostProfile
+from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.errors import Reason, RelayError
+from node_runtime.scheduler.draft_lengths import MOST_VERIFIED, Offer, StepPrices, choose_lengths, least_pause
+from node_runtime.scheduler.output import Speculation
 
 # A gRPC call from one process to another and back, as measured beside an H100.
 _CALL_SECONDS = 0.001
@@ -23,6 +26,7 @@ _BLOCKS_A_WINDOW_OR_STATE = 8
 _LARGEST_BLOCK = 512
 # A GPU's part of a quarter of the 2 TiB that a host of eight usually has.
 _DEFAULT_HOST_GIB = 64
+_PLANNED_DRAFTS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +55,26 @@ class TierSizes(NamedTuple):
         return int(2**30 * (_DEFAULT_HOST_GIB * gpus if self.host_cache_gib is None else self.host_cache_gib))
 
 
+class Drafting(NamedTuple):
+    """Speculative decoding, as a node's scheduler would choose it."""
+
+    draft_acceptance: float = 0.0  # the chance of a draft, if those before it were accepted
+    drafter_cost: float = 0.0  # of one draft for every stream, as a share of a plain step
+
+    def time_share(self, budget: TokenBudget, load: StepLoad, step_tokens: int) -> float:
+        """The time in which a step's streams each get a token, as a share of that without drafts."""
+        rows, room = load.rows, min(MOST_VERIFIED, step_tokens) - load.rows
+        if not self.draft_acceptance or load.tokens > rows or room <= 0:
+            return 1.0
+        speculation = Speculation(
+            "mtp", _PLANNED_DRAFTS, MOST_VERIFIED, step_tokens, pass_share=self.drafter_cost
+        )
+        prices = StepPrices(budget, speculation, rows, load.context, 0, least_pause(rows))
+        lengths = choose_lengths([Offer([self.draft_acceptance] * _PLANNED_DRAFTS, [])] * rows, room, prices)
+        tokens = sum(self.draft_acceptance**depth for length in lengths for depth in range(length + 1))
+        return prices.seconds(sum(lengths), max(lengths)) / prices.seconds() * rows / tokens
+
+
 @dataclass(frozen=True, slots=True)
 class Setup:
     profile: CostProfile  # of the decode nodes, and of prompt nodes that have none of their own
@@ -61,6 +85,7 @@ class Setup:
     prompt_profile: CostProfile | None = None
     on_target: float = ENOUGH  # the share of requests that must meet the targets
     tiers: TierSizes = field(default_factory=TierSizes)
+    drafting: Drafting = field(default_factory=Drafting)
 
     @property
     def prompt(self) -> CostProfile:
@@ -113,6 +138,7 @@ class Conditions:
     block_size: int | None = None
     on_target: float = ENOUGH
     tiers: TierSizes = field(default_factory=TierSizes)
+    drafting: Drafting = field(default_factory=Drafting)
 
     def set_up(
         self, asked: Workload, decode: CostProfile, prompt: CostProfile | None = None
@@ -135,7 +161,7 @@ class Conditions:
             if has_default
             else self.tiers._replace(host_cache_gib=self.tiers.host_cache_gib or 0.0)
         )
-        setup = Setup(decode, self.targets, link, size, limit, prompt, self.on_target, tiers)
+        setup = Setup(decode, self.targets, link, size, limit, prompt, self.on_target, tiers, self.drafting)
         workload = asked.within(setup.token_limit)
         if not workload.requests:
             raise RelayError(

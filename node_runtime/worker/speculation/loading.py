@@ -38,6 +38,7 @@ from node_runtime.models.registry import FusedArchitecture, check_quantization, 
 from node_runtime.models.shard import Shard
 from node_runtime.models.weight_digests import fingerprint
 from node_runtime.platforms.base import Device
+from node_runtime.scheduler.draft_lengths import MOST_VERIFIED
 from node_runtime.scheduler.output import Speculation
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.limits import check_weights_fit
@@ -52,8 +53,6 @@ from node_runtime.worker.speculation.proposers import (
 
 logger = logging.getLogger(__name__)
 
-# Beyond about so many tokens a step is bound by arithmetic, and a draft costs as much as a stream.
-_MOST_VERIFIED = 256
 _DRAFT_MODEL_DRAFTS = 5
 # Models that share a tokenizer pad their vocabularies by fewer tokens than this.
 _MOST_PADDING = 1024
@@ -171,7 +170,7 @@ class SpeculationLoader:
         self, choice: Choice, loaded: LoadedModel
     ) -> tuple[Speculation, Callable[[Binding], Proposer] | None]:
         """A drafter's caches, size and identity are added to `loaded`."""
-        config, most_verified = choice.config, min(_MOST_VERIFIED, self._step_tokens)
+        config, most_verified = choice.config, min(MOST_VERIFIED, self._step_tokens)
         most = min(config.num_speculative_tokens or MOST_DRAFTS, MOST_DRAFTS)
         speculation = Speculation(
             choice.method, most, most_verified, self._step_tokens, config.adaptive, config.prompt_lookup_min

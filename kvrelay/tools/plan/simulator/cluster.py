@@ -139,7 +139,9 @@ class SimulatedCluster:
         ]
         together = profile.parallel.data if profile.in_lockstep else 1
         nodes = [
-            SimulatedNode(replicas[first : first + together], profile, self.clock, self.record)
+            SimulatedNode(
+                replicas[first : first + together], profile, self.clock, self.record, self.setup.drafting
+            )
             for first in range(0, len(replicas), together)
         ]
         return nodes, [replica.view for replica in replicas]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvrelay.tools.plan.setup import Drafting
 from kvrelay.tools.plan.simulator.clock import Clock
 from kvrelay.tools.plan.simulator.record import Record
 from kvrelay.tools.plan.simulator.replica import SimulatedReplica
@@ -47,7 +48,12 @@ class SimulatedNode:
     """Replicas that step together. A step is timed through the first stage, and its output comes later."""
 
     def __init__(
-        self, replicas: list[SimulatedReplica], profile: CostProfile, clock: Clock, record: Record
+        self,
+        replicas: list[SimulatedReplica],
+        profile: CostProfile,
+        clock: Clock,
+        record: Record,
+        drafting: Drafting,
     ) -> None:
         self.busy_seconds = 0.0
         self._replicas = replicas
@@ -61,6 +67,7 @@ class SimulatedNode:
         ).T
         self._depth = profile.pipeline_depth
         self._stages = profile.parallel.pipeline
+        self._drafting, self._step_tokens = drafting if self._stages == 1 else Drafting(), profile.step_tokens
         self._turnaround = profile.turnaround_seconds / self._stages
         self._in_flight: deque[tuple[float, _Batches]] = deque()  # by their ends in the first stage
         self._outputs_at = deque([0.0] * self._stages, self._stages)  # of the last step of each microbatch
@@ -100,10 +107,14 @@ class SimulatedNode:
                 streams += its_streams
         if not loads:
             return False
-        seconds = self._seconds(loads)
+        # A simulated step gives one token a stream, so drafts shorten it to their time for a token.
+        share, budget = 1.0, self._replicas[0].scheduler.token_budget
+        if self._drafting.draft_acceptance and budget:
+            share = max(self._drafting.time_share(budget, load, self._step_tokens) for load in loads)
+        seconds = share * self._seconds(loads)
         self._record.effort += _BATCH_EFFORT * len(batches) + _QUIET_EFFORT * len(quiet)
         if uneventful > self._depth and not any(each.scheduler.in_flight for each in self._replicas):
-            growth = max(each.scheduler.context_growth for each in quiet) / self._stages
+            growth = share * max(each.scheduler.context_growth for each in quiet) / self._stages
             self._skipping = _SkippedSteps(
                 start, seconds, growth * self._costs.context_seconds, uneventful, quiet
             )

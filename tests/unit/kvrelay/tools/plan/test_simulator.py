@@ -5,7 +5,7 @@ import pytest
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan.goodput import GoodputFinder, Probe, Scenario, climb
-from kvrelay.tools.plan.setup import PoolSizes, Setup, TierSizes
+from kvrelay.tools.plan.setup import Drafting, PoolSizes, Setup, TierSizes
 from kvrelay.tools.plan.simulator.cluster import SimulatedCluster, is_hopeless, simulate
 from kvrelay.tools.plan.simulator.fast_forward import FastForwardScheduler
 from kvrelay.tools.plan.simulator.record import Cause
@@ -233,3 +233,15 @@ def test_a_burst_on_one_prefix_spreads_by_fetching_it():
     requests = [TraceRequest(3.0 * bool(number), 9000, 3, (0,), 8192) for number in range(25)]
     record = simulate(SETUP, PoolSizes(0, 3, "never"), Replay(Workload(requests)))
     assert record.cached_tokens == 24 * 8192 and record.brought_tokens["peer"] >= 2 * 8192
+
+
+def test_drafts_shorten_the_gaps_of_few_streams_and_never_lengthen_any():
+    def gain(streams, acceptance):
+        setups = SETUP, dataclasses.replace(SETUP, drafting=Drafting(acceptance, 0.05))
+        traffic = Replay(Workload([TraceRequest(0, 16, 200)] * streams))
+        plain, drafted = (simulate(each, ONE, traffic).mean_gaps[-1] for each in setups)
+        return plain / drafted
+
+    # Four drafts give 3.36 tokens, for a fifth of a step and the pause.
+    assert gain(1, 0.8) == pytest.approx(3.36 / 1.26, rel=0.02)
+    assert gain(1, 0.05) == 1 <= gain(250, 0.8) < 1.05

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from kvrelay_common.cost_model.token_budget import TokenBudget
-from node_runtime.scheduler.sequence import Sequence
+from node_runtime.scheduler.sequence import Purpose, Sequence
 
 Chunks = list[tuple[Sequence, int]]
 
@@ -14,6 +14,7 @@ _UNMEASURED_STEP_TOKENS = 512
 # A step that finishes a prompt has at most this many times the tokens of that last chunk.
 _MAX_STEP_TO_CHUNK = 8
 _RECENT_STEPS = 128
+_BACKLOG_HORIZON = 32
 # Once prompts use this share of the token budget, a burst is spread over steps, if that delays it little.
 _BUSY_SHARE = 0.6
 _SPREAD_SECONDS = 0.5
@@ -42,6 +43,12 @@ class RecentTokens:
 
     def add(self, tokens: int) -> None:
         self._mean += tokens / _RECENT_STEPS
+
+
+def prompt_backlog(prefilling: list[Sequence], waiting: list[Sequence]) -> int:
+    """Prompt tokens still to compute. A long queue is counted only as far as it matters."""
+    queued = (each for each in waiting[:_BACKLOG_HORIZON] if each.purpose is not Purpose.STAGE)
+    return sum(each.gap for each in prefilling) + sum(each.queued_tokens for each in queued)
 
 
 def mixed_prefill_budget(step: DecodeLoad) -> int:

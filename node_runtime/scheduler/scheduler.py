@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from operator import attrgetter
 
 from kvrelay_common.cost_model.token_budget import TokenBudget
@@ -17,8 +16,7 @@ from node_runtime.kv_cache.manager import KVCacheManager
 from node_runtime.kv_cache.sequence_kv import PrefixHit
 from node_runtime.kv_cache.tiers import TierCopy
 from node_runtime.scheduler.admission import PrefillBudget, WaitingQueue, by_turn
-from node_runtime.scheduler.bad_rows import drop_bad_rows
-from node_runtime.scheduler.batch import NewToken, ScheduledBatch, StepOutcome
+from node_runtime.scheduler.batch import ScheduledBatch, StepOutcome
 from node_runtime.scheduler.chunking import (
     Chunks,
     DecodeLoad,
@@ -26,27 +24,17 @@ from node_runtime.scheduler.chunking import (
     fill_alone,
     mixed_prefill,
     mixed_prefill_budget,
+    prompt_backlog,
 )
 from node_runtime.scheduler.output import Drafts, ModelRunnerOutput
 from node_runtime.scheduler.policy import SchedulingPolicy
+from node_runtime.scheduler.results import SchedulerStats, StepResults
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence, State
 from node_runtime.scheduler.speculation import Speculator
 from node_runtime.scheduler.tier_scheduling import TierScheduling
 
-_BACKLOG_HORIZON = 32
-# A late mask costs a model with states a recomputation, so the stream then waits for this many masks.
-_CAREFUL_TOKENS = 64
 # The least urgent is preempted first, and of those the newest, which has the least to recompute.
 _preemption_order = attrgetter("priority", "arrival")
-
-
-@dataclass(slots=True)
-class SchedulerStats:
-    steps: int = 0
-    prefill_tokens: int = 0
-    generated_tokens: int = 0
-    preemptions: int = 0
-    cached_tokens: int = 0  # in the pool or a tier
 
 
 class Scheduler:
@@ -85,7 +73,7 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._tokens_arrived = 0
         self._recent_prefill = RecentTokens()
-        self._finished_at = 0.0
+        self._results = StepResults(self, clock)
 
     @property
     def waiting(self) -> list[Sequence]:
@@ -309,7 +297,7 @@ class Scheduler:
         if has_streams:
             budget = mixed_prefill_budget(load)
         else:
-            budget = self.policy.prefill_budget(self._step_tokens, self._backlog(prefilling))
+            budget = self.policy.prefill_budget(self._step_tokens, prompt_backlog(prefilling, self.waiting))
         prefilling.sort(key=by_turn)
         if self.waiting and (admitted := self._admit(budget, prefilling)):
             prefilling = sorted(prefilling + admitted, key=by_turn)
@@ -317,7 +305,7 @@ class Scheduler:
             return []
         if has_streams:
             usual = self._recent_prefill.mean(self.counters.steps)
-            chunks = mixed_prefill(load, prefilling, budget, self._backlog(prefilling), usual)
+            chunks = mixed_prefill(load, prefilling, budget, prompt_backlog(prefilling, self.waiting), usual)
             self._recent_prefill.add(sum(count for _, count in chunks))
             return chunks
         return fill_alone(prefilling, budget, least=max(1, self._step_tokens // 4))
@@ -333,11 +321,6 @@ class Scheduler:
 
     def _streams_in_flight(self) -> int:
         return sum(each.pending_tokens > 0 and each.purpose is not Purpose.PREFILL for each in self.running)
-
-    def _backlog(self, prefilling: list[Sequence]) -> int:
-        """Prompt tokens still to compute. A long queue is counted only as far as it matters."""
-        queued = (each for each in self.waiting[:_BACKLOG_HORIZON] if each.purpose is not Purpose.STAGE)
-        return sum(each.gap for each in prefilling) + sum(each.queued_tokens for each in queued)
 
     def _max_streams_beside_prompts(self) -> int:
         """If streams could fill every step, prompts get a quarter of it, or every other one-token step."""
@@ -474,62 +457,8 @@ class Scheduler:
 
     def update_from_output(self, batch: ScheduledBatch, result: ModelRunnerOutput) -> StepOutcome:
         """Takes in a finished step. Results for sequences that have ended meanwhile are dropped."""
-        outcome, plan, kv_cache = StepOutcome(), batch.plan, self.kv_cache
-        began, self._finished_at = max(batch.planned_at, self._finished_at), self._clock()
         self.in_flight -= 1
-        self.counters.steps += 1
-        # First, so that what these rows wrote is neither cached nor leased.
-        skipped = drop_bad_rows(self, batch, result, outcome)
-        if batch.work:
-            kv_cache.finish_step(batch.work)
-        for row, logprobs in result.prompt_logprobs.items():
-            if batch.rows[row].state is State.RUNNING:
-                outcome.prompt_logprobs.append((batch.rows[row], plan.starts[row] + 1, logprobs))
-        for sequence, start, count in zip(batch.rows, plan.starts, plan.counts, strict=True):
-            if sequence.state is State.RUNNING and sequence not in skipped:
-                sequence.computed = start + count
-                if sequence.computed - sequence.kv.cached >= kv_cache.block_size:
-                    kv_cache.cache_blocks(sequence, min(sequence.computed, sequence.draft_start))
-                if sequence.prefill:
-                    self._finish_chunk(sequence, sequence.prefill, count, began, outcome)
-        for sibling in batch.forks:
-            if sibling.state is State.RUNNING:
-                sibling.computed = sibling.prompt_length
-        for index, (sequence, token) in enumerate(zip(batch.sampled_sequences, result.tokens, strict=True)):
-            if sequence.state is State.RUNNING and sequence not in skipped:
-                outcome.tokens.append(self._append(sequence, token, index))
-                if self.speculator and index in result.accepted:
-                    drafts = plan.drafts[plan.sample_rows[index]]
-                    self.speculator.accept(sequence, drafts, result.accepted[index], self._append, outcome)
-        for sequence in itertools.chain(batch.rows, batch.forks):
-            self.end_write(sequence)
-        for sequence in skipped:  # its row will be computed again, but its state has moved on
-            if sequence.kv.state and sequence.state is State.RUNNING and not sequence.writers:
-                sequence.careful_until = sequence.generated + _CAREFUL_TOKENS
-                self._preempt(sequence)
-        self.counters.generated_tokens += len(outcome.tokens)
+        outcome, overrun = self._results.take(batch, result)
+        for sequence in overrun:
+            self._preempt(sequence)
         return outcome
-
-    def _finish_chunk(
-        self, sequence: Sequence, prefill: Prefill, count: int, began: float, outcome: StepOutcome
-    ) -> None:
-        if prefill.started_at is None:
-            prefill.started_at = began
-        prefill.computed_tokens += count
-        self.counters.prefill_tokens += count
-        sequence.notify()
-        if sequence.computed == len(sequence.tokens):
-            prefill.seconds = self._finished_at - prefill.started_at
-            sequence.prefill = None
-            outcome.prefills.append((sequence, prefill))
-            if sequence.sampling is None:
-                self.end(sequence)
-
-    def _append(self, sequence: Sequence, token: int, sample_index: int) -> NewToken:
-        position = sequence.generated
-        sequence.pending_tokens -= 1
-        sequence.tokens.append(token)
-        finish = sequence.finish_reason(token, position)
-        if finish or sequence.purpose is Purpose.PREFILL:
-            self.end(sequence)
-        return NewToken(sequence, position, token, finish, sample_index)

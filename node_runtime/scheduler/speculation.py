@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from kvrelay_common.cost_model.model import CostModel
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from node_runtime.kv_cache.manager import KVCacheManager
-from node_runtime.scheduler.batch import NewToken, StepOutcome
 from node_runtime.scheduler.chunking import Chunks
 from node_runtime.scheduler.draft_lengths import Offer, StepPrices, choose_lengths, least_pause
 from node_runtime.scheduler.lookup import AnswerHistory, Lookup
@@ -113,26 +112,7 @@ class Speculator:
         self.is_verifying, self._has_waited = bool(drafts), False
         return drafts
 
-    def accept(
-        self,
-        sequence: Sequence,
-        drafts: Drafts,
-        samples: list[tuple[int, int]],
-        append: Callable[[Sequence, int, int], NewToken],
-        outcome: StepOutcome,
-    ) -> None:
-        """The sequence has its row's first token. Each further one is taken as if a step had given it."""
-        before, kv_cache = len(outcome.tokens), self._kv_cache
-        for index, token in samples:
-            if sequence.ended:
-                break
-            sequence.computed = sequence.scheduled = len(sequence.tokens)
-            if sequence.computed - sequence.kv.cached >= kv_cache.block_size:
-                kv_cache.cache_blocks(sequence, sequence.computed)
-            sequence.pending_tokens += 1
-            outcome.tokens.append(append(sequence, token, index))
-        accepted = len(outcome.tokens) - before
-        outcome.verified.append((sequence, drafts.length, accepted))
+    def observe_drafts(self, sequence: Sequence, drafts: Drafts, accepted: int) -> None:
         self.drafted_tokens += drafts.length
         self.accepted_tokens += accepted
         if not drafts.tokens and (stream := self._streams.get(sequence)):

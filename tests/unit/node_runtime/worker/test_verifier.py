@@ -70,7 +70,7 @@ def test_a_draft_that_overflows_fails_nothing(tmp_path):
         def _offers(self, sequences):
             return {each: Offer([1.0] * 2, [5, OUTLIER]) for each in sequences if not each.drafts_overflowed}
 
-        def accept(self, *arguments):
+        def observe_drafts(self, *arguments):
             raise AssertionError("a row that computed NaN was used")
 
     runner = cpu_runner(overflowing_model(tmp_path / "model"), speculative_config=LOOKUP, **SETTINGS)

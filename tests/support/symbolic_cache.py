@@ -15,9 +15,10 @@ from node_runtime.kv_cache.groups import CacheGroup
 from node_runtime.kv_cache.lease import Lease
 from node_runtime.kv_cache.manager import KVCacheManager
 from node_runtime.kv_cache.sequence_kv import ON_DISK, ON_HOST
-from node_runtime.scheduler.output import ModelRunnerOutput
+from node_runtime.scheduler.output import ModelRunnerOutput, Speculation
 from node_runtime.scheduler.quota import QuotaScheduler
 from node_runtime.scheduler.sequence import Purpose, Sequence
+from node_runtime.scheduler.speculation import Speculator
 
 VOCAB, B = 1000, 16
 FULL, STATE = CacheGroup(), CacheGroup(state_blocks=3)
@@ -85,17 +86,39 @@ class SymbolicDevice:
             self.pool[target] = self.pool[source][:]
         for block in plan.zeroed_blocks:
             self.pool[block] = [None] * B
-        for slot, start, count in zip(plan.slots, plan.starts, plan.counts, strict=True):
+        right = {
+            row: self._draft(plan.slots[row], plan.starts[row], each) for row, each in plan.drafts.items()
+        }
+        for row, (slot, start, count) in enumerate(zip(plan.slots, plan.starts, plan.counts, strict=True)):
+            hashes, drafted = self._prefixes[slot], plan.drafts[row].length if row in right else 0
             for number, group in enumerate(self.groups):
-                compute = self._advance_state if group.state_blocks else self._attend
-                compute(number, self._tables[slot][number], self._prefixes[slot], start, start + count)
-        tokens = []
-        for row, slot in zip(plan.sample_rows, plan.sample_slots, strict=True):
+                table = self._tables[slot][number]
+                if group.state_blocks:
+                    self._advance_state(number, table, hashes, start, start + count + right.get(row, 0))
+                else:
+                    self._attend(number, table, hashes, start, start + count + drafted)
+        result = ModelRunnerOutput([])
+        for sample, (row, slot) in enumerate(zip(plan.sample_rows, plan.sample_slots, strict=True)):
             end = plan.starts[row] + plan.counts[row]
-            hashes = self._prefixes[slot]
-            tokens.append(hash((hashes[end], -1 - self._choices[slot])) % VOCAB)
-            hashes[end:] = prefixes(tokens[-1:], hashes[end : end + 1])
-        return ModelRunnerOutput(tokens)
+            result.tokens.append(self._sample(slot, end))
+            if row in right:
+                result.accepted[sample] = [
+                    (sample, self._sample(slot, end + 1 + at)) for at in range(right[row])
+                ]
+        return result
+
+    def _sample(self, slot, position, error=0):
+        hashes = self._prefixes[slot]
+        token = (hash((hashes[position], -1 - self._choices[slot])) + error) % VOCAB
+        hashes[position:] = prefixes([token], hashes[position : position + 1])
+        return token
+
+    def _draft(self, slot, start, drafts):
+        """Returns how many of them are right. The others are all wrong."""
+        right = min(drafts.length, self._prefixes[slot][start] % (2 * drafts.length))
+        for at in range(drafts.length):
+            self._sample(slot, start + 1 + at, error=at >= right)
+        return right
 
     def _attend(self, number, table, hashes, start, end):
         window = self.groups[number].window
@@ -133,6 +156,12 @@ class SymbolicNode:
         self.tiers, self.disk = self.kv_cache.add_tiers(host_blocks > 0, 0 if disk is None else 40), disk
         if host_blocks:
             self.tiers.host.grow(host_blocks)
+        return self
+
+    def with_drafts(self, most):
+        step_tokens = self.scheduler._step_tokens
+        speculation = Speculation("mtp", most, min(256, step_tokens), step_tokens, adaptive=False)
+        self.scheduler.speculator = Speculator(speculation, self.kv_cache, self.depth > 1)
         return self
 
     def finish_copy(self):

@@ -7,6 +7,7 @@ import random
 import pytest
 
 from kvrelay_common.cache_sizes import CacheSizes
+from kvrelay_common.settings.speculation import MOST_DRAFTS
 from node_runtime.kv_cache.lease import Lease
 from node_runtime.scheduler.output import MASK_LATE
 from node_runtime.scheduler.sequence import Purpose, State
@@ -20,7 +21,7 @@ SEEDS = int(os.environ.get("KVRELAY_TEST_SEEDS", "6"))
 class Cluster:
     """Plays the engine's and the coordinator's parts."""
 
-    def __init__(self, groups, rng, has_tiers):
+    def __init__(self, groups, rng, has_tiers, has_drafts):
         self.rng, self.disk = rng, {}
         self.least = least = CacheSizes(groups, B).blocks_for(LONGEST)
 
@@ -35,6 +36,9 @@ class Cluster:
         for each in self.nodes if has_tiers else ():
             host_blocks = rng.choice([0, 2, least // 2, 4 * least, 4 * least])
             each.with_tiers(host_blocks, self.disk if not host_blocks or rng.random() < 0.5 else None)
+        for each in self.nodes:
+            if has_drafts and each.scheduler.stages == 1:
+                each.with_drafts(rng.choice([3, MOST_DRAFTS]))
         self.sequences = {each: [] for each in self.nodes}
         self.leases = {each: [] for each in self.nodes}
         self.pins = {each: [] for each in self.nodes}
@@ -205,9 +209,9 @@ class Cluster:
             self.advance_hand_offs()
             busy = waited != (len(self.hand_offs), [each[3] for each in self.hand_offs])
             for node in self.nodes:
-                queued = len(node.scheduler.waiting)
+                queued = node.scheduler.waiting[:]
                 node.launch()
-                busy |= bool(node.in_flight or node.copies) or queued != len(node.scheduler.waiting)
+                busy |= bool(node.in_flight or node.copies) or queued != node.scheduler.waiting
                 if node.copies:
                     node.finish_copy()
                 if node.in_flight:
@@ -221,7 +225,7 @@ class Cluster:
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_any_mix_of_work_reads_only_right_blocks_and_gives_them_all_back(seed, kind):
     rng = random.Random(f"{kind} {seed}")
-    cluster = Cluster(KINDS[kind], rng, has_tiers=seed % 2)
+    cluster = Cluster(KINDS[kind], rng, has_tiers=seed % 2, has_drafts=seed % 3)
     events = {
         cluster.submit: 2,
         cluster.advance_hand_offs: 4,

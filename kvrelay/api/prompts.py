@@ -112,6 +112,8 @@ def _message_fields(message: object, field: str) -> dict[str, str]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise invalid(f'{field} must have a role, as in {{"role": "user", "content": "Hello"}}.', field)
     extra = {name: value for name, value in message.items() if value is not None}
+    if extra.get("images"):  # as Ollama's clients give them
+        raise invalid(f"{field} has images, but kvrelay serves only text. Leave them out.", field)
     role = extra.pop("role")
     content = extra.pop("content", "" if role == "assistant" else None)
     parts = content if isinstance(content, list) else [content]
@@ -126,4 +128,6 @@ def _part_text(part: object, field: str) -> str:
     match part:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
+        case {"type": str(kind)} if kind != "text":
+            raise invalid(f"{field} has a part of the type {shown(kind)}. Give only text parts.", field)
     raise invalid(f"the content of {field} must be a string or a list of text parts.", field)

@@ -124,7 +124,8 @@ def test_prefixes(client):
         ({"prompt": "a", "prompt_token_ids": [1]}, "exactly one of"),
         (Chat([]), "messages must be a list"),
         (Chat([{"content": "a"}]), "must have a role"),
-        (Chat([{"role": "user", "content": [{"type": "image_url"}]}]), "text parts"),
+        (Chat([{"role": "user", "content": [{"type": "image_url"}]}]), "image_url"),
+        (Chat([{"role": "user", "content": "a", "images": ["AAAA"]}]), "has images"),
     ],
     ids=lambda value: ascii(value)[:20],
 )

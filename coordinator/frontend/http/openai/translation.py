@@ -192,6 +192,8 @@ def _message(message: dict[str, Any], field: str) -> dict[str, str]:
         raise bad_request(f"{field} needs a role, such as user.", f"{field}.role")
     if unsupported := {"audio", "function_call"}.intersection(extra):
         raise bad_request(f"{field}.{min(unsupported)} is not supported. Send text and tool_calls.", field)
+    if extra.get("images"):  # as Ollama's clients send them
+        raise bad_request(f"{field} has images, but kvrelay serves only text. Leave them out.", field)
     if isinstance(content, list):
         content = "\n".join(_part_text(part, f"{field}.content") for part in content)
     elif content is None and role == "assistant":

@@ -31,7 +31,7 @@ _SETTINGS = {
 # These describe a model, so only --model heeds them.
 _MODEL_SETTINGS = {
     *("revision", "download_dir", "hf_overrides", "load_format"),
-    *("quantization", "kv_cache_dtype", "max_model_len"),
+    *("quantization", "kv_cache_dtype", "max_model_len", "speculative_config"),
 }
 _NAME_COLUMNS = 19
 _UNWRAPPED_COLUMNS = 10_000

@@ -14,6 +14,7 @@ from node_runtime.models.rope import Rope, read_rope
 ConfigValues = dict[str, Any]
 
 SILU_NAMES = ("silu", "swish")
+_MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_layers")
 
 _Config = TypeVar("_Config", bound="ModelConfig")
 
@@ -96,7 +97,7 @@ class ModelConfig:
     max_positions: int
     saved_dtype: str | None
     end_token_ids: tuple[int, ...]
-    mtp_layers: int = 0  # layers for multi-token prediction, which are stored after the last and are not run
+    mtp_layers: int = 0  # layers for multi-token prediction, which only a drafter runs
 
     @property
     def layers(self) -> int:
@@ -177,7 +178,7 @@ def decoder_config(
         max_positions=max(read_size(values, "max_position_embeddings"), rope.stretched_positions),
         saved_dtype=values.get("dtype") or values.get("torch_dtype"),
         end_token_ids=(end_tokens,) if isinstance(end_tokens, int) else tuple(end_tokens or ()),
-        mtp_layers=int(values.get("num_nextn_predict_layers") or values.get("num_mtp_modules") or 0),
+        mtp_layers=int(next(filter(None, map(values.get, _MTP_KEYS)), 0)),
     )
 
 

@@ -86,7 +86,8 @@ class _Target:
     """A model on one kind of device. Building it raises the StartupError that a node would."""
 
     def __init__(self, folder: Path, settings: ClusterSettings, kind: str, device: Device) -> None:
-        self._engine = engine = engine_settings(settings, kind)
+        speculative = settings.for_pool("decode").speculative_config  # the pools' layouts may rule out MTP
+        self._engine = engine = engine_settings(settings, kind).replace(speculative_config=speculative)
         self._asked = sorted(
             set(map(settings.layout_of, ("prompt", "decode"))), key=lambda each: (each.ranks, str(each))
         )
@@ -108,7 +109,8 @@ class _Target:
         fused = self._architecture if isinstance(self._architecture, FusedArchitecture) else None
         quantization = fused and fused.quantization(self._engine.quantization)
         dtype = f"{self._dtype} with {quantization.name.upper()} weights" if quantization else self._dtype
-        text = f"{self._path} path, in {dtype}. Weights: {_in_units(whole.weight_bytes)}. "
+        text = f"{self._path} path, in {dtype}. Weights: {_in_units(whole.weight_bytes)}"
+        text += f", of which {_in_units(whole.mtp_bytes)} for the MTP head. " if whole.mtp_bytes else ". "
         if not whole.cache:
             return text + "Its attention and cache are known only once a node has tried its weights."
         fixed = f", and {_in_units(size)} a sequence" if (size := whole.cache.sequence_bytes) else ""

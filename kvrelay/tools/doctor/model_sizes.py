@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from kvrelay_common.cache_sizes import CacheSizes
+from node_runtime.kv_cache.spec import CacheLayer
 from node_runtime.models.base import AttentionLayer, Model
 from node_runtime.models.checkpoint import DummyCheckpoint
+from node_runtime.models.drafters.mtp import MtpHead
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_scales import scaled_layers
 from node_runtime.models.latent_config import LatentLayer
@@ -20,6 +22,7 @@ from node_runtime.models.transformers.architecture import TransformersArchitectu
 from node_runtime.models.transformers.loading import trial_without_weights
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_loader import LoadedModel
+from node_runtime.worker.speculation.loading import expects_mtp_head
 
 Architecture = FusedArchitecture | TransformersArchitecture
 
@@ -48,12 +51,14 @@ class Cache:
 class RankSizes:
     weight_bytes: int
     cache: Cache | None  # None for a generic model that cannot be tried without its weights
+    mtp_bytes: int = 0  # of the weights, those of an MTP head
 
 
 def rank_sizes(architecture: Architecture, engine: EngineSettings, dtype: str) -> RankSizes:
     """Raises StartupError for whatever a node would find while it built the model."""
     model: Model | None
-    whole = None
+    whole, mtp_bytes = None, 0
+    mtp_caches: list[CacheLayer] = []
     if isinstance(architecture, FusedArchitecture):
         shard = Shard.in_layout(architecture.config, engine.layout, engine.rank)
         fused = architecture.family(architecture.config, shard)
@@ -63,18 +68,26 @@ def rank_sizes(architecture: Architecture, engine: EngineSettings, dtype: str) -
             scaled_layers(fused)
         quantization = architecture.quantization(engine.quantization)
         loader = WeightLoader(_no_checkpoint(), Kernels(), getattr(torch, dtype), _META, quantization)
-        weight_bytes = stage.weight_bytes(loader)
+        if expects_mtp_head(architecture, engine):
+            head = MtpHead(fused)
+            mtp_bytes, mtp_caches = head.weight_bytes(loader), head.cache_layers()
+            for index, layer in enumerate(mtp_caches, len(fused.cache_layers)):
+                layer.index = index
+        weight_bytes = stage.weight_bytes(loader) + mtp_bytes
     else:
         model = trial_without_weights(architecture, getattr(torch, dtype))
         weight_bytes = architecture.parameters * getattr(torch, dtype).itemsize
     if model is None:
         return RankSizes(weight_bytes, None)
     if engine.kv_cache_dtype == "fp8":
-        for layer in (whole or model).cache_layers:
+        for layer in (*(whole or model).cache_layers, *mtp_caches):
             if isinstance(layer, AttentionLayer | LatentLayer):
                 layer.kv_scales = torch.empty(0)  # having scales is what makes a layer's cache FP8
-    plan, _ = LoadedModel(model, "", weight_bytes, dtype, whole=whole).describe_cache(engine.block_size, "")
-    return RankSizes(weight_bytes, Cache(CacheSizes(plan.groups, engine.block_size), plan.block_bytes))
+    loaded = LoadedModel(model, "", weight_bytes, dtype, whole=whole, drafter_caches=mtp_caches)
+    plan, _ = loaded.describe_cache(engine.block_size, "")
+    return RankSizes(
+        weight_bytes, Cache(CacheSizes(plan.groups, engine.block_size), plan.block_bytes), mtp_bytes
+    )
 
 
 @functools.cache

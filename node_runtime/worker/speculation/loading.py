@@ -127,16 +127,28 @@ def _fused(folder: Path) -> FusedArchitecture:
     return architecture
 
 
+def expects_mtp_head(architecture: FusedArchitecture, settings: EngineSettings) -> bool:
+    """Whether a node would load an MTP head, if the checkpoint has the one that it declares."""
+    config = SpeculativeConfig.read(settings.speculative_config)
+    is_wanted = config.method == "mtp" or (config.is_default and settings.load_format != "dummy")
+    obstacle = _obstacle(architecture.folder, settings) or _family_mtp_obstacle(architecture, settings)
+    return is_wanted and architecture.config.mtp_layers > 0 and not obstacle
+
+
 def _mtp_obstacle(folder: Path, settings: EngineSettings) -> str | None:
     architecture = _fused(folder)
-    if not (names := mtp_names(architecture.family, architecture.config)):
+    if obstacle := _family_mtp_obstacle(architecture, settings):
+        return obstacle
+    names = mtp_names(architecture.family, architecture.config)
+    weights = open_weights(architecture, settings.load_format, torch.device("cpu"))
+    return None if names and f"{names.projection}.weight" in weights else "the checkpoint has no MTP head"
+
+
+def _family_mtp_obstacle(architecture: FusedArchitecture, settings: EngineSettings) -> str | None:
+    if not mtp_names(architecture.family, architecture.config):
         return "this family of models has no MTP head that kvrelay runs"
     if architecture.config.moe and settings.data_parallel_size > 1:
         return "with --data-parallel-size its experts would make the replicas draft together"
-    if f"{names.projection}.weight" not in open_weights(
-        architecture, settings.load_format, torch.device("cpu")
-    ):
-        return "the checkpoint has no MTP head"
     return None
 
 

@@ -18,6 +18,7 @@ from tests.support.generic_models import generic_model
 from tests.support.recurrent_variants import VARIANTS
 from tests.support.runner_driver import cpu_runner
 from tests.support.saved_models import saved_model
+from tests.unit.node_runtime.models.test_drafters import DRAFTERS
 
 LLAMA = PRESETS["llama-3.1-8b"]
 LLAMA_70B = LLAMA | {
@@ -62,6 +63,20 @@ def test_the_sizes_are_those_of_a_node_that_has_the_weights(path, tmp_path):
     held = runner.cache_sizes.blocks_held(4096) * runner.pool_plan.block_bytes
     assert found["cache_bytes_per_sequence"] > 0
     assert 4096 * found["cache_bytes_per_token"] + found["cache_bytes_per_sequence"] == held
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("qwen3.5-moe", "mtp_num_hidden_layers"), ("deepseek v3.2", "num_nextn_predict_layers")]
+)
+def test_the_mtp_head_counts_where_a_node_would_load_it(name, key, tmp_path):
+    folder = DRAFTERS[name]().target
+    file = written(tmp_path, json.loads((folder / "config.json").read_text()) | {key: 1})
+    found, runner = judged(file).figures["devices"]["cpu"], cpu_runner(folder, speculative_config={})
+    assert found["weight_bytes"] == runner.memory_use().weights - runner.launcher.proposer._features.nbytes
+    held = runner.cache_sizes.blocks_held(4096) * runner.pool_plan.block_bytes
+    assert 4096 * found["cache_bytes_per_token"] + found["cache_bytes_per_sequence"] == held
+    for flags in ({"speculative_config": {"method": "ngram"}}, {"decode_data_parallel_size": 2}):
+        assert judged(file, **flags).figures["devices"]["cpu"]["weight_bytes"] < found["weight_bytes"]
 
 
 @pytest.mark.parametrize(

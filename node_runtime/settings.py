@@ -5,7 +5,8 @@ from __future__ import annotations
 import socket
 
 from kvrelay_common.settings.sections import DEFAULT_BLOCK_SIZE, EngineSection, NodeSection, ServerSection
-from kvrelay_common.settings.speculation import NO_SPECULATION, SpeculativeSetting
+from kvrelay_common.settings.speculation import NO_SPECULATION
+from kvrelay_common.settings.types import Speculative
 
 HEARTBEAT_SECONDS = 0.25
 # However short the lease, a peer gets this long to reply before it counts as silent.
@@ -20,7 +21,7 @@ class EngineSettings(EngineSection):
     rank: int = 0
     block_size: int = DEFAULT_BLOCK_SIZE
     threads: int | None = None
-    speculative_config: SpeculativeSetting = NO_SPECULATION  # a cluster's own default is to speculate
+    speculative_config: Speculative = NO_SPECULATION  # a cluster's own default is to speculate
     download_dir: str | None = None  # for a drafter
     # The most that each rank may hold on a device that it shares, weights included.
     memory_budget_bytes: int | None = None

@@ -102,7 +102,8 @@ def pool_sizes(settings: ClusterSettings, gpus: int) -> tuple[int, int]:
 
 def engine_settings(settings: ClusterSettings, device: str, *others: str) -> EngineSettings:
     """For a node with the layout of `settings` and a rank on each device. One device makes it one rank."""
-    values = settings.values_of(EngineSection) | {"download_dir": settings.download_dir}
+    values = settings.values_of(EngineSection)
+    values["download_dir"] = settings.download_dir
     if not others and settings.layout.host_ranks > 1:
         values |= layout_values(ParallelLayout())
     devices = (device, *others) if others else ()

@@ -9,7 +9,6 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings import types
-from kvrelay_common.settings.speculation import SpeculativeSetting
 
 DEFAULT_BLOCK_SIZE = 16
 
@@ -100,7 +99,7 @@ class EngineSection(Section):
     max_num_batched_tokens: types.TokenCount | None = Field(
         default=None, description="Most tokens in a step. Default: 8192 on a GPU, 512 on a CPU."
     )
-    speculative_config: SpeculativeSetting = Field(
+    speculative_config: types.Speculative = Field(
         default={},
         description='Speculative decoding, as in \'{"method": "draft_model", "model": NAME}\' or '
         '\'{"method": "none"}\'. Default: the model\'s MTP head, or else ngram.',

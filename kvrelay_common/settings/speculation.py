@@ -5,11 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Annotated, Any
-
-from pydantic import AfterValidator
-
-from kvrelay_common.settings.types import JsonObject
+from typing import Any
 
 # A row's newest token and its drafts fill one tile of the recurrent kernels.
 MOST_DRAFTS = 15
@@ -85,11 +81,3 @@ class SpeculativeConfig:
     @property
     def is_default(self) -> bool:
         return self.method == "auto" and not self.model
-
-
-def _checked(given: dict[str, Any]) -> dict[str, Any]:
-    SpeculativeConfig.read(given)
-    return given
-
-
-SpeculativeSetting = Annotated[JsonObject, AfterValidator(_checked)]

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, WithJsonSchema
 
 from kvrelay_common.auth import checked_secret
+from kvrelay_common.settings.speculation import SpeculativeConfig
 from kvrelay_common.text_files import read_text
 from kvrelay_proto.errors import RelayError
 
@@ -86,6 +87,11 @@ def _json_object(value: Any) -> Any:
     if not isinstance(value, dict):
         raise ValueError('It must be a JSON object, as in {"key": 1}')
     return value
+
+
+def _speculative(given: dict[str, Any]) -> dict[str, Any]:
+    SpeculativeConfig.read(given)
+    return given
 
 
 def names_generation_file(value: Any) -> bool:
@@ -225,6 +231,7 @@ Names = Annotated[str | tuple[str, ...] | None, BeforeValidator(_names)]
 Folder = Annotated[str | None, BeforeValidator(_path)]
 File = Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_file)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
+Speculative = Annotated[JsonObject, AfterValidator(_speculative)]
 GenerationConfig = Annotated[str | dict[str, Any], BeforeValidator(_generation_config)]
 Origins = Annotated[tuple[str, ...], BeforeValidator(_origins)]
 TokenCount = Annotated[Count, BeforeValidator(_tokens)]

@@ -213,7 +213,7 @@ class MaskPool:
             elif isinstance(result, str):
                 self._fail_rows([row], Reason.BAD_REQUEST, result)
             elif isinstance(result, list):
-                row.preview = position, *result
+                row.preview = position, result[0], result[1]
             else:
                 row.latest = position, result or row.latest[1]
                 row.sequence.masked = position

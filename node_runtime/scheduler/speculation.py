@@ -181,7 +181,7 @@ class Speculator:
             if not has_drafter:
                 lookup.follow()
                 if not (lookup.source or place % turns):
-                    history = self._history and self._history.of(sequence.root_key)
+                    history = self._history.of(sequence.root_key) if self._history else None
                     lookup.search(speculation.least_match, history)
                 if lookup.chance <= least_chance and sequence.masked is None:
                     continue

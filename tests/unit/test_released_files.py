@@ -128,7 +128,7 @@ def test_benchmark_results_keep_their_keys(tmp_path):
 
 
 def test_a_comparison_keeps_its_keys(tmp_path, monkeypatch):
-    monkeypatch.setattr(ServerSpecs, "kvrelay", lambda _: [STAND_IN])
+    monkeypatch.setattr(ServerSpecs, "kvrelay", lambda *_: [STAND_IN])
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")
     (tmp_path / "config.json").write_text("{}")
     flags = ("--quick", "--repeats", 1, "--tests", "decode,prefill")

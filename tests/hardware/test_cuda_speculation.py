@@ -52,6 +52,21 @@ def test_every_kind_of_cache_rolls_back(name):
     assert 30 < speculator.accepted_tokens < speculator.drafted_tokens
 
 
+@pytest.mark.parametrize("name", ["qwen3.5", "gpt_oss", "nemotron 3", "gemma4_moe"])
+def test_windows_states_and_drafts_compile_nothing_while_serving(name, monkeypatch):
+    import triton
+
+    sizes = {"kv_blocks": 4096, "max_num_batched_tokens": 1536, "max_model_len": 2048}
+    runner, compiled = cuda_runner(checkpoint(name), LOOKUP, dtype="bfloat16", **sizes), []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **kernel: compiled.append(kernel["repr"])
+    )
+    requests = mixed_requests((1900, 7, 300))  # the first needs a step that no graph holds
+    answers = run_streams(runner, requests, 24)[0]
+    assert run_streams(runner, requests, 24, lambda *parts: Oracle(answers, *parts))[2].accepted_tokens
+    assert compiled == []
+
+
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
 def test_sixteen_bits_at_a_real_size_of_head(kv_cache_dtype):
     """Rounding may part the texts, so each is compared only as far as they agree."""

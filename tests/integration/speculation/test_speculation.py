@@ -9,7 +9,7 @@ from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.v1 import admin_pb2
 from node_runtime.grammar.step_masks import StepsInFlight
 from tests.integration.families.test_split import checkpoint
-from tests.support.family_checks import SETTINGS, assert_right
+from tests.support.family_checks import SETTINGS, FamilyChecks, assert_right
 from tests.support.h100_costs import H100_COSTS
 from tests.support.in_process import random_prompt
 from tests.support.layouts import pair_in
@@ -117,6 +117,17 @@ async def test_a_stream_with_drafts_survives_a_drain_and_a_kill(lab, name):
             gate.open()
         assert_right(lab.folder, PROMPT, result := await call, 60)
         assert (result.route.moves, result.route.attempts) == ((1, 1) if leaves == "drain" else (0, 2))
+
+
+@pytest.mark.parametrize(("name", "method"), [("qwen3.5", "mtp"), ("gemma4_moe", "ngram")])
+async def test_every_way_through_the_split_with_a_gpu_node_s_drafts_and_host_tier(lab, name, method):
+    folder = DRAFTERS[name]().target if method == "mtp" else checkpoint(name)
+    # With more drafts, a stream could end before its node is drained or killed.
+    config = {"adaptive": False, "num_speculative_tokens": 1, "prompt_lookup_min": 1}
+    checks = await FamilyChecks.start(lab, folder, speculative_config=config, host_cache_gib=0.02)
+    first = checks.decode
+    await checks.run(every_feature=True)
+    assert first.runner.speculation.method == method and first.load.accepted_tokens
 
 
 async def test_a_draft_model_s_cache_travels_and_is_tiered(lab):

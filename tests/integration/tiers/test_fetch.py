@@ -97,6 +97,17 @@ async def test_a_prompt_node_reuses_what_a_decode_node_generated(lab):
     assert (result.usage.cached_tokens, route.peer_cached_tokens) == (160, 160 - 96)
 
 
+async def test_a_prompt_node_resumes_from_the_state_that_a_decode_node_saved_in_its_answer(lab):
+    lab.folder = checkpoint("qwen3.5")
+    source, decode = await lab.pair(**SETTINGS | {"kv_blocks": 256, "max_model_len": 512})
+    prompt = random_prompt(240, "first turn")
+    answer = (await lab.greedy(prompt, 40)).choices[0].token_ids
+    await reported(lab, decode)
+    result = await ask(lab, [*prompt, *answer, *random_prompt(40, "second turn")])
+    assert (result.route.prompt_node, result.route.peer_node) == (source.info.id, decode.info.id)
+    assert result.usage.cached_tokens == 256
+
+
 @pytest.mark.parametrize("survives_on", ["prompt node", "disk"])
 async def test_a_stream_whose_node_dies_recomputes_only_what_is_lost(lab, tmp_path, survives_on):
     settings = SETTINGS | ({"disk_cache_dir": str(tmp_path)} if survives_on == "disk" else {})

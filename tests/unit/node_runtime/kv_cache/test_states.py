@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from kvrelay_common.settings.speculation import MOST_DRAFTS
 from kvrelay_proto.block_hash import state_key
 from node_runtime.kv_cache.states import MOST_RECOMPUTED
 from node_runtime.scheduler.output import MASK_LATE
@@ -20,6 +21,8 @@ def lasting_states(node):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_further_turn_recomputes_little_of_its_history(seed, kind):
     rng, node = random.Random(seed), SymbolicNode(KINDS[kind], 6000)
+    if seed:  # accepted drafts must not step over the places where a state is saved
+        node.with_drafts(MOST_DRAFTS)
     prompt = words(rng.choice([40, 700, 4300]))
     reply, _ = node.ask(prompt, 600)
     for turn in range(6):
@@ -28,6 +31,7 @@ def test_a_further_turn_recomputes_little_of_its_history(seed, kind):
         reply, computed = node.ask(prompt := history + new, rng.choice([10, 270, 530]))
         assert computed - len(new) <= MOST_RECOMPUTED
         assert len(lasting_states(node)) <= 3
+    assert not seed or node.scheduler.speculator.accepted_tokens > 1000
 
 
 @pytest.mark.parametrize("keeps_answer", [True, False])

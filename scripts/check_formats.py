@@ -54,7 +54,10 @@ def unequal_weights(folder: Path, theirs: Weights) -> list[str]:
 
 
 def with_weights(tensors: Weights, theirs: Weights) -> Weights:
-    """Quantisers save a tensor for each expert, even where the source stacks them."""
+    """Quantisers save a tensor for each expert, even where the source stacks them, and may rename it."""
+    if any(".w1." in name for name in tensors):
+        for usual, own in {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}.items():
+            theirs = {name.replace(usual, own): each for name, each in theirs.items()}
     for name in tensors:
         if name in theirs or not (stack := STACK.fullmatch(name)) or tensors[name].ndim != 3:
             continue

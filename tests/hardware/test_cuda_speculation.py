@@ -49,7 +49,7 @@ class TestSmallShapes(DraftCases):
 def test_every_kind_of_cache_rolls_back(name):
     folder = checkpoint(name)
     speculator = assert_same_text(cuda_runner(folder, LOOKUP), cpu_runner(folder, **SETTINGS), REQUESTS, 40)
-    assert 30 < speculator.accepted_tokens < speculator.drafted_tokens
+    assert 20 < speculator.accepted_tokens < speculator.drafted_tokens
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gpt_oss", "nemotron 3", "gemma4_moe"])

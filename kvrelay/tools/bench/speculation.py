@@ -30,9 +30,11 @@ from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_common.tokenizer import load_tokenizer
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.engine.core import Engine
+from node_runtime.engine.sessions import Request
 from node_runtime.models.drafters.mtp import mtp_names
 from node_runtime.models.registry import FusedArchitecture, resolve_architecture
 from node_runtime.scheduler.sequence import Purpose
+from node_runtime.scheduler.sequence import Sequence as Stream
 from node_runtime.scheduler.speculation import Speculator
 from node_runtime.step_costs.cost_estimator import StepCostEstimator
 from node_runtime.worker.cost_probe import probe_costs
@@ -128,16 +130,34 @@ class BenchNode:
         self.engine.scheduler.speculator = speculator
         self.runner.launcher.proposer = self._proposer if is_on else None
 
-    async def run(
-        self, prompts: list[list[int]], sampling: node_pb2.SamplingSpec, settling: int = 1, salt: str = ""
-    ) -> _Run:
-        """It is timed from when each stream has `settling` tokens until the first has ended."""
+    def _open(
+        self, prompts: list[list[int]], sampling: node_pb2.SamplingSpec, salt: str = ""
+    ) -> dict[Request, Stream]:
         engine, validator, streams = self.engine, self.engine.validator, {}
         for prompt in prompts:
             ticket = node_pb2.Ticket(owner=_SESSION, node_epoch=_EPOCH, request_id=next(self._request_ids))
             sampling.seed, asked = ticket.request_id, node_pb2.Prompt(token_ids=prompt, cache_salt=salt)
             choices = validator.choices(Purpose.GENERATE, asked, sampling, validator.first_choices(1))
             streams[engine.open(ticket, choices)] = choices[0]
+        return streams
+
+    async def _end(self, streams: dict[Request, Stream]) -> None:
+        for request in streams:
+            self.engine.end(request)
+        await self.engine.wait_for_writes(list(streams.values()))
+
+    async def cache(self, prompts: list[list[int]]) -> None:
+        """Prompts are prefilled slowly beside streams, so the first would end before the last began."""
+        streams = self._open(prompts, node_pb2.SamplingSpec(max_tokens=1))
+        while not all(each.ended for each in streams.values()):
+            await self._next_event()
+        await self._end(streams)
+
+    async def run(
+        self, prompts: list[list[int]], sampling: node_pb2.SamplingSpec, settling: int = 1, salt: str = ""
+    ) -> _Run:
+        """It is timed from when each stream has `settling` tokens until the first has ended."""
+        streams = self._open(prompts, sampling, salt)
         run, began, sequences = _Run([]), None, list(streams.values())
         while not any(each.ended for each in sequences):
             event = await self._next_event()
@@ -153,9 +173,7 @@ class BenchNode:
             )
         run.seconds, run.cpu_seconds = time.perf_counter() - began[0], time.process_time() - began[1]
         run.answers = [each.tokens[each.prompt_length :].tolist() for each in sequences]
-        for request in streams:
-            engine.end(request)
-        await engine.wait_for_writes(sequences)
+        await self._end(streams)
         return run
 
     async def _next_event(self) -> node_pb2.NodeEvent:
@@ -260,6 +278,7 @@ async def forced_figures(node: BenchNode, batch: int, cases: Cases) -> AsyncIter
         return await node.run(prompts, sampling, _SETTLING_TOKENS)
 
     node.speculate(False)
+    await node.cache(prompts)
     plain = await run(1)
     for length in lengths:
         node.speculate(True)

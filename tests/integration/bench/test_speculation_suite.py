@@ -16,3 +16,11 @@ async def test_the_forced_length_is_what_steps_give():
     forced, rejected = [figure.details async for figure in found]
     assert forced["tokens_a_step"] == pytest.approx(2.5, rel=0.06)
     assert rejected["tokens_a_step"] == 1 < rejected["drafts_a_step"]
+
+
+async def test_prompts_that_take_more_steps_than_an_answer():
+    settings = read_settings(
+        model=str(tiny_model()), load_format="dummy", device="cpu", max_num_batched_tokens=64
+    )
+    found = speculation.figures(settings, speculation.Cases([8], 256, 1.5), lambda stage: None)
+    assert len([figure async for figure in found]) == 2

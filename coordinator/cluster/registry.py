@@ -152,6 +152,14 @@ class NodeRegistry:
             self.layout = None
         digest = info.layout.model_fingerprint
         difference = self._mismatch(info)
+        # The configurations agree, so only a drafter can make the number of caches differ.
+        if not difference and self.layout and self.layout.layers != info.layout.layers:
+            raise RelayError(
+                Reason.INCOMPATIBLE,
+                "it has another drafter than the cluster's nodes. Whether an MTP head is used by default "
+                "depends on the device and the layout. Give every node the same --speculative-config, "
+                'such as \'{"method": "ngram"}\'.',
+            )
         if not difference and self.weights_digest not in ("", digest):
             raise RelayError(
                 Reason.INCOMPATIBLE,

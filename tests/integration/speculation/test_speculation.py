@@ -6,6 +6,7 @@ import json
 import pytest
 
 from kvrelay_common.cost_model.token_budget import TokenBudget
+from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1 import admin_pb2
 from node_runtime.grammar.step_masks import StepsInFlight
 from tests.integration.families.test_split import checkpoint
@@ -128,6 +129,15 @@ async def test_every_way_through_the_split_with_a_gpu_node_s_drafts_and_host_tie
     first = checks.decode
     await checks.run(every_feature=True)
     assert first.runner.speculation.method == method and first.load.accepted_tokens
+
+
+async def test_a_node_without_the_cluster_s_mtp_head_is_told_so(lab):
+    lab.folder = DRAFTERS["qwen3.5"]().target
+    await lab.start_coordinator()
+    await lab.node("prompt", **SETTINGS, speculative_config={})
+    node = await lab.node("decode", ready=False, **SETTINGS, speculative_config={"method": "ngram"})
+    with pytest.raises(StartupError, match="another drafter"):
+        await node.hosted.run()
 
 
 async def test_a_draft_model_s_cache_travels_and_is_tiered(lab):

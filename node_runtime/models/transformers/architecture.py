@@ -100,7 +100,7 @@ def refusal(values: Mapping[str, Any], reason: str) -> StartupError:
     name = ", ".join(values.get("architectures") or ()) or kind
     return StartupError(
         f"the architecture {name} (model_type {kind!r}) is not supported: it {reason}. "
-        "Use a decoder with ordinary or sliding-window attention, as listed in docs/reference/models.md."
+        "Use a family from docs/reference/models.md, or a decoder with full or sliding-window attention."
     )
 
 

@@ -29,7 +29,7 @@ FAMILIES = {
     "state": ["granite 4 without attention"],
     "latent": ["deepseek v2 lite", "deepseek v3", "kimi k2.5", "glm-4.7-flash"],
     "indexer latent": ["deepseek v3.2", "glm-5.2"],
-    "kv": ["glm-4.5", "minimax m2", "qwen3-vl", "mistral small 3"],
+    "kv": ["glm-4.5", "minimax m2", "qwen3-vl", "qwen3-vl-moe", "mistral small 3"],
 }
 CASES = [
     pytest.param(name, kinds, transport, id=name)

@@ -16,7 +16,7 @@ from node_runtime.worker.model_runner import ModelRunner
 from tests.integration.node.test_overflow import assert_only_overflows_fail
 from tests.integration.npu.rig import assert_scores_match, model
 from tests.support.clusters import SMOLLM
-from tests.support.in_process import random_prompt
+from tests.support.in_process import random_prompt, until
 from tests.support.overflowing_model import overflowing_model
 from tests.support.profile_traces import Trace, phases_of
 from tests.support.reference import assert_greedy
@@ -58,6 +58,23 @@ async def test_kv_is_handed_over_and_nothing_is_recomputed(lab, monkeypatch, sou
     assert (result.route.kv_bytes, result.route.decode_prefill_tokens) == (one_block, 0)
     await prompt_node.idle()
     await decode.idle()
+
+
+async def test_what_the_pool_has_evicted_comes_from_the_host_tier(lab):
+    lab.folder, prompts = model(), [random_prompt(300, seed) for seed in range(3)]
+    await lab.start_coordinator(split="never")
+    node = await lab.node(
+        "decode",
+        **ALIKE | {"kv_blocks": 4, "max_num_batched_tokens": 400},
+        device="npu:0",
+        host_cache_gib=0.01,
+    )
+    for prompt in prompts:
+        await lab.greedy(prompt, 1)
+        await until(lambda: node.engine.kv_cache.tiers.host.total, "memory is pinned")
+    result = await lab.greedy(prompts[0], 3, logprobs=0)
+    assert_scores_match(lab.folder, prompts[0], result.choices[0])
+    assert result.route.host_cached_tokens == 256
 
 
 async def test_the_real_model_gives_the_tokens_of_transformers_through_the_split(lab, monkeypatch):

@@ -221,7 +221,7 @@ class CostEstimator:
             added = own - costs.curve_seconds[0]
             step = costs.gemm_seconds(min(node.prefill_tokens, node.step_tokens)) if node.prefills else 0.0
         else:
-            rows = min(node.streams, node.step_tokens - 1)
+            rows = node.step_rows
             mixed_tokens = node.token_budget.prompt_tokens(
                 rows, node.read_tokens, node.step_tokens, attention / count
             )
@@ -231,9 +231,10 @@ class CostEstimator:
             added = own - steps * node.decode_seconds
             step = step if node.prefills else node.decode_seconds
         pressure = min(node.pressure, _MOST_PRESSURE)
-        price = _IDLE_DECODE_PRICE + _STREAMS_PRICE * pressure / (1 - pressure)
+        price = (_IDLE_DECODE_PRICE + _STREAMS_PRICE * pressure / (1 - pressure)) * node.lockstep_replicas
         delay_to_others = max(0.0, added) * (price + _queue_price(node, count) * node.slowdown)
-        return _wait(node, count, step) + own, delay_to_others + self._work(node, start, count)
+        work = self._work(node, start, count) * node.lockstep_replicas
+        return _wait(node, count, step) + own, delay_to_others + work
 
     def _on_prompt_node(self, prompt: Candidate, decode: Candidate, head: int) -> tuple[float, float, float]:
         """When the head is computed, when the decode node has it, and the harm to others."""
@@ -290,5 +291,8 @@ def _free_tokens(node: NodeView) -> int:
     if not node.streams:
         return 0
     costs = node.token_budget.costs
-    products = costs.gemm_seconds(node.streams) + (_FREE_STRETCH - 1) * node.decode_seconds
-    return max(0, int(costs.tokens_within(products)) - node.streams)
+    products = (
+        costs.gemm_seconds(node.step_rows)
+        + (_FREE_STRETCH - 1) * node.decode_seconds / node.lockstep_replicas
+    )
+    return max(0, int(costs.tokens_within(products)) - node.step_rows)

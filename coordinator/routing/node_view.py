@@ -52,6 +52,8 @@ class NodeView:
     step_tokens: int = 8192
     pipeline_depth: int = 1
     groups: tuple[GroupSize, ...] = (GroupSize(),)
+    stages: int = 1  # its costs are one stage's, and its streams are divided among so many steps
+    lockstep_replicas: int = 1  # whose steps all take as long as the longest, itself included
     # Nodes with the same `hardware` count as equally fast, whatever noise their fits have.
     hardware: str = ""
     # Nodes with the same `device_id` compete once their shares add up to more than 1.
@@ -101,6 +103,11 @@ class NodeView:
     @property
     def is_measured(self) -> bool:
         return self.token_budget is not _NOMINAL_BUDGET
+
+    @property
+    def step_rows(self) -> int:
+        """The streams in one of its steps."""
+        return min(-(-min(self.streams, self.max_num_seqs) // self.stages), max(1, self.step_tokens - 1))
 
     def can_hold(self, tokens: int, choices: int) -> bool:
         return tokens <= self.token_limit and choices <= self.max_num_seqs
@@ -242,11 +249,11 @@ class NodeView:
             self.stream_load = self.decode_seconds = self.pressure = 0.0
             self.read_tokens, self.slowdown = 0, 1.0
             return
-        rows = max(1, min(self.streams, self.max_num_seqs, self.step_tokens - 1))
+        rows = self.step_rows
         # Only the heartbeat shows how far the sequences have grown. A prompt in the queue is not read yet.
         held = max(self.context_tokens, self.cache.tokens_held(self.blocks_in_use, self.streams))
         unread = self.prefill_tokens + int((1 - _ARRIVING_SHARE) * self.awaited_tokens)
-        context = self.read_tokens = self.context_of(max(0, held - unread), self.streams)
+        context = self.read_tokens = self.context_of(max(0, held - unread), self.streams) // self.stages
         held = self.context_of(held, self.streams)
         self.decode_seconds = costs.step_seconds(rows, rows, context)
         mixed_tokens = max(1, token_budget.prompt_tokens(rows, context, self.step_tokens))

@@ -55,7 +55,7 @@ def study(
 ) -> None:
     """Compare the simulated goodput of --split never, always and auto, each at its best."""
     from kvrelay.tools.loadgen.summary import Targets
-    from kvrelay.tools.plan.setup import Conditions
+    from kvrelay.tools.plan.setup import Conditions, TierSizes
     from kvrelay.tools.plan.sizing import MOST_NODES
     from kvrelay.tools.plan.study.run import HEADINGS, Load, OutOfTime, Study, half_of, table_row
 
@@ -88,7 +88,9 @@ def study(
         cache.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise bad(f"cannot make the folder {cache}: {error.strerror}. Give another --cache.") from None
-    conditions = Conditions(Targets(ttft_slo_ms[0], gaps[0]), link_gbps, max_model_len, block_size, on_target)
+    conditions = Conditions(
+        Targets(ttft_slo_ms[0], gaps[0]), link_gbps, max_model_len, block_size, on_target, TierSizes(None)
+    )
     asked = Study(nodes, conditions, loads, sizes, gaps, half, length, precision, least_loaded)
     rows: list[dict[str, Any]] = []
     try:

@@ -122,7 +122,7 @@ async def measure_profile(
         max_model_len=info.max_model_len,
         max_num_seqs=info.max_num_seqs,
         step_tokens=info.max_num_batched_tokens,
-        pipeline_depth=info.pipeline_depth,
+        pipeline_depth=info.pipeline_depth - (parallel.pipeline - 1),
         request_seconds=request_seconds,
         turnaround_seconds=log.reply.turnaround_seconds,
         median_error=errors["all"].median,

@@ -14,7 +14,7 @@ from kvrelay.tools.plan.simulator.record import Cause, Record
 from kvrelay.tools.plan.simulator.traffic import Loop
 
 # A search gives up this far from its guess.
-_REACH = 64
+_REACH = 32
 # Bursts make goodput noisy, so the search stops only at pools that beat this many on each side.
 _NEIGHBOURS = 2
 

@@ -13,9 +13,10 @@ from kvrelay.tools.plan.estimate import MeanLoad
 from kvrelay.tools.plan.setup import Conditions, Setup
 from kvrelay_common.cost_model.profile import CostProfile
 
-_SETUPS = 3  # with a split, and again without
+# The arithmetic is less sure of unsplit nodes, whose steps mix prompts with streams.
+_UNSPLIT_SETUPS, _SPLIT_SETUPS = 5, 3
 # A layout that the arithmetic puts further behind the best than this is not simulated.
-_WITHIN = 1.5
+_WITHIN = 2.0
 # Queues and late steps take the rest of each target, and bursts the rest of the GPUs.
 _FIRST_TOKEN_SHARE, _GAP_SHARE, _UTILISATION = 0.6, 0.9, 0.8
 # A layout that is too slow for a target is kept only if all are, and then the fastest comes first.
@@ -70,9 +71,9 @@ class Shortlist:
                 return gpus / _rate_on(design, gpus)
             return _gpus_for(design, workload.rate or 0.0)
 
-        def setups(designs: Iterable[_Design]) -> list[Setup]:
+        def setups(designs: Iterable[_Design], most: int) -> list[Setup]:
             fitting = (each for each in designs if not gpus or _gpus_for(each, 0.0) <= gpus)
-            chosen = _best_of_each_kind(fitting, gpus_a_request)
+            chosen = _best_of_each_kind(fitting, gpus_a_request)[:most]
             return [conditions.set_up(workload, *(pool.profile for pool in each))[0] for each in chosen]
 
         whole = [(PoolCost(each, streaming(each, True) * slowness(each)),) for each in profiles]
@@ -80,7 +81,7 @@ class Shortlist:
         prompt = [PoolCost(each, load.prefill_gpu_seconds(each) * slowness(each)) for each in profiles]
         # KV passes only between nodes of one precision.
         pairs = (pair for pair in itertools.product(decode, prompt) if len(set(map(_precision, pair))) == 1)
-        return cls(setups(whole), setups(pairs), workload)
+        return cls(setups(whole, _UNSPLIT_SETUPS), setups(pairs, _SPLIT_SETUPS), workload)
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +111,7 @@ def _best_of_each_kind(designs: Iterable[_Design], cost: Callable[[_Design], flo
     for design in itertools.takewhile(lambda each: cost(each) <= _WITHIN * cost(ranked[0]), ranked):
         layouts = (pool.profile.parallel for pool in design)
         kinds.setdefault(tuple((each.data > 1, each.pipeline > 1, each.tensor) for each in layouts), design)
-    return list(kinds.values())[:_SETUPS]
+    return list(kinds.values())
 
 
 def _precision(pool: PoolCost) -> object:

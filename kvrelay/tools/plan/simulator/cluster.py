@@ -30,6 +30,7 @@ from prompt_node.policy import PromptPolicy
 # Is called with the share of a run that is done.
 OnProgress = Callable[[float], None]
 _REQUESTS_A_REPORT = 256
+_BLOCK_EFFORT = 0.015  # a host tier triples it
 _GPUS_A_HOST = 8
 
 
@@ -155,7 +156,9 @@ class SimulatedCluster:
             self.setup.max_model_len,
             profile.max_num_seqs,
             step_tokens=profile.step_tokens,
-            pipeline_depth=profile.pipeline_depth,
+            pipeline_depth=profile.pipeline_depth + profile.parallel.pipeline - 1,
+            stages=profile.parallel.pipeline,
+            lockstep_replicas=profile.parallel.data if profile.in_lockstep else 1,
             groups=profile.groups,
             hardware=str(profile.parallel),
             local_transport="tcp",  # any name will do, since all links are open
@@ -193,7 +196,7 @@ class SimulatedCluster:
             if not self._concurrency:  # or else requests cannot pile up
                 self._recent.append(simulated)
         self._live += 1
-        self.record.effort += 1
+        self.record.effort += 1 + len(keys) * _BLOCK_EFFORT * (1 + 2 * bool(self.setup.tiers.host_bytes(1)))
         self.record.most_live_requests = max(self.record.most_live_requests, self._live)
         if not self._has_heartbeat:
             self._heartbeat()

@@ -107,17 +107,19 @@ def compare(contest: Contest, shortlist: Shortlist, with_least_loaded: bool) -> 
         split = contest.best_pools(shortlist.split, "auto", None, cache_aware, guess)
         return contest.best_pools(shortlist.unsplit, "never", split, cache_aware, guess)
 
-    paced = contest.best_pools(shortlist.unsplit, "never")
-    assert paced
-    chunked = (_best_chunks(contest, setup, paced.rate) for setup in shortlist.unsplit)
-    never = max(paced, *chunked, key=attrgetter("rate"))
-    always = contest.best_pools(shortlist.split, "always", guess=never.rate)
-    best = auto(True, always.rate if always else never.rate) or paced
+    never = paced = contest.best_pools(shortlist.unsplit, "never", guess=contest.origin / 2)
+    assert never and paced
+    for setup in sorted(shortlist.unsplit, key=lambda each: each is not paced.setup):
+        # The layout that is best when paced climbs to its best size, and the others must then beat it.
+        chunked = _best_chunks(contest, setup, None if setup is paced.setup else never, paced.rate)
+        never = max(never, chunked, key=attrgetter("rate"))
+    always = contest.best_pools(shortlist.split, "always")
+    best = auto(True, always.rate if always else 0.0) or paced
     is_blind_too = with_least_loaded and shortlist.workload.shares_prefixes
     return Cell(never, always, best, auto(False, 0.8 * best.rate) if is_blind_too else None)
 
 
-def _best_chunks(contest: Contest, setup: Setup, guess: float) -> Best:
+def _best_chunks(contest: Contest, setup: Setup, rival: Best | None, guess: float) -> Best:
     profile = setup.profile
     sizes = [size for size in _CHUNK_TOKENS if size <= profile.step_tokens] or [profile.step_tokens]
     # The search starts where a third of the step is left for reading KV.
@@ -125,4 +127,4 @@ def _best_chunks(contest: Contest, setup: Setup, guess: float) -> Best:
     on_target = profile.costs.tokens_within(step_seconds * 2 / 3)
     start = min(range(len(sizes)), key=lambda place: abs(sizes[place] - on_target))
     family = [PoolSizes(0, contest.gpus // profile.devices, "never", size) for size in sizes]
-    return contest.best_in(setup, family, start, guess=guess)
+    return contest.best_in(setup, family, start, rival, guess)

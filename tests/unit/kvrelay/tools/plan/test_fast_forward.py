@@ -71,7 +71,7 @@ def run(kind, seed):
             in_flight.append((len(loads), None))
         elif len(in_flight) < depth and (batch := scheduler.schedule()):
             tokens, rows, context, pairs = COSTS.load(batch.plan.starts, batch.plan.counts)
-            more, their_context = scheduler.last_forwarded if forwards else (0, 0)
+            _, more, their_context, _ = scheduler.last_forwarded if forwards else (0, 0, 0, 0)
             loads.append((tokens + more, rows + more, context + their_context, pairs))
             in_flight.append((len(loads), batch))
             rows_planned += rows

@@ -231,7 +231,9 @@ class NodeClient:
                 getattr(self.view, name).update(keys.cached_keys[:], keys.evicted_keys[:])
         if event.HasField("costs"):
             with contextlib.suppress(ValueError):  # routing works without a cost model
-                self.view.take_token_budget(decode_token_budget(event.costs, self.info))
+                budget = decode_token_budget(event.costs, self.info)
+                self.view.lockstep_replicas = self.layout.data if budget.costs.expert_share else 1
+                self.view.take_token_budget(budget)
         if event.HasField("load"):
             self._take_load(event.load)
             self.reconciler.take_load(event.load)
@@ -315,6 +317,7 @@ def _first_view(info: node_pb2.NodeInfo) -> NodeView:
     if info.backend == "native":
         view.machine = info.host
         view.local_transport = _LOCAL_TRANSPORTS.get(info.device.partition(":")[0], "tcp")
+    view.stages = max(1, info.parallel.pipeline)
     if info.hardware:
         view.hardware, view.device_id, view.device_share = info.hardware, info.device_id, info.device_share
         view.step_tokens, view.pipeline_depth = (

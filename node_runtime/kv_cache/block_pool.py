@@ -195,21 +195,27 @@ class BlockPool:
 
     def cache(self, group: int, block: int, key: bytes) -> None:
         """Caches a full, written block, which makes it read-only. The first block for a key stays."""
-        self.cache_in_groups(group, (block,), key)
+        self.cache_all(group, [block], [key])
 
-    def cache_in_groups(self, first_group: int, blocks: Sequence[int], key: bytes) -> None:
-        """The same for one block of each group from `first_group` on."""
+    def cache_all(self, group: int, blocks: list[int], keys: list[bytes]) -> None:
+        """The same for many of one group's blocks. A hand-off waits for this, so it works in bulk."""
         self._tainted.difference_update(blocks)  # every position has been written again
-        for group, block in enumerate(blocks, first_group):
-            if key in (cache := self._caches[group]):
-                continue
-            cache[key] = block
-            self._key_of[block], self._group_of[block] = key, group
-            if group not in self._unannounced:
-                self._announce(group, key, True)
-            if not group:
+        cache, group_of = self._caches[group], self._group_of
+        if not cache.keys().isdisjoint(keys):
+            is_new = [key not in cache for key in keys]
+            blocks, keys = list(itertools.compress(blocks, is_new)), list(itertools.compress(keys, is_new))
+        cache.update(zip(keys, blocks, strict=True))
+        self._key_of.update(zip(blocks, keys, strict=True))
+        for block in blocks:
+            group_of[block] = group
+        if group not in self._unannounced:
+            for key in self._as_announced(group, keys):
+                note_change(self._changes, key, True)
+        if not group:
+            for block, key in zip(blocks, keys, strict=True):
                 self._order.note_cached(block, key)
-            if self.on_cached:
+        if self.on_cached:
+            for key in keys:
                 self.on_cached((group, key))
 
     def cache_entry(self, group: int, key: bytes, blocks: list[int]) -> None:
@@ -281,16 +287,17 @@ class BlockPool:
     def _uncache(self, block: int) -> None:
         key, group = self._key_of.pop(block), self._group_of[block]
         if group not in self._unannounced:
-            self._announce(group, key, False)
+            for announced in self._as_announced(group, (key,)):
+                note_change(self._changes, announced, False)
         del self._caches[group][key]
         self._order.discard(block)
         self.versions[block] += 1
 
-    def _announce(self, group: int, key: bytes, cached: bool) -> None:
-        """For a key that this group has."""
-        caches = self._announced
-        if len(caches) == 1 or all(key in cache for cache in caches):
-            note_change(self._changes, key, cached)
+    def _as_announced(self, group: int, keys: Iterable[bytes]) -> Iterable[bytes]:
+        """Of keys that this group has, those that are in `cached_keys`, in the form that they have there."""
+        for cache in self._announced if len(self._announced) > 1 else ():
+            keys = filter(cache.__contains__, keys)
+        return keys
 
 
 @dataclass(slots=True)
@@ -357,11 +364,8 @@ class HybridBlockPool(BlockPool):
     def drop_state(self, key: bytes) -> None:
         self.drop(self._state_group, key)
 
-    def _announce(self, group: int, key: bytes, cached: bool) -> None:
-        if group == self._window_group:
-            note_change(self._changes, window_key(key), cached)
-        else:
-            super()._announce(group, key, cached)
+    def _as_announced(self, group: int, keys: Iterable[bytes]) -> Iterable[bytes]:
+        return map(window_key, keys) if group == self._window_group else super()._as_announced(group, keys)
 
     def _uncache(self, block: int) -> None:
         """A state's other blocks go with this one."""

@@ -313,8 +313,7 @@ class KVCacheManager:
         if full > first:
             keys = self._keys(sequence, full)
             for group, table in enumerate(kv.tables[: self._full]):
-                for index in range(first, full):
-                    self.pool.cache(group, table[index], keys[index])
+                self.pool.cache_all(group, table[first:full], keys[first:full])
             kv.cached = full * size
             if self.windows:
                 self.windows.slide(kv, tokens, sequence.prompt_length)

@@ -148,11 +148,10 @@ class SlidingWindows:
                 reserve[at] = min(reserve[at] + own, window.span, missing)
                 self._cache(kv, at, end)
             kept = self._likely_to_hit(kv, window, range(first, end), prompt_length)
-            for index in range(first, end):
-                freed = likely if index in kept else unlikely
-                for table in tables:
-                    freed.append(table[index])
-                    table[index] = NO_BLOCK
+            for index, blocks in enumerate(zip(*(table[first:end] for table in tables), strict=True), first):
+                (likely if index in kept else unlikely).extend(blocks)
+            for table in tables:
+                table[first:end] = [NO_BLOCK] * (end - first)
             windows.first[at] = end
         pool.release(likely)
         pool.release_demoted(unlikely)
@@ -190,10 +189,11 @@ class SlidingWindows:
         windows.cached = max(windows.cached, end)
 
     def _cache(self, kv: SequenceKV, at: int, end: int) -> None:
-        windows, groups = _windows_of(kv), self._windows[at].groups
-        tables = kv.tables[groups.start : groups.stop]
-        for index in range(max(windows.cached, windows.first[at]), end):
-            self._pool.cache_in_groups(groups.start, [table[index] for table in tables], kv.keys[index])
+        windows = _windows_of(kv)
+        if (first := max(windows.cached, windows.first[at])) < end:
+            keys = kv.keys[first:end]
+            for group in self._windows[at].groups:
+                self._pool.cache_all(group, kv.tables[group][first:end], keys)
 
     def _firsts(self, tokens: int) -> list[int]:
         return [first_live_block(window.tokens, tokens, self._block_size) for window in self._windows]

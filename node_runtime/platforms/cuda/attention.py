@@ -82,6 +82,7 @@ class _LayerPlan(NamedTuple):
     """What all launches on one layer's pages have in common."""
 
     pages: Tensor
+    cache_group: int
     block_table: Tensor
     constants: dict[str, Any]
     decode: Tiling
@@ -165,7 +166,7 @@ class PagedAttention:
             pages.dtype != dtype,
             is_hopper(pages.device),
         )
-        return _LayerPlan(pages, block_table, constants, *tilings)
+        return _LayerPlan(pages, kv_pool.group(layer.index), block_table, constants, *tilings)
 
     def _suits_hopper_kernel(self, layer: AttentionLayer) -> bool:
         """With a short window, the plain kernel's smaller tiles of keys waste less."""
@@ -181,7 +182,7 @@ class PagedAttention:
         model, plan, shape = self._model, self._plans[layer.index], inputs.shape
         rope_table = model.rope_table if layer.rope_table is None else layer.rope_table
         rotate_and_store(
-            qkv, plan.pages, plan.block_table, self._slot_tokens, inputs, layer, rope_table,
+            qkv, plan.pages, plan.block_table, plan.cache_group, self._slot_tokens, inputs, layer, rope_table,
             model.config.norm_epsilon,
         )  # fmt: skip
         # The rows of padding tokens stay unwritten. No later operation mixes rows.

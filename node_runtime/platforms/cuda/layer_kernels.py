@@ -160,6 +160,7 @@ def _rotate_and_store_kernel(
     BLOCK_STRIDE: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     SLOT_TOKENS: tl.constexpr,
+    LOOKS_UP: tl.constexpr,
     HEAD_TILE: tl.constexpr,
     HALF_TILE: tl.constexpr,
     PDL: tl.constexpr,
@@ -183,10 +184,12 @@ def _rotate_and_store_kernel(
     source = qkv + (token.to(tl.int64) * MEMBERS * KV_HEADS + heads) * HEAD_DIM + firsts
 
     position, first_block = tl.load(positions + token), tl.load(first_blocks + token)
-    slot = tl.load(token_places + token) // SLOT_TOKENS
     first = tl.load(source, inside, 0.0).to(tl.float32)
     second = tl.load(source + gap, inside, 0.0).to(tl.float32)
-    block = tl.load(block_table + slot.to(tl.int64) * TABLE_WIDTH + position // BLOCK_SIZE)
+    block = first_block
+    if LOOKS_UP:
+        slot = tl.load(token_places + token) // SLOT_TOKENS
+        block = tl.load(block_table + slot.to(tl.int64) * TABLE_WIDTH + position // BLOCK_SIZE)
     scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / HEAD_DIM + EPSILON)[:, None]
     if qk_norm is not None:
         gains = qk_norm + tl.where(is_query, 0, HEAD_DIM) + firsts
@@ -217,6 +220,7 @@ def rotate_and_store(
     qkv: torch.Tensor,
     pages: torch.Tensor,
     block_table: torch.Tensor,
+    cache_group: int,
     slot_tokens: int,
     inputs: StepInputs,
     layer: AttentionLayer,
@@ -225,7 +229,8 @@ def rotate_and_store(
 ) -> None:
     """Norms and rotates the queries in place, and writes the keys and values to one layer's pages.
 
-    `slot_tokens` is the width of the table that `inputs.token_places` indexes.
+    `slot_tokens` is the width of the table that `inputs.token_places` indexes. The inputs have the first
+    cache group's blocks, and any other's are looked up, which takes a little longer.
     """
     tokens, features = qkv.shape
     _, _, kv_heads, block_size, head_dim = pages.shape
@@ -253,6 +258,7 @@ def rotate_and_store(
         BLOCK_STRIDE=pages.stride(0),
         TABLE_WIDTH=block_table.shape[1],
         SLOT_TOKENS=slot_tokens,
+        LOOKS_UP=cache_group > 0,
         HEAD_TILE=head_tile,
         HALF_TILE=half_tile,
         num_warps=min(8, max(2, head_tile * half_tile // 512)),

@@ -60,6 +60,9 @@ class StepResults:
         for sequence, start, count in zip(batch.rows, plan.starts, plan.counts, strict=True):
             if sequence.state is State.RUNNING and sequence not in skipped:
                 sequence.computed = start + count
+                # A reader of pages need not wait for the caching. A state is final only after it.
+                if sequence.prefill and not kv_cache.states:
+                    sequence.notify()
                 if sequence.computed - sequence.kv.cached >= kv_cache.block_size:
                     kv_cache.cache_blocks(sequence, min(sequence.computed, sequence.draft_start))
                 if sequence.prefill:
@@ -109,7 +112,8 @@ class StepResults:
             prefill.started_at = began
         prefill.computed_tokens += count
         self._scheduler.counters.prefill_tokens += count
-        sequence.notify()
+        if self._kv_cache.states:
+            sequence.notify()
         if sequence.computed == len(sequence.tokens):
             prefill.seconds = self._finished_at - prefill.started_at
             sequence.prefill = None

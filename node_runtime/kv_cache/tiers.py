@@ -40,6 +40,7 @@ class TierCopy:
     blocks: list[int] = field(default_factory=list)  # the pool's, one entry after another
     host_blocks: list[int] = field(default_factory=list)  # the host tier's, in the same order
     versions: list[int] = field(default_factory=list)  # of each entry's first block, when a save began
+    skipped_blocks: int = 0  # that a save left out: the disk had them or had no room, or they were evicted
 
 
 class DiskUse(NamedTuple):
@@ -256,12 +257,13 @@ class CacheTiers:
             self.block_seconds = min(self.block_seconds or each, each)
         if copy.kv:
             stats.loaded_blocks += len(copy.blocks) - lost
-            if not failed:  # a short load is mostly latency, and says little
+            # A failure counts only if it was slow. A short load is mostly latency, and says little.
+            if not failed or each > stats.load_seconds:
                 weight = min(1.0, len(copy.blocks) / _SAVE_BLOCKS) / 4 if stats.load_seconds else 1.0
                 stats.load_seconds += weight * (each - stats.load_seconds)
             self._finish_load(copy, failed)
             return
-        stats.saved_blocks += len(copy.blocks) - lost
+        stats.saved_blocks += len(copy.blocks) - lost - copy.skipped_blocks
         if copy.tier == ON_DISK:
             self._is_writing = False
         elif host := self.host:

@@ -23,7 +23,7 @@ from node_runtime.kv_cache.sequence_kv import ON_DISK, ON_HOST
 from node_runtime.kv_cache.tiers import CacheTiers, TierCopy
 from node_runtime.kv_transfer.block_reader import LocalPool
 from node_runtime.kv_transfer.tiers import disk_files
-from node_runtime.kv_transfer.tiers.disk_index import DiskIndex
+from node_runtime.kv_transfer.tiers.disk_index import DiskIndex, counted_bytes
 from node_runtime.kv_transfer.tiers.rank_tiers import DiskItem, RankTiers
 from node_runtime.settings import HostSettings
 
@@ -87,7 +87,7 @@ class TierConnector:
         self._tiers = tiers = kv_cache.add_tiers(self._host_capacity > 0, self._disk_batch_blocks)
         self._can_grow = tiers.host is not None
         self._engine.steps.on_scheduled, self._engine.describe_tiers = self._start_copies, self._describe
-        if self._can_grow and self._device == "cpu":  # it takes no memory until it is written
+        if self._can_grow and self._device == "cpu":  # nothing is pinned, so its first part is quick to take
             await self._grow_host(2 * kv_cache.pool.total)
         if self._index:
             await self._use_index(self._index.update)
@@ -118,8 +118,7 @@ class TierConnector:
                 self._spawn(self._read_disk(copy) if copy.kv else self._write_disk(copy))
         if self._can_grow and tiers.host and (wanted := tiers.host_blocks_wanted) > tiers.host.total:
             self._can_grow = False
-            step = max(1, _GROWTH_BYTES // max(self._rank_block_bytes))
-            self._spawn(self._grow_host(min(wanted, tiers.host.total + step)))
+            self._spawn(self._grow_host(wanted))
 
     def _describe(self, load: node_pb2.NodeLoad) -> None:
         tiers, size = self._tiers, sum(self._rank_block_bytes)
@@ -160,6 +159,7 @@ class TierConnector:
 
     async def _grow_host(self, wanted: int) -> None:
         assert self._tiers.host
+        wanted = min(wanted, self._tiers.host.total + max(1, _GROWTH_BYTES // max(self._rank_block_bytes)))
         blocks = min(await self._on_ranks("grow_host", wanted, self._host_capacity))
         self._tiers.host.grow(blocks)
         self._can_grow = blocks >= wanted
@@ -174,6 +174,12 @@ class TierConnector:
     async def _open_disk(self, settings: HostSettings, digest: bytes) -> None:
         assert settings.disk_cache_dir
         limit = int((settings.disk_cache_gib or _DEFAULT_DISK_GIB) * 2**30)
+        kv_cache = self._engine.kv_cache
+        if limit < (least := counted_bytes(self._bytes_on_disk(kv_cache.sizes.state_blocks or 1))):
+            raise StartupError(
+                f"--disk-cache-gib {settings.disk_cache_gib:g} is less than one KV entry, of "
+                f"{least / 2**20:.2g} MiB. Raise it, or leave --disk-cache-dir out."
+            )
         try:
             self._index = DiskIndex(Path(settings.disk_cache_dir), digest, limit)
         except OSError as error:
@@ -181,7 +187,6 @@ class TierConnector:
                 f"--disk-cache-dir {settings.disk_cache_dir} cannot be used: {error}. "
                 "Name a folder that this user may write to."
             ) from None
-        kv_cache = self._engine.kv_cache
         blocks = min(_DISK_BATCH_BYTES // max(self._rank_block_bytes), kv_cache.pool.total)
         self._disk_batch_blocks = max(1, blocks, kv_cache.sizes.state_blocks)
         await self._on_ranks("open_disk", str(self._index.node_folder), self._disk_batch_blocks)
@@ -206,7 +211,10 @@ class TierConnector:
         """A file is written only once its bytes are known to be the entry's."""
         tiers, index, began = self._tiers, self._index, time.perf_counter()
         assert index
-        await self._on_ranks("stage", copy.blocks)
+        if fault := max(await self._on_ranks("stage", copy.blocks)):
+            self._warn(fault)
+            self._engine.finish_copy(copy, time.perf_counter() - began, copy.entries)
+            return
         places = tiers.parts(copy.entries, list(range(len(copy.blocks))))
         staged = [(*entry, blocks) for entry, (blocks,) in zip(copy.entries, places, strict=True)]
         items = list(itertools.compress(staged, tiers.unchanged(copy)))
@@ -218,6 +226,7 @@ class TierConnector:
             failed = await self._failures_of("write", items)
             written = [item[:2] for item in items if item[:2] not in failed]
             await self._use_index(index.commit, written, list(failed))
+        copy.skipped_blocks = len(copy.blocks) - sum(len(blocks) for _, _, blocks in items)
         self._engine.finish_copy(copy, time.perf_counter() - began, failed)
 
     def _bytes_on_disk(self, blocks: int) -> int:

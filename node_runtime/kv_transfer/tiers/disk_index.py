@@ -47,8 +47,15 @@ _JOURNAL_BYTES = _MOST_RECORDS * _RECORD_BYTES
 # After this long, an entry that another node began to write is written again.
 _WRITING_SECONDS = 10.0
 _LOCK_SECONDS = 2.0
+# Rewriting the journal takes time for each entry, so one that fails on a full disk is not repeated sooner.
+_REWRITE_RETRY_SECONDS = 10.0
 # So much of the file system is left to others.
 _SPARED_SHARE, _MOST_SPARED_BYTES = 0.05, 4 << 30
+
+
+def counted_bytes(size: int) -> int:
+    """What an entry whose files have this size takes of the folder's limit."""
+    return size + _JOURNAL_BYTES
 
 
 class DiskIndex:
@@ -68,6 +75,7 @@ class DiskIndex:
         self._journal: int | None = None
         self._offset = 0
         self._is_sound = False  # whether the journal has been checked against the files
+        self._rewrite_from = 0.0  # the time before which a failed rewrite is not tried again
 
     def take_changes(self) -> dict[Entry, bool]:
         """This node's entries that have been added (True) or removed since the last call."""
@@ -93,9 +101,11 @@ class DiskIndex:
             usage, now = shutil.disk_usage(self._root), time.monotonic()
             spared = min(int(_SPARED_SHARE * usage.total), _MOST_SPARED_BYTES)
             room = limit = min(self.limit, self.used + usage.free - spared)
+            if sizes and limit < counted_bytes(min(sizes)):
+                raise OSError(f"the file system of {self._folder} is nearly full")
             reserved: dict[_Name, int] = {}
             for entry, size in zip(entries, sizes, strict=True):
-                name, size = (self._digest, entry), size + _JOURNAL_BYTES
+                name, size = (self._digest, entry), counted_bytes(size)
                 is_abandoned = now - self._reserved_at.get(name, now) > _WRITING_SECONDS
                 if (name not in self._sizes or is_abandoned) and size <= room:
                     reserved[name] = size
@@ -177,10 +187,13 @@ class DiskIndex:
                     raise TimeoutError(f"another node has kept {self._root} locked")
                 time.sleep(0.002)
             self._catch_up()
+            may_rewrite = time.monotonic() >= self._rewrite_from
             if not self._is_sound:
+                if not may_rewrite:
+                    raise OSError(f"the journal in {self._root} could not be written")
                 self._match_files()
             yield
-            if self._offset > _JOURNAL_BYTES * (len(self._sizes) + 1):
+            if may_rewrite and self._offset > _JOURNAL_BYTES * (len(self._sizes) + 1):
                 self._rewrite()
         finally:
             os.close(descriptor)
@@ -220,6 +233,7 @@ class DiskIndex:
             raise OSError("the journal was cut short, so the disk is full")
 
     def _rewrite(self) -> None:
+        self._rewrite_from = time.monotonic() + _REWRITE_RETRY_SECONDS
         reserved, draft = self._reserved_at, self._root / "journal.new"
         records = [
             (_Action.RESERVE if name in reserved else _Action.ADD, name, self._sizes[name])
@@ -230,6 +244,7 @@ class DiskIndex:
         path = draft.replace(self._root / "journal")
         self.close()
         self._journal, self._offset = disk_files.open_private(path, os.O_RDWR), len(records) * _RECORD_BYTES
+        self._rewrite_from = 0.0
 
     def _match_files(self) -> None:
         """Forgets the entries that have no files, and takes in the files that the journal lacks."""
@@ -246,7 +261,7 @@ class DiskIndex:
         for name in self._sizes.keys() - found.keys() - self._reserved_at.keys():
             self._apply(_Action.DROP, name, 0)
         for name in found.keys() - self._sizes.keys():
-            self._apply(_Action.ADD, name, found[name] + _JOURNAL_BYTES)
+            self._apply(_Action.ADD, name, counted_bytes(found[name]))
         # Their writer may have been killed.
         self._reserved_at = dict.fromkeys(self._reserved_at, -math.inf)
         self._evict(self.used - self.limit)

@@ -44,6 +44,8 @@ def allocate_host(nbytes: int, device: torch.device) -> torch.Tensor:
         memory = torch.frombuffer(mapping, dtype=torch.uint8)
         if device.type == "cuda":
             _pin(mapping, memory.data_ptr(), device.index)
+        else:  # a page counts against the host's memory only once it is touched
+            ctypes.memset(memory.data_ptr(), 0, nbytes)
         return memory
     except (OSError, RuntimeError, cuda_driver.CudaDriverError) as error:
         raise TransportError(f"cannot take {nbytes >> 20} MiB of host memory: {error}") from None

@@ -25,6 +25,8 @@ _SEGMENT_BYTES = 64 << 20
 # It stops growing when only this share of the host's memory is left.
 _SPARED_SHARE = 0.1
 _READERS = 4
+# A read that has no bytes by then fails, so that a stuck drive strands no request.
+_READ_SECONDS = 30.0
 
 # An entry's group and key, and its blocks: in the pool for a read, and in the buffer for a write.
 DiskItem = tuple[int, bytes, Sequence[int]]
@@ -88,8 +90,7 @@ class RankTiers:
             if not self._host_copiers:
                 self._host_copiers = {each: block_copier(self._local, each) for each in (False, True)}
             while len(segments) * size < blocks and len(segments) < count:
-                left = available_host_memory() - size * self._block_bytes
-                if device.type != "cpu" and left < _SPARED_SHARE * host_memory_limit():
+                if available_host_memory() - size * self._block_bytes < _SPARED_SHARE * host_memory_limit():
                     raise TransportError("the host's memory is nearly full")
                 segments.append(allocate_host(size * self._block_bytes, device))
                 self._host = Region(segments)
@@ -112,9 +113,9 @@ class RankTiers:
         self._files = RankFiles(Path(node_folder), rank_digest(self._local.layout))
         self._disk_batch_blocks = batch_blocks
 
-    async def stage(self, blocks: Sequence[int]) -> None:
-        """Copies blocks to the buffer that `write` takes them from."""
-        await self._run("write", lambda: self._buffer(to_pool=False).copy(blocks))
+    async def stage(self, blocks: Sequence[int]) -> str:
+        """Copies blocks to the buffer that `write` takes them from. Returns why it failed, or nothing."""
+        return await self._run("write", _fault_of, lambda: self._buffer(to_pool=False).copy(blocks))
 
     async def write(self, items: Sequence[DiskItem]) -> list[str]:
         """Returns for each item why it failed, or nothing."""
@@ -122,7 +123,16 @@ class RankTiers:
 
     async def read(self, items: Sequence[DiskItem]) -> list[str]:
         """Like `write`. The pool gets only the entries that pass their checksums."""
-        return await self._run("read", self._read, items)
+        # The reader takes this before it writes to the pool, unless the deadline has taken it first.
+        outcome = threading.Lock()
+        reading = asyncio.get_running_loop().run_in_executor(
+            self._threads["read"], self._read, items, outcome
+        )
+        await asyncio.wait([reading], timeout=_READ_SECONDS)
+        if reading.done() or not outcome.acquire(blocking=False):
+            return await reading
+        reading.cancel()
+        return [f"a read took over {_READ_SECONDS:g} s"] * len(items)
 
     def _write(self, items: Sequence[DiskItem]) -> list[str]:
         buffer = self._buffer(to_pool=False)
@@ -133,27 +143,32 @@ class RankTiers:
             for group, key, places in items
         ]
 
-    def _read(self, items: Sequence[DiskItem]) -> list[str]:
+    def _read(self, items: Sequence[DiskItem], outcome: threading.Lock) -> list[str]:
+        if fault := _fault_of(self._buffer, True):
+            return [fault] * len(items)
         buffer, faults = self._buffer(to_pool=True), []
         sound: list[int] = []
         for group, key, blocks in items:
             faults.append(_fault_of(self._files.read, (group, key), buffer.view(len(sound), len(blocks))))
             sound += () if faults[-1] else blocks
-        if sound:
+        if sound and outcome.acquire(blocking=False):
             buffer.copy(sound)
         return faults
 
     def _buffer(self, to_pool: bool) -> _Buffer:
-        """Each thread has its own, from its first use on."""
+        """Each thread has its own, from its first use on. Raises OSError if there is no memory for it."""
         if not hasattr(self._buffers, "own"):
-            self._buffers.own = _Buffer(self._local, self._disk_batch_blocks, to_pool)
+            try:
+                self._buffers.own = _Buffer(self._local, self._disk_batch_blocks, to_pool)
+            except TransportError as error:
+                raise OSError(str(error)) from None
         return self._buffers.own
 
     async def _run(self, threads: str, work: Callable[..., _Result], *arguments: Any) -> _Result:
         return await asyncio.get_running_loop().run_in_executor(self._threads[threads], work, *arguments)
 
 
-def _fault_of(action: Callable[..., None], *arguments: object) -> str:
+def _fault_of(action: Callable[..., object], *arguments: object) -> str:
     try:
         action(*arguments)
     except OSError as error:

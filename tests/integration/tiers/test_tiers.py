@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import shutil
 import stat
 from datetime import timedelta
 
@@ -10,7 +11,8 @@ import pytest
 
 from kvrelay_proto.errors import StartupError
 from node_runtime.distributed import group
-from node_runtime.kv_transfer.tiers import disk_files
+from node_runtime.kv_transfer.tiers import disk_files, rank_tiers
+from node_runtime.kv_transfer.transports import TransportError
 from tests.integration.families.test_split import checkpoint
 from tests.support.family_checks import BLOCK, LONG, SCORED, SETTINGS, STATE_TAIL, assert_right
 from tests.support.in_process import random_prompt, until
@@ -57,6 +59,10 @@ async def stop(lab, node):
     await until(lambda: not any(each.ready for each in clients.values()), "the node has left")
 
 
+def rank_of(node):
+    return node.engine.steps.on_scheduled.__self__.rank
+
+
 def entry_files(folder):
     return sorted(folder.glob("*/*/*/*"))
 
@@ -89,7 +95,8 @@ async def test_both_tiers_serve_every_kind_of_cache(lab, tmp_path, monkeypatch, 
     await assert_both_tiers_serve(lab, tmp_path, layout)
 
 
-async def test_a_cycle_larger_than_the_pool_hits_on_both_sides_of_the_split(lab):
+async def test_a_cycle_larger_than_the_pool_hits_on_both_sides_of_the_split(lab, monkeypatch):
+    monkeypatch.setattr(rank_tiers, "_SEGMENT_BYTES", 1 << 18)
     nodes = await lab.pair(**SETTINGS | HOST | {"kv_blocks": 32})
     prompts = [random_prompt(LONG, seed) for seed in range(5)]
     for prompt in prompts:
@@ -97,14 +104,14 @@ async def test_a_cycle_larger_than_the_pool_hits_on_both_sides_of_the_split(lab)
     for prompt in prompts:
         result = await ask(lab, prompt)
         assert result.usage.cached_tokens == result.route.decode_cached_tokens == WHOLE_BLOCKS
-    assert all(node.load.host_cache.loaded_bytes for node in nodes)
+    assert all(node.load.host_cache.loaded_bytes and len(rank_of(node)._host.parts) > 1 for node in nodes)
 
 
 async def test_the_answer_really_depends_on_the_hosts_bytes(lab):
     node, prompt = await single_node(lab, **HOST), random_prompt(LONG, "spoilt")
     await ask(lab, prompt)
     await evict_pool(node)
-    node.engine.steps.on_scheduled.__self__.rank._host.parts[0][: 1 << 20].zero_()
+    rank_of(node)._host.parts[0][: 1 << 20].zero_()
     with pytest.raises(AssertionError):
         await ask(lab, prompt)
 
@@ -158,10 +165,50 @@ async def test_a_full_disk_costs_only_hits(lab, tmp_path, monkeypatch, caplog):
         patch.setattr(disk_files.RankFiles, "write", write_half)
         await ask(lab, prompt)
         await written(node)
+    usage = shutil.disk_usage(tmp_path)._replace(free=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: usage)
+        await ask(lab, prompt)
+        await written(node)
     assert not entry_files(tmp_path) and caplog.text.count("No space left") == 1
+    assert not node.load.disk_cache.saved_bytes
     await ask(lab, prompt)  # there is room again, so a hit in the pool is written
     await written(node)
     assert len(entry_files(tmp_path)) == LONG // BLOCK
+
+
+async def test_a_stuck_drive_costs_a_recomputation_and_its_late_bytes_reach_no_block(
+    lab, tmp_path, monkeypatch
+):
+    node, prompt = await single_node(lab, disk_cache_dir=str(tmp_path)), random_prompt(LONG, "stuck")
+    await ask(lab, prompt)
+    await written(node)
+    await evict_pool(node)
+    monkeypatch.setattr(rank_tiers, "_READ_SECONDS", 0.05)
+    rank = rank_of(node)
+    monkeypatch.setattr(rank._files, "read", lambda entry, payload: None)  # its buffer holds zeros
+    gate = lab.gate(rank._files, "read")
+    assert (await ask(lab, prompt)).usage.cached_tokens == 0 and gate.waiting
+    gate.open()
+    await asyncio.to_thread(rank._threads["read"].shutdown)
+    assert (await ask(lab, prompt)).usage.cached_tokens == WHOLE_BLOCKS
+
+
+async def test_a_host_without_memory_costs_only_hits(lab, tmp_path, monkeypatch, caplog):
+    def refuse(nbytes, device):
+        raise TransportError("no memory")
+
+    disk, prompt = {"disk_cache_dir": str(tmp_path)}, random_prompt(LONG, "memory")
+    first = await single_node(lab, **disk)
+    await ask(lab, prompt)
+    await stop(lab, first)
+    monkeypatch.setattr(rank_tiers, "allocate_host", refuse)
+    monkeypatch.setattr(rank_tiers, "available_host_memory", lambda: 0)
+    node = await single_node(lab, **disk, **HOST)
+    assert (await ask(lab, prompt)).usage.cached_tokens == 0
+    await written(node)
+    assert node.load.disk_cache.failed_blocks > LONG // BLOCK and not node.engine.steps.failure.done()
+    assert "no memory" in caplog.text and "memory is nearly full" in caplog.text
 
 
 async def test_a_hosts_nodes_share_a_private_folder_but_only_for_the_same_weights(lab, tmp_path):
@@ -185,6 +232,7 @@ async def test_settings_that_cannot_work_are_refused(lab, tmp_path):
     for settings, words in (
         ({"host_cache_gib": 1e6}, "--host-cache-gib 1e.06 is more than"),
         ({"host_cache_gib": 1e-9}, "less than one KV block"),
+        ({"disk_cache_dir": str(tmp_path), "disk_cache_gib": 1e-9}, "less than one KV entry"),
         ({"disk_cache_dir": str(tmp_path / "file")}, "cannot be used"),
         ({"disk_cache_dir": str(tmp_path)}, "is a link"),
     ):

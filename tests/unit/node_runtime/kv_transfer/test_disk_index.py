@@ -114,11 +114,30 @@ def test_a_file_under_another_name_or_version_is_refused(tmp_path, monkeypatch):
         node.reads(3)
 
 
+def test_a_node_that_starts_on_a_full_disk_reads_it_and_does_not_scan_it_at_every_poll(tmp_path, monkeypatch):
+    Node(tmp_path).write(1, 2)
+    (draft := tmp_path / "kvrelay-kv-v1" / "journal.new").mkdir()  # it cannot be written, even by root
+    index, scans = DiskIndex(tmp_path, b"m" * 16, ROOM_FOR_TEN), []
+    monkeypatch.setattr(
+        disk_files, "entry_of", lambda name, parse=disk_files.entry_of: scans.append(name) or parse(name)
+    )
+    for _ in range(5):
+        with pytest.raises(OSError):
+            index.update()
+    assert len(scans) == 2 and index.take_changes() == {entry(1): True, entry(2): True}
+    draft.rmdir()
+    index._rewrite_from -= disk_index._REWRITE_RETRY_SECONDS
+    assert index.reserve([entry(3)], [SIZE]) == [True]
+
+
 def test_it_leaves_room_on_the_file_system_and_does_not_wait_for_a_frozen_node(tmp_path, monkeypatch):
     (node := Node(tmp_path)).write(1, 2, 3)
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(total=20 * SIZE, free=SIZE))
     assert node.write(4) == 1 and len(node.numbers) == 3
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(total=200 * SIZE, free=SIZE))
+    with pytest.raises(OSError, match="nearly full"):
+        node.write(5)
     monkeypatch.setattr(disk_index, "_LOCK_SECONDS", 0.01)
     fcntl.flock(frozen := os.open(tmp_path / "kvrelay-kv-v1", os.O_RDONLY), fcntl.LOCK_EX)
     with pytest.raises(TimeoutError):

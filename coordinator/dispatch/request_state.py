@@ -52,6 +52,8 @@ class RequestState:
                 report.host_tokens,
                 report.disk_tokens,
             )
+            # What was fetched may have been evicted since, or have gone to the node of a failed attempt.
+            self.route.peer_cached_tokens = min(self.route.peer_cached_tokens, report.cached_tokens)
             self.route.prefill_ms = report.prefill_ms
             self.route.queue_ms = max(0.0, (time.monotonic() - self._arrived_at) * 1000 - report.prefill_ms)
 

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from coordinator.cluster import fetch
+from coordinator.dispatch import attempt
 from kvrelay_proto.v1 import admin_pb2
 from tests.integration.families.test_split import checkpoint
 from tests.integration.tiers.test_tiers import HOST, ask, evict_pool
@@ -84,6 +85,19 @@ async def test_a_stale_entry_or_a_stuck_source_costs_only_time(lab, monkeypatch)
     assert gate.waiting and (result.route.attempts, result.usage.cached_tokens) == (1, 0)
     gate.open()
     await asyncio.gather(holder.idle(), other.idle())
+
+
+async def test_a_prefix_that_is_evicted_after_its_fetch_is_not_counted(lab, monkeypatch):
+    _, other, prompt = await two_decode_nodes(lab)
+
+    async def fetch_and_evict(*arguments):
+        reply, pool = await fetch.fetch_prefix(*arguments), other.engine.pool
+        pool.release(pool.allocate(pool.available))
+        return reply
+
+    monkeypatch.setattr(attempt, "fetch_prefix", fetch_and_evict)
+    result = await ask(lab, prompt)
+    assert other.load.fetched_tokens and result.route.peer_cached_tokens == result.usage.cached_tokens == 0
 
 
 async def test_a_prompt_node_reuses_what_a_decode_node_generated(lab):

@@ -140,6 +140,27 @@ class Cluster:
         if staging.state is State.WAITING:
             target.scheduler.end(staging)
 
+    def fetch(self):
+        """As LendPrefix and FetchPrefix do, while both nodes go on. It gives up after some steps."""
+        source, target = self.rng.sample(self.nodes, 2)
+        prefix = unsampled(Purpose.PREFILL, self.new_prompt(), slots=0)
+        if not (hit := source.kv_cache.find_hit(prefix, len(prefix.tokens))).tokens:
+            return
+        prefix.shorten_to(hit)
+        prefix.watcher = (lease := self.lease_on(source)).follow
+        if source.scheduler.admit_at_once(self.add(source, prefix)):
+            staging = self.add(target, unsampled(Purpose.STAGE, prefix.tokens, slots=0))
+            for _ in range(10):
+                self.step()
+                if lease.is_whole() and staging.state is State.RESERVED and not staging.loads:
+                    target.pull(staging, source, lease)
+                    target.scheduler.confirm(staging)
+                    target.kv_cache.keep_fetched(staging)
+                    break
+            target.scheduler.end(staging)
+        source.scheduler.end(prefix)
+        lease.end()
+
     def pin(self):
         node, tokens = self.rng.choice(self.nodes), self.new_prompt()
         if self.pins[node]:
@@ -231,6 +252,7 @@ def test_any_mix_of_work_reads_only_right_blocks_and_gives_them_all_back(seed, k
         cluster.advance_hand_offs: 4,
         cluster.step: 12,
         cluster.migrate: 0.6,
+        cluster.fetch: 0.6,
         cluster.pin: 0.4,
         cluster.cancel: 0.4,
         cluster.damage_disk: 0.4,

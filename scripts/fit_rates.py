@@ -27,10 +27,11 @@ _CREDIT = (
 # norms, rope and activations have no timings of their own.
 _SUSTAINED_SHARE = 0.88
 _ELEMENTWISE = Roofline(fixed_seconds=1e-6, copy_share=0.9, flops_per_second=1e15, overlap=1)
-# Kernels that are not timed, and the timed ones that differ least from them.
+# A kernel that was not timed gets the timings of one that differs little.
 _LIKE = {
     "linear/fp8-static": "linear/fp8",
     "linear/mixed": "linear/unquantized",
+    "experts/nvfp4": "experts/mxfp4",
     "experts/fp8-static": "experts/fp8",
     "experts/fp8-weights": "experts/fp8",
 }
@@ -77,7 +78,7 @@ def main(kernels_file: str, nccl_file: str) -> None:
             elif kernel != "recurrent":
                 kernel += "/prefill" if details["tokens"] > 128 else "/decode"
             kernels[kernel].append((details["bytes"], details["flops"], figure["value"] / 1e6))
-    kernels |= {name: kernels[timed] for name, timed in _LIKE.items()}
+    kernels |= {name: kernels[timed] for name, timed in _LIKE.items() if name not in kernels}
     published = pyarrow.parquet.read_table(nccl_file).to_pylist()
     for row in published:
         if row["nccl_dtype"] == "half":

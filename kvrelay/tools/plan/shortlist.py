@@ -66,6 +66,16 @@ class Shortlist:
             found = load.streaming(profile, gap, with_prefill)
             return found.gpu_seconds * max(1, _GAP_SHARE * found.gap_seconds / gap) ** _LATE_POWER
 
+        def unsplit(profile: CostProfile) -> float:
+            """Prompts are spread over the streams' steps, or take turns with them in half of the slack."""
+            tighter = (gap + load.streaming(profile, 0.0).gap_seconds) / 2
+            if (prefill_share := 1 - tighter / gap) <= 0:
+                return streaming(profile, True)
+            decoding = load.streaming(profile, tighter).gpu_seconds / (1 - prefill_share)
+            return min(
+                streaming(profile, True), max(decoding, load.prefill_gpu_seconds(profile) / prefill_share)
+            )
+
         def gpus_a_request(design: _Design) -> float:
             if gpus and fills_gpus:
                 return gpus / _rate_on(design, gpus)
@@ -76,7 +86,7 @@ class Shortlist:
             chosen = _best_of_each_kind(fitting, gpus_a_request)[:most]
             return [conditions.set_up(workload, *(pool.profile for pool in each))[0] for each in chosen]
 
-        whole = [(PoolCost(each, streaming(each, True) * slowness(each)),) for each in profiles]
+        whole = [(PoolCost(each, unsplit(each) * slowness(each)),) for each in profiles]
         decode = [PoolCost(each, streaming(each, False)) for each in profiles]
         prompt = [PoolCost(each, load.prefill_gpu_seconds(each) * slowness(each)) for each in profiles]
         # KV passes only between nodes of one precision.

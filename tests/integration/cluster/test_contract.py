@@ -44,7 +44,10 @@ def test_coordinators_and_nodes_list_their_services(tiny_cluster):
     node = tiny_cluster.nodes()["decode-0"]
     for address, names in (
         (tiny_cluster.grpc_address, ("Inference", "Admin", "Membership", "Profiling", "Requests")),
-        (f"{node['host']}:{node['port']}", ("Node", "KvExport", "NodeProfiling", "NodeHolders", "NodeBoard")),
+        (
+            f"{node['host']}:{node['port']}",
+            ("Node", "KvExport", "PrefixFetch", "NodeProfiling", "NodeHolders", "NodeBoard"),
+        ),
     ):
         assert services_at(address) == standard | {f"kvrelay.v1.{name}" for name in names}
 

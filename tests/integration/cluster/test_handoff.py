@@ -92,7 +92,11 @@ async def test_kv_whose_lease_ended_is_recomputed(lab):
     copy, prompt = lab.gate(decode.reader_of(prompt_node), "read_spans"), random_prompt(30, 2)
     call = lab.greedy(prompt, 10)
     await until(lambda: prompt_node.load.generated_tokens and prompt_node.is_idle, "the lease has expired")
-    prompt_node.runner.region.bytes.fill_(0x3F)  # as if other prompts had taken the blocks
+    # As if other prompts had taken the blocks.
+    pool = prompt_node.engine.kv_cache.pool
+    for key in list(pool.cached_keys):
+        pool.drop(0, key)
+    prompt_node.runner.region.bytes.fill_(0x3F)
     copy.open()
     result = await call
     assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 10)

@@ -137,7 +137,9 @@ async def test_a_move_that_takes_too_long_is_recomputed(lab, monkeypatch):
     leaving.hosted.node.drain()
     result = await call
     assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 20)
-    assert (result.route.moves, result.route.decode_prefill_tokens) == (0, 46)
+    # It fetches the prompt's two whole blocks, which other nodes have cached.
+    route = result.route
+    assert (route.moves, route.decode_prefill_tokens) == (0, 46 - 32)
 
 
 async def test_draining_nodes_finish_what_has_nowhere_to_go(lab):

@@ -236,8 +236,8 @@ async def test_a_preloaded_prefix_outlasts_other_prompts_until_it_is_released(ri
     prefix, admin = random_prompt(70, "prefix"), rig.lab.admin
 
     async def cached_after_churn(salt):
-        for index in range(5):
-            await rig.lab.greedy(random_prompt(100, f"{salt} {index}"), 1)
+        for index in range(12):  # on both nodes, and for longer than a prefix that has been hit lasts
+            await rig.lab.greedy(random_prompt(100, f"{salt} {index}"), 2)
         prompt = prefix + random_prompt(5, salt)
         result = await rig.lab.greedy(prompt, 4)
         rig.assert_greedy(prompt, tokens_of(result), 4)

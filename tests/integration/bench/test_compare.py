@@ -33,7 +33,7 @@ def test_every_server_is_measured_whatever_became_of_the_last(compare, tmp_path,
         spec("sound", STAND_IN, "--word", "a", "--stall", "0.2"),
         spec("caching", STAND_IN, "--word", "b", "--stall", "0", "--cached-from", "60"),
     ]
-    monkeypatch.setattr(ServerSpecs, "kvrelay", lambda _: known_specs)
+    monkeypatch.setattr(ServerSpecs, "kvrelay", lambda *_: known_specs)
     run = compare("--quick", "--repeats", "2")
     assert run.exit_code == 1 and "caching answers the check's prompt differently" in run.stdout
 

@@ -172,4 +172,4 @@ def test_what_only_a_trial_run_shows_is_refused_before_weights_are_read(monkeypa
 def test_heads_that_a_device_lacks_are_refused_before_any_download(tmp_path, kind, device):
     folder = config_only(tmp_path, kind, head_dim=1024)
     with pytest.raises(StartupError, match="heads of 1024"):
-        preflight._check_device(folder, EngineSettings(device=device))
+        preflight._check_device(folder, EngineSettings(device=device), is_local=False)

@@ -93,9 +93,9 @@ def test_ranks_with_other_weights_are_refused(tmp_path):
         def __init__(self, theirs=()):
             self.theirs, self.own = list(theirs), []
 
-        def all_reduce_min(self, number):
-            self.own.append(number)
-            return min([number, *self.theirs[len(self.own) - 1 : len(self.own)]])
+        def least_in_node(self, *numbers):
+            self.own = list(numbers)
+            return list(map(min, numbers, self.theirs or numbers))
 
     _check_ranks_agree(first := Ranks(), "one", tmp_path)
     _check_ranks_agree(Ranks(first.own), "one", tmp_path)

@@ -25,6 +25,7 @@ with lasting_imports():
     from tests.support.clusters import SMOLLM, Cluster
     from tests.support.tiny_models import tiny_model
 
+pytest.register_assert_rewrite("tests.support.family_checks")
 atexit.register(gc.unfreeze)  # or Triton's bindings would report the frozen objects as leaks
 
 # The secrets that clusters make stay out of the real home.

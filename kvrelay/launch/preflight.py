@@ -24,7 +24,6 @@ from node_runtime.models.registry import (
     resolve_architecture,
 )
 from node_runtime.models.shard import Shard
-from node_runtime.platforms.npu.limits import check_npu_model, npu_quantization_obstacle
 from node_runtime.settings import EngineSettings
 
 
@@ -88,6 +87,8 @@ def _gpu_obstacle(name: str) -> str | None:
 def _check_device(folder: Path, settings: EngineSettings, is_local: bool) -> None:
     architecture = resolve_architecture(folder, settings)
     if settings.device.startswith("npu"):
+        from node_runtime.platforms.npu.limits import check_npu_model, npu_quantization_obstacle
+
         check_npu_model(architecture.config)
         check_quantization(architecture, settings, "npu", npu_quantization_obstacle)
     elif is_local and settings.device != "cpu":

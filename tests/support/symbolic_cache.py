@@ -115,10 +115,13 @@ class SymbolicDevice:
 
     def _draft(self, slot, start, drafts):
         """Returns how many of them are right. The others are all wrong."""
-        right = min(drafts.length, self._prefixes[slot][start] % (2 * drafts.length))
+        right = self._count_right(slot, start, drafts)
         for at in range(drafts.length):
             self._sample(slot, start + 1 + at, error=at >= right)
         return right
+
+    def _count_right(self, slot, start, drafts):
+        return min(drafts.length, self._prefixes[slot][start] % (2 * drafts.length))
 
     def _attend(self, number, table, hashes, start, end):
         window = self.groups[number].window

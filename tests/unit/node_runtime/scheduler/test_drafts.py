@@ -15,11 +15,9 @@ from tests.support.h100_costs import H100_COSTS
 from tests.support.symbolic_cache import (
     KINDS,
     VOCAB,
-    B,
     SymbolicDevice,
     SymbolicNode,
     answer,
-    prefixes,
     request,
     words,
 )
@@ -38,30 +36,13 @@ class DraftingDevice(SymbolicDevice):
 
     def run(self, plan):
         self.plans.append(plan)
-        self._lengths = {
-            id(table): drafts.length
-            for row, drafts in plan.drafts.items()
-            for table in self._tables[plan.slots[row]].values()
-        }
-        result = super().run(plan)
-        for row, (length, _) in plan.drafts.items():
-            slot, sample = plan.slots[row], plan.sample_rows.index(row)
-            hashes, accepted = self._prefixes[slot], result.accepted.setdefault(sample, [])
-            for position in range(plan.starts[row] + 1, plan.starts[row] + 1 + length):
-                if self._random.random() >= self.chance or plan.drafts[row].tokens:
-                    break
-                for number, group in enumerate(self.groups):
-                    compute = self._advance_state if group.state_blocks else self._attend
-                    compute(number, self._tables[slot][number], hashes, position, position + 1)
-                token = hash((hashes[-1], -1 - self._choices[slot])) % VOCAB
-                hashes[-1:] = prefixes([token], hashes[-1:])
-                accepted.append((-1, token))
-        return result
+        return super().run(plan)
 
-    def _attend(self, number, table, hashes, start, end):
-        for position in range(end, end + self._lengths.pop(id(table), 0)):
-            self.pool[table[position // B]][position % B] = number, None
-        super()._attend(number, table, hashes, start, end)
+    def _count_right(self, slot, start, drafts):
+        right = 0
+        while right < drafts.length and self._random.random() < self.chance and not drafts.tokens:
+            right += 1
+        return right
 
 
 def drafting_node(kind="full", blocks=4000, chance=0.8, speculation=EAGLE, budget=None, slots=8):

@@ -175,6 +175,8 @@ class Links:
                 check_peer(address, pool.epoch, peer_epoch, self._local.layout, pool.layout)
                 link = Link(await open_block_reader(self._local, pool, address), self._workers, stub)
                 await link.connect(pool, address)
+                if opened.done():  # an Unlink came first, and before Python 3.12 wait_for can hide that
+                    return
                 log.info("linked to %s over %s", address, link.transport)
                 opened.set_result(link)
                 with contextlib.suppress(grpc.RpcError):

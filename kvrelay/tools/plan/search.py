@@ -21,6 +21,7 @@ from kvrelay.tools.plan.shortlist import Shortlist
 from kvrelay.tools.plan.simulator.cluster import is_hopeless, simulate
 from kvrelay.tools.plan.simulator.traffic import Loop
 from kvrelay.tools.plan.sizing import MOST_NODES, Announce, Sizer, Sizing
+from kvrelay_proto.errors import Reason, RelayError
 
 # As `Record.effort` counts. Past the first no further layout is rated, and past the second none is trimmed.
 _RATING_EFFORT, _MOST_EFFORT = 35_000, 85_000
@@ -69,6 +70,13 @@ class Planner:
         self._workload, self._split, self._gpus, self._announce = shortlist.workload, split, gpus, announce
         unsplit = [(each, "never") for each in shortlist.unsplit if split != "always"]
         splitting = [(each, split) for each in shortlist.split if split != "never"]
+        splitting = [each for each in splitting if not gpus or each[0].fewest_gpus("always") <= gpus]
+        if not (unsplit or splitting):
+            raise RelayError(
+                Reason.BAD_REQUEST,
+                f"{gpus} GPUs cannot make two nodes that hold the longest request. Raise --gpus, or lower "
+                "--max-model-len.",
+            )
         in_turns = filter(None, itertools.chain(*itertools.zip_longest(unsplit, splitting)))
         self._contenders = [
             _Contender(setup, its_split, LoadEstimate.of(setup, self._workload.requests))

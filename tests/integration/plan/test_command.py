@@ -74,6 +74,11 @@ def test_each_pool_may_have_its_own_profile(run, tmp_path):
     assert settings.pools.prompt.max_num_batched_tokens == 4096
 
 
+def test_without_a_rate_it_finds_what_one_gpu_serves(run):
+    found = json.loads(run(f"{LONG_PROMPTS} --gpus 1 --requests 100 --json").stdout)
+    assert found["gpus"] == 1 and 6 < found["requests_per_s"] < 10
+
+
 def test_a_higher_share_on_target_takes_more_gpus(run):
     load = f"{LONG_PROMPTS} --rate 7 --requests 200 --ttft-slo-ms 400 --split never --no-curve --json"
     half, all_ = (json.loads(run(f"{load} --on-target {share}").stdout) for share in (0.5, 1))

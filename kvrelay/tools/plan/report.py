@@ -253,9 +253,9 @@ class Report:
         total = _counted(sum(profile.devices * count for _, profile, count in pools), "GPU")
         yield f"  In all: {', '.join([total, *precision])}."
         if plan.unsplit_gpus:
-            yield f"Without splitting it would take about {plan.unsplit_gpus} GPUs."
+            yield f"The best unsplit layout that was tried would take roughly {plan.unsplit_gpus} GPUs."
         if plan.unsplit_rate is not None:
-            yield f"Without splitting they serve about {plan.unsplit_rate:,.3g} a second."
+            yield f"The best unsplit layout that was tried serves roughly {plan.unsplit_rate:,.3g} a second."
 
     def _layout_settings(self) -> dict[str, Any]:
         layouts = {role: _layout_keys(profile.parallel) for role, profile, _ in self._pools()}

@@ -17,7 +17,8 @@ import numpy as np
 import pyarrow.parquet
 from scipy.optimize import least_squares
 
-from kvrelay.tools.plan.pricing.rates import GPUS, RATES_FILE, Collective, FittedRates, Roofline
+from kvrelay.tools.gpus import GPUS
+from kvrelay.tools.plan.pricing.rates import RATES_FILE, Collective, FittedRates, Roofline
 
 _CREDIT = (
     "kernels: fitted to kvrelay's own timings on {device}. collectives: fitted to timings of NCCL {version} "

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
-from node_runtime.kv_cache.spec import AttentionSpec, IndexerSpec, LatentSpec, StateSpec
+from node_runtime.kv_cache.spec import AttentionSpec, CacheLayer, IndexerSpec, LatentSpec, StateSpec
 from node_runtime.models.base import AttentionLayer
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.checkpoint import DummyCheckpoint
@@ -137,7 +138,13 @@ class ModelOperations:
 def without_weights(architecture: FusedArchitecture, tensor_parallel_size: int, fp8_kv: bool) -> CausalLM:
     """The first rank's part of the model."""
     model = architecture.family(architecture.config, Shard.of(architecture.config, 0, tensor_parallel_size))
-    for layer in model.cache_layers:
-        if fp8_kv and isinstance(layer, AttentionLayer | LatentLayer):
-            layer.kv_scales = torch.empty(0)  # having scales is what makes a layer's cache FP8
+    if fp8_kv:
+        declare_fp8_cache(model.cache_layers)
     return model
+
+
+def declare_fp8_cache(layers: Iterable[CacheLayer]) -> None:
+    """For layers without weights. Having scales is what makes a layer's cache FP8."""
+    for layer in layers:
+        if isinstance(layer, AttentionLayer | LatentLayer):
+            layer.kv_scales = torch.empty(0)

@@ -19,6 +19,7 @@ from kvrelay.tools.doctor.model_devices import KINDS, Card, find_devices
 from kvrelay.tools.doctor.model_sizes import Architecture, RankSizes, rank_sizes
 from kvrelay.tools.doctor.model_source import CONFIG
 from kvrelay.tools.doctor.tokenizer_check import check_tokenizer
+from kvrelay.tools.gpus import WORKING_BYTES
 from kvrelay_common.model_files import read_config
 from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings.cluster import ClusterSettings, read_settings
@@ -32,7 +33,7 @@ from node_runtime.worker import limits
 
 # What a rank holds beside its weights and its pool: the driver's context, graphs and a step's work.
 # A node measures it. The first is what the shipped H100 profiles leave, at the default size of a step.
-_WORKING_BYTES = {"fused": 3 << 30, "generic": 7 << 30}
+_WORKING_BYTES = {"fused": WORKING_BYTES, "generic": 7 << 30}
 # Without --max-model-len, a layout must have room for a sequence of this length.
 _USEFUL_TOKENS = 8192
 _ONE_RANK = ParallelLayout()

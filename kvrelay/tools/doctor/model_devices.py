@@ -9,6 +9,7 @@ from typing import cast
 import torch
 
 from kvrelay.launch.placement import engine_settings
+from kvrelay.tools.gpus import GPUS
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.config import ModelConfig
@@ -27,8 +28,7 @@ class Card:
     count: int | None = None  # in this machine, if it has any
 
 
-# CUDA shows a little less memory than a card is sold with.
-_USUAL_CARDS = (Card("H100 80 GB", "cuda", 79 << 30), Card("H200 141 GB", "cuda", 139 << 30))
+_USUAL_CARDS = tuple(Card(gpu.name, "cuda", gpu.memory_bytes) for gpu in GPUS.values())
 
 
 class _AbsentDevice:

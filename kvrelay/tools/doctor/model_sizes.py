@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import torch
 
+from kvrelay.tools.model_operations import declare_fp8_cache
 from kvrelay_common.cache_sizes import CacheSizes
 from node_runtime.kv_cache.spec import CacheLayer
-from node_runtime.models.base import AttentionLayer, Model
+from node_runtime.models.base import Model
 from node_runtime.models.checkpoint import DummyCheckpoint
 from node_runtime.models.drafters.mtp import MtpHead
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_scales import scaled_layers
-from node_runtime.models.latent_config import LatentLayer
 from node_runtime.models.loader import WeightLoader
 from node_runtime.models.registry import FusedArchitecture
 from node_runtime.models.shard import Shard
@@ -80,9 +80,7 @@ def rank_sizes(architecture: Architecture, engine: EngineSettings, dtype: str) -
     if model is None:
         return RankSizes(weight_bytes, None)
     if engine.kv_cache_dtype == "fp8":
-        for layer in (*(whole or model).cache_layers, *mtp_caches):
-            if isinstance(layer, AttentionLayer | LatentLayer):
-                layer.kv_scales = torch.empty(0)  # having scales is what makes a layer's cache FP8
+        declare_fp8_cache((*(whole or model).cache_layers, *mtp_caches))
     loaded = LoadedModel(model, "", weight_bytes, dtype, whole=whole, drafter_caches=mtp_caches)
     plan, _ = loaded.describe_cache(engine.block_size, "")
     return RankSizes(

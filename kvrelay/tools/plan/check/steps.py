@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from kvrelay.tools.gpus import GPUS
 from kvrelay.tools.plan.check.comparison import Comparison
 from kvrelay.tools.plan.pricing.layouts import LayoutPricer, read_architecture
-from kvrelay.tools.plan.pricing.rates import GPUS, Rates, fitted_rates
+from kvrelay.tools.plan.pricing.rates import Rates, fitted_rates
 from kvrelay.tools.plan.report import short_name
 from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings.cluster import read_settings

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from kvrelay.tools.doctor.model_source import configuration_folder
+from kvrelay.tools.gpus import WORKING_BYTES
 from kvrelay.tools.model_operations import ModelOperations, without_weights
 from kvrelay.tools.plan.pricing.rates import GPUS_A_HOST, Rates
 from kvrelay.tools.plan.pricing.step_costs import StagePrices
@@ -24,8 +25,7 @@ _TENSOR_SIZES, _PIPELINE_SIZES, _DATA_SIZES = (1, 2, 4, 8, 16), (2, 4), (2, 4, 8
 _MOST_RANKS = 64
 # A CUDA node's defaults.
 _BLOCK_SIZE, _MAX_NUM_SEQS, _STEP_TOKENS, _STEPS_IN_FLIGHT = 16, 256, 8192, 2
-# What the shipped profiles leave for the driver, the graphs and a step's work, and a guess for NCCL.
-_WORKING_BYTES, _COLLECTIVE_BYTES = 3 << 30, 1 << 30
+_COLLECTIVE_BYTES = 1 << 30  # a guess at NCCL's buffers
 _FEWEST_TOKENS = 8192
 # As `kvrelay calibrate` measures it beside an H100.
 _REQUEST_SECONDS = 0.004
@@ -88,7 +88,7 @@ class LayoutPricer:
         stages = [StagePrices(self._operations, each, layout, self._rates) for each in layers]
         slowest = max(stages, key=lambda stage: stage.seconds(_MAX_NUM_SEQS))
         weights = max(stage.weight_bytes for stage in stages)
-        room = gpu.memory_bytes * settings.gpu_memory_utilization - weights - _WORKING_BYTES
+        room = gpu.memory_bytes * settings.gpu_memory_utilization - weights - WORKING_BYTES
         room -= _COLLECTIVE_BYTES * (layout.ranks > 1)
         block_bytes = self._pool.block_bytes * max(map(len, layers)) / config.layers
         return CostProfile(

@@ -10,6 +10,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from kvrelay.tools.gpus import GPUS, Gpu
 from kvrelay_proto.errors import Reason, RelayError
 
 RATES_FILE = Path(__file__).with_name("rates.json")
@@ -17,18 +18,6 @@ GPUS_A_HOST = 8
 # No timing between hosts is published. A ring takes about this long to cross each boundary.
 _HOP_SECONDS = 5e-6
 _LINK_EFFICIENCY = 0.9
-
-
-@dataclass(frozen=True, slots=True)
-class Gpu:
-    """The cards differ only in their memory. CUDA shows a little less of it than they are sold with."""
-
-    name: str
-    memory_bytes: int
-    copy_bytes_per_second: float
-
-
-GPUS = {"h100": Gpu("H100 80 GB", 79 << 30, 3.0e12), "h200": Gpu("H200 141 GB", 139 << 30, 4.3e12)}
 
 
 class Roofline(BaseModel):

@@ -7,8 +7,9 @@ from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
 from kvrelay.launch.cluster_file import read_cluster_file
+from kvrelay.tools.gpus import GPUS
 from kvrelay.tools.plan.pricing.layouts import LayoutPricer, price_layouts, read_architecture
-from kvrelay.tools.plan.pricing.rates import GPUS, Rates, fitted_rates
+from kvrelay.tools.plan.pricing.rates import Rates, fitted_rates
 from kvrelay.tools.plan.profiles import find_profile
 from kvrelay_common.cost_model.profile import read_profile, write_profile
 from kvrelay_common.parallel import ParallelLayout

@@ -9,6 +9,7 @@ from coordinator.dispatch.retries import MAX_NODE_DEATHS
 from kvrelay_proto.errors import NodeFault, Reason
 from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2
 from tests.support.clusters import greedy_request
+from tests.support.fixed_costs import believe_slow_nodes
 from tests.support.in_process import collect, random_prompt, refused, until
 from tests.support.reference import assert_greedy, greedy_tokens
 
@@ -129,10 +130,13 @@ async def test_a_drain_moves_streams_with_their_kv(lab, transport, kind):
 
 async def test_a_move_that_takes_too_long_is_recomputed(lab, monkeypatch):
     monkeypatch.setattr(attempt, "MOVE_SECONDS", 0.2)
-    _, leaving = await lab.pair()
+    believe_slow_nodes(monkeypatch, share_a_device=False)
+    source, leaving = await lab.pair()
     stuck, prompt = lab.gate(leaving.runner, "launch", passes=5), random_prompt(40, 0)
     call = lab.greedy(prompt, 20)
     await stuck.reached()
+    view = lab.coordinator.registry.clients[source.info.id].view
+    await until(lambda: len(view.cached_keys) == 2, "the router knows the prompt's blocks")
     await lab.node("decode")
     leaving.hosted.node.drain()
     result = await call

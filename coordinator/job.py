@@ -121,7 +121,7 @@ class JobRunner(Protocol):
     def max_model_len(self) -> int:
         """The most tokens that a prompt and one choice may have together."""
 
-    def prefix(self, prefix_id: int) -> node_pb2.Prefix:
+    async def prefix(self, prefix_id: int) -> node_pb2.Prefix:
         """A preloaded prefix. Raises UNKNOWN_PREFIX."""
 
 

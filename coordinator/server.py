@@ -34,8 +34,10 @@ from coordinator.frontend.http.cors import InferenceCorsMiddleware
 from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.frontend.tokenizer import ModelTokenizer
 from coordinator.limits import MAX_BODY_BYTES
+from coordinator.live_requests import LiveRequests
 from coordinator.observability.monitor import Monitor
 from coordinator.routing.router import Router
+from coordinator.snapshots import Snapshots
 from kvrelay_common.model_files import config_fingerprint, tokenizer_fingerprint
 from kvrelay_common.rpc import RpcServer, join_address, listen
 from kvrelay_common.settings.cluster import ClusterSettings
@@ -52,6 +54,7 @@ class Coordinator:
 
     def __init__(self, folder: Path, settings: ClusterSettings) -> None:
         self._access = Access(settings)
+        self.snapshots = Snapshots()
         self._folder = folder
         self._settings = settings
         self.registry = NodeRegistry(
@@ -100,16 +103,12 @@ class Coordinator:
             prefixes,
             dispatcher.hot_prefixes.warm_up,
             dispatcher.migrate_requests,
-            dispatcher.output.flush,
+            dispatcher.flush,
             self._access.peers,
         )
+        live = self._live = LiveRequests(settings.seed, monitor.count_request)
         processor = self._processor = RequestProcessor(
-            tokenizer,
-            dispatcher,
-            settings.model_names,
-            settings.model,
-            monitor.count_request,
-            settings,
+            tokenizer, dispatcher, settings.model_names, settings.model, live, settings, self.snapshots
         )
         scaler = Scaler(registry, provisioner)
         autoscaler = None
@@ -119,7 +118,7 @@ class Coordinator:
             registry, prefixes, scaler, processor, monitor, settings.split, self.grpc_address, autoscaler
         )
         profiling = ProfilingService(registry)
-        requests = RequestsService(registry, monitor.timelines, processor)
+        requests = RequestsService(registry, monitor.timelines, live)
 
         self._grpc.add(_INFERENCE, InferenceService(processor))
         self._grpc.add(admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin)
@@ -176,7 +175,7 @@ class Coordinator:
         self.registry.close()
         deadline = time.monotonic() + self._settings.drain_seconds
         while True:
-            idle = not self._processor.live_requests
+            idle = not self._live.by_number
             await asyncio.sleep(0.1)  # also lets the last bytes of a response be sent
             if idle or time.monotonic() > deadline:
                 return

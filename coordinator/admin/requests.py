@@ -13,8 +13,7 @@ from coordinator.bad_input import bad_request, quoted
 from coordinator.cluster.node_client import NodeClient
 from coordinator.cluster.registry import NodeRegistry
 from coordinator.frontend.http.openapi import replies_with
-from coordinator.frontend.output_stream import OutputStream
-from coordinator.frontend.request_processor import RequestProcessor
+from coordinator.live_requests import LiveRequest, LiveRequests
 from coordinator.observability.timeline import Timelines
 from kvrelay_common.message_dicts import to_plain
 from kvrelay_common.rpc import open_channel, relay_errors
@@ -28,10 +27,10 @@ _REPLY_ID_PREFIXES = ("", "cmpl-", "chatcmpl-")
 
 
 class RequestsService:
-    def __init__(self, registry: NodeRegistry, timelines: Timelines, processor: RequestProcessor) -> None:
+    def __init__(self, registry: NodeRegistry, timelines: Timelines, live: LiveRequests) -> None:
         self._registry = registry
         self._timelines = timelines
-        self._processor = processor
+        self._live = live
 
     async def list_requests(self, call: requests_pb2.ListRequestsRequest) -> requests_pb2.ListRequestsReply:
         limit, live = call.limit or None, list(self._timelines.live)
@@ -58,18 +57,18 @@ class RequestsService:
                 f"Give a handle instead, as `kvrelay requests --json` lists them: {', '.join(handles[:8])}.",
                 "request_id",
             )
-        for stream in found:
-            stream.cancel()
-        return inference_pb2.CancelReply(cancelled=bool(found))
+        return inference_pb2.CancelReply(
+            cancelled=bool(found) and await found[0].cancel(found[0].origin.number)
+        )
 
-    def _live_requests_named(self, name: str) -> list[OutputStream]:
+    def _live_requests_named(self, name: str) -> list[LiveRequest]:
         """A handle comes first, so that a client's choice of id cannot redirect an operator's cancel."""
-        live = [each for each in self._processor.live() if not each.outcome]
+        live = self._live.by_number.values()
         if self._timelines.is_handle(name):
             origin = next((each.origin for each in self._timelines.live if each.handle == name), None)
             return [each for each in live if each.origin == origin]
         for prefix in _REPLY_ID_PREFIXES:
-            if found := [each for each in live if each.request_id == name.removeprefix(prefix)]:
+            if found := [each for each in live if each.origin.request_id == name.removeprefix(prefix)]:
                 return found
         return []
 

@@ -43,7 +43,7 @@ _HEARTBEAT_LAG_SECONDS = 0.25
 
 
 class Dispatcher:
-    """The JobRunner of coordinator/job.py."""
+    """The JobRunner of its own process's front end. Each API server attaches a further OutputQueue."""
 
     def __init__(
         self,
@@ -60,6 +60,7 @@ class Dispatcher:
         self.timelines = timelines
         self.node_wait_seconds = node_wait_seconds
         self.output = OutputQueue()
+        self._outputs = [self.output]
         self.live: dict[int, _Dispatch] = {}  # by job id
         self.request_ids = itertools.count(1)
         self.hot_prefixes = HotPrefixes(registry, self.request_ids)
@@ -79,46 +80,62 @@ class Dispatcher:
             limit = registry.last_token_limit or limit
         return min(limit, self._asked_limit or limit)
 
-    def prefix(self, prefix_id: int) -> node_pb2.Prefix:
+    async def prefix(self, prefix_id: int) -> node_pb2.Prefix:
         return self._prefixes.get(prefix_id)
 
     def connect(self, deliver: Callable[[OutputBatch], None]) -> None:
         self.output.deliver = deliver
 
     def send(self, messages: Sequence[FrontendMessage]) -> None:
+        self.take(self.output, messages)
+
+    def attach(self, output: OutputQueue) -> None:
+        self._outputs.append(output)
+
+    def detach(self, output: OutputQueue, outcome: str) -> None:
+        """Aborts the jobs of a front end that has gone."""
+        self._outputs.remove(output)
+        # The newest first, or each abort would send a queued job of the same front end to a node.
+        self.take(output, [AbortJob(job_id, outcome) for job_id in reversed(output.timelines)])
+
+    def take(self, output: OutputQueue, messages: Sequence[FrontendMessage]) -> None:
         for message in messages:
             if isinstance(message, Ack):
-                self.output.acknowledge()
+                output.acknowledge()
             elif isinstance(message, Job):
-                self._accept_or_refuse(message)
+                self._accept_or_refuse(message, output)
             elif isinstance(message, AbortChoice):
-                self._abort_choice(message)
+                self._abort_choice(message, output)
             else:
-                self._abort_job(message)
-        self.output.flush()
+                self._abort_job(message, output)
+        output.flush()
 
-    def _abort_job(self, abort: AbortJob) -> None:
-        self.output.end_timeline(abort.job_id, abort.outcome)
+    def flush(self) -> None:
+        for output in self._outputs:
+            output.flush()
+
+    def _abort_job(self, abort: AbortJob, output: OutputQueue) -> None:
+        output.end_timeline(abort.job_id, abort.outcome)
         if dispatch := self.live.get(abort.job_id):
             dispatch.release()
 
-    def _abort_choice(self, abort: AbortChoice) -> None:
+    def _abort_choice(self, abort: AbortChoice, output: OutputQueue) -> None:
         # The node may have finished the choice, or the whole job, after the stop string.
-        if timeline := self.output.timelines.get(abort.job_id):
+        if timeline := output.timelines.get(abort.job_id):
             timeline.truncate(abort.choice, abort.length)
         if dispatch := self.live.get(abort.job_id):
             dispatch.abort_choice(abort.choice)
 
-    def _accept_or_refuse(self, job: Job) -> None:
+    def _accept_or_refuse(self, job: Job, output: OutputQueue) -> None:
         try:
-            self._start(job)
+            self._start(job, output)
         except Exception as error:
             refusal = error if isinstance(error, RelayError) else internal_error(error)
-            self.output.add_end(JobEnd(job.id, inference_pb2.Route(), refusal))
+            output.add_end(JobEnd(job.id, inference_pb2.Route(), refusal))
         else:
-            self.output.batch.accepted_job_ids.append(job.id)
+            output.batch.accepted_job_ids.append(job.id)
 
-    def _start(self, job: Job) -> None:
+    def _start(self, job: Job, output: OutputQueue) -> None:
         if self.registry.closing:
             raise _shutting_down()
         if self.registry.live_requests >= MAX_QUEUED_REQUESTS:
@@ -127,7 +144,7 @@ class Dispatcher:
             )
         # A node would refuse too, but by then a stream has begun with status 200.
         check_sampling(job.sampling, self.registry.backend, self.registry.unsupported)
-        self.live[job.id] = _Dispatch(self, job)
+        self.live[job.id] = _Dispatch(self, job, output)
 
     def place(self, routing_request: RoutingRequest) -> tuple[Placement | None, dict[NodeView, NodeClient]]:
         """A routing decision, and the client of each node in it."""
@@ -145,7 +162,7 @@ class Dispatcher:
         self._rebalancing.cancel()
         for dispatch in list(self.live.values()):
             dispatch.end(_shutting_down())
-        self.output.flush()
+        self.flush()
 
     async def _rebalance(self) -> None:
         """Routes the queued requests again when a node has come, or takes no more work."""
@@ -173,13 +190,12 @@ class Dispatcher:
 class _Dispatch:
     """One job's series of attempts."""
 
-    def __init__(self, dispatcher: Dispatcher, job: Job) -> None:
+    def __init__(self, dispatcher: Dispatcher, job: Job, output: OutputQueue) -> None:
         self._dispatcher = dispatcher
         self._registry = dispatcher.registry
-        self._request = RequestState(
-            next(dispatcher.request_ids), job, dispatcher.output, dispatcher.timelines
-        )
-        self._timeline = dispatcher.output.timelines[job.id] = self._request.timeline
+        self._output = output
+        self._request = RequestState(next(dispatcher.request_ids), job, output, dispatcher.timelines)
+        self._timeline = output.timelines[job.id] = self._request.timeline
         self._attempt: Attempt | None = None
         self._waiting: asyncio.Task[None] | None = None
         self._may_split = True
@@ -211,7 +227,7 @@ class _Dispatch:
             self.release()
             route = inference_pb2.Route()
             route.CopyFrom(self._request.route)  # the timeline keeps the original
-            self._dispatcher.output.add_end(JobEnd(self._request.job.id, route, error))
+            self._output.add_end(JobEnd(self._request.job.id, route, error))
 
     def abort_choice(self, choice: int) -> None:
         if choice not in self._request.open_choices:

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 
 from coordinator import limits
 from coordinator.bad_input import bad_request
+from coordinator.frontend.tally import Held, Tally
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import inference_pb2
 
 
 class FrontendCapacity:
-    """What all live requests hold together."""
+    """What the live requests of all front ends hold together."""
 
     def __init__(self) -> None:
-        self.prompts = 0
-        self.reply_bytes = 0
+        self.prompts = Tally(Held.PROMPTS)
+        self.reply_bytes = Tally(Held.REPLY_BYTES)
 
 
 class Reservation:
@@ -27,33 +28,33 @@ class Reservation:
         self._reply_bytes = 0
 
     def take_prompts(self, count: int) -> None:
-        if self._capacity.prompts + count > limits.MAX_QUEUED_REQUESTS:
+        if self._capacity.prompts.total + count > limits.MAX_QUEUED_REQUESTS:
             raise RelayError(
                 Reason.OVERLOADED,
-                f"{self._capacity.prompts} requests are waiting or running, and {count} more would pass the "
-                f"limit of {limits.MAX_QUEUED_REQUESTS}. Try again later.",
+                f"{self._capacity.prompts.total} requests are waiting or running, and {count} more would "
+                f"pass the limit of {limits.MAX_QUEUED_REQUESTS}. Try again later.",
             )
         self._prompts += count
-        self._capacity.prompts += count
+        self._capacity.prompts.add(count)
 
     def take_reply_bytes(self, count: int) -> None:
         is_large = self._reply_bytes + count > limits.SMALL_REPLY_BYTES
-        if is_large and self._capacity.reply_bytes + count > limits.MAX_HELD_REPLY_BYTES:
+        if is_large and self._capacity.reply_bytes.total + count > limits.MAX_HELD_REPLY_BYTES:
             raise RelayError(
                 Reason.OVERLOADED,
                 "the memory for large replies is in use. Try again later, or ask for fewer logprobs.",
             )
         self._reply_bytes += count
-        self._capacity.reply_bytes += count
+        self._capacity.reply_bytes.add(count)
 
     def release_prompts(self, count: int = limits.MAX_PROMPTS) -> None:
         count = min(count, self._prompts)
         self._prompts -= count
-        self._capacity.prompts -= count
+        self._capacity.prompts.add(-count)
 
     def release(self) -> None:
         self.release_prompts()
-        self._capacity.reply_bytes -= self._reply_bytes
+        self._capacity.reply_bytes.add(-self._reply_bytes)
         self._reply_bytes = 0
 
 

@@ -63,7 +63,7 @@ class InferenceService:
     async def cancel(self, request: inference_pb2.CancelRequest) -> inference_pb2.CancelReply:
         if not request.request_id:
             raise bad_request("request_id is empty. Give the id of the request to cancel.", "request_id")
-        return inference_pb2.CancelReply(cancelled=self._processor.cancel_own(request.request_id))
+        return inference_pb2.CancelReply(cancelled=await self._processor.cancel_own(request.request_id))
 
     async def tokenize(self, request: inference_pb2.TokenizeRequest) -> inference_pb2.TokenizeReply:
         source = only_source(request.prompt, (), request.chat if request.HasField("chat") else None)

@@ -40,7 +40,6 @@ class OutputStream:
         self.origin = origin
         self.outcome = ""  # set by whatever ends the request first
         self.reservation = reservation
-        self.request_id = origin.request_id
         self.reply_format = PLAIN
         self.prompts: list[PromptOutput] = []
         self.error: RelayError | None = None
@@ -61,6 +60,10 @@ class OutputStream:
         self._unread_tokens = 0
         self._write_limiter: WriteLimiter | None = None
         self._reader: asyncio.Future[None] | None = None
+
+    @property
+    def request_id(self) -> str:
+        return self.origin.request_id
 
     @property
     def finished(self) -> bool:

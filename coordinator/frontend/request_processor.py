@@ -5,10 +5,9 @@ from __future__ import annotations
 import asyncio
 import functools
 import itertools
-import random
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from coordinator import limits
 from coordinator.access import caller
@@ -30,6 +29,8 @@ from coordinator.frontend.prompts import (
 from coordinator.frontend.sampling import apply_resume, choice_count, shared_spec, spec_for_prompt
 from coordinator.frontend.tokenizer import ModelTokenizer
 from coordinator.job import Job, JobRunner, Origin, outcome_of
+from coordinator.live_requests import LiveRequests, Opening, RequestDirectory
+from coordinator.snapshots import Snapshots
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_common.tracing import COORDINATOR, Span, caller_traceparent, start_span
 from kvrelay_proto.errors import Reason, RelayError
@@ -48,25 +49,26 @@ class RequestProcessor:
         runner: JobRunner,
         model_names: str | Sequence[str],
         model_source: str,
-        on_end: Callable[[Origin, str], object] = lambda origin, outcome: None,
+        directory: RequestDirectory | None = None,
         settings: ClusterSettings | None = None,
+        snapshots: Snapshots | None = None,
+        first_number: int = 1,
     ) -> None:
-        """`on_end` is told the outcome of each request, refused ones too."""
+        """Requests and jobs are numbered from `first_number`, which keeps those of front ends apart."""
         self._settings = settings or ClusterSettings()
-        self._seeds = random.Random(self._settings.seed)  # for requests that give none
-        self._on_end = on_end
+        self._directory = directory or LiveRequests(self._settings.seed)
+        self.snapshots = snapshots or Snapshots()
         self.tokenizer = tokenizer
         self.model_names = (model_names,) if isinstance(model_names, str) else (*dict.fromkeys(model_names),)
         # Requests may use any of the names, and replies give the first.
         self.model_name = self.model_names[0]
         self._runner = runner
         self._outputs = OutputProcessor(runner)
-        self._numbers = itertools.count(1)  # for requests and jobs
+        self._numbers = itertools.count(first_number)
         self._model_source = model_source
         self._grammars = GrammarCache(tokenizer)
         self._capacity = FrontendCapacity()
-        # By caller and request id: each key has its own ids, so none can find or cancel another's.
-        self._live: dict[tuple[str, str], OutputStream] = {}
+        self._live: dict[int, OutputStream] = {}  # by number
 
     def model_info(self) -> inference_pb2.ModelInfo:
         return inference_pb2.ModelInfo(
@@ -96,15 +98,16 @@ class RequestProcessor:
         """Of every API key."""
         return list(self._live.values())
 
-    def is_live(self, request_id: str) -> bool:
-        """Whether the caller has a live request with this id."""
-        return (caller.get(), request_id) in self._live
+    async def cancel_own(self, request_id: str) -> bool:
+        """Cancels the caller's request with this id, whichever front end has it."""
+        return await self._directory.cancel_own(caller.get(), request_id)
 
-    def cancel_own(self, request_id: str) -> bool:
-        stream = self._live.get((caller.get(), request_id))
-        if stream is not None:
-            stream.cancel()
-        return stream is not None
+    async def _cancel(self, number: int) -> bool:
+        if (stream := self._live.get(number)) is None:
+            return False
+        was_running = not stream.outcome
+        stream.cancel()
+        return was_running
 
     async def start(
         self,
@@ -112,29 +115,29 @@ class RequestProcessor:
         batch: Sequence[PromptSource] = (),
         timeout: float | None = None,
         is_streamed: bool = False,
+        may_rename: bool = False,
     ) -> OutputStream:
-        """Starts all of a request or none of it. `batch`, if given, replaces the request's prompt."""
+        """Starts all of a request or none of it. `batch`, if given, replaces the request's prompt.
+
+        With `may_rename`, a request whose id is taken gets another.
+        """
         self.check_model(request.model)
         check_count("request_id", len(request.request_id), limits.MAX_REQUEST_ID_CHARS, "characters")
         request_id = request.request_id or secrets.token_hex(16)
-        if self.is_live(request_id):
-            raise RelayError(
-                Reason.DUPLICATE_REQUEST,
-                f"a live request has the id {quoted(request_id)}. Choose another, or leave it empty.",
-                "request_id",
-            )
         chat = request.chat if request.HasField("chat") else None
         sources = batch or [only_source(request.prompt, request.prompt_token_ids, chat)]
         span = start_span(COORDINATOR, "request", caller_traceparent.get())
         origin = Origin(next(self._numbers), request_id, span.traceparent, time.monotonic())
-        key = caller.get(), request_id
-        on_close = functools.partial(self._forget, key, span)
+        on_close = functools.partial(self._forget, origin.number, span)
         stream = OutputStream(origin, self._outputs, Reservation(self._capacity), on_close)
-        self._live[key] = stream
+        self._live[origin.number] = stream
         if timeout is not None:  # the time runs while a prompt is tokenized or a grammar compiled, too
             stream.fail_after(timeout, _timed_out(timeout))
         try:
-            await self._submit(stream, request, sources, is_streamed)
+            opening = Opening(origin, caller.get(), may_rename, min(len(sources), limits.MAX_PROMPTS))
+            opened = await self._directory.open(opening, self._cancel)
+            stream.origin = origin._replace(request_id=opened.request_id)
+            await self._submit(stream, request, sources, opened.seeds, is_streamed)
         except BaseException as error:
             if isinstance(error, Exception):
                 stream.note_outcome(outcome_of(error) if isinstance(error, RelayError) else "internal_error")
@@ -142,11 +145,11 @@ class RequestProcessor:
             raise
         return stream
 
-    def _forget(self, key: tuple[str, str], span: Span, outcome: str) -> None:
-        origin = self._live.pop(key).origin
+    def _forget(self, number: int, span: Span, outcome: str) -> None:
+        origin = self._live.pop(number).origin
         error = "" if outcome in ("finished", "cancelled") else outcome
         span.end(error, request_id=origin.request_id, model=self.model_name, outcome=outcome)
-        self._on_end(origin, outcome)
+        self._directory.close(origin, outcome)
 
     async def prompt_ids(self, text: str, token_ids: Sequence[int]) -> list[int]:
         """The ids that a request with this text, or with these ids, would run."""
@@ -191,6 +194,7 @@ class RequestProcessor:
         stream: OutputStream,
         request: inference_pb2.GenerateRequest,
         sources: Sequence[PromptSource],
+        seeds: Sequence[int],
         is_streamed: bool,
     ) -> None:
         has_default_limit = request.fit_max_tokens or not request.sampling.HasField("max_tokens")
@@ -204,9 +208,10 @@ class RequestProcessor:
         )
         check_count("cache_salt", len(request.cache_salt), limits.MAX_CACHE_SALT_CHARS, "characters")
         shared = shared_spec(sampling, self.tokenizer)
-        seeds = [self._seeds.getrandbits(64) for _ in sources]  # before any wait, so in order of arrival
         prefix = (
-            self._runner.prefix(request.prefix_id) if request.HasField("prefix_id") else node_pb2.Prefix()
+            await self._runner.prefix(request.prefix_id)
+            if request.HasField("prefix_id")
+            else node_pb2.Prefix()
         )
         check_count(
             "prompt",

@@ -77,7 +77,7 @@ class ScriptedRunner:
     def last_prompt(self) -> str:
         return self._tokenizer.decode(self.jobs[-1].prompt.token_ids)
 
-    def prefix(self, prefix_id: int) -> node_pb2.Prefix:
+    async def prefix(self, prefix_id: int) -> node_pb2.Prefix:
         if prefix_id not in self.prefixes:
             raise RelayError(Reason.UNKNOWN_PREFIX, f"no prefix has the id {prefix_id}.", "prefix_id")
         return self.prefixes[prefix_id]

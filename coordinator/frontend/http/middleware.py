@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coordinator import limits
 from coordinator.frontend.http.errors import ANTHROPIC_PREFIX, ErrorResponse, internal_error
+from coordinator.frontend.tally import Held, Tally
 from kvrelay_common.tracing import caller_traceparent
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ _ANTHROPIC_ID_HEADERS = (*_ID_HEADERS, b"request-id")
 class RequestMiddleware:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._held_body_bytes = 0
+        self._held_body_bytes = Tally(Held.BODY_BYTES)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -50,7 +51,7 @@ class RequestMiddleware:
             is_uploading = message.get("more_body", False)
             if size := len(message.get("body", b"")):
                 received_bytes += size
-                self._held_body_bytes += size
+                self._held_body_bytes.add(size)
                 _check_size(received_bytes)
                 self._check_room(received_bytes)
             return message
@@ -74,10 +75,10 @@ class RequestMiddleware:
             log.exception("request %s failed", state["request_id"], extra={"request_id": state["request_id"]})
             await ErrorResponse(internal_error(state["request_id"]))(scope, receive, send_with_id)
         finally:
-            self._held_body_bytes -= received_bytes
+            self._held_body_bytes.add(-received_bytes)
 
     def _check_room(self, body_bytes: int) -> None:
-        if body_bytes > limits.SMALL_BODY_BYTES and self._held_body_bytes > limits.MAX_HELD_BODY_BYTES:
+        if body_bytes > limits.SMALL_BODY_BYTES and self._held_body_bytes.total > limits.MAX_HELD_BODY_BYTES:
             raise HTTPException(429, "the memory for large request bodies is in use. Try again later.")
 
 

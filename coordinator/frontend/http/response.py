@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import secrets
 import time
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -90,22 +89,18 @@ class Responder:
         request: inference_pb2.GenerateRequest,
         batch: Sequence[PromptSource] = (),
     ) -> OutputStream:
-        request.request_id = self._request_id(http, options.request_id)
-        return await self.processor.start(request, batch, options.timeout, options.stream)
+        if in_body := options.request_id:
+            if not PLAIN_REQUEST_ID.fullmatch(in_body):
+                raise bad_request("request_id may have up to 128 letters, digits and _.:/=+@-.", "request_id")
+            http.state.request_id = in_body
+        request.request_id = http.state.request_id
+        # Proxies give one X-Request-Id to a retry, or to all the calls of a trace.
+        may_rename = not in_body
+        return await self.processor.start(request, batch, options.timeout, options.stream, may_rename)
 
     def respond(self, stream: OutputStream, writer: ReplyEncoder, is_streamed: bool) -> Response:
         write_limiter = self._write_limiter if is_streamed else None
         return GenerationResponse(stream, writer, write_limiter, self._encoding_lock)
-
-    def _request_id(self, http: Request, in_body: str | None) -> str:
-        if in_body:
-            if not PLAIN_REQUEST_ID.fullmatch(in_body):
-                raise bad_request("request_id may have up to 128 letters, digits and _.:/=+@-.", "request_id")
-            http.state.request_id = in_body
-        elif self.processor.is_live(http.state.request_id):
-            # Proxies give one X-Request-Id to a retry, or to all the calls of a trace.
-            return f"{http.state.request_id}-{secrets.token_hex(8)}"
-        return http.state.request_id
 
 
 class GenerationResponse(Response):

@@ -45,7 +45,7 @@ async def test_batches_are_admitted_whole_and_the_rest_is_not_tokenized(processo
     assert len(runner.jobs) == len(encoded) == limits.MAX_QUEUED_REQUESTS
     for stream in results[:4]:
         stream.close()
-    assert processor._capacity.prompts == 0
+    assert processor._capacity.prompts.total == 0
 
 
 async def test_a_finished_prompt_leaves_the_queue_before_it_is_read(processor, runner, monkeypatch):
@@ -155,7 +155,7 @@ async def test_large_replies_share_a_budget_that_small_ones_pass(processor, runn
         with refused(Reason.OVERLOADED, "large replies"):
             await service.generate_unary(growing)
     assert len((await service.generate_unary(growing)).choices[0].logprobs) == 501
-    assert processor._capacity.reply_bytes == 0
+    assert processor._capacity.reply_bytes.total == 0
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_a_large_reply_that_is_not_read_delays_nobody_and_is_dropped(server, mon
         eventually(lambda: len(server.runner.jobs) == 2)
         assert call(server.url, COMPLETIONS, {"prompt": "a"}).status == 200
         eventually(lambda: not server.processor.live_requests)
-    assert server.processor._capacity.reply_bytes == 0
+    assert server.processor._capacity.reply_bytes.total == 0
 
 
 def test_a_passed_grpc_deadline_counts_as_timed_out(server, stub):
@@ -209,7 +209,7 @@ async def test_each_key_has_its_own_request_ids(processor, runner):
         with refused(Reason.DUPLICATE_REQUEST):
             await processor.start(request)
         caller.set("bob")
-        assert not processor.is_live("same") and not (await service.cancel(cancel)).cancelled
+        assert not (await service.cancel(cancel)).cancelled
         with contextlib.closing(await processor.start(request)) as bobs:
             assert (await service.cancel(cancel)).cancelled
             assert isinstance(bobs.error, RelayError) and anns.error is None

@@ -89,7 +89,7 @@ def test_a_disconnect_cancels_every_job(server, stream, said):
     connection = send(server.url, COMPLETIONS, {"prompt": ["a", "b"], "stream": stream, "request_id": "gone"})
     eventually(lambda: server.runner.running == 2)
     connection.close()
-    eventually(lambda: server.runner.running == 0 and not server.processor.is_live("gone"))
+    eventually(lambda: server.runner.running == 0 and not server.processor.live_requests)
 
 
 def test_an_http_client_that_stops_reading_gets_an_error_event(server, monkeypatch):

@@ -63,7 +63,7 @@ def test_hanging_up_cancels_the_job(server, stub, streamed):
     call = start(GenerateRequest(prompt="a", request_id="gone"))
     eventually(lambda: server.runner.running == 1)
     call.cancel()
-    eventually(lambda: server.runner.running == 0 and not server.processor.is_live("gone"))
+    eventually(lambda: server.runner.running == 0 and not server.processor.live_requests)
 
 
 def test_a_failure_comes_after_the_tokens_before_it(server, stub):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kvrelay_proto.block_hash import state_key, window_key
@@ -181,6 +181,10 @@ class BlockPool:
         block = self._caches[group].get(key)
         return [] if block is None else [block]
 
+    def blocks_by_key(self, group: int) -> Mapping[bytes, int]:
+        """Of a group that has pages."""
+        return self._caches[group]
+
     def is_demoted(self, block: int) -> bool:
         return block in self._demoted
 
@@ -193,12 +197,8 @@ class BlockPool:
         releases = Counter(itertools.chain.from_iterable(holdings))
         return {block for block, count in releases.items() if self._ref_counts[block] == count}
 
-    def cache(self, group: int, block: int, key: bytes) -> None:
-        """Caches a full, written block, which makes it read-only. The first block for a key stays."""
-        self.cache_all(group, [block], [key])
-
     def cache_all(self, group: int, blocks: list[int], keys: list[bytes]) -> None:
-        """The same for many of one group's blocks. A hand-off waits for this, so it works in bulk."""
+        """Caches a group's full, written blocks, which makes them read-only. A key's first block stays."""
         self._tainted.difference_update(blocks)  # every position has been written again
         cache, group_of = self._caches[group], self._group_of
         if not cache.keys().isdisjoint(keys):
@@ -218,8 +218,16 @@ class BlockPool:
             for key in keys:
                 self.on_cached((group, key))
 
-    def cache_entry(self, group: int, key: bytes, blocks: list[int]) -> None:
-        self.cache(group, blocks[0], key)
+    def cache_entries(self, entries: Iterable[tuple[Entry, list[int]]]) -> None:
+        """The same for entries of any groups, each with its blocks."""
+        groups: dict[int, dict[bytes, list[int]]] = defaultdict(dict)
+        for (group, key), blocks in entries:
+            groups[group][key] = blocks
+        for group, blocks_by_key in groups.items():
+            self._cache_group(group, blocks_by_key)
+
+    def _cache_group(self, group: int, blocks_by_key: dict[bytes, list[int]]) -> None:
+        self.cache_all(group, [block for (block,) in blocks_by_key.values()], list(blocks_by_key))
 
     def drop(self, group: int, key: bytes) -> None:
         """Takes an entry out of the cache, if it is there and not pinned."""
@@ -338,11 +346,12 @@ class HybridBlockPool(BlockPool):
             return super().blocks_of(group, key)
         return self.states[key].blocks[:] if key in self.states else []
 
-    def cache_entry(self, group: int, key: bytes, blocks: list[int]) -> None:
-        if group == self._state_group:
+    def _cache_group(self, group: int, blocks_by_key: dict[bytes, list[int]]) -> None:
+        if group != self._state_group:
+            super()._cache_group(group, blocks_by_key)
+            return
+        for key, blocks in blocks_by_key.items():
             self.cache_state(key, blocks, turn_key=key)
-        else:
-            self.cache(group, blocks[0], key)
 
     def cache_state(self, key: bytes, blocks: list[int], turn_key: bytes) -> None:
         """Caches held blocks, which makes them read-only. The first state for a key stays."""

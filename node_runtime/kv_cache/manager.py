@@ -348,9 +348,8 @@ class KVCacheManager:
         """For confirmed staging that ends at a block's edge and will not run. A hit on it comes next."""
         kv = staging.kv
         if self.states:
-            self.pool.cache_entry(
-                self._paged, kv.keys[len(staging.tokens) // self.block_size - 1], kv.tables[-1]
-            )
+            key = kv.keys[len(staging.tokens) // self.block_size - 1]
+            self.pool.cache_entries([((self._paged, key), kv.tables[-1])])
         self.pool.count_hit(kv.blocks)
 
     def can_lend(self, kv: SequenceKV, tokens: int) -> bool:

@@ -76,13 +76,16 @@ class _Lookup:
         return self._pool.has(group, key) or self._tier_of(group, key) is not None
 
     def leading(self, group: int, keys: list[bytes]) -> list[int]:
-        pool = self._pool
-        blocks = pool.leading(group, keys)
+        """A prompt that waits for room is looked up at every step, so this makes no call for each block."""
+        blocks, in_pool = self._pool.leading(group, keys), self._pool.blocks_by_key(group)
+        on_host = self._host.blocks_by_key(group) if self._host else {}
         for key in keys[len(blocks) :]:
-            if pool.has(group, key):
-                blocks += pool.blocks_of(group, key)
-            elif tier := self._tier_of(group, key):
-                blocks.append(tier)
+            if key in in_pool:
+                blocks.append(in_pool[key])
+            elif key in on_host:
+                blocks.append(ON_HOST)
+            elif (group, key) in self._disk:
+                blocks.append(ON_DISK)
             else:
                 break
         return blocks
@@ -108,6 +111,7 @@ class CacheTiers:
         self.stats = {ON_HOST: TierStats(), ON_DISK: TierStats()}
         self.block_seconds = 0.0  # the least that a copy to or from the host has taken, for each block
         self._sizes = sizes
+        self._entry_blocks = [sizes.entry_blocks(group) for group in range(len(sizes.groups))]
         self._pool = pool
         self._lookups = _Lookup(sizes, pool, host, set()), _Lookup(sizes, pool, host, self.disk)
         self._copies: list[TierCopy] = []  # not yet taken
@@ -236,11 +240,9 @@ class CacheTiers:
 
     def parts(self, entries: Iterable[Entry], *columns: list[int]) -> Iterator[tuple[list[int], ...]]:
         """Each entry's blocks in each of a copy's lists."""
-        start = 0
-        for group, _ in entries:
-            end = start + self._sizes.entry_blocks(group)
-            yield tuple(column[start:end] for column in columns)
-            start = end
+        edges = itertools.accumulate((self._entry_blocks[group] for group, _ in entries), initial=0)
+        places = list(itertools.starmap(slice, itertools.pairwise(edges)))
+        return zip(*(map(column.__getitem__, places) for column in columns), strict=True)
 
     def unchanged(self, save: TierCopy) -> list[bool]:
         """Whether each entry has stayed cached since the save began, so that the right bytes were read."""
@@ -267,16 +269,7 @@ class CacheTiers:
         if copy.tier == ON_DISK:
             self._is_writing = False
         elif host := self.host:
-            parts = self.parts(copy.entries, copy.blocks, copy.host_blocks)
-            for entry, (blocks, saved), is_sound in zip(
-                copy.entries, parts, self.unchanged(copy), strict=True
-            ):
-                if is_sound:
-                    host.cache_entry(*entry, saved)
-                    self._pool.finish_saving(blocks)
-            host.release(
-                copy.host_blocks[::-1], is_chain=False
-            )  # it evicts in the order in which the pool did
+            self._finish_save(host, copy)
 
     def take_disk_notes(self) -> tuple[list[DiskUse], list[Entry]]:
         """What the disk should count as used, and what it should drop. A use waits for its entries' saves."""
@@ -322,10 +315,16 @@ class CacheTiers:
         if any(tier in table for table in hit.tables[paged:]):
             yield paged, keys[hit.tokens // self._sizes.block_size - 1]
 
+    def _finish_save(self, host: BlockPool, save: TierCopy) -> None:
+        parts = zip(save.entries, self.parts(save.entries, save.blocks, save.host_blocks), strict=True)
+        sound = list(itertools.compress(parts, self.unchanged(save)))
+        host.cache_entries((entry, saved) for entry, (_, saved) in sound)
+        self._pool.finish_saving(block for _, (blocks, _) in sound for block in blocks)
+        host.release(save.host_blocks[::-1], is_chain=False)  # it evicts in the order in which the pool did
+
     def _finish_load(self, copy: TierCopy, failed: Collection[Entry]) -> None:
-        for entry, (blocks,) in zip(copy.entries, self.parts(copy.entries, copy.blocks), strict=True):
-            if entry not in failed:
-                self._pool.cache_entry(*entry, blocks)
+        parts = zip(copy.entries, self.parts(copy.entries, copy.blocks), strict=True)
+        self._pool.cache_entries((entry, blocks) for entry, (blocks,) in parts if entry not in failed)
         self._loading.difference_update(copy.entries)
         self._drop_from_disk(failed)
         if host := self.host:
@@ -333,25 +332,32 @@ class CacheTiers:
             host.demote(reversed(copy.host_blocks))  # the pool has them now
 
     def _save_to_host(self, host: BlockPool, count: int, one_copy: bool = False) -> None:
-        pool, copy = self._pool, TierCopy(ON_HOST)
-        least = max(1, min(host.total, self._sizes.state_blocks))
-        while count > 0 and host.available >= least and (victim := pool.start_saving()):
+        """The first copy is short, since a step may be waiting for it. Each further one is twice as long."""
+        size = _SAVE_BLOCKS
+        while count > 0:
+            copy, taken = self._next_save(host, count, size)
+            if copy.blocks:
+                self._copies.append(copy)
+            if one_copy or len(copy.blocks) < size:
+                return
+            count, size = count - taken, 2 * size
+
+    def _next_save(self, host: BlockPool, count: int, size: int) -> tuple[TierCopy, int]:
+        """A copy of about `size` of the next `count` blocks, and how many of those it has dealt with."""
+        pool, copy, taken = self._pool, TierCopy(ON_HOST), 0
+        room, least = host.available, max(1, min(host.total, self._sizes.state_blocks))
+        while taken < count and len(copy.blocks) < size and room >= least and (victim := pool.start_saving()):
             entry, blocks = victim
-            count -= len(blocks)
-            if (saved := host.blocks_of(*entry)) or len(blocks) > host.available:
+            taken += len(blocks)
+            if (saved := host.blocks_of(*entry)) or len(blocks) > room:
                 host.hold(saved)
                 host.release(saved)
                 pool.finish_saving(blocks)
-                continue
-            self._add_to_save(copy, entry, blocks)
-            copy.host_blocks += host.allocate(len(blocks))
-            if len(copy.blocks) >= _SAVE_BLOCKS:
-                if one_copy:
-                    break
-                self._copies.append(copy)
-                copy = TierCopy(ON_HOST)
-        if copy.blocks:
-            self._copies.append(copy)
+            else:
+                self._add_to_save(copy, entry, blocks)
+                room -= len(blocks)
+        copy.host_blocks = host.allocate(len(copy.blocks))
+        return copy, taken
 
     def _write_later(self, entry: Entry) -> None:
         if entry not in self.disk:

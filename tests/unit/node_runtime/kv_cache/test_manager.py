@@ -85,7 +85,7 @@ def test_eviction_takes_the_oldest_tail_first_and_never_a_pin():
     pool = BlockPool(4, B)
     blocks = pool.allocate(4)
     for block, key in zip(blocks, (b"a", b"b", b"c", b"d"), strict=True):
-        pool.cache(0, block, key)
+        pool.cache_all(0, [block], [key])
     pool.pin(blocks[3:])
     pool.release(blocks)
     assert pool.take_changes() == dict.fromkeys((b"a", b"b", b"c", b"d"), True)

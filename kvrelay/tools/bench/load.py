@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass
 
 from kvrelay.tools.bench.figures import Figure
-from kvrelay.tools.loadgen.agents import AgentLoad, run_agents
+from kvrelay.tools.loadgen.agents import AgentLoad, Agents
 from kvrelay.tools.loadgen.goodput import ENOUGH, GoodputSearch
 from kvrelay.tools.loadgen.http_client import BodyOptions, HttpClient
 from kvrelay.tools.loadgen.summary import Summary, Targets, Trial
@@ -61,7 +61,9 @@ class LoadSuites:
                 "Lower --input-len, --turns or --turn-len."
             )
         self._announce("running agents", agents.agents * (1 + agents.turns))
-        trial = await run_agents(self._client, agents, self._plan.options)
+        running = Agents(self._client, agents, self._plan.options)
+        await running.first_turns()
+        trial = await running.further_turns()
         self._require_answers(trial)
         return agents_figure(agents, trial, self._plan.targets)
 

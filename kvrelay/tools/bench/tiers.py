@@ -15,7 +15,7 @@ import torch
 from kvrelay.tools.bench.figures import Figure
 from kvrelay.tools.bench.load import agents_figure
 from kvrelay.tools.harness import Harness
-from kvrelay.tools.loadgen.agents import AgentLoad, run_agents
+from kvrelay.tools.loadgen.agents import AgentLoad, Agents
 from kvrelay.tools.loadgen.grpc_client import GrpcClient
 from kvrelay.tools.loadgen.http_client import BodyOptions, HttpClient, connect_http
 from kvrelay.tools.loadgen.summary import Summary, Targets
@@ -27,13 +27,18 @@ from node_runtime.settings import HEARTBEAT_SECONDS
 
 # The documents are this many times the pool.
 _DOCUMENTS_TO_POOL = 1.14
+_ASKED_IN_POOL = 9
+# A tier that has not grown for so long has all that it wants.
+_GROWTH_SECONDS = 1.5
 _COPY_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class TierLoad:
-    kv_blocks: int  # unless --kv-blocks is given
-    host_cache_gib: float  # unless --host-cache-gib is given; the documents and the agents fit together
+    # The pool for the documents, and that for the other loads, unless --kv-blocks is given.
+    document_blocks: int
+    agent_blocks: int
+    host_cache_gib: float  # unless --host-cache-gib is given
     document: int
     question: int
     turns: int
@@ -45,8 +50,9 @@ class TierLoad:
     new_rounds: int
 
 
-GPU_LOAD = TierLoad(8192, 48, 16_000, 32, 2, 256, 64, 0.2, 4096, 16, 4)
-CPU_LOAD = TierLoad(64, 0.25, 240, 8, 2, 16, 8, 0.01, 128, 4, 4)
+# The documents' pool is about what Llama-3.1-8B leaves of an H100.
+GPU_LOAD = TierLoad(27_500, 8192, 32, 16_000, 32, 2, 256, 64, 0.2, 4096, 16, 4)
+CPU_LOAD = TierLoad(64, 64, 0.25, 240, 8, 2, 16, 8, 0.01, 128, 4, 4)
 
 
 class NodeUnderTest:
@@ -59,7 +65,7 @@ class NodeUnderTest:
         load, http, prompts = self._load, self._http, Prompts(self._client.vocab_size)
         count = math.ceil(_DOCUMENTS_TO_POOL * await self._pool_tokens() / load.document)
         documents = [prompts.token_ids(TraceRequest(0.0, load.document, 1)) for _ in range(count)]
-        self._harness.announce("asking about documents", 4 * count)
+        self._harness.announce("asking about documents", 3 * count + _ASKED_IN_POOL + 1)
 
         async def ask(document: list[int]) -> Timing:
             question = prompts.token_ids(TraceRequest(0.0, load.question, 1))
@@ -68,8 +74,9 @@ class NodeUnderTest:
 
         for document in documents:
             await ask(document)
+        waited = await self._until_pinned()
         laps = [await ask(document) for document in documents * 2]
-        in_pool = [await ask(documents[-1]) for _ in range(count + 1)][1:]
+        in_pool = [await ask(documents[-1]) for _ in range(_ASKED_IN_POOL + 1)][1:]
         if min(each.cached_tokens or 0 for each in laps) < load.document // 2:
             raise BenchError("a document was computed again. Raise --host-cache-gib, or lower --kv-blocks.")
         (node,) = await self._settled_nodes()
@@ -83,7 +90,11 @@ class NodeUnderTest:
                 f"First token for a {what} of {count} asked about in turn, at worst",
                 max(times),
                 "ms",
-                details={"median": statistics.median(times), "host_tokens": node.host_cache.hit_tokens},
+                details={
+                    "median": statistics.median(times),
+                    "host_tokens": node.host_cache.hit_tokens,
+                    "waited_for_pinning_s": waited,
+                },
                 curves={"first_token_ms": times},
             ),
             Figure(
@@ -107,9 +118,14 @@ class NodeUnderTest:
         count = math.ceil(2 * await self._pool_tokens() / load.document)
         agents = AgentLoad(count, load.turns, load.document, load.added, load.output, load.pause_seconds)
         self._harness.announce("running agents", count * (1 + load.turns))
-        trial = await run_agents(self._http, agents, self._options)
+        running = Agents(self._http, agents, self._options)
+        await running.first_turns()
+        waited = await self._until_pinned()
+        trial = await running.further_turns()
         require_success(trial.timings)
-        return agents_figure(agents, trial, self._targets)
+        figure = agents_figure(agents, trial, self._targets)
+        figure.details["waited_for_pinning_s"] = waited
+        return figure
 
     async def no_reuse(self) -> Figure:
         """Run it on a full pool, so that each new block evicts one."""
@@ -130,14 +146,27 @@ class NodeUnderTest:
         (node,) = await self._client.nodes()
         return node.blocks.total * node.blocks.size
 
+    async def _until_pinned(self) -> float:
+        """A tier pins its memory once, and kernel launches wait meanwhile. Returns the seconds waited."""
+        began, allocated = time.perf_counter(), -1
+        while True:
+            (node,) = await self._client.nodes()
+            tier = node.host_cache
+            if node.device == "cpu" or tier.allocated_bytes in (allocated, tier.total_bytes):
+                return time.perf_counter() - began
+            allocated = tier.allocated_bytes
+            await asyncio.sleep(_GROWTH_SECONDS)
+
     async def _settled_nodes(self) -> list[admin_pb2.NodeStatus]:
         await asyncio.sleep(2 * HEARTBEAT_SECONDS)
         return await self._client.nodes()
 
 
 @contextlib.asynccontextmanager
-async def start_node(harness: Harness, load: TierLoad, has_tier: bool) -> AsyncIterator[NodeUnderTest]:
-    harness = harness.with_defaults(kv_blocks=load.kv_blocks, host_cache_gib=load.host_cache_gib)
+async def start_node(
+    harness: Harness, load: TierLoad, blocks: int, has_tier: bool = True
+) -> AsyncIterator[NodeUnderTest]:
+    harness = harness.with_defaults(kv_blocks=blocks, host_cache_gib=load.host_cache_gib)
     harness = harness if has_tier else harness.changed(host_cache_gib=0)
     async with (
         harness.one_node() as (client, cluster, _),
@@ -148,11 +177,15 @@ async def start_node(harness: Harness, load: TierLoad, has_tier: bool) -> AsyncI
 
 
 async def figures(harness: Harness, load: TierLoad) -> AsyncIterator[Figure]:
-    async with start_node(harness, load, has_tier=True) as node:
+    async with contextlib.AsyncExitStack() as stack:
+        node = await stack.enter_async_context(start_node(harness, load, load.document_blocks))
         for figure in await node.documents():
             yield figure
+        if load.agent_blocks != load.document_blocks and not harness.settings.kv_blocks:
+            await stack.aclose()
+            node = await stack.enter_async_context(start_node(harness, load, load.agent_blocks))
         with_tier = [await node.agents(), await node.no_reuse()]
-    async with start_node(harness, load, has_tier=False) as node:
+    async with start_node(harness, load, load.agent_blocks, has_tier=False) as node:
         for figure, without in zip(with_tier, [await node.agents(), await node.no_reuse()], strict=True):
             figure.details |= {"without_the_tier": without.value, "times_that": figure.value / without.value}
             yield figure

@@ -67,9 +67,15 @@ class _Agent:
         return timings
 
 
-async def run_agents(client: HttpClient, load: AgentLoad, options: BodyOptions) -> Trial:
-    """Gives the further turns. They begin when all first turns, which no cache can help, have ended."""
-    agents = [_Agent(client, load, options, seed) for seed in range(load.agents)]
-    await gather_or_cancel(agent.turn(load.first_tokens) for agent in agents)
-    by_agent = await gather_or_cancel(agent.further_turns() for agent in agents)
-    return Trial(Workload([], load.agents), [timing for timings in by_agent for timing in timings])
+class Agents:
+    def __init__(self, client: HttpClient, load: AgentLoad, options: BodyOptions) -> None:
+        self._load = load
+        self._agents = [_Agent(client, load, options, seed) for seed in range(load.agents)]
+
+    async def first_turns(self) -> None:
+        """No cache can help these, so they are not measured."""
+        await gather_or_cancel(agent.turn(self._load.first_tokens) for agent in self._agents)
+
+    async def further_turns(self) -> Trial:
+        by_agent = await gather_or_cancel(agent.further_turns() for agent in self._agents)
+        return Trial(Workload([], self._load.agents), [timing for timings in by_agent for timing in timings])

@@ -132,6 +132,7 @@ class TierConnector:
 
         if host := tiers.host:
             describe(load.host_cache, ON_HOST, self._host_capacity * size, (host.total - host.free) * size)
+            load.host_cache.allocated_bytes = host.total * size
         if index := self._index:
             describe(load.disk_cache, ON_DISK, index.limit, index.used)
 

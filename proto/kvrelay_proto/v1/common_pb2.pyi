@@ -102,7 +102,7 @@ class BlockCounts(_message.Message):
     def __init__(self, size: _Optional[int] = ..., total: _Optional[int] = ..., free: _Optional[int] = ..., cached: _Optional[int] = ..., pinned: _Optional[int] = ..., in_use: _Optional[int] = ...) -> None: ...
 
 class TierUse(_message.Message):
-    __slots__ = ("total_bytes", "used_bytes", "hit_tokens", "saved_bytes", "loaded_bytes", "failed_blocks", "load_bytes_per_second")
+    __slots__ = ("total_bytes", "used_bytes", "hit_tokens", "saved_bytes", "loaded_bytes", "failed_blocks", "load_bytes_per_second", "allocated_bytes")
     TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -110,6 +110,7 @@ class TierUse(_message.Message):
     LOADED_BYTES_FIELD_NUMBER: _ClassVar[int]
     FAILED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     LOAD_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
     total_bytes: int
     used_bytes: int
     hit_tokens: int
@@ -117,4 +118,5 @@ class TierUse(_message.Message):
     loaded_bytes: int
     failed_blocks: int
     load_bytes_per_second: float
-    def __init__(self, total_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., saved_bytes: _Optional[int] = ..., loaded_bytes: _Optional[int] = ..., failed_blocks: _Optional[int] = ..., load_bytes_per_second: _Optional[float] = ...) -> None: ...
+    allocated_bytes: int
+    def __init__(self, total_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., saved_bytes: _Optional[int] = ..., loaded_bytes: _Optional[int] = ..., failed_blocks: _Optional[int] = ..., load_bytes_per_second: _Optional[float] = ..., allocated_bytes: _Optional[int] = ...) -> None: ...

@@ -109,18 +109,6 @@ def hand_off_bytes(layout: KvLayout, tokens: int, cached: int = 0) -> int:
     return layout.width * total
 
 
-def pool_shape(layout: KvLayout, blocks: int) -> tuple[int, ...]:
-    sizes = {
-        "layer": layout.layers,
-        "block": blocks,
-        "key or value": 2,
-        "head": layout.head_count,
-        "token": layout.block_size,
-        "dim": layout.head_dim,
-    }
-    return tuple(sizes[axis] for axis in POOL_AXES[layout.page_order])
-
-
 def identity(layout: KvLayout) -> bytes:
     """Equal for two layouts exactly when the same tokens give them the same KV."""
     shared = "|".join(str(getattr(layout, name)) for name in _SHARED_FIELDS).encode()

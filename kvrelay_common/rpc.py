@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import os
 import re
 import socket
 import time
@@ -14,6 +15,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import grpc
+import psutil
 from google.protobuf import descriptor, message_factory
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -35,6 +37,8 @@ UNLIMITED = -1
 _MAX_STATUS_BYTES = 2000
 _PENDING_CALLS = 2**16
 _FREE_PORT_TRIES = 8
+# A server that shares its port asks each client to connect again this often, give or take a tenth.
+_CONNECTION_SECONDS = 5.0
 
 # Gives the authentication that a service needs, by the service's full name.
 AuthOfService = Callable[[str], BearerAuth | None]
@@ -135,6 +139,26 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         ) from None
 
 
+def reserve_port(host: str, ports: range, flag: str) -> socket.socket:
+    """Keeps the first free one of the ports for shared RpcServers, without listening there."""
+    for port in ports:
+        try:
+            with listen(host, port, flag) as trial:
+                family, place = trial.family, trial.getsockname()
+        except StartupError:
+            if len(ports) == 1:
+                raise
+            continue
+        reserved = socket.socket(family)
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        reserved.bind(place)
+        # With this option, any program could bind the port while no server listens there.
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        return reserved
+    raise StartupError(f"no port from {ports[0]} to {ports[-1]} is free on {host}. Widen {flag}.")
+
+
 def bind_first(
     server: grpc.Server | grpc.aio.Server,
     host: str,
@@ -158,6 +182,16 @@ def bind_first(
     if len(ports) > 1:
         raise StartupError(f"no port from {ports[0]} to {ports[-1]} is free on {host}. Widen {flag}.")
     raise failure
+
+
+def _bind_shared(server: grpc.aio.Server, host: str, port: int, tls: grpc.ServerCredentials | None) -> int:
+    ip = str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
+    address = join_address(host if "%" in host else ip, port)
+    try:
+        with _without_ipv6(ip, port):
+            return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+    except RuntimeError:
+        raise StartupError(f"cannot listen on {address}, which another program has taken.") from None
 
 
 @contextlib.contextmanager
@@ -187,14 +221,19 @@ class RpcServer:
         pings: bool = False,
         auth_of: AuthOfService | None = None,
         tls: grpc.ServerCredentials | None = None,
+        shared: bool = False,
     ) -> None:
-        """With `pings`, the calls of a caller that has been frozen or cut off for 15 s are ended."""
+        """With `pings`, the calls of a caller that has been frozen or cut off for 15 s are ended.
+
+        A `shared` server takes a port from `reserve_port`, beside other processes. It is given its part of
+        the new connections from this call on, so start it soon.
+        """
         self._server = grpc.aio.server(
             interceptors=[AuthInterceptor(auth_of)] if auth_of else None,
             options=(
                 ("grpc.max_receive_message_length", max_request_bytes),
                 # gRPC's default lets a second server share the port silently.
-                ("grpc.so_reuseport", 0),
+                ("grpc.so_reuseport", int(shared)),
                 ("grpc.http2.max_ping_strikes", 0),
                 # Above its default of 1,000, gRPC cancels calls that our own limits would queue or refuse.
                 ("grpc.server.max_pending_requests", _PENDING_CALLS),
@@ -202,11 +241,16 @@ class RpcServer:
                 # By default it also cancels a call that has waited for 30 s, whatever its deadline.
                 ("grpc.server_max_unrequested_time_in_server", 24 * 3600),
                 *(_PINGS if pings else ()),
+                # Stopping a server cancels the calls that have just arrived. This is the only other way to
+                # send clients to another process, and it lets their open calls go on.
+                *([("grpc.max_connection_age_ms", int(_CONNECTION_SECONDS * 1000))] if shared else ()),
             ),
         )
-        self.port = bind_first(
-            self._server, host, range(port, port + 1) if isinstance(port, int) else port, flag, tls
-        )
+        ports = range(port, port + 1) if isinstance(port, int) else port
+        if shared:
+            self.port = _bind_shared(self._server, host, ports[0], tls)
+        else:
+            self.port = bind_first(self._server, host, ports, flag, tls)
         self._services: list[str] = []
         self._health = health.aio.HealthServicer()
 
@@ -236,6 +280,20 @@ class RpcServer:
         states = health_pb2.HealthCheckResponse
         for name in services:
             await self._health.set(name, states.SERVING if serving else states.NOT_SERVING)
+
+    async def stop_listening(self) -> None:
+        """Leaves a shared port to the other processes, and returns once no new call can arrive."""
+        # gRPC has no call that closes only its listening sockets, so idle ones are put in their place.
+        for each in await self._sockets(psutil.CONN_LISTEN):
+            with socket.socket(each.family) as idle:
+                os.dup2(idle.fileno(), each.fd, inheritable=False)
+        deadline = time.monotonic() + 1.3 * _CONNECTION_SECONDS
+        while await self._sockets(psutil.CONN_ESTABLISHED) and time.monotonic() < deadline:
+            await asyncio.sleep(0.5)
+
+    async def _sockets(self, status: str) -> list[Any]:
+        own = await asyncio.to_thread(psutil.Process().net_connections, "tcp")
+        return [each for each in own if each.status == status and each.laddr.port == self.port]
 
     async def stop(self, grace: float | None = None) -> None:
         await self._server.stop(grace)

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from coordinator.bad_input import quoted
 from coordinator.cluster.node_client import NodeClient
@@ -31,6 +32,14 @@ class Fingerprints:
 
     config: str
     tokenizer: str
+
+
+class Footprint(NamedTuple):
+    """What a launcher must allow for when it places another node beside this one."""
+
+    cluster_id: int
+    held_bytes: int
+    weights_and_pool_bytes: int
 
 
 class NodeRegistry:
@@ -87,6 +96,16 @@ class NodeRegistry:
         """
         speakers = (each for each in self.clients.values() if not each.replica or each.draining.is_set())
         return {each.node_id: each.ready for each in speakers}
+
+    def footprints(self) -> dict[str, Footprint]:
+        return {
+            name: Footprint(
+                each.info.cluster_id,
+                each.load.memory.held,
+                each.load.memory.weights + each.load.memory.kv_pool,
+            )
+            for name, each in self.clients.items()
+        }
 
     def decoders(self) -> list[NodeClient]:
         """The ready decode nodes. While there is none, the prompt nodes take over."""
@@ -164,8 +183,8 @@ class NodeRegistry:
             raise RelayError(
                 Reason.INCOMPATIBLE,
                 f"it has other weights than this cluster serves (model_fingerprint is {digest}, "
-                f"not {self.weights_digest}). Put the cluster's weights back, or restart the cluster "
-                "to serve the new ones.",
+                f"not {self.weights_digest}). Put the cluster's weights back, or serve the new ones "
+                "with `kvrelay apply`.",
             )
         if self.layout and not difference:
             difference = layout.mismatch(self.layout, info.layout)

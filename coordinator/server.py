@@ -31,6 +31,7 @@ from coordinator.frontend.grpc import InferenceService
 from coordinator.frontend.http.app import create_app
 from coordinator.frontend.http.auth import AuthMiddleware
 from coordinator.frontend.http.cors import InferenceCorsMiddleware
+from coordinator.frontend.http.direct_writes import DirectHttpProtocol
 from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.frontend.tokenizer import ModelTokenizer
 from coordinator.limits import MAX_BODY_BYTES
@@ -132,7 +133,9 @@ class Coordinator:
         options: dict[str, Any] = {"lifespan": "off", "ws": "none", "timeout_keep_alive": 75}
         if identity := self._access.identity:
             options |= {"ssl_certfile": str(identity.certificate), "ssl_keyfile": str(identity.key)}
-        http = _HttpServer(uvicorn.Config(app, log_config=None, access_log=False, **options))
+        http = _HttpServer(
+            uvicorn.Config(app, http=DirectHttpProtocol, log_config=None, access_log=False, **options)
+        )
         http_task = asyncio.create_task(http.serve([self._http_socket]))
         duties = [
             asyncio.create_task(each) for each in (membership.watch(), self._report_health(), monitor.run())

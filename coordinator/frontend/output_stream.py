@@ -6,13 +6,12 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from coordinator import limits
 from coordinator.frontend.admission import Reservation
 from coordinator.frontend.chat.reply_format import PLAIN
 from coordinator.frontend.output_processor import Delta, OutputProcessor, PromptOutput
-from coordinator.frontend.write_limiter import WriteLimiter
 from coordinator.job import Job, Origin, outcome_of
 from kvrelay_common.rpc import call_deadline
 from kvrelay_proto.errors import Reason, RelayError
@@ -24,6 +23,11 @@ T = TypeVar("T")
 _MAX_TOKENS_IN_READ = 512
 # A gRPC client hangs up at its deadline, which comes a little before the server's copy of it.
 _DEADLINE_SLACK_SECONDS = 0.1
+
+
+class WritePacer(Protocol):
+    def admit(self, turn: asyncio.Future[None]) -> None:
+        """The stream has new deltas. Resolving `turn` lets its reader take them."""
 
 
 class OutputStream:
@@ -58,7 +62,7 @@ class OutputStream:
         self._jobs_accepted = self._jobs_finished = self._jobs_ended = 0
         self._unread: deque[Delta] = deque()
         self._unread_tokens = 0
-        self._write_limiter: WriteLimiter | None = None
+        self._pacer: WritePacer | None = None
         self._reader: asyncio.Future[None] | None = None
 
     @property
@@ -106,12 +110,12 @@ class OutputStream:
                 raise self.error
             await self._next_wake()
 
-    async def read(self, write_limiter: WriteLimiter | None = None) -> list[Delta]:
+    async def read(self, pacer: WritePacer | None = None) -> list[Delta]:
         """Waits for deltas. A failure is raised after those that came before it."""
         if self.error is not None or self._jobs_ended == len(self.prompts):
             await asyncio.sleep(0)  # a reader that is catching up must not keep the loop to itself
         else:
-            self._write_limiter = write_limiter
+            self._pacer = pacer
             self._reader = self._loop.create_future()
             if self._unread:
                 self._call_reader(self._unread[0])
@@ -132,6 +136,19 @@ class OutputStream:
         self._unread_tokens -= tokens
         if self._check is not None:
             await self._check_finished(self._check, deltas)
+        return deltas
+
+    def take_ordinary_deltas(self) -> list[Delta]:
+        """All unread deltas, if each is in the middle of its choice and they are quick to encode."""
+        if self._check is not None or self._unread_tokens > _MAX_TOKENS_IN_READ:
+            return []
+        deltas = [*self._unread]
+        for delta in deltas:
+            if delta.is_first or delta.finish_reason:
+                return []
+            delta.is_open = False
+        self._unread.clear()
+        self._unread_tokens = 0
         return deltas
 
     def check_outputs(
@@ -197,7 +214,7 @@ class OutputStream:
         # These all point back here or at each other, and would wait for the cycle collector.
         for prompt in self.prompts:
             prompt.forget_choices()
-        self.prompts, self.error = [], None
+        self.prompts, self.error, self._pacer = [], None, None
         self._unread.clear()
         if self._on_close is not None:
             self._on_close(self.outcome)
@@ -257,11 +274,11 @@ class OutputStream:
         return self._reader
 
     def _call_reader(self, delta: Delta) -> None:
-        """A choice's first token never waits for the write limiter."""
-        if self._write_limiter is None or delta.is_first:
+        """A choice's first token never waits for the pacer."""
+        if self._pacer is None or delta.is_first:
             self._wake()
         elif self._reader is not None and not self._reader.done():
-            self._write_limiter.admit(self._reader)
+            self._pacer.admit(self._reader)
 
     def _wake(self) -> None:
         if self._reader is not None and not self._reader.done():

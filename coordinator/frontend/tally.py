@@ -37,6 +37,9 @@ class TallyTable:
             file.flush()
             return cls(os.dup(file.fileno()))
 
+    def close(self) -> None:
+        os.close(self.descriptor)
+
     def write(self, row: int, held: Held, count: int) -> None:
         self._counts[row * len(Held) + held] = count
 

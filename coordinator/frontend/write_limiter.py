@@ -1,4 +1,4 @@
-"""Limits the rate of writes over all streams of a protocol."""
+"""Limits the rate of writes over all gRPC streams of a process."""
 
 from __future__ import annotations
 

@@ -14,6 +14,7 @@ import uvloop
 from coordinator import limits
 from coordinator.frontend.grpc import InferenceService
 from coordinator.frontend.http.app import create_app
+from coordinator.frontend.http.direct_writes import DirectHttpProtocol
 from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.frontend.tokenizer import ModelTokenizer
 from coordinator.job import AbortChoice, AbortJob, Job, JobEnd, OutputBatch, PromptResult
@@ -146,7 +147,10 @@ class ScriptedServer:
         self._socket = socket.create_server(("127.0.0.1", 0))
         self.port = self._socket.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
-        self._http = uvicorn.Server(uvicorn.Config(self.app, log_config=None, timeout_graceful_shutdown=1))
+        config = uvicorn.Config(
+            self.app, http=DirectHttpProtocol, log_config=None, timeout_graceful_shutdown=1
+        )
+        self._http = uvicorn.Server(config)
         self._thread = threading.Thread(target=lambda: uvloop.run(self._serve()), daemon=True)
         self._thread.start()
         eventually(lambda: self._http.started)

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from coordinator import limits
 from coordinator.bad_input import bad_request
+from coordinator.frontend.http.direct_writes import DirectWriter, WriteRounds
 from coordinator.frontend.http.errors import internal_error
 from coordinator.frontend.http.middleware import PLAIN_REQUEST_ID
 from coordinator.frontend.http.request import disconnection
@@ -22,7 +23,6 @@ from coordinator.frontend.output_processor import Delta
 from coordinator.frontend.output_stream import OutputStream
 from coordinator.frontend.prompts import PromptSource
 from coordinator.frontend.request_processor import RequestProcessor
-from coordinator.frontend.write_limiter import WriteLimiter
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import inference_pb2
 
@@ -41,8 +41,6 @@ _SIZE_OF_LOGPROB = 3
 _TURN_SECONDS = 0.001
 # A reply that is complete by this size is sent in one part, with its Content-Length.
 _PART_BYTES = 2**18
-# Leaves part of the core for reading from the nodes and for new requests.
-_WRITES_PER_SECOND = 10_000
 # Agents and proxies drop a stream that is silent, as one is in a queue or during a long prefill.
 PING_SECONDS = 10.0
 
@@ -79,7 +77,7 @@ class Responder:
 
     def __init__(self, processor: RequestProcessor) -> None:
         self.processor = processor
-        self._write_limiter = WriteLimiter(_WRITES_PER_SECOND)
+        self._rounds = WriteRounds()
         self._encoding_lock = asyncio.Lock()
 
     async def start(
@@ -99,24 +97,23 @@ class Responder:
         return await self.processor.start(request, batch, options.timeout, options.stream, may_rename)
 
     def respond(self, stream: OutputStream, writer: ReplyEncoder, is_streamed: bool) -> Response:
-        write_limiter = self._write_limiter if is_streamed else None
-        return GenerationResponse(stream, writer, write_limiter, self._encoding_lock)
+        return GenerationResponse(stream, writer, self._rounds if is_streamed else None, self._encoding_lock)
 
 
 class GenerationResponse(Response):
-    """Streams if it is given a write limiter. Large replies take turns at `encoding_lock`."""
+    """Streams if it is given `rounds`. Large replies take turns at `encoding_lock`."""
 
     def __init__(
         self,
         stream: OutputStream,
         writer: ReplyEncoder,
-        write_limiter: WriteLimiter | None,
+        rounds: WriteRounds | None,
         encoding_lock: asyncio.Lock,
     ) -> None:
         super().__init__()
         self._stream = stream
         self._writer = writer
-        self._write_limiter = write_limiter
+        self._rounds = rounds
         self._encoding_lock = encoding_lock
         self._client_has_left = False
         self._ping_timer: asyncio.TimerHandle | None = None
@@ -125,8 +122,10 @@ class GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
         try:
-            if self._write_limiter is not None:
-                await self._send_stream(send, self._write_limiter)
+            if self._rounds is not None:
+                await self._send_stream(
+                    send, DirectWriter(scope, self._stream, self._writer.events, self._rounds)
+                )
             else:
                 await self._send_whole(scope, receive, send)
         finally:
@@ -199,13 +198,13 @@ class GenerationResponse(Response):
                     work += _SIZE_OF_LOGPROB * len(entries) * (1 + len(entries[0].top_token_ids))
         return work
 
-    async def _send_stream(self, send: Send, write_limiter: WriteLimiter) -> None:
+    async def _send_stream(self, send: Send, direct: DirectWriter) -> None:
         stream, writer = self._stream, self._writer
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._schedule_ping()
         try:
             while True:
-                deltas = await stream.read(write_limiter)
+                deltas = await stream.read(direct)
                 is_last = stream.finished
                 if self._encoding_work(deltas) <= INLINE_SIZE:
                     events = writer.events(deltas, is_last)

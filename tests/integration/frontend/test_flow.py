@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import gc
+import json
+import sys
 import threading
 import weakref
 
@@ -10,6 +12,8 @@ import pytest
 
 from coordinator import limits
 from coordinator.frontend.grammar import cache
+from coordinator.frontend.http.direct_writes import DirectWriter
+from coordinator.frontend.http.openai.replies import ReplyWriter
 from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.frontend.write_limiter import WriteLimiter
 from kvrelay_proto.errors import RelayError
@@ -146,3 +150,28 @@ def test_others_are_served_during_slow_work(server, monkeypatch, slow_step):
         assert call(server.url, COMPLETIONS, {"prompt": "a"}).status == 200
         released.set()
         assert slow.getresponse().status == 200
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+@pytest.mark.parametrize(
+    "options", [{}, {"return_token_ids": True, "n": 2}, {"stream_options": {"include_usage": True}}]
+)
+def test_events_that_are_written_directly_equal_the_others(server, monkeypatch, path, options):
+    server.runner.say('100% of %b, "[]" \0 and 你好😀 \\u0000 ' * 3)
+    prompt = {"messages": HELLO} if path == CHAT else {"prompt": "a"}
+    body = {**prompt, **options, "stream": True, "max_tokens": 200}
+    events, checked = ReplyWriter.events, []
+
+    def compared(writer, deltas, is_last):
+        quick = events(writer, deltas, is_last)
+        if sys._getframe(1).f_code is DirectWriter.write.__code__:
+            checked.append(quick == b"".join(writer.event_pieces(deltas, is_last)))
+        return quick
+
+    monkeypatch.setattr(ReplyWriter, "events", compared)
+    with contextlib.closing(send(server.url, path, body)) as connection:
+        lines = connection.getresponse().read().split(b"\n\n")
+    choices = [each for line in lines[:-2] for each in json.loads(line[5:])["choices"] if each["index"] == 0]
+    text = "".join(each["delta"]["content"] if path == CHAT else each["text"] for each in choices)
+    assert text == '100% of %b, "[]" \0 and 你好😀 \\u0000 ' * 3
+    assert checked and all(checked)

@@ -31,6 +31,7 @@ Json = dict[str, Any]
 
 # This many positions with 20 alternatives each take about a millisecond to encode.
 _ITEMS_IN_PIECE = 32
+_SAMPLE_TEXT = "\0"
 
 
 class ReplyWriter(abc.ABC):
@@ -58,6 +59,9 @@ class ReplyWriter(abc.ABC):
             "model": processor.model_name,
         }
         self._event_start = b"data: " + to_json(self._header)[:-1] + b","
+        # Whether events in the middle of a choice differ only in their text and their token ids.
+        self._has_templates = False
+        self._templates: dict[int, bytes] = {}  # by choice
 
     @abc.abstractmethod
     def whole_choice(self, delta: Delta) -> Json: ...
@@ -88,8 +92,25 @@ class ReplyWriter(abc.ABC):
         return {**self._header, "choices": choices, **rest}
 
     def events(self, deltas: Sequence[Delta], is_last: bool) -> bytes:
-        chunks = self._all_chunks(deltas, is_last)
+        if self._has_templates and len(deltas) == 1 and not is_last:
+            delta = deltas[0]
+            if not (delta.is_first or delta.finish_reason):
+                template = self._templates.get(delta.index) or self._make_template(delta)
+                if self._body.return_token_ids:
+                    return template % (to_json(delta.text), to_json(delta.token_ids))
+                return template % to_json(delta.text)
+        return self._encode_chunks(self._all_chunks(deltas, is_last))
+
+    def _encode_chunks(self, chunks: list[Json]) -> bytes:
         return b"".join([b"%b%b\n\n" % (self._event_start, to_json(chunk)[1:]) for chunk in chunks])
+
+    def _make_template(self, delta: Delta) -> bytes:
+        """Filling one in takes a fraction of the time of building a chunk and serialising it."""
+        sample = Delta(delta.prompt, delta.index, is_first=False, text=_SAMPLE_TEXT)
+        event = self._encode_chunks(self._all_chunks([sample], is_last=False)).replace(b"%", b"%%")
+        head, _, tail = event.rpartition(to_json(_SAMPLE_TEXT))
+        template = self._templates[delta.index] = head + b"%b" + tail.replace(b"[]", b"%b")
+        return template
 
     def event_pieces(self, deltas: Sequence[Delta], is_last: bool) -> Iterator[bytes]:
         """The bytes of `events`, a little at a time."""
@@ -144,6 +165,7 @@ class CompletionWriter(ReplyWriter):
         super().__init__(processor, stream, body)
         self._echoes = body.echo
         self._wants_logprobs = body.logprobs is not None
+        self._has_templates = not (self._wants_logprobs or self._usage_in_every_chunk)
         names, shown = self._names, processor.tokenizer.token_bytes(body.skip_special_tokens is not False)
         self._logprobs: dict[int, CompletionLogprobs] = defaultdict(lambda: CompletionLogprobs(names, shown))
 
@@ -185,6 +207,7 @@ class ChatWriter(ReplyWriter):
         self._wants_reasoning = body.include_reasoning
         reply_format = stream.reply_format
         self._is_plain = not reply_format.tools and reply_format.thinking is Thinking.OFF
+        self._has_templates = self._is_plain and not (self._wants_logprobs or self._usage_in_every_chunk)
         self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(reply_format))
 
     def whole_choice(self, delta: Delta) -> Json:

@@ -8,7 +8,7 @@ expert. It finds them in `chosen` if the step's tokens fit one tile, and otherwi
 import triton
 import triton.language as tl
 
-from node_runtime.platforms.cuda.gemm_tile import gemm_tile
+from node_runtime.platforms.cuda.gemm_tile import clamped, gemm_tile
 from node_runtime.platforms.cuda.layer_kernels import activated
 from node_runtime.platforms.cuda.pdl import pdl_wait
 
@@ -162,7 +162,7 @@ def grouped_gemm_kernel(
     outputs, first_row = row_tile * output_tile + tl.arange(0, output_tile), expert.to(tl.int64) * ROWS
     if ROWS == OUTPUTS or APART:
         one_block: tl.constexpr = weight.block_rows % output_tile == 0 and OUTPUTS % output_tile == 0
-        rows = first_row + tl.minimum(outputs, OUTPUTS - 1)
+        rows = first_row + clamped(outputs, OUTPUTS, output_tile)
         gate = _product(
             weight, bias, rows, states, state_scales, columns, live, INPUT_TILE, STAGES, one_block
         )
@@ -175,7 +175,7 @@ def grouped_gemm_kernel(
     else:
         lanes = tl.arange(0, ROW_TILE)
         features = row_tile * output_tile + lanes // (2 * _RUN) * _RUN + lanes % _RUN
-        rows = first_row + tl.minimum(features, OUTPUTS - 1) + lanes // _RUN % 2 * OUTPUTS
+        rows = first_row + clamped(features, OUTPUTS, output_tile) + lanes // _RUN % 2 * OUTPUTS
         both = _product(weight, bias, rows, states, state_scales, columns, live, INPUT_TILE, STAGES, False)
         gate, up = _gate_and_up(both)
     sums = up if ACTIVATION is None else activated(gate, up, ACTIVATION, LIMIT, SLOPE)

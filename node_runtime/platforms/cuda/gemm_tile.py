@@ -25,6 +25,15 @@ _FMA_BFLOAT16 = tl.constexpr("fma.rn.bf16x2 $0, $1, $2, $3;")
 
 
 @triton.jit
+def clamped(rows: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Keeps a tile's rows below COUNT, but only if a tile can be partial.
+
+    Evenly spaced rows share one address. Clamped ones need one each, which delays a program's first load.
+    """
+    return tl.minimum(rows, COUNT - 1) if COUNT % TILE else rows
+
+
+@triton.jit
 def _load_columns(
     rows: tl.tensor,
     first: tl.tensor,
@@ -263,7 +272,7 @@ def _block_sums(
                 sums += tl.dot(weights, tl.trans(vectors), input_precision="ieee") * scales[:, None]
             else:
                 token_scales = tl.load(
-                    state_scales + columns * width + tl.minimum(first // weight.group, width - 1)
+                    state_scales + columns * width + tl.minimum(first // weight.group, width - 1), live
                 )
                 if tokens_left:
                     sums += tl.dot(vectors, tl.trans(weights)) * (scales * token_scales)[:, None]
@@ -288,8 +297,8 @@ def gemm_tile(
 ) -> tl.tensor:
     """The weight's `rows` times the states' rows `columns`, as float32 [row, column] with all scales applied.
 
-    `state_scales` is None unless the states are FP8. Columns that are not `live` must be in range too, but
-    are not read. With PARTS, which must divide the tiles of inputs, it sums over one part of them.
+    `state_scales` is None unless the states are FP8. Columns that are not `live` are not read, and their
+    sums mean nothing. With PARTS, which must divide the tiles of inputs, it sums over one part of them.
     ONE_BLOCK says that all the rows lie in one block of scales.
     """
     # With a length that is not constant, the loop's products would not overlap the unpacking.
@@ -318,5 +327,5 @@ def gemm_tile(
         if weight.row_scales is not None:
             sums *= tl.load(weight.row_scales + rows)[:, None]
         if state_scales is not None:
-            sums *= tl.load(state_scales + columns)[None, :]
+            sums *= tl.load(state_scales + columns, live)[None, :]
     return sums

@@ -7,7 +7,7 @@ the norm or activation before them still runs. For 16-bit weights the plain orde
 import triton
 import triton.language as tl
 
-from node_runtime.platforms.cuda.gemm_tile import RUN, block_scales, gemm_tile, weight_tile
+from node_runtime.platforms.cuda.gemm_tile import RUN, block_scales, clamped, gemm_tile, weight_tile
 from node_runtime.platforms.cuda.pdl import pdl_wait
 
 # The inputs that a thread takes in each turn of a single token's loop.
@@ -156,7 +156,7 @@ def tiled_kernel(
     partial_sums: tl.tensor,
     arrivals: tl.tensor,
     tokens: tl.tensor,
-    width: tl.tensor,
+    OUTPUTS: tl.constexpr,
     TOKEN_TILE: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
@@ -172,14 +172,14 @@ def tiled_kernel(
     part = tl.program_id(2) if PARTS > 1 else 0
     outputs = tl.program_id(1).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     rows = tl.program_id(0).to(tl.int64) * TOKEN_TILE + tl.arange(0, TOKEN_TILE)
-    read_outputs, read_rows = tl.minimum(outputs, width - 1), tl.minimum(rows, tokens - 1)
+    read_outputs = clamped(outputs, OUTPUTS, OUTPUT_TILE)
     one_block: tl.constexpr = weight.block_rows % OUTPUT_TILE == 0
     sums = gemm_tile(
         weight,
         read_outputs,
         states,
         state_scales,
-        read_rows,
+        rows,
         rows < tokens,
         INPUT_TILE,
         STAGES,
@@ -187,20 +187,23 @@ def tiled_kernel(
         PARTS,
         one_block,
     )
-    places = rows[None, :] * width + outputs[:, None]
-    stored = (rows[None, :] < tokens) & (outputs[:, None] < width)
+    places, stored = rows[None, :] * OUTPUTS + outputs[:, None], rows[None, :] < tokens
+    if OUTPUTS % OUTPUT_TILE:
+        stored &= outputs[:, None] < OUTPUTS
     if bias is not None:
         sums += tl.where(part == 0, tl.load(bias + read_outputs).to(tl.float32), 0.0)[:, None]
     if PARTS == 1:
         tl.store(result + places, sums, stored)
     else:
-        tl.store(partial_sums + part * tokens * width + places, sums, stored)
+        tl.store(partial_sums + part * tokens * OUTPUTS + places, sums, stored)
         tl.debug_barrier()  # all threads have stored before one of them says so
         arrived = arrivals + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
         if tl.atomic_add(arrived, 1) == PARTS - 1:
             total = tl.load(partial_sums + places, stored, cache_modifier=".cg")
             for other in tl.static_range(1, PARTS):
-                total += tl.load(partial_sums + other * tokens * width + places, stored, cache_modifier=".cg")
+                total += tl.load(
+                    partial_sums + other * tokens * OUTPUTS + places, stored, cache_modifier=".cg"
+                )
             tl.store(result + places, total, stored)
             tl.store(arrived, 0)
 

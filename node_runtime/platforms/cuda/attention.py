@@ -34,6 +34,8 @@ _HOPPER_QUERIES = 128
 _HOPPER_KEYS = {64: 128, 128: 128, 256: 64}
 # A row with drafts attends in pieces of up to so many queries a KV head, each of which reads its context.
 _DRAFT_QUERIES = 32
+# EXTRA_PARTS fill the device if a token's keys have so many features. A narrow head still takes a program.
+_FILLING_FEATURES, _LEAST_HEAD_FEATURES = 1024, 128
 
 
 class Tiling(NamedTuple):
@@ -135,7 +137,11 @@ class PagedAttention:
             for plan in self._plans.values()
         )
         self.row_tokens = max(1, min(most_drafts + 1, *fitting))
-        parts = max(len(tables.tokens), most_rows) + EXTRA_PARTS
+        features = (
+            each.kv_heads * max(each.head_dim, _LEAST_HEAD_FEATURES) for each in model.attention_layers
+        )
+        self.part_factor = max(1, _FILLING_FEATURES // max(features))
+        parts = max(len(tables.tokens), most_rows) + EXTRA_PARTS * self.part_factor
         self._partials = _new_partials(memory, parts * self.row_tokens * self._query_heads, widest)
 
     def _plan(self, layer: AttentionLayer, kv_pool: KVPool, tables: SlotTables) -> _LayerPlan:

@@ -76,8 +76,10 @@ class TritonForwardPass:
             heads, dtype = len(model.shard.query_heads), model.embeddings.dtype
             self._latent = PagedLatentAttention(config, heads, dtype, pool, tables, max_tokens, device.upload)
             self._tile_tokens = max_tokens  # it divides its own work
-        short = kinds.most_verified, self._attention.row_tokens if self._attention else 1
-        self._shapes = StepShapes(max_tokens, rows, self._tile_tokens, self._chunk_tokens, *short)
+        parts = (self._attention.row_tokens, self._attention.part_factor) if self._attention else (1, 1)
+        self._shapes = StepShapes(
+            max_tokens, rows, self._tile_tokens, self._chunk_tokens, kinds.most_verified, *parts
+        )
         self._logit_sizes = padded_sizes(max(rows, kinds.most_verified, LOGPROB_CHUNK_ROWS))
         self._graphed_shapes = (
             self._shapes.graphed(kinds.graphs_prompts) if graphs and kinds.graphs_streams else []

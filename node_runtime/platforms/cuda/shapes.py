@@ -32,12 +32,13 @@ class StepShapes:
         chunk_tokens: int = 0,
         most_short: int = 0,
         row_tokens: int = 1,
+        part_factor: int = 1,
     ) -> None:
         """`chunk_tokens` is the size of the recurrent layers' chunks, if the model has such layers.
 
-        A step of short rows has up to `most_short` tokens, and `row_tokens` is as in StepShape.
+        A step of short rows has up to `most_short` tokens, and the last two are as in StepShape.
         """
-        self._row_tokens = row_tokens
+        self._row_tokens, self._part_factor = row_tokens, part_factor
         self.token_sizes = padded_sizes(max_tokens)
         self._decode_sizes = padded_sizes(min(max_rows, max_tokens))
         self._mixed_sizes = [size for size in self.token_sizes if size >= min(16, max_tokens)]
@@ -56,7 +57,8 @@ class StepShapes:
         """For streams with their drafts."""
         size = pad(tokens, self._short_sizes)
         pieces, rows = min(size, self._max_rows + size // self._row_tokens), min(size, self._max_rows)
-        return StepShape(size, pieces, 0, rows if self._chunk_tokens else 0, 0, self._row_tokens)
+        states = rows if self._chunk_tokens else 0
+        return StepShape(size, pieces, 0, states, 0, self._row_tokens, self._part_factor)
 
     def holding(self, tokens: int, decode_rows: int, prefill_tiles: int, chunks: int = 0) -> StepShape:
         if not prefill_tiles:
@@ -77,9 +79,8 @@ class StepShapes:
         return self._mixed(tokens) if fits and not largest.avoids_graph else None
 
     def exactly(self, tokens: int, decode_rows: int, prefill_tiles: int, chunks: int) -> StepShape:
-        if self._chunk_tokens:
-            return StepShape(tokens, decode_rows, prefill_tiles, decode_rows, chunks)
-        return StepShape(tokens, decode_rows, prefill_tiles)
+        states = (decode_rows, chunks) if self._chunk_tokens else (0, 0)
+        return StepShape(tokens, decode_rows, prefill_tiles, *states, part_factor=self._part_factor)
 
     def _mixed(self, tokens: int) -> StepShape:
         rows = min(tokens, _GRAPHED_PREFILL_ROWS)

@@ -16,7 +16,7 @@ import torch
 from node_runtime.models.forward_batch import ForwardBatch, SlotTables
 
 # Decoding rows are split along their context into at most this many more parts than there are rows,
-# which fills the device when the batch is small or one context is much the longest.
+# which fills the device when the batch is small or one context is much the longest. No row has more.
 EXTRA_PARTS = 64
 _SHORTEST_PART = 128
 _TILES_TOGETHER = 4
@@ -41,14 +41,20 @@ class StepShape(NamedTuple):
     state_chunks: int = 0
     # Unless it is 0, every row attends as a decoding one does, in pieces of up to so many tokens.
     row_tokens: int = 0
+    # It multiplies EXTRA_PARTS for a rank with few KV heads, since a part has a program for each head.
+    part_factor: int = 1
+
+    @property
+    def extra_parts(self) -> int:
+        return EXTRA_PARTS * self.part_factor
 
     @property
     def parts(self) -> int:
-        return self.decode_rows + EXTRA_PARTS if self.decode_rows else 0
+        return self.decode_rows + self.extra_parts if self.decode_rows else 0
 
     @property
     def split_rows(self) -> int:
-        return min(self.decode_rows, EXTRA_PARTS)
+        return min(self.decode_rows, self.extra_parts)
 
     def sections(self) -> list[slice]:
         """Where each field of StepInputs lies. Triton compiles anew for a pointer off 16 bytes."""
@@ -126,10 +132,13 @@ def describe(
         done = piece * shape.row_tokens
         counts = np.minimum(batch.counts[rows] - done, shape.row_tokens)
         tokens = batch.first_tokens[rows] + done + (counts - 1) * COUNT_UNIT
-        _divide_contexts(batch.starts[rows] + done + counts, tokens, batch.slots[rows], parts, split_rows)
+        ends = batch.starts[rows] + done + counts
+        _divide_contexts(ends, tokens, batch.slots[rows], shape.extra_parts, parts, split_rows)
         return words
     if count := batch.decode_rows:
-        _divide_contexts(batch.ends[:count], batch.first_tokens, batch.slots, parts, split_rows)
+        _divide_contexts(
+            batch.ends[:count], batch.first_tokens, batch.slots, shape.extra_parts, parts, split_rows
+        )
     if batch.decode_rows < batch.size:
         _tile_prefills(batch, tiles, tile_tokens)
     return words
@@ -164,10 +173,15 @@ def describe_steps(batch: ForwardBatch, rows: np.ndarray, runs: np.ndarray) -> N
 
 
 def _divide_contexts(
-    lengths: np.ndarray, tokens: np.ndarray, slots: np.ndarray, parts: np.ndarray, split_rows: np.ndarray
+    lengths: np.ndarray,
+    tokens: np.ndarray,
+    slots: np.ndarray,
+    extra_parts: int,
+    parts: np.ndarray,
+    split_rows: np.ndarray,
 ) -> None:
-    longest_part = max(_SHORTEST_PART, -(-int(lengths.sum()) // EXTRA_PARTS))
-    counts = -(-lengths // longest_part)
+    longest_part = max(_SHORTEST_PART, -(-int(lengths.sum()) // extra_parts))
+    counts = np.minimum(-(-lengths // longest_part), EXTRA_PARTS)
     # The longest work starts first, so that the device does not end on it alone.
     order = np.argsort(-lengths // counts)
     rows, part = spread(order, counts[order])

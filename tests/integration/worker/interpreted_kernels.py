@@ -86,6 +86,7 @@ class TestInterpreted(TritonCases, ExpertCases, RecurrentCases, WindowCases, Lat
     def open_triton(self, monkeypatch):
         # An idle program costs the interpreter milliseconds, so have fewer of them.
         monkeypatch.setattr(step_inputs, "EXTRA_PARTS", 3)
+        monkeypatch.setattr(attention, "_FILLING_FEATURES", 0)
         monkeypatch.setattr(attention, "TILE_PARTS", 2)
         monkeypatch.setattr(shapes, "_GRAPHED_PREFILL_ROWS", 2)
         # A runner's warm-up steps would take longer than most cases do.

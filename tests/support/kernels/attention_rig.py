@@ -47,7 +47,8 @@ class AttentionRig:
 
     def inputs(self, slots, starts, counts):
         batch, tile_tokens = ForwardBatch(slots, starts, counts), self.attention.tile_tokens
-        shape = StepShape(batch.size, batch.decode_rows, count_tiles(batch, tile_tokens))
+        sizes = batch.size, batch.decode_rows, count_tiles(batch, tile_tokens)
+        shape = StepShape(*sizes, part_factor=self.attention.part_factor)
         words = torch.from_numpy(describe(batch, shape, self.tables, BLOCK_SIZE, tile_tokens))
         return StepInputs.view(words.to(self.device), shape), self.heads[batch.token_slots, batch.positions]
 

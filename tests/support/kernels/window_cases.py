@@ -47,6 +47,7 @@ class WindowCases:
         from tests.support.kernels.attention_rig import AttentionRig
 
         monkeypatch.setattr(step_inputs, "EXTRA_PARTS", 3)
+        monkeypatch.setattr("node_runtime.platforms.cuda.attention._FILLING_FEATURES", 256)
         monkeypatch.setattr(step_inputs, "_SHORTEST_PART", 4)
         sinks = torch.tensor([3.0, -torch.inf, 0.0], device=DEVICE)
         layer = AttentionLayer(index=0, kv_heads=1, head_dim=16, window=window, rotates=False, sinks=sinks)

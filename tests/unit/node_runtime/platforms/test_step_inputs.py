@@ -11,7 +11,6 @@ from node_runtime.platforms.cuda.shapes import StepShapes
 
 SLOTS, MAX_TOKENS, TILE_TOKENS = 100, 5000, 18
 TABLES = SlotTables(torch.empty(SLOTS, 0), torch.empty(0), np.ones((1, SLOTS, 2000), np.int32))
-SHAPES = StepShapes(MAX_TOKENS, SLOTS, TILE_TOKENS)
 STARTS = st.integers(0, 300) | st.integers(0, 30000)
 
 
@@ -43,17 +42,20 @@ def test_the_recurrent_layers_runs_cover_the_batch(decoding, others):
 
 @settings(deadline=None, max_examples=150)
 @given(
-    st.lists(STARTS, min_size=1, max_size=60), st.lists(st.tuples(STARTS, st.integers(2, 120)), max_size=40)
+    st.lists(STARTS, min_size=1, max_size=60),
+    st.lists(st.tuples(STARTS, st.integers(2, 120)), max_size=40),
+    st.sampled_from([1, 8]),
 )
-def test_the_work_covers_the_batch(contexts, prefills):
+def test_the_work_covers_the_batch(contexts, prefills, part_factor):
+    shapes = StepShapes(MAX_TOKENS, SLOTS, TILE_TOKENS, part_factor=part_factor)
     starts, counts = zip(*[(start, 1) for start in contexts], *prefills, strict=True)
     batch = ForwardBatch(list(range(len(starts))), list(starts), list(counts))
-    shape = SHAPES.holding(batch.size, batch.decode_rows, step_inputs.count_tiles(batch, TILE_TOKENS))
+    shape = shapes.holding(batch.size, batch.decode_rows, step_inputs.count_tiles(batch, TILE_TOKENS))
     words = step_inputs.describe(batch, shape, TABLES, 16, TILE_TOKENS)
     _, _, blocks, parts, split_rows, tiles = (words[section] for section in shape.sections())
     assert all(section.start % 4 == 0 for section in shape.sections())
     assert blocks.tolist() == [1] * batch.size + [-1] * (shape.tokens - batch.size)
-    assert prefills or shape in SHAPES.graphed()
+    assert prefills or shape in shapes.graphed()
 
     parts = parts.reshape(-1, step_inputs.PART_WORDS).tolist()
     joined = {token: (count, first) for count, token, first in split_rows.reshape(-1, 3).tolist() if count}
@@ -73,3 +75,14 @@ def test_the_work_covers_the_batch(contexts, prefills):
     )
     tokens = range(len(contexts), batch.size)
     assert covered == [(token, batch.token_slots[token], batch.positions[token]) for token in tokens]
+
+
+def test_a_rank_with_one_kv_head_splits_a_batch_into_as_many_programs_as_one_with_eight():
+    batch = ForwardBatch(list(range(64)), [1151] * 64, [1] * 64)
+
+    def programs(kv_heads):
+        shape = StepShapes(MAX_TOKENS, SLOTS, TILE_TOKENS, part_factor=8 // kv_heads).holding(64, 64, 0)
+        parts = step_inputs.describe(batch, shape, TABLES, 16, TILE_TOKENS)[shape.sections()[3]]
+        return np.count_nonzero(parts[:: step_inputs.PART_WORDS]) * kv_heads
+
+    assert programs(1) == programs(8) == 512

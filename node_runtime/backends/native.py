@@ -19,7 +19,7 @@ from node_runtime.distributed.node_ranks import NodeRanks
 from node_runtime.engine.backend import Backend, StartBackend, being_pulled_error, other_prompt_error
 from node_runtime.engine.core import Engine, Runner
 from node_runtime.engine.prefixes import PinnedPrefixes
-from node_runtime.engine.sessions import Request, Session, completed_error, over_quota_error
+from node_runtime.engine.sessions import Request, Session, over_quota_error
 from node_runtime.kv_transfer.block_reader import LocalPool
 from node_runtime.kv_transfer.connector import HandOffConnector, KVConnector
 from node_runtime.kv_transfer.lease_socket import serve_lease_socket
@@ -76,7 +76,7 @@ class NativeBackend(Backend):
         request = self.engine.open(call.ticket, [staging])
         await request.wait_until(lambda: staging.state is not State.WAITING)
         if staging.ended:
-            raise over_quota_error() if staging.over_quota else completed_error(request.id)
+            raise over_quota_error() if staging.over_quota else request.ended_error()
         return staging.computed
 
     def prefill(self, call: node_pb2.RunPromptRequest) -> None:

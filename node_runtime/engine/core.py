@@ -284,6 +284,9 @@ class Engine(SessionManager):
         request: Request = sequence.request
         if request.lease and sequence.purpose is Purpose.PREFILL and sequence is request.sequences[0]:
             request.lease.follow(sequence)
+        if sequence.displaced:  # at once, because its pull must not touch the blocks again
+            request.displaced = True
+            self.end(request, request.ended_error())
         request.changed.set()
         prefill = sequence.prefill
         if prefill and sequence.state is State.RUNNING and prefill.cached_tokens == len(sequence.tokens):

@@ -45,6 +45,7 @@ class Request:
     lent_prompt: node_pb2.Prompt | None = None  # kept for FindPrompt, if the session is manual
     stepped: asyncio.Future[tuple[int, bytes] | RelayError] | None = None  # its last manual step
     ended: bool = False
+    displaced: bool = False  # why it has ended, if so
     # While it is only a reservation: the time since its session last used or renewed it.
     unrenewed_seconds: float | None = None
     # Set when its staging, its lease or `ended` may have changed.
@@ -62,8 +63,15 @@ class Request:
             task.cancel()
             self.tasks.discard(task)
         if task.cancelled():
-            raise completed_error(self.id)
+            raise self.ended_error()
         return task.result()
+
+    def ended_error(self) -> RelayError:
+        if self.displaced:
+            return RelayError(
+                Reason.DISPLACED, f"the room of request {self.id} went to another. Reserve again."
+            )
+        return completed_error(self.id)
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
         """Checks `condition` again each time that `changed` is set."""

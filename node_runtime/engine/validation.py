@@ -31,7 +31,11 @@ class RequestValidator:
         self._check_choices(choices)
         tokens = self.tokens(prompt.token_ids)
         root = root_key(self._layout, prompt.cache_salt)
-        return Sequence(purpose, tokens, len(tokens), root, prompt.priority, slots_wanted=choices)
+        if not 0 <= prompt.team_weight < math.inf:
+            raise _bad(f"team_weight is {prompt.team_weight}. It must be a positive number.")
+        sequence = Sequence(purpose, tokens, len(tokens), root, prompt.priority, slots_wanted=choices)
+        sequence.team, sequence.team_weight = prompt.team, prompt.team_weight or 1.0
+        return sequence
 
     def first_choices(self, count: int) -> list[node_pb2.Continuation]:
         """Choices 0 and up, none of them begun."""
@@ -67,6 +71,8 @@ class RequestValidator:
                     spec,
                     sampling.max_tokens,
                     choice,
+                    team=base.team,
+                    team_weight=base.team_weight,
                 )
             )
         if unbegun:

@@ -61,7 +61,7 @@ class MaskPool:
 
     def start(self, sequences: Iterable[Sequence]) -> None:
         """Asks for their first masks. A queued one may be put off, and the scheduler then names it again."""
-        compiling: set[str] = set()
+        compiling: set[tuple[str, str]] = set()
         for sequence in sequences:
             if sequence in self._rows or sequence.ended or not sequence.sampling:
                 continue
@@ -69,12 +69,12 @@ class MaskPool:
             if may_wait and len(self._rows) >= self._max_rows:
                 continue
             grammar = sequence.sampling.grammar
-            if may_wait and grammar in compiling:
+            if may_wait and (grammar, sequence.team) in compiling:
                 continue
             if worker := self._worker_for(sequence, grammar, may_wait):
                 self._open(sequence, worker)
             else:
-                compiling.add(grammar)
+                compiling.add((grammar, sequence.team))
         self._flush()
 
     def forget(self, sequence: Sequence) -> None:
@@ -131,7 +131,8 @@ class MaskPool:
     # Assigning rows to workers
 
     def _worker_for(self, sequence: Sequence, grammar: str, may_wait: bool) -> WorkerClient | None:
-        workers = self._workers.get(grammar, [])
+        # Teams share no worker, or a quick start would tell one what another has asked for.
+        workers = [each for each in self._workers.get(grammar, []) if each.team == sequence.team]
         for worker in workers:
             if worker.rows_of(sequence.request):
                 return worker
@@ -142,10 +143,10 @@ class MaskPool:
                 return worker
         if may_wait and sum(not each.is_compiled for each in workers) >= _MAX_COMPILES_PER_GRAMMAR:
             return None
-        return self._new_worker(grammar, is_dedicated=False)
+        return self._new_worker(grammar, sequence.team, is_dedicated=False)
 
-    def _new_worker(self, grammar: str, is_dedicated: bool) -> WorkerClient:
-        worker = WorkerClient(self.server, grammar, is_dedicated, self._on_message)
+    def _new_worker(self, grammar: str, team: str, is_dedicated: bool) -> WorkerClient:
+        worker = WorkerClient(self.server, grammar, team, is_dedicated, self._on_message)
         self._workers.setdefault(grammar, []).append(worker)
         return worker
 
@@ -168,7 +169,10 @@ class MaskPool:
             self._stop(next(iter(self._idle)))
 
     def _move_to_dedicated_worker(self, worker: WorkerClient, request: object) -> None:
-        rows, dedicated = worker.rows_of(request), self._new_worker(worker.grammar, is_dedicated=True)
+        rows, dedicated = (
+            worker.rows_of(request),
+            self._new_worker(worker.grammar, worker.team, is_dedicated=True),
+        )
         self._leave(worker, rows)
         for row in rows:
             self._open(row.sequence, dedicated)
@@ -237,7 +241,7 @@ class MaskPool:
                 continue
             row.restarts += 1
             if (request := id(row.sequence.request)) not in dedicated:
-                dedicated[request] = self._new_worker(worker.grammar, is_dedicated=True)
+                dedicated[request] = self._new_worker(worker.grammar, worker.team, is_dedicated=True)
             self._open(row.sequence, dedicated[request])
         self._flush()
 

@@ -74,9 +74,10 @@ class WorkerClient(asyncio.Protocol):
     """
 
     def __init__(
-        self, server: ForkServer, grammar: str, is_dedicated: bool, on_message: Callable[..., None]
+        self, server: ForkServer, grammar: str, team: str, is_dedicated: bool, on_message: Callable[..., None]
     ) -> None:
         self.grammar = grammar
+        self.team = team
         self.is_dedicated = is_dedicated
         self.is_compiled = False
         self.rows: dict[int, GrammarRow] = {}  # by number

@@ -14,10 +14,12 @@ from typing import NamedTuple, Protocol
 from node_runtime.kv_cache.manager import KVCacheManager
 from node_runtime.kv_cache.sequence_kv import PrefixHit
 from node_runtime.scheduler.sequence import Purpose, Sequence, State
+from node_runtime.scheduler.team_shares import TeamShares
 
 PASSER_GRACE_STEPS = 128
 
 by_turn = attrgetter("turn")
+_by_team = attrgetter("priority", "account.rank")
 
 
 class Room(NamedTuple):
@@ -66,12 +68,13 @@ class PrefillBudget:
 class WaitingQueue:
     """`promised`, wherever it is taken, counts the blocks that the next step needs for copy-on-write."""
 
-    def __init__(self, kv_cache: KVCacheManager, batch: RunningBatch) -> None:
+    def __init__(self, kv_cache: KVCacheManager, batch: RunningBatch, shares: TeamShares) -> None:
         self.sequences: list[Sequence] = []  # by turn
         # Sequences admitted past one that did not fit, each with that one's arrival.
         self.overtakers: dict[Sequence, int] = {}
         self._kv_cache = kv_cache
         self._batch = batch
+        self._shares = shares
         self._num_staging = 0
         self._too_little = _NO_ROOM  # nothing that is queued fits this, which saves a search at each step
 
@@ -81,18 +84,28 @@ class WaitingQueue:
         self._too_little = _NO_ROOM
         bisect.insort(self.sequences, sequence, key=by_turn)
         self._num_staging += sequence.purpose is Purpose.STAGE
+        sequence.account.waiting[sequence.priority] += 1
 
     def discard(self, sequence: Sequence) -> None:
         if sequence in self.sequences:
             self.sequences.remove(sequence)
             self._num_staging -= sequence.purpose is Purpose.STAGE
+            sequence.account.waiting -= {sequence.priority: 1}  # type: ignore[arg-type]
+
+    def reorder(self) -> bool:
+        """Ranks the teams anew, and returns whether that has changed their order."""
+        if has_changed := self._shares.is_shared and self._shares.rerank():
+            self.sequences.sort(key=_by_team)  # it is stable, so each team's own order stays
+        return has_changed
 
     def admissible(self, budget: PrefillBudget, promised: int) -> Iterator[tuple[Sequence, PrefixHit]]:
         """Yields sequences in turn until one must wait, and then those that may pass it.
 
         The caller admits each one before it asks for the next.
         """
-        for sequence in list(self.sequences):
+        unseen = self.sequences[::-1]
+        while unseen:
+            sequence = unseen.pop()
             if self._is_spent(budget):
                 return
             if sequence.state is not State.WAITING:
@@ -105,6 +118,8 @@ class WaitingQueue:
                 return
             yield sequence, hit
             budget.spend(sequence)
+            if self.reorder():
+                unseen = self.sequences[::-1]
 
     def fit(self, sequence: Sequence, promised: int, without: Collection[Sequence] = ()) -> PrefixHit | None:
         """The sequence's prefix hit if there is room for it, once those of `without` have left."""
@@ -121,6 +136,10 @@ class WaitingQueue:
         if without and sequence.blocks_wanted > blocks:
             blocks += kv_cache.blocks_freed_by((each.kv for each in without), kept=hit)
         return hit if sequence.blocks_wanted <= blocks else None
+
+    def first_ready(self) -> Sequence | None:
+        """The first that does not wait for its grammar."""
+        return next((each for each in self.sequences if not each.awaits_mask), None)
 
     def passers_of(self, first: Sequence) -> list[Sequence]:
         return [sequence for sequence, passed in self.overtakers.items() if passed == first.arrival]

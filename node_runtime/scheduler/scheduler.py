@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection
-from operator import attrgetter
 
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from node_runtime.kv_cache.block_pool import Entry
@@ -26,15 +25,14 @@ from node_runtime.scheduler.chunking import (
     mixed_prefill_budget,
     prompt_backlog,
 )
+from node_runtime.scheduler.displacement import choose_victims, preemption_order
 from node_runtime.scheduler.output import Drafts, ModelRunnerOutput
 from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.results import SchedulerStats, StepResults
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence, State
 from node_runtime.scheduler.speculation import Speculator
+from node_runtime.scheduler.team_shares import TeamShares
 from node_runtime.scheduler.tier_scheduling import TierScheduling
-
-# The least urgent is preempted first, and of those the newest, which has the least to recompute.
-_preemption_order = attrgetter("priority", "arrival")
 
 
 class Scheduler:
@@ -57,13 +55,15 @@ class Scheduler:
         self.token_budget = token_budget
         self.speculator: Speculator | None = None
         self.counters = SchedulerStats()
-        self.queue = WaitingQueue(kv_cache, self)
+        self.shares = TeamShares()
+        self.queue = WaitingQueue(kv_cache, self, self.shares)
         self.running: dict[Sequence, None] = {}  # an ordered set
         self.staging: set[Sequence] = set()
         self.loading: set[Sequence] = set()
         self.in_flight = 0
         # Sequences that only a mask keeps from running. The caller asks for those masks, and clears this.
         self.masks_wanted: dict[Sequence, None] = {}
+        self._num_slots = slots
         self._free_slots = list(reversed(range(slots)))
         self._tiers = TierScheduling(kv_cache, step_tokens, lambda: self.token_budget)
         self._is_hybrid = kv_cache.is_hybrid
@@ -106,6 +106,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence. The caller has checked that it fits the pool and the batch alone."""
         sequence.arrival, sequence.tokens_before = next(self._arrivals), self._tokens_arrived
+        self.shares.join(sequence)
         self._count_uncached(sequence)
         self._enqueue(sequence)
         self._tokens_arrived += max(1, sequence.queued_tokens)
@@ -134,7 +135,7 @@ class Scheduler:
         child.slots = [parent.slots.pop() for _ in range(child.slots_wanted)]
         child.scheduled = tokens
         child.arrival, child.tokens_before = parent.arrival, parent.tokens_before
-        child.state = State.RUNNING
+        child.account, child.state = parent.account, State.RUNNING
         self.running[child] = None
         if parent in self.queue.overtakers:
             self.queue.overtakers[child] = self.queue.overtakers[parent]
@@ -144,6 +145,7 @@ class Scheduler:
     def admit_staging(self) -> None:
         """Staging takes no part in a step, so it need not wait for the next one to be scheduled."""
         if self.waiting:
+            self.queue.reorder()
             self._admit(budget=0, prefilling=[])
 
     def admit_at_once(self, sequence: Sequence) -> bool:
@@ -163,6 +165,7 @@ class Scheduler:
     def confirm(self, staging: Sequence) -> None:
         """The sender has confirmed the copy, so the blocks may be used and shared."""
         staging.state = State.STAGED
+        self.shares.charge(staging, len(staging.tokens) - staging.computed)
         staging.computed = len(staging.tokens)
         self.kv_cache.cache_blocks(staging, staging.computed)
         staging.notify()
@@ -211,6 +214,9 @@ class Scheduler:
             self.kv_cache.zero_dirty_blocks(batch.block_work())
             self.in_flight += 1
             return batch
+        if self.shares.is_shared:
+            self.shares.advance(self.running)
+            self.queue.reorder()
         gaps = self._make_room()
         if gaps is None:
             return None
@@ -248,6 +254,8 @@ class Scheduler:
         """
         if self.queue.overtakers and not self._preempt_passers():
             return None
+        if self.queue.sequences and not self._displace():
+            return None
         kv_cache = self.kv_cache
         while True:
             gaps = [(each, gap) for each in self.running if (gap := each.gap) and not each.awaits_mask]
@@ -270,7 +278,7 @@ class Scheduler:
                 return None
             # A prefill has had all its blocks since its admission, and may have leased some.
             streams = [each for each in self.running if each.purpose is Purpose.GENERATE]
-            self._preempt(max(streams, key=_preemption_order))
+            self._preempt(max(streams, key=preemption_order))
         if needed and not self._tiers.has_room_now(needed):
             return None
         for kv, _, end in needy:
@@ -286,10 +294,36 @@ class Scheduler:
         while not (hit := self.queue.fit(first, self._promised_blocks())):
             if not (overtakers := self.queue.passers_of(first)):
                 return True
-            self._preempt(max(overtakers, key=_preemption_order))
+            self._preempt(max(overtakers, key=preemption_order))
         self._place(first, hit)
         self.must_wait_for_mask(first)
         return True
+
+    def _displace(self) -> bool:
+        """Admits the queue's head in place of those with less right to it. False if a step must end first."""
+        tokens = self._step_tokens  # there is no hurry to make room for more than one step can compute
+        while tokens > 0 and (first := self.queue.first_ready()):
+            active = [*self.running, *self.staging]
+            victims = choose_victims(first, active, self.kv_cache, self._num_slots, self._fits_without)
+            if not victims:
+                break
+            if self.in_flight and not all(each.is_staging for each in victims):
+                return False
+            for victim in victims:
+                if victim.is_staging:
+                    victim.displaced = True
+                    self.end(victim)
+                else:
+                    self._preempt(victim)
+            if not (hit := self.queue.fit(first, self._promised_blocks())):
+                break
+            self._place(first, hit)
+            self.queue.reorder()
+            tokens -= 0 if first.is_staging else first.gap
+        return True
+
+    def _fits_without(self, sequence: Sequence, leaving: list[Sequence]) -> bool:
+        return self.queue.fit(sequence, self._promised_blocks(), leaving) is not None
 
     def _choose_chunks(self, decoding: Chunks, prefilling: list[Sequence]) -> Chunks:
         load = self._decode_load(decoding)
@@ -303,6 +337,8 @@ class Scheduler:
             prefilling = sorted(prefilling + admitted, key=by_turn)
         if not prefilling:
             return []
+        if self.shares.is_shared:
+            prefilling = self.shares.for_next_step(prefilling, budget)
         if has_streams:
             usual = self._recent_prefill.mean(self.counters.steps)
             chunks = mixed_prefill(load, prefilling, budget, prompt_backlog(prefilling, self.waiting), usual)
@@ -399,6 +435,7 @@ class Scheduler:
         if for_forks := self.kv_cache.blocks_to_fork(sequence.computing_choices):
             self.kv_cache.reserve_for_forks(sequence.kv, max(0, min(for_forks, self._unneeded_blocks())))
         sequence.slots = [self._free_slots.pop() for _ in range(sequence.slots_wanted)]
+        sequence.account.slots += sequence.slots_wanted
         self._dequeue(sequence)
         self._tiers.begin_load(sequence, hit)
         host_tokens, disk_tokens = map(hit.tokens_of, (hit.host_blocks, hit.disk_blocks))
@@ -450,6 +487,7 @@ class Scheduler:
     def _free(self, sequence: Sequence) -> None:
         self.kv_cache.free(sequence.kv)
         self._free_slots += sequence.slots
+        sequence.account.slots -= len(sequence.slots)
         sequence.slots = []
         self.queue.overtakers.pop(sequence, None)
 
@@ -459,6 +497,8 @@ class Scheduler:
         """Takes in a finished step. Results for sequences that have ended meanwhile are dropped."""
         self.in_flight -= 1
         outcome, overrun = self._results.take(batch, result)
+        if self.shares.is_shared:
+            self.shares.charge_step(batch, outcome)
         for sequence in overrun:
             self._preempt(sequence)
         return outcome

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import sys
 from array import array
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +47,20 @@ class Prefill:
 
 
 @dataclass(eq=False, slots=True)
+class Account:
+    """What one team has had of a node, and has on it now."""
+
+    weight: float = 1.0
+    rank: int = 0  # the team's place in the order of service
+    lead: float = 0.0  # its tokens over its weight, beyond those of the waiting team that is furthest behind
+    slots: int = 0
+    waiting: Counter[int] = field(default_factory=Counter)  # its queued sequences, by priority
+
+
+_NO_ACCOUNT = Account()
+
+
+@dataclass(eq=False, slots=True)
 class Sequence:
     purpose: Purpose
     tokens: array[int]  # the prompt, then what has been generated
@@ -72,8 +87,11 @@ class Sequence:
     careful_until: int = 0  # until it has generated so many tokens, it waits for every mask
     # The number of generated tokens after which its grammar last forced some, and those tokens.
     forced: tuple[int, list[int]] = (0, [])
+    team: str = ""
+    team_weight: float = 1.0
 
     # The rest belongs to the scheduler.
+    account: Account = _NO_ACCOUNT
     stop_token_ids: frozenset[int] = frozenset()
     kv: SequenceKV = field(default_factory=SequenceKV)
     state: State = State.WAITING
@@ -94,6 +112,7 @@ class Sequence:
     # Why it was ended.
     over_quota: bool = False
     overflowed: bool = False
+    displaced: bool = False  # staging whose room went to another
 
     def __post_init__(self) -> None:
         if self.sampling is not None:  # a set is much quicker to search than the message's list
@@ -155,12 +174,12 @@ class Sequence:
         return 0 if self.scores_prompt else len(self.tokens) - (self.sampling is not None)
 
     @property
-    def turn(self) -> tuple[int, int, int]:
+    def turn(self) -> tuple[int, int, int, int]:
         """Its sort key. Shorter prompts go first, but can overtake only a bounded amount of earlier work."""
         left = self.queued_tokens if self.state is State.WAITING else self.gap
         # A client is waiting for a stream that has begun, so later arrivals never overtake it.
         patience = 0 if self.keeps_order or self.generated else PATIENCE * left
-        return self.priority, self.tokens_before + patience, self.arrival
+        return self.priority, self.account.rank, self.tokens_before + patience, self.arrival
 
     def finish_reason(self, token: int, position: int) -> Finish:
         """Whether `token`, at that position among the generated tokens, is its last."""

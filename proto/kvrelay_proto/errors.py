@@ -9,6 +9,7 @@ import grpc
 from kvrelay_proto.v1 import common_pb2
 
 REASON_METADATA = "kvrelay-reason"
+RETRY_AFTER_METADATA = "retry-after"
 
 _Code = grpc.StatusCode
 
@@ -43,6 +44,8 @@ class Reason(enum.Enum):
     CANNOT_SCALE = common_pb2.CANNOT_SCALE, _Code.FAILED_PRECONDITION, 409
     GAVE_UP = common_pb2.GAVE_UP, _Code.UNAVAILABLE, 503
     NUMERIC_OVERFLOW = common_pb2.NUMERIC_OVERFLOW, _Code.OUT_OF_RANGE, 422
+    RATE_LIMITED = common_pb2.RATE_LIMITED, _Code.RESOURCE_EXHAUSTED, 429
+    DISPLACED = common_pb2.DISPLACED, _Code.ABORTED, 409
 
     def __init__(self, number: common_pb2.Reason, grpc_code: grpc.StatusCode, http_status: int) -> None:
         self.number = number
@@ -74,20 +77,26 @@ _REASON_OF_CODE = {
 class RelayError(Exception):
     """A call failed. The message names the cause and the fix; `field` names the input at fault."""
 
-    def __init__(self, reason: Reason, message: str, field: str | None = None) -> None:
+    def __init__(
+        self, reason: Reason, message: str, field: str | None = None, retry_after: int | None = None
+    ) -> None:
+        """`retry_after` is the number of seconds after which the same call may succeed."""
         super().__init__(message)
         self.reason = reason
         self.message = message
         self.field = field
+        self.retry_after = retry_after
 
-    def __reduce__(self) -> tuple[type[RelayError], tuple[Reason, str, str | None]]:
-        return type(self), (self.reason, self.message, self.field)
+    def __reduce__(self) -> tuple[type[RelayError], tuple[Reason, str, str | None, int | None]]:
+        return type(self), (self.reason, self.message, self.field, self.retry_after)
 
     @classmethod
     def from_rpc(cls, error: grpc.RpcError) -> RelayError:
-        for key, value in error.trailing_metadata() or ():  # type: ignore[misc]
-            if key == REASON_METADATA:  # type: ignore[has-type]
-                return cls(Reason.named(value), error.details() or "")  # type: ignore[has-type]
+        metadata: dict[str, str] = dict(tuple(error.trailing_metadata() or ()))  # type: ignore[arg-type]
+        if REASON_METADATA in metadata:
+            seconds = metadata.get(RETRY_AFTER_METADATA, "")
+            retry_after = int(seconds) if seconds.isdecimal() else None
+            return cls(Reason.named(metadata[REASON_METADATA]), error.details() or "", None, retry_after)
         reason = _REASON_OF_CODE.get(error.code(), Reason.INTERNAL_ERROR)
         return cls(reason, error.details() or error.code().name)
 

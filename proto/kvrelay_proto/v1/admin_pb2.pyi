@@ -42,7 +42,7 @@ class ReplaceNodeRequest(_message.Message):
     def __init__(self, node_id: _Optional[str] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("model", "serving", "split", "requests", "nodes", "grpc_address", "scalable", "wanted_prompt_nodes", "wanted_decode_nodes", "version", "autoscaler", "verdict", "queued_requests")
+    __slots__ = ("model", "serving", "split", "requests", "nodes", "grpc_address", "scalable", "wanted_prompt_nodes", "wanted_decode_nodes", "version", "autoscaler", "verdict", "queued_requests", "teams")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SERVING_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,7 @@ class ClusterStatus(_message.Message):
     AUTOSCALER_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     QUEUED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    TEAMS_FIELD_NUMBER: _ClassVar[int]
     model: str
     serving: bool
     split: str
@@ -69,7 +70,36 @@ class ClusterStatus(_message.Message):
     autoscaler: _autoscaling_pb2.AutoscalerStatus
     verdict: Verdict
     queued_requests: int
-    def __init__(self, model: _Optional[str] = ..., serving: bool = ..., split: _Optional[str] = ..., requests: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., grpc_address: _Optional[str] = ..., scalable: bool = ..., wanted_prompt_nodes: _Optional[int] = ..., wanted_decode_nodes: _Optional[int] = ..., version: _Optional[str] = ..., autoscaler: _Optional[_Union[_autoscaling_pb2.AutoscalerStatus, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., queued_requests: _Optional[int] = ...) -> None: ...
+    teams: _containers.RepeatedCompositeFieldContainer[TeamStatus]
+    def __init__(self, model: _Optional[str] = ..., serving: bool = ..., split: _Optional[str] = ..., requests: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., grpc_address: _Optional[str] = ..., scalable: bool = ..., wanted_prompt_nodes: _Optional[int] = ..., wanted_decode_nodes: _Optional[int] = ..., version: _Optional[str] = ..., autoscaler: _Optional[_Union[_autoscaling_pb2.AutoscalerStatus, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., queued_requests: _Optional[int] = ..., teams: _Optional[_Iterable[_Union[TeamStatus, _Mapping]]] = ...) -> None: ...
+
+class TeamStatus(_message.Message):
+    __slots__ = ("name", "weight", "best_priority", "max_concurrent_requests", "requests_per_minute", "tokens_per_minute", "live_requests", "requests", "refused_requests", "prompt_tokens", "cached_tokens", "generated_tokens")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    BEST_PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    MAX_CONCURRENT_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_PER_MINUTE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_MINUTE_FIELD_NUMBER: _ClassVar[int]
+    LIVE_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    weight: float
+    best_priority: int
+    max_concurrent_requests: int
+    requests_per_minute: float
+    tokens_per_minute: float
+    live_requests: int
+    requests: int
+    refused_requests: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    def __init__(self, name: _Optional[str] = ..., weight: _Optional[float] = ..., best_priority: _Optional[int] = ..., max_concurrent_requests: _Optional[int] = ..., requests_per_minute: _Optional[float] = ..., tokens_per_minute: _Optional[float] = ..., live_requests: _Optional[int] = ..., requests: _Optional[int] = ..., refused_requests: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ...) -> None: ...
 
 class Verdict(_message.Message):
     __slots__ = ("state", "sentence", "advice")
@@ -186,28 +216,32 @@ class LinkSpeed(_message.Message):
     def __init__(self, bytes_per_second: _Optional[float] = ..., latency_seconds: _Optional[float] = ..., pulls: _Optional[int] = ...) -> None: ...
 
 class PreloadPrefixRequest(_message.Message):
-    __slots__ = ("prefix_id", "text", "token_ids", "cache_salt")
+    __slots__ = ("prefix_id", "text", "token_ids", "cache_salt", "team")
     PREFIX_ID_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    TEAM_FIELD_NUMBER: _ClassVar[int]
     prefix_id: int
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
-    def __init__(self, prefix_id: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    team: str
+    def __init__(self, prefix_id: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., team: _Optional[str] = ...) -> None: ...
 
 class PrefixInfo(_message.Message):
-    __slots__ = ("prefix_id", "tokens", "pinned_tokens", "nodes")
+    __slots__ = ("prefix_id", "tokens", "pinned_tokens", "nodes", "team")
     PREFIX_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PINNED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
+    TEAM_FIELD_NUMBER: _ClassVar[int]
     prefix_id: int
     tokens: int
     pinned_tokens: int
     nodes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, prefix_id: _Optional[int] = ..., tokens: _Optional[int] = ..., pinned_tokens: _Optional[int] = ..., nodes: _Optional[_Iterable[str]] = ...) -> None: ...
+    team: str
+    def __init__(self, prefix_id: _Optional[int] = ..., tokens: _Optional[int] = ..., pinned_tokens: _Optional[int] = ..., nodes: _Optional[_Iterable[str]] = ..., team: _Optional[str] = ...) -> None: ...
 
 class ListPrefixesRequest(_message.Message):
     __slots__ = ()

@@ -136,7 +136,8 @@ class AdminServicer(object):
     def PreloadPrefix(self, request, context):
         """Pins a prefix on every node, those that join later too. It returns when the KV is ready.
 
-        INVALID_ARGUMENT: the prefix is empty or too long, or an id is outside the vocabulary.
+        INVALID_ARGUMENT: the prefix is empty or too long, an id is outside the vocabulary, or there
+        is no such team.
         ALREADY_EXISTS: the id is taken.
         RESOURCE_EXHAUSTED: a node has no room to pin it.
         UNAVAILABLE: no node is ready.

@@ -36,6 +36,8 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CANNOT_SCALE: _ClassVar[Reason]
     GAVE_UP: _ClassVar[Reason]
     NUMERIC_OVERFLOW: _ClassVar[Reason]
+    RATE_LIMITED: _ClassVar[Reason]
+    DISPLACED: _ClassVar[Reason]
 
 class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -69,6 +71,8 @@ FORBIDDEN: Reason
 CANNOT_SCALE: Reason
 GAVE_UP: Reason
 NUMERIC_OVERFLOW: Reason
+RATE_LIMITED: Reason
+DISPLACED: Reason
 ROLE_UNSPECIFIED: Role
 ROLE_PROMPT: Role
 ROLE_DECODE: Role

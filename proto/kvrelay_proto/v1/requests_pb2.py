@@ -26,7 +26,7 @@ from kvrelay_proto.v1 import common_pb2 as kvrelay__proto_dot_v1_dot_common__pb2
 from kvrelay_proto.v1 import inference_pb2 as kvrelay__proto_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fkvrelay_proto/v1/requests.proto\x12\nkvrelay.v1\x1a\x1dkvrelay_proto/v1/common.proto\x1a kvrelay_proto/v1/inference.proto\"$\n\x13ListRequestsRequest\x12\r\n\x05limit\x18\x01 \x01(\r\"w\n\x11ListRequestsReply\x12%\n\x04live\x18\x01 \x03(\x0b\x32\x17.kvrelay.v1.RequestInfo\x12\'\n\x06recent\x18\x02 \x03(\x0b\x32\x17.kvrelay.v1.RequestInfo\x12\x12\n\nlive_count\x18\x03 \x01(\r\"\xb8\x02\n\x0bRequestInfo\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x14\n\x0cprompt_index\x18\x02 \x01(\r\x12\x10\n\x08trace_id\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\t\x12\x12\n\narrived_at\x18\x05 \x01(\x01\x12\x0e\n\x06\x61ge_ms\x18\x06 \x01(\x01\x12\x15\n\rprompt_tokens\x18\x07 \x01(\r\x12\x18\n\x10generated_tokens\x18\x08 \x01(\r\x12\x12\n\nmax_tokens\x18\t \x01(\x04\x12\x14\n\x07ttft_ms\x18\n \x01(\x01H\x00\x88\x01\x01\x12 \n\x05route\x18\x0b \x01(\x0b\x32\x11.kvrelay.v1.Route\x12!\n\x06phases\x18\x0c \x03(\x0b\x32\x11.kvrelay.v1.Phase\x12\x0e\n\x06handle\x18\r \x01(\tB\n\n\x08_ttft_ms\"X\n\x05Phase\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x10\n\x08start_ms\x18\x04 \x01(\x01\x12\x13\n\x0b\x64uration_ms\x18\x05 \x01(\x01\"%\n\x12ListHoldersRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\";\n\x10ListHoldersReply\x12\'\n\x05nodes\x18\x01 \x03(\x0b\x32\x18.kvrelay.v1.NodeHoldings\"\x13\n\x11GetHoldersRequest\"|\n\x0cNodeHoldings\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\'\n\x06\x62locks\x18\x03 \x01(\x0b\x32\x17.kvrelay.v1.BlockCounts\x12#\n\x07holders\x18\x04 \x03(\x0b\x32\x12.kvrelay.v1.Holder\"s\n\x06Holder\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x17\n\ncluster_id\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0e\n\x06\x62locks\x18\x04 \x01(\r\x12\x0e\n\x06\x61ge_ms\x18\x05 \x01(\x01\x42\r\n\x0b_cluster_id2\xec\x01\n\x08Requests\x12N\n\x0cListRequests\x12\x1f.kvrelay.v1.ListRequestsRequest\x1a\x1d.kvrelay.v1.ListRequestsReply\x12\x43\n\rCancelRequest\x12\x19.kvrelay.v1.CancelRequest\x1a\x17.kvrelay.v1.CancelReply\x12K\n\x0bListHolders\x12\x1e.kvrelay.v1.ListHoldersRequest\x1a\x1c.kvrelay.v1.ListHoldersReply2T\n\x0bNodeHolders\x12\x45\n\nGetHolders\x12\x1d.kvrelay.v1.GetHoldersRequest\x1a\x18.kvrelay.v1.NodeHoldingsB\"Z kvrelay/gen/kvrelay/v1;kvrelayv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fkvrelay_proto/v1/requests.proto\x12\nkvrelay.v1\x1a\x1dkvrelay_proto/v1/common.proto\x1a kvrelay_proto/v1/inference.proto\"$\n\x13ListRequestsRequest\x12\r\n\x05limit\x18\x01 \x01(\r\"w\n\x11ListRequestsReply\x12%\n\x04live\x18\x01 \x03(\x0b\x32\x17.kvrelay.v1.RequestInfo\x12\'\n\x06recent\x18\x02 \x03(\x0b\x32\x17.kvrelay.v1.RequestInfo\x12\x12\n\nlive_count\x18\x03 \x01(\r\"\xc6\x02\n\x0bRequestInfo\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x14\n\x0cprompt_index\x18\x02 \x01(\r\x12\x10\n\x08trace_id\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\t\x12\x12\n\narrived_at\x18\x05 \x01(\x01\x12\x0e\n\x06\x61ge_ms\x18\x06 \x01(\x01\x12\x15\n\rprompt_tokens\x18\x07 \x01(\r\x12\x18\n\x10generated_tokens\x18\x08 \x01(\r\x12\x12\n\nmax_tokens\x18\t \x01(\x04\x12\x14\n\x07ttft_ms\x18\n \x01(\x01H\x00\x88\x01\x01\x12 \n\x05route\x18\x0b \x01(\x0b\x32\x11.kvrelay.v1.Route\x12!\n\x06phases\x18\x0c \x03(\x0b\x32\x11.kvrelay.v1.Phase\x12\x0e\n\x06handle\x18\r \x01(\t\x12\x0c\n\x04team\x18\x0e \x01(\tB\n\n\x08_ttft_ms\"X\n\x05Phase\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x10\n\x08start_ms\x18\x04 \x01(\x01\x12\x13\n\x0b\x64uration_ms\x18\x05 \x01(\x01\"%\n\x12ListHoldersRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\";\n\x10ListHoldersReply\x12\'\n\x05nodes\x18\x01 \x03(\x0b\x32\x18.kvrelay.v1.NodeHoldings\"\x13\n\x11GetHoldersRequest\"|\n\x0cNodeHoldings\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\'\n\x06\x62locks\x18\x03 \x01(\x0b\x32\x17.kvrelay.v1.BlockCounts\x12#\n\x07holders\x18\x04 \x03(\x0b\x32\x12.kvrelay.v1.Holder\"s\n\x06Holder\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x17\n\ncluster_id\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0e\n\x06\x62locks\x18\x04 \x01(\r\x12\x0e\n\x06\x61ge_ms\x18\x05 \x01(\x01\x42\r\n\x0b_cluster_id2\xec\x01\n\x08Requests\x12N\n\x0cListRequests\x12\x1f.kvrelay.v1.ListRequestsRequest\x1a\x1d.kvrelay.v1.ListRequestsReply\x12\x43\n\rCancelRequest\x12\x19.kvrelay.v1.CancelRequest\x1a\x17.kvrelay.v1.CancelReply\x12K\n\x0bListHolders\x12\x1e.kvrelay.v1.ListHoldersRequest\x1a\x1c.kvrelay.v1.ListHoldersReply2T\n\x0bNodeHolders\x12\x45\n\nGetHolders\x12\x1d.kvrelay.v1.GetHoldersRequest\x1a\x18.kvrelay.v1.NodeHoldingsB\"Z kvrelay/gen/kvrelay/v1;kvrelayv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,21 +39,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTREQUESTSREPLY']._serialized_start=150
   _globals['_LISTREQUESTSREPLY']._serialized_end=269
   _globals['_REQUESTINFO']._serialized_start=272
-  _globals['_REQUESTINFO']._serialized_end=584
-  _globals['_PHASE']._serialized_start=586
-  _globals['_PHASE']._serialized_end=674
-  _globals['_LISTHOLDERSREQUEST']._serialized_start=676
-  _globals['_LISTHOLDERSREQUEST']._serialized_end=713
-  _globals['_LISTHOLDERSREPLY']._serialized_start=715
-  _globals['_LISTHOLDERSREPLY']._serialized_end=774
-  _globals['_GETHOLDERSREQUEST']._serialized_start=776
-  _globals['_GETHOLDERSREQUEST']._serialized_end=795
-  _globals['_NODEHOLDINGS']._serialized_start=797
-  _globals['_NODEHOLDINGS']._serialized_end=921
-  _globals['_HOLDER']._serialized_start=923
-  _globals['_HOLDER']._serialized_end=1038
-  _globals['_REQUESTS']._serialized_start=1041
-  _globals['_REQUESTS']._serialized_end=1277
-  _globals['_NODEHOLDERS']._serialized_start=1279
-  _globals['_NODEHOLDERS']._serialized_end=1363
+  _globals['_REQUESTINFO']._serialized_end=598
+  _globals['_PHASE']._serialized_start=600
+  _globals['_PHASE']._serialized_end=688
+  _globals['_LISTHOLDERSREQUEST']._serialized_start=690
+  _globals['_LISTHOLDERSREQUEST']._serialized_end=727
+  _globals['_LISTHOLDERSREPLY']._serialized_start=729
+  _globals['_LISTHOLDERSREPLY']._serialized_end=788
+  _globals['_GETHOLDERSREQUEST']._serialized_start=790
+  _globals['_GETHOLDERSREQUEST']._serialized_end=809
+  _globals['_NODEHOLDINGS']._serialized_start=811
+  _globals['_NODEHOLDINGS']._serialized_end=935
+  _globals['_HOLDER']._serialized_start=937
+  _globals['_HOLDER']._serialized_end=1052
+  _globals['_REQUESTS']._serialized_start=1055
+  _globals['_REQUESTS']._serialized_end=1291
+  _globals['_NODEHOLDERS']._serialized_start=1293
+  _globals['_NODEHOLDERS']._serialized_end=1377
 # @@protoc_insertion_point(module_scope)

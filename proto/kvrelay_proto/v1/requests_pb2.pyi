@@ -25,7 +25,7 @@ class ListRequestsReply(_message.Message):
     def __init__(self, live: _Optional[_Iterable[_Union[RequestInfo, _Mapping]]] = ..., recent: _Optional[_Iterable[_Union[RequestInfo, _Mapping]]] = ..., live_count: _Optional[int] = ...) -> None: ...
 
 class RequestInfo(_message.Message):
-    __slots__ = ("request_id", "prompt_index", "trace_id", "state", "arrived_at", "age_ms", "prompt_tokens", "generated_tokens", "max_tokens", "ttft_ms", "route", "phases", "handle")
+    __slots__ = ("request_id", "prompt_index", "trace_id", "state", "arrived_at", "age_ms", "prompt_tokens", "generated_tokens", "max_tokens", "ttft_ms", "route", "phases", "handle", "team")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_INDEX_FIELD_NUMBER: _ClassVar[int]
     TRACE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,7 @@ class RequestInfo(_message.Message):
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     PHASES_FIELD_NUMBER: _ClassVar[int]
     HANDLE_FIELD_NUMBER: _ClassVar[int]
+    TEAM_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt_index: int
     trace_id: str
@@ -52,7 +53,8 @@ class RequestInfo(_message.Message):
     route: _inference_pb2.Route
     phases: _containers.RepeatedCompositeFieldContainer[Phase]
     handle: str
-    def __init__(self, request_id: _Optional[str] = ..., prompt_index: _Optional[int] = ..., trace_id: _Optional[str] = ..., state: _Optional[str] = ..., arrived_at: _Optional[float] = ..., age_ms: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., ttft_ms: _Optional[float] = ..., route: _Optional[_Union[_inference_pb2.Route, _Mapping]] = ..., phases: _Optional[_Iterable[_Union[Phase, _Mapping]]] = ..., handle: _Optional[str] = ...) -> None: ...
+    team: str
+    def __init__(self, request_id: _Optional[str] = ..., prompt_index: _Optional[int] = ..., trace_id: _Optional[str] = ..., state: _Optional[str] = ..., arrived_at: _Optional[float] = ..., age_ms: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., ttft_ms: _Optional[float] = ..., route: _Optional[_Union[_inference_pb2.Route, _Mapping]] = ..., phases: _Optional[_Iterable[_Union[Phase, _Mapping]]] = ..., handle: _Optional[str] = ..., team: _Optional[str] = ...) -> None: ...
 
 class Phase(_message.Message):
     __slots__ = ("name", "pool", "node", "start_ms", "duration_ms")

@@ -8,13 +8,20 @@ from pathlib import Path
 
 import grpc
 
+from coordinator.snapshots import Topic
 from kvrelay_common.auth import BearerAuth, is_loopback, require_token_off_loopback
 from kvrelay_common.auth import caller as caller
+from kvrelay_common.auth import calling_team as calling_team
 from kvrelay_common.credentials import PeerAccess
 from kvrelay_common.secret_store import is_made, recorded
 from kvrelay_common.settings.cluster import ClusterSettings, as_tuple
+from kvrelay_common.settings.tenants import key_hash
 from kvrelay_common.tls import Identity
 from kvrelay_proto.errors import StartupError
+
+# The settings that can be replaced while serving, and the snapshot in which front ends get them.
+ACCESS_SETTINGS = ("api_key", "admin_key", "tenants")
+ACCESS = Topic[ClusterSettings]("access")
 
 _HOW_TO_SEND = "Send it as `Authorization: Bearer KEY`. kvrelay's clients take it as"
 _API_KEY_FIX = f"{_HOW_TO_SEND} --api-key or KVRELAY_API_KEY."
@@ -31,30 +38,45 @@ class Access:
         self.host = host
         self.is_local = is_loopback(host)
         self.peers = PeerAccess(settings.cluster_token, settings.tls_dir)
-        api_keys = as_tuple(settings.api_key)
-        if {settings.admin_key, settings.cluster_token} & set(api_keys):
+        self.inference: BearerAuth | None = None
+        self.operations: BearerAuth | None = None
+        self.check(settings)
+        self.replace(settings)
+        self.identity = self._identity(settings)
+
+    def check(self, settings: ClusterSettings) -> None:
+        """Raises StartupError unless these may replace the settings."""
+        teams = settings.tenants.teams.values() if settings.tenants else ()
+        hashes = {*map(key_hash, as_tuple(settings.api_key)), *(key for team in teams for key in team.keys)}
+        if any(each and key_hash(each) in hashes for each in (settings.admin_key, settings.cluster_token)):
             raise StartupError(
                 "an API key is also the admin key or the cluster token, so its holders could take over the "
                 "cluster. Give each its own secret."
             )
-        self.inference = BearerAuth(api_keys, "API key", _API_KEY_FIX) if api_keys else None
-        self.operations: BearerAuth | None = None
+        opens = self.inference and not settings.guards_inference
+        if opens and not self.is_local and is_made(settings.cluster_token or ""):
+            raise StartupError(
+                f"with no API key and no team, everyone who reaches {self.host} could generate. Keep one."
+            )
+
+    def replace(self, settings: ClusterSettings) -> None:
+        """A key is checked as a call begins, so calls that have begun go on."""
+        self.settings = settings
+        self.inference = self.operations = None
+        if settings.guards_inference:
+            teams = settings.tenants.teams if settings.tenants else {}
+            by_digest = {digest: name for name, team in teams.items() for digest in team.digests}
+            self.inference = BearerAuth(as_tuple(settings.api_key), "API key", _API_KEY_FIX, by_digest)
         if settings.admin_key and not is_made(settings.admin_key):
             self.operations = BearerAuth([settings.admin_key], "admin key", _ADMIN_KEY_FIX)
-        elif settings.admin_key or api_keys or not self.is_local:
+        elif settings.admin_key or self.inference or not self.is_local:
             # The token gives full trust anyway. With neither secret, every operation is refused.
             keys = [each for each in (settings.admin_key, settings.cluster_token) if each]
             self.operations = BearerAuth(keys, "admin key", _ADMIN_KEY_FIX + _MADE_KEY_FIX)
-        self._settings = settings
-        self.identity = self._identity(settings)
-
-    @property
-    def has_auth(self) -> bool:
-        return bool(self.operations or self.peers.auth)
 
     def recorded_at(self, port: int) -> AbstractContextManager[None]:
         """While it is entered, the same user's commands find the secrets that were made for this port."""
-        settings = self._settings
+        settings = self.settings
         return recorded(self.host, port, admin_key=settings.admin_key, cluster_token=settings.cluster_token)
 
     def auth_of_service(self, service: str) -> BearerAuth | None:

@@ -22,3 +22,12 @@ def check_count(field: str, count: int, limit: int, unit: str = "entries") -> No
 def check_range(field: str, value: float, lowest: float, highest: float) -> None:
     if not lowest <= value <= highest:  # NaN fails too
         raise bad_request(f"{field} must be from {lowest} to {highest}, not {value}.", field)
+
+
+def unknown_prefix(prefix_id: int) -> RelayError:
+    """Another team's prefix gets this too, so that nobody learns of it."""
+    return RelayError(
+        Reason.UNKNOWN_PREFIX,
+        f"prefix {prefix_id} is not loaded. `kvrelay prefix list` shows those that are.",
+        "prefix_id",
+    )

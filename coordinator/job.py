@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from kvrelay_common.auth import DEFAULT_TEAM
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
 
@@ -26,6 +27,7 @@ class Origin(NamedTuple):
     traceparent: str
     # By time.monotonic, which all processes of a machine share.
     arrived_at: float
+    team: str = DEFAULT_TEAM
 
     @property
     def trace_id(self) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from coordinator.bad_input import quoted
 from coordinator.job import Origin
+from coordinator.team_limits import TeamLimits
 from kvrelay_proto.errors import Reason, RelayError
 
 # Ends a request of one front end, by its number. Returns whether it had not ended yet.
@@ -24,6 +25,7 @@ class Opening(NamedTuple):
     # If the id is taken, the request gets a longer one and is not refused.
     may_rename: bool
     prompts: int
+    priority: int = 0
 
 
 class Opened(NamedTuple):
@@ -36,7 +38,7 @@ class RequestDirectory(Protocol):
     """LiveRequests, as a front end sees it."""
 
     async def open(self, opening: Opening, cancel: Cancel) -> Opened:
-        """Raises DUPLICATE_REQUEST. `close` must follow, whether or not this returns."""
+        """Raises at a limit, or DUPLICATE_REQUEST. `close` must follow, whether or not this returns."""
 
     def close(self, origin: Origin, outcome: str) -> None: ...
 
@@ -51,13 +53,17 @@ class LiveRequest(NamedTuple):
 
 class LiveRequests:
     def __init__(
-        self, seed: int | None = None, on_end: Callable[[Origin, str], object] = lambda origin, outcome: None
+        self,
+        seed: int | None = None,
+        on_end: Callable[[Origin, str], object] = lambda origin, outcome: None,
+        limits: TeamLimits | None = None,
     ) -> None:
         """`on_end` is told the outcome of each request, refused ones too."""
         self.by_number: dict[int, LiveRequest] = {}
         self._by_id: dict[tuple[str, str], LiveRequest] = {}
         self._seeds = random.Random(seed)
         self._on_end = on_end
+        self._limits = limits or TeamLimits()
 
     def add(self, opening: Opening, cancel: Cancel) -> Opened:
         origin, caller = opening.origin, opening.caller
@@ -70,6 +76,7 @@ class LiveRequests:
                     "request_id",
                 )
             origin = origin._replace(request_id=f"{origin.request_id}-{secrets.token_hex(8)}")
+        self._limits.open(origin, opening.prompts, opening.priority)
         request = LiveRequest(origin, caller, cancel)
         self.by_number[origin.number] = self._by_id[caller, origin.request_id] = request
         return Opened(origin.request_id, [self._seeds.getrandbits(64) for _ in range(opening.prompts)])
@@ -80,6 +87,7 @@ class LiveRequests:
     def close(self, origin: Origin, outcome: str) -> None:
         if request := self.by_number.pop(origin.number, None):
             del self._by_id[request.caller, request.origin.request_id]
+        self._limits.close(origin)
         self._on_end(origin, outcome)
 
     async def cancel_own(self, caller: str, request_id: str) -> bool:

@@ -13,7 +13,8 @@ import uvicorn
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp
 
-from coordinator.access import Access
+from coordinator.access import ACCESS, Access
+from coordinator.admin.access import AccessService, access_routes
 from coordinator.admin.metrics import metrics_routes
 from coordinator.admin.profiling import ProfilingService, profiling_routes
 from coordinator.admin.requests import RequestsService, requests_routes
@@ -39,11 +40,12 @@ from coordinator.live_requests import LiveRequests
 from coordinator.observability.monitor import Monitor
 from coordinator.routing.router import Router
 from coordinator.snapshots import Snapshots
+from coordinator.teams import Teams
 from kvrelay_common.model_files import config_fingerprint, tokenizer_fingerprint
 from kvrelay_common.rpc import RpcServer, join_address, listen
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_common.tracing import exporting_traces
-from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2, profiling_pb2, requests_pb2
+from kvrelay_proto.v1 import access_pb2, admin_pb2, inference_pb2, node_pb2, profiling_pb2, requests_pb2
 
 _INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
 # In gRPC's health service, these follow /health. The others serve with no node too.
@@ -56,6 +58,9 @@ class Coordinator:
     def __init__(self, folder: Path, settings: ClusterSettings) -> None:
         self._access = Access(settings)
         self.snapshots = Snapshots()
+        self.snapshots.set(ACCESS, settings)
+        self.snapshots.subscribe(ACCESS, self._access.replace)
+        self._access_service = AccessService(self._access, self.snapshots)
         self._folder = folder
         self._settings = settings
         self.registry = NodeRegistry(
@@ -67,7 +72,7 @@ class Coordinator:
             settings.grpc_port,
             "--grpc-port",
             MAX_BODY_BYTES,
-            auth_of=self._access.auth_of_service if self._access.has_auth else None,
+            auth_of=self._access.auth_of_service,
             tls=self._access.grpc_tls(),
         )
         self._records = contextlib.ExitStack()
@@ -99,6 +104,7 @@ class Coordinator:
             monitor.timelines,
             settings.enable_prefix_caching,
         )
+        self.snapshots.subscribe(ACCESS, lambda new: dispatcher.replace_teams(Teams.of(new)))
         membership = Membership(
             registry,
             prefixes,
@@ -107,7 +113,7 @@ class Coordinator:
             dispatcher.flush,
             self._access.peers,
         )
-        live = self._live = LiveRequests(settings.seed, monitor.count_request)
+        live = self._live = LiveRequests(settings.seed, monitor.count_request, dispatcher.limits)
         processor = self._processor = RequestProcessor(
             tokenizer, dispatcher, settings.model_names, settings.model, live, settings, self.snapshots
         )
@@ -116,13 +122,22 @@ class Coordinator:
         if settings.autoscale or settings.autoscale_dry_run:
             autoscaler = Autoscaler(Rules.of(settings), monitor, scaler, provisioner, self.grpc_address)
         admin = AdminService(
-            registry, prefixes, scaler, processor, monitor, settings.split, self.grpc_address, autoscaler
+            registry,
+            prefixes,
+            scaler,
+            processor,
+            monitor,
+            dispatcher.limits,
+            settings.split,
+            self.grpc_address,
+            autoscaler,
         )
         profiling = ProfilingService(registry)
         requests = RequestsService(registry, monitor.timelines, live)
 
         self._grpc.add(_INFERENCE, InferenceService(processor))
         self._grpc.add(admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin)
+        self._grpc.add(access_pb2.DESCRIPTOR.services_by_name["Access"], self._access_service)
         self._grpc.add(node_pb2.DESCRIPTOR.services_by_name["Membership"], membership)
         self._grpc.add(profiling_pb2.DESCRIPTOR.services_by_name["Profiling"], profiling)
         self._grpc.add(requests_pb2.DESCRIPTOR.services_by_name["Requests"], requests)
@@ -167,11 +182,16 @@ class Coordinator:
         if settings.allowed_origins:  # first, so that a page can read refusals too
             app.add_middleware(InferenceCorsMiddleware, settings.allowed_origins)
         app.include_router(admin_routes(admin))
+        app.include_router(access_routes(self._access_service))
         app.include_router(profiling_routes(profiling))
         app.include_router(requests_routes(requests))
         app.include_router(metrics_routes(self.monitor, settings.model_names[0], autoscaler))
         app.include_router(dashboard_routes(self.monitor))
         return app
+
+    async def reconfigure(self, settings: ClusterSettings) -> None:
+        """Takes the keys, teams and limits of these settings, or raises StartupError and changes nothing."""
+        await self._access_service.replace(settings)
 
     async def finish_streams(self) -> None:
         """Refuses new requests, and returns when the live ones have been answered or the time is up."""

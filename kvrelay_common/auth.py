@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import hmac
 import ipaddress
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 
 from kvrelay_proto.errors import Reason, RelayError, StartupError
@@ -17,8 +16,17 @@ HUB_TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 SECRET_VARIABLES = (TOKEN_VARIABLE, "KVRELAY_API_KEY", "KVRELAY_ADMIN_KEY")
 _MAX_SECRET_CHARS = 1024
 
-# Identifies the key that authenticated the current HTTP or gRPC call. It is "" if the call needed none.
+# Has the callers that are in no other team.
+DEFAULT_TEAM = "default"
+_TEAM_CALLER = "team "
+
+# Identifies the team, or else the key, of the current HTTP or gRPC call. It is "" if the call needed no key.
 caller: ContextVar[str] = ContextVar("caller", default="")
+
+
+def calling_team() -> str:
+    name = caller.get()
+    return name.removeprefix(_TEAM_CALLER) if name.startswith(_TEAM_CALLER) else DEFAULT_TEAM
 
 
 def checked_secret(value: object, name: str) -> str:
@@ -52,20 +60,24 @@ def child_environment() -> dict[str, str]:
 class BearerAuth:
     """Accepts an `Authorization: Bearer` header that has any of its secrets."""
 
-    def __init__(self, secrets: Sequence[str], name: str, fix: str) -> None:
-        # Comparing digests hides a secret's length too.
-        self._digests = [hashlib.sha256(secret.encode()).digest() for secret in secrets]
+    def __init__(
+        self, secrets: Sequence[str], name: str, fix: str, teams: Mapping[bytes, str] | None = None
+    ) -> None:
+        """`teams` gives further secrets by their SHA-256 digests, each with its team."""
+        digests = (hashlib.sha256(secret.encode()).digest() for secret in secrets)
+        # A key keeps its caller when others come and go.
+        self._callers = {digest: f"{name} {digest[:8].hex()}" for digest in digests}
+        self._callers |= {digest: _TEAM_CALLER + team for digest, team in (teams or {}).items()}
         self._name = name
         self._fix = fix
 
     def admit(self, authorization: bytes | None) -> str:
-        """Returns a value for `caller`, which tells nothing about the secret, or raises RelayError."""
+        """Returns a value for `caller`, or raises RelayError."""
         scheme, _, offered = (authorization or b"").partition(b" ")
         is_bearer = scheme.lower() == b"bearer"
-        digest = hashlib.sha256(offered.strip()).digest()
-        matches = [hmac.compare_digest(digest, each) for each in self._digests]
-        if is_bearer and any(matches):
-            return f"{self._name} {matches.index(True) + 1}"
+        # The time that it takes to look up a digest says nothing about a secret.
+        if is_bearer and (known := self._callers.get(hashlib.sha256(offered.strip()).digest())):
+            return known
         fault = "wrong" if is_bearer else "missing"
         raise RelayError(Reason.UNAUTHENTICATED, f"the {self._name} is {fault}. {self._fix}")
 

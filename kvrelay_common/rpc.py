@@ -24,7 +24,7 @@ from grpc_reflection.v1alpha import reflection
 from kvrelay_common.auth import BearerAuth, caller
 from kvrelay_common.credentials import Credentials
 from kvrelay_common.tracing import caller_traceparent
-from kvrelay_proto.errors import REASON_METADATA, Reason, RelayError, StartupError
+from kvrelay_proto.errors import REASON_METADATA, RETRY_AFTER_METADATA, Reason, RelayError, StartupError
 
 log = logging.getLogger(__name__)
 
@@ -330,9 +330,10 @@ def _handler(method: descriptor.MethodDescriptor, function: Callable[..., Awaita
             log.exception("%s failed", method.full_name)
             failure = RelayError(Reason.INTERNAL_ERROR, f"{method.name} failed: {type(error).__name__}")
         details = failure.message.encode(errors="replace")[:_MAX_STATUS_BYTES].decode(errors="ignore")
-        return await context.abort(
-            failure.reason.grpc_code, details, ((REASON_METADATA, failure.reason.name),)
-        )
+        metadata = [(REASON_METADATA, failure.reason.name)]
+        if failure.retry_after:
+            metadata.append((RETRY_AFTER_METADATA, str(failure.retry_after)))
+        return await context.abort(failure.reason.grpc_code, details, tuple(metadata))
 
     kinds: dict[tuple[bool, bool], Callable[..., Any]] = {
         (False, False): grpc.unary_unary_rpc_method_handler,

@@ -66,7 +66,8 @@ class _Scrape:
     def __init__(self, monitor: Monitor, model_name: str, autoscaler: Autoscaler | None) -> None:
         monitor.catch_up()
         self._families = [*_of_cluster(monitor, model_name), *_of_nodes(monitor), *_of_autoscaler(autoscaler)]
-        self._families += _Load(monitor).collect()
+        self._families += [*_Load(monitor).collect(), *_of_teams(monitor)]
+        self._teams = list(monitor.timelines.usage.items())
         self._node_counters = list(monitor.counters)
         self._coordinator = monitor.counters.coordinator
 
@@ -97,6 +98,12 @@ class _Scrape:
                 for each in (self._coordinator, *self._node_counters)
                 for phase, histogram in each.phases.items()
             ),
+        )
+        yield _histogram(
+            "team_time_to_first_token_seconds",
+            "From a request's arrival to its first token, by team.",
+            ("team",),
+            (((team,), usage.first_tokens) for team, usage in self._teams),
         )
         yield from ProcessCollector(registry=None).collect()
 
@@ -191,6 +198,33 @@ def _of_cluster(monitor: Monitor, model_name: str) -> Iterator[Metric]:
         "Nodes that went without finishing a drain.",
         ("pool",),
         (((pool,), count) for pool, count in monitor.losses.items()),
+    )
+
+
+def _of_teams(monitor: Monitor) -> Iterator[Metric]:
+    usage = monitor.timelines.usage
+    live = Counter(timeline.origin.team for timeline in monitor.timelines.live)
+    yield _gauge(
+        "team_live_requests",
+        "A team's prompts that are queued or running.",
+        ("team",),
+        (((team,), live[team]) for team in usage),
+    )
+    yield _counter(
+        "team_requests",
+        "A team's requests that have ended, refused ones too.",
+        ("team", "outcome"),
+        (((team, outcome), count) for team in usage for outcome, count in usage[team].outcomes.items()),
+    )
+    yield _counter(
+        "team_tokens",
+        "A team's prompt tokens, those of them that were cached, and its generated tokens.",
+        ("team", "kind"),
+        (
+            ((team, kind), getattr(usage[team], f"{kind}_tokens"))
+            for team in usage
+            for kind in ("prompt", "cached", "generated")
+        ),
     )
 
 

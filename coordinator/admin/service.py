@@ -13,12 +13,17 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from coordinator import limits
 from coordinator.autoscaler.autoscaler import Autoscaler
+from coordinator.bad_input import bad_request, quoted
 from coordinator.cluster.prefixes import PrefixCatalog
 from coordinator.cluster.registry import NodeRegistry, describe_departed, describe_with_load
 from coordinator.cluster.scaling import Scaler
 from coordinator.frontend.http.openapi import replies_with
 from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.observability.monitor import Monitor
+from coordinator.observability.team_usage import describe_teams
+from coordinator.team_limits import TeamLimits
+from coordinator.teams import team_salt
+from kvrelay_common.auth import DEFAULT_TEAM
 from kvrelay_common.message_dicts import to_plain
 from kvrelay_proto import RELEASE
 from kvrelay_proto.v1 import admin_pb2, node_pb2
@@ -35,6 +40,7 @@ class AdminService:
         scaler: Scaler,
         processor: RequestProcessor,
         monitor: Monitor,
+        team_limits: TeamLimits,
         split: str,
         grpc_address: str,
         autoscaler: Autoscaler | None = None,
@@ -45,6 +51,7 @@ class AdminService:
         self._scaler = scaler
         self._processor = processor
         self._monitor = monitor
+        self._limits = team_limits
         self._split = split
         self._autoscaler = autoscaler
 
@@ -68,6 +75,7 @@ class AdminService:
             wanted_prompt_nodes=counts["prompt"],
             wanted_decode_nodes=counts["decode"],
             version=RELEASE,
+            teams=describe_teams(self._limits, self._monitor.timelines.usage),
             autoscaler=self._autoscaler.status() if self._autoscaler else None,
         )
         status.MergeFrom(self._monitor.status())
@@ -96,9 +104,17 @@ class AdminService:
             return describe_with_load(await self._scaler.replace(request.node_id))
 
     async def preload_prefix(self, request: admin_pb2.PreloadPrefixRequest) -> admin_pb2.PrefixInfo:
-        token_ids = await self._processor.prompt_ids(request.text, request.token_ids)
+        team = request.team or DEFAULT_TEAM
+        if team not in (names := list(self._limits.teams.by_name) or [DEFAULT_TEAM]):
+            raise bad_request(
+                f"a prefix belongs to one team, and there is none called {quoted(team)}. "
+                f"Give --team one of: {', '.join(names[:16])}.",
+                "team",
+            )
+        salt = team_salt(team, request.cache_salt)
+        token_ids = await self._processor.prompt_ids(request.text, request.token_ids, salt)
         prefix_id = request.prefix_id if request.HasField("prefix_id") else None
-        return await self._prefixes.preload(prefix_id, token_ids, request.cache_salt)
+        return await self._prefixes.preload(prefix_id, token_ids, salt)
 
     async def release_prefix(self, request: node_pb2.ReleasePrefixRequest) -> node_pb2.ReleasePrefixReply:
         await self._prefixes.release(request.prefix_id)
@@ -119,6 +135,7 @@ class PreloadBody(BaseModel):
     text: Annotated[str, Field(max_length=limits.MAX_BODY_BYTES)] = ""
     token_ids: list[Annotated[int, Field(ge=0, lt=2**32)]] = []
     cache_salt: Annotated[str, Field(max_length=limits.MAX_CACHE_SALT_CHARS)] = ""
+    team: Annotated[str, Field(max_length=64)] = ""
 
 
 class ScaleBody(BaseModel):

@@ -8,8 +8,10 @@ import itertools
 import logging
 from collections.abc import Sequence
 
+from coordinator.bad_input import unknown_prefix
 from coordinator.cluster.node_client import CALL_SECONDS, NodeClient
 from coordinator.cluster.registry import NodeRegistry
+from coordinator.teams import team_of_salt
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import admin_pb2, node_pb2
 
@@ -47,11 +49,7 @@ class PrefixCatalog:
 
     def get(self, prefix_id: int) -> node_pb2.Prefix:
         if prefix_id not in self._prefixes:
-            raise RelayError(
-                Reason.UNKNOWN_PREFIX,
-                f"prefix {prefix_id} is not loaded. `kvrelay prefix list` shows those that are.",
-                "prefix_id",
-            )
+            raise unknown_prefix(prefix_id)
         return self._prefixes[prefix_id]
 
     def describe_all(self) -> list[admin_pb2.PrefixInfo]:
@@ -114,6 +112,7 @@ class PrefixCatalog:
         tokens, layout = len(prefix.token_ids), self._registry.layout
         return admin_pb2.PrefixInfo(
             prefix_id=prefix.prefix_id,
+            team=team_of_salt(prefix.cache_salt),
             tokens=tokens,
             pinned_tokens=tokens - tokens % layout.block_size if layout else 0,
             nodes=sorted(client.id for client in self._clients() if prefix.prefix_id in client.prefix_ids),

@@ -67,6 +67,7 @@ class Attempt:
         self.state = AttemptState.QUEUED
         self.number = route.attempts + 1
         self.queue_order = whole.priority, request.request_id
+        self.team = request.job.origin.team
         self.nodes = [client for client, _ in filter(None, (prompt, decode))]  # all that it has used
         self._is_partial = 0 < head_tokens < len(whole.token_ids)
         self._head = _first_tokens_of(whole, head_tokens) if self._is_partial else whole
@@ -118,6 +119,10 @@ class Attempt:
         if self.state is not AttemptState.ENDED:
             self.abandon()
             self._listener.on_attempt_withdrawn()
+
+    @property
+    def team_weight(self) -> float:
+        return self._request.job.prompt.team_weight or 1.0
 
     @property
     def is_queued(self) -> bool:

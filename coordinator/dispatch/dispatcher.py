@@ -26,10 +26,12 @@ from coordinator.job import (
     OutputBatch,
     internal_error,
 )
-from coordinator.limits import MAX_QUEUED_REQUESTS
 from coordinator.observability.timeline import Timelines
 from coordinator.routing.node_view import NodeView
 from coordinator.routing.router import Placement, Router, RoutingRequest
+from coordinator.team_limits import TeamLimits
+from coordinator.teams import Teams
+from kvrelay_common.auth import DEFAULT_TEAM
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.features import check_sampling
 from kvrelay_proto.v1 import inference_pb2, node_pb2
@@ -62,6 +64,7 @@ class Dispatcher:
         self.output = OutputQueue()
         self._outputs = [self.output]
         self.live: dict[int, _Dispatch] = {}  # by job id
+        self.limits = TeamLimits(lambda team: timelines.usage[team].generated_tokens)
         self.request_ids = itertools.count(1)
         self.hot_prefixes = HotPrefixes(registry, self.request_ids)
         self.shares_prefixes = shares_prefixes
@@ -138,13 +141,17 @@ class Dispatcher:
     def _start(self, job: Job, output: OutputQueue) -> None:
         if self.registry.closing:
             raise _shutting_down()
-        if self.registry.live_requests >= MAX_QUEUED_REQUESTS:
-            raise RelayError(
-                Reason.OVERLOADED, f"{MAX_QUEUED_REQUESTS} requests are waiting or running. Try again later."
-            )
         # A node would refuse too, but by then a stream has begun with status 200.
         check_sampling(job.sampling, self.registry.backend, self.registry.unsupported)
+        self.limits.start_job(job)
         self.live[job.id] = _Dispatch(self, job, output)
+
+    def replace_teams(self, teams: Teams) -> None:
+        """Queued jobs get their new weights too, since a node goes by a team's latest."""
+        self.limits.teams = teams
+        self.timelines.usage.track(teams.by_name or [DEFAULT_TEAM])
+        for dispatch in self.live.values():
+            self.limits.mark(dispatch.job)
 
     def place(self, routing_request: RoutingRequest) -> tuple[Placement | None, dict[NodeView, NodeClient]]:
         """A routing decision, and the client of each node in it."""
@@ -194,6 +201,7 @@ class _Dispatch:
         self._dispatcher = dispatcher
         self._registry = dispatcher.registry
         self._output = output
+        self.job = job
         self._request = RequestState(next(dispatcher.request_ids), job, output, dispatcher.timelines)
         self._timeline = output.timelines[job.id] = self._request.timeline
         self._attempt: Attempt | None = None
@@ -213,7 +221,8 @@ class _Dispatch:
         """Frees all that the job holds, and tells the front end nothing."""
         self._live = False
         self._registry.live_requests -= 1
-        del self._dispatcher.live[self._request.job.id]
+        del self._dispatcher.live[self.job.id]
+        self._dispatcher.limits.end_job(self.job)
         if self._attempt:
             self._attempt.abandon()
         if self._waiting:
@@ -239,6 +248,9 @@ class _Dispatch:
             self.end(None)
 
     def on_attempt_end(self, error: RelayError | None) -> None:
+        if error and error.reason is Reason.DISPLACED:  # nothing has failed
+            self._begin_later()
+            return
         if error is None or not self._is_worth_retrying(error):
             self.end(error)
             return

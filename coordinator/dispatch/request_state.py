@@ -47,7 +47,7 @@ class RequestState:
         if is_tail:
             self.route.prefill_ms += report.prefill_ms
         else:
-            self.cached_tokens = report.cached_tokens
+            self.cached_tokens = self.timeline.cached_tokens = report.cached_tokens
             self.route.host_cached_tokens, self.route.disk_cached_tokens = (
                 report.host_tokens,
                 report.disk_tokens,

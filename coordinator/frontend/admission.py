@@ -1,4 +1,4 @@
-"""Bounds what requests hold in the front end: places in the queue, and memory for replies."""
+"""Bounds the memory that replies hold in the front end."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ class FrontendCapacity:
     """What the live requests of all front ends hold together."""
 
     def __init__(self) -> None:
-        self.prompts = Tally(Held.PROMPTS)
         self.reply_bytes = Tally(Held.REPLY_BYTES)
 
 
@@ -24,18 +23,7 @@ class Reservation:
 
     def __init__(self, capacity: FrontendCapacity) -> None:
         self._capacity = capacity
-        self._prompts = 0
         self._reply_bytes = 0
-
-    def take_prompts(self, count: int) -> None:
-        if self._capacity.prompts.total + count > limits.MAX_QUEUED_REQUESTS:
-            raise RelayError(
-                Reason.OVERLOADED,
-                f"{self._capacity.prompts.total} requests are waiting or running, and {count} more would "
-                f"pass the limit of {limits.MAX_QUEUED_REQUESTS}. Try again later.",
-            )
-        self._prompts += count
-        self._capacity.prompts.add(count)
 
     def take_reply_bytes(self, count: int) -> None:
         is_large = self._reply_bytes + count > limits.SMALL_REPLY_BYTES
@@ -47,13 +35,7 @@ class Reservation:
         self._reply_bytes += count
         self._capacity.reply_bytes.add(count)
 
-    def release_prompts(self, count: int = limits.MAX_PROMPTS) -> None:
-        count = min(count, self._prompts)
-        self._prompts -= count
-        self._capacity.prompts.add(-count)
-
     def release(self) -> None:
-        self.release_prompts()
         self._capacity.reply_bytes.add(-self._reply_bytes)
         self._reply_bytes = 0
 

@@ -247,7 +247,6 @@ class OutputStream:
 
     def on_job_end(self) -> None:
         self._jobs_ended += 1
-        self.reservation.release_prompts(1)
         if self._jobs_ended == len(self.prompts):
             self.note_outcome("finished")
         self._wake()
@@ -257,7 +256,6 @@ class OutputStream:
             self.error = error
             self.note_outcome(outcome_of(error))
             self._output_processor.abort(self._job_ids, self.outcome)
-            self.reservation.release_prompts()
             if self._stage is not None:
                 self._stage.cancel()
             self._wake()

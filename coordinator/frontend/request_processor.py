@@ -10,8 +10,8 @@ import time
 from collections.abc import Sequence
 
 from coordinator import limits
-from coordinator.access import caller
-from coordinator.bad_input import bad_request, check_count, quoted
+from coordinator.access import caller, calling_team
+from coordinator.bad_input import bad_request, check_count, quoted, unknown_prefix
 from coordinator.frontend.admission import FrontendCapacity, ReplySize, Reservation
 from coordinator.frontend.grammar.cache import GrammarCache
 from coordinator.frontend.offload import INLINE_SIZE, offload
@@ -31,6 +31,7 @@ from coordinator.frontend.tokenizer import ModelTokenizer
 from coordinator.job import Job, JobRunner, Origin, outcome_of
 from coordinator.live_requests import LiveRequests, Opening, RequestDirectory
 from coordinator.snapshots import Snapshots
+from coordinator.teams import team_of_salt, team_salt
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_common.tracing import COORDINATOR, Span, caller_traceparent, start_span
 from kvrelay_proto.errors import Reason, RelayError
@@ -127,14 +128,15 @@ class RequestProcessor:
         chat = request.chat if request.HasField("chat") else None
         sources = batch or [only_source(request.prompt, request.prompt_token_ids, chat)]
         span = start_span(COORDINATOR, "request", caller_traceparent.get())
-        origin = Origin(next(self._numbers), request_id, span.traceparent, time.monotonic())
+        origin = Origin(next(self._numbers), request_id, span.traceparent, time.monotonic(), calling_team())
         on_close = functools.partial(self._forget, origin.number, span)
         stream = OutputStream(origin, self._outputs, Reservation(self._capacity), on_close)
         self._live[origin.number] = stream
         if timeout is not None:  # the time runs while a prompt is tokenized or a grammar compiled, too
             stream.fail_after(timeout, _timed_out(timeout))
         try:
-            opening = Opening(origin, caller.get(), may_rename, min(len(sources), limits.MAX_PROMPTS))
+            prompts = min(len(sources), limits.MAX_PROMPTS)
+            opening = Opening(origin, caller.get(), may_rename, prompts, request.priority)
             opened = await self._directory.open(opening, self._cancel)
             stream.origin = origin._replace(request_id=opened.request_id)
             await self._submit(stream, request, sources, opened.seeds, is_streamed)
@@ -151,19 +153,22 @@ class RequestProcessor:
         span.end(error, request_id=origin.request_id, model=self.model_name, outcome=outcome)
         self._directory.close(origin, outcome)
 
-    async def prompt_ids(self, text: str, token_ids: Sequence[int]) -> list[int]:
+    async def prompt_ids(self, text: str, token_ids: Sequence[int], salt: str = "") -> list[int]:
         """The ids that a request with this text, or with these ids, would run."""
         source, limit = only_source(text, token_ids), self._max_model_len()
         if not source:
             raise _empty_prompt()
-        prompt = await offload(source_size(source), lambda: read_prompt(self.tokenizer, source, None, limit))
+        prompt = await offload(
+            source_size(source), lambda: read_prompt(self.tokenizer, source, None, limit, salt)
+        )
         return list(prompt.token_ids[:])
 
     async def tokenize(self, source: PromptSource, add_special_tokens: bool | None) -> list[int]:
-        limit = limits.MAX_TOKENIZED_TOKENS
+        limit, salt = limits.MAX_TOKENIZED_TOKENS, team_salt(calling_team(), "")
         try:
             prompt = await offload(
-                source_size(source), lambda: read_prompt(self.tokenizer, source, add_special_tokens, limit)
+                source_size(source),
+                lambda: read_prompt(self.tokenizer, source, add_special_tokens, limit, salt),
             )
         except RelayError as error:
             if error.reason is not Reason.TOO_LONG:
@@ -208,11 +213,11 @@ class RequestProcessor:
         )
         check_count("cache_salt", len(request.cache_salt), limits.MAX_CACHE_SALT_CHARS, "characters")
         shared = shared_spec(sampling, self.tokenizer)
-        prefix = (
-            await self._runner.prefix(request.prefix_id)
-            if request.HasField("prefix_id")
-            else node_pb2.Prefix()
-        )
+        team, prefix = stream.origin.team, node_pb2.Prefix()
+        if request.HasField("prefix_id"):
+            prefix = await self._runner.prefix(request.prefix_id)
+            if team_of_salt(prefix.cache_salt) != team:
+                raise unknown_prefix(request.prefix_id)
         check_count(
             "prompt",
             len(sources) * len(prefix.token_ids),
@@ -220,18 +225,17 @@ class RequestProcessor:
             "tokens of prefix over all its prompts",
         )
         max_model_len = self._max_model_len()
-        # All prompts are admitted at once, or two batches could each fill half of the queue and both fail.
-        stream.reservation.take_prompts(len(sources))
+        salt = team_salt(team, request.cache_salt)
 
         def prepare(source: PromptSource) -> tuple[Prompt, node_pb2.Prompt]:
             if stream.outcome:  # a thread cannot be interrupted, so it looks between prompts
                 raise RelayError(Reason.REQUEST_CANCELLED, "the request was cancelled.")
-            prompt = self._prepare_prompt(request, source, prefix.token_ids, max_model_len)
-            salt = request.cache_salt or prefix.cache_salt
+            prompt = self._prepare_prompt(request, source, prefix.token_ids, max_model_len, salt)
+            kv_salt = salt if request.cache_salt else prefix.cache_salt or salt
             if not self._settings.enable_prefix_caching:
-                salt = secrets.token_hex(16)  # only the prompt's own nodes and choices share its blocks
+                kv_salt = secrets.token_hex(16)  # only the prompt's own nodes and choices share its blocks
             return prompt, node_pb2.Prompt(
-                token_ids=prompt.token_ids, cache_salt=salt, priority=request.priority
+                token_ids=prompt.token_ids, cache_salt=kv_salt, priority=request.priority
             )
 
         size = sum(source_size(source) + len(prefix.token_ids) + _SIZE_OF_ANY_PROMPT for source in sources)
@@ -246,7 +250,7 @@ class RequestProcessor:
         stream.reservation.take_reply_bytes(reply_size.prompt_bytes)
 
         if sampling.HasField("constraint") or reply_format.tools:
-            compiling = self._grammars.compile(sampling.constraint, reply_format)
+            compiling = self._grammars.compile(sampling.constraint, reply_format, team)
             grammar = await stream.run_stage(compiling)
             shared.grammar = grammar.serialised
             if grammar.check is not None:
@@ -289,11 +293,12 @@ class RequestProcessor:
         source: PromptSource,
         prefix: Sequence[int],
         max_model_len: int,
+        salt: str,
     ) -> Prompt:
         keep = _tokens_to_keep(request, max_model_len)
         add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
         limit = max_model_len if keep is None else limits.MAX_TOKENIZED_TOKENS
-        prompt = read_prompt(self.tokenizer, source, add_special_tokens, limit, request.cache_salt)
+        prompt = read_prompt(self.tokenizer, source, add_special_tokens, limit, salt)
         if keep is not None and len(prompt.token_ids) > keep:
             prompt = Prompt(prompt.token_ids[-keep:], None, prompt.reply_format)
         if prefix:

@@ -13,8 +13,7 @@ _COUNT_BYTES = 8
 
 
 class Held(enum.IntEnum):
-    PROMPTS = 0
-    BODY_BYTES = enum.auto()
+    BODY_BYTES = 0
     REPLY_BYTES = enum.auto()
     TEXT_BYTES = enum.auto()
     HUGE_TEXT_BYTES = enum.auto()

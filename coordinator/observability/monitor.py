@@ -95,6 +95,7 @@ class Monitor:
         """Call once for each request that has ended, refused ones too."""
         self.outcomes[outcome] = self.outcomes.get(outcome, 0) + 1
         self._ended[outcome] += 1
+        self.timelines.usage[origin.team].outcomes[outcome] += 1
         if outcome not in outcomes.NOT_ERRORS:
             log_failure(origin, outcome, is_ours=outcome not in (*outcomes.INVALID, *outcomes.LIMITS))
 

@@ -14,7 +14,8 @@ def _outcomes(*reasons: Reason) -> tuple[str, ...]:
 
 # Every other outcome gave the client an error.
 NOT_ERRORS = ("finished", "cancelled")
-# The request was invalid, which says nothing about the cluster's health. alerts.yml has the same list.
+# The request was invalid or past its team's limits, which says nothing about the cluster's health.
+# alerts.yml has the same list.
 INVALID = _outcomes(
     Reason.BAD_REQUEST,
     Reason.TOO_LONG,
@@ -22,6 +23,7 @@ INVALID = _outcomes(
     Reason.UNKNOWN_MODEL,
     Reason.UNKNOWN_PREFIX,
     Reason.DUPLICATE_REQUEST,
+    Reason.RATE_LIMITED,
 )
 # Limits that work as they should, so the log does not warn of them.
 LIMITS = _outcomes(Reason.OVERLOADED, Reason.TIMED_OUT)

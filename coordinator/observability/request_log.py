@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 
 from coordinator.job import Origin
+from kvrelay_common.auth import DEFAULT_TEAM
 from kvrelay_proto.v1 import requests_pb2
 
 log = logging.getLogger(__name__)
@@ -20,8 +21,9 @@ def log_job(describe: Callable[[], requests_pb2.RequestInfo]) -> None:
         name = f"{phase.name}_ms"
         phases[name] = round(phases.get(name, 0.0) + phase.duration_ms, 2)
     log.info(
-        "request %r ended as %s after %.0f ms, with %d prompt tokens and %d new ones",
+        "request %r%s ended as %s after %.0f ms, with %d prompt tokens and %d new ones",
         info.request_id,
+        _of_team(info.team),
         info.state,
         info.age_ms,
         info.prompt_tokens,
@@ -29,6 +31,7 @@ def log_job(describe: Callable[[], requests_pb2.RequestInfo]) -> None:
         extra={
             "request_id": info.request_id,
             "trace_id": info.trace_id,
+            "team": info.team,
             "prompt_index": info.prompt_index,
             "outcome": info.state,
             "prompt_tokens": info.prompt_tokens,
@@ -48,9 +51,14 @@ def log_failure(origin: Origin, outcome: str, is_ours: bool) -> None:
     """An error's message may quote the request, so only the reason is given."""
     log.log(
         logging.WARNING if is_ours else logging.INFO,
-        "request %r %s: %s",
+        "request %r%s %s: %s",
         origin.request_id,
+        _of_team(origin.team),
         "failed" if is_ours else "was refused or ran out of time",
         outcome,
-        extra={**origin.log_fields, "outcome": outcome},
+        extra={**origin.log_fields, "team": origin.team, "outcome": outcome},
     )
+
+
+def _of_team(team: str) -> str:
+    return "" if team == DEFAULT_TEAM else f" of {team}"

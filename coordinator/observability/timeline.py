@@ -11,6 +11,7 @@ from time import monotonic, time
 from coordinator.job import Job
 from coordinator.observability.counters import Counters, CountersByNode
 from coordinator.observability.request_log import log_job
+from coordinator.observability.team_usage import UsageByTeam
 from kvrelay_common.tracing import COORDINATOR, remote_span
 from kvrelay_proto.v1 import inference_pb2, node_pb2, requests_pb2
 
@@ -29,6 +30,7 @@ class Timelines:
 
     def __init__(self, counters: CountersByNode) -> None:
         self.counters = counters
+        self.usage = UsageByTeam(counters.scales.first_token)
         self.live: dict[Timeline, None] = {}  # oldest first
         self.recent: deque[Timeline] = deque(maxlen=RECENT_REQUESTS)
         self.link_bytes: Counter[tuple[str, str]] = Counter()  # by source and reader
@@ -81,12 +83,14 @@ class Timeline:
         self.route = route
         self.prompt_index = job.prompt_index
         self.prompt_tokens = len(job.prompt.token_ids)
+        self.cached_tokens = 0
         self.generated_tokens = 0
         self.phases = [Phase("prepare", timelines.counters.coordinator, job.origin.arrived_at)]
         self.outcome = ""
         self.ended_at: float | None = None
         self.ttft: float | None = None
         self._timelines = timelines
+        self._usage = timelines.usage[job.origin.team]
         self._max_tokens = job.sampling.max_tokens * job.choices
         self._is_resumed = bool(job.resumed)
         self._prefilled_on = timelines.counters.coordinator
@@ -145,11 +149,15 @@ class Timeline:
         before = self._token_at[choice]
         self._token_at[choice] = now
         self.generated_tokens += 1
+        self._usage.generated_tokens += 1
         if before:
             self._observe_gap(now - before)
         elif self.ttft is None and not self._is_resumed:
             self.ttft = now - self.origin.arrived_at
             self._prefilled_on.first_tokens.observe(self.ttft)
+            self._usage.first_tokens.observe(self.ttft)
+            self._usage.prompt_tokens += self.prompt_tokens
+            self._usage.cached_tokens += self.cached_tokens
 
     def end(self, outcome: str) -> None:
         if self.ended_at is None:
@@ -169,6 +177,7 @@ class Timeline:
         info = requests_pb2.RequestInfo(
             request_id=self.origin.request_id,
             handle=self.handle,
+            team=self.origin.team,
             prompt_index=self.prompt_index,
             trace_id=self.origin.trace_id,
             state=self.outcome or self.phases[-1].name,

@@ -22,7 +22,7 @@ groups:
       - alert: KvrelayRequestsFailing
         expr: |
           sum by (job) (rate(kvrelay_requests_total{
-            outcome!~"finished|cancelled|bad_request|too_long|too_large|unknown_model|unknown_prefix|duplicate_request"
+            outcome!~"finished|cancelled|bad_request|too_long|too_large|unknown_model|unknown_prefix|duplicate_request|rate_limited"
           }[5m]))
             / sum by (job) (rate(kvrelay_requests_total[5m])) > 0.01
         for: 2m

@@ -26,6 +26,7 @@ def preload(
     cache_salt: Annotated[
         str, typer.Option(help="Share its KV only with requests that have this salt.")
     ] = "",
+    team: Annotated[str, typer.Option(help="The team that may use it, with --tenants.")] = "",
     as_json: AsJson = False,
     *,
     admin: AdminClient,
@@ -34,7 +35,7 @@ def preload(
     if (text is None) == (file is None):
         raise RelayError(Reason.BAD_REQUEST, "give the prefix either as an argument or with --file.")
     body = {"text": read_text(file) if file else text, "prefix_id": prefix_id, "cache_salt": cache_salt}
-    prefix = admin.call("POST", "/admin/prefixes", body, SLOW_CALL_SECONDS)
+    prefix = admin.call("POST", "/admin/prefixes", body | {"team": team}, SLOW_CALL_SECONDS)
     if as_json:
         print(json.dumps(prefix))
     else:
@@ -64,7 +65,7 @@ def list_prefixes(as_json: AsJson = False, *, admin: AdminClient) -> None:
 
 def _print_prefixes(prefixes: list[dict[str, Any]]) -> None:
     rows = (
-        (each["prefix_id"], each["tokens"], each["pinned_tokens"], ", ".join(each["nodes"]))
+        (each["prefix_id"], each["team"], each["tokens"], each["pinned_tokens"], ", ".join(each["nodes"]))
         for each in prefixes
     )
-    output_console().print(table(("prefix_id", "tokens", "pinned tokens", "nodes"), rows))
+    output_console().print(table(("prefix_id", "team", "tokens", "pinned tokens", "nodes"), rows))

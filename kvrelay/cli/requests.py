@@ -13,6 +13,7 @@ import typer
 from kvrelay.api.admin_client import AdminClient
 from kvrelay.cli.options import AsJson, with_admin_client
 from kvrelay.cli.tables import as_text, output_console, table
+from kvrelay_common.auth import DEFAULT_TEAM
 from kvrelay_proto.errors import Reason, RelayError
 
 
@@ -59,7 +60,10 @@ def _show_requests(admin: AdminClient, which: str, as_json: bool) -> None:
         print("No request is live." if which == "live" else "No request has ended yet.")
     else:
         headings = ("request", "state", "nodes", "time", "first token", "prompt", "generated", "attempts")
-        _print_table(headings, map(_request_row, listed))
+        if all(each["team"] == DEFAULT_TEAM for each in listed):
+            _print_table(headings, map(_request_row, listed))
+        else:
+            _print_table((*headings, "team"), ((*_request_row(each), each["team"]) for each in listed))
 
 
 def _request_row(request: dict[str, Any]) -> Sequence[object]:

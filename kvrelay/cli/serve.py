@@ -38,6 +38,7 @@ _COORDINATOR_ONLY = (
     "grpc_port",
     "node_wait_seconds",
     "api_key",
+    "tenants",
     "admin_key",
     "ssl_certfile",
     "ssl_keyfile",
@@ -226,7 +227,7 @@ def _run_coordinator(settings: ClusterSettings, nodes: bool) -> None:
     def on_ready(url: str, grpc_address: str) -> None:
         loading.close()
         announce(f"Serving {settings.model} at {url}, and over gRPC at {grpc_address}.")
-        if settings.api_key and not settings.admin_key:
+        if settings.guards_inference and not settings.admin_key:
             announce(f"For a link that opens the dashboard, run `kvrelay dashboard --url {url}`.")
 
     cluster = launch(settings, loading, on_ready, nodes)

@@ -20,6 +20,14 @@ _WATCH_SECONDS = 1.0
 _SHOWN_DECISIONS = 3
 _COLUMNS = ("role", "state", "version", "running", "waiting")
 _BLOCK_COLUMNS = ("in_use", "cached", "pinned", "free")
+_TEAM_COLUMNS = {
+    "live": "live_requests",
+    "ended": "requests",
+    "refused": "refused_requests",
+    "prompt tokens": "prompt_tokens",
+    "cached": "cached_tokens",
+    "generated": "generated_tokens",
+}
 
 
 @with_admin_client
@@ -107,7 +115,16 @@ def _describe(cluster: dict[str, Any]) -> RenderableType:
     lines = [title]
     if verdict := cluster.get("verdict"):
         lines.append(f"{verdict['sentence']} {verdict['advice']}".strip())
-    return Group(*map(as_text, lines), table(headings, rows), *map(as_text, notes))
+    teams = [_team_table(cluster["teams"])] if cluster.get("teams") else []
+    return Group(*map(as_text, lines), table(headings, rows), *map(as_text, notes), *teams)
+
+
+def _team_table(teams: list[dict[str, Any]]) -> RenderableType:
+    rows = (
+        (team["name"], f"{team['weight']:g}", *(f"{team[key]:,}" for key in _TEAM_COLUMNS.values()))
+        for team in teams
+    )
+    return table(("team", "weight", *_TEAM_COLUMNS), rows)
 
 
 def _rank_text(rank: dict[str, Any]) -> str:

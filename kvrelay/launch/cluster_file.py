@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from kvrelay_common.settings import vllm_options
+from kvrelay_common.settings import tenants, vllm_options
 from kvrelay_common.settings.cluster import (
     JSON_SETTINGS,
     PATH_SETTINGS,
@@ -139,9 +139,14 @@ class _Document:
 
     def _read(self, node: yaml.Node, place: _Place) -> Any:
         if isinstance(node, yaml.ScalarNode):
-            if not node.value and place[0] in SECRET_SETTINGS:
+            if not node.value and place[0] in (*SECRET_SETTINGS, "tenants"):
                 return ""  # which is refused: a template that left its secret out must not open the cluster
             return None if node.tag.endswith(":null") else node.value
+        if place == ("tenants",):
+            try:
+                return tenants.plain_values(node)
+            except ValueError as error:
+                raise StartupError(f"{self.at(place)}: tenants cannot be read. {error}.") from None
         if place and (place[0] in _JSON_KEYS or place[0] in vllm_options.NAMES):
             return self._loader.construct_object(node, deep=True)
         if len(place) >= _DEEPEST:
@@ -174,7 +179,7 @@ def _beside(path: Path, values: dict[str, Any]) -> dict[str, Any]:
             continue
         found = path.parent / os.path.expanduser(value)  # noqa: PTH111
         if (
-            name in PATH_SETTINGS
+            name in (*PATH_SETTINGS, "tenants")
             or (name in ("model", "tokenizer") and found.is_dir())
             or (name == "chat_template" and not is_template_text(value))
             or (name == "generation_config" and names_generation_file(value))

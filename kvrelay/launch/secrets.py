@@ -14,7 +14,7 @@ _Settings = TypeVar("_Settings", bound=ClusterSettings)
 
 
 def check_reach(settings: ClusterSettings) -> None:
-    if not (is_loopback(settings.host) or settings.api_key or settings.cluster_token):
+    if not (is_loopback(settings.host) or settings.guards_inference or settings.cluster_token):
         raise StartupError(
             f"other machines could reach {settings.host}, so listening there needs a cluster token or an API "
             "key. Give clients a key in KVRELAY_API_KEY or --api-key, or listen on 127.0.0.1. To serve "
@@ -35,6 +35,6 @@ def with_made_secrets(settings: _Settings) -> _Settings:
         made["cluster_token"] = (
             local_token() if is_local and not on_ray else make_secret(f"cluster token of {cluster}")
         )
-    if not settings.admin_key and (settings.api_key or not is_local):
+    if not settings.admin_key and (settings.guards_inference or not is_local):
         made["admin_key"] = make_secret(f"admin key of {cluster}")
     return settings.model_copy(update=made)

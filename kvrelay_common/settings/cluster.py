@@ -21,6 +21,7 @@ from kvrelay_common.settings.sections import (
     ServerSection,
 )
 from kvrelay_common.settings.speculation import SpeculativeConfig
+from kvrelay_common.settings.tenants import TenantsOrFile
 from kvrelay_common.settings.types import flag_of
 from kvrelay_proto.errors import StartupError
 
@@ -64,7 +65,7 @@ SETTING_ORDER = """
     host_cache_gib disk_cache_dir disk_cache_gib
     kv_transport lease_seconds profiler_dir node_wait_seconds
     drain_seconds stall_seconds max_restarts host port grpc_port port_range log_level log_format
-    otlp_traces_endpoint cluster_token api_key admin_key tls_dir ssl_certfile ssl_keyfile ssl_ca_certs
+    otlp_traces_endpoint cluster_token api_key tenants admin_key tls_dir ssl_certfile ssl_keyfile ssl_ca_certs
     ray_address deployment detach coordinators coordinator_resources
 """.split()  # noqa: SIM905
 
@@ -210,6 +211,9 @@ class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSecti
     api_key: types.Secrets = Field(
         default=None, repr=False, description="A secret that guards inference. Repeat it for several."
     )
+    tenants: TenantsOrFile = Field(
+        default=None, description="A file of teams, each with its keys, weight and limits. Default: one team."
+    )
     admin_key: types.Secret = Field(
         default=None,
         repr=False,
@@ -221,6 +225,10 @@ class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSecti
     def model_names(self) -> tuple[str, ...]:
         """The names that requests may use. Replies carry the first."""
         return as_tuple(self.served_model_name or self.model)
+
+    @property
+    def guards_inference(self) -> bool:
+        return bool(self.api_key or self.tenants)
 
     def for_pool(self, role: str) -> ClusterSettings:
         own = self.pools.of(role).model_dump(exclude_none=True, exclude={"resources"})

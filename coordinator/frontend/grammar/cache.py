@@ -23,7 +23,8 @@ from kvrelay_proto.v1 import inference_pb2
 
 _REMEMBERED_GRAMMARS = 64
 
-_Key = tuple[bytes, str]
+# The team is a part of it, so that a hit's speed does not tell what another has asked for.
+_Key = tuple[bytes, str, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +50,9 @@ class GrammarCache:
         self._compiled: LRUCache[_Key, Outcome] = LRUCache(_REMEMBERED_GRAMMARS)
         self._compiling: dict[_Key, _Compilation] = {}
 
-    async def compile(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> Grammar:
+    async def compile(
+        self, constraint: inference_pb2.Constraint, reply: ReplyFormat, team: str = ""
+    ) -> Grammar:
         """Cancelling this ends the compilation, unless another request waits for the same one."""
         if not (_kind(constraint) or reply.call_required or any(tool.strict for tool in reply.tools)):
             return Grammar()
@@ -58,16 +61,16 @@ class GrammarCache:
         check_count("the schema or grammar", constraint.ByteSize(), limits.MAX_GRAMMAR_BYTES, "bytes")
         if reply.call_required and not all(tool.strict for tool in reply.tools):
             try:
-                return await self._grammar(constraint, reply)
+                return await self._grammar(constraint, reply, team)
             except RelayError:
                 pass  # a tool that is not strict never fails a request, so try without its schema
         tools = (tool if tool.strict else Tool(tool.name, {"type": "object"}, False) for tool in reply.tools)
-        return await self._grammar(constraint, dataclasses.replace(reply, tools=tuple(tools)))
+        return await self._grammar(constraint, dataclasses.replace(reply, tools=tuple(tools)), team)
 
-    async def _grammar(self, constraint: inference_pb2.Constraint, reply: ReplyFormat) -> Grammar:
+    async def _grammar(self, constraint: inference_pb2.Constraint, reply: ReplyFormat, team: str) -> Grammar:
         reply_json = reply.to_json()
         check_count("tools", len(reply_json), limits.MAX_GRAMMAR_BYTES, "bytes of schemas")
-        key = constraint.SerializeToString(), reply_json
+        key = constraint.SerializeToString(), reply_json, team
         outcome = self._compiled.get(key) or await self._compile(key, lambda: _task(constraint, reply))
         self._compiled[key] = outcome
         if "error" in outcome:

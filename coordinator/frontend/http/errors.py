@@ -17,6 +17,7 @@ _CODES = {
     Reason.TOO_LONG: "context_length_exceeded",
     Reason.UNKNOWN_MODEL: "model_not_found",
     Reason.OVERLOADED: "rate_limit_exceeded",
+    Reason.RATE_LIMITED: "rate_limit_exceeded",
 }
 ANTHROPIC_PREFIX = "/v1/messages"
 _ANTHROPIC_TYPES = {
@@ -80,7 +81,7 @@ class ErrorResponse(Response):
             body = error_body(error, status)
         response = JSONResponse(body, status, self._extra_headers)
         if status in (429, 503):
-            response.headers["retry-after"] = str(limits.RETRY_AFTER_SECONDS)
+            response.headers["retry-after"] = str(error.retry_after or limits.RETRY_AFTER_SECONDS)
         await response(scope, receive, send)
 
 

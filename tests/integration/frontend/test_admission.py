@@ -45,15 +45,8 @@ async def test_batches_are_admitted_whole_and_the_rest_is_not_tokenized(processo
     assert len(runner.jobs) == len(encoded) == limits.MAX_QUEUED_REQUESTS
     for stream in results[:4]:
         stream.close()
-    assert processor._capacity.prompts.total == 0
-
-
-async def test_a_finished_prompt_leaves_the_queue_before_it_is_read(processor, runner, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_QUEUED_REQUESTS", 1)
-    with contextlib.closing(await processor.start(GenerateRequest(prompt="a"))):
-        await runner.tasks[0]
-        (await processor.start(GenerateRequest(prompt="a"))).close()
-    assert len(runner.jobs) == 2
+    runner.room_for_jobs += 1
+    (await processor.start(GenerateRequest(prompt="a"))).close()
 
 
 async def test_the_text_queue_is_bounded_and_drops_cancelled_work(monkeypatch):

@@ -119,12 +119,12 @@ def _with_tokenizer_json(folder: Path) -> Iterator[Path]:
 
 def _from_pretrained(folder: Path) -> Any:
     """tokenizer.json as written. AutoTokenizer would rebuild it by class, differently in each release."""
-    # These take seconds to import, so importing this module does not.
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    # It is slow to import, so importing this module does not. Naming AutoTokenizer doubles that time.
+    import transformers
 
     # AutoTokenizer would hand a tekken.json to mistral-common, if that happens to be installed.
     is_whole = (folder / "tokenizer.json").exists() or (folder / "tekken.json").exists()
-    loader: Any = PreTrainedTokenizerFast if is_whole else AutoTokenizer
+    loader: Any = transformers.PreTrainedTokenizerFast if is_whole else transformers.AutoTokenizer
     tokenizer = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     if (folder / "tokenizer.json").exists():
         config, settings = _read(folder / "config.json"), _read(folder / "tokenizer_config.json")

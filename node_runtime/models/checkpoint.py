@@ -225,6 +225,11 @@ class SafetensorsCheckpoint:
         return self._files[path]
 
 
+@functools.cache
+def _seeded_normals(count: int) -> np.ndarray:
+    return np.random.RandomState(0).standard_normal(count).astype(np.float32)
+
+
 class DummyCheckpoint:
     """Random weights that are the same on every device and rank.
 
@@ -236,8 +241,7 @@ class DummyCheckpoint:
     _LONGEST_ROW = 1 << 17
 
     def __init__(self, device: torch.device) -> None:
-        normals = np.random.RandomState(0).standard_normal(self._OFFSETS + self._LONGEST_ROW)
-        self._normals = torch.from_numpy(normals.astype(np.float32)).to(device)
+        self._normals = torch.from_numpy(_seeded_normals(self._OFFSETS + self._LONGEST_ROW)).to(device)
 
     def __contains__(self, name: str) -> bool:
         return True
@@ -255,14 +259,18 @@ class DummyCheckpoint:
             return
         # Each GEMM keeps its input's variance. Larger queries keep attention from being a plain mean.
         gain = 2.0 if "q_proj" in name else 1.0
-        windows = (self._normals * (gain / shape[-1] ** 0.5)).to(target.dtype).unfold(0, shape[-1], 1)
+        scale, is_small = gain / shape[-1] ** 0.5, target.numel() < len(self._normals)
+        # Whichever has fewer numbers is scaled, the run or the target. The result is the same.
+        run = self._normals if is_small else (self._normals * scale).to(target.dtype)
+        windows = run.unfold(0, shape[-1], 1)
         # An odd stride visits every offset once, so no two rows are equal.
         numbers = torch.arange(math.prod(shape[:-1]), device=target.device).view(shape[:-1])
         offsets = (first + (stride | 1) * numbers) % self._OFFSETS
         rows, columns = part[: numbers.ndim], (*part, slice(None))[numbers.ndim]
         step = _rows_at_a_time(target)
         for piece, piece_offsets in zip(target.split(step), offsets[rows].split(step), strict=True):
-            piece.copy_(windows[piece_offsets, columns])
+            chosen = windows[piece_offsets, columns]
+            piece.copy_(chosen * scale if is_small else chosen)
 
     def shape(self, name: str) -> None:
         return None

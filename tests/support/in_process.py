@@ -8,7 +8,6 @@ import contextlib
 import functools
 import random
 import threading
-from unittest import mock
 
 import pytest
 
@@ -20,7 +19,6 @@ from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import RelayError
 from kvrelay_proto.v1 import admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 from node_runtime.backends.native import native_backend
-from node_runtime.platforms.cpu import linear
 from node_runtime.server.app import host_node
 from node_runtime.settings import EngineSettings, HostSettings
 from node_runtime.worker.model_runner import ModelRunner
@@ -138,8 +136,6 @@ class Lab:
         self.folder = tiny_model()
         self.coordinator = None
         self._stack = stack
-        # oneDNN's overhead is a third of a tiny model's step. Runners and nodes outside a lab still use it.
-        stack.enter_context(mock.patch.object(linear, "_has_onednn", lambda: False))
 
     async def node(self, role, folder=None, ready=True, runner=None, **settings):
         """Joins the lab's coordinator, if it has one."""

@@ -14,6 +14,8 @@ from node_runtime.models.base import Linear
 
 # oneDNN picks a weight's layout for a batch size, and this one serves small and large batches well.
 _PACKING_BATCH = 64
+# Up to this size torch's own GEMM is quicker. oneDNN adds 20 us to a call, and 0.5 ms to a new batch size.
+_MOST_PLAIN_ELEMENTS = 1 << 18
 _FLOAT32_ROUNDING = 2.0**-24
 _CHECKED_ELEMENTS = 1 << 16
 # FBGEMM counts a matrix's elements, padding included, in 32 bits.
@@ -30,7 +32,7 @@ def pack_linear(weight: Tensor, bias: Tensor | None) -> Linear:
         if _has_fbgemm() and weight.numel() <= _MOST_FBGEMM_ELEMENTS and fits_float16(weight):
             return _pack_float16(weight, bias)
         # In its saved layout, torch multiplies a float32 weight by a single token on one thread only.
-        if _has_onednn():
+        if weight.numel() > _MOST_PLAIN_ELEMENTS and _has_onednn():
             packed = torch.ops.mkldnn._reorder_linear_weight(weight, _PACKING_BATCH)
             multiply = torch.ops.mkldnn._linear_pointwise.default
             return lambda states: multiply(states, packed, bias, "none", [], "")

@@ -34,6 +34,7 @@ WEIGHTS = {
 @pytest.mark.parametrize("missing", [(), ("_has_fbgemm",), ("_has_fbgemm", "_has_onednn")], ids=len)
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_gemms_are_as_exact_as_float32(kind, missing, monkeypatch):
+    monkeypatch.setattr(linear, "_MOST_PLAIN_ELEMENTS", 0)
     for name in missing:
         monkeypatch.setattr(linear, name, lambda: False)
     weight, fits = WEIGHTS[kind]
@@ -47,7 +48,9 @@ def test_gemms_are_as_exact_as_float32(kind, missing, monkeypatch):
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_broken_weight_is_not_rounded_to_a_sound_one(value):
+@pytest.mark.parametrize("most_plain", [0, linear._MOST_PLAIN_ELEMENTS])
+def test_a_broken_weight_is_not_rounded_to_a_sound_one(value, most_plain, monkeypatch):
+    monkeypatch.setattr(linear, "_MOST_PLAIN_ELEMENTS", most_plain)
     assert not linear.pack_linear(with_one(value), None)(random(1, 600))[0, -1].isfinite()
 
 

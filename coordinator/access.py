@@ -20,7 +20,7 @@ from kvrelay_common.tls import Identity
 from kvrelay_proto.errors import StartupError
 
 # The settings that can be replaced while serving, and the snapshot in which front ends get them.
-ACCESS_SETTINGS = ("api_key", "admin_key", "tenants")
+ACCESS_SETTINGS = ("api_key", "admin_key", "extra_admin_keys", "tenants")
 ACCESS = Topic[ClusterSettings]("access")
 
 _HOW_TO_SEND = "Send it as `Authorization: Bearer KEY`. kvrelay's clients take it as"
@@ -37,7 +37,9 @@ class Access:
         require_token_off_loopback(host, settings.cluster_token)
         self.host = host
         self.is_local = is_loopback(host)
-        self.peers = PeerAccess(settings.cluster_token, settings.tls_dir)
+        self.peers = PeerAccess(
+            settings.cluster_token, settings.tls_dir, as_tuple(settings.extra_cluster_tokens)
+        )
         self.inference: BearerAuth | None = None
         self.operations: BearerAuth | None = None
         self.check(settings)
@@ -48,7 +50,7 @@ class Access:
         """Raises StartupError unless these may replace the settings."""
         teams = settings.tenants.teams.values() if settings.tenants else ()
         hashes = {*map(key_hash, as_tuple(settings.api_key)), *(key for team in teams for key in team.keys)}
-        if any(each and key_hash(each) in hashes for each in (settings.admin_key, settings.cluster_token)):
+        if any(key_hash(each) in hashes for each in (*_admin_keys(settings), *_cluster_tokens(settings))):
             raise StartupError(
                 "an API key is also the admin key or the cluster token, so its holders could take over the "
                 "cluster. Give each its own secret."
@@ -67,11 +69,12 @@ class Access:
             teams = settings.tenants.teams if settings.tenants else {}
             by_digest = {digest: name for name, team in teams.items() for digest in team.digests}
             self.inference = BearerAuth(as_tuple(settings.api_key), "API key", _API_KEY_FIX, by_digest)
+        admin_keys = _admin_keys(settings)
         if settings.admin_key and not is_made(settings.admin_key):
-            self.operations = BearerAuth([settings.admin_key], "admin key", _ADMIN_KEY_FIX)
-        elif settings.admin_key or self.inference or not self.is_local:
+            self.operations = BearerAuth(admin_keys, "admin key", _ADMIN_KEY_FIX)
+        elif admin_keys or self.inference or not self.is_local:
             # The token gives full trust anyway. With neither secret, every operation is refused.
-            keys = [each for each in (settings.admin_key, settings.cluster_token) if each]
+            keys = [*admin_keys, *_cluster_tokens(settings)]
             self.operations = BearerAuth(keys, "admin key", _ADMIN_KEY_FIX + _MADE_KEY_FIX)
 
     def recorded_at(self, port: int) -> AbstractContextManager[None]:
@@ -103,3 +106,11 @@ class Access:
             return None
         identity.load_into(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), flags)
         return identity
+
+
+def _admin_keys(settings: ClusterSettings) -> tuple[str, ...]:
+    return (*as_tuple(settings.admin_key), *as_tuple(settings.extra_admin_keys))
+
+
+def _cluster_tokens(settings: ClusterSettings) -> tuple[str, ...]:
+    return (*as_tuple(settings.cluster_token), *as_tuple(settings.extra_cluster_tokens))

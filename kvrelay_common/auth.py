@@ -13,7 +13,13 @@ from kvrelay_proto.errors import Reason, RelayError, StartupError
 
 TOKEN_VARIABLE = "KVRELAY_CLUSTER_TOKEN"
 HUB_TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-SECRET_VARIABLES = (TOKEN_VARIABLE, "KVRELAY_API_KEY", "KVRELAY_ADMIN_KEY")
+SECRET_VARIABLES = (
+    TOKEN_VARIABLE,
+    "KVRELAY_EXTRA_CLUSTER_TOKENS",
+    "KVRELAY_API_KEY",
+    "KVRELAY_ADMIN_KEY",
+    "KVRELAY_EXTRA_ADMIN_KEYS",
+)
 _MAX_SECRET_CHARS = 1024
 
 # Has the callers that are in no other team.
@@ -82,9 +88,9 @@ class BearerAuth:
         raise RelayError(Reason.UNAUTHENTICATED, f"the {self._name} is {fault}. {self._fix}")
 
 
-def token_auth(token: str | None) -> BearerAuth | None:
+def token_auth(token: str | None, extra_tokens: Sequence[str] = ()) -> BearerAuth | None:
     fix = f"Give every coordinator, node and manual client the same --cluster-token or {TOKEN_VARIABLE}."
-    return BearerAuth([token], "cluster token", fix) if token else None
+    return BearerAuth([token, *extra_tokens], "cluster token", fix) if token else None
 
 
 def is_loopback(host: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -63,9 +63,12 @@ class PeerAccess:
     With no token, a caller sends the generated one of the user's own node or coordinator.
     """
 
-    def __init__(self, token: str | None = None, tls_dir: str | Path | None = None) -> None:
+    def __init__(
+        self, token: str | None = None, tls_dir: str | Path | None = None, extra_tokens: Sequence[str] = ()
+    ) -> None:
+        """`extra_tokens` are accepted too, and never sent."""
         self.token = None if token is None else checked_secret(token, "the cluster token")
-        self.auth = token_auth(self.token)
+        self.auth = token_auth(self.token, extra_tokens)
         self.tls = tls.MutualTls(tls_dir) if tls_dir else None
         self.credentials = Credentials(self.token, stored_secret=None if self.token else "cluster_token")
         self.server_tls: grpc.ServerCredentials | None = None

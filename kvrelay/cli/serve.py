@@ -40,6 +40,7 @@ _COORDINATOR_ONLY = (
     "api_key",
     "tenants",
     "admin_key",
+    "extra_admin_keys",
     "ssl_certfile",
     "ssl_keyfile",
     *AutoscalerSection.model_fields,
@@ -49,7 +50,7 @@ _COORDINATOR_SETTINGS = (
     *("revision", "load_format", "max_model_len", "host", "log_level", "drain_seconds"),
     *("download_dir", "tokenizer", "tokenizer_revision", "hf_overrides"),
     *("ttft_slo_ms", "itl_slo_ms", "log_format", "otlp_traces_endpoint"),
-    *("cluster_token", "tls_dir", "ssl_ca_certs"),
+    *("cluster_token", "extra_cluster_tokens", "tls_dir", "ssl_ca_certs"),
 )
 
 

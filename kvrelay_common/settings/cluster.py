@@ -26,11 +26,19 @@ from kvrelay_common.settings.types import flag_of
 from kvrelay_proto.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SECRET_SETTINGS = frozenset({"cluster_token", "api_key", "admin_key"})
+SECRET_SETTINGS = frozenset(
+    {"cluster_token", "extra_cluster_tokens", "api_key", "admin_key", "extra_admin_keys"}
+)
 # The settings that a client of a running cluster uses too.
 CLIENT_SETTINGS = ("api_key", "admin_key", "ssl_ca_certs")
 # Repeated flags make a list for the first of these, and one merged table for the second.
-LIST_SETTINGS = ("api_key", "served_model_name", "allowed_origins")
+LIST_SETTINGS = (
+    "api_key",
+    "extra_admin_keys",
+    "extra_cluster_tokens",
+    "served_model_name",
+    "allowed_origins",
+)
 JSON_SETTINGS = (
     "hf_overrides",
     "override_generation_config",
@@ -65,7 +73,8 @@ SETTING_ORDER = """
     host_cache_gib disk_cache_dir disk_cache_gib
     kv_transport lease_seconds profiler_dir node_wait_seconds
     drain_seconds stall_seconds max_restarts host port grpc_port port_range log_level log_format
-    otlp_traces_endpoint cluster_token api_key tenants admin_key tls_dir ssl_certfile ssl_keyfile ssl_ca_certs
+    otlp_traces_endpoint cluster_token extra_cluster_tokens api_key tenants admin_key extra_admin_keys
+    tls_dir ssl_certfile ssl_keyfile ssl_ca_certs
     ray_address deployment detach coordinators coordinator_resources
 """.split()  # noqa: SIM905
 
@@ -218,6 +227,11 @@ class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSecti
         default=None,
         repr=False,
         description="A secret that guards operations. Default: a made one, if there is an API key.",
+    )
+    extra_admin_keys: types.Secrets = Field(
+        default=None,
+        repr=False,
+        description="Further keys that open operations, while the admin key rotates.",
     )
     ssl_keyfile: types.File = Field(default=None, description="Its private key. Default: in the same file.")
 

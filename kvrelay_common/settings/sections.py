@@ -166,6 +166,9 @@ class ServerSection(Section):
         repr=False,
         description="A secret that guards joining, node calls and KV reads. Default: a made one.",
     )
+    extra_cluster_tokens: types.Secrets = Field(
+        default=None, repr=False, description="Tokens that are accepted and never sent, while it rotates."
+    )
     tls_dir: types.File = Field(
         default=None, description="A folder from `kvrelay certs`: TLS for clients, mutual TLS between nodes."
     )

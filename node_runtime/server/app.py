@@ -14,6 +14,7 @@ from kvrelay_common.auth import require_token_off_loopback
 from kvrelay_common.credentials import PeerAccess
 from kvrelay_common.model_files import config_fingerprint, tokenizer_fingerprint
 from kvrelay_common.rpc import RpcServer
+from kvrelay_common.settings.cluster import as_tuple
 from kvrelay_proto import PROTOCOL_VERSION, RELEASE
 from kvrelay_proto.v1 import common_pb2, node_pb2, requests_pb2
 from node_runtime.distributed.replicas import Replicas
@@ -57,7 +58,7 @@ async def host_node(
     With `replicas`, the node drains and leaves together with its other replicas and hosts.
     """
     require_token_off_loopback(settings.host, settings.cluster_token)
-    peers = PeerAccess(settings.cluster_token, settings.tls_dir)
+    peers = PeerAccess(settings.cluster_token, settings.tls_dir, as_tuple(settings.extra_cluster_tokens))
     coordinators = [join_target(each, settings, peers) for each in settings.join]
     # The port is bound before the model is loaded, so that a port in use is reported at once.
     server = RpcServer(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from coordinator.routing.node_view import NodeView
 from coordinator.routing.request import RoutingRequest
-from kvrelay_common.cost_model.token_budget import PATIENCE, prompt_node_step
+from kvrelay_common.cost_model.token_budget import PATIENCE, SHARED_PREFILL_TOKENS, prompt_node_step
 
 # The calls that a hand-off adds, besides the pull.
 _HAND_OFF_SECONDS = 0.002
@@ -45,7 +45,7 @@ class Candidate(NamedTuple):
     node: NodeView
     cached: int  # leading tokens of the prompt that it need not compute, or need not pull if it is to pull
     brought: int = 0  # of those, the tokens that must first come into its pool, from a tier or from `source`
-    seconds: float = 0.0  # that this takes
+    seconds: float = 0.0  # that this takes, or that it waits for another prompt to compute them
     source: NodeView | None = None
 
     @property
@@ -82,14 +82,15 @@ def cheapest(
     computes: bool,
     work_price: float = 0.0,
     peer: Candidate | None = None,
+    leader: Candidate | None = None,
 ) -> Candidate:
     """The best node to compute the prompt, or else to pull it. Nodes of equal cost take turns.
 
-    A node that computes may first fetch the prefix that `peer` has.
+    A node that computes may first fetch the prefix that `peer` has. `leader` is computing a longer one.
     """
     keys, tokens = request.keys, request.prompt_tokens
     best, best_cost = Candidate(nodes[0], 0), math.inf
-    hardware, token_seconds = None, 0.0
+    hardware, token_seconds, leading = None, 0.0, leader and leader.node
     speeds: dict[str, float] = {}
     for node in nodes:
         if node.hardware != hardware:
@@ -102,17 +103,19 @@ def cheapest(
         needed_tokens = tokens - (best_cost / token_seconds - load) / weight - 1e-6
         if needed_tokens > (max(0.0, peer.cached - _FETCH_SECONDS / token_seconds / weight) if peer else 0):
             last = math.ceil(needed_tokens / node.block_size) - 1
-            if last >= len(keys) or not _may_have(node, keys[last]):
+            if (last >= len(keys) or not _may_have(node, keys[last])) and node is not leading:
                 continue
         blocks = node.resumable_blocks(keys, tokens) if computes else node.cached_blocks(keys)
         own = _candidate(node, keys, blocks)
         option = _fetching(own, peer, weight) if peer else own
+        if leader and node is leading and leader.cached > option.cached:
+            own = option = leader._replace(seconds=0.0)  # its wait is part of `load`
         fetched, missing = option.cached - own.cached, node.missing_tokens(tokens, option.in_pool)
         cost = load + weight * (tokens - option.cached) + _FETCHED_TOKEN_COST * fetched
         cost = (cost + MISSING_TOKEN_COST * missing) * token_seconds + (option.seconds if computes else 0.0)
         if cost < best_cost or (cost == best_cost and node.last_chosen < best.node.last_chosen):
             best, best_cost = option, cost
-    return best
+    return leader if leader and (best.node, best.cached) == (leading, leader.cached) else best
 
 
 def most_cached(nodes: Sequence[NodeView], request: RoutingRequest, more_than: int) -> Candidate | None:
@@ -126,6 +129,23 @@ def most_cached(nodes: Sequence[NodeView], request: RoutingRequest, more_than: i
         if may_have_more and (found := node.resumable_blocks(keys, request.prompt_tokens)) > blocks:
             best, blocks = node, found
     return _candidate(best, keys, blocks) if best else None
+
+
+def most_computing(nodes: Sequence[NodeView], request: RoutingRequest, more_than: int) -> Candidate | None:
+    """The node whose queued prefills share the longest prefix with the prompt, if that is well over so many.
+
+    Without it, a burst of prompts with one new prefix would have every node compute that prefix.
+    """
+    keys, size = request.keys, nodes[0].block_size
+    marks = nodes[0].marked_blocks(more_than + SHARED_PREFILL_TOKENS, len(keys) * size)
+    best, count = None, 0
+    for node in nodes if marks else ():
+        while count < len(marks) and keys[marks[count]] in node.computing:
+            best, count = node, count + 1
+    if not best:
+        return None
+    seconds = best.queue_load * best.slowdown * best.token_budget.costs.token_seconds
+    return Candidate(best, (marks[count - 1] + 1) * size, seconds=seconds)
 
 
 def _may_have(node: NodeView, key: int) -> bool:
@@ -164,35 +184,43 @@ class CostEstimator:
         # Like a prompt that is computed there, the request first waits for the steps in flight.
         seconds = room + arrived + decode.node.decode_seconds * (decode.node.pipeline_depth - 0.5)
         cost = self._cost(seconds, delay_to_others, decode.node)
-        # The second token waits for the rest of the transfer and for the steps in flight, which are full if
-        # they mix in prompts. A partial split has no such gap: its first token comes from the decode node.
+        # The second token waits for the rest of the transfer and for the steps in flight. A partial split
+        # has no such gap: its first token comes from the decode node.
         node = decode.node
-        step = node.token_budget.target_seconds if node.prefills and node.streams else node.decode_seconds
-        gap = arrived - computed + step * (node.pipeline_depth + 0.5)
+        gap = arrived - computed + _step_beside_prompts(node) * (node.pipeline_depth + 0.5)
         cost += _LATE_PRICE * max(0.0, gap - node.token_budget.target_seconds)
         return Estimate(cost, seconds, room + computed, decode, prompt, self._tokens)
 
     def partial(self, prompt: Candidate, decode: Candidate, head: int) -> Estimate:
         _, arrived, head_harm = self._on_prompt_node(prompt, decode, head)
-        seconds, tail_harm = self._on_decode_node(decode.node, head)
-        seconds += arrived
-        return Estimate(
-            self._cost(seconds, head_harm + tail_harm, decode.node), seconds, seconds, decode, prompt, head
-        )
+        node = decode.node
+        if head == self._tokens - 1 and node.streams:  # it joins the next step, like a stream
+            seconds, tail_harm = _step_beside_prompts(node) * (node.pipeline_depth + 0.5), 0.0
+        else:
+            seconds, tail_harm = self._on_decode_node(node, head)
+        seconds += arrived + self._wait_for_room(decode)
+        cost = self._cost(seconds, head_harm + tail_harm, node)
+        return Estimate(cost, seconds, seconds, decode, prompt, head)
 
     def heads(self, prompt: Candidate, decode: Candidate, computes: bool) -> set[int]:
-        """The splits worth trying: after a cached head, and before a tail that adds no time to a step."""
-        node, tokens = decode.node, self._tokens
-        # The tail's blocks are not reserved, so there must be no doubt that it gets them.
-        if node.missing_tokens(tokens, decode.in_pool, node.streams) or self._request.has_prompt_logprobs:
+        """The splits worth trying: after a cached head, and before a tail that adds no time to a step.
+
+        A tail of one token costs the decode node only a row, and still spares the stream its hand-off.
+        """
+        node, tokens, heads = decode.node, self._tokens, []
+        if self._request.has_prompt_logprobs:
             return set()
-        heads = [min(prompt.cached, tokens - 1)]
-        if computes:
-            heads.append(min(tokens - _free_tokens(node) + node.block_size, tokens) - 1)
-        aligned = (head - head % node.block_size for head in heads)
+        # The blocks of a longer tail are not reserved, so there must be no doubt that it gets them.
+        if not node.missing_tokens(tokens, decode.in_pool, node.streams):
+            heads.append(min(prompt.cached, tokens - 1))
+            if computes:
+                heads.append(min(tokens - _free_tokens(node) + node.block_size, tokens) - 1)
+            heads = [head - head % node.block_size for head in heads]
+        if computes and not node.cache.state_blocks:  # a state is saved only at a block's edge
+            heads.append(tokens - 1)
         # Before the state that the prompt node has saved, it would have to compute the head again.
         least = max(self.resumable(decode) + 1, prompt.cached if node.cache.state_blocks else 0)
-        return {head for head in aligned if least <= head < tokens}
+        return {head for head in heads if least <= head < tokens}
 
     def resumable(self, reader: Candidate) -> int:
         """The tokens that the node which is to pull would not have to compute by itself."""
@@ -230,8 +258,9 @@ class CostEstimator:
             own = steps * step
             added = own - steps * node.decode_seconds
             step = step if node.prefills else node.decode_seconds
-        pressure = min(node.pressure, _MOST_PRESSURE)
-        price = (_IDLE_DECODE_PRICE + _STREAMS_PRICE * pressure / (1 - pressure)) * node.lockstep_replicas
+        # Near the target, longer steps keep more streams running, and those make the steps longer still.
+        crowding = max(_odds(node.pressure), _odds(node.time_pressure) ** 2)
+        price = (_IDLE_DECODE_PRICE + _STREAMS_PRICE * crowding) * node.lockstep_replicas
         delay_to_others = max(0.0, added) * (price + _queue_price(node, count) * node.slowdown)
         work = self._work(node, start, count) * node.lockstep_replicas
         return _wait(node, count, step) + own, delay_to_others + work
@@ -280,6 +309,17 @@ def _wait(node: NodeView, tokens: int, step_seconds: float) -> float:
             ahead_pairs -= work.prefill_pairs
     ahead = ahead_tokens * costs.token_seconds + ahead_pairs * costs.pair_seconds
     return max(ahead * node.slowdown, step_seconds * (node.pipeline_depth - 0.5))
+
+
+def _step_beside_prompts(node: NodeView) -> float:
+    """A decode node's steps are full if they mix in prompts. Tails of one token are mere rows."""
+    mixes = node.streams and node.prefill_tokens > len(node.prefills)
+    return node.token_budget.target_seconds if mixes else node.decode_seconds
+
+
+def _odds(pressure: float) -> float:
+    pressure = min(pressure, _MOST_PRESSURE)
+    return pressure / (1 - pressure)
 
 
 def _queue_price(node: NodeView, tokens: int) -> float:

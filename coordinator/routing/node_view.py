@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
@@ -13,7 +14,7 @@ from kvrelay_common.cache_sizes import first_live_block
 from kvrelay_common.cost_model.cache_shape import CacheShape, GroupSize
 from kvrelay_common.cost_model.link_meter import LinkMeter
 from kvrelay_common.cost_model.model import CostModel, LinkCost
-from kvrelay_common.cost_model.token_budget import TokenBudget
+from kvrelay_common.cost_model.token_budget import SHARED_PREFILL_TOKENS, TokenBudget
 from kvrelay_proto.block_hash import STATE_BIT, WINDOW_BIT
 
 # For a node that reports no costs: roughly a mid-sized model on a GPU. Only the proportions matter.
@@ -39,6 +40,7 @@ class Work:
     blocks: int = 0
     prefill_pairs: int = 0  # of a query and a key
     awaited_tokens: int = 0  # of the context, those that a prompt node has yet to hand over
+    marks: tuple[int, ...] = ()  # the keys of the marked blocks that its prefill computes
 
 
 @dataclass(eq=False, slots=True)
@@ -77,6 +79,7 @@ class NodeView:
     prefills: list[Work] = field(default_factory=list)
     prefill_tokens: int = 0
     prefill_pairs: int = 0
+    computing: Counter[int] = field(default_factory=Counter)  # the prefills' marks
     streams: int = 0
     context_tokens: int = 0
     awaited_tokens: int = 0
@@ -91,7 +94,8 @@ class NodeView:
     stream_load: float = field(init=False)  # its streams, likewise
     decode_seconds: float = field(init=False)  # a step of its streams alone
     read_tokens: int = field(init=False)  # the context of such a step
-    pressure: float = field(init=False)  # how much of the target, the batch or the pool its streams take
+    time_pressure: float = field(init=False)  # how much of the target its streams take
+    pressure: float = field(init=False)  # the same, or how much of the batch or the pool if that is more
     slowdown: float = field(init=False)  # how many times longer a prefill takes beside its streams
     _pool_tokens: Callable[[int], int] = field(init=False)
 
@@ -148,6 +152,14 @@ class NodeView:
             seconds += moved(start, stop, end) / tier.bytes_per_second if start < stop else 0.0
         return end - in_pool, seconds
 
+    def marked_blocks(self, start: int, end: int) -> range:
+        """The few blocks between these tokens by which a prefill in its queue is recognised."""
+        if self.cache.state_blocks:  # another prompt's pages are of no use without a state
+            return range(0)
+        stride = max(1, SHARED_PREFILL_TOKENS // self.block_size)
+        first = start // self.block_size // stride * stride + stride - 1
+        return range(first, end // self.block_size, stride)
+
     def link_from(self, source: NodeView) -> LinkCost:
         """A link that is not open yet is judged by the one in the other direction, or else guessed."""
         meter = self.sources.get(source.epoch) or source.sources.get(self.epoch)
@@ -194,6 +206,7 @@ class NodeView:
                 self.prefills.append(work)
             else:
                 self.prefills.remove(work)
+            self._count_marks(work, times)
         self.prefill_tokens += times * work.prefill_tokens
         self.prefill_pairs += times * work.prefill_pairs
         self.streams += times * work.streams
@@ -201,6 +214,12 @@ class NodeView:
         self.awaited_tokens += times * work.awaited_tokens
         self.claimed_blocks += times * work.blocks
         self.recompute()
+
+    def _count_marks(self, work: Work, times: int) -> None:
+        for key in work.marks:
+            self.computing[key] += times
+            if not self.computing[key]:
+                del self.computing[key]
 
     def remove(self, work: Work) -> None:
         self.add(work, -1)
@@ -210,10 +229,11 @@ class NodeView:
         if not work.prefill_tokens:
             return work
         self.prefills.remove(work)
+        self._count_marks(work, -1)
         self.prefill_tokens -= work.prefill_tokens
         self.prefill_pairs -= work.prefill_pairs
         self.recompute()
-        return dataclasses.replace(work, prefill_tokens=0, prefill_pairs=0)
+        return dataclasses.replace(work, prefill_tokens=0, prefill_pairs=0, marks=())
 
     def finish_hand_off(self, work: Work) -> Work:
         """Returns what is left of the work, like `finish_prefill`."""
@@ -246,7 +266,7 @@ class NodeView:
         self.spare_blocks = self.unpinned_blocks - max(self.blocks_in_use, self.claimed_blocks)
         self.queue_load = self.prefill_tokens + self.prefill_pairs * costs.pair_seconds / token_seconds
         if self.streams <= 0:
-            self.stream_load = self.decode_seconds = self.pressure = 0.0
+            self.stream_load = self.decode_seconds = self.pressure = self.time_pressure = 0.0
             self.read_tokens, self.slowdown = 0, 1.0
             return
         rows = self.step_rows
@@ -262,9 +282,9 @@ class NodeView:
         )
         # A target that even one stream misses says nothing about which node is fuller.
         first = costs.curve_seconds[0]
-        in_time = (self.decode_seconds - first) / max(token_budget.target_seconds - first, first)
+        self.time_pressure = (self.decode_seconds - first) / max(token_budget.target_seconds - first, first)
         self.pressure = max(
-            in_time,
+            self.time_pressure,
             self.streams / max(1, self.max_num_seqs),
             1 - self.spare_blocks / max(1, self.unpinned_blocks),
         )

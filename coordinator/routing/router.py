@@ -18,6 +18,7 @@ from coordinator.routing.cost_estimator import (
     Estimate,
     cheapest,
     most_cached,
+    most_computing,
     price_of_work,
 )
 from coordinator.routing.node_view import NodeView, Work
@@ -67,10 +68,12 @@ class Router:
             return None
         price = price_of_work(prompt_nodes if prompt_nodes and self.split != "never" else able)
         estimator = CostEstimator(request, self._ttft_seconds, price)
-        lenders = [node for node in (*prompt_nodes, *decode_nodes) if node.local_transport]
+        neighbours = [*prompt_nodes, *decode_nodes]
+        lenders = [node for node in neighbours if node.local_transport]
         peer = most_cached(lenders, request, more_than=0) if len(lenders) > 1 else None
+        leader = most_computing(lenders, request, peer.cached if peer else 0) if lenders else None
         best_to_compute = functools.partial(
-            cheapest, request=request, computes=True, work_price=price, peer=peer
+            cheapest, request=request, computes=True, work_price=price, peer=peer, leader=leader
         )
         if self.split == "never":
             reason = "--split never"
@@ -92,7 +95,6 @@ class Router:
                 local = estimator.local(
                     best_to_compute(able, peer=None if peer and peer.node in sources else peer)
                 )
-                neighbours = [*prompt_nodes, *decode_nodes]
                 return self._settle(
                     request,
                     *_choose_split(request, estimator, local, reader, sources, neighbours, best_to_compute),
@@ -136,7 +138,9 @@ class Router:
             source.last_chosen, count = turn, head - start
             blocks = source.cache.blocks_held(head, min(option.prompt.in_pool, head) // source.block_size)
             pairs = int(source.token_budget.costs.pairs(start, count))
-            placement.prompt, placement.prompt_work = source, Work(count, blocks=blocks, prefill_pairs=pairs)
+            marks = _marks(source, request, start, head)
+            placement.prompt = source
+            placement.prompt_work = Work(count, blocks=blocks, prefill_pairs=pairs, marks=marks)
             if request.max_tokens == 1 and head == request.prompt_tokens:
                 placement.reason = "one token needs no decode node"
                 return placement
@@ -234,4 +238,10 @@ def _decode_work(
         blocks=blocks + (request.choices - 1) * cache.state_blocks,
         prefill_pairs=int(decode.node.token_budget.costs.pairs(start, count)),
         awaited_tokens=awaited,
+        marks=_marks(decode.node, request, start, request.prompt_tokens),
     )
+
+
+def _marks(node: NodeView, request: RoutingRequest, start: int, end: int) -> tuple[int, ...]:
+    blocks = node.marked_blocks(start, end)
+    return tuple(request.keys[blocks.start : blocks.stop : blocks.step])

@@ -10,6 +10,8 @@ DEFAULT_ITL_SLO_MS = 100.0
 LEAST_MARGIN = 0.1
 # Shorter prompts pass a longer one until this many times its own tokens have arrived after it.
 PATIENCE = 8
+# A prompt waits for another one's prefill if that will spare it at least this many tokens.
+SHARED_PREFILL_TOKENS = 1024
 # Whatever the target, prompts advance by this many tokens a step.
 _LEAST_PROMPT_TOKENS = 16
 # If the streams alone nearly miss the target, a step still takes prompt tokens that cost almost nothing.

@@ -30,6 +30,7 @@ from node_runtime.scheduler.output import Drafts, ModelRunnerOutput
 from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.results import SchedulerStats, StepResults
 from node_runtime.scheduler.sequence import Prefill, Purpose, Sequence, State
+from node_runtime.scheduler.shared_prefill import awaits_prefill
 from node_runtime.scheduler.speculation import Speculator
 from node_runtime.scheduler.team_shares import TeamShares
 from node_runtime.scheduler.tier_scheduling import TierScheduling
@@ -184,6 +185,8 @@ class Scheduler:
             self.fork(merged, sequence, sequence.computed)
             if sequence.generated == 0 or sequence.gap > 1:
                 sequence.prefill = Prefill(cached_tokens=0)
+            if sequence.gap == 1:  # one row delays nobody, so it passes every prompt
+                sequence.tokens_before = 0
             self.must_wait_for_mask(sequence)
         self.end(merged)
 
@@ -408,7 +411,8 @@ class Scheduler:
         """Returns those of the admitted sequences that have tokens to compute."""
         admitted, promised = [], self._promised_blocks()
         for sequence, hit in self.queue.admissible(PrefillBudget(budget, prefilling), promised):
-            if self._tiers.awaits_another_load(sequence, hit):
+            is_coming = awaits_prefill(sequence, hit, self.running, self.kv_cache)
+            if is_coming or self._tiers.awaits_another_load(sequence, hit):
                 self.queue.overtakers.pop(sequence, None)
             elif not self._tiers.has_room_for(sequence, hit):
                 self.queue.overtakers.pop(sequence, None)

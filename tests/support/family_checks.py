@@ -118,6 +118,8 @@ class FamilyChecks:
 
     async def partially_split(self):
         dispatcher, prompt, head = self.lab.coordinator.dispatcher, random_prompt(150, "partial"), 6 * BLOCK
+        if self.sizes.windows and not self.sizes.state_blocks:
+            head = 149  # the router may end a head within a block, unless the model has states
         usual, dispatcher.router = dispatcher.router, SplitAtHead(head)
         result = await self.lab.greedy(prompt, 2, **SCORED)
         dispatcher.router = usual

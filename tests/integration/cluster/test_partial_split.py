@@ -15,9 +15,9 @@ PROMPT = random_prompt(150, "partial")
 HEAD = 96
 
 
-async def split_pair(lab, **settings):
+async def split_pair(lab, head=HEAD, **settings):
     nodes = await lab.pair(**settings)
-    lab.coordinator.dispatcher.router = SplitAtHead(HEAD)
+    lab.coordinator.dispatcher.router = SplitAtHead(head)
     return nodes
 
 
@@ -47,11 +47,12 @@ async def test_each_node_computes_its_part_once(lab, transport, max_tokens):
     await assert_all_given_back(lab, nodes)
 
 
-async def test_several_sampled_answers_and_their_logprobs_are_those_of_an_unsplit_request(lab):
-    _, decode = nodes = await split_pair(lab)
+@pytest.mark.parametrize("head", [HEAD, 149])
+async def test_several_sampled_answers_and_their_logprobs_are_those_of_an_unsplit_request(lab, head):
+    _, decode = nodes = await split_pair(lab, head)
     options = {"n": 3, "temperature": 1.0, "seed": 5, "logprobs": 2}
     split = await lab.greedy(PROMPT, 5, **options)
-    assert decode.load.prefill_tokens == split.route.decode_prefill_tokens == 150 - HEAD
+    assert decode.load.prefill_tokens == split.route.decode_prefill_tokens == 150 - head
     lab.coordinator.dispatcher.router = Router("never")
     whole = await lab.greedy(PROMPT, 5, cache_salt="cold", **options)
     assert len({tuple(choice.token_ids) for choice in split.choices}) == 3

@@ -191,8 +191,31 @@ def test_a_busy_prompt_node_lends_its_cached_head_and_the_decode_node_computes_t
 
 def test_a_tail_on_the_decode_node_keeps_a_slow_transfer_from_stalling_the_stream():
     placement = auto(8000, gpu(1), gpu(3, streams=16, itl=0.008, link=LinkCost(3e9, 0.001)))
-    assert 64 <= 8000 - placement.head_tokens <= 256 and placement.reason.startswith("partial")
+    assert placement.head_tokens == 7999 and placement.reason.startswith("partial")
     assert placement.prompt_work.prefill_tokens == placement.head_tokens
+
+
+def test_a_decode_node_at_its_target_takes_only_the_last_token_despite_a_queue():
+    decode = gpu(3, streams=160, itl=0.015)
+    assert 0.85 < decode.time_pressure < 1
+    assert auto(600, gpu(1, queued=[600] * 12), decode).head_tokens == 599
+
+
+@pytest.mark.parametrize("split", ["always", "never"])
+def test_a_burst_with_one_new_prefix_goes_to_the_node_that_is_computing_it(split):
+    nodes = [gpu(epoch, queued=[100], local_transport="shm") for epoch in (1, 2)]
+    pools = (nodes, [gpu(3)]) if split == "always" else ([], nodes)
+
+    def computed(keys):
+        placement = Router(split).place(RoutingRequest(9000, 200, 1, keys), *pools)
+        view = placement.prompt or placement.decode
+        view.add(work := placement.prompt_work if placement.prompt else placement.decode_work)
+        return view.epoch, work.prefill_tokens
+
+    others = [-key for key in KEYS[1:563]]
+    assert computed(KEYS[:562]) == (1, 9000)
+    assert computed(KEYS[:520] + others[520:]) == (1, 9000 - 8192)
+    assert computed(others) == (2, 9000)
 
 
 def test_nodes_on_one_device_move_only_what_is_cached():
@@ -224,7 +247,7 @@ def test_any_placement_covers_the_prompt_once_and_its_work_can_be_taken_back():
         )
         head = placement.head_tokens
         kinds.add((head > 0) + (head == tokens))
-        assert bool(placement.prompt) == (head > 0) and (head == tokens or head % 16 == 0)
+        assert bool(placement.prompt) == (head > 0) and (head >= tokens - 1 or head % 16 == 0)
         assert placement.prompt_work.prefill_tokens <= head <= tokens - placement.decode_work.prefill_tokens
         assert placement.first_token_seconds > 0
         for view, work in (
@@ -243,6 +266,7 @@ def test_any_placement_covers_the_prompt_once_and_its_work_can_be_taken_back():
         view.remove(work)
     assert kinds == {0, 1, 2}
     assert not any(view.prefills or view.queue_load or view.stream_load for view in prompts + decodes)
+    assert not any(view.computing for view in prompts + decodes)
     assert not any(view.awaited_tokens for view in decodes)
 
 

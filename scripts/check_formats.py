@@ -26,7 +26,7 @@ from transformers import AutoModelForCausalLM
 
 from kvrelay.tools.bench.quality import read_passages, score_passages
 from kvrelay_common.model_files import resolve_model, tokenizer_files
-from node_runtime.models.checkpoint import usual_name
+from kvrelay_common.tensor_names import usual_name
 from node_runtime.models.registry import resolve_architecture
 from node_runtime.models.shard import MatrixPart
 from node_runtime.settings import EngineSettings

@@ -18,6 +18,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from kvrelay_common.model_files import weight_files
+from kvrelay_common.tensor_names import OTHER_MODELS, RENAMED, usual_name
 from kvrelay_proto.errors import StartupError
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.shard import MatrixPart
@@ -36,22 +37,6 @@ _MOST_MAPPED_BYTES = 8 << 20
 _DERIVED = re.compile(r"rotary_emb\.inv_freq$")
 # Scales of activations, which not every format uses, and of KV, which only an FP8 pool needs.
 _OPTIONAL_SCALES = re.compile(r"[._](input(_global)?|output|q|k|v|kv|prob|activation)_scale(_ub)?$")
-# What a text model does without: encoders of images and sound, and heads that predict further tokens.
-_OTHER_MODELS = re.compile(
-    r"^(model\.)?(visual|(vision|audio)_tower|vision_embedder|embed_(vision|audio)|(mm|multi_modal)_projector|mtp)\."
-)
-# Where some checkpoints have the text model, and the usual beginning of those names.
-_RENAMED = {
-    "model.language_model.": "model.",
-    "language_model.model.blocks.": "model.layers.",  # as transformers saves Kimi K2.5
-    "language_model.model.": "model.",
-    "language_model.lm_head.": "lm_head.",
-    "backbone.embeddings.": "model.embed_tokens.",
-    "model.embeddings.weight": EMBEDDINGS,
-    "backbone.norm_f.": "model.norm.",
-    "model.norm_f.": "model.norm.",
-    "backbone.layers.": "model.layers.",
-}
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 _NAMED_TENSORS = 4
 # Vectors that scale features, and so are near 1 in dummy weights.
@@ -171,7 +156,7 @@ class SafetensorsCheckpoint:
         self._read.update(name for name in self._places if name.startswith(prefix))
 
     def unread(self) -> list[str]:
-        names, needless = self._places.keys() - self._read, (_DERIVED, _OPTIONAL_SCALES, _OTHER_MODELS)
+        names, needless = self._places.keys() - self._read, (_DERIVED, _OPTIONAL_SCALES, OTHER_MODELS)
         return [name for name in names if not any(pattern.search(name) for pattern in needless)]
 
     def digests(self) -> dict[str, str]:
@@ -309,17 +294,7 @@ def _module_names(module: str) -> tuple[str, ...]:
     renamed = [
         stored + form.removeprefix(usual)
         for form in forms
-        for stored, usual in _RENAMED.items()
+        for stored, usual in RENAMED.items()
         if form.startswith(usual)
     ]
     return tuple(dict.fromkeys(name.removesuffix(".") for name in (*forms, *renamed)))
-
-
-def usual_name(key: str) -> str:
-    """transformers adds or removes one "model." where that makes a name fit."""
-    for stored, usual in _RENAMED.items():
-        if key.startswith(stored):
-            return usual + key.removeprefix(stored)
-    if key.startswith(("embed_tokens.", "layers.", "norm.")):
-        return f"model.{key}"
-    return key.removeprefix("model.") if key.startswith(("model.model.", "model.lm_head.")) else key

@@ -13,9 +13,10 @@ TOKEN_TYPECODE = "I"
 STATE_BIT, WINDOW_BIT = 1, 2
 
 
-def root_key(layout: KvLayout, cache_salt: str) -> bytes:
-    """The parent of a prompt's first block."""
-    return hashlib.sha256(identity(layout) + b"\0" + cache_salt.encode()).digest()
+def root_key(layout: KvLayout, cache_salt: str, adapter_digest: str = "") -> bytes:
+    """The parent of a prompt's first block. The adapter is hashed apart, so that no salt can pass for one."""
+    root = hashlib.sha256(identity(layout) + b"\0" + cache_salt.encode()).digest()
+    return hashlib.sha256(b"adapter" + root + adapter_digest.encode()).digest() if adapter_digest else root
 
 
 def extend_keys(keys: list[bytes], root: bytes, tokens: array[int], block_size: int, blocks: int) -> None:

@@ -40,18 +40,20 @@ class GenerateRequest(_message.Message):
     def __init__(self, prompt: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., request_id: _Optional[str] = ..., model: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., prefix_id: _Optional[int] = ..., add_special_tokens: bool = ..., return_prompt_token_ids: bool = ..., truncate_prompt_tokens: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., fit_max_tokens: bool = ...) -> None: ...
 
 class Resume(_message.Message):
-    __slots__ = ("seed", "max_tokens", "prompt_tokens", "cached_tokens", "answers")
+    __slots__ = ("seed", "max_tokens", "prompt_tokens", "cached_tokens", "answers", "adapter_digest")
     SEED_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     seed: int
     max_tokens: int
     prompt_tokens: int
     cached_tokens: int
     answers: _containers.RepeatedCompositeFieldContainer[ReceivedAnswer]
-    def __init__(self, seed: _Optional[int] = ..., max_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., answers: _Optional[_Iterable[_Union[ReceivedAnswer, _Mapping]]] = ...) -> None: ...
+    adapter_digest: str
+    def __init__(self, seed: _Optional[int] = ..., max_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., answers: _Optional[_Iterable[_Union[ReceivedAnswer, _Mapping]]] = ..., adapter_digest: _Optional[str] = ...) -> None: ...
 
 class ReceivedAnswer(_message.Message):
     __slots__ = ("index", "token_ids", "finished")
@@ -327,7 +329,7 @@ class GetModelRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "max_model_len", "vocab_size", "eos_token_ids", "source", "tokenizer_source", "sampling_defaults")
+    __slots__ = ("name", "max_model_len", "vocab_size", "eos_token_ids", "source", "tokenizer_source", "sampling_defaults", "adapters")
     class SamplingDefaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -335,6 +337,13 @@ class ModelInfo(_message.Message):
         key: str
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class AdaptersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -342,6 +351,7 @@ class ModelInfo(_message.Message):
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_SOURCE_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     max_model_len: int
     vocab_size: int
@@ -349,4 +359,5 @@ class ModelInfo(_message.Message):
     source: str
     tokenizer_source: str
     sampling_defaults: _containers.ScalarMap[str, float]
-    def __init__(self, name: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., source: _Optional[str] = ..., tokenizer_source: _Optional[str] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    adapters: _containers.ScalarMap[str, str]
+    def __init__(self, name: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., source: _Optional[str] = ..., tokenizer_source: _Optional[str] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...

@@ -1,4 +1,5 @@
 from kvrelay_proto.v1 import common_pb2 as _common_pb2
+from kvrelay_proto.v1 import lora_pb2 as _lora_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -110,7 +111,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class NodeInfo(_message.Message):
-    __slots__ = ("id", "cluster_id", "epoch", "role", "host", "port", "pid", "protocol_version", "version", "layout", "tokenizer_fingerprint", "config_fingerprint", "device", "max_model_len", "max_num_seqs", "prefixes", "manual_cluster_ids", "backend", "unsupported", "ranks", "parallel", "hardware", "device_id", "device_share", "max_num_batched_tokens", "pipeline_depth", "padded_sizes", "has_served")
+    __slots__ = ("id", "cluster_id", "epoch", "role", "host", "port", "pid", "protocol_version", "version", "layout", "tokenizer_fingerprint", "config_fingerprint", "device", "max_model_len", "max_num_seqs", "prefixes", "manual_cluster_ids", "backend", "unsupported", "ranks", "parallel", "hardware", "device_id", "device_share", "max_num_batched_tokens", "pipeline_depth", "padded_sizes", "has_served", "lora")
     ID_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -139,6 +140,7 @@ class NodeInfo(_message.Message):
     PIPELINE_DEPTH_FIELD_NUMBER: _ClassVar[int]
     PADDED_SIZES_FIELD_NUMBER: _ClassVar[int]
     HAS_SERVED_FIELD_NUMBER: _ClassVar[int]
+    LORA_FIELD_NUMBER: _ClassVar[int]
     id: str
     cluster_id: int
     epoch: int
@@ -167,7 +169,8 @@ class NodeInfo(_message.Message):
     pipeline_depth: int
     padded_sizes: _containers.RepeatedScalarFieldContainer[int]
     has_served: bool
-    def __init__(self, id: _Optional[str] = ..., cluster_id: _Optional[int] = ..., epoch: _Optional[int] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., tokenizer_fingerprint: _Optional[str] = ..., config_fingerprint: _Optional[str] = ..., device: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ..., manual_cluster_ids: _Optional[_Iterable[int]] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., parallel: _Optional[_Union[ParallelLayout, _Mapping]] = ..., hardware: _Optional[str] = ..., device_id: _Optional[str] = ..., device_share: _Optional[float] = ..., max_num_batched_tokens: _Optional[int] = ..., pipeline_depth: _Optional[int] = ..., padded_sizes: _Optional[_Iterable[int]] = ..., has_served: bool = ...) -> None: ...
+    lora: _lora_pb2.LoraSupport
+    def __init__(self, id: _Optional[str] = ..., cluster_id: _Optional[int] = ..., epoch: _Optional[int] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., pid: _Optional[int] = ..., protocol_version: _Optional[int] = ..., version: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., tokenizer_fingerprint: _Optional[str] = ..., config_fingerprint: _Optional[str] = ..., device: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefixes: _Optional[_Iterable[_Union[Prefix, _Mapping]]] = ..., manual_cluster_ids: _Optional[_Iterable[int]] = ..., backend: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., parallel: _Optional[_Union[ParallelLayout, _Mapping]] = ..., hardware: _Optional[str] = ..., device_id: _Optional[str] = ..., device_share: _Optional[float] = ..., max_num_batched_tokens: _Optional[int] = ..., pipeline_depth: _Optional[int] = ..., padded_sizes: _Optional[_Iterable[int]] = ..., has_served: bool = ..., lora: _Optional[_Union[_lora_pb2.LoraSupport, _Mapping]] = ...) -> None: ...
 
 class Rank(_message.Message):
     __slots__ = ("pid", "device", "host")
@@ -464,7 +467,7 @@ class RequestFailure(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., attempt: _Optional[int] = ..., reason: _Optional[_Union[_common_pb2.Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class NodeLoad(_message.Message):
-    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory", "manual_blocks", "manual_slots", "quota", "draining", "stalled_seconds", "role", "expert_use", "cost_error", "cached_tokens", "host_cache", "disk_cache", "fetched_tokens", "drafted_tokens", "accepted_tokens")
+    __slots__ = ("blocks", "running", "waiting", "steps", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "generated_tokens", "preemptions", "memory", "manual_blocks", "manual_slots", "quota", "draining", "stalled_seconds", "role", "expert_use", "cost_error", "cached_tokens", "host_cache", "disk_cache", "fetched_tokens", "drafted_tokens", "accepted_tokens", "lora")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -489,6 +492,7 @@ class NodeLoad(_message.Message):
     FETCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LORA_FIELD_NUMBER: _ClassVar[int]
     blocks: _common_pb2.BlockCounts
     running: int
     waiting: int
@@ -513,7 +517,8 @@ class NodeLoad(_message.Message):
     fetched_tokens: int
     drafted_tokens: int
     accepted_tokens: int
-    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., quota: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., draining: bool = ..., stalled_seconds: _Optional[float] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., expert_use: _Optional[_Union[ExpertUse, _Mapping]] = ..., cost_error: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., host_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ..., disk_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ..., fetched_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...
+    lora: _lora_pb2.LoraLoad
+    def __init__(self, blocks: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., steps: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory: _Optional[_Union[MemoryUse, _Mapping]] = ..., manual_blocks: _Optional[int] = ..., manual_slots: _Optional[int] = ..., quota: _Optional[_Union[_common_pb2.BlockCounts, _Mapping]] = ..., draining: bool = ..., stalled_seconds: _Optional[float] = ..., role: _Optional[_Union[_common_pb2.Role, str]] = ..., expert_use: _Optional[_Union[ExpertUse, _Mapping]] = ..., cost_error: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., host_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ..., disk_cache: _Optional[_Union[_common_pb2.TierUse, _Mapping]] = ..., fetched_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., lora: _Optional[_Union[_lora_pb2.LoraLoad, _Mapping]] = ...) -> None: ...
 
 class ExpertUse(_message.Message):
     __slots__ = ("layers_run", "experts_read")
@@ -568,18 +573,20 @@ class UnlinkReply(_message.Message):
     def __init__(self) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("token_ids", "cache_salt", "priority", "team", "team_weight")
+    __slots__ = ("token_ids", "cache_salt", "priority", "team", "team_weight", "adapter")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TEAM_FIELD_NUMBER: _ClassVar[int]
     TEAM_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
     priority: int
     team: str
     team_weight: float
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., team: _Optional[str] = ..., team_weight: _Optional[float] = ...) -> None: ...
+    adapter: _lora_pb2.AdapterRef
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., team: _Optional[str] = ..., team_weight: _Optional[float] = ..., adapter: _Optional[_Union[_lora_pb2.AdapterRef, _Mapping]] = ...) -> None: ...
 
 class SamplingSpec(_message.Message):
     __slots__ = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "stop_token_ids", "min_tokens", "logprobs", "prompt_logprobs", "grammar", "return_logits", "allowed_token_ids", "bad_words")

@@ -1,0 +1,1 @@
+"""LoRA adapters as files and as images. Nothing here needs torch."""

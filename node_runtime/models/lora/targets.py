@@ -1,0 +1,72 @@
+"""The modules of a model that an adapter may change. It needs neither weights nor torch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+from kvrelay_proto.errors import StartupError
+from kvrelay_proto.v1.lora_pb2 import LinearShape, LoraSupport
+from node_runtime.models.causal_lm import CausalLM
+from node_runtime.models.layers.base import Layer
+from node_runtime.models.layers.linear import ColumnParallelLinear, RowParallelLinear
+from node_runtime.models.shard import MatrixPart
+from node_runtime.settings import EngineSettings
+
+
+class Projection(NamedTuple):
+    """A run of a GEMM's outputs that come from one module, such as the keys among a fused QKV."""
+
+    module: str
+    first_output: int  # in the GEMM's result
+    rows: tuple[range, ...]  # this rank's, of the module's B
+    columns: range  # this rank's, of its A
+
+    @property
+    def outputs(self) -> int:
+        return sum(map(len, self.rows))
+
+
+def projections_of(parts: Sequence[MatrixPart]) -> list[Projection]:
+    projections, first = [], 0
+    for name, run in itertools.groupby(parts, attrgetter("name")):
+        rows = tuple(part.rows for part in run)
+        projections.append(Projection(name.removesuffix(".weight"), first, rows, parts[0].columns))
+        first += projections[-1].outputs
+    return projections
+
+
+def linear_parts(model: CausalLM) -> list[MatrixPart]:
+    """Of all its plain linears. Routed experts, routers, the embeddings and the head are not among those."""
+    outer = (each for each in vars(model).values() if isinstance(each, Layer))
+    return [
+        part
+        for layer in (*model.layers, *outer)
+        for each in layer.walk()
+        if isinstance(each, ColumnParallelLinear | RowParallelLinear)
+        for part in each.parts
+    ]
+
+
+def is_target(module: str, settings: EngineSettings) -> bool:
+    wanted = settings.lora_target_modules
+    return not wanted or any(module.endswith(f".{name}") for name in wanted)
+
+
+def lora_support(parts: Iterable[MatrixPart], settings: EngineSettings) -> LoraSupport:
+    shapes = {part.name.removesuffix(".weight"): part.shape for part in parts}
+    for name in settings.lora_target_modules:
+        if not any(module.endswith(f".{name}") for module in shapes):
+            kinds = ", ".join(sorted({module.rpartition(".")[2] for module in shapes}))
+            raise StartupError(f"--lora-target-modules has {name!r}, which is no target. Choose from {kinds}.")
+    return LoraSupport(
+        max_loras=settings.max_loras,
+        max_rank=settings.max_lora_rank,
+        targets={
+            module: LinearShape(outputs=outputs, inputs=inputs)
+            for module, (outputs, inputs) in shapes.items()
+            if is_target(module, settings)
+        },
+    )

@@ -1,0 +1,105 @@
+"""Which LoRA adapters are in the device's slots, and so which queued sequences may join the batch.
+
+The queue is served in its order. An adapter that has no slot takes the one that has been idle longest. If all
+are in use, the one with the fewest sequences is closed to later arrivals until it has emptied. So a popular
+adapter cannot keep another out for ever.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass
+
+from node_runtime.scheduler.sequence import Sequence
+
+
+@dataclass(eq=False, slots=True)
+class _Slot:
+    index: int
+    digest: str = ""
+    is_filling: bool = False
+    users: int = 0
+    last_joined: int = 0
+
+
+class AdapterSlots:
+    def __init__(self, count: int, on_host: Container[str], fill: Callable[[str, int], None]) -> None:
+        """`fill` starts to copy an adapter from the host to a slot. Call `finish_fill` when it has."""
+        self._slots = [_Slot(index) for index in range(count)]
+        self._by_digest: dict[str, _Slot] = {}
+        self._on_host = on_host
+        self._fill = fill
+        self._held_back: set[Sequence] = set()  # by a closed slot
+        self._joins = itertools.count(1)
+
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._by_digest
+
+    @property
+    def digests(self) -> list[str]:
+        return list(self._by_digest)
+
+    @property
+    def in_use(self) -> list[str]:
+        return [slot.digest for slot in self._slots if slot.users]
+
+    @property
+    def filling(self) -> list[str]:
+        return [slot.digest for slot in self._slots if slot.is_filling]
+
+    def plan(self, queue: Iterable[Sequence]) -> None:
+        """Call before admitting from the queue, with its sequences in turn."""
+        kept: set[_Slot] = set()  # for sequences further ahead
+        closed: set[_Slot] = set()
+        without_slot: set[str] = set()
+        self._held_back = set()
+        for sequence in queue:
+            if not (digest := sequence.needed_adapter) or digest in without_slot:
+                continue
+            if slot := self._by_digest.get(digest):
+                if slot in closed:
+                    self._held_back.add(sequence)
+                else:
+                    kept.add(slot)
+                continue
+            without_slot.add(digest)
+            others = (each for each in self._slots if not (each in kept or each in closed or each.is_filling))
+            if digest not in self._on_host or not (slot := min(others, key=_eviction_order, default=None)):
+                continue
+            if slot.users:
+                closed.add(slot)
+            else:
+                self._begin_fill(slot, digest)
+
+    def allows(self, sequence: Sequence) -> bool:
+        if not (digest := sequence.needed_adapter):
+            return True
+        slot = self._by_digest.get(digest)
+        return slot is not None and not slot.is_filling and sequence not in self._held_back
+
+    def acquire(self, sequence: Sequence) -> None:
+        if digest := sequence.needed_adapter:
+            slot = self._by_digest[digest]
+            slot.users, slot.last_joined = slot.users + 1, next(self._joins)
+            sequence.adapter_slot = slot.index
+
+    def release(self, sequence: Sequence) -> None:
+        """Call once no step in flight has the sequence."""
+        if sequence.adapter_slot >= 0:
+            self._slots[sequence.adapter_slot].users -= 1
+            sequence.adapter_slot = -1
+
+    def finish_fill(self, slot: int) -> None:
+        self._slots[slot].is_filling = False
+
+    def _begin_fill(self, slot: _Slot, digest: str) -> None:
+        self._by_digest.pop(slot.digest, None)
+        self._by_digest[digest] = slot
+        slot.digest, slot.is_filling, slot.last_joined = digest, True, next(self._joins)
+        self._fill(digest, slot.index)
+
+
+def _eviction_order(slot: _Slot) -> tuple[int, int]:
+    """A closed slot's key only falls, so the choice does not go round in circles."""
+    return slot.users, slot.last_joined

@@ -15,8 +15,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from kvrelay_common.lora.image import ITEM_SIZES, LoraModule, encode_manifest, padding
+from kvrelay_common.model_files import download_files
 from kvrelay_common.tensor_names import OTHER_MODELS, usual_name
-from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.errors import Reason, RelayError, StartupError
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PICKLED_FILE = "adapter_model.bin"
@@ -49,44 +50,73 @@ class _Tensor(NamedTuple):
     size: int
 
 
+@contextlib.contextmanager
+def about_adapter(name: str, path: str = "") -> Iterator[None]:
+    """Completes the errors that are raised inside, whose messages lack their subject."""
+    try:
+        yield
+    except RelayError as error:
+        subject = f"the adapter {name!r}" + (f" at {path!r}" if path else "")
+        raise RelayError(error.reason, f"{subject} {error.message}", error.field) from None
+
+
+def find_adapter(source: str, download_dir: str | None = None) -> Path:
+    """The folder for a folder, or for a name on the hub."""
+    folder = Path(source).expanduser()
+    if os.path.lexists(folder) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        return folder.absolute()
+    try:
+        return download_files(source, download_dir, [CONFIG_FILE, WEIGHTS_FILE])
+    except StartupError as error:
+        raise _refusal(f"is no folder, and was not downloaded: {error}") from None
+
+
+class PeftFiles:
+    """An adapter whose configuration and header have been checked."""
+
+    def __init__(self, config: Mapping[str, Any], weights: BinaryIO) -> None:
+        self._weights = weights
+        self._tensors = _pair_tensors(config, _read_header(weights))
+        self.modules = list(self._tensors)
+
+    def image(self) -> Iterator[bytes]:
+        """Its image, in parts. The same weights give the same image, however the files are written."""
+        yield encode_manifest(self.modules)
+        for module, tensors in self._tensors.items():
+            for tensor in tensors:
+                content = os.pread(self._weights.fileno(), tensor.size, tensor.start)
+                if len(content) != tensor.size:
+                    raise _damaged(WEIGHTS_FILE, "it is cut short")
+                if not _is_finite(content, tensor.dtype):
+                    raise _refusal(f"has NaN or infinity in {module.name}. Use another checkpoint.")
+                yield content + padding(tensor.size)
+
+
 class PeftFolder:
-    """Its messages complete "the adapter ...". With `allowed`, every file must lie in one of those folders."""
+    """Use it inside `about_adapter`. With `allowed`, every file must lie in one of those folders."""
 
     def __init__(self, folder: Path, allowed: Sequence[Path] | None = None) -> None:
-        self._folder = folder
+        self.path = folder
         self._allowed = None if allowed is None else [Path(os.path.realpath(each)) for each in allowed]
         self._resolve(folder)
 
     def modules(self) -> list[LoraModule]:
-        with self._opened() as (_, modules):
-            return list(modules)
-
-    def image(self) -> Iterator[bytes]:
-        """Its image, in parts. The same weights give the same image, however the files are written."""
-        with self._opened() as (weights, modules):
-            yield encode_manifest(list(modules))
-            for module, tensors in modules.items():
-                for tensor in tensors:
-                    content = os.pread(weights.fileno(), tensor.size, tensor.start)
-                    if len(content) != tensor.size:
-                        raise _damaged(WEIGHTS_FILE, "it is cut short")
-                    if not _is_finite(content, tensor.dtype):
-                        raise _refusal(f"has NaN or infinity in {module.name}. Use another checkpoint.")
-                    yield content + padding(tensor.size)
+        with self.opened() as files:
+            return files.modules
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[tuple[BinaryIO, dict[LoraModule, tuple[_Tensor, _Tensor]]]]:
+    def opened(self) -> Iterator[PeftFiles]:
         with self._open(CONFIG_FILE) as file:
             config = _json_object(file.read(_MOST_JSON_BYTES), CONFIG_FILE)
         _check_config(config)
         with self._open(WEIGHTS_FILE) as weights:
-            yield weights, _pair_tensors(config, _read_header(weights))
+            yield PeftFiles(config, weights)
 
     def _resolve(self, path: Path) -> Path:
         """It is judged before it is touched, so that a refusal tells nothing about what exists."""
         real = Path(os.path.realpath(path))
         if self._allowed is not None and not any(map(real.is_relative_to, self._allowed)):
-            where = "is" if path == self._folder else f"has a link, {path.name}, that leads"
+            where = "is" if path == self.path else f"has a link, {path.name}, that leads"
             raise RelayError(
                 Reason.FORBIDDEN,
                 f"{where} outside the folders that --allowed-lora-dirs names. Move it into one, or add its own.",
@@ -95,24 +125,27 @@ class PeftFolder:
 
     @contextlib.contextmanager
     def _open(self, name: str) -> Iterator[BinaryIO]:
-        real = self._resolve(self._folder / name)
+        real = self._resolve(self.path / name)
         try:
-            # Opening a pipe would wait for a writer.
-            with open(real, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
-                opened = os.fstat(file.fileno())
-                # A link that was swapped in meanwhile could have led elsewhere.
-                is_same = self._resolve(self._folder / name) == real and os.path.samestat(opened, real.lstat())
-                if not (is_same and stat.S_ISREG(opened.st_mode)):
-                    raise _damaged(name, "it is not a plain file")
-                yield file
+            descriptor = os.open(real, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would wait for a writer
         except (FileNotFoundError, NotADirectoryError):
-            if name == WEIGHTS_FILE and os.path.lexists(self._folder / _PICKLED_FILE):
+            if name == WEIGHTS_FILE and os.path.lexists(self.path / _PICKLED_FILE):
                 raise _refusal(
                     f"has pickled weights ({_PICKLED_FILE}), which are not supported. Save it as safetensors."
                 ) from None
             raise _refusal(f"has no {name}. Give the folder that PEFT's save_pretrained() wrote.") from None
         except OSError as error:
             raise _refusal(f"cannot be read: {name}: {error.strerror}.") from None
+        try:
+            opened = os.fstat(descriptor)
+            # A link that was swapped in meanwhile could have led elsewhere.
+            is_same = self._resolve(self.path / name) == real and os.path.samestat(opened, real.lstat())
+            if not (is_same and stat.S_ISREG(opened.st_mode)):
+                raise _damaged(name, "it is not a plain file")
+            with open(descriptor, "rb", closefd=False) as file:
+                yield file
+        finally:
+            os.close(descriptor)
 
 
 def _check_config(config: Mapping[str, Any]) -> None:

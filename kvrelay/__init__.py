@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from kvrelay.api.errors import InvalidInputError
     from kvrelay.api.llm import LLM
     from kvrelay.api.llm_arguments import KvCacheConfig
+    from kvrelay.api.lora import LoraConfig, LoRARequest
     from kvrelay.api.prompts import Chat
     from kvrelay.api.results import Chunk, CompletionOutput, Logprob, RequestOutput, Route, Usage
     from kvrelay.api.sampling_params import GuidedDecodingParams, SamplingParams
@@ -29,7 +30,9 @@ __all__ = [
     "GuidedDecodingParams",
     "InvalidInputError",
     "KvCacheConfig",
+    "LoRARequest",
     "Logprob",
+    "LoraConfig",
     "Reason",
     "RelayError",
     "RequestOutput",
@@ -46,6 +49,7 @@ _EXPORTS = {
     "kvrelay.api.errors": ("InvalidInputError",),
     "kvrelay.api.llm": ("LLM",),
     "kvrelay.api.llm_arguments": ("KvCacheConfig",),
+    "kvrelay.api.lora": ("LoraConfig", "LoRARequest"),
     "kvrelay.api.prompts": ("Chat",),
     "kvrelay.api.results": ("Chunk", "CompletionOutput", "Logprob", "RequestOutput", "Route", "Usage"),
     "kvrelay.api.sampling_params": ("GuidedDecodingParams", "SamplingParams"),

@@ -6,7 +6,8 @@ import contextlib
 import difflib
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from kvrelay.adapters.runner_batch import Batch
@@ -14,8 +15,10 @@ from kvrelay.adapters.runner_sampling import SamplingConfig, plan_prompts
 from kvrelay.api.errors import InvalidInputError, invalid, shown
 from kvrelay.api.llm import LLM
 from kvrelay.api.llm_arguments import LLMArguments
+from kvrelay.api.lora import LoRARequest, largest_rank
 from kvrelay.api.prompts import token_ids_of
 from kvrelay.api.sampling_params import asks_nothing
+from kvrelay_common.client_access import FilePath
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import Reason
 
@@ -25,7 +28,7 @@ _AnyRunner = TypeVar("_AnyRunner", bound="_Runner")
 
 # Arguments of from_dir that tune TensorRT's engine, and cannot change the output.
 _WITHOUT_EFFECT = (
-    *("debug_mode", "lora_ckpt_source", "gpu_weights_percent", "stream", "use_gpu_direct_storage"),
+    *("debug_mode", "gpu_weights_percent", "stream", "use_gpu_direct_storage"),
     *("enable_chunked_context", "multi_block_mode", "use_runtime_defaults"),
     *("enable_context_fmha_fp32_acc", "is_orchestrator_mode", "mm_embedding_offloading"),
     "fail_fast_on_attention_window_too_large",
@@ -33,7 +36,7 @@ _WITHOUT_EFFECT = (
 # Not supported, with the values besides None at which they ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "rank": (0,),
-    "lora_dir": ([],),
+    "lora_ckpt_source": ("hf",),
     "max_beam_width": (1,),
     "sink_token_length": (0,),
     "device_ids": ([0],),
@@ -43,6 +46,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "eagle_use_dynamic_tree": (False,),
     "eagle_dynamic_tree_max_top_k": (),
 }
+_NO_LORA = "-1"
 _SPELLINGS = {
     "max_model_len": "max_input_len + max_output_len",
     "kv_tokens": "max_tokens_in_paged_kv_cache",
@@ -65,6 +69,7 @@ class _Runner:
         self, llm: LLM, max_batch_size: int | None, max_input_len: int | None, max_output_len: int | None
     ) -> None:
         self.llm = llm
+        self._lora_models: dict[str, str | None] = {_NO_LORA: None}  # by uid
         model = llm.client.model_info()
         self._eos_token_ids: list[int] = model["eos_token_ids"]
         self.vocab_size = self.vocab_size_padded = model["vocab_size"]
@@ -80,6 +85,7 @@ class _Runner:
         cls: type[_AnyRunner],
         engine_dir: str | os.PathLike[str] | None = None,
         *,
+        lora_dir: Sequence[FilePath] | FilePath | None = None,
         max_batch_size: int | None = None,
         max_input_len: int | None = None,
         max_output_len: int | None = None,
@@ -104,6 +110,9 @@ class _Runner:
             if limit is not None and (not isinstance(limit, int) or limit < 1):
                 raise invalid(f"{name} is {shown(limit)}. It must be a whole number of at least 1.", name)
         spellings = {setting: name for setting, name in _SPELLINGS.items() if setting not in settings}
+        adapters = _lora_paths(lora_dir)
+        if adapters and url is None:
+            settings = {"enable_lora": True, "max_lora_rank": largest_rank(adapters), **settings}
         if url is None:
             settings = {
                 "max_model_len": max_input_len + max_output_len if max_input_len and max_output_len else None,
@@ -116,13 +125,20 @@ class _Runner:
             }
         settings.setdefault("kv_cache_config", {})["enable_block_reuse"] = kv_cache_enable_block_reuse
         llm = LLM._for_adapter(engine_dir, url, LLMArguments(settings, spellings), needs_text=False)
-        return cls(llm, **limits)
+        runner = cls(llm, **limits)
+        try:
+            runner._load_adapters(adapters)
+        except BaseException:
+            runner.shutdown()
+            raise
+        return runner
 
     def generate(
         self,
         batch_input_ids: Any,
         *,
         sampling_config: SamplingConfig | None = None,
+        lora_uids: Sequence[str | int] | None = None,
         streaming: bool = False,
         **arguments: Any,
     ) -> Any:
@@ -135,6 +151,8 @@ class _Runner:
         given = {name: value for name, value in arguments.items() if value is not None}
         asked = {**(vars(sampling_config) if sampling_config else self._DEFAULTS), **given}
         prompts = _prompts(batch_input_ids)
+        if lora_uids is not None:
+            asked["model"] = self._models_of(lora_uids, len(prompts))
         plans = plan_prompts(prompts, asked)
         longest, params = max(map(len, prompts)), plans[0].params
         new_tokens = params.max_tokens or 0
@@ -164,6 +182,24 @@ class _Runner:
 
     def _padded_length(self, longest_sequence: int) -> int:
         return longest_sequence
+
+    def _load_adapters(self, paths: list[str]) -> None:
+        """Their uids count from "0". A name follows from its path, so runners that share a cluster agree."""
+        names = (f"lora-{zlib.crc32(os.fsencode(os.path.realpath(path))):08x}" for path in paths)
+        requests = [LoRARequest(name, uid, paths[uid]) for uid, name in enumerate(names)]
+        self._lora_models |= {str(uid): model for uid, model in enumerate(self.llm._models_for(requests))}
+
+    def _models_of(self, lora_uids: Any, prompts: int) -> list[str | None]:
+        if not isinstance(lora_uids, list | tuple) or len(lora_uids) != prompts:
+            raise invalid(f"lora_uids is {shown(lora_uids)}. Give a list with one for each prompt.", "lora_uids")
+        for uid in map(str, lora_uids):
+            if uid not in self._lora_models:
+                raise invalid(
+                    f"lora_uids has {shown(uid)}. Choose from {', '.join(self._lora_models)}: each is a place "
+                    f"in from_dir's lora_dir, and {_NO_LORA} is the base model.",
+                    "lora_uids",
+                )
+        return [self._lora_models[str(uid)] for uid in lora_uids]
 
     @classmethod
     def _settings_among(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -214,6 +250,13 @@ class ModelRunner(_Runner):
     """Has SamplingConfig's defaults, and pads each sequence to the longest prompt plus `max_new_tokens`."""
 
     _DEFAULTS: ClassVar[Mapping[str, Any]] = vars(SamplingConfig(None, None))
+
+
+def _lora_paths(lora_dir: Any) -> list[str]:
+    paths = lora_dir if isinstance(lora_dir, list | tuple) else [lora_dir] if lora_dir else []
+    if not all(isinstance(each, str | os.PathLike) for each in paths):
+        raise invalid(f"lora_dir is {shown(lora_dir)}. It must be a list of folders.", "lora_dir")
+    return list(map(os.fspath, paths))
 
 
 def _prompts(batch_input_ids: Any) -> list[list[int]]:

@@ -12,6 +12,7 @@ from kvrelay.adapters.torchrun import TorchrunGroup, check_ranks
 from kvrelay.api.errors import invalid, shown
 from kvrelay.api.llm import LLM
 from kvrelay.api.llm_arguments import LLMArguments
+from kvrelay.api.lora import largest_rank
 from kvrelay.api.prompts import Chat, Prompt, token_ids_of
 from kvrelay.api.sampling_params import SamplingParams, asks_nothing
 from kvrelay.launch.placement import usable_gpus
@@ -21,11 +22,12 @@ _SPELLINGS = {
     "max_num_seqs": "max_batch_size",
     "max_model_len": "max_position_embeddings",
     "max_num_batched_tokens": "max_prefill_tokens",
+    "lora_modules": "lora_adapter",
 }
 # run_pa.py passes its whole command line to the constructor, which reads none of these.
 _FOR_INFER = ("input_texts", "input_ids", "input_file", "input_dict", "ignore_eos", "is_chat_model")
 _WITHOUT_EFFECT = ("max_prefill_batch_size", "load_tokenizer", "enable_atb_torch", "is_flash_model")
-_UNSUPPORTED = ("chat_template", "is_embedding_model", "kw_args", "lora_adapter")
+_UNSUPPORTED = ("chat_template", "is_embedding_model", "kw_args")
 
 
 class PARunner:
@@ -49,6 +51,7 @@ class PARunner:
         block_size: int = 128,
         is_bf16: bool | None = None,
         use_refactor: bool = True,
+        lora_adapter: str | Mapping[str, str] | None = None,
         url: str | None = None,
         **settings: Any,
     ) -> None:
@@ -62,7 +65,7 @@ class PARunner:
         self.max_prefill_tokens = max_prefill_tokens
         self.block_size = block_size
 
-        settings = _llm_arguments(settings)
+        settings = _lora_arguments(lora_adapter) | _llm_arguments(settings)
         if url is None:
             settings = {
                 "max_num_seqs": max_batch_size,
@@ -124,8 +127,10 @@ class PARunner:
         if listed is None:
             raise invalid("there is no input. Give input_texts or input_ids.", "input_texts")
         prompts = [_prompt(each, is_chat_model) for each in listed]
+        models = list(map(_adapter_of, listed))
         if len(prompts) == 1:
             prompts *= _positive("batch_size", batch_size)
+            models *= len(prompts)
         length = self.max_output_length if max_output_length is None else max_output_length
         params = SamplingParams(
             max_tokens=_positive("max_output_length", length),
@@ -133,12 +138,13 @@ class PARunner:
             skip_special_tokens=skip_special_tokens,
             include_stop_str_in_output=True,
         )
-        call = prompts, params.max_tokens, bool(ignore_eos), bool(skip_special_tokens)
-        texts, token_nums, seconds = self._job.on_rank_zero(call, lambda: self._generate(prompts, params))
+        each_params = [params.replace(model=model) for model in models]
+        call = prompts, models, params.max_tokens, bool(ignore_eos), bool(skip_special_tokens)
+        texts, token_nums, seconds = self._job.on_rank_zero(call, lambda: self._generate(prompts, each_params))
         return texts, [(index, total) for index, total in token_nums], seconds
 
     def _generate(
-        self, prompts: list[Prompt], params: SamplingParams
+        self, prompts: list[Prompt], params: list[SamplingParams]
     ) -> tuple[list[str], list[tuple[int, int]], float]:
         started = time.perf_counter()
         outputs = self.llm.generate(prompts, params, use_tqdm=False)
@@ -182,6 +188,15 @@ def _llm_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in given.items() if k not in (*_FOR_INFER, *_WITHOUT_EFFECT, *_UNSUPPORTED)}
 
 
+def _lora_arguments(lora_adapter: object) -> dict[str, Any]:
+    """It has the adapters' folders by name, as a dict or as JSON."""
+    if not lora_adapter:
+        return {}
+    modules = LLMArguments({"lora_modules": lora_adapter}, _SPELLINGS).settings().lora_modules
+    rank = largest_rank(list(modules.values())) if modules else None
+    return {"enable_lora": True, "lora_modules": modules, "max_lora_rank": rank}
+
+
 def _dtype(is_bf16: bool | None, settings: Mapping[str, Any]) -> str | None:
     if is_bf16 is None:
         return None
@@ -201,10 +216,13 @@ def _as_list(inputs: Any) -> list[Any]:
     return list(inputs)
 
 
+def _adapter_of(given: Any) -> Any:
+    name = given.get("adapter") if isinstance(given, Mapping) else None
+    return None if name == "base" else name
+
+
 def _prompt(given: Any, is_chat_model: bool) -> Prompt:
     if isinstance(given, Mapping):
-        if given.get("adapter") not in (None, "base"):
-            raise invalid("LoRA adapters are not supported. Merge the adapter into the weights.", "adapter")
         given = given.get("prompt")
     if isinstance(given, str):
         return Chat([{"role": "user", "content": given}]) if is_chat_model else given

@@ -51,7 +51,7 @@ class SamplingConfig:
 _OPTION_OF = {"max_new_tokens": "max_tokens", "random_seed": "seed", "num_return_sequences": "n"}
 _FOR_EACH_PROMPT = (
     *("temperature", "top_k", "top_p", "min_p", "random_seed", "seed", "min_length", "min_tokens"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "model"),
 )
 # These shape the result, or matter only to beam search or to TensorRT's engine.
 _NOT_FOR_THE_CLUSTER = (
@@ -65,7 +65,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "beam_width": (1,),
     "sink_token_length": (0,),
     "output_generation_logits": (False,),
-    **dict.fromkeys(("position_ids", "lora_uids", "prompt_table", "prompt_tasks", "stopping_criteria"), ()),
+    **dict.fromkeys(("position_ids", "prompt_table", "prompt_tasks", "stopping_criteria"), ()),
     **dict.fromkeys(("encoder_input_ids", "encoder_input_features", "encoder_output_lengths"), ()),
     **dict.fromkeys(("encoder_max_input_length", "cross_attention_masks", "mrope_params"), ()),
     **dict.fromkeys(("medusa_choices", "eagle_choices", "max_attention_window_size"), ()),

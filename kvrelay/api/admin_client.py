@@ -42,6 +42,9 @@ class AdminClient:
     def urls(self) -> list[str]:
         return [each.rstrip("/").removesuffix("/v1") for each in self._urls]
 
+    def each_coordinator(self) -> list[AdminClient]:
+        return [AdminClient(url, self._access) for url in self._urls]
+
     def operations_key(self) -> str | None:
         return self._access.operations_key(self._address())
 

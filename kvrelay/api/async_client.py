@@ -23,7 +23,7 @@ from kvrelay_common.client_access import FilePath
 from kvrelay_common.credentials import Credentials
 from kvrelay_common.message_dicts import to_plain
 from kvrelay_common.rpc import open_channel
-from kvrelay_proto.v1 import admin_pb2, inference_pb2
+from kvrelay_proto.v1 import admin_pb2, inference_pb2, lora_pb2
 
 
 class AsyncClient:
@@ -114,6 +114,17 @@ class AsyncClient:
             lambda to: to.admin.ListPrefixes, admin_pb2.ListPrefixesRequest()
         )
         return to_plain(listing)["prefixes"]
+
+    async def load_adapter(self, name: str, path: FilePath, *, replace: bool = False) -> dict[str, Any]:
+        request = requests.load_adapter_request(name, path, replace)
+        return to_plain(await self._connection.call_each(lambda to: to.lora.LoadAdapter, request))
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._connection.call_each(lambda to: to.lora.UnloadAdapter, requests.unload_adapter_request(name))
+
+    async def list_adapters(self) -> list[dict[str, Any]]:
+        listing = await self._connection.call(lambda to: to.lora.ListAdapters, lora_pb2.ListAdaptersRequest())
+        return [each["adapter"] | {"nodes": each["nodes"]} for each in to_plain(listing)["adapters"]]
 
     async def start_profile(self, pool: str | None = None, **options: Any) -> list[str]:
         request = requests.start_profile_request(pool, options)

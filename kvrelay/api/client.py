@@ -101,6 +101,17 @@ class Client:
     def list_prefixes(self) -> list[dict[str, Any]]:
         return run(self._core.list_prefixes())
 
+    def load_adapter(self, name: str, path: FilePath, *, replace: bool = False) -> dict[str, Any]:
+        """Serves the LoRA adapter in a folder of the coordinators', to requests whose `model` is `name`."""
+        return run(self._core.load_adapter(name, path, replace=replace))
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that use it run to their end."""
+        run(self._core.unload_adapter(name))
+
+    def list_adapters(self) -> list[dict[str, Any]]:
+        return run(self._core.list_adapters())
+
     def start_profile(self, pool: str | None = None, **options: Any) -> list[str]:
         """Starts recording on every node, or on the "prompt" or "decode" pool, and returns the nodes.
 

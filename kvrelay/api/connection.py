@@ -20,7 +20,7 @@ from kvrelay.api.results import Chunk, RequestOutput, read_chunk, read_result
 from kvrelay_common.client_access import ClientAccess
 from kvrelay_common.credentials import Credentials
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.v1 import admin_pb2_grpc, inference_pb2, inference_pb2_grpc, profiling_pb2_grpc
+from kvrelay_proto.v1 import admin_pb2_grpc, inference_pb2, inference_pb2_grpc, lora_pb2_grpc, profiling_pb2_grpc
 
 
 class Stubs:
@@ -30,6 +30,7 @@ class Stubs:
         self.channel = channel
         self.inference = inference_pb2_grpc.InferenceStub(channel)
         self.admin = admin_pb2_grpc.AdminStub(channel)
+        self.lora = lora_pb2_grpc.LoraStub(channel)
         self.profiling = profiling_pb2_grpc.ProfilingStub(channel)
 
 
@@ -89,6 +90,18 @@ class Connection:
         if len(self.coordinators.all) > 1:  # this finds a coordinator that responds
             await self.call(lambda to: to.inference.GetModel, inference_pb2.GetModelRequest())
         return await self.call(method, request, only=self.coordinators.preferred)
+
+    async def call_each(self, method: Method, request: object) -> Any:
+        """For a change that every coordinator must make. A failure is raised once all have been asked."""
+        replies, errors = [], []
+        for coordinator in self.coordinators.all:
+            try:
+                replies.append(await self.call(method, request, only=coordinator))
+            except RelayError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return replies[0]
 
     async def cancel(self, request: inference_pb2.CancelRequest) -> bool:
         """Asks each coordinator, because only the one that runs a request knows it."""

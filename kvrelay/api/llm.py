@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import tempfile
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from kvrelay.api.engine_folders import refuse_built_engine, route_built_engine
 from kvrelay.api.errors import invalid, shown
 from kvrelay.api.failover import Urls
 from kvrelay.api.llm_arguments import LLMArguments
+from kvrelay.api.lora import AdapterLoader
 from kvrelay.api.ordered_run import OrderedRun, PromptProgress
 from kvrelay.api.pending import ChunkQueue, PendingOutput, StreamReaders
 from kvrelay.api.prompts import Chat, Prompt, split_chat
@@ -30,7 +32,6 @@ from kvrelay_proto.v1 import inference_pb2
 
 # TensorRT-LLM's further arguments of generate, which may be passed as None.
 _UNSUPPORTED_IN_GENERATE = (
-    "lora_request",
     "prompt_adapter_request",
     "kv_cache_retention_config",
     "disaggregated_params",
@@ -91,7 +92,12 @@ class LLM:
             refuse_built_engine(name)
             if url is None and tokenizer is not None:
                 self._settings = arguments.settings(model=name, tokenizer=_source_of(tokenizer), **inherited)
+        self._inbox: tempfile.TemporaryDirectory[str] | None = None
         if url is None:
+            if self._settings.enable_lora:
+                self._inbox = tempfile.TemporaryDirectory(prefix="kvrelay-adapters-")
+                allowed = (*self._settings.allowed_lora_dirs, self._inbox.name)
+                self._settings = self._settings.replace(allowed_lora_dirs=allowed)
             try:
                 with LoadingDisplay() as loading:
                     self._cluster = EmbeddedCluster(self._settings, loading)
@@ -110,6 +116,7 @@ class LLM:
         self.url: str = ",".join(urls) if isinstance(urls, list | tuple) else str(urls)
         self._connection = self.client._connection
         self._readers = StreamReaders(self._connection)
+        self._adapters = AdapterLoader(self.client, Path(self._inbox.name) if self._inbox else None)
         served = self.client.model_info()
         self._source: str = served["source"]
         self._tokenizer_source: str = served["tokenizer_source"] or self._source
@@ -140,12 +147,12 @@ class LLM:
         prompts, is_batch = as_batch(inputs)
         each_params = for_each("sampling_params", sampling_params, len(prompts))
         salts = for_each("cache_salt", options.pop("cache_salt", None), len(prompts))
+        models = self._models_for(for_each("lora_request", options.pop("lora_request", None), len(prompts)))
         work = []
-        for place, (prompt, params, salt) in enumerate(zip(prompts, each_params, salts, strict=True)):
+        for place, (prompt, params) in enumerate(zip(prompts, each_params, strict=True)):
+            own = {"cache_salt": salts[place], "model": models[place]}
             try:
-                work.append(
-                    (place, self._request(prompt, params, options | ({"cache_salt": salt} if salt else {})))
-                )
+                work.append((place, self._request(prompt, params, options | {k: v for k, v in own.items() if v})))
             except RelayError as error:
                 raise _placed(error, place, is_batch) from None
         outputs: list[RequestOutput] = []
@@ -168,6 +175,8 @@ class LLM:
         **options: Any,
     ) -> PendingOutput:
         """Returns at once. Iterate the output, await it, or call its `result`, `aresult` or `abort`."""
+        if model := self._models_for([options.pop("lora_request", None)])[0]:
+            options["model"] = model
         request = self._request(inputs, sampling_params, options)
         self._connection.check_open()
         chunks = ChunkQueue(request)
@@ -214,12 +223,22 @@ class LLM:
         self.client.close()
         if self._cluster:
             self._cluster.close()
+        if self._inbox:
+            self._inbox.cleanup()
 
     def __enter__(self) -> LLM:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+    def _models_for(self, lora_requests: Sequence[Any]) -> list[str | None]:
+        """Loads each adapter that is not loaded yet. A request that a batch repeats counts once."""
+        distinct = {id(each): each for each in lora_requests if each is not None}
+        if distinct and self._cluster and not self._inbox:
+            raise invalid("lora_request needs LoRA. Give the LLM enable_lora=True.", "lora_request")
+        models = {key: self._adapters.model_for(each) for key, each in distinct.items()}
+        return [models.get(id(each)) for each in lora_requests]
 
     def _request(
         self, prompt: Prompt, params: Any, options: Mapping[str, Any]

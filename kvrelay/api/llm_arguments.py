@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvrelay.api.errors import invalid, shown
+from kvrelay.api.lora import LoraConfig
 from kvrelay.api.sampling_params import asks_nothing
 from kvrelay_common.settings.cluster import ClusterSettings, read_settings
 from kvrelay_proto.errors import StartupError
@@ -21,6 +22,7 @@ _SETTING_OF = {
     "kv_cache_config.dtype": "kv_cache_dtype",
     "kv_cache_config.tokens_per_block": "block_size",
     "kv_cache_config.free_gpu_memory_fraction": "gpu_memory_utilization",
+    **{f"lora_config.{name}": name for name in ("max_lora_rank", "max_loras", "max_cpu_loras")},
 }
 # These tune TensorRT-LLM's own engine, and cannot change the output.
 _WITHOUT_EFFECT = frozenset(
@@ -31,6 +33,8 @@ _WITHOUT_EFFECT = frozenset(
         *("skip_tokenizer_init", "stream_interval", "trust_remote_code", "guided_decoding_backend"),
         "kv_cache_config.enable_partial_reuse",
         *("kv_cache_config.host_cache_size", "kv_cache_config.event_buffer_max_size"),
+        *("lora_config.lora_dir", "lora_config.lora_target_modules", "lora_config.swap_gate_up_proj"),
+        "lora_config.trtllm_modules_to_hf_modules",
     }
 )
 # Not supported, with the values besides None at which they ask for nothing.
@@ -38,8 +42,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "context_parallel_size": (1,),
     "max_beam_width": (1,),
     "tokenizer_mode": ("auto",),
-    "enable_lora": (False,),
-    "lora_config": (),
+    "lora_config.lora_ckpt_source": ("hf",),
     "quant_config": (),
     "gather_generation_logits": (False,),
     "kv_cache_config.max_attention_window": (),
@@ -62,6 +65,9 @@ class KvCacheConfig:
     enable_partial_reuse: bool = True
     host_cache_size: int | None = None
     event_buffer_max_size: int = 0
+
+
+_NESTED = {"kv_cache_config": KvCacheConfig, "lora_config": LoraConfig}
 
 
 class LLMArguments:
@@ -93,11 +99,11 @@ class LLMArguments:
             raise invalid(self.reworded(str(error))) from None
 
     def names(self) -> list[str]:
-        """Those that ask for something. TensorRT-LLM's scripts pass parallel sizes of 1 routinely."""
+        """Those that a running cluster cannot honour. Scripts pass parallel sizes of 1 routinely."""
         asking = (
             name
             for name, value in self.values.items()
-            if not (name.endswith("_parallel_size") and value == 1)
+            if not (name.endswith("_parallel_size") and value == 1) and name != "enable_lora"
         )
         return [self._spellings.get(setting, setting) for setting in asking]
 
@@ -124,17 +130,21 @@ class LLMArguments:
 
 def _flattened(arguments: Mapping[str, Any]) -> dict[str, Any]:
     flat = dict(arguments)
-    pool = flat.pop("kv_cache_config", None) or {}
-    if isinstance(pool, KvCacheConfig):
-        pool = dataclasses.asdict(pool)
-    if not isinstance(pool, Mapping):
-        raise invalid(f"kv_cache_config is {shown(pool)}. It must be a kvrelay.KvCacheConfig or a dict.")
-    return flat | {f"kv_cache_config.{name}": value for name, value in pool.items()}
+    if flat.get("lora_config") is not None:
+        flat["enable_lora"] = True
+    for name, kind in _NESTED.items():
+        values = flat.pop(name, None) or {}
+        if isinstance(values, kind):
+            values = vars(values)
+        if not isinstance(values, Mapping):
+            raise invalid(f"{name} is {shown(values)}. It must be a kvrelay.{kind.__name__} or a dict.")
+        flat |= {f"{name}.{key}": value for key, value in values.items()}
+    return flat
 
 
 def _check_neutral(name: str, value: object) -> None:
     if name not in _NEUTRAL:
-        known = [*ClusterSettings.model_fields, *_SETTING_OF, *_WITHOUT_EFFECT, *_NEUTRAL, "kv_cache_config"]
+        known = [*ClusterSettings.model_fields, *_SETTING_OF, *_WITHOUT_EFFECT, *_NEUTRAL, *_NESTED]
         nearest = "".join(difflib.get_close_matches(name, known, n=1))
         raise invalid(f"there is no argument {name!r}." + (nearest and f" The nearest is {nearest!r}."), name)
     if not asks_nothing(value, _NEUTRAL[name]):

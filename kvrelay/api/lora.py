@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import shutil
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,17 +64,20 @@ class LoraConfig:
     swap_gate_up_proj: bool = True
 
 
-def check_ckpt_source(source: object) -> None:
-    if source not in (None, "hf"):
-        raise invalid(
-            f"lora_ckpt_source={shown(source)} is not supported. Save the adapter with PEFT.", "lora_ckpt_source"
-        )
+@contextlib.contextmanager
+def _reading(name: str, path: str = "") -> Iterator[None]:
+    """A bad adapter is the caller's fault, and so a ValueError."""
+    try:
+        with about_adapter(name, path):
+            yield
+    except RelayError as error:
+        raise invalid(error.message) from None
 
 
 def largest_rank(paths: list[str]) -> int:
     ranks = []
     for path in paths:
-        with about_adapter(path):
+        with _reading(path):
             ranks += [module.rank for module in PeftFolder(find_adapter(path)).modules()]
     return max(ranks)
 
@@ -117,7 +122,7 @@ class AdapterLoader:
             return model
 
     def _load_through_inbox(self, model: str, name: str, path: str, inbox: Path) -> None:
-        with about_adapter(name, path):
+        with _reading(name, path):
             PeftFolder(folder := find_adapter(path)).modules()
         with tempfile.TemporaryDirectory(dir=inbox) as copy:
             for file in (CONFIG_FILE, WEIGHTS_FILE):
@@ -135,5 +140,6 @@ def _fields_of(request: Any) -> tuple[str, int, str]:
         raise invalid(
             f"lora_request is {shown(request)}. It must be a LoRARequest(name, id, path).", "lora_request"
         )
-    check_ckpt_source(getattr(request, "lora_ckpt_source", None))
+    if (source := getattr(request, "lora_ckpt_source", "hf")) != "hf":
+        raise invalid(f"lora_ckpt_source={shown(source)} is not supported. Save it with PEFT.", "lora_request")
     return name, number, os.fspath(path)

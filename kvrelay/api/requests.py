@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -9,11 +10,12 @@ from typing import Any, TypeVar
 from kvrelay.api.errors import invalid, shown
 from kvrelay.api.prompts import Prompt, json_text, prompt_fields, token_ids_of
 from kvrelay.api.sampling_params import GuidedDecodingParams, SamplingParams
-from kvrelay_proto.v1 import admin_pb2, inference_pb2, node_pb2, profiling_pb2
+from kvrelay_proto.v1 import admin_pb2, inference_pb2, lora_pb2, node_pb2, profiling_pb2
 
 _Message = TypeVar("_Message")
 
 _SAME_NAME_IN_REQUEST = (
+    "model",
     "priority",
     "cache_salt",
     "prefix_id",
@@ -82,6 +84,18 @@ def release_request(prefix_id: int) -> node_pb2.ReleasePrefixRequest:
     if prefix_id is None:  # on the wire it would be 0, which is a real id
         raise invalid("prefix_id is None. Give the id that preload_prefix returned.", "prefix_id")
     return node_pb2.ReleasePrefixRequest(prefix_id=SamplingParams(prefix_id=prefix_id).prefix_id)
+
+
+def load_adapter_request(name: str, path: str | os.PathLike[str], replace: bool) -> lora_pb2.LoadAdapterRequest:
+    path = os.fspath(path) if isinstance(path, os.PathLike) else path
+    for field, value, kind in (("name", name, str), ("path", path, str), ("replace", replace, bool)):
+        _check_type(field, value, kind)
+    return lora_pb2.LoadAdapterRequest(lora_name=name, lora_path=path, load_inplace=replace)
+
+
+def unload_adapter_request(name: str) -> lora_pb2.UnloadAdapterRequest:
+    _check_type("name", name, str)
+    return lora_pb2.UnloadAdapterRequest(lora_name=name)
 
 
 def _build(message: Callable[..., _Message], **fields: Any) -> _Message:

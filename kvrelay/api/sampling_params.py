@@ -124,6 +124,8 @@ class SamplingParams(BaseModel):
     priority: int = Field(default=0, ge=-(2**31), lt=2**31)
     cache_salt: str | None = None
     prefix_id: int | None = Field(default=None, ge=0, lt=2**64)
+    # A LoRA adapter's name. None: the base model.
+    model: str | None = None
 
     def __init__(self, /, **options: Any) -> None:
         known = type(self).model_fields

@@ -7,11 +7,13 @@ from kvrelay.adapters.vllm.sampling_params import (
     SamplingParams,
     StructuredOutputsParams,
 )
+from kvrelay.api.lora import LoRARequest
 
 __all__ = [
     "LLM",
     "CompletionOutput",
     "GuidedDecodingParams",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "SamplingParams",

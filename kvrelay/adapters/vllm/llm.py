@@ -86,8 +86,6 @@ class LLM:
         mm_processor_kwargs: object = None,
     ) -> list[RequestOutput]:
         """A list in the prompts' order, even for one prompt. If a prompt fails, the rest are cancelled."""
-        if lora_request:
-            raise invalid("LoRA is not supported. Merge the adapter into the weights.", "lora_request")
         if mm_processor_kwargs:
             raise invalid("kvrelay serves text only. Leave mm_processor_kwargs out.", "mm_processor_kwargs")
         tokenization = dict(tokenization_kwargs or {})
@@ -106,14 +104,16 @@ class LLM:
             source, salt = _read_prompt(prompt)
             sources.append(source)
             requests.append(self._native_params(params, salt, {"priority": own_priority, **tokenization}))
-        results = self._llm.generate(sources, requests, bool(use_tqdm)) if sources else []
+        loras = native.for_each("lora_request", lora_request, len(given))
+        results = self._llm.generate(sources, requests, bool(use_tqdm), lora_request=loras) if sources else []
         outputs = []
-        for prompt, params, result in zip(given, each_params, results, strict=True):
+        for prompt, params, lora, result in zip(given, each_params, loras, results, strict=True):
             if isinstance(prompt, Chat):
                 result.prompt = self._llm.client.detokenize(result.prompt_token_ids)
             elif isinstance(prompt, Mapping):
                 result.prompt = prompt.get("prompt")
             outputs.append(request_output(str(next(self._request_ids)), result, params, self._token_text))
+            outputs[-1].lora_request = lora
         return outputs
 
     def chat(

@@ -46,9 +46,9 @@ class RequestOutput:
     num_cached_tokens: int | None = None
     # kvrelay's own: the nodes that served the request, and its timings.
     route: results.Route | None = None
+    lora_request: object = None
     # As in vLLM when they are not asked for.
     metrics: None = None
-    lora_request: None = None
     encoder_prompt: None = None
     encoder_prompt_token_ids: None = None
     kv_transfer_params: None = None

@@ -31,6 +31,8 @@ class _ParallelLinear(Layer):
         bias = loader.read_vector([part.bias for part in self.parts]) if self.has_bias else None
         method = self._method(loader)
         self.gemm = method.linear(method.read(self.parts), bias)
+        if loader.lora:
+            self.gemm = loader.lora.wrap(self.parts, self.gemm)
         loader.checkpoint.release()
         self._format = method.kind(self.parts)
         self._fusing = self.gemm if isinstance(self.gemm, FusingLinear) else None

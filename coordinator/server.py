@@ -15,12 +15,14 @@ from starlette.types import ASGIApp
 
 from coordinator.access import ACCESS, Access
 from coordinator.admin.access import AccessService, access_routes
+from coordinator.admin.lora import LoraService, lora_routes
 from coordinator.admin.metrics import metrics_routes
 from coordinator.admin.profiling import ProfilingService, profiling_routes
 from coordinator.admin.requests import RequestsService, requests_routes
 from coordinator.admin.service import AdminService, admin_routes
 from coordinator.autoscaler.autoscaler import Autoscaler
 from coordinator.autoscaler.rules import Rules
+from coordinator.cluster.adapters import AdapterCatalog
 from coordinator.cluster.membership import Membership
 from coordinator.cluster.prefixes import PrefixCatalog
 from coordinator.cluster.provisioner import Provisioner
@@ -45,7 +47,15 @@ from kvrelay_common.model_files import config_fingerprint, tokenizer_fingerprint
 from kvrelay_common.rpc import RpcServer, join_address, listen
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_common.tracing import exporting_traces
-from kvrelay_proto.v1 import access_pb2, admin_pb2, inference_pb2, node_pb2, profiling_pb2, requests_pb2
+from kvrelay_proto.v1 import (
+    access_pb2,
+    admin_pb2,
+    inference_pb2,
+    lora_pb2,
+    node_pb2,
+    profiling_pb2,
+    requests_pb2,
+)
 
 _INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
 # In gRPC's health service, these follow /health. The others serve with no node too.
@@ -66,6 +76,7 @@ class Coordinator:
         self.registry = NodeRegistry(
             Fingerprints(config_fingerprint(folder), tokenizer_fingerprint(folder)), settings.itl_slo_ms
         )
+        self.adapters = AdapterCatalog(self.registry, self.snapshots, settings)
         self._http_socket = listen(settings.host, settings.port, "--port")
         self._grpc = RpcServer(
             settings.host,
@@ -93,11 +104,13 @@ class Coordinator:
     async def _serve(self, provisioner: Provisioner | None) -> AsyncIterator[None]:
         settings, registry = self._settings, self.registry
         tokenizer = await asyncio.to_thread(ModelTokenizer, self._folder, settings)
+        await self.adapters.load_modules()
         prefixes = PrefixCatalog(registry)
         monitor = self.monitor = Monitor(registry, settings.ttft_slo_ms, settings.itl_slo_ms, settings.split)
         dispatcher = self.dispatcher = Dispatcher(
             registry,
             prefixes,
+            self.adapters,
             Router(settings.split, settings.ttft_slo_ms),
             settings.max_model_len,
             settings.node_wait_seconds,
@@ -108,6 +121,7 @@ class Coordinator:
         membership = Membership(
             registry,
             prefixes,
+            self.adapters,
             dispatcher.hot_prefixes.warm_up,
             dispatcher.migrate_requests,
             dispatcher.flush,
@@ -138,6 +152,7 @@ class Coordinator:
         self._grpc.add(_INFERENCE, InferenceService(processor))
         self._grpc.add(admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin)
         self._grpc.add(access_pb2.DESCRIPTOR.services_by_name["Access"], self._access_service)
+        self._grpc.add(lora_pb2.DESCRIPTOR.services_by_name["Lora"], LoraService(self.adapters))
         self._grpc.add(node_pb2.DESCRIPTOR.services_by_name["Membership"], membership)
         self._grpc.add(profiling_pb2.DESCRIPTOR.services_by_name["Profiling"], profiling)
         self._grpc.add(requests_pb2.DESCRIPTOR.services_by_name["Requests"], requests)
@@ -183,9 +198,12 @@ class Coordinator:
             app.add_middleware(InferenceCorsMiddleware, settings.allowed_origins)
         app.include_router(admin_routes(admin))
         app.include_router(access_routes(self._access_service))
+        app.include_router(lora_routes(LoraService(self.adapters)))
         app.include_router(profiling_routes(profiling))
         app.include_router(requests_routes(requests))
-        app.include_router(metrics_routes(self.monitor, settings.model_names[0], autoscaler))
+        app.include_router(
+            metrics_routes(self.monitor, settings.model_names[0], autoscaler, self.dispatcher.live_adapters)
+        )
         app.include_router(dashboard_routes(self.monitor))
         return app
 

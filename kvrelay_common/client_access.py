@@ -14,6 +14,9 @@ from kvrelay_common.tls import CA_FILE, first_name_in
 
 FilePath = str | os.PathLike[str]
 
+# vLLM has these under /v1, but they are operations, and so need the admin key.
+LORA_PATHS = LOAD_LORA_PATH, UNLOAD_LORA_PATH = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+
 
 @dataclass(frozen=True, slots=True)
 class ClientAccess:
@@ -54,7 +57,7 @@ class ClientAccess:
     def key_for(self, path: str, address: str) -> str | None:
         if path == "/health":
             return None
-        is_inference = path.startswith(("/v1/", "/tokenize", "/detokenize"))
+        is_inference = path.startswith(("/v1/", "/tokenize", "/detokenize")) and path not in LORA_PATHS
         return self.api_key if is_inference else self.operations_key(address)
 
     def credentials(self, secure: bool) -> Credentials:

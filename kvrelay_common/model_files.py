@@ -97,6 +97,11 @@ def resolve_tokenizer(name: str, revision: str | None, download_dir: str | None,
     return folder.resolve()
 
 
+def download_files(name: str, download_dir: str | None, files: list[str]) -> Path:
+    """The folder that has those of a hub repository's files."""
+    return _download(name, download_dir, None, None, files)
+
+
 def has_vocabulary(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for form in _VOCABULARIES for pattern in form)
 
@@ -161,8 +166,8 @@ def read_config(folder: Path) -> dict[str, Any]:
 def refuse_adapter(folder: Path) -> None:
     if (folder / _ADAPTER).exists():
         raise StartupError(
-            f"{folder} holds an adapter ({_ADAPTER}), which is not supported. Merge it into the weights with "
-            f"PEFT's merge_and_unload(), or remove {_ADAPTER} to serve the base model."
+            f"{folder} holds an adapter ({_ADAPTER}). Serve its base model, with --enable-lora and "
+            f"--lora-modules NAME=PATH. If the folder has the weights that you mean, remove {_ADAPTER}."
         )
 
 

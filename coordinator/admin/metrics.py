@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
@@ -58,15 +59,17 @@ _LEVELS: dict[str, tuple[str, Callable[[NodeClient], float]]] = {
 }
 
 _Rows = Iterable[tuple[tuple[str, ...], float]]
+# Gives the names of the running LoRA adapters, and of the waiting ones.
+_LiveAdapters = Callable[[], tuple[set[str], set[str]]]
 
 
 class _Scrape:
     """It is built on the event loop and collected in a thread, since histograms are most of the work."""
 
-    def __init__(self, monitor: Monitor, model_name: str, autoscaler: Autoscaler | None) -> None:
+    def __init__(self, monitor: Monitor, model_name: str, autoscaler: Autoscaler | None, load: _Load) -> None:
         monitor.catch_up()
         self._families = [*_of_cluster(monitor, model_name), *_of_nodes(monitor), *_of_autoscaler(autoscaler)]
-        self._families += [*_Load(monitor).collect(), *_of_teams(monitor)]
+        self._families += [*load.collect(), *_of_teams(monitor)]
         self._teams = list(monitor.timelines.usage.items())
         self._node_counters = list(monitor.counters)
         self._coordinator = monitor.counters.coordinator
@@ -111,8 +114,9 @@ class _Scrape:
 class _Load:
     """What Kubernetes' inference gateway routes by, under vLLM's names, which it reads by default."""
 
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, live_adapters: _LiveAdapters) -> None:
         self._monitor = monitor
+        self._live_adapters = live_adapters
 
     def collect(self) -> Iterator[Metric]:
         registry = self._monitor.registry
@@ -139,20 +143,31 @@ class _Load:
             )
             info.add_metric([*map(str, labels.values())], 1)
             yield info
+        if slots := sum(each.info.lora.max_loras for each in registry.decoders()):
+            names = "max_lora", "running_lora_adapters", "waiting_lora_adapters"
+            lora = GaugeMetricFamily(
+                "vllm:lora_requests_info", "The time, with the adapters of live prompts.", labels=names
+            )
+            lora.add_metric(
+                [str(slots), *(",".join(sorted(each)) for each in self._live_adapters())], time.time()
+            )
+            yield lora
 
 
-def metrics_routes(monitor: Monitor, model_name: str, autoscaler: Autoscaler | None = None) -> APIRouter:
-    router = APIRouter()
+def metrics_routes(
+    monitor: Monitor, model_name: str, autoscaler: Autoscaler | None, live_adapters: _LiveAdapters
+) -> APIRouter:
+    router, gauges = APIRouter(), _Load(monitor, live_adapters)
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        text = await asyncio.to_thread(generate_latest, _Scrape(monitor, model_name, autoscaler))
+        text = await asyncio.to_thread(generate_latest, _Scrape(monitor, model_name, autoscaler, gauges))
         return Response(text, media_type=_CONTENT_TYPE)
 
     @router.get("/metrics/load", response_class=PlainTextResponse)
     async def load() -> Response:
         """Only the gauges that a gateway polls many times a second."""
-        return Response(generate_latest(_Load(monitor)), media_type=_CONTENT_TYPE)
+        return Response(generate_latest(gauges), media_type=_CONTENT_TYPE)
 
     return router
 

@@ -102,12 +102,16 @@ class AdapterCatalog:
         except RelayError as error:
             raise StartupError(f"--lora-modules: {error}") from None
 
-    async def load(self, name: str, path: str, replace: bool = False, trusted: bool = False) -> lora_pb2.Adapter:
+    async def load(
+        self, name: str, path: str, replace: bool = False, trusted: bool = False
+    ) -> lora_pb2.Adapter:
         """A `trusted` path comes from the settings. It may be anywhere or on the hub, and needs no node."""
         async with self._changing:
             self._check_name(name, replace)
             if not (trusted or self._registry.clients):
-                raise RelayError(Reason.NOT_SERVING, "no node has joined yet. Try again when /health answers 200.")
+                raise RelayError(
+                    Reason.NOT_SERVING, "no node has joined yet. Try again when /health answers 200."
+                )
             with about_adapter(name, path):
                 folder = await asyncio.to_thread(self._open, path, trusted)
                 image = await asyncio.to_thread(AdapterImage, folder)
@@ -149,8 +153,8 @@ class AdapterCatalog:
             raise bad_request(f"{quoted(name)} is the model's own name. Choose another.", "lora_name")
         if name in self._table and not replace:
             raise bad_request(
-                f"the adapter {quoted(name)} has already been loaded. To replace it, set load_inplace, or give "
-                "`kvrelay lora load` --replace.",
+                f"the adapter {quoted(name)} has already been loaded. To replace it, set load_inplace, "
+                "or give `kvrelay lora load` --replace.",
                 "lora_name",
             )
 
@@ -188,7 +192,9 @@ class AdapterCatalog:
                 cause = "has been unloaded or replaced since the request began. Send it again from the start."
                 raise RelayError(Reason.UNKNOWN_MODEL, cause, "model")
             nodes = self._registry.decoders()
-            if nodes and not (image.has_fitted and any(each.view.adapters.can_run(image.routed) for each in nodes)):
+            if nodes and not (
+                image.has_fitted and any(each.view.adapters.can_run(image.routed) for each in nodes)
+            ):
                 self._check_fit(image, nodes)
         return image
 

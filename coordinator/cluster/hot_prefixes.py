@@ -94,6 +94,7 @@ class HotPrefixes:
         if tokens < after_tokens + _LEAST_TOKENS // 2 or view.cache.blocks_held(tokens) > room:
             return 0
         head = node_pb2.Prompt(token_ids=prompt.token_ids[:tokens], cache_salt=prompt.cache_salt)
+        head.adapter.CopyFrom(prompt.adapter)
         reply = await fetch_prefix(reader, source, head, next(self._request_ids), after_tokens)
         return view.cache.blocks_held(reply.gained_tokens) if reply else 0
 

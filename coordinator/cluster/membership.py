@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 
+from coordinator.cluster.adapters import AdapterCatalog
 from coordinator.cluster.links import link_newcomer, unlink_departed
 from coordinator.cluster.node_client import LOST_CALL_REASONS, NodeClient
 from coordinator.cluster.prefixes import PrefixCatalog
@@ -30,6 +31,7 @@ class Membership:
         self,
         registry: NodeRegistry,
         prefixes: PrefixCatalog,
+        adapters: AdapterCatalog,
         warm_up: Callable[[NodeClient], Awaitable[None]],
         migrate_requests: Callable[[NodeClient], Awaitable[None]],
         after_tokens: Callable[[], None],
@@ -41,6 +43,7 @@ class Membership:
         self._peers = peers or PeerAccess()
         self._registry = registry
         self._prefixes = prefixes
+        self._adapters = adapters
         self._epoch = new_epoch()
         self._departures: dict[NodeClient, asyncio.Task[None]] = {}
 
@@ -125,6 +128,7 @@ class Membership:
         client = self._registry.add(info, self._epoch)
         client.dial(self._peers.credentials)
         self._prefixes.follow(client)
+        client.on_missing_adapters = self._adapters.send_missing
         client.on_role = self._on_role_change
         client.after_tokens = self._after_tokens
         client.spawn(client.listen())

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 from coordinator.cluster.admission import AdmissionWindow
 from coordinator.cluster.reconciler import Reconciler
 from coordinator.job import internal_error
+from coordinator.routing.adapter_index import AdapterIndex
 from coordinator.routing.node_view import NodeView
 from kvrelay_common.cost_model.cache_shape import group_sizes
 from kvrelay_common.cost_model.link_meter import LinkMeter
@@ -88,6 +89,7 @@ class NodeClient:
             None
         )
         self.on_role: Callable[[NodeClient], None] = lambda client: None
+        self.on_missing_adapters: Callable[[NodeClient, Sequence[str]], None] = lambda client, digests: None
         # Called once the handlers have had all the tokens of a message.
         self.after_tokens: Callable[[], None] = lambda: None
         self.lost = asyncio.Event()
@@ -291,6 +293,10 @@ class NodeClient:
         for name in _TIERS:
             if rate := getattr(load, name).load_bytes_per_second:
                 getattr(self.view, name).bytes_per_second = rate
+        if load.HasField("lora"):
+            lora, index = load.lora, self.view.adapters
+            index.in_slots, index.on_host, index.in_use = {*lora.in_slots}, {*lora.on_host}, {*lora.in_use}
+            self.on_missing_adapters(self, lora.missing)
         self.view.take_heartbeat(
             unpinned_blocks=max(0, load.blocks.total - load.blocks.pinned - load.manual_blocks),
             blocks_in_use=load.blocks.in_use,
@@ -313,6 +319,7 @@ def _first_view(info: node_pb2.NodeInfo) -> NodeView:
         info.max_model_len,
         info.max_num_seqs,
         groups=group_sizes(info.layout),
+        adapters=AdapterIndex(info.lora.max_loras, info.lora.max_rank),
     )
     if info.backend == "native":
         view.machine = info.host

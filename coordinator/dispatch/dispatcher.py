@@ -7,6 +7,7 @@ import itertools
 import logging
 from collections.abc import Callable, Sequence
 
+from coordinator.cluster.adapters import AdapterCatalog, AdapterImage
 from coordinator.cluster.hot_prefixes import HotPrefixes
 from coordinator.cluster.node_client import NodeClient
 from coordinator.cluster.prefixes import PrefixCatalog
@@ -51,6 +52,7 @@ class Dispatcher:
         self,
         registry: NodeRegistry,
         prefixes: PrefixCatalog,
+        adapters: AdapterCatalog,
         router: Router,
         max_model_len: int | None,
         node_wait_seconds: float,
@@ -71,6 +73,7 @@ class Dispatcher:
         self.routing_turn = asyncio.Semaphore(_ROUTED_IN_TURN)
         self.suspects_turns = {deaths: asyncio.Semaphore(count) for deaths, count in SUSPECTS_AT_ONCE.items()}
         self._prefixes = prefixes
+        self._adapters = adapters
         self._asked_limit = max_model_len
         self._rebalancing = asyncio.create_task(self._rebalance())
 
@@ -143,8 +146,18 @@ class Dispatcher:
             raise _shutting_down()
         # A node would refuse too, but by then a stream has begun with status 200.
         check_sampling(job.sampling, self.registry.backend, self.registry.unsupported)
+        adapter = self._adapters.hold(job.prompt)
         self.limits.start_job(job)
-        self.live[job.id] = _Dispatch(self, job, output)
+        self.live[job.id] = _Dispatch(self, job, output, adapter)
+
+    def live_adapters(self) -> tuple[set[str], set[str]]:
+        """The names of the adapters whose jobs have had a token, and of those whose jobs wait for one."""
+        running: set[str] = set()
+        waiting: set[str] = set()
+        for each in self.live.values():
+            if name := each.job.prompt.adapter.name:
+                (running if each.has_begun else waiting).add(name)
+        return running, waiting
 
     def replace_teams(self, teams: Teams) -> None:
         """Queued jobs get their new weights too, since a node goes by a team's latest."""
@@ -197,12 +210,16 @@ class Dispatcher:
 class _Dispatch:
     """One job's series of attempts."""
 
-    def __init__(self, dispatcher: Dispatcher, job: Job, output: OutputQueue) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, job: Job, output: OutputQueue, adapter: AdapterImage | None
+    ) -> None:
         self._dispatcher = dispatcher
         self._registry = dispatcher.registry
         self._output = output
         self.job = job
         self._request = RequestState(next(dispatcher.request_ids), job, output, dispatcher.timelines)
+        self._adapter = adapter  # which keeps it for whichever node the job goes on at
+        self._request.adapter = adapter.routed if adapter else None
         self._timeline = output.timelines[job.id] = self._request.timeline
         self._attempt: Attempt | None = None
         self._waiting: asyncio.Task[None] | None = None
@@ -217,6 +234,10 @@ class _Dispatch:
             self._begin_later()
         self._registry.live_requests += 1
 
+    @property
+    def has_begun(self) -> bool:
+        return self._request.begun
+
     def release(self) -> None:
         """Frees all that the job holds, and tells the front end nothing."""
         self._live = False
@@ -227,7 +248,7 @@ class _Dispatch:
             self._attempt.abandon()
         if self._waiting:
             self._waiting.cancel()
-        self._attempt = self._waiting = None
+        self._attempt = self._waiting = self._adapter = None
         if (request := self._request).begun and request.keys and self._dispatcher.shares_prefixes:
             self._dispatcher.hot_prefixes.note(request.job.prompt, request.keys, request.cached_tokens)
 
@@ -270,7 +291,10 @@ class _Dispatch:
 
     def can_hold(self, tokens: int) -> bool:
         choices = len(self._request.open_choices)
-        return any(client.view.can_hold(tokens, choices) for client in self._registry.decoders())
+        views = (client.view for client in self._registry.decoders())
+        return any(
+            each.can_hold(tokens, choices) and each.adapters.can_run(self._request.adapter) for each in views
+        )
 
     def _is_worth_retrying(self, error: RelayError) -> bool:
         if error.reason is Reason.TOO_LONG:  # a pin may have shrunk the node since its last heartbeat

@@ -12,6 +12,7 @@ import numpy as np
 from coordinator.dispatch.output_queue import OutputQueue
 from coordinator.job import Job, PromptResult
 from coordinator.observability.timeline import Timeline, Timelines
+from coordinator.routing.adapter_index import RoutedAdapter
 from coordinator.routing.request import RoutingRequest
 from kvrelay_proto.block_hash import TOKEN_TYPECODE, extend_keys, root_key, short_key
 from kvrelay_proto.v1 import common_pb2, inference_pb2, node_pb2
@@ -36,6 +37,7 @@ class RequestState:
         self._progress_goals: dict[int, int] = {}  # by choice: the length that it has yet to reach
         self._output = output
         self.keys: list[int] | None = None
+        self.adapter: RoutedAdapter | None = None
         self._arrived_at = time.monotonic()
         self.cached_tokens = 0
         self._prompt_logprobs: list[common_pb2.TokenLogprob] = []
@@ -140,12 +142,16 @@ class RequestState:
             generated_tokens=sum(map(len, self.open_choices.values())),
             has_prompt_logprobs=self.job.sampling.HasField("prompt_logprobs") and not self.begun,
             least_tokens=self.needed_tokens if self.job.has_default_limit else None,
+            adapter=self.adapter,
         )
 
 
 def _routing_keys(prompt: node_pb2.Prompt, layout: node_pb2.KvLayout) -> list[int]:
     tokens = np.asarray(prompt.token_ids, TOKEN_TYPECODE)
-    parent, span = root_key(layout, prompt.cache_salt), _SPAN_BLOCKS * layout.block_size
+    parent, span = (
+        root_key(layout, prompt.cache_salt, prompt.adapter.digest),
+        _SPAN_BLOCKS * layout.block_size,
+    )
     keys: list[int] = []
     for start in range(0, len(tokens), span):
         # Only whole spans come again in the next turn.

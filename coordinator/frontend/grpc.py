@@ -89,6 +89,7 @@ def _add_opening(reply: inference_pb2.GenerateReply, stream: OutputStream, with_
     resume = reply.resume
     resume.seed, resume.max_tokens = spec.seed, spec.max_tokens
     resume.prompt_tokens, resume.cached_tokens = len(prompt.token_ids), prompt.cached_tokens
+    resume.adapter_digest = stream.adapter.digest if stream.adapter else ""
 
 
 def _reply(delta: Delta) -> inference_pb2.GenerateReply:

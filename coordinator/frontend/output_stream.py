@@ -15,7 +15,7 @@ from coordinator.frontend.output_processor import Delta, OutputProcessor, Prompt
 from coordinator.job import Job, Origin, outcome_of
 from kvrelay_common.rpc import call_deadline
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.v1 import inference_pb2, node_pb2
+from kvrelay_proto.v1 import inference_pb2, lora_pb2, node_pb2
 
 T = TypeVar("T")
 
@@ -44,6 +44,7 @@ class OutputStream:
         self.origin = origin
         self.outcome = ""  # set by whatever ends the request first
         self.reservation = reservation
+        self.adapter: lora_pb2.AdapterRef | None = None
         self.reply_format = PLAIN
         self.prompts: list[PromptOutput] = []
         self.error: RelayError | None = None

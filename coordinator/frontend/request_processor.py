@@ -7,11 +7,12 @@ import functools
 import itertools
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from coordinator import limits
 from coordinator.access import caller, calling_team
 from coordinator.bad_input import bad_request, check_count, quoted, unknown_prefix
+from coordinator.cluster.adapters import ADAPTERS
 from coordinator.frontend.admission import FrontendCapacity, ReplySize, Reservation
 from coordinator.frontend.grammar.cache import GrammarCache
 from coordinator.frontend.offload import INLINE_SIZE, offload
@@ -33,9 +34,10 @@ from coordinator.live_requests import LiveRequests, Opening, RequestDirectory
 from coordinator.snapshots import Snapshots
 from coordinator.teams import team_of_salt, team_salt
 from kvrelay_common.settings.cluster import ClusterSettings
+from kvrelay_common.settings.lora import MOST_NAME_CHARS
 from kvrelay_common.tracing import COORDINATOR, Span, caller_traceparent, start_span
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.v1 import inference_pb2, node_pb2
+from kvrelay_proto.v1 import inference_pb2, lora_pb2, node_pb2
 
 # A batch of prompts is submitted this many at a time, with a turn of the loop in between.
 _SUBMITS_IN_TURN = 16
@@ -80,16 +82,36 @@ class RequestProcessor:
             source=self._model_source,
             tokenizer_source=self._settings.tokenizer,
             sampling_defaults=self.tokenizer.defaults.of_sampling(),
+            adapters={name: adapter.path for name, adapter in self.adapters.items()},
         )
 
+    @property
+    def adapters(self) -> Mapping[str, lora_pb2.Adapter]:
+        return self.snapshots.get(ADAPTERS) or {}
+
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
+        if name and name not in self.model_names and name not in self.adapters:
             served = ", ".join(map(repr, self.model_names))
+            served += ", and the adapters that /v1/models lists" * bool(self.adapters)
             raise RelayError(
                 Reason.UNKNOWN_MODEL,
                 f"the model {quoted(name)} does not exist here. This cluster serves {served}.",
                 "model",
             )
+
+    def reply_name(self, stream: OutputStream) -> str:
+        """The model that a reply names."""
+        return stream.adapter.name if stream.adapter else self.model_name
+
+    def _adapter_of(self, request: inference_pb2.GenerateRequest) -> lora_pb2.AdapterRef | None:
+        """A resumed stream goes on with the adapter that it began with, whatever its name means now."""
+        if request.model and request.resume.adapter_digest:
+            return lora_pb2.AdapterRef(
+                name=request.model[:MOST_NAME_CHARS], digest=request.resume.adapter_digest
+            )
+        self.check_model(request.model)
+        adapter = self.adapters.get(request.model)
+        return lora_pb2.AdapterRef(name=adapter.name, digest=adapter.digest) if adapter else None
 
     @property
     def live_requests(self) -> int:
@@ -122,7 +144,7 @@ class RequestProcessor:
 
         With `may_rename`, a request whose id is taken gets another.
         """
-        self.check_model(request.model)
+        adapter = self._adapter_of(request)
         check_count("request_id", len(request.request_id), limits.MAX_REQUEST_ID_CHARS, "characters")
         request_id = request.request_id or secrets.token_hex(16)
         chat = request.chat if request.HasField("chat") else None
@@ -131,6 +153,7 @@ class RequestProcessor:
         origin = Origin(next(self._numbers), request_id, span.traceparent, time.monotonic(), calling_team())
         on_close = functools.partial(self._forget, origin.number, span)
         stream = OutputStream(origin, self._outputs, Reservation(self._capacity), on_close)
+        stream.adapter = adapter
         self._live[origin.number] = stream
         if timeout is not None:  # the time runs while a prompt is tokenized or a grammar compiled, too
             stream.fail_after(timeout, _timed_out(timeout))
@@ -148,9 +171,10 @@ class RequestProcessor:
         return stream
 
     def _forget(self, number: int, span: Span, outcome: str) -> None:
-        origin = self._live.pop(number).origin
+        stream = self._live.pop(number)
+        origin = stream.origin
         error = "" if outcome in ("finished", "cancelled") else outcome
-        span.end(error, request_id=origin.request_id, model=self.model_name, outcome=outcome)
+        span.end(error, request_id=origin.request_id, model=self.reply_name(stream), outcome=outcome)
         self._directory.close(origin, outcome)
 
     async def prompt_ids(self, text: str, token_ids: Sequence[int], salt: str = "") -> list[int]:
@@ -235,7 +259,10 @@ class RequestProcessor:
             if not self._settings.enable_prefix_caching:
                 kv_salt = secrets.token_hex(16)  # only the prompt's own nodes and choices share its blocks
             return prompt, node_pb2.Prompt(
-                token_ids=prompt.token_ids, cache_salt=kv_salt, priority=request.priority
+                token_ids=prompt.token_ids,
+                cache_salt=kv_salt,
+                priority=request.priority,
+                adapter=stream.adapter,
             )
 
         size = sum(source_size(source) + len(prefix.token_ids) + _SIZE_OF_ANY_PROMPT for source in sources)

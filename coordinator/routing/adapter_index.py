@@ -24,8 +24,8 @@ class AdapterIndex:
     slots: int = 0
     max_rank: int = 0
     # By digest, as in the node's LoraLoad.
-    in_slots: frozenset[str] = frozenset()
-    on_host: frozenset[str] = frozenset()
+    in_slots: set[str] = field(default_factory=set)
+    on_host: set[str] = field(default_factory=set)
     in_use: set[str] = field(default_factory=set)
 
     def can_run(self, adapter: RoutedAdapter | None) -> bool:
@@ -43,6 +43,6 @@ class AdapterIndex:
         return paging + _WAIT_COST * (others >= self.slots)
 
     def expect(self, adapter: RoutedAdapter | None) -> None:
-        """A request has been sent there, so the rest of a burst need not wait for a heartbeat to follow it."""
+        """A request has been sent there, so the rest of a burst follows it before any heartbeat."""
         if adapter:
             self.in_use.add(adapter.digest)

@@ -98,6 +98,8 @@ def cheapest(
             token_seconds = speeds.setdefault(hardware, node.token_budget.costs.token_seconds)
         weight = node.slowdown if computes else _PULLED_TOKEN_COST
         load = node.stream_load + weight * node.queue_load
+        if request.adapter:
+            load += node.adapters.cost(request.adapter)
         weight += work_price
         # To match the best so far it must have this much cached, which one look-up rules out for most.
         needed_tokens = tokens - (best_cost / token_seconds - load) / weight - 1e-6

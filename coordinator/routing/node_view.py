@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
+from coordinator.routing.adapter_index import AdapterIndex
 from coordinator.routing.cache_index import KeyUnion, TierIndex
 from kvrelay_common.cache_sizes import first_live_block
 from kvrelay_common.cost_model.cache_shape import CacheShape, GroupSize
@@ -72,6 +73,7 @@ class NodeView:
     cached_keys: set[int] = field(default_factory=set)  # in its pool
     host_cache: TierIndex = field(default_factory=lambda: TierIndex(_HOST_RATE_GUESS))
     disk_cache: TierIndex = field(default_factory=lambda: TierIndex(_DISK_RATE_GUESS))
+    adapters: AdapterIndex = field(default_factory=AdapterIndex)
     # The nodes that it can pull from, by epoch, and those that it has failed to link to.
     sources: dict[int, LinkMeter] = field(default_factory=dict)
     unreachable: set[int] = field(default_factory=set)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from coordinator.routing.adapter_index import RoutedAdapter
+
 
 @dataclass(frozen=True, slots=True)
 class RoutingRequest:
@@ -16,6 +18,7 @@ class RoutingRequest:
     has_prompt_logprobs: bool = False  # then one node must compute all of it
     # If the client set no limit: the length up to the next token, since a node that holds that will do.
     least_tokens: int | None = None
+    adapter: RoutedAdapter | None = None
 
     @property
     def needed_tokens(self) -> int:

@@ -136,6 +136,7 @@ class Router:
         if option.prompt:
             source, start = option.prompt.node, min(option.prompt.cached, head)
             source.last_chosen, count = turn, head - start
+            source.adapters.expect(request.adapter)
             blocks = source.cache.blocks_held(head, min(option.prompt.in_pool, head) // source.block_size)
             pairs = int(source.token_budget.costs.pairs(start, count))
             marks = _marks(source, request, start, head)
@@ -145,6 +146,7 @@ class Router:
                 placement.reason = "one token needs no decode node"
                 return placement
         decode.node.last_chosen = turn
+        decode.node.adapters.expect(request.adapter)
         placement.decode = decode.node
         placement.decode_work = _decode_work(decode, request, head or decode.cached, awaited=head)
         return placement
@@ -204,6 +206,8 @@ def _explain(request: RoutingRequest, best: Estimate, options: dict[str, Estimat
 
 
 def _that_can_hold(nodes: Sequence[NodeView], request: RoutingRequest, tokens: int) -> list[NodeView]:
+    if request.adapter:
+        nodes = [node for node in nodes if node.adapters.can_run(request.adapter)]
     choices = request.choices  # `can_hold`, written out because it runs for every node
     return [node for node in nodes if tokens <= node.token_limit and choices <= node.max_num_seqs]
 

@@ -191,12 +191,14 @@ class _Runner:
 
     def _models_of(self, lora_uids: Any, prompts: int) -> list[str | None]:
         if not isinstance(lora_uids, list | tuple) or len(lora_uids) != prompts:
-            raise invalid(f"lora_uids is {shown(lora_uids)}. Give a list with one for each prompt.", "lora_uids")
+            raise invalid(
+                f"lora_uids is {shown(lora_uids)}. Give a list with one for each prompt.", "lora_uids"
+            )
         for uid in map(str, lora_uids):
             if uid not in self._lora_models:
                 raise invalid(
-                    f"lora_uids has {shown(uid)}. Choose from {', '.join(self._lora_models)}: each is a place "
-                    f"in from_dir's lora_dir, and {_NO_LORA} is the base model.",
+                    f"lora_uids has {shown(uid)}. Choose from {', '.join(self._lora_models)}: each is a "
+                    f"place in from_dir's lora_dir, and {_NO_LORA} is the base model.",
                     "lora_uids",
                 )
         return [self._lora_models[str(uid)] for uid in lora_uids]

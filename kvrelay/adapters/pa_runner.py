@@ -140,7 +140,9 @@ class PARunner:
         )
         each_params = [params.replace(model=model) for model in models]
         call = prompts, models, params.max_tokens, bool(ignore_eos), bool(skip_special_tokens)
-        texts, token_nums, seconds = self._job.on_rank_zero(call, lambda: self._generate(prompts, each_params))
+        texts, token_nums, seconds = self._job.on_rank_zero(
+            call, lambda: self._generate(prompts, each_params)
+        )
         return texts, [(index, total) for index, total in token_nums], seconds
 
     def _generate(

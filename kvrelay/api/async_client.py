@@ -120,7 +120,9 @@ class AsyncClient:
         return to_plain(await self._connection.call_each(lambda to: to.lora.LoadAdapter, request))
 
     async def unload_adapter(self, name: str) -> None:
-        await self._connection.call_each(lambda to: to.lora.UnloadAdapter, requests.unload_adapter_request(name))
+        await self._connection.call_each(
+            lambda to: to.lora.UnloadAdapter, requests.unload_adapter_request(name)
+        )
 
     async def list_adapters(self) -> list[dict[str, Any]]:
         listing = await self._connection.call(lambda to: to.lora.ListAdapters, lora_pb2.ListAdaptersRequest())

@@ -20,7 +20,13 @@ from kvrelay.api.results import Chunk, RequestOutput, read_chunk, read_result
 from kvrelay_common.client_access import ClientAccess
 from kvrelay_common.credentials import Credentials
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.v1 import admin_pb2_grpc, inference_pb2, inference_pb2_grpc, lora_pb2_grpc, profiling_pb2_grpc
+from kvrelay_proto.v1 import (
+    admin_pb2_grpc,
+    inference_pb2,
+    inference_pb2_grpc,
+    lora_pb2_grpc,
+    profiling_pb2_grpc,
+)
 
 
 class Stubs:

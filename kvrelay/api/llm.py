@@ -152,7 +152,9 @@ class LLM:
         for place, (prompt, params) in enumerate(zip(prompts, each_params, strict=True)):
             own = {"cache_salt": salts[place], "model": models[place]}
             try:
-                work.append((place, self._request(prompt, params, options | {k: v for k, v in own.items() if v})))
+                work.append(
+                    (place, self._request(prompt, params, options | {k: v for k, v in own.items() if v}))
+                )
             except RelayError as error:
                 raise _placed(error, place, is_batch) from None
         outputs: list[RequestOutput] = []

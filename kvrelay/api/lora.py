@@ -104,8 +104,8 @@ class AdapterLoader:
                 model, first_path = self._loaded[number]
                 if path not in ("", first_path):
                     raise invalid(
-                        f"lora_int_id {number} stands for {first_path!r}, not {path!r}. Give each adapter its "
-                        "own id, or set load_inplace.",
+                        f"lora_int_id {number} stands for {first_path!r}, not {path!r}. Give each adapter "
+                        "its own id, or set load_inplace.",
                         "lora_request",
                     )
                 return model
@@ -136,10 +136,14 @@ class AdapterLoader:
 
 def _fields_of(request: Any) -> tuple[str, int, str]:
     name, number, path = (getattr(request, f"lora_{each}", None) for each in ("name", "int_id", "path"))
-    if not (isinstance(name, str) and name and isinstance(number, int) and isinstance(path, str | os.PathLike)):
+    if not (
+        isinstance(name, str) and name and isinstance(number, int) and isinstance(path, str | os.PathLike)
+    ):
         raise invalid(
             f"lora_request is {shown(request)}. It must be a LoRARequest(name, id, path).", "lora_request"
         )
     if (source := getattr(request, "lora_ckpt_source", "hf")) != "hf":
-        raise invalid(f"lora_ckpt_source={shown(source)} is not supported. Save it with PEFT.", "lora_request")
+        raise invalid(
+            f"lora_ckpt_source={shown(source)} is not supported. Save it with PEFT.", "lora_request"
+        )
     return name, number, os.fspath(path)

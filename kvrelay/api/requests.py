@@ -86,7 +86,9 @@ def release_request(prefix_id: int) -> node_pb2.ReleasePrefixRequest:
     return node_pb2.ReleasePrefixRequest(prefix_id=SamplingParams(prefix_id=prefix_id).prefix_id)
 
 
-def load_adapter_request(name: str, path: str | os.PathLike[str], replace: bool) -> lora_pb2.LoadAdapterRequest:
+def load_adapter_request(
+    name: str, path: str | os.PathLike[str], replace: bool
+) -> lora_pb2.LoadAdapterRequest:
     path = os.fspath(path) if isinstance(path, os.PathLike) else path
     for field, value, kind in (("name", name, str), ("path", path, str), ("replace", replace, bool)):
         _check_type(field, value, kind)

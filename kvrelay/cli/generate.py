@@ -59,6 +59,7 @@ def generate(
     prefix_id: Annotated[
         int | None, typer.Option(help="Put this preloaded prefix before each prompt.")
     ] = None,
+    lora: Annotated[str | None, typer.Option(metavar="NAME", help="Use this LoRA adapter.")] = None,
     concurrency: Annotated[
         int, typer.Option(min=1, max=2048, help="The most prompts that run at once.")
     ] = DEFAULT_CONCURRENCY,
@@ -87,6 +88,7 @@ def generate(
         stop=stop,
         ignore_eos=ignore_eos,
         prefix_id=prefix_id,
+        model=lora,
     )
     if prefix_id is not None and url is None:
         raise invalid("--prefix-id needs the --url of the cluster on which the prefix was preloaded.")

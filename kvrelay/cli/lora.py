@@ -26,7 +26,9 @@ _DIGEST_CHARS = 12
 def load(
     name: _Name,
     path: Annotated[Path, typer.Argument(help="Its folder on the coordinator's machine.")],
-    replace: Annotated[bool, typer.Option("--replace", help="Replace the adapter that has this name.")] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace the adapter that has this name.")
+    ] = False,
     as_json: AsJson = False,
     *,
     admin: AdminClient,
@@ -79,4 +81,6 @@ def _on_each(admin: AdminClient, call: Callable[[AdminClient], dict[str, Any]]) 
     if len(admin.urls) == 1:
         raise failures[0][1]
     causes = "".join(f"\n  {url}: {error}" for url, error in failures)
-    raise RelayError(failures[0][1].reason, f"{len(failures)} of {len(admin.urls)} coordinators failed:{causes}")
+    raise RelayError(
+        failures[0][1].reason, f"{len(failures)} of {len(admin.urls)} coordinators failed:{causes}"
+    )

@@ -18,6 +18,7 @@ from kvrelay.cli import (
     doctor,
     generate,
     key,
+    lora,
     plan,
     pools,
     prefixes,
@@ -65,6 +66,7 @@ for command in (
 app.add_typer(plan.commands, name="plan")
 app.add_typer(config.commands, name="config")
 app.add_typer(prefixes.prefix_commands, name="prefix")
+app.add_typer(lora.lora_commands, name="lora")
 
 
 def _show_version(asked: bool) -> None:

@@ -112,8 +112,9 @@ class _Run:
             progress.count_one()
 
         coordinators = AdminClient(url, access)
-        model = coordinators.call("GET", "/v1/models")["data"][0]["id"]
-        if others := self._results.earlier_models - {model}:
+        first, *listed = coordinators.call("GET", "/v1/models")["data"]
+        model, adapters = first["id"], (each["id"] for each in listed if each.get("parent"))
+        if others := self._results.earlier_models - {model, *adapters}:
             raise invalid(
                 f"the earlier results come from {min(others)!r}, and this cluster serves {model!r}. "
                 "Name another file for the results."

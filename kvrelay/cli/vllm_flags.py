@@ -217,6 +217,8 @@ class _Line:
 
     def _is_model(self, word: str) -> bool:
         """`--api-key KEY MODEL` ends with the model, unless a file or a variable could name it."""
+        if "=" in word and self._further[-1][0] == "--lora-modules":
+            return False
         if "KVRELAY_MODEL" in os.environ or "KVRELAY_CONFIG" in os.environ or "config" in self._typed:
             return "/" in word or word.lower() in PRESETS or word in {each.name for each in Path().iterdir()}
         return True

@@ -20,6 +20,7 @@ from kvrelay_common.settings.cluster import (
     ServeSettings,
     explain,
 )
+from kvrelay_common.settings.lora import lora_paths_from
 from kvrelay_common.settings.types import is_template_text, names_generation_file
 from kvrelay_common.text_files import read_text
 from kvrelay_proto.errors import StartupError
@@ -185,4 +186,4 @@ def _beside(path: Path, values: dict[str, Any]) -> dict[str, Any]:
             or (name == "generation_config" and names_generation_file(value))
         ):
             values[name] = str(found)
-    return values
+    return values if path.parent == Path() else values | lora_paths_from(path.parent, values)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.local_nodes import LocalNodes
 from kvrelay.launch.placement import node_devices, plan_nodes, pool_sizes, usable_gpus
-from kvrelay.launch.preflight import check_layouts, fetch_model
+from kvrelay.launch.preflight import check_adapters, check_layouts, fetch_model
 from kvrelay.launch.process import Progress, on_sigterm, settle_in
 from kvrelay.launch.requirements import require
 from kvrelay_common.settings.cluster import ClusterSettings
@@ -66,6 +66,8 @@ async def run_cluster(
 
     progress("coordinator", f"fetching {settings.model}")
     folder = await asyncio.to_thread(fetch_model, settings, nodes)
+    if nodes:
+        await asyncio.to_thread(check_adapters, settings, folder)
     coordinator = make_coordinator(settings, folder)
     if not nodes:
         coordinator.registry.expect_rejoins()

@@ -12,10 +12,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvrelay.launch.child import Child, Parent
+from kvrelay_common.lora.image import check_fit
+from kvrelay_common.lora.peft_folder import PeftFolder, about_adapter, find_adapter
 from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings.cluster import ClusterSettings, ServeSettings
-from kvrelay_proto.errors import StartupError
+from kvrelay_common.settings.sections import EngineSection
+from kvrelay_proto.errors import RelayError, StartupError
+from node_runtime.models.lora.targets import fused_support
 from node_runtime.models.registry import (
     FusedArchitecture,
     check_quantization,
@@ -72,6 +76,19 @@ def check_layouts(
         if (layout := settings.layout_of(role)) != ParallelLayout():
             folder = folder or model_folder(settings, weights=False)
             check_layout(folder, layout, settings.layout_flags(role))
+
+
+def check_adapters(settings: ClusterSettings, folder: Path) -> None:
+    """Refuses --lora-modules that no node could run. Only its nodes know a generic model's targets."""
+    if not (settings.enable_lora and settings.lora_modules and is_fused(folder)):
+        return
+    support = fused_support(folder, EngineSettings(**settings.values_of(EngineSection)))
+    try:
+        for name, path in settings.lora_modules.items():
+            with about_adapter(name, path):
+                check_fit(PeftFolder(find_adapter(path, settings.download_dir)).modules(), support)
+    except RelayError as error:
+        raise StartupError(f"--lora-modules: {error}") from None
 
 
 def _gpu_obstacle(name: str) -> str | None:

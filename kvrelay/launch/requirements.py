@@ -62,6 +62,7 @@ def require(settings: ClusterSettings, nodes: bool = True) -> None:
     if settings.otlp_traces_endpoint:
         OTEL.require()
     _check_tiers(settings)
+    _check_lora(settings)
     if settings.backend == "trtllm":  # it moves KV by itself, with the NIXL that it brings
         _require_trtllm(settings, nodes)
     elif settings.kv_transport == "nixl":
@@ -87,6 +88,15 @@ def _check_tiers(settings: ClusterSettings) -> None:
     if settings.backend == "trtllm" and (has_host or settings.disk_cache_dir):
         flag = "--host-cache-gib" if has_host else "--disk-cache-dir"
         raise StartupError(f"--backend trtllm has no cache tiers. Leave {flag} out, or use --backend native.")
+
+
+def _check_lora(settings: ClusterSettings) -> None:
+    if settings.lora_modules and not settings.enable_lora:
+        raise StartupError("--lora-modules needs --enable-lora. Give that too.")
+    if settings.enable_lora and settings.backend == "trtllm":
+        raise StartupError(
+            "--backend trtllm does not support LoRA. Leave --enable-lora out, or use --backend native."
+        )
 
 
 def _require_trtllm(settings: ClusterSettings, nodes: bool) -> None:

@@ -89,6 +89,11 @@ def misfit(modules: Sequence[LoraModule], support: LoraSupport) -> str | None:
     return None
 
 
+def check_fit(modules: Sequence[LoraModule], support: LoraSupport) -> None:
+    if reason := misfit(modules, support):
+        raise RelayError(Reason.BAD_REQUEST, reason)
+
+
 def _why_no_target(name: str, support: LoraSupport) -> str:
     def in_any_layer(module: str) -> str:
         return re.sub(r"\.\d+\.", "..", module)

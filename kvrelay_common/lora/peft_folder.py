@@ -16,6 +16,7 @@ import numpy as np
 
 from kvrelay_common.lora.image import ITEM_SIZES, LoraModule, encode_manifest, padding
 from kvrelay_common.model_files import download_files
+from kvrelay_common.settings.lora import may_be_on_hub
 from kvrelay_common.tensor_names import OTHER_MODELS, usual_name
 from kvrelay_proto.errors import Reason, RelayError, StartupError
 
@@ -63,7 +64,7 @@ def about_adapter(name: str, path: str = "") -> Iterator[None]:
 def find_adapter(source: str, download_dir: str | None = None) -> Path:
     """The folder for a folder, or for a name on the hub."""
     folder = Path(source).expanduser()
-    if os.path.lexists(folder) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+    if os.path.lexists(folder) or not may_be_on_hub(source):
         return folder.absolute()
     try:
         return download_files(source, download_dir, [CONFIG_FILE, WEIGHTS_FILE])
@@ -119,7 +120,7 @@ class PeftFolder:
             where = "is" if path == self.path else f"has a link, {path.name}, that leads"
             raise RelayError(
                 Reason.FORBIDDEN,
-                f"{where} outside the folders that --allowed-lora-dirs names. Move it into one, or add its own.",
+                f"{where} outside the folders that --allowed-lora-dirs names. Move it into one of them.",
             )
         return real
 
@@ -212,7 +213,7 @@ def _pair_tensors(
         rank, scale = _rank_and_scale(config, name)
         if (a.shape[0], b.shape[1]) != (rank, rank):
             raise _refusal(
-                f"has rank {a.shape[0]} in {name}, but its {CONFIG_FILE} says {rank}. Save both files together."
+                f"has rank {a.shape[0]} in {name}, but its {CONFIG_FILE} says {rank}. Save it again."
             )
         module = LoraModule(usual_name(name), b.shape[0], a.shape[1], rank, scale, (a.dtype, b.dtype))
         if module.sizes != [a.size, b.size]:

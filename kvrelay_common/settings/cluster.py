@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings import types
+from kvrelay_common.settings.lora import Folders, LoraModules
 from kvrelay_common.settings.sections import (
     LAYOUT_SETTINGS,
     AutoscalerSection,
@@ -38,6 +39,9 @@ LIST_SETTINGS = (
     "extra_cluster_tokens",
     "served_model_name",
     "allowed_origins",
+    "lora_modules",
+    "allowed_lora_dirs",
+    "lora_target_modules",
 )
 JSON_SETTINGS = (
     "hf_overrides",
@@ -70,6 +74,7 @@ SETTING_ORDER = """
     enable_expert_parallel prompt_enable_expert_parallel decode_enable_expert_parallel nnodes
     block_size kv_blocks kv_tokens gpu_memory_utilization enforce_eager
     max_model_len max_num_seqs max_num_batched_tokens speculative_config
+    enable_lora lora_modules allowed_lora_dirs max_loras max_lora_rank max_cpu_loras lora_target_modules
     host_cache_gib disk_cache_dir disk_cache_gib
     kv_transport lease_seconds profiler_dir node_wait_seconds
     drain_seconds stall_seconds max_restarts host port grpc_port port_range log_level log_format
@@ -159,6 +164,12 @@ class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSecti
     )
     allowed_origins: types.Origins = Field(
         default=(), description="Web origins that may call inference (CORS), or *. Default: none."
+    )
+    lora_modules: LoraModules = Field(
+        default={}, description="An adapter to serve, as NAME=PATH. Repeat it for several."
+    )
+    allowed_lora_dirs: Folders = Field(
+        default=(), description="Folders from which adapters may be loaded while serving. Default: none."
     )
     prompt_nodes: int | None = Field(
         default=None, ge=0, le=1024, description="Default: 1 on a CPU, 0 on one GPU, half of several GPUs."

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-_MOST_NAME_CHARS = 256
+MOST_NAME_CHARS = 256
 _FORM = "Each must be NAME=PATH"
 
 
 def check_adapter_name(name: str) -> None:
     # Gateways split a metric's list of names at commas.
-    if not (0 < len(name) <= _MOST_NAME_CHARS and name.isprintable() and name == name.strip()) or "," in name:
+    if not (0 < len(name) <= MOST_NAME_CHARS and name.isprintable() and name == name.strip()) or "," in name:
         raise ValueError(
-            f"An adapter's name must have 1 to {_MOST_NAME_CHARS} printable characters, with no comma, and no "
+            f"An adapter's name must have 1 to {MOST_NAME_CHARS} printable characters, with no comma, and no "
             "space at either end"
         )
 
@@ -39,7 +42,7 @@ def _names_and_paths(entry: Any) -> list[tuple[Any, Any]]:
     return [(name.strip(), path.strip())]
 
 
-def read_lora_modules(value: Any) -> dict[str, str]:
+def _lora_modules(value: Any) -> dict[str, str]:
     """The paths by name."""
     modules: dict[str, str] = {}
     for name, path in (pair for entry in _listed(value) for pair in _names_and_paths(entry)):
@@ -51,17 +54,35 @@ def read_lora_modules(value: Any) -> dict[str, str]:
     return modules
 
 
-def read_folders(value: Any) -> tuple[str, ...]:
+def _folders(value: Any) -> tuple[str, ...]:
     folders = _listed(value)
     if not all(isinstance(each, str | os.PathLike) and each for each in folders):
         raise ValueError("Each must be a folder")
     return tuple(map(os.path.expanduser, folders))
 
 
+def lora_paths_from(folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings among `values` that have adapters' paths, with relative ones starting at `folder`."""
+    moved: dict[str, Any] = {}
+    with contextlib.suppress(ValueError):  # checking the settings reports it
+        if modules := values.get("lora_modules"):
+            moved["lora_modules"] = {
+                name: path if may_be_on_hub(path) and not (folder / path).exists() else str(folder / path)
+                for name, path in _lora_modules(modules).items()
+            }
+        if allowed := values.get("allowed_lora_dirs"):
+            moved["allowed_lora_dirs"] = [str(folder / each) for each in _folders(allowed)]
+    return moved
+
+
+def may_be_on_hub(path: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path))
+
+
 def _module_names(value: Any) -> tuple[str, ...]:
     return tuple(name for each in _listed(value) for name in str(each).replace(",", " ").split())
 
 
-LoraModules = Annotated[dict[str, str], BeforeValidator(read_lora_modules)]
-Folders = Annotated[tuple[str, ...], BeforeValidator(read_folders)]
+LoraModules = Annotated[dict[str, str], BeforeValidator(_lora_modules)]
+Folders = Annotated[tuple[str, ...], BeforeValidator(_folders)]
 ModuleNames = Annotated[tuple[str, ...], BeforeValidator(_module_names)]

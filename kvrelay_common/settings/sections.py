@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings import types
+from kvrelay_common.settings.lora import ModuleNames
 
 DEFAULT_BLOCK_SIZE = 16
 
@@ -103,6 +104,15 @@ class EngineSection(Section):
         default={},
         description='Speculative decoding, as in \'{"method": "draft_model", "model": NAME}\' or '
         '\'{"method": "none"}\'. Default: the model\'s MTP head, or else ngram.',
+    )
+    enable_lora: bool = Field(default=False, description="Serve LoRA adapters beside the model.")
+    max_loras: int = Field(default=8, ge=1, le=1024, description="Most adapters in a node's batch.")
+    max_lora_rank: int = Field(default=64, ge=1, le=512, description="The largest rank of an adapter.")
+    max_cpu_loras: types.Count | None = Field(
+        default=None, description="Adapters that a node keeps in host memory. Default: twice --max-loras."
+    )
+    lora_target_modules: ModuleNames = Field(
+        default=(), description="The only modules that adapters may change, such as q_proj. Default: all."
     )
 
     @property

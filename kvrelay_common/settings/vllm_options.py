@@ -98,6 +98,9 @@ _OPTIONS = (
     | _options("logits_processors", ([],), "Use logit_bias, allowed_token_ids, bad_words or a grammar.")
     | _options("guided_decoding_backend", ("auto", "guidance"), "Grammars use llguidance. Leave it out.")
     | _options("structured_outputs_config", _only_llguidance, "Grammars use llguidance. Leave it out.")
+    | _options("fully_sharded_loras specialize_active_lora", _EITHER)
+    | _options("lora_dtype", ("auto",), "Adapters take the model's --dtype. Leave it out.")
+    | _options("lora_extra_vocab_size", _anything)
     | _options("tool_server", (), "The client runs the tools. Leave it out.")
     | _options("decode_context_parallel_size prefill_context_parallel_size", (1,), _ADD_NODES)
     | _options("distributed_executor_backend", ("mp", "uni"), "To run on Ray, use --ray-address auto.")
@@ -140,7 +143,7 @@ _OPTIONS = (
 )
 # vLLM's many further options, by the first pattern that their names match.
 _FAMILIES = {
-    r"lora": "Merge the adapter into the weights, with PEFT's merge_and_unload().",
+    r"lora": "--enable-lora serves plain LoRA on the text model's linears. Leave it out.",
     r"(^|_)spec(ulative)?_|ngram_prompt": "Use --speculative-config.",
     r"(^|_)(mm|ec)_|media|video|prompt_embeds": _TEXT_ONLY,
     r"data_parallel|(^|_)dp_": "--data-parallel-size is enough, with --nnodes for several hosts.",

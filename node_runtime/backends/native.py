@@ -14,8 +14,9 @@ from google.protobuf.descriptor import ServiceDescriptor
 from kvrelay_common.credentials import PeerAccess
 from kvrelay_proto.epochs import new_epoch
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.v1 import common_pb2, node_pb2, prefix_fetch_pb2, profiling_pb2
+from kvrelay_proto.v1 import common_pb2, lora_pb2, node_pb2, prefix_fetch_pb2, profiling_pb2
 from node_runtime.distributed.node_ranks import NodeRanks
+from node_runtime.engine.adapters import AdapterPager
 from node_runtime.engine.backend import Backend, StartBackend, being_pulled_error, other_prompt_error
 from node_runtime.engine.core import Engine, Runner
 from node_runtime.engine.prefixes import PinnedPrefixes
@@ -290,6 +291,11 @@ def native_backend(load_runner: Callable[[], PooledRunner], ranks: NodeRanks | N
                 node_pb2.DESCRIPTOR.services_by_name["KvExport"]: sender,
                 profiling_pb2.DESCRIPTOR.services_by_name["NodeProfiling"]: profiler,
             }
+            if isinstance(runner, ModelRunner) and runner.lora:
+                info.lora.CopyFrom(runner.lora.support)
+                pager = AdapterPager(engine, runner.lora, workers)
+                services[lora_pb2.DESCRIPTOR.services_by_name["NodeLora"]] = pager
+                stack.callback(pager.close)
             yield NativeBackend(info, engine, links, connector, services)
 
     return start

@@ -86,7 +86,7 @@ class Channel:
 
 def pack_plan(plan: SchedulerOutput) -> bytes:
     """Workers do not sample, so the sampling options are left out."""
-    loads = [(load.slot, list(load.tokens), load.prompt_length) for load in plan.loads]
+    loads = [(load.slot, list(load.tokens), load.prompt_length, load.adapter_slot) for load in plan.loads]
     writes = [(slot, index, list(blocks), group) for slot, index, blocks, group in plan.block_writes]
     rows = plan.slots, plan.starts, plan.counts, plan.sample_rows, plan.sample_slots, plan.scored_rows
     drafts = [(row, *each) for row, each in plan.drafts.items()]
@@ -102,7 +102,10 @@ def receive_plans(source: socket.socket) -> Iterator[SchedulerOutput]:
         unpacker.feed(received)
         for loads, writes, copies, *rest, drafts in unpacker:
             yield SchedulerOutput(
-                [SlotLoad(slot, tokens, length, _NO_SAMPLING, 0) for slot, tokens, length in loads],
+                [
+                    SlotLoad(slot, tokens, length, _NO_SAMPLING, 0, lora)
+                    for slot, tokens, length, lora in loads
+                ],
                 [BlockWrite(*write) for write in writes],
                 [(source_block, target_block) for source_block, target_block in copies],
                 *rest,

@@ -69,7 +69,9 @@ class AdapterPager:
         self._downloads: dict[str, _Download] = {}
         self._staging: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._slots = engine.scheduler.adapters = AdapterSlots(lora.support.max_loras, self._on_host, self._fill)
+        self._slots = engine.scheduler.adapters = AdapterSlots(
+            lora.support.max_loras, self._on_host, self._fill
+        )
         engine.want_adapter, engine.describe_adapters = self._want, self._describe
 
     def close(self) -> None:
@@ -124,7 +126,9 @@ class AdapterPager:
         """Only those that host memory has room for, so that none is evicted before its turn."""
         now, wanted = time.monotonic(), without_slot[: self._host_adapters]
         self._downloads = {
-            digest: self._downloads.get(digest) or _Download(now) for digest in wanted if not self._has(digest)
+            digest: self._downloads.get(digest) or _Download(now)
+            for digest in wanted
+            if not self._has(digest)
         }
         for digest, download in list(self._downloads.items()):
             if now > download.heard_at + _SILENCE_SECONDS:
@@ -178,7 +182,9 @@ class AdapterPager:
         self._downloads.pop(digest, None)
         for sequence in list(self._engine.scheduler.waiting):
             if sequence.needed_adapter == digest and sequence.request:
-                self._engine.end(sequence.request, RelayError(error.reason, f"the adapter {error.message}"))
+                self._engine.refuse(
+                    sequence.request, RelayError(error.reason, f"the adapter {error.message}")
+                )
 
     def _call_workers(self, method: str, *arguments: object) -> list[asyncio.Future[Any]]:
         return self._workers.call_all("adapters", method, *arguments) if self._workers else []

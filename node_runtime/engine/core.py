@@ -20,6 +20,7 @@ from node_runtime.engine.sessions import (
     Session,
     SessionManager,
     completed_error,
+    displaced_error,
     over_quota_error,
     overloaded_error,
 )
@@ -113,6 +114,9 @@ class Engine(SessionManager):
         self.kv_bytes_received = 0
         self.fetched_tokens = 0
         self.describe_tiers: Callable[[node_pb2.NodeLoad], None] = lambda load: None
+        # Both are set if the node runs LoRA adapters.
+        self.want_adapter: Callable[[str], None] | None = None
+        self.describe_adapters: Callable[[node_pb2.NodeLoad], None] = lambda load: None
         self._lending: set[Request] = set()
         self._overflow = OverflowCheck(self.scheduler, self.capacity, runner.probe_token, self.end)
         self._write_finished = asyncio.Event()
@@ -167,6 +171,11 @@ class Engine(SessionManager):
     def open(self, ticket: node_pb2.Ticket, sequences: list[Sequence]) -> Request:
         """Queues a new attempt's sequences, in place of any earlier attempt's."""
         self.capacity.check_fit(sequences, self.session(ticket.owner).quota)
+        adapter = sequences[0].needed_adapter if sequences else ""
+        if adapter and (not self.want_adapter or self.session(ticket.owner).quota):
+            raise RelayError(
+                Reason.BAD_REQUEST, "a LoRA adapter needs --enable-lora, and a coordinator's session."
+            )
         if sequences and len(self.scheduler.waiting) >= MAX_WAITING:
             raise overloaded_error()
         request = self._new_request(ticket)
@@ -174,6 +183,8 @@ class Engine(SessionManager):
         self.adopt(request, sequences)
         for sequence in sequences:
             self.scheduler.add(sequence)
+        if adapter and self.want_adapter:
+            self.want_adapter(adapter)
         return request
 
     def adopt(self, request: Request, sequences: list[Sequence]) -> None:
@@ -217,6 +228,11 @@ class Engine(SessionManager):
             task.cancel()
         request.changed.set()
         self.steps.wake()
+
+    def refuse(self, request: Request, error: RelayError) -> None:
+        """Ends a request that has not begun. A call that is waiting for it fails alike."""
+        request.refusal = error
+        self.end(request, error)
 
     def settle(self, request: Request) -> None:
         """Ends a request that has nothing left to run or to hand off."""
@@ -266,6 +282,7 @@ class Engine(SessionManager):
         if speculator := scheduler.speculator:
             load.drafted_tokens, load.accepted_tokens = speculator.drafted_tokens, speculator.accepted_tokens
         self.describe_tiers(load)
+        self.describe_adapters(load)
         return load
 
     def tick(self) -> None:
@@ -285,8 +302,7 @@ class Engine(SessionManager):
         if request.lease and sequence.purpose is Purpose.PREFILL and sequence is request.sequences[0]:
             request.lease.follow(sequence)
         if sequence.displaced:  # at once, because its pull must not touch the blocks again
-            request.displaced = True
-            self.end(request, request.ended_error())
+            self.refuse(request, displaced_error(request.id))
         request.changed.set()
         prefill = sequence.prefill
         if prefill and sequence.state is State.RUNNING and prefill.cached_tokens == len(sequence.tokens):

@@ -45,7 +45,7 @@ class Request:
     lent_prompt: node_pb2.Prompt | None = None  # kept for FindPrompt, if the session is manual
     stepped: asyncio.Future[tuple[int, bytes] | RelayError] | None = None  # its last manual step
     ended: bool = False
-    displaced: bool = False  # why it has ended, if so
+    refusal: RelayError | None = None  # what a call that is waiting for it is told, if the node has ended it
     # While it is only a reservation: the time since its session last used or renewed it.
     unrenewed_seconds: float | None = None
     # Set when its staging, its lease or `ended` may have changed.
@@ -67,11 +67,7 @@ class Request:
         return task.result()
 
     def ended_error(self) -> RelayError:
-        if self.displaced:
-            return RelayError(
-                Reason.DISPLACED, f"the room of request {self.id} went to another. Reserve again."
-            )
-        return completed_error(self.id)
+        return self.refusal or completed_error(self.id)
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
         """Checks `condition` again each time that `changed` is set."""
@@ -238,6 +234,10 @@ def completed_error(request_id: int) -> RelayError:
     return RelayError(
         Reason.REQUEST_CANCELLED, f"request {request_id} has been completed. Use a new id or a later attempt."
     )
+
+
+def displaced_error(request_id: int) -> RelayError:
+    return RelayError(Reason.DISPLACED, f"the room of request {request_id} went to another. Reserve again.")
 
 
 def over_quota_error() -> RelayError:

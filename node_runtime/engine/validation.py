@@ -30,11 +30,12 @@ class RequestValidator:
             raise _bad("the prompt is empty. Give at least one token.")
         self._check_choices(choices)
         tokens = self.tokens(prompt.token_ids)
-        root = root_key(self._layout, prompt.cache_salt)
+        root = root_key(self._layout, prompt.cache_salt, prompt.adapter.digest)
         if not 0 <= prompt.team_weight < math.inf:
             raise _bad(f"team_weight is {prompt.team_weight}. It must be a positive number.")
         sequence = Sequence(purpose, tokens, len(tokens), root, prompt.priority, slots_wanted=choices)
         sequence.team, sequence.team_weight = prompt.team, prompt.team_weight or 1.0
+        sequence.adapter = prompt.adapter.digest
         return sequence
 
     def first_choices(self, count: int) -> list[node_pb2.Continuation]:
@@ -73,6 +74,7 @@ class RequestValidator:
                     choice,
                     team=base.team,
                     team_weight=base.team_weight,
+                    adapter=base.adapter,
                 )
             )
         if unbegun:

@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from node_runtime.models.base import AllReduce, Linear
 from node_runtime.models.config import Activation, MoEConfig
+from node_runtime.models.lora.slots import LoraSlots
 
 
 class ExpertVectors(NamedTuple):
@@ -78,6 +79,7 @@ class Kernels:
     # By the name of a QuantMethod. A format that is not listed runs in its own plain torch form.
     linear_kernels: Mapping[str, LinearKernel] = MappingProxyType({})
     expert_kernels: Mapping[str, ExpertKernel] = MappingProxyType({})
+    lora_slots: type[LoraSlots] = LoraSlots
 
     def fuses_experts(self, moe: MoEConfig) -> bool:
         """Whether `expert_kernels` can run such a layer. If not, plain torch does, outside graphs."""

@@ -12,6 +12,7 @@ from kvrelay_proto.errors import StartupError
 from node_runtime.models.base import AllReduce
 from node_runtime.models.checkpoint import Checkpoint, module_names
 from node_runtime.models.kernels import Kernels
+from node_runtime.models.lora.slots import LoraSlots
 from node_runtime.models.parallel_experts import TokenExchange
 from node_runtime.models.quantization.base import QuantMethod
 from node_runtime.models.quantization.fp4 import Mxfp4Method, Nvfp4Method
@@ -52,6 +53,7 @@ class WeightLoader:
         self.checkpoint, self.kernels, self.dtype, self.device = checkpoint, kernels, dtype, device
         self.all_reduce = all_reduce
         self.token_exchange: TokenExchange | None = None  # set if other replicas have some of the experts
+        self.lora: LoraSlots | None = None  # set if the linears are to take adapters
         self.positions = 1  # that rope tables cover
         self._rope_tables: dict[tuple[Rope, int], Tensor] = {}
         self.expert_use = torch.zeros(2, dtype=torch.int64, device=device)

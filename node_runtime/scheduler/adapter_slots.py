@@ -2,16 +2,17 @@
 
 The queue is served in its order. An adapter that has no slot takes the one that has been idle longest. If all
 are in use, the one with the fewest sequences is closed to later arrivals until it has emptied. So a popular
-adapter cannot keep another out for ever.
+adapter cannot keep another out for ever. Streams that are all less urgent give their slot up at once.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import methodcaller
 
-from node_runtime.scheduler.sequence import Sequence
+from node_runtime.scheduler.sequence import Purpose, Sequence, State
 
 
 @dataclass(eq=False, slots=True)
@@ -19,8 +20,15 @@ class _Slot:
     index: int
     digest: str = ""
     is_filling: bool = False
-    users: int = 0
+    users: dict[Sequence, None] = field(default_factory=dict)  # an ordered set
     last_joined: int = 0
+
+    def yields_to(self, sequence: Sequence) -> bool:
+        return all(each.priority > sequence.priority for each in self.users)
+
+    def eviction_order(self, sequence: Sequence) -> tuple[bool, int, int]:
+        """A closed slot's key only falls, so the choice does not go round in circles."""
+        return not self.yields_to(sequence), len(self.users), self.last_joined
 
 
 class AdapterSlots:
@@ -48,8 +56,9 @@ class AdapterSlots:
     def filling(self) -> list[str]:
         return [slot.digest for slot in self._slots if slot.is_filling]
 
-    def plan(self, queue: Iterable[Sequence]) -> None:
-        """Call before admitting from the queue, with its sequences in turn."""
+    def plan(self, queue: Iterable[Sequence]) -> list[Sequence]:
+        """Call before admitting from the queue, with its sequences in turn. Returns streams to preempt."""
+        victims: list[Sequence] = []
         kept: set[_Slot] = set()  # for sequences further ahead
         closed: set[_Slot] = set()
         without_slot: set[str] = set()
@@ -64,13 +73,17 @@ class AdapterSlots:
                     kept.add(slot)
                 continue
             without_slot.add(digest)
-            others = (each for each in self._slots if not (each in kept or each in closed or each.is_filling))
-            if digest not in self._on_host or not (slot := min(others, key=_eviction_order, default=None)):
+            others = [each for each in self._slots if not (each in kept or each in closed or each.is_filling)]
+            if not (others and digest in self._on_host):
                 continue
-            if slot.users:
-                closed.add(slot)
-            else:
+            slot = min(others, key=methodcaller("eviction_order", sequence))
+            if not slot.users:
                 self._begin_fill(slot, digest)
+                continue
+            closed.add(slot)
+            if slot.yields_to(sequence):  # a prefill ends by itself, and staging soon is a stream
+                victims += filter(_is_stream, slot.users)
+        return victims
 
     def allows(self, sequence: Sequence) -> bool:
         if not (digest := sequence.needed_adapter):
@@ -81,13 +94,13 @@ class AdapterSlots:
     def acquire(self, sequence: Sequence) -> None:
         if digest := sequence.needed_adapter:
             slot = self._by_digest[digest]
-            slot.users, slot.last_joined = slot.users + 1, next(self._joins)
+            slot.users[sequence], slot.last_joined = None, next(self._joins)
             sequence.adapter_slot = slot.index
 
     def release(self, sequence: Sequence) -> None:
         """Call once no step in flight has the sequence."""
         if sequence.adapter_slot >= 0:
-            self._slots[sequence.adapter_slot].users -= 1
+            del self._slots[sequence.adapter_slot].users[sequence]
             sequence.adapter_slot = -1
 
     def finish_fill(self, slot: int) -> None:
@@ -100,6 +113,5 @@ class AdapterSlots:
         self._fill(digest, slot.index)
 
 
-def _eviction_order(slot: _Slot) -> tuple[int, int]:
-    """A closed slot's key only falls, so the choice does not go round in circles."""
-    return slot.users, slot.last_joined
+def _is_stream(sequence: Sequence) -> bool:
+    return sequence.purpose is Purpose.GENERATE and sequence.state is State.RUNNING

@@ -46,6 +46,8 @@ class RunningBatch(Protocol):
 
     def must_wait_for_mask(self, sequence: Sequence) -> bool: ...
 
+    def awaits_adapter(self, sequence: Sequence) -> bool: ...
+
 
 class PrefillBudget:
     """A step's prompt tokens. A queued sequence gets what the running prefills ahead of it leave."""
@@ -108,7 +110,7 @@ class WaitingQueue:
             sequence = unseen.pop()
             if self._is_spent(budget):
                 return
-            if sequence.state is not State.WAITING:
+            if sequence.state is not State.WAITING or self._batch.awaits_adapter(sequence):
                 continue
             has_budget = budget.allows(sequence)
             if has_budget and self._batch.must_wait_for_mask(sequence):
@@ -123,6 +125,8 @@ class WaitingQueue:
 
     def fit(self, sequence: Sequence, promised: int, without: Collection[Sequence] = ()) -> PrefixHit | None:
         """The sequence's prefix hit if there is room for it, once those of `without` have left."""
+        if self._batch.awaits_adapter(sequence):
+            return None
         leaving = sum(not each.ended for each in without)
         slots, blocks = self._room(promised, leaving)
         if sequence.slots_wanted > slots + sum(len(each.slots) for each in without):
@@ -138,8 +142,9 @@ class WaitingQueue:
         return hit if sequence.blocks_wanted <= blocks else None
 
     def first_ready(self) -> Sequence | None:
-        """The first that does not wait for its grammar."""
-        return next((each for each in self.sequences if not each.awaits_mask), None)
+        """The first that does not wait for its grammar or its adapter."""
+        awaits_adapter = self._batch.awaits_adapter
+        return next((each for each in self.sequences if not (each.awaits_mask or awaits_adapter(each))), None)
 
     def passers_of(self, first: Sequence) -> list[Sequence]:
         return [sequence for sequence, passed in self.overtakers.items() if passed == first.arrival]

@@ -64,7 +64,14 @@ class ScheduledBatch:
     def _load(self, sequence: Sequence) -> None:
         sampling = sequence.sampling or _NO_SAMPLING
         self.plan.loads.append(
-            SlotLoad(sequence.slots[0], sequence.tokens[:], sequence.prompt_length, sampling, sequence.choice)
+            SlotLoad(
+                sequence.slots[0],
+                sequence.tokens[:],
+                sequence.prompt_length,
+                sampling,
+                sequence.choice,
+                sequence.adapter_slot,
+            )
         )
         sequence.slot_loaded = True
 

@@ -30,6 +30,7 @@ class SlotLoad(NamedTuple):
     prompt_length: int
     sampling: SamplingSpec
     choice: int
+    adapter_slot: int = -1  # where its LoRA adapter is, if it has one
 
 
 class BlockWrite(NamedTuple):

@@ -14,6 +14,7 @@ from node_runtime.kv_cache.block_pool import Entry
 from node_runtime.kv_cache.manager import KVCacheManager
 from node_runtime.kv_cache.sequence_kv import PrefixHit
 from node_runtime.kv_cache.tiers import TierCopy
+from node_runtime.scheduler.adapter_slots import AdapterSlots
 from node_runtime.scheduler.admission import PrefillBudget, WaitingQueue, by_turn
 from node_runtime.scheduler.batch import ScheduledBatch, StepOutcome
 from node_runtime.scheduler.chunking import (
@@ -55,6 +56,7 @@ class Scheduler:
         self.policy = policy
         self.token_budget = token_budget
         self.speculator: Speculator | None = None
+        self.adapters: AdapterSlots | None = None
         self.counters = SchedulerStats()
         self.shares = TeamShares()
         self.queue = WaitingQueue(kv_cache, self, self.shares)
@@ -102,6 +104,9 @@ class Scheduler:
             self.masks_wanted[sequence] = None
         return awaits
 
+    def awaits_adapter(self, sequence: Sequence) -> bool:
+        return self.adapters is not None and not self.adapters.allows(sequence)
+
     # Sequences
 
     def add(self, sequence: Sequence) -> None:
@@ -135,6 +140,8 @@ class Scheduler:
         self.kv_cache.fork(parent.kv, child.kv, tokens)
         child.slots = [parent.slots.pop() for _ in range(child.slots_wanted)]
         child.scheduled = tokens
+        if self.adapters:
+            self.adapters.acquire(child)
         child.arrival, child.tokens_before = parent.arrival, parent.tokens_before
         child.account, child.state = parent.account, State.RUNNING
         self.running[child] = None
@@ -147,6 +154,8 @@ class Scheduler:
         """Staging takes no part in a step, so it need not wait for the next one to be scheduled."""
         if self.waiting:
             self.queue.reorder()
+            if self.adapters:
+                self.adapters.plan(self.queue.sequences)
             self._admit(budget=0, prefilling=[])
 
     def admit_at_once(self, sequence: Sequence) -> bool:
@@ -255,6 +264,11 @@ class Scheduler:
         Returns None if the steps in flight must finish first, since they may write a victim's blocks, or if
         the victim's blocks are being swapped out.
         """
+        while self.adapters and (victims := self.adapters.plan(self.queue.sequences)):
+            if self.in_flight:
+                return None
+            for victim in victims:
+                self._preempt(victim)
         if self.queue.overtakers and not self._preempt_passers():
             return None
         if self.queue.sequences and not self._displace():
@@ -440,6 +454,8 @@ class Scheduler:
             self.kv_cache.reserve_for_forks(sequence.kv, max(0, min(for_forks, self._unneeded_blocks())))
         sequence.slots = [self._free_slots.pop() for _ in range(sequence.slots_wanted)]
         sequence.account.slots += sequence.slots_wanted
+        if self.adapters:
+            self.adapters.acquire(sequence)
         self._dequeue(sequence)
         self._tiers.begin_load(sequence, hit)
         host_tokens, disk_tokens = map(hit.tokens_of, (hit.host_blocks, hit.disk_blocks))
@@ -493,6 +509,8 @@ class Scheduler:
         self._free_slots += sequence.slots
         sequence.account.slots -= len(sequence.slots)
         sequence.slots = []
+        if self.adapters:
+            self.adapters.release(sequence)
         self.queue.overtakers.pop(sequence, None)
 
     # A finished step

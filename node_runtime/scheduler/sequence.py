@@ -89,6 +89,7 @@ class Sequence:
     forced: tuple[int, list[int]] = (0, [])
     team: str = ""
     team_weight: float = 1.0
+    adapter: str = ""  # its LoRA adapter's digest
 
     # The rest belongs to the scheduler.
     account: Account = _NO_ACCOUNT
@@ -101,6 +102,7 @@ class Sequence:
     blocks_wanted: int = 0  # while it waits, the available blocks that it would take, as last counted
     delayed_from: int | None = None  # the step since which only those that passed it have kept it waiting
     slots: list[int] = field(default_factory=list)
+    adapter_slot: int = -1
     slot_loaded: bool = False  # whether the model runner has its tokens and sampling settings
     computed: int = 0  # tokens whose KV is written
     scheduled: int = 0  # the same, once the steps in flight have finished
@@ -125,6 +127,11 @@ class Sequence:
     @property
     def is_staging(self) -> bool:
         return self.purpose is Purpose.STAGE
+
+    @property
+    def needed_adapter(self) -> str:
+        """One that takes no batch slot only moves KV between caches, and so needs none."""
+        return self.adapter if self.slots_wanted else ""
 
     @property
     def samples(self) -> bool:

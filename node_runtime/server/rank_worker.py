@@ -16,11 +16,13 @@ from node_runtime.distributed.channels import Channel, RankSockets, Rendezvous, 
 from node_runtime.distributed.group import RankGroup
 from node_runtime.distributed.node_ranks import NodeRanks
 from node_runtime.distributed.workers import CAUSE_SECONDS, RanksDisconnected, send_heartbeats
+from node_runtime.engine.adapters import RankAdapters
 from node_runtime.kv_transfer.block_reader import BlockReader, GroupBlocks, LocalPool, open_block_reader
 from node_runtime.kv_transfer.tiers.rank_tiers import RankTiers
 from node_runtime.kv_transfer.transports import Exporter
 from node_runtime.profiling.marks import Marks
 from node_runtime.settings import EngineSettings, HostSettings
+from node_runtime.worker.lora import RankLora
 from node_runtime.worker.model_runner import ModelRunner
 
 
@@ -39,11 +41,12 @@ def load_first_rank(
 class RankCalls:
     """The calls that a replica's first rank makes on a worker. That rank chooses the links' numbers."""
 
-    def __init__(self, pool: ExportedPool, local: LocalPool) -> None:
+    def __init__(self, pool: ExportedPool, local: LocalPool, lora: RankLora | None) -> None:
         self._pool = pool
         self._local = local
         self._links: dict[int, asyncio.Task[BlockReader]] = {}
         self._tiers = RankTiers(local)
+        self._adapters = RankAdapters(lora) if lora else None
 
     async def pool(self) -> bytes:
         return self._pool.SerializeToString()
@@ -59,6 +62,9 @@ class RankCalls:
 
     async def tiers(self, method: str, *arguments: object) -> object:
         return await getattr(self._tiers, method)(*arguments)
+
+    async def adapters(self, method: str, *arguments: object) -> None:
+        await getattr(self._adapters, method)(*arguments)
 
     async def unlink(self, number: int) -> None:
         with contextlib.suppress(RelayError):  # it never opened
@@ -102,6 +108,7 @@ async def run_worker(
             calls = RankCalls(
                 ExportedPool(layout=layout, array_blocks=blocks, endpoints=exporter.endpoints, host=own_host),
                 local,
+                runner.lora,
             )
             on_loaded()
             tasks: list[asyncio.Future[None]] = [

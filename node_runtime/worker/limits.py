@@ -45,6 +45,14 @@ def check_weights_fit(device: Device, weights: int) -> None:
         )
 
 
+def check_slots_fit(device: Device, size: int) -> None:
+    if size > (room := device.memory_for_weights()):
+        raise StartupError(
+            f"too little memory: the slots for LoRA adapters take {_in_units(size)}, and the weights leave "
+            f"{_in_units(room)} of {device.torch_device}. Lower --max-loras or --max-lora-rank."
+        )
+
+
 def count_blocks(
     settings: EngineSettings,
     device: Device,

@@ -7,19 +7,36 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kvrelay_common.lora.image import misfit, read_image
+from kvrelay_common.lora.image import check_fit, read_image
 from kvrelay_proto.errors import Reason, RelayError
-from kvrelay_proto.v1.lora_pb2 import LoraSupport
+from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.lora.slots import LoraSlots, PackedAdapter
+from node_runtime.models.lora.targets import linear_parts, lora_support
+from node_runtime.models.transformers.lora import add_lora_hooks
+from node_runtime.models.transformers.model import TransformersModel
 from node_runtime.platforms.base import Device
 from node_runtime.scheduler.output import SchedulerOutput
+from node_runtime.settings import EngineSettings
+from node_runtime.worker.limits import check_slots_fit
+from node_runtime.worker.model_loader import LoadedModel
 
 
 class RankLora:
-    def __init__(self, device: Device, slots: LoraSlots, support: LoraSupport, host_adapters: int) -> None:
+    def __init__(
+        self, device: Device, slots: LoraSlots, loaded: LoadedModel, settings: EngineSettings
+    ) -> None:
+        """A fused model's linears have taken `slots` as they loaded."""
+        model = loaded.whole or loaded.model
+        if isinstance(model, TransformersModel):
+            parts = add_lora_hooks(model, slots)
+        else:
+            assert isinstance(model, CausalLM)
+            parts = linear_parts(model)
+        self.support = lora_support(parts, settings)
+        self.host_adapters = settings.max_cpu_loras or 2 * settings.max_loras
+        check_slots_fit(device, slots.size * loaded.model.embeddings.itemsize * settings.max_loras)
+        slots.allocate(loaded.model.embeddings.dtype)
         self.slots = slots
-        self.support = support
-        self.host_adapters = host_adapters  # the most that it is to keep in host memory
         self._device = device
         self._on_host: dict[str, PackedAdapter] = {}
         self._adapter_slots: dict[int, int] = {}  # by batch slot
@@ -39,8 +56,7 @@ class RankLora:
         """Keeps this rank's part of an image. Its errors complete "the adapter ..."."""
         if hashlib.sha256(image).hexdigest() != digest:
             raise RelayError(Reason.INCOMPATIBLE, "reached the node with another digest. Load it again.")
-        if reason := misfit([module for module, _ in read_image(image)], self.support):
-            raise RelayError(Reason.BAD_REQUEST, reason)
+        check_fit([module for module, _ in read_image(image)], self.support)
         self._on_host[digest] = self.slots.pack(image)
 
     def copy_to_slot(self, digest: str, slot: int) -> None:

@@ -31,6 +31,7 @@ from node_runtime.models.checkpoint import HEAD, Checkpoint, model_fingerprint, 
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.kv_scales import read_kv_scales, set_kv_scales
 from node_runtime.models.loader import WeightLoader
+from node_runtime.models.lora.slots import LoraSlots
 from node_runtime.models.quantization.saved import QuantizedCheckpoint
 from node_runtime.models.registry import FusedArchitecture
 from node_runtime.models.shard import Shard
@@ -139,6 +140,7 @@ def load_fused(
     positions: int,
     ranks: RankGroup | None,
     progress: Callable[[str], None],
+    lora: LoraSlots | None = None,
 ) -> LoadedModel:
     folder, config = architecture.folder, architecture.config
     dtype, quantization = (
@@ -151,6 +153,7 @@ def load_fused(
     loader = WeightLoader(
         checkpoint, device.kernels, getattr(torch, dtype), device.torch_device, quantization, all_reduce
     )
+    loader.lora = lora
     if ranks and ranks.exchanges_tokens:
         loader.token_exchange = ranks
     with checkpoint.hashing():

@@ -26,6 +26,7 @@ from node_runtime.scheduler.output import SchedulerOutput, Speculation
 from node_runtime.settings import EngineSettings
 from node_runtime.worker import limits
 from node_runtime.worker.input_batch import InputBatch
+from node_runtime.worker.lora import RankLora
 from node_runtime.worker.model_loader import LoadedModel, load_fused, load_transformers
 from node_runtime.worker.pending_step import PendingStep
 from node_runtime.worker.rank_launcher import PipelineDriverLauncher, launcher_class
@@ -144,8 +145,11 @@ class ModelRunner:
         with device.step():
             peak = device.watch_memory()
             limited = settings.replace(max_num_batched_tokens=self.max_num_batched_tokens)
+            slots = device.kernels.lora_slots(limited, device.torch_device) if settings.enable_lora else None
             if isinstance(architecture, FusedArchitecture):
-                loaded = load_fused(architecture, limited, device, self.max_model_len, self._ranks, progress)
+                loaded = load_fused(
+                    architecture, limited, device, self.max_model_len, self._ranks, progress, slots
+                )
             else:
                 loaded = load_transformers(architecture, settings, device, progress)
             if self._method and self.max_num_batched_tokens > 1:
@@ -153,6 +157,8 @@ class ModelRunner:
                 self.speculation, self._bind_proposer = loader.load(self._method, loaded)
             self._loading_peak = peak()
             self.model, self._weight_bytes = loaded.model, loaded.weight_bytes
+            self.lora = RankLora(device, slots, loaded, settings) if slots else None
+            self._weight_bytes += slots.weights.nbytes if slots else 0
             self._describe_cache(loaded)
             self._input_batch = InputBatch(
                 device, self.max_num_seqs, self.max_model_len, self.cache_sizes, self.vocab_size
@@ -237,6 +243,7 @@ class ModelRunner:
             launcher: StepLauncher = launcher_class(self._ranks)(self._ranks, self.model, *parts)
         else:
             launcher = StepLauncher(*parts)
+        launcher.lora = self.lora
         if self.speculation and self._bind_proposer:
             with device.step():
                 launcher.proposer = self._bind_proposer(

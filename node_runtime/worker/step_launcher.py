@@ -13,6 +13,7 @@ from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.sampling import LOGPROB_CHUNK_ROWS
 from node_runtime.scheduler.output import SchedulerOutput
 from node_runtime.worker.input_batch import InputBatch
+from node_runtime.worker.lora import RankLora
 from node_runtime.worker.pending_step import PendingStep, StepOutputs
 from node_runtime.worker.sampling.logprobs import PendingLogprobs
 from node_runtime.worker.sampling.sampler import SampledTokens
@@ -28,6 +29,7 @@ class StepLauncher:
         self._input_batch = input_batch
         self.verifier = Verifier(device, input_batch)
         self.proposer: Proposer | None = None
+        self.lora: RankLora | None = None
 
     def launch(self, plan: SchedulerOutput) -> PendingStep:
         outputs = StepOutputs(plan.sample_rows)
@@ -40,6 +42,8 @@ class StepLauncher:
                 self._device.copy_blocks(self._pool, plan.copies)
             if plan.zeroed_blocks:
                 self._device.zero_blocks(self._pool, plan.zeroed_blocks)
+            if self.lora:
+                self.lora.begin_step(plan)
             if self.proposer:
                 self.proposer.begin_step(plan)
             if plan.slots:

@@ -19,7 +19,12 @@ _NO_TARGETS = ("lm_head", "kv_b_proj", "gate", "router")
 KINDS = {
     "all": {"r": 8, "lora_alpha": 16},
     "qv": {"r": 3, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1]},
-    "rs": {"r": 20, "lora_alpha": 8, "use_rslora": True, "target_modules": ["k_proj", "up_proj", "down_proj"]},
+    "rs": {
+        "r": 20,
+        "lora_alpha": 8,
+        "use_rslora": True,
+        "target_modules": ["k_proj", "up_proj", "down_proj"],
+    },
     "patterns": {
         "r": 4,
         "lora_alpha": 4,
@@ -42,6 +47,7 @@ def save_adapter(model_folder, folder, seed=0, **options):
             for name, module in base.named_modules()
             if isinstance(module, torch.nn.Linear | Conv1D)
             and not {"experts", *_NO_TARGETS} & {*name.split(".")}
+            and not name.endswith("mixer.out_proj")  # peft refuses it
         ],
     )
     with torch.random.fork_rng(), warnings.catch_warnings():
@@ -59,7 +65,9 @@ def save_adapter(model_folder, folder, seed=0, **options):
 @functools.cache
 def adapter(model_folder, kind="all", seed=0):
     """A folder that tests share: copy it before changing it."""
-    return save_adapter(model_folder, Path(tempfile.mkdtemp(dir=_FOLDERS.name)), seed, **copy.deepcopy(KINDS[kind]))
+    return save_adapter(
+        model_folder, Path(tempfile.mkdtemp(dir=_FOLDERS.name)), seed, **copy.deepcopy(KINDS[kind])
+    )
 
 
 def adapters_root():

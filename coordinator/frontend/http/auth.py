@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from coordinator.access import Access, caller
 from coordinator.frontend.http.errors import ErrorResponse
 from kvrelay_common.auth import BearerAuth
+from kvrelay_common.client_access import LORA_PATHS
 from kvrelay_proto.errors import Reason, RelayError
 
 # A path that is in none of these lists needs the admin key.
@@ -22,7 +23,7 @@ _INFERENCE_PREFIX = "/v1/"
 
 
 def is_inference_path(path: str) -> bool:
-    return path.startswith(_INFERENCE_PREFIX) or path in _INFERENCE_PATHS
+    return (path.startswith(_INFERENCE_PREFIX) and path not in LORA_PATHS) or path in _INFERENCE_PATHS
 
 
 class AuthMiddleware:

@@ -61,6 +61,7 @@ class Model(BaseModel):
     owned_by: str
     root: str
     max_model_len: int
+    parent: str | None = None  # of a LoRA adapter
 
 
 class ModelList(BaseModel):

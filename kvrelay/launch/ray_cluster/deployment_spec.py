@@ -14,6 +14,7 @@ from kvrelay.launch.preflight import check_layouts
 from kvrelay_common.auth import is_loopback
 from kvrelay_common.model_files import commit_of, resolve_model, resolve_tokenizer
 from kvrelay_common.settings.cluster import PATH_SETTINGS, ServeSettings
+from kvrelay_common.settings.lora import lora_paths_from
 from kvrelay_proto.errors import StartupError
 
 Resources = Mapping[str, float]
@@ -96,6 +97,7 @@ def make_spec(settings: ServeSettings, hosts: Sequence[Host]) -> DeploymentSpec:
         check_layouts(settings, ["prompt"] * bool(prompt) + ["decode"])
     values: dict[str, Any] = settings.model_dump(exclude_unset=True) | tokenizer
     values |= {name: str(Path(values[name]).absolute()) for name in PATH_SETTINGS if values.get(name)}
+    values |= lora_paths_from(Path.cwd(), values)
     values |= {"device": device, "prompt_nodes": prompt, "decode_nodes": decode, "revision": commit}
     hub_variables = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
     spec = DeploymentSpec(values, hub_variables, source, addresses)

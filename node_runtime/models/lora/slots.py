@@ -52,7 +52,11 @@ class LoraSlots:
     def wrap(self, parts: Sequence[MatrixPart], gemm: Linear) -> Linear:
         if not (add_lora := self.for_linear(parts)):
             return gemm
-        return _AddingLoraLinear(gemm, add_lora) if isinstance(gemm, AddingLinear) else LoraLinear(gemm, add_lora)
+        return (
+            _AddingLoraLinear(gemm, add_lora)
+            if isinstance(gemm, AddingLinear)
+            else LoraLinear(gemm, add_lora)
+        )
 
     def for_linear(self, parts: Sequence[MatrixPart]) -> AddLora | None:
         """None if the linear has no target."""
@@ -61,10 +65,16 @@ class LoraSlots:
         self._projections += projections
         return self._bind(first, projections) if projections else None
 
-    def allocate(self, dtype: torch.dtype) -> None:
+    @property
+    def size(self) -> int:
+        """The numbers in one slot."""
         rank = self._settings.max_lora_rank
-        size = sum(_aligned(rank * len(each.columns)) + _aligned(rank * each.outputs) for each in self._projections)
-        self.weights = torch.empty(self._settings.max_loras, size, dtype=dtype, device=self._device)
+        return sum(
+            _aligned(rank * len(each.columns)) + _aligned(rank * each.outputs) for each in self._projections
+        )
+
+    def allocate(self, dtype: torch.dtype) -> None:
+        self.weights = torch.empty(self._settings.max_loras, self.size, dtype=dtype, device=self._device)
 
     # Paging. Any thread may do this while steps run.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
+from pathlib import Path
 from typing import NamedTuple
 
 from kvrelay_proto.errors import StartupError
@@ -12,7 +13,8 @@ from kvrelay_proto.v1.lora_pb2 import LinearShape, LoraSupport
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.layers.base import Layer
 from node_runtime.models.layers.linear import ColumnParallelLinear, RowParallelLinear
-from node_runtime.models.shard import MatrixPart
+from node_runtime.models.registry import FusedArchitecture, resolve_architecture
+from node_runtime.models.shard import MatrixPart, Shard
 from node_runtime.settings import EngineSettings
 
 
@@ -60,7 +62,9 @@ def lora_support(parts: Iterable[MatrixPart], settings: EngineSettings) -> LoraS
     for name in settings.lora_target_modules:
         if not any(module.endswith(f".{name}") for module in shapes):
             kinds = ", ".join(sorted({module.rpartition(".")[2] for module in shapes}))
-            raise StartupError(f"--lora-target-modules has {name!r}, which is no target. Choose from {kinds}.")
+            raise StartupError(
+                f"--lora-target-modules has {name!r}, which is no target. Choose from {kinds}."
+            )
     return LoraSupport(
         max_loras=settings.max_loras,
         max_rank=settings.max_lora_rank,
@@ -69,4 +73,13 @@ def lora_support(parts: Iterable[MatrixPart], settings: EngineSettings) -> LoraS
             for module, (outputs, inputs) in shapes.items()
             if is_target(module, settings)
         },
+    )
+
+
+def fused_support(folder: Path, settings: EngineSettings) -> LoraSupport:
+    """What a node of a fused model will report, from its configuration alone."""
+    architecture = resolve_architecture(folder)
+    assert isinstance(architecture, FusedArchitecture)
+    return lora_support(
+        linear_parts(architecture.family(architecture.config, Shard.of(architecture.config))), settings
     )

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from kvrelay_common.tensor_names import usual_name
 from node_runtime.models.base import AttentionLayer, ForwardContext
@@ -37,6 +36,8 @@ def _with_lora(add_lora: AddLora, module: Any, inputs: tuple[Tensor], output: Te
 
 def _token_linears(model: TransformersModel) -> dict[str, tuple[Any, tuple[int, int]]]:
     """The linear modules that a trial run calls with one row a token, each with its outputs and inputs."""
+    from transformers.pytorch_utils import Conv1D  # a node of a fused model does not load transformers
+
     calls: dict[str, list[Any]] = {}
     dtype = model.embeddings.dtype
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -68,6 +68,9 @@ class TransformersModel:
             return self._model(input_ids=unread, use_cache=False, return_dict=True).logits[0].contiguous()
         finally:
             del self._body.forward
+
+    def named_modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
+        yield from self._model.named_modules()
 
     def for_warm_up(self) -> TransformersModel:
         shortened = copy.copy(self)

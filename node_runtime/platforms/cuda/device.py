@@ -17,6 +17,7 @@ from node_runtime.models.hybrid_config import RecurrentLayer
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.latent_config import LatentConfig
+from node_runtime.models.lora.slots import LoraLinear
 from node_runtime.models.parallel_experts import MOST_RECEIVED_TOKENS
 from node_runtime.platforms.base import Device, ForwardPass, StepKinds
 from node_runtime.platforms.cuda import latent, layer_kernels, norm_kernels, recurrent
@@ -26,6 +27,7 @@ from node_runtime.platforms.cuda.forward import TritonForwardPass
 from node_runtime.platforms.cuda.gated_gemm import unfused_bytes
 from node_runtime.platforms.cuda.gemms import DEQUANTIZED_BYTES
 from node_runtime.platforms.cuda.linear import LINEAR_KERNELS, CudaLinear
+from node_runtime.platforms.cuda.lora import TritonLoraSlots
 from node_runtime.platforms.cuda.memory import CudaMemory
 from node_runtime.platforms.cuda.pinned_buffers import PinnedBuffers
 from node_runtime.platforms.cuda.sampler import sample_tokens
@@ -46,6 +48,7 @@ _SEGMENT_SLACK_BYTES = 64 << 20
 class TritonKernels(Kernels):
     linear_kernels = MappingProxyType(LINEAR_KERNELS)
     expert_kernels = MappingProxyType(EXPERT_KERNELS)
+    lora_slots = TritonLoraSlots
     add_norm = staticmethod(norm_kernels.add_norm)
     norm_add = staticmethod(norm_kernels.norm_add)
     norm = staticmethod(norm_kernels.norm)
@@ -179,6 +182,7 @@ class CudaDevice(Device):
                 graph_activations += latent.working_bytes(config, heads, MOST_GRAPHED_TOKENS, itemsize)
             layers = model.layers if isinstance(model, CausalLM) else []
             gemms = (getattr(each, "gemm", None) for layer in layers for each in layer.walk())
+            gemms = (each.base if isinstance(each, LoraLinear) else each for each in gemms)
             if any(isinstance(gemm, CudaLinear) and gemm.dequantizes for gemm in gemms):
                 graph_activations += DEQUANTIZED_BYTES
         later = self._memory.working_bytes + graph_activations + self._driver_allowance

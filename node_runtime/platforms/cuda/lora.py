@@ -91,8 +91,12 @@ def _shrink_kernel(
         total = tl.zeros([_SIDE, _SIDE], tl.float32)
         for first in range(0, SPLIT_INPUTS, INPUT_TILE):
             inputs = (split * SPLIT_INPUTS + first + tl.arange(0, INPUT_TILE))[None, :]
-            vectors = tl.load(states + tokens[:, None] * STATES_STRIDE + inputs, is_token & (inputs < INPUTS), 0.0)
-            rows = tl.load(a + ranks[:, None] * INPUTS + inputs, (ranks < rank)[:, None] & (inputs < INPUTS), 0.0)
+            vectors = tl.load(
+                states + tokens[:, None] * STATES_STRIDE + inputs, is_token & (inputs < INPUTS), 0.0
+            )
+            rows = tl.load(
+                a + ranks[:, None] * INPUTS + inputs, (ranks < rank)[:, None] & (inputs < INPUTS), 0.0
+            )
             total = tl.dot(vectors, rows.T, total, input_precision="ieee")
         places = ((tokens * PROJECTIONS + projection) * SPLITS + split) * MAX_RANK
         tl.store(sums + places[:, None] + ranks[None, :], total, is_token)
@@ -143,7 +147,9 @@ def _expand_kernel(
 
 
 @triton.jit
-def _add_splits(sums: tl.tensor, is_token: tl.tensor, SPLITS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
+def _add_splits(
+    sums: tl.tensor, is_token: tl.tensor, SPLITS: tl.constexpr, STRIDE: tl.constexpr
+) -> tl.tensor:
     """They are added in one order, unlike by atomics, so a step's result is repeatable."""
     total = tl.load(sums, is_token, 0.0)
     for split in tl.static_range(1, SPLITS):

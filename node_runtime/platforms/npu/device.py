@@ -61,7 +61,8 @@ class NpuDevice(Device):
         npu.config.allow_internal_format = False
         if settings.threads:
             torch.set_num_threads(settings.threads)
-        self._uses_graphs = not settings.enforce_eager
+        # LoRA's plain torch form launches other operations for each mix of adapters.
+        self._uses_graphs = not (settings.enforce_eager or settings.enable_lora)
         self._stream = npu.Stream(self.torch_device)
         self._total: int = npu.mem_get_info(self.torch_device)[1]
         self._budget = settings.memory_budget_bytes or int(settings.gpu_memory_utilization * self._total)

@@ -91,7 +91,7 @@ def test_bad_arguments(arguments, message):
         (([], 1, 4), "there is no input"),
         ((["a"], 0, 4), "batch_size is 0"),
         ((["a"], 1, 0), "max_output_length is 0"),
-        (([{"prompt": "a", "adapter": "mine"}], 1, 4), "LoRA"),
+        (([{"prompt": "a", "adapter": "mine"}], 1, 4), "'mine' does not exist"),
     ],
 )
 def test_bad_inputs(runner, arguments, message):

@@ -101,8 +101,8 @@ def test_a_reset_forgets_cached_prefixes(llm):
 
 
 def test_what_cannot_be_honoured_is_refused(llm):
-    with pytest.raises(ValueError, match=r"enable_lora.*\n.*'max_model_len'"):
-        LLM(tiny_model(), enable_lora=True, max_modl_len=4, swap_space=0)
+    with pytest.raises(ValueError, match=r"enable_sleep_mode.*\n.*'max_model_len'"):
+        LLM(tiny_model(), enable_sleep_mode=True, max_modl_len=4, swap_space=0)
     for options in (
         {"logits_processors": [print]},
         {"top_p": 0},

@@ -22,7 +22,9 @@ def anthropic_routes(responder: Responder) -> list[Route]:
         """Continues a conversation, in Anthropic's format."""
         body, request = await read_body(http, MessagesBody, translation.messages_request)
         stream = await responder.start(http, body, request)
-        return responder.respond(stream, MessageWriter(stream, body, processor.model_name), body.stream)
+        return responder.respond(
+            stream, MessageWriter(stream, body, processor.reply_name(stream)), body.stream
+        )
 
     async def count_message_tokens(http: Request) -> Response:
         """Counts the tokens of the prompt that /v1/messages would run."""

@@ -56,7 +56,7 @@ class ReplyWriter(abc.ABC):
             "id": self.id_prefix + stream.request_id,
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": processor.model_name,
+            "model": processor.reply_name(stream),
         }
         self._event_start = b"data: " + to_json(self._header)[:-1] + b","
         # Whether events in the middle of a choice differ only in their text and their token ids.

@@ -26,6 +26,7 @@ from coordinator.frontend.http.request import read_body
 from coordinator.frontend.http.response import Responder
 from coordinator.frontend.offload import offload
 from coordinator.frontend.prompts import PromptSource
+from kvrelay_proto.v1.inference_pb2 import ModelInfo
 
 
 class OpenAIRoutes:
@@ -65,19 +66,21 @@ class OpenAIRoutes:
         return self._responder.respond(stream, ChatWriter(self._processor, stream, body), body.stream)
 
     async def _list_models(self, http: Request) -> Response:
-        """Lists the names of the served model."""
-        models = [self._model(name) for name in self._processor.model_names]
+        """Lists the names of the served model, and then its LoRA adapters."""
+        info = self._processor.model_info()
+        models = [
+            self._model(name, info) for name in (*self._processor.model_names, *self._processor.adapters)
+        ]
         return JSONResponse({"object": "list", "data": models})
 
     async def _get_model(self, http: Request) -> Response:
-        """Describes the served model."""
+        """Describes the served model, or one of its LoRA adapters."""
         name = http.path_params["name"] or self._processor.model_name
         self._processor.check_model(name)
-        return JSONResponse(self._model(name))
+        return JSONResponse(self._model(name, self._processor.model_info()))
 
-    def _model(self, name: str) -> dict[str, Any]:
-        info = self._processor.model_info()
-        return {
+    def _model(self, name: str, info: ModelInfo) -> dict[str, Any]:
+        model = {
             "id": name,
             "object": "model",
             "created": self._started_at,
@@ -85,6 +88,9 @@ class OpenAIRoutes:
             "root": info.source,
             "max_model_len": info.max_model_len,
         }
+        if adapter := self._processor.adapters.get(name):
+            model |= {"created": adapter.loaded_at, "root": adapter.path, "parent": info.name}
+        return model
 
     async def _tokenize(self, http: Request) -> Response:
         """Turns text or a conversation into token ids."""

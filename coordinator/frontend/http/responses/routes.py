@@ -31,7 +31,7 @@ def responses_routes(responder: Responder) -> list[Route]:
             # Codex recognises a full context only by this event, and not by a 400.
             events = refusal_events(new_response(body, processor.model_name), error)
             return Response(events, media_type="text/event-stream")
-        writer = ResponseWriter(stream, body, catalog, processor.model_name)
+        writer = ResponseWriter(stream, body, catalog, processor.reply_name(stream))
         return responder.respond(stream, writer, body.stream)
 
     async def count_response_tokens(http: Request) -> Response:

@@ -45,7 +45,11 @@ def served(monkeypatch):
             "m --max-model-len -1 --max-num-batched-tokens 8k",
             {"max_model_len": None, "max_num_batched_tokens": 8000},
         ),
-        ("--trust-remote-code m --enable-chunked-prefill True -dcp 1 --no-enable-lora", {}),
+        ("--trust-remote-code m --enable-chunked-prefill True -dcp 1 --no-enable-sleep-mode", {}),
+        (
+            "--enable-lora --max-lora-rank 32 --fully-sharded-loras --lora-modules a=b c=d m",
+            {"enable_lora": True, "max_lora_rank": 32, "lora_modules": {"a": "b", "c": "d"}},
+        ),
         ("m --disable-log-requests --limit-mm-per-prompt.image 0 --distributed-executor-backend mp", {}),
         ("m --enable-auto-tool-choice --tool-call-parser hermes", {"tool_call_parser": "hermes"}),
         (
@@ -86,15 +90,15 @@ def test_a_line_is_read_as_vllm_reads_it(served, line, expected):
 
 
 def test_everything_that_is_wrong_is_reported_at_once(served):
-    line = """m --enable-lora --lora-modules a=b c=d -dcp 2 -O3 --speculative-model m
+    line = """m --enable-tower-connector-lora --logits-processors a b -dcp 2 -O3 --speculative-model m
         --hf-token hf_secret --no-enable-chunked-prefill --max-num-sesq 4
         --kv-cache-dtype fp8_e5m2 --hf-overrides {1} --host 0.0.0.0"""
     with pytest.raises(StartupError) as caught:
         served(line)
     problems = str(caught.value).splitlines()
     expected = [
-        ("--enable-lora", "merge_and_unload"),
-        ("--lora-modules", "merge_and_unload"),
+        ("--enable-tower-connector-lora", "plain LoRA"),
+        ("--logits-processors", "logit_bias"),
         ("-dcp", "--tensor-parallel-size"),
         ("-O", "--enforce-eager"),
         ("--speculative-model", "Use --speculative-config"),
@@ -170,8 +174,10 @@ def test_flags_variables_and_a_file_agree(served, tmp_path, encoding):
 
 
 def test_a_file_lists_all_that_it_cannot_have(served, tmp_path):
-    (file := tmp_path / "config.yaml").write_text("model: m\nenable-lora: true\nswap-space: 4\nprot: 1\n")
+    (file := tmp_path / "config.yaml").write_text(
+        "model: m\nenable-sleep-mode: true\nswap-space: 4\nprot: 1\n"
+    )
     with pytest.raises(
-        StartupError, match=r"line 2: enable_lora.*\n.*line 3: swap_space.*\n.*line 4.*'port'"
+        StartupError, match=r"line 2: enable_sleep_mode.*\n.*line 3: swap_space.*\n.*line 4.*'port'"
     ):
         served(f"--config {file}")

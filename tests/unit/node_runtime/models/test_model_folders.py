@@ -145,7 +145,7 @@ def test_tensors_that_transformers_leaves_out_are_named(folder, caplog):
 def test_an_adapter_beside_the_weights_is_refused(folder):
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     for load in (start, lambda folder: resolve_model(str(folder))):
-        with pytest.raises(StartupError, match=r"adapter_config\.json.*merge_and_unload"):
+        with pytest.raises(StartupError, match=r"adapter_config\.json.*--lora-modules"):
             load(folder)
 
 

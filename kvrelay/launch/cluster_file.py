@@ -160,7 +160,7 @@ class _Document:
         values, written = {}, set()
         for key_node, value_node in node.value:
             key = str(key_node.value) if isinstance(key_node, yaml.ScalarNode) else "?"
-            if not place or place[-1] not in _RESOURCE_KEYS:
+            if not place or place[-1] not in (*_RESOURCE_KEYS, "lora_modules"):  # their keys are names
                 key = key.strip().lstrip("-").lower().replace("-", "_")
             line = key_node.start_mark.line + 1
             if key in written:

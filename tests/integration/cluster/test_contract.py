@@ -43,7 +43,10 @@ def test_coordinators_and_nodes_list_their_services(tiny_cluster):
     standard = {"grpc.health.v1.Health", "grpc.reflection.v1alpha.ServerReflection"}
     node = tiny_cluster.nodes()["decode-0"]
     for address, names in (
-        (tiny_cluster.grpc_address, ("Inference", "Admin", "Lora", "Membership", "Profiling", "Requests")),
+        (
+            tiny_cluster.grpc_address,
+            ("Inference", "Admin", "Access", "Lora", "Membership", "Profiling", "Requests"),
+        ),
         (
             f"{node['host']}:{node['port']}",
             ("Node", "KvExport", "PrefixFetch", "NodeProfiling", "NodeHolders", "NodeBoard"),

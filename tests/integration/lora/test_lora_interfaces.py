@@ -4,7 +4,6 @@ import json
 import shutil
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay import LLM, LoraConfig, LoRARequest, SamplingParams
 from kvrelay.adapters import vllm
@@ -87,17 +86,6 @@ def test_vllms_routes(llm):
     assert call(llm.url, "/v1/unload_lora_adapter", body, USER).status == 401
     assert [call(llm.url, "/v1/unload_lora_adapter", body, ADMIN).status for _ in range(2)] == [200, 404]
     assert call(llm.url, "/v1/completions", asked, USER).status == 404
-
-
-def test_a_gateway_sees_the_running_adapters(llm):
-    # So many choices take a node far longer than a scrape does, and the test ends them.
-    options = {"model": "first", "max_tokens": 2000, "ignore_eos": True, "n": 16, "temperature": 1}
-    with llm.client.stream(PROMPT, **options) as stream:
-        next(stream)
-        text = call(llm.url, "/metrics/load").body.decode()
-    families = {each.name: each for each in text_string_to_metric_families(text)}
-    (sample,) = families["vllm:lora_requests_info"].samples
-    assert sample.labels == {"max_lora": "2", "running_lora_adapters": "first", "waiting_lora_adapters": ""}
 
 
 def test_the_commands(llm):

@@ -12,6 +12,7 @@ from kvrelay_proto.v1 import admin_pb2, lora_pb2, lora_pb2_grpc, node_pb2
 from tests.support.clusters import greedy_request
 from tests.support.fixed_costs import believe_slow_nodes
 from tests.support.generic_models import generic_model
+from tests.support.http_calls import call
 from tests.support.in_process import collect, random_prompt, refused, until
 from tests.support.layouts import checkpoint, node_in
 from tests.support.lora_adapters import KINDS, adapter, adapters_root, assert_as_peft, save_adapter
@@ -125,7 +126,7 @@ async def test_a_stream_keeps_its_adapter_when_its_name_files_and_node_are_gone(
         gate.open()
     else:
         lend = leaving.hosted.node.backend.lend
-        leaving.hosted.node.backend.lend = lambda call: (gate.open(), lend(call))[1]
+        leaving.hosted.node.backend.lend = lambda asked: (gate.open(), lend(asked))[1]
         await lab.admin.DrainNode(admin_pb2.DrainNodeRequest(node_id=leaving.info.id))
     route = (await stream).route
     assert (route.moves, route.attempts) == ((0, 2) if event == "kill" else (1, 1))
@@ -174,6 +175,20 @@ async def test_the_digest_keeps_kv_apart_on_the_disk_and_between_peers(lab, tmp_
     await lab.node("decode", **LORA, disk_cache_dir=str(tmp_path))
     hits = [(await check(lab, name, prompt)).route.disk_cached_tokens for name in ("rs", "", "all")]
     assert hits == [0, 0, 288]
+
+
+async def test_a_gateway_sees_the_running_and_the_waiting_adapters(lab):
+    await start(lab, ["all", "qv"], split="never")
+    node = await lab.node("decode", **LORA, max_loras=1)
+    gate = lab.gate(node.runner, "launch", passes=1)
+    running = lab.inference.Generate(greedy_request([5], 3, model="all"))
+    await running.read()
+    waiting = lab.greedy([5], 1, model="qv")
+    await until(lambda: node.load.waiting, "the second waits for the slot")
+    text = (await asyncio.to_thread(call, lab.coordinator.url, "/metrics/load")).body.decode()
+    assert 'lora_requests_info{max_lora="1",running_lora_adapters="all",waiting_lora_adapters="qv"}' in text
+    gate.open()
+    await waiting
 
 
 async def test_a_node_refuses_bytes_that_lack_their_digest(lab):

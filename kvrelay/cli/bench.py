@@ -44,6 +44,7 @@ _SUITES = (
     "quality",
     "experts",
     "tiers",
+    "teams",
     "speculation",
     "kernels",
 )

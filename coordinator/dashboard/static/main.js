@@ -8,6 +8,7 @@ import { Flow } from "./flow.js";
 import { Pool } from "./pools.js";
 import { Requests } from "./requests.js";
 import { Summary, showHealth } from "./summary.js";
+import { Teams } from "./teams.js";
 import { setUpTrial } from "./trial.js";
 
 const POLL_MS = 1000;
@@ -16,7 +17,7 @@ const HIDDEN_POLL_MS = 15_000;
 
 const pools = [new Pool("prompt"), new Pool("decode")];
 const [summary, flow, charts, requests] = [new Summary(), new Flow(...pools), new Charts(), new Requests()];
-const autoscaler = new Autoscaler();
+const [autoscaler, teams] = [new Autoscaler(), new Teams()];
 let wake = () => {};
 
 async function refresh() {
@@ -25,7 +26,7 @@ async function refresh() {
     [`admin/activity?since=${charts.newest}`, `admin/requests?limit=${requests.wanted}`].map(read),
   );
   show("page");
-  for (const panel of [summary, autoscaler, ...pools, flow]) panel.update(status, activity);
+  for (const panel of [summary, autoscaler, ...pools, flow, teams]) panel.update(status, activity);
   charts.update(activity);
   requests.update(listing, activity.targets);
 }

@@ -67,7 +67,8 @@ export class Requests {
       setText(parts.id, id);
       // A random id is known by its start. A client's own may differ anywhere, so it is shown whole.
       parts.id.parentElement.classList.toggle("random", /^[0-9a-f]{32}$/.test(id));
-      setText(parts.nodes, nodesOf(request).join(" → ") + attempts);
+      const team = request.team === "default" ? "" : `${request.team}: `;
+      setText(parts.nodes, team + nodesOf(request).join(" → ") + attempts);
       parts.id.title = request.trace_id ? `${id}\ntrace ${request.trace_id}` : id;
       parts.nodes.title = `${parts.nodes.textContent}\n${route.reason}`;
       setText(parts.tokens, `${count(request.prompt_tokens)} / ${count(isStale ? null : request.generated_tokens)}`);

@@ -20,6 +20,7 @@ from kvrelay.tools.bench import (
     ray_overhead,
     recovery,
     scaling,
+    teams,
     users,
 )
 from kvrelay.tools.bench.coordinator import suite as coordinator
@@ -93,6 +94,10 @@ class BenchRun:
                 yield figure
         if "grammars" in suites:
             async for figure in grammars.figures(harness, grammars.GPU_LOAD if on_gpu else grammars.CPU_LOAD):
+                yield figure
+        if "teams" in suites:
+            shape = teams.GPU_LOAD if on_gpu else teams.CPU_LOAD
+            async for figure in teams.figures(harness, shape, self.load.seconds):
                 yield figure
         if "quality" in suites:
             from kvrelay.tools.bench import quality  # it loads torch

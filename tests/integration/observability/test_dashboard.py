@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from coordinator.observability.history import STALL_SECONDS
+from kvrelay_common.settings.tenants import key_hash
 from kvrelay_proto.errors import Reason
 from tests.integration.cluster.test_scaling import LabLauncher
 from tests.support.admin_calls import fetch
@@ -258,3 +259,18 @@ async def test_a_chart_labels_a_spike_and_keeps_its_scale_but_follows_a_lasting_
     assert await page.evaluate(draw, [*calm, *[1000] * 30, *calm]) == ["1000", [], 1]
     assert await page.evaluate(draw, [*calm, 1000]) == ["1000", [], 1]
     assert await page.evaluate(draw, [*calm, None, 10, None, *calm]) == ["10", [], 3]
+
+
+@needs_chromium
+async def test_teams_are_shown_with_their_usage(lab, page):
+    teams = {"search": {"keys": key_hash("k"), "weight": 3, "requests_per_minute": 600}, "idle": {}}
+    await lab.start_coordinator(tenants={"teams": teams}, admin_key="adm1n")
+    await lab.node("decode")
+    await page.goto(f"{lab.coordinator.url}/#admin-key=adm1n")
+    row = page.locator("#team-rows tr", has_text="search")
+    await expect(row).to_contain_text("600 requests/min")
+    request = greedy_request(random_prompt(40, 0), 7)
+    await lab.inference.GenerateUnary(request, metadata=[("authorization", "Bearer k")])
+    await expect(row.locator("[data-part=generated_tokens]")).to_have_text("7")
+    await expect(page.locator("#requests")).to_contain_text("search: decode-0")
+    await page.screenshot(path="/tmp/teams_dash.png")  # TEMP

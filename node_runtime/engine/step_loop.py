@@ -130,6 +130,15 @@ class StepLoop:
                 self.on_scheduled()
 
     def _next_batch(self) -> ScheduledBatch | None:
+        scheduler = self._scheduler
+        # Stages and replicas in lockstep would stand idle meanwhile, so they always run ahead.
+        if (
+            scheduler.in_flight
+            and scheduler.shares.is_step_long
+            and scheduler.stages == 1
+            and not self.lockstep
+        ):
+            return None
         if not self._pauses and (batch := self._scheduler.schedule()):
             if self._masks:
                 self._masks.on_planned(batch)

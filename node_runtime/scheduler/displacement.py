@@ -20,16 +20,16 @@ def choose_victims(
     active: list[Sequence],
     kv_cache: KVCacheManager,
     slots: int,
-    fits_without: Callable[[Sequence, list[Sequence]], bool],
+    fits_without: Callable[[list[Sequence]], bool],
 ) -> list[Sequence]:
     """The fewest that must leave. None do if `first` fits anyway, or would not fit even then."""
     own = _standing(first)
-    if not first.slots_wanted or max(map(_standing, active), default=own) <= own or fits_without(first, []):
+    if not first.slots_wanted or max(map(_standing, active), default=own) <= own or fits_without([]):
         return []
     willing = list(_displaceable(first, active, kv_cache, slots))
-    if not (willing and fits_without(first, willing)):
+    if not (willing and fits_without(willing)):
         return []
-    count = bisect.bisect_left(range(len(willing)), True, 1, key=lambda n: fits_without(first, willing[:n]))
+    count = bisect.bisect_left(range(len(willing)), True, 1, key=lambda n: fits_without(willing[:n]))
     return willing[:count]
 
 

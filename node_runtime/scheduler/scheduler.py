@@ -230,6 +230,8 @@ class Scheduler:
             self.shares.advance(self.running)
             self.queue.reorder()
         gaps = self._make_room()
+        if gaps is not None and self.queue.sequences and (victims := self._victims()):
+            gaps = self._make_room() if self._displace(victims) else None
         if gaps is None:
             return None
         # A prefill whose first token is being sampled is a stream already.
@@ -255,6 +257,7 @@ class Scheduler:
             self._add_row(batch, sequence, count, drafts.get(sequence))
         if not batch.rows:
             return None
+        self.shares.note_chunks(chunks)
         self.in_flight += 1
         return batch
 
@@ -270,8 +273,6 @@ class Scheduler:
             for victim in victims:
                 self._preempt(victim)
         if self.queue.overtakers and not self._preempt_passers():
-            return None
-        if self.queue.sequences and not self._displace():
             return None
         kv_cache = self.kv_cache
         while True:
@@ -316,14 +317,23 @@ class Scheduler:
         self.must_wait_for_mask(first)
         return True
 
-    def _displace(self) -> bool:
-        """Admits the queue's head in place of those with less right to it. False if a step must end first."""
+    def _victims(self) -> list[Sequence]:
+        """Those with less right to the room that the queue's head lacks."""
+        if not (first := self.queue.first_ready()):
+            return []
+        active, fit = [*self.running, *self.staging], self.queue.fit
+        return choose_victims(
+            first,
+            active,
+            self.kv_cache,
+            self._num_slots,
+            lambda leaving: fit(first, self._promised_blocks(), leaving) is not None,
+        )
+
+    def _displace(self, victims: list[Sequence]) -> bool:
+        """Admits the queue's heads in place of their victims. False if a step must end first."""
         tokens = self._step_tokens  # there is no hurry to make room for more than one step can compute
-        while tokens > 0 and (first := self.queue.first_ready()):
-            active = [*self.running, *self.staging]
-            victims = choose_victims(first, active, self.kv_cache, self._num_slots, self._fits_without)
-            if not victims:
-                break
+        while victims and (first := self.queue.first_ready()):
             if self.in_flight and not all(each.is_staging for each in victims):
                 return False
             for victim in victims:
@@ -332,15 +342,14 @@ class Scheduler:
                     self.end(victim)
                 else:
                     self._preempt(victim)
-            if not (hit := self.queue.fit(first, self._promised_blocks())):
+            hit = self.queue.fit(first, self._promised_blocks())
+            if not (hit and self._tiers.has_room_for(first, hit)):
                 break
             self._place(first, hit)
             self.queue.reorder()
             tokens -= 0 if first.is_staging else first.gap
+            victims = self._victims() if tokens > 0 else []
         return True
-
-    def _fits_without(self, sequence: Sequence, leaving: list[Sequence]) -> bool:
-        return self.queue.fit(sequence, self._promised_blocks(), leaving) is not None
 
     def _choose_chunks(self, decoding: Chunks, prefilling: list[Sequence]) -> Chunks:
         load = self._decode_load(decoding)

@@ -11,10 +11,13 @@ import math
 from collections.abc import Iterable
 
 from node_runtime.scheduler.batch import ScheduledBatch, StepOutcome
+from node_runtime.scheduler.chunking import Chunks
 from node_runtime.scheduler.sequence import Account, Sequence
 
 # A slot counts as this many tokens to come. Otherwise the slots that one step frees would all go to one team.
 _TOKENS_PER_SLOT = 128
+# With more prompt tokens than this, a step takes much longer than one that only decodes.
+_LONG_STEP_TOKENS = 256
 
 
 class TeamShares:
@@ -23,6 +26,8 @@ class TeamShares:
     def __init__(self) -> None:
         self._accounts: dict[str, Account] = {}
         self._was_step_short = False
+        # Nothing should queue on the device behind a team's long step, or another team would wait for both.
+        self.is_step_long = False
 
     @property
     def is_shared(self) -> bool:
@@ -35,6 +40,10 @@ class TeamShares:
             account = self._accounts[sequence.team] = Account(rank=rank)
         account.weight = sequence.team_weight
         sequence.account = account
+
+    def note_chunks(self, chunks: Chunks) -> None:
+        """Takes those of each step that is scheduled."""
+        self.is_step_long = sum(count for each, count in chunks if each.team) > _LONG_STEP_TOKENS
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
         if self.is_shared:

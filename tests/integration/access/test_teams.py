@@ -11,6 +11,7 @@ from coordinator.cluster import admission
 from kvrelay_common.settings.tenants import key_hash
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import access_pb2, access_pb2_grpc, admin_pb2, inference_pb2
+from node_runtime.scheduler import team_shares
 from tests.support.admin_calls import Scrape, fetch
 from tests.support.clusters import greedy_request
 from tests.support.commands import kvrelay_here
@@ -205,10 +206,24 @@ async def test_it_passes_streams_that_fill_the_batch_and_the_window(lab, monkeyp
         assert node.load.preemptions and registry.live_requests == 16
 
     await passes(first, 100)
+    second = await simulated(lab, "decode", 2048)
     await first.stop()
-    await passes(await simulated(lab, "decode", 2048), 101)  # the flood has been recovered there
+    await passes(second, 101)  # the flood has been recovered there
     for call in flood:
         call.cancel()
+
+
+@pytest.mark.parametrize(("settings", "in_flight"), [({}, 2), ({"tenants": tenants(a={})}, 1)])
+async def test_with_teams_no_step_queues_behind_a_long_one(lab, monkeypatch, settings, in_flight):
+    monkeypatch.setattr(team_shares, "_LONG_STEP_TOKENS", 16)
+    await lab.start_coordinator(**settings)
+    node = await simulated(lab, "decode")
+    gate = lab.gate(node.runner, "launch")
+    call = generate(lab, "a", random_prompt(100, 0, VOCAB))
+    await gate.reached()
+    assert node.engine.scheduler.in_flight == in_flight
+    gate.open()
+    await call
 
 
 async def test_a_reservation_that_is_displaced_starts_again_without_a_failure(lab):

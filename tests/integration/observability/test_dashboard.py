@@ -273,4 +273,3 @@ async def test_teams_are_shown_with_their_usage(lab, page):
     await lab.inference.GenerateUnary(request, metadata=[("authorization", "Bearer k")])
     await expect(row.locator("[data-part=generated_tokens]")).to_have_text("7")
     await expect(page.locator("#requests")).to_contain_text("search: decode-0")
-    await page.screenshot(path="/tmp/teams_dash.png")  # TEMP

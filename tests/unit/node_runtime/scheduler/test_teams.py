@@ -119,16 +119,16 @@ def test_spare_capacity_goes_to_whoever_wants_it_and_is_not_owed_later():
     assert tokens[0] == pytest.approx(tokens[1], rel=0.15)
 
 
-@pytest.mark.parametrize("node", [{"blocks": 512, "slots": 4}, {"blocks": 16, "slots": 8}], ids=str)
+@pytest.mark.parametrize("node", [{"blocks": 512, "slots": 4}, {"blocks": 10, "slots": 8}], ids=str)
 def test_an_urgent_request_displaces_the_least_urgent_streams(node):
-    rig = Rig(**node)
-    bulk = [rig.add(sequence_for([index + 1] * 9, 30, priority=index)) for index in range(4)]
-    serve(rig, [], 5)
-    assert all(each.state is State.RUNNING for each in bulk)
+    rig = Rig(**node, step_tokens=64)
+    bulk = [rig.add(sequence_for([index + 1] * 3, 30, priority=index)) for index in range(4)]
+    while not bulk[3].generated:
+        rig.step()
     assert steps_to_first_token(rig, sequence_for([9] * 3, 2, priority=-1)) == 1
     assert bulk[0].state is State.RUNNING and bulk[3].state is State.WAITING
     rig.run()
-    assert [rig.streams[each] for each in bulk] == [expected_answer([i + 1] * 9, 0, 30) for i in range(4)]
+    assert [rig.streams[each] for each in bulk] == [expected_answer([i + 1] * 3, 0, 30) for i in range(4)]
 
 
 def test_nothing_is_displaced_for_an_equal_or_for_one_that_would_not_fit_anyway():

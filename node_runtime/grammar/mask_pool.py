@@ -42,6 +42,7 @@ class MaskPool:
     ) -> None:
         self.server = ForkServer(vocabulary)
         self._max_rows = 2 * slots  # the batch, and as many that are next in the queue
+        self._rows_for_the_first = max(1, slots // 4)
         self._wake = wake
         self._fail = fail
         self._rows: dict[Sequence, GrammarRow] = {}
@@ -62,11 +63,15 @@ class MaskPool:
     def start(self, sequences: Iterable[Sequence]) -> None:
         """Asks for their first masks. A queued one may be put off, and the scheduler then names it again."""
         compiling: set[tuple[str, str]] = set()
+        queued = (each.standing for each in self._rows if each.state is State.WAITING)
+        best_queued = min(queued, default=None)
         for sequence in sequences:
             if sequence in self._rows or sequence.ended or not sequence.sampling:
                 continue
             may_wait = sequence.state is State.WAITING
-            if may_wait and len(self._rows) >= self._max_rows:
+            # One that goes before all those does not wait for a row, or it could not displace any stream.
+            goes_first = best_queued is not None and sequence.standing < best_queued
+            if may_wait and len(self._rows) >= self._max_rows + goes_first * self._rows_for_the_first:
                 continue
             grammar = sequence.sampling.grammar
             if may_wait and (grammar, sequence.team) in compiling:

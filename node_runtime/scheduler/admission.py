@@ -19,7 +19,7 @@ from node_runtime.scheduler.team_shares import TeamShares
 PASSER_GRACE_STEPS = 128
 
 by_turn = attrgetter("turn")
-_by_team = attrgetter("priority", "account.rank")
+by_standing = attrgetter("priority", "account.rank")  # `Sequence.standing`, without a call for each
 
 
 class Room(NamedTuple):
@@ -97,7 +97,7 @@ class WaitingQueue:
     def reorder(self) -> bool:
         """Ranks the teams anew, and returns whether that has changed their order."""
         if has_changed := self._shares.is_shared and self._shares.rerank():
-            self.sequences.sort(key=_by_team)  # it is stable, so each team's own order stays
+            self.sequences.sort(key=by_standing)  # it is stable, so each team's own order stays
         return has_changed
 
     def admissible(self, budget: PrefillBudget, promised: int) -> Iterator[tuple[Sequence, PrefixHit]]:

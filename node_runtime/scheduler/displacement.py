@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
 from node_runtime.kv_cache.manager import KVCacheManager
+from node_runtime.scheduler.admission import by_standing
 from node_runtime.scheduler.sequence import Account, Purpose, Sequence, State
 
 # The least urgent goes first, then the team that is furthest ahead, and then the newest, which loses least.
 preemption_order = attrgetter("priority", "account.rank", "arrival")
-_standing = attrgetter("priority", "account.rank")
 
 
 def choose_victims(
@@ -23,8 +23,8 @@ def choose_victims(
     fits_without: Callable[[list[Sequence]], bool],
 ) -> list[Sequence]:
     """The fewest that must leave. None do if `first` fits anyway, or would not fit even then."""
-    own = _standing(first)
-    if not first.slots_wanted or max(map(_standing, active), default=own) <= own or fits_without([]):
+    own = first.standing
+    if not first.slots_wanted or max(map(by_standing, active), default=own) <= own or fits_without([]):
         return []
     willing = list(_displaceable(first, active, kv_cache, slots))
     if not (willing and fits_without(willing)):
@@ -42,8 +42,7 @@ def _displaceable(
     hold as much of the node for its weight as the team of `first`. So the two never swap back. A team that
     holds nothing may always take room for one request from a team that keeps some.
     """
-    own = _standing(first)
-    behind = (each for each in active if _standing(each) > own and _can_leave(each))
+    behind = (each for each in active if each.standing > first.standing and _can_leave(each))
     if not (candidates := sorted(behind, key=preemption_order, reverse=True)):
         return
     holdings = _Holdings(active, kv_cache, slots)

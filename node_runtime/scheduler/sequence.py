@@ -181,6 +181,11 @@ class Sequence:
         return 0 if self.scores_prompt else len(self.tokens) - (self.sampling is not None)
 
     @property
+    def standing(self) -> tuple[int, int]:
+        """A sequence may displace only those whose standing is greater."""
+        return self.priority, self.account.rank
+
+    @property
     def turn(self) -> tuple[int, int, int, int]:
         """Its sort key. Shorter prompts go first, but can overtake only a bounded amount of earlier work."""
         left = self.queued_tokens if self.state is State.WAITING else self.gap

@@ -79,7 +79,9 @@ class TrtllmBackend(Backend):
         request, resources = engine.open(call.ticket)
         # Reserve up to max_tokens, or the prefill's lease could expire while the choices wait for blocks.
         blocks = slots * engine.blocks_for(sequence.prompt_length + call.max_tokens)
-        allocation = engine.admission.allocate(slots, min(blocks, engine.pool.total), sequence.priority)
+        allocation = engine.admission.allocate(
+            slots, min(blocks, engine.pool.total), sequence.priority, sequence.team, sequence.team_weight
+        )
         resources.reservation = allocation
         staging = _Staging(call.prompt, prompt_digest(sequence.root_key, sequence.tokens), allocation)
         resources.hand_off = staging

@@ -256,7 +256,9 @@ class Choice:
         deadline: float | None = None,
     ) -> None:
         engine = self._engine
-        allocation = self.allocation = engine.admission.allocate(1, engine.blocks_for(tokens), priority)
+        allocation = self.allocation = engine.admission.allocate(
+            1, engine.blocks_for(tokens), priority, self.sequence.team, self.sequence.team_weight
+        )
 
         async def admitted() -> None:
             if deadline is None:

@@ -274,3 +274,12 @@ def test_room_is_granted_by_priority_and_then_in_order():
     for claim in (small, large, urgent, urgent):
         room.release(claim)
     assert (room.running, room.waiting, room.allocate(4, 10, 0).granted.is_set()) == (0, 0, True)
+
+
+def test_freed_slots_go_to_teams_by_weight():
+    room = AdmissionQueue(slots=4, blocks=100)
+    first = [room.allocate(1, 1, 0, "a") for _ in range(8)]
+    second = [room.allocate(1, 1, 0, "b", weight=3) for _ in range(8)]
+    for each in first[:4]:
+        room.release(each)
+    assert [sum(each.granted.is_set() for each in team) for team in (first[4:], second)] == [1, 3]

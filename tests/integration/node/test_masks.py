@@ -284,3 +284,24 @@ async def test_many_distinct_grammars_take_a_bounded_number_of_workers(lab, monk
             "1000\n"
         }
         assert {each.nice() for each in workers_of(node)} == {os.nice(0)}
+
+
+async def test_an_urgent_grammar_does_not_wait_for_the_rows_that_a_queue_has_taken(lab):
+    await lab.start_coordinator()
+    node = await lab.node("decode", max_num_seqs=1)
+    endless = constrained(400, constraint={"regex": "a{5000}"}, priority=1)
+    gate = lab.gate(node.runner, "launch")
+    bulk = [lab.inference.GenerateUnary(endless) for _ in range(3)]
+    masks, scheduler = node.engine.masks, node.engine.scheduler
+    await gate.reached()
+    await until(lambda: len(node.requests) == 3, "all have come")
+    masks.start(scheduler.waiting)
+    assert len(masks._rows) == 2
+    urgent = lab.inference.GenerateUnary(constrained(2, constraint={"regex": "a{5000}"}))
+    await until(lambda: len(node.requests) == 4, "it has come")
+    masks.start(scheduler.waiting)
+    assert sorted(each.priority for each in masks._rows) == [0, 1, 1]
+    gate.open()
+    await urgent
+    for call in bulk:
+        call.cancel()

@@ -119,7 +119,7 @@ def test_spare_capacity_goes_to_whoever_wants_it_and_is_not_owed_later():
     assert tokens[0] == pytest.approx(tokens[1], rel=0.15)
 
 
-@pytest.mark.parametrize("node", [{"blocks": 512, "slots": 4}, {"blocks": 10, "slots": 8}], ids=str)
+@pytest.mark.parametrize("node", [{"blocks": 512, "slots": 4}, {"blocks": 8, "slots": 8}], ids=str)
 def test_an_urgent_request_displaces_the_least_urgent_streams(node):
     rig = Rig(**node, step_tokens=64)
     bulk = [rig.add(sequence_for([index + 1] * 3, 30, priority=index)) for index in range(4)]

@@ -1,16 +1,14 @@
-"""Puts a coordinator together: gRPC and HTTP on one event loop, in front of the pools."""
+"""Puts a coordinator together: a front end, any API servers, and the dispatcher in front of the pools."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any
 
-import uvicorn
-from starlette.middleware import Middleware
 from starlette.types import ASGIApp
 
 from coordinator.access import ACCESS, Access
@@ -20,6 +18,7 @@ from coordinator.admin.metrics import metrics_routes
 from coordinator.admin.profiling import ProfilingService, profiling_routes
 from coordinator.admin.requests import RequestsService, requests_routes
 from coordinator.admin.service import AdminService, admin_routes
+from coordinator.api_servers.supervisor import ApiServerLauncher, ApiServers
 from coordinator.autoscaler.autoscaler import Autoscaler
 from coordinator.autoscaler.rules import Rules
 from coordinator.cluster.adapters import AdapterCatalog
@@ -30,42 +29,37 @@ from coordinator.cluster.registry import Fingerprints, NodeRegistry
 from coordinator.cluster.scaling import Scaler
 from coordinator.dashboard.routes import dashboard_routes
 from coordinator.dispatch.dispatcher import Dispatcher
-from coordinator.frontend.grpc import InferenceService
-from coordinator.frontend.http.app import create_app
-from coordinator.frontend.http.auth import AuthMiddleware
-from coordinator.frontend.http.cors import InferenceCorsMiddleware
-from coordinator.frontend.http.direct_writes import DirectHttpProtocol
+from coordinator.frontend.grpc import INFERENCE, InferenceService
+from coordinator.frontend.http.app import create_app, guard
+from coordinator.frontend.listeners import HeldPorts
 from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.frontend.tokenizer import ModelTokenizer
-from coordinator.limits import MAX_BODY_BYTES
 from coordinator.live_requests import LiveRequests
 from coordinator.observability.monitor import Monitor
+from coordinator.ports import MEMBERSHIP, Ports
 from coordinator.routing.router import Router
 from coordinator.snapshots import Snapshots
 from coordinator.teams import Teams
 from kvrelay_common.model_files import config_fingerprint, tokenizer_fingerprint
-from kvrelay_common.rpc import RpcServer, join_address, listen
+from kvrelay_common.rpc import join_address
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_common.tracing import exporting_traces
-from kvrelay_proto.v1 import (
-    access_pb2,
-    admin_pb2,
-    inference_pb2,
-    lora_pb2,
-    node_pb2,
-    profiling_pb2,
-    requests_pb2,
-)
-
-_INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
-# In gRPC's health service, these follow /health. The others serve with no node too.
-_NEEDS_NODES = ("", _INFERENCE.full_name)
+from kvrelay_proto.v1 import access_pb2, admin_pb2, lora_pb2, profiling_pb2, requests_pb2
 
 
 class Coordinator:
     """Holds its ports from the start, so that nodes can be launched while the tokenizer loads."""
 
-    def __init__(self, folder: Path, settings: ClusterSettings) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        settings: ClusterSettings,
+        ports: HeldPorts | None = None,
+        launcher: ApiServerLauncher | None = None,
+    ) -> None:
+        """With a launcher's `ports`, it takes no clients before `open_ports`."""
+        self._is_standby = ports is not None
+        self._launcher = launcher
         self._access = Access(settings)
         self.snapshots = Snapshots()
         self.snapshots.set(ACCESS, settings)
@@ -77,35 +71,31 @@ class Coordinator:
             Fingerprints(config_fingerprint(folder), tokenizer_fingerprint(folder)), settings.itl_slo_ms
         )
         self.adapters = AdapterCatalog(self.registry, self.snapshots, settings)
-        self._http_socket = listen(settings.host, settings.port, "--port")
-        self._grpc = RpcServer(
-            settings.host,
-            settings.grpc_port,
-            "--grpc-port",
-            MAX_BODY_BYTES,
-            auth_of=self._access.auth_of_service,
-            tls=self._access.grpc_tls(),
-        )
+        self._ports = Ports(self._access, ports, has_api_servers=launcher is not None)
+        http_port, grpc_port = self._ports.http_socket.getsockname()[1], self._ports.grpc_port
         self._records = contextlib.ExitStack()
-        for port in (self._http_socket.getsockname()[1], self._grpc.port):
+        for port in () if ports else (http_port, grpc_port):
             self._records.enter_context(self._access.recorded_at(port))
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         scheme = "https" if self._access.identity else "http"
-        self.url = f"{scheme}://{join_address(host, self._http_socket.getsockname()[1])}"
-        self.grpc_address = join_address(host, self._grpc.port)
+        self.url = f"{scheme}://{join_address(host, http_port)}"
+        self.grpc_address = join_address(host, grpc_port)
 
     @contextlib.asynccontextmanager
     async def serve(self, provisioner: Provisioner | None = None) -> AsyncIterator[None]:
         with self._records, exporting_traces("", self._settings.otlp_traces_endpoint):
-            async with self._serve(provisioner):
-                yield
+            try:
+                async with self._serve(provisioner):
+                    yield
+            finally:
+                self._records.close()  # before the ports are free for another program
+                await self._ports.close()
 
     @contextlib.asynccontextmanager
     async def _serve(self, provisioner: Provisioner | None) -> AsyncIterator[None]:
         settings, registry = self._settings, self.registry
-        tokenizer = await asyncio.to_thread(ModelTokenizer, self._folder, settings)
         await self.adapters.load_modules()
-        prefixes = PrefixCatalog(registry)
+        prefixes = self.prefixes = PrefixCatalog(registry)
         monitor = self.monitor = Monitor(registry, settings.ttft_slo_ms, settings.itl_slo_ms, settings.split)
         dispatcher = self.dispatcher = Dispatcher(
             registry,
@@ -118,7 +108,7 @@ class Coordinator:
             settings.enable_prefix_caching,
         )
         self.snapshots.subscribe(ACCESS, lambda new: dispatcher.replace_teams(Teams.of(new)))
-        membership = Membership(
+        membership = self.membership = Membership(
             registry,
             prefixes,
             self.adapters,
@@ -128,10 +118,24 @@ class Coordinator:
             self._access.peers,
         )
         live = self._live = LiveRequests(settings.seed, monitor.count_request, dispatcher.limits)
-        processor = self._processor = RequestProcessor(
+        if self._launcher:
+            self._ports.api_servers = ApiServers(
+                self._launcher,
+                self._folder,
+                settings,
+                self._ports.http_socket,
+                self._ports.grpc_port,
+                dispatcher,
+                live,
+                self.snapshots,
+                monitor,
+            )
+        # With API servers, this front end serves only what they forward.
+        tokenizer = await asyncio.to_thread(ModelTokenizer, self._folder, settings)
+        processor = self.processor = RequestProcessor(
             tokenizer, dispatcher, settings.model_names, settings.model, live, settings, self.snapshots
         )
-        scaler = Scaler(registry, provisioner)
+        scaler = self.scaler = Scaler(registry, provisioner)
         autoscaler = None
         if settings.autoscale or settings.autoscale_dry_run:
             autoscaler = Autoscaler(Rules.of(settings), monitor, scaler, provisioner, self.grpc_address)
@@ -149,30 +153,22 @@ class Coordinator:
         profiling = ProfilingService(registry)
         requests = RequestsService(registry, monitor.timelines, live)
 
-        self._grpc.add(_INFERENCE, InferenceService(processor))
-        self._grpc.add(admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin)
-        self._grpc.add(access_pb2.DESCRIPTOR.services_by_name["Access"], self._access_service)
-        self._grpc.add(lora_pb2.DESCRIPTOR.services_by_name["Lora"], LoraService(self.adapters))
-        self._grpc.add(node_pb2.DESCRIPTOR.services_by_name["Membership"], membership)
-        self._grpc.add(profiling_pb2.DESCRIPTOR.services_by_name["Profiling"], profiling)
-        self._grpc.add(requests_pb2.DESCRIPTOR.services_by_name["Requests"], requests)
-        await self._grpc.start(unready=_NEEDS_NODES)
+        self._ports.add(INFERENCE, InferenceService(processor))
+        self._ports.add(admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin)
+        self._ports.add(access_pb2.DESCRIPTOR.services_by_name["Access"], self._access_service)
+        self._ports.add(lora_pb2.DESCRIPTOR.services_by_name["Lora"], LoraService(self.adapters))
+        self._ports.add(MEMBERSHIP, membership)
+        self._ports.add(profiling_pb2.DESCRIPTOR.services_by_name["Profiling"], profiling)
+        self._ports.add(requests_pb2.DESCRIPTOR.services_by_name["Requests"], requests)
 
-        app = self._make_app(admin, profiling, requests, autoscaler)
-        # Longer than clients keep an idle connection, or one could be closed just as it is reused.
-        options: dict[str, Any] = {"lifespan": "off", "ws": "none", "timeout_keep_alive": 75}
-        if identity := self._access.identity:
-            options |= {"ssl_certfile": str(identity.certificate), "ssl_keyfile": str(identity.key)}
-        http = _HttpServer(
-            uvicorn.Config(app, http=DirectHttpProtocol, log_config=None, access_log=False, **options)
-        )
-        http_task = asyncio.create_task(http.serve([self._http_socket]))
-        duties = [
-            asyncio.create_task(each) for each in (membership.watch(), self._report_health(), monitor.run())
-        ]
+        self._app = self._make_app(admin, profiling, requests, autoscaler)
+        duties = [asyncio.create_task(each) for each in (membership.watch(), monitor.run())]
         if autoscaler:
             duties.append(asyncio.create_task(autoscaler.run()))
         try:
+            if self._ports.api_servers:
+                await self._ports.api_servers.until_loaded()
+            await (self._ports.admit_launched_nodes() if self._is_standby else self.open_ports())
             yield
         finally:
             for duty in duties:
@@ -180,9 +176,6 @@ class Coordinator:
             scaler.close()
             registry.close()
             dispatcher.close()
-            self._records.close()  # before the ports are free for another program
-            http.should_exit = http.force_exit = True
-            await asyncio.gather(http_task, self._grpc.stop(grace=0.1))
 
     def _make_app(
         self,
@@ -191,11 +184,8 @@ class Coordinator:
         requests: RequestsService,
         autoscaler: Autoscaler | None,
     ) -> ASGIApp:
-        settings, app = self._settings, create_app(self._processor)
-        # Last, so that refusals have ids.
-        app.user_middleware.append(Middleware(AuthMiddleware, self._access))
-        if settings.allowed_origins:  # first, so that a page can read refusals too
-            app.add_middleware(InferenceCorsMiddleware, settings.allowed_origins)
+        settings, app = self._settings, create_app(self.processor)
+        guard(app, self._access, settings.allowed_origins)
         app.include_router(admin_routes(admin))
         app.include_router(access_routes(self._access_service))
         app.include_router(lora_routes(LoraService(self.adapters)))
@@ -211,25 +201,22 @@ class Coordinator:
         """Takes the keys, teams and limits of these settings, or raises StartupError and changes nothing."""
         await self._access_service.replace(settings)
 
+    async def open_ports(self) -> None:
+        await self._ports.open(self._app, self.registry)
+
+    async def hand_over(self, keeps_nodes: bool) -> None:
+        """Leaves the ports to another coordinator, and returns when its own requests have been answered."""
+        await self._ports.leave(keeps_nodes)
+        await self._until_idle(math.inf)
+
     async def finish_streams(self) -> None:
         """Refuses new requests, and returns when the live ones have been answered or the time is up."""
         self.registry.close()
-        deadline = time.monotonic() + self._settings.drain_seconds
+        await self._until_idle(time.monotonic() + self._settings.drain_seconds)
+
+    async def _until_idle(self, deadline: float) -> None:
         while True:
             idle = not self._live.by_number
             await asyncio.sleep(0.1)  # also lets the last bytes of a response be sent
             if idle or time.monotonic() > deadline:
                 return
-
-    async def _report_health(self) -> None:
-        while True:
-            serving = self.registry.serving
-            await self._grpc.set_serving(serving, *_NEEDS_NODES)
-            while self.registry.serving == serving:
-                await self.registry.changed()
-
-
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # signals belong to whoever runs the coordinator

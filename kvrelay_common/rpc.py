@@ -275,6 +275,11 @@ class RpcServer:
         await self.set_serving(False, *unready)
         await self._server.start()
 
+    async def start_with_fallback(self, fallback: grpc.GenericRpcHandler) -> None:
+        """`fallback` gets the calls of every service that was not added, health and reflection included."""
+        self._server.add_generic_rpc_handlers((fallback,))
+        await self._server.start()
+
     async def set_serving(self, serving: bool, *services: str) -> None:
         """The empty name stands for the server as a whole."""
         states = health_pb2.HealthCheckResponse

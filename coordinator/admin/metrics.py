@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+import psutil
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import Metric, ProcessCollector, generate_latest
@@ -69,7 +71,7 @@ class _Scrape:
     def __init__(self, monitor: Monitor, model_name: str, autoscaler: Autoscaler | None, load: _Load) -> None:
         monitor.catch_up()
         self._families = [*_of_cluster(monitor, model_name), *_of_nodes(monitor), *_of_autoscaler(autoscaler)]
-        self._families += [*load.collect(), *_of_teams(monitor)]
+        self._families += [*load.collect(), *_of_teams(monitor), *_of_api_servers(monitor)]
         self._teams = list(monitor.timelines.usage.items())
         self._node_counters = list(monitor.counters)
         self._coordinator = monitor.counters.coordinator
@@ -241,6 +243,29 @@ def _of_teams(monitor: Monitor) -> Iterator[Metric]:
             for kind in ("prompt", "cached", "generated")
         ),
     )
+
+
+def _of_api_servers(monitor: Monitor) -> Iterator[Metric]:
+    servers = [((each.name,), each) for each in monitor.api_servers]
+    cpu, memory = [], []
+    for name, server in servers:
+        with contextlib.suppress(psutil.Error):  # it may have died just now
+            if server.pid:
+                process = psutil.Process(server.pid)
+                cpu.append((name, sum(process.cpu_times()[:2])))
+                memory.append((name, process.memory_info().rss))
+    label = ("server",)
+    yield _gauge(
+        "api_server_up", "1 while it serves.", label, ((name, bool(each.pid)) for name, each in servers)
+    )
+    yield _counter(
+        "api_server_restarts",
+        "Times that it was lost.",
+        label,
+        ((name, each.restarts) for name, each in servers),
+    )
+    yield _counter("api_server_cpu_seconds", "Its process's processor time.", label, cpu)
+    yield _gauge("api_server_memory_bytes", "Its process's resident memory.", label, memory)
 
 
 def _of_autoscaler(autoscaler: Autoscaler | None) -> Iterator[Metric]:

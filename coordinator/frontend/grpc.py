@@ -13,6 +13,7 @@ from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.frontend.write_limiter import WriteLimiter
 from kvrelay_proto.v1 import inference_pb2
 
+INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
 # grpc.aio carries about 8,000 messages a second, in a Python client as well as here.
 _WRITES_PER_SECOND = 7000
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from coordinator.frontend.http.direct_writes import DirectHttpProtocol
 from kvrelay_common.tls import Identity
 
 # Longer than clients keep an idle connection, or one could be closed just as it is reused.
@@ -41,7 +42,9 @@ class HttpListener:
         options: dict[str, Any] = {"lifespan": "off", "ws": "none", "timeout_keep_alive": _KEEP_ALIVE_SECONDS}
         if identity:
             options |= {"ssl_certfile": str(identity.certificate), "ssl_keyfile": str(identity.key)}
-        self._server = _Server(uvicorn.Config(self, log_config=None, access_log=False, **options))
+        self._server = _Server(
+            uvicorn.Config(self, http=DirectHttpProtocol, log_config=None, access_log=False, **options)
+        )
 
     async def start(self) -> None:
         self._task = asyncio.create_task(self._server.serve([self._socket]))

@@ -48,6 +48,13 @@ class NodeSample:
     link_bytes: Counter[tuple[str, str]]  # by source and reader
 
 
+@dataclass(slots=True)
+class ApiServerStatus:
+    name: str
+    pid: int = 0  # 0 unless it serves
+    restarts: int = 0
+
+
 class Monitor:
     def __init__(
         self, registry: NodeRegistry, ttft_slo_ms: float, itl_slo_ms: float, split: str = "auto"
@@ -60,6 +67,7 @@ class Monitor:
         self.history = History()
         self.node_samples: deque[NodeSample] = deque(maxlen=WINDOW_SAMPLES)
         self.events = Events()
+        self.api_servers: list[ApiServerStatus] = []
         self.outcomes = dict.fromkeys(outcomes.USUAL, 0)
         self.losses = dict.fromkeys(POOLS, 0)
         self._followed: dict[NodeClient, _Followed] = {}

@@ -35,6 +35,9 @@ _SUITES = (
     "ray",
     "fleet",
     "coordinator",
+    "frontend",
+    "dispatcher",
+    "gaps",
     "datadist",
     "manual",
     "transports",
@@ -88,10 +91,14 @@ def bench(
         float,
         typer.Option(min=1, max=16, help="Tokens a step that the speculation suite forces on dummy weights."),
     ] = 3.0,
-    streams: Annotated[int, typer.Option(min=1, max=2048, help="Streams in the coordinator suite.")] = 256,
+    streams: Annotated[
+        int, typer.Option(min=1, max=4096, help="Streams in the coordinator and frontend suites.")
+    ] = 256,
     stream_rate: Annotated[float, typer.Option(min=1, max=1000, help="Tokens a second in each.")] = 60.0,
     seconds: Annotated[float, typer.Option(min=0.1, max=600, help="How long they all run together.")] = 10.0,
-    fleet_nodes: Annotated[int, typer.Option(min=2, max=1024, help="Nodes in the fleet suite.")] = 256,
+    fleet_nodes: Annotated[
+        int, typer.Option(min=2, max=1024, help="Nodes in the fleet and dispatcher suites.")
+    ] = 256,
     ray_address: Annotated[
         str, typer.Option(envvar="KVRELAY_RAY_ADDRESS", help="For the ray suite: Ray on this machine alone.")
     ] = "auto",

@@ -16,8 +16,8 @@ from kvrelay_common.settings.cluster import SECRET_SETTINGS, ClusterSettings, as
 from kvrelay_common.tls import Identity
 from kvrelay_proto.errors import StartupError
 
-# An embedded cluster takes free ports and logs little, so that it does not disturb its program.
-_DEFAULTS = {"port": 0, "grpc_port": 0, "log_level": "warning"}
+# An embedded cluster takes free ports, logs little and starts few processes, to leave its program be.
+_DEFAULTS = {"port": 0, "grpc_port": 0, "api_server_count": 1, "log_level": "warning"}
 
 
 class EmbeddedCluster:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvrelay.launch.api_server_process import api_server_launcher
 from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.local_nodes import LocalNodes
 from kvrelay.launch.placement import node_devices, plan_nodes, pool_sizes, usable_gpus
@@ -18,6 +19,7 @@ from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import StartupError
 
 if TYPE_CHECKING:
+    from coordinator.frontend.listeners import HeldPorts
     from coordinator.server import Coordinator
 
 
@@ -31,11 +33,11 @@ def check_coordinator(settings: ClusterSettings) -> None:
     listen(settings.host, settings.grpc_port, "--grpc-port").close()
 
 
-def make_coordinator(settings: ClusterSettings, folder: Path) -> Coordinator:
+def make_coordinator(settings: ClusterSettings, folder: Path, ports: HeldPorts | None = None) -> Coordinator:
     with lasting_imports():
         from coordinator.server import Coordinator
 
-    return Coordinator(folder, settings)
+    return Coordinator(folder, settings, ports, api_server_launcher(settings))
 
 
 async def until_terminated(coordinator: Coordinator) -> None:

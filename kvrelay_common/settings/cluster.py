@@ -77,7 +77,8 @@ SETTING_ORDER = """
     enable_lora lora_modules allowed_lora_dirs max_loras max_lora_rank max_cpu_loras lora_target_modules
     host_cache_gib disk_cache_dir disk_cache_gib
     kv_transport lease_seconds profiler_dir node_wait_seconds
-    drain_seconds stall_seconds max_restarts host port grpc_port port_range log_level log_format
+    drain_seconds stall_seconds max_restarts host port grpc_port api_server_count port_range
+    log_level log_format
     otlp_traces_endpoint cluster_token extra_cluster_tokens api_key tenants admin_key extra_admin_keys
     tls_dir ssl_certfile ssl_keyfile ssl_ca_certs
     ray_address deployment detach coordinators coordinator_resources
@@ -222,6 +223,12 @@ class ClusterSettings(EngineSection, NodeSection, ServerSection, AutoscalerSecti
     )
     port: int = Field(default=8000, ge=0, le=65535, description="The HTTP port. 0 takes a free one.")
     grpc_port: int = Field(default=50051, ge=0, le=65535, description="The gRPC port. 0 takes a free one.")
+    api_server_count: int | None = Field(
+        default=None,
+        ge=1,
+        le=64,
+        description="Processes that serve the API; 1 is the coordinator's own. Default: cores / 3, up to 8.",
+    )
     port_range: types.PortRange = Field(
         default=None, description="The ports that nodes take, as FIRST-LAST. Default: any."
     )

@@ -108,7 +108,6 @@ _OPTIONS = (
         "node_rank master_addr master_port", (), "Give it to `kvrelay node`, on each of the node's hosts."
     )
     | _options("headless", _OFF, "Run `kvrelay node --join`.")
-    | _options("api_server_count", (1,), "Use --coordinators on Ray, or start several `kvrelay coordinator`.")
     | _options("device_ids", (), "Set CUDA_VISIBLE_DEVICES.")
     | _options("device_memory_utilization", (), "Use --gpu-memory-utilization.")
     | _options("kv_transfer_config kv_events_config", (), _BUILT_IN_SPLIT)

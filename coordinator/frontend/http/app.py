@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import functools
+from collections.abc import Sequence
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.responses import JSONResponse
 
+from coordinator.access import Access
 from coordinator.bad_input import quoted
 from coordinator.frontend.http import reply_schemas
 from coordinator.frontend.http.anthropic.routes import anthropic_routes
+from coordinator.frontend.http.auth import AuthMiddleware
+from coordinator.frontend.http.cors import InferenceCorsMiddleware
 from coordinator.frontend.http.errors import ErrorResponse, validation_error
 from coordinator.frontend.http.middleware import RequestMiddleware
 from coordinator.frontend.http.openai.routes import OpenAIRoutes
@@ -68,3 +73,9 @@ def create_app(processor: RequestProcessor) -> FastAPI:
         return ErrorResponse(RelayError(reason, message), error.status_code, error.headers)
 
     return app
+
+
+def guard(app: FastAPI, access: Access, allowed_origins: Sequence[str]) -> None:
+    app.user_middleware.append(Middleware(AuthMiddleware, access))  # last, so that refusals have ids
+    if allowed_origins:  # first, so that a page can read refusals too
+        app.add_middleware(InferenceCorsMiddleware, allowed_origins)

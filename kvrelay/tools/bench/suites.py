@@ -16,6 +16,7 @@ from kvrelay.tools.bench import (
     engine,
     experts,
     fp8,
+    gaps,
     grammars,
     ray_overhead,
     recovery,
@@ -25,6 +26,7 @@ from kvrelay.tools.bench import (
 )
 from kvrelay.tools.bench.coordinator import suite as coordinator
 from kvrelay.tools.bench.figures import Figure
+from kvrelay.tools.bench.fleet import serving
 from kvrelay.tools.bench.kernels.cases import Case
 from kvrelay.tools.bench.load import LoadPlan, LoadSuites
 from kvrelay.tools.bench.manual import manual_decoding
@@ -135,6 +137,13 @@ class BenchRun:
         if "coordinator" in suites:
             for figure in await coordinator.run(harness, self.load):
                 yield figure
+        if "frontend" in suites:
+            for figure in await serving.frontend(harness, self.load):
+                yield figure
+        if "dispatcher" in suites:
+            yield await serving.dispatcher(harness, self.fleet_nodes, self.load)
+        if "gaps" in suites:
+            yield await gaps.figure(harness, *(gaps.GPU_LOAD if on_gpu else gaps.CPU_LOAD))
         if "datadist" in suites:
             self.announce("pulling blocks")
             from kvrelay.tools.bench import datadist  # it loads torch

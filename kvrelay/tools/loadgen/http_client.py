@@ -121,16 +121,30 @@ def check_usage(request: TraceRequest, timing: Timing, shares_prefixes: bool = F
 
 
 async def _read_events(content: aiohttp.StreamReader, timing: Timing) -> None:
-    unread = b""
+    events = EventReader(timing)
     async for data in content.iter_any():
-        *lines, unread = (unread + data).split(b"\n")
+        events.feed(data, time.perf_counter())
+        if timing.error:
+            return
+    events.end()
+
+
+class EventReader:
+    """Fills a timing from the bytes of a stream."""
+
+    def __init__(self, timing: Timing) -> None:
+        self._timing = timing
+        self._unread = b""
+
+    def feed(self, data: bytes, arrived_at: float) -> None:
+        *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
-            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                _record_event(time.perf_counter(), json.loads(line[5:]), timing)
-                if timing.error:
-                    return
-    if not timing.finish_reason:
-        timing.error = "the stream ended without a finish_reason."
+            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]" and not self._timing.error:
+                _record_event(arrived_at, json.loads(line[5:]), self._timing)
+
+    def end(self) -> None:
+        if not (self._timing.finish_reason or self._timing.error):
+            self._timing.error = "the stream ended without a finish_reason."
 
 
 def _record_event(now: float, event: dict[str, Any], timing: Timing) -> None:
@@ -146,6 +160,7 @@ def _record_event(now: float, event: dict[str, Any], timing: Timing) -> None:
         if timing.output and (token_ids := choice.get("token_ids")) is not None:
             timing.output.token_ids += token_ids
             timing.arrivals += [now] * len(token_ids)
+            timing.chunks += bool(token_ids)
         # A chunk that only opens a chat, ends the stream or follows its end brings no token.
         elif text or not (is_chat or (timing.finish_reason and timing.arrivals)):
             timing.arrivals.append(now)

@@ -1,4 +1,4 @@
-"""Spreads an open-loop load over several client processes, for rates that one event loop cannot time.
+"""Spreads a load over several client processes, for rates that one event loop cannot time.
 
 Run as a module, this is one such process.
 """
@@ -17,9 +17,10 @@ from typing import Any
 
 from kvrelay.launch.child import Child, Parent, Report
 from kvrelay.launch.process import run_until_signal, settle_in
-from kvrelay.tools.loadgen.driver import open_loop
+from kvrelay.tools.loadgen.driver import closed_loop, open_loop
 from kvrelay.tools.loadgen.grpc_client import connect_grpc
 from kvrelay.tools.loadgen.http_client import connect_http
+from kvrelay.tools.loadgen.recording_client import Recording, record
 from kvrelay.tools.loadgen.timing import BenchError, Output, Timing
 from kvrelay_common.client_access import ClientAccess
 from kvrelay_proto.v1.inference_pb2 import GenerateRequest
@@ -35,6 +36,8 @@ class Endpoint:
 
     address: str
     http_path: str | None = None  # None for gRPC
+    # Client processes then only record HTTP replies until the run is over.
+    parses_later: bool = False
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Send]:
@@ -60,15 +63,21 @@ class ClientProcesses:
     @classmethod
     @contextlib.asynccontextmanager
     async def start(
-        cls, endpoint: Endpoint, schedule: Sequence[tuple[float, JsonRequest]], count: int
+        cls, endpoint: Endpoint, schedule: Sequence[tuple[float, JsonRequest]], count: int, users: int = 0
     ) -> AsyncIterator[ClientProcesses]:
-        """`schedule` has each request's time, in seconds after `run` is called."""
+        """`schedule` has each request's time, in seconds after `run` is called.
+
+        With `users`, that many requests are kept in flight instead.
+        """
         with contextlib.ExitStack() as stack:
             children = []
-            for index in range(min(count, len(schedule))):
-                orders = {"endpoint": asdict(endpoint), "schedule": schedule[index::count]}
+            count = min(count, len(schedule), users or count)
+            for index in range(count):
+                orders = {"endpoint": asdict(endpoint), "users": len(range(index, users, count))}
                 children.append(Child("kvrelay.tools.loadgen.processes", orders))
                 stack.callback(children[-1].stop)
+            for index, child in enumerate(children):  # orders are read too slowly to hold it
+                child.tell({"schedule": schedule[index::count]})
             processes = cls(children)
             await processes._next_reports()
             yield processes
@@ -100,26 +109,42 @@ class ClientProcesses:
 async def _serve(parent: Parent) -> None:
     loop, messages = asyncio.get_running_loop(), asyncio.Queue[Report]()
     parent.when_gone(lambda: os._exit(0), lambda told: loop.call_soon_threadsafe(messages.put_nowait, told))
-    async with Endpoint(**parent.orders["endpoint"]).connect() as send:
+    endpoint, schedule = Endpoint(**parent.orders["endpoint"]), (await messages.get())["schedule"]
+    results: dict[int, Timing | Recording] = {}
+    async with endpoint.connect() as send:
+
+        async def send_one(place: int) -> None:
+            path, request = endpoint.http_path or "", schedule[place][1]
+            results[place] = await (
+                record(endpoint.address, path, request) if endpoint.parses_later else send(request)
+            )
+
         settle_in()
         gc.disable()  # a pause of the client's would count as the server's
         parent.report(ready=True)
         began = (await messages.get())["began"]
         try:
-            schedule = ((began + offset, request) for offset, request in parent.orders["schedule"])
-            timings, _ = await open_loop(schedule, send)
+            if users := parent.orders["users"]:
+                await closed_loop(range(len(schedule)), send_one, users)
+            else:
+                await open_loop(
+                    ((began + offset, place) for place, (offset, _) in enumerate(schedule)), send_one
+                )
         except BenchError as error:
             parent.report(error=str(error))
             return
         parent.report(finished=True)
         await messages.get()
-        parent.report(timings=[_as_json(timing) for timing in timings])
+        parent.report(timings=[_as_json(results.pop(place)) for place in range(len(schedule))])
 
 
-def _as_json(timing: Timing) -> dict[str, Any]:
+def _as_json(result: Timing | Recording) -> dict[str, Any]:
+    timing = result.timing() if isinstance(result, Recording) else result
     assert timing.output
     output = {"text": timing.output.text, "token_ids": timing.output.token_ids}
-    return {"sent_at": timing.sent_at, "arrivals": timing.arrivals, "error": timing.error, "output": output}
+    return {name: getattr(timing, name) for name in ("sent_at", "arrivals", "chunks", "error")} | {
+        "output": output
+    }
 
 
 def main() -> None:

@@ -36,6 +36,7 @@ class Timing:
     finish_reason: str | None = None
     route: Route = field(default_factory=Route)  # over gRPC only
     output: Output | None = None  # filled only if the caller gives one
+    chunks: int = 0  # that had token ids, over HTTP
 
     @property
     def first_token_seconds(self) -> float:

@@ -56,7 +56,7 @@ async def test_a_timeout_in_a_slowed_hand_off(lab):
 async def test_a_timeout_while_a_grammar_is_compiled(lab, monkeypatch):
     await lab.start_coordinator()
     await lab.node("decode")
-    processor = lab.coordinator._processor
+    processor = lab.coordinator.processor
     monkeypatch.setattr(processor._grammars, "compile", lambda *_: asyncio.Event().wait())
     status, _ = await post(lab, COMPLETION, timeout=0.05, stream=True, guided_regex="a+")
     assert (status, processor.live_requests) == (504, 0)

@@ -88,5 +88,5 @@ async def test_a_late_refusal_still_comes_before_the_stream(lab):
     await lab.pair(max_num_seqs=2)
     HeldLink(lab.coordinator.dispatcher)
     with refused(Reason.BAD_REQUEST, "Lower n"):
-        await lab.coordinator._processor.start(greedy_request(random_prompt(20, 0), 4, n=3), is_streamed=True)
+        await lab.coordinator.processor.start(greedy_request(random_prompt(20, 0), 4, n=3), is_streamed=True)
     assert [each.outcome for each in lab.coordinator.monitor.timelines.recent] == ["bad_request"]

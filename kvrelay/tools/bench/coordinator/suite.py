@@ -243,7 +243,7 @@ class _Bench:
         load = self._load
         streams = [next(self._streams) for _ in range(load.streams)]
         schedule = [
-            (load.ramp_seconds * place / load.streams, _request(protocol, stream, load.length))
+            (load.ramp_seconds * place / load.streams, stream_request(protocol, stream, load.length))
             for place, stream in enumerate(streams)
         ]
         async with ClientProcesses.start(
@@ -272,7 +272,7 @@ class _Bench:
         async def take_turn(send: Send) -> float:
             add("user", _TURN_TOKENS // 2)
             stream, before = next(self._streams), sum(self.coordinator.cpu_times()[:2])
-            request = _request("chat", stream, 2) | {"messages": messages, "return_token_ids": False}
+            request = stream_request("chat", stream, 2) | {"messages": messages, "return_token_ids": False}
             if error := (await send(request)).error:
                 raise BenchError(f"a turn failed: {error}")
             add("assistant", _TURN_TOKENS // 2)
@@ -316,7 +316,7 @@ class _Bench:
     async def _time_coordinator(self, protocol: str, send: Send) -> float:
         stream = next(self._streams)
         # Two tokens, because a request for one is never handed over.
-        timing = await send(_request(protocol, stream, 2))
+        timing = await send(stream_request(protocol, stream, 2))
         check_output(timing, self._script.output(stream, 2))
         return timing.first_token_seconds
 
@@ -350,7 +350,7 @@ class _Bench:
         costs.update({name: max(0.0, (now - before[name]) / elapsed) for name, now in cpu_seconds().items()})
 
 
-def _request(protocol: str, stream: int, length: int) -> JsonRequest:
+def stream_request(protocol: str, stream: int, length: int) -> JsonRequest:
     """The seed tells the mock node which stream this is."""
     sampling = {"max_tokens": length, "seed": stream, "ignore_eos": True}
     if protocol not in _HTTP_PATHS:

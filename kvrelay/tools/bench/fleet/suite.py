@@ -37,7 +37,7 @@ async def run(harness: Harness, count: int, seconds: float) -> list[Figure]:
         orders = {
             "folder": str(folder),
             "coordinator": coordinator.grpc_address,
-            "count": count,
+            "roles": [("decode", "prompt")[index % 2] for index in range(count)],
             "keys": keys,
         }
         # Stopped last, so that the coordinator does not unlink every pair on its way out.

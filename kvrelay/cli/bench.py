@@ -49,6 +49,7 @@ _SUITES = (
     "tiers",
     "teams",
     "speculation",
+    "lora",
     "kernels",
 )
 _LOAD_REQUESTS = 100
@@ -130,7 +131,7 @@ def bench(
 
     named = {"decode": batch or context, "prefill": prompt_len}
     chosen = _choose(suites or [suite for suite, given in named.items() if given], trace, load)
-    if "speculation" in chosen or ("recovery" in chosen and not batch):
+    if chosen & {"speculation", "lora"} or ("recovery" in chosen and not batch):
         del named["decode"]
     if unused := [suite for suite, given in named.items() if given and suite not in chosen]:
         flags = "--batch and --context are" if unused[0] == "decode" else "--prompt-len is"

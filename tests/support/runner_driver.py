@@ -32,6 +32,7 @@ class Request:
     sampling: SamplingSpec = field(default_factory=lambda: WITH_LOGITS)
     choice: int = 0
     resumed: Sequence[int] = ()  # tokens that were generated elsewhere
+    adapter_slot: int = -1
 
     tokens: list[int] = field(default_factory=list)
     logits: list[torch.Tensor] = field(default_factory=list)
@@ -90,7 +91,14 @@ def generate(runner: ModelRunner, requests: list[Request], chunk: int | None = N
                 running[slot] = request
                 tokens = [*request.prompt, *request.resumed]
                 plan.loads.append(
-                    SlotLoad(slot, tokens, len(request.prompt), request.sampling, request.choice)
+                    SlotLoad(
+                        slot,
+                        tokens,
+                        len(request.prompt),
+                        request.sampling,
+                        request.choice,
+                        request.adapter_slot,
+                    )
                 )
             _add_rows(plan, runner, running, free_blocks, chunk or runner.max_num_batched_tokens)
             plan.masks = functools.partial(_masks, runner, [running[s] for s in plan.sample_slots], in_flight)

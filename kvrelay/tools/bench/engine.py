@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import itertools
 import statistics
 import time
 from collections.abc import Sequence
@@ -196,12 +197,22 @@ def _experts_a_layer(samples: dict[float, ExpertUse], timings: list[Timing]) -> 
 
 
 async def decode_batch(
-    client: GrpcClient, sizes: Sizes, floor: Floor | None, batch: int = 0, sampled: bool = False
+    client: GrpcClient,
+    sizes: Sizes,
+    floor: Floor | None,
+    batch: int = 0,
+    sampled: bool = False,
+    models: Sequence[str] = (),
 ) -> Figure:
-    """Times the stretch in which every stream is decoding and their mean context passes the given one."""
+    """Times the stretch in which every stream is decoding and their mean context passes the given one.
+
+    The streams take turns at the LoRA adapters that `models` names.
+    """
     batch, context, lead = batch or sizes.batch, sizes.context, sizes.lead
     reach, experts = min(_REACH, context // 18), None
     requests = [client.request(*sizes.lengths(batch)) for _ in range(batch)]
+    for request, model in zip(requests, itertools.cycle(models)):
+        request.model = model
     for request in requests if sampled else ():
         request.sampling.MergeFrom(type(request.sampling)(**_SAMPLED))
     if floor and floor.expert_bytes:

@@ -18,6 +18,7 @@ from kvrelay.tools.bench import (
     fp8,
     gaps,
     grammars,
+    lora,
     ray_overhead,
     recovery,
     scaling,
@@ -100,6 +101,11 @@ class BenchRun:
         if "teams" in suites:
             shape = teams.GPU_LOAD if on_gpu else teams.CPU_LOAD
             async for figure in teams.figures(harness, shape, self.load.seconds):
+                yield figure
+        if "lora" in suites:
+            load = lora.GPU_LOAD if on_gpu else lora.CPU_LOAD
+            load = load._replace(streams=max(self.cases.batches, default=load.streams))
+            async for figure in lora.figures(harness, table.sizes, load):
                 yield figure
         if "quality" in suites:
             from kvrelay.tools.bench import quality  # it loads torch

@@ -18,6 +18,7 @@ from tests.support.kernels.draft_cases import DraftCases
 from tests.support.kernels.expert_cases import ExpertCases
 from tests.support.kernels.latent_cases import LatentCases
 from tests.support.kernels.linear_cases import LinearCases
+from tests.support.kernels.lora_cases import LoraCases
 from tests.support.kernels.recurrent_cases import RecurrentCases
 from tests.support.kernels.triton_cases import TritonCases
 from tests.support.kernels.window_cases import WindowCases
@@ -81,7 +82,13 @@ class InterpretedDevice(CpuDevice):
         return UnpreparedForwardPass(self, model, pool, tables, max_tokens, kinds, graphs=False)
 
 
-class TestInterpreted(TritonCases, ExpertCases, RecurrentCases, WindowCases, LatentCases, DraftCases):
+class TestInterpreted(
+    TritonCases, ExpertCases, RecurrentCases, WindowCases, LatentCases, DraftCases, LoraCases
+):
+    @pytest.fixture
+    def device(self):
+        return "cpu"
+
     @pytest.fixture
     def open_triton(self, monkeypatch):
         # An idle program costs the interpreter milliseconds, so have fewer of them.

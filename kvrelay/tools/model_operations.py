@@ -12,6 +12,7 @@ from node_runtime.kv_cache.spec import AttentionSpec, CacheLayer, IndexerSpec, L
 from node_runtime.models.base import AttentionLayer
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.checkpoint import DummyCheckpoint
+from node_runtime.models.drafters.mtp import MtpHead
 from node_runtime.models.hybrid_config import RecurrentLayer
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.latent_config import LatentLayer
@@ -79,6 +80,9 @@ class ModelOperations:
         self.embedding_bytes = embeddings.weight_bytes
         self.layers = [self._of_layer(layer) for layer in model.layers]
 
+    def mtp_head(self) -> tuple[int, list[CacheLayer]]:
+        return mtp_head_sizes(self.model, self._loader)
+
     def _of_layer(self, outer: Layer) -> LayerOperations:
         found, heads = LayerOperations(), len(self.model.shard.query_heads)
         for layer in outer.walk():
@@ -141,6 +145,15 @@ def without_weights(architecture: FusedArchitecture, tensor_parallel_size: int, 
     if fp8_kv:
         declare_fp8_cache(model.cache_layers)
     return model
+
+
+def mtp_head_sizes(model: CausalLM, loader: WeightLoader) -> tuple[int, list[CacheLayer]]:
+    """The bytes of its weights on this rank, and its cache layers, which follow the model's."""
+    head = MtpHead(model)
+    caches = head.cache_layers()
+    for index, layer in enumerate(caches, len(model.cache_layers)):
+        layer.index = index
+    return head.weight_bytes(loader), caches
 
 
 def declare_fp8_cache(layers: Iterable[CacheLayer]) -> None:

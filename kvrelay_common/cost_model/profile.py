@@ -52,6 +52,8 @@ class CostProfile(BaseModel):
     costs: CostModel
     # The part of each of curve_seconds that replicas share, which goes with the mean of their tokens.
     shared_seconds: tuple[float, ...] = ()
+    # If it is priced with an MTP head: the same node beside a pool that can have none. It is never stored.
+    without_mtp: CostProfile | None = Field(default=None, exclude=True)
 
     @property
     def groups(self) -> tuple[GroupSize, ...]:
@@ -70,6 +72,14 @@ class CostProfile(BaseModel):
     def in_lockstep(self) -> bool:
         """Whether the replicas step together, as those that share experts do."""
         return self.parallel.data > 1 and bool(self.shared_seconds or self.costs.expert_share)
+
+    @property
+    def block_bytes(self) -> int:
+        """On all of a replica's ranks. Groups share the pool's blocks, so the largest sets their size."""
+        return max(
+            group.token_bytes * self.block_size or group.state_bytes // group.state_blocks
+            for group in self.groups
+        )
 
     @property
     def tokens_held(self) -> int:

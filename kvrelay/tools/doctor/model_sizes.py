@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from kvrelay.tools.model_operations import declare_fp8_cache
+from kvrelay.tools.model_operations import declare_fp8_cache, mtp_head_sizes
 from kvrelay_common.cache_sizes import CacheSizes
 from node_runtime.kv_cache.spec import CacheLayer
 from node_runtime.models.base import Model
 from node_runtime.models.checkpoint import DummyCheckpoint
-from node_runtime.models.drafters.mtp import MtpHead
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_scales import scaled_layers
 from node_runtime.models.loader import WeightLoader
@@ -69,10 +68,7 @@ def rank_sizes(architecture: Architecture, engine: EngineSettings, dtype: str) -
         quantization = architecture.quantization(engine.quantization)
         loader = WeightLoader(_no_checkpoint(), Kernels(), getattr(torch, dtype), _META, quantization)
         if expects_mtp_head(architecture, engine):
-            head = MtpHead(fused)
-            mtp_bytes, mtp_caches = head.weight_bytes(loader), head.cache_layers()
-            for index, layer in enumerate(mtp_caches, len(fused.cache_layers)):
-                layer.index = index
+            mtp_bytes, mtp_caches = mtp_head_sizes(fused, loader)
         weight_bytes = stage.weight_bytes(loader) + mtp_bytes
     else:
         model = trial_without_weights(architecture, getattr(torch, dtype))

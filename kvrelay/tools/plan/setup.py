@@ -144,6 +144,8 @@ class Conditions:
         self, asked: Workload, decode: CostProfile, prompt: CostProfile | None = None
     ) -> tuple[Setup, Workload]:
         """Also gives the requests that a node could finish."""
+        if prompt and not (prompt.without_mtp and decode.without_mtp):  # the pools' caches must agree
+            decode, prompt = decode.without_mtp or decode, prompt.without_mtp or prompt
         profiles = [decode, prompt] if prompt else [decode]
         longest = min(each.max_model_len for each in profiles)
         if self.max_model_len and self.max_model_len > longest:

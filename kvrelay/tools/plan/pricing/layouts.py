@@ -8,18 +8,22 @@ from collections.abc import Iterator
 
 from kvrelay.tools.doctor.model_source import configuration_folder
 from kvrelay.tools.gpus import WORKING_BYTES
-from kvrelay.tools.model_operations import ModelOperations, without_weights
+from kvrelay.tools.model_operations import ModelOperations, declare_fp8_cache, without_weights
 from kvrelay.tools.plan.pricing.rates import GPUS_A_HOST, Rates
 from kvrelay.tools.plan.pricing.step_costs import StagePrices
 from kvrelay_common.cost_model.cache_shape import group_sizes, read_limits
 from kvrelay_common.cost_model.profile import CostProfile
 from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings.cluster import ClusterSettings
+from kvrelay_common.settings.sections import layout_values
 from kvrelay_proto.errors import Reason, RelayError, StartupError
 from kvrelay_proto.layout import token_bytes
+from kvrelay_proto.v1.node_pb2 import KvLayout
+from node_runtime.kv_cache.groups import PoolPlan
 from node_runtime.models.registry import FusedArchitecture, resolve_architecture
 from node_runtime.models.shard import Shard
 from node_runtime.worker.model_loader import LoadedModel
+from node_runtime.worker.speculation.loading import expects_mtp_head
 
 _TENSOR_SIZES, _PIPELINE_SIZES, _DATA_SIZES = (1, 2, 4, 8, 16), (2, 4), (2, 4, 8, 16, 32, 64)
 _MOST_RANKS = 64
@@ -75,22 +79,36 @@ class LayoutPricer:
     def __init__(
         self, architecture: FusedArchitecture, settings: ClusterSettings, rates: Rates, tensor: int = 1
     ) -> None:
-        self._settings, self._rates, self._config = settings, rates, architecture.config
-        dtype = "float16" if self._config.saved_dtype == "float16" else "bfloat16"
+        self._architecture, self._settings, self._rates = architecture, settings, rates
+        dtype = "float16" if architecture.config.saved_dtype == "float16" else "bfloat16"
         model = without_weights(architecture, tensor, settings.kv_cache_dtype == "fp8")
         self._operations = ModelOperations(model, dtype, architecture.quantization(settings.quantization))
-        self._pool, self._kv = LoadedModel(model, "", 0, dtype).describe_cache(_BLOCK_SIZE, "")
+        self._model = LoadedModel(model, "", 0, dtype)
+        self._cache = self._model.describe_cache(_BLOCK_SIZE, "")
 
     def profile(self, layout: ParallelLayout) -> CostProfile:
+        """With the MTP head that such a node loads by default."""
+        plain, settings = self._priced(layout, *self._cache), self._settings
+        if not expects_mtp_head(self._architecture, settings.replace(**layout_values(layout))):
+            return plain
+        head_bytes, caches = self._operations.mtp_head()
+        if settings.kv_cache_dtype == "fp8":
+            declare_fp8_cache(caches)
+        cache = dataclasses.replace(self._model, drafter_caches=caches).describe_cache(_BLOCK_SIZE, "")
+        return self._priced(layout, *cache, head_bytes).model_copy(update={"without_mtp": plain})
+
+    def _priced(
+        self, layout: ParallelLayout, pool: PoolPlan, kv: KvLayout, mtp_bytes: int = 0
+    ) -> CostProfile:
         layout.check_hosts()
-        settings, config, gpu = self._settings, self._config, self._rates.gpu
+        settings, config, gpu = self._settings, self._architecture.config, self._rates.gpu
         layers = Shard.in_layout(config, layout).stages
         stages = [StagePrices(self._operations, each, layout, self._rates) for each in layers]
         slowest = max(stages, key=lambda stage: stage.seconds(_MAX_NUM_SEQS))
-        weights = max(stage.weight_bytes for stage in stages)
+        weights = max(stage.weight_bytes for stage in stages) + mtp_bytes
         room = gpu.memory_bytes * settings.gpu_memory_utilization - weights - WORKING_BYTES
         room -= _COLLECTIVE_BYTES * (layout.ranks > 1)
-        block_bytes = self._pool.block_bytes * max(map(len, layers)) / config.layers
+        block_bytes = pool.block_bytes * max(map(len, layers)) / config.layers
         return CostProfile(
             model=settings.model,
             hardware=gpu.name,
@@ -102,15 +120,15 @@ class LayoutPricer:
             weight_bytes=weights,
             block_size=_BLOCK_SIZE,
             kv_blocks=max(1, int(room / block_bytes)),
-            kv_bytes_per_token=max(1, token_bytes(self._kv)),
-            cache_groups=group_sizes(self._kv),
+            kv_bytes_per_token=max(1, token_bytes(kv)),
+            cache_groups=group_sizes(kv),
             max_model_len=config.max_positions,
             max_num_seqs=_MAX_NUM_SEQS,
             step_tokens=_STEP_TOKENS,
             pipeline_depth=_STEPS_IN_FLIGHT,
             request_seconds=_REQUEST_SECONDS,
             turnaround_seconds=_PIPELINE_TURNAROUND_SECONDS * (layout.pipeline > 1),
-            costs=slowest.cost_model(read_limits(self._kv)),
+            costs=slowest.cost_model(read_limits(kv)),
             shared_seconds=slowest.shared_seconds(),
         )
 

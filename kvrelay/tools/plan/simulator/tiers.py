@@ -63,10 +63,7 @@ class SimulatedTiers:
         clock: Clock,
     ) -> None:
         self._scheduler, self._view, self._disk, self._clock = scheduler, view, disk, clock
-        self._block_bytes = size = max(
-            group.token_bytes * profile.block_size or group.state_bytes // group.state_blocks
-            for group in profile.groups
-        )
+        self._block_bytes = size = profile.block_bytes
         kv_cache = scheduler.kv_cache
         batch_blocks = max(1, _DISK_BATCH_BYTES // size, kv_cache.sizes.state_blocks) if disk else 0
         self._tiers = kv_cache.add_tiers(host_bytes >= size, batch_blocks)

@@ -36,6 +36,7 @@ Model = Annotated[
 Gpu = Annotated[str | None, typer.Option(help="With --model: h100, which is the default, or h200.")]
 Quantization = Annotated[str | None, typer.Option(help="With --model: as for `kvrelay serve`.")]
 KvCacheDtype = Annotated[str | None, typer.Option(help="With --model: auto or fp8.")]
+HfOverrides = Annotated[str | None, typer.Option(help="With --model: JSON that replaces keys of its config.")]
 SearchPrecision = Annotated[bool, typer.Option(help="With --model: also try FP8 weights and FP8 KV.")]
 Profile = Annotated[
     str | None,

@@ -33,6 +33,7 @@ def plan(
     gpu: options.Gpu = None,
     quantization: options.Quantization = None,
     kv_cache_dtype: options.KvCacheDtype = None,
+    hf_overrides: options.HfOverrides = None,
     search_precision: options.SearchPrecision = False,
     profile: options.Profile = None,
     prompt_profile: options.PromptProfile = None,
@@ -83,6 +84,7 @@ def plan(
         ttft_slo_ms=ttft_slo_ms,
         itl_slo_ms=itl_slo_ms,
         split=split,
+        hf_overrides=hf_overrides,
         prompt_nodes=prompt_nodes,
         decode_nodes=decode_nodes,
     )
@@ -127,6 +129,7 @@ def plan(
         gpu=gpu,
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype,
+        hf_overrides=hf_overrides,
         search_precision=search_precision,
     )
     if gpus and gpus < (least := nodes.fewest_gpus(settings.split)):
@@ -144,7 +147,9 @@ def plan(
             sizer = Sizer(shortlist.split[0], shortlist.workload, settings.split, gpus, announce)
             given = decode_nodes and PoolSizes(prompt_nodes or 0, decode_nodes, settings.split)
             found = Plan(sizer.try_out(given) if given else sizer.size(with_curve=curve), shortlist.workload)
-    report = Report(found, len(asked.requests) - len(found.workload.requests), gpus, fills_gpus)
+    report = Report(
+        found, len(asked.requests) - len(found.workload.requests), gpus, fills_gpus, settings.hf_overrides
+    )
     print(
         json.dumps(report.as_json()) if as_json else "\n".join(as_text(each).plain for each in report.lines())
     )

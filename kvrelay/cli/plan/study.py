@@ -35,6 +35,7 @@ def study(
     gpu: options.Gpu = None,
     quantization: options.Quantization = None,
     kv_cache_dtype: options.KvCacheDtype = None,
+    hf_overrides: options.HfOverrides = None,
     profile: options.Profile = None,
     prompt_profile: options.PromptProfile = None,
     link_gbps: options.LinkGbps = options.DEFAULT_LINK_GBPS,
@@ -74,7 +75,13 @@ def study(
     check_files(output, plot)
     of_model = {"gpu": gpu, "quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
     nodes = options.chosen_nodes(
-        profile, prompt_profile, link_gbps, model, search_precision=False, **of_model
+        profile,
+        prompt_profile,
+        link_gbps,
+        model,
+        search_precision=False,
+        hf_overrides=hf_overrides,
+        **of_model,
     )
     least, most = nodes.fewest_gpus("never" if model else "always"), MOST_NODES * nodes.fewest_gpus("never")
     if not all(least <= each <= most for each in sizes):

@@ -18,6 +18,16 @@ from kvrelay_common.cost_model.token_budget import prompt_node_step
 _MOST_SAMPLES = 2000
 
 
+def prefills_of(requests: Sequence[TraceRequest]) -> list[tuple[int, int]]:
+    """Each prompt's cached and new tokens, if every prefix that has been seen is cached."""
+    prefills, seen = [], set[int]()
+    for each in requests:
+        cached = min(each.piece_tokens * len(seen.intersection(each.piece_ids)), each.prompt_tokens - 1)
+        seen.update(each.piece_ids)
+        prefills.append((cached, each.prompt_tokens - cached))
+    return prefills
+
+
 class Streaming(NamedTuple):
     """A mean request in a full batch."""
 
@@ -35,12 +45,7 @@ class MeanLoad:
 
     @classmethod
     def of(cls, requests: Sequence[TraceRequest]) -> MeanLoad:
-        prefills, seen = [], set[int]()
-        for each in requests:
-            cached = min(each.piece_tokens * len(seen.intersection(each.piece_ids)), each.prompt_tokens - 1)
-            seen.update(each.piece_ids)
-            prefills.append((cached, each.prompt_tokens - cached))
-        prefills.sort(key=lambda prefill: prefill[1])
+        prefills = sorted(prefills_of(requests), key=lambda prefill: prefill[1])
         stride = math.ceil(len(prefills) / _MOST_SAMPLES)
         outputs = sum(each.output_tokens for each in requests)
         reads = sum(each.output_tokens * (each.prompt_tokens + each.output_tokens / 2) for each in requests)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from kvrelay.tools.loadgen.goodput import GoodputSearch
@@ -14,9 +14,7 @@ from kvrelay.tools.plan.simulator.record import Cause, Record
 from kvrelay.tools.plan.simulator.traffic import Loop
 
 # A search gives up this far from its guess.
-_REACH = 32
-# Bursts make goodput noisy, so the search stops only at pools that beat this many on each side.
-_NEIGHBOURS = 2
+REACH = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +25,7 @@ class Probe:
     cause: Cause | None  # of most misses
     cached_share: float
     split_share: float
+    share_on_target: float = 0.0  # when the run was stopped
 
     @classmethod
     def of(cls, record: Record) -> Probe:
@@ -35,6 +34,7 @@ class Probe:
             record.main_cause,
             record.cached_tokens / max(1, record.prompt_tokens),
             record.split_requests / max(1, len(record.first_tokens)),
+            record.share_on_target,
         )
 
 
@@ -44,6 +44,7 @@ class Goodput:
     rate: float  # requests a second; 0 if no rate is low enough
     at_rate: Probe | None
     gives_way: Cause | None  # the cause of most misses just above that rate
+    share_above: float = 0.0  # of the requests that are on target there
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +55,13 @@ class Scenario:
     workload: Workload
     lead_in: int
     judged: int
+    lead_in_seconds: float | None = None  # a slow rate then needs only a part of `lead_in`
 
     def run(self, pools: PoolSizes, rate: float, on_progress: OnProgress = lambda share: None) -> Record:
-        traffic = Loop(self.workload, rate, self.lead_in, self.judged)
+        lead_in = self.lead_in
+        if self.lead_in_seconds is not None:
+            lead_in = min(lead_in, math.ceil(rate * self.lead_in_seconds))
+        traffic = Loop(self.workload, rate, lead_in, self.judged)
         return simulate(self.setup, pools, traffic, is_decided, on_progress)
 
     def probe(self, pools: PoolSizes, rate: float, on_progress: OnProgress = lambda share: None) -> Probe:
@@ -70,23 +75,41 @@ class GoodputFinder:
         self._probe = probe
         self._precision = precision
 
-    def on_grid(self, rate: float, origin: float) -> float:
-        """Searches that start on one grid try the same rates, so that their results compare exactly."""
-        return origin * self._precision ** round(math.log(rate / origin, self._precision))
-
     def find(self, pools: PoolSizes, guess: float, stride_steps: int = 8) -> Goodput:
-        return self._search(pools, guess, guess / _REACH, stride_steps)
+        return self._search(pools, guess, guess / REACH, stride_steps)
 
-    def best(self, family: Sequence[PoolSizes], start: int, guess: float, to_beat: float = 0.0) -> Goodput:
-        """Hill-climbs through a family. Each neighbour is first tried just above the best rate."""
-        place, best, tried = start, self.challenge(family[start], to_beat, guess), {start}
-        while rivals := [
-            each for each in range(len(family)) if abs(each - place) <= _NEIGHBOURS and each not in tried
-        ]:
-            tried.add(rival := min(rivals, key=lambda each: abs(each - place)))
-            if (found := self.challenge(family[rival], best.rate or to_beat, guess)).rate > best.rate:
-                place, best = rival, found
-        return best
+    def best(
+        self, family: Sequence[PoolSizes], start: int, guess: float, to_beat: float, later: Container[Cause]
+    ) -> Goodput:
+        """The best of a family, in which later members have fewer misses of the causes in `later`.
+
+        The misses say on which side to go on. A new best is then also compared with both its neighbours,
+        since bursts make goodput noisy. Each member is first tried just above the best rate so far.
+        """
+        tried: dict[int, Goodput] = {}
+
+        def best_place() -> int:
+            return max(tried, key=lambda place: tried[place].rate)
+
+        def try_out(place: int) -> Cause | None:
+            best_rate = max([to_beat, *(each.rate for each in tried.values())])
+            tried[place] = self.challenge(family[place], best_rate, guess)
+            return tried[place].gives_way
+
+        low, high, place, stride = 0, len(family) - 1, start, 1
+        while low <= high:
+            if try_out(place) in later:
+                low, place = place + 1, min(place + stride, (place + high + 2) // 2)
+            else:
+                high, place = place - 1, max(place - stride, (low + place - 1) // 2)
+            stride *= 2
+        while tried[place := best_place()].rate and (
+            beside := [
+                each for each in (place - 1, place + 1) if 0 <= each < len(family) and each not in tried
+            ]
+        ):
+            try_out(beside[0])
+        return tried[place]
 
     def challenge(self, pools: PoolSizes, best_rate: float, guess: float) -> Goodput:
         """The rate is 0 unless it is above `best_rate`."""
@@ -97,12 +120,12 @@ class GoodputFinder:
 
     def _search(self, pools: PoolSizes, first: float, lowest: float, stride_steps: int) -> Goodput:
         stride, probes = self._precision**stride_steps, {}
-        search = GoodputSearch(first, lowest, first * _REACH, stride, self._precision * 1.001)
+        search = GoodputSearch(first, lowest, first * REACH, stride, self._precision * 1.001)
         while rate := search.next_rate():
             probes[rate] = self._probe(pools, rate)
             search.shares[rate] = float(probes[rate].passed)
-        gives_way = probes[search.lowest_miss].cause if search.lowest_miss else None
-        return Goodput(pools, search.goodput, probes.get(search.goodput), gives_way)
+        above = probes[search.lowest_miss] if search.lowest_miss else Probe(True, None, 0, 0, 1.0)
+        return Goodput(pools, search.goodput, probes.get(search.goodput), above.cause, above.share_on_target)
 
 
 def climb(score: Callable[[int], float], start: int, places: int, stride: int) -> int:

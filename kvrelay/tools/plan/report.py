@@ -40,6 +40,7 @@ class Report:
     gpu_budget: int | None
     # Whether the rate is the highest that the GPUs keep up with, and not one that was asked for.
     fills_gpus: bool = False
+    hf_overrides: dict[str, Any] | None = None
 
     @property
     def sizing(self) -> Sizing:
@@ -74,6 +75,8 @@ class Report:
             "priced": setup.profile.is_priced,
             "unsplit_gpus": self.plan.unsplit_gpus,
             "unsplit_requests_per_s": self.plan.unsplit_rate,
+            "unsplit_layout": self.plan.unsplit_layout and dataclasses.asdict(self.plan.unsplit_layout),
+            "unsplit_chunk_tokens": self.plan.unsplit_chunk_tokens,
             "output_tokens_per_s_per_gpu": self.output_a_gpu,
             "verdict": self.verdict(),
             "bottleneck": cause.part if cause else "none",
@@ -200,6 +203,7 @@ class Report:
             "version": cluster_file.VERSION,
             "model": profile.model,
             **({"load_format": "dummy"} if is_preset else {}),
+            **({"hf_overrides": self.hf_overrides} if self.hf_overrides else {}),
             "prompt_nodes": pools.prompt_nodes,
             "decode_nodes": pools.decode_nodes,
             "split": pools.split,
@@ -252,10 +256,12 @@ class Report:
         precision = filter(None, (pools[0][1].quantization, "FP8 KV" * (pools[0][1].kv_cache_dtype == "fp8")))
         total = _counted(sum(profile.devices * count for _, profile, count in pools), "GPU")
         yield f"  In all: {', '.join([total, *precision])}."
-        if plan.unsplit_gpus:
-            yield f"The best unsplit layout that was tried would take roughly {plan.unsplit_gpus} GPUs."
-        if plan.unsplit_rate is not None:
-            yield f"The best unsplit layout that was tried serves roughly {plan.unsplit_rate:,.3g} a second."
+        if plan.unsplit_layout:
+            outcome = f"take roughly {plan.unsplit_gpus} GPUs"
+            if plan.unsplit_rate is not None:
+                outcome = f"serve roughly {plan.unsplit_rate:,.3g} a second"
+            steps = f", in steps of {tokens:,} tokens" if (tokens := plan.unsplit_chunk_tokens) else ""
+            yield f"The best unsplit nodes that were tried would {outcome}: {plan.unsplit_layout}{steps}."
 
     def _layout_settings(self) -> dict[str, Any]:
         layouts = {role: _layout_keys(profile.parallel) for role, profile, _ in self._pools()}
@@ -294,14 +300,12 @@ def _layout_keys(layout: ParallelLayout) -> dict[str, Any]:
 
 def _pool_json(profile: CostProfile, nodes: int) -> dict[str, Any]:
     layout = profile.parallel
-    first = profile.groups[0]
-    block_bytes = first.token_bytes * profile.block_size or first.state_bytes / first.state_blocks
     return {
         "nodes": nodes,
         "gpus": nodes * profile.devices,
         "layout": dataclasses.asdict(layout),
         "weights_gib": profile.weight_bytes / 2**30 or None,
-        "cache_gib": profile.kv_blocks * block_bytes / layout.replica_ranks / 2**30,
+        "cache_gib": profile.kv_blocks * profile.block_bytes / layout.replica_ranks / 2**30,
         "cache_tokens": layout.data * profile.tokens_held,
     }
 

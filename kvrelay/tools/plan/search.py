@@ -13,14 +13,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kvrelay.tools.loadgen.workload import Workload
+from kvrelay.tools.plan.contest import Contest
 from kvrelay.tools.plan.estimate import LoadEstimate
 from kvrelay.tools.plan.goodput import GoodputFinder, Probe, Scenario
 from kvrelay.tools.plan.run_length import lasting_traffic
 from kvrelay.tools.plan.setup import PoolSizes, Setup
 from kvrelay.tools.plan.shortlist import Shortlist
 from kvrelay.tools.plan.simulator.cluster import is_hopeless, simulate
+from kvrelay.tools.plan.simulator.record import Record
 from kvrelay.tools.plan.simulator.traffic import Loop
 from kvrelay.tools.plan.sizing import MOST_NODES, Announce, Sizer, Sizing
+from kvrelay_common.parallel import ParallelLayout
 from kvrelay_proto.errors import Reason, RelayError
 
 # As `Record.effort` counts. Past the first no further layout is rated, and past the second none is trimmed.
@@ -32,15 +35,19 @@ _RATING_STREAMS, _RATING_TARGETS = 1.5, 5
 # A contender whose pools are predicted to be this much larger than the best may still beat it.
 _DOUBT = 1.3
 _MOST_GROWTHS = 8
+# A search for a goodput starts at this share of the estimate.
+_GUESS = 0.75
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     sizing: Sizing
     workload: Workload
-    # About what the best unsplit cluster would take or serve, if the plan beats it.
+    # Beside a split: about what the best unsplit cluster would take or serve, and what its nodes are.
     unsplit_gpus: int | None = None
     unsplit_rate: float | None = None
+    unsplit_layout: ParallelLayout | None = None
+    unsplit_chunk_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +56,7 @@ class _Contender:
     split: str
     estimate: LoadEstimate
     efficiency: float = 1.0  # its simulated goodput, over the estimated one
+    chunk_tokens: int | None = None  # steps of a fixed size are only compared with, never planned
 
     def rate(self, pools: PoolSizes | None) -> float:
         return self.efficiency * self.estimate.rate_of(self.setup, pools) if pools else 0.0
@@ -83,10 +91,12 @@ class Planner:
             for setup, its_split in in_turns
         ]
         self._effort = self._last_effort = 0.0
+        self._best_unsplit: _Contender | None = None
 
     def fewest_gpus(self) -> Plan:
         """A split is taken only if it saves a GPU."""
-        rate, best, unsplit_gpus = self._workload.rate or 0.0, None, None
+        rate, best, correction = self._workload.rate or 0.0, None, 1.0
+        unsplit: list[tuple[int, _Contender]] = []
         rated = self._rated(lambda each: min(self._gpus or MOST_NODES, each.gpus_for(rate)))
         for contender in sorted(rated, key=lambda each: (each.gpus_for(rate), each.split != "never")):
             predicted, most = contender.gpus_for(rate), self._gpus or max(MOST_NODES, contender.gpus_for(0))
@@ -94,15 +104,21 @@ class Planner:
                 most = best.gpus - (contender.split != "never" or not _is_split(best))
             is_hopeful = not best or (predicted <= _DOUBT * most and self._can_afford_a_run)
             if is_hopeful and (found := self._confirmed(contender, min(predicted, most), most)):
-                best, predicted = found, found.gpus or predicted
+                best, correction = found, min(1.0, (found.gpus or predicted) / predicted)
+                predicted = found.gpus or predicted
             elif is_hopeful:
                 predicted = max(predicted, most + contender.setup.gpu_step)
             if contender.split == "never":
-                unsplit_gpus = min(predicted, unsplit_gpus or predicted)
+                unsplit.append((predicted, contender))
         if not best:
             return self._why_not(max(rated, key=self._most_rate, default=self._contenders[0]), self._workload)
-        is_saving = _is_split(best) and (unsplit_gpus or 0) > (best.gpus or 0)
-        return Plan(best, self._workload, unsplit_gpus if is_saving else None)
+        if (fixed := self._best_unsplit) and fixed.chunk_tokens:
+            # If short runs were too hard on the plan's own pools, they were so on these.
+            unsplit.append((fixed.gpus_for(correction * rate), fixed))
+        if not (unsplit and _is_split(best)):
+            return Plan(best, self._workload)
+        gpus, rival = min(unsplit, key=lambda each: each[0])
+        return _beside(Plan(best, self._workload, unsplit_gpus=gpus), rival)
 
     def most_load(self) -> Plan:
         gpus = self._gpus or 0
@@ -114,9 +130,11 @@ class Planner:
             if found := self._run(best, pools, workload := self._workload.at_rate(rate)):
                 passed = Plan(found, workload)
             if passed and not (found and rate >= self._most_rate(best) and self._can_afford_a_run):
-                unsplit = [self._most_rate(each) for each in rated if each.split == "never"]
-                is_ahead = unsplit and max(unsplit) < (passed.workload.rate or 0) and pools.prompt_nodes
-                return dataclasses.replace(passed, unsplit_rate=max(unsplit) if is_ahead else None)
+                unsplit = [each for each in (*rated, self._best_unsplit) if each and each.split == "never"]
+                if not (unsplit and pools.prompt_nodes):
+                    return passed
+                rival = max(unsplit, key=self._most_rate)
+                return _beside(dataclasses.replace(passed, unsplit_rate=self._most_rate(rival)), rival)
             rate *= _STEP if found else _STEP**-2
         return passed or self._why_not(best, self._workload.at_rate(rate))
 
@@ -135,31 +153,56 @@ class Planner:
             is_due = is_first or self._effort < _RATING_EFFORT
             if is_due and (efficiency := self._efficiency(contender, gpus_of(contender))):
                 rated.append(dataclasses.replace(contender, efficiency=efficiency))
+        best = self._best_unsplit = self._search_unsplit(gpus_of) if rated else None
+        if best and not best.chunk_tokens:
+            is_new = all(each.setup is not best.setup or each.split != "never" for each in rated)
+            rated += [best] if is_new else []
         return rated
 
     def _efficiency(self, contender: _Contender, most_gpus: int) -> float:
-        setup, stream = contender.setup, contender.estimate.stream_seconds
-        seconds = max(_RATING_STREAMS * stream, _RATING_TARGETS * setup.targets.first_token_ms / 1000)
-        pools = contender.best_on(
-            min(most_gpus, contender.gpus_for(_RATING_REQUESTS / (seconds + 2 * stream)))
+        pools = _rating_pools(contender, most_gpus)
+
+        def probe(pools: PoolSizes, rate: float) -> Probe:
+            record = self._short_run(self._rating_scenario(contender, rate), pools, rate)
+            self._effort += record.effort
+            return Probe.of(record)
+
+        estimated = contender.rate(pools)
+        return GoodputFinder(probe, _RATING_PRECISION).find(pools, _GUESS * estimated, 4).rate / estimated
+
+    def _search_unsplit(self, gpus_of: Callable[[_Contender], int]) -> _Contender | None:
+        """The search that a study gives its baseline, over every unsplit layout and step size."""
+        if not (unsplit := [each for each in self._contenders if each.split == "never"]):
+            return None
+        first, largest = unsplit[0], max(each.setup.profile.devices for each in unsplit)
+        gpus = first.setup.gpus(_rating_pools(first, gpus_of(first)))
+        gpus = min(gpus + -gpus % largest, self._gpus or MOST_NODES)  # so that no layout leaves GPUs idle
+        estimated = first.estimate.rate(gpus)
+        contest = Contest(
+            self._rating_scenario(first, _GUESS * estimated),
+            gpus,
+            lambda *run: Probe.of(self._short_run(*run)),
+            _RATING_PRECISION,
+            estimated,
         )
-        assert pools
-        estimated, workload = contender.rate(pools), self._workload
+        setup, found = contest.best_unsplit([each.setup for each in unsplit], _GUESS * estimated)
+        best = next(each for each in unsplit if each.setup is setup)
+        efficiency = found.rate / best.rate(found.pools)
+        best = dataclasses.replace(best, efficiency=efficiency, chunk_tokens=found.pools.chunk_tokens)
+        return best if found.rate else None
+
+    def _rating_scenario(self, contender: _Contender, rate: float) -> Scenario:
+        workload, stream = self._workload, contender.estimate.stream_seconds
         if not workload.rate:
             workload = Workload(
                 [dataclasses.replace(each, arrival=at) for at, each in enumerate(workload.requests * 2)]
             )
+        judged = max(_FEWEST_JUDGED, round(rate * _rating_seconds(contender)))
+        return Scenario(contender.setup, workload, round(rate * stream), judged, stream)
 
-        def probe(pools: PoolSizes, rate: float) -> Probe:
-            scenario = Scenario(
-                setup, workload, round(rate * stream), max(_FEWEST_JUDGED, round(rate * seconds))
-            )
-            on_progress = self._announce(f"comparing layouts: {setup.decode.parallel}, {rate:.3g} a second")
-            record = scenario.run(pools, rate, on_progress)
-            self._effort += record.effort
-            return Probe.of(record)
-
-        return GoodputFinder(probe, _RATING_PRECISION).find(pools, 0.75 * estimated, 4).rate / estimated
+    def _short_run(self, scenario: Scenario, pools: PoolSizes, rate: float) -> Record:
+        layout = scenario.setup.decode.parallel
+        return scenario.run(pools, rate, self._announce(f"comparing layouts: {layout}, {rate:.3g} a second"))
 
     def _confirmed(self, contender: _Contender, gpus: int, most: int) -> Sizing | None:
         """Grows the pools until they pass, or else trims them while they do."""
@@ -198,6 +241,24 @@ class Planner:
     def _why_not(self, contender: _Contender, workload: Workload) -> Plan:
         sizer = Sizer(contender.setup, workload, contender.split, self._gpus, self._announce)
         return Plan(sizer.why_not(contender.best_on(self._gpus or MOST_NODES)), workload)
+
+
+def _rating_seconds(contender: _Contender) -> float:
+    first_token_seconds = contender.setup.targets.first_token_ms / 1000
+    return max(_RATING_STREAMS * contender.estimate.stream_seconds, _RATING_TARGETS * first_token_seconds)
+
+
+def _rating_pools(contender: _Contender, most_gpus: int) -> PoolSizes:
+    """Few enough that a short run has about `_RATING_REQUESTS`."""
+    seconds = _rating_seconds(contender) + 2 * contender.estimate.stream_seconds
+    pools = contender.best_on(min(most_gpus, contender.gpus_for(_RATING_REQUESTS / seconds)))
+    assert pools
+    return pools
+
+
+def _beside(plan: Plan, unsplit: _Contender) -> Plan:
+    layout = unsplit.setup.profile.parallel
+    return dataclasses.replace(plan, unsplit_layout=layout, unsplit_chunk_tokens=unsplit.chunk_tokens)
 
 
 def _is_split(sizing: Sizing) -> bool:

@@ -14,7 +14,7 @@ from kvrelay.tools.plan.setup import Conditions, Setup
 from kvrelay_common.cost_model.profile import CostProfile
 
 # The arithmetic is less sure of unsplit nodes, whose steps mix prompts with streams.
-_UNSPLIT_SETUPS, _SPLIT_SETUPS = 5, 3
+_UNSPLIT_SETUPS, _SPLIT_SETUPS = 8, 5
 # A layout that the arithmetic puts further behind the best than this is not simulated.
 _WITHIN = 2.0
 # Queues and late steps take the rest of each target, and bursts the rest of the GPUs.
@@ -66,32 +66,44 @@ class Shortlist:
             found = load.streaming(profile, gap, with_prefill)
             return found.gpu_seconds * max(1, _GAP_SHARE * found.gap_seconds / gap) ** _LATE_POWER
 
-        def unsplit(profile: CostProfile) -> float:
-            """Prompts are spread over the streams' steps, or take turns with them in half of the slack."""
+        def taking_turns(profile: CostProfile) -> float:
+            """Prompts get steps of their own, in half of the streams' slack."""
             tighter = (gap + load.streaming(profile, 0.0).gap_seconds) / 2
             if (prefill_share := 1 - tighter / gap) <= 0:
                 return streaming(profile, True)
             decoding = load.streaming(profile, tighter).gpu_seconds / (1 - prefill_share)
-            return min(
-                streaming(profile, True), max(decoding, load.prefill_gpu_seconds(profile) / prefill_share)
-            )
+            return max(decoding, load.prefill_gpu_seconds(profile) / prefill_share)
 
         def gpus_a_request(design: _Design) -> float:
             if gpus and fills_gpus:
                 return gpus / _rate_on(design, gpus)
             return _gpus_for(design, workload.rate or 0.0)
 
-        def setups(designs: Iterable[_Design], most: int) -> list[Setup]:
+        def ranked(designs: Iterable[_Design]) -> list[_Design]:
             fitting = (each for each in designs if not gpus or _gpus_for(each, 0.0) <= gpus)
-            chosen = _best_of_each_kind(fitting, gpus_a_request)[:most]
-            return [conditions.set_up(workload, *(pool.profile for pool in each))[0] for each in chosen]
+            return _near_the_best(fitting, gpus_a_request)
 
-        whole = [(PoolCost(each, unsplit(each) * slowness(each)),) for each in profiles]
+        def setups(most: int, *rankings: list[_Design]) -> list[Setup]:
+            """The rankings take turns."""
+            designs = filter(None, itertools.chain(*itertools.zip_longest(*rankings)))
+            chosen = {tuple(id(pool.profile) for pool in each): each for each in designs}.values()
+            return [conditions.set_up(workload, *(pool.profile for pool in each))[0] for each in chosen][
+                :most
+            ]
+
+        mixing = ranked((PoolCost(each, streaming(each, True) * slowness(each)),) for each in profiles)
+        in_turns = ranked((PoolCost(each, taking_turns(each) * slowness(each)),) for each in profiles)
         decode = [PoolCost(each, streaming(each, False)) for each in profiles]
         prompt = [PoolCost(each, load.prefill_gpu_seconds(each) * slowness(each)) for each in profiles]
         # KV passes only between nodes of one precision.
-        pairs = (pair for pair in itertools.product(decode, prompt) if len(set(map(_precision, pair))) == 1)
-        return cls(setups(whole, _UNSPLIT_SETUPS), setups(pairs, _SPLIT_SETUPS), workload)
+        pairs = ranked(
+            each for each in itertools.product(decode, prompt) if len(set(map(_precision, each))) == 1
+        )
+        return cls(
+            setups(_UNSPLIT_SETUPS, _first_of_each_kind(mixing, 0), _first_of_each_kind(in_turns, 0)),
+            setups(_SPLIT_SETUPS, _first_of_each_kind(pairs, 0), _first_of_each_kind(pairs, 1)),
+            workload,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,13 +126,17 @@ class Nodes:
         return Shortlist([setup], [setup], workload)
 
 
-def _best_of_each_kind(designs: Iterable[_Design], cost: Callable[[_Design], float]) -> list[_Design]:
-    """The arithmetic knows nothing of bursts, lockstep or a full cache, which cost each kind differently."""
+def _near_the_best(designs: Iterable[_Design], cost: Callable[[_Design], float]) -> list[_Design]:
     ranked = sorted(designs, key=lambda each: (cost(each), sum(pool.gpu_seconds for pool in each)))
+    return list(itertools.takewhile(lambda each: cost(each) <= _WITHIN * cost(ranked[0]), ranked))
+
+
+def _first_of_each_kind(ranked: list[_Design], pool: int) -> list[_Design]:
+    """The arithmetic knows nothing of bursts, lockstep or a full cache, which cost each kind differently."""
     kinds: dict[object, _Design] = {}
-    for design in itertools.takewhile(lambda each: cost(each) <= _WITHIN * cost(ranked[0]), ranked):
-        layouts = (pool.profile.parallel for pool in design)
-        kinds.setdefault(tuple((each.data > 1, each.pipeline > 1, each.tensor) for each in layouts), design)
+    for design in ranked:
+        layout = design[pool].profile.parallel
+        kinds.setdefault((layout.data > 1, layout.pipeline > 1, layout.tensor), design)
     return list(kinds.values())
 
 

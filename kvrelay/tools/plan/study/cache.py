@@ -49,7 +49,7 @@ class ProbeCache:
             code,
             [each.model_dump_json() for each in (setup.prompt, setup.decode)],
             (setup.targets, setup.on_target, setup.link, setup.max_model_len, setup.tiers),
-            (scenario.workload.requests, scenario.lead_in, scenario.judged),
+            (scenario.workload.requests, scenario.lead_in, scenario.judged, scenario.lead_in_seconds),
         )
         self._path = folder / f"runs-1-{hashlib.sha256(repr(described).encode()).hexdigest()[:24]}.jsonl"
         self._probes: dict[str, Probe] = {}
@@ -62,7 +62,7 @@ class ProbeCache:
         key = f"{dataclasses.astuple(pools)} at {rate:.6g}"
         if key not in self._probes:
             probe = self._probes[key] = run()
-            fields = probe.passed, probe.cause and probe.cause.name, probe.cached_share, probe.split_share
+            fields = probe.passed, probe.cause and probe.cause.name, *dataclasses.astuple(probe)[2:]
             with self._path.open("a", encoding="utf-8") as file:
                 file.write("\n" + json.dumps([key, fields]))
         return self._probes[key]

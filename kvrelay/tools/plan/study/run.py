@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
+from kvrelay.tools.plan.contest import Best, Prober
 from kvrelay.tools.plan.goodput import Probe, Scenario
 from kvrelay.tools.plan.report import layout_name
 from kvrelay.tools.plan.setup import Conditions, PoolSizes
 from kvrelay.tools.plan.shortlist import Nodes
 from kvrelay.tools.plan.sizing import Announce
 from kvrelay.tools.plan.study.cache import ProbeCache, code_digest
-from kvrelay.tools.plan.study.cell import Best, Contest, Prober, compare
+from kvrelay.tools.plan.study.cell import compare, contest_of
 from kvrelay.tools.traces import read_trace
 from kvrelay_proto.errors import Reason, RelayError
 
@@ -67,7 +68,7 @@ class Study:
                 fault = f"the {self.half} half of {load.name} has no two requests that fit and arrive apart."
                 raise RelayError(Reason.BAD_REQUEST, f"{fault} Use a longer trace.")
             probe = _prober(cache, code, f"{load.name}, {gpus} GPUs, {gap_ms:g} ms", announce, deadline)
-            contest = Contest.of(shortlist, gpus, probe, self.precision, self.length)
+            contest = contest_of(shortlist, gpus, probe, self.precision, self.length)
             cell, judged = compare(contest, shortlist, self.with_least_loaded), contest.scenario.judged
             yield {
                 "trace": load.name,

@@ -8,15 +8,20 @@ from typer.testing import CliRunner
 from kvrelay.cli.main import app
 from kvrelay.launch.cluster_file import read_cluster_file
 from kvrelay.tools.gpus import GPUS
+from kvrelay.tools.loadgen.summary import Targets
+from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan.pricing.layouts import LayoutPricer, price_layouts, read_architecture
 from kvrelay.tools.plan.pricing.rates import Rates, fitted_rates
 from kvrelay.tools.plan.profiles import find_profile
+from kvrelay.tools.plan.setup import Conditions
+from kvrelay_common.cost_model.cache_shape import GroupSize
 from kvrelay_common.cost_model.profile import read_profile, write_profile
 from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.presets import PRESETS
 from kvrelay_common.settings.cluster import ServeSettings, read_settings
 from kvrelay_proto.errors import RelayError
 from node_runtime.models.loader import QUANT_METHODS
+from tests.support.h100_costs import H100_PROFILE
 
 H100 = Rates(GPUS["h100"], 50e9, fitted_rates())
 LLAMA_70B = {
@@ -38,6 +43,8 @@ def plan(tmp_path, monkeypatch):
     monkeypatch.setattr("kvrelay.tools.plan.search._FEWEST_JUDGED", 30)
     monkeypatch.setattr("kvrelay.tools.plan.search._RATING_REQUESTS", 60)
     monkeypatch.setattr("kvrelay.tools.plan.search._RATING_EFFORT", 0)
+    monkeypatch.setattr("kvrelay.tools.plan.shortlist._UNSPLIT_SETUPS", 2)
+    monkeypatch.setattr("kvrelay.tools.plan.contest._CHUNK_TOKENS", ())
     monkeypatch.setattr("kvrelay.tools.plan.run_length._TARGETS_A_SIZING", 5)
     (tmp_path / "config.json").write_text(json.dumps(PRESETS["llama-3.1-8b"] | LLAMA_70B))
     return lambda line: CliRunner().invoke(app, ["plan", *line.split()], catch_exceptions=False)
@@ -78,6 +85,24 @@ def test_replicas_share_the_experts_and_hold_a_latent_cache_once():
     assert 3.5 < 4 * data.tokens_held / tensor.tokens_held < 4
 
 
+def test_an_mtp_head_takes_room_unless_either_pool_cannot_have_one():
+    tensor, stages = (
+        priced("glm-4.7-flash", layout, hf_overrides={"num_nextn_predict_layers": 1})
+        for layout in (ParallelLayout(tensor=2), ParallelLayout(pipeline=2))
+    )
+    plain = tensor.without_mtp
+    assert 1.01 < tensor.weight_bytes / plain.weight_bytes < 1.04 and stages.without_mtp is None
+    assert tensor.block_bytes / plain.block_bytes == pytest.approx(48 / 47, rel=0.01)
+    conditions, load = Conditions(Targets(1000, 50), 400), Workload.of_fixed_lengths(2, 10, 10, 0, 1)
+    decode_profiles = [conditions.set_up(load, tensor, each)[0].profile for each in (None, tensor, stages)]
+    assert decode_profiles == [tensor, tensor, plain]
+
+
+def test_the_largest_cache_group_sets_the_size_of_a_block():
+    groups = (GroupSize(1000), GroupSize(3000, window=128))
+    assert H100_PROFILE.model_copy(update={"cache_groups": groups, "block_size": 16}).block_bytes == 48000
+
+
 def test_a_slow_network_costs_only_the_nodes_that_span_hosts():
     def seconds(hosts, link):
         layout = ParallelLayout(data=8, expert_parallel=True, hosts=hosts)
@@ -110,6 +135,7 @@ def test_a_configuration_gives_a_plan_a_cluster_file_and_a_picture(plan, tmp_pat
 
     most = json.loads(plan(f"{load} --gpus {2 * found['gpus']} --json").stdout)
     assert 5 < most["requests_per_s"] < 15 and most["share_on_target"] >= 0.9
+    assert most["prompt_nodes"] and 0 < most["unsplit_requests_per_s"] < 15 and most["unsplit_layout"]
     short = plan(f"{load} --rate 3 --gpus 4")
     assert short.exit_code == 1 and "No size within 4 GPUs" in short.stdout
     assert "Raise --itl-slo-ms" in plan(f"{load} --rate 3 --itl-slo-ms 2").stdout

@@ -4,6 +4,7 @@ import pytest
 
 from kvrelay.tools.loadgen.summary import Targets
 from kvrelay.tools.loadgen.workload import Workload
+from kvrelay.tools.plan.contest import Contest, is_out_of_reach
 from kvrelay.tools.plan.goodput import GoodputFinder, Probe, Scenario, climb
 from kvrelay.tools.plan.setup import Drafting, PoolSizes, Setup, TierSizes
 from kvrelay.tools.plan.simulator.cluster import SimulatedCluster, is_hopeless, simulate
@@ -132,11 +133,38 @@ def test_a_lead_in_does_not_thin_the_throughput():
     assert record.output_rate == pytest.approx(10 * 500, rel=0.1)
 
 
-def test_the_best_layout_is_found_beyond_a_dip():
+@pytest.mark.parametrize("start", range(8))
+def test_the_causes_of_misses_lead_to_the_best_ratio_beyond_a_dip(start):
     limits = [3, 5, 4, 7, 6, 8, 1, 1]
-    finder = GoodputFinder(lambda pools, rate: Probe(rate <= limits[pools.prompt_nodes], None, 0, 0), 1.01)
-    best = finder.best([PoolSizes.of(8, count, "auto") for count in range(8)], start=1, guess=5)
+
+    def probe(pools, rate):
+        cause = Cause.PROMPT_POOL if pools.prompt_nodes < 5 else Cause.DECODE_STEPS
+        return Probe(rate <= limits[pools.prompt_nodes], cause, 0, 0)
+
+    family = [PoolSizes.of(8, count, "auto") for count in range(8)]
+    best = GoodputFinder(probe, 1.01).best(family, start, 5, 0, [Cause.PROMPT_POOL])
     assert best.pools.prompt_nodes == 5 and 8 / 1.011 < best.rate <= 8
+
+
+@pytest.mark.parametrize("best_size", [None, 384, 2048, 8192])
+def test_the_unsplit_search_finds_the_best_step_size_on_either_side_of_a_trough(best_size):
+    def probe(scenario, pools, rate):
+        size = pools.chunk_tokens
+        limit = {None: 4, 256: 3, 384: 4, 512: 3, 2048: 4, 4096: 4.5, 8192: 4}.get(size, 1)
+        limit = (5 if size == best_size else limit) / (1 if scenario.setup is SETUP else 2)
+        cause = Cause.DECODE_PREFILL if (size or 0) < 384 else Cause.DECODE_STEPS
+        return Probe(rate <= limit, cause, 0, 0, 0.9 * min(1, limit / rate))
+
+    contest = Contest(Scenario(SETUP, poisson(10, 64, 8, rate=1), 0, 10), 2, probe, 1.02, origin=3)
+    setup, found = contest.best_unsplit([with_profile(max_num_seqs=8), SETUP], guess=3)
+    assert (setup, found.pools.chunk_tokens) == (SETUP, best_size) and 4.9 < found.rate <= 5
+
+
+@pytest.mark.parametrize("pools", [ONE, PAIR, PoolSizes(0, 1, "never", 512)])
+def test_a_rate_that_is_ruled_out_without_a_run_does_fail(pools):
+    scenario = Scenario(SETUP, poisson(60, 4096, 2, rate=1, prefix=2048, prefixes=3), lead_in=0, judged=120)
+    rate = next(each for each in range(5, 100) if is_out_of_reach(scenario, pools, each))
+    assert rate > 10 and not scenario.probe(pools, rate).passed
 
 
 def test_goodput_is_no_more_than_the_device_can_keep_up():

@@ -144,7 +144,8 @@ class CausalLM(ABC):
             first, last = (len(self.layers) * edge // _PROGRESS_PARTS for edge in (part, part + 1))
             for layer in self.layers[first:last]:
                 layer.load(loader)
-        self.embeddings = self.embed_tokens.weight
+        table = self.embed_tokens.weight
+        self.embeddings = table if table.dtype == loader.dtype else table[:0].to(loader.dtype)
         self.rope_table = loader.rope_table(config.rope, config.head_dim)
         self.expert_use = loader.expert_use if config.moe else None
         self.may_wait_for_device = any(

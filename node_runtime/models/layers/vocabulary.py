@@ -26,10 +26,10 @@ class VocabParallelEmbedding(Layer):
         return loader.unquantized.weight_bytes([self._part])
 
     def load(self, loader: WeightLoader) -> None:
-        self.weight = loader.unquantized.read([self._part])
-        self._all_reduce = loader.all_reduce
+        self.weight = loader.unquantized.read_embeddings(self._part)
+        self._dtype, self._all_reduce = loader.dtype, loader.all_reduce
         if self._scale != 1:  # transformers rounds it to the dtype
-            self._scale = self.weight.new_empty(()).fill_(self._scale).item()
+            self._scale = self.weight.new_empty((), dtype=loader.dtype).fill_(self._scale).item()
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         states = self._look_up(token_ids)
@@ -37,12 +37,12 @@ class VocabParallelEmbedding(Layer):
 
     def _look_up(self, token_ids: Tensor) -> Tensor:
         if not self._all_reduce:
-            return self.weight.index_select(0, token_ids)
+            return self.weight.index_select(0, token_ids).to(self._dtype)
         own = self._part.rows
         rows = token_ids - own.start
         nearest = rows.clamp(0, len(own) - 1)
-        states = self.weight.index_select(0, nearest).masked_fill_((nearest != rows)[:, None], 0)
-        self._all_reduce(states)
+        states = self.weight.index_select(0, nearest).to(self._dtype)
+        self._all_reduce(states.masked_fill_((nearest != rows)[:, None], 0))
         return states
 
 
@@ -58,8 +58,11 @@ class ParallelLMHead(Layer):
         return 0 if self._tied_to else loader.method_for([self._part]).weight_bytes([self._part])
 
     def load(self, loader: WeightLoader) -> None:
-        method = loader.unquantized if self._tied_to else loader.method_for([self._part])
-        self._gemm = method.linear(self._tied_to.weight if self._tied_to else method.read([self._part]), None)
+        if self._tied_to:
+            self._gemm = loader.unquantized.tied_head(self._tied_to.weight)
+        else:
+            method = loader.method_for([self._part])
+            self._gemm = method.linear(method.read([self._part]), None)
         self._all_reduce, self._soft_cap = loader.all_reduce, loader.kernels.soft_cap
 
     def __call__(self, hidden: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from node_runtime.models.checkpoint import read_matrix
 from node_runtime.models.quantization.base import QuantMethod
 from node_runtime.models.shard import ExpertParts, MatrixPart
 
+_WIDENED_ELEMENTS = 1 << 23  # of a tied head at a time
+
 
 class UnquantizedMethod(QuantMethod[Tensor]):
     """Each tensor goes from the checkpoint straight to its place in a fused matrix."""
@@ -28,6 +30,22 @@ class UnquantizedMethod(QuantMethod[Tensor]):
         for part, target in zip(parts, fused.split(sizes), strict=True):
             read_matrix(self.checkpoint, target, part)
         return fused
+
+    def read_embeddings(self, part: MatrixPart) -> Tensor:
+        """A CPU computes in float32, but its table stays in the 16 bits in which it was saved."""
+        widens = self.device.type == "cpu" and self.dtype == torch.float32
+        dtype = (self.checkpoint.half_dtype(part.name) if widens else None) or self.dtype
+        table = torch.empty(len(part.rows), len(part.columns), dtype=dtype, device=self.device)
+        read_matrix(self.checkpoint, table, part)
+        return table
+
+    def tied_head(self, table: Tensor) -> Linear:
+        """Takes the result of `read_embeddings`. Only a few rows are in float32 before they are packed."""
+        if table.dtype == self.dtype:
+            return self.linear(table, None)
+        pieces = table.split(max(1, _WIDENED_ELEMENTS // table.shape[1]))
+        gemms = [self.linear(piece.to(self.dtype), None) for piece in pieces]
+        return lambda hidden: torch.cat([gemm(hidden) for gemm in gemms], 1)
 
     def read_experts(self, experts: Sequence[ExpertParts]) -> tuple[Tensor, Tensor]:
         count, (inner, hidden) = len(experts), map(len, (experts[0].up.rows, experts[0].up.columns))

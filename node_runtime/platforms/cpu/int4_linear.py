@@ -23,6 +23,8 @@ from node_runtime.models.shard import as_slice
 _PACKED_GROUPS = (32, 64, 128, 256)
 _PACKED_ROWS = 64
 _LEAST_PACKED_ROWS = 16
+# Larger pieces would leave holes in the heap between the weights.
+_REPACKED_ELEMENTS = 1 << 16
 # For more tokens, widening the weight once is faster than summing its rows for each.
 _MOST_SUMMED_TOKENS = 6
 _WIDENED_ELEMENTS = 1 << 21
@@ -46,11 +48,10 @@ class _Bfloat16Linear:
     """Sums in float32, on all threads. Its inputs, scales and outputs are bfloat16, as on a GPU."""
 
     def __init__(self, weight: Int4Weight, bias: Tensor | None, group: int) -> None:
-        outputs, inputs = weight.shape
+        inputs = weight.shape[1]
         self._values, self._group, self._bias, self._order = weight.values, group, bias, weight.order
-        for rows in map(as_slice, row_pieces(range(outputs), inputs, weight.values.device, _PACKED_ROWS)):
-            numbers = unpack_nibbles(self._values[rows]).int()
-            self._values[rows] = torch.ops.aten._convert_weight_to_int4pack_for_cpu(numbers, 1)
+        for rows in self._values.split(max(1, _REPACKED_ELEMENTS // (inputs * _PACKED_ROWS)) * _PACKED_ROWS):
+            rows.copy_(torch.ops.aten._convert_weight_to_int4pack_for_cpu(unpack_nibbles(rows).int(), 1))
         # It computes (value - 8) * scale + offset.
         scales = weight.scales.float()
         offsets = scales * (0 if weight.zeros is None else SYMMETRIC_ZERO - weight.zeros.float())

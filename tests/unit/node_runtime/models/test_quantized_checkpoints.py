@@ -1,6 +1,7 @@
 """Checkpoints in each published spelling, against plain ones with the weights that they stand for."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -268,3 +269,16 @@ def test_a_damaged_tensor_is_named(word, change, words, tmp_path):
     save_file(tensors, packed / "model.safetensors")
     with pytest.raises(StartupError, match=words):
         load_model(packed)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cpu_keeps_tied_embeddings_in_their_16_bits_and_gives_the_same_logits(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr("node_runtime.models.quantization.unquantized._WIDENED_ELEMENTS", 200 * 64)
+    runners, name = [], "model.embed_tokens.weight"
+    for stored in (dtype, torch.float32):
+        folder = shutil.copytree(tiny_model(tie_word_embeddings=True), tmp_path / str(stored))
+        tensors = load_file(folder / "model.safetensors")
+        save_file(tensors | {name: tensors[name].to(dtype).to(stored)}, folder / "model.safetensors")
+        runners.append(cpu_runner(folder, quantization="int4", dtype="float32", max_num_seqs=1))
+        assert runners[-1].model.embed_tokens.weight.dtype == stored
+    torch.testing.assert_close(*map(logits, runners), atol=1e-4, rtol=0)

@@ -8,18 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from kvrelay.tools.bench.figures import Figure, rounded
-from kvrelay.tools.bench.kernels import attention, experts, latent, linear, recurrent
 from kvrelay.tools.bench.kernels.cases import Case, Instance, Workload
 from kvrelay.tools.bench.kernels.comparison import summary
+from kvrelay.tools.bench.kernels.preparation import PREPARE, compile_rows
 from kvrelay.tools.harness import Announce
 
-_PREPARE: dict[str, Callable[[Case, torch.device], Instance]] = {
-    "attention": attention.prepare,
-    "latent": latent.prepare,
-    "linear": linear.prepare,
-    "experts": experts.prepare,
-    "recurrent": recurrent.prepare,
-}
 # Copies of a workload take turns, and move this many times the L2 cache before one comes again.
 _CACHE_FILLS = 3
 _MOST_COPIES = 128
@@ -36,6 +29,8 @@ def open_card(device: str) -> str:
 
 def figures(rows: Sequence[tuple[Case, list[int]]], announce: Announce) -> Iterator[Figure]:
     device = torch.device("cuda", torch.cuda.current_device())
+    announce("compiling kernels")
+    compile_rows([case.row_name(tokens) for case, sizes in rows for tokens in sizes], device)
     torch.manual_seed(0)
     measured = []
     for case, sizes in rows:
@@ -56,7 +51,7 @@ def _measure(case: Case, tokens: int, instances: list[Instance], device: torch.d
         sum(each.bytes for each in workloads) < _CACHE_FILLS * cache_bytes and len(workloads) < _MOST_COPIES
     ):
         if len(instances) == len(workloads):
-            instances.append(_PREPARE[case.kernel](case, device))
+            instances.append(PREPARE[case.kernel](case, device))
         workloads.append(instances[len(workloads)](tokens))
     microseconds, peers = time_launches([each.launch for each in workloads]), case.microseconds[tokens]
     details = {"kernel": case.kernel, "format": case.format, "tokens": tokens, "shape": case.shape}

@@ -56,8 +56,14 @@ class FusingLinear(ABC):
 
     @abstractmethod
     def after_add_norm(
-        self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float
-    ) -> Tensor: ...
+        self,
+        update: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        normed: Tensor | None = None,
+    ) -> Tensor:
+        """`normed` is filled with the norm before it is quantised, for another GEMM that reads it."""
 
     @abstractmethod
     def after_gated_silu(self, gate_and_up: Tensor) -> Tensor: ...
@@ -99,7 +105,10 @@ class AttentionBackend(Protocol):
     """One step's paged attention, which is bound to the batch and the KV pool."""
 
     def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        """Norms and rotates the queries and keys, writes the keys and values to the pool, and attends."""
+        """Norms and rotates the queries and keys, writes the keys and values to the pool, and attends.
+
+        `qkv` may be the first features of a wider tensor.
+        """
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +138,7 @@ class Model(Protocol):
     config: ModelConfig
     shard: Shard
     attention_layers: list[AttentionLayer]
-    embeddings: Tensor  # it has the model's dtype and device
+    embeddings: Tensor  # it has the model's dtype, device and width, but perhaps no rows
     # It grows during a step, which tells a long step from a stalled one.
     layers_run: int
     # Two int64 counters on the device: runs of an MoE layer, and the distinct experts that each run read.

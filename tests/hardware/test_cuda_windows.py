@@ -71,6 +71,7 @@ class TestSmallShapes(WindowCases):
         pytest.param(64, 8, 64, 128, True, id="gpt-oss window"),
         pytest.param(64, 8, 64, 0, True, id="gpt-oss full"),
         pytest.param(96, 8, 128, 0, False, id="glm-4.5"),
+        pytest.param(8, 1, 128, 0, False, id="a rank of llama-70b"),
     ],
 )
 def test_attention_matches_float64(query_heads, kv_heads, head_dim, window, sinks, fp8):

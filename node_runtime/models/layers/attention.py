@@ -99,5 +99,5 @@ class SelfAttention(ResidualBranch):
         qkv = self.qkv_proj.after_norm(norm, update, residual)
         if not self._gates:
             return self.o_proj(context.attention(self.layer, qkv), residual)
-        attended = context.attention(self.layer, qkv[:, : -self._gates].contiguous())
+        attended = context.attention(self.layer, qkv[:, : -self._gates])
         return self.o_proj(self._sigmoid_gate(attended, qkv[:, -self._gates :]), residual)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from node_runtime.kv_cache.spec import CacheLayer
-from node_runtime.models.base import ForwardContext
+from node_runtime.models.base import ForwardContext, FusingLinear
 from node_runtime.models.hybrid_config import HybridConfig, RecurrentLayer
 from node_runtime.models.layers.decoder_layer import ResidualBranch
 from node_runtime.models.layers.linear import ColumnParallelLinear, RowParallelLinear
@@ -94,8 +94,12 @@ class GatedDeltaNet(_RecurrentMixer):
     def __call__(
         self, norm: RMSNorm, update: Tensor | None, residual: Tensor, context: ForwardContext
     ) -> Tensor | None:
-        states, gates = norm(update, residual), len(self._own_values)
-        qkvz, ba = self.in_proj_qkvz.gemm(states), self.in_proj_ba.gemm(states)
+        if isinstance(gemm := self.in_proj_qkvz.gemm, FusingLinear):
+            states = residual.new_empty(residual.shape)
+            qkvz = gemm.after_add_norm(update, residual, norm.weight, norm.epsilon, states)
+        else:
+            qkvz = gemm(states := norm(update, residual))
+        ba, gates = self.in_proj_ba.gemm(states), len(self._own_values)
         output = context.backend(self._backend)(self.layer, qkvz[:, :-gates], ba, qkvz[:, -gates:])
         return self.out_proj(output, residual)
 

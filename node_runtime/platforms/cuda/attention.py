@@ -212,7 +212,7 @@ class PagedAttention:
         splits, row_tokens = not _has_short_window(layer), shape.row_tokens or 1
         decode_kernel[(shape.parts * layer.kv_heads,)](
             qkv, plan.pages, plan.block_table, layer.kv_scales, layer.sinks, inputs.parts, result,
-            *self._partials, TOKEN_STRIDE=qkv.shape[1], SPLITS=splits, ROW_TOKENS=row_tokens,
+            *self._partials, TOKEN_STRIDE=qkv.stride(0), SPLITS=splits, ROW_TOKENS=row_tokens,
             **plan.constants, **plan.decode_tiling(row_tokens).options(),
         )  # fmt: skip
         if splits:
@@ -234,14 +234,14 @@ class PagedAttention:
         if plan.hopper_pages:
             shared = ("KV_HEADS", "GROUP", "HEAD_DIM", "BLOCK_SIZE", "TABLE_WIDTH", "WINDOW", "SCALE")
             self._hopper_kernel[(min(max(tiles, parts) * layer.kv_heads, multiprocessors(qkv.device)),)](
-                qkv, plan.hopper_pages, plan.block_table, layer.sinks, *work, TOKEN_STRIDE=qkv.shape[1],
+                qkv, plan.hopper_pages, plan.block_table, layer.sinks, *work, TOKEN_STRIDE=qkv.stride(0),
                 KEY_TILE=_HOPPER_KEYS[layer.head_dim], **{name: plan.constants[name] for name in shared},
             )  # fmt: skip
         else:
             pieces = triton.cdiv(self.tile_tokens, plan.tile_tokens)
             prefill_kernel[(max(tiles, parts) * pieces * layer.kv_heads,)](
                 qkv, plan.pages, plan.block_table, layer.kv_scales, layer.sinks, *work, **plan.constants,
-                TOKEN_STRIDE=qkv.shape[1], TILE_TOKENS=self.tile_tokens, **plan.prefill.options(),
+                TOKEN_STRIDE=qkv.stride(0), TILE_TOKENS=self.tile_tokens, **plan.prefill.options(),
             )  # fmt: skip
         if parts > 1:
             dim_tile = plan.constants["DIM_TILE"]

@@ -86,6 +86,7 @@ def _add_norm_kernel(
     update: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
+    unquantized: tl.tensor,
     EPSILON: tl.constexpr,
     target: tl.tuple,
     SIZE: tl.constexpr,
@@ -103,6 +104,8 @@ def _add_norm_kernel(
         tl.store(residual + places, states, inside)
     exact = states.to(tl.float32)
     normed = exact * tl.rsqrt(tl.sum(exact * exact) / SIZE + EPSILON) * gains.to(tl.float32)
+    if unquantized is not None:
+        tl.store(unquantized + places, normed, inside)
     _store_quantized(normed, target, SIZE, TILE)
 
 
@@ -134,9 +137,14 @@ def quantize(states: Tensor, scheme: InputScheme = PER_TOKEN) -> Fp8Tensor:
 
 
 def add_norm(
-    update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, scheme: InputScheme = PER_TOKEN
+    update: Tensor | None,
+    residual: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    scheme: InputScheme = PER_TOKEN,
+    unquantized: Tensor | None = None,
 ) -> Fp8Tensor:
-    return _launch(_add_norm_kernel, scheme, *residual.shape, update, residual, weight, epsilon)
+    return _launch(_add_norm_kernel, scheme, *residual.shape, update, residual, weight, unquantized, epsilon)
 
 
 def gated_silu(gate_and_up: Tensor, scheme: InputScheme = PER_TOKEN) -> Fp8Tensor:

@@ -149,6 +149,7 @@ def _rotate_and_store_kernel(
     rope_table: tl.tensor,
     qk_norm: tl.tensor,
     kv_scales: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
     EPSILON: tl.constexpr,
     VALUE_NORM: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -181,7 +182,7 @@ def _rotate_and_store_kernel(
         firsts, gap = dims, half
     else:  # the other features are paired as well, and turn by no angle
         firsts, gap = tl.where(dims < PAIRS, dims, dims + PAIRS), tl.where(dims < PAIRS, PAIRS, half - PAIRS)
-    source = qkv + (token.to(tl.int64) * MEMBERS * KV_HEADS + heads) * HEAD_DIM + firsts
+    source = qkv + token.to(tl.int64) * TOKEN_STRIDE + (heads * HEAD_DIM + firsts)
 
     position, first_block = tl.load(positions + token), tl.load(first_blocks + token)
     first = tl.load(source, inside, 0.0).to(tl.float32)
@@ -247,6 +248,7 @@ def rotate_and_store(
         rope_table,
         layer.qk_norm,
         layer.kv_scales,
+        TOKEN_STRIDE=qkv.stride(0),
         EPSILON=epsilon,
         VALUE_NORM=layer.value_norm,
         KV_HEADS=kv_heads,

@@ -44,7 +44,8 @@ _UNQUANTIZED: _Choices = (
     (16, 16384, Tiled(tokens=16, outputs=64, inputs=256)),
     (16, _ANY, Tiled(tokens=16, outputs=64, inputs=256, stages=4, parts=1)),
     (32, 16384, Tiled(tokens=32, outputs=64, inputs=256)),
-    (32, _ANY, Tiled(tokens=32, outputs=64, inputs=256, stages=4, parts=1)),
+    (32, 65536, Tiled(tokens=32, outputs=64, inputs=256, stages=4, parts=1)),
+    (32, _ANY, Tiled(tokens=32, outputs=64, inputs=256)),
     (_ANY, _ANY, Cublas()),
 )
 _FEW_FP8_TOKENS: _Choices = (
@@ -60,6 +61,7 @@ _ROW_FP8: _Choices = (
 )
 _BLOCK_FP8: _Choices = (
     *_FEW_FP8_TOKENS,
+    (64, 16384, Tiled(tokens=64, outputs=128, inputs=128, stages=6, parts=1)),
     (128, 4096, Tiled(tokens=64, outputs=64, inputs=256)),
     (_ANY, _ANY, ScaledMm()),
     (_ANY, _ANY, Tiled(tokens=64, outputs=128, inputs=128, stages=4)),
@@ -154,9 +156,14 @@ class Fp8Linear(_ChoosingLinear, FusingLinear):
         return self._multiply(*fp8_quantize.quantize(states, self._scheme_for(states)), states.dtype)
 
     def after_add_norm(
-        self, update: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float
+        self,
+        update: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        normed: Tensor | None = None,
     ) -> Tensor:
-        states = fp8_quantize.add_norm(update, residual, weight, epsilon, self._scheme_for(residual))
+        states = fp8_quantize.add_norm(update, residual, weight, epsilon, self._scheme_for(residual), normed)
         return self._multiply(*states, residual.dtype)
 
     def after_gated_silu(self, gate_and_up: Tensor) -> Tensor:

@@ -97,7 +97,11 @@ class LinearRig:
             residual, gains = self._normal(1, *states.shape)[0].to(self._dtype), states[0]
             gate_and_up, total = self._normal(tokens, 2 * self._inputs).to(self._dtype), residual + states
             normed = Kernels().add_norm(None, total.float(), gains.float(), 1e-5)
-            pairs.append((self.linear.after_add_norm(states, residual, gains, 1e-5), self._plain(normed)))
+            kept = torch.full_like(states, torch.nan)
+            pairs.append(
+                (self.linear.after_add_norm(states, residual, gains, 1e-5, kept), self._plain(normed))
+            )
+            pairs.append((kept, normed))
             assert torch.equal(residual, total)
             gated = Kernels().gated_silu(gate_and_up.float())
             pairs.append((self.linear.after_gated_silu(gate_and_up), self._plain(gated)))

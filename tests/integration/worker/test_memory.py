@@ -9,8 +9,10 @@ import sys, pathlib, psutil
 from node_runtime.worker.model_runner import ModelRunner
 from node_runtime.settings import EngineSettings
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
+from node_runtime.platforms.cpu import linear
 from node_runtime.scheduler.output import BlockWrite, SlotLoad, SchedulerOutput
 
+linear._MOST_PLAIN_ELEMENTS = 0  # so that even this model's weights go to oneDNN
 runner = ModelRunner(pathlib.Path(sys.argv[1]), EngineSettings(kv_blocks=16, threads=1))
 for count in range(1, 201):
     load, table = SlotLoad(0, [5] * count, count, SamplingSpec(), 0), BlockWrite(0, 0, range(16))

@@ -8,6 +8,8 @@ import functools
 from triton.language import core, semantic
 from triton.runtime import interpreter
 
+from tests.support.kernels.quick_operators import shorten_operators
+
 
 def _remember(owner, name, key_of):
     function, results = getattr(owner, name), {}
@@ -64,3 +66,4 @@ def pytest_configure():
     _remember(core.block_type, "with_element_ty", lambda block, element: (block.name, element.name))
     _remember_block_types()
     _remember_tensor_shapes()
+    shorten_operators()

@@ -12,6 +12,8 @@ from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto.v1 import admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# 16 tokens, 2 layers, keys and values, and 2 heads of 16, in float32.
+TINY_BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 4
 
 
 def wait_until(condition, what, seconds=60):

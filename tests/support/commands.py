@@ -12,6 +12,8 @@ from kvrelay.cli.main import app
 from tests.support.clusters import ClusterHandle
 
 COMMAND = [sys.executable, "-m", "kvrelay"]
+# A tiny model repeats itself, so with drafts a stream could end before a test has interrupted it.
+NO_DRAFTS = ("--speculative-config", '{"method": "none"}')
 
 
 def kvrelay(*arguments, **variables):

@@ -11,7 +11,7 @@ from kvrelay_proto.errors import Reason
 from kvrelay_proto.v1 import admin_pb2
 from tests.integration.access.namespaces import FAR_ADDRESS, NEAR_ADDRESS, on, set_cable
 from tests.support.clusters import greedy_request
-from tests.support.commands import COMMAND
+from tests.support.commands import COMMAND, NO_DRAFTS
 from tests.support.in_process import Lab, collect, random_prompt, refused, until
 
 TOKEN = "the cluster's token"
@@ -28,6 +28,7 @@ async def cut_and_heal(lab, far_host, references):
         *on(far_host),
         *(*COMMAND, "node", lab.folder, "--role", "decode", "--node-id", "far", "--host", FAR_ADDRESS),
         *("--join", lab.coordinator.grpc_address, "--device", "cpu", "--kv-blocks", "64", "--threads", "1"),
+        *NO_DRAFTS,
         env=os.environ | {"KVRELAY_CLUSTER_TOKEN": TOKEN},
     )
     source = await lab.node("prompt", **near)

@@ -297,7 +297,7 @@ def test_finalizing_ends_the_calls_of_every_thread(engines, mode):
 
 
 def test_manual_work_and_the_coordinators_leave_each_other_alone(engines, tiny_cluster):
-    pair, prompts = engines.pair(), [random_prompt(50, seed) for seed in range(5)]
+    pair, prompts = engines.pair(), [random_prompt(50, f"manual {seed}") for seed in range(5)]
     answers = {req_id: [pair.seat(req_id, prompts[req_id], req_id)] for req_id in range(3)}
     pair.prompt(3, prompts[3])
     pair.decoder.PullKv(pair.req(3))

@@ -76,7 +76,8 @@ def test_thinking_and_parallel_calls_can_be_sent_back(server, stream, display):
         {"city": "北京"},
     )
     assert message["stop_reason"] == "tool_use" and oslo["id"] != beijing["id"]
-    assert message["usage"]["output_tokens_details"]["thinking_tokens"] > 0
+    thought = server.tokenizer.encode(THOUGHT, False)
+    assert message["usage"]["output_tokens_details"]["thinking_tokens"] == len(thought)
 
     results = user(
         {"type": "tool_result", "tool_use_id": oslo["id"], "content": [text("Rain."), PICTURE]},

@@ -180,7 +180,7 @@ async def test_a_cancel_finds_the_coordinator_and_is_not_undone(lab, pair, conne
     assert await connect(pair.urls[::-1]).cancel("it")
     with pytest.raises(RelayError, match="cancelled"):
         await reading
-    assert [side.live_requests for side in pair.sides] == [0, 0]
+    await until(lambda: not any(side.live_requests for side in pair.sides), "neither has the request")
 
 
 async def test_tries_are_bounded_by_their_number_and_by_the_timeout(connect, absent, monkeypatch):

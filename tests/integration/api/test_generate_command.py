@@ -15,7 +15,7 @@ from kvrelay.api.ordered_run import OrderedRun
 from kvrelay.api.requests import generate_request
 from kvrelay.cli import generate as command
 from kvrelay.cli.main import run
-from tests.support.clusters import wait_until
+from tests.support.clusters import TINY_BLOCK_BYTES, wait_until
 from tests.support.programs import KVRELAY
 from tests.support.reference import greedy_tokens
 from tests.support.tiny_models import tiny_model
@@ -183,7 +183,7 @@ def test_its_own_cluster_answers_each_line_as_it_comes_and_ctrl_c_leaves_no_proc
             print(json.dumps({"prompt": prompt}), file=process.stdin, flush=True)
             record = json.loads(process.stdout.readline())
             assert record["token_ids"] == greedy_tokens(tiny_model(), prompt, 5)
-            assert record["route"]["kv_bytes"] > 0
+            assert record["route"]["kv_bytes"] == TINY_BLOCK_BYTES
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGINT)
         assert process.wait() == 130

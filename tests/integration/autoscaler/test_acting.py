@@ -146,7 +146,8 @@ async def test_two_coordinators_act_once_and_hand_over(lab, monkeypatch):
         await told(second, f"{join[0]} decides")
         async with stalled(second, nodes[0]):
             found = await told(second, "--max-prompt-nodes is 2")
-        assert changes(found) == [("switch", "prompt")] and roles(first) == roles(second) == [1, 1, 2, 2]
+        assert changes(found) == [("switch", "prompt")]
+        await until(lambda: roles(first) == roles(second) == [1, 1, 2, 2], "both know the new role")
         assert {each.coordinator for each in found.decisions} == {join[0]}
 
         # Both end, and one starts again: the nodes hand on what the two knew.

@@ -11,6 +11,11 @@ def tokens_of(result, choice=0):
     return list(result.choices[choice].token_ids)
 
 
+def was_split(result):
+    """Whether the decode node pulled KV, and computed nothing of the prompt."""
+    return bool(result.route.kv_bytes) and not result.route.decode_prefill_tokens
+
+
 async def hand_off_up_to(stage, source, reader):
     prompt, sampling = node_pb2.Prompt(token_ids=PROMPT), node_pb2.SamplingSpec(max_tokens=LONG)
     lent, ticket = source.ticket(1), reader.ticket(1)

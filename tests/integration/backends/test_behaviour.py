@@ -11,7 +11,7 @@ from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1 import admin_pb2, node_pb2, requests_pb2
 from kvrelay_proto.v1.requests_pb2_grpc import NodeHoldersStub
-from tests.integration.backends.hand_offs import LONG, PROMPT, hand_off_up_to, tokens_of
+from tests.integration.backends.hand_offs import LONG, PROMPT, hand_off_up_to, tokens_of, was_split
 from tests.integration.backends.libraries import LIBRARIES
 from tests.support.clusters import greedy_request
 from tests.support.in_process import random_prompt, refused, until
@@ -35,7 +35,7 @@ async def test_the_split_gives_transformers_tokens_and_recomputes_nothing(rig):
     await asyncio.gather(prompt_node.idle(), decode_node.idle())
     moved = sum(result.route.kv_bytes for result in results)
     assert prompt_node.load.kv_bytes_sent == decode_node.load.kv_bytes_received == moved
-    assert (prompt_node.load.prefill_tokens > 0, decode_node.load.prefill_tokens) == (True, 0)
+    assert (prompt_node.load.prefill_tokens, decode_node.load.prefill_tokens) == (sum(map(len, prompts)), 0)
 
 
 async def test_a_decode_node_alone_computes_the_prompt(rig):
@@ -98,7 +98,7 @@ async def test_a_seed_repeats_and_choices_differ(rig):
 
     async def sample(**options):
         result = await rig.lab.greedy(PROMPT, 10, temperature=1.5, **options)
-        assert result.route.kv_bytes > 0
+        assert was_split(result)
         return [tuple(choice.token_ids) for choice in result.choices]
 
     first, again, other, three = await asyncio.gather(

@@ -13,7 +13,7 @@ from kvrelay_proto.errors import NodeFault, Reason, StartupError
 from kvrelay_proto.v1 import admin_pb2, backend_pb2, backend_pb2_grpc, node_pb2
 from node_runtime.backends.trtllm.admission import AdmissionQueue
 from node_runtime.backends.trtllm.model import read_model
-from tests.integration.backends.hand_offs import LONG, PROMPT, hand_off_up_to, tokens_of
+from tests.integration.backends.hand_offs import LONG, PROMPT, hand_off_up_to, tokens_of, was_split
 from tests.integration.backends.libraries import LIBRARIES, REAL, stand_in_imported, write_engine
 from tests.support.in_process import refused, until
 
@@ -41,7 +41,7 @@ async def test_nodes_of_different_back_ends_are_never_paired(rig):
 async def test_hand_off_state_needs_the_cluster_token(rig):
     await rig.lab.start_coordinator(cluster_token="members only")
     prompt_node, _ = [await rig.node(role, cluster_token="members only") for role in ("prompt", "decode")]
-    assert (await rig.lab.greedy(PROMPT, 4)).route.kv_bytes > 0
+    assert was_split(await rig.lab.greedy(PROMPT, 4))
     async with open_channel(prompt_node.address) as channel:
         with refused(Reason.UNAUTHENTICATED):
             await backend_pb2_grpc.StateExportStub(channel).ClaimState(backend_pb2.ClaimStateRequest())
@@ -123,7 +123,7 @@ async def test_only_a_prompt_that_fits_the_transfer_buffers_is_handed_off(
     await rig.lab.start_coordinator()
     await rig.node("prompt", max_model_len=prompt_limit)  # 100 is no whole number of blocks
     await rig.node("decode", max_model_len=decode_limit)
-    assert (await rig.lab.greedy(PROMPT[:64], 4)).route.kv_bytes > 0
+    assert was_split(await rig.lab.greedy(PROMPT[:64], 4))
     result = await rig.lab.greedy(PROMPT, 4)
     rig.assert_greedy(PROMPT, tokens_of(result), 4)
     assert (result.route.attempts, result.route.kv_bytes > 0) == (attempts, is_split)

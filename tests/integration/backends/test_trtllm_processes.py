@@ -21,7 +21,7 @@ from kvrelay_common.model_files import resolve_model
 from kvrelay_proto.errors import StartupError
 from tests.integration.backends.hand_offs import PROMPT, tokens_of
 from tests.integration.backends.libraries import LIBRARIES, STAND_IN, assert_greedy, model_for, write_engine
-from tests.support.clusters import Cluster
+from tests.support.clusters import TINY_BLOCK_BYTES, Cluster
 from tests.support.commands import kvrelay
 from tests.support.http_calls import COMPLETIONS, call
 from tests.support.tiny_models import tiny_model
@@ -107,7 +107,7 @@ def test_the_native_back_end_runs_under_them_too(monkeypatch):
     completion = json.loads(result.stdout)
     prompt = Tokenizer.from_file(str(tiny_model() / "tokenizer.json")).encode("Hello there").ids
     assert_greedy("native", prompt, completion["token_ids"], 8)
-    assert completion["route"]["kv_bytes"] > 0
+    assert completion["route"]["kv_bytes"] == TINY_BLOCK_BYTES
 
 
 def test_requests_go_on_when_the_prompt_node_is_killed(served):

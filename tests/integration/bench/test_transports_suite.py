@@ -8,5 +8,6 @@ def test_both_transports_are_measured_and_neither_copies_the_pool(monkeypatch):
     figures = transports.figures("cpu", pool_bytes, repeats=1)
     assert [figure.name for figure in figures] == ["transport_tcp", "transport_nixl"]
     for figure in figures:
-        assert figure.value > 0 and figure.details["pool_bytes"] == pool_bytes
+        rates = [figure.details[f"{order}_gb_per_s"] for order in ("in_order", "shuffled")]
+        assert (figure.value, figure.details["pool_bytes"]) == (min(rates), pool_bytes)
         assert figure.details["extra_memory_bytes"] < pool_bytes / 2

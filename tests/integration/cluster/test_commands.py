@@ -16,7 +16,7 @@ from kvrelay.api import admin_client
 from kvrelay.launch import placement
 from kvrelay_common.settings.cluster import read_settings
 from kvrelay_proto.errors import Reason, StartupError
-from tests.support.clusters import wait_until
+from tests.support.clusters import TINY_BLOCK_BYTES, wait_until
 from tests.support.commands import Background, is_gone, kvrelay, kvrelay_here
 from tests.support.in_process import refused
 from tests.support.reference import greedy_tokens
@@ -71,7 +71,7 @@ def test_processes_started_one_by_one_make_a_cluster():
             assert (cluster.nodes()["decode-0"]["cluster_id"], health(cluster.url)) == (7, 200)
             result = cluster.greedy([9, 8, 7], 6)
             assert list(result.choices[0].token_ids) == greedy_tokens(model, [9, 8, 7], 6)
-            assert result.route.kv_bytes > 0
+            assert (result.route.kv_bytes, result.route.decode_prefill_tokens) == (TINY_BLOCK_BYTES, 0)
             prompt.process.terminate()
             assert prompt.process.wait() == 0
             wait_until(lambda: cluster.nodes()["prompt-0"]["state"] == "dead", "it has left")

@@ -14,6 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 import kvrelay_proto.v1
 from kvrelay_proto.errors import Reason
 from kvrelay_proto.v1 import common_pb2, inference_pb2
+from tests.support.clusters import TINY_BLOCK_BYTES
 from tests.support.reference import greedy_tokens
 
 PROTO_FILES = sorted(Path(kvrelay_proto.v1.__file__).parent.glob("*.proto"))
@@ -36,7 +37,7 @@ def test_a_client_that_knows_only_reflection_generates(tiny_cluster):
     assert [token for reply in replies for token in reply.token_ids] == greedy_tokens(
         tiny_cluster.folder, [9, 8, 7], 5
     )
-    assert replies[-1].route.kv_bytes > 0
+    assert replies[-1].route.kv_bytes == TINY_BLOCK_BYTES
 
 
 def test_coordinators_and_nodes_list_their_services(tiny_cluster):

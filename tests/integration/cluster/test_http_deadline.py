@@ -5,7 +5,7 @@ import contextlib
 import json
 
 from tests.support.http_calls import send
-from tests.support.in_process import random_prompt
+from tests.support.in_process import random_prompt, until
 
 COMPLETION = ("/v1/completions", {"prompt": random_prompt(30, 0)})
 CHAT = ("/v1/chat/completions", {"messages": [{"role": "user", "content": "hello"}]})
@@ -42,7 +42,7 @@ async def test_a_timeout_in_a_slowed_hand_off(lab):
         assert status == 200
         choices_before_the_timeout(text)
     await slow.reached()
-    assert lab.coordinator.registry.live_requests == 0
+    await until(lambda: not lab.coordinator.registry.live_requests, "all four have ended")
     slow.open()
     await asyncio.gather(prompt_node.idle(), decode.idle())
 

@@ -17,8 +17,9 @@ from tests.support.in_process import collect, random_prompt, refused, until
 from tests.support.simulated_device import VOCAB, SimulatedRunner, expected_answer
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def quick_inventories(monkeypatch):
+    """Only for a test that loses something: on a busy machine, a call that is merely late counts as lost."""
     monkeypatch.setattr(reconciler, "INVENTORY_SECONDS", 0.05)
 
 
@@ -61,6 +62,7 @@ def tamper_once(member, method, fate):
 
 @pytest.mark.parametrize("fate", ["call lost", "answer lost", "cancelled"])
 @pytest.mark.parametrize("method", ["ReserveKv", "RunPrompt", "PullKv", "MergeKv", "RunDecoder"])
+@pytest.mark.usefixtures("quick_inventories")
 async def test_no_lost_call_strands_a_request_or_its_blocks(lab, method, fate):
     nodes = await pair(lab)
     member = lab.coordinator.registry.clients["prompt-0" if method == "RunPrompt" else "decode-0"]
@@ -72,6 +74,7 @@ async def test_no_lost_call_strands_a_request_or_its_blocks(lab, method, fate):
     await asyncio.gather(*(node.idle() for node in nodes))
 
 
+@pytest.mark.usefixtures("quick_inventories")
 async def test_a_node_ends_work_whose_completion_never_came(lab):
     _, decode = await pair(lab)
     stuck, member = lab.gate(decode.runner, "launch"), lab.coordinator.registry.clients["decode-0"]
@@ -91,6 +94,7 @@ async def test_a_node_ends_work_whose_completion_never_came(lab):
     await decode.idle()
 
 
+@pytest.mark.usefixtures("quick_inventories")
 async def test_a_request_that_the_node_has_dropped_unannounced_goes_on(lab):
     _, decode = await pair(lab)
     stuck = lab.gate(decode.runner, "launch", passes=3)
@@ -102,6 +106,7 @@ async def test_a_request_that_the_node_has_dropped_unannounced_goes_on(lab):
     assert result.route.attempts == 2
 
 
+@pytest.mark.usefixtures("quick_inventories")
 async def test_a_slow_hand_off_is_not_taken_for_a_lost_one(lab, monkeypatch):
     monkeypatch.setattr(node_app, "MIN_RESERVATION_SECONDS", 0.3)
     await lab.start_coordinator()
@@ -115,6 +120,7 @@ async def test_a_slow_hand_off_is_not_taken_for_a_lost_one(lab, monkeypatch):
     assert (await call).route.attempts == 1
 
 
+@pytest.mark.usefixtures("quick_inventories")
 async def test_inventories_that_are_read_late_do_not_condemn_a_newer_ticket():
     calls, missing = [], []
 
@@ -197,9 +203,7 @@ async def burst(lab, decode, count):
 
 
 @pytest.fixture
-def small_window(monkeypatch, quick_inventories):
-    # On a busy machine a burst's calls arrive later than two quick inventories, and would count as lost.
-    monkeypatch.undo()
+def small_window(monkeypatch):
     monkeypatch.setattr(admission, "QUEUED_ON_NODE", 12 - SimulatedRunner.max_num_seqs)
 
 

@@ -131,6 +131,7 @@ async def test_a_node_whose_given_id_is_taken_gets_another(lab):
     await lab.start_coordinator()
     await lab.node("decode")
     await lab.node("decode", join=(first.grpc_address, lab.coordinator.grpc_address))
+    await until(lambda: first.registry.clients, "it has joined the first too")
     assert list(first.registry.clients) == ["decode-0"]
     assert await states(lab) == {"decode-0": "ready", "decode-1": "ready"}
 
@@ -142,6 +143,8 @@ async def test_requests_follow_their_cached_prefix(lab):
     stems = [random_prompt(200, n) for n in range(2)]
     homes = [(await lab.greedy(stem, 3)).route for stem in stems]
     assert homes[0].prompt_node != homes[1].prompt_node and homes[0].decode_node != homes[1].decode_node
+    views = [member.view for member in lab.coordinator.registry.clients.values()]
+    await until(lambda: all(len(view.cached_keys) == 192 // 16 for view in views), "the stems are reported")
     for index in (1, 1, 0, 0, 1):
         result = await lab.greedy([*stems[index], 7, 8], 3)
         route, home = result.route, homes[index]

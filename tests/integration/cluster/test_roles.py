@@ -1,6 +1,7 @@
 """A node changes its role while it works."""
 
 import asyncio
+import itertools
 import random
 
 from kvrelay_proto.errors import Reason
@@ -93,7 +94,7 @@ async def test_random_turns_under_load_on_tight_pools_fail_no_request(lab):
     expected = [greedy_tokens(lab.folder, prompt, 12) for prompt in prompts]
 
     async def user(index):
-        for round_number in range(6):
+        for round_number in itertools.takewhile(lambda number: number < 6 or turns < 6, itertools.count()):
             result = await lab.greedy(prompts[index], 12, cache_salt=str(round_number), priority=index % 3)
             assert list(result.choices[0].token_ids) == expected[index]
 
@@ -106,6 +107,5 @@ async def test_random_turns_under_load_on_tight_pools_fail_no_request(lab):
             turns += 1
         await asyncio.sleep(0.03)
     await load
-    assert turns > 2
     for node in nodes:
         await node.idle()

@@ -11,21 +11,16 @@ from kvrelay_common.credentials import PeerAccess
 from kvrelay_common.rpc import open_blocking_channel
 from kvrelay_proto.v1 import admin_pb2, node_pb2, node_pb2_grpc
 from tests.support.clusters import greedy_request, wait_until
-from tests.support.commands import Background, is_gone, kvrelay
+from tests.support.commands import NO_DRAFTS, Background, is_gone, kvrelay
 from tests.support.in_process import random_prompt
-from tests.support.reference import greedy_tokens
+from tests.support.reference import assert_greedy
 from tests.support.tiny_models import tiny_model
 
 PROMPT, COUNT = random_prompt(60, "supervised"), 700
 
 
-@pytest.fixture(scope="module")
-def expected():
-    return greedy_tokens(tiny_model(), PROMPT, COUNT)
-
-
 def stream_through(cluster, disturb):
-    """Calls `disturb` with the serving decode node after 50 tokens. Returns that node and what came."""
+    """Calls `disturb` with the serving decode node after 50 tokens. Returns that node and the route."""
     tokens, node = [], None
     for reply in cluster.inference.Generate(greedy_request(PROMPT, COUNT)):
         tokens += reply.token_ids
@@ -35,7 +30,8 @@ def stream_through(cluster, disturb):
             )
             disturb(node)
     assert reply.usage.completion_tokens == COUNT
-    return node, tokens, reply.route
+    assert_greedy(tiny_model(), PROMPT, tokens, COUNT)
+    return node, reply.route
 
 
 def state_of(cluster, node, state):
@@ -55,16 +51,17 @@ def epoch_of(node):
         return node_pb2_grpc.NodeStub(channel).Describe(node_pb2.DescribeRequest()).epoch
 
 
-def test_one_cluster_through_every_signal(expected):
+def test_one_cluster_through_every_signal():
     flags = ("--port", 0, "--grpc-port", 0, "--device", "cpu", "--kv-blocks", 256, "--split", "always")
-    with Background("serve", tiny_model(), *flags, "--decode-nodes", 3, "--max-restarts", 1) as serve:
+    flags += ("--decode-nodes", 3, "--max-restarts", 1, *NO_DRAFTS)
+    with Background("serve", tiny_model(), *flags) as serve:
         cluster = serve.cluster()
         cluster.admin.PreloadPrefix(admin_pb2.PreloadPrefixRequest(token_ids=random_prompt(32, 0)))
 
         # Frozen: the stream goes on elsewhere, and the node comes back under a new epoch.
         epochs = {name: epoch_of(node) for name, node in cluster.nodes().items()}
-        frozen, tokens, route = stream_through(cluster, lambda node: os.kill(node["pid"], signal.SIGSTOP))
-        assert (tokens, route.attempts) == (expected, 2)
+        frozen, route = stream_through(cluster, lambda node: os.kill(node["pid"], signal.SIGSTOP))
+        assert route.attempts == 2
         assert "sent nothing" in state_of(cluster, frozen, "dead")["reason"]
         os.kill(frozen["pid"], signal.SIGCONT)
         assert state_of(cluster, frozen, "ready")["pid"] == frozen["pid"]
@@ -80,14 +77,14 @@ def test_one_cluster_through_every_signal(expected):
         assert {name: epoch_of(node) for name, node in cluster.nodes().items()} == epochs
 
         # Killed: it is restarted, and gets the pinned prefix again.
-        killed, tokens, route = stream_through(cluster, lambda node: os.kill(node["pid"], signal.SIGKILL))
-        assert (tokens, route.attempts) == (expected, 2)
+        killed, route = stream_through(cluster, lambda node: os.kill(node["pid"], signal.SIGKILL))
+        assert route.attempts == 2
         successor(cluster, killed)
         assert state_of(cluster, killed, "ready")["blocks"]["pinned"] == 2
 
         # Terminated: it hands over its KV, exits and is left down.
-        drained, tokens, route = stream_through(cluster, lambda node: os.kill(node["pid"], signal.SIGTERM))
-        assert (tokens, route.attempts, route.moves, route.decode_prefill_tokens) == (expected, 1, 1, 0)
+        drained, route = stream_through(cluster, lambda node: os.kill(node["pid"], signal.SIGTERM))
+        assert (route.attempts, route.moves, route.decode_prefill_tokens) == (1, 1, 0)
         wait_until(lambda: not psutil.pid_exists(drained["pid"]), "it has exited")
 
         # Crashing again and again: it is given up on, and the decode nodes prefill.
@@ -112,6 +109,6 @@ def test_one_cluster_through_every_signal(expected):
             with pytest.raises(grpc.RpcError, match="shutting down"):
                 cluster.greedy(PROMPT, 3)
 
-        assert stream_through(cluster, terminate)[1] == expected
+        stream_through(cluster, terminate)
         assert serve.process.wait() == 0 and all(map(is_gone, children))
         assert "Traceback" not in serve.process.stderr.read()

@@ -35,7 +35,8 @@ async def test_the_coordinator_follows_a_fit_that_serving_has_corrected(lab):
     await until(
         lambda: member.view.token_budget == node.engine.scheduler.token_budget != first, "the new fit arrives"
     )
-    assert member.load.HasField("cost_error") and len(node.engine.costs.report().steps) == node.load.steps
+    await until(lambda: member.load.HasField("cost_error"), "so does its error")
+    assert len(node.engine.costs.report().steps) == node.load.steps
 
 
 @pytest.mark.parametrize("limits", [{"kv_blocks": 1}, {"max_num_seqs": 1}, {"max_num_batched_tokens": 1}])

@@ -58,6 +58,7 @@ async def test_one_stalled_stream_needs_no_further_node_by_the_verdict_or_the_au
     await lab.start_coordinator(split="never", ttft_slo_ms=60_000, itl_slo_ms=500, autoscale_dry_run=True)
     gate, call = await held_stream(lab, await lab.node("decode"))
     await told(lab, "More nodes would not help")
+    await until(lambda: lab.coordinator.monitor.verdict().state == "slow", "the monitor has seen it too")
     verdict = (await lab.admin.GetStatus(admin_pb2.GetStatusRequest())).verdict
     assert verdict.state == "slow" and "More nodes would not help" in verdict.advice
     assert (await scrape(lab))("bottleneck") == 0

@@ -13,7 +13,7 @@ import pytest
 from kvrelay_common import tracing
 from kvrelay_proto.errors import StartupError
 from tests.support.admin_calls import fetch
-from tests.support.clusters import ClusterHandle, greedy_request, wait_until
+from tests.support.clusters import TINY_BLOCK_BYTES, ClusterHandle, greedy_request, wait_until
 from tests.support.commands import Background
 from tests.support.tiny_models import tiny_model
 
@@ -64,7 +64,10 @@ def test_a_request_has_one_trace_and_one_id_in_all_three_processes(monkeypatch):
             greedy_request([5, 6, 7], 4, request_id="by\ngrpc"),
             metadata=[("traceparent", f"00-{OVER_GRPC}-{CALLER}-01")],
         )
-        wait_until(lambda: len(collector.spans) >= 3 * 11, "the spans arrive")
+        wait_until(
+            lambda: len({(span.trace, span.name) for span in collector.spans}) >= 3 * 10,
+            "each trace has every kind of span",
+        )
         cluster.channel.close()
         serve.process.send_signal(signal.SIGINT)
         log = serve.log + serve.process.stderr.read()
@@ -95,7 +98,8 @@ def test_a_request_has_one_trace_and_one_id_in_all_three_processes(monkeypatch):
         assert {each["trace_id"] for each in own.values()} == {trace}
         ended = own["coordinator"]
         assert (ended["outcome"], ended["generated_tokens"], ended["level"]) == ("finished", 4, "info")
-        assert ended["kv_bytes"] > 0 and 0 < ended["prefill_ms"] < ended["ttft_ms"] < ended["duration_ms"]
+        assert ended["kv_bytes"] == TINY_BLOCK_BYTES
+        assert 0 < ended["prefill_ms"] < ended["ttft_ms"] < ended["duration_ms"]
 
 
 def test_a_failed_start_is_a_json_record_too(tmp_path):

@@ -54,7 +54,7 @@ def test_empty_posts_give_each_node_a_trace_with_its_phases_in_order(cluster, fo
     assert not list(folder.glob(".*"))
 
     counts = [{name: each["count"] for name, each in phases_of(trace).items()} for trace in reply["traces"]]
-    assert counts[1].pop("pull") >= 1
+    assert counts[1].pop("pull") in (1, 2)  # the two chunks may be offered together
     assert counts == [{"prefill": 2}, {"merge": 1, "decode": 19}]
     prompt, decode = (Trace(each["path"]) for each in reply["traces"])
     assert prompt.step_sizes() == [{"prefill": 64, "decode": 0}, {"prefill": 36, "decode": 0}]

@@ -46,6 +46,7 @@ split: always
 prompt_nodes: 1
 decode_nodes: 2
 kv_blocks: 256
+speculative_config: {{method: none}}  # or a stream could end before it is interrupted
 pools:
   prompt:
     resources: {{prefill: 1}}
@@ -236,7 +237,7 @@ def test_one_autoscaler_adds_a_node_and_its_successor_drains_it(site, coordinato
 
 def test_a_stream_outlives_its_ray_node_and_the_replacement_waits_for_resources(site, coordinators):
     first = coordinators[0]
-    request, victim = greedy_request([200, *PROMPT], 300), first.nodes()["decode-0"]
+    request, victim = greedy_request([200, *PROMPT], 600), first.nodes()["decode-0"]
     operate(first, "role", "decode-1", "prompt")  # so that the stream runs on the victim
     stream = first.inference.Generate(request)
     replies = [next(stream) for _ in range(5)]

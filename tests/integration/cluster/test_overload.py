@@ -418,7 +418,7 @@ async def test_the_weights_outlive_the_last_node(lab):
     await lab.joined(first := await start("first"))
     await first.stop()
     await until(lambda: not lab.coordinator.registry.clients, "the cluster is empty")
-    with pytest.raises(Exception, match=r"other weights .* kvrelay apply"):
+    with pytest.raises(Exception, match=r"other weights .*kvrelay apply"):
         await (await start("second")).hosted.run()
     await lab.joined(veteran := await start("first"))
 

@@ -90,9 +90,8 @@ def pack_plan(plan: SchedulerOutput) -> bytes:
     writes = [(slot, index, list(blocks), group) for slot, index, blocks, group in plan.block_writes]
     rows = plan.slots, plan.starts, plan.counts, plan.sample_rows, plan.sample_slots, plan.scored_rows
     drafts = [(row, *each) for row, each in plan.drafts.items()]
-    return msgpack.packb(
-        (loads, writes, plan.copies, plan.zeroed_blocks, *rows, plan.sampled_tokens, plan.is_idle, drafts)
-    )
+    rest = plan.sampled_tokens, plan.is_idle, drafts, list(plan.unverified.items())
+    return msgpack.packb((loads, writes, plan.copies, plan.zeroed_blocks, *rows, *rest))
 
 
 def receive_plans(source: socket.socket) -> Iterator[SchedulerOutput]:
@@ -100,7 +99,7 @@ def receive_plans(source: socket.socket) -> Iterator[SchedulerOutput]:
     unpacker = msgpack.Unpacker(max_buffer_size=0)
     while received := source.recv(READ_BYTES):
         unpacker.feed(received)
-        for loads, writes, copies, *rest, drafts in unpacker:
+        for loads, writes, copies, *rest, drafts, unverified in unpacker:
             yield SchedulerOutput(
                 [
                     SlotLoad(slot, tokens, length, _NO_SAMPLING, 0, lora)
@@ -110,4 +109,5 @@ def receive_plans(source: socket.socket) -> Iterator[SchedulerOutput]:
                 [(source_block, target_block) for source_block, target_block in copies],
                 *rest,
                 drafts={row: Drafts(*each) for row, *each in drafts},
+                unverified=dict(unverified),
             )

@@ -113,6 +113,11 @@ class RankGroup:
     def send_to_next_stage(self, tensor: Tensor) -> None:
         self._pass_on(tensor, self._next_stage)
 
+    def pass_back(self, tensor: Tensor) -> None:
+        """Gives every stage the last one's tensor."""
+        self._pass_on(tensor, self._next_stage, source=0)
+        self._pass_on(tensor, self._previous_stage, source=0)
+
     def follow_other_ranks(self) -> None:
         """What the replica's first rank queues next runs after all that its workers have queued."""
         self.receive_from_previous_stage(self._flag)
@@ -160,10 +165,11 @@ class RankGroup:
     def least_in_node(self, *numbers: int) -> list[int]:
         return _reduced(numbers, distributed.ReduceOp.MIN, self._all_hosts)
 
-    def _pass_on(self, tensor: Tensor, link: Any) -> None:
+    def _pass_on(self, tensor: Tensor, link: Any, source: int = 1) -> None:
+        """Of a link's two ranks, the earlier stage's is number 1."""
         if link is not None:
             with _naming_lost_ranks():
-                distributed.broadcast(tensor, group=link, group_src=1)  # earlier stages have higher ranks
+                distributed.broadcast(tensor, group=link, group_src=source)
 
     def _open_store(self) -> Any:
         """On one host the ranks meet through an unnamed file, so that it needs no port and leaves no file."""

@@ -90,7 +90,7 @@ class Engine(SessionManager):
             stages,
         )
         if speculation:
-            self.scheduler.speculator = Speculator(speculation, self.kv_cache, runner.pipeline_depth > 1)
+            self.scheduler.speculator = Speculator(speculation, self.kv_cache)
         self.capacity = NodeCapacity(
             self.scheduler,
             runner.max_num_seqs,

@@ -145,8 +145,8 @@ class StepLoop:
             return batch
         if not (self.lockstep and self.lockstep.owes_step):
             return None
-        speculator = self._scheduler.speculator
-        if speculator and speculator.is_verifying and self._scheduler.in_flight:
+        scheduler = self._scheduler
+        if scheduler.speculator and scheduler.in_flight and scheduler.speculator.must_wait(scheduler.running):
             return None  # an idle step now would leave its streams only every other step
         self._idle_in_flight += 1
         return ScheduledBatch(time.monotonic(), SchedulerOutput(is_idle=True))
@@ -161,7 +161,7 @@ class StepLoop:
             return
         with self.marks.span("deliver"):
             if self._masks:
-                self._masks.mark_late_samples(batch, result)
+                self._masks.on_result(batch, result)
             outcome = self._scheduler.update_from_output(batch, result)
             if self._masks:  # first, since the step in flight is waiting for these masks
                 self._masks.on_finished(outcome.tokens, finished_at - max(launched_at, self._last_finish))
@@ -187,8 +187,7 @@ class StepLoop:
         pause = max(0.0, launched_at - self._finished_at) if self._follows_at_once else None
         seconds = finished_at - began
         if plan.drafts and (speculator := self._scheduler.speculator):
-            seconds = speculator.observe_step(plan, costs.token_budget.costs, seconds, pause)
-            pause = None
+            seconds = speculator.model_seconds(plan, costs.token_budget.costs, seconds)
         costs.observe(plan, seconds, pause)
         self._finished_at, self._follows_at_once = finished_at, self._scheduler.in_flight > 0
         self._scheduler.token_budget = costs.token_budget

@@ -50,7 +50,6 @@ class MaskPool:
         self._workers: dict[str, list[WorkerClient]] = {}  # by grammar
         self._idle: dict[WorkerClient, None] = {}  # an ordered set, oldest first
         self._steps = StepsInFlight()
-        self._draft_masks: DraftMasks | None = None  # a step with drafts is the only one in flight
 
     def close(self) -> None:
         self._steps.release_all()
@@ -99,10 +98,16 @@ class MaskPool:
         plan.masks = masks = StepMasks(wanted, len(wanted) == len(plan.sample_rows)) if wanted else None
         self._steps.add(masks)
         if masks and any(plan.sample_rows[sample_index] in plan.drafts for sample_index in wanted):
-            plan.draft_masks = self._draft_masks = DraftMasks(wanted, self._steps.patience(masks))
+            plan.draft_masks = masks.after_drafts = DraftMasks(wanted, self._steps.patience(masks))
 
-    def mark_late_samples(self, batch: ScheduledBatch, result: ModelRunnerOutput) -> None:
-        """Call it before the scheduler is updated with the result."""
+    def on_result(self, batch: ScheduledBatch, result: ModelRunnerOutput) -> None:
+        """Marks the samples whose masks were late. Call it before the scheduler is updated."""
+        if result.accepted and (following := self._steps.following):
+            plan, rejected = batch.plan, {}
+            for sample_index, accepted in result.accepted.items():
+                index = plan.sample_rows[sample_index]
+                rejected[batch.rows[index]] = plan.drafts[index].length - len(accepted)
+            following.move_back(rejected)
         if masks := self._steps.oldest:
             for sample_index in masks.late_samples:
                 result.tokens[sample_index] = MASK_LATE
@@ -111,7 +116,6 @@ class MaskPool:
 
     def on_finished(self, tokens: list[NewToken], seconds: float) -> None:
         """Call it after the scheduler's update, with the step's new tokens and its time on the device."""
-        self._draft_masks = None
         if self._steps.finish_oldest(seconds):
             self._advance(tokens)
         self._steps.start_deadline()
@@ -208,8 +212,6 @@ class MaskPool:
         else:
             self._on_exit(worker, *fields)
         self._steps.release_complete()
-        if self._draft_masks:
-            self._draft_masks.release_if_complete()
 
     def _take_masks(self, worker: WorkerClient, results: list[RowResult]) -> None:
         for row, position, result, forced in results:

@@ -11,7 +11,9 @@ import asyncio
 import threading
 from collections import deque
 
+from node_runtime.grammar.draft_masks import DraftMasks
 from node_runtime.grammar.worker_client import GrammarRow
+from node_runtime.scheduler.sequence import Sequence
 
 # Masks may take this share of a step. The rest is for launching the next one.
 _SHARE_OF_STEP = 0.7
@@ -29,8 +31,9 @@ class StepMasks:
         """`wanted` gives, by sample index, the row and the number of generated tokens before the sample."""
         self.all_constrained = all_constrained
         self.late_samples: list[int] = []
+        self.after_drafts: DraftMasks | None = None
         self._wanted = wanted
-        self._awaited = list(wanted.values())
+        self._awaited = list(wanted)
         self._released = threading.Event()
 
     def __call__(self) -> dict[int, bytes]:
@@ -44,12 +47,19 @@ class StepMasks:
                 self.late_samples.append(sample_index)
         return masks
 
+    def move_back(self, rejected: dict[Sequence, int]) -> None:
+        """The step before has rejected so many drafts, which this one's positions counted."""
+        for sample_index, (row, position) in self._wanted.items():
+            self._wanted[sample_index] = row, position - rejected.get(row.sequence, 0)
+
     def release(self) -> None:
         self._released.set()
 
     def release_if_complete(self) -> None:
+        if self.after_drafts:
+            self.after_drafts.release_if_complete()
         while self._awaited:
-            row, position = self._awaited[-1]
+            row, position = self._wanted[self._awaited[-1]]
             if row.latest[0] != position and row.worker and not row.was_late:
                 return
             self._awaited.pop()
@@ -67,6 +77,11 @@ class StepsInFlight:
     @property
     def oldest(self) -> StepMasks | None:
         return self._steps[0]
+
+    @property
+    def following(self) -> StepMasks | None:
+        """Those of the step that was launched behind the oldest."""
+        return self._steps[1] if len(self._steps) > 1 else None
 
     @property
     def window_seconds(self) -> float:

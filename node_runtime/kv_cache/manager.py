@@ -245,8 +245,10 @@ class KVCacheManager:
         if self.states:
             self.states.prepare_row(sequence, work, spare)
             # The block may have held a state, whose bytes can read as NaN in a kernel that loads whole pages.
-            if end % size and end - end % size >= start:
-                work.zeroed += [table[end // size] for table in kv.tables[: self._paged]]
+            # A row that follows rejected drafts ends sooner than planned, so it may fill none of its blocks.
+            first = max(self.sizes.table_length(start), 0 if sequence.unverified else end // size)
+            for table in kv.tables[: self._paged]:
+                work.zeroed += table[first : self.sizes.table_length(end)]
 
     def blocks_to_copy(self, kv: SequenceKV, position: int) -> int:
         return len(self._shared_entries(kv, position)) if kv.shares_tail else 0

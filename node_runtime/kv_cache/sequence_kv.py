@@ -91,6 +91,7 @@ class CachedSequence(Protocol):
     kv: SequenceKV
     computed: int
     scheduled: int
+    unverified: int
 
     @property
     def is_staging(self) -> bool:

@@ -93,6 +93,10 @@ class RecurrentStates:
         due = _state_of(sequence.kv).saved_at + _STREAM_INTERVAL
         return min(end, self._edge_from(max(due, sequence.scheduled + 1)))
 
+    def saves_next(self, sequence: CachedSequence) -> bool:
+        """Whether its next row starts where its state is due to be saved."""
+        return not sequence.scheduled % self._block_size and self._is_due(sequence)
+
     def prepare_row(self, sequence: CachedSequence, work: BlockWork, spare: Callable[[], int]) -> None:
         """Saving is optional, so it takes only `spare` blocks, and nothing waits for it."""
         kv, start = sequence.kv, sequence.scheduled
@@ -101,7 +105,7 @@ class RecurrentStates:
             work.copies += zip(state.resume_from, kv.tables[-1], strict=True)
             work.held += state.resume_from
             state.resume_from = []
-        elif not start % self._block_size and self._is_due(sequence) and spare() >= self._blocks:
+        elif self.saves_next(sequence) and spare() >= self._blocks:
             blocks = self._pool.allocate(self._blocks)
             work.copies += zip(kv.tables[-1], blocks, strict=True)
             work.held += blocks

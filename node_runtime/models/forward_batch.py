@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ class SlotTables:
     tokens: torch.Tensor  # [slot, position] int32
     blocks: torch.Tensor  # [cache group, slot, index] int32
     host_blocks: np.ndarray  # what `blocks` holds once the steps launched so far have run
+    # [slot] int32, with speculation. It is added to the positions of the slot's rows as a pass runs.
+    offsets: torch.Tensor | None = None
 
 
 class StepSize(NamedTuple):
@@ -45,7 +48,16 @@ class ForwardBatch:
         self.largest_step: StepSize | None = None
         # Rows whose tokens after the first are drafts. Their states wait for `ForwardPass.advance_states`.
         self.draft_rows = _NO_ROWS
+        # For each row, the most by which its slot's offset can move it back.
+        self.slack = np.zeros_like(self.slots)
         # Whether every row is a stream's, of a few tokens at most. A device may have shapes for such steps.
         self.has_short_rows = False
         # Whether attention only stores keys and values, and its results are not used.
         self.only_stores = False
+
+    def moved(self, offsets: np.ndarray) -> ForwardBatch:
+        """The same rows, at their positions plus their slots' offsets."""
+        moved, by_row = copy.copy(self), offsets[self.slots]
+        moved.starts, moved.ends = self.starts + by_row, self.ends + by_row
+        moved.positions = self.positions + by_row.repeat(self.counts)
+        return moved

@@ -30,9 +30,7 @@ class StepKinds(NamedTuple):
     most_verified: int = 0  # the tokens of a step with short rows
     most_rows: int = 0  # if a step can have more rows than there are slots
     only_stores: bool = False  # as in ForwardBatch, for every step
-    # Which of them it replays from graphs.
-    graphs_streams: bool = True
-    graphs_prompts: bool = True
+    graphs_prompts: bool = True  # whether steps with prompts replay from graphs too
 
 
 class ForwardPass(Protocol):
@@ -42,7 +40,10 @@ class ForwardPass(Protocol):
         """Does whatever compiling, planning and capturing a step would otherwise wait for."""
 
     def run(self, batch: ForwardBatch) -> torch.Tensor:
-        """The hidden state of each token, perhaps followed by padding. The next run may overwrite it."""
+        """The hidden state of each token, perhaps followed by padding. The next run may overwrite it.
+
+        A batch that runs twice in a row must not change in between, but the tables' offsets may.
+        """
 
     def logits(self, hidden: torch.Tensor, tokens: np.ndarray) -> torch.Tensor:
         """The logits of the tokens at these indices in the batch, perhaps followed by padding."""
@@ -66,6 +67,9 @@ class Device(ABC):
     spare_blocks = 0
     # Whether two tokens of a step must not write their KV to the same place, even in a dummy run.
     writes_each_place_once = False
+    # Whether its kernels apply `SlotTables.offsets`. If not, no step is launched behind one with drafts.
+    applies_offsets = True
+    uses_graphs = False  # whether `capture` makes one
 
     def check_model(self, config: ModelConfig) -> None:  # noqa: B027
         """Raises StartupError if the kernels cannot compute it."""
@@ -85,6 +89,17 @@ class Device(ABC):
     def bind(
         self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int, kinds: StepKinds
     ) -> ForwardPass: ...
+
+    def padded_sizes(self, largest: int) -> list[int]:
+        """The numbers of rows for which a head is prepared. Empty if it takes any number."""
+        return []
+
+    def capture(self, run: Callable[[], object]) -> Callable[[], object]:
+        """A function that queues again what `run` does, on the same tensors.
+
+        `run` must compile nothing, upload nothing, and leave its results in tensors that exist already.
+        """
+        return run
 
     # Queueing work. Nothing here waits for the device.
 

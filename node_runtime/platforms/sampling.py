@@ -22,7 +22,7 @@ import torch
 SAMPLE_SETTINGS = np.dtype(
     [
         ("slot", np.int32),
-        ("position", np.int32),  # of the token being sampled
+        ("position", np.int32),  # of the token being sampled, or 0 in a record that is padding
         ("key", np.uint32, 2),  # for the noise
         ("temperature", np.float32),  # 0 is greedy
         ("top_k", np.int32),  # 0 keeps all
@@ -34,8 +34,12 @@ SAMPLE_SETTINGS = np.dtype(
         ("frequency_penalty", np.float32),
         ("bans_stops", np.int32),
         ("mask_row", np.int32),  # -1 without a grammar
+        # From these and the position follow `key` and `bans_stops`.
+        ("choice_key", np.uint64),
+        ("first_stop_position", np.int32),
     ]
 )
+SAMPLE_WORDS = SAMPLE_SETTINGS.itemsize // 4
 
 # A token's flags are the sum of these, with one COUNT_UNIT for each time that it was generated.
 IN_PROMPT = 1
@@ -49,7 +53,9 @@ LOGPROB_CHUNK_ROWS = 128
 TOKEN_MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
 LARGEST_UNIFORM = 1 - 2.0**-24
 
-_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+# Those of the SplitMix64 generator: its increment, and the multipliers of its output.
+KEY_INCREMENT = 0x9E3779B97F4A7C15
+KEY_MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +70,9 @@ class LogitAdjustments:
 class SamplingMetadata:
     """One step's samples, in the order of its rows of logits."""
 
-    settings: np.ndarray  # of SAMPLE_SETTINGS
+    settings: np.ndarray | torch.Tensor  # of SAMPLE_SETTINGS, or the same on the device as [sample, word]
     masks: np.ndarray  # [mask_row, word] int32: one bit a token, set if the grammar allows it
+    offsets: torch.Tensor | None = None  # as in SlotTables
 
     def __len__(self) -> int:
         return len(self.settings)
@@ -80,6 +87,13 @@ def sample_keys(choice_keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return _absorb(choice_keys, positions).view(np.uint32).reshape(-1, 2)
 
 
+def set_positions(settings: np.ndarray, positions: np.ndarray) -> None:
+    settings["position"] = positions
+    settings["bans_stops"] = positions < settings["first_stop_position"]
+    if settings["temperature"].any():
+        settings["key"] = sample_keys(settings["choice_key"], positions)
+
+
 def gumbel_noise(key: np.ndarray, token_ids: np.ndarray) -> np.ndarray:
     bits = _scramble(_scramble(token_ids.astype(np.uint32) ^ key[0]) + key[1])
     uniform = np.minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, LARGEST_UNIFORM)
@@ -89,9 +103,9 @@ def gumbel_noise(key: np.ndarray, token_ids: np.ndarray) -> np.ndarray:
 
 def _absorb(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
     """Output number `counters` of the SplitMix64 generators that start at `keys`."""
-    state = keys + (np.array(counters, np.uint64, ndmin=1) + np.uint64(1)) * _GOLDEN_RATIO
-    state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    state = keys + (np.array(counters, np.uint64, ndmin=1) + np.uint64(1)) * np.uint64(KEY_INCREMENT)
+    state = (state ^ state >> np.uint64(30)) * np.uint64(KEY_MULTIPLIERS[0])
+    state = (state ^ state >> np.uint64(27)) * np.uint64(KEY_MULTIPLIERS[1])
     return state ^ state >> np.uint64(31)
 
 

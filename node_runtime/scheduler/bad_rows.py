@@ -23,7 +23,9 @@ def drop_bad_rows(
     """Stops the sequences whose rows have failed. Returns those that go on as if they had had no row."""
     plan, overflowed, skipped = batch.plan, result.overflowed_rows, set[Sequence]()
     outcome.has_sound_row = len(overflowed) < len(batch.rows)
-    if not (overflowed or batch.forks or min(result.tokens, default=0) < 0):
+    # These were launched behind a row whose drafts overflowed, and which will be computed again.
+    stale = {row for row in plan.unverified if not batch.rows[row].slot_loaded}
+    if not (overflowed or stale or batch.forks or min(result.tokens, default=0) < 0):
         return skipped
     samples = list(zip(plan.sample_rows, batch.sampled_sequences, result.tokens, strict=True))
     for row, sequence, token in samples:
@@ -36,15 +38,18 @@ def drop_bad_rows(
             sequence.kv.changed_from = 0
         elif plan.starts[row] >= sequence.draft_start and (token < 0 or row in overflowed):
             sequence.compute_up_to(sequence.draft_start)  # it fails only if that draft is accepted
-        else:
+        elif row not in stale:
             continue
+        if drafts := plan.drafts.get(row):
+            sequence.count_drafts(-drafts.length)
         sequence.scheduled = sequence.computed
         sequence.pending_tokens -= 1
         skipped.add(sequence)
     counts = plan.counts_with_drafts
     for row in overflowed:
         sequence, start = batch.rows[row], plan.starts[row]
-        scheduler.kv_cache.taint(sequence.kv, start, start + counts[row])
+        first = max(start - plan.unverified.get(row, 0), min(start, sequence.computed))
+        scheduler.kv_cache.taint(sequence.kv, first, start + counts[row])
         if sequence not in skipped:
             scheduler.kv_cache.discard(sequence.kv)
             _fail(scheduler, sequence, outcome)

@@ -35,8 +35,8 @@ class ScheduledBatch:
 
     def add_row(self, sequence: Sequence, count: int, drafts: Drafts | None = None) -> None:
         plan = self.plan
-        if drafts:
-            plan.drafts[len(self.rows)] = drafts
+        if sequence.unverified:
+            plan.unverified[len(self.rows)] = sequence.unverified
         if not sequence.slot_loaded:
             self._load(sequence)
         if sequence.prefill and sequence.scores_prompt and sequence.scheduled < sequence.prompt_length - 1:
@@ -44,6 +44,9 @@ class ScheduledBatch:
         plan.slots.append(sequence.slots[0])
         plan.starts.append(sequence.scheduled)
         plan.counts.append(count)
+        if drafts:
+            plan.drafts[len(self.rows)] = drafts
+            sequence.count_drafts(drafts.length)
         self.rows.append(sequence)
         sequence.scheduled += count
         sequence.writers += 1

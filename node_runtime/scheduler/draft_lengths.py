@@ -13,7 +13,6 @@ from node_runtime.scheduler.output import Speculation
 
 # Beyond about so many tokens a step is bound by arithmetic, and a draft costs as much as a stream.
 MOST_VERIFIED = 256
-_PAUSE_SECONDS, _PAUSE_SECONDS_A_ROW = 3e-4, 8e-6
 # The cost model is not exact, so drafts must promise this much.
 _LEAST_GAIN = 1.05
 _LEAST_SURVIVAL = 0.03
@@ -34,7 +33,6 @@ class StepPrices(NamedTuple):
     rows: int  # that are decoding
     context: int
     prompt_tokens: int
-    pause: float  # a step with drafts runs alone, so the device then waits for the host
 
     def seconds(self, drafts: int = 0, depth: int = 0, prompt_tokens: int = 0) -> float:
         """`depth` is the most that the drafter makes for one row."""
@@ -42,12 +40,7 @@ class StepPrices(NamedTuple):
         seconds = costs.step_seconds(rows + drafts + prompt_tokens, rows, context, drafts * context / rows)
         if depth:
             seconds += self.speculation.drafting_share(depth) * costs.step_seconds(rows, rows, context)
-        return seconds + self.pause if drafts else seconds
-
-
-def least_pause(rows: int) -> float:
-    """An accelerator's wait between two steps that do not overlap, unless a longer one is measured."""
-    return _PAUSE_SECONDS + rows * _PAUSE_SECONDS_A_ROW
+        return seconds
 
 
 def choose_lengths(offers: Sequence[Offer], room: int, prices: StepPrices | None) -> list[int]:

@@ -2,7 +2,8 @@
 
 The runner keeps the tokens and the block tables of each batch slot, so a step names only what has changed.
 It appends each sampled token to the slot's tokens. The next step can therefore compute that token before
-the scheduler has learnt what it is.
+the scheduler has learnt what it is. The same holds for drafts: the scheduler plans as if those in flight
+were all accepted, and the runner moves each such row back by the number that were not.
 """
 
 from __future__ import annotations
@@ -58,6 +59,7 @@ class Speculation:
     # What a drafter's pass reads, as a share of what the model does, and how many drafts it gives a row.
     pass_share: float = 0.0
     drafts_a_pass: int = 1
+    overlaps: bool = True  # whether a step may be launched behind one with drafts
 
     @property
     def has_drafter(self) -> bool:
@@ -104,6 +106,8 @@ class SchedulerOutput:
     # By row, for rows of one token that sample. They follow the streams that have none. Such a row's state
     # advances only over the drafts that are accepted, and its pages beyond those hold nothing of use.
     drafts: dict[int, Drafts] = field(default_factory=dict, kw_only=True)
+    # By row: the drafts that it has in the step before, which its start counts as accepted.
+    unverified: dict[int, int] = field(default_factory=dict, kw_only=True)
 
     # For earlier pipeline stages, which cannot see the sampler: (slot, position, token). Applied first.
     sampled_tokens: list[tuple[int, int, int]] = field(default_factory=list)

@@ -57,7 +57,10 @@ class StepResults:
         for row, logprobs in result.prompt_logprobs.items():
             if batch.rows[row].state is State.RUNNING:
                 outcome.prompt_logprobs.append((batch.rows[row], plan.starts[row] + 1, logprobs))
-        for sequence, start, count in zip(batch.rows, plan.starts, plan.counts, strict=True):
+        starts = plan.starts[:] if plan.unverified else plan.starts
+        for row in plan.unverified:  # the step before may have rejected drafts that the plan counted
+            starts[row] = batch.rows[row].computed
+        for sequence, start, count in zip(batch.rows, starts, plan.counts, strict=True):
             if sequence.state is State.RUNNING and sequence not in skipped:
                 sequence.computed = start + count
                 # A reader of pages need not wait for the caching. A state is final only after it.
@@ -92,13 +95,14 @@ class StepResults:
     ) -> None:
         """The sequence has its row's first token. Each further one is taken as if a step had given it."""
         before, kv_cache, speculator = len(outcome.tokens), self._kv_cache, self._scheduler.speculator
+        sequence.count_drafts(len(samples) - drafts.length)
+        sequence.unverified -= len(samples)
         for index, token in samples:
             if sequence.ended:
                 break
-            sequence.computed = sequence.scheduled = len(sequence.tokens)
+            sequence.computed = len(sequence.tokens)
             if sequence.computed - sequence.kv.cached >= kv_cache.block_size:
                 kv_cache.cache_blocks(sequence, sequence.computed)
-            sequence.pending_tokens += 1
             outcome.tokens.append(self._append(sequence, token, index))
         accepted = len(outcome.tokens) - before
         outcome.verified.append((sequence, drafts.length, accepted))

@@ -218,7 +218,7 @@ class Scheduler:
     def schedule(self) -> ScheduledBatch | None:
         """The next step, or None if there is nothing to run until a step finishes or work arrives."""
         speculator = self.speculator
-        if speculator and self.in_flight and speculator.must_wait(self.running, self.token_budget):
+        if speculator and self.in_flight and speculator.must_wait(self.running):
             return None
         batch = ScheduledBatch(self._clock())
         # Zeroing has a step of its own, so that no sequence is preempted for the blocks that it frees.
@@ -251,8 +251,11 @@ class Scheduler:
                 chunks = [(each, count) for each, most in chunks if (count := fit(each, most, spare))]
         if self._streams_take_turns:
             self._take_turns(decoding, self._step_tokens - sum(count for _, count in chunks))
-        may_take = None if self.in_flight else self._may_borrow
-        drafts = speculator.draft(decoding, chunks, self.token_budget, may_take) if speculator else {}
+        # With states, earlier stages wait for the verdict on drafts, and would hold up every other stream.
+        stalls = self.stages > 1 and self.kv_cache.states and len(self.running) > 1
+        drafts = {}
+        if speculator and not stalls:
+            drafts = speculator.draft(decoding, chunks, self.token_budget, self._may_borrow)
         for sequence, count in decoding + sorted(chunks, key=lambda chunk: chunk[1] > 1):
             self._add_row(batch, sequence, count, drafts.get(sequence))
         if not batch.rows:
@@ -279,6 +282,8 @@ class Scheduler:
             gaps = [(each, gap) for each in self.running if (gap := each.gap) and not each.awaits_mask]
             if self.stages > 1:
                 gaps = [(each, gap) for each, gap in gaps if not each.pending_tokens]
+            elif self.speculator and self.in_flight:
+                gaps = self.speculator.runnable(gaps)
             needy = [
                 (each.kv, each.scheduled, each.scheduled + gap)
                 for each, gap in gaps

@@ -107,6 +107,8 @@ class Sequence:
     computed: int = 0  # tokens whose KV is written
     scheduled: int = 0  # the same, once the steps in flight have finished
     pending_tokens: int = 0  # tokens that steps in flight will add
+    # The drafts in flight. Until their step has finished, the two counts above take them as accepted.
+    unverified: int = 0
     writers: int = 0  # steps and transfers in flight that write its blocks
     loads: int = 0  # of those, the copies from a tier
     prefill: Prefill | None = None
@@ -198,6 +200,12 @@ class Sequence:
         if token in self.stop_token_ids:
             return FINISH_STOP
         return FINISH_LENGTH if position + 1 >= self.max_tokens else FINISH_NONE
+
+    def count_drafts(self, count: int) -> None:
+        """Takes so many more drafts as accepted. A negative count takes that back."""
+        self.scheduled += count
+        self.pending_tokens += count
+        self.unverified += count
 
     def compute_up_to(self, length: int) -> None:
         """Sets `final_length`."""

@@ -29,10 +29,11 @@ from node_runtime.worker.input_batch import InputBatch
 from node_runtime.worker.lora import RankLora
 from node_runtime.worker.model_loader import LoadedModel, load_fused, load_transformers
 from node_runtime.worker.pending_step import PendingStep
-from node_runtime.worker.rank_launcher import PipelineDriverLauncher, launcher_class
+from node_runtime.worker.rank_launcher import PipelineDriverLauncher, StageLauncher, launcher_class
 from node_runtime.worker.self_check import SelfCheck
 from node_runtime.worker.speculation.loading import SpeculationLoader, choose_method
 from node_runtime.worker.speculation.proposers import Binding, Proposer
+from node_runtime.worker.speculation.verifier import Verifier
 from node_runtime.worker.step_launcher import StepLauncher
 from node_runtime.worker.warmup import dummy_drafts, dummy_step, single_token_step, whole_table_blocks
 
@@ -161,7 +162,12 @@ class ModelRunner:
             self._weight_bytes += slots.weights.nbytes if slots else 0
             self._describe_cache(loaded)
             self._input_batch = InputBatch(
-                device, self.max_num_seqs, self.max_model_len, self.cache_sizes, self.vocab_size
+                device,
+                self.max_num_seqs,
+                self.max_model_len,
+                self.cache_sizes,
+                self.vocab_size,
+                bool(self.speculation),
             )
         if isinstance(self.model, TransformersModel) and settings.kv_cache_dtype == "fp8":
             # FP8's rounding would hide a fault from the self-check, so that runs first, on a pool of its own.
@@ -195,6 +201,8 @@ class ModelRunner:
             self.model, self._weight_bytes, self.max_num_batched_tokens, self._profile_run
         )
         room -= device.spare_blocks * one_block
+        if self.speculation:
+            room -= Verifier.graph_bytes(device, self.speculation, self.vocab_size)
         self.num_blocks = limits.count_blocks(
             self._settings, device, room, one_block, self.cache_sizes, self.max_model_len, self.max_num_seqs
         )
@@ -215,8 +223,10 @@ class ModelRunner:
         if not self.layout.kv_scales:
             self._self_check(forward, self.num_blocks, progress)
         self._launcher = self._make_launcher(forward, pool)
-        if self._launcher.proposer:
-            with device.step():
+        with device.step():
+            if self._launcher.verifier:
+                self._launcher.verifier.prepare()
+            if self._launcher.proposer:
                 self._launcher.proposer.prepare(progress)
         device.finish_start(functools.partial(self._largest_dummy_run, self._launcher, self.num_blocks))
         self._dummy_run(
@@ -236,19 +246,22 @@ class ModelRunner:
         )
 
     def _make_launcher(self, forward: ForwardPass, pool: KVPool) -> StepLauncher:
-        device, tables = self._device, self._input_batch.tables
-        parts = device, forward, pool, self._input_batch
+        device, input_batch = self._device, self._input_batch
+        parts = device, forward, pool, input_batch
         if self._ranks:
             assert isinstance(self.model, CausalLM)  # the others are refused at start
             launcher: StepLauncher = launcher_class(self._ranks)(self._ranks, self.model, *parts)
         else:
             launcher = StepLauncher(*parts)
         launcher.lora = self.lora
-        if self.speculation and self._bind_proposer:
+        if not (speculation := self.speculation) or isinstance(launcher, StageLauncher):
+            return launcher
+        shared = launcher.shared_tokens
+        launcher.verifier = Verifier(device, self.model, forward, input_batch, shared, speculation)
+        if self._bind_proposer:
             with device.step():
-                launcher.proposer = self._bind_proposer(
-                    Binding(device, self.model, pool, tables, self.speculation)
-                )
+                binding = Binding(device, self.model, pool, input_batch, shared, speculation)
+                launcher.proposer = self._bind_proposer(binding)
         return launcher
 
     def _find_probe_token(self) -> int:

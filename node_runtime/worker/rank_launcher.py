@@ -7,18 +7,18 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
 import torch
 
 from node_runtime.distributed.group import RankGroup
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.forward_batch import ForwardBatch, StepSize
+from node_runtime.models.hybrid_config import recurrent_config
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from node_runtime.worker.input_batch import InputBatch
 from node_runtime.worker.pending_step import PendingStep, StepOutputs
-from node_runtime.worker.speculation.verifier import StepSamples
+from node_runtime.worker.sampling.shared_tokens import SharedTokens
 from node_runtime.worker.step_launcher import StepLauncher
 
 
@@ -47,6 +47,7 @@ class RankLauncher(StepLauncher):
         input_batch: InputBatch,
     ) -> None:
         super().__init__(device, forward, pool, input_batch)
+        self.shared_tokens = SharedTokens(ranks, input_batch.sampler)
         self._ranks = ranks
         self._model = model
         self._graphs = forward if isinstance(forward, _ReplaysGraphs) else None
@@ -69,6 +70,15 @@ class RankLauncher(StepLauncher):
             if largest.tokens and not (self._graphs and self._graphs.replay_idle(largest)):
                 self._model.run_idle()
 
+    def _advance_states(self, batch: ForwardBatch, accepted: torch.Tensor) -> None:
+        """Earlier stages wait for the verdict, and the step ends only once their states have advanced."""
+        waits = self._ranks.layout.pipeline > 1 and recurrent_config(self._model.config)
+        if waits:
+            self._ranks.pass_back(accepted)
+        super()._advance_states(batch, accepted)
+        if waits:
+            self._ranks.follow_other_ranks()
+
     def _run_stage(self, batch: ForwardBatch) -> torch.Tensor:
         """The stages' exchanges are outside the graphs, so the stages need not replay the same ones."""
         if self._ranks.place.stage:
@@ -79,35 +89,11 @@ class RankLauncher(StepLauncher):
 
 
 class DriverLauncher(RankLauncher):
-    """A replica's first rank. It alone samples, so the ranks cannot disagree."""
+    """A replica's first rank, which sends the others their plans."""
 
     def launch(self, plan: SchedulerOutput) -> PendingStep:
         self._ranks.broadcast_plan(plan)
         return super().launch(plan)
-
-    def _sample(
-        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
-    ) -> None:
-        super()._sample(hidden, batch, plan, outputs)
-        assert outputs.tokens
-        if self._ranks.divides_layers:
-            # The other ranks add zeros. A failed sample is sent as 0, as in this rank's own table.
-            self._ranks.all_reduce(outputs.tokens.on_device[: len(plan.sample_rows)].clamp(min=0))
-
-    def _verify(
-        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
-    ) -> torch.Tensor:
-        accepted = super()._verify(hidden, batch, plan, outputs)
-        assert outputs.tokens
-        if self._ranks.divides_layers:
-            self._ranks.all_reduce(torch.cat((outputs.tokens.on_device.clamp(min=0), accepted)))
-        return accepted
-
-    def _draft(self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray) -> torch.Tensor:
-        drafts = super()._draft(logits, slots, positions)
-        if self._ranks.divides_layers:
-            self._ranks.all_reduce(drafts.clamp(min=0))
-        return drafts
 
 
 class PipelineDriverLauncher(DriverLauncher):
@@ -135,8 +121,10 @@ class PipelineDriverLauncher(DriverLauncher):
         pending = RankLauncher.launch(self, plan)
 
         def note_tokens(result: ModelRunnerOutput) -> None:
-            for row, slot, token in zip(plan.sample_rows, plan.sample_slots, result.tokens, strict=True):
-                self._sampled.append((slot, plan.starts[row] + plan.counts[row], max(token, 0)))
+            for sample, (row, slot) in enumerate(zip(plan.sample_rows, plan.sample_slots, strict=True)):
+                tokens = [result.tokens[sample], *(token for _, token in result.accepted.get(sample, ()))]
+                for position, token in enumerate(tokens, plan.starts[row] + plan.counts[row]):
+                    self._sampled.append((slot, position, max(token, 0)))
 
         pending.on_result = note_tokens
         return pending
@@ -146,42 +134,20 @@ class PipelineDriverLauncher(DriverLauncher):
         return dataclasses.replace(plan, sampled_tokens=tokens)
 
 
-class WorkerLauncher(RankLauncher):
-    """Any other rank of the last stage. It computes its share of the logits."""
-
-    def _sample(
-        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
-    ) -> None:
-        rows, slots = np.array((plan.sample_rows, plan.sample_slots), np.int64)
-        self._forward.logits(hidden, batch.first_tokens[rows] + batch.counts[rows] - 1)  # for the driver
-        self._receive_tokens(slots, batch.ends[rows])
-
-    def _verify(
-        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
-    ) -> torch.Tensor:
-        samples = StepSamples(plan, batch)
-        self._forward.logits(hidden, samples.tokens)
-        return self._receive_tokens(samples.slots, samples.positions, len(plan.drafts))[len(samples.slots) :]
-
-    def _draft(self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray) -> torch.Tensor:
-        return self._receive_tokens(slots, positions)
-
-    def _receive_tokens(self, slots: np.ndarray, positions: np.ndarray, more: int = 0) -> torch.Tensor:
-        """Stores the driver's samples. Returns them, and then so many more numbers that came with them."""
-        tokens = self._input_batch.tables.tokens
-        received = self._ranks.all_reduce(tokens.new_zeros(len(slots) + more))
-        tokens.put_(self._device.upload(slots * tokens.shape[1] + positions), received[: len(slots)])
-        return received
-
-
 class StageLauncher(RankLauncher):
     """A rank of an earlier stage, which has no logits."""
 
     def launch(self, plan: SchedulerOutput) -> PendingStep:
         return super().launch(dataclasses.replace(plan, sample_rows=[], sample_slots=[], scored_rows=[]))
 
+    def _verify(
+        self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
+    ) -> torch.Tensor:
+        """Room for what the last stage may pass back."""
+        return self._input_batch.rejected.new_zeros(len(plan.drafts))
+
 
 def launcher_class(ranks: RankGroup) -> type[RankLauncher]:
     if not ranks.is_worker:
         return PipelineDriverLauncher if ranks.layout.pipeline > 1 else DriverLauncher
-    return WorkerLauncher if ranks.place.stage == ranks.layout.pipeline - 1 else StageLauncher
+    return RankLauncher if ranks.place.stage == ranks.layout.pipeline - 1 else StageLauncher

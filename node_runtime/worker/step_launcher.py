@@ -17,6 +17,7 @@ from node_runtime.worker.lora import RankLora
 from node_runtime.worker.pending_step import PendingStep, StepOutputs
 from node_runtime.worker.sampling.logprobs import PendingLogprobs
 from node_runtime.worker.sampling.sampler import SampledTokens
+from node_runtime.worker.sampling.shared_tokens import SharedTokens
 from node_runtime.worker.speculation.proposers import Proposer
 from node_runtime.worker.speculation.verifier import StepSamples, Verifier
 
@@ -27,7 +28,8 @@ class StepLauncher:
         self._forward = forward
         self._pool = pool
         self._input_batch = input_batch
-        self.verifier = Verifier(device, input_batch)
+        self.shared_tokens = SharedTokens(None, input_batch.sampler)
+        self.verifier: Verifier | None = None
         self.proposer: Proposer | None = None
         self.lora: RankLora | None = None
 
@@ -48,6 +50,9 @@ class StepLauncher:
                 self.proposer.begin_step(plan)
             if plan.slots:
                 batch = ForwardBatch(plan.slots, plan.starts, plan.counts_with_drafts)
+                self._input_batch.set_offsets(plan)
+                if plan.unverified:
+                    batch.slack[list(plan.unverified)] = list(plan.unverified.values())
                 if plan.drafts:
                     self._write_drafts(plan, batch, outputs)
                 hidden = self._run_forward(batch, outputs)
@@ -62,34 +67,29 @@ class StepLauncher:
                     outputs.hidden_sums = self._device.download(sums), batch.first_tokens
                 for row in plan.scored_rows:
                     outputs.prompt_logprobs[row] = list(self._prompt_logprobs(hidden, batch, row))
+                accepted = None
                 if plan.drafts:
                     accepted = self._verify(hidden, batch, plan, outputs)
-                    self._forward.advance_states(batch, accepted)
+                    self._advance_states(batch, accepted)
                 elif plan.sample_rows:
                     self._sample(hidden, batch, plan, outputs)
                 if self.proposer:
-                    self.proposer.end_step(batch)
+                    self.proposer.end_step(batch, accepted)
             return PendingStep(outputs, self._device.fence())
 
     def _write_drafts(self, plan: SchedulerOutput, batch: ForwardBatch, outputs: StepOutputs) -> None:
         """Puts them into the table of tokens, from which the forward pass reads."""
         batch.draft_rows, batch.has_short_rows = np.array(list(plan.drafts)), max(plan.counts) == 1
-        given = [
-            (plan.slots[row], position, token)
-            for row, drafts in plan.drafts.items()
-            for position, token in enumerate(drafts.tokens, plan.starts[row] + 1)
-        ]
-        if given:
-            self._input_batch.write_tokens(given)
+        self._input_batch.write_drafts(plan)
         if rows := [row for row, drafts in plan.drafts.items() if not drafts.tokens]:
             assert self.proposer
-            self.proposer.propose(batch.slots[rows], batch.starts[rows], batch.counts[rows] - 1, self._draft)
-            self._input_batch.sampler.uncount_drafts()
+            self.proposer.propose(batch, np.array(rows))
         if plan.draft_masks:
+            assert self.verifier
             outputs.sent_drafts = self.verifier.send_drafts(batch)
 
-    def _draft(self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray) -> torch.Tensor:
-        return self._input_batch.sampler.sample_drafts(logits, slots, positions)
+    def _advance_states(self, batch: ForwardBatch, accepted: torch.Tensor) -> None:
+        self._forward.advance_states(batch, accepted)
 
     def _run_forward(self, batch: ForwardBatch, outputs: StepOutputs) -> torch.Tensor:
         return self._forward.run(batch)
@@ -115,21 +115,26 @@ class StepLauncher:
     ) -> None:
         rows, sample_slots = np.array((plan.sample_rows, plan.sample_slots), np.int64)
         logits = self._forward.logits(hidden, batch.first_tokens[rows] + batch.counts[rows] - 1)
-        masks = plan.masks() if plan.masks else {}
-        outputs.tokens = self._input_batch.sampler.sample(logits, sample_slots, batch.ends[rows], masks)
-        self._send_scores(logits, outputs.tokens.on_device, sample_slots, outputs)
+        sampler, positions = self._input_batch.sampler, batch.ends[rows]
+
+        def sample() -> torch.Tensor:
+            return sampler.sample(logits, sample_slots, positions, plan.masks() if plan.masks else {})
+
+        tokens = self.shared_tokens.sample(sample, sample_slots, positions, sampler.offsets)
+        outputs.tokens = SampledTokens(tokens, self._device)
+        self._send_scores(logits, tokens, sample_slots, outputs)
 
     def _verify(
         self, hidden: torch.Tensor, batch: ForwardBatch, plan: SchedulerOutput, outputs: StepOutputs
     ) -> torch.Tensor:
         """Samples in a step with drafts. Returns how many of each row's are accepted."""
+        assert self.verifier
         samples = StepSamples(plan, batch)
-        logits = self._forward.logits(hidden, samples.tokens)
-        masks = self.verifier.masks(plan, samples, outputs.sent_drafts)
-        sampled, accepted = self.verifier.verify(logits, samples, masks)
+        sampled, accepted, logits = self.verifier.verify(hidden, plan, samples, outputs.sent_drafts)
         outputs.sample_rows, outputs.tokens = samples.rows.tolist(), SampledTokens(sampled, self._device)
         outputs.verified = samples.grid, self._device.download(accepted)
-        self._send_scores(logits, sampled, samples.slots, outputs)
+        if logits is not None:
+            self._send_scores(logits, sampled, samples.slots, outputs)
         return accepted
 
     def _send_scores(

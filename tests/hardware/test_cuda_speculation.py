@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from node_runtime.platforms.selection import open_device
 from node_runtime.scheduler.speculation import Speculator
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
@@ -39,8 +38,8 @@ def cuda_runner(folder, config, **settings):
 
 class TestSmallShapes(DraftCases):
     @pytest.fixture
-    def open_triton(self):
-        return lambda settings: open_device(settings.replace(device="cuda:0"))
+    def open_runner(self):
+        return lambda folder, settings: ModelRunner(folder, settings.replace(device="cuda:0"))
 
 
 @pytest.mark.parametrize(

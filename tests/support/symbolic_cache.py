@@ -4,6 +4,7 @@ A page's cell names its group and the prefix that ends at its token. Each cell o
 the prefix that the state covers. So a stale, freed, overwritten or over-advanced block fails an assertion.
 """
 
+import dataclasses
 import math
 import random
 from array import array
@@ -70,12 +71,18 @@ class SymbolicDevice:
     def __init__(self, groups, blocks):
         self.groups = groups
         self.pool = [[None] * B for _ in range(blocks)]
-        self._prefixes, self._tables, self._choices = {}, {}, {}
+        self._prefixes, self._tables, self._choices, self._rejected = {}, {}, {}, {}
 
     def run(self, plan):
         assert plan.counts == sorted(plan.counts, key=lambda count: count > 1) and all(plan.counts)
         assert len(set(plan.slots)) == len(plan.slots)
         assert not {source for source, _ in plan.copies} & {target for _, target in plan.copies}
+        if plan.unverified:
+            plan = dataclasses.replace(plan, starts=plan.starts[:])
+        for row, most in plan.unverified.items():
+            rejected = self._rejected.pop(plan.slots[row])
+            assert rejected <= most
+            plan.starts[row] -= rejected
         for load in plan.loads:
             self._prefixes[load.slot], self._choices[load.slot] = prefixes(load.tokens), load.choice
             self._tables[load.slot] = defaultdict(dict)
@@ -102,6 +109,7 @@ class SymbolicDevice:
             end = plan.starts[row] + plan.counts[row]
             result.tokens.append(self._sample(slot, end))
             if row in right:
+                self._rejected[slot] = plan.drafts[row].length - right[row]
                 result.accepted[sample] = [
                     (sample, self._sample(slot, end + 1 + at)) for at in range(right[row])
                 ]
@@ -164,7 +172,7 @@ class SymbolicNode:
     def with_drafts(self, most):
         step_tokens = self.scheduler._step_tokens
         speculation = Speculation("mtp", most, min(256, step_tokens), step_tokens, adaptive=False)
-        self.scheduler.speculator = Speculator(speculation, self.kv_cache, self.depth > 1)
+        self.scheduler.speculator = Speculator(speculation, self.kv_cache)
         return self
 
     def finish_copy(self):

@@ -272,18 +272,22 @@ def assert_drafts_as_published(runner, drafter, requests, count, plain=None, tol
     answers = run_streams(plain or runner, requests, count)[0]
     texts = {tuple(prompt): [*prompt, *answer] for (prompt, _), answer in zip(requests, answers, strict=True)}
     proposer, table, noted = runner.launcher.proposer, runner._input_batch.tables.tokens, []
-    propose = proposer.propose
+    propose, head, logits = proposer._draft, proposer.sampler.head, {}
+    proposer.sampler._graphs.clear()  # a replay would note nothing
 
-    def noting(slots, starts, lengths, sample):
-        logits = {slot: [] for slot in slots.tolist()}
+    def noting_head(states, previous):
+        rows = head(states, previous)
+        for slot, row in zip(proposer.sampler._slots.tolist(), rows, strict=False):
+            logits.setdefault(slot, []).append(row.float().cpu())
+        return rows
 
-        def noting_sample(rows, own, positions):
-            for slot, row in zip(own.tolist(), rows, strict=False):
-                logits[slot].append(row.float().cpu())
-            return sample(rows, own, positions)
-
-        propose(slots, starts, lengths, noting_sample)
-        for slot, start, length in zip(slots.tolist(), starts.tolist(), lengths.tolist(), strict=True):
+    def noting(rows):
+        logits.clear()
+        propose(rows)
+        starts = rows.starts + runner._input_batch.offsets.cpu().numpy()[rows.slots]
+        for slot, start, length in zip(
+            rows.slots.tolist(), starts.tolist(), rows.lengths.tolist(), strict=True
+        ):
             tokens = table[slot, : start + 1 + length].tolist()
             noted.append((tokens[: start + 1], tokens[start + 1 :], torch.stack(logits[slot])))
             text = next(each for prompt, each in texts.items() if tuple(tokens[: len(prompt)]) == prompt)
@@ -291,7 +295,7 @@ def assert_drafts_as_published(runner, drafter, requests, count, plain=None, tol
             if not runner.parallel.ranks > 1:
                 table[slot, start + 1 : start + 1 + len(right)] = torch.tensor(right)
 
-    proposer.propose = noting
+    proposer._draft, proposer.sampler.head = noting, noting_head
     speculator = assert_same_text(runner, plain or runner, requests, count, Speculator)
     assert len(noted) > 2 and (speculator.accepted_tokens or runner.parallel.ranks > 1)
     with torch.no_grad():

@@ -7,6 +7,7 @@ the verifier is made to accept its drafts at a given rate, which measures what s
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import itertools
 import json
 import math
@@ -27,12 +28,14 @@ from kvrelay.tools.bench.speculation_prompts import PROMPTS
 from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.model_overrides import model_folder
 from kvrelay_common.settings.cluster import ClusterSettings
+from kvrelay_common.settings.speculation import MOST_DRAFTS
 from kvrelay_common.tokenizer import load_tokenizer
 from kvrelay_proto.v1 import node_pb2
 from node_runtime.engine.core import Engine
 from node_runtime.engine.sessions import Request
 from node_runtime.models.drafters.mtp import mtp_names
 from node_runtime.models.registry import FusedArchitecture, resolve_architecture
+from node_runtime.scheduler.draft_lengths import MOST_VERIFIED
 from node_runtime.scheduler.sequence import Purpose
 from node_runtime.scheduler.sequence import Sequence as Stream
 from node_runtime.scheduler.speculation import Speculator
@@ -44,11 +47,11 @@ from node_runtime.worker.model_runner import ModelRunner
 _SESSION = _EPOCH = 1
 _ANSWER_TOKENS = 160
 # A run is timed once every stream has so many tokens, by when the draft lengths have settled.
-_SETTLING_TOKENS, _TIMED_STEPS = 16, 48
+_SETTLING_TOKENS = 16
+_LONGEST_TAIL = 2 * (MOST_DRAFTS + 1)
 _EAGLE_VOCABULARY = 32000
 # Sampled evenly from so few tokens, a text has matches everywhere that predict nothing.
 _MISLEADING_TOKENS = 16
-_FORCED_ROWS = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,12 +59,22 @@ class Cases:
     batches: Sequence[int]
     context: int
     accepted_length: float  # tokens a step, if every draft that the drafter can make is verified
+    timed_steps: int = 96
+
+    def lengths(self, batch: int) -> list[float]:
+        """The tokens a step to force. The largest batches have no room for drafts."""
+        return [self.accepted_length, 1.0] if 2 * batch <= MOST_VERIFIED else [1.0]
+
+    def answer_tokens(self, batch: int, tokens_a_step: float) -> int:
+        """Streams that are prefilled first have a head start of a token for every few that follow."""
+        return math.ceil((_SETTLING_TOKENS + self.timed_steps + batch // 4) * tokens_a_step)
 
 
 @dataclass(slots=True)
 class _Run:
     answers: list[list[int]]
     tokens: int = 0
+    steps: int = 0
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     drafted: int = 0
@@ -89,6 +102,9 @@ class _Comparison:
             "of_plain_by_cpu_time": gain("cpu_seconds")[1],
             "tokens_a_step": tokens / steps,
             "drafts_a_step": total(self.drafted, "drafted") / steps,
+            # On an accelerator, the host holds it back if these two come close.
+            "step_ms": 1000 * total(self.drafted, "seconds") / total(self.drafted, "steps"),
+            "cpu_ms_a_step": 1000 * total(self.drafted, "cpu_seconds") / total(self.drafted, "steps"),
         }
         return Figure(f"speculation_{name}", description, rate, "tokens/s", details=details)
 
@@ -104,31 +120,41 @@ class BenchNode:
         self.engine = Engine(runner, thread, DecodePolicy(), _EPOCH, costs)
         self._events = self.engine.attach(_SESSION, _EPOCH, None).events
         self._request_ids = itertools.count(1)
+        self._thread = thread
+        self._chances: torch.Tensor | None = None  # that each draft is reached and accepted
+
+    @property
+    def tail_tokens(self) -> int:
+        """What two steps in flight may add to a stream."""
+        return 2 * (self.speculation.most_drafts + 1)
 
     def force_acceptance(self, tokens_a_step: float) -> None:
         """Each draft is then accepted with one chance, whatever it is, so the text means nothing."""
         most, chances = self.speculation.most_drafts, np.linspace(0, 1, 10001)
         chance = np.interp(tokens_a_step, sum(chances**depth for depth in range(most + 1)), chances)
-        # Evenly spread numbers give the mean within a few steps, where random ones would take thousands.
-        spread = (np.arange(2 * _FORCED_ROWS) * (math.sqrt(5) - 1) / 2 + 0.5) % 1
-        table = torch.from_numpy(spread[:, None] < chance ** np.arange(1, most + 1)).to(
-            self.runner.device_name
-        )
-        first = 0
+        reached = torch.from_numpy(chance ** np.arange(1, most + 1)[:, None])
+        if self._chances is None:
+            self._chances = reached.to(self.runner.device_name, torch.float32)
+            self._force(self._chances)
+        self._chances.copy_(reached)
+
+    def _force(self, chances: torch.Tensor) -> None:
+        """Evenly spread numbers give the mean within a few steps, where random ones would take thousands."""
+        spread = (torch.arange(self.speculation.most_verified) * math.sqrt(2) % 1).to(chances.device)
 
         def matches(sampled: torch.Tensor, drafts: torch.Tensor) -> torch.Tensor:
-            nonlocal first
-            first = (first + len(drafts)) % _FORCED_ROWS
-            return table[first : first + len(drafts), : drafts.shape[1]]
+            return spread.add_((math.sqrt(5) - 1) / 2).frac_()[: drafts.shape[1]] < chances[: len(drafts)]
 
-        self.runner.launcher.verifier.matches = matches  # type: ignore[method-assign]
+        assert self.runner.launcher.verifier
+        self._thread.submit(self.runner.launcher.verifier.accept_by, matches).result()
 
-    def speculate(self, is_on: bool) -> None:
-        """Each time, the node starts afresh to learn how drafts fare."""
-        overlaps = self.runner.pipeline_depth > 1
-        speculator = Speculator(self.speculation, self.engine.kv_cache, overlaps) if is_on else None
-        self.engine.scheduler.speculator = speculator
-        self.runner.launcher.proposer = self._proposer if is_on else None
+    def speculate(self, method: str | None) -> None:
+        """With the loaded method or a lookup, or with none. The node learns afresh how drafts fare."""
+        speculation = dataclasses.replace(self.speculation, method=method) if method else None
+        self.engine.scheduler.speculator = (
+            Speculator(speculation, self.engine.kv_cache) if speculation else None
+        )
+        self.runner.launcher.proposer = self._proposer if speculation and speculation.has_drafter else None
 
     def _open(
         self, prompts: list[list[int]], sampling: node_pb2.SamplingSpec, salt: str = ""
@@ -156,22 +182,27 @@ class BenchNode:
     async def run(
         self, prompts: list[list[int]], sampling: node_pb2.SamplingSpec, settling: int = 1, salt: str = ""
     ) -> _Run:
-        """It is timed from when each stream has `settling` tokens until the first has ended."""
-        streams = self._open(prompts, sampling, salt)
+        """It is timed from when each stream has `settling` tokens, until the first nears its limit or ends.
+
+        There a stream's drafts are cut short, which would weigh far more than in an answer of a usual length.
+        """
+        streams, counters = self._open(prompts, sampling, salt), self.engine.scheduler.counters
         run, began, sequences = _Run([]), None, list(streams.values())
-        while not any(each.ended for each in sequences):
+        last_timed = sampling.max_tokens - self.tail_tokens if settling > 1 else math.inf
+        while not any(each.ended or each.generated >= last_timed for each in sequences):
             event = await self._next_event()
             if began:
                 run.tokens += len(event.tokens.token_ids)
                 run.drafted += sum(each.drafted for each in event.drafts)
                 run.accepted += sum(each.accepted for each in event.drafts)
             elif all(each.generated >= settling for each in sequences):
-                began = time.perf_counter(), time.process_time()
+                began = time.perf_counter(), time.process_time(), counters.steps
         if not (began and run.tokens):
             raise BenchError(
                 "a stream ended before the others had begun. Use a smaller --batch or --context."
             )
         run.seconds, run.cpu_seconds = time.perf_counter() - began[0], time.process_time() - began[1]
+        run.steps = counters.steps - began[2]
         run.answers = [each.tokens[each.prompt_length :].tolist() for each in sequences]
         await self._end(streams)
         return run
@@ -219,10 +250,14 @@ def load_runner(settings: ClusterSettings, folder: Path, cases: Cases) -> ModelR
     engine, config = engine_settings(settings, device_name(settings)), dict(settings.speculative_config)
     with tempfile.TemporaryDirectory() as drafter:
         if settings.load_format == "dummy":
-            longest = cases.context + _answer_tokens(cases.accepted_length, max(cases.batches))
-            batch = max(cases.batches)
+            longest = {
+                batch: cases.context + cases.answer_tokens(batch, cases.lengths(batch)[0]) + _LONGEST_TAIL
+                for batch in cases.batches
+            }
             engine = engine.replace(
-                max_num_seqs=batch, max_model_len=longest, kv_tokens=(batch + 1) * (longest + 32)
+                max_num_seqs=max(longest),
+                max_model_len=max(longest.values()),
+                kv_tokens=max((batch + 1) * (tokens + 32) for batch, tokens in longest.items()),
             )
             if not config.keys() & {"method", "model"}:
                 config |= _random_drafter(folder, Path(drafter))
@@ -257,37 +292,32 @@ def _random_drafter(folder: Path, drafter: Path) -> dict[str, str]:
     return {"model": str(drafter)}
 
 
-def _answer_tokens(tokens_a_step: float, batch: int) -> int:
-    """Streams that are prefilled first have a head start of a token for every few that follow."""
-    return math.ceil((_SETTLING_TOKENS + _TIMED_STEPS + batch // 4) * tokens_a_step)
-
-
 async def forced_figures(node: BenchNode, batch: int, cases: Cases) -> AsyncIterator[Figure]:
-    """The prompts are prefilled once, and then found in the prefix cache."""
+    """The prompts are prefilled once, and then found in the prefix cache. Lookup shares a drafter's load."""
     vocab_size, method = node.runner.vocab_size, node.speculation.method
     prompts = np.random.default_rng(0).integers(vocab_size, size=(batch, cases.context)).tolist()
-    sampling, lengths = node_pb2.SamplingSpec(), [cases.accepted_length, 1.0]
-    if not node.speculation.has_drafter:  # lookup watches the text, so the text itself must mislead it
-        sampling, lengths = (
-            node_pb2.SamplingSpec(temperature=100, allowed_token_ids=range(_MISLEADING_TOKENS)),
-            [1.0],
-        )
+    # Lookup watches the text, so the text itself must mislead it.
+    misleading = node_pb2.SamplingSpec(temperature=100, allowed_token_ids=range(_MISLEADING_TOKENS))
+    trials = [(method, misleading, [1.0])]
+    if node.speculation.has_drafter:
+        trials = [(method, node_pb2.SamplingSpec(), cases.lengths(batch)), ("ngram", misleading, [1.0])]
 
-    async def run(tokens_a_step: float) -> _Run:
-        sampling.max_tokens = _answer_tokens(tokens_a_step, batch)
+    async def run(method: str | None, sampling: node_pb2.SamplingSpec, tokens_a_step: float) -> _Run:
+        node.speculate(method)
+        node.force_acceptance(tokens_a_step)
+        sampling.max_tokens = cases.answer_tokens(batch, tokens_a_step) + node.tail_tokens
         return await node.run(prompts, sampling, _SETTLING_TOKENS)
 
-    node.speculate(False)
+    node.speculate(method)  # so that the cached blocks have the drafter's part
     await node.cache(prompts)
-    plain = await run(1)
-    for length in lengths:
-        node.speculate(True)
-        node.force_acceptance(length)
-        forced = "nothing accepted" if length == 1 else f"{length:g} tokens a step forced"
-        yield _Comparison([plain], [await run(length)]).figure(
-            f"{batch}_{'rejected' if length == 1 else 'forced'}",
-            f"Decode with {method}, {batch} x {cases.context:,} context, {forced}",
-        )
+    for method, sampling, lengths in trials:
+        plain = await run(None, sampling, 1)
+        for length in lengths:
+            forced = "nothing accepted" if length == 1 else f"{length:g} tokens a step forced"
+            yield _Comparison([plain], [await run(method, sampling, length)]).figure(
+                f"{method}_{batch}_{'rejected' if length == 1 else 'forced'}",
+                f"Decode with {method}, {batch} x {cases.context:,} context, {forced}",
+            )
 
 
 async def real_figure(node: BenchNode, folder: Path, kind: str, texts: Sequence[str]) -> Figure:
@@ -301,9 +331,9 @@ async def real_figure(node: BenchNode, folder: Path, kind: str, texts: Sequence[
             [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
         )
         prompt = tokenizer.encode(chat, add_special_tokens=False)
-        for is_on, runs in ((False, comparison.plain), (True, comparison.drafted)):
-            node.speculate(is_on)
-            runs.append(await node.run([prompt], sampling, salt=f"{is_on}"))
+        for method, runs in ((None, comparison.plain), (node.speculation.method, comparison.drafted)):
+            node.speculate(method)
+            runs.append(await node.run([prompt], sampling, salt=f"{method}"))
     figure = comparison.figure(kind, f"Decode with {node.speculation.method}, one stream, {kind} prompts")
     pairs = zip(comparison.plain, comparison.drafted, strict=True)
     figure.details["same_answers"] = (

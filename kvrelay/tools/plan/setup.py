@@ -15,7 +15,7 @@ from kvrelay_common.cost_model.model import LinkCost, StepLoad
 from kvrelay_common.cost_model.profile import CostProfile
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.errors import Reason, RelayError
-from node_runtime.scheduler.draft_lengths import MOST_VERIFIED, Offer, StepPrices, choose_lengths, least_pause
+from node_runtime.scheduler.draft_lengths import MOST_VERIFIED, Offer, StepPrices, choose_lengths
 from node_runtime.scheduler.output import Speculation
 
 # A gRPC call from one process to another and back, as measured beside an H100.
@@ -69,7 +69,7 @@ class Drafting(NamedTuple):
         speculation = Speculation(
             "mtp", _PLANNED_DRAFTS, MOST_VERIFIED, step_tokens, pass_share=self.drafter_cost
         )
-        prices = StepPrices(budget, speculation, rows, load.context, 0, least_pause(rows))
+        prices = StepPrices(budget, speculation, rows, load.context, 0)
         lengths = choose_lengths([Offer([self.draft_acceptance] * _PLANNED_DRAFTS, [])] * rows, room, prices)
         tokens = sum(self.draft_acceptance**depth for length in lengths for depth in range(length + 1))
         return prices.seconds(sum(lengths), max(lengths)) / prices.seconds() * rows / tokens

@@ -71,7 +71,7 @@ class Drafter(Layer, ABC):
         """Over the target's vocabulary, with minus infinity for the tokens that it lacks."""
 
     def logits_after(self, states: Tensor, previous_token_ids: Tensor) -> Tensor:
-        """For a block, whose pass did not know the draft before each one."""
+        """For a block, whose pass did not know the draft before each one. A failed draft is negative."""
         return self.logits(states)
 
     def _store(self, attention: SelfAttention, normed: Tensor, context: ForwardContext) -> None:

@@ -84,7 +84,7 @@ class DSpark(DFlash):
     def logits_after(self, states: Tensor, previous_token_ids: Tensor) -> Tensor:
         if not self.markov_up:
             return self.logits(states)
-        previous = self._markov_down.index_select(0, previous_token_ids)
+        previous = self._markov_down.index_select(0, previous_token_ids.clamp(min=0))
         if self.markov_gate:
             previous *= self.markov_gate.gemm(torch.cat((states, previous), 1)).sigmoid_()
         return self._in_target_vocabulary(self._own_logits(states).add_(self.markov_up.gemm(previous)))

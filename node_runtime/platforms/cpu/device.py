@@ -81,7 +81,7 @@ class CpuDevice(Device):
         return tensor if into is None else into.copy_(tensor)
 
     def download(self, tensor: torch.Tensor) -> np.ndarray:
-        return tensor.numpy()
+        return tensor.numpy().copy()
 
     def fence(self) -> Callable[[], None]:
         return lambda: None

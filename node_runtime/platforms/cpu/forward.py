@@ -20,6 +20,7 @@ class CpuForwardPass:
         self._model = model
         self._pool = pool
         self._tables = tables
+        self._offsets = None if tables.offsets is None else tables.offsets.numpy()
         self._vectors = pool.head_vectors()
         self._arrays = {
             layer: (vectors.numpy(), layout)
@@ -34,6 +35,8 @@ class CpuForwardPass:
         """Nothing is compiled or captured on the CPU."""
 
     def run(self, batch: ForwardBatch) -> Tensor:
+        if self._offsets is not None and self._offsets.any():
+            batch = batch.moved(self._offsets)
         token_ids = self._tables.tokens.numpy()[batch.token_slots, batch.positions]
         self._cache = cache = StepCache(self._pool, self._tables, batch, torch.from_numpy)
         context = ForwardContext(self._attention(cache), torch.from_numpy(batch.positions), cache=cache)

@@ -9,9 +9,11 @@ from node_runtime.platforms.sampling import (
     COUNT_UNIT,
     IN_PROMPT,
     IS_STOP,
+    SAMPLE_SETTINGS,
     LogitAdjustments,
     SamplingMetadata,
     gumbel_noise,
+    set_positions,
 )
 from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN
 
@@ -19,7 +21,7 @@ from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN
 def sample_tokens(
     logits: torch.Tensor, metadata: SamplingMetadata, adjustments: LogitAdjustments, tokens: torch.Tensor
 ) -> torch.Tensor:
-    settings = metadata.settings
+    settings = _settings_of(metadata)
     rows = logits[: len(metadata)].float().numpy()
     token_flags = adjustments.token_flags.numpy()
     # NumPy's argmax takes NaN for the greatest value, so checking the best logit finds any NaN.
@@ -45,12 +47,25 @@ def sample_tokens(
             if usable[index] and record["temperature"] > 0:
                 sampled[index] = _sample(row, record)
 
-    tokens.numpy()[settings["slot"], settings["position"]] = np.where(usable, sampled, 0)
+    stored = settings["position"] > 0
+    tokens.numpy()[settings["slot"][stored], settings["position"][stored]] = np.where(usable, sampled, 0)[
+        stored
+    ]
     counted = usable & (settings["adjusted"] != 0)
     token_flags[settings["slot"][counted], sampled[counted]] += COUNT_UNIT
     return torch.from_numpy(
         np.where(usable, sampled, np.where(is_valid, NO_TOKEN, BAD_LOGITS).astype(np.int32))
     )
+
+
+def _settings_of(metadata: SamplingMetadata) -> np.ndarray:
+    settings = metadata.settings
+    if isinstance(settings, torch.Tensor):
+        settings = settings.numpy().view(SAMPLE_SETTINGS)[:, 0]
+    if metadata.offsets is not None:
+        settings, positions = settings.copy(), settings["position"]
+        set_positions(settings, positions + metadata.offsets.numpy()[settings["slot"]] * (positions > 0))
+    return settings
 
 
 def _adjust(logits: np.ndarray, record: np.void, token_flags: np.ndarray, bias: np.ndarray) -> np.ndarray:

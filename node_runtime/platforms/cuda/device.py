@@ -31,7 +31,7 @@ from node_runtime.platforms.cuda.lora import TritonLoraSlots
 from node_runtime.platforms.cuda.memory import CudaMemory
 from node_runtime.platforms.cuda.pinned_buffers import PinnedBuffers
 from node_runtime.platforms.cuda.sampler import sample_tokens
-from node_runtime.platforms.cuda.shapes import MOST_GRAPHED_TOKENS
+from node_runtime.platforms.cuda.shapes import MOST_GRAPHED_TOKENS, padded_sizes
 from node_runtime.platforms.cuda.side_stream import overlapped
 from node_runtime.platforms.sampling import LogitAdjustments, SamplingMetadata
 from node_runtime.settings import EngineSettings
@@ -86,7 +86,9 @@ class CudaDevice(Device):
         torch.set_float32_matmul_precision("highest")
         if settings.threads:
             torch.set_num_threads(settings.threads)
-        self._uses_graphs = not settings.enforce_eager
+        self.uses_graphs = not settings.enforce_eager
+        # The graphs share their working memory, as only one runs at a time.
+        self._graph_memory = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(self.torch_device)
         self._pinned = PinnedBuffers(self.pipeline_depth + settings.pipeline_parallel_size)
         self._memory = CudaMemory(self.torch_device, settings)
@@ -102,7 +104,21 @@ class CudaDevice(Device):
     def bind(
         self, model: Model, pool: KVPool, tables: SlotTables, max_tokens: int, kinds: StepKinds
     ) -> ForwardPass:
-        return TritonForwardPass(self, model, pool, tables, max_tokens, kinds, self._uses_graphs)
+        return TritonForwardPass(self, model, pool, tables, max_tokens, kinds)
+
+    def padded_sizes(self, largest: int) -> list[int]:
+        return padded_sizes(largest)
+
+    def capture(self, run: Callable[[], object]) -> Callable[[], object]:
+        # torch.cuda.graph() would collect garbage and empty the allocator's cache for every graph.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
+        try:
+            run()
+        finally:
+            graph.capture_end()
+        graph.replay()  # the first replay sends a graph to the device, which takes time and memory
+        return graph.replay
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -162,7 +178,7 @@ class CudaDevice(Device):
         if inner := len(model.shard.features(model.config.intermediate_size)):
             self._memory.working_bytes += unfused_bytes(inner, max_tokens, self.torch_device)
         graph_activations = 0
-        if self._uses_graphs:
+        if self.uses_graphs:
             config = model.config
             kernels = 1 if isinstance(model, CausalLM) else _UNFUSED_KERNELS
             self._driver_allowance += (

@@ -19,6 +19,7 @@ from node_runtime.models.latent_config import LatentConfig
 from node_runtime.platforms.base import Device, StepKinds
 from node_runtime.platforms.cuda.attention import PagedAttention
 from node_runtime.platforms.cuda.latent import LatentStep, PagedLatentAttention
+from node_runtime.platforms.cuda.position_offsets import move_step
 from node_runtime.platforms.cuda.recurrent import PagedRecurrence
 from node_runtime.platforms.cuda.shapes import StepShapes, pad, padded_sizes
 from node_runtime.platforms.cuda.state_rollback import StateRollback
@@ -35,9 +36,12 @@ from node_runtime.platforms.sampling import LOGPROB_CHUNK_ROWS
 
 log = logging.getLogger(__name__)
 
+# Beside a larger step of the model, the launches that store a drafter's cache take no time.
+_MOST_GRAPHED_STORES = 256
+
 
 class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
+    replay: Callable[[], object]
     words: torch.Tensor
     hidden: torch.Tensor
 
@@ -51,7 +55,6 @@ class TritonForwardPass:
         tables: SlotTables,
         max_tokens: int,
         kinds: StepKinds,
-        graphs: bool,
     ) -> None:
         self._device = device
         self._kinds = kinds
@@ -81,10 +84,9 @@ class TritonForwardPass:
             max_tokens, rows, self._tile_tokens, self._chunk_tokens, kinds.most_verified, *parts
         )
         self._logit_sizes = padded_sizes(max(rows, kinds.most_verified, LOGPROB_CHUNK_ROWS))
-        self._graphed_shapes = (
-            self._shapes.graphed(kinds.graphs_prompts) if graphs and kinds.graphs_streams else []
-        )
+        self._graphed_shapes = self._shapes_to_graph() if device.uses_graphs else []
         self._graphs: dict[StepShape, _Graph] = {}
+        self._last_replay: tuple[ForwardBatch, _Graph] | None = None
 
     def prepare(self, progress: Callable[[str], None]) -> None:
         if not self._kinds.only_stores:
@@ -92,7 +94,7 @@ class TritonForwardPass:
         if self._kinds.most_verified:
             self._run_padding(self._model, self._shapes.short(2))
         if self._rollback:
-            self._rollback.prepare(None)
+            self._rollback.compile()
         # cuBLAS picks and loads kernels for each size of GEMM.
         few_layers = self._model.for_warm_up()
         sizes = {*self._shapes.token_sizes, *(shape.tokens for shape in self._graphed_shapes)}
@@ -107,7 +109,10 @@ class TritonForwardPass:
             self._capture()
 
     def run(self, batch: ForwardBatch) -> torch.Tensor:
-        tile_tokens, chunk_tokens = self._tile_tokens, self._chunk_tokens
+        if self._last_replay and self._last_replay[0] is batch:  # its description is still on the device
+            self._last_replay[1].replay()
+            return self._last_replay[1].hidden
+        self._last_replay, tile_tokens, chunk_tokens = None, self._tile_tokens, self._chunk_tokens
         shape = self._shape_of(batch)
         if largest := batch.largest_step:  # NCCL needs all ranks to replay the same graph, or none
             shared = self._shapes.shared(largest)
@@ -123,7 +128,8 @@ class TritonForwardPass:
         if captured is None:
             return self._forward(self._model, self._device.upload(words), shape, latent)
         self._device.upload(words, into=captured.words)
-        captured.graph.replay()
+        captured.replay()
+        self._last_replay = batch, captured
         return captured.hidden
 
     def avoids_graph(self, batch: ForwardBatch) -> bool:
@@ -142,7 +148,7 @@ class TritonForwardPass:
         if self._latent:
             self._latent.plan_padding(shape, graphed=True)
         self._device.upload(padding_only(shape), into=self._graphs[shape].words)
-        self._graphs[shape].graph.replay()
+        self._graphs[shape].replay()
         return True
 
     def logits(self, hidden: torch.Tensor, tokens: np.ndarray) -> torch.Tensor:
@@ -152,6 +158,13 @@ class TritonForwardPass:
         padded = np.zeros(rows, np.int64)
         padded[: len(tokens)] = tokens
         return self._model.head(hidden.index_select(0, self._device.upload(padded)))
+
+    def _shapes_to_graph(self) -> list[StepShape]:
+        if not self._kinds.only_stores:
+            return self._shapes.graphed(self._kinds.graphs_prompts)
+        return [
+            StepShape(size, 0, 0) for size in self._shapes.token_sizes[::-1] if size <= _MOST_GRAPHED_STORES
+        ]
 
     def _shape_of(self, batch: ForwardBatch) -> StepShape:
         if batch.has_short_rows:
@@ -166,6 +179,8 @@ class TritonForwardPass:
     def _forward(
         self, model: Model, words: torch.Tensor, shape: StepShape, latent: LatentStep | None
     ) -> torch.Tensor:
+        if self._tables.offsets is not None:
+            words = move_step(words, shape, self._tables, self._block_size)
         inputs = StepInputs.view(words, shape)
         token_ids = self._tables.tokens.view(-1).index_select(0, inputs.token_places)
         attention = functools.partial(self._attend, inputs)
@@ -195,26 +210,21 @@ class TritonForwardPass:
         return True
 
     def _capture(self) -> None:
-        """The graphs share their input, their output and their working memory, as only one runs at a time."""
+        """The graphs share their input and their output, as only one runs at a time."""
         largest = self._graphed_shapes[0]
         all_words = self._tables.blocks.new_zeros(max(shape.words for shape in self._graphed_shapes))
         all_hidden = self._model.embeddings.new_empty(largest.tokens, self._model.config.hidden_size)
-        memory = torch.cuda.graph_pool_handle()
+
+        def run(words: torch.Tensor, shape: StepShape, latent: LatentStep | None) -> None:
+            all_hidden[: shape.tokens].copy_(self._forward(self._model, words, shape, latent))
+
         for shape in self._graphed_shapes:
-            captured = _Graph(torch.cuda.CUDAGraph(), all_words[: shape.words], all_hidden[: shape.tokens])
+            words = self._device.upload(padding_only(shape), into=all_words[: shape.words])
             latent = self._latent.plan_padding(shape, graphed=True) if self._latent else None
-            # torch.cuda.graph() would collect garbage and empty the allocator's cache for every graph.
-            captured.graph.capture_begin(memory, capture_error_mode="thread_local")
-            try:
-                captured.hidden.copy_(self._forward(self._model, captured.words, shape, latent))
-            finally:
-                captured.graph.capture_end()
-            # The first replay sends a graph to the device, which takes time and memory.
-            self._device.upload(padding_only(shape), into=captured.words)
-            captured.graph.replay()
-            self._graphs[shape] = captured
+            replay = self._device.capture(functools.partial(run, words, shape, latent))
+            self._graphs[shape] = _Graph(replay, words, all_hidden[: shape.tokens])
         if self._rollback:
-            self._rollback.prepare(memory)
+            self._rollback.capture()
 
 
 def _first_host_sync(run: Callable[[], object]) -> str | None:

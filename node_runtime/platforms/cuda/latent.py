@@ -31,6 +31,7 @@ from node_runtime.platforms.cuda.latent_plan import (
     describe_pieces,
 )
 from node_runtime.platforms.cuda.pdl import pdl_options
+from node_runtime.platforms.cuda.position_offsets import move_latent_parts
 from node_runtime.platforms.cuda.step_inputs import StepInputs, StepShape
 
 # So many tokens of context are expanded at a time.
@@ -93,6 +94,11 @@ class PagedLatentAttention:
         if not config.indexer:
             tile_tokens = max(1, tilings.prefill.queries // heads)
             self._prefill = AbsorbedAttention(config, heads, tilings.prefill, tile_tokens, max_tokens, like)
+        # Where the host puts each list of work. With offsets, the kernel reads a moved copy of that.
+        self._planned = {
+            each: each.words if tables.offsets is None else torch.zeros_like(each.words)
+            for each in filter(None, (self.decode, self._prefill))
+        }
 
     def needs_host(self, batch: ForwardBatch) -> bool:
         """Whether the step is quicker outside a graph, where long prefills can expand."""
@@ -121,7 +127,10 @@ class PagedLatentAttention:
         return step._replace(pieces=[(runs, tiles)])
 
     def backends(self, inputs: StepInputs, step: LatentStep) -> dict[Any, Any]:
-        """For ForwardContext.backends."""
+        """For ForwardContext.backends. Call it as the pass begins."""
+        if (offsets := self._tables.offsets) is not None:
+            for attention, _ in step.absorbed:
+                move_latent_parts(self._planned[attention], attention.words, attention.lists, offsets)
         return {
             TorchLatentAttention: functools.partial(self._run, inputs, step),
             TorchIndexer: PagedIndexer(self._pool, self._tables, inputs, step.longest),
@@ -134,7 +143,7 @@ class PagedLatentAttention:
         absorbed, expanded = 2 * config.kv_rank, config.nope_dim + config.value_dim
         saved = pairs * (absorbed - expanded)
         saved -= batch.starts * config.kv_rank * expanded
-        may_expand = batch.counts > 1
+        may_expand = (batch.counts > 1) & (batch.slack == 0)
         if config.indexer:
             may_expand &= batch.ends <= config.indexer.top_k
         return self._heads * np.maximum(saved, 0) * may_expand
@@ -156,7 +165,7 @@ class PagedLatentAttention:
         for attention, own_rows, tiles in lists:
             if tiles:
                 words = attention.lists.describe(batch, own_rows)
-                self._upload(words, into=attention.words[: len(words)])
+                self._upload(words, into=self._planned[attention][: len(words)])
                 absorbed.append((attention, tiles))
         return LatentStep(absorbed, shape.tokens, self._tables.tokens.shape[1], None)
 

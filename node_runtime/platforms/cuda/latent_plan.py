@@ -55,10 +55,13 @@ class PartLists(NamedTuple):
         done = tile * self.tile_tokens
         counts = np.minimum(batch.counts[rows] - done, self.tile_tokens)
         tokens, positions = batch.first_tokens[rows] + done, batch.starts[rows] + done
-        lengths = np.minimum(positions + counts, self.top_k) if self.top_k else positions + counts
+        # An offset may shorten a context. Only its last part must change then, and none may become empty.
+        lengths, least = positions + counts, np.maximum(positions - batch.slack[rows], 0) + counts
+        if self.top_k:
+            lengths, least = np.minimum(lengths, self.top_k), np.minimum(least, self.top_k)
 
         # All tiles' keys are laid end to end, in tiles of keys, and each program takes `share` of them.
-        costs = -(-lengths // self.key_tile)
+        costs = -(-least // self.key_tile)
         ends = (costs + _PART_COST).cumsum()
         begins, share = ends - costs, -(-ends[-1] // self.programs)
         first_programs = begins // share
@@ -78,7 +81,7 @@ class PartLists(NamedTuple):
             batch.slots[rows[tiles]],
             positions[tiles],
             np.maximum(first_keys, 0),
-            np.minimum(first_keys + share * self.key_tile, lengths[tiles]),
+            np.where(part + 1 < part_counts[tiles], first_keys + share * self.key_tile, lengths[tiles]),
             places,
         )
         split = tiles[part == 1]

@@ -21,11 +21,15 @@ def _word(field: str) -> Any:
     return tl.constexpr(dict(rules.SAMPLE_SETTINGS.fields or {})[field][1] // 4)
 
 
-_WORDS = tl.constexpr(rules.SAMPLE_SETTINGS.itemsize // 4)
+_WORDS = tl.constexpr(rules.SAMPLE_WORDS)
+_WORD_TILE = tl.constexpr(triton.next_power_of_2(rules.SAMPLE_WORDS))
 _SLOT, _POSITION, _KEY, _MASK_ROW = map(_word, ("slot", "position", "key", "mask_row"))
 _TEMPERATURE, _TOP_K, _TOP_P, _LOG_MIN_P = map(_word, ("temperature", "top_k", "top_p", "log_min_p"))
 _ADJUSTED, _BANS_STOPS, _REPETITION = map(_word, ("adjusted", "bans_stops", "repetition_penalty"))
 _PRESENCE, _FREQUENCY = map(_word, ("presence_penalty", "frequency_penalty"))
+_CHOICE_KEY, _FIRST_STOP = map(_word, ("choice_key", "first_stop_position"))
+_KEY_INCREMENT = tl.constexpr(rules.KEY_INCREMENT)
+_FIRST_KEY_MULTIPLIER, _SECOND_KEY_MULTIPLIER = map(tl.constexpr, rules.KEY_MULTIPLIERS)
 _IN_PROMPT, _IS_STOP, _COUNT_UNIT = map(tl.constexpr, (rules.IN_PROMPT, rules.IS_STOP, rules.COUNT_UNIT))
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, rules.TOKEN_MULTIPLIERS)
 _LARGEST_UNIFORM = tl.constexpr(rules.LARGEST_UNIFORM)
@@ -85,6 +89,25 @@ def _is_filtered(record: tl.tensor) -> tl.tensor:
         | (_load_float(record + _LOG_MIN_P) > -_INFINITY)
     )
     return cuts & (_load_float(record + _TEMPERATURE) > 0)
+
+
+@triton.jit
+def _move_kernel(planned: tl.tensor, moved: tl.tensor, offsets: tl.tensor) -> None:
+    """Does to one record what `set_positions` does, at its position plus its slot's offset."""
+    record, fields = planned + tl.program_id(0) * _WORDS, tl.arange(0, _WORD_TILE)
+    position = tl.load(record + _POSITION)
+    position += tl.load(offsets + tl.load(record + _SLOT), position > 0, 0)
+    low = tl.load(record + _CHOICE_KEY).to(tl.uint32, bitcast=True).to(tl.uint64)
+    high = tl.load(record + _CHOICE_KEY + 1).to(tl.uint32, bitcast=True).to(tl.uint64)
+    key = (high << 32 | low) + (position + 1).to(tl.uint64) * tl.full([], _KEY_INCREMENT, tl.uint64)
+    key = (key ^ (key >> 30)) * tl.full([], _FIRST_KEY_MULTIPLIER, tl.uint64)
+    key = (key ^ (key >> 27)) * tl.full([], _SECOND_KEY_MULTIPLIER, tl.uint64)
+    key ^= key >> 31
+    words = tl.where(fields == _POSITION, position, tl.load(record + fields, fields < _WORDS, 0))
+    words = tl.where(fields == _KEY, key.to(tl.uint32).to(tl.int32, bitcast=True), words)
+    words = tl.where(fields == _KEY + 1, (key >> 32).to(tl.uint32).to(tl.int32, bitcast=True), words)
+    words = tl.where(fields == _BANS_STOPS, (position < tl.load(record + _FIRST_STOP)).to(tl.int32), words)
+    tl.store(moved + tl.program_id(0) * _WORDS + fields, words, fields < _WORDS)
 
 
 @triton.jit
@@ -297,7 +320,8 @@ def _pick_kernel(
 
     slot = tl.load(record + _SLOT).to(tl.int64)
     tl.store(sampled + row, tl.where(usable, winner, tl.where(best > 0, _BAD_LOGITS, _NO_TOKEN)))
-    tl.store(token_table + slot * TABLE_WIDTH + tl.load(record + _POSITION), winner)
+    position = tl.load(record + _POSITION)
+    tl.store(token_table + slot * TABLE_WIDTH + position, winner, position > 0)
     tl.atomic_add(
         token_flags + slot * VOCAB + winner,
         _COUNT_UNIT,
@@ -315,7 +339,12 @@ def sample_tokens(
 ) -> torch.Tensor:
     count, vocab = len(metadata), logits.shape[1]
     chunks = -(-vocab // _CHUNK)
-    settings = device.upload(metadata.settings.view(np.int32))
+    settings = metadata.settings
+    if isinstance(settings, np.ndarray):
+        settings = device.upload(settings.view(np.int32))
+    if metadata.offsets is not None:
+        planned, settings = settings, settings.new_empty(settings.shape)
+        _move_kernel[(count,)](planned, settings, metadata.offsets, num_warps=1)
     # Without a grammar no mask is read, and any int32 pointer keeps the kernel the same.
     masks = device.upload(metadata.masks) if len(metadata.masks) else settings
     final_logits = adjustments.bias.new_empty(count, vocab)

@@ -21,6 +21,7 @@ from node_runtime.models.torch_recurrence import TorchGatedDeltaRule, TorchMamba
 from node_runtime.platforms.base import Device
 from node_runtime.platforms.cuda.recurrent import PagedRecurrence
 from node_runtime.platforms.cuda.shapes import pad
+from node_runtime.platforms.cuda.side_stream import side_by_side
 from node_runtime.platforms.cuda.step_inputs import RUN_WORDS, describe_steps
 
 _ROW_TOKENS = MOST_DRAFTS + 1
@@ -37,7 +38,7 @@ class StateRollback:
         )
         # By a layer's index: the layer, whether it is the delta rule, and its inputs. A first run fills it.
         self._held: dict[int, tuple[RecurrentLayer, bool, Tensor, Tensor]] = {}
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[int, Callable[[], object]] = {}
 
     def backends(self, runs: Tensor) -> dict[Any, Callable[..., Tensor]]:
         """For ForwardContext.backends, in a step of short rows. A row of one token advances at once."""
@@ -46,18 +47,14 @@ class StateRollback:
             TorchMamba2: functools.partial(self._verify, runs, False),
         }
 
-    def prepare(self, graph_memory: Any | None) -> None:
-        """Call it after a step of short rows. Without `graph_memory`, it only compiles."""
+    def compile(self) -> None:
+        """Call it after a step of short rows."""
         self._runs.zero_()
         self._advance(1)
-        for rows in reversed(self._row_sizes) if graph_memory else ():
-            graph = self._graphs[rows] = torch.cuda.CUDAGraph()
-            graph.capture_begin(graph_memory, capture_error_mode="thread_local")
-            try:
-                self._advance(rows)
-            finally:
-                graph.capture_end()
-            graph.replay()
+
+    def capture(self) -> None:
+        for rows in reversed(self._row_sizes):
+            self._graphs[rows] = self._device.capture(functools.partial(self._advance, rows))
 
     def advance(self, batch: ForwardBatch, accepted: Tensor) -> None:
         rows = pad(len(accepted), self._row_sizes)
@@ -65,8 +62,8 @@ class StateRollback:
         describe_steps(batch, batch.draft_rows, runs)
         self._device.upload(runs, into=self._runs[:rows])
         torch.add(accepted, 1, out=self._runs[: len(accepted), 0])
-        if graph := self._graphs.get(rows):
-            graph.replay()
+        if replay := self._graphs.get(rows):
+            replay()
         else:
             self._advance(rows)
 
@@ -85,8 +82,15 @@ class StateRollback:
         return output
 
     def _advance(self, rows: int) -> None:
-        runs = self._runs[:rows].view(-1)
-        for layer, delta, qkv, rates in self._held.values():
+        """The layers do not depend on each other here, and each is too short to fill the device."""
+        runs, held = self._runs[:rows].view(-1), list(self._held.values())
+        with side_by_side(runs.device, True) as beside:
+            self._advance_layers(runs, held[::2])
+            with beside:
+                self._advance_layers(runs, held[1::2])
+
+    def _advance_layers(self, runs: Tensor, held: list[tuple[RecurrentLayer, bool, Tensor, Tensor]]) -> None:
+        for layer, delta, qkv, rates in held:
             mixed, unused = torch.empty_like(qkv), qkv.new_empty(len(qkv), layer.qkv_sizes[2])
             self._recurrence.convolve(layer, qkv, mixed, runs, _ROW_TOKENS)
             self._recurrence.step(layer, delta, mixed, rates, unused, runs, several=True)

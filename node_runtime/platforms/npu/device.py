@@ -38,6 +38,7 @@ _WORKING_MARGIN = 1.25
 
 class NpuDevice(Device):
     pipeline_depth = 2
+    applies_offsets = False  # its attention takes the contexts' lengths from the host
     default_max_num_seqs = 256
     default_max_num_batched_tokens = 8192
     memory_advice = (

@@ -32,6 +32,7 @@ def sample_tokens(
     device: Device, logits: Tensor, metadata: SamplingMetadata, adjustments: LogitAdjustments, tokens: Tensor
 ) -> Tensor:
     settings, logits = metadata.settings, logits[: len(metadata)]
+    assert isinstance(settings, np.ndarray)  # only drafters upload them
     is_valid = (logits < math.inf).all(1)  # NaN is not less than anything
     token_ids, usable = _best(logits)
 

@@ -56,19 +56,19 @@ class BadWords:
     def forget(self, slot: int) -> None:
         self._words.pop(slot, None)
 
-    def update_bias(self, slots: np.ndarray, positions: np.ndarray) -> None:
-        """Call it before sampling at these positions. It never waits for the device."""
+    def update_bias(self, slots: np.ndarray, positions: np.ndarray, offsets: torch.Tensor | None) -> None:
+        """Call it before sampling at these positions plus the offsets. It never waits for the device."""
         if not self._words:
             return
         rows = []
         for slot, position in zip(slots.tolist(), positions.tolist(), strict=True):
             if words := self._words.get(slot):
-                read = position - words.distances
                 rows.append(
                     (
-                        slot * self._tokens.shape[1] + np.maximum(read, 0),
-                        # Only the output counts, so a place in the prompt matches no token.
-                        np.where(read >= words.prompt_length, words.prefix_tokens, np.int32(-1)),
+                        np.full(len(words.distances), slot),
+                        position - words.distances,
+                        np.full(len(words.distances), words.prompt_length),
+                        words.prefix_tokens,
                         slot * self._bias.shape[1] + words.last_tokens,
                         words.own_biases,
                         words.word_counts,
@@ -78,8 +78,12 @@ class BadWords:
         if not rows:
             return
         *columns, word_counts, prefix_lengths = map(np.concatenate, zip(*rows, strict=True))
-        token_places, expected, bias_places, own_biases = map(self._device.upload, columns)
-        differs = self._tokens.view(-1).index_select(0, token_places) != expected
+        owners, read, output_starts, expected, bias_places, own_biases = map(self._device.upload, columns)
+        if offsets is not None:
+            read = read + offsets.index_select(0, owners)
+        places = owners * self._tokens.shape[1] + read.clamp(min=0)
+        # Only the output counts, so a place in the prompt matches no token.
+        differs = (self._tokens.view(-1).index_select(0, places) != expected) | (read < output_starts)
         matches = ~self._any_in_runs(differs, prefix_lengths)
         biases = own_biases.masked_fill(self._any_in_runs(matches, word_counts), -math.inf)
         self._bias.view(-1).index_copy_(0, bias_places, biases)

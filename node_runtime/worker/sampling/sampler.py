@@ -14,10 +14,11 @@ from node_runtime.platforms.sampling import (
     IN_PROMPT,
     IS_STOP,
     SAMPLE_SETTINGS,
+    SAMPLE_WORDS,
     LogitAdjustments,
     SamplingMetadata,
     choice_key,
-    sample_keys,
+    set_positions,
 )
 from node_runtime.scheduler.output import SlotLoad
 from node_runtime.worker.sampling.bad_words import BadWords
@@ -31,7 +32,6 @@ class SampledTokens:
     """A step's tokens, which may still be on their way from the device."""
 
     def __init__(self, on_device: torch.Tensor, device: Device) -> None:
-        self.on_device = on_device
         self._on_host = device.download(on_device)
         self._wait = device.fence()
         self._tokens: list[int] | None = None
@@ -47,7 +47,9 @@ class Sampler:
     def __init__(self, device: Device, tokens: torch.Tensor, vocab_size: int) -> None:
         slots = len(tokens)
         self._device = device
-        self._tokens = tokens
+        self.tokens = tokens
+        # As in SlotTables. It is set for the steps that have drafts, or follow some.
+        self.offsets: torch.Tensor | None = None
         self._vocab_size = vocab_size
         self._adjustments = LogitAdjustments(
             token_flags=torch.empty(slots, vocab_size, dtype=torch.int32, device=tokens.device),
@@ -55,26 +57,20 @@ class Sampler:
         )
         self._bad_words = BadWords(device, tokens, self._adjustments.bias)
         self._settings = np.zeros(slots, SAMPLE_SETTINGS)
-        self._choice_keys = np.zeros(slots, np.uint64)
-        self._first_stop_positions = np.zeros(slots, np.int64)
-        self._counted_drafts: list[tuple[np.ndarray, torch.Tensor]] = []  # with their slots
 
     def load(self, load: SlotLoad, tokens: np.ndarray) -> None:
         """Rebuilds a slot's sampling state from its tokens."""
         slot, spec = load.slot, load.sampling
         stop_token_ids = [token for token in spec.stop_token_ids if token < self._vocab_size]
-        self._choice_keys[slot] = choice_key(spec.seed, load.choice)
-        self._first_stop_positions[slot] = load.prompt_length + spec.min_tokens
+        first_stop_position = load.prompt_length + spec.min_tokens
 
         settings = self._settings[slot]
         self._copy_settings(spec, settings)
-        settings["slot"] = slot
+        settings["slot"], settings["choice_key"] = slot, choice_key(spec.seed, load.choice)
         # With a grammar, the mask bans the stop tokens, because it must allow them if nothing else fits.
-        bans_stops = (
-            bool(stop_token_ids) and not spec.grammar and len(tokens) < self._first_stop_positions[slot]
-        )
+        bans_stops = bool(stop_token_ids) and not spec.grammar and len(tokens) < first_stop_position
         penalised = settings["repetition_penalty"] != 1 or spec.presence_penalty or spec.frequency_penalty
-        settings["bans_stops"] = bans_stops
+        settings["first_stop_position"] = first_stop_position if bans_stops else 0
         biased = spec.logit_bias or spec.allowed_token_ids or spec.bad_words
         settings["adjusted"] = bool(penalised or bans_stops or biased)
         self._bad_words.forget(slot)
@@ -83,14 +79,9 @@ class Sampler:
 
     def sample(
         self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray, masks: dict[int, bytes]
-    ) -> SampledTokens:
-        """`masks` is by sample index. It never waits for the device."""
-        return SampledTokens(self.sample_on_device(logits, slots, positions, masks), self._device)
-
-    def sample_on_device(
-        self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray, masks: dict[int, bytes]
     ) -> torch.Tensor:
-        settings = self._settings_at(slots, positions)
+        """`masks` is by sample index. It never waits for the device."""
+        set_positions(settings := self._settings[slots], positions)
         constrained = np.flatnonzero(settings["mask_row"] >= 0)
         words = np.zeros((len(constrained), math.ceil(self._vocab_size / 32)), np.int32)
         for mask_row, index in enumerate(constrained.tolist()):
@@ -98,31 +89,34 @@ class Sampler:
             if index in masks:
                 words[mask_row] = np.frombuffer(masks[index], np.int32)
 
-        self._bad_words.update_bias(slots, positions)
-        return self._device.sample(logits, SamplingMetadata(settings, words), self._adjustments, self._tokens)
+        self.ban_bad_words(slots, positions, self.offsets)
+        metadata = SamplingMetadata(settings, words, self.offsets)
+        return self._device.sample(logits, metadata, self._adjustments, self.tokens)
 
-    def sample_drafts(self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray) -> torch.Tensor:
-        """A drafter gets the noise that the model will get, so the two agree as far as their logits do.
+    def describe(self, slots: np.ndarray, positions: np.ndarray, size: int) -> np.ndarray:
+        """The words for `sample_uploaded`, padded to so many samples. They have no grammars."""
+        settings = np.zeros(size, SAMPLE_SETTINGS)
+        settings[: len(slots)] = self._settings[slots]
+        settings["position"][: len(slots)], settings["mask_row"] = positions, -1
+        return settings.view(np.int32).reshape(size, SAMPLE_WORDS)
 
-        It gets the penalties too, which count these tokens until `uncount_drafts`.
-        """
-        settings = self._settings_at(slots, positions)
-        settings["mask_row"] = -1
-        self._bad_words.update_bias(slots, positions)
-        drafts = self._device.sample(
-            logits, SamplingMetadata(settings, _NO_MASKS), self._adjustments, self._tokens
-        )
-        if settings["adjusted"].any():
-            self._counted_drafts.append((slots, drafts))
-        return drafts
+    def sample_uploaded(
+        self, logits: torch.Tensor, words: torch.Tensor, offsets: torch.Tensor
+    ) -> torch.Tensor:
+        """A graph can capture this. Call `ban_bad_words` before it runs."""
+        metadata = SamplingMetadata(words, _NO_MASKS, offsets)
+        return self._device.sample(logits, metadata, self._adjustments, self.tokens)
 
-    def uncount_drafts(self) -> None:
-        if self._counted_drafts:
-            by_pass, drafts = zip(*self._counted_drafts, strict=True)
-            slots, self._counted_drafts = np.concatenate(by_pass), []
-            self.uncount(
-                slots, torch.cat(drafts), self._device.upload(self._settings["adjusted"][slots]) != 0
-            )
+    def ban_bad_words(self, slots: np.ndarray, positions: np.ndarray, offsets: torch.Tensor | None) -> None:
+        self._bad_words.update_bias(slots, positions, offsets)
+
+    def places(self, slots: np.ndarray, positions: np.ndarray, offsets: torch.Tensor | None) -> torch.Tensor:
+        """Where these positions, plus their slots' offsets, lie in the flattened table of tokens."""
+        places = slots * self.tokens.shape[1] + positions
+        if offsets is None:
+            return self._device.upload(places)
+        both = self._device.upload(np.array((slots, places)))
+        return both[1] + offsets.index_select(0, both[0])
 
     def is_adjusted(self, slots: np.ndarray) -> np.ndarray:
         """Whether a slot's samples count the tokens before them."""
@@ -133,14 +127,6 @@ class Sampler:
         places = self._device.upload(slots * self._vocab_size) + tokens.clamp(min=0)
         counted = (is_undone & (tokens >= 0)).int() * -COUNT_UNIT
         self._adjustments.token_flags.view(-1).index_add_(0, places, counted)
-
-    def _settings_at(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        settings = self._settings[slots]
-        settings["position"] = positions
-        settings["bans_stops"] &= positions < self._first_stop_positions[slots]
-        if settings["temperature"].any():
-            settings["key"] = sample_keys(self._choice_keys[slots], positions)
-        return settings
 
     def _copy_settings(self, spec: SamplingSpec, settings: np.void) -> None:
         settings["temperature"] = _clamp(spec.temperature) if spec.temperature > 0 else 0

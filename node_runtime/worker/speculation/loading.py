@@ -86,11 +86,7 @@ def choose_method(folder: Path, settings: EngineSettings, progress: Callable[[st
     if config.is_default:
         method = "ngram" if _obstacle(folder, settings) or _mtp_obstacle(folder, settings) else "mtp"
     if method in LOOKUPS:
-        if settings.pipeline_parallel_size == 1:
-            return Choice(config, method, folder)
-        if not settings.rank:
-            logger.info("speculative decoding is off, because of --pipeline-parallel-size")
-        return None
+        return Choice(config, method, folder)
     if obstacle := _obstacle(folder, settings):
         raise StartupError(f"--speculative-config cannot use a drafter {obstacle}. Use the method ngram.")
     if config.drafter:
@@ -184,8 +180,14 @@ class SpeculationLoader:
         """A drafter's caches, size and identity are added to `loaded`."""
         config, most_verified = choice.config, min(MOST_VERIFIED, self._step_tokens)
         most = min(config.num_speculative_tokens or MOST_DRAFTS, MOST_DRAFTS)
+        options = config.adaptive, config.prompt_lookup_min
         speculation = Speculation(
-            choice.method, most, most_verified, self._step_tokens, config.adaptive, config.prompt_lookup_min
+            choice.method,
+            most,
+            most_verified,
+            self._step_tokens,
+            *options,
+            overlaps=self._device.applies_offsets,
         )
         if not speculation.has_drafter:
             return speculation, None

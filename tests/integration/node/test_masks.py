@@ -149,7 +149,7 @@ async def assert_disturbances_change_no_token(lab, monkeypatch, device):
 
     expected = [await choices(request) for request in requests]
     node.runner.pipeline_depth, chance, late = 2, random.Random(0), []
-    mark = node.engine.masks.mark_late_samples
+    mark = node.engine.masks.on_result
     release = StepMasks.release_if_complete
 
     def impatient(masks):
@@ -160,7 +160,7 @@ async def assert_disturbances_change_no_token(lab, monkeypatch, device):
         late.extend(token for token in result.tokens if token == MASK_LATE)
 
     monkeypatch.setattr(StepMasks, "release_if_complete", impatient)
-    monkeypatch.setattr(node.engine.masks, "mark_late_samples", noting)
+    monkeypatch.setattr(node.engine.masks, "on_result", noting)
     generated = node.load.generated_tokens
     together = asyncio.gather(*map(choices, requests))
     await until(lambda: node.load.generated_tokens > generated + 30, "the choices have begun")

@@ -2,18 +2,21 @@
 
 import asyncio
 import json
+import random
 
 import pytest
 
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1 import admin_pb2
-from node_runtime.grammar.step_masks import StepsInFlight
+from node_runtime.grammar.step_masks import StepMasks, StepsInFlight
+from node_runtime.platforms.cpu.device import CpuDevice
 from tests.integration.families.test_split import checkpoint
-from tests.support.family_checks import SETTINGS, FamilyChecks, assert_right
+from tests.support.family_checks import SETTINGS, FamilyChecks, assert_right, blocks_taken
 from tests.support.h100_costs import H100_COSTS
 from tests.support.in_process import random_prompt
 from tests.support.layouts import pair_in
+from tests.support.speculation import OverlappingCpu
 from tests.support.tiny_drafters import config_for
 from tests.support.tiny_models import tiny_model
 from tests.unit.node_runtime.models.test_drafters import DRAFTERS
@@ -53,6 +56,13 @@ def acceptance(result):
 def wait_for_masks(node):
     """A busy machine would otherwise lose the drafts whose masks come late."""
     node.engine.masks._steps.__class__ = type("Patient", (StepsInFlight,), {"window_seconds": 60.0})
+
+
+@pytest.fixture(autouse=True)
+def two_steps_in_flight(monkeypatch):
+    """The nodes take a GPU's ways."""
+    for name in ("pipeline_depth", "uses_graphs", "padded_sizes"):
+        monkeypatch.setattr(CpuDevice, name, getattr(OverlappingCpu, name))
 
 
 @pytest.mark.parametrize("config", [SUFFIX, drafted_by(tiny_model())], ids=["suffix", "draft model"])
@@ -121,7 +131,10 @@ async def test_a_stream_with_drafts_survives_a_drain_and_a_kill(lab, name):
 
 
 @pytest.mark.parametrize(("name", "method"), [("qwen3.5", "mtp"), ("gemma4_moe", "ngram")])
-async def test_every_way_through_the_split_with_a_gpu_node_s_drafts_and_host_tier(lab, name, method):
+async def test_every_way_through_the_split_with_a_gpu_node_s_drafts_and_host_tier(
+    lab, monkeypatch, name, method
+):
+    monkeypatch.setattr(CpuDevice, "pipeline_depth", 1)  # these checks count launches
     folder = DRAFTERS[name]().target if method == "mtp" else checkpoint(name)
     # With more drafts, a stream could end before its node is drained or killed.
     config = {"adaptive": False, "num_speculative_tokens": 1, "prompt_lookup_min": 1}
@@ -167,18 +180,25 @@ async def test_a_draft_model_s_cache_travels_and_is_tiered(lab):
 async def test_a_drafter_drafts_the_same_after_a_hand_off_a_hit_and_a_kill(lab, name, kv_cache_dtype):
     """Random weights are never accepted, so the drafts themselves are compared."""
     drafter, drafts = DRAFTERS[name](), {}
-    settings = SETTINGS | {"speculative_config": config_for(drafter), "kv_cache_dtype": kv_cache_dtype}
+    settings = SETTINGS | {
+        "speculative_config": config_for(drafter, num_speculative_tokens=1),
+        "kv_cache_dtype": kv_cache_dtype,
+    }
     lab.folder, prompt = drafter.target, random_prompt(170, "drafter")
 
     async def decode_node():
         node = await lab.node("decode", **settings)
-        sampler = node.runner._input_batch.sampler
+        sampler = node.runner.launcher.proposer.sampler
 
-        def noting(logits, slots, positions, sample=sampler.sample_drafts):
-            drafts.setdefault(int(positions[0]), logits[0].topk(3).indices.tolist())
-            return sample(logits, slots, positions)
+        def noting(states, previous, head=sampler.head):
+            logits, position = (
+                head(states, previous),
+                sampler._positions[0] + sampler._offsets[sampler._slots[0]],
+            )
+            drafts.setdefault(int(position), logits[0].topk(3).indices.tolist())
+            return logits
 
-        sampler.sample_drafts = noting
+        sampler.head = noting
         return node
 
     async def ask(**fields):
@@ -188,7 +208,7 @@ async def test_a_drafter_drafts_the_same_after_a_hand_off_a_hit_and_a_kill(lab, 
     await lab.start_coordinator()
     dying = await decode_node()
     alone, expected = await ask(cache_salt="alone")
-    assert not alone.route.kv_bytes and len(expected) > 8
+    assert not alone.route.kv_bytes and len(expected) > 7
     await lab.node("prompt", **settings)
     for is_cached in (False, True):
         result, found = await ask()
@@ -202,9 +222,44 @@ async def test_a_drafter_drafts_the_same_after_a_hand_off_a_hit_and_a_kill(lab, 
     await dying.stop()
     result, found = await asking
     assert (texts(result), result.route.attempts) == (texts(alone), 2)
-    # The new node begins two tokens later. From there on, each position is first drafted at the same depth.
-    late = range(min(found) + 5, max(found) + 1)
-    assert late and all(found[position] == expected[position] for position in late)
+    assert len(found) > 4 and found.items() <= expected.items()
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gpt_oss"])
+async def test_late_masks_a_tight_pool_and_a_kill_change_no_token(lab, monkeypatch, name):
+    lab.folder, chance = checkpoint(name), random.Random(name)
+    settings = SETTINGS | {"speculative_config": SUFFIX}
+    _, decode = await lab.pair(**settings)
+    asked = [
+        (random_prompt(chance.randint(5, 40), place), each)
+        for place, each in enumerate(OPTIONS + OPTIONS[-1:])
+    ]
+
+    def ask_all():
+        return asyncio.gather(*(lab.greedy(prompt, 48, **options) for prompt, options in asked))
+
+    speculator = decode.engine.scheduler.speculator
+    speculator.draft = lambda decoding, *rest: speculator._offers([each for each, _ in decoding]) and {}
+    expected = list(map(texts, await ask_all()))  # it drafts nothing yet, but keeps the answers
+    del speculator.draft
+    release, launch, plans = StepMasks.release_if_complete, decode.runner.launch, []
+    monkeypatch.setattr(
+        StepMasks,
+        "release_if_complete",
+        lambda masks: masks.release() if chance.random() < 0.1 else release(masks),
+    )
+    decode.runner.launch = lambda plan: plans.append(plan) or launch(plan)
+    with blocks_taken(decode, leaving=decode.runner.cache_sizes.blocks_for(96) * 3):
+        assert list(map(texts, await ask_all())) == expected
+    assert decode.load.accepted_tokens and any(plan.unverified and plan.drafts for plan in plans)
+
+    gate, asking = lab.gate(decode.runner, "launch", passes=5), ask_all()
+    await gate.reached()
+    survivor = await lab.node("decode", **settings)
+    await decode.stop()
+    gate.open()
+    assert list(map(texts, await asking)) == expected
+    await survivor.idle()
 
 
 async def test_the_default_follows_a_text_that_repeats_itself(lab):
@@ -228,12 +283,14 @@ async def check_the_default(lab, **settings):
         assert "dfg" * 29 in result.choices[0].text and result.route.accepted_tokens > 50
 
 
-@pytest.mark.parametrize("layouts", [("t1", "d2 experts"), ("p2", "t2")], ids=str)
+@pytest.mark.parametrize("layouts", [("t1", "d2 experts"), ("t2", "p2")], ids=str)
 async def test_parallel_layouts(lab, layouts):
-    source, decode = await pair_in(lab, "qwen3.5-moe", layouts, speculative_config=SUFFIX)
-    assert (source.runner.speculation is None) == ("p2" in layouts)
+    _, decode = await pair_in(lab, "qwen3.5-moe", layouts, speculative_config=SUFFIX)
     for _ in range(2):
         results = await asyncio.gather(*(lab.greedy(PROMPT, 24, logprobs=1) for _ in range(3)))
+    results += [
+        await lab.greedy(PROMPT, 40, logprobs=1) for _ in range(2)
+    ]  # only a lone stream drafts in stages with states
     for result in results:
-        assert_right(lab.folder, PROMPT, result, 24)
+        assert_right(lab.folder, PROMPT, result, len(result.choices[0].token_ids))
     assert sum(each.load.accepted_tokens for each in decode.replicas) > 20

@@ -13,15 +13,20 @@ from node_runtime.platforms.cuda import attention, shapes, step_inputs
 from node_runtime.platforms.cuda.device import TritonKernels
 from node_runtime.platforms.cuda.forward import TritonForwardPass
 from node_runtime.platforms.cuda.sampler import sample_tokens
+from node_runtime.scheduler.speculation import Speculator
+from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
-from tests.support.kernels.draft_cases import DraftCases
+from node_runtime.worker.speculation import loading
+from tests.support.kernels.draft_cases import DraftCases, drafter_case
 from tests.support.kernels.expert_cases import ExpertCases
 from tests.support.kernels.latent_cases import LatentCases
 from tests.support.kernels.linear_cases import LinearCases
 from tests.support.kernels.lora_cases import LoraCases
 from tests.support.kernels.recurrent_cases import RecurrentCases
+from tests.support.kernels.simulated_gpu import SimulatedGpu
 from tests.support.kernels.triton_cases import TritonCases
 from tests.support.kernels.window_cases import WindowCases
+from tests.support.speculation import UNADORNED, mixed_requests, run_streams
 
 # The interpreter computes with NumPy, which warns about the infinities that the kernels rely on.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -68,6 +73,8 @@ def rounding_as_a_gpu(monkeypatch):
 class UnpreparedForwardPass(TritonForwardPass):
     def prepare(self, progress):
         """The interpreter has nothing to compile, and would take long over every size."""
+        if self._graphed_shapes:
+            self._capture()
 
 
 class InterpretedDevice(CpuDevice):
@@ -79,27 +86,68 @@ class InterpretedDevice(CpuDevice):
         return sample_tokens(self, logits, metadata, state, tokens)
 
     def bind(self, model, pool, tables, max_tokens, kinds):
-        return UnpreparedForwardPass(self, model, pool, tables, max_tokens, kinds, graphs=False)
+        return UnpreparedForwardPass(self, model, pool, tables, max_tokens, kinds)
 
 
-class TestInterpreted(
-    TritonCases, ExpertCases, RecurrentCases, WindowCases, LatentCases, DraftCases, LoraCases
-):
+class InterpretedGpu(SimulatedGpu, InterpretedDevice):
+    pass
+
+
+@pytest.fixture
+def open_triton(monkeypatch):
+    # An idle program costs the interpreter milliseconds, so have fewer of them.
+    monkeypatch.setattr(step_inputs, "EXTRA_PARTS", 3)
+    monkeypatch.setattr(attention, "_FILLING_FEATURES", 0)
+    monkeypatch.setattr(attention, "TILE_PARTS", 2)
+    monkeypatch.setattr(shapes, "_GRAPHED_PREFILL_ROWS", 2)
+    # A runner's warm-up steps would take longer than most cases do.
+    monkeypatch.setattr(ModelRunner, "_dummy_run", lambda *arguments, **keywords: None)
+    monkeypatch.setattr(ModelRunner, "_find_probe_token", lambda runner: 0)
+    return InterpretedDevice
+
+
+class TestInterpreted(TritonCases, ExpertCases, RecurrentCases, WindowCases, LatentCases, LoraCases):
     @pytest.fixture
     def device(self):
         return "cpu"
 
+
+class TestInterpretedDrafts(DraftCases):
+    """Each case also fails if the host reads a value of the device's while it launches a step."""
+
     @pytest.fixture
-    def open_triton(self, monkeypatch):
-        # An idle program costs the interpreter milliseconds, so have fewer of them.
-        monkeypatch.setattr(step_inputs, "EXTRA_PARTS", 3)
-        monkeypatch.setattr(attention, "_FILLING_FEATURES", 0)
-        monkeypatch.setattr(attention, "TILE_PARTS", 2)
-        monkeypatch.setattr(shapes, "_GRAPHED_PREFILL_ROWS", 2)
-        # A runner's warm-up steps would take longer than most cases do.
-        monkeypatch.setattr(ModelRunner, "_dummy_run", lambda *arguments, **keywords: None)
-        monkeypatch.setattr(ModelRunner, "_find_probe_token", lambda runner: 0)
-        return InterpretedDevice
+    def open_runner(self, open_triton, monkeypatch):
+        monkeypatch.setattr(loading, "MOST_VERIFIED", 8)
+
+        def open_runner(folder, settings):
+            runner = ModelRunner(folder, settings, device=(device := InterpretedGpu(settings)))
+            device.watch(monkeypatch)
+            return runner
+
+        return open_runner
+
+    def test_a_step_with_drafts_takes_few_calls(self, open_runner):
+        folder, config = drafter_case("eagle3")
+        runner = open_runner(folder, EngineSettings(threads=1, kv_blocks=8, speculative_config=config))
+        launch, calls, steps = runner.launch, runner._device.calls, []
+
+        def counting(plan):
+            calls.clear()
+            pending = launch(plan)
+            if plan.unverified and plan.counts_with_drafts == [4] and not plan.block_writes:
+                steps.append(dict(calls))
+            return pending
+
+        runner.launch = counting
+        run_streams(runner, mixed_requests((2,), UNADORNED), 11, Speculator)
+        # Two replays for each draft, and one each for the model, the verifier and the drafter's cache.
+        assert steps[1] == {"replay": 9, "upload": 7, "launch": 12}
+
+    def test_reading_a_tensor_is_noticed(self, open_runner):
+        runner = open_runner(drafter_case("draft model")[0], EngineSettings(threads=1, kv_blocks=8))
+        for read in (bool, int, torch.Tensor.tolist, torch.Tensor.nonzero, np.asarray):
+            with pytest.raises(AssertionError), runner._device.step():
+                read(torch.ones(()))
 
 
 class TestInterpretedLinears(LinearCases):

@@ -14,7 +14,7 @@ _DENSE = {
     "num_key_value_heads": 2,
     "first_k_dense_replace": 2,
 }
-_MODELS = {
+LATENT_MODELS = {
     "latent": VARIANTS["deepseek v2 lite"] | _DENSE | {"num_hidden_layers": 1},
     "sparse": VARIANTS["glm-5.2"]
     | _DENSE
@@ -33,9 +33,9 @@ def latent_rig(written, *arguments, **keywords):
 class LatentCases:
     """A subclass supplies the fixture `open_triton`, as for TritonCases."""
 
-    @pytest.mark.parametrize("name", _MODELS)
+    @pytest.mark.parametrize("name", LATENT_MODELS)
     def test_latent_models_match_the_cpu(self, open_triton, name):
-        TritonCases().compare_logits(open_triton, saved_model(_MODELS[name]), lengths=(1, 7), chunk=5)
+        TritonCases().compare_logits(open_triton, saved_model(LATENT_MODELS[name]), lengths=(1, 7), chunk=5)
 
     @pytest.mark.parametrize(
         ("dtype", "fp8", "tolerance"),

@@ -10,7 +10,7 @@ import torch
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
 from node_runtime.platforms.base import Device
 from node_runtime.scheduler.output import SlotLoad
-from node_runtime.worker.sampling.sampler import Sampler
+from node_runtime.worker.sampling.sampler import SampledTokens, Sampler
 from tests.support.runner_driver import grammar_mask
 
 
@@ -59,9 +59,8 @@ class SamplingRig:
         masks = {slot: grammar_mask(*state, logits.shape[1]) for slot, state in self._constrained.items()}
         with self._device.step():
             positions = np.full(len(self._slots), self.position)
-            sampled = self._sampler.sample(
-                logits.to(self._device.torch_device), self._slots, positions, masks
-            )
+            tokens = self._sampler.sample(logits.to(self._device.torch_device), self._slots, positions, masks)
+            sampled = SampledTokens(tokens, self._device)
         self.position += 1
         for slot, (_, generated) in self._constrained.items():
             generated.append(sampled.all()[slot])

@@ -88,7 +88,7 @@ def test_attention_follows_the_layer(kind, window, tile_queries, monkeypatch):
     other = dataclasses.replace(layer, index=0, kv_heads=1, head_dim=HEAD_DIM // 2)
     plan = plan_pool([(each.index, *each.cache_specs("float32")) for each in (other, layer)], BLOCK_SIZE)
     pool = KVPool(torch.full((blocks.size * plan.block_bytes,), 0xFF, dtype=torch.uint8), plan)
-    tables = SimpleNamespace(host_blocks=blocks[None].astype(np.int32))
+    tables = SimpleNamespace(host_blocks=blocks[None].astype(np.int32), offsets=None)
     wanted = torch.stack([expected(layer, sequence, angles) for sequence in heads])
     forward = CpuForwardPass(model, pool, tables)
 

@@ -37,7 +37,7 @@ class Cluster:
             host_blocks = rng.choice([0, 2, least // 2, 4 * least, 4 * least])
             each.with_tiers(host_blocks, self.disk if not host_blocks or rng.random() < 0.5 else None)
         for each in self.nodes:
-            if has_drafts and each.scheduler.stages == 1:
+            if has_drafts:
                 each.with_drafts(rng.choice([3, MOST_DRAFTS]))
         self.sequences = {each: [] for each in self.nodes}
         self.leases = {each: [] for each in self.nodes}

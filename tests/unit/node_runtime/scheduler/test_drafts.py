@@ -48,7 +48,7 @@ class DraftingDevice(SymbolicDevice):
 def drafting_node(kind="full", blocks=4000, chance=0.8, speculation=EAGLE, budget=None, slots=8):
     node = SymbolicNode(KINDS[kind], blocks, slots, speculation.step_tokens)
     node.device = DraftingDevice(KINDS[kind], blocks, chance)
-    node.scheduler.speculator = Speculator(speculation, node.kv_cache, overlaps=True)
+    node.scheduler.speculator = Speculator(speculation, node.kv_cache)
     node.scheduler.token_budget = budget
     return node
 
@@ -69,12 +69,12 @@ def test_random_work_in_a_tight_pool_reads_only_accepted_tokens(kind, seed):
         prompts.append(prompt + expected[node.add(first)])  # a further turn, which hits what was accepted
         for _ in range(chance.randint(0, 30)):
             node.launch()
-            assert not any(batch.plan.drafts for batch, _ in node.in_flight) or len(node.in_flight) == 1
             node.audit(expected)
             if node.in_flight:
                 node.finish()
     node.run()
     assert node.streams == expected and not node.pool.counts().in_use
+    assert sum(bool(plan.unverified and plan.drafts) for plan in node.device.plans) > 10
     assert 50 < node.scheduler.speculator.accepted_tokens < node.scheduler.speculator.drafted_tokens
 
 
@@ -93,13 +93,13 @@ def test_manual_steps_get_no_drafts():
 
 
 def gain(node, streams, count, prompt=None):
-    """Against plain decoding, by the cost model, with a pause after each step that has drafts."""
+    """Against plain decoding, by the cost model."""
     for number in range(streams):
         node.add(request(prompt or words(200, number), count))
     node.run()
     speculation, seconds, tokens, plain = node.scheduler.speculator.speculation, 0, 0, 0
     for plan in (each for each in node.device.plans if each.counts == [1] * streams):
-        prices = StepPrices(BUDGET, speculation, streams, sum(plan.starts), 0, pause=3e-4 + streams * 8e-6)
+        prices = StepPrices(BUDGET, speculation, streams, sum(plan.starts), 0)
         lengths = [each.length for each in plan.drafts.values()]
         seconds += prices.seconds(sum(lengths), max(lengths, default=0) * speculation.has_drafter)
         tokens, plain = tokens + streams, plain + prices.seconds()
@@ -124,14 +124,14 @@ def test_lookup_spends_nothing_on_matches_that_keep_failing():
 
 def test_the_likeliest_drafts_get_the_room_within_the_inter_token_target():
     def lengths(offers, rows=2, prompt_tokens=0, target=0.1, room=200):
-        prices = StepPrices(TokenBudget(H100_COSTS, target), NGRAM, rows, 1000 * rows, prompt_tokens, 3e-4)
+        prices = StepPrices(TokenBudget(H100_COSTS, target), NGRAM, rows, 1000 * rows, prompt_tokens)
         return choose_lengths([Offer([each] * 8, [1] * 8) for each in offers], room, prices)
 
     assert lengths([0.9, 0.02]) == [8, 0]
     assert lengths([0.9, 0.6], room=6) == [5, 1]
-    assert lengths([0.9], rows=200) == [0]  # one stream's gain is less than the pause of all
+    assert lengths([0.9], rows=200) == [0]  # one stream's gain is too small a share of the step's
     assert 20 + sum(lengths([0.9] * 20, rows=20)) == 176  # a size to which the device pads
-    assert 0 < sum(lengths([0.9] * 20, rows=20, target=0.008)) < 100
+    assert 0 < sum(lengths([0.9] * 20, rows=20, target=0.008)) < 120
     assert lengths([0.9] * 2, prompt_tokens=510, target=0.014) == [0, 0]
 
 

@@ -7,8 +7,13 @@ from node_runtime.scheduler.speculation import Speculator
 from tests.integration.families.test_split import checkpoint
 from tests.support.generic_models import generic_model
 from tests.support.overflowing_model import OUTLIER, overflowing_model
-from tests.support.runner_driver import cpu_runner
-from tests.support.speculation import LOOKUP, assert_same_text, mixed_requests, run_streams
+from tests.support.speculation import (
+    LOOKUP,
+    assert_same_text,
+    mixed_requests,
+    overlapping_runner,
+    run_streams,
+)
 from tests.support.thread_ranks import cpu_ranks
 from tests.support.tiny_models import tiny_model
 
@@ -19,7 +24,7 @@ FAMILIES = ["gpt_oss", "gemma4_shared_kv", "qwen3.5", "nemotron 3", "deepseek v3
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_kind_of_cache_rolls_back(name):
-    runner = cpu_runner(checkpoint(name), speculative_config=LOOKUP, **SETTINGS)
+    runner = overlapping_runner(checkpoint(name), speculative_config=LOOKUP, **SETTINGS)
     speculator = assert_same_text(runner, runner, REQUESTS, 40)
     assert 30 < speculator.accepted_tokens < speculator.drafted_tokens
 
@@ -27,17 +32,18 @@ def test_every_kind_of_cache_rolls_back(name):
 @pytest.mark.parametrize("name", ["qwen3.5", "deepseek v3"])
 def test_every_rank_rolls_back(name):
     with cpu_ranks(checkpoint(name), 2, speculative_config=LOOKUP, **SETTINGS) as runner:
+        runner.pipeline_depth = 2
         speculator = assert_same_text(runner, runner, REQUESTS, 24)
     assert 0 < speculator.accepted_tokens < speculator.drafted_tokens
 
 
 def test_a_model_on_the_generic_path():
-    runner = cpu_runner(generic_model("olmo2"), speculative_config=LOOKUP, **SETTINGS)
+    runner = overlapping_runner(generic_model("olmo2"), speculative_config=LOOKUP, **SETTINGS)
     assert assert_same_text(runner, runner, REQUESTS, 24).accepted_tokens
 
 
 def test_quantised_weights():
-    runner = cpu_runner(tiny_model(), speculative_config=LOOKUP, quantization="mxfp4", **SETTINGS)
+    runner = overlapping_runner(tiny_model(), speculative_config=LOOKUP, quantization="mxfp4", **SETTINGS)
     assert assert_same_text(runner, runner, REQUESTS, 24).accepted_tokens
 
 
@@ -47,13 +53,14 @@ def drafted_by(folder):
 
 @pytest.mark.parametrize("name", ["mistral", "deepseek v3"])
 def test_a_model_that_drafts_for_itself_is_always_right_even_when_it_samples(name):
-    runner = cpu_runner(checkpoint(name), speculative_config=drafted_by(checkpoint(name)), **SETTINGS)
+    runner = overlapping_runner(checkpoint(name), speculative_config=drafted_by(checkpoint(name)), **SETTINGS)
     speculator = assert_same_text(runner, runner, REQUESTS, 40, Speculator)
     assert speculator.accepted_tokens == speculator.drafted_tokens > 80
 
 
 def test_ranks_share_a_draft_model():
     with cpu_ranks(tiny_model(), 2, speculative_config=drafted_by(tiny_model()), **SETTINGS) as runner:
+        runner.pipeline_depth = 2
         speculator = assert_same_text(runner, runner, REQUESTS[::2], 24, Speculator)
     assert speculator.accepted_tokens == speculator.drafted_tokens
 
@@ -61,7 +68,7 @@ def test_ranks_share_a_draft_model():
 @pytest.mark.parametrize("vocab_size", [480, 544])
 def test_a_draft_model_of_another_shape_and_padding(vocab_size):
     drafter = tiny_model("qwen3", vocab_size=vocab_size, num_hidden_layers=1)
-    runner = cpu_runner(checkpoint("qwen3.5"), speculative_config=drafted_by(drafter), **SETTINGS)
+    runner = overlapping_runner(checkpoint("qwen3.5"), speculative_config=drafted_by(drafter), **SETTINGS)
     assert_same_text(runner, runner, REQUESTS, 20, Speculator)
 
 
@@ -73,6 +80,6 @@ def test_a_draft_that_overflows_fails_nothing(tmp_path):
         def observe_drafts(self, *arguments):
             raise AssertionError("a row that computed NaN was used")
 
-    runner = cpu_runner(overflowing_model(tmp_path / "model"), speculative_config=LOOKUP, **SETTINGS)
+    runner = overlapping_runner(overflowing_model(tmp_path / "model"), speculative_config=LOOKUP, **SETTINGS)
     requests = [([7, 8, 9], spec) for _, spec in REQUESTS]
     assert run_streams(runner, requests, 20, Overflowing)[0] == run_streams(runner, requests, 20)[0]

@@ -270,6 +270,6 @@ def test_drafts_shorten_the_gaps_of_few_streams_and_never_lengthen_any():
         plain, drafted = (simulate(each, ONE, traffic).mean_gaps[-1] for each in setups)
         return plain / drafted
 
-    # Four drafts give 3.36 tokens, for a fifth of a step and the pause.
-    assert gain(1, 0.8) == pytest.approx(3.36 / 1.26, rel=0.02)
+    # Four drafts give 3.36 tokens, for a fifth of a step.
+    assert gain(1, 0.8) == pytest.approx(3.36 / 1.2, rel=0.02)
     assert gain(1, 0.05) == 1 <= gain(250, 0.8) < 1.05

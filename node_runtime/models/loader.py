@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +22,7 @@ from node_runtime.models.quantization.fp8 import BlockFp8Method, Fp8Method, Fp8W
 from node_runtime.models.quantization.int4 import Int4Method
 from node_runtime.models.quantization.mixed import MixedMethod
 from node_runtime.models.quantization.saved import QuantizedCheckpoint
-from node_runtime.models.quantization.schemes import UNQUANTIZED, QuantConfig, Scheme
+from node_runtime.models.quantization.schemes import FP8_DYNAMIC, UNQUANTIZED, QuantConfig, Scheme
 from node_runtime.models.quantization.unquantized import UnquantizedMethod
 from node_runtime.models.rope import Rope
 from node_runtime.models.shard import MatrixPart, VectorPart, as_slice
@@ -62,6 +64,19 @@ class WeightLoader:
         self._saved = checkpoint if isinstance(checkpoint, QuantizedCheckpoint) else None
         self._methods: dict[Scheme, QuantMethod[Any]] = {UNQUANTIZED: self.unquantized}
         self._mixed = MixedMethod(self.unquantized, self._method_of)
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether some GEMMs multiply in FP8."""
+        formats = self._quantization.formats if self._quantization else ()
+        return any(method.name in formats for method in (Fp8Method, StaticFp8Method, BlockFp8Method))
+
+    def rounding_to_fp8(self) -> WeightLoader:
+        """A loader that rounds every matrix to FP8. They must be saved unquantised."""
+        rounding = copy.copy(self)
+        rounding._quantization, rounding._saved = QuantConfig(((re.compile(""), FP8_DYNAMIC),)), None
+        rounding._methods = {}
+        return rounding
 
     def method_for(self, parts: Sequence[MatrixPart]) -> QuantMethod[Any]:
         """The format for a GEMM over these matrices, or for all of a layer's experts."""

@@ -23,6 +23,8 @@ from node_runtime.models.latent_config import LatentConfig
 from node_runtime.models.layers.attention import SelfAttention
 from node_runtime.models.layers.linear import ReplicatedLinear
 from node_runtime.models.layers.norm import RMSNorm
+from node_runtime.models.layers.vocabulary import ParallelLMHead
+from node_runtime.models.loader import WeightLoader
 from node_runtime.models.qwen3_5 import Qwen3_5ForCausalLM
 
 
@@ -47,6 +49,16 @@ def mtp_names(family: type[CausalLM], config: ModelConfig) -> MtpNames | None:
     return None
 
 
+class _Fp8Head(ParallelLMHead):
+    """A copy of the model's head. Its rounding can cost a draft, but cannot change the text."""
+
+    def weight_bytes(self, loader: WeightLoader) -> int:
+        return super().weight_bytes(loader.rounding_to_fp8())
+
+    def load(self, loader: WeightLoader) -> None:
+        super().load(loader.rounding_to_fp8())
+
+
 class MtpHead(Drafter):
     uses_target_head = True
 
@@ -59,6 +71,15 @@ class MtpHead(Drafter):
         self.projection = ReplicatedLinear(2 * hidden, {names.projection: hidden})
         self.layer = type(target)(config, self.shard).decoder_layer(0, names.layer)
         self.final_norm = RMSNorm(config, names.final_norm)
+        self.head: ParallelLMHead | None = None
+
+    def weight_bytes(self, loader: WeightLoader) -> int:
+        self._choose_head(loader)
+        return super().weight_bytes(loader)
+
+    def load(self, loader: WeightLoader) -> None:
+        self._choose_head(loader)
+        super().load(loader)
 
     def write_cache(self, token_ids: Tensor, states: Tensor, context: ForwardContext) -> None:
         layer, joined = self.layer, self._join(token_ids, states)
@@ -72,7 +93,17 @@ class MtpHead(Drafter):
         return self.final_norm(self.layer(None, residual, context), residual)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.target.head(states)
+        return (self.head or self.target.head)(states)
+
+    def _choose_head(self, loader: WeightLoader) -> None:
+        """An FP8 model keeps its head in 16 bits, and that would be most of what a draft reads."""
+        config, shard = self.target.config, self.target.shard
+        copy = _Fp8Head(config, shard, "model.embed_tokens" if config.tied_embeddings else "lm_head", None)
+        numbers = len(shard.vocabulary(config.vocab_size)) * config.hidden_size
+        if loader.has_fp8 and (
+            config.tied_embeddings or self.target.head.weight_bytes(loader) >= 2 * numbers
+        ):
+            self.head, self.uses_target_head = copy, False
 
     def _join(self, token_ids: Tensor, states: Tensor) -> Tensor:
         embeddings = self.embedding_norm.of(self.target.embed_tokens(token_ids))

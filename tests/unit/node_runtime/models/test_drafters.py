@@ -4,12 +4,13 @@ import json
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay_proto.errors import StartupError
 from tests.integration.families.test_split import CONFIGS
 from tests.support.runner_driver import cpu_runner
-from tests.support.speculation import mixed_requests
+from tests.support.speculation import mixed_requests, overlapping_runner
 from tests.support.thread_ranks import cpu_ranks
 from tests.support.tiny_drafters import (
     SMALL_VOCAB,
@@ -62,7 +63,7 @@ DRAFTERS = {
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_drafts_as_published(name):
     drafter = DRAFTERS[name]()
-    runner = cpu_runner(drafter.target, speculative_config=config_for(drafter), **SETTINGS)
+    runner = overlapping_runner(drafter.target, speculative_config=config_for(drafter), **SETTINGS)
     assert_drafts_as_published(runner, drafter, REQUESTS, 14)
 
 
@@ -70,7 +71,19 @@ def test_drafts_as_published(name):
 def test_ranks_share_a_drafter(name):
     drafter = DRAFTERS[name]()
     with cpu_ranks(drafter.target, 2, speculative_config=config_for(drafter), **SETTINGS) as runner:
+        runner.pipeline_depth = 2
         assert_drafts_as_published(runner, drafter, REQUESTS[:2], 8)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "deepseek v3"])
+def test_an_fp8_model_drafts_with_a_copy_of_its_head_in_fp8(name):
+    drafter = DRAFTERS[name]()
+    runner = cpu_runner(
+        drafter.target, speculative_config=config_for(drafter), quantization="fp8", **SETTINGS
+    )
+    states = torch.randn(5, runner.model.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    exact, rounded = runner.model.head(states), runner.launcher.proposer.sampler.head(states, None)
+    assert 0 < (rounded - exact).norm() < 0.06 * exact.norm()
 
 
 def test_the_default_is_the_mtp_head_if_it_is_whole_and_else_lookup(caplog):

@@ -107,7 +107,9 @@ def _read_file(path: Path) -> Any:
     except (yaml.YAMLError, RecursionError) as error:
         # Not the error's own text, which quotes the line, and that may hold a key.
         mark = getattr(error, "problem_mark", None)
-        raise ValueError(f"{f'Line {mark.line + 1}' if mark else 'It'} is not valid YAML") from None
+        where = f"Line {mark.line + 1}" if mark else "It"
+        fix = ". Indent with spaces" if "'\\t'" in str(getattr(error, "problem", "")) else ""
+        raise ValueError(f"{where} is not valid YAML{fix}") from None
     return plain_values(root) if root else {}
 
 

@@ -130,14 +130,7 @@ class StepLoop:
                 self.on_scheduled()
 
     def _next_batch(self) -> ScheduledBatch | None:
-        scheduler = self._scheduler
-        # Stages and replicas in lockstep would stand idle meanwhile, so they always run ahead.
-        if (
-            scheduler.in_flight
-            and scheduler.shares.is_step_long
-            and scheduler.stages == 1
-            and not self.lockstep
-        ):
+        if self._scheduler.must_finish_step and not self.lockstep:  # the other replicas would not wait
             return None
         if not self._pauses and (batch := self._scheduler.schedule()):
             if self._masks:

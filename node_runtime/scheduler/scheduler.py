@@ -95,6 +95,11 @@ class Scheduler:
         """The admitted sequences, which compete for the spare blocks."""
         return len(self.running) + len(self.staging) + len(self.loading)
 
+    @property
+    def must_finish_step(self) -> bool:
+        """Whether no step should be launched ahead now. A pipeline's stages would stand idle without."""
+        return self.shares.is_step_long and self.in_flight > 0 and self.stages == 1
+
     def headroom(self, active: int) -> int:
         return self.policy.headroom(active) * self.kv_cache.sizes.paged_groups
 

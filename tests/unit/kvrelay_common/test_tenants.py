@@ -61,6 +61,7 @@ def test_a_cluster_file_names_the_file_or_holds_it(tmp_path):
         ("teams: {a: {keys: [s3cret]}}", "keys of a must be hashes"),
         ("teams: {a: s3cret}", "team a must hold keys and values"),
         ("teams:\n  a: {keys: s3cret\n", "Line 3 is not valid YAML"),
+        ("teams:\n\ta: {}", "Line 2 is not valid YAML. Indent with spaces"),
         ("teams: {a: {wieght: 1}}", "nearest is 'weight'"),
         ("teams: {a: {weight: 0}}", "weight of a must be greater"),
         ("teams: {a: {weight: .nan}}", "weight of a must be"),

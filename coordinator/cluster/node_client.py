@@ -37,6 +37,8 @@ class RequestHandler(Protocol):
     """An attempt at a request that this node has a part in."""
 
     number: int
+    # While it is set, it takes the place of `on_token` for tokens that do not end their choice.
+    commit: Callable[[int, int, int, node_pb2.Finish, common_pb2.TokenLogprob | None], None] | None
 
     @property
     def is_queued(self) -> bool:
@@ -71,7 +73,8 @@ class NodeClient:
         self.address = join_address(info.host, info.port)
         self.view = _first_view(info)
         self.load = node_pb2.NodeLoad()
-        self.ready = False
+        self._ready = False
+        self.on_ready_change: Callable[[], None] = lambda: None
         self.can_serve = False  # it is ready once all of its node's replicas can
         self.silent_seconds = 0.0
         self.handlers: dict[int, RequestHandler] = {}  # by request id
@@ -97,6 +100,15 @@ class NodeClient:
         self.loss_cause: Reason | None = None
         self._itl_slo_ms = itl_slo_ms
         self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def ready(self) -> bool:
+        return self._ready
+
+    @ready.setter
+    def ready(self, ready: bool) -> None:
+        self._ready = ready
+        self.on_ready_change()
 
     def dial(self, credentials: Credentials) -> None:
         """Call before anything is asked of the node."""
@@ -277,7 +289,8 @@ class NodeClient:
         ):
             if (handler := handlers.get(request_id)) and handler.number == attempt:
                 try:
-                    handler.on_token(choice, index, token_id, finish, logprobs.get(row) if logprobs else None)
+                    take = (not finish and handler.commit) or handler.on_token
+                    take(choice, index, token_id, finish, logprobs.get(row) if logprobs else None)
                 except Exception as error:
                     handler.fail(internal_error(error))
         self.after_tokens()

@@ -6,7 +6,7 @@ import asyncio
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -66,10 +66,11 @@ class NodeRegistry:
         self._ready: dict[common_pb2.Role, list[NodeClient]] = {}  # kept until the next change
         self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    def ready(self, role: common_pb2.Role) -> list[NodeClient]:
+    def ready(self, role: common_pb2.Role) -> Sequence[NodeClient]:
+        """It is the same object until the pool changes."""
         if role not in self._ready:
             self._ready[role] = [each for each in self.clients.values() if each.ready and each.role == role]
-        return [client for client in self._ready[role] if client.ready]  # one may have been lost just now
+        return self._ready[role]
 
     def client(self, node_id: str) -> NodeClient:
         if node_id not in self.clients:
@@ -107,7 +108,7 @@ class NodeRegistry:
             for name, each in self.clients.items()
         }
 
-    def decoders(self) -> list[NodeClient]:
+    def decoders(self) -> Sequence[NodeClient]:
         """The ready decode nodes. While there is none, the prompt nodes take over."""
         decode_nodes = self.ready(common_pb2.ROLE_DECODE)
         if decode_nodes or not self._prompt_nodes_may_decode:
@@ -215,6 +216,7 @@ class NodeRegistry:
             self.on_weights_digest(digest)
         self._absent.pop(info.id, None)
         client = self.clients[info.id] = NodeClient(info, owner, self._itl_slo_ms)
+        client.on_ready_change = self._ready.clear
         return client
 
     def update(self, client: NodeClient) -> None:

@@ -6,6 +6,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from coordinator.cluster.adapters import AdapterCatalog, AdapterImage
 from coordinator.cluster.hot_prefixes import HotPrefixes
@@ -43,6 +44,18 @@ log = logging.getLogger(__name__)
 # When a whole queue is routed again, the event loop gets a turn after each batch of this size.
 _ROUTED_IN_TURN = 32
 _HEARTBEAT_LAG_SECONDS = 0.25
+_token_limit = attrgetter("token_limit")
+
+
+class _Pools:
+    """The ready nodes as the router takes them. Listing hundreds for each request would be slow."""
+
+    def __init__(self, prompts: Sequence[NodeClient], decoders: Sequence[NodeClient]) -> None:
+        self.prompts, self.decoders = prompts, decoders
+        self.clients = {client.view: client for client in (*prompts, *decoders)}
+        self.decode_views = [client.view for client in decoders]
+        # While no decode node is ready, the prompt nodes are the decoders.
+        self.prompt_views = [] if prompts is decoders else [client.view for client in prompts]
 
 
 class Dispatcher:
@@ -75,13 +88,14 @@ class Dispatcher:
         self._prefixes = prefixes
         self._adapters = adapters
         self._asked_limit = max_model_len
+        self._pools = _Pools((), ())
         self._rebalancing = asyncio.create_task(self._rebalance())
 
     @property
     def max_model_len(self) -> int:
         """0 until a node can decode. While no decode node is ready, the last one's limit still holds."""
         registry = self.registry
-        limit = max((client.view.token_limit for client in registry.decoders()), default=0)
+        limit = max(map(_token_limit, self._current_pools().decode_views), default=0)
         if not registry.ready(ROLE_DECODE):
             limit = registry.last_token_limit or limit
         return min(limit, self._asked_limit or limit)
@@ -168,9 +182,14 @@ class Dispatcher:
 
     def place(self, routing_request: RoutingRequest) -> tuple[Placement | None, dict[NodeView, NodeClient]]:
         """A routing decision, and the client of each node in it."""
-        decodes = {client.view: client for client in self.registry.decoders()}
-        prompts = {each.view: each for each in self.registry.ready(ROLE_PROMPT) if each.view not in decodes}
-        return self.router.place(routing_request, list(prompts), list(decodes)), prompts | decodes
+        pools = self._current_pools()
+        return self.router.place(routing_request, pools.prompt_views, pools.decode_views), pools.clients
+
+    def _current_pools(self) -> _Pools:
+        prompts, decoders = self.registry.ready(ROLE_PROMPT), self.registry.decoders()
+        if prompts is not self._pools.prompts or decoders is not self._pools.decoders:
+            self._pools = _Pools(prompts, decoders)
+        return self._pools
 
     async def migrate_requests(self, client: NodeClient) -> None:
         """Releases a draining node, once its streams and its hot prefixes have gone to others."""

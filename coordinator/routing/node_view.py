@@ -27,6 +27,8 @@ _CROWDED = 0.7
 _CROWDING_WEIGHT = 20
 # Of the KV that is still to come from prompt nodes, about this share is read in a new prompt's steps.
 _ARRIVING_SHARE = 0.5
+# Too little to outweigh a token, however many requests have been placed.
+_TURN_LOAD = 1e-12
 # Bytes a second, until a node has timed a load.
 _HOST_RATE_GUESS, _DISK_RATE_GUESS = 25e9, 3e9
 
@@ -94,6 +96,7 @@ class NodeView:
     spare_blocks: int = field(init=False)
     queue_load: float = field(init=False)  # its prefills, in prompt tokens' worth of time
     stream_load: float = field(init=False)  # its streams, likewise
+    load_order: float = field(init=False)  # both together, and among equals the last to be chosen is last
     decode_seconds: float = field(init=False)  # a step of its streams alone
     read_tokens: int = field(init=False)  # the context of such a step
     time_pressure: float = field(init=False)  # how much of the target its streams take
@@ -270,6 +273,7 @@ class NodeView:
         if self.streams <= 0:
             self.stream_load = self.decode_seconds = self.pressure = self.time_pressure = 0.0
             self.read_tokens, self.slowdown = 0, 1.0
+            self.load_order = self.queue_load + self.last_chosen * _TURN_LOAD
             return
         rows = self.step_rows
         # Only the heartbeat shows how far the sequences have grown. A prompt in the queue is not read yet.
@@ -293,3 +297,4 @@ class NodeView:
         step_load = self.streams + (costs.rows_seconds(rows) + held * costs.context_seconds) / token_seconds
         crowding = 1 + _CROWDING_WEIGHT * max(0.0, self.pressure - _CROWDED) ** 2
         self.stream_load = _SHARED_STEPS * step_load * crowding
+        self.load_order = self.stream_load + self.slowdown * self.queue_load + self.last_chosen * _TURN_LOAD

@@ -23,6 +23,7 @@ from coordinator.routing.cost_estimator import (
 )
 from coordinator.routing.node_view import NodeView, Work
 from coordinator.routing.request import RoutingRequest
+from coordinator.routing.shortlist import RankedPool, is_large
 
 __all__ = ["SHORT_PROMPT_TOKENS", "Placement", "Router", "RoutingRequest"]
 
@@ -57,6 +58,7 @@ class Router:
         self._ttft_seconds = ttft_slo_ms / 1000
         self._cache_aware = cache_aware
         self._turns = itertools.count(1)
+        self._prompt_pool = self._decode_pool = RankedPool(())
 
     def place(
         self, request: RoutingRequest, prompt_nodes: Sequence[NodeView], decode_nodes: Sequence[NodeView]
@@ -64,12 +66,22 @@ class Router:
         """None if no decode node could finish the request."""
         if not self._cache_aware or request.has_prompt_logprobs:
             request = dataclasses.replace(request, keys=[])
+        neighbours, prompts_compute = [*prompt_nodes, *decode_nodes], prompt_nodes and self.split != "never"
+        price = None
+        if is_large(prompt_nodes) or is_large(decode_nodes):
+            prompts = self._prompt_pool = self._prompt_pool.renewed(prompt_nodes)
+            decodes = self._decode_pool = self._decode_pool.renewed(decode_nodes)
+            price = (prompts if prompts_compute else decodes).work_price
+            prompt_nodes = _or_all(
+                prompts.shortlist(request), prompt_nodes, request, request.prompt_tokens + 1
+            )
+            decode_nodes = _or_all(decodes.shortlist(request), decode_nodes, request, request.needed_tokens)
         if not (able := _that_can_hold(decode_nodes, request, request.needed_tokens)):
             return None
-        price = price_of_work(prompt_nodes if prompt_nodes and self.split != "never" else able)
+        if price is None:
+            price = price_of_work(prompt_nodes if prompts_compute else able)
         estimator = CostEstimator(request, self._ttft_seconds, price)
-        neighbours = [*prompt_nodes, *decode_nodes]
-        lenders = [node for node in neighbours if node.local_transport]
+        lenders = [node for node in (*prompt_nodes, *decode_nodes) if node.local_transport]
         peer = most_cached(lenders, request, more_than=0) if len(lenders) > 1 else None
         leader = most_computing(lenders, request, peer.cached if peer else 0) if lenders else None
         best_to_compute = functools.partial(
@@ -212,9 +224,16 @@ def _that_can_hold(nodes: Sequence[NodeView], request: RoutingRequest, tokens: i
     return [node for node in nodes if tokens <= node.token_limit and choices <= node.max_num_seqs]
 
 
+def _or_all(
+    shortlist: Sequence[NodeView], pool: Sequence[NodeView], request: RoutingRequest, tokens: int
+) -> Sequence[NodeView]:
+    """The whole pool, if the request is too large for some of the listed nodes."""
+    return shortlist if len(_that_can_hold(shortlist, request, tokens)) == len(shortlist) else pool
+
+
 def _apart_from(decode: NodeView, sources: list[NodeView], neighbours: list[NodeView]) -> list[NodeView]:
     """The prompt nodes that do not compete with the decode node for a device."""
-    if not (device := decode.device_id):
+    if not (device := decode.device_id) or all(node.device_id != device for node in sources):
         return sources
     taken = decode.device_share + sum(
         node.device_share

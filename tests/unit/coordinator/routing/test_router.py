@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from coordinator.routing import cache_index
+from coordinator.routing import cache_index, shortlist
 from coordinator.routing.cost_estimator import price_of_work
 from coordinator.routing.node_view import NodeView, Work
 from coordinator.routing.router import Router, RoutingRequest
@@ -390,3 +390,38 @@ def test_a_large_tier_is_known_by_a_bounded_sample_that_never_overstates_a_hit(m
         view.disk_cache.update((), keys[700:])
     assert len(view.disk_cache.keys) <= 1000
     assert all(640 < view.resumable_blocks(keys, 16001) <= 700 for keys in prompts)
+
+
+def large_pools(seed):
+    rng = random.Random(seed)
+    links = {epoch: LinkMeter(FAST) for epoch in range(100)}
+    prompts = [gpu(epoch, queued=[rng.randrange(1, 8000)]) for epoch in range(100)]
+    streams = rng.sample(range(1, 101), 100)
+    return prompts, [gpu(100 + place, streams=count, sources=links) for place, count in enumerate(streams)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_pool_is_shortlisted_with_its_lightest_nodes_and_its_best_holders(seed, monkeypatch):
+    prompts, decodes = large_pools(seed)
+    rng = random.Random(seed)
+    for view in (*prompts, *decodes):
+        view.cached_keys.update(KEYS[:8])
+    for view in rng.sample(prompts, 10):
+        view.cached_keys.update(KEYS[:900])
+    rng.choice(prompts).host_cache.update(KEYS[:1900], ())
+    demands = [prompt_of(tokens) for tokens in (300, 14000, 30000)] + [
+        RoutingRequest(4000, 200, 1, [-1] * 250)
+    ]
+    listed = [chosen(prompts, decodes, demand) for demand in demands]
+    monkeypatch.setattr(shortlist, "_EXACT_POOL_SIZE", 100)
+    assert listed == [chosen(prompts, decodes, demand) for demand in demands]
+
+
+def test_a_burst_spreads_over_a_large_pool_and_a_long_request_finds_the_one_node_that_holds_it():
+    decodes, router = [gpu(epoch, unpinned_blocks=1000) for epoch in range(100)], Router("never")
+    for _ in range(300):
+        placement = router.place(RoutingRequest(100, 100, 1, []), [], decodes)
+        placement.decode.add(placement.decode_work)
+    assert {view.streams for view in decodes} == {3}
+    decodes = [*decodes, gpu(100, streams=50)]
+    assert router.place(RoutingRequest(20000, 100, 1, []), [], decodes).decode.epoch == 100

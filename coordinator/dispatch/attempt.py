@@ -64,6 +64,7 @@ class Attempt:
         With `peer`, the first of the two nodes begins by fetching so many tokens from that node's cache.
         """
         route, whole = request.route, request.job.prompt
+        self._request = request
         self.state = AttemptState.QUEUED
         self.number = route.attempts + 1
         self.queue_order = whole.priority, request.request_id
@@ -72,7 +73,6 @@ class Attempt:
         self._is_partial = 0 < head_tokens < len(whole.token_ids)
         self._head = _first_tokens_of(whole, head_tokens) if self._is_partial else whole
         self._ids: dict[NodeClient, int] = defaultdict(lambda: request.request_id)  # as each node knows it
-        self._request = request
         self._timeline = request.timeline
         self._request_ids = request_ids
         self._prompt = prompt and prompt[0]
@@ -100,6 +100,16 @@ class Attempt:
         gate.window.enter(self)
         if self.is_queued:
             self._timeline.enter("queue", (self._decode_counters if decode else self._prompt_counters)(gate))
+
+    @property
+    def state(self) -> AttemptState:
+        return self._state
+
+    @state.setter
+    def state(self, state: AttemptState) -> None:
+        self._state = state
+        # Most tokens need only to be committed, and a further call for each would slow the dispatcher.
+        self.commit = self._request.commit if state is AttemptState.DECODING else None
 
     def start(self) -> None:
         self.state = AttemptState.HANDING_OFF if self._prompt and self._decode else AttemptState.PREFILLING

@@ -37,10 +37,7 @@ class OutputQueue:
 
     def acknowledge(self) -> None:
         batch, sent_at = self._unacknowledged.popleft()
-        timelines = self.timelines
-        for job_id, choice, index, _, _, _ in batch.tokens:
-            if timeline := timelines.get(job_id):
-                timeline.note_token(choice, index, sent_at)
+        Timeline.note_tokens(self.timelines, batch.tokens, sent_at)
         for end in batch.ends:
             self.end_timeline(end.job_id, outcome_of(end.error) if end.error else "finished")
 

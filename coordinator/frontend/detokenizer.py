@@ -58,6 +58,8 @@ class ChatDetokenizer:
             return ""
         if token_id in self._tokenizer.byte_fallback_ids:
             text = self._add_to_run(token_id)
+        elif self._opening is None and not self._run and self._run_is_valid:  # as nearly every token finds it
+            text = self._joined.add(token_id)
         else:
             text = self._end_run() + self._add_piece(token_id)
         if not self._tokenizer.cleans_up_spaces:

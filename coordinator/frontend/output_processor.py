@@ -225,7 +225,8 @@ class PromptOutput:
         delta = choice.delta
         if delta is None or not delta.is_open or len(delta.token_ids) >= _MAX_TOKENS_IN_DELTA:
             is_first = delta is None
-            delta = choice.delta = Delta(self, self._indices[number], is_first, self.echo if is_first else "")
+            text = self.echo if is_first else ""
+            delta = choice.delta = Delta(self, self._indices[number], is_first, text, [], [])
             self.sink.post(delta)
         if not self._rules.prompt_only:
             delta.token_ids.append(token_id)

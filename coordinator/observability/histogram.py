@@ -39,10 +39,10 @@ class Histogram:
         self._counts = [0] * (len(scale.edges) + 1)
         self._start_period()
 
-    def observe(self, seconds: float) -> None:
+    def observe(self, seconds: float, times: int = 1) -> None:
         bucket = bisect_left(self._edges, seconds)
-        self._counts[bucket] += 1
-        self.total += seconds
+        self._counts[bucket] += times
+        self.total += seconds * times
         if seconds < self._shortest[bucket]:
             self._shortest[bucket] = seconds
         if seconds > self._longest[bucket]:

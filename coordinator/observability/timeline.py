@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import secrets
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from time import monotonic, time
 
-from coordinator.job import Job
+from coordinator.job import Job, Token
 from coordinator.observability.counters import Counters, CountersByNode
 from coordinator.observability.request_log import log_job
 from coordinator.observability.team_usage import UsageByTeam
@@ -97,7 +98,7 @@ class Timeline:
         self._span = remote_span(COORDINATOR, job.origin.traceparent)
         self._token_at = [0.0] * job.choices
         self._counted_lengths = [job.sampling.max_tokens] * job.choices
-        self._observe_gap = timelines.counters.coordinator.token_gaps.observe
+        self._gaps = timelines.counters.coordinator.token_gaps
         timelines.live[self] = None
 
     @property
@@ -117,7 +118,7 @@ class Timeline:
             self._timelines.count_prefill(last.place, -1, now)
             self._timelines.count_prefill(place, 1, now)
             if place.pool == "decode":
-                self._observe_gap = place.token_gaps.observe
+                self._gaps = place.token_gaps
 
     def note_prefill(self, report: node_pb2.PrefillReport) -> None:
         """Only now is it known how much of the phase was a wait in the node's queue."""
@@ -139,20 +140,34 @@ class Timeline:
         self._timelines.link_bytes[source, reader.node] += pulled.kv_bytes
 
     def truncate(self, choice: int, length: int) -> None:
-        """The client does not get the choice's later tokens, so `note_token` will not count them."""
+        """The client does not get the choice's later tokens, so `note_tokens` will not count them."""
         self._counted_lengths[choice] = length
 
-    def note_token(self, choice: int, index: int, now: float) -> None:
-        """This runs for every token."""
-        if index >= self._counted_lengths[choice]:
-            return
-        before = self._token_at[choice]
-        self._token_at[choice] = now
-        self.generated_tokens += 1
-        self._usage.generated_tokens += 1
-        if before:
-            self._observe_gap(now - before)
-        elif self.ttft is None and not self._is_resumed:
+    @staticmethod
+    def note_tokens(timelines: Mapping[int, Timeline], tokens: Iterable[Token], now: float) -> None:
+        """`timelines` is by job id. The tokens of a step mostly have one gap, which is then observed once."""
+        gaps, gap_began, count = None, 0.0, 0
+        for job_id, choice, index, _, _, _ in tokens:
+            timeline = timelines.get(job_id)
+            if timeline is None or index >= timeline._counted_lengths[choice]:
+                continue
+            token_at = timeline._token_at
+            before, token_at[choice] = token_at[choice], now
+            timeline.generated_tokens += 1
+            timeline._usage.generated_tokens += 1
+            if not before:
+                timeline._note_first_token(now)
+            elif before == gap_began and timeline._gaps is gaps:
+                count += 1
+            else:
+                if gaps:
+                    gaps.observe(now - gap_began, count)
+                gaps, gap_began, count = timeline._gaps, before, 1
+        if gaps:
+            gaps.observe(now - gap_began, count)
+
+    def _note_first_token(self, now: float) -> None:
+        if self.ttft is None and not self._is_resumed:
             self.ttft = now - self.origin.arrived_at
             self._prefilled_on.first_tokens.observe(self.ttft)
             self._usage.first_tokens.observe(self.ttft)

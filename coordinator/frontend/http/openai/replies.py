@@ -8,6 +8,7 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from json.encoder import encode_basestring
 from typing import Any, ClassVar
 
 from pydantic_core import to_json
@@ -61,6 +62,7 @@ class ReplyWriter(abc.ABC):
         self._event_start = b"data: " + to_json(self._header)[:-1] + b","
         # Whether events in the middle of a choice differ only in their text and their token ids.
         self._has_templates = False
+        self._gives_token_ids = body.return_token_ids
         self._templates: dict[int, bytes] = {}  # by choice
 
     @abc.abstractmethod
@@ -96,9 +98,11 @@ class ReplyWriter(abc.ABC):
             delta = deltas[0]
             if not (delta.is_first or delta.finish_reason):
                 template = self._templates.get(delta.index) or self._make_template(delta)
-                if self._body.return_token_ids:
-                    return template % (to_json(delta.text), to_json(delta.token_ids))
-                return template % to_json(delta.text)
+                # For one short value, these are several times quicker than to_json.
+                text, ids = encode_basestring(delta.text).encode(), delta.token_ids
+                if self._gives_token_ids:
+                    return template % (text, b"[%d]" % ids[0] if len(ids) == 1 else to_json(ids))
+                return template % text
         return self._encode_chunks(self._all_chunks(deltas, is_last))
 
     def _encode_chunks(self, chunks: list[Json]) -> bytes:

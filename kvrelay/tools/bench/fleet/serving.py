@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import random
 import time
+from bisect import bisect_left
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
 
@@ -33,6 +34,8 @@ _PROMPT_TOKENS = 128
 _OUTPUT_TOKENS = 4
 _REQUESTS_A_SECOND = 2000
 _JOIN_SECONDS = 60.0
+# Of the clock of processor time.
+_TICK_SECONDS = 0.01
 
 
 async def frontend(harness: Harness, load: StreamLoad) -> list[Figure]:
@@ -45,15 +48,22 @@ async def frontend(harness: Harness, load: StreamLoad) -> list[Figure]:
         ]
         endpoint = Endpoint(fleet.url, "/v1/chat/completions", parses_later=True)
         async with ClientProcesses.start(endpoint, schedule, _helper_processes()) as clients:
+            running = asyncio.create_task(clients.run())
+            # The processes are timed while every stream runs, and none begins or ends.
+            await asyncio.sleep(load.ramp_seconds + 0.2 * load.seconds)
+            began = time.perf_counter()
             with fleet.cpu_seconds(clients.pids) as spent:
-                await clients.run()
+                await asyncio.sleep(0.65 * load.seconds)
+            ended = time.perf_counter()
+            await running
             harness.announce("checking every token")
             timings = await clients.timings()
         sampled_at = fleet.sampling_times(load.length)
     for stream, timing in enumerate(timings):
         check_output(timing, fleet.script.output(stream, load.length))
     delays = describe_delays(dict(enumerate(each.arrivals for each in timings)), sampled_at, load.rate)
-    tokens, chunks = load.streams * load.length, sum(each.chunks for each in timings)
+    tokens = sum(bisect_left(each.arrivals, ended) - bisect_left(each.arrivals, began) for each in timings)
+    chunks = sum(each.chunks for each in timings)
     return [
         Figure(
             "frontend_delay",
@@ -67,7 +77,7 @@ async def frontend(harness: Harness, load: StreamLoad) -> list[Figure]:
             "Tokens that an API server delivers in a second of its processor time",
             tokens / spent["api_servers"],
             "tokens/s",
-            details={"tokens_per_chunk": tokens / chunks},
+            details={"tokens_per_chunk": load.streams * load.length / chunks},
         ),
         Figure(
             "frontend_dispatcher",
@@ -83,6 +93,8 @@ async def dispatcher(harness: Harness, nodes: int, load: StreamLoad) -> Figure:
     users = _USERS_FOR_NODE * nodes
     count = max(2 * users, round(_REQUESTS_A_SECOND * load.seconds * min(1, nodes / 256)))
     async with _Fleet.start(harness, roles, load.rate) as fleet:
+        with fleet.cpu_seconds([]) as resting:
+            await asyncio.sleep(load.seconds / 5)
         harness.announce(f"sending {count:,} requests")
         script, rng = fleet.script, random.Random(0)
         requests = (stream_request("http", stream, _OUTPUT_TOKENS) for stream in range(count))
@@ -97,13 +109,18 @@ async def dispatcher(harness: Harness, nodes: int, load: StreamLoad) -> Figure:
         split = sum(len(report["first_steps"]) for report in fleet.node_reports()) - count
     for stream, timing in enumerate(timings):
         check_output(timing, script.output(stream, _OUTPUT_TOKENS))
+    # Heartbeats take their share of a core at any rate, and requests have the rest.
+    idle_share = resting["dispatcher"] / resting["wall"]
+    request_seconds = max(_TICK_SECONDS, spent["dispatcher"] - idle_share * spent["wall"]) / count
     return Figure(
         "dispatcher_requests",
-        f"Requests that the dispatcher takes in a second of its processor time, with {nodes} busy nodes",
-        count / spent["dispatcher"],
+        f"Requests that would fill the dispatcher's core, with {nodes} busy nodes",
+        (1 - idle_share) / request_seconds,
         "requests/s",
         details={
             "served_requests_per_s": count / spent["wall"],
+            "processor_ms_for_each": request_seconds * 1000,
+            "idle_cores": idle_share,
             "users": users,
             "prompt_tokens": _PROMPT_TOKENS,
             "output_tokens": _OUTPUT_TOKENS,
@@ -176,8 +193,7 @@ class _Fleet:
         spent: dict[str, float] = {}
         before = read()
         yield spent
-        # The clock counts hundredths of a second.
-        spent.update({kind: max(0.01, now - before[kind]) for kind, now in read().items()})
+        spent.update({kind: max(_TICK_SECONDS, now - before[kind]) for kind, now in read().items()})
 
     def describe(self, spent: dict[str, float]) -> dict[str, object]:
         cores = {kind: seconds / spent["wall"] for kind, seconds in spent.items() if kind != "wall"}

@@ -60,6 +60,7 @@ class Speculation:
     pass_share: float = 0.0
     drafts_a_pass: int = 1
     overlaps: bool = True  # whether a step may be launched behind one with drafts
+    is_in_lockstep: bool = False  # whether other replicas take part in each step
 
     @property
     def has_drafter(self) -> bool:

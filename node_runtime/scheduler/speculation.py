@@ -6,6 +6,7 @@ them on the device. A lookup or a grammar predicts them too, and its drafts are 
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -26,7 +27,9 @@ _LEAST_LOOKUP_CHANCE = 0.15
 # In a larger batch the streams take turns to search, so that lookup costs a step little however large it is.
 _SEARCHES_A_STEP = 8
 # A drafter that does not pay is tried again, on a few streams, for this share of the time.
-_PROBE_SHARE, _PROBED_STREAMS = 0.005, 8
+_PROBE_SHARE, _PROBED_STREAMS = 0.002, 8
+# Beside prompts or other replicas, a row with drafts counts as a prompt's, and a graph holds only so many.
+_MOST_MIXED_ROWS = 32
 # A node starts from this chance, which counts as one trial. A stream starts from the node's, as a few.
 _FIRST_ACCEPTANCE, _NODE_TRIALS = 0.7, 4.0
 _NODE_MEMORY, _STREAM_MEMORY = 0.98, 0.95
@@ -140,6 +143,8 @@ class Speculator:
         room -= len(streams)
         if room <= 0 or not (offers := self._offers(streams)):
             return {}
+        if (chunks or speculation.is_in_lockstep) and len(offers) > (most := _MOST_MIXED_ROWS - len(chunks)):
+            offers = dict(heapq.nlargest(most, offers.items(), key=lambda each: each[1].chances[0]))
         prices = None
         if budget and speculation.adaptive:
             context = budget.costs.total_context([each.scheduled for each in streams])
@@ -156,8 +161,7 @@ class Speculator:
         self._probe_seconds += _PROBE_SHARE * plain
         if self._probe_seconds < 0:
             return 0
-        gained = count * self._acceptance.chance() / prices.rows
-        self._probe_seconds = min(0.0, plain * (1 + gained) - prices.seconds(count, 1))
+        self._probe_seconds = plain - prices.seconds(count, 1)
         return count
 
     def _offers(self, sequences: list[Sequence]) -> dict[Sequence, Offer]:

@@ -79,9 +79,9 @@ class _Loaded(NamedTuple):
 def choose_method(folder: Path, settings: EngineSettings, progress: Callable[[str], None]) -> Choice | None:
     """Raises StartupError for a drafter that this node cannot run. It comes before any weights are loaded."""
     config = SpeculativeConfig.read(settings.speculative_config)
-    method, is_npu = config.method, settings.device.startswith("npu")
-    # Random weights repeat themselves, which would flatter benchmarks. An NPU verifies outside its graphs.
-    if method == "none" or (config.is_default and (settings.load_format == "dummy" or is_npu)):
+    method, is_dummy = config.method, settings.load_format == "dummy"
+    # Random weights repeat themselves, which would flatter benchmarks.
+    if method == "none" or (config.is_default and (is_dummy or _verifies_outside_graphs(folder, settings))):
         return None
     if config.is_default:
         method = "ngram" if _obstacle(folder, settings) or _mtp_obstacle(folder, settings) else "mtp"
@@ -98,6 +98,14 @@ def choose_method(folder: Path, settings: EngineSettings, progress: Callable[[st
     elif obstacle := _mtp_obstacle(folder, settings):
         raise StartupError(f"--speculative-config asks for mtp, but {obstacle}. Use another method.")
     return Choice(config, method, folder)
+
+
+def _verifies_outside_graphs(folder: Path, settings: EngineSettings) -> bool:
+    """Replicas that share experts replay the same graphs, and none of those can hold back a state."""
+    if settings.device.startswith("cuda") and settings.data_parallel_size > 1:
+        config = resolve_architecture(folder, settings).config
+        return bool(config.moe and recurrent_config(config))
+    return settings.device.startswith("npu")
 
 
 def _check_fit(method: str, folder: Path, target_folder: Path, settings: EngineSettings) -> None:
@@ -188,6 +196,7 @@ class SpeculationLoader:
             self._step_tokens,
             *options,
             overlaps=self._device.applies_offsets,
+            is_in_lockstep=bool(self._ranks and self._ranks.exchanges_tokens),
         )
         if not speculation.has_drafter:
             return speculation, None

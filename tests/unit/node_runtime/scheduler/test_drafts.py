@@ -1,5 +1,6 @@
 """Drafts in the scheduler: the blocks that a row reads, how many drafts it gets, and what lookup finds."""
 
+import dataclasses
 import random
 from array import array
 
@@ -8,7 +9,7 @@ import pytest
 from kvrelay_common.cost_model.token_budget import TokenBudget
 from node_runtime.scheduler.draft_lengths import Offer, StepPrices, choose_lengths
 from node_runtime.scheduler.lookup import AnswerHistory, Lookup
-from node_runtime.scheduler.output import Speculation
+from node_runtime.scheduler.output import ModelRunnerOutput, Speculation
 from node_runtime.scheduler.sequence import Purpose
 from node_runtime.scheduler.speculation import Speculator
 from tests.support.h100_costs import H100_COSTS
@@ -83,6 +84,47 @@ def test_a_stream_that_steps_over_block_edges_still_saves_its_state():
     text, _ = node.ask(prompt, 600)
     assert node.scheduler.counters.steps < 50
     assert node.ask([*prompt, *text, 1])[1] == len(prompt) + 601 - 512
+
+
+def test_a_step_with_a_prompt_has_no_more_long_rows_than_a_graph_holds():
+    node = drafting_node(slots=61, speculation=Speculation("eagle3", 2, 256, 512))
+    for number in range(60):
+        node.add(request(words(3, number), 30))
+    node.run(until=lambda: node.scheduler.speculator.drafted_tokens)
+    node.ask(words(900))
+    mixed = [len(plan.drafts) for plan in node.device.plans if plan.drafts and max(plan.counts) > 1]
+    assert max(mixed) == 31 and max(len(plan.drafts) for plan in node.device.plans) == 60
+
+
+def test_a_step_has_no_more_samples_than_the_verifier_is_prepared_for():
+    node = drafting_node(slots=12, speculation=Speculation("eagle3", 15, 32, 512))
+    for number in range(4):
+        node.add(request(words(3, number), 60))
+    node.run(until=lambda: node.scheduler.speculator.drafted_tokens)
+    node.add(request(words(9), 1, n=8))
+    node.run()
+    plans = node.device.plans
+    assert (
+        max(len(each.sample_rows) + sum(each.counts_with_drafts) - sum(each.counts) for each in plans) == 32
+    )
+
+
+@pytest.mark.parametrize("overlaps", [True, False])
+def test_lookup_drafts_behind_a_step_in_flight_unless_the_device_cannot(overlaps):
+    speculation = dataclasses.replace(NGRAM, overlaps=overlaps)
+    node, text = drafting_node(speculation=speculation, budget=BUDGET), words(200)
+    stream, in_flight = node.add(request(text + text[:8], 150)), []
+    while node.launch() or node.in_flight:
+        in_flight.append(len(node.in_flight))
+        batch, _ = node.in_flight.popleft()
+        # The model copies the text, so every draft must be the token that stands at its place.
+        coming, result = text[8 + stream.generated :], ModelRunnerOutput([text[8 + stream.generated]])
+        if drafts := batch.plan.drafts.get(0):
+            assert drafts.tokens == coming[: drafts.length]
+            result.accepted[0] = [(0, token) for token in coming[1 : drafts.length + 1]]
+        node.scheduler.update_from_output(batch, result)
+    assert stream.tokens[208:].tolist() == text[8:158] and len(in_flight) < 20
+    assert set(in_flight[3:-1]) == {1 + overlaps}
 
 
 def test_manual_steps_get_no_drafts():

@@ -31,6 +31,8 @@ _SAMPLED: dict[str, Any] = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
 # A batch is timed over this many steps on each side of its context, and starts this many before it.
 _REACH, _LEAD = 48, 112
 _WARM_UP_TOKENS = 8
+# A small model on a busy machine can be far into one stream before another has begun.
+_BATCH_TRIES = 4
 _EXPERT_SAMPLE_SECONDS = 0.05
 _CHOSEN_PREFILL_STEPS = 6
 
@@ -210,22 +212,25 @@ async def decode_batch(
     """
     batch, context, lead = batch or sizes.batch, sizes.context, sizes.lead
     reach, experts = min(_REACH, context // 18), None
-    requests = [client.request(*sizes.lengths(batch)) for _ in range(batch)]
-    for request, model in zip(requests, itertools.cycle(models)):
-        request.model = model
-    for request in requests if sampled else ():
-        request.sampling.MergeFrom(type(request.sampling)(**_SAMPLED))
-    if floor and floor.expert_bytes:
-        (node,) = await client.nodes()
-        async with attach_to(join_address(node.host, node.port)) as driver:
-            sending = asyncio.ensure_future(client.send_all(requests, concurrency=batch))
-            samples = await _watch_experts(driver, sending)
-        timings = await sending
+    for _ in range(_BATCH_TRIES):
+        requests = [client.request(*sizes.lengths(batch)) for _ in range(batch)]
+        for request, model in zip(requests, itertools.cycle(models)):
+            request.model = model
+        for request in requests if sampled else ():
+            request.sampling.MergeFrom(type(request.sampling)(**_SAMPLED))
+        if floor and floor.expert_bytes:
+            (node,) = await client.nodes()
+            async with attach_to(join_address(node.host, node.port)) as driver:
+                sending = asyncio.ensure_future(client.send_all(requests, concurrency=batch))
+                samples = await _watch_experts(driver, sending)
+            timings = await sending
+        else:
+            samples, timings = {}, await client.send_all(requests, concurrency=batch)
+        arrivals = sorted(arrival for timing in timings for arrival in timing.arrivals)
+        stretch = np.array(arrivals[batch * (lead - reach) : batch * (lead + reach)])
+        if all(timing.arrivals[0] < stretch[0] and timing.arrivals[-1] > stretch[-1] for timing in timings):
+            break
     else:
-        samples, timings = {}, await client.send_all(requests, concurrency=batch)
-    arrivals = sorted(arrival for timing in timings for arrival in timing.arrivals)
-    stretch = np.array(arrivals[batch * (lead - reach) : batch * (lead + reach)])
-    if not all(timing.arrivals[0] < stretch[0] and timing.arrivals[-1] > stretch[-1] for timing in timings):
         raise BenchError(f"{batch} streams did not decode together. Raise --max-num-seqs or --kv-blocks.")
     # Tokens come in bursts, so a line fitted to all of them is more accurate than the two ends.
     seconds_a_token = np.polyfit(np.arange(len(stretch)), stretch - stretch[0], 1)[0]

@@ -5,7 +5,8 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 TORCH ?= torch==2.13.0
 # Most tests wait for other processes, so two workers suit two cores.
 WORKERS ?= 2
-PIP_FLAGS ?=
+# Most of torch is never imported, and compiling all of it takes longer than compiling the rest on first use.
+PIP_FLAGS ?= --no-compile
 PYTEST_FLAGS ?=
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS) "$(TORCH)"
 # The tests start hundreds of processes, which would each compile the same modules again.

@@ -39,8 +39,13 @@ def _generated(folder: Path, prompt_ids: tuple[int, ...], count: int) -> list[in
 def assert_greedy(folder: Path, prompt_ids: Sequence[int], tokens: Sequence[int], count: int) -> None:
     """Checks as much as `greedy_tokens` would, in one forward pass and not one for each token."""
     assert len(tokens) == count, f"{len(tokens)} tokens came, and not {count}"
-    best = all_logits(folder, [*prompt_ids, *tokens][:-1])[len(prompt_ids) - 1 :].argmax(-1).tolist()
+    best = _likeliest(folder, (*prompt_ids, *tokens)[:-1])[len(prompt_ids) - 1 :]
     assert list(tokens) == best, f"{list(tokens)} came, where transformers chooses {best}"
+
+
+@functools.cache
+def _likeliest(folder: Path, ids: tuple[int, ...]) -> list[int]:
+    return all_logits(folder, ids).argmax(-1).tolist()
 
 
 def all_logits(

@@ -24,6 +24,7 @@ without_torch_npu = pytest.mark.skipif(
 )
 
 
+@pytest.mark.timeout(900)  # it runs a hundred cases, on a core that other tests share
 def test_the_device_and_its_handoffs(cases_run):
     assert cases_run.returncode == 0, cases_run.stdout[-8000:] + cases_run.stderr[-2000:]
 

@@ -12,6 +12,7 @@ import torch
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the same cases run compiled on this machine's GPU")
+@pytest.mark.timeout(900)  # it runs a hundred cases, on a core that other tests share
 def test_the_interpreted_kernels_match_the_cpu():
     cases = Path(__file__).with_name("interpreted_kernels.py")
     plugins = ("-p", "no:cacheprovider", "-p", "tests.support.kernels.cached_types")

@@ -69,7 +69,7 @@ async def test_a_team_finds_nothing_that_another_has_cached(lab, tmp_path):
         assert (after.value.code(), after.value.details()) == (before.value.code(), before.value.details())
 
     # A hit in these caches shows only in time, so the test looks inside.
-    processor, turns = lab.coordinator._processor, [{"role": "user", "content": "word " * 300}] * 3
+    processor, turns = lab.coordinator.processor, [{"role": "user", "content": "word " * 300}] * 3
     sizes = []
     for team in ("a", "a", "b"):
         assert (await http(lab, team, "/tokenize", {"messages": turns}))[0] == 200

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 
 from coordinator.access import ACCESS, Access
 from coordinator.admin.access import AccessService, access_routes
+from coordinator.admin.changes import changes_routes
 from coordinator.admin.lora import LoraService, lora_routes
 from coordinator.admin.metrics import metrics_routes
 from coordinator.admin.profiling import ProfilingService, profiling_routes
@@ -189,6 +190,7 @@ class Coordinator:
         app.include_router(admin_routes(admin))
         app.include_router(access_routes(self._access_service))
         app.include_router(lora_routes(LoraService(self.adapters)))
+        app.include_router(changes_routes(self._access, self.scaler))
         app.include_router(profiling_routes(profiling))
         app.include_router(requests_routes(requests))
         app.include_router(

@@ -55,6 +55,11 @@ def secret_from_environment(variable: str) -> str | None:
     return checked_secret(os.environ[variable], variable) if variable in os.environ else None
 
 
+def hub_tokens() -> dict[str, str]:
+    """For a child that downloads. It is sent them through its pipe."""
+    return {name: os.environ[name] for name in HUB_TOKEN_VARIABLES if name in os.environ}
+
+
 def child_environment() -> dict[str, str]:
     """This process's variables without its secrets. A child that needs one is sent it through a pipe."""
     secret = (*SECRET_VARIABLES, *HUB_TOKEN_VARIABLES)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 from collections import Counter
 from typing import Annotated, Any
 
@@ -72,6 +73,8 @@ class AdminService:
             nodes=nodes,
             grpc_address=self.grpc_address,
             scalable=self._scaler.has_launcher,
+            changeable=self._scaler.changes is not None,
+            pid=os.getpid(),
             wanted_prompt_nodes=counts["prompt"],
             wanted_decode_nodes=counts["decode"],
             version=RELEASE,
@@ -124,6 +127,7 @@ class AdminService:
         return admin_pb2.ListPrefixesReply(prefixes=self._prefixes.describe_all())
 
     def _by_hand(self, command: str) -> contextlib.AbstractAsyncContextManager[None]:
+        self._scaler.refuse_if_applying()
         return self._autoscaler.paused_for(command) if self._autoscaler else contextlib.nullcontext()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,3 +43,13 @@ class Provisioner(Protocol):
 
     async def remove(self, node_id: str) -> None:
         """Ends a retired node's process if it still runs. Returns when its resources are free."""
+
+
+@runtime_checkable
+class Changes(Protocol):
+    """A provisioner that also applies cluster files, and replaces coordinators."""
+
+    is_changing: bool
+
+    async def change(self, action: str, *arguments: object) -> dict[str, Any]:
+        """Passes a call of coordinator/admin/changes.py to the launcher, and returns its reply."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from coordinator.bad_input import quoted
 from coordinator.cluster.node_client import NodeClient
-from coordinator.cluster.provisioner import Provisioner, WantedNode
+from coordinator.cluster.provisioner import Changes, Provisioner, WantedNode
 from coordinator.cluster.registry import ROLE_NAMES, NodeRegistry
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
@@ -33,6 +33,7 @@ class Scaler:
 
     def __init__(self, registry: NodeRegistry, provisioner: Provisioner | None) -> None:
         self.has_launcher = provisioner is not None
+        self.changes = provisioner if isinstance(provisioner, Changes) else None
         self._registry = registry
         self._provisioner = provisioner
         self._known: list[WantedNode] = []
@@ -42,7 +43,25 @@ class Scaler:
 
     @property
     def is_replacing(self) -> bool:
-        return bool(self._replacing)
+        return bool(self._replacing) or self._is_applying
+
+    @property
+    def _is_applying(self) -> bool:
+        return bool(self.changes and self.changes.is_changing)
+
+    def refuse_if_applying(self) -> None:
+        """For operators' commands. The launcher's own calls are part of its change."""
+        if self._is_applying:
+            raise RelayError(Reason.CANNOT_SCALE, "a change is being applied. Try again afterwards.")
+
+    def refuse_if_busy(self) -> None:
+        """Before the launcher begins a change, which could replace this coordinator in mid-command."""
+        if not self._is_applying and (self._replacing or self._changing.locked()):
+            raise RelayError(Reason.CANNOT_SCALE, "the pools are being changed. Try again afterwards.")
+
+    async def until_replaced(self) -> None:
+        while self._replacing:
+            await asyncio.sleep(_CHECK_SECONDS)
 
     async def last_known(self, timeout: float) -> list[WantedNode]:
         """The launcher's nodes, or its last reply if it is slow or away."""

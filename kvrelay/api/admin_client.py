@@ -26,8 +26,8 @@ class AdminClient:
     """`url` may list several coordinators of the same pools, with commas between them."""
 
     def __init__(self, url: str, access: ClientAccess | None = None) -> None:
-        self._access = access or ClientAccess.resolve()
-        scheme = "https" if self._access.ca_file else "http"
+        self.access = access or ClientAccess.resolve()
+        scheme = "https" if self.access.ca_file else "http"
         listed = [each.strip() for each in url.split(",") if each.strip()]
         if not listed:
             raise RelayError(Reason.BAD_REQUEST, f"--url is {url!r}. Give a coordinator's http://HOST:PORT.")
@@ -43,10 +43,10 @@ class AdminClient:
         return [each.rstrip("/").removesuffix("/v1") for each in self._urls]
 
     def each_coordinator(self) -> list[AdminClient]:
-        return [AdminClient(url, self._access) for url in self._urls]
+        return [AdminClient(url, self.access) for url in self._urls]
 
     def operations_key(self) -> str | None:
-        return self._access.operations_key(self._address())
+        return self.access.operations_key(self._address())
 
     def made_secret(self, name: str) -> str | None:
         return find_secret(self._address(), name)
@@ -88,7 +88,7 @@ class AdminClient:
             connection = self._connection(parts, timeout)
             headers = {"Content-Type": "application/json"}
             try:
-                if key := self._access.key_for(path, _connect(connection)):
+                if key := self.access.key_for(path, _connect(connection)):
                     headers["Authorization"] = f"Bearer {key}"
                 content = None if body is None else json.dumps(body)
                 root = parts.path.rstrip("/").removesuffix("/v1")  # an OpenAI base URL will do
@@ -118,7 +118,7 @@ class AdminClient:
     def _connection(self, parts: urllib.parse.SplitResult, timeout: float) -> http.client.HTTPConnection:
         host = parts.hostname or ""
         if parts.scheme == "https":
-            context = trusting(self._access.ca_file, "--ssl-ca-certs")
+            context = trusting(self.access.ca_file, "--ssl-ca-certs")
             return http.client.HTTPSConnection(host, parts.port, timeout=timeout, context=context)
         if parts.scheme != "http":
             raise ValueError(parts.scheme)

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from kvrelay.cli import (
+    apply,
     bench,
     calibrate,
     certs,
@@ -46,6 +47,7 @@ for command in (
     serve.node,
     status.status,
     requests.requests,
+    apply.apply,
     pools.scale,
     pools.role,
     pools.drain,

@@ -58,11 +58,12 @@ def with_settings(without: Collection[str] = ()) -> Callable[[_Command], _Comman
 
     That parameter's type says which settings there are. Of a cluster file, the command gets the keys that
     it has flags for. If it has a `model` parameter of its own, it gets no --model, and that value is used.
+    If it has a `config` parameter, it gets the file's path there.
     """
 
     def decorate(command: _Command) -> _Command:
         hints = typing.get_type_hints(command, include_extras=True)
-        own = _parameters(command, without="settings")
+        own = [each for each in _parameters(command, without="settings") if each.name != "config"]
         kind = hints["settings"]
         names = sorted(kind.model_fields.keys() - {*without, *hints}, key=SETTING_ORDER.index)
         switches = [name for name in names if kind.model_fields[name].annotation in _SWITCH_TYPES]
@@ -77,6 +78,8 @@ def with_settings(without: Collection[str] = ()) -> Callable[[_Command], _Comman
 
                 from_file = {name: each for name, each in read_cluster_file(config).items() if name in given}
                 given = overridden(from_file, given)
+            if "config" in hints:
+                values["config"] = config
             command(**values, settings=check_settings(kind, given))
 
         config = inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_Config)

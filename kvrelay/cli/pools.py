@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from kvrelay.api.admin_client import SLOW_CALL_SECONDS, AdminClient
+from kvrelay.cli.apply import ChangeClient
 from kvrelay.cli.options import AsJson, with_admin_client
 from kvrelay.cli.tables import as_text, output_console
 from kvrelay.launch.display import console
@@ -18,6 +19,7 @@ from kvrelay_proto.errors import Reason, RelayError
 
 _POLL_SECONDS = 0.2
 _ROLES = ("prompt", "decode")
+_COORDINATORS = ("coordinators", "coordinator")
 
 NodeId = Annotated[str, typer.Argument(help="Its id, such as decode-0.")]
 
@@ -64,15 +66,25 @@ def drain(node: NodeId, *, admin: AdminClient) -> None:
 
 @with_admin_client
 def rollout(
-    nodes: Annotated[list[str] | None, typer.Argument(help="Default: all that the launcher runs.")] = None,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NODE|coordinators]...", help="Default: all that the launcher runs."),
+    ] = None,
     *,
     admin: AdminClient,
 ) -> None:
-    """Replace nodes one at a time with new processes, which run the release that is installed now."""
+    """Replace the coordinators, then each node, with processes of the release that is installed now."""
+    cluster = admin.status()
+    nodes = [name for name in names or () if name not in _COORDINATORS]
+    if len(nodes) < len(names or ()) or (not names and cluster["changeable"]):
+        client = ChangeClient(admin)
+        if error := client.follow(client.call("POST", "/admin/coordinators/replace"))["error"]:
+            raise RelayError(Reason.CANNOT_SCALE, error)
+        _say(f"The coordinators are replaced, version {admin.status()['version']}.")
     # Failed nodes go first: if no new node can start, the rollout ends before it has touched one that serves.
-    listed = sorted(admin.status()["nodes"], key=lambda node: node["state"] != "failed")
+    listed = sorted(cluster["nodes"], key=lambda node: node["state"] != "failed")
     # With no launcher, asking for any node gets the coordinator's explanation.
-    chosen = nodes or [node["id"] for node in listed if node["managed"]] or ["any"]
+    chosen = nodes if names else [node["id"] for node in listed if node["managed"]] or ["any"]
     for number, node_id in enumerate(dict.fromkeys(chosen), 1):
         with console.status(as_text(f"Replacing {node_id} ({number} of {len(chosen)})")):
             new = admin.call("POST", _path(node_id, "replace"), timeout=SLOW_CALL_SECONDS)

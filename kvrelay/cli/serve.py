@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 import os
 import re
-from typing import Annotated
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -55,7 +58,7 @@ _COORDINATOR_SETTINGS = (
 
 
 @with_settings()
-def serve(model: ModelArgument = None, *, settings: ServeSettings) -> None:
+def serve(model: ModelArgument = None, *, config: Path | None, settings: ServeSettings) -> None:
     """Serve a model from a coordinator and its nodes, on this machine or on Ray.
 
     It also takes the flags of `vllm serve`, such as --model: see docs/getting-started/from-vllm.md.
@@ -63,7 +66,10 @@ def serve(model: ModelArgument = None, *, settings: ServeSettings) -> None:
     if not settings.ray_address and (settings.detach or settings.coordinators > 1):
         flag = flag_of("detach" if settings.detach else "coordinators")
         raise StartupError(f"{flag} works only on Ray. Add --ray-address, or leave it out.")
-    _run_coordinator(settings, nodes=True)
+    from kvrelay.launch.cluster_file import portable_values
+    from kvrelay.launch.cluster_process import deploy
+
+    _run_coordinator(settings, functools.partial(deploy, settings, portable_values(config) if config else {}))
 
 
 @with_settings(without=set(ServeSettings.model_fields) - {"ray_address", "deployment"})
@@ -90,7 +96,9 @@ def down(
 @with_settings(without=set(ClusterSettings.model_fields) - set(_COORDINATOR_SETTINGS))
 def coordinator(model: ModelArgument = None, *, settings: ClusterSettings) -> None:
     """Run a coordinator alone. Nodes join it at its gRPC port."""
-    _run_coordinator(settings, nodes=False)
+    from kvrelay.launch.cluster_process import launch
+
+    _run_coordinator(settings, functools.partial(launch, settings, nodes=False))
 
 
 @with_settings(without=(*_LAUNCHER_ONLY, *_COORDINATOR_ONLY))
@@ -216,8 +224,7 @@ def _require_model(settings: ClusterSettings) -> None:
         raise StartupError("no model is named. Give MODEL, or a --config file that has `model`.")
 
 
-def _run_coordinator(settings: ClusterSettings, nodes: bool) -> None:
-    from kvrelay.launch.cluster_process import launch
+def _run_coordinator(settings: ClusterSettings, launch: Callable[..., Coroutine[Any, Any, None]]) -> None:
     from kvrelay.launch.process import configure_logging, run_until_signal
 
     _require_model(settings)
@@ -231,7 +238,7 @@ def _run_coordinator(settings: ClusterSettings, nodes: bool) -> None:
         if settings.guards_inference and not settings.admin_key:
             announce(f"For a link that opens the dashboard, run `kvrelay dashboard --url {url}`.")
 
-    cluster = launch(settings, loading, on_ready, nodes)
+    cluster = launch(loading, on_ready)
 
     async def main() -> None:
         with loading:

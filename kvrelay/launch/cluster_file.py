@@ -87,6 +87,26 @@ def overridden(from_file: dict[str, Any], given: dict[str, Any]) -> dict[str, An
     return values | given
 
 
+def portable_values(path: Path) -> dict[str, Any]:
+    """The file's settings for another process: the files that they name are read, or have full paths."""
+    return plain_values(ServeSettings(**read_cluster_file(path)))
+
+
+def plain_values(settings: ServeSettings) -> dict[str, Any]:
+    """Those that were given, as JSON, with paths that mean the same in any folder."""
+    values = settings.model_dump(mode="json", exclude_unset=True)
+    for name, value in values.items():
+        if value and name in PATH_SETTINGS:
+            values[name] = _absolute(value)
+        elif value and name in ("model", "tokenizer"):
+            values[name] = _folder_or_name(value)
+        elif name == "lora_modules":
+            values[name] = {adapter: _folder_or_name(path) for adapter, path in value.items()}
+        elif name == "allowed_lora_dirs":
+            values[name] = list(map(_absolute, value))
+    return values
+
+
 def json_schema() -> str:
     schema = ServeSettings.model_json_schema()
     version = {"const": VERSION, "default": VERSION, "description": "The version of this format."}
@@ -187,3 +207,11 @@ def _beside(path: Path, values: dict[str, Any]) -> dict[str, Any]:
         ):
             values[name] = str(found)
     return values if path.parent == Path() else values | lora_paths_from(path.parent, values)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100
+
+
+def _folder_or_name(value: str) -> str:
+    return _absolute(value) if Path(value).expanduser().is_dir() else value

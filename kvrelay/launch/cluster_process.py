@@ -21,19 +21,35 @@ from kvrelay_proto.errors import StartupError
 def launch(
     settings: ClusterSettings, progress: Progress, on_ready: Callable[[str, str], object], nodes: bool = True
 ) -> Coroutine[Any, Any, None]:
-    """What runs the cluster, here or on Ray. Call it before the event loop starts."""
-    check_parser_names(settings.tool_call_parser, settings.reasoning_parser)
-    check_bounds(settings, has_launcher=nodes)
-    settings = with_made_secrets(settings)
-    if not (isinstance(settings, ServeSettings) and settings.ray_address):
-        return run_cluster(settings, progress, on_ready, nodes)
+    """What runs a coordinator in this process, with or without nodes."""
+    _check(settings, nodes)
+    return run_cluster(with_made_secrets(settings), progress, on_ready, nodes)
+
+
+def deploy(
+    settings: ServeSettings, file: dict[str, Any], progress: Progress, on_ready: Callable[[str, str], object]
+) -> Coroutine[Any, Any, None]:
+    """What runs a deployment that can be changed, here or on Ray. Call it before the event loop starts."""
+    from kvrelay.launch.changes.revisions import first_revision
+
+    _check(settings, nodes=True)
+    first = first_revision(settings, file)
+    if not settings.ray_address:
+        from kvrelay.launch.local_deployment import run_deployment
+
+        return run_deployment(first, progress, on_ready)
     from kvrelay.launch.ray_cluster.connection import connect
 
     require(settings, nodes=False)
     connect(settings.ray_address, settings.deployment, show_logs=not settings.detach)
     from kvrelay.launch.ray_cluster.driver import run_on_ray
 
-    return run_on_ray(settings, progress, on_ready)
+    return run_on_ray(first, progress, on_ready)
+
+
+def _check(settings: ClusterSettings, nodes: bool) -> None:
+    check_parser_names(settings.tool_call_parser, settings.reasoning_parser)
+    check_bounds(settings, has_launcher=nodes)
 
 
 def main() -> None:
@@ -42,13 +58,18 @@ def main() -> None:
     os.environ.update(parent.orders["hub_tokens"])  # for the download. Children are started without them
     settings = ServeSettings(**parent.orders["settings"])
     configure_logging("coordinator", settings.log_level, settings.log_format)
+
+    def progress(who: str, what: str) -> None:
+        parent.report(who=who, progress=what)
+
+    def on_ready(url: str, grpc_address: str) -> None:
+        parent.report(url=url, grpc_address=grpc_address)
+
     try:
-        cluster = launch(
-            settings,
-            lambda who, what: parent.report(who=who, progress=what),
-            lambda url, grpc_address: parent.report(url=url, grpc_address=grpc_address),
-            parent.orders["nodes"],
-        )
+        if settings.ray_address:
+            cluster = deploy(settings, {}, progress, on_ready)
+        else:
+            cluster = launch(settings, progress, on_ready, parent.orders["nodes"])
     except StartupError as error:
         parent.report(error=str(error))
         raise SystemExit(1) from None

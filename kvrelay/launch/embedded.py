@@ -10,7 +10,7 @@ from pathlib import Path
 from kvrelay.launch.child import Child
 from kvrelay.launch.process import Progress
 from kvrelay.launch.secrets import with_made_secrets
-from kvrelay_common.auth import HUB_TOKEN_VARIABLES
+from kvrelay_common.auth import hub_tokens
 from kvrelay_common.client_access import ClientAccess
 from kvrelay_common.settings.cluster import SECRET_SETTINGS, ClusterSettings, as_tuple
 from kvrelay_common.tls import Identity
@@ -32,7 +32,7 @@ class EmbeddedCluster:
         orders = {
             "settings": given | settings.model_dump(include=set(SECRET_SETTINGS)),
             "nodes": nodes,
-            "hub_tokens": {name: os.environ[name] for name in HUB_TOKEN_VARIABLES if name in os.environ},
+            "hub_tokens": hub_tokens(),
         }
         child = Child("kvrelay.launch.cluster_process", orders)
         self.pid = child.pid

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from kvrelay.launch.api_server_process import api_server_launcher
 from kvrelay.launch.importing import lasting_imports
 from kvrelay.launch.local_nodes import LocalNodes
-from kvrelay.launch.placement import node_devices, plan_nodes, pool_sizes, usable_gpus
+from kvrelay.launch.placement import node_devices, pool_sizes, usable_gpus
 from kvrelay.launch.preflight import check_adapters, check_layouts, fetch_model
 from kvrelay.launch.process import Progress, on_sigterm, settle_in
 from kvrelay.launch.requirements import require
@@ -48,36 +48,45 @@ async def until_terminated(coordinator: Coordinator) -> None:
     await coordinator.finish_streams()
 
 
-async def run_cluster(
-    settings: ClusterSettings, progress: Progress, on_ready: Callable[[str, str], object], nodes: bool = True
-) -> None:
-    """Serves until cancelled. `on_ready` is given the HTTP URL and the gRPC address."""
+def check_nodes(settings: ClusterSettings) -> None:
+    """Refuses nodes that cannot run on this machine. It may block to fetch the model's small files."""
+    roles = ["prompt"] * bool(pool_sizes(settings, usable_gpus(settings))[0]) + ["decode"]
+    for role in roles:
+        if settings.layout_of(role).hosts > 1:
+            raise StartupError(
+                "--nnodes needs other hosts. Add --ray-address, or start `kvrelay node` on each."
+            )
+        node_devices(settings.for_pool(role))
+    check_layouts(settings, roles)
 
+
+async def checked_folder(settings: ClusterSettings, progress: Progress, nodes: bool = True) -> Path:
+    """Fetches the model, after everything that can fail sooner."""
     for role in ("prompt", "decode"):
         require(settings.for_pool(role), nodes)
     check_coordinator(settings)
     if nodes:
-        roles = ["prompt"] * bool(pool_sizes(settings, usable_gpus(settings))[0]) + ["decode"]
-        for role in roles:
-            if settings.layout_of(role).hosts > 1:
-                raise StartupError(
-                    "--nnodes needs other hosts. Add --ray-address, or start `kvrelay node` on each."
-                )
-            node_devices(settings.for_pool(role))
-        await asyncio.to_thread(check_layouts, settings, roles)
-
+        await asyncio.to_thread(check_nodes, settings)
     progress("coordinator", f"fetching {settings.model}")
     folder = await asyncio.to_thread(fetch_model, settings, nodes)
     if nodes:
         await asyncio.to_thread(check_adapters, settings, folder)
+    return folder
+
+
+async def run_cluster(
+    settings: ClusterSettings, progress: Progress, on_ready: Callable[[str, str], object], nodes: bool = True
+) -> None:
+    """Serves until cancelled. `on_ready` is given the HTTP URL and the gRPC address."""
+    folder = await checked_folder(settings, progress, nodes)
     coordinator = make_coordinator(settings, folder)
     if not nodes:
         coordinator.registry.expect_rejoins()
     local = LocalNodes(folder, coordinator.registry, settings, progress, coordinator.grpc_address)
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(local.stop)
-        for plan in plan_nodes(settings, coordinator.grpc_address) if nodes else ():
-            local.start(plan)
+        if nodes:
+            local.start_all(settings)
         await asyncio.sleep(0)  # the nodes start loading now
         progress("coordinator", "loading the tokenizer")
         with lasting_imports():  # of transformers

@@ -1,7 +1,8 @@
-"""What is decided once for a deployment: its model's commit, its device, and what each process needs."""
+"""What is decided once for a version: its model's commit, its device, and what each process needs."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import socket
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kvrelay.launch.changes.revisions import Revision
 from kvrelay.launch.placement import pool_sizes
 from kvrelay.launch.preflight import check_layouts
 from kvrelay_common.auth import is_loopback
@@ -22,6 +24,7 @@ Resources = Mapping[str, float]
 COORDINATOR = "coordinator"
 # Ray's name for each device.
 ACCELERATORS = {"cuda": "GPU", "npu": "NPU"}
+_PINNED = ("device", "revision", "tokenizer", "tokenizer_revision")
 _FOR_EACH_RANK = ("CPU", "GPU", "NPU", "memory")
 # Ray gives each host one unit of a resource that names it. Asking for a fraction of it selects the host.
 _HOST_FRACTION = 0.001
@@ -48,6 +51,16 @@ class DeploymentSpec:
     @property
     def settings(self) -> ServeSettings:
         return ServeSettings(**self.values)
+
+    @property
+    def pinned(self) -> dict[str, Any]:
+        """What was looked up, for a Revision."""
+        values = {name: self.values[name] for name in _PINNED if name in self.values}
+        return {"source": self.source, "values": values}
+
+    def for_revision(self, revision: Revision) -> DeploymentSpec:
+        values = revision.full_values | revision.pinned["values"]
+        return dataclasses.replace(self, values=values, source=revision.pinned["source"])
 
     def bundle(self, role: str, number: int = 0) -> dict[str, float]:
         settings = self.settings

@@ -10,12 +10,12 @@ from typing import Any
 
 import ray
 
+from kvrelay.launch.changes.revisions import Revision
 from kvrelay.launch.process import Progress, on_sigterm
 from kvrelay.launch.ray_cluster import records
 from kvrelay.launch.ray_cluster.deployment_spec import COORDINATOR, ON_THE_HEAD, DeploymentSpec, make_spec
 from kvrelay.launch.ray_cluster.resources import SUPERVISOR, DeploymentResources, hosts, namespace_of
 from kvrelay.launch.ray_cluster.supervisor import Supervisor
-from kvrelay_common.settings.cluster import ServeSettings
 from kvrelay_proto.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -24,18 +24,17 @@ log = logging.getLogger(__name__)
 _REPLY_SECONDS = 20.0
 
 
-async def run_on_ray(
-    settings: ServeSettings, progress: Progress, on_ready: Callable[[str, str], object]
-) -> None:
+async def run_on_ray(first: Revision, progress: Progress, on_ready: Callable[[str, str], object]) -> None:
     """Serves until cancelled or removed. With `detach`, it returns once the deployment has started.
 
     `on_ready` is given each coordinator's HTTP URL and gRPC address.
     """
+    settings = first.settings
     name = settings.deployment
     if name in records.deployments():
         raise _name_taken(name)
     progress("ray", f"looking up {settings.model}")
-    supervisor = _start_supervisor(await asyncio.to_thread(make_spec, settings, hosts()))
+    supervisor = _start_supervisor(await asyncio.to_thread(make_spec, settings, hosts()), first)
     progress("ray", "ready")
     stays = False
     try:
@@ -79,7 +78,7 @@ def _name_taken(name: str) -> StartupError:
     )
 
 
-def _start_supervisor(spec: DeploymentSpec) -> Any:
+def _start_supervisor(spec: DeploymentSpec, first: Revision) -> Any:
     name = spec.settings.deployment
     driver_group = ray.util.placement_group([ON_THE_HEAD])
     options = {
@@ -92,7 +91,7 @@ def _start_supervisor(spec: DeploymentSpec) -> Any:
         "max_task_retries": -1,
     }
     try:
-        return ray.remote(Supervisor).options(**options).remote(spec, driver_group)
+        return ray.remote(Supervisor).options(**options).remote(spec, first, driver_group)
     except ray.exceptions.ActorAlreadyExistsError:
         raise _name_taken(name) from None
 

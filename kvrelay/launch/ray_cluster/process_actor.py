@@ -10,7 +10,7 @@ import math
 import os
 import socket
 import threading
-import urllib.parse
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,15 @@ from typing import Any
 import ray
 
 from kvrelay.launch.child import Child, Report
+from kvrelay.launch.coordinator_host import CoordinatorHost, CoordinatorOrders
 from kvrelay.launch.local_nodes import start_node
 from kvrelay.launch.placement import NodePlan, engine_settings, host_settings
 from kvrelay.launch.preflight import check_model
 from kvrelay.launch.ray_cluster.deployment_spec import ACCELERATORS, COORDINATOR, DeploymentSpec
 from kvrelay.launch.ray_cluster.records import Process, load_weights_digest, save_weights_digest
-from kvrelay.launch.ray_cluster.resources import SUPERVISOR, DeploymentResources
+from kvrelay.launch.ray_cluster.resources import SUPERVISOR, DeploymentResources, own_errors
 from kvrelay.launch.requirements import require
 from kvrelay_common.model_overrides import model_folder
-from kvrelay_common.rpc import join_address
 from kvrelay_common.settings.sections import layout_values
 from kvrelay_proto.errors import StartupError
 
@@ -49,6 +49,7 @@ class ProcessRun:
     master: tuple[str, int] | None = None
     url: str = ""  # of a coordinator
     grpc_address: str = ""
+    membership: tuple[int, str] | None = None  # the version that it began with, and where its nodes join
     why_exited: str = ""
     status: int | None = None
 
@@ -62,9 +63,9 @@ class ProcessActor:
         self._changed = asyncio.Event()
         self._child: Child | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._supervisor: Any = None
-        self._deployment = self._node_address = ""
-        self._listens_everywhere = False
+        self._node_address = ""
+        # Of a coordinator. It keeps the ports, and has the children in place of `_child`.
+        self._host: CoordinatorHost | None = None
 
     async def watch(self, seen: ProcessRun | None) -> ProcessRun:
         """Returns when the run differs from `seen`, or after a while."""
@@ -86,17 +87,38 @@ class ProcessActor:
             self._update(phase="starting", progress=f"fetching {spec.settings.model}")
             self._spawn(self._run_child(spec, process))
 
+    async def start_coordinator(
+        self, spec: DeploymentSpec, process: Process, orders: CoordinatorOrders
+    ) -> None:
+        if self._run.phase in ("idle", "exited"):
+            self._run = self._idle
+            self._update(phase="starting", progress=f"fetching {spec.settings.model}")
+            self._spawn(self._run_coordinator(spec, process, orders))
+
+    async def start_successor(self, spec: DeploymentSpec, orders: CoordinatorOrders) -> str:
+        assert self._host
+        folder = await asyncio.to_thread(_fetch, spec, COORDINATOR)
+        return await self._host.start_successor(_with_digest(spec, orders), folder)
+
+    async def call_host(self, method: str, *arguments: object) -> Any:
+        return await getattr(self._host, method)(*arguments)
+
+    async def fetch(self, spec: DeploymentSpec, role: str) -> None:
+        """Gets a new version's files onto this host, while the present one still runs."""
+        await asyncio.to_thread(_fetch, spec, role)
+
     async def terminate(self) -> None:
-        """Asks for an orderly end, and waits for it."""
-        if self._child:
-            self._child.terminate()
-        while self._child:
-            await self._changed.wait()
+        """Asks a coordinator for an orderly end, and waits for it."""
+        if self._host:
+            await self._host.terminate()
 
     async def stop(self) -> None:
-        """Returns when the child has gone, and with it its ports and its device's memory."""
+        """Returns when the children have gone, and with them their ports and their device's memory."""
         for task in self._tasks:
             task.cancel()
+        host, self._host = self._host, None
+        if host:
+            await asyncio.to_thread(host.close)
         if self._child:
             await asyncio.to_thread(self._child.stop)
         elif self._run.phase == "starting":
@@ -107,23 +129,37 @@ class ProcessActor:
             self._child.kill()
 
     async def _run_child(self, spec: DeploymentSpec, process: Process) -> None:
-        try:
+        with self._failing_start():
             folder = await asyncio.to_thread(_fetch, spec, process.role)
             _regain_priority()
-            launch = self._start_coordinator if process.role == COORDINATOR else self._start_node
-            child = self._child = launch(spec, process, folder)
+            child = self._child = self._start_node(spec, process, folder)
+            self._update(pid=child.pid)
+            loop = asyncio.get_running_loop()
+
+            def forward_reports() -> None:
+                for report in child.reports():
+                    loop.call_soon_threadsafe(self._take, report)
+
+            threading.Thread(target=forward_reports, name="kvrelay-reports", daemon=True).start()
+
+    async def _run_coordinator(
+        self, spec: DeploymentSpec, process: Process, orders: CoordinatorOrders
+    ) -> None:
+        with self._failing_start():
+            folder = await asyncio.to_thread(_fetch, spec, COORDINATOR)
+            _regain_priority()
+            host = self._host = self._host or self._make_host(spec, process)
+            url, grpc_address = host.addresses(spec.settings, self._address)
+            membership = orders.version, host.start(_with_digest(spec, orders), folder)
+            self._update(url=url, grpc_address=grpc_address, membership=membership)
+
+    @contextlib.contextmanager
+    def _failing_start(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             cause = str(error) if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
             self._update(phase="exited", why_exited=cause, status=1)
-            return
-        self._update(pid=child.pid)
-        loop = asyncio.get_running_loop()
-
-        def forward_reports() -> None:
-            for report in child.reports():
-                loop.call_soon_threadsafe(self._take, child, report)
-
-        threading.Thread(target=forward_reports, name="kvrelay-reports", daemon=True).start()
 
     def _start_node(self, spec: DeploymentSpec, process: Process, folder: Path) -> Child:
         settings = spec.settings.for_pool(process.role).replace(**layout_values(process.layout))
@@ -149,55 +185,39 @@ class ProcessActor:
         )
         return start_node(folder, NodePlan(engine, host), settings.log_level)
 
-    def _start_coordinator(self, spec: DeploymentSpec, process: Process, folder: Path) -> Child:
+    def _make_host(self, spec: DeploymentSpec, process: Process) -> CoordinatorHost:
         settings = spec.settings
-        spec.node_address(self._address)  # nodes could not reach it on another host's loopback
-        self._supervisor = DeploymentResources(settings.deployment).find(SUPERVISOR)
-        if process.url:  # it keeps even ports that were chosen as free ones
-            ports = [int(each.rpartition(":")[2]) for each in (process.url, process.grpc_address)]
-        else:
-            ports = [port and port + process.number for port in (settings.port, settings.grpc_port)]
-        values = spec.values | {"port": ports[0], "grpc_port": ports[1]}
-        orders = {
-            "id": process.id,
-            "folder": str(folder),
-            "settings": values,
-            "weights_digest": load_weights_digest(settings.deployment),
-        }
-        self._deployment = settings.deployment
-        self._listens_everywhere = settings.host in ("0.0.0.0", "::")
-        return Child("kvrelay.launch.ray_cluster.coordinator_process", orders)
+        supervisor: Any = DeploymentResources(settings.deployment).find(SUPERVISOR)
 
-    def _take(self, child: Child, report: Report) -> None:
-        if "call" in report:
-            self._spawn(self._relay(child, report))
-        elif "weights_digest" in report:
-            save_weights_digest(self._deployment, report["weights_digest"])
+        async def answer(version: int, method: str, arguments: list[Any]) -> Any:
+            """A coordinator reaches the supervisor through its parent, and so never loads Ray."""
+            if method == "note_weights_digest":
+                return save_weights_digest(settings.deployment, version, *arguments)
+            with own_errors("the supervisor"):
+                return await supervisor.answer.remote(process.id, version, method, arguments)
+
+        if process.url:  # it keeps even ports that were chosen as free ones
+            port, grpc_port = (int(each.rpartition(":")[2]) for each in (process.url, process.grpc_address))
+        else:
+            port, grpc_port = (each and each + process.number for each in (settings.port, settings.grpc_port))
+        return CoordinatorHost(
+            settings.host, (port, grpc_port), spec.node_address(self._address), answer, self._take
+        )
+
+    def _take(self, report: Report) -> None:
+        if "pid" in report:
+            self._update(pid=report["pid"])
         elif "master_port" in report:
             self._update(master=(self._node_address, report["master_port"]), progress=report["progress"])
         elif "progress" in report:
             self._update(progress=report["progress"])
-        elif "url" in report:
-            parts = urllib.parse.urlsplit(report["url"])
-            host = self._address if self._listens_everywhere else str(parts.hostname)
-            grpc_port = int(report["grpc_address"].rpartition(":")[2])
-            url = f"{parts.scheme}://{join_address(host, parts.port or 0)}"
-            self._update(url=url, grpc_address=join_address(host, grpc_port))
         elif "address" in report or "serving" in report:
             self._update(phase="up")
         elif "exited" in report:
-            child.stop()
+            if self._child:
+                self._child.stop()
             self._child = None
             self._update(phase="exited", why_exited=report["exited"], status=report["status"])
-
-    async def _relay(self, child: Child, call: Report) -> None:
-        """A coordinator reaches the supervisor through its parent, and so never loads Ray."""
-        try:
-            answer = {"result": await getattr(self._supervisor, call["method"]).remote(*call["arguments"])}
-        except ray.exceptions.RayError as error:
-            answer = {"failure": str(error).strip().splitlines()[-1]}
-        # A frozen child's full pipe must not stop this actor.
-        await asyncio.to_thread(child.tell, {"call": call["call"], **answer})
 
     def _update(self, **changes: Any) -> None:
         self._run = dataclasses.replace(self._run, **changes)
@@ -218,6 +238,12 @@ def assigned_devices(kind: str, size: int) -> list[str]:
     cards = map(str, ray.get_runtime_context().get_accelerator_ids()[name][:size])
     visible = os.environ.get(_VISIBLE_DEVICES[name])
     return [f"{kind}:{visible.split(',').index(card) if visible else card}" for card in cards]
+
+
+def _with_digest(spec: DeploymentSpec, orders: CoordinatorOrders) -> CoordinatorOrders:
+    return dataclasses.replace(
+        orders, weights_digest=load_weights_digest(spec.settings.deployment, orders.version)
+    )
 
 
 def _regain_priority() -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ray.experimental import internal_kv
 
+from kvrelay.launch.changes.revisions import History
 from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings.sections import LAYOUT_SETTINGS
 from kvrelay_proto.errors import StartupError
@@ -16,6 +17,8 @@ _VERSION = 1
 _STORE = b"kvrelay"
 # This is kept apart from the record, because process actors write it even while the supervisor is down.
 _DIGEST_STORE = b"kvrelay-weights-v1"
+# The settings change seldom and may be long, so they are not written with each change of a process.
+_HISTORY_STORE = b"kvrelay-history-v1"
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Process:
     retired: bool = False
     url: str = ""  # of a coordinator
     grpc_address: str = ""
+    revision: int = 0  # of the settings that a node runs with
     # A node's layout, which stays the same when its role changes.
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
@@ -73,13 +77,22 @@ def load(deployment: str) -> DeploymentRecord | None:
     return DeploymentRecord(processes, **fields)
 
 
-def save_weights_digest(deployment: str, digest: str) -> None:
+def save_history(deployment: str, history: History) -> None:
+    internal_kv._internal_kv_put(deployment, history.model_dump_json(), namespace=_HISTORY_STORE)
+
+
+def load_history(deployment: str) -> History | None:
+    stored = internal_kv._internal_kv_get(deployment, namespace=_HISTORY_STORE)
+    return History.model_validate_json(stored) if stored else None
+
+
+def save_weights_digest(deployment: str, version: int, digest: str) -> None:
     """The first one stays."""
-    internal_kv._internal_kv_put(deployment, digest, overwrite=False, namespace=_DIGEST_STORE)
+    internal_kv._internal_kv_put(f"{deployment}/{version}", digest, overwrite=False, namespace=_DIGEST_STORE)
 
 
-def load_weights_digest(deployment: str) -> str:
-    return (internal_kv._internal_kv_get(deployment, namespace=_DIGEST_STORE) or b"").decode()
+def load_weights_digest(deployment: str, version: int) -> str:
+    return (internal_kv._internal_kv_get(f"{deployment}/{version}", namespace=_DIGEST_STORE) or b"").decode()
 
 
 def deployments() -> list[str]:
@@ -87,5 +100,6 @@ def deployments() -> list[str]:
 
 
 def erase(deployment: str) -> None:
-    for store in (_DIGEST_STORE, _STORE):
+    internal_kv._internal_kv_del(f"{deployment}/", del_by_prefix=True, namespace=_DIGEST_STORE)
+    for store in (_HISTORY_STORE, _STORE):
         internal_kv._internal_kv_del(deployment, namespace=store)

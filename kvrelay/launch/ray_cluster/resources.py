@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import ray
@@ -12,6 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from kvrelay.launch.ray_cluster import records
 from kvrelay.launch.ray_cluster.deployment_spec import Host, Resources
+from kvrelay_proto.errors import Reason, RelayError, StartupError
 
 SUPERVISOR = "supervisor"
 
@@ -27,6 +29,18 @@ def hosts() -> list[Host]:
         for node in ray.nodes()
         if node["Alive"]
     ]
+
+
+@contextlib.contextmanager
+def own_errors(actor: str) -> Iterator[None]:
+    """Raises an actor's RelayError or StartupError as it was, and any fault of Ray's as a RelayError."""
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        if isinstance(cause := getattr(error, "cause", None), RelayError | StartupError):
+            raise cause from None
+        message = f"{actor} on Ray failed: {str(error).strip().splitlines()[-1]}"
+        raise RelayError(Reason.NOT_SERVING, message) from None
 
 
 def group_state(group: PlacementGroup) -> str:

@@ -42,7 +42,7 @@ class ReplaceNodeRequest(_message.Message):
     def __init__(self, node_id: _Optional[str] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("model", "serving", "split", "requests", "nodes", "grpc_address", "scalable", "wanted_prompt_nodes", "wanted_decode_nodes", "version", "autoscaler", "verdict", "queued_requests", "teams")
+    __slots__ = ("model", "serving", "split", "requests", "nodes", "grpc_address", "scalable", "wanted_prompt_nodes", "wanted_decode_nodes", "version", "autoscaler", "verdict", "queued_requests", "pid", "changeable", "teams")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SERVING_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,8 @@ class ClusterStatus(_message.Message):
     AUTOSCALER_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     QUEUED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    CHANGEABLE_FIELD_NUMBER: _ClassVar[int]
     TEAMS_FIELD_NUMBER: _ClassVar[int]
     model: str
     serving: bool
@@ -70,8 +72,10 @@ class ClusterStatus(_message.Message):
     autoscaler: _autoscaling_pb2.AutoscalerStatus
     verdict: Verdict
     queued_requests: int
+    pid: int
+    changeable: bool
     teams: _containers.RepeatedCompositeFieldContainer[TeamStatus]
-    def __init__(self, model: _Optional[str] = ..., serving: bool = ..., split: _Optional[str] = ..., requests: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., grpc_address: _Optional[str] = ..., scalable: bool = ..., wanted_prompt_nodes: _Optional[int] = ..., wanted_decode_nodes: _Optional[int] = ..., version: _Optional[str] = ..., autoscaler: _Optional[_Union[_autoscaling_pb2.AutoscalerStatus, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., queued_requests: _Optional[int] = ..., teams: _Optional[_Iterable[_Union[TeamStatus, _Mapping]]] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., serving: bool = ..., split: _Optional[str] = ..., requests: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., grpc_address: _Optional[str] = ..., scalable: bool = ..., wanted_prompt_nodes: _Optional[int] = ..., wanted_decode_nodes: _Optional[int] = ..., version: _Optional[str] = ..., autoscaler: _Optional[_Union[_autoscaling_pb2.AutoscalerStatus, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., queued_requests: _Optional[int] = ..., pid: _Optional[int] = ..., changeable: bool = ..., teams: _Optional[_Iterable[_Union[TeamStatus, _Mapping]]] = ...) -> None: ...
 
 class TeamStatus(_message.Message):
     __slots__ = ("name", "weight", "best_priority", "max_concurrent_requests", "requests_per_minute", "tokens_per_minute", "live_requests", "requests", "refused_requests", "prompt_tokens", "cached_tokens", "generated_tokens")

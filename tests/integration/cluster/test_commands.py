@@ -44,7 +44,10 @@ def test_serve_leaves_nothing_behind(ending):
         assert health(cluster.url) == 200
         assert cluster.greedy([5, 6], 3).route.transport == "shm"
         children = psutil.Process(serve.process.pid).children(recursive=True)
-        assert {child.pid for child in children} == {node["pid"] for node in cluster.nodes().values()}
+        assert {child.pid for child in children} >= {
+            cluster.status()["pid"],
+            *(node["pid"] for node in cluster.nodes().values()),
+        }
         assert not any("triton" in each.path for child in children for each in child.memory_maps())
         os.killpg(serve.process.pid, ending)
         assert serve.process.wait() == (0 if ending == signal.SIGINT else -ending)

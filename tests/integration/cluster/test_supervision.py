@@ -69,10 +69,11 @@ def test_one_cluster_through_every_signal():
 
         # A coordinator that stalls itself blames no node for the silence.
         epochs = {name: epoch_of(node) for name, node in cluster.nodes().items()}
-        serve.process.send_signal(signal.SIGSTOP)
+        coordinator = psutil.Process(cluster.status()["pid"])
+        coordinator.suspend()
         with pytest.raises(grpc.RpcError):
             cluster.admin.GetStatus(admin_pb2.GetStatusRequest(), timeout=3)
-        serve.process.send_signal(signal.SIGCONT)
+        coordinator.resume()
         assert cluster.greedy(PROMPT, 3).route.attempts == 1
         assert {name: epoch_of(node) for name, node in cluster.nodes().items()} == epochs
 

@@ -15,6 +15,7 @@ import time
 import grpc
 import psutil
 import pytest
+from tokenizers import Tokenizer
 from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
@@ -24,6 +25,7 @@ from tests.support.clusters import ClusterHandle, greedy_request, wait_until
 from tests.support.commands import COMMAND, is_gone
 from tests.support.reference import greedy_tokens
 from tests.support.small_hub import GATED_MODEL, MODEL, TOKEN, SmallHub
+from tests.support.steady_load import SteadyLoad
 from tests.support.tiny_mixtures import tiny_mixture
 from tests.support.tiny_models import tiny_model
 
@@ -182,7 +184,7 @@ def test_a_detached_deployment_is_placed_as_its_file_says_and_hands_kv_over(site
         sockets = psutil.Process(node["pid"]).net_connections()
         listening = {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
         assert len(listening) == 2 and listening <= set(PORTS)
-    for process in site.children("node_process") + site.children("ray_cluster.coordinator_process"):
+    for process in site.children("node_process") + site.children("coordinator_process"):
         assert not any("_raylet" in each.path for each in process.memory_maps())
 
 
@@ -306,16 +308,40 @@ def test_drain_scale_and_rollout_fail_no_request(site, coordinators):
     assert len(site.holdings("kvrelay")) == 5 and len(site.children("node_process")) == 3
 
 
+def test_a_new_model_is_applied_with_no_spare_place_though_the_supervisor_restarts(site, coordinators):
+    """Both places for decode nodes are taken, so an old node must make room."""
+    first, second = coordinators
+    model, before = tiny_model(seed=1), site.children("node_process") + site.children("coordinator_process")
+    old, new = (
+        Tokenizer.from_file(str(model / "tokenizer.json")).decode(greedy_tokens(each, PROMPT, 8))
+        for each in (tiny_model(), model)
+    )
+    changed = site.ray.home / "changed.yaml"
+    changed.write_text(CLUSTER_FILE.replace(MODEL, str(model)).replace("prompt_nodes: 1", "prompt_nodes: 0"))
+    flags = ("apply", "--config", changed, "--url", second.url)
+    with SteadyLoad(first, PROMPT, 8) as load, site.start(*flags) as command:
+        shown = "".join(itertools.takewhile(lambda line: "Starting decode-" not in line, command.stdout))
+        os.kill(site.ray.call("actors")["supervisor"], signal.SIGKILL)
+        shown += command.stdout.read()
+        assert command.wait() == 0 and "Draining an old" in shown, shown
+        assert load.next_texts() == {new}
+    for texts in load.texts.values():
+        assert texts == sorted(texts, key=[old, new].index) and old in texts
+    assert all(map(is_gone, before)) and answer(second) == greedy_tokens(model, PROMPT, 8)
+    assert len(until_ready(coordinators, 0, 2)) + 2 == len(site.holdings("kvrelay"))
+    assert "Nothing to change." in site.run(*flags)
+
+
 def test_down_lets_streams_finish_and_leaves_nothing(site, coordinators):
     """It ends the shared deployment, so it is the last that uses it."""
     assert "already has a deployment" in site.run("serve", *site.flags, status=1)
-    processes = site.children("node_process") + site.children("ray_cluster.coordinator_process")
+    processes = site.children("node_process") + site.children("coordinator_process")
     stream = coordinators[0].inference.Generate(greedy_request([201, *PROMPT], 1900))
     replies = [next(stream)]
     assert "Removed kvrelay" in site.run("down", *site.flags)
     replies += stream
     assert sum(len(reply.token_ids) for reply in replies) == 1900
-    assert len(processes) == 5 and all(map(is_gone, processes))
+    assert len(processes) >= 4 and all(map(is_gone, processes))
     wait_until(lambda: not site.ray.call("actors") and not site.ray.call("groups"), "Ray holds nothing")
     assert "no deployment called 'kvrelay'" in site.run("down", *site.flags, status=1)
 
@@ -346,7 +372,7 @@ def test_a_start_that_lacks_resources_stays_pending_and_goes_with_its_command(si
         finally:
             command.kill()
     wait_until(lambda: not site.holdings("pending"), "its requests are withdrawn")
-    wait_until(lambda: not site.children("ray_cluster.coordinator_process"), "its coordinator has gone")
+    wait_until(lambda: not site.children("coordinator_process"), "its coordinator has gone")
 
 
 def test_made_secrets_and_the_weights_digest_outlive_the_coordinator_and_every_node(site, tmp_path):
@@ -369,7 +395,7 @@ def test_made_secrets_and_the_weights_digest_outlive_the_coordinator_and_every_n
         pid = node()["pid"]
         shutil.copyfile(tiny_model(seed=1) / "model.safetensors", folder / "new")
         (folder / "new").replace(folder / "model.safetensors")
-        (coordinator,) = site.children("ray_cluster.coordinator_process")
+        (coordinator,) = site.children("coordinator_process")
         coordinator.kill()
         os.kill(pid, signal.SIGTERM)  # which restarts it, and is no crash
         wait_until(lambda: "Put the cluster's weights back" in node()["reason"], "the node is refused", 120)

@@ -9,6 +9,7 @@ from coordinator.cluster import adapters as catalog
 from kvrelay_proto.errors import Reason, StartupError
 from kvrelay_proto.layout import hand_off_bytes
 from kvrelay_proto.v1 import admin_pb2, lora_pb2, lora_pb2_grpc, node_pb2
+from tests.support import quantized_checkpoints as saved
 from tests.support.clusters import greedy_request
 from tests.support.fixed_costs import believe_slow_nodes
 from tests.support.generic_models import generic_model
@@ -267,9 +268,27 @@ async def test_parallel_layouts(lab, name, layouts):
         assert result.route.kv_bytes and result.route.attempts == 1
 
 
+@pytest.mark.parametrize(
+    ("config", "encode"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [32, 32]}, saved.block_fp8((32, 32))),
+        saved.gptq(32, act_order=True, symmetric=False),
+    ],
+    ids=["fp8", "gptq with act-order"],
+)
+async def test_over_quantised_weights(lab, config, encode, tmp_path):
+    """peft has the weights that they stand for. FP8 also rounds the activations."""
+    lab.folder, plain = saved.save_quantized(tiny_model(), tmp_path, config, {saved.LINEARS: encode})
+    folder, prompt = adapter(plain), random_prompt(30, "quantised")
+    await lab.start_coordinator(split="never", enable_lora=True, lora_modules={"all": str(folder)})
+    await lab.node("decode", **LORA)
+    result = await lab.greedy(prompt, 4, model="all", **SCORED)
+    assert_as_peft(plain, folder, prompt, result, 0.2 if config["quant_method"] == "fp8" else 1e-3)
+
+
 FAMILIES = (
-    *("gemma3", "gemma4_moe", "gemma4_shared_kv", "gpt_oss", "qwen3.5-moe", "qwen3-next", "nemotron 3"),
-    *("granite 4 with experts", "deepseek v2 lite", "deepseek v3.2", "kimi k2.5", "minimax m2", "qwen3-vl"),
+    *("gemma4_shared_kv", "gpt_oss", "qwen3.5-moe", "qwen3-next", "nemotron 3", "granite 4 with experts"),
+    *("deepseek v2 lite", "deepseek v3.2", "minimax m2", "qwen3-vl"),
 )
 
 

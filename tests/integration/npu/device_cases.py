@@ -6,19 +6,22 @@ import pytest
 import torch
 from torch_npu import npu
 
+from kvrelay.tools.bench.lora import write_random_adapter
 from kvrelay.tools.doctor import probes
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
+from node_runtime.models.lora.targets import fused_support
 from node_runtime.platforms.selection import open_device
 from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN, BlockWrite, SchedulerOutput, SlotLoad
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from tests.integration.npu.rig import NPU, TOLERANCE, model, npu_runner
 from tests.support.kernels.sampling_rig import SamplingRig, random_logits, with_bad_words
+from tests.support.lora_adapters import put_in_slot
 from tests.support.model_variants import assert_logits_match
 from tests.support.reference import all_logits
-from tests.support.runner_driver import WITH_LOGITS, Request, generate, random_prompt
+from tests.support.runner_driver import WITH_LOGITS, Request, cpu_runner, generate, random_prompt
 from tests.support.tiny_models import VOCAB_SIZE, tiny_model
 
 CPU = EngineSettings(threads=1)
@@ -150,3 +153,15 @@ def test_the_pool_takes_what_the_budget_leaves():
 def test_what_cannot_run_is_refused(changes, overrides, words):
     with pytest.raises(StartupError, match=words):
         ModelRunner(tiny_model(**overrides), NPU.replace(**changes))
+
+
+def test_lora_adapters_and_the_base_model_share_a_batch(tmp_path):
+    folder, settings = model(), {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
+    write_random_adapter(tmp_path / "a", fused_support(folder, NPU.replace(**settings)), 8, 0, gain=0.5)
+    logits = []
+    for runner in npu_runner(folder, **settings), cpu_runner(folder, **settings):
+        put_in_slot(runner, tmp_path / "a", 1)
+        requests = [Request(random_prompt(9), 1, adapter_slot=slot) for slot in (1, -1)]
+        logits.append(torch.stack([each.logits[0] for each in generate(runner, requests)]))
+    torch.testing.assert_close(*logits, atol=TOLERANCE, rtol=0)
+    assert (logits[1][0] - logits[1][1]).abs().max() > 4 * TOLERANCE

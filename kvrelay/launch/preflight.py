@@ -19,7 +19,7 @@ from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings.cluster import ClusterSettings, ServeSettings
 from kvrelay_common.settings.sections import EngineSection
 from kvrelay_proto.errors import RelayError, StartupError
-from node_runtime.models.lora.targets import fused_support
+from node_runtime.models.lora_targets import fused_support
 from node_runtime.models.registry import (
     FusedArchitecture,
     check_quantization,

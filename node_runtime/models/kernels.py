@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from node_runtime.models.base import AllReduce, Linear
 from node_runtime.models.config import Activation, MoEConfig
-from node_runtime.models.lora.slots import LoraSlots
+from node_runtime.models.lora_slots import LoraSlots
 
 
 class ExpertVectors(NamedTuple):

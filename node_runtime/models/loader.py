@@ -14,7 +14,7 @@ from kvrelay_proto.errors import StartupError
 from node_runtime.models.base import AllReduce
 from node_runtime.models.checkpoint import Checkpoint, module_names
 from node_runtime.models.kernels import Kernels
-from node_runtime.models.lora.slots import LoraSlots
+from node_runtime.models.lora_slots import LoraSlots
 from node_runtime.models.parallel_experts import TokenExchange
 from node_runtime.models.quantization.base import QuantMethod
 from node_runtime.models.quantization.fp4 import Mxfp4Method, Nvfp4Method

@@ -10,8 +10,8 @@ import numpy as np
 from kvrelay_common.lora.image import check_fit, read_image
 from kvrelay_proto.errors import Reason, RelayError
 from node_runtime.models.causal_lm import CausalLM
-from node_runtime.models.lora.slots import LoraSlots, PackedAdapter
-from node_runtime.models.lora.targets import linear_parts, lora_support
+from node_runtime.models.lora_slots import LoraSlots, PackedAdapter
+from node_runtime.models.lora_targets import linear_parts, lora_support
 from node_runtime.models.transformers.lora import add_lora_hooks
 from node_runtime.models.transformers.model import TransformersModel
 from node_runtime.platforms.base import Device

@@ -31,7 +31,7 @@ from node_runtime.models.checkpoint import HEAD, Checkpoint, model_fingerprint, 
 from node_runtime.models.config import ModelConfig
 from node_runtime.models.kv_scales import read_kv_scales, set_kv_scales
 from node_runtime.models.loader import WeightLoader
-from node_runtime.models.lora.slots import LoraSlots
+from node_runtime.models.lora_slots import LoraSlots
 from node_runtime.models.quantization.saved import QuantizedCheckpoint
 from node_runtime.models.registry import FusedArchitecture
 from node_runtime.models.shard import Shard

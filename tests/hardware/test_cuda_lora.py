@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvrelay.tools.bench.lora import write_random_adapter
-from node_runtime.models.lora.targets import fused_support
+from node_runtime.models.lora_targets import fused_support
 from node_runtime.platforms.selection import open_device
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner

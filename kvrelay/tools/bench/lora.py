@@ -20,7 +20,7 @@ from kvrelay.tools.loadgen.timing import BenchError
 from kvrelay_common.lora.peft_folder import CONFIG_FILE, WEIGHTS_FILE
 from kvrelay_common.settings.sections import EngineSection
 from kvrelay_proto.v1.lora_pb2 import LoraSupport
-from node_runtime.models.lora.targets import fused_support
+from node_runtime.models.lora_targets import fused_support
 from node_runtime.models.registry import is_fused
 from node_runtime.settings import EngineSettings
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvrelay_common.tensor_names import usual_name
 from node_runtime.models.base import AttentionLayer, ForwardContext
-from node_runtime.models.lora.slots import AddLora, LoraSlots
+from node_runtime.models.lora_slots import AddLora, LoraSlots
 from node_runtime.models.shard import MatrixPart
 from node_runtime.models.transformers.model import TransformersModel
 
@@ -22,7 +22,7 @@ def add_lora_hooks(model: TransformersModel, slots: LoraSlots) -> list[MatrixPar
     """Returns the matrices that can take adapters."""
     parts = []
     for name, (module, shape) in _token_linears(model).items():
-        parts.append(MatrixPart(f"{usual_name(name)}.weight", shape, *map(range, shape)))
+        parts.append(MatrixPart(f"{usual_name(name)}.weight", shape, range(shape[0]), range(shape[1])))
         if add_lora := slots.for_linear(parts[-1:]):
             module.register_forward_hook(functools.partial(_with_lora, add_lora))
     return parts

@@ -17,7 +17,7 @@ from node_runtime.models.hybrid_config import RecurrentLayer
 from node_runtime.models.kernels import Kernels
 from node_runtime.models.kv_pool import KVPool
 from node_runtime.models.latent_config import LatentConfig
-from node_runtime.models.lora.slots import LoraLinear
+from node_runtime.models.lora_slots import LoraLinear
 from node_runtime.models.parallel_experts import MOST_RECEIVED_TOKENS
 from node_runtime.platforms.base import Device, ForwardPass, StepKinds
 from node_runtime.platforms.cuda import latent, layer_kernels, norm_kernels, recurrent

@@ -16,8 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from node_runtime.models.lora.slots import ENTRY_WORDS, MATRIX_ALIGNMENT, AddLora, LoraSlots
-from node_runtime.models.lora.targets import Projection
+from node_runtime.models.lora_slots import ENTRY_WORDS, MATRIX_ALIGNMENT, AddLora, LoraSlots, Projection
 from node_runtime.platforms.cuda.pdl import pdl_options, pdl_wait
 from node_runtime.platforms.cuda.step_inputs import spread
 from node_runtime.settings import EngineSettings

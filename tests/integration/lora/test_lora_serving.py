@@ -268,22 +268,19 @@ async def test_parallel_layouts(lab, name, layouts):
         assert result.route.kv_bytes and result.route.attempts == 1
 
 
-@pytest.mark.parametrize(
-    ("config", "encode"),
-    [
-        ({"quant_method": "fp8", "weight_block_size": [32, 32]}, saved.block_fp8((32, 32))),
-        saved.gptq(32, act_order=True, symmetric=False),
-    ],
-    ids=["fp8", "gptq with act-order"],
-)
-async def test_over_quantised_weights(lab, config, encode, tmp_path):
-    """peft has the weights that they stand for. FP8 also rounds the activations."""
+@pytest.mark.parametrize("format_", ["fp8", "gptq with act-order"])
+async def test_over_quantised_weights(lab, format_, tmp_path):
+    """peft has the weights that they stand for."""
+    if format_ == "fp8":
+        _, config, encode = saved.by_compressed_tensors("FP8_BLOCK", block_structure=[48, 64])
+        config["config_groups"]["group_0"]["input_activations"] = None
+    else:
+        config, encode = saved.gptq(32, act_order=True, symmetric=False)
     lab.folder, plain = saved.save_quantized(tiny_model(), tmp_path, config, {saved.LINEARS: encode})
     folder, prompt = adapter(plain), random_prompt(30, "quantised")
     await lab.start_coordinator(split="never", enable_lora=True, lora_modules={"all": str(folder)})
     await lab.node("decode", **LORA)
-    result = await lab.greedy(prompt, 4, model="all", **SCORED)
-    assert_as_peft(plain, folder, prompt, result, 0.2 if config["quant_method"] == "fp8" else 1e-3)
+    assert_as_peft(plain, folder, prompt, await lab.greedy(prompt, 4, model="all", **SCORED))
 
 
 FAMILIES = (

@@ -11,7 +11,7 @@ from kvrelay.tools.doctor import probes
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.layout import block_bytes
 from kvrelay_proto.v1.node_pb2 import SamplingSpec
-from node_runtime.models.lora.targets import fused_support
+from node_runtime.models.lora_targets import fused_support
 from node_runtime.platforms.selection import open_device
 from node_runtime.scheduler.output import BAD_LOGITS, NO_TOKEN, BlockWrite, SchedulerOutput, SlotLoad
 from node_runtime.settings import EngineSettings

@@ -8,7 +8,7 @@ import torch
 
 from kvrelay.tools.bench.lora import write_random_adapter
 from kvrelay_common.lora.image import LoraModule, encode_manifest, padding
-from node_runtime.models.lora.targets import fused_support
+from node_runtime.models.lora_targets import fused_support
 from node_runtime.models.shard import MatrixPart
 from node_runtime.platforms.cuda import lora
 from node_runtime.settings import EngineSettings

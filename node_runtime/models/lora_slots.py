@@ -6,7 +6,9 @@ A table says where each projection's A and B lie in it. Both are [rank, features
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +17,6 @@ from torch import Tensor
 
 from kvrelay_common.lora.image import read_image
 from node_runtime.models.base import AddingLinear, Linear
-from node_runtime.models.lora.targets import Projection, is_target, projections_of
 from node_runtime.models.shard import MatrixPart, as_slice
 from node_runtime.settings import EngineSettings
 
@@ -27,6 +28,33 @@ _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 # Takes a linear's input and its result, and adds each token's adapter's term to that in place.
 AddLora = Callable[[Tensor, Tensor], None]
+
+
+class Projection(NamedTuple):
+    """A run of a GEMM's outputs that come from one module, such as the keys among a fused QKV."""
+
+    module: str
+    first_output: int  # in the GEMM's result
+    rows: tuple[range, ...]  # this rank's, of the module's B
+    columns: range  # this rank's, of its A
+
+    @property
+    def outputs(self) -> int:
+        return sum(map(len, self.rows))
+
+
+def projections_of(parts: Sequence[MatrixPart]) -> list[Projection]:
+    projections, first = [], 0
+    for name, run in itertools.groupby(parts, attrgetter("name")):
+        rows = tuple(part.rows for part in run)
+        projections.append(Projection(name.removesuffix(".weight"), first, rows, parts[0].columns))
+        first += projections[-1].outputs
+    return projections
+
+
+def is_target(module: str, settings: EngineSettings) -> bool:
+    wanted = settings.lora_target_modules
+    return not wanted or any(module.endswith(f".{name}") for name in wanted)
 
 
 class PackedAdapter(NamedTuple):

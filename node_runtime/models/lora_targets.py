@@ -2,42 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Sequence
-from operator import attrgetter
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from kvrelay_proto.errors import StartupError
 from kvrelay_proto.v1.lora_pb2 import LinearShape, LoraSupport
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.layers.base import Layer
 from node_runtime.models.layers.linear import ColumnParallelLinear, RowParallelLinear
+from node_runtime.models.lora_slots import is_target
 from node_runtime.models.registry import FusedArchitecture, resolve_architecture
 from node_runtime.models.shard import MatrixPart, Shard
 from node_runtime.settings import EngineSettings
-
-
-class Projection(NamedTuple):
-    """A run of a GEMM's outputs that come from one module, such as the keys among a fused QKV."""
-
-    module: str
-    first_output: int  # in the GEMM's result
-    rows: tuple[range, ...]  # this rank's, of the module's B
-    columns: range  # this rank's, of its A
-
-    @property
-    def outputs(self) -> int:
-        return sum(map(len, self.rows))
-
-
-def projections_of(parts: Sequence[MatrixPart]) -> list[Projection]:
-    projections, first = [], 0
-    for name, run in itertools.groupby(parts, attrgetter("name")):
-        rows = tuple(part.rows for part in run)
-        projections.append(Projection(name.removesuffix(".weight"), first, rows, parts[0].columns))
-        first += projections[-1].outputs
-    return projections
 
 
 def linear_parts(model: CausalLM) -> list[MatrixPart]:
@@ -50,11 +26,6 @@ def linear_parts(model: CausalLM) -> list[MatrixPart]:
         if isinstance(each, ColumnParallelLinear | RowParallelLinear)
         for part in each.parts
     ]
-
-
-def is_target(module: str, settings: EngineSettings) -> bool:
-    wanted = settings.lora_target_modules
-    return not wanted or any(module.endswith(f".{name}") for name in wanted)
 
 
 def lora_support(parts: Iterable[MatrixPart], settings: EngineSettings) -> LoraSupport:

@@ -10,7 +10,7 @@ from tests.integration.families.test_split import checkpoint
 from tests.integration.speculation import test_speculation as through_the_split
 from tests.support.kernels.draft_cases import DraftCases
 from tests.support.runner_driver import cpu_runner, poison_pool
-from tests.support.speculation import LOOKUP, Oracle, assert_same_text, mixed_requests, run_streams
+from tests.support.speculation import LOOKUP, UNADORNED, Oracle, assert_same_text, mixed_requests, run_streams
 from tests.support.tiny_drafters import assert_drafts_as_published, config_for
 from tests.support.tiny_models import tiny_model
 from tests.unit.node_runtime.models.test_drafters import DRAFTERS
@@ -33,6 +33,7 @@ def cuda_runner(folder, config, **settings):
     )
     poison_pool(runner)
     assert any(shape.row_tokens for shape in runner.launcher._forward._graphs)
+    assert runner.launcher.verifier._graphs
     return runner
 
 
@@ -93,6 +94,20 @@ def test_drafts_as_published(name):
     drafter = DRAFTERS[name]()
     runner, plain = cuda_runner(drafter.target, config_for(drafter)), cpu_runner(drafter.target, **SETTINGS)
     assert_drafts_as_published(runner, drafter, mixed_requests((137, 5, 14)), 14, plain)
+
+
+@pytest.mark.parametrize("name", ["eagle3", "qwen3.5", "dspark gated", "deepseek v3"])
+def test_steps_with_drafts_overlap_and_never_wait_for_the_device(name):
+    drafter, requests, plans = DRAFTERS[name](), mixed_requests((90, 5, 14), UNADORNED), []
+    runner = cuda_runner(drafter.target, config_for(drafter))
+    expected = run_streams(cpu_runner(drafter.target, **SETTINGS), requests, 24)[0]
+    launch, runner.launch = runner.launch, lambda plan: plans.append(plan) or launch(plan)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert run_streams(runner, requests, 24, Speculator)[0] == expected
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum(bool(plan.drafts and plan.unverified) for plan in plans) > 10
 
 
 async def test_every_option_through_the_split(lab):

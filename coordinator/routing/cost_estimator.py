@@ -261,7 +261,7 @@ class CostEstimator:
             added = own - steps * node.decode_seconds
             step = step if node.prefills else node.decode_seconds
         # Near the target, longer steps keep more streams running, and those make the steps longer still.
-        crowding = max(_odds(node.pressure), _odds(node.time_pressure) ** 2)
+        crowding = max(_odds(node.pressure), _odds(_share_of_target(node, self._tokens)) ** 2)
         price = (_IDLE_DECODE_PRICE + _STREAMS_PRICE * crowding) * node.lockstep_replicas
         delay_to_others = max(0.0, added) * (price + _queue_price(node, count) * node.slowdown)
         work = self._work(node, start, count) * node.lockstep_replicas
@@ -317,6 +317,16 @@ def _step_beside_prompts(node: NodeView) -> float:
     """A decode node's steps are full if they mix in prompts. Tails of one token are mere rows."""
     mixes = node.streams and node.prefill_tokens > len(node.prefills)
     return node.token_budget.target_seconds if mixes else node.decode_seconds
+
+
+def _share_of_target(node: NodeView, tokens: int) -> float:
+    """What a step without prompts takes, once a stream of `tokens` has joined it."""
+    costs, target = node.token_budget.costs, node.token_budget.target_seconds
+    if costs.curve_seconds[0] >= target:  # no choice of the router's can meet it
+        return 0.0
+    if not node.streams:
+        return costs.curve_seconds[0] / target
+    return (node.decode_seconds + costs.context(tokens) * costs.context_seconds / node.stages) / target
 
 
 def _odds(pressure: float) -> float:

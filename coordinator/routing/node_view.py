@@ -99,8 +99,7 @@ class NodeView:
     load_order: float = field(init=False)  # both together, and among equals the last to be chosen is last
     decode_seconds: float = field(init=False)  # a step of its streams alone
     read_tokens: int = field(init=False)  # the context of such a step
-    time_pressure: float = field(init=False)  # how much of the target its streams take
-    pressure: float = field(init=False)  # the same, or how much of the batch or the pool if that is more
+    pressure: float = field(init=False)  # how much of the target, the batch or the pool its streams take
     slowdown: float = field(init=False)  # how many times longer a prefill takes beside its streams
     _pool_tokens: Callable[[int], int] = field(init=False)
 
@@ -271,7 +270,7 @@ class NodeView:
         self.spare_blocks = self.unpinned_blocks - max(self.blocks_in_use, self.claimed_blocks)
         self.queue_load = self.prefill_tokens + self.prefill_pairs * costs.pair_seconds / token_seconds
         if self.streams <= 0:
-            self.stream_load = self.decode_seconds = self.pressure = self.time_pressure = 0.0
+            self.stream_load = self.decode_seconds = self.pressure = 0.0
             self.read_tokens, self.slowdown = 0, 1.0
             self.load_order = self.queue_load + self.last_chosen * _TURN_LOAD
             return
@@ -288,9 +287,9 @@ class NodeView:
         )
         # A target that even one stream misses says nothing about which node is fuller.
         first = costs.curve_seconds[0]
-        self.time_pressure = (self.decode_seconds - first) / max(token_budget.target_seconds - first, first)
+        in_time = (self.decode_seconds - first) / max(token_budget.target_seconds - first, first)
         self.pressure = max(
-            self.time_pressure,
+            in_time,
             self.streams / max(1, self.max_num_seqs),
             1 - self.spare_blocks / max(1, self.unpinned_blocks),
         )

@@ -75,6 +75,7 @@ def plan(
         _refuse_own_flags(context)
         return
     from kvrelay.tools.loadgen.summary import Targets
+    from kvrelay.tools.plan.pricing.rates import GPUS_A_HOST
     from kvrelay.tools.plan.report import Report
     from kvrelay.tools.plan.search import Plan, Planner
     from kvrelay.tools.plan.setup import Conditions, Drafting, PoolSizes, TierSizes
@@ -159,7 +160,8 @@ def plan(
         raise typer.Exit(1)
     if output:
         write_text(output, report.cluster_file())
-        console.print(f"Start it with: kvrelay serve --config {output}")
+        on_ray = " --ray-address auto" * ((found.sizing.gpus or 0) > GPUS_A_HOST)
+        console.print(f"Start it with: kvrelay serve --config {output}{on_ray}")
 
 
 def _draw(report: Report, nodes: Nodes, path: Path) -> None:

@@ -48,7 +48,7 @@ class Contest:
     origin: float  # the estimated rate, from which all searches take their grid of rates
 
     def best_unsplit(self, setups: Sequence[Setup], guess: float) -> Best:
-        """With kvrelay's token budget, or with a fixed step size if one is better.
+        """With kvrelay's token budget and routing, or with fixed steps or least-loaded routing if better.
 
         The target is a mean gap. Short steps can meet it, and so can rare long ones, where those between do
         not. The longest are tried first, because they are the quickest to simulate.
@@ -80,6 +80,9 @@ class Contest:
             )
             best = _better(best, self._search(setup, family, short, _NEED_LARGER_STEPS, best, guess))
             best = _better(best, self._search(setup, family[-2::-1] or family, 0, (), best, guess))
+        if self.scenario.workload.shares_prefixes:
+            blind = dataclasses.replace(best.goodput.pools, cache_aware=False)
+            best = _better(best, self._search(best.setup, [blind], 0, (), best, guess))
         return best
 
     def best_pools(

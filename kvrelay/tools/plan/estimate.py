@@ -79,6 +79,14 @@ class MeanLoad:
         streams = max(1, bisect.bisect_right(range(1, most + 1), gap_seconds, key=gap))
         return Streaming(self.output * gap(streams) / streams * profile.parallel.replica_ranks, gap(streams))
 
+    def taking_turns(self, profile: CostProfile, gap_seconds: float) -> float | None:
+        """A request's GPU seconds if prompts get steps of their own, in half of the streams' slack."""
+        tighter = (gap_seconds + self.streaming(profile, 0.0).gap_seconds) / 2
+        if (prefill_share := 1 - tighter / gap_seconds) <= 0:
+            return None
+        decoding = self.streaming(profile, tighter).gpu_seconds / (1 - prefill_share)
+        return max(decoding, self.prefill_gpu_seconds(profile) / prefill_share)
+
     def _mean_prefill(self, profile: CostProfile) -> tuple[float, float]:
         return (
             statistics.fmean(count for _, count in self.prefills),

@@ -59,11 +59,15 @@ def draw_frontier(report: Report, profiles: Sequence[CostProfile], path: Path) -
     for name, is_split in ("Split", True), ("Not split", False):
         points = []
         for gap in np.geomspace(slowest, fastest, _FRONTIER_POINTS):
-            found = (
-                (load.streaming(each, gap, not is_split), layout_name(each.parallel)) for each in profiles
-            )
-            if best := min((each for each in found if each[0].gap_seconds <= gap), default=None):
-                points.append((1 / gap, load.output / (best[0].gpu_seconds + is_split * prefill), best[1]))
+            options = []
+            for profile in profiles:
+                layout, steady = layout_name(profile.parallel), load.streaming(profile, gap, not is_split)
+                if steady.gap_seconds <= gap:
+                    options.append((steady.gpu_seconds + is_split * prefill, layout))
+                if not is_split and (in_turns := load.taking_turns(profile, gap)):
+                    options.append((in_turns, layout))
+            if best := min(options, default=None):
+                points.append((1 / gap, load.output / best[0], best[1]))
         (line,) = axes.plot([each[0] for each in points], [each[1] for each in points], label=name)
         for layout, (first, *_) in itertools.groupby(points, key=lambda point: point[2]):
             above = (3, 4 if is_split else -10)

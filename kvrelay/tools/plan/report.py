@@ -24,6 +24,7 @@ from kvrelay_common.settings.sections import layout_values
 _DISK_CACHE_DIR = "kv-cache"  # beside the cluster file
 _FORMAT, _VERSION = "kvrelay-plan", 1
 _BAR_WIDTH = 32
+_SURE_SHARE = 0.75  # of a priced pool, which is what is left of the memory and so magnifies any error
 _PARTS = {"prompt": "the prompt pool", "decode": "the decode pool", "transfer": "the link"}
 _FLAG_TO_RAISE: dict[Cause | None, str] = {Cause.DECODE_STEPS: "--itl-slo-ms", Cause.LINK: "--link-gbps"}
 LATENCY_NAMES = {
@@ -220,6 +221,9 @@ class Report:
             **({"disk_cache_dir": _DISK_CACHE_DIR} if setup.tiers.disk_cache_gib else {}),
         }
         for role, its_profile, _ in self._pools():
+            # A node refuses a length that its pool cannot hold. Given none, it takes what the pool does hold.
+            if its_profile.is_priced and setup.token_limit > _SURE_SHARE * its_profile.tokens_held:
+                settings.pop("max_model_len", None)
             own = {
                 "max_num_seqs": its_profile.max_num_seqs,
                 "max_num_batched_tokens": its_profile.step_tokens,

@@ -95,7 +95,7 @@ class Planner:
 
     def fewest_gpus(self) -> Plan:
         """A split is taken only if it saves a GPU."""
-        rate, best, correction = self._workload.rate or 0.0, None, 1.0
+        rate, best = self._workload.rate or 0.0, None
         unsplit: list[tuple[int, _Contender]] = []
         rated = self._rated(lambda each: min(self._gpus or MOST_NODES, each.gpus_for(rate)))
         for contender in sorted(rated, key=lambda each: (each.gpus_for(rate), each.split != "never")):
@@ -104,8 +104,7 @@ class Planner:
                 most = best.gpus - (contender.split != "never" or not _is_split(best))
             is_hopeful = not best or (predicted <= _DOUBT * most and self._can_afford_a_run)
             if is_hopeful and (found := self._confirmed(contender, min(predicted, most), most)):
-                best, correction = found, min(1.0, (found.gpus or predicted) / predicted)
-                predicted = found.gpus or predicted
+                best, predicted = found, found.gpus or predicted
             elif is_hopeful:
                 predicted = max(predicted, most + contender.setup.gpu_step)
             if contender.split == "never":
@@ -113,8 +112,7 @@ class Planner:
         if not best:
             return self._why_not(max(rated, key=self._most_rate, default=self._contenders[0]), self._workload)
         if (fixed := self._best_unsplit) and fixed.chunk_tokens:
-            # If short runs were too hard on the plan's own pools, they were so on these.
-            unsplit.append((fixed.gpus_for(correction * rate), fixed))
+            unsplit.append((fixed.gpus_for(rate), fixed))
         if not (unsplit and _is_split(best)):
             return Plan(best, self._workload)
         gpus, rival = min(unsplit, key=lambda each: each[0])
@@ -187,7 +185,9 @@ class Planner:
         )
         setup, found = contest.best_unsplit([each.setup for each in unsplit], _GUESS * estimated)
         best = next(each for each in unsplit if each.setup is setup)
-        efficiency = found.rate / best.rate(found.pools)
+        # A trace's first requests may be heavier than the rest, and fewer of them hit the cache.
+        sample = LoadEstimate.of(setup, self._workload.requests[: contest.scenario.judged])
+        efficiency = found.rate / sample.rate_of(setup, found.pools)
         best = dataclasses.replace(best, efficiency=efficiency, chunk_tokens=found.pools.chunk_tokens)
         return best if found.rate else None
 

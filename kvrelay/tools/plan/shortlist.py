@@ -67,12 +67,7 @@ class Shortlist:
             return found.gpu_seconds * max(1, _GAP_SHARE * found.gap_seconds / gap) ** _LATE_POWER
 
         def taking_turns(profile: CostProfile) -> float:
-            """Prompts get steps of their own, in half of the streams' slack."""
-            tighter = (gap + load.streaming(profile, 0.0).gap_seconds) / 2
-            if (prefill_share := 1 - tighter / gap) <= 0:
-                return streaming(profile, True)
-            decoding = load.streaming(profile, tighter).gpu_seconds / (1 - prefill_share)
-            return max(decoding, load.prefill_gpu_seconds(profile) / prefill_share)
+            return load.taking_turns(profile, gap) or streaming(profile, True)
 
         def gpus_a_request(design: _Design) -> float:
             if gpus and fills_gpus:

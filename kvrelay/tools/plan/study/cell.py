@@ -18,7 +18,7 @@ _UNSPLIT_GUESS, _SPLIT_GUESS = 0.5, 0.75
 
 @dataclass(frozen=True, slots=True)
 class Cell:
-    never: Best  # with the best fixed chunk size, or with kvrelay's token budget if that is better
+    never: Best  # with its best step size and routing
     always: Best | None  # None if the GPUs hold only one node
     auto: Best  # it may choose to have no prompt node
     least_loaded: Best | None  # auto, blind to the caches, if it was asked for and some prompts begin alike

@@ -126,6 +126,7 @@ def _result(best: Best | None, gpus: int) -> dict[str, Any] | None:
         "prompt_layout": layout_name(setup.prompt.parallel),
         "decode_layout": layout_name(setup.decode.parallel),
         "chunk_tokens": found.pools.chunk_tokens,
+        "cache_aware": found.pools.cache_aware,
         "cached_share": found.at_rate and found.at_rate.cached_share,
         "split_share": found.at_rate and found.at_rate.split_share,
         "gives_way": found.gives_way and found.gives_way.name.lower(),
@@ -146,6 +147,7 @@ def table_row(row: dict[str, Any]) -> list[str]:
         how = f"{prompt} + {decode}"
         if policy == "never":
             how = f"{decode}, " * bool(found["decode_layout"]) + str(found["chunk_tokens"] or "paced")
+            how += "" if found["cache_aware"] else ", least loaded"
         return f"{found['requests_per_s_per_gpu']:.3g} ({how})"
 
     lead = f"{row['lead']:.2f}" if row["lead"] is not None else ""

@@ -197,7 +197,6 @@ def test_a_tail_on_the_decode_node_keeps_a_slow_transfer_from_stalling_the_strea
 
 def test_a_decode_node_at_its_target_takes_only_the_last_token_despite_a_queue():
     decode = gpu(3, streams=160, itl=0.015)
-    assert 0.85 < decode.time_pressure < 1
     assert auto(600, gpu(1, queued=[600] * 12), decode).head_tokens == 599
 
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
@@ -13,7 +14,11 @@ from kvrelay.tools.loadgen.workload import Workload
 from kvrelay.tools.plan.pricing.layouts import LayoutPricer, price_layouts, read_architecture
 from kvrelay.tools.plan.pricing.rates import Rates, fitted_rates
 from kvrelay.tools.plan.profiles import find_profile
-from kvrelay.tools.plan.setup import Conditions
+from kvrelay.tools.plan.report import Report
+from kvrelay.tools.plan.search import Plan
+from kvrelay.tools.plan.setup import Conditions, PoolSizes
+from kvrelay.tools.plan.simulator.record import Record
+from kvrelay.tools.plan.sizing import Sizing
 from kvrelay_common.cost_model.cache_shape import GroupSize
 from kvrelay_common.cost_model.profile import read_profile, write_profile
 from kvrelay_common.parallel import ParallelLayout
@@ -139,6 +144,19 @@ def test_a_configuration_gives_a_plan_a_cluster_file_and_a_picture(plan, tmp_pat
     short = plan(f"{load} --rate 3 --gpus 4")
     assert short.exit_code == 1 and "No size within 4 GPUs" in short.stdout
     assert "Raise --itl-slo-ms" in plan(f"{load} --rate 3 --itl-slo-ms 2").stdout
+
+
+def test_a_cluster_file_asks_for_no_length_that_a_pool_may_not_hold():
+    def written(prompt_blocks):
+        decode = priced("qwen3-8b")
+        prompt = decode.model_copy(update={"kv_blocks": prompt_blocks})
+        load = Workload.of_fixed_lengths(2, 10, 10, 0, 1)
+        setup, _ = Conditions(Targets(1000, 50), 400).set_up(load, decode, prompt)
+        sizing = Sizing(setup, PoolSizes(1, 1, "auto"), Record(2), False, "auto")
+        return yaml.safe_load(Report(Plan(sizing, load), 0, None, hf_overrides={"a": 1}).cluster_file())
+
+    assert written(10_000).items() >= {"max_model_len": 40960, "hf_overrides": {"a": 1}}.items()
+    assert "max_model_len" not in written(40960 // 16)
 
 
 @pytest.mark.parametrize(

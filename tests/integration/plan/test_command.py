@@ -53,7 +53,9 @@ def test_it_finds_the_smallest_pools_and_writes_their_cluster_file(run, tmp_path
 
 
 @pytest.mark.parametrize("budget", ["", "--gpus 5"])
-def test_always_splitting_is_chosen_where_it_saves_a_node(run, tmp_path, budget):
+def test_always_splitting_is_chosen_where_it_saves_a_node(run, tmp_path, monkeypatch, budget):
+    # Makes `auto` keep every prompt on the decode nodes, whose steps then miss the target.
+    monkeypatch.setattr("coordinator.routing.router._TINY_PROMPT_TOKENS", 512)
     write_profile(find_profile("h100-qwen3-30b-a3b"), tmp_path / "h100.json")
     load = f"--input-len 512 --output-len 256 --rate 10 --itl-slo-ms 10 --no-curve {budget}"
     assert "are 1 prompt node and 4 decode nodes, with --split always." in run(f"{load} -o c.yaml").stdout

@@ -200,6 +200,14 @@ def test_a_decode_node_at_its_target_takes_only_the_last_token_despite_a_queue()
     assert auto(600, gpu(1, queued=[600] * 12), decode).head_tokens == 599
 
 
+def test_a_few_long_streams_keep_a_cached_prompt_off_a_decode_node_with_a_tight_target():
+    def is_split(itl):
+        decode = gpu(3, streams=2, itl=itl, cached=15000, context_tokens=40000)
+        return auto(16000, gpu(1, cached=15000, queued=[4000]), decode).prompt is not None
+
+    assert is_split(itl=0.009) and not is_split(itl=0.05)
+
+
 @pytest.mark.parametrize("split", ["always", "never"])
 def test_a_burst_with_one_new_prefix_goes_to_the_node_that_is_computing_it(split):
     nodes = [gpu(epoch, queued=[100], local_transport="shm") for epoch in (1, 2)]

@@ -52,14 +52,15 @@ def test_it_finds_the_smallest_pools_and_writes_their_cluster_file(run, tmp_path
     assert json.loads(short.stdout)["verdict"].startswith("No size within 3 GPUs")
 
 
-@pytest.mark.parametrize("budget", ["", "--gpus 5"])
-def test_always_splitting_is_chosen_where_it_saves_a_node(run, tmp_path, monkeypatch, budget):
-    # Makes `auto` keep every prompt on the decode nodes, whose steps then miss the target.
-    monkeypatch.setattr("coordinator.routing.router._TINY_PROMPT_TOKENS", 512)
+@pytest.mark.parametrize("split", ["auto", "always"])
+def test_always_splitting_is_chosen_only_where_it_saves_a_node(run, tmp_path, monkeypatch, split):
+    if split == "always":  # `auto` then keeps every prompt on the decode nodes, whose steps miss the target
+        monkeypatch.setattr("coordinator.routing.router._TINY_PROMPT_TOKENS", 512)
     write_profile(find_profile("h100-qwen3-30b-a3b"), tmp_path / "h100.json")
-    load = f"--input-len 512 --output-len 256 --rate 10 --itl-slo-ms 10 --no-curve {budget}"
-    assert "are 1 prompt node and 4 decode nodes, with --split always." in run(f"{load} -o c.yaml").stdout
-    assert read_cluster_file(tmp_path / "c.yaml")["split"] == "always"
+    load = "--input-len 512 --output-len 256 --rate 10 --itl-slo-ms 10 --no-curve --gpus 5"
+    ending = ", with --split always." if split == "always" else "."
+    assert f"are 1 prompt node and 4 decode nodes{ending}" in run(f"{load} -o c.yaml").stdout
+    assert read_cluster_file(tmp_path / "c.yaml")["split"] == split
 
 
 def test_each_pool_may_have_its_own_profile(run, tmp_path):

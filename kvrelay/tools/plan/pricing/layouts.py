@@ -15,13 +15,14 @@ from kvrelay_common.cost_model.cache_shape import group_sizes, read_limits
 from kvrelay_common.cost_model.profile import CostProfile
 from kvrelay_common.parallel import ParallelLayout
 from kvrelay_common.settings.cluster import ClusterSettings
-from kvrelay_common.settings.sections import layout_values
+from kvrelay_common.settings.sections import EngineSection, layout_values
 from kvrelay_proto.errors import Reason, RelayError, StartupError
 from kvrelay_proto.layout import token_bytes
 from kvrelay_proto.v1.node_pb2 import KvLayout
 from node_runtime.kv_cache.groups import PoolPlan
 from node_runtime.models.registry import FusedArchitecture, resolve_architecture
 from node_runtime.models.shard import Shard
+from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_loader import LoadedModel
 from node_runtime.worker.speculation.loading import expects_mtp_head
 
@@ -89,7 +90,8 @@ class LayoutPricer:
     def profile(self, layout: ParallelLayout) -> CostProfile:
         """With the MTP head that such a node loads by default."""
         plain, settings = self._priced(layout, *self._cache), self._settings
-        if not expects_mtp_head(self._architecture, settings.replace(**layout_values(layout))):
+        engine = EngineSettings().replace(**settings.values_of(EngineSection) | layout_values(layout))
+        if not expects_mtp_head(self._architecture, engine):
             return plain
         head_bytes, caches = self._operations.mtp_head()
         if settings.kv_cache_dtype == "fp8":

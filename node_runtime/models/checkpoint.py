@@ -31,7 +31,6 @@ Index = tuple[slice, ...]
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
-_HALF_TYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
 _COPIED_ELEMENTS = 1 << 24
 _MOST_MAPPED_BYTES = 8 << 20
 # Rope's frequencies, which old releases of transformers saved. They follow from config.json.
@@ -49,9 +48,6 @@ class Checkpoint(Protocol):
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         """None if the tensor is missing, or can have any shape."""
-
-    def half_dtype(self, name: str) -> torch.dtype | None:
-        """The tensor's dtype, if it is stored in 16 bits."""
 
     def read_into(self, target: torch.Tensor, name: str, shape: tuple[int, ...], part: Index) -> None:
         """Fills `target` with a part of a tensor whose whole has `shape`."""
@@ -141,9 +137,6 @@ class SafetensorsCheckpoint:
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return tuple(self._header(name).get_shape()) if name in self._places else None
-
-    def half_dtype(self, name: str) -> torch.dtype | None:
-        return _HALF_TYPES.get(self._header(name).get_dtype()) if name in self._places else None
 
     def hashing(self) -> WeightDigests:
         return self._digests
@@ -265,9 +258,6 @@ class DummyCheckpoint:
             piece.copy_(chosen * scale if is_small else chosen)
 
     def shape(self, name: str) -> None:
-        return None
-
-    def half_dtype(self, name: str) -> None:
         return None
 
     def hashing(self) -> contextlib.AbstractContextManager[object]:

@@ -13,7 +13,8 @@ from node_runtime.models.checkpoint import read_matrix
 from node_runtime.models.quantization.base import QuantMethod
 from node_runtime.models.shard import ExpertParts, MatrixPart
 
-_WIDENED_ELEMENTS = 1 << 23  # of a tied head at a time
+# So many numbers of the embeddings are in float32 at a time: to be checked, and to be packed as a head.
+_CHECKED_ELEMENTS, _WIDENED_ELEMENTS = 1 << 20, 1 << 23
 
 
 class UnquantizedMethod(QuantMethod[Tensor]):
@@ -32,12 +33,12 @@ class UnquantizedMethod(QuantMethod[Tensor]):
         return fused
 
     def read_embeddings(self, part: MatrixPart) -> Tensor:
-        """A CPU computes in float32, but its table stays in the 16 bits in which it was saved."""
-        widens = self.device.type == "cpu" and self.dtype == torch.float32
-        dtype = (self.checkpoint.half_dtype(part.name) if widens else None) or self.dtype
-        table = torch.empty(len(part.rows), len(part.columns), dtype=dtype, device=self.device)
-        read_matrix(self.checkpoint, table, part)
-        return table
+        """A CPU computes in float32, but keeps the table in 16 bits if that changes no number."""
+        if self.device.type == "cpu" and self.dtype == torch.float32:
+            for dtype in (torch.bfloat16, torch.float16):
+                if (table := self._read_exactly(part, dtype)) is not None:
+                    return table
+        return self.read([part])
 
     def tied_head(self, table: Tensor) -> Linear:
         """Takes the result of `read_embeddings`. Only a few rows are in float32 before they are packed."""
@@ -65,6 +66,15 @@ class UnquantizedMethod(QuantMethod[Tensor]):
 
     def torch_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return lambda states: functional.linear(states, weight, bias)
+
+    def _read_exactly(self, part: MatrixPart, dtype: torch.dtype) -> Tensor | None:
+        """None if `dtype` would round a number. Quantisers often save a 16-bit table in float32."""
+        table, rows = torch.empty(len(part.rows), len(part.columns), dtype=dtype), part.rows
+        for piece in table.split(max(1, _CHECKED_ELEMENTS // table.shape[1])):
+            exact, rows = self.read([part._replace(rows=rows[: len(piece)])]), rows[len(piece) :]
+            if not torch.equal(piece.copy_(exact).float(), exact):
+                return None
+        return table
 
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)

@@ -271,14 +271,18 @@ def test_a_damaged_tensor_is_named(word, change, words, tmp_path):
         load_model(packed)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_cpu_keeps_tied_embeddings_in_their_16_bits_and_gives_the_same_logits(dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr("node_runtime.models.quantization.unquantized._WIDENED_ELEMENTS", 200 * 64)
-    runners, name = [], "model.embed_tokens.weight"
-    for stored in (dtype, torch.float32):
-        folder = shutil.copytree(tiny_model(tie_word_embeddings=True), tmp_path / str(stored))
-        tensors = load_file(folder / "model.safetensors")
-        save_file(tensors | {name: tensors[name].to(dtype).to(stored)}, folder / "model.safetensors")
-        runners.append(cpu_runner(folder, quantization="int4", dtype="float32", max_num_seqs=1))
-        assert runners[-1].model.embed_tokens.weight.dtype == stored
-    torch.testing.assert_close(*map(logits, runners), atol=1e-4, rtol=0)
+@pytest.mark.parametrize(
+    ("numbers", "stored"),
+    [(torch.bfloat16, torch.bfloat16), (torch.float16, torch.float32), (torch.float32, torch.float32)],
+)
+def test_a_cpu_keeps_tied_embeddings_in_16_bits_if_that_is_exact(numbers, stored, tmp_path, monkeypatch):
+    for size in ("_CHECKED_ELEMENTS", "_WIDENED_ELEMENTS"):
+        monkeypatch.setattr(f"node_runtime.models.quantization.unquantized.{size}", 200 * 64)
+    folder = shutil.copytree(tiny_model(tie_word_embeddings=True), tmp_path / "model")
+    tensors, name = load_file(folder / "model.safetensors"), "model.embed_tokens.weight"
+    table = tensors[name].to(numbers).to(stored)
+    table[:300] = table[:300].bfloat16()  # only a later piece tells
+    save_file(tensors | {name: table}, folder / "model.safetensors")
+    runner = cpu_runner(folder, max_num_seqs=1)
+    assert runner.model.embed_tokens.weight.dtype == numbers
+    assert_logits_match(folder, generate(runner, [Request(random_prompt(9), 2)]))

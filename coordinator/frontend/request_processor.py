@@ -117,10 +117,6 @@ class RequestProcessor:
     def live_requests(self) -> int:
         return len(self._live)
 
-    def live(self) -> list[OutputStream]:
-        """Of every API key."""
-        return list(self._live.values())
-
     async def cancel_own(self, request_id: str) -> bool:
         """Cancels the caller's request with this id, whichever front end has it."""
         return await self._directory.cancel_own(caller.get(), request_id)

@@ -40,7 +40,7 @@ def test_a_silent_stream_is_pinged(server, monkeypatch, path, said):
     ping, body = (b"event: response.in_progress" if path == RESPONSES else b"event: ping"), b""
     while body.count(ping) < 4:
         body += reply.readline()
-    (live,) = server.processor.live()
+    (live,) = server.processor._live.values()
     live._loop.call_soon_threadsafe(live.cancel)
     assert read_stream(path, body + reply.read())["error"]["reason"] == "REQUEST_CANCELLED"
 

@@ -206,7 +206,7 @@ async def test_each_key_has_its_own_request_ids(processor, runner):
         with contextlib.closing(await processor.start(request)) as bobs:
             assert (await service.cancel(cancel)).cancelled
             assert isinstance(bobs.error, RelayError) and anns.error is None
-            assert processor.live() == [anns, bobs]
+            assert [*processor._live.values()] == [anns, bobs]
 
 
 def test_every_served_name_works():

@@ -184,7 +184,7 @@ class _Fleet:
             "api_servers": self._api_servers,
             "nodes": [psutil.Process(each.pid) for each in self._hosts],
             "clients": [*map(psutil.Process, client_pids)],
-        }
+        } | {f"api_server_{place}": [each] for place, each in enumerate(self._api_servers)}
 
         def read() -> dict[str, float]:
             times = {kind: sum(sum(each.cpu_times()[:2]) for each in group) for kind, group in kinds.items()}

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from starlette.types import ASGIApp
@@ -30,7 +30,7 @@ from coordinator.cluster.registry import Fingerprints, NodeRegistry
 from coordinator.cluster.scaling import Scaler
 from coordinator.dashboard.routes import dashboard_routes
 from coordinator.dispatch.dispatcher import Dispatcher
-from coordinator.frontend.grpc import INFERENCE, InferenceService
+from coordinator.frontend.grpc import INFERENCE, WEIGHTS_DIGEST, InferenceService
 from coordinator.frontend.http.app import create_app, guard
 from coordinator.frontend.listeners import HeldPorts
 from coordinator.frontend.request_processor import RequestProcessor
@@ -72,6 +72,7 @@ class Coordinator:
             Fingerprints(config_fingerprint(folder), tokenizer_fingerprint(folder)), settings.itl_slo_ms
         )
         self.adapters = AdapterCatalog(self.registry, self.snapshots, settings)
+        self.registry.on_weights_digest = lambda digest: self.snapshots.set(WEIGHTS_DIGEST, digest)
         self._ports = Ports(self._access, ports, has_api_servers=launcher is not None)
         http_port, grpc_port = self._ports.http_socket.getsockname()[1], self._ports.grpc_port
         self._records = contextlib.ExitStack()
@@ -198,6 +199,14 @@ class Coordinator:
         )
         app.include_router(dashboard_routes(self.monitor))
         return app
+
+    def keep_weights(self, digest: str, on_first: Callable[[str], object]) -> None:
+        """Gives it its predecessor's digest. If there is none, `on_first` is told the first node's."""
+        if digest:
+            self.registry.weights_digest = digest
+            self.snapshots.set(WEIGHTS_DIGEST, digest)
+        else:
+            self.snapshots.subscribe(WEIGHTS_DIGEST, on_first)
 
     async def reconfigure(self, settings: ClusterSettings) -> None:
         """Takes the keys, teams and limits of these settings, or raises StartupError and changes nothing."""

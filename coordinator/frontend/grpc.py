@@ -11,9 +11,12 @@ from coordinator.frontend.output_stream import OutputStream
 from coordinator.frontend.prompts import only_source
 from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.frontend.write_limiter import WriteLimiter
+from coordinator.snapshots import Topic
+from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import inference_pb2
 
 INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
+WEIGHTS_DIGEST = Topic[str]("weights digest")
 # grpc.aio carries about 8,000 messages a second, in a Python client as well as here.
 _WRITES_PER_SECOND = 7000
 
@@ -28,6 +31,7 @@ class InferenceService:
         request: inference_pb2.GenerateRequest,
         send: Callable[[inference_pb2.GenerateReply], Awaitable[None]],
     ) -> None:
+        self._check_same_weights(request.resume)
         with contextlib.closing(await self._processor.start(request, is_streamed=True)) as stream:
             (prompt,) = stream.prompts
             is_first = True
@@ -40,6 +44,7 @@ class InferenceService:
                         reply.request_id = stream.request_id
                         if not request.HasField("resume"):
                             _add_opening(reply, stream, request.return_prompt_token_ids)
+                            reply.resume.weights_digest = self._processor.snapshots.get(WEIGHTS_DIGEST) or ""
                     if delta.finish_reason and delta is deltas[-1] and stream.finished:
                         reply.usage.CopyFrom(stream.usage())
                         reply.route.CopyFrom(prompt.route)
@@ -79,6 +84,14 @@ class InferenceService:
 
     async def get_model(self, request: inference_pb2.GetModelRequest) -> inference_pb2.ModelInfo:
         return self._processor.model_info()
+
+    def _check_same_weights(self, resume: inference_pb2.Resume) -> None:
+        ours = self._processor.snapshots.get(WEIGHTS_DIGEST)
+        if ours and resume.weights_digest not in ("", ours):
+            message = (
+                "the stream began on another version of the model. Send the request again from its start."
+            )
+            raise RelayError(Reason.INCOMPATIBLE, message, "resume.weights_digest")
 
 
 def _add_opening(reply: inference_pb2.GenerateReply, stream: OutputStream, with_prompt_ids: bool) -> None:

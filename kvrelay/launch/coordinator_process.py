@@ -53,9 +53,9 @@ class _CoordinatorProcess:
     async def run(self) -> None:
         parent, coordinator, loop = self._parent, self._coordinator, asyncio.get_running_loop()
         # The version outlives this process: after a restart, a node with other weights is still refused.
-        coordinator.registry.weights_digest = self._orders["weights_digest"]
-        coordinator.registry.on_weights_digest = lambda digest: self._spawn(
-            self._calls.call("note_weights_digest", digest)
+        coordinator.keep_weights(
+            self._orders["weights_digest"],
+            lambda digest: self._spawn(self._calls.call("note_weights_digest", digest)),
         )
         nodes = RemoteNodes(self._calls, coordinator.registry)
         parent.when_gone(

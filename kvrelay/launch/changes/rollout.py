@@ -134,6 +134,8 @@ class Rollout:
     async def _promote(self, hosts: Mapping[str, CoordinatorHost]) -> None:
         self._check_cancelled()
         for name, host in hosts.items():
+            # Keys may have been replaced through the old one's API while it stood by.
+            await host.call_successor("reconfigure", self._goal.full_values)
             await host.promote()
             self._history.serving[name] = self._goal.number
             self._history.versions[self._goal.version].adapters = self._goal.adapters

@@ -40,20 +40,22 @@ class GenerateRequest(_message.Message):
     def __init__(self, prompt: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., request_id: _Optional[str] = ..., model: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., prefix_id: _Optional[int] = ..., add_special_tokens: bool = ..., return_prompt_token_ids: bool = ..., truncate_prompt_tokens: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., fit_max_tokens: bool = ...) -> None: ...
 
 class Resume(_message.Message):
-    __slots__ = ("seed", "max_tokens", "prompt_tokens", "cached_tokens", "answers", "adapter_digest")
+    __slots__ = ("seed", "max_tokens", "prompt_tokens", "cached_tokens", "answers", "adapter_digest", "weights_digest")
     SEED_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     seed: int
     max_tokens: int
     prompt_tokens: int
     cached_tokens: int
     answers: _containers.RepeatedCompositeFieldContainer[ReceivedAnswer]
     adapter_digest: str
-    def __init__(self, seed: _Optional[int] = ..., max_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., answers: _Optional[_Iterable[_Union[ReceivedAnswer, _Mapping]]] = ..., adapter_digest: _Optional[str] = ...) -> None: ...
+    weights_digest: str
+    def __init__(self, seed: _Optional[int] = ..., max_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., answers: _Optional[_Iterable[_Union[ReceivedAnswer, _Mapping]]] = ..., adapter_digest: _Optional[str] = ..., weights_digest: _Optional[str] = ...) -> None: ...
 
 class ReceivedAnswer(_message.Message):
     __slots__ = ("index", "token_ids", "finished")

@@ -120,3 +120,13 @@ async def test_a_bad_resume_is_refused_and_harms_no_node(lab):
     assert (await lab.greedy(prompt, 4)).route.attempts == 1
     for node in nodes:
         await node.idle()
+
+
+async def test_a_stream_is_not_resumed_on_other_weights(lab):
+    await lab.pair()
+    request = greedy_request(random_prompt(20, "versions"), 6)
+    (first, *_) = await replies_to(lab, request)
+    assert first.resume.weights_digest == lab.coordinator.registry.weights_digest != ""
+    first.resume.weights_digest = "of the version before"
+    with refused(Reason.INCOMPATIBLE, "another version"):
+        await replies_to(lab, resumed(request, [first]))

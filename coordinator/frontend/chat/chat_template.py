@@ -10,6 +10,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from jinja2 import Environment
+from jinja2.runtime import LoopContext
+
 from coordinator import limits
 from coordinator.bad_input import bad_request, check_count, quoted
 from coordinator.frontend.chat.conversation import alternating, fit, probe_support
@@ -33,6 +36,8 @@ log = logging.getLogger(__name__)
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _JINJA_CODE = re.compile(r"\{[{%].*?[}%]\}", re.DOTALL)
+_LOOP_COUNTS = frozenset({"first", "last", "index", "index0", "length"})
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class ChatTemplate:
@@ -137,6 +142,7 @@ class ChatTemplate:
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         template = _compile_jinja_template(self._tokenizer.get_chat_template(None, variables["tools"]))
+        _speed_up_attributes(template.environment)
         return template.render({"documents": None, **self._special_tokens, **variables, "messages": messages})
 
     def _render_fitted(self, messages: list[Message], declared: list[Any], /, **options: Any) -> str:
@@ -277,3 +283,19 @@ def _read_object(source: str, field: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise bad_request(f"{field} must be a JSON object.", field)
     return content
+
+
+def _speed_up_attributes(environment: Environment) -> None:
+    """The sandbox's checks of `message.role` and `loop.first`, which always pass, are most of a render."""
+    if "getattr" in vars(environment):
+        return
+    checked = environment.getattr
+
+    def get(owner: Any, name: str) -> Any:
+        if type(owner) is dict and name not in _DICT_ATTRIBUTES and name in owner:
+            return owner[name]
+        if type(owner) is LoopContext and name in _LOOP_COUNTS:
+            return getattr(owner, name)
+        return checked(owner, name)
+
+    vars(environment)["getattr"] = get

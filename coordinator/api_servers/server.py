@@ -36,7 +36,7 @@ from kvrelay_proto.v1 import node_pb2
 class Assignment(NamedTuple):
     folder: Path
     settings: ClusterSettings
-    index: int
+    place: int  # among the servers
     # Of its requests and jobs. No other front end uses these numbers.
     first_number: int
     # Inherited, with these numbers.
@@ -112,7 +112,7 @@ class ApiServer:
 
     async def on_load(self, assignment: Assignment) -> None:
         self._assignment, settings = assignment, assignment.settings
-        Tally.shared = TallyTable(assignment.tally_descriptor), assignment.index
+        Tally.shared = TallyTable(assignment.tally_descriptor), assignment.place
         self._stack.enter_context(exporting_traces("", settings.otlp_traces_endpoint))
         self._access = Access(settings)
         self._snapshots.subscribe(ACCESS, self._access.replace)

@@ -136,7 +136,7 @@ class ApiServers:
                 )
 
     def _spawn(self, index: int) -> _Server:
-        assignment = self._assignment._replace(index=index, first_number=next(self._lives) * _NUMBERS_IN_LIFE)
+        assignment = self._assignment._replace(place=index, first_number=next(self._lives) * _NUMBERS_IN_LIFE)
         ours, theirs = socket.socketpair()
         with theirs:
             descriptors = theirs.fileno(), assignment.http_descriptor, assignment.tally_descriptor
@@ -212,7 +212,7 @@ class _Server:
         self, servers: ApiServers, process: Process, connection: socket.socket, assignment: Assignment
     ) -> None:
         self.process = process
-        self.index = assignment.index
+        self.index = assignment.place
         self.is_listening = False
         self.silent_seconds = 0.0
         self.link = Link(self)

@@ -165,7 +165,7 @@ class AdapterCatalog:
             return PeftFolder(find_adapter(path, self._settings.download_dir))
         return PeftFolder(Path(path).absolute(), list(map(Path, self.allowed_dirs)))
 
-    def _check_fit(self, image: AdapterImage, clients: list[NodeClient]) -> None:
+    def _check_fit(self, image: AdapterImage, clients: Sequence[NodeClient]) -> None:
         reason: str | None = "needs a node that was started with --enable-lora, and there is none."
         for client in clients:
             if client.info.HasField("lora") and not (reason := misfit(image.modules, client.info.lora)):

@@ -38,7 +38,7 @@ class RequestHandler(Protocol):
 
     number: int
     # While it is set, it takes the place of `on_token` for tokens that do not end their choice.
-    commit: Callable[[int, int, int, node_pb2.Finish, common_pb2.TokenLogprob | None], None] | None
+    commit: Callable[..., None] | None
 
     @property
     def is_queued(self) -> bool:

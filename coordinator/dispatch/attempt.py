@@ -49,6 +49,8 @@ class AttemptListener(Protocol):
 
 
 class Attempt:
+    commit: Callable[..., None] | None
+
     def __init__(
         self,
         request: RequestState,

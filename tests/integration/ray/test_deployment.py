@@ -378,6 +378,7 @@ def test_a_start_that_lacks_resources_stays_pending_and_goes_with_its_command(si
 def test_made_secrets_and_the_weights_digest_outlive_the_coordinator_and_every_node(site, tmp_path):
     folder = shutil.copytree(tiny_model(), tmp_path / "model")
     flags = ("--deployment", "weights", "--coordinators", 1, "--prompt-nodes", 0, "--decode-nodes", 1)
+    flags += ("--api-server-count", 2)
     with pytest.MonkeyPatch.context() as patch:
         patch.delitem(site.environment, "KVRELAY_CLUSTER_TOKEN")
         output = site.run(

@@ -159,7 +159,11 @@ class _Fleet:
         # The nodes are stopped last, so that the coordinator does not unlink every pair on its way out.
         with contextlib.ExitStack() as stack:
             async with harness.cluster(nodes=False) as running:
-                orders = {"folder": str(folder), "coordinator": running.cluster.grpc_address, "keys": []}
+                orders: dict[str, object] = {
+                    "folder": str(folder),
+                    "coordinator": running.cluster.grpc_address,
+                    "keys": [],
+                }
                 orders |= {"script": script.token_ids, "rate": rate, "token": running.cluster.cluster_token}
                 hosts = []
                 for index in range(processes):

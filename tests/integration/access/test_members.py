@@ -12,6 +12,7 @@ from kvrelay_common.rpc import open_channel
 from kvrelay_common.tls import MEMBER_NAME, Identity
 from kvrelay_proto.errors import Reason, StartupError
 from kvrelay_proto.v1 import (
+    admin_pb2,
     inference_pb2_grpc,
     node_pb2,
     node_pb2_grpc,
@@ -141,3 +142,17 @@ async def test_clients_may_be_shown_a_certificate_of_another_ca(lab, certs, othe
     async with client_channel(lab, ca_file) as channel:
         result = await inference_pb2_grpc.InferenceStub(channel).GenerateUnary(greedy_request([5, 6], 3))
     assert len(result.choices[0].token_ids) == 3
+
+
+async def test_members_with_either_token_work_together_while_both_are_accepted(lab):
+    old = {"cluster_token": TOKEN, "extra_cluster_tokens": "the next token"}
+    new = {"cluster_token": "the next token", "extra_cluster_tokens": TOKEN}
+    await lab.start_coordinator(admin_key="new key", extra_admin_keys="old key", **new)
+    await lab.node("prompt", **new)
+    await lab.node("decode", **old)
+    assert (await lab.greedy(random_prompt(40, "rotation"), 2)).route.kv_bytes
+    request = admin_pb2.GetStatusRequest()
+    for key in ("old key", "new key"):
+        assert (await lab.admin.GetStatus(request, metadata=[("authorization", f"Bearer {key}")])).serving
+    with refused(Reason.UNAUTHENTICATED):
+        await lab.admin.GetStatus(request, metadata=[("authorization", f"Bearer {TOKEN}")])

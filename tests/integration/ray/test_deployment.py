@@ -317,7 +317,8 @@ def test_a_new_model_is_applied_with_no_spare_place_though_the_supervisor_restar
         for each in (tiny_model(), model)
     )
     changed = site.ray.home / "changed.yaml"
-    changed.write_text(CLUSTER_FILE.replace(MODEL, str(model)).replace("prompt_nodes: 1", "prompt_nodes: 0"))
+    text = CLUSTER_FILE.replace(MODEL, str(model)).replace("prompt_nodes: 1", "prompt_nodes: 0")
+    changed.write_text(f"{text}autoscale: false\n")  # or it might add a prompt node afterwards
     flags = ("apply", "--config", changed, "--url", second.url)
     with SteadyLoad(first, PROMPT, 8) as load, site.start(*flags) as command:
         shown = "".join(itertools.takewhile(lambda line: "Starting decode-" not in line, command.stdout))

@@ -283,14 +283,14 @@ async def check_the_default(lab, **settings):
         assert "dfg" * 29 in result.choices[0].text and result.route.accepted_tokens > 50
 
 
-@pytest.mark.parametrize("layouts", [("t1", "d2 experts"), ("t2", "p2")], ids=str)
-async def test_parallel_layouts(lab, layouts):
-    _, decode = await pair_in(lab, "qwen3.5-moe", layouts, speculative_config=SUFFIX)
-    for _ in range(2):
-        results = await asyncio.gather(*(lab.greedy(PROMPT, 24, logprobs=1) for _ in range(3)))
-    results += [
-        await lab.greedy(PROMPT, 40, logprobs=1) for _ in range(2)
-    ]  # only a lone stream drafts in stages with states
-    for result in results:
-        assert_right(lab.folder, PROMPT, result, len(result.choices[0].token_ids))
+@pytest.mark.parametrize(
+    ("name", "layouts"),
+    [("qwen3.5-moe", ("t1", "d2 experts")), ("qwen3.5-moe", ("t1", "p2")), ("mistral", ("t1", "p2 t2"))],
+    ids=str,
+)
+async def test_parallel_layouts(lab, name, layouts):
+    _, decode = await pair_in(lab, name, layouts, speculative_config=SUFFIX)
+    for streams in (3, 3, 1):  # stages with states draft only for a lone stream
+        for result in await asyncio.gather(*(lab.greedy(PROMPT, 40, logprobs=1) for _ in range(streams))):
+            assert_right(lab.folder, PROMPT, result, 40)
     assert sum(each.load.accepted_tokens for each in decode.replicas) > 20

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import random
 import secrets
 import time
@@ -37,7 +38,7 @@ class Load:
     output: int
 
 
-CPU_LOAD = Load(slots=16, prompt=32, output=64)
+CPU_LOAD = Load(slots=16, prompt=32, output=256)
 GPU_LOAD = Load(slots=256, prompt=128, output=512)
 
 
@@ -71,7 +72,7 @@ async def _beside_a_flood(
     harness: Harness, small: GrpcClient, large: GrpcClient, load: Load, seconds: float
 ) -> Figure:
     harness.announce("the large team's capacity")
-    async with background_tasks([_saturate(large, load, load.prompt, load.output)]):
+    async with _beside([_saturate(large, load, load.prompt, load.output)]):
         tokens, elapsed = await _tokens_under_load(large, ["large"], load, seconds)
     capacity = tokens["large"] / elapsed / (load.prompt + load.output)
     await small.idle_nodes()
@@ -80,13 +81,12 @@ async def _beside_a_flood(
     idle = await _one_at_a_time(small, load, seconds)
 
     harness.announce("the small team beside a flood")
-    async with background_tasks([open_loop(_flood(large, load, _OVERLOAD * capacity), large.send)]) as tasks:
+    send = functools.partial(large.send, may_be_cached=True)
+    async with _beside([open_loop(_flood(large, load, _OVERLOAD * capacity), send)]) as tasks:
         while not tasks[0].done() and (await small.status()).requests < _USERS_PER_SLOT * load.slots:
             await asyncio.sleep(0.1)
         flooded = await _one_at_a_time(small, load, seconds)
         queue = (await small.status()).requests
-        if tasks[0].done():
-            raise BenchError(f"the flood stopped: {tasks[0].exception()}")
 
     alone, beside = (percentiles_ms([each.first_token_seconds for each in run]) for run in (idle, flooded))
     # Nothing displaces the small team's streams, so their later gaps are the node's steps.
@@ -100,6 +100,10 @@ async def _beside_a_flood(
         details={
             "idle_ms": alone,
             "flooded_ms": beside,
+            # Without the way to the dispatcher, which a flood slows if the front end is short of cores.
+            "from_the_dispatcher_ms": percentiles_ms(
+                [(each.route.queue_ms + each.route.prefill_ms) / 1000 for each in flooded]
+            ),
             "step_ms": steps,
             "twice_idle_plus_step_ms": bound,
             "requests": {"idle": len(idle), "flooded": len(flooded)},
@@ -117,7 +121,7 @@ async def _shares(heavy: GrpcClient, light: GrpcClient, load: Load, seconds: flo
         _saturate(heavy, load, load.prompt, load.output),
         _saturate(light, load, 2 * load.prompt, load.output // 2),
     ]
-    async with background_tasks(work):
+    async with _beside(work):
         tokens, elapsed = await _tokens_under_load(heavy, ["heavy", "light"], load, seconds)
     all_weights, all_tokens = sum(_WEIGHTS[name] for name in tokens), sum(tokens.values())
     shares = {name: count / all_tokens for name, count in tokens.items()}
@@ -132,8 +136,20 @@ async def _shares(heavy: GrpcClient, light: GrpcClient, load: Load, seconds: flo
     )
 
 
+@contextlib.asynccontextmanager
+async def _beside(loads: list[Coroutine[Any, Any, Any]]) -> AsyncIterator[list[asyncio.Task[Any]]]:
+    """Runs endless loads beside the block, whose measurement is void if one of them stops."""
+    async with background_tasks(loads) as tasks:
+        yield tasks
+        if stopped := [task for task in tasks if task.done()]:
+            raise BenchError(f"a team's load stopped: {stopped[0].exception()}")
+
+
 def _saturate(client: GrpcClient, load: Load, prompt: int, output: int) -> Coroutine[Any, Any, list[Timing]]:
-    return client.send_until(asyncio.Event(), _USERS_PER_SLOT * load.slots, prompt, output)
+    """A request that was displaced finds its own blocks in the cache."""
+    return client.send_until(
+        asyncio.Event(), _USERS_PER_SLOT * load.slots, prompt, output, may_be_cached=True
+    )
 
 
 async def _tokens_under_load(
@@ -172,7 +188,9 @@ async def _one_at_a_time(client: GrpcClient, load: Load, seconds: float) -> list
     rng, deadline = random.Random(0), time.perf_counter() + seconds
     timings: list[Timing] = []
     while not timings or time.perf_counter() < deadline:
-        timings.append(timing := await client.send(client.request(load.prompt, _SMALL_OUTPUT)))
+        timings.append(
+            timing := await client.send(client.request(load.prompt, _SMALL_OUTPUT), may_be_cached=True)
+        )
         require_success([timing])
         await asyncio.sleep(rng.uniform(0, timing.arrivals[-1] - timing.arrivals[0]))
     return timings

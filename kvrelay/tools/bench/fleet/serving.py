@@ -28,6 +28,8 @@ from kvrelay_common.settings.cluster import read_settings
 from node_runtime.hardware.host_limits import usable_cores
 
 _STREAMS_ON_NODE = 256
+# In place of the model's, which may be missing.
+_CHAT_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 # In the dispatcher suite.
 _USERS_FOR_NODE = 4
 _PROMPT_TOKENS = 128
@@ -151,6 +153,7 @@ class _Fleet:
         given = harness.settings.model_dump(
             include={"model", "revision", "load_format", "split"}, exclude_unset=True
         )
+        given["chat_template"] = _CHAT_TEMPLATE
         count = max(2, api_server_count(harness.settings))
         harness = replace(harness, settings=read_settings(**given, api_server_count=count, log_level="error"))
         folder = harness.model_folder()

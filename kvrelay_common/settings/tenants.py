@@ -128,14 +128,20 @@ def _tenants(value: Any) -> Any:
 def _tidied(value: Any) -> Any:
     """A setting may have dashes or capitals, as in a cluster file, and an empty one has its default."""
 
-    def settings(table: Any) -> Any:
+    def settings(table: Any, section: type[Section]) -> Any:
         if not isinstance(table, dict):
             return {} if table is None else table
-        return {str(key).lower().replace("-", "_"): each for key, each in table.items() if each is not None}
+        named = {str(key).lower().replace("-", "_"): each for key, each in table.items()}
+        if len(named) < len(table):
+            raise ValueError("A setting is given twice, in two spellings. Remove one")
+        # An unknown name stays, and is refused. YAML finds an empty one in `{weight:2}` and `{a: 1,000}`.
+        return {
+            name: each for name, each in named.items() if each is not None or name not in section.model_fields
+        }
 
-    top = settings(value)
+    top = settings(value, Tenants)
     if isinstance(top, dict) and isinstance(top.get("teams"), dict):
-        top["teams"] = {name: settings(team) for name, team in top["teams"].items()}
+        top["teams"] = {name: settings(team, Team) for name, team in top["teams"].items()}
     return top
 
 
@@ -157,6 +163,11 @@ def _explain(problem: ErrorDetails) -> str:
         return f"{_NAME_RULE}. Rename {place[1][:70]!r}"
     if len(place) == 2:
         return f"The team {place[1]} must hold keys and values, as in {{weight: 2}}"
+    if problem["type"] == "extra_forbidden" and re.search(r"^\d|:", place[2]):
+        return (
+            f"The team {place[1]} has a value without a name. Put a space after each colon, "
+            "no comma in a number, and several keys in brackets"
+        )
     if problem["type"] == "extra_forbidden":
         nearest = difflib.get_close_matches(place[2], Team.model_fields, n=1, cutoff=0)[0]
         return f"The team {place[1]} has no setting {place[2][:24]!r}. The nearest is {nearest!r}"

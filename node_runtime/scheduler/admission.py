@@ -141,10 +141,22 @@ class WaitingQueue:
             blocks += kv_cache.blocks_freed_by((each.kv for each in without), kept=hit)
         return hit if sequence.blocks_wanted <= blocks else None
 
-    def first_ready(self) -> Sequence | None:
-        """The first that does not wait for its grammar or its adapter."""
-        awaits_adapter = self._batch.awaits_adapter
-        return next((each for each in self.sequences if not (each.awaits_mask or awaits_adapter(each))), None)
+    def claimants(self, promised: int) -> Iterator[Sequence]:
+        """Those that may displace others: the head, and if that has no room, the first of a team with none.
+
+        A head whose team has its share waits for streams to end, and must not make a small team wait too.
+        """
+        if not (head := next(filter(self._is_ready, self.sequences), None)):
+            return
+        yield head
+        if self._shares.is_shared:
+            unserved = (each for each in self.sequences if each.slots_wanted and not each.account.slots)
+            others = (each for each in unserved if each.team != head.team and each.priority == head.priority)
+            if (other := next(filter(self._is_ready, others), None)) and not self.fit(head, promised):
+                yield other
+
+    def _is_ready(self, sequence: Sequence) -> bool:
+        return not (sequence.awaits_mask or self._batch.awaits_adapter(sequence))
 
     def passers_of(self, first: Sequence) -> list[Sequence]:
         return [sequence for sequence, passed in self.overtakers.items() if passed == first.arrival]

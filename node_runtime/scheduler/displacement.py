@@ -1,4 +1,4 @@
-"""Chooses the sequences that give up their room, when the first in the queue has more right to it."""
+"""Chooses the sequences that give up their room, when a queued one has more right to it."""
 
 from __future__ import annotations
 
@@ -6,31 +6,52 @@ import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
+from typing import NamedTuple
 
 from node_runtime.kv_cache.manager import KVCacheManager
-from node_runtime.scheduler.admission import by_standing
+from node_runtime.scheduler.admission import WaitingQueue, by_standing
 from node_runtime.scheduler.sequence import Account, Purpose, Sequence, State
 
 # The least urgent goes first, then the team that is furthest ahead, and then the newest, which loses least.
 preemption_order = attrgetter("priority", "account.rank", "arrival")
 
 
-def choose_victims(
-    first: Sequence,
+class Claim(NamedTuple):
+    sequence: Sequence
+    victims: list[Sequence]
+    passed: Sequence | None  # the queue's head, if that is another
+
+
+def next_claim(
+    queue: WaitingQueue,
     active: list[Sequence],
     kv_cache: KVCacheManager,
     slots: int,
-    fits_without: Callable[[list[Sequence]], bool],
-) -> list[Sequence]:
-    """The fewest that must leave. None do if `first` fits anyway, or would not fit even then."""
-    own = first.standing
-    if not first.slots_wanted or max(map(by_standing, active), default=own) <= own or fits_without([]):
-        return []
-    willing = list(_displaceable(first, active, kv_cache, slots))
-    if not (willing and fits_without(willing)):
-        return []
-    count = bisect.bisect_left(range(len(willing)), True, 1, key=lambda n: fits_without(willing[:n]))
-    return willing[:count]
+    promised_blocks: Callable[[], int],
+) -> Claim | None:
+    """A queued sequence that does not fit, with the fewest that must leave for it and may."""
+
+    def fits(sequence: Sequence, without: list[Sequence]) -> bool:
+        return queue.fit(sequence, promised_blocks(), without) is not None
+
+    def victims_of(first: Sequence) -> list[Sequence]:
+        if not first.slots_wanted or fits(first, []):
+            return []
+        willing = list(_displaceable(first, active, kv_cache, slots))
+        if not (willing and fits(first, willing)):
+            return []
+        count = bisect.bisect_left(range(len(willing)), True, 1, key=lambda n: fits(first, willing[:n]))
+        return willing[:count]
+
+    # Later sequences stand no better, so one team at one priority never gets past this.
+    if not (active and queue.sequences) or max(map(by_standing, active)) <= queue.sequences[0].standing:
+        return None
+    head = None
+    for sequence in queue.claimants(promised_blocks()):
+        if victims := victims_of(sequence):
+            return Claim(sequence, victims, head)
+        head = sequence
+    return None
 
 
 def _displaceable(

@@ -26,7 +26,7 @@ from node_runtime.scheduler.chunking import (
     mixed_prefill_budget,
     prompt_backlog,
 )
-from node_runtime.scheduler.displacement import choose_victims, preemption_order
+from node_runtime.scheduler.displacement import Claim, next_claim, preemption_order
 from node_runtime.scheduler.output import Drafts, ModelRunnerOutput
 from node_runtime.scheduler.policy import SchedulingPolicy
 from node_runtime.scheduler.results import SchedulerStats, StepResults
@@ -235,8 +235,8 @@ class Scheduler:
             self.shares.advance(self.running)
             self.queue.reorder()
         gaps = self._make_room()
-        if gaps is not None and self.queue.sequences and (victims := self._victims()):
-            gaps = self._make_room() if self._displace(victims) else None
+        if gaps is not None and self.queue.sequences and (claim := self._next_claim()):
+            gaps = self._make_room() if self._displace(claim) else None
         if gaps is None:
             return None
         # A prefill whose first token is being sampled is a stream already.
@@ -327,23 +327,15 @@ class Scheduler:
         self.must_wait_for_mask(first)
         return True
 
-    def _victims(self) -> list[Sequence]:
-        """Those with less right to the room that the queue's head lacks."""
-        if not (first := self.queue.first_ready()):
-            return []
-        active, fit = [*self.running, *self.staging], self.queue.fit
-        return choose_victims(
-            first,
-            active,
-            self.kv_cache,
-            self._num_slots,
-            lambda leaving: fit(first, self._promised_blocks(), leaving) is not None,
-        )
+    def _next_claim(self) -> Claim | None:
+        active = [*self.running, *self.staging]
+        return next_claim(self.queue, active, self.kv_cache, self._num_slots, self._promised_blocks)
 
-    def _displace(self, victims: list[Sequence]) -> bool:
-        """Admits the queue's heads in place of their victims. False if a step must end first."""
+    def _displace(self, claim: Claim | None) -> bool:
+        """Admits queued sequences in place of their victims. False if a step must end first."""
         tokens = self._step_tokens  # there is no hurry to make room for more than one step can compute
-        while victims and (first := self.queue.first_ready()):
+        while claim:
+            first, victims, passed = claim
             if self.in_flight and not all(each.is_staging for each in victims):
                 return False
             for victim in victims:
@@ -355,10 +347,12 @@ class Scheduler:
             hit = self.queue.fit(first, self._promised_blocks())
             if not (hit and self._tiers.has_room_for(first, hit)):
                 break
+            if passed:
+                self.queue.overtakers[first] = passed.arrival
             self._place(first, hit)
             self.queue.reorder()
             tokens -= 0 if first.is_staging else first.gap
-            victims = self._victims() if tokens > 0 else []
+            claim = self._next_claim() if tokens > 0 else None
         return True
 
     def _choose_chunks(self, decoding: Chunks, prefilling: list[Sequence]) -> Chunks:

@@ -97,6 +97,7 @@ class Sequence:
     kv: SequenceKV = field(default_factory=SequenceKV)
     state: State = State.WAITING
     arrival: int = 0
+    given_length: int = 0  # the tokens that it came with, those of a resumed stream included
     tokens_before: int = 0  # uncached prompt tokens that had come to the node before it
     queued_tokens: int = 0  # its own uncached tokens, when it was queued
     blocks_wanted: int = 0  # while it waits, the available blocks that it would take, as last counted
@@ -119,6 +120,7 @@ class Sequence:
     displaced: bool = False  # staging whose room went to another
 
     def __post_init__(self) -> None:
+        self.given_length = len(self.tokens)
         if self.sampling is not None:  # a set is much quicker to search than the message's list
             self.stop_token_ids = frozenset(self.sampling.stop_token_ids)
 

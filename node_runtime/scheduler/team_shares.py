@@ -50,9 +50,9 @@ class TeamShares:
             sequence.account.lead += tokens / sequence.account.weight
 
     def charge_step(self, batch: ScheduledBatch, outcome: StepOutcome) -> None:
-        """A stream does not pay for being computed again."""
+        """A stream does not pay for being computed again after a preemption."""
         for sequence, start, count in zip(batch.rows, batch.plan.starts, batch.plan.counts, strict=True):
-            if start < sequence.prompt_length and sequence.generated <= 1:
+            if start < sequence.given_length and len(sequence.tokens) <= sequence.given_length + 1:
                 sequence.account.lead += count / sequence.account.weight
         for token in outcome.tokens:
             account = token.sequence.account

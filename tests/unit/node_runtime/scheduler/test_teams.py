@@ -99,6 +99,24 @@ def test_a_small_team_waits_only_for_the_steps_in_flight(node, depth):
         assert steps_to_first_token(rig, small, [flood]) <= depth
 
 
+def test_a_small_team_does_not_wait_behind_one_whose_next_request_has_no_room():
+    rig, rng = Rig(blocks=490, slots=8, step_tokens=512), random.Random(0)
+    teams = [Users(rig, "long", 1, 2, 1000, 400), Users(rig, "large", 1, 20, 4, 100)]
+    for _ in range(5):
+        serve(rig, teams, 70)
+        small = of_team(sequence_for(rng.choices(range(VOCAB), k=250), 3), "small")
+        assert steps_to_first_token(rig, small, teams) <= 3
+
+
+def test_a_team_pays_for_the_tokens_that_a_resumed_stream_brings():
+    rig = Rig(slots=2, step_tokens=64)
+    resumed = rig.add(of_team(sequence_for([1], 60, begun=[2] * 40), "a"))
+    rig.add(of_team(sequence_for([3], 9), "b"))
+    while resumed.generated == 40:
+        rig.step()
+    assert resumed.account.lead >= 40
+
+
 def test_a_small_teams_prompt_has_its_step_to_itself_but_never_twice_in_a_row():
     rig = Rig(blocks=512, slots=8, step_tokens=64, policy=PromptPolicy())
     flood = Users(rig, "large", 1, 6, 100, 1, Purpose.PREFILL)

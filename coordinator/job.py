@@ -52,6 +52,11 @@ class Job(NamedTuple):
     # Only for a resumed stream: the choices that go on, each with the tokens that the client has.
     resumed: Mapping[int, Sequence[int]]
 
+    @property
+    def given_tokens(self) -> int:
+        """What its team pays for as a prompt. The tokens of a resumed stream are computed just the same."""
+        return len(self.prompt.token_ids) + sum(map(len, self.resumed.values()))
+
 
 class AbortJob(NamedTuple):
     """Frees all that the job holds. No JobEnd follows. It does no harm if the job has ended."""

@@ -80,16 +80,16 @@ class TeamLimits:
         self._places[origin.number] = _Places(priority)
         self._count(origin, prompts)
 
-    def start_job(self, job: Job) -> None:
-        """Charges its prompt, and marks it for the nodes."""
+    def mark(self, job: Job) -> None:
+        """Gives it the team, weight and priority that nodes go by. A removed team's job keeps its weight."""
         if team := self.teams.get(job.origin.team):
             job.prompt.priority = max(job.prompt.priority, team.best_priority)
-            self._settled_rates(job.origin.team, team).tokens.missing += len(job.prompt.token_ids)
-        self.mark(job)
-
-    def mark(self, job: Job) -> None:
         if team := self.teams.by_name.get(job.origin.team):
             job.prompt.team, job.prompt.team_weight = job.origin.team, team.weight
+
+    def charge_prompt(self, job: Job) -> None:
+        if team := self.teams.get(job.origin.team):
+            self._settled_rates(job.origin.team, team).tokens.missing += job.given_tokens
 
     def end_job(self, job: Job) -> None:
         if job.origin.number in self._places:

@@ -43,10 +43,13 @@ class Teams:
         return self.by_name[name].weight / self.total_weight if name in self.by_name else 0.0
 
     def has_room(self, held: Counter[str], name: str, wanted: int, limit: int) -> bool:
-        """Whether a team may take more of a limit, without touching what is kept for the others."""
+        """Whether a team may take more of a limit, without touching what is kept for the others.
+
+        However small its weight, one place is kept for it.
+        """
 
         def beyond_own(team: str, amount: int) -> float:
-            return max(0.0, amount - _GUARANTEED * limit * self.share(team))
+            return max(0.0, amount - max(1.0, _GUARANTEED * limit * self.share(team)))
 
         own = beyond_own(name, held[name] + wanted)
         others = sum(beyond_own(team, amount) for team, amount in held.items() if team != name)

@@ -52,6 +52,11 @@ class AccessService:
         try:
             given = check_settings(ClusterSettings, values)
             settings = self._access.settings.replace(**{name: getattr(given, name) for name in values})
+            if settings.guards_inference and not (self._access.operations or settings.admin_key):
+                raise StartupError(
+                    "the first team or API key closes operations too, and this cluster has no admin key. "
+                    "Give admin_key in the same call, or use `kvrelay apply`, which makes one."
+                )
             return access_pb2.ReplaceAccessReply(changed=await self.replace(settings))
         except StartupError as error:
             raise bad_request(str(error)) from None

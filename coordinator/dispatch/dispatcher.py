@@ -161,8 +161,9 @@ class Dispatcher:
         # A node would refuse too, but by then a stream has begun with status 200.
         check_sampling(job.sampling, self.registry.backend, self.registry.unsupported)
         adapter = self._adapters.hold(job.prompt)
-        self.limits.start_job(job)
+        self.limits.mark(job)
         self.live[job.id] = _Dispatch(self, job, output, adapter)
+        self.limits.charge_prompt(job)
 
     def live_adapters(self) -> tuple[set[str], set[str]]:
         """The names of the adapters whose jobs have had a token, and of those whose jobs wait for one."""

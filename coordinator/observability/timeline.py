@@ -92,6 +92,7 @@ class Timeline:
         self.ttft: float | None = None
         self._timelines = timelines
         self._usage = timelines.usage[job.origin.team]
+        self._uncounted_tokens = job.given_tokens
         self._max_tokens = job.sampling.max_tokens * job.choices
         self._is_resumed = bool(job.resumed)
         self._prefilled_on = timelines.counters.coordinator
@@ -167,11 +168,12 @@ class Timeline:
             gaps.observe(now - gap_began, count)
 
     def _note_first_token(self, now: float) -> None:
+        self._usage.prompt_tokens += self._uncounted_tokens
+        self._uncounted_tokens = 0
         if self.ttft is None and not self._is_resumed:
             self.ttft = now - self.origin.arrived_at
             self._prefilled_on.first_tokens.observe(self.ttft)
             self._usage.first_tokens.observe(self.ttft)
-            self._usage.prompt_tokens += self.prompt_tokens
             self._usage.cached_tokens += self.cached_tokens
 
     def end(self, outcome: str) -> None:

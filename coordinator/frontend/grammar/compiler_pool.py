@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from typing import Any
 
 from coordinator import limits
 from coordinator.frontend.grammar.channel import JsonChannel, channel_pair, readable
-from kvrelay_common.auth import child_environment
+from kvrelay_common.auth import calling_team, child_environment
 from kvrelay_proto.errors import Reason, RelayError
 
 Outcome = dict[str, Any]
@@ -59,18 +60,20 @@ class _Work:
     seconds: float
     size: int
     may_refuse: bool
+    team: str = field(default_factory=calling_team)
     arrival: float = field(default_factory=time.monotonic)
     cancelled: threading.Event = field(default_factory=threading.Event)
     outcome: asyncio.Future[Outcome] = field(default_factory=asyncio.Future)
 
 
 class _Queue:
-    """The work that waits for one process."""
+    """The work that waits for one process. Teams take turns, and the one with the most is refused first."""
 
     def __init__(self, process: _Process) -> None:
         self._process = process
         self._thread = ThreadPoolExecutor(1, "kvrelay-grammar")
         self._waiting: list[_Work] = []
+        self._served_at: dict[str, float] = {}  # by team
         self._draining: asyncio.Task[None] | None = None
 
     async def run(self, work: _Work, room: int) -> Outcome:
@@ -78,7 +81,9 @@ class _Queue:
         refusable = [each for each in self._waiting if each.may_refuse and not each.outcome.done()]
         if len(refusable) > room:
             message = f"{room} grammars are already waiting to be compiled. Try again shortly."
-            refusable[-1].outcome.set_exception(RelayError(Reason.OVERLOADED, message))
+            counts = Counter(each.team for each in refusable)
+            refused = max(reversed(refusable), key=lambda each: counts[each.team])
+            refused.outcome.set_exception(RelayError(Reason.OVERLOADED, message))
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
         try:
@@ -90,9 +95,11 @@ class _Queue:
 
     async def _drain(self) -> None:
         while self._waiting:
-            work = self._waiting.pop(0)
+            work = min(self._waiting, key=lambda each: self._served_at.get(each.team, 0.0))
+            self._waiting.remove(work)
             if work.outcome.done():
                 continue
+            self._served_at[work.team] = time.monotonic()
             try:
                 outcome = await asyncio.wrap_future(self._thread.submit(self._process.run, work))
                 if not work.outcome.done():

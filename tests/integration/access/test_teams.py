@@ -1,13 +1,18 @@
 """Teams on real nodes: what they cannot learn of each other, their limits, and their share under a flood."""
 
 import asyncio
+import functools
 import json
 import logging
+import threading
 
 import grpc
 import pytest
 
 from coordinator.cluster import admission
+from coordinator.frontend import offload
+from coordinator.frontend.tally import Held
+from kvrelay_common.auth import caller
 from kvrelay_common.settings.tenants import key_hash
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import access_pb2, access_pb2_grpc, admin_pb2, inference_pb2
@@ -248,3 +253,38 @@ async def test_a_reservation_that_is_displaced_starts_again_without_a_failure(la
     assert all(each.route.kv_bytes for each in results)
     assert not any(each.totals["node_recoveries"] for each in lab.coordinator.monitor.counters)
     await asyncio.gather(source.idle(), decode.idle())
+
+
+async def test_a_resumed_stream_pays_for_what_it_brings_and_a_refused_prompt_pays_nothing(lab):
+    await lab.start_coordinator(tenants=tenants(a={"tokens_per_minute": 1}), admin_key="admin")
+    await simulated(lab, "decode")
+    with refused(Reason.BAD_REQUEST, "a batch holds"):
+        await generate(lab, "a", random_prompt(40, 0, VOCAB), n=9, temperature=1)
+    request = greedy_request([5], 101)
+    request.resume.max_tokens, request.resume.prompt_tokens = 101, 1
+    request.resume.answers.add(token_ids=random_prompt(100, 0, VOCAB))
+    assert [each async for each in lab.inference.Generate(request, **key("a"))][-1].finish_reason
+    with pytest.raises(grpc.RpcError) as caught:
+        await generate(lab, "a", [5])
+    assert 90 * 60 < RelayError.from_rpc(caught.value).retry_after <= 102 * 60
+    assert lab.coordinator.monitor.timelines.usage["a"].prompt_tokens == 101
+
+
+async def test_the_first_team_cannot_lock_the_operator_out(lab):
+    await lab.start_coordinator()
+    status, _, text = await http(lab, "", "/admin/access", {"tenants": tenants(a={})}, "PATCH")
+    assert status == 400 and "Give admin_key" in text
+    await http(lab, "", "/admin/access", {"tenants": tenants(a={}), "admin_key": "admin"}, "PATCH")
+    assert [(await http(lab, name, "/admin/status"))[0] for name in ("a", "admin")] == [401, 200]
+
+
+async def test_teams_take_turns_at_the_threads_that_tokenize():
+    pool, released, ran, tasks = offload._Pool(1, "text", Held.TEXT_BYTES), threading.Event(), [], []
+    pool._threads.submit(released.wait)
+    for team in "aaaabb":
+        caller.set(f"team {team}")
+        tasks.append(asyncio.create_task(pool.run(functools.partial(ran.append, team), 1)))
+    await asyncio.sleep(0)
+    released.set()
+    await asyncio.gather(*tasks)
+    assert "".join(ran) == "ababaa" and not pool._waiting

@@ -9,6 +9,7 @@ from coordinator import limits
 from coordinator.frontend.chat.reply_format import PLAIN
 from coordinator.frontend.grammar import compiler_pool
 from coordinator.frontend.grammar.cache import GrammarCache
+from kvrelay_common.auth import caller
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1.inference_pb2 import Constraint
 from tests.support.model_tokenizers import model_tokenizer
@@ -78,6 +79,18 @@ async def test_a_full_queue_refuses_the_largest(start, monkeypatch):
         await large[1]
     assert refusal.value.reason is Reason.OVERLOADED
     assert not large[0].done()
+
+
+async def test_a_team_that_fills_the_queue_neither_shuts_out_nor_holds_up_another(start, monkeypatch):
+    monkeypatch.setattr(compiler_pool, "QUICK_SECONDS", 600)
+    monkeypatch.setattr(compiler_pool, "MAX_WAITING_QUICK", 4)
+    ended, tasks = [], []
+    for team, regex in [*(("large", each) for each in "abcd"), ("small", "the last and the longest")]:
+        caller.set(f"team {team}")
+        tasks.append(start(Constraint(regex=regex)))
+        tasks[-1].add_done_callback(lambda task, regex=regex: ended.append((regex[0], not task.exception())))
+    await asyncio.wait(tasks)
+    assert ended == [("d", False), ("a", True), ("t", True), ("b", True), ("c", True)]
 
 
 async def test_a_compiler_that_was_killed_starts_again(start, grammars):

@@ -30,7 +30,8 @@ class Desk:
         origin = Origin(next(self._numbers), "id", "", self.now, team)
         self.limits.open(origin, prompts, priority)
         prompt = node_pb2.Prompt(token_ids=[1] * tokens, priority=priority)
-        self.limits.start_job(job := Job(0, origin, 0, prompt, node_pb2.SamplingSpec(), 1, False, {}))
+        self.limits.mark(job := Job(0, origin, 0, prompt, node_pb2.SamplingSpec(), 1, False, {}))
+        self.limits.charge_prompt(job)
         return job
 
     def refusal(self, *arguments, **options):
@@ -92,6 +93,14 @@ def test_a_team_cannot_fill_the_queue_whatever_its_priority():
     assert desk.refusal("a", priority=5) == (Reason.OVERLOADED, 1)
     assert desk.fill("a", priority=-9) <= MAX_QUEUED_REQUESTS * 5 // 4
     assert desk.fill("b", priority=5) == MAX_QUEUED_REQUESTS // 8
+
+
+def test_the_lightest_team_has_a_place_in_a_full_queue():
+    desk = Desk(a={"weight": 1e6}, b={"weight": 0.001})
+    with contextlib.suppress(RelayError):
+        while True:
+            desk.admit("a")
+    desk.admit("b")
 
 
 def test_without_teams_an_urgent_request_enters_a_full_queue():

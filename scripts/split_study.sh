@@ -42,6 +42,5 @@ gpt-oss-120b long 32 10
 qwen3-32b mooncake 32 15
 deepseek-v3 long 32 50
 qwen3-235b long 64 20
-gpt-oss-120b mooncake 16 50
 qwen3-32b long 16 50
 CELLS

@@ -7,21 +7,23 @@ on at any node, whatever has become of the adapter's name or files.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 import os
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
+from typing import IO, NamedTuple
 
 from coordinator.bad_input import bad_request, quoted
 from coordinator.cluster.node_client import NodeClient
 from coordinator.cluster.registry import NodeRegistry
 from coordinator.routing.adapter_index import RoutedAdapter
 from coordinator.snapshots import Snapshots, Topic
-from kvrelay_common.lora.image import misfit
+from kvrelay_common.lora.image import misfit, read_manifest
 from kvrelay_common.lora.peft_folder import PeftFolder, about_adapter, find_adapter
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_common.settings.lora import check_adapter_name
@@ -44,44 +46,57 @@ _CHUNK_SECONDS = 20.0
 class AdapterImage:
     """It lies in a file without a name, which no crash can leave behind."""
 
-    def __init__(self, folder: PeftFolder) -> None:
+    def __init__(self, file: IO[bytes], digest: str) -> None:
+        """It takes the file over."""
+        self.file = file
+        weakref.finalize(self, file.close)
+        self.modules, _ = read_manifest(lambda size: os.pread(file.fileno(), size, 0))
+        self.size = os.fstat(file.fileno()).st_size
+        self.routed = RoutedAdapter(digest, max(module.rank for module in self.modules))
+        self.has_fitted = False  # a node's model
+
+    @classmethod
+    def copy_of(cls, folder: PeftFolder) -> AdapterImage:
         """It blocks while it reads and hashes."""
         digest = hashlib.sha256()
         try:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-            with folder.opened() as files:
-                self.modules = files.modules
+            with contextlib.ExitStack() as on_failure, folder.opened() as files:
+                file = on_failure.enter_context(tempfile.TemporaryFile())
                 for part in files.image():
                     digest.update(part)
-                    self._file.write(part)
-            self._file.flush()
+                    file.write(part)
+                file.flush()
+                on_failure.pop_all()
         except OSError as error:
             raise bad_request(f"cannot be copied to {tempfile.gettempdir()}: {error.strerror}.") from None
-        self.size = self._file.tell()
-        self.routed = RoutedAdapter(digest.hexdigest(), max(module.rank for module in self.modules))
-        self.has_fitted = False  # a node's model
+        return cls(file, digest.hexdigest())
 
     def chunk(self, offset: int) -> lora_pb2.AdapterChunk:
-        data = os.pread(self._file.fileno(), _CHUNK_BYTES, offset)
+        data = os.pread(self.file.fileno(), _CHUNK_BYTES, offset)
         return lora_pb2.AdapterChunk(digest=self.routed.digest, size=self.size, offset=offset, data=data)
+
+
+class LoadedAdapter(NamedTuple):
+    source: str  # its folder, or its path or hub name as the settings give it
+    adapter: lora_pb2.Adapter
+    image: AdapterImage
 
 
 class AdapterCatalog:
     def __init__(self, registry: NodeRegistry, snapshots: Snapshots, settings: ClusterSettings) -> None:
         self.allowed_dirs: Sequence[str] = settings.allowed_lora_dirs
-        self.on_change: Callable[[], object] = lambda: None
+        # It is told what a name now stands for, one change at a time.
+        self.on_change: Callable[[str, LoadedAdapter | None], Awaitable[None]] | None = None
         self._registry = registry
         self._snapshots = snapshots
         self._settings = settings
-        self._table: dict[str, lora_pb2.Adapter] = {}
-        self._named: dict[str, AdapterImage] = {}
+        self._loaded: dict[str, LoadedAdapter] = {}  # by name
         self._images = weakref.WeakValueDictionary[str, AdapterImage]()  # by digest
         self._sending: set[tuple[NodeClient, str]] = set()
         self._changing = asyncio.Lock()
 
-    def paths(self) -> dict[str, str]:
-        return {name: adapter.path for name, adapter in self._table.items()}
+    def sources(self) -> dict[str, str]:
+        return {name: each.source for name, each in self._loaded.items()}
 
     def statuses(self) -> list[lora_pb2.AdapterStatus]:
         clients = self._registry.clients.values()
@@ -89,7 +104,7 @@ class AdapterCatalog:
             lora_pb2.AdapterStatus(
                 adapter=adapter, nodes=[each.id for each in clients if each.view.adapters.has(adapter.digest)]
             )
-            for adapter in self._table.values()
+            for _, adapter, _ in self._loaded.values()
         ]
 
     # Loading and unloading
@@ -98,29 +113,26 @@ class AdapterCatalog:
         """Loads --lora-modules."""
         try:
             for name, path in self._settings.lora_modules.items():
-                await self.load(name, path, trusted=True)
+                await self.load(name, path, trusted=True, needs_node=False)
         except RelayError as error:
             raise StartupError(f"--lora-modules: {error}") from None
 
     async def load(
-        self, name: str, path: str, replace: bool = False, trusted: bool = False
+        self, name: str, path: str, replace: bool = False, trusted: bool = False, needs_node: bool = True
     ) -> lora_pb2.Adapter:
-        """A `trusted` path comes from the settings. It may be anywhere or on the hub, and needs no node."""
+        """A `trusted` path comes from the settings, and may be anywhere or on the hub."""
         async with self._changing:
             self._check_name(name, replace)
-            if not (trusted or self._registry.clients):
+            if needs_node and not self._registry.clients:
                 raise RelayError(
                     Reason.NOT_SERVING, "no node has joined yet. Try again when /health answers 200."
                 )
             with about_adapter(name, path):
                 folder = await asyncio.to_thread(self._open, path, trusted)
-                image = await asyncio.to_thread(AdapterImage, folder)
-                if not trusted or any(each.info.HasField("lora") for each in self._registry.clients.values()):
+                image = await asyncio.to_thread(AdapterImage.copy_of, folder)
+                if needs_node or any(each.info.HasField("lora") for each in self._registry.clients.values()):
                     self._check_fit(image, list(self._registry.clients.values()))
-            image = self._images.setdefault(image.routed.digest, image)
-            self._forget(name)
-            self._named[name] = image
-            adapter = self._table[name] = lora_pb2.Adapter(
+            adapter = lora_pb2.Adapter(
                 name=name,
                 path=str(folder.path),
                 digest=image.routed.digest,
@@ -128,19 +140,24 @@ class AdapterCatalog:
                 size=image.size,
                 loaded_at=int(time.time()),
             )
-            await self._publish()
+            await self._serve(name, LoadedAdapter(path if trusted else adapter.path, adapter, image))
             log.info("loaded the adapter %r from %r, with the digest %s", name, adapter.path, adapter.digest)
             return adapter
 
+    async def inherit(self, loaded: LoadedAdapter) -> None:
+        """Serves what the coordinator before this one had loaded."""
+        async with self._changing:
+            self._check_name(loaded.adapter.name, replace=True)
+            await self._serve(loaded.adapter.name, loaded)
+
     async def unload(self, name: str) -> lora_pb2.Adapter:
         async with self._changing:
-            if not (adapter := self._table.pop(name, None)):
+            if not (loaded := self._loaded.get(name)):
                 message = f"no adapter is called {quoted(name)}. `kvrelay lora list` shows them."
                 raise RelayError(Reason.UNKNOWN_MODEL, message, "lora_name")
-            self._forget(name)
-            await self._publish()
+            await self._serve(name, None)
             log.info("unloaded the adapter %r", name)
-            return adapter
+            return loaded.adapter
 
     def _check_name(self, name: str, replace: bool) -> None:
         if not self._settings.enable_lora:
@@ -151,7 +168,7 @@ class AdapterCatalog:
             raise bad_request(f"the name is {quoted(name)}. {error}.", "lora_name") from None
         if name in self._settings.model_names:
             raise bad_request(f"{quoted(name)} is the model's own name. Choose another.", "lora_name")
-        if name in self._table and not replace:
+        if name in self._loaded and not replace:
             raise bad_request(
                 f"the adapter {quoted(name)} has already been loaded. To replace it, set load_inplace, "
                 "or give `kvrelay lora load` --replace.",
@@ -173,13 +190,17 @@ class AdapterCatalog:
                 return
         raise bad_request(str(reason))
 
-    def _forget(self, name: str) -> None:
-        if image := self._named.pop(name, None):
-            asyncio.get_running_loop().call_later(_GRACE_SECONDS, lambda: image)
-
-    async def _publish(self) -> None:
-        await self._snapshots.publish(ADAPTERS, dict(self._table))
-        self.on_change()
+    async def _serve(self, name: str, loaded: LoadedAdapter | None) -> None:
+        if before := self._loaded.pop(name, None):
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, lambda: before)
+        if loaded:
+            image = self._images.setdefault(loaded.adapter.digest, loaded.image)
+            loaded = self._loaded[name] = loaded._replace(image=image)
+        try:
+            await self._snapshots.publish(ADAPTERS, {key: each.adapter for key, each in self._loaded.items()})
+        finally:  # the change is made, even if the caller has gone
+            if self.on_change:
+                await self.on_change(name, loaded)
 
     # Serving
 

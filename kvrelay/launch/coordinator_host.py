@@ -14,6 +14,7 @@ from typing import Any
 
 from kvrelay.launch.calls import Calls
 from kvrelay.launch.child import Child, Report
+from kvrelay.launch.kept_adapters import KeptAdapters
 from kvrelay_common.auth import hub_tokens
 from kvrelay_common.rpc import join_address, listen, reserve_port
 from kvrelay_common.secret_store import is_made, recorded
@@ -49,10 +50,12 @@ class _Process:
         self,
         child: Child,
         orders: CoordinatorOrders,
+        adapters: KeptAdapters,
         answer: Callable[[_Process, str, list[Any]], Awaitable[Any]],
         on_report: Callable[[_Process, Report], None],
     ) -> None:
         self.child = child
+        self.adapters = adapters
         self.revision, self.version, self.settings = orders.revision, orders.version, orders.settings
         self.is_ready = False
         self.why_exited = ""
@@ -81,6 +84,7 @@ class _Process:
         self.is_ready |= "serving" in report
         if "exited" in report:
             self.child.stop()
+            self.adapters.close()
             self.why_exited = report["exited"]
             self._calls.close(f"the coordinator has stopped: {self.why_exited}")
         self._on_report(self, report)
@@ -116,6 +120,7 @@ class CoordinatorHost:
         self._on_report = on_report
         self._current: _Process | None = None
         self._successor: _Process | None = None
+        self._latest: _Process | None = None  # the last that had the address, even if it has gone
         self._processes: list[_Process] = []
         self._records = contextlib.ExitStack()
         self._recorded: dict[str, str] = {}
@@ -123,7 +128,7 @@ class CoordinatorHost:
     def start(self, orders: CoordinatorOrders, folder: Path) -> str:
         """Starts a process that takes the address as soon as it can. Returns where its nodes join."""
         if not self._current:
-            self._current = self._launch(orders, folder, stands_by=False)
+            self._current = self._latest = self._launch(orders, folder, stands_by=False)
             self._record_secrets(self._current)
         self._report_current(self._current)
         return self._membership_address(orders.version)
@@ -155,6 +160,7 @@ class CoordinatorHost:
         if successor.why_exited:
             raise StartupError(f"the new coordinator has stopped: {successor.why_exited}")
         predecessor, self._current, self._successor = self._current, successor, None
+        self._latest = successor
         self._record_secrets(successor)
         self._report_current(successor)
         await self._dismiss(
@@ -210,6 +216,7 @@ class CoordinatorHost:
             process.child.ask_to_stop()
         for process in processes:
             process.child.stop()
+            process.adapters.close()
         self._records.close()  # before the ports are free for another program
         self._sockets.close()
         for reserved in self._membership.values():
@@ -223,7 +230,16 @@ class CoordinatorHost:
             # From the top, because nodes take theirs from the bottom.
             ports = range(last, first - 1, -1)
             self._membership[orders.version] = reserve_port(self._membership_host, ports, "--port-range")
+        inherited = latest.adapters.table if (latest := self._latest) else {}
+        if latest and latest.is_ready and latest.version == orders.version and not stands_by:
+            # The orders have what any of the coordinators reported last. This one goes on with its own.
+            sources = {name: each.source for name, each in inherited.items()}
+            orders = dataclasses.replace(orders, adapters=sources)
+        adapters = KeptAdapters(
+            {name: each for name, each in inherited.items() if orders.adapters.get(name) == each.source}
+        )
         full = dataclasses.asdict(orders) | {
+            **adapters.orders(),
             "settings": self._with_ports(orders.settings),
             "folder": str(folder),
             "stands_by": stands_by,
@@ -232,8 +248,10 @@ class CoordinatorHost:
             "membership": [self._membership_host, self._membership[orders.version].getsockname()[1]],
             "from_main_thread": threading.current_thread() is threading.main_thread(),
         }
-        child = Child("kvrelay.launch.coordinator_process", full, descriptors=[self._http.fileno()])
-        self._processes.append(_Process(child, orders, self._answer_process, self._take))
+        with adapters.childs_end:
+            descriptors = [self._http.fileno(), *adapters.descriptors()]
+            child = Child("kvrelay.launch.coordinator_process", full, descriptors=descriptors)
+        self._processes.append(_Process(child, orders, adapters, self._answer_process, self._take))
         return self._processes[-1]
 
     def _with_ports(self, settings: dict[str, Any]) -> dict[str, Any]:
@@ -266,6 +284,10 @@ class CoordinatorHost:
             await asyncio.to_thread(successor.child.stop)
 
     async def _answer_process(self, process: _Process, method: str, arguments: list[Any]) -> Any:
+        if method == "keep_adapter":
+            return process.adapters.keep(*arguments)
+        if method == "drop_adapter":
+            return process.adapters.drop(*arguments)
         current = self._current
         has_speaker = current and current is not process and current.version == process.version
         if method.startswith("note_") and has_speaker:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from coordinator.access import ACCESS, ACCESS_SETTINGS
+from coordinator.cluster.adapters import AdapterImage, LoadedAdapter
 from kvrelay.launch.calls import Calls
 from kvrelay.launch.child import Parent
 from kvrelay.launch.importing import lasting_imports
@@ -22,6 +23,7 @@ from kvrelay.launch.remote_nodes import RemoteNodes
 from kvrelay_common.model_files import tokenizer_fingerprint
 from kvrelay_common.settings.cluster import ClusterSettings, ServeSettings
 from kvrelay_proto.errors import RelayError, StartupError
+from kvrelay_proto.v1 import lora_pb2
 
 log = logging.getLogger(__name__)
 
@@ -41,14 +43,16 @@ class _CoordinatorProcess:
         listening = socket.socket(fileno=self._orders["http_socket"])
         listening.set_inheritable(False)
         ports = HeldPorts(listening, settings.grpc_port, *self._orders["membership"])
-        self._coordinator = make_coordinator(settings, self._folder, ports)
+        # The launcher's adapters take the place of those in the settings.
+        self._coordinator = make_coordinator(settings.replace(lora_modules={}), self._folder, ports)
         self._calls = Calls(
             lambda message: parent.report(**message), lambda method, given: getattr(self, method)(*given)
         )
         self._tasks: set[asyncio.Task[Any]] = set()
         self._handed_over = asyncio.Event()
-        # For adapters that the launcher gave: where each was found, and its path or hub name as given.
-        self._given_paths: dict[str, tuple[str, str]] = {}
+        self._adapter_socket = socket.socket(fileno=self._orders["adapter_socket"])
+        self._adapter_socket.set_inheritable(False)
+        self._reports_adapters = False  # until it has all its first ones
 
     async def run(self) -> None:
         parent, coordinator, loop = self._parent, self._coordinator, asyncio.get_running_loop()
@@ -131,16 +135,16 @@ class _CoordinatorProcess:
         self._coordinator.adapters.allowed_dirs = settings.allowed_lora_dirs
 
     async def adapter_paths(self) -> dict[str, str]:
-        paths = self._coordinator.adapters.paths()
-        return paths | {
-            name: given for name, (found, given) in self._given_paths.items() if paths.get(name) == found
-        }
+        return self._coordinator.adapters.sources()
 
     async def set_adapters(self, paths: dict[str, str]) -> None:
+        """Those that the settings list are read again, since they may have been retrained."""
+        catalog = self._coordinator.adapters
         for name, path in paths.items():
-            await self._load_adapter(name, path)
-        for name in self._coordinator.adapters.paths().keys() - paths.keys():
-            await self._coordinator.adapters.unload(name)
+            if self._is_listed(name, path) or catalog.sources().get(name) != path:
+                await self._load_adapter(name, path)
+        for name in catalog.sources().keys() - paths.keys():
+            await catalog.unload(name)
         await self._note_adapters()
 
     async def until_replaced(self) -> None:
@@ -164,19 +168,52 @@ class _CoordinatorProcess:
         self._handed_over.set()
 
     async def _load_first_adapters(self) -> None:
+        catalog, is_restart = self._coordinator.adapters, self._orders["is_restart"]
+        catalog.on_change = self._keep_adapter
         for name, path in self._orders["adapters"].items():
             try:
-                await self._load_adapter(name, path)
+                kept = self._kept_adapter(name)
+                if kept and (is_restart or not self._is_listed(name, path)):
+                    await catalog.inherit(kept)
+                else:
+                    await self._load_adapter(name, path)
             except RelayError as error:
-                if not self._orders["is_restart"]:
+                if not is_restart:
                     raise StartupError(f"--lora-modules: {error}") from None
                 log.warning("the adapter %r is no longer served: %s", name, error)
-        self._coordinator.adapters.on_change = lambda: self._spawn(self._note_adapters())
+        self._reports_adapters = True
         self._spawn(self._note_adapters())
 
+    def _is_listed(self, name: str, path: str) -> bool:
+        return self._settings.lora_modules.get(name) == path
+
     async def _load_adapter(self, name: str, path: str) -> None:
-        adapter = await self._coordinator.adapters.load(name, path, replace=True, trusted=True)
-        self._given_paths[name] = adapter.path, path
+        """One that a command loaded must still lie in an allowed folder, and holds up no change."""
+        is_listed = self._is_listed(name, path)
+        try:
+            await self._coordinator.adapters.load(name, path, True, trusted=is_listed, needs_node=False)
+        except RelayError as error:
+            if is_listed:
+                raise
+            log.warning("the adapter %r was not loaded again: %s", name, error)
+
+    def _kept_adapter(self, name: str) -> LoadedAdapter | None:
+        if name not in self._orders["kept_adapters"]:
+            return None
+        source, description, descriptor = self._orders["kept_adapters"][name]
+        os.set_inheritable(descriptor, False)
+        adapter = lora_pb2.Adapter.FromString(bytes.fromhex(description))
+        return LoadedAdapter(source, adapter, AdapterImage(os.fdopen(descriptor, "rb"), adapter.digest))
+
+    async def _keep_adapter(self, name: str, loaded: LoadedAdapter | None) -> None:
+        if self._reports_adapters:
+            self._spawn(self._note_adapters())
+        if loaded:
+            socket.send_fds(self._adapter_socket, [b"."], [loaded.image.file.fileno()])
+            description = loaded.adapter.SerializeToString().hex()
+            await self._calls.call("keep_adapter", name, loaded.source, description)
+        else:
+            await self._calls.call("drop_adapter", name)
 
     def _note_access(self, settings: ClusterSettings) -> None:
         changed = {
@@ -206,8 +243,7 @@ def main() -> None:
     if parent.orders["from_main_thread"]:
         parent.die_with_thread()
     os.environ.update(parent.orders["hub_tokens"])  # for adapters. Children are started without them
-    # The launcher's adapters take the place of these.
-    settings = ServeSettings(**parent.orders["settings"]).replace(lora_modules={})
+    settings = ServeSettings(**parent.orders["settings"])
     configure_logging(parent.orders["id"], settings.log_level, settings.log_format)
 
     async def run() -> None:

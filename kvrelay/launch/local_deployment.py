@@ -163,7 +163,14 @@ class LocalDeployment:
             folder = await asyncio.to_thread(fetch_model, settings)
         elif goal.version != current.version:
             await asyncio.to_thread(check_model, settings, folder)
-        await asyncio.to_thread(check_adapters, settings.replace(lora_modules=goal.adapters), folder)
+        # Those that commands loaded go on from their copies. Only a new version could fail to fit them.
+        checked = {
+            name: path
+            for name, path in goal.adapters.items()
+            if settings.lora_modules.get(name) == path
+            or (goal.version != current.version and Path(path).exists())
+        }
+        await asyncio.to_thread(check_adapters, settings.replace(lora_modules=checked), folder)
         return _pinned(folder)
 
     async def start_successor(self, orders: CoordinatorOrders) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kvrelay_proto.errors import Reason, RelayError
@@ -54,14 +54,22 @@ def encode_manifest(modules: Sequence[LoraModule]) -> bytes:
     return len(manifest).to_bytes(8, "little") + manifest
 
 
+def read_manifest(read: Callable[[int], bytes]) -> tuple[list[LoraModule], int]:
+    """`read` gives so many of an image's first bytes. Returns its modules, and where their tensors begin."""
+    end = 8 + int.from_bytes(read(8), "little")
+    manifest = json.loads(read(end)[8:])
+    if manifest["version"] != _VERSION:
+        raise RelayError(
+            Reason.INCOMPATIBLE, "comes from a coordinator of another release. Upgrade the node."
+        )
+    return [LoraModule._make((*fields, tuple(dtypes))) for *fields, dtypes in manifest["modules"]], end
+
+
 def read_image(image: memoryview) -> Iterator[tuple[LoraModule, list[memoryview]]]:
     """Each module, with the bytes of its A and B."""
-    offset = 8 + int.from_bytes(image[:8], "little")
-    manifest = json.loads(bytes(image[8:offset]))
-    if manifest["version"] != _VERSION:
-        raise RelayError(Reason.INCOMPATIBLE, "the coordinator is of another release. Upgrade the node.")
-    for *fields, dtypes in manifest["modules"]:
-        module, tensors = LoraModule._make((*fields, tuple(dtypes))), []
+    modules, offset = read_manifest(lambda size: bytes(image[:size]))
+    for module in modules:
+        tensors = []
         for size in module.sizes:
             tensors.append(image[offset : offset + size])
             offset += size + len(padding(size))

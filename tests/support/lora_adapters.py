@@ -74,9 +74,13 @@ def adapters_root():
     return _FOLDERS.name
 
 
+def peft_model(adapter_folder):
+    return _MODELS[adapter_folder]
+
+
 def peft_logprobs(model_folder, adapter_folder, prompt, tokens):
     """At each of `tokens`. Without an adapter, they are the base model's."""
-    model = _MODELS[adapter_folder] if adapter_folder else reference_model(model_folder)
+    model = peft_model(adapter_folder) if adapter_folder else reference_model(model_folder)
     with torch.inference_mode():
         logits = model(input_ids=torch.tensor([[*prompt, *tokens[:-1]]]), use_cache=False).logits
     return logits[0, len(prompt) - 1 :].float().log_softmax(-1)
@@ -104,7 +108,7 @@ def put_in_slot(runner, folder, slot):
     from coordinator.cluster.adapters import AdapterImage
     from kvrelay_common.lora.peft_folder import PeftFolder
 
-    image, content = AdapterImage(PeftFolder(folder)), bytearray()
+    image, content = AdapterImage.copy_of(PeftFolder(folder)), bytearray()
     while len(content) < image.size:
         content += image.chunk(len(content)).data
     runner.lora.stage(image.routed.digest, memoryview(content))

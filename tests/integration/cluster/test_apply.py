@@ -23,7 +23,7 @@ from tests.support.clusters import greedy_request, wait_until
 from tests.support.commands import COMMAND, Background, is_gone, kvrelay_here
 from tests.support.http_calls import COMPLETIONS, call
 from tests.support.in_process import random_prompt, refused
-from tests.support.lora_adapters import adapter
+from tests.support.lora_adapters import adapter, peft_logprobs
 from tests.support.reference import greedy_tokens
 from tests.support.steady_load import SteadyLoad
 from tests.support.tiny_models import tiny_model
@@ -55,7 +55,7 @@ class Deployment:
         self.file = folder / "cluster.yaml"
         self.values = {"model": str(tiny_model()), "device": "cpu", "kv_blocks": 160, "enable_lora": True}
         self.values |= {"prompt_nodes": 0, "decode_nodes": 1, "split": "always", "api_server_count": 1}
-        self.values |= {"speculative_config": {"method": "none"}}
+        self.values |= {"speculative_config": {"method": "none"}, "allowed_lora_dirs": [str(folder)]}
         self.write()
         self.serve = stack.enter_context(
             Background("serve", "--config", self.file, "--port", 0, "--grpc-port", 0)
@@ -79,6 +79,23 @@ class Deployment:
     def ask(self, key, **fields):
         body = {"prompt": PROMPT, "max_tokens": 1} | fields
         return call(self.cluster.url, COMPLETIONS, body, {"authorization": f"Bearer {key}"}).status
+
+    def text(self, model):
+        body = {"model": model, "prompt": PROMPT, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
+        reply = call(self.cluster.url, COMPLETIONS, body, {"authorization": "Bearer hunter-new"})
+        return reply.json["choices"][0]["text"]
+
+    def load_and_delete(self, name, model):
+        """Returns the adapter's answer. No node has it yet, so only a coordinator's copy can give that."""
+        folder = shutil.copytree(adapter(model, "rs"), self.file.parent / name)
+        kvrelay_here("lora", "load", name, folder, "--url", self.cluster.url)
+        shutil.rmtree(folder)
+        tokens = []
+        for _ in range(TOKENS):
+            tokens.append(int(peft_logprobs(model, adapter(model, "rs"), PROMPT, [*tokens, 0])[-1].argmax()))
+        answer = Tokenizer.from_file(str(model / "tokenizer.json")).decode(tokens)
+        assert answer != text_of(model)
+        return answer
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +140,7 @@ def test_keys_teams_and_adapters_change_with_no_restart(deployment):
 
 def test_a_crashed_coordinator_is_back_at_its_address_with_what_was_applied(deployment):
     admin, before = AdminClient(deployment.cluster.url), deployment.pids()
+    answer = deployment.load_and_delete("by-hand", tiny_model())
     admin.call("PATCH", "/admin/access", {"api_key": ["hunter-new", "hunter-by-hand"]})
     wait_until(lambda: "1 removed" in deployment.apply("--dry-run"), "the launcher has heard of the key")
     coordinator = psutil.Process(before.pop("coordinator"))
@@ -130,6 +148,7 @@ def test_a_crashed_coordinator_is_back_at_its_address_with_what_was_applied(depl
     wait_until(lambda: is_gone(coordinator), "it has gone")
     assert deployment.ask("hunter-team", model="sql") == 200  # this connection waits for the next one
     assert [deployment.ask(key) for key in ("hunter-old", "hunter-by-hand")] == [401, 200]
+    assert deployment.text("by-hand") == answer
     after = deployment.pids()
     assert after.pop("coordinator") != coordinator.pid and after == before
     assert "Applied." in deployment.apply() and deployment.ask("hunter-by-hand") == 401
@@ -180,10 +199,12 @@ def test_another_model_and_token_take_over_and_each_request_has_one_version(depl
 
 def test_a_rollout_of_the_coordinator_keeps_the_nodes(deployment):
     cluster, before = deployment.cluster, deployment.pids()
+    answer = deployment.load_and_delete("by-hand", new_model())
     with SteadyLoad(cluster, PROMPT, TOKENS, key="hunter-new") as load:
         assert "coordinators are replaced" in kvrelay_here("rollout", "coordinators", "--url", cluster.url)
         assert load.next_texts() == {text_of(new_model())}
     after = deployment.pids()
+    assert deployment.text("by-hand") == answer
     assert not psutil.pid_exists(before.pop("coordinator")) and after.pop("coordinator") and after == before
     key = [("authorization", "Bearer hunter-new")]
     assert cluster.inference.GenerateUnary(

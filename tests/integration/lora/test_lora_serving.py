@@ -1,6 +1,7 @@
 """Adapters through real nodes and a coordinator, against peft."""
 
 import asyncio
+import os
 import shutil
 
 import pytest
@@ -178,6 +179,29 @@ async def test_the_digest_keeps_kv_apart_on_the_disk_and_between_peers(lab, tmp_
     assert hits == [0, 0, 288]
 
 
+async def test_two_coordinators_send_one_node_their_adapters(lab, monkeypatch):
+    """One name stands for other weights at each, and both send the adapter that they share."""
+    monkeypatch.setattr(catalog, "_CHUNK_BYTES", 4096)
+    kinds, stubs, addresses = ("qv", "rs"), [], []
+    for kind in kinds:
+        modules = {"own": str(adapter(lab.folder, kind)), "shared": str(adapter(lab.folder))}
+        await start(lab, split="never", lora_modules=modules)
+        stubs.append((lab.coordinator, lab.inference))
+        addresses.append(lab.coordinator.grpc_address)
+    await lab.node("decode", **LORA, max_loras=2, join=tuple(addresses))
+    await until(lambda: all(each.registry.decoders() for each, _ in stubs), "it has joined both")
+    prompt = random_prompt(20, "two")
+
+    async def ask(inference, name, kind):
+        result = await inference.GenerateUnary(greedy_request(prompt, 4, model=name, **SCORED))
+        assert_as_peft(lab.folder, adapter(lab.folder, kind), prompt, result)
+
+    await asyncio.gather(
+        *(ask(inference, "shared", "all") for _, inference in stubs),
+        *(ask(inference, "own", kind) for (_, inference), kind in zip(stubs, kinds, strict=True)),
+    )
+
+
 async def test_a_gateway_sees_the_running_and_the_waiting_adapters(lab):
     await start(lab, ["all", "qv"], split="never")
     node = await lab.node("decode", **LORA, max_loras=1)
@@ -194,10 +218,8 @@ async def test_a_gateway_sees_the_running_and_the_waiting_adapters(lab):
 
 async def test_a_node_refuses_bytes_that_lack_their_digest(lab):
     _, decode = await pair(lab, ["all"])
-    image = lab.coordinator.adapters._named["all"]
-    image._file.seek(image.size - 20)
-    image._file.write(b"damaged")
-    image._file.flush()
+    image = lab.coordinator.adapters._loaded["all"].image
+    os.pwrite(image.file.fileno(), b"damaged", image.size - 20)
     with refused(Reason.INCOMPATIBLE, "another digest"):
         await lab.greedy([5, 6, 7], 3, model="all")
     await decode.idle()
@@ -245,7 +267,7 @@ async def test_what_cannot_be_loaded_changes_nothing(lab, tmp_path):
         await load(lab, "qv", wider, replace=True)
     with refused(Reason.UNKNOWN_MODEL):
         await lab.lora.UnloadAdapter(lora_pb2.UnloadAdapterRequest(lora_name="more"))
-    assert list(lab.coordinator.adapters.paths()) == ["qv"]
+    assert list(lab.coordinator.adapters.sources()) == ["qv"]
     await check(lab, "qv", [5, 6])
     with pytest.raises(StartupError, match=r"--lora-modules: the adapter 'x'.*no adapter_config.json"):
         await lab.start_coordinator(enable_lora=True, lora_modules={"x": str(tmp_path)})

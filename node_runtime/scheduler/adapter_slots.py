@@ -2,17 +2,18 @@
 
 The queue is served in its order. An adapter that has no slot takes the one that has been idle longest. If all
 are in use, the one with the fewest sequences is closed to later arrivals until it has emptied. So a popular
-adapter cannot keep another out for ever. Streams that are all less urgent give their slot up at once.
+adapter cannot keep another out for ever. Streams give their slot up at once if they are all less urgent, or
+of teams that hold more than their share of the slots.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
-from operator import methodcaller
 
-from node_runtime.scheduler.sequence import Purpose, Sequence, State
+from node_runtime.scheduler.sequence import Account, Purpose, Sequence, State
 
 
 @dataclass(eq=False, slots=True)
@@ -23,12 +24,38 @@ class _Slot:
     users: dict[Sequence, None] = field(default_factory=dict)  # an ordered set
     last_joined: int = 0
 
-    def yields_to(self, sequence: Sequence) -> bool:
-        return all(each.priority > sequence.priority for each in self.users)
 
-    def eviction_order(self, sequence: Sequence) -> tuple[bool, int, int]:
-        """A closed slot's key only falls, so the choice does not go round in circles."""
-        return not self.yields_to(sequence), len(self.users), self.last_joined
+class _Holdings:
+    """The slots that each team uses, or that a plan has set aside for it."""
+
+    def __init__(self, slots: list[_Slot]) -> None:
+        self._slots = slots
+        self._promised: defaultdict[Account, set[_Slot]] = defaultdict(set)
+        self._yielded: set[_Slot] = set()
+
+    def promise(self, slot: _Slot, sequence: Sequence) -> None:
+        self._promised[sequence.account].add(slot)
+
+    def note_yield(self, slot: _Slot) -> None:
+        self._yielded.add(slot)
+
+    def yields(self, slot: _Slot, sequence: Sequence) -> bool:
+        """Teams give way as they do for a place in the batch, so two never swap back."""
+        if any(each.standing <= sequence.standing for each in slot.users):
+            return False
+        own = sequence.account
+        for team in {each.account for each in slot.users if each.priority == sequence.priority}:
+            left, held = self._count(team) - 1, self._count(own)
+            if not (left / team.weight >= (held + 1) / own.weight or (left and not held)):
+                return False
+        return True
+
+    def _count(self, team: Account) -> int:
+        return sum(
+            slot in self._promised[team]
+            or (slot not in self._yielded and any(each.account is team for each in slot.users))
+            for slot in self._slots
+        )
 
 
 class AdapterSlots:
@@ -62,7 +89,7 @@ class AdapterSlots:
         kept: set[_Slot] = set()  # for sequences further ahead
         closed: set[_Slot] = set()
         without_slot: set[str] = set()
-        self._held_back = set()
+        self._held_back, holdings = set(), _Holdings(self._slots)
         for sequence in queue:
             if not (digest := sequence.needed_adapter) or digest in without_slot:
                 continue
@@ -71,17 +98,22 @@ class AdapterSlots:
                     self._held_back.add(sequence)
                 else:
                     kept.add(slot)
+                    holdings.promise(slot, sequence)
                 continue
             without_slot.add(digest)
             others = [each for each in self._slots if not (each in kept or each in closed or each.is_filling)]
             if not (others and digest in self._on_host):
                 continue
-            slot = min(others, key=methodcaller("eviction_order", sequence))
+            yielding = [each for each in others if holdings.yields(each, sequence)]
+            # A closed slot's key only falls, so the choice does not go round in circles.
+            slot = min(yielding or others, key=lambda each: (len(each.users), each.last_joined))
+            holdings.promise(slot, sequence)
             if not slot.users:
                 self._begin_fill(slot, digest)
                 continue
             closed.add(slot)
-            if slot.yields_to(sequence):  # a prefill ends by itself, and staging soon is a stream
+            if yielding:  # a prefill ends by itself, and staging soon is a stream
+                holdings.note_yield(slot)
                 victims += filter(_is_stream, slot.users)
         return victims
 

@@ -20,10 +20,11 @@ class LoraRig(Rig):
         self.held[slot], self.filling[slot] = None, digest
         self.fills.append(digest)
 
-    def ask(self, adapter, tokens, n=1, priority=0):
+    def ask(self, adapter, tokens, n=1, priority=0, team=""):
         first = family([3, 4, 5, 6, 7], tokens, n, priority=priority)
         for each in (first, *first.siblings):
             each.adapter, each.root_key = adapter, adapter.encode()
+            each.team = team
         return self.add(first)
 
     def step(self):
@@ -70,7 +71,30 @@ def test_an_urgent_request_takes_the_slot_of_bulk_work():
     assert len(rig.streams[bulk]) == 40
 
 
-@settings(max_examples=40)
+def test_one_team_cannot_hold_every_slot():
+    rig = LoraRig(2, blocks=128, depth=2)
+    bulk = [rig.ask(adapter, 60, team="big") for adapter in "aab"]
+    for _ in range(6):
+        rig.step()
+    small = [rig.ask(adapter, 3, team="small") for adapter in "cd"]
+    while not all(each.ended for each in small):
+        rig.step()
+    # It gets half of the slots, at the cost of the adapter with the fewest streams.
+    assert not any(each.ended for each in bulk) and rig.scheduler.counters.preemptions == 1
+    rig.run()
+    assert [len(rig.streams[each]) for each in bulk] == [60] * 3
+
+
+def test_a_team_keeps_its_last_slot():
+    rig = LoraRig(2, blocks=128)
+    for adapter, team in ("a", "one"), ("b", "two"), ("c", "three"), ("d", "one"):
+        rig.ask(adapter, 20, team=team)
+        rig.step(), rig.step()
+    rig.run()
+    assert not rig.scheduler.counters.preemptions
+
+
+@settings(max_examples=60)
 @given(
     st.lists(
         st.tuples(
@@ -78,6 +102,7 @@ def test_an_urgent_request_takes_the_slot_of_bulk_work():
             st.integers(1, 12),
             st.integers(1, 3),
             st.integers(0, 1),
+            st.sampled_from(["", "one", "two"]),
             st.integers(0, 3),
         ),
         max_size=14,

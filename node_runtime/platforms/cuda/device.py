@@ -40,6 +40,8 @@ from node_runtime.settings import EngineSettings
 _GRAPH_BYTES_A_LAYER = 11 << 20
 # transformers' modules launch about this many kernels for each one of a fused model's.
 _UNFUSED_KERNELS = 4
+# LoRA adds 8 kernels to a fused layer, which has about as many itself, and 14 to one of transformers'.
+_LORA_KERNELS, _UNFUSED_LORA_KERNELS = 1, 2
 _LATE_KERNEL_BYTES = 128 << 20
 # torch takes memory from the driver in segments, the last of which are partly empty.
 _SEGMENT_SLACK_BYTES = 64 << 20
@@ -93,6 +95,7 @@ class CudaDevice(Device):
         self._pinned = PinnedBuffers(self.pipeline_depth + settings.pipeline_parallel_size)
         self._memory = CudaMemory(self.torch_device, settings)
         self._driver_allowance = _LATE_KERNEL_BYTES
+        self._has_lora = settings.enable_lora
 
     def quantization_obstacle(self, name: str) -> str | None:
         return cuda_quantization_obstacle(name, self.torch_device)
@@ -181,6 +184,8 @@ class CudaDevice(Device):
         if self.uses_graphs:
             config = model.config
             kernels = 1 if isinstance(model, CausalLM) else _UNFUSED_KERNELS
+            if self._has_lora:
+                kernels += _LORA_KERNELS if isinstance(model, CausalLM) else _UNFUSED_LORA_KERNELS
             self._driver_allowance += (
                 len(model.shard.stages[model.shard.stage]) * kernels * _GRAPH_BYTES_A_LAYER
             )

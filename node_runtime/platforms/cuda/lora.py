@@ -200,7 +200,9 @@ class TritonLoraSlots(LoraSlots):
             tokens, states = len(states), states if states.stride(1) == 1 else states.contiguous()
             tiling = next(each for most, each in TILINGS.items() if tokens <= most)
             split_inputs = triton.cdiv(inputs, tiling.inputs * tiling.most_splits) * tiling.inputs
-            splits, tiles = triton.cdiv(inputs, split_inputs), self._most_tiles(tokens)
+            splits = triton.cdiv(inputs, split_inputs)
+            # The self-check may run more tokens than a step has.
+            tiles = min(self._most_tiles(tokens), len(self._tiles))
             sums = states.new_empty(tokens, count, splits, self._max_rank, dtype=torch.float32)
             adapters = self.weights, self._table[:, first:], self._tiles
             slot_sizes = self.weights.stride(0), self._table.stride(0)

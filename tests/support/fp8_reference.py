@@ -29,8 +29,11 @@ def by_channel(name, weight):
     return rounded(weight, row_scales(weight)), True
 
 
-def fp8_logits(folder, ids, weights=by_channel, kv_scales=None):
-    """`weights` gives a projection's weight in float32, and whether its input is rounded too."""
+def fp8_logits(folder, ids, weights=by_channel, kv_scales=None, model=None):
+    """`weights` gives a projection's weight in float32, and whether its input is rounded too.
+
+    `model` may be one of peft's, whose adapters then get the inputs as they were before the rounding.
+    """
     from transformers import DynamicCache
 
     class RoundingCache(DynamicCache):
@@ -47,9 +50,12 @@ def fp8_logits(folder, ids, weights=by_channel, kv_scales=None):
 
         return hook
 
-    model = reference_model(folder)
+    model = model or reference_model(folder)
     projections = [each for each in model.named_modules() if weights and each[0].endswith("_proj")]
-    hooks = [module.register_forward_hook(product(name)) for name, module in projections]
+    hooks = [
+        getattr(module, "base_layer", module).register_forward_hook(product(name))
+        for name, module in projections
+    ]
     try:
         with torch.inference_mode():
             return model(torch.tensor([list(ids)]), past_key_values=RoundingCache()).logits[0]

@@ -68,10 +68,10 @@ class Oracle(Speculator):
         return offers
 
 
-def run_streams(runner, requests, count, speculator=None):
+def run_streams(runner, requests, count, speculator=None, prepare=lambda scheduler: None):
     """Takes (prompt, sampling). Returns each one's tokens and log probabilities, and the speculator.
 
-    `speculator` is called with what a Speculator takes.
+    `speculator` is called with what a Speculator takes, and `prepare` once the requests are queued.
     """
     kv_cache = KVCacheManager(runner.cache_groups, runner.num_blocks, runner.layout.block_size)
     scheduler = Scheduler(kv_cache, DecodePolicy(), runner.max_num_seqs, runner.max_num_batched_tokens, float)
@@ -82,6 +82,7 @@ def run_streams(runner, requests, count, speculator=None):
         scheduler.add(
             Sequence(Purpose.GENERATE, tokens, len(prompt), b"root", 0, spec, count, request=number)
         )
+    prepare(scheduler)
     answers, scores, in_flight = [[] for _ in requests], [[] for _ in requests], deque()
     while True:
         while len(in_flight) < runner.pipeline_depth and (batch := scheduler.schedule()):

@@ -21,10 +21,13 @@ from coordinator.api_servers import supervisor
 from coordinator.frontend.tally import Held
 from coordinator.server import Coordinator
 from kvrelay.launch import api_server_process
+from kvrelay.tools.bench.lora import write_random_adapter
 from kvrelay.tools.certificates import make_certificates
 from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_proto.errors import Reason
 from kvrelay_proto.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
+from node_runtime.models.lora_targets import fused_support
+from node_runtime.settings import EngineSettings
 from tests.support.admin_calls import Scrape
 from tests.support.clusters import greedy_request
 from tests.support.in_process import random_prompt, refused, until
@@ -93,18 +96,24 @@ async def test_the_life_of_api_servers(lab, tmp_path):
     make_certificates(tmp_path, ["127.0.0.1"])
     secrets = {"api_key": "user", "admin_key": "admin", "cluster_token": "token", "tls_dir": str(tmp_path)}
     settings = ClusterSettings(model="tiny", port=0, grpc_port=0, api_server_count=2, seed=1, **secrets)
+    settings = settings.replace(enable_lora=True, allowed_lora_dirs=[str(tmp_path)])
     lab.coordinator = Coordinator(
         lab.folder, settings, None, api_server_process.api_server_launcher(settings)
     )
     async with contextlib.AsyncExitStack() as stack:
         await stack.enter_async_context(lab.coordinator.serve())
         rig = Rig(lab, stack, tmp_path / "ca.pem")
-        node = await lab.node("decode", cluster_token="token", tls_dir=str(tmp_path))
+        node = await lab.node("decode", cluster_token="token", tls_dir=str(tmp_path), enable_lora=True)
         expected = await tokens(await rig.complete(0))
         await both_serve_everything(rig, expected)
         await both_see_one_state(rig, node)
         await both_count_against_one_limit(rig)
+        adapted = await load_adapter(rig, tmp_path / "adapter")
+        assert await tokens(await rig.complete(0, model="mine")) == adapted != expected
         await a_death_loses_only_its_own(rig, node, expected)
+        assert await tokens(await rig.complete(0, model="mine")) == adapted  # a new server has it too
+        await rig.call(0, "/admin/adapters/mine", method="DELETE", key="admin")
+        assert (await rig.complete(1, model="mine")).status == 404
 
         gate = rig.hold_steps(node)
         streams = [await rig.complete(server, stream=True) for server in (0, 1)]
@@ -174,6 +183,15 @@ async def both_see_one_state(rig, node):
         assert (await events(stream))[-1]["error"]["reason"] == "REQUEST_CANCELLED"
     gate.open()
     assert (await rig.complete(1, request_id="at-0")).status == 200
+
+
+async def load_adapter(rig, folder):
+    """Through one server. Returns its answer from the other."""
+    write_random_adapter(folder, fused_support(rig.lab.folder, EngineSettings()), 4, 0, gain=0.5)
+    body = {"lora_name": "mine", "lora_path": str(folder)}
+    assert (await rig.call(0, "/v1/load_lora_adapter", body)).status == 401
+    assert (await rig.call(0, "/v1/load_lora_adapter", body, key="admin")).status == 200
+    return await tokens(await rig.complete(1, model="mine"))
 
 
 async def both_count_against_one_limit(rig):

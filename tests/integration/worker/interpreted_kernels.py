@@ -1,6 +1,7 @@
 """The Triton cases on host memory. test_interpreter.py runs this file with TRITON_INTERPRET=1."""
 
 import dataclasses
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from kvrelay.tools.bench.lora import write_random_adapter
 from node_runtime.platforms.cpu.device import CpuDevice
 from node_runtime.platforms.cuda import attention, shapes, step_inputs
 from node_runtime.platforms.cuda.device import TritonKernels
@@ -17,6 +19,7 @@ from node_runtime.scheduler.speculation import Speculator
 from node_runtime.settings import EngineSettings
 from node_runtime.worker.model_runner import ModelRunner
 from node_runtime.worker.speculation import loading
+from node_runtime.worker.warmup import single_token_step
 from tests.support.kernels.draft_cases import DraftCases, drafter_case
 from tests.support.kernels.expert_cases import ExpertCases
 from tests.support.kernels.latent_cases import LatentCases
@@ -26,7 +29,10 @@ from tests.support.kernels.recurrent_cases import RecurrentCases
 from tests.support.kernels.simulated_gpu import SimulatedGpu
 from tests.support.kernels.triton_cases import TritonCases
 from tests.support.kernels.window_cases import WindowCases
+from tests.support.lora_adapters import put_in_slot
+from tests.support.runner_driver import Request, generate, random_prompt
 from tests.support.speculation import UNADORNED, mixed_requests, run_streams
+from tests.support.tiny_models import tiny_model
 
 # The interpreter computes with NumPy, which warns about the infinities that the kernels rely on.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -148,6 +154,56 @@ class TestInterpretedDrafts(DraftCases):
         for read in (bool, int, torch.Tensor.tolist, torch.Tensor.nonzero, np.asarray):
             with pytest.raises(AssertionError), runner._device.step():
                 read(torch.ones(()))
+
+
+class TestInterpretedLoraSteps:
+    @pytest.fixture
+    def open_runner(self, open_triton):
+        def open_runner(device=InterpretedGpu, **changes):
+            settings = EngineSettings(threads=1, kv_blocks=8, max_num_seqs=4, max_num_batched_tokens=16)
+            settings = settings.replace(dtype="float32", max_loras=2, max_lora_rank=17, **changes)
+            return ModelRunner(tiny_model(num_hidden_layers=1), settings, device=device(settings))
+
+        return open_runner
+
+    @pytest.mark.parametrize("quantization", [None, "fp8"])
+    def test_only_a_node_with_lora_pays_for_it(self, open_runner, quantization, monkeypatch):
+        def kernels(enable_lora):
+            runner, names = (
+                open_runner(InterpretedDevice, enable_lora=enable_lora, quantization=quantization),
+                [],
+            )
+            with monkeypatch.context() as patch:
+                patch.setattr(
+                    interpreter.GridExecutor,
+                    "__call__",
+                    lambda kernel, *_, **__: names.append(kernel.fn.__name__),
+                )
+                runner.launch(single_token_step(5, runner.cache_sizes))
+            return Counter(names)
+
+        off, on, of_lora = kernels(False), kernels(True), Counter(_shrink_kernel=4, _expand_kernel=4)
+        assert on & of_lora == of_lora and not off & of_lora
+        # Without LoRA, FP8's rounding is a part of the two norms and of the activation.
+        assert on.total() - off.total() == 8 + (3 if quantization else 0)
+
+    def test_a_graph_replays_other_adapters_than_it_was_recorded_with(
+        self, open_runner, tmp_path, monkeypatch
+    ):
+        gpu, cpu = open_runner(enable_lora=True), open_runner(CpuDevice, enable_lora=True)
+        gpu._device.watch(monkeypatch)
+        for turn, slots in enumerate([(-1, -1, -1), (1, -1, 0), (-1, 1)]):
+            write_random_adapter(
+                folder := tmp_path / str(turn), gpu.lora.support, 1 + 8 * turn, turn, gain=0.5
+            )
+            answers = []
+            for runner in gpu, cpu:
+                put_in_slot(runner, folder, min(turn, 1))
+                requests = [Request(random_prompt(3, turn), 1, adapter_slot=slot) for slot in slots]
+                answers.append(torch.stack([each.logits[0] for each in generate(runner, requests)]))
+            torch.testing.assert_close(*answers, atol=5e-4, rtol=0)
+            assert not turn or (answers[1][0] - answers[1][1]).abs().max() > 0.01
+        assert gpu._device.calls["replay"] == 3
 
 
 class TestInterpretedLinears(LinearCases):

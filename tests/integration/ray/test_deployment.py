@@ -19,6 +19,7 @@ from tokenizers import Tokenizer
 from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
+from kvrelay_common.settings.tenants import key_hash
 from kvrelay_proto.errors import RelayError
 from tests.integration.ray.loopback_ray import LoopbackRay
 from tests.support.clusters import ClusterHandle, greedy_request, wait_until
@@ -376,10 +377,11 @@ def test_a_start_that_lacks_resources_stays_pending_and_goes_with_its_command(si
     wait_until(lambda: not site.children("coordinator_process"), "its coordinator has gone")
 
 
-def test_made_secrets_and_the_weights_digest_outlive_the_coordinator_and_every_node(site, tmp_path):
+def test_made_secrets_teams_and_the_weights_digest_outlive_the_coordinator_and_every_node(site, tmp_path):
     folder = shutil.copytree(tiny_model(), tmp_path / "model")
     flags = ("--deployment", "weights", "--coordinators", 1, "--prompt-nodes", 0, "--decode-nodes", 1)
-    flags += ("--api-server-count", 2)
+    (teams := tmp_path / "teams.yaml").write_text(f"teams: {{search: {{keys: ['{key_hash('s')}']}}}}")
+    flags += ("--api-server-count", 2, "--tenants", teams)
     with pytest.MonkeyPatch.context() as patch:
         patch.delitem(site.environment, "KVRELAY_CLUSTER_TOKEN")
         output = site.run(
@@ -395,6 +397,8 @@ def test_made_secrets_and_the_weights_digest_outlive_the_coordinator_and_every_n
 
     try:
         pid = node()["pid"]
+        teams.unlink()  # the next coordinator must not need it
+        cluster.inference.GenerateUnary(greedy_request(PROMPT, 2), metadata=[("authorization", "Bearer s")])
         shutil.copyfile(tiny_model(seed=1) / "model.safetensors", folder / "new")
         (folder / "new").replace(folder / "model.safetensors")
         (coordinator,) = site.children("coordinator_process")
@@ -402,6 +406,7 @@ def test_made_secrets_and_the_weights_digest_outlive_the_coordinator_and_every_n
         os.kill(pid, signal.SIGTERM)  # which restarts it, and is no crash
         wait_until(lambda: "Put the cluster's weights back" in node()["reason"], "the node is refused", 120)
         assert node()["state"] == "failed"
+        assert [team["name"] for team in cluster.status()["teams"]] == ["default", "search"]
     finally:
         cluster.channel.close()
         site.run("down", *site.flags, "--deployment", "weights", "--now")

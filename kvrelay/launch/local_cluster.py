@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,11 +34,18 @@ def check_coordinator(settings: ClusterSettings) -> None:
     listen(settings.host, settings.grpc_port, "--grpc-port").close()
 
 
+# The growth in objects at which the garbage collector runs. At Python's default, it keeps going over all
+# live requests, and finds almost nothing. A front end keeps the default, since its garbage can hold bodies.
+_DISPATCHER_GC_OBJECTS = 20_000
+
+
 def make_coordinator(settings: ClusterSettings, folder: Path, ports: HeldPorts | None = None) -> Coordinator:
     with lasting_imports():
         from coordinator.server import Coordinator
 
-    return Coordinator(folder, settings, ports, api_server_launcher(settings))
+    if launcher := api_server_launcher(settings):
+        gc.set_threshold(_DISPATCHER_GC_OBJECTS)
+    return Coordinator(folder, settings, ports, launcher)
 
 
 async def until_terminated(coordinator: Coordinator) -> None:

@@ -1,7 +1,9 @@
 """Bursts, lost messages and a busy coordinator leave no leak, no retry storm and no false death."""
 
 import asyncio
+import gc
 import time
+import weakref
 
 import pytest
 
@@ -272,6 +274,23 @@ async def test_a_lost_call_that_was_abandoned_is_cancelled_in_the_end(monkeypatc
     lost = asyncio.Future()
     rpc.outlasting_cancellation(lost).cancel()
     await until(lost.cancelled, "it is cancelled")
+
+
+async def test_an_ended_request_is_freed_without_the_cycle_collector(lab):
+    """A dispatcher's process seldom runs it."""
+    _, decode = await pair(lab)
+    stuck = lab.gate(decode.runner, "launch")
+    gc.disable()
+    try:
+        call = lab.greedy(prompt_of(0), 5)
+        handlers = lab.coordinator.registry.clients["decode-0"].handlers
+        await until(lambda: handlers, "it has been placed")
+        (request,) = (weakref.ref(attempt._request) for attempt in handlers.values())
+        stuck.open()
+        assert (await call).route.kv_bytes
+        await until(lambda: request() is None, "it is freed")
+    finally:
+        gc.enable()
 
 
 async def test_queued_requests_go_to_a_new_node_and_lose_no_try_to_a_death(lab, small_window):

@@ -237,6 +237,9 @@ class NodeClient:
     def _take(self, event: node_pb2.NodeEvent) -> None:
         """Repeated fields are sliced, because that is quicker than iterating over them."""
         self.silent_seconds = 0.0
+        if event.tokens.request_ids and len(event.ListFields()) == 1:  # many steps bring nothing else
+            self._take_tokens(event.tokens)
+            return
         self.view.cached_keys.difference_update(event.evicted_keys[:])
         self.view.cached_keys.update(event.cached_keys[:])
         for name in _TIERS:

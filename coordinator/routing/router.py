@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -66,7 +66,8 @@ class Router:
         """None if no decode node could finish the request."""
         if not self._cache_aware or request.has_prompt_logprobs:
             request = dataclasses.replace(request, keys=[])
-        neighbours, prompts_compute = [*prompt_nodes, *decode_nodes], prompt_nodes and self.split != "never"
+        neighbours = itertools.chain(prompt_nodes, decode_nodes)  # few decisions read them, and none twice
+        prompts_compute = prompt_nodes and self.split != "never"
         price = None
         if is_large(prompt_nodes) or is_large(decode_nodes):
             prompts = self._prompt_pool = self._prompt_pool.renewed(prompt_nodes)
@@ -170,7 +171,7 @@ def _choose_split(
     local: Estimate,
     reader: Candidate,
     sources: list[NodeView],
-    neighbours: list[NodeView],
+    neighbours: Iterable[NodeView],
     best_to_compute: Callable[[Sequence[NodeView]], Candidate],
 ) -> tuple[Estimate, str]:
     """The best of local, remote and partial prefill, and why."""
@@ -231,7 +232,7 @@ def _or_all(
     return shortlist if len(_that_can_hold(shortlist, request, tokens)) == len(shortlist) else pool
 
 
-def _apart_from(decode: NodeView, sources: list[NodeView], neighbours: list[NodeView]) -> list[NodeView]:
+def _apart_from(decode: NodeView, sources: list[NodeView], neighbours: Iterable[NodeView]) -> list[NodeView]:
     """The prompt nodes that do not compete with the decode node for a device."""
     if not (device := decode.device_id) or all(node.device_id != device for node in sources):
         return sources

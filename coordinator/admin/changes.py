@@ -15,7 +15,10 @@ from kvrelay_proto.errors import Reason, RelayError
 class ApplyBody(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, hide_input_in_errors=True)
 
-    settings: Annotated[dict[str, Any], Field(description="A cluster file's keys. Paths are the launcher's.")]
+    settings: Annotated[
+        dict[str, Any],
+        Field(description="A cluster file's keys. Templates, teams and generation configs come as content."),
+    ]
     dry_run: bool = False
     allow_pause: Annotated[bool, Field(description="With no device to spare, requests may wait.")] = False
     base: Annotated[

@@ -21,6 +21,7 @@ from kvrelay_common.settings.cluster import (
     as_tuple,
     check_settings,
 )
+from kvrelay_common.settings.types import is_template_text, names_generation_file
 from kvrelay_proto.errors import StartupError
 
 # These are compared with what runs, which `kvrelay scale` and `kvrelay lora` also change.
@@ -47,6 +48,7 @@ def make_plan(current: Revision, file: dict[str, Any], number: int) -> Plan:
 
     A flag of `kvrelay serve` stays until the file's own value for that setting changes.
     """
+    _refuse_named_files(file)
     file = check_settings(ServeSettings, file).model_dump(mode="json", exclude_unset=True)
     edited = {name for name in (*file, *current.file) if file.get(name) != current.file.get(name)}
     flags = [name for name in current.flags if not (name in edited and name in file)]
@@ -118,6 +120,20 @@ def needs_new_node(old: Revision, new: Revision, role: str, old_role: str = "") 
     return node_values(old.given, old_role or role) != node_values(new.given, role) or any(
         old.stamps.get(name) != new.stamps.get(name) for name in stamped
     )
+
+
+def _refuse_named_files(file: dict[str, Any]) -> None:
+    """The difference or an error would show the caller what any file of this host holds."""
+    template = file.get("chat_template")
+    names_a_file = {
+        "chat_template": isinstance(template, str) and not is_template_text(template),
+        "generation_config": names_generation_file(file.get("generation_config")),
+        "tenants": isinstance(file.get("tenants"), str),
+    }
+    if named := [name for name, is_so in names_a_file.items() if is_so]:
+        raise StartupError(
+            f"{' and '.join(named)} must be the file's content and not its name. `kvrelay apply` sends that."
+        )
 
 
 def _refuse_what_cannot_change(before: ServeSettings, after: ServeSettings) -> None:

@@ -129,6 +129,8 @@ class History(_Record):
     serving: dict[str, int] = {}
     # No coordinator has the address, because a new version needs the only device.
     is_paused: bool = False
+    # Why the processes may differ from the applied revision, which the next apply then puts right.
+    drift: str = ""
     last_number: int = 0
 
     @classmethod
@@ -187,10 +189,13 @@ def stamps_of(values: dict[str, Any]) -> dict[str, str]:
 
 
 def _stamp(path: Path) -> str:
-    """From the files' sizes and times, since reading a model takes minutes. A hub's name has none."""
+    """From the files' places, sizes and times, since reading a model takes minutes. A hub's name has none.
+
+    A link may move between two fine-tunes whose files have the same sizes and, in an image, the same times.
+    """
     facts = []
     with contextlib.suppress(OSError):
         for file in sorted(path.iterdir()) if path.is_dir() else [path]:
             if file == path or file.suffix in _STAMPED_SUFFIXES:
-                facts.append((file.name, file.stat().st_size, file.stat().st_mtime_ns))
+                facts.append((file.name, str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns))
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]

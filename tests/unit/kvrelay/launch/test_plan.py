@@ -149,6 +149,35 @@ def test_weights_that_were_replaced_in_their_folder_are_a_new_version(tmp_path):
     assert (shown(plan), plan.goal.version) == ({"model": "its files have changed"}, 2)
 
 
+def test_a_link_that_moves_to_other_weights_is_a_new_version_whatever_their_times(tmp_path):
+    for name in ("one", "two"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "model.safetensors").write_text(name)
+        os.utime(tmp_path / name / "model.safetensors", ns=(0, 0))
+    link = tmp_path / "current"
+    link.symlink_to("one")
+    current = running({"model": str(link)})
+    link.unlink()
+    link.symlink_to("two")
+    assert make_plan(current, {"model": str(link)}, 2).goal.version == 2
+
+
+@pytest.mark.parametrize(
+    ("setting", "content"),
+    [
+        ("generation_config", '{"password": "hunter"}'),
+        ("chat_template", "{{ hunter }}"),
+        ("tenants", json.dumps({"teams": {"hunter": {"keys": [key_hash("key")]}}})),
+    ],
+)
+def test_the_command_reads_a_named_file_and_the_launcher_does_not(tmp_path, setting, content):
+    (tmp_path / "private").write_text(content)
+    with pytest.raises(StartupError, match=f"{setting} must be the file's content"):
+        make_plan(running(), FILE | {setting: str(tmp_path / "private")}, 2)
+    (tmp_path / "cluster.yaml").write_text(json.dumps(FILE | {setting: "private"}))
+    assert "hunter" in str(shown(make_plan(running(), portable_values(tmp_path / "cluster.yaml"), 2)))
+
+
 @pytest.mark.parametrize(
     ("file", "words"),
     [

@@ -100,7 +100,12 @@ class ApiServers:
     async def listen(self, app: ASGIApp, operations_address: str) -> None:
         """The servers forward what is not inference to the HTTP app and to the gRPC address."""
         self.app, self._operations_address = app, operations_address
-        await self._start_all(self._listen)
+
+        async def listen_if_alive(server: _Server) -> None:
+            if not server.link.closed.done():  # one that died while its coordinator stood by is restarted
+                await self._listen(server)
+
+        await self._start_all(listen_if_alive)
         self._keepers = [asyncio.create_task(self._keep(index)) for index in range(len(self._servers))]
 
     async def stop_listening(self) -> None:

@@ -100,9 +100,11 @@ async def test_the_life_of_api_servers(lab, tmp_path):
     lab.coordinator = Coordinator(
         lab.folder, settings, None, api_server_process.api_server_launcher(settings)
     )
+    kill_one_before_the_ports_open(lab.coordinator)
     async with contextlib.AsyncExitStack() as stack:
         await stack.enter_async_context(lab.coordinator.serve())
         rig = Rig(lab, stack, tmp_path / "ca.pem")
+        await until(lambda: all(each.pid for each in rig.statuses), "it is back")
         node = await lab.node("decode", cluster_token="token", tls_dir=str(tmp_path), enable_lora=True)
         expected = await tokens(await rig.complete(0))
         await both_serve_everything(rig, expected)
@@ -124,6 +126,19 @@ async def test_the_life_of_api_servers(lab, tmp_path):
         assert [await tokens(each) for each in streams] == [expected] * 2
         await draining
     assert not any(each.is_running() for each in processes)
+
+
+def kill_one_before_the_ports_open(coordinator):
+    """A successor's servers wait for as long as its nodes take to load."""
+    open_ports = coordinator.open_ports
+
+    async def open_without_one():
+        server = coordinator._ports.api_servers._servers[0]
+        server.process.kill()
+        await asyncio.shield(server.link.closed)
+        await open_ports()
+
+    coordinator.open_ports = open_without_one
 
 
 async def both_serve_everything(rig, expected):
@@ -227,5 +242,6 @@ async def a_death_loses_only_its_own(rig, node, expected):
     assert not rig.coordinator.monitor.timelines.live
     assert not rig.coordinator._ports.api_servers._tallies.total(Held.REPLY_BYTES)
     scraped = Scrape(await (await rig.call(0, "/metrics", key="admin")).text())
-    assert scraped("requests_total", outcome="internal_error") == scraped("api_server_restarts_total") == 2
+    assert scraped("requests_total", outcome="internal_error") == 2
+    assert scraped("api_server_restarts_total") == 3
     assert scraped("api_server_up") == 2 and scraped("api_server_cpu_seconds_total", server="api-1") > 0

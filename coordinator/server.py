@@ -152,18 +152,19 @@ class Coordinator:
             self.grpc_address,
             autoscaler,
         )
+        lora = LoraService(self.adapters, scaler)
         profiling = ProfilingService(registry)
         requests = RequestsService(registry, monitor.timelines, live)
 
         self._ports.add(INFERENCE, InferenceService(processor))
         self._ports.add(admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin)
         self._ports.add(access_pb2.DESCRIPTOR.services_by_name["Access"], self._access_service)
-        self._ports.add(lora_pb2.DESCRIPTOR.services_by_name["Lora"], LoraService(self.adapters))
+        self._ports.add(lora_pb2.DESCRIPTOR.services_by_name["Lora"], lora)
         self._ports.add(MEMBERSHIP, membership)
         self._ports.add(profiling_pb2.DESCRIPTOR.services_by_name["Profiling"], profiling)
         self._ports.add(requests_pb2.DESCRIPTOR.services_by_name["Requests"], requests)
 
-        self._app = self._make_app(admin, profiling, requests, autoscaler)
+        self._app = self._make_app(admin, lora, profiling, requests, autoscaler)
         duties = [asyncio.create_task(each) for each in (membership.watch(), monitor.run())]
         if autoscaler:
             duties.append(asyncio.create_task(autoscaler.run()))
@@ -182,6 +183,7 @@ class Coordinator:
     def _make_app(
         self,
         admin: AdminService,
+        lora: LoraService,
         profiling: ProfilingService,
         requests: RequestsService,
         autoscaler: Autoscaler | None,
@@ -190,7 +192,7 @@ class Coordinator:
         guard(app, self._access, settings.allowed_origins)
         app.include_router(admin_routes(admin))
         app.include_router(access_routes(self._access_service))
-        app.include_router(lora_routes(LoraService(self.adapters)))
+        app.include_router(lora_routes(lora))
         app.include_router(changes_routes(self._access, self.scaler))
         app.include_router(profiling_routes(profiling))
         app.include_router(requests_routes(requests))

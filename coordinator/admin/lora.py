@@ -9,6 +9,7 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from coordinator.cluster.adapters import AdapterCatalog
+from coordinator.cluster.scaling import Scaler
 from coordinator.frontend.http.openapi import replies_with
 from kvrelay_common.client_access import LOAD_LORA_PATH, UNLOAD_LORA_PATH
 from kvrelay_common.message_dicts import to_plain
@@ -19,13 +20,16 @@ _Text = Annotated[str, Field(min_length=1, max_length=4096)]
 
 
 class LoraService:
-    def __init__(self, catalog: AdapterCatalog) -> None:
+    def __init__(self, catalog: AdapterCatalog, scaler: Scaler) -> None:
         self._catalog = catalog
+        self._scaler = scaler
 
     async def load_adapter(self, request: lora_pb2.LoadAdapterRequest) -> lora_pb2.Adapter:
+        self._scaler.refuse_if_applying()
         return await self._catalog.load(request.lora_name, request.lora_path, request.load_inplace)
 
     async def unload_adapter(self, request: lora_pb2.UnloadAdapterRequest) -> lora_pb2.Adapter:
+        self._scaler.refuse_if_applying()
         return await self._catalog.unload(request.lora_name)
 
     async def list_adapters(self, request: lora_pb2.ListAdaptersRequest) -> lora_pb2.ListAdaptersReply:

@@ -107,6 +107,7 @@ class AdminService:
             return describe_with_load(await self._scaler.replace(request.node_id))
 
     async def preload_prefix(self, request: admin_pb2.PreloadPrefixRequest) -> admin_pb2.PrefixInfo:
+        self._scaler.refuse_if_applying()
         team = request.team or DEFAULT_TEAM
         if team not in (names := list(self._limits.teams.by_name) or [DEFAULT_TEAM]):
             raise bad_request(
@@ -120,6 +121,7 @@ class AdminService:
         return await self._prefixes.preload(prefix_id, token_ids, salt)
 
     async def release_prefix(self, request: node_pb2.ReleasePrefixRequest) -> node_pb2.ReleasePrefixReply:
+        self._scaler.refuse_if_applying()
         await self._prefixes.release(request.prefix_id)
         return node_pb2.ReleasePrefixReply()
 

@@ -151,14 +151,18 @@ class CoordinatorHost:
         await self._pass_nodes_on(successor)
         return self._membership_address(orders.version)
 
+    async def check_successor(self) -> None:
+        """Raises StartupError if it no longer stands by."""
+        if why := self._successor.why_exited if self._successor else "its host has restarted":
+            raise StartupError(f"the new coordinator has stopped: {why}")
+
     async def promote(self) -> None:
         """The successor opens the ports, and only then does the process that had them leave them."""
         successor = self._successor
         assert successor
         await self._pass_nodes_on(successor)
         await successor.call("open_ports")
-        if successor.why_exited:
-            raise StartupError(f"the new coordinator has stopped: {successor.why_exited}")
+        await self.check_successor()
         predecessor, self._current, self._successor = self._current, successor, None
         self._latest = successor
         self._record_secrets(successor)

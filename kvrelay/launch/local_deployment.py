@@ -59,6 +59,10 @@ class _RemoteRegistry:
             if self.listed[name]["state"] != "dead":  # the note may be older than the exit
                 self._update(name, state="up", reason="")
 
+    def lose_coordinator(self) -> None:
+        """It may have died before its nodes had joined it again, which must not count as their silence."""
+        self._members = {name: False for name, each in self.listed.items() if each["state"] == "up"}
+
     def live_nodes(self) -> dict[str, bool]:
         return self._members
 
@@ -214,7 +218,7 @@ class LocalDeployment:
         if method == "watch":
             return await self._watch(version, *arguments)
         if method == "change":
-            if self._progress:
+            if self._progress and arguments[0] != "note_access":
                 raise StartupError("the cluster is still starting. Try again when it serves.")
             return await self._changer.answer(*arguments)
         if method == "note_members":
@@ -283,6 +287,7 @@ class LocalDeployment:
             self._serving_since = time.monotonic()
         if self._first_start.done():
             if "exited" in report and not self._is_closing:
+                self._registries[self._history.of_coordinator(_COORDINATOR).version].lose_coordinator()
                 self._restart_later(report["exited"])
         elif "exited" in report:
             self._first_start.set_exception(StartupError(report["exited"]))

@@ -10,6 +10,7 @@ from typing import Any
 from kvrelay.launch.changes.plan import Plan, make_plan, needs_new_node, with_access_of
 from kvrelay.launch.changes.revisions import ROLES, Change, History, Revision, Version
 from kvrelay.launch.changes.rollout import NEEDS_PAUSE, Launcher, Rollout
+from kvrelay.launch.restarts import pause_after
 from kvrelay_common.settings.changes import Needs
 from kvrelay_proto.errors import Reason, RelayError, StartupError
 
@@ -71,7 +72,8 @@ class Changer:
         current = self._current()
         plan = make_plan(current, file, number)
         goal = plan.goal
-        replaces_nodes = goal.version != current.version or any(
+        serving = {history.of_coordinator(name).version for name in self._launcher.coordinators()}
+        replaces_nodes = serving != {goal.version} or any(
             current.sizes[role] and needs_new_node(current, goal, role) for role in ROLES
         )
         pauses = replaces_nodes and not self._launcher.can_overlap(goal)
@@ -81,7 +83,7 @@ class Changer:
             return reply
         if pauses and not allow_pause:
             raise RelayError(Reason.CANNOT_SCALE, NEEDS_PAUSE)
-        if not plan.differences:
+        if not reply["differences"]:
             # The file may now say what a flag or a command had said.
             history.revisions[current.number] = goal.model_copy(update={"number": current.number})
             self._launcher.save()
@@ -119,6 +121,8 @@ class Changer:
             replaced = {name: each for name, each in (revision.values | values).items() if each is not None}
             revision.values, revision.made_secrets = replaced, revision.with_values(replaced).made_secrets
             revision.flags = [name for name in revision.flags if name not in values]
+        if len(self._launcher.coordinators()) > 1:
+            self._history.drift = "keys or teams were replaced on one coordinator"
         self._launcher.save()
         return {}
 
@@ -127,6 +131,8 @@ class Changer:
             {"setting": each.setting, "change": each.change, "effect": _EFFECTS[each.needs]}
             for each in plan.differences
         ]
+        if drift := self._history.drift:
+            differences.append({"setting": "(processes)", "change": drift, "effect": "a check of each"})
         return {"base": self._history.last_number, "differences": differences, "notes": [*plan.notes, *notes]}
 
     def _current(self) -> Revision:
@@ -157,18 +163,17 @@ class Changer:
         if change.state == "running":
             try:
                 await self._advance(change)
-                history.applied, change.state = change.goal, "applied"
+                history.applied, history.drift, change.state = change.goal, "", "applied"
                 self._forget_unused(change)
             except Exception as error:
                 change.state, change.error = "undoing", _cause(error)
         if change.state == "undoing":
-            rollout = Rollout(self._launcher, history, change, history.revisions[history.applied])
-            rollout.say(f"Going back, because {change.error}")
             try:
-                await rollout.run()
+                await self._undo(change)
                 change.error += " The deployment serves with its earlier settings."
                 self._forget_unused(change)
             except Exception as error:
+                history.drift = "the last change was neither made nor undone"
                 change.error += (
                     f" Going back failed too: {_cause(error)} See `kvrelay status`, and apply again."
                 )
@@ -194,6 +199,20 @@ class Changer:
             )
             goal.pinned = await rollout.unless_cancelled(self._launcher.pin(goal, current))
         await rollout.run()
+
+    async def _undo(self, change: Change) -> None:
+        """It never gives up during a pause, because no coordinator could then take another command."""
+        history, step, tries = self._history, f"Going back, because {change.error}", 0
+        while True:
+            rollout = Rollout(self._launcher, history, change, history.revisions[history.applied])
+            rollout.say(step)
+            try:
+                return await rollout.run()
+            except (StartupError, RelayError) as error:
+                if not history.is_paused:
+                    raise
+                step, tries = f"Trying again to go back, because {_cause(error)}", tries + 1
+            await asyncio.sleep(pause_after(tries))
 
     def _forget_unused(self, change: Change) -> None:
         """Old revisions hold old secrets."""

@@ -71,6 +71,7 @@ class Rollout:
         self._change = change
         self._goal = goal
         self._is_undoing = change.state == "undoing"
+        self._standing_by: list[CoordinatorHost] = []  # those with a successor that waits for the address
 
     async def run(self) -> None:
         history, goal, hosts = self._history, self._goal, self._launcher.coordinators()
@@ -125,14 +126,16 @@ class Rollout:
     async def _start_successors(self, hosts: Mapping[str, CoordinatorHost]) -> None:
         self.say(f"Starting a successor for {_listed(hosts)}.")
         addresses = self._history.versions[self._goal.version].addresses
-        for name in hosts:
+        for name, host in hosts.items():
             orders = self._history.orders(name, self._goal)
             orders = dataclasses.replace(orders, is_restart=self._is_undoing)
             addresses[name] = await self.unless_cancelled(self._launcher.start_successor(orders))
+            self._standing_by.append(host)
             self._launcher.save()
 
     async def _promote(self, hosts: Mapping[str, CoordinatorHost]) -> None:
-        self._check_cancelled()
+        await self._check()
+        self._standing_by.clear()
         for name, host in hosts.items():
             # Keys may have been replaced through the old one's API while it stood by.
             await host.call_successor("reconfigure", self._goal.full_values)
@@ -177,6 +180,7 @@ class Rollout:
         await self._promote(hosts)
 
     async def _start_first_nodes(self, hosts: Mapping[str, CoordinatorHost], old: CoordinatorHost) -> None:
+        await self._remove([node for node in self._own_nodes() if node.failure])  # of an earlier attempt
         await self._make_room(old)
         if not self._own_nodes():
             if not (self._change.allow_pause or self._is_undoing):
@@ -307,10 +311,16 @@ class Rollout:
         return await next(iter(self._launcher.coordinators().values())).call(method, *arguments)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
-        self._check_cancelled()
+        await self._check()
         while not condition():
             await asyncio.sleep(_CHECK_SECONDS)
-            self._check_cancelled()
+            await self._check()
+
+    async def _check(self) -> None:
+        """Nothing restarts a successor, and without it the new nodes would never be ready."""
+        self._check_cancelled()
+        for host in self._standing_by:
+            await host.check_successor()
 
     def _check_cancelled(self) -> None:
         if self._change.is_cancelled and not self._is_undoing:

@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -174,7 +175,8 @@ def test_another_model_and_token_take_over_and_each_request_has_one_version(depl
     with SteadyLoad(cluster, PROMPT, TOKENS, key="hunter-new") as load, ThreadPoolExecutor() as threads:
         # This one reaches the old version, and generates only when the new one has the address.
         body = {"prompt": PROMPT, "max_tokens": 400, "temperature": 0, "ignore_eos": True, "stream": True}
-        upload = held_back(body, until=lambda: new in load.texts["whole"])
+        has_tried_commands = threading.Event()
+        upload = held_back(body, until=lambda: has_tried_commands.is_set() and new in load.texts["whole"])
         late = threads.submit(call, cluster.url, COMPLETIONS, upload, {"authorization": "Bearer hunter-new"})
         # Its command is killed, and the change goes on.
         with subprocess.Popen(
@@ -182,8 +184,15 @@ def test_another_model_and_token_take_over_and_each_request_has_one_version(depl
         ) as first:
             assert first.stderr.readline()
             first.kill()
-        with refused(Reason.CANNOT_SCALE, "being applied"):
-            kvrelay_here("scale", "--decode", 2, "--url", cluster.url)
+        for command in (
+            ("scale", "--decode", 2),
+            ("prefix", "release", 7),
+            ("prefix", "preload", PREFIX),
+            ("lora", "unload", "sql"),
+        ):
+            with refused(Reason.CANNOT_SCALE, "being applied"):
+                kvrelay_here(*command, "--url", cluster.url)
+        has_tried_commands.set()
         assert "being applied already" in deployment.apply()
         assert load.next_texts() == {new}
         assert "".join(each["choices"][0]["text"] for each in late.result().events).startswith(old[:-1])

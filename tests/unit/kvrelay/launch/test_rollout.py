@@ -6,12 +6,12 @@ from collections import Counter
 
 import pytest
 
-from kvrelay.launch.changes import rollout
+from kvrelay.launch.changes import changer, rollout
 from kvrelay.launch.changes.changer import Changer
 from kvrelay.launch.changes.revisions import ROLES, History, first_revision
 from kvrelay.launch.changes.rollout import LaunchedNode
 from kvrelay_common.settings.cluster import ServeSettings
-from kvrelay_proto.errors import Reason, RelayError
+from kvrelay_proto.errors import Reason, RelayError, StartupError
 from tests.support.in_process import refused
 
 BROKEN, STUCK = "org/broken", "org/stuck"
@@ -27,6 +27,7 @@ class SimulatedMachine:
         self.changer = Changer(self, self.history)
         self.devices, self.running, self.numbers = devices, {}, itertools.count()
         self.serving, self.successor, self.fewest, self.events = 0, None, prompt + decode, 0
+        self.failing_successors, self.has_failed_devices = 0, False
         for role in ["prompt"] * prompt + ["decode"] * decode:
             self._start(first, role)
 
@@ -34,9 +35,15 @@ class SimulatedMachine:
         return await self.changer.answer("apply", [self.file | changes, False, allow_pause, None])
 
     async def outcome(self):
-        while self.history.is_changing:
-            await asyncio.sleep(0)
+        await self.until(lambda: not self.history.is_changing)
         return await self.changer.answer("progress", [])
+
+    async def until(self, condition):
+        for _ in range(10_000):
+            if condition():
+                return
+            await asyncio.sleep(0)
+        pytest.fail(f"the change is stuck after {self.history.change.steps}")
 
     def models(self):
         return Counter((node.role, self._revision(node).values["model"]) for node in self.running.values())
@@ -50,7 +57,8 @@ class SimulatedMachine:
 
     def _start(self, revision, role):
         name, model = f"{role}-{next(self.numbers)}", revision.values["model"]
-        failure = "it cannot load" if model == BROKEN or revision.values.get("kv_blocks") == 13 else ""
+        fails = model == BROKEN or revision.values.get("kv_blocks") == 13 or self.has_failed_devices
+        failure = "it cannot load" if fails else ""
         self.running[name] = LaunchedNode(
             name, role, revision.number, not failure and model != STUCK, failure
         )
@@ -75,6 +83,9 @@ class SimulatedMachine:
         return {}
 
     async def start_successor(self, orders):
+        if self.failing_successors:
+            self.failing_successors -= 1
+            raise StartupError("the new coordinator did not start")
         self.successor = orders.revision
         await self._event()
         return "127.0.0.1:1"
@@ -93,6 +104,10 @@ class SimulatedMachine:
 
     async def revision(self):
         return self.serving
+
+    async def check_successor(self):
+        if self.successor is None:
+            raise StartupError("the new coordinator has stopped")
 
     async def promote(self):
         self.serving, self.successor = self.successor, None
@@ -119,6 +134,8 @@ class SimulatedMachine:
         latest = self.history.latest(self.history.revisions[self.serving].version)
         result = {"prefixes": [], "adapter_paths": {}}.get(method)
         if method == "scale":
+            for node in [node for node in self._served_by() if node.failure]:
+                del self.running[node.id]
             for role, size in arguments[0].items():
                 pool = [node for node in self._served_by() if node.role == role]
                 for node in pool[size:]:
@@ -138,6 +155,7 @@ class SimulatedMachine:
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
     monkeypatch.setattr(rollout, "_CHECK_SECONDS", 0)
+    monkeypatch.setattr(changer, "pause_after", lambda tries: 0)
 
 
 def pools(model, prompt, decode):
@@ -190,8 +208,7 @@ async def test_the_only_device_is_taken_only_when_a_pause_is_allowed(change, mod
 async def test_one_change_runs_at_a_time_and_can_be_followed_again_or_cancelled():
     machine = SimulatedMachine(2, 1, 1)
     first = await machine.apply(model=STUCK)
-    while not machine.models()["decode", STUCK]:
-        await asyncio.sleep(0)
+    await machine.until(lambda: machine.models()["decode", STUCK])
     assert (await machine.apply(model=STUCK))["change"]["revision"] == first["change"]["revision"]
     with refused(Reason.CANNOT_SCALE, "another change"):
         await machine.apply(model="org/two")
@@ -201,6 +218,42 @@ async def test_one_change_runs_at_a_time_and_can_be_followed_again_or_cancelled(
     assert "cancelled" in (await machine.outcome())["error"] and machine.models() == pools("org/one", 1, 1)
     with refused(Reason.CANNOT_SCALE, "since the difference was shown"):
         await machine.changer.answer("apply", [machine.file, False, False, first["base"]])
+
+
+@pytest.mark.parametrize(("devices", "failing_successors"), [(2, 0), (1, 0), (1, 3)])
+async def test_a_successor_that_dies_while_its_nodes_load_brings_the_old_version_back(
+    devices, failing_successors
+):
+    machine = SimulatedMachine(devices, 0, 1)
+    await machine.apply(allow_pause=True, model=STUCK)
+    await machine.until(lambda: machine.models()["decode", STUCK])
+    machine.successor, machine.failing_successors = None, failing_successors
+    error = (await machine.outcome())["error"]
+    assert "has stopped" in error and "serves with its earlier settings" in error
+    assert machine.models() == pools("org/one", 0, 1) and machine.serving == machine.history.applied
+
+
+@pytest.mark.parametrize("failing_successors", [0, 1])
+async def test_the_earlier_file_puts_right_a_change_that_could_not_be_undone(failing_successors):
+    machine = SimulatedMachine(2, 1, 1)
+    await machine.apply(model="org/two")
+    await machine.until(lambda: machine.serving)
+    machine.has_failed_devices, machine.failing_successors = True, failing_successors
+    assert "Going back failed too" in (await machine.outcome())["error"]
+    machine.has_failed_devices = False
+    assert (await machine.apply(allow_pause=True, prompt_nodes=0))["differences"]
+    assert (await machine.outcome())["state"] == "applied" and machine.models() == pools("org/one", 0, 1)
+    assert not (await machine.apply(prompt_nodes=0))["differences"]
+
+
+async def test_a_key_that_one_coordinator_was_given_by_hand_is_applied_to_all():
+    machine = SimulatedMachine(2, 1, 1)
+    machine.coordinators = lambda: {"first": machine, "second": machine}
+    await machine.changer.answer("note_access", [{"api_key": "new"}])
+    await machine.apply(api_key="new")
+    await machine.outcome()
+    assert machine.events >= 1 and machine.history.serving == dict.fromkeys(("first", "second"), 2)
+    assert not (await machine.apply(api_key="new"))["differences"]
 
 
 @pytest.mark.parametrize(

@@ -169,8 +169,9 @@ class Dispatcher:
         """The names of the adapters whose jobs have had a token, and of those whose jobs wait for one."""
         running: set[str] = set()
         waiting: set[str] = set()
+        loaded = self._adapters.sources()  # a resumed stream may call its adapter anything
         for each in self.live.values():
-            if name := each.job.prompt.adapter.name:
+            if (name := each.job.prompt.adapter.name) in loaded:
                 (running if each.has_begun else waiting).add(name)
         return running, waiting
 

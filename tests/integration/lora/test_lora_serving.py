@@ -207,13 +207,17 @@ async def test_a_gateway_sees_the_running_and_the_waiting_adapters(lab):
     node = await lab.node("decode", **LORA, max_loras=1)
     gate = lab.gate(node.runner, "launch", passes=1)
     running = lab.inference.Generate(greedy_request([5], 3, model="all"))
-    await running.read()
+    first = await running.read()
     waiting = lab.greedy([5], 1, model="qv")
-    await until(lambda: node.load.waiting, "the second waits for the slot")
+    renamed = greedy_request([5], 3, model="never loaded")
+    renamed.resume.CopyFrom(first.resume)
+    renamed.resume.answers.add(token_ids=[6])
+    resumed = lab.inference.Generate(renamed)
+    await until(lambda: len(lab.coordinator.dispatcher.live) == 3, "the others wait")
     text = (await asyncio.to_thread(call, lab.coordinator.url, "/metrics/load")).body.decode()
     assert 'lora_requests_info{max_lora="1",running_lora_adapters="all",waiting_lora_adapters="qv"}' in text
     gate.open()
-    await waiting
+    await asyncio.gather(waiting, collect(resumed))
 
 
 async def test_a_node_refuses_bytes_that_lack_their_digest(lab):

@@ -79,6 +79,35 @@ def test_random_work_in_a_tight_pool_reads_only_accepted_tokens(kind, seed):
     assert 50 < node.scheduler.speculator.accepted_tokens < node.scheduler.speculator.drafted_tokens
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("eager", [False, True])
+def test_urgent_work_cancellations_and_overflowing_drafts_change_no_token(kind, eager):
+    chance, blocks = random.Random(kind), KINDS[kind][-1].state_blocks * 4 + 32 * len(KINDS[kind])
+    node = drafting_node(kind, blocks, speculation=Speculation("eagle3", 3, 40, 64), slots=3)
+    node.with_tiers(host_blocks=200).eager, expected = eager, {}
+
+    def overflow(batch, result):
+        result.overflowed_rows.update(row for row in batch.plan.drafts if chance.random() < 0.05)
+
+    for number in range(10):
+        stream = request(prompt := words(chance.randint(1, 90), number), count := chance.randint(40, 120))
+        stream.priority = -number
+        expected[node.add(stream)] = answer(prompt, 0, count)
+        for _ in range(chance.randint(3, 9)):
+            node.launch()
+            while node.copies:
+                node.finish_copy()
+            if node.in_flight:
+                node.finish(overflow)
+        if number % 4 == 3:
+            node.scheduler.end(stream)
+            del expected[stream][stream.generated :]
+    node.run()
+    assert {each: node.streams[each] for each in expected} == expected and not node.pool.counts().in_use
+    assert node.scheduler.counters.preemptions and any(each.drafts_overflowed for each in expected)
+    assert any(plan.unverified for plan in node.device.plans)
+
+
 def test_a_stream_that_steps_over_block_edges_still_saves_its_state():
     node, prompt = drafting_node("states", chance=1, speculation=Speculation("mtp", 15, 256, 512)), words(21)
     text, _ = node.ask(prompt, 600)

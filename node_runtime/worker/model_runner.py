@@ -202,7 +202,7 @@ class ModelRunner:
         )
         room -= device.spare_blocks * one_block
         if self.speculation:
-            room -= Verifier.graph_bytes(device, self.speculation, self.vocab_size)
+            room -= Verifier.reserved_bytes(device, self.speculation, self.model)
         self.num_blocks = limits.count_blocks(
             self._settings, device, room, one_block, self.cache_sizes, self.max_model_len, self.max_num_seqs
         )

@@ -17,7 +17,9 @@ import torch
 from torch import Tensor
 
 from node_runtime.models.base import Model
+from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.forward_batch import ForwardBatch
+from node_runtime.models.hybrid_config import RecurrentLayer
 from node_runtime.platforms.base import Device, ForwardPass
 from node_runtime.platforms.cuda.shapes import pad
 from node_runtime.platforms.sampling import SAMPLE_WORDS
@@ -88,12 +90,19 @@ class Verifier:
         self._matches: Callable[[Tensor, Tensor], Tensor] = operator.eq
 
     @staticmethod
-    def graph_bytes(device: Device, speculation: Speculation, vocab_size: int) -> int:
-        return speculation.most_verified * vocab_size * _GRAPH_BYTES_A_LOGIT if device.uses_graphs else 0
+    def reserved_bytes(device: Device, speculation: Speculation, model: Model) -> int:
+        """Beyond a step's working memory: the graphs' logits, and the inputs that recurrent layers keep."""
+        logits = model.config.vocab_size * _GRAPH_BYTES_A_LOGIT if device.uses_graphs else 0
+        mixers = (each for each in model.cache_layers if isinstance(each, RecurrentLayer))
+        inputs = sum(sum(each.qkv_sizes) + 2 * len(each.value_heads) for each in mixers)
+        return speculation.most_verified * (logits + inputs * model.embeddings.itemsize)
 
     def prepare(self) -> None:
         """Captures the head, the sampling and the comparison with the drafts, for each number of samples."""
         if not (self._sizes and self._device.uses_graphs) or self._shared.has_collectives:
+            return
+        # A generic model's head is transformers' own code, which may upload or wait, and so break a capture.
+        if not isinstance(self._model, CausalLM):
             return
         most, no_slots = self._sizes[-1], np.zeros(0, np.int64)
         self._hidden = self._model.embeddings.new_zeros(most, self._model.config.hidden_size)

@@ -2,13 +2,17 @@
 
 import pytest
 
+from node_runtime.platforms.cpu.device import CpuDevice
 from node_runtime.scheduler.draft_lengths import Offer
 from node_runtime.scheduler.speculation import Speculator
+from node_runtime.settings import EngineSettings
+from node_runtime.worker.model_runner import ModelRunner
 from tests.integration.families.test_split import checkpoint
 from tests.support.generic_models import generic_model
 from tests.support.overflowing_model import OUTLIER, overflowing_model
 from tests.support.speculation import (
     LOOKUP,
+    OverlappingCpu,
     assert_same_text,
     mixed_requests,
     overlapping_runner,
@@ -37,7 +41,21 @@ def test_every_rank_rolls_back(name):
     assert 0 < speculator.accepted_tokens < speculator.drafted_tokens
 
 
-def test_a_model_on_the_generic_path():
+def test_the_pool_leaves_room_for_the_inputs_that_recurrent_layers_keep(monkeypatch):
+    rooms = []
+    monkeypatch.setattr(CpuDevice, "memory_for_kv", lambda *arguments: 1 << 30)
+    monkeypatch.setattr(
+        CpuDevice, "default_pool_bytes", lambda _, room, *sizes: rooms.append(room) or 1 << 22
+    )
+    for config in ({"method": "none"}, LOOKUP):
+        settings = EngineSettings(threads=1, speculative_config=config, **SETTINGS | {"kv_blocks": None})
+        model = ModelRunner(checkpoint("qwen3.5"), settings).model
+    channels = sum(each.conv_weight.shape[1] for each in model.cache_layers if hasattr(each, "conv_weight"))
+    assert 0 < 64 * channels * 4 < rooms[0] - rooms[1] < 2 * 64 * channels * 4
+
+
+def test_a_model_on_the_generic_path_is_verified_outside_graphs(monkeypatch):
+    monkeypatch.setattr(OverlappingCpu, "capture", lambda *arguments: pytest.fail("its head was captured"))
     runner = overlapping_runner(generic_model("olmo2"), speculative_config=LOOKUP, **SETTINGS)
     assert assert_same_text(runner, runner, REQUESTS, 24).accepted_tokens
 

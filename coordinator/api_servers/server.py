@@ -157,8 +157,8 @@ class ApiServer:
     def on_snapshot(self, topic: Topic[Any], value: object) -> None:
         self._snapshots.set(topic, value)
 
-    def on_batch(self, batch: OutputBatch) -> None:
-        self._dispatcher.deliver(batch)
+    def on_batch(self, *fields: list[Any]) -> None:
+        self._dispatcher.deliver(OutputBatch(*fields))
 
     def on_cancel(self, number: int) -> Awaitable[bool]:
         return self._dispatcher.cancel(number)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import itertools
 import logging
 import socket
@@ -22,7 +21,7 @@ from coordinator.api_servers.server import Assignment
 from coordinator.dispatch.dispatcher import Dispatcher
 from coordinator.dispatch.output_queue import OutputQueue
 from coordinator.frontend.tally import TallyTable
-from coordinator.job import FrontendMessage, Origin
+from coordinator.job import FrontendMessage, Origin, OutputBatch
 from coordinator.live_requests import LiveRequests, Opened, Opening
 from coordinator.observability.monitor import ApiServerStatus, Monitor
 from coordinator.snapshots import Snapshots, Topic
@@ -225,7 +224,7 @@ class _Server:
         self._dispatcher = servers.dispatcher
         self._cancel = self._cancel_request  # one object, by which its requests are known
         self._output = OutputQueue()
-        self._output.deliver = functools.partial(self.link.tell, "batch")
+        self._output.deliver = self._deliver
         self._dispatcher.attach(self._output)
         self._ending: asyncio.Task[str] | None = None
         self.loaded = asyncio.create_task(self._load(connection, assignment))
@@ -266,6 +265,10 @@ class _Server:
 
     def on_http(self, number: int, scope: Scope) -> Awaitable[None]:
         return serve_forwarded(self._servers.app, self.link, number, scope)
+
+    def _deliver(self, batch: OutputBatch) -> None:
+        """Pickling the dataclass would cost more than the contents of a small batch."""
+        self.link.tell("batch", batch.accepted_job_ids, batch.prompts, batch.tokens, batch.ends)
 
     async def _load(self, connection: socket.socket, assignment: Assignment) -> None:
         await self.link.open(connection)

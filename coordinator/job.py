@@ -1,7 +1,7 @@
 """The messages between a front end, which works with text, and the dispatcher, which works with token ids.
 
 A front end sends jobs and aborts. The dispatcher sends output batches, and the front end acknowledges
-those that have tokens or ends. All are plain data that can be pickled, and each direction keeps its order.
+those that have tokens or ends. All are plain data, and each direction keeps its order.
 """
 
 from __future__ import annotations

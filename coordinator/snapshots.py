@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Topic(Generic[T]):
-    """Names a snapshot. Its values can be pickled, and are never changed in place."""
+    """Names a snapshot. Its values need a form in the API servers' codec, and are never changed in place."""
 
     name: str
 

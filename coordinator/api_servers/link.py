@@ -1,26 +1,20 @@
-"""Ordered messages and calls between the coordinator and one of its API servers, over a socket pair.
-
-Only those two processes hold the pair's ends, so pickles are safe here.
-"""
+"""Ordered messages and calls between the coordinator and one of its API servers, over a socket pair."""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
 import itertools
-import pickle
 import socket
 from collections.abc import Awaitable
 from typing import Any, cast
 
+from coordinator.api_servers.codec import decode, encode
 from coordinator.job import internal_error
 from kvrelay_proto.errors import Reason, RelayError
 
 _LENGTH_BYTES = 8
 _REPLY = ""
-
-# The method's name, its arguments, and the call's number, which is 0 if no reply is wanted.
-_Message = tuple[str, tuple[Any, ...], int]
 
 
 class Link(asyncio.Protocol):
@@ -31,7 +25,7 @@ class Link(asyncio.Protocol):
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self._handler = handler
         self._transport: asyncio.Transport | None = None
-        self._unsent: list[_Message] = []
+        self._unsent: list[list[Any]] = []
         self._unread = bytearray()
         self._numbers = itertools.count(1)
         self._replies: dict[int, asyncio.Future[Any]] = {}
@@ -42,7 +36,7 @@ class Link(asyncio.Protocol):
 
     def tell(self, name: str, *arguments: object) -> None:
         """Does nothing once the link has closed."""
-        self._queue((name, arguments, 0))
+        self._queue(name, 0, *arguments)
 
     async def call(self, name: str, *arguments: object) -> Any:
         """Raises the peer's RelayError, or NOT_SERVING if the link closes. Cancelling leaves the peer be."""
@@ -50,7 +44,7 @@ class Link(asyncio.Protocol):
             raise _closed()
         number = next(self._numbers)
         reply = self._replies[number] = self._loop.create_future()
-        self._queue((name, arguments, number))
+        self._queue(name, number, *arguments)
         try:
             return await reply
         finally:
@@ -81,23 +75,24 @@ class Link(asyncio.Protocol):
         unread = self._unread
         unread += data
         while len(unread) >= (end := _LENGTH_BYTES + int.from_bytes(unread[:_LENGTH_BYTES], "little")):
-            messages = pickle.loads(unread[_LENGTH_BYTES:end])
+            messages = decode(unread[_LENGTH_BYTES:end])
             del unread[:end]
             for message in messages:
                 self._take(*message)
 
     def flush(self) -> None:
         if self._unsent and self._transport and not self._transport.is_closing():
-            data, self._unsent = pickle.dumps(self._unsent, pickle.HIGHEST_PROTOCOL), []
+            data, self._unsent = encode(self._unsent), []
             self._transport.write(len(data).to_bytes(_LENGTH_BYTES, "little") + data)
 
-    def _queue(self, message: _Message) -> None:
+    def _queue(self, name: str, number: int, *arguments: object) -> None:
+        """`number` is the call's, or 0 if no reply is wanted."""
         if not self.closed.done():
             if not self._unsent:
                 self._loop.call_soon(self.flush)
-            self._unsent.append(message)
+            self._unsent.append([name, number, *arguments])
 
-    def _take(self, name: str, arguments: tuple[Any, ...], number: int) -> None:
+    def _take(self, name: str, number: int, *arguments: Any) -> None:
         if name == _REPLY:
             if (reply := self._replies.get(number)) and not reply.done():
                 result, error = arguments
@@ -126,7 +121,7 @@ class Link(asyncio.Protocol):
 
     def _reply(self, number: int, result: object, error: RelayError | None = None) -> None:
         if number:
-            self._queue((_REPLY, (result, error), number))
+            self._queue(_REPLY, number, result, error)
 
 
 def _closed() -> RelayError:

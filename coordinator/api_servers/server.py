@@ -7,12 +7,12 @@ import contextlib
 import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coordinator.access import ACCESS, Access
+from coordinator.api_servers.codec import Assignment
 from coordinator.api_servers.forwarding import GrpcForwarder, HttpForwarder
 from coordinator.api_servers.link import Link
 from coordinator.frontend.grpc import INFERENCE, InferenceService
@@ -22,27 +22,14 @@ from coordinator.frontend.listeners import HttpListener
 from coordinator.frontend.request_processor import RequestProcessor
 from coordinator.frontend.tally import Tally, TallyTable
 from coordinator.frontend.tokenizer import ModelTokenizer
-from coordinator.job import FrontendMessage, Origin, OutputBatch
+from coordinator.job import FrontendMessage, JobEnd, Origin, OutputBatch, PromptResult
 from coordinator.limits import MAX_BODY_BYTES
 from coordinator.live_requests import Cancel, Opened, Opening
 from coordinator.snapshots import Snapshots, Topic
 from kvrelay_common.rpc import RpcServer, open_channel
-from kvrelay_common.settings.cluster import ClusterSettings
 from kvrelay_common.tracing import exporting_traces
 from kvrelay_proto.errors import Reason, RelayError
 from kvrelay_proto.v1 import node_pb2
-
-
-class Assignment(NamedTuple):
-    folder: Path
-    settings: ClusterSettings
-    place: int  # among the servers
-    # Of its requests and jobs. No other front end uses these numbers.
-    first_number: int
-    # Inherited, with these numbers.
-    http_descriptor: int
-    tally_descriptor: int
-    grpc_port: int
 
 
 class _RemoteDispatcher:
@@ -157,8 +144,10 @@ class ApiServer:
     def on_snapshot(self, topic: Topic[Any], value: object) -> None:
         self._snapshots.set(topic, value)
 
-    def on_batch(self, *fields: list[Any]) -> None:
-        self._dispatcher.deliver(OutputBatch(*fields))
+    def on_batch(
+        self, accepted: list[int], prompts: list[PromptResult], columns: list[list[Any]], ends: list[JobEnd]
+    ) -> None:
+        self._dispatcher.deliver(OutputBatch(accepted, prompts, list(zip(*columns, strict=True)), ends))
 
     def on_cancel(self, number: int) -> Awaitable[bool]:
         return self._dispatcher.cancel(number)

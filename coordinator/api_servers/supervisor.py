@@ -15,9 +15,9 @@ from typing import Any, Protocol
 
 from starlette.types import ASGIApp, Scope
 
+from coordinator.api_servers.codec import Assignment
 from coordinator.api_servers.forwarding import serve_forwarded
 from coordinator.api_servers.link import Link
-from coordinator.api_servers.server import Assignment
 from coordinator.dispatch.dispatcher import Dispatcher
 from coordinator.dispatch.output_queue import OutputQueue
 from coordinator.frontend.tally import TallyTable
@@ -267,8 +267,9 @@ class _Server:
         return serve_forwarded(self._servers.app, self.link, number, scope)
 
     def _deliver(self, batch: OutputBatch) -> None:
-        """Pickling the dataclass would cost more than the contents of a small batch."""
-        self.link.tell("batch", batch.accepted_job_ids, batch.prompts, batch.tokens, batch.ends)
+        """Tokens go in columns, which are encoded with no call for each."""
+        columns = list(map(list, zip(*batch.tokens, strict=True)))
+        self.link.tell("batch", batch.accepted_job_ids, batch.prompts, columns, batch.ends)
 
     async def _load(self, connection: socket.socket, assignment: Assignment) -> None:
         await self.link.open(connection)

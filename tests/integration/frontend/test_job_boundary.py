@@ -1,11 +1,12 @@
-"""A front end works as before when its messages are pickled and the dispatcher's output comes late."""
+"""A front end works as before when its messages are encoded and the dispatcher's output comes late."""
 
 import asyncio
 import logging
-import pickle
 
 import pytest
 
+from coordinator.api_servers.codec import decode, encode
+from coordinator.job import OutputBatch
 from kvrelay_proto.errors import Reason, RelayError
 from tests.support.clusters import greedy_request
 from tests.support.in_process import collect, random_prompt, refused, until
@@ -15,17 +16,18 @@ STOPPED = {"constraint": {"regex": "你好😀{20}"}, "stop": ["好"], "n": 2, "
 
 
 class HeldLink:
-    """Pickles both directions, and holds the dispatcher's batches until `release`."""
+    """Encodes both directions, and holds the dispatcher's batches until `release`."""
 
     def __init__(self, dispatcher):
         self.batches = []
         self.is_holding = False
         self._deliver, send = dispatcher.output.deliver, dispatcher.send
         dispatcher.connect(self._take)
-        dispatcher.send = lambda messages: send(pickle.loads(pickle.dumps(messages)))
+        dispatcher.send = lambda messages: send(decode(encode(messages)))
 
     def _take(self, batch):
-        self.batches.append(pickle.loads(pickle.dumps(batch)))
+        fields = batch.accepted_job_ids, batch.prompts, batch.tokens, batch.ends
+        self.batches.append(OutputBatch(*decode(encode(fields))))
         if not self.is_holding:
             self.release()
 

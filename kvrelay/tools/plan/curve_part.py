@@ -46,7 +46,8 @@ class PartInChild:
         for pools, report in zip(self._family, self._child.reports(), strict=False):
             if ending := report.get("exited"):
                 raise RelayError(Reason.INTERNAL_ERROR, f"a simulation's process has died: {ending}.")
-            yield Goodput(pools, report["rate"], None, report["gives_way"] and Cause[report["gives_way"]])
+            gives_way = report["gives_way"] and Cause[report["gives_way"]]
+            yield Goodput(pools, report["rate"], None, gives_way, report["share_above"])
 
     def close(self) -> None:
         self._child.kill()
@@ -57,7 +58,8 @@ def main() -> None:
     parent, told = Parent(), queue.SimpleQueue[Report]()
     parent.when_gone(lambda: os._exit(0), told.put)
     for point in TypeAdapter(CurvePart).validate_python(told.get()).points():
-        parent.report(rate=point.rate, gives_way=point.gives_way and point.gives_way.name)
+        gives_way = point.gives_way and point.gives_way.name
+        parent.report(rate=point.rate, gives_way=gives_way, share_above=point.share_above)
 
 
 if __name__ == "__main__":

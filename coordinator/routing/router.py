@@ -91,7 +91,7 @@ class Router:
         if self.split == "never":
             reason = "--split never"
         elif not request.may_split:
-            reason = "continued on the decode node after a failure"
+            reason = "continued on the decode node after a failure or a displacement"
         elif not prompt_nodes:
             reason = "no prompt node is ready"
         else:

@@ -97,6 +97,7 @@ async def test_after_preemption(lab, split):
     results = await asyncio.gather(*(lab.greedy(p, 90, priority=-n % 3) for n, p in enumerate(prompts)))
     for prompt, result in zip(prompts, results, strict=True):
         assert_greedy(lab.folder, prompt, result.choices[0].token_ids, 90)
-        assert bool(result.route.kv_bytes) == (split == "always")
+    # A less urgent request may lose its reserved blocks, and is then computed on the decode node.
+    assert [bool(most_urgent.route.kv_bytes) for most_urgent in results[::3]] == [split == "always"] * 4
     assert decode.load.preemptions > 0
     await asyncio.gather(prompt_node.idle(), decode.idle())

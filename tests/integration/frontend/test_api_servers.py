@@ -96,7 +96,7 @@ async def test_the_life_of_api_servers(lab, tmp_path):
     make_certificates(tmp_path, ["127.0.0.1"])
     secrets = {"api_key": "user", "admin_key": "admin", "cluster_token": "token", "tls_dir": str(tmp_path)}
     settings = ClusterSettings(model="tiny", port=0, grpc_port=0, api_server_count=2, seed=1, **secrets)
-    settings = settings.replace(enable_lora=True, allowed_lora_dirs=[str(tmp_path)])
+    settings = settings.replace(enable_lora=True, allowed_lora_dirs=(str(tmp_path),))
     lab.coordinator = Coordinator(
         lab.folder, settings, None, api_server_process.api_server_launcher(settings)
     )

@@ -56,10 +56,15 @@ class FastForwardScheduler(Scheduler):
         self._due: list[tuple[int, int, Sequence]] = []  # a heap, by the step of each one's next event
         self._order = itertools.count()
         self._must_wait = False  # for the steps in flight, before a preemption
+        self._has_priorities = False
 
     @property
     def num_active(self) -> int:
         return super().num_active + len(self.forwarded)
+
+    def add(self, sequence: Sequence) -> None:
+        self._has_priorities |= bool(sequence.priority)
+        super().add(sequence)
 
     def uneventful_steps(self) -> int:
         """How many of the next steps hold only fast-forwarded streams, if nothing arrives."""
@@ -86,6 +91,10 @@ class FastForwardScheduler(Scheduler):
         self.counters.steps += steps
 
     def schedule(self) -> ScheduledBatch | None:
+        if self._has_priorities and self.waiting:
+            most_urgent = self.waiting[0].priority
+            if any(each.priority > most_urgent for each in (*self.forwarded, *self.running)):
+                self._rejoin_all()  # a displacement chooses among all the streams
         batch = super().schedule()
         if batch is None:
             if self._must_wait or not self.forwarded:

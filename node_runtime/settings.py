@@ -43,6 +43,10 @@ class EngineSettings(EngineSection):
     def for_rank(self, rank: int) -> EngineSettings:
         return self.replace(rank=rank, device=self.rank_devices[rank % self.layout.host_ranks])
 
+    def is_lora_target(self, module: str) -> bool:
+        wanted = self.lora_target_modules
+        return not wanted or any(module.endswith(f".{name}") for name in wanted)
+
 
 class HostSettings(NodeSection, ServerSection):
     role: str  # "prompt" or "decode"

@@ -52,11 +52,6 @@ def projections_of(parts: Sequence[MatrixPart]) -> list[Projection]:
     return projections
 
 
-def is_target(module: str, settings: EngineSettings) -> bool:
-    wanted = settings.lora_target_modules
-    return not wanted or any(module.endswith(f".{name}") for name in wanted)
-
-
 class PackedAdapter(NamedTuple):
     """A rank's part of an adapter in host memory, as it will lie in a slot."""
 
@@ -88,7 +83,7 @@ class LoraSlots:
 
     def for_linear(self, parts: Sequence[MatrixPart]) -> AddLora | None:
         """None if the linear has no target."""
-        projections = [each for each in projections_of(parts) if is_target(each.module, self._settings)]
+        projections = [each for each in projections_of(parts) if self._settings.is_lora_target(each.module)]
         first = len(self._projections)
         self._projections += projections
         return self._bind(first, projections) if projections else None

@@ -10,7 +10,6 @@ from kvrelay_proto.v1.lora_pb2 import LinearShape, LoraSupport
 from node_runtime.models.causal_lm import CausalLM
 from node_runtime.models.layers.base import Layer
 from node_runtime.models.layers.linear import ColumnParallelLinear, RowParallelLinear
-from node_runtime.models.lora_slots import is_target
 from node_runtime.models.registry import FusedArchitecture, resolve_architecture
 from node_runtime.models.shard import MatrixPart, Shard
 from node_runtime.settings import EngineSettings
@@ -42,7 +41,7 @@ def lora_support(parts: Iterable[MatrixPart], settings: EngineSettings) -> LoraS
         targets={
             module: LinearShape(outputs=outputs, inputs=inputs)
             for module, (outputs, inputs) in shapes.items()
-            if is_target(module, settings)
+            if settings.is_lora_target(module)
         },
     )
 

@@ -3,8 +3,8 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # The release that kvrelay is developed on. Any torch from 2.9 works.
 TORCH ?= torch==2.13.0
-# Most tests wait for other processes, so two workers suit two cores.
-WORKERS ?= 2
+# Most tests wait for other processes, so two cores take three workers.
+WORKERS ?= 3
 # Most of torch is never imported, and compiling all of it takes longer than compiling the rest on first use.
 PIP_FLAGS ?= --no-compile
 PYTEST_FLAGS ?=

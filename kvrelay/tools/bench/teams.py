@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import gc
 import random
 import secrets
 import time
@@ -62,7 +63,12 @@ async def figures(harness: Harness, load: Load, seconds: float) -> AsyncIterator
         ]
         decoders = sum(node.role == "decode" for node in await small.nodes())
         load = dataclasses.replace(load, slots=decoders * (harness.settings.max_num_seqs or load.slots))
-        yield await _beside_a_flood(harness, small, large, load, seconds)
+        gc.disable()  # a pause over the flood's open calls would count as the server's
+        try:
+            first_token = await _beside_a_flood(harness, small, large, load, seconds)
+        finally:
+            gc.enable()
+        yield first_token
         await small.idle_nodes()
         harness.announce("two teams that both want everything")
         yield await _shares(heavy, light, load, seconds)
